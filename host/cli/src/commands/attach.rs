@@ -1,0 +1,39 @@
+use clap::{ArgGroup, Args};
+use raylift_runtime::cluster::{Nodes, RunEnv};
+use raylift_runtime::{Error, ErrorKind, Result};
+
+use super::ClusterArg;
+use super::exec::{SessionArgs, attached};
+use crate::context::Context;
+
+/// Open a shell on the head, even one whose set-up failed
+#[derive(Args)]
+#[command(group(ArgGroup::new("multiplexer").args(["screen", "tmux"])))]
+pub(crate) struct AttachArgs {
+    #[command(flatten)]
+    cluster: ClusterArg,
+    #[command(flatten)]
+    session: SessionArgs,
+    /// Start a new screen or tmux session, even if there is one
+    #[arg(short = 'N', long, requires = "multiplexer")]
+    new: bool,
+    /// Attach to the node with this name or address
+    #[arg(long, alias = "node-ip")]
+    node: Option<String>,
+}
+
+pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
+    if context.json {
+        return Err(Error::new(ErrorKind::Usage, "a shell has no JSON form").hint("use `exec`"));
+    }
+    let command = match (args.session.tmux, args.session.screen, args.new) {
+        (true, _, true) => "tmux new",
+        (true, _, false) => "tmux attach 2>/dev/null || tmux new",
+        (_, true, true) => "screen -L",
+        (_, true, false) => "screen -L -xRR",
+        _ => "\"${SHELL:-bash}\"",
+    };
+    let node =
+        args.session.open(context, &args.cluster).await?.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
+    attached(&node, &args.session.exec(context, command.into(), RunEnv::Auto)).await
+}

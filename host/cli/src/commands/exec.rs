@@ -1,0 +1,274 @@
+use std::io::IsTerminal;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use futures_util::StreamExt;
+use raylift_core::shell::quote;
+use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, Node, Nodes, Purpose, RunEnv, UpOptions};
+use raylift_runtime::{Cluster, ErrorKind, Result};
+use serde::Serialize;
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{ClusterArg, interruptible};
+use crate::context::Context;
+use crate::output::{self, err, out};
+
+const NODES_AT_ONCE: usize = 128;
+/// What ssh exits with where it cannot reach a host.
+const UNREACHABLE: u8 = 255;
+
+/// Run a command on the head, or on every node, and pass on its exit status
+#[derive(Args)]
+pub(crate) struct ExecArgs {
+    #[command(flatten)]
+    cluster: ClusterArg,
+    /// One shell command in quotes, or after `--` a program and its arguments
+    #[arg(required = true)]
+    command: Vec<String>,
+    /// Where on the node to run it
+    #[arg(long, value_name = "WHERE", default_value = "auto")]
+    run_env: Where,
+    /// Run it on every node at once, with each line marked by its node
+    #[arg(short = 'A', long, conflicts_with_all = ["node", "port_forward", "stop"])]
+    all_nodes: bool,
+    /// Run it on the node with this name or address
+    #[arg(long, alias = "node-ip")]
+    node: Option<String>,
+    #[command(flatten)]
+    run: RunArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Where {
+    Auto,
+    Host,
+    Docker,
+}
+
+/// What `exec`, `submit` and `attach` share.
+#[derive(Args)]
+pub(super) struct SessionArgs {
+    /// Bring the cluster up first
+    #[arg(long)]
+    start: bool,
+    /// Use screen
+    #[arg(long, conflicts_with = "tmux")]
+    pub(super) screen: bool,
+    /// Use tmux
+    #[arg(long)]
+    pub(super) tmux: bool,
+    /// Forward this port from this computer to the node; may be repeated
+    #[arg(short, long, value_name = "PORT")]
+    port_forward: Vec<u16>,
+    /// With --start, turn off Ray's usage reports
+    #[arg(long)]
+    disable_usage_stats: bool,
+}
+
+#[derive(Args)]
+pub(super) struct RunArgs {
+    #[command(flatten)]
+    pub(super) session: SessionArgs,
+    /// Remove the cluster once the command has ended
+    #[arg(long)]
+    stop: bool,
+}
+
+impl SessionArgs {
+    pub(super) async fn open(&self, context: &Context, cluster: &ClusterArg) -> Result<Cluster> {
+        if !self.start {
+            return cluster.open(context).await;
+        }
+        let cluster = cluster.open_for(context, Purpose::Launch).await?;
+        let options = UpOptions { disable_usage_stats: self.disable_usage_stats, ..UpOptions::default() };
+        interruptible(context, &cluster, cluster.up(&options)).await?;
+        context.progress.finish();
+        Ok(cluster)
+    }
+
+    pub(super) fn exec(&self, context: &Context, command: String, run_env: RunEnv) -> Exec {
+        let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
+        Exec {
+            command,
+            run_env,
+            terminal,
+            detach: None,
+            forwards: self.port_forward.iter().map(|port| (*port, *port)).collect(),
+        }
+    }
+
+    pub(super) fn multiplexer(&self, screen_args: Option<String>) -> Option<Multiplexer> {
+        self.tmux
+            .then_some(Multiplexer::Tmux)
+            .or(self.screen.then(|| Multiplexer::Screen(screen_args.unwrap_or_default())))
+    }
+}
+
+pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
+    let command = match args.command.as_slice() {
+        [command] => command.clone(),
+        words => words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "),
+    };
+    let run_env = match args.run_env {
+        Where::Auto => RunEnv::Auto,
+        Where::Host => RunEnv::Host,
+        Where::Docker => RunEnv::Container,
+    };
+    let session = &args.run.session;
+    let cluster = session.open(context, &args.cluster).await?;
+    let exec = Exec {
+        detach: session.multiplexer(None),
+        ..session.exec(context, if command.is_empty() { ":".into() } else { command }, run_env)
+    };
+    if args.all_nodes {
+        return on_each(context, &cluster.nodes(&Nodes::All).await?, &Exec { terminal: false, ..exec }).await;
+    }
+    let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
+    args.run.finish(context, &args.cluster, &cluster, node, exec).await
+}
+
+impl RunArgs {
+    /// Runs the command, and then does what `--stop` and a multiplexer call for.
+    pub(super) async fn finish(
+        &self,
+        context: &Context,
+        typed: &ClusterArg,
+        cluster: &Cluster,
+        node: Node,
+        mut exec: Exec,
+    ) -> Result<u8> {
+        let done = format!("/tmp/raylift-done-{:016x}", fastrand::u64(..));
+        if self.stop && exec.detach.is_some() {
+            exec.command = format!("(:; {}\n); touch {done}", exec.command);
+        }
+        let status =
+            if context.json { on_each(context, &[node], &exec).await? } else { attached(&node, &exec).await? };
+        let (program, name) = (context.program(), quote(cluster.name().as_str()));
+        match &exec.detach {
+            Some(multiplexer) if status == 0 => {
+                err(format!(
+                    "it is running; see it with `{program} attach {name} --{}`",
+                    if *multiplexer == Multiplexer::Tmux { "tmux" } else { "screen" }
+                ));
+                if self.stop {
+                    stop_later(context, typed, &done)?;
+                    err(
+                        "this computer will remove the cluster when the command ends, so it must stay awake and connected",
+                    );
+                }
+            }
+            None if self.stop => {
+                // With `--json`, stdout has had its one document.
+                let removal = interruptible(context, cluster, cluster.down(&DownOptions::default())).await;
+                context.progress.finish();
+                if let Err(error) = removal {
+                    return Ok(output::explain(&error));
+                }
+            }
+            _ => {}
+        }
+        Ok(status)
+    }
+}
+
+fn stop_later(context: &Context, typed: &ClusterArg, file: &str) -> Result<()> {
+    let mut waiter = std::process::Command::new("nohup");
+    waiter.arg(&context.launcher.env.program).args(["down", "--yes", "--after", file]);
+    waiter
+        .args(typed.naming.cluster_name.iter().map(|name| format!("--cluster-name={name}")))
+        .args(["--", &typed.cluster]);
+    waiter.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
+    Ok(())
+}
+
+/// Outlasts a lost connection, but not the cluster.
+pub(super) async fn await_file(cluster: &Cluster, file: &str) -> Result<()> {
+    let command = format!("until rm {} 2>/dev/null; do sleep 0.5; done", quote(file));
+    let exec = Exec { command, ..Exec::default() };
+    loop {
+        match async { Ok(cluster.node(&Nodes::Head).await?.command(&exec).await?.status().await?) }.await {
+            Ok(status) if status.success() => return Ok(()),
+            Ok(status) if exit_code(status) != UNREACHABLE => {
+                return Err(raylift_runtime::Error::new(ErrorKind::Cancelled, "the wait was ended"));
+            }
+            Err::<_, raylift_runtime::Error>(error) if error.kind == ErrorKind::NotFound => return Err(error),
+            _ => tokio::time::sleep(Duration::from_secs(10)).await,
+        }
+    }
+}
+
+fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).and_then(|code| code.try_into().ok()).unwrap_or(1)
+}
+
+/// Runs a command with this process's own input and output.
+pub(super) async fn attached(node: &Node, exec: &Exec) -> Result<u8> {
+    let mut child = node.command(exec).await?.stdin(Stdio::inherit()).spawn()?;
+    // Ctrl-C is for the command, which gets it from the terminal too.
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    loop {
+        tokio::select! {
+            status = child.wait() => return Ok(exit_code(status?)),
+            _ = interrupt.recv() => {
+                let pid = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid.cast_signed()));
+                if let Some(pid) = pid.filter(|_| !std::io::stdin().is_terminal()) {
+                    let _ = rustix::process::kill_process(pid, rustix::process::Signal::INT);
+                }
+            }
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Captured {
+    node: String,
+    status: u8,
+    stdout: String,
+    stderr: String,
+}
+
+/// Prints each line as it comes, or with no printer keeps them all.
+async fn follow(from: Option<impl AsyncRead + Unpin>, node: &str, print: Option<fn(String)>) -> String {
+    let (mut from, mut line, mut kept) =
+        (BufReader::new(from.expect("the output is piped")), Vec::new(), String::new());
+    while let Ok(1..) = from.read_until(b'\n', &mut line).await {
+        let text = String::from_utf8_lossy(&line);
+        match print {
+            Some(print) => print(format!("{node} | {}", text.trim_end_matches(['\r', '\n']))),
+            None => kept += &text,
+        }
+        line.clear();
+    }
+    kept
+}
+
+/// The status is that of the first node on which the command failed.
+async fn on_each(context: &Context, nodes: &[Node], exec: &Exec) -> Result<u8> {
+    let printer = |print: fn(String)| (!context.json).then_some(print);
+    let capture = async |node: &Node| {
+        let name = node.name.clone();
+        let run = async {
+            let mut child = node.command(exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+            let (stdout, stderr) = tokio::join!(
+                follow(child.stdout.take(), &name, printer(out)),
+                follow(child.stderr.take(), &name, printer(err))
+            );
+            Ok((exit_code(child.wait().await?), stdout, stderr))
+        };
+        let outcome: Result<_> = run.await;
+        let (status, stdout, stderr) =
+            outcome.unwrap_or_else(|error| (UNREACHABLE, String::new(), error.message.clone()));
+        Captured { node: name, status, stdout, stderr }
+    };
+    let results: Vec<_> =
+        futures_util::stream::iter(nodes).map(|node| capture(node)).buffered(NODES_AT_ONCE).collect().await;
+    let status = results.iter().map(|result| result.status).find(|status| *status != 0).unwrap_or(0);
+    context.result(&serde_json::json!({"status": status, "nodes": results}), String::new);
+    for failed in results.iter().filter(|result| result.status != 0 && !context.json) {
+        err(format!("node `{}`: exit status {} {}", failed.node, failed.status, failed.stderr).trim_end());
+    }
+    Ok(status)
+}

@@ -1,0 +1,46 @@
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use raylift_core::shell::quote;
+use raylift_runtime::{Error, ErrorKind, Result};
+
+use crate::context::Context;
+
+/// Write a cluster file to start from
+#[derive(Args)]
+pub(crate) struct InitArgs {
+    #[arg(default_value = "cluster.yaml")]
+    file: PathBuf,
+    /// Where the cluster will run
+    #[arg(long, default_value = "localhost")]
+    provider: Provider,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Provider {
+    Localhost,
+    #[value(alias = "local")]
+    Onprem,
+}
+
+pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
+    let (text, next) = match args.provider {
+        Provider::Localhost => (raylift_core::config::DEFAULT_FILE, "start it with"),
+        Provider::Onprem => (include_str!("../../../../examples/onprem.yaml"), "fill in your hosts and user, then run"),
+    };
+    let path = args.file.display().to_string();
+    let mut file =
+        fs_err::OpenOptions::new().write(true).create_new(true).open(&args.file).map_err(|error| {
+            match error.kind() {
+                std::io::ErrorKind::AlreadyExists => {
+                    Error::new(ErrorKind::Usage, format!("`{path}` exists already")).hint("give another path")
+                }
+                _ => error.into(),
+            }
+        })?;
+    file.write_all(text.as_bytes())?;
+    Ok(context.result(&serde_json::json!({"path": path}), || {
+        format!("wrote `{path}`; {next} `{} up {}`", context.program(), quote(&path))
+    }))
+}

@@ -1,0 +1,185 @@
+//! One file for each command: its arguments, whose comments are its help, and one function.
+
+mod attach;
+mod dashboard;
+mod doctor;
+mod down;
+mod dump;
+mod exec;
+mod init;
+mod inspect;
+mod kill;
+mod logs;
+mod plugin;
+mod rsync;
+mod secret;
+mod submit;
+mod up;
+mod validate;
+
+use std::time::Duration;
+
+use clap::{Args, CommandFactory, Subcommand};
+use raylift_core::config::Overrides;
+use raylift_core::shell::quote;
+use raylift_core::text::quoted;
+use raylift_runtime::cluster::{Direction, Open, Purpose, Source};
+use raylift_runtime::{Cluster, Error, ErrorKind, Result};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::context::Context;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    #[command(aliases = ["create-or-update", "create_or_update"])]
+    Up(up::UpArgs),
+    #[command(alias = "teardown")]
+    Down(down::DownArgs),
+    /// Show what is running, as the provider and Ray say it
+    Status(ClusterArg),
+    /// List the clusters that this computer knows
+    List,
+    Exec(exec::ExecArgs),
+    Submit(submit::SubmitArgs),
+    Attach(attach::AttachArgs),
+    /// Copy files to the head or to other nodes
+    #[command(alias = "rsync_up")]
+    RsyncUp(rsync::RsyncArgs),
+    /// Copy files from the head or from other nodes
+    #[command(alias = "rsync_down")]
+    RsyncDown(rsync::RsyncArgs),
+    Dashboard(dashboard::DashboardArgs),
+    /// Print the variables with which Python connects to a cluster on this computer
+    Env(ClusterArg),
+    Logs(logs::LogsArgs),
+    /// Print the head's address
+    #[command(alias = "get_head_ip")]
+    GetHeadIp(ClusterArg),
+    /// Print the workers' addresses
+    #[command(alias = "get_worker_ips")]
+    GetWorkerIps(ClusterArg),
+    /// Print an ssh_config entry for each node, for editors and other tools
+    SshConfig(ClusterArg),
+    Init(init::InitArgs),
+    Validate(validate::ValidateArgs),
+    /// Check tools, credentials, reach and versions, and create nothing
+    Doctor(ClusterArg),
+    #[command(alias = "kill_random_node")]
+    KillRandomNode(kill::KillArgs),
+    #[command(alias = "cluster_dump")]
+    ClusterDump(dump::ClusterDumpArgs),
+    #[command(alias = "local_dump")]
+    LocalDump(dump::LocalDumpArgs),
+    #[command(subcommand)]
+    Secret(secret::SecretCommand),
+    #[command(subcommand)]
+    Plugin(plugin::PluginCommand),
+    /// Print a completion script for a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    /// Gives the exit status.
+    pub(crate) async fn run(self, context: &Context) -> Result<u8> {
+        match self {
+            Self::Up(args) => up::run(context, args).await,
+            Self::Down(args) => down::run(context, args).await,
+            Self::Status(cluster) => inspect::status(context, cluster).await,
+            Self::List => inspect::list(context).await,
+            Self::Exec(args) => exec::run(context, args).await,
+            Self::Submit(args) => submit::run(context, args).await,
+            Self::Attach(args) => attach::run(context, args).await,
+            Self::RsyncUp(args) => rsync::run(context, args, Direction::Up).await,
+            Self::RsyncDown(args) => rsync::run(context, args, Direction::Down).await,
+            Self::Dashboard(args) => dashboard::run(context, args).await,
+            Self::Env(cluster) => inspect::env(context, cluster).await,
+            Self::Logs(args) => logs::run(context, args).await,
+            Self::GetHeadIp(cluster) => inspect::head_ip(context, cluster).await,
+            Self::GetWorkerIps(cluster) => inspect::worker_ips(context, cluster).await,
+            Self::SshConfig(cluster) => inspect::ssh_config(context, cluster).await,
+            Self::Init(args) => init::run(context, args),
+            Self::Validate(args) => validate::run(context, args).await,
+            Self::Doctor(cluster) => doctor::run(context, cluster).await,
+            Self::KillRandomNode(args) => kill::run(context, args).await,
+            Self::ClusterDump(args) => dump::cluster(context, args).await,
+            Self::LocalDump(args) => dump::local(context, args).await,
+            Self::Secret(command) => secret::run(context, command),
+            Self::Plugin(command) => plugin::run(context, command),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut crate::Cli::command(), "raylift", &mut script);
+                let script = String::from_utf8_lossy(&script);
+                Ok(context.result(&serde_json::json!({"script": script}), || script.to_string()))
+            }
+        }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct ClusterArg {
+    /// A cluster file, or the name of a known cluster
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    cluster: String,
+    #[command(flatten)]
+    naming: Naming,
+}
+
+#[derive(Args)]
+struct Naming {
+    /// Use this name in place of the file's
+    #[arg(short = 'n', long, value_name = "NAME")]
+    cluster_name: Option<String>,
+    /// Ask the provider again for what an earlier run cached
+    #[arg(long)]
+    no_config_cache: bool,
+}
+
+impl Naming {
+    fn open(&self, purpose: Purpose) -> Open {
+        Open {
+            purpose,
+            overrides: Overrides { cluster_name: self.cluster_name.clone(), ..Overrides::default() },
+            no_config_cache: self.no_config_cache,
+        }
+    }
+}
+
+impl ClusterArg {
+    async fn open_for(&self, context: &Context, purpose: Purpose) -> Result<Cluster> {
+        context.launcher.open(&context.launcher.source(&self.cluster)?, &self.naming.open(purpose)).await
+    }
+
+    async fn open(&self, context: &Context) -> Result<Cluster> {
+        self.open_for(context, Purpose::Use).await
+    }
+}
+
+fn source_or_default(context: &Context, typed: Option<&str>) -> Result<Source> {
+    typed.map_or(Ok(Source::Default), |typed| context.launcher.source(typed))
+}
+
+/// Runs a change to a cluster. Ctrl-C ends it, and says what is left running.
+async fn interruptible<T>(context: &Context, cluster: &Cluster, change: impl Future<Output = Result<T>>) -> Result<T> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        outcome = change => return outcome,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    let left = tokio::select! {
+        nodes = tokio::time::timeout(Duration::from_secs(5), cluster.machines()) => nodes.ok().and_then(Result::ok),
+        _ = interrupt.recv() => None,
+    };
+    let (program, name) = (context.program(), quote(cluster.name().as_str()));
+    let message = match left.as_deref() {
+        Some([]) => {
+            "interrupted; the provider lists no node, but one that was just asked for may still appear".to_owned()
+        }
+        Some(nodes) => format!("interrupted; these nodes are left running: {}", quoted(nodes)),
+        None => "interrupted; the provider could not be asked what is left running".to_owned(),
+    };
+    Err(Error::new(ErrorKind::Interrupted, message)
+        .hint(format!("run the command again to go on, or `{program} down {name}` to remove the cluster")))
+}

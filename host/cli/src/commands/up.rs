@@ -1,0 +1,127 @@
+use std::sync::atomic::Ordering;
+
+use clap::Args;
+use raylift_core::plan::Restart;
+use raylift_core::shell::quote;
+use raylift_core::text::count;
+use raylift_runtime::cluster::{Purpose, Summary, UpOptions};
+use raylift_runtime::{Cluster, Result};
+
+use super::{Naming, interruptible, source_or_default};
+use crate::context::Context;
+use crate::render;
+
+/// Create or update a cluster
+///
+/// A cluster that already matches its file is left alone. Otherwise each node takes the least
+/// disruptive step that applies the edit.
+#[derive(Args)]
+pub(crate) struct UpArgs {
+    /// A cluster file, its URL, or the name of a known cluster [default: three nodes on this computer]
+    #[arg(value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    cluster: Option<String>,
+    /// Do not ask before applying the plan
+    #[arg(short, long)]
+    yes: bool,
+    /// Show the plan, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    naming: Naming,
+    /// Use this minimum of workers in place of the file's
+    #[arg(long, value_name = "N")]
+    min_workers: Option<u32>,
+    /// Use this maximum of workers in place of the file's
+    #[arg(long, value_name = "N")]
+    max_workers: Option<u32>,
+    /// Leave a running Ray alone, and apply only what needs no restart
+    #[arg(long, conflicts_with = "restart_only")]
+    no_restart: bool,
+    /// Restart Ray on every node, ending any jobs, and skip setup commands
+    #[arg(long)]
+    restart_only: bool,
+    /// Run the setup commands again, even where they have not changed
+    #[arg(long, conflicts_with = "restart_only")]
+    rerun_setup: bool,
+    /// Allow a change that ends running jobs
+    #[arg(long)]
+    interrupt_jobs: bool,
+    /// Take over a cluster that another user made
+    #[arg(long)]
+    adopt: bool,
+    /// Allow undoing a change that was applied from another computer
+    #[arg(long)]
+    overwrite: bool,
+    /// Turn off Ray's usage reports
+    #[arg(long)]
+    disable_usage_stats: bool,
+    /// Run commands in an interactive login shell with a terminal [default]
+    #[arg(long, overrides_with = "use_normal_shells")]
+    use_login_shells: bool,
+    /// Run commands in a plain shell with no terminal
+    #[arg(long)]
+    use_normal_shells: bool,
+    /// Send the commands' output only to the logs, even with -v
+    #[arg(long)]
+    redirect_command_output: bool,
+}
+
+pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
+    let mut open = args.naming.open(if args.dry_run { Purpose::DryRun } else { Purpose::Launch });
+    (open.overrides.min_workers, open.overrides.max_workers) = (args.min_workers, args.max_workers);
+    context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
+    context.progress.shows_output.fetch_and(!args.redirect_command_output, Ordering::Relaxed);
+    let options = UpOptions {
+        dry_run: args.dry_run,
+        restart: match (args.no_restart, args.restart_only) {
+            (true, _) => Restart::Never,
+            (_, true) => Restart::Only,
+            _ => Restart::AsNeeded,
+        },
+        rerun_setup: args.rerun_setup,
+        adopt: args.adopt,
+        interrupt_jobs: args.interrupt_jobs,
+        overwrite: args.overwrite,
+        normal_shells: args.use_normal_shells,
+        disable_usage_stats: args.disable_usage_stats,
+        confirm: context.confirm(args.yes),
+    };
+    let cluster = context.launcher.open(&source_or_default(context, args.cluster.as_deref())?, &open).await?;
+    let summary = interruptible(context, &cluster, cluster.up(&options)).await?;
+    Ok(context.result(&summary, || match (args.dry_run, summary.plan.is_empty()) {
+        (true, true) => format!("cluster `{}` needs no change", summary.name),
+        (true, false) => String::new(),
+        (false, _) => closing(context, &cluster, &summary),
+    }))
+}
+
+fn closing(context: &Context, cluster: &Cluster, summary: &Summary) -> String {
+    let (program, name, status) = (context.program(), quote(&summary.name), &summary.status);
+    let unchanged = if summary.changed { "" } else { ", and needed no change" };
+    let nodes = count(
+        status.nodes.iter().filter(|node| node.state == raylift_core::plan::MachineState::Running).count(),
+        "node",
+    );
+    let mut text = format!("cluster `{}` is {} with {nodes}{unchanged}\n", summary.name, render::state(status.state));
+    let mut links = render::links(status);
+    if status.address.is_some() && status.dashboard.is_none() && !cluster.is_local() {
+        links.push(vec!["Dashboard".into(), format!("through a tunnel: {program} dashboard {name}")]);
+    }
+    if !links.is_empty() {
+        text += &format!("\n{}", render::table("  ", &links));
+    }
+    if cluster.is_local() && status.address.is_some() {
+        text += &format!("\nConnect from Python:\n  eval \"$({program} env {name})\"\n");
+        text += "  python3 -c 'import ray; ray.init(); print(ray.cluster_resources())'\n";
+    }
+    let next = [
+        (format!("submit {name} script.py"), "run a program on the head"),
+        (format!("attach {name}"), "open a shell there"),
+        (format!("status {name}"), "see what is running"),
+        (format!("down {name}"), "remove the cluster"),
+    ];
+    let rows = next.map(|(command, what)| {
+        vec![format!("{program} {command}"), console::style(format!("# {what}")).dim().to_string()]
+    });
+    format!("{text}\nNext:\n{}", render::table("  ", &rows))
+}

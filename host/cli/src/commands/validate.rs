@@ -1,0 +1,32 @@
+use clap::Args;
+use raylift_core::text::count;
+use raylift_runtime::Result;
+use raylift_runtime::cluster::Source;
+use serde_json::json;
+
+use crate::context::Context;
+use crate::{output, render};
+
+/// Check a cluster file, offline, and report every problem
+#[derive(Args)]
+pub(crate) struct ValidateArgs {
+    file: std::path::PathBuf,
+}
+
+pub(super) async fn run(context: &Context, args: ValidateArgs) -> Result<u8> {
+    let found = context.launcher.validate(&Source::File(args.file)).await?;
+    let mut document =
+        json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});
+    if let Some(error) = found.error() {
+        document["error"] = json!({"kind": error.kind, "message": error.message, "hint": error.hint});
+        context.result(&document, String::new);
+        return Ok(output::explain(&error));
+    }
+    found.diagnostics.iter().for_each(|warning| output::err(render::diagnostic(&found.file, warning)));
+    let warnings = if found.diagnostics.is_empty() {
+        String::new()
+    } else {
+        format!(", with {}", count(found.diagnostics.len(), "warning"))
+    };
+    Ok(context.result(&document, || format!("`{}` is valid{warnings}", found.file)))
+}

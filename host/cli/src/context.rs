@@ -1,0 +1,152 @@
+//! Everything that the command takes from its surroundings.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, IsTerminal, Write};
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use raylift_core::shell::quote;
+use raylift_runtime::cluster::Confirm;
+use raylift_runtime::{Dirs, Environment, Error, ErrorKind, Launcher, Result};
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use crate::progress::Progress;
+use crate::{Global, LogColor};
+
+static BUILTINS: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtins.rs"));
+
+pub(crate) struct Context {
+    pub(crate) launcher: Launcher,
+    pub(crate) progress: Arc<Progress>,
+    pub(crate) json: bool,
+}
+
+fn dirs(variables: &BTreeMap<String, String>, home: &Path, working_dir: &Path) -> Dirs {
+    let path = |name: &str| variables.get(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let place = |name: &str, variable: &str, default: &str| match path("RAYLIFT_HOME") {
+        Some(root) => working_dir.join(root).components().collect::<PathBuf>().join(name),
+        None => path(variable).filter(|path| path.is_absolute()).unwrap_or_else(|| home.join(default)).join("raylift"),
+    };
+    // Not XDG_RUNTIME_DIR, which is removed at logout, and not TMPDIR, which is too long on macOS.
+    let runtime = path("RAYLIFT_RUNTIME_DIR")
+        .unwrap_or_else(|| format!("/tmp/raylift-{}", rustix::process::geteuid().as_raw()).into());
+    Dirs {
+        config: place("config", "XDG_CONFIG_HOME", ".config"),
+        data: place("data", "XDG_DATA_HOME", ".local/share"),
+        state: place("state", "XDG_STATE_HOME", ".local/state"),
+        cache: place("cache", "XDG_CACHE_HOME", ".cache"),
+        runtime: working_dir.join(runtime),
+    }
+}
+
+fn environment() -> Result<Environment> {
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        Some((name.into_string().ok()?, value.into_string().ok()?))
+    };
+    let variables: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
+    let home = std::env::home_dir()
+        .ok_or_else(|| Error::new(ErrorKind::Local, "cannot find your home directory").hint("set HOME"))?;
+    let working_dir = std::env::current_dir()
+        .map_err(|error| Error::new(ErrorKind::Local, format!("cannot find the working directory: {error}")))?;
+    Ok(Environment {
+        user: user_name(&variables),
+        hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        dirs: dirs(&variables, &home, &working_dir),
+        program: std::env::current_exe()?,
+        variables,
+        home,
+        working_dir,
+    })
+}
+
+/// The same with or without USER set, since it tells whose a cluster is.
+fn user_name(variables: &BTreeMap<String, String>) -> String {
+    let uid = rustix::process::geteuid().as_raw().to_string();
+    let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
+    let listed =
+        accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid)).and_then(|line| line.split(':').next());
+    listed.map(str::to_owned).or_else(|| variables.get("USER").cloned()).unwrap_or(uid)
+}
+
+#[allow(unsafe_code)]
+fn events_file(descriptor: i32) -> Result<File> {
+    let closed = || Error::new(ErrorKind::Usage, format!("descriptor {descriptor}, for `--events-fd`, is not open"));
+    Path::new(&format!("/dev/fd/{descriptor}")).symlink_metadata().map_err(|_| closed())?;
+    // SAFETY: it is open, it was inherited, and nothing in this process closes it.
+    let inherited = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    if descriptor > 2 {
+        rustix::io::fcntl_setfd(inherited, rustix::io::FdFlags::CLOEXEC).map_err(|_| closed())?;
+    }
+    Ok(inherited.try_clone_to_owned()?.into())
+}
+
+impl Context {
+    pub(crate) fn new(global: &Global, events: Option<File>) -> Result<Self> {
+        if global.log_color != LogColor::Auto {
+            console::set_colors_enabled(global.log_color == LogColor::True);
+            console::set_colors_enabled_stderr(global.log_color == LogColor::True);
+        }
+        if global.verbose > 1 {
+            use tracing_subscriber::prelude::*;
+            let own = tracing_subscriber::filter::Targets::new().with_target("raylift_runtime", tracing::Level::DEBUG);
+            tracing_subscriber::fmt()
+                .with_max_level(tracing::Level::DEBUG)
+                .with_writer(std::io::stderr)
+                .finish()
+                .with(own)
+                .init();
+        }
+        // Each host takes several descriptors. Where the limit stays, the error names the cause.
+        let limit = getrlimit(Resource::Nofile);
+        if limit.current.is_some_and(|current| current < 10_240) {
+            let _ = setrlimit(
+                Resource::Nofile,
+                rustix::process::Rlimit { current: Some(limit.maximum.unwrap_or(u64::MAX).min(10_240)), ..limit },
+            );
+        }
+        let progress = Arc::new(Progress::new(global, events));
+        let sink = progress.clone();
+        Ok(Self {
+            launcher: Launcher::new(environment()?, BUILTINS, Box::new(move |event| sink.show(event)))?,
+            progress,
+            json: global.json,
+        })
+    }
+
+    /// Opened before anything else is, which could take the same number.
+    pub(crate) fn events(global: &Global) -> Result<Option<File>> {
+        global.events_fd.map(events_file).transpose()
+    }
+
+    /// How to ask the user, unless the answer is yes already.
+    pub(crate) fn confirm(&self, yes: bool) -> Option<Confirm> {
+        let progress = self.progress.clone();
+        let ask = move |question: &str| {
+            if !std::io::stdin().is_terminal() {
+                return Err(Error::new(ErrorKind::Usage, format!("there is no terminal on which to ask: {question}"))
+                    .hint("pass `-y` to say yes"));
+            }
+            progress.suspend(|| {
+                write!(std::io::stderr(), "{} [y/N] ", console::style(question).for_stderr().bold())?;
+                let answer = std::io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
+                Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+            })
+        };
+        (!yes).then(|| Arc::new(ask) as Confirm)
+    }
+
+    /// This program as the user can type it.
+    pub(crate) fn program(&self) -> String {
+        let env = &self.launcher.env;
+        let on_path = env.variables.get("PATH").and_then(|path| {
+            std::env::split_paths(path).find_map(|directory| directory.join("raylift").canonicalize().ok())
+        });
+        if on_path == env.program.canonicalize().ok() {
+            "raylift".into()
+        } else {
+            quote(&env.program.display().to_string())
+        }
+    }
+}

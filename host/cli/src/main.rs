@@ -1,0 +1,106 @@
+//! The `raylift` command. It is the only code that prints, or reads the user's environment.
+
+mod commands;
+mod context;
+mod output;
+mod progress;
+mod render;
+
+use std::process::ExitCode;
+
+use clap::{ArgAction, Args, Parser, ValueEnum};
+use raylift_runtime::{Error, ErrorKind};
+
+use crate::commands::Command;
+use crate::context::Context;
+
+/// Launch and run Ray clusters, from the files that you have for `ray up`.
+#[derive(Parser)]
+#[command(
+    name = "raylift",
+    version,
+    after_help = "To try it, run `raylift up`: it starts a small cluster on this computer."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Output options")]
+struct Global {
+    /// Write one JSON document to stdout, on failure too
+    #[arg(long, global = true)]
+    json: bool,
+    /// Write live events to this descriptor, as JSON lines
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
+    events_fd: Option<i32>,
+    /// Show the output of commands on the nodes; twice, also requests and retries
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    verbose: u8,
+    /// Live progress (pretty) or plain lines (record)
+    #[arg(long, global = true, value_name = "STYLE", default_value = "auto", ignore_case = true)]
+    log_style: LogStyle,
+    /// Whether to use colour
+    #[arg(long, global = true, value_name = "WHEN", default_value = "auto", ignore_case = true)]
+    log_color: LogColor,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogStyle {
+    Auto,
+    Record,
+    Pretty,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogColor {
+    Auto,
+    True,
+    False,
+}
+
+fn parse() -> Result<Cli, u8> {
+    Cli::try_parse().map_err(|error| {
+        let wants_json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+        if wants_json && error.use_stderr() {
+            let text = error.to_string();
+            let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            output::json(
+                &serde_json::json!({"error": &*Error::new(ErrorKind::Usage, message).hint("see `raylift --help`")}),
+            );
+        }
+        let _ = error.print();
+        if error.use_stderr() { 2 } else { 0 }
+    })
+}
+
+fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_runtime::SUPERVISE) {
+        return raylift_runtime::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    // The YAML reader catches these, and reports the place in the file.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !panic.location().is_some_and(|place| place.file().contains("libyaml-safer")) {
+            report_panic(panic);
+        }
+    }));
+    let Cli { command, global } = match parse() {
+        Ok(cli) => cli,
+        Err(status) => return status.into(),
+    };
+    let run = || {
+        let events = Context::events(&global)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let context = Context::new(&global, events)?;
+        let outcome = runtime.block_on(command.run(&context));
+        context.progress.finish();
+        // A question may still be waiting for its answer.
+        runtime.shutdown_background();
+        outcome
+    };
+    run().unwrap_or_else(|error: Error| output::failure(&error, global.json)).into()
+}

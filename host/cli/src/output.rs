@@ -1,0 +1,67 @@
+//! Writing results to stdout, and errors to stderr. A closed pipe is no error.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use console::style;
+use raylift_runtime::{Error, ErrorKind};
+use serde::Serialize;
+
+use crate::context::Context;
+use crate::render;
+
+/// The status of a command that a signal ended, as shells report Ctrl-C.
+const INTERRUPTED: u8 = 130;
+
+pub(crate) fn out(text: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+pub(crate) fn err(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+pub(crate) fn json(value: &impl Serialize) {
+    out(serde_json::to_string_pretty(value).expect("results have only text keys"));
+}
+
+impl Context {
+    /// Ends a command with its result, as JSON or as text. Empty text prints nothing.
+    pub(crate) fn result(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> u8 {
+        self.progress.finish();
+        if self.json {
+            json(value);
+        } else if let text = text()
+            && !text.is_empty()
+        {
+            out(text.trim_end());
+        }
+        0
+    }
+}
+
+/// Reports an error, and gives the exit status.
+pub(crate) fn failure(error: &Error, as_json: bool) -> u8 {
+    if as_json {
+        json(&serde_json::json!({"error": &**error}));
+    }
+    explain(error)
+}
+
+pub(crate) fn explain(error: &Error) -> u8 {
+    let mut lines = error.message.lines();
+    let headline = format!("{} {}", style("error:").for_stderr().red().bold(), lines.next().unwrap_or_default());
+    if let Some(file) = &error.file {
+        error.diagnostics.iter().for_each(|found| err(render::diagnostic(file, found)));
+        err(headline);
+    } else {
+        err(headline);
+        lines.for_each(|line| err(format!("  {line}")));
+        error.hint.iter().for_each(|hint| err(format!("\n{}", render::hint(hint))));
+    }
+    match error.kind {
+        ErrorKind::Usage | ErrorKind::InvalidConfig => 2,
+        ErrorKind::Interrupted => INTERRUPTED,
+        _ => 1,
+    }
+}

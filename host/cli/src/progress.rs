@@ -1,0 +1,143 @@
+//! The event stream as the user sees it: a live line for each node in a terminal, and plain lines
+//! anywhere else.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use console::{Style, style};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use raylift_runtime::event::{Event, Phase};
+
+use crate::output::{err, out};
+use crate::{Global, LogStyle, render};
+
+pub(crate) struct Progress {
+    events: Option<File>,
+    live: Option<MultiProgress>,
+    rows: Mutex<HashMap<String, Row>>,
+    started: Instant,
+    pub(crate) shows_output: AtomicBool,
+    /// For a dry run, whose plan is its result.
+    pub(crate) plan_is_result: AtomicBool,
+}
+
+struct Row {
+    bar: ProgressBar,
+    step: String,
+    done: bool,
+}
+
+/// The row for what is not about one node.
+const GENERAL: &str = "";
+
+fn row_style(mark: &str) -> ProgressStyle {
+    let template = format!("  {mark} {{prefix:<12.bold}} {{elapsed:>3.dim}}  {{wide_msg}}");
+    ProgressStyle::with_template(&template).expect("the template is valid").tick_chars("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏ ")
+}
+
+impl Progress {
+    pub(crate) fn new(global: &Global, events: Option<File>) -> Self {
+        let terminal = std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|name| name != "dumb");
+        let live = terminal && global.log_style != LogStyle::Record && global.verbose == 0;
+        let (shows_output, plan_is_result) = (AtomicBool::new(global.verbose > 0), AtomicBool::new(false));
+        Self {
+            events,
+            live: live.then(MultiProgress::new),
+            rows: Mutex::default(),
+            started: Instant::now(),
+            shows_output,
+            plan_is_result,
+        }
+    }
+
+    /// Keeps the live lines out of the way of other output.
+    pub(crate) fn suspend<T>(&self, work: impl FnOnce() -> T) -> T {
+        match &self.live {
+            Some(live) => live.suspend(work),
+            None => work(),
+        }
+    }
+
+    pub(crate) fn note(&self, text: impl std::fmt::Display) {
+        self.suspend(|| err(text));
+    }
+
+    pub(crate) fn show(&self, event: &Event) {
+        if let Some(mut file) = self.events.as_ref() {
+            // A listener that has left must not stop a launch.
+            let _ = file.write_all(format!("{}\n", serde_json::json!(event)).as_bytes());
+        }
+        match event {
+            Event::Note { message } => self.note(format!("{} {message}", style("note:").for_stderr().bold())),
+            Event::Warning { message, hint } => {
+                self.note(format!("{} {message}", style("warning:").for_stderr().yellow().bold()));
+                hint.iter().for_each(|hint| self.note(render::hint(hint)));
+            }
+            Event::Plan(plan) if self.plan_is_result.load(Ordering::Relaxed) => {
+                out(render::proposal(plan, &Style::new()))
+            }
+            Event::Plan(plan) => self.note(format!("{}\n", render::proposal(plan, &Style::new().for_stderr()))),
+            Event::Waiting { message } => self.step(GENERAL, Phase::Waiting, message),
+            Event::Node { node, phase, detail } => self.step(node, *phase, detail),
+            Event::Output { node, line } if self.shows_output.load(Ordering::Relaxed) => {
+                self.note(format!("{node} | {line}"))
+            }
+            Event::Output { node, line } => {
+                if let Some(row) = self.rows.lock().unwrap_or_else(PoisonError::into_inner).get(node) {
+                    let step = row.step.split(':').next().unwrap_or_default();
+                    row.bar
+                        .set_message(format!("{step}: {}", style(line.trim().replace('\t', " ")).for_stderr().dim()));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn step(&self, node: &str, phase: Phase, detail: &str) {
+        let detail = detail.lines().next().unwrap_or_default();
+        let Some(live) = &self.live else {
+            let subject = if node == GENERAL { String::new() } else { format!("{node}: ") };
+            let failed = if phase == Phase::Failed { "failed: " } else { "" };
+            return err(format!("[{:5.1}s] {subject}{failed}{detail}", self.started.elapsed().as_secs_f32()));
+        };
+        let mut rows = self.rows.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(general) = (node != GENERAL).then(|| rows.remove(GENERAL)).flatten() {
+            live.remove(&general.bar);
+        }
+        // With more nodes than lines, those that are done make room for those that are not.
+        if rows.len() + 4 > console::Term::stderr().size().0.into() {
+            rows.extract_if(|_, row| row.done).for_each(|(_, row)| live.remove(&row.bar));
+        }
+        let row = rows.entry(node.to_owned()).or_insert_with(|| {
+            let bar = live.add(ProgressBar::new_spinner().with_prefix(node.to_owned()));
+            Row { bar, step: String::new(), done: false }
+        });
+        (row.step, row.done) = (detail.to_owned(), matches!(phase, Phase::Ready | Phase::Removed));
+        row.bar.set_message(detail.to_owned());
+        if row.done || phase == Phase::Failed {
+            let mark = if row.done { style("✓").green() } else { style("✗").red() };
+            row.bar.set_style(row_style(&mark.for_stderr().to_string()));
+            row.bar.disable_steady_tick();
+            row.bar.tick();
+        } else {
+            row.bar.set_style(row_style("{spinner:.cyan}"));
+            row.bar.enable_steady_tick(Duration::from_millis(120));
+        }
+    }
+
+    /// Leaves the last state of each node on the screen.
+    pub(crate) fn finish(&self) {
+        let rows = std::mem::take(&mut *self.rows.lock().unwrap_or_else(PoisonError::into_inner));
+        for (node, row) in &rows {
+            if node == GENERAL { row.bar.finish_and_clear() } else { row.bar.abandon() }
+        }
+        if rows.keys().any(|node| node != GENERAL) {
+            drop(rows);
+            err("\n");
+        }
+    }
+}

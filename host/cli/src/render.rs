@@ -1,0 +1,124 @@
+//! Plans, statuses and diagnostics as text. All of it reads the same without colour.
+
+use console::{Alignment, Style, measure_text_width, pad_str, style};
+use raylift_core::diagnostic::Diagnostic;
+use raylift_core::plan::{ClusterState, Line};
+use raylift_core::text::{count, neutralise};
+use raylift_runtime::cluster::Status;
+use raylift_runtime::event::Proposal;
+use serde::Serialize;
+
+/// The word that JSON has for a state.
+pub(crate) fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+}
+
+pub(crate) fn hint(text: &str) -> String {
+    let lines: Vec<_> =
+        text.lines().map(|line| format!("{} {line}", style("hint:").for_stderr().cyan().bold())).collect();
+    lines.join("\n")
+}
+
+pub(crate) fn table(indent: &str, rows: &[Vec<String>]) -> String {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max().unwrap_or(0)
+    };
+    let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> =
+            row.iter().zip(&widths).map(|(cell, width)| pad_str(cell, *width, Alignment::Left, None)).collect();
+        format!("{indent}{}\n", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub(crate) fn heading(titles: &[&str]) -> Vec<String> {
+    titles.iter().map(|title| style(title).dim().to_string()).collect()
+}
+
+pub(crate) fn diagnostic(file: &str, found: &Diagnostic) -> String {
+    let colour = Style::new().for_stderr().bold();
+    let (label, colour) = if found.is_error() { ("error:", colour.red()) } else { ("warning:", colour.yellow()) };
+    let place: String = [found.line, found.column].iter().flatten().map(|number| format!(":{number}")).collect();
+    let mut text = format!("{} {}\n  --> {file}{place}\n", colour.apply_to(label), neutralise(&found.message));
+    if let (Some(line), Some(excerpt)) = (found.line, &found.excerpt) {
+        let excerpt = excerpt.replace('\t', " ");
+        let before: String = excerpt.chars().take(found.column.unwrap_or(1) - 1).collect();
+        let word = excerpt[before.len()..].split([' ', ':', ',']).next().unwrap_or_default();
+        let marker =
+            format!("{}{}", " ".repeat(measure_text_width(&before)), "^".repeat(measure_text_width(word).max(1)));
+        text += &format!("{line:>4} | {excerpt}\n     | {}\n", colour.apply_to(marker));
+    }
+    text + &found.hint.as_ref().map(|text| format!("{}\n", hint(&neutralise(text)))).unwrap_or_default()
+}
+
+/// `base` says which stream the colours are for.
+pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
+    let row = |line: &Line| {
+        let (sign, colour) = match line.action {
+            "create" => ("+", base.clone().green()),
+            "terminate" => ("-", base.clone().red()),
+            "replace" | "restart" | "recreate-container" | "refuse" | "stuck" => ("!", base.clone().yellow()),
+            _ => ("~", base.clone().cyan()),
+        };
+        let nodes = match line.nodes.as_slice() {
+            [first, .., last] if line.count > 3 => format!("{first} … {last} ({})", count(line.count, "node")),
+            few => few.join(", "),
+        };
+        let reason = line.reason.lines().next().unwrap_or_default();
+        vec![
+            colour.apply_to(format!("{sign} {}", line.action)).to_string(),
+            nodes,
+            base.clone().dim().apply_to(reason).to_string(),
+        ]
+    };
+    let mut text =
+        format!("cluster `{}` (provider `{}`)\n", base.clone().bold().apply_to(&proposal.cluster), proposal.provider);
+    text += &table("  ", &proposal.plan.iter().map(row).collect::<Vec<_>>());
+    for job in &proposal.interrupted_jobs {
+        text += &format!("  {} {job}\n", base.clone().yellow().apply_to("ends the running job:"));
+    }
+    if !proposal.sends.is_empty() {
+        text += &format!("  leaves this computer: {}\n", neutralise(&proposal.sends.join(", ")));
+    }
+    text.trim_end().to_owned()
+}
+
+pub(crate) fn state(state: ClusterState) -> String {
+    let colour = match state {
+        ClusterState::Ready => Style::new().green(),
+        ClusterState::Failed => Style::new().red(),
+        ClusterState::Absent | ClusterState::Stopped => Style::new(),
+        _ => Style::new().yellow(),
+    };
+    colour.bold().apply_to(word(state)).to_string()
+}
+
+pub(crate) fn links(status: &Status) -> Vec<Vec<String>> {
+    let links = [("Ray address", &status.address), ("Dashboard", &status.dashboard)];
+    links.into_iter().filter_map(|(label, link)| Some(vec![label.to_owned(), link.clone()?])).collect()
+}
+
+pub(crate) fn status(status: &Status) -> String {
+    let mut text = format!("cluster `{}` (provider `{}`) is {}\n", status.name, status.provider, state(status.state));
+    text.extend(status.reason.iter().flat_map(|reason| reason.lines()).map(|line| format!("  {line}\n")));
+    if status.nodes.is_empty() {
+        return text;
+    }
+    let mut rows = vec![heading(&["NODE", "TYPE", "MACHINE", "RAY", "IP"])];
+    for node in &status.nodes {
+        let reason = node.reason.as_ref().and_then(|reason| reason.lines().next()).unwrap_or_default();
+        rows.push(vec![
+            node.name.clone(),
+            node.node_type.clone(),
+            word(node.state),
+            node.ray.into(),
+            node.ip.clone().unwrap_or_default(),
+            reason.into(),
+        ]);
+    }
+    let mut facts =
+        Vec::from_iter(status.ray.alive_nodes.map(|alive| vec!["Ray lists".to_owned(), count(alive, "live node")]));
+    facts.extend(links(status));
+    format!("{text}\n{}\n{}", table("  ", &rows), table("  ", &facts))
+}

@@ -1,0 +1,100 @@
+//! Ray's steps from the file as typed to the config in use.
+
+use serde_json::{Map, Value, json};
+
+use crate::diagnostic::Diagnostic;
+
+const MAPPINGS: [&str; 3] = ["auth", "docker", "file_mounts"];
+const LISTS: [&str; 9] = [
+    "cluster_synced_files",
+    "rsync_exclude",
+    "rsync_filter",
+    "initialization_commands",
+    "setup_commands",
+    "head_setup_commands",
+    "worker_setup_commands",
+    "head_start_ray_commands",
+    "worker_start_ray_commands",
+];
+
+/// The merge is by top-level key only: a section in the file replaces the whole default.
+pub(super) fn add_defaults(config: &mut Map<String, Value>, defaults: &Map<String, Value>) -> Vec<Diagnostic> {
+    let mut warnings = Vec::new();
+    for key in ["head_node", "worker_nodes"] {
+        if config.get(key).is_some_and(|value| value.is_null() || *value == json!({})) {
+            config.shift_remove(key);
+            warnings.push(
+                Diagnostic::warning(&format!("/{key}"), format!("the empty `{key}` has no effect")).hint("remove it"),
+            );
+        }
+    }
+    // A key whose items are all commented out is empty, not wrong.
+    config.retain(|key, value| {
+        !value.is_null() || !["raylift", "metadata", "available_node_types"].contains(&key.as_str())
+    });
+    for (key, value) in defaults {
+        config.entry(key).or_insert_with(|| value.clone());
+    }
+    for (key, value) in [
+        ("cluster_name", json!("default")),
+        ("upscaling_speed", json!(1.0)),
+        ("idle_timeout_minutes", json!(5)),
+        ("file_mounts_sync_continuously", json!(false)),
+    ] {
+        config.entry(key).or_insert(value);
+    }
+    let empties = MAPPINGS.map(|key| (key, json!({}))).into_iter().chain(LISTS.map(|key| (key, json!([]))));
+    empties.for_each(|(key, empty)| or_empty(config, key, empty));
+    for node_type in node_types(config) {
+        or_empty(node_type, "node_config", json!({}));
+        or_empty(node_type, "resources", json!({}));
+    }
+    warnings
+}
+
+fn or_empty(section: &mut Map<String, Value>, key: &str, empty: Value) {
+    if section.get(key).is_none_or(Value::is_null) {
+        section.insert(key.to_owned(), empty);
+    }
+}
+
+pub(super) fn node_types(config: &mut Map<String, Value>) -> impl Iterator<Item = &mut Map<String, Value>> {
+    let types =
+        config.get_mut("available_node_types").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut);
+    types.filter_map(|node_type| {
+        if node_type.is_null() {
+            *node_type = json!({});
+        }
+        node_type.as_object_mut()
+    })
+}
+
+/// JSON Schema takes `2.0` for a whole number, so Ray does too.
+pub(super) fn whole(value: &Value) -> Option<u64> {
+    value.as_f64().filter(|number| (0.0..=f64::from(u32::MAX)).contains(number)).map(|number| number as u64)
+}
+
+/// Gives each type its limits. Without a total, a type's maximum defaults to its minimum.
+pub(super) fn fill_limits(config: &mut Value) {
+    let (total, head) = (whole(&config["max_workers"]), config["head_node_type"].clone());
+    let mut sum = 0;
+    for (name, node_type) in config.get_mut("available_node_types").and_then(Value::as_object_mut).into_iter().flatten()
+    {
+        let Some(node_type) = node_type.as_object_mut() else { continue };
+        let min = node_type.get("min_workers").and_then(whole).unwrap_or(0);
+        let default = total.map_or(min, |total| if head == *name { 0 } else { total });
+        let max = node_type.get("max_workers").and_then(whole).unwrap_or(default);
+        node_type.extend([("min_workers".into(), min.into()), ("max_workers".into(), max.into())]);
+        sum += max.max(min);
+    }
+    config["max_workers"] = total.unwrap_or(sum.min(u32::MAX.into())).into();
+}
+
+pub(super) fn prepend_setup_commands(config: &mut Value) {
+    let common = config["setup_commands"].as_array().cloned().unwrap_or_default();
+    for key in ["head_setup_commands", "worker_setup_commands"] {
+        if let Some(own) = config[key].as_array_mut() {
+            own.splice(..0, common.iter().cloned());
+        }
+    }
+}

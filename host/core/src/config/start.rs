@@ -1,0 +1,71 @@
+//! What the start commands say about the Ray that they start.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+use super::Config;
+
+static RAY_START: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\bray\s+start\b").expect("the pattern is valid"));
+
+/// The first `ray start` in a list of commands.
+pub struct RayStart<'a> {
+    pub index: usize,
+    words: Vec<&'a str>,
+}
+
+impl<'a> RayStart<'a> {
+    pub fn find(commands: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+        commands.into_iter().enumerate().find_map(|(index, command)| {
+            let arguments = &command[RAY_START.find(command)?.end()..];
+            Some(Self {
+                index,
+                words: arguments
+                    .split(|c: char| c.is_whitespace() || c == ';')
+                    .filter(|word| !word.is_empty())
+                    .collect(),
+            })
+        })
+    }
+
+    pub fn has(&self, flag: &str) -> bool {
+        self.words.iter().any(|word| word.split('=').next() == Some(flag))
+    }
+
+    /// The value of `--flag=value` or `--flag value`.
+    pub fn value(&self, flag: &str) -> Option<&'a str> {
+        let at = self.words.iter().position(|word| word.split('=').next() == Some(flag))?;
+        let value = self.words[at].split_once('=').map(|(_, value)| value).or_else(|| self.words.get(at + 1).copied());
+        value.map(|value| value.trim_matches(['"', '\'', ')']))
+    }
+
+    pub fn in_background(&self) -> bool {
+        self.words.iter().any(|word| word.ends_with('&') && !word.ends_with("&&"))
+    }
+}
+
+/// Where the head's Ray listens.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Ports {
+    pub gcs: u16,
+    pub dashboard: u16,
+}
+
+impl Config {
+    pub fn head_start(&self) -> Option<RayStart<'_>> {
+        RayStart::find(self.head_start_ray_commands.iter().map(String::as_str))
+    }
+
+    /// The provider's ports count only where the command does not settle the matter.
+    pub fn ports(&self, provider_gcs: Option<u16>, provider_dashboard: Option<u16>) -> Ports {
+        let port = |flag, provided: Option<u16>, default| match self.head_start().map(|start| start.value(flag)) {
+            Some(None) => default,
+            Some(Some(value)) => value.parse().ok().or(provided).unwrap_or(default),
+            None => provided.unwrap_or(default),
+        };
+        Ports {
+            gcs: self.raylift.gcs_port.unwrap_or_else(|| port("--port", provider_gcs, 6379)),
+            dashboard: port("--dashboard-port", provider_dashboard, 8265),
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Which powers a plugin has: those that its manifest requests and the operator allows.
+
+mod origin;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+
+use indexmap::IndexMap;
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde_json::Value;
+use url::{Host, Url};
+
+use self::origin::{Origin, Scope, scope_of};
+use crate::manifest::{CredentialRequest, Directory, Manifest, Reach, select};
+
+/// What the operator allows one plugin, under `plugins.NAME.allow` in the settings.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Allow {
+    pub http: Vec<String>,
+    /// Private ranges to which granted host names may resolve.
+    pub networks: Vec<IpNet>,
+    /// The origins to which each credential may be sent.
+    pub credentials: IndexMap<String, Vec<String>>,
+    pub ssh: bool,
+    pub process: Vec<String>,
+    pub env: Vec<String>,
+    pub files: Vec<Directory>,
+}
+
+impl Allow {
+    /// What a built-in plugin is allowed unless the settings say otherwise.
+    pub fn as_requested(manifest: &Manifest) -> Self {
+        let requests = manifest.requests.clone();
+        Self {
+            http: requests.http,
+            networks: Vec::new(),
+            credentials: requests.credentials.into_iter().map(|(name, request)| (name, request.hosts)).collect(),
+            ssh: true,
+            process: requests.process,
+            env: requests.env,
+            files: requests.files,
+        }
+    }
+}
+
+/// Why a plugin may not do something, and how to let it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Refusal {
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+/// A URL that a plugin may fetch. Only [`Grants::permit`] makes one.
+#[derive(Debug, Clone)]
+pub struct Permitted {
+    url: Url,
+    widest: Scope,
+    networks: Vec<IpNet>,
+}
+
+impl Permitted {
+    pub fn url(&self) -> &Url {
+        &self.url
+    }
+
+    /// Whether the URL's host may resolve to this address.
+    pub fn admits(&self, address: IpAddr) -> bool {
+        scope_of(address) <= self.widest
+            || self.networks.iter().any(|network| network.contains(&address.to_canonical()))
+    }
+}
+
+/// One plugin's powers over one cluster, resolved before any call. The default is none.
+#[derive(Debug, Clone, Default)]
+pub struct Grants {
+    plugin: String,
+    requested_http: Vec<Origin>,
+    http: Vec<Origin>,
+    networks: Vec<IpNet>,
+    credentials: IndexMap<String, (CredentialRequest, Vec<Origin>)>,
+    /// None without the `ssh` grant.
+    ssh_hosts: Option<Vec<String>>,
+    programs: Vec<String>,
+    pub variables: Vec<String>,
+    pub directories: Vec<Directory>,
+}
+
+fn both<T: Clone + PartialEq>(requested: &[T], allowed: &[T]) -> Vec<T> {
+    requested.iter().filter(|item| allowed.contains(item)).cloned().collect()
+}
+
+/// A request that points into the config is allowed by its own text, or by the origin that it gives.
+fn origins(requested: &[String], allowed: &[String], config: &Value) -> Vec<Origin> {
+    let fixed: Vec<_> = allowed.iter().filter_map(|text| Origin::parse(text)).collect();
+    let mut granted = Vec::new();
+    for (text, origin) in requested.iter().filter_map(|text| Some((text, Origin::expand(text, config)?))) {
+        if fixed.iter().any(|wider| wider.covers(&origin)) {
+            granted.push(Origin { chosen_by_file: false, ..origin });
+        } else if allowed.contains(text) {
+            granted.push(origin);
+        } else {
+            granted.extend(fixed.iter().filter(|narrower| origin.covers(narrower)).cloned());
+        }
+    }
+    granted
+}
+
+impl Grants {
+    pub fn resolve(manifest: &Manifest, allow: &Allow, config: &Value) -> Self {
+        let requests = &manifest.requests;
+        let credential = |(name, request): (&String, &CredentialRequest)| {
+            Some((name.clone(), (request.clone(), origins(&request.hosts, allow.credentials.get(name)?, config))))
+        };
+        let wants_ssh =
+            !requests.ssh.is_empty() || [true, false].iter().any(|head| manifest.reach_of(*head) == Reach::Ssh);
+        let hosts = requests.ssh.iter().flat_map(|path| select(config, path)).filter_map(Value::as_str);
+        Self {
+            plugin: manifest.name.clone(),
+            requested_http: requests.http.iter().filter_map(|text| Origin::expand(text, config)).collect(),
+            http: origins(&requests.http, &allow.http, config),
+            networks: allow.networks.clone(),
+            credentials: requests.credentials.iter().filter_map(credential).collect(),
+            ssh_hosts: (wants_ssh && allow.ssh).then(|| hosts.map(str::to_owned).collect()),
+            programs: both(&requests.process, &allow.process),
+            variables: both(&requests.env, &allow.env),
+            directories: both(&requests.files, &allow.files),
+        }
+    }
+
+    fn refuse(&self, action: String, setting: &str, entry: &str) -> Refusal {
+        let hint = format!("to permit it, add {entry} to `plugins.{}.allow.{setting}` in settings.yaml", self.plugin);
+        Refusal { message: format!("may not {action}"), hint: Some(hint) }
+    }
+
+    pub fn permit(&self, url: &str) -> Result<Permitted, Refusal> {
+        let plain = |message: String| Refusal { message, hint: None };
+        let url = Url::parse(url).map_err(|error| plain(format!("may not fetch an invalid URL: {error}")))?;
+        if !url.username().is_empty() || url.password().is_some() {
+            return Err(plain("may not put a user or password in a URL".into()));
+        }
+        let Some(origin) = self.http.iter().filter(|origin| origin.matches(&url)).max_by_key(|origin| origin.widest)
+        else {
+            let origin = url.origin().ascii_serialization();
+            let refusal = self.refuse(format!("connect to `{origin}`"), "http", &format!("\"{origin}\""));
+            let requested = self.requested_http.iter().any(|origin| origin.matches(&url));
+            return Err(if requested {
+                refusal
+            } else {
+                Refusal { hint: Some("its manifest does not request that host".into()), ..refusal }
+            });
+        };
+        let permitted = Permitted { widest: origin.widest, networks: self.networks.clone(), url };
+        // A literal address is never resolved, so it is checked here.
+        let literal = match permitted.url.host() {
+            Some(Host::Ipv4(address)) => Some(address.into()),
+            Some(Host::Ipv6(address)) => Some(address.into()),
+            _ => None,
+        };
+        match literal {
+            Some(address) if !permitted.admits(address) => Err(self.refuse_address(&permitted, address)),
+            _ => Ok(permitted),
+        }
+    }
+
+    pub fn refuse_address(&self, permitted: &Permitted, address: IpAddr) -> Refusal {
+        let action =
+            format!("connect to `{}` at the non-public address {address}", permitted.url.host_str().unwrap_or(""));
+        self.refuse(action, "networks", &format!("\"{}\"", IpNet::from(address)))
+    }
+
+    pub fn credential(&self, name: &str) -> Result<&CredentialRequest, Refusal> {
+        let refusal =
+            || self.refuse(format!("use the credential `{name}`"), "credentials", &format!("`{name}` with its hosts"));
+        self.credentials.get(name).map(|(request, _)| request).ok_or_else(refusal)
+    }
+
+    pub fn credential_names(&self) -> impl Iterator<Item = &str> {
+        self.credentials.keys().map(String::as_str)
+    }
+
+    /// A host that a cluster file chose gets only a credential that the same file gave.
+    pub fn bind(&self, name: &str, permitted: &Permitted, given_by_file: bool) -> Result<(), Refusal> {
+        let mut origins = self.credentials.get(name).into_iter().flat_map(|(_, origins)| origins);
+        if origins.any(|origin| origin.matches(&permitted.url) && (given_by_file || !origin.chosen_by_file)) {
+            return Ok(());
+        }
+        let origin = permitted.url.origin().ascii_serialization();
+        Err(self.refuse(
+            format!("send the credential `{name}` to `{origin}`"),
+            &format!("credentials.{name}"),
+            &format!("\"{origin}\""),
+        ))
+    }
+
+    /// The hosts that the cluster file names.
+    pub fn ssh_hosts(&self) -> &[String] {
+        self.ssh_hosts.as_deref().unwrap_or_default()
+    }
+
+    /// With no host, whether it may use SSH at all.
+    pub fn permit_ssh(&self, host: Option<&str>) -> Result<(), Refusal> {
+        let hosts = self.ssh_hosts.as_ref().ok_or_else(|| self.refuse("use SSH".into(), "ssh", "`true`"))?;
+        match host {
+            Some(host) if !hosts.iter().any(|named| named == host) => Err(Refusal {
+                message: format!("may not run commands on `{host}`, which the cluster file does not name"),
+                hint: None,
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// With no program, whether it may use this computer's processes at all.
+    pub fn permit_process(&self, program: Option<&str>) -> Result<(), Refusal> {
+        match program {
+            None if self.programs.is_empty() => {
+                Err(self.refuse("run programs on this computer".into(), "process", "the programs that it requests"))
+            }
+            Some(program) if !self.programs.iter().any(|granted| granted == program) => {
+                Err(self.refuse(format!("run `{program}`"), "process", &format!("\"{program}\"")))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! What raylift decides, with no I/O: cluster files, hashes, plans and grants.
+
+pub mod config;
+pub mod diagnostic;
+pub mod filter;
+pub mod grants;
+pub mod hash;
+pub mod manifest;
+pub mod names;
+pub mod plan;
+pub mod shell;
+pub mod stamps;
+pub mod tags;
+pub mod text;
+pub mod yaml;

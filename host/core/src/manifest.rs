@@ -1,0 +1,170 @@
+//! What a plugin says about itself, in the `raylift:manifest` section of its component.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::yaml;
+
+pub const SECTION: &str = "raylift:manifest";
+
+/// The keys for which a manifest may give defaults. None of them names a local path or program.
+const DEFAULTABLE: [&str; 13] = [
+    "cluster_name",
+    "max_workers",
+    "upscaling_speed",
+    "idle_timeout_minutes",
+    "auth",
+    "available_node_types",
+    "head_node_type",
+    "initialization_commands",
+    "setup_commands",
+    "head_setup_commands",
+    "worker_setup_commands",
+    "head_start_ray_commands",
+    "worker_start_ray_commands",
+];
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    pub name: String,
+    pub version: String,
+    #[serde(default)]
+    pub description: String,
+    /// Other values of `provider.type` that select it.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    #[serde(default)]
+    pub reach: Reach,
+    /// Where the workers are reached otherwise than the head.
+    pub worker_reach: Option<Reach>,
+    /// The longest that a machine can be missing from `list` after its `create` was sent.
+    #[serde(default)]
+    pub list_lag_ms: u32,
+    /// Keys of `node_config` that say where nodes may go. Editing one replaces no node.
+    #[serde(default)]
+    pub placement_keys: Vec<String>,
+    #[serde(default)]
+    pub requests: Requests,
+    /// Top-level keys of the cluster file, for files that leave them out.
+    #[serde(default)]
+    pub defaults: Map<String, Value>,
+}
+
+/// How the host runs commands on a provider's machines.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reach {
+    Ssh,
+    Local,
+    /// It does not: they start Ray by themselves.
+    #[default]
+    None,
+}
+
+/// The powers that a plugin asks for.
+#[derive(Debug, Clone, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Requests {
+    /// Origins, which may hold `${config:PATH}`.
+    pub http: Vec<String>,
+    pub credentials: IndexMap<String, CredentialRequest>,
+    /// Config paths at which the cluster's hosts are named.
+    pub ssh: Vec<String>,
+    pub process: Vec<String>,
+    pub env: Vec<String>,
+    pub files: Vec<Directory>,
+}
+
+#[derive(Debug, Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct CredentialRequest {
+    /// The origins to which it may be sent.
+    pub hosts: Vec<String>,
+    #[serde(default = "authorization")]
+    pub header: String,
+    /// What comes before the value in the header, such as `Bearer `.
+    #[serde(default)]
+    pub prefix: String,
+    /// The config path at which a cluster file may give it.
+    pub config: Option<String>,
+    /// The variable that holds it otherwise.
+    pub env: Option<String>,
+}
+
+fn authorization() -> String {
+    "Authorization".into()
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Directory {
+    pub path: String,
+    #[serde(default)]
+    pub writable: bool,
+}
+
+impl Manifest {
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let manifest: Self = yaml::from_bytes(bytes)?;
+        let plain = |text: &str, others: &str| {
+            (1..=40).contains(&text.len())
+                && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || others.contains(c))
+        };
+        if !manifest.names().all(|name| plain(name, "-_")) || !plain(&manifest.version, ".-+") {
+            return Err("its name, aliases and version must be short, and in lower-case letters and digits".into());
+        }
+        let top = manifest.defaults.keys().filter(|key| !DEFAULTABLE.contains(&key.as_str())).cloned();
+        let auth = manifest.defaults.get("auth").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+        if let Some(key) = top.chain(auth.filter(|key| *key != "ssh_user").map(|key| format!("auth.{key}"))).next() {
+            return Err(format!("a plugin may not give a default for `{}`", key.escape_debug()));
+        }
+        if serde_json::json!(manifest.defaults).to_string().contains("${secret:") {
+            return Err("a plugin's defaults may not name the user's secrets".into());
+        }
+        Ok(manifest)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+    }
+
+    pub fn reach_of(&self, head: bool) -> Reach {
+        self.worker_reach.filter(|_| !head).unwrap_or(self.reach)
+    }
+}
+
+/// The values at a dotted config path, where `*` is any key and a list stands for its items.
+pub(crate) fn select<'a>(config: &'a Value, path: &str) -> Vec<&'a Value> {
+    let step = |values: Vec<&'a Value>, key: &str| {
+        let entries = values.into_iter().filter_map(Value::as_object).flatten();
+        entries.filter(|(name, _)| key == "*" || *name == key).map(|(_, value)| value).collect()
+    };
+    let found = path.split('.').fold(vec![config], step);
+    found.into_iter().flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn defaults_cannot_reach_this_computer() {
+        let error = |defaults: &str| {
+            Manifest::parse(format!("name: a\nversion: 1.0.0\ndefaults: {defaults}").as_bytes()).unwrap_err()
+        };
+        assert_eq!(error("{file_mounts: {/x: ~/.ssh}}"), "a plugin may not give a default for `file_mounts`");
+        assert_eq!(
+            error("{auth: {ssh_proxy_command: x}}"),
+            "a plugin may not give a default for `auth.ssh_proxy_command`"
+        );
+        assert!(error("{setup_commands: ['echo ${secret:X}']}").contains("secrets"));
+    }
+
+    #[test]
+    fn a_slip_is_reported_with_its_line() {
+        let error = Manifest::parse(b"name: a\nversion: 1.0.0\nrequests:\n  htp: []").unwrap_err();
+        assert!(error.starts_with("line 4: requests.htp: unknown field"), "{error}");
+    }
+}

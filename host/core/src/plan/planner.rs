@@ -1,0 +1,300 @@
+//! The planner. It takes the least disruptive step for each node, and never acts on what is unknown.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+
+use super::{
+    Action, Awaiting, Desired, Goal, MachineState, Node, Observed, Origin, Plan, Presence, Restart, Role, Step,
+    Touched, Work,
+};
+use crate::names::node_name;
+
+pub fn plan(desired: &Desired, observed: &Observed) -> Plan {
+    let (restart, rerun_setup) = match desired.goal {
+        Goal::Up { restart, rerun_setup } => (restart, rerun_setup),
+        Goal::Shrink { .. } | Goal::Down => (Restart::AsNeeded, false),
+    };
+    let mut planner = Planner { desired, observed, restart, rerun_setup, head_starts: false, plan: Plan::default() };
+    match desired.goal {
+        Goal::Up { .. } => planner.up(),
+        Goal::Shrink { keep_min } => planner.shrink(keep_min),
+        Goal::Down => observed.nodes.iter().for_each(|node| planner.remove(node, "the cluster is being removed")),
+    }
+    planner.plan.steps.sort_by_key(|step| !step.head);
+    planner.plan
+}
+
+struct Planner<'a> {
+    desired: &'a Desired,
+    observed: &'a Observed,
+    restart: Restart,
+    rerun_setup: bool,
+    /// The head's Ray is about to start, so every worker must join it afresh.
+    head_starts: bool,
+    plan: Plan,
+}
+
+/// Orders nodes from the one most worth keeping.
+fn worth(node: &Node) -> impl Ord + use<> {
+    (node.state != MachineState::Running, Reverse(node.ray == Presence::Alive), node.slot)
+}
+
+/// Whether it holds a place in the cluster. A host that cannot be asked does only on Ray's word.
+fn counts(node: &Node) -> bool {
+    node.origin != Origin::Unconfirmed || node.ray == Presence::Alive
+}
+
+impl<'a> Planner<'a> {
+    fn push(&mut self, node: &Node, action: Action, reason: &str) {
+        let ends_ray = matches!(action, Action::Replace | Action::Terminate | Action::Update(Work { start: true, .. }));
+        self.plan.steps.push(Step {
+            action,
+            reason: reason.to_owned(),
+            id: Some(node.id.clone()),
+            name: node.name.clone(),
+            head: node.head,
+            node_type: node.node_type.clone(),
+            slot: node.slot,
+            interrupts: ends_ray && node.ray != Presence::Missing && node.state != MachineState::Failed,
+        });
+    }
+
+    fn create(&mut self, role: &Role, head: bool, slot: u32, reason: String) {
+        let (name, node_type) = (node_name(head, &role.node_type, slot), role.node_type.clone());
+        self.plan.steps.push(Step {
+            action: Action::Create,
+            reason,
+            id: None,
+            name,
+            head,
+            node_type,
+            slot,
+            interrupts: false,
+        });
+    }
+
+    fn defer(&mut self, what: &str) {
+        if !self.plan.deferred.iter().any(|known| known == what) {
+            self.plan.deferred.push(what.to_owned());
+        }
+    }
+
+    fn remove(&mut self, node: &Node, reason: &str) {
+        let said = node.reason.as_deref();
+        match node.state {
+            MachineState::Terminating => {
+                self.push(node, Action::Wait(Awaiting::Removal), said.unwrap_or("being removed"))
+            }
+            _ if node.origin == Origin::Unconfirmed => {
+                self.push(node, Action::Stuck, said.unwrap_or("it cannot be reached"))
+            }
+            _ => self.push(node, Action::Terminate, reason),
+        }
+    }
+
+    fn workers_by_type(&self) -> HashMap<&'a str, Vec<&'a Node>> {
+        let mut groups = HashMap::<_, Vec<_>>::new();
+        for node in self.observed.nodes.iter().filter(|node| !node.head) {
+            groups.entry(node.node_type.as_str()).or_default().push(node);
+        }
+        groups.values_mut().for_each(|group| group.sort_by_key(|node| worth(node)));
+        groups
+    }
+
+    fn shrink(&mut self, keep_min: bool) {
+        let groups = self.workers_by_type();
+        let roles = self.desired.workers.iter().filter(|_| keep_min);
+        let kept =
+            roles.flat_map(|role| groups.get(role.node_type.as_str()).into_iter().flatten().take(role.min as usize));
+        let kept: HashSet<_> = kept.map(|node| node.id.as_str()).collect();
+        for node in self.observed.nodes.iter().filter(|node| !node.head && !kept.contains(node.id.as_str())) {
+            self.remove(node, "the workers are being removed");
+        }
+    }
+
+    fn up(&mut self) {
+        if !self.head() {
+            return;
+        }
+        let desired = self.desired;
+        let mut groups = self.workers_by_type();
+        // Places beyond the minimums go to the workers that are already there.
+        let mut spare =
+            (desired.max_workers as usize).saturating_sub(desired.workers.iter().map(|role| role.min as usize).sum());
+        for role in &desired.workers {
+            self.workers(role, &groups.remove(role.node_type.as_str()).unwrap_or_default(), &mut spare);
+        }
+        for node in self
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| !node.head && groups.contains_key(node.node_type.as_str()) && counts(node))
+        {
+            self.remove(node, "its type is no longer in the file");
+        }
+    }
+
+    /// Says whether there is any use in going on to the workers.
+    fn head(&mut self) -> bool {
+        let role = &self.desired.head;
+        let mut heads: Vec<_> = self.observed.nodes.iter().filter(|node| node.head).collect();
+        heads.sort_by_key(|node| (worth(node), &node.id));
+        if let Some(moved) = heads.iter().find(|node| node.misplaced && node.state != MachineState::Terminating) {
+            self.push(moved, Action::Refuse, "the file now puts the head somewhere else");
+            return false;
+        }
+        match heads.first() {
+            None => self.create(role, true, 0, "the cluster has no head".into()),
+            Some(head) => self.converge(head, role),
+        }
+        let action = self.plan.steps.last().map(|step| step.action);
+        self.head_starts = match action {
+            Some(Action::Create | Action::Replace | Action::Wait(Awaiting::Removal)) => true,
+            Some(Action::Update(work)) => work.start,
+            Some(Action::Wait(Awaiting::Queue | Awaiting::Machine)) => !role.self_starting,
+            Some(Action::Stuck | Action::Refuse) => return false,
+            _ => false,
+        };
+        heads.iter().skip(1).for_each(|extra| self.remove(extra, "the cluster has another head"));
+        true
+    }
+
+    fn workers(&mut self, role: &Role, nodes: &[&Node], spare: &mut usize) {
+        let (min, max) = (role.min as usize, role.max as usize);
+        let mut slots = HashSet::with_capacity(nodes.len());
+        let mut held = 0;
+        for node in nodes.iter().filter(|node| counts(node)) {
+            let twin = !slots.insert(node.slot);
+            let leaving = match node.state {
+                MachineState::Terminating => Some(""),
+                _ if node.misplaced => Some("its place is no longer in the file"),
+                _ if twin && node.state != MachineState::Unknown && held >= min => Some("another machine has its name"),
+                _ if held >= max || (held >= min && *spare == 0) => Some("it is over `max_workers`"),
+                MachineState::Failed if held >= min => Some(node.reason.as_deref().unwrap_or("it has failed")),
+                _ => None,
+            };
+            match leaving {
+                Some(reason) => self.remove(node, reason),
+                None => {
+                    *spare -= usize::from(held >= min);
+                    self.converge(node, role);
+                }
+            }
+            // A machine keeps its place until it is gone, so its successor never passes a maximum.
+            held += usize::from(leaving.is_none() || node.state == MachineState::Terminating);
+        }
+        for slot in (1..).filter(|slot| !slots.contains(slot)).take(min.saturating_sub(held)) {
+            self.create(role, false, slot, format!("`min_workers` is {min}"));
+        }
+    }
+
+    fn converge(&mut self, node: &Node, role: &Role) {
+        let said = |otherwise| node.reason.as_deref().unwrap_or(otherwise);
+        let outdated = node.node_type != role.node_type
+            || (!node.applied.launch.is_empty() && node.applied.launch != role.stamps.launch);
+        match node.state {
+            MachineState::Terminating => self.remove(node, ""),
+            MachineState::Unknown if node.origin == Origin::Unconfirmed => {
+                self.push(node, Action::Stuck, said("it cannot be reached"))
+            }
+            MachineState::Unknown => self.push(node, Action::Wait(Awaiting::Machine), said("its state is unknown")),
+            MachineState::Failed => self.push(node, Action::Replace, said("it has failed")),
+            _ if outdated && node.node_type != role.node_type => {
+                self.disrupt(node, Action::Replace, "`head_node_type` changed")
+            }
+            _ if outdated => self.disrupt(node, Action::Replace, "its `node_config` changed"),
+            MachineState::Stopped => self.push(node, Action::Stuck, said("it is stopped")),
+            MachineState::Queued => self.push(node, Action::Wait(Awaiting::Queue), said("queued")),
+            MachineState::Pending => self.push(node, Action::Wait(Awaiting::Machine), said("starting")),
+            MachineState::Running if role.self_starting => self.self_starting(node, role),
+            MachineState::Running => self.update(node, role),
+        }
+    }
+
+    /// For an edit that cannot be applied while Ray runs.
+    fn disrupt(&mut self, node: &Node, action: Action, reason: &str) {
+        if self.restart == Restart::Never && node.ray != Presence::Missing {
+            self.push(node, Action::Refuse, &format!("{reason}, which needs the restart that `--no-restart` forbids"));
+        } else {
+            self.push(node, action, reason);
+        }
+    }
+
+    fn self_starting(&mut self, node: &Node, role: &Role) {
+        let fresh = node.touched == Touched::Started;
+        if (&node.applied.setup, &node.applied.start) != (&role.stamps.setup, &role.stamps.start) {
+            self.disrupt(node, Action::Replace, "its commands changed");
+        } else if !fresh && (self.head_starts || self.restart == Restart::Only) {
+            self.push(node, Action::Replace, "Ray must restart on it");
+        } else if node.origin == Origin::Foreign {
+            self.push(node, Action::Update(Work { adopt: true, ..Work::default() }), "take it over");
+        } else {
+            self.await_ray(node);
+        }
+    }
+
+    fn await_ray(&mut self, node: &Node) {
+        if self.desired.expects_ray && node.ray != Presence::Alive {
+            let trouble = self.observed.ray_trouble.as_deref();
+            self.push(node, Action::Wait(Awaiting::Ray), trouble.unwrap_or("Ray does not list it"));
+        }
+    }
+
+    fn update(&mut self, node: &Node, role: &Role) {
+        let (applied, wanted) = (&node.applied, &role.stamps);
+        let first_visit = node.touched == Touched::No;
+        let mut work =
+            Work { adopt: node.origin == Origin::Foreign, files: applied.files != wanted.files, ..Work::default() };
+        let mut reasons = Vec::new();
+        if work.adopt {
+            reasons.push(if node.head { "take it over, and stop Ray's own autoscaler" } else { "take it over" });
+        }
+        let new =
+            [&applied.files, &applied.container, &applied.setup, &applied.start].iter().all(|stamp| stamp.is_empty());
+        let container = applied.container != wanted.container;
+        if new || container {
+            reasons.push(if new { "it is not set up yet" } else { "its container changed" });
+            let all = Work { first: new, files: true, container, setup: true, start: true, ..work };
+            return self.disrupt(node, Action::Update(all), &reasons.join("; "));
+        }
+        if work.files && !work.adopt {
+            reasons.push("the mounted files changed");
+        }
+
+        let stale_setup = applied.setup != wanted.setup;
+        if stale_setup && self.restart == Restart::Only && !applied.setup.is_empty() {
+            self.defer("the setup commands changed, and `--restart-only` does not run them");
+        } else if stale_setup || (self.rerun_setup && first_visit) {
+            work.setup = true;
+            reasons.push(match () {
+                () if applied.setup.is_empty() => "its setup is not finished",
+                () if stale_setup => "its setup commands changed",
+                () => "`--rerun-setup`",
+            });
+        }
+
+        let lost = self.desired.expects_ray && node.ray == Presence::Missing;
+        let start = match () {
+            () if node.touched == Touched::Started => None,
+            () if applied.start.is_empty() && (lost || self.restart != Restart::Never) => Some("Ray is not started"),
+            () if self.restart == Restart::Only => Some("`--restart-only`"),
+            () if lost => Some("Ray is not running on it"),
+            () if applied.start != wanted.start && self.restart != Restart::Never => {
+                Some("the way that Ray is started changed")
+            }
+            () if self.head_starts => Some("the head's Ray starts anew"),
+            () => None,
+        };
+        if start.is_none() && applied.start != wanted.start {
+            self.defer("the way that Ray is started changed, and takes effect at the next `up` without `--no-restart`");
+        }
+        work.start = start.is_some();
+        reasons.extend(start);
+
+        if work == Work::default() {
+            self.await_ray(node)
+        } else {
+            self.push(node, Action::Update(work), &reasons.join("; "))
+        }
+    }
+}

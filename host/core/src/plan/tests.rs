@@ -1,0 +1,246 @@
+use super::*;
+use crate::names::node_name;
+
+fn stamps() -> Stamps {
+    Stamps { launch: "l".into(), files: "f".into(), container: "c".into(), setup: "s".into(), start: "r".into() }
+}
+
+fn role(node_type: &str, min: u32, max: u32) -> Role {
+    Role { node_type: node_type.into(), min, max, stamps: stamps(), self_starting: false }
+}
+
+fn up(restart: Restart) -> Goal {
+    Goal::Up { restart, rerun_setup: false }
+}
+
+fn desired(min: u32, max: u32) -> Desired {
+    Desired {
+        goal: up(Restart::AsNeeded),
+        head: role("h", 0, 0),
+        workers: vec![role("w", min, max)],
+        max_workers: max,
+        expects_ray: true,
+    }
+}
+
+fn node(node_type: &str, slot: u32) -> Node {
+    let name = node_name(slot == 0, node_type, slot);
+    Node {
+        id: name.clone(),
+        name,
+        head: slot == 0,
+        node_type: node_type.into(),
+        slot,
+        applied: stamps(),
+        ray: Presence::Alive,
+        ..Node::default()
+    }
+}
+
+/// A head and this many workers, all healthy.
+fn cluster(workers: u32) -> Observed {
+    Observed {
+        nodes: [node("h", 0)].into_iter().chain((1..=workers).map(|slot| node("w", slot))).collect(),
+        ray_trouble: None,
+    }
+}
+
+/// Carries a plan out on a world in which everything works.
+fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
+    for step in &plan.steps {
+        let role = if step.head {
+            Some(&desired.head)
+        } else {
+            desired.workers.iter().find(|role| role.node_type == step.node_type)
+        };
+        let at = observed.nodes.iter().position(|node| Some(&node.id) == step.id.as_ref());
+        match step.action {
+            Action::Create => {
+                let applied = Stamps { launch: role.unwrap().stamps.launch.clone(), ..Stamps::default() };
+                observed.nodes.push(Node {
+                    applied,
+                    ray: Presence::Missing,
+                    state: MachineState::Pending,
+                    ..node(&step.node_type, step.slot)
+                });
+            }
+            Action::Replace | Action::Terminate => observed.nodes[at.unwrap()].state = MachineState::Terminating,
+            Action::Wait(Awaiting::Removal) => drop(observed.nodes.remove(at.unwrap())),
+            Action::Wait(_) => observed.nodes[at.unwrap()].state = MachineState::Running,
+            Action::Update(work) => {
+                let (node, wanted) = (&mut observed.nodes[at.unwrap()], role.unwrap().stamps.clone());
+                let keep = node.applied.clone();
+                let pick = |done, new, old| if done { new } else { old };
+                node.applied = Stamps {
+                    setup: pick(work.setup, wanted.setup.clone(), keep.setup),
+                    start: pick(work.start, wanted.start.clone(), keep.start),
+                    ..wanted
+                };
+                (node.origin, node.touched) =
+                    (Origin::Ours, if work.start { Touched::Started } else { Touched::Updated });
+                node.ray = if work.start { Presence::Alive } else { node.ray };
+            }
+            Action::Stuck | Action::Refuse => {}
+        }
+    }
+}
+
+/// Compares the first plan, then checks that the plans after it run out.
+#[track_caller]
+fn check(desired: &Desired, mut observed: Observed, expected: &[&str]) {
+    let first = plan(desired, &observed);
+    let lines: Vec<_> = first.lines().iter().map(|line| format!("{} {}", line.action, line.nodes.join(" "))).collect();
+    assert_eq!(lines, expected);
+    for _ in 0..8 {
+        apply(&plan(desired, &observed), desired, &mut observed);
+    }
+    assert!(!plan(desired, &observed).changes(), "{:#?}", plan(desired, &observed));
+}
+
+fn edited(edit: impl Fn(&mut Stamps)) -> Desired {
+    let mut desired = desired(1, 1);
+    edit(&mut desired.head.stamps);
+    edit(&mut desired.workers[0].stamps);
+    desired
+}
+
+#[test]
+fn only_what_is_missing_is_created() {
+    check(&desired(2, 4), Observed::default(), &["create head", "create w-1 w-2"]);
+    check(&desired(2, 4), cluster(2), &[]);
+    let mut gap = cluster(3);
+    gap.nodes.remove(2);
+    check(&desired(4, 4), gap, &["create w-2 w-4"]);
+}
+
+#[test]
+fn workers_above_the_minimum_stay_up_to_the_maximum() {
+    check(&desired(1, 3), cluster(4), &["terminate w-4"]);
+    check(&Desired { max_workers: 2, ..desired(1, 9) }, cluster(4), &["terminate w-3 w-4"]);
+}
+
+#[test]
+fn each_edit_takes_the_least_disruptive_step() {
+    check(&edited(|stamps| stamps.files = "new".into()), cluster(1), &["sync-files head", "sync-files w-1"]);
+    check(&edited(|stamps| stamps.setup = "new".into()), cluster(1), &["setup head", "setup w-1"]);
+    check(&edited(|stamps| stamps.start = "new".into()), cluster(1), &["restart head", "restart w-1"]);
+    check(
+        &edited(|stamps| stamps.container = "new".into()),
+        cluster(1),
+        &["recreate-container head", "recreate-container w-1"],
+    );
+    check(&edited(|stamps| stamps.launch = "new".into()), cluster(1), &["replace head", "replace w-1"]);
+}
+
+#[test]
+fn workers_follow_the_head_but_not_the_other_way() {
+    let mut wanted = desired(1, 1);
+    wanted.workers[0].stamps.start = "new".into();
+    check(&wanted, cluster(1), &["restart w-1"]);
+    let mut wanted = desired(1, 1);
+    wanted.head.stamps.launch = "new".into();
+    check(&wanted, cluster(1), &["replace head", "restart w-1"]);
+}
+
+#[test]
+fn the_restart_flags_defer_or_refuse() {
+    let never = |edit: fn(&mut Stamps)| Desired { goal: up(Restart::Never), ..edited(edit) };
+    check(&never(|stamps| stamps.start = "new".into()), cluster(1), &[]);
+    assert_eq!(plan(&never(|stamps| stamps.start = "new".into()), &cluster(1)).deferred.len(), 1);
+    check(&never(|stamps| stamps.container = "new".into()), cluster(1), &["refuse head"]);
+    check(
+        &Desired { goal: up(Restart::Only), ..edited(|stamps| stamps.setup = "new".into()) },
+        cluster(1),
+        &["restart head", "restart w-1"],
+    );
+}
+
+#[test]
+fn unknown_never_means_gone() {
+    let mut observed = cluster(2);
+    observed.nodes[1].state = MachineState::Unknown;
+    observed.nodes.iter_mut().for_each(|node| node.ray = Presence::Unknown);
+    assert!(!plan(&desired(2, 2), &observed).changes());
+    assert_eq!(health(&desired(2, 2), &observed).0, ClusterState::Unknown);
+}
+
+#[test]
+fn a_host_that_cannot_be_asked_counts_only_if_ray_lists_it() {
+    for (ray, expected) in [(Presence::Alive, "stuck w-1"), (Presence::Missing, "create w-1")] {
+        let mut observed = cluster(0);
+        observed.nodes.push(Node {
+            id: "host".into(),
+            state: MachineState::Unknown,
+            origin: Origin::Unconfirmed,
+            ray,
+            ..node("w", 1)
+        });
+        assert_eq!(health(&desired(1, 1), &observed).0, ClusterState::Degraded);
+        check(&desired(1, 1), observed, &[expected]);
+    }
+}
+
+#[test]
+fn a_dead_worker_degrades_the_cluster_and_is_brought_back() {
+    for (state, expected) in [(MachineState::Failed, "replace w-2"), (MachineState::Running, "start w-2")] {
+        let mut observed = cluster(2);
+        (observed.nodes[2].state, observed.nodes[2].ray) = (state, Presence::Missing);
+        assert_eq!(health(&desired(2, 2), &observed).0, ClusterState::Degraded);
+        check(&desired(2, 2), observed, &[expected]);
+    }
+}
+
+#[test]
+fn a_moved_head_is_refused_and_a_moved_worker_removed() {
+    for (index, expected) in [(0, &["refuse head"][..]), (1, &["terminate w-1", "create w-2"])] {
+        let mut observed = cluster(1);
+        observed.nodes[index].misplaced = true;
+        check(&desired(1, 1), observed, expected);
+    }
+}
+
+#[test]
+fn down_can_keep_the_head_and_the_minimum() {
+    let goal = |goal| Desired { goal, ..desired(1, 3) };
+    check(&goal(Goal::Down), cluster(1), &["terminate head", "terminate w-1"]);
+    check(&goal(Goal::Shrink { keep_min: false }), cluster(2), &["terminate w-1 w-2"]);
+    check(&goal(Goal::Shrink { keep_min: true }), cluster(2), &["terminate w-2"]);
+}
+
+#[test]
+fn any_cluster_converges_within_its_limits() {
+    use MachineState::{Failed, Pending, Queued, Running, Terminating};
+    for seed in 0..2000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut limits = |name| {
+            let min = random.u32(0..4);
+            role(name, min, min + random.u32(0..3))
+        };
+        let workers = vec![limits("a"), limits("b")];
+        let max_workers = workers.iter().map(|role| role.min).sum::<u32>() + random.u32(0..3);
+        let desired = Desired { workers, max_workers, ..desired(0, 0) };
+        let mut observed = Observed::default();
+        for index in 0..random.usize(0..12) {
+            let (node_type, slot) =
+                if random.u8(..6) == 0 { ("h", 0) } else { (["a", "b", "old"][random.usize(..3)], random.u32(1..5)) };
+            let mut node = Node { id: index.to_string(), ..node(node_type, slot) };
+            node.state = [Running, Running, Running, Pending, Queued, Failed, Terminating][random.usize(..7)];
+            node.ray = [Presence::Alive, Presence::Missing][random.usize(..2)];
+            let Stamps { launch, files, container, setup, start } = &mut node.applied;
+            [launch, files, container, setup, start]
+                .into_iter()
+                .filter(|_| random.u8(..8) == 0)
+                .for_each(|stamp| *stamp = "old".into());
+            observed.nodes.push(node);
+        }
+        for _ in 0..12 {
+            apply(&plan(&desired, &observed), &desired, &mut observed);
+        }
+        assert_eq!(plan(&desired, &observed), Plan::default(), "seed {seed}");
+        assert_eq!(health(&desired, &observed), (ClusterState::Ready, None), "seed {seed}");
+        let of = |name: &str| observed.nodes.iter().filter(|node| node.node_type == name).count() as u32;
+        assert_eq!((of("h"), of("old")), (1, 0), "seed {seed}");
+        assert!(of("a") + of("b") <= max_workers, "seed {seed}");
+        assert!(desired.workers.iter().all(|role| (role.min..=role.max).contains(&of(&role.node_type))), "seed {seed}");
+    }
+}

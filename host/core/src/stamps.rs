@@ -1,0 +1,68 @@
+//! What a node should have had done to it, and what it has had, as one digest per step.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::config::Config;
+use crate::hash::digest;
+use crate::tags::{self, Tags};
+
+/// An empty stamp means that the step is not done, or for `container` that there is none.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Stamps {
+    pub launch: String,
+    pub files: String,
+    pub container: String,
+    pub setup: String,
+    pub start: String,
+}
+
+impl Stamps {
+    /// The stamps that `config` asks of a node. They hold only what every user of the file has
+    /// alike: no local path, key, plugin version or result of `prepare`.
+    ///
+    /// `mounts` is a digest of the mounted files. `placement_keys` are the keys of `node_config`
+    /// that say where nodes may go, and not what they are.
+    pub fn wanted(config: &Config, head: bool, node_type: &str, mounts: &str, placement_keys: &[String]) -> Self {
+        let recipe = config.recipe(head, node_type);
+        let mut node_config =
+            config.available_node_types.get(node_type).map(|found| found.node_config.clone()).unwrap_or_default();
+        node_config.retain(|key, _| !placement_keys.contains(key));
+        let container = recipe.container.as_ref().map(|container| {
+            let mut targets: Vec<_> = config.file_mounts.keys().map(|target| target.trim_end_matches('/')).collect();
+            targets.sort_unstable();
+            json!([container.engine, container.name, container.image, container.run_options, targets])
+        });
+        // The head's setup may write the files that the workers copy from it.
+        let from_head = (!head && !config.cluster_synced_files.is_empty())
+            .then(|| json!([config.cluster_synced_files, config.head_setup_commands]));
+        Self {
+            launch: digest(&Value::Object(node_config)),
+            files: digest(&json!([mounts, from_head])),
+            container: container.as_ref().map(digest).unwrap_or_default(),
+            setup: digest(&json!([recipe.initialization, recipe.setup])),
+            start: digest(&json!([recipe.start, recipe.resources, recipe.labels, config.uses_token()])),
+        }
+    }
+
+    pub fn from_tags(tags: &Tags) -> Self {
+        let stamp = |key| tags.get(key).cloned().unwrap_or_default();
+        Self {
+            launch: stamp(tags::LAUNCH),
+            files: stamp(tags::FILES),
+            container: stamp(tags::CONTAINER),
+            setup: stamp(tags::SETUP),
+            start: stamp(tags::START),
+        }
+    }
+
+    pub fn to_tags(&self) -> Tags {
+        tags::from([
+            (tags::LAUNCH, &self.launch),
+            (tags::FILES, &self.files),
+            (tags::CONTAINER, &self.container),
+            (tags::SETUP, &self.setup),
+            (tags::START, &self.start),
+        ])
+    }
+}

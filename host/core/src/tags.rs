@@ -1,0 +1,40 @@
+//! The tags that make a machine a node. They are all that raylift needs to know a cluster again.
+
+use std::collections::BTreeMap;
+
+pub type Tags = BTreeMap<String, String>;
+
+// Ray's own, so that `ray` still understands the cluster.
+pub const CLUSTER: &str = "ray-cluster-name";
+pub const NAME: &str = "ray-node-name";
+pub const KIND: &str = "ray-node-type";
+pub const NODE_TYPE: &str = "ray-user-node-type";
+pub const RAY_LAUNCH: &str = "ray-launch-config";
+pub const STATUS: &str = "ray-node-status";
+
+pub const UNINITIALIZED: &str = "uninitialized";
+pub const SETTING_UP: &str = "setting-up";
+pub const UP_TO_DATE: &str = "up-to-date";
+pub const UPDATE_FAILED: &str = "update-failed";
+
+pub const FORMAT: &str = "raylift-format";
+/// The version of the tags' meaning. A cluster with a higher one is left alone.
+pub const CURRENT_FORMAT: u32 = 1;
+
+pub const CLUSTER_ID: &str = "raylift-cluster-id";
+pub const CREATOR: &str = "raylift-creator";
+pub const SLOT: &str = "raylift-slot";
+/// The ports on which the head's Ray was started, which outlast an edit of the file.
+pub const GCS_PORT: &str = "raylift-gcs-port";
+pub const DASHBOARD_PORT: &str = "raylift-dashboard-port";
+
+// See `Stamps`. An empty value means that the step is not done.
+pub const LAUNCH: &str = "raylift-launch";
+pub const FILES: &str = "raylift-files";
+pub const CONTAINER: &str = "raylift-container";
+pub const SETUP: &str = "raylift-setup";
+pub const START: &str = "raylift-start";
+
+pub fn from<const N: usize>(pairs: [(&str, &str); N]) -> Tags {
+    pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
+}

@@ -1,0 +1,137 @@
+//! Making text safe to show.
+
+use std::fmt;
+
+/// A value that no log or error may show.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(value: impl Into<String>) -> Self {
+        Self(value.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(MASK)
+    }
+}
+
+pub const MASK: &str = "***";
+
+/// Hides known secrets in text.
+#[derive(Default, Clone)]
+pub struct Redactor {
+    /// Longest first, so that a secret inside another leaves nothing of the outer one.
+    needles: Vec<String>,
+}
+
+impl Redactor {
+    pub fn add(&mut self, secret: &Secret) {
+        // Output is read by the line, and a platform's error may quote a value as JSON.
+        let json = serde_json::Value::from(secret.expose()).to_string();
+        let forms = secret.expose().lines().chain([&json[1..json.len() - 1]]).map(str::trim);
+        for form in forms.filter(|form| form.chars().any(char::is_alphanumeric)) {
+            if !self.needles.iter().any(|needle| needle == form) {
+                self.needles.push(form.to_owned());
+            }
+        }
+        self.needles.sort_by_key(|needle| std::cmp::Reverse(needle.len()));
+    }
+
+    pub fn redact(&self, text: &str) -> String {
+        self.needles.iter().fold(text.to_owned(), |text, needle| text.replace(needle, MASK))
+    }
+}
+
+/// Drops colour codes, and makes every other control character but newline and tab visible, so
+/// that text from a plugin or a node cannot drive the terminal.
+pub fn neutralise(text: &str) -> String {
+    let mut clean = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some(c) = rest.chars().next() {
+        if let Some(after) = skip_control_sequence(rest) {
+            rest = after;
+            continue;
+        }
+        rest = &rest[c.len_utf8()..];
+        match c {
+            '\n' | '\t' => clean.push(c),
+            '\r' => {}
+            '\0'..='\x1f' => clean.extend(char::from_u32(0x2400 + c as u32)),
+            '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => clean.push('\u{fffd}'),
+            _ => clean.push(c),
+        }
+    }
+    clean
+}
+
+fn skip_control_sequence(text: &str) -> Option<&str> {
+    let parameters = text.strip_prefix("\x1b[")?;
+    let end = parameters.trim_start_matches(|c: char| c.is_ascii_digit() || ";?".contains(c));
+    end.strip_prefix(|c: char| c.is_ascii_alphabetic())
+}
+
+/// At most `limit` characters of `text`, with an ellipsis where it was cut.
+pub fn shorten(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// "1 node", "2 nodes".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// "`a`, `b`", cut short where the list is long.
+pub fn quoted<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    const SHOWN: usize = 12;
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| format!("`{item}`")).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// The candidate that `typed` is most likely a slip for.
+pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = shorten(typed, 64).to_lowercase();
+    let distance =
+        |candidate: &'a str| (strsim::damerau_levenshtein(&typed, &shorten(candidate, 64).to_lowercase()), candidate);
+    let (distance, best) = candidates.into_iter().map(distance).min()?;
+    (distance <= (typed.chars().count() / 3).max(1)).then_some(best)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_cannot_reach_the_terminal() {
+        assert_eq!(neutralise("\x1b[1;31mred\x1b[0m\r\n\x1b]0;title\x07\u{9b}é"), "red\n␛]0;title␇\u{fffd}é");
+    }
+
+    #[test]
+    fn a_secret_is_hidden_whole_by_the_line_and_as_json() {
+        let mut redactor = Redactor::default();
+        for value in ["abc", "abcdef", "one\"1\ntwo2"] {
+            redactor.add(&Secret::new(value));
+        }
+        assert_eq!(redactor.redact("abcdef abc two2 one\\\"1\\ntwo2"), "*** *** *** ***");
+        assert_eq!(format!("{:?}", Secret::new("abc")), "***");
+    }
+
+    #[test]
+    fn only_a_near_miss_is_suggested() {
+        assert_eq!(closest("min_worker", ["max_workers", "min_workers"]), Some("min_workers"));
+        assert_eq!(closest("colour", ["max_workers", "docker"]), None);
+    }
+}

@@ -1,0 +1,155 @@
+//! YAML as Ray reads it (PyYAML's dialect of 1.1), with the place of every value.
+
+mod parse;
+mod scalar;
+#[cfg(test)]
+mod tests;
+
+use std::sync::LazyLock;
+
+use indexmap::IndexMap;
+use regex_lite::Regex;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub(crate) use self::scalar::resolve;
+use crate::diagnostic::{Diagnostic, segments};
+use crate::text::{MASK, neutralise, shorten};
+
+pub const MAX_BYTES: usize = 1 << 20;
+pub const MAX_DEPTH: usize = 64;
+/// Both count each use of an alias in full.
+pub const MAX_VALUES: usize = 200_000;
+pub const MAX_EXPANDED_BYTES: usize = 8 << 20;
+
+/// A line and a column, from 1.
+pub(crate) type Place = (usize, usize);
+
+#[derive(Debug, Clone)]
+pub(crate) struct Node {
+    pub(crate) content: Content,
+    /// Of its key, where it has one.
+    pub(crate) place: Place,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Content {
+    Scalar { value: Value, plain: bool },
+    List(Vec<Node>),
+    Map(IndexMap<String, Node>),
+}
+
+impl Node {
+    fn to_value(&self) -> Value {
+        match &self.content {
+            Content::Scalar { value, .. } => value.clone(),
+            Content::List(items) => items.iter().map(Self::to_value).collect(),
+            Content::Map(entries) => {
+                Value::Object(entries.iter().map(|(key, node)| (key.clone(), node.to_value())).collect())
+            }
+        }
+    }
+}
+
+/// A parsed file.
+#[derive(Debug)]
+pub struct Document {
+    text: String,
+    pub(crate) root: Node,
+    /// What was read, but is probably a slip.
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl Document {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Box<Diagnostic>> {
+        let text = decode(bytes)?;
+        match parse::parse(&text) {
+            Ok((root, mut warnings)) => {
+                quote_lines(&text, &mut warnings);
+                Ok(Self { text, root, warnings })
+            }
+            Err(mut error) => {
+                quote_lines(&text, std::slice::from_mut(&mut error));
+                Err(error)
+            }
+        }
+    }
+
+    pub fn to_value(&self) -> Value {
+        self.root.to_value()
+    }
+
+    /// Gives each diagnostic the place of its value, or of the nearest one around it.
+    pub fn locate(&self, diagnostics: &mut [Diagnostic]) {
+        for diagnostic in diagnostics.iter_mut().filter(|diagnostic| diagnostic.line.is_none()) {
+            let mut node = &self.root;
+            for segment in segments(&diagnostic.pointer) {
+                let next = match &node.content {
+                    Content::Map(entries) => entries.get(&segment),
+                    Content::List(items) => segment.parse().ok().and_then(|index: usize| items.get(index)),
+                    Content::Scalar { .. } => None,
+                };
+                let Some(next) = next else { break };
+                node = next;
+            }
+            (diagnostic.line, diagnostic.column) = (Some(node.place.0), Some(node.place.1));
+        }
+        quote_lines(&self.text, diagnostics);
+    }
+}
+
+/// Reads a small file of raylift's own into a type. The error names the line.
+pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let describe = |found: &Diagnostic| match found.line {
+        Some(line) => format!("line {line}: {}", found.message),
+        None => found.message.clone(),
+    };
+    let document = Document::parse(bytes).map_err(|error| describe(&error))?;
+    let value = Some(document.to_value()).filter(|value| !value.is_null()).unwrap_or_else(|| serde_json::json!({}));
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let keys = error.path().iter().map(|segment| segment.to_string().trim_matches(['[', ']']).to_owned());
+        let pointer = keys.fold(String::new(), |pointer, key| crate::diagnostic::child(&pointer, key));
+        let mut found = [Diagnostic::error(&pointer, error.to_string())];
+        document.locate(&mut found);
+        describe(&found[0])
+    })
+}
+
+fn decode(bytes: &[u8]) -> Result<String, Box<Diagnostic>> {
+    if bytes.len() > MAX_BYTES {
+        return Err(
+            Diagnostic::error("", format!("the file is larger than the limit of {} MiB", MAX_BYTES >> 20)).into()
+        );
+    }
+    let not_text = |line| {
+        let error = Diagnostic::error("", "the file is not UTF-8 or UTF-16 text").hint("save it as UTF-8");
+        Box::new(Diagnostic { line, ..error })
+    };
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| not_text(None))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let before = &bytes[..error.utf8_error().valid_up_to()];
+            not_text(Some(1 + before.iter().filter(|byte| **byte == b'\n').count()))
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// What follows a key or variable whose name suggests a secret.
+static SECRET_VALUE: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r#"(?i)((?:token|passw(?:or)?d|credentials?|secret\w*|api_?key|access_key|"private_key|authorization)["']?\s*(?::\s|=|:")\s*)\S.*"#;
+    Regex::new(pattern).expect("the pattern is valid")
+});
+
+fn quote_lines(text: &str, diagnostics: &mut [Diagnostic]) {
+    let lines: Vec<_> = text.lines().collect();
+    for diagnostic in diagnostics {
+        let line = diagnostic.line.and_then(|line| lines.get(line - 1)).map(|line| neutralise(&shorten(line, 160)));
+        diagnostic.excerpt = line.map(|line| SECRET_VALUE.replace(&line, format!("${{1}}{MASK}")).into_owned());
+    }
+}

@@ -1,0 +1,205 @@
+//! HTTP, with the grant checked on every hop and on every address that a name resolves to.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use raylift_core::grants::Permitted;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
+use reqwest::{Client, ClientBuilder, Method, StatusCode, redirect};
+
+use super::{Powers, answer};
+use crate::error::chain;
+use crate::launcher::lock;
+use crate::plugin::sandbox::Sandbox;
+use crate::plugin::v0::imports::{http, types};
+use crate::{Error, ErrorKind, Result};
+
+const AT_ONCE: usize = 64;
+const MAX_REDIRECTS: usize = 5;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// With these a request could speak to another host, or be read as two.
+const HOST_HEADERS: [&str; 6] =
+    ["host", "content-length", "transfer-encoding", "connection", "upgrade", "proxy-authorization"];
+
+pub(crate) fn client_builder(url: &url::Url) -> ClientBuilder {
+    // It fails only when it was done before.
+    #[allow(deprecated, reason = "`ring` has no post-quantum key exchange, but builds with any C compiler")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    // A proxy would resolve names itself, out of the grant's sight.
+    let builder = Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).timeout(REQUEST_TIMEOUT);
+    let builder = builder.user_agent(concat!("raylift/", env!("CARGO_PKG_VERSION")));
+    // Reading the system's certificates takes longer than a plain request.
+    if url.scheme() == "https" { builder } else { builder.tls_certs_only([]) }
+}
+
+#[derive(Debug)]
+struct Inward(IpAddr);
+
+impl std::fmt::Display for Inward {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "it resolves to {}, which is not granted", self.0)
+    }
+}
+
+impl std::error::Error for Inward {}
+
+/// Resolves once, so that the addresses that were checked are the ones that are used.
+pub(crate) async fn resolve(
+    permitted: &Permitted,
+) -> Result<Vec<SocketAddr>, Box<dyn std::error::Error + Send + Sync>> {
+    let url = permitted.url();
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let found = tokio::net::lookup_host((host, url.port_or_known_default().unwrap_or_default())).await?;
+    match found.partition::<Vec<_>, _>(|address| permitted.admits(address.ip())) {
+        (admitted, refused) if admitted.is_empty() && !refused.is_empty() => Err(Inward(refused[0].ip()).into()),
+        (admitted, _) => Ok(admitted),
+    }
+}
+
+struct Resolver(Permitted);
+
+impl Resolve for Resolver {
+    fn resolve(&self, _: Name) -> Resolving {
+        let permitted = self.0.clone();
+        Box::pin(async move { Ok(Box::new(resolve(&permitted).await?.into_iter()) as Addrs) })
+    }
+}
+
+/// One client for each origin, so that connections outlast calls.
+#[derive(Default)]
+pub(super) struct Clients(Mutex<HashMap<url::Origin, Client>>);
+
+impl Clients {
+    fn get(&self, permitted: &Permitted) -> Result<Client> {
+        let mut clients = lock(&self.0);
+        if let Some(client) = clients.get(&permitted.url().origin()) {
+            return Ok(client.clone());
+        }
+        let builder = client_builder(permitted.url())
+            .redirect(redirect::Policy::none())
+            .dns_resolver(Arc::new(Resolver(permitted.clone())));
+        let client = builder.build().map_err(|error| Error::new(ErrorKind::Local, chain(&error)))?;
+        Ok(clients.entry(permitted.url().origin()).or_insert(client).clone())
+    }
+}
+
+fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
+    let refused = || Error::new(ErrorKind::Denied, format!("may not send the header `{name}` with that value"));
+    let parsed = HeaderName::try_from(name).ok().filter(|name| !HOST_HEADERS.contains(&name.as_str()));
+    parsed.zip(HeaderValue::try_from(value).ok()).ok_or_else(refused)
+}
+
+impl Powers {
+    async fn headers(&self, request: &http::Request, permitted: &Permitted) -> Result<HeaderMap> {
+        let mut headers =
+            request.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?;
+        if let Some(name) = &request.credential {
+            let wanted = self.grants.credential(name)?;
+            self.grants.bind(name, permitted, self.credentials.is_given(name))?;
+            let credential = self.credentials.get(name, wanted).await?;
+            let (name, mut value) = header(&wanted.header, &format!("{}{}", wanted.prefix, credential.value.expose()))?;
+            value.set_sensitive(true);
+            headers.insert(name, value);
+        }
+        Ok(headers)
+    }
+
+    fn failure(&self, permitted: &Permitted, error: reqwest::Error) -> Error {
+        let error = error.without_url();
+        let mut sources = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        match sources.find_map(|source| source.downcast_ref::<Inward>()) {
+            Some(Inward(address)) => self.grants.refuse_address(permitted, *address).into(),
+            None => Error::new(
+                ErrorKind::Transient,
+                format!("no reply from `{}`: {}", permitted.url().origin().ascii_serialization(), chain(&error)),
+            ),
+        }
+    }
+
+    /// `received` counts the bytes of the whole batch.
+    async fn fetch(&self, mut request: http::Request, received: &AtomicUsize) -> Result<http::Response> {
+        let method = Method::try_from(request.method.as_str())
+            .ok()
+            .filter(|method| ![Method::CONNECT, Method::TRACE].contains(method));
+        let mut method = method
+            .ok_or_else(|| Error::new(ErrorKind::Denied, format!("may not use the method `{}`", request.method)))?;
+        for hop in 0..=MAX_REDIRECTS {
+            let redirected = |error: Error| if hop == 0 { error } else { error.context("after a redirect") };
+            let permitted = self.grants.permit(&request.url).map_err(Error::from).map_err(redirected)?;
+            let url = permitted.url();
+            let headers = self.headers(&request, &permitted).await.map_err(redirected)?;
+            let sent = self
+                .clients
+                .get(&permitted)?
+                .request(method.clone(), url.clone())
+                .headers(headers)
+                .body(request.body.clone())
+                .send();
+            let response = sent.await.map_err(|error| redirected(self.failure(&permitted, error)))?;
+            let status = response.status();
+            tracing::debug!(
+                "{method} {}{}: {status}",
+                url.origin().ascii_serialization(),
+                self.launcher.clean(url.path())
+            );
+
+            let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
+            let Some(next) = location.filter(|_| status.is_redirection()) else {
+                return self.read(response, &permitted, received).await;
+            };
+            if status == StatusCode::SEE_OTHER || (method == Method::POST && status.as_u16() <= 302) {
+                (method, request.body) = (Method::GET, Vec::new());
+            }
+            if next.origin() != url.origin() {
+                // Neither the credential nor any header of the plugin's follows to another host.
+                (request.credential, request.headers) = (None, Vec::new());
+            }
+            request.url = next.into();
+        }
+        Err(Error::new(ErrorKind::Other, format!("gave up after {MAX_REDIRECTS} redirects")))
+    }
+
+    async fn read(
+        &self,
+        mut response: reqwest::Response,
+        permitted: &Permitted,
+        received: &AtomicUsize,
+    ) -> Result<http::Response> {
+        let limits = self.launcher.settings.limits;
+        let charge = |bytes: usize| match received.fetch_add(bytes, Ordering::Relaxed) + bytes > limits.reply_bytes() {
+            true => Err(Error::new(
+                ErrorKind::Denied,
+                format!("may not receive more than {} MiB at once", limits.reply_mib),
+            )),
+            false => Ok(()),
+        };
+        let text = |(name, value): (&HeaderName, &HeaderValue)| {
+            (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned())
+        };
+        let headers: Vec<_> = response.headers().iter().map(text).collect();
+        charge(headers.iter().map(|(name, value)| name.len() + value.len()).sum())?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.failure(permitted, error))? {
+            charge(chunk.len())?;
+            body.extend_from_slice(&chunk);
+        }
+        Ok(http::Response { status: response.status().as_u16(), headers, body })
+    }
+}
+
+impl http::Host for Sandbox {
+    async fn send(
+        &mut self,
+        requests: Vec<http::Request>,
+    ) -> wasmtime::Result<Vec<Result<http::Response, types::Error>>> {
+        let (powers, received) = (&self.powers(), &AtomicUsize::new(0));
+        let fetch = |request| async move { answer(async { powers.clone()?.fetch(request, received).await }.await) };
+        stream::iter(requests).map(fetch).buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
+    }
+}

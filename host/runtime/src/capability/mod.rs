@@ -1,0 +1,70 @@
+//! The imports that the host gives a plugin, one to a file. Each asks the grants before it acts.
+
+pub(crate) mod http;
+mod process;
+mod ssh;
+mod system;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use raylift_core::config::Config;
+use raylift_core::grants::{Allow, Grants};
+use raylift_core::names::ClusterName;
+use raylift_core::text::Secret;
+
+use crate::credentials::Credentials;
+use crate::plugin::Plugin;
+use crate::plugin::v0::imports::types;
+use crate::process::Forest;
+use crate::ssh::Login;
+use crate::{Error, ErrorKind, Launcher, Result};
+
+/// What one plugin may do for one cluster.
+pub(crate) struct Powers {
+    pub(crate) launcher: Launcher,
+    pub(crate) plugin: String,
+    pub(crate) cluster: ClusterName,
+    pub(crate) grants: Grants,
+    pub(crate) credentials: Credentials,
+    pub(crate) login: Login,
+    pub(crate) forest: Forest,
+    clients: http::Clients,
+}
+
+impl Powers {
+    /// `given` are the credentials that the cluster file gave.
+    pub(crate) fn new(
+        launcher: &Launcher,
+        plugin: &Plugin,
+        config: &Config,
+        login: Login,
+        given: BTreeMap<String, Secret>,
+    ) -> Arc<Self> {
+        let manifest = &plugin.manifest;
+        let allow = launcher.settings.plugins.get(&manifest.name).and_then(|settings| settings.allow.clone());
+        let allow =
+            allow.unwrap_or_else(|| if plugin.builtin { Allow::as_requested(manifest) } else { Allow::default() });
+        Arc::new(Self {
+            launcher: launcher.clone(),
+            plugin: manifest.name.clone(),
+            cluster: config.cluster_name.clone(),
+            grants: Grants::resolve(manifest, &allow, config.json()),
+            credentials: Credentials::new(launcher, &manifest.name, given),
+            forest: Forest::new(launcher, &manifest.name, &config.cluster_name),
+            clients: http::Clients::default(),
+            login,
+        })
+    }
+}
+
+/// What an import returns: the outer error ends the call, and the inner one is the plugin's to handle.
+type Answer<T> = wasmtime::Result<Result<T, types::Error>>;
+
+/// A fault of this computer ends the call, so that no plugin takes it for a dead machine.
+fn answer<T>(result: Result<T>) -> Answer<T> {
+    match result {
+        Err(error) if error.kind == ErrorKind::Local => Err(wasmtime::Error::new(error)),
+        other => Ok(other.map_err(Error::into)),
+    }
+}

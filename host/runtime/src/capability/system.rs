@@ -1,0 +1,84 @@
+//! What every plugin has: a log, a clock, randomness and small notes.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use raylift_core::text::shorten;
+use serde_json::json;
+
+use super::{Answer, answer};
+use crate::plugin::label;
+use crate::plugin::sandbox::{MAX_RANDOM_BYTES, Sandbox};
+use crate::plugin::v0::imports::{credentials, system};
+use crate::{Error, ErrorKind};
+
+const MAX_STATE_BYTES: usize = 64 << 10;
+
+impl system::Host for Sandbox {
+    async fn log(&mut self, level: system::Level, message: String) -> wasmtime::Result<()> {
+        self.charge_log(&message)?;
+        let line = format!("{}: {}", label(&self.plugin.manifest), self.launcher.clean(&message));
+        match level {
+            system::Level::Warning => self.launcher.warn(line, None),
+            system::Level::Info => tracing::info!("{line}"),
+            system::Level::Debug | system::Level::Other => tracing::debug!("{line}"),
+        }
+        Ok(())
+    }
+
+    async fn panicked(&mut self, message: String) -> wasmtime::Result<()> {
+        self.panic = Some(shorten(&self.launcher.clean(&message), 2000));
+        Ok(())
+    }
+
+    async fn now_ms(&mut self) -> wasmtime::Result<u64> {
+        Ok(SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?)
+    }
+
+    async fn random(&mut self, length: u32) -> wasmtime::Result<Vec<u8>> {
+        wasmtime::ensure!(length <= MAX_RANDOM_BYTES, "it asked for more than {MAX_RANDOM_BYTES} random bytes");
+        let mut bytes = vec![0; length as usize];
+        getrandom::fill(&mut bytes).map_err(wasmtime::Error::msg)?;
+        Ok(bytes)
+    }
+
+    async fn variable(&mut self, name: String) -> wasmtime::Result<Option<String>> {
+        let granted = self.powers().is_ok_and(|powers| powers.grants.variables.contains(&name));
+        Ok(self.launcher.env.variable(&name).filter(|_| granted))
+    }
+
+    async fn get_state(&mut self, key: String) -> wasmtime::Result<Option<String>> {
+        let Ok(powers) = self.powers() else { return Ok(None) };
+        Ok(self.launcher.store.plugin_state(powers.cluster.as_str(), &powers.plugin, &key).unwrap_or_default())
+    }
+
+    async fn set_state(&mut self, key: String, value: Option<String>) -> Answer<()> {
+        answer(self.powers().and_then(|powers| {
+            let fitted = self.launcher.store.set_plugin_state(
+                powers.cluster.as_str(),
+                &powers.plugin,
+                &key,
+                value.as_deref(),
+                MAX_STATE_BYTES,
+            )?;
+            fitted.then_some(()).ok_or_else(|| {
+                Error::new(ErrorKind::Denied, format!("may not keep more than {} KiB of state", MAX_STATE_BYTES >> 10))
+            })
+        }))
+    }
+}
+
+impl credentials::Host for Sandbox {
+    async fn describe(&mut self, name: String) -> Answer<credentials::Description> {
+        let describe = async {
+            let powers = self.powers()?;
+            let credential = powers.credentials.get(&name, powers.grants.credential(&name)?).await?;
+            Ok(credentials::Description {
+                server: None,
+                namespace: None,
+                account: None,
+                extra: json!({"source": credential.source}).to_string(),
+            })
+        };
+        answer(describe.await)
+    }
+}

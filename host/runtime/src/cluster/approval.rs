@@ -1,0 +1,193 @@
+//! What must be allowed before a plan is carried out.
+
+use std::collections::HashSet;
+
+use raylift_core::hash::digest;
+use raylift_core::plan::{Action, Goal, Plan, Restart, Step};
+use raylift_core::tags;
+use raylift_core::text::{count, quoted, shorten};
+use serde_json::json;
+
+use super::observe::View;
+use super::run::Run;
+use crate::event::{Event, Proposal};
+use crate::launcher::lock;
+use crate::{Error, ErrorKind, Result};
+
+/// What the user has agreed to in this run.
+#[derive(Default)]
+pub(super) struct Approval {
+    /// Each disruptive step, as its verb and its machine. None before the first question.
+    agreed: Option<HashSet<(&'static str, String)>>,
+}
+
+fn disrupts(step: &Step) -> bool {
+    step.interrupts || matches!(step.action, Action::Replace | Action::Terminate)
+}
+
+fn conflict(message: String, hint: &str) -> Error {
+    Error::new(ErrorKind::Conflict, message).hint(hint)
+}
+
+impl Run {
+    /// The same for every user of one file.
+    pub(super) fn digest(&self) -> String {
+        let roles = self
+            .desired
+            .workers
+            .iter()
+            .chain([&self.desired.head])
+            .map(|role| json!([role.node_type, role.min, role.max, role.stamps]));
+        digest(&json!([roles.collect::<Vec<_>>(), self.desired.max_workers]))
+    }
+
+    /// Refuses a plan that would do harm for which no flag gave leave.
+    fn check(&self, plan: &Plan, view: &View) -> Result<()> {
+        let (name, options) = (self.cluster.name(), &self.options);
+        if let Some(step) = plan.steps.iter().find(|step| step.action == Action::Refuse) {
+            let moved = step.id.as_ref().and_then(|id| view.node(id)).filter(|(node, _)| node.head && node.misplaced);
+            return Err(match moved {
+                Some((node, found)) => conflict(
+                    format!(
+                        "cluster `{name}` is running with its head at `{}` ({}), but the file now puts it elsewhere",
+                        node.id, found.site.spec.location
+                    ),
+                    "take it down first, or launch this one under another name with `--cluster-name`",
+                ),
+                None => conflict(
+                    format!("node `{}`: {}", step.name, step.reason),
+                    "run `up` without `--no-restart`, or undo the edit",
+                ),
+            });
+        }
+        let newer_tags = view.machines.values().any(|found| {
+            found
+                .machine
+                .tag(tags::FORMAT)
+                .is_some_and(|format| !format.parse().is_ok_and(|format: u32| format <= tags::CURRENT_FORMAT))
+        });
+        let applied = view.head_files.applied.as_ref();
+        if self.is_up() && (newer_tags || applied.is_some_and(|applied| applied.is_newer_format())) {
+            return Err(conflict(format!("cluster `{name}` was last changed by a newer raylift"), "upgrade raylift"));
+        }
+        if let Some(owner) = view.owner.as_ref().filter(|_| !options.adopt) {
+            return Err(conflict(
+                format!("cluster `{name}` was made by `{owner}`"),
+                "choose another name with `--cluster-name`, or take it over with `--adopt`",
+            ));
+        }
+        // The file is as this computer last applied it, so all that it would do is undo a colleague's work.
+        if let Some(applied) =
+            applied.filter(|applied| self.is_up() && !options.overwrite && applied.digest != self.digest())
+        {
+            let record = self.cluster.launcher.store.record(name.as_str())?;
+            if record
+                .is_some_and(|record| record.generation < applied.generation && record.applied_digest == self.digest())
+            {
+                let by = shorten(&self.cluster.launcher.clean(&applied.by), 100);
+                return Err(conflict(
+                    format!("{by} has changed cluster `{name}` since you applied this file"),
+                    "get their file, or undo their change with `--overwrite`",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn interrupted_jobs(&self, steps: &[&Step], view: &View) -> Vec<String> {
+        if !self.desired.expects_ray || !steps.iter().any(|step| step.interrupts) {
+            return Vec::new();
+        }
+        let jobs = match (&view.gcs, &view.observed.ray_trouble) {
+            (Some(gcs), _) => gcs.running_jobs().await.map_err(|error| error.message.clone()),
+            (None, Some(trouble)) => Err(trouble.clone()),
+            (None, None) => Ok(Vec::new()),
+        };
+        let show = |job: &String| {
+            shorten(
+                &self
+                    .cluster
+                    .launcher
+                    .clean(if job.trim().is_empty() { "an interactive driver" } else { job.trim() })
+                    .replace('\n', " "),
+                100,
+            )
+        };
+        jobs.map_or_else(|why| vec![format!("any that may be running ({why})")], |jobs| jobs.iter().map(show).collect())
+    }
+
+    fn sends(&self) -> Vec<String> {
+        let cluster = &self.cluster;
+        let variables = cluster.variables.iter().map(|name| format!("the variable `{name}`"));
+        let secrets = cluster.secret_names().into_iter().map(|name| format!("the secret `{name}`"));
+        let paths = self.mounts.iter().map(|mount| format!("`{}`", mount.source.display()));
+        variables.chain(secrets).chain(paths).filter(|_| self.is_up() && !cluster.is_local()).collect()
+    }
+
+    async fn ask(&self, question: String) -> Result<()> {
+        let Some(confirm) = self.options.confirm.clone() else { return Ok(()) };
+        match tokio::task::spawn_blocking(move || confirm(&question)).await {
+            Ok(Ok(true)) => Ok(()),
+            Ok(Err(error)) => Err(error),
+            _ => Err(Error::new(ErrorKind::Cancelled, "cancelled")),
+        }
+    }
+}
+
+impl Approval {
+    /// Shows the plan and asks, the first time and whenever a later plan would disrupt a node in a
+    /// way that was not agreed. `open` are the steps that are about to start.
+    pub(super) async fn require(&mut self, run: &Run, plan: &Plan, open: &[&Step], view: &View) -> Result<()> {
+        let (cluster, options) = (&run.cluster, &run.options);
+        let own = |id: &String| lock(&run.memory).created.contains(id);
+        let disruptive: HashSet<_> = open
+            .iter()
+            .filter(|step| disrupts(step))
+            .filter_map(|step| Some((step.verb(), step.id.clone().filter(|id| !own(id))?)))
+            .collect();
+        let unasked = self.agreed.as_ref().is_none_or(|agreed| run.is_up() && !disruptive.is_subset(agreed));
+        // A job may have started while the user thought, or while the lock was awaited.
+        let jobs = if unasked || (run.is_up() && !disruptive.is_empty()) {
+            run.interrupted_jobs(open, view).await
+        } else {
+            Vec::new()
+        };
+        if unasked {
+            let (name, provider) = (cluster.name().to_string(), cluster.provider().to_owned());
+            cluster.launcher.emit(Event::Plan(Proposal {
+                cluster: name,
+                provider,
+                plan: plan.lines(),
+                interrupted_jobs: jobs.clone(),
+                sends: run.sends(),
+            }));
+        }
+        let checked = run.check(plan, view).and_then(|()| if run.is_up() { cluster.check_secrets() } else { Ok(()) });
+        if options.dry_run && !plan.steps.iter().any(|step| step.action == Action::Refuse) {
+            cluster.launcher.tolerate(checked);
+            return Ok(());
+        }
+        checked?;
+        if run.is_up() && !jobs.is_empty() && !options.interrupt_jobs && options.restart != Restart::Only {
+            let message = format!("this would end {}: {}", count(jobs.len(), "running job"), quoted(&jobs));
+            return Err(conflict(
+                message,
+                "wait for the work to end, or allow it with `--interrupt-jobs`; `--no-restart` applies what needs no restart",
+            ));
+        }
+        if !unasked {
+            return Ok(());
+        }
+        run.ask(match run.desired.goal {
+            Goal::Up { .. } => "Apply this plan?".to_owned(),
+            Goal::Shrink { .. } => format!("Remove these workers of cluster `{}`?", cluster.name()),
+            Goal::Down => format!("Remove cluster `{}`?", cluster.name()),
+        })
+        .await?;
+        if open.iter().any(|step| step.head && step.action == Action::Replace && step.interrupts) {
+            run.ask("Replace the head? Everything on it is lost.".into()).await?;
+        }
+        self.agreed.get_or_insert_default().extend(disruptive);
+        Ok(())
+    }
+}

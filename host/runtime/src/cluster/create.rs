@@ -1,0 +1,123 @@
+//! Creating machines.
+
+use raylift_core::config::fill_in;
+use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
+use raylift_core::hash::ray_launch_hash;
+use raylift_core::names::unit_name;
+use raylift_core::plan::{Role, Step};
+use raylift_core::shell::exports;
+use raylift_core::tags::{self, Tags};
+use serde_json::Value;
+
+use super::run::Run;
+use super::update::Meeting;
+use crate::launcher::lock;
+use crate::plugin::machine::Unit;
+use crate::{Error, ErrorKind, Result, files, secrets};
+
+fn uuid() -> String {
+    let hex = files::random_hex::<16>();
+    format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
+}
+
+impl Run {
+    pub(super) fn role(&self, step: &Step) -> &Role {
+        let worker = self.desired.workers.iter().find(|role| !step.head && role.node_type == step.node_type);
+        worker.unwrap_or(&self.desired.head)
+    }
+
+    /// The tags that say which node of which cluster a machine is.
+    pub(super) fn identity_tags(&self, step: &Step, cluster_id: &str) -> Tags {
+        tags::from([
+            (tags::CLUSTER, self.cluster.name().as_str()),
+            (tags::KIND, if step.head { "head" } else { "worker" }),
+            (tags::NODE_TYPE, &step.node_type),
+            (tags::FORMAT, &tags::CURRENT_FORMAT.to_string()),
+            (tags::CLUSTER_ID, cluster_id),
+            (tags::CREATOR, &self.cluster.creator()),
+            (tags::SLOT, &step.slot.to_string()),
+            (tags::LAUNCH, &self.role(step).stamps.launch),
+        ])
+    }
+
+    /// All of a node's set-up as one script, for a machine that the host cannot reach.
+    fn boot_script(&self, step: &Step, meeting: Option<&Meeting>) -> Result<String> {
+        let cluster = &self.cluster;
+        let recipe = cluster.config().recipe(step.head, &step.node_type);
+        let mut env = self.start_env(step, &recipe, None, meeting.filter(|_| !step.head));
+        let token = if step.head {
+            cluster.config().uses_token().then(|| cluster.local_token()).transpose()?
+        } else {
+            meeting.and_then(|meeting| meeting.token.clone())
+        };
+        env.extend(token.map(|token| ("RAY_AUTH_TOKEN".to_owned(), token.expose().to_owned())));
+        let mut script = format!("#!/bin/bash\n{}\n", exports(&env));
+        for command in recipe.initialization.iter().chain(&recipe.setup).chain(&recipe.start) {
+            let command = expand_secrets(command, Syntax::Shell, |name| cluster.launcher.secret(name))
+                .map_err(|name| secrets::missing(&name))?;
+            script += &format!("(:; {command}\n) || exit\n");
+        }
+        Ok(script)
+    }
+
+    fn unit(&self, step: &Step, cluster_id: &str, meeting: Option<&Meeting>) -> Result<Unit> {
+        let (cluster, role) = (&self.cluster, self.role(step));
+        let (config, spec) = (cluster.config(), &cluster.site.spec);
+        let mut node_config = Value::Object(config.available_node_types[&step.node_type].node_config.clone());
+        if let Some(prepared) = spec.prepared.as_ref().filter(|_| step.head) {
+            fill_in(&mut node_config, &prepared.head_node_config);
+        }
+        // With Ray's own hash on the machine, a user can go back to `ray up`.
+        let read_key =
+            |typed: &str| std::fs::read_to_string(spec.path(&cluster.launcher.env, typed)).unwrap_or_default();
+        let ray_hash = ray_launch_hash(&node_config, &config.json()["auth"], read_key);
+        expand_secrets_in(&mut node_config, &|name| cluster.launcher.secret(name))
+            .map_err(|name| secrets::missing(&name))?;
+
+        let name = unit_name(cluster.name(), cluster_id, step.head, &step.node_type, step.slot);
+        let mut tags = self.identity_tags(step, cluster_id);
+        let status = if role.self_starting { tags::UP_TO_DATE } else { tags::UNINITIALIZED };
+        tags.extend(tags::from([(tags::NAME, &name), (tags::RAY_LAUNCH, &ray_hash), (tags::STATUS, status)]));
+        if role.self_starting {
+            tags.extend(role.stamps.to_tags());
+        }
+        let boot = role.self_starting.then(|| self.boot_script(step, meeting)).transpose()?;
+        Ok(Unit {
+            name,
+            key: String::new(),
+            node_type: step.node_type.clone(),
+            head: step.head,
+            node_config,
+            tags,
+            boot,
+        })
+    }
+
+    /// Creates the machines in one batch, and gives the id of each.
+    pub(super) async fn create(
+        &self,
+        steps: &[Step],
+        cluster_id: &str,
+        meeting: Option<&Meeting>,
+    ) -> Result<Vec<Result<String>>> {
+        let cluster = &self.cluster;
+        let mut units = steps.iter().map(|step| self.unit(step, cluster_id, meeting)).collect::<Result<Vec<_>>>()?;
+        // Record the keys first: after a crash, the next try must be known for the same request.
+        let names: Vec<_> = units.iter().map(|unit| unit.name.clone()).collect();
+        for (unit, key) in units.iter_mut().zip(cluster.launcher.store.intend(cluster.name().as_str(), &names, uuid)?) {
+            unit.key = key;
+        }
+        let results = cluster.site.provider.create(&units).await;
+        let may_yet_arrive =
+            |error: &Error| matches!(error.kind, ErrorKind::Transient | ErrorKind::Timeout | ErrorKind::Plugin);
+        let mut memory = lock(&self.memory);
+        for (unit, result) in units.iter().zip(&results) {
+            match result {
+                Ok(id) => memory.create(id, &unit.tags),
+                Err(error) if may_yet_arrive(error) => {}
+                Err(_) => memory.settled.push(unit.name.clone()),
+            }
+        }
+        Ok(results)
+    }
+}

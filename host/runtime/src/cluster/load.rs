@@ -1,0 +1,264 @@
+//! From what the user typed to a [`Cluster`].
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report};
+use raylift_core::diagnostic::Diagnostic;
+use raylift_core::manifest::Reach;
+use raylift_core::text::{closest, count, neutralise, quoted};
+use raylift_core::yaml;
+use serde_json::Value;
+
+use super::site::{Given, Site};
+use super::{Cluster, Spec, prepare};
+use crate::capability::http::client_builder;
+use crate::error::chain;
+use crate::plugin::fault;
+use crate::plugin::v0::Guest;
+use crate::{Error, ErrorKind, Launcher, Result};
+
+/// What names a cluster.
+#[derive(Debug, Clone)]
+pub enum Source {
+    File(PathBuf),
+    Url(url::Url),
+    /// A cluster that this computer has launched.
+    Name(String),
+    /// A head and two workers on this computer.
+    Default,
+}
+
+impl Source {
+    fn label(&self) -> String {
+        match self {
+            Self::File(path) => path.display().to_string(),
+            // Its user and its query may hold a secret.
+            Self::Url(url) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
+            Self::Name(name) => name.clone(),
+            Self::Default => "the default cluster file".into(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Purpose {
+    /// Look at the cluster, use it or remove it. Nothing shared is made, and a name needs no file.
+    #[default]
+    Use,
+    DryRun,
+    Launch,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Open {
+    pub purpose: Purpose,
+    pub overrides: Overrides,
+    pub no_config_cache: bool,
+}
+
+/// What `validate` found.
+pub struct Validation {
+    pub file: String,
+    pub config: Option<Config>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl Validation {
+    /// The error that these diagnostics amount to, if any is one.
+    pub fn error(&self) -> Option<Error> {
+        let errors: Vec<_> = self.diagnostics.iter().filter(|found| found.is_error()).collect();
+        let first = errors.first()?;
+        let place = first.line.map(|line| format!("line {line}: ")).unwrap_or_default();
+        let mut error = Error::new(
+            ErrorKind::InvalidConfig,
+            format!("`{}` has {}\n{place}{}", self.file, count(errors.len(), "error"), first.message),
+        );
+        (error.hint, error.file, error.diagnostics) =
+            (first.hint.clone(), Some(self.file.clone()), self.diagnostics.clone());
+        Some(error)
+    }
+}
+
+struct Loaded {
+    report: Report,
+    plugin: String,
+    location: String,
+}
+
+async fn download(url: &url::Url) -> Result<Vec<u8>, reqwest::Error> {
+    // It may redirect to https, so the client needs its certificates either way.
+    let secure = url::Url::parse("https://localhost").expect("the URL is valid");
+    let mut response = client_builder(&secure).build()?.get(url.clone()).send().await?.error_for_status()?;
+    let mut bytes = Vec::new();
+    while let Some(chunk) = response.chunk().await?.filter(|_| bytes.len() <= yaml::MAX_BYTES) {
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}
+
+impl Launcher {
+    /// Reads a `CLUSTER` argument: a URL, a file or the name of a known cluster.
+    pub fn source(&self, typed: &str) -> Result<Source> {
+        if let Some(url) = url::Url::parse(typed).ok().filter(|url| ["http", "https"].contains(&url.scheme())) {
+            return Ok(Source::Url(url));
+        }
+        let path = self.env.working_dir.join(typed);
+        if path.exists() && !path.is_dir() {
+            return Ok(Source::File(typed.into()));
+        }
+        if self.store.record(typed)?.is_some() {
+            return Ok(Source::Name(typed.to_owned()));
+        }
+        let known: Vec<_> = self.store.clusters()?.iter().map(|spec| spec.config.cluster_name.to_string()).collect();
+        let hint = match closest(typed, known.iter().map(String::as_str)) {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None if known.is_empty() => "give the path of a cluster file; `raylift init` writes one".into(),
+            None => format!("the known clusters are {}", quoted(&known)),
+        };
+        Err(Error::new(ErrorKind::Usage, format!("`{}` is neither a file nor a known cluster", neutralise(typed)))
+            .hint(hint))
+    }
+
+    async fn read(&self, source: &Source) -> Result<Vec<u8>> {
+        let unreadable = |why: String| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {why}", source.label()));
+        match source {
+            Source::File(path) => {
+                let mut bytes = Vec::new();
+                let file = std::fs::File::open(self.env.working_dir.join(path));
+                file.and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+                    .map_err(|error| unreadable(error.to_string()))?;
+                Ok(bytes)
+            }
+            Source::Url(url) => download(url).await.map_err(|error| unreadable(chain(&error.without_url()))),
+            Source::Default => Ok(DEFAULT_FILE.into()),
+            Source::Name(_) => Err(unreadable("it is a cluster's name, not a file".into())),
+        }
+    }
+
+    /// Takes a file through every offline stage.
+    async fn load(&self, source: &Source, overrides: &Overrides) -> Result<Loaded> {
+        let failed = |report| Ok(Loaded { report, plugin: String::new(), location: String::new() });
+        let mut draft = match Draft::parse(&self.read(source).await?, overrides, &|name| self.env.variable(name)) {
+            Ok(draft) => draft,
+            Err(problem) => return failed(Report { diagnostics: vec![*problem], ..Report::default() }),
+        };
+        let Some(plugin) = draft.provider_type().map(|name| self.plugins.load(name)).transpose()?.flatten() else {
+            return failed(draft.without_provider(&self.plugins.names()?));
+        };
+        let manifest = &plugin.manifest;
+        draft.merge(manifest);
+        let guest = Guest::new(self, &plugin, None, draft.json(), &Value::Null);
+        let (provider, node_config) = guest.schemas().await?;
+        let mut location = String::new();
+        if draft.check_sections(provider, node_config).map_err(|problem| fault(manifest, &problem))? {
+            let (mut diagnostics, node_types) = match guest.normalize().await {
+                Ok(found) => {
+                    location = found.location;
+                    (found.diagnostics, found.node_types)
+                }
+                Err(error) if error.kind == ErrorKind::InvalidConfig => {
+                    (vec![Diagnostic::error("/provider", &error.message)], Value::Null)
+                }
+                Err(error) => return Err(error),
+            };
+            if manifest.reach_of(false) == Reach::None {
+                let used = |key: &&str| {
+                    draft.json()[key].as_object().is_some_and(|map| !map.is_empty())
+                        || draft.json()[key].get(0).is_some()
+                };
+                let refuse = |key| {
+                    Diagnostic::error(
+                        &format!("/{key}"),
+                        format!("`{key}` needs a way into the nodes, and `{}` has none", manifest.name),
+                    )
+                };
+                diagnostics
+                    .extend(["file_mounts", "cluster_synced_files", "docker"].into_iter().filter(used).map(refuse));
+            }
+            draft.normalize(diagnostics, &node_types).map_err(|problem| fault(manifest, &problem))?;
+        }
+        Ok(Loaded { report: draft.finish(), plugin: manifest.name.clone(), location })
+    }
+
+    /// Checks a file without the network, and without reading its keys or mounts.
+    pub async fn validate(&self, source: &Source) -> Result<Validation> {
+        let Report { config, diagnostics, .. } = self.load(source, &Overrides::default()).await?.report;
+        Ok(Validation { file: source.label(), config, diagnostics })
+    }
+
+    pub async fn open(&self, source: &Source, open: &Open) -> Result<Cluster> {
+        let Source::Name(name) = source else { return self.open_file(source, open, &self.env.working_dir).await };
+        let unknown = || Error::new(ErrorKind::Usage, format!("there is no cluster `{}`", neutralise(name)));
+        let spec = self.store.record(name)?.ok_or_else(unknown)?.spec;
+        if open.overrides.cluster_name.as_ref().is_some_and(|other| other != name) {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                format!("`{name}` is a cluster's name already, so `--cluster-name` has no use"),
+            )
+            .hint("give its file"));
+        }
+        let overrides = Overrides { cluster_name: Some(name.clone()), ..open.overrides.clone() };
+        let file = spec.file.clone().filter(|file| file.is_file()).map(Source::File);
+        match file {
+            Some(file) if open.purpose != Purpose::Use => {
+                self.note(format!("using `{}`", file.label()));
+                self.open_file(&file, &Open { overrides, ..open.clone() }, &spec.working_dir).await
+            }
+            None if open.overrides.min_workers.or(open.overrides.max_workers).is_some() => Err(Error::new(
+                ErrorKind::Usage,
+                format!("cluster `{name}` has no file to which the flags could apply"),
+            )
+            .hint("give a cluster file; with none, `raylift up` uses the default one")),
+            _ => self.open_recorded(spec).await,
+        }
+    }
+
+    pub(super) async fn open_recorded(&self, spec: Spec) -> Result<Cluster> {
+        // A credential that the file gave is in no record.
+        let mut given = Given::new();
+        if let Some(file) =
+            spec.file.clone().filter(|file| file.is_file() && spec.config.json().to_string().contains("${credential:"))
+        {
+            given = self.load(&Source::File(file), &Overrides::default()).await?.report.credentials;
+        }
+        Ok(Cluster {
+            launcher: self.clone(),
+            site: Arc::new(Site::new(self, spec, given, true)?),
+            variables: Vec::new(),
+            cache_entry: None,
+        })
+    }
+
+    async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
+        let Loaded { report, plugin, location } = self.load(source, &open.overrides).await?;
+        let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
+        if let Some(error) = validation.error() {
+            return Err(error);
+        }
+        if open.purpose != Purpose::Use {
+            report.overridden.iter().for_each(|message| self.note(message));
+            for found in &validation.diagnostics {
+                self.warn(
+                    format!("{}:{}: {}", validation.file, found.line.unwrap_or(1), found.message),
+                    found.hint.as_deref(),
+                );
+            }
+        }
+        let file = if let Source::File(path) = source {
+            self.env.working_dir.join(path).canonicalize().ok().filter(|file| file.is_file())
+        } else {
+            None
+        };
+        let config = validation.config.expect("a file with no error has a config");
+        let spec = Spec { config, plugin, location, file, working_dir: working_dir.to_owned(), prepared: None };
+        let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;
+        Ok(Cluster {
+            launcher: self.clone(),
+            site: Arc::new(site),
+            variables: report.variables.into_iter().collect(),
+            cache_entry,
+        })
+    }
+}

@@ -1,0 +1,145 @@
+//! One actor at a time: a lease on the head, or a lock on this computer.
+
+use std::fs::TryLockError;
+use std::io::Write;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Cluster;
+use crate::node::setup::Guard;
+use crate::node::{Session, Shell, scripts};
+use crate::plugin::provider::Backoff;
+use crate::{Error, ErrorKind, Result};
+
+const LAPSES_AFTER: Duration = Duration::from_secs(30);
+const HEARTBEAT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Default)]
+pub(super) enum Lock {
+    /// Before there is a head to hold it. Units' names keep creates safe meanwhile.
+    #[default]
+    None,
+    /// The system releases it when the process ends.
+    Local {
+        _file: Arc<std::fs::File>,
+    },
+    Lease(Arc<Lease>),
+}
+
+pub(super) struct Lease {
+    /// None once it is lost. The instant is when the last answered question was sent.
+    line: Mutex<Option<(Session, Instant)>>,
+}
+
+impl Lease {
+    /// Asks the head. No clock here can tell, since this computer may have been asleep.
+    async fn confirm(&self) -> Result<()> {
+        let wanted = Instant::now();
+        let mut line = self.line.lock().await;
+        // Taken out, so that a question that is abandoned halfway cannot leave its answer to the next.
+        if let Some((mut session, confirmed)) = line.take() {
+            let asked = Instant::now();
+            if confirmed > wanted {
+                *line = Some((session, confirmed));
+            } else if timeout(LAPSES_AFTER / 2, still_holds(&mut session)).await == Ok(true) {
+                *line = Some((session, asked));
+            }
+        }
+        line.as_ref().map(drop).ok_or_else(|| Error::new(ErrorKind::LockLost, "the cluster's lock was lost"))
+    }
+}
+
+async fn still_holds(session: &mut Session) -> bool {
+    session.input.write_all(b"\n").await.is_ok() && session.line().await.as_deref() == Some("held")
+}
+
+async fn beat(lease: Weak<Lease>) {
+    loop {
+        sleep(HEARTBEAT).await;
+        let Some(lease) = lease.upgrade() else { return };
+        if lease.confirm().await.is_err() {
+            return;
+        }
+    }
+}
+
+impl Guard for Lock {
+    async fn confirm(&self) -> Result<()> {
+        let Self::Lease(lease) = self else { return Ok(()) };
+        // On a task of its own, so that a cancelled caller does not lose the lease for the others.
+        let lease = lease.clone();
+        tokio::spawn(async move { lease.confirm().await })
+            .await
+            .map_err(|error| Error::new(ErrorKind::LockLost, error.to_string()))?
+    }
+}
+
+impl Lock {
+    pub(super) fn is_held(&self) -> bool {
+        !matches!(self, Self::None)
+    }
+}
+
+impl Cluster {
+    pub(super) fn actor(&self) -> String {
+        format!("{}@{}", self.launcher.env.user, self.launcher.env.hostname)
+    }
+
+    fn holder(&self) -> String {
+        format!("{} (process {})", self.actor(), std::process::id())
+    }
+
+    fn announce_wait(&self, holder: &str) {
+        let holder = raylift_core::text::shorten(if holder.is_empty() { "another raylift" } else { holder }, 100);
+        self.launcher.waiting(format!("waiting for {holder}, which is changing the cluster"));
+    }
+
+    pub(super) async fn lock_locally(&self) -> Result<Lock> {
+        let env = &self.launcher.env;
+        env.check_runtime_dir()?;
+        let path = env.runtime_path(self.name().as_str(), 16).with_extension("lock");
+        let mut file = fs_err::OpenOptions::new().create(true).append(true).open(&path)?.into_parts().0;
+        let (mut backoff, mut announced) = (Backoff::new(Duration::from_millis(10), Duration::from_millis(200)), false);
+        loop {
+            match file.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+                Err(TryLockError::WouldBlock) if std::mem::replace(&mut announced, true) => sleep(backoff.next()).await,
+                Err(TryLockError::WouldBlock) => self.announce_wait(&fs_err::read_to_string(&path).unwrap_or_default()),
+            }
+        }
+        // A full disk must not keep anyone from removing a cluster.
+        let _ = file.set_len(0).and_then(|()| file.write_all(self.holder().as_bytes()));
+        Ok(Lock::Local { _file: Arc::new(file) })
+    }
+
+    pub(super) async fn lease(&self, head: &Shell) -> Result<Lock> {
+        let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
+        let mut session = head
+            .link
+            .session(&script, &[&head.cluster_slug, &self.holder(), &LAPSES_AFTER.as_secs().to_string()])
+            .await?;
+        loop {
+            let line = session.line().await.ok_or_else(|| {
+                Error::new(ErrorKind::Transient, "the head closed the connection while its lock was taken")
+            })?;
+            match line.split_once(' ').unwrap_or((&line, "")) {
+                ("granted", _) => break,
+                ("held", holder) => self.announce_wait(holder),
+                (_, why) => {
+                    return Err(Error::new(
+                        ErrorKind::NodeFailed,
+                        format!("cannot lock the cluster: {}", self.launcher.clean(why)),
+                    ));
+                }
+            }
+        }
+        let lease = Arc::new(Lease { line: Mutex::new(Some((session, Instant::now()))) });
+        tokio::spawn(beat(Arc::downgrade(&lease)));
+        Ok(Lock::Lease(lease))
+    }
+}

@@ -1,0 +1,131 @@
+//! The life cycle of a cluster. Nothing here knows a platform.
+
+mod access;
+mod approval;
+mod converge;
+mod create;
+mod doctor;
+mod dump;
+mod failures;
+mod head;
+mod load;
+mod lock;
+mod memory;
+mod observe;
+mod prepare;
+mod remove;
+mod run;
+mod site;
+mod status;
+mod update;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use raylift_core::config::Config;
+use raylift_core::names::{ClusterName, slug};
+use raylift_core::plan::{Desired, Goal, Role};
+use raylift_core::stamps::Stamps;
+use serde::{Deserialize, Serialize};
+
+pub use self::access::{Exec, Multiplexer, Node, Nodes};
+pub use self::doctor::{Check, Verdict};
+pub use self::dump::{DumpParts, dump_this_computer, write_dump};
+pub use self::load::{Open, Purpose, Source, Validation};
+pub use self::run::{Confirm, DownOptions, Removal, Summary, UpOptions};
+use self::site::Site;
+pub use self::status::{Listing, NodeStatus, Status};
+pub use crate::node::RunEnv;
+pub use crate::node::rsync::Direction;
+use crate::plugin::machine::Prepared;
+use crate::{Environment, Launcher};
+
+/// All that is needed to find a cluster again without its file. It holds no secret.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    /// As the user wrote it, before `prepare`.
+    pub(crate) config: Config,
+    pub(crate) plugin: String,
+    pub(crate) location: String,
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) working_dir: PathBuf,
+    pub(crate) prepared: Option<Prepared>,
+}
+
+impl Spec {
+    /// A path from the file. As in Ray a relative one starts from the working directory, but where
+    /// that finds nothing, the file's own directory is tried.
+    fn path(&self, env: &Environment, typed: &str) -> PathBuf {
+        if typed.starts_with('~') {
+            return env.resolve(typed);
+        }
+        let here = self.working_dir.join(typed);
+        let beside = self.file.as_ref().and_then(|file| Some(file.parent()?.join(typed)));
+        beside.filter(|there| !here.exists() && there.exists()).unwrap_or(here)
+    }
+}
+
+/// A cluster as a file or a record describes it. It may not exist.
+#[derive(Clone)]
+pub struct Cluster {
+    launcher: Launcher,
+    site: Arc<Site>,
+    /// The variables that the file uses.
+    variables: Vec<String>,
+    /// Where the result of `prepare` came from, if that was the cache.
+    cache_entry: Option<PathBuf>,
+}
+
+impl Cluster {
+    pub fn name(&self) -> &ClusterName {
+        &self.config().cluster_name
+    }
+
+    pub fn provider(&self) -> &str {
+        &self.site.spec.plugin
+    }
+
+    /// Whether its nodes are on this computer.
+    pub fn is_local(&self) -> bool {
+        self.site.manifest().reach == raylift_core::manifest::Reach::Local
+    }
+
+    /// With the results of `prepare`.
+    fn config(&self) -> &Config {
+        &self.site.config
+    }
+
+    fn slug(&self) -> String {
+        slug(self.name().as_str(), 60)
+    }
+
+    /// Who this user is to the platform.
+    fn creator(&self) -> String {
+        let account = self.site.spec.prepared.as_ref().and_then(|prepared| prepared.account.as_ref());
+        let ssh_user = self.config().auth.ssh_user.as_ref().filter(|_| !self.is_local());
+        slug(account.or(ssh_user).unwrap_or(&self.launcher.env.user), 63)
+    }
+
+    fn role(&self, head: bool, node_type: &str, mounts: &str) -> Role {
+        let (limits, manifest) = (&self.config().available_node_types[node_type], self.site.manifest());
+        Role {
+            node_type: node_type.to_owned(),
+            min: limits.min_workers.min(limits.max_workers),
+            max: limits.max_workers,
+            stamps: Stamps::wanted(&self.site.spec.config, head, node_type, mounts, &manifest.placement_keys),
+            self_starting: manifest.reach_of(head) == raylift_core::manifest::Reach::None,
+        }
+    }
+
+    /// `mounts` is the digest of the mounted files, which only `up` needs.
+    fn desired(&self, goal: Goal, mounts: &str) -> Desired {
+        let config = self.config();
+        Desired {
+            goal,
+            head: self.role(true, &config.head_node_type, mounts),
+            workers: config.available_node_types.keys().map(|name| self.role(false, name, mounts)).collect(),
+            max_workers: config.max_workers,
+            expects_ray: config.raylift.wait_for_ray,
+        }
+    }
+}

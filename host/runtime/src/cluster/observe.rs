@@ -1,0 +1,312 @@
+//! Finding out what exists: the provider's machines, and what Ray says of them.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use indexmap::IndexMap;
+use raylift_core::config::Config;
+use raylift_core::names::node_name;
+use raylift_core::plan::{MachineState, Node, Observed, Origin, Presence};
+use raylift_core::stamps::Stamps;
+use raylift_core::tags;
+use raylift_core::text::quoted;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::Cluster;
+use super::head::HeadFiles;
+use super::memory::Memory;
+use super::site::Site;
+use crate::launcher::lock;
+use crate::node::Shell;
+use crate::plugin::machine::Machine;
+use crate::ray::{AliveNode, Gcs};
+use crate::{Error, ErrorKind, Result};
+
+/// A machine, and the site whose provider listed it.
+#[derive(Clone)]
+pub(super) struct Found {
+    pub(super) machine: Machine,
+    pub(super) site: Arc<Site>,
+}
+
+impl Found {
+    pub(super) fn shell(&self, host: usize) -> Option<Shell> {
+        self.site.shell(&self.machine, host)
+    }
+
+    fn is_unconfirmed(&self) -> bool {
+        self.machine.state == MachineState::Unknown && self.machine.tag(tags::CLUSTER_ID).is_none()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Look<'a> {
+    /// Where else the cluster has been.
+    pub(super) elsewhere: &'a [Arc<Site>],
+    pub(super) memory: Option<&'a Mutex<Memory>>,
+    pub(super) head_only: bool,
+    pub(super) skip_ray: bool,
+    /// Take another user's machines for ones to adopt.
+    pub(super) adopt: bool,
+    /// Hosts that cannot be asked count also where the file no longer names them.
+    pub(super) sweep: bool,
+}
+
+pub(super) struct View {
+    /// By id, in the order of `observed.nodes`.
+    pub(super) machines: IndexMap<String, Found>,
+    pub(super) observed: Observed,
+    pub(super) cluster_id: String,
+    /// The creator, where that is another user.
+    pub(super) owner: Option<String>,
+    pub(super) head_files: HeadFiles,
+    pub(super) gcs: Option<Gcs>,
+    /// None where Ray could not be asked.
+    pub(super) alive_nodes: Option<usize>,
+    /// Why hosts that the file no longer names could not be asked.
+    pub(super) unreached: Vec<String>,
+    pub(super) asked: Instant,
+}
+
+impl View {
+    pub(super) fn head(&self) -> Option<(&Node, &Found)> {
+        let heads = self.observed.nodes.iter().zip(self.machines.values()).filter(|(node, _)| node.head);
+        heads.min_by_key(|(node, _)| (node.state != MachineState::Running, node.ray != Presence::Alive, &node.id))
+    }
+
+    /// The way to run commands on the head, once it has one.
+    pub(super) fn head_shell(&self) -> Option<Shell> {
+        self.head().filter(|(node, _)| node.state == MachineState::Running)?.1.shell(0)
+    }
+
+    pub(super) fn node(&self, id: &str) -> Option<(&Node, &Found)> {
+        let (index, _, found) = self.machines.get_full(id)?;
+        Some((&self.observed.nodes[index], found))
+    }
+}
+
+impl Cluster {
+    pub(super) fn list_lag(&self) -> Duration {
+        Duration::from_millis(self.site.manifest().list_lag_ms.into())
+    }
+
+    /// The other places that the local record knows.
+    pub(super) fn recorded_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Site>>> {
+        let mut sites = Vec::new();
+        for (spec, vacated) in self.launcher.store.locations(self.name().as_str())? {
+            let same_plugin = spec.plugin == self.site.spec.plugin;
+            if (same_plugin && spec.location == self.site.spec.location)
+                || !(same_plugin || any_plugin)
+                || (vacated && !with_vacated)
+            {
+                continue;
+            }
+            let given = if same_plugin { self.site.given.clone() } else { BTreeMap::new() };
+            sites.push(Arc::new(Site { vacated, ..Site::new(&self.launcher, spec, given, true)? }));
+        }
+        Ok(sites)
+    }
+
+    async fn list(&self, look: &Look<'_>, unreached: &mut Vec<String>) -> Result<IndexMap<String, Found>> {
+        let sites: Vec<_> = std::iter::once(&self.site).chain(look.elsewhere).collect();
+        let lists =
+            try_join_all(sites.iter().map(|site| site.provider.list(look.head_only, look.memory.is_some()))).await?;
+        let mut machines = IndexMap::new();
+        for (index, (site, list)) in sites.into_iter().zip(lists).enumerate() {
+            let ours = |machine: &Machine| {
+                machine.tag(tags::CLUSTER).is_none_or(|name| name == self.name().as_str())
+                    && machine.tag(tags::KIND) != Some("unmanaged")
+            };
+            for machine in list.into_iter().filter(ours) {
+                let mut found = Found { machine, site: site.clone() };
+                found.machine.misplaced |= index > 0;
+                match machines.entry(found.machine.id.clone()) {
+                    indexmap::map::Entry::Occupied(_) => {}
+                    _ if index > 0 && found.is_unconfirmed() && (site.vacated || !look.sweep) => {
+                        unreached.extend(found.machine.reason)
+                    }
+                    vacant => drop(vacant.or_insert(found)),
+                }
+            }
+        }
+        Ok(machines)
+    }
+
+    /// Many people call their cluster `default`. This user's own comes first, and else the only one.
+    fn choose(&self, machines: &mut IndexMap<String, Found>) -> Result<(String, Option<String>)> {
+        let me = self.creator();
+        let mut creators = BTreeMap::<String, String>::new();
+        for machine in machines.values().map(|found| &found.machine) {
+            let Some(id) = machine.tag(tags::CLUSTER_ID) else { continue };
+            // An interrupted `--adopt` leaves both names, and has made it this user's.
+            if creators.get(id) != Some(&me) {
+                creators.insert(id.to_owned(), machine.tag(tags::CREATOR).unwrap_or("unknown").to_owned());
+            }
+        }
+        let (id, creator) = match creators
+            .iter()
+            .find(|(_, creator)| **creator == me)
+            .or(creators.first_key_value().filter(|_| creators.len() == 1))
+        {
+            Some((id, creator)) => (id.clone(), creator.clone()),
+            None if creators.is_empty() => (self.name().id(&me), me.clone()),
+            None => {
+                let message = format!("several users have a cluster `{}`: {}", self.name(), quoted(creators.values()));
+                return Err(Error::new(ErrorKind::Conflict, message).hint("choose another name with `--cluster-name`"));
+            }
+        };
+        machines.retain(|_, found| found.machine.tag(tags::CLUSTER_ID).is_none_or(|other| other == id));
+        Ok((id, Some(creator).filter(|creator| *creator != me)))
+    }
+
+    pub(super) async fn observe(&self, look: &Look<'_>) -> Result<View> {
+        let (asked, mut unreached) = (Instant::now(), Vec::new());
+        let mut machines = self.list(look, &mut unreached).await?;
+        if let Some(memory) = look.memory {
+            let unlisted =
+                lock(memory).correct(machines.values_mut().map(|found| &mut found.machine), asked, self.list_lag());
+            machines.extend(
+                unlisted.into_iter().map(|machine| (machine.id.clone(), Found { machine, site: self.site.clone() })),
+            );
+        }
+        let (cluster_id, owner) = self.choose(&mut machines)?;
+        let slot = |found: &Found| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
+        machines.sort_by_cached_key(|id, found| {
+            (
+                !found.machine.is_head(),
+                found.machine.node_type().to_owned(),
+                slot(found).unwrap_or(u32::MAX),
+                id.clone(),
+            )
+        });
+
+        // A machine that `ray up` made has no slot, and gets the lowest that is free.
+        let mut taken: HashSet<_> =
+            machines.values().filter_map(|found| Some((found.machine.node_type(), slot(found)?))).collect();
+        let me = self.creator();
+        let mut nodes = Vec::with_capacity(machines.len());
+        for found in machines.values() {
+            let machine = &found.machine;
+            let (head, node_type) = (machine.is_head(), machine.node_type());
+            let origin = match machine.tag(tags::CLUSTER_ID) {
+                _ if found.is_unconfirmed() => Origin::Unconfirmed,
+                Some(_) if !look.adopt || machine.tag(tags::CREATOR) == Some(&me) => Origin::Ours,
+                _ => Origin::Foreign,
+            };
+            let unnamed = origin == Origin::Unconfirmed;
+            let slot = slot(found)
+                .or_else(|| (1..).take_while(|_| !head && !unnamed).find(|slot| taken.insert((node_type, *slot))))
+                .unwrap_or(0);
+            let failed =
+                machine.tag(tags::STATUS) == Some(tags::UPDATE_FAILED) && machine.state == MachineState::Running;
+            nodes.push(Node {
+                id: machine.id.clone(),
+                name: if unnamed && !head { machine.id.clone() } else { node_name(head, node_type, slot) },
+                node_type: node_type.to_owned(),
+                state: machine.state,
+                reason: machine.reason.clone().or(failed.then(|| "its last set-up failed".into())),
+                misplaced: machine.misplaced,
+                applied: Stamps::from_tags(&machine.tags),
+                touched: look
+                    .memory
+                    .and_then(|memory| lock(memory).touched.get(&machine.id).copied())
+                    .unwrap_or_default(),
+                ray: Presence::Missing,
+                head,
+                slot,
+                origin,
+            });
+        }
+        let observed = Observed { nodes, ray_trouble: None };
+        let mut view = View {
+            machines,
+            observed,
+            cluster_id,
+            owner,
+            head_files: HeadFiles::default(),
+            gcs: None,
+            alive_nodes: Some(0),
+            unreached,
+            asked,
+        };
+        if !look.skip_ray {
+            self.ask_ray(&mut view).await?;
+        }
+        Ok(view)
+    }
+
+    async fn ask_ray(&self, view: &mut View) -> Result<()> {
+        let from_ray = |found: &Found| found.machine.tag(tags::CLUSTER_ID).is_none() && !found.is_unconfirmed();
+        let alive = match view.head() {
+            Some((node, found)) if node.state == MachineState::Running => {
+                let (files, gcs) =
+                    self.meet(&found.machine, found.shell(0).as_ref(), view.machines.values().any(from_ray)).await;
+                view.head_files = files;
+                async {
+                    view.gcs = gcs?;
+                    if let Some(gcs) = &view.gcs { gcs.alive_nodes().await } else { Ok(Vec::new()) }
+                }
+                .await
+            }
+            Some((node, _)) if node.state == MachineState::Unknown => {
+                Err(Error::new(ErrorKind::Transient, "the head cannot be asked"))
+            }
+            _ => Ok(Vec::new()),
+        };
+        let alive = match alive {
+            Err(error) if error.kind == ErrorKind::Local => return Err(error),
+            other => other.inspect_err(|error| view.observed.ray_trouble = Some(error.message.clone())).ok(),
+        };
+        view.alive_nodes = alive.as_ref().map(Vec::len);
+        // An older `ray up` gave its nodes no ids.
+        let names =
+            |node: &AliveNode| if node.instance_id.is_empty() { node.ip.clone() } else { node.instance_id.clone() };
+        let alive: Option<HashSet<_>> = alive.map(|nodes| nodes.iter().map(names).collect());
+        let launched = self.launched_by_ray(view.head_files.from_ray.as_ref());
+        let mut stamps = HashMap::new();
+        for (node, found) in view.observed.nodes.iter_mut().zip(view.machines.values()) {
+            let machine = &found.machine;
+            let listed = |alive: &HashSet<String>, (index, host): (usize, &crate::plugin::machine::Host)| {
+                alive.contains(&machine.instance_id(index))
+                    || (from_ray(found) || machine.outlives) && host.ip.as_ref().is_some_and(|ip| alive.contains(ip))
+            };
+            node.ray = match &alive {
+                None => Presence::Unknown,
+                Some(alive)
+                    if !machine.hosts.is_empty()
+                        && machine.hosts.iter().enumerate().all(|host| listed(alive, host)) =>
+                {
+                    Presence::Alive
+                }
+                Some(_) => Presence::Missing,
+            };
+            if from_ray(found) && node.ray != Presence::Missing {
+                let of_ray = || Stamps {
+                    launch: String::new(),
+                    files: String::new(),
+                    ..Stamps::wanted(&launched, node.head, &node.node_type, "", &[])
+                };
+                node.applied = stamps.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
+            }
+        }
+        Ok(())
+    }
+
+    /// The config with which `ray up` set the nodes up. Where the head does not say, it is taken to
+    /// be this one, since a wrong guess the other way would end running jobs.
+    fn launched_by_ray(&self, from_ray: Option<&Value>) -> Config {
+        let own = &self.site.spec.config;
+        let Some(mut json) = from_ray.filter(|json| json.is_object()).cloned() else { return own.clone() };
+        // Where the file is silent, Ray's defaults and the plugin's differ in words but not in effect.
+        for (key, _) in self.site.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
+            json[key] = own.json()[key].clone();
+        }
+        json["file_mounts"].as_object_mut().map(|mounts| {
+            mounts.retain(|target, _| own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token"))
+        });
+        Config::try_from(json).unwrap_or_else(|_| own.clone())
+    }
+}

@@ -1,0 +1,100 @@
+//! The plugin's `prepare`, and the config cache that keeps its result.
+
+use std::path::PathBuf;
+
+use raylift_core::hash::{digest, sha256_hex};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::site::{Given, Site, plugin_of, powers_of};
+use super::{Open, Purpose, Spec};
+use crate::capability::Powers;
+use crate::plugin::machine::Prepared;
+use crate::plugin::provider::Provider;
+use crate::plugin::v0::Guest;
+use crate::ssh::key_pair;
+use crate::{Launcher, Result, files};
+
+/// Part of the key, so an entry of another format is a miss.
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    prepared: Prepared,
+    /// Of `prepared`. Damage that is still JSON is a miss too.
+    digest: String,
+}
+
+/// Tells one user's credentials from another's. It goes only into the key, which is a hash.
+async fn identity(powers: &Powers) -> Vec<Option<String>> {
+    let mut identity = Vec::new();
+    for name in powers.grants.credential_names() {
+        let Ok(request) = powers.grants.credential(name) else { continue };
+        identity.push(
+            powers.credentials.get(name, request).await.ok().map(|credential| sha256_hex(credential.value.expose())),
+        );
+    }
+    identity
+}
+
+/// Also gives the cache entry, where the result came from one.
+pub(super) async fn prepare(
+    launcher: &Launcher,
+    mut spec: Spec,
+    given: Given,
+    open: &Open,
+) -> Result<(Site, Option<PathBuf>)> {
+    let plugin = plugin_of(launcher, &spec)?;
+    let powers = powers_of(launcher, &plugin, &spec, &given);
+    let key = digest(&json!([FORMAT, spec.config, plugin.digest, identity(&powers).await]));
+    let path = launcher.env.dirs.cache.join("configs").join(format!("{key}.json"));
+
+    let entry = std::fs::read(&path)
+        .ok()
+        .filter(|_| !open.no_config_cache)
+        .and_then(|bytes| serde_json::from_slice::<Entry>(&bytes).ok());
+    let has_key = |name: &String| key_pair::path(&launcher.env, &spec.plugin, name).exists();
+    if let Some(entry) = entry.filter(|entry| {
+        entry.digest == digest(&json!(entry.prepared)) && entry.prepared.ssh_key.as_ref().is_none_or(has_key)
+    }) {
+        tracing::debug!("using the cached result of `prepare` in `{}`", path.display());
+        spec.prepared = Some(entry.prepared);
+        return Ok((Site::new(launcher, spec, given, true)?, Some(path)));
+    }
+
+    let provider = Provider {
+        guest: Guest::new(launcher, &plugin, Some(&powers), spec.config.json(), &Value::Null),
+        patience: spec.config.raylift.boot_timeout(),
+    };
+    let read_only = open.purpose != Purpose::Launch;
+    let prepared = match provider.prepare(read_only).await {
+        Ok(prepared) => prepared,
+        // A cluster whose subnet or key has since been deleted must still be removable.
+        Err(error) => {
+            let record = launcher
+                .store
+                .record(spec.config.cluster_name.as_str())
+                .ok()
+                .flatten()
+                .filter(|record| record.spec.plugin == spec.plugin);
+            spec.prepared = record.and_then(|record| record.spec.prepared).filter(|_| open.purpose == Purpose::Use);
+            return if spec.prepared.is_some() {
+                Ok((Site::new(launcher, spec, given, true)?, None))
+            } else {
+                Err(error)
+            };
+        }
+    };
+    for change in prepared.changes.iter().filter(|_| open.purpose != Purpose::Use) {
+        launcher.note(format!("{}: {change}", if read_only { "would prepare" } else { "prepared" }));
+    }
+    // A read-only result that leaves changes undone must not spare a later `up` from making them.
+    let complete = !read_only || prepared.changes.is_empty();
+    let entry = json!(Entry { digest: digest(&json!(prepared)), prepared: prepared.clone() }).to_string();
+    spec.prepared = Some(prepared);
+    let site = Site::new(launcher, spec, given, true)?;
+    if complete && launcher.clean(&entry) == entry {
+        files::write_cache(&path, entry.as_bytes());
+    }
+    Ok((site, None))
+}

@@ -1,0 +1,117 @@
+//! One place in which a cluster may have machines, with the provider that looks there.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use raylift_core::config::Config;
+use raylift_core::config::references::expand_secrets_in;
+use raylift_core::manifest::Manifest;
+use raylift_core::names::slug;
+use raylift_core::text::Secret;
+use serde_json::Value;
+
+use super::Spec;
+use crate::capability::Powers;
+use crate::node::{Link, Shell};
+use crate::plugin::machine::{Access, Machine};
+use crate::plugin::provider::Provider;
+use crate::plugin::v0::Guest;
+use crate::plugin::{Plugin, fault};
+use crate::ssh::{Login, key_pair};
+use crate::{Error, ErrorKind, Launcher, Result, secrets};
+
+pub(super) type Given = BTreeMap<String, Secret>;
+
+pub(super) struct Site {
+    pub(super) spec: Spec,
+    /// The spec's config, with the results of `prepare`.
+    pub(super) config: Config,
+    pub(super) provider: Provider,
+    pub(super) powers: Arc<Powers>,
+    /// The credentials that the file gave.
+    pub(super) given: Given,
+    /// It was seen empty after the file moved on.
+    pub(super) vacated: bool,
+}
+
+pub(super) fn plugin_of(launcher: &Launcher, spec: &Spec) -> Result<Arc<Plugin>> {
+    let missing = || {
+        Error::new(
+            ErrorKind::Plugin,
+            format!(
+                "cluster `{}` needs the plugin `{}`, which is not installed",
+                spec.config.cluster_name, spec.plugin
+            ),
+        )
+    };
+    launcher.plugins.load(&spec.plugin)?.ok_or_else(missing)
+}
+
+pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given: &Given) -> Arc<Powers> {
+    let (env, auth) = (&launcher.env, &spec.config.auth);
+    let made = spec
+        .prepared
+        .as_ref()
+        .and_then(|prepared| prepared.ssh_key.as_ref())
+        .map(|name| key_pair::path(env, &spec.plugin, name));
+    let login = Login {
+        user: auth.ssh_user.clone(),
+        port: auth.ssh_port,
+        key: auth.ssh_private_key.as_ref().map(|typed| spec.path(env, typed)).or(made),
+        proxy_command: auth.ssh_proxy_command.clone(),
+        proxy_takes_id: auth.ssh_proxy_use_node_id,
+        timeout: spec.config.raylift.connect_timeout(),
+    };
+    Powers::new(launcher, plugin, &spec.config, login, given.clone())
+}
+
+impl Site {
+    /// `trusted` is off for a spec that came from a head, which may not name this user's secrets.
+    pub(super) fn new(launcher: &Launcher, spec: Spec, given: Given, trusted: bool) -> Result<Self> {
+        let plugin = plugin_of(launcher, &spec)?;
+        let prepared = spec.prepared.clone().unwrap_or_default();
+        let config = spec
+            .config
+            .prepared(&prepared.node_types, &prepared.head_node_config)
+            .map_err(|problem| fault(&plugin.manifest, &problem))?;
+        let mut json: Value = config.json().clone();
+        if trusted {
+            expand_secrets_in(&mut json["provider"], &|name| launcher.secret(name))
+                .map_err(|name| secrets::missing(&name))?;
+        }
+        let powers = powers_of(launcher, &plugin, &spec, &given);
+        let provider = Provider {
+            guest: Guest::new(launcher, &plugin, Some(&powers), &json, &prepared.data),
+            patience: config.raylift.boot_timeout(),
+        };
+        Ok(Self { spec, config, provider, powers, given, vacated: false })
+    }
+
+    pub(super) fn manifest(&self) -> &Manifest {
+        &self.provider.guest.plugin.manifest
+    }
+
+    /// The way to run commands on one of a machine's computers, if there is one yet.
+    pub(super) fn shell(&self, machine: &Machine, host: usize) -> Option<Shell> {
+        let launcher = &self.powers.launcher;
+        let link = match &machine.hosts.get(host)?.access {
+            Access::Ssh { address, port } => {
+                // A host that is known by its address shares the plugin's own connection to it.
+                let id = if machine.outlives { address.clone() } else { machine.instance_id(host) };
+                Link::Ssh(launcher.ssh.connection(launcher, &self.powers.login, &self.spec.plugin, &id, address, *port))
+            }
+            Access::Local { tree, env, .. } => {
+                Link::Local { tree: self.powers.forest.tree(tree).ok()?, env: env.clone() }
+            }
+            Access::None => return None,
+        };
+        let container = self.config.recipe(machine.is_head(), machine.node_type()).container;
+        Some(Shell {
+            launcher: launcher.clone(),
+            link,
+            container,
+            login: true,
+            cluster_slug: slug(self.config.cluster_name.as_str(), 60),
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! What is running, as the provider and Ray say it.
+
+use std::path::PathBuf;
+
+use futures_util::future::join_all;
+use raylift_core::plan::{ClusterState, Goal, MachineState, Origin, Presence, health};
+use raylift_core::text::quoted;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::head::running_ports;
+use super::observe::{Look, View};
+use super::{Cluster, Spec};
+use crate::node::log;
+use crate::plugin::machine::{Access, Route};
+use crate::{Error, ErrorKind, Launcher, Result, files};
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub name: String,
+    pub provider: String,
+    pub state: ClusterState,
+    pub reason: Option<String>,
+    pub nodes: Vec<NodeStatus>,
+    pub ray: RayStatus,
+    /// Where Ray's GCS listens, as the nodes reach it.
+    pub address: Option<String>,
+    /// None where it answers only through a tunnel, or not at all.
+    pub dashboard: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RayStatus {
+    /// None where Ray could not be asked.
+    pub alive_nodes: Option<usize>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NodeStatus {
+    pub id: String,
+    pub name: String,
+    /// `head` or `worker`.
+    pub kind: &'static str,
+    pub node_type: String,
+    pub state: MachineState,
+    pub ip: Option<String>,
+    /// `alive`, `missing` or `unknown`.
+    pub ray: &'static str,
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Listing {
+    pub name: String,
+    pub provider: String,
+    pub state: ClusterState,
+    pub nodes: usize,
+    pub reason: Option<String>,
+}
+
+impl Cluster {
+    /// A provider that cannot be asked makes the state `unknown`, and is no error.
+    pub async fn status(&self) -> Result<Status> {
+        let mut view = self.observe(&Look::default()).await;
+        // The file may have been edited to point away from a cluster that is still running.
+        if view.as_ref().is_ok_and(|view| view.head().is_none()) {
+            let elsewhere = self.launcher.tolerate(self.recorded_sites(false, false)).unwrap_or_default();
+            if !elsewhere.is_empty() {
+                view = self.observe(&Look { elsewhere: &elsewhere, ..Look::default() }).await;
+            }
+        }
+        match view {
+            Ok(view) => Ok(self.report(&view).await),
+            Err(error) if error.may_pass() || error.kind == ErrorKind::Timeout => Ok(self.unknown(&error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The names of the nodes that the provider lists, without asking Ray.
+    pub async fn machines(&self) -> Result<Vec<String>> {
+        let view = self.observe(&Look { skip_ray: true, ..Look::default() }).await?;
+        Ok(view.observed.nodes.into_iter().map(|node| node.name).collect())
+    }
+
+    fn unknown(&self, error: &Error) -> Status {
+        let (name, provider, reason) =
+            (self.name().to_string(), self.provider().to_owned(), Some(error.message.clone()));
+        Status {
+            name,
+            provider,
+            state: ClusterState::Unknown,
+            reason,
+            nodes: Vec::new(),
+            ray: RayStatus { alive_nodes: None },
+            address: None,
+            dashboard: None,
+        }
+    }
+
+    pub(super) async fn report(&self, view: &View) -> Status {
+        let (state, reason) = health(&self.desired(Goal::Down, ""), &view.observed);
+        let nodes = view.observed.nodes.iter().zip(view.machines.values()).map(|(node, found)| NodeStatus {
+            id: node.id.clone(),
+            name: node.name.clone(),
+            kind: if node.head { "head" } else { "worker" },
+            node_type: node.node_type.clone(),
+            state: node.state,
+            ip: found.machine.ip().map(str::to_owned),
+            ray: match node.ray {
+                _ if node.state == MachineState::Failed => "missing",
+                Presence::Alive => "alive",
+                Presence::Missing if self.config().raylift.wait_for_ray => "missing",
+                _ => "unknown",
+            },
+            reason: node.reason.clone().or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
+        });
+        let (address, dashboard) = self.links(view).await;
+        let ray = RayStatus { alive_nodes: view.alive_nodes.filter(|_| self.config().raylift.wait_for_ray) };
+        Status {
+            name: self.name().to_string(),
+            provider: self.provider().to_owned(),
+            state,
+            reason,
+            nodes: nodes.collect(),
+            ray,
+            address,
+            dashboard,
+        }
+    }
+
+    async fn links(&self, view: &View) -> (Option<String>, Option<String>) {
+        let Some((_, found)) = view.head().filter(|(node, _)| node.ray == Presence::Alive) else { return (None, None) };
+        let (machine, ports) = (&found.machine, running_ports(self.config(), &found.machine));
+        let at = |host: &str, port: u16| {
+            if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+        };
+        let exposed = self
+            .config()
+            .head_start()
+            .and_then(|start| start.value("--dashboard-host"))
+            .is_some_and(|host| !["127.0.0.1", "localhost"].contains(&host));
+        let dashboard = match (&machine.dashboard, machine.hosts.first().map(|host| &host.access)) {
+            (Some(Route::Url(url)), _) => Some(url.clone()),
+            // A Ray without its `default` extra has no dashboard.
+            (_, Some(Access::Local { .. })) => {
+                let answers =
+                    matches!(self.dial(machine, found.shell(0).as_ref(), ports.dashboard, None).await, Ok(Some(_)));
+                answers.then(|| format!("http://{}", at("127.0.0.1", ports.dashboard)))
+            }
+            (_, Some(Access::Ssh { address, .. })) if exposed => {
+                Some(format!("http://{}", at(address, ports.dashboard)))
+            }
+            _ => None,
+        };
+        (machine.ip().map(|ip| at(ip, ports.gcs)), dashboard)
+    }
+
+    /// The log of each node's set-up, or of one node's, by the node's name.
+    pub fn logs(&self, node: Option<&str>) -> Result<Vec<(String, PathBuf)>> {
+        let paths = files::entries(&log::directory(&self.launcher.env.dirs, self.name()))?;
+        let mut logs: Vec<_> = paths
+            .into_iter()
+            .filter_map(|path| Some((path.file_name()?.to_str()?.strip_suffix(".log")?.to_owned(), path)))
+            .collect();
+        let known = quoted(logs.iter().map(|(name, _)| name));
+        logs.retain(|(_, path)| node.is_none_or(|node| path.ends_with(log::file_name(node))));
+        match node {
+            _ if known.is_empty() => Err(Error::new(
+                ErrorKind::NotFound,
+                format!("this computer has set up no node of cluster `{}`", self.name()),
+            )),
+            Some(node) if logs.is_empty() => Err(Error::new(ErrorKind::Usage, format!("there is no log for `{node}`"))
+                .hint(format!("there are logs for {known}"))),
+            _ => Ok(logs),
+        }
+    }
+
+    /// What the runs on this computer did, the oldest first.
+    pub fn events(&self) -> Result<Vec<Value>> {
+        self.launcher.store.events(self.name().as_str())
+    }
+}
+
+impl Launcher {
+    /// Every cluster that this computer knows, as its provider sees it now.
+    pub async fn list(&self) -> Result<Vec<Listing>> {
+        let listing = |spec: Spec| async move {
+            let (name, provider) = (spec.config.cluster_name.to_string(), spec.plugin.clone());
+            match async { self.open_recorded(spec).await?.status().await }.await {
+                Ok(status) => {
+                    Listing { name, provider, state: status.state, nodes: status.nodes.len(), reason: status.reason }
+                }
+                Err(error) => Listing {
+                    name,
+                    provider,
+                    state: ClusterState::Unknown,
+                    nodes: 0,
+                    reason: Some(error.message.clone()),
+                },
+            }
+        };
+        Ok(join_all(self.store.clusters()?.into_iter().map(listing)).await)
+    }
+}

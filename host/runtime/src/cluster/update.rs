@@ -1,0 +1,379 @@
+//! Bringing one machine up to date. The head and all workers do this at once.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use raylift_core::config::Recipe;
+use raylift_core::plan::{Step, Touched, Work};
+use raylift_core::stamps::Stamps;
+use raylift_core::tags::{self, Tags};
+use raylift_core::text::Secret;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::head::wanted_ports;
+use super::lock::Lock;
+use super::observe::Found;
+use super::run::Run;
+use crate::event::Phase;
+use crate::launcher::lock;
+use crate::node::log::NodeLog;
+use crate::node::setup::{Guard, Setup, stop_monitor};
+use crate::node::{Link, Shell, scripts};
+use crate::plugin::machine::{Host, Variables};
+use crate::plugin::provider::Backoff;
+use crate::{Error, ErrorKind, Result, files, os};
+
+/// What a worker needs to join the head.
+#[derive(Clone)]
+pub(super) struct Meeting {
+    pub(super) ip: String,
+    pub(super) token: Option<Secret>,
+}
+
+/// How far the other nodes have got.
+#[derive(Clone, Default)]
+pub(super) struct Board {
+    pub(super) head_ip: Option<String>,
+    /// Once the head is set up, so that files can be copied from it.
+    pub(super) head_shell: Option<Shell>,
+    /// Once its Ray runs.
+    pub(super) meeting: Option<Meeting>,
+    pub(super) head_failed: bool,
+    /// The computers whose setup has ended, well or badly.
+    pub(super) past_setup: HashSet<String>,
+}
+
+/// Tells those that share a home with these computers to go on, however their setup ends.
+struct PastSetup<'a>(&'a watch::Sender<Board>, Vec<String>);
+
+impl Drop for PastSetup<'_> {
+    fn drop(&mut self) {
+        self.0.send_modify(|board| board.past_setup.extend(self.1.drain(..)));
+    }
+}
+
+pub(super) struct Update {
+    pub(super) run: Arc<Run>,
+    pub(super) lock: Lock,
+    pub(super) board: watch::Sender<Board>,
+    pub(super) step: Step,
+    pub(super) work: Work,
+    pub(super) found: Found,
+    pub(super) applied: Stamps,
+    pub(super) cluster_id: String,
+}
+
+impl Run {
+    fn usage_stats_are_off(&self) -> bool {
+        let env = &self.cluster.launcher.env;
+        let saved = std::fs::read(env.home.join(".ray/config.json"))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+        let by_file = saved.is_some_and(|saved| saved["usage_stats"] == false);
+        self.options.disable_usage_stats
+            || env.variable("RAY_USAGE_STATS_ENABLED").map_or(by_file, |value| value == "0")
+    }
+
+    /// The variables that Ray gives to start commands.
+    pub(super) fn start_env(
+        &self,
+        step: &Step,
+        recipe: &Recipe,
+        host: Option<&Host>,
+        meeting: Option<&Meeting>,
+    ) -> Variables {
+        let mut resources = recipe.resources.clone();
+        resources.extend(host.map(|host| host.resources.clone()).unwrap_or_default());
+        let mode = if self.cluster.config().uses_token() { "token" } else { "disabled" };
+        let mut env = vec![("RAY_NODE_TYPE_NAME", step.node_type.clone()), ("RAY_AUTH_MODE", mode.into())];
+        env.extend(meeting.map(|meeting| ("RAY_HEAD_IP", meeting.ip.clone())));
+        env.extend((!resources.is_empty()).then(|| ("RAY_OVERRIDE_RESOURCES", json!(resources).to_string())));
+        env.extend((!recipe.labels.is_empty()).then(|| ("RAY_OVERRIDE_LABELS", json!(recipe.labels).to_string())));
+        if step.head {
+            // In a terminal, Ray would wait ten seconds for an answer about usage reports.
+            env.extend([("RAY_enable_autoscaler_v2", "1".into()), ("RAY_USAGE_STATS_PROMPT_ENABLED", "0".into())]);
+            env.extend(self.usage_stats_are_off().then(|| ("RAY_USAGE_STATS_ENABLED", "0".into())));
+        }
+        env.into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(host.map(|host| host.start_env.clone()).unwrap_or_default())
+            .collect()
+    }
+}
+
+impl Update {
+    async fn tag(&self, tags: Tags) -> Result<()> {
+        self.lock.confirm().await?;
+        let id = &self.found.machine.id;
+        self.found.site.provider.set_tags(id, &tags).await?;
+        lock(&self.run.memory).tag(id, &tags);
+        Ok(())
+    }
+
+    /// Records the stamps, which are all that a later run knows of this one.
+    async fn record(&self, stamps: &Stamps, status: &str, mut more: Tags) -> Result<()> {
+        more.extend(stamps.to_tags().into_iter().filter(|(key, _)| key != tags::LAUNCH));
+        more.insert(tags::STATUS.into(), status.into());
+        self.tag(more).await
+    }
+
+    /// The error has the kind `Cancelled`, since the head's own failure says all that there is to say.
+    async fn await_head<T>(&self, log: &NodeLog, part: impl Fn(&Board) -> Option<T>) -> Result<T> {
+        if part(&self.board.borrow()).is_none() {
+            log.step(Phase::Waiting, "waiting for the head");
+        }
+        let mut board = self.board.subscribe();
+        let reached = board
+            .wait_for(|board| board.head_failed || part(board).is_some())
+            .await
+            .ok()
+            .and_then(|board| part(&board));
+        reached.ok_or_else(|| Error::new(ErrorKind::Cancelled, "the head did not start"))
+    }
+
+    /// A new machine refuses connections and keys for a while. A host that was there before does not.
+    async fn connect(&self, setup: &Setup<'_, Lock>) -> Result<()> {
+        let deadline = Instant::now() + self.run.cluster.config().raylift.boot_timeout();
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
+        loop {
+            match setup.shell.link.open().await {
+                Err(error) if is_booting(&self.found, &error) && Instant::now() < deadline => {
+                    self.run.cluster.launcher.progress(&setup.log.node, Phase::Connecting, &error.message);
+                    sleep(backoff.next()).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Two installs into one shared home would ruin each other, so one host goes first.
+    async fn await_first_in_home(&self, setup: &Setup<'_, Lock>) -> Result<()> {
+        let args = [&setup.shell.cluster_slug, &self.run.nonce, &setup.log.node].map(String::as_str);
+        let first = setup.shell.link.script(scripts::FIRST_IN_HOME, &args, b"").await?.stdout;
+        let first = first.trim_end_matches('\n');
+        if !first.is_empty() && first != setup.log.node && !self.board.borrow().past_setup.contains(first) {
+            setup.log.step(Phase::Waiting, &format!("waiting for `{first}`, which has the same home directory"));
+            let mut board = self.board.subscribe();
+            let _ = tokio::time::timeout(self.run.cluster.config().raylift.command_timeout(), async {
+                board.wait_for(|board| board.past_setup.contains(first)).await.is_ok()
+            })
+            .await;
+        }
+        Ok(())
+    }
+
+    fn used_before(&self) -> bool {
+        !lock(&self.run.memory).created.contains(&self.found.machine.id)
+            || self.found.machine.tag(tags::STATUS) != Some(tags::UNINITIALIZED)
+    }
+
+    fn has_setup(&self, recipe: &Recipe) -> bool {
+        !(recipe.initialization.is_empty()
+            && recipe.setup.is_empty()
+            && recipe.container.is_none()
+            && self.run.mounts.is_empty())
+    }
+
+    /// Waits until this computer may be changed. Gives the variables for its commands, and the head
+    /// where files are to be copied from there.
+    async fn await_turn(&self, setup: &Setup<'_, Lock>, work: Work) -> Result<(Variables, Option<Shell>)> {
+        let (mut env, mut from_head) = (Variables::new(), None);
+        if !self.step.head && work.setup {
+            env.push(("RAY_HEAD_IP".into(), self.await_head(&setup.log, |board| board.head_ip.clone()).await?));
+        }
+        // Before a turn in a shared home is taken, since the head may need that turn first.
+        if !self.step.head && work.files && !self.run.cluster.config().cluster_synced_files.is_empty() {
+            from_head = Some(self.await_head(&setup.log, |board| board.head_shell.clone()).await?);
+        }
+        if matches!(setup.shell.link, Link::Ssh(_)) && (work.files || work.setup) && self.has_setup(setup.recipe) {
+            self.await_first_in_home(setup).await?;
+        }
+        Ok((env, from_head))
+    }
+
+    /// Everything before the setup commands.
+    async fn furnish(&self, setup: &Setup<'_, Lock>, work: Work) -> Result<Variables> {
+        let (env, head) = self.await_turn(setup, work).await?;
+        if work.files {
+            setup.mount(&self.run.mounts).await?;
+        }
+        let (on_host, in_container) = if setup.recipe.container.is_some() { (None, head) } else { (head, None) };
+        if let Some(head) = on_host {
+            setup.copy_from(&head).await?;
+        }
+        if work.setup {
+            setup.initialize(&env).await?;
+        }
+        if work.container {
+            setup.replace_container(&self.run.mounts, self.used_before()).await?;
+        }
+        if let Some(head) = in_container {
+            setup.copy_from(&head).await?;
+        }
+        Ok(env)
+    }
+
+    async fn start_host(&self, setup: &Setup<'_, Lock>, index: usize) -> Result<()> {
+        let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
+        let leads = self.step.head && index == 0;
+        let meeting =
+            if leads { None } else { Some(self.await_head(&setup.log, |board| board.meeting.clone()).await?) };
+        let token = meeting
+            .as_ref()
+            .map_or_else(|| Some(Secret::new(files::random_hex::<32>())), |meeting| meeting.token.clone());
+        let token =
+            setup.before_start(leads, token.as_ref().filter(|_| config.uses_token()), self.used_before()).await?;
+        let mut env = self.run.start_env(&self.step, setup.recipe, Some(host), meeting.as_ref());
+        env.push((os::INSTANCE_VARIABLE.into(), setup.instance_id.clone()));
+        if !leads {
+            return setup.start(&env).await;
+        }
+
+        let ip =
+            host.ip.clone().ok_or_else(|| Error::new(ErrorKind::Plugin, "the provider gives the head no address"))?;
+        let open =
+            || self.board.send_modify(|board| board.meeting = Some(Meeting { ip: ip.clone(), token: token.clone() }));
+        let start = setup.start(&env);
+        tokio::pin!(start);
+        // Workers take seconds to reach the point where they need more of the head than its GCS.
+        tokio::select! {
+            outcome = &mut start => outcome?,
+            () = self.await_gcs(&setup.shell), if config.raylift.wait_for_ray && config.head_start().is_some_and(|found| found.index + 1 == setup.recipe.start.len()) => {
+                open();
+                start.await?;
+            }
+        }
+        open();
+        if config.raylift.wait_for_ray && !config.head_start().is_some_and(|start| start.has("--no-monitor")) {
+            stop_monitor(&setup.shell).await?;
+        }
+        Ok(())
+    }
+
+    async fn await_gcs(&self, shell: &Shell) {
+        let (cluster, machine) = (&self.run.cluster, &self.found.machine);
+        let ceiling = Duration::from_millis(if cluster.is_local() { 50 } else { 300 });
+        let mut backoff = Backoff::new(Duration::from_millis(50), ceiling);
+        while !matches!(
+            cluster.dial(machine, Some(shell), wanted_ports(cluster.config(), machine).gcs, None).await,
+            Ok(Some(_))
+        ) {
+            sleep(backoff.next()).await;
+        }
+    }
+
+    /// Keeps `stamps` true as it goes, so that after a failure only what is missing is done again.
+    async fn steps(&self, setups: &[Setup<'_, Lock>], recipe: &Recipe, stamps: &mut Stamps) -> Result<Touched> {
+        let (mut work, wanted) = (self.work, &self.run.role(&self.step).stamps);
+        let past_setup = PastSetup(&self.board, setups.iter().map(|setup| setup.log.node.clone()).collect());
+        try_join_all(setups.iter().map(|setup| self.connect(setup))).await?;
+        if !work.container
+            && (work.setup || work.start)
+            && try_join_all(setups.iter().map(Setup::has_lost_container)).await?.contains(&true)
+        {
+            work = Work { files: true, container: true, setup: true, start: true, ..work };
+        }
+
+        // What is about to be redone counts as undone until it has ended well.
+        let pick = |redo: bool, done: &String| if redo { String::new() } else { done.clone() };
+        let applied = &self.applied;
+        *stamps = Stamps {
+            launch: wanted.launch.clone(),
+            files: pick(work.files, &applied.files),
+            // Not empty, which would say that there is no container to remove.
+            container: if work.container && !applied.container.is_empty() {
+                "changing".into()
+            } else {
+                applied.container.clone()
+            },
+            setup: pick(work.setup, &applied.setup),
+            start: pick(work.start, &applied.start),
+        };
+        if work.adopt
+            || applied.to_tags().iter().any(|(key, stamp)| *stamp != stamps.to_tags()[key] && !stamp.is_empty())
+        {
+            let identity = if work.adopt { self.run.identity_tags(&self.step, &self.cluster_id) } else { Tags::new() };
+            self.record(stamps, tags::SETTING_UP, identity).await?;
+        }
+
+        let envs = try_join_all(setups.iter().map(|setup| self.furnish(setup, work))).await?;
+        (stamps.files, stamps.container) = (wanted.files.clone(), wanted.container.clone());
+        if work.setup {
+            try_join_all(setups.iter().zip(&envs).map(|(setup, env)| setup.set_up(env))).await?;
+            stamps.setup = wanted.setup.clone();
+        }
+        drop(past_setup);
+        if self.step.head {
+            self.board.send_modify(|board| board.head_shell = setups.first().map(|setup| setup.shell.clone()));
+        }
+
+        let mut ports = Tags::new();
+        if work.start {
+            if (work.files || work.setup) && self.has_setup(recipe) {
+                self.record(stamps, tags::SETTING_UP, Tags::new()).await?;
+            }
+            try_join_all(setups.iter().enumerate().map(|(index, setup)| self.start_host(setup, index))).await?;
+            stamps.start = wanted.start.clone();
+            if self.step.head {
+                let wanted = wanted_ports(self.run.cluster.config(), &self.found.machine);
+                ports = tags::from([
+                    (tags::GCS_PORT, &wanted.gcs.to_string()),
+                    (tags::DASHBOARD_PORT, &wanted.dashboard.to_string()),
+                ]);
+            }
+        }
+        self.record(stamps, tags::UP_TO_DATE, ports).await?;
+        Ok(if work.start { Touched::Started } else { Touched::Updated })
+    }
+
+    pub(super) async fn apply(self) -> Result<()> {
+        let (cluster, machine, step) = (&self.run.cluster, &self.found.machine, &self.step);
+        if self.run.role(step).self_starting {
+            return self.tag(self.run.identity_tags(step, &self.cluster_id)).await;
+        }
+        let recipe = cluster.config().recipe(step.head, &step.node_type);
+        let setup = |index: usize| {
+            let name = if index == 0 { step.name.clone() } else { format!("{}.{index}", step.name) };
+            let shell = Shell { login: !self.run.options.normal_shells, ..self.found.shell(index)? };
+            let log = NodeLog::open(&cluster.launcher, cluster.name(), &name);
+            log.write(&format!("=== {} on {}: {}", step.verb(), machine.instance_id(index), step.reason));
+            Some(Setup {
+                shell,
+                log,
+                config: cluster.config(),
+                recipe: &recipe,
+                guard: &self.lock,
+                instance_id: machine.instance_id(index),
+            })
+        };
+        let setups = (0..machine.hosts.len().max(1)).map(setup).collect::<Option<Vec<_>>>();
+        let setups = setups.ok_or_else(|| {
+            Error::new(ErrorKind::Plugin, "the provider lists it as running, but gives no way to reach it")
+        })?;
+
+        let mut stamps = self.applied.clone();
+        let mut error = match self.steps(&setups, &recipe, &mut stamps).await {
+            Ok(touched) => {
+                lock(&self.run.memory).touched.insert(machine.id.clone(), touched);
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        setups[0].log.write(&format!("=== failed: {}", error.message.lines().next().unwrap_or_default()));
+        if error.kind == ErrorKind::NodeFailed {
+            // The error in hand matters more than one from marking it.
+            let _ = self.record(&stamps, tags::UPDATE_FAILED, Tags::new()).await;
+            error.message += &format!("\nfull log: {}", setups[0].log.path.display());
+        }
+        Err(error)
+    }
+}
+
+pub(super) fn is_booting(found: &Found, error: &Error) -> bool {
+    let new = found.machine.tag(tags::STATUS) == Some(tags::UNINITIALIZED);
+    !found.machine.outlives && new && matches!(error.kind, ErrorKind::Transient | ErrorKind::Denied)
+}

@@ -1,0 +1,131 @@
+//! The one error type: what failed, why, and what to try.
+
+use std::fmt;
+
+use raylift_core::diagnostic::Diagnostic;
+use raylift_core::grants::Refusal;
+use serde::Serialize;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request itself is wrong or incomplete.
+    Usage,
+    InvalidConfig,
+    Denied,
+    NotFound,
+    Quota,
+    NoCapacity,
+    Throttled,
+    /// No answer came, so the outcome is unknown.
+    Transient,
+    /// A plugin crashed, passed a limit or broke its contract.
+    Plugin,
+    NodeFailed,
+    Timeout,
+    /// Going on would harm something that the request did not give leave to harm.
+    Conflict,
+    /// The cluster's lock lapsed.
+    LockLost,
+    Cancelled,
+    /// A signal ended the command.
+    Interrupted,
+    /// A fault of this computer, which says nothing about any node.
+    Local,
+    Other,
+}
+
+#[derive(Debug, Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Details {
+    pub kind: ErrorKind,
+    /// One line, and then any that bear it out.
+    pub message: String,
+    pub hint: Option<String>,
+    /// The cluster file that `diagnostics` are about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub diagnostics: Vec<Diagnostic>,
+    #[serde(skip)]
+    pub(crate) retry_after_ms: Option<u32>,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            hint: None,
+            file: None,
+            diagnostics: Vec::new(),
+            retry_after_ms: None,
+        }))
+    }
+
+    #[must_use]
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+
+    /// Puts what was being done before the message.
+    #[must_use]
+    pub fn context(mut self, doing: impl fmt::Display) -> Self {
+        self.message = format!("{doing}: {}", self.message);
+        self
+    }
+
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self.kind, ErrorKind::Transient | ErrorKind::Throttled)
+    }
+}
+
+impl std::ops::Deref for Error {
+    type Target = Details;
+
+    fn deref(&self) -> &Details {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for Error {
+    fn deref_mut(&mut self) -> &mut Details {
+        &mut self.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::Local, error.to_string())
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let mut error = Self::new(ErrorKind::Denied, refusal.message);
+        error.hint = refusal.hint;
+        error
+    }
+}
+
+/// An error and all its sources on one line.
+pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut messages: Vec<_> =
+        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+    messages.dedup();
+    messages.join(": ")
+}

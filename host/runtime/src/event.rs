@@ -1,0 +1,65 @@
+//! What happens during a command. Every view of progress is made from this one stream.
+
+use raylift_core::plan::Line;
+use serde::Serialize;
+
+/// Text in an event has been cleared of secrets and control characters.
+#[derive(Debug, Clone, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    Note {
+        message: String,
+    },
+    Warning {
+        message: String,
+        hint: Option<String>,
+    },
+    Plan(Proposal),
+    /// Something that is not one node is awaited: the lock, or the provider.
+    Waiting {
+        message: String,
+    },
+    Node {
+        node: String,
+        phase: Phase,
+        detail: String,
+    },
+    /// A line from a command on a node.
+    Output {
+        node: String,
+        line: String,
+    },
+}
+
+/// A plan, with what the user should know before agreeing to it.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Proposal {
+    pub cluster: String,
+    pub provider: String,
+    pub plan: Vec<Line>,
+    /// The running jobs that it would end.
+    pub interrupted_jobs: Vec<String>,
+    /// The variables, secrets and paths that will leave this computer.
+    pub sends: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Phase {
+    Creating,
+    Waiting,
+    Connecting,
+    SyncingFiles,
+    Initializing,
+    Container,
+    SettingUp,
+    StartingRay,
+    Ready,
+    Removing,
+    Removed,
+    Failed,
+}
+
+pub type Sink = Box<dyn Fn(&Event) + Send + Sync>;

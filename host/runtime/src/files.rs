@@ -1,0 +1,62 @@
+//! Writing files that only their owner can read, whole or not at all.
+
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+fn naming(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot write `{}`: {error}", path.display()))
+}
+
+pub(crate) fn private_dir(path: &Path) -> io::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|error| naming(path, &error))
+}
+
+pub(crate) fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(Path::new("."));
+    private_dir(directory)?;
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+        draft.write_all(contents)?;
+        draft.persist(path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(|error| naming(path, &error))
+}
+
+/// Writes a cache entry. Without one raylift is only slower, so failure is no error.
+pub(crate) fn write_cache(path: &Path, contents: &[u8]) {
+    if let Err(error) = write_private(path, contents) {
+        tracing::debug!("{error}");
+    }
+}
+
+/// Turns "no such file" into nothing.
+pub(crate) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The paths in a directory, in order. A missing one has none.
+pub(crate) fn entries(directory: &Path) -> io::Result<Vec<std::path::PathBuf>> {
+    let listed = optional(fs_err::read_dir(directory))?.into_iter().flatten();
+    let mut paths = listed.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// For work on files of any size, which must not hold up heartbeats or Ctrl-C.
+pub(crate) async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
+fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
+    bytes
+}
+
+pub(crate) fn random_hex<const N: usize>() -> String {
+    data_encoding::HEXLOWER.encode(&random_bytes::<N>())
+}

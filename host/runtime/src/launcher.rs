@@ -1,0 +1,106 @@
+//! What all the clusters of one user share.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use raylift_core::text::{Redactor, Secret, neutralise};
+
+use crate::event::{Event, Phase, Sink};
+use crate::plugin::Plugins;
+use crate::settings::Settings;
+use crate::state::Store;
+use crate::{Environment, Error, Result, Secrets, ssh};
+
+#[derive(Clone)]
+pub struct Launcher(Arc<Shared>);
+
+pub struct Shared {
+    pub env: Environment,
+    pub plugins: Plugins,
+    pub secrets: Secrets,
+    pub(crate) settings: Settings,
+    pub(crate) store: Store,
+    pub(crate) ssh: ssh::Pool,
+    redactor: Mutex<Redactor>,
+    sink: Sink,
+    /// Events that are not in the database yet.
+    journal: Mutex<Vec<Event>>,
+}
+
+impl std::ops::Deref for Launcher {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+/// No lock here guards anything that a panic could leave half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Launcher {
+    /// `builtins` are the components of the built-in plugins.
+    pub fn new(env: Environment, builtins: &'static [&'static [u8]], sink: Sink) -> Result<Self> {
+        Ok(Self(Arc::new(Shared {
+            plugins: Plugins::new(builtins, &env.dirs),
+            secrets: Secrets::new(&env.dirs),
+            settings: Settings::load(&env.dirs)?,
+            store: Store::new(&env.dirs),
+            ssh: ssh::Pool::default(),
+            redactor: Mutex::default(),
+            journal: Mutex::default(),
+            sink,
+            env,
+        })))
+    }
+
+    /// From now on, no event or error shows this value.
+    pub(crate) fn hide(&self, secret: &Secret) {
+        lock(&self.redactor).add(secret);
+    }
+
+    /// The value of a secret, which is hidden from here on.
+    pub(crate) fn secret(&self, name: &str) -> Option<String> {
+        let secret = self.secrets.get(name).inspect_err(|error| tracing::warn!("{error}")).ok()??;
+        self.hide(&secret);
+        Some(secret.expose().to_owned())
+    }
+
+    /// Text from a plugin or a node, made fit to show.
+    pub(crate) fn clean(&self, text: &str) -> String {
+        lock(&self.redactor).redact(&neutralise(text))
+    }
+
+    pub(crate) fn emit(&self, event: Event) {
+        (self.sink)(&event);
+        if !matches!(event, Event::Output { .. }) {
+            lock(&self.journal).push(event);
+        }
+    }
+
+    pub(crate) fn take_journal(&self) -> Vec<Event> {
+        std::mem::take(&mut lock(&self.journal))
+    }
+
+    pub(crate) fn note(&self, message: impl AsRef<str>) {
+        self.emit(Event::Note { message: self.clean(message.as_ref()) });
+    }
+
+    pub(crate) fn warn(&self, message: impl AsRef<str>, hint: Option<&str>) {
+        self.emit(Event::Warning { message: self.clean(message.as_ref()), hint: hint.map(|hint| self.clean(hint)) });
+    }
+
+    /// Reports an error that does not stop the command.
+    pub(crate) fn tolerate<T>(&self, result: Result<T, Error>) -> Option<T> {
+        result.inspect_err(|error| self.warn(&error.message, error.hint.as_deref())).ok()
+    }
+
+    pub(crate) fn waiting(&self, message: impl AsRef<str>) {
+        self.emit(Event::Waiting { message: self.clean(message.as_ref()) });
+    }
+
+    pub(crate) fn progress(&self, node: &str, phase: Phase, detail: impl AsRef<str>) {
+        self.emit(Event::Node { node: node.to_owned(), phase, detail: self.clean(detail.as_ref()) });
+    }
+}

@@ -1,0 +1,29 @@
+//! The raylift library: it runs provider plugins and the life cycle of Ray clusters.
+//!
+//! A [`Launcher`] is handed its [`Environment`] and an event sink, and opens [`Cluster`]s. Nothing
+//! here prints, or looks for a variable or a home directory by itself.
+
+mod capability;
+pub mod cluster;
+mod credentials;
+mod environment;
+mod error;
+pub mod event;
+mod files;
+mod launcher;
+mod node;
+mod os;
+pub mod plugin;
+mod process;
+pub mod ray;
+mod secrets;
+mod settings;
+mod ssh;
+mod state;
+
+pub use cluster::Cluster;
+pub use environment::{Dirs, Environment};
+pub use error::{Error, ErrorKind, Result};
+pub use launcher::Launcher;
+pub use process::supervisor::{SUPERVISE, supervise};
+pub use secrets::Secrets;

@@ -1,0 +1,14 @@
+# Usage: ADDRESS PORT
+# Joins input and output to a port of this host. Unlike `ssh -W` it works where forwarding is
+# forbidden, and tells a refusal from any other failure.
+for address in 127.0.0.1 "$1"; do
+  if { exec 3<>"/dev/tcp/$address/$2"; } 2>/dev/null; then
+    echo open
+    cat <&3 &
+    cat >&3
+    kill $! 2>/dev/null
+    exit
+  fi
+done
+said=$(LC_ALL=C bash -c 'exec 3<>"/dev/tcp/127.0.0.1/$0"' "$2" 2>&1)
+case $said in *refused*) echo refused ;; *) echo "${said:-it has only just opened}" ;; esac

@@ -1,0 +1,94 @@
+//! All that differs between Linux and other systems.
+
+use std::io;
+
+/// The variable that marks every process of a tree, with the tree's directory.
+pub(crate) const TREE_VARIABLE: &str = "RAYLIFT_TREE";
+/// Set for start commands alone, so it tells Ray from what setup commands left running.
+pub(crate) const INSTANCE_VARIABLE: &str = "RAY_CLOUD_INSTANCE_ID";
+
+#[derive(Debug, Clone)]
+pub(crate) struct Process {
+    pub(crate) pid: i32,
+    pub(crate) parent: i32,
+    pub(crate) name: String,
+    pub(crate) tree: Option<String>,
+    pub(crate) from_start_command: bool,
+}
+
+impl Process {
+    fn new<'a>(pid: i32, parent: i32, name: &str, variables: impl Iterator<Item = &'a str> + Clone) -> Self {
+        let value = |name: &str| variables.clone().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        let (tree, from_start_command) = (value(TREE_VARIABLE).map(str::to_owned), value(INSTANCE_VARIABLE).is_some());
+        Self { pid, parent, name: name.to_owned(), tree, from_start_command }
+    }
+}
+
+pub(crate) use system::{adopt_orphans, end_with_parent, processes};
+
+#[cfg(target_os = "linux")]
+mod system {
+    use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal};
+
+    use super::{Process, io};
+
+    /// The live processes, without zombies.
+    pub(crate) fn processes() -> io::Result<Vec<Process>> {
+        let mut found = Vec::new();
+        for entry in std::fs::read_dir("/proc")? {
+            let Some(pid) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+            let read = |file| match std::fs::read(format!("/proc/{pid}/{file}")) {
+                // Out of descriptors, a live process would pass for one that has ended.
+                Err(error) if matches!(error.raw_os_error(), Some(23 | 24)) => Err(error),
+                other => Ok(String::from_utf8_lossy(&other.unwrap_or_default()).into_owned()),
+            };
+            let stat = read("stat")?;
+            let Some((name, rest)) = stat.split_once('(').and_then(|(_, rest)| rest.rsplit_once(") ")) else {
+                continue;
+            };
+            let mut fields = rest.split(' ');
+            if let (Some(state), Some(Ok(parent))) = (fields.next(), fields.next().map(str::parse))
+                && state != "Z"
+            {
+                found.push(Process::new(pid, parent, name, read("environ")?.split('\0')));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Keeps daemons under this process, however they detach.
+    pub(crate) fn adopt_orphans() -> io::Result<()> {
+        Ok(set_child_subreaper(Some(getpid()))?)
+    }
+
+    /// Without this, an `ssh` would go on running its command after raylift was killed.
+    #[allow(unsafe_code)]
+    pub(crate) fn end_with_parent(command: &mut tokio::process::Command) {
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use super::{Process, io};
+
+    pub(crate) fn processes() -> io::Result<Vec<Process>> {
+        let output =
+            std::process::Command::new("/bin/ps").args(["-axEww", "-o", "pid=,ppid=,state=,command="]).output()?;
+        let parse = |line: &str| {
+            let mut words = line.split_whitespace();
+            let (pid, parent, state) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?, words.next()?);
+            let name = words.next()?.rsplit('/').next()?;
+            (!state.starts_with('Z')).then(|| Process::new(pid, parent, name, words))
+        };
+        Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(parse).collect())
+    }
+
+    /// Only the mark in their environment ties daemons to a tree here.
+    pub(crate) fn adopt_orphans() -> io::Result<()> {
+        Ok(())
+    }
+
+    pub(crate) fn end_with_parent(_: &mut tokio::process::Command) {}
+}

@@ -1,0 +1,66 @@
+//! Compiling components to native code, once for each digest.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use wasmtime::component::Component;
+
+use crate::{Dirs, files};
+
+/// How often running wasm is interrupted, to count its time and let other calls run.
+pub(super) const TICK: Duration = Duration::from_millis(10);
+
+pub(super) struct Engine {
+    /// Started on first use, since many commands call no plugin.
+    wasmtime: OnceLock<wasmtime::Engine>,
+    cache: PathBuf,
+}
+
+impl Engine {
+    pub(super) fn new(dirs: &Dirs) -> Self {
+        Self { wasmtime: OnceLock::new(), cache: dirs.cache.join("compiled") }
+    }
+
+    fn wasmtime(&self) -> wasmtime::Result<&wasmtime::Engine> {
+        if let Some(engine) = self.wasmtime.get() {
+            return Ok(engine);
+        }
+        let engine = wasmtime::Engine::new(wasmtime::Config::new().epoch_interruption(true))?;
+        let weak = engine.weak();
+        // On a thread of its own, so that a plugin that loops cannot keep the clock from ticking.
+        std::thread::Builder::new().name("epoch".into()).spawn(move || {
+            while weak.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+                std::thread::sleep(TICK);
+            }
+        })?;
+        Ok(self.wasmtime.get_or_init(|| engine))
+    }
+
+    pub(super) fn compile(&self, bytes: &[u8], digest: &str) -> wasmtime::Result<Component> {
+        let engine = self.wasmtime()?;
+        let mut compatibility = DefaultHasher::new();
+        engine.precompile_compatibility_hash().hash(&mut compatibility);
+        let path = self.cache.join(format!("{}-{:016x}", digest.trim_start_matches("sha256:"), compatibility.finish()));
+        if let Some(component) = read_cached(engine, &path) {
+            return Ok(component);
+        }
+        let component = Component::from_binary(engine, bytes)?;
+        let mut entry = component.serialize()?;
+        entry.extend(Sha256::digest(&entry));
+        files::write_cache(&path, &entry);
+        Ok(component)
+    }
+}
+
+/// An entry is native code followed by its SHA-256. A damaged one is a miss.
+#[allow(unsafe_code)]
+fn read_cached(engine: &wasmtime::Engine, path: &Path) -> Option<Component> {
+    let entry = std::fs::read(path).ok()?;
+    let (code, sum) = entry.split_last_chunk::<32>()?;
+    // SAFETY: only `compile` writes here, in a directory that is the user's alone and that no grant
+    // opens to a plugin, and the checksum shows that the bytes are as it wrote them.
+    (Sha256::digest(code)[..] == sum[..]).then(|| unsafe { Component::deserialize(engine, code) }.ok())?
+}

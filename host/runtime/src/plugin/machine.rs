@@ -1,0 +1,100 @@
+//! What providers and the host exchange, in the host's own types.
+
+use std::time::Duration;
+
+use raylift_core::plan::MachineState;
+use raylift_core::tags::{self, Tags};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub(crate) type Variables = Vec<(String, String)>;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Machine {
+    pub(crate) id: String,
+    pub(crate) state: MachineState,
+    pub(crate) reason: Option<String>,
+    pub(crate) tags: Tags,
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) gcs: Option<Route>,
+    pub(crate) dashboard: Option<Route>,
+    pub(crate) outlives: bool,
+    pub(crate) misplaced: bool,
+}
+
+impl Machine {
+    pub(crate) fn tag(&self, key: &str) -> Option<&str> {
+        self.tags.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub(crate) fn is_head(&self) -> bool {
+        self.tag(tags::KIND) == Some("head")
+    }
+
+    pub(crate) fn node_type(&self) -> &str {
+        self.tag(tags::NODE_TYPE).unwrap_or_default()
+    }
+
+    /// What Ray and the pinned host keys know one of its computers by.
+    pub(crate) fn instance_id(&self, host: usize) -> String {
+        if host == 0 { self.id.clone() } else { format!("{}/{host}", self.id) }
+    }
+
+    pub(crate) fn ip(&self) -> Option<&str> {
+        self.hosts.first()?.ip.as_deref()
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Host {
+    pub(crate) ip: Option<String>,
+    pub(crate) access: Access,
+    pub(crate) start_env: Variables,
+    pub(crate) resources: serde_json::Map<String, Value>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Access {
+    Ssh { address: String, port: Option<u16> },
+    Local { tree: String, env: Variables, client_env: Variables },
+    None,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Route {
+    Port(u16),
+    Url(String),
+}
+
+#[derive(Clone)]
+pub(crate) struct Unit {
+    pub(crate) name: String,
+    pub(crate) key: String,
+    pub(crate) node_type: String,
+    pub(crate) head: bool,
+    pub(crate) node_config: Value,
+    pub(crate) tags: Tags,
+    pub(crate) boot: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Prepared {
+    pub(crate) node_types: Value,
+    pub(crate) head_node_config: Value,
+    pub(crate) data: Value,
+    pub(crate) account: Option<String>,
+    pub(crate) ssh_key: Option<String>,
+    #[serde(skip)]
+    pub(crate) changes: Vec<String>,
+}
+
+pub(crate) struct Normalized {
+    pub(crate) diagnostics: Vec<raylift_core::diagnostic::Diagnostic>,
+    pub(crate) node_types: Value,
+    pub(crate) location: String,
+}
+
+pub(crate) enum Progress<T> {
+    Done(T),
+    Pending { message: String, wait: Duration, state: String, queued: bool },
+}

@@ -1,0 +1,141 @@
+//! A plugin's calls carried through to their end. Waiting, retries and deadlines are here, and not
+//! in any plugin.
+
+use std::time::Duration;
+
+use raylift_core::tags::Tags;
+use tokio::time::{Instant, sleep};
+
+use super::machine::{Machine, Prepared, Progress, Unit};
+use super::v0::Guest;
+use crate::{Error, ErrorKind, Result};
+
+/// With the backoff, about 25 seconds of trying.
+const MAX_RETRIES: u32 = 9;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
+
+/// Waits that double up to a ceiling, with jitter so that many callers spread out.
+pub(crate) struct Backoff {
+    next: Duration,
+    ceiling: Duration,
+}
+
+impl Backoff {
+    pub(crate) fn new(first: Duration, ceiling: Duration) -> Self {
+        Self { next: first, ceiling }
+    }
+
+    pub(crate) fn next(&mut self) -> Duration {
+        let wait = self.next.mul_f64(0.75 + fastrand::f64() / 2.0);
+        self.next = (self.next * 2).min(self.ceiling);
+        wait
+    }
+}
+
+struct Retries {
+    left: u32,
+    backoff: Backoff,
+}
+
+impl Retries {
+    fn new(left: u32) -> Self {
+        Self { left, backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(10)) }
+    }
+
+    /// Waits, and says whether to try again.
+    async fn allow(&mut self, error: &Error) -> bool {
+        if !error.may_pass() || self.left == 0 {
+            return false;
+        }
+        self.left -= 1;
+        tracing::debug!("trying again after: {error}");
+        let asked = Duration::from_millis(error.retry_after_ms.unwrap_or(0).into()).min(MAX_RETRY_AFTER);
+        sleep(self.backoff.next().max(asked)).await;
+        true
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Provider {
+    pub(crate) guest: Guest,
+    /// How long a call may stay pending.
+    pub(crate) patience: Duration,
+}
+
+impl Provider {
+    async fn finish<T, F: Future<Output = Result<Progress<T>>>>(
+        &self,
+        retries: u32,
+        call: impl Fn(Option<String>) -> F,
+    ) -> Result<T> {
+        let mut deadline = Instant::now() + self.patience;
+        let (mut resume, mut shown, mut tries) = (None, String::new(), Retries::new(retries));
+        loop {
+            match call(resume.clone()).await {
+                Ok(Progress::Done(value)) => return Ok(value),
+                Ok(Progress::Pending { message, wait, state, queued }) => {
+                    if queued {
+                        deadline = Instant::now() + self.patience;
+                    } else if Instant::now() > deadline {
+                        return Err(Error::new(
+                            ErrorKind::Timeout,
+                            format!("gave up after {} s: {message}", self.patience.as_secs()),
+                        )
+                        .context(super::label(&self.guest.plugin.manifest))
+                        .hint("run the command again, or raise `raylift.boot_timeout_s`"));
+                    }
+                    if message != shown {
+                        self.guest.launcher.waiting(&message);
+                    }
+                    (resume, shown, tries) = (Some(state), message, Retries::new(retries));
+                    sleep(wait).await;
+                }
+                Err(error) if tries.allow(&error).await => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub(crate) async fn prepare(&self, read_only: bool) -> Result<Prepared> {
+        self.finish(MAX_RETRIES, |resume| self.guest.prepare(read_only, resume)).await
+    }
+
+    /// Someone who only asks for the status should soon hear that it is unknown.
+    pub(crate) async fn list(&self, head_only: bool, persist: bool) -> Result<Vec<Machine>> {
+        self.finish(if persist { MAX_RETRIES } else { 4 }, |_| async {
+            self.guest.list(head_only).await.map(Progress::Done)
+        })
+        .await
+    }
+
+    /// One result for each unit. Only those whose failure may pass are sent again.
+    pub(crate) async fn create(&self, units: &[Unit]) -> Vec<Result<String>> {
+        let mut results: Vec<_> = units.iter().map(|_| Err(Error::new(ErrorKind::Transient, "not sent"))).collect();
+        let mut tries = Retries::new(MAX_RETRIES);
+        loop {
+            let open: Vec<_> =
+                (0..units.len()).filter(|at| results[*at].as_ref().is_err_and(Error::may_pass)).collect();
+            let batch: Vec<_> = open.iter().map(|at| units[*at].clone()).collect();
+            match self.finish(MAX_RETRIES, |resume| self.guest.create(&batch, resume)).await {
+                Ok(answers) => open.into_iter().zip(answers).for_each(|(at, answer)| results[at] = answer),
+                Err(error) => {
+                    open.into_iter().for_each(|at| results[at] = Err(error.clone()));
+                    return results;
+                }
+            }
+            let passing = results.iter().filter_map(|result| result.as_ref().err()).filter(|error| error.may_pass());
+            match passing.max_by_key(|error| error.retry_after_ms).cloned() {
+                Some(error) if tries.allow(&error).await => {}
+                _ => return results,
+            }
+        }
+    }
+
+    pub(crate) async fn set_tags(&self, id: &str, tags: &Tags) -> Result<()> {
+        self.finish(MAX_RETRIES, |resume| self.guest.set_tags(id, tags, resume)).await
+    }
+
+    pub(crate) async fn terminate(&self, ids: &[String]) -> Result<()> {
+        self.finish(MAX_RETRIES, |resume| self.guest.terminate(ids, resume)).await
+    }
+}

@@ -1,0 +1,165 @@
+//! Version 0.1 of the interface. Its generated types stop here and in `capability/`.
+
+mod replies;
+
+use std::sync::Arc;
+
+use raylift_core::tags::Tags;
+use serde_json::Value;
+use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
+
+use self::bindings::exports::raylift::provider::{machines, provider};
+pub(crate) use self::bindings::raylift::provider as imports;
+use self::imports::types;
+use self::replies::Reader;
+use super::Plugin;
+use super::machine::{Machine, Normalized, Prepared, Progress, Unit};
+use super::sandbox::{Call, Sandbox};
+use crate::capability::Powers;
+use crate::{Error, ErrorKind, Launcher, Result};
+
+#[allow(unreachable_pub, unsafe_code, clippy::all)]
+mod bindings {
+    wasmtime::component::bindgen!({
+        path: "../../wit",
+        world: "machines-plugin",
+        imports: { default: async | trappable },
+        exports: { default: async },
+    });
+}
+
+pub(super) struct Exports {
+    instance: InstancePre<Sandbox>,
+    provider: provider::GuestIndices,
+    machines: machines::GuestIndices,
+}
+
+impl Exports {
+    pub(super) fn link(component: &Component) -> wasmtime::Result<Self> {
+        let mut linker = Linker::new(component.engine());
+        bindings::MachinesPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
+        let shape = component.component_type();
+        if shape.imports(component.engine()).any(|(name, _)| name.starts_with("wasi:")) {
+            wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+        }
+        if shape.exports(component.engine()).any(|(name, _)| name.starts_with("raylift:provider/managed@")) {
+            wasmtime::bail!("this raylift does not run `managed` providers yet");
+        }
+        let instance = linker.instantiate_pre(component)?;
+        Ok(Self {
+            provider: provider::GuestIndices::new(&instance)?,
+            machines: machines::GuestIndices::new(&instance)?,
+            instance,
+        })
+    }
+
+    pub(super) fn engine(&self) -> &wasmtime::Engine {
+        self.instance.engine()
+    }
+}
+
+/// Makes a fresh instance, and calls one function of one of its interfaces.
+macro_rules! call {
+    ($guest:ident, $name:literal, $interface:ident.$function:ident($($argument:expr),*)) => {{
+        let mut call = Call::new(&$guest.launcher, &$guest.plugin, $guest.powers.as_ref(), $name)?;
+        let (exports, limit) = (&$guest.plugin.exports, call.time_limit());
+        let run = async {
+            let instance = exports.instance.instantiate_async(&mut call.store).await?;
+            exports.$interface.load(&mut call.store, &instance)?.$function(&mut call.store, $($argument),*).await
+        };
+        let outcome = tokio::time::timeout(limit, run).await.ok();
+        call.finish(outcome)?
+    }};
+}
+
+/// A plugin with the arguments that all its calls share. Each method is one call, with no retry.
+#[derive(Clone)]
+pub(crate) struct Guest {
+    pub(crate) launcher: Launcher,
+    pub(crate) plugin: Arc<Plugin>,
+    powers: Option<Arc<Powers>>,
+    cluster: Arc<types::Cluster>,
+}
+
+impl Guest {
+    pub(crate) fn new(
+        launcher: &Launcher,
+        plugin: &Arc<Plugin>,
+        powers: Option<&Arc<Powers>>,
+        config: &Value,
+        data: &Value,
+    ) -> Self {
+        let name = config["cluster_name"].as_str().unwrap_or_default().to_owned();
+        let cluster = types::Cluster { name, config: config.to_string(), data: data.to_string(), extra: String::new() };
+        Self { launcher: launcher.clone(), plugin: plugin.clone(), powers: powers.cloned(), cluster: Arc::new(cluster) }
+    }
+
+    fn reader(&self) -> Reader<'_> {
+        Reader { launcher: &self.launcher, plugin: &self.plugin, powers: self.powers.as_deref() }
+    }
+
+    /// The schemas of `provider` and of `node_config`.
+    pub(crate) async fn schemas(&self) -> Result<(Value, Value)> {
+        let schemas = call!(self, "config-schemas", provider.call_config_schemas());
+        let read =
+            |json: &str| self.reader().json(json).map(|schema| if schema.is_null() { true.into() } else { schema });
+        Ok((read(&schemas.provider)?, read(&schemas.node_config)?))
+    }
+
+    pub(crate) async fn normalize(&self) -> Result<Normalized> {
+        let reply = call!(self, "normalize", provider.call_normalize(&self.cluster));
+        self.reader().normalized(reply)
+    }
+
+    pub(crate) async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<Progress<Prepared>> {
+        let reply = call!(self, "prepare", provider.call_prepare(&self.cluster, read_only, resume.as_ref()));
+        self.reader().prepared(reply)
+    }
+
+    pub(crate) async fn list(&self, head_only: bool) -> Result<Vec<Machine>> {
+        let reply = call!(self, "list", machines.call_list(&self.cluster, head_only));
+        self.reader().machines(reply)
+    }
+
+    pub(crate) async fn create(&self, units: &[Unit], resume: Option<String>) -> Result<Progress<Vec<Result<String>>>> {
+        let lower = |unit: &Unit| machines::Unit {
+            name: unit.name.clone(),
+            key: unit.key.clone(),
+            node_type: unit.node_type.clone(),
+            head: unit.head,
+            node_config: unit.node_config.to_string(),
+            tags: unit.tags.clone().into_iter().collect(),
+            boot: unit.boot.clone(),
+            extra: String::new(),
+        };
+        let units: Vec<_> = units.iter().map(lower).collect();
+        let reply = call!(self, "create", machines.call_create(&self.cluster, &units, resume.as_ref()));
+        self.reader().created(reply, units.len())
+    }
+
+    pub(crate) async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<Progress<()>> {
+        let tags = tags.clone().into_iter().collect();
+        let reply = call!(self, "set-tags", machines.call_set_tags(&self.cluster, id, &tags, resume.as_ref()));
+        self.reader().progress(reply)
+    }
+
+    pub(crate) async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<Progress<()>> {
+        let reply = call!(self, "terminate", machines.call_terminate(&self.cluster, ids, resume.as_ref()));
+        self.reader().progress(reply)
+    }
+}
+
+impl types::Host for Sandbox {}
+
+impl From<Error> for types::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind {
+            ErrorKind::InvalidConfig | ErrorKind::Usage => types::ErrorKind::InvalidConfig,
+            ErrorKind::Denied | ErrorKind::Conflict => types::ErrorKind::Denied,
+            ErrorKind::NotFound => types::ErrorKind::NotFound,
+            ErrorKind::Transient | ErrorKind::Timeout => types::ErrorKind::Transient,
+            _ => types::ErrorKind::Other,
+        };
+        Self { kind, message: error.message.clone(), hint: error.hint.clone(), retry_after_ms: None }
+    }
+}

@@ -1,0 +1,216 @@
+//! Reading what a plugin returns. All of it is untrusted.
+
+use std::time::Duration;
+
+use raylift_core::diagnostic::Diagnostic;
+use raylift_core::manifest::Reach;
+use raylift_core::plan::MachineState;
+use raylift_core::shell::is_variable_name;
+use raylift_core::tags;
+use raylift_core::text::shorten;
+use serde_json::Value;
+
+use super::{machines, provider, types};
+use crate::capability::Powers;
+use crate::plugin::machine::{Access, Host, Machine, Normalized, Prepared, Progress, Route, Variables};
+use crate::plugin::{Plugin, fault, label};
+use crate::{Error, ErrorKind, Launcher, Result, process, ssh};
+
+const MAX_MESSAGE_CHARACTERS: usize = 4000;
+const MAX_DIAGNOSTICS: usize = 500;
+
+type Reply<T> = Result<T, types::Error>;
+
+pub(super) struct Reader<'a> {
+    pub(super) launcher: &'a Launcher,
+    pub(super) plugin: &'a Plugin,
+    pub(super) powers: Option<&'a Powers>,
+}
+
+impl Reader<'_> {
+    fn text(&self, text: &str) -> String {
+        shorten(&self.launcher.clean(text), MAX_MESSAGE_CHARACTERS)
+    }
+
+    fn invalid(&self, what: &str, value: &str) -> Error {
+        fault(
+            &self.plugin.manifest,
+            &format!("its reply has an invalid {what}: `{}`", shorten(&self.launcher.clean(value), 60)),
+        )
+    }
+
+    /// Text that is used as it is, and so cannot be cleaned.
+    fn exact(&self, what: &str, value: String) -> Result<String> {
+        if value.len() > 512 || value.contains(char::is_control) { Err(self.invalid(what, &value)) } else { Ok(value) }
+    }
+
+    pub(super) fn json(&self, json: &str) -> Result<Value> {
+        if json.is_empty() {
+            Ok(Value::Null)
+        } else {
+            serde_json::from_str(json).map_err(|error| self.invalid("JSON document", &error.to_string()))
+        }
+    }
+
+    fn error(&self, error: types::Error) -> Error {
+        let kind = match error.kind {
+            types::ErrorKind::InvalidConfig => ErrorKind::InvalidConfig,
+            types::ErrorKind::Denied => ErrorKind::Denied,
+            types::ErrorKind::NotFound => ErrorKind::NotFound,
+            types::ErrorKind::Quota => ErrorKind::Quota,
+            types::ErrorKind::NoCapacity => ErrorKind::NoCapacity,
+            types::ErrorKind::Throttled => ErrorKind::Throttled,
+            types::ErrorKind::Transient => ErrorKind::Transient,
+            types::ErrorKind::Other => ErrorKind::Other,
+        };
+        let mut read = Error::new(kind, self.text(&error.message)).context(label(&self.plugin.manifest));
+        (read.hint, read.retry_after_ms) = (error.hint.map(|hint| self.text(&hint)), error.retry_after_ms);
+        read
+    }
+
+    fn ok<T>(&self, reply: Reply<T>) -> Result<T> {
+        reply.map_err(|error| self.error(error))
+    }
+
+    fn pending<T>(&self, pending: types::Pending) -> Progress<T> {
+        let wait = Duration::from_millis(pending.wait_ms.clamp(10, 60_000).into());
+        Progress::Pending { message: self.text(&pending.message), wait, state: pending.state, queued: pending.queued }
+    }
+
+    pub(super) fn progress(&self, reply: Reply<types::Progress>) -> Result<Progress<()>> {
+        Ok(match self.ok(reply)? {
+            types::Progress::Done => Progress::Done(()),
+            types::Progress::Pending(pending) => self.pending(pending),
+        })
+    }
+
+    pub(super) fn normalized(&self, reply: Reply<provider::Normalized>) -> Result<Normalized> {
+        let reply = self.ok(reply)?;
+        let diagnostic = |found: provider::Diagnostic| {
+            let (path, message) = (self.text(&found.path), self.text(&found.message));
+            let mut read = if found.severity == provider::Severity::Error {
+                Diagnostic::error(&path, message)
+            } else {
+                Diagnostic::warning(&path, message)
+            };
+            read.hint = found.hint.map(|hint| self.text(&hint));
+            read
+        };
+        Ok(Normalized {
+            diagnostics: reply.diagnostics.into_iter().take(MAX_DIAGNOSTICS).map(diagnostic).collect(),
+            node_types: self.json(&reply.node_types)?,
+            location: self.launcher.clean(&reply.location),
+        })
+    }
+
+    pub(super) fn prepared(&self, reply: Reply<provider::PrepareProgress>) -> Result<Progress<Prepared>> {
+        Ok(match self.ok(reply)? {
+            provider::PrepareProgress::Pending(pending) => self.pending(pending),
+            provider::PrepareProgress::Done(prepared) => Progress::Done(Prepared {
+                node_types: self.json(&prepared.node_types)?,
+                head_node_config: self.json(&prepared.head_node_config)?,
+                data: self.json(&prepared.data)?,
+                account: prepared.account.map(|account| self.exact("account", account)).transpose()?,
+                ssh_key: prepared.ssh_key,
+                changes: prepared.changes.iter().take(MAX_DIAGNOSTICS).map(|change| self.text(change)).collect(),
+            }),
+        })
+    }
+
+    pub(super) fn created(
+        &self,
+        reply: Reply<machines::CreateProgress>,
+        units: usize,
+    ) -> Result<Progress<Vec<Result<String>>>> {
+        match self.ok(reply)? {
+            machines::CreateProgress::Pending(pending) => Ok(self.pending(pending)),
+            machines::CreateProgress::Done(results) if results.len() != units => {
+                Err(self.invalid("number of results", &results.len().to_string()))
+            }
+            machines::CreateProgress::Done(results) => {
+                Ok(Progress::Done(results.into_iter().map(|id| self.exact("id", self.ok(id)?)).collect()))
+            }
+        }
+    }
+
+    pub(super) fn machines(&self, reply: Reply<Vec<machines::Machine>>) -> Result<Vec<Machine>> {
+        self.ok(reply)?.into_iter().map(|machine| self.machine(machine)).collect()
+    }
+
+    fn machine(&self, machine: machines::Machine) -> Result<Machine> {
+        let state = match machine.state {
+            machines::MachineState::Queued => MachineState::Queued,
+            machines::MachineState::Pending => MachineState::Pending,
+            machines::MachineState::Running => MachineState::Running,
+            machines::MachineState::Stopped => MachineState::Stopped,
+            machines::MachineState::Terminating => MachineState::Terminating,
+            machines::MachineState::Failed => MachineState::Failed,
+            machines::MachineState::Unknown | machines::MachineState::Other => MachineState::Unknown,
+        };
+        let route = |name: &str| match &machine.endpoints.iter().find(|endpoint| endpoint.name == name)?.route {
+            types::Route::Port(port) => Some(Route::Port(*port)),
+            types::Route::Url(route) => Some(Route::Url(self.text(&route.url))),
+            types::Route::Other(_) => None,
+        };
+        let tags: tags::Tags =
+            machine.tags.into_iter().map(|(key, value)| (key, raylift_core::text::neutralise(&value))).collect();
+        let reach = self.plugin.manifest.reach_of(tags.get(tags::KIND).is_some_and(|kind| kind == "head"));
+        Ok(Machine {
+            gcs: route("gcs"),
+            dashboard: route("dashboard"),
+            id: self.exact("id", machine.id)?,
+            reason: machine.reason.filter(|_| state != MachineState::Running).map(|reason| self.text(&reason)),
+            hosts: machine.hosts.into_iter().map(|host| self.host(host, reach)).collect::<Result<_>>()?,
+            outlives: machine.outlives,
+            misplaced: machine.misplaced,
+            state,
+            tags,
+        })
+    }
+
+    fn address(&self, address: String) -> Result<String> {
+        if ssh::is_address(&address) { Ok(address) } else { Err(self.invalid("address", &address)) }
+    }
+
+    fn variables(&self, variables: Variables) -> Result<Variables> {
+        match variables.iter().find(|(name, value)| !is_variable_name(name) || value.contains('\0')) {
+            Some((name, _)) => Err(self.invalid("variable", name)),
+            None => Ok(variables),
+        }
+    }
+
+    fn host(&self, host: machines::Host, reach: Reach) -> Result<Host> {
+        let grants = self.powers.map(|powers| &powers.grants).ok_or_else(|| self.invalid("machine", "no powers"))?;
+        let denied = |refusal| Error::from(refusal).context(label(&self.plugin.manifest));
+        let access = match (host.access, reach) {
+            (machines::Access::Ssh(ssh), Reach::Ssh) => {
+                grants.permit_ssh(None).map_err(denied)?;
+                Access::Ssh { address: self.address(ssh.address)?, port: ssh.port }
+            }
+            (machines::Access::Local(local), Reach::Local) => {
+                grants.permit_process(None).map_err(denied)?;
+                if !process::is_tree_name(&local.tree) {
+                    return Err(self.invalid("tree", &local.tree));
+                }
+                Access::Local {
+                    tree: local.tree,
+                    env: self.variables(local.env)?,
+                    client_env: self.variables(local.client_env)?,
+                }
+            }
+            (machines::Access::None | machines::Access::Other(_), _) => Access::None,
+            _ => {
+                return Err(fault(
+                    &self.plugin.manifest,
+                    "a machine's access does not agree with the `reach` of its manifest",
+                ));
+            }
+        };
+        Ok(Host {
+            ip: host.ip.map(|ip| self.address(ip)).transpose()?,
+            start_env: self.variables(host.start_env)?,
+            resources: self.json(&host.resources)?.as_object().cloned().unwrap_or_default(),
+            access,
+        })
+    }
+}

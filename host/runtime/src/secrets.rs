@@ -1,0 +1,66 @@
+//! The values behind `${secret:NAME}`, each in a file that only the user can read.
+
+use std::path::PathBuf;
+
+use raylift_core::text::{Secret, shorten};
+
+use crate::{Dirs, Error, ErrorKind, Result, files};
+
+pub struct Secrets {
+    directory: PathBuf,
+}
+
+impl Secrets {
+    pub const MAX_BYTES: usize = 64 << 10;
+
+    pub fn new(dirs: &Dirs) -> Self {
+        Self { directory: dirs.config.join("secrets") }
+    }
+
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+        if !plain || name.len() > 100 || !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') {
+            // What follows `=` is probably the value.
+            let shown = shorten(name.split('=').next().unwrap_or_default(), 40);
+            return Err(Error::new(ErrorKind::Usage, format!("`{}` is not a valid name for a secret", shown.escape_debug()))
+                .hint("a name starts with a letter and has letters, digits, `_`, `.` and `-`; the value goes on standard input"));
+        }
+        Ok(self.directory.join(name))
+    }
+
+    pub fn check_name(&self, name: &str) -> Result<()> {
+        self.path(name).map(drop)
+    }
+
+    pub fn set(&self, name: &str, value: &Secret) -> Result<()> {
+        let value = value.expose();
+        if value.is_empty() || value.len() > Self::MAX_BYTES || value.contains('\0') {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                format!("a secret must be text of 1 byte to {} KiB", Self::MAX_BYTES >> 10),
+            ));
+        }
+        Ok(files::write_private(&self.path(name)?, value.as_bytes())?)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Result<Option<Secret>> {
+        Ok(files::optional(fs_err::read_to_string(self.path(name)?))?.map(Secret::new))
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let missing = || Error::new(ErrorKind::NotFound, format!("there is no secret `{name}`"));
+        files::optional(fs_err::remove_file(self.path(name)?))?.ok_or_else(missing)
+    }
+
+    pub fn names(&self) -> Result<Vec<String>> {
+        let names = files::entries(&self.directory)?
+            .into_iter()
+            .filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
+        Ok(names.filter(|name| self.path(name).is_ok()).collect())
+    }
+}
+
+pub(crate) fn missing(name: &str) -> Error {
+    Error::new(ErrorKind::InvalidConfig, format!("the secret `{name}` is not set"))
+        .hint(format!("run `raylift secret set {name}`"))
+}

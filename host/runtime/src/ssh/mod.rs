@@ -1,0 +1,246 @@
+//! The system's OpenSSH client, with one shared connection to each host.
+
+mod failure;
+pub(crate) mod key_pair;
+
+use std::collections::HashMap;
+use std::io::{Read, Seek};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use raylift_core::names::slug;
+use tokio::process::Command;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout};
+
+use crate::launcher::lock;
+use crate::{Environment, Error, ErrorKind, Launcher, Result, files};
+
+/// How long an idle connection stays for the next command.
+const KEPT_FOR: &str = "180";
+/// Each is a process. Hosts beyond these get a new connection for each command.
+const MAX_KEPT: usize = 256;
+const HANDSHAKES_AT_ONCE: u32 = 48;
+/// A jump host's sshd starts to drop connections when ten are logging in.
+const PROXIED_HANDSHAKES_AT_ONCE: u32 = 8;
+const SESSIONS_AT_ONCE: usize = 256;
+const FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(120);
+
+/// How to log in. All of it comes from the cluster file.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Login {
+    pub(crate) user: Option<String>,
+    pub(crate) port: Option<u16>,
+    pub(crate) key: Option<PathBuf>,
+    pub(crate) proxy_command: Option<String>,
+    pub(crate) proxy_takes_id: bool,
+    pub(crate) timeout: Duration,
+}
+
+/// Whether text can only be read as a host, by ssh and by the shell of a proxy command.
+pub(crate) fn is_address(text: &str) -> bool {
+    (1..=253).contains(&text.len())
+        && !text.starts_with('-')
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c))
+}
+
+pub(crate) struct Pool {
+    connections: Mutex<HashMap<PathBuf, Arc<Connection>>>,
+    limits: Arc<Limits>,
+}
+
+struct Limits {
+    handshakes: Semaphore,
+    sessions: Semaphore,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        let limits = Limits {
+            handshakes: Semaphore::new(HANDSHAKES_AT_ONCE as usize),
+            sessions: Semaphore::new(SESSIONS_AT_ONCE),
+        };
+        Self { connections: Mutex::default(), limits: Arc::new(limits) }
+    }
+}
+
+/// Where the host key of the machine with this id is pinned.
+pub(crate) fn pin_path(env: &Environment, plugin: &str, id: &str, port: Option<u16>) -> PathBuf {
+    env.dirs.state.join("host-keys").join(plugin).join(format!("{}.{}", slug(id, 80), port.unwrap_or(22)))
+}
+
+impl Pool {
+    pub(crate) fn connection(
+        &self,
+        launcher: &Launcher,
+        login: &Login,
+        plugin: &str,
+        id: &str,
+        address: &str,
+        port: Option<u16>,
+    ) -> Arc<Connection> {
+        let env = &launcher.env;
+        let login = Login { port: login.port.or(port), ..login.clone() };
+        let address = if login.proxy_takes_id && is_address(id) { id } else { address };
+        let socket = env.runtime_path(&format!("{plugin} {id} {address} {login:?}"), 16).with_extension("ssh");
+        let mut connections = lock(&self.connections);
+        let connection = connections.entry(socket.clone()).or_insert_with(|| {
+            Arc::new(Connection {
+                pin: pin_path(env, plugin, id, login.port),
+                env: env.clone(),
+                address: address.to_owned(),
+                limits: self.limits.clone(),
+                opening: tokio::sync::Mutex::default(),
+                tried: AtomicBool::new(false),
+                failure: Mutex::default(),
+                socket,
+                login,
+            })
+        });
+        connection.clone()
+    }
+}
+
+pub(crate) struct Connection {
+    pub(crate) env: Environment,
+    pub(crate) address: String,
+    pub(crate) login: Login,
+    pub(crate) pin: PathBuf,
+    socket: PathBuf,
+    limits: Arc<Limits>,
+    opening: tokio::sync::Mutex<()>,
+    tried: AtomicBool,
+    failure: Mutex<Option<(Instant, Error)>>,
+}
+
+/// A path as a value in ssh's own syntax.
+fn config_path(path: &std::path::Path) -> String {
+    format!("\"{}\"", path.display().to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
+}
+
+impl Connection {
+    /// What any client needs to reach this host as raylift does, as in `ssh_config`.
+    pub(crate) fn settings(&self) -> Vec<(&'static str, String)> {
+        let login = &self.login;
+        let mut settings = Vec::new();
+        settings.extend(
+            login
+                .user
+                .as_ref()
+                .map(|user| ("User", format!("\"{}\"", user.replace('\\', "\\\\").replace('"', "\\\"")))),
+        );
+        settings.extend(login.port.map(|port| ("Port", port.to_string())));
+        settings.extend(
+            login.key.iter().flat_map(|key| [("IdentityFile", config_path(key)), ("IdentitiesOnly", "yes".into())]),
+        );
+        settings
+            .extend(login.proxy_command.as_ref().map(|command| ("ProxyCommand", command.trim().replace('\n', " "))));
+        // Clouds reuse addresses, so the key is pinned to the machine's id, in a file of its own.
+        settings.extend([("HostKeyAlias", "raylift-node".into()), ("UserKnownHostsFile", config_path(&self.pin))]);
+        settings.extend([("StrictHostKeyChecking", "accept-new".into()), ("CheckHostIP", "no".into())]);
+        settings
+    }
+
+    /// The options of an `ssh` that uses the shared connection, or a new one where there is none.
+    pub(crate) fn options(&self) -> Vec<String> {
+        let seconds = self.login.timeout.as_secs().max(1);
+        let own = [
+            ("BatchMode", "yes".into()),
+            ("LogLevel", "ERROR".into()),
+            ("RemoteCommand", "none".into()),
+            ("ConnectTimeout", seconds.to_string()),
+            ("ServerAliveInterval", (seconds / 2).max(2).to_string()),
+            ("ServerAliveCountMax", "3".into()),
+            ("ControlMaster", "no".into()),
+            ("ControlPath", config_path(&self.socket)),
+        ];
+        self.settings().into_iter().chain(own).map(|(name, value)| format!("-o{name}={value}")).collect()
+    }
+
+    /// Of two values for one option ssh takes the first, so `flags` win.
+    pub(crate) fn command(&self, flags: &[&str], line: &str) -> Command {
+        let mut command = self.env.command("ssh");
+        command.args(flags).args(self.options()).args(["--", &self.address]).args((!line.is_empty()).then_some(line));
+        command
+    }
+
+    pub(crate) async fn session(&self) -> SemaphorePermit<'_> {
+        self.limits.sessions.acquire().await.expect("the semaphore is never closed")
+    }
+
+    /// Fails again at once where the host has just failed to answer.
+    pub(crate) fn recall_failure(&self) -> Result<()> {
+        match &*lock(&self.failure) {
+            Some((at, error)) if at.elapsed() < FAILURE_REMEMBERED_FOR => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn was_tried(&self) -> bool {
+        self.tried.load(Ordering::Relaxed)
+    }
+
+    /// The error for what ssh printed, which is remembered.
+    pub(crate) fn failed(&self, printed: &str) -> Error {
+        let error = failure::explain(self, printed);
+        *lock(&self.failure) = Some((Instant::now(), error.clone()));
+        error
+    }
+
+    /// Makes sure that the shared connection is there.
+    pub(crate) async fn open(&self) -> Result<()> {
+        let _one_at_a_time = self.opening.lock().await;
+        self.tried.store(true, Ordering::Relaxed);
+        self.env.check_runtime_dir()?;
+        if UnixStream::connect(&self.socket).is_ok() {
+            return Ok(());
+        }
+        let weight =
+            if self.login.proxy_command.is_some() { HANDSHAKES_AT_ONCE / PROXIED_HANDSHAKES_AT_ONCE } else { 1 };
+        let _turn = self.limits.handshakes.acquire_many(weight).await;
+        if let Err(error) = files::private_dir(self.pin.parent().unwrap_or(&self.pin)) {
+            tracing::debug!("{error}");
+        }
+        let kept = files::entries(&self.env.dirs.runtime)?
+            .iter()
+            .filter(|path| path.extension().is_some_and(|extension| extension == "ssh"))
+            .count();
+        let persist = format!("-oControlPersist={KEPT_FOR}");
+        let flags: &[&str] = if kept < MAX_KEPT { &["-T", "-oControlMaster=auto", &persist] } else { &["-T"] };
+        // A file and not a pipe, which a proxy command would hold open for the connection's life.
+        let mut printed = tempfile::tempfile_in(&self.env.dirs.runtime)?;
+        let run = self.command(flags, "exit").stdout(Stdio::null()).stderr(printed.try_clone()?).status();
+        match timeout(2 * self.login.timeout, run).await {
+            Err(_) => Err(self.failed("it does not answer")),
+            Ok(Err(error)) => Err(not_run("ssh", &error)),
+            Ok(Ok(status)) if status.success() => {
+                *lock(&self.failure) = None;
+                Ok(())
+            }
+            Ok(Ok(_)) => {
+                let mut bytes = Vec::new();
+                printed.rewind().and_then(|()| printed.take(64 << 10).read_to_end(&mut bytes))?;
+                Err(self.failed(&String::from_utf8_lossy(&bytes)))
+            }
+        }
+    }
+
+    /// Makes the next command log in afresh. Those that are running go on.
+    pub(crate) async fn retire(&self) -> Result<()> {
+        self.command(&["-O", "stop"], "").stdout(Stdio::null()).stderr(Stdio::null()).status().await?;
+        Ok(())
+    }
+}
+
+pub(crate) fn not_run(program: &str, error: &std::io::Error) -> Error {
+    let failure = Error::new(ErrorKind::Local, format!("cannot run `{program}`: {error}"));
+    if error.kind() == std::io::ErrorKind::NotFound {
+        failure.hint(format!("install `{program}` on this computer"))
+    } else {
+        failure
+    }
+}

@@ -1,0 +1,67 @@
+//! Opening the database and bringing its schema up to date.
+
+use std::path::Path;
+use std::time::Duration;
+
+use fs_err::os::unix::fs::OpenOptionsExt;
+use rusqlite::{Connection, TransactionBehavior};
+
+use crate::{Error, ErrorKind, Result, files};
+
+/// The schema's version is the number of these that have run. A released one is never edited.
+const MIGRATIONS: [&str; 1] = [include_str!("1_initial.sql")];
+
+pub(super) fn failure(path: &Path, error: &rusqlite::Error) -> Error {
+    let failure = Error::new(ErrorKind::Local, format!("cannot use the database `{}`: {error}", path.display()));
+    match error.sqlite_error_code() {
+        Some(rusqlite::ErrorCode::NotADatabase | rusqlite::ErrorCode::DatabaseCorrupt) => {
+            failure.hint("move it away: it is only a cache, and each cluster is found again from its file")
+        }
+        _ => failure,
+    }
+}
+
+/// The journal stays in SQLite's default mode, since a write-ahead log does not work on NFS.
+pub(super) fn open(path: &Path) -> Result<Connection> {
+    if !path.exists() {
+        files::private_dir(path.parent().unwrap_or(path))?;
+        fs_err::OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
+    }
+    let version = |db: &Connection| {
+        db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)).map(|found| found as usize)
+    };
+    let migrate = || {
+        let mut connection = Connection::open(path)?;
+        connection.busy_timeout(Duration::from_secs(30))?;
+        if version(&connection)? < MIGRATIONS.len() {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            // Another raylift may have got here first.
+            for (number, migration) in (1..).zip(MIGRATIONS).skip(version(&transaction)?) {
+                transaction.execute_batch(migration)?;
+                transaction.pragma_update(None, "user_version", number)?;
+            }
+            transaction.commit()?;
+        }
+        Ok((version(&connection)?, connection))
+    };
+    match migrate().map_err(|error| failure(path, &error))? {
+        (found, _) if found > MIGRATIONS.len() => {
+            Err(Error::new(ErrorKind::Conflict, format!("`{}` was written by a newer raylift", path.display()))
+                .hint("upgrade raylift"))
+        }
+        (_, connection) => Ok(connection),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_schema_is_refused() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("db");
+        open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+        assert!(open(&path).unwrap_err().message.contains("newer raylift"));
+    }
+}

@@ -1,0 +1,109 @@
+//! Machines from the hosts that the file lists. Each host holds its own claim and tags.
+
+use raylift_sdk::{Cluster, Created, Error, ErrorKind, Machine, MachineState, Result, Tags, Unit, tag};
+
+use crate::Onprem;
+use crate::config::{NodeConfig, Place, places};
+use crate::survey::{Use, command, ray_tags, run, survey};
+
+pub(crate) fn list(cluster: &Cluster<Onprem>, head_only: bool) -> Vec<Machine> {
+    let mut places = places(cluster);
+    places.retain(|place| place.head || !head_only);
+    let machine = |(place, found): (&Place, Use)| {
+        let mut machine = Machine::over_ssh(place.host, place.address);
+        machine.hosts[0].ip = Some(place.host.to_owned());
+        match found {
+            Use::Free | Use::Taken(_) => None,
+            Use::Unknown(error) => {
+                let reason = [Some(error.message), error.hint].into_iter().flatten().collect::<Vec<_>>().join("; ");
+                Some(machine.with_tags(ray_tags(cluster, place)).with_state(MachineState::Unknown, reason))
+            }
+            Use::Ours(tags) => {
+                let head = tags.get(tag::KIND).is_some_and(|kind| kind == "head");
+                machine.misplaced = !place.fits(cluster, head, tags.get(tag::NODE_TYPE).map_or("", String::as_str));
+                Some(machine.with_tags(tags))
+            }
+        }
+    };
+    places.iter().zip(survey(cluster, &places)).filter_map(machine).collect()
+}
+
+fn is_named(found: &Use, unit: &Unit<NodeConfig>) -> bool {
+    matches!(found, Use::Ours(tags) if tags.get(tag::NAME) == Some(&unit.name))
+}
+
+/// Gives each unit the first free host that fits. Two launchers that race choose alike, so each
+/// unit still ends up on one host.
+pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> Result<Created> {
+    let places = places(cluster);
+    let mut uses = survey(cluster, &places);
+    let mut results = Created::new();
+    let mut claims = Vec::new();
+    for (index, unit) in units.iter().enumerate() {
+        let fits = |at: &usize| places[*at].fits(cluster, unit.head, &unit.node_type);
+        let existing = uses.iter().position(|found| is_named(found, unit));
+        let free = || (0..places.len()).filter(fits).find(|at| matches!(uses[*at], Use::Free));
+        let Some(at) = existing.or_else(free) else {
+            let refusal = no_host(unit, (0..places.len()).filter(fits).map(|at| (&places[at], &uses[at])));
+            // Workers are of no use without their head.
+            if unit.head {
+                return Err(refusal);
+            }
+            results.push(Err(refusal));
+            continue;
+        };
+        if existing.is_none() {
+            uses[at] = Use::Ours(unit.tags.clone());
+            claims.push((index, at));
+        }
+        results.push(Ok(places[at].host.to_owned()));
+    }
+
+    let commands: Vec<_> =
+        claims.iter().map(|&(index, at)| command(cluster, &places[at], "claim", &units[index].tags)).collect();
+    for ((index, at), report) in claims.into_iter().zip(run(cluster, &commands)) {
+        match report.map(|report| report.claim(cluster)) {
+            Ok(Some(found)) if is_named(&found, &units[index]) => {}
+            Ok(_) => {
+                results[index] = Err(Error::new(ErrorKind::Transient, format!("`{}` was just taken", places[at].host)))
+            }
+            Err(error) => results[index] = Err(error),
+        }
+    }
+    Ok(results)
+}
+
+fn no_host<'a>(unit: &Unit<NodeConfig>, fitting: impl Iterator<Item = (&'a Place<'a>, &'a Use)>) -> Error {
+    let mut reasons = Vec::new();
+    let mut hint = "list more hosts, or lower `min_workers`";
+    for (place, found) in fitting {
+        match found {
+            Use::Taken(owner) => {
+                reasons.push(format!("`{}` belongs to {owner}", place.host));
+                hint = "a host can be in one cluster only: take that cluster down, or list another host";
+            }
+            Use::Unknown(error) => {
+                reasons.push(error.message.clone());
+                hint = error.hint.as_deref().unwrap_or("bring the host back, or remove it from the file");
+            }
+            Use::Free | Use::Ours(_) => {}
+        }
+    }
+    if reasons.is_empty() {
+        reasons.push(format!("every host for `{}` is already a node", unit.node_type));
+    }
+    Error::new(ErrorKind::NoCapacity, format!("no free host: {}", reasons.join("; "))).hint(hint)
+}
+
+pub(crate) fn set_tags(cluster: &Cluster<Onprem>, id: &str, tags: &Tags) -> Result<()> {
+    let gone = || Error::new(ErrorKind::NotFound, format!("`{id}` is no longer a node of this cluster"));
+    let place = places(cluster).into_iter().find(|place| place.host == id).ok_or_else(gone)?;
+    let report = run(cluster, &[command(cluster, &place, "tag", tags)]).pop().ok_or_else(gone)??;
+    if report.says("gone") { Err(gone()) } else { Ok(()) }
+}
+
+pub(crate) fn terminate(cluster: &Cluster<Onprem>, ids: &[String]) -> Result<()> {
+    let places = places(cluster).into_iter().filter(|place| ids.iter().any(|id| id == place.host));
+    let commands: Vec<_> = places.map(|place| command(cluster, &place, "release", &Tags::new())).collect();
+    run(cluster, &commands).into_iter().try_for_each(|report| report.map(drop))
+}

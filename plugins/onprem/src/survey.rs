@@ -1,0 +1,104 @@
+//! Asking the hosts whose they are.
+
+use raylift_sdk::ssh::{Command, Output};
+use raylift_sdk::{Cluster, Error, ErrorKind, Result, Tags, tag};
+use serde_json::Value;
+
+use crate::Onprem;
+use crate::config::{Place, RAY_NODE_TYPE};
+
+pub(crate) enum Use {
+    Free,
+    /// A node of this cluster, from raylift or from `ray up`.
+    Ours(Tags),
+    /// In use by what this names.
+    Taken(String),
+    Unknown(Error),
+}
+
+/// What `claim.sh` prints: lines of a keyword and a value.
+pub(crate) struct Report(String);
+
+impl Report {
+    fn all<'a>(&'a self, keyword: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0.lines().filter_map(move |line| line.strip_prefix(keyword)?.strip_prefix(' '))
+    }
+
+    pub(crate) fn says(&self, line: &str) -> bool {
+        self.0.lines().any(|printed| printed == line)
+    }
+
+    pub(crate) fn claim(&self, cluster: &Cluster<Onprem>) -> Option<Use> {
+        let owner = self.all("cluster").next()?;
+        Some(if owner == cluster.name {
+            Use::Ours(self.all("tags").filter_map(|line| serde_json::from_str::<Tags>(line).ok()).flatten().collect())
+        } else {
+            Use::Taken(format!("cluster `{owner}`"))
+        })
+    }
+
+    /// The cluster that `ray up` made this host the head of.
+    fn launched_as(&self) -> Option<String> {
+        let configs = self.all("bootstrap").filter_map(|text| serde_json::from_str::<Value>(text).ok());
+        let mut configs = configs.filter(|config| config["provider"]["type"] == "local");
+        configs.find_map(|config| Some(config["cluster_name"].as_str()?.to_owned()))
+    }
+}
+
+pub(crate) fn command(cluster: &Cluster<Onprem>, place: &Place, action: &str, tags: &Tags) -> Command {
+    let args = vec![action.to_owned(), cluster.name.clone(), serde_json::json!(tags).to_string()];
+    Command { host: place.address.to_owned(), script: include_str!("claim.sh").to_owned(), args }
+}
+
+pub(crate) fn run(cluster: &Cluster<Onprem>, commands: &[Command]) -> Vec<Result<Report>> {
+    let report = |(command, output): (&Command, Result<Output>)| match output? {
+        Output { status: 0, stdout, .. } => Ok(Report(stdout)),
+        failed => Err(Error::new(ErrorKind::Other, format!("on `{}`: {}", command.host, failed.stderr.trim()))),
+    };
+    commands.iter().zip(cluster.host.ssh(commands)).map(report).collect()
+}
+
+/// The use of each place. The first must be the head.
+pub(crate) fn survey(cluster: &Cluster<Onprem>, places: &[Place]) -> Vec<Use> {
+    let commands: Vec<_> = places.iter().map(|place| command(cluster, place, "survey", &Tags::new())).collect();
+    let mut head_addresses = Vec::new();
+    let mut uses = Vec::new();
+    for (place, report) in places.iter().zip(run(cluster, &commands)) {
+        let found = match &report {
+            Ok(report) => report.claim(cluster).unwrap_or_else(|| unclaimed(cluster, place, report, &head_addresses)),
+            Err(error) => Use::Unknown(error.clone()),
+        };
+        if place.head && !matches!(found, Use::Taken(_)) {
+            head_addresses.push(place.host.to_owned());
+            let own = report.iter().flat_map(|report| report.all("addresses")).flat_map(str::split_whitespace);
+            head_addresses.extend(own.map(str::to_owned));
+        }
+        uses.push(found);
+    }
+    uses
+}
+
+/// `ray up` keeps nothing on a worker, so a worker is known by the head that its Ray has joined.
+fn unclaimed(cluster: &Cluster<Onprem>, place: &Place, report: &Report, head_addresses: &[String]) -> Use {
+    let Some(joined) = report.all("joined").next() else { return Use::Free };
+    let joined_host = joined.rsplit_once(':').map_or(joined, |(host, _)| host).trim_matches(['[', ']']);
+    let ours = match report.launched_as() {
+        Some(name) if place.head && name != cluster.name => return Use::Taken(format!("cluster `{name}`")),
+        name if place.head => name.is_some(),
+        _ => head_addresses.iter().any(|address| address == joined_host),
+    };
+    if ours { Use::Ours(ray_tags(cluster, place)) } else { Use::Taken(format!("the Ray cluster at {joined}")) }
+}
+
+/// The tags that the file implies for a host that has none.
+pub(crate) fn ray_tags(cluster: &Cluster<Onprem>, place: &Place) -> Tags {
+    let head_type = cluster.config["head_node_type"].as_str().unwrap_or(RAY_NODE_TYPE);
+    let worker_type = || {
+        let fitting = cluster.node_types.keys().filter(|name| place.fits(cluster, false, name));
+        fitting.min_by_key(|name| *name == head_type).map_or(head_type, String::as_str)
+    };
+    let (kind, node_type) = if place.head { ("head", head_type) } else { ("worker", worker_type()) };
+    [(tag::CLUSTER, cluster.name.as_str()), (tag::KIND, kind), (tag::NODE_TYPE, node_type)]
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
+}

@@ -1,0 +1,116 @@
+//! Connects a [`Provider`] to the generated exports.
+
+use std::marker::PhantomData;
+
+use serde_json::Value;
+
+use crate::host::Imported;
+use crate::provider::section;
+use crate::wit::exports::raylift::provider::{machines, provider};
+use crate::wit::raylift::provider::{system, types};
+use crate::{Cluster, Machine, Provider, Result, Step, Unit};
+
+pub struct Exported<P>(PhantomData<P>);
+
+fn parse(json: &str) -> Result<Value> {
+    Ok(if json.is_empty() { Value::Null } else { serde_json::from_str(json)? })
+}
+
+fn enter<P: Provider>(cluster: types::Cluster, resume: Option<String>) -> Result<Cluster<'static, P>> {
+    // A bare wasm target has no stderr, so a panic's message would be lost.
+    std::panic::set_hook(Box::new(|panic| system::panicked(&panic.to_string())));
+    Ok(Cluster {
+        data: parse(&cluster.data)?,
+        resume: resume.as_deref().map(parse).transpose()?,
+        ..Cluster::new(cluster.name, parse(&cluster.config)?, &Imported)?
+    })
+}
+
+fn answer<T, R>(step: Step<T>, done: impl FnOnce(T) -> R, pending: fn(types::Pending) -> R) -> R {
+    match step {
+        Step::Done(value) => done(value),
+        Step::Pending { message, wait_ms, state, queued } => {
+            pending(types::Pending { message, wait_ms, state: state.to_string(), queued })
+        }
+    }
+}
+
+fn progress(step: Step<()>) -> types::Progress {
+    answer(step, |()| types::Progress::Done, types::Progress::Pending)
+}
+
+impl<P: Provider> provider::Guest for Exported<P> {
+    fn config_schemas() -> provider::Schemas {
+        provider::Schemas {
+            provider: schemars::schema_for!(P::Config).to_value().to_string(),
+            node_config: schemars::schema_for!(P::NodeConfig).to_value().to_string(),
+        }
+    }
+
+    fn normalize(cluster: types::Cluster) -> Result<provider::Normalized> {
+        let cluster = enter::<P>(cluster, None)?;
+        let found = P::normalize(&cluster);
+        Ok(provider::Normalized {
+            diagnostics: found.diagnostics,
+            node_types: found.node_types.to_string(),
+            location: P::location(&cluster),
+        })
+    }
+
+    fn prepare(cluster: types::Cluster, read_only: bool, resume: Option<String>) -> Result<provider::PrepareProgress> {
+        let done = |prepared: crate::Prepared| {
+            provider::PrepareProgress::Done(provider::Prepared {
+                node_types: prepared.node_types.to_string(),
+                head_node_config: prepared.head_node_config.to_string(),
+                data: prepared.data.to_string(),
+                account: prepared.account,
+                ssh_key: prepared.ssh_key,
+                changes: prepared.changes,
+                extra: String::new(),
+            })
+        };
+        let step = P::prepare(&enter(cluster, resume)?, read_only)?;
+        Ok(answer(step, done, provider::PrepareProgress::Pending))
+    }
+}
+
+impl<P: Provider> machines::Guest for Exported<P> {
+    fn list(cluster: types::Cluster, head_only: bool) -> Result<Vec<Machine>> {
+        P::list(&enter(cluster, None)?, head_only)
+    }
+
+    fn create(
+        cluster: types::Cluster,
+        units: Vec<machines::Unit>,
+        resume: Option<String>,
+    ) -> Result<machines::CreateProgress> {
+        let cluster = enter(cluster, resume)?;
+        let typed = |unit: machines::Unit| {
+            Ok(Unit {
+                node_config: section(&parse(&unit.node_config)?, "node_config")?,
+                name: unit.name,
+                key: unit.key,
+                node_type: unit.node_type,
+                head: unit.head,
+                tags: unit.tags.into_iter().collect(),
+                boot: unit.boot,
+            })
+        };
+        let units = units.into_iter().map(typed).collect::<Result<Vec<_>>>()?;
+        let step = P::create(&cluster, &units)?;
+        Ok(answer(step, machines::CreateProgress::Done, machines::CreateProgress::Pending))
+    }
+
+    fn set_tags(
+        cluster: types::Cluster,
+        id: String,
+        tags: types::Tags,
+        resume: Option<String>,
+    ) -> Result<types::Progress> {
+        P::set_tags(&enter(cluster, resume)?, &id, &tags.into_iter().collect()).map(progress)
+    }
+
+    fn terminate(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
+        P::terminate(&enter(cluster, resume)?, &ids).map(progress)
+    }
+}

@@ -1,0 +1,108 @@
+//! Write a raylift provider as a plain Rust trait.
+//!
+//! A provider is a [`Provider`], a `plugin.yaml` manifest and one [`export!`] line. It reaches the
+//! world only through the [`Host`] in its [`Cluster`], so its tests run natively against
+//! [`testing::FakeHost`].
+//!
+//! ```
+//! use raylift_sdk::http::Request;
+//! use raylift_sdk::testing::FakeHost;
+//! use raylift_sdk::{Cluster, Created, Machine, NoConfig, Provider, Result, Step, Tags, Unit};
+//!
+//! #[derive(serde::Deserialize, schemars::JsonSchema)]
+//! struct Config {
+//!     rack: String,
+//! }
+//!
+//! struct Acme;
+//!
+//! impl Provider for Acme {
+//!     type Config = Config;
+//!     type NodeConfig = NoConfig;
+//!
+//!     fn location(cluster: &Cluster<Self>) -> String {
+//!         format!("rack {}", cluster.provider.rack)
+//!     }
+//!
+//!     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
+//!         let request = Request::get("https://acme.example/hosts").credential("api");
+//!         let hosts: Vec<String> = cluster.host.send_one(request)?.json()?;
+//!         Ok(hosts.iter().map(|host| Machine::over_ssh(host, host)).collect())
+//!     }
+//!     // ... and `create`, `set_tags` and `terminate`.
+//! #   fn create(_: &Cluster<Self>, _: &[Unit<NoConfig>]) -> Result<Step<Created>> { unimplemented!() }
+//! #   fn set_tags(_: &Cluster<Self>, _: &str, _: &Tags) -> Result<Step<()>> { unimplemented!() }
+//! #   fn terminate(_: &Cluster<Self>, _: &[String]) -> Result<Step<()>> { unimplemented!() }
+//! }
+//!
+//! let host = FakeHost::default();
+//! host.expect_http("GET", "https://acme.example/hosts", 200, serde_json::json!(["a1"]));
+//! let cluster = host.cluster::<Acme>(serde_json::json!({"provider": {"rack": "a"}}));
+//! assert_eq!(Acme::list(&cluster, false).unwrap()[0].id, "a1");
+//! ```
+
+mod error;
+#[doc(hidden)]
+pub mod glue;
+mod host;
+pub mod http;
+mod machine;
+mod provider;
+pub mod testing;
+
+/// The generated bindings. Their types are re-exported where they are already plain.
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit {
+    wit_bindgen::generate!({
+        path: "../wit",
+        world: "machines-plugin",
+        pub_export_macro: true,
+        export_macro_name: "export_bindings",
+        default_bindings_module: "raylift_sdk::wit",
+        generate_unused_types: true,
+    });
+}
+
+pub use error::Result;
+pub use host::Host;
+pub use machine::{Created, Tags, Unit, tag};
+pub use provider::{Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step};
+pub use wit::exports::raylift::provider::machines::{
+    Access, Host as Computer, LocalAccess, Machine, MachineState, SshAccess,
+};
+pub use wit::raylift::provider::credentials::Description as Credential;
+pub use wit::raylift::provider::system::Level;
+pub use wit::raylift::provider::types::{Endpoint, Error, ErrorKind, Route, UrlRoute};
+
+/// Programs on the user's computer.
+pub mod process {
+    pub use crate::wit::raylift::provider::process::{Command, Directories, Tree};
+}
+
+/// Commands on the cluster's hosts.
+pub mod ssh {
+    pub use crate::wit::raylift::provider::ssh::{Command, Output};
+}
+
+/// Makes a [`Provider`] the plugin of this crate, with the `plugin.yaml` beside `Cargo.toml` as
+/// its manifest.
+#[macro_export]
+macro_rules! export {
+    ($provider:ty) => {
+        #[doc(hidden)]
+        pub type RayliftPlugin = $crate::glue::Exported<$provider>;
+
+        #[cfg(target_arch = "wasm32")]
+        #[allow(unsafe_code)]
+        const _: () = {
+            const TEXT: &[u8] = include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/plugin.yaml"));
+
+            #[unsafe(link_section = "raylift:manifest")]
+            #[used]
+            static MANIFEST: [u8; TEXT.len()] = *TEXT.first_chunk().unwrap();
+
+            $crate::wit::export_bindings!(RayliftPlugin);
+        };
+    };
+}

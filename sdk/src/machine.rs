@@ -1,0 +1,76 @@
+//! Machines, as they are asked for and as they are listed.
+
+use std::collections::BTreeMap;
+
+use crate::{Access, Computer, Machine, MachineState, Result, SshAccess};
+
+pub type Tags = BTreeMap<String, String>;
+
+/// The id of each machine or why there is none, in the order of the units.
+pub type Created = Vec<Result<String>>;
+
+/// The tags that a provider may need to read. The host writes them.
+pub mod tag {
+    pub const CLUSTER: &str = "ray-cluster-name";
+    /// The [`Unit::name`](crate::Unit::name) of the machine.
+    pub const NAME: &str = "ray-node-name";
+    /// `head` or `worker`.
+    pub const KIND: &str = "ray-node-type";
+    pub const NODE_TYPE: &str = "ray-user-node-type";
+    /// `up-to-date` once the machine is set up and its start commands have run.
+    pub const STATUS: &str = "ray-node-status";
+}
+
+/// One machine to create.
+#[derive(Debug, Clone, Default)]
+pub struct Unit<N> {
+    /// The same on every try. Where a machine of this name exists, make no other.
+    pub name: String,
+    /// An idempotency key, for platforms that take one.
+    pub key: String,
+    pub node_type: String,
+    pub head: bool,
+    pub node_config: N,
+    pub tags: Tags,
+    /// A bash script for a machine that the host cannot reach.
+    pub boot: Option<String>,
+}
+
+impl Machine {
+    /// A running machine of one computer.
+    pub fn new(id: &str, ip: Option<&str>, access: Access) -> Self {
+        let computer = Computer { ip: ip.map(str::to_owned), access, start_env: Vec::new(), resources: String::new() };
+        Self {
+            id: id.to_owned(),
+            state: MachineState::Running,
+            reason: None,
+            tags: Vec::new(),
+            hosts: vec![computer],
+            endpoints: Vec::new(),
+            outlives: false,
+            misplaced: false,
+            extra: String::new(),
+        }
+    }
+
+    /// A running machine that both the host and the other nodes reach at `address`. The host stops
+    /// Ray on it before `terminate`, unless you clear `outlives`.
+    pub fn over_ssh(id: &str, address: &str) -> Self {
+        let access = Access::Ssh(SshAccess { address: address.to_owned(), port: None });
+        Self { outlives: true, ..Self::new(id, Some(address), access) }
+    }
+
+    #[must_use]
+    pub fn with_tags(self, tags: Tags) -> Self {
+        Self { tags: tags.into_iter().collect(), ..self }
+    }
+
+    #[must_use]
+    pub fn with_state(self, state: MachineState, reason: impl Into<String>) -> Self {
+        Self { state, reason: Some(reason.into()), ..self }
+    }
+
+    pub fn tag(&self, key: &str) -> Option<&str> {
+        self.tags.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+}

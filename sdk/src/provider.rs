@@ -1,0 +1,153 @@
+//! The trait that a provider implements.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::wit::exports::raylift::provider::provider::{Diagnostic, Severity};
+use crate::{Created, Error, ErrorKind, Host, Machine, Result, Tags, Unit};
+
+/// A provider of machines. `wit/` has the full contract of each call.
+///
+/// No call has `self`, since each runs in a fresh instance. Any call may be repeated, and none
+/// may wait: answer [`Step::Pending`] instead.
+pub trait Provider: Sized {
+    /// The `provider` section, without `type`. Its schema checks the user's file.
+    type Config: DeserializeOwned + JsonSchema;
+    /// The `node_config` of a node type.
+    type NodeConfig: DeserializeOwned + JsonSchema;
+
+    /// Where this config puts a cluster, in words: "project p, zone z".
+    fn location(cluster: &Cluster<Self>) -> String;
+
+    /// Checks what a schema cannot, with no capabilities.
+    fn normalize(_cluster: &Cluster<Self>) -> Normalized {
+        Normalized::default()
+    }
+
+    /// Finds or makes shared things such as keys and networks. The result is cached.
+    fn prepare(_cluster: &Cluster<Self>, _read_only: bool) -> Result<Step<Prepared>> {
+        Ok(Step::Done(Prepared::default()))
+    }
+
+    /// Every machine of this cluster's name, in any state. With `head_only`, workers are optional.
+    fn list(cluster: &Cluster<Self>, head_only: bool) -> Result<Vec<Machine>>;
+
+    /// Starts making the units. Where a machine of a unit's name exists, gives its id.
+    fn create(cluster: &Cluster<Self>, units: &[Unit<Self::NodeConfig>]) -> Result<Step<Created>>;
+
+    /// Sets these tags and keeps the others.
+    fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>>;
+
+    /// Starts removing the machines. One that is already gone is no error.
+    fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
+}
+
+/// A section that takes no keys.
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NoConfig {}
+
+/// The cluster that a call is about, and the way out of the sandbox.
+pub struct Cluster<'a, P: Provider> {
+    pub name: String,
+    pub provider: P::Config,
+    pub node_types: BTreeMap<String, NodeType<P::NodeConfig>>,
+    /// The whole cluster file, in Ray's key names.
+    pub config: Value,
+    /// The [`Prepared::data`] of the last `prepare`.
+    pub data: Value,
+    /// The state of this call's last [`Step::Pending`].
+    pub resume: Option<Value>,
+    pub host: &'a dyn Host,
+}
+
+pub struct NodeType<N> {
+    pub node_config: N,
+    pub resources: BTreeMap<String, f64>,
+}
+
+impl<'a, P: Provider> Cluster<'a, P> {
+    pub(crate) fn new(name: String, config: Value, host: &'a dyn Host) -> Result<Self> {
+        let mut provider = config["provider"].clone();
+        provider.as_object_mut().map(|section| section.remove("type"));
+        let mut node_types = BTreeMap::new();
+        for (name, node_type) in config["available_node_types"].as_object().into_iter().flatten() {
+            let node_config = section(&node_type["node_config"], "node_config")?;
+            let resources = section(&node_type["resources"], "resources")?;
+            node_types.insert(name.clone(), NodeType { node_config, resources });
+        }
+        let provider = section(&provider, "provider")?;
+        Ok(Self { name, provider, node_types, config, data: Value::Null, resume: None, host })
+    }
+}
+
+/// Reads a section of the cluster file, where an absent one is empty.
+pub(crate) fn section<T: DeserializeOwned>(value: &Value, name: &str) -> Result<T> {
+    let empty = Value::Object(Default::default());
+    serde_path_to_error::deserialize(if value.is_null() { &empty } else { value })
+        .map_err(|error| Error::new(ErrorKind::InvalidConfig, format!("in `{name}`: {error}")))
+}
+
+/// The answer of a call that changes something.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Step<T> {
+    Done(T),
+    /// The host shows `message`, waits, and calls again with `state` in [`Cluster::resume`]. Time
+    /// spent `queued` counts toward no deadline.
+    Pending {
+        message: String,
+        wait_ms: u32,
+        state: Value,
+        queued: bool,
+    },
+}
+
+/// What [`Provider::normalize`] found. Paths are JSON Pointers, such as `/provider/zone`.
+#[derive(Debug, Default)]
+pub struct Normalized {
+    pub diagnostics: Vec<Diagnostic>,
+    /// `available_node_types`, `head_node_type` and `max_workers`, for a file with no node types.
+    pub node_types: Value,
+}
+
+impl Normalized {
+    pub fn error(&mut self, path: &str, message: impl Into<String>, hint: &str) {
+        self.push(Severity::Error, path, message.into(), hint);
+    }
+
+    pub fn warning(&mut self, path: &str, message: impl Into<String>, hint: &str) {
+        self.push(Severity::Warning, path, message.into(), hint);
+    }
+
+    /// The paths at which there is an error.
+    pub fn errors(&self) -> Vec<&str> {
+        let errors = self.diagnostics.iter().filter(|found| found.severity == Severity::Error);
+        errors.map(|found| found.path.as_str()).collect()
+    }
+
+    fn push(&mut self, severity: Severity, path: &str, message: String, hint: &str) {
+        let hint = (!hint.is_empty()).then(|| hint.to_owned());
+        self.diagnostics.push(Diagnostic { severity, path: path.to_owned(), message, hint });
+    }
+}
+
+/// What [`Provider::prepare`] found or made.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Prepared {
+    /// By node type: `node_config` and `resources` to fill in, `min_workers` and `max_workers`.
+    pub node_types: Value,
+    pub head_node_config: Value,
+    /// Handed back in [`Cluster::data`]. It is cached on disk, so it must hold no secret.
+    pub data: Value,
+    /// The platform account in use, which becomes the cluster's creator.
+    pub account: Option<String>,
+    /// The name of a key from [`Host::key_pair`].
+    pub ssh_key: Option<String>,
+    /// The shared things that were changed or, when read-only, would be.
+    pub changes: Vec<String>,
+}

@@ -1,0 +1,139 @@
+//! The command line's contract, with no cluster.
+
+use raylift_rig::checkout;
+use serde_json::json;
+
+use crate::fake::{reply, serve};
+use crate::{example, user};
+
+#[test]
+fn validate_shows_each_problem_in_its_place() {
+    let user = user();
+    user.write(
+        "c.yaml",
+        "\u{feff}cluster_name: 例\r\nprovider: {type: localhost, ray_verison: 2.61.0}\r\ninitial_workers: 2\r\n",
+    );
+    assert_eq!(
+        user.run("validate c.yaml").exits(2).stderr,
+        "error: unknown key `ray_verison`
+  --> c.yaml:2:29
+   2 | provider: {type: localhost, ray_verison: 2.61.0}
+     |                             ^^^^^^^^^^^
+hint: did you mean `ray_version`?
+
+error: `initial_workers` is not a key of today's cluster files
+  --> c.yaml:3:1
+   3 | initial_workers: 2
+     | ^^^^^^^^^^^^^^^
+hint: use `min_workers` in a node type
+
+error: `c.yaml` has 2 errors
+"
+    );
+    let report = user.run("validate c.yaml --json").exits(2).json();
+    let first = &report["diagnostics"][0];
+    assert_eq!(
+        json!([report["valid"], first["severity"], first["path"], first["line"]]),
+        json!([false, "error", "provider.ray_verison", 2])
+    );
+}
+
+#[test]
+fn validate_gives_the_merged_config_and_reads_no_key_or_mount() {
+    let user = user();
+    user.write("c.yaml", "provider: {type: local, head_ip: h, worker_ips: [w]}\nauth: {ssh_private_key: /none}\nfile_mounts: {/a: /none}\nsetup_commands: ['echo ${secret:S}']");
+    let config = &user.run("validate c.yaml --json").ok().json()["config"];
+    assert_eq!(json!([config["max_workers"], config["worker_setup_commands"]]), json!([1, ["echo ${secret:S}"]]));
+}
+
+#[test]
+fn what_init_writes_is_valid_and_is_not_overwritten() {
+    let user = user();
+    for provider in ["localhost", "onprem"] {
+        user.run(&format!("init {provider}.yaml --provider {provider}")).ok();
+        assert_eq!(user.run(&format!("validate {provider}.yaml --json")).ok().json()["diagnostics"], json!([]));
+    }
+    user.run("init onprem.yaml").exits(2).says("exists already");
+}
+
+#[test]
+fn every_cluster_file_in_the_docs_is_valid() {
+    let user = user();
+    let pages = std::fs::read_dir(checkout().join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .chain([checkout().join("README.md")]);
+    let mut checked = 0;
+    for text in pages.map(|page| std::fs::read_to_string(page).unwrap()) {
+        for block in text
+            .split("```yaml\n")
+            .skip(1)
+            .filter_map(|rest| rest.split("```").next())
+            .filter(|block| block.contains("provider:"))
+        {
+            user.write("c.yaml", block);
+            user.run("validate c.yaml").ok();
+            checked += 1;
+        }
+    }
+    assert!(checked >= 3);
+}
+
+#[test]
+fn with_json_a_failure_is_one_document_too() {
+    let user = user();
+    user.write("tag.yaml", "a: [!b, c]");
+    for (args, kind) in [
+        ("status nothing", "usage"),
+        ("up --no-such-flag", "usage"),
+        ("up tag.yaml", "invalid_config"),
+        ("list --events-fd 9", "usage"),
+    ] {
+        let error = &user.run(&format!("{args} --json")).exits(2).never_says("panicked").json()["error"];
+        assert!(
+            error["kind"] == kind && error["message"].is_string() && error.get("hint").is_some(),
+            "{args}: {error}"
+        );
+    }
+}
+
+#[test]
+fn a_file_may_be_a_url() {
+    let url = serve(|request| {
+        if request.path.starts_with("/c.yaml") {
+            Some(("200 OK".into(), example("localhost.yaml")))
+        } else {
+            reply("404 Not Found", "")
+        }
+    });
+    assert_eq!(
+        user().run(&format!("up {url}/c.yaml --dry-run --json")).ok().plan(),
+        "create head, create worker-1 worker-2"
+    );
+    user().run(&format!("up {url}/none?key=hunter2")).exits(2).says("404").never_says("hunter2");
+}
+
+#[test]
+fn a_secret_is_kept_in_a_private_file_and_never_repeated() {
+    let user = user();
+    user.run_with_input(&["secret", "set", "A"], "value\r\n").ok();
+    assert_eq!(user.sh("cd raylift/config/secrets; stat -c %a A; cat A").stdout, "600\nvalue");
+    for args in ["secret set B hunter2", "secret set B=hunter2", "secret set ../B"] {
+        user.run(args).exits(2).never_says("hunter2");
+    }
+    assert_eq!(user.run("secret list --json").ok().json(), json!(["A"]));
+    user.run("secret remove A").ok();
+    user.run("secret remove A").exits(1);
+}
+
+#[test]
+fn completions_load_in_bash() {
+    assert_eq!(user().sh("eval \"$(raylift completions bash)\"; COMP_WORDS=(raylift val); COMP_CWORD=1; _raylift raylift val raylift; echo $COMPREPLY").ok().stdout, "validate\n");
+}
+
+#[test]
+fn a_slip_in_the_settings_is_named_with_its_line() {
+    let user = user();
+    user.write("raylift/config/settings.yaml", "limits:\n  memory: 1\n");
+    user.run("list").exits(2).says("settings.yaml`, line 2: limits.memory: unknown field");
+}

@@ -1,0 +1,230 @@
+//! A cloud that is awkward on purpose. It lists new machines late and in any order, fails half of
+//! each batch, throttles, and loses replies.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use raylift_rig::{User, signal};
+use serde_json::{Value, json};
+
+use super::{Reply, Request, gcs, reply, serve};
+
+const UNLISTED_FOR: Duration = Duration::from_millis(50);
+const BOOTED_AFTER: Duration = Duration::from_millis(80);
+const GONE_AFTER: Duration = Duration::from_millis(30);
+
+pub(crate) struct Machine {
+    pub(crate) id: String,
+    pub(crate) unit: Value,
+    pub(crate) addresses: Vec<String>,
+    /// In place of what its age would make it.
+    pub(crate) state: Option<&'static str>,
+    zone: Value,
+    created: Instant,
+    terminated: Option<Instant>,
+}
+
+impl Machine {
+    pub(super) fn state(&self) -> &'static str {
+        let by_age = if self.created.elapsed() < BOOTED_AFTER { "pending" } else { "running" };
+        if self.terminated.is_some() { "terminating" } else { self.state.unwrap_or(by_age) }
+    }
+}
+
+/// Kills a process as the cloud gets one of its requests.
+pub(crate) struct Kill {
+    pub(crate) pid: u32,
+    pub(crate) requests_to_go: usize,
+    pub(crate) after_effect: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct World {
+    pub(crate) machines: Vec<Machine>,
+    pub(crate) ever_created: usize,
+    /// Each request's method.
+    pub(crate) calls: Vec<String>,
+    /// The idempotency keys that each name was sent with.
+    pub(crate) keys: BTreeMap<String, HashSet<String>>,
+    pub(crate) kill: Option<Kill>,
+    pub(crate) subnet: u32,
+    pub(crate) quota: Option<usize>,
+    /// The state in which new machines stay.
+    pub(crate) new_state: Option<&'static str>,
+    pub(crate) broken: Option<&'static str>,
+    /// The addresses for each new machine in turn.
+    pub(crate) hosts: Vec<Vec<String>>,
+    pub(crate) public_key: Option<String>,
+    pub(crate) jobs: Vec<&'static str>,
+    pub(crate) workers_never_join: bool,
+    refused_once: HashSet<String>,
+    operations: Vec<Value>,
+}
+
+impl World {
+    fn create(&mut self, index: usize, unit: &Value, zone: &Value) -> String {
+        let name = unit["name"].as_str().unwrap();
+        self.keys.entry(name.into()).or_default().insert(unit["key"].as_str().unwrap().into());
+        if let Some(machine) =
+            self.machines.iter().find(|machine| machine.unit["name"] == name && machine.zone == *zone)
+        {
+            return machine.id.clone();
+        }
+        if index % 2 == 1 && self.refused_once.insert(name.into()) {
+            return "throttled".into();
+        }
+        if self.quota.is_some_and(|quota| self.machines.len() >= quota) {
+            return "quota".into();
+        }
+        self.ever_created += 1;
+        let (id, addresses) =
+            (format!("i-{}", self.ever_created), if self.hosts.is_empty() { Vec::new() } else { self.hosts.remove(0) });
+        let (unit, zone, state) = (unit.clone(), zone.clone(), self.new_state);
+        self.machines.push(Machine {
+            id: id.clone(),
+            unit,
+            addresses,
+            state,
+            zone,
+            created: Instant::now(),
+            terminated: None,
+        });
+        id
+    }
+
+    fn apply(&mut self, method: &str, account: &str, body: &Value) -> Reply {
+        self.machines.retain(|machine| machine.terminated.is_none_or(|at| at.elapsed() < GONE_AFTER));
+        let here = |machine: &Machine| {
+            machine.zone == body["zone"] && machine.unit["tags"]["ray-cluster-name"] == body["cluster"]
+        };
+        let result = match method {
+            "prepare" => {
+                self.public_key = body["key"].as_str().map(str::to_owned);
+                let changes = Vec::from_iter((self.subnet == 0).then_some("make a subnet"));
+                self.subnet += u32::from(self.subnet == 0 && body["read_only"] == false);
+                let key = self.public_key.as_ref().map(|_| "main");
+                json!({"data": {"subnet": self.subnet}, "account": account, "changes": changes, "ssh_key": key, "head_node_config": {"role": "admin"}})
+            }
+            "list" => {
+                let shown =
+                    self.machines.iter().filter(|machine| here(machine) && machine.created.elapsed() > UNLISTED_FOR);
+                let describe = |machine: &Machine| json!({"id": machine.id, "state": machine.state(), "tags": machine.unit["tags"], "addresses": machine.addresses});
+                let mut listed: Vec<_> = shown.map(describe).collect();
+                fastrand::Rng::with_seed(self.calls.len() as u64).shuffle(&mut listed);
+                listed.into()
+            }
+            "create" if body["subnet"] != self.subnet => return reply("404 Not Found", "no such subnet"),
+            "create" => {
+                let ids = body["units"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .enumerate()
+                    .map(|(index, unit)| self.create(index, unit, &body["zone"]))
+                    .collect();
+                self.operations.push(ids);
+                // The first reply is lost, after the machines were made.
+                json!(self.operations.len().checked_sub(2)? + 1)
+            }
+            "operation" => self.operations[body["number"].as_u64().unwrap() as usize].clone(),
+            "tag" => {
+                let Some(machine) = self.machines.iter_mut().find(|machine| machine.id == body["id"]) else {
+                    return reply("404 Not Found", "gone");
+                };
+                machine.unit["tags"].as_object_mut().unwrap().extend(body["tags"].as_object().unwrap().clone());
+                Value::Null
+            }
+            _ => {
+                let named = self
+                    .machines
+                    .iter_mut()
+                    .filter(|machine| here(machine) && body["ids"].as_array().unwrap().contains(&json!(machine.id)));
+                named.for_each(|machine| machine.terminated = machine.terminated.or(Some(Instant::now())));
+                Value::Null
+            }
+        };
+        reply("200 OK", result)
+    }
+
+    fn handle(&mut self, request: &Request) -> Reply {
+        let method = &request.path[1..];
+        let Some(account) =
+            request.headers.lines().find_map(|line| line.strip_prefix("authorization: bearer token-of-"))
+        else {
+            return reply("401 Unauthorized", format!("bad token in {}", request.headers));
+        };
+        let body = serde_json::from_slice(&request.body).unwrap();
+        self.calls.push(method.into());
+        self.kill.iter_mut().for_each(|kill| kill.requests_to_go -= 1);
+        if let Some(kill) = self.kill.take_if(|kill| kill.requests_to_go == 0) {
+            signal(kill.pid, "KILL");
+            kill.after_effect.then(|| self.apply(method, account, &body));
+            return None;
+        }
+        match self.calls.len() % 7 {
+            _ if self.broken == Some(method) => reply("403 Forbidden", "not today"),
+            0 => reply("429 Too Many Requests", "slow down"),
+            _ => self.apply(method, account, &body),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Cloud {
+    world: Arc<Mutex<World>>,
+    url: String,
+    gcs: String,
+}
+
+impl Cloud {
+    pub(crate) fn start() -> Self {
+        let world = Arc::new(Mutex::new(World::default()));
+        let served = world.clone();
+        Self {
+            url: serve(move |request| served.lock().unwrap().handle(&request)),
+            gcs: gcs::serve(world.clone()),
+            world,
+        }
+    }
+
+    pub(crate) fn world(&self) -> MutexGuard<'_, World> {
+        self.world.lock().unwrap()
+    }
+
+    /// The ids of the machines that are billed.
+    pub(crate) fn live(&self) -> Vec<String> {
+        self.world()
+            .machines
+            .iter()
+            .filter(|machine| machine.terminated.is_none())
+            .map(|machine| machine.id.clone())
+            .collect()
+    }
+
+    pub(crate) fn calls(&self, method: &str) -> usize {
+        self.world().calls.iter().filter(|call| *call == method).count()
+    }
+
+    pub(crate) fn cluster(&self, workers: u32) -> Value {
+        json!({
+            "provider": {"type": "fake", "url": self.url, "gcs": self.gcs, "zone": "a"},
+            "available_node_types": {"head": {}, "w": {"min_workers": workers, "max_workers": 9}},
+            "head_node_type": "head",
+        })
+    }
+
+    pub(crate) fn settings(&self) -> String {
+        let allow = json!({"http": [self.url, self.gcs], "credentials": {"api": [self.url]}, "ssh": true});
+        json!({"plugins": {"fake": {"allow": allow}}}).to_string()
+    }
+
+    /// Someone with the plugin, an account, and a file for two workers.
+    pub(crate) fn user(&self, account: &str) -> User {
+        let mut user = crate::user();
+        crate::install(&user, "fake", &self.settings(), |_| {});
+        user.variables.push(("FAKE_TOKEN".into(), format!("token-of-{account}")));
+        user.describe(&self.cluster(2));
+        user
+    }
+}

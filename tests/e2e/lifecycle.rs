@@ -1,0 +1,252 @@
+//! `up` and `down` against the fake cloud.
+
+use raylift_rig::{Outcome, User, signal, until};
+use serde_json::json;
+
+use crate::fake::{Cloud, Kill};
+
+/// False if the command ended before the cloud got that many requests.
+fn kill_at(cloud: &Cloud, user: &User, args: &str, request: usize, after_effect: bool) -> bool {
+    let mut world = cloud.world();
+    let child = user.spawn(args);
+    world.kill = Some(Kill { pid: child.id(), requests_to_go: request, after_effect });
+    drop(world);
+    let outcome = Outcome::from(child.wait_with_output().unwrap());
+    cloud.world().kill = None;
+    outcome.status.is_none() || outcome.ok().status.is_none()
+}
+
+#[test]
+fn a_second_up_changes_nothing_and_a_higher_minimum_adds_only_what_is_missing() {
+    let cloud = Cloud::start();
+    let user = cloud.user("ann");
+    assert_eq!(user.up(), "create head, create w-1 w-2");
+    let (before, creates) = (cloud.live(), cloud.calls("create"));
+    let again = user.run("up c.yaml --json").ok().json();
+    assert_eq!((&again["changed"], &again["plan"], cloud.calls("create")), (&json!(false), &json!([]), creates));
+
+    assert_eq!(user.run("up c.yaml -y --json --min-workers 4").ok().says("the file has 2").plan(), "create w-3 w-4");
+    assert_eq!((cloud.live()[..3].to_vec(), cloud.world().ever_created), (before, 5));
+    assert_eq!(user.up(), "", "workers above the minimum stay");
+    assert_eq!(user.run("up c.yaml -y --json --max-workers 3").ok().plan(), "terminate w-4");
+    assert_eq!(user.run("down default -y --json --keep-min-workers").ok().plan(), "terminate w-3");
+    user.run("down default -y").ok().says("searched: zone a");
+    assert_eq!((cloud.live().len(), user.run("list --json").json()), (0, json!([])));
+    assert_eq!(user.status("default")["state"], "absent");
+}
+
+#[test]
+fn up_converges_after_a_kill_at_every_request() {
+    for after_effect in [false, true] {
+        for request in 1.. {
+            let cloud = Cloud::start();
+            let user = cloud.user("ann");
+            if !kill_at(&cloud, &user, "up c.yaml -y", request, after_effect) {
+                assert!(request > 10, "`up` made only {request} requests");
+                break;
+            }
+            user.up();
+            assert_eq!(
+                (cloud.world().ever_created, user.status("c.yaml")["state"].as_str()),
+                (3, Some("ready")),
+                "request {request}"
+            );
+            assert!(
+                cloud.world().keys.values().all(|keys| keys.len() == 1),
+                "a repeated create had a new key, at request {request}"
+            );
+        }
+    }
+}
+
+#[test]
+fn down_leaks_nothing_after_a_kill_of_either_command_at_every_request() {
+    for killed in ["up c.yaml -y", "down c.yaml -y"] {
+        for request in 1.. {
+            let cloud = Cloud::start();
+            let user = cloud.user("ann");
+            killed.starts_with("down").then(|| user.up());
+            if !kill_at(&cloud, &user, killed, request, true) {
+                assert!(request > 4, "`{killed}` made only {request} requests");
+                break;
+            }
+            // With no local state, and straight away, so that the last create is not listed yet.
+            cloud.user("ann").run("down c.yaml -y").ok();
+            assert_eq!(cloud.live(), [""; 0], "`{killed}` at request {request}");
+        }
+    }
+}
+
+#[test]
+fn two_ups_at_once_make_one_cluster() {
+    let cloud = Cloud::start();
+    let user = cloud.user("ann");
+    let both = [(); 2].map(|()| user.spawn("up c.yaml -y --json"));
+    let changed = both.map(|child| Outcome::from(child.wait_with_output().unwrap()).ok().json()["changed"] == true);
+    assert_eq!((changed[0] != changed[1], cloud.world().ever_created), (true, 3));
+}
+
+#[test]
+fn a_dry_run_and_an_unanswered_question_change_nothing() {
+    let cloud = Cloud::start();
+    let user = cloud.user("ann");
+    let dry = user.run("up c.yaml --dry-run --json").ok().says("would prepare: make a subnet");
+    assert_eq!((dry.plan().as_str(), cloud.world().subnet), ("create head, create w-1 w-2", 0));
+    assert!(user.run("up c.yaml --dry-run").ok().stdout.contains("+ create  w-1, w-2"));
+    assert_eq!(user.run("up c.yaml --json").exits(2).says("pass `-y`").json()["error"]["kind"], "usage");
+    assert_eq!((cloud.calls("create"), user.run("list --json").json()), (0, json!([])));
+}
+
+#[test]
+fn the_config_cache_is_used_until_it_is_wrong() {
+    let cloud = Cloud::start();
+    let mut user = cloud.user("ann");
+    let prepares = |user: &User, args: &str| {
+        let before = cloud.calls("prepare");
+        user.run(args).ok();
+        cloud.calls("prepare") > before
+    };
+    assert!(prepares(&user, "up c.yaml -y"));
+    assert!(!prepares(&user, "up c.yaml -y"));
+    assert!(prepares(&user, "up c.yaml -y --no-config-cache"));
+    user.sh("sed -i 's/\"subnet\":1/\"subnet\":7/' raylift/cache/configs/*").ok();
+    assert!(prepares(&user, "down c.yaml -y"), "a damaged entry is a miss");
+
+    cloud.world().subnet = 2;
+    user.run("up c.yaml -y").ok().says("contradicts the config cache");
+    assert!(!user.has_stored("token-of-ann"));
+    user.variables.push(("FAKE_TOKEN".into(), "token-of-bob".into()));
+    assert!(prepares(&user, "status c.yaml"), "another identity is a miss");
+}
+
+#[test]
+fn a_credential_in_the_file_or_an_error_is_never_shown_or_stored() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("nobody"), cloud.cluster(0));
+    cluster["provider"]["token"] = json!("token-of-zoe");
+    cluster["available_node_types"]["head"] = json!({"node_config": {"password": "${secret:DB}"}});
+    user.describe(&cluster);
+    user.run("up c.yaml -y").exits(2).says("raylift secret set DB");
+    user.run_with_input(&["secret", "set", "DB"], "s3cr3t\n").ok();
+    user.run("up c.yaml -y -vv")
+        .ok()
+        .says("leaves this computer: the secret `DB`")
+        .never_says("token-of")
+        .never_says("s3cr3t");
+    assert_eq!(cloud.world().machines[0].unit["node_config"], json!({"password": "s3cr3t", "role": "admin"}));
+    assert_eq!(cloud.world().machines[0].unit["tags"]["raylift-creator"], "zoe");
+    assert_eq!(user.status("default")["state"], "ready");
+    assert!(!user.has_stored("token-of") && !user.has_stored("s3cr3t"));
+
+    cluster["provider"]["token"] = json!("wrong-one");
+    user.describe(&cluster);
+    user.run("up c.yaml -y").exits(1).says("bearer ***").never_says("wrong-one");
+}
+
+#[test]
+fn another_users_cluster_takes_adopt() {
+    let cloud = Cloud::start();
+    let (ann, bob) = (cloud.user("ann"), cloud.user("bob"));
+    ann.up();
+    assert_eq!(bob.status("c.yaml")["nodes"].as_array().unwrap().len(), 3);
+    for args in ["down c.yaml -y", "up c.yaml -y --min-workers 3"] {
+        bob.run(args).exits(1).says("was made by `ann`").says("--adopt");
+    }
+    assert_eq!(cloud.live().len(), 3);
+    bob.run("down c.yaml -y --adopt").ok();
+    assert_eq!(cloud.live().len(), 0);
+}
+
+#[test]
+fn a_running_job_is_ended_only_with_leave() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(1));
+    user.describe(&cluster);
+    user.up();
+    cloud.world().jobs.push("python train.py");
+    cluster["available_node_types"]["w"]["node_config"] = json!({"size": "large"});
+    user.describe(&cluster);
+    user.run("up c.yaml -y").exits(1).says("would end 1 running job: `python train.py`");
+    assert_eq!(cloud.live(), ["i-1", "i-2"]);
+    assert_eq!(user.run("up c.yaml -y --json --interrupt-jobs").ok().plan(), "replace w-1");
+    assert_eq!(cloud.live(), ["i-1", "i-3"]);
+}
+
+#[test]
+fn a_moved_file_is_refused_by_up_and_swept_by_down() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(2));
+    user.up();
+    cluster["provider"]["zone"] = json!("b");
+    user.describe(&cluster);
+    user.run("up c.yaml -y").exits(1).says("(zone a), but the file now puts it elsewhere");
+    assert_eq!(user.status("c.yaml")["state"], "ready");
+    assert_eq!(user.run("down c.yaml -y --json").ok().json()["searched"], json!(["zone b", "zone a"]));
+    assert_eq!((cloud.live().len(), cloud.world().ever_created), (0, 3));
+}
+
+#[test]
+fn a_preempted_machine_is_replaced_and_an_unknown_one_is_not() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(2));
+    cluster["raylift"] = json!({"boot_timeout_s": 2});
+    user.describe(&cluster);
+    user.up();
+    cloud.world().machines[1].state = Some("preempted");
+    assert_eq!(user.status("default")["state"], "degraded");
+    assert!(user.up().starts_with("replace w-"));
+    cloud.world().machines[1].state = Some("odd");
+    user.run("up c.yaml -y").exits(1).says("gave up after 2 s: odd");
+    assert_eq!((cloud.live().len(), cloud.world().ever_created), (3, 4));
+}
+
+#[test]
+fn a_refusal_gives_the_platforms_words_and_says_what_is_left() {
+    let cloud = Cloud::start();
+    let user = cloud.user("ann");
+    cloud.world().quota = Some(2);
+    let failed = user
+        .run("up c.yaml -y --json")
+        .exits(1)
+        .says("plugin `fake` 1.0.0: quota exceeded")
+        .says("2 nodes left running");
+    assert_eq!(failed.json()["error"]["kind"], "quota");
+
+    cloud.world().broken = Some("terminate");
+    user.run("down default -y").exits(1).says("may still be running").says("not today");
+    assert_eq!(user.run("list --json").json()[0]["state"], "degraded");
+}
+
+#[test]
+fn success_means_that_ray_lists_the_nodes() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(1));
+    cluster["raylift"] = json!({"join_timeout_s": 2});
+    user.describe(&cluster);
+    cloud.world().workers_never_join = true;
+    user.run("up c.yaml -y").exits(1).says("node `w-1`: gave up after 2 s: Ray does not list it");
+}
+
+#[test]
+fn a_queue_has_no_deadline_and_ctrl_c_says_what_is_left() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(1));
+    cluster["raylift"] = json!({"boot_timeout_s": 1});
+    user.describe(&cluster);
+    cloud.world().new_state = Some("queued");
+    let up = user.spawn("up c.yaml -y");
+    until("the backoff has passed the deadline", || cloud.calls("list") > 13);
+    signal(up.id(), "INT");
+    Outcome::from(up.wait_with_output().unwrap()).exits(130).says("left running: `head`").says("raylift down default");
+    assert_eq!(user.status("default")["state"], "queued");
+}
+
+#[test]
+fn down_needs_no_local_write() {
+    let cloud = Cloud::start();
+    let user = cloud.user("ann");
+    user.up();
+    user.sh("rm -r raylift/state raylift/cache/configs && touch raylift/state raylift/cache/configs").ok();
+    user.run("down c.yaml -y").ok();
+    assert_eq!(cloud.live().len(), 0);
+}

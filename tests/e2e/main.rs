@@ -1,0 +1,51 @@
+//! The `raylift` binary, from the outside.
+
+mod cli;
+mod docker;
+mod fake;
+mod lifecycle;
+mod localhost;
+mod oracles;
+mod sandbox;
+mod ssh;
+mod ssh_commands;
+mod ssh_ray;
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use raylift_rig::{User, checkout};
+
+fn user() -> User {
+    User::new(env!("CARGO_BIN_EXE_raylift"))
+}
+
+/// Gives the user the test plugin `fake` or `hostile`, as `edit` leaves it, and these settings.
+fn install(user: &User, name: &str, settings: &str, edit: impl Fn(&mut Vec<u8>)) {
+    static BUILT: OnceLock<Vec<Vec<u8>>> = OnceLock::new();
+    let build = || {
+        let target = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins");
+        raylift_pack::build(&checkout(), &["raylift-test-fake", "raylift-test-hostile"], &target).unwrap()
+    };
+    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}.wasm"));
+    // Inside namespaces there is no network for cargo, so the test's outer run has built it.
+    if !raylift_rig::is_isolated() {
+        BUILT.get_or_init(|| {
+            let built = build();
+            std::fs::create_dir_all(kept.parent().unwrap()).unwrap();
+            ["fake.wasm", "hostile.wasm"]
+                .iter()
+                .zip(&built)
+                .for_each(|(file, bytes)| std::fs::write(kept.with_file_name(file), bytes).unwrap());
+            built
+        });
+    }
+    let mut component = std::fs::read(kept).unwrap();
+    edit(&mut component);
+    user.write(&format!("raylift/data/plugins/{name}.wasm"), component);
+    user.write("raylift/config/settings.yaml", settings);
+}
+
+fn example(name: &str) -> Vec<u8> {
+    std::fs::read(checkout().join("examples").join(name)).unwrap()
+}

@@ -1,0 +1,108 @@
+//! A provider for the fake cloud in `tests/e2e/fake/`.
+
+use raylift_sdk::http::Request;
+use raylift_sdk::{
+    Access, Cluster, Created, Endpoint, Error, ErrorKind, Machine, MachineState, Prepared, Provider, Result, Route,
+    Step, Tags, Unit, UrlRoute,
+};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+#[derive(Deserialize, schemars::JsonSchema)]
+pub struct Config {
+    url: String,
+    gcs: Option<String>,
+    zone: String,
+    /// Have the host make an SSH key.
+    #[serde(default)]
+    make_key: bool,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    id: String,
+    state: String,
+    tags: Tags,
+    /// With none, it starts Ray by itself.
+    addresses: Vec<String>,
+}
+
+pub struct Fake;
+
+raylift_sdk::export!(Fake);
+
+fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Value) -> Result<T> {
+    (body["cluster"], body["zone"]) = (json!(cluster.name), json!(cluster.provider.zone));
+    cluster
+        .host
+        .send_one(Request::post(format!("{}/{method}", cluster.provider.url)).credential("api").json(&body))?
+        .json()
+}
+
+impl Listed {
+    fn machine(self, cluster: &Cluster<Fake>) -> Machine {
+        let mut machine = Machine::new(&self.id, Some("10.0.0.1"), Access::None).with_tags(self.tags);
+        if !self.addresses.is_empty() {
+            machine.hosts = self.addresses.iter().flat_map(|address| Machine::over_ssh("", address).hosts).collect();
+        }
+        let gcs = cluster.provider.gcs.clone().map(|url| Route::Url(UrlRoute { url, credential: None }));
+        machine.endpoints.extend(gcs.map(|route| Endpoint { name: "gcs".into(), route }));
+        let state = match self.state.as_str() {
+            "running" => return machine,
+            "queued" => MachineState::Queued,
+            "pending" => MachineState::Pending,
+            "terminating" => MachineState::Terminating,
+            "preempted" => MachineState::Failed,
+            _ => MachineState::Unknown,
+        };
+        machine.with_state(state, self.state)
+    }
+}
+
+impl Provider for Fake {
+    type Config = Config;
+    type NodeConfig = Map<String, Value>;
+
+    fn location(cluster: &Cluster<Self>) -> String {
+        format!("zone {}", cluster.provider.zone)
+    }
+
+    fn prepare(cluster: &Cluster<Self>, read_only: bool) -> Result<Step<Prepared>> {
+        let key = cluster.provider.make_key.then(|| cluster.host.key_pair("main")).transpose()?;
+        call(cluster, "prepare", json!({"read_only": read_only, "key": key})).map(Step::Done)
+    }
+
+    fn list(cluster: &Cluster<Self>, _: bool) -> Result<Vec<Machine>> {
+        Ok(call::<Vec<Listed>>(cluster, "list", json!({}))?.into_iter().map(|listed| listed.machine(cluster)).collect())
+    }
+
+    /// The cloud answers with an operation, whose result takes a second call.
+    fn create(cluster: &Cluster<Self>, units: &[Unit<Self::NodeConfig>]) -> Result<Step<Created>> {
+        let Some(operation) = &cluster.resume else {
+            let unit = |unit: &Unit<_>| json!({"name": unit.name, "key": unit.key, "tags": unit.tags, "boot": unit.boot, "node_config": unit.node_config});
+            let state = call(
+                cluster,
+                "create",
+                json!({"units": units.iter().map(unit).collect::<Vec<_>>(), "subnet": cluster.data["subnet"]}),
+            )?;
+            return Ok(Step::Pending { message: "the operation is running".into(), wait_ms: 0, state, queued: false });
+        };
+        let result = |id: String| match id.as_str() {
+            "throttled" => Err(Error::new(ErrorKind::Throttled, "slow down")),
+            "quota" => Err(Error::new(ErrorKind::Quota, "quota exceeded: 16 asked for, 8 left").hint("ask for more")),
+            _ => Ok(id),
+        };
+        Ok(Step::Done(
+            call::<Vec<String>>(cluster, "operation", json!({"number": operation}))?.into_iter().map(result).collect(),
+        ))
+    }
+
+    fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>> {
+        call(cluster, "tag", json!({"id": id, "tags": tags})).map(Step::Done)
+    }
+
+    fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
+        call(cluster, "terminate", json!({"ids": ids})).map(Step::Done)
+    }
+}

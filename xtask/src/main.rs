@@ -1,0 +1,86 @@
+//! Builds, tests and measures raylift: `cargo xtask COMMAND`.
+
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "it is a command")]
+
+mod bench;
+mod demo;
+mod tools;
+
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, bail};
+
+use crate::tools::{Profile, cargo, run};
+
+const USAGE: &str = "usage: cargo xtask COMMAND
+
+  demo                  Bring up a Ray cluster on this computer, run a job on it and remove it
+  test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
+  lint                  Check formatting, lints and types
+  build                 Leave the optimised binary at target/release/raylift
+  bench [NAME]          Measure against peers and targets: up, validate, plan or ssh";
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let outcome = match args.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+        ["demo"] => demo::demo(),
+        ["test", "--full", rest @ ..] => test(true, rest),
+        ["test", rest @ ..] => test(false, rest),
+        ["lint"] => lint(),
+        ["build"] => build(),
+        ["bench", names @ ..] => bench::bench(names),
+        // These two are how the xtask runs itself in private namespaces.
+        ["demo-inside", binary] => demo::inside(binary.as_ref()),
+        ["bench-inside", name, binary] => bench::inside(name, binary.as_ref()),
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn test(full: bool, harness_args: &[&str]) -> Result<()> {
+    tools::wasm_compiler()?;
+    let mut command = cargo();
+    command.args(["test", "--workspace", "--no-fail-fast", "--"]).args(harness_args);
+    match tools::ray(tools::pinned_ray()) {
+        Ok(venv) => drop(command.env("RAYLIFT_TEST_RAY", venv)),
+        Err(error) if tools::in_ci() => return Err(error),
+        Err(error) => eprintln!("warning: the tests that need Ray will be skipped: {error:#}"),
+    }
+    if full {
+        command
+            .env("RAYLIFT_TEST_FULL", "1")
+            .env("RAYLIFT_TEST_OLD_RAY", tools::ray(tools::OLDEST_RAY)?)
+            .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
+    }
+    run(&mut command)
+}
+
+fn lint() -> Result<()> {
+    tools::wasm_compiler()?;
+    run(cargo().args(["fmt", "--all", "--check"]))?;
+    run(cargo().args(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
+    let python = tools::python_linters()?;
+    let linter = |name: &str, args: &[&str]| {
+        run(Command::new(python.join("bin").join(name)).args(args).current_dir(raylift_rig::checkout()))
+    };
+    linter("ruff", &["check"])?;
+    linter("ruff", &["format", "--check"])?;
+    linter("mypy", &[])
+}
+
+fn build() -> Result<()> {
+    let built = tools::build(Profile::Release)?;
+    let wanted = raylift_rig::checkout().join("target/release/raylift");
+    if wanted.canonicalize().ok() != built.canonicalize().ok() {
+        let Some(directory) = wanted.parent() else { bail!("`{}` has no directory", wanted.display()) };
+        fs_err::create_dir_all(directory)?;
+        // The old one may be running, as the supervisor of a live cluster.
+        fs_err::copy(&built, wanted.with_extension("new"))?;
+        fs_err::rename(wanted.with_extension("new"), &wanted)?;
+    }
+    println!("{}", wanted.display());
+    Ok(())
+}

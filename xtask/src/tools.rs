@@ -1,0 +1,122 @@
+//! Getting what the other commands need. All of it goes to the user's cache directory.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use raylift_pack::toolchain::{self, FALLBACK_VERSION, TARGET};
+use raylift_rig::{checkout, which};
+
+pub(crate) const OLDEST_RAY: &str = "2.40.0";
+const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+
+pub(crate) fn pinned_ray() -> &'static str {
+    include_str!("../../plugins/localhost/ray-version").trim()
+}
+
+pub(crate) fn in_ci() -> bool {
+    std::env::var("CI").is_ok_and(|value| value == "true")
+}
+
+pub(crate) fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let status = command.status().with_context(|| format!("cannot run `{program}`"))?;
+    ensure!(status.success(), "`{program}` failed ({status})");
+    Ok(())
+}
+
+pub(crate) fn cargo() -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // Build scripts watch these, and would take the xtask's own for a change.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| {
+        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+    }) {
+        command.env_remove(name);
+    }
+    command.current_dir(checkout());
+    command
+}
+
+/// Makes sure that the build will find a compiler with the wasm target.
+pub(crate) fn wasm_compiler() -> Result<()> {
+    let rustup = || run(Command::new("rustup").args(["target", "add", TARGET]));
+    let conda = || {
+        let rustc = String::from_utf8(Command::new("rustc").args(["--print", "host-tuple"]).output()?.stdout)?;
+        let packages = ["rust".into(), format!("rust-std-{}", rustc.trim()), format!("rust-std-{TARGET}")]
+            .map(|name| format!("{name}={FALLBACK_VERSION}"));
+        run(Command::new("micromamba")
+            .args(["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge", "--prefix"])
+            .arg(toolchain::fallback_dir())
+            .args(packages))
+    };
+    let mut ways: [(&str, &dyn Fn() -> Result<()>); 2] = [("rustup", &rustup), ("micromamba", &conda)];
+    if in_ci() {
+        ways.reverse();
+    }
+    for (program, install) in ways {
+        if toolchain::find().is_err() && which(program).is_some() {
+            eprintln!("getting Rust's {TARGET} target with {program}");
+            install().unwrap_or_else(|error| eprintln!("warning: {error:#}"));
+        }
+    }
+    toolchain::find().map(drop)
+}
+
+/// The virtual environment with this Ray. It is the one that the `localhost` plugin would install.
+pub(crate) fn ray(version: &str) -> Result<PathBuf> {
+    let venv = toolchain::cache_dir().join(format!("plugins/localhost/ray-{version}"));
+    run(Command::new("python3").arg(checkout().join("plugins/localhost/src/install_ray.py")).arg(&venv).arg(version))
+        .with_context(|| format!("cannot install Ray {version}"))?;
+    Ok(venv)
+}
+
+/// Ray's wheels, so that a test with no network can watch raylift install them.
+pub(crate) fn ray_wheels() -> Result<PathBuf> {
+    let directory = toolchain::cache_dir().join(format!("wheels-{}", pinned_ray()));
+    if !directory.join("complete").exists() {
+        let pip = ray(pinned_ray())?.join("bin/pip");
+        run(Command::new(pip)
+            .args(["download", "--quiet", &format!("ray[default]=={}", pinned_ray()), "--dest"])
+            .arg(&directory))?;
+        fs_err::write(directory.join("complete"), "")?;
+    }
+    Ok(directory)
+}
+
+pub(crate) fn python_linters() -> Result<PathBuf> {
+    let venv = toolchain::cache_dir().join(LINTERS.join("-").replace("==", "-"));
+    if !venv.join("complete").exists() {
+        run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&venv))?;
+        run(Command::new(venv.join("bin/pip")).args(["install", "--quiet"]).args(LINTERS))?;
+        fs_err::write(venv.join("complete"), "")?;
+    }
+    Ok(venv)
+}
+
+pub(crate) enum Profile {
+    /// As the tests build it, so that the two share their work.
+    Test,
+    Release,
+}
+
+/// Builds raylift, and gives the binary's path.
+pub(crate) fn build(profile: Profile) -> Result<PathBuf> {
+    wasm_compiler()?;
+    let selection: &[&str] = match profile {
+        Profile::Test => &["--workspace", "--bin", "raylift", "--test", "e2e"],
+        Profile::Release => &["--release", "--package", "raylift", "--package", "raylift-core", "--bins", "--examples"],
+    };
+    let output = cargo()
+        .args(["build", "--message-format=json-render-diagnostics"])
+        .args(selection)
+        .stderr(Stdio::inherit())
+        .output()?;
+    ensure!(output.status.success(), "the build failed");
+    for line in String::from_utf8(output.stdout)?.lines() {
+        let message: serde_json::Value = serde_json::from_str(line)?;
+        if let (Some("raylift"), Some(path)) = (message["target"]["name"].as_str(), message["executable"].as_str()) {
+            return Ok(path.into());
+        }
+    }
+    bail!("cargo built no `raylift`")
+}
