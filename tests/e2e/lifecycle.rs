@@ -46,11 +46,8 @@ fn up_converges_after_a_kill_at_every_request() {
                 break;
             }
             user.up();
-            assert_eq!(
-                (cloud.world().ever_created, user.status("c.yaml")["state"].as_str()),
-                (3, Some("ready")),
-                "request {request}"
-            );
+            assert_eq!(user.status("c.yaml")["state"], "ready", "request {request}");
+            assert_eq!(cloud.world().ever_created, 3, "request {request}");
             assert!(
                 cloud.world().keys.values().all(|keys| keys.len() == 1),
                 "a repeated create had a new key, at request {request}"

@@ -350,8 +350,9 @@ fn a_clouds_machines_are_awaited_and_a_slice_is_set_up_host_by_host() {
         let (hosts, cloud) = (Hosts::start(3), Cloud::start());
         let (user, mut cluster) = (cloud.user("ann"), hosts.traced_cluster("c"));
         crate::install(&user, "fake", &cloud.settings(), |component| {
-            let at = component.windows(11).position(|text| text == b"reach: none").unwrap();
-            component[at..at + 11].copy_from_slice(b"reach: ssh ");
+            while let Some(at) = component.windows(11).position(|text| text == b"reach: none") {
+                component[at..at + 11].copy_from_slice(b"reach: ssh ");
+            }
         });
         cluster.as_object_mut().unwrap().extend(cloud.cluster(1).as_object().unwrap().clone());
         (cluster["provider"]["make_key"], cluster["auth"]) = (json!(true), json!({"ssh_user": "rig"}));

@@ -79,9 +79,9 @@ pub struct JobConfig {
 
 #[derive(Clone, Message)]
 pub struct InternalKVKeysRequest {
-    #[prost(bytes = "vec", tag = "1")]
-    pub namespace: Vec<u8>,
     #[prost(bytes = "vec", tag = "2")]
+    pub namespace: Vec<u8>,
+    #[prost(bytes = "vec", tag = "1")]
     pub prefix: Vec<u8>,
 }
 
@@ -95,9 +95,9 @@ pub struct InternalKVKeysReply {
 
 #[derive(Clone, Message)]
 pub struct InternalKVMultiGetRequest {
-    #[prost(bytes = "vec", tag = "1")]
+    #[prost(bytes = "vec", tag = "2")]
     pub namespace: Vec<u8>,
-    #[prost(bytes = "vec", repeated, tag = "2")]
+    #[prost(bytes = "vec", repeated, tag = "1")]
     pub keys: Vec<Vec<u8>>,
 }
 
