@@ -23,7 +23,7 @@ fn embed() -> Result<(), Box<dyn Error>> {
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     // Debug, release and lint builds share one build of the plugins.
-    let target = out.ancestors().find(|directory| directory.join("CACHEDIR.TAG").exists()).unwrap_or(&out);
+    let target = out.ancestors().take(6).find(|directory| directory.join("CACHEDIR.TAG").exists()).unwrap_or(&out);
     let components =
         raylift_pack::build(&workspace, &PLUGINS, &target.join("plugins")).map_err(|error| format!("{error:#}"))?;
 

@@ -1,6 +1,6 @@
 //! `up` and `down` against the fake cloud.
 
-use raylift_rig::{Outcome, User, signal, until};
+use raylift_rig::{Need, Outcome, User, missing, signal, skip, until};
 use serde_json::json;
 
 use crate::fake::{Cloud, Kill};
@@ -246,4 +246,22 @@ fn down_needs_no_local_write() {
     user.sh("rm -r raylift/state raylift/cache/configs && touch raylift/state raylift/cache/configs").ok();
     user.run("down c.yaml -y").ok();
     assert_eq!(cloud.live().len(), 0);
+}
+
+#[test]
+fn replacing_the_head_is_confirmed_on_its_own() {
+    if let Some(what) = missing(Need::Program("script")) {
+        return skip(&what);
+    }
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(1));
+    user.describe(&cluster);
+    user.up();
+    cluster["available_node_types"]["head"] = json!({"node_config": {"size": "large"}});
+    user.describe(&cluster);
+    let answer = |keys: &str| user.sh(&format!("printf '{keys}' | script -qec 'raylift up c.yaml' /dev/null"));
+    answer("y\\nn\\n").exits(1).says("Replace the head?").says("cancelled");
+    assert_eq!(cloud.live(), ["i-1", "i-2"]);
+    answer("y\\ny\\n").ok();
+    assert_eq!(cloud.live(), ["i-3", "i-4"], "a worker that starts by itself cannot join another head");
 }

@@ -160,10 +160,11 @@ fn a_failing_setup_command_is_named_and_only_it_is_run_again() {
     )]);
     user.describe(&cluster);
     user.run_with_input(&["secret", "set", "S"], "hunter2 'x'").ok();
-    let failed = user.run("up c.yaml -y -v").exits(1).never_says("hunter2");
+    let failed = user.run("up c.yaml -y -v").exits(1).says("worker-2 | it broke").never_says("hunter2");
     failed
         .says("error: node `worker-2`: setup command 2 of 2 exited with status 7")
         .says("last output:\n    token ***\n    it broke");
+    user.run("up c.yaml -y -v --redirect-command-output").exits(1).never_says("worker-2 | ");
     assert_eq!(user.status("c")["state"], "degraded");
     user.write("fixed", "");
     assert_eq!(user.up(), "setup worker-2");
@@ -220,6 +221,7 @@ fn a_terminal_gets_a_question_and_live_progress() {
         user.write("go", "");
         shows("raylift down c");
         assert_eq!(tmux("capture-pane -p").matches('✓').count(), 3);
+
         tmux("kill-server");
     });
 }

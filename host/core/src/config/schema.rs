@@ -164,6 +164,9 @@ fn wrong_type(pointer: &str, kind: &TypeKind, found: &Value) -> Diagnostic {
     match (wanted.as_str(), is) {
         ("string", "number" | "boolean") => problem.hint("put it in quotes"),
         ("string", "object") if !pointer.ends_with("_type") => problem.hint("text that holds `: ` needs quotes"),
+        ("integer" | "number", "string") if found.as_str().is_some_and(|text| text.parse::<f64>().is_ok()) => {
+            problem.hint("remove the quotes")
+        }
         ("array", "string") => problem.hint("start each item on a line of its own with `- `"),
         _ => problem,
     }

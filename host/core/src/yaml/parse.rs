@@ -110,6 +110,10 @@ impl Builder<'_> {
             }
             let line = self.text.lines().nth(at.0 - 1).unwrap_or("");
             let hint = match line.chars().nth(at.1 - 1) {
+                _ if self.text.contains('\u{a0}') => {
+                    Some("the file has a no-break space (U+00A0), which YAML takes for text: type a plain space")
+                }
+                _ if line.starts_with("```") => Some("remove the Markdown fence"),
                 Some('\t') => Some("indent with spaces, not tabs"),
                 Some('%' | '@' | '`') => Some("put the value in quotes, or fill in this placeholder"),
                 Some('{') if line.contains("${") => Some("inside `{…}` and `[…]`, put a value with `${…}` in quotes"),

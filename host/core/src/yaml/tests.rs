@@ -55,6 +55,14 @@ fn bad_input_is_refused_with_its_line() {
 }
 
 #[test]
+fn what_pasting_leaves_behind_is_named() {
+    for (yaml, hint) in [("a:\u{a0}1\nb: 2", "no-break space"), ("```yaml\na: 1\n```", "fence"), ("a:\n\tb: 1", "tabs")]
+    {
+        assert!(Document::parse(yaml.as_bytes()).unwrap_err().hint.unwrap().contains(hint), "{yaml}");
+    }
+}
+
+#[test]
 fn input_past_a_limit_is_refused() {
     refused(&vec![b'#'; MAX_BYTES + 1], None, "limit of 1 MiB");
     refused("[".repeat(100_000).as_bytes(), Some(1), "nested deeper");

@@ -1,26 +1,20 @@
 //! Using a running cluster: commands, files and tunnels. These need only access, and take no lock.
 
 use std::path::Path;
-use std::process::Stdio;
 
-use raylift_core::config::{Config, Container};
 use raylift_core::plan::{Goal, MachineState};
-use raylift_core::shell::quote;
 use raylift_core::tags;
 use raylift_core::text::quoted;
-use tokio::process::Command;
 
 use super::head::running_ports;
-use super::observe::{Found, Look};
+use super::observe::Look;
 use super::run::Run;
-use super::{Cluster, UpOptions};
-use crate::node::docker::Docker;
+use super::{Cluster, Node, UpOptions};
 use crate::node::mounts::Mount;
 use crate::node::rsync::{Direction, Rsync};
-use crate::node::{Link, RunEnv, Shell, Terminal, setup};
+use crate::node::{Link, RunEnv, setup};
 use crate::plugin::machine::{Access, Variables};
-use crate::ssh::{Login, is_address};
-use crate::{Error, ErrorKind, Launcher, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Which of a cluster's nodes.
 #[derive(Debug, Clone, PartialEq)]
@@ -30,38 +24,6 @@ pub enum Nodes {
     All,
     /// By its name, its id or an address.
     One(String),
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Multiplexer {
-    Tmux,
-    /// With more arguments for `screen`, as shell text.
-    Screen(String),
-}
-
-/// A command for a node.
-#[derive(Debug, Clone, Default)]
-pub struct Exec {
-    pub command: String,
-    pub run_env: RunEnv,
-    pub terminal: bool,
-    /// Start it in a new detached session.
-    pub detach: Option<Multiplexer>,
-    /// A port on this computer, and the one on the node that it leads to.
-    pub forwards: Vec<(u16, u16)>,
-}
-
-/// One computer of a running cluster.
-pub struct Node {
-    pub name: String,
-    pub head: bool,
-    /// Where this computer reaches it.
-    pub address: String,
-    pub dashboard_port: u16,
-    pub(super) shell: Option<Shell>,
-    found: Option<(Found, usize)>,
-    /// What a driver on the node needs to find its Ray.
-    env: Variables,
 }
 
 impl Cluster {
@@ -201,140 +163,5 @@ impl Cluster {
             .uses_token()
             .then(|| ("RAY_AUTH_TOKEN_PATH".to_owned(), tree.home().join(".ray/auth_token").display().to_string()));
         Ok(client_env.iter().chain(&head.env).cloned().chain(token).collect())
-    }
-}
-
-impl Launcher {
-    /// A host that no cluster file describes.
-    pub fn bare_host(
-        &self,
-        address: &str,
-        user: Option<String>,
-        key: Option<&str>,
-        container: Option<String>,
-    ) -> Result<Node> {
-        if !is_address(address) {
-            return Err(Error::new(
-                ErrorKind::Usage,
-                format!("`{}` is not a host name or an IP address", address.escape_debug()),
-            ));
-        }
-        let timeout = raylift_core::config::Options::default().connect_timeout();
-        let login = Login { user, key: key.map(|key| self.env.resolve(key)), timeout, ..Login::default() };
-        let link = Link::Ssh(self.ssh.connection(self, &login, "onprem", address, address, None));
-        let container = container.map(|name| Container {
-            engine: "docker",
-            name,
-            image: String::new(),
-            pull: false,
-            run_options: Vec::new(),
-            detect_runtime: false,
-            detect_shm_size: false,
-        });
-        let shell = Shell { launcher: self.clone(), link, container, login: true, cluster_slug: String::new() };
-        Ok(Node {
-            name: address.to_owned(),
-            head: false,
-            address: address.to_owned(),
-            dashboard_port: 0,
-            shell: Some(shell),
-            found: None,
-            env: Vec::new(),
-        })
-    }
-}
-
-impl Node {
-    fn unavailable(&self) -> Error {
-        match &self.found {
-            Some((found, _)) => Error::new(
-                ErrorKind::Usage,
-                format!("`{}` gives no way to run commands on node `{}`", found.site.spec.plugin, self.name),
-            ),
-            None => Error::new(ErrorKind::NodeFailed, format!("node `{}` is not available", self.name)),
-        }
-    }
-
-    pub fn is_available(&self) -> bool {
-        self.found.is_some()
-    }
-
-    pub(super) fn shell(&self) -> Result<&Shell> {
-        self.shell.as_ref().ok_or_else(|| self.unavailable())
-    }
-
-    fn config(&self) -> Option<&Config> {
-        self.found.as_ref().map(|(found, _)| &found.site.config)
-    }
-
-    /// A node whose set-up failed may have no container, and is most in need of a shell.
-    async fn place(&self, wanted: RunEnv) -> Result<RunEnv> {
-        let shell = self.shell()?;
-        let status = self.found.as_ref().and_then(|(found, _)| found.machine.tag(tags::STATUS));
-        if status.is_none_or(|status| status == tags::UP_TO_DATE) {
-            return Ok(wanted);
-        }
-        shell.launcher.warn(format!("the set-up of node `{}` is not finished", self.name), None);
-        match &shell.container {
-            Some(container) if wanted == RunEnv::Auto && !(Docker { shell, container }).is_running().await? => {
-                shell.launcher.note("its container is not running, so this runs on the host");
-                Ok(RunEnv::Host)
-            }
-            _ => Ok(wanted),
-        }
-    }
-
-    /// The process that runs a command on the node. The caller sets its input and output, and starts it.
-    pub async fn command(&self, exec: &Exec) -> Result<Command> {
-        let shell = self.shell()?;
-        shell.link.open().await?;
-        let place = if shell.container_for(&exec.command, self.place(exec.run_env).await?).is_some() {
-            RunEnv::Container
-        } else {
-            RunEnv::Host
-        };
-        // A multiplexer's server may be older than this shell, with other variables.
-        let then_shell =
-            quote(&format!("{}(:; {}\n); exec bash", raylift_core::shell::exports(&self.env), exec.command));
-        let command = match &exec.detach {
-            None => exec.command.clone(),
-            Some(Multiplexer::Tmux) => format!("tmux new -d bash -c {then_shell}"),
-            Some(Multiplexer::Screen(extra)) => format!("screen -L -dm {extra} bash -c {then_shell}"),
-        };
-        let (flag, terminal) = if exec.terminal { ("-tt", Terminal::Yes) } else { ("-T", Terminal::No) };
-        let line = if command.is_empty() { String::new() } else { shell.line(&command, &self.env, place, terminal) };
-        let mut flags = vec![if command.is_empty() { "-N".to_owned() } else { flag.to_owned() }];
-        if !exec.forwards.is_empty() {
-            // On the shared connection a forward would outlive the command.
-            flags.extend(["-oControlPath=none".into(), "-oExitOnForwardFailure=yes".into()]);
-            flags.extend(exec.forwards.iter().map(|(here, there)| format!("-L127.0.0.1:{here}:localhost:{there}")));
-        }
-        let mut command = shell.link.command(&flags.iter().map(String::as_str).collect::<Vec<_>>(), &line);
-        if let Link::Local { tree, .. } = &shell.link {
-            // Each node has its own tmux and screen, which `down` ends.
-            command
-                .env_remove("TMUX")
-                .env("TMUX_TMPDIR", tree.home().join(".."))
-                .env("SCREENDIR", tree.home().join("../screen"));
-        }
-        command.stdin(Stdio::null());
-        Ok(command)
-    }
-
-    /// What any ssh client needs to reach the node as raylift does.
-    pub fn ssh_config(&self) -> Result<Vec<(&'static str, String)>> {
-        match &self.shell()?.link {
-            Link::Ssh(connection) => {
-                Ok([("HostName", connection.address.clone())].into_iter().chain(connection.settings()).collect())
-            }
-            Link::Local { tree, .. } => Err(Error::new(
-                ErrorKind::Usage,
-                format!("node `{}` has no SSH: it is the directory `{}`", self.name, tree.home().display()),
-            )),
-        }
-    }
-
-    pub fn uses_token(&self) -> bool {
-        self.config().is_some_and(Config::uses_token)
     }
 }

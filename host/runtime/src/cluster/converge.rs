@@ -4,6 +4,7 @@
 //! machine was made or removed, when something is awaited, or now and then as a check.
 
 mod launch;
+mod review;
 mod waits;
 
 use std::collections::HashMap;
@@ -11,21 +12,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raylift_core::manifest::Reach;
-use raylift_core::plan::{Action, Goal, Line, MachineState, Plan, Presence, Step, plan};
-use raylift_core::tags;
-use raylift_core::text::count;
+use raylift_core::plan::{Action, Goal, Line, Step, plan};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use self::waits::Waits;
 use super::approval::Approval;
+use super::board::Board;
 use super::failures::Failures;
 use super::lock::Lock;
 use super::observe::{Look, View};
 use super::run::Run;
 use super::site::Site;
-use super::update::Board;
 use crate::event::Phase;
 use crate::launcher::lock;
 use crate::plugin::provider::Backoff;
@@ -189,88 +188,6 @@ impl Converge {
         }
     }
 
-    /// Brings the run's own books into line with a new plan.
-    fn review(&mut self, plan: &Plan, view: &View) {
-        let launcher = self.run.cluster.launcher.clone();
-        let planned: HashMap<_, _> = plan.steps.iter().map(|step| (key(step), step)).collect();
-        self.failures.retain(|key| planned.contains_key(key));
-
-        // There is no use in waiting for a connection to a machine that has died.
-        for (step, task) in self.busy.values().filter(|(step, _)| matches!(step.action, Action::Update(_))) {
-            let state = step.id.as_ref().and_then(|id| view.node(id)).map(|(node, _)| node.state);
-            if matches!(state, None | Some(MachineState::Failed | MachineState::Terminating | MachineState::Stopped)) {
-                task.abort();
-            }
-        }
-        for step in plan.steps.iter().filter(|step| !self.busy.contains_key(&key(step))).collect::<Vec<_>>() {
-            let own = step.id.as_ref().is_some_and(|id| lock(&self.run.memory).created.contains(id));
-            let kind = match step.action {
-                Action::Stuck => ErrorKind::Transient,
-                // Its successor would most likely fail in the same way.
-                Action::Replace
-                    if own
-                        && self
-                            .tries
-                            .get(&(step.name.clone(), "create"))
-                            .is_some_and(|tries| *tries >= 2 || !self.was_set_up(step, view)) =>
-                {
-                    ErrorKind::NodeFailed
-                }
-                _ => continue,
-            };
-            if !self.failures.contains(&key(step)) {
-                self.fail(step, Error::new(kind, &step.reason));
-            }
-        }
-        for (name, key) in std::mem::take(&mut self.unfinished) {
-            match key.strip_prefix("id ").and_then(|id| view.node(id)) {
-                _ if planned.contains_key(&key) || self.busy.contains_key(&key) => {
-                    drop(self.unfinished.insert(name, key))
-                }
-                Some(_) => launcher.progress(&name, Phase::Ready, "ready"),
-                None if key.starts_with("id ") => launcher.progress(&name, Phase::Removed, "removed"),
-                None => self.unfinished.extend(
-                    view.observed
-                        .nodes
-                        .iter()
-                        .find(|node| node.name == name)
-                        .map(|node| (name, format!("id {}", node.id))),
-                ),
-            }
-        }
-        self.update_board(plan, view);
-    }
-
-    fn was_set_up(&self, step: &Step, view: &View) -> bool {
-        step.id.as_ref().and_then(|id| view.node(id)).is_some_and(|(node, _)| !node.applied.start.is_empty())
-    }
-
-    /// Tells waiting workers what the head can give them, unless its own task is doing that.
-    fn update_board(&self, plan: &Plan, view: &View) {
-        if self.busy.values().any(|(step, _)| step.head && matches!(step.action, Action::Update(_))) {
-            return;
-        }
-        let head = view.head().filter(|(node, _)| node.state == MachineState::Running);
-        let action =
-            plan.steps.iter().find(|step| step.id.as_ref() == head.map(|(node, _)| &node.id)).map(|step| step.action);
-        let (set_up, started) = match action {
-            None | Some(Action::Wait(_)) => (true, true),
-            Some(Action::Update(work)) => (!work.files && !work.setup, !work.start),
-            Some(_) => (false, false),
-        };
-        let running = head.is_some_and(|(node, _)| node.ray == Presence::Alive || !self.run.desired.expects_ray);
-        let ip = head
-            .filter(|_| action != Some(Action::Replace))
-            .and_then(|(_, found)| found.machine.ip())
-            .map(str::to_owned);
-        let token = view.head_files.token.clone();
-        self.board.send_modify(|board| {
-            board.head_shell = view.head_shell().filter(|_| set_up);
-            board.meeting = ip.clone().filter(|_| started && running).map(|ip| super::update::Meeting { ip, token });
-            board.head_ip = ip;
-        });
-    }
-
     fn fail(&mut self, step: &Step, error: Error) {
         self.unfinished.remove(&step.name);
         self.run.cluster.launcher.progress(&step.name, Phase::Failed, error.message.lines().next().unwrap_or_default());
@@ -349,55 +266,6 @@ impl Converge {
         self.busy.clear();
         // Someone else may have changed anything since.
         (self.lock, *lock(&self.run.memory)) = Default::default();
-    }
-
-    fn settle_intents(&self, view: &View) {
-        let (store, name) = (&self.run.cluster.launcher.store, self.run.cluster.name().as_str());
-        let mut settled = std::mem::take(&mut lock(&self.run.memory).settled);
-        // An earlier run may have been killed before it saw its machines.
-        if self.tries.is_empty() && !self.run.options.dry_run {
-            let listed: std::collections::HashSet<_> =
-                view.machines.values().filter_map(|found| found.machine.tag(tags::NAME)).collect();
-            settled.extend(
-                store.intents(name).unwrap_or_default().into_iter().filter(|unit| listed.contains(unit.as_str())),
-            );
-        }
-        if let Err(error) = store.settle(name, &settled) {
-            tracing::debug!("{error}");
-        }
-    }
-
-    fn warn_of_leftovers(&self, plan: &Plan, view: &View) {
-        let launcher = &self.run.cluster.launcher;
-        plan.deferred.iter().for_each(|edit| launcher.warn(edit, None));
-        for reason in &view.unreached {
-            launcher.warn(format!("a host that the file no longer names may still be running Ray: {reason}"), None);
-        }
-        let unreached =
-            view.observed.nodes.iter().filter(|node| node.state == MachineState::Unknown && self.run.is_up());
-        unreached.filter_map(|node| node.reason.as_ref()).for_each(|reason| launcher.warn(reason, None));
-    }
-
-    /// No failure may leave the user thinking that nothing is running.
-    fn with_leftovers(&self, mut error: Error, view: &View) -> Error {
-        let cluster = &self.run.cluster;
-        let name = raylift_core::shell::quote(cluster.name().as_str());
-        let left =
-            view.observed.nodes.iter().filter(|node| node.origin != raylift_core::plan::Origin::Unconfirmed).count();
-        let advice = match (self.run.is_up(), left) {
-            (true, 0) => return error,
-            (true, _) => format!(
-                "{} left running: `up` again does only what is missing, and `raylift down {name}` removes the cluster",
-                count(left, "node")
-            ),
-            (false, _) => {
-                error = error.context("some of the cluster may still be running");
-                "its record is kept: run `down` again once the cause is fixed, or give up on it with `--forget`"
-                    .to_owned()
-            }
-        };
-        error.hint = Some(error.hint.take().into_iter().chain([advice]).collect::<Vec<_>>().join("\n"));
-        error
     }
 
     fn leases(&self) -> bool {

@@ -9,8 +9,8 @@ use raylift_core::shell::exports;
 use raylift_core::tags::{self, Tags};
 use serde_json::Value;
 
+use super::board::Meeting;
 use super::run::Run;
-use super::update::Meeting;
 use crate::launcher::lock;
 use crate::plugin::machine::Unit;
 use crate::{Error, ErrorKind, Result, files, secrets};

@@ -2,6 +2,7 @@
 
 mod access;
 mod approval;
+mod board;
 mod converge;
 mod create;
 mod doctor;
@@ -11,11 +12,13 @@ mod head;
 mod load;
 mod lock;
 mod memory;
+mod node;
 mod observe;
 mod prepare;
 mod remove;
 mod run;
 mod site;
+mod start_env;
 mod status;
 mod update;
 
@@ -28,10 +31,11 @@ use raylift_core::plan::{Desired, Goal, Role};
 use raylift_core::stamps::Stamps;
 use serde::{Deserialize, Serialize};
 
-pub use self::access::{Exec, Multiplexer, Node, Nodes};
+pub use self::access::Nodes;
 pub use self::doctor::{Check, Verdict};
 pub use self::dump::{DumpParts, dump_this_computer, write_dump};
 pub use self::load::{Open, Purpose, Source, Validation};
+pub use self::node::{Exec, Multiplexer, Node};
 pub use self::run::{Confirm, DownOptions, Removal, Summary, UpOptions};
 use self::site::Site;
 pub use self::status::{Listing, NodeStatus, Status};

@@ -1,6 +1,5 @@
 //! Bringing one machine up to date. The head and all workers do this at once.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,10 +9,10 @@ use raylift_core::plan::{Step, Touched, Work};
 use raylift_core::stamps::Stamps;
 use raylift_core::tags::{self, Tags};
 use raylift_core::text::Secret;
-use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use super::board::{Board, Meeting, PastSetup};
 use super::head::wanted_ports;
 use super::lock::Lock;
 use super::observe::Found;
@@ -23,38 +22,9 @@ use crate::launcher::lock;
 use crate::node::log::NodeLog;
 use crate::node::setup::{Guard, Setup, stop_monitor};
 use crate::node::{Link, Shell, scripts};
-use crate::plugin::machine::{Host, Variables};
+use crate::plugin::machine::Variables;
 use crate::plugin::provider::Backoff;
 use crate::{Error, ErrorKind, Result, files, os};
-
-/// What a worker needs to join the head.
-#[derive(Clone)]
-pub(super) struct Meeting {
-    pub(super) ip: String,
-    pub(super) token: Option<Secret>,
-}
-
-/// How far the other nodes have got.
-#[derive(Clone, Default)]
-pub(super) struct Board {
-    pub(super) head_ip: Option<String>,
-    /// Once the head is set up, so that files can be copied from it.
-    pub(super) head_shell: Option<Shell>,
-    /// Once its Ray runs.
-    pub(super) meeting: Option<Meeting>,
-    pub(super) head_failed: bool,
-    /// The computers whose setup has ended, well or badly.
-    pub(super) past_setup: HashSet<String>,
-}
-
-/// Tells those that share a home with these computers to go on, however their setup ends.
-struct PastSetup<'a>(&'a watch::Sender<Board>, Vec<String>);
-
-impl Drop for PastSetup<'_> {
-    fn drop(&mut self) {
-        self.0.send_modify(|board| board.past_setup.extend(self.1.drain(..)));
-    }
-}
 
 pub(super) struct Update {
     pub(super) run: Arc<Run>,
@@ -65,44 +35,6 @@ pub(super) struct Update {
     pub(super) found: Found,
     pub(super) applied: Stamps,
     pub(super) cluster_id: String,
-}
-
-impl Run {
-    fn usage_stats_are_off(&self) -> bool {
-        let env = &self.cluster.launcher.env;
-        let saved = std::fs::read(env.home.join(".ray/config.json"))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
-        let by_file = saved.is_some_and(|saved| saved["usage_stats"] == false);
-        self.options.disable_usage_stats
-            || env.variable("RAY_USAGE_STATS_ENABLED").map_or(by_file, |value| value == "0")
-    }
-
-    /// The variables that Ray gives to start commands.
-    pub(super) fn start_env(
-        &self,
-        step: &Step,
-        recipe: &Recipe,
-        host: Option<&Host>,
-        meeting: Option<&Meeting>,
-    ) -> Variables {
-        let mut resources = recipe.resources.clone();
-        resources.extend(host.map(|host| host.resources.clone()).unwrap_or_default());
-        let mode = if self.cluster.config().uses_token() { "token" } else { "disabled" };
-        let mut env = vec![("RAY_NODE_TYPE_NAME", step.node_type.clone()), ("RAY_AUTH_MODE", mode.into())];
-        env.extend(meeting.map(|meeting| ("RAY_HEAD_IP", meeting.ip.clone())));
-        env.extend((!resources.is_empty()).then(|| ("RAY_OVERRIDE_RESOURCES", json!(resources).to_string())));
-        env.extend((!recipe.labels.is_empty()).then(|| ("RAY_OVERRIDE_LABELS", json!(recipe.labels).to_string())));
-        if step.head {
-            // In a terminal, Ray would wait ten seconds for an answer about usage reports.
-            env.extend([("RAY_enable_autoscaler_v2", "1".into()), ("RAY_USAGE_STATS_PROMPT_ENABLED", "0".into())]);
-            env.extend(self.usage_stats_are_off().then(|| ("RAY_USAGE_STATS_ENABLED", "0".into())));
-        }
-        env.into_iter()
-            .map(|(name, value)| (name.to_owned(), value))
-            .chain(host.map(|host| host.start_env.clone()).unwrap_or_default())
-            .collect()
-    }
 }
 
 impl Update {

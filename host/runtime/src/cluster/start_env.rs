@@ -1,0 +1,47 @@
+//! The variables of start commands.
+
+use raylift_core::config::Recipe;
+use raylift_core::plan::Step;
+use serde_json::{Value, json};
+
+use super::board::Meeting;
+use super::run::Run;
+use crate::plugin::machine::{Host, Variables};
+
+impl Run {
+    fn usage_stats_are_off(&self) -> bool {
+        let env = &self.cluster.launcher.env;
+        let saved = std::fs::read(env.home.join(".ray/config.json"))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+        let by_file = saved.is_some_and(|saved| saved["usage_stats"] == false);
+        self.options.disable_usage_stats
+            || env.variable("RAY_USAGE_STATS_ENABLED").map_or(by_file, |value| value == "0")
+    }
+
+    /// The variables that Ray gives to start commands.
+    pub(super) fn start_env(
+        &self,
+        step: &Step,
+        recipe: &Recipe,
+        host: Option<&Host>,
+        meeting: Option<&Meeting>,
+    ) -> Variables {
+        let mut resources = recipe.resources.clone();
+        resources.extend(host.map(|host| host.resources.clone()).unwrap_or_default());
+        let mode = if self.cluster.config().uses_token() { "token" } else { "disabled" };
+        let mut env = vec![("RAY_NODE_TYPE_NAME", step.node_type.clone()), ("RAY_AUTH_MODE", mode.into())];
+        env.extend(meeting.map(|meeting| ("RAY_HEAD_IP", meeting.ip.clone())));
+        env.extend((!resources.is_empty()).then(|| ("RAY_OVERRIDE_RESOURCES", json!(resources).to_string())));
+        env.extend((!recipe.labels.is_empty()).then(|| ("RAY_OVERRIDE_LABELS", json!(recipe.labels).to_string())));
+        if step.head {
+            // In a terminal, Ray would wait ten seconds for an answer about usage reports.
+            env.extend([("RAY_enable_autoscaler_v2", "1".into()), ("RAY_USAGE_STATS_PROMPT_ENABLED", "0".into())]);
+            env.extend(self.usage_stats_are_off().then(|| ("RAY_USAGE_STATS_ENABLED", "0".into())));
+        }
+        env.into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(host.map(|host| host.start_env.clone()).unwrap_or_default())
+            .collect()
+    }
+}
