@@ -2,6 +2,7 @@ name: localhost
 version: 0.1.0
 description: Nodes as supervised processes on this computer
 reach: local
+launch_keys: [ray_version, dashboard_port]
 requests:
   process: [ray, python3]
   env: [HOME, PATH, PYTHONPATH, PYTHONUSERBASE]

@@ -24,6 +24,7 @@ pub trait Host {
     fn paths(&self) -> Result<process::Directories>;
     fn which(&self, program: &str) -> Result<Option<String>>;
     fn free_ports(&self, count: u8) -> Result<Vec<u16>>;
+    fn is_port_free(&self, port: u16) -> Result<bool>;
     fn spawn(
         &self,
         name: &str,
@@ -84,6 +85,9 @@ impl Host for Imported {
     }
     fn free_ports(&self, count: u8) -> Result<Vec<u16>> {
         imports::process::free_ports(count)
+    }
+    fn is_port_free(&self, port: u16) -> Result<bool> {
+        imports::process::is_port_free(port)
     }
     fn spawn(
         &self,

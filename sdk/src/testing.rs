@@ -121,6 +121,10 @@ impl Host for FakeHost {
         Ok((20_001..).take(count.into()).collect())
     }
 
+    fn is_port_free(&self, _: u16) -> Result<bool> {
+        Ok(true)
+    }
+
     fn spawn(&self, name: &str, note: &str, _: &[(String, String)], command: Option<&process::Command>) -> Result<()> {
         let mut trees = self.trees.borrow_mut();
         if trees.iter().all(|tree| tree.name != name) {

@@ -143,7 +143,14 @@ fn each_edit_takes_its_own_step_and_down_leaves_nothing() {
         ("start worker-1 worker-2".into(), "start two\n".into(), 3)
     );
 
-    user.run_args(&["exec", "c", "sleep 600 >/dev/null 2>&1 & exit 7"]).exits(7);
+    assert_eq!(
+        user.run_args(&["exec", "c", "--json", "sleep 600 & printf hi; exit 7"]).exits(7).json()["nodes"][0]["stdout"],
+        "hi"
+    );
+    user.sh("ln -s raylift link; cd data; RAYLIFT_HOME=../link raylift status c").ok().says("is ready");
+    user.write("c.yaml", "broken: [");
+    user.run("status c.yaml").ok().says("using the config that was last applied").says("is ready");
+    user.describe(&cluster);
     user.sh("rm -r raylift/state").ok();
     user.run("down c.yaml -y").ok();
     assert_eq!(user.node_processes(), []);
@@ -224,4 +231,25 @@ fn a_terminal_gets_a_question_and_live_progress() {
 
         tmux("kill-server");
     });
+}
+
+#[test]
+fn the_provider_section_and_the_heads_own_port_reach_the_nodes() {
+    let (user, mut cluster) = without_ray();
+    (cluster["head_start_ray_commands"], cluster["worker_start_ray_commands"]) =
+        (json!([": ray start --head --port=7000"]), json!(["echo $RAY_GCS_PORT >port"]));
+    user.describe(&cluster);
+    user.up();
+    assert_eq!(user.run("exec c --node worker-1 cat port").ok().stdout, "7000\n");
+
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    cluster["provider"]["dashboard_port"] = json!(taken.local_addr().unwrap().port());
+    user.describe(&cluster);
+    user.run("up c.yaml -y").exits(1).says("! replace  head").says("another program is using port");
+
+    cluster["provider"] = json!({"type": "localhost", "ray_version": "2.9.0"});
+    (cluster["head_node_type"], cluster["available_node_types"]) =
+        (json!("h"), json!({"h": {"node_config": {"env": {"a-b": ""}}}}));
+    user.describe(&cluster);
+    user.run("validate c.yaml").exits(2).says("`a-b` cannot be a variable").says("2.40 is the oldest");
 }

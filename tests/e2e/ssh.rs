@@ -69,6 +69,7 @@ fn set_up_runs_in_rays_order_with_rays_variables() {
         assert!(!user.has_stored(&hosts[0].read(".ray/auth_token")));
         assert_eq!(user.run("get-head-ip c").ok().stdout, "10.88.0.11\n");
 
+        hosts[1].root("rm /home/rig/made*");
         user.run("up c.yaml -y --rerun-setup --use-normal-shells").ok();
         assert_eq!(hosts[1].take_trace(), "mounted setup host1 from-head");
     });
@@ -149,14 +150,15 @@ fn a_bad_host_holds_up_no_other_and_the_next_up_does_only_what_is_missing() {
 #[test]
 fn a_colleague_sees_the_same_cluster_and_another_cluster_is_refused() {
     test(&[Need::Hosts], || {
-        let (hosts, user, mut cluster) = traced(3);
+        let (hosts, user, mut cluster) = traced(4);
+        cluster["provider"]["worker_ips"] = json!([hosts[1].ip, hosts[2].ip]);
         cluster["file_mounts"] = json!({"~/data": "data"});
         let other = colleague(&cluster);
         [&user, &other].iter().for_each(|user| user.write("data/file", "same"));
         user.describe(&cluster);
         let both = [&user, &other].map(|user| user.spawn("up c.yaml -y"));
         both.into_iter().for_each(|up| drop(Outcome::from(up.wait_with_output().unwrap()).ok()));
-        assert_eq!(traces(&hosts), ["setup start"; 3], "two launchers at once set each host up once");
+        assert_eq!(traces(&hosts)[..3], ["setup start"; 3], "two launchers at once set each host up once");
 
         let job = colleague(&cluster);
         job.write("data/file", "same");
@@ -172,7 +174,16 @@ fn a_colleague_sees_the_same_cluster_and_another_cluster_is_refused() {
 
         job.run("up c.yaml -y -n second").exits(1).says("`10.88.0.11` belongs to cluster `c`");
         job.run("down c.yaml -y -n second").ok();
-        assert_eq!(claimed(&hosts), [true; 3]);
+        // Nor does a cluster of the same name with another head get this one's worker.
+        cluster["provider"] = json!({"type": "local", "head_ip": hosts[3].ip, "worker_ips": [hosts[1].ip]});
+        let namesake = colleague(&cluster);
+        namesake.write("data/file", "");
+        namesake
+            .run("up c.yaml -y")
+            .exits(1)
+            .says("`10.88.0.12` belongs to another cluster `c`, whose head is `10.88.0.11`");
+        namesake.run("down c.yaml -y").ok();
+        assert_eq!(claimed(&hosts), [true, true, true, false]);
     });
 }
 
@@ -188,6 +199,11 @@ fn hosts_that_leave_the_file_are_still_cleaned() {
         user.describe(&cluster);
         assert_eq!((user.up(), hosts[3].processes().len()), ("terminate worker-3".into(), 0));
 
+        cluster["provider"] = json!({"type": "local", "head_ip": "host1", "worker_ips": ["host2", "host3"]});
+        user.describe(&cluster);
+        assert_eq!(user.up(), "", "another spelling is the same host");
+        assert_eq!(user.run("up c.yaml -y --json --rerun-setup").ok().plan(), "setup head worker-1 worker-2");
+
         let mut moved = cluster.clone();
         moved["provider"] = json!({"type": "local", "head_ip": hosts[3].ip, "worker_ips": []});
         user.describe(&moved);
@@ -202,7 +218,7 @@ fn hosts_that_leave_the_file_are_still_cleaned() {
         user.describe(&cluster);
         user.up();
         user.describe(&moved);
-        user.run("down c.yaml -y").ok().says("searched: hosts 10.88.0.11, 10.88.0.12");
+        user.run("down c.yaml -y").ok().says("searched: hosts host1, 10.88.0.12");
         assert_eq!(claimed(&hosts), [false; 4]);
     });
 }
@@ -368,5 +384,22 @@ fn a_clouds_machines_are_awaited_and_a_slice_is_set_up_host_by_host() {
         assert_eq!(traces(&hosts), ["setup start", "setup i-2", "setup i-2/1"]);
         user.run("down c -y").ok();
         assert_eq!((cloud.live().len(), user.sh("ls raylift/state/host-keys/fake").stdout), (0, String::new()));
+    });
+}
+
+#[test]
+fn a_login_shell_that_is_not_bash_works() {
+    test(&[Need::Hosts, Need::Program("tcsh")], || {
+        let (hosts, user, mut cluster) = traced(1);
+        sh("sed '/^rig:/s|/bin/bash|/bin/tcsh|' /etc/passwd >/tmp/passwd && cat /tmp/passwd >/etc/passwd");
+        user.write("a b", "mounted");
+        cluster["file_mounts"] = json!({"~/c d/e": "a b"});
+        user.describe(&cluster);
+        user.up();
+        assert_eq!(
+            user.run_args(&["exec", "c", "echo $SHELL 'it'\\''s!'\ncat c*/e"]).ok().stdout,
+            "/bin/tcsh it's!\nmounted"
+        );
+        assert_eq!(hosts[0].take_trace(), "setup start");
     });
 }

@@ -22,11 +22,19 @@ fn exec_passes_on_streams_and_status() {
         assert_eq!(user.run("get-worker-ips c").ok().stdout, "10.88.0.12\n10.88.0.13\n");
         assert_eq!(user.sh("raylift ssh-config c >config && ssh -F config c-worker-1 hostname").ok().stdout, "host2\n");
 
+        let mut abandoned = user.spawn("exec c -- sleep 600");
+        until("the command runs", || hosts[0].processes().iter().any(|line| line.ends_with(" sleep 600")));
+        abandoned.kill().and_then(|()| abandoned.wait()).unwrap();
+        until("it has ended with its connection", || hosts[0].processes().is_empty());
+
+        user.write("s.py", "import sys; print(*sys.argv[1:])");
+        assert_eq!(user.run("submit c.yaml s.py a --rate 1 -n c b -- --stop").ok().stdout, "a --rate 1 b --stop\n");
+
         user.run("kill-random-node c -y --hard").ok().says("with IP 10.88.0.1");
         assert_eq!(user.status("c")["reason"], "`local.cluster.node` has 1 of 2 workers");
         user.run("teardown c -y --workers-only").ok();
         assert_eq!(hosts.iter().map(|host| host.is_claimed()).collect::<Vec<_>>(), [true, false, false]);
-        user.run_args(&["exec", "c", "--start", "--stop", "exit 4"]).exits(4);
+        user.run_args(&["exec", "c", "--start", "--stop", "exit 4"]).exits(4).never_says("create");
         assert!(hosts.iter().all(|host| !host.is_claimed()));
     });
 }
@@ -101,7 +109,8 @@ fn rsync_goes_to_the_head_a_node_or_all() {
         for (text, args, expected) in [
             ("2", "rsync-up c", "21"),
             ("3", "rsync_up c --node 10.88.0.12", "23"),
-            ("4", "rsync-up c data ~/data -A", "44"),
+            ("4", "rsync-up c data ~ -A", "44"),
+            ("5", "rsync-up c data/ ~/data", "54"),
         ] {
             user.write("data/a", text);
             user.run(args).ok();

@@ -107,7 +107,10 @@ fn take_over(venv: &Path) {
     cluster["setup_commands"] = json!(["echo setup >>~/trace"]);
     user.describe(&cluster);
     user.sh("ray up c.yaml -y --disable-usage-stats").ok();
-    until("a worker has joined", || user.status("c.yaml")["ray"]["alive_nodes"].as_u64() >= Some(2));
+    until("a worker has a raylet", || {
+        hosts[1..].iter().any(|host| host.processes().iter().any(|line| line.contains("raylet/raylet")))
+    });
+    until("Ray lists it", || user.status("c.yaml")["ray"]["alive_nodes"].as_u64() >= Some(2));
     start_job(&hosts, &user);
     assert_eq!((monitors(&hosts), hosts[0].take_trace()), (1, "setup".into()));
 

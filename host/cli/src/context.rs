@@ -23,6 +23,15 @@ pub(crate) struct Context {
     pub(crate) json: bool,
 }
 
+/// Locks and nodes are found by the state directory, so it must have one spelling even before it exists.
+fn canonical(path: &Path) -> PathBuf {
+    match (path.canonicalize(), path.parent(), path.file_name()) {
+        (Ok(found), ..) => found,
+        (_, Some(parent), Some(name)) => canonical(parent).join(name),
+        _ => path.to_owned(),
+    }
+}
+
 fn dirs(variables: &BTreeMap<String, String>, home: &Path, working_dir: &Path) -> Dirs {
     let path = |name: &str| variables.get(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let place = |name: &str, variable: &str, default: &str| match path("RAYLIFT_HOME") {
@@ -35,7 +44,7 @@ fn dirs(variables: &BTreeMap<String, String>, home: &Path, working_dir: &Path) -
     Dirs {
         config: place("config", "XDG_CONFIG_HOME", ".config"),
         data: place("data", "XDG_DATA_HOME", ".local/share"),
-        state: place("state", "XDG_STATE_HOME", ".local/state"),
+        state: canonical(&place("state", "XDG_STATE_HOME", ".local/state")),
         cache: place("cache", "XDG_CACHE_HOME", ".cache"),
         runtime: working_dir.join(runtime),
     }

@@ -63,7 +63,7 @@ enum LogColor {
 }
 
 fn parse() -> Result<Cli, u8> {
-    Cli::try_parse().map_err(|error| {
+    Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())).map_err(|error| {
         let wants_json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
         if wants_json && error.use_stderr() {
             let text = error.to_string();

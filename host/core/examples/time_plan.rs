@@ -19,7 +19,14 @@ fn main() {
     };
     let goal = Goal::Up { restart: Restart::AsNeeded, rerun_setup: false };
     let workers = (0..10).map(|index| role(format!("type{index}"))).collect();
-    let desired = Desired { goal, head: role("type0".into()), workers, max_workers: count, expects_ray: true };
+    let desired = Desired {
+        goal,
+        head: role("type0".into()),
+        workers,
+        max_workers: count,
+        expects_ray: true,
+        copies_from_head: false,
+    };
 
     // In no order, with a tenth each missing, failed and out of date.
     let node = |index: u32| {

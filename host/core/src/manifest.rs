@@ -45,6 +45,9 @@ pub struct Manifest {
     /// Keys of `node_config` that say where nodes may go. Editing one replaces no node.
     #[serde(default)]
     pub placement_keys: Vec<String>,
+    /// Keys of `provider` that say what the nodes are. Editing one replaces them all.
+    #[serde(default)]
+    pub launch_keys: Vec<String>,
     #[serde(default)]
     pub requests: Requests,
     /// Top-level keys of the cluster file, for files that leave them out.

@@ -116,5 +116,5 @@ fn heredoc(text: &str) -> Option<Context> {
     let word = text.strip_prefix("<<")?.trim_start_matches(['-', ' ']);
     let name = word.trim_start_matches(['\'', '"', '\\']);
     let end: String = name.chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
-    is_variable_name(&end).then(|| Context::Heredoc { end, literal: name.len() < word.len() })
+    is_variable_name(&end).then_some(Context::Heredoc { end, literal: name.len() < word.len() })
 }

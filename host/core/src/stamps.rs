@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::config::Config;
 use crate::hash::digest;
+use crate::manifest::Manifest;
 use crate::tags::{self, Tags};
 
 /// An empty stamp means that the step is not done, or for `container` that there is none.
@@ -21,13 +22,14 @@ impl Stamps {
     /// The stamps that `config` asks of a node. They hold only what every user of the file has
     /// alike: no local path, key, plugin version or result of `prepare`.
     ///
-    /// `mounts` is a digest of the mounted files. `placement_keys` are the keys of `node_config`
-    /// that say where nodes may go, and not what they are.
-    pub fn wanted(config: &Config, head: bool, node_type: &str, mounts: &str, placement_keys: &[String]) -> Self {
+    /// `mounts` is a digest of the mounted files.
+    pub fn wanted(config: &Config, head: bool, node_type: &str, mounts: &str, manifest: &Manifest) -> Self {
         let recipe = config.recipe(head, node_type);
         let mut node_config =
             config.available_node_types.get(node_type).map(|found| found.node_config.clone()).unwrap_or_default();
-        node_config.retain(|key, _| !placement_keys.contains(key));
+        node_config.retain(|key, _| !manifest.placement_keys.contains(key));
+        let of_provider = |key: &String| Some((format!("provider.{key}"), config.json()["provider"].get(key)?.clone()));
+        node_config.extend(manifest.launch_keys.iter().filter_map(of_provider));
         let container = recipe.container.as_ref().map(|container| {
             let mut targets: Vec<_> = config.file_mounts.keys().map(|target| target.trim_end_matches('/')).collect();
             targets.sort_unstable();

@@ -21,6 +21,9 @@ def install(directory: Path, version: str) -> int:
         except BlockingIOError:
             print("waiting for the installation that is under way", flush=True)
             fcntl.flock(lock, fcntl.LOCK_EX)
+            if not complete.exists():
+                print("the installation that this waited for has failed")
+                return 1
         if complete.exists() and python.exists():
             return 0
 

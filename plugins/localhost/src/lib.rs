@@ -45,8 +45,10 @@ const COMMAND_LISTS: [&str; 6] = [
 ];
 
 fn stops_ray(command: &str) -> bool {
-    let words: Vec<_> =
-        command.split(|c: char| c.is_whitespace() || ";&|()".contains(c)).filter(|word| !word.is_empty()).collect();
+    let words: Vec<_> = command
+        .split(|c: char| c.is_whitespace() || ";&|()`'\"".contains(c))
+        .filter(|word| !word.is_empty() && !word.starts_with('-'))
+        .collect();
     words.windows(2).any(|pair| pair[0].rsplit('/').next() == Some("ray") && pair[1] == "stop")
 }
 
@@ -79,11 +81,32 @@ impl Provider for Localhost {
                 }
             }
         }
+        for (name, node_type) in &cluster.node_types {
+            let valid = |key: &str| {
+                key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+                    && key.starts_with(|c: char| !c.is_ascii_digit())
+            };
+            for (key, _) in node_type.node_config.env.iter().filter(|(key, value)| !valid(key) || value.contains('\0'))
+            {
+                let path = format!("/available_node_types/{}/node_config/env/{}", escape(name), escape(key));
+                found.error(
+                    &path,
+                    format!("`{key}` cannot be a variable"),
+                    "a name has letters, digits and `_`, and a value has no NUL",
+                );
+            }
+        }
+        let version = cluster.provider.ray_version.iter().flat_map(|version| version.split('.').take(2));
+        if let [major, minor] = version.filter_map(|number| number.parse().ok()).collect::<Vec<u32>>()[..]
+            && (major, minor) < (2, 40)
+        {
+            found.error("/provider/ray_version", "Ray 2.40 is the oldest that raylift supports", "");
+        }
         if cluster.config["docker"]["container_name"].as_str().is_some_and(|name| !name.is_empty()) {
             found.error("/docker", "`localhost` runs nodes as processes, not in containers", "remove `docker`");
         }
         for target in cluster.config["file_mounts"].as_object().into_iter().flat_map(|mounts| mounts.keys()) {
-            if target.starts_with('/') {
+            if target.starts_with('/') || target.split('/').any(|part| part == "..") {
                 found.warning(
                     &format!("/file_mounts/{}", escape(target)),
                     format!("`{target}` is a path on this computer: the nodes share it, and `down` leaves it"),

@@ -50,6 +50,12 @@ pub(crate) fn all(cluster: &Cluster<Localhost>) -> Result<Vec<(Tree, Note)>> {
 
 impl Shared {
     pub(crate) fn choose(cluster: &Cluster<Localhost>) -> Result<Self> {
+        if let Some(port) = cluster.provider.dashboard_port
+            && !cluster.host.is_port_free(port)?
+        {
+            return Err(Error::new(ErrorKind::NoCapacity, format!("another program is using port {port}"))
+                .hint("change or remove `provider.dashboard_port`"));
+        }
         let free = cluster.host.free_ports(3)?;
         let ports =
             Ports { gcs: free[0], dashboard: cluster.provider.dashboard_port.unwrap_or(free[1]), metrics: free[2] };
@@ -71,7 +77,13 @@ impl Shared {
 impl Note {
     fn damaged(tree: &Tree) -> Self {
         let shared = Shared { bin: String::new(), install: None, ports: Ports { gcs: 0, dashboard: 0, metrics: 0 } };
-        Self { id: tree.name.clone(), head: false, tags: Tags::new(), shared, env: BTreeMap::new() }
+        Self {
+            id: tree.name.clone(),
+            head: false,
+            tags: [(tag::NODE_TYPE.into(), "damaged".into())].into(),
+            shared,
+            env: BTreeMap::new(),
+        }
     }
 
     /// Makes the node's tree, and gives its id.
@@ -122,7 +134,7 @@ impl Note {
     }
 
     fn trouble(&self, cluster: &Cluster<Localhost>, tree: &Tree) -> Option<(MachineState, String)> {
-        if self.tags.is_empty() {
+        if self.shared.bin.is_empty() {
             return Some((MachineState::Failed, "its record is damaged".into()));
         }
         if let (Some(version), true) = (&self.shared.install, tree.exit_status != Some(0)) {
@@ -130,7 +142,10 @@ impl Note {
             return Some(if tree.exit_status.is_none() && !tree.programs.is_empty() {
                 (MachineState::Pending, format!("installing Ray {version}: {last_line}"))
             } else {
-                (MachineState::Failed, format!("could not install Ray {version}:\n{}", tree.output.trim_end()))
+                (
+                    MachineState::Failed,
+                    format!("could not install Ray {version}: {last_line}\n{}", tree.output.trim_end()),
+                )
             });
         }
         // Ray itself takes seconds to miss a node.

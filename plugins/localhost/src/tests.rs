@@ -68,7 +68,7 @@ fn ray_stop_is_refused_wherever_it_stands() {
     let host = FakeHost::default();
     let found = Localhost::normalize(&host.cluster(json!({
         "setup_commands": ["echo array stop", "true;/opt/bin/ray  stop --force"],
-        "available_node_types": {"a/b": {"worker_setup_commands": ["ray stop"]}},
+        "available_node_types": {"a/b": {"worker_setup_commands": ["bash -c 'ray --logging-level=info stop'"]}},
     })));
     assert_eq!(found.errors(), ["/available_node_types/a~1b/worker_setup_commands/0", "/setup_commands/1"]);
 }

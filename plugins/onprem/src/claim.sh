@@ -28,7 +28,7 @@ case $action in
 survey)
   # Keeps the system's sweep of old temporary files away from a long-lived cluster.
   [ -O "$claim" ] && touch -c "$claim" "$claim"/*
-  echo "addresses $(hostname -I 2>/dev/null)"
+  echo "addresses $(hostname -I 2>/dev/null) $HOSTNAME ${HOSTNAME%%.*}"
   show && exit
   for pid in $(pgrep -x raylet); do
     grep -qsz '^RAYLIFT_TREE=' "/proc/$pid/environ" && continue

@@ -4,13 +4,13 @@ use raylift_sdk::{Cluster, Created, Error, ErrorKind, Machine, MachineState, Res
 
 use crate::Onprem;
 use crate::config::{NodeConfig, Place, places};
-use crate::survey::{Use, command, ray_tags, run, survey};
+use crate::survey::{HEAD_TAG, ID_TAG, Use, command, head_key, ray_tags, run, survey};
 
 pub(crate) fn list(cluster: &Cluster<Onprem>, head_only: bool) -> Vec<Machine> {
     let mut places = places(cluster);
     places.retain(|place| place.head || !head_only);
     let machine = |(place, found): (&Place, Use)| {
-        let mut machine = Machine::over_ssh(place.host, place.address);
+        let mut machine = Machine::over_ssh(id_of(place, &found), place.address);
         machine.hosts[0].ip = Some(place.host.to_owned());
         match found {
             Use::Free | Use::Taken(_) => None,
@@ -28,6 +28,30 @@ pub(crate) fn list(cluster: &Cluster<Onprem>, head_only: bool) -> Vec<Machine> {
     places.iter().zip(survey(cluster, &places)).filter_map(machine).collect()
 }
 
+fn id_of<'a>(place: &Place<'a>, found: &'a Use) -> &'a str {
+    if let Use::Ours(tags) = found { tags.get(ID_TAG).map_or(place.host, String::as_str) } else { place.host }
+}
+
+/// The places of these machines. Only a host whose spelling has changed needs to be looked for.
+fn locate<'a>(cluster: &'a Cluster<Onprem>, ids: &[String]) -> Vec<Place<'a>> {
+    let mut places = places(cluster);
+    if ids.iter().all(|id| places.iter().any(|place| place.host == id)) {
+        places.retain(|place| ids.iter().any(|id| id == place.host));
+        return places;
+    }
+    let uses = survey(cluster, &places);
+    places
+        .into_iter()
+        .zip(&uses)
+        .filter(|(place, found)| ids.iter().any(|id| id == id_of(place, found)))
+        .map(|(place, _)| place)
+        .collect()
+}
+
+fn claim_tags(tags: &Tags, head: &str, id: &str) -> Tags {
+    tags.clone().into_iter().chain([(HEAD_TAG.into(), head.into()), (ID_TAG.into(), id.into())]).collect()
+}
+
 fn is_named(found: &Use, unit: &Unit<NodeConfig>) -> bool {
     matches!(found, Use::Ours(tags) if tags.get(tag::NAME) == Some(&unit.name))
 }
@@ -37,6 +61,7 @@ fn is_named(found: &Use, unit: &Unit<NodeConfig>) -> bool {
 pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> Result<Created> {
     let places = places(cluster);
     let mut uses = survey(cluster, &places);
+    let head = head_key(&places, uses.first()).to_owned();
     let mut results = Created::new();
     let mut claims = Vec::new();
     for (index, unit) in units.iter().enumerate() {
@@ -47,7 +72,7 @@ pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> R
             let refusal = no_host(unit, (0..places.len()).filter(fits).map(|at| (&places[at], &uses[at])));
             // Workers are of no use without their head.
             if unit.head {
-                return Err(refusal);
+                return Err(Error { message: format!("the head cannot be placed: {}", refusal.message), ..refusal });
             }
             results.push(Err(refusal));
             continue;
@@ -56,11 +81,15 @@ pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> R
             uses[at] = Use::Ours(unit.tags.clone());
             claims.push((index, at));
         }
-        results.push(Ok(places[at].host.to_owned()));
+        results.push(Ok(id_of(&places[at], &uses[at]).to_owned()));
     }
 
-    let commands: Vec<_> =
-        claims.iter().map(|&(index, at)| command(cluster, &places[at], "claim", &units[index].tags)).collect();
+    let commands: Vec<_> = claims
+        .iter()
+        .map(|&(index, at)| {
+            command(cluster, &places[at], "claim", &claim_tags(&units[index].tags, &head, places[at].host))
+        })
+        .collect();
     for ((index, at), report) in claims.into_iter().zip(run(cluster, &commands)) {
         match report.map(|report| report.claim(cluster)) {
             Ok(Some(found)) if is_named(&found, &units[index]) => {}
@@ -92,18 +121,21 @@ fn no_host<'a>(unit: &Unit<NodeConfig>, fitting: impl Iterator<Item = (&'a Place
     if reasons.is_empty() {
         reasons.push(format!("every host for `{}` is already a node", unit.node_type));
     }
-    Error::new(ErrorKind::NoCapacity, format!("no free host: {}", reasons.join("; "))).hint(hint)
+    Error::new(ErrorKind::NoCapacity, reasons.join("; ")).hint(hint)
 }
 
 pub(crate) fn set_tags(cluster: &Cluster<Onprem>, id: &str, tags: &Tags) -> Result<()> {
     let gone = || Error::new(ErrorKind::NotFound, format!("`{id}` is no longer a node of this cluster"));
-    let place = places(cluster).into_iter().find(|place| place.host == id).ok_or_else(gone)?;
+    let place = locate(cluster, &[id.to_owned()]).pop().ok_or_else(gone)?;
+    // With the cluster's name, these tags adopt the host.
+    let adopted = tags.contains_key(tag::CLUSTER).then(|| claim_tags(tags, head_key(&places(cluster), None), id));
+    let tags = adopted.as_ref().unwrap_or(tags);
     let report = run(cluster, &[command(cluster, &place, "tag", tags)]).pop().ok_or_else(gone)??;
     if report.says("gone") { Err(gone()) } else { Ok(()) }
 }
 
 pub(crate) fn terminate(cluster: &Cluster<Onprem>, ids: &[String]) -> Result<()> {
-    let places = places(cluster).into_iter().filter(|place| ids.iter().any(|id| id == place.host));
+    let places = locate(cluster, ids).into_iter();
     let commands: Vec<_> = places.map(|place| command(cluster, &place, "release", &Tags::new())).collect();
     run(cluster, &commands).into_iter().try_for_each(|report| report.map(drop))
 }

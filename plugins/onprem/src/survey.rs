@@ -5,7 +5,18 @@ use raylift_sdk::{Cluster, Error, ErrorKind, Result, Tags, tag};
 use serde_json::Value;
 
 use crate::Onprem;
-use crate::config::{Place, RAY_NODE_TYPE};
+use crate::config::{Place, RAY_NODE_TYPE, places};
+
+/// The plugin's own tags: the head that a host was claimed for, and the host itself, each as the file
+/// spelt it then. Many clusters are called `default`, and a host may be given another name later.
+pub(crate) const HEAD_TAG: &str = "onprem-head";
+pub(crate) const ID_TAG: &str = "onprem-id";
+
+/// The head by which this cluster's claims are known. `first` is the use of the file's head.
+pub(crate) fn head_key<'a>(places: &[Place<'a>], first: Option<&'a Use>) -> &'a str {
+    let claimed = if let Some(Use::Ours(tags)) = first { tags.get(HEAD_TAG).map(String::as_str) } else { None };
+    claimed.or(places.first().map(|head| head.host)).unwrap_or_default()
+}
 
 pub(crate) enum Use {
     Free,
@@ -68,6 +79,12 @@ pub(crate) fn survey(cluster: &Cluster<Onprem>, places: &[Place]) -> Vec<Use> {
             Ok(report) => report.claim(cluster).unwrap_or_else(|| unclaimed(cluster, place, report, &head_addresses)),
             Err(error) => Use::Unknown(error.clone()),
         };
+        let found = match found {
+            // The head's own claim may be gone, and the file may spell it otherwise by now.
+            Use::Ours(tags) if tags.get(HEAD_TAG).is_some_and(|head| head_addresses.contains(head)) => Use::Ours(tags),
+            Use::Ours(tags) => of_this_head(cluster, place, tags, head_key(places, uses.first())),
+            other => other,
+        };
         if place.head && !matches!(found, Use::Taken(_)) {
             head_addresses.push(place.host.to_owned());
             let own = report.iter().flat_map(|report| report.all("addresses")).flat_map(str::split_whitespace);
@@ -76,6 +93,20 @@ pub(crate) fn survey(cluster: &Cluster<Onprem>, places: &[Place]) -> Vec<Use> {
         uses.push(found);
     }
     uses
+}
+
+fn of_this_head(cluster: &Cluster<Onprem>, place: &Place, tags: Tags, key: &str) -> Use {
+    let Some(head) = tags.get(HEAD_TAG) else { return Use::Ours(tags) };
+    // The file's head is ours if it is a head, or a worker of a host that the file also names.
+    let ours = head == key
+        || place.head
+            && (tags.get(tag::KIND).is_some_and(|kind| kind == "head")
+                || places(cluster).iter().any(|other| other.host == head));
+    if ours {
+        Use::Ours(tags)
+    } else {
+        Use::Taken(format!("another cluster `{}`, whose head is `{head}`", cluster.name))
+    }
 }
 
 /// `ray up` keeps nothing on a worker, so a worker is known by the head that its Ray has joined.

@@ -46,7 +46,7 @@ fn create_claims_a_free_host_and_names_the_owner_of_a_taken_one() {
         panic!("create should not be pending");
     };
     assert_eq!(results[0].as_ref().unwrap(), "b");
-    assert_eq!(results[1].as_ref().unwrap_err().message, "no free host: `a` belongs to cluster `other`");
+    assert_eq!(results[1].as_ref().unwrap_err().message, "`a` belongs to cluster `other`");
 }
 
 #[test]

@@ -148,7 +148,7 @@ pub fn test(needs: &[Need], body: impl FnOnce()) {
 /// Waits for something that happens by itself. The limit only ends a hang.
 #[track_caller]
 pub fn until(what: &str, mut done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(90);
+    let deadline = Instant::now() + Duration::from_secs(180);
     while !done() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));

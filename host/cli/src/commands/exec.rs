@@ -11,6 +11,7 @@ use raylift_runtime::{Cluster, ErrorKind, Result};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
 use super::{ClusterArg, interruptible};
 use crate::context::Context;
@@ -51,7 +52,7 @@ enum Where {
 /// What `exec`, `submit` and `attach` share.
 #[derive(Args)]
 pub(super) struct SessionArgs {
-    /// Bring the cluster up first
+    /// First bring the cluster up, if it has no head
     #[arg(long)]
     start: bool,
     /// Use screen
@@ -83,6 +84,10 @@ impl SessionArgs {
             return cluster.open(context).await;
         }
         let cluster = cluster.open_for(context, Purpose::Launch).await?;
+        // As in Ray, a running cluster is left as it is. Only `up` applies an edit, since it can ask.
+        if cluster.node(&Nodes::Head).await.is_ok() {
+            return Ok(cluster);
+        }
         let options = UpOptions { disable_usage_stats: self.disable_usage_stats, ..UpOptions::default() };
         interruptible(context, &cluster, cluster.up(&options)).await?;
         context.progress.finish();
@@ -231,18 +236,35 @@ struct Captured {
 }
 
 /// Prints each line as it comes, or with no printer keeps them all.
-async fn follow(from: Option<impl AsyncRead + Unpin>, node: &str, print: Option<fn(String)>) -> String {
+async fn follow(
+    from: Option<impl AsyncRead + Unpin>,
+    node: &str,
+    print: Option<fn(String)>,
+    ended: watch::Receiver<bool>,
+) -> String {
     let (mut from, mut line, mut kept) =
         (BufReader::new(from.expect("the output is piped")), Vec::new(), String::new());
-    while let Ok(1..) = from.read_until(b'\n', &mut line).await {
-        let text = String::from_utf8_lossy(&line);
+    // What the command left in the background may hold the pipe open for ever.
+    let given_up = async {
+        let _ = ended.clone().wait_for(|ended| *ended).await;
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    };
+    tokio::pin!(given_up);
+    loop {
+        let more = tokio::select! {
+            biased;
+            read = from.read_until(b'\n', &mut line) => matches!(read, Ok(1..)),
+            () = &mut given_up => false,
+        };
+        let text = String::from_utf8_lossy(&std::mem::take(&mut line)).into_owned();
         match print {
-            Some(print) => print(format!("{node} | {}", text.trim_end_matches(['\r', '\n']))),
-            None => kept += &text,
+            Some(print) if !text.is_empty() => print(format!("{node} | {}", text.trim_end_matches(['\r', '\n']))),
+            _ => kept += &text,
         }
-        line.clear();
+        if !more {
+            return kept;
+        }
     }
-    kept
 }
 
 /// The status is that of the first node on which the command failed.
@@ -252,23 +274,28 @@ async fn on_each(context: &Context, nodes: &[Node], exec: &Exec) -> Result<u8> {
         let name = node.name.clone();
         let run = async {
             let mut child = node.command(exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-            let (stdout, stderr) = tokio::join!(
-                follow(child.stdout.take(), &name, printer(out)),
-                follow(child.stderr.take(), &name, printer(err))
+            let (stdout, stderr, ended) = (child.stdout.take(), child.stderr.take(), watch::Sender::new(false));
+            let (stdout, stderr, status) = tokio::join!(
+                follow(stdout, &name, printer(out), ended.subscribe()),
+                follow(stderr, &name, printer(err), ended.subscribe()),
+                async { (child.wait().await, ended.send_replace(true)).0 }
             );
-            Ok((exit_code(child.wait().await?), stdout, stderr))
+            Ok((exit_code(status?), stdout, stderr))
         };
         let outcome: Result<_> = run.await;
         let (status, stdout, stderr) =
             outcome.unwrap_or_else(|error| (UNREACHABLE, String::new(), error.message.clone()));
         Captured { node: name, status, stdout, stderr }
     };
-    let results: Vec<_> =
-        futures_util::stream::iter(nodes).map(|node| capture(node)).buffered(NODES_AT_ONCE).collect().await;
+    let results: Vec<_> = futures_util::stream::iter(nodes).map(capture).buffered(NODES_AT_ONCE).collect().await;
     let status = results.iter().map(|result| result.status).find(|status| *status != 0).unwrap_or(0);
     context.result(&serde_json::json!({"status": status, "nodes": results}), String::new);
     for failed in results.iter().filter(|result| result.status != 0 && !context.json) {
-        err(format!("node `{}`: exit status {} {}", failed.node, failed.status, failed.stderr).trim_end());
+        err(if failed.stderr.is_empty() {
+            format!("node `{}`: exit status {}", failed.node, failed.status)
+        } else {
+            failed.stderr.clone()
+        });
     }
     Ok(status)
 }

@@ -27,6 +27,7 @@ use raylift_runtime::cluster::{Direction, Open, Purpose, Source};
 use raylift_runtime::{Cluster, Error, ErrorKind, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub(crate) use self::submit::sort_words;
 use crate::context::Context;
 
 #[derive(Subcommand)]
@@ -174,9 +175,7 @@ async fn interruptible<T>(context: &Context, cluster: &Cluster, change: impl Fut
     };
     let (program, name) = (context.program(), quote(cluster.name().as_str()));
     let message = match left.as_deref() {
-        Some([]) => {
-            "interrupted; the provider lists no node, but one that was just asked for may still appear".to_owned()
-        }
+        Some([]) => "interrupted; the provider lists no node so far".to_owned(),
         Some(nodes) => format!("interrupted; these nodes are left running: {}", quoted(nodes)),
         None => "interrupted; the provider could not be asked what is left running".to_owned(),
     };

@@ -45,7 +45,7 @@ pub(super) async fn run(context: &Context, args: RsyncArgs, direction: Direction
         };
         cluster.copy(node, direction, Some(paths)).await
     };
-    let mut errors = join_all(nodes.iter().map(|node| copy(node))).await.into_iter().filter_map(Result::err);
+    let mut errors = join_all(nodes.iter().map(copy)).await.into_iter().filter_map(Result::err);
     if let Some(mut first) = errors.next() {
         first.message.extend(errors.map(|other| format!("\n{other}")));
         return Err(first);

@@ -1,6 +1,7 @@
+use std::ffi::OsString;
 use std::path::Path;
 
-use clap::Args;
+use clap::{Arg, Args, CommandFactory};
 use raylift_core::shell::quote;
 use raylift_runtime::cluster::{Direction, Exec, Nodes, RunEnv};
 use raylift_runtime::{Error, ErrorKind, Result};
@@ -17,7 +18,6 @@ pub(crate) struct SubmitArgs {
     #[arg(value_hint = clap::ValueHint::FilePath)]
     script: String,
     /// The script's arguments; put `--` before any that raylift also has
-    #[arg(allow_hyphen_values = true)]
     script_args: Vec<String>,
     /// The script's arguments as one piece of shell text
     #[arg(long, hide = true, allow_hyphen_values = true, conflicts_with = "script_args")]
@@ -27,6 +27,41 @@ pub(crate) struct SubmitArgs {
     /// More arguments for screen
     #[arg(long, value_name = "ARGS", requires = "screen", allow_hyphen_values = true)]
     extra_screen_args: Option<String>,
+}
+
+/// Ray's `submit` takes its own flags from anywhere before `--`, and leaves the others to the script.
+/// clap cannot, so the script's words are moved behind a `--` first.
+pub(crate) fn sort_words(words: Vec<OsString>) -> Vec<OsString> {
+    let mut cli = crate::Cli::command();
+    let first = words.iter().skip(1).position(|word| cli.find_subcommand(word).is_some());
+    let Some(at) = first.map(|at| at + 1).filter(|at| words[*at] == "submit") else { return words };
+    cli.build();
+    let flags: Vec<_> = cli.find_subcommand("submit").into_iter().flat_map(|submit| submit.get_arguments()).collect();
+    let (mut own, mut scripts, mut operands) = (words[..=at].to_vec(), Vec::new(), 0);
+    let mut rest = words[at + 1..].iter().cloned();
+    while let Some(word) = rest.next().filter(|word| word != "--") {
+        let text = word.to_string_lossy().into_owned();
+        let is = |flag: &&&Arg| match text.strip_prefix("--") {
+            Some(long) => flag.get_long() == long.split('=').next(),
+            None => flag.get_short().is_some_and(|short| {
+                text.starts_with(&format!("-{short}"))
+                    && (text.len() == 2 || short == 'v' && text[1..].bytes().all(|byte| byte == b'v'))
+            }),
+        };
+        match flags.iter().find(is) {
+            Some(flag) => own.extend(
+                [word]
+                    .into_iter()
+                    .chain((flag.get_action().takes_values() && !text.contains('=')).then(|| rest.next()).flatten()),
+            ),
+            None if operands < 2 => {
+                operands += usize::from(!text.starts_with('-'));
+                own.push(word);
+            }
+            None => scripts.push(word),
+        }
+    }
+    own.into_iter().chain(["--".into()]).chain(scripts).chain(rest).collect()
 }
 
 pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
@@ -40,7 +75,7 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
 
     let arguments =
         args.args.unwrap_or_else(|| args.script_args.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "));
-    let command = format!("\"$(command -v python || echo python3)\" ~/{} {arguments}", quote(&name));
+    let command = format!("\"$(command -v python || echo python3)\" -u ~/{} {arguments}", quote(&name));
     let session = &args.run.session;
     let exec = Exec {
         detach: session.multiplexer(args.extra_screen_args),

@@ -52,7 +52,7 @@ fn node_types(config: &Value, found: &mut Vec<Diagnostic>) {
             found.push(Diagnostic::error(&pointer, "a node type's name must be one line of text"));
         }
         let (min, max) = (whole(&node_type["min_workers"]).unwrap_or(0), whole(&node_type["max_workers"]).unwrap_or(0));
-        if min > max {
+        if min > max && Some(max) != whole(&config["max_workers"]) {
             let message = format!("`min_workers` is {min}, but `{name}` may have at most {max}: using {max}");
             found.push(
                 Diagnostic::warning(&child(&pointer, "min_workers"), message).hint("raise this type's `max_workers`"),
@@ -70,7 +70,7 @@ fn node_types(config: &Value, found: &mut Vec<Diagnostic>) {
         let message = format!("`max_workers` is {total}, but the types' `min_workers` add up to {least}");
         found.push(
             Diagnostic::error("/max_workers", message)
-                .hint(format!("raise the top-level `max_workers` to {least}, or lower a `min_workers`")),
+                .hint(format!("raise `max_workers` to {least}, or lower a `min_workers`")),
         );
     }
 }

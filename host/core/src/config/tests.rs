@@ -122,7 +122,7 @@ fn limits_default_as_in_ray() {
     check(
         &format!("max_workers: 1\n{TYPES}"),
         &[
-            "1: `max_workers` is 1, but the types' `min_workers` add up to 2 (raise the top-level `max_workers` to 2, or lower a `min_workers`)",
+            "1: `max_workers` is 1, but the types' `min_workers` add up to 2 (raise `max_workers` to 2, or lower a `min_workers`)",
         ],
     );
 }

@@ -23,6 +23,8 @@ pub struct Desired {
     pub max_workers: u32,
     /// Whether Ray must list a node for it to count as ready.
     pub expects_ray: bool,
+    /// Whether workers copy files from the head, which its set-up may rewrite.
+    pub copies_from_head: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

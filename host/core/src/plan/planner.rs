@@ -14,7 +14,15 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Plan {
         Goal::Up { restart, rerun_setup } => (restart, rerun_setup),
         Goal::Shrink { .. } | Goal::Down => (Restart::AsNeeded, false),
     };
-    let mut planner = Planner { desired, observed, restart, rerun_setup, head_starts: false, plan: Plan::default() };
+    let mut planner = Planner {
+        desired,
+        observed,
+        restart,
+        rerun_setup,
+        head_starts: false,
+        head_writes: false,
+        plan: Plan::default(),
+    };
     match desired.goal {
         Goal::Up { .. } => planner.up(),
         Goal::Shrink { keep_min } => planner.shrink(keep_min),
@@ -31,6 +39,8 @@ struct Planner<'a> {
     rerun_setup: bool,
     /// The head's Ray is about to start, so every worker must join it afresh.
     head_starts: bool,
+    /// The head is about to change files that the workers copy.
+    head_writes: bool,
     plan: Plan,
 }
 
@@ -155,6 +165,9 @@ impl<'a> Planner<'a> {
             Some(Action::Stuck | Action::Refuse) => return false,
             _ => false,
         };
+        let writes =
+            matches!(action, Some(Action::Create | Action::Replace | Action::Update(Work { setup: true, .. })));
+        self.head_writes = self.desired.copies_from_head && writes;
         heads.iter().skip(1).for_each(|extra| self.remove(extra, "the cluster has another head"));
         true
     }
@@ -259,6 +272,9 @@ impl<'a> Planner<'a> {
         }
         if work.files && !work.adopt {
             reasons.push("the mounted files changed");
+        } else if self.head_writes && first_visit {
+            work.files = true;
+            reasons.push("the head's setup may change `cluster_synced_files`");
         }
 
         let stale_setup = applied.setup != wanted.setup;

@@ -20,6 +20,7 @@ fn desired(min: u32, max: u32) -> Desired {
         workers: vec![role("w", min, max)],
         max_workers: max,
         expects_ray: true,
+        copies_from_head: false,
     }
 }
 

@@ -51,6 +51,10 @@ impl process::Host for Sandbox {
         answer(self.trusted(None).and_then(|_| free_ports(count.into())))
     }
 
+    async fn is_port_free(&mut self, port: u16) -> Answer<bool> {
+        answer(self.trusted(None).map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()))
+    }
+
     async fn spawn(
         &mut self,
         name: String,

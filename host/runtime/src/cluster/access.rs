@@ -31,7 +31,7 @@ impl Cluster {
         let view = self.observe(&Look { head_only: *which == Nodes::Head, skip_ray: true, ..Look::default() }).await?;
         let Some((_, head)) = view.head() else {
             return Err(Error::new(ErrorKind::NotFound, format!("cluster `{}` is not running", self.name()))
-                .hint("start it with `raylift up`"));
+                .hint("start it with `raylift up`, given the same file or name"));
         };
         let ports = running_ports(self.config(), &head.machine);
         let mut nodes = Vec::new();
@@ -127,11 +127,17 @@ impl Cluster {
                 fs_err::create_dir_all(if local.ends_with('/') { &path } else { path.parent().unwrap_or(&path) })?;
                 return rsync.copy(path.as_os_str(), remote, direction, &[]).await;
             }
-            // As for a mount, a directory's contents go into the target.
-            let path = path
+            let source = path
                 .canonicalize()
                 .map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{local}`: {error}")))?;
-            rsync.mount(&Mount::of(self.config(), remote, path, Path::new(local))?, direction).await
+            // As for rsync, a directory goes into the target, and with a slash only its contents do.
+            let name = Path::new(local)
+                .file_name()
+                .filter(|_| source.is_dir() && !local.ends_with('/') && !local.ends_with("/."));
+            let target = name.map_or(remote.to_owned(), |name| {
+                format!("{}/{}", remote.trim_end_matches('/'), name.to_string_lossy())
+            });
+            rsync.mount(&Mount::of(self.config(), &target, source, Path::new(local))?, direction).await
         };
         copy.await.map_err(|error| error.context(format!("node `{}`", node.name)))
     }

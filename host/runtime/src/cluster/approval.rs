@@ -52,7 +52,7 @@ impl Run {
                         "cluster `{name}` is running with its head at `{}` ({}), but the file now puts it elsewhere",
                         node.id, found.site.spec.location
                     ),
-                    "take it down first, or launch this one under another name with `--cluster-name`",
+                    "take it down first; a second cluster, on other machines, needs another `--cluster-name`",
                 ),
                 None => conflict(
                     format!("node `{}`: {}", step.name, step.reason),

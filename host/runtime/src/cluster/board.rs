@@ -11,6 +11,7 @@ use crate::node::Shell;
 #[derive(Clone)]
 pub(super) struct Meeting {
     pub(super) ip: String,
+    pub(super) port: u16,
     pub(super) token: Option<Secret>,
 }
 

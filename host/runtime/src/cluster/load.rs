@@ -234,8 +234,36 @@ impl Launcher {
     async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
         let Loaded { report, plugin, location } = self.load(source, &open.overrides).await?;
         let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
+        let file = if let Source::File(path) = source {
+            self.env.working_dir.join(path).canonicalize().ok().filter(|file| file.is_file())
+        } else {
+            None
+        };
+        // The file may have been broken or renamed since it launched a cluster that still runs.
+        let mut launched = if open.purpose == Purpose::Use && file.is_some() {
+            self.store.clusters().unwrap_or_default()
+        } else {
+            Vec::new()
+        };
+        launched.retain(|spec| {
+            spec.file == file
+                && open.overrides.cluster_name.as_ref().is_none_or(|name| name == spec.config.cluster_name.as_str())
+        });
         if let Some(error) = validation.error() {
-            return Err(error);
+            let Ok([spec]) = <[Spec; 1]>::try_from(launched) else { return Err(error) };
+            self.warn(
+                format!("{}; using the config that was last applied from it", error.message.replace('\n', ": ")),
+                None,
+            );
+            return self.open_recorded(spec).await;
+        }
+        let names: Vec<_> = launched.iter().map(|spec| &spec.config.cluster_name).collect();
+        if !names.is_empty() && validation.config.as_ref().is_some_and(|config| !names.contains(&&config.cluster_name))
+        {
+            self.warn(
+                format!("this file was launched as {}, which is not its name now", quoted(names)),
+                Some("give that name in place of the file"),
+            );
         }
         if open.purpose != Purpose::Use {
             report.overridden.iter().for_each(|message| self.note(message));
@@ -246,11 +274,6 @@ impl Launcher {
                 );
             }
         }
-        let file = if let Source::File(path) = source {
-            self.env.working_dir.join(path).canonicalize().ok().filter(|file| file.is_file())
-        } else {
-            None
-        };
         let config = validation.config.expect("a file with no error has a config");
         let spec = Spec { config, plugin, location, file, working_dir: working_dir.to_owned(), prepared: None };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;

@@ -116,7 +116,7 @@ impl Cluster {
             node_type: node_type.to_owned(),
             min: limits.min_workers.min(limits.max_workers),
             max: limits.max_workers,
-            stamps: Stamps::wanted(&self.site.spec.config, head, node_type, mounts, &manifest.placement_keys),
+            stamps: Stamps::wanted(&self.site.spec.config, head, node_type, mounts, manifest),
             self_starting: manifest.reach_of(head) == raylift_core::manifest::Reach::None,
         }
     }
@@ -130,6 +130,7 @@ impl Cluster {
             workers: config.available_node_types.keys().map(|name| self.role(false, name, mounts)).collect(),
             max_workers: config.max_workers,
             expects_ray: config.raylift.wait_for_ray,
+            copies_from_head: !config.cluster_synced_files.is_empty(),
         }
     }
 }

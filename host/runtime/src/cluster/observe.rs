@@ -287,7 +287,7 @@ impl Cluster {
                 let of_ray = || Stamps {
                     launch: String::new(),
                     files: String::new(),
-                    ..Stamps::wanted(&launched, node.head, &node.node_type, "", &[])
+                    ..Stamps::wanted(&launched, node.head, &node.node_type, "", self.site.manifest())
                 };
                 node.applied = stamps.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
             }
@@ -304,9 +304,9 @@ impl Cluster {
         for (key, _) in self.site.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
             json[key] = own.json()[key].clone();
         }
-        json["file_mounts"].as_object_mut().map(|mounts| {
-            mounts.retain(|target, _| own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token"))
-        });
+        if let Some(mounts) = json["file_mounts"].as_object_mut() {
+            mounts.retain(|target, _| own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token"));
+        }
         Config::try_from(json).unwrap_or_else(|_| own.clone())
     }
 }

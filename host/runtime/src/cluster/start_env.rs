@@ -31,7 +31,11 @@ impl Run {
         resources.extend(host.map(|host| host.resources.clone()).unwrap_or_default());
         let mode = if self.cluster.config().uses_token() { "token" } else { "disabled" };
         let mut env = vec![("RAY_NODE_TYPE_NAME", step.node_type.clone()), ("RAY_AUTH_MODE", mode.into())];
-        env.extend(meeting.map(|meeting| ("RAY_HEAD_IP", meeting.ip.clone())));
+        env.extend(
+            meeting
+                .iter()
+                .flat_map(|meeting| [("RAY_HEAD_IP", meeting.ip.clone()), ("RAY_GCS_PORT", meeting.port.to_string())]),
+        );
         env.extend((!resources.is_empty()).then(|| ("RAY_OVERRIDE_RESOURCES", json!(resources).to_string())));
         env.extend((!recipe.labels.is_empty()).then(|| ("RAY_OVERRIDE_LABELS", json!(recipe.labels).to_string())));
         if step.head {

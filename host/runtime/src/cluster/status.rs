@@ -99,6 +99,9 @@ impl Cluster {
 
     pub(super) async fn report(&self, view: &View) -> Status {
         let (state, reason) = health(&self.desired(Goal::Down, ""), &view.observed);
+        // Only a running head's Ray is asked. Parts of a failed one's may live on.
+        let asked = self.config().raylift.wait_for_ray
+            && view.head().is_none_or(|(head, _)| head.state != MachineState::Failed);
         let nodes = view.observed.nodes.iter().zip(view.machines.values()).map(|(node, found)| NodeStatus {
             id: node.id.clone(),
             name: node.name.clone(),
@@ -109,13 +112,13 @@ impl Cluster {
             ray: match node.ray {
                 _ if node.state == MachineState::Failed => "missing",
                 Presence::Alive => "alive",
-                Presence::Missing if self.config().raylift.wait_for_ray => "missing",
+                Presence::Missing if asked => "missing",
                 _ => "unknown",
             },
             reason: node.reason.clone().or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
         });
         let (address, dashboard) = self.links(view).await;
-        let ray = RayStatus { alive_nodes: view.alive_nodes.filter(|_| self.config().raylift.wait_for_ray) };
+        let ray = RayStatus { alive_nodes: view.alive_nodes.filter(|_| asked) };
         Status {
             name: self.name().to_string(),
             provider: self.provider().to_owned(),

@@ -167,8 +167,10 @@ impl Update {
 
         let ip =
             host.ip.clone().ok_or_else(|| Error::new(ErrorKind::Plugin, "the provider gives the head no address"))?;
-        let open =
-            || self.board.send_modify(|board| board.meeting = Some(Meeting { ip: ip.clone(), token: token.clone() }));
+        let port = wanted_ports(config, &self.found.machine).gcs;
+        let open = || {
+            self.board.send_modify(|board| board.meeting = Some(Meeting { ip: ip.clone(), port, token: token.clone() }))
+        };
         let start = setup.start(&env);
         tokio::pin!(start);
         // Workers take seconds to reach the point where they need more of the head than its GCS.

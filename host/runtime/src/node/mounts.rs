@@ -151,6 +151,9 @@ impl Mount {
         if target.canonicalize().is_ok_and(|target| target == self.source) {
             return Ok(());
         }
+        if target.starts_with(&self.source) {
+            return Err(io::Error::other(format!("cannot copy `{}` into itself", self.source.display())));
+        }
         let target = if !self.is_directory && target.is_dir() {
             target.join(self.source.file_name().unwrap_or_default())
         } else {

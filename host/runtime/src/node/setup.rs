@@ -151,8 +151,21 @@ impl<G: Guard> Setup<'_, G> {
     pub(crate) async fn copy_from(&self, head: &Shell) -> Result<()> {
         for path in &self.config.cluster_synced_files {
             let (root, relative) = under_home(path).map_or(("/", path.trim_start_matches('/')), |rest| ("", rest));
-            let args = [root, &format!("./{relative}")];
-            let pack = r#"cd "${1:-$HOME}" && [ -e "$2" ] || { echo absent; exit; }; echo present; tar -cf - "$2""#;
+            let relative = format!("./{}", relative.trim_end_matches('/'));
+            let anchored = |pattern: &str| {
+                if pattern.starts_with('/') { format!("{relative}{pattern}") } else { pattern.to_owned() }
+            };
+            let excludes = self
+                .config
+                .rsync_exclude
+                .iter()
+                .map(|pattern| format!("--exclude={}", anchored(pattern).trim_end_matches('/')));
+            let filters: Vec<_> = excludes
+                .chain(self.config.rsync_filter.iter().map(|file| format!("--exclude-ignore-recursive={file}")))
+                .collect();
+            let args: Vec<_> = [root, &relative].into_iter().chain(filters.iter().map(String::as_str)).collect();
+            let pack =
+                r#"cd "${1:-$HOME}" && [ -e "$2" ] || { echo absent; exit; }; echo present; tar -cf - "${@:3}" "$2""#;
             // On a shared disk it is the same file, so it is replaced only once it has all arrived.
             let unpack = r#"cd "${1:-$HOME}" && file=$(mktemp) && cat >"$file" && tar -xf "$file" 2>&1; status=$?; rm -f "$file"; exit $status"#;
             let copy = async {

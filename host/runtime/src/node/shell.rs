@@ -19,6 +19,10 @@ const MAX_LINE_BYTES: usize = 128 << 10;
 /// For a script that waits for a container engine.
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// With no terminal, nothing ends a command whose connection is gone. This does: the writing end of a
+/// pipe turns ready once sshd has closed the other.
+const HANG_UP: &str = "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
+
 /// Where on a node a command runs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum RunEnv {
@@ -81,9 +85,13 @@ impl Shell {
     /// The line for ssh that runs `command` with these variables.
     pub(crate) fn line(&self, command: &str, env: &[(String, String)], place: RunEnv, terminal: Terminal) -> String {
         let line = self.in_login_shell(&format!("{}{command}", exports(env)), terminal);
-        match self.container_for(command, place) {
+        let line = match self.container_for(command, place) {
             Some(container) => self.in_login_shell(&Self::in_container(container, &line, terminal), terminal),
             None => line,
+        };
+        match (&self.link, terminal) {
+            (Link::Ssh(_), Terminal::No) => format!("{HANG_UP} & {line}; status=$?; kill $! 2>/dev/null; exit $status"),
+            _ => line,
         }
     }
 

@@ -117,6 +117,17 @@ pub(crate) struct Connection {
     failure: Mutex<Option<(Instant, Error)>>,
 }
 
+/// sshd hands the line to the user's login shell, which may be tcsh or fish. They all read single
+/// quotes alike, once nothing in them is a quote, a backslash, a `!` or a line break.
+fn for_any_shell(line: &str) -> String {
+    let escape =
+        |c: char| if c.is_ascii_control() || "'\\!".contains(c) { format!("\\x{:02x}", c as u32) } else { c.into() };
+    format!(
+        r#"exec bash --norc -c 'exec bash --norc -c "$(printf %b "$0")"' '{}'"#,
+        line.chars().map(escape).collect::<String>()
+    )
+}
+
 /// A path as a value in ssh's own syntax.
 fn config_path(path: &std::path::Path) -> String {
     format!("\"{}\"", path.display().to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
@@ -164,7 +175,11 @@ impl Connection {
     /// Of two values for one option ssh takes the first, so `flags` win.
     pub(crate) fn command(&self, flags: &[&str], line: &str) -> Command {
         let mut command = self.env.command("ssh");
-        command.args(flags).args(self.options()).args(["--", &self.address]).args((!line.is_empty()).then_some(line));
+        command
+            .args(flags)
+            .args(self.options())
+            .args(["--", &self.address])
+            .args((!line.is_empty()).then(|| for_any_shell(line)));
         command
     }
 

@@ -8,6 +8,7 @@ use raylift_core::text::count;
 
 use super::{Converge, key};
 use crate::cluster::board::Meeting;
+use crate::cluster::head::running_ports;
 use crate::cluster::observe::View;
 use crate::event::Phase;
 use crate::launcher::lock;
@@ -88,10 +89,12 @@ impl Converge {
             .filter(|_| action != Some(Action::Replace))
             .and_then(|(_, found)| found.machine.ip())
             .map(str::to_owned);
+        let port = head.map(|(_, found)| running_ports(self.run.cluster.config(), &found.machine).gcs);
         let token = view.head_files.token.clone();
         self.board.send_modify(|board| {
             board.head_shell = view.head_shell().filter(|_| set_up);
-            board.meeting = ip.clone().filter(|_| started && running).map(|ip| Meeting { ip, token });
+            board.meeting =
+                ip.clone().zip(port).filter(|_| started && running).map(|(ip, port)| Meeting { ip, port, token });
             board.head_ip = ip;
         });
     }

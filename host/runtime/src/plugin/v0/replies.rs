@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{machines, provider, types};
 use crate::capability::Powers;
-use crate::plugin::machine::{Access, Host, Machine, Normalized, Prepared, Progress, Route, Variables};
+use crate::plugin::machine::{Access, Host, Machine, Normalized, Prepared, Progress, Route};
 use crate::plugin::{Plugin, fault, label};
 use crate::{Error, ErrorKind, Launcher, Result, process, ssh};
 
@@ -155,12 +155,22 @@ impl Reader<'_> {
         let tags: tags::Tags =
             machine.tags.into_iter().map(|(key, value)| (key, raylift_core::text::neutralise(&value))).collect();
         let reach = self.plugin.manifest.reach_of(tags.get(tags::KIND).is_some_and(|kind| kind == "head"));
+        let hosts = machine.hosts.into_iter().map(|host| self.host(host, reach)).collect::<Result<Vec<_>>>()?;
+        // One machine with a bad address or variable must not keep `down` from all the others.
+        let (hosts, state, reason) = match hosts.iter().try_for_each(|host| self.check(host)) {
+            Ok(()) => (
+                hosts,
+                state,
+                machine.reason.filter(|_| state != MachineState::Running).map(|reason| self.text(&reason)),
+            ),
+            Err(error) => (Vec::new(), MachineState::Unknown, Some(error.message.clone())),
+        };
         Ok(Machine {
             gcs: route("gcs"),
             dashboard: route("dashboard"),
             id: self.exact("id", machine.id)?,
-            reason: machine.reason.filter(|_| state != MachineState::Running).map(|reason| self.text(&reason)),
-            hosts: machine.hosts.into_iter().map(|host| self.host(host, reach)).collect::<Result<_>>()?,
+            reason,
+            hosts,
             outlives: machine.outlives,
             misplaced: machine.misplaced,
             state,
@@ -168,14 +178,24 @@ impl Reader<'_> {
         })
     }
 
-    fn address(&self, address: String) -> Result<String> {
-        if ssh::is_address(&address) { Ok(address) } else { Err(self.invalid("address", &address)) }
-    }
-
-    fn variables(&self, variables: Variables) -> Result<Variables> {
-        match variables.iter().find(|(name, value)| !is_variable_name(name) || value.contains('\0')) {
+    fn check(&self, host: &Host) -> Result<()> {
+        let (address, node_env): (_, Vec<_>) = match &host.access {
+            Access::Ssh { address, .. } => (Some(address), Vec::new()),
+            Access::Local { tree, .. } if !process::is_tree_name(tree) => return Err(self.invalid("tree", tree)),
+            Access::Local { env, client_env, .. } => (None, env.iter().chain(client_env).collect()),
+            Access::None => (None, Vec::new()),
+        };
+        if let Some(address) = host.ip.iter().chain(address).find(|address| !ssh::is_address(address)) {
+            return Err(self.invalid("address", address));
+        }
+        match host
+            .start_env
+            .iter()
+            .chain(node_env)
+            .find(|(name, value)| !is_variable_name(name) || value.contains('\0'))
+        {
             Some((name, _)) => Err(self.invalid("variable", name)),
-            None => Ok(variables),
+            None => Ok(()),
         }
     }
 
@@ -185,18 +205,11 @@ impl Reader<'_> {
         let access = match (host.access, reach) {
             (machines::Access::Ssh(ssh), Reach::Ssh) => {
                 grants.permit_ssh(None).map_err(denied)?;
-                Access::Ssh { address: self.address(ssh.address)?, port: ssh.port }
+                Access::Ssh { address: ssh.address, port: ssh.port }
             }
             (machines::Access::Local(local), Reach::Local) => {
                 grants.permit_process(None).map_err(denied)?;
-                if !process::is_tree_name(&local.tree) {
-                    return Err(self.invalid("tree", &local.tree));
-                }
-                Access::Local {
-                    tree: local.tree,
-                    env: self.variables(local.env)?,
-                    client_env: self.variables(local.client_env)?,
-                }
+                Access::Local { tree: local.tree, env: local.env, client_env: local.client_env }
             }
             (machines::Access::None | machines::Access::Other(_), _) => Access::None,
             _ => {
@@ -207,8 +220,8 @@ impl Reader<'_> {
             }
         };
         Ok(Host {
-            ip: host.ip.map(|ip| self.address(ip)).transpose()?,
-            start_env: self.variables(host.start_env)?,
+            ip: host.ip,
+            start_env: host.start_env,
             resources: self.json(&host.resources)?.as_object().cloned().unwrap_or_default(),
             access,
         })
