@@ -52,8 +52,8 @@ fn the_main_job_runs_on_real_ray() {
         signal(raylet, "KILL");
         until("the loss shows", || user.status("demo")["state"] == "degraded");
         assert_eq!(user.run("up -y --json --min-workers 3").ok().plan(), "replace worker-3");
-        let after = user.status("demo");
-        assert_eq!((&after["state"], &after["ray"]["alive_nodes"]), (&json!("ready"), &json!(4)));
+        assert_eq!(user.status("demo")["state"], "ready");
+        until("Ray lists the new node and not the old", || user.status("demo")["ray"]["alive_nodes"] == 4);
 
         if is_isolated() {
             let listening = sh("ss -Hltun | awk '{print $5}'");

@@ -10,8 +10,8 @@ use super::{Table, Target, line, medians, megabytes, seconds};
 
 const NODES: u64 = 4;
 
-/// The file's commands, each in Ray's login shell, with every host at once. Workers start as soon as
-/// the GCS listens, as raylift's do.
+/// The file's commands, each in Ray's login shell, with every host at once. As with raylift, there
+/// is no monitor, and a worker runs `ray stop` at once and `ray start` as soon as the GCS listens.
 fn script(cluster: &Value, hosts: &Hosts) -> String {
     let on = |host: usize, list: &str| {
         let commands = cluster[list].as_array().into_iter().flatten().filter_map(Value::as_str);
@@ -26,15 +26,11 @@ fn script(cluster: &Value, hosts: &Hosts) -> String {
     };
     let head = &hosts[0].ip;
     let wait = format!("until (: <>/dev/tcp/{head}/6379) 2>/dev/null; do sleep 0.1; done");
-    let workers: String = (1..NODES as usize)
-        .map(|host| {
-            format!(
-                "{{ run {} true; {wait}; {}; }} & nodes+=($!)\n",
-                hosts[host].ip,
-                on(host, "worker_start_ray_commands")
-            )
-        })
-        .collect();
+    let worker = |host: usize| {
+        let commands = on(host, "worker_start_ray_commands").replacen(" && ", &format!(" && {wait} && "), 1);
+        format!("{{ {commands}; }} & nodes+=($!)\n")
+    };
+    let workers: String = (1..NODES as usize).map(worker).collect();
     format!(
         r#"run() {{ ssh -tt -i {key} -oStrictHostKeyChecking=no -oControlMaster=auto -oControlPath=/tmp/peer-%h -oControlPersist=20 rig@$1 \
           "bash --login -i -c 'export RAY_HEAD_IP={head} RAY_AUTH_TOKEN=token OMP_NUM_THREADS=1; ($2)'"; }}
@@ -55,14 +51,14 @@ fn reset(hosts: &Hosts) {
     sh("rm -rf /tmp/ray /tmp/ray-config-*; sleep 0.5");
 }
 
-/// `ray up` returns before its workers start. Their raylets register as they come up, and the
-/// head's log counts them at no cost to the launch.
-fn ray_up(user: &User, hosts: &Hosts) -> Result<f64> {
+/// `ray up` returns before its workers start. Ray is asked for its nodes only once the raylets are
+/// there, so that asking takes nothing from the launch.
+fn ray_up(user: &User) -> Result<f64> {
     let start = Instant::now();
     seconds(&mut line(user, "ray up ray.yaml -y --disable-usage-stats"))?;
-    let registered = "grep -c 'Finished registering node info' /tmp/ray/session_latest/logs/gcs_server.out || true";
-    while hosts[0].root(registered).trim().parse::<u64>().unwrap_or(0) < NODES {
-        ensure!(start.elapsed() < Duration::from_secs(300), "Ray's workers did not join");
+    let raylets = || sh("pgrep -cx raylet || true").trim().parse::<u64>().unwrap_or(0);
+    while raylets() < NODES || user.status("ray.yaml")["ray"]["alive_nodes"].as_u64() < Some(NODES) {
+        ensure!(start.elapsed() < Duration::from_secs(100), "Ray's workers did not join: {}", user.status("ray.yaml"));
         std::thread::sleep(Duration::from_millis(250));
     }
     Ok(start.elapsed().as_secs_f64())
@@ -95,11 +91,12 @@ pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
         reset(&hosts);
         let by_script = seconds(user.program("bash").args(["-c", &script(&cluster, &hosts)]))?;
         reset(&hosts);
-        let (ray_first, ray_exec) = (ray_up(user, &hosts)?, quick("ray exec ray.yaml true")?);
+        let (ray_first, ray_exec) = (ray_up(user)?, quick("ray exec ray.yaml true")?);
         let (ray_kept, ray_size) =
             (quick("ray up ray.yaml -y --no-restart")?, megabytes(user, "ray up ray.yaml -y --no-restart")?);
         let (ray_again, ray_down) = (time("ray up ray.yaml -y --disable-usage-stats")?, time("ray down ray.yaml -y")?);
         let [up, again, exec, size, down] = ours;
+        eprintln!("  (a round: raylift {up:.1} s, the script {by_script:.1} s, ray {ray_first:.1} s)");
         Ok([up, again, exec, size, down, by_script, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down])
     };
     let [up, again, exec, size, down, by_script, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down] =

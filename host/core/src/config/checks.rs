@@ -140,8 +140,10 @@ fn start_commands(config: &Value, found: &mut Vec<Diagnostic>) {
                 warn("the head's `ray start` has no `--head`".into(), "add `--head`");
             }
             if start.value("--autoscaling-config").is_some_and(|file| !file.ends_with("/ray_bootstrap_config.yaml")) {
-                let message = "Ray's own autoscaler may act on this `--autoscaling-config` until raylift stops it";
-                warn(message.into(), "replace the flag with `--no-monitor`");
+                warn(
+                    "this `--autoscaling-config` has no effect, since raylift keeps Ray's autoscaler off".into(),
+                    "remove the flag",
+                );
             }
             continue;
         }

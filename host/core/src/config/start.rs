@@ -44,6 +44,22 @@ impl<'a> RayStart<'a> {
     }
 }
 
+/// The head's start commands with `--no-monitor`, so that Ray's own autoscaler never starts.
+pub fn without_monitor(commands: &[String]) -> Vec<String> {
+    let start = RayStart::find(commands.iter().map(String::as_str))
+        .filter(|start| start.has("--head") && !start.has("--no-monitor"));
+    let mut commands = commands.to_vec();
+    if let Some(start) = start {
+        commands[start.index] = RAY_START.replace(&commands[start.index], "$0 --no-monitor").into_owned();
+    }
+    commands
+}
+
+/// How many of a worker's first start commands only stop Ray, and so need no head.
+pub fn leading_stops(commands: &[String]) -> usize {
+    commands.iter().take_while(|command| matches!(command.trim(), "ray stop" | "ray stop --force")).count()
+}
+
 /// Where the head's Ray listens.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Ports {

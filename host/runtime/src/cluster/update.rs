@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use raylift_core::config::Recipe;
+use raylift_core::config::start::leading_stops;
 use raylift_core::plan::{Step, Touched, Work};
 use raylift_core::stamps::Stamps;
 use raylift_core::tags::{self, Tags};
@@ -152,6 +153,9 @@ impl Update {
     async fn start_host(&self, setup: &Setup<'_, Lock>, index: usize) -> Result<()> {
         let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
         let leads = self.step.head && index == 0;
+        // Each takes a second of Python, which is better spent while the head starts.
+        let early = if self.step.head { 0 } else { leading_stops(&setup.recipe.start) };
+        setup.start(..early, &Variables::new()).await?;
         let meeting =
             if leads { None } else { Some(self.await_head(&setup.log, |board| board.meeting.clone()).await?) };
         let token = meeting
@@ -162,7 +166,7 @@ impl Update {
         let mut env = self.run.start_env(&self.step, setup.recipe, Some(host), meeting.as_ref());
         env.push((os::INSTANCE_VARIABLE.into(), setup.instance_id.clone()));
         if !leads {
-            return setup.start(&env).await;
+            return setup.start(early.., &env).await;
         }
 
         let ip =
@@ -171,7 +175,7 @@ impl Update {
         let open = || {
             self.board.send_modify(|board| board.meeting = Some(Meeting { ip: ip.clone(), port, token: token.clone() }))
         };
-        let start = setup.start(&env);
+        let start = setup.start(.., &env);
         tokio::pin!(start);
         // Workers take seconds to reach the point where they need more of the head than its GCS.
         tokio::select! {
@@ -182,7 +186,8 @@ impl Update {
             }
         }
         open();
-        if config.raylift.wait_for_ray && !config.head_start().is_some_and(|start| start.has("--no-monitor")) {
+        // A script may start Ray where `--no-monitor` could not be added.
+        if config.raylift.wait_for_ray {
             stop_monitor(&setup.shell).await?;
         }
         Ok(())

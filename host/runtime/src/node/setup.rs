@@ -1,7 +1,9 @@
 //! The steps that make one computer a Ray node.
 
+use std::ops::RangeBounds;
 use std::time::Duration;
 
+use raylift_core::config::start::without_monitor;
 use raylift_core::config::{Config, Recipe};
 use raylift_core::shell::under_home;
 use raylift_core::text::{Secret, shorten};
@@ -110,17 +112,22 @@ impl<G: Guard> Setup<'_, G> {
         Err(error)
     }
 
+    /// Runs the commands whose places in the list are in `which`.
     async fn commands(
         &self,
         phase: Phase,
-        kind: &str,
         commands: &[String],
+        which: impl RangeBounds<usize>,
         env: &Variables,
-        place: RunEnv,
     ) -> Result<()> {
-        for (index, command) in commands.iter().enumerate() {
-            self.command(phase, &format!("{kind} command {} of {}", index + 1, commands.len()), command, env, place)
-                .await?;
+        let (kind, place) = match phase {
+            Phase::Initializing => ("initialization", RunEnv::Host),
+            Phase::SettingUp => ("setup", RunEnv::Auto),
+            _ => ("start", RunEnv::Auto),
+        };
+        for (index, command) in commands.iter().enumerate().filter(|(index, _)| which.contains(index)) {
+            let step = format!("{kind} command {} of {}", index + 1, commands.len());
+            self.command(phase, &step, command, env, place).await?;
             // Such a command often adds the user to a group, which takes a new login.
             if let (Phase::Initializing, Link::Ssh(connection)) = (phase, &self.shell.link) {
                 connection.retire().await?;
@@ -196,7 +203,7 @@ impl<G: Guard> Setup<'_, G> {
     }
 
     pub(crate) async fn initialize(&self, env: &Variables) -> Result<()> {
-        self.commands(Phase::Initializing, "initialization", &self.recipe.initialization, env, RunEnv::Host).await
+        self.commands(Phase::Initializing, &self.recipe.initialization, .., env).await
     }
 
     fn docker(&self) -> Option<Docker<'_>> {
@@ -236,7 +243,7 @@ impl<G: Guard> Setup<'_, G> {
     }
 
     pub(crate) async fn set_up(&self, env: &Variables) -> Result<()> {
-        self.commands(Phase::SettingUp, "setup", &self.recipe.setup, env, RunEnv::Auto).await
+        self.commands(Phase::SettingUp, &self.recipe.setup, .., env).await
     }
 
     /// Stops an earlier Ray and puts the token in place. Gives the token in force, which on a head
@@ -266,7 +273,7 @@ impl<G: Guard> Setup<'_, G> {
         Ok(token.map(|_| in_force))
     }
 
-    pub(crate) async fn start(&self, env: &Variables) -> Result<()> {
-        self.commands(Phase::StartingRay, "start", &self.recipe.start, env, RunEnv::Auto).await
+    pub(crate) async fn start(&self, which: impl RangeBounds<usize>, env: &Variables) -> Result<()> {
+        self.commands(Phase::StartingRay, &without_monitor(&self.recipe.start), which, env).await
     }
 }
