@@ -5,9 +5,10 @@
 //! [`testing::FakeHost`].
 //!
 //! ```
-//! use raylift_sdk::http::Request;
+//! use raylift_sdk::http::{Request, Response};
 //! use raylift_sdk::testing::FakeHost;
 //! use raylift_sdk::{Cluster, Created, Machine, NoConfig, Provider, Result, Step, Tags, Unit};
+//! use serde_json::{Value, json};
 //!
 //! #[derive(serde::Deserialize, schemars::JsonSchema)]
 //! struct Config {
@@ -15,6 +16,11 @@
 //! }
 //!
 //! struct Acme;
+//!
+//! fn post(cluster: &Cluster<Acme>, path: &str, body: Value) -> Result<Response> {
+//!     let request = Request::post(format!("https://acme.example/{path}"));
+//!     cluster.host.send_one(request.credential("api").json(&body))
+//! }
 //!
 //! impl Provider for Acme {
 //!     type Config = Config;
@@ -29,15 +35,26 @@
 //!         let hosts: Vec<String> = cluster.host.send_one(request)?.json()?;
 //!         Ok(hosts.iter().map(|host| Machine::over_ssh(host, host)).collect())
 //!     }
-//!     // ... and `create`, `set_tags` and `terminate`.
-//! #   fn create(_: &Cluster<Self>, _: &[Unit<NoConfig>]) -> Result<Step<Created>> { unimplemented!() }
-//! #   fn set_tags(_: &Cluster<Self>, _: &str, _: &Tags) -> Result<Step<()>> { unimplemented!() }
-//! #   fn terminate(_: &Cluster<Self>, _: &[String]) -> Result<Step<()>> { unimplemented!() }
+//!
+//!     fn create(cluster: &Cluster<Self>, units: &[Unit<NoConfig>]) -> Result<Step<Created>> {
+//!         let create = |unit: &Unit<NoConfig>| {
+//!             post(cluster, "create", json!({"name": unit.name, "tags": unit.tags}))?.json()
+//!         };
+//!         Ok(Step::Done(units.iter().map(create).collect()))
+//!     }
+//!
+//!     fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>> {
+//!         post(cluster, "tag", json!({"id": id, "tags": tags})).map(|_| Step::Done(()))
+//!     }
+//!
+//!     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
+//!         post(cluster, "release", json!({"ids": ids})).map(|_| Step::Done(()))
+//!     }
 //! }
 //!
 //! let host = FakeHost::default();
-//! host.expect_http("GET", "https://acme.example/hosts", 200, serde_json::json!(["a1"]));
-//! let cluster = host.cluster::<Acme>(serde_json::json!({"provider": {"rack": "a"}}));
+//! host.expect_http("GET", "https://acme.example/hosts", 200, json!(["a1"]));
+//! let cluster = host.cluster::<Acme>(json!({"provider": {"rack": "a"}}));
 //! assert_eq!(Acme::list(&cluster, false).unwrap()[0].id, "a1");
 //! ```
 

@@ -32,6 +32,10 @@ pub(crate) struct SubmitArgs {
 /// Ray's `submit` takes its own flags from anywhere before `--`, and leaves the others to the script.
 /// clap cannot, so the script's words are moved behind a `--` first.
 pub(crate) fn sort_words(words: Vec<OsString>) -> Vec<OsString> {
+    // Every command passes through here, and building the parser a second time is not free.
+    if !words.iter().any(|word| word == "submit") {
+        return words;
+    }
     let mut cli = crate::Cli::command();
     let first = words.iter().skip(1).position(|word| cli.find_subcommand(word).is_some());
     let Some(at) = first.map(|at| at + 1).filter(|at| words[*at] == "submit") else { return words };
