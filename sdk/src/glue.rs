@@ -8,7 +8,8 @@ use crate::host::Imported;
 use crate::provider::section;
 use crate::wit::exports::raylift::provider::{machines, provider};
 use crate::wit::raylift::provider::{system, types};
-use crate::{Cluster, Machine, Provider, Result, Step, Unit};
+use crate::wit_suspend::exports::raylift::provider::suspend;
+use crate::{Cluster, Machine, Provider, Result, Step, Suspend, Unit};
 
 pub struct Exported<P>(PhantomData<P>);
 
@@ -21,6 +22,7 @@ fn enter<P: Provider>(cluster: types::Cluster, resume: Option<String>) -> Result
     std::panic::set_hook(Box::new(|panic| system::panicked(&panic.to_string())));
     Ok(Cluster {
         data: parse(&cluster.data)?,
+        on_head: parse(&cluster.extra)?["on_head"] == true,
         resume: resume.as_deref().map(parse).transpose()?,
         ..Cluster::new(cluster.name, parse(&cluster.config)?, &Imported)?
     })
@@ -86,7 +88,10 @@ impl<P: Provider> machines::Guest for Exported<P> {
     ) -> Result<machines::CreateProgress> {
         let cluster = enter(cluster, resume)?;
         let typed = |unit: machines::Unit| {
+            let mut extra = parse(&unit.extra)?;
             Ok(Unit {
+                zone: extra["zone"].as_str().map(str::to_owned),
+                avoid: serde_json::from_value(extra["avoid"].take()).unwrap_or_default(),
                 node_config: section(&parse(&unit.node_config)?, "node_config")?,
                 name: unit.name,
                 key: unit.key,
@@ -112,5 +117,15 @@ impl<P: Provider> machines::Guest for Exported<P> {
 
     fn terminate(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
         P::terminate(&enter(cluster, resume)?, &ids).map(progress)
+    }
+}
+
+impl<P: Suspend> suspend::Guest for Exported<P> {
+    fn stop(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
+        P::stop(&enter(cluster, resume)?, &ids).map(progress)
+    }
+
+    fn start(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
+        P::start(&enter(cluster, resume)?, &ids).map(progress)
     }
 }

@@ -81,10 +81,25 @@ pub mod wit {
     });
 }
 
+/// The optional `suspend` interface, apart from the rest so that a plugin need not export it.
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_suspend {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk; world suspending { export raylift:provider/suspend@0.1.0; }",
+        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_suspend_bindings",
+        default_bindings_module: "raylift_sdk::wit_suspend",
+    });
+}
+
 pub use error::Result;
 pub use host::Host;
 pub use machine::{Created, Tags, Unit, tag};
-pub use provider::{Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step};
+pub use provider::{Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, Suspend};
 pub use wit::exports::raylift::provider::machines::{
     Access, Host as Computer, LocalAccess, Machine, MachineState, SshAccess,
 };
@@ -103,9 +118,18 @@ pub mod ssh {
 }
 
 /// Makes a [`Provider`] the plugin of this crate, with the `plugin.yaml` beside `Cargo.toml` as
-/// its manifest.
+/// its manifest. For one that is also [`Suspend`], write `export!(MyProvider, suspend)`.
 #[macro_export]
 macro_rules! export {
+    ($provider:ty, suspend) => {
+        $crate::export!($provider);
+
+        #[cfg(target_arch = "wasm32")]
+        #[allow(unsafe_code)]
+        const _: () = {
+            $crate::wit_suspend::export_suspend_bindings!(RayliftPlugin);
+        };
+    };
     ($provider:ty) => {
         #[doc(hidden)]
         pub type RayliftPlugin = $crate::glue::Exported<$provider>;

@@ -34,6 +34,10 @@ pub struct Unit<N> {
     pub tags: Tags,
     /// A bash script for a machine that the host cannot reach.
     pub boot: Option<String>,
+    /// One of the `zones` that the provider gave the type. After `NoCapacity` the host tries the next.
+    pub zone: Option<String>,
+    /// The ids of machines that have just failed. Where there is a choice, hand out another.
+    pub avoid: Vec<String>,
 }
 
 impl Machine {

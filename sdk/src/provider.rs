@@ -46,6 +46,16 @@ pub trait Provider: Sized {
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
 }
 
+/// For a provider whose machines can be powered off with their disks kept. It gives users `raylift
+/// stop` and `start`.
+pub trait Suspend: Provider {
+    /// Starts stopping the machines. The host lists until they are stopped.
+    fn stop(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
+
+    /// Starts them again. A failure must remove nothing.
+    fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
+}
+
 /// A section that takes no keys.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -62,6 +72,8 @@ pub struct Cluster<'a, P: Provider> {
     pub data: Value,
     /// The state of this call's last [`Step::Pending`].
     pub resume: Option<Value>,
+    /// The caller is the controller on the head, which reaches machines at their internal addresses.
+    pub on_head: bool,
     pub host: &'a dyn Host,
 }
 
@@ -81,7 +93,7 @@ impl<'a, P: Provider> Cluster<'a, P> {
             node_types.insert(name.clone(), NodeType { node_config, resources });
         }
         let provider = section(&provider, "provider")?;
-        Ok(Self { name, provider, node_types, config, data: Value::Null, resume: None, host })
+        Ok(Self { name, provider, node_types, config, data: Value::Null, resume: None, on_head: false, host })
     }
 }
 
@@ -139,7 +151,8 @@ impl Normalized {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Prepared {
-    /// By node type: `node_config` and `resources` to fill in, `min_workers` and `max_workers`.
+    /// By node type: `node_config`, `resources`, `labels`, `zones` and `host_resources` to fill in,
+    /// and `min_workers` and `max_workers`.
     pub node_types: Value,
     pub head_node_config: Value,
     /// Handed back in [`Cluster::data`]. It is cached on disk, so it must hold no secret.

@@ -1,12 +1,15 @@
 //! The `raylift` binary, from the outside.
 
 mod cli;
+mod controller;
 mod docker;
 mod fake;
+mod jobs;
 mod lifecycle;
 mod localhost;
 mod oracles;
 mod sandbox;
+mod scaling;
 mod ssh;
 mod ssh_commands;
 mod ssh_ray;

@@ -1,10 +1,15 @@
 //! raylift against the programs that it must agree with.
 
+#[path = "../oracles/case.rs"]
+mod case;
+
 use std::path::PathBuf;
 
 use raylift_core::config::{Config, Draft, Overrides};
 use raylift_core::hash::ray_launch_hash;
 use raylift_core::manifest::Manifest;
+use raylift_core::plan::{Action, plan};
+use raylift_core::scale::Need as Wanted;
 use raylift_core::yaml::Document;
 use raylift_rig::{Need, checkout, skip, test};
 use serde_json::{Value, json};
@@ -143,7 +148,8 @@ fn scalars_and_launch_hashes_agree_with_the_installed_ray() {
 #[test]
 fn the_gcs_messages_match_rays_descriptors() {
     test(&[Need::Ray], || {
-        let source = std::fs::read_to_string(checkout().join("host/runtime/src/ray/proto.rs")).unwrap();
+        let read = |file| std::fs::read_to_string(checkout().join("host/runtime/src/ray").join(file)).unwrap();
+        let source = (read("proto.rs") + &read("proto/autoscaler.rs")).replace("btree_map", "map");
         let mut declared = Vec::new();
         for message in source.split("pub struct ").skip(1) {
             for field in message.split("#[prost(").skip(1) {
@@ -163,13 +169,41 @@ fn the_gcs_messages_match_rays_descriptors() {
         let user = user();
         user.write(
             "oracle.py",
-            "from ray.core.generated import common_pb2, gcs_pb2, gcs_service_pb2\nkinds = {5: 'int32', 8: 'bool', 9: 'string', 11: 'message', 12: 'bytes', 14: 'int32'}\n\
-             for module in common_pb2, gcs_pb2, gcs_service_pb2:\n for message in module.DESCRIPTOR.message_types_by_name.values():\n  for f in message.fields:\n   \
+            "from ray.core.generated import autoscaler_pb2, common_pb2, gcs_pb2, gcs_service_pb2\nkinds = {3: 'int64', 5: 'int32', 8: 'bool', 9: 'string', 11: 'message', 12: 'bytes', 14: 'int32'}\n\
+             for module in autoscaler_pb2, common_pb2, gcs_pb2, gcs_service_pb2:\n for message in module.DESCRIPTOR.message_types_by_name.values():\n  for f in message.fields:\n   \
              print(f'{message.name}.{f.name}', f.number, kinds.get(f.type), str(f.is_repeated).lower())",
         );
         let real = user.sh("python oracle.py").ok().stdout;
-        assert!(declared.len() > 20);
+        assert!(declared.len() > 70);
         declared.iter().for_each(|field| assert!(real.lines().any(|line| line == field), "Ray has no {field}"));
+    });
+}
+
+#[test]
+fn scaling_meets_all_that_rays_scheduler_meets_with_no_more_nodes() {
+    test(&[Need::Ray], || {
+        let script = checkout().join("tests/oracles/scheduler.py");
+        let cases = user().sh(&format!("python '{}' cases 500", script.display())).ok().json();
+        let (mut ours, mut theirs, mut wrong) = (0, 0, Vec::new());
+        for (seed, case) in cases.as_array().unwrap().iter().enumerate() {
+            let ((desired, observed, demand), ray) = (case::situation(case), &case["ray"]);
+            let plan = plan(&desired, &observed, Some(&demand));
+            let launched = plan.steps.iter().filter(|step| step.action == Action::Create).count() as u64;
+            let left_by_ray = |need| match need {
+                Wanted::Request(index) => ray["requests"][index].as_u64().unwrap(),
+                Wanted::Group(index) => ray["groups"].as_array().unwrap().contains(&json!(index)).into(),
+                Wanted::Floor => (ray["floor"] == true).into(),
+            };
+            if plan.unmet.iter().any(|unmet| unmet.count > left_by_ray(unmet.need)) {
+                wrong.push(format!("case {seed} leaves {:?}, and Ray {ray}", plan.unmet));
+            }
+            if launched > ray["launched"].as_u64().unwrap() {
+                wrong.push(format!("case {seed} launches {launched} and leaves {:?}, and Ray {ray}", plan.unmet));
+            }
+            (ours, theirs) = (ours + launched, theirs + ray["launched"].as_u64().unwrap());
+        }
+        assert!(wrong.is_empty(), "{ours} {theirs} {}", wrong.join("\n"));
+        assert!(theirs > 2000 && ours <= theirs, "raylift launches {ours} nodes, and Ray {theirs}");
     });
 }
 

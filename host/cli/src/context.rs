@@ -15,7 +15,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use crate::progress::Progress;
 use crate::{Global, LogColor};
 
-static BUILTINS: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtins.rs"));
+pub(crate) static BUILTINS: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtins.rs"));
 
 pub(crate) struct Context {
     pub(crate) launcher: Launcher,
@@ -50,7 +50,7 @@ fn dirs(variables: &BTreeMap<String, String>, home: &Path, working_dir: &Path) -
     }
 }
 
-fn environment() -> Result<Environment> {
+pub(crate) fn environment() -> Result<Environment> {
     let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         Some((name.into_string().ok()?, value.into_string().ok()?))
     };
@@ -91,6 +91,15 @@ fn events_file(descriptor: i32) -> Result<File> {
     Ok(inherited.try_clone_to_owned()?.into())
 }
 
+/// Each host takes several descriptors. Where the limit stays, the error names the cause.
+pub(crate) fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < 10_240) {
+        let current = Some(limit.maximum.unwrap_or(u64::MAX).min(10_240));
+        let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current, ..limit });
+    }
+}
+
 impl Context {
     pub(crate) fn new(global: &Global, events: Option<File>) -> Result<Self> {
         if global.log_color != LogColor::Auto {
@@ -107,14 +116,7 @@ impl Context {
                 .with(own)
                 .init();
         }
-        // Each host takes several descriptors. Where the limit stays, the error names the cause.
-        let limit = getrlimit(Resource::Nofile);
-        if limit.current.is_some_and(|current| current < 10_240) {
-            let _ = setrlimit(
-                Resource::Nofile,
-                rustix::process::Rlimit { current: Some(limit.maximum.unwrap_or(u64::MAX).min(10_240)), ..limit },
-            );
-        }
+        raise_descriptor_limit();
         let progress = Arc::new(Progress::new(global, events));
         let sink = progress.clone();
         Ok(Self {

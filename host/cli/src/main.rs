@@ -77,9 +77,29 @@ fn parse() -> Result<Cli, u8> {
     })
 }
 
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+/// This process as a cluster's controller. `up` and `status` pass on what it prints.
+fn control(action: &str, directory: &std::path::Path) -> ExitCode {
+    context::raise_descriptor_limit();
+    let run =
+        || runtime()?.block_on(raylift_runtime::control(context::environment()?, context::BUILTINS, action, directory));
+    let Err::<_, Error>(error) = run() else { return ExitCode::SUCCESS };
+    output::err(&error.message);
+    error.hint.iter().filter(|_| action != "run").for_each(|hint| output::err(format!("hint: {hint}")));
+    ExitCode::FAILURE
+}
+
 fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == raylift_runtime::SUPERVISE) {
         return raylift_runtime::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    if let [word, action, directory] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
+        && word == raylift_runtime::CONTROL
+    {
+        return control(&action.to_string_lossy(), directory.as_ref());
     }
     // The YAML reader catches these, and reports the place in the file.
     let report_panic = std::panic::take_hook();
@@ -94,7 +114,7 @@ fn main() -> ExitCode {
     };
     let run = || {
         let events = Context::events(&global)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = runtime()?;
         let context = Context::new(&global, events)?;
         let outcome = runtime.block_on(command.run(&context));
         context.progress.finish();

@@ -17,6 +17,11 @@ pub(crate) fn out(text: impl Display) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
+/// Writes text as it is, at once. Says whether anyone is still reading.
+pub(crate) fn write(text: &str) -> bool {
+    std::io::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush()).is_ok()
+}
+
 pub(crate) fn err(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }

@@ -66,11 +66,16 @@ impl Progress {
         self.suspend(|| err(text));
     }
 
-    pub(crate) fn show(&self, event: &Event) {
+    /// Writes an event to `--events-fd`.
+    pub(crate) fn pass_on(&self, event: &impl serde::Serialize) {
         if let Some(mut file) = self.events.as_ref() {
             // A listener that has left must not stop a launch.
             let _ = file.write_all(format!("{}\n", serde_json::json!(event)).as_bytes());
         }
+    }
+
+    pub(crate) fn show(&self, event: &Event) {
+        self.pass_on(event);
         match event {
             Event::Note { message } => self.note(format!("{} {message}", style("note:").for_stderr().bold())),
             Event::Warning { message, hint } => {
@@ -116,7 +121,7 @@ impl Progress {
             let bar = live.add(ProgressBar::new_spinner().with_prefix(node.to_owned()));
             Row { bar, step: String::new(), done: false }
         });
-        (row.step, row.done) = (detail.to_owned(), matches!(phase, Phase::Ready | Phase::Removed));
+        (row.step, row.done) = (detail.to_owned(), matches!(phase, Phase::Ready | Phase::Removed | Phase::Stopped));
         row.bar.set_message(detail.to_owned());
         if row.done || phase == Phase::Failed {
             let mark = if row.done { style("✓").green() } else { style("✗").red() };

@@ -1,4 +1,6 @@
-//! Plans, statuses and diagnostics as text. All of it reads the same without colour.
+//! Plans, tables and diagnostics as text. All of it reads the same without colour.
+
+mod status;
 
 use console::{Alignment, Style, measure_text_width, pad_str, style};
 use raylift_core::diagnostic::Diagnostic;
@@ -7,6 +9,8 @@ use raylift_core::text::{count, neutralise};
 use raylift_runtime::cluster::Status;
 use raylift_runtime::event::Proposal;
 use serde::Serialize;
+
+pub(crate) use self::status::status;
 
 /// The word that JSON has for a state.
 pub(crate) fn word(value: impl Serialize) -> String {
@@ -52,19 +56,25 @@ pub(crate) fn diagnostic(file: &str, found: &Diagnostic) -> String {
     text + &found.hint.as_ref().map(|text| format!("{}\n", hint(&neutralise(text)))).unwrap_or_default()
 }
 
+/// `names` may be only the first of the `total`.
+pub(crate) fn nodes(names: &[String], total: usize) -> String {
+    match names {
+        [first, ..] if total > names.len() => format!("{first} … ({})", count(total, "node")),
+        [first, .., last] if total > 3 => format!("{first} … {last} ({})", count(total, "node")),
+        few => few.join(", "),
+    }
+}
+
 /// `base` says which stream the colours are for.
 pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
     let row = |line: &Line| {
         let (sign, colour) = match line.action {
-            "create" => ("+", base.clone().green()),
-            "terminate" => ("-", base.clone().red()),
+            "create" | "power-on" => ("+", base.clone().green()),
+            "terminate" | "power-off" => ("-", base.clone().red()),
             "replace" | "restart" | "recreate-container" | "refuse" | "stuck" => ("!", base.clone().yellow()),
             _ => ("~", base.clone().cyan()),
         };
-        let nodes = match line.nodes.as_slice() {
-            [first, .., last] if line.count > 3 => format!("{first} … {last} ({})", count(line.count, "node")),
-            few => few.join(", "),
-        };
+        let nodes = nodes(&line.nodes, line.count);
         let reason = line.reason.lines().next().unwrap_or_default();
         vec![
             colour.apply_to(format!("{sign} {}", line.action)).to_string(),
@@ -97,28 +107,4 @@ pub(crate) fn state(state: ClusterState) -> String {
 pub(crate) fn links(status: &Status) -> Vec<Vec<String>> {
     let links = [("Ray address", &status.address), ("Dashboard", &status.dashboard)];
     links.into_iter().filter_map(|(label, link)| Some(vec![label.to_owned(), link.clone()?])).collect()
-}
-
-pub(crate) fn status(status: &Status) -> String {
-    let mut text = format!("cluster `{}` (provider `{}`) is {}\n", status.name, status.provider, state(status.state));
-    text.extend(status.reason.iter().flat_map(|reason| reason.lines()).map(|line| format!("  {line}\n")));
-    if status.nodes.is_empty() {
-        return text;
-    }
-    let mut rows = vec![heading(&["NODE", "TYPE", "MACHINE", "RAY", "IP"])];
-    for node in &status.nodes {
-        let reason = node.reason.as_ref().and_then(|reason| reason.lines().next()).unwrap_or_default();
-        rows.push(vec![
-            node.name.clone(),
-            node.node_type.clone(),
-            word(node.state),
-            node.ray.into(),
-            node.ip.clone().unwrap_or_default(),
-            reason.into(),
-        ]);
-    }
-    let mut facts =
-        Vec::from_iter(status.ray.alive_nodes.map(|alive| vec!["Ray lists".to_owned(), count(alive, "live node")]));
-    facts.extend(links(status));
-    format!("{text}\n{}\n{}", table("  ", &rows), table("  ", &facts))
 }

@@ -15,7 +15,7 @@ fn main() {
         min: count / 10,
         max: count / 10,
         stamps: stamps.clone(),
-        self_starting: false,
+        ..Role::default()
     };
     let goal = Goal::Up { restart: Restart::AsNeeded, rerun_setup: false };
     let workers = (0..10).map(|index| role(format!("type{index}"))).collect();
@@ -25,7 +25,7 @@ fn main() {
         workers,
         max_workers: count,
         expects_ray: true,
-        copies_from_head: false,
+        ..Desired::default()
     };
 
     // In no order, with a tenth each missing, failed and out of date.
@@ -49,11 +49,11 @@ fn main() {
         }
         Some(node)
     };
-    let mut observed = Observed { nodes: (0..count).filter_map(node).collect(), ray_trouble: None };
+    let mut observed = Observed { nodes: (0..count).filter_map(node).collect(), ..Observed::default() };
     fastrand::Rng::with_seed(1).shuffle(&mut observed.nodes);
 
     let start = Instant::now();
-    let lines = plan(&desired, &observed).lines();
+    let lines = plan(&desired, &observed, None).lines();
     let elapsed = start.elapsed();
     assert!(lines.iter().map(|line| line.count).sum::<usize>() >= count as usize * 3 / 10);
     println!("{}", elapsed.as_secs_f64() * 1e3);

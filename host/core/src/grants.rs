@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use indexmap::IndexMap;
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::{Host, Url};
 
@@ -16,7 +16,7 @@ use self::origin::{Origin, Scope, scope_of};
 use crate::manifest::{CredentialRequest, Directory, Manifest, Reach, select};
 
 /// What the operator allows one plugin, under `plugins.NAME.allow` in the settings.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Allow {
     pub http: Vec<String>,

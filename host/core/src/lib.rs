@@ -8,6 +8,7 @@ pub mod hash;
 pub mod manifest;
 pub mod names;
 pub mod plan;
+pub mod scale;
 pub mod shell;
 pub mod stamps;
 pub mod tags;

@@ -85,9 +85,27 @@ pub fn shorten(text: &str, limit: usize) -> String {
     }
 }
 
+/// The numbers with which a version starts, for comparing it with another.
+pub fn version_numbers(version: &str) -> Vec<u32> {
+    let number = |part: &str| part.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    version.split('.').map_while(number).collect()
+}
+
 /// "1 node", "2 nodes".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// "45 s", "5 min", "2 h 30 min".
+pub fn span(duration: std::time::Duration) -> String {
+    let seconds = duration.as_secs_f64().round() as u64;
+    match (seconds / 3600, seconds / 60 % 60, seconds % 60) {
+        (0, 0, seconds) => format!("{seconds} s"),
+        (0, minutes, 0) => format!("{minutes} min"),
+        (0, minutes, seconds) => format!("{minutes} min {seconds} s"),
+        (hours, 0, _) => format!("{hours} h"),
+        (hours, minutes, _) => format!("{hours} h {minutes} min"),
+    }
 }
 
 /// "`a`, `b`", cut short where the list is long.

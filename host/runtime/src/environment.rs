@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 
 use raylift_core::hash::sha256_hex;
+use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use crate::{Error, ErrorKind, Result, files, os};
@@ -20,11 +21,12 @@ pub struct Environment {
     pub hostname: String,
     pub dirs: Dirs,
     /// A program that calls [`supervise`](crate::supervise) when its argument is
-    /// [`SUPERVISE`](crate::SUPERVISE).
+    /// [`SUPERVISE`](crate::SUPERVISE), and [`control`](crate::control) when it is
+    /// [`CONTROL`](crate::CONTROL). It is also what is sent to a head.
     pub program: PathBuf,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Dirs {
     /// Settings and secrets.
     pub config: PathBuf,

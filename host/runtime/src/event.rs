@@ -16,6 +16,10 @@ pub enum Event {
         hint: Option<String>,
     },
     Plan(Proposal),
+    /// What the controller is about to do, and why.
+    Decision {
+        plan: Vec<Line>,
+    },
     /// Something that is not one node is awaited: the lock, or the provider.
     Waiting {
         message: String,
@@ -59,6 +63,8 @@ pub enum Phase {
     Ready,
     Removing,
     Removed,
+    Stopping,
+    Stopped,
     Failed,
 }
 

@@ -22,6 +22,7 @@ mod ssh;
 mod state;
 
 pub use cluster::Cluster;
+pub use cluster::controller::{CONTROL, control};
 pub use environment::{Dirs, Environment};
 pub use error::{Error, ErrorKind, Result};
 pub use launcher::Launcher;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use raylift_core::grants::Allow;
 use raylift_core::yaml;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Dirs, Error, ErrorKind, Result, files};
 
@@ -33,7 +33,7 @@ pub(crate) enum Source {
 }
 
 /// For one call of a plugin.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Limits {
     /// Spent in the plugin's own code.

@@ -56,7 +56,7 @@ impl Place<'_> {
 /// Each host once, the head first.
 pub(crate) fn places<'a>(cluster: &'a Cluster<Onprem>) -> Vec<Place<'a>> {
     let provider = &cluster.provider;
-    let external = provider.external_head_ip.as_deref().filter(|_| !provider.use_internal_ips);
+    let external = provider.external_head_ip.as_deref().filter(|_| !provider.use_internal_ips && !cluster.on_head);
     let head = provider.head_ip.as_deref().map(|host| Place {
         host,
         address: external.unwrap_or(host),

@@ -67,7 +67,11 @@ pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> R
     for (index, unit) in units.iter().enumerate() {
         let fits = |at: &usize| places[*at].fits(cluster, unit.head, &unit.node_type);
         let existing = uses.iter().position(|found| is_named(found, unit));
-        let free = || (0..places.len()).filter(fits).find(|at| matches!(uses[*at], Use::Free));
+        let free = || {
+            let free = (0..places.len()).filter(fits).filter(|at| matches!(uses[*at], Use::Free));
+            // A host that has just failed is the last choice, and the one that failed first comes first.
+            free.min_by_key(|at| unit.avoid.iter().position(|id| id == places[*at].host))
+        };
         let Some(at) = existing.or_else(free) else {
             let refusal = no_host(unit, (0..places.len()).filter(fits).map(|at| (&places[at], &uses[at])));
             // Workers are of no use without their head.

@@ -20,13 +20,20 @@ pub(crate) struct Machine {
     pub(crate) addresses: Vec<String>,
     /// In place of what its age would make it.
     pub(crate) state: Option<&'static str>,
+    /// Its Ray has died, or was drained.
+    pub(crate) ray_ended: bool,
+    name: String,
     zone: Value,
-    created: Instant,
+    pub(super) created: Instant,
     terminated: Option<Instant>,
 }
 
 impl Machine {
-    pub(super) fn state(&self) -> &'static str {
+    pub(crate) fn node_type(&self) -> &str {
+        self.unit["tags"]["ray-user-node-type"].as_str().unwrap()
+    }
+
+    pub(crate) fn state(&self) -> &'static str {
         let by_age = if self.created.elapsed() < BOOTED_AFTER { "pending" } else { "running" };
         if self.terminated.is_some() { "terminating" } else { self.state.unwrap_or(by_age) }
     }
@@ -58,6 +65,17 @@ pub(crate) struct World {
     pub(crate) public_key: Option<String>,
     pub(crate) jobs: Vec<&'static str>,
     pub(crate) workers_never_join: bool,
+    /// What `prepare` adds to the node types.
+    pub(crate) node_types: Value,
+    /// The node types and the zones that have no capacity.
+    pub(crate) full: Vec<&'static str>,
+    /// With it, creates fail and replies are lost at random.
+    pub(crate) chaos: Option<fastrand::Rng>,
+    /// The most machines that were ever billed at once, by node type, and under "" all the workers.
+    pub(crate) peaks: BTreeMap<String, usize>,
+    /// The machines that were terminated while Ray listed them.
+    pub(crate) undrained: Vec<String>,
+    pub(crate) ray: gcs::Ray,
     refused_once: HashSet<String>,
     operations: Vec<Value>,
 }
@@ -66,9 +84,7 @@ impl World {
     fn create(&mut self, index: usize, unit: &Value, zone: &Value) -> String {
         let name = unit["name"].as_str().unwrap();
         self.keys.entry(name.into()).or_default().insert(unit["key"].as_str().unwrap().into());
-        if let Some(machine) =
-            self.machines.iter().find(|machine| machine.unit["name"] == name && machine.zone == *zone)
-        {
+        if let Some(machine) = self.machines.iter().find(|machine| machine.name == name && machine.zone == *zone) {
             return machine.id.clone();
         }
         if index % 2 == 1 && self.refused_once.insert(name.into()) {
@@ -76,6 +92,10 @@ impl World {
         }
         if self.quota.is_some_and(|quota| self.machines.len() >= quota) {
             return "quota".into();
+        }
+        let is_full = |name: &&str| unit["zone"] == *name || unit["tags"]["ray-user-node-type"] == *name;
+        if self.full.iter().any(is_full) || self.chaos.as_mut().is_some_and(|chaos| chaos.u8(..100) == 0) {
+            return "full".into();
         }
         self.ever_created += 1;
         let (id, addresses) =
@@ -86,11 +106,24 @@ impl World {
             unit,
             addresses,
             state,
+            ray_ended: false,
+            name: name.to_owned(),
             zone,
             created: Instant::now(),
             terminated: None,
         });
         id
+    }
+
+    fn count(&mut self) {
+        let mut now = BTreeMap::<_, usize>::new();
+        for name in self.machines.iter().map(Machine::node_type).filter(|name| *name != "head") {
+            [name, ""].into_iter().for_each(|name| *now.entry(name.to_owned()).or_default() += 1);
+        }
+        for (name, count) in now {
+            let peak = self.peaks.entry(name).or_default();
+            *peak = count.max(*peak);
+        }
     }
 
     fn apply(&mut self, method: &str, account: &str, body: &Value) -> Reply {
@@ -104,7 +137,7 @@ impl World {
                 let changes = Vec::from_iter((self.subnet == 0).then_some("make a subnet"));
                 self.subnet += u32::from(self.subnet == 0 && body["read_only"] == false);
                 let key = self.public_key.as_ref().map(|_| "main");
-                json!({"data": {"subnet": self.subnet}, "account": account, "changes": changes, "ssh_key": key, "head_node_config": {"role": "admin"}})
+                json!({"data": {"subnet": self.subnet}, "account": account, "changes": changes, "ssh_key": key, "head_node_config": {"role": "admin"}, "node_types": self.node_types})
             }
             "list" => {
                 let shown =
@@ -124,6 +157,8 @@ impl World {
                     .map(|(index, unit)| self.create(index, unit, &body["zone"]))
                     .collect();
                 self.operations.push(ids);
+                self.count();
+                self.chaos.as_mut().is_none_or(|chaos| chaos.u8(..5) > 0).then_some(())?;
                 // The first reply is lost, after the machines were made.
                 json!(self.operations.len().checked_sub(2)? + 1)
             }
@@ -136,11 +171,19 @@ impl World {
                 Value::Null
             }
             _ => {
-                let named = self
-                    .machines
-                    .iter_mut()
-                    .filter(|machine| here(machine) && body["ids"].as_array().unwrap().contains(&json!(machine.id)));
-                named.for_each(|machine| machine.terminated = machine.terminated.or(Some(Instant::now())));
+                let ids: HashSet<_> = body["ids"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
+                for machine in self.machines.iter_mut().filter(|machine| ids.contains(&*machine.id) && here(machine)) {
+                    match method {
+                        "stop" => machine.state = Some("stopped"),
+                        "start" => (machine.state, machine.created) = (None, Instant::now() - UNLISTED_FOR),
+                        _ => {
+                            self.undrained.extend(
+                                (machine.state() == "running" && !machine.ray_ended).then(|| machine.id.clone()),
+                            );
+                            machine.terminated = machine.terminated.or(Some(Instant::now()));
+                        }
+                    }
+                }
                 Value::Null
             }
         };

@@ -1,28 +1,81 @@
 //! The GCS of the fake cloud's Ray. It lists each machine that has booted with the head's token.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use prost::Message;
 use raylift_runtime::ray::proto;
 
 use super::cloud::{Machine, World};
 
+type Responder = h2::server::SendResponse<prost::bytes::Bytes>;
+
+/// Each worker has one CPU, and the oldest workers run the tasks.
+#[derive(Default)]
+pub(crate) struct Ray {
+    tasks: usize,
+    changed: Option<Instant>,
+    pub(crate) is_silent: bool,
+    pub(crate) refuses_drains: bool,
+    pub(crate) drains: usize,
+    pub(crate) readings: usize,
+    pub(crate) reported: proto::AutoscalingState,
+}
+
+impl Ray {
+    pub(crate) fn set_tasks(&mut self, tasks: usize) {
+        (self.tasks, self.changed) = (tasks, Some(Instant::now()));
+    }
+
+    fn state(&self, alive: &[&Machine]) -> proto::ClusterResourceState {
+        let cpus = |amount: f64| [("CPU".to_owned(), amount)].into();
+        let node = |(index, machine): (usize, &&Machine)| proto::NodeState {
+            node_id: machine.id.clone().into(),
+            instance_id: machine.id.clone(),
+            total_resources: cpus(f64::from(index > 0)),
+            available_resources: cpus(f64::from(index > self.tasks)),
+            status: if index > self.tasks { proto::IDLE } else { proto::RUNNING },
+            idle_duration_ms: self.changed.max(Some(machine.created)).unwrap().elapsed().as_millis() as i64,
+            ..Default::default()
+        };
+        let request = Some(proto::ResourceRequest { resources_bundle: cpus(1.0), ..Default::default() });
+        let waiting =
+            proto::ResourceRequestByCount { request, count: self.tasks.saturating_sub(alive.len() - 1) as i64 };
+        proto::ClusterResourceState {
+            node_states: alive.iter().enumerate().map(node).collect(),
+            pending_resource_requests: Vec::from_iter((waiting.count > 0).then_some(waiting)),
+            ..Default::default()
+        }
+    }
+}
+
 fn token_of(machine: &Machine) -> Option<&str> {
     machine.unit["boot"].as_str()?.split_once("RAY_AUTH_TOKEN=")?.1.get(..64)
 }
 
-/// None where the token is refused.
-fn answer(world: &World, method: &str, token: &str) -> Option<Vec<u8>> {
+/// The error is a gRPC status.
+fn answer(world: &mut World, method: &str, token: &str, request: &[u8]) -> Result<Vec<u8>, &'static str> {
     let is_head = |machine: &Machine| machine.unit["tags"]["ray-node-type"] == "head";
-    let joined =
-        || world.machines.iter().filter(|machine| machine.state() == "running" && token_of(machine) == Some(token));
-    joined().find(|machine| is_head(machine))?;
-    Some(match method {
+    let has_joined = |machine: &&Machine| {
+        machine.state() == "running"
+            && !machine.ray_ended
+            && token_of(machine) == Some(token)
+            && (is_head(machine) || !world.workers_never_join)
+    };
+    let mut alive: Vec<_> = world.machines.iter().filter(has_joined).collect();
+    let head = alive.iter().position(|machine| is_head(machine)).ok_or("16")?;
+    alive[..=head].rotate_right(1);
+    world.ray.readings += usize::from(method == "GetClusterId" || method == "GetClusterResourceState");
+    Ok(match method {
+        _ if world.ray.is_silent => return Err("14"),
         "GetAllNodeInfo" => {
-            let node = |machine: &Machine| proto::GcsNodeInfo { instance_id: machine.id.clone(), ..Default::default() };
-            let node_info_list =
-                joined().filter(|machine| is_head(machine) || !world.workers_never_join).map(node).collect();
-            proto::GetAllNodeInfoReply { status: None, node_info_list }.encode_to_vec()
+            let node = |machine: &Machine| proto::GcsNodeInfo {
+                node_id: machine.id.clone().into(),
+                instance_id: machine.id.clone(),
+                ..Default::default()
+            };
+            proto::GetAllNodeInfoReply { status: None, node_info_list: alive.into_iter().map(node).collect() }
+                .encode_to_vec()
         }
         "GetAllJobInfo" => {
             let job =
@@ -30,32 +83,57 @@ fn answer(world: &World, method: &str, token: &str) -> Option<Vec<u8>> {
             proto::GetAllJobInfoReply { status: None, job_info_list: world.jobs.iter().map(job).collect() }
                 .encode_to_vec()
         }
+        "GetClusterResourceState" => {
+            proto::GetClusterResourceStateReply { cluster_resource_state: Some(world.ray.state(&alive)) }
+                .encode_to_vec()
+        }
+        "ReportAutoscalingState" => {
+            world.ray.reported =
+                proto::ReportAutoscalingStateRequest::decode(request).unwrap().autoscaling_state.unwrap();
+            Vec::new()
+        }
+        "DrainNode" => {
+            let request = proto::DrainNodeRequest::decode(request).unwrap();
+            let is_named = |machine: &Machine| machine.id.as_bytes() == request.node_id;
+            let is_busy =
+                alive.iter().position(|machine| is_named(machine)).is_some_and(|index| index <= world.ray.tasks);
+            let is_accepted = request.reason == proto::PREEMPTION || !(is_busy || world.ray.refuses_drains);
+            world.ray.drains += 1;
+            world
+                .machines
+                .iter_mut()
+                .filter(|machine| is_accepted && is_named(machine))
+                .for_each(|machine| machine.ray_ended = true);
+            proto::DrainNodeReply { is_accepted }.encode_to_vec()
+        }
         _ => Vec::new(),
     })
+}
+
+async fn call(request: http::Request<h2::RecvStream>, mut respond: Responder, world: Arc<Mutex<World>>) -> Option<()> {
+    let ((head, mut body), mut bytes) = (request.into_parts(), Vec::new());
+    while let Some(chunk) = body.data().await {
+        bytes.extend_from_slice(&chunk.as_ref().ok()?[..]);
+        body.flow_control().release_capacity(chunk.ok()?.len()).ok()?;
+    }
+    let token = head.headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let method = head.uri.path().rsplit('/').next()?;
+    let message = answer(&mut world.lock().unwrap(), method, token.unwrap_or_default(), bytes.get(5..)?);
+    let reply = http::Response::builder().header("content-type", "application/grpc").body(()).ok()?;
+    let mut body = respond.send_response(reply, false).ok()?;
+    if let Ok(message) = &message {
+        body.send_data([&[0], &(message.len() as u32).to_be_bytes()[..], message].concat().into(), false).ok()?;
+    }
+    let status = http::HeaderValue::from_static(message.err().unwrap_or("0"));
+    body.send_trailers([(http::HeaderName::from_static("grpc-status"), status)].into_iter().collect()).ok()
 }
 
 async fn connection(stream: tokio::net::TcpStream, world: Arc<Mutex<World>>) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let mut connection = h2::server::handshake(stream).await.ok()?;
     loop {
-        let (request, mut respond) = connection.accept().await?.ok()?;
-        let token =
-            request.headers().get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-        let message =
-            answer(&world.lock().unwrap(), request.uri().path().rsplit('/').next()?, token.unwrap_or_default());
-        let mut body = respond
-            .send_response(http::Response::builder().header("content-type", "application/grpc").body(()).ok()?, false)
-            .ok()?;
-        if let Some(message) = &message {
-            body.send_data([&[0], &(message.len() as u32).to_be_bytes()[..], message].concat().into(), false).ok()?;
-        }
-        let status = http::HeaderValue::from_static(if message.is_some() { "0" } else { "16" });
-        body.send_trailers([(http::HeaderName::from_static("grpc-status"), status)].into_iter().collect()).ok()?;
-        // Dropping the request before it is read would reset the stream.
-        tokio::spawn(async move {
-            let mut body = request.into_body();
-            while let Some(Ok(_)) = body.data().await {}
-        });
+        let (request, respond) = connection.accept().await?.ok()?;
+        tokio::spawn(call(request, respond, world.clone()));
     }
 }
 

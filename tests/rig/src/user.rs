@@ -212,6 +212,7 @@ impl User {
 /// Outside namespaces, nothing else would end the clusters of a test that failed.
 impl Drop for User {
     fn drop(&mut self) {
+        // A controller ends by itself once its directory is gone.
         if !crate::is_isolated() && !self.node_processes().is_empty() {
             for cluster in self.run("list --json").json().as_array().into_iter().flatten() {
                 self.run_args(&["down", "-y", cluster["name"].as_str().unwrap_or_default()]);

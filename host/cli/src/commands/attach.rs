@@ -33,7 +33,7 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
         (_, true, false) => "screen -L -xRR",
         _ => "\"${SHELL:-bash}\"",
     };
-    let node =
-        args.session.open(context, &args.cluster).await?.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
-    attached(&node, &args.session.exec(context, command.into(), RunEnv::Auto)).await
+    let cluster = args.session.open(context, &args.cluster).await?;
+    let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
+    cluster.while_in_use(attached(&node, &args.session.exec(context, command.into(), RunEnv::Auto))).await
 }

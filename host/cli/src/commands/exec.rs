@@ -13,7 +13,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use super::{ClusterArg, interruptible};
+use super::{ClusterArg, interruptible, shell_command};
 use crate::context::Context;
 use crate::output::{self, err, out};
 
@@ -113,10 +113,7 @@ impl SessionArgs {
 }
 
 pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
-    let command = match args.command.as_slice() {
-        [command] => command.clone(),
-        words => words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "),
-    };
+    let command = shell_command(&args.command);
     let run_env = match args.run_env {
         Where::Auto => RunEnv::Auto,
         Where::Host => RunEnv::Host,
@@ -129,7 +126,8 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
         ..session.exec(context, if command.is_empty() { ":".into() } else { command }, run_env)
     };
     if args.all_nodes {
-        return on_each(context, &cluster.nodes(&Nodes::All).await?, &Exec { terminal: false, ..exec }).await;
+        let (nodes, exec) = (cluster.nodes(&Nodes::All).await?, Exec { terminal: false, ..exec });
+        return cluster.while_in_use(on_each(context, &nodes, &exec)).await;
     }
     let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
     args.run.finish(context, &args.cluster, &cluster, node, exec).await
@@ -149,8 +147,9 @@ impl RunArgs {
         if self.stop && exec.detach.is_some() {
             exec.command = format!("(:; {}\n); touch {done}", exec.command);
         }
-        let status =
-            if context.json { on_each(context, &[node], &exec).await? } else { attached(&node, &exec).await? };
+        let run =
+            async { if context.json { on_each(context, &[node], &exec).await } else { attached(&node, &exec).await } };
+        let status = cluster.while_in_use(run).await?;
         let (program, name) = (context.program(), quote(cluster.name().as_str()));
         match &exec.detach {
             Some(multiplexer) if status == 0 => {

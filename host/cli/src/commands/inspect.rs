@@ -10,11 +10,6 @@ use super::ClusterArg;
 use crate::context::Context;
 use crate::render;
 
-pub(super) async fn status(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let status = cluster.open(context).await?.status().await?;
-    Ok(context.result(&status, || render::status(&status)))
-}
-
 pub(super) async fn list(context: &Context) -> Result<u8> {
     let clusters = context.launcher.list().await?;
     let row = |cluster: &Listing| {

@@ -8,11 +8,17 @@ mod dump;
 mod exec;
 mod init;
 mod inspect;
+mod job;
 mod kill;
 mod logs;
+mod monitor;
 mod plugin;
+mod power;
+mod request;
 mod rsync;
+mod run;
 mod secret;
+mod status;
 mod submit;
 mod up;
 mod validate;
@@ -36,10 +42,18 @@ pub(crate) enum Command {
     Up(up::UpArgs),
     #[command(alias = "teardown")]
     Down(down::DownArgs),
-    /// Show what is running, as the provider and Ray say it
-    Status(ClusterArg),
+    /// Power a cluster's machines off, and keep their disks
+    Stop(power::PowerArgs),
+    /// Power a stopped cluster on, and start Ray
+    Start(power::PowerArgs),
+    Status(status::StatusArgs),
     /// List the clusters that this computer knows
     List,
+    #[command(subcommand)]
+    Job(job::JobCommand),
+    Run(run::RunArgs),
+    Monitor(monitor::MonitorArgs),
+    RequestResources(request::RequestArgs),
     Exec(exec::ExecArgs),
     Submit(submit::SubmitArgs),
     Attach(attach::AttachArgs),
@@ -87,7 +101,13 @@ impl Command {
         match self {
             Self::Up(args) => up::run(context, args).await,
             Self::Down(args) => down::run(context, args).await,
-            Self::Status(cluster) => inspect::status(context, cluster).await,
+            Self::Stop(args) => power::stop(context, args).await,
+            Self::Start(args) => power::start(context, args).await,
+            Self::Status(args) => status::run(context, args).await,
+            Self::Job(command) => job::run(context, command).await,
+            Self::Run(args) => run::run(context, args).await,
+            Self::Monitor(args) => monitor::run(context, args).await,
+            Self::RequestResources(args) => request::run(context, args).await,
             Self::List => inspect::list(context).await,
             Self::Exec(args) => exec::run(context, args).await,
             Self::Submit(args) => submit::run(context, args).await,
@@ -161,18 +181,31 @@ fn source_or_default(context: &Context, typed: Option<&str>) -> Result<Source> {
     typed.map_or(Ok(Source::Default), |typed| context.launcher.source(typed))
 }
 
+/// Words after `--` as one shell command. A single word is one already.
+fn shell_command(words: &[String]) -> String {
+    match words {
+        [command] => command.clone(),
+        words => words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "),
+    }
+}
+
+/// None where Ctrl-C, or a signal to end, came first.
+async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(tokio::select! {
+        outcome = work => Some(outcome),
+        _ = interrupt.recv() => None,
+        _ = terminate.recv() => None,
+    })
+}
+
 /// Runs a change to a cluster. Ctrl-C ends it, and says what is left running.
 async fn interruptible<T>(context: &Context, cluster: &Cluster, change: impl Future<Output = Result<T>>) -> Result<T> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    tokio::select! {
-        outcome = change => return outcome,
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
+    if let Some(outcome) = unless_interrupted(change).await? {
+        return outcome;
     }
-    let left = tokio::select! {
-        nodes = tokio::time::timeout(Duration::from_secs(5), cluster.machines()) => nodes.ok().and_then(Result::ok),
-        _ = interrupt.recv() => None,
-    };
+    let left = unless_interrupted(tokio::time::timeout(Duration::from_secs(5), cluster.machines())).await?;
+    let left = left.and_then(|nodes| nodes.ok()?.ok());
     let (program, name) = (context.program(), quote(cluster.name().as_str()));
     let message = match left.as_deref() {
         Some([]) => "interrupted; the provider lists no node so far".to_owned(),

@@ -34,6 +34,9 @@ pub(crate) struct UpArgs {
     /// Use this maximum of workers in place of the file's
     #[arg(long, value_name = "N")]
     max_workers: Option<u32>,
+    /// Return once the head and its controller run, and leave the workers to that
+    #[arg(long)]
+    no_wait: bool,
     /// Leave a running Ray alone, and apply only what needs no restart
     #[arg(long, conflicts_with = "restart_only")]
     no_restart: bool,
@@ -84,6 +87,8 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         overwrite: args.overwrite,
         normal_shells: args.use_normal_shells,
         disable_usage_stats: args.disable_usage_stats,
+        no_wait: args.no_wait,
+        disposable: false,
         confirm: context.confirm(args.yes),
     };
     let cluster = context.launcher.open(&source_or_default(context, args.cluster.as_deref())?, &open).await?;
@@ -95,7 +100,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     }))
 }
 
-fn closing(context: &Context, cluster: &Cluster, summary: &Summary) -> String {
+pub(super) fn closing(context: &Context, cluster: &Cluster, summary: &Summary) -> String {
     let (program, name, status) = (context.program(), quote(&summary.name), &summary.status);
     let unchanged = if summary.changed { "" } else { ", and needed no change" };
     let nodes = count(
@@ -115,8 +120,8 @@ fn closing(context: &Context, cluster: &Cluster, summary: &Summary) -> String {
         text += "  python3 -c 'import ray; ray.init(); print(ray.cluster_resources())'\n";
     }
     let next = [
-        (format!("submit {name} script.py"), "run a program on the head"),
-        (format!("attach {name}"), "open a shell there"),
+        (format!("job submit {name} --working-dir . -- python script.py"), "run a job"),
+        (format!("attach {name}"), "open a shell on the head"),
         (format!("status {name}"), "see what is running"),
         (format!("down {name}"), "remove the cluster"),
     ];

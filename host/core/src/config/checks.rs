@@ -24,10 +24,6 @@ pub(super) fn all(config: &Value) -> Vec<Diagnostic> {
     if config["raylift"]["wait_for_ray"] != false {
         start_commands(config, &mut found);
     }
-    if config["file_mounts_sync_continuously"] == true {
-        let message = "`file_mounts_sync_continuously` is not supported yet: mounts are copied by `up` and `rsync-up`";
-        found.push(Diagnostic::warning("/file_mounts_sync_continuously", message));
-    }
     found
 }
 

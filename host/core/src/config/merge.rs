@@ -32,6 +32,9 @@ pub(super) fn add_defaults(config: &mut Map<String, Value>, defaults: &Map<Strin
     config.retain(|key, value| {
         !value.is_null() || !["raylift", "metadata", "available_node_types"].contains(&key.as_str())
     });
+    // YAML 1.1 reads a bare `off` as false.
+    let autoscaler = config.get_mut("raylift").and_then(|section| section.get_mut("autoscaler"));
+    autoscaler.filter(|value| **value == false).into_iter().for_each(|value| *value = json!("off"));
     for (key, value) in defaults {
         config.entry(key).or_insert_with(|| value.clone());
     }

@@ -4,6 +4,7 @@
 //! out is a [`Config`].
 
 mod checks;
+pub mod controller;
 mod draft;
 mod legacy;
 mod merge;
@@ -22,6 +23,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
 
+use self::controller::{Autoscaler, Autostop};
 pub use self::draft::{Draft, Overrides, Report};
 pub use self::patch::fill_in;
 pub use self::recipe::{Container, Recipe};
@@ -79,6 +81,10 @@ impl Deref for Config {
 pub struct Fields {
     pub cluster_name: ClusterName,
     pub max_workers: u32,
+    #[serde(default)]
+    pub upscaling_speed: f64,
+    #[serde(default)]
+    pub idle_timeout_minutes: f64,
     pub auth: Auth,
     pub docker: Docker,
     pub head_node_type: String,
@@ -86,6 +92,8 @@ pub struct Fields {
     /// From the path on the node to the path on this computer.
     pub file_mounts: IndexMap<String, String>,
     pub cluster_synced_files: Vec<String>,
+    #[serde(default)]
+    pub file_mounts_sync_continuously: bool,
     pub rsync_exclude: Vec<String>,
     pub rsync_filter: Vec<String>,
     pub initialization_commands: Vec<String>,
@@ -132,6 +140,12 @@ pub struct NodeType {
     pub labels: Map<String, Value>,
     pub min_workers: u32,
     pub max_workers: u32,
+    pub idle_timeout_s: Option<f64>,
+    pub priority: f64,
+    /// From the plugin, for a machine of several computers: what each has beyond `resources`.
+    pub host_resources: Vec<Map<String, Value>>,
+    /// From the plugin: where its machines may go, in the order in which to try.
+    pub zones: Vec<String>,
     pub initialization_commands: Option<Vec<String>>,
     pub worker_setup_commands: Option<Vec<String>>,
     pub docker: Docker,
@@ -145,6 +159,12 @@ pub struct Options {
     pub wait_for_ray: bool,
     /// For start commands that do not spell it out.
     pub gcs_port: Option<u16>,
+    autoscaler: Option<Autoscaler>,
+    /// A Linux build of raylift for the head, where this one would not run there.
+    pub controller_binary: Option<String>,
+    /// A private key that the machines accept, for a controller on the head.
+    pub controller_key: Option<String>,
+    pub autostop: Option<Autostop>,
     connect_timeout_s: u64,
     boot_timeout_s: u64,
     command_timeout_s: u64,
@@ -156,6 +176,10 @@ impl Default for Options {
         Self {
             wait_for_ray: true,
             gcs_port: None,
+            autoscaler: None,
+            controller_binary: None,
+            controller_key: None,
+            autostop: None,
             connect_timeout_s: 10,
             boot_timeout_s: 900,
             command_timeout_s: 3600,

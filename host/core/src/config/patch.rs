@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::Config;
 use super::references::secrets_in;
 
-const NODE_TYPE_KEYS: [&str; 5] = ["node_config", "resources", "labels", "min_workers", "max_workers"];
+const NODE_TYPE_KEYS: [&str; 7] =
+    ["node_config", "resources", "labels", "min_workers", "max_workers", "host_resources", "zones"];
 
 /// Adds to `target` what it leaves out, at any depth.
 pub fn fill_in(target: &mut Value, patch: &Value) {

@@ -50,7 +50,7 @@ fn of_node(node: &Node, desired: &Desired, observed: &Observed) -> (ClusterState
 
 /// A cluster's state, and the reason for any but `ready` and `absent`.
 pub fn health(desired: &Desired, observed: &Observed) -> (ClusterState, Option<String>) {
-    let known = |node: &&Node| node.origin != Origin::Unconfirmed || node.ray == Presence::Alive;
+    let known = |node: &&Node| node.counts();
     let Some(head) = observed.nodes.iter().filter(|node| node.head).min_by_key(|node| node.ray != Presence::Alive)
     else {
         return match (observed.nodes.iter().filter(known).count(), observed.nodes.first()) {
@@ -63,7 +63,15 @@ pub fn health(desired: &Desired, observed: &Observed) -> (ClusterState, Option<S
     if state != ClusterState::Ready {
         return (state, Some(reason));
     }
-    let workers: Vec<_> = observed.nodes.iter().filter(|node| !node.head).filter(known).collect();
+    let mut workers: Vec<_> = observed.nodes.iter().filter(|node| !node.head).filter(known).collect();
+    // Workers come and go above the minimums, and a controller sees to those that fail.
+    let is_ready = |node: &Node| of_node(node, desired, observed).0 == ClusterState::Ready;
+    for role in desired.workers.iter().filter(|_| observed.controller_runs) {
+        if workers.iter().filter(|node| node.node_type == role.node_type && is_ready(node)).count() >= role.min as usize
+        {
+            workers.retain(|node| node.node_type != role.node_type || is_ready(node));
+        }
+    }
     let states: Vec<_> = workers.iter().map(|node| of_node(node, desired, observed)).collect();
     let on_its_way = |state: &ClusterState| matches!(state, ClusterState::Queued | ClusterState::Starting);
     if let Some((_, reason)) = states.iter().find(|(state, _)| *state != ClusterState::Ready && !on_its_way(state)) {

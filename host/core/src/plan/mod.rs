@@ -1,21 +1,24 @@
-//! Deciding what to do: `plan(desired, observed)`.
+//! Deciding what to do: `plan(desired, observed, demand)`.
 //!
 //! A plan has at most one step for each node. It is made again from a new observation after
 //! every round of work, until it is empty.
 
 mod health;
 mod planner;
+mod removal;
+mod step;
 #[cfg(test)]
 mod tests;
 
-use indexmap::IndexMap;
 use serde::Serialize;
 
 pub use self::health::{ClusterState, health};
 pub use self::planner::plan;
+pub use self::step::{Action, Awaiting, Line, Plan, Step, Work};
+use crate::scale::Offer;
 use crate::stamps::Stamps;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Desired {
     pub goal: Goal,
     pub head: Role,
@@ -25,9 +28,17 @@ pub struct Desired {
     pub expects_ray: bool,
     /// Whether workers copy files from the head, which its set-up may rewrite.
     pub copies_from_head: bool,
+    /// How many workers may be on their way, as a multiple of the nodes that there are.
+    pub upscaling_speed: f64,
+    /// Whether the provider can stop machines and start them again.
+    pub can_suspend: bool,
+    /// Whoever carries the plan out runs on the head, so that must go after the workers.
+    pub head_last: bool,
+    /// Workers that Ray does not list yet are all left to the controller.
+    pub no_wait: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Goal {
     Up {
         restart: Restart,
@@ -37,6 +48,11 @@ pub enum Goal {
     Shrink {
         keep_min: bool,
     },
+    /// The controller's: follow the demand and replace what fails, but disturb nothing that works.
+    Keep,
+    /// Power every machine off, and keep its disks.
+    Stop,
+    #[default]
     Down,
 }
 
@@ -58,6 +74,7 @@ pub struct Role {
     pub stamps: Stamps,
     /// The host cannot run commands there, so the only way to change a node is to replace it.
     pub self_starting: bool,
+    pub offer: Offer,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -118,6 +135,20 @@ pub struct Node {
     pub applied: Stamps,
     pub ray: Presence,
     pub touched: Touched,
+    /// Files that are synced continuously have changed since it last got them.
+    pub behind: bool,
+}
+
+impl Node {
+    /// Whether it holds a place in the cluster. A host that cannot be asked does only on Ray's word.
+    pub fn counts(&self) -> bool {
+        self.origin != Origin::Unconfirmed || self.ray == Presence::Alive
+    }
+
+    /// Whether it may be running someone's work.
+    pub fn serves(&self, desired: &Desired) -> bool {
+        if desired.expects_ray { self.ray != Presence::Missing } else { !self.applied.start.is_empty() }
+    }
 }
 
 #[derive(Debug, Clone, Default)]
@@ -125,115 +156,7 @@ pub struct Observed {
     pub nodes: Vec<Node>,
     /// Why Ray's answer is unknown.
     pub ray_trouble: Option<String>,
-}
-
-/// The parts of set-up to run on a node, in this order.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Work {
-    /// Nothing is done on it yet.
-    pub first: bool,
-    pub adopt: bool,
-    pub files: bool,
-    pub container: bool,
-    pub setup: bool,
-    pub start: bool,
-}
-
-/// What a node is waited for, which decides the deadline.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Awaiting {
-    Queue,
-    Machine,
-    Removal,
-    Ray,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Action {
-    Create,
-    /// Terminate it. A later plan creates its successor.
-    Replace,
-    Terminate,
-    Update(Work),
-    Wait(Awaiting),
-    /// Nothing can be done for it now. The other nodes go on.
-    Stuck,
-    /// The request cannot be met, so nothing at all is done.
-    Refuse,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Step {
-    pub action: Action,
-    pub reason: String,
-    /// None for a node that is yet to be created.
-    pub id: Option<String>,
-    pub name: String,
-    pub head: bool,
-    pub node_type: String,
-    pub slot: u32,
-    /// It ends a Ray that may be running.
-    pub interrupts: bool,
-}
-
-impl Step {
-    /// The word for it in `--json`. An update is named for its most disruptive part.
-    pub fn verb(&self) -> &'static str {
-        match self.action {
-            Action::Create => "create",
-            Action::Replace => "replace",
-            Action::Terminate => "terminate",
-            Action::Update(Work { container: true, first: false, .. }) => "recreate-container",
-            Action::Update(Work { start: true, .. }) if self.interrupts => "restart",
-            Action::Update(Work { adopt: true, .. }) => "adopt",
-            Action::Update(Work { setup: true, .. }) => "setup",
-            Action::Update(Work { start: true, .. }) => "start",
-            Action::Update(_) => "sync-files",
-            Action::Wait(_) => "wait",
-            Action::Stuck => "stuck",
-            Action::Refuse => "refuse",
-        }
-    }
-
-    pub fn changes(&self) -> bool {
-        matches!(self.action, Action::Create | Action::Replace | Action::Terminate | Action::Update(_))
-    }
-}
-
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Plan {
-    pub steps: Vec<Step>,
-    /// Edits that the flags leave for a later run.
-    pub deferred: Vec<String>,
-}
-
-/// The steps that are alike, as they are shown.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Line {
-    pub action: &'static str,
-    pub node_type: String,
-    pub count: usize,
-    pub reason: String,
-    pub nodes: Vec<String>,
-}
-
-impl Plan {
-    pub fn changes(&self) -> bool {
-        self.steps.iter().any(Step::changes)
-    }
-
-    pub fn lines(&self) -> Vec<Line> {
-        let mut groups = IndexMap::<_, Vec<String>>::new();
-        for step in &self.steps {
-            groups.entry((step.verb(), &step.node_type, &step.reason)).or_default().push(step.name.clone());
-        }
-        let line = |((action, node_type, reason), nodes): ((_, &String, &String), Vec<_>)| Line {
-            action,
-            node_type: node_type.clone(),
-            count: nodes.len(),
-            reason: reason.clone(),
-            nodes,
-        };
-        groups.into_iter().map(line).collect()
-    }
+    pub controller_runs: bool,
+    /// Why the controller must be started, updated or stopped.
+    pub controller_due: Option<&'static str>,
 }

@@ -8,15 +8,20 @@ use super::{
     Touched, Work,
 };
 use crate::names::node_name;
+use crate::scale::{Decision, Demand, Need, decide};
+use crate::text::span;
 
-pub fn plan(desired: &Desired, observed: &Observed) -> Plan {
+/// Without `demand`, no worker is added beyond the minimums and none is removed for being idle.
+pub fn plan(desired: &Desired, observed: &Observed, demand: Option<&Demand>) -> Plan {
     let (restart, rerun_setup) = match desired.goal {
         Goal::Up { restart, rerun_setup } => (restart, rerun_setup),
-        Goal::Shrink { .. } | Goal::Down => (Restart::AsNeeded, false),
+        _ => (Restart::AsNeeded, false),
     };
     let mut planner = Planner {
         desired,
         observed,
+        demand,
+        decision: demand.map(|demand| decide(desired, observed, demand)).unwrap_or_default(),
         restart,
         rerun_setup,
         head_starts: false,
@@ -25,16 +30,19 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Plan {
     };
     match desired.goal {
         Goal::Up { .. } => planner.up(),
+        Goal::Keep => planner.keep(),
         Goal::Shrink { keep_min } => planner.shrink(keep_min),
-        Goal::Down => observed.nodes.iter().for_each(|node| planner.remove(node, "the cluster is being removed")),
+        Goal::Stop | Goal::Down => planner.end(),
     }
     planner.plan.steps.sort_by_key(|step| !step.head);
-    planner.plan
+    Plan { unmet: planner.decision.unmet, ..planner.plan }
 }
 
-struct Planner<'a> {
-    desired: &'a Desired,
-    observed: &'a Observed,
+pub(super) struct Planner<'a> {
+    pub(super) desired: &'a Desired,
+    pub(super) observed: &'a Observed,
+    demand: Option<&'a Demand>,
+    decision: Decision,
     restart: Restart,
     rerun_setup: bool,
     /// The head's Ray is about to start, so every worker must join it afresh.
@@ -49,14 +57,12 @@ fn worth(node: &Node) -> impl Ord + use<> {
     (node.state != MachineState::Running, Reverse(node.ray == Presence::Alive), node.slot)
 }
 
-/// Whether it holds a place in the cluster. A host that cannot be asked does only on Ray's word.
-fn counts(node: &Node) -> bool {
-    node.origin != Origin::Unconfirmed || node.ray == Presence::Alive
-}
-
 impl<'a> Planner<'a> {
-    fn push(&mut self, node: &Node, action: Action, reason: &str) {
-        let ends_ray = matches!(action, Action::Replace | Action::Terminate | Action::Update(Work { start: true, .. }));
+    pub(super) fn push(&mut self, node: &Node, action: Action, reason: &str) {
+        let ends_ray = matches!(
+            action,
+            Action::Replace | Action::Terminate | Action::Suspend | Action::Update(Work { start: true, .. })
+        );
         self.plan.steps.push(Step {
             action,
             reason: reason.to_owned(),
@@ -89,20 +95,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn remove(&mut self, node: &Node, reason: &str) {
-        let said = node.reason.as_deref();
-        match node.state {
-            MachineState::Terminating => {
-                self.push(node, Action::Wait(Awaiting::Removal), said.unwrap_or("being removed"))
-            }
-            _ if node.origin == Origin::Unconfirmed => {
-                self.push(node, Action::Stuck, said.unwrap_or("it cannot be reached"))
-            }
-            _ => self.push(node, Action::Terminate, reason),
-        }
-    }
-
-    fn workers_by_type(&self) -> HashMap<&'a str, Vec<&'a Node>> {
+    pub(super) fn workers_by_type(&self) -> HashMap<&'a str, Vec<&'a Node>> {
         let mut groups = HashMap::<_, Vec<_>>::new();
         for node in self.observed.nodes.iter().filter(|node| !node.head) {
             groups.entry(node.node_type.as_str()).or_default().push(node);
@@ -111,34 +104,59 @@ impl<'a> Planner<'a> {
         groups
     }
 
-    fn shrink(&mut self, keep_min: bool) {
-        let groups = self.workers_by_type();
-        let roles = self.desired.workers.iter().filter(|_| keep_min);
-        let kept =
-            roles.flat_map(|role| groups.get(role.node_type.as_str()).into_iter().flatten().take(role.min as usize));
-        let kept: HashSet<_> = kept.map(|node| node.id.as_str()).collect();
-        for node in self.observed.nodes.iter().filter(|node| !node.head && !kept.contains(node.id.as_str())) {
-            self.remove(node, "the workers are being removed");
-        }
-    }
-
     fn up(&mut self) {
         if !self.head() {
             return;
         }
+        self.all_workers();
+        // Last, since its proof needs the workers.
+        let head = self.observed.nodes.iter().find(|node| node.head).filter(|_| self.plan.steps.is_empty());
+        if let Some((head, reason)) = head.zip(self.observed.controller_due) {
+            self.push(head, Action::Control, reason);
+        }
+    }
+
+    /// The head is never the controller's to change.
+    fn keep(&mut self) {
+        if let Some(head) = self.observed.nodes.iter().find(|node| node.head && node.behind) {
+            self.push(head, Action::Refresh, "the files changed");
+        }
+        self.all_workers();
+        // What is on its way out may still be billed, so its successor waits until it is gone.
+        let mut present = HashMap::<&str, u32>::new();
+        for node in self.observed.nodes.iter().filter(|node| !node.head && node.counts()) {
+            *present.entry(&node.node_type).or_default() += 1;
+        }
+        let mut room = self.desired.max_workers.saturating_sub(present.values().sum());
+        let mut rooms: HashMap<_, _> = self.desired.workers.iter().map(|role| (&role.node_type, role.max)).collect();
+        rooms.iter_mut().for_each(|(name, max)| *max = max.saturating_sub(*present.get(name.as_str()).unwrap_or(&0)));
+        self.plan.steps.retain(|step| match rooms.get_mut(&step.node_type).filter(|_| step.action == Action::Create) {
+            Some(0) => false,
+            Some(_) if room == 0 => false,
+            Some(of_type) => {
+                (*of_type, room) = (*of_type - 1, room - 1);
+                true
+            }
+            None => true,
+        });
+    }
+
+    fn all_workers(&mut self) {
         let desired = self.desired;
         let mut groups = self.workers_by_type();
         // Places beyond the minimums go to the workers that are already there.
         let mut spare =
             (desired.max_workers as usize).saturating_sub(desired.workers.iter().map(|role| role.min as usize).sum());
-        for role in &desired.workers {
-            self.workers(role, &groups.remove(role.node_type.as_str()).unwrap_or_default(), &mut spare);
+        let mut added = vec![Vec::new(); desired.workers.len()];
+        self.decision.launch.iter().for_each(|(role, need)| added[*role].push(*need));
+        for (role, added) in desired.workers.iter().zip(added) {
+            self.workers(role, &groups.remove(role.node_type.as_str()).unwrap_or_default(), &added, &mut spare);
         }
         for node in self
             .observed
             .nodes
             .iter()
-            .filter(|node| !node.head && groups.contains_key(node.node_type.as_str()) && counts(node))
+            .filter(|node| !node.head && groups.contains_key(node.node_type.as_str()) && node.counts())
         {
             self.remove(node, "its type is no longer in the file");
         }
@@ -161,7 +179,7 @@ impl<'a> Planner<'a> {
         self.head_starts = match action {
             Some(Action::Create | Action::Replace | Action::Wait(Awaiting::Removal)) => true,
             Some(Action::Update(work)) => work.start,
-            Some(Action::Wait(Awaiting::Queue | Awaiting::Machine)) => !role.self_starting,
+            Some(Action::Resume | Action::Wait(Awaiting::Queue | Awaiting::Machine)) => !role.self_starting,
             Some(Action::Stuck | Action::Refuse) => return false,
             _ => false,
         };
@@ -172,12 +190,16 @@ impl<'a> Planner<'a> {
         true
     }
 
-    fn workers(&mut self, role: &Role, nodes: &[&Node], spare: &mut usize) {
+    fn workers(&mut self, role: &Role, nodes: &[&Node], added: &[Need], spare: &mut usize) {
         let (min, max) = (role.min as usize, role.max as usize);
         let mut slots = HashSet::with_capacity(nodes.len());
         let mut held = 0;
-        for node in nodes.iter().filter(|node| counts(node)) {
+        for node in nodes.iter().filter(|node| node.counts()) {
             let twin = !slots.insert(node.slot);
+            if let Some(timeout) = self.decision.idle.get(&node.id) {
+                self.push(node, Action::Retire, &format!("it has been idle for more than {}", span(*timeout)));
+                continue;
+            }
             let leaving = match node.state {
                 MachineState::Terminating => Some(""),
                 _ if node.misplaced => Some("its place is no longer in the file"),
@@ -190,18 +212,43 @@ impl<'a> Planner<'a> {
                 Some(reason) => self.remove(node, reason),
                 None => {
                     *spare -= usize::from(held >= min);
-                    self.converge(node, role);
+                    if !self.is_left_to_controller(node, held >= min) {
+                        self.converge(node, role);
+                    }
                 }
             }
             // A machine keeps its place until it is gone, so its successor never passes a maximum.
             held += usize::from(leaving.is_none() || node.state == MachineState::Terminating);
         }
-        for slot in (1..).filter(|slot| !slots.contains(slot)).take(min.saturating_sub(held)) {
+        if self.demand.is_some_and(|demand| demand.set_aside.contains(&role.node_type)) {
+            return;
+        }
+        let mut free = (1..).filter(|slot| !slots.contains(slot));
+        for slot in free.by_ref().take(min.saturating_sub(held)) {
             self.create(role, false, slot, format!("`min_workers` is {min}"));
+        }
+        let Some(demand) = self.demand else { return };
+        for same in added.chunk_by(|one, other| one == other) {
+            let reason = format!("for {}", same[0].describe(demand));
+            free.by_ref().take(same.len()).for_each(|slot| self.create(role, false, slot, reason.clone()));
         }
     }
 
+    /// `up` neither waits for a worker that the controller is adding, nor does its work a second time.
+    fn is_left_to_controller(&self, node: &Node, above_min: bool) -> bool {
+        let rejoins = self.head_starts || node.touched != Touched::No || node.state == MachineState::Stopped;
+        self.desired.goal != Goal::Keep
+            && !node.serves(self.desired)
+            && (self.desired.no_wait || (above_min && self.observed.controller_runs && !rejoins))
+    }
+
     fn converge(&mut self, node: &Node, role: &Role) {
+        if self.desired.goal == Goal::Keep && node.state == MachineState::Running && node.serves(self.desired) {
+            if node.behind {
+                self.push(node, Action::Refresh, "the files changed");
+            }
+            return;
+        }
         let said = |otherwise| node.reason.as_deref().unwrap_or(otherwise);
         let outdated = node.node_type != role.node_type
             || (!node.applied.launch.is_empty() && node.applied.launch != role.stamps.launch);
@@ -216,6 +263,10 @@ impl<'a> Planner<'a> {
                 self.disrupt(node, Action::Replace, "`head_node_type` changed")
             }
             _ if outdated => self.disrupt(node, Action::Replace, "its `node_config` changed"),
+            MachineState::Stopped if self.desired.can_suspend => self.push(node, Action::Resume, "it is stopped"),
+            MachineState::Stopped if self.desired.goal == Goal::Keep => {
+                self.push(node, Action::Replace, said("it is stopped"))
+            }
             MachineState::Stopped => self.push(node, Action::Stuck, said("it is stopped")),
             MachineState::Queued => self.push(node, Action::Wait(Awaiting::Queue), said("queued")),
             MachineState::Pending => self.push(node, Action::Wait(Awaiting::Machine), said("starting")),

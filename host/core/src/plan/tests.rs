@@ -6,7 +6,7 @@ fn stamps() -> Stamps {
 }
 
 fn role(node_type: &str, min: u32, max: u32) -> Role {
-    Role { node_type: node_type.into(), min, max, stamps: stamps(), self_starting: false }
+    Role { node_type: node_type.into(), min, max, stamps: stamps(), ..Role::default() }
 }
 
 fn up(restart: Restart) -> Goal {
@@ -20,7 +20,7 @@ fn desired(min: u32, max: u32) -> Desired {
         workers: vec![role("w", min, max)],
         max_workers: max,
         expects_ray: true,
-        copies_from_head: false,
+        ..Desired::default()
     }
 }
 
@@ -42,7 +42,7 @@ fn node(node_type: &str, slot: u32) -> Node {
 fn cluster(workers: u32) -> Observed {
     Observed {
         nodes: [node("h", 0)].into_iter().chain((1..=workers).map(|slot| node("w", slot))).collect(),
-        ray_trouble: None,
+        ..Observed::default()
     }
 }
 
@@ -65,7 +65,9 @@ fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
                     ..node(&step.node_type, step.slot)
                 });
             }
-            Action::Replace | Action::Terminate => observed.nodes[at.unwrap()].state = MachineState::Terminating,
+            Action::Replace | Action::Terminate | Action::Retire => {
+                observed.nodes[at.unwrap()].state = MachineState::Terminating
+            }
             Action::Wait(Awaiting::Removal) => drop(observed.nodes.remove(at.unwrap())),
             Action::Wait(_) => observed.nodes[at.unwrap()].state = MachineState::Running,
             Action::Update(work) => {
@@ -81,6 +83,10 @@ fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
                     (Origin::Ours, if work.start { Touched::Started } else { Touched::Updated });
                 node.ray = if work.start { Presence::Alive } else { node.ray };
             }
+            Action::Suspend => observed.nodes[at.unwrap()].state = MachineState::Stopped,
+            Action::Resume => observed.nodes[at.unwrap()].state = MachineState::Pending,
+            Action::Refresh => observed.nodes[at.unwrap()].behind = false,
+            Action::Control => observed.controller_due = None,
             Action::Stuck | Action::Refuse => {}
         }
     }
@@ -89,13 +95,13 @@ fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
 /// Compares the first plan, then checks that the plans after it run out.
 #[track_caller]
 fn check(desired: &Desired, mut observed: Observed, expected: &[&str]) {
-    let first = plan(desired, &observed);
+    let first = plan(desired, &observed, None);
     let lines: Vec<_> = first.lines().iter().map(|line| format!("{} {}", line.action, line.nodes.join(" "))).collect();
     assert_eq!(lines, expected);
     for _ in 0..8 {
-        apply(&plan(desired, &observed), desired, &mut observed);
+        apply(&plan(desired, &observed, None), desired, &mut observed);
     }
-    assert!(!plan(desired, &observed).changes(), "{:#?}", plan(desired, &observed));
+    assert!(!plan(desired, &observed, None).changes(), "{:#?}", plan(desired, &observed, None));
 }
 
 fn edited(edit: impl Fn(&mut Stamps)) -> Desired {
@@ -147,7 +153,7 @@ fn workers_follow_the_head_but_not_the_other_way() {
 fn the_restart_flags_defer_or_refuse() {
     let never = |edit: fn(&mut Stamps)| Desired { goal: up(Restart::Never), ..edited(edit) };
     check(&never(|stamps| stamps.start = "new".into()), cluster(1), &[]);
-    assert_eq!(plan(&never(|stamps| stamps.start = "new".into()), &cluster(1)).deferred.len(), 1);
+    assert_eq!(plan(&never(|stamps| stamps.start = "new".into()), &cluster(1), None).deferred.len(), 1);
     check(&never(|stamps| stamps.container = "new".into()), cluster(1), &["refuse head"]);
     check(
         &Desired { goal: up(Restart::Only), ..edited(|stamps| stamps.setup = "new".into()) },
@@ -161,7 +167,7 @@ fn unknown_never_means_gone() {
     let mut observed = cluster(2);
     observed.nodes[1].state = MachineState::Unknown;
     observed.nodes.iter_mut().for_each(|node| node.ray = Presence::Unknown);
-    assert!(!plan(&desired(2, 2), &observed).changes());
+    assert!(!plan(&desired(2, 2), &observed, None).changes());
     assert_eq!(health(&desired(2, 2), &observed).0, ClusterState::Unknown);
 }
 
@@ -209,6 +215,51 @@ fn down_can_keep_the_head_and_the_minimum() {
 }
 
 #[test]
+fn a_controller_that_ends_its_own_cluster_takes_the_head_last() {
+    let last = |goal| Desired { goal, head_last: true, ..desired(1, 3) };
+    check(&last(Goal::Down), cluster(2), &["terminate w-1 w-2"]);
+    check(&last(Goal::Stop), cluster(2), &["power-off w-1 w-2"]);
+    check(&last(Goal::Down), cluster(0), &["terminate head"]);
+}
+
+#[test]
+fn stopped_machines_are_started_and_never_replaced_where_the_provider_can() {
+    let mut stopped = cluster(2);
+    stopped.nodes.iter_mut().for_each(|node| (node.state, node.ray) = (MachineState::Stopped, Presence::Missing));
+    let able = Desired { can_suspend: true, ..desired(1, 3) };
+    check(&able, stopped.clone(), &["power-on head", "power-on w-1 w-2"]);
+    check(&Desired { goal: Goal::Keep, ..able }, stopped.clone(), &["power-on w-1 w-2"]);
+    check(&desired(1, 3), stopped, &["stuck head"]);
+}
+
+#[test]
+fn the_controller_disturbs_no_node_that_works() {
+    let keep = |desired| Desired { goal: Goal::Keep, ..desired };
+    let outdated = keep(edited(|stamps| *stamps = Stamps { launch: "new".into(), ..Stamps::default() }));
+    for ray in [Presence::Alive, Presence::Unknown] {
+        let mut observed = cluster(1);
+        observed.nodes.iter_mut().for_each(|node| node.ray = ray);
+        check(&outdated, observed, &[]);
+    }
+    let mut observed = cluster(2);
+    (observed.nodes[0].state, observed.nodes[1].behind) = (MachineState::Failed, true);
+    check(&keep(desired(2, 2)), observed, &["sync-files w-1"]);
+}
+
+#[test]
+fn up_leaves_the_workers_that_the_controller_is_adding() {
+    let mut observed = Observed { controller_runs: true, ..cluster(3) };
+    for node in &mut observed.nodes[2..] {
+        (node.applied, node.ray) = (Stamps { launch: "l".into(), ..Stamps::default() }, Presence::Missing);
+    }
+    check(&desired(1, 3), observed.clone(), &[]);
+    assert_eq!(health(&desired(1, 3), &observed).0, ClusterState::Ready);
+    check(&desired(2, 3), observed.clone(), &["setup w-2"]);
+    check(&Desired { no_wait: true, ..desired(2, 3) }, observed.clone(), &[]);
+    check(&desired(1, 3), Observed { controller_due: Some("it is outdated"), ..observed }, &["controller head"]);
+}
+
+#[test]
 fn any_cluster_converges_within_its_limits() {
     use MachineState::{Failed, Pending, Queued, Running, Terminating};
     for seed in 0..2000 {
@@ -235,9 +286,9 @@ fn any_cluster_converges_within_its_limits() {
             observed.nodes.push(node);
         }
         for _ in 0..12 {
-            apply(&plan(&desired, &observed), &desired, &mut observed);
+            apply(&plan(&desired, &observed, None), &desired, &mut observed);
         }
-        assert_eq!(plan(&desired, &observed), Plan::default(), "seed {seed}");
+        assert_eq!(plan(&desired, &observed, None), Plan::default(), "seed {seed}");
         assert_eq!(health(&desired, &observed), (ClusterState::Ready, None), "seed {seed}");
         let of = |name: &str| observed.nodes.iter().filter(|node| node.node_type == name).count() as u32;
         assert_eq!((of("h"), of("old")), (1, 0), "seed {seed}");

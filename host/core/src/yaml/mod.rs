@@ -115,7 +115,8 @@ pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     })
 }
 
-fn decode(bytes: &[u8]) -> Result<String, Box<Diagnostic>> {
+/// Text as people save it: UTF-8 or UTF-16, with or without a byte order mark.
+pub fn decode(bytes: &[u8]) -> Result<String, Box<Diagnostic>> {
     if bytes.len() > MAX_BYTES {
         return Err(
             Diagnostic::error("", format!("the file is larger than the limit of {} MiB", MAX_BYTES >> 20)).into()

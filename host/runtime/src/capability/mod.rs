@@ -32,6 +32,13 @@ pub(crate) struct Powers {
     clients: http::Clients,
 }
 
+impl Launcher {
+    pub(crate) fn allowed(&self, plugin: &Plugin) -> Allow {
+        let allow = self.settings.plugins.get(&plugin.manifest.name).and_then(|settings| settings.allow.clone());
+        allow.unwrap_or_else(|| if plugin.builtin { Allow::as_requested(&plugin.manifest) } else { Allow::default() })
+    }
+}
+
 impl Powers {
     /// `given` are the credentials that the cluster file gave.
     pub(crate) fn new(
@@ -42,9 +49,7 @@ impl Powers {
         given: BTreeMap<String, Secret>,
     ) -> Arc<Self> {
         let manifest = &plugin.manifest;
-        let allow = launcher.settings.plugins.get(&manifest.name).and_then(|settings| settings.allow.clone());
-        let allow =
-            allow.unwrap_or_else(|| if plugin.builtin { Allow::as_requested(manifest) } else { Allow::default() });
+        let allow = launcher.allowed(plugin);
         Arc::new(Self {
             launcher: launcher.clone(),
             plugin: manifest.name.clone(),

@@ -29,10 +29,7 @@ pub enum Nodes {
 impl Cluster {
     pub async fn nodes(&self, which: &Nodes) -> Result<Vec<Node>> {
         let view = self.observe(&Look { head_only: *which == Nodes::Head, skip_ray: true, ..Look::default() }).await?;
-        let Some((_, head)) = view.head() else {
-            return Err(Error::new(ErrorKind::NotFound, format!("cluster `{}` is not running", self.name()))
-                .hint("start it with `raylift up`, given the same file or name"));
-        };
+        let (_, head) = view.head().ok_or_else(|| self.not_running())?;
         let ports = running_ports(self.config(), &head.machine);
         let mut nodes = Vec::new();
         for (node, found) in view.observed.nodes.iter().zip(view.machines.values()) {
@@ -150,7 +147,7 @@ impl Cluster {
                 .hint("allow it with `--adopt`"));
         }
         if hard {
-            let run = Run::new(self, self.desired(Goal::Down, ""), UpOptions::default(), Vec::new());
+            let run = Run::new(self, self.desired(Goal::Down, ""), UpOptions::default(), Default::default());
             return run.terminate(std::slice::from_ref(found)).await.into_iter().collect();
         }
         setup::stop_ray(node.shell()?, &found.machine.instance_id(*host), RunEnv::Container).await

@@ -99,7 +99,7 @@ impl Run {
             return Vec::new();
         }
         let jobs = match (&view.gcs, &view.observed.ray_trouble) {
-            (Some(gcs), _) => gcs.running_jobs().await.map_err(|error| error.message.clone()),
+            (Some(gcs), _) => gcs.jobs().await.map(|jobs| jobs.running).map_err(|error| error.message.clone()),
             (None, Some(trouble)) => Err(trouble.clone()),
             (None, None) => Ok(Vec::new()),
         };
@@ -120,8 +120,14 @@ impl Run {
         let cluster = &self.cluster;
         let variables = cluster.variables.iter().map(|name| format!("the variable `{name}`"));
         let secrets = cluster.secret_names().into_iter().map(|name| format!("the secret `{name}`"));
-        let paths = self.mounts.iter().map(|mount| format!("`{}`", mount.source.display()));
-        variables.chain(secrets).chain(paths).filter(|_| self.is_up() && !cluster.is_local()).collect()
+        let scan = self.scan();
+        let paths = scan.mounts.iter().map(|mount| format!("`{}`", mount.source.display()));
+        variables
+            .chain(secrets)
+            .chain(paths)
+            .chain(cluster.sent_to_controller())
+            .filter(|_| self.is_up() && !cluster.is_local())
+            .collect()
     }
 
     async fn ask(&self, question: String) -> Result<()> {
@@ -162,7 +168,16 @@ impl Approval {
                 sends: run.sends(),
             }));
         }
-        let checked = run.check(plan, view).and_then(|()| if run.is_up() { cluster.check_secrets() } else { Ok(()) });
+        let mut checked = run.check(plan, view);
+        if run.is_up() {
+            checked = checked.and_then(|()| cluster.check_secrets()).and_then(|()| cluster.check_controller(view));
+            // Before anything is changed, so Ray's own autoscaler keeps a cluster that raylift cannot.
+            if let (Ok(()), Some(gcs), false) =
+                (&checked, &view.gcs, open.iter().any(|step| step.head && step.interrupts))
+            {
+                checked = gcs.check_version().await.or_else(|error| if error.may_pass() { Ok(()) } else { Err(error) });
+            }
+        }
         if options.dry_run && !plan.steps.iter().any(|step| step.action == Action::Refuse) {
             cluster.launcher.tolerate(checked);
             return Ok(());
@@ -179,8 +194,9 @@ impl Approval {
             return Ok(());
         }
         run.ask(match run.desired.goal {
-            Goal::Up { .. } => "Apply this plan?".to_owned(),
+            Goal::Up { .. } | Goal::Keep => "Apply this plan?".to_owned(),
             Goal::Shrink { .. } => format!("Remove these workers of cluster `{}`?", cluster.name()),
+            Goal::Stop => format!("Stop cluster `{}`?", cluster.name()),
             Goal::Down => format!("Remove cluster `{}`?", cluster.name()),
         })
         .await?;

@@ -1,9 +1,11 @@
-//! The one loop: observe, plan, act, and again until the plan is empty.
+//! The one loop: observe, plan, act. `up` and `down` go round until the plan is empty, and the
+//! controller for ever.
 //!
 //! Steps run as tasks, so a slow node holds up no other. The provider is listed again only when a
 //! machine was made or removed, when something is awaited, or now and then as a check.
 
 mod launch;
+mod records;
 mod review;
 mod waits;
 
@@ -12,7 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raylift_core::manifest::Reach;
-use raylift_core::plan::{Action, Goal, Line, Step, plan};
+use raylift_core::plan::{Action, Goal, Line, Plan, Step, plan};
+use raylift_core::scale::Demand;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -20,8 +23,10 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use self::waits::Waits;
 use super::approval::Approval;
 use super::board::Board;
+use super::create::may_yet_arrive;
 use super::failures::Failures;
 use super::lock::Lock;
+use super::memory::is_only_asked_for;
 use super::observe::{Look, View};
 use super::run::Run;
 use super::site::Site;
@@ -45,6 +50,17 @@ pub(super) struct Outcome {
     pub(super) searched: Vec<String>,
 }
 
+/// In the controller, how long a step that has failed is left alone.
+const FAILED_STEP_RESTS: Duration = Duration::from_secs(5);
+
+pub(super) struct Round {
+    pub(super) plan: Plan,
+    /// The lock has just been taken or lost, so nothing was done, and it is time to look again.
+    pub(super) stale: bool,
+    /// Some node is waited for.
+    awaiting: bool,
+}
+
 /// Names a step's node: by its machine, or by its name while it has none.
 fn key(step: &Step) -> String {
     step.id.as_ref().map_or_else(|| format!("new {}", step.name), |id| format!("id {id}"))
@@ -54,7 +70,15 @@ pub(super) struct Converge {
     run: Arc<Run>,
     elsewhere: Vec<Arc<Site>>,
     approval: Approval,
-    lock: Lock,
+    pub(super) lock: Lock,
+    /// Someone is waiting for the lock, so no new step starts.
+    pub(super) yielding: bool,
+    /// The controller's failed steps. Unlike `failures`, they are tried again.
+    pub(super) setbacks: Vec<(Step, Error)>,
+    /// By key and verb, until when a step must not start.
+    resting: HashMap<(String, &'static str), Instant>,
+    /// The cluster's controller has been armed or halted, as the goal calls for.
+    told_controller: bool,
     board: watch::Sender<Board>,
     tasks: JoinSet<Vec<(Step, Result<()>)>>,
     /// By key.
@@ -80,6 +104,10 @@ impl Converge {
             elsewhere,
             approval: Approval::default(),
             lock: Lock::None,
+            yielding: false,
+            setbacks: Vec::new(),
+            resting: HashMap::new(),
+            told_controller: false,
             board: watch::Sender::default(),
             tasks: JoinSet::new(),
             busy: HashMap::new(),
@@ -111,19 +139,78 @@ impl Converge {
         let run = self.run.clone();
         loop {
             // Once a removal is under way, Ray has nothing more to tell.
-            let skip_ray = run.desired.goal == Goal::Down && !self.tries.is_empty();
+            let skip_ray = matches!(run.desired.goal, Goal::Down | Goal::Stop) && !self.tries.is_empty();
             let look = Look {
                 elsewhere: &self.elsewhere,
                 memory: Some(&run.memory),
                 skip_ray,
                 adopt: run.options.adopt,
-                sweep: !run.is_up(),
+                sweep: run.removes(),
                 head_only: false,
             };
-            let view = run.cluster.observe(&look).await?;
+            let mut view = run.cluster.observe(&look).await?;
+            view.observed.controller_due = run.controller_due(&view);
             if !self.learn_places(&view) {
                 return Ok(view);
             }
+        }
+    }
+
+    /// Plans, and starts the steps that can start.
+    pub(super) async fn round(&mut self, view: &View, demand: Option<&Demand>) -> Result<Round> {
+        let plan = plan(&self.run.desired, &view.observed, demand);
+        self.settle_intents(view);
+        self.review(&plan, view);
+        let is_open = |step: &&Step| {
+            let key = key(step);
+            !self.busy.contains_key(&key)
+                && !self.failures.contains(&key)
+                && !self.resting.contains_key(&(key, step.verb()))
+        };
+        // A machine that is only asked for can be neither waited for nor removed.
+        let is_real = |step: &&Step| !step.id.as_deref().is_some_and(is_only_asked_for);
+        let open: Vec<_> = plan.steps.iter().filter(is_open).filter(is_real).collect();
+        let mut awaiting = false;
+        let stale = self.act(&plan, &open, view, &mut awaiting).await?;
+        if !stale && !self.run.options.dry_run {
+            awaiting |= self.track_waits(&open);
+        }
+        Ok(Round { plan, stale, awaiting })
+    }
+
+    /// Says whether the plan is stale.
+    async fn act(&mut self, plan: &Plan, open: &[&Step], view: &View, awaiting: &mut bool) -> Result<bool> {
+        let (run, dry_run) = (self.run.clone(), self.run.options.dry_run);
+        let changes: Vec<_> = open.iter().copied().filter(|step| step.changes() && !self.yielding).collect();
+        // A worker that has joined before its stamp is written is not one to restart, but to wait for.
+        let is_joining = |step: &&Step| {
+            let node = step.id.as_ref().and_then(|id| view.node(id));
+            step.interrupts && !step.head && node.is_some_and(|(node, _)| node.applied.start.is_empty())
+        };
+        let overlaps = run.is_up() && !dry_run && view.observed.controller_runs && changes.iter().any(is_joining);
+        if overlaps && self.take_lock(view, awaiting).await? {
+            return Ok(true);
+        }
+        let blocked = plan.steps.iter().any(|step| step.action == Action::Refuse);
+        if !run.keeps() && (blocked || !changes.is_empty() || (dry_run && !plan.steps.is_empty())) {
+            self.approval.require(&run, plan, &changes, view).await?;
+        }
+        if dry_run || changes.is_empty() {
+            return Ok(false);
+        }
+        // Before the lock, which it may hold for as long as a set-up takes.
+        if matches!(run.desired.goal, Goal::Down | Goal::Stop) && !std::mem::replace(&mut self.told_controller, true) {
+            run.cluster.halt_controller(view, run.desired.goal).await;
+        }
+        if self.take_lock(view, awaiting).await? {
+            return Ok(true);
+        }
+        match self.launch(plan, &changes, view).await {
+            Err(error) if error.kind == ErrorKind::LockLost => {
+                self.lose_lock().await;
+                Ok(true)
+            }
+            other => other.map(|()| false),
         }
     }
 
@@ -132,45 +219,22 @@ impl Converge {
         let mut empty_lists = 0;
         loop {
             let view = self.observe().await?;
-            let plan = plan(&run.desired, &view.observed);
-            self.settle_intents(&view);
-            self.review(&plan, &view);
-            let open: Vec<_> = plan
-                .steps
-                .iter()
-                .filter(|step| !self.busy.contains_key(&key(step)) && !self.failures.contains(&key(step)))
-                .collect();
-            let changes: Vec<_> = open.iter().copied().filter(|step| step.changes()).collect();
-
-            let blocked = plan.steps.iter().any(|step| step.action == Action::Refuse);
-            if blocked || !changes.is_empty() || (run.options.dry_run && !plan.steps.is_empty()) {
-                self.approval.require(&run, &plan, &changes, &view).await?;
+            let Round { plan, stale, awaiting } = self.round(&view, None).await?;
+            if stale {
+                continue;
             }
             if run.options.dry_run {
                 self.first_plan = Some(plan.lines());
                 self.warn_of_leftovers(&plan, &view);
                 return Ok(view);
             }
-            let mut awaiting = false;
-            if !changes.is_empty() {
-                if self.take_lock(&view, &mut awaiting).await? {
-                    continue;
-                }
-                match self.launch(&plan, &changes, &view).await {
-                    Err(error) if error.kind == ErrorKind::LockLost => {
-                        self.lose_lock().await;
-                        continue;
-                    }
-                    other => other?,
-                }
-            }
-            awaiting |= self.track_waits(&open);
-
             let head_failed =
                 run.is_up() && plan.steps.iter().any(|step| step.head && self.failures.contains(&key(step)));
             self.board.send_if_modified(|board| head_failed && !std::mem::replace(&mut board.head_failed, true));
             if self.busy.is_empty() && (head_failed || !awaiting) {
                 if let Some(error) = self.failures.error() {
+                    // A cluster that failed to launch is the one that most needs its autostop.
+                    drop(run.arming.lock().await);
                     return Err(self.with_leftovers(error, &view));
                 }
                 // A create that another run sent may still be on its way into the list.
@@ -184,20 +248,63 @@ impl Converge {
                 return self.record_success(&view).await.map(|()| view);
             }
             empty_lists = 0;
-            self.wait(awaiting).await?;
+            let pause = if awaiting { self.backoff.next() } else { CHECK_EVERY };
+            self.wait(Instant::now() + pause).await?;
         }
     }
 
     fn fail(&mut self, step: &Step, error: Error) {
+        let (cancelled, keeps) = (error.kind == ErrorKind::Cancelled, self.run.keeps());
         self.unfinished.remove(&step.name);
-        self.run.cluster.launcher.progress(&step.name, Phase::Failed, error.message.lines().next().unwrap_or_default());
-        self.failures.insert(&key(step), &step.name, Some(error).filter(|error| error.kind != ErrorKind::Cancelled));
+        let phase = if cancelled && keeps { Phase::Ready } else { Phase::Failed };
+        self.run.cluster.launcher.progress(&step.name, phase, error.message.lines().next().unwrap_or_default());
+        if keeps {
+            self.resting.insert((key(step), step.verb()), Instant::now() + FAILED_STEP_RESTS);
+            self.setbacks.extend((!cancelled).then(|| (step.clone(), error)));
+        } else {
+            self.failures.insert(&key(step), &step.name, (!cancelled).then_some(error));
+        }
+    }
+
+    /// Keeps a node of this name from being created for a while.
+    pub(super) fn delay_create(&mut self, name: &str, delay: Duration) {
+        self.resting.insert((format!("new {name}"), "create"), Instant::now() + delay);
+    }
+
+    /// Whether a step is taking this machine away.
+    pub(super) fn is_removing(&self, id: &str) -> bool {
+        let step = self.busy.get(&format!("id {id}")).map(|(step, _)| step.action);
+        matches!(step, Some(Action::Terminate | Action::Retire | Action::Replace))
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !self.tasks.is_empty()
+    }
+
+    /// Lets others change the cluster. No step may be running.
+    pub(super) fn release(&mut self) {
+        (self.lock, self.yielding) = (Lock::None, false);
+        self.tries.clear();
+        lock(&self.run.memory).trust_the_list();
+    }
+
+    /// Gives up the set-up of nodes, and lets the calls to the provider end.
+    pub(super) async fn wind_down(&mut self) {
+        let sets_up = |step: &Step| matches!(step.action, Action::Update(_) | Action::Refresh);
+        self.busy.values().filter(|(step, _)| sets_up(step)).for_each(|(_, task)| task.abort());
+        while self.is_busy() {
+            let outcome = self.wait(Instant::now() + CHECK_EVERY).await;
+            self.run.cluster.launcher.tolerate(outcome);
+        }
     }
 
     /// Says whether any of these steps is still worth waiting for.
     fn track_waits(&mut self, open: &[&Step]) -> bool {
         let (launcher, options) = (self.run.cluster.launcher.clone(), self.run.cluster.config().raylift.clone());
         let mut awaiting = false;
+        if self.run.keeps() {
+            self.waits.retain(&open.iter().map(|step| key(step)).collect());
+        }
         for step in open {
             let Action::Wait(what) = step.action else { continue };
             match self.waits.check(&key(step), what, &step.reason, &options) {
@@ -214,9 +321,9 @@ impl Converge {
         awaiting
     }
 
-    /// Returns when it is time to look again.
-    async fn wait(&mut self, awaiting: bool) -> Result<()> {
-        let until = Instant::now() + if awaiting { self.backoff.next() } else { CHECK_EVERY };
+    /// Returns at `until`, or once the steps that have ended call for a new plan. Says whether the
+    /// provider must be listed for that.
+    pub(super) async fn wait(&mut self, until: Instant) -> Result<bool> {
         if self.tasks.is_empty() {
             sleep_until(until).await;
         }
@@ -227,21 +334,26 @@ impl Converge {
             let results = match ended {
                 Ok((_, results)) => results,
                 Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-                Err(_) => return Ok(()),
+                Err(_) => return Ok(true),
             };
             // A worker that is set up changes nothing for the others, and a list for each would be quadratic.
-            let mut look_again = results
-                .iter()
-                .any(|(step, result)| !matches!(step.action, Action::Update(_)) || (step.head && result.is_err()));
+            let mut look_again = results.iter().any(|(step, result)| {
+                !matches!(step.action, Action::Update(_) | Action::Refresh) || (step.head && result.is_err())
+            });
+            for (step, result) in results.iter().filter(|(step, _)| step.action == Action::Create) {
+                lock(&self.run.memory).answered(&step.name, result.as_ref().is_err_and(may_yet_arrive));
+            }
             for (step, error) in results.into_iter().filter_map(|(step, result)| Some((step, result.err()?))) {
                 match error.kind {
                     ErrorKind::Local => return Err(error),
                     ErrorKind::LockLost => {
                         self.lose_lock().await;
-                        return Ok(());
+                        return Ok(true);
                     }
                     // The machine vanished, and the next plan makes another.
-                    ErrorKind::NotFound if step.id.is_some() && !self.is_exhausted(&step) => look_again = true,
+                    ErrorKind::NotFound if step.id.is_some() && !self.is_exhausted(&step) && !self.run.keeps() => {
+                        look_again = true
+                    }
                     _ => {
                         self.contradicted |= step.action == Action::Create
                             && matches!(error.kind, ErrorKind::NotFound | ErrorKind::InvalidConfig);
@@ -250,22 +362,22 @@ impl Converge {
                 }
             }
             if look_again {
-                break;
+                return Ok(true);
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     fn is_exhausted(&self, step: &Step) -> bool {
-        self.tries.get(&(step.name.clone(), step.verb())).is_some_and(|tries| *tries >= MAX_TRIES)
+        !self.run.keeps() && self.tries.get(&(step.name.clone(), step.verb())).is_some_and(|tries| *tries >= MAX_TRIES)
     }
 
-    async fn lose_lock(&mut self) {
+    pub(super) async fn lose_lock(&mut self) {
         self.run.cluster.launcher.warn("the cluster's lock was lost, so the plan is made again", None);
         self.tasks.shutdown().await;
         self.busy.clear();
         // Someone else may have changed anything since.
-        (self.lock, *lock(&self.run.memory)) = Default::default();
+        (self.lock, self.yielding, *lock(&self.run.memory)) = Default::default();
     }
 
     fn leases(&self) -> bool {

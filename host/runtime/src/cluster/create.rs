@@ -1,5 +1,8 @@
 //! Creating machines.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use raylift_core::config::fill_in;
 use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
 use raylift_core::hash::ray_launch_hash;
@@ -8,12 +11,16 @@ use raylift_core::plan::{Role, Step};
 use raylift_core::shell::exports;
 use raylift_core::tags::{self, Tags};
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::board::Meeting;
 use super::run::Run;
 use crate::launcher::lock;
 use crate::plugin::machine::Unit;
 use crate::{Error, ErrorKind, Result, files, secrets};
+
+/// For this long, a zone that had no room is the last choice.
+const ZONE_RESTS: Duration = Duration::from_secs(300);
 
 fn uuid() -> String {
     let hex = files::random_hex::<16>();
@@ -90,34 +97,83 @@ impl Run {
             node_config,
             tags,
             boot,
+            zone: None,
+            avoid: lock(&self.memory).avoid.clone(),
         })
     }
 
-    /// Creates the machines in one batch, and gives the id of each.
+    /// The first zone of a type that has not just refused, and that `tried` does not have.
+    fn zone(&self, node_type: &str, tried: &[String]) -> Option<String> {
+        let memory = lock(&self.memory);
+        let refused = |zone: &&String| {
+            memory
+                .full_zones
+                .get(&(node_type.to_owned(), (*zone).clone()))
+                .copied()
+                .filter(|at| at.elapsed() < ZONE_RESTS)
+        };
+        let zones = self.cluster.config().available_node_types[node_type].zones.iter();
+        zones.filter(|zone| !tried.contains(zone)).min_by_key(refused).cloned()
+    }
+
+    async fn send(&self, units: &mut [Unit]) -> Result<Vec<Result<String>>> {
+        let (cluster, name) = (&self.cluster, self.cluster.name().as_str());
+        // Record the keys first: after a crash, the next try must be known for the same request.
+        let names: Vec<_> = units.iter().map(|unit| unit.name.clone()).collect();
+        for (unit, key) in units.iter_mut().zip(cluster.launcher.store.intend(name, &names, uuid)?) {
+            unit.key = key;
+        }
+        let results = cluster.site.provider.create(units).await;
+        let (mut memory, mut refused) = (lock(&self.memory), Vec::new());
+        for (unit, result) in units.iter().zip(&results) {
+            match result {
+                Ok(id) => memory.create(id, &unit.tags),
+                Err(error) if may_yet_arrive(error) => {}
+                Err(_) => refused.push(unit.name.clone()),
+            }
+        }
+        cluster.launcher.tolerate(cluster.launcher.store.settle(name, &refused));
+        Ok(results)
+    }
+
+    /// Creates the machines in one batch, and gives the id of each. Only a definite refusal sends
+    /// one on to the next zone.
     pub(super) async fn create(
         &self,
         steps: &[Step],
         cluster_id: &str,
         meeting: Option<&Meeting>,
     ) -> Result<Vec<Result<String>>> {
-        let cluster = &self.cluster;
-        let mut units = steps.iter().map(|step| self.unit(step, cluster_id, meeting)).collect::<Result<Vec<_>>>()?;
-        // Record the keys first: after a crash, the next try must be known for the same request.
-        let names: Vec<_> = units.iter().map(|unit| unit.name.clone()).collect();
-        for (unit, key) in units.iter_mut().zip(cluster.launcher.store.intend(cluster.name().as_str(), &names, uuid)?) {
-            unit.key = key;
-        }
-        let results = cluster.site.provider.create(&units).await;
-        let may_yet_arrive =
-            |error: &Error| matches!(error.kind, ErrorKind::Transient | ErrorKind::Timeout | ErrorKind::Plugin);
-        let mut memory = lock(&self.memory);
-        for (unit, result) in units.iter().zip(&results) {
-            match result {
-                Ok(id) => memory.create(id, &unit.tags),
-                Err(error) if may_yet_arrive(error) => {}
-                Err(_) => memory.settled.push(unit.name.clone()),
+        let unit =
+            |step: &Step| Ok(Unit { zone: self.zone(&step.node_type, &[]), ..self.unit(step, cluster_id, meeting)? });
+        let mut units = steps.iter().map(unit).collect::<Result<Vec<_>>>()?;
+        let mut results = self.send(&mut units).await?;
+        let mut tried = vec![Vec::new(); units.len()];
+        loop {
+            let (mut moved, mut notes) = (Vec::new(), BTreeSet::new());
+            for (at, unit) in units.iter_mut().enumerate() {
+                let (Err(error), Some(zone)) = (&results[at], unit.zone.take()) else { continue };
+                if !matches!(error.kind, ErrorKind::NoCapacity | ErrorKind::Quota) {
+                    continue;
+                }
+                lock(&self.memory).full_zones.insert((unit.node_type.clone(), zone.clone()), Instant::now());
+                tried[at].push(zone.clone());
+                unit.zone = self.zone(&unit.node_type, &tried[at]);
+                if let Some(next) = &unit.zone {
+                    notes.insert(format!("zone `{zone}` has no room for `{}`, so `{next}` is tried", unit.node_type));
+                    moved.push((at, unit.clone()));
+                }
             }
+            if moved.is_empty() {
+                return Ok(results);
+            }
+            notes.iter().for_each(|note| self.cluster.launcher.note(note));
+            let (places, mut again): (Vec<_>, Vec<_>) = moved.into_iter().unzip();
+            places.into_iter().zip(self.send(&mut again).await?).for_each(|(at, result)| results[at] = result);
         }
-        Ok(results)
     }
+}
+
+pub(super) fn may_yet_arrive(error: &Error) -> bool {
+    matches!(error.kind, ErrorKind::Transient | ErrorKind::Timeout | ErrorKind::Plugin)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 use raylift_core::manifest::Reach;
-use raylift_core::text::{count, quoted};
+use raylift_core::text::{count, quoted, version_numbers};
 use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
@@ -64,10 +64,8 @@ impl Facts {
 
     fn check_ray(&self) -> Result<String> {
         let versions = self.versions().ok_or_else(|| problem("Ray is not installed for `python`".into()))?;
-        let mut numbers =
-            self.all("ray").flat_map(|version| version.split('.')).map(|number| number.parse().unwrap_or(0));
         let (major, minor) = OLDEST_SUPPORTED;
-        match (numbers.next(), numbers.next()) < (Some(major), Some(minor)) {
+        match self.all("ray").any(|version| version_numbers(version) < vec![major, minor]) {
             true => {
                 Err(problem(format!("{versions} is older than Ray {major}.{minor}, the oldest that raylift supports")))
             }
@@ -116,7 +114,7 @@ impl Cluster {
         ));
 
         let named = powers.grants.ssh_hosts().iter().filter(|host| crate::ssh::is_address(host));
-        let mut shells: BTreeMap<_, _> = named.map(|host| (host.clone(), self.bare_shell(host))).collect();
+        let mut shells: BTreeMap<_, _> = named.map(|host| (host.clone(), self.site.bare_shell(host))).collect();
         for (found, node) in view
             .iter()
             .flat_map(|view| view.machines.values().zip(&view.observed.nodes))
@@ -129,18 +127,6 @@ impl Cluster {
         shells.retain(|_, shell| !matches!(&shell.link, Link::Ssh(connection) if !connection.was_tried() && !powers.grants.ssh_hosts().is_empty()));
         self.check_computers(shells, &mut checks).await;
         checks
-    }
-
-    fn bare_shell(&self, host: &str) -> Shell {
-        let link = Link::Ssh(self.launcher.ssh.connection(
-            &self.launcher,
-            &self.site.powers.login,
-            self.provider(),
-            host,
-            host,
-            None,
-        ));
-        Shell { launcher: self.launcher.clone(), link, container: None, login: true, cluster_slug: self.slug() }
     }
 
     async fn check_computers(&self, shells: BTreeMap<String, Shell>, checks: &mut Vec<Check>) {

@@ -1,7 +1,7 @@
 //! The head as the meeting point: its token, its applied config, and the way to its Ray.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
+use super::controller::{self, Sighting};
 use super::{Cluster, Spec};
 use crate::capability::http::resolve;
 use crate::node::{Link, Session, Shell, docker, scripts};
@@ -32,6 +33,8 @@ pub(super) struct Applied {
     /// Of the desired state, so it is the same for every user of one file.
     pub(super) digest: String,
     pub(super) by: String,
+    /// The computer whose controller is in charge, where that is not the head.
+    pub(super) controller: String,
     /// Where the cluster may have machines. The last is the applied one.
     pub(super) places: Vec<Place>,
 }
@@ -43,12 +46,19 @@ pub(super) struct Place {
 }
 
 impl Applied {
-    pub(super) fn new(generation: u32, digest: &str, by: String, specs: &[&Spec]) -> Self {
+    pub(super) fn new(generation: u32, digest: &str, cluster: &Cluster, specs: &[&Spec]) -> Self {
         let places = specs
             .iter()
             .map(|spec| Place { location: spec.location.clone(), config: spec.config.json().clone() })
             .collect();
-        Self { format: FORMAT, generation, digest: digest.to_owned(), by, places }
+        Self {
+            format: FORMAT,
+            generation,
+            digest: digest.to_owned(),
+            by: cluster.actor(),
+            controller: cluster.controlling_computer(),
+            places,
+        }
     }
 
     pub(super) fn is_newer_format(&self) -> bool {
@@ -65,12 +75,13 @@ impl Applied {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct HeadFiles {
     pub(super) token: Option<Secret>,
     pub(super) applied: Option<Applied>,
     /// What `ray up` applied, for a cluster that it started.
     pub(super) from_ray: Option<Value>,
+    pub(super) controller: Sighting,
 }
 
 fn port_of(route: Option<&Route>) -> Option<u16> {
@@ -119,8 +130,9 @@ impl Cluster {
             });
         };
         let staging = docker::staging_path(self.config(), "");
+        let script = format!("{}{}", scripts::READ_HEAD, controller::show_on_head());
         let text = shell
-            .state_script(scripts::READ_HEAD, &[&staging, if adopting { "yes" } else { "" }], b"")
+            .state_script(&script, &[&staging, if adopting { "yes" } else { "" }], b"")
             .await?
             .or_fail("read the head's files")?;
         let mut lines = text.lines().map(str::trim);
@@ -128,7 +140,8 @@ impl Cluster {
             lines.next().filter(|token| !token.is_empty()).map(Secret::new).inspect(|token| self.launcher.hide(token));
         let applied = lines.next().and_then(|line| serde_json::from_str(line).ok());
         let from_ray = lines.next().and_then(|line| serde_json::from_str::<Value>(line).ok());
-        Ok(HeadFiles { token, applied, from_ray: from_ray.filter(|config| config["provider"]["type"] != "readonly") })
+        let from_ray = from_ray.filter(|config| config["provider"]["type"] != "readonly");
+        Ok(HeadFiles { token, applied, from_ray, controller: Sighting::parse(lines) })
     }
 
     /// None means for certain that nothing listens on the port.
@@ -147,6 +160,10 @@ impl Cluster {
                 resolve(&self.site.powers.grants.permit(url)?).await.map_err(|error| unreachable(error.to_string()))?
             }
             (_, Some(Link::Local { .. })) => vec![(Ipv4Addr::LOCALHOST, port).into()],
+            (_, Some(Link::Ssh(_))) if self.site.spec.on_head.is_some() => {
+                let own = head.ip().and_then(|ip| ip.parse::<IpAddr>().ok());
+                [Ipv4Addr::LOCALHOST.into()].into_iter().chain(own).map(|ip| (ip, port).into()).collect()
+            }
             (_, Some(link @ Link::Ssh(_))) => {
                 let mut session =
                     link.session(scripts::DIAL, &[head.ip().unwrap_or("127.0.0.1"), &port.to_string()]).await?;

@@ -2,9 +2,8 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report};
+use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report, controller};
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::manifest::Reach;
 use raylift_core::text::{closest, count, neutralise, quoted};
@@ -177,6 +176,7 @@ impl Launcher {
                 diagnostics
                     .extend(["file_mounts", "cluster_synced_files", "docker"].into_iter().filter(used).map(refuse));
             }
+            diagnostics.extend(controller::check(draft.json(), manifest, plugin.can_suspend()));
             draft.normalize(diagnostics, &node_types).map_err(|problem| fault(manifest, &problem))?;
         }
         Ok(Loaded { report: draft.finish(), plugin: manifest.name.clone(), location })
@@ -223,12 +223,7 @@ impl Launcher {
         {
             given = self.load(&Source::File(file), &Overrides::default()).await?.report.credentials;
         }
-        Ok(Cluster {
-            launcher: self.clone(),
-            site: Arc::new(Site::new(self, spec, given, true)?),
-            variables: Vec::new(),
-            cache_entry: None,
-        })
+        Ok(Cluster::new(self, Site::new(self, spec, given, true)?))
     }
 
     async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
@@ -275,13 +270,9 @@ impl Launcher {
             }
         }
         let config = validation.config.expect("a file with no error has a config");
-        let spec = Spec { config, plugin, location, file, working_dir: working_dir.to_owned(), prepared: None };
+        let spec =
+            Spec { config, plugin, location, file, working_dir: working_dir.to_owned(), prepared: None, on_head: None };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;
-        Ok(Cluster {
-            launcher: self.clone(),
-            site: Arc::new(site),
-            variables: report.variables.into_iter().collect(),
-            cache_entry,
-        })
+        Ok(Cluster { variables: report.variables.into_iter().collect(), cache_entry, ..Cluster::new(self, site) })
     }
 }

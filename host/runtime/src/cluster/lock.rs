@@ -1,6 +1,6 @@
 //! One actor at a time: a lease on the head, or a lock on this computer.
 
-use std::fs::TryLockError;
+use std::fs::{File, TryLockError};
 use std::io::Write;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -25,7 +25,9 @@ pub(super) enum Lock {
     None,
     /// The system releases it when the process ends.
     Local {
-        _file: Arc<std::fs::File>,
+        _file: Arc<File>,
+        /// Those who wait share a lock on it.
+        queue: Arc<File>,
     },
     Lease(Arc<Lease>),
 }
@@ -36,32 +38,35 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    /// Asks the head. No clock here can tell, since this computer may have been asleep.
-    async fn confirm(&self) -> Result<()> {
+    /// Asks the head. No clock here can tell, since this computer may have been asleep. With
+    /// `about_queue`, it says whether anyone is waiting.
+    async fn confirm(&self, about_queue: bool) -> Result<bool> {
         let wanted = Instant::now();
-        let mut line = self.line.lock().await;
+        let (mut line, mut queued) = (self.line.lock().await, false);
         // Taken out, so that a question that is abandoned halfway cannot leave its answer to the next.
         if let Some((mut session, confirmed)) = line.take() {
             let asked = Instant::now();
-            if confirmed > wanted {
+            if confirmed > wanted && !about_queue {
                 *line = Some((session, confirmed));
-            } else if timeout(LAPSES_AFTER / 2, still_holds(&mut session)).await == Ok(true) {
-                *line = Some((session, asked));
+            } else if let Ok(Some(answer)) = timeout(LAPSES_AFTER / 2, ask(&mut session, about_queue)).await {
+                (*line, queued) = (Some((session, asked)), answer);
             }
         }
-        line.as_ref().map(drop).ok_or_else(|| Error::new(ErrorKind::LockLost, "the cluster's lock was lost"))
+        line.as_ref().map(|_| queued).ok_or_else(|| Error::new(ErrorKind::LockLost, "the cluster's lock was lost"))
     }
 }
 
-async fn still_holds(session: &mut Session) -> bool {
-    session.input.write_all(b"\n").await.is_ok() && session.line().await.as_deref() == Some("held")
+/// None where the lock is no longer held.
+async fn ask(session: &mut Session, about_queue: bool) -> Option<bool> {
+    session.input.write_all(if about_queue { b"?\n" } else { b"\n" }).await.ok()?;
+    session.line().await.filter(|answer| answer == "held" || answer == "wanted").map(|answer| answer == "wanted")
 }
 
 async fn beat(lease: Weak<Lease>) {
     loop {
         sleep(HEARTBEAT).await;
         let Some(lease) = lease.upgrade() else { return };
-        if lease.confirm().await.is_err() {
+        if lease.confirm(false).await.is_err() {
             return;
         }
     }
@@ -72,7 +77,7 @@ impl Guard for Lock {
         let Self::Lease(lease) = self else { return Ok(()) };
         // On a task of its own, so that a cancelled caller does not lose the lease for the others.
         let lease = lease.clone();
-        tokio::spawn(async move { lease.confirm().await })
+        tokio::spawn(async move { lease.confirm(false).await.map(drop) })
             .await
             .map_err(|error| Error::new(ErrorKind::LockLost, error.to_string()))?
     }
@@ -82,6 +87,15 @@ impl Lock {
     pub(super) fn is_held(&self) -> bool {
         !matches!(self, Self::None)
     }
+
+    /// Whether someone is waiting for it.
+    pub(super) async fn is_wanted(&self) -> Result<bool> {
+        match self {
+            Self::None => Ok(false),
+            Self::Local { queue, .. } => Ok(queue.try_lock().map(|()| queue.unlock()).is_err()),
+            Self::Lease(lease) => lease.confirm(true).await,
+        }
+    }
 }
 
 impl Cluster {
@@ -90,7 +104,8 @@ impl Cluster {
     }
 
     fn holder(&self) -> String {
-        format!("{} (process {})", self.actor(), std::process::id())
+        let who = if self.is_controller { "the controller".to_owned() } else { self.actor() };
+        format!("{who} (process {})", std::process::id())
     }
 
     fn announce_wait(&self, holder: &str) {
@@ -102,19 +117,25 @@ impl Cluster {
         let env = &self.launcher.env;
         env.check_runtime_dir()?;
         let path = env.runtime_path(self.name().as_str(), 16).with_extension("lock");
-        let mut file = fs_err::OpenOptions::new().create(true).append(true).open(&path)?.into_parts().0;
+        let open = |path| fs_err::OpenOptions::new().create(true).append(true).open(path).map(File::from);
+        let (mut file, queue) = (open(path.clone())?, open(path.with_extension("queue"))?);
         let (mut backoff, mut announced) = (Backoff::new(Duration::from_millis(10), Duration::from_millis(200)), false);
         loop {
             match file.try_lock() {
                 Ok(()) => break,
                 Err(TryLockError::Error(error)) => return Err(error.into()),
-                Err(TryLockError::WouldBlock) if std::mem::replace(&mut announced, true) => sleep(backoff.next()).await,
+                Err(TryLockError::WouldBlock) if std::mem::replace(&mut announced, true) => {
+                    // It fails only in the instant in which the holder looks, and is then tried again.
+                    let _ = queue.try_lock_shared();
+                    sleep(backoff.next()).await;
+                }
                 Err(TryLockError::WouldBlock) => self.announce_wait(&fs_err::read_to_string(&path).unwrap_or_default()),
             }
         }
         // A full disk must not keep anyone from removing a cluster.
         let _ = file.set_len(0).and_then(|()| file.write_all(self.holder().as_bytes()));
-        Ok(Lock::Local { _file: Arc::new(file) })
+        queue.unlock()?;
+        Ok(Lock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
     }
 
     pub(super) async fn lease(&self, head: &Shell) -> Result<Lock> {

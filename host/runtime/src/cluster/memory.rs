@@ -4,27 +4,60 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use raylift_core::plan::{MachineState, Touched};
-use raylift_core::tags::Tags;
+use raylift_core::tags::{self, Tags};
 use tokio::time::Instant;
 
 use crate::plugin::machine::Machine;
 
-/// A machine that is still running this long after it was terminated is terminated again.
-const TERMINATE_AGAIN_AFTER: Duration = Duration::from_secs(2);
+/// A machine that is as it was this long after it was terminated, stopped or started is told again.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(2);
+/// Starts the id of a machine that is only asked for.
+const ASKED_FOR: &str = "asked for ";
 
 #[derive(Default)]
 pub(super) struct Memory {
     /// All by machine id.
     pub(super) touched: HashMap<String, Touched>,
+    /// Made or powered on by this run, so no work can have been on it before.
     pub(super) created: HashSet<String>,
+    /// The version of the mounted files that it last got.
+    pub(super) files: HashMap<String, String>,
     tags: HashMap<String, Tags>,
     unlisted: HashMap<String, (Instant, Tags)>,
     terminated: HashMap<String, Instant>,
+    /// With the state that it is leaving.
+    switched: HashMap<String, (Instant, MachineState)>,
+    /// By node name, the creates with no known outcome, each with the time at which its call ended.
+    asked_for: HashMap<String, (Option<Instant>, Tags)>,
     /// The units that are now known to exist or to be gone.
     pub(super) settled: Vec<String>,
+    /// By node type and zone, when it last had no room.
+    pub(super) full_zones: HashMap<(String, String), Instant>,
+    /// The machines that failed last, the latest at the end.
+    pub(super) avoid: Vec<String>,
+}
+
+pub(super) fn is_only_asked_for(id: &str) -> bool {
+    id.starts_with(ASKED_FOR)
+}
+
+fn place(tags: &Tags) -> [Option<&String>; 3] {
+    [tags::KIND, tags::NODE_TYPE, tags::SLOT].map(|key| tags.get(key))
 }
 
 impl Memory {
+    /// From now on it counts as a machine, so that changing demand cannot give its place away.
+    pub(super) fn ask_for(&mut self, name: &str, tags: Tags) {
+        self.asked_for.insert(name.to_owned(), (None, tags));
+    }
+
+    pub(super) fn answered(&mut self, name: &str, may_yet_arrive: bool) {
+        match self.asked_for.get_mut(name) {
+            Some((ended, _)) if may_yet_arrive => *ended = Some(Instant::now()),
+            _ => drop(self.asked_for.remove(name)),
+        }
+    }
+
     pub(super) fn create(&mut self, id: &str, tags: &Tags) {
         // A host that was a node before has the same id again.
         self.touched.remove(id);
@@ -42,6 +75,30 @@ impl Memory {
         self.terminated.insert(id.to_owned(), Instant::now());
     }
 
+    pub(super) fn switch(&mut self, id: &str, on: bool) {
+        let from = if on { MachineState::Stopped } else { MachineState::Running };
+        self.switched.insert(id.to_owned(), (Instant::now(), from));
+        self.touched.remove(id);
+        self.created.extend(on.then(|| id.to_owned()));
+    }
+
+    /// Drops the corrections, once the list has caught up and others may change the cluster.
+    pub(super) fn trust_the_list(&mut self) {
+        (self.tags, self.terminated, self.switched) = Default::default();
+    }
+
+    pub(super) fn awaits_the_list(&self) -> bool {
+        !self.unlisted.is_empty() || !self.asked_for.is_empty()
+    }
+
+    /// Forgets the machines that are gone, which a controller would else collect for ever.
+    pub(super) fn retain(&mut self, exists: impl Fn(&str) -> bool) {
+        self.touched.retain(|id, _| exists(id));
+        self.created.retain(|id| exists(id));
+        self.files.retain(|id, _| exists(id));
+        self.tags.retain(|id, _| exists(id));
+    }
+
     /// Corrects a list that was asked for at `asked`, and may be up to `lag` old. Gives the
     /// machines that it should have but does not.
     pub(super) fn correct<'a>(
@@ -50,22 +107,33 @@ impl Memory {
         asked: Instant,
         lag: Duration,
     ) -> Vec<Machine> {
-        let unit = |tags: &Tags| tags.get(raylift_core::tags::NAME).cloned();
+        let unit = |tags: &Tags| tags.get(tags::NAME).cloned();
+        let is_recent = |at: &Instant| asked < *at + lag.max(ASK_AGAIN_AFTER);
+        self.terminated.retain(|_, at| is_recent(at));
+        self.switched.retain(|_, (at, _)| is_recent(at));
+        let mut places = HashSet::new();
         for machine in listed {
             self.settled.extend(self.unlisted.remove(&machine.id).and_then(|(_, tags)| unit(&tags)));
             machine.tags.extend(self.tags.get(&machine.id).cloned().unwrap_or_default());
-            if self.terminated.get(&machine.id).is_some_and(|at| asked < *at + lag.max(TERMINATE_AGAIN_AFTER)) {
+            if self.terminated.contains_key(&machine.id) {
                 machine.state = MachineState::Terminating;
+            } else if self.switched.get(&machine.id).is_some_and(|(_, from)| *from == machine.state) {
+                machine.state = MachineState::Pending;
             }
+            places.insert(place(&machine.tags));
         }
         let vanished = self.unlisted.extract_if(|_, (at, _)| asked > *at + lag);
         self.settled.extend(vanished.filter_map(|(_, (_, tags))| unit(&tags)));
-        let pending = |(id, (_, tags)): (&String, &(Instant, Tags))| Machine {
-            id: id.clone(),
-            state: MachineState::Pending,
-            tags: tags.clone(),
-            ..Machine::default()
-        };
-        self.unlisted.iter().map(pending).collect()
+        places.extend(self.unlisted.values().map(|(_, tags)| place(tags)));
+        self.asked_for
+            .retain(|_, (ended, tags)| !places.contains(&place(tags)) && ended.is_none_or(|at| asked <= at + lag));
+
+        let machine = |id, state, tags: &Tags| Machine { id, state, tags: tags.clone(), ..Machine::default() };
+        let state =
+            |id| if self.terminated.contains_key(id) { MachineState::Terminating } else { MachineState::Pending };
+        let made = self.unlisted.iter().map(|(id, (_, tags))| machine(id.clone(), state(id), tags));
+        let asked_for = self.asked_for.iter();
+        made.chain(asked_for.map(|(name, (_, tags))| machine(format!("{ASKED_FOR}{name}"), MachineState::Queued, tags)))
+            .collect()
     }
 }

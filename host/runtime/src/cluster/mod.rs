@@ -3,6 +3,7 @@
 mod access;
 mod approval;
 mod board;
+pub(crate) mod controller;
 mod converge;
 mod create;
 mod doctor;
@@ -14,13 +15,16 @@ mod lock;
 mod memory;
 mod node;
 mod observe;
+mod power;
 mod prepare;
+mod presence;
 mod remove;
 mod run;
 mod site;
 mod start_env;
 mod status;
 mod update;
+mod work;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -32,13 +36,14 @@ use raylift_core::stamps::Stamps;
 use serde::{Deserialize, Serialize};
 
 pub use self::access::Nodes;
+pub use self::controller::{ControllerStatus, Countdown, Setback};
 pub use self::doctor::{Check, Verdict};
 pub use self::dump::{DumpParts, dump_this_computer, write_dump};
 pub use self::load::{Open, Purpose, Source, Validation};
 pub use self::node::{Exec, Multiplexer, Node};
 pub use self::run::{Confirm, DownOptions, Removal, Summary, UpOptions};
 use self::site::Site;
-pub use self::status::{Listing, NodeStatus, Status};
+pub use self::status::{Listing, NodeStatus, Pending, Status};
 pub use crate::node::RunEnv;
 pub use crate::node::rsync::Direction;
 use crate::plugin::machine::Prepared;
@@ -54,6 +59,16 @@ pub(crate) struct Spec {
     pub(crate) file: Option<PathBuf>,
     pub(crate) working_dir: PathBuf,
     pub(crate) prepared: Option<Prepared>,
+    #[serde(skip)]
+    pub(crate) on_head: Option<OnHead>,
+}
+
+/// How a controller on the head differs from the computer that wrote the file.
+#[derive(Debug, Clone)]
+pub(crate) struct OnHead {
+    key: PathBuf,
+    /// The targets of the file's mounts, which are the sources here.
+    mounts: Vec<String>,
 }
 
 impl Spec {
@@ -78,9 +93,16 @@ pub struct Cluster {
     variables: Vec<String>,
     /// Where the result of `prepare` came from, if that was the cache.
     cache_entry: Option<PathBuf>,
+    /// This process is the cluster's controller.
+    is_controller: bool,
 }
 
 impl Cluster {
+    fn new(launcher: &Launcher, site: Site) -> Self {
+        let (launcher, site) = (launcher.clone(), Arc::new(site));
+        Self { launcher, site, variables: Vec::new(), cache_entry: None, is_controller: false }
+    }
+
     pub fn name(&self) -> &ClusterName {
         &self.config().cluster_name
     }
@@ -118,6 +140,7 @@ impl Cluster {
             max: limits.max_workers,
             stamps: Stamps::wanted(&self.site.spec.config, head, node_type, mounts, manifest),
             self_starting: manifest.reach_of(head) == raylift_core::manifest::Reach::None,
+            offer: self.config().offer(node_type),
         }
     }
 
@@ -131,6 +154,10 @@ impl Cluster {
             max_workers: config.max_workers,
             expects_ray: config.raylift.wait_for_ray,
             copies_from_head: !config.cluster_synced_files.is_empty(),
+            upscaling_speed: config.upscaling_speed,
+            can_suspend: self.site.provider.guest.plugin.can_suspend(),
+            head_last: self.site.spec.on_head.is_some(),
+            no_wait: false,
         }
     }
 }

@@ -1,28 +1,27 @@
-//! Finding out what exists: the provider's machines, and what Ray says of them.
+//! Finding out what exists: from the provider's machines to the cluster's nodes.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use indexmap::IndexMap;
-use raylift_core::config::Config;
 use raylift_core::names::node_name;
 use raylift_core::plan::{MachineState, Node, Observed, Origin, Presence};
 use raylift_core::stamps::Stamps;
 use raylift_core::tags;
 use raylift_core::text::quoted;
-use serde_json::Value;
 use tokio::time::Instant;
 
 use super::Cluster;
+use super::controller::Sighting;
 use super::head::HeadFiles;
 use super::memory::Memory;
 use super::site::Site;
 use crate::launcher::lock;
 use crate::node::Shell;
 use crate::plugin::machine::Machine;
-use crate::ray::{AliveNode, Gcs};
+use crate::ray::Gcs;
 use crate::{Error, ErrorKind, Result};
 
 /// A machine, and the site whose provider listed it.
@@ -30,14 +29,28 @@ use crate::{Error, ErrorKind, Result};
 pub(super) struct Found {
     pub(super) machine: Machine,
     pub(super) site: Arc<Site>,
+    /// The ids of those of its computers that Ray lists as alive.
+    pub(super) ray_ids: Vec<Vec<u8>>,
+}
+
+/// What the providers said at one time.
+#[derive(Clone)]
+pub(super) struct Listed {
+    machines: IndexMap<String, Found>,
+    unreached: Vec<String>,
+    pub(super) asked: Instant,
 }
 
 impl Found {
+    fn new(machine: Machine, site: &Arc<Site>) -> Self {
+        Self { machine, site: site.clone(), ray_ids: Vec::new() }
+    }
+
     pub(super) fn shell(&self, host: usize) -> Option<Shell> {
         self.site.shell(&self.machine, host)
     }
 
-    fn is_unconfirmed(&self) -> bool {
+    pub(super) fn is_unconfirmed(&self) -> bool {
         self.machine.state == MachineState::Unknown && self.machine.tag(tags::CLUSTER_ID).is_none()
     }
 }
@@ -63,6 +76,8 @@ pub(super) struct View {
     /// The creator, where that is another user.
     pub(super) owner: Option<String>,
     pub(super) head_files: HeadFiles,
+    /// The cluster's controller on this computer.
+    pub(super) controller_here: Sighting,
     pub(super) gcs: Option<Gcs>,
     /// None where Ray could not be asked.
     pub(super) alive_nodes: Option<usize>,
@@ -110,7 +125,8 @@ impl Cluster {
         Ok(sites)
     }
 
-    async fn list(&self, look: &Look<'_>, unreached: &mut Vec<String>) -> Result<IndexMap<String, Found>> {
+    pub(super) async fn list(&self, look: &Look<'_>) -> Result<Listed> {
+        let (asked, mut unreached) = (Instant::now(), Vec::new());
         let sites: Vec<_> = std::iter::once(&self.site).chain(look.elsewhere).collect();
         let lists =
             try_join_all(sites.iter().map(|site| site.provider.list(look.head_only, look.memory.is_some()))).await?;
@@ -121,7 +137,7 @@ impl Cluster {
                     && machine.tag(tags::KIND) != Some("unmanaged")
             };
             for machine in list.into_iter().filter(ours) {
-                let mut found = Found { machine, site: site.clone() };
+                let mut found = Found::new(machine, site);
                 found.machine.misplaced |= index > 0;
                 match machines.entry(found.machine.id.clone()) {
                     indexmap::map::Entry::Occupied(_) => {}
@@ -132,7 +148,7 @@ impl Cluster {
                 }
             }
         }
-        Ok(machines)
+        Ok(Listed { machines, unreached, asked })
     }
 
     /// Many people call their cluster `default`. This user's own comes first, and else the only one.
@@ -163,14 +179,23 @@ impl Cluster {
     }
 
     pub(super) async fn observe(&self, look: &Look<'_>) -> Result<View> {
-        let (asked, mut unreached) = (Instant::now(), Vec::new());
-        let mut machines = self.list(look, &mut unreached).await?;
+        let mut view = self.arrange(self.list(look).await?, look)?;
+        if !look.skip_ray {
+            let (asked, here) = tokio::join!(self.ask_ray(&mut view), self.look_here());
+            asked?;
+            view.controller_here = here?;
+            view.observed.controller_runs = self.sighting(&view).is_some_and(Sighting::is_at_work);
+        }
+        Ok(view)
+    }
+
+    /// Says which node each machine is. Ray is yet to be asked.
+    pub(super) fn arrange(&self, listed: Listed, look: &Look<'_>) -> Result<View> {
+        let Listed { mut machines, unreached, asked } = listed;
         if let Some(memory) = look.memory {
             let unlisted =
                 lock(memory).correct(machines.values_mut().map(|found| &mut found.machine), asked, self.list_lag());
-            machines.extend(
-                unlisted.into_iter().map(|machine| (machine.id.clone(), Found { machine, site: self.site.clone() })),
-            );
+            machines.extend(unlisted.into_iter().map(|machine| (machine.id.clone(), Found::new(machine, &self.site))));
         }
         let (cluster_id, owner) = self.choose(&mut machines)?;
         let slot = |found: &Found| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
@@ -215,98 +240,23 @@ impl Cluster {
                     .and_then(|memory| lock(memory).touched.get(&machine.id).copied())
                     .unwrap_or_default(),
                 ray: Presence::Missing,
+                behind: false,
                 head,
                 slot,
                 origin,
             });
         }
-        let observed = Observed { nodes, ray_trouble: None };
-        let mut view = View {
+        Ok(View {
             machines,
-            observed,
+            observed: Observed { nodes, ..Observed::default() },
             cluster_id,
             owner,
             head_files: HeadFiles::default(),
+            controller_here: Sighting::default(),
             gcs: None,
             alive_nodes: Some(0),
             unreached,
             asked,
-        };
-        if !look.skip_ray {
-            self.ask_ray(&mut view).await?;
-        }
-        Ok(view)
-    }
-
-    async fn ask_ray(&self, view: &mut View) -> Result<()> {
-        let from_ray = |found: &Found| found.machine.tag(tags::CLUSTER_ID).is_none() && !found.is_unconfirmed();
-        let alive = match view.head() {
-            Some((node, found)) if node.state == MachineState::Running => {
-                let (files, gcs) =
-                    self.meet(&found.machine, found.shell(0).as_ref(), view.machines.values().any(from_ray)).await;
-                view.head_files = files;
-                async {
-                    view.gcs = gcs?;
-                    if let Some(gcs) = &view.gcs { gcs.alive_nodes().await } else { Ok(Vec::new()) }
-                }
-                .await
-            }
-            Some((node, _)) if node.state == MachineState::Unknown => {
-                Err(Error::new(ErrorKind::Transient, "the head cannot be asked"))
-            }
-            _ => Ok(Vec::new()),
-        };
-        let alive = match alive {
-            Err(error) if error.kind == ErrorKind::Local => return Err(error),
-            other => other.inspect_err(|error| view.observed.ray_trouble = Some(error.message.clone())).ok(),
-        };
-        view.alive_nodes = alive.as_ref().map(Vec::len);
-        // An older `ray up` gave its nodes no ids.
-        let names =
-            |node: &AliveNode| if node.instance_id.is_empty() { node.ip.clone() } else { node.instance_id.clone() };
-        let alive: Option<HashSet<_>> = alive.map(|nodes| nodes.iter().map(names).collect());
-        let launched = self.launched_by_ray(view.head_files.from_ray.as_ref());
-        let mut stamps = HashMap::new();
-        for (node, found) in view.observed.nodes.iter_mut().zip(view.machines.values()) {
-            let machine = &found.machine;
-            let listed = |alive: &HashSet<String>, (index, host): (usize, &crate::plugin::machine::Host)| {
-                alive.contains(&machine.instance_id(index))
-                    || (from_ray(found) || machine.outlives) && host.ip.as_ref().is_some_and(|ip| alive.contains(ip))
-            };
-            node.ray = match &alive {
-                None => Presence::Unknown,
-                Some(alive)
-                    if !machine.hosts.is_empty()
-                        && machine.hosts.iter().enumerate().all(|host| listed(alive, host)) =>
-                {
-                    Presence::Alive
-                }
-                Some(_) => Presence::Missing,
-            };
-            if from_ray(found) && node.ray != Presence::Missing {
-                let of_ray = || Stamps {
-                    launch: String::new(),
-                    files: String::new(),
-                    ..Stamps::wanted(&launched, node.head, &node.node_type, "", self.site.manifest())
-                };
-                node.applied = stamps.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
-            }
-        }
-        Ok(())
-    }
-
-    /// The config with which `ray up` set the nodes up. Where the head does not say, it is taken to
-    /// be this one, since a wrong guess the other way would end running jobs.
-    fn launched_by_ray(&self, from_ray: Option<&Value>) -> Config {
-        let own = &self.site.spec.config;
-        let Some(mut json) = from_ray.filter(|json| json.is_object()).cloned() else { return own.clone() };
-        // Where the file is silent, Ray's defaults and the plugin's differ in words but not in effect.
-        for (key, _) in self.site.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
-            json[key] = own.json()[key].clone();
-        }
-        if let Some(mounts) = json["file_mounts"].as_object_mut() {
-            mounts.retain(|target, _| own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token"));
-        }
-        Config::try_from(json).unwrap_or_else(|_| own.clone())
+        })
     }
 }

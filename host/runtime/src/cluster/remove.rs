@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use futures_util::future::{join_all, try_join_all};
-use raylift_core::plan::MachineState;
+use raylift_core::plan::{Action, MachineState, Step};
 
 use super::observe::Found;
 use super::run::Run;
 use crate::launcher::lock;
 use crate::node::{Link, RunEnv, docker, setup};
-use crate::{Result, files};
+use crate::ray::Gcs;
+use crate::{Error, ErrorKind, Result, files};
 
 /// Leaves a computer that stays on with nothing of the cluster's running.
 async fn vacate(found: &Found, host: usize) -> Result<()> {
@@ -25,15 +26,45 @@ async fn vacate(found: &Found, host: usize) -> Result<()> {
 /// A new machine may get this one's id, and will not have its host key.
 async fn unpin(found: &Found) -> Result<()> {
     for shell in (0..found.machine.hosts.len()).filter_map(|host| found.shell(host)) {
-        if let Link::Ssh(connection) = shell.link {
+        if let Link::Ssh(connection) = &shell.link {
             connection.retire().await?;
+            shell.launcher.ssh.forget(connection);
             files::optional(fs_err::remove_file(&connection.pin))?;
         }
     }
     Ok(())
 }
 
+/// Tells Ray that the machine goes, so that it places no more work there and retries what is lost.
+async fn drain(gcs: Option<&Gcs>, step: &Step, found: &Found) -> Result<()> {
+    let forced = step.action != Action::Retire;
+    let Some(gcs) = gcs else { return Ok(()) };
+    for id in &found.ray_ids {
+        match gcs.drain(id, forced, &step.reason).await {
+            _ if forced => {}
+            Ok(true) => {}
+            Ok(false) => return Err(Error::new(ErrorKind::Cancelled, "Ray has work for it after all, so it stays")),
+            Err(error) => return Err(error.context("cannot drain it")),
+        }
+    }
+    Ok(())
+}
+
 impl Run {
+    /// Drains and terminates. One result for each machine.
+    pub(super) async fn remove(&self, removals: &[(Step, Found)], gcs: Option<&Gcs>) -> Vec<Result<()>> {
+        let mut results = join_all(removals.iter().map(|(step, found)| drain(gcs, step, found))).await;
+        let machines: Vec<_> =
+            (0..removals.len()).filter(|at| results[*at].is_ok()).map(|at| removals[at].1.clone()).collect();
+        let outcomes = self.terminate(&machines).await;
+        results
+            .iter_mut()
+            .filter(|result| result.is_ok())
+            .zip(outcomes)
+            .for_each(|(result, outcome)| *result = outcome);
+        results
+    }
+
     /// One result for each machine. One that could not be cleaned is kept, so that it is not lost.
     pub(super) async fn terminate(&self, machines: &[Found]) -> Vec<Result<()>> {
         let clean = |found: &'_ Found| {
@@ -43,7 +74,13 @@ impl Run {
                 0
             };
             let found = found.clone();
-            async move { try_join_all((0..hosts).map(|host| vacate(&found, host))).await.map(drop) }
+            async move {
+                match try_join_all((0..hosts).map(|host| vacate(&found, host))).await {
+                    // A host that is down must not hold its place against a successor.
+                    Err(error) if self.keeps() && error.may_pass() => Ok(()),
+                    other => other.map(drop),
+                }
+            }
         };
         let mut results = join_all(machines.iter().map(clean)).await;
 

@@ -1,15 +1,19 @@
 //! `up` and `down`: the loop, with a goal.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use raylift_core::config::references::secrets_in;
 use raylift_core::plan::{Desired, Goal, Line, Restart};
+use raylift_core::shell::under_home;
 use serde::Serialize;
 
 use super::converge::{Converge, Outcome};
 use super::memory::Memory;
 use super::{Cluster, Open, Purpose, Status, prepare};
+use crate::launcher::lock;
+use crate::node::docker;
 use crate::node::mounts::{self, Mount};
 use crate::{Error, ErrorKind, Result, files, secrets};
 
@@ -28,6 +32,10 @@ pub struct UpOptions {
     pub overwrite: bool,
     pub normal_shells: bool,
     pub disable_usage_stats: bool,
+    /// Return once the head runs, and leave the workers to the controller.
+    pub no_wait: bool,
+    /// The cluster is for one job, so it removes itself if it is left idle.
+    pub disposable: bool,
     /// With none, the answer is yes.
     pub confirm: Option<Confirm>,
 }
@@ -55,7 +63,7 @@ pub struct Summary {
     pub status: Status,
 }
 
-/// What `down` did.
+/// What `down` or `stop` did.
 #[derive(Debug, Serialize)]
 pub struct Removal {
     pub name: String,
@@ -67,25 +75,42 @@ pub struct Removal {
     pub searched: Vec<String>,
 }
 
+impl Removal {
+    pub(super) fn of(cluster: &Cluster, outcome: Outcome) -> Self {
+        let Outcome { changed, plan, searched, view, .. } = outcome;
+        Self { name: cluster.name().to_string(), changed, plan, complete: view.is_ok(), searched }
+    }
+}
+
+/// The mounted files at one time.
+#[derive(Default)]
+pub(super) struct Scan {
+    pub(super) mounts: Vec<Mount>,
+    pub(super) digest: String,
+}
+
 /// What the loop and its tasks share.
 pub(super) struct Run {
     pub(super) cluster: Cluster,
     pub(super) desired: Desired,
     pub(super) options: UpOptions,
-    pub(super) mounts: Vec<Mount>,
+    pub(super) scan: Mutex<Arc<Scan>>,
     pub(super) memory: Mutex<Memory>,
+    /// Held while the controller is armed, and true once that has gone well.
+    pub(super) arming: Arc<tokio::sync::Mutex<bool>>,
     /// Tells this run's marks on the nodes from an earlier one's.
     pub(super) nonce: String,
 }
 
 impl Run {
-    pub(super) fn new(cluster: &Cluster, desired: Desired, options: UpOptions, mounts: Vec<Mount>) -> Arc<Self> {
+    pub(super) fn new(cluster: &Cluster, desired: Desired, options: UpOptions, scan: Scan) -> Arc<Self> {
         Arc::new(Self {
             cluster: cluster.clone(),
             desired,
             options,
-            mounts,
+            scan: Mutex::new(Arc::new(scan)),
             memory: Mutex::default(),
+            arming: Arc::default(),
             nonce: files::random_hex::<6>(),
         })
     }
@@ -93,11 +118,46 @@ impl Run {
     pub(super) fn is_up(&self) -> bool {
         matches!(self.desired.goal, Goal::Up { .. })
     }
+
+    /// Whether it is the controller's own run.
+    pub(super) fn keeps(&self) -> bool {
+        self.desired.goal == Goal::Keep
+    }
+
+    pub(super) fn removes(&self) -> bool {
+        !self.is_up() && !self.keeps()
+    }
+
+    pub(super) fn scan(&self) -> Arc<Scan> {
+        lock(&self.scan).clone()
+    }
 }
 
 impl Cluster {
     pub(super) fn mounts(&self) -> Result<Vec<Mount>> {
-        mounts::scan(self.config(), |typed| self.site.spec.path(&self.launcher.env, typed))
+        let (config, env) = (self.config(), &self.launcher.env);
+        let Some(head) = &self.site.spec.on_head else {
+            return mounts::scan(config, |typed| self.site.spec.path(env, typed));
+        };
+        let in_container = config.recipe(true, &config.head_node_type).container.is_some();
+        let mount = |target: &String| {
+            let path = match under_home(target) {
+                _ if in_container => docker::staging_path(config, target).into(),
+                Some(rest) => env.home.join(rest),
+                None => PathBuf::from(target),
+            };
+            Mount::of(config, target, fs_err::canonicalize(&path)?, &path)
+        };
+        head.mounts.iter().map(mount).collect()
+    }
+
+    pub(super) async fn scan(&self) -> Result<Scan> {
+        let cluster = self.clone();
+        files::in_background(move || {
+            let mounts = cluster.mounts()?;
+            Ok(Scan { digest: mounts::digest_of(&mounts, &cluster.launcher.env.dirs)?, mounts })
+        })
+        .await
     }
 
     pub(super) fn secret_names(&self) -> BTreeSet<String> {
@@ -113,6 +173,9 @@ impl Cluster {
 
     /// Makes the cluster match its file. On one that does, it changes nothing.
     pub async fn up(&self, options: &UpOptions) -> Result<Summary> {
+        if options.no_wait {
+            self.require_controller("`--no-wait`")?;
+        }
         let mut outcome = self.converge_up(options.clone()).await?;
         if let (true, Some(entry)) = (outcome.contradicted, &self.cache_entry) {
             self.launcher.note("the provider contradicts the config cache, so the cluster is prepared again");
@@ -138,59 +201,56 @@ impl Cluster {
     }
 
     async fn converge_up(&self, options: UpOptions) -> Result<Outcome> {
-        let cluster = self.clone();
-        let scan = move || {
-            cluster.mounts().and_then(|mounts| Ok((mounts::digest_of(&mounts, &cluster.launcher.env.dirs)?, mounts)))
-        };
-        let (digest, mounts) = files::in_background(scan).await?;
-        let desired = self.desired(Goal::Up { restart: options.restart, rerun_setup: options.rerun_setup }, &digest);
+        let scan = self.scan().await?;
+        let goal = Goal::Up { restart: options.restart, rerun_setup: options.rerun_setup };
+        let desired = Desired { no_wait: options.no_wait, ..self.desired(goal, &scan.digest) };
         let elsewhere = self.recorded_sites(true, false)?;
-        Ok(Converge::new(Run::new(self, desired, options, mounts), elsewhere).finish().await)
+        Ok(self.while_in_use(Converge::new(Run::new(self, desired, options, scan), elsewhere).finish()).await)
     }
 
-    /// Removes the cluster from every place in which it has been. It needs no local write.
-    pub async fn down(&self, options: &DownOptions) -> Result<Removal> {
-        let (launcher, name) = (&self.launcher, self.name().as_str());
-        let goal = if options.workers_only || options.keep_min_workers {
-            Goal::Shrink { keep_min: options.keep_min_workers }
-        } else {
-            Goal::Down
-        };
+    /// The loop for a goal that only takes away.
+    pub(super) fn ending(&self, goal: Goal, options: &DownOptions) -> Converge {
         let leave = UpOptions {
             dry_run: options.dry_run,
             adopt: options.adopt,
             confirm: options.confirm.clone(),
             ..UpOptions::default()
         };
-        let elsewhere = launcher.tolerate(self.recorded_sites(false, true)).unwrap_or_default();
-        let outcome =
-            Converge::new(Run::new(self, self.desired(goal, ""), leave, Vec::new()), elsewhere).finish().await;
+        let elsewhere = if goal == Goal::Stop { Ok(Vec::new()) } else { self.recorded_sites(false, true) };
+        let elsewhere = self.launcher.tolerate(elsewhere).unwrap_or_default();
+        Converge::new(Run::new(self, self.desired(goal, ""), leave, Scan::default()), elsewhere)
+    }
+
+    pub(super) fn forget(&self) -> Result<()> {
+        let (store, name) = (&self.launcher.store, self.name().as_str());
+        // A record of this name may be of a cluster on another provider.
+        let record =
+            store.record(name).ok().flatten().filter(|record| record.spec.plugin == self.provider() && !record.removed);
+        record.map_or(Ok(()), |_| store.forget(name).and_then(|()| self.forget_local_token()))
+    }
+
+    /// Removes the cluster from every place in which it has been. It needs no local write.
+    pub async fn down(&self, options: &DownOptions) -> Result<Removal> {
+        let launcher = &self.launcher;
+        let goal = if options.workers_only || options.keep_min_workers {
+            Goal::Shrink { keep_min: options.keep_min_workers }
+        } else {
+            Goal::Down
+        };
+        let outcome = self.ending(goal, options).finish().await;
 
         let declined = |error: &Error| matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Usage);
         let done = outcome.view.as_ref().map_or_else(|error| options.forget && !declined(error), |_| true);
-        // A record of this name may be of a cluster on another provider.
-        let recorded = launcher
-            .store
-            .record(name)
-            .ok()
-            .flatten()
-            .is_some_and(|record| record.spec.plugin == self.provider() && !record.removed);
-        if done && recorded && goal == Goal::Down && !options.dry_run {
-            launcher.tolerate(launcher.store.forget(name).and_then(|()| self.forget_local_token()));
+        if done && goal == Goal::Down && !options.dry_run {
+            launcher.tolerate(self.dismiss_here().await);
+            launcher.tolerate(self.forget());
         }
-        let complete = outcome.view.is_ok();
-        match outcome.view {
+        match &outcome.view {
             Err(error) if done => {
                 launcher.warn(format!("forgot the cluster, but some of it may still be running: {error}"), None)
             }
-            other => drop(other?),
+            other => drop(other.as_ref().map_err(Error::clone)?),
         }
-        Ok(Removal {
-            name: name.to_owned(),
-            changed: outcome.changed,
-            plan: outcome.plan,
-            complete,
-            searched: outcome.searched,
-        })
+        Ok(Removal::of(self, outcome))
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use raylift_core::config::Config;
 use raylift_core::config::references::expand_secrets_in;
+use raylift_core::config::{Config, Container};
 use raylift_core::manifest::Manifest;
 use raylift_core::names::slug;
 use raylift_core::text::Secret;
@@ -17,7 +17,7 @@ use crate::plugin::machine::{Access, Machine};
 use crate::plugin::provider::Provider;
 use crate::plugin::v0::Guest;
 use crate::plugin::{Plugin, fault};
-use crate::ssh::{Login, key_pair};
+use crate::ssh::{Login, is_address, key_pair};
 use crate::{Error, ErrorKind, Launcher, Result, secrets};
 
 pub(super) type Given = BTreeMap<String, Secret>;
@@ -54,7 +54,7 @@ pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given
         .as_ref()
         .and_then(|prepared| prepared.ssh_key.as_ref())
         .map(|name| key_pair::path(env, &spec.plugin, name));
-    let login = Login {
+    let mut login = Login {
         user: auth.ssh_user.clone(),
         port: auth.ssh_port,
         key: auth.ssh_private_key.as_ref().map(|typed| spec.path(env, typed)).or(made),
@@ -62,6 +62,9 @@ pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given
         proxy_takes_id: auth.ssh_proxy_use_node_id,
         timeout: spec.config.raylift.connect_timeout(),
     };
+    if let Some(head) = &spec.on_head {
+        login = Login { key: Some(head.key.clone()), proxy_command: None, proxy_takes_id: false, ..login };
+    }
     Powers::new(launcher, plugin, &spec.config, login, given.clone())
 }
 
@@ -81,7 +84,7 @@ impl Site {
         }
         let powers = powers_of(launcher, &plugin, &spec, &given);
         let provider = Provider {
-            guest: Guest::new(launcher, &plugin, Some(&powers), &json, &prepared.data),
+            guest: Guest::new(launcher, &plugin, Some(&powers), &json, &prepared.data).on_head(spec.on_head.is_some()),
             patience: config.raylift.boot_timeout(),
         };
         Ok(Self { spec, config, provider, powers, given, vacated: false })
@@ -91,27 +94,40 @@ impl Site {
         &self.provider.guest.plugin.manifest
     }
 
+    fn ssh(&self, id: &str, address: &str, port: Option<u16>) -> Link {
+        let launcher = &self.powers.launcher;
+        Link::Ssh(launcher.ssh.connection(launcher, &self.powers.login, &self.spec.plugin, id, address, port))
+    }
+
+    fn shell_on(&self, link: Link, container: Option<Container>) -> Shell {
+        let cluster_slug = slug(self.config.cluster_name.as_str(), 60);
+        Shell { launcher: self.powers.launcher.clone(), link, container, login: true, cluster_slug }
+    }
+
+    /// The way to run commands on a host that the file names, which may not be a node.
+    pub(super) fn bare_shell(&self, host: &str) -> Shell {
+        self.shell_on(self.ssh(host, host, None), None)
+    }
+
     /// The way to run commands on one of a machine's computers, if there is one yet.
     pub(super) fn shell(&self, machine: &Machine, host: usize) -> Option<Shell> {
-        let launcher = &self.powers.launcher;
-        let link = match &machine.hosts.get(host)?.access {
+        let computer = machine.hosts.get(host)?;
+        let link = match &computer.access {
             Access::Ssh { address, port } => {
+                // A mapped port belongs to the outer address.
+                let (address, port) =
+                    match computer.ip.as_ref().filter(|ip| self.spec.on_head.is_some() && is_address(ip)) {
+                        Some(ip) if ip != address => (ip, None),
+                        _ => (address, *port),
+                    };
                 // A host that is known by its address shares the plugin's own connection to it.
-                let id = if machine.outlives { address.clone() } else { machine.instance_id(host) };
-                Link::Ssh(launcher.ssh.connection(launcher, &self.powers.login, &self.spec.plugin, &id, address, *port))
+                self.ssh(&if machine.outlives { address.clone() } else { machine.instance_id(host) }, address, port)
             }
             Access::Local { tree, env, .. } => {
                 Link::Local { tree: self.powers.forest.tree(tree).ok()?, env: env.clone() }
             }
             Access::None => return None,
         };
-        let container = self.config.recipe(machine.is_head(), machine.node_type()).container;
-        Some(Shell {
-            launcher: launcher.clone(),
-            link,
-            container,
-            login: true,
-            cluster_slug: slug(self.config.cluster_name.as_str(), 60),
-        })
+        Some(self.shell_on(link, self.config.recipe(machine.is_head(), machine.node_type()).container))
     }
 }

@@ -41,6 +41,9 @@ impl Run {
         if step.head {
             // In a terminal, Ray would wait ten seconds for an answer about usage reports.
             env.extend([("RAY_enable_autoscaler_v2", "1".into()), ("RAY_USAGE_STATS_PROMPT_ENABLED", "0".into())]);
+            // The GCS learns of waiting work this often, and by default only once a second.
+            let period = if self.desired.max_workers > 200 { "500" } else { "100" };
+            env.push(("RAY_gcs_pull_resource_loads_period_milliseconds", period.into()));
             env.extend(self.usage_stats_are_off().then(|| ("RAY_USAGE_STATS_ENABLED", "0".into())));
         }
         env.into_iter()

@@ -4,15 +4,17 @@ use std::path::PathBuf;
 
 use futures_util::future::join_all;
 use raylift_core::plan::{ClusterState, Goal, MachineState, Origin, Presence, health};
+use raylift_core::scale::{Need, Obstacle};
 use raylift_core::text::quoted;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::head::running_ports;
 use super::observe::{Look, View};
-use super::{Cluster, Spec};
+use super::{Cluster, ControllerStatus, Spec};
 use crate::node::log;
 use crate::plugin::machine::{Access, Route};
+use crate::ray::autoscaler::Usage;
 use crate::{Error, ErrorKind, Launcher, Result, files};
 
 #[derive(Debug, Serialize)]
@@ -23,16 +25,29 @@ pub struct Status {
     pub reason: Option<String>,
     pub nodes: Vec<NodeStatus>,
     pub ray: RayStatus,
+    pub controller: ControllerStatus,
     /// Where Ray's GCS listens, as the nodes reach it.
     pub address: Option<String>,
     /// None where it answers only through a tunnel, or not at all.
     pub dashboard: Option<String>,
 }
 
+/// Work that waits for room, or a standing `request_resources`.
 #[derive(Debug, Serialize)]
+pub struct Pending {
+    /// `tasks` (which includes actors), `group` or `request`.
+    pub kind: &'static str,
+    pub demand: String,
+    /// Why the controller launches nothing for it.
+    pub obstacle: Option<Obstacle>,
+}
+
+#[derive(Debug, Default, Serialize)]
 pub struct RayStatus {
     /// None where Ray could not be asked.
     pub alive_nodes: Option<usize>,
+    pub usage: Vec<Usage>,
+    pub pending: Vec<Pending>,
 }
 
 #[derive(Debug, Serialize)]
@@ -82,6 +97,13 @@ impl Cluster {
         Ok(view.observed.nodes.into_iter().map(|node| node.name).collect())
     }
 
+    /// Whether it has a machine, in the file's place or in one that this computer has on record.
+    pub async fn exists(&self) -> Result<bool> {
+        let elsewhere = self.recorded_sites(true, false)?;
+        let view = self.observe(&Look { elsewhere: &elsewhere, skip_ray: true, ..Look::default() }).await?;
+        Ok(view.observed.nodes.iter().any(|node| node.counts()))
+    }
+
     fn unknown(&self, error: &Error) -> Status {
         let (name, provider, reason) =
             (self.name().to_string(), self.provider().to_owned(), Some(error.message.clone()));
@@ -91,14 +113,18 @@ impl Cluster {
             state: ClusterState::Unknown,
             reason,
             nodes: Vec::new(),
-            ray: RayStatus { alive_nodes: None },
+            ray: RayStatus::default(),
+            controller: ControllerStatus::unknown(self.autoscaler()),
             address: None,
             dashboard: None,
         }
     }
 
     pub(super) async fn report(&self, view: &View) -> Status {
-        let (state, reason) = health(&self.desired(Goal::Down, ""), &view.observed);
+        let (state, mut reason) = health(&self.desired(Goal::Down, ""), &view.observed);
+        if matches!(state, ClusterState::Absent | ClusterState::Stopped) {
+            reason = view.controller_here.notes.ended.as_ref().map(|why| self.launcher.clean(why)).or(reason);
+        }
         // Only a running head's Ray is asked. Parts of a failed one's may live on.
         let asked = self.config().raylift.wait_for_ray
             && view.head().is_none_or(|(head, _)| head.state != MachineState::Failed);
@@ -117,8 +143,8 @@ impl Cluster {
             },
             reason: node.reason.clone().or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
         });
-        let (address, dashboard) = self.links(view).await;
-        let ray = RayStatus { alive_nodes: view.alive_nodes.filter(|_| asked) };
+        let ((address, dashboard), ray) = tokio::join!(self.links(view), self.load(view));
+        let ray = RayStatus { alive_nodes: view.alive_nodes.filter(|_| asked), ..ray.unwrap_or_default() };
         Status {
             name: self.name().to_string(),
             provider: self.provider().to_owned(),
@@ -126,9 +152,26 @@ impl Cluster {
             reason,
             nodes: nodes.collect(),
             ray,
+            controller: self.controller_status(view),
             address,
             dashboard,
         }
+    }
+
+    async fn load(&self, view: &View) -> Option<RayStatus> {
+        let reading = view.gcs.as_ref()?.read().await.ok()?;
+        let (demand, notes) = (reading.demand(), self.sighting(view).filter(|seen| seen.runs).map(|seen| &seen.notes));
+        let tasks = (0..demand.requests.len()).map(|index| ("tasks", Need::Request(index)));
+        let groups = (0..demand.groups.len()).map(|index| ("group", Need::Group(index)));
+        let needs = tasks.chain(groups).chain((!demand.floor.is_empty()).then_some(("request", Need::Floor)));
+        let pending = |(kind, need): (_, Need)| Pending {
+            kind,
+            demand: need.describe(&demand),
+            obstacle: notes.and_then(|notes| notes.unmet.get(&need.name(&demand)).copied()),
+        };
+        let usage =
+            reading.usage().into_iter().map(|usage| Usage { resource: self.launcher.clean(&usage.resource), ..usage });
+        Some(RayStatus { alive_nodes: None, usage: usage.collect(), pending: needs.map(pending).collect() })
     }
 
     async fn links(&self, view: &View) -> (Option<String>, Option<String>) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use raylift_core::config::Recipe;
 use raylift_core::config::start::leading_stops;
-use raylift_core::plan::{Step, Touched, Work};
+use raylift_core::plan::{Action, Step, Touched, Work};
 use raylift_core::stamps::Stamps;
 use raylift_core::tags::{self, Tags};
 use raylift_core::text::Secret;
@@ -17,7 +17,7 @@ use super::board::{Board, Meeting, PastSetup};
 use super::head::wanted_ports;
 use super::lock::Lock;
 use super::observe::Found;
-use super::run::Run;
+use super::run::{Run, Scan};
 use crate::event::Phase;
 use crate::launcher::lock;
 use crate::node::log::NodeLog;
@@ -36,6 +36,7 @@ pub(super) struct Update {
     pub(super) found: Found,
     pub(super) applied: Stamps,
     pub(super) cluster_id: String,
+    pub(super) scan: Arc<Scan>,
 }
 
 impl Update {
@@ -108,7 +109,7 @@ impl Update {
         !(recipe.initialization.is_empty()
             && recipe.setup.is_empty()
             && recipe.container.is_none()
-            && self.run.mounts.is_empty())
+            && self.scan.mounts.is_empty())
     }
 
     /// Waits until this computer may be changed. Gives the variables for its commands, and the head
@@ -122,7 +123,11 @@ impl Update {
         if !self.step.head && work.files && !self.run.cluster.config().cluster_synced_files.is_empty() {
             from_head = Some(self.await_head(&setup.log, |board| board.head_shell.clone()).await?);
         }
-        if matches!(setup.shell.link, Link::Ssh(_)) && (work.files || work.setup) && self.has_setup(setup.recipe) {
+        if matches!(setup.shell.link, Link::Ssh(_))
+            && (work.files || work.setup)
+            && self.has_setup(setup.recipe)
+            && self.step.action != Action::Refresh
+        {
             self.await_first_in_home(setup).await?;
         }
         Ok((env, from_head))
@@ -132,7 +137,7 @@ impl Update {
     async fn furnish(&self, setup: &Setup<'_, Lock>, work: Work) -> Result<Variables> {
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
-            setup.mount(&self.run.mounts).await?;
+            setup.mount(&self.scan.mounts).await?;
         }
         let (on_host, in_container) = if setup.recipe.container.is_some() { (None, head) } else { (head, None) };
         if let Some(head) = on_host {
@@ -142,7 +147,7 @@ impl Update {
             setup.initialize(&env).await?;
         }
         if work.container {
-            setup.replace_container(&self.run.mounts, self.used_before()).await?;
+            setup.replace_container(&self.scan.mounts, self.used_before()).await?;
         }
         if let Some(head) = in_container {
             setup.copy_from(&head).await?;
@@ -294,10 +299,18 @@ impl Update {
             Error::new(ErrorKind::Plugin, "the provider lists it as running, but gives no way to reach it")
         })?;
 
+        let has_files = || lock(&self.run.memory).files.insert(machine.id.clone(), self.scan.digest.clone());
+        // The stamps stay, since they tell what `up` applied.
+        if step.action == Action::Refresh {
+            try_join_all(setups.iter().map(|setup| self.furnish(setup, self.work))).await?;
+            has_files();
+            return Ok(());
+        }
         let mut stamps = self.applied.clone();
         let mut error = match self.steps(&setups, &recipe, &mut stamps).await {
             Ok(touched) => {
                 lock(&self.run.memory).touched.insert(machine.id.clone(), touched);
+                self.work.files.then(has_files);
                 return Ok(());
             }
             Err(error) => error,

@@ -21,6 +21,8 @@ pub(crate) mod scripts {
     pub(crate) const REMOVE_CONTAINER: &str = include_str!("scripts/remove_container.sh");
     pub(crate) const READ_HEAD: &str = include_str!("scripts/read_head.sh");
     pub(crate) const LEASE: &str = include_str!("scripts/lease.sh");
+    pub(crate) const CONTROLLER: &str = include_str!("scripts/controller.sh");
+    pub(crate) const AUTHORIZE: &str = include_str!("scripts/authorize.sh");
     pub(crate) const DIAL: &str = include_str!("scripts/dial.sh");
     pub(crate) const FIRST_IN_HOME: &str = include_str!("scripts/first_in_home.sh");
     pub(crate) const DUMP: &str = include_str!("scripts/dump.sh");

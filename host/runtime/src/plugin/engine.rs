@@ -2,7 +2,8 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
@@ -15,43 +16,56 @@ pub(super) const TICK: Duration = Duration::from_millis(10);
 
 pub(super) struct Engine {
     /// Started on first use, since many commands call no plugin.
-    wasmtime: OnceLock<wasmtime::Engine>,
+    wasmtime: OnceLock<(wasmtime::Engine, Thread)>,
+    /// Each call holds a clone.
+    calls: Arc<()>,
     cache: PathBuf,
 }
 
 impl Engine {
     pub(super) fn new(dirs: &Dirs) -> Self {
-        Self { wasmtime: OnceLock::new(), cache: dirs.cache.join("compiled") }
+        Self { wasmtime: OnceLock::new(), calls: Arc::default(), cache: dirs.cache.join("compiled") }
     }
 
     fn wasmtime(&self) -> wasmtime::Result<&wasmtime::Engine> {
-        if let Some(engine) = self.wasmtime.get() {
+        if let Some((engine, _)) = self.wasmtime.get() {
             return Ok(engine);
         }
         let engine = wasmtime::Engine::new(wasmtime::Config::new().epoch_interruption(true))?;
-        let weak = engine.weak();
+        let (weak, calls) = (engine.weak(), Arc::downgrade(&self.calls));
         // On a thread of its own, so that a plugin that loops cannot keep the clock from ticking.
-        std::thread::Builder::new().name("epoch".into()).spawn(move || {
+        let clock = std::thread::Builder::new().name("epoch".into()).spawn(move || {
             while weak.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+                if calls.strong_count() == 1 {
+                    std::thread::park_timeout(Duration::from_secs(60));
+                }
                 std::thread::sleep(TICK);
             }
         })?;
-        Ok(self.wasmtime.get_or_init(|| engine))
+        Ok(&self.wasmtime.get_or_init(|| (engine, clock.thread().clone())).0)
     }
 
-    pub(super) fn compile(&self, bytes: &[u8], digest: &str) -> wasmtime::Result<Component> {
+    /// The clock ticks only while one of these is alive, so an idle controller does not wake for it.
+    pub(super) fn ticking(&self) -> Arc<()> {
+        let call = self.calls.clone();
+        self.wasmtime.get().into_iter().for_each(|(_, clock)| clock.unpark());
+        call
+    }
+
+    /// Also gives the path of the cache entry.
+    pub(super) fn compile(&self, bytes: &[u8], digest: &str) -> wasmtime::Result<(Component, PathBuf)> {
         let engine = self.wasmtime()?;
         let mut compatibility = DefaultHasher::new();
         engine.precompile_compatibility_hash().hash(&mut compatibility);
         let path = self.cache.join(format!("{}-{:016x}", digest.trim_start_matches("sha256:"), compatibility.finish()));
         if let Some(component) = read_cached(engine, &path) {
-            return Ok(component);
+            return Ok((component, path));
         }
         let component = Component::from_binary(engine, bytes)?;
         let mut entry = component.serialize()?;
         entry.extend(Sha256::digest(&entry));
         files::write_cache(&path, &entry);
-        Ok(component)
+        Ok((component, path))
     }
 }
 

@@ -75,6 +75,8 @@ pub(crate) struct Unit {
     pub(crate) node_config: Value,
     pub(crate) tags: Tags,
     pub(crate) boot: Option<String>,
+    pub(crate) zone: Option<String>,
+    pub(crate) avoid: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -35,7 +35,15 @@ pub(crate) struct Plugin {
     pub(crate) manifest: Manifest,
     pub(crate) digest: String,
     pub(crate) builtin: bool,
+    /// Its native code, in the cache.
+    pub(crate) compiled: PathBuf,
     exports: v0::Exports,
+}
+
+impl Plugin {
+    pub(crate) fn can_suspend(&self) -> bool {
+        self.exports.can_suspend()
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -119,6 +127,12 @@ impl Plugins {
         Ok(self.all()?.map(|found| found.map(info)).collect())
     }
 
+    pub(crate) fn component(&self, plugin: &Plugin) -> Result<Vec<u8>> {
+        let found = self.all()?.flatten().find(|found| found.manifest.name == plugin.manifest.name);
+        let found = found.filter(|found| found.digest() == plugin.digest);
+        Ok(found.ok_or_else(|| fault(&plugin.manifest, "its file has just changed"))?.bytes.into_owned())
+    }
+
     /// Every value that `provider.type` may have.
     pub(crate) fn names(&self) -> Result<Vec<String>> {
         Ok(self
@@ -139,14 +153,14 @@ impl Plugins {
             match found {
                 Ok(found) if found.manifest.names().any(|known| known == name) => {
                     let digest = found.digest();
-                    let exports =
-                        self.engine.compile(&found.bytes, &digest).and_then(|component| v0::Exports::link(&component));
-                    let exports =
-                        exports.map_err(|error| fault(&found.manifest, &format!("it cannot be loaded: {error:#}")))?;
+                    let link = |(component, path)| Ok((v0::Exports::link(&component)?, path));
+                    let (exports, compiled) = (self.engine.compile(&found.bytes, &digest).and_then(link))
+                        .map_err(|error| fault(&found.manifest, &format!("it cannot be loaded: {error:#}")))?;
                     loaded.push(Arc::new(Plugin {
                         builtin: found.builtin(),
                         manifest: found.manifest,
                         digest,
+                        compiled,
                         exports,
                     }));
                     return Ok(loaded.last().cloned());

@@ -135,6 +135,10 @@ impl Provider {
         self.finish(MAX_RETRIES, |resume| self.guest.set_tags(id, tags, resume)).await
     }
 
+    pub(crate) async fn power(&self, on: bool, ids: &[String]) -> Result<()> {
+        self.finish(MAX_RETRIES, |resume| self.guest.power(on, ids, resume)).await
+    }
+
     pub(crate) async fn terminate(&self, ids: &[String]) -> Result<()> {
         self.finish(MAX_RETRIES, |resume| self.guest.terminate(ids, resume)).await
     }

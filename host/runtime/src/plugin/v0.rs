@@ -5,10 +5,10 @@ mod replies;
 use std::sync::Arc;
 
 use raylift_core::tags::Tags;
-use serde_json::Value;
+use serde_json::{Value, json};
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 
-use self::bindings::exports::raylift::provider::{machines, provider};
+use self::bindings::exports::raylift::provider::{machines, provider, suspend};
 pub(crate) use self::bindings::raylift::provider as imports;
 use self::imports::types;
 use self::replies::Reader;
@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Launcher, Result};
 mod bindings {
     wasmtime::component::bindgen!({
         path: "../../wit",
-        world: "machines-plugin",
+        world: "suspending-machines-plugin",
         imports: { default: async | trappable },
         exports: { default: async },
     });
@@ -32,25 +32,36 @@ pub(super) struct Exports {
     instance: InstancePre<Sandbox>,
     provider: provider::GuestIndices,
     machines: machines::GuestIndices,
+    suspend: Option<suspend::GuestIndices>,
 }
 
 impl Exports {
     pub(super) fn link(component: &Component) -> wasmtime::Result<Self> {
         let mut linker = Linker::new(component.engine());
-        bindings::MachinesPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
+        bindings::SuspendingMachinesPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let shape = component.component_type();
         if shape.imports(component.engine()).any(|(name, _)| name.starts_with("wasi:")) {
             wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
         }
-        if shape.exports(component.engine()).any(|(name, _)| name.starts_with("raylift:provider/managed@")) {
+        let exports = |interface: &str| {
+            shape
+                .exports(component.engine())
+                .any(|(name, _)| name.starts_with(&format!("raylift:provider/{interface}@")))
+        };
+        if exports("managed") {
             wasmtime::bail!("this raylift does not run `managed` providers yet");
         }
         let instance = linker.instantiate_pre(component)?;
         Ok(Self {
             provider: provider::GuestIndices::new(&instance)?,
             machines: machines::GuestIndices::new(&instance)?,
+            suspend: exports("suspend").then(|| suspend::GuestIndices::new(&instance)).transpose()?,
             instance,
         })
+    }
+
+    pub(super) fn can_suspend(&self) -> bool {
+        self.suspend.is_some()
     }
 
     pub(super) fn engine(&self) -> &wasmtime::Engine {
@@ -60,12 +71,13 @@ impl Exports {
 
 /// Makes a fresh instance, and calls one function of one of its interfaces.
 macro_rules! call {
-    ($guest:ident, $name:literal, $interface:ident.$function:ident($($argument:expr),*)) => {{
+    ($guest:ident, $name:literal, $interface:expr, $function:ident($($argument:expr),*)) => {{
+        let _ticking = $guest.launcher.plugins.engine.ticking();
         let mut call = Call::new(&$guest.launcher, &$guest.plugin, $guest.powers.as_ref(), $name)?;
         let (exports, limit) = (&$guest.plugin.exports, call.time_limit());
         let run = async {
             let instance = exports.instance.instantiate_async(&mut call.store).await?;
-            exports.$interface.load(&mut call.store, &instance)?.$function(&mut call.store, $($argument),*).await
+            $interface.load(&mut call.store, &instance)?.$function(&mut call.store, $($argument),*).await
         };
         let outcome = tokio::time::timeout(limit, run).await.ok();
         call.finish(outcome)?
@@ -94,30 +106,40 @@ impl Guest {
         Self { launcher: launcher.clone(), plugin: plugin.clone(), powers: powers.cloned(), cluster: Arc::new(cluster) }
     }
 
+    pub(crate) fn on_head(mut self, on_head: bool) -> Self {
+        Arc::make_mut(&mut self.cluster).extra = json!({"on_head": on_head}).to_string();
+        self
+    }
+
     fn reader(&self) -> Reader<'_> {
         Reader { launcher: &self.launcher, plugin: &self.plugin, powers: self.powers.as_deref() }
     }
 
     /// The schemas of `provider` and of `node_config`.
     pub(crate) async fn schemas(&self) -> Result<(Value, Value)> {
-        let schemas = call!(self, "config-schemas", provider.call_config_schemas());
+        let schemas = call!(self, "config-schemas", self.plugin.exports.provider, call_config_schemas());
         let read =
             |json: &str| self.reader().json(json).map(|schema| if schema.is_null() { true.into() } else { schema });
         Ok((read(&schemas.provider)?, read(&schemas.node_config)?))
     }
 
     pub(crate) async fn normalize(&self) -> Result<Normalized> {
-        let reply = call!(self, "normalize", provider.call_normalize(&self.cluster));
+        let reply = call!(self, "normalize", self.plugin.exports.provider, call_normalize(&self.cluster));
         self.reader().normalized(reply)
     }
 
     pub(crate) async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<Progress<Prepared>> {
-        let reply = call!(self, "prepare", provider.call_prepare(&self.cluster, read_only, resume.as_ref()));
+        let reply = call!(
+            self,
+            "prepare",
+            self.plugin.exports.provider,
+            call_prepare(&self.cluster, read_only, resume.as_ref())
+        );
         self.reader().prepared(reply)
     }
 
     pub(crate) async fn list(&self, head_only: bool) -> Result<Vec<Machine>> {
-        let reply = call!(self, "list", machines.call_list(&self.cluster, head_only));
+        let reply = call!(self, "list", self.plugin.exports.machines, call_list(&self.cluster, head_only));
         self.reader().machines(reply)
     }
 
@@ -130,21 +152,39 @@ impl Guest {
             node_config: unit.node_config.to_string(),
             tags: unit.tags.clone().into_iter().collect(),
             boot: unit.boot.clone(),
-            extra: String::new(),
+            extra: json!({"zone": unit.zone, "avoid": unit.avoid}).to_string(),
         };
         let units: Vec<_> = units.iter().map(lower).collect();
-        let reply = call!(self, "create", machines.call_create(&self.cluster, &units, resume.as_ref()));
+        let reply =
+            call!(self, "create", self.plugin.exports.machines, call_create(&self.cluster, &units, resume.as_ref()));
         self.reader().created(reply, units.len())
     }
 
     pub(crate) async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<Progress<()>> {
         let tags = tags.clone().into_iter().collect();
-        let reply = call!(self, "set-tags", machines.call_set_tags(&self.cluster, id, &tags, resume.as_ref()));
+        let reply = call!(
+            self,
+            "set-tags",
+            self.plugin.exports.machines,
+            call_set_tags(&self.cluster, id, &tags, resume.as_ref())
+        );
         self.reader().progress(reply)
     }
 
     pub(crate) async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<Progress<()>> {
-        let reply = call!(self, "terminate", machines.call_terminate(&self.cluster, ids, resume.as_ref()));
+        let reply =
+            call!(self, "terminate", self.plugin.exports.machines, call_terminate(&self.cluster, ids, resume.as_ref()));
+        self.reader().progress(reply)
+    }
+
+    pub(crate) async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<Progress<()>> {
+        let unable = || super::fault(&self.plugin.manifest, "it cannot stop or start machines");
+        let suspend = self.plugin.exports.suspend.as_ref().ok_or_else(unable)?;
+        let reply = if on {
+            call!(self, "start", suspend, call_start(&self.cluster, ids, resume.as_ref()))
+        } else {
+            call!(self, "stop", suspend, call_stop(&self.cluster, ids, resume.as_ref()))
+        };
         self.reader().progress(reply)
     }
 }

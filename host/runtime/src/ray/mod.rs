@@ -1,11 +1,16 @@
 //! Asking Ray itself, through its GCS. That needs no dashboard and no Python.
 
+pub mod autoscaler;
+pub(crate) mod dashboard;
+pub mod jobs;
+mod package;
 pub mod proto;
+pub mod submission;
 
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
-use raylift_core::text::{Secret, neutralise, shorten};
+use raylift_core::text::{Secret, neutralise, shorten, version_numbers};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
@@ -25,9 +30,18 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
 /// A node that Ray lists as alive.
 pub(crate) struct AliveNode {
+    pub(crate) id: Vec<u8>,
     /// Empty where the node was started without one.
     pub(crate) instance_id: String,
     pub(crate) ip: String,
+}
+
+/// Drivers and submitted jobs.
+pub(crate) struct Activity {
+    /// The entry point of each that has not ended.
+    pub(crate) running: Vec<String>,
+    /// How many there have been, which shows one that came and went between two looks.
+    pub(crate) ever: usize,
 }
 
 #[derive(Clone)]
@@ -105,11 +119,38 @@ impl Gcs {
         let reply: proto::GetAllNodeInfoReply = self.call("NodeInfoGcsService/GetAllNodeInfo", ()).await?;
         checked(reply.status)?;
         let alive = reply.node_info_list.into_iter().filter(|node| node.state == proto::ALIVE);
-        Ok(alive.map(|node| AliveNode { instance_id: node.instance_id, ip: node.node_manager_address }).collect())
+        Ok(alive
+            .map(|node| AliveNode { id: node.node_id, instance_id: node.instance_id, ip: node.node_manager_address })
+            .collect())
     }
 
-    /// The entry point of each driver, and of each submitted job, that has not ended.
-    pub(crate) async fn running_jobs(&self) -> Result<Vec<String>> {
+    async fn values(&self, namespace: &str, keys: Vec<Vec<u8>>) -> Result<Vec<serde_json::Value>> {
+        let request = proto::InternalKVMultiGetRequest { namespace: namespace.into(), keys };
+        let records: proto::InternalKVMultiGetReply =
+            self.call("InternalKVGcsService/InternalKVMultiGet", request).await?;
+        checked(records.status)?;
+        Ok(records.results.iter().filter_map(|entry| serde_json::from_slice(&entry.value).ok()).collect())
+    }
+
+    /// Fails for a Ray that is known to be older than the oldest that is supported.
+    pub(crate) async fn check_version(&self) -> Result<()> {
+        let metadata = self.values("cluster", vec![b"CLUSTER_METADATA".to_vec()]).await?;
+        let Some(version) = metadata.first().and_then(|metadata| metadata["ray_version"].as_str()) else {
+            return Ok(());
+        };
+        let (major, minor) = OLDEST_SUPPORTED;
+        if version_numbers(version) >= vec![major, minor] {
+            return Ok(());
+        }
+        let version = shorten(&neutralise(version), 40);
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!("the head runs Ray {version}, and raylift needs {major}.{minor} or newer"),
+        )
+        .hint("take the cluster down, and launch it again with a newer Ray"))
+    }
+
+    pub(crate) async fn jobs(&self) -> Result<Activity> {
         // Asking for these fields makes the GCS call every driver.
         let request = proto::GetAllJobInfoRequest {
             skip_submission_job_info_field: Some(true),
@@ -123,6 +164,7 @@ impl Gcs {
                     && !config.metadata.contains_key("job_submission_id")
             })
         };
+        let mut ever = drivers.job_info_list.iter().filter(|job| users_own(job)).count();
         let mut jobs: Vec<_> = drivers
             .job_info_list
             .into_iter()
@@ -131,23 +173,16 @@ impl Gcs {
             .collect();
 
         // A submitted job need not have a driver, so those are read from the Jobs API's own records.
-        let namespace = b"job".to_vec();
         let request =
-            proto::InternalKVKeysRequest { namespace: namespace.clone(), prefix: b"_ray_internal_job_info_".to_vec() };
+            proto::InternalKVKeysRequest { namespace: b"job".to_vec(), prefix: b"_ray_internal_job_info_".to_vec() };
         let keys: proto::InternalKVKeysReply = self.call("InternalKVGcsService/InternalKVKeys", request).await?;
         checked(keys.status)?;
+        ever += keys.results.len();
         if !keys.results.is_empty() {
-            let request = proto::InternalKVMultiGetRequest { namespace, keys: keys.results };
-            let records: proto::InternalKVMultiGetReply =
-                self.call("InternalKVGcsService/InternalKVMultiGet", request).await?;
-            checked(records.status)?;
-            let records = records
-                .results
-                .iter()
-                .filter_map(|entry| serde_json::from_slice::<serde_json::Value>(&entry.value).ok());
+            let records = self.values("job", keys.results).await?.into_iter();
             let running = records.filter(|job| job["status"] == "RUNNING" || job["status"] == "PENDING");
             jobs.extend(running.map(|job| job["entrypoint"].as_str().unwrap_or_default().to_owned()));
         }
-        Ok(jobs)
+        Ok(Activity { running: jobs, ever })
     }
 }

@@ -3,9 +3,13 @@
 
 #![doc(hidden)]
 
+mod autoscaler;
+
 use std::collections::HashMap;
 
 use prost::Message;
+
+pub use self::autoscaler::*;
 
 pub const ALIVE: i32 = 0;
 
@@ -35,6 +39,8 @@ pub struct GetAllNodeInfoReply {
 
 #[derive(Clone, Message)]
 pub struct GcsNodeInfo {
+    #[prost(bytes = "vec", tag = "1")]
+    pub node_id: Vec<u8>,
     #[prost(string, tag = "2")]
     pub node_manager_address: String,
     #[prost(int32, tag = "7")]
@@ -113,4 +119,16 @@ pub struct InternalKVMultiGetReply {
 pub struct MapFieldEntry {
     #[prost(bytes = "vec", tag = "2")]
     pub value: Vec<u8>,
+}
+
+#[derive(Clone, Message)]
+pub struct InternalKVPutRequest {
+    #[prost(bytes = "vec", tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
+    #[prost(bool, tag = "3")]
+    pub overwrite: bool,
+    #[prost(bytes = "vec", tag = "4")]
+    pub namespace: Vec<u8>,
 }

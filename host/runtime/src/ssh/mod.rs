@@ -103,6 +103,10 @@ impl Pool {
         });
         connection.clone()
     }
+
+    pub(crate) fn forget(&self, connection: &Connection) {
+        lock(&self.connections).remove(&connection.socket);
+    }
 }
 
 pub(crate) struct Connection {

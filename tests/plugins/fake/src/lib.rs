@@ -3,7 +3,7 @@
 use raylift_sdk::http::Request;
 use raylift_sdk::{
     Access, Cluster, Created, Endpoint, Error, ErrorKind, Machine, MachineState, Prepared, Provider, Result, Route,
-    Step, Tags, Unit, UrlRoute,
+    Step, Suspend, Tags, Unit, UrlRoute,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -30,7 +30,7 @@ struct Listed {
 
 pub struct Fake;
 
-raylift_sdk::export!(Fake);
+raylift_sdk::export!(Fake, suspend);
 
 fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Value) -> Result<T> {
     (body["cluster"], body["zone"]) = (json!(cluster.name), json!(cluster.provider.zone));
@@ -53,6 +53,7 @@ impl Listed {
             "queued" => MachineState::Queued,
             "pending" => MachineState::Pending,
             "terminating" => MachineState::Terminating,
+            "stopped" => MachineState::Stopped,
             "preempted" => MachineState::Failed,
             _ => MachineState::Unknown,
         };
@@ -80,7 +81,7 @@ impl Provider for Fake {
     /// The cloud answers with an operation, whose result takes a second call.
     fn create(cluster: &Cluster<Self>, units: &[Unit<Self::NodeConfig>]) -> Result<Step<Created>> {
         let Some(operation) = &cluster.resume else {
-            let unit = |unit: &Unit<_>| json!({"name": unit.name, "key": unit.key, "tags": unit.tags, "boot": unit.boot, "node_config": unit.node_config});
+            let unit = |unit: &Unit<_>| json!({"name": unit.name, "key": unit.key, "tags": unit.tags, "boot": unit.boot, "node_config": unit.node_config, "zone": unit.zone});
             let state = call(
                 cluster,
                 "create",
@@ -90,6 +91,7 @@ impl Provider for Fake {
         };
         let result = |id: String| match id.as_str() {
             "throttled" => Err(Error::new(ErrorKind::Throttled, "slow down")),
+            "full" => Err(Error::new(ErrorKind::NoCapacity, "the zone has no such machine left")),
             "quota" => Err(Error::new(ErrorKind::Quota, "quota exceeded: 16 asked for, 8 left").hint("ask for more")),
             _ => Ok(id),
         };
@@ -104,5 +106,15 @@ impl Provider for Fake {
 
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
         call(cluster, "terminate", json!({"ids": ids})).map(Step::Done)
+    }
+}
+
+impl Suspend for Fake {
+    fn stop(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
+        call(cluster, "stop", json!({"ids": ids})).map(Step::Done)
+    }
+
+    fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
+        call(cluster, "start", json!({"ids": ids})).map(Step::Done)
     }
 }

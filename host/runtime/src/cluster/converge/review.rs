@@ -2,13 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
-use raylift_core::plan::{Action, MachineState, Origin, Plan, Presence, Step};
+use raylift_core::plan::{Action, Goal, MachineState, Origin, Plan, Presence, Step};
 use raylift_core::tags;
 use raylift_core::text::count;
+use tokio::time::Instant;
 
 use super::{Converge, key};
 use crate::cluster::board::Meeting;
 use crate::cluster::head::running_ports;
+use crate::cluster::memory::is_only_asked_for;
 use crate::cluster::observe::View;
 use crate::event::Phase;
 use crate::launcher::lock;
@@ -20,6 +22,7 @@ impl Converge {
         let launcher = self.run.cluster.launcher.clone();
         let planned: HashMap<_, _> = plan.steps.iter().map(|step| (key(step), step)).collect();
         self.failures.retain(|key| planned.contains_key(key));
+        self.resting.retain(|_, until| Instant::now() < *until);
 
         // There is no use in waiting for a connection to a machine that has died.
         for (step, task) in self.busy.values().filter(|(step, _)| matches!(step.action, Action::Update(_))) {
@@ -28,7 +31,8 @@ impl Converge {
                 task.abort();
             }
         }
-        for step in plan.steps.iter().filter(|step| !self.busy.contains_key(&key(step))).collect::<Vec<_>>() {
+        let is_final = |step: &&Step| !self.run.keeps() && !self.busy.contains_key(&key(step));
+        for step in plan.steps.iter().filter(is_final).collect::<Vec<_>>() {
             let own = step.id.as_ref().is_some_and(|id| lock(&self.run.memory).created.contains(id));
             let kind = match step.action {
                 Action::Stuck => ErrorKind::Transient,
@@ -48,20 +52,23 @@ impl Converge {
                 self.fail(step, Error::new(kind, &step.reason));
             }
         }
+        let real =
+            view.observed.nodes.iter().filter(|node| !self.unfinished.is_empty() && !is_only_asked_for(&node.id));
+        let ids: HashMap<_, _> = real.map(|node| (&node.name, &node.id)).collect();
         for (name, key) in std::mem::take(&mut self.unfinished) {
             match key.strip_prefix("id ").and_then(|id| view.node(id)) {
                 _ if planned.contains_key(&key) || self.busy.contains_key(&key) => {
                     drop(self.unfinished.insert(name, key))
                 }
+                Some((node, _)) if node.state == MachineState::Stopped => {
+                    launcher.progress(&name, Phase::Stopped, "stopped")
+                }
+                Some((node, _)) if !node.serves(&self.run.desired) && self.run.is_up() => {
+                    launcher.progress(&name, Phase::Ready, "left to the controller")
+                }
                 Some(_) => launcher.progress(&name, Phase::Ready, "ready"),
                 None if key.starts_with("id ") => launcher.progress(&name, Phase::Removed, "removed"),
-                None => self.unfinished.extend(
-                    view.observed
-                        .nodes
-                        .iter()
-                        .find(|node| node.name == name)
-                        .map(|node| (name, format!("id {}", node.id))),
-                ),
+                None => self.unfinished.extend(ids.get(&name).map(|id| (name, format!("id {id}")))),
             }
         }
         self.update_board(plan, view);
@@ -80,7 +87,7 @@ impl Converge {
         let action =
             plan.steps.iter().find(|step| step.id.as_ref() == head.map(|(node, _)| &node.id)).map(|step| step.action);
         let (set_up, started) = match action {
-            None | Some(Action::Wait(_)) => (true, true),
+            None | Some(Action::Wait(_) | Action::Refresh | Action::Control) => (true, true),
             Some(Action::Update(work)) => (!work.files && !work.setup, !work.start),
             Some(_) => (false, false),
         };
@@ -103,7 +110,7 @@ impl Converge {
         let (store, name) = (&self.run.cluster.launcher.store, self.run.cluster.name().as_str());
         let mut settled = std::mem::take(&mut lock(&self.run.memory).settled);
         // An earlier run may have been killed before it saw its machines.
-        if self.tries.is_empty() && !self.run.options.dry_run {
+        if self.tries.is_empty() && !self.run.options.dry_run && (self.lock.is_held() || !self.run.keeps()) {
             let listed: HashSet<_> = view.machines.values().filter_map(|found| found.machine.tag(tags::NAME)).collect();
             settled.extend(
                 store.intents(name).unwrap_or_default().into_iter().filter(|unit| listed.contains(unit.as_str())),
@@ -136,6 +143,9 @@ impl Converge {
                 "{} left running: `up` again does only what is missing, and `raylift down {name}` removes the cluster",
                 count(left, "node")
             ),
+            (false, _) if self.run.desired.goal != Goal::Down => {
+                return error.context("some nodes may still be running");
+            }
             (false, _) => {
                 error = error.context("some of the cluster may still be running");
                 "its record is kept: run `down` again once the cause is fixed, or give up on it with `--forget`"

@@ -1,6 +1,6 @@
 //! The deadline of each node that is waited for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use raylift_core::config::Options;
 use raylift_core::plan::Awaiting;
@@ -12,6 +12,10 @@ use crate::{Error, ErrorKind, Result};
 pub(super) struct Waits(HashMap<String, (Awaiting, Instant, String)>);
 
 impl Waits {
+    pub(super) fn retain(&mut self, keys: &HashSet<String>) {
+        self.0.retain(|key, _| keys.contains(key));
+    }
+
     /// Fails once the wait is too long. Until then it says whether the reason is news.
     pub(super) fn check(&mut self, key: &str, what: Awaiting, reason: &str, options: &Options) -> Result<bool> {
         let wait = self.0.entry(key.to_owned()).or_insert_with(|| (what, Instant::now(), String::new()));

@@ -6,4 +6,4 @@ first() {
 }
 first "$state/token" "$1/~/.ray/auth_token" ~/.ray/auth_token
 first "$state/applied.json"
-[ -z "$2" ] || first "$1/~/ray_bootstrap_config.yaml" ~/ray_bootstrap_config.yaml
+if [ -n "$2" ]; then first "$1/~/ray_bootstrap_config.yaml" ~/ray_bootstrap_config.yaml; else echo; fi

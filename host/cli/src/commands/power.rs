@@ -1,0 +1,50 @@
+//! `stop` and `start`.
+
+use std::sync::atomic::Ordering;
+
+use clap::Args;
+use raylift_core::shell::quote;
+use raylift_runtime::Result;
+use raylift_runtime::cluster::{DownOptions, UpOptions};
+
+use super::{ClusterArg, interruptible, up};
+use crate::context::Context;
+
+#[derive(Args)]
+pub(crate) struct PowerArgs {
+    #[command(flatten)]
+    cluster: ClusterArg,
+    /// Do not ask first
+    #[arg(short, long)]
+    yes: bool,
+    /// Show the plan, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Allow it on a cluster that another user made
+    #[arg(long)]
+    adopt: bool,
+}
+
+pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
+    context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
+    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
+    let options = DownOptions { dry_run: args.dry_run, adopt: args.adopt, confirm, ..DownOptions::default() };
+    let stopped = interruptible(context, &cluster, cluster.stop(&options)).await?;
+    let (program, name) = (context.program(), quote(&stopped.name));
+    Ok(context.result(&stopped, || match (stopped.plan.is_empty(), args.dry_run) {
+        (true, _) => format!("cluster `{}` has no running nodes", stopped.name),
+        (false, true) => String::new(),
+        (false, false) => format!(
+            "cluster `{}` is stopped; its disks are kept, and may still be billed\n`{program} start {name}` starts it again, and `{program} down {name}` removes it",
+            stopped.name
+        ),
+    }))
+}
+
+pub(super) async fn start(context: &Context, args: PowerArgs) -> Result<u8> {
+    context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
+    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
+    let options = UpOptions { dry_run: args.dry_run, adopt: args.adopt, confirm, ..UpOptions::default() };
+    let summary = interruptible(context, &cluster, cluster.start(&options)).await?;
+    Ok(context.result(&summary, || if args.dry_run { String::new() } else { up::closing(context, &cluster, &summary) }))
+}

@@ -1,0 +1,115 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use clap::Args;
+use raylift_core::shell::quote;
+use raylift_runtime::cluster::{Confirm, DownOptions, Purpose, UpOptions};
+use raylift_runtime::ray::jobs::Job;
+use raylift_runtime::ray::submission::Submission;
+use raylift_runtime::{Cluster, Error, ErrorKind, Result};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::job::{JobArgs, follow, outcome};
+use super::{ClusterArg, interruptible, unless_interrupted};
+use crate::context::Context;
+use crate::output;
+
+/// Create a cluster, run one job on it, and remove it
+///
+/// The cluster is removed also after a failure or Ctrl-C. The exit status is the job's.
+#[derive(Args)]
+pub(crate) struct RunArgs {
+    #[command(flatten)]
+    cluster: ClusterArg,
+    /// Do not ask before creating the cluster
+    #[arg(short, long)]
+    yes: bool,
+    /// Return once the job is submitted, and leave the rest to the controller
+    #[arg(short, long)]
+    detach: bool,
+    /// Run a job that fails again, up to this many times
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    max_retries: u32,
+    #[command(flatten)]
+    job: Box<JobArgs>,
+}
+
+async fn work(
+    context: &Context,
+    cluster: &Cluster,
+    submission: &Submission,
+    options: &UpOptions,
+    detach: bool,
+) -> Result<Job> {
+    cluster.up(options).await?;
+    context.progress.finish();
+    let jobs = cluster.jobs().await?;
+    let mut job = jobs.submit(submission).await?;
+    if detach {
+        return cluster.hand_over(submission).await.map(|()| job);
+    }
+    loop {
+        context.progress.note(format!("job `{}` is submitted", job.id));
+        let ended = follow(context, &jobs, &job.id).await?;
+        context.progress.note(outcome(&ended));
+        job = jobs.current_try(submission).await?;
+        if job.id == ended.id {
+            return Ok(ended);
+        }
+    }
+}
+
+pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
+    let submission = args.job.submission(context, args.max_retries).await?;
+    let cluster = args.cluster.open_for(context, Purpose::Launch).await?;
+    if args.detach {
+        cluster.require_controller("`--detach`")?;
+    }
+    if cluster.exists().await? {
+        let message = format!("cluster `{}` exists, and `run` would remove it afterwards", cluster.name());
+        return Err(Error::new(ErrorKind::Conflict, message).hint("use `job submit`, or another `--cluster-name`"));
+    }
+    // Nothing is made before the plan is agreed, so until then there is nothing of this run's to remove.
+    let (agreed, ask) = (Arc::new(AtomicBool::new(false)), context.confirm(args.yes));
+    let noted = agreed.clone();
+    let confirm: Confirm = Arc::new(move |question| {
+        ask.as_ref().map_or(Ok(true), |ask| ask(question)).inspect(|yes| {
+            noted.fetch_or(*yes, Ordering::Relaxed);
+        })
+    });
+    let options = UpOptions { disposable: true, confirm: Some(confirm), ..UpOptions::default() };
+    let interrupted = || Err(Error::new(ErrorKind::Interrupted, "interrupted"));
+    let mut hangup = signal(SignalKind::hangup())?;
+    let job = tokio::select! {
+        job = unless_interrupted(work(context, &cluster, &submission, &options, args.detach)) => job?.unwrap_or_else(interrupted),
+        _ = hangup.recv() => interrupted(),
+    };
+    if let (Ok(job), true) = (&job, args.detach) {
+        let (program, name) = (context.program(), quote(cluster.name().as_str()));
+        return Ok(context.result(&json!({"name": cluster.name(), "job": job, "removed": false}), || {
+            let how = format!("until then, `{program} job logs -f {name} {}` shows its output", job.id);
+            format!("job `{}` is submitted, and the controller removes the cluster when it ends\n{how}", job.id)
+        }));
+    }
+    if !agreed.load(Ordering::Relaxed) {
+        return job.map(|job| job.exit_status());
+    }
+    context.progress.finish();
+    if let Err(error) = interruptible(context, &cluster, cluster.down(&DownOptions::default())).await {
+        context.progress.finish();
+        job.as_ref().err().map(output::explain);
+        return Err(error);
+    }
+    context.progress.finish();
+    context.progress.note(format!("cluster `{}` is removed", cluster.name()));
+    let job = job.map_err(|mut error| {
+        // What `up` said of the nodes that it left no longer holds.
+        let hints: Vec<_> =
+            error.hint.iter().flat_map(|hint| hint.lines()).filter(|line| !line.contains(" left running: ")).collect();
+        error.hint = Some(hints.join("\n")).filter(|hint| !hint.is_empty());
+        error
+    })?;
+    context.result(&json!({"name": cluster.name(), "job": job, "removed": true}), String::new);
+    Ok(job.exit_status())
+}

@@ -1,0 +1,113 @@
+//! A cluster's status as text.
+
+use std::time::Duration;
+
+use raylift_core::config::controller::{Autoscaler, Ending};
+use raylift_core::plan::ClusterState;
+use raylift_core::text::{count, span};
+use raylift_runtime::cluster::{ControllerStatus, Countdown, Pending, Status};
+use raylift_runtime::ray::autoscaler::Usage;
+
+use super::{heading, links, state, table, word};
+
+fn first_line(text: &str) -> &str {
+    text.lines().next().unwrap_or_default()
+}
+
+fn usage(usage: &Usage) -> String {
+    let gib = |bytes: f64| bytes / f64::from(1 << 30);
+    match usage.resource.as_str() {
+        "memory" => format!("{:.1}/{:.1} GiB memory", gib(usage.used), gib(usage.total)),
+        "object_store_memory" => format!("{:.1}/{:.1} GiB object store", gib(usage.used), gib(usage.total)),
+        name => format!("{}/{} {name}", usage.used, usage.total),
+    }
+}
+
+fn pending(pending: &Pending) -> String {
+    format!(
+        "{}{}",
+        pending.demand,
+        pending.obstacle.map(|obstacle| format!(" ({})", obstacle.explain())).unwrap_or_default()
+    )
+}
+
+fn controller(controller: &ControllerStatus) -> String {
+    let place = if controller.place == Autoscaler::Head { "on the head" } else { "on this computer" };
+    let trouble = controller.trouble.as_deref().map(first_line);
+    match (controller.running, trouble) {
+        (Some(true), None) => format!("running {place}"),
+        (Some(true), Some(trouble)) => format!("running {place}, but changing nothing: {trouble}"),
+        _ if controller.place == Autoscaler::Off => "off, so nothing scales or heals the cluster".into(),
+        (Some(false), _) => {
+            let said = trouble.map(|said| format!(" ({said})")).unwrap_or_default();
+            format!(
+                "{}{said}: nothing scales, heals or stops the cluster until the next `up`",
+                console::style("not running").yellow()
+            )
+        }
+        (None, _) => trouble.unwrap_or("unknown").into(),
+    }
+}
+
+fn autostop(autostop: &Countdown) -> String {
+    let minutes = |minutes: f64| span(Duration::try_from_secs_f64(minutes * 60.0).unwrap_or_default());
+    let idle = autostop.idle_minutes.map(|limit| format!("after {} without work", minutes(limit)));
+    let age = autostop.max_age_minutes.map(|limit| format!("at an age of {}", minutes(limit)));
+    let left = autostop.seconds_left.map(|left| format!("; {} left", span(Duration::from_secs(left))));
+    let verb = if autostop.action == Ending::Stop { "stops" } else { "removes" };
+    format!(
+        "{verb} the cluster {}{}",
+        idle.into_iter().chain(age).collect::<Vec<_>>().join(" or "),
+        left.unwrap_or_default()
+    )
+}
+
+pub(crate) fn status(status: &Status) -> String {
+    let mut text = format!("cluster `{}` (provider `{}`) is {}\n", status.name, status.provider, state(status.state));
+    text.extend(status.reason.iter().flat_map(|reason| reason.lines()).map(|line| format!("  {line}\n")));
+    if status.nodes.is_empty() {
+        return text;
+    }
+    let mut rows = vec![heading(&["NODE", "TYPE", "MACHINE", "RAY", "IP"])];
+    for node in &status.nodes {
+        let (ip, reason) =
+            (node.ip.clone().unwrap_or_default(), first_line(node.reason.as_deref().unwrap_or_default()));
+        rows.push(vec![
+            node.name.clone(),
+            node.node_type.clone(),
+            word(node.state),
+            node.ray.into(),
+            ip,
+            reason.into(),
+        ]);
+    }
+
+    let mut facts = Vec::new();
+    let mut add = |label: &str, lines: Vec<String>| {
+        let labels = std::iter::once(label).chain(std::iter::repeat(""));
+        facts.extend(labels.zip(lines).map(|(label, line)| vec![label.to_owned(), line]));
+    };
+    let (ray, failures) = (&status.ray, &status.controller.failures);
+    let pending = |standing: bool| {
+        ray.pending.iter().filter(|one| (one.kind == "request") == standing).take(20).map(pending).collect()
+    };
+    add("Ray lists", ray.alive_nodes.map(|alive| count(alive, "live node")).into_iter().collect());
+    add("In use", ray.usage.chunks(4).map(|some| some.iter().map(usage).collect::<Vec<_>>().join(", ")).collect());
+    add("Waiting", pending(false));
+    add("Keeping room for", pending(true));
+    if status.state != ClusterState::Stopped {
+        add("Controller", vec![controller(&status.controller)]);
+    }
+    add("Autostop", status.controller.autostop.iter().map(autostop).collect());
+    let failure = |failure: &raylift_runtime::cluster::Setback| {
+        format!(
+            "{} ago, `{}`: {}",
+            span(Duration::from_secs(failure.seconds_ago)),
+            failure.node,
+            first_line(&failure.message)
+        )
+    };
+    add("Failures", failures.iter().rev().take(5).map(failure).collect());
+    facts.extend(links(status));
+    format!("{text}\n{}\n{}", table("  ", &rows), table("  ", &facts))
+}

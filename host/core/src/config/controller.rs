@@ -1,0 +1,122 @@
+//! What a cluster file says about its controller.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Config;
+use crate::diagnostic::{Diagnostic, child};
+use crate::manifest::{Manifest, Reach};
+use crate::scale::{Offer, Resources};
+
+/// Where the controller runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Autoscaler {
+    Head,
+    Here,
+    Off,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Autostop {
+    pub action: Ending,
+    pub idle_minutes: Option<f64>,
+    pub max_age_minutes: Option<f64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ending {
+    Delete,
+    Stop,
+}
+
+fn seconds(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
+}
+
+impl Autostop {
+    pub fn idle(&self) -> Option<Duration> {
+        self.idle_minutes.map(|minutes| seconds(minutes * 60.0))
+    }
+
+    pub fn max_age(&self) -> Option<Duration> {
+        self.max_age_minutes.map(|minutes| seconds(minutes * 60.0))
+    }
+}
+
+fn resolve(typed: Option<Autoscaler>, starts_ray: bool, reach: Reach) -> Autoscaler {
+    match (typed, reach) {
+        // The head of a cluster on this computer is here.
+        (Some(Autoscaler::Head), Reach::Local) => Autoscaler::Here,
+        (Some(typed), _) => typed,
+        (None, Reach::Ssh) if starts_ray => Autoscaler::Head,
+        (None, Reach::Local) if starts_ray => Autoscaler::Here,
+        (None, _) => Autoscaler::Off,
+    }
+}
+
+impl Config {
+    pub fn autoscaler(&self, manifest: &Manifest) -> Autoscaler {
+        resolve(self.raylift.autoscaler, self.raylift.wait_for_ray, manifest.reach)
+    }
+
+    pub fn offer(&self, node_type: &str) -> Offer {
+        let of_type = &self.available_node_types[node_type];
+        let computer = |own: &Map<String, Value>| -> Resources {
+            let all = of_type.resources.iter().chain(own);
+            all.filter_map(|(name, amount)| Some((name.clone(), amount.as_f64()?))).collect()
+        };
+        let labels = of_type.labels.iter().filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned())));
+        Offer {
+            computers: match of_type.host_resources.as_slice() {
+                [] => vec![computer(&Map::new())],
+                hosts => hosts.iter().map(computer).collect(),
+            },
+            labels: labels.collect(),
+            idle_timeout: seconds(of_type.idle_timeout_s.unwrap_or(self.idle_timeout_minutes * 60.0)),
+            priority: of_type.priority as i64,
+        }
+    }
+}
+
+/// Refuses what nothing would carry out. It tolerates values of the wrong type.
+pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool) -> Vec<Diagnostic> {
+    let (options, provider, mut found) = (&config["raylift"], &manifest.name, Vec::new());
+    let (typed, starts_ray) = (Autoscaler::deserialize(&options["autoscaler"]).ok(), options["wait_for_ray"] != false);
+    let place = resolve(typed, starts_ray, manifest.reach);
+    let turn_on = format!("set `raylift.autoscaler: {}`", if manifest.reach == Reach::Ssh { "head" } else { "here" });
+    if place == Autoscaler::Head && manifest.reach == Reach::None {
+        let message = format!("`{provider}` gives no way into the head, so no controller can run there");
+        found.push(Diagnostic::error("/raylift/autoscaler", message).hint("use `here` or `off`"));
+    }
+    if place == Autoscaler::Off && config["file_mounts_sync_continuously"] == true {
+        let message = "nothing keeps the files in sync, since the cluster has no controller";
+        found.push(Diagnostic::warning("/file_mounts_sync_continuously", message).hint(&turn_on));
+    }
+
+    let (autostop, at) = (&options["autostop"], "/raylift/autostop");
+    if !autostop.is_object() {
+        return found;
+    }
+    if autostop["idle_minutes"].is_null() && autostop["max_age_minutes"].is_null() {
+        found.push(Diagnostic::error(at, "`autostop` needs `idle_minutes`, `max_age_minutes` or both"));
+    }
+    if place == Autoscaler::Off {
+        let message = "nothing would enforce `autostop`, since the cluster has no controller";
+        found.push(Diagnostic::error(at, message).hint(turn_on));
+    } else if place == Autoscaler::Here && manifest.reach != Reach::Local {
+        found.push(Diagnostic::warning(at, "`autostop` is enforced only while this computer is awake and connected"));
+    }
+    if !starts_ray && !autostop["idle_minutes"].is_null() {
+        let message = "without Ray, nothing can tell whether the cluster is idle";
+        found.push(Diagnostic::error(&child(at, "idle_minutes"), message).hint("use `max_age_minutes`"));
+    }
+    if autostop["action"] == "stop" && !can_suspend {
+        let message = format!("`{provider}` cannot stop machines and keep their disks");
+        found.push(Diagnostic::error(&child(at, "action"), message).hint("use `action: delete`"));
+    }
+    found
+}

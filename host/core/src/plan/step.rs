@@ -1,0 +1,136 @@
+//! What a plan is made of.
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use crate::scale::Unmet;
+
+/// The parts of set-up to run on a node, in this order.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Work {
+    /// Nothing is done on it yet.
+    pub first: bool,
+    pub adopt: bool,
+    pub files: bool,
+    pub container: bool,
+    pub setup: bool,
+    pub start: bool,
+}
+
+/// What a node is waited for, which decides the deadline.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Awaiting {
+    Queue,
+    Machine,
+    Removal,
+    Ray,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Create,
+    /// Terminate it. A later plan creates its successor.
+    Replace,
+    Terminate,
+    /// Terminate it if Ray agrees that it is idle.
+    Retire,
+    Update(Work),
+    /// Copy the files that are synced continuously.
+    Refresh,
+    Suspend,
+    Resume,
+    /// Make the controller as the file wants it, and prove that it can work.
+    Control,
+    Wait(Awaiting),
+    /// Nothing can be done for it now. The other nodes go on.
+    Stuck,
+    /// The request cannot be met, so nothing at all is done.
+    Refuse,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Step {
+    pub action: Action,
+    pub reason: String,
+    /// None for a node that is yet to be created.
+    pub id: Option<String>,
+    pub name: String,
+    pub head: bool,
+    pub node_type: String,
+    pub slot: u32,
+    /// It ends a Ray that may be running.
+    pub interrupts: bool,
+}
+
+impl Step {
+    /// The word for it in `--json`. An update is named for its most disruptive part.
+    pub fn verb(&self) -> &'static str {
+        match self.action {
+            Action::Create => "create",
+            Action::Replace => "replace",
+            Action::Terminate | Action::Retire => "terminate",
+            Action::Suspend => "power-off",
+            Action::Resume => "power-on",
+            Action::Control => "controller",
+            Action::Update(Work { container: true, first: false, .. }) => "recreate-container",
+            Action::Update(Work { start: true, .. }) if self.interrupts => "restart",
+            Action::Update(Work { adopt: true, .. }) => "adopt",
+            Action::Update(Work { setup: true, .. }) => "setup",
+            Action::Update(Work { start: true, .. }) => "start",
+            Action::Update(_) | Action::Refresh => "sync-files",
+            Action::Wait(_) => "wait",
+            Action::Stuck => "stuck",
+            Action::Refuse => "refuse",
+        }
+    }
+
+    pub fn changes(&self) -> bool {
+        !matches!(self.action, Action::Wait(_) | Action::Stuck | Action::Refuse)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// Edits that the flags leave for a later run.
+    pub deferred: Vec<String>,
+    /// Demand that these steps do not meet.
+    pub unmet: Vec<Unmet>,
+}
+
+/// The steps that are alike, as they are shown.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Line {
+    pub action: &'static str,
+    pub node_type: String,
+    pub count: usize,
+    pub reason: String,
+    pub nodes: Vec<String>,
+}
+
+impl Plan {
+    pub fn changes(&self) -> bool {
+        self.steps.iter().any(Step::changes)
+    }
+
+    pub fn lines(&self) -> Vec<Line> {
+        Line::all(&self.steps)
+    }
+}
+
+impl Line {
+    pub fn all<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Vec<Self> {
+        let mut groups = IndexMap::<_, Vec<String>>::new();
+        for step in steps {
+            groups.entry((step.verb(), &step.node_type, &step.reason)).or_default().push(step.name.clone());
+        }
+        let line = |((action, node_type, reason), nodes): ((_, &String, &String), Vec<_>)| Self {
+            action,
+            node_type: node_type.clone(),
+            count: nodes.len(),
+            reason: reason.clone(),
+            nodes,
+        };
+        groups.into_iter().map(line).collect()
+    }
+}

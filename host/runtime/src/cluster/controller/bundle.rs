@@ -1,0 +1,224 @@
+//! The files that a controller is given, and the digests by which `up` knows that it has them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use raylift_core::config::controller::{Autoscaler, Autostop, Ending};
+use raylift_core::config::references::{Syntax, expand_secrets};
+use raylift_core::hash::{digest, sha256_hex};
+use raylift_core::text::version_numbers;
+use serde_json::{Value, json};
+
+use super::{Armed, FORMAT, Order, Sighting};
+use crate::cluster::run::Run;
+use crate::cluster::{Cluster, Spec};
+use crate::plugin::machine::Prepared;
+use crate::{Error, ErrorKind, Result, secrets};
+
+pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(super) const CREDENTIALS: &str = "secrets/credentials.json";
+/// Larger native code takes longer to send than to make again.
+const MAX_COMPILED_BYTES: u64 = 16 << 20;
+/// For a cluster that is made for one job, in case nothing else removes it.
+const FALLBACK: Autostop = Autostop { action: Ending::Delete, idle_minutes: Some(10.0), max_age_minutes: None };
+
+/// A tar archive.
+pub(super) struct Bundle(tar::Builder<Vec<u8>>);
+
+impl Bundle {
+    pub(super) fn new() -> Self {
+        Self(tar::Builder::new(Vec::new()))
+    }
+
+    pub(super) fn add(&mut self, path: &str, contents: &[u8]) -> Result<()> {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(contents.len() as u64);
+        header.set_mode(if path == "raylift" { 0o700 } else { 0o600 });
+        // Sweeps of temporary files go by age, and a date ahead of the head's clock makes tar complain.
+        header.set_mtime(super::now().saturating_sub(24 * 3600));
+        Ok(self.0.append_data(&mut header, path, contents)?)
+    }
+
+    pub(super) fn add_json(&mut self, path: &str, value: Value) -> Result<()> {
+        self.add(path, value.to_string().as_bytes())
+    }
+
+    pub(super) fn finish(self) -> Result<Vec<u8>> {
+        Ok(self.0.into_inner()?)
+    }
+}
+
+pub(super) fn is_newer(one: &str, other: &str) -> bool {
+    version_numbers(one) > version_numbers(other)
+}
+
+impl Cluster {
+    /// The private key that goes to the head. Hosts that the file names are given a new one instead.
+    pub(super) fn key_to_send(&self) -> Option<PathBuf> {
+        let (powers, typed) = (&self.site.powers, self.config().raylift.controller_key.as_ref());
+        let own = || {
+            powers.login.key.clone().filter(|_| powers.grants.ssh_hosts().is_empty() && self.config().max_workers > 0)
+        };
+        typed.map(|typed| self.site.spec.path(&self.launcher.env, typed)).or_else(own)
+    }
+
+    fn secret_values(&self) -> Result<BTreeMap<String, String>> {
+        let value =
+            |name: String| Ok((name.clone(), self.launcher.secret(&name).ok_or_else(|| secrets::missing(&name))?));
+        self.secret_names().into_iter().map(value).collect()
+    }
+
+    /// Only those that the file gives. The user's own never leave this computer.
+    fn credential_values(&self) -> Result<BTreeMap<&String, String>> {
+        let expand = |value: &str| expand_secrets(value, Syntax::Text, |name| self.launcher.secret(name));
+        let given = self.site.given.iter();
+        given.map(|(name, value)| Ok((name, expand(value.expose()).map_err(|name| secrets::missing(&name))?))).collect()
+    }
+
+    /// None for a colleague who has not set them. It is kept only beside the values themselves.
+    pub(super) fn secrets_digest(&self) -> Option<String> {
+        let on_head = self.autoscaler() == Autoscaler::Head;
+        let secrets = if on_head { self.secret_values().ok()? } else { BTreeMap::new() };
+        Some(digest(&json!([secrets, self.credential_values().ok()?])))
+    }
+
+    fn binary(&self, system: &str) -> Result<PathBuf> {
+        if let Some(typed) = &self.config().raylift.controller_binary {
+            return Ok(self.site.spec.path(&self.launcher.env, typed));
+        }
+        let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
+        if system.is_empty() || (system.starts_with(os) && system.ends_with(arch)) {
+            return Ok(self.launcher.env.program.clone());
+        }
+        let system = raylift_core::text::shorten(&self.launcher.clean(system), 60);
+        Err(Error::new(ErrorKind::InvalidConfig, format!("this raylift is for {os} {arch}, and the head is {system}"))
+            .hint("give a build for the head in `raylift.controller_binary`"))
+    }
+
+    /// Fails before anything is changed, where no controller could be put on the head.
+    pub(in crate::cluster) fn check_controller(&self, view: &crate::cluster::observe::View) -> Result<()> {
+        if self.autoscaler() != Autoscaler::Head {
+            return Ok(());
+        }
+        let without = "or set `raylift.autoscaler` to `here` or `off`";
+        let key = self.key_to_send();
+        if key.is_none() && self.site.powers.grants.ssh_hosts().is_empty() && self.config().max_workers > 0 {
+            return Err(Error::new(ErrorKind::InvalidConfig, "the controller on the head needs a key for the workers")
+                .hint(format!("name one in `raylift.controller_key`, {without}")));
+        }
+        let system = &view.head_files.controller.system;
+        let binary = self.binary(if system.is_empty() && !cfg!(target_os = "linux") { "linux" } else { system });
+        let binary = binary
+            .map_err(|error| error.clone().hint(format!("{}, {without}", error.hint.as_deref().unwrap_or_default())))?;
+        for path in key.iter().chain([&binary]) {
+            let unreadable = |error| {
+                Error::new(ErrorKind::InvalidConfig, format!("the controller needs `{}`: {error}", path.display()))
+            };
+            std::fs::File::open(path).map_err(unreadable)?;
+        }
+        Ok(())
+    }
+
+    /// What goes to the head for its controller, in words.
+    pub(in crate::cluster) fn sent_to_controller(&self) -> Vec<String> {
+        let key = self.key_to_send().map(|key| format!("the SSH key `{}`", key.display()));
+        let credentials = self.site.given.keys().map(|name| format!("the file's credential `{name}`"));
+        key.into_iter().chain(credentials).filter(|_| self.autoscaler() == Autoscaler::Head).collect()
+    }
+}
+
+impl Run {
+    /// The same for every user of one file.
+    pub(super) fn controller_digest(&self) -> String {
+        let mut config = self.cluster.site.spec.config.json().clone();
+        config["file_mounts"] = Value::Null;
+        config["auth"] = json!([config["auth"]["ssh_user"], config["auth"]["ssh_port"]]);
+        if let Some(options) = config["raylift"].as_object_mut() {
+            options.retain(|key, _| key != "controller_binary" && key != "controller_key");
+        }
+        digest(&json!([self.digest(), config]))
+    }
+
+    fn order(&self, hosts: &[String]) -> Order {
+        let (cluster, scan) = (&self.cluster, self.scan());
+        let (mut spec, on_head): (Spec, _) = (cluster.site.spec.clone(), cluster.autoscaler() == Autoscaler::Head);
+        // Its machines are this user's, whoever it is to the platform.
+        spec.prepared = Some(Prepared { account: Some(cluster.creator()), ..spec.prepared.unwrap_or_default() });
+        if on_head {
+            (spec.file, spec.working_dir) = (None, "/".into());
+        }
+        Order {
+            format: FORMAT,
+            spec,
+            dirs: (!on_head).then(|| cluster.launcher.env.dirs.clone()),
+            files: scan.digest.clone(),
+            mounts: scan.mounts.iter().map(|mount| mount.target.clone()).collect(),
+            hosts: hosts.to_vec(),
+            autostop: cluster.config().raylift.autostop.or(self.options.disposable.then_some(FALLBACK)),
+            normal_shells: self.options.normal_shells,
+        }
+    }
+
+    /// A newer binary or plugin that the head has already stays.
+    fn add_programs(&self, bundle: &mut Bundle, seen: &Sighting, armed: &mut Armed) -> Result<()> {
+        let (cluster, before) = (&self.cluster, &seen.armed);
+        let (launcher, plugin) = (&cluster.launcher, &cluster.site.provider.guest.plugin);
+        if is_newer(&before.version, VERSION) {
+            (armed.version, armed.binary) = (before.version.clone(), before.binary.clone());
+        } else {
+            let binary = fs_err::read(cluster.binary(&seen.system)?)?;
+            armed.binary = sha256_hex(&binary);
+            if armed.binary != before.binary {
+                bundle.add("raylift", &binary)?;
+            }
+        }
+        if is_newer(&before.plugin_version, &armed.plugin_version) {
+            (armed.plugin_version, armed.plugin) = (before.plugin_version.clone(), before.plugin.clone());
+        } else if before.plugin != armed.plugin {
+            if !plugin.builtin {
+                let path = format!("home/data/plugins/{}.wasm", cluster.provider());
+                bundle.add(&path, &launcher.plugins.component(plugin)?)?;
+            }
+            let is_small = plugin.compiled.metadata().is_ok_and(|found| found.len() <= MAX_COMPILED_BYTES);
+            if let Some(name) = plugin.compiled.file_name().filter(|_| is_small) {
+                bundle.add(&format!("home/cache/compiled/{}", name.display()), &fs_err::read(&plugin.compiled)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `hosts` are the named hosts that answer.
+    pub(super) fn bundle(&self, seen: &Sighting, hosts: &[String]) -> Result<Vec<u8>> {
+        let (cluster, mut bundle) = (&self.cluster, Bundle::new());
+        let plugin = &cluster.site.provider.guest.plugin;
+        let mut armed = Armed {
+            config: self.controller_digest(),
+            secrets: cluster.secrets_digest(),
+            version: VERSION.into(),
+            binary: String::new(),
+            plugin_version: plugin.manifest.version.clone(),
+            plugin: plugin.digest.clone(),
+            hosts: hosts.to_vec(),
+        };
+        bundle.add_json("order.json", json!(self.order(hosts)))?;
+        bundle.add_json(CREDENTIALS, json!(cluster.credential_values()?))?;
+        if cluster.autoscaler() == Autoscaler::Here {
+            bundle.add("proven", b"")?;
+        } else {
+            self.add_programs(&mut bundle, seen, &mut armed)?;
+            let plugins = json!({cluster.provider(): {"allow": cluster.launcher.allowed(plugin)}});
+            bundle.add_json(
+                "home/config/settings.yaml",
+                json!({"plugins": plugins, "limits": cluster.launcher.settings.limits}),
+            )?;
+            for (name, value) in cluster.secret_values()? {
+                bundle.add(&format!("home/config/secrets/{name}"), value.as_bytes())?;
+            }
+            if let Some(key) = cluster.key_to_send() {
+                bundle.add("secrets/key", &fs_err::read(key)?)?;
+            }
+        }
+        bundle.add_json("armed.json", json!(armed))?;
+        bundle.finish()
+    }
+}

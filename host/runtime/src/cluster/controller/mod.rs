@@ -1,0 +1,98 @@
+//! The controller: the loop of `up`, kept running in a process of its own and fed with Ray's demand.
+//!
+//! All that it needs and tells is in one directory, on the head or on this computer. `post` is the
+//! way there, `arm` puts a controller in place, and `remote` is what other commands ask of one. The
+//! other modules run in the controller's own process, which starts in `process`.
+
+mod arm;
+mod autostop;
+mod bundle;
+mod keep;
+mod ledger;
+mod post;
+mod process;
+mod remote;
+mod report;
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use raylift_core::config::controller::Autostop;
+use raylift_core::scale::Obstacle;
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::arm::Arming;
+pub(super) use self::post::{Sighting, show_on_head};
+pub use self::process::{CONTROL, control};
+pub use self::remote::{ControllerStatus, Countdown};
+use super::Spec;
+use crate::Dirs;
+
+/// A controller reads any order of this format or an older one.
+const FORMAT: u32 = 1;
+
+/// `order.json`: what `up` tells the controller.
+#[derive(Serialize, Deserialize)]
+struct Order {
+    format: u32,
+    spec: Spec,
+    /// None on a head, where they are in the controller's own directory.
+    dirs: Option<Dirs>,
+    /// The digest of the mounted files, and their targets.
+    files: String,
+    mounts: Vec<String>,
+    /// The named hosts that `up` could reach.
+    hosts: Vec<String>,
+    autostop: Option<Autostop>,
+    normal_shells: bool,
+}
+
+/// `armed.json`: what `up` compares, to know whether the controller is as it should be.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Armed {
+    config: String,
+    secrets: Option<String>,
+    version: String,
+    binary: String,
+    plugin_version: String,
+    plugin: String,
+    /// The named hosts that accept its own key.
+    hosts: Vec<String>,
+}
+
+/// `notes.json`: what the controller tells `status`. Times are seconds since 1970, by its own clock.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Notes {
+    /// Why it changes nothing just now.
+    trouble: Option<String>,
+    /// By the name of the need.
+    pub(super) unmet: BTreeMap<String, Obstacle>,
+    failures: Vec<Failure>,
+    autostop: Option<Autostop>,
+    /// When autostop acts, unless work arrives first.
+    ends_at: Option<u64>,
+    /// Why it has removed or stopped the cluster.
+    pub(super) ended: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Failure {
+    time: u64,
+    node: String,
+    node_type: String,
+    message: String,
+}
+
+/// A recent failure, as `status` tells of it.
+#[derive(Debug, Serialize)]
+pub struct Setback {
+    pub seconds_ago: u64,
+    pub node: String,
+    pub message: String,
+}
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}

@@ -1,0 +1,171 @@
+//! The way to a controller's directory, and what is seen there.
+
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use raylift_core::config::controller::Autoscaler;
+use raylift_core::shell::quote;
+use raylift_core::text::shorten;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+
+use super::{Armed, Notes};
+use crate::cluster::Cluster;
+use crate::cluster::observe::View;
+use crate::node::{Session, Shell, scripts};
+use crate::ssh::not_run;
+use crate::{Error, ErrorKind, Launcher, Result};
+
+const ON_HEAD: &str = "dir=$state/controller program=\n";
+/// For all but an upload.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Clone)]
+pub(super) enum Post {
+    Head(Shell),
+    /// `on_head` is for a head's controller that looks at its own directory.
+    Here {
+        launcher: Launcher,
+        directory: PathBuf,
+        on_head: bool,
+    },
+}
+
+#[derive(Clone, Default)]
+pub(in crate::cluster) struct Sighting {
+    /// As bash names them: `linux-gnu x86_64`.
+    pub(super) system: String,
+    pub(super) now: u64,
+    pub(super) installed: bool,
+    /// The script that restarts it is running.
+    pub(super) kept: bool,
+    pub(in crate::cluster) runs: bool,
+    pub(super) proven: bool,
+    pub(super) paused: bool,
+    /// The last line of one that has ended.
+    pub(super) said: String,
+    pub(super) armed: Armed,
+    pub(in crate::cluster) notes: Notes,
+}
+
+/// For the end of a script that has `$state`, which saves a round trip.
+pub(in crate::cluster) fn show_on_head() -> String {
+    format!("{ON_HEAD}{}show", scripts::CONTROLLER)
+}
+
+impl Sighting {
+    pub(in crate::cluster) fn parse<'a>(lines: impl Iterator<Item = &'a str>) -> Self {
+        let mut seen = Self::default();
+        for line in lines {
+            match line.split_once(' ').unwrap_or((line, "")) {
+                ("system", system) => seen.system = system.to_owned(),
+                ("now", now) => seen.now = now.parse().unwrap_or(0),
+                ("kept", _) => seen.kept = true,
+                ("runs", _) => seen.runs = true,
+                ("said", said) => seen.said = said.to_owned(),
+                ("has", "order.json") => seen.installed = true,
+                ("has", "proven") => seen.proven = true,
+                ("has", "pause") => seen.paused = true,
+                ("armed", json) => seen.armed = serde_json::from_str(json).unwrap_or_default(),
+                ("notes", json) => seen.notes = serde_json::from_str(json).unwrap_or_default(),
+                _ => {}
+            }
+        }
+        seen
+    }
+
+    pub(in crate::cluster) fn is_at_work(&self) -> bool {
+        self.runs && !self.paused
+    }
+}
+
+impl Post {
+    fn launcher(&self) -> &Launcher {
+        match self {
+            Self::Head(Shell { launcher, .. }) | Self::Here { launcher, .. } => launcher,
+        }
+    }
+
+    /// Starts a function of `controller.sh`. The last line of its output has its status.
+    pub(super) async fn start(&self, function: &str, args: &[&str]) -> Result<Session> {
+        let call = format!("{}\n{function} \"$@\" 2>&1; printf '\\n%s\\n' $?", scripts::CONTROLLER);
+        let (launcher, directory, on_head) = match self {
+            Self::Here { launcher, directory, on_head } => (launcher, directory, *on_head),
+            Self::Head(shell) => {
+                let args = [&[shell.cluster_slug.as_str()], args].concat();
+                return shell.link.session(&format!("{}{ON_HEAD}{call}", scripts::STATE_DIR), &args).await;
+            }
+        };
+        let program = if on_head { String::new() } else { launcher.env.program.display().to_string() };
+        let script = format!("dir={} program={}\n{call}", quote(&directory.display().to_string()), quote(&program));
+        let mut command = launcher.env.command("bash");
+        command.args(["--norc", "-c", &script, "raylift"]).args(args);
+        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+        let mut child = spawned.map_err(|error| not_run("bash", &error))?;
+        let (input, output) = (child.stdin.take(), child.stdout.take());
+        let (input, output) = input.zip(output).expect("both are piped");
+        Ok(Session { child, input, output: BufReader::new(output) })
+    }
+
+    pub(super) async fn send(&self, function: &str, args: &[&str], input: &[u8], limit: Duration) -> Result<String> {
+        let Session { child: _child, input: mut to, output } = self.start(function, args).await?;
+        let (mut bytes, mut output) = (Vec::new(), output.take(4 << 20));
+        let write = async move {
+            // It says why it has stopped reading.
+            let _ = to.write_all(input).await;
+        };
+        let ended = tokio::time::timeout(limit, async { tokio::join!(write, output.read_to_end(&mut bytes)) }).await;
+        let text = String::from_utf8_lossy(&bytes);
+        let (said, status) = text.trim_end().rsplit_once('\n').unwrap_or_default();
+        match (ended, status.parse::<u8>()) {
+            (Ok(_), Ok(0)) => Ok(said.to_owned()),
+            (Ok(_), Ok(_)) => {
+                Err(Error::new(ErrorKind::NodeFailed, shorten(&self.launcher().clean(said.trim()), 2000)))
+            }
+            (Ok(_), Err(_)) => Err(Error::new(ErrorKind::Transient, "the connection was closed")),
+            (Err(_), _) => Err(Error::new(ErrorKind::Timeout, format!("no answer within {} s", limit.as_secs()))),
+        }
+    }
+
+    pub(super) async fn call(&self, function: &str) -> Result<String> {
+        self.send(function, &[], b"", PATIENCE).await
+    }
+}
+
+impl Cluster {
+    pub(in crate::cluster) fn autoscaler(&self) -> Autoscaler {
+        self.config().autoscaler(self.site.manifest())
+    }
+
+    fn directory_here(&self) -> PathBuf {
+        self.launcher.env.dirs.state.join("controllers").join(self.provider()).join(self.slug())
+    }
+
+    pub(super) fn here(&self) -> Post {
+        Post::Here { launcher: self.launcher.clone(), directory: self.directory_here(), on_head: false }
+    }
+
+    pub(super) fn has_files_here(&self) -> bool {
+        self.directory_here().exists()
+    }
+
+    pub(in crate::cluster) async fn look_here(&self) -> Result<Sighting> {
+        if !self.has_files_here() {
+            return Ok(Sighting::default());
+        }
+        Ok(Sighting::parse(self.here().call("show").await?.lines()))
+    }
+
+    /// Each place that has a controller's files, the file's own choice first.
+    pub(super) fn posts<'a>(&self, view: &'a View) -> Vec<(Autoscaler, Post, &'a Sighting)> {
+        let head = view.head_shell().map(|shell| (Autoscaler::Head, Post::Head(shell), &view.head_files.controller));
+        let here = (Autoscaler::Here, self.here(), &view.controller_here);
+        let mut posts: Vec<_> = head.into_iter().chain([here]).filter(|(.., seen)| seen.installed).collect();
+        posts.sort_by_key(|(place, ..)| *place != self.autoscaler());
+        posts
+    }
+
+    pub(in crate::cluster) fn sighting<'a>(&self, view: &'a View) -> Option<&'a Sighting> {
+        self.posts(view).first().map(|(.., seen)| *seen)
+    }
+}

@@ -1,0 +1,135 @@
+//! What a run writes down, here and on the head, and whom it tells, before it changes anything.
+
+use std::sync::Arc;
+
+use raylift_core::config::Config;
+use raylift_core::plan::{Action, Goal, Origin, Step};
+use raylift_core::tags;
+
+use super::Converge;
+use crate::Result;
+use crate::cluster::Spec;
+use crate::cluster::controller::Arming;
+use crate::cluster::head::Applied;
+use crate::cluster::observe::View;
+use crate::cluster::site::Site;
+use crate::event::Phase;
+use crate::node::setup::{Guard, stop_monitor};
+
+impl Converge {
+    /// Takes in the places that the head knows and this computer does not. Says whether there were any.
+    pub(super) fn learn_places(&mut self, view: &View) -> bool {
+        let (cluster, before) = (&self.run.cluster, self.elsewhere.len());
+        for place in view.head_files.applied.iter().flat_map(|applied| &applied.places).take(16) {
+            if std::iter::once(&cluster.site).chain(&self.elsewhere).any(|site| site.spec.location == place.location) {
+                continue;
+            }
+            // A head may say where to look, but never how to log in.
+            let mut json = cluster.site.spec.config.json().clone();
+            for key in ["provider", "available_node_types", "head_node_type"] {
+                json[key] = place.config[key].clone();
+            }
+            let Some(config) = Config::try_from(json)
+                .ok()
+                .filter(|config| !config.json()["provider"].to_string().contains("${secret:"))
+            else {
+                continue;
+            };
+            let prepared =
+                cluster.site.spec.prepared.clone().map(|prepared| crate::plugin::machine::Prepared {
+                    node_types: serde_json::Value::Null,
+                    ..prepared
+                });
+            let spec = Spec { config, location: place.location.clone(), prepared, ..cluster.site.spec.clone() };
+            self.elsewhere.extend(Site::new(&cluster.launcher, spec, Default::default(), false).ok().map(Arc::new));
+        }
+        self.elsewhere.len() > before
+    }
+
+    fn former_places(&self) -> Vec<&Spec> {
+        self.elsewhere.iter().filter(|site| !site.vacated).map(|site| &site.spec).collect()
+    }
+
+    async fn record_on_head(&self, view: &View, former: &[&Spec]) -> Result<()> {
+        let (cluster, digest) = (&self.run.cluster, self.run.digest());
+        let Some(shell) = view.head_shell() else { return Ok(()) };
+        let previous = view.head_files.applied.clone().unwrap_or_default();
+        let specs: Vec<_> = former
+            .iter()
+            .copied()
+            .filter(|spec| spec.plugin == cluster.provider())
+            .chain([&cluster.site.spec])
+            .collect();
+        let generation = previous.generation.saturating_add((previous.digest != digest).into());
+        if generation != previous.generation
+            || previous.controller != cluster.controlling_computer()
+            || !previous.places.iter().map(|place| &place.location).eq(specs.iter().map(|spec| &spec.location))
+        {
+            self.lock.confirm().await?;
+            Applied::new(generation, &digest, cluster, &specs).write(&shell).await?;
+        }
+        cluster.launcher.store.set_generation(cluster.name().as_str(), generation, &digest)
+    }
+
+    /// Remembers a cluster that is as it should be, so that its name works on this computer too.
+    pub(super) async fn record_success(&self, view: &View) -> Result<()> {
+        let (cluster, store) = (&self.run.cluster, &self.run.cluster.launcher.store);
+        if !self.run.is_up() {
+            return Ok(());
+        }
+        store.save(&cluster.site.spec, &[])?;
+        if !self.elsewhere.is_empty() {
+            store.vacate_all_but(cluster.name().as_str(), &cluster.site.spec.location)?;
+        }
+        match view.head_files.applied.as_ref().filter(|applied| applied.digest == self.run.digest()) {
+            _ if self.lock.is_held() => self.record_on_head(view, &[]).await,
+            Some(applied) => store.set_generation(cluster.name().as_str(), applied.generation, &applied.digest),
+            None => Ok(()),
+        }
+    }
+
+    /// What must be on record, or stopped, before the first change under a lock.
+    pub(super) async fn before_changes(&mut self, changes: &[&Step], view: &View) -> Result<()> {
+        let run = self.run.clone();
+        let store = &run.cluster.launcher.store;
+        if run.is_up() {
+            store.save(&run.cluster.site.spec, &self.former_places())?;
+        } else if store
+            .record(run.cluster.name().as_str())
+            .is_ok_and(|record| record.is_none_or(|record| record.removed))
+        {
+            // A `down` that fails leaves a record to come back to, but does not depend on one.
+            let _ = store.save(&run.cluster.site.spec, &self.former_places());
+        }
+        if !self.lock.is_held() {
+            return Ok(());
+        }
+        let from_ray = view.head().is_some_and(|(node, found)| {
+            node.origin == Origin::Foreign && found.machine.tag(tags::CLUSTER_ID).is_none()
+        });
+        if let Some(shell) = view.head_shell().filter(|_| from_ray) {
+            run.cluster.launcher.progress("head", Phase::SettingUp, "stopping Ray's own autoscaler");
+            match stop_monitor(&shell).await {
+                Err(error) if run.is_up() && view.gcs.is_some() => return Err(error),
+                _ => {}
+            }
+        }
+        match run.desired.goal {
+            Goal::Up { .. } => self.record_on_head(view, &self.former_places()).await?,
+            Goal::Shrink { keep_min: false } if !std::mem::replace(&mut self.told_controller, true) => {
+                return run.cluster.pause_controller(view).await;
+            }
+            _ => return Ok(()),
+        }
+        // At once, so that autostop covers a run that is killed. The last step tells of any failure.
+        let comes_now = changes.iter().any(|step| step.action == Action::Control);
+        if view.observed.controller_due.is_some() && !std::mem::replace(&mut self.told_controller, true) && !comes_now {
+            let (arming, mut armed) = (Arming::new(&run, view, &self.lock), run.arming.clone().lock_owned().await);
+            self.tasks.spawn(async move {
+                *armed = arming.arm().await.inspect_err(|error| tracing::debug!("{error}")).is_ok();
+                Vec::new()
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! `stop` and `start`: powering machines off and on, with their disks kept.
+
+use futures_util::future::try_join_all;
+use raylift_core::plan::{Goal, Step};
+use raylift_core::tags;
+
+use super::observe::{Found, Look};
+use super::run::Run;
+use super::{Cluster, DownOptions, Removal, Summary, UpOptions};
+use crate::launcher::lock;
+use crate::{Error, ErrorKind, Result};
+
+impl Run {
+    pub(super) async fn power(&self, on: bool, machines: &[(Step, Found)]) -> Result<Vec<Result<()>>> {
+        let provider = &self.cluster.site.provider;
+        // It boots like a new machine, and has no Ray until it is given one.
+        let afresh = &tags::from([(tags::STATUS, tags::UNINITIALIZED), (tags::START, "")]);
+        let reached: Vec<_> = machines.iter().filter(|(step, _)| on && !self.role(step).self_starting).collect();
+        try_join_all(reached.into_iter().map(|(_, found)| async move {
+            provider.set_tags(&found.machine.id, afresh).await?;
+            lock(&self.memory).tag(&found.machine.id, afresh);
+            Ok::<_, Error>(())
+        }))
+        .await?;
+        let ids: Vec<_> = machines.iter().map(|(_, found)| found.machine.id.clone()).collect();
+        provider.power(on, &ids).await?;
+        ids.iter().for_each(|id| lock(&self.memory).switch(id, on));
+        Ok(vec![Ok(()); ids.len()])
+    }
+}
+
+impl Cluster {
+    fn check_can_suspend(&self) -> Result<()> {
+        if self.site.provider.guest.plugin.can_suspend() {
+            return Ok(());
+        }
+        let message = format!("`{}` cannot stop machines and keep their disks", self.provider());
+        Err(Error::new(ErrorKind::Usage, message)
+            .hint("`raylift down` removes the cluster, and `raylift up` makes it again"))
+    }
+
+    /// Powers every machine off. Of the options, only `dry_run`, `adopt` and `confirm` count.
+    pub async fn stop(&self, options: &DownOptions) -> Result<Removal> {
+        self.check_can_suspend()?;
+        let outcome = self.ending(Goal::Stop, options).finish().await;
+        outcome.view.as_ref().map_err(Error::clone)?;
+        Ok(Removal::of(self, outcome))
+    }
+
+    /// `up`, for a cluster that exists.
+    pub async fn start(&self, options: &UpOptions) -> Result<Summary> {
+        self.check_can_suspend()?;
+        if self.observe(&Look { skip_ray: true, ..Look::default() }).await?.head().is_none() {
+            let message = format!("cluster `{}` has no head to start", self.name());
+            return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));
+        }
+        self.up(options).await
+    }
+}

@@ -1,0 +1,92 @@
+//! What Ray says of the machines.
+
+use std::collections::HashMap;
+
+use raylift_core::config::Config;
+use raylift_core::plan::{MachineState, Presence};
+use raylift_core::stamps::Stamps;
+use raylift_core::tags;
+use serde_json::Value;
+
+use super::Cluster;
+use super::observe::{Found, View};
+use crate::plugin::machine::Host;
+use crate::ray::AliveNode;
+use crate::{Error, ErrorKind, Result};
+
+fn is_from_ray(found: &Found) -> bool {
+    found.machine.tag(tags::CLUSTER_ID).is_none() && !found.is_unconfirmed()
+}
+
+impl Cluster {
+    pub(super) async fn ask_ray(&self, view: &mut View) -> Result<()> {
+        let alive = match view.head() {
+            Some((node, found)) if node.state == MachineState::Running => {
+                let (files, gcs) =
+                    self.meet(&found.machine, found.shell(0).as_ref(), view.machines.values().any(is_from_ray)).await;
+                view.head_files = files;
+                async {
+                    view.gcs = gcs?;
+                    if let Some(gcs) = &view.gcs { gcs.alive_nodes().await } else { Ok(Vec::new()) }
+                }
+                .await
+            }
+            Some((node, _)) if node.state == MachineState::Unknown => {
+                Err(Error::new(ErrorKind::Transient, "the head cannot be asked"))
+            }
+            _ => Ok(Vec::new()),
+        };
+        match alive {
+            Err(error) if error.kind == ErrorKind::Local => return Err(error),
+            alive => self.match_ray(view, alive),
+        }
+        Ok(())
+    }
+
+    pub(super) fn match_ray(&self, view: &mut View, alive: Result<Vec<AliveNode>>) {
+        let alive = alive.inspect_err(|error| view.observed.ray_trouble = Some(error.message.clone())).ok();
+        view.alive_nodes = alive.as_ref().map(Vec::len);
+        // An older `ray up` gave its nodes no ids.
+        let named = |node: AliveNode| (if node.instance_id.is_empty() { node.ip } else { node.instance_id }, node.id);
+        let alive: Option<HashMap<_, _>> = alive.map(|nodes| nodes.into_iter().map(named).collect());
+        let (mut launched, mut stamps) = (None, HashMap::new());
+        for (node, found) in view.observed.nodes.iter_mut().zip(view.machines.values_mut()) {
+            let (machine, from_ray) = (&found.machine, is_from_ray(found));
+            let id = |(index, host): (usize, &Host)| {
+                let by_address = || alive.as_ref()?.get(host.ip.as_ref().filter(|_| from_ray || machine.outlives)?);
+                alive.as_ref()?.get(&machine.instance_id(index)).or_else(by_address).cloned()
+            };
+            let ids: Vec<_> = machine.hosts.iter().enumerate().filter_map(id).collect();
+            node.ray = match &alive {
+                None => Presence::Unknown,
+                Some(_) if !ids.is_empty() && ids.len() == machine.hosts.len() => Presence::Alive,
+                Some(_) => Presence::Missing,
+            };
+            found.ray_ids = ids;
+            if from_ray && node.ray != Presence::Missing {
+                let launched = launched.get_or_insert_with(|| self.launched_by_ray(view.head_files.from_ray.as_ref()));
+                let of_ray = || Stamps {
+                    launch: String::new(),
+                    files: String::new(),
+                    ..Stamps::wanted(launched, node.head, &node.node_type, "", self.site.manifest())
+                };
+                node.applied = stamps.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
+            }
+        }
+    }
+
+    /// The config with which `ray up` set the nodes up. Where the head does not say, it is taken to
+    /// be this one, since a wrong guess the other way would end running jobs.
+    fn launched_by_ray(&self, from_ray: Option<&Value>) -> Config {
+        let own = &self.site.spec.config;
+        let Some(mut json) = from_ray.filter(|json| json.is_object()).cloned() else { return own.clone() };
+        // Where the file is silent, Ray's defaults and the plugin's differ in words but not in effect.
+        for (key, _) in self.site.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
+            json[key] = own.json()[key].clone();
+        }
+        if let Some(mounts) = json["file_mounts"].as_object_mut() {
+            mounts.retain(|target, _| own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token"));
+        }
+        Config::try_from(json).unwrap_or_else(|_| own.clone())
+    }
+}

@@ -1,0 +1,132 @@
+# Functions on the controller whose files are in $dir. $program is raylift, and is empty on a head.
+
+is_running() { # PID_FILE
+  local pid word words=
+  read -r pid 2>/dev/null <"$dir/$1" || return
+  if [ -d /proc/self ]; then
+    while IFS= read -r -d '' word; do words+="$word "; done 2>/dev/null <"/proc/$pid/cmdline"
+  else
+    words="$(ps -ww -o args= -p "$pid") "
+  fi
+  [[ $words == *" __controller run $dir "* ]]
+}
+
+# Sets $raylift, and on a head $run, which is short enough for ssh's sockets.
+find_program() {
+  raylift=("$program") run=
+  [ -z "$program" ] || return 0
+  run=${dir%/*/controller}/.run-$(printf %s "$dir" | cksum | cut -d ' ' -f 1)
+  # The head's own profile may hold its credentials. A forwarded agent is not its own.
+  raylift=(env -u SSH_AUTH_SOCK "RAYLIFT_RUNTIME_DIR=$run" bash --login -c 'exec "$0" "$@"' "$dir/raylift")
+}
+
+show() {
+  echo "system $OSTYPE $HOSTTYPE"
+  [ -d "$dir" ] || return 0
+  echo "now $(date +%s)"
+  is_running keeper && echo kept
+  if is_running pid; then echo runs; else echo "said $(tail -n 1 "$dir/log" 2>/dev/null)"; fi
+  for file in order.json proven pause; do [ -e "$dir/$file" ] && echo "has $file"; done
+  for file in armed notes; do [ -s "$dir/$file.json" ] && printf '%s %s\n' "$file" "$(<"$dir/$file.json")"; done
+  return 0
+}
+
+# Every step may be repeated, so the controller has nothing to finish.
+halt() {
+  is_running keeper && kill -KILL -- "-$(<"$dir/keeper")"
+  is_running pid && kill -KILL "$(<"$dir/pid")"
+  for ((try = 0; try < 1000; try++)); do
+    is_running keeper || is_running pid || return 0
+    sleep 0.01
+  done
+  echo "it does not end"
+  return 1
+}
+
+# A stream that was cut short is never unpacked.
+receive() { # BYTES
+  umask 077
+  mkdir -p "$dir" && cd "$dir" && cat >bundle.tar || return
+  [ "$(wc -c <bundle.tar)" -eq "$1" ] || { echo "its files did not all arrive"; return 1; }
+}
+
+add() { # BYTES
+  receive "$1" && tar -xf bundle.tar && rm bundle.tar
+}
+
+install() { # BYTES (new | old)
+  local mask
+  mask=$(umask)
+  receive "$1" && halt || return
+  rm -rf armed.json proven pause secrets home/config
+  [ "$2" = old ] || rm -rf born job job.json notes.json events.jsonl
+  tar -xf bundle.tar && rm bundle.tar || return
+  [ -s born ] || date +%s >born
+  if [ -z "$program" ] && [ ! -e secrets/key ]; then
+    [ -s key.pub ] || { rm -f key && ssh-keygen -q -t ed25519 -N '' -C '' -f key; } || return
+    echo "key $(<key.pub)"
+  fi
+  umask "$mask"
+}
+
+start() {
+  find_program
+  # This also compiles the plugin, so that the lasting process stays small.
+  "${raylift[@]}" __controller load "$dir" </dev/null || return
+  # It runs the controller in the foreground, since a background job would pass on an ignored SIGINT.
+  local keeper='dir=${!#}; echo $$ >"$dir/keeper"; for fd in {3..63}; do eval "exec $fd>&-"; done
+    while [ -e "$dir/order.json" ]; do "$@" 2>"$dir/log" && break; sleep 1; done'
+  cd / && set -m
+  $(command -v setsid) bash -c "$keeper" raylift-keeper "${raylift[@]}" __controller run "$dir" </dev/null &>/dev/null &
+  set +m
+  for ((try = 0; try < 3000; try++)); do
+    is_running pid && return
+    sleep 0.01
+  done
+  tail -n 5 "$dir/log"
+  return 1
+}
+
+prove() {
+  find_program
+  "${raylift[@]}" __controller prove "$dir" </dev/null && : >"$dir/proven"
+}
+
+pause() {
+  : >"$dir/pause"
+}
+
+stop() {
+  halt && rm -f "$dir/born"
+}
+
+clean() {
+  find_program
+  if [ -n "$run" ]; then
+    for socket in "$run"/*.ssh; do ssh -O exit -S "$socket" none; done 2>/dev/null
+    rm -rf "$run"
+  fi
+  rm -rf "$dir"
+}
+
+remove() {
+  halt && clean
+}
+
+events() { # LINES [follow]
+  [ -e "$dir/events.jsonl" ] || return 0
+  [ -n "${2-}" ] || { tail -n "$1" "$dir/events.jsonl"; return; }
+  tail -n "$1" -F "$dir/events.jsonl" 2>/dev/null &
+  local follower=$!
+  # Until the reader has left, or the controller is no more.
+  { cat; kill "$follower"; } <&0 &>/dev/null &
+  while [ -e "$dir/order.json" ] && kill -0 "$follower" 2>/dev/null; do sleep 1; done
+  sleep 1
+  kill "$follower" 2>/dev/null
+  return 0
+}
+
+# Marks the cluster as used with each line of input.
+beat() {
+  while read -r _; do [ -d "$dir" ] && echo >"$dir/used"; done
+}

@@ -1,0 +1,294 @@
+//! The controller against the fake cloud and its GCS.
+
+use raylift_rig::{Need, Outcome, User, signal, test, until};
+use serde_json::{Value, json};
+
+use crate::fake::Cloud;
+
+/// Workers `w` have one CPU, and go after a second without work.
+fn scaling(cloud: &Cloud, min: u32) -> (User, Value) {
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(min));
+    (cluster["cluster_name"], cluster["raylift"]) = (json!("c"), json!({"autoscaler": "here"}));
+    cluster["available_node_types"]["w"]["resources"] = json!({"CPU": 1});
+    cluster["idle_timeout_minutes"] = json!(0.02);
+    user.describe(&cluster);
+    (user, cluster)
+}
+
+fn workers(cloud: &Cloud) -> usize {
+    cloud.live().len().saturating_sub(1)
+}
+
+fn pid(user: &User) -> Option<u32> {
+    std::fs::read_to_string(user.path("raylift/state/controllers/fake/c/pid")).ok()?.trim().parse().ok()
+}
+
+fn told(user: &User) -> String {
+    user.run("monitor c.yaml --no-follow --lines 5000").ok().stdout
+}
+
+/// Waits until the controller has read Ray, or tried to, several times more.
+fn some_rounds(cloud: &Cloud) {
+    let before = cloud.world().ray.readings;
+    until("the controller has gone round", || cloud.world().ray.readings > before + 6);
+}
+
+#[test]
+fn demand_adds_workers_up_to_the_maximum_and_idle_ones_are_drained_first() {
+    let cloud = Cloud::start();
+    let (user, _) = scaling(&cloud, 1);
+    assert_eq!((user.up(), user.up()), ("create head, create w-1".into(), String::new()));
+    cloud.world().ray.set_tasks(30);
+    until("the maximum is reached", || user.status("c")["ray"]["alive_nodes"] == 10);
+    until("the rest is explained", || user.status("c")["ray"]["pending"][0]["obstacle"] == "maximum");
+    user.run("status c")
+        .ok()
+        .says("21 × {CPU: 1} (`max_workers` is reached)")
+        .says("9/9 CPU")
+        .says("running on this computer");
+    assert!(cloud.world().ray.reported.infeasible_resource_requests.is_empty(), "Ray would fail that work");
+    assert_eq!(user.up(), "", "`up` keeps what the controller added");
+
+    cloud.world().ray.refuses_drains = true;
+    cloud.world().ray.set_tasks(0);
+    until("Ray has refused", || told(&user).contains("so it stays"));
+    assert_eq!(workers(&cloud), 9);
+    cloud.world().ray.refuses_drains = false;
+    until("the minimum is left", || workers(&cloud) == 1);
+    assert_eq!((cloud.world().ever_created, cloud.world().undrained.len()), (10, 0));
+    let told = told(&user);
+    assert!(
+        told.contains("create w-2 … w-6 (5 nodes): for 29 × {CPU: 1}") && told.contains("idle for more than 1 s"),
+        "{told}"
+    );
+
+    let controller = pid(&user).unwrap();
+    user.run("down c -y").ok();
+    assert_eq!(
+        (cloud.live().len(), user.sh(&format!("grep -c __controller /proc/{controller}/cmdline")).status == Some(0)),
+        (0, false)
+    );
+}
+
+#[test]
+fn a_full_zone_and_a_full_type_make_way_for_the_next_choice() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = scaling(&cloud, 0);
+    cloud.world().node_types = json!({"spare": {"zones": ["east", "west"]}});
+    cloud.world().full = vec!["w", "east"];
+    cluster["available_node_types"]["w"]["priority"] = json!(1);
+    cluster["available_node_types"]["spare"] = json!({"resources": {"CPU": 1}, "max_workers": 9});
+    user.describe(&cluster);
+    user.up();
+    cloud.world().ray.set_tasks(2);
+    until("two workers run", || user.status("c")["ray"]["alive_nodes"] == 3);
+    let placed: Vec<_> =
+        cloud.world().machines[1..].iter().map(|one| format!("{} {}", one.node_type(), one.unit["zone"])).collect();
+    assert_eq!(placed, [r#"spare "west""#; 2]);
+    user.run("status c").ok().says("`w-2`: plugin `fake` 1.0.0: the zone has no such machine left");
+    assert!(told(&user).contains("zone `east` has no room for `spare`, so `west` is tried"));
+    until("Ray is told", || {
+        cloud.world().ray.reported.failed_instance_requests.iter().any(|one| one.ray_node_type_name == "w")
+    });
+}
+
+#[test]
+fn dead_preempted_and_never_joining_workers_are_replaced() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = scaling(&cloud, 2);
+    cluster["raylift"]["join_timeout_s"] = json!(2);
+    user.describe(&cluster);
+    user.up();
+    some_rounds(&cloud);
+    cloud.world().machines[1].ray_ended = true;
+    cloud.world().machines[2].state = Some("preempted");
+    until("both are replaced", || cloud.live() == ["i-1", "i-4", "i-5"] && user.status("c")["state"] == "ready");
+
+    some_rounds(&cloud);
+    cloud.world().workers_never_join = true;
+    until("the successors are given up on", || told(&user).contains("gave up after 2 s: Ray does not list it"));
+    cloud.world().workers_never_join = false;
+    until("the cluster is whole", || user.status("c")["state"] == "ready" && !cloud.live().contains(&"i-4".into()));
+    let told = told(&user);
+    assert!(
+        told.contains("keeps dying, so its successor waits 5 s") && told.contains("no `w` is launched for 5 s"),
+        "{told}"
+    );
+    assert_eq!(cloud.world().peaks[""], 2);
+}
+
+#[test]
+fn an_error_in_the_loop_removes_nothing_and_counts_as_work() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = scaling(&cloud, 0);
+    cluster["raylift"]["autostop"] = json!({"action": "delete", "idle_minutes": 0.05});
+    user.describe(&cluster);
+    cloud.world().ray.set_tasks(3);
+    user.up();
+    until("three workers run", || user.status("c")["ray"]["alive_nodes"] == 4);
+    cloud.world().ray.is_silent = true;
+    cloud.world().ray.set_tasks(0);
+    some_rounds(&cloud);
+    user.run("status c").ok().says("but changing nothing: Ray does not answer");
+    assert_eq!((workers(&cloud), cloud.calls("terminate")), (3, 0));
+
+    (cloud.world().broken) = Some("list");
+    cloud.world().ray.is_silent = false;
+    cloud.world().jobs.push("python serve.py");
+    until("the list has failed", || told(&user).contains("not today"));
+    some_rounds(&cloud);
+    assert_eq!((workers(&cloud), cloud.calls("terminate")), (3, 0));
+
+    cloud.world().broken = None;
+    until("the idle workers go, and the job keeps the head", || cloud.live() == ["i-1"]);
+    cloud.world().jobs.clear();
+    until("autostop has removed the head", || cloud.live().is_empty() && pid(&user).is_none());
+    user.run("status c.yaml")
+        .ok()
+        .says("is absent")
+        .says("its controller removed it, since it has had no work for 3 s");
+    assert_eq!(user.run("list --json").json(), json!([]));
+}
+
+#[test]
+fn a_killed_controller_is_restarted_and_status_says_when_there_is_none() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = scaling(&cloud, 0);
+    user.up();
+    let first = pid(&user).unwrap();
+    cloud.world().ray.set_tasks(4);
+    until("it creates", || cloud.world().ever_created > 1);
+    signal(first, "KILL");
+    until("another has carried on", || pid(&user) != Some(first) && user.status("c")["ray"]["alive_nodes"] == 5);
+    assert_eq!(cloud.world().ever_created, 5);
+
+    user.sh("kill -KILL -- -$(cat raylift/state/controllers/fake/c/keeper)").ok();
+    until("it shows", || user.status("c")["controller"]["running"] == false);
+    user.run("status c").ok().says("not running: nothing scales, heals or stops the cluster");
+    assert_eq!((user.up(), user.status("c")["controller"]["running"].clone()), ("controller head".into(), json!(true)));
+
+    user.run("down c -y --workers-only").ok().says("adds no worker until the next `up`");
+    until("it is paused", || told(&user).contains("it is paused"));
+    assert_eq!(workers(&cloud), 0);
+    assert_eq!(user.up(), "controller head");
+    until("it scales again", || workers(&cloud) == 4);
+
+    cluster["raylift"] = json!({"autoscaler": false});
+    user.describe(&cluster);
+    assert_eq!((user.up(), pid(&user), workers(&cloud)), ("controller head".into(), None, 4));
+    user.run("status c").ok().says("off, so nothing scales");
+    for args in ["up c.yaml -y --no-wait", "monitor c", "run c.yaml -n d --detach -- true"] {
+        user.run(args).exits(2).says("needs a controller");
+    }
+}
+
+#[test]
+fn stop_keeps_the_machines_and_start_brings_them_back() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = scaling(&cloud, 2);
+    user.run("start c.yaml -y").exits(1).says("has no head to start");
+    user.up();
+    assert_eq!(user.run("stop c -y --json").ok().plan(), "power-off head, power-off w-1 w-2");
+    assert_eq!(
+        (user.status("c")["state"].clone(), user.run("stop c --json").ok().json()["changed"].clone()),
+        (json!("stopped"), json!(false))
+    );
+    assert_eq!(user.run("start c -y --json").ok().plan(), "power-on head, power-on w-1 w-2");
+    assert_eq!((user.status("c")["controller"]["running"].clone(), cloud.world().ever_created), (json!(true), 3));
+
+    // An age limit holds however busy the cluster is.
+    cloud.world().ray.set_tasks(2);
+    cluster["raylift"]["autostop"] = json!({"action": "stop", "max_age_minutes": 0.1});
+    user.describe(&cluster);
+    user.up();
+    until("it has stopped itself", || {
+        user.status("c")["reason"] == "its controller stopped it, since it has reached its maximum age of 6 s"
+    });
+    assert!(cloud.world().machines.iter().all(|machine| machine.state() == "stopped") && workers(&cloud) == 2);
+    user.run("down c -y").ok();
+    assert_eq!(cloud.live().len(), 0);
+}
+
+#[test]
+fn what_nothing_would_carry_out_is_refused() {
+    let user = crate::user();
+    let check = |provider: &str, options: &str| {
+        user.write("c.yaml", format!("provider: {provider}\nraylift: {options}\n"));
+        user.run("validate c.yaml")
+    };
+    let (local, hosts) = ("{type: localhost}", "{type: local, head_ip: 192.0.2.1}");
+    check(local, "{autoscaler: off, autostop: {action: delete, idle_minutes: 5}}")
+        .exits(2)
+        .says("nothing would enforce")
+        .says("c.yaml:2");
+    check(local, "{autostop: {action: stop, idle_minutes: 5}}").exits(2).says("`localhost` cannot stop machines");
+    check(local, "{autostop: {action: delete}}").exits(2).says("needs `idle_minutes`");
+    check(hosts, "{autoscaler: here, autostop: {action: delete, idle_minutes: 5}}")
+        .ok()
+        .says("only while this computer is awake");
+    check(local, "{}").ok();
+    user.run("stop c.yaml -y").exits(2).says("cannot stop machines and keep their disks");
+}
+
+#[test]
+fn down_in_mid_burst_leaves_nothing() {
+    for created in [2, 5, 8] {
+        let cloud = Cloud::start();
+        let (user, _) = scaling(&cloud, 0);
+        user.up();
+        let monitor = user.spawn("monitor c");
+        cloud.world().ray.set_tasks(9);
+        until("the burst is under way", || cloud.world().ever_created >= created);
+        user.run("down c -y").ok();
+        Outcome::from(monitor.wait_with_output().unwrap()).ok();
+        assert_eq!(cloud.live(), [""; 0]);
+    }
+}
+
+#[test]
+fn two_thousand_nodes_converge_on_a_cloud_that_fails_and_preempts() {
+    test(&[Need::Full], || {
+        let cloud = Cloud::start();
+        let (user, mut cluster) = scaling(&cloud, 0);
+        for (name, min, max) in [("w", 10, 1200), ("x", 0, 700), ("y", 0, 500)] {
+            cluster["available_node_types"][name] =
+                json!({"resources": {"CPU": 1}, "min_workers": min, "max_workers": max});
+        }
+        (cluster["max_workers"], cluster["upscaling_speed"]) = (json!(2000), json!(8));
+        user.describe(&cluster);
+        user.up();
+        let alive =
+            || cloud.world().machines.iter().filter(|one| one.state() == "running" && !one.ray_ended).count() - 1;
+        cloud.world().chaos = Some(fastrand::Rng::with_seed(5));
+        cloud.world().ray.set_tasks(2500);
+        let mut random = fastrand::Rng::with_seed(6);
+        for size in [300, 1000, 1900, 2000] {
+            until("the cluster has grown", || alive() >= size);
+            for machine in cloud.world().machines[1..].iter_mut() {
+                match random.u8(..40) {
+                    0 => machine.state = Some("preempted"),
+                    1 => machine.ray_ended = true,
+                    _ => {}
+                }
+            }
+            (size == 1000).then(|| signal(pid(&user).unwrap(), "KILL"));
+        }
+        until("every loss is made good", || alive() == 2000);
+        assert_eq!(workers(&cloud), 2000);
+        cloud.world().ray.set_tasks(0);
+        until("the minimum is left", || workers(&cloud) == 10 && alive() == 10);
+
+        let world = cloud.world();
+        let limits = [("", 2000), ("w", 1200), ("x", 700), ("y", 500)];
+        assert!(limits.iter().all(|(name, max)| world.peaks[*name] <= *max), "{:?}", world.peaks);
+        assert!(
+            world.undrained.is_empty() && world.ever_created > 2100,
+            "{:?} of {}",
+            world.undrained,
+            world.ever_created
+        );
+        drop(world);
+        user.run("down c -y").ok();
+        assert_eq!(cloud.live(), [""; 0]);
+    });
+}
