@@ -1,10 +1,10 @@
-//! Compiles the built-in plugins, for the binary to embed.
+//! Compiles the built-in plugins and gathers the SDK, for the binary to embed.
 
 #![allow(clippy::print_stdout, reason = "cargo reads a build script's output")]
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, io};
 
 const PLUGINS: [&str; 2] = ["raylift-plugin-localhost", "raylift-plugin-onprem"];
 
@@ -32,5 +32,32 @@ fn embed() -> Result<(), Box<dyn Error>> {
         fs::write(out.join(format!("{name}.wasm")), component)?;
         list += &format!("include_bytes!(\"{name}.wasm\"),");
     }
-    Ok(fs::write(out.join("builtins.rs"), format!("&[{list}]"))?)
+    fs::write(out.join("builtins.rs"), format!("&[{list}]"))?;
+
+    let mut kit = format!("(\"sdk/Cargo.toml\", {:?}),", standalone_manifest(&workspace)?);
+    kit += &format!("(\"LICENSE\", {:?}),", fs::read_to_string(workspace.join("LICENSE"))?);
+    for directory in ["wit", "sdk/src"] {
+        let mut paths =
+            fs::read_dir(workspace.join(directory))?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        paths.sort();
+        for path in paths {
+            let name = path.file_name().unwrap_or_default().display();
+            kit += &format!("(\"{directory}/{name}\", {:?}),", fs::read_to_string(&path)?);
+        }
+    }
+    Ok(fs::write(out.join("kit.rs"), format!("&[{kit}]"))?)
+}
+
+/// The SDK's `Cargo.toml`, with what it takes from the workspace written out.
+fn standalone_manifest(workspace: &Path) -> Result<String, Box<dyn Error>> {
+    let shared = fs::read_to_string(workspace.join("Cargo.toml"))?;
+    let resolve = |line: &str| match line.strip_suffix(".workspace = true") {
+        Some(key) => {
+            let found = shared.lines().find(|line| line.starts_with(&format!("{key} = ")));
+            found.map(|line| format!("{line}\n")).ok_or(format!("the workspace has no line for `{key}`"))
+        }
+        None => Ok(format!("{line}\n")),
+    };
+    let own = fs::read_to_string(workspace.join("sdk/Cargo.toml"))?.replace("[lints]\nworkspace = true\n\n", "");
+    Ok(own.lines().map(resolve).collect::<Result<_, _>>()?)
 }

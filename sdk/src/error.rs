@@ -14,6 +14,11 @@ impl Error {
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
     }
+
+    /// For `terminate`: `result.map(drop).or_else(Error::allow_not_found)`.
+    pub fn allow_not_found(self) -> Result<()> {
+        if self.kind == ErrorKind::NotFound { Ok(()) } else { Err(self) }
+    }
 }
 
 impl From<serde_json::Error> for Error {

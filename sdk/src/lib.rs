@@ -31,9 +31,9 @@
 //!     }
 //!
 //!     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
-//!         let request = Request::get("https://acme.example/hosts").credential("api");
-//!         let hosts: Vec<String> = cluster.host.send_one(request)?.json()?;
-//!         Ok(hosts.iter().map(|host| Machine::over_ssh(host, host)).collect())
+//!         let request = Request::get("https://acme.example/hosts").query("cluster", &cluster.name);
+//!         let hosts: Vec<(String, Tags)> = cluster.host.call(request.credential("api"))?;
+//!         Ok(hosts.into_iter().map(|(ip, tags)| Machine::over_ssh(&ip, &ip).with_tags(tags)).collect())
 //!     }
 //!
 //!     fn create(cluster: &Cluster<Self>, units: &[Unit<NoConfig>]) -> Result<Step<Created>> {
@@ -53,7 +53,7 @@
 //! }
 //!
 //! let host = FakeHost::default();
-//! host.expect_http("GET", "https://acme.example/hosts", 200, json!(["a1"]));
+//! host.expect_http("GET", "https://acme.example/hosts?cluster=test", 200, json!([["a1", {}]]));
 //! let cluster = host.cluster::<Acme>(json!({"provider": {"rack": "a"}}));
 //! assert_eq!(Acme::list(&cluster, false).unwrap()[0].id, "a1");
 //! ```

@@ -12,6 +12,19 @@ use crate::{Cluster, Credential, Error, ErrorKind, Host, Level, Provider, Result
 ///
 /// It panics on a call that the script does not have next, and when it is dropped with calls
 /// left over.
+///
+/// ```
+/// use raylift_sdk::http::Request;
+/// use raylift_sdk::testing::FakeHost;
+/// use raylift_sdk::{ErrorKind, Host};
+/// use serde_json::json;
+///
+/// let host = FakeHost::default();
+/// host.expect_http("POST", "https://acme.example/hosts", 429, json!("slow down"));
+/// let sent = host.send_one(Request::post("https://acme.example/hosts").json(&json!({"name": "a"})));
+/// assert_eq!(sent.unwrap_err().kind, ErrorKind::Throttled);
+/// assert_eq!(host.bodies(), [json!({"name": "a"})]);
+/// ```
 #[derive(Default)]
 pub struct FakeHost {
     pub variables: BTreeMap<String, String>,
@@ -23,7 +36,7 @@ pub struct FakeHost {
     pub ssh_commands: RefCell<Vec<ssh::Command>>,
     pub spawned: RefCell<Vec<process::Command>>,
     pub logs: RefCell<Vec<String>>,
-    http_script: RefCell<VecDeque<(String, Response)>>,
+    http_script: RefCell<VecDeque<(String, Result<Response>)>>,
     ssh_script: RefCell<VecDeque<(String, Result<ssh::Output>)>>,
     state: RefCell<BTreeMap<String, String>>,
 }
@@ -35,9 +48,19 @@ impl FakeHost {
         Cluster::new(name, config, self).expect("the config should fit the provider's types")
     }
 
+    /// Expects this request next, and answers it with JSON.
     pub fn expect_http(&self, method: &str, url: &str, status: u16, body: Value) {
-        let response = Response { status, headers: Vec::new(), body: body.to_string().into_bytes() };
+        self.expect_response(method, url, Ok(Response { status, headers: Vec::new(), body: body.to_string().into() }));
+    }
+
+    /// For a response with headers or another body, or for the error of a request that gets none.
+    pub fn expect_response(&self, method: &str, url: &str, response: Result<Response>) {
         self.http_script.borrow_mut().push_back((format!("{method} {url}"), response));
+    }
+
+    /// The JSON body of each request so far, with `null` where it had none.
+    pub fn bodies(&self) -> Vec<Value> {
+        self.requests.borrow().iter().map(|request| serde_json::from_slice(&request.body).unwrap_or_default()).collect()
     }
 
     /// Expects a command on `host`, which prints `stdout` or cannot be run.
@@ -92,7 +115,7 @@ impl Host for FakeHost {
 
     fn send(&self, requests: &[Request]) -> Vec<Result<Response>> {
         self.requests.borrow_mut().extend_from_slice(requests);
-        let answer = |request: &Request| Ok(next(&self.http_script, &format!("{} {}", request.method, request.url)));
+        let answer = |request: &Request| next(&self.http_script, &format!("{} {}", request.method, request.url));
         requests.iter().map(answer).collect()
     }
 

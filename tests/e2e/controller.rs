@@ -55,7 +55,8 @@ fn demand_adds_workers_up_to_the_maximum_and_idle_ones_are_drained_first() {
     assert_eq!(workers(&cloud), 9);
     cloud.world().ray.refuses_drains = false;
     until("the minimum is left", || workers(&cloud) == 1);
-    assert_eq!((cloud.world().ever_created, cloud.world().undrained.len()), (10, 0));
+    assert_eq!(cloud.world().ever_created, 10);
+    assert_eq!(cloud.world().undrained, [""; 0]);
     let told = told(&user);
     assert!(
         told.contains("create w-2 … w-6 (5 nodes): for 29 × {CPU: 1}") && told.contains("idle for more than 1 s"),
@@ -106,7 +107,11 @@ fn dead_preempted_and_never_joining_workers_are_replaced() {
 
     some_rounds(&cloud);
     cloud.world().workers_never_join = true;
-    until("the successors are given up on", || told(&user).contains("gave up after 2 s: Ray does not list it"));
+    until("the successors are given up on", || {
+        told(&user)
+            .lines()
+            .any(|line| line.contains("replace w-") && line.ends_with("gave up after 2 s: Ray does not list it"))
+    });
     cloud.world().workers_never_join = false;
     until("the cluster is whole", || user.status("c")["state"] == "ready" && !cloud.live().contains(&"i-4".into()));
     let told = told(&user);
@@ -132,7 +137,7 @@ fn an_error_in_the_loop_removes_nothing_and_counts_as_work() {
     user.run("status c").ok().says("but changing nothing: Ray does not answer");
     assert_eq!((workers(&cloud), cloud.calls("terminate")), (3, 0));
 
-    (cloud.world().broken) = Some("list");
+    cloud.world().broken = Some("list");
     cloud.world().ray.is_silent = false;
     cloud.world().jobs.push("python serve.py");
     until("the list has failed", || told(&user).contains("not today"));
@@ -204,7 +209,7 @@ fn stop_keeps_the_machines_and_start_brings_them_back() {
     until("it has stopped itself", || {
         user.status("c")["reason"] == "its controller stopped it, since it has reached its maximum age of 6 s"
     });
-    assert!(cloud.world().machines.iter().all(|machine| machine.state() == "stopped") && workers(&cloud) == 2);
+    assert_eq!(cloud.world().machines.iter().map(|machine| machine.state()).collect::<Vec<_>>(), ["stopped"; 3]);
     user.run("down c -y").ok();
     assert_eq!(cloud.live().len(), 0);
 }
@@ -247,6 +252,7 @@ fn down_in_mid_burst_leaves_nothing() {
 
 #[test]
 fn two_thousand_nodes_converge_on_a_cloud_that_fails_and_preempts() {
+    crate::component("fake");
     test(&[Need::Full], || {
         let cloud = Cloud::start();
         let (user, mut cluster) = scaling(&cloud, 0);

@@ -62,7 +62,7 @@ fn a_slip_in_a_job_shows_before_anything_is_made() {
     user.write("env.yaml", "pip: [a\n");
     for (flags, says) in [
         ("--working-dir nope", "cannot use `nope` as `working_dir`"),
-        ("--runtime-env env.yaml", "env.yaml`, line 2"),
+        ("--runtime-env env.yaml", "env.yaml`, line 1"),
         ("--runtime-env-json [hunter2]", "not a JSON object"),
         ("--submission-id ../x", "cannot be a job's id"),
     ] {

@@ -7,9 +7,7 @@ use crate::{example, user};
 
 /// A user with no Ray, and a cluster whose "Ray" is a daemon that detaches and drops its environment.
 fn without_ray() -> (User, Value) {
-    let mut user = user();
-    user.sh("mkdir bin && touch bin/ray && chmod +x bin/ray").ok();
-    user.variables[0].1 = format!("{}:{}", user.path("bin").display(), user.variables[0].1);
+    let user = crate::user_without_ray();
     let start = ["echo start >>~/trace; setsid env -i sleep 600 &"];
     let cluster = json!({
         "cluster_name": "c", "provider": {"type": "localhost"}, "min_workers": 2, "raylift": {"wait_for_ray": false},
@@ -50,9 +48,9 @@ fn the_main_job_runs_on_real_ray() {
 
         let raylet = user.node_processes().into_iter().filter(|(_, name)| name == "raylet").max().unwrap().0;
         signal(raylet, "KILL");
-        until("the loss shows", || user.status("demo")["state"] == "degraded");
-        assert_eq!(user.run("up -y --json --min-workers 3").ok().plan(), "replace worker-3");
-        assert_eq!(user.status("demo")["state"], "ready");
+        until("the loss shows", || user.run("monitor demo --no-follow").stdout.contains("replace worker-"));
+        until("the controller has made it good", || user.status("demo")["state"] == "ready");
+        assert_eq!(user.run("up -y --json --min-workers 3").ok().plan(), "");
         until("Ray lists the new node and not the old", || user.status("demo")["ray"]["alive_nodes"] == 4);
 
         if is_isolated() {

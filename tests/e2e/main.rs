@@ -8,6 +8,8 @@ mod jobs;
 mod lifecycle;
 mod localhost;
 mod oracles;
+mod plugins;
+mod providers;
 mod sandbox;
 mod scaling;
 mod ssh;
@@ -23,8 +25,16 @@ fn user() -> User {
     User::new(env!("CARGO_BIN_EXE_raylift"))
 }
 
-/// Gives the user the test plugin `fake` or `hostile`, as `edit` leaves it, and these settings.
-fn install(user: &User, name: &str, settings: &str, edit: impl Fn(&mut Vec<u8>)) {
+/// Someone whose `ray` does nothing, so that `localhost` installs none.
+fn user_without_ray() -> User {
+    let mut user = user();
+    user.sh("mkdir bin && touch bin/ray && chmod +x bin/ray").ok();
+    user.variables[0].1 = format!("{}:{}", user.path("bin").display(), user.variables[0].1);
+    user
+}
+
+/// The test plugin `fake` or `hostile`.
+fn component(name: &str) -> Vec<u8> {
     static BUILT: OnceLock<Vec<Vec<u8>>> = OnceLock::new();
     let build = || {
         let target = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins");
@@ -43,7 +53,12 @@ fn install(user: &User, name: &str, settings: &str, edit: impl Fn(&mut Vec<u8>))
             built
         });
     }
-    let mut component = std::fs::read(kept).unwrap();
+    std::fs::read(kept).unwrap()
+}
+
+/// Gives the user a test plugin, as `edit` leaves it, and these settings.
+fn install(user: &User, name: &str, settings: &str, edit: impl Fn(&mut Vec<u8>)) {
+    let mut component = component(name);
     edit(&mut component);
     user.write(&format!("raylift/data/plugins/{name}.wasm"), component);
     user.write("raylift/config/settings.yaml", settings);

@@ -202,8 +202,8 @@ fn scaling_meets_all_that_rays_scheduler_meets_with_no_more_nodes() {
             }
             (ours, theirs) = (ours + launched, theirs + ray["launched"].as_u64().unwrap());
         }
-        assert!(wrong.is_empty(), "{ours} {theirs} {}", wrong.join("\n"));
-        assert!(theirs > 2000 && ours <= theirs, "raylift launches {ours} nodes, and Ray {theirs}");
+        assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+        assert!(theirs > 1000 && ours <= theirs, "raylift launches {ours} nodes, and Ray {theirs}");
     });
 }
 

@@ -95,7 +95,7 @@ fn only_a_granted_host_is_reached_even_by_redirect() {
     trial.gets("fetch", &format!("{}/near", trial.url), "granted");
     trial
         .is_refused("fetch", &trial.other, &format!("may not connect to `{}`", trial.other))
-        .says("plugins.hostile.allow.http");
+        .says("raylift plugin grant hostile http:http://127.0.0.1:");
     trial.is_refused("fetch", &format!("{}/away", trial.url), "after a redirect: may not connect");
     trial.is_refused("fetch", &format!("{}/circle", trial.url), "5 redirects");
     trial.is_refused("host-header", &trial.url, "the header `Host`");

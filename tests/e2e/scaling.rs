@@ -101,7 +101,7 @@ impl Rig {
         user.run_args(&["exec", "c", "--node", "cpu-2", "rm trace; kill -KILL $(pgrep -x raylet | while read p; do grep -qz \"^HOME=$HOME$\" /proc/$p/environ && echo $p; done)"]).ok();
         until("it is replaced", || user.run("exec c --node cpu-2 cat trace").stdout == "open 'sesame'\n");
         self.until_workers("cpu-1 cpu-2 disk-1");
-        user.run("monitor c --no-follow").ok().says("replace cpu-2: ").says("× {CPU: 1}").never_says("sesame");
+        user.run("monitor c --no-follow").ok().says("terminate cpu-2: ").says("× {CPU: 1}").never_says("sesame");
 
         self.exec("touch stop").ok();
         user.run("job logs c burst -f").ok().says("types:");
@@ -145,8 +145,17 @@ fn on_this_computer_each_demand_brings_its_own_type() {
         rig.shapes();
         user.run(r#"request-resources c --bundles [{"CPU":64}]"#).ok();
         until("it is explained", || user.run("status c").stdout.contains("1 × {CPU: 64} (no node type can hold it)"));
-        rig.exec("python work.py impossible").exits(1).says("unobtainium");
-        user.run("monitor c --no-follow").ok().says("{CPU: 1, unobtainium: 1}: no node type can hold it");
+        user.run_args(&["job", "submit", "c", "--no-wait", "--", "python ~/work.py impossible"]).ok();
+        until("it is explained", || {
+            user.run("monitor c --no-follow").stdout.contains("unobtainium: 1}: no node type can hold it")
+        });
+        until("Ray tells its driver", || {
+            user.run("job list c --json").json().as_array().unwrap().iter().any(|job| {
+                user.run(&format!("job logs c {}", job["id"].as_str().unwrap()))
+                    .stdout
+                    .contains("tasks with infeasible resource requests")
+            })
+        });
         assert_eq!(rig.workers(), "");
         rig.down();
     });

@@ -83,7 +83,7 @@ fn a_dead_worker_and_a_dead_head_are_brought_back() {
         // Forwarding is often forbidden, and must not make Ray look dead.
         hosts[0].root("echo 'AllowTcpForwarding no' >>/etc/ssh/sshd_config; pkill -HUP -o sshd");
         until("sshd is back", || hosts[0].sshd_log().matches("listening on 0.0.0.0").count() == 4);
-        cluster["auth_mode"] = json!("disabled");
+        (cluster["auth_mode"], cluster["raylift"]) = (json!("disabled"), json!({"autoscaler": "off"}));
         user.describe(&cluster);
         user.up();
         user.run("kill-random-node c -y").ok();
@@ -167,6 +167,20 @@ fn the_oldest_supported_ray_runs_in_containers() {
         user.run("up c.yaml -y --no-restart").exits(1).says("its container changed");
         assert_eq!(user.up(), "recreate-container head worker-1");
         user.run("submit c where.py").ok().says("a task ran on local.cluster.node");
+        down_leaves_nothing(&hosts, &user);
+    });
+}
+
+#[test]
+fn a_ray_that_is_too_old_is_refused_before_its_monitor_is_stopped() {
+    test(&[Need::Full, Need::Hosts, Need::Variable("RAYLIFT_TEST_TOO_OLD_RAY")], || {
+        let venv = std::env::var("RAYLIFT_TEST_TOO_OLD_RAY").unwrap();
+        let (hosts, mut user) = (Hosts::start_with(1, Some(venv.as_ref()), false), user());
+        user.variables[0].1.insert_str(0, &format!("{venv}/bin:"));
+        user.describe(&hosts.ray_cluster("c"));
+        user.sh("ray up c.yaml -y --disable-usage-stats").ok();
+        user.run("up c.yaml -y").exits(1).says("the head runs Ray 2.20.0, and raylift needs 2.40 or newer");
+        assert_eq!((monitors(&hosts), hosts[0].is_claimed()), (1, false));
         down_leaves_nothing(&hosts, &user);
     });
 }

@@ -1,6 +1,7 @@
 //! Benchmarks. Each figure is the median of runs that are interleaved with its peer's.
 
 mod local;
+mod scale;
 mod ssh;
 
 use std::path::Path;
@@ -12,7 +13,7 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 4] = ["validate", "plan", "up", "ssh"];
+const NAMES: [&str; 6] = ["validate", "plan", "plugin", "up", "ssh", "scale"];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
@@ -23,7 +24,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
     let mut missed = Vec::new();
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
-            "ssh" => missing(Need::Hosts),
+            "ssh" | "scale" => missing(Need::Hosts),
             "up" => missing(Need::Namespaces),
             _ => None,
         };
@@ -47,6 +48,8 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
     match name {
         "validate" => local::validate(&user, &mut table),
         "plan" => local::plan(binary, &mut table),
+        "plugin" => local::plugin(&user, &mut table),
+        "scale" => scale::scale(&user, binary, &mut table),
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;

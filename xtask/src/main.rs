@@ -18,7 +18,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
   lint                  Check formatting, lints and types
   build                 Leave the optimised binary at target/release/raylift
-  bench [NAME]          Measure against peers and targets: up, validate, plan or ssh";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale or plugin";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -53,6 +53,8 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         command
             .env("RAYLIFT_TEST_FULL", "1")
             .env("RAYLIFT_TEST_OLD_RAY", tools::ray(tools::OLDEST_RAY)?)
+            .env("RAYLIFT_TEST_TOO_OLD_RAY", tools::ray(tools::TOO_OLD_RAY)?)
+            .env("RAYLIFT_TEST_COMPONENTIZE", tools::python_tools(&[tools::COMPONENTIZE_PY])?)
             .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
     }
     run(&mut command)
@@ -62,7 +64,11 @@ fn lint() -> Result<()> {
     tools::wasm_compiler()?;
     run(cargo().args(["fmt", "--all", "--check"]))?;
     run(cargo().args(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
-    let python = tools::python_linters()?;
+    // It is outside the workspace, as an organisation's own plugin is.
+    let example = ["--manifest-path", "examples/inventory/Cargo.toml"];
+    run(cargo().args(["fmt", "--check"]).args(example))?;
+    run(cargo().args(["clippy", "--all-targets"]).args(example).args(["--", "--deny", "warnings"]))?;
+    let python = tools::python_tools(&tools::LINTERS)?;
     let linter = |name: &str, args: &[&str]| {
         run(Command::new(python.join("bin").join(name)).args(args).current_dir(raylift_rig::checkout()))
     };

@@ -8,7 +8,9 @@ use raylift_pack::toolchain::{self, FALLBACK_VERSION, TARGET};
 use raylift_rig::{checkout, which};
 
 pub(crate) const OLDEST_RAY: &str = "2.40.0";
-const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+pub(crate) const TOO_OLD_RAY: &str = "2.20.0";
+pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
+pub(crate) const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 
 pub(crate) fn pinned_ray() -> &'static str {
     include_str!("../../plugins/localhost/ray-version").trim()
@@ -83,11 +85,12 @@ pub(crate) fn ray_wheels() -> Result<PathBuf> {
     Ok(directory)
 }
 
-pub(crate) fn python_linters() -> Result<PathBuf> {
-    let venv = toolchain::cache_dir().join(LINTERS.join("-").replace("==", "-"));
+/// A virtual environment with these packages.
+pub(crate) fn python_tools(packages: &[&str]) -> Result<PathBuf> {
+    let venv = toolchain::cache_dir().join(packages.join("-").replace("==", "-"));
     if !venv.join("complete").exists() {
         run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&venv))?;
-        run(Command::new(venv.join("bin/pip")).args(["install", "--quiet"]).args(LINTERS))?;
+        run(Command::new(venv.join("bin/pip")).args(["install", "--quiet"]).args(packages))?;
         fs_err::write(venv.join("complete"), "")?;
     }
     Ok(venv)

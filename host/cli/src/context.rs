@@ -133,11 +133,20 @@ impl Context {
 
     /// How to ask the user, unless the answer is yes already.
     pub(crate) fn confirm(&self, yes: bool) -> Option<Confirm> {
+        (!yes).then(|| self.asker("-y"))
+    }
+
+    /// Goes on only with the user's leave, which `flag` has `given` or a question gets.
+    pub(crate) fn require(&self, given: bool, question: &str, flag: &'static str) -> Result<()> {
+        if given || self.asker(flag)(question)? { Ok(()) } else { Err(Error::new(ErrorKind::Cancelled, "cancelled")) }
+    }
+
+    fn asker(&self, flag: &'static str) -> Confirm {
         let progress = self.progress.clone();
         let ask = move |question: &str| {
             if !std::io::stdin().is_terminal() {
                 return Err(Error::new(ErrorKind::Usage, format!("there is no terminal on which to ask: {question}"))
-                    .hint("pass `-y` to say yes"));
+                    .hint(format!("pass `{flag}` to say yes")));
             }
             progress.suspend(|| {
                 write!(std::io::stderr(), "{} [y/N] ", console::style(question).for_stderr().bold())?;
@@ -145,7 +154,7 @@ impl Context {
                 Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
             })
         };
-        (!yes).then(|| Arc::new(ask) as Confirm)
+        Arc::new(ask)
     }
 
     /// This program as the user can type it.

@@ -37,7 +37,7 @@ struct Global {
     /// Write live events to this descriptor, as JSON lines
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     events_fd: Option<i32>,
-    /// Show the output of commands on the nodes; twice, also requests and retries
+    /// Show the output of commands on the nodes, and plugins' requests; twice, also retries
     #[arg(short, long, global = true, action = ArgAction::Count)]
     verbose: u8,
     /// Live progress (pretty) or plain lines (record)

@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::render;
 
 /// The status of a command that a signal ended, as shells report Ctrl-C.
-const INTERRUPTED: u8 = 130;
+pub(crate) const INTERRUPTED: u8 = 130;
 
 pub(crate) fn out(text: impl Display) {
     let _ = writeln!(std::io::stdout(), "{text}");

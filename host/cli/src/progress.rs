@@ -20,6 +20,7 @@ pub(crate) struct Progress {
     live: Option<MultiProgress>,
     rows: Mutex<HashMap<String, Row>>,
     started: Instant,
+    verbose: bool,
     pub(crate) shows_output: AtomicBool,
     /// For a dry run, whose plan is its result.
     pub(crate) plan_is_result: AtomicBool,
@@ -49,6 +50,7 @@ impl Progress {
             live: live.then(MultiProgress::new),
             rows: Mutex::default(),
             started: Instant::now(),
+            verbose: global.verbose > 0,
             shows_output,
             plan_is_result,
         }
@@ -75,7 +77,9 @@ impl Progress {
     }
 
     pub(crate) fn show(&self, event: &Event) {
-        self.pass_on(event);
+        if self.verbose || !matches!(event, Event::Trace { .. }) {
+            self.pass_on(event);
+        }
         match event {
             Event::Note { message } => self.note(format!("{} {message}", style("note:").for_stderr().bold())),
             Event::Warning { message, hint } => {
@@ -86,6 +90,7 @@ impl Progress {
                 out(render::proposal(plan, &Style::new()))
             }
             Event::Plan(plan) => self.note(format!("{}\n", render::proposal(plan, &Style::new().for_stderr()))),
+            Event::Trace { plugin, message } if self.verbose => self.note(format!("plugin {plugin} | {message}")),
             Event::Waiting { message } => self.step(GENERAL, Phase::Waiting, message),
             Event::Node { node, phase, detail } => self.step(node, *phase, detail),
             Event::Output { node, line } if self.shows_output.load(Ordering::Relaxed) => {

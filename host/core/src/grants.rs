@@ -1,6 +1,7 @@
 //! Which powers a plugin has: those that its manifest requests and the operator allows.
 
 mod origin;
+mod power;
 #[cfg(test)]
 mod tests;
 
@@ -13,9 +14,11 @@ use serde_json::Value;
 use url::{Host, Url};
 
 use self::origin::{Origin, Scope, scope_of};
-use crate::manifest::{CredentialRequest, Directory, Manifest, Reach, select};
+pub use self::power::{Power, default_commands};
+use crate::manifest::{CredentialRequest, Directory, Manifest, select};
+use crate::shell::quote;
 
-/// What the operator allows one plugin, under `plugins.NAME.allow` in the settings.
+/// What the operator allows one plugin, by `plugin grant` or under `plugins.NAME.allow` in the settings.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Allow {
@@ -33,16 +36,7 @@ pub struct Allow {
 impl Allow {
     /// What a built-in plugin is allowed unless the settings say otherwise.
     pub fn as_requested(manifest: &Manifest) -> Self {
-        let requests = manifest.requests.clone();
-        Self {
-            http: requests.http,
-            networks: Vec::new(),
-            credentials: requests.credentials.into_iter().map(|(name, request)| (name, request.hosts)).collect(),
-            ssh: true,
-            process: requests.process,
-            env: requests.env,
-            files: requests.files,
-        }
+        Power::requested(manifest).into_iter().collect()
     }
 }
 
@@ -114,8 +108,6 @@ impl Grants {
         let credential = |(name, request): (&String, &CredentialRequest)| {
             Some((name.clone(), (request.clone(), origins(&request.hosts, allow.credentials.get(name)?, config))))
         };
-        let wants_ssh =
-            !requests.ssh.is_empty() || [true, false].iter().any(|head| manifest.reach_of(*head) == Reach::Ssh);
         let hosts = requests.ssh.iter().flat_map(|path| select(config, path)).filter_map(Value::as_str);
         Self {
             plugin: manifest.name.clone(),
@@ -123,15 +115,16 @@ impl Grants {
             http: origins(&requests.http, &allow.http, config),
             networks: allow.networks.clone(),
             credentials: requests.credentials.iter().filter_map(credential).collect(),
-            ssh_hosts: (wants_ssh && allow.ssh).then(|| hosts.map(str::to_owned).collect()),
+            ssh_hosts: (manifest.wants_ssh() && allow.ssh).then(|| hosts.map(str::to_owned).collect()),
             programs: both(&requests.process, &allow.process),
             variables: both(&requests.env, &allow.env),
             directories: both(&requests.files, &allow.files),
         }
     }
 
-    fn refuse(&self, action: String, setting: &str, entry: &str) -> Refusal {
-        let hint = format!("to permit it, add {entry} to `plugins.{}.allow.{setting}` in settings.yaml", self.plugin);
+    fn refuse(&self, action: String, power: Option<Power>) -> Refusal {
+        let power = power.map(|power| format!(" {}", quote(&power.to_string()))).unwrap_or_default();
+        let hint = format!("to permit it, run `raylift plugin grant {}{power}`", self.plugin);
         Refusal { message: format!("may not {action}"), hint: Some(hint) }
     }
 
@@ -144,7 +137,7 @@ impl Grants {
         let Some(origin) = self.http.iter().filter(|origin| origin.matches(&url)).max_by_key(|origin| origin.widest)
         else {
             let origin = url.origin().ascii_serialization();
-            let refusal = self.refuse(format!("connect to `{origin}`"), "http", &format!("\"{origin}\""));
+            let refusal = self.refuse(format!("connect to `{origin}`"), Some(Power::Http(origin)));
             let requested = self.requested_http.iter().any(|origin| origin.matches(&url));
             return Err(if requested {
                 refusal
@@ -168,12 +161,11 @@ impl Grants {
     pub fn refuse_address(&self, permitted: &Permitted, address: IpAddr) -> Refusal {
         let action =
             format!("connect to `{}` at the non-public address {address}", permitted.url.host_str().unwrap_or(""));
-        self.refuse(action, "networks", &format!("\"{}\"", IpNet::from(address)))
+        self.refuse(action, Some(Power::Network(address.into())))
     }
 
     pub fn credential(&self, name: &str) -> Result<&CredentialRequest, Refusal> {
-        let refusal =
-            || self.refuse(format!("use the credential `{name}`"), "credentials", &format!("`{name}` with its hosts"));
+        let refusal = || self.refuse(format!("use the credential `{name}`"), None);
         self.credentials.get(name).map(|(request, _)| request).ok_or_else(refusal)
     }
 
@@ -190,8 +182,7 @@ impl Grants {
         let origin = permitted.url.origin().ascii_serialization();
         Err(self.refuse(
             format!("send the credential `{name}` to `{origin}`"),
-            &format!("credentials.{name}"),
-            &format!("\"{origin}\""),
+            Some(Power::Credential(name.to_owned(), origin)),
         ))
     }
 
@@ -202,7 +193,7 @@ impl Grants {
 
     /// With no host, whether it may use SSH at all.
     pub fn permit_ssh(&self, host: Option<&str>) -> Result<(), Refusal> {
-        let hosts = self.ssh_hosts.as_ref().ok_or_else(|| self.refuse("use SSH".into(), "ssh", "`true`"))?;
+        let hosts = self.ssh_hosts.as_ref().ok_or_else(|| self.refuse("use SSH".into(), Some(Power::Ssh)))?;
         match host {
             Some(host) if !hosts.iter().any(|named| named == host) => Err(Refusal {
                 message: format!("may not run commands on `{host}`, which the cluster file does not name"),
@@ -215,11 +206,9 @@ impl Grants {
     /// With no program, whether it may use this computer's processes at all.
     pub fn permit_process(&self, program: Option<&str>) -> Result<(), Refusal> {
         match program {
-            None if self.programs.is_empty() => {
-                Err(self.refuse("run programs on this computer".into(), "process", "the programs that it requests"))
-            }
+            None if self.programs.is_empty() => Err(self.refuse("run programs on this computer".into(), None)),
             Some(program) if !self.programs.iter().any(|granted| granted == program) => {
-                Err(self.refuse(format!("run `{program}`"), "process", &format!("\"{program}\"")))
+                Err(self.refuse(format!("run `{program}`"), Some(Power::Process(program.to_owned()))))
             }
             _ => Ok(()),
         }

@@ -4,9 +4,12 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::text::shorten;
 use crate::yaml;
 
 pub const SECTION: &str = "raylift:manifest";
+/// The custom section with the version of the raylift that built the component.
+pub const BUILT_WITH: &str = "raylift:built-with";
 
 /// The keys for which a manifest may give defaults. None of them names a local path or program.
 const DEFAULTABLE: [&str; 13] = [
@@ -108,15 +111,25 @@ pub struct Directory {
     pub writable: bool,
 }
 
+pub const NAME_RULE: &str = "start with a letter, and use up to 40 of `a-z`, `0-9`, `-` and `_`";
+
+fn is_plain(text: &str, others: &str) -> bool {
+    (1..=40).contains(&text.len()) && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9') || others.contains(c))
+}
+
+pub fn is_name(text: &str) -> bool {
+    is_plain(text, "-_") && text.starts_with(|c: char| c.is_ascii_lowercase())
+}
+
 impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let manifest: Self = yaml::from_bytes(bytes)?;
-        let plain = |text: &str, others: &str| {
-            (1..=40).contains(&text.len())
-                && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || others.contains(c))
-        };
-        if !manifest.names().all(|name| plain(name, "-_")) || !plain(&manifest.version, ".-+") {
-            return Err("its name, aliases and version must be short, and in lower-case letters and digits".into());
+        let names = manifest.names().chain(manifest.requests.credentials.keys().map(String::as_str));
+        if let Some(name) = names.into_iter().find(|name| !is_name(name)) {
+            return Err(format!("`{}` cannot be a name: {NAME_RULE}", shorten(&name.escape_debug().to_string(), 60)));
+        }
+        if !is_plain(&manifest.version, ".-+") {
+            return Err("its version must be like `1.2.0`".into());
         }
         let top = manifest.defaults.keys().filter(|key| !DEFAULTABLE.contains(&key.as_str())).cloned();
         let auth = manifest.defaults.get("auth").and_then(Value::as_object).into_iter().flat_map(Map::keys);
@@ -131,6 +144,10 @@ impl Manifest {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+    }
+
+    pub fn wants_ssh(&self) -> bool {
+        !self.requests.ssh.is_empty() || [true, false].iter().any(|head| self.reach_of(*head) == Reach::Ssh)
     }
 
     pub fn reach_of(&self, head: bool) -> Reach {

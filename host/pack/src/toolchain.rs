@@ -44,6 +44,9 @@ pub fn find() -> Result<PathBuf> {
     let current = env::var_os("RUSTC").map_or_else(|| "rustc".into(), PathBuf::from);
     match [current, fallback_dir().join("bin/rustc")].into_iter().find(|rustc| has_target(rustc)) {
         Some(rustc) => Ok(rustc),
+        None if Command::new("rustc").arg("--version").output().is_err() => {
+            bail!("building a plugin needs Rust, and `rustc` is not on PATH")
+        }
         None => bail!("raylift's plugins need Rust's wasm target: run `rustup target add {TARGET}`"),
     }
 }

@@ -29,6 +29,11 @@ pub enum Event {
         phase: Phase,
         detail: String,
     },
+    /// A request that a plugin made, or a line that it logged.
+    Trace {
+        plugin: String,
+        message: String,
+    },
     /// A line from a command on a node.
     Output {
         node: String,

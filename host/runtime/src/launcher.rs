@@ -74,7 +74,7 @@ impl Launcher {
 
     pub(crate) fn emit(&self, event: Event) {
         (self.sink)(&event);
-        if !matches!(event, Event::Output { .. }) {
+        if !matches!(event, Event::Output { .. } | Event::Trace { .. }) {
             lock(&self.journal).push(event);
         }
     }
@@ -94,6 +94,10 @@ impl Launcher {
     /// Reports an error that does not stop the command.
     pub(crate) fn tolerate<T>(&self, result: Result<T, Error>) -> Option<T> {
         result.inspect_err(|error| self.warn(&error.message, error.hint.as_deref())).ok()
+    }
+
+    pub(crate) fn trace(&self, plugin: &str, message: impl AsRef<str>) {
+        self.emit(Event::Trace { plugin: plugin.to_owned(), message: self.clean(message.as_ref()).replace('\n', " ") });
     }
 
     pub(crate) fn waiting(&self, message: impl AsRef<str>) {

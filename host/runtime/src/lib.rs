@@ -28,3 +28,5 @@ pub use error::{Error, ErrorKind, Result};
 pub use launcher::Launcher;
 pub use process::supervisor::{SUPERVISE, supervise};
 pub use secrets::Secrets;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

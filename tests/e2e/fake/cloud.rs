@@ -23,6 +23,8 @@ pub(crate) struct Machine {
     /// Its Ray has died, or was drained.
     pub(crate) ray_ended: bool,
     name: String,
+    /// Ray's, from its boot script.
+    pub(super) token: Option<String>,
     zone: Value,
     pub(super) created: Instant,
     terminated: Option<Instant>,
@@ -100,6 +102,8 @@ impl World {
         self.ever_created += 1;
         let (id, addresses) =
             (format!("i-{}", self.ever_created), if self.hosts.is_empty() { Vec::new() } else { self.hosts.remove(0) });
+        let token =
+            unit["boot"].as_str().and_then(|boot| Some(boot.split_once("RAY_AUTH_TOKEN=")?.1.get(..64)?.into()));
         let (unit, zone, state) = (unit.clone(), zone.clone(), self.new_state);
         self.machines.push(Machine {
             id: id.clone(),
@@ -108,6 +112,7 @@ impl World {
             state,
             ray_ended: false,
             name: name.to_owned(),
+            token,
             zone,
             created: Instant::now(),
             terminated: None,

@@ -49,18 +49,14 @@ impl Ray {
     }
 }
 
-fn token_of(machine: &Machine) -> Option<&str> {
-    machine.unit["boot"].as_str()?.split_once("RAY_AUTH_TOKEN=")?.1.get(..64)
-}
-
 /// The error is a gRPC status.
 fn answer(world: &mut World, method: &str, token: &str, request: &[u8]) -> Result<Vec<u8>, &'static str> {
     let is_head = |machine: &Machine| machine.unit["tags"]["ray-node-type"] == "head";
     let has_joined = |machine: &&Machine| {
         machine.state() == "running"
             && !machine.ray_ended
-            && token_of(machine) == Some(token)
-            && (is_head(machine) || !world.workers_never_join)
+            && machine.token.as_deref() == Some(token)
+            && (!world.workers_never_join || is_head(machine))
     };
     let mut alive: Vec<_> = world.machines.iter().filter(has_joined).collect();
     let head = alive.iter().position(|machine| is_head(machine)).ok_or("16")?;

@@ -79,3 +79,19 @@ pub(super) fn up(user: &User, table: &mut Table) -> Result<()> {
     table.row("up, three nodes", "s", ours, ("a parallel script", theirs), Target::Within(1.15));
     Ok(())
 }
+
+/// Each load is the first in its process, so it includes starting the engine.
+pub(super) fn plugin(user: &User, table: &mut Table) -> Result<()> {
+    let timings = || {
+        let timings = user.run("plugin inspect onprem --time --json").ok().json()["timings"].clone();
+        ["load_ms", "call_ms"].map(|key| timings[key].as_f64().unwrap_or(f64::INFINITY))
+    };
+    let [load, call, compile, process] = medians(15, || {
+        user.sh("rm -f raylift/cache/compiled/*").ok();
+        let ([compile, _], [load, call]) = (timings(), timings());
+        Ok([load, call, compile, 1e3 * seconds(&mut line(user, "true"))?])
+    })?;
+    table.row("load a cached plugin", "ms", load, ("load and compile it", compile), Target::Under(10.0));
+    table.row("a call in a fresh instance", "ms", call, ("start a process", process), Target::Under(0.2));
+    Ok(())
+}

@@ -26,12 +26,7 @@ pub(super) async fn run(context: &Context, args: KillArgs) -> Result<u8> {
     let workers: Vec<_> = cluster.nodes(&Nodes::Workers).await?.into_iter().filter(Node::is_available).collect();
     let worker = fastrand::choice(&workers)
         .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("cluster `{}` has no workers", cluster.name())))?;
-    if !context
-        .confirm(args.yes)
-        .map_or(Ok(true), |ask| ask(&format!("Kill `{}`, with any work on it?", worker.name)))?
-    {
-        return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
-    }
+    context.require(args.yes, &format!("Kill `{}`, with any work on it?", worker.name), "-y")?;
     cluster.kill(worker, args.hard, args.adopt).await?;
     Ok(context.result(&serde_json::json!({"node": worker.name, "ip": worker.address}), || {
         format!("killed node `{}` with IP {}", worker.name, worker.address)

@@ -127,7 +127,7 @@ impl Command {
             Self::ClusterDump(args) => dump::cluster(context, args).await,
             Self::LocalDump(args) => dump::local(context, args).await,
             Self::Secret(command) => secret::run(context, command),
-            Self::Plugin(command) => plugin::run(context, command),
+            Self::Plugin(command) => plugin::run(context, command).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut crate::Cli::command(), "raylift", &mut script);

@@ -27,10 +27,7 @@ fn a_host_must_be_both_requested_and_allowed() {
         assert!(grants.permit(url).is_err(), "{url}");
     }
     let hint = |url| grants.permit(url).unwrap_err().hint.unwrap();
-    assert_eq!(
-        hint("https://b.test"),
-        "to permit it, add \"https://b.test\" to `plugins.acme.allow.http` in settings.yaml"
-    );
+    assert_eq!(hint("https://b.test"), "to permit it, run `raylift plugin grant acme http:https://b.test`");
     assert_eq!(hint("https://c.test"), "its manifest does not request that host");
 }
 

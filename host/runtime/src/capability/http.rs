@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use percent_encoding::percent_decode_str;
 use raylift_core::grants::Permitted;
+use raylift_core::text::shorten;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Client, ClientBuilder, Method, StatusCode, redirect};
 
-use super::{Powers, answer};
+use super::{Fault, Powers, answer};
 use crate::error::chain;
 use crate::launcher::lock;
 use crate::plugin::sandbox::Sandbox;
@@ -122,6 +124,39 @@ impl Powers {
         }
     }
 
+    /// Headers and bodies stay out, since they may hold what is secret.
+    fn trace(
+        &self,
+        method: &Method,
+        url: &url::Url,
+        credential: Option<&str>,
+        outcome: &Result<reqwest::Response>,
+        start: Instant,
+    ) {
+        // Decoded, so that a secret in it is known for one.
+        let target = percent_decode_str(&url[url::Position::BeforePath..url::Position::AfterQuery]).decode_utf8_lossy();
+        let (origin, target) = (url.origin().ascii_serialization(), shorten(&self.launcher.clean(&target), 500));
+        let with = credential.map(|name| format!(" with the credential `{name}`")).unwrap_or_default();
+        let outcome =
+            outcome.as_ref().map_or_else(|error| error.message.clone(), |response| response.status().to_string());
+        self.launcher.trace(
+            &self.plugin,
+            format!("{method} {origin}{target}{with}: {outcome} ({} ms)", start.elapsed().as_millis()),
+        );
+    }
+
+    async fn fetch_or_fault(&self, request: http::Request, received: &AtomicUsize) -> Result<http::Response> {
+        match self.strike(|fault| fault != Fault::LostReply || !["GET", "HEAD"].contains(&request.method.as_str())) {
+            None => return self.fetch(request, received).await,
+            Some(Fault::Status(status)) => {
+                return Ok(http::Response { status, headers: Vec::new(), body: b"a test".to_vec() });
+            }
+            Some(Fault::LostReply) => drop(self.fetch(request, received).await?),
+            Some(Fault::Silence) => {}
+        }
+        Err(Error::new(ErrorKind::Transient, "no reply, as a test"))
+    }
+
     /// `received` counts the bytes of the whole batch.
     async fn fetch(&self, mut request: http::Request, received: &AtomicUsize) -> Result<http::Response> {
         let method = Method::try_from(request.method.as_str())
@@ -141,14 +176,11 @@ impl Powers {
                 .headers(headers)
                 .body(request.body.clone())
                 .send();
-            let response = sent.await.map_err(|error| redirected(self.failure(&permitted, error)))?;
+            let (start, response) = (Instant::now(), sent.await);
+            let response = response.map_err(|error| redirected(self.failure(&permitted, error)));
+            self.trace(&method, url, request.credential.as_deref(), &response, start);
+            let response = response?;
             let status = response.status();
-            tracing::debug!(
-                "{method} {}{}: {status}",
-                url.origin().ascii_serialization(),
-                self.launcher.clean(url.path())
-            );
-
             let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
             let Some(next) = location.filter(|_| status.is_redirection()) else {
                 return self.read(response, &permitted, received).await;
@@ -199,7 +231,8 @@ impl http::Host for Sandbox {
         requests: Vec<http::Request>,
     ) -> wasmtime::Result<Vec<Result<http::Response, types::Error>>> {
         let (powers, received) = (&self.powers(), &AtomicUsize::new(0));
-        let fetch = |request| async move { answer(async { powers.clone()?.fetch(request, received).await }.await) };
+        let fetch =
+            |request| async move { answer(async { powers.clone()?.fetch_or_fault(request, received).await }.await) };
         stream::iter(requests).map(fetch).buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
     }
 }

@@ -6,14 +6,15 @@ mod ssh;
 mod system;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use raylift_core::config::Config;
-use raylift_core::grants::{Allow, Grants};
+use raylift_core::grants::Grants;
 use raylift_core::names::ClusterName;
 use raylift_core::text::Secret;
 
 use crate::credentials::Credentials;
+use crate::launcher::lock;
 use crate::plugin::Plugin;
 use crate::plugin::v0::imports::types;
 use crate::process::Forest;
@@ -30,13 +31,19 @@ pub(crate) struct Powers {
     pub(crate) login: Login,
     pub(crate) forest: Forest,
     clients: http::Clients,
+    /// With whether it has struck.
+    pub(crate) fault: Mutex<Option<(Fault, bool)>>,
 }
 
-impl Launcher {
-    pub(crate) fn allowed(&self, plugin: &Plugin) -> Allow {
-        let allow = self.settings.plugins.get(&plugin.manifest.name).and_then(|settings| settings.allow.clone());
-        allow.unwrap_or_else(|| if plugin.builtin { Allow::as_requested(&plugin.manifest) } else { Allow::default() })
-    }
+/// What the conformance suite makes a plugin's requests and commands meet with.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Fault {
+    /// Nothing is sent, and nothing answers.
+    Silence,
+    /// No request is sent, and each gets this status.
+    Status(u16),
+    /// A request that may change something is sent, and its reply is lost.
+    LostReply,
 }
 
 impl Powers {
@@ -47,10 +54,10 @@ impl Powers {
         config: &Config,
         login: Login,
         given: BTreeMap<String, Secret>,
-    ) -> Arc<Self> {
+    ) -> Result<Arc<Self>> {
         let manifest = &plugin.manifest;
-        let allow = launcher.allowed(plugin);
-        Arc::new(Self {
+        let allow = launcher.allowed(plugin)?;
+        Ok(Arc::new(Self {
             launcher: launcher.clone(),
             plugin: manifest.name.clone(),
             cluster: config.cluster_name.clone(),
@@ -58,8 +65,17 @@ impl Powers {
             credentials: Credentials::new(launcher, &manifest.name, given),
             forest: Forest::new(launcher, &manifest.name, &config.cluster_name),
             clients: http::Clients::default(),
+            fault: Mutex::default(),
             login,
-        })
+        }))
+    }
+
+    /// The fault that is set, where it `applies`.
+    fn strike(&self, applies: impl Fn(Fault) -> bool) -> Option<Fault> {
+        let mut fault = lock(&self.fault);
+        let (fault, struck) = fault.as_mut().filter(|(fault, _)| applies(*fault))?;
+        *struck = true;
+        Some(*fault)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use super::{Answer, Powers, answer};
+use super::{Answer, Fault, Powers, answer};
 use crate::node::Link;
 use crate::plugin::sandbox::Sandbox;
 use crate::plugin::v0::imports::{ssh, types};
@@ -16,6 +16,9 @@ impl Powers {
         self.grants.permit_ssh(Some(&command.host))?;
         if !is_address(&command.host) || command.args.iter().chain([&command.script]).any(|text| text.contains('\0')) {
             return Err(Error::new(ErrorKind::InvalidConfig, format!("cannot run that command on `{}`", command.host)));
+        }
+        if self.strike(|fault| fault == Fault::Silence).is_some() {
+            return Err(Error::new(ErrorKind::Transient, "no answer, as a test"));
         }
         let connection =
             self.launcher.ssh.connection(&self.launcher, &self.login, &self.plugin, &command.host, &command.host, None);

@@ -19,7 +19,7 @@ impl system::Host for Sandbox {
         let line = format!("{}: {}", label(&self.plugin.manifest), self.launcher.clean(&message));
         match level {
             system::Level::Warning => self.launcher.warn(line, None),
-            system::Level::Info => tracing::info!("{line}"),
+            system::Level::Info => self.launcher.trace(&self.plugin.manifest.name, message),
             system::Level::Debug | system::Level::Other => tracing::debug!("{line}"),
         }
         Ok(())

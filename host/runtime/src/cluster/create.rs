@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Result, files, secrets};
 /// For this long, a zone that had no room is the last choice.
 const ZONE_RESTS: Duration = Duration::from_secs(300);
 
-fn uuid() -> String {
+pub(super) fn uuid() -> String {
     let hex = files::random_hex::<16>();
     format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
 }
@@ -67,7 +67,7 @@ impl Run {
         Ok(script)
     }
 
-    fn unit(&self, step: &Step, cluster_id: &str, meeting: Option<&Meeting>) -> Result<Unit> {
+    pub(super) fn unit(&self, step: &Step, cluster_id: &str, meeting: Option<&Meeting>) -> Result<Unit> {
         let (cluster, role) = (&self.cluster, self.role(step));
         let (config, spec) = (cluster.config(), &cluster.site.spec);
         let mut node_config = Value::Object(config.available_node_types[&step.node_type].node_config.clone());
@@ -103,7 +103,7 @@ impl Run {
     }
 
     /// The first zone of a type that has not just refused, and that `tried` does not have.
-    fn zone(&self, node_type: &str, tried: &[String]) -> Option<String> {
+    pub(super) fn zone(&self, node_type: &str, tried: &[String]) -> Option<String> {
         let memory = lock(&self.memory);
         let refused = |zone: &&String| {
             memory

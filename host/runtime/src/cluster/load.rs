@@ -215,7 +215,7 @@ impl Launcher {
         }
     }
 
-    pub(super) async fn open_recorded(&self, spec: Spec) -> Result<Cluster> {
+    pub(crate) async fn open_recorded(&self, spec: Spec) -> Result<Cluster> {
         // A credential that the file gave is in no record.
         let mut given = Given::new();
         if let Some(file) =

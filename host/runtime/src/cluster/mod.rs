@@ -3,6 +3,7 @@
 mod access;
 mod approval;
 mod board;
+pub mod conformance;
 pub(crate) mod controller;
 mod converge;
 mod create;

@@ -12,6 +12,9 @@ use crate::node::{Link, RunEnv, docker, setup};
 use crate::ray::Gcs;
 use crate::{Error, ErrorKind, Result, files};
 
+/// More would wait in the GCS's queue until they ran out of time.
+const DRAINS_AT_ONCE: usize = 32;
+
 /// Leaves a computer that stays on with nothing of the cluster's running.
 async fn vacate(found: &Found, host: usize) -> Result<()> {
     let Some(shell) = found.shell(host) else { return Ok(()) };
@@ -53,7 +56,10 @@ async fn drain(gcs: Option<&Gcs>, step: &Step, found: &Found) -> Result<()> {
 impl Run {
     /// Drains and terminates. One result for each machine.
     pub(super) async fn remove(&self, removals: &[(Step, Found)], gcs: Option<&Gcs>) -> Vec<Result<()>> {
-        let mut results = join_all(removals.iter().map(|(step, found)| drain(gcs, step, found))).await;
+        let mut results = Vec::new();
+        for some in removals.chunks(DRAINS_AT_ONCE) {
+            results.extend(join_all(some.iter().map(|(step, found)| drain(gcs, step, found))).await);
+        }
         let machines: Vec<_> =
             (0..removals.len()).filter(|at| results[*at].is_ok()).map(|at| removals[at].1.clone()).collect();
         let outcomes = self.terminate(&machines).await;

@@ -47,7 +47,7 @@ pub(super) fn plugin_of(launcher: &Launcher, spec: &Spec) -> Result<Arc<Plugin>>
     launcher.plugins.load(&spec.plugin)?.ok_or_else(missing)
 }
 
-pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given: &Given) -> Arc<Powers> {
+pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given: &Given) -> Result<Arc<Powers>> {
     let (env, auth) = (&launcher.env, &spec.config.auth);
     let made = spec
         .prepared
@@ -82,7 +82,7 @@ impl Site {
             expand_secrets_in(&mut json["provider"], &|name| launcher.secret(name))
                 .map_err(|name| secrets::missing(&name))?;
         }
-        let powers = powers_of(launcher, &plugin, &spec, &given);
+        let powers = powers_of(launcher, &plugin, &spec, &given)?;
         let provider = Provider {
             guest: Guest::new(launcher, &plugin, Some(&powers), &json, &prepared.data).on_head(spec.on_head.is_some()),
             patience: config.raylift.boot_timeout(),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use raylift_core::text::shorten;
 use wasmtime::component::ResourceTable;
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline, bail};
 use wasmtime_wasi::p2::pipe::MemoryOutputPipe;
@@ -173,7 +174,11 @@ impl Call {
             None => format!("it gave no answer within its time limit of {} ms", sandbox.limits.call_ms),
             Some(Err(error)) => match (&sandbox.panic, error.downcast_ref::<Trap>()) {
                 (Some(panic), _) => format!("it {}", panic.replacen('\n', " ", 1)),
-                (None, Some(trap)) => format!("it crashed: {trap} {}", printed.lines().last().unwrap_or_default()),
+                // Other languages print their stack before they trap.
+                (None, Some(trap)) => {
+                    let last: Vec<_> = printed.lines().rev().take(20).map(|line| shorten(line, 300)).collect();
+                    format!("it crashed: {trap}\n{}", last.into_iter().rev().collect::<Vec<_>>().join("\n"))
+                }
                 (None, None) if error.root_cause().to_string().contains("fuel") => {
                     format!("it handed over more than its limit of {} MiB", sandbox.limits.reply_mib)
                 }

@@ -43,7 +43,9 @@ impl Dashboard {
         })
     }
 
-    fn authorize<B>(&self, request: &mut Request<B>) {
+    fn identify<B>(&self, request: &mut Request<B>) {
+        // Ray 2.40 fails on a request without one.
+        request.headers_mut().insert(header::USER_AGENT, header::HeaderValue::from_static("raylift"));
         let bearer = self.token.as_ref().and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
         request.headers_mut().extend(bearer.map(|value| (header::AUTHORIZATION, value)));
     }
@@ -53,7 +55,7 @@ impl Dashboard {
         let limit = TIMEOUT + Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_A_SECOND);
         let request = Request::builder().method(method).uri(path).header(header::HOST, "localhost");
         let mut request = request.body(Full::new(Bytes::from(body))).map_err(|error| silent(&error))?;
-        self.authorize(&mut request);
+        self.identify(&mut request);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?))
             .await
             .map_err(|error| silent(&error))?;
@@ -75,7 +77,7 @@ impl Dashboard {
 
     pub(crate) async fn socket(&self, path: &str) -> Result<WebSocketStream<Box<dyn Stream>>> {
         let mut request = format!("ws://localhost{path}").into_client_request().map_err(|error| silent(&error))?;
-        self.authorize(&mut request);
+        self.identify(&mut request);
         let opened =
             tokio::time::timeout(TIMEOUT, tokio_tungstenite::client_async(request, self.connect().await?)).await;
         Ok(opened.map_err(|late| silent(&late))?.map_err(|error| silent(&error))?.0)

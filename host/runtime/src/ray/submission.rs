@@ -114,6 +114,13 @@ impl Packer<'_> {
                         *list = requirements(&self.path(key, &typed)?)?;
                     }
                 }
+                ("env_vars", Value::Object(variables)) => {
+                    if let Some((name, _)) = variables.iter().find(|(_, value)| !value.is_string()) {
+                        return Err(
+                            wrong(format!("in `env_vars`, the value of `{name}` is not text")).hint("put it in quotes")
+                        );
+                    }
+                }
                 ("conda", value) => {
                     // Any other text is the name of an environment on the nodes.
                     if let Some(typed) = value.as_str().filter(|text| text.ends_with(".yml") || text.ends_with(".yaml"))

@@ -17,6 +17,9 @@ pub struct Config {
     /// Have the host make an SSH key.
     #[serde(default)]
     make_key: bool,
+    /// Break the contract in this way.
+    #[serde(default)]
+    bug: String,
 }
 
 #[derive(Deserialize)]
@@ -33,16 +36,26 @@ pub struct Fake;
 raylift_sdk::export!(Fake, suspend);
 
 fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Value) -> Result<T> {
-    (body["cluster"], body["zone"]) = (json!(cluster.name), json!(cluster.provider.zone));
-    cluster
-        .host
-        .send_one(Request::post(format!("{}/{method}", cluster.provider.url)).credential("api").json(&body))?
-        .json()
+    let bug = cluster.provider.bug.as_str();
+    let name =
+        if bug == "lists by prefix" && method == "list" { cluster.name.trim_end_matches("-b") } else { &cluster.name };
+    (body["cluster"], body["zone"]) = (json!(name), json!(cluster.provider.zone));
+    let request = Request::post(format!("{}/{method}", cluster.provider.url)).credential("api").json(&body);
+    cluster.host.call(request).or_else(|error| match (bug, method, error.kind) {
+        ("hides errors", "list", ErrorKind::Denied) => Ok(serde_json::from_str("[]")?),
+        ("has one kind of error", _, ErrorKind::Denied) => Err(Error::new(ErrorKind::Other, error.message)),
+        ("gives up on silence", "create", ErrorKind::Transient) => {
+            Err(Error::new(ErrorKind::NoCapacity, error.message))
+        }
+        ("tags the dead", "tag", ErrorKind::NotFound) => Ok(serde_json::from_str("null")?),
+        _ => Err(error),
+    })
 }
 
 impl Listed {
     fn machine(self, cluster: &Cluster<Fake>) -> Machine {
         let mut machine = Machine::new(&self.id, Some("10.0.0.1"), Access::None).with_tags(self.tags);
+        machine.tags.retain(|(key, _)| cluster.provider.bug != "loses tags" || key != "raylift-slot");
         if !self.addresses.is_empty() {
             machine.hosts = self.addresses.iter().flat_map(|address| Machine::over_ssh("", address).hosts).collect();
         }
@@ -81,7 +94,7 @@ impl Provider for Fake {
     /// The cloud answers with an operation, whose result takes a second call.
     fn create(cluster: &Cluster<Self>, units: &[Unit<Self::NodeConfig>]) -> Result<Step<Created>> {
         let Some(operation) = &cluster.resume else {
-            let unit = |unit: &Unit<_>| json!({"name": unit.name, "key": unit.key, "tags": unit.tags, "boot": unit.boot, "node_config": unit.node_config, "zone": unit.zone});
+            let unit = |unit: &Unit<_>| json!({"name": if cluster.provider.bug == "names by key" { &unit.key } else { &unit.name }, "key": unit.key, "tags": unit.tags, "boot": unit.boot, "node_config": unit.node_config, "zone": unit.zone});
             let state = call(
                 cluster,
                 "create",
@@ -101,16 +114,32 @@ impl Provider for Fake {
     }
 
     fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>> {
+        let tags: Tags = tags
+            .clone()
+            .into_iter()
+            .filter(|(_, value)| cluster.provider.bug != "keeps old tags" || !value.is_empty())
+            .collect();
         call(cluster, "tag", json!({"id": id, "tags": tags})).map(Step::Done)
     }
 
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
+        let listed =
+            || Ok::<_, Error>(Self::list(cluster, false)?.into_iter().map(|machine| machine.id).collect::<Vec<_>>());
+        let ids = match cluster.provider.bug.as_str() {
+            "terminates all" => listed()?,
+            "terminates nothing" => Vec::new(),
+            "minds the gone" if !listed()?.contains(&ids[0]) => {
+                return Err(Error::new(ErrorKind::NotFound, "no such machine"));
+            }
+            _ => ids.to_vec(),
+        };
         call(cluster, "terminate", json!({"ids": ids})).map(Step::Done)
     }
 }
 
 impl Suspend for Fake {
     fn stop(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
+        assert!(cluster.provider.bug != "panics", "the brakes have failed");
         call(cluster, "stop", json!({"ids": ids})).map(Step::Done)
     }
 

@@ -8,7 +8,7 @@ use raylift_core::hash::sha256_hex;
 use raylift_core::plan::MachineState;
 
 use super::Sighting;
-use super::bundle::{VERSION, is_newer};
+use super::bundle::is_newer;
 use super::post::Post;
 use crate::cluster::Cluster;
 use crate::cluster::lock::Lock;
@@ -19,7 +19,7 @@ use crate::launcher::lock;
 use crate::node::setup::Guard;
 use crate::node::{Link, Shell, scripts};
 use crate::ssh::is_address;
-use crate::{Error, ErrorKind, Result, files};
+use crate::{Error, ErrorKind, Result, VERSION, files};
 
 const OR_ELSE: &str = "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
 
@@ -86,6 +86,9 @@ impl Run {
             () if is_newer(VERSION, &armed.version) => Some("this raylift is newer"),
             () if is_newer(&plugin.manifest.version, &armed.plugin_version) => Some("the plugin is newer"),
             () if same_version && !plugin.builtin && armed.plugin != plugin.digest => Some("the plugin changed"),
+            () if armed.plugin == plugin.digest && armed.grants != cluster.grants_digest() => {
+                Some("the grants changed")
+            }
             () if cluster.answering_hosts().iter().any(|host| !armed.hosts.contains(host)) => Some("a host is back"),
             () if !seen.proven => Some("it is not proven yet"),
             () => None,

@@ -1,6 +1,6 @@
 //! The files that a controller is given, and the digests by which `up` knows that it has them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use raylift_core::config::controller::{Autoscaler, Autostop, Ending};
@@ -13,9 +13,8 @@ use super::{Armed, FORMAT, Order, Sighting};
 use crate::cluster::run::Run;
 use crate::cluster::{Cluster, Spec};
 use crate::plugin::machine::Prepared;
-use crate::{Error, ErrorKind, Result, secrets};
+use crate::{Error, ErrorKind, Result, VERSION, secrets};
 
-pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub(super) const CREDENTIALS: &str = "secrets/credentials.json";
 /// Larger native code takes longer to send than to make again.
 const MAX_COMPILED_BYTES: u64 = 16 << 20;
@@ -80,6 +79,12 @@ impl Cluster {
         let on_head = self.autoscaler() == Autoscaler::Head;
         let secrets = if on_head { self.secret_values().ok()? } else { BTreeMap::new() };
         Some(digest(&json!([secrets, self.credential_values().ok()?])))
+    }
+
+    pub(super) fn grants_digest(&self) -> String {
+        let allowed = self.launcher.allowed(&self.site.provider.guest.plugin).unwrap_or_default();
+        let powers: BTreeSet<_> = allowed.powers().iter().map(ToString::to_string).collect();
+        digest(&json!(powers))
     }
 
     fn binary(&self, system: &str) -> Result<PathBuf> {
@@ -198,6 +203,7 @@ impl Run {
             binary: String::new(),
             plugin_version: plugin.manifest.version.clone(),
             plugin: plugin.digest.clone(),
+            grants: cluster.grants_digest(),
             hosts: hosts.to_vec(),
         };
         bundle.add_json("order.json", json!(self.order(hosts)))?;
@@ -206,7 +212,7 @@ impl Run {
             bundle.add("proven", b"")?;
         } else {
             self.add_programs(&mut bundle, seen, &mut armed)?;
-            let plugins = json!({cluster.provider(): {"allow": cluster.launcher.allowed(plugin)}});
+            let plugins = json!({cluster.provider(): {"allow": cluster.launcher.allowed(plugin)?}});
             bundle.add_json(
                 "home/config/settings.yaml",
                 json!({"plugins": plugins, "limits": cluster.launcher.settings.limits}),

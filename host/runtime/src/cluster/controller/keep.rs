@@ -98,7 +98,7 @@ impl Controller {
         let launcher = self.run.cluster.launcher.clone();
         launcher.note(format!(
             "the controller has started (raylift {}, process {})",
-            super::bundle::VERSION,
+            crate::VERSION,
             std::process::id()
         ));
         while self.directory.join("order.json").exists() {

@@ -57,6 +57,7 @@ struct Armed {
     binary: String,
     plugin_version: String,
     plugin: String,
+    grants: String,
     /// The named hosts that accept its own key.
     hosts: Vec<String>,
 }

@@ -1,0 +1,83 @@
+//! `plugin`: writing, proving and using providers.
+
+mod build;
+mod install;
+mod new;
+mod show;
+mod test;
+
+use clap::Subcommand;
+use raylift_core::grants::Power;
+use raylift_runtime::Result;
+use serde_json::json;
+
+use crate::context::Context;
+
+/// Write, test and install provider plugins
+#[derive(Subcommand)]
+pub(crate) enum PluginCommand {
+    /// List the providers that `provider.type` can name
+    List,
+    New(new::NewArgs),
+    Build(build::BuildArgs),
+    Test(test::TestArgs),
+    Install(install::InstallArgs),
+    /// Show what a plugin is, what it may do, and which commands it would run on nodes
+    Inspect {
+        /// A plugin's name, or the path of its file
+        plugin: String,
+        /// Also measure how long it takes to load and to call
+        #[arg(long)]
+        time: bool,
+    },
+    /// Remove an installed plugin, with its grants
+    Remove {
+        name: String,
+        /// Remove it even though a cluster may still need it
+        #[arg(long)]
+        force: bool,
+    },
+    /// Give a plugin powers
+    Grant {
+        name: String,
+        /// As `plugin inspect` or a refusal spells them [default: all that it requests]
+        #[arg(value_parser = power)]
+        powers: Vec<Power>,
+    },
+    /// Take powers from a plugin
+    Revoke {
+        name: String,
+        /// As `plugin inspect` spells them [default: all]
+        #[arg(value_parser = power)]
+        powers: Vec<Power>,
+    },
+}
+
+fn power(text: &str) -> Result<Power, String> {
+    let forms = "http:URL, credential:NAME=URL, network:CIDR, ssh, process:PROGRAM, env:NAME, read:PATH or write:PATH";
+    Power::try_from(text.to_owned()).map_err(|_| format!("write {forms}"))
+}
+
+pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8> {
+    let launcher = &context.launcher;
+    let inspection = match command {
+        PluginCommand::List => return show::list(context),
+        PluginCommand::New(args) => return new::run(context, &args),
+        PluginCommand::Build(args) => return build::run(context, &args),
+        PluginCommand::Test(args) => return test::run(context, args).await,
+        PluginCommand::Install(args) => return install::run(context, &args),
+        PluginCommand::Inspect { plugin, time } => return show::inspect(context, &plugin, time).await,
+        PluginCommand::Remove { name, force } => {
+            let name = launcher.remove_plugin(&name, force).await?;
+            return Ok(context.result(&json!({"name": name}), || format!("plugin `{name}` is removed")));
+        }
+        PluginCommand::Grant { name, powers } if powers.is_empty() => {
+            let requested = launcher.inspect_plugin(&name)?.powers.into_iter().map(|info| info.power);
+            launcher.grant(&name, &requested.collect::<Vec<_>>())?
+        }
+        PluginCommand::Grant { name, powers } => launcher.grant(&name, &powers)?,
+        PluginCommand::Revoke { name, powers } => launcher.revoke(&name, &powers)?,
+    };
+    Ok(context
+        .result(&inspection, || format!("{}\n{}", show::title(&inspection.info), show::powers(&inspection, true))))
+}

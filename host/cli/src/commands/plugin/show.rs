@@ -1,0 +1,97 @@
+//! Plugins as text.
+
+use console::style;
+use raylift_core::text::neutralise;
+use raylift_runtime::Result;
+use raylift_runtime::event::Event;
+use raylift_runtime::plugin::PluginInfo;
+use raylift_runtime::plugin::catalog::{Candidate, Inspection};
+use serde_json::json;
+
+use crate::context::Context;
+use crate::render;
+
+pub(super) fn title(info: &PluginInfo) -> String {
+    let description = if info.description.is_empty() { String::new() } else { format!(": {}", info.description) };
+    format!("plugin `{}` {}{description}", info.name, info.version)
+}
+
+fn section(heading: &str, lines: impl Iterator<Item = String>) -> String {
+    let lines: String = lines.map(|line| format!("  {line}\n")).collect();
+    if lines.is_empty() { lines } else { format!("\n{heading}\n{lines}") }
+}
+
+const COMMANDS: &str = "Where a cluster file gives none of its own, the nodes get:";
+
+/// With `installed`, it tells the powers that are granted from those that are not.
+pub(super) fn powers(inspection: &Inspection, installed: bool) -> String {
+    let lines = |granted: bool| {
+        let powers = inspection.powers.iter().filter(move |info| info.granted == granted);
+        powers.map(|info| format!("{}\n      {}", info.description, style(neutralise(&info.power.to_string())).dim()))
+    };
+    let rest = if installed { "It requests, but may not:" } else { "It asks to:" };
+    section("It may:", lines(true)) + &section(rest, lines(false))
+}
+
+/// What the user is asked to agree to. For a new version, what is new is marked.
+pub(super) fn request(candidate: &Candidate) -> String {
+    let inspection = &candidate.inspection;
+    let mark = |is_new: bool, text: &str| {
+        format!("{}{text}", if is_new && candidate.replaces.is_some() { "(new) " } else { "" })
+    };
+    let powers =
+        inspection.powers.iter().map(|info| mark(candidate.new_powers.contains(&info.power), &info.description));
+    let commands =
+        inspection.default_commands.iter().map(|command| mark(candidate.new_commands.contains(command), command));
+    let aliases: String = inspection.info.aliases.iter().map(|alias| format!("  also named `{alias}`\n")).collect();
+    let (title, digest) = (title(&inspection.info), &inspection.info.digest);
+    format!("{title}\n  {digest}\n{aliases}{}{}", section("It asks to:", powers), section(COMMANDS, commands))
+}
+
+pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Result<u8> {
+    let timings = if time { Some(context.launcher.time_plugin(typed).await?) } else { None };
+    let inspection = context.launcher.inspect_plugin(typed)?;
+    let mut value = json!(inspection);
+    value["timings"] = json!(timings);
+    let info = &inspection.info;
+    let facts = [
+        ("Source", inspection.path.as_ref().map_or("built in".into(), |path| path.display().to_string())),
+        ("Digest", info.digest.clone()),
+        ("Aliases", info.aliases.join(", ")),
+        ("Interface", format!("{} ({})", inspection.interface, inspection.exports.join(", "))),
+        (
+            "Speed",
+            timings
+                .map(|it| format!("loads in {:.1} ms; a call takes {:.2} ms", it.load_ms, it.call_ms))
+                .unwrap_or_default(),
+        ),
+    ];
+    let facts: Vec<_> =
+        facts.into_iter().filter(|(_, fact)| !fact.is_empty()).map(|(label, fact)| vec![label.into(), fact]).collect();
+    let (powers, commands) =
+        (powers(&inspection, raylift_core::manifest::is_name(typed)), inspection.default_commands.iter().cloned());
+    Ok(context.result(&value, || {
+        format!("{}\n{}{powers}{}", title(info), render::table("  ", &facts), section(COMMANDS, commands))
+    }))
+}
+
+pub(super) fn list(context: &Context) -> Result<u8> {
+    let warn = |error: raylift_runtime::Error| {
+        context.progress.show(&Event::Warning { message: error.message.clone(), hint: None })
+    };
+    let plugins: Vec<_> =
+        context.launcher.plugins.list()?.into_iter().filter_map(|plugin| plugin.map_err(warn).ok()).collect();
+    let mut rows = vec![render::heading(&["NAME", "VERSION", "SOURCE", "DIGEST", "DESCRIPTION"])];
+    for plugin in &plugins {
+        let aliases: String = plugin.aliases.iter().map(|alias| format!(" ({alias})")).collect();
+        let source = if plugin.builtin { "built in" } else { "installed" };
+        rows.push(vec![
+            format!("{}{aliases}", plugin.name),
+            plugin.version.clone(),
+            source.into(),
+            plugin.digest[..19].into(),
+            plugin.description.clone(),
+        ]);
+    }
+    Ok(context.result(&plugins, || render::table("", &rows)))
+}

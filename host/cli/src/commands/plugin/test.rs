@@ -1,0 +1,112 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use console::style;
+use raylift_core::text::count;
+use raylift_runtime::cluster::conformance::{Finding, MACHINES, Suite, Verdict};
+use raylift_runtime::{Error, ErrorKind, Result};
+use serde_json::json;
+
+use super::build::Project;
+use super::show;
+use crate::commands::unless_interrupted;
+use crate::context::Context;
+use crate::output;
+
+/// Check a plugin against the rules of the interface, with real machines
+///
+/// It creates a few machines under names of its own, and removes them also after a failure or Ctrl-C.
+#[derive(Args)]
+pub(crate) struct TestArgs {
+    /// A cluster file that says where to make the machines [default: the project's cluster.yaml]
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    file: Option<String>,
+    /// The component to test [default: the project here, newly built, or else the file's provider]
+    #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    plugin: Option<PathBuf>,
+    /// Grant a component that is not installed what it asks for, for this run
+    #[arg(long)]
+    grant: bool,
+    /// Do not ask before creating machines
+    #[arg(short, long)]
+    yes: bool,
+}
+
+fn line(finding: &Finding) -> String {
+    let mark = match finding.verdict {
+        Verdict::Passed => style("passed ").green(),
+        Verdict::Failed => style("FAILED ").red().bold(),
+        Verdict::Skipped => style("skipped").dim(),
+    };
+    let detail = finding.message.iter().flat_map(|message| message.lines());
+    match finding.verdict {
+        Verdict::Skipped => format!("  {mark}  {:<18} {}", finding.rule, detail.collect::<String>()),
+        _ => format!(
+            "  {mark}  {:<18} {}{}",
+            finding.rule,
+            finding.requirement,
+            detail.map(|line| format!("\n{:30}{line}", "")).collect::<String>()
+        ),
+    }
+}
+
+pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
+    let (launcher, project) = (&context.launcher, Project::find(context)?);
+    let file = args.file.or_else(|| Some(project.as_ref()?.directory.join("cluster.yaml").display().to_string()));
+    let missing = || Error::new(ErrorKind::Usage, "give a cluster file, which says where to make the machines");
+    let source = launcher.source(&file.ok_or_else(missing)?)?;
+    let component = match (args.plugin, &project) {
+        (None, Some(project)) => Some(project.build(context, None)?),
+        (given, _) => given,
+    };
+    let candidate = component.map(|path| launcher.candidate(&path)).transpose()?;
+    if let Some(candidate) = &candidate {
+        context.progress.note(show::request(candidate));
+        context.require(args.grant, "Grant this for the test?", "--grant")?;
+        launcher.try_plugin(candidate)?;
+    }
+    let suite = Suite::new(launcher, source).await?;
+    if let Some(name) = candidate.map(|candidate| candidate.inspection.info.name).filter(|name| *name != suite.provider)
+    {
+        return Err(Error::new(
+            ErrorKind::Usage,
+            format!("the cluster file is for `{}`, and the plugin is `{name}`", suite.provider),
+        ));
+    }
+    let [first, second] = &suite.names;
+    context.progress.note(format!(
+        "This creates up to {MACHINES} machines at a time, which may be billed, and then removes them.\n  where: {}\n  as the clusters `{first}` and `{second}`\n",
+        suite.location
+    ));
+    context.require(args.yes, "Go on?", "-y")?;
+
+    let mut findings = Vec::new();
+    let mut note = |finding: Finding| {
+        if !context.json {
+            context.progress.suspend(|| output::out(line(&finding)));
+        }
+        findings.push(finding);
+    };
+    let interrupted = unless_interrupted(suite.check(&mut note)).await?.is_none();
+    if interrupted {
+        context.progress.note("interrupted; removing the machines");
+    }
+    let left = || {
+        Error::new(
+            ErrorKind::Interrupted,
+            format!("interrupted; the clusters `{first}` and `{second}` may still have machines"),
+        )
+    };
+    note(unless_interrupted(suite.clean_up()).await?.ok_or_else(left)?);
+
+    let failed: Vec<_> =
+        findings.iter().filter(|finding| finding.verdict == Verdict::Failed).map(|finding| finding.rule).collect();
+    let passed = findings.iter().filter(|finding| finding.verdict == Verdict::Passed).count();
+    let result = json!({"plugin": suite.provider, "passed": failed.is_empty() && !interrupted, "rules": findings});
+    context.result(&result, || match failed.as_slice() {
+        [] if interrupted => String::new(),
+        [] => format!("\nplugin `{}` passes {}", suite.provider, count(passed, "rule")),
+        rules => format!("\nplugin `{}` breaks {}", suite.provider, raylift_core::text::quoted(rules)),
+    });
+    Ok(if interrupted { output::INTERRUPTED } else { (!failed.is_empty()).into() })
+}

@@ -1,0 +1,209 @@
+//! Powers one by one, as they are shown, granted and revoked.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
+
+use super::Allow;
+use super::origin::Origin;
+use crate::manifest::{Directory, Manifest, Reach};
+use crate::text::{neutralise, quoted};
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Power {
+    Http(String),
+    /// Its name, and an origin to which it may be sent.
+    Credential(String, String),
+    Network(ipnet::IpNet),
+    Ssh,
+    Process(String),
+    Env(String),
+    Files(Directory),
+}
+
+impl fmt::Display for Power {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Http(origin) => write!(f, "http:{origin}"),
+            Self::Credential(name, origin) => write!(f, "credential:{name}={origin}"),
+            Self::Network(network) => write!(f, "network:{network}"),
+            Self::Ssh => write!(f, "ssh"),
+            Self::Process(program) => write!(f, "process:{program}"),
+            Self::Env(name) => write!(f, "env:{name}"),
+            Self::Files(Directory { path, writable }) => {
+                write!(f, "{}:{path}", if *writable { "write" } else { "read" })
+            }
+        }
+    }
+}
+
+impl Serialize for Power {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl TryFrom<String> for Power {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (kind, value) = text.split_once(':').unwrap_or((&text, ""));
+        let read = match kind {
+            "ssh" if value.is_empty() => Some(Self::Ssh),
+            _ if value.is_empty() => None,
+            "http" => Some(Self::Http(value.into())),
+            "credential" => value.split_once('=').map(|(name, origin)| Self::Credential(name.into(), origin.into())),
+            "network" => value.parse().ok().map(Self::Network),
+            "process" => Some(Self::Process(value.into())),
+            "env" => Some(Self::Env(value.into())),
+            "read" | "write" => Some(Self::Files(Directory { path: value.into(), writable: kind == "write" })),
+            _ => None,
+        };
+        read.ok_or_else(|| format!("`{}` is not a power", neutralise(&text)))
+    }
+}
+
+/// One line, with nothing in it that could pass for the end of a question.
+fn plain(text: &str) -> String {
+    neutralise(text.trim()).replace('\n', " ⏎ ")
+}
+
+fn place(origin: &str) -> String {
+    match origin.split_once("${config:").and_then(|(_, rest)| rest.split_once('}')) {
+        Some((path, "")) if origin.starts_with('$') => format!("the address that a cluster file gives in `{path}`"),
+        Some((path, _)) => format!("`{origin}`, as a cluster file fills it in from `{path}`"),
+        None => format!("`{origin}`"),
+    }
+}
+
+impl Power {
+    pub fn requested(manifest: &Manifest) -> Vec<Self> {
+        let requests = manifest.requests.clone();
+        let credentials = requests.credentials.into_iter().flat_map(|(name, request)| {
+            request.hosts.into_iter().map(move |origin| Self::Credential(name.clone(), origin))
+        });
+        (requests.http.into_iter().map(Self::Http).chain(credentials))
+            .chain(manifest.wants_ssh().then_some(Self::Ssh))
+            .chain(requests.process.into_iter().map(Self::Process))
+            .chain(requests.env.into_iter().map(Self::Env))
+            .chain(requests.files.into_iter().map(Self::Files))
+            .collect()
+    }
+
+    /// Whether granting it could have any effect on this plugin.
+    pub fn suits(&self, manifest: &Manifest) -> bool {
+        let requests = &manifest.requests;
+        let narrows = |origin: &str, requested: &[String]| {
+            let fits = |origin: Origin| {
+                requested.iter().any(|text| {
+                    Origin::parse(text).is_none_or(|wanted| wanted.covers(&origin) || origin.covers(&wanted))
+                })
+            };
+            Origin::parse(origin).is_some_and(fits)
+        };
+        Self::requested(manifest).contains(self)
+            || match self {
+                Self::Http(origin) => narrows(origin, &requests.http),
+                Self::Credential(name, origin) => {
+                    requests.credentials.get(name).is_some_and(|wanted| narrows(origin, &wanted.hosts))
+                }
+                Self::Network(_) => !requests.http.is_empty(),
+                _ => false,
+            }
+    }
+
+    /// What it lets this plugin do. It says all that the user agrees to, so that a new version with
+    /// other words for it is asked about again.
+    pub fn describe(&self, manifest: &Manifest) -> String {
+        plain(&match self {
+            Self::Http(origin) => format!("connect to {}", place(origin)),
+            Self::Credential(name, origin) => {
+                let request = manifest.requests.credentials.get(name);
+                let in_file = request
+                    .and_then(|request| request.config.as_ref())
+                    .map(|path| format!("`{path}` in a cluster file"));
+                let variable =
+                    request.and_then(|request| request.env.as_ref()).map(|name| format!("your variable `{name}`"));
+                let sources: Vec<_> = in_file.into_iter().chain(variable).chain(["your settings".into()]).collect();
+                let header = request.map_or("", |request| &request.header);
+                format!(
+                    "have the credential `{name}` (from {}) sent as `{header}` to {}",
+                    sources.join(", or "),
+                    place(origin)
+                )
+            }
+            Self::Network(network) => format!("reach its hosts also at private addresses in {network}"),
+            Self::Ssh => {
+                let listed = [true, false].map(|head| manifest.reach_of(head)).contains(&Reach::Ssh);
+                let named = (!manifest.requests.ssh.is_empty()).then(|| {
+                    format!(
+                        "run commands as you on the hosts that a cluster file names in {}",
+                        quoted(&manifest.requests.ssh)
+                    )
+                });
+                let listed = listed.then(|| "have raylift log in as you to the machines that it lists".to_owned());
+                named.into_iter().chain(listed).collect::<Vec<_>>().join(", and ")
+            }
+            Self::Process(program) => format!("run `{program}` on this computer as you, which is full trust"),
+            Self::Env(name) => format!("read your variable `{name}`"),
+            Self::Files(Directory { path, writable }) => {
+                format!("{} the files under `{path}`", if *writable { "read and change" } else { "read" })
+            }
+        })
+    }
+}
+
+/// The commands that run on the nodes of a file that gives none of its own, each after its key.
+pub fn default_commands(manifest: &Manifest) -> Vec<String> {
+    fn gather(path: &str, value: &Value, found: &mut Vec<String>) {
+        let runs = path.ends_with("_commands") || path.contains(".docker.") || path == "auth.ssh_user";
+        match value {
+            Value::Object(entries) => {
+                entries.iter().for_each(|(key, item)| gather(&format!("{path}.{key}"), item, found))
+            }
+            Value::Array(items) => items.iter().for_each(|item| gather(path, item, found)),
+            Value::String(text) if runs => found.push(plain(&format!("{path}: {text}"))),
+            _ => {}
+        }
+    }
+    let mut found = Vec::new();
+    manifest.defaults.iter().for_each(|(key, value)| gather(key, value, &mut found));
+    found
+}
+
+impl Allow {
+    pub fn add(&mut self, power: Power) {
+        match power {
+            Power::Http(origin) => self.http.push(origin),
+            Power::Credential(name, origin) => self.credentials.entry(name).or_default().push(origin),
+            Power::Network(network) => self.networks.push(network),
+            Power::Ssh => self.ssh = true,
+            Power::Process(program) => self.process.push(program),
+            Power::Env(name) => self.env.push(name),
+            Power::Files(directory) => self.files.push(directory),
+        }
+    }
+
+    pub fn powers(&self) -> Vec<Power> {
+        let Self { http, networks, credentials, ssh, process, env, files } = self.clone();
+        let credentials = credentials
+            .into_iter()
+            .flat_map(|(name, origins)| origins.into_iter().map(move |origin| Power::Credential(name.clone(), origin)));
+        (http.into_iter().map(Power::Http).chain(credentials).chain(networks.into_iter().map(Power::Network)))
+            .chain(ssh.then_some(Power::Ssh))
+            .chain(process.into_iter().map(Power::Process))
+            .chain(env.into_iter().map(Power::Env))
+            .chain(files.into_iter().map(Power::Files))
+            .collect()
+    }
+}
+
+impl FromIterator<Power> for Allow {
+    fn from_iter<I: IntoIterator<Item = Power>>(powers: I) -> Self {
+        let mut allow = Self::default();
+        powers.into_iter().for_each(|power| allow.add(power));
+        allow
+    }
+}

@@ -1,0 +1,244 @@
+//! The conformance suite: a provider's real calls, checked against the contract in `wit/`.
+//!
+//! It works on clusters with names of its own, runs nothing on their machines, and removes only
+//! machines that it made or that carry those names.
+
+mod rules;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use raylift_core::names::node_name;
+use raylift_core::plan::{Action, Goal, MachineState, Step};
+use raylift_core::tags;
+use raylift_core::text::quoted;
+use serde::Serialize;
+use tokio::time::{Instant, sleep};
+
+use super::create::uuid;
+use super::run::Run;
+use super::{Cluster, Open, Purpose, Source, UpOptions};
+use crate::launcher::lock;
+use crate::plugin::machine::{Machine, Unit};
+use crate::plugin::provider::{Backoff, Provider};
+use crate::{Error, ErrorKind, Launcher, Result, files};
+
+/// The most that exist at one time.
+pub const MACHINES: usize = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Passed,
+    Failed,
+    /// It does not apply to this plugin, or an earlier rule has failed.
+    Skipped,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub rule: &'static str,
+    /// What the rule asks.
+    pub requirement: &'static str,
+    pub verdict: Verdict,
+    pub message: Option<String>,
+}
+
+/// One of the suite's clusters.
+struct Subject {
+    run: Arc<Run>,
+    made: Mutex<BTreeSet<String>>,
+    /// When it was last asked to create.
+    asked: Mutex<Option<Instant>>,
+}
+
+pub struct Suite {
+    launcher: Launcher,
+    source: Source,
+    /// The second name starts with the first, which catches a provider that matches by prefix.
+    pub names: [String; 2],
+    pub provider: String,
+    pub location: String,
+    subjects: Mutex<Vec<Arc<Subject>>>,
+}
+
+fn broken<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::new(ErrorKind::Plugin, message))
+}
+
+fn ids(machines: &[Machine]) -> BTreeSet<&str> {
+    machines.iter().map(|machine| machine.id.as_str()).collect()
+}
+
+impl Subject {
+    fn cluster(&self) -> &Cluster {
+        &self.run.cluster
+    }
+
+    fn provider(&self) -> &Provider {
+        &self.cluster().site.provider
+    }
+
+    /// With no node type, the head.
+    fn unit(&self, worker_type: Option<&str>) -> Result<Unit> {
+        let (cluster, head) = (self.cluster(), worker_type.is_none());
+        let (node_type, slot) = (worker_type.unwrap_or(&cluster.config().head_node_type).to_owned(), u32::from(!head));
+        let name = node_name(head, &node_type, slot);
+        let step = Step {
+            action: Action::Create,
+            reason: String::new(),
+            id: None,
+            name,
+            head,
+            node_type,
+            slot,
+            interrupts: false,
+        };
+        let unit = self.run.unit(&step, &cluster.name().id(&cluster.creator()), None)?;
+        let boot = unit.boot.as_ref().map(|_| "#!/bin/bash\n".to_owned());
+        Ok(Unit { key: uuid(), zone: self.run.zone(&unit.node_type, &[]), boot, ..unit })
+    }
+
+    async fn create(&self, units: &[Unit]) -> Result<Vec<String>> {
+        *lock(&self.asked) = Some(Instant::now());
+        let results = self.provider().create(units).await;
+        *lock(&self.asked) = Some(Instant::now());
+        lock(&self.made).extend(results.iter().flatten().cloned());
+        results.into_iter().collect()
+    }
+
+    /// Without the hosts that could not be asked, which need not be machines at all.
+    async fn list(&self) -> Result<Vec<Machine>> {
+        let mut machines = self.provider().list(false, true).await?;
+        machines.retain(|machine| machine.state != MachineState::Unknown || machine.tag(tags::CLUSTER_ID).is_some());
+        Ok(machines)
+    }
+
+    /// A list that shows all that was done before now.
+    async fn settled(&self) -> Result<Vec<Machine>> {
+        sleep(self.cluster().list_lag()).await;
+        self.list().await
+    }
+
+    /// Lists until `is_done`, for as long as a machine may take to come or go.
+    async fn until(&self, what: &str, is_done: impl Fn(&[Machine]) -> Result<bool>) -> Result<Vec<Machine>> {
+        let (limit, mut start) = (self.cluster().config().raylift.boot_timeout(), Instant::now());
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(3));
+        loop {
+            let machines = self.list().await?;
+            if is_done(&machines)? {
+                return Ok(machines);
+            } else if machines.iter().any(|machine| machine.state == MachineState::Queued) {
+                start = Instant::now();
+            } else if start.elapsed() > limit {
+                let states = machines
+                    .iter()
+                    .map(|machine| format!("{} {}", machine.id, serde_json::json!(machine.state)).replace('"', ""));
+                return broken(format!("after {} s {what}; the list has {}", limit.as_secs(), quoted(states)));
+            }
+            sleep(backoff.next()).await;
+        }
+    }
+
+    fn is_own(&self, machine: &Machine) -> bool {
+        machine.tag(tags::CLUSTER) == Some(self.cluster().name().as_str()) || lock(&self.made).contains(&machine.id)
+    }
+
+    async fn clean_up(&self) -> Result<()> {
+        *lock(&self.cluster().site.powers.fault) = None;
+        if lock(&self.asked).is_none() {
+            return Ok(());
+        }
+        let listed = self.settled().await;
+        let mut all = lock(&self.made).clone();
+        all.extend(listed.iter().flatten().filter(|machine| self.is_own(machine)).map(|machine| machine.id.clone()));
+        // One by one, since a provider may give up at the first that is gone.
+        let mut refusal = None;
+        for id in &all {
+            let result = self.provider().terminate(std::slice::from_ref(id)).await;
+            refusal = result.err().filter(|error| error.kind != ErrorKind::NotFound).or(refusal);
+        }
+        let is_empty = |machines: &[Machine]| match (machines.iter().any(|machine| self.is_own(machine)), &refusal) {
+            (true, Some(error)) => Err(error.clone()),
+            (remains, _) => Ok(!remains),
+        };
+        let gone = self.until("not all are gone", is_empty).await;
+        gone.map_err(|error| {
+            error.context(format!("cluster `{}` may still have {}", self.cluster().name(), quoted(&all)))
+        })?;
+        self.cluster().forget_local_token()?;
+        self.cluster().launcher.store.forget(self.cluster().name().as_str())
+    }
+}
+
+impl Suite {
+    /// Makes and changes nothing.
+    pub async fn new(launcher: &Launcher, source: Source) -> Result<Self> {
+        let name = format!("test-{}", files::random_hex::<4>());
+        let mut suite = Self {
+            launcher: launcher.clone(),
+            source,
+            names: [name.clone(), format!("{name}-b")],
+            provider: String::new(),
+            location: String::new(),
+            subjects: Mutex::default(),
+        };
+        let cluster = suite.open(&name, Purpose::Use).await?;
+        cluster.check_secrets()?;
+        (suite.provider, suite.location) = (cluster.provider().to_owned(), cluster.site.spec.location.clone());
+        Ok(suite)
+    }
+
+    async fn open(&self, name: &str, purpose: Purpose) -> Result<Cluster> {
+        let mut open = Open { purpose, no_config_cache: true, ..Open::default() };
+        open.overrides.cluster_name = Some(name.to_owned());
+        self.launcher.open(&self.source, &open).await
+    }
+
+    async fn subject(&self, which: usize) -> Result<Arc<Subject>> {
+        let cluster = self.open(&self.names[which], Purpose::Launch).await?;
+        let run = Run::new(&cluster, cluster.desired(Goal::Down, ""), UpOptions::default(), Default::default());
+        let subject = Arc::new(Subject { run, made: Mutex::default(), asked: Mutex::default() });
+        lock(&self.subjects).push(subject.clone());
+        Ok(subject)
+    }
+
+    /// Checks every rule but the last, and stops at the first that fails. However it ends, call
+    /// [`clean_up`](Self::clean_up).
+    pub async fn check(&self, mut on_finding: impl FnMut(Finding)) {
+        let (mut trial, mut failed) = (rules::Trial::new(self), false);
+        for (rule, requirement) in rules::RULES {
+            let (verdict, message) =
+                match if failed { Ok(Some("an earlier rule has failed")) } else { trial.check(rule).await } {
+                    Ok(None) => (Verdict::Passed, None),
+                    Ok(Some(why)) => (Verdict::Skipped, Some(why.to_owned())),
+                    Err(error) => (
+                        Verdict::Failed,
+                        Some(
+                            [Some(error.message.clone()), error.hint.clone()]
+                                .into_iter()
+                                .flatten()
+                                .collect::<Vec<_>>()
+                                .join("\n"),
+                        ),
+                    ),
+                };
+            failed |= verdict == Verdict::Failed;
+            on_finding(Finding { rule, requirement, verdict, message });
+        }
+    }
+
+    pub async fn clean_up(&self) -> Finding {
+        let (subjects, mut problems) = (lock(&self.subjects).clone(), Vec::new());
+        for subject in subjects {
+            problems.extend(subject.clean_up().await.err().map(|error| error.message.clone()));
+        }
+        Finding {
+            rule: "clean-up",
+            requirement: "Once all are terminated, the list is empty",
+            verdict: if problems.is_empty() { Verdict::Passed } else { Verdict::Failed },
+            message: Some(problems.join("\n")).filter(|message| !message.is_empty()),
+        }
+    }
+}

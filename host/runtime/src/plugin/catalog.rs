@@ -1,0 +1,312 @@
+//! Installing, inspecting and removing plugins, and what each is granted.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use raylift_core::grants::{Allow, Power, default_commands};
+use raylift_core::manifest::{Manifest, is_name};
+use raylift_core::text::{closest, neutralise, quoted, version_numbers};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::component::Component;
+use super::v0::Guest;
+use super::{Plugin, PluginInfo};
+use crate::launcher::lock;
+use crate::{Error, ErrorKind, Launcher, Result, files};
+
+/// All that there is to know of a plugin before it is trusted.
+#[derive(Debug, Serialize)]
+pub struct Inspection {
+    #[serde(flatten)]
+    pub info: PluginInfo,
+    pub path: Option<PathBuf>,
+    /// The version of `raylift:provider` that it is built for, and what it exports of that.
+    pub interface: String,
+    pub exports: Vec<String>,
+    pub powers: Vec<PowerInfo>,
+    pub default_commands: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PowerInfo {
+    pub power: Power,
+    pub description: String,
+    pub granted: bool,
+}
+
+/// A file that is yet to be installed or tried.
+pub struct Candidate {
+    component: Component,
+    pub inspection: Inspection,
+    /// The installed plugin of this name.
+    pub replaces: Option<PluginInfo>,
+    /// The powers and the default commands that the installed one does not have.
+    pub new_powers: Vec<Power>,
+    pub new_commands: Vec<String>,
+    old: Option<Component>,
+}
+
+impl Candidate {
+    pub fn wants_more(&self) -> bool {
+        !self.new_powers.is_empty() || !self.new_commands.is_empty()
+    }
+
+    pub fn is_upgrade(&self) -> bool {
+        let version = &self.inspection.info.version;
+        self.replaces.as_ref().is_some_and(|old| version_numbers(version) > version_numbers(&old.version))
+    }
+
+    pub fn is_installed(&self) -> bool {
+        self.replaces.as_ref().is_some_and(|old| old.digest == self.inspection.info.digest)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Timings {
+    /// From its file to ready to call, which includes compiling where it is not cached.
+    pub load_ms: f64,
+    /// The median for a fresh instance and one call.
+    pub call_ms: f64,
+}
+
+impl Launcher {
+    fn grants_path(&self, name: &str) -> PathBuf {
+        self.env.dirs.config.join("grants").join(format!("{name}.json"))
+    }
+
+    /// What `plugin install` and `plugin grant` have recorded. None where they have not.
+    fn recorded_grants(&self, name: &str) -> Result<Option<Vec<Power>>> {
+        let path = self.grants_path(name);
+        let Some(bytes) = files::optional(fs_err::read(&path))? else { return Ok(None) };
+        serde_json::from_slice(&bytes).map_err(|error| {
+            Error::new(ErrorKind::InvalidConfig, format!("cannot read `{}`: {error}", path.display()))
+                .hint(format!("remove it, and run `raylift plugin grant {name}`"))
+        })
+    }
+
+    fn record_grants(&self, name: &str, powers: &[Power]) -> Result<()> {
+        Ok(files::write_private(&self.grants_path(name), format!("{:#}\n", json!(powers)).as_bytes())?)
+    }
+
+    fn set_in_settings(&self, name: &str) -> Option<Vec<Power>> {
+        self.settings.plugins.get(name)?.allow.as_ref().map(Allow::powers)
+    }
+
+    /// What the commands have granted. A built-in starts with what it requests, unless the settings speak of it.
+    fn own_grants(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Power>> {
+        let by_default =
+            || (builtin && self.set_in_settings(&manifest.name).is_none()).then(|| Power::requested(manifest));
+        Ok(self.recorded_grants(&manifest.name)?.or_else(by_default).unwrap_or_default())
+    }
+
+    fn granted(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Power>> {
+        Ok([self.own_grants(manifest, builtin)?, self.set_in_settings(&manifest.name).unwrap_or_default()].concat())
+    }
+
+    pub(crate) fn allowed(&self, plugin: &Plugin) -> Result<Allow> {
+        let on_trial = plugin.on_trial.then(|| Power::requested(&plugin.manifest));
+        Ok(self.granted(&plugin.manifest, plugin.builtin)?.into_iter().chain(on_trial.into_iter().flatten()).collect())
+    }
+
+    fn inspection(&self, found: &Component, granted: &[Power]) -> Inspection {
+        let mut powers = Power::requested(&found.manifest);
+        for power in granted.iter().filter(|power| power.suits(&found.manifest)) {
+            if !powers.contains(power) {
+                powers.push(power.clone());
+            }
+        }
+        let info = |power: Power| PowerInfo {
+            description: power.describe(&found.manifest),
+            granted: granted.contains(&power),
+            power,
+        };
+        Inspection {
+            info: found.info(),
+            path: found.path.clone(),
+            interface: found.interface.clone(),
+            exports: found.exports.clone(),
+            powers: powers.into_iter().map(info).collect(),
+            default_commands: default_commands(&found.manifest),
+        }
+    }
+
+    fn named_plugin(&self, name: &str) -> Result<Component> {
+        if let Some(found) = self.plugins.find(name)? {
+            return Ok(found);
+        }
+        let names = self.plugins.names()?;
+        let hint = closest(name, names.iter().map(String::as_str))
+            .map_or_else(|| format!("the plugins are {}", quoted(&names)), |meant| format!("did you mean `{meant}`?"));
+        Err(Error::new(ErrorKind::Usage, format!("there is no plugin `{}`", neutralise(name))).hint(hint))
+    }
+
+    /// By its name, or the path of its file.
+    pub fn inspect_plugin(&self, typed: &str) -> Result<Inspection> {
+        if !is_name(typed) {
+            return Ok(self.inspection(&Component::read(&self.env.resolve(typed))?, &[]));
+        }
+        let found = self.named_plugin(typed)?;
+        Ok(self.inspection(&found, &self.granted(&found.manifest, found.path.is_none())?))
+    }
+
+    /// Reads a plugin's file, and refuses one whose names are another plugin's.
+    pub fn candidate(&self, path: &Path) -> Result<Candidate> {
+        let component = Component::read(&self.env.working_dir.join(path))?;
+        let (manifest, mut old) = (&component.manifest, None);
+        for other in self.plugins.all(&manifest.name)?.flatten() {
+            match manifest.names().find(|name| other.answers_to(name)) {
+                Some(_) if other.path.is_some() && other.manifest.name == manifest.name => old = old.or(Some(other)),
+                Some(name) => {
+                    let kind = if other.path.is_some() { "installed" } else { "built-in" };
+                    let message = format!("the name `{name}` belongs to the {kind} plugin `{}`", other.manifest.name);
+                    return Err(Error::new(ErrorKind::Conflict, message)
+                        .hint("give this one another name in its `plugin.yaml`"));
+                }
+                None => {}
+            }
+        }
+        let words =
+            |manifest| Power::requested(manifest).iter().map(|power| power.describe(manifest)).collect::<Vec<_>>();
+        let (agreed, commands) =
+            old.as_ref().map(|old| (words(&old.manifest), default_commands(&old.manifest))).unwrap_or_default();
+        let inspection = self.inspection(&component, &[]);
+        Ok(Candidate {
+            new_powers: Power::requested(manifest)
+                .into_iter()
+                .filter(|power| !agreed.contains(&power.describe(manifest)))
+                .collect(),
+            new_commands: inspection
+                .default_commands
+                .iter()
+                .filter(|command| !commands.contains(command))
+                .cloned()
+                .collect(),
+            replaces: old.as_ref().map(Component::info),
+            inspection,
+            component,
+            old,
+        })
+    }
+
+    /// Installs it and grants its new powers, to which the user must have agreed. What they took from
+    /// an earlier version stays taken.
+    pub fn install_plugin(&self, candidate: &Candidate) -> Result<Inspection> {
+        let manifest = &candidate.component.manifest;
+        self.plugins.compile(&candidate.component)?;
+        let mut granted = if candidate.old.is_some() { self.own_grants(manifest, false)? } else { Vec::new() };
+        granted.retain(|power| power.suits(manifest) && !candidate.new_powers.contains(power));
+        granted.extend(candidate.new_powers.clone());
+        // Grants first, so that no file ever has those of a plugin that had its name before.
+        self.record_grants(&manifest.name, &granted)?;
+        let path = self.plugins.directory.join(format!("{}.wasm", manifest.name));
+        files::write_private(&path, &candidate.component.bytes)?;
+        if let Some(old) = candidate.old.as_ref().and_then(|old| old.path.as_ref()).filter(|old| **old != path) {
+            fs_err::remove_file(old)?;
+        }
+        self.inspect_plugin(&manifest.name)
+    }
+
+    /// For this process alone, the candidate stands for its name with all that it requests.
+    pub fn try_plugin(&self, candidate: &Candidate) -> Result<()> {
+        let plugin = Plugin { on_trial: true, ..self.plugins.compile(&candidate.component)? };
+        lock(&self.plugins.loaded).insert(0, Arc::new(plugin));
+        Ok(())
+    }
+
+    /// The clusters on record that may still have machines which only this plugin can remove.
+    async fn clusters_of(&self, plugin: &str) -> Result<Vec<String>> {
+        let mut live = Vec::new();
+        for spec in self.store.clusters()? {
+            let name = spec.config.cluster_name.to_string();
+            let is_there = |(place, vacated): &(crate::cluster::Spec, bool)| place.plugin == plugin && !vacated;
+            if self.store.locations(&name)?.iter().any(is_there) {
+                let exists = async { self.open_recorded(spec).await?.exists().await }.await;
+                live.extend(exists.unwrap_or(true).then_some(name));
+            }
+        }
+        Ok(live)
+    }
+
+    /// Gives the plugin's own name. A file that cannot be read as a plugin goes by its file's name.
+    pub async fn remove_plugin(&self, name: &str, force: bool) -> Result<String> {
+        let own_file = self.plugins.directory.join(format!("{name}.wasm"));
+        let (name, path) = match self.named_plugin(name) {
+            Ok(found) => (found.manifest.name, found.path),
+            Err(_) if is_name(name) && own_file.exists() => (name.to_owned(), Some(own_file)),
+            Err(error) => return Err(error),
+        };
+        let path =
+            path.ok_or_else(|| Error::new(ErrorKind::Usage, format!("`{name}` is built in, and cannot be removed")))?;
+        let live = if force { Vec::new() } else { self.clusters_of(&name).await? };
+        if !live.is_empty() {
+            let message =
+                format!("only `{name}` can remove the machines of {}, which may still be running", quoted(&live));
+            return Err(Error::new(ErrorKind::Conflict, message).hint("run `raylift down` first, or pass `--force`"));
+        }
+        fs_err::remove_file(path)?;
+        files::optional(fs_err::remove_file(self.grants_path(&name)))?;
+        Ok(name)
+    }
+
+    pub fn grant(&self, name: &str, powers: &[Power]) -> Result<Inspection> {
+        let found = self.named_plugin(name)?;
+        let mut granted = self.own_grants(&found.manifest, found.path.is_none())?;
+        for power in powers {
+            if !power.suits(&found.manifest) {
+                return Err(Error::new(ErrorKind::Usage, neutralise(&format!("`{name}` does not request `{power}`")))
+                    .hint(format!("`raylift plugin inspect {name}` shows what it requests")));
+            }
+            granted.extend((!granted.contains(power)).then(|| power.clone()));
+        }
+        self.record_grants(&found.manifest.name, &granted)?;
+        self.inspect_plugin(name)
+    }
+
+    /// With no powers, it takes all.
+    pub fn revoke(&self, name: &str, powers: &[Power]) -> Result<Inspection> {
+        let found = self.named_plugin(name)?;
+        let (manifest, builtin) = (&found.manifest, found.path.is_none());
+        if let Some(power) =
+            powers.iter().find(|power| !self.granted(manifest, builtin).is_ok_and(|granted| granted.contains(power)))
+        {
+            return Err(Error::new(ErrorKind::Usage, neutralise(&format!("`{name}` does not have `{power}`")))
+                .hint(format!("`raylift plugin inspect {name}` shows what it has")));
+        }
+        let is_taken = |power: &Power| powers.is_empty() || powers.contains(power);
+        let mut granted = self.own_grants(manifest, builtin)?;
+        granted.retain(|power| !is_taken(power));
+        self.record_grants(&manifest.name, &granted)?;
+        let clusters = self.store.clusters()?.into_iter().filter(|spec| spec.plugin == manifest.name);
+        let clusters: Vec<_> = clusters.map(|spec| spec.config.cluster_name.to_string()).collect();
+        if !clusters.is_empty() {
+            self.warn(format!("a controller of {} keeps its powers until the next `up`", quoted(clusters)), None);
+        }
+        let kept: Vec<_> = self.set_in_settings(&manifest.name).into_iter().flatten().filter(is_taken).collect();
+        if !kept.is_empty() {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                neutralise(&format!("the settings still allow `{name}` {}", quoted(kept))),
+            )
+            .hint(format!("edit `plugins.{}.allow` in settings.yaml", manifest.name)));
+        }
+        self.inspect_plugin(name)
+    }
+
+    /// Nothing of a plugin may have been loaded before.
+    pub async fn time_plugin(&self, typed: &str) -> Result<Timings> {
+        let start = Instant::now();
+        let found = if is_name(typed) { self.named_plugin(typed)? } else { Component::read(&self.env.resolve(typed))? };
+        let plugin = Arc::new(self.plugins.compile(&found)?);
+        let load_ms = start.elapsed().as_secs_f64() * 1e3;
+        let (guest, mut calls) = (Guest::new(self, &plugin, None, &Value::Null, &Value::Null), Vec::new());
+        while calls.len() < 201 {
+            let start = Instant::now();
+            guest.schemas().await?;
+            calls.push(start.elapsed());
+        }
+        calls.sort();
+        Ok(Timings { load_ms, call_ms: calls[100].as_secs_f64() * 1e3 })
+    }
+}

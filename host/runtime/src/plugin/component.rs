@@ -1,0 +1,129 @@
+//! A plugin's file, as far as it can be read without compiling it.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use raylift_core::hash::sha256_hex;
+use raylift_core::manifest::{self, Manifest};
+use raylift_core::text::{neutralise, shorten, version_numbers};
+use wasmparser::{Parser, Payload};
+
+use crate::{Error, ErrorKind, Result, VERSION};
+
+/// The newest version of `raylift:provider` that this raylift has.
+pub(crate) const INTERFACE: &str = "0.1.0";
+/// Compiling is not sandboxed, so its input is bounded. A Python plugin takes about 20 MiB.
+const MAX_BYTES: u64 = 128 << 20;
+
+pub(crate) struct Component {
+    pub(crate) manifest: Manifest,
+    pub(crate) bytes: Cow<'static, [u8]>,
+    /// None for a built-in.
+    pub(crate) path: Option<PathBuf>,
+    pub(crate) interface: String,
+    /// The interfaces of `raylift:provider` that it exports.
+    pub(crate) exports: Vec<String>,
+}
+
+#[derive(Default)]
+struct Outline<'a> {
+    manifests: Vec<&'a [u8]>,
+    built_with: Option<String>,
+    /// Each as its name and version.
+    imports: Vec<(&'a str, &'a str)>,
+    exports: Vec<(&'a str, &'a str)>,
+}
+
+fn outline(bytes: &[u8]) -> wasmparser::Result<Outline<'_>> {
+    fn ours(name: &str) -> Option<(&str, &str)> {
+        name.strip_prefix("raylift:provider/")?.split_once('@')
+    }
+    let mut found = Outline::default();
+    for payload in Parser::new(0).parse_all(bytes) {
+        match payload? {
+            Payload::CustomSection(section) if section.name() == manifest::SECTION => {
+                found.manifests.push(section.data())
+            }
+            Payload::CustomSection(section) if section.name() == manifest::BUILT_WITH => {
+                found.built_with = Some(shorten(&String::from_utf8_lossy(section.data()), 40));
+            }
+            Payload::ComponentImportSection(imports) => {
+                for import in imports {
+                    found.imports.extend(ours(import?.name.name));
+                }
+            }
+            Payload::ComponentExportSection(exports) => {
+                for export in exports {
+                    found.exports.extend(ours(export?.name.name));
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(found)
+}
+
+fn unusable(subject: &str, problem: &str) -> Error {
+    Error::new(ErrorKind::Plugin, neutralise(&format!("cannot use the plugin {subject}: {problem}")))
+}
+
+impl Component {
+    fn parse(bytes: Cow<'static, [u8]>, path: Option<PathBuf>) -> Result<Self> {
+        let subject = path.as_ref().map_or("built into raylift".into(), |path| format!("`{}`", path.display()));
+        let rebuild = |problem: &str| unusable(&subject, problem).hint("make it with `raylift plugin build`");
+        if !Parser::is_component(&bytes) {
+            return Err(rebuild("it is not a WebAssembly component"));
+        }
+        let found = outline(&bytes).map_err(|error| unusable(&subject, &format!("it is damaged: {error}")))?;
+        let versions = found.imports.iter().chain(&found.exports).map(|(_, version)| *version);
+        let interface = shorten(versions.max_by_key(|version| version_numbers(version)).unwrap_or_default(), 40);
+        let newer = found.built_with.filter(|version| version_numbers(version) > version_numbers(VERSION));
+        let too_new = |problem: &str| {
+            let needed = match &newer {
+                Some(version) => format!("raylift {version}, which built it, or a newer one"),
+                None => format!("a raylift whose `plugin inspect localhost` shows interface {interface} or newer"),
+            };
+            unusable(&subject, &format!("{problem}; it needs {needed}")).hint("upgrade raylift")
+        };
+        if version_numbers(&interface) > version_numbers(INTERFACE) {
+            return Err(too_new(&format!(
+                "it is built for interface {interface}, and raylift {VERSION} has {INTERFACE}"
+            )));
+        }
+        let [section] = found.manifests[..] else {
+            return Err(rebuild(&format!("it needs exactly one `{}` section", manifest::SECTION)));
+        };
+        let manifest = Manifest::parse(section).map_err(|problem| {
+            let problem = format!("in its manifest, {problem}");
+            if newer.is_some() { too_new(&problem) } else { unusable(&subject, &problem) }
+        })?;
+        let exports = found.exports.iter().map(|(name, _)| neutralise(name)).collect();
+        Ok(Self { manifest, bytes, path, interface, exports })
+    }
+
+    pub(crate) fn builtin(bytes: &'static [u8]) -> Result<Self> {
+        Self::parse(Cow::Borrowed(bytes), None)
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let unreadable =
+            |error: std::io::Error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display()));
+        let found = path.metadata().map_err(unreadable)?;
+        match () {
+            () if !found.is_file() => Err(unusable(&format!("`{}`", path.display()), "it is not a file")),
+            () if found.len() > MAX_BYTES => Err(unusable(
+                &format!("`{}`", path.display()),
+                &format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20),
+            )),
+            () => Self::parse(std::fs::read(path).map_err(unreadable)?.into(), Some(path.to_owned())),
+        }
+    }
+
+    pub(crate) fn digest(&self) -> String {
+        format!("sha256:{}", sha256_hex(&self.bytes))
+    }
+
+    pub(crate) fn answers_to(&self, name: &str) -> bool {
+        self.manifest.names().any(|known| known == name)
+    }
+}
