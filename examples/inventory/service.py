@@ -18,7 +18,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-PAGE_SIZE = 2
+# So small that every list has several pages.
+PAGE_SIZE = 1
 MAX_BODY_BYTES = 1 << 20
 
 Json = dict[str, Any]

@@ -134,7 +134,7 @@ fn an_error_in_the_loop_removes_nothing_and_counts_as_work() {
     cloud.world().ray.is_silent = true;
     cloud.world().ray.set_tasks(0);
     some_rounds(&cloud);
-    user.run("status c").ok().says("but changing nothing: Ray does not answer");
+    user.run("status c").ok().says("but held back: Ray does not answer");
     assert_eq!((workers(&cloud), cloud.calls("terminate")), (3, 0));
 
     cloud.world().broken = Some("list");
@@ -251,6 +251,21 @@ fn down_in_mid_burst_leaves_nothing() {
 }
 
 #[test]
+fn autostop_outlasts_a_down_that_fails() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = scaling(&cloud, 1);
+    cluster["raylift"]["autostop"] = json!({"action": "delete", "idle_minutes": 0.05});
+    user.describe(&cluster);
+    cloud.world().jobs.push("python train.py");
+    user.up();
+    cloud.world().broken = Some("terminate");
+    user.run("down c -y").exits(1);
+    cloud.world().broken = None;
+    cloud.world().jobs.clear();
+    until("autostop has finished it", || cloud.live().is_empty());
+}
+
+#[test]
 fn two_thousand_nodes_converge_on_a_cloud_that_fails_and_preempts() {
     crate::component("fake");
     test(&[Need::Full], || {
@@ -261,6 +276,7 @@ fn two_thousand_nodes_converge_on_a_cloud_that_fails_and_preempts() {
                 json!({"resources": {"CPU": 1}, "min_workers": min, "max_workers": max});
         }
         (cluster["max_workers"], cluster["upscaling_speed"]) = (json!(2000), json!(8));
+        cluster["raylift"]["join_timeout_s"] = json!(10);
         user.describe(&cluster);
         user.up();
         let alive =

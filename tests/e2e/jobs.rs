@@ -102,6 +102,19 @@ fn run_removes_its_cluster_after_success_failure_and_ctrl_c() {
 }
 
 #[test]
+fn of_two_runs_at_once_one_is_refused_and_leaves_the_other_alone() {
+    test(&[Need::Full, Need::Ray], || {
+        let user = user();
+        head_only(&user);
+        let both = [(); 2].map(|()| user.spawn("run c.yaml -y -- sleep 3"));
+        let [one, other] = both.map(|run| Outcome::from(run.wait_with_output().unwrap()));
+        let (ran, refused) = if one.status == Some(0) { (one, other) } else { (other, one) };
+        ran.ok().says("succeeded");
+        refused.exits(1).says("exists, and `run` would remove it").never_says("is removed");
+    });
+}
+
+#[test]
 fn the_controller_on_the_head_retries_a_detached_job_and_removes_the_cluster() {
     test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(1), user());

@@ -124,7 +124,7 @@ fn what_is_not_a_plugin_for_this_raylift_is_refused_with_the_reason() {
         user.write("f.wasm", bytes);
         user.run("plugin install f.wasm --grant").exits(1)
     };
-    refused(edited(&[("name: fake\nversion: 1.0.0", "name: local\nversion: 1.0x")]))
+    refused(edited(&[("name: fake\nversion: 1.0.0\nreach: none", "name: local\nversion: 1.0.0\n#each:none")]))
         .says("belongs to the built-in plugin `onprem`");
     refused(b"#!/bin/sh".into()).says("not a WebAssembly component");
     refused(component("fake")[..5000].into()).says("it is damaged");
@@ -138,6 +138,8 @@ fn what_is_not_a_plugin_for_this_raylift_is_refused_with_the_reason() {
     user.write("raylift/data/plugins/fake.wasm", future);
     user.write("c.yaml", "provider: {type: fake}");
     user.run("up c.yaml").exits(1).says("it needs raylift 7.2.0");
+    user.write("f.wasm", component("fake"));
+    user.run("plugin install f.wasm --grant").exits(2).says("Replace the installed `fake.wasm`");
     user.run("plugin remove fake").ok();
 }
 
@@ -158,13 +160,14 @@ fn each_broken_plugin_fails_the_rule_that_it_breaks_and_leaves_no_machine() {
         ("lists by prefix", "isolation", "the list should have nothing"),
         ("panics", "suspend", "src/lib.rs:"),
         ("terminates all", "terminate", "the list should have `i-1`"),
+        ("terminates one", "terminate-batch", "not all are gone"),
         ("minds the gone", "terminate-repeats", "no such machine"),
         ("tags the dead", "terminate-repeats", "succeeds for a machine that is gone"),
     ];
     let check = |(bug, rule, says): (&str, &str, &str)| {
         let cloud = Cloud::start();
         let (user, mut cluster) = newcomer(&cloud);
-        cluster["provider"]["bug"] = json!(bug);
+        (cluster["provider"]["bug"], cluster["raylift"]) = (json!(bug), json!({"boot_timeout_s": 5}));
         user.describe(&cluster);
         let outcome = user.run("plugin test c.yaml --plugin f.wasm --grant -y --json").exits(1).says(says);
         assert_eq!((failed_rules(&outcome), cloud.live()), (vec![rule.to_owned()], vec![]), "{bug}");
@@ -187,7 +190,7 @@ fn the_suite_says_first_what_it_makes_and_removes_only_that() {
         .says("where: zone a")
         .says("pass `-y`");
     assert_eq!(cloud.world().ever_created, 3);
-    user.run(&format!("{args} --grant -y")).ok().says("plugin `fake` passes 17 rules");
+    user.run(&format!("{args} --grant -y")).ok().says("plugin `fake` passes 18 rules");
     assert_eq!((cloud.live().len(), user.run("plugin list --json").json().as_array().unwrap().len()), (3, 2));
 
     cloud.world().new_state = Some("queued");
@@ -198,7 +201,10 @@ fn the_suite_says_first_what_it_makes_and_removes_only_that() {
     assert_eq!(cloud.live(), ["i-1", "i-2", "i-3"]);
 
     cloud.world().new_state = None;
+    cloud.world().quota = Some(4);
+    user.run(&format!("{args} --grant -y")).exits(1).says("the platform's refusal blocks `create-is-listed`");
+    cloud.world().quota = None;
     (cluster["provider"]["bug"], cluster["raylift"]) = (json!("terminates nothing"), json!({"boot_timeout_s": 1}));
     user.describe(&cluster);
-    user.run(&format!("{args} --grant -y")).exits(1).says("breaks `isolation`, `clean-up`").says("may still have `i-");
+    user.run(&format!("{args} --grant -y")).exits(1).says("breaks `terminate`, `clean-up`").says("may still have `i-");
 }

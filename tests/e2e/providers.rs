@@ -49,7 +49,7 @@ fn the_tutorial_works_word_for_word() {
         user.sh(&format!("mkdir empty; cd empty; trap 'kill %1' ERR; set -e\n{script}"))
             .ok()
             .says("test result: ok. 3 passed")
-            .says("plugin `acme` passes 16 rules")
+            .says("plugin `acme` passes 17 rules")
             .says("the task ran on host2")
             .says("create worker-1: for 1 × {CPU: 1}")
             .says("cluster `trial` is removed");
@@ -72,7 +72,7 @@ fn the_rust_example_builds_outside_the_workspace_and_passes() {
         assert_eq!(built["path"], json!(user.path("inventory/inventory.wasm")));
         user.sh("cd inventory && raylift plugin test --grant -y -v")
             .ok()
-            .says("passes 16 rules")
+            .says("passes 17 rules")
             .says("GET http://127.0.0.1:8700/leases?cluster=test-")
             .never_says("hunter2");
         let lines = std::fs::read_to_string(user.path("inventory/src/lib.rs")).unwrap().lines().count();
@@ -80,7 +80,7 @@ fn the_rust_example_builds_outside_the_workspace_and_passes() {
 
         user.sh("cd inventory && echo 'reqests: {}' >>plugin.yaml && raylift plugin build")
             .exits(2)
-            .says("in `plugin.yaml`, line 18");
+            .says("plugin.yaml`, line 18");
     });
 }
 
@@ -99,7 +99,7 @@ fn the_python_example_passes_with_no_sdk() {
         user.sh("cd example && sed -i 's|^def base(.*|&\\n    assert cluster.name != \"boom\", \"it went wrong\"|' app.py && raylift plugin build").ok();
         let file = checkout().join("examples/inventory/cluster.yaml");
         user.sh(&format!("cp '{}' c.yaml", file.display())).ok();
-        user.run("plugin test c.yaml --plugin example/inventory.wasm --grant -y").ok().says("passes 16 rules");
+        user.run("plugin test c.yaml --plugin example/inventory.wasm --grant -y").ok().says("passes 17 rules");
         user.run("plugin install example/inventory.wasm --grant").ok();
         user.run("status c.yaml -n boom").exits(1).says("app.py\", line").says("AssertionError: it went wrong");
     });
@@ -118,6 +118,7 @@ fn a_new_project_takes_no_name_or_directory_that_is_taken() {
         .says("minename: \"no\"")
         .says("machines.wit")
         .never_says("workspace");
+    user.sh("raylift plugin new my-inventory && cat my-inventory/{*.yaml,Cargo.toml}").ok().never_says("my-my");
     user.run("plugin build").exits(2).says("there is no `plugin.yaml` here");
 }
 
@@ -125,7 +126,7 @@ fn a_new_project_takes_no_name_or_directory_that_is_taken() {
 fn localhost_passes_the_suite() {
     let user = crate::user_without_ray();
     user.write("c.yaml", crate::example("localhost.yaml"));
-    user.run("plugin test c.yaml -y").ok().says("plugin `localhost` passes 13 rules");
+    user.run("plugin test c.yaml -y").ok().says("plugin `localhost` passes 14 rules");
     assert_eq!(user.sh(&format!("find {} -mindepth 1 -type d", user.runtime_dir().display())).stdout, "");
 }
 
@@ -134,7 +135,7 @@ fn onprem_passes_the_suite() {
     test(&[Need::Hosts], || {
         let (hosts, user) = (Hosts::start(3), user());
         user.describe(&hosts.cluster("c"));
-        user.run("plugin test c.yaml -y").ok().says("plugin `onprem` passes 15 rules");
+        user.run("plugin test c.yaml -y").ok().says("plugin `onprem` passes 16 rules");
         assert!(!hosts.iter().any(|host| host.is_claimed()));
     });
 }

@@ -287,3 +287,47 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
         assert!(!hosts.iter().any(|host| host.is_claimed()));
     });
 }
+
+#[test]
+fn no_controller_is_left_by_a_down_beside_an_up_or_by_autostop_beside_a_dead_spare() {
+    test(&[Need::Full, Need::Hosts], || {
+        let (hosts, user) = (Hosts::start(3), user());
+        let mut cluster = hosts.traced_cluster("c");
+        (cluster["raylift"]["autoscaler"], cluster["raylift"]["connect_timeout_s"]) = (json!("head"), json!(2));
+        (cluster["min_workers"], cluster["setup_commands"]) = (json!(1), json!(["sleep 2"]));
+        user.describe(&cluster);
+        let is_clean = || {
+            !hosts[0].processes().concat().contains("__controller")
+                && !hosts[1].read(".ssh/authorized_keys").contains("raylift")
+        };
+        let up = user.spawn("up c.yaml -y");
+        until("`up` has the lock", || !hosts[0].root("cat /var/tmp/raylift-*/c/holder 2>/dev/null; :").is_empty());
+        user.run("down c.yaml -y").ok();
+        Outcome::from(up.wait_with_output().unwrap()).ok();
+        assert!(is_clean() && !hosts[0].is_claimed());
+
+        cluster["raylift"]["autostop"] = json!({"action": "delete", "max_age_minutes": 0.25});
+        user.describe(&cluster);
+        user.up();
+        hosts[2].set_plugged_in(false);
+        until("it has removed the cluster and itself", || !hosts[0].is_claimed() && is_clean());
+    });
+}
+
+#[test]
+fn with_a_mount_missing_it_buys_nothing_and_still_removes_idle_workers() {
+    test(&[Need::Full, Need::Ray], || {
+        let rig = Rig::new(None);
+        let user = &rig.user;
+        user.up();
+        user.run("request-resources c --num-cpus 1").ok();
+        rig.until_workers("cpu-1");
+        user.sh("mv work.py away.py; raylift request-resources c --num-cpus 2").ok();
+        until("it says why", || user.run("status c").stdout.contains("it can only remove workers, since cannot mount"));
+        assert_eq!(rig.workers(), "cpu-1");
+        user.run("request-resources c --clear").ok();
+        rig.until_workers("");
+        user.run("down c -y --workers-only").ok().says("adds no worker until the next `up`");
+        rig.down();
+    });
+}

@@ -14,7 +14,7 @@ use serde_json::Value;
 use url::{Host, Url};
 
 use self::origin::{Origin, Scope, scope_of};
-pub use self::power::{Power, default_commands};
+pub use self::power::{Power, defaults};
 use crate::manifest::{CredentialRequest, Directory, Manifest, select};
 use crate::shell::quote;
 

@@ -113,12 +113,10 @@ pub struct Directory {
 
 pub const NAME_RULE: &str = "start with a letter, and use up to 40 of `a-z`, `0-9`, `-` and `_`";
 
-fn is_plain(text: &str, others: &str) -> bool {
-    (1..=40).contains(&text.len()) && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9') || others.contains(c))
-}
-
 pub fn is_name(text: &str) -> bool {
-    is_plain(text, "-_") && text.starts_with(|c: char| c.is_ascii_lowercase())
+    text.len() <= 40
+        && text.starts_with(|c: char| c.is_ascii_lowercase())
+        && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '_'))
 }
 
 impl Manifest {
@@ -128,7 +126,7 @@ impl Manifest {
         if let Some(name) = names.into_iter().find(|name| !is_name(name)) {
             return Err(format!("`{}` cannot be a name: {NAME_RULE}", shorten(&name.escape_debug().to_string(), 60)));
         }
-        if !is_plain(&manifest.version, ".-+") {
+        if manifest.version.len() > 40 || semver::Version::parse(&manifest.version).is_err() {
             return Err("its version must be like `1.2.0`".into());
         }
         let top = manifest.defaults.keys().filter(|key| !DEFAULTABLE.contains(&key.as_str())).cloned();

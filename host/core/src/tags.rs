@@ -23,6 +23,8 @@ pub const CURRENT_FORMAT: u32 = 1;
 
 pub const CLUSTER_ID: &str = "raylift-cluster-id";
 pub const CREATOR: &str = "raylift-creator";
+/// On the head of a cluster that `raylift run` has made.
+pub const RUN: &str = "raylift-run";
 pub const SLOT: &str = "raylift-slot";
 /// The ports on which the head's Ray was started, which outlast an edit of the file.
 pub const GCS_PORT: &str = "raylift-gcs-port";

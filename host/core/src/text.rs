@@ -91,6 +91,14 @@ pub fn version_numbers(version: &str) -> Vec<u32> {
     version.split('.').map_while(number).collect()
 }
 
+/// By the rules of Semantic Versioning. What is no version is older than any.
+pub fn is_newer(one: &str, other: &str) -> bool {
+    let read = |text| {
+        semver::Version::parse(text).ok().map(|version| semver::Version { build: Default::default(), ..version })
+    };
+    read(one) > read(other)
+}
+
 /// "1 node", "2 nodes".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -151,5 +159,11 @@ mod tests {
     fn only_a_near_miss_is_suggested() {
         assert_eq!(closest("min_worker", ["max_workers", "min_workers"]), Some("min_workers"));
         assert_eq!(closest("colour", ["max_workers", "docker"]), None);
+    }
+
+    #[test]
+    fn a_release_is_newer_than_its_candidates() {
+        assert!(is_newer("1.0.0", "1.0.0-rc.1") && is_newer("1.10.0", "1.9.0") && is_newer("0.1.0", ""));
+        assert!(!is_newer("1.0.0+b", "1.0.0+a"));
     }
 }

@@ -23,6 +23,7 @@ mod submit;
 mod up;
 mod validate;
 
+use std::io::IsTerminal;
 use std::time::Duration;
 
 use clap::{Args, CommandFactory, Subcommand};
@@ -163,6 +164,7 @@ impl Naming {
             purpose,
             overrides: Overrides { cluster_name: self.cluster_name.clone(), ..Overrides::default() },
             no_config_cache: self.no_config_cache,
+            quiet: false,
         }
     }
 }
@@ -192,8 +194,12 @@ fn shell_command(words: &[String]) -> String {
 /// None where Ctrl-C, or a signal to end, came first.
 async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // Under `nohup`, which leaves no terminal, a hang-up must stay ignored.
+    let mut hangup =
+        signal(if std::io::stderr().is_terminal() { SignalKind::hangup() } else { SignalKind::terminate() })?;
     Ok(tokio::select! {
         outcome = work => Some(outcome),
+        _ = hangup.recv() => None,
         _ = interrupt.recv() => None,
         _ = terminate.recv() => None,
     })

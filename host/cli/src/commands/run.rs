@@ -8,12 +8,14 @@ use raylift_runtime::ray::jobs::Job;
 use raylift_runtime::ray::submission::Submission;
 use raylift_runtime::{Cluster, Error, ErrorKind, Result};
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::job::{JobArgs, follow, outcome};
 use super::{ClusterArg, interruptible, unless_interrupted};
 use crate::context::Context;
 use crate::output;
+
+/// Giving up removes the cluster with its job, so a lost connection is waited out for this long.
+const OUTAGE: std::time::Duration = std::time::Duration::from_secs(3600);
 
 /// Create a cluster, run one job on it, and remove it
 ///
@@ -44,8 +46,9 @@ async fn work(
 ) -> Result<Job> {
     cluster.up(options).await?;
     context.progress.finish();
-    let jobs = cluster.jobs().await?;
+    let mut jobs = cluster.jobs().await?;
     let mut job = jobs.submit(submission).await?;
+    jobs.patience = OUTAGE;
     if detach {
         return cluster.hand_over(submission).await.map(|()| job);
     }
@@ -66,10 +69,8 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     if args.detach {
         cluster.require_controller("`--detach`")?;
     }
-    if cluster.exists().await? {
-        let message = format!("cluster `{}` exists, and `run` would remove it afterwards", cluster.name());
-        return Err(Error::new(ErrorKind::Conflict, message).hint("use `job submit`, or another `--cluster-name`"));
-    }
+    let word = format!("{:016x}", fastrand::u64(..));
+    cluster.require_made_for(&word).await?;
     // Nothing is made before the plan is agreed, so until then there is nothing of this run's to remove.
     let (agreed, ask) = (Arc::new(AtomicBool::new(false)), context.confirm(args.yes));
     let noted = agreed.clone();
@@ -78,21 +79,22 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
             noted.fetch_or(*yes, Ordering::Relaxed);
         })
     });
-    let options = UpOptions { disposable: true, confirm: Some(confirm), ..UpOptions::default() };
-    let interrupted = || Err(Error::new(ErrorKind::Interrupted, "interrupted"));
-    let mut hangup = signal(SignalKind::hangup())?;
-    let job = tokio::select! {
-        job = unless_interrupted(work(context, &cluster, &submission, &options, args.detach)) => job?.unwrap_or_else(interrupted),
-        _ = hangup.recv() => interrupted(),
-    };
+    let options = UpOptions { one_job: Some(word.clone()), confirm: Some(confirm), ..UpOptions::default() };
+    let job = unless_interrupted(work(context, &cluster, &submission, &options, args.detach)).await?;
+    let job = job.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "interrupted")));
     if let (Ok(job), true) = (&job, args.detach) {
         let (program, name) = (context.program(), quote(cluster.name().as_str()));
         return Ok(context.result(&json!({"name": cluster.name(), "job": job, "removed": false}), || {
-            let how = format!("until then, `{program} job logs -f {name} {}` shows its output", job.id);
+            let how = format!(
+                "until then, `{program} job logs -f {name} {}` shows its output; afterwards nothing does",
+                job.id
+            );
             format!("job `{}` is submitted, and the controller removes the cluster when it ends\n{how}", job.id)
         }));
     }
-    if !agreed.load(Ordering::Relaxed) {
+    let is_anothers =
+        async || cluster.require_made_for(&word).await.is_err_and(|error| error.kind == ErrorKind::Conflict);
+    if !agreed.load(Ordering::Relaxed) || is_anothers().await {
         return job.map(|job| job.exit_status());
     }
     context.progress.finish();

@@ -88,7 +88,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         normal_shells: args.use_normal_shells,
         disable_usage_stats: args.disable_usage_stats,
         no_wait: args.no_wait,
-        disposable: false,
+        one_job: None,
         confirm: context.confirm(args.yes),
     };
     let cluster = context.launcher.open(&source_or_default(context, args.cluster.as_deref())?, &open).await?;

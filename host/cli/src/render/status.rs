@@ -36,7 +36,7 @@ fn controller(controller: &ControllerStatus) -> String {
     let trouble = controller.trouble.as_deref().map(first_line);
     match (controller.running, trouble) {
         (Some(true), None) => format!("running {place}"),
-        (Some(true), Some(trouble)) => format!("running {place}, but changing nothing: {trouble}"),
+        (Some(true), Some(trouble)) => format!("running {place}, but held back: {trouble}"),
         _ if controller.place == Autoscaler::Off => "off, so nothing scales or heals the cluster".into(),
         (Some(false), _) => {
             let said = trouble.map(|said| format!(" ({said})")).unwrap_or_default();

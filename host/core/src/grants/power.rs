@@ -155,22 +155,16 @@ impl Power {
     }
 }
 
-/// The commands that run on the nodes of a file that gives none of its own, each after its key.
-pub fn default_commands(manifest: &Manifest) -> Vec<String> {
-    fn gather(path: &str, value: &Value, found: &mut Vec<String>) {
-        let runs = path.ends_with("_commands") || path.contains(".docker.") || path == "auth.ssh_user";
-        match value {
-            Value::Object(entries) => {
-                entries.iter().for_each(|(key, item)| gather(&format!("{path}.{key}"), item, found))
-            }
-            Value::Array(items) => items.iter().for_each(|item| gather(path, item, found)),
-            Value::String(text) if runs => found.push(plain(&format!("{path}: {text}"))),
-            _ => {}
+/// The commands, machines and limits of a file that gives none of its own, each after its key.
+pub fn defaults(manifest: &Manifest) -> Vec<String> {
+    let lines = |(key, value): (&String, &Value)| match value {
+        Value::Array(commands) => {
+            commands.iter().map(|command| format!("{key}: {}", command.as_str().unwrap_or_default())).collect()
         }
-    }
-    let mut found = Vec::new();
-    manifest.defaults.iter().for_each(|(key, value)| gather(key, value, &mut found));
-    found
+        Value::Object(entries) => entries.iter().map(|(name, entry)| format!("{key}.{name}: {entry}")).collect(),
+        other => vec![format!("{key}: {other}")],
+    };
+    manifest.defaults.iter().flat_map(lines).map(|line| plain(&line)).collect()
 }
 
 impl Allow {

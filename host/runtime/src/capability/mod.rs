@@ -31,8 +31,7 @@ pub(crate) struct Powers {
     pub(crate) login: Login,
     pub(crate) forest: Forest,
     clients: http::Clients,
-    /// With whether it has struck.
-    pub(crate) fault: Mutex<Option<(Fault, bool)>>,
+    pub(crate) fault: Mutex<Option<Trap>>,
 }
 
 /// What the conformance suite makes a plugin's requests and commands meet with.
@@ -44,6 +43,13 @@ pub(crate) enum Fault {
     Status(u16),
     /// A request that may change something is sent, and its reply is lost.
     LostReply,
+}
+
+pub(crate) struct Trap {
+    pub(crate) fault: Fault,
+    /// How many that it applies to are let through first.
+    pub(crate) spares: usize,
+    pub(crate) struck: bool,
 }
 
 impl Powers {
@@ -73,9 +79,10 @@ impl Powers {
     /// The fault that is set, where it `applies`.
     fn strike(&self, applies: impl Fn(Fault) -> bool) -> Option<Fault> {
         let mut fault = lock(&self.fault);
-        let (fault, struck) = fault.as_mut().filter(|(fault, _)| applies(*fault))?;
-        *struck = true;
-        Some(*fault)
+        let trap = fault.as_mut().filter(|trap| applies(trap.fault))?;
+        trap.struck = trap.spares == 0;
+        trap.spares = trap.spares.saturating_sub(1);
+        trap.struck.then_some(trap.fault)
     }
 }
 

@@ -23,7 +23,16 @@ impl Powers {
         let connection =
             self.launcher.ssh.connection(&self.launcher, &self.login, &self.plugin, &command.host, &command.host, None);
         // A provider lists often, and one dead host must not cost a timeout each time.
-        connection.recall_failure()?;
+        if let Err(error) = connection.recall_failure() {
+            if connection.is_due_for_a_try() {
+                tokio::spawn(async move {
+                    if Link::Ssh(connection.clone()).script(":", &[], b"").await.is_ok() {
+                        connection.forget_failure();
+                    }
+                });
+            }
+            return Err(error);
+        }
         let args: Vec<_> = command.args.iter().map(String::as_str).collect();
         let output = Link::Ssh(connection).script(&command.script, &args, b"").await?;
         Ok(ssh::Output { status: output.status, stdout: output.stdout, stderr: output.stderr })

@@ -73,11 +73,15 @@ pub(super) struct Converge {
     pub(super) lock: Lock,
     /// Someone is waiting for the lock, so no new step starts.
     pub(super) yielding: bool,
+    /// The mounts cannot be read, so no node can be set up.
+    pub(super) lacks_files: bool,
     /// The controller's failed steps. Unlike `failures`, they are tried again.
     pub(super) setbacks: Vec<(Step, Error)>,
     /// By key and verb, until when a step must not start.
     resting: HashMap<(String, &'static str), Instant>,
-    /// The cluster's controller has been armed or halted, as the goal calls for.
+    /// The cluster's controller has been paused, before the lock.
+    paused_controller: bool,
+    /// It has been armed or ended, under the lock.
     told_controller: bool,
     board: watch::Sender<Board>,
     tasks: JoinSet<Vec<(Step, Result<()>)>>,
@@ -107,7 +111,9 @@ impl Converge {
             yielding: false,
             setbacks: Vec::new(),
             resting: HashMap::new(),
+            paused_controller: false,
             told_controller: false,
+            lacks_files: false,
             board: watch::Sender::default(),
             tasks: JoinSet::new(),
             busy: HashMap::new(),
@@ -158,6 +164,7 @@ impl Converge {
 
     /// Plans, and starts the steps that can start.
     pub(super) async fn round(&mut self, view: &View, demand: Option<&Demand>) -> Result<Round> {
+        self.run.cluster.check_is_for(self.run.options.one_job.as_deref(), view)?;
         let plan = plan(&self.run.desired, &view.observed, demand);
         self.settle_intents(view);
         self.review(&plan, view);
@@ -181,7 +188,9 @@ impl Converge {
     /// Says whether the plan is stale.
     async fn act(&mut self, plan: &Plan, open: &[&Step], view: &View, awaiting: &mut bool) -> Result<bool> {
         let (run, dry_run) = (self.run.clone(), self.run.options.dry_run);
-        let changes: Vec<_> = open.iter().copied().filter(|step| step.changes() && !self.yielding).collect();
+        let needs_files = |step: &Step| matches!(step.action, Action::Create | Action::Update(_) | Action::Refresh);
+        let may_start = |step: &&Step| step.changes() && !self.yielding && !(self.lacks_files && needs_files(step));
+        let changes: Vec<_> = open.iter().copied().filter(may_start).collect();
         // A worker that has joined before its stamp is written is not one to restart, but to wait for.
         let is_joining = |step: &&Step| {
             let node = step.id.as_ref().and_then(|id| view.node(id));
@@ -198,9 +207,9 @@ impl Converge {
         if dry_run || changes.is_empty() {
             return Ok(false);
         }
-        // Before the lock, which it may hold for as long as a set-up takes.
-        if matches!(run.desired.goal, Goal::Down | Goal::Stop) && !std::mem::replace(&mut self.told_controller, true) {
-            run.cluster.halt_controller(view, run.desired.goal).await;
+        // It may hold the lock for as long as a set-up takes. Paused, it lets go, and keeps its autostop.
+        if run.ends_scaling() && !std::mem::replace(&mut self.paused_controller, true) {
+            run.cluster.pause_controller(view).await;
         }
         if self.take_lock(view, awaiting).await? {
             return Ok(true);

@@ -55,6 +55,8 @@ pub struct Open {
     pub purpose: Purpose,
     pub overrides: Overrides,
     pub no_config_cache: bool,
+    /// Say nothing of the overrides or of the file's warnings.
+    pub quiet: bool,
 }
 
 /// What `validate` found.
@@ -260,7 +262,7 @@ impl Launcher {
                 Some("give that name in place of the file"),
             );
         }
-        if open.purpose != Purpose::Use {
+        if open.purpose != Purpose::Use && !open.quiet {
             report.overridden.iter().for_each(|message| self.note(message));
             for found in &validation.diagnostics {
                 self.warn(

@@ -34,8 +34,9 @@ pub struct UpOptions {
     pub disable_usage_stats: bool,
     /// Return once the head runs, and leave the workers to the controller.
     pub no_wait: bool,
-    /// The cluster is for one job, so it removes itself if it is left idle.
-    pub disposable: bool,
+    /// For a cluster that is made for one job: a word of the caller's own, which marks the head. Any
+    /// other head is refused, and the cluster removes itself if it is left idle.
+    pub one_job: Option<String>,
     /// With none, the answer is yes.
     pub confirm: Option<Confirm>,
 }
@@ -126,6 +127,11 @@ impl Run {
 
     pub(super) fn removes(&self) -> bool {
         !self.is_up() && !self.keeps()
+    }
+
+    /// Whether a controller would undo what it does.
+    pub(super) fn ends_scaling(&self) -> bool {
+        self.removes() && self.desired.goal != Goal::Shrink { keep_min: true } && !self.cluster.is_controller
     }
 
     pub(super) fn scan(&self) -> Arc<Scan> {
@@ -244,6 +250,11 @@ impl Cluster {
         if done && goal == Goal::Down && !options.dry_run {
             launcher.tolerate(self.dismiss_here().await);
             launcher.tolerate(self.forget());
+        }
+        if let (Ok(view), Goal::Shrink { keep_min: false }, false) = (&outcome.view, goal, options.dry_run)
+            && self.pause_controller(view).await
+        {
+            launcher.note("the controller adds no worker until the next `up`");
         }
         match &outcome.view {
             Err(error) if done => {

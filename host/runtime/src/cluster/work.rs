@@ -2,6 +2,7 @@
 
 use raylift_core::plan::MachineState;
 use raylift_core::scale::Resources;
+use raylift_core::tags;
 
 use super::Cluster;
 use super::head::running_ports;
@@ -26,6 +27,26 @@ impl Cluster {
         }
     }
 
+    /// Fails where the head is not the one that was made for this job.
+    pub(super) fn check_is_for(&self, one_job: Option<&str>, view: &View) -> Result<()> {
+        match one_job.zip(view.head().filter(|(node, _)| node.counts())) {
+            Some((word, (_, head))) if head.machine.tag(tags::RUN) != Some(word) => {
+                let message = format!("cluster `{}` exists, and `run` would remove it afterwards", self.name());
+                Err(Error::new(ErrorKind::Conflict, message).hint("use `job submit`, or another `--cluster-name`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails with a conflict where the cluster has a head that was not made with this `one_job`.
+    pub async fn require_made_for(&self, one_job: &str) -> Result<()> {
+        let elsewhere = self.recorded_sites(true, false)?;
+        self.check_is_for(
+            Some(one_job),
+            &self.observe(&Look { elsewhere: &elsewhere, skip_ray: true, ..Look::default() }).await?,
+        )
+    }
+
     /// Ray's Jobs API. Each request opens its own way to the head.
     pub async fn jobs(&self) -> Result<Jobs> {
         let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
@@ -39,7 +60,11 @@ impl Cluster {
                 cluster.dial(machine, head.shell(0).as_ref(), port, machine.dashboard.as_ref()).await
             }) as _
         };
-        Ok(Jobs { launcher: self.launcher.clone(), dashboard: Dashboard { dial: Box::new(dial), token } })
+        Ok(Jobs {
+            launcher: self.launcher.clone(),
+            dashboard: Dashboard { dial: Box::new(dial), token },
+            patience: Jobs::PATIENCE,
+        })
     }
 
     /// Keeps the cluster large enough for these bundles, each so many times, until the next request.

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use raylift_core::grants::{Allow, Power, default_commands};
+use raylift_core::grants::{Allow, Power, defaults};
 use raylift_core::manifest::{Manifest, is_name};
-use raylift_core::text::{closest, neutralise, quoted, version_numbers};
+use raylift_core::text::{closest, is_newer, neutralise, quoted};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ pub struct Inspection {
     pub interface: String,
     pub exports: Vec<String>,
     pub powers: Vec<PowerInfo>,
-    pub default_commands: Vec<String>,
+    pub defaults: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -42,20 +42,24 @@ pub struct Candidate {
     pub inspection: Inspection,
     /// The installed plugin of this name.
     pub replaces: Option<PluginInfo>,
-    /// The powers and the default commands that the installed one does not have.
+    /// The powers and the defaults that the installed one does not have.
     pub new_powers: Vec<Power>,
-    pub new_commands: Vec<String>,
+    pub new_defaults: Vec<String>,
+    /// What the user has taken from the installed one, which stays taken.
+    pub revoked: Vec<Power>,
+    /// Why the file that has its name cannot be read, where there is one.
+    pub unreadable: Option<String>,
     old: Option<Component>,
 }
 
 impl Candidate {
     pub fn wants_more(&self) -> bool {
-        !self.new_powers.is_empty() || !self.new_commands.is_empty()
+        !self.new_powers.is_empty() || !self.new_defaults.is_empty()
     }
 
     pub fn is_upgrade(&self) -> bool {
         let version = &self.inspection.info.version;
-        self.replaces.as_ref().is_some_and(|old| version_numbers(version) > version_numbers(&old.version))
+        self.replaces.as_ref().is_some_and(|old| is_newer(version, &old.version))
     }
 
     pub fn is_installed(&self) -> bool {
@@ -128,7 +132,7 @@ impl Launcher {
             interface: found.interface.clone(),
             exports: found.exports.clone(),
             powers: powers.into_iter().map(info).collect(),
-            default_commands: default_commands(&found.manifest),
+            defaults: defaults(&found.manifest),
         }
     }
 
@@ -170,19 +174,25 @@ impl Launcher {
         let words =
             |manifest| Power::requested(manifest).iter().map(|power| power.describe(manifest)).collect::<Vec<_>>();
         let (agreed, commands) =
-            old.as_ref().map(|old| (words(&old.manifest), default_commands(&old.manifest))).unwrap_or_default();
+            old.as_ref().map(|old| (words(&old.manifest), defaults(&old.manifest))).unwrap_or_default();
         let inspection = self.inspection(&component, &[]);
+        let granted = old.as_ref().map(|old| self.granted(&old.manifest, false)).transpose()?.unwrap_or_default();
+        let own_file = self.plugins.directory.join(format!("{}.wasm", manifest.name));
         Ok(Candidate {
+            revoked: old
+                .iter()
+                .flat_map(|old| Power::requested(&old.manifest))
+                .filter(|power| !granted.contains(power))
+                .collect(),
+            unreadable: (old.is_none() && own_file.exists()).then(|| {
+                Component::read(&own_file)
+                    .map_or_else(|error| error.message.clone(), |other| format!("it holds `{}`", other.manifest.name))
+            }),
             new_powers: Power::requested(manifest)
                 .into_iter()
                 .filter(|power| !agreed.contains(&power.describe(manifest)))
                 .collect(),
-            new_commands: inspection
-                .default_commands
-                .iter()
-                .filter(|command| !commands.contains(command))
-                .cloned()
-                .collect(),
+            new_defaults: inspection.defaults.iter().filter(|command| !commands.contains(command)).cloned().collect(),
             replaces: old.as_ref().map(Component::info),
             inspection,
             component,

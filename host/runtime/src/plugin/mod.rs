@@ -11,7 +11,7 @@ pub(crate) mod v0;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use raylift_core::manifest::Manifest;
+use raylift_core::manifest::{Manifest, is_name};
 use raylift_core::text::neutralise;
 use serde::Serialize;
 
@@ -78,17 +78,14 @@ impl Plugins {
         Ok(builtins.chain(paths.into_iter().map(|path| Component::read(&path))))
     }
 
-    /// The plugin with this name or alias. A broken file matters only if no other has the name.
+    /// The plugin with this name or alias. A broken file matters only if it is named for that.
     fn find(&self, name: &str) -> Result<Option<Component>> {
-        let mut broken = None;
-        for found in self.all(name)? {
-            match found {
-                Ok(found) if found.answers_to(name) => return Ok(Some(found)),
-                Ok(_) => {}
-                Err(error) => broken = broken.or(Some(error)),
-            }
+        let found = self.all(name)?.flatten().find(|found| found.answers_to(name));
+        let own_file = self.directory.join(format!("{name}.wasm"));
+        if found.is_none() && is_name(name) && own_file.exists() {
+            Component::read(&own_file)?;
         }
-        broken.map_or(Ok(None), |error| Err(error.context(format!("no plugin is named `{}`", neutralise(name)))))
+        Ok(found)
     }
 
     /// Each plugin, or why a file is not one.

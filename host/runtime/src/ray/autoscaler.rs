@@ -116,10 +116,8 @@ impl Reading {
     }
 
     /// Ray calls a node busy for any actor, its own detached ones too, so resources are the measure.
-    pub(crate) fn has_work(&self) -> bool {
-        !self.0.pending_resource_requests.is_empty()
-            || !self.0.pending_gang_resource_requests.is_empty()
-            || self.amounts().any(|(name, used, _)| used > 0.0 && name != "object_store_memory")
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.amounts().any(|(name, used, _)| used > 0.0 && name != "object_store_memory")
     }
 }
 

@@ -17,13 +17,13 @@ use super::submission::Submission;
 use crate::plugin::provider::Backoff;
 use crate::{Error, ErrorKind, Launcher, Result};
 
-/// The head's job agent starts some seconds after the dashboard, and a connection may drop.
-const PATIENCE: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Jobs {
     pub(crate) launcher: Launcher,
     pub(crate) dashboard: Dashboard,
+    /// How long a failure that may pass is waited out.
+    pub patience: Duration,
 }
 
 /// A job as Ray tells of it, without its runtime environment, which may hold secrets.
@@ -66,19 +66,22 @@ fn path(id: &str, rest: &str) -> String {
     format!("/api/jobs/{}{rest}", id.replace('+', "%20"))
 }
 
-/// Tries again for as long as the failure may pass.
-async fn patiently<T, F: Future<Output = Result<T>>>(call: impl Fn() -> F) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
-    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
-    loop {
-        match call().await {
-            Err(error) if error.may_pass() && Instant::now() < deadline => sleep(backoff.next()).await,
-            outcome => return outcome,
+impl Jobs {
+    /// The head's job agent starts some seconds after the dashboard, and a connection may drop.
+    pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+    /// Tries again for as long as the failure may pass.
+    async fn patiently<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Result<T> {
+        let deadline = Instant::now() + self.patience;
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+        loop {
+            match call().await {
+                Err(error) if error.may_pass() && Instant::now() < deadline => sleep(backoff.next()).await,
+                outcome => return outcome,
+            }
         }
     }
-}
 
-impl Jobs {
     /// None where the dashboard has no such thing.
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Option<T>> {
         let (status, reply) = self.dashboard.send(method, path, body).await?;
@@ -119,13 +122,13 @@ impl Jobs {
     }
 
     pub async fn get(&self, id: &str) -> Result<Job> {
-        let found = if id.is_empty() { None } else { patiently(|| self.find(id)).await? };
+        let found = if id.is_empty() { None } else { self.patiently(|| self.find(id)).await? };
         found.ok_or_else(|| self.missing(id))
     }
 
     /// The oldest first.
     pub async fn list(&self) -> Result<Vec<Job>> {
-        let listed: Option<Vec<Job>> = patiently(|| self.call(Method::GET, "/api/jobs/", Vec::new())).await?;
+        let listed: Option<Vec<Job>> = self.patiently(|| self.call(Method::GET, "/api/jobs/", Vec::new())).await?;
         let mut jobs: Vec<_> = listed.into_iter().flatten().map(|job| self.tidy(job)).collect();
         jobs.sort_by_key(|job| job.start_time);
         Ok(jobs)
@@ -149,7 +152,7 @@ impl Jobs {
     }
 
     pub async fn submit(&self, submission: &Submission) -> Result<Job> {
-        if patiently(|| self.find(&submission.id)).await?.is_some() {
+        if self.patiently(|| self.find(&submission.id)).await?.is_some() {
             return Err(Error::new(ErrorKind::Conflict, format!("the cluster already has a job `{}`", submission.id))
                 .hint("choose another `--submission-id`"));
         }
@@ -162,7 +165,7 @@ impl Jobs {
         let mut retries = 0;
         loop {
             let id = if retries == 0 { submission.id.clone() } else { format!("{}-retry{retries}", submission.id) };
-            let job = patiently(|| self.ensure(submission, &id)).await?;
+            let job = self.patiently(|| self.ensure(submission, &id)).await?;
             if job.status != "FAILED" || retries == submission.max_retries {
                 return Ok(job);
             }
@@ -173,7 +176,7 @@ impl Jobs {
     /// All that the job has printed so far.
     pub async fn logs(&self, id: &str) -> Result<String> {
         let reply: Option<Value> =
-            patiently(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await }).await?;
+            self.patiently(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await }).await?;
         Ok(reply.ok_or_else(|| self.missing(id))?["logs"].as_str().unwrap_or_default().to_owned())
     }
 
@@ -185,7 +188,7 @@ impl Jobs {
             if self.get(id).await?.submission_id.is_none() {
                 return Err(Error::new(ErrorKind::Usage, "Ray keeps logs only for jobs that were submitted"));
             }
-            let mut socket = patiently(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await }).await?;
+            let mut socket = self.patiently(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await }).await?;
             // Each connection starts from the beginning of the log.
             let (mut read, mut closed) = (0, false);
             while let Some(Ok(message)) = socket.next().await {
@@ -215,7 +218,7 @@ impl Jobs {
     /// With `wait`, gives the job once it has ended.
     pub async fn stop(&self, id: &str, wait: bool) -> Result<Job> {
         self.get(id).await?;
-        patiently(|| async { self.call::<Value>(Method::POST, &path(id, "/stop"), Vec::new()).await }).await?;
+        self.patiently(|| async { self.call::<Value>(Method::POST, &path(id, "/stop"), Vec::new()).await }).await?;
         let deadline = Instant::now() + STOP_TIMEOUT;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         loop {

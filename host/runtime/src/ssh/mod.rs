@@ -29,6 +29,7 @@ const HANDSHAKES_AT_ONCE: u32 = 48;
 const PROXIED_HANDSHAKES_AT_ONCE: u32 = 8;
 const SESSIONS_AT_ONCE: usize = 256;
 const FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(120);
+const TRY_AGAIN_AFTER: Duration = Duration::from_secs(4);
 
 /// How to log in. All of it comes from the cluster file.
 #[derive(Debug, Clone, Default)]
@@ -199,6 +200,16 @@ impl Connection {
         }
     }
 
+    /// Whether it is time to see, in the background, if a host that failed is back.
+    pub(crate) fn is_due_for_a_try(&self) -> bool {
+        let mut failure = lock(&self.failure);
+        failure.as_mut().filter(|(at, _)| at.elapsed() > TRY_AGAIN_AFTER).map(|(at, _)| *at = Instant::now()).is_some()
+    }
+
+    pub(crate) fn forget_failure(&self) {
+        *lock(&self.failure) = None;
+    }
+
     pub(crate) fn was_tried(&self) -> bool {
         self.tried.load(Ordering::Relaxed)
     }
@@ -237,7 +248,7 @@ impl Connection {
             Err(_) => Err(self.failed("it does not answer")),
             Ok(Err(error)) => Err(not_run("ssh", &error)),
             Ok(Ok(status)) if status.success() => {
-                *lock(&self.failure) = None;
+                self.forget_failure();
                 Ok(())
             }
             Ok(Ok(_)) => {

@@ -127,6 +127,7 @@ impl Provider for Fake {
             || Ok::<_, Error>(Self::list(cluster, false)?.into_iter().map(|machine| machine.id).collect::<Vec<_>>());
         let ids = match cluster.provider.bug.as_str() {
             "terminates all" => listed()?,
+            "terminates one" => ids[..1].to_vec(),
             "terminates nothing" => Vec::new(),
             "minds the gone" if !listed()?.contains(&ids[0]) => {
                 return Err(Error::new(ErrorKind::NotFound, "no such machine"));

@@ -34,8 +34,9 @@ impl Project {
         let mut above = context.launcher.env.working_dir.ancestors();
         let Some(directory) = above.find(|directory| directory.join("plugin.yaml").is_file()) else { return Ok(None) };
         let manifest = fs_err::read(directory.join("plugin.yaml"))?;
-        let read = Manifest::parse(&manifest)
-            .map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `plugin.yaml`, {problem}")))?;
+        let read = Manifest::parse(&manifest).map_err(|problem| {
+            Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", directory.join("plugin.yaml").display()))
+        })?;
         Ok(Some(Self { directory: directory.to_owned(), name: read.name, manifest }))
     }
 
@@ -73,8 +74,13 @@ impl Project {
             raylift_pack::add_section(&mut component, SECTION, &self.manifest);
             component
         };
+        let path = self.directory.join(format!("{}.wasm", self.name));
         let mut component = match given {
-            Some(path) => with_manifest(fs_err::read(path)?),
+            Some(given) if given.canonicalize().ok() == path.canonicalize().ok().or(Some(path.clone())) => {
+                return Err(Error::new(ErrorKind::Usage, format!("`{}` is where the result goes", given.display()))
+                    .hint("give your component another name"));
+            }
+            Some(given) => with_manifest(fs_err::read(given)?),
             // The SDK's `export!` puts the manifest in.
             None if self.directory.join("Cargo.toml").exists() => raylift_pack::build_project(&self.directory)
                 .map_err(|error| Error::new(ErrorKind::Other, format!("{error:#}")))?,
@@ -86,12 +92,10 @@ impl Project {
         };
         raylift_pack::add_section(&mut component, BUILT_WITH, VERSION.as_bytes());
         // The last good one stays until this one is known to be a plugin.
-        let (draft, path) = (
-            self.directory.join(format!("{}.new.wasm", self.name)),
-            self.directory.join(format!("{}.wasm", self.name)),
-        );
+        let draft = path.with_extension("new.wasm");
         fs_err::write(&draft, component)?;
-        if let Err(error) = context.launcher.inspect_plugin(&draft.to_string_lossy()) {
+        if let Err(mut error) = context.launcher.inspect_plugin(&draft.to_string_lossy()) {
+            error.message = error.message.replace(&*draft.to_string_lossy(), &given.unwrap_or(&path).to_string_lossy());
             fs_err::remove_file(&draft)?;
             return Err(error
                 .hint("a Rust plugin needs one `raylift_sdk::export!`, and any other must come without a manifest"));

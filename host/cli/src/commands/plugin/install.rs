@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use raylift_runtime::Result;
+use raylift_runtime::plugin::catalog::Inspection;
 
 use super::show;
 use crate::context::Context;
@@ -28,12 +29,15 @@ pub(crate) struct InstallArgs {
 pub(super) fn run(context: &Context, args: &InstallArgs) -> Result<u8> {
     let candidate = context.launcher.candidate(&args.source)?;
     let (name, version) = (&candidate.inspection.info.name, &candidate.inspection.info.version);
+    let lacks = |inspection: &Inspection| match inspection.powers.iter().all(|info| info.granted) {
+        true => String::new(),
+        false => {
+            format!("\nit lacks some powers that it requests: `{} plugin grant {name}` gives them", context.program())
+        }
+    };
     if candidate.is_installed() {
         let inspection = context.launcher.inspect_plugin(name)?;
-        let lacks = inspection.powers.iter().any(|info| !info.granted);
-        let advice =
-            format!("\nit lacks some powers that it requests: `{} plugin grant {name}` gives them", context.program());
-        let text = format!("plugin `{name}` {version} is installed already{}", if lacks { &advice } else { "" });
+        let text = format!("plugin `{name}` {version} is installed already{}", lacks(&inspection));
         return Ok(context.result(&inspection, || text));
     }
     context.progress.note(show::request(&candidate));
@@ -44,11 +48,14 @@ pub(super) fn run(context: &Context, args: &InstallArgs) -> Result<u8> {
             false => context.require(args.replace, &question, "--replace")?,
         }
     }
+    if let Some(why) = &candidate.unreadable {
+        context.require(args.replace, &format!("Replace the installed `{name}.wasm` ({why})?"), "--replace")?;
+    }
     let question = if candidate.replaces.is_some() { "Grant what is new?" } else { "Grant this, and install it?" };
     context.require(args.grant || !candidate.wants_more(), question, "--grant")?;
     let inspection = context.launcher.install_plugin(&candidate)?;
     Ok(context.result(&inspection, || {
         let replaced = candidate.replaces.as_ref().map(|old| format!(", in place of {}", old.version)).unwrap_or_default();
-        format!("plugin `{name}` {version} is installed{replaced}; a cluster file selects it with `provider: {{type: {name}}}`")
+        format!("plugin `{name}` {version} is installed{replaced}; a cluster file selects it with `provider: {{type: {name}}}`{}", lacks(&inspection))
     }))
 }

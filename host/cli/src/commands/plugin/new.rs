@@ -61,7 +61,7 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
     }
     for (path, text) in SHARED.iter().chain(if rust { RUST } else { PYTHON }) {
         // In quotes, since YAML would read a name such as `no` as something else.
-        let text = text.replace(": inventory", &format!(": \"{name}\"")).replace("-inventory", &format!("-{name}"));
+        let text = text.replace("-inventory", &format!("-{name}")).replace(": inventory", &format!(": \"{name}\""));
         write(&directory, path, &text.replace("../../sdk", "raylift/sdk"))?;
     }
     for (path, text) in KIT.iter().filter(|(path, _)| rust || !path.starts_with("sdk/")) {

@@ -21,7 +21,7 @@ fn section(heading: &str, lines: impl Iterator<Item = String>) -> String {
     if lines.is_empty() { lines } else { format!("\n{heading}\n{lines}") }
 }
 
-const COMMANDS: &str = "Where a cluster file gives none of its own, the nodes get:";
+const DEFAULTS: &str = "Where a cluster file gives none of its own, it gets:";
 
 /// With `installed`, it tells the powers that are granted from those that are not.
 pub(super) fn powers(inspection: &Inspection, installed: bool) -> String {
@@ -39,13 +39,16 @@ pub(super) fn request(candidate: &Candidate) -> String {
     let mark = |is_new: bool, text: &str| {
         format!("{}{text}", if is_new && candidate.replaces.is_some() { "(new) " } else { "" })
     };
-    let powers =
-        inspection.powers.iter().map(|info| mark(candidate.new_powers.contains(&info.power), &info.description));
-    let commands =
-        inspection.default_commands.iter().map(|command| mark(candidate.new_commands.contains(command), command));
+    let powers = inspection.powers.iter().map(|info| {
+        match (candidate.new_powers.contains(&info.power), candidate.revoked.contains(&info.power)) {
+            (false, true) => format!("(stays revoked) {}", info.description),
+            (is_new, _) => mark(is_new, &info.description),
+        }
+    });
+    let commands = inspection.defaults.iter().map(|command| mark(candidate.new_defaults.contains(command), command));
     let aliases: String = inspection.info.aliases.iter().map(|alias| format!("  also named `{alias}`\n")).collect();
     let (title, digest) = (title(&inspection.info), &inspection.info.digest);
-    format!("{title}\n  {digest}\n{aliases}{}{}", section("It asks to:", powers), section(COMMANDS, commands))
+    format!("{title}\n  {digest}\n{aliases}{}{}", section("It asks to:", powers), section(DEFAULTS, commands))
 }
 
 pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Result<u8> {
@@ -69,9 +72,9 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
     let facts: Vec<_> =
         facts.into_iter().filter(|(_, fact)| !fact.is_empty()).map(|(label, fact)| vec![label.into(), fact]).collect();
     let (powers, commands) =
-        (powers(&inspection, raylift_core::manifest::is_name(typed)), inspection.default_commands.iter().cloned());
+        (powers(&inspection, raylift_core::manifest::is_name(typed)), inspection.defaults.iter().cloned());
     Ok(context.result(&value, || {
-        format!("{}\n{}{powers}{}", title(info), render::table("  ", &facts), section(COMMANDS, commands))
+        format!("{}\n{}{powers}{}", title(info), render::table("  ", &facts), section(DEFAULTS, commands))
     }))
 }
 

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use console::style;
-use raylift_core::text::count;
+use raylift_core::text::{count, quoted};
 use raylift_runtime::cluster::conformance::{Finding, MACHINES, Suite, Verdict};
 use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::json;
@@ -36,6 +36,7 @@ fn line(finding: &Finding) -> String {
     let mark = match finding.verdict {
         Verdict::Passed => style("passed ").green(),
         Verdict::Failed => style("FAILED ").red().bold(),
+        Verdict::Blocked => style("BLOCKED").yellow().bold(),
         Verdict::Skipped => style("skipped").dim(),
     };
     let detail = finding.message.iter().flat_map(|message| message.lines());
@@ -51,7 +52,8 @@ fn line(finding: &Finding) -> String {
 }
 
 pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
-    let (launcher, project) = (&context.launcher, Project::find(context)?);
+    let launcher = &context.launcher;
+    let project = if args.file.is_some() && args.plugin.is_some() { None } else { Project::find(context)? };
     let file = args.file.or_else(|| Some(project.as_ref()?.directory.join("cluster.yaml").display().to_string()));
     let missing = || Error::new(ErrorKind::Usage, "give a cluster file, which says where to make the machines");
     let source = launcher.source(&file.ok_or_else(missing)?)?;
@@ -75,7 +77,7 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
     }
     let [first, second] = &suite.names;
     context.progress.note(format!(
-        "This creates up to {MACHINES} machines at a time, which may be billed, and then removes them.\n  where: {}\n  as the clusters `{first}` and `{second}`\n",
+        "This creates up to {MACHINES} machines at a time, which may be billed, and then removes them.\n  where: {}\n  as the clusters `{first}` and `{second}`; if this is killed, `down FILE -n NAME` removes each\n",
         suite.location
     ));
     context.require(args.yes, "Go on?", "-y")?;
@@ -99,14 +101,20 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
     };
     note(unless_interrupted(suite.clean_up()).await?.ok_or_else(left)?);
 
-    let failed: Vec<_> =
-        findings.iter().filter(|finding| finding.verdict == Verdict::Failed).map(|finding| finding.rule).collect();
-    let passed = findings.iter().filter(|finding| finding.verdict == Verdict::Passed).count();
-    let result = json!({"plugin": suite.provider, "passed": failed.is_empty() && !interrupted, "rules": findings});
-    context.result(&result, || match failed.as_slice() {
-        [] if interrupted => String::new(),
-        [] => format!("\nplugin `{}` passes {}", suite.provider, count(passed, "rule")),
-        rules => format!("\nplugin `{}` breaks {}", suite.provider, raylift_core::text::quoted(rules)),
+    let with = |verdict| -> Vec<_> {
+        findings.iter().filter(|finding| finding.verdict == verdict).map(|finding| finding.rule).collect()
+    };
+    let [passed, failed, blocked, skipped] =
+        [Verdict::Passed, Verdict::Failed, Verdict::Blocked, Verdict::Skipped].map(with);
+    let (name, is_sound) = (&suite.provider, failed.is_empty() && blocked.is_empty());
+    context.result(&json!({"plugin": name, "passed": is_sound && !interrupted, "rules": findings}), || match () {
+        () if !failed.is_empty() => format!("\nplugin `{name}` breaks {}", quoted(failed)),
+        () if !blocked.is_empty() => {
+            format!("\nplugin `{name}` is not proven: the platform's refusal blocks {}", quoted(blocked))
+        }
+        () if interrupted => String::new(),
+        () if skipped.is_empty() => format!("\nplugin `{name}` passes {}", count(passed.len(), "rule")),
+        () => format!("\nplugin `{name}` passes {}, and skips {}", count(passed.len(), "rule"), quoted(skipped)),
     });
-    Ok(if interrupted { output::INTERRUPTED } else { (!failed.is_empty()).into() })
+    Ok(if interrupted { output::INTERRUPTED } else { (!is_sound).into() })
 }

@@ -32,6 +32,8 @@ pub const MACHINES: usize = 3;
 pub enum Verdict {
     Passed,
     Failed,
+    /// The platform has refused, which says nothing about the plugin.
+    Blocked,
     /// It does not apply to this plugin, or an earlier rule has failed.
     Skipped,
 }
@@ -48,9 +50,10 @@ pub struct Finding {
 /// One of the suite's clusters.
 struct Subject {
     run: Arc<Run>,
-    made: Mutex<BTreeSet<String>>,
-    /// When it was last asked to create.
-    asked: Mutex<Option<Instant>>,
+    /// The ids that `create` gave, until each is seen to be gone. It may then become someone else's.
+    made: Arc<Mutex<BTreeSet<String>>>,
+    /// Held while a create is on its way, and true once there has been one.
+    creating: Arc<tokio::sync::Mutex<bool>>,
 }
 
 pub struct Suite {
@@ -100,12 +103,26 @@ impl Subject {
         Ok(Unit { key: uuid(), zone: self.run.zone(&unit.node_type, &[]), boot, ..unit })
     }
 
+    /// On a task of its own, so that the clean-up after Ctrl-C can wait for what it makes.
+    async fn to_its_end<T: Send + 'static>(&self, create: impl Future<Output = T> + Send + 'static) -> T {
+        let mut creating = self.creating.clone().lock_owned().await;
+        let task = tokio::spawn(async move {
+            *creating = true;
+            let outcome = create.await;
+            drop(creating);
+            outcome
+        });
+        task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    }
+
     async fn create(&self, units: &[Unit]) -> Result<Vec<String>> {
-        *lock(&self.asked) = Some(Instant::now());
-        let results = self.provider().create(units).await;
-        *lock(&self.asked) = Some(Instant::now());
-        lock(&self.made).extend(results.iter().flatten().cloned());
-        results.into_iter().collect()
+        let (provider, units, made) = (self.provider().clone(), units.to_vec(), self.made.clone());
+        self.to_its_end(async move {
+            let results = provider.create(&units).await;
+            lock(&made).extend(results.iter().flatten().cloned());
+            results.into_iter().collect()
+        })
+        .await
     }
 
     /// Without the hosts that could not be asked, which need not be machines at all.
@@ -142,17 +159,24 @@ impl Subject {
     }
 
     fn is_own(&self, machine: &Machine) -> bool {
-        machine.tag(tags::CLUSTER) == Some(self.cluster().name().as_str()) || lock(&self.made).contains(&machine.id)
+        let by_name = |name| name == self.cluster().name().as_str();
+        machine.tag(tags::CLUSTER).map_or_else(|| lock(&self.made).contains(&machine.id), by_name)
     }
 
     async fn clean_up(&self) -> Result<()> {
         *lock(&self.cluster().site.powers.fault) = None;
-        if lock(&self.asked).is_none() {
+        if !*self.creating.lock().await {
             return Ok(());
         }
         let listed = self.settled().await;
         let mut all = lock(&self.made).clone();
-        all.extend(listed.iter().flatten().filter(|machine| self.is_own(machine)).map(|machine| machine.id.clone()));
+        for machine in listed.iter().flatten() {
+            if self.is_own(machine) {
+                all.insert(machine.id.clone())
+            } else {
+                all.remove(&machine.id)
+            };
+        }
         // One by one, since a provider may give up at the first that is gone.
         let mut refusal = None;
         for id in &all {
@@ -191,7 +215,7 @@ impl Suite {
     }
 
     async fn open(&self, name: &str, purpose: Purpose) -> Result<Cluster> {
-        let mut open = Open { purpose, no_config_cache: true, ..Open::default() };
+        let mut open = Open { purpose, no_config_cache: true, quiet: true, ..Open::default() };
         open.overrides.cluster_name = Some(name.to_owned());
         self.launcher.open(&self.source, &open).await
     }
@@ -199,7 +223,7 @@ impl Suite {
     async fn subject(&self, which: usize) -> Result<Arc<Subject>> {
         let cluster = self.open(&self.names[which], Purpose::Launch).await?;
         let run = Run::new(&cluster, cluster.desired(Goal::Down, ""), UpOptions::default(), Default::default());
-        let subject = Arc::new(Subject { run, made: Mutex::default(), asked: Mutex::default() });
+        let subject = Arc::new(Subject { run, made: Arc::default(), creating: Arc::default() });
         lock(&self.subjects).push(subject.clone());
         Ok(subject)
     }
@@ -210,11 +234,14 @@ impl Suite {
         let (mut trial, mut failed) = (rules::Trial::new(self), false);
         for (rule, requirement) in rules::RULES {
             let (verdict, message) =
-                match if failed { Ok(Some("an earlier rule has failed")) } else { trial.check(rule).await } {
+                match if failed { Ok(Some("an earlier rule has not passed")) } else { trial.check(rule).await } {
                     Ok(None) => (Verdict::Passed, None),
                     Ok(Some(why)) => (Verdict::Skipped, Some(why.to_owned())),
                     Err(error) => (
-                        Verdict::Failed,
+                        match error.kind {
+                            ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => Verdict::Blocked,
+                            _ => Verdict::Failed,
+                        },
                         Some(
                             [Some(error.message.clone()), error.hint.clone()]
                                 .into_iter()
@@ -224,7 +251,7 @@ impl Suite {
                         ),
                     ),
                 };
-            failed |= verdict == Verdict::Failed;
+            failed |= matches!(verdict, Verdict::Failed | Verdict::Blocked);
             on_finding(Finding { rule, requirement, verdict, message });
         }
     }

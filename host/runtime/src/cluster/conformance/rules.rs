@@ -9,13 +9,13 @@ use raylift_core::text::quoted;
 use serde_json::json;
 
 use super::{Subject, Suite, broken, ids};
-use crate::capability::Fault;
+use crate::capability::{Fault, Trap};
 use crate::cluster::create::{may_yet_arrive, uuid};
 use crate::launcher::lock;
 use crate::plugin::machine::{Access, Machine, Progress, Unit};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) const RULES: [(&str, &str); 16] = [
+pub(super) const RULES: [(&str, &str); 17] = [
     ("prepare-repeats", "A second `prepare` finds nothing to change"),
     ("list-starts-empty", "A new cluster has no machines"),
     ("lost-reply", "A `create` whose reply is lost is `transient`, and no refusal"),
@@ -27,11 +27,12 @@ pub(super) const RULES: [(&str, &str); 16] = [
     ("set-tags", "`set-tags` changes the named tags of one machine, and keeps the others"),
     ("list-is-whole", "Where the platform fails, `list` fails or says `unknown`"),
     ("typed-errors", "HTTP 401 is `denied`, 429 `throttled`, and 503 or no reply `transient`"),
-    ("isolation", "Clusters with like names see and remove only their own machines"),
     ("suspend", "Stopped machines stay listed, and start again with their tags"),
     ("terminate", "`terminate` removes the named machines, and no other"),
     ("terminate-repeats", "Terminating what is gone is no error, and tagging it is `not-found`"),
     ("name-is-reusable", "A terminated machine's name can be created again"),
+    ("isolation", "Clusters with like names see and remove only their own machines"),
+    ("terminate-batch", "One `terminate` removes all its machines, also after one that is gone"),
 ];
 
 /// Why the rule does not apply, where it does not.
@@ -43,6 +44,7 @@ pub(super) struct Trial<'a> {
     /// The head and, if the file has workers, one of them.
     units: Vec<Unit>,
     ids: Vec<String>,
+    gone: Vec<String>,
 }
 
 fn find<'a>(machines: &'a [Machine], id: &str) -> Result<&'a Machine> {
@@ -79,11 +81,11 @@ fn kind(error: &Error) -> String {
 
 impl Subject {
     /// None where the plugin did nothing that the fault could strike.
-    async fn under<T>(&self, fault: Fault, call: impl Future<Output = T>) -> Option<T> {
+    async fn under<T>(&self, fault: Fault, spares: usize, call: impl Future<Output = T>) -> Option<T> {
         let slot = &self.cluster().site.powers.fault;
-        *lock(slot) = Some((fault, false));
+        *lock(slot) = Some(Trap { fault, spares, struck: false });
         let outcome = call.await;
-        lock(slot).take().is_some_and(|(_, struck)| struck).then_some(outcome)
+        lock(slot).take().is_some_and(|trap| trap.struck).then_some(outcome)
     }
 
     async fn until_state(&self, ids: &[String], state: MachineState, what: &str) -> Result<Vec<Machine>> {
@@ -98,14 +100,17 @@ impl Subject {
 
     async fn remove(&self, gone: &[String]) -> Result<Vec<Machine>> {
         self.provider().terminate(gone).await?;
-        self.until("it is still listed", |machines| Ok(!machines.iter().any(|machine| gone.contains(&machine.id))))
-            .await
+        let left = self
+            .until("not all are gone", |machines| Ok(!machines.iter().any(|machine| gone.contains(&machine.id))))
+            .await?;
+        lock(&self.made).retain(|id| !gone.contains(id));
+        Ok(left)
     }
 }
 
 impl<'a> Trial<'a> {
     pub(super) fn new(suite: &'a Suite) -> Self {
-        Self { suite, main: None, units: Vec::new(), ids: Vec::new() }
+        Self { suite, main: None, units: Vec::new(), ids: Vec::new(), gone: Vec::new() }
     }
 
     pub(super) async fn check(&mut self, rule: &str) -> Checked {
@@ -128,7 +133,8 @@ impl<'a> Trial<'a> {
             "set-tags" => self.set_tags(&main).await,
             "terminate" => exactly(&main.remove(self.last()).await?, &self.ids[..self.ids.len() - 1]),
             "terminate-repeats" => self.terminate_repeats(&main).await,
-            _ => self.name_is_reusable(&main).await,
+            "name-is-reusable" => self.name_is_reusable(&main).await,
+            _ => self.terminate_batch(&main).await,
         }
         .map(|()| None)
     }
@@ -154,16 +160,26 @@ impl<'a> Trial<'a> {
         if main.cluster().site.manifest().requests.http.is_empty() {
             return Ok(Some("it uses no HTTP"));
         }
-        *lock(&main.asked) = Some(tokio::time::Instant::now());
-        let errors = match main.under(Fault::LostReply, main.provider().guest.create(&self.units, None)).await {
-            None => return Ok(Some("its first call changes nothing over HTTP")),
-            Some(Ok(Progress::Done(results))) => results.into_iter().filter_map(Result::err).collect(),
-            Some(other) => Vec::from_iter(other.err()),
-        };
-        match errors.iter().find(|error| !may_yet_arrive(error) || error.kind == ErrorKind::Plugin) {
-            Some(error) => broken(format!("it answers `{}`: {error}", kind(error))),
-            None => Ok(None),
+        // A request that only reads may come first, so later ones are struck until one has made a machine.
+        for spares in 0..4 {
+            let (guest, units) = (main.provider().guest.clone(), self.units.clone());
+            let create = main.to_its_end(async move { guest.create(&units, None).await });
+            let errors = match main.under(Fault::LostReply, spares, create).await {
+                None => break,
+                Some(Ok(Progress::Done(results))) => results.into_iter().filter_map(Result::err).collect(),
+                Some(other) => Vec::from_iter(other.err()),
+            };
+            if let Some(error) = errors.iter().find(|error| !may_yet_arrive(error) || error.kind == ErrorKind::Plugin) {
+                return if error.kind == ErrorKind::Denied {
+                    Err(error.clone())
+                } else {
+                    broken(format!("it answers `{}`: {error}", kind(error)))
+                };
+            } else if !main.settled().await?.is_empty() {
+                return Ok(None);
+            }
         }
+        Ok(Some("no request whose reply was lost made a machine"))
     }
 
     async fn create_is_listed(&mut self, main: &Subject) -> Result<()> {
@@ -227,8 +243,9 @@ impl<'a> Trial<'a> {
             (Fault::Status(429), "HTTP 429", ErrorKind::Throttled),
             (Fault::Status(503), "HTTP 503", ErrorKind::Transient),
         ];
-        for (fault, words, wanted) in faults {
-            let Some(outcome) = main.under(fault, main.provider().guest.list(false)).await else { continue };
+        // From the first request on, and from the second, as for a later page.
+        for ((fault, words, wanted), spares) in faults.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
+            let Some(outcome) = main.under(fault, spares, main.provider().guest.list(false)).await else { continue };
             skipped = None;
             match outcome {
                 Err(error) if by_kind && error.kind != wanted => {
@@ -291,9 +308,15 @@ impl<'a> Trial<'a> {
         }
     }
 
+    async fn terminate_batch(&self, main: &Subject) -> Result<()> {
+        let mut all = self.gone.clone();
+        all.retain(|id| !self.ids.contains(id));
+        main.remove(&[all, self.ids.clone()].concat()).await.map(drop)
+    }
+
     async fn name_is_reusable(&mut self, main: &Subject) -> Result<()> {
         let again: Vec<_> = self.units.last().into_iter().map(|unit| Unit { key: uuid(), ..unit.clone() }).collect();
-        self.ids.pop();
+        self.gone.extend(self.ids.pop());
         self.ids.extend(main.create(&again).await?);
         exactly(&main.settled().await?, &self.ids)
     }

@@ -6,9 +6,9 @@ use futures_util::future::{join_all, try_join_all};
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::hash::sha256_hex;
 use raylift_core::plan::MachineState;
+use raylift_core::text::is_newer;
 
 use super::Sighting;
-use super::bundle::is_newer;
 use super::post::Post;
 use crate::cluster::Cluster;
 use crate::cluster::lock::Lock;

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use raylift_core::config::controller::{Autostop, Ending};
+use raylift_core::scale::{Demand, Need, Obstacle};
 use raylift_core::text::span;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use super::now;
 use super::process::read;
+use super::{Notes, now};
 use crate::cluster::Cluster;
 use crate::ray::Gcs;
 use crate::ray::autoscaler::Reading;
@@ -69,6 +70,12 @@ async fn follow(cluster: Cluster, directory: PathBuf) -> String {
     }
 }
 
+/// What no type can hold would keep the cluster for ever.
+fn may_yet_run(demand: &Demand, notes: &Notes) -> bool {
+    let mut needs = (0..demand.requests.len()).map(Need::Request).chain((0..demand.groups.len()).map(Need::Group));
+    needs.any(|need| notes.unmet.get(&need.name(demand)) != Some(&Obstacle::NoType))
+}
+
 impl Timer {
     pub(super) fn new(rule: Option<Autostop>, directory: &Path) -> Self {
         let born = fs_err::read_to_string(directory.join("born")).ok().and_then(|text| text.trim().parse().ok());
@@ -88,7 +95,7 @@ impl Timer {
     }
 
     /// `ray` is none where it is certainly not running. An error counts as work.
-    pub(super) async fn tick(&mut self, cluster: &Cluster, ray: &Result<Option<(Gcs, Reading)>>) {
+    pub(super) async fn tick(&mut self, cluster: &Cluster, ray: &Result<Option<(Gcs, Reading)>>, notes: &Notes) {
         match self.job.take_if(|job| job.is_finished()) {
             Some(job) => self.job_ended = job.await.ok(),
             None if self.job.is_none() && self.job_ended.is_none() && self.directory.join("job.json").exists() => {
@@ -100,7 +107,9 @@ impl Timer {
         let used = self.directory.join("used").metadata().and_then(|found| found.modified()).ok();
         let works = std::mem::replace(&mut self.used, used) != used
             || match ray {
-                Ok(Some((gcs, reading))) => reading.has_work() || self.has_job(gcs, limit).await,
+                Ok(Some((gcs, reading))) => {
+                    reading.is_in_use() || may_yet_run(&reading.demand(), notes) || self.has_job(gcs, limit).await
+                }
                 Ok(None) => false,
                 Err(_) => true,
             };

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use raylift_core::config::controller::{Autoscaler, Autostop, Ending};
 use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::hash::{digest, sha256_hex};
-use raylift_core::text::version_numbers;
+use raylift_core::text::is_newer;
 use serde_json::{Value, json};
 
 use super::{Armed, FORMAT, Order, Sighting};
@@ -19,7 +19,8 @@ pub(super) const CREDENTIALS: &str = "secrets/credentials.json";
 /// Larger native code takes longer to send than to make again.
 const MAX_COMPILED_BYTES: u64 = 16 << 20;
 /// For a cluster that is made for one job, in case nothing else removes it.
-const FALLBACK: Autostop = Autostop { action: Ending::Delete, idle_minutes: Some(10.0), max_age_minutes: None };
+pub(super) const FALLBACK: Autostop =
+    Autostop { action: Ending::Delete, idle_minutes: Some(10.0), max_age_minutes: None };
 
 /// A tar archive.
 pub(super) struct Bundle(tar::Builder<Vec<u8>>);
@@ -45,10 +46,6 @@ impl Bundle {
     pub(super) fn finish(self) -> Result<Vec<u8>> {
         Ok(self.0.into_inner()?)
     }
-}
-
-pub(super) fn is_newer(one: &str, other: &str) -> bool {
-    version_numbers(one) > version_numbers(other)
 }
 
 impl Cluster {
@@ -159,7 +156,7 @@ impl Run {
             files: scan.digest.clone(),
             mounts: scan.mounts.iter().map(|mount| mount.target.clone()).collect(),
             hosts: hosts.to_vec(),
-            autostop: cluster.config().raylift.autostop.or(self.options.disposable.then_some(FALLBACK)),
+            autostop: cluster.config().raylift.autostop,
             normal_shells: self.options.normal_shells,
         }
     }
@@ -208,6 +205,10 @@ impl Run {
         };
         bundle.add_json("order.json", json!(self.order(hosts)))?;
         bundle.add_json(CREDENTIALS, json!(cluster.credential_values()?))?;
+        if self.options.one_job.is_some() {
+            // A file of its own, so that it outlasts a later `up`.
+            bundle.add("one-job", b"")?;
+        }
         if cluster.autoscaler() == Autoscaler::Here {
             bundle.add("proven", b"")?;
         } else {

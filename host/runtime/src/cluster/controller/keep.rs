@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raylift_core::config::controller::Ending;
-use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Plan, Presence};
+use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Presence};
 use raylift_core::scale::Demand;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -140,7 +140,7 @@ impl Controller {
         let launcher = &self.run.cluster.launcher;
         match &trouble {
             _ if trouble == self.notes.trouble => {}
-            Some(why) => launcher.waiting(format!("the controller changes nothing for now: {why}")),
+            Some(why) => launcher.waiting(format!("the controller is held back: {why}")),
             None => launcher.note("the controller is at work"),
         }
         self.notes.trouble = trouble;
@@ -235,19 +235,19 @@ impl Controller {
         {
             return Ok(self.order.dirs.is_some());
         }
-        if !view.machines.is_empty() || self.list_error.is_some() || self.order.dirs.is_none() {
+        if view.head().is_some() || view.observed.nodes.iter().any(Node::counts) || self.list_error.is_some() {
             self.empty_since = None;
             return Ok(false);
         }
-        let since = *self.empty_since.get_or_insert(view.asked);
+        // A head that is not in its own provider's list is more likely a slip of the list.
+        let patience = if self.order.dirs.is_some() { RETRY_EVERY / 2 } else { LIST_EVERY } + cluster.list_lag();
+        let is_sure = view.asked > *self.empty_since.get_or_insert(view.asked) + patience;
         // An `up` that is about to make the head holds the lock.
-        if view.asked > since + RETRY_EVERY / 2 + cluster.list_lag()
-            && self.converge.take_lock(view, &mut false).await?
-        {
+        if is_sure && self.converge.take_lock(view, &mut false).await? {
             self.next_list = Instant::now();
             return Ok(false);
         }
-        Ok(view.asked > since + RETRY_EVERY / 2 + cluster.list_lag())
+        Ok(is_sure)
     }
 
     /// Finds the mounted files. With `file_mounts_sync_continuously`, it marks the nodes that lack the latest.
@@ -255,8 +255,9 @@ impl Controller {
         let (cluster, config) = (&self.run.cluster, self.run.cluster.config());
         let syncs = config.file_mounts_sync_continuously
             && !(config.file_mounts.is_empty() && config.cluster_synced_files.is_empty());
-        let may_copy = syncs || view.observed.nodes.iter().any(|node| !node.serves(&self.run.desired));
-        if may_copy && self.last_scan.is_none_or(|at| at.elapsed() >= RETRY_EVERY) {
+        let may_copy = syncs || self.converge.lock.is_held() || self.converge.lacks_files;
+        // Reading every file is slow, but a mount that has gone must be seen before a machine is made.
+        if may_copy && (self.last_scan.is_none_or(|at| at.elapsed() >= RETRY_EVERY) || cluster.mounts().is_err()) {
             let mut scan = cluster.scan().await?;
             if let Some(head) = view.head_shell().filter(|_| syncs && !config.cluster_synced_files.is_empty()) {
                 let script = r#"cd; set -- "${@/#\~/.}"; { ls -lRA --full-time -- "$@" || ls -lRAT -- "$@"; } 2>/dev/null | cksum"#;
@@ -330,28 +331,33 @@ impl Controller {
             return Ok(Flow::Finished);
         }
         let cluster = self.run.cluster.clone();
-        self.timer.tick(&cluster, &ray).await;
+        self.timer.tick(&cluster, &ray, &self.notes).await;
         if let Some((ending, why)) = self.timer.due() {
             return self.end(&view, ending, why).await;
         }
-        let restraint = self.restraint(&view);
-        self.set_trouble(restraint.clone());
-        if restraint.is_some() {
+        if let Some(why) = self.restraint(&view) {
+            self.set_trouble(Some(why));
+            if self.directory.join("pause").exists() {
+                self.converge.wind_down().await;
+            }
             self.list_within(RETRY_EVERY);
             self.release_when_settled();
-            return Ok(Flow::After(4 * TICK));
+            return Ok(Flow::After(2 * TICK));
         }
 
         self.learn(&mut view);
-        self.scan(&mut view).await?;
+        let unreadable =
+            self.scan(&mut view).await.err().map(|error| format!("it can only remove workers, since {error}"));
+        self.converge.lacks_files = unreadable.is_some();
         let reading = ray.ok().flatten().map(|(_, reading)| reading).unwrap_or_default();
         let (demand, unsteady) = self.ledger.demand(&view, &reading);
         self.converge.yielding = self.converge.lock.is_wanted().await?;
         let round = self.converge.round(&view, Some(&demand)).await?;
         if round.stale {
-            self.next_list = Instant::now();
+            (self.next_list, self.last_scan) = (Instant::now(), None);
             return Ok(Flow::After(Duration::ZERO));
         }
+        self.set_trouble(unreadable);
         self.tell(&view, &reading, &demand, &round.plan).await;
         let waits_for_provider = |action| matches!(action, Action::Wait(what) if what != Awaiting::Ray);
         if round.plan.steps.iter().any(|step| waits_for_provider(step.action))
@@ -388,7 +394,13 @@ impl Controller {
         sleep((self.last_change + cluster.list_lag()).saturating_duration_since(Instant::now())).await;
         let mut converge = cluster.ending(goal, &DownOptions::default());
         converge.lock = self.converge.lock.clone();
-        converge.finish().await.view?;
+        if let Err(error) = converge.finish().await.view {
+            // A named host that does not answer may be no node at all, and must not keep this alive for ever.
+            if cluster.exists().await? {
+                return Err(error);
+            }
+            cluster.launcher.warn(&error.message, None);
+        }
         self.notes.ended = Some(format!("its controller {done} it, since {why}"));
         if goal == Goal::Down && self.order.dirs.is_some() {
             cluster.launcher.tolerate(cluster.forget());

@@ -14,7 +14,7 @@ use raylift_core::text::Secret;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::bundle::CREDENTIALS;
+use super::bundle::{CREDENTIALS, FALLBACK};
 use super::keep::Controller;
 use super::{FORMAT, Order};
 use crate::cluster::observe::Look;
@@ -135,7 +135,8 @@ pub async fn control(
         return Err(Error::new(ErrorKind::Conflict, "another controller is running"));
     }
     let _ = parent.try_lock_shared();
-    let (cluster, order) = open(env, builtins, directory, event_log(directory.join("events.jsonl")))?;
+    let (cluster, mut order) = open(env, builtins, directory, event_log(directory.join("events.jsonl")))?;
+    order.autostop = order.autostop.or(directory.join("one-job").exists().then_some(FALLBACK));
     let controller = Controller::new(cluster, order, directory);
     files::write_private(&directory.join("pid"), format!("{}\n", std::process::id()).as_bytes())?;
     controller.run().await;

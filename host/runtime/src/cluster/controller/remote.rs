@@ -83,7 +83,7 @@ impl Cluster {
         let notes = &seen.notes;
         let trouble = match () {
             () if !seen.runs => Some(seen.said.as_str()).filter(|said| !said.is_empty()),
-            () if seen.paused => Some("`down --workers-only` has paused it until the next `up`"),
+            () if seen.paused => Some("a `down` has paused it until the next `up`"),
             () => notes.trouble.as_deref(),
         };
         let failures = notes.failures.iter().map(|failure| Setback {
@@ -117,21 +117,27 @@ impl Cluster {
         if self.has_files_here() && !self.is_controller { self.here().call("remove").await.map(drop) } else { Ok(()) }
     }
 
-    /// Keeps the controller from bringing back what is about to be removed or stopped.
+    /// Keeps the controller from bringing back what is about to be removed or stopped. One whose files
+    /// would not outlast the cluster is only paused, so its autostop still covers a `down` that fails.
     pub(in crate::cluster) async fn halt_controller(&self, view: &View, goal: Goal) {
-        for (_, post, seen) in self.posts(view).into_iter().filter(|_| !self.is_controller) {
-            let halted =
-                if goal == Goal::Down { self.dismiss(&post, seen).await } else { post.call("stop").await.map(drop) };
+        let head_stays_on = view.head().is_some_and(|(_, found)| found.machine.outlives);
+        for (place, post, seen) in self.posts(view) {
+            let halted = match goal {
+                Goal::Down if place == Autoscaler::Head && head_stays_on => self.dismiss(&post, seen).await,
+                _ => post.call(if goal == Goal::Stop { "stop" } else { "pause" }).await.map(drop),
+            };
             self.launcher.tolerate(halted.map_err(|error| error.context("cannot end the controller")));
         }
     }
 
-    pub(in crate::cluster) async fn pause_controller(&self, view: &View) -> Result<()> {
-        for (_, post, _) in self.posts(view) {
-            post.call("pause").await.map_err(|error| error.context("cannot pause the controller"))?;
-            self.launcher.note("the controller adds no worker until the next `up`");
+    /// Says whether there is one.
+    pub(in crate::cluster) async fn pause_controller(&self, view: &View) -> bool {
+        let posts = self.posts(view);
+        for (_, post, _) in posts.iter().filter(|(.., seen)| !seen.paused) {
+            self.launcher
+                .tolerate(post.call("pause").await.map_err(|error| error.context("cannot pause the controller")));
         }
-        Ok(())
+        !posts.is_empty()
     }
 
     async fn post(&self) -> Result<Post> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use raylift_core::config::Config;
-use raylift_core::plan::{Action, Goal, Origin, Step};
+use raylift_core::plan::{Action, Origin, Step};
 use raylift_core::tags;
 
 use super::Converge;
@@ -101,6 +101,10 @@ impl Converge {
             // A `down` that fails leaves a record to come back to, but does not depend on one.
             let _ = store.save(&run.cluster.site.spec, &self.former_places());
         }
+        // Again, since an `up` that held the lock may have armed another.
+        if run.ends_scaling() && !std::mem::replace(&mut self.told_controller, true) {
+            run.cluster.halt_controller(view, run.desired.goal).await;
+        }
         if !self.lock.is_held() {
             return Ok(());
         }
@@ -114,13 +118,10 @@ impl Converge {
                 _ => {}
             }
         }
-        match run.desired.goal {
-            Goal::Up { .. } => self.record_on_head(view, &self.former_places()).await?,
-            Goal::Shrink { keep_min: false } if !std::mem::replace(&mut self.told_controller, true) => {
-                return run.cluster.pause_controller(view).await;
-            }
-            _ => return Ok(()),
+        if !run.is_up() {
+            return Ok(());
         }
+        self.record_on_head(view, &self.former_places()).await?;
         // At once, so that autostop covers a run that is killed. The last step tells of any failure.
         let comes_now = changes.iter().any(|step| step.action == Action::Control);
         if view.observed.controller_due.is_some() && !std::mem::replace(&mut self.told_controller, true) && !comes_now {

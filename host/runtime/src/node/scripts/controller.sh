@@ -59,7 +59,7 @@ install() { # BYTES (new | old)
   mask=$(umask)
   receive "$1" && halt || return
   rm -rf armed.json proven pause secrets home/config
-  [ "$2" = old ] || rm -rf born job job.json notes.json events.jsonl
+  [ "$2" = old ] || rm -rf born one-job job job.json notes.json events.jsonl
   tar -xf bundle.tar && rm bundle.tar || return
   [ -s born ] || date +%s >born
   if [ -z "$program" ] && [ ! -e secrets/key ]; then
