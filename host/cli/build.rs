@@ -6,7 +6,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const PLUGINS: [&str; 2] = ["raylift-plugin-localhost", "raylift-plugin-onprem"];
+const PLUGINS: [&str; 3] = ["raylift-plugin-localhost", "raylift-plugin-onprem", "raylift-plugin-gcp"];
 
 fn main() {
     if let Err(error) = embed() {

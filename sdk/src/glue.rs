@@ -8,8 +8,9 @@ use crate::host::Imported;
 use crate::provider::section;
 use crate::wit::exports::raylift::provider::{machines, provider};
 use crate::wit::raylift::provider::{system, types};
+use crate::wit_discovery::exports::raylift::provider::discovery;
 use crate::wit_suspend::exports::raylift::provider::suspend;
-use crate::{Cluster, Machine, Provider, Result, Step, Suspend, Unit};
+use crate::{Cluster, Discover, Error, ErrorKind, Found, Machine, Provider, Result, Step, Suspend, Unit};
 
 pub struct Exported<P>(PhantomData<P>);
 
@@ -17,9 +18,13 @@ fn parse(json: &str) -> Result<Value> {
     Ok(if json.is_empty() { Value::Null } else { serde_json::from_str(json)? })
 }
 
-fn enter<P: Provider>(cluster: types::Cluster, resume: Option<String>) -> Result<Cluster<'static, P>> {
-    // A bare wasm target has no stderr, so a panic's message would be lost.
+/// A bare wasm target has no stderr, so a panic's message would be lost.
+fn report_panics() {
     std::panic::set_hook(Box::new(|panic| system::panicked(&panic.to_string())));
+}
+
+fn enter<P: Provider>(cluster: types::Cluster, resume: Option<String>) -> Result<Cluster<'static, P>> {
+    report_panics();
     Ok(Cluster {
         data: parse(&cluster.data)?,
         on_head: parse(&cluster.extra)?["on_head"] == true,
@@ -127,5 +132,34 @@ impl<P: Suspend> suspend::Guest for Exported<P> {
 
     fn start(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
         P::start(&enter(cluster, resume)?, &ids).map(progress)
+    }
+}
+
+fn no_import<T>() -> Result<T> {
+    Err(Error::new(ErrorKind::Other, "it cannot rebuild a cluster file"))
+}
+
+impl<P: Discover> discovery::Guest for Exported<P> {
+    fn list_clusters(provider: String, _: Option<String>) -> Result<discovery::Page> {
+        report_panics();
+        let lower = |found: Found| discovery::Found {
+            name: found.name,
+            provider: found.provider.to_string(),
+            state: found.state.to_owned(),
+            tags: found.tags.into_iter().collect(),
+            extra: serde_json::json!({"machines": found.machines}).to_string(),
+        };
+        Ok(discovery::Page {
+            clusters: P::clusters(&Imported, &parse(&provider)?)?.into_iter().map(lower).collect(),
+            next: None,
+        })
+    }
+
+    fn import_cluster(_: types::Cluster) -> Result<discovery::Imported> {
+        no_import()
+    }
+
+    fn import_objects(_: String) -> Result<discovery::Imported> {
+        no_import()
     }
 }

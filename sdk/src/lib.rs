@@ -96,10 +96,25 @@ pub mod wit_suspend {
     });
 }
 
+/// The optional `discovery` interface.
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_discovery {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-discovery; world discovering { export raylift:provider/discovery@0.1.0; }",
+        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_discovery_bindings",
+        default_bindings_module: "raylift_sdk::wit_discovery",
+    });
+}
+
 pub use error::Result;
 pub use host::Host;
 pub use machine::{Created, Tags, Unit, tag};
-pub use provider::{Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, Suspend};
+pub use provider::{Cluster, Discover, Found, NoConfig, NodeType, Normalized, Prepared, Provider, Step, Suspend};
 pub use wit::exports::raylift::provider::machines::{
     Access, Host as Computer, LocalAccess, Machine, MachineState, SshAccess,
 };
@@ -118,17 +133,26 @@ pub mod ssh {
 }
 
 /// Makes a [`Provider`] the plugin of this crate, with the `plugin.yaml` beside `Cargo.toml` as
-/// its manifest. For one that is also [`Suspend`], write `export!(MyProvider, suspend)`.
+/// its manifest. For one that is also [`Suspend`] or [`Discover`], write
+/// `export!(MyProvider, suspend, discovery)`, with either or both.
 #[macro_export]
 macro_rules! export {
-    ($provider:ty, suspend) => {
+    (@suspend) => {
+        $crate::wit_suspend::export_suspend_bindings!(RayliftPlugin);
+    };
+    (@discovery) => {
+        $crate::wit_discovery::export_discovery_bindings!(RayliftPlugin);
+    };
+    ($provider:ty, $($optional:ident),+) => {
         $crate::export!($provider);
 
-        #[cfg(target_arch = "wasm32")]
-        #[allow(unsafe_code)]
-        const _: () = {
-            $crate::wit_suspend::export_suspend_bindings!(RayliftPlugin);
-        };
+        $(
+            #[cfg(target_arch = "wasm32")]
+            #[allow(unsafe_code)]
+            const _: () = {
+                $crate::export!(@$optional);
+            };
+        )+
     };
     ($provider:ty) => {
         #[doc(hidden)]

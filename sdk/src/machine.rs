@@ -19,6 +19,12 @@ pub mod tag {
     pub const NODE_TYPE: &str = "ray-user-node-type";
     /// `up-to-date` once the machine is set up and its start commands have run.
     pub const STATUS: &str = "ray-node-status";
+    /// Tells apart the clusters of one name that different users have. Ray's own machines have none.
+    pub const CLUSTER_ID: &str = "raylift-cluster-id";
+    /// A digest of the `node_config`. Machines with the same one are alike.
+    pub const LAUNCH: &str = "raylift-launch";
+    /// Empty until Ray has been started.
+    pub const START: &str = "raylift-start";
 }
 
 /// One machine to create.

@@ -56,6 +56,25 @@ pub trait Suspend: Provider {
     fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
 }
 
+/// For a provider that can find clusters of which a computer has no record. It gives users
+/// `raylift list --provider`.
+pub trait Discover: Provider {
+    /// The clusters within a `provider` section, which may be partial or empty.
+    fn clusters(host: &dyn Host, provider: &Value) -> Result<Vec<Found>>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Found {
+    pub name: String,
+    /// A `provider` section under which the other calls find it.
+    pub provider: Value,
+    /// One of the states of `raylift status`.
+    pub state: &'static str,
+    /// Those of its head, or else of any machine.
+    pub tags: Tags,
+    pub machines: usize,
+}
+
 /// A section that takes no keys.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -4,6 +4,7 @@ mod cli;
 mod controller;
 mod docker;
 mod fake;
+mod gcp;
 mod jobs;
 mod lifecycle;
 mod localhost;

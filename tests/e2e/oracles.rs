@@ -5,9 +5,8 @@ mod case;
 
 use std::path::PathBuf;
 
-use raylift_core::config::{Config, Draft, Overrides};
+use raylift_core::config::Config;
 use raylift_core::hash::ray_launch_hash;
-use raylift_core::manifest::Manifest;
 use raylift_core::plan::{Action, plan};
 use raylift_core::scale::Need as Wanted;
 use raylift_core::yaml::Document;
@@ -17,7 +16,7 @@ use serde_json::{Value, json};
 use crate::user;
 
 /// Public cluster files, each with what Ray makes of it. They are not part of the repository.
-fn corpus() -> Option<Vec<(PathBuf, Value)>> {
+pub(crate) fn corpus() -> Option<Vec<(PathBuf, Value)>> {
     let directory = checkout().join("../shared/corpus/ray");
     let Ok(expected) = std::fs::read(directory.join("expected.json")) else {
         skip("the corpus of cluster files in ../shared");
@@ -35,7 +34,7 @@ fn corpus() -> Option<Vec<(PathBuf, Value)>> {
 }
 
 /// In the form of `expected.json`.
-fn outline(config: &Config) -> Value {
+pub(crate) fn outline(config: &Config) -> Value {
     let limits = config.available_node_types.iter().map(|(name, found)| {
         (name.clone(), json!({"min_workers": found.min_workers, "max_workers": found.max_workers}))
     });
@@ -81,31 +80,6 @@ fn the_corpus_files_for_local_are_read_as_ray_reads_them() {
         };
         assert!(report["valid"] == false && hints.concat().contains(advice), "{path:?}: {hints:?}");
     }
-}
-
-#[test]
-fn with_rays_defaults_the_gcp_files_merge_and_hash_as_in_ray() {
-    let Some(corpus) = corpus() else { return };
-    let mut manifest = Manifest::parse(b"{name: gcp, version: 1.0.0}").unwrap();
-    let defaults = std::fs::read(corpus[0].0.with_file_name("ray-gcp-defaults.yaml")).unwrap();
-    manifest.defaults = Document::parse(&defaults).unwrap().to_value().as_object().unwrap().clone();
-    let mut checked = 0;
-    for (path, expected) in corpus
-        .iter()
-        .filter(|(path, expected)| expected["provider_type"] == "gcp" || path.to_string_lossy().contains("/gcp-"))
-    {
-        let mut draft = Draft::parse(&std::fs::read(path).unwrap(), &Overrides::default(), &|_| None).unwrap();
-        draft.merge(&manifest);
-        let report = draft.finish();
-        assert_eq!(
-            report.config.as_ref().map(outline).as_ref(),
-            Some(expected).filter(|expected| expected["valid"] == true),
-            "{path:?}: {:?}",
-            report.diagnostics
-        );
-        checked += 1;
-    }
-    assert!(checked > 15);
 }
 
 #[test]

@@ -133,7 +133,7 @@ fn what_is_not_a_plugin_for_this_raylift_is_refused_with_the_reason() {
     refused(future.clone()).says("built for interface 0.3.0").says("shows interface 0.3.0 or newer");
     raylift_pack::add_section(&mut future, "raylift:built-with", b"7.2.0");
     refused(future.clone()).says("it needs raylift 7.2.0");
-    assert_eq!(user.run("plugin list --json").json().as_array().unwrap().len(), 2);
+    assert_eq!(user.run("plugin list --json").json().as_array().unwrap().len(), 3);
 
     user.write("raylift/data/plugins/fake.wasm", future);
     user.write("c.yaml", "provider: {type: fake}");

@@ -1,5 +1,6 @@
 //! Benchmarks. Each figure is the median of runs that are interleaved with its peer's.
 
+mod gcp;
 mod local;
 mod scale;
 mod ssh;
@@ -13,7 +14,7 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 6] = ["validate", "plan", "plugin", "up", "ssh", "scale"];
+const NAMES: [&str; 7] = ["validate", "plan", "plugin", "up", "ssh", "scale", "gcp"];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
@@ -24,7 +25,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
     let mut missed = Vec::new();
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
-            "ssh" | "scale" => missing(Need::Hosts),
+            "ssh" | "scale" | "gcp" => missing(Need::Hosts),
             "up" => missing(Need::Namespaces),
             _ => None,
         };
@@ -34,6 +35,9 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
             continue;
         }
         let mut inner = isolate(&this).unwrap_or_else(|| Command::new(&this));
+        if matches!(*name, "gcp" | "scale") {
+            inner.env("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)?);
+        }
         if !inner.args(["bench-inside", name]).arg(&binary).env("RAYLIFT_TEST_RAY", &venv).status()?.success() {
             missed.push(*name);
         }
@@ -49,7 +53,8 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "validate" => local::validate(&user, &mut table),
         "plan" => local::plan(binary, &mut table),
         "plugin" => local::plugin(&user, &mut table),
-        "scale" => scale::scale(&user, binary, &mut table),
+        "scale" => scale::scale(user, binary, &mut table),
+        "gcp" => gcp::gcp(user, &mut table),
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;

@@ -18,7 +18,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
   lint                  Check formatting, lints and types
   build                 Leave the optimised binary at target/release/raylift
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale or plugin";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin or gcp";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -44,10 +44,16 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
     tools::wasm_compiler()?;
     let mut command = cargo();
     command.args(["test", "--workspace", "--no-fail-fast", "--"]).args(harness_args);
-    match tools::ray(tools::pinned_ray()) {
-        Ok(venv) => drop(command.env("RAYLIFT_TEST_RAY", venv)),
-        Err(error) if tools::in_ci() => return Err(error),
-        Err(error) => eprintln!("warning: the tests that need Ray will be skipped: {error:#}"),
+    let venvs = [
+        ("RAYLIFT_TEST_RAY", tools::ray(tools::pinned_ray())),
+        ("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)),
+    ];
+    for (variable, venv) in venvs {
+        match venv {
+            Ok(venv) => drop(command.env(variable, venv)),
+            Err(error) if tools::in_ci() => return Err(error),
+            Err(error) => eprintln!("warning: the tests that need {variable} will be skipped: {error:#}"),
+        }
     }
     if full {
         command

@@ -10,6 +10,7 @@ use raylift_rig::{checkout, which};
 pub(crate) const OLDEST_RAY: &str = "2.40.0";
 pub(crate) const TOO_OLD_RAY: &str = "2.20.0";
 pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
+pub(crate) const GOOGLE_CLIENT: [&str; 2] = ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
 pub(crate) const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 
 pub(crate) fn pinned_ray() -> &'static str {

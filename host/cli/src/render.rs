@@ -17,6 +17,11 @@ pub(crate) fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().to_owned()
 }
 
+/// In the currency of the file's prices, which has no name there.
+fn money(amount: f64) -> String {
+    format!("{amount:.2}")
+}
+
 pub(crate) fn hint(text: &str) -> String {
     let lines: Vec<_> =
         text.lines().map(|line| format!("{} {line}", style("hint:").for_stderr().cyan().bold())).collect();
@@ -87,6 +92,14 @@ pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
     text += &table("  ", &proposal.plan.iter().map(row).collect::<Vec<_>>());
     for job in &proposal.interrupted_jobs {
         text += &format!("  {} {job}\n", base.clone().yellow().apply_to("ends the running job:"));
+    }
+    if let Some(cost) = proposal.cost {
+        let scaled = if cost.most > cost.hourly {
+            format!(", and up to {} at full scale", money(cost.most))
+        } else {
+            String::new()
+        };
+        text += &format!("  costs {} an hour{scaled}\n", money(cost.hourly));
     }
     if !proposal.sends.is_empty() {
         text += &format!("  leaves this computer: {}\n", neutralise(&proposal.sends.join(", ")));

@@ -1,6 +1,7 @@
 //! What raylift decides, with no I/O: cluster files, hashes, plans and grants.
 
 pub mod config;
+pub mod cost;
 pub mod diagnostic;
 pub mod filter;
 pub mod grants;

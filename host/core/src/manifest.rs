@@ -42,6 +42,9 @@ pub struct Manifest {
     pub reach: Reach,
     /// Where the workers are reached otherwise than the head.
     pub worker_reach: Option<Reach>,
+    /// Its machines cost money while they run.
+    #[serde(default)]
+    pub billed: bool,
     /// The longest that a machine can be missing from `list` after its `create` was sent.
     #[serde(default)]
     pub list_lag_ms: u32,
@@ -86,6 +89,8 @@ pub struct Requests {
 #[derive(Debug, Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct CredentialRequest {
+    #[serde(default)]
+    pub kind: CredentialKind,
     /// The origins to which it may be sent.
     pub hosts: Vec<String>,
     #[serde(default = "authorization")]
@@ -97,6 +102,17 @@ pub struct CredentialRequest {
     pub config: Option<String>,
     /// The variable that holds it otherwise.
     pub env: Option<String>,
+}
+
+/// How the host gets a credential's value.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CredentialKind {
+    /// It is given as it is.
+    #[default]
+    Token,
+    /// An access token for the user's Google login, which the host renews.
+    Google,
 }
 
 fn authorization() -> String {

@@ -51,6 +51,17 @@ pub struct Proposal {
     pub interrupted_jobs: Vec<String>,
     /// The variables, secrets and paths that will leave this computer.
     pub sends: Vec<String>,
+    /// None where the file has no prices.
+    pub cost: Option<Estimate>,
+}
+
+/// For an hour, in the currency of the file's prices.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Estimate {
+    /// Once the plan is carried out.
+    pub hourly: f64,
+    /// At the most that the cluster can scale to.
+    pub most: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -5,6 +5,7 @@
 
 #![allow(clippy::print_stderr, reason = "a skipped test says so")]
 
+mod google;
 mod hosts;
 mod user;
 
@@ -15,6 +16,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+pub use google::Google;
 pub use hosts::{Host, Hosts};
 pub use user::{Outcome, User};
 
@@ -30,7 +32,7 @@ pub enum Need {
     /// Root, sshd and rsync.
     Hosts,
     Program(&'static str),
-    /// A variable that `cargo xtask test --full` sets.
+    /// A variable that `cargo xtask test` sets.
     Variable(&'static str),
 }
 

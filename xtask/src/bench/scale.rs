@@ -1,17 +1,17 @@
-//! The controller beside Ray's autoscaler, on the same sshd hosts.
+//! The controller beside Ray's autoscaler, on the same stand-in for Google Cloud.
 
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use raylift_rig::{Hosts, User, checkout, sh, until};
+use raylift_rig::{Google, User, checkout, sh};
 use serde_json::json;
 
-use super::ssh::reset;
 use super::{Table, Target, line, median, medians, seconds};
 
-const ROUNDS: usize = 5;
-const IDLE_FOR: Duration = Duration::from_secs(60);
+const ROUNDS: usize = 3;
+const SETTLED_AFTER: Duration = Duration::from_secs(5);
+const IDLE_FOR: Duration = Duration::from_secs(30);
 
 /// It waits for a while that is no multiple of anyone's polling, and then submits one task.
 const DRIVER: &str = "import random, time, ray
@@ -22,23 +22,15 @@ open('submitted', 'w').write(str(time.time()))
 ray.get(task.remote())
 ";
 
-fn now() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
-}
-
-/// The seconds from the task's submission until `is_created`. All the hosts have this computer's clock.
-fn reaction(hosts: &Hosts, mut run: std::process::Command, is_created: impl Fn() -> bool) -> Result<f64> {
-    hosts[0].root("rm -f /home/rig/submitted");
-    fs_err::write(hosts[0].home().join("driver.py"), DRIVER)?;
-    let driver = std::thread::spawn(move || seconds(&mut run));
-    let start = Instant::now();
-    while !is_created() {
-        ensure!(start.elapsed() < Duration::from_secs(90), "no machine was created");
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let created = now();
-    driver.join().ok().context("the driver's thread has panicked")??;
-    Ok(created - hosts[0].read("submitted").parse::<f64>()?)
+/// The seconds from the task's submission until the provider gets the request for a worker. All the
+/// hosts have this computer's clock.
+fn reaction(google: &Google, mut run: std::process::Command) -> Result<f64> {
+    fs_err::write(google.hosts[0].home().join("driver.py"), DRIVER)?;
+    google.take_log();
+    seconds(&mut run)?;
+    let insert = google.take_log().into_iter().find(|call| call["method"] == "compute.instances.insert");
+    let asked = insert.and_then(|call| call["start"].as_f64()).context("no machine was created")?;
+    Ok(asked - google.hosts[0].read("submitted").parse::<f64>()?)
 }
 
 /// The resident megabytes of the processes with this text in their command, and their share of a core
@@ -83,36 +75,33 @@ fn decisions(user: &User, binary: &Path, table: &mut Table) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn scale(user: &User, binary: &Path, table: &mut Table) -> Result<()> {
-    decisions(user, binary, table)?;
-    let hosts = Hosts::start(4);
-    for (file, name) in [("c.yaml", "c"), ("ray.yaml", "r")] {
-        let mut cluster = hosts.ray_cluster(name);
-        cluster["min_workers"] = json!(0);
-        user.write(file, cluster.to_string().replacen("--num-cpus=1", "--num-cpus=0", 1));
+pub(super) fn scale(mut user: User, binary: &Path, table: &mut Table) -> Result<()> {
+    decisions(&user, binary, table)?;
+    let (google, mut cluster) = (Google::start(2), Google::cluster("c", 0));
+    google.log_in(&mut user, "first");
+    google.redirect_ray(&mut user);
+    google.set(json!({"page_size": 500, "operation_time": 0}));
+    for key in ["head_start_ray_commands", "worker_start_ray_commands"] {
+        cluster[key] = google.hosts.ray_cluster("c")[key].take();
     }
-    let time = |words: &str| seconds(&mut line(user, words));
-    let run = |program: &str, file: &str| {
-        let mut command = user.program(program);
-        command.args(["exec", file, "python driver.py"]);
-        command
+    cluster.as_object_mut().context("it is a mapping")?.remove("raylift");
+    user.describe(&cluster);
+    let mut costs = Vec::new();
+    let mut round = |program: &str, process: &str| {
+        user.sh("rm -rf .ssh").ok();
+        google.ask("reset", json!({}));
+        seconds(&mut line(&user, &format!("{program} up c.yaml -y --no-config-cache --disable-usage-stats")))?;
+        let mut run = user.program(program);
+        run.args(["exec", "c.yaml", "python driver.py"]);
+        let reaction = reaction(&google, run)?;
+        if costs.len() < 2 {
+            std::thread::sleep(SETTLED_AFTER);
+            costs.push(idle_cost(process)?);
+        }
+        seconds(&mut line(&user, &format!("{program} down c.yaml -y"))).map(|_| reaction)
     };
-    // Ray's provider for these hosts creates a node by marking it in this file.
-    let state = hosts[0].home().join("../tmp/ray/cluster-r.state");
-    let by_ray = || fs_err::read_to_string(&state).is_ok_and(|text| text.matches("\"running\"").count() > 1);
-    let (mut costs, mut round) = (Vec::new(), 0);
     let [ours, theirs] = medians(ROUNDS, || {
-        round += 1;
-        reset(&hosts);
-        time("raylift up c.yaml -y")?;
-        let ours = reaction(&hosts, run("raylift", "c.yaml"), || hosts[1..].iter().any(|host| host.is_claimed()))?;
-        until("the worker is ready", || user.status("c")["ray"]["alive_nodes"] == 2);
-        costs.extend((round == ROUNDS).then(|| idle_cost("__controller[ ]run")).transpose()?);
-        time("raylift down c.yaml -y")?;
-        reset(&hosts);
-        time("ray up ray.yaml -y --disable-usage-stats")?;
-        let theirs = reaction(&hosts, run("ray", "ray.yaml"), by_ray)?;
-        costs.extend((round == ROUNDS).then(|| idle_cost("autoscaler/.*/monitor[.]py")).transpose()?);
+        let (ours, theirs) = (round("raylift", "__controller[ ]run")?, round("ray", "autoscaler/.*/monitor[.]py")?);
         eprintln!("  (a round: raylift {ours:.2} s, Ray {theirs:.2} s)");
         Ok([ours, theirs])
     })?;

@@ -42,7 +42,7 @@ fn script(cluster: &Value, hosts: &Hosts) -> String {
 }
 
 /// Ends Ray and every SSH connection, so that each launch starts cold.
-pub(super) fn reset(hosts: &Hosts) {
+fn reset(hosts: &Hosts) {
     for host in hosts.iter().take(NODES as usize + 1) {
         host.root(
             "while pkill -KILL -u rig; do sleep 0.1; done; rm -rf /tmp/ray /home/rig/ray_bootstrap* /home/rig/.ray",

@@ -22,12 +22,14 @@ enum Provider {
     Localhost,
     #[value(alias = "local")]
     Onprem,
+    Gcp,
 }
 
 pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
     let (text, next) = match args.provider {
         Provider::Localhost => (raylift_core::config::DEFAULT_FILE, "start it with"),
         Provider::Onprem => (include_str!("../../../../examples/onprem.yaml"), "fill in your hosts and user, then run"),
+        Provider::Gcp => (include_str!("../../../../examples/gcp.yaml"), "fill in your project and zone, then run"),
     };
     let path = args.file.display().to_string();
     let mut file =

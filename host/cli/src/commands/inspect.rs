@@ -3,35 +3,11 @@
 use raylift_core::names::slug;
 use raylift_core::shell::quote;
 use raylift_runtime::Result;
-use raylift_runtime::cluster::{Listing, Node, Nodes};
+use raylift_runtime::cluster::{Node, Nodes};
 use serde_json::{Map, Value, json};
 
 use super::ClusterArg;
 use crate::context::Context;
-use crate::render;
-
-pub(super) async fn list(context: &Context) -> Result<u8> {
-    let clusters = context.launcher.list().await?;
-    let row = |cluster: &Listing| {
-        let reason = cluster.reason.as_ref().and_then(|reason| reason.lines().next()).unwrap_or_default();
-        vec![
-            cluster.name.clone(),
-            cluster.provider.clone(),
-            render::state(cluster.state),
-            cluster.nodes.to_string(),
-            reason.to_owned(),
-        ]
-    };
-    if clusters.is_empty() && !context.json {
-        context.progress.note("this computer knows no cluster");
-        return Ok(0);
-    }
-    let rows: Vec<_> = [render::heading(&["NAME", "PROVIDER", "STATE", "NODES"])]
-        .into_iter()
-        .chain(clusters.iter().map(row))
-        .collect();
-    Ok(context.result(&clusters, || render::table("", &rows)))
-}
 
 pub(super) async fn env(context: &Context, cluster: ClusterArg) -> Result<u8> {
     let variables = cluster.open(context).await?.client_env().await?;

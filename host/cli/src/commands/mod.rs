@@ -10,6 +10,7 @@ mod init;
 mod inspect;
 mod job;
 mod kill;
+mod list;
 mod logs;
 mod monitor;
 mod plugin;
@@ -48,8 +49,7 @@ pub(crate) enum Command {
     /// Power a stopped cluster on, and start Ray
     Start(power::PowerArgs),
     Status(status::StatusArgs),
-    /// List the clusters that this computer knows
-    List,
+    List(list::ListArgs),
     #[command(subcommand)]
     Job(job::JobCommand),
     Run(run::RunArgs),
@@ -109,7 +109,7 @@ impl Command {
             Self::Run(args) => run::run(context, args).await,
             Self::Monitor(args) => monitor::run(context, args).await,
             Self::RequestResources(args) => request::run(context, args).await,
-            Self::List => inspect::list(context).await,
+            Self::List(args) => list::run(context, args).await,
             Self::Exec(args) => exec::run(context, args).await,
             Self::Submit(args) => submit::run(context, args).await,
             Self::Attach(args) => attach::run(context, args).await,

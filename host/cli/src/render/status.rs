@@ -8,7 +8,7 @@ use raylift_core::text::{count, span};
 use raylift_runtime::cluster::{ControllerStatus, Countdown, Pending, Status};
 use raylift_runtime::ray::autoscaler::Usage;
 
-use super::{heading, links, state, table, word};
+use super::{heading, links, money, state, table, word};
 
 fn first_line(text: &str) -> &str {
     text.lines().next().unwrap_or_default()
@@ -53,11 +53,12 @@ fn autostop(autostop: &Countdown) -> String {
     let minutes = |minutes: f64| span(Duration::try_from_secs_f64(minutes * 60.0).unwrap_or_default());
     let idle = autostop.idle_minutes.map(|limit| format!("after {} without work", minutes(limit)));
     let age = autostop.max_age_minutes.map(|limit| format!("at an age of {}", minutes(limit)));
+    let cost = autostop.max_cost.map(|limit| format!("at a cost of {}", money(limit)));
     let left = autostop.seconds_left.map(|left| format!("; {} left", span(Duration::from_secs(left))));
     let verb = if autostop.action == Ending::Stop { "stops" } else { "removes" };
     format!(
         "{verb} the cluster {}{}",
-        idle.into_iter().chain(age).collect::<Vec<_>>().join(" or "),
+        idle.into_iter().chain(age).chain(cost).collect::<Vec<_>>().join(" or "),
         left.unwrap_or_default()
     )
 }
@@ -98,6 +99,11 @@ pub(crate) fn status(status: &Status) -> String {
     if status.state != ClusterState::Stopped {
         add("Controller", vec![controller(&status.controller)]);
     }
+    let spent = |spent: Option<f64>| spent.map(|spent| format!(", {} so far", money(spent))).unwrap_or_default();
+    add(
+        "Cost",
+        status.cost.iter().map(|cost| format!("{} an hour{}", money(cost.hourly), spent(cost.spent))).collect(),
+    );
     add("Autostop", status.controller.autostop.iter().map(autostop).collect());
     let failure = |failure: &raylift_runtime::cluster::Setback| {
         format!(

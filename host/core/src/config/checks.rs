@@ -18,6 +18,7 @@ pub(super) fn all(config: &Value) -> Vec<Diagnostic> {
         found.push(Diagnostic::error("/cluster_name", message));
     }
     node_types(config, &mut found);
+    prices(config, &mut found);
     docker(&config["docker"], &mut found);
     auth(&config["auth"], &mut found);
     paths_and_secrets(config, &mut found);
@@ -68,6 +69,27 @@ fn node_types(config: &Value, found: &mut Vec<Diagnostic>) {
             Diagnostic::error("/max_workers", message)
                 .hint(format!("raise `max_workers` to {least}, or lower a `min_workers`")),
         );
+    }
+}
+
+fn prices(config: &Value, found: &mut Vec<Diagnostic>) {
+    let (Some(types), prices) = (config["available_node_types"].as_object(), &config["raylift"]["prices"]) else {
+        return;
+    };
+    for name in
+        prices.as_object().into_iter().flat_map(|prices| prices.keys()).filter(|name| !types.contains_key(*name))
+    {
+        let error = Diagnostic::error(&child("/raylift/prices", name), format!("`{name}` is not a node type"));
+        found.push(error.hint(format!("the types are {}", quoted(types.keys()))));
+    }
+    let may_run = |name: &&String| config["head_node_type"] == **name || types[*name]["max_workers"] != 0;
+    let unpriced: Vec<_> = types.keys().filter(may_run).filter(|name| prices[name].is_null()).collect();
+    let message = |consequence| format!("there is no price for {}, so {consequence}", quoted(&unpriced));
+    if !unpriced.is_empty() && !config["raylift"]["autostop"]["max_cost"].is_null() {
+        let error = Diagnostic::error("/raylift/autostop/max_cost", message("nothing could enforce `max_cost`"));
+        found.push(error.hint("give each type its price for an hour in `raylift.prices`"));
+    } else if !unpriced.is_empty() && prices.is_object() {
+        found.push(Diagnostic::warning("/raylift/prices", message("the costs that are shown are too low")));
     }
 }
 

@@ -24,6 +24,7 @@ pub struct Autostop {
     pub action: Ending,
     pub idle_minutes: Option<f64>,
     pub max_age_minutes: Option<f64>,
+    pub max_cost: Option<f64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,8 +102,8 @@ pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool) -> Vec<Diag
     if !autostop.is_object() {
         return found;
     }
-    if autostop["idle_minutes"].is_null() && autostop["max_age_minutes"].is_null() {
-        found.push(Diagnostic::error(at, "`autostop` needs `idle_minutes`, `max_age_minutes` or both"));
+    if ["idle_minutes", "max_age_minutes", "max_cost"].iter().all(|key| autostop[key].is_null()) {
+        found.push(Diagnostic::error(at, "`autostop` needs `idle_minutes`, `max_age_minutes` or `max_cost`"));
     }
     if place == Autoscaler::Off {
         let message = "nothing would enforce `autostop`, since the cluster has no controller";

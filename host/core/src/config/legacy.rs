@@ -28,7 +28,6 @@ pub(super) fn unknown_provider(name: &str, installed: &[String]) -> Diagnostic {
             .hint(format!("a private provider is a WebAssembly plugin; {list}")),
         "aws"
         | "azure"
-        | "gcp"
         | "aliyun"
         | "vsphere"
         | "spark"

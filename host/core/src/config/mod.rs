@@ -16,6 +16,7 @@ pub mod start;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::time::Duration;
 
@@ -165,6 +166,8 @@ pub struct Options {
     /// A private key that the machines accept, for a controller on the head.
     pub controller_key: Option<String>,
     pub autostop: Option<Autostop>,
+    /// By node type, what one machine costs in an hour, in any one currency.
+    pub prices: BTreeMap<String, f64>,
     connect_timeout_s: u64,
     boot_timeout_s: u64,
     command_timeout_s: u64,
@@ -180,6 +183,7 @@ impl Default for Options {
             controller_binary: None,
             controller_key: None,
             autostop: None,
+            prices: BTreeMap::new(),
             connect_timeout_s: 10,
             boot_timeout_s: 900,
             command_timeout_s: 3600,

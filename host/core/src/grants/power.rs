@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Allow;
 use super::origin::Origin;
-use crate::manifest::{Directory, Manifest, Reach};
+use crate::manifest::{CredentialKind, Directory, Manifest, Reach};
 use crate::text::{neutralise, quoted};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -126,7 +126,11 @@ impl Power {
                     .map(|path| format!("`{path}` in a cluster file"));
                 let variable =
                     request.and_then(|request| request.env.as_ref()).map(|name| format!("your variable `{name}`"));
-                let sources: Vec<_> = in_file.into_iter().chain(variable).chain(["your settings".into()]).collect();
+                let login = request
+                    .filter(|request| request.kind == CredentialKind::Google)
+                    .map(|_| "your Google login".to_owned());
+                let sources: Vec<_> =
+                    in_file.into_iter().chain(variable).chain(login).chain(["your settings".into()]).collect();
                 let header = request.map_or("", |request| &request.header);
                 format!(
                     "have the credential `{name}` (from {}) sent as `{header}` to {}",

@@ -1,11 +1,11 @@
 //! The one word for how a cluster is doing.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Desired, MachineState, Node, Observed, Origin, Presence};
 use crate::text::count;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ClusterState {
     Absent,

@@ -15,6 +15,7 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Client, ClientBuilder, Method, StatusCode, redirect};
 
 use super::{Fault, Powers, answer};
+use crate::credentials::Credential;
 use crate::error::chain;
 use crate::launcher::lock;
 use crate::plugin::sandbox::Sandbox;
@@ -98,18 +99,20 @@ fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
 }
 
 impl Powers {
-    async fn headers(&self, request: &http::Request, permitted: &Permitted) -> Result<HeaderMap> {
+    /// Also gives the credential that is among them.
+    async fn headers(&self, request: &http::Request, permitted: &Permitted) -> Result<(HeaderMap, Option<Credential>)> {
         let mut headers =
             request.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?;
-        if let Some(name) = &request.credential {
-            let wanted = self.grants.credential(name)?;
-            self.grants.bind(name, permitted, self.credentials.is_given(name))?;
-            let credential = self.credentials.get(name, wanted).await?;
-            let (name, mut value) = header(&wanted.header, &format!("{}{}", wanted.prefix, credential.value.expose()))?;
-            value.set_sensitive(true);
-            headers.insert(name, value);
-        }
-        Ok(headers)
+        let Some(name) = &request.credential else { return Ok((headers, None)) };
+        let wanted = self.grants.credential(name)?;
+        self.grants.bind(name, permitted, self.credentials.is_given(name))?;
+        let credential = self.credentials.get(name, wanted).await?;
+        let (name, mut value) = header(&wanted.header, &format!("{}{}", wanted.prefix, credential.value.expose()))?;
+        value.set_sensitive(true);
+        headers.insert(name, value);
+        headers
+            .extend(credential.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?);
+        Ok((headers, Some(credential)))
     }
 
     fn failure(&self, permitted: &Permitted, error: reqwest::Error) -> Error {
@@ -164,11 +167,13 @@ impl Powers {
             .filter(|method| ![Method::CONNECT, Method::TRACE].contains(method));
         let mut method = method
             .ok_or_else(|| Error::new(ErrorKind::Denied, format!("may not use the method `{}`", request.method)))?;
+        let mut renewed = false;
         for hop in 0..=MAX_REDIRECTS {
-            let redirected = |error: Error| if hop == 0 { error } else { error.context("after a redirect") };
+            let redirected =
+                |error: Error| if hop == usize::from(renewed) { error } else { error.context("after a redirect") };
             let permitted = self.grants.permit(&request.url).map_err(Error::from).map_err(redirected)?;
             let url = permitted.url();
-            let headers = self.headers(&request, &permitted).await.map_err(redirected)?;
+            let (headers, credential) = self.headers(&request, &permitted).await.map_err(redirected)?;
             let sent = self
                 .clients
                 .get(&permitted)?
@@ -181,6 +186,13 @@ impl Powers {
             self.trace(&method, url, request.credential.as_deref(), &response, start);
             let response = response?;
             let status = response.status();
+            // A token may be revoked early, or have run out while this computer slept.
+            let stale = credential.filter(|credential| credential.renewable && status == StatusCode::UNAUTHORIZED);
+            if let (Some(stale), Some(name), false) = (stale, &request.credential, renewed) {
+                self.credentials.discard(name, &stale.value).await;
+                renewed = true;
+                continue;
+            }
             let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
             let Some(next) = location.filter(|_| status.is_redirection()) else {
                 return self.read(response, &permitted, received).await;

@@ -8,7 +8,6 @@ mod system;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use raylift_core::config::Config;
 use raylift_core::grants::Grants;
 use raylift_core::names::ClusterName;
 use raylift_core::text::Secret;
@@ -57,7 +56,8 @@ impl Powers {
     pub(crate) fn new(
         launcher: &Launcher,
         plugin: &Plugin,
-        config: &Config,
+        cluster: &ClusterName,
+        config: &serde_json::Value,
         login: Login,
         given: BTreeMap<String, Secret>,
     ) -> Result<Arc<Self>> {
@@ -66,10 +66,10 @@ impl Powers {
         Ok(Arc::new(Self {
             launcher: launcher.clone(),
             plugin: manifest.name.clone(),
-            cluster: config.cluster_name.clone(),
-            grants: Grants::resolve(manifest, &allow, config.json()),
+            cluster: cluster.clone(),
+            grants: Grants::resolve(manifest, &allow, config),
             credentials: Credentials::new(launcher, &manifest.name, given),
-            forest: Forest::new(launcher, &manifest.name, &config.cluster_name),
+            forest: Forest::new(launcher, &manifest.name, cluster),
             clients: http::Clients::default(),
             fault: Mutex::default(),
             login,

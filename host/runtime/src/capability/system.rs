@@ -71,11 +71,13 @@ impl credentials::Host for Sandbox {
     async fn describe(&mut self, name: String) -> Answer<credentials::Description> {
         let describe = async {
             let powers = self.powers()?;
-            let credential = powers.credentials.get(&name, powers.grants.credential(&name)?).await?;
+            let request = powers.grants.credential(&name)?;
+            let credential = powers.credentials.get(&name, request).await?;
+            let (account, namespace) = powers.credentials.describe(&name, request).await?;
             Ok(credentials::Description {
                 server: None,
-                namespace: None,
-                account: None,
+                namespace,
+                account,
                 extra: json!({"source": credential.source}).to_string(),
             })
         };

@@ -1,16 +1,19 @@
 //! What must be allowed before a plan is carried out.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
+use raylift_core::config::controller::Autoscaler;
+use raylift_core::cost;
 use raylift_core::hash::digest;
-use raylift_core::plan::{Action, Goal, Plan, Restart, Step};
+use raylift_core::plan::{Action, Goal, Plan, Restart, Role, Step};
+use raylift_core::scale::ACCELERATORS;
 use raylift_core::tags;
 use raylift_core::text::{count, quoted, shorten};
 use serde_json::json;
 
 use super::observe::View;
 use super::run::Run;
-use crate::event::{Event, Proposal};
+use crate::event::{Estimate, Event, Proposal};
 use crate::launcher::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -130,6 +133,32 @@ impl Run {
             .collect()
     }
 
+    fn estimate(&self, plan: &Plan, view: &View) -> Option<Estimate> {
+        let prices = Some(&self.cluster.config().raylift.prices).filter(|prices| !prices.is_empty() && self.is_up())?;
+        let hourly = cost::planned(prices, &view.observed, plan);
+        let scales = self.cluster.autoscaler() != Autoscaler::Off;
+        Some(Estimate { hourly, most: if scales { cost::most(prices, &self.desired).max(hourly) } else { hourly } })
+    }
+
+    fn warn_of_accelerators(&self) {
+        let (cluster, desired) = (&self.cluster, &self.desired);
+        let options = &cluster.config().raylift;
+        let billed = cluster.site.manifest().billed || !options.prices.is_empty();
+        let has_one = |role: &&Role| {
+            role.offer
+                .computers
+                .iter()
+                .any(|computer| ACCELERATORS.iter().any(|name| computer.get(*name).is_some_and(|count| *count > 0.0)))
+        };
+        let roles = desired.workers.iter().filter(|role| role.max > 0).chain([&desired.head]).filter(has_one);
+        let types: BTreeSet<_> = roles.map(|role| &role.node_type).collect();
+        if self.is_up() && billed && options.autostop.is_none() && self.options.one_job.is_none() && !types.is_empty() {
+            let message =
+                format!("the cluster has accelerators ({}), and nothing ends it if it is forgotten", quoted(types));
+            cluster.launcher.warn(message, Some("add `raylift: {autostop: {action: delete, idle_minutes: 30}}`"));
+        }
+    }
+
     async fn ask(&self, question: String) -> Result<()> {
         let Some(confirm) = self.options.confirm.clone() else { return Ok(()) };
         match tokio::task::spawn_blocking(move || confirm(&question)).await {
@@ -166,7 +195,9 @@ impl Approval {
                 plan: plan.lines(),
                 interrupted_jobs: jobs.clone(),
                 sends: run.sends(),
+                cost: run.estimate(plan, view),
             }));
+            run.warn_of_accelerators();
         }
         let mut checked = run.check(plan, view);
         if run.is_up() {

@@ -16,6 +16,8 @@ const ASKED_FOR: &str = "asked for ";
 
 #[derive(Default)]
 pub(super) struct Memory {
+    /// The cluster that it acts on, of those with this name.
+    pub(super) cluster_id: Option<String>,
     /// All by machine id.
     pub(super) touched: HashMap<String, Touched>,
     /// Made or powered on by this run, so no work can have been on it before.

@@ -152,7 +152,7 @@ impl Cluster {
     }
 
     /// Many people call their cluster `default`. This user's own comes first, and else the only one.
-    fn choose(&self, machines: &mut IndexMap<String, Found>) -> Result<(String, Option<String>)> {
+    fn choose(&self, machines: &mut IndexMap<String, Found>, look: &Look<'_>) -> Result<(String, Option<String>)> {
         let me = self.creator();
         let mut creators = BTreeMap::<String, String>::new();
         for machine in machines.values().map(|found| &found.machine) {
@@ -161,6 +161,10 @@ impl Cluster {
             if creators.get(id) != Some(&me) {
                 creators.insert(id.to_owned(), machine.tag(tags::CREATOR).unwrap_or("unknown").to_owned());
             }
+        }
+        // Once the run's cluster is gone, another of its name must not take its place.
+        if let Some(chosen) = look.memory.and_then(|memory| lock(memory).cluster_id.clone()) {
+            creators.retain(|id, creator| *id == chosen || *creator == me);
         }
         let (id, creator) = match creators
             .iter()
@@ -174,6 +178,9 @@ impl Cluster {
                 return Err(Error::new(ErrorKind::Conflict, message).hint("choose another name with `--cluster-name`"));
             }
         };
+        if let Some(memory) = look.memory.filter(|_| !creators.is_empty()) {
+            lock(memory).cluster_id = Some(id.clone());
+        }
         machines.retain(|_, found| found.machine.tag(tags::CLUSTER_ID).is_none_or(|other| other == id));
         Ok((id, Some(creator).filter(|creator| *creator != me)))
     }
@@ -197,7 +204,7 @@ impl Cluster {
                 lock(memory).correct(machines.values_mut().map(|found| &mut found.machine), asked, self.list_lag());
             machines.extend(unlisted.into_iter().map(|machine| (machine.id.clone(), Found::new(machine, &self.site))));
         }
-        let (cluster_id, owner) = self.choose(&mut machines)?;
+        let (cluster_id, owner) = self.choose(&mut machines, look)?;
         let slot = |found: &Found| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
         machines.sort_by_cached_key(|id, found| {
             (

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use raylift_core::hash::{digest, sha256_hex};
+use raylift_core::hash::digest;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -30,9 +30,7 @@ async fn identity(powers: &Powers) -> Vec<Option<String>> {
     let mut identity = Vec::new();
     for name in powers.grants.credential_names() {
         let Ok(request) = powers.grants.credential(name) else { continue };
-        identity.push(
-            powers.credentials.get(name, request).await.ok().map(|credential| sha256_hex(credential.value.expose())),
-        );
+        identity.push(powers.credentials.identity(name, request).await.ok());
     }
     identity
 }

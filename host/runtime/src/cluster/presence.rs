@@ -46,15 +46,23 @@ impl Cluster {
     pub(super) fn match_ray(&self, view: &mut View, alive: Result<Vec<AliveNode>>) {
         let alive = alive.inspect_err(|error| view.observed.ray_trouble = Some(error.message.clone())).ok();
         view.alive_nodes = alive.as_ref().map(Vec::len);
-        // An older `ray up` gave its nodes no ids.
-        let named = |node: AliveNode| (if node.instance_id.is_empty() { node.ip } else { node.instance_id }, node.id);
-        let alive: Option<HashMap<_, _>> = alive.map(|nodes| nodes.into_iter().map(named).collect());
+        // An older `ray up` gave its nodes no ids, and any gives all the hosts of a slice the same one.
+        let named = |node: AliveNode| match node.instance_id.is_empty() {
+            true => vec![(node.ip, node.id)],
+            false => {
+                vec![(format!("{} at {}", node.instance_id, node.ip), node.id.clone()), (node.instance_id, node.id)]
+            }
+        };
+        let alive: Option<HashMap<_, _>> = alive.map(|nodes| nodes.into_iter().flat_map(named).collect());
         let (mut launched, mut stamps) = (None, HashMap::new());
         for (node, found) in view.observed.nodes.iter_mut().zip(view.machines.values_mut()) {
             let (machine, from_ray) = (&found.machine, is_from_ray(found));
             let id = |(index, host): (usize, &Host)| {
-                let by_address = || alive.as_ref()?.get(host.ip.as_ref().filter(|_| from_ray || machine.outlives)?);
-                alive.as_ref()?.get(&machine.instance_id(index)).or_else(by_address).cloned()
+                let (alive, ip) = (alive.as_ref()?, host.ip.as_ref());
+                let by_both = || alive.get(&format!("{} at {}", machine.id, ip.filter(|_| machine.hosts.len() > 1)?));
+                let by_address = || alive.get(ip.filter(|_| from_ray || machine.outlives)?);
+                let own = || alive.get(&machine.instance_id(index));
+                if index == 0 { by_both().or_else(own) } else { own().or_else(by_both) }.or_else(by_address).cloned()
             };
             let ids: Vec<_> = machine.hosts.iter().enumerate().filter_map(id).collect();
             node.ray = match &alive {
@@ -83,6 +91,14 @@ impl Cluster {
         // Where the file is silent, Ray's defaults and the plugin's differ in words but not in effect.
         for (key, _) in self.site.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
             json[key] = own.json()[key].clone();
+        }
+        // Ray writes in the resources that its provider finds.
+        for (name, node_type) in json["available_node_types"].as_object_mut().into_iter().flatten() {
+            if let (Some(resources), Some(own)) =
+                (node_type.get_mut("resources").and_then(Value::as_object_mut), own.available_node_types.get(name))
+            {
+                resources.retain(|key, _| own.resources.contains_key(key) || !key.ends_with("-head"));
+            }
         }
         if let Some(mounts) = json["file_mounts"].as_object_mut() {
             mounts.retain(|target, _| own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token"));

@@ -65,7 +65,7 @@ pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given
     if let Some(head) = &spec.on_head {
         login = Login { key: Some(head.key.clone()), proxy_command: None, proxy_takes_id: false, ..login };
     }
-    Powers::new(launcher, plugin, &spec.config, login, given.clone())
+    Powers::new(launcher, plugin, &spec.config.cluster_name, spec.config.json(), login, given.clone())
 }
 
 impl Site {

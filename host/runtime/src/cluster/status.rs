@@ -2,20 +2,20 @@
 
 use std::path::PathBuf;
 
-use futures_util::future::join_all;
 use raylift_core::plan::{ClusterState, Goal, MachineState, Origin, Presence, health};
 use raylift_core::scale::{Need, Obstacle};
 use raylift_core::text::quoted;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::controller::Sighting;
 use super::head::running_ports;
 use super::observe::{Look, View};
-use super::{Cluster, ControllerStatus, Spec};
+use super::{Cluster, ControllerStatus};
 use crate::node::log;
 use crate::plugin::machine::{Access, Route};
 use crate::ray::autoscaler::Usage;
-use crate::{Error, ErrorKind, Launcher, Result, files};
+use crate::{Error, ErrorKind, Result, files};
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -26,10 +26,19 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
     pub ray: RayStatus,
     pub controller: ControllerStatus,
+    /// None where the file has no prices.
+    pub cost: Option<Cost>,
     /// Where Ray's GCS listens, as the nodes reach it.
     pub address: Option<String>,
     /// None where it answers only through a tunnel, or not at all.
     pub dashboard: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Cost {
+    pub hourly: f64,
+    /// Since the head was made or last started. Only a running controller knows it.
+    pub spent: Option<f64>,
 }
 
 /// Work that waits for room, or a standing `request_resources`.
@@ -61,15 +70,6 @@ pub struct NodeStatus {
     pub ip: Option<String>,
     /// `alive`, `missing` or `unknown`.
     pub ray: &'static str,
-    pub reason: Option<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Listing {
-    pub name: String,
-    pub provider: String,
-    pub state: ClusterState,
-    pub nodes: usize,
     pub reason: Option<String>,
 }
 
@@ -115,6 +115,7 @@ impl Cluster {
             nodes: Vec::new(),
             ray: RayStatus::default(),
             controller: ControllerStatus::unknown(self.autoscaler()),
+            cost: None,
             address: None,
             dashboard: None,
         }
@@ -153,6 +154,10 @@ impl Cluster {
             nodes: nodes.collect(),
             ray,
             controller: self.controller_status(view),
+            cost: Some(&self.config().raylift.prices).filter(|prices| !prices.is_empty()).map(|prices| Cost {
+                hourly: raylift_core::cost::hourly(prices, &view.observed),
+                spent: self.sighting(view).and_then(Sighting::spent),
+            }),
             address,
             dashboard,
         }
@@ -224,27 +229,5 @@ impl Cluster {
     /// What the runs on this computer did, the oldest first.
     pub fn events(&self) -> Result<Vec<Value>> {
         self.launcher.store.events(self.name().as_str())
-    }
-}
-
-impl Launcher {
-    /// Every cluster that this computer knows, as its provider sees it now.
-    pub async fn list(&self) -> Result<Vec<Listing>> {
-        let listing = |spec: Spec| async move {
-            let (name, provider) = (spec.config.cluster_name.to_string(), spec.plugin.clone());
-            match async { self.open_recorded(spec).await?.status().await }.await {
-                Ok(status) => {
-                    Listing { name, provider, state: status.state, nodes: status.nodes.len(), reason: status.reason }
-                }
-                Err(error) => Listing {
-                    name,
-                    provider,
-                    state: ClusterState::Unknown,
-                    nodes: 0,
-                    reason: Some(error.message.clone()),
-                },
-            }
-        };
-        Ok(join_all(self.store.clusters()?.into_iter().map(listing)).await)
     }
 }

@@ -90,6 +90,14 @@ pub(crate) struct Prepared {
     pub(crate) changes: Vec<String>,
 }
 
+pub(crate) struct Discovered {
+    pub(crate) name: String,
+    pub(crate) provider: Value,
+    pub(crate) state: raylift_core::plan::ClusterState,
+    pub(crate) creator: Option<String>,
+    pub(crate) machines: usize,
+}
+
 pub(crate) struct Normalized {
     pub(crate) diagnostics: Vec<raylift_core::diagnostic::Diagnostic>,
     pub(crate) node_types: Value,

@@ -4,14 +4,16 @@
 use std::time::Duration;
 
 use raylift_core::tags::Tags;
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::machine::{Machine, Prepared, Progress, Unit};
+use super::machine::{Discovered, Machine, Prepared, Progress, Unit};
 use super::v0::Guest;
 use crate::{Error, ErrorKind, Result};
 
 /// With the backoff, about 25 seconds of trying.
 const MAX_RETRIES: u32 = 9;
+const MAX_PAGES: usize = 1000;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
 
 /// Waits that double up to a ceiling, with jitter so that many callers spread out.
@@ -106,6 +108,23 @@ impl Provider {
             self.guest.list(head_only).await.map(Progress::Done)
         })
         .await
+    }
+
+    /// None for a plugin that cannot find clusters.
+    pub(crate) async fn discover(&self, provider: &Value) -> Result<Option<Vec<Discovered>>> {
+        let (mut all, mut cursor) = (Vec::new(), None);
+        for _ in 0..MAX_PAGES {
+            let page = self
+                .finish(4, |_| async { self.guest.discover(provider, cursor.clone()).await.map(Progress::Done) })
+                .await?;
+            let Some((found, next)) = page else { return Ok(None) };
+            all.extend(found);
+            cursor = next;
+            if cursor.is_none() {
+                return Ok(Some(all));
+            }
+        }
+        Err(super::fault(&self.guest.plugin.manifest, "its list of clusters does not end"))
     }
 
     /// One result for each unit. Only those whose failure may pass are sent again.

@@ -8,12 +8,12 @@ use raylift_core::tags::Tags;
 use serde_json::{Value, json};
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 
-use self::bindings::exports::raylift::provider::{machines, provider, suspend};
+use self::bindings::exports::raylift::provider::{discovery, machines, provider, suspend};
 pub(crate) use self::bindings::raylift::provider as imports;
 use self::imports::types;
 use self::replies::Reader;
 use super::Plugin;
-use super::machine::{Machine, Normalized, Prepared, Progress, Unit};
+use super::machine::{Discovered, Machine, Normalized, Prepared, Progress, Unit};
 use super::sandbox::{Call, Sandbox};
 use crate::capability::Powers;
 use crate::{Error, ErrorKind, Launcher, Result};
@@ -22,7 +22,10 @@ use crate::{Error, ErrorKind, Launcher, Result};
 mod bindings {
     wasmtime::component::bindgen!({
         path: "../../wit",
-        world: "suspending-machines-plugin",
+        inline: "package raylift:host; world plugin {
+            include raylift:provider/suspending-machines-plugin@0.1.0;
+            export raylift:provider/discovery@0.1.0;
+        }",
         imports: { default: async | trappable },
         exports: { default: async },
     });
@@ -33,12 +36,13 @@ pub(super) struct Exports {
     provider: provider::GuestIndices,
     machines: machines::GuestIndices,
     suspend: Option<suspend::GuestIndices>,
+    discovery: Option<discovery::GuestIndices>,
 }
 
 impl Exports {
     pub(super) fn link(component: &Component) -> wasmtime::Result<Self> {
         let mut linker = Linker::new(component.engine());
-        bindings::SuspendingMachinesPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
+        bindings::Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let shape = component.component_type();
         if shape.imports(component.engine()).any(|(name, _)| name.starts_with("wasi:")) {
             wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
@@ -56,6 +60,7 @@ impl Exports {
             provider: provider::GuestIndices::new(&instance)?,
             machines: machines::GuestIndices::new(&instance)?,
             suspend: exports("suspend").then(|| suspend::GuestIndices::new(&instance)).transpose()?,
+            discovery: exports("discovery").then(|| discovery::GuestIndices::new(&instance)).transpose()?,
             instance,
         })
     }
@@ -175,6 +180,19 @@ impl Guest {
         let reply =
             call!(self, "terminate", self.plugin.exports.machines, call_terminate(&self.cluster, ids, resume.as_ref()));
         self.reader().progress(reply)
+    }
+
+    /// One page of the clusters within a `provider` section. None for a plugin that cannot find any.
+    pub(crate) async fn discover(
+        &self,
+        provider: &Value,
+        cursor: Option<String>,
+    ) -> Result<Option<(Vec<Discovered>, Option<String>)>> {
+        let (Some(discovery), provider) = (&self.plugin.exports.discovery, provider.to_string()) else {
+            return Ok(None);
+        };
+        let reply = call!(self, "list-clusters", discovery, call_list_clusters(&provider, cursor.as_ref()));
+        self.reader().discovered(reply).map(Some)
     }
 
     pub(crate) async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<Progress<()>> {

@@ -1,9 +1,10 @@
-//! When the controller ends the whole cluster: after a time without work, at an age, or with its job.
+//! When the controller ends the whole cluster: after a time without work, at an age or a cost, or with its job.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use raylift_core::config::controller::{Autostop, Ending};
+use raylift_core::cost::Meter;
 use raylift_core::scale::{Demand, Need, Obstacle};
 use raylift_core::text::span;
 use tokio::task::JoinHandle;
@@ -23,6 +24,7 @@ pub(super) struct Timer {
     rule: Option<Autostop>,
     directory: PathBuf,
     born: u64,
+    pub(super) meter: Option<Meter>,
     last_work: Instant,
     /// When a command last marked the cluster as used. Only a change of it counts.
     used: Option<SystemTime>,
@@ -77,10 +79,28 @@ fn may_yet_run(demand: &Demand, notes: &Notes) -> bool {
 }
 
 impl Timer {
-    pub(super) fn new(rule: Option<Autostop>, directory: &Path) -> Self {
+    pub(super) fn new(rule: Option<Autostop>, directory: &Path, meter: Option<Meter>) -> Self {
         let born = fs_err::read_to_string(directory.join("born")).ok().and_then(|text| text.trim().parse().ok());
         let (directory, born) = (directory.to_owned(), born.unwrap_or_else(now));
-        Self { rule, directory, born, last_work: Instant::now(), used: None, jobs: None, job: None, job_ended: None }
+        Self {
+            rule,
+            directory,
+            born,
+            meter,
+            last_work: Instant::now(),
+            used: None,
+            jobs: None,
+            job: None,
+            job_ended: None,
+        }
+    }
+
+    pub(super) fn set_rate(&mut self, hourly: f64) {
+        self.meter.get_or_insert_with(|| Meter::new(hourly, now())).set_rate(hourly, now());
+    }
+
+    fn too_dear_at(&self) -> Option<u64> {
+        self.meter?.reaches(self.rule?.max_cost?)
     }
 
     async fn has_job(&mut self, gcs: &Gcs, limit: Duration) -> bool {
@@ -124,7 +144,7 @@ impl Timer {
         let by_idle =
             rule.idle().filter(|_| idle.as_secs() >= 2).map(|limit| now() + limit.saturating_sub(idle).as_secs());
         let by_age = rule.max_age().map(|limit| self.born + limit.as_secs());
-        let at = by_idle.into_iter().chain(by_age).min()?;
+        let at = by_idle.into_iter().chain(by_age).chain(self.too_dear_at()).min()?;
         shown.filter(|shown| shown.abs_diff(at) <= 2).or(Some(at))
     }
 
@@ -136,6 +156,8 @@ impl Timer {
         let old = rule.max_age().filter(|limit| now().saturating_sub(self.born) >= limit.as_secs());
         let idle = rule.idle().filter(|limit| self.last_work.elapsed() >= *limit);
         let why = old.map(|limit| format!("it has reached its maximum age of {}", span(limit)));
+        let dear = rule.max_cost.filter(|_| self.too_dear_at().is_some_and(|at| at <= now()));
+        let why = why.or(dear.map(|limit| format!("it has reached its `max_cost` of {limit}")));
         Some((rule.action, why.or(idle.map(|limit| format!("it has had no work for {}", span(limit))))?))
     }
 }

@@ -4,23 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use raylift_core::config::controller::{Autoscaler, Autostop, Ending};
-use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::hash::{digest, sha256_hex};
-use raylift_core::text::is_newer;
+use raylift_core::text::{Secret, is_newer};
 use serde_json::{Value, json};
 
 use super::{Armed, FORMAT, Order, Sighting};
 use crate::cluster::run::Run;
 use crate::cluster::{Cluster, Spec};
 use crate::plugin::machine::Prepared;
-use crate::{Error, ErrorKind, Result, VERSION, secrets};
+use crate::{Error, ErrorKind, Result, VERSION, credentials, secrets};
 
 pub(super) const CREDENTIALS: &str = "secrets/credentials.json";
 /// Larger native code takes longer to send than to make again.
 const MAX_COMPILED_BYTES: u64 = 16 << 20;
 /// For a cluster that is made for one job, in case nothing else removes it.
 pub(super) const FALLBACK: Autostop =
-    Autostop { action: Ending::Delete, idle_minutes: Some(10.0), max_age_minutes: None };
+    Autostop { action: Ending::Delete, idle_minutes: Some(10.0), max_age_minutes: None, max_cost: None };
 
 /// A tar archive.
 pub(super) struct Bundle(tar::Builder<Vec<u8>>);
@@ -64,11 +63,19 @@ impl Cluster {
         self.secret_names().into_iter().map(value).collect()
     }
 
-    /// Only those that the file gives. The user's own never leave this computer.
+    /// Only those that the file gives. The user's own never leave this computer, and a head is better
+    /// served by its own account than by a token that runs out.
+    fn credentials_to_send(&self) -> impl Iterator<Item = (&String, &Secret)> {
+        self.site
+            .given
+            .iter()
+            .filter(|(_, given)| self.autoscaler() != Autoscaler::Head || !credentials::soon_expires(given))
+    }
+
     fn credential_values(&self) -> Result<BTreeMap<&String, String>> {
-        let expand = |value: &str| expand_secrets(value, Syntax::Text, |name| self.launcher.secret(name));
-        let given = self.site.given.iter();
-        given.map(|(name, value)| Ok((name, expand(value.expose()).map_err(|name| secrets::missing(&name))?))).collect()
+        self.credentials_to_send()
+            .map(|(name, given)| Ok((name, credentials::expand(&self.launcher, given)?)))
+            .collect()
     }
 
     /// None for a colleague who has not set them. It is kept only beside the values themselves.
@@ -124,7 +131,7 @@ impl Cluster {
     /// What goes to the head for its controller, in words.
     pub(in crate::cluster) fn sent_to_controller(&self) -> Vec<String> {
         let key = self.key_to_send().map(|key| format!("the SSH key `{}`", key.display()));
-        let credentials = self.site.given.keys().map(|name| format!("the file's credential `{name}`"));
+        let credentials = self.credentials_to_send().map(|(name, _)| format!("the file's credential `{name}`"));
         key.into_iter().chain(credentials).filter(|_| self.autoscaler() == Autoscaler::Head).collect()
     }
 }

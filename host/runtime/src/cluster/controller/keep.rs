@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raylift_core::config::controller::Ending;
+use raylift_core::cost;
 use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Presence};
 use raylift_core::scale::Demand;
 use serde_json::json;
@@ -70,11 +71,12 @@ impl Controller {
     pub(super) fn new(cluster: Cluster, order: Order, directory: &Path) -> Self {
         let options = UpOptions { normal_shells: order.normal_shells, ..UpOptions::default() };
         let run = Run::new(&cluster, cluster.desired(Goal::Keep, &order.files), options, Scan::default());
-        let mut ledger = Ledger::default();
-        ledger.failures = read::<Notes>(&directory.join("notes.json")).unwrap_or_default().failures;
+        let (earlier, mut ledger) =
+            (read::<Notes>(&directory.join("notes.json")).unwrap_or_default(), Ledger::default());
+        ledger.failures = earlier.failures;
         Self {
             converge: Converge::new(run.clone(), Vec::new()),
-            timer: Timer::new(order.autostop, directory),
+            timer: Timer::new(order.autostop, directory, earlier.meter),
             notes: Notes { autostop: order.autostop, ..Notes::default() },
             directory: directory.to_owned(),
             listed: None,
@@ -148,6 +150,7 @@ impl Controller {
 
     fn write_notes(&mut self) {
         self.notes.failures.clone_from(&self.ledger.failures);
+        self.notes.meter = self.timer.meter;
         self.notes.ends_at = self.timer.ends_at(self.notes.ends_at);
         if self.written.as_ref() != Some(&self.notes) && self.directory.exists() {
             files::write_cache(&self.directory.join("notes.json"), json!(self.notes).to_string().as_bytes());
@@ -331,6 +334,11 @@ impl Controller {
             return Ok(Flow::Finished);
         }
         let cluster = self.run.cluster.clone();
+        if let prices = &cluster.config().raylift.prices
+            && !prices.is_empty()
+        {
+            self.timer.set_rate(cost::hourly(prices, &view.observed));
+        }
         self.timer.tick(&cluster, &ray, &self.notes).await;
         if let Some((ending, why)) = self.timer.due() {
             return self.end(&view, ending, why).await;

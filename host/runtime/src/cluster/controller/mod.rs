@@ -18,6 +18,7 @@ use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use raylift_core::config::controller::Autostop;
+use raylift_core::cost::Meter;
 use raylift_core::scale::Obstacle;
 use serde::{Deserialize, Serialize};
 
@@ -72,6 +73,7 @@ pub(super) struct Notes {
     pub(super) unmet: BTreeMap<String, Obstacle>,
     failures: Vec<Failure>,
     autostop: Option<Autostop>,
+    meter: Option<Meter>,
     /// When autostop acts, unless work arrives first.
     ends_at: Option<u64>,
     /// Why it has removed or stopped the cluster.

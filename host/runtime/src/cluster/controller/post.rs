@@ -74,6 +74,10 @@ impl Sighting {
         seen
     }
 
+    pub(in crate::cluster) fn spent(&self) -> Option<f64> {
+        self.notes.meter.filter(|_| self.runs).map(|meter| meter.spent(self.now))
+    }
+
     pub(in crate::cluster) fn is_at_work(&self) -> bool {
         self.runs && !self.paused
     }

@@ -41,6 +41,7 @@ pub struct Countdown {
     pub action: Ending,
     pub idle_minutes: Option<f64>,
     pub max_age_minutes: Option<f64>,
+    pub max_cost: Option<f64>,
     /// None while there is work and no maximum age.
     pub seconds_left: Option<u64>,
 }
@@ -95,6 +96,7 @@ impl Cluster {
             action: rule.action,
             idle_minutes: rule.idle_minutes,
             max_age_minutes: rule.max_age_minutes,
+            max_cost: rule.max_cost,
             seconds_left: notes.ends_at.map(|at| at.saturating_sub(seen.now)),
         });
         ControllerStatus {

@@ -97,7 +97,7 @@ pause() {
 }
 
 stop() {
-  halt && rm -f "$dir/born"
+  halt && rm -f "$dir/born" "$dir/notes.json"
 }
 
 clean() {

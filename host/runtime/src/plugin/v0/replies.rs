@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::manifest::Reach;
-use raylift_core::plan::MachineState;
+use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::shell::is_variable_name;
 use raylift_core::tags;
 use raylift_core::text::shorten;
 use serde_json::Value;
 
-use super::{machines, provider, types};
+use super::{discovery, machines, provider, types};
 use crate::capability::Powers;
-use crate::plugin::machine::{Access, Host, Machine, Normalized, Prepared, Progress, Route};
+use crate::plugin::machine::{Access, Discovered, Host, Machine, Normalized, Prepared, Progress, Route};
 use crate::plugin::{Plugin, fault, label};
 use crate::{Error, ErrorKind, Launcher, Result, process, ssh};
 
@@ -131,6 +131,20 @@ impl Reader<'_> {
                 Ok(Progress::Done(results.into_iter().map(|id| self.exact("id", self.ok(id)?)).collect()))
             }
         }
+    }
+
+    pub(super) fn discovered(&self, reply: Reply<discovery::Page>) -> Result<(Vec<Discovered>, Option<String>)> {
+        let page = self.ok(reply)?;
+        let read = |found: discovery::Found| {
+            Ok(Discovered {
+                name: self.exact("name", found.name)?,
+                provider: self.json(&found.provider)?,
+                state: serde_json::from_value(found.state.into()).unwrap_or(ClusterState::Unknown),
+                creator: found.tags.iter().find(|(key, _)| key == tags::CREATOR).map(|(_, creator)| self.text(creator)),
+                machines: self.json(&found.extra)?["machines"].as_u64().unwrap_or(0) as usize,
+            })
+        };
+        Ok((page.clusters.into_iter().map(read).collect::<Result<_>>()?, page.next))
     }
 
     pub(super) fn machines(&self, reply: Reply<Vec<machines::Machine>>) -> Result<Vec<Machine>> {

@@ -1,0 +1,59 @@
+use clap::Args;
+use raylift_core::config::fill_in;
+use raylift_core::text::neutralise;
+use raylift_runtime::Result;
+use raylift_runtime::cluster::Listing;
+use serde_json::{Value, json};
+
+use crate::context::Context;
+use crate::render;
+
+/// List the clusters that this computer knows, or that a provider finds
+#[derive(Args)]
+pub(crate) struct ListArgs {
+    /// Ask this provider for all its clusters, whoever made them
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+    /// A key of the `provider` section that says where to look, such as project_id=lab; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", requires = "provider", value_parser = setting)]
+    set: Vec<Value>,
+}
+
+/// A dot in the key leads into a mapping.
+fn setting(text: &str) -> Result<Value, &'static str> {
+    let (path, value) = text.split_once('=').filter(|(path, _)| path.len() < 200).ok_or("write KEY=VALUE")?;
+    Ok(path.rsplit('.').fold(value.into(), |inner: Value, key| json!({key: inner})))
+}
+
+fn row(cluster: &Listing) -> Vec<String> {
+    let mut row =
+        vec![cluster.name.clone(), cluster.provider.clone(), render::state(cluster.state), cluster.nodes.to_string()];
+    match &cluster.location {
+        Some(location) => {
+            row.extend([cluster.creator.clone().unwrap_or("(ray up)".into()), neutralise(&location.to_string())])
+        }
+        None => row.extend(cluster.reason.iter().flat_map(|reason| reason.lines().next()).map(str::to_owned)),
+    }
+    row
+}
+
+pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
+    let mut section = json!({});
+    args.set.iter().rev().for_each(|setting| fill_in(&mut section, setting));
+    let clusters = match &args.provider {
+        Some(name) => context.launcher.discover(name, &section).await?,
+        None => context.launcher.list().await?,
+    };
+    if clusters.is_empty() && !context.json {
+        context.progress.note(
+            args.provider
+                .map_or("this computer knows no cluster".into(), |name| format!("`{name}` has no cluster there")),
+        );
+        return Ok(0);
+    }
+    let found: &[&str] =
+        if clusters.iter().any(|cluster| cluster.location.is_some()) { &["CREATOR", "WHERE"] } else { &[] };
+    let heading = render::heading(&[&["NAME", "PROVIDER", "STATE", "NODES"], found].concat());
+    let rows: Vec<_> = [heading].into_iter().chain(clusters.iter().map(row)).collect();
+    Ok(context.result(&clusters, || render::table("", &rows)))
+}

@@ -1,0 +1,118 @@
+//! What a cluster costs, by the prices in its file.
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::plan::{Action, Desired, MachineState, Node, Observed, Plan};
+
+pub type Prices = BTreeMap<String, f64>;
+
+fn price(prices: &Prices, node_type: &str) -> f64 {
+    prices.get(node_type).copied().unwrap_or(0.0)
+}
+
+fn total(each: impl Iterator<Item = f64>) -> f64 {
+    // An empty sum of floats is minus zero.
+    each.sum::<f64>() + 0.0
+}
+
+/// One in an unknown state may well be billed.
+fn is_billed(node: &Node) -> bool {
+    node.counts() && !matches!(node.state, MachineState::Queued | MachineState::Stopped)
+}
+
+/// For an hour of the machines that there are.
+pub fn hourly(prices: &Prices, observed: &Observed) -> f64 {
+    total(observed.nodes.iter().filter(|node| is_billed(node)).map(|node| price(prices, &node.node_type)))
+}
+
+/// For an hour of the machines that there are once the plan is carried out.
+pub fn planned(prices: &Prices, observed: &Observed, plan: &Plan) -> f64 {
+    let ids = |actions: &[Action]| -> HashSet<_> {
+        plan.steps.iter().filter(|step| actions.contains(&step.action)).filter_map(|step| step.id.as_ref()).collect()
+    };
+    let (leaving, resumed) =
+        (ids(&[Action::Terminate, Action::Retire, Action::Suspend]), ids(&[Action::Resume, Action::Replace]));
+    let stays = |node: &&Node| match node.state {
+        MachineState::Terminating => false,
+        MachineState::Stopped => resumed.contains(&node.id),
+        _ => node.counts() && !leaving.contains(&node.id),
+    };
+    let new = plan.steps.iter().filter(|step| step.action == Action::Create).map(|step| &step.node_type);
+    total(observed.nodes.iter().filter(stays).map(|node| &node.node_type).chain(new).map(|name| price(prices, name)))
+}
+
+/// For an hour of the dearest cluster that the limits allow.
+pub fn most(prices: &Prices, desired: &Desired) -> f64 {
+    let mut roles: Vec<_> = desired.workers.iter().map(|role| (price(prices, &role.node_type), role)).collect();
+    roles.sort_by(|one, other| other.0.total_cmp(&one.0));
+    let mut spare = desired.max_workers.saturating_sub(desired.workers.iter().map(|role| role.min).sum());
+    let workers = roles.into_iter().map(|(price, role)| {
+        let more = role.max.saturating_sub(role.min).min(spare);
+        spare -= more;
+        price * f64::from(role.min + more)
+    });
+    price(prices, &desired.head.node_type) + total(workers)
+}
+
+/// The spend up to a moment, and the rate since. Times are seconds by one clock.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Meter {
+    spent: f64,
+    hourly: f64,
+    since: u64,
+}
+
+impl Meter {
+    pub fn new(hourly: f64, since: u64) -> Self {
+        Self { spent: 0.0, hourly, since }
+    }
+
+    /// A time in which nobody looked counts at the last known rate.
+    pub fn spent(&self, now: u64) -> f64 {
+        self.spent + self.hourly * now.saturating_sub(self.since) as f64 / 3600.0
+    }
+
+    pub fn set_rate(&mut self, hourly: f64, now: u64) {
+        if hourly != self.hourly {
+            *self = Self { spent: self.spent(now), hourly, since: now };
+        }
+    }
+
+    /// When the spend reaches `limit` at this rate.
+    pub fn reaches(&self, limit: f64) -> Option<u64> {
+        let seconds = (limit - self.spent).max(0.0) / self.hourly * 3600.0;
+        (self.spent >= limit)
+            .then_some(self.since)
+            .or((self.hourly > 0.0).then(|| self.since.saturating_add(seconds.ceil() as u64)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::Role;
+
+    #[test]
+    fn the_meter_adds_each_rate_for_its_own_time() {
+        let mut meter = Meter::new(2.0, 100);
+        meter.set_rate(10.0, 1900);
+        assert_eq!((meter.spent(1900 + 720), meter.reaches(6.0), meter.reaches(0.5)), (3.0, Some(3700), Some(1900)));
+        meter.set_rate(0.0, 1900);
+        assert_eq!(meter.reaches(6.0), None);
+    }
+
+    #[test]
+    fn the_most_keeps_the_minimums_and_fills_up_with_the_dearest() {
+        let role = |name: &str, min, max| Role { node_type: name.into(), min, max, ..Role::default() };
+        let desired = Desired {
+            head: role("h", 0, 0),
+            workers: vec![role("a", 2, 9), role("b", 0, 3)],
+            max_workers: 6,
+            ..Desired::default()
+        };
+        let prices = [("h", 0.5), ("a", 1.0), ("b", 10.0)].map(|(name, price)| (name.to_owned(), price)).into();
+        assert_eq!(most(&prices, &desired), 0.5 + 3.0 + 30.0);
+    }
+}

@@ -1,0 +1,85 @@
+//! Which clusters there are: by this computer's records, or by what a provider finds.
+
+use futures_util::future::join_all;
+use raylift_core::config::Options;
+use raylift_core::names::ClusterName;
+use raylift_core::plan::ClusterState;
+use raylift_core::text::{neutralise, quoted};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Spec;
+use crate::capability::Powers;
+use crate::plugin::machine::Discovered;
+use crate::plugin::provider::Provider;
+use crate::plugin::v0::Guest;
+use crate::{Error, ErrorKind, Launcher, Result};
+
+#[derive(Debug, Serialize)]
+pub struct Listing {
+    pub name: String,
+    pub provider: String,
+    pub state: ClusterState,
+    pub nodes: usize,
+    pub reason: Option<String>,
+    /// For one that a provider has found: who made it, and a `provider` section that reaches it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub creator: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub location: Option<Value>,
+}
+
+impl Launcher {
+    async fn listings(&self, specs: Vec<Spec>) -> Vec<Listing> {
+        let listing = |spec: Spec| async move {
+            let (name, provider) = (spec.config.cluster_name.to_string(), spec.plugin.clone());
+            let (state, nodes, reason) = match async { self.open_recorded(spec).await?.status().await }.await {
+                Ok(status) => (status.state, status.nodes.len(), status.reason),
+                Err(error) => (ClusterState::Unknown, 0, Some(error.message.clone())),
+            };
+            Listing { name, provider, state, nodes, reason, creator: None, location: None }
+        };
+        join_all(specs.into_iter().map(listing)).await
+    }
+
+    /// Every cluster that this computer knows, as its provider sees it now.
+    pub async fn list(&self) -> Result<Vec<Listing>> {
+        Ok(self.listings(self.store.clusters()?).await)
+    }
+
+    /// The clusters that a provider finds within a part of a `provider` section. Where it cannot look
+    /// for any, those that this computer knows.
+    pub async fn discover(&self, name: &str, section: &Value) -> Result<Vec<Listing>> {
+        let Some(plugin) = self.plugins.load(name)? else {
+            let error = Error::new(ErrorKind::Usage, format!("there is no provider `{}`", neutralise(name)));
+            return Err(error.hint(format!("the providers are {}", quoted(self.plugins.names()?))));
+        };
+        let (config, name) = (json!({"provider": section}), &plugin.manifest.name);
+        let mut paths = plugin.manifest.requests.credentials.values().filter_map(|request| request.config.as_ref());
+        if let Some(path) = paths.find(|path| config.pointer(&format!("/{}", path.replace('.', "/"))).is_some()) {
+            let error =
+                Error::new(ErrorKind::Usage, format!("`{path}` is a credential, which only a cluster file can give"));
+            return Err(error.hint("leave it out, and your own login is used"));
+        }
+        let nameless = ClusterName::parse("(any)").expect("the name is valid");
+        let powers = Powers::new(self, &plugin, &nameless, &config, Default::default(), Default::default())?;
+        let guest = Guest::new(self, &plugin, Some(&powers), &config, &Value::Null);
+        let Some(found) = Provider { guest, patience: Options::default().boot_timeout() }.discover(section).await?
+        else {
+            self.note(format!("`{name}` cannot look for clusters, so these are the ones on record"));
+            return Ok(self
+                .listings(self.store.clusters()?.into_iter().filter(|spec| spec.plugin == *name).collect())
+                .await);
+        };
+        let listing = |Discovered { name: cluster, provider, state, creator, machines }| Listing {
+            name: cluster,
+            provider: name.clone(),
+            state,
+            nodes: machines,
+            reason: None,
+            creator,
+            location: Some(provider),
+        };
+        Ok(found.into_iter().map(listing).collect())
+    }
+}

@@ -1,0 +1,138 @@
+//! From a unit to the request that creates it.
+
+use raylift_sdk::http::Request;
+use raylift_sdk::{Cluster, Unit};
+use serde_json::{Value, json};
+
+use crate::Gcp;
+use crate::api::{Api, items, text};
+use crate::config::{self, NodeConfig};
+use crate::inventory::{MARK, name_for};
+
+/// After a zone's name, in the list of those to try.
+pub(crate) const ON_DEMAND: &str = " on demand";
+/// The controller ends the cluster first, and the platform only what that has missed.
+const GRACE_S: u64 = 15 * 60;
+const LONGEST_RUN_S: u64 = 120 * 24 * 3600;
+
+pub(crate) fn mark(unit: &Unit<NodeConfig>) -> String {
+    unit.key.chars().filter(char::is_ascii_alphanumeric).take(8).collect()
+}
+
+/// Also says whether a spot type is to be made on demand.
+pub(crate) fn zone<'a>(cluster: &'a Cluster<Gcp>, unit: &'a Unit<NodeConfig>) -> (&'a str, bool) {
+    let chosen = unit.zone.as_deref().unwrap_or(&cluster.provider.availability_zone);
+    chosen.strip_suffix(ON_DEMAND).map_or((chosen, false), |zone| (zone, true))
+}
+
+/// How long Google lets an instance run, where the file has a maximum age that it can take.
+pub(crate) fn longest_run(cluster: &Cluster<Gcp>) -> Option<u64> {
+    let minutes = cluster.config["raylift"]["autostop"]["max_age_minutes"].as_f64()?;
+    Some((minutes * 60.0) as u64 + GRACE_S).filter(|seconds| *seconds <= LONGEST_RUN_S)
+}
+
+/// Files name machine types, accelerators and disk types in their first zone.
+fn move_to_zone(value: &mut Value, from: &str, to: &str) {
+    match value {
+        Value::Object(entries) => {
+            for (key, item) in entries {
+                match item {
+                    Value::String(link) if ["machineType", "acceleratorType", "diskType"].contains(&key.as_str()) => {
+                        *link = link.replace(&format!("zones/{from}/"), &format!("zones/{to}/"));
+                    }
+                    other => move_to_zone(other, from, to),
+                }
+            }
+        }
+        Value::Array(all) => all.iter_mut().for_each(|item| move_to_zone(item, from, to)),
+        _ => {}
+    }
+}
+
+fn take(body: &mut Value, key: &str) -> Option<Value> {
+    body.as_object_mut()?.remove(key)
+}
+
+fn instance(api: &Api, cluster: &Cluster<Gcp>, zone: &str, name: &str, mut body: Value) -> Request {
+    take(&mut body, "networkConfig");
+    body["name"] = name.into();
+    move_to_zone(&mut body, &cluster.provider.availability_zone, zone);
+    if let Some(short) = body["machineType"].as_str().filter(|typed| !typed.contains("/machineTypes/")) {
+        body["machineType"] = format!("zones/{zone}/machineTypes/{short}").into();
+    }
+    for accelerator in body.get_mut("guestAccelerators").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(short) =
+            accelerator["acceleratorType"].as_str().filter(|typed| !typed.contains("/acceleratorTypes/"))
+        {
+            accelerator["acceleratorType"] =
+                format!("projects/{}/zones/{zone}/acceleratorTypes/{short}", api.project).into();
+        }
+    }
+
+    let (scheduling, stops) = (&body["scheduling"], cluster.config["raylift"]["autostop"]["action"] == "stop");
+    let has_own_limit = scheduling["preemptible"] == true
+        || ["maxRunDuration", "terminationTime"].iter().any(|key| !scheduling[key].is_null());
+    // A `scheduling` here would replace a template's, and stopping would have to discard local disks.
+    let would_harm = (scheduling.is_null() && !body["sourceInstanceTemplate"].is_null())
+        || (stops && items(&body["disks"]).iter().any(|disk| disk["type"] == "SCRATCH"));
+    if let Some(seconds) = longest_run(cluster).filter(|_| !has_own_limit && !would_harm) {
+        body["scheduling"]["maxRunDuration"] = json!({"seconds": seconds.to_string()});
+        if body["scheduling"]["instanceTerminationAction"].is_null() {
+            body["scheduling"]["instanceTerminationAction"] = if stops { "STOP" } else { "DELETE" }.into();
+        }
+    }
+    let request = api.compute("POST", &["zones", zone, "instances"]);
+    match take(&mut body, "sourceInstanceTemplate") {
+        Some(template) => request.query("sourceInstanceTemplate", text(&template)).json(&body),
+        None => request.json(&body),
+    }
+}
+
+fn tpu(api: &Api, zone: &str, name: &str, mut body: Value, spot: bool) -> Request {
+    take(&mut body, "networkInterfaces");
+    take(&mut body, "name");
+    // Without one, nobody outside the network can log in.
+    if body["networkConfigs"].is_null() && body["networkConfig"]["enableExternalIps"].is_null() {
+        body["networkConfig"]["enableExternalIps"] = true.into();
+    }
+    if let Some(accounts) = take(&mut body, "serviceAccounts") {
+        body["serviceAccount"] = json!({"email": accounts[0]["email"], "scope": accounts[0]["scopes"]});
+    }
+    let mut queued = match take(&mut body, "queuedResource") {
+        Some(Value::Bool(true)) => json!({}),
+        Some(fields @ Value::Object(_)) => fields,
+        _ => return api.tpu("POST", &[zone, "nodes"]).query("nodeId", name).json(&body),
+    };
+    // In a queue, the tier belongs to the request and not to the node.
+    if take(&mut body, "schedulingConfig").is_some_and(|scheduling| scheduling["reserved"] == true) {
+        queued["guaranteed"]["reserved"] = true.into();
+    } else if spot {
+        queued["spot"] = json!({});
+    }
+    queued["tpu"] = json!({"nodeSpec": [{"parent": format!("projects/{}/locations/{zone}", api.project), "nodeId": name, "node": body}]});
+    api.tpu("POST", &[zone, "queuedResources"]).query("queuedResourceId", name).json(&queued)
+}
+
+pub(crate) fn request(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>) -> Request {
+    let (node, (zone, on_demand)) = (&unit.node_config, zone(cluster, unit));
+    let (is_tpu, mut body, mut scheduling) = (config::is_tpu(node), node.clone(), config::scheduling(node));
+    if on_demand {
+        scheduling.retain(|key, _| {
+            !["preemptible", "spot", "provisioningModel", "instanceTerminationAction"].contains(&key.as_str())
+        });
+    }
+    let key = if is_tpu { "schedulingConfig" } else { "scheduling" };
+    body.remove(key);
+    body.extend((!scheduling.is_empty()).then(|| (key.to_owned(), scheduling.into())));
+
+    let mut labels = node.get("labels").and_then(Value::as_object).cloned().unwrap_or_default();
+    labels.extend(unit.tags.iter().map(|(key, value)| (key.clone(), value.as_str().into())));
+    labels.insert(MARK.into(), mark(unit).into());
+    body.insert("labels".into(), labels.into());
+    let name = name_for(&unit.name, is_tpu);
+    let request = match is_tpu {
+        true => tpu(api, zone, &name, body.into(), config::is_spot(node) && !on_demand),
+        false => instance(api, cluster, zone, &name, body.into()),
+    };
+    request.query("requestId", &unit.key)
+}

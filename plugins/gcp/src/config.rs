@@ -1,0 +1,208 @@
+//! The cluster file, and all that can be checked in it offline.
+
+use raylift_sdk::{Cluster, Normalized};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::Gcp;
+use crate::tpu::Slice;
+
+/// An `Instance` of the Compute Engine API, or a `Node` of the TPU API. Google judges its fields.
+pub(crate) type NodeConfig = Map<String, Value>;
+
+#[derive(Default, Deserialize, JsonSchema)]
+pub struct Config {
+    pub(crate) project_id: Option<String>,
+    /// Only the names of Ray's key files need it.
+    pub(crate) region: Option<String>,
+    pub(crate) availability_zone: String,
+    /// Zones of the same region, to try in this order when a zone has no capacity.
+    #[serde(default)]
+    pub(crate) fallback_zones: Vec<String>,
+    /// Make a spot type's machines on demand, once every zone has refused them as spot.
+    #[serde(default)]
+    pub(crate) on_demand_fallback: bool,
+    /// A service account's key or a token. The plugin gets only a handle in its place.
+    #[allow(dead_code, reason = "it is here for the schema")]
+    gcp_credentials: Option<Value>,
+    /// Reach the machines at their internal addresses.
+    #[serde(default)]
+    pub(crate) use_internal_ips: bool,
+    /// Stop instances in place of deleting them, and start them again when they are wanted.
+    #[serde(default)]
+    pub(crate) cache_stopped_nodes: bool,
+    /// Create the project if it does not exist.
+    #[serde(default)]
+    pub(crate) create_project: bool,
+    /// When the project's metadata is full, drop the older half of the launchers' SSH keys.
+    #[serde(default)]
+    pub(crate) trim_ssh_keys: bool,
+    #[serde(default)]
+    pub(crate) endpoints: Endpoints,
+}
+
+/// In place of `https://SERVICE.googleapis.com`.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Endpoints {
+    pub(crate) compute: Option<String>,
+    pub(crate) tpu: Option<String>,
+    pub(crate) iam: Option<String>,
+    pub(crate) cloudresourcemanager: Option<String>,
+}
+
+impl Config {
+    pub(crate) fn zones(&self) -> Vec<&str> {
+        let mut zones = vec![self.availability_zone.as_str()];
+        for zone in &self.fallback_zones {
+            if !zones.contains(&zone.as_str()) {
+                zones.push(zone);
+            }
+        }
+        zones
+    }
+}
+
+pub(crate) fn region_of(zone: &str) -> &str {
+    zone.rsplit_once('-').map_or(zone, |(region, _)| region)
+}
+
+pub(crate) fn is_tpu(node: &NodeConfig) -> bool {
+    !node.contains_key("machineType")
+        && (node.contains_key("acceleratorType") || node.contains_key("acceleratorConfig"))
+}
+
+pub(crate) fn has_tpus(cluster: &Cluster<Gcp>) -> bool {
+    cluster.node_types.values().any(|node_type| is_tpu(&node_type.node_config))
+}
+
+pub(crate) fn head_type<'a>(cluster: &'a Cluster<Gcp>) -> &'a str {
+    cluster.config["head_node_type"].as_str().unwrap_or_default()
+}
+
+/// Ray's examples write `scheduling` as a list of one-key mappings. The API has one object.
+pub(crate) fn scheduling(node: &NodeConfig) -> Map<String, Value> {
+    let typed = node.get(if is_tpu(node) { "schedulingConfig" } else { "scheduling" }).unwrap_or(&Value::Null);
+    let parts = typed.as_array().map_or(std::slice::from_ref(typed), Vec::as_slice);
+    parts.iter().filter_map(Value::as_object).flatten().map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
+pub(crate) fn is_spot(node: &NodeConfig) -> bool {
+    let scheduling = Value::from(scheduling(node));
+    scheduling["preemptible"] == true || scheduling["spot"] == true || scheduling["provisioningModel"] == "SPOT"
+}
+
+fn is_label(text: &str) -> bool {
+    text.chars().count() <= 63
+        && text.chars().all(|c| c.is_ascii_digit() || "-_".contains(c) || (c.is_alphabetic() && !c.is_uppercase()))
+}
+
+const LABEL_RULE: &str = "it becomes a label, so use up to 63 lower-case letters, digits, `-` and `_`";
+
+fn check_place(provider: &Config, found: &mut Normalized) {
+    let is_plain = |text: &str, others: &str| {
+        !text.is_empty() && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-') || others.contains(c))
+    };
+    match provider.project_id.as_deref() {
+        None => found.warning("/provider/project_id", "`project_id` is not set", "`up` needs it"),
+        Some(id) if !is_plain(id, ".:") => {
+            found.error(
+                "/provider/project_id",
+                format!("`{id}` is not a project's id"),
+                "`gcloud projects list` shows the ids",
+            );
+        }
+        Some(_) => {}
+    }
+    let region = region_of(&provider.availability_zone);
+    let fallbacks =
+        provider.fallback_zones.iter().enumerate().map(|(at, zone)| (format!("/provider/fallback_zones/{at}"), zone));
+    for (path, zone) in
+        [("/provider/availability_zone".to_owned(), &provider.availability_zone)].into_iter().chain(fallbacks)
+    {
+        if !is_plain(zone, "") || zone.matches('-').count() < 2 {
+            found.error(
+                &path,
+                format!("`{zone}` is not a zone"),
+                "give one such as `us-west1-a`; more go in `fallback_zones`",
+            );
+        } else if region_of(zone) != region {
+            found.error(
+                &path,
+                format!("`{zone}` is not in `{region}`"),
+                "a cluster's machines share one subnet, and so one region",
+            );
+        }
+    }
+    if provider.region.as_ref().is_some_and(|typed| typed != region) {
+        found.warning("/provider/region", format!("the zone is in `{region}`, which is the region that is used"), "");
+    }
+}
+
+fn check_node(node: &NodeConfig, path: &str, is_head: bool, found: &mut Normalized) {
+    for (key, value) in node.get("labels").and_then(Value::as_object).into_iter().flatten() {
+        if !is_label(key) || !value.as_str().is_some_and(|value| is_label(value) || value.contains("${secret:")) {
+            found.error(
+                &format!("{path}/labels"),
+                format!("the label `{key}` is not one that Google takes"),
+                "its value must be text, and both must be up to 63 lower-case letters, digits, `-` and `_`",
+            );
+        }
+    }
+    for key in ["labels", "networkConfig", "metadata"]
+        .into_iter()
+        .filter(|key| node.get(*key).is_some_and(|value| !value.is_object()))
+    {
+        found.error(&format!("{path}/{key}"), format!("`{key}` must be a mapping"), "");
+    }
+    if node.contains_key("name") {
+        found.warning(&format!("{path}/name"), "`name` has no effect, since each machine gets its own", "remove it");
+    }
+    if !is_tpu(node) {
+        if !node.get("machineType").map_or(node.contains_key("sourceInstanceTemplate"), Value::is_string) {
+            let hint = "an instance needs `machineType` or `sourceInstanceTemplate`, and a TPU `acceleratorType` or `acceleratorConfig`";
+            found.error(path, "this says neither which instance nor which TPU to make", hint);
+        }
+        return;
+    }
+    match Slice::of(node) {
+        Err((key, problem)) => found.error(&format!("{path}/{key}"), problem, ""),
+        Ok(slice) if is_head && slice.hosts > 1 => {
+            let message = format!("a `{}` has {} hosts, and a head must be one", slice.name, slice.hosts);
+            found.error(path, message, "give the head a type of its own, such as a small instance");
+        }
+        Ok(slice) if !slice.is_whole => found.warning(
+            path,
+            format!("a `{}` is no whole number of hosts", slice.name),
+            "`gcloud compute tpus accelerator-types list` shows the sizes",
+        ),
+        Ok(_) => {}
+    }
+    if !node.contains_key("runtimeVersion") {
+        found.warning(
+            path,
+            "Google needs a `runtimeVersion` for a TPU",
+            "`gcloud compute tpus tpu-vm versions list` shows them",
+        );
+    }
+}
+
+pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
+    let mut found = Normalized::default();
+    check_place(&cluster.provider, &mut found);
+    if !is_label(&cluster.name) {
+        found.error("/cluster_name", format!("`{}` cannot be a cluster's name here", cluster.name), LABEL_RULE);
+    }
+    if cluster.config["auth"]["ssh_user"].is_null() {
+        found.error("/auth", "`ssh_user` is missing", "name the user that the machines will have, such as `ubuntu`");
+    }
+    for (name, node_type) in &cluster.node_types {
+        let path = format!("/available_node_types/{}", name.replace('~', "~0").replace('/', "~1"));
+        if !is_label(name) {
+            found.error(&path, format!("`{name}` cannot be a node type's name here"), LABEL_RULE);
+        }
+        check_node(&node_type.node_config, &format!("{path}/node_config"), name == head_type(cluster), &mut found);
+    }
+    found
+}

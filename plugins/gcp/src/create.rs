@@ -1,0 +1,76 @@
+//! Creating machines. All of a batch's inserts are sent at once, and each is followed to its end,
+//! since only then does Google say that a zone has no capacity.
+
+use raylift_sdk::{Cluster, Created, ErrorKind, MachineState, Result, Step, Unit, tag};
+
+use crate::api::{Api, Failure, pending};
+use crate::config::{self, NodeConfig};
+use crate::inventory::{self, MARK, PARKED, Resource, id_for, name_for};
+use crate::track::{Next, Progress, Stage};
+use crate::{Gcp, body};
+
+/// Gives a parked instance to this unit. Its set-up stays on record, so that is not run again.
+fn reuse(api: &Api, parked: &Resource, unit: &Unit<NodeConfig>) -> Next {
+    let mut labels = parked.labels();
+    labels.retain(|key, _| key != PARKED && key != tag::START);
+    labels.extend(unit.tags.clone().into_iter().chain([(MARK.to_owned(), body::mark(unit))]));
+    Next::Send(parked.set_labels(api, &labels), None)
+}
+
+fn next(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>, all: &mut Vec<Resource>) -> Next {
+    let provider = &cluster.provider;
+    let has = |resource: &Resource, key: &str| resource.label(key).as_ref() == unit.tags.get(key);
+    let is_sound = |resource: &Resource| !unit.avoid.contains(&resource.id());
+    let is_own =
+        |resource: &Resource| resource.label(tag::NAME).as_ref() == Some(&unit.name) && has(resource, tag::CLUSTER_ID);
+    let from_ray = |resource: &Resource| {
+        resource.is_parked(provider)
+            && resource.label(tag::CLUSTER_ID).is_none()
+            && has(resource, tag::KIND)
+            && has(resource, tag::NODE_TYPE)
+    };
+    let Some(at) = all.iter().position(is_own).or_else(|| all.iter().position(from_ray)) else {
+        let (name, (zone, _)) = (name_for(&unit.name, config::is_tpu(&unit.node_config)), body::zone(cluster, unit));
+        return Next::Send(body::request(api, cluster, unit), Some(id_for(&name, zone, &body::mark(unit))));
+    };
+    let found = all.swap_remove(at);
+    let is_alike = found.label(tag::LAUNCH).is_none() || has(&found, tag::LAUNCH);
+    match (found.is_parked(provider), found.state().0) {
+        (_, MachineState::Terminating) | (true, MachineState::Pending) => Next::Later,
+        (true, MachineState::Stopped) if provider.cache_stopped_nodes && is_alike && is_sound(&found) => {
+            reuse(api, &found, unit)
+        }
+        (true, _) => Next::Send(found.delete(api), None),
+        (false, MachineState::Stopped) if found.label(MARK) == Some(body::mark(unit)) => {
+            Next::Send(found.request(api, "POST", Some("start")), Some(found.id()))
+        }
+        (false, _) => Next::Done(found.id()),
+    }
+}
+
+/// An operation that has ended has made nothing, and asking again with its id would only repeat its answer.
+fn ended_badly(mut failure: Failure) -> Stage {
+    if failure.status == 409 || failure.is_busy() {
+        return Stage::Look;
+    } else if failure.may_pass() {
+        failure.error.kind =
+            if failure.error.kind == ErrorKind::Throttled { ErrorKind::Quota } else { ErrorKind::Other };
+    }
+    failure.error.into()
+}
+
+pub(crate) fn create(cluster: &Cluster<Gcp>, units: &[Unit<NodeConfig>]) -> Result<Step<Created>> {
+    let (api, mut progress) = (Api::of(cluster)?, Progress::resume(&cluster.resume, units.len())?);
+    progress.poll(&api, ended_badly)?;
+    let open = progress.open();
+    if !open.is_empty() {
+        // A name is unique only within its zone, so all the zones are looked at first.
+        let mut all = inventory::list(cluster, false)?;
+        let steps = open.into_iter().map(|at| (at, next(&api, cluster, &units[at], &mut all))).collect();
+        progress.advance(&api, steps, |failure| if failure.is_busy() { Stage::Look } else { failure.error.into() });
+    }
+    progress
+        .results()
+        .map(Step::Done)
+        .or_else(|left| pending(format!("Google is creating {left} of {}", units.len()), progress.round, &progress))
+}

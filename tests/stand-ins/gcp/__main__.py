@@ -1,0 +1,197 @@
+"""A stand-in for Google Cloud. Usage: gcp ADDRESS:PORT HOSTS_AS_JSON
+
+Each API is served under /NAME, logins under /oauth, and the metadata server at its usual path.
+A test steers it by lines of JSON on stdin, [METHOD, ARGUMENTS], for the methods of `Control`.
+"""
+
+import json
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass, replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import compute
+import projects
+import tpu
+from discovery import VERSIONS, Service
+from errors import Misuse, Refusal
+from hosts import Pool
+from logins import Logins
+from world import PROJECT, World, fingerprint, new_project
+
+METHODS = {**compute.METHODS, **tpu.METHODS, **projects.METHODS}
+WITHOUT_PROJECT = ("cloudresourcemanager.projects.create", "cloudresourcemanager.operations.get")
+
+
+@dataclass
+class Call:
+    method: str
+    values: list
+    query: dict
+    body: dict | None
+    caller: str
+
+
+class Control:
+    def __init__(self, address, hosts):
+        variables = {"GCE_METADATA_HOST": address, "GCE_METADATA_IP": address}
+        self.world = World(Pool(hosts), variables)
+        self.logins, self.lock = Logins(self.world), threading.Lock()
+        self.services = {name: Service(name) for name in VERSIONS}
+        self.faults, self.log, self.misuses = [], [], []
+
+    def set(self, **settings):
+        self.world.settings = replace(self.world.settings, **settings)
+
+    def edit_project(self, **parts):
+        self.world.projects[PROJECT].update(parts)
+
+    def fault(self, method, kinds):
+        """The next calls whose method has this text meet these, one each. A kind is a status,
+        "lose" (no reply), "race" (someone else writes first), "expire" (all tokens) or "none"."""
+        self.faults += [(method, kind) for kind in kinds]
+
+    def login(self, email):
+        return {"key": self.logins.new_key(email), **self.logins.issue(email)}
+
+    def preempt(self, name):
+        if name in self.world.nodes:
+            tpu.halt(self.world, name, "PREEMPTED")
+        compute.halt(self.world, name)
+
+    def reset(self):
+        """The project is as new, and has no machines."""
+        for name in [*self.world.hosts.taken]:
+            self.world.hosts.give_back(name)
+        self.world.instances.clear()
+        self.world.projects[PROJECT] = new_project(PROJECT, "first@example.com")
+
+    def take_log(self):
+        log, self.log = self.log, []
+        return log
+
+    def state(self):
+        world = self.world
+        machines = {**world.instances, **world.nodes, **world.queued}
+        rest = {"faults": self.faults, "misuses": self.misuses, "tokens": [*self.logins.tokens]}
+        return {"machines": machines, "made": world.made, "projects": world.projects, **rest}
+
+    def inject(self, method):
+        fault = next((fault for fault in self.faults if fault[0] in method), (None, None))
+        if fault in self.faults:
+            self.faults.remove(fault)
+        match fault[1]:
+            case "race":
+                project = self.world.projects[PROJECT]
+                if "Policy" in method:
+                    project["policy"] = {**project["policy"], "etag": fingerprint()}
+                else:
+                    project["metadata"] = {**project["metadata"], "fingerprint": fingerprint()}
+            case "expire":
+                self.logins.tokens = dict.fromkeys(self.logins.tokens, (None, 0))
+            case 429:
+                raise Refusal(429, "Rate Limit Exceeded", "rateLimitExceeded")
+            case int(status):
+                raise Refusal(status, "The service is failing on purpose.", "backendError")
+        return fault[1]
+
+    def serve(self, entry, service, verb, path, query, body, bearer):
+        """The reply is None where it is lost."""
+        method, values = service.route(verb, path)
+        entry.update(method=method["id"], values=values, query=query, body=body)
+        service.check(method, values, query, body, self.world.settings.unknown_fields)
+        if service.document["name"] in self.world.settings.disabled:
+            raise Refusal(403, "This API has not been used, or is off.", "accessNotConfigured")
+        fault = self.inject(method["id"])
+        call = Call(method["id"], values, query, body, self.logins.owner(bearer))
+        entry["caller"] = call.caller
+        if call.method not in WITHOUT_PROJECT:
+            self.logins.authorise(call.caller, values[0], call.method)
+        reply = METHODS[call.method](self.world, call)
+        entry["operation"] = reply.get("name")
+        entry["done"] = reply.get("done") or reply.get("status") == "DONE"
+        return None if fault == "lose" else reply
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def answer(self, entry, sent):
+        url = urlsplit(self.path)
+        root, _, path = url.path[1:].partition("/")
+        bearer = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if root == "oauth":
+            return control.logins.oauth(path, dict(parse_qsl(sent)), bearer)
+        if root in ("", "computeMetadata"):
+            if self.headers["Metadata-Flavor"] != "Google":
+                return 403, "Missing Metadata-Flavor:Google header."
+            return control.logins.metadata(path, self.client_address[0])
+        try:
+            query, body = dict(parse_qsl(url.query)), json.loads(sent) if sent else None
+            service = control.services[root]
+            return 200, control.serve(entry, service, self.command, path, query, body, bearer)
+        except Refusal as refusal:
+            if isinstance(refusal, Misuse):
+                control.misuses.append(f"{self.command} {self.path}: {refusal.message}")
+            return refusal.status, refusal.body()
+        except Exception:
+            control.misuses.append(traceback.format_exc())
+            return 400, Misuse("the stand-in cannot serve this").body()
+
+    def handle_request(self):
+        entry = {"start": time.time(), "method": self.path.partition("?")[0]}
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        time.sleep(control.world.settings.latency)
+        with control.lock:
+            status, reply = self.answer(entry, sent)
+            text = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
+            control.log.append({**entry, "status": status, "end": time.time()})
+        if reply is None:
+            self.close_connection = True
+            return
+        self.send_response(status)
+        self.send_header(
+            "Content-Type", "text/plain" if isinstance(reply, str) else "application/json"
+        )
+        self.send_header("Content-Length", len(text))
+        self.send_header("Metadata-Flavor", "Google")
+        self.end_headers()
+        self.wfile.write(text)
+
+    do_GET = do_POST = do_PATCH = do_DELETE = handle_request
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, request, client_address):
+        # Tests kill clients in the middle of requests.
+        if not isinstance(sys.exc_info()[1], ConnectionError):
+            super().handle_error(request, client_address)
+
+
+def keep_time():
+    while True:
+        time.sleep(0.01)
+        with control.lock:
+            try:
+                control.world.tick()
+            except Exception:
+                control.misuses.append(traceback.format_exc())
+
+
+control = Control(sys.argv[1], json.loads(sys.argv[2]))
+address, _, port = sys.argv[1].partition(":")
+for task in (Server((address, int(port)), Handler).serve_forever, keep_time):
+    threading.Thread(target=task, daemon=True).start()
+for line in sys.stdin:
+    name, arguments = json.loads(line)
+    with control.lock:
+        print(json.dumps(getattr(control, name)(**arguments)), flush=True)
