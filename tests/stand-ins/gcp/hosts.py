@@ -72,7 +72,7 @@ class Pool:
         for host in self.taken.pop(name, []):
             host.wipe()
             if host.directory:
-                self.free.insert(0, host)
+                self.free = sorted([*self.free, host], key=lambda one: one.ip)
 
     def owner(self, ip):
         owners = (name for name, hosts in self.taken.items() if ip in [one.ip for one in hosts])

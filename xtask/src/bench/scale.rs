@@ -11,7 +11,7 @@ use super::{Table, Target, line, median, medians, seconds};
 
 const ROUNDS: usize = 3;
 const SETTLED_AFTER: Duration = Duration::from_secs(5);
-const IDLE_FOR: Duration = Duration::from_secs(30);
+const IDLE_FOR: Duration = Duration::from_secs(20);
 
 /// It waits for a while that is no multiple of anyone's polling, and then submits one task.
 const DRIVER: &str = "import random, time, ray
