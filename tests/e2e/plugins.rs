@@ -191,7 +191,7 @@ fn the_suite_says_first_what_it_makes_and_removes_only_that() {
         .says("pass `-y`");
     assert_eq!(cloud.world().ever_created, 3);
     user.run(&format!("{args} --grant -y")).ok().says("plugin `fake` passes 18 rules");
-    assert_eq!((cloud.live().len(), user.run("plugin list --json").json().as_array().unwrap().len()), (3, 2));
+    assert_eq!((cloud.live().len(), user.run("plugin list --json").json().as_array().unwrap().len()), (3, 3));
 
     cloud.world().new_state = Some("queued");
     let stuck = user.spawn(&format!("{args} --grant -y"));
