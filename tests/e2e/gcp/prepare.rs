@@ -48,7 +48,8 @@ fn a_new_project_is_prepared_once_and_a_dry_run_only_says_how() {
         let (head, worker) = (machine(&google, "head").1, machine(&google, "vm-1").1);
         assert_eq!((&head["serviceAccounts"][0]["email"], &worker["serviceAccounts"]), (&json!(ACCOUNT), &Value::Null));
         assert!(worker["networkInterfaces"][0]["subnetwork"].as_str().unwrap().ends_with("/subnetworks/default"));
-        assert_eq!(user.run("get-head-ip c").ok().stdout, "10.88.0.111\n");
+        let external = &head["networkInterfaces"][0]["accessConfigs"][0]["natIP"];
+        assert_eq!(user.run("get-head-ip c").ok().stdout.trim(), *external);
 
         google.take_log();
         assert_eq!(user.up(), "");
