@@ -7,7 +7,6 @@ use super::{
     Action, Awaiting, Desired, Goal, MachineState, Node, Observed, Origin, Plan, Presence, Restart, Role, Step,
     Touched, Work,
 };
-use crate::names::node_name;
 use crate::scale::{Decision, Demand, Need, decide};
 use crate::text::span;
 
@@ -76,17 +75,7 @@ impl<'a> Planner<'a> {
     }
 
     fn create(&mut self, role: &Role, head: bool, slot: u32, reason: String) {
-        let (name, node_type) = (node_name(head, &role.node_type, slot), role.node_type.clone());
-        self.plan.steps.push(Step {
-            action: Action::Create,
-            reason,
-            id: None,
-            name,
-            head,
-            node_type,
-            slot,
-            interrupts: false,
-        });
+        self.plan.steps.push(Step::create(head, &role.node_type, slot, reason));
     }
 
     fn defer(&mut self, what: &str) {

@@ -3,6 +3,7 @@
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use crate::names::node_name;
 use crate::scale::Unmet;
 
 /// The parts of set-up to run on a node, in this order.
@@ -60,6 +61,13 @@ pub struct Step {
     pub slot: u32,
     /// It ends a Ray that may be running.
     pub interrupts: bool,
+}
+
+impl Step {
+    pub fn create(head: bool, node_type: &str, slot: u32, reason: String) -> Self {
+        let (name, node_type) = (node_name(head, node_type, slot), node_type.to_owned());
+        Self { action: Action::Create, reason, id: None, name, head, node_type, slot, interrupts: false }
+    }
 }
 
 impl Step {

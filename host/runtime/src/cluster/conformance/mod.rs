@@ -9,8 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use raylift_core::names::node_name;
-use raylift_core::plan::{Action, Goal, MachineState, Step};
+use raylift_core::plan::{Goal, MachineState, Step};
 use raylift_core::tags;
 use raylift_core::text::quoted;
 use serde::Serialize;
@@ -86,18 +85,8 @@ impl Subject {
     /// With no node type, the head.
     fn unit(&self, worker_type: Option<&str>) -> Result<Unit> {
         let (cluster, head) = (self.cluster(), worker_type.is_none());
-        let (node_type, slot) = (worker_type.unwrap_or(&cluster.config().head_node_type).to_owned(), u32::from(!head));
-        let name = node_name(head, &node_type, slot);
-        let step = Step {
-            action: Action::Create,
-            reason: String::new(),
-            id: None,
-            name,
-            head,
-            node_type,
-            slot,
-            interrupts: false,
-        };
+        let node_type = worker_type.unwrap_or(&cluster.config().head_node_type);
+        let step = Step::create(head, node_type, u32::from(!head), String::new());
         let unit = self.run.unit(&step, &cluster.name().id(&cluster.creator()), None)?;
         let boot = unit.boot.as_ref().map(|_| "#!/bin/bash\n".to_owned());
         Ok(Unit { key: uuid(), zone: self.run.zone(&unit.node_type, &[]), boot, ..unit })
