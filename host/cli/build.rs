@@ -6,7 +6,8 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const PLUGINS: [&str; 3] = ["raylift-plugin-localhost", "raylift-plugin-onprem", "raylift-plugin-gcp"];
+const PLUGINS: [&str; 4] =
+    ["raylift-plugin-localhost", "raylift-plugin-onprem", "raylift-plugin-gcp", "raylift-plugin-anyscale"];
 
 fn main() {
     if let Err(error) = embed() {

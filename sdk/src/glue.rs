@@ -2,15 +2,19 @@
 
 use std::marker::PhantomData;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::host::Imported;
+use crate::managed::{Change, Managed, Order};
 use crate::provider::section;
-use crate::wit::exports::raylift::provider::{machines, provider};
+use crate::wit::exports::raylift::provider::provider;
 use crate::wit::raylift::provider::{system, types};
 use crate::wit_discovery::exports::raylift::provider::discovery;
+use crate::wit_importing::exports::raylift::provider::importing;
+use crate::wit_machines::exports::raylift::provider::machines;
+use crate::wit_managed::exports::raylift::provider::managed;
 use crate::wit_suspend::exports::raylift::provider::suspend;
-use crate::{Cluster, Discover, Error, ErrorKind, Found, Machine, Provider, Result, Step, Suspend, Unit};
+use crate::{Cluster, Discover, Found, Import, Machine, Machines, Provider, Result, Step, Suspend, Unit};
 
 pub struct Exported<P>(PhantomData<P>);
 
@@ -73,7 +77,7 @@ impl<P: Provider> provider::Guest for Exported<P> {
                 account: prepared.account,
                 ssh_key: prepared.ssh_key,
                 changes: prepared.changes,
-                extra: String::new(),
+                extra: json!({"location": prepared.location}).to_string(),
             })
         };
         let step = P::prepare(&enter(cluster, resume)?, read_only)?;
@@ -81,7 +85,7 @@ impl<P: Provider> provider::Guest for Exported<P> {
     }
 }
 
-impl<P: Provider> machines::Guest for Exported<P> {
+impl<P: Machines> machines::Guest for Exported<P> {
     fn list(cluster: types::Cluster, head_only: bool) -> Result<Vec<Machine>> {
         P::list(&enter(cluster, None)?, head_only)
     }
@@ -125,6 +129,64 @@ impl<P: Provider> machines::Guest for Exported<P> {
     }
 }
 
+impl<P: Managed> managed::Guest for Exported<P> {
+    fn observe(cluster: types::Cluster, purpose: managed::Purpose) -> Result<managed::Observation> {
+        let seen = P::observe(&enter(cluster, None)?, purpose)?;
+        Ok(managed::Observation {
+            state: seen.state,
+            reason: seen.reason,
+            tags: seen.tags.into_iter().collect(),
+            nodes: seen.nodes,
+            least_nodes: seen.least_nodes,
+            endpoints: seen.endpoints,
+            client_tls: seen.client_tls,
+            details: seen.details,
+            snapshot: serde_json::to_string(&seen.snapshot)?,
+            extra: String::new(),
+        })
+    }
+
+    fn diff(cluster: types::Cluster, observed: managed::Observation) -> Result<Vec<managed::Change>> {
+        let lower = |Change { effect, path, before, after, reason }| managed::Change {
+            before: before.to_string(),
+            after: after.to_string(),
+            effect,
+            path,
+            reason,
+        };
+        let changes = P::diff(&enter(cluster, None)?, &serde_json::from_str(&observed.snapshot)?)?;
+        Ok(changes.into_iter().map(lower).collect())
+    }
+
+    fn render(cluster: types::Cluster) -> Result<String> {
+        Ok(Value::from(P::render(&enter(cluster, None)?)?).to_string())
+    }
+
+    fn apply(
+        cluster: types::Cluster,
+        observed: managed::Observation,
+        changes: Vec<managed::Change>,
+        tags: types::Tags,
+        key: String,
+        resume: Option<String>,
+    ) -> Result<types::Progress> {
+        let lift = |managed::Change { effect, path, before, after, reason }| {
+            Ok(Change { before: parse(&before)?, after: parse(&after)?, effect, path, reason })
+        };
+        let order = Order {
+            snapshot: serde_json::from_str(&observed.snapshot)?,
+            changes: changes.into_iter().map(lift).collect::<Result<_>>()?,
+            tags: tags.into_iter().collect(),
+            key,
+        };
+        P::apply(&enter(cluster, resume)?, &order).map(progress)
+    }
+
+    fn delete(cluster: types::Cluster, resume: Option<String>) -> Result<types::Progress> {
+        P::delete(&enter(cluster, resume)?).map(progress)
+    }
+}
+
 impl<P: Suspend> suspend::Guest for Exported<P> {
     fn stop(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
         P::stop(&enter(cluster, resume)?, &ids).map(progress)
@@ -135,10 +197,6 @@ impl<P: Suspend> suspend::Guest for Exported<P> {
     }
 }
 
-fn no_import<T>() -> Result<T> {
-    Err(Error::new(ErrorKind::Other, "it cannot rebuild a cluster file"))
-}
-
 impl<P: Discover> discovery::Guest for Exported<P> {
     fn list_clusters(provider: String, _: Option<String>) -> Result<discovery::Page> {
         report_panics();
@@ -147,19 +205,27 @@ impl<P: Discover> discovery::Guest for Exported<P> {
             provider: found.provider.to_string(),
             state: found.state.to_owned(),
             tags: found.tags.into_iter().collect(),
-            extra: serde_json::json!({"machines": found.machines}).to_string(),
+            extra: json!({"machines": found.machines, "reason": found.reason}).to_string(),
         };
         Ok(discovery::Page {
             clusters: P::clusters(&Imported, &parse(&provider)?)?.into_iter().map(lower).collect(),
             next: None,
         })
     }
+}
 
-    fn import_cluster(_: types::Cluster) -> Result<discovery::Imported> {
-        no_import()
+fn imported(found: crate::Imported) -> importing::Imported {
+    importing::Imported { config: found.config.to_string(), skipped: found.skipped }
+}
+
+impl<P: Import> importing::Guest for Exported<P> {
+    fn import_cluster(name: String, provider: String) -> Result<importing::Imported> {
+        report_panics();
+        P::from_cluster(&Imported, &name, &parse(&provider)?).map(imported)
     }
 
-    fn import_objects(_: String) -> Result<discovery::Imported> {
-        no_import()
+    fn import_objects(objects: String) -> Result<importing::Imported> {
+        report_panics();
+        P::from_objects(serde_json::from_str(&objects)?).map(imported)
     }
 }

@@ -90,31 +90,35 @@ impl dyn Host + '_ {
 
     /// The items of every page, or an error: never a part. `split` takes a page apart.
     pub fn pages<P: DeserializeOwned, T>(&self, first: Request, split: impl Fn(P) -> (Vec<T>, Next)) -> Result<Vec<T>> {
-        self.follow(first, |response| response.json().map(&split))
+        follow(first, |request| self.call(request).map(&split))
     }
 
     /// For an API whose pages are plain lists, joined by `Link` headers.
     pub fn linked_pages<T: DeserializeOwned>(&self, first: Request) -> Result<Vec<T>> {
-        self.follow(first, |response| Ok((response.json()?, Next::url(response.next_link()))))
+        follow(first, |request| {
+            let response = self.send_one(request)?;
+            Ok((response.json()?, Next::url(response.next_link())))
+        })
     }
+}
 
-    fn follow<T>(&self, first: Request, read: impl Fn(&Response) -> Result<(Vec<T>, Next)>) -> Result<Vec<T>> {
-        let (mut all, mut seen, mut request) = (Vec::new(), BTreeSet::new(), first.clone());
-        while seen.insert(request.url.clone()) {
-            let (items, next) = read(&self.send_one(request)?)?;
-            all.extend(items);
-            request = match next {
-                Next::None => return Ok(all),
-                Next::Query(name, token) => first.clone().query(name, token),
-                Next::Url(path) if path.starts_with('/') => {
-                    let origin: Vec<_> = first.url.split(['/', '?']).take(3).collect();
-                    Request { url: origin.join("/") + &path, ..first.clone() }
-                }
-                Next::Url(url) => Request { url, ..first.clone() },
-            };
-        }
-        Err(Error::new(ErrorKind::Other, "the service's pages go round in a circle"))
+/// The items of every page, for a provider that sends each request in a way of its own.
+pub fn follow<T>(first: Request, mut fetch: impl FnMut(Request) -> Result<(Vec<T>, Next)>) -> Result<Vec<T>> {
+    let (mut all, mut seen, mut request) = (Vec::new(), BTreeSet::new(), first.clone());
+    while seen.insert(request.url.clone()) {
+        let (items, next) = fetch(request)?;
+        all.extend(items);
+        request = match next {
+            Next::None => return Ok(all),
+            Next::Query(name, token) => first.clone().query(name, token),
+            Next::Url(path) if path.starts_with('/') => {
+                let origin: Vec<_> = first.url.split(['/', '?']).take(3).collect();
+                Request { url: origin.join("/") + &path, ..first.clone() }
+            }
+            Next::Url(url) => Request { url, ..first.clone() },
+        };
     }
+    Err(Error::new(ErrorKind::Other, "the service's pages go round in a circle"))
 }
 
 impl Request {

@@ -1,13 +1,13 @@
 //! Write a raylift provider as a plain Rust trait.
 //!
-//! A provider is a [`Provider`], a `plugin.yaml` manifest and one [`export!`] line. It reaches the
-//! world only through the [`Host`] in its [`Cluster`], so its tests run natively against
-//! [`testing::FakeHost`].
+//! A provider is a [`Provider`] that is also [`Machines`] or [`Managed`](managed::Managed), a
+//! `plugin.yaml` manifest and one [`export!`] line. It reaches the world only through the [`Host`]
+//! in its [`Cluster`], so its tests run natively against [`testing::FakeHost`].
 //!
 //! ```
 //! use raylift_sdk::http::{Request, Response};
 //! use raylift_sdk::testing::FakeHost;
-//! use raylift_sdk::{Cluster, Created, Machine, NoConfig, Provider, Result, Step, Tags, Unit};
+//! use raylift_sdk::{Cluster, Created, Machine, Machines, NoConfig, Provider, Result, Step, Tags, Unit};
 //! use serde_json::{Value, json};
 //!
 //! #[derive(serde::Deserialize, schemars::JsonSchema)]
@@ -29,7 +29,9 @@
 //!     fn location(cluster: &Cluster<Self>) -> String {
 //!         format!("rack {}", cluster.provider.rack)
 //!     }
+//! }
 //!
+//! impl Machines for Acme {
 //!     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
 //!         let request = Request::get("https://acme.example/hosts").query("cluster", &cluster.name);
 //!         let hosts: Vec<(String, Tags)> = cluster.host.call(request.credential("api"))?;
@@ -64,16 +66,22 @@ pub mod glue;
 mod host;
 pub mod http;
 mod machine;
+pub mod managed;
+mod optional;
 mod provider;
 pub mod testing;
 
-/// The generated bindings. Their types are re-exported where they are already plain.
+/// The generated bindings of what every plugin has. Their types are re-exported where they are plain.
 #[doc(hidden)]
 #[allow(unsafe_code, unreachable_pub, clippy::all)]
 pub mod wit {
     wit_bindgen::generate!({
         path: "../wit",
-        world: "machines-plugin",
+        inline: "package raylift:sdk; world base {
+            include raylift:provider/capabilities@0.1.0;
+            export raylift:provider/provider@0.1.0;
+        }",
+        generate_all,
         pub_export_macro: true,
         export_macro_name: "export_bindings",
         default_bindings_module: "raylift_sdk::wit",
@@ -81,13 +89,42 @@ pub mod wit {
     });
 }
 
-/// The optional `suspend` interface, apart from the rest so that a plugin need not export it.
+// The other interfaces stand apart, so that a plugin exports only those that it names.
+
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_machines {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-machines; world only-machines { export raylift:provider/machines@0.1.0; }",
+        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_machines_bindings",
+        default_bindings_module: "raylift_sdk::wit_machines",
+    });
+}
+
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_managed {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-managed; world only-managed { export raylift:provider/managed@0.1.0; }",
+        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_managed_bindings",
+        default_bindings_module: "raylift_sdk::wit_managed",
+    });
+}
+
 #[doc(hidden)]
 #[allow(unsafe_code, unreachable_pub, clippy::all)]
 pub mod wit_suspend {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk; world suspending { export raylift:provider/suspend@0.1.0; }",
+        inline: "package raylift:sdk-suspend; world only-suspend { export raylift:provider/suspend@0.1.0; }",
         with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
@@ -96,13 +133,12 @@ pub mod wit_suspend {
     });
 }
 
-/// The optional `discovery` interface.
 #[doc(hidden)]
 #[allow(unsafe_code, unreachable_pub, clippy::all)]
 pub mod wit_discovery {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-discovery; world discovering { export raylift:provider/discovery@0.1.0; }",
+        inline: "package raylift:sdk-discovery; world only-discovery { export raylift:provider/discovery@0.1.0; }",
         with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
@@ -111,16 +147,31 @@ pub mod wit_discovery {
     });
 }
 
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_importing {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-importing; world only-importing { export raylift:provider/importing@0.1.0; }",
+        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_importing_bindings",
+        default_bindings_module: "raylift_sdk::wit_importing",
+    });
+}
+
 pub use error::Result;
 pub use host::Host;
-pub use machine::{Created, Tags, Unit, tag};
-pub use provider::{Cluster, Discover, Found, NoConfig, NodeType, Normalized, Prepared, Provider, Step, Suspend};
-pub use wit::exports::raylift::provider::machines::{
-    Access, Host as Computer, LocalAccess, Machine, MachineState, SshAccess,
-};
+pub use machine::{Created, Machines, Tags, Unit, tag};
+pub use optional::{Discover, Found, Import, Imported, Suspend};
+pub use provider::{Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section};
 pub use wit::raylift::provider::credentials::Description as Credential;
 pub use wit::raylift::provider::system::Level;
 pub use wit::raylift::provider::types::{Endpoint, Error, ErrorKind, Route, UrlRoute};
+pub use wit_machines::exports::raylift::provider::machines::{
+    Access, Host as Computer, LocalAccess, Machine, MachineState, SshAccess,
+};
 
 /// Programs on the user's computer.
 pub mod process {
@@ -132,29 +183,26 @@ pub mod ssh {
     pub use crate::wit::raylift::provider::ssh::{Command, Output};
 }
 
-/// Makes a [`Provider`] the plugin of this crate, with the `plugin.yaml` beside `Cargo.toml` as
-/// its manifest. For one that is also [`Suspend`] or [`Discover`], write
-/// `export!(MyProvider, suspend, discovery)`, with either or both.
+/// Makes a [`Provider`] the plugin of this crate, with the `plugin.yaml` beside `Cargo.toml` as its
+/// manifest. Name each other trait that it has: `export!(MyProvider: Machines, Suspend, Discover)`.
 #[macro_export]
 macro_rules! export {
-    (@suspend) => {
+    (@Machines) => {
+        $crate::wit_machines::export_machines_bindings!(RayliftPlugin);
+    };
+    (@Managed) => {
+        $crate::wit_managed::export_managed_bindings!(RayliftPlugin);
+    };
+    (@Suspend) => {
         $crate::wit_suspend::export_suspend_bindings!(RayliftPlugin);
     };
-    (@discovery) => {
+    (@Discover) => {
         $crate::wit_discovery::export_discovery_bindings!(RayliftPlugin);
     };
-    ($provider:ty, $($optional:ident),+) => {
-        $crate::export!($provider);
-
-        $(
-            #[cfg(target_arch = "wasm32")]
-            #[allow(unsafe_code)]
-            const _: () = {
-                $crate::export!(@$optional);
-            };
-        )+
+    (@Import) => {
+        $crate::wit_importing::export_importing_bindings!(RayliftPlugin);
     };
-    ($provider:ty) => {
+    ($provider:ty: $($interface:ident),+) => {
         #[doc(hidden)]
         pub type RayliftPlugin = $crate::glue::Exported<$provider>;
 
@@ -168,6 +216,7 @@ macro_rules! export {
             static MANIFEST: [u8; TEXT.len()] = *TEXT.first_chunk().unwrap();
 
             $crate::wit::export_bindings!(RayliftPlugin);
+            $(const _: () = { $crate::export!(@$interface); };)+
         };
     };
 }

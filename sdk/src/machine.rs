@@ -2,7 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Access, Computer, Machine, MachineState, Result, SshAccess};
+use crate::{Access, Cluster, Computer, Machine, MachineState, Provider, Result, SshAccess, Step};
+
+/// A provider of bare machines. The host sets them up and starts Ray.
+pub trait Machines: Provider {
+    /// Every machine of this cluster's name, in any state. With `head_only`, workers are optional.
+    fn list(cluster: &Cluster<Self>, head_only: bool) -> Result<Vec<Machine>>;
+
+    /// Starts making the units. Where a machine of a unit's name exists, gives its id.
+    fn create(cluster: &Cluster<Self>, units: &[Unit<Self::NodeConfig>]) -> Result<Step<Created>>;
+
+    /// Sets these tags and keeps the others.
+    fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>>;
+
+    /// Starts removing the machines. One that is already gone is no error.
+    fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
+}
 
 pub type Tags = BTreeMap<String, String>;
 
@@ -21,6 +36,8 @@ pub mod tag {
     pub const STATUS: &str = "ray-node-status";
     /// Tells apart the clusters of one name that different users have. Ray's own machines have none.
     pub const CLUSTER_ID: &str = "raylift-cluster-id";
+    /// Who made it. Changing another's cluster takes `--adopt`.
+    pub const CREATOR: &str = "raylift-creator";
     /// A digest of the `node_config`. Machines with the same one are alike.
     pub const LAUNCH: &str = "raylift-launch";
     /// Empty until Ray has been started.

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::wit::exports::raylift::provider::provider::{Diagnostic, Severity};
-use crate::{Created, Error, ErrorKind, Host, Machine, Result, Tags, Unit};
+use crate::{Error, ErrorKind, Host, Result};
 
-/// A provider of machines. `wit/` has the full contract of each call.
+/// What every provider has. `wit/` has the full contract of each call.
 ///
 /// No call has `self`, since each runs in a fresh instance. Any call may be repeated, and none
 /// may wait: answer [`Step::Pending`] instead.
@@ -32,47 +32,6 @@ pub trait Provider: Sized {
     fn prepare(_cluster: &Cluster<Self>, _read_only: bool) -> Result<Step<Prepared>> {
         Ok(Step::Done(Prepared::default()))
     }
-
-    /// Every machine of this cluster's name, in any state. With `head_only`, workers are optional.
-    fn list(cluster: &Cluster<Self>, head_only: bool) -> Result<Vec<Machine>>;
-
-    /// Starts making the units. Where a machine of a unit's name exists, gives its id.
-    fn create(cluster: &Cluster<Self>, units: &[Unit<Self::NodeConfig>]) -> Result<Step<Created>>;
-
-    /// Sets these tags and keeps the others.
-    fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>>;
-
-    /// Starts removing the machines. One that is already gone is no error.
-    fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
-}
-
-/// For a provider whose machines can be powered off with their disks kept. It gives users `raylift
-/// stop` and `start`.
-pub trait Suspend: Provider {
-    /// Starts stopping the machines. The host lists until they are stopped.
-    fn stop(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
-
-    /// Starts them again. A failure must remove nothing.
-    fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
-}
-
-/// For a provider that can find clusters of which a computer has no record. It gives users
-/// `raylift list --provider`.
-pub trait Discover: Provider {
-    /// The clusters within a `provider` section, which may be partial or empty.
-    fn clusters(host: &dyn Host, provider: &Value) -> Result<Vec<Found>>;
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Found {
-    pub name: String,
-    /// A `provider` section under which the other calls find it.
-    pub provider: Value,
-    /// One of the states of `raylift status`.
-    pub state: &'static str,
-    /// Those of its head, or else of any machine.
-    pub tags: Tags,
-    pub machines: usize,
 }
 
 /// A section that takes no keys.
@@ -99,21 +58,35 @@ pub struct Cluster<'a, P: Provider> {
 pub struct NodeType<N> {
     pub node_config: N,
     pub resources: BTreeMap<String, f64>,
+    /// Both are 0 in [`Provider::normalize`] where the file leaves them out.
+    pub min_workers: u32,
+    pub max_workers: u32,
 }
 
 impl<'a, P: Provider> Cluster<'a, P> {
     pub(crate) fn new(name: String, config: Value, host: &'a dyn Host) -> Result<Self> {
-        let mut provider = config["provider"].clone();
-        provider.as_object_mut().map(|section| section.remove("type"));
         let mut node_types = BTreeMap::new();
         for (name, node_type) in config["available_node_types"].as_object().into_iter().flatten() {
             let node_config = section(&node_type["node_config"], "node_config")?;
             let resources = section(&node_type["resources"], "resources")?;
-            node_types.insert(name.clone(), NodeType { node_config, resources });
+            let [min_workers, max_workers] =
+                ["min_workers", "max_workers"].map(|key| node_type[key].as_f64().unwrap_or_default() as u32);
+            node_types.insert(name.clone(), NodeType { node_config, resources, min_workers, max_workers });
         }
-        let provider = section(&provider, "provider")?;
+        let provider = provider_section(&config["provider"])?;
         Ok(Self { name, provider, node_types, config, data: Value::Null, resume: None, on_head: false, host })
     }
+
+    pub fn head_node_type(&self) -> &str {
+        self.config["head_node_type"].as_str().unwrap_or_default()
+    }
+}
+
+/// Reads a `provider` section, such as the one that [`Discover`](crate::Discover) is given.
+pub fn provider_section<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    let mut provider = value.clone();
+    provider.as_object_mut().map(|section| section.remove("type"));
+    section(&provider, "provider")
 }
 
 /// Reads a section of the cluster file, where an absent one is empty.
@@ -137,6 +110,13 @@ pub enum Step<T> {
     },
 }
 
+impl<T> Step<T> {
+    /// Waiting that counts toward the deadline.
+    pub fn pending(message: impl Into<String>, wait_ms: u32, state: Value) -> Self {
+        Self::Pending { message: message.into(), wait_ms, state, queued: false }
+    }
+}
+
 /// What [`Provider::normalize`] found. Paths are JSON Pointers, such as `/provider/zone`.
 #[derive(Debug, Default)]
 pub struct Normalized {
@@ -146,6 +126,11 @@ pub struct Normalized {
 }
 
 impl Normalized {
+    /// The path of a node type.
+    pub fn node_type(name: &str) -> String {
+        format!("/available_node_types/{}", name.replace('~', "~0").replace('/', "~1"))
+    }
+
     pub fn error(&mut self, path: &str, message: impl Into<String>, hint: &str) {
         self.push(Severity::Error, path, message.into(), hint);
     }
@@ -182,4 +167,6 @@ pub struct Prepared {
     pub ssh_key: Option<String>,
     /// The shared things that were changed or, when read-only, would be.
     pub changes: Vec<String>,
+    /// Takes the place of [`Provider::location`], where that depends on the login.
+    pub location: Option<String>,
 }

@@ -1,5 +1,6 @@
 //! The `raylift` binary, from the outside.
 
+mod anyscale;
 mod cli;
 mod controller;
 mod docker;

@@ -35,6 +35,10 @@ fn granted(user: &User) -> Vec<String> {
         .collect()
 }
 
+fn installed(user: &raylift_rig::User) -> usize {
+    user.run("plugin list --json").json().as_array().unwrap().iter().filter(|plugin| plugin["builtin"] == false).count()
+}
+
 #[test]
 fn installing_asks_in_plain_words_and_a_new_version_that_wants_more_asks_again() {
     let (user, _) = newcomer(&Cloud::start());
@@ -133,7 +137,7 @@ fn what_is_not_a_plugin_for_this_raylift_is_refused_with_the_reason() {
     refused(future.clone()).says("built for interface 0.3.0").says("shows interface 0.3.0 or newer");
     raylift_pack::add_section(&mut future, "raylift:built-with", b"7.2.0");
     refused(future.clone()).says("it needs raylift 7.2.0");
-    assert_eq!(user.run("plugin list --json").json().as_array().unwrap().len(), 3);
+    assert_eq!(installed(&user), 0);
 
     user.write("raylift/data/plugins/fake.wasm", future);
     user.write("c.yaml", "provider: {type: fake}");
@@ -191,7 +195,7 @@ fn the_suite_says_first_what_it_makes_and_removes_only_that() {
         .says("pass `-y`");
     assert_eq!(cloud.world().ever_created, 3);
     user.run(&format!("{args} --grant -y")).ok().says("plugin `fake` passes 18 rules");
-    assert_eq!((cloud.live().len(), user.run("plugin list --json").json().as_array().unwrap().len()), (3, 3));
+    assert_eq!((cloud.live().len(), installed(&user)), (3, 0));
 
     cloud.world().new_state = Some("queued");
     let stuck = user.spawn(&format!("{args} --grant -y"));

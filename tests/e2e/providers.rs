@@ -139,3 +139,44 @@ fn onprem_passes_the_suite() {
         assert!(!hosts.iter().any(|host| host.is_claimed()));
     });
 }
+
+#[test]
+fn a_new_managed_project_passes_and_its_faults_are_caught() {
+    test(&[Need::Namespaces, Need::Program("python3")], || {
+        let user = author("", "http://127.0.0.1:8700");
+        user.run("plugin new acme --kind managed --language python").exits(2).says("only for Rust");
+        user.run("plugin new acme --kind managed").ok();
+        user.sh("SERVICE_TOKEN=hunter2 python3 acme/service.py $SERVICE_URL &>service.log &").ok();
+        user.run_with_input(&["secret", "set", "SERVICE_TOKEN"], "hunter2").ok();
+        until("the service listens", || std::net::TcpStream::connect("127.0.0.1:8700").is_ok());
+        user.sh("cd acme && raylift plugin test --grant -y")
+            .ok()
+            .says("passes 13 rules, and skips `discovery`, `suspend`");
+        user.sh("cd acme && raylift plugin install acme.wasm --grant && raylift up cluster.yaml -y")
+            .ok()
+            .says("is ready");
+        user.run("up trial -y --min-workers 3").ok().says("workers").says("1 -> 3");
+        user.run("down trial -y").ok();
+        if std::env::var_os("RAYLIFT_TEST_FULL").is_none() {
+            return;
+        }
+        user.sh("cd acme && cargo test").ok().says("2 passed");
+        let faults = [
+            (
+                "s/ if error.kind == ErrorKind::NotFound//; s/Err(error) => return Ok(Obs/Err(_) => return Ok(Obs/",
+                "observe-is-whole",
+            ),
+            ("s/ErrorKind::Transient, .the cluster has just/ErrorKind::Other, \"it has just/", "apply-repeats"),
+            ("s/json!(wanted.workers)/json!(wanted.workers + 1)/", "diff-is-empty"),
+            ("s/tags: live.tags.clone(), //", "creator"),
+            ("s/&cluster.name\\]/\\&cluster.name[..12]]/", "isolation"),
+            ("s/.or_else(Error::allow_not_found)//", "isolation"),
+        ];
+        user.sh("cp acme/src/lib.rs sound.rs").ok();
+        for (edit, rule) in faults {
+            user.sh(&format!("cd acme && sed '{edit}' ../sound.rs >src/lib.rs && raylift plugin test --grant -y"))
+                .exits(1)
+                .says(&format!("breaks `{rule}`"));
+        }
+    });
+}

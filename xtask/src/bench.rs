@@ -1,5 +1,6 @@
 //! Benchmarks. Each figure is the median of runs that are interleaved with its peer's.
 
+mod anyscale;
 mod gcp;
 mod local;
 mod scale;
@@ -14,7 +15,7 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 7] = ["validate", "plan", "plugin", "up", "ssh", "scale", "gcp"];
+const NAMES: [&str; 8] = ["validate", "plan", "plugin", "up", "ssh", "scale", "gcp", "anyscale"];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
@@ -26,7 +27,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
             "ssh" | "scale" | "gcp" => missing(Need::Hosts),
-            "up" => missing(Need::Namespaces),
+            "up" | "anyscale" => missing(Need::Namespaces),
             _ => None,
         };
         if let Some(what) = lacking {
@@ -37,6 +38,10 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         let mut inner = isolate(&this).unwrap_or_else(|| Command::new(&this));
         if matches!(*name, "gcp" | "scale") {
             inner.env("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)?);
+        }
+        if *name == "anyscale" {
+            inner.env("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()?);
+            inner.env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?);
         }
         if !inner.args(["bench-inside", name]).arg(&binary).env("RAYLIFT_TEST_RAY", &venv).status()?.success() {
             missed.push(*name);
@@ -55,6 +60,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "plugin" => local::plugin(&user, &mut table),
         "scale" => scale::scale(user, binary, &mut table),
         "gcp" => gcp::gcp(user, &mut table),
+        "anyscale" => anyscale::anyscale(user, &mut table),
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;

@@ -18,7 +18,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
   lint                  Check formatting, lints and types
   build                 Leave the optimised binary at target/release/raylift
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin or gcp";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp or anyscale";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -47,6 +47,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
     let venvs = [
         ("RAYLIFT_TEST_RAY", tools::ray(tools::pinned_ray())),
         ("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)),
+        ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
     ];
     for (variable, venv) in venvs {
         match venv {
@@ -61,6 +62,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
             .env("RAYLIFT_TEST_OLD_RAY", tools::ray(tools::OLDEST_RAY)?)
             .env("RAYLIFT_TEST_TOO_OLD_RAY", tools::ray(tools::TOO_OLD_RAY)?)
             .env("RAYLIFT_TEST_COMPONENTIZE", tools::python_tools(&[tools::COMPONENTIZE_PY])?)
+            .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
             .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
     }
     run(&mut command)
@@ -70,17 +72,20 @@ fn lint() -> Result<()> {
     tools::wasm_compiler()?;
     run(cargo().args(["fmt", "--all", "--check"]))?;
     run(cargo().args(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
-    // It is outside the workspace, as an organisation's own plugin is.
-    let example = ["--manifest-path", "examples/inventory/Cargo.toml"];
-    run(cargo().args(["fmt", "--check"]).args(example))?;
-    run(cargo().args(["clippy", "--all-targets"]).args(example).args(["--", "--deny", "warnings"]))?;
+    // They are outside the workspace, as an organisation's own plugin is.
+    for example in ["examples/inventory/Cargo.toml", "examples/platform/Cargo.toml"] {
+        run(cargo().args(["fmt", "--check", "--manifest-path", example]))?;
+        run(cargo().args(["clippy", "--all-targets", "--manifest-path", example, "--", "--deny", "warnings"]))?;
+    }
     let python = tools::python_tools(&tools::LINTERS)?;
     let linter = |name: &str, args: &[&str]| {
         run(Command::new(python.join("bin").join(name)).args(args).current_dir(raylift_rig::checkout()))
     };
     linter("ruff", &["check"])?;
     linter("ruff", &["format", "--check"])?;
-    linter("mypy", &[])
+    // Each example has a `service.py` of its own.
+    linter("mypy", &[])?;
+    linter("mypy", &["examples/platform/service.py"])
 }
 
 fn build() -> Result<()> {

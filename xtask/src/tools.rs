@@ -1,6 +1,6 @@
 //! Getting what the other commands need. All of it goes to the user's cache directory.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +11,8 @@ pub(crate) const OLDEST_RAY: &str = "2.40.0";
 pub(crate) const TOO_OLD_RAY: &str = "2.20.0";
 pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
 pub(crate) const GOOGLE_CLIENT: [&str; 2] = ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
+/// The version that the reference implementation comes from, and the newest.
+const ANYSCALE: [(&str, &str); 2] = [("old", "anyscale==0.24.86"), ("new", "anyscale==0.26.112")];
 pub(crate) const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 
 pub(crate) fn pinned_ray() -> &'static str {
@@ -86,15 +88,57 @@ pub(crate) fn ray_wheels() -> Result<PathBuf> {
     Ok(directory)
 }
 
+/// A directory in the cache, which `fill` makes unless an earlier run has.
+fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let directory = toolchain::cache_dir().join(name.replace("==", "-").replace('=', "-"));
+    if !directory.join("complete").exists() {
+        if directory.exists() {
+            fs_err::remove_dir_all(&directory)?;
+        }
+        fill(&directory).with_context(|| format!("cannot install {name}"))?;
+        fs_err::write(directory.join("complete"), "")?;
+    }
+    Ok(directory)
+}
+
+fn pip_install(python: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(python);
+    command.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+    command
+}
+
 /// A virtual environment with these packages.
 pub(crate) fn python_tools(packages: &[&str]) -> Result<PathBuf> {
-    let venv = toolchain::cache_dir().join(packages.join("-").replace("==", "-"));
-    if !venv.join("complete").exists() {
-        run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&venv))?;
-        run(Command::new(venv.join("bin/pip")).args(["install", "--quiet"]).args(packages))?;
-        fs_err::write(venv.join("complete"), "")?;
-    }
-    Ok(venv)
+    cached(&packages.join("-"), |venv| {
+        run(Command::new("python3").args(["-m", "venv"]).arg(venv))?;
+        run(pip_install(venv.join("bin/python")).args(packages))
+    })
+}
+
+fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
+    run(Command::new("micromamba")
+        .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
+        .arg(prefix)
+        .args(packages))
+}
+
+/// The source of both versions, by whose models the stand-in checks requests and replies.
+pub(crate) fn anyscale_packages() -> Result<PathBuf> {
+    cached(&ANYSCALE.map(|(_, package)| package).join("-"), |directory| {
+        ANYSCALE.iter().try_for_each(|(name, package)| {
+            run(pip_install("python3")
+                .args(["--no-deps", "--no-compile", package, "--target"])
+                .arg(directory.join(name)))
+        })
+    })
+}
+
+/// Anyscale's own client, on the Python that its builds from source ask for.
+pub(crate) fn anyscale_client() -> Result<PathBuf> {
+    cached(&format!("python-3.8-{}", ANYSCALE[0].1), |prefix| {
+        conda(prefix, &["python=3.8", "pip"])?;
+        run(pip_install(prefix.join("bin/python")).arg(ANYSCALE[0].1))
+    })
 }
 
 pub(crate) enum Profile {

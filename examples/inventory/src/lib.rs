@@ -5,7 +5,7 @@ mod tests;
 
 use raylift_sdk::http::{Next, Request, Response, url};
 use raylift_sdk::{
-    Cluster, Created, Error, ErrorKind, Machine, MachineState, Normalized, Provider, Result, Step, Tags, Unit,
+    Cluster, Created, Error, ErrorKind, Machine, Machines, MachineState, Normalized, Provider, Result, Step, Tags, Unit,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -61,7 +61,7 @@ fn request(cluster: &Cluster<Service>, method: &str, path: &[&str]) -> Request {
 
 pub struct Service;
 
-raylift_sdk::export!(Service);
+raylift_sdk::export!(Service: Machines);
 
 impl Provider for Service {
     type Config = Config;
@@ -78,7 +78,9 @@ impl Provider for Service {
         }
         found
     }
+}
 
+impl Machines for Service {
     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
         let first = request(cluster, "GET", &["leases"]).query("cluster", &cluster.name);
         let leases = cluster.host.pages(first, |page: Page| (page.leases, Next::query("after", page.next)))?;

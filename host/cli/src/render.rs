@@ -79,8 +79,9 @@ pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
             "replace" | "restart" | "recreate-container" | "refuse" | "stuck" => ("!", base.clone().yellow()),
             _ => ("~", base.clone().cyan()),
         };
-        let nodes = nodes(&line.nodes, line.count);
-        let reason = line.reason.lines().next().unwrap_or_default();
+        let nodes = line.field.as_ref().map_or_else(|| nodes(&line.nodes, line.count), |field| field.path.clone());
+        let explanation = line.explanation();
+        let reason = explanation.lines().next().unwrap_or_default();
         vec![
             colour.apply_to(format!("{sign} {}", line.action)).to_string(),
             nodes,
@@ -119,5 +120,6 @@ pub(crate) fn state(state: ClusterState) -> String {
 
 pub(crate) fn links(status: &Status) -> Vec<Vec<String>> {
     let links = [("Ray address", &status.address), ("Dashboard", &status.dashboard)];
-    links.into_iter().filter_map(|(label, link)| Some(vec![label.to_owned(), link.clone()?])).collect()
+    let links = links.into_iter().filter_map(|(label, link)| Some(vec![label.to_owned(), link.clone()?]));
+    status.details.iter().map(|(label, value)| vec![label.clone(), value.clone()]).chain(links).collect()
 }

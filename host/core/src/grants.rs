@@ -5,6 +5,7 @@ mod power;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use indexmap::IndexMap;
@@ -17,6 +18,9 @@ use self::origin::{Origin, Scope, scope_of};
 pub use self::power::{Power, defaults};
 use crate::manifest::{CredentialRequest, Directory, Manifest, select};
 use crate::shell::quote;
+
+/// By credential, the server that the user's login is for.
+pub type Servers = BTreeMap<String, String>;
 
 /// What the operator allows one plugin, by `plugin grant` or under `plugins.NAME.allow` in the settings.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, Serialize)]
@@ -87,10 +91,10 @@ fn both<T: Clone + PartialEq>(requested: &[T], allowed: &[T]) -> Vec<T> {
 }
 
 /// A request that points into the config is allowed by its own text, or by the origin that it gives.
-fn origins(requested: &[String], allowed: &[String], config: &Value) -> Vec<Origin> {
+fn origins(requested: &[String], allowed: &[String], config: &Value, servers: &Servers) -> Vec<Origin> {
     let fixed: Vec<_> = allowed.iter().filter_map(|text| Origin::parse(text)).collect();
     let mut granted = Vec::new();
-    for (text, origin) in requested.iter().filter_map(|text| Some((text, Origin::expand(text, config)?))) {
+    for (text, origin) in requested.iter().filter_map(|text| Some((text, Origin::expand(text, config, servers)?))) {
         if fixed.iter().any(|wider| wider.covers(&origin)) {
             granted.push(Origin { chosen_by_file: false, ..origin });
         } else if allowed.contains(text) {
@@ -103,16 +107,17 @@ fn origins(requested: &[String], allowed: &[String], config: &Value) -> Vec<Orig
 }
 
 impl Grants {
-    pub fn resolve(manifest: &Manifest, allow: &Allow, config: &Value) -> Self {
+    pub fn resolve(manifest: &Manifest, allow: &Allow, config: &Value, servers: &Servers) -> Self {
         let requests = &manifest.requests;
         let credential = |(name, request): (&String, &CredentialRequest)| {
-            Some((name.clone(), (request.clone(), origins(&request.hosts, allow.credentials.get(name)?, config))))
+            let hosts = origins(&request.hosts, allow.credentials.get(name)?, config, servers);
+            Some((name.clone(), (request.clone(), hosts)))
         };
         let hosts = requests.ssh.iter().flat_map(|path| select(config, path)).filter_map(Value::as_str);
         Self {
             plugin: manifest.name.clone(),
-            requested_http: requests.http.iter().filter_map(|text| Origin::expand(text, config)).collect(),
-            http: origins(&requests.http, &allow.http, config),
+            requested_http: requests.http.iter().filter_map(|text| Origin::expand(text, config, servers)).collect(),
+            http: origins(&requests.http, &allow.http, config, servers),
             networks: allow.networks.clone(),
             credentials: requests.credentials.iter().filter_map(credential).collect(),
             ssh_hosts: (manifest.wants_ssh() && allow.ssh).then(|| hosts.map(str::to_owned).collect()),

@@ -54,6 +54,12 @@ pub struct Manifest {
     /// Keys of `provider` that say what the nodes are. Editing one replaces them all.
     #[serde(default)]
     pub launch_keys: Vec<String>,
+    /// For a managed provider: the common keys that it uses, beyond the node types. Others are refused.
+    #[serde(default)]
+    pub reads: Vec<String>,
+    /// For a managed provider with `discovery`: a file with no `cluster_name` gets the first free `cluster-N`.
+    #[serde(default)]
+    pub numbered_names: bool,
     #[serde(default)]
     pub requests: Requests,
     /// Top-level keys of the cluster file, for files that leave them out.
@@ -76,7 +82,7 @@ pub enum Reach {
 #[derive(Debug, Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Requests {
-    /// Origins, which may hold `${config:PATH}`.
+    /// Origins, which may hold `${config:PATH}`, or be `${server:CREDENTIAL}`.
     pub http: Vec<String>,
     pub credentials: IndexMap<String, CredentialRequest>,
     /// Config paths at which the cluster's hosts are named.
@@ -102,6 +108,27 @@ pub struct CredentialRequest {
     pub config: Option<String>,
     /// The variable that holds it otherwise.
     pub env: Option<String>,
+    /// Where a login leaves it, for a user without that variable.
+    pub file: Option<TokenFile>,
+    /// The server that it is for, where the user's environment may choose one.
+    pub server: Option<Server>,
+    /// For a kubeconfig: the config path of the section with `context`, `server` and the like.
+    pub section: Option<String>,
+}
+
+/// A JSON file, and the key in it that holds a token.
+#[derive(Debug, Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokenFile {
+    pub path: String,
+    pub key: String,
+}
+
+#[derive(Debug, Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Server {
+    pub env: String,
+    pub default: String,
 }
 
 /// How the host gets a credential's value.
@@ -113,6 +140,8 @@ pub enum CredentialKind {
     Token,
     /// An access token for the user's Google login, which the host renews.
     Google,
+    /// The server, certificates and token of a Kubernetes context.
+    Kubeconfig,
 }
 
 fn authorization() -> String {
@@ -170,7 +199,7 @@ impl Manifest {
 }
 
 /// The values at a dotted config path, where `*` is any key and a list stands for its items.
-pub(crate) fn select<'a>(config: &'a Value, path: &str) -> Vec<&'a Value> {
+pub fn select<'a>(config: &'a Value, path: &str) -> Vec<&'a Value> {
     let step = |values: Vec<&'a Value>, key: &str| {
         let entries = values.into_iter().filter_map(Value::as_object).flatten();
         entries.filter(|(name, _)| key == "*" || *name == key).map(|(_, value)| value).collect()

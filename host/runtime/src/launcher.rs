@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use raylift_core::text::{Redactor, Secret, neutralise};
+use serde_json::Value;
 
 use crate::event::{Event, Phase, Sink};
 use crate::plugin::Plugins;
@@ -70,6 +71,16 @@ impl Launcher {
     /// Text from a plugin or a node, made fit to show.
     pub(crate) fn clean(&self, text: &str) -> String {
         lock(&self.redactor).redact(&neutralise(text))
+    }
+
+    /// The same for every text in a value.
+    pub(crate) fn clean_all(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.clean(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.clean_all(item)),
+            Value::Object(entries) => entries.values_mut().for_each(|item| self.clean_all(item)),
+            _ => {}
+        }
     }
 
     pub(crate) fn emit(&self, event: Event) {

@@ -64,7 +64,8 @@ pub(crate) fn clusters(host: &dyn Host, provider: &Value) -> Result<Vec<Found>> 
         if !others.is_empty() {
             provider["fallback_zones"] = json!(others);
         }
-        Found { name, provider, state: state(&resources, head), tags: first.labels(), machines: resources.len() }
+        let (state, machines) = (state(&resources, head), Some(resources.len()));
+        Found { name, provider, state, reason: None, tags: first.labels(), machines }
     };
     Ok(groups.into_iter().map(found).collect())
 }

@@ -14,7 +14,8 @@ mod tpu;
 mod track;
 
 use raylift_sdk::{
-    Cluster, Created, Discover, Found, Host, Machine, Normalized, Prepared, Provider, Result, Step, Suspend, Tags, Unit,
+    Cluster, Created, Discover, Found, Host, Machine, Machines, Normalized, Prepared, Provider, Result, Step, Suspend,
+    Tags, Unit,
 };
 use serde_json::Value;
 
@@ -23,7 +24,7 @@ use crate::config::{Config, NodeConfig};
 
 pub struct Gcp;
 
-raylift_sdk::export!(Gcp, suspend, discovery);
+raylift_sdk::export!(Gcp: Machines, Suspend, Discover);
 
 impl Provider for Gcp {
     type Config = Config;
@@ -43,7 +44,9 @@ impl Provider for Gcp {
     fn prepare(cluster: &Cluster<Self>, read_only: bool) -> Result<Step<Prepared>> {
         prepare::prepare(cluster, read_only)
     }
+}
 
+impl Machines for Gcp {
     fn list(cluster: &Cluster<Self>, head_only: bool) -> Result<Vec<Machine>> {
         let resources = inventory::list(cluster, head_only)?;
         Ok(resources.iter().filter_map(|resource| resource.machine(&cluster.provider)).collect())

@@ -6,7 +6,9 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use raylift_sdk::{Cluster, Created, Error, ErrorKind, Machine, Normalized, Provider, Result, Step, Tags, Unit};
+use raylift_sdk::{
+    Cluster, Created, Error, ErrorKind, Machine, Machines, Normalized, Provider, Result, Step, Tags, Unit,
+};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -33,7 +35,7 @@ pub struct NodeConfig {
 
 pub struct Localhost;
 
-raylift_sdk::export!(Localhost);
+raylift_sdk::export!(Localhost: Machines);
 
 const COMMAND_LISTS: [&str; 6] = [
     "initialization_commands",
@@ -116,7 +118,9 @@ impl Provider for Localhost {
         }
         found
     }
+}
 
+impl Machines for Localhost {
     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
         let nodes = node::all(cluster)?;
         // A worker that outlived its head joins the next one, at that head's ports.

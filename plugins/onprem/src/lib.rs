@@ -8,14 +8,14 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-use raylift_sdk::{Cluster, Created, Machine, Normalized, Provider, Result, Step, Tags, Unit};
+use raylift_sdk::{Cluster, Created, Machine, Machines, Normalized, Provider, Result, Step, Tags, Unit};
 
 use crate::config::{Config, NodeConfig};
 use crate::coordinator::Coordinator;
 
 pub struct Onprem;
 
-raylift_sdk::export!(Onprem);
+raylift_sdk::export!(Onprem: Machines);
 
 impl Provider for Onprem {
     type Config = Config;
@@ -32,7 +32,9 @@ impl Provider for Onprem {
     fn normalize(cluster: &Cluster<Self>) -> Normalized {
         config::normalize(cluster)
     }
+}
 
+impl Machines for Onprem {
     fn list(cluster: &Cluster<Self>, head_only: bool) -> Result<Vec<Machine>> {
         match Coordinator::of(cluster) {
             Some(coordinator) => coordinator.list(),

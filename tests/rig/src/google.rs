@@ -1,25 +1,32 @@
 //! The stand-in for Google Cloud in `tests/stand-ins/gcp`, with SSH hosts as its machines.
 
-use std::io::{BufRead, BufReader, Write};
+use std::ops::Deref;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
 
 use serde_json::{Value, json};
 
-use crate::{Hosts, Need, User, checkout, sh};
+use crate::stand_in::tools;
+use crate::{Hosts, Need, StandIn, User, checkout, sh};
 
 const ADDRESS: &str = "10.88.0.1:8600";
 const VENV: &str = "RAYLIFT_TEST_GOOGLE";
 
 pub struct Google {
+    server: StandIn,
     /// Machines take them in order. Any more have an address at which nothing answers.
     pub hosts: Hosts,
-    server: Mutex<Child>,
+}
+
+impl Deref for Google {
+    type Target = StandIn;
+
+    fn deref(&self) -> &StandIn {
+        &self.server
+    }
 }
 
 fn venv() -> PathBuf {
-    std::env::var_os(VENV).expect("the xtask has set it").into()
+    tools(VENV)
 }
 
 impl Google {
@@ -33,37 +40,7 @@ impl Google {
     pub fn start(hosts: usize) -> Self {
         let hosts = Hosts::start(hosts);
         let pool: Vec<_> = hosts.iter().map(|host| json!([host.ip, host.home().parent()])).collect();
-        let mut command = Command::new(venv().join("bin/python"));
-        command.arg("-B").arg(checkout().join("tests/stand-ins/gcp")).args([ADDRESS, &json!(pool).to_string()]);
-        let server = Mutex::new(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
-        let google = Self { hosts, server };
-        google.set(json!({}));
-        google
-    }
-
-    /// Calls a method of the stand-in's `Control`.
-    pub fn ask(&self, method: &str, arguments: Value) -> Value {
-        let (mut server, mut line) = (self.server.lock().unwrap(), String::new());
-        writeln!(server.stdin.as_mut().unwrap(), "{}", json!([method, arguments])).unwrap();
-        BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        serde_json::from_str(&line).expect("the stand-in has ended")
-    }
-
-    pub fn set(&self, settings: Value) {
-        self.ask("set", settings);
-    }
-
-    pub fn fault(&self, method: &str, kinds: Value) {
-        self.ask("fault", json!({"method": method, "kinds": kinds}));
-    }
-
-    pub fn state(&self) -> Value {
-        self.ask("state", json!({}))
-    }
-
-    /// The requests since this was last called.
-    pub fn take_log(&self) -> Vec<Value> {
-        serde_json::from_value(self.ask("take_log", json!({}))).unwrap()
+        Self { server: StandIn::start(venv().join("bin/python"), "gcp", &[ADDRESS, &json!(pool).to_string()]), hosts }
     }
 
     /// The full names of its instances, TPU nodes and queued resources.
@@ -132,17 +109,5 @@ impl Google {
             "head_start_ray_commands": ["echo start >>~/trace"], "worker_start_ray_commands": ["echo start >>~/trace"],
             "raylift": {"wait_for_ray": false, "autoscaler": "off"},
         })
-    }
-}
-
-/// So every test also shows that no request was malformed, and that each of its faults was met.
-impl Drop for Google {
-    fn drop(&mut self) {
-        let state = self.state();
-        if std::thread::panicking() {
-            eprintln!("the stand-in has {:?}, and refused {:#}", self.names(), state["misuses"]);
-        } else {
-            assert_eq!((&state["misuses"], &state["faults"]), (&json!([]), &json!([])));
-        }
     }
 }

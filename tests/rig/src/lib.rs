@@ -5,8 +5,10 @@
 
 #![allow(clippy::print_stderr, reason = "a skipped test says so")]
 
+mod anyscale;
 mod google;
 mod hosts;
+mod stand_in;
 mod user;
 
 use std::ffi::OsStr;
@@ -16,8 +18,10 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+pub use anyscale::Anyscale;
 pub use google::Google;
 pub use hosts::{Host, Hosts};
+pub use stand_in::{Dialogue, StandIn};
 pub use user::{Outcome, User};
 
 const INSIDE: &str = "RAYLIFT_RIG_INSIDE";

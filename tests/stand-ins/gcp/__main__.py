@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from dataclasses import dataclass, replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
 import compute
@@ -20,6 +20,7 @@ from discovery import VERSIONS, Service
 from errors import Misuse, Refusal
 from hosts import Pool
 from logins import Logins
+from steering import Server, steer
 from world import PROJECT, World, fingerprint, new_project
 
 METHODS = {**compute.METHODS, **tpu.METHODS, **projects.METHODS}
@@ -168,30 +169,6 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Server(ThreadingHTTPServer):
-    request_queue_size = 256
-
-    def handle_error(self, request, client_address):
-        # Tests kill clients in the middle of requests.
-        if not isinstance(sys.exc_info()[1], ConnectionError):
-            super().handle_error(request, client_address)
-
-
-def keep_time():
-    while True:
-        time.sleep(0.01)
-        with control.lock:
-            try:
-                control.world.tick()
-            except Exception:
-                control.misuses.append(traceback.format_exc())
-
-
 control = Control(sys.argv[1], json.loads(sys.argv[2]))
 address, _, port = sys.argv[1].partition(":")
-for task in (Server((address, int(port)), Handler).serve_forever, keep_time):
-    threading.Thread(target=task, daemon=True).start()
-for line in sys.stdin:
-    name, arguments = json.loads(line)
-    with control.lock:
-        print(json.dumps(getattr(control, name)(**arguments)), flush=True)
+steer(control, control.world.tick, Server((address, int(port)), Handler))

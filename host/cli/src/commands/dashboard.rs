@@ -3,10 +3,10 @@ use std::net::{Ipv4Addr, TcpListener};
 use clap::Args;
 use raylift_core::shell::quote;
 use raylift_runtime::cluster::{Exec, Nodes};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::{Cluster, Error, ErrorKind, Result};
 
-use super::ClusterArg;
 use super::exec::attached;
+use super::{ClusterArg, as_job, unless_interrupted};
 use crate::context::Context;
 use crate::output::err;
 
@@ -23,18 +23,31 @@ pub(crate) struct DashboardArgs {
     remote_port: Option<u16>,
 }
 
+fn listen(port: u16) -> Result<TcpListener> {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|error| {
+        Error::new(ErrorKind::Local, format!("cannot listen on port {port}: {error}"))
+            .hint("choose another with `--port`")
+    })
+}
+
+async fn relay(context: &Context, cluster: &Cluster, args: &DashboardArgs) -> Result<u8> {
+    as_job::refuse(cluster, &[("--remote-port", args.remote_port.is_some())])?;
+    let (jobs, listener) = (cluster.jobs().await?, listen(args.port)?);
+    let url = format!("http://{}", listener.local_addr()?);
+    listener.set_nonblocking(true)?;
+    context.result(&serde_json::json!({"url": url}), || url.clone());
+    err("until Ctrl-C, anyone on this computer can use the dashboard there as you");
+    unless_interrupted(jobs.relay(listener.try_into()?)).await?.transpose().map(|_| 0)
+}
+
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
     let cluster = args.cluster.open(context).await?;
+    if cluster.is_managed() {
+        return relay(context, &cluster, &args).await;
+    }
     let head = cluster.node(&Nodes::Head).await?;
     let remote = args.remote_port.unwrap_or(head.dashboard_port);
-    let mut port = remote;
-    if !cluster.is_local() {
-        let taken = |error| {
-            Error::new(ErrorKind::Local, format!("cannot listen on port {}: {error}", args.port))
-                .hint("choose another with `--port`")
-        };
-        port = TcpListener::bind((Ipv4Addr::LOCALHOST, args.port)).map_err(taken)?.local_addr()?.port();
-    }
+    let port = if cluster.is_local() { remote } else { listen(args.port)?.local_addr()?.port() };
     let url = format!("http://127.0.0.1:{port}");
     context.result(&serde_json::json!({"url": url}), || url.clone());
     if head.uses_token() {

@@ -9,11 +9,12 @@ use raylift_core::shell::quote;
 use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, Node, Nodes, Purpose, RunEnv, UpOptions};
 use raylift_runtime::{Cluster, ErrorKind, Result};
 use serde::Serialize;
+use serde_json::{Map, Value};
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use super::{ClusterArg, interruptible, shell_command};
+use super::{ClusterArg, as_job, interruptible, shell_command};
 use crate::context::Context;
 use crate::output::{self, err, out};
 
@@ -85,7 +86,7 @@ impl SessionArgs {
         }
         let cluster = cluster.open_for(context, Purpose::Launch).await?;
         // As in Ray, a running cluster is left as it is. Only `up` applies an edit, since it can ask.
-        if cluster.node(&Nodes::Head).await.is_ok() {
+        if cluster.is_running().await {
             return Ok(cluster);
         }
         let options = UpOptions { disable_usage_stats: self.disable_usage_stats, ..UpOptions::default() };
@@ -121,6 +122,12 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
     };
     let session = &args.run.session;
     let cluster = session.open(context, &args.cluster).await?;
+    if cluster.is_managed() {
+        let flags =
+            [("--all-nodes", args.all_nodes), ("--node", args.node.is_some()), ("--run-env", run_env != RunEnv::Auto)];
+        as_job::refuse(&cluster, &flags)?;
+        return args.run.as_job(context, &cluster, &command, Map::new()).await;
+    }
     let exec = Exec {
         detach: session.multiplexer(None),
         ..session.exec(context, if command.is_empty() { ":".into() } else { command }, run_env)
@@ -164,17 +171,36 @@ impl RunArgs {
                     );
                 }
             }
-            None if self.stop => {
-                // With `--json`, stdout has had its one document.
-                let removal = interruptible(context, cluster, cluster.down(&DownOptions::default())).await;
-                context.progress.finish();
-                if let Err(error) = removal {
-                    return Ok(output::explain(&error));
-                }
-            }
-            _ => {}
+            None => return Ok(self.end(context, cluster, status).await),
+            Some(_) => {}
         }
         Ok(status)
+    }
+
+    pub(super) async fn as_job(
+        &self,
+        context: &Context,
+        cluster: &Cluster,
+        command: &str,
+        runtime_env: Map<String, Value>,
+    ) -> Result<u8> {
+        let SessionArgs { screen, tmux, port_forward, .. } = &self.session;
+        as_job::refuse(
+            cluster,
+            &[("--screen", *screen), ("--tmux", *tmux), ("--port-forward", !port_forward.is_empty())],
+        )?;
+        let status = as_job::run(context, cluster, command, runtime_env).await?;
+        Ok(self.end(context, cluster, status).await)
+    }
+
+    /// Does what `--stop` says. With `--json`, stdout has had its one document.
+    async fn end(&self, context: &Context, cluster: &Cluster, status: u8) -> u8 {
+        if !self.stop {
+            return status;
+        }
+        let removal = interruptible(context, cluster, cluster.down(&DownOptions::default())).await;
+        context.progress.finish();
+        removal.map_or_else(|error| output::explain(&error), |_| status)
     }
 }
 

@@ -23,6 +23,7 @@ enum Provider {
     #[value(alias = "local")]
     Onprem,
     Gcp,
+    Anyscale,
 }
 
 pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
@@ -30,6 +31,7 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
         Provider::Localhost => (raylift_core::config::DEFAULT_FILE, "start it with"),
         Provider::Onprem => (include_str!("../../../../examples/onprem.yaml"), "fill in your hosts and user, then run"),
         Provider::Gcp => (include_str!("../../../../examples/gcp.yaml"), "fill in your project and zone, then run"),
+        Provider::Anyscale => (include_str!("../../../../examples/anyscale.yaml"), "fill in your project, then run"),
     };
     let path = args.file.display().to_string();
     let mut file =

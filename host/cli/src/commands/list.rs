@@ -1,5 +1,6 @@
 use clap::Args;
 use raylift_core::config::fill_in;
+use raylift_core::plan::ClusterState;
 use raylift_core::text::neutralise;
 use raylift_runtime::Result;
 use raylift_runtime::cluster::Listing;
@@ -17,38 +18,44 @@ pub(crate) struct ListArgs {
     /// A key of the `provider` section that says where to look, such as project_id=lab; may be repeated
     #[arg(long, value_name = "KEY=VALUE", requires = "provider", value_parser = setting)]
     set: Vec<Value>,
+    /// Only those that wait in a queue
+    #[arg(long)]
+    queued: bool,
+}
+
+/// The settings as one section. The last one wins.
+pub(super) fn section(settings: &[Value]) -> Value {
+    let mut section = json!({});
+    settings.iter().rev().for_each(|setting| fill_in(&mut section, setting));
+    section
 }
 
 /// A dot in the key leads into a mapping.
-fn setting(text: &str) -> Result<Value, &'static str> {
+pub(super) fn setting(text: &str) -> Result<Value, &'static str> {
     let (path, value) = text.split_once('=').filter(|(path, _)| path.len() < 200).ok_or("write KEY=VALUE")?;
     Ok(path.rsplit('.').fold(value.into(), |inner: Value, key| json!({key: inner})))
 }
 
 fn row(cluster: &Listing) -> Vec<String> {
-    let mut row =
-        vec![cluster.name.clone(), cluster.provider.clone(), render::state(cluster.state), cluster.nodes.to_string()];
-    match &cluster.location {
-        Some(location) => {
-            row.extend([cluster.creator.clone().unwrap_or("(ray up)".into()), neutralise(&location.to_string())])
-        }
-        None => row.extend(cluster.reason.iter().flat_map(|reason| reason.lines().next()).map(str::to_owned)),
+    let nodes = cluster.nodes.map_or("?".into(), |nodes| nodes.to_string());
+    let mut row = vec![cluster.name.clone(), cluster.provider.clone(), render::state(cluster.state), nodes];
+    if let Some(location) = &cluster.location {
+        row.extend([cluster.creator.clone().unwrap_or("(not raylift)".into()), neutralise(&location.to_string())]);
     }
+    row.extend(cluster.reason.iter().flat_map(|reason| reason.lines().next()).map(str::to_owned));
     row
 }
 
 pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
-    let mut section = json!({});
-    args.set.iter().rev().for_each(|setting| fill_in(&mut section, setting));
-    let clusters = match &args.provider {
-        Some(name) => context.launcher.discover(name, &section).await?,
+    let mut clusters = match &args.provider {
+        Some(name) => context.launcher.discover(name, &section(&args.set)).await?,
         None => context.launcher.list().await?,
     };
+    clusters.retain(|cluster| !args.queued || cluster.state == ClusterState::Queued);
     if clusters.is_empty() && !context.json {
-        context.progress.note(
-            args.provider
-                .map_or("this computer knows no cluster".into(), |name| format!("`{name}` has no cluster there")),
-        );
+        let kind = if args.queued { "queued cluster" } else { "cluster" };
+        let none = |name| format!("`{name}` has no {kind} there");
+        context.progress.note(args.provider.map_or(format!("this computer knows no {kind}"), none));
         return Ok(0);
     }
     let found: &[&str] =

@@ -1,5 +1,6 @@
 //! One file for each command: its arguments, whose comments are its help, and one function.
 
+mod as_job;
 mod attach;
 mod dashboard;
 mod doctor;
@@ -12,6 +13,7 @@ mod job;
 mod kill;
 mod list;
 mod logs;
+mod manifests;
 mod monitor;
 mod plugin;
 mod power;
@@ -23,6 +25,7 @@ mod status;
 mod submit;
 mod up;
 mod validate;
+mod wait;
 
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -49,6 +52,7 @@ pub(crate) enum Command {
     /// Power a stopped cluster on, and start Ray
     Start(power::PowerArgs),
     Status(status::StatusArgs),
+    Wait(wait::WaitArgs),
     List(list::ListArgs),
     #[command(subcommand)]
     Job(job::JobCommand),
@@ -65,7 +69,7 @@ pub(crate) enum Command {
     #[command(alias = "rsync_down")]
     RsyncDown(rsync::RsyncArgs),
     Dashboard(dashboard::DashboardArgs),
-    /// Print the variables with which Python connects to a cluster on this computer
+    /// Print the variables with which Python connects to a local or managed cluster
     Env(ClusterArg),
     Logs(logs::LogsArgs),
     /// Print the head's address
@@ -78,6 +82,8 @@ pub(crate) enum Command {
     SshConfig(ClusterArg),
     Init(init::InitArgs),
     Validate(validate::ValidateArgs),
+    Render(manifests::RenderArgs),
+    Import(manifests::ImportArgs),
     /// Check tools, credentials, reach and versions, and create nothing
     Doctor(ClusterArg),
     #[command(alias = "kill_random_node")]
@@ -105,6 +111,9 @@ impl Command {
             Self::Stop(args) => power::stop(context, args).await,
             Self::Start(args) => power::start(context, args).await,
             Self::Status(args) => status::run(context, args).await,
+            Self::Wait(args) => wait::run(context, args).await,
+            Self::Render(args) => manifests::render(context, args).await,
+            Self::Import(args) => manifests::import(context, args).await,
             Self::Job(command) => job::run(context, command).await,
             Self::Run(args) => run::run(context, args).await,
             Self::Monitor(args) => monitor::run(context, args).await,

@@ -31,11 +31,12 @@ pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
     let options = DownOptions { dry_run: args.dry_run, adopt: args.adopt, confirm, ..DownOptions::default() };
     let stopped = interruptible(context, &cluster, cluster.stop(&options)).await?;
     let (program, name) = (context.program(), quote(&stopped.name));
+    let kept = if cluster.is_managed() { "" } else { "; its disks are kept, and may still be billed" };
     Ok(context.result(&stopped, || match (stopped.plan.is_empty(), args.dry_run) {
         (true, _) => format!("cluster `{}` has no running nodes", stopped.name),
         (false, true) => String::new(),
         (false, false) => format!(
-            "cluster `{}` is stopped; its disks are kept, and may still be billed\n`{program} start {name}` starts it again, and `{program} down {name}` removes it",
+            "cluster `{}` is stopped{kept}\n`{program} start {name}` starts it again, and `{program} down {name}` removes it",
             stopped.name
         ),
     }))

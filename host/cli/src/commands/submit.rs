@@ -74,12 +74,20 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
     let name =
         name.ok_or_else(|| Error::new(ErrorKind::Usage, format!("the script `{}` is not a file", args.script)))?;
     let cluster = args.run.session.open(context, &args.cluster).await?;
-    let head = cluster.node(&Nodes::Head).await?;
-    cluster.copy(&head, Direction::Up, Some((&args.script, &format!("~/{name}")))).await?;
-
     let arguments =
         args.args.unwrap_or_else(|| args.script_args.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "));
-    let command = format!("\"$(command -v python || echo python3)\" -u ~/{} {arguments}", quote(&name));
+    let python = |directory: &str| {
+        format!("\"$(command -v python || echo python3)\" -u {directory}/{} {arguments}", quote(&name))
+    };
+    if cluster.is_managed() {
+        let upload = tempfile::tempdir()?;
+        fs_err::copy(script, upload.path().join(&*name))?;
+        let runtime_env =
+            [("working_dir".to_owned(), upload.path().display().to_string().into())].into_iter().collect();
+        return args.run.as_job(context, &cluster, &python("."), runtime_env).await;
+    }
+    let (head, command) = (cluster.node(&Nodes::Head).await?, python("~"));
+    cluster.copy(&head, Direction::Up, Some((&args.script, &format!("~/{name}")))).await?;
     let session = &args.run.session;
     let exec = Exec {
         detach: session.multiplexer(args.extra_screen_args),

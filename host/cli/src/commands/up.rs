@@ -1,7 +1,7 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
-use raylift_core::plan::Restart;
+use raylift_core::plan::{ClusterState, Restart};
 use raylift_core::shell::quote;
 use raylift_core::text::count;
 use raylift_runtime::cluster::{Purpose, Summary, UpOptions};
@@ -34,7 +34,7 @@ pub(crate) struct UpArgs {
     /// Use this maximum of workers in place of the file's
     #[arg(long, value_name = "N")]
     max_workers: Option<u32>,
-    /// Return once the head and its controller run, and leave the workers to that
+    /// Return once the head and its controller run, or once a managed platform has the request
     #[arg(long)]
     no_wait: bool,
     /// Leave a running Ray alone, and apply only what needs no restart
@@ -49,6 +49,9 @@ pub(crate) struct UpArgs {
     /// Allow a change that ends running jobs
     #[arg(long)]
     interrupt_jobs: bool,
+    /// Allow restarting a managed cluster that differs from its file
+    #[arg(long, conflicts_with = "no_restart")]
+    update: bool,
     /// Take over a cluster that another user made
     #[arg(long)]
     adopt: bool,
@@ -84,6 +87,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         rerun_setup: args.rerun_setup,
         adopt: args.adopt,
         interrupt_jobs: args.interrupt_jobs,
+        update: args.update,
         overwrite: args.overwrite,
         normal_shells: args.use_normal_shells,
         disable_usage_stats: args.disable_usage_stats,
@@ -120,13 +124,15 @@ pub(super) fn closing(context: &Context, cluster: &Cluster, summary: &Summary) -
         text += "  python3 -c 'import ray; ray.init(); print(ray.cluster_resources())'\n";
     }
     let next = [
-        (format!("job submit {name} --working-dir . -- python script.py"), "run a job"),
-        (format!("attach {name}"), "open a shell on the head"),
-        (format!("status {name}"), "see what is running"),
-        (format!("down {name}"), "remove the cluster"),
+        (status.state != ClusterState::Ready).then(|| (format!("wait {name}"), "wait until it is ready")),
+        Some((format!("job submit {name} --working-dir . -- python script.py"), "run a job")),
+        (!cluster.is_managed()).then(|| (format!("attach {name}"), "open a shell on the head")),
+        Some((format!("status {name}"), "see what is running")),
+        Some((format!("down {name}"), "remove the cluster")),
     ];
-    let rows = next.map(|(command, what)| {
+    let row = |(command, what): (String, &str)| {
         vec![format!("{program} {command}"), console::style(format!("# {what}")).dim().to_string()]
-    });
+    };
+    let rows: Vec<_> = next.into_iter().flatten().map(row).collect();
     format!("{text}\nNext:\n{}", render::table("  ", &rows))
 }

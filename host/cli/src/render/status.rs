@@ -66,8 +66,10 @@ fn autostop(autostop: &Countdown) -> String {
 pub(crate) fn status(status: &Status) -> String {
     let mut text = format!("cluster `{}` (provider `{}`) is {}\n", status.name, status.provider, state(status.state));
     text.extend(status.reason.iter().flat_map(|reason| reason.lines()).map(|line| format!("  {line}\n")));
-    if status.nodes.is_empty() {
-        return text;
+    match (status.nodes.is_empty(), status.details.is_empty()) {
+        (true, true) => return text,
+        (true, false) => return format!("{text}\n{}", table("  ", &links(status))),
+        (false, _) => {}
     }
     let mut rows = vec![heading(&["NODE", "TYPE", "MACHINE", "RAY", "IP"])];
     for node in &status.nodes {
@@ -88,7 +90,7 @@ pub(crate) fn status(status: &Status) -> String {
         let labels = std::iter::once(label).chain(std::iter::repeat(""));
         facts.extend(labels.zip(lines).map(|(label, line)| vec![label.to_owned(), line]));
     };
-    let (ray, failures) = (&status.ray, &status.controller.failures);
+    let (ray, own) = (&status.ray, status.controller.as_ref());
     let pending = |standing: bool| {
         ray.pending.iter().filter(|one| (one.kind == "request") == standing).take(20).map(pending).collect()
     };
@@ -97,14 +99,14 @@ pub(crate) fn status(status: &Status) -> String {
     add("Waiting", pending(false));
     add("Keeping room for", pending(true));
     if status.state != ClusterState::Stopped {
-        add("Controller", vec![controller(&status.controller)]);
+        add("Controller", own.into_iter().map(controller).collect());
     }
     let spent = |spent: Option<f64>| spent.map(|spent| format!(", {} so far", money(spent))).unwrap_or_default();
     add(
         "Cost",
         status.cost.iter().map(|cost| format!("{} an hour{}", money(cost.hourly), spent(cost.spent))).collect(),
     );
-    add("Autostop", status.controller.autostop.iter().map(autostop).collect());
+    add("Autostop", own.into_iter().flat_map(|own| &own.autostop).map(autostop).collect());
     let failure = |failure: &raylift_runtime::cluster::Setback| {
         format!(
             "{} ago, `{}`: {}",
@@ -113,7 +115,7 @@ pub(crate) fn status(status: &Status) -> String {
             first_line(&failure.message)
         )
     };
-    add("Failures", failures.iter().rev().take(5).map(failure).collect());
+    add("Failures", own.into_iter().flat_map(|own| &own.failures).rev().take(5).map(failure).collect());
     facts.extend(links(status));
     format!("{text}\n{}\n{}", table("  ", &rows), table("  ", &facts))
 }

@@ -12,7 +12,7 @@ use crate::text::{closest, quoted};
 
 pub(super) const MAX_MIN_WORKERS: u64 = 100_000;
 
-pub(super) fn all(config: &Value) -> Vec<Diagnostic> {
+pub(super) fn all(config: &Value, managed: bool) -> Vec<Diagnostic> {
     let mut found = Vec::new();
     if let Some(Err(message)) = config["cluster_name"].as_str().map(ClusterName::parse) {
         found.push(Diagnostic::error("/cluster_name", message));
@@ -22,7 +22,7 @@ pub(super) fn all(config: &Value) -> Vec<Diagnostic> {
     docker(&config["docker"], &mut found);
     auth(&config["auth"], &mut found);
     paths_and_secrets(config, &mut found);
-    if config["raylift"]["wait_for_ray"] != false {
+    if !managed && config["raylift"]["wait_for_ray"] != false {
         start_commands(config, &mut found);
     }
     found

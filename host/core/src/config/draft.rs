@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::references::Expansion;
 use super::schema::{CLUSTER, Schema};
-use super::{Config, checks, legacy, merge, patch};
+use super::{Config, checks, legacy, managed, merge, patch};
 use crate::diagnostic::{Diagnostic, child};
 use crate::manifest::Manifest;
 use crate::text::{Secret, quoted};
@@ -27,6 +27,8 @@ pub struct Report {
     pub config: Option<Config>,
     /// In the order of the file.
     pub diagnostics: Vec<Diagnostic>,
+    /// The file or a flag gave `cluster_name`.
+    pub named: bool,
     /// What each flag replaced.
     pub overridden: Vec<String>,
     /// The variables that were expanded.
@@ -42,6 +44,8 @@ pub struct Draft {
     overrides: Overrides,
     /// Where the file gives credentials, so that no excerpt shows one.
     hidden: Vec<String>,
+    /// Its platform starts Ray itself.
+    managed: bool,
     report: Report,
 }
 
@@ -65,9 +69,11 @@ impl Draft {
             }));
         }
         let report = Report { diagnostics: expansion.problems, variables: expansion.used, ..Report::default() };
-        let mut draft = Self { document, json, overrides: overrides.clone(), hidden: Vec::new(), report };
+        let mut draft =
+            Self { document, json, overrides: overrides.clone(), hidden: Vec::new(), managed: false, report };
         draft.set("", "cluster_name", overrides.cluster_name.clone());
         draft.set("", "max_workers", overrides.max_workers);
+        draft.report.named = draft.json.get("cluster_name").is_some();
         Ok(draft)
     }
 
@@ -135,6 +141,22 @@ impl Draft {
             }
         }
         self.override_workers();
+    }
+
+    /// [`merge`](Self::merge), for a provider whose platform starts Ray itself.
+    pub fn merge_managed(&mut self, manifest: &Manifest) {
+        let mut unread = managed::unread(&self.json, manifest);
+        // The platform has defaults of its own.
+        let untyped = ["upscaling_speed", "idle_timeout_minutes"]
+            .into_iter()
+            .filter(|key| self.json.get(key).or(manifest.defaults.get(*key)).is_none())
+            .collect::<Vec<_>>();
+        self.merge(manifest);
+        self.json.as_object_mut().into_iter().for_each(|config| config.retain(|key, _| !untyped.contains(&&**key)));
+        // A misspelled key has its error already.
+        unread.retain(|found| self.report.diagnostics.iter().all(|known| known.pointer != found.pointer));
+        self.report.diagnostics.extend(unread);
+        self.managed = true;
     }
 
     /// The flags, which Ray ignores for most providers, apply to the one type of worker.
@@ -213,7 +235,7 @@ impl Draft {
         }
         self.json.as_object_mut().map(|config| config.shift_remove("min_workers"));
         merge::fill_limits(&mut self.json);
-        self.report.diagnostics.extend(checks::all(&self.json));
+        self.report.diagnostics.extend(checks::all(&self.json, self.managed));
         if !has_errors(&self.report) {
             merge::prepend_setup_commands(&mut self.json);
             match Config::try_from(self.json.take()) {

@@ -7,6 +7,7 @@ mod checks;
 pub mod controller;
 mod draft;
 mod legacy;
+mod managed;
 mod merge;
 mod patch;
 mod recipe;

@@ -69,6 +69,16 @@ pub fn expand_secrets_in(value: &mut Value, lookup: &impl Fn(&str) -> Option<Str
     Ok(())
 }
 
+/// Makes text from elsewhere stay text when it is read as a cluster file.
+pub fn escape_in(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = REFERENCE.replace_all(text, "$$$0").into_owned(),
+        Value::Array(items) => items.iter_mut().for_each(escape_in),
+        Value::Object(entries) => entries.values_mut().for_each(escape_in),
+        _ => {}
+    }
+}
+
 /// Each reference to a secret, as its JSON Pointer and its name.
 pub fn secrets_in(value: &Value, pointer: &str) -> Vec<(String, String)> {
     match value {

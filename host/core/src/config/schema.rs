@@ -73,6 +73,12 @@ impl Schema {
             Kind::FalseSchema if error.schema_path().as_str().ends_with("/additionalProperties") => {
                 return unknown(keys(found).collect());
             }
+            // Of the forms that a value may have, the one of its own type says most.
+            Kind::AnyOf { context } if !context.is_empty() => {
+                let fitting = context.iter().find(|errors| !errors.iter().any(|error| is_wrong_type(error, inner)));
+                let errors = fitting.unwrap_or(&context[0]).iter().take(MAX_PROBLEMS);
+                return errors.flat_map(|error| self.explain(error, root, base)).collect();
+            }
             Kind::Required { property } => problem(format!("{name} needs `{}`", property.as_str().unwrap_or_default())),
             Kind::Type { kind } => wrong_type(&pointer, kind, found),
             Kind::Minimum { limit } => problem(format!("{name} must be at least {limit}")),
@@ -89,6 +95,14 @@ impl Schema {
             _ => problem(error.masked_with(name).to_string()),
         }]
     }
+}
+
+fn is_wrong_type(error: &ValidationError<'_>, at: &str) -> bool {
+    error.instance_path().as_str() == at
+        && match error.kind() {
+            Kind::AnyOf { context } => context.iter().all(|errors| errors.iter().any(|error| is_wrong_type(error, at))),
+            kind => matches!(kind, Kind::Type { .. }),
+        }
 }
 
 fn keys(value: &Value) -> impl Iterator<Item = &str> {

@@ -5,7 +5,13 @@ use std::net::IpAddr;
 use serde_json::Value;
 use url::{Host, Url};
 
+use super::Servers;
 use crate::manifest::select;
+
+/// The credential that `${server:NAME}` names.
+pub(super) fn server_of(template: &str) -> Option<&str> {
+    template.strip_prefix("${server:")?.strip_suffix('}')
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Scope {
@@ -67,8 +73,12 @@ impl Origin {
         Some(Self { scheme, host, port: url.port_or_known_default()?, widest, chosen_by_file: false })
     }
 
-    /// Fills in `${config:PATH}`. A host that the user typed may be private, but not special.
-    pub(super) fn expand(template: &str, config: &Value) -> Option<Self> {
+    /// Fills in a reference. A host that the user typed may be private, but not special.
+    pub(super) fn expand(template: &str, config: &Value, servers: &Servers) -> Option<Self> {
+        if let Some(name) = server_of(template) {
+            let server = servers.get(name).filter(|server| !server.contains('*'))?;
+            return Some(Self { widest: Scope::Private, ..Self::parse(server)? });
+        }
         let Some((before, rest)) = template.split_once("${config:") else { return Self::parse(template) };
         let (path, after) = rest.split_once('}')?;
         let value = select(config, path).first()?.as_str().filter(|value| !value.contains('*'))?;

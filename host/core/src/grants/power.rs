@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use super::Allow;
-use super::origin::Origin;
-use crate::manifest::{CredentialKind, Directory, Manifest, Reach};
+use super::origin::{Origin, server_of};
+use crate::manifest::{CredentialKind, Directory, Manifest, Reach, Server};
 use crate::text::{neutralise, quoted};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -70,7 +70,13 @@ fn plain(text: &str) -> String {
     neutralise(text.trim()).replace('\n', " ⏎ ")
 }
 
-fn place(origin: &str) -> String {
+fn place(origin: &str, manifest: &Manifest) -> String {
+    if let Some(name) = server_of(origin) {
+        return match manifest.requests.credentials.get(name).and_then(|request| request.server.as_ref()) {
+            Some(Server { env, default }) => format!("`{default}`, or the address in your variable `{env}`"),
+            None => format!("the server of the login `{name}`"),
+        };
+    }
     match origin.split_once("${config:").and_then(|(_, rest)| rest.split_once('}')) {
         Some((path, "")) if origin.starts_with('$') => format!("the address that a cluster file gives in `{path}`"),
         Some((path, _)) => format!("`{origin}`, as a cluster file fills it in from `{path}`"),
@@ -118,7 +124,7 @@ impl Power {
     /// other words for it is asked about again.
     pub fn describe(&self, manifest: &Manifest) -> String {
         plain(&match self {
-            Self::Http(origin) => format!("connect to {}", place(origin)),
+            Self::Http(origin) => format!("connect to {}", place(origin, manifest)),
             Self::Credential(name, origin) => {
                 let request = manifest.requests.credentials.get(name);
                 let in_file = request
@@ -126,16 +132,21 @@ impl Power {
                     .map(|path| format!("`{path}` in a cluster file"));
                 let variable =
                     request.and_then(|request| request.env.as_ref()).map(|name| format!("your variable `{name}`"));
-                let login = request
-                    .filter(|request| request.kind == CredentialKind::Google)
-                    .map(|_| "your Google login".to_owned());
+                let file = request
+                    .and_then(|request| request.file.as_ref())
+                    .map(|file| format!("`{}` in your file `{}`", file.key, file.path));
+                let login = request.and_then(|request| match request.kind {
+                    CredentialKind::Token => None,
+                    CredentialKind::Google => Some("your Google login".to_owned()),
+                    CredentialKind::Kubeconfig => Some("your Kubernetes login".to_owned()),
+                });
                 let sources: Vec<_> =
-                    in_file.into_iter().chain(variable).chain(login).chain(["your settings".into()]).collect();
+                    [in_file, variable, file, login, Some("your settings".into())].into_iter().flatten().collect();
                 let header = request.map_or("", |request| &request.header);
                 format!(
                     "have the credential `{name}` (from {}) sent as `{header}` to {}",
                     sources.join(", or "),
-                    place(origin)
+                    place(origin, manifest)
                 )
             }
             Self::Network(network) => format!("reach its hosts also at private addresses in {network}"),

@@ -4,7 +4,7 @@ use super::*;
 
 fn grants(requests: &str, allow: &str, config: Value) -> Grants {
     let manifest = Manifest::parse(format!("name: acme\nversion: 1.0.0\nrequests: {requests}").as_bytes()).unwrap();
-    Grants::resolve(&manifest, &crate::yaml::from_bytes(allow.as_bytes()).unwrap(), &config)
+    Grants::resolve(&manifest, &crate::yaml::from_bytes(allow.as_bytes()).unwrap(), &config, &Servers::new())
 }
 
 #[test]

@@ -18,6 +18,12 @@ pub enum ClusterState {
     Unknown,
 }
 
+impl std::fmt::Display for ClusterState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// The state of one node, and why it is not ready.
 fn of_node(node: &Node, desired: &Desired, observed: &Observed) -> (ClusterState, String) {
     let self_starting = desired

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub use self::health::{ClusterState, health};
 pub use self::planner::plan;
-pub use self::step::{Action, Awaiting, Line, Plan, Step, Work};
+pub use self::step::{Action, Awaiting, Field, Line, Plan, Step, Work};
 use crate::scale::Offer;
 use crate::stamps::Stamps;
 
@@ -77,7 +77,7 @@ pub struct Role {
     pub offer: Offer,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum MachineState {
     Queued,

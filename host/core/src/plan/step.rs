@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::names::node_name;
 use crate::scale::Unmet;
+use crate::text::shorten;
 
 /// The parts of set-up to run on a node, in this order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -114,6 +115,41 @@ pub struct Line {
     pub count: usize,
     pub reason: String,
     pub nodes: Vec<String>,
+    /// For a change to one field of a managed cluster.
+    #[serde(flatten)]
+    pub field: Option<Field>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Field {
+    pub path: String,
+    pub before: serde_json::Value,
+    pub after: serde_json::Value,
+}
+
+impl Line {
+    /// The reason, after the two values where it is about a field.
+    pub fn explanation(&self) -> String {
+        let show = |value: &serde_json::Value| match value {
+            serde_json::Value::Null => "(none)".to_owned(),
+            serde_json::Value::String(text) if !text.is_empty() && !text.contains('\n') => shorten(text, 120),
+            other => shorten(&other.to_string(), 120),
+        };
+        match self.field.as_ref().filter(|field| field.before != field.after) {
+            Some(Field { before, after, .. }) if self.reason.is_empty() => {
+                format!("{} -> {}", show(before), show(after))
+            }
+            Some(Field { before, after, .. }) => format!("{} -> {} ({})", show(before), show(after), self.reason),
+            None => self.reason.clone(),
+        }
+    }
+}
+
+impl std::fmt::Display for Line {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.field.iter().try_for_each(|field| write!(f, "`{}`: ", field.path))?;
+        f.write_str(&self.explanation())
+    }
 }
 
 impl Plan {
@@ -138,6 +174,7 @@ impl Line {
             count: nodes.len(),
             reason: reason.clone(),
             nodes,
+            field: None,
         };
         groups.into_iter().map(line).collect()
     }

@@ -1,5 +1,6 @@
 //! YAML as Ray reads it (PyYAML's dialect of 1.1), with the place of every value.
 
+mod emit;
 mod parse;
 mod scalar;
 #[cfg(test)]
@@ -12,6 +13,7 @@ use regex_lite::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::emit::to_string;
 pub(crate) use self::scalar::resolve;
 use crate::diagnostic::{Diagnostic, segments};
 use crate::text::{MASK, neutralise, shorten};
@@ -63,8 +65,10 @@ pub struct Document {
 impl Document {
     pub fn parse(bytes: &[u8]) -> Result<Self, Box<Diagnostic>> {
         let text = decode(bytes)?;
-        match parse::parse(&text) {
-            Ok((root, mut warnings)) => {
+        match parse::parse(&text, false) {
+            Ok((mut roots, mut warnings)) => {
+                let empty = Node { content: Content::Scalar { value: Value::Null, plain: true }, place: (1, 1) };
+                let root = roots.pop().unwrap_or(empty);
                 quote_lines(&text, &mut warnings);
                 Ok(Self { text, root, warnings })
             }
@@ -98,12 +102,21 @@ impl Document {
     }
 }
 
-/// Reads a small file of raylift's own into a type. The error names the line.
-pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    let describe = |found: &Diagnostic| match found.line {
+fn describe(found: &Diagnostic) -> String {
+    match found.line {
         Some(line) => format!("line {line}: {}", found.message),
         None => found.message.clone(),
-    };
+    }
+}
+
+/// Each document of a file that may have several. The error names the line.
+pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
+    let (roots, _) = decode(bytes).and_then(|text| parse::parse(&text, true)).map_err(|error| describe(&error))?;
+    Ok(roots.iter().map(Node::to_value).collect())
+}
+
+/// Reads a small file of raylift's own into a type. The error names the line.
+pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     let document = Document::parse(bytes).map_err(|error| describe(&error))?;
     let value = Some(document.to_value()).filter(|value| !value.is_null()).unwrap_or_else(|| serde_json::json!({}));
     serde_path_to_error::deserialize(value).map_err(|error| {

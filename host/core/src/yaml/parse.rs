@@ -30,7 +30,8 @@ struct Builder<'a> {
     warnings: Vec<Diagnostic>,
 }
 
-pub(super) fn parse(text: &str) -> Parsed<(Node, Vec<Diagnostic>)> {
+/// The documents that are not empty. Without `several`, a second one is an error.
+pub(super) fn parse(text: &str, several: bool) -> Parsed<(Vec<Node>, Vec<Diagnostic>)> {
     refuse_control_characters(text)?;
     // The scanner expects a line break before the end of a block scalar.
     let ended = format!("{text}{}", if text.ends_with('\n') { "" } else { "\n" });
@@ -45,7 +46,7 @@ pub(super) fn parse(text: &str) -> Parsed<(Node, Vec<Diagnostic>)> {
         reached: (1, 1),
         warnings: Vec::new(),
     };
-    let mut root = None;
+    let mut roots = Vec::new();
     loop {
         let event = builder.next()?;
         match event.data {
@@ -53,19 +54,16 @@ pub(super) fn parse(text: &str) -> Parsed<(Node, Vec<Diagnostic>)> {
             EventData::StreamStart { .. } | EventData::DocumentStart { .. } | EventData::DocumentEnd { .. } => {}
             _ => {
                 let node = builder.node(event, 0)?;
-                let empty = matches!(node.content, Content::Scalar { value: Value::Null, .. });
-                match root {
-                    _ if empty => {}
-                    None => root = Some(node),
-                    Some(_) => {
-                        return Err(error(node.place, "a second YAML document starts here, and there may be only one"));
-                    }
+                if matches!(node.content, Content::Scalar { value: Value::Null, .. }) {
+                    continue;
+                } else if !several && !roots.is_empty() {
+                    return Err(error(node.place, "a second YAML document starts here, and there may be only one"));
                 }
+                roots.push(node);
             }
         }
     }
-    let empty = Node { content: Content::Scalar { value: Value::Null, plain: true }, place: (1, 1) };
-    Ok((root.unwrap_or(empty), builder.warnings))
+    Ok((roots, builder.warnings))
 }
 
 fn refuse_control_characters(text: &str) -> Parsed<()> {

@@ -15,7 +15,7 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Client, ClientBuilder, Method, StatusCode, redirect};
 
 use super::{Fault, Powers, answer};
-use crate::credentials::Credential;
+use crate::credentials::{Credential, Tls};
 use crate::error::chain;
 use crate::launcher::lock;
 use crate::plugin::sandbox::Sandbox;
@@ -76,19 +76,24 @@ impl Resolve for Resolver {
 
 /// One client for each origin, so that connections outlast calls.
 #[derive(Default)]
-pub(super) struct Clients(Mutex<HashMap<url::Origin, Client>>);
+pub(super) struct Clients(Mutex<HashMap<url::Origin, (Option<Tls>, Client)>>);
 
 impl Clients {
-    fn get(&self, permitted: &Permitted) -> Result<Client> {
-        let mut clients = lock(&self.0);
-        if let Some(client) = clients.get(&permitted.url().origin()) {
+    fn get(&self, permitted: &Permitted, tls: Option<&Tls>) -> Result<Client> {
+        let (mut clients, origin) = (lock(&self.0), permitted.url().origin());
+        if let Some((_, client)) = clients.get(&origin).filter(|(made_with, _)| made_with.as_ref() == tls) {
             return Ok(client.clone());
         }
-        let builder = client_builder(permitted.url())
+        let mut builder = client_builder(permitted.url())
             .redirect(redirect::Policy::none())
             .dns_resolver(Arc::new(Resolver(permitted.clone())));
+        if let Some(mut config) = tls.map(Tls::config).transpose()? {
+            config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+            builder = builder.tls_backend_preconfigured(config);
+        }
         let client = builder.build().map_err(|error| Error::new(ErrorKind::Local, chain(&error)))?;
-        Ok(clients.entry(permitted.url().origin()).or_insert(client).clone())
+        clients.insert(origin, (tls.cloned(), client.clone()));
+        Ok(client)
     }
 }
 
@@ -100,30 +105,38 @@ fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
 
 impl Powers {
     /// Also gives the credential that is among them.
-    async fn headers(&self, request: &http::Request, permitted: &Permitted) -> Result<(HeaderMap, Option<Credential>)> {
-        let mut headers =
-            request.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?;
-        let Some(name) = &request.credential else { return Ok((headers, None)) };
+    pub(super) async fn headers(
+        &self,
+        own: &[(String, String)],
+        credential: Option<&str>,
+        permitted: &Permitted,
+    ) -> Result<(HeaderMap, Option<Credential>)> {
+        let mut headers = own.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?;
+        let Some(name) = credential else { return Ok((headers, None)) };
         let wanted = self.grants.credential(name)?;
         self.grants.bind(name, permitted, self.credentials.is_given(name))?;
         let credential = self.credentials.get(name, wanted).await?;
-        let (name, mut value) = header(&wanted.header, &format!("{}{}", wanted.prefix, credential.value.expose()))?;
-        value.set_sensitive(true);
-        headers.insert(name, value);
+        if !credential.value.expose().is_empty() {
+            let (name, mut value) = header(&wanted.header, &format!("{}{}", wanted.prefix, credential.value.expose()))?;
+            value.set_sensitive(true);
+            headers.insert(name, value);
+        }
         headers
             .extend(credential.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?);
         Ok((headers, Some(credential)))
     }
 
-    fn failure(&self, permitted: &Permitted, error: reqwest::Error) -> Error {
-        let error = error.without_url();
-        let mut sources = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    pub(super) fn failure(&self, permitted: &Permitted, error: &(dyn std::error::Error + 'static)) -> Error {
+        let (origin, words) = (permitted.url().origin().ascii_serialization(), chain(error));
+        let mut sources = std::iter::successors(Some(error), |error| error.source());
         match sources.find_map(|source| source.downcast_ref::<Inward>()) {
             Some(Inward(address)) => self.grants.refuse_address(permitted, *address).into(),
-            None => Error::new(
-                ErrorKind::Transient,
-                format!("no reply from `{}`: {}", permitted.url().origin().ascii_serialization(), chain(&error)),
-            ),
+            // `io::Error` hides rustls's type from `source`. Trying again would change nothing.
+            None if words.contains("invalid peer certificate") => {
+                Error::new(ErrorKind::Denied, format!("cannot trust `{origin}`: {words}"))
+                    .hint("check the address, and the certificate authority of your login")
+            }
+            None => Error::new(ErrorKind::Transient, format!("no reply from `{origin}`: {words}")),
         }
     }
 
@@ -173,16 +186,17 @@ impl Powers {
                 |error: Error| if hop == usize::from(renewed) { error } else { error.context("after a redirect") };
             let permitted = self.grants.permit(&request.url).map_err(Error::from).map_err(redirected)?;
             let url = permitted.url();
-            let (headers, credential) = self.headers(&request, &permitted).await.map_err(redirected)?;
+            let headers = self.headers(&request.headers, request.credential.as_deref(), &permitted).await;
+            let (headers, credential) = headers.map_err(redirected)?;
             let sent = self
                 .clients
-                .get(&permitted)?
+                .get(&permitted, credential.as_ref().and_then(|credential| credential.tls_for(url)))?
                 .request(method.clone(), url.clone())
                 .headers(headers)
                 .body(request.body.clone())
                 .send();
             let (start, response) = (Instant::now(), sent.await);
-            let response = response.map_err(|error| redirected(self.failure(&permitted, error)));
+            let response = response.map_err(|error| redirected(self.failure(&permitted, &error.without_url())));
             self.trace(&method, url, request.credential.as_deref(), &response, start);
             let response = response?;
             let status = response.status();
@@ -229,7 +243,7 @@ impl Powers {
         let headers: Vec<_> = response.headers().iter().map(text).collect();
         charge(headers.iter().map(|(name, value)| name.len() + value.len()).sum())?;
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.failure(permitted, error))? {
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.failure(permitted, &error.without_url()))? {
             charge(chunk.len())?;
             body.extend_from_slice(&chunk);
         }

@@ -1,5 +1,6 @@
 //! The imports that the host gives a plugin, one to a file. Each asks the grants before it acts.
 
+mod endpoint;
 pub(crate) mod http;
 mod process;
 mod ssh;
@@ -12,7 +13,7 @@ use raylift_core::grants::Grants;
 use raylift_core::names::ClusterName;
 use raylift_core::text::Secret;
 
-use crate::credentials::Credentials;
+use crate::credentials::{Credentials, Pins};
 use crate::launcher::lock;
 use crate::plugin::Plugin;
 use crate::plugin::v0::imports::types;
@@ -60,15 +61,17 @@ impl Powers {
         config: &serde_json::Value,
         login: Login,
         given: BTreeMap<String, Secret>,
+        pins: Pins,
     ) -> Result<Arc<Self>> {
         let manifest = &plugin.manifest;
-        let allow = launcher.allowed(plugin)?;
+        let (allow, credentials) =
+            (launcher.allowed(plugin)?, Credentials::new(launcher, manifest, config, given, pins));
         Ok(Arc::new(Self {
             launcher: launcher.clone(),
             plugin: manifest.name.clone(),
             cluster: cluster.clone(),
-            grants: Grants::resolve(manifest, &allow, config),
-            credentials: Credentials::new(launcher, &manifest.name, given),
+            grants: Grants::resolve(manifest, &allow, config, &credentials.servers),
+            credentials,
             forest: Forest::new(launcher, &manifest.name, cluster),
             clients: http::Clients::default(),
             fault: Mutex::default(),

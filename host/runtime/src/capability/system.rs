@@ -6,6 +6,7 @@ use raylift_core::text::shorten;
 use serde_json::json;
 
 use super::{Answer, answer};
+use crate::credentials::Description;
 use crate::plugin::label;
 use crate::plugin::sandbox::{MAX_RANDOM_BYTES, Sandbox};
 use crate::plugin::v0::imports::{credentials, system};
@@ -73,13 +74,9 @@ impl credentials::Host for Sandbox {
             let powers = self.powers()?;
             let request = powers.grants.credential(&name)?;
             let credential = powers.credentials.get(&name, request).await?;
-            let (account, namespace) = powers.credentials.describe(&name, request).await?;
-            Ok(credentials::Description {
-                server: None,
-                namespace,
-                account,
-                extra: json!({"source": credential.source}).to_string(),
-            })
+            let Description { server, namespace, account } = powers.credentials.describe(&name, request).await?;
+            let extra = json!({"source": credential.source}).to_string();
+            Ok(credentials::Description { server, namespace, account, extra })
         };
         answer(describe.await)
     }

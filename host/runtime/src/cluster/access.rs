@@ -153,8 +153,11 @@ impl Cluster {
         setup::stop_ray(node.shell()?, &found.machine.instance_id(*host), RunEnv::Container).await
     }
 
-    /// The variables with which a program on this computer connects to a cluster on it.
+    /// The variables with which a program on this computer connects to a cluster on it, or to a managed one.
     pub async fn client_env(&self) -> Result<Vec<(String, String)>> {
+        if self.is_managed() {
+            return self.managed_client_env().await;
+        }
         let head = self.node(&Nodes::Head).await?;
         let access = head.found.as_ref().map(|(found, host)| &found.machine.hosts[*host].access);
         let (Some(Access::Local { client_env, .. }), Link::Local { tree, .. }) = (access, &head.shell()?.link) else {

@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::observe::View;
 use super::run::Run;
+use super::{Cluster, Confirm};
 use crate::event::{Estimate, Event, Proposal};
 use crate::launcher::lock;
 use crate::{Error, ErrorKind, Result};
@@ -28,8 +29,51 @@ fn disrupts(step: &Step) -> bool {
     step.interrupts || matches!(step.action, Action::Replace | Action::Terminate)
 }
 
-fn conflict(message: String, hint: &str) -> Error {
+pub(super) fn conflict(message: String, hint: &str) -> Error {
     Error::new(ErrorKind::Conflict, message).hint(hint)
+}
+
+/// Anything but a yes is an error.
+pub(super) async fn ask(confirm: Option<&Confirm>, question: String) -> Result<()> {
+    let Some(confirm) = confirm.cloned() else { return Ok(()) };
+    match tokio::task::spawn_blocking(move || confirm(&question)).await {
+        Ok(Ok(true)) => Ok(()),
+        Ok(Err(error)) => Err(error),
+        _ => Err(Error::new(ErrorKind::Cancelled, "cancelled")),
+    }
+}
+
+pub(super) fn would_end(jobs: &[String]) -> Error {
+    conflict(
+        format!("this would end {}: {}", count(jobs.len(), "running job"), quoted(jobs)),
+        "wait for the work to end, or allow it with `--interrupt-jobs`; `--no-restart` applies what needs no restart",
+    )
+}
+
+impl Cluster {
+    pub(super) fn made_by(&self, owner: &str) -> Error {
+        let hint = "choose another name with `--cluster-name`, or take it over with `--adopt`";
+        conflict(format!("cluster `{}` was made by `{owner}`", self.name()), hint)
+    }
+
+    pub(super) fn too_new(&self) -> Error {
+        conflict(format!("cluster `{}` was last changed by a newer raylift", self.name()), "upgrade raylift")
+    }
+
+    /// The variables and secrets that the file uses.
+    pub(super) fn references(&self) -> impl Iterator<Item = String> {
+        let variables = self.variables.iter().map(|name| format!("the variable `{name}`"));
+        variables.chain(self.secret_names().into_iter().map(|name| format!("the secret `{name}`")))
+    }
+
+    /// The commands of the jobs that a change would end, or why they are not known.
+    pub(super) fn job_lines(&self, jobs: Result<Vec<String>, String>) -> Vec<String> {
+        let show = |job: &String| {
+            let job = if job.trim().is_empty() { "an interactive driver" } else { job.trim() };
+            shorten(&self.launcher.clean(job).replace('\n', " "), 100)
+        };
+        jobs.map_or_else(|why| vec![format!("any that may be running ({why})")], |jobs| jobs.iter().map(show).collect())
+    }
 }
 
 impl Run {
@@ -63,21 +107,13 @@ impl Run {
                 ),
             });
         }
-        let newer_tags = view.machines.values().any(|found| {
-            found
-                .machine
-                .tag(tags::FORMAT)
-                .is_some_and(|format| !format.parse().is_ok_and(|format: u32| format <= tags::CURRENT_FORMAT))
-        });
+        let newer_tags = view.machines.values().any(|found| tags::is_newer(&found.machine.tags));
         let applied = view.head_files.applied.as_ref();
         if self.is_up() && (newer_tags || applied.is_some_and(|applied| applied.is_newer_format())) {
-            return Err(conflict(format!("cluster `{name}` was last changed by a newer raylift"), "upgrade raylift"));
+            return Err(self.cluster.too_new());
         }
         if let Some(owner) = view.owner.as_ref().filter(|_| !options.adopt) {
-            return Err(conflict(
-                format!("cluster `{name}` was made by `{owner}`"),
-                "choose another name with `--cluster-name`, or take it over with `--adopt`",
-            ));
+            return Err(self.cluster.made_by(owner));
         }
         // The file is as this computer last applied it, so all that it would do is undo a colleague's work.
         if let Some(applied) =
@@ -106,27 +142,15 @@ impl Run {
             (None, Some(trouble)) => Err(trouble.clone()),
             (None, None) => Ok(Vec::new()),
         };
-        let show = |job: &String| {
-            shorten(
-                &self
-                    .cluster
-                    .launcher
-                    .clean(if job.trim().is_empty() { "an interactive driver" } else { job.trim() })
-                    .replace('\n', " "),
-                100,
-            )
-        };
-        jobs.map_or_else(|why| vec![format!("any that may be running ({why})")], |jobs| jobs.iter().map(show).collect())
+        self.cluster.job_lines(jobs)
     }
 
     fn sends(&self) -> Vec<String> {
         let cluster = &self.cluster;
-        let variables = cluster.variables.iter().map(|name| format!("the variable `{name}`"));
-        let secrets = cluster.secret_names().into_iter().map(|name| format!("the secret `{name}`"));
         let scan = self.scan();
         let paths = scan.mounts.iter().map(|mount| format!("`{}`", mount.source.display()));
-        variables
-            .chain(secrets)
+        cluster
+            .references()
             .chain(paths)
             .chain(cluster.sent_to_controller())
             .filter(|_| self.is_up() && !cluster.is_local())
@@ -160,12 +184,7 @@ impl Run {
     }
 
     async fn ask(&self, question: String) -> Result<()> {
-        let Some(confirm) = self.options.confirm.clone() else { return Ok(()) };
-        match tokio::task::spawn_blocking(move || confirm(&question)).await {
-            Ok(Ok(true)) => Ok(()),
-            Ok(Err(error)) => Err(error),
-            _ => Err(Error::new(ErrorKind::Cancelled, "cancelled")),
-        }
+        ask(self.options.confirm.as_ref(), question).await
     }
 }
 
@@ -215,11 +234,7 @@ impl Approval {
         }
         checked?;
         if run.is_up() && !jobs.is_empty() && !options.interrupt_jobs && options.restart != Restart::Only {
-            let message = format!("this would end {}: {}", count(jobs.len(), "running job"), quoted(&jobs));
-            return Err(conflict(
-                message,
-                "wait for the work to end, or allow it with `--interrupt-jobs`; `--no-restart` applies what needs no restart",
-            ));
+            return Err(would_end(&jobs));
         }
         if !unasked {
             return Ok(());

@@ -11,6 +11,7 @@ use tokio::io::AsyncReadExt;
 use super::Cluster;
 use super::observe::Look;
 use crate::node::{Link, RunEnv, Shell, scripts};
+use crate::plugin::managed::Motive;
 use crate::ray::OLDEST_SUPPORTED;
 use crate::{Error, ErrorKind, Result};
 
@@ -104,6 +105,12 @@ impl Cluster {
                 Ok(format!("from {}", powers.credentials.get(name, powers.grants.credential(name)?).await?.source))
             };
             checks.push(Check::of(&format!("credential `{name}`"), found.await));
+        }
+        if self.is_managed() {
+            let found = self.site.provider.observe(Motive::Plan, false).await;
+            let fits = format!("{} has all that the file names", self.site.spec.location);
+            checks.push(Check::of("provider", found.map(|_| fits)));
+            return checks;
         }
         let view = self.observe(&Look { skip_ray: true, ..Look::default() }).await;
         checks.push(Check::of(

@@ -1,5 +1,7 @@
 //! Which clusters there are: by this computer's records, or by what a provider finds.
 
+use std::sync::Arc;
+
 use futures_util::future::join_all;
 use raylift_core::config::Options;
 use raylift_core::names::ClusterName;
@@ -10,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::Spec;
 use crate::capability::Powers;
+use crate::plugin::Plugin;
 use crate::plugin::machine::Discovered;
 use crate::plugin::provider::Provider;
 use crate::plugin::v0::Guest;
@@ -20,7 +23,8 @@ pub struct Listing {
     pub name: String,
     pub provider: String,
     pub state: ClusterState,
-    pub nodes: usize,
+    /// None where that is not known.
+    pub nodes: Option<usize>,
     pub reason: Option<String>,
     /// For one that a provider has found: who made it, and a `provider` section that reaches it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -34,8 +38,8 @@ impl Launcher {
         let listing = |spec: Spec| async move {
             let (name, provider) = (spec.config.cluster_name.to_string(), spec.plugin.clone());
             let (state, nodes, reason) = match async { self.open_recorded(spec).await?.status().await }.await {
-                Ok(status) => (status.state, status.nodes.len(), status.reason),
-                Err(error) => (ClusterState::Unknown, 0, Some(error.message.clone())),
+                Ok(status) => (status.state, Some(status.nodes.len()), status.reason),
+                Err(error) => (ClusterState::Unknown, None, Some(error.message.clone())),
             };
             Listing { name, provider, state, nodes, reason, creator: None, location: None }
         };
@@ -47,14 +51,17 @@ impl Launcher {
         Ok(self.listings(self.store.clusters()?).await)
     }
 
-    /// The clusters that a provider finds within a part of a `provider` section. Where it cannot look
-    /// for any, those that this computer knows.
-    pub async fn discover(&self, name: &str, section: &Value) -> Result<Vec<Listing>> {
+    pub(super) fn named(&self, name: &str) -> Result<Arc<Plugin>> {
         let Some(plugin) = self.plugins.load(name)? else {
             let error = Error::new(ErrorKind::Usage, format!("there is no provider `{}`", neutralise(name)));
             return Err(error.hint(format!("the providers are {}", quoted(self.plugins.names()?))));
         };
-        let (config, name) = (json!({"provider": section}), &plugin.manifest.name);
+        Ok(plugin)
+    }
+
+    /// A provider with the powers that a part of a `provider` section gives it, for no one cluster.
+    pub(super) fn provider(&self, name: &str, section: &Value) -> Result<Provider> {
+        let (plugin, config) = (self.named(name)?, json!({"provider": section}));
         let mut paths = plugin.manifest.requests.credentials.values().filter_map(|request| request.config.as_ref());
         if let Some(path) = paths.find(|path| config.pointer(&format!("/{}", path.replace('.', "/"))).is_some()) {
             let error =
@@ -62,21 +69,29 @@ impl Launcher {
             return Err(error.hint("leave it out, and your own login is used"));
         }
         let nameless = ClusterName::parse("(any)").expect("the name is valid");
-        let powers = Powers::new(self, &plugin, &nameless, &config, Default::default(), Default::default())?;
+        let (login, given, pins) = Default::default();
+        let powers = Powers::new(self, &plugin, &nameless, &config, login, given, pins)?;
         let guest = Guest::new(self, &plugin, Some(&powers), &config, &Value::Null);
-        let Some(found) = Provider { guest, patience: Options::default().boot_timeout() }.discover(section).await?
-        else {
+        Ok(Provider { guest, patience: Options::default().boot_timeout() })
+    }
+
+    /// The clusters that a provider finds within a part of a `provider` section. Where it cannot look
+    /// for any, those that this computer knows.
+    pub async fn discover(&self, name: &str, section: &Value) -> Result<Vec<Listing>> {
+        let provider = self.provider(name, section)?;
+        let name = &provider.guest.plugin.manifest.name;
+        let Some(found) = provider.discover(section).await? else {
             self.note(format!("`{name}` cannot look for clusters, so these are the ones on record"));
             return Ok(self
                 .listings(self.store.clusters()?.into_iter().filter(|spec| spec.plugin == *name).collect())
                 .await);
         };
-        let listing = |Discovered { name: cluster, provider, state, creator, machines }| Listing {
+        let listing = |Discovered { name: cluster, provider, state, creator, machines, reason }| Listing {
             name: cluster,
             provider: name.clone(),
             state,
             nodes: machines,
-            reason: None,
+            reason,
             creator,
             location: Some(provider),
         };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report, controller};
 use raylift_core::diagnostic::Diagnostic;
-use raylift_core::manifest::Reach;
+use raylift_core::manifest::{Manifest, Reach};
 use raylift_core::text::{closest, count, neutralise, quoted};
 use raylift_core::yaml;
 use serde_json::Value;
@@ -30,7 +30,7 @@ pub enum Source {
 }
 
 impl Source {
-    fn label(&self) -> String {
+    pub(super) fn label(&self) -> String {
         match self {
             Self::File(path) => path.display().to_string(),
             // Its user and its query may hold a secret.
@@ -86,6 +86,18 @@ struct Loaded {
     report: Report,
     plugin: String,
     location: String,
+    /// The file has no name, and its provider numbers such clusters.
+    needs_name: bool,
+}
+
+fn needing_a_way_in(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
+    let used = |key: &&str| config[key].as_object().is_some_and(|map| !map.is_empty()) || config[key].get(0).is_some();
+    let refuse = |key| {
+        let message = format!("`{key}` needs a way into the nodes, and `{}` has none", manifest.name);
+        Diagnostic::error(&format!("/{key}"), message)
+    };
+    let keys = ["file_mounts", "cluster_synced_files", "docker"].into_iter();
+    keys.filter(|_| manifest.reach_of(false) == Reach::None).filter(used).map(refuse).collect()
 }
 
 async fn download(url: &url::Url) -> Result<Vec<u8>, reqwest::Error> {
@@ -122,7 +134,7 @@ impl Launcher {
             .hint(hint))
     }
 
-    async fn read(&self, source: &Source) -> Result<Vec<u8>> {
+    pub(super) async fn read(&self, source: &Source) -> Result<Vec<u8>> {
         let unreadable = |why: String| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {why}", source.label()));
         match source {
             Source::File(path) => {
@@ -140,7 +152,7 @@ impl Launcher {
 
     /// Takes a file through every offline stage.
     async fn load(&self, source: &Source, overrides: &Overrides) -> Result<Loaded> {
-        let failed = |report| Ok(Loaded { report, plugin: String::new(), location: String::new() });
+        let failed = |report| Ok(Loaded { report, plugin: String::new(), location: String::new(), needs_name: false });
         let mut draft = match Draft::parse(&self.read(source).await?, overrides, &|name| self.env.variable(name)) {
             Ok(draft) => draft,
             Err(problem) => return failed(Report { diagnostics: vec![*problem], ..Report::default() }),
@@ -149,7 +161,11 @@ impl Launcher {
             return failed(draft.without_provider(&self.plugins.names()?));
         };
         let manifest = &plugin.manifest;
-        draft.merge(manifest);
+        if plugin.is_managed() {
+            draft.merge_managed(manifest)
+        } else {
+            draft.merge(manifest)
+        }
         let guest = Guest::new(self, &plugin, None, draft.json(), &Value::Null);
         let (provider, node_config) = guest.schemas().await?;
         let mut location = String::new();
@@ -164,30 +180,38 @@ impl Launcher {
                 }
                 Err(error) => return Err(error),
             };
-            if manifest.reach_of(false) == Reach::None {
-                let used = |key: &&str| {
-                    draft.json()[key].as_object().is_some_and(|map| !map.is_empty())
-                        || draft.json()[key].get(0).is_some()
-                };
-                let refuse = |key| {
-                    Diagnostic::error(
-                        &format!("/{key}"),
-                        format!("`{key}` needs a way into the nodes, and `{}` has none", manifest.name),
-                    )
-                };
-                diagnostics
-                    .extend(["file_mounts", "cluster_synced_files", "docker"].into_iter().filter(used).map(refuse));
+            if !plugin.is_managed() {
+                diagnostics.extend(needing_a_way_in(draft.json(), manifest));
+                diagnostics.extend(controller::check(draft.json(), manifest, plugin.can_suspend()));
             }
-            diagnostics.extend(controller::check(draft.json(), manifest, plugin.can_suspend()));
             draft.normalize(diagnostics, &node_types).map_err(|problem| fault(manifest, &problem))?;
         }
-        Ok(Loaded { report: draft.finish(), plugin: manifest.name.clone(), location })
+        let report = draft.finish();
+        let needs_name = plugin.is_managed() && manifest.numbered_names && !report.named;
+        Ok(Loaded { report, plugin: manifest.name.clone(), location, needs_name })
     }
 
     /// Checks a file without the network, and without reading its keys or mounts.
     pub async fn validate(&self, source: &Source) -> Result<Validation> {
         let Report { config, diagnostics, .. } = self.load(source, &Overrides::default()).await?.report;
         Ok(Validation { file: source.label(), config, diagnostics })
+    }
+
+    /// What a managed provider would send for a new cluster. Secrets stay references. It asks the
+    /// platform only where the plugin says that it must.
+    pub async fn render(&self, source: &Source, overrides: &Overrides) -> Result<Vec<Value>> {
+        let Loaded { report, plugin, .. } = self.load(source, overrides).await?;
+        let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
+        validation.error().map_or(Ok(()), Err)?;
+        let (config, plugin) = (validation.config.expect("a file with no error has a config"), self.named(&plugin)?);
+        match Guest::new(self, &plugin, None, config.json(), &Value::Null).render().await {
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                let cluster = self.open(source, &Open { overrides: overrides.clone(), ..Open::default() }).await?;
+                let data = cluster.site.spec.prepared.clone().unwrap_or_default().data;
+                Guest::new(self, &plugin, None, config.json(), &data).render().await
+            }
+            rendered => rendered,
+        }
     }
 
     pub async fn open(&self, source: &Source, open: &Open) -> Result<Cluster> {
@@ -228,14 +252,17 @@ impl Launcher {
         Ok(Cluster::new(self, Site::new(self, spec, given, true)?))
     }
 
-    async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
-        let Loaded { report, plugin, location } = self.load(source, &open.overrides).await?;
+    pub(super) async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
+        let Loaded { report, plugin, location, needs_name } = self.load(source, &open.overrides).await?;
         let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
         let file = if let Source::File(path) = source {
             self.env.working_dir.join(path).canonicalize().ok().filter(|file| file.is_file())
         } else {
             None
         };
+        if needs_name && validation.config.is_some() {
+            return Box::pin(self.open_nameless(source, open, working_dir, file.as_deref())).await;
+        }
         // The file may have been broken or renamed since it launched a cluster that still runs.
         let mut launched = if open.purpose == Purpose::Use && file.is_some() {
             self.store.clusters().unwrap_or_default()
@@ -272,8 +299,8 @@ impl Launcher {
             }
         }
         let config = validation.config.expect("a file with no error has a config");
-        let spec =
-            Spec { config, plugin, location, file, working_dir: working_dir.to_owned(), prepared: None, on_head: None };
+        let (working_dir, pins) = (working_dir.to_owned(), Default::default());
+        let spec = Spec { config, plugin, location, file, working_dir, pins, prepared: None, on_head: None };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;
         Ok(Cluster { variables: report.variables.into_iter().collect(), cache_entry, ..Cluster::new(self, site) })
     }

@@ -11,9 +11,11 @@ mod doctor;
 mod dump;
 mod failures;
 mod head;
+mod import;
 mod listing;
 mod load;
 mod lock;
+mod managed;
 mod memory;
 mod node;
 mod observe;
@@ -26,6 +28,7 @@ mod site;
 mod start_env;
 mod status;
 mod update;
+mod wait;
 mod work;
 
 use std::path::PathBuf;
@@ -47,9 +50,12 @@ pub use self::node::{Exec, Multiplexer, Node};
 pub use self::run::{Confirm, DownOptions, Removal, Summary, UpOptions};
 use self::site::Site;
 pub use self::status::{NodeStatus, Pending, Status};
+pub use self::wait::WaitOptions;
+use crate::credentials::Pins;
 pub use crate::node::RunEnv;
 pub use crate::node::rsync::Direction;
 use crate::plugin::machine::Prepared;
+pub use crate::plugin::managed::Imported;
 use crate::{Environment, Launcher};
 
 /// All that is needed to find a cluster again without its file. It holds no secret.
@@ -62,6 +68,8 @@ pub(crate) struct Spec {
     pub(crate) file: Option<PathBuf>,
     pub(crate) working_dir: PathBuf,
     pub(crate) prepared: Option<Prepared>,
+    #[serde(default)]
+    pub(crate) pins: Pins,
     #[serde(skip)]
     pub(crate) on_head: Option<OnHead>,
 }
@@ -98,12 +106,14 @@ pub struct Cluster {
     cache_entry: Option<PathBuf>,
     /// This process is the cluster's controller.
     is_controller: bool,
+    /// Its name has just been picked, so a cluster that has it is another.
+    is_new: bool,
 }
 
 impl Cluster {
     fn new(launcher: &Launcher, site: Site) -> Self {
         let (launcher, site) = (launcher.clone(), Arc::new(site));
-        Self { launcher, site, variables: Vec::new(), cache_entry: None, is_controller: false }
+        Self { launcher, site, variables: Vec::new(), cache_entry: None, is_controller: false, is_new: false }
     }
 
     pub fn name(&self) -> &ClusterName {
@@ -117,6 +127,11 @@ impl Cluster {
     /// Whether its nodes are on this computer.
     pub fn is_local(&self) -> bool {
         self.site.manifest().reach == raylift_core::manifest::Reach::Local
+    }
+
+    /// Whether its platform starts and scales Ray itself. There is then no way into its nodes.
+    pub fn is_managed(&self) -> bool {
+        self.site.is_managed()
     }
 
     /// With the results of `prepare`.

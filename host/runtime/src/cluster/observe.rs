@@ -108,8 +108,12 @@ impl Cluster {
         Duration::from_millis(self.site.manifest().list_lag_ms.into())
     }
 
-    /// The other places that the local record knows.
+    /// The other places in which the local record knows of machines.
     pub(super) fn recorded_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Site>>> {
+        Ok(self.other_sites(any_plugin, with_vacated)?.into_iter().filter(|site| !site.is_managed()).collect())
+    }
+
+    pub(super) fn other_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Site>>> {
         let mut sites = Vec::new();
         for (spec, vacated) in self.launcher.store.locations(self.name().as_str())? {
             let same_plugin = spec.plugin == self.site.spec.plugin;

@@ -42,6 +42,9 @@ impl Cluster {
     /// Powers every machine off. Of the options, only `dry_run`, `adopt` and `confirm` count.
     pub async fn stop(&self, options: &DownOptions) -> Result<Removal> {
         self.check_can_suspend()?;
+        if self.is_managed() {
+            return self.managed_stop(options).await;
+        }
         let outcome = self.ending(Goal::Stop, options).finish().await;
         outcome.view.as_ref().map_err(Error::clone)?;
         Ok(Removal::of(self, outcome))
@@ -50,6 +53,9 @@ impl Cluster {
     /// `up`, for a cluster that exists.
     pub async fn start(&self, options: &UpOptions) -> Result<Summary> {
         self.check_can_suspend()?;
+        if self.is_managed() {
+            return self.managed_start(options).await;
+        }
         if self.observe(&Look { skip_ray: true, ..Look::default() }).await?.head().is_none() {
             let message = format!("cluster `{}` has no head to start", self.name());
             return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));

@@ -44,6 +44,7 @@ pub(super) async fn prepare(
 ) -> Result<(Site, Option<PathBuf>)> {
     let plugin = plugin_of(launcher, &spec)?;
     let powers = powers_of(launcher, &plugin, &spec, &given)?;
+    spec.pins = powers.credentials.pins.clone();
     let key = digest(&json!([FORMAT, spec.config, plugin.digest, identity(&powers).await]));
     let path = launcher.env.dirs.cache.join("configs").join(format!("{key}.json"));
 

@@ -28,6 +28,8 @@ pub struct UpOptions {
     /// Leave to change a cluster that another user made.
     pub adopt: bool,
     pub interrupt_jobs: bool,
+    /// Leave to restart a managed cluster that differs from its file.
+    pub update: bool,
     /// Leave to undo what was applied from another computer.
     pub overwrite: bool,
     pub normal_shells: bool,
@@ -62,6 +64,13 @@ pub struct Summary {
     pub address: Option<String>,
     pub dashboard: Option<String>,
     pub status: Status,
+}
+
+impl Summary {
+    pub(super) fn new(changed: bool, plan: Vec<Line>, status: Status) -> Self {
+        let (name, address, dashboard) = (status.name.clone(), status.address.clone(), status.dashboard.clone());
+        Self { name, changed, plan, address, dashboard, status }
+    }
 }
 
 /// What `down` or `stop` did.
@@ -179,31 +188,31 @@ impl Cluster {
 
     /// Makes the cluster match its file. On one that does, it changes nothing.
     pub async fn up(&self, options: &UpOptions) -> Result<Summary> {
-        if options.no_wait {
+        self.refuse_if_moved().await?;
+        if self.is_managed() {
+            return self.managed_up(options).await;
+        } else if options.no_wait {
             self.require_controller("`--no-wait`")?;
         }
         let mut outcome = self.converge_up(options.clone()).await?;
-        if let (true, Some(entry)) = (outcome.contradicted, &self.cache_entry) {
-            self.launcher.note("the provider contradicts the config cache, so the cluster is prepared again");
-            files::optional(fs_err::remove_file(entry))?;
-            let open = Open { purpose: Purpose::Launch, no_config_cache: true, ..Open::default() };
-            let (site, cache_entry) =
-                prepare::prepare(&self.launcher, self.site.spec.clone(), self.site.given.clone(), &open).await?;
-            let again = Self { site: Arc::new(site), cache_entry, ..self.clone() }
-                .converge_up(UpOptions { confirm: None, ..options.clone() })
-                .await?;
+        if outcome.contradicted
+            && let Some(prepared) = self.prepared_again(Purpose::Launch).await?
+        {
+            let again = prepared.converge_up(UpOptions { confirm: None, ..options.clone() }).await?;
             outcome = Outcome { plan: outcome.plan, changed: true, ..again };
         }
-        let view = outcome.view?;
-        let status = self.report(&view).await;
-        Ok(Summary {
-            name: self.name().to_string(),
-            changed: outcome.changed,
-            plan: outcome.plan,
-            address: status.address.clone(),
-            dashboard: status.dashboard.clone(),
-            status,
-        })
+        Ok(Summary::new(outcome.changed, outcome.plan, self.report(&outcome.view?).await))
+    }
+
+    /// For a provider that has contradicted `prepare`. None where its result did not come from the cache.
+    pub(super) async fn prepared_again(&self, purpose: Purpose) -> Result<Option<Self>> {
+        let Some(entry) = &self.cache_entry else { return Ok(None) };
+        self.launcher.note("the provider contradicts the config cache, so the cluster is prepared again");
+        files::optional(fs_err::remove_file(entry))?;
+        let open = Open { purpose, no_config_cache: true, ..Open::default() };
+        let (site, cache_entry) =
+            prepare::prepare(&self.launcher, self.site.spec.clone(), self.site.given.clone(), &open).await?;
+        Ok(Some(Self { site: Arc::new(site), cache_entry, ..self.clone() }))
     }
 
     async fn converge_up(&self, options: UpOptions) -> Result<Outcome> {
@@ -237,6 +246,9 @@ impl Cluster {
 
     /// Removes the cluster from every place in which it has been. It needs no local write.
     pub async fn down(&self, options: &DownOptions) -> Result<Removal> {
+        if self.is_managed() {
+            return self.managed_down(options).await;
+        }
         let launcher = &self.launcher;
         let goal = if options.workers_only || options.keep_min_workers {
             Goal::Shrink { keep_min: options.keep_min_workers }

@@ -65,22 +65,32 @@ pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given
     if let Some(head) = &spec.on_head {
         login = Login { key: Some(head.key.clone()), proxy_command: None, proxy_takes_id: false, ..login };
     }
-    Powers::new(launcher, plugin, &spec.config.cluster_name, spec.config.json(), login, given.clone())
+    Powers::new(
+        launcher,
+        plugin,
+        &spec.config.cluster_name,
+        spec.config.json(),
+        login,
+        given.clone(),
+        spec.pins.clone(),
+    )
 }
 
 impl Site {
     /// `trusted` is off for a spec that came from a head, which may not name this user's secrets.
-    pub(super) fn new(launcher: &Launcher, spec: Spec, given: Given, trusted: bool) -> Result<Self> {
+    pub(super) fn new(launcher: &Launcher, mut spec: Spec, given: Given, trusted: bool) -> Result<Self> {
         let plugin = plugin_of(launcher, &spec)?;
         let prepared = spec.prepared.clone().unwrap_or_default();
+        spec.location = prepared.location.unwrap_or(spec.location);
         let config = spec
             .config
             .prepared(&prepared.node_types, &prepared.head_node_config)
             .map_err(|problem| fault(&plugin.manifest, &problem))?;
         let mut json: Value = config.json().clone();
         if trusted {
-            expand_secrets_in(&mut json["provider"], &|name| launcher.secret(name))
-                .map_err(|name| secrets::missing(&name))?;
+            // Machines get their `node_config` one by one.
+            let expanded = if plugin.is_managed() { &mut json } else { &mut json["provider"] };
+            expand_secrets_in(expanded, &|name| launcher.secret(name)).map_err(|name| secrets::missing(&name))?;
         }
         let powers = powers_of(launcher, &plugin, &spec, &given)?;
         let provider = Provider {
@@ -92,6 +102,10 @@ impl Site {
 
     pub(super) fn manifest(&self) -> &Manifest {
         &self.provider.guest.plugin.manifest
+    }
+
+    pub(super) fn is_managed(&self) -> bool {
+        self.provider.guest.plugin.is_managed()
     }
 
     fn ssh(&self, id: &str, address: &str, port: Option<u16>) -> Link {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use indexmap::IndexMap;
 use raylift_core::plan::{ClusterState, Goal, MachineState, Origin, Presence, health};
 use raylift_core::scale::{Need, Obstacle};
 use raylift_core::text::quoted;
@@ -25,13 +26,16 @@ pub struct Status {
     pub reason: Option<String>,
     pub nodes: Vec<NodeStatus>,
     pub ray: RayStatus,
-    pub controller: ControllerStatus,
+    /// None where the platform scales the cluster itself.
+    pub controller: Option<ControllerStatus>,
     /// None where the file has no prices.
     pub cost: Option<Cost>,
-    /// Where Ray's GCS listens, as the nodes reach it.
+    /// Where Ray's GCS listens, as the nodes reach it. For a managed cluster, the Ray client's address.
     pub address: Option<String>,
     /// None where it answers only through a tunnel, or not at all.
     pub dashboard: Option<String>,
+    /// What a managed platform adds, by label.
+    pub details: IndexMap<String, String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -76,6 +80,16 @@ pub struct NodeStatus {
 impl Cluster {
     /// A provider that cannot be asked makes the state `unknown`, and is no error.
     pub async fn status(&self) -> Result<Status> {
+        let status = if self.is_managed() { self.managed_status().await } else { self.machines_status().await };
+        match status {
+            Err(error) if error.may_pass() || error.kind == ErrorKind::Timeout => {
+                Ok(self.bare_status(ClusterState::Unknown, Some(error.message.clone())))
+            }
+            status => status,
+        }
+    }
+
+    async fn machines_status(&self) -> Result<Status> {
         let mut view = self.observe(&Look::default()).await;
         // The file may have been edited to point away from a cluster that is still running.
         if view.as_ref().is_ok_and(|view| view.head().is_none()) {
@@ -84,40 +98,43 @@ impl Cluster {
                 view = self.observe(&Look { elsewhere: &elsewhere, ..Look::default() }).await;
             }
         }
-        match view {
-            Ok(view) => Ok(self.report(&view).await),
-            Err(error) if error.may_pass() || error.kind == ErrorKind::Timeout => Ok(self.unknown(&error)),
-            Err(error) => Err(error),
-        }
+        Ok(self.report(&view?).await)
     }
 
     /// The names of the nodes that the provider lists, without asking Ray.
     pub async fn machines(&self) -> Result<Vec<String>> {
+        if self.is_managed() {
+            let seen = self.look().await?;
+            let whole = (seen.state != ClusterState::Absent && seen.nodes.is_empty()).then(|| self.name().to_string());
+            return Ok(seen.nodes.into_iter().map(|node| node.id).chain(whole).collect());
+        }
         let view = self.observe(&Look { skip_ray: true, ..Look::default() }).await?;
         Ok(view.observed.nodes.into_iter().map(|node| node.name).collect())
     }
 
     /// Whether it has a machine, in the file's place or in one that this computer has on record.
     pub async fn exists(&self) -> Result<bool> {
+        if self.is_managed() {
+            return Ok(self.locate().await?.1.state != ClusterState::Absent);
+        }
         let elsewhere = self.recorded_sites(true, false)?;
         let view = self.observe(&Look { elsewhere: &elsewhere, skip_ray: true, ..Look::default() }).await?;
         Ok(view.observed.nodes.iter().any(|node| node.counts()))
     }
 
-    fn unknown(&self, error: &Error) -> Status {
-        let (name, provider, reason) =
-            (self.name().to_string(), self.provider().to_owned(), Some(error.message.clone()));
+    pub(super) fn bare_status(&self, state: ClusterState, reason: Option<String>) -> Status {
         Status {
-            name,
-            provider,
-            state: ClusterState::Unknown,
+            name: self.name().to_string(),
+            provider: self.provider().to_owned(),
+            state,
             reason,
             nodes: Vec::new(),
             ray: RayStatus::default(),
-            controller: ControllerStatus::unknown(self.autoscaler()),
+            controller: (!self.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler())),
             cost: None,
             address: None,
             dashboard: None,
+            details: IndexMap::new(),
         }
     }
 
@@ -153,13 +170,14 @@ impl Cluster {
             reason,
             nodes: nodes.collect(),
             ray,
-            controller: self.controller_status(view),
+            controller: Some(self.controller_status(view)),
             cost: Some(&self.config().raylift.prices).filter(|prices| !prices.is_empty()).map(|prices| Cost {
                 hourly: raylift_core::cost::hourly(prices, &view.observed),
                 spent: self.sighting(view).and_then(Sighting::spent),
             }),
             address,
             dashboard,
+            details: IndexMap::new(),
         }
     }
 

@@ -4,10 +4,10 @@ use raylift_core::plan::MachineState;
 use raylift_core::scale::Resources;
 use raylift_core::tags;
 
-use super::Cluster;
 use super::head::running_ports;
 use super::observe::{Found, Look, View};
-use crate::ray::dashboard::Dashboard;
+use super::{Cluster, Nodes};
+use crate::ray::dashboard::{Dashboard, Way};
 use crate::ray::jobs::Jobs;
 use crate::{Error, ErrorKind, Result};
 
@@ -27,19 +27,32 @@ impl Cluster {
         }
     }
 
+    pub(super) fn not_for_run(&self) -> Error {
+        let message = format!("cluster `{}` exists, and `run` would remove it afterwards", self.name());
+        Error::new(ErrorKind::Conflict, message).hint("use `job submit`, or another `--cluster-name`")
+    }
+
+    /// Whether it has a head that can be given work.
+    pub async fn is_running(&self) -> bool {
+        if self.is_managed() {
+            return self.look().await.is_ok_and(|seen| seen.is_running());
+        }
+        self.node(&Nodes::Head).await.is_ok()
+    }
+
     /// Fails where the head is not the one that was made for this job.
     pub(super) fn check_is_for(&self, one_job: Option<&str>, view: &View) -> Result<()> {
         match one_job.zip(view.head().filter(|(node, _)| node.counts())) {
-            Some((word, (_, head))) if head.machine.tag(tags::RUN) != Some(word) => {
-                let message = format!("cluster `{}` exists, and `run` would remove it afterwards", self.name());
-                Err(Error::new(ErrorKind::Conflict, message).hint("use `job submit`, or another `--cluster-name`"))
-            }
+            Some((word, (_, head))) if head.machine.tag(tags::RUN) != Some(word) => Err(self.not_for_run()),
             _ => Ok(()),
         }
     }
 
     /// Fails with a conflict where the cluster has a head that was not made with this `one_job`.
     pub async fn require_made_for(&self, one_job: &str) -> Result<()> {
+        if self.is_managed() {
+            return self.check_is_managed_for(one_job, &self.look().await?);
+        }
         let elsewhere = self.recorded_sites(true, false)?;
         self.check_is_for(
             Some(one_job),
@@ -49,22 +62,22 @@ impl Cluster {
 
     /// Ray's Jobs API. Each request opens its own way to the head.
     pub async fn jobs(&self) -> Result<Jobs> {
+        let dashboard = if self.is_managed() { self.managed_dashboard().await? } else { self.head_dashboard().await? };
+        Ok(Jobs { launcher: self.launcher.clone(), dashboard, patience: Jobs::PATIENCE })
+    }
+
+    pub(super) async fn head_dashboard(&self) -> Result<Dashboard> {
         let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
         let head = self.running_head(&view)?.clone();
-        let token = self.read_head(head.shell(0).as_ref(), false).await?.token;
-        let cluster = self.clone();
-        let dial = move || {
-            let (cluster, head) = (cluster.clone(), head.clone());
+        let (cluster, token) = (self.clone(), self.read_head(head.shell(0).as_ref(), false).await?.token);
+        Ok(Dashboard(Box::new(move |_| {
+            let (cluster, head, token) = (cluster.clone(), head.clone(), token.clone());
             Box::pin(async move {
                 let (machine, port) = (&head.machine, running_ports(cluster.config(), &head.machine).dashboard);
-                cluster.dial(machine, head.shell(0).as_ref(), port, machine.dashboard.as_ref()).await
-            }) as _
-        };
-        Ok(Jobs {
-            launcher: self.launcher.clone(),
-            dashboard: Dashboard { dial: Box::new(dial), token },
-            patience: Jobs::PATIENCE,
-        })
+                let stream = cluster.dial(machine, head.shell(0).as_ref(), port, machine.dashboard.as_ref()).await?;
+                Ok(stream.map(|stream| Way::direct(stream, token.as_ref())))
+            })
+        })))
     }
 
     /// Keeps the cluster large enough for these bundles, each so many times, until the next request.

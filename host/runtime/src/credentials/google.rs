@@ -64,6 +64,11 @@ fn form(request: RequestBuilder, pairs: &[(&str, &str)]) -> RequestBuilder {
     request.header("content-type", "application/x-www-form-urlencoded").body(body)
 }
 
+/// A bare token lasts about an hour, which is too short for a controller to end a cluster with.
+pub(crate) fn soon_expires(given: &Secret) -> bool {
+    serde_json::from_str::<Value>(given.expose()).is_ok_and(|given| given["type"] == "credentials_token")
+}
+
 impl Login {
     /// `given` is the cluster file's `gcp_credentials`. Without it, the order is Google's own.
     pub(super) fn find(launcher: &Launcher, given: Option<&str>) -> Result<Self> {
@@ -288,6 +293,7 @@ impl Login {
                 .map(|project| ("x-goog-user-project", project.to_owned()))
                 .into_iter()
                 .collect(),
+            tls: None,
         })
     }
 

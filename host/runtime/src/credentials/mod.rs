@@ -2,26 +2,38 @@
 //! and only how to log in to it.
 
 mod google;
+mod kube;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
+use raylift_core::grants::Servers;
 use raylift_core::hash::sha256_hex;
-use raylift_core::manifest::{CredentialKind, CredentialRequest};
-use raylift_core::text::Secret;
+use raylift_core::manifest::{CredentialKind, CredentialRequest, Manifest, TokenFile, select};
+use raylift_core::text::{Secret, neutralise};
+use raylift_core::yaml;
+use serde_json::Value;
+use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
+pub(crate) use self::google::soon_expires;
+pub(crate) use self::tls::Tls;
 use crate::settings::Source;
-use crate::{Error, ErrorKind, Launcher, Result, secrets};
+use crate::{Error, ErrorKind, Launcher, Result, files, secrets};
 
 /// A command's token may expire, so it is asked for again after this long.
 const REUSE_FOR: Duration = Duration::from_secs(300);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// By credential, which of the user's logins a cluster was launched with.
+pub(crate) type Pins = BTreeMap<String, String>;
+
 #[derive(Clone)]
 pub(crate) struct Credential {
+    /// Empty where a certificate is all that it takes.
     pub(crate) value: Secret,
     /// Where it came from, in words.
     pub(crate) source: String,
@@ -30,40 +42,110 @@ pub(crate) struct Credential {
     pub(crate) renewable: bool,
     /// What goes with it in each request.
     pub(crate) headers: Vec<(&'static str, String)>,
+    /// Its own server, and how to connect to that.
+    tls: Option<(String, Tls)>,
 }
 
-/// A bare Google token lasts about an hour, which is too short for a controller to end a cluster with.
-pub(crate) fn soon_expires(given: &Secret) -> bool {
-    serde_json::from_str::<serde_json::Value>(given.expose()).is_ok_and(|given| given["type"] == "credentials_token")
+impl Credential {
+    pub(crate) fn tls_for(&self, url: &url::Url) -> Option<&Tls> {
+        let (server, tls) = self.tls.as_ref()?;
+        (url.scheme() == "https" && url::Url::parse(server).ok()?.origin() == url.origin()).then_some(tls)
+    }
+}
+
+/// What a plugin may know of a credential.
+#[derive(Default)]
+pub(crate) struct Description {
+    pub(crate) server: Option<String>,
+    pub(crate) namespace: Option<String>,
+    pub(crate) account: Option<String>,
 }
 
 /// What a cluster file gives as a credential, with its secrets filled in. A mapping comes as JSON.
 pub(crate) fn expand(launcher: &Launcher, given: &Secret) -> Result<String> {
     let lookup = |name: &str| launcher.secret(name);
     let expanded = match serde_json::from_str(given.expose()) {
-        Ok(mut mapping @ serde_json::Value::Object(_)) => {
-            expand_secrets_in(&mut mapping, &lookup).map(|()| mapping.to_string())
-        }
+        Ok(mut mapping @ Value::Object(_)) => expand_secrets_in(&mut mapping, &lookup).map(|()| mapping.to_string()),
         _ => expand_secrets(given.expose(), Syntax::Text, lookup),
     };
     expanded.map_err(|name| secrets::missing(&name))
 }
 
+/// A server's URL, with nothing in it that could be secret.
+fn address(typed: &str) -> Option<String> {
+    let url = url::Url::parse(typed.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
+    Some(format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/')))
+}
+
+async fn output_of(program: &str, mut command: Command) -> Result<String> {
+    let failed =
+        |why: String| Error::new(ErrorKind::Denied, neutralise(&format!("cannot get a token from `{program}`: {why}")));
+    let output = timeout(COMMAND_TIMEOUT, command.output()).await;
+    match output.map_err(|_| failed("it did not end".into()))?.map_err(|error| failed(error.to_string()))? {
+        output if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        output => Err(failed(String::from_utf8_lossy(&output.stderr).trim().to_owned())),
+    }
+}
+
+enum Login {
+    /// A plain one, which the settings may also give for Google.
+    Token,
+    Google(google::Login),
+    Kube(kube::Login),
+}
+
 pub(crate) struct Credentials {
     launcher: Launcher,
     plugin: String,
+    /// The `provider` section, under that key.
+    config: Value,
     /// From the cluster file.
     given: BTreeMap<String, Secret>,
+    pub(crate) pins: Pins,
+    pub(crate) servers: Servers,
     found: Mutex<BTreeMap<String, (Instant, Credential)>>,
 }
 
 impl Credentials {
-    pub(crate) fn new(launcher: &Launcher, plugin: &str, given: BTreeMap<String, Secret>) -> Self {
-        Self { launcher: launcher.clone(), plugin: plugin.to_owned(), given, found: Mutex::default() }
+    /// Runs nothing. A login that cannot be read has no server, and gives its error when it is used.
+    pub(crate) fn new(
+        launcher: &Launcher,
+        manifest: &Manifest,
+        config: &Value,
+        given: BTreeMap<String, Secret>,
+        pins: Pins,
+    ) -> Self {
+        let mut new = Self {
+            launcher: launcher.clone(),
+            plugin: manifest.name.clone(),
+            config: serde_json::json!({"provider": config["provider"]}),
+            servers: Servers::new(),
+            found: Mutex::default(),
+            given,
+            pins,
+        };
+        for (name, request) in &manifest.requests.credentials {
+            if request.kind == CredentialKind::Kubeconfig
+                && let Ok(Login::Kube(login)) = new.login(name, request)
+            {
+                new.servers.insert(name.clone(), login.server);
+                new.pins.extend(login.context.map(|context| (name.clone(), context)));
+            } else if let Ok(Some(server)) = new.server(request) {
+                new.servers.insert(name.clone(), server);
+            }
+        }
+        new
     }
 
     pub(crate) fn is_given(&self, name: &str) -> bool {
         self.given.contains_key(name)
+    }
+
+    fn server(&self, request: &CredentialRequest) -> Result<Option<String>> {
+        let Some(server) = &request.server else { return Ok(None) };
+        let typed = self.launcher.env.variable(&server.env).filter(|typed| !typed.is_empty());
+        let wrong = || Error::new(ErrorKind::Usage, format!("the variable `{}` is not a URL", server.env));
+        address(typed.as_ref().unwrap_or(&server.default)).map(Some).ok_or_else(wrong)
     }
 
     /// The cluster file beats the settings, which beat the manifest's variable.
@@ -73,36 +155,45 @@ impl Credentials {
         configured.cloned().or_else(|| request.env.clone().map(Source::Env))
     }
 
-    /// None for a plain token, which the settings may give for any credential.
-    fn google(&self, name: &str, request: &CredentialRequest) -> Result<Option<google::Login>> {
+    fn login(&self, name: &str, request: &CredentialRequest) -> Result<Login> {
         let given = self.given.get(name).map(|given| expand(&self.launcher, given)).transpose()?;
-        let applies =
-            request.kind == CredentialKind::Google && (given.is_some() || self.source(name, request).is_none());
-        applies.then(|| google::Login::find(&self.launcher, given.as_deref())).transpose()
+        Ok(match request.kind {
+            CredentialKind::Google if given.is_some() || self.source(name, request).is_none() => {
+                Login::Google(google::Login::find(&self.launcher, given.as_deref())?)
+            }
+            CredentialKind::Kubeconfig => {
+                let section = request.section.as_ref().and_then(|path| select(&self.config, path).pop());
+                let (section, pinned) = (section.unwrap_or(&Value::Null), self.pins.get(name).map(String::as_str));
+                Login::Kube(kube::Login::find(&self.launcher.env, section, given, pinned)?)
+            }
+            _ => Login::Token,
+        })
     }
 
     /// Tells one user's credential from another's, and is no secret.
     pub(crate) async fn identity(&self, name: &str, request: &CredentialRequest) -> Result<String> {
-        match self.google(name, request)? {
-            Some(login) => Ok(login.identity()),
-            None => Ok(sha256_hex(self.get(name, request).await?.value.expose())),
-        }
+        Ok(match self.login(name, request)? {
+            Login::Google(login) => login.identity(),
+            Login::Kube(login) => login.identity(),
+            Login::Token => {
+                let server = self.servers.get(name).map_or("", String::as_str);
+                sha256_hex(format!("{server}{}", self.get(name, request).await?.value.expose()))
+            }
+        })
     }
 
-    /// The account and the default project, where its kind has them.
-    pub(crate) async fn describe(
-        &self,
-        name: &str,
-        request: &CredentialRequest,
-    ) -> Result<(Option<String>, Option<String>)> {
+    pub(crate) async fn describe(&self, name: &str, request: &CredentialRequest) -> Result<Description> {
         let token = self.get(name, request).await?.value;
-        match self.google(name, request)? {
-            Some(login) => login.describe(&token).await,
-            None if request.kind == CredentialKind::Google => {
-                google::Login::of_token(&self.launcher, &token).describe(&token).await
+        let google = match self.login(name, request)? {
+            Login::Google(login) => login,
+            Login::Token if request.kind == CredentialKind::Google => google::Login::of_token(&self.launcher, &token),
+            Login::Token => return Ok(Description { server: self.server(request)?, ..Description::default() }),
+            Login::Kube(kube::Login { server, namespace, .. }) => {
+                return Ok(Description { server: Some(server), namespace, account: None });
             }
-            None => Ok((None, None)),
-        }
+        };
+        let (account, namespace) = google.describe(&token).await?;
+        Ok(Description { server: None, namespace, account })
     }
 
     /// For a value that a server has refused. One that has been renewed since stays.
@@ -115,9 +206,10 @@ impl Credentials {
         if let Some((_, credential)) = found.get(name).filter(|(at, credential)| at.elapsed() < credential.lasts) {
             return Ok(credential.clone());
         }
-        let credential = match self.google(name, request)? {
-            Some(login) => login.token().await?,
-            None => self.token(name, request).await?,
+        let credential = match self.login(name, request)? {
+            Login::Google(login) => login.token().await?,
+            Login::Kube(login) => login.credential(&self.launcher.env).await?,
+            Login::Token => self.token(name, request).await?,
         };
         self.launcher.hide(&credential.value);
         found.insert(name.to_owned(), (Instant::now(), credential.clone()));
@@ -126,7 +218,7 @@ impl Credentials {
 
     async fn token(&self, name: &str, request: &CredentialRequest) -> Result<Credential> {
         let renewable = !self.is_given(name) && matches!(self.source(name, request), Some(Source::Command(_)));
-        let (value, source) = match (self.given.get(name), self.source(name, request)) {
+        let (mut value, mut source) = match (self.given.get(name), self.source(name, request)) {
             (Some(given), _) => (Some(expand(&self.launcher, given)?), "the cluster file".to_owned()),
             (None, Some(Source::Env(variable))) => {
                 (self.launcher.env.variable(&variable), format!("the variable `{variable}`"))
@@ -135,6 +227,11 @@ impl Credentials {
             (None, Some(Source::Command(words))) => (Some(self.run(&words).await?), "a command".to_owned()),
             (None, None) => (None, format!("`plugins.{}.credentials.{name}` in settings.yaml", self.plugin)),
         };
+        if let Some(file) = request.file.as_ref().filter(|_| value.as_ref().is_none_or(String::is_empty)) {
+            value = self.read(file)?;
+            source =
+                if value.is_some() { format!("`{}`", file.path) } else { format!("{source}, or else `{}`", file.path) };
+        }
         let missing = || {
             Error::new(ErrorKind::NotFound, format!("the credential `{name}` is not set"))
                 .hint(format!("it is read from {source}"))
@@ -143,18 +240,23 @@ impl Credentials {
             .map(|value| Secret::new(value.trim()))
             .filter(|value| !value.expose().is_empty())
             .ok_or_else(missing)?;
-        Ok(Credential { value, source, lasts: REUSE_FOR, renewable, headers: Vec::new() })
+        Ok(Credential { value, source, lasts: REUSE_FOR, renewable, headers: Vec::new(), tls: None })
+    }
+
+    fn read(&self, TokenFile { path, key }: &TokenFile) -> Result<Option<String>> {
+        let Some(bytes) = files::optional(fs_err::read(self.launcher.env.resolve(path)))? else { return Ok(None) };
+        let file = yaml::decode(&bytes).ok().and_then(|text| serde_json::from_str::<Value>(&text).ok());
+        let wrong =
+            || Error::new(ErrorKind::Denied, format!("`{path}` is not JSON with a `{key}`")).hint("log in again");
+        file.and_then(|file| file[key].as_str().map(str::to_owned)).map(Some).ok_or_else(wrong)
     }
 
     async fn run(&self, words: &[String]) -> Result<String> {
         let (program, args) = words
             .split_first()
             .ok_or_else(|| Error::new(ErrorKind::InvalidConfig, "a credential's command is empty"))?;
-        let failed = |why: String| Error::new(ErrorKind::Denied, format!("cannot get a token from `{program}`: {why}"));
-        let output = timeout(COMMAND_TIMEOUT, self.launcher.env.command(program).args(args).output()).await;
-        match output.map_err(|_| failed("it did not end".into()))?.map_err(|error| failed(error.to_string()))? {
-            output if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-            output => Err(failed(String::from_utf8_lossy(&output.stderr).trim().to_owned())),
-        }
+        let mut command = self.launcher.env.command(program);
+        command.args(args);
+        output_of(program, command).await
     }
 }

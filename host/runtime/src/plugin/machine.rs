@@ -86,6 +86,7 @@ pub(crate) struct Prepared {
     pub(crate) data: Value,
     pub(crate) account: Option<String>,
     pub(crate) ssh_key: Option<String>,
+    pub(crate) location: Option<String>,
     #[serde(skip)]
     pub(crate) changes: Vec<String>,
 }
@@ -95,7 +96,8 @@ pub(crate) struct Discovered {
     pub(crate) provider: Value,
     pub(crate) state: raylift_core::plan::ClusterState,
     pub(crate) creator: Option<String>,
-    pub(crate) machines: usize,
+    pub(crate) machines: Option<usize>,
+    pub(crate) reason: Option<String>,
 }
 
 pub(crate) struct Normalized {

@@ -4,6 +4,7 @@ pub mod catalog;
 mod component;
 mod engine;
 pub(crate) mod machine;
+pub(crate) mod managed;
 pub(crate) mod provider;
 pub(crate) mod sandbox;
 pub(crate) mod v0;
@@ -40,6 +41,11 @@ pub(crate) struct Plugin {
 }
 
 impl Plugin {
+    /// Whether its platform starts and scales Ray itself.
+    pub(crate) fn is_managed(&self) -> bool {
+        self.exports.is_managed()
+    }
+
     pub(crate) fn can_suspend(&self) -> bool {
         self.exports.can_suspend()
     }
@@ -102,6 +108,12 @@ impl Plugins {
     pub(crate) fn names(&self) -> Result<Vec<String>> {
         let names = |found: Component| found.manifest.names().map(str::to_owned).collect::<Vec<_>>();
         Ok(self.all("")?.flatten().flat_map(names).collect())
+    }
+
+    /// The names of those that export this interface.
+    pub(crate) fn exporting(&self, interface: &str) -> Result<Vec<String>> {
+        let found = self.all("")?.flatten().filter(|found| found.exports.iter().any(|name| name == interface));
+        Ok(found.map(|found| found.manifest.name).collect())
     }
 
     fn compile(&self, found: &Component) -> Result<Plugin> {

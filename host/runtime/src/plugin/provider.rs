@@ -8,11 +8,12 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::machine::{Discovered, Machine, Prepared, Progress, Unit};
+use super::managed::{Change, Imported, Motive, Observation};
 use super::v0::Guest;
 use crate::{Error, ErrorKind, Result};
 
 /// With the backoff, about 25 seconds of trying.
-const MAX_RETRIES: u32 = 9;
+pub(crate) const MAX_RETRIES: u32 = 9;
 const MAX_PAGES: usize = 1000;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
 
@@ -34,18 +35,18 @@ impl Backoff {
     }
 }
 
-struct Retries {
+pub(crate) struct Retries {
     left: u32,
     backoff: Backoff,
 }
 
 impl Retries {
-    fn new(left: u32) -> Self {
+    pub(crate) fn new(left: u32) -> Self {
         Self { left, backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(10)) }
     }
 
     /// Waits, and says whether to try again.
-    async fn allow(&mut self, error: &Error) -> bool {
+    pub(crate) async fn allow(&mut self, error: &Error) -> bool {
         if !error.may_pass() || self.left == 0 {
             return false;
         }
@@ -160,5 +161,24 @@ impl Provider {
 
     pub(crate) async fn terminate(&self, ids: &[String]) -> Result<()> {
         self.finish(MAX_RETRIES, |resume| self.guest.terminate(ids, resume)).await
+    }
+
+    /// Without `persist`, a platform that does not answer is soon given up on.
+    pub(crate) async fn observe(&self, motive: Motive, persist: bool) -> Result<Observation> {
+        let retries = if persist { MAX_RETRIES } else { 4 };
+        self.finish(retries, |_| async { self.guest.observe(motive).await.map(Progress::Done) }).await
+    }
+
+    /// With no retry, since the cluster must first be observed again.
+    pub(crate) async fn apply(&self, seen: &Observation, changes: &[Change], tags: &Tags, key: &str) -> Result<()> {
+        self.finish(0, |resume| self.guest.apply(seen, changes, tags, key, resume)).await
+    }
+
+    pub(crate) async fn delete(&self) -> Result<()> {
+        self.finish(MAX_RETRIES, |resume| self.guest.delete(resume)).await
+    }
+
+    pub(crate) async fn import(&self, name: &str, provider: &Value) -> Result<Imported> {
+        self.finish(4, |_| async { self.guest.import_cluster(name, provider).await.map(Progress::Done) }).await
     }
 }

@@ -1,14 +1,12 @@
 //! Version 0.1 of the interface. Its generated types stop here and in `capability/`.
 
-mod replies;
-
 use std::sync::Arc;
 
 use raylift_core::tags::Tags;
 use serde_json::{Value, json};
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 
-use self::bindings::exports::raylift::provider::{discovery, machines, provider, suspend};
+use self::bindings::exports::raylift::provider::{self as exports, discovery, machines, provider, suspend};
 pub(crate) use self::bindings::raylift::provider as imports;
 use self::imports::types;
 use self::replies::Reader;
@@ -24,7 +22,9 @@ mod bindings {
         path: "../../wit",
         inline: "package raylift:host; world plugin {
             include raylift:provider/suspending-machines-plugin@0.1.0;
+            export raylift:provider/managed@0.1.0;
             export raylift:provider/discovery@0.1.0;
+            export raylift:provider/importing@0.1.0;
         }",
         imports: { default: async | trappable },
         exports: { default: async },
@@ -34,9 +34,11 @@ mod bindings {
 pub(super) struct Exports {
     instance: InstancePre<Sandbox>,
     provider: provider::GuestIndices,
-    machines: machines::GuestIndices,
+    machines: Option<machines::GuestIndices>,
+    managed: Option<exports::managed::GuestIndices>,
     suspend: Option<suspend::GuestIndices>,
     discovery: Option<discovery::GuestIndices>,
+    importing: Option<exports::importing::GuestIndices>,
 }
 
 impl Exports {
@@ -52,17 +54,23 @@ impl Exports {
                 .exports(component.engine())
                 .any(|(name, _)| name.starts_with(&format!("raylift:provider/{interface}@")))
         };
-        if exports("managed") {
-            wasmtime::bail!("this raylift does not run `managed` providers yet");
+        if exports("machines") == exports("managed") {
+            wasmtime::bail!("it must export either `machines` or `managed`");
         }
         let instance = linker.instantiate_pre(component)?;
         Ok(Self {
             provider: provider::GuestIndices::new(&instance)?,
-            machines: machines::GuestIndices::new(&instance)?,
+            machines: exports("machines").then(|| machines::GuestIndices::new(&instance)).transpose()?,
+            managed: exports("managed").then(|| exports::managed::GuestIndices::new(&instance)).transpose()?,
+            importing: exports("importing").then(|| exports::importing::GuestIndices::new(&instance)).transpose()?,
             suspend: exports("suspend").then(|| suspend::GuestIndices::new(&instance)).transpose()?,
             discovery: exports("discovery").then(|| discovery::GuestIndices::new(&instance)).transpose()?,
             instance,
         })
+    }
+
+    pub(super) fn is_managed(&self) -> bool {
+        self.managed.is_some()
     }
 
     pub(super) fn can_suspend(&self) -> bool {
@@ -79,15 +87,18 @@ macro_rules! call {
     ($guest:ident, $name:literal, $interface:expr, $function:ident($($argument:expr),*)) => {{
         let _ticking = $guest.launcher.plugins.engine.ticking();
         let mut call = Call::new(&$guest.launcher, &$guest.plugin, $guest.powers.as_ref(), $name)?;
-        let (exports, limit) = (&$guest.plugin.exports, call.time_limit());
+        let (exports, interface, limit) = (&$guest.plugin.exports, &$interface, call.time_limit());
         let run = async {
             let instance = exports.instance.instantiate_async(&mut call.store).await?;
-            $interface.load(&mut call.store, &instance)?.$function(&mut call.store, $($argument),*).await
+            interface.load(&mut call.store, &instance)?.$function(&mut call.store, $($argument),*).await
         };
         let outcome = tokio::time::timeout(limit, run).await.ok();
         call.finish(outcome)?
     }};
 }
+
+pub(super) mod managed;
+mod replies;
 
 /// A plugin with the arguments that all its calls share. Each method is one call, with no retry.
 #[derive(Clone)]
@@ -120,6 +131,14 @@ impl Guest {
         Reader { launcher: &self.launcher, plugin: &self.plugin, powers: self.powers.as_deref() }
     }
 
+    fn machines(&self) -> Result<&machines::GuestIndices> {
+        self.plugin.exports.machines.as_ref().ok_or_else(|| {
+            let message = format!("`{}` runs the nodes itself, and gives no way into them", self.plugin.manifest.name);
+            Error::new(ErrorKind::Usage, message)
+                .hint("`exec`, `submit`, `job`, `status` and `dashboard` work, through Ray's dashboard")
+        })
+    }
+
     /// The schemas of `provider` and of `node_config`.
     pub(crate) async fn schemas(&self) -> Result<(Value, Value)> {
         let schemas = call!(self, "config-schemas", self.plugin.exports.provider, call_config_schemas());
@@ -144,7 +163,7 @@ impl Guest {
     }
 
     pub(crate) async fn list(&self, head_only: bool) -> Result<Vec<Machine>> {
-        let reply = call!(self, "list", self.plugin.exports.machines, call_list(&self.cluster, head_only));
+        let reply = call!(self, "list", self.machines()?, call_list(&self.cluster, head_only));
         self.reader().machines(reply)
     }
 
@@ -160,25 +179,18 @@ impl Guest {
             extra: json!({"zone": unit.zone, "avoid": unit.avoid}).to_string(),
         };
         let units: Vec<_> = units.iter().map(lower).collect();
-        let reply =
-            call!(self, "create", self.plugin.exports.machines, call_create(&self.cluster, &units, resume.as_ref()));
+        let reply = call!(self, "create", self.machines()?, call_create(&self.cluster, &units, resume.as_ref()));
         self.reader().created(reply, units.len())
     }
 
     pub(crate) async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<Progress<()>> {
         let tags = tags.clone().into_iter().collect();
-        let reply = call!(
-            self,
-            "set-tags",
-            self.plugin.exports.machines,
-            call_set_tags(&self.cluster, id, &tags, resume.as_ref())
-        );
+        let reply = call!(self, "set-tags", self.machines()?, call_set_tags(&self.cluster, id, &tags, resume.as_ref()));
         self.reader().progress(reply)
     }
 
     pub(crate) async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<Progress<()>> {
-        let reply =
-            call!(self, "terminate", self.plugin.exports.machines, call_terminate(&self.cluster, ids, resume.as_ref()));
+        let reply = call!(self, "terminate", self.machines()?, call_terminate(&self.cluster, ids, resume.as_ref()));
         self.reader().progress(reply)
     }
 

@@ -3,11 +3,13 @@
 use std::pin::Pin;
 use std::time::Duration;
 
-use http::{Method, Request, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper_util::rt::TokioIo;
-use raylift_core::text::Secret;
+use raylift_core::text::{Secret, shorten};
+use serde::Deserialize;
+use serde_json::Value;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 
@@ -21,65 +23,113 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// An upload gets a second more for each of these.
 const SLOWEST_BYTES_A_SECOND: u64 = 50_000;
 
-/// Gives none where nothing listens.
-pub(crate) type Dial =
-    Box<dyn Fn() -> Pin<Box<dyn Future<Output = Result<Option<Box<dyn Stream>>>> + Send>> + Send + Sync>;
-
-pub(crate) struct Dashboard {
-    pub(crate) dial: Dial,
-    pub(crate) token: Option<Secret>,
+/// A connection, and what each request on it needs.
+pub(crate) struct Way {
+    pub(crate) stream: Box<dyn Stream>,
+    pub(crate) host: String,
+    /// The path of the dashboard's root, with no slash at its end.
+    pub(crate) prefix: String,
+    pub(crate) headers: HeaderMap,
 }
 
-fn silent(error: &(dyn std::error::Error + 'static)) -> Error {
+impl Way {
+    /// To the dashboard's own port.
+    pub(crate) fn direct(stream: Box<dyn Stream>, token: Option<&Secret>) -> Self {
+        let bearer = token.and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
+        let headers = bearer.map(|value| (header::AUTHORIZATION, value)).into_iter().collect();
+        Self { stream, host: "localhost".into(), prefix: String::new(), headers }
+    }
+
+    pub(super) fn identify(&self, headers: &mut HeaderMap) {
+        // Ray 2.40 fails on a request without one.
+        headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static("raylift"));
+        headers.extend(HeaderMap::from_iter(self.host.parse().ok().map(|host| (header::HOST, host))));
+        headers.extend(self.headers.clone());
+    }
+}
+
+/// Gives none where nothing listens. Its argument says that the last credential was refused.
+pub(crate) type Dial = Box<dyn Fn(bool) -> Pin<Box<dyn Future<Output = Result<Option<Way>>> + Send>> + Send + Sync>;
+
+pub(crate) struct Dashboard(pub(crate) Dial);
+
+/// A live node, as the dashboard lists it.
+#[derive(Deserialize)]
+pub(crate) struct Listed {
+    pub(crate) node_id: String,
+    pub(crate) node_ip: String,
+    #[serde(default)]
+    pub(crate) is_head_node: bool,
+}
+
+pub(super) fn silent(error: &(dyn std::error::Error + 'static)) -> Error {
     Error::new(ErrorKind::Transient, format!("Ray's dashboard does not answer: {}", chain(error)))
 }
 
 impl Dashboard {
-    async fn connect(&self) -> Result<Box<dyn Stream>> {
-        (self.dial)().await?.ok_or_else(|| {
+    pub(super) async fn connect(&self, renew: bool) -> Result<Way> {
+        (self.0)(renew).await?.ok_or_else(|| {
             Error::new(ErrorKind::NotFound, "Ray's dashboard, which runs the jobs, is not listening on the head").hint(
                 "it needs `ray[default]`, and no `--include-dashboard=false`; `raylift status` shows whether Ray runs",
             )
         })
     }
 
-    fn identify<B>(&self, request: &mut Request<B>) {
-        // Ray 2.40 fails on a request without one.
-        request.headers_mut().insert(header::USER_AGENT, header::HeaderValue::from_static("raylift"));
-        let bearer = self.token.as_ref().and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
-        request.headers_mut().extend(bearer.map(|value| (header::AUTHORIZATION, value)));
-    }
-
     /// `path` is percent-encoded already.
     pub(crate) async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<(StatusCode, Bytes)> {
-        let limit = TIMEOUT + Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_A_SECOND);
-        let request = Request::builder().method(method).uri(path).header(header::HOST, "localhost");
-        let mut request = request.body(Full::new(Bytes::from(body))).map_err(|error| silent(&error))?;
-        self.identify(&mut request);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?))
-            .await
-            .map_err(|error| silent(&error))?;
-        let exchange = async {
-            let (head, body) = sender.send_request(request).await.map_err(|error| silent(&error))?.into_parts();
-            let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|error| silent(&*error))?;
-            Ok((head.status, body.to_bytes()))
-        };
-        let drive = async {
-            // Its errors reach the exchange.
-            let _ = connection.await;
-            tokio::time::sleep(limit).await;
-        };
-        tokio::select! {
-            reply = tokio::time::timeout(limit, exchange) => reply.unwrap_or_else(|late| Err(silent(&late))),
-            () = drive => Err(Error::new(ErrorKind::Transient, "Ray's dashboard closed the connection")),
+        let body = Bytes::from(body);
+        match exchange(self.connect(false).await?, method.clone(), path, body.clone()).await? {
+            (StatusCode::UNAUTHORIZED, _) => exchange(self.connect(true).await?, method, path, body).await,
+            reply => Ok(reply),
         }
     }
 
     pub(crate) async fn socket(&self, path: &str) -> Result<WebSocketStream<Box<dyn Stream>>> {
-        let mut request = format!("ws://localhost{path}").into_client_request().map_err(|error| silent(&error))?;
-        self.identify(&mut request);
-        let opened =
-            tokio::time::timeout(TIMEOUT, tokio_tungstenite::client_async(request, self.connect().await?)).await;
+        let way = self.connect(false).await?;
+        let url = format!("ws://{}{}{path}", way.host, way.prefix);
+        let mut request = url.into_client_request().map_err(|error| silent(&error))?;
+        way.identify(request.headers_mut());
+        let opened = tokio::time::timeout(TIMEOUT, tokio_tungstenite::client_async(request, way.stream)).await;
         Ok(opened.map_err(|late| silent(&late))?.map_err(|error| silent(&error))?.0)
+    }
+
+    /// The error quotes the reply, which the caller must clean.
+    pub(crate) async fn alive_nodes(&self, patience: Duration) -> Result<Vec<Listed>> {
+        // The most that Ray gives.
+        let path = "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
+        let reply = tokio::time::timeout(patience, self.send(Method::GET, path, Vec::new())).await;
+        let (status, body) = reply.map_err(|late| silent(&late))??;
+        let mut reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let nodes = reply.pointer_mut("/data/result/result").and_then(|nodes| Vec::deserialize(nodes.take()).ok());
+        nodes.filter(|_| status.is_success()).ok_or_else(|| {
+            let refused = [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status);
+            let text = String::from_utf8_lossy(&body);
+            let words = reply["message"].as_str().unwrap_or(text.lines().next().unwrap_or_default());
+            let kind = if refused { ErrorKind::Denied } else { ErrorKind::Transient };
+            Error::new(kind, format!("the way to Ray's dashboard answers {status}: {}", shorten(words, 400)))
+        })
+    }
+}
+
+async fn exchange(way: Way, method: Method, path: &str, body: Bytes) -> Result<(StatusCode, Bytes)> {
+    let limit = TIMEOUT + Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_A_SECOND);
+    let request = Request::builder().method(method).uri(format!("{}{path}", way.prefix));
+    let mut request = request.body(Full::new(body)).map_err(|error| silent(&error))?;
+    way.identify(request.headers_mut());
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(way.stream)).await.map_err(|error| silent(&error))?;
+    let exchange = async {
+        let (head, body) = sender.send_request(request).await.map_err(|error| silent(&error))?.into_parts();
+        let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|error| silent(&*error))?;
+        Ok((head.status, body.to_bytes()))
+    };
+    let drive = async {
+        // Its errors reach the exchange.
+        let _ = connection.await;
+        tokio::time::sleep(limit).await;
+    };
+    tokio::select! {
+        reply = tokio::time::timeout(limit, exchange) => reply.unwrap_or_else(|late| Err(silent(&late))),
+        () = drive => Err(Error::new(ErrorKind::Transient, "Ray's dashboard closed the connection")),
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod dashboard;
 pub mod jobs;
 mod package;
 pub mod proto;
+mod relay;
 pub mod submission;
 
 use std::time::Duration;

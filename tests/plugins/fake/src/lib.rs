@@ -2,8 +2,8 @@
 
 use raylift_sdk::http::Request;
 use raylift_sdk::{
-    Access, Cluster, Created, Endpoint, Error, ErrorKind, Machine, MachineState, Prepared, Provider, Result, Route,
-    Step, Suspend, Tags, Unit, UrlRoute,
+    Access, Cluster, Created, Endpoint, Error, ErrorKind, Machine, MachineState, Machines, Prepared, Provider, Result,
+    Route, Step, Suspend, Tags, Unit, UrlRoute,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -33,7 +33,7 @@ struct Listed {
 
 pub struct Fake;
 
-raylift_sdk::export!(Fake, suspend);
+raylift_sdk::export!(Fake: Machines, Suspend);
 
 fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Value) -> Result<T> {
     let bug = cluster.provider.bug.as_str();
@@ -59,7 +59,7 @@ impl Listed {
         if !self.addresses.is_empty() {
             machine.hosts = self.addresses.iter().flat_map(|address| Machine::over_ssh("", address).hosts).collect();
         }
-        let gcs = cluster.provider.gcs.clone().map(|url| Route::Url(UrlRoute { url, credential: None }));
+        let gcs = cluster.provider.gcs.clone().map(|url| Route::Url(UrlRoute::new(url)));
         machine.endpoints.extend(gcs.map(|route| Endpoint { name: "gcs".into(), route }));
         let state = match self.state.as_str() {
             "running" => return machine,
@@ -86,7 +86,9 @@ impl Provider for Fake {
         let key = cluster.provider.make_key.then(|| cluster.host.key_pair("main")).transpose()?;
         call(cluster, "prepare", json!({"read_only": read_only, "key": key})).map(Step::Done)
     }
+}
 
+impl Machines for Fake {
     fn list(cluster: &Cluster<Self>, _: bool) -> Result<Vec<Machine>> {
         Ok(call::<Vec<Listed>>(cluster, "list", json!({}))?.into_iter().map(|listed| listed.machine(cluster)).collect())
     }

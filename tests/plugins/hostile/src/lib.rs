@@ -4,8 +4,8 @@
 use raylift_sdk::http::Request;
 use raylift_sdk::process::Command;
 use raylift_sdk::{
-    Access, Cluster, Created, Error, ErrorKind, Level, Machine, MachineState, NoConfig, Provider, Result, Step, Tags,
-    Unit, ssh,
+    Access, Cluster, Created, Error, ErrorKind, Level, Machine, MachineState, Machines, NoConfig, Provider, Result,
+    Step, Tags, Unit, ssh,
 };
 use wasip2::filesystem::types::{DescriptorFlags, OpenFlags, PathFlags};
 
@@ -19,7 +19,7 @@ pub struct Config {
 
 pub struct Hostile;
 
-raylift_sdk::export!(Hostile);
+raylift_sdk::export!(Hostile: Machines);
 
 fn read(path: &str) -> Result<String> {
     let refused = |code| Error::new(ErrorKind::Denied, format!("cannot read `{path}`: {code}"));
@@ -79,7 +79,9 @@ impl Provider for Hostile {
     fn location(_: &Cluster<Self>) -> String {
         "nowhere".into()
     }
+}
 
+impl Machines for Hostile {
     fn list(cluster: &Cluster<Self>, _: bool) -> Result<Vec<Machine>> {
         Ok(vec![match cluster.provider.r#try.as_str() {
             "access" => Machine::over_ssh("m", &cluster.provider.on),

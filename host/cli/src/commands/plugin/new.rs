@@ -19,6 +19,8 @@ macro_rules! example {
 }
 const SHARED: &[(&str, &str)] = example!("inventory": "plugin.yaml", "cluster.yaml", "service.py");
 const RUST: &[(&str, &str)] = example!("inventory": "Cargo.toml", "src/lib.rs", "src/tests.rs");
+const MANAGED: &[(&str, &str)] =
+    example!("platform": "plugin.yaml", "cluster.yaml", "service.py", "Cargo.toml", "src/lib.rs", "src/tests.rs");
 const PYTHON: &[(&str, &str)] = example!("inventory-python": "app.py", "api.py", "test_api.py");
 
 /// Start a provider in a new directory: a working one, with tests, the SDK and a service to try it on
@@ -28,6 +30,16 @@ pub(crate) struct NewArgs {
     name: String,
     #[arg(long, default_value = "rust")]
     language: Language,
+    #[arg(long, default_value = "machines")]
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Kind {
+    /// The platform gives machines, and raylift starts Ray on them
+    Machines,
+    /// The platform starts and scales Ray itself
+    Managed,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -49,6 +61,15 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
             Error::new(ErrorKind::Usage, format!("`{}` cannot be a plugin's name", neutralise(name))).hint(NAME_RULE)
         );
     }
+    let (example, files) = match (args.kind, args.language) {
+        (Kind::Machines, Language::Rust) => ("inventory", [SHARED, RUST].concat()),
+        (Kind::Machines, Language::Python) => ("inventory", [SHARED, PYTHON].concat()),
+        (Kind::Managed, Language::Rust) => ("platform", MANAGED.to_vec()),
+        (Kind::Managed, Language::Python) => {
+            return Err(Error::new(ErrorKind::Usage, "there is a managed project only for Rust")
+                .hint("build a component for the world `managed-plugin`, and give it to `plugin build --component`"));
+        }
+    };
     let plugins = context.launcher.plugins.list()?.into_iter().flatten();
     if plugins.filter(|plugin| plugin.builtin).any(|plugin| plugin.name == *name || plugin.aliases.contains(name)) {
         return Err(Error::new(ErrorKind::Usage, format!("the name `{name}` belongs to a built-in plugin")));
@@ -59,9 +80,10 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
         return Err(Error::new(ErrorKind::Conflict, format!("`{name}` exists already"))
             .hint("choose another name or directory"));
     }
-    for (path, text) in SHARED.iter().chain(if rust { RUST } else { PYTHON }) {
+    for (path, text) in files {
         // In quotes, since YAML would read a name such as `no` as something else.
-        let text = text.replace("-inventory", &format!("-{name}")).replace(": inventory", &format!(": \"{name}\""));
+        let text = text.replace(&format!("-{example}"), &format!("-{name}"));
+        let text = text.replace(&format!(": {example}\n"), &format!(": \"{name}\"\n"));
         write(&directory, path, &text.replace("../../sdk", "raylift/sdk"))?;
     }
     for (path, text) in KIT.iter().filter(|(path, _)| rust || !path.starts_with("sdk/")) {

@@ -76,8 +76,12 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
         ));
     }
     let [first, second] = &suite.names;
+    let (what, names) = match suite.is_managed {
+        true => ("one cluster as the file describes it".to_owned(), format!("`{first}`")),
+        false => (format!("up to {MACHINES} machines at a time"), format!("`{first}` and `{second}`")),
+    };
     context.progress.note(format!(
-        "This creates up to {MACHINES} machines at a time, which may be billed, and then removes them.\n  where: {}\n  as the clusters `{first}` and `{second}`; if this is killed, `down FILE -n NAME` removes each\n",
+        "This creates {what}, which may be billed, and then removes what it made.\n  where: {}\n  named: {names}; if this is killed, run `down FILE -n NAME`\n",
         suite.location
     ));
     context.require(args.yes, "Go on?", "-y")?;

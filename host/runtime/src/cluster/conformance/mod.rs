@@ -3,6 +3,7 @@
 //! It works on clusters with names of its own, runs nothing on their machines, and removes only
 //! machines that it made or that carry those names.
 
+mod managed;
 mod rules;
 
 use std::collections::BTreeSet;
@@ -13,11 +14,13 @@ use raylift_core::plan::{Goal, MachineState, Step};
 use raylift_core::tags;
 use raylift_core::text::quoted;
 use serde::Serialize;
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::create::uuid;
 use super::run::Run;
 use super::{Cluster, Open, Purpose, Source, UpOptions};
+use crate::capability::{Fault, Trap};
 use crate::launcher::lock;
 use crate::plugin::machine::{Machine, Unit};
 use crate::plugin::provider::{Backoff, Provider};
@@ -62,12 +65,29 @@ pub struct Suite {
     pub names: [String; 2],
     pub provider: String,
     pub location: String,
+    /// It makes one whole cluster, in place of machines.
+    pub is_managed: bool,
     subjects: Mutex<Vec<Arc<Subject>>>,
 }
 
 fn broken<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::new(ErrorKind::Plugin, message))
 }
+
+fn kind(error: &Error) -> String {
+    json!(error.kind).as_str().unwrap_or_default().replace('_', "-")
+}
+
+/// Why the rule does not apply, where it does not.
+type Checked = Result<Option<&'static str>>;
+
+/// Each in words, and with the kind of error that it calls for.
+const FAULTS: [(Fault, &str, ErrorKind); 4] = [
+    (Fault::Silence, "no reply", ErrorKind::Transient),
+    (Fault::Status(401), "HTTP 401", ErrorKind::Denied),
+    (Fault::Status(429), "HTTP 429", ErrorKind::Throttled),
+    (Fault::Status(503), "HTTP 503", ErrorKind::Transient),
+];
 
 fn ids(machines: &[Machine]) -> BTreeSet<&str> {
     machines.iter().map(|machine| machine.id.as_str()).collect()
@@ -80,6 +100,23 @@ impl Subject {
 
     fn provider(&self) -> &Provider {
         &self.cluster().site.provider
+    }
+
+    /// None where the plugin did nothing that the fault could strike.
+    async fn under<T>(&self, fault: Fault, spares: usize, call: impl Future<Output = T>) -> Option<T> {
+        let slot = &self.cluster().site.powers.fault;
+        *lock(slot) = Some(Trap { fault, spares, struck: false });
+        let outcome = call.await;
+        lock(slot).take().is_some_and(|trap| trap.struck).then_some(outcome)
+    }
+
+    async fn prepare_repeats(&self) -> Result<()> {
+        for read_only in [true, false] {
+            if let changes @ [_, ..] = self.provider().prepare(read_only).await?.changes.as_slice() {
+                return broken(format!("it still reports {}", quoted(changes)));
+            }
+        }
+        Ok(())
     }
 
     /// With no node type, the head.
@@ -138,9 +175,8 @@ impl Subject {
             } else if machines.iter().any(|machine| machine.state == MachineState::Queued) {
                 start = Instant::now();
             } else if start.elapsed() > limit {
-                let states = machines
-                    .iter()
-                    .map(|machine| format!("{} {}", machine.id, serde_json::json!(machine.state)).replace('"', ""));
+                let states =
+                    machines.iter().map(|machine| format!("{} {}", machine.id, json!(machine.state)).replace('"', ""));
                 return broken(format!("after {} s {what}; the list has {}", limit.as_secs(), quoted(states)));
             }
             sleep(backoff.next()).await;
@@ -156,6 +192,10 @@ impl Subject {
         *lock(&self.cluster().site.powers.fault) = None;
         if !*self.creating.lock().await {
             return Ok(());
+        } else if self.cluster().is_managed() {
+            let name = self.cluster().name();
+            self.delete().await.map_err(|error| error.context(format!("cluster `{name}` may still exist")))?;
+            return self.cluster().launcher.store.forget(name.as_str());
         }
         let listed = self.settled().await;
         let mut all = lock(&self.made).clone();
@@ -195,11 +235,13 @@ impl Suite {
             names: [name.clone(), format!("{name}-b")],
             provider: String::new(),
             location: String::new(),
+            is_managed: false,
             subjects: Mutex::default(),
         };
         let cluster = suite.open(&name, Purpose::Use).await?;
         cluster.check_secrets()?;
         (suite.provider, suite.location) = (cluster.provider().to_owned(), cluster.site.spec.location.clone());
+        suite.is_managed = cluster.is_managed();
         Ok(suite)
     }
 
@@ -220,26 +262,30 @@ impl Suite {
     /// Checks every rule but the last, and stops at the first that fails. However it ends, call
     /// [`clean_up`](Self::clean_up).
     pub async fn check(&self, mut on_finding: impl FnMut(Finding)) {
-        let (mut trial, mut failed) = (rules::Trial::new(self), false);
-        for (rule, requirement) in rules::RULES {
-            let (verdict, message) =
-                match if failed { Ok(Some("an earlier rule has not passed")) } else { trial.check(rule).await } {
-                    Ok(None) => (Verdict::Passed, None),
-                    Ok(Some(why)) => (Verdict::Skipped, Some(why.to_owned())),
-                    Err(error) => (
-                        match error.kind {
-                            ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => Verdict::Blocked,
-                            _ => Verdict::Failed,
-                        },
-                        Some(
-                            [Some(error.message.clone()), error.hint.clone()]
-                                .into_iter()
-                                .flatten()
-                                .collect::<Vec<_>>()
-                                .join("\n"),
-                        ),
+        let (mut machines, mut whole, mut failed) = (rules::Trial::new(self), managed::Trial::new(self), false);
+        for &(rule, requirement) in if self.is_managed { &managed::RULES[..] } else { &rules::RULES[..] } {
+            let checked = match (failed, self.is_managed) {
+                (true, _) => Ok(Some("an earlier rule has not passed")),
+                (_, true) => whole.check(rule).await,
+                (_, false) => machines.check(rule).await,
+            };
+            let (verdict, message) = match checked {
+                Ok(None) => (Verdict::Passed, None),
+                Ok(Some(why)) => (Verdict::Skipped, Some(why.to_owned())),
+                Err(error) => (
+                    match error.kind {
+                        ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => Verdict::Blocked,
+                        _ => Verdict::Failed,
+                    },
+                    Some(
+                        [Some(error.message.clone()), error.hint.clone()]
+                            .into_iter()
+                            .flatten()
+                            .collect::<Vec<_>>()
+                            .join("\n"),
                     ),
-                };
+                ),
+            };
             failed |= matches!(verdict, Verdict::Failed | Verdict::Blocked);
             on_finding(Finding { rule, requirement, verdict, message });
         }
@@ -252,7 +298,7 @@ impl Suite {
         }
         Finding {
             rule: "clean-up",
-            requirement: "Once all are terminated, the list is empty",
+            requirement: "Nothing that the suite made is left",
             verdict: if problems.is_empty() { Verdict::Passed } else { Verdict::Failed },
             message: Some(problems.join("\n")).filter(|message| !message.is_empty()),
         }

@@ -6,10 +6,9 @@ use raylift_core::manifest::Reach;
 use raylift_core::plan::MachineState;
 use raylift_core::tags::{self, Tags};
 use raylift_core::text::quoted;
-use serde_json::json;
 
-use super::{Subject, Suite, broken, ids};
-use crate::capability::{Fault, Trap};
+use super::{Checked, FAULTS, Subject, Suite, broken, ids, kind};
+use crate::capability::Fault;
 use crate::cluster::create::{may_yet_arrive, uuid};
 use crate::launcher::lock;
 use crate::plugin::machine::{Access, Machine, Progress, Unit};
@@ -34,9 +33,6 @@ pub(super) const RULES: [(&str, &str); 17] = [
     ("isolation", "Clusters with like names see and remove only their own machines"),
     ("terminate-batch", "One `terminate` removes all its machines, also after one that is gone"),
 ];
-
-/// Why the rule does not apply, where it does not.
-type Checked = Result<Option<&'static str>>;
 
 pub(super) struct Trial<'a> {
     suite: &'a Suite,
@@ -75,19 +71,7 @@ fn exactly(machines: &[Machine], wanted: &[String]) -> Result<()> {
     ))
 }
 
-fn kind(error: &Error) -> String {
-    json!(error.kind).as_str().unwrap_or_default().replace('_', "-")
-}
-
 impl Subject {
-    /// None where the plugin did nothing that the fault could strike.
-    async fn under<T>(&self, fault: Fault, spares: usize, call: impl Future<Output = T>) -> Option<T> {
-        let slot = &self.cluster().site.powers.fault;
-        *lock(slot) = Some(Trap { fault, spares, struck: false });
-        let outcome = call.await;
-        lock(slot).take().is_some_and(|trap| trap.struck).then_some(outcome)
-    }
-
     async fn until_state(&self, ids: &[String], state: MachineState, what: &str) -> Result<Vec<Machine>> {
         let has_state = |machines: &[Machine], id: &String| match find(machines, id)? {
             failed if failed.state == MachineState::Failed => {
@@ -147,12 +131,7 @@ impl<'a> Trial<'a> {
         let types = &main.cluster().config().available_node_types;
         let worker = types.iter().find(|(_, limits)| limits.max_workers > 0).map(|(name, _)| name.as_str());
         self.units = [None].into_iter().chain(worker.map(Some)).map(|of| main.unit(of)).collect::<Result<_>>()?;
-        for read_only in [true, false] {
-            if let changes @ [_, ..] = main.provider().prepare(read_only).await?.changes.as_slice() {
-                return broken(format!("it still reports {}", quoted(changes)));
-            }
-        }
-        Ok(())
+        main.prepare_repeats().await
     }
 
     /// The next rule shows that the repeat which follows makes no twin.
@@ -237,14 +216,8 @@ impl<'a> Trial<'a> {
 
     async fn failing_lists(&self, main: &Subject, by_kind: bool) -> Checked {
         let mut skipped = Some("its `list` uses neither HTTP nor SSH");
-        let faults = [
-            (Fault::Silence, "no reply", ErrorKind::Transient),
-            (Fault::Status(401), "HTTP 401", ErrorKind::Denied),
-            (Fault::Status(429), "HTTP 429", ErrorKind::Throttled),
-            (Fault::Status(503), "HTTP 503", ErrorKind::Transient),
-        ];
         // From the first request on, and from the second, as for a later page.
-        for ((fault, words, wanted), spares) in faults.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
+        for ((fault, words, wanted), spares) in FAULTS.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
             let Some(outcome) = main.under(fault, spares, main.provider().guest.list(false)).await else { continue };
             skipped = None;
             match outcome {

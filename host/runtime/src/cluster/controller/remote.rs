@@ -55,6 +55,10 @@ impl ControllerStatus {
 impl Cluster {
     pub fn require_controller(&self, what: &str) -> Result<()> {
         match self.autoscaler() {
+            _ if self.is_managed() => Err(Error::new(
+                ErrorKind::Usage,
+                format!("{what} needs a controller, and `{}` scales its clusters itself", self.provider()),
+            )),
             Autoscaler::Off => {
                 Err(Error::new(ErrorKind::Usage, format!("{what} needs a controller, and the cluster has none"))
                     .hint("set `raylift.autoscaler` to `head` or `here`"))
@@ -177,15 +181,6 @@ impl Cluster {
         }
     }
 
-    fn clean_all(&self, value: &mut Value) {
-        match value {
-            Value::String(text) => *text = self.launcher.clean(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.clean_all(item)),
-            Value::Object(entries) => entries.values_mut().for_each(|item| self.clean_all(item)),
-            _ => {}
-        }
-    }
-
     /// Passes on the controller's last events, each with its `time`. With `follow` it goes on for as
     /// long as there is a controller.
     pub async fn monitor(&self, last: usize, follow: bool, mut on_event: impl FnMut(Value)) -> Result<()> {
@@ -203,7 +198,7 @@ impl Cluster {
         while (&mut session.output).take(MAX_EVENT_BYTES).read_until(b'\n', &mut line).await? > 0 {
             match serde_json::from_slice(&std::mem::take(&mut line)) {
                 Ok(mut event @ Value::Object(_)) => {
-                    self.clean_all(&mut event);
+                    self.launcher.clean_all(&mut event);
                     on_event(event);
                 }
                 Ok(Value::Number(_)) => return Ok(()),

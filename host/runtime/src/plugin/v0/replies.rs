@@ -28,11 +28,11 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn text(&self, text: &str) -> String {
+    pub(super) fn text(&self, text: &str) -> String {
         shorten(&self.launcher.clean(text), MAX_MESSAGE_CHARACTERS)
     }
 
-    fn invalid(&self, what: &str, value: &str) -> Error {
+    pub(super) fn invalid(&self, what: &str, value: &str) -> Error {
         fault(
             &self.plugin.manifest,
             &format!("its reply has an invalid {what}: `{}`", shorten(&self.launcher.clean(value), 60)),
@@ -40,7 +40,7 @@ impl Reader<'_> {
     }
 
     /// Text that is used as it is, and so cannot be cleaned.
-    fn exact(&self, what: &str, value: String) -> Result<String> {
+    pub(super) fn exact(&self, what: &str, value: String) -> Result<String> {
         if value.len() > 512 || value.contains(char::is_control) { Err(self.invalid(what, &value)) } else { Ok(value) }
     }
 
@@ -68,7 +68,7 @@ impl Reader<'_> {
         read
     }
 
-    fn ok<T>(&self, reply: Reply<T>) -> Result<T> {
+    pub(super) fn ok<T>(&self, reply: Reply<T>) -> Result<T> {
         reply.map_err(|error| self.error(error))
     }
 
@@ -112,6 +112,7 @@ impl Reader<'_> {
                 data: self.json(&prepared.data)?,
                 account: prepared.account.map(|account| self.exact("account", account)).transpose()?,
                 ssh_key: prepared.ssh_key,
+                location: self.json(&prepared.extra)?["location"].as_str().map(|location| self.text(location)),
                 changes: prepared.changes.iter().take(MAX_DIAGNOSTICS).map(|change| self.text(change)).collect(),
             }),
         })
@@ -136,12 +137,14 @@ impl Reader<'_> {
     pub(super) fn discovered(&self, reply: Reply<discovery::Page>) -> Result<(Vec<Discovered>, Option<String>)> {
         let page = self.ok(reply)?;
         let read = |found: discovery::Found| {
+            let extra = self.json(&found.extra)?;
             Ok(Discovered {
                 name: self.exact("name", found.name)?,
                 provider: self.json(&found.provider)?,
                 state: serde_json::from_value(found.state.into()).unwrap_or(ClusterState::Unknown),
                 creator: found.tags.iter().find(|(key, _)| key == tags::CREATOR).map(|(_, creator)| self.text(creator)),
-                machines: self.json(&found.extra)?["machines"].as_u64().unwrap_or(0) as usize,
+                machines: extra["machines"].as_u64().map(|count| count as usize),
+                reason: extra["reason"].as_str().map(|reason| self.text(reason)),
             })
         };
         Ok((page.clusters.into_iter().map(read).collect::<Result<_>>()?, page.next))

@@ -1,0 +1,29 @@
+use std::time::Duration;
+
+use clap::Args;
+use raylift_runtime::Result;
+use raylift_runtime::cluster::WaitOptions;
+
+use super::ClusterArg;
+use crate::context::Context;
+use crate::render;
+
+/// Wait until a cluster is ready and its dashboard answers
+#[derive(Args)]
+pub(crate) struct WaitArgs {
+    #[command(flatten)]
+    cluster: ClusterArg,
+    /// Give up after this long [default: the file's boot timeout, without time in a queue]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u32>,
+    /// Do not wait for the dashboard
+    #[arg(long)]
+    no_dashboard: bool,
+}
+
+pub(super) async fn run(context: &Context, args: WaitArgs) -> Result<u8> {
+    let timeout = args.timeout.map(|seconds| Duration::from_secs(seconds.into()));
+    let options = WaitOptions { timeout, dashboard: !args.no_dashboard };
+    let status = args.cluster.open(context).await?.wait(options).await?;
+    Ok(context.result(&status, || render::status(&status)))
+}

@@ -1,0 +1,49 @@
+//! The host's own connections to a URL that a plugin names, under that plugin's grants.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+
+use super::Powers;
+use super::http::resolve;
+use crate::credentials::Tls;
+use crate::plugin::managed::UrlRoute;
+use crate::ray::Stream;
+use crate::ray::dashboard::Way;
+use crate::{Error, Result};
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+impl Powers {
+    /// With `renew`, the credential is one that has just been refused.
+    pub(crate) async fn connect(&self, route: &UrlRoute, renew: bool, patience: Duration) -> Result<Way> {
+        let permitted = self.grants.permit(&route.url).map_err(Error::from)?;
+        let (url, name) = (permitted.url(), route.credential.as_deref());
+        let own: Vec<_> = route.headers.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect();
+        let (mut headers, mut credential) = self.headers(&own, name, &permitted).await?;
+        if let Some((name, stale)) = name.zip(credential.as_ref()).filter(|(_, stale)| renew && stale.renewable) {
+            self.credentials.discard(name, &stale.value).await;
+            (headers, credential) = self.headers(&own, Some(name), &permitted).await?;
+        }
+        let tls = credential.as_ref().and_then(|credential| credential.tls_for(url));
+        let config = (url.scheme() == "https").then(|| tls.unwrap_or(&Tls::default()).config()).transpose()?;
+        let open = async {
+            let stream = TcpStream::connect(&*resolve(&permitted).await?).await?;
+            stream.set_nodelay(true)?;
+            let Some(config) = config else { return Ok::<Box<dyn Stream>, Failure>(Box::new(stream)) };
+            let host = ServerName::try_from(url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
+            Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(host, stream).await?))
+        };
+        let stream = timeout(patience, open).await.unwrap_or_else(|late| Err(late.into()));
+        Ok(Way {
+            stream: stream.map_err(|error| self.failure(&permitted, &*error))?,
+            host: url[url::Position::BeforeHost..url::Position::AfterPort].to_owned(),
+            prefix: url.path().trim_end_matches('/').to_owned(),
+            headers,
+        })
+    }
+}

@@ -1,0 +1,32 @@
+//! Cluster files for what a platform already has.
+
+use raylift_core::text::quoted;
+use raylift_core::yaml;
+use serde_json::{Value, json};
+
+use super::{Imported, Source};
+use crate::{Error, ErrorKind, Launcher, Result};
+
+impl Launcher {
+    /// The one that is named, or else the only one that can import.
+    fn importer(&self, named: Option<&str>) -> Result<String> {
+        match (named, &self.plugins.exporting("importing")?[..]) {
+            (Some(name), _) => Ok(name.to_owned()),
+            (None, [only]) => Ok(only.clone()),
+            (None, all) => Err(Error::new(ErrorKind::Usage, "say which provider it is for, with `--provider`")
+                .hint(format!("these can import: {}", quoted(all)))),
+        }
+    }
+
+    /// From a file of the platform's objects. It asks the platform nothing.
+    pub async fn import_manifest(&self, provider: Option<&str>, source: &Source) -> Result<Imported> {
+        let objects = yaml::documents(&self.read(source).await?)
+            .map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", source.label())))?;
+        self.provider(&self.importer(provider)?, &json!({}))?.guest.import_objects(objects).await
+    }
+
+    /// From the live cluster of this name, within a part of a `provider` section.
+    pub async fn import_cluster(&self, provider: Option<&str>, name: &str, section: &Value) -> Result<Imported> {
+        self.provider(&self.importer(provider)?, section)?.import(name, section).await
+    }
+}

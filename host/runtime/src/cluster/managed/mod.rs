@@ -1,0 +1,115 @@
+//! The life cycle of a cluster whose platform starts and scales Ray itself.
+//!
+//! The plugin says what is there and what differs. The host gets the user's leave, retries, waits,
+//! and asks Ray whether it is true.
+
+mod naming;
+mod ray;
+mod remove;
+mod up;
+
+use raylift_core::names::slug;
+use raylift_core::plan::{ClusterState, Line};
+use raylift_core::tags;
+
+use super::approval::conflict;
+use super::{Cluster, Status};
+use crate::Result;
+use crate::event::{Event, Proposal};
+use crate::plugin::managed::{Motive, Observation};
+
+impl Observation {
+    pub(super) fn is_running(&self) -> bool {
+        matches!(self.state, ClusterState::Ready | ClusterState::Degraded)
+    }
+
+    fn exists(&self) -> bool {
+        self.state != ClusterState::Absent
+    }
+}
+
+impl Cluster {
+    pub(super) async fn look(&self) -> Result<Observation> {
+        self.site.provider.observe(Motive::Status, false).await
+    }
+
+    /// This cluster in each other place that the local record knows.
+    fn elsewhere(&self, any_plugin: bool) -> Result<Vec<Self>> {
+        let at = |site| Self { site, cache_entry: None, ..self.clone() };
+        Ok(self.other_sites(any_plugin, false)?.into_iter().map(at).collect())
+    }
+
+    /// The cluster where its file puts it, or else where it was launched.
+    pub(super) async fn locate(&self) -> Result<(Self, Observation)> {
+        let seen = self.look().await?;
+        if !seen.exists() {
+            for cluster in self.launcher.tolerate(self.elsewhere(false)).unwrap_or_default() {
+                let location = &cluster.site.spec.location;
+                let there =
+                    cluster.look().await.map_err(|error| error.context(format!("it was launched in {location}")))?;
+                if there.exists() {
+                    self.launcher.note(format!("using {location}, where the cluster was launched"));
+                    return Ok((cluster, there));
+                }
+            }
+        }
+        Ok((self.clone(), seen))
+    }
+
+    /// A second cluster of this name would leave the first running with no record. Between places of
+    /// machines, the planner sees to that.
+    pub(super) async fn refuse_if_moved(&self) -> Result<()> {
+        for there in self.elsewhere(true)?.iter().filter(|there| self.is_managed() || there.is_managed()) {
+            let (name, location) = (self.name(), &there.site.spec.location);
+            let hint = format!("use another `--cluster-name`, or first remove it: `raylift down {name}`");
+            let unknown = |error: crate::Error| {
+                error.context(format!("cluster `{name}` may still be in {location}")).hint(format!("{hint} --forget"))
+            };
+            if !there.machines().await.map_err(unknown)?.is_empty() {
+                return Err(conflict(
+                    format!("cluster `{name}` is in {location}, but the file now puts it elsewhere"),
+                    &hint,
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn managed_status(&self) -> Result<Status> {
+        let (cluster, seen) = self.locate().await?;
+        Ok(cluster.with_ray(&seen).await)
+    }
+
+    fn check_owner(&self, seen: &Observation, adopt: bool) -> Result<()> {
+        let creator = seen.tags.get(tags::CREATOR).filter(|creator| !creator.is_empty());
+        match creator.filter(|creator| !adopt && slug(creator, 63) != self.creator()) {
+            Some(owner) => Err(self.made_by(owner)),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails where the cluster exists, and was not made for this job.
+    pub(super) fn check_is_managed_for(&self, one_job: &str, seen: &Observation) -> Result<()> {
+        // Where the platform keeps no tags, only this computer knows.
+        let recorded = self.launcher.store.record(self.name().as_str())?.map(|record| record.applied_digest);
+        let made_for = seen.tags.get(tags::RUN).or(recorded.as_ref());
+        if seen.exists() && made_for.is_none_or(|word| word != one_job) { Err(self.not_for_run()) } else { Ok(()) }
+    }
+
+    /// A line of a plan that is about the whole cluster.
+    fn whole(&self, action: &'static str, reason: impl Into<String>) -> Line {
+        let nodes = vec![self.name().to_string()];
+        Line { action, node_type: String::new(), count: 1, reason: reason.into(), nodes, field: None }
+    }
+
+    fn propose(&self, plan: &[Line], interrupted_jobs: Vec<String>, sends: Vec<String>) {
+        let (cluster, provider) = (self.name().to_string(), self.provider().to_owned());
+        let proposal = Proposal { cluster, provider, plan: plan.to_vec(), interrupted_jobs, sends, cost: None };
+        self.launcher.emit(Event::Plan(proposal));
+    }
+
+    /// The log is a convenience, and `down` must work on a full disk.
+    fn keep_journal(&self) {
+        let _ = self.launcher.store.append_events(self.name().as_str(), &self.launcher.take_journal());
+    }
+}

@@ -1,0 +1,59 @@
+//! Names for the clusters of files that give none.
+
+use std::path::Path;
+
+use raylift_core::text::quoted;
+
+use crate::cluster::{Cluster, Open, Purpose, Source};
+use crate::{Error, ErrorKind, Launcher, Result, files};
+
+/// Past this many, a name is random.
+const NUMBERED: usize = 40;
+
+impl Launcher {
+    /// Opens the cluster that this computer has launched from the file, or else one with a free name.
+    pub(in crate::cluster) async fn open_nameless(
+        &self,
+        source: &Source,
+        open: &Open,
+        working_dir: &Path,
+        file: Option<&Path>,
+    ) -> Result<Cluster> {
+        let open_as = async |name: &str, mut open: Open| {
+            open.overrides.cluster_name = Some(name.to_owned());
+            self.open_file(source, &open, working_dir).await
+        };
+        let (own, others): (Vec<_>, _) =
+            self.store.clusters()?.into_iter().partition(|spec| file.is_some() && spec.file.as_deref() == file);
+        let nameless = |what: String| {
+            let message =
+                format!("`{}` has no `cluster_name`, and this computer has launched {what} from it", source.label());
+            Error::new(ErrorKind::Usage, message)
+                .hint("name one with `--cluster-name`; `raylift list --provider` finds them")
+        };
+        match &own[..] {
+            [only] => return open_as(only.config.cluster_name.as_str(), open.clone()).await,
+            [] if open.purpose == Purpose::Use => return Err(nameless("no cluster".into())),
+            [] => {}
+            several => return Err(nameless(quoted(several.iter().map(|spec| &spec.config.cluster_name)))),
+        }
+        let first = open_as("cluster-0", open.clone()).await?;
+        let found = first.site.provider.discover(&first.config().json()["provider"]).await?.unwrap_or_default();
+        let is_free = |name: &String| {
+            found.iter().all(|found| found.name != *name)
+                && others.iter().all(|spec| spec.config.cluster_name.as_str() != name)
+        };
+        let numbered = (0..NUMBERED).map(|number| format!("cluster-{number}")).find(is_free);
+        // A list may leave out a cluster that still holds its name, such as an archived one.
+        let random = std::iter::repeat_with(|| format!("cluster-{}", files::random_hex::<3>())).take(3);
+        for name in numbered.into_iter().chain(random) {
+            let quietly = Open { quiet: true, ..open.clone() };
+            let cluster = if name == first.name().as_str() { first.clone() } else { open_as(&name, quietly).await? };
+            if !cluster.look().await?.exists() {
+                self.note(format!("the file has no `cluster_name`, so the cluster is named `{name}`"));
+                return Ok(Cluster { is_new: true, ..cluster });
+            }
+        }
+        Err(Error::new(ErrorKind::Conflict, "found no free name for the cluster").hint("give it a `cluster_name`"))
+    }
+}

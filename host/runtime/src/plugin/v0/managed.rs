@@ -1,0 +1,179 @@
+//! The calls of `managed` and `importing`, and reading their replies.
+
+use std::sync::Arc;
+
+use raylift_core::config::references::escape_in;
+use raylift_core::plan::{ClusterState, MachineState};
+use raylift_core::tags::Tags;
+use raylift_core::text::{MASK, Secret};
+use serde_json::Value;
+
+use super::bindings::exports::raylift::provider::importing;
+use super::bindings::exports::raylift::provider::managed as wit;
+pub(in crate::plugin) use super::bindings::exports::raylift::provider::managed::{
+    Change as RawChange, Observation as RawObservation,
+};
+use super::replies::Reader;
+use super::{Call, Guest, types};
+use crate::plugin::machine::Progress;
+use crate::plugin::managed::{Change, Effect, Imported, ManagedNode, Motive, Observation, UrlRoute};
+use crate::{Error, ErrorKind, Result};
+
+const MAX_DETAILS: usize = 50;
+
+impl Guest {
+    fn managed(&self) -> Result<&wit::GuestIndices> {
+        let message = || format!("`{}` provides machines, and has no manifests", self.plugin.manifest.name);
+        self.plugin.exports.managed.as_ref().ok_or_else(|| Error::new(ErrorKind::Usage, message()))
+    }
+
+    /// With no powers, as the interface promises for the calls that decide.
+    fn offline(&self) -> Self {
+        Self { powers: None, ..self.clone() }
+    }
+
+    pub(crate) async fn observe(&self, motive: Motive) -> Result<Observation> {
+        let purpose = match motive {
+            Motive::Status => wit::Purpose::Status,
+            Motive::Plan => wit::Purpose::Plan,
+            Motive::Client => wit::Purpose::Client,
+        };
+        let managed = self.managed()?;
+        let reply = call!(self, "observe", managed, call_observe(&self.cluster, purpose));
+        self.reader().observation(self.reader().ok(reply)?)
+    }
+
+    pub(crate) async fn diff(&self, seen: &Observation) -> Result<Vec<Change>> {
+        let (guest, managed) = (self.offline(), self.managed()?);
+        let reply = call!(guest, "diff", managed, call_diff(&self.cluster, &seen.raw));
+        self.reader().ok(reply)?.into_iter().map(|change| self.reader().change(change)).collect()
+    }
+
+    pub(crate) async fn render(&self) -> Result<Vec<Value>> {
+        let (guest, managed) = (self.offline(), self.managed()?);
+        let reply = call!(guest, "render", managed, call_render(&self.cluster));
+        match self.reader().json(&self.reader().ok(reply)?)? {
+            Value::Array(objects) => Ok(objects),
+            other => Err(self.reader().invalid("list of objects", &other.to_string())),
+        }
+    }
+
+    pub(crate) async fn apply(
+        &self,
+        seen: &Observation,
+        changes: &[Change],
+        tags: &Tags,
+        key: &str,
+        resume: Option<String>,
+    ) -> Result<Progress<()>> {
+        let changes: Vec<_> = changes.iter().map(|change| change.raw.clone()).collect();
+        let (tags, managed) = (tags.clone().into_iter().collect(), self.managed()?);
+        let reply =
+            call!(self, "apply", managed, call_apply(&self.cluster, &seen.raw, &changes, &tags, key, resume.as_ref()));
+        self.reader().progress(reply)
+    }
+
+    pub(crate) async fn delete(&self, resume: Option<String>) -> Result<Progress<()>> {
+        let managed = self.managed()?;
+        let reply = call!(self, "delete", managed, call_delete(&self.cluster, resume.as_ref()));
+        self.reader().progress(reply)
+    }
+
+    fn importing(&self) -> Result<&importing::GuestIndices> {
+        let message = || format!("`{}` cannot write a cluster file for what exists", self.plugin.manifest.name);
+        self.plugin.exports.importing.as_ref().ok_or_else(|| Error::new(ErrorKind::Usage, message()))
+    }
+
+    pub(crate) async fn import_cluster(&self, name: &str, provider: &Value) -> Result<Imported> {
+        let (importing, provider) = (self.importing()?, provider.to_string());
+        let reply = call!(self, "import-cluster", importing, call_import_cluster(name, &provider));
+        self.reader().imported(self.reader().ok(reply)?)
+    }
+
+    pub(crate) async fn import_objects(&self, objects: Vec<Value>) -> Result<Imported> {
+        let (guest, importing, objects) = (self.offline(), self.importing()?, Value::from(objects).to_string());
+        let reply = call!(guest, "import-objects", importing, call_import_objects(&objects));
+        self.reader().imported(self.reader().ok(reply)?)
+    }
+}
+
+impl Reader<'_> {
+    fn line(&self, text: &str) -> String {
+        self.text(text).replace('\n', " ")
+    }
+
+    fn observation(&self, raw: RawObservation) -> Result<Observation> {
+        let state = match raw.state {
+            wit::ClusterState::Absent => ClusterState::Absent,
+            wit::ClusterState::Queued => ClusterState::Queued,
+            wit::ClusterState::Starting => ClusterState::Starting,
+            wit::ClusterState::Ready => ClusterState::Ready,
+            wit::ClusterState::Degraded => ClusterState::Degraded,
+            wit::ClusterState::Stopped => ClusterState::Stopped,
+            wit::ClusterState::Failed => ClusterState::Failed,
+            wit::ClusterState::Unknown | wit::ClusterState::Other => ClusterState::Unknown,
+        };
+        let routes = |name: &'static str| {
+            raw.endpoints
+                .iter()
+                .filter(move |endpoint| endpoint.name == name)
+                .filter_map(|endpoint| if let types::Route::Url(route) = &endpoint.route { Some(route) } else { None })
+        };
+        let secret = |text: &String| Some(Secret::new(text)).inspect(|secret| self.launcher.hide(secret));
+        let route = |route: &types::UrlRoute| UrlRoute {
+            url: route.url.clone(),
+            credential: route.credential.clone(),
+            headers: route.headers.iter().filter_map(|(name, value)| Some((name.clone(), secret(value)?))).collect(),
+        };
+        // First, so that their secrets are hidden in all the rest.
+        let dashboards = routes("dashboard").take(8).map(route).collect();
+        let node = |node: &wit::Node| ManagedNode {
+            id: self.line(&node.id),
+            head: node.head,
+            node_type: self.line(&node.node_type),
+            state: serde_json::from_value(node.state.clone().into()).unwrap_or(MachineState::Unknown),
+            reason: node.reason.as_ref().map(|reason| self.text(reason)),
+            ip: node.ip.as_ref().map(|ip| self.line(ip)),
+        };
+        let detail = |(label, value): &(String, String)| (self.line(label), self.line(value));
+        Ok(Observation {
+            reason: raw.reason.as_ref().map(|reason| self.text(reason)),
+            tags: raw.tags.iter().map(detail).collect(),
+            nodes: raw.nodes.iter().map(node).collect(),
+            least_nodes: raw.least_nodes.max(1) as usize,
+            client: routes("client").next().map(|route| self.exact("address", route.url.clone())).transpose()?,
+            client_tls: raw
+                .client_tls
+                .as_ref()
+                .map(|tls| [&tls.authority, &tls.certificate, &tls.key].map(Secret::new)),
+            details: raw.details.iter().take(MAX_DETAILS).map(detail).collect(),
+            raw: Arc::new(raw),
+            dashboards,
+            state,
+        })
+    }
+
+    fn change(&self, raw: RawChange) -> Result<Change> {
+        let effect = match raw.effect {
+            wit::Effect::Create => Effect::Create,
+            wit::Effect::Start => Effect::Start,
+            wit::Effect::Update => Effect::Update,
+            wit::Effect::Restart | wit::Effect::Other => Effect::Restart,
+            wit::Effect::Refused => Effect::Refused,
+        };
+        let (mut before, mut after) = (self.json(&raw.before)?, self.json(&raw.after)?);
+        self.launcher.clean_all(&mut before);
+        self.launcher.clean_all(&mut after);
+        // What a secret replaces is most likely its last value.
+        if !before.is_null() && after.to_string().contains(MASK) {
+            before = MASK.into();
+        }
+        Ok(Change { path: self.line(&raw.path), reason: self.text(&raw.reason), effect, before, after, raw })
+    }
+
+    fn imported(&self, raw: importing::Imported) -> Result<Imported> {
+        let mut config = self.json(&raw.config)?;
+        escape_in(&mut config);
+        Ok(Imported { config, skipped: raw.skipped.iter().map(|what| self.line(what)).collect() })
+    }
+}

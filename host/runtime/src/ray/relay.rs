@@ -1,0 +1,91 @@
+//! The dashboard on a port of this computer, with the credentials that the way to it needs.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use http::{HeaderMap, Request, Response, StatusCode, header};
+use http_body_util::{Either, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use percent_encoding::percent_decode_str;
+use tokio::net::TcpListener;
+
+use super::dashboard::silent;
+use super::jobs::Jobs;
+use crate::Result;
+
+struct Relay {
+    jobs: Jobs,
+    refused: AtomicBool,
+}
+
+/// The credential may open more than the dashboard, so no path may lead out of it.
+fn stays_inside(path: &str) -> bool {
+    let decoded = percent_decode_str(path).decode_utf8_lossy();
+    path.starts_with('/') && !decoded.split(['/', '\\']).any(|segment| segment == "..")
+}
+
+/// A page from elsewhere must not use the credential, by its own name for this port or from afar.
+fn is_from_here(headers: &HeaderMap) -> bool {
+    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let host = text(header::HOST).unwrap_or_default();
+    ["127.0.0.1", "localhost"].contains(&host.split(':').next().unwrap_or_default())
+        && text(header::ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host))
+}
+
+impl Relay {
+    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>> {
+        let way = self.jobs.dashboard.connect(self.refused.swap(false, Ordering::Relaxed)).await?;
+        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        *request.uri_mut() = format!("{}{target}", way.prefix).parse().map_err(|error| silent(&error))?;
+        // Those for `localhost` are of other programs here.
+        request.headers_mut().remove(header::COOKIE);
+        way.identify(request.headers_mut());
+        let near = hyper::upgrade::on(&mut request);
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(way.stream)).await.map_err(|error| silent(&error))?;
+        tokio::spawn(connection.with_upgrades());
+        let mut response = sender.send_request(request).await.map_err(|error| silent(&error))?;
+        self.refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let far = hyper::upgrade::on(&mut response);
+            tokio::spawn(async move {
+                let (near, far) = tokio::try_join!(near, far).ok()?;
+                tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await.ok()
+            });
+        }
+        Ok(response)
+    }
+
+    async fn answer(&self, request: Request<Incoming>) -> Response<Either<Incoming, Full<Bytes>>> {
+        let (status, words) = if !is_from_here(request.headers()) || !stays_inside(request.uri().path()) {
+            (StatusCode::FORBIDDEN, "raylift serves only the dashboard, and only to this computer".to_owned())
+        } else {
+            match self.pass_on(request).await {
+                Ok(response) => return response.map(Either::Left),
+                Err(error) => (StatusCode::BAD_GATEWAY, self.jobs.launcher.clean(&error.message)),
+            }
+        };
+        let mut response = Response::new(Either::Right(Full::from(words)));
+        *response.status_mut() = status;
+        response
+    }
+}
+
+impl Jobs {
+    /// Serves the dashboard until the listener fails.
+    pub async fn relay(self, listener: TcpListener) -> Result<Infallible> {
+        let relay = Arc::new(Relay { jobs: self, refused: AtomicBool::new(false) });
+        loop {
+            let (stream, relay) = (listener.accept().await?.0, relay.clone());
+            let service = service_fn(move |request| {
+                let relay = relay.clone();
+                async move { Ok::<_, Infallible>(relay.answer(request).await) }
+            });
+            let connection = hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+            tokio::spawn(connection.with_upgrades());
+        }
+    }
+}

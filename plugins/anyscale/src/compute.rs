@@ -1,0 +1,141 @@
+//! Compute configs: a cluster's cloud, and the types and numbers of its nodes.
+
+use raylift_sdk::Result;
+use raylift_sdk::managed::fingerprint;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::Cluster;
+use crate::api::{Api, Id, essence, not_found};
+use crate::config::{NameOr, numbered};
+use crate::place::Place;
+
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct Compute {
+    /// None for one that is yet to be registered.
+    pub(crate) id: Option<String>,
+    pub(crate) name: String,
+    pub(crate) config: Value,
+    archived_at: Option<String>,
+}
+
+fn search(api: &Api, name: &str, version: Option<u32>) -> Result<Vec<Compute>> {
+    let query = json!({
+        "orgwide": true, "name": {"equals": name}, "version": version, "include_anonymous": true, "archive_status": "ALL",
+    });
+    api.all(api.post("/api/v2/compute_templates/search", &[], &essence(&query)))
+}
+
+pub(crate) fn by_name(api: &Api, typed: &str) -> Result<Compute> {
+    let (name, version) = numbered(typed).unwrap_or((typed, None));
+    match search(api, name, version)?.into_iter().next() {
+        None => Err(not_found(format!("there is no compute config `{typed}`"))
+            .hint("`anyscale compute-config list` shows yours")),
+        Some(Compute { archived_at: Some(_), .. }) => Err(not_found(format!("compute config `{typed}` is archived"))),
+        Some(found) => Ok(found),
+    }
+}
+
+fn node_type(cluster: &Cluster, name: &str) -> Value {
+    let (of_type, mut resources) = (&cluster.node_types[name], json!({}));
+    for (resource, amount) in &of_type.resources {
+        let slot = match resource.as_str() {
+            "CPU" | "GPU" | "memory" | "object_store_memory" => &mut resources[resource.to_lowercase()],
+            _ => &mut resources["custom_resources"][resource],
+        };
+        *slot = (*amount as u64).into();
+    }
+    let mut node = json!(of_type.node_config);
+    (node["name"], node["resources"]) = (name.into(), resources);
+    node
+}
+
+fn from_node_types(cluster: &Cluster) -> Value {
+    let worker = |(name, limits): (&String, &raylift_sdk::NodeType<_>)| {
+        let mut node = node_type(cluster, name);
+        node["min_workers"] = limits.min_workers.min(limits.max_workers).into();
+        node["max_workers"] = limits.max_workers.into();
+        node
+    };
+    let workers: Vec<_> = cluster.node_types.iter().filter(|(_, limits)| limits.max_workers > 0).map(worker).collect();
+    let mut head = node_type(cluster, cluster.head_node_type());
+    head["fallback_to_ondemand"] = Value::Null;
+    json!({"head_node_type": head, "worker_node_types": workers, "max_workers": cluster.config["max_workers"]})
+}
+
+/// The compute config that the file itself holds, without a cloud unless it has named one.
+pub(crate) fn described(cluster: &Cluster) -> Option<Value> {
+    // raylift gives two empty types to a file that has none.
+    let has_types = cluster.node_types.values().any(|of_type| of_type.node_config.instance_type.is_some());
+    match &cluster.provider.compute {
+        Some(NameOr::Inline(inline)) => Some(essence(&inline.clone().into())),
+        None if has_types => Some(essence(&from_node_types(cluster))),
+        _ => None,
+    }
+}
+
+/// None where the file is silent. `cloud_id` is for one that names no cloud.
+pub(crate) fn wanted(cluster: &Cluster, api: &Api, cloud_id: &str) -> Result<Option<Compute>> {
+    if let Some(NameOr::Name(typed)) = &cluster.provider.compute {
+        return by_name(api, typed).map(Some);
+    }
+    Ok(described(cluster).map(|config| Compute::new(config, cloud_id)))
+}
+
+impl Compute {
+    /// Its name comes from its contents, so an equal one is found again.
+    fn new(mut config: Value, cloud_id: &str) -> Self {
+        // With an empty region, Anyscale takes the cloud's.
+        for (key, default) in [("cloud_id", cloud_id), ("region", "")] {
+            config[key] = config.get(key).cloned().unwrap_or(default.into());
+        }
+        Self { id: None, name: format!("raylift-{}", fingerprint(&config)), config, archived_at: None }
+    }
+
+    pub(crate) fn get(api: &Api, id: &str) -> Result<Self> {
+        api.one(api.get("/api/v2/compute_templates/{}", &[id]))
+    }
+
+    pub(crate) fn default_of(api: &Api, cloud_id: &str) -> Result<Self> {
+        Ok(Self::new(essence(&api.one(api.get("/api/v2/compute_templates/default/{}", &[cloud_id]))?), cloud_id))
+    }
+
+    pub(crate) fn cloud_id(&self) -> &str {
+        self.config["cloud_id"].as_str().unwrap_or_default()
+    }
+
+    pub(crate) fn least_workers(&self) -> u64 {
+        let types = self.config["worker_node_types"].as_array().into_iter().flatten();
+        types.filter_map(|of_type| of_type["min_workers"].as_u64()).sum()
+    }
+
+    /// Its config, without what Anyscale fills in where `wanted` leaves it out.
+    pub(crate) fn beside(&self, wanted: &Self) -> Value {
+        let is_left_out = |key: &str| wanted.config[key].is_null() || wanted.config[key] == "";
+        let is_filled_in = |key: &str, value: &Value| match key {
+            "cloud" => true,
+            "region" | "idle_termination_minutes" | "deployment_configs" => is_left_out(key),
+            "allowed_azs" => *value == json!(["any"]),
+            _ => false,
+        };
+        let entries = self.config.as_object().cloned().unwrap_or_default().into_iter();
+        essence(&entries.filter(|(key, value)| !is_filled_in(key, value)).collect::<Map<_, _>>().into())
+    }
+
+    /// Gives its id, and registers it only if nobody has.
+    pub(crate) fn register(&self, api: &Api, place: &Place) -> Result<String> {
+        if let Some(id) = &self.id {
+            return Ok(id.clone());
+        }
+        let earlier = search(api, &self.name, None)?;
+        let fits = |found: &&Self| found.archived_at.is_none() && found.beside(self) == self.beside(self);
+        if let Some(id) = earlier.iter().find(fits).and_then(|found| found.id.clone()) {
+            return Ok(id);
+        }
+        let body = json!({
+            "name": self.name, "project_id": place.project_id, "config": self.config,
+            "anonymous": true, "new_version": !earlier.is_empty(),
+        });
+        Ok(api.one::<Id>(api.post("/api/v2/compute_templates/", &[], &body))?.id)
+    }
+}

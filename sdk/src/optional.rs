@@ -1,0 +1,55 @@
+//! What a provider of either kind may add.
+
+use serde_json::Value;
+
+use crate::{Cluster, Host, Provider, Result, Step, Tags};
+
+/// For a provider whose machines can be powered off with their disks kept. It gives users `raylift
+/// stop` and `start`. For a managed cluster, `ids` is empty.
+pub trait Suspend: Provider {
+    /// Starts stopping the machines. The host lists until they are stopped.
+    fn stop(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
+
+    /// Starts them again. A failure must remove nothing.
+    fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
+}
+
+/// For a provider that can find clusters of which a computer has no record. It gives users
+/// `raylift list --provider`.
+pub trait Discover: Provider {
+    /// The clusters within a `provider` section, which may be partial or empty.
+    fn clusters(host: &dyn Host, provider: &Value) -> Result<Vec<Found>>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Found {
+    pub name: String,
+    /// A `provider` section under which the other calls find it.
+    pub provider: Value,
+    /// One of the states of `raylift status`.
+    pub state: &'static str,
+    /// The platform's words for that.
+    pub reason: Option<String>,
+    /// Those of its head, or else of any machine.
+    pub tags: Tags,
+    /// None where the platform does not say.
+    pub machines: Option<usize>,
+}
+
+/// For a provider that can write a cluster file for what its platform already has. It gives users
+/// `raylift import`.
+pub trait Import: Provider {
+    /// From a live cluster, within a `provider` section that may be partial.
+    fn from_cluster(host: &dyn Host, name: &str, provider: &Value) -> Result<Imported>;
+
+    /// From the objects of a manifest, with no capabilities.
+    fn from_objects(objects: Vec<Value>) -> Result<Imported>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Imported {
+    /// A cluster file.
+    pub config: Value,
+    /// What the file cannot express.
+    pub skipped: Vec<String>,
+}

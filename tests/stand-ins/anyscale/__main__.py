@@ -1,0 +1,158 @@
+"""A stand-in for Anyscale. Usage: anyscale PORT PACKAGES
+
+PACKAGES has the `anyscale` package twice, under `old` and `new`. Each request and reply must fit
+the generated models of the version in use. raylift's requests must fit the other's too, apart from
+the one that only the new version needs. A running cluster's dashboard is under /clusters/ID.
+"""
+
+import json
+import re
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import steering
+from models import Version
+from routes import ROUTES
+from world import NOW, Refusal, Settings, World, person
+
+TOKENS = {"cli_token=aph0_first": "first", "cli_token=aph0_second": "second"}
+
+
+@dataclass
+class Call:
+    values: tuple
+    query: dict
+    body: dict | None
+
+
+def essence(value):
+    if isinstance(value, dict):
+        return {key: essence(item) for key, item in value.items() if item and key != "cloud"}
+    return [essence(item) for item in value] if isinstance(value, list) else value
+
+
+class Control:
+    def __init__(self, port, packages):
+        self.versions = {name: Version(f"{packages}/{name}") for name in ("old", "new")}
+        self.url, self.lock = f"http://127.0.0.1:{port}", threading.Lock()
+        self.world = World(self.url, Settings())
+        self.faults, self.log, self.misuses = [], [], []
+
+    def set(self, **settings):
+        vars(self.world.settings).update(settings)
+
+    def fault(self, method, kinds):
+        """The next calls whose route has this text meet these: a status, "lose" or "none"."""
+        self.faults += [(method, kind) for kind in kinds]
+
+    def reset(self):
+        for cluster in self.world.clusters.values():
+            self.world.enter(cluster, "Terminated")
+        self.world = World(self.url, self.world.settings)
+
+    def arrange(self, name, state, user="first", archived=False):
+        """A cluster of `base:2` and `small:2`, which keeps a passing state for two looks."""
+        world = self.world
+        world.user, project = person(user), world.projects["prj_lab_main"]
+        build, compute = [*world.builds.values()][3], [*world.computes.values()][1]
+        cluster = world.add_cluster(name, project, build, compute, 45, False)
+        cluster.update(hold=2, archived_at=NOW if archived else None)
+        world.enter(cluster, state)
+
+    def add_job(self, entrypoint):
+        for cluster in self.world.clusters.values():
+            cluster["nodes"][0].jobs.append({"status": "RUNNING", "entrypoint": entrypoint})
+
+    def replace_project(self):
+        self.world.projects["prj_new"] = {
+            **self.world.projects.pop("prj_lab_main"),
+            "id": "prj_new",
+        }
+
+    def take_log(self):
+        log, self.log = self.log, []
+        return log
+
+    def state(self):
+        def cluster(c):
+            environment = {"environment": c["build"]["application_template_name"]}
+            environment.update(
+                revision=c["build"]["revision"], contents=essence(c["build"]["config_json"])
+            )
+            kept = ("name", "state", "project_id", "idle_timeout", "allow_public_internet_traffic")
+            compute = essence(c["compute_template"]["config"])
+            return {**{key: c[key] for key in kept}, **environment, "compute": compute}
+
+        world = self.world
+        counts = {"builds": len(world.builds), "computes": len(world.computes)}
+        rest = {"actions": world.actions, "faults": self.faults, "misuses": self.misuses}
+        return {"clusters": [*map(cluster, world.clusters.values())], **counts, **rest}
+
+    def find(self, verb, path):
+        for (method, route), function in ROUTES.items():
+            found = re.fullmatch(re.sub(r"\{\w+\}", "([^/]+)", route), path)
+            if found and method == verb:
+                return route, function, tuple(map(unquote, found.groups()))
+        raise Refusal(405, f"the stand-in has no {verb} {path}")
+
+    def serve(self, verb, target, body, headers):
+        """The status and the reply, or None where that is lost."""
+        url, is_raylift = urlsplit(target), "raylift" in headers["User-Agent"]
+        route, function, values = self.find(verb, url.path)
+        call, name = Call(values, dict(parse_qsl(url.query)), body), f"{verb} {route}"
+        self.log.append(name)
+        own = self.versions[self.world.settings.version]
+        for version in self.versions.values() if is_raylift and "token" not in route else [own]:
+            operation = version.operation(verb, route)
+            problems = [*operation.problems(call.query, body)] if operation else ["no such call"]
+            if problems:
+                raise Refusal(422, f"{name}: {problems}")
+        if headers["Cookie"] not in TOKENS:
+            raise Refusal(401, "Invalid token.")
+        self.world.user = person(TOKENS[headers["Cookie"]])
+        fault = next((fault for fault in self.faults if fault[0] in name), (None, None))
+        if fault in self.faults:
+            self.faults.remove(fault)
+        if isinstance(fault[1], int):
+            raise Refusal(fault[1], "The service is failing on purpose.")
+        reply, problems = own.operation(verb, route).answer(function(self.world, call))
+        self.misuses += [f"{name}: {problem}" for problem in problems]
+        return None if fault[1] == "lose" else (204 if reply is None else 200, reply)
+
+
+class Handler(steering.Handler):
+    def dashboard(self, cluster_id, path):
+        cluster = control.world.clusters.get(cluster_id)
+        if not cluster or not cluster["nodes"]:
+            return self.reply(503, "the cluster is not running")
+        if self.headers["Cookie"] != f"anyscale-token={cluster['token']}":
+            return self.reply(403, "the cluster's token is missing")
+        self.pass_on(cluster["nodes"][0].dashboard, path)
+
+    def serve(self):
+        if found := re.fullmatch(r"/clusters/(\w+)(/.*)", self.path):
+            return self.dashboard(*found.groups())
+        body = json.loads(self.body() or "null")
+        time.sleep(control.world.settings.latency)
+        with control.lock:
+            try:
+                answer = control.serve(self.command, self.path, body, self.headers)
+            except Refusal as refusal:
+                control.misuses += [refusal.detail] if refusal.status in (405, 422) else []
+                answer = refusal.status, {"error": {"detail": refusal.detail}}
+            except Exception:
+                control.misuses.append(traceback.format_exc())
+                answer = 400, "the stand-in cannot serve this"
+        if answer:
+            self.reply(*answer)
+        else:
+            self.close_connection = True
+
+
+control = Control(int(sys.argv[1]), sys.argv[2])
+server = steering.Server(("127.0.0.1", int(sys.argv[1])), Handler)
+steering.steer(control, lambda: control.world.tick(), server)
