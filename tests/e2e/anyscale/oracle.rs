@@ -79,6 +79,9 @@ fn both_take_the_same_action_and_leave_the_same_cluster() {
             edits().into_iter().flat_map(move |edit| [(*state, edit.clone(), false), (*state, edit, true)])
         });
         for (state, (edit, mut provider, mut request), update) in cases {
+            // Where it changes nothing, the client also looks for an inline environment by its name. One that
+            // fails does not wait for a cluster that is starting.
+            let may_fail = edit == "cloud" || edit == "inline environment";
             let outcome = |run: &dyn Fn()| {
                 anyscale.ask("reset", json!({}));
                 (state != "absent").then(|| arrange(&anyscale, state));
@@ -92,7 +95,7 @@ fn both_take_the_same_action_and_leave_the_same_cluster() {
                 };
                 unlike
                     .iter()
-                    .chain((actions(&anyscale).is_empty() && edit == "cloud").then_some(&"state"))
+                    .chain((actions(&anyscale).is_empty() && may_fail).then_some(&"state"))
                     .for_each(|key| drop(cluster[key].take()));
                 (actions(&anyscale), cluster)
             };
@@ -103,7 +106,7 @@ fn both_take_the_same_action_and_leave_the_same_cluster() {
             (request["cluster_name"], request["needs_update"]) = ("c".into(), update.into());
             let theirs = outcome(&|| {
                 let error = client.say(&request);
-                assert!(error.is_null() || edit == "cloud", "{state}, {edit}: {error}");
+                assert!(error.is_null() || may_fail, "{state}, {edit}: {error}");
             });
             let ours = outcome(&|| drop(up(&user, provider.clone(), if update { "--update" } else { "" })));
             let listed = listed(state, edit, update);

@@ -27,7 +27,9 @@ fn jobs_commands_and_the_dashboard_work() {
         let mut relay = user.spawn("dashboard c -p 0");
         let url = BufReader::new(relay.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         // Ray's own client follows the log over a WebSocket.
-        user.sh(&format!("RAY_AUTH_MODE=disabled ray job submit --address {url} -- expr 6 \\\\* 7")).ok().says("42");
+        user.sh(&format!("RAY_AUTH_MODE=disabled ray job submit --address {url} -- expr 271000 + 828"))
+            .ok()
+            .says("271828");
         let status = |path: &str, headers: &str| {
             let ask = format!(
                 "c = http.client.HTTPConnection('{}'); c.request('GET', '{path}', headers={headers})",
