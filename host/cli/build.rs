@@ -6,8 +6,13 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const PLUGINS: [&str; 4] =
-    ["raylift-plugin-localhost", "raylift-plugin-onprem", "raylift-plugin-gcp", "raylift-plugin-anyscale"];
+const PLUGINS: [&str; 5] = [
+    "raylift-plugin-localhost",
+    "raylift-plugin-onprem",
+    "raylift-plugin-gcp",
+    "raylift-plugin-anyscale",
+    "raylift-plugin-kubernetes",
+];
 
 fn main() {
     if let Err(error) = embed() {

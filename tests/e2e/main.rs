@@ -7,6 +7,7 @@ mod docker;
 mod fake;
 mod gcp;
 mod jobs;
+mod kubernetes;
 mod lifecycle;
 mod localhost;
 mod oracles;

@@ -2,6 +2,7 @@
 
 mod anyscale;
 mod gcp;
+mod kubernetes;
 mod local;
 mod scale;
 mod ssh;
@@ -15,7 +16,7 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 8] = ["validate", "plan", "plugin", "up", "ssh", "scale", "gcp", "anyscale"];
+const NAMES: [&str; 9] = ["validate", "plan", "plugin", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes"];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
@@ -28,6 +29,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         let lacking = match *name {
             "ssh" | "scale" | "gcp" => missing(Need::Hosts),
             "up" | "anyscale" => missing(Need::Namespaces),
+            "kubernetes" => missing(Need::Shared("crds")).or(missing(Need::Namespaces)),
             _ => None,
         };
         if let Some(what) = lacking {
@@ -42,6 +44,10 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         if *name == "anyscale" {
             inner.env("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()?);
             inner.env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?);
+        }
+        if *name == "kubernetes" {
+            inner.env("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()?);
+            inner.env(tools::CODEFLARE[1].0, tools::python_tools(&[tools::CODEFLARE[1].1])?);
         }
         if !inner.args(["bench-inside", name]).arg(&binary).env("RAYLIFT_TEST_RAY", &venv).status()?.success() {
             missed.push(*name);
@@ -61,6 +67,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "scale" => scale::scale(user, binary, &mut table),
         "gcp" => gcp::gcp(user, &mut table),
         "anyscale" => anyscale::anyscale(user, &mut table),
+        "kubernetes" => kubernetes::kubernetes(&user, &mut table),
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;

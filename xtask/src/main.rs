@@ -18,7 +18,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
   lint                  Check formatting, lints and types
   build                 Leave the optimised binary at target/release/raylift
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp or anyscale";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp, anyscale or kubernetes";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -48,6 +48,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         ("RAYLIFT_TEST_RAY", tools::ray(tools::pinned_ray())),
         ("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)),
         ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
+        ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
     ];
     for (variable, venv) in venvs {
         match venv {
@@ -64,6 +65,9 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
             .env("RAYLIFT_TEST_COMPONENTIZE", tools::python_tools(&[tools::COMPONENTIZE_PY])?)
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
             .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
+        for (variable, package) in tools::CODEFLARE {
+            command.env(variable, tools::python_tools(&[package])?);
+        }
     }
     run(&mut command)
 }

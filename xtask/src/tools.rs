@@ -13,6 +13,12 @@ pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
 pub(crate) const GOOGLE_CLIENT: [&str; 2] = ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
 /// The version that the reference implementation comes from, and the newest.
 const ANYSCALE: [(&str, &str); 2] = [("old", "anyscale==0.24.86"), ("new", "anyscale==0.26.112")];
+const KUBERNETES: [&str; 3] = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16"];
+/// A version for MCAD, and one for Kueue. Each pins its own Ray.
+pub(crate) const CODEFLARE: [(&str, &str); 2] = [
+    ("RAYLIFT_TEST_CODEFLARE_MCAD", "codeflare-sdk==0.12.1"),
+    ("RAYLIFT_TEST_CODEFLARE_KUEUE", "codeflare-sdk==0.40.1"),
+];
 pub(crate) const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 
 pub(crate) fn pinned_ray() -> &'static str {
@@ -120,6 +126,11 @@ fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
         .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
         .arg(prefix)
         .args(packages))
+}
+
+/// etcd, kube-apiserver and kubectl.
+pub(crate) fn kubernetes() -> Result<PathBuf> {
+    cached(KUBERNETES[0], |prefix| conda(prefix, &KUBERNETES))
 }
 
 /// The source of both versions, by whose models the stand-in checks requests and replies.

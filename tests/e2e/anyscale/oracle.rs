@@ -121,6 +121,6 @@ fn both_take_the_same_action_and_leave_the_same_cluster() {
             }
         }
         assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-        assert_eq!((STATES.len() * edits().len() * 2, differences), (252, 41));
+        assert_eq!((STATES.len() * edits().len() * 2, differences), (252, 40));
     });
 }

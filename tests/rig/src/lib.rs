@@ -8,6 +8,7 @@
 mod anyscale;
 mod google;
 mod hosts;
+mod kubernetes;
 mod stand_in;
 mod user;
 
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 pub use anyscale::Anyscale;
 pub use google::Google;
 pub use hosts::{Host, Hosts};
+pub use kubernetes::Kubernetes;
 pub use stand_in::{Dialogue, StandIn};
 pub use user::{Outcome, User};
 
@@ -38,6 +40,8 @@ pub enum Need {
     Program(&'static str),
     /// A variable that `cargo xtask test` sets.
     Variable(&'static str),
+    /// A directory of `../shared`, which is not part of the repository. Even CI may lack it.
+    Shared(&'static str),
 }
 
 pub fn checkout() -> PathBuf {
@@ -118,6 +122,7 @@ pub fn missing(need: Need) -> Option<String> {
         Need::Hosts => missing(Need::Namespaces)
             .or_else(|| ["sshd", "ssh", "rsync", "ip", "nsenter"].into_iter().find_map(program)),
         Need::Program(name) => program(name),
+        Need::Shared(path) => (!checkout().join("../shared").join(path).is_dir()).then(|| format!("../shared/{path}")),
         Need::Variable(name) => std::env::var_os(name).is_none().then(|| format!("the variable {name}")),
     }
 }
@@ -138,6 +143,9 @@ pub fn test(needs: &[Need], body: impl FnOnce()) {
     }
     if needs.contains(&Need::Full) && std::env::var_os("RAYLIFT_TEST_FULL").is_none() {
         return skip("`cargo xtask test --full`");
+    }
+    if let Some(what) = needs.iter().filter(|need| matches!(need, Need::Shared(_))).find_map(|need| missing(*need)) {
+        return skip(&what);
     }
     let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
     if let Some(what) = needs.iter().chain(in_ci.then_some(&Need::Namespaces)).find_map(|need| missing(*need)) {

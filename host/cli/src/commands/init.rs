@@ -24,6 +24,7 @@ enum Provider {
     Onprem,
     Gcp,
     Anyscale,
+    Kubernetes,
 }
 
 pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
@@ -32,6 +33,7 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
         Provider::Onprem => (include_str!("../../../../examples/onprem.yaml"), "fill in your hosts and user, then run"),
         Provider::Gcp => (include_str!("../../../../examples/gcp.yaml"), "fill in your project and zone, then run"),
         Provider::Anyscale => (include_str!("../../../../examples/anyscale.yaml"), "fill in your project, then run"),
+        Provider::Kubernetes => (include_str!("../../../../examples/kubernetes.yaml"), "check the image, then run"),
     };
     let path = args.file.display().to_string();
     let mut file =

@@ -26,16 +26,11 @@ pub(super) fn unknown_provider(name: &str, installed: &[String]) -> Diagnostic {
     match name {
         "external" => error("Ray's `external` providers are Python modules, which raylift does not support".into())
             .hint(format!("a private provider is a WebAssembly plugin; {list}")),
-        "aws"
-        | "azure"
-        | "aliyun"
-        | "vsphere"
-        | "spark"
-        | "kuberay"
-        | "kubernetes"
-        | "fake_multinode"
-        | "fake_multinode_docker"
-        | "readonly" => error(format!("Ray's `{name}` provider is not supported yet")).hint(list),
+        "kuberay" => error("Ray's `kuberay` provider is for the autoscaler inside a pod".into())
+            .hint("to launch a KubeRay cluster, use `kubernetes`"),
+        "aws" | "azure" | "aliyun" | "vsphere" | "spark" | "fake_multinode" | "fake_multinode_docker" | "readonly" => {
+            error(format!("Ray's `{name}` provider is not supported yet")).hint(list)
+        }
         _ => {
             let guess =
                 closest(name, installed.iter().map(String::as_str)).map(|meant| format!("did you mean `{meant}`? "));

@@ -10,18 +10,18 @@ use tokio_rustls::TlsConnector;
 
 use super::Powers;
 use super::http::resolve;
+use crate::Result;
 use crate::credentials::Tls;
 use crate::plugin::managed::UrlRoute;
 use crate::ray::Stream;
 use crate::ray::dashboard::Way;
-use crate::{Error, Result};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 impl Powers {
     /// With `renew`, the credential is one that has just been refused.
     pub(crate) async fn connect(&self, route: &UrlRoute, renew: bool, patience: Duration) -> Result<Way> {
-        let permitted = self.grants.permit(&route.url).map_err(Error::from)?;
+        let permitted = self.permit(&route.url, route.credential.as_deref())?;
         let (url, name) = (permitted.url(), route.credential.as_deref());
         let own: Vec<_> = route.headers.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect();
         let (mut headers, mut credential) = self.headers(&own, name, &permitted).await?;

@@ -184,7 +184,7 @@ impl Powers {
         for hop in 0..=MAX_REDIRECTS {
             let redirected =
                 |error: Error| if hop == usize::from(renewed) { error } else { error.context("after a redirect") };
-            let permitted = self.grants.permit(&request.url).map_err(Error::from).map_err(redirected)?;
+            let permitted = self.permit(&request.url, request.credential.as_deref()).map_err(redirected)?;
             let url = permitted.url();
             let headers = self.headers(&request.headers, request.credential.as_deref(), &permitted).await;
             let (headers, credential) = headers.map_err(redirected)?;

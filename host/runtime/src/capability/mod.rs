@@ -9,7 +9,7 @@ mod system;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use raylift_core::grants::Grants;
+use raylift_core::grants::{Grants, Permitted};
 use raylift_core::names::ClusterName;
 use raylift_core::text::Secret;
 
@@ -77,6 +77,16 @@ impl Powers {
             fault: Mutex::default(),
             login,
         }))
+    }
+
+    /// Where a refusal only follows from a login that cannot be read, that is the error.
+    fn permit(&self, url: &str, credential: Option<&str>) -> Result<Permitted> {
+        self.grants.permit(url).or_else(|refusal| {
+            if let Some((name, Ok(request))) = credential.map(|name| (name, self.grants.credential(name))) {
+                self.credentials.check(name, request)?;
+            }
+            Err(refusal.into())
+        })
     }
 
     /// The fault that is set, where it `applies`.

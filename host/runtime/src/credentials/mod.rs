@@ -170,6 +170,11 @@ impl Credentials {
         })
     }
 
+    /// Fails where the login cannot be read, and so names no server.
+    pub(crate) fn check(&self, name: &str, request: &CredentialRequest) -> Result<()> {
+        self.login(name, request).and_then(|_| self.server(request)).map(drop)
+    }
+
     /// Tells one user's credential from another's, and is no secret.
     pub(crate) async fn identity(&self, name: &str, request: &CredentialRequest) -> Result<String> {
         Ok(match self.login(name, request)? {

@@ -113,8 +113,12 @@ impl<'a> Trial<'a> {
 
     /// Each request that may change something is struck in turn, until one has made the cluster.
     async fn lost_reply(&self, main: &Subject) -> Checked {
-        for spares in 0..16 {
+        let (mut spares, mut left) = (0, usize::MAX);
+        for _ in 0..32 {
             let plan = main.plan().await?;
+            // What an earlier try has made is not sent again.
+            spares = if plan.1.len() < left { 0 } else { spares + 1 };
+            left = plan.1.len();
             match main.under(Fault::LostReply, spares, main.apply(plan, &self.key)).await {
                 None => break,
                 Some(Err(error)) if error.kind == ErrorKind::Denied => return Err(error),

@@ -177,7 +177,7 @@ impl Cluster {
                 };
                 vigil.rest(ClusterState::Starting, reason.as_deref()).await?;
             }
-            seen = self.site.provider.observe(Motive::Status, true).await?;
+            seen = self.site.provider.observe_again().await?;
         }
     }
 

@@ -33,7 +33,7 @@ impl Cluster {
     pub(in crate::cluster) async fn until_state(&self, wanted: ClusterState) -> Result<()> {
         let mut vigil = Vigil::new(self, Some(self.config().raylift.boot_timeout()));
         loop {
-            let seen = self.site.provider.observe(Motive::Status, true).await?;
+            let seen = self.site.provider.observe_again().await?;
             // A stopped one may still have nodes on their way out.
             if !seen.exists() || (seen.state == wanted && seen.nodes.is_empty()) {
                 return Ok(());

@@ -1,0 +1,200 @@
+//! Sending a plan, and deleting a cluster. Each may be repeated, and neither waits.
+
+use raylift_sdk::managed::{Effect, Order, State};
+use raylift_sdk::{Error, ErrorKind, Result, Step};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::{Api, Kind, RAY_CLUSTER, SECRET, WRAPPER, items, name, text};
+use crate::edits::{SCALING, Scope};
+use crate::expose::{OWNER, owner};
+use crate::live::{Live, Pod, RESTART, TAGS};
+use crate::manifest::{self, QUEUE};
+use crate::plan::{self, Plan};
+use crate::pods::fill;
+use crate::{Cluster, power, status, tls};
+
+const WAIT_MS: u32 = 250;
+/// How often to look whether KubeRay has seen an edit that may mend a failure.
+const LOOKS_AFTER_FAILURE: u32 = 20;
+
+/// What an earlier call has left to do.
+#[derive(Deserialize, Serialize)]
+enum Resume {
+    /// Once the old wrapper and its cluster are gone, submit this one.
+    Submit(Value),
+    Settle {
+        looks: u32,
+    },
+}
+
+fn pending(message: &str, resume: Resume) -> Result<Step<()>> {
+    Ok(Step::pending(message, WAIT_MS, json!(resume)))
+}
+
+fn explain(object: &Value, error: Error) -> Error {
+    let kind = if error.kind == ErrorKind::NotFound { ErrorKind::InvalidConfig } else { error.kind };
+    Error { kind, message: format!("{} `{}`: {}", text(&object["kind"]), name(object), error.message), ..error }
+}
+
+/// Has the API server check each object, so that what it would refuse is named before anything is made.
+pub(crate) fn rehearse(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
+    // Nothing checks what a wrapper holds until MCAD dispatches it.
+    let mut inner = plan.merged.clone();
+    (inner["apiVersion"], inner["metadata"]["namespace"]) = (RAY_CLUSTER.version.into(), api.namespace.clone().into());
+    let is_wrapped = Kind::of(&plan.top) == WRAPPER;
+    let top = if is_wrapped { plan.top.clone() } else { with_live(plan.top.clone(), live) };
+    let objects: Vec<_> = [&top].into_iter().chain(is_wrapped.then_some(&inner)).chain(&plan.extras).collect();
+    let requests: Vec<_> = objects.iter().map(|object| api.applying(object).query("dryRun", "All")).collect();
+    for (object, result) in objects.into_iter().zip(api.send_all(&requests)) {
+        match result {
+            Err(error) if error.kind == ErrorKind::Denied && std::ptr::eq(object, &inner) => {}
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                api.get(Kind::of(object), name(object))?.needed()?;
+                return Err(explain(object, error));
+            }
+            other => drop(other.map_err(|error| explain(object, error))?),
+        }
+    }
+    Ok(())
+}
+
+/// Adds to a `RayCluster` the fields that raylift sets at other times, which an apply would else remove.
+fn with_live(mut object: Value, live: &Live) -> Value {
+    // Kueue's webhook would do it too. Without that, the cluster must still not jump the queue.
+    let waits = object["metadata"]["labels"][QUEUE].is_string().then_some(true);
+    if let Some(suspend) = if live.cluster.is_null() { waits } else { live.cluster["spec"]["suspend"].as_bool() } {
+        object["spec"]["suspend"] = suspend.into();
+    }
+    if let Some(mark) = live.cluster["spec"]["headGroupSpec"]["template"]["metadata"]["annotations"][RESTART].as_str() {
+        object["spec"]["headGroupSpec"]["template"]["metadata"]["annotations"][RESTART] = mark.into();
+    }
+    // The API server turns a mapping that an apply empties into null, and refuses that. So it gets KubeRay's default.
+    let before = &live.cluster["spec"]["headGroupSpec"]["rayStartParams"];
+    let params = &mut object["spec"]["headGroupSpec"]["rayStartParams"];
+    if *params == json!({}) && before.as_object().is_some_and(|before| !before.is_empty()) {
+        params["dashboard-host"] = before.get("dashboard-host").cloned().unwrap_or("0.0.0.0".into());
+    }
+    object
+}
+
+/// Marks the templates whose pods must be new. The mark outlasts a run that is killed before it ends them.
+fn mark(object: &mut Value, plan: &Plan, key: &str) {
+    let stamp = |group: &mut Value| group["template"]["metadata"]["annotations"][RESTART] = key.into();
+    let ends_all = plan.restarts.contains(&Scope::AllPods);
+    if ends_all {
+        stamp(&mut object["spec"]["headGroupSpec"]);
+    }
+    let groups = object["spec"].get_mut("workerGroupSpecs").and_then(Value::as_array_mut).into_iter().flatten();
+    groups
+        .filter(|group| ends_all || plan.restarts.contains(&Scope::Group(text(&group["groupName"]).into())))
+        .for_each(stamp);
+}
+
+/// For `--no-restart`: the groups with their new sizes, and otherwise as they are.
+fn resize(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
+    let resized = |group: &Value| {
+        let own =
+            items(&live.cluster["spec"]["workerGroupSpecs"]).iter().find(|own| own["groupName"] == group["groupName"]);
+        let mut kept = own.unwrap_or(group).clone();
+        SCALING.iter().for_each(|key| kept[key] = group[key].clone());
+        kept
+    };
+    let groups: Vec<_> = items(&plan.merged["spec"]["workerGroupSpecs"]).iter().map(resized).collect();
+    let version = &live.cluster["metadata"]["resourceVersion"];
+    api.patch(&live.cluster, &json!({"metadata": {"resourceVersion": version}, "spec": {"workerGroupSpecs": groups}}))
+}
+
+fn send(api: &Api, object: &Value) -> Result<()> {
+    api.send(api.applying(object)).map(drop).map_err(|error| explain(object, error))
+}
+
+pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> {
+    let (api, live) = (Api::of(cluster)?, &order.snapshot);
+    let look = || Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some());
+    match cluster.resume.as_ref().map(Resume::deserialize).transpose()? {
+        Some(Resume::Submit(wrapper)) if look()?.verdict().0 == State::Absent => {
+            return send(&api, &wrapper).map(Step::Done);
+        }
+        Some(resume @ Resume::Submit(_)) => {
+            return pending("waiting for the old AppWrapper and its pods to go", resume);
+        }
+        Some(Resume::Settle { looks }) => return settle(&api, order, &look()?, looks),
+        None => {}
+    }
+    let plan = plan::plan(cluster, live)?;
+    let is_partial = !order.has(Effect::Restart) && plan.changes.iter().any(|change| change.effect == Effect::Restart);
+    if is_partial && !plan.restarts.is_empty() {
+        resize(&api, live, &plan)?;
+    } else if plan.writes {
+        // An apply has no way to say "only if it is new".
+        if live.top().is_null() && !look()?.top().is_null() {
+            return Err(Error::new(ErrorKind::Transient, "the cluster has been made since the plan was"));
+        }
+        let mut top = write_extras(cluster, &api, order, &plan)?;
+        if plan.requeues {
+            api.delete_all([&live.wrapper])?;
+            return pending("waiting for the old AppWrapper and its pods to go", Resume::Submit(top));
+        }
+        fill(&mut top["metadata"], [("resourceVersion", live.top()["metadata"]["resourceVersion"].clone())]);
+        send(&api, &top)?;
+    }
+    if order.has(Effect::Start) {
+        power::set(&api, live, true)?;
+    }
+    if live.cluster.is_null() { Ok(Step::Done(())) } else { settle(&api, order, &look()?, 0) }
+}
+
+/// These come first, since the pods need them and the cluster must name the old ones until they are gone.
+/// Gives the cluster or its wrapper, ready to send.
+fn write_extras(cluster: &Cluster, api: &Api, order: &Order<Live>, plan: &Plan) -> Result<Value> {
+    for mut object in plan.extras.iter().cloned() {
+        if Kind::of(&object) == SECRET {
+            object["data"] = tls::secret_data(cluster.host, &cluster.name, name(&object))?;
+        }
+        send(api, &object)?;
+    }
+    api.delete_all(&plan.dropped)?;
+    let mut top = plan.top.clone();
+    top["metadata"]["annotations"][TAGS] = json!(order.tags).to_string().into();
+    if Kind::of(&top) == RAY_CLUSTER {
+        top = with_live(top, &order.snapshot);
+        mark(&mut top, plan, &order.key);
+    }
+    Ok(top)
+}
+
+/// Ends the pods of an earlier config. KubeRay may make more of them until it has seen the edit.
+fn settle(api: &Api, order: &Order<Live>, now: &Live, looks: u32) -> Result<Step<()>> {
+    // Without leave to restart, only those of a group that is gone.
+    let may_end = |pod: &&Pod| {
+        now.is_stale(pod)
+            && (order.has(Effect::Restart) || order.snapshot.pods.is_empty() || now.group_of(pod).is_none())
+    };
+    let stale: Vec<_> = now.pods.iter().filter(may_end).collect();
+    if !stale.is_empty() {
+        api.delete_all(&stale.iter().filter(|pod| !pod.is_leaving()).map(|pod| pod.reference()).collect::<Vec<_>>())?;
+        return pending("ending the pods of the earlier config", Resume::Settle { looks });
+    }
+    let is_unmoved = now.pods.is_empty() && status::failure(&now.cluster["status"]).is_some();
+    let is_inactive = order.has(Effect::Start) && now.workload["spec"]["active"] == false;
+    if (is_unmoved || is_inactive) && looks < LOOKS_AFTER_FAILURE {
+        return pending("waiting for KubeRay to see the change", Resume::Settle { looks: looks + 1 });
+    }
+    Ok(Step::Done(()))
+}
+
+/// Kubernetes then removes what KubeRay, Kueue and MCAD have made for it.
+pub(crate) fn delete(cluster: &Cluster) -> Result<()> {
+    let api = Api::of(cluster)?;
+    let mut live = Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some())?;
+    let label = owner(&cluster.name, &api.namespace);
+    let extras = live.read_extras(&api, &cluster.name, &manifest::wanted(cluster)?.extras).and_then(|()| {
+        api.delete_all(live.extras.iter().filter(|object| object["metadata"]["labels"][OWNER] == *label))
+    });
+    // The cluster names its other objects, so it stays for another try. For a refusal, its pods matter more.
+    if extras.as_ref().is_err_and(|error| error.kind != ErrorKind::Denied) {
+        return extras;
+    }
+    api.delete_all([live.top()].into_iter().filter(|top| !top.is_null())).and(extras)
+}

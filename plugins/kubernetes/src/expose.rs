@@ -1,0 +1,245 @@
+//! The ways in from outside: an `Ingress` or a `Route`, OpenShift's OAuth proxy, and the Ray client.
+
+use raylift_sdk::managed::fingerprint;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::{ACCOUNT, BINDING, INGRESS, Kind, ROUTE, SECRET, SERVICE, name, text};
+use crate::config::{Config, Ingress, Route};
+use crate::pods::{self, fill};
+use crate::tls;
+
+/// On each such object, with the cluster as its value. `down` deletes no other.
+pub(crate) const OWNER: &str = "raylift.dev/cluster";
+pub(crate) const DASHBOARD_PORT: u16 = 8265;
+pub(crate) const CLIENT_PORT: u16 = 10001;
+pub(crate) const OAUTH_PORT: &str = "oauth-proxy";
+const OAUTH_IMAGE: &str = "registry.redhat.io/openshift4/ose-oauth-proxy:v4.14";
+
+/// The keys of `provider` that say so. They are kept on the cluster, which so knows its own objects.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct Exposure {
+    ingress: Option<Ingress>,
+    route: Option<Route>,
+    expose_client: bool,
+}
+
+/// Of a `RayCluster`. KubeRay 1.1 cuts the name, and does not report it.
+pub(crate) fn head_service(object: &Value) -> String {
+    let typed = object["spec"]["headGroupSpec"]["headService"]["metadata"]["name"].as_str();
+    let service = typed.map_or(format!("{}-head-svc", name(object)), str::to_owned);
+    match object["status"]["head"]["serviceName"].as_str() {
+        Some(reported) => reported.to_owned(),
+        None if object["status"]["head"].is_object() => short(&service),
+        None => service,
+    }
+}
+
+/// As KubeRay shortens the names that it derives.
+pub(crate) fn short(name: &str) -> String {
+    let kept = name.get(name.len().saturating_sub(50)..).unwrap_or(name);
+    kept.strip_prefix(|c: char| c.is_ascii_digit() || c.is_ascii_punctuation())
+        .map_or(kept.to_owned(), |rest| format!("r{rest}"))
+}
+
+/// The value of [`OWNER`].
+pub(crate) fn owner(cluster: &str, namespace: &str) -> String {
+    label(&format!("{namespace}.{cluster}"))
+}
+
+/// At most the 63 characters of a label, in a host name or on an object.
+fn label(text: &str) -> String {
+    if text.len() <= 63 { text.to_owned() } else { format!("{text:.54}0{:.8}", fingerprint(&text.into())) }
+}
+
+/// Makes the objects of one cluster.
+struct Maker<'a> {
+    cluster: &'a str,
+    namespace: &'a str,
+    service: String,
+}
+
+impl<'a> Maker<'a> {
+    fn new(object: &'a Value, namespace: &'a str) -> Self {
+        Self { cluster: name(object), namespace, service: head_service(object) }
+    }
+
+    fn object(&self, kind: Kind, name: &str) -> Value {
+        let mut object = kind.object(name, Some(self.namespace));
+        object["metadata"]["labels"] = json!({OWNER: owner(self.cluster, self.namespace)});
+        object
+    }
+
+    fn host(&self, what: &str, domain: Option<&String>) -> Option<String> {
+        Some(format!("{}.{}", label(&format!("{what}-{}-{}", self.cluster, self.namespace)), domain?))
+    }
+
+    fn ingress(&self, what: &str, port: u16, options: &Ingress) -> Value {
+        let mut object = self.object(INGRESS, options.name.as_ref().unwrap_or(&format!("{what}-{}", self.cluster)));
+        fill(&mut object["metadata"], [("annotations", json!(options.annotations))]);
+        let host = options.host.clone().or(self.host(what, options.domain.as_ref()));
+        let mut rule = json!({});
+        fill(&mut rule, [("host", json!(host))]);
+        rule["http"] = json!({"paths": [{
+            "path": options.path.as_deref().unwrap_or("/"),
+            "pathType": options.path_type.as_deref().unwrap_or("Prefix"),
+            "backend": {"service": {"name": self.service, "port": {"number": port}}},
+        }]});
+        let tls =
+            options.tls_secret.as_ref().map(|secret| json!([{"hosts": Vec::from_iter(host), "secretName": secret}]));
+        fill(
+            &mut object["spec"],
+            [("ingressClassName", json!(options.class)), ("tls", json!(tls)), ("rules", json!([rule]))],
+        );
+        object
+    }
+
+    fn route(&self, what: &str, options: &Route, service: &str, port: Value, termination: &str) -> Value {
+        let mut object = self.object(ROUTE, &format!("{what}-{}", self.cluster));
+        object["spec"] = json!({
+            "to": {"kind": "Service", "name": service},
+            "port": {"targetPort": port},
+            "tls": {"termination": termination, "insecureEdgeTerminationPolicy": "Redirect"},
+        });
+        fill(&mut object["spec"], [("host", json!(self.host(what, options.domain.as_ref())))]);
+        object
+    }
+
+    /// Of the proxy's account, and of the `Secret` with the key for its cookies.
+    fn proxy(&self) -> String {
+        format!("{}-oauth-proxy", self.cluster)
+    }
+
+    /// OpenShift makes this `Secret`, and removes it with the `Service`.
+    fn serving_certificate(&self) -> String {
+        format!("{}-proxy-tls-secret", self.cluster)
+    }
+
+    fn oauth(&self, options: &Route) -> [Value; 5] {
+        let mut service = self.object(SERVICE, &format!("{}-oauth", self.cluster));
+        service["metadata"]["annotations"] =
+            json!({"service.beta.openshift.io/serving-cert-secret-name": self.serving_certificate()});
+        service["spec"] = json!({
+            "selector": {"ray.io/cluster": self.cluster, "ray.io/node-type": "head"},
+            "ports": [{"name": OAUTH_PORT, "protocol": "TCP", "port": 443, "targetPort": 8443}],
+        });
+        let route = self.route("ray-dashboard", options, name(&service), OAUTH_PORT.into(), "reencrypt");
+        let reference = json!({"kind": "OAuthRedirectReference", "apiVersion": "v1", "reference": {"kind": "Route", "name": name(&route)}});
+        let mut account = self.object(ACCOUNT, &self.proxy());
+        account["metadata"]["annotations"] =
+            json!({"serviceaccounts.openshift.io/oauth-redirectreference.first": reference.to_string()});
+        // It lets the proxy ask whose a token is. It has no namespace, so its name must.
+        let mut binding = self.object(BINDING, &format!("raylift.{}.{}", self.namespace, self.cluster));
+        binding["roleRef"] =
+            json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "system:auth-delegator"});
+        binding["subjects"] = json!([{"kind": "ServiceAccount", "name": self.proxy(), "namespace": self.namespace}]);
+        [account, binding, self.object(SECRET, &self.proxy()), service, route]
+    }
+
+    /// A part of the head's template.
+    fn sidecar(&self, options: &Route) -> Value {
+        let may_see_pods = json!({"resource": "pods", "namespace": self.namespace, "verb": "get"});
+        let args = [
+            "--https-address=:8443".to_owned(),
+            "--provider=openshift".into(),
+            format!("--openshift-service-account={}", self.proxy()),
+            format!("--upstream=http://localhost:{DASHBOARD_PORT}"),
+            "--tls-cert=/etc/tls/private/tls.crt".into(),
+            "--tls-key=/etc/tls/private/tls.key".into(),
+            "--cookie-secret-file=/etc/oauth/cookie".into(),
+            // The one is for tokens, and the other for browsers.
+            format!("--openshift-delegate-urls={}", json!({"/": may_see_pods})),
+            format!("--openshift-sar={may_see_pods}"),
+        ];
+        let proxy = json!({
+            "name": "oauth-proxy",
+            "image": options.oauth_image.as_deref().unwrap_or(OAUTH_IMAGE),
+            "args": args,
+            "ports": [{"name": OAUTH_PORT, "containerPort": 8443}],
+            "volumeMounts": [
+                {"name": "proxy-tls-secret", "mountPath": "/etc/tls/private", "readOnly": true},
+                {"name": "oauth-cookie", "mountPath": "/etc/oauth", "readOnly": true},
+            ],
+        });
+        json!({"spec": {"serviceAccountName": self.proxy(), "containers": [{}, proxy], "volumes": [
+            {"name": "proxy-tls-secret", "secret": {"secretName": self.serving_certificate()}},
+            {"name": "oauth-cookie", "secret": {"secretName": self.proxy()}},
+        ]}})
+    }
+}
+
+impl Exposure {
+    pub(crate) fn of(config: &Config) -> Self {
+        Self { ingress: config.ingress.clone(), route: config.route.clone(), expose_client: config.expose_client }
+    }
+
+    pub(crate) fn is_none(&self) -> bool {
+        self.ingress.is_none() && self.route.is_none()
+    }
+
+    /// As keys of `provider`.
+    pub(crate) fn keys(&self) -> Value {
+        let mut keys = json!(self);
+        for section in
+            keys.as_object_mut().into_iter().flat_map(|keys| keys.values_mut()).filter_map(Value::as_object_mut)
+        {
+            section.retain(|_, value| ![Value::Null, json!(false), json!({})].contains(value));
+        }
+        keys.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| value.is_object() || *value == true));
+        keys
+    }
+
+    pub(crate) fn client_host(&self, object: &Value, namespace: &str) -> Option<String> {
+        let domain = self.ingress.as_ref().and_then(|ingress| ingress.domain.as_ref());
+        let domain = domain.or(self.route.as_ref().and_then(|route| route.domain.as_ref()));
+        Maker::new(object, namespace).host("rayclient", domain.filter(|_| self.expose_client))
+    }
+
+    /// Adds to a `RayCluster` what its pods need for it.
+    pub(crate) fn equip(&self, object: &mut Value, namespace: &str) {
+        if let Some(route) = self.route.as_ref().filter(|route| route.oauth) {
+            let sidecar = Maker::new(object, namespace).sidecar(route);
+            pods::add(&mut object["spec"]["headGroupSpec"]["template"], &sidecar);
+        }
+        if let Some(host) = self.client_host(object, namespace) {
+            tls::equip(object, namespace, &host);
+        }
+    }
+
+    pub(crate) fn objects(&self, object: &Value, namespace: &str) -> Vec<Value> {
+        let (maker, mut objects) = (Maker::new(object, namespace), Vec::new());
+        if self.expose_client {
+            objects.push(maker.object(SECRET, &tls::authority_name(text(&object["metadata"]["name"]))));
+        }
+        if let Some(options) = &self.ingress {
+            objects.push(maker.ingress("ray-dashboard", DASHBOARD_PORT, options));
+            // Ray checks the client's certificate itself, so TLS must reach it untouched.
+            let passing = [
+                ("nginx.ingress.kubernetes.io/ssl-passthrough", "true"),
+                ("nginx.ingress.kubernetes.io/ssl-redirect", "true"),
+                ("route.openshift.io/termination", "passthrough"),
+            ];
+            let client = Ingress {
+                annotations: passing.map(|(key, value)| (key.into(), value.into())).into(),
+                path: Some(String::new()),
+                path_type: Some("ImplementationSpecific".into()),
+                domain: options.domain.clone(),
+                class: options.class.clone(),
+                ..Ingress::default()
+            };
+            objects.extend(self.expose_client.then(|| maker.ingress("rayclient", CLIENT_PORT, &client)));
+        }
+        if let Some(options) = &self.route {
+            let to_head =
+                |what, port: u16, termination| maker.route(what, options, &maker.service, port.into(), termination);
+            if options.oauth {
+                objects.extend(maker.oauth(options))
+            } else {
+                objects.push(to_head("ray-dashboard", DASHBOARD_PORT, "edge"))
+            }
+            objects.extend(self.expose_client.then(|| to_head("rayclient", CLIENT_PORT, "passthrough")));
+        }
+        objects
+    }
+}

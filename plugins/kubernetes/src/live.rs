@@ -1,0 +1,191 @@
+//! What the API server has of one cluster.
+
+use raylift_sdk::{Result, Tags};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::{Api, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, WORKLOAD, WRAPPER, items, name, text};
+use crate::expose::{Exposure, OWNER, owner};
+use crate::manifest::QUEUE;
+
+/// raylift's own annotations. The first three are on the wrapper, where there is one.
+pub(crate) const TAGS: &str = "raylift.dev/tags";
+pub(crate) const FIELDS: &str = "raylift.dev/fields";
+pub(crate) const EXPOSURE: &str = "raylift.dev/exposure";
+/// On a pod template, and so on its pods. A pod with another value is from before the last restart.
+pub(crate) const RESTART: &str = "raylift.dev/restart";
+
+/// What is not there is `null`.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Live {
+    pub(crate) cluster: Value,
+    pub(crate) wrapper: Value,
+    /// Kueue's record of it.
+    pub(crate) workload: Value,
+    pub(crate) pods: Vec<Pod>,
+    /// The `Ingress`es and `Route`s that belong to it.
+    #[serde(skip)]
+    pub(crate) doors: Vec<Value>,
+    /// For a plan: the objects with the names of those that expose it, or have done so.
+    pub(crate) extras: Vec<Value>,
+    /// For a plan: the value of the wrapper's priority class.
+    pub(crate) priority: Option<i32>,
+}
+
+/// Without its `spec`, which is most of it.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Pod {
+    pub(crate) metadata: PodMetadata,
+    #[serde(default, skip_serializing)]
+    pub(crate) status: Value,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct PodMetadata {
+    pub(crate) name: String,
+    uid: String,
+    labels: Tags,
+    annotations: Tags,
+    deletion_timestamp: Option<String>,
+}
+
+impl Pod {
+    pub(crate) fn is_head(&self) -> bool {
+        self.metadata.labels.get("ray.io/node-type").is_some_and(|kind| kind == "head")
+    }
+
+    pub(crate) fn group(&self) -> &str {
+        self.metadata.labels.get("ray.io/group").map_or("", String::as_str)
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// Enough to delete it by.
+    pub(crate) fn reference(&self) -> Value {
+        json!({"kind": POD.name, "metadata": {"name": self.metadata.name, "uid": self.metadata.uid}})
+    }
+}
+
+/// One of raylift's annotations, which hold JSON.
+pub(crate) fn note<T: DeserializeOwned + Default>(object: &Value, key: &str) -> T {
+    serde_json::from_str(text(&object["metadata"]["annotations"][key])).unwrap_or_default()
+}
+
+/// Where among a wrapper's items the `RayCluster` is. With no name, any will do.
+pub(crate) fn position_in(wrapper: &Value, cluster: Option<&str>) -> Option<usize> {
+    let is_it =
+        |template: &Value| template["kind"] == RAY_CLUSTER.name && cluster.is_none_or(|own| name(template) == own);
+    items(&wrapper["spec"]["resources"]["GenericItems"]).iter().position(|item| is_it(&item["generictemplate"]))
+}
+
+pub(crate) fn pod_selector(cluster: &str) -> String {
+    format!("ray.io/cluster={cluster},ray.io/is-ray-node=yes")
+}
+
+impl Live {
+    /// With `is_wrapped`, not being allowed to see wrappers is an error.
+    pub(crate) fn read(api: &Api, cluster: &str, is_wrapped: bool) -> Result<Self> {
+        let (gets, lists) =
+            ([RAY_CLUSTER, WRAPPER], [(POD, pod_selector(cluster)), (INGRESS, String::new()), (ROUTE, String::new())]);
+        let gets = gets.map(|kind| (kind, api.request("GET", kind, cluster)));
+        let requests: Vec<_> = gets
+            .into_iter()
+            .chain(lists.iter().map(|(kind, selector)| (*kind, api.listing(*kind, selector))))
+            .collect();
+        let mut replies = api.read_all(&requests)?.into_iter();
+        let mut next = || replies.next().expect("each request has a reply");
+
+        let mut live =
+            Self { cluster: next().then(|found| found.json())?.known()?.unwrap_or_default(), ..Self::default() };
+        let wrapper = next().then(|found| found.json::<Value>())?;
+        live.wrapper = if is_wrapped { wrapper.known()? } else { wrapper.optional() }.unwrap_or_default();
+        live.pods = next().then(|first| api.pages(POD, &lists[0].1, first))?.known()?.unwrap_or_default();
+        for kind in [INGRESS, ROUTE] {
+            let all: Vec<Value> = next().then(|first| api.pages(kind, "", first))?.optional().unwrap_or_default();
+            let own: Vec<_> = all.into_iter().filter(|door| live.owns(door, &owner(cluster, &api.namespace))).collect();
+            live.doors.extend(own);
+        }
+        if position_in(&live.wrapper, Some(cluster)).is_none() {
+            // It only has the same name.
+            live.extras.extend(Some(live.wrapper.take()).filter(|other| !other.is_null()));
+        }
+        if live.is_queued() {
+            let selector = format!("kueue.x-k8s.io/job-uid={}", text(&live.cluster["metadata"]["uid"]));
+            let mut workloads: Vec<Value> = api.list(WORKLOAD, &selector)?.known()?.unwrap_or_default();
+            workloads.sort_by_key(|workload| text(&workload["metadata"]["creationTimestamp"]).to_owned());
+            live.workload = workloads.pop().unwrap_or_default();
+        }
+        Ok(live)
+    }
+
+    /// By raylift's label, or by an owner reference. A name proves nothing.
+    fn owns(&self, object: &Value, label: &str) -> bool {
+        let is_ours = |reference: &Value| {
+            [&self.cluster, &self.wrapper]
+                .iter()
+                .any(|own| !own.is_null() && own["metadata"]["uid"] == reference["uid"])
+        };
+        object["metadata"]["labels"][OWNER] == label
+            || items(&object["metadata"]["ownerReferences"]).iter().any(is_ours)
+    }
+
+    /// Adds to `extras` what has the names of these objects, or of those that the cluster was last given.
+    pub(crate) fn read_extras(&mut self, api: &Api, cluster: &str, wanted: &[Value]) -> Result<()> {
+        let former = note::<Exposure>(self.top(), EXPOSURE).objects(&RAY_CLUSTER.object(cluster, None), &api.namespace);
+        let is_new = |object: &&Value| !wanted.iter().any(|known| is_same(known, object));
+        let request = |object: &Value| (Kind::of(object), api.request("GET", Kind::of(object), name(object)));
+        for reply in
+            api.read_all(&wanted.iter().chain(former.iter().filter(is_new)).map(request).collect::<Vec<_>>())?
+        {
+            let mut found = reply.then(|found| found.json::<Value>())?.known()?;
+            found.as_mut().and_then(Value::as_object_mut).map(|object| object.remove("data"));
+            self.extras.extend(found);
+        }
+        Ok(())
+    }
+
+    /// The object that the user has submitted.
+    pub(crate) fn top(&self) -> &Value {
+        if self.wrapper.is_null() { &self.cluster } else { &self.wrapper }
+    }
+
+    pub(crate) fn is_queued(&self) -> bool {
+        self.cluster["metadata"]["labels"][QUEUE].is_string()
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        let has_lost_wrapper = self.wrapper.is_null()
+            && items(&self.cluster["metadata"]["ownerReferences"])
+                .iter()
+                .any(|one| one["kind"] == WRAPPER.name && one["name"] == name(&self.cluster));
+        self.top()["metadata"]["deletionTimestamp"].is_string()
+            || has_lost_wrapper
+            || (self.top().is_null() && !self.pods.is_empty())
+    }
+
+    /// The head's spec or the worker group of which a pod is one.
+    pub(crate) fn group_of(&self, pod: &Pod) -> Option<&Value> {
+        let spec = &self.cluster["spec"];
+        if pod.is_head() {
+            spec.get("headGroupSpec")
+        } else {
+            items(&spec["workerGroupSpecs"]).iter().find(|group| group["groupName"] == pod.group())
+        }
+    }
+
+    /// KubeRay neither restarts pods for a new template nor removes those of a group that is gone.
+    pub(crate) fn is_stale(&self, pod: &Pod) -> bool {
+        self.group_of(pod).is_none_or(|group| {
+            let mark = group["template"]["metadata"]["annotations"][RESTART].as_str();
+            mark.is_some() && mark != pod.metadata.annotations.get(RESTART).map(String::as_str)
+        })
+    }
+}
+
+pub(crate) fn is_same(one: &Value, other: &Value) -> bool {
+    one["kind"] == other["kind"] && name(one) == name(other)
+}

@@ -1,0 +1,194 @@
+//! `prepare` and `observe`. Nothing here changes anything.
+
+use raylift_sdk::http::{Request, url};
+use raylift_sdk::managed::{Effect, Observation, Purpose, State};
+use raylift_sdk::{Error, ErrorKind, Level, Prepared, Result, UrlRoute};
+use serde_json::{Value, json};
+
+use crate::api::{self, Api, CREDENTIAL, Kind, Place, Reply, items, name, text};
+use crate::expose::{self, CLIENT_PORT, DASHBOARD_PORT, Exposure, OAUTH_PORT};
+use crate::live::{EXPOSURE, Live, TAGS, note};
+use crate::manifest::{self, QUEUE};
+use crate::{Cluster, apply, plan, tls};
+
+fn priority_class<'a>(cluster: &'a Cluster) -> Option<&'a String> {
+    cluster.provider.appwrapper.as_ref()?.priority_class.as_ref()
+}
+
+fn value_of(class: &Value) -> Option<i32> {
+    class["value"].as_i64()?.try_into().ok()
+}
+
+pub(crate) fn prepare(cluster: &Cluster) -> Result<Prepared> {
+    let api = Api::login(cluster.host, cluster.provider.namespace.as_deref())?;
+    let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+    let request = Request::post(url(&api.server, &["apis", "authentication.k8s.io", "v1", "selfsubjectreviews"]));
+    // Kubernetes before 1.28 does not say who a user is.
+    let user = match cluster.host.send(&[request.credential(CREDENTIAL).json(&review)]).remove(0)? {
+        response if [403, 404].contains(&response.status) => Value::Null,
+        response => api::checked(response)?.json()?,
+    };
+    // For `render`, which may ask nothing. A plan reads it afresh.
+    let class = priority_class(cluster).map(|class| api.get(api::POD_PRIORITY, class)).transpose()?;
+    let priority = class.and_then(Reply::optional).as_ref().and_then(value_of);
+    Ok(Prepared {
+        account: user["status"]["userInfo"]["username"].as_str().map(str::to_owned),
+        location: Some(format!("namespace {} at {}", api.namespace, api.server)),
+        data: json!(Place { server: api.server, namespace: api.namespace, priority }),
+        ..Prepared::default()
+    })
+}
+
+pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation<Live>> {
+    let api = Api::of(cluster)?;
+    let mut live = Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some())?;
+    let seen = describe(cluster, &api, &live, purpose)?;
+    if purpose != Purpose::Plan {
+        return Ok(seen);
+    } else if live.is_leaving() {
+        return Err(Error::new(ErrorKind::Transient, "the cluster is still being deleted"));
+    }
+    let wanted = manifest::wanted(cluster)?;
+    live.read_extras(&api, &cluster.name, &wanted.extras)?;
+    require_named(cluster, &api, &mut live)?;
+    let plan = plan::plan(cluster, &live)?;
+    if plan.writes && !plan.changes.iter().any(|change| change.effect == Effect::Refused) {
+        apply::rehearse(&api, &live, &plan)?;
+    }
+    Ok(Observation { snapshot: live, ..seen })
+}
+
+/// The queue and the priority classes, which nothing would refuse: the cluster would only wait for ever.
+fn require_named(cluster: &Cluster, api: &Api, live: &mut Live) -> Result<()> {
+    let (config, queue) = (&cluster.provider, cluster.provider.queue.as_ref());
+    let named = [
+        (api::LOCAL_QUEUE, queue.map(|queue| &queue.name)),
+        (api::QUEUE_PRIORITY, queue.and_then(|queue| queue.priority_class.as_ref())),
+        (api::POD_PRIORITY, priority_class(cluster)),
+    ];
+    for (kind, name) in named.into_iter().filter_map(|(kind, name)| Some((kind, name?))) {
+        let needs_value =
+            kind == api::POD_PRIORITY && config.appwrapper.as_ref().is_some_and(|own| own.priority.is_none());
+        let found = match api.get(kind, name)? {
+            Reply::Forbidden(error) if !needs_value => {
+                cluster.host.log(Level::Info, &format!("cannot check that `{name}` exists: {}", error.message));
+                continue;
+            }
+            reply => reply.needed()?,
+        };
+        let Some(found) = found else {
+            let all: Vec<Value> = api.list(kind, "")?.optional().unwrap_or_default();
+            let all: Vec<_> = all.iter().map(|one| format!("`{}`", api::name(one))).collect();
+            let place =
+                if kind == api::LOCAL_QUEUE { format!(" in namespace {}", api.namespace) } else { String::new() };
+            let error = Error::new(ErrorKind::InvalidConfig, format!("there is no {} `{name}`{place}", kind.name));
+            return Err(if all.is_empty() { error } else { error.hint(format!("it has {}", all.join(", "))) });
+        };
+        live.priority = value_of(&found).filter(|_| needs_value);
+    }
+    Ok(())
+}
+
+/// The URL at which an `Ingress` or a `Route` has the dashboard, and whether OAuth guards it.
+fn dashboard_behind(door: &Value) -> Option<(String, bool)> {
+    let is_dashboard = |port: &Value| *port == DASHBOARD_PORT || *port == "dashboard" || *port == OAUTH_PORT;
+    let spec = &door["spec"];
+    let (host, path, port) = match spec.get("to") {
+        Some(_) => (
+            spec["host"].as_str().or(door["status"]["ingress"][0]["host"].as_str())?,
+            &spec["path"],
+            &spec["port"]["targetPort"],
+        ),
+        None => items(&spec["rules"]).iter().find_map(|rule| {
+            items(&rule["http"]["paths"]).iter().find_map(|path| {
+                let port = path["backend"]["service"]["port"].as_object()?.values().find(|port| is_dashboard(port))?;
+                Some((rule["host"].as_str()?, &path["path"], port))
+            })
+        })?,
+    };
+    let is_secure =
+        !spec["tls"].is_null() || door["metadata"]["annotations"]["route.openshift.io/termination"].is_string();
+    // A path may end in a pattern, for a rewrite.
+    let path = text(path).split('(').next().unwrap_or_default().trim_end_matches('/');
+    is_dashboard(port)
+        .then(|| (format!("{}://{host}{path}", if is_secure { "https" } else { "http" }), *port == OAUTH_PORT))
+}
+
+fn secret(api: &Api, name: &str) -> Result<Value> {
+    Ok(api.get(api::SECRET, name)?.known()?.unwrap_or(api::SECRET.object(name, None)))
+}
+
+/// Ray's token, where KubeRay has given the cluster one.
+fn token(api: &Api, object: &Value) -> Result<Option<String>> {
+    let options = &object["spec"]["authOptions"];
+    if options["mode"] != "token" {
+        return Ok(None);
+    }
+    let name = options["secretName"].as_str().map_or(expose::short(name(object)), str::to_owned);
+    // Whoever may not read it still gets the status, and Ray's refusal.
+    Ok(api.get(api::SECRET, &name)?.optional().and_then(|secret| tls::read(&secret, "auth_token")))
+}
+
+fn describe(cluster: &Cluster, api: &Api, live: &Live, purpose: Purpose) -> Result<Observation<Live>> {
+    let (state, reason) = live.verdict();
+    let mut seen = Observation { tags: note(live.top(), TAGS), ..Observation::new(state, reason) };
+    if state == State::Absent {
+        return Ok(seen);
+    }
+    seen.nodes = live.pods.iter().map(|pod| pod.node(cluster.head_node_type())).collect();
+    seen.nodes.sort_by_key(|node| !node.head);
+    seen.least_nodes = live.least_pods().try_into().unwrap_or(u32::MAX);
+    seen.detail("Namespace", &api.namespace);
+    live.cluster["metadata"]["labels"][QUEUE].as_str().into_iter().for_each(|queue| seen.detail("Queue", queue));
+    if Kind::of(live.top()) == api::WRAPPER {
+        seen.detail("AppWrapper", name(&live.wrapper));
+    }
+    if live.has_head() {
+        ways_in(cluster, api, live, &mut seen, purpose)?;
+    }
+    Ok(seen)
+}
+
+fn ways_in(cluster: &Cluster, api: &Api, live: &Live, seen: &mut Observation<Live>, purpose: Purpose) -> Result<()> {
+    let (service, token) = (expose::head_service(&live.cluster), token(api, &live.cluster)?);
+    let port = |name: &str, default: u16| {
+        let declared = items(&crate::pods::container(&live.cluster["spec"]["headGroupSpec"]["template"])["ports"]);
+        declared
+            .iter()
+            .find(|port| port["name"] == name)
+            .and_then(|port| port["containerPort"].as_u64())
+            .unwrap_or(default.into())
+    };
+    // The API server's proxy drops `Authorization`.
+    let with_token = |route: UrlRoute| {
+        token.iter().fold(route, |route, token| route.header("X-Ray-Authorization", format!("Bearer {token}")))
+    };
+    let inside = format!("{service}.{}.svc", api.namespace);
+    let mut torchx = format!("{inside}:{}", port("dashboard", DASHBOARD_PORT));
+    for (url, has_oauth) in live.doors.iter().filter_map(dashboard_behind) {
+        torchx = url.split_once("://").map_or("", |(_, rest)| rest).to_owned();
+        if has_oauth || token.is_some() {
+            seen.detail("In a browser", &url);
+        }
+        // No token goes out in the clear where there is another way.
+        if token.is_none() || url.starts_with("https:") {
+            let route = with_token(UrlRoute::new(url));
+            seen.dashboard(if has_oauth { route.credential(CREDENTIAL) } else { route });
+        }
+    }
+    let proxy = format!("{}:{}/proxy", api.url(api::SERVICE, &service), port("dashboard", DASHBOARD_PORT));
+    seen.dashboard(with_token(UrlRoute::new(proxy).credential(CREDENTIAL)));
+    seen.detail("TorchX", format!("cluster_name={},dashboard_address={torchx}", cluster.name));
+
+    let inside = format!("ray://{inside}:{}", port("client", CLIENT_PORT));
+    let Some(host) = note::<Exposure>(live.top(), EXPOSURE).client_host(&live.cluster, &api.namespace) else {
+        seen.client(inside);
+        return Ok(());
+    };
+    seen.detail("From a pod", inside);
+    seen.client(format!("ray://{host}:443"));
+    if purpose == Purpose::Client {
+        seen.client_tls = Some(tls::client(cluster.host, &secret(api, &tls::authority_name(&cluster.name))?)?);
+    }
+    Ok(())
+}

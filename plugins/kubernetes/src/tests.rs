@@ -1,0 +1,63 @@
+//! What needs no API server. The end-to-end tests have the rest.
+
+use raylift_sdk::managed::State;
+use raylift_sdk::testing::FakeHost;
+use serde_json::json;
+
+use super::*;
+use crate::merge::{quantity, shape, three_way};
+
+fn errors(provider: Value, worker: Value) -> Vec<String> {
+    let mut config =
+        json!({"provider": {"image": "i"}, "head_node_type": "h", "available_node_types": {"h": {}, "w": worker}});
+    merge::overlay(&mut config["provider"], &provider);
+    let found = Kubernetes::normalize(&FakeHost::default().cluster(config));
+    found.errors().into_iter().map(|path| path.rsplit('/').next().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn what_cannot_work_is_refused() {
+    let (none, range) = (json!({}), json!({"max_workers": 2}));
+    assert_eq!(errors(none.clone(), range.clone()), [""; 0]);
+    assert_eq!(errors(json!({"image": null}), json!({"node_config": {"image": "i"}})), ["h"]);
+    assert_eq!(errors(json!({"queue": {"name": "q"}}), range), ["queue"]);
+    assert_eq!(errors(json!({"server": "https://a", "context": "b"}), none.clone()), ["context", "server"]);
+    assert_eq!(errors(json!({"ingress": {}, "expose_client": true}), none.clone()), ["ingress", "expose_client"]);
+    assert_eq!(errors(json!({"spec": {"suspend": true}}), json!({"resources": {"$(x)": 1}})), ["suspend", "resources"]);
+    assert_eq!(errors(none, json!({"node_config": {"limits": {"memory": "8 GB"}}})), ["limits"]);
+}
+
+#[test]
+fn quantities_are_read_as_kubernetes_reads_them() {
+    let read = ["500m", "2Gi", "1e3", "1E", "1.5", "-1", "inf", "Gi", ""].map(|text| quantity(&text.into()));
+    assert_eq!(read, [Some(0.5), Some(2147483648.0), Some(1e3), Some(1e18), Some(1.5), None, None, None, None]);
+}
+
+#[test]
+fn a_merge_keeps_what_others_have_added_and_drops_what_the_file_has() {
+    let (own, added) = (json!({"key": "own"}), json!({"key": "flavour"}));
+    let last = json!({"tolerations": [own], "nodeSelector": {"a": "1"}, "containers": [
+        {"name": "ray", "args": ["a", "b"], "env": [{"name": "A", "value": "1"}], "resources": {"limits": {"cpu": "1000m"}}},
+    ]});
+    let live = json!({"tolerations": [own, added], "nodeSelector": {"a": "1", "pool": "x"}, "containers": [
+        {"name": "ray", "args": ["a", "b"], "env": [{"name": "B"}, {"name": "A", "value": "1"}], "resources": {"limits": {"cpu": "1"}}},
+        {"name": "sidecar"},
+    ]});
+    assert_eq!(three_way(&shape(&last), &last, &live, ""), live);
+    assert_eq!(three_way(&Value::Null, &last, &live, ""), live);
+    let wanted = json!({"containers": [{"name": "ray", "args": ["b"], "stdin": false}]});
+    let merged = json!({"tolerations": [added], "nodeSelector": {"pool": "x"}, "containers": [
+        {"name": "ray", "args": ["b"], "env": [{"name": "B"}]},
+        {"name": "sidecar"},
+    ]});
+    assert_eq!(three_way(&shape(&last), &wanted, &live, ""), merged);
+}
+
+#[test]
+fn a_cluster_that_says_ready_is_judged_by_its_pods() {
+    let cluster = json!({"spec": {"headGroupSpec": {}}, "status": {"state": "ready"}});
+    assert_eq!(Live { cluster, ..Live::default() }.verdict().0, State::Starting);
+    let failed = json!({"spec": {}, "status": {"state": "failed", "reason": "exceeded quota"}});
+    let reason = Some("KubeRay calls it failed: exceeded quota".to_owned());
+    assert_eq!(Live { cluster: failed, ..Live::default() }.verdict(), (State::Failed, reason));
+}

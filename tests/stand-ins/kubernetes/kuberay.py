@@ -1,0 +1,107 @@
+"""What KubeRay's operator does, as far as a client can see it. It follows 1.1.1 and 1.7.0.
+
+Like the real one, it restarts no pod for a new template, leaves the pods of a removed group, and
+goes on saying `ready` once it has. Of the autoscaler it has nothing.
+"""
+
+import base64
+import copy
+import uuid
+
+from server import Refused, children, condition, owned
+
+DEFAULT_PORTS = {"gcs-server": 6379, "dashboard": 8265, "client": 10001, "serve": 8000}
+
+
+def is_ready(pod):
+    return ("Ready", "True") in [
+        (c["type"], c["status"]) for c in pod["status"].get("conditions", [])
+    ]
+
+
+def wanted_pods(group):
+    replicas = min(max(group.get("replicas", 0), group["minReplicas"]), group["maxReplicas"])
+    return replicas * group.get("numOfHosts", 1)
+
+
+def service_name(cluster):
+    own = cluster["spec"]["headGroupSpec"].get("headService", {}).get("metadata", {})
+    return own.get("name", f"{cluster['metadata']['name']}-head-svc")
+
+
+def create_pod(server, cluster, group):
+    name, group_name = cluster["metadata"]["name"], group.get("groupName", "headgroup")
+    kind, pod = "worker" if "groupName" in group else "head", copy.deepcopy(group["template"])
+    labels = {"ray.io/cluster": name, "ray.io/node-type": kind, "ray.io/group": group_name}
+    labels.update({"ray.io/is-ray-node": "yes", **pod.get("metadata", {}).get("labels", {})})
+    own_name = f"{name}-{group_name.lower()}-{uuid.uuid4().hex[:5]}"
+    pod["metadata"] = {**pod.get("metadata", {}), **owned(cluster, own_name, labels)}
+    ray = pod["spec"]["containers"][0]
+    ray["args"] = [
+        " ".join(f"--{key}={value}" for key, value in group.get("rayStartParams", {}).items())
+    ]
+    if cluster["spec"].get("authOptions", {}).get("mode") == "token":
+        source = {"secretKeyRef": {"name": name, "key": "auth_token"}}
+        ray["env"] = [*ray.get("env", []), {"name": "RAY_AUTH_MODE", "value": "token"}]
+        ray["env"].append({"name": "RAY_AUTH_TOKEN", "valueFrom": source})
+    # Strict, so that a template that the CRD takes must also make a sound pod.
+    server.call("POST", "pods", cluster["metadata"]["namespace"], "?fieldValidation=Strict", pod)
+
+
+def create_surroundings(server, cluster, world):
+    name, namespace = cluster["metadata"]["name"], cluster["metadata"]["namespace"]
+    if not children(cluster, world["services"]):
+        declared = cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0].get(
+            "ports"
+        )
+        ports = {p["name"]: p["containerPort"] for p in declared or []} or DEFAULT_PORTS
+        spec = {
+            "clusterIP": "None",
+            "ports": [{"name": key, "port": port} for key, port in ports.items()],
+        }
+        spec["selector"] = {"ray.io/cluster": name, "ray.io/node-type": "head"}
+        server.create(
+            "services", namespace, {"metadata": owned(cluster, service_name(cluster)), "spec": spec}
+        )
+    if "authOptions" in cluster["spec"] and not children(cluster, world["secrets"]):
+        data = {"auth_token": base64.b64encode(f"ray-token-{uuid.uuid4().hex}".encode()).decode()}
+        server.create("secrets", namespace, {"metadata": owned(cluster, name), "data": data})
+
+
+def reconcile(server, cluster, world, is_old):
+    spec, pods, failure = cluster["spec"], children(cluster, world["pods"]), None
+    create_surroundings(server, cluster, world)
+    workers = spec.get("workerGroupSpecs", [])
+    for group, count in [(spec["headGroupSpec"], 1), *((g, wanted_pods(g)) for g in workers)]:
+        name = group.get("groupName", "headgroup")
+        own = [pod for pod in pods if pod["metadata"]["labels"]["ray.io/group"] == name]
+        count = 0 if spec.get("suspend") else count
+        for pod in (
+            own[count:] if spec.get("suspend") or not spec.get("enableInTreeAutoscaling") else []
+        ):
+            server.delete("pods", pod)
+        try:
+            for _ in range(count - len(own)):
+                create_pod(server, cluster, group)
+        except Refused as refusal:
+            failure = refusal.message
+
+    desired, ready = sum(map(wanted_pods, workers)), sum(map(is_ready, pods))
+    state = cluster.get("status", {}).get("state")
+    if spec.get("suspend") and not pods:
+        state = "suspended"
+    elif is_old and failure:
+        state = "failed"
+    elif pods and ready == len(pods) and (is_old or ready == desired + 1):
+        state = "ready"
+    status = {
+        "state": state,
+        "availableWorkerReplicas": max(ready - 1, 0),
+        "desiredWorkerReplicas": desired,
+    }
+    if is_old:
+        status.update({"head": {"serviceIP": "None"}, **({"reason": failure} if failure else {})})
+    else:
+        failed = failure and [condition("ReplicaFailure", True, "FailedCreateHeadPod", failure)]
+        status.update(head={"serviceName": service_name(cluster)}, conditions=failed)
+    server.set_status("rayclusters", cluster, status)
