@@ -5,7 +5,7 @@ reach: local
 launch_keys: [ray_version, dashboard_port]
 requests:
   process: [ray, python3]
-  env: [HOME, PATH, PYTHONPATH, PYTHONUSERBASE]
+  env: [HOME, PATH, PYTHONPATH, PYTHONUSERBASE, RAYLIFT_PYTHON]
 defaults:
   # The start hook gives each node its own directories and ports.
   head_start_ray_commands:

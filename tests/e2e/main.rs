@@ -3,6 +3,7 @@
 mod anyscale;
 mod cli;
 mod controller;
+mod describe;
 mod docker;
 mod fake;
 mod gcp;
@@ -13,7 +14,9 @@ mod localhost;
 mod oracles;
 mod plugins;
 mod providers;
+mod python;
 mod sandbox;
+
 mod scaling;
 mod ssh;
 mod ssh_commands;

@@ -16,7 +16,8 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 9] = ["validate", "plan", "plugin", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes"];
+const NAMES: [&str; 10] =
+    ["validate", "plan", "plugin", "python", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes"];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
@@ -64,6 +65,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "validate" => local::validate(&user, &mut table),
         "plan" => local::plan(binary, &mut table),
         "plugin" => local::plugin(&user, &mut table),
+        "python" => local::python(&user, &mut table),
         "scale" => scale::scale(user, binary, &mut table),
         "gcp" => gcp::gcp(user, &mut table),
         "anyscale" => anyscale::anyscale(user, &mut table),

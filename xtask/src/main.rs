@@ -4,6 +4,7 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod tools;
 
 use std::process::{Command, ExitCode};
@@ -18,7 +19,9 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
   lint                  Check formatting, lints and types
   build                 Leave the optimised binary at target/release/raylift
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp, anyscale or kubernetes";
+  dist [BINARY...]      Leave a wheel, a source distribution and an archive in dist/, carrying these Linux builds
+  dist --check          Install those and the last commit as users do, and run the main job from each
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp, anyscale, kubernetes or python";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -28,6 +31,8 @@ fn main() -> ExitCode {
         ["test", rest @ ..] => test(false, rest),
         ["lint"] => lint(),
         ["build"] => build(),
+        ["dist", "--check"] => dist::check(),
+        ["dist", carried @ ..] => dist::dist(carried),
         ["bench", names @ ..] => bench::bench(names),
         // These two are how the xtask runs itself in private namespaces.
         ["demo-inside", binary] => demo::inside(binary.as_ref()),
@@ -49,6 +54,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         ("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)),
         ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
         ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
+        ("RAYLIFT_TEST_JUPYTER", tools::jupyter()),
     ];
     for (variable, venv) in venvs {
         match venv {
@@ -80,6 +86,11 @@ fn lint() -> Result<()> {
     for example in ["examples/inventory/Cargo.toml", "examples/platform/Cargo.toml"] {
         run(cargo().args(["fmt", "--check", "--manifest-path", example]))?;
         run(cargo().args(["clippy", "--all-targets", "--manifest-path", example, "--", "--deny", "warnings"]))?;
+    }
+    if tools::in_ci() || raylift_rig::which("micromamba").is_some() {
+        dist::lint_workflow()?;
+    } else {
+        eprintln!("SKIPPED actionlint: it needs `micromamba`");
     }
     let python = tools::python_tools(&tools::LINTERS)?;
     let linter = |name: &str, args: &[&str]| {

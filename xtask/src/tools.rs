@@ -19,6 +19,8 @@ pub(crate) const CODEFLARE: [(&str, &str); 2] = [
     ("RAYLIFT_TEST_CODEFLARE_MCAD", "codeflare-sdk==0.12.1"),
     ("RAYLIFT_TEST_CODEFLARE_KUEUE", "codeflare-sdk==0.40.1"),
 ];
+const JUPYTER: [&str; 2] = ["nbclient==0.11.0", "ipykernel==7.4.0"];
+pub(crate) const PACKAGERS: [&str; 2] = ["maturin==1.17.0", "ziglang==0.16.0"];
 pub(crate) const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 
 pub(crate) fn pinned_ray() -> &'static str {
@@ -37,14 +39,20 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
 }
 
 pub(crate) fn cargo() -> Command {
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    let mut command = outside_cargo(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(checkout());
+    command
+}
+
+/// A program that may run a build.
+pub(crate) fn outside_cargo(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
     // Build scripts watch these, and would take the xtask's own for a change.
     for (name, _) in std::env::vars_os().filter(|(name, _)| {
         ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
     }) {
         command.env_remove(name);
     }
-    command.current_dir(checkout());
     command
 }
 
@@ -107,8 +115,8 @@ fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf>
     Ok(directory)
 }
 
-fn pip_install(python: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = Command::new(python);
+pub(crate) fn pip_install(python: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = outside_cargo(python);
     command.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
     command
 }
@@ -126,6 +134,16 @@ fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
         .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
         .arg(prefix)
         .args(packages))
+}
+
+/// A directory of packages from conda-forge.
+pub(crate) fn conda_package(package: &str) -> Result<PathBuf> {
+    cached(package, |prefix| conda(prefix, &[package]))
+}
+
+/// What runs a notebook, as a directory for PYTHONPATH.
+pub(crate) fn jupyter() -> Result<PathBuf> {
+    cached(&JUPYTER.join("-"), |directory| run(pip_install("python3").args(JUPYTER).arg("--target").arg(directory)))
 }
 
 /// etcd, kube-apiserver and kubectl.

@@ -54,7 +54,14 @@ pub(crate) fn environment() -> Result<Environment> {
     let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         Some((name.into_string().ok()?, value.into_string().ok()?))
     };
-    let variables: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
+    let mut variables: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
+    let program = std::env::current_exe()?;
+    // In a virtual environment that is not activated, its own Ray comes after any on PATH.
+    if let Some(own) = program.parent().filter(|own| own.join("ray").is_file())
+        && let Some(path) = variables.get_mut("PATH").filter(|path| !std::env::split_paths(path).any(|on| on == own))
+    {
+        *path += &format!(":{}", own.display());
+    }
     let home = std::env::home_dir()
         .ok_or_else(|| Error::new(ErrorKind::Local, "cannot find your home directory").hint("set HOME"))?;
     let working_dir = std::env::current_dir()
@@ -63,7 +70,7 @@ pub(crate) fn environment() -> Result<Environment> {
         user: user_name(&variables),
         hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         dirs: dirs(&variables, &home, &working_dir),
-        program: std::env::current_exe()?,
+        program,
         variables,
         home,
         working_dir,
@@ -80,8 +87,8 @@ fn user_name(variables: &BTreeMap<String, String>) -> String {
 }
 
 #[allow(unsafe_code)]
-fn events_file(descriptor: i32) -> Result<File> {
-    let closed = || Error::new(ErrorKind::Usage, format!("descriptor {descriptor}, for `--events-fd`, is not open"));
+pub(crate) fn inherited(descriptor: i32) -> Result<File> {
+    let closed = || Error::new(ErrorKind::Usage, format!("descriptor {descriptor} is not open"));
     Path::new(&format!("/dev/fd/{descriptor}")).symlink_metadata().map_err(|_| closed())?;
     // SAFETY: it is open, it was inherited, and nothing in this process closes it.
     let inherited = unsafe { BorrowedFd::borrow_raw(descriptor) };
@@ -128,7 +135,7 @@ impl Context {
 
     /// Opened before anything else is, which could take the same number.
     pub(crate) fn events(global: &Global) -> Result<Option<File>> {
-        global.events_fd.map(events_file).transpose()
+        global.events_fd.map(inherited).transpose()
     }
 
     /// How to ask the user, unless the answer is yes already.

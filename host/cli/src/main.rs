@@ -34,6 +34,9 @@ struct Global {
     /// Write one JSON document to stdout, on failure too
     #[arg(long, global = true)]
     json: bool,
+    /// Report a failure only in the JSON, for a caller that reports it again
+    #[arg(long, global = true, hide = true)]
+    quiet_failure: bool,
     /// Write live events to this descriptor, as JSON lines
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     events_fd: Option<i32>,
@@ -64,7 +67,8 @@ enum LogColor {
 
 fn parse() -> Result<Cli, u8> {
     Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())).map_err(|error| {
-        let wants_json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+        let given = |flag| std::env::args_os().take_while(|word| word != "--").any(|word| word == flag);
+        let wants_json = given("--json");
         if wants_json && error.use_stderr() {
             let text = error.to_string();
             let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
@@ -72,7 +76,9 @@ fn parse() -> Result<Cli, u8> {
                 &serde_json::json!({"error": &*Error::new(ErrorKind::Usage, message).hint("see `raylift --help`")}),
             );
         }
-        let _ = error.print();
+        if !wants_json || !given("--quiet-failure") {
+            let _ = error.print();
+        }
         if error.use_stderr() { 2 } else { 0 }
     })
 }
@@ -122,5 +128,5 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     };
-    run().unwrap_or_else(|error: Error| output::failure(&error, global.json)).into()
+    run().unwrap_or_else(|error: Error| output::failure(&error, &global)).into()
 }

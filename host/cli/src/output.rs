@@ -8,7 +8,7 @@ use raylift_runtime::{Error, ErrorKind};
 use serde::Serialize;
 
 use crate::context::Context;
-use crate::render;
+use crate::{Global, render};
 
 /// The status of a command that a signal ended, as shells report Ctrl-C.
 pub(crate) const INTERRUPTED: u8 = 130;
@@ -46,11 +46,11 @@ impl Context {
 }
 
 /// Reports an error, and gives the exit status.
-pub(crate) fn failure(error: &Error, as_json: bool) -> u8 {
-    if as_json {
+pub(crate) fn failure(error: &Error, global: &Global) -> u8 {
+    if global.json {
         json(&serde_json::json!({"error": &**error}));
     }
-    explain(error)
+    if global.json && global.quiet_failure { status(error) } else { explain(error) }
 }
 
 pub(crate) fn explain(error: &Error) -> u8 {
@@ -64,6 +64,10 @@ pub(crate) fn explain(error: &Error) -> u8 {
         lines.for_each(|line| err(format!("  {line}")));
         error.hint.iter().for_each(|hint| err(format!("\n{}", render::hint(hint))));
     }
+    status(error)
+}
+
+fn status(error: &Error) -> u8 {
     match error.kind {
         ErrorKind::Usage | ErrorKind::InvalidConfig => 2,
         ErrorKind::Interrupted => INTERRUPTED,

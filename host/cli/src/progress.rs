@@ -76,6 +76,13 @@ impl Progress {
         }
     }
 
+    /// Passes on what the user's own command or job wrote, which `--json` otherwise holds back until the end.
+    pub(crate) fn pass_on_text(&self, node: &str, stream: &str, text: &str) {
+        if !text.is_empty() {
+            self.pass_on(&serde_json::json!({"event": "text", "node": node, "stream": stream, "text": text}));
+        }
+    }
+
     pub(crate) fn show(&self, event: &Event) {
         if self.verbose || !matches!(event, Event::Trace { .. }) {
             self.pass_on(event);
@@ -92,7 +99,7 @@ impl Progress {
             Event::Plan(plan) => self.note(format!("{}\n", render::proposal(plan, &Style::new().for_stderr()))),
             Event::Trace { plugin, message } if self.verbose => self.note(format!("plugin {plugin} | {message}")),
             Event::Waiting { message } => self.step(GENERAL, Phase::Waiting, message),
-            Event::Node { node, phase, detail } => self.step(node, *phase, detail),
+            Event::Node { node, phase, detail, .. } => self.step(node, *phase, detail),
             Event::Output { node, line } if self.shows_output.load(Ordering::Relaxed) => {
                 self.note(format!("{node} | {line}"))
             }

@@ -28,6 +28,9 @@ pub enum Event {
         node: String,
         phase: Phase,
         detail: String,
+        /// The file's command that this step runs.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        command: Option<String>,
     },
     /// A request that a plugin made, or a line that it logged.
     Trace {
@@ -46,6 +49,8 @@ pub enum Event {
 pub struct Proposal {
     pub cluster: String,
     pub provider: String,
+    /// The cluster does not exist yet.
+    pub new: bool,
     pub plan: Vec<Line>,
     /// The running jobs that it would end.
     pub interrupted_jobs: Vec<String>,

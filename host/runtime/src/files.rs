@@ -57,6 +57,7 @@ fn random_bytes<const N: usize>() -> [u8; N] {
     bytes
 }
 
-pub(crate) fn random_hex<const N: usize>() -> String {
+/// `N` bytes that nobody can guess.
+pub fn random_hex<const N: usize>() -> String {
     data_encoding::HEXLOWER.encode(&random_bytes::<N>())
 }

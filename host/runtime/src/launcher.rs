@@ -116,6 +116,11 @@ impl Launcher {
     }
 
     pub(crate) fn progress(&self, node: &str, phase: Phase, detail: impl AsRef<str>) {
-        self.emit(Event::Node { node: node.to_owned(), phase, detail: self.clean(detail.as_ref()) });
+        self.step(node, phase, detail.as_ref(), None);
+    }
+
+    pub(crate) fn step(&self, node: &str, phase: Phase, detail: &str, command: Option<&str>) {
+        let (detail, command) = (self.clean(detail), command.map(|command| self.clean(command)));
+        self.emit(Event::Node { node: node.to_owned(), phase, detail, command });
     }
 }

@@ -25,6 +25,7 @@ pub use cluster::Cluster;
 pub use cluster::controller::{CONTROL, control};
 pub use environment::{Dirs, Environment};
 pub use error::{Error, ErrorKind, Result};
+pub use files::random_hex;
 pub use launcher::Launcher;
 pub use process::supervisor::{SUPERVISE, supervise};
 pub use secrets::Secrets;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Localhost, NodeConfig};
 
 const PINNED_RAY: &str = include_str!("../ray-version").trim_ascii();
+const LAUNCHERS: &str = ".raylift/bin";
 
 /// What all the nodes of a cluster have in common.
 #[derive(Clone, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub(crate) struct Shared {
     bin: String,
     /// The version that is installed there, unless it is the user's own Ray.
     install: Option<String>,
+    /// The interpreter that the caller chose. Its `ray` may be anywhere, so each node gets one.
+    python: Option<String>,
     pub(crate) ports: Ports,
 }
 
@@ -60,9 +63,13 @@ impl Shared {
         let ports =
             Ports { gcs: free[0], dashboard: cluster.provider.dashboard_port.unwrap_or(free[1]), metrics: free[2] };
         let wanted = cluster.provider.ray_version.as_deref();
-        if let (None, Some(ray)) = (wanted, cluster.host.which("ray")?) {
-            let bin = ray.rsplit_once('/').map_or("", |(directory, _)| directory).to_owned();
-            return Ok(Self { bin, install: None, ports });
+        let python = cluster.host.variable("RAYLIFT_PYTHON").filter(|path| !path.is_empty());
+        if python.as_ref().is_some_and(|path| !path.starts_with('/')) {
+            return Err(Error::new(ErrorKind::InvalidConfig, "RAYLIFT_PYTHON must be an interpreter's whole path"));
+        }
+        if let (None, Some(program)) = (wanted, python.clone().or(cluster.host.which("ray")?)) {
+            let bin = program.rsplit_once('/').map_or("", |(directory, _)| directory).to_owned();
+            return Ok(Self { bin, install: None, python, ports });
         }
         if cluster.host.which("python3")?.is_none() {
             return Err(Error::new(ErrorKind::Other, "cannot install Ray: `python3` is not on PATH")
@@ -70,13 +77,23 @@ impl Shared {
         }
         let version = wanted.unwrap_or(PINNED_RAY);
         let bin = format!("{}/ray-{version}/bin", cluster.host.paths()?.cache);
-        Ok(Self { bin, install: Some(version.to_owned()), ports })
+        Ok(Self { bin, install: Some(version.to_owned()), python: None, ports })
+    }
+
+    /// `python`, `python3` and `ray` for the chosen interpreter.
+    fn launchers(&self) -> impl Iterator<Item = (String, String)> {
+        let programs = [("python", ""), ("python3", ""), ("ray", " -m ray.scripts.scripts")].into_iter();
+        programs.filter_map(|(name, arguments)| {
+            let python = self.python.as_ref()?.replace('\'', r"'\''");
+            Some((format!("{LAUNCHERS}/{name}"), format!("#!/bin/sh\nexec '{python}'{arguments} \"$@\"\n")))
+        })
     }
 }
 
 impl Note {
     fn damaged(tree: &Tree) -> Self {
-        let shared = Shared { bin: String::new(), install: None, ports: Ports { gcs: 0, dashboard: 0, metrics: 0 } };
+        let ports = Ports { gcs: 0, dashboard: 0, metrics: 0 };
+        let shared = Shared { bin: String::new(), install: None, python: None, ports };
         Self {
             id: tree.name.clone(),
             head: false,
@@ -96,10 +113,11 @@ impl Note {
             shared: shared.clone(),
             env: unit.node_config.env.clone(),
         };
-        let files = [
+        let mut files = vec![
             (".raylift/raylift_hook.py".to_owned(), include_str!("raylift_hook.py").to_owned()),
             (".raylift/install_ray.py".to_owned(), include_str!("install_ray.py").to_owned()),
         ];
+        files.extend(shared.launchers());
         let installer = shared.install.as_ref().map(|version| Command {
             program: "python3".into(),
             args: vec![files[1].0.clone(), shared.bin.trim_end_matches("/bin").to_owned(), version.clone()],
@@ -117,7 +135,7 @@ impl Note {
         paths: &Directories,
     ) -> Machine {
         let ports = ports.unwrap_or(self.shared.ports);
-        let client_env = self.client_env(cluster);
+        let client_env = self.client_env(cluster, tree);
         let mut env = client_env.clone();
         env.extend(self.node_env(cluster, tree, ports, paths));
         env.extend(self.env.clone());
@@ -156,9 +174,13 @@ impl Note {
         missing.map(|name| (MachineState::Failed, format!("its {name} has exited")))
     }
 
-    fn client_env(&self, cluster: &Cluster<Localhost>) -> Vec<(String, String)> {
+    fn client_env(&self, cluster: &Cluster<Localhost>, tree: &Tree) -> Vec<(String, String)> {
+        let mut path = prepend(&self.shared.bin, cluster.host.variable("PATH"));
+        if self.shared.python.is_some() {
+            path = prepend(&format!("{}/{LAUNCHERS}", tree.directory), Some(path));
+        }
         vec![
-            ("PATH".into(), prepend(&self.shared.bin, cluster.host.variable("PATH"))),
+            ("PATH".into(), path),
             // With any other value Ray listens on the LAN, and connects outward to learn its address.
             ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER".into(), "0".into()),
         ]

@@ -85,3 +85,15 @@ fn a_wrapped_cluster_queues_and_is_made_anew_for_an_edit() {
         assert_eq!(names(kube, "appwrappers,rayclusters,pods"), "");
     });
 }
+
+#[test]
+fn python_follows_a_cluster_through_its_queue() {
+    test(&[], &[KUBERAY, "kueue"], |kube, user| {
+        add_queue(kube);
+        let file = Kubernetes::cluster(json!({"queue": {"name": "team"}}), 1).to_string();
+        for stage in ["queued", "admitted"] {
+            kube.set(json!({"has_room": stage == "admitted"}));
+            raylift_rig::Outcome::of(crate::python::script(user, "on_kubernetes.py").args([stage, &file])).ok();
+        }
+    });
+}

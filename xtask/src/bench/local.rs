@@ -95,3 +95,17 @@ pub(super) fn plugin(user: &User, table: &mut Table) -> Result<()> {
     table.row("a call in a fresh instance", "ms", call, ("start a process", process), Target::Under(0.2));
     Ok(())
 }
+
+/// Each import is the first in a new interpreter, whose own start is not counted.
+pub(super) fn python(user: &User, table: &mut Table) -> Result<()> {
+    let import = |module: &str| {
+        let code =
+            format!("import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)");
+        let mut python = user.program("python");
+        python.args(["-c", &code]).env("PYTHONPATH", checkout().join("python"));
+        anyhow::Ok(1e3 * raylift_rig::Outcome::of(&mut python).ok().stdout.trim().parse::<f64>()?)
+    };
+    let [ours, theirs] = medians(15, || Ok([import("raylift")?, import("ray.autoscaler.sdk")?]))?;
+    table.row("import raylift", "ms", ours, ("import ray.autoscaler.sdk", theirs), Target::Under(50.0));
+    Ok(())
+}

@@ -41,12 +41,16 @@ pub(super) async fn run(
     let id = jobs.submit(&submission).await?.id;
     let echo = format!("Running entrypoint for job {id}: {entrypoint}\n");
     let (mut text, mut has_begun) = (String::new(), false);
+    let mut whole = String::new();
     let show = |more: &str| {
         text += &more.replace(&echo, "");
         if let Some(at) = text.find(MARK).filter(|_| !has_begun) {
             (text, has_begun) = (text.split_off(at + MARK.len()), true);
         }
-        if has_begun && !context.json {
+        if has_begun && context.json {
+            context.progress.pass_on_text("head", "stdout", &text);
+            whole += &std::mem::take(&mut text);
+        } else if has_begun {
             output::write(&std::mem::take(&mut text));
         }
     };
@@ -59,7 +63,7 @@ pub(super) async fn run(
         context.progress.note(outcome(&ended));
     }
     let status = ended.exit_status();
-    let head = json!({"node": "head", "status": status, "stdout": text, "stderr": ""});
+    let head = json!({"node": "head", "status": status, "stdout": whole + &text, "stderr": ""});
     context.result(&json!({"status": status, "nodes": [head]}), String::new);
     Ok(status)
 }

@@ -3,7 +3,8 @@ use raylift_runtime::cluster::{Nodes, RunEnv};
 use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::ClusterArg;
-use super::exec::{SessionArgs, attached};
+use super::exec::SessionArgs;
+use super::remote::attached;
 use crate::context::Context;
 
 /// Open a shell on the head, even one whose set-up failed

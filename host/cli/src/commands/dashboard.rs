@@ -5,7 +5,7 @@ use raylift_core::shell::quote;
 use raylift_runtime::cluster::{Exec, Nodes};
 use raylift_runtime::{Cluster, Error, ErrorKind, Result};
 
-use super::exec::attached;
+use super::remote::attached;
 use super::{ClusterArg, as_job, unless_interrupted};
 use crate::context::Context;
 use crate::output::err;
@@ -37,7 +37,7 @@ async fn relay(context: &Context, cluster: &Cluster, args: &DashboardArgs) -> Re
     listener.set_nonblocking(true)?;
     context.result(&serde_json::json!({"url": url}), || url.clone());
     err("until Ctrl-C, anyone on this computer can use the dashboard there as you");
-    unless_interrupted(jobs.relay(listener.try_into()?)).await?.transpose().map(|_| 0)
+    unless_interrupted(jobs.relay(listener.try_into()?, String::new())).await?.transpose().map(|_| 0)
 }
 
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {

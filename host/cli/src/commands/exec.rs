@@ -1,26 +1,18 @@
 use std::io::IsTerminal;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{ExitStatus, Stdio};
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use futures_util::StreamExt;
 use raylift_core::shell::quote;
 use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, Node, Nodes, Purpose, RunEnv, UpOptions};
 use raylift_runtime::{Cluster, ErrorKind, Result};
-use serde::Serialize;
 use serde_json::{Map, Value};
-use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 
+use super::remote::{UNREACHABLE, attached, exit_code, on_each};
 use super::{ClusterArg, as_job, interruptible, shell_command};
 use crate::context::Context;
-use crate::output::{self, err, out};
-
-const NODES_AT_ONCE: usize = 128;
-/// What ssh exits with where it cannot reach a host.
-const UNREACHABLE: u8 = 255;
+use crate::output::{self, err};
 
 /// Run a command on the head, or on every node, and pass on its exit status
 #[derive(Args)]
@@ -62,9 +54,9 @@ pub(super) struct SessionArgs {
     /// Use tmux
     #[arg(long)]
     pub(super) tmux: bool,
-    /// Forward this port from this computer to the node; may be repeated
-    #[arg(short, long, value_name = "PORT")]
-    port_forward: Vec<u16>,
+    /// Forward this port from this computer to the node, or LOCAL:REMOTE; may be repeated
+    #[arg(short, long, value_name = "PORT", value_parser = ports)]
+    port_forward: Vec<(u16, u16)>,
     /// With --start, turn off Ray's usage reports
     #[arg(long)]
     disable_usage_stats: bool,
@@ -77,6 +69,11 @@ pub(super) struct RunArgs {
     /// Remove the cluster once the command has ended
     #[arg(long)]
     stop: bool,
+}
+
+fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
+    let (local, remote) = text.split_once(':').unwrap_or((text, text));
+    Ok((local.parse()?, remote.parse()?))
 }
 
 impl SessionArgs {
@@ -97,13 +94,7 @@ impl SessionArgs {
 
     pub(super) fn exec(&self, context: &Context, command: String, run_env: RunEnv) -> Exec {
         let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
-        Exec {
-            command,
-            run_env,
-            terminal,
-            detach: None,
-            forwards: self.port_forward.iter().map(|port| (*port, *port)).collect(),
-        }
+        Exec { command, run_env, terminal, detach: None, forwards: self.port_forward.clone() }
     }
 
     pub(super) fn multiplexer(&self, screen_args: Option<String>) -> Option<Multiplexer> {
@@ -128,10 +119,9 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
         as_job::refuse(&cluster, &flags)?;
         return args.run.as_job(context, &cluster, &command, Map::new()).await;
     }
-    let exec = Exec {
-        detach: session.multiplexer(None),
-        ..session.exec(context, if command.is_empty() { ":".into() } else { command }, run_env)
-    };
+    // With no command, forwarded ports stay open until Ctrl-C.
+    let command = if command.is_empty() && session.port_forward.is_empty() { ":".into() } else { command };
+    let exec = Exec { detach: session.multiplexer(None), ..session.exec(context, command, run_env) };
     if args.all_nodes {
         let (nodes, exec) = (cluster.nodes(&Nodes::All).await?, Exec { terminal: false, ..exec });
         return cluster.while_in_use(on_each(context, &nodes, &exec)).await;
@@ -210,7 +200,8 @@ fn stop_later(context: &Context, typed: &ClusterArg, file: &str) -> Result<()> {
     waiter
         .args(typed.naming.cluster_name.iter().map(|name| format!("--cluster-name={name}")))
         .args(["--", &typed.cluster]);
-    waiter.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
+    let input = if context.launcher.source(&typed.cluster)?.is_input() { Stdio::inherit() } else { Stdio::null() };
+    waiter.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
     Ok(())
 }
 
@@ -228,99 +219,4 @@ pub(super) async fn await_file(cluster: &Cluster, file: &str) -> Result<()> {
             _ => tokio::time::sleep(Duration::from_secs(10)).await,
         }
     }
-}
-
-fn exit_code(status: ExitStatus) -> u8 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).and_then(|code| code.try_into().ok()).unwrap_or(1)
-}
-
-/// Runs a command with this process's own input and output.
-pub(super) async fn attached(node: &Node, exec: &Exec) -> Result<u8> {
-    let mut child = node.command(exec).await?.stdin(Stdio::inherit()).spawn()?;
-    // Ctrl-C is for the command, which gets it from the terminal too.
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    loop {
-        tokio::select! {
-            status = child.wait() => return Ok(exit_code(status?)),
-            _ = interrupt.recv() => {
-                let pid = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid.cast_signed()));
-                if let Some(pid) = pid.filter(|_| !std::io::stdin().is_terminal()) {
-                    let _ = rustix::process::kill_process(pid, rustix::process::Signal::INT);
-                }
-            }
-        }
-    }
-}
-
-#[derive(Serialize)]
-struct Captured {
-    node: String,
-    status: u8,
-    stdout: String,
-    stderr: String,
-}
-
-/// Prints each line as it comes, or with no printer keeps them all.
-async fn follow(
-    from: Option<impl AsyncRead + Unpin>,
-    node: &str,
-    print: Option<fn(String)>,
-    ended: watch::Receiver<bool>,
-) -> String {
-    let (mut from, mut line, mut kept) =
-        (BufReader::new(from.expect("the output is piped")), Vec::new(), String::new());
-    // What the command left in the background may hold the pipe open for ever.
-    let given_up = async {
-        let _ = ended.clone().wait_for(|ended| *ended).await;
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    };
-    tokio::pin!(given_up);
-    loop {
-        let more = tokio::select! {
-            biased;
-            read = from.read_until(b'\n', &mut line) => matches!(read, Ok(1..)),
-            () = &mut given_up => false,
-        };
-        let text = String::from_utf8_lossy(&std::mem::take(&mut line)).into_owned();
-        match print {
-            Some(print) if !text.is_empty() => print(format!("{node} | {}", text.trim_end_matches(['\r', '\n']))),
-            _ => kept += &text,
-        }
-        if !more {
-            return kept;
-        }
-    }
-}
-
-/// The status is that of the first node on which the command failed.
-async fn on_each(context: &Context, nodes: &[Node], exec: &Exec) -> Result<u8> {
-    let printer = |print: fn(String)| (!context.json).then_some(print);
-    let capture = async |node: &Node| {
-        let name = node.name.clone();
-        let run = async {
-            let mut child = node.command(exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-            let (stdout, stderr, ended) = (child.stdout.take(), child.stderr.take(), watch::Sender::new(false));
-            let (stdout, stderr, status) = tokio::join!(
-                follow(stdout, &name, printer(out), ended.subscribe()),
-                follow(stderr, &name, printer(err), ended.subscribe()),
-                async { (child.wait().await, ended.send_replace(true)).0 }
-            );
-            Ok((exit_code(status?), stdout, stderr))
-        };
-        let outcome: Result<_> = run.await;
-        let (status, stdout, stderr) =
-            outcome.unwrap_or_else(|error| (UNREACHABLE, String::new(), error.message.clone()));
-        Captured { node: name, status, stdout, stderr }
-    };
-    let results: Vec<_> = futures_util::stream::iter(nodes).map(capture).buffered(NODES_AT_ONCE).collect().await;
-    let status = results.iter().map(|result| result.status).find(|status| *status != 0).unwrap_or(0);
-    context.result(&serde_json::json!({"status": status, "nodes": results}), String::new);
-    for failed in results.iter().filter(|result| result.status != 0 && !context.json) {
-        err(if failed.stderr.is_empty() {
-            format!("node `{}`: exit status {}", failed.node, failed.status)
-        } else {
-            failed.stderr.clone()
-        });
-    }
-    Ok(status)
 }

@@ -213,6 +213,7 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
             let (jobs, mut logs) = (open(&cluster).await?, String::new());
             let mut show = |text: &str| {
                 if context.json {
+                    context.progress.pass_on_text("head", "stdout", text);
                     logs += text
                 } else {
                     output::write(text);

@@ -3,6 +3,8 @@
 mod as_job;
 mod attach;
 mod dashboard;
+mod demo;
+mod describe;
 mod doctor;
 mod down;
 mod dump;
@@ -17,12 +19,14 @@ mod manifests;
 mod monitor;
 mod plugin;
 mod power;
+mod remote;
 mod request;
 mod rsync;
 mod run;
 mod secret;
 mod status;
 mod submit;
+mod tunnel;
 mod up;
 mod validate;
 mod wait;
@@ -30,7 +34,7 @@ mod wait;
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use clap::{Args, CommandFactory, Subcommand};
+use clap::{Args, Subcommand};
 use raylift_core::config::Overrides;
 use raylift_core::shell::quote;
 use raylift_core::text::quoted;
@@ -69,6 +73,7 @@ pub(crate) enum Command {
     #[command(alias = "rsync_down")]
     RsyncDown(rsync::RsyncArgs),
     Dashboard(dashboard::DashboardArgs),
+    Tunnel(tunnel::TunnelArgs),
     /// Print the variables with which Python connects to a local or managed cluster
     Env(ClusterArg),
     Logs(logs::LogsArgs),
@@ -82,6 +87,9 @@ pub(crate) enum Command {
     SshConfig(ClusterArg),
     Init(init::InitArgs),
     Validate(validate::ValidateArgs),
+    Config(describe::ConfigArgs),
+    /// Print a JSON Schema for cluster files, with the sections of every installed provider
+    Schema,
     Render(manifests::RenderArgs),
     Import(manifests::ImportArgs),
     /// Check tools, credentials, reach and versions, and create nothing
@@ -96,6 +104,13 @@ pub(crate) enum Command {
     Secret(secret::SecretCommand),
     #[command(subcommand)]
     Plugin(plugin::PluginCommand),
+    /// Bring up three nodes on this computer, run a job on them, and remove them
+    Demo,
+    /// Write the manual pages
+    #[command(hide = true)]
+    Man {
+        directory: std::path::PathBuf,
+    },
     /// Print a completion script for a shell
     Completions {
         shell: clap_complete::Shell,
@@ -138,12 +153,12 @@ impl Command {
             Self::LocalDump(args) => dump::local(context, args).await,
             Self::Secret(command) => secret::run(context, command),
             Self::Plugin(command) => plugin::run(context, command).await,
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut crate::Cli::command(), "raylift", &mut script);
-                let script = String::from_utf8_lossy(&script);
-                Ok(context.result(&serde_json::json!({"script": script}), || script.to_string()))
-            }
+            Self::Tunnel(args) => tunnel::run(context, args).await,
+            Self::Config(args) => describe::config(context, args).await,
+            Self::Schema => describe::schema(context).await,
+            Self::Demo => demo::run(context).await,
+            Self::Man { directory } => describe::man(context, &directory),
+            Self::Completions { shell } => Ok(describe::completions(context, shell)),
         }
     }
 }

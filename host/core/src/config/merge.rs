@@ -4,8 +4,8 @@ use serde_json::{Map, Value, json};
 
 use crate::diagnostic::Diagnostic;
 
-const MAPPINGS: [&str; 3] = ["auth", "docker", "file_mounts"];
-const LISTS: [&str; 9] = [
+pub(super) const MAPPINGS: [&str; 3] = ["auth", "docker", "file_mounts"];
+pub(super) const LISTS: [&str; 9] = [
     "cluster_synced_files",
     "rsync_exclude",
     "rsync_filter",
@@ -16,11 +16,15 @@ const LISTS: [&str; 9] = [
     "head_start_ray_commands",
     "worker_start_ray_commands",
 ];
+/// These may be empty, and then count as absent.
+pub(super) const OPTIONAL: [&str; 3] = ["raylift", "metadata", "available_node_types"];
+/// Older files still have these, with nothing in them.
+pub(super) const DROPPED: [&str; 2] = ["head_node", "worker_nodes"];
 
 /// The merge is by top-level key only: a section in the file replaces the whole default.
 pub(super) fn add_defaults(config: &mut Map<String, Value>, defaults: &Map<String, Value>) -> Vec<Diagnostic> {
     let mut warnings = Vec::new();
-    for key in ["head_node", "worker_nodes"] {
+    for key in DROPPED {
         if config.get(key).is_some_and(|value| value.is_null() || *value == json!({})) {
             config.shift_remove(key);
             warnings.push(
@@ -29,9 +33,7 @@ pub(super) fn add_defaults(config: &mut Map<String, Value>, defaults: &Map<Strin
         }
     }
     // A key whose items are all commented out is empty, not wrong.
-    config.retain(|key, value| {
-        !value.is_null() || !["raylift", "metadata", "available_node_types"].contains(&key.as_str())
-    });
+    config.retain(|key, value| !value.is_null() || !OPTIONAL.contains(&key.as_str()));
     // YAML 1.1 reads a bare `off` as false.
     let autoscaler = config.get_mut("raylift").and_then(|section| section.get_mut("autoscaler"));
     autoscaler.filter(|value| **value == false).into_iter().for_each(|value| *value = json!("off"));
@@ -98,6 +100,16 @@ pub(super) fn prepend_setup_commands(config: &mut Value) {
     for key in ["head_setup_commands", "worker_setup_commands"] {
         if let Some(own) = config[key].as_array_mut() {
             own.splice(..0, common.iter().cloned());
+        }
+    }
+}
+
+/// Undoes [`prepend_setup_commands`].
+pub(super) fn separate_setup_commands(config: &mut Value) {
+    let common = config["setup_commands"].as_array().cloned().unwrap_or_default();
+    for key in ["head_setup_commands", "worker_setup_commands"] {
+        if let Some(own) = config[key].as_array_mut().filter(|own| own.starts_with(&common)) {
+            own.drain(..common.len());
         }
     }
 }

@@ -6,6 +6,7 @@
 mod checks;
 pub mod controller;
 mod draft;
+mod editor;
 mod legacy;
 mod managed;
 mod merge;
@@ -27,6 +28,7 @@ use serde_json::{Map, Value};
 
 use self::controller::{Autoscaler, Autostop};
 pub use self::draft::{Draft, Overrides, Report};
+pub use self::editor::{Sections, editor_schema};
 pub use self::patch::fill_in;
 pub use self::recipe::{Container, Recipe};
 use crate::names::ClusterName;
@@ -46,6 +48,14 @@ impl Config {
     /// In Ray's key names, with the keys that raylift does not model.
     pub fn json(&self) -> &Value {
         &self.json
+    }
+
+    /// A file that reads back as this config. Only a credential is lost, since it is a handle here.
+    pub fn as_file(&self) -> Value {
+        let mut file = self.json.clone();
+        merge::separate_setup_commands(&mut file);
+        references::escape_variables_in(&mut file);
+        file
     }
 
     pub fn provider_type(&self) -> &str {

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use regex_lite::Regex;
+use regex_lite::{Captures, Regex};
 use serde_json::Value;
 
 use crate::diagnostic::{Diagnostic, child};
@@ -69,14 +69,24 @@ pub fn expand_secrets_in(value: &mut Value, lookup: &impl Fn(&str) -> Option<Str
     Ok(())
 }
 
-/// Makes text from elsewhere stay text when it is read as a cluster file.
-pub fn escape_in(value: &mut Value) {
+fn escape_kinds(value: &mut Value, kinds: &[&str]) {
+    let escape = |found: &Captures| format!("{}{}", if kinds.contains(&&found[2]) { "$" } else { "" }, &found[0]);
     match value {
-        Value::String(text) => *text = REFERENCE.replace_all(text, "$$$0").into_owned(),
-        Value::Array(items) => items.iter_mut().for_each(escape_in),
-        Value::Object(entries) => entries.values_mut().for_each(escape_in),
+        Value::String(text) => *text = REFERENCE.replace_all(text, escape).into_owned(),
+        Value::Array(items) => items.iter_mut().for_each(|item| escape_kinds(item, kinds)),
+        Value::Object(entries) => entries.values_mut().for_each(|item| escape_kinds(item, kinds)),
         _ => {}
     }
+}
+
+/// Makes text from elsewhere stay text when it is read as a cluster file.
+pub fn escape_in(value: &mut Value) {
+    escape_kinds(value, &["env", "secret"]);
+}
+
+/// The same for a config, whose variables are expanded and whose secrets are not.
+pub(super) fn escape_variables_in(value: &mut Value) {
+    escape_kinds(value, &["env"]);
 }
 
 /// Each reference to a secret, as its JSON Pointer and its name.

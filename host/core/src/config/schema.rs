@@ -19,7 +19,7 @@ pub(super) static CLUSTER: LazyLock<Schema> = LazyLock::new(|| {
 });
 
 pub(super) struct Schema {
-    json: Value,
+    pub(super) json: Value,
     validator: Validator,
 }
 

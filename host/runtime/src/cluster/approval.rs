@@ -211,6 +211,7 @@ impl Approval {
             cluster.launcher.emit(Event::Plan(Proposal {
                 cluster: name,
                 provider,
+                new: !view.observed.nodes.iter().any(|node| node.counts()),
                 plan: plan.lines(),
                 interrupted_jobs: jobs.clone(),
                 sends: run.sends(),

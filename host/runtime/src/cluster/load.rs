@@ -1,6 +1,6 @@
 //! From what the user typed to a [`Cluster`].
 
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
 use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report, controller};
@@ -30,8 +30,13 @@ pub enum Source {
 }
 
 impl Source {
+    pub fn is_input(&self) -> bool {
+        matches!(self, Self::File(path) if path == Path::new("/dev/stdin"))
+    }
+
     pub(super) fn label(&self) -> String {
         match self {
+            _ if self.is_input() => "the input".into(),
             Self::File(path) => path.display().to_string(),
             // Its user and its query may hold a secret.
             Self::Url(url) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
@@ -140,7 +145,9 @@ impl Launcher {
             Source::File(path) => {
                 let mut bytes = Vec::new();
                 let file = std::fs::File::open(self.env.working_dir.join(path));
-                file.and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+                // On macOS, /dev/stdin is where the last reader left it. A pipe cannot be rewound.
+                file.inspect(|mut file| drop(file.rewind()))
+                    .and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
                     .map_err(|error| unreadable(error.to_string()))?;
                 Ok(bytes)
             }
@@ -197,13 +204,19 @@ impl Launcher {
         Ok(Validation { file: source.label(), config, diagnostics })
     }
 
+    /// The config of a file that has no error.
+    pub(super) async fn checked(&self, source: &Source, overrides: &Overrides) -> Result<Config> {
+        let Report { config, diagnostics, .. } = self.load(source, overrides).await?.report;
+        let validation = Validation { file: source.label(), config, diagnostics };
+        validation.error().map_or(Ok(()), Err)?;
+        Ok(validation.config.expect("a file with no error has a config"))
+    }
+
     /// What a managed provider would send for a new cluster. Secrets stay references. It asks the
     /// platform only where the plugin says that it must.
     pub async fn render(&self, source: &Source, overrides: &Overrides) -> Result<Vec<Value>> {
-        let Loaded { report, plugin, .. } = self.load(source, overrides).await?;
-        let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
-        validation.error().map_or(Ok(()), Err)?;
-        let (config, plugin) = (validation.config.expect("a file with no error has a config"), self.named(&plugin)?);
+        let config = self.checked(source, overrides).await?;
+        let plugin = self.named(config.provider_type())?;
         match Guest::new(self, &plugin, None, config.json(), &Value::Null).render().await {
             Err(error) if error.kind == ErrorKind::NotFound => {
                 let cluster = self.open(source, &Open { overrides: overrides.clone(), ..Open::default() }).await?;
@@ -256,7 +269,8 @@ impl Launcher {
         let Loaded { report, plugin, location, needs_name } = self.load(source, &open.overrides).await?;
         let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
         let file = if let Source::File(path) = source {
-            self.env.working_dir.join(path).canonicalize().ok().filter(|file| file.is_file())
+            let file = self.env.working_dir.join(path).canonicalize().ok();
+            file.filter(|file| file.is_file() && !file.starts_with("/dev"))
         } else {
             None
         };

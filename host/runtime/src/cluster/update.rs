@@ -58,7 +58,7 @@ impl Update {
     /// The error has the kind `Cancelled`, since the head's own failure says all that there is to say.
     async fn await_head<T>(&self, log: &NodeLog, part: impl Fn(&Board) -> Option<T>) -> Result<T> {
         if part(&self.board.borrow()).is_none() {
-            log.step(Phase::Waiting, "waiting for the head");
+            log.step(Phase::Waiting, "waiting for the head", None);
         }
         let mut board = self.board.subscribe();
         let reached = board
@@ -90,7 +90,7 @@ impl Update {
         let first = setup.shell.link.script(scripts::FIRST_IN_HOME, &args, b"").await?.stdout;
         let first = first.trim_end_matches('\n');
         if !first.is_empty() && first != setup.log.node && !self.board.borrow().past_setup.contains(first) {
-            setup.log.step(Phase::Waiting, &format!("waiting for `{first}`, which has the same home directory"));
+            setup.log.step(Phase::Waiting, &format!("waiting for `{first}`, which has the same home directory"), None);
             let mut board = self.board.subscribe();
             let _ = tokio::time::timeout(self.run.cluster.config().raylift.command_timeout(), async {
                 board.wait_for(|board| board.past_setup.contains(first)).await.is_ok()

@@ -68,10 +68,12 @@ impl NodeLog {
     }
 
     /// Starts a step.
-    pub(crate) fn step(&self, phase: Phase, detail: &str) {
+    pub(crate) fn step(&self, phase: Phase, detail: &str, command: Option<&str>) {
+        let detail = command.map_or(detail.to_owned(), |command| format!("{detail}: {command}"));
+        let detail = self.launcher.clean(&detail);
         lock(&self.state).tail.clear();
-        self.write(&format!("==> {}", self.launcher.clean(detail)));
-        self.launcher.progress(&self.node, phase, shorten(detail.lines().next().unwrap_or_default(), 200));
+        self.write(&format!("==> {detail}"));
+        self.launcher.step(&self.node, phase, &shorten(detail.lines().next().unwrap_or_default(), 200), command);
     }
 
     pub(crate) fn output(&self, line: &str) {

@@ -86,7 +86,7 @@ impl<G: Guard> Setup<'_, G> {
 
     async fn command(&self, phase: Phase, step: &str, command: &str, env: &Variables, place: RunEnv) -> Result<()> {
         self.guard.confirm().await?;
-        self.log.step(phase, &format!("{step}: {command}"));
+        self.log.step(phase, step, Some(command));
         let outcome = timeout(self.limit(), self.shell.run(command, env, place, &|line| self.log.output(line))).await;
         let (what, hint) = match outcome {
             Ok(Ok(0)) => return Ok(()),
@@ -138,7 +138,7 @@ impl<G: Guard> Setup<'_, G> {
 
     async fn transfer(&self, what: &str, copy: impl Future<Output = Result<()>>) -> Result<()> {
         self.guard.confirm().await?;
-        self.log.step(Phase::SyncingFiles, &format!("copying {what}"));
+        self.log.step(Phase::SyncingFiles, &format!("copying {what}"), None);
         timeout(self.limit(), copy)
             .await
             .map_err(|_| Error::new(ErrorKind::Timeout, format!("copying {what} {}", self.too_long())))?

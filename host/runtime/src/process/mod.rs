@@ -171,7 +171,11 @@ impl Tree {
                     format!("may not write `{path}`, which is outside its tree"),
                 ));
             }
-            files::write_private(&draft.join("home").join(path), text.as_bytes())?;
+            let path = draft.join("home").join(path);
+            files::write_private(&path, text.as_bytes())?;
+            if text.starts_with("#!") {
+                fs_err::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+            }
         }
         fs_err::rename(&draft, &self.directory)?;
         match job {

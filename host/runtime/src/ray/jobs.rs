@@ -61,6 +61,13 @@ impl Job {
     }
 }
 
+/// What the cluster runs, which a client must match.
+#[derive(Debug, Serialize)]
+pub struct Versions {
+    pub ray: Option<String>,
+    pub python: Option<String>,
+}
+
 fn path(id: &str, rest: &str) -> String {
     let id: String = url::form_urlencoded::byte_serialize(id.as_bytes()).collect();
     format!("/api/jobs/{}{rest}", id.replace('+', "%20"))
@@ -119,6 +126,12 @@ impl Jobs {
     fn missing(&self, id: &str) -> Error {
         Error::new(ErrorKind::NotFound, format!("the cluster has no job `{}`", self.launcher.clean(id)))
             .hint("`raylift job list` shows its jobs, which Ray forgets when the head restarts")
+    }
+
+    pub async fn versions(&self) -> Result<Versions> {
+        let reply: Value = self.call(Method::GET, "/api/v0/cluster_metadata", Vec::new()).await?.unwrap_or_default();
+        let version = |key: &str| reply["data"][key].as_str().map(|text| shorten(&self.launcher.clean(text), 60));
+        Ok(Versions { ray: version("rayVersion"), python: version("pythonVersion") })
     }
 
     pub async fn get(&self, id: &str) -> Result<Job> {

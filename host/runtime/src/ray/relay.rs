@@ -18,6 +18,8 @@ use crate::Result;
 
 struct Relay {
     jobs: Jobs,
+    /// What every path must start with.
+    prefix: String,
     refused: AtomicBool,
 }
 
@@ -38,7 +40,7 @@ fn is_from_here(headers: &HeaderMap) -> bool {
 impl Relay {
     async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>> {
         let way = self.jobs.dashboard.connect(self.refused.swap(false, Ordering::Relaxed)).await?;
-        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        let target = request.uri().path_and_query().map_or("/", |target| &target.as_str()[self.prefix.len()..]);
         *request.uri_mut() = format!("{}{target}", way.prefix).parse().map_err(|error| silent(&error))?;
         // Those for `localhost` are of other programs here.
         request.headers_mut().remove(header::COOKIE);
@@ -60,7 +62,8 @@ impl Relay {
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response<Either<Incoming, Full<Bytes>>> {
-        let (status, words) = if !is_from_here(request.headers()) || !stays_inside(request.uri().path()) {
+        let path = request.uri().path().strip_prefix(&self.prefix);
+        let (status, words) = if !is_from_here(request.headers()) || !path.is_some_and(stays_inside) {
             (StatusCode::FORBIDDEN, "raylift serves only the dashboard, and only to this computer".to_owned())
         } else {
             match self.pass_on(request).await {
@@ -75,9 +78,9 @@ impl Relay {
 }
 
 impl Jobs {
-    /// Serves the dashboard until the listener fails.
-    pub async fn relay(self, listener: TcpListener) -> Result<Infallible> {
-        let relay = Arc::new(Relay { jobs: self, refused: AtomicBool::new(false) });
+    /// Serves the dashboard under `prefix` until the listener fails. A secret one keeps other users out.
+    pub async fn relay(self, listener: TcpListener, prefix: String) -> Result<Infallible> {
+        let relay = Arc::new(Relay { jobs: self, prefix, refused: AtomicBool::new(false) });
         loop {
             let (stream, relay) = (listener.accept().await?.0, relay.clone());
             let service = service_fn(move |request| {

@@ -99,6 +99,12 @@ impl Cluster {
         if system.is_empty() || (system.starts_with(os) && system.ends_with(arch)) {
             return Ok(self.launcher.env.program.clone());
         }
+        // The packages for macOS carry these. Before there is a head, its processor is not known.
+        let fits = |arch: &&str| system == "linux" || (system.starts_with("linux") && system.ends_with(arch));
+        let beside = |arch| self.launcher.env.program.with_file_name(format!("raylift-linux-{arch}"));
+        if let Some(carried) = ["x86_64", "aarch64"].into_iter().filter(fits).map(beside).find(|path| path.is_file()) {
+            return Ok(carried);
+        }
         let system = raylift_core::text::shorten(&self.launcher.clean(system), 60);
         Err(Error::new(ErrorKind::InvalidConfig, format!("this raylift is for {os} {arch}, and the head is {system}"))
             .hint("give a build for the head in `raylift.controller_binary`"))

@@ -102,10 +102,14 @@ impl Cluster {
         Line { action, node_type: String::new(), count: 1, reason: reason.into(), nodes, field: None }
     }
 
-    fn propose(&self, plan: &[Line], interrupted_jobs: Vec<String>, sends: Vec<String>) {
+    /// Of a cluster that exists.
+    fn proposal(&self, plan: &[Line]) -> Proposal {
         let (cluster, provider) = (self.name().to_string(), self.provider().to_owned());
-        let proposal = Proposal { cluster, provider, plan: plan.to_vec(), interrupted_jobs, sends, cost: None };
-        self.launcher.emit(Event::Plan(proposal));
+        Proposal { cluster, provider, plan: plan.to_vec(), ..Proposal::default() }
+    }
+
+    fn propose(&self, plan: &[Line]) {
+        self.launcher.emit(Event::Plan(self.proposal(plan)));
     }
 
     /// The log is a convenience, and `down` must work on a full disk.

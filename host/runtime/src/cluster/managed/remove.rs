@@ -5,7 +5,8 @@ use raylift_core::plan::{ClusterState, Line};
 use crate::cluster::approval::ask;
 use crate::cluster::wait::Vigil;
 use crate::cluster::{Cluster, DownOptions, Removal};
-use crate::plugin::managed::{Motive, Observation};
+use crate::event::{Event, Proposal};
+use crate::plugin::managed::Observation;
 use crate::{Error, ErrorKind, Result};
 
 impl Cluster {
@@ -21,7 +22,8 @@ impl Cluster {
 
     /// Shows the plan, and fails without leave. Says whether to go on.
     async fn may_end(&self, plan: &[Line], seen: &Observation, options: &DownOptions, verb: &str) -> Result<bool> {
-        self.propose(plan, self.running_jobs(seen).await, Vec::new());
+        let interrupted_jobs = self.running_jobs(seen).await;
+        self.launcher.emit(Event::Plan(Proposal { interrupted_jobs, ..self.proposal(plan) }));
         if options.dry_run {
             self.launcher.tolerate(self.check_owner(seen, options.adopt));
             return Ok(false);

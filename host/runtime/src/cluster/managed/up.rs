@@ -7,6 +7,7 @@ use raylift_core::tags::{self, Tags};
 use crate::cluster::approval::{ask, conflict, would_end};
 use crate::cluster::create::uuid;
 use crate::cluster::{Cluster, Purpose, Status, Summary, UpOptions, WaitOptions};
+use crate::event::{Event, Proposal};
 use crate::plugin::managed::{Change, Effect, Motive, Observation};
 use crate::plugin::provider::{MAX_RETRIES, Retries};
 use crate::{Error, ErrorKind, Result};
@@ -99,7 +100,7 @@ impl Cluster {
             return Ok(Summary::new(false, Vec::new(), status));
         }
         let plan = vec![self.whole("start", format!("it is {}", seen.state))];
-        self.propose(&plan, Vec::new(), Vec::new());
+        self.propose(&plan);
         if options.dry_run {
             self.launcher.tolerate(cluster.check_owner(&seen, options.adopt));
             return Ok(Summary::new(false, plan, cluster.describe(&seen, None)));
@@ -157,7 +158,7 @@ impl Attempt<'_> {
         let changes = self.changes(&seen).await?;
         if changes.is_empty() && self.plan.is_empty() && !seen.is_running() {
             self.plan = vec![cluster.whole("wait", seen.reason.clone().unwrap_or(format!("it is {}", seen.state)))];
-            cluster.propose(&self.plan, Vec::new(), Vec::new());
+            cluster.propose(&self.plan);
         } else if !changes.is_empty() {
             self.approve(&changes, &seen).await?;
         }
@@ -203,7 +204,9 @@ impl Attempt<'_> {
         }
         let plan: Vec<_> = changes.iter().map(|change| cluster.line(change)).collect();
         let jobs = if restarts { cluster.running_jobs(seen).await } else { Vec::new() };
-        cluster.propose(&plan, jobs.clone(), cluster.references().collect());
+        let (new, sends) = (!seen.exists(), cluster.references().collect());
+        let proposal = Proposal { new, interrupted_jobs: jobs.clone(), sends, ..cluster.proposal(&plan) };
+        cluster.launcher.emit(Event::Plan(proposal));
         self.plan.extend(plan);
         if let Some(change) = refused {
             let message = format!("cluster `{}` cannot be changed so: {}", cluster.name(), cluster.line(change));

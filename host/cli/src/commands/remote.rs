@@ -1,0 +1,118 @@
+//! A user's command on nodes: with this process's terminal, or with its output gathered.
+
+use std::io::IsTerminal;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use raylift_runtime::Result;
+use raylift_runtime::cluster::{Exec, Node};
+use serde::Serialize;
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::context::Context;
+use crate::output::{err, out};
+
+const NODES_AT_ONCE: usize = 128;
+/// What ssh exits with where it cannot reach a host.
+pub(super) const UNREACHABLE: u8 = 255;
+
+pub(super) fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).and_then(|code| code.try_into().ok()).unwrap_or(1)
+}
+
+/// Runs a command with this process's own input and output.
+pub(super) async fn attached(node: &Node, exec: &Exec) -> Result<u8> {
+    let mut child = node.command(exec).await?.stdin(Stdio::inherit()).spawn()?;
+    // Ctrl-C is for the command, which gets it from the terminal too.
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    loop {
+        tokio::select! {
+            status = child.wait() => return Ok(exit_code(status?)),
+            _ = interrupt.recv() => {
+                let pid = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid.cast_signed()));
+                if let Some(pid) = pid.filter(|_| !std::io::stdin().is_terminal()) {
+                    let _ = rustix::process::kill_process(pid, rustix::process::Signal::INT);
+                }
+            }
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Captured {
+    node: String,
+    status: u8,
+    stdout: String,
+    stderr: String,
+}
+
+/// Prints each line as it comes, or with `--json` keeps them all.
+async fn follow(
+    context: &Context,
+    from: Option<impl AsyncRead + Unpin>,
+    node: &str,
+    (stream, print): (&str, fn(String)),
+    ended: watch::Receiver<bool>,
+) -> String {
+    let (mut from, mut line, mut kept) =
+        (BufReader::new(from.expect("the output is piped")), Vec::new(), String::new());
+    // What the command left in the background may hold the pipe open for ever.
+    let given_up = async {
+        let _ = ended.clone().wait_for(|ended| *ended).await;
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    };
+    tokio::pin!(given_up);
+    loop {
+        let more = tokio::select! {
+            biased;
+            read = from.read_until(b'\n', &mut line) => matches!(read, Ok(1..)),
+            () = &mut given_up => false,
+        };
+        let text = String::from_utf8_lossy(&std::mem::take(&mut line)).into_owned();
+        if context.json {
+            context.progress.pass_on_text(node, stream, &text);
+            kept += &text;
+        } else if !text.is_empty() {
+            print(format!("{node} | {}", text.trim_end_matches(['\r', '\n'])));
+        }
+        if !more {
+            return kept;
+        }
+    }
+}
+
+/// The status is that of the first node on which the command failed.
+pub(super) async fn on_each(context: &Context, nodes: &[Node], exec: &Exec) -> Result<u8> {
+    let capture = async |node: &Node| {
+        let name = node.name.clone();
+        let run = async {
+            let mut child = node.command(exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+            let (stdout, stderr, ended) = (child.stdout.take(), child.stderr.take(), watch::Sender::new(false));
+            let (stdout, stderr, status) = tokio::join!(
+                follow(context, stdout, &name, ("stdout", out), ended.subscribe()),
+                follow(context, stderr, &name, ("stderr", err), ended.subscribe()),
+                async { (child.wait().await, ended.send_replace(true)).0 }
+            );
+            Ok((exit_code(status?), stdout, stderr))
+        };
+        let outcome: Result<_> = run.await;
+        let (status, stdout, stderr) =
+            outcome.unwrap_or_else(|error| (UNREACHABLE, String::new(), error.message.clone()));
+        Captured { node: name, status, stdout, stderr }
+    };
+    let results: Vec<_> = futures_util::stream::iter(nodes).map(capture).buffered(NODES_AT_ONCE).collect().await;
+    let status = results.iter().map(|result| result.status).find(|status| *status != 0).unwrap_or(0);
+    context.result(&serde_json::json!({"status": status, "nodes": results}), String::new);
+    for failed in results.iter().filter(|result| result.status != 0 && !context.json) {
+        err(if failed.stderr.is_empty() {
+            format!("node `{}`: exit status {}", failed.node, failed.status)
+        } else {
+            failed.stderr.clone()
+        });
+    }
+    Ok(status)
+}

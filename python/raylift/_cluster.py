@@ -1,0 +1,250 @@
+"""A cluster, as calls of the binary."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from raylift import _tunnel
+from raylift._commands import Command, copy, execute
+from raylift._errors import UsageError
+from raylift._jobs import Jobs
+from raylift._process import Event, Listener, call, show_text
+from raylift._results import Change, Completed, Details, Listing, Plan, Status, Table
+from raylift._source import Config, Source, flags
+from raylift._tunnel import Tunnel
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
+
+C = TypeVar("C", bound="Cluster")
+
+
+def _plan(document: dict[str, Any]) -> Plan:
+    return Plan(map(Change.from_json, document["plan"]))
+
+
+def _settings(section: dict[str, object]) -> list[str]:
+    return [f"--set={key}={value}" for key, value in section.items() if value is not None]
+
+
+class Cluster:
+    """A cluster file or its URL, a dict like one, or the name of a known cluster.
+
+    Making one starts nothing. `name` replaces the file's, and `on_event` gets each event of `up`,
+    `start`, `stop`, `down` and `wait_ready`. No call asks a question.
+    """
+
+    def __init__(
+        self, config: Config, *, name: str | None = None, on_event: Listener | None = None
+    ) -> None:
+        self._source = Source.of(config, name)
+        self._on_event = on_event
+        self._created = False
+        self._tunnels: list[Tunnel] = []
+        self._reusable: dict[tuple[str, ...], Tunnel] = {}
+        self._connection: object = None
+
+    @classmethod
+    def find(cls: type[C], name: str, provider: str, **where: str) -> C:
+        """A live cluster for which there is no file. `where` has keys of the `provider` section."""
+        options = [*flags(provider=provider), *_settings({**where}), "--", name]
+        return cls(call("import", None, *options)["config"])
+
+    def __repr__(self) -> str:
+        source = self._source
+        named = f", name={source.name!r}" if source.name else ""
+        return f"Cluster({'{...}' if source.text else repr(source.operand)}{named})"
+
+    def __enter__(self: C) -> C:
+        """Brings it up. If this makes the cluster, the end of the block removes it."""
+        self._created = False
+        try:
+            self.up()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._created:
+            self.down()
+        else:
+            self.close()
+
+    def _change(self, command: str, **options: object) -> dict[str, Any]:
+        creates = command == "up" and not options.get("dry_run")
+
+        def listen(event: Event) -> None:
+            if creates and event["event"] == "plan" and event["new"]:
+                # A file without a name gets a new one each time.
+                self._created, self._source = True, replace(self._source, name=event["cluster"])
+            if self._on_event:
+                self._on_event(event)
+
+        # The head may be another afterwards.
+        self._reusable.clear()
+        document: dict[str, Any] = call(command, self._source, *flags(**options), listener=listen)
+        return document
+
+    def plan(self, *, min_workers: int | None = None, max_workers: int | None = None) -> Plan:
+        """What `up` would do."""
+        limits = {"min_workers": min_workers, "max_workers": max_workers}
+        return _plan(self._change("up", dry_run=True, **limits))
+
+    def up(
+        self,
+        *,
+        wait: bool = True,
+        min_workers: int | None = None,
+        max_workers: int | None = None,
+        no_restart: bool = False,
+        restart_only: bool = False,
+        rerun_setup: bool = False,
+        interrupt_jobs: bool = False,
+        update: bool = False,
+        adopt: bool = False,
+        overwrite: bool = False,
+    ) -> Status:
+        """Creates or updates it. The arguments are the flags of `raylift up`."""
+        document = self._change(
+            "up",
+            yes=True,
+            no_wait=not wait,
+            min_workers=min_workers,
+            max_workers=max_workers,
+            no_restart=no_restart,
+            restart_only=restart_only,
+            rerun_setup=rerun_setup,
+            interrupt_jobs=interrupt_jobs,
+            update=update,
+            adopt=adopt,
+            overwrite=overwrite,
+        )
+        return Status.from_json(document["status"])
+
+    def wait_ready(self, timeout: float | None = None, *, dashboard: bool = True) -> Status:
+        """Waits until it is ready and its dashboard answers. `timeout` is in seconds."""
+        seconds = None if timeout is None else math.ceil(timeout)
+        return Status.from_json(self._change("wait", timeout=seconds, no_dashboard=not dashboard))
+
+    def status(self) -> Status:
+        """What is running, as the provider and Ray say it."""
+        return Status.from_json(call("status", self._source))
+
+    def details(self) -> Details:
+        """Its status, with its node types and its whole config."""
+        return Details.of(self.status(), call("config", self._source))
+
+    def stop(self, *, adopt: bool = False) -> Plan:
+        """Powers it off, and gives what was done. Its disks may still be billed."""
+        self.close()
+        return _plan(self._change("stop", yes=True, adopt=adopt))
+
+    def start(self, *, adopt: bool = False) -> Status:
+        """Powers a stopped cluster on."""
+        return Status.from_json(self._change("start", yes=True, adopt=adopt)["status"])
+
+    def down(
+        self, *, workers_only: bool = False, keep_min_workers: bool = False, adopt: bool = False
+    ) -> Plan:
+        """Removes it, and gives what was done."""
+        keeps_head = workers_only or keep_min_workers
+        if not keeps_head:
+            self.close()
+        kept = {"workers_only": workers_only, "keep_min_workers": keep_min_workers}
+        plan = _plan(self._change("down", yes=True, adopt=adopt, **kept))
+        self._created = self._created and keeps_head
+        return plan
+
+    def exec(
+        self,
+        command: Command,
+        *,
+        node: str | None = None,
+        all_nodes: bool = False,
+        run_env: Literal["auto", "host", "docker"] = "auto",
+        check: bool = True,
+        quiet: bool = False,
+    ) -> Completed:
+        """Runs a shell command, or a list of words, on the head. It prints unless `quiet`."""
+        options = flags(node=node, all_nodes=all_nodes, run_env=run_env)
+        listener = None if quiet else lambda event: show_text(event, with_node=all_nodes)
+        return execute(self._source, command, options, listener, check)
+
+    def rsync(
+        self,
+        source: str | os.PathLike[str] | None = None,
+        target: str | os.PathLike[str] | None = None,
+        *,
+        down: bool = False,
+        node: str | None = None,
+        all_nodes: bool = False,
+    ) -> None:
+        """Copies to the head, or with `down` from it. With no paths, it copies every mount."""
+        copy(self._source, source, target, down, flags(node=node, all_nodes=all_nodes))
+
+    @property
+    def jobs(self) -> Jobs:
+        return Jobs(self._source)
+
+    def _tunnel(self, *options: str) -> Tunnel:
+        if options not in self._reusable or not self._reusable[options].is_open():
+            self._tunnels.append(Tunnel(self._source, *options))
+            self._reusable[options] = self._tunnels[-1]
+        return self._reusable[options]
+
+    def job_client(self) -> JobSubmissionClient:
+        """Ray's own client, through a tunnel that adds the credentials."""
+        return _tunnel.job_client(self._tunnel())
+
+    def dashboard_url(self) -> str:
+        """The dashboard's own URL, or where it has none, that of a tunnel."""
+        return self.status().dashboard or f"{self._tunnel().dashboard}/"
+
+    def client_address(self) -> str:
+        """What `connect` gives to `ray.init`. For SSH hosts it is the end of a tunnel."""
+        return self._tunnel("--client").variables["RAY_ADDRESS"]
+
+    def torchx_config(
+        self,
+        working_dir: str | os.PathLike[str] | None = None,
+        requirements: str | os.PathLike[str] | None = None,
+    ) -> dict[str, str]:
+        """For TorchX's `ray` scheduler. Any user of this computer can use its tunnel."""
+        address = self._tunnel("--open").dashboard.removeprefix("http://")
+        paths = {"working_dir": working_dir, "requirements": requirements}
+        given = {key: os.fspath(path) for key, path in paths.items() if path}
+        return {"cluster_name": self.status().name, "dashboard_address": address, **given}
+
+    def connect(self, **options: Any) -> Any:
+        """Calls `ray.init` for this cluster with `options`, and gives its result."""
+        context = _tunnel.connect(self._tunnel("--client"), options)
+        _tunnel.connected = self._connection = object()
+        return context
+
+    def close(self) -> None:
+        """Ends this object's connection and tunnels. The cluster goes on."""
+        # Ray ends a process whose cluster has gone.
+        if self._connection is not None and self._connection is _tunnel.connected:
+            sys.modules["ray"].shutdown()
+        self._connection = None
+        while self._tunnels:
+            self._tunnels.pop().close()
+
+
+def list_clusters(
+    provider: str | None = None, namespace: str | None = None, queued: bool = False, **where: str
+) -> Table[Listing]:
+    """Those that this computer knows, or all that `provider` finds.
+
+    `namespace` and `where` are keys of the `provider` section. The namespace `*` is every one.
+    """
+    settings = _settings({"namespace": namespace, **where})
+    if settings and not provider:
+        raise UsageError("a place to look needs a `provider`")
+    found = call("list", None, *flags(provider=provider, queued=queued), *settings)
+    return Table(map(Listing.from_json, found))

@@ -1,0 +1,140 @@
+"""Tunnels, and Ray's own clients at this end of them."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from raylift._errors import ConflictError, LocalError, NotFoundError, VersionMismatchError
+from raylift._process import Run
+from raylift._source import Source
+
+# A client outlives the `Cluster` that made it, so its tunnel must too.
+_open: set[Tunnel] = set()
+# What the variables were before the last connection changed them.
+_replaced: dict[str, str | None] = {}
+# Stands for the last connection, so that a `Cluster` ends only its own.
+connected: object = None
+
+
+class Tunnel:
+    """A `raylift tunnel`. It ends with `close`, or with this process."""
+
+    def __init__(self, source: Source, *options: str) -> None:
+        reader, writer = os.pipe()
+        self._leash = open(writer, "wb")
+        try:
+            run = Run("tunnel", source, [*options, f"--while-fd={reader}"], descriptors=[reader])
+            document = run.result(goes_on=True)
+        except BaseException:
+            self._leash.close()
+            raise
+        finally:
+            os.close(reader)
+        self._process = run.process
+        self.dashboard: str = document["dashboard"]
+        self.variables: dict[str, str] = document["variables"]
+        self.versions: dict[str, str | None] = document["versions"] or {}
+        _open.add(self)
+
+    def is_open(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self._leash.close()
+        self._process.terminate()
+        self._process.wait()
+        _open.discard(self)
+
+
+def import_ray(module: str = "ray") -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        hint = "install it: pip install 'raylift[ray]'"
+        raise LocalError(f"this needs Ray in {sys.executable}: {error}", hint) from None
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> dict[str, str | None]:
+    """None removes one. It gives the values from before."""
+    before = {name: os.environ.pop(name, None) for name in variables}
+    os.environ.update({name: value for name, value in variables.items() if value is not None})
+    return before
+
+
+def job_client(tunnel: Tunnel) -> Any:
+    client = import_ray("ray.job_submission").JobSubmissionClient
+    # Either would beat the address, and lead to another cluster.
+    before = _set_variables({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None})
+    try:
+        # The tunnel has the token. Without this header, Ray would look for one here.
+        return client(tunnel.dashboard, headers={"Authorization": ""})
+    finally:
+        _set_variables(before)
+
+
+def check_versions(there: Mapping[str, str | None], strict: bool) -> None:
+    here = {"ray": import_ray().__version__, "python": ".".join(map(str, sys.version_info[:3]))}
+    differing = {name: version for name in here if (version := there.get(name) or "") != here[name]}
+    differing = {name: version for name, version in differing.items() if version}
+    if not differing:
+        return
+    pairs = (f"{name.title()} {differing[name]} and this has {here[name]}" for name in differing)
+    message = "the cluster has " + "; it has ".join(pairs)
+    # Ray's client bears with another patch release of Python.
+    minor = differing.get("python", here["python"]).split(".")[:2]
+    if strict and ("ray" in differing or minor != here["python"].split(".")[:2]):
+        hint = f"use Python {'.'.join(minor)} with ray=={there.get('ray')}, or submit a job"
+        raise VersionMismatchError(message, hint)
+    warnings.warn(message, stacklevel=4)
+
+
+def _check_reach(address: str) -> None:
+    """Ray would try for a long time, and not say why."""
+    import socket
+    from urllib.parse import urlsplit
+
+    url = urlsplit(address)
+    try:
+        if url.scheme == "ray":
+            socket.getaddrinfo(url.hostname, url.port)
+    except OSError:
+        raise NotFoundError(
+            f"this computer cannot look up `{url.hostname}`, where the cluster takes clients",
+            "run this on the cluster's network, expose the client, or submit a job",
+        ) from None
+
+
+def _use(variables: Mapping[str, str]) -> None:
+    """Ray reads these once, so where it is imported already it is made to read them again."""
+    _set_variables(_replaced)
+    _replaced.clear()
+    wanted = {
+        name: value for name, value in variables.items() if name not in ("PATH", "RAY_ADDRESS")
+    }
+    # A token in the variable would beat the one in the file.
+    _replaced.update(
+        _set_variables({"RAY_AUTH_TOKEN": None, **wanted} if "RAY_AUTH_MODE" in wanted else wanted)
+    )
+    constants, native = import_ray("ray._private.ray_constants"), import_ray("ray._raylet")
+    if switch := os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+        constants.ENABLE_RAY_CLUSTER = switch != "0"
+    else:
+        constants.ENABLE_RAY_CLUSTER = sys.platform == "linux"
+    if hasattr(native, "AuthenticationTokenLoader"):
+        native.Config.initialize("")
+        native.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def connect(tunnel: Tunnel, options: Mapping[str, Any]) -> Any:
+    ray = import_ray()
+    if ray.is_initialized():
+        raise ConflictError("this process is connected to Ray already", "call `ray.shutdown()`")
+    check_versions(tunnel.versions, strict=not options.get("ignore_version"))
+    _check_reach(tunnel.variables["RAY_ADDRESS"])
+    _use(tunnel.variables)
+    return ray.init(tunnel.variables["RAY_ADDRESS"], **options)
