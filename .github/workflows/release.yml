@@ -26,7 +26,7 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --target wasm32-unknown-unknown
       - run: cargo xtask dist
       - name: Run the demo from the wheel
-        run: pip install dist/*.whl 'ray[default]' && raylift demo
+        run: pip install dist/*.whl 'ray[default]' && python -m raylift demo
       - uses: actions/upload-artifact@v4
         with:
           name: linux-${{ runner.arch }}
@@ -57,7 +57,7 @@ jobs:
           done
       - run: cargo xtask dist "$RUNNER_TEMP"/raylift-linux-*
       - name: Run the binary from the wheel
-        run: pip install dist/*.whl && raylift validate examples/onprem.yaml
+        run: pip install dist/*.whl && python -m raylift validate examples/onprem.yaml
       - uses: actions/upload-artifact@v4
         with:
           name: macos-${{ runner.arch }}

@@ -80,3 +80,11 @@ __all__ = [
     "find_binary",
     "list_clusters",
 ]
+
+
+def __getattr__(name: str) -> str:
+    if name != "__version__":
+        raise AttributeError(f"module 'raylift' has no attribute {name!r}")
+    from importlib.metadata import version
+
+    return version("raylift")

@@ -26,7 +26,9 @@ def find_binary() -> str:
 
 def environment() -> dict[str, str]:
     """With it, `localhost` runs this interpreter, if that has Ray."""
-    # A directory named `ray` in the working directory is found too, but has no origin.
-    found = importlib.util.find_spec("ray")
-    own = {"RAYLIFT_PYTHON": sys.executable} if found and found.origin else {}
+    ray = getattr(sys.modules.get("ray"), "__file__", None)
+    if "ray" not in sys.modules:
+        # A directory named `ray` in the working directory is found too, but has no origin.
+        ray = getattr(importlib.util.find_spec("ray"), "origin", None)
+    own = {"RAYLIFT_PYTHON": sys.executable} if ray else {}
     return own | dict(os.environ)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from raylift import _tunnel
 from raylift._commands import Command, copy, execute
-from raylift._errors import UsageError
+from raylift._errors import ConflictError, InvalidConfigError, UsageError
 from raylift._jobs import Jobs
 from raylift._process import Event, Listener, call, show_text
 from raylift._results import Change, Completed, Details, Listing, Plan, Status, Table
@@ -28,7 +28,11 @@ def _plan(document: dict[str, Any]) -> Plan:
 
 
 def _settings(section: dict[str, object]) -> list[str]:
-    return [f"--set={key}={value}" for key, value in section.items() if value is not None]
+    texts = {
+        key: str(value).lower() if isinstance(value, bool) else value
+        for key, value in section.items()
+    }
+    return [f"--set={key}={text}" for key, text in texts.items() if text is not None]
 
 
 class Cluster:
@@ -43,51 +47,83 @@ class Cluster:
     ) -> None:
         self._source = Source.of(config, name)
         self._on_event = on_event
-        self._created = False
+        # For each open block, whether it has made the cluster.
+        self._blocks: list[bool] = []
         self._tunnels: list[Tunnel] = []
         self._reusable: dict[tuple[str, ...], Tunnel] = {}
-        self._connection: object = None
 
     @classmethod
-    def find(cls: type[C], name: str, provider: str, **where: str) -> C:
+    def find(cls: type[C], name: str, provider: str, **where: str | bool) -> C:
         """A live cluster for which there is no file. `where` has keys of the `provider` section."""
         options = [*flags(provider=provider), *_settings({**where}), "--", name]
         return cls(call("import", None, *options)["config"])
 
     def __repr__(self) -> str:
-        source = self._source
-        named = f", name={source.name!r}" if source.name else ""
-        return f"Cluster({'{...}' if source.text else repr(source.operand)}{named})"
+        named = f", name={self._source.name!r}" if self._source.name else ""
+        return f"Cluster({self._source.label()}{named})"
+
+    @property
+    def name(self) -> str | None:
+        """None while a provider that numbers its clusters has yet to choose it."""
+        name: str | None = self._source.name or call("config", self._source).get("cluster_name")
+        return name
 
     def __enter__(self: C) -> C:
         """Brings it up. If this makes the cluster, the end of the block removes it."""
-        self._created = False
+        # Of two callers that both find no cluster, only one has its word on the head.
+        word = os.urandom(8).hex()
         try:
-            self.up()
-        except BaseException:
-            self.__exit__()
-            raise
+            self._change("up", yes=True, made_for=word)
+        except BaseException as error:
+            if self._source.name:
+                with suppress(ConflictError, UsageError):
+                    self._remove(made_for=word)
+            if not isinstance(error, ConflictError):
+                raise
+        else:
+            self._blocks.append(True)
+            return self
+        self.up()
+        self._blocks.append(False)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._created:
-            self.down()
-        else:
+        if self._blocks.pop():
             self.close()
+            self._remove()
+        elif not self._blocks:
+            self.close()
+
+    def _remove(self, **options: object) -> None:
+        """Nothing that has happened in a block may keep its cluster running."""
+
+        def listen(event: Event) -> None:
+            with suppress(Exception):
+                self._tell(event)
+
+        name, words = self._source.name or "", flags(yes=True, **options)
+        try:
+            call("down", self._source, *words, listener=listen)
+        except (UsageError, InvalidConfigError):
+            call("down", Source.of(name), *words, listener=listen)
+        _tunnel.close_all(name)
+
+    def _tell(self, event: Event) -> None:
+        if self._on_event:
+            self._on_event(event)
 
     def _change(self, command: str, **options: object) -> dict[str, Any]:
         creates = command == "up" and not options.get("dry_run")
 
         def listen(event: Event) -> None:
             if creates and event["event"] == "plan" and event["new"]:
-                # A file without a name gets a new one each time.
-                self._created, self._source = True, replace(self._source, name=event["cluster"])
-            if self._on_event:
-                self._on_event(event)
+                # A file without a name would get a new one each time.
+                self._source = replace(self._source, name=event["cluster"])
+            self._tell(event)
 
-        # The head may be another afterwards.
-        self._reusable.clear()
         document: dict[str, Any] = call(command, self._source, *flags(**options), listener=listen)
+        if document.get("changed") and any("head" in line["nodes"] for line in document["plan"]):
+            self._reusable.clear()
         return document
 
     def plan(self, *, min_workers: int | None = None, max_workers: int | None = None) -> Plan:
@@ -128,7 +164,7 @@ class Cluster:
 
     def wait_ready(self, timeout: float | None = None, *, dashboard: bool = True) -> Status:
         """Waits until it is ready and its dashboard answers. `timeout` is in seconds."""
-        seconds = None if timeout is None else math.ceil(timeout)
+        seconds = None if timeout is None else math.ceil(min(timeout, 2**32 - 1))
         return Status.from_json(self._change("wait", timeout=seconds, no_dashboard=not dashboard))
 
     def status(self) -> Status:
@@ -142,7 +178,9 @@ class Cluster:
     def stop(self, *, adopt: bool = False) -> Plan:
         """Powers it off, and gives what was done. Its disks may still be billed."""
         self.close()
-        return _plan(self._change("stop", yes=True, adopt=adopt))
+        document = self._change("stop", yes=True, adopt=adopt)
+        _tunnel.close_all(document["name"])
+        return _plan(document)
 
     def start(self, *, adopt: bool = False) -> Status:
         """Powers a stopped cluster on."""
@@ -156,9 +194,10 @@ class Cluster:
         if not keeps_head:
             self.close()
         kept = {"workers_only": workers_only, "keep_min_workers": keep_min_workers}
-        plan = _plan(self._change("down", yes=True, adopt=adopt, **kept))
-        self._created = self._created and keeps_head
-        return plan
+        document = self._change("down", yes=True, adopt=adopt, **kept)
+        if not keeps_head:
+            _tunnel.close_all(document["name"])
+        return _plan(document)
 
     def exec(
         self,
@@ -169,11 +208,12 @@ class Cluster:
         run_env: Literal["auto", "host", "docker"] = "auto",
         check: bool = True,
         quiet: bool = False,
+        timeout: float | None = None,
     ) -> Completed:
         """Runs a shell command, or a list of words, on the head. It prints unless `quiet`."""
         options = flags(node=node, all_nodes=all_nodes, run_env=run_env)
         listener = None if quiet else lambda event: show_text(event, with_node=all_nodes)
-        return execute(self._source, command, options, listener, check)
+        return execute(self._source, command, options, listener, check, timeout)
 
     def rsync(
         self,
@@ -222,22 +262,19 @@ class Cluster:
 
     def connect(self, **options: Any) -> Any:
         """Calls `ray.init` for this cluster with `options`, and gives its result."""
-        context = _tunnel.connect(self._tunnel("--client"), options)
-        _tunnel.connected = self._connection = object()
-        return context
+        return _tunnel.connect(self._tunnel("--client"), options)
 
     def close(self) -> None:
         """Ends this object's connection and tunnels. The cluster goes on."""
-        # Ray ends a process whose cluster has gone.
-        if self._connection is not None and self._connection is _tunnel.connected:
-            sys.modules["ray"].shutdown()
-        self._connection = None
         while self._tunnels:
             self._tunnels.pop().close()
 
 
 def list_clusters(
-    provider: str | None = None, namespace: str | None = None, queued: bool = False, **where: str
+    provider: str | None = None,
+    namespace: str | None = None,
+    queued: bool = False,
+    **where: str | bool,
 ) -> Table[Listing]:
     """Those that this computer knows, or all that `provider` finds.
 

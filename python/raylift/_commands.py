@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from raylift._errors import CommandError, Error, UsageError
-from raylift._process import Listener, Run, call
+from raylift._process import Listener, Run
 from raylift._results import Completed
 from raylift._source import Source
 
@@ -14,14 +14,21 @@ Path = str | os.PathLike[str]
 
 
 def shell_text(command: Command) -> str:
+    if isinstance(command, bytes):
+        raise UsageError("a command is text or a list of words, not bytes")
     return command if isinstance(command, str) else shlex.join(map(str, command))
 
 
 def execute(
-    source: Source, command: Command, options: list[str], listener: Listener | None, check: bool
+    source: Source,
+    command: Command,
+    options: list[str],
+    listener: Listener | None,
+    check: bool,
+    timeout: float | None = None,
 ) -> Completed:
     run = Run("exec", source, [*options, "--", shell_text(command)], listener)
-    completed = Completed.from_json(run.result())
+    completed = Completed.from_json(run.result(timeout=timeout))
     for failed in (node for node in completed.nodes if check and node.status):
         # The command itself is left out, since it may hold a secret.
         headline = f"the command exited with status {failed.status} on `{failed.node}`"
@@ -40,4 +47,5 @@ def copy(
     if (origin is None) != (target is None):
         raise UsageError("give both a source and a target, or neither")
     paths = [os.fspath(path) for path in (origin, target) if path is not None]
-    call("rsync-down" if down else "rsync-up", source, *options, "--", *paths)
+    command = "rsync-down" if down else "rsync-up"
+    Run(command, source, [*options, "--", *paths], has_paths=bool(paths)).result()

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from raylift._commands import Command, shell_text
-from raylift._errors import JobError
+from raylift._errors import JobError, TimedOutError
 from raylift._process import Run, call, show_text
+from raylift._progress import view
 from raylift._results import Job, Table
 from raylift._source import Source, flags, to_yaml
 
@@ -38,6 +39,7 @@ class Jobs:
         resources: Mapping[str, float] | None = None,
         wait: bool = True,
         check: bool = True,
+        timeout: float | None = None,
     ) -> Job:
         """Submits a shell command, or a list of words. Unless `wait` is false, it then waits."""
         options = flags(
@@ -47,7 +49,7 @@ class Jobs:
             metadata_json=metadata,
             entrypoint_num_cpus=num_cpus,
             entrypoint_num_gpus=num_gpus,
-            entrypoint_memory=memory,
+            entrypoint_memory=None if memory is None else int(memory),
             entrypoint_resources=resources,
         )
         # It may hold secrets, and every user can read a command line.
@@ -55,13 +57,22 @@ class Jobs:
             file.write(to_yaml(runtime_env or {}).encode())
             file.seek(0)
             options += [f"--runtime-env=/dev/fd/{file.fileno()}", "--", shell_text(command)]
-            run = Run("job submit", self._source, options, descriptors=[file.fileno()])
+            run = Run(
+                "job submit", self._source, options, descriptors=[file.fileno()], has_paths=True
+            )
             job = Job.from_json(run.result())
-        return self.wait(job, check=check) if wait else job
+        return self.wait(job, check=check, timeout=timeout) if wait else job
 
-    def wait(self, job: Job | str, *, check: bool = True) -> Job:
-        """Prints a job's output until it ends. Ctrl-C leaves the job running."""
-        call("job logs", self._source, "--follow", "--", _id(job), listener=show_text)
+    def wait(self, job: Job | str, *, check: bool = True, timeout: float | None = None) -> Job:
+        """Prints a job's output until it ends. Ctrl-C or the timeout leaves the job running."""
+        run = Run("job logs", self._source, ["-f", "--", _id(job)], show_text)
+        try:
+            run.result(timeout=timeout)
+        except TimedOutError:
+            raise TimedOutError(f"job `{_id(job)}` has not ended after {timeout} s") from None
+        except KeyboardInterrupt:
+            view().last_words(f"interrupted; job `{_id(job)}` goes on")
+            raise
         ended = self.status(job)
         if check and ended.status != "SUCCEEDED":
             how = "was stopped" if ended.status == "STOPPED" else f"failed: {ended.message}"

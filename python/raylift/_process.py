@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,15 +30,22 @@ class Run:
         rest: Sequence[str],
         listener: Listener | None = None,
         descriptors: Sequence[int] = (),
+        has_paths: bool = False,
     ) -> None:
+        """`has_paths` says that `rest` has paths that start from the present directory."""
         self._listener, self._view, self._output = listener, _progress.view(), bytearray()
         self._text = source.text if source else None
+        directory = source.directory if source and not has_paths else ""
         words = [*command.split(), *(source.words() if source else []), *rest]
         if any("\0" in word for word in words):
             raise _errors.UsageError("an argument has a NUL character")
         reader, writer = os.pipe()
         self._events = open(reader, "rb", buffering=0)
         own = ["--json", "--quiet-failure", f"--events-fd={writer}", *_progress.options()]
+        # It ends with this process, however that ends. Only a removal is better finished.
+        held, holder = os.pipe()
+        self.leash = open(holder, "wb")
+        own += [] if command == "down" else [f"--while-fd={held}"]
         try:
             with tempfile.TemporaryFile() as config:
                 config.write(self._text or b"")
@@ -48,15 +56,18 @@ class Run:
                     stdin=config,
                     stdout=subprocess.PIPE,
                     stderr=None if self._view.lends_terminal else subprocess.PIPE,
-                    pass_fds=(writer, *descriptors),
+                    pass_fds=(writer, held, *descriptors),
+                    cwd=directory if os.path.isdir(directory) else None,
                     env=environment(),
                     start_new_session=True,
                 )
         except OSError as error:
             self._events.close()
+            self.leash.close()
             raise _errors.LocalError(f"cannot run raylift: {error}") from None
         finally:
             os.close(writer)
+            os.close(held)
         self._pipes = selectors.DefaultSelector()
         self._errors: list[str] = []
         streams = [
@@ -80,10 +91,13 @@ class Run:
         self._errors = [*self._errors[-9:], line.decode(errors="replace")]
         self._view.message(self._errors[-1])
 
-    def _pump(self, done: Callable[[], bool]) -> None:
+    def _pump(self, done: Callable[[], bool], deadline: float | None = None) -> None:
         """Hands on each whole line, until all pipes are closed or `done` says so."""
         while self._pipes.get_map() and not done():
-            for key, _ in self._pipes.select():
+            left = None if deadline is None else min(deadline - time.monotonic(), 3600)
+            if left is not None and left <= 0:
+                raise _errors.TimedOutError("the time has run out")
+            for key, _ in self._pipes.select(left):
                 handle, pending = key.data
                 chunk = os.read(key.fd, 1 << 16)
                 pending += chunk
@@ -114,10 +128,11 @@ class Run:
             self._signal(signal.SIGKILL)
             self.process.wait()
 
-    def result(self, *, goes_on: bool = False) -> Any:
+    def result(self, *, goes_on: bool = False, timeout: float | None = None) -> Any:
         """The document. With `goes_on`, a command that has not failed is left running."""
+        deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            self._pump(lambda: goes_on and self._output.endswith(b"\n}\n"))
+            self._pump(lambda: goes_on and self._output.endswith(b"\n}\n"), deadline)
             if not goes_on:
                 self.process.wait()
         except BaseException:
@@ -127,6 +142,8 @@ class Run:
             self._pipes.close()
             for stream in filter(None, [self.process.stdout, self.process.stderr, self._events]):
                 stream.close()
+            if self.process.poll() is not None:
+                self.leash.close()
             self._view.finish()
         try:
             document = json.loads(self._output)
@@ -136,6 +153,7 @@ class Run:
             raise _errors.Error(f"{message}\n{said}".rstrip()) from None
         if isinstance(document, dict) and "error" in document:
             self.process.wait()
+            self.leash.close()
             raise _errors.from_json(document["error"], has_lines=self._text is None)
         return document
 
@@ -144,9 +162,10 @@ def call(command: str, source: Source | None, *rest: str, listener: Listener | N
     return Run(command, source, rest, listener).result()
 
 
-def show_text(event: Event, *, with_node: bool = False, skip: str = "") -> None:
-    """Prints what a command or job wrote, as it comes. `skip` is a stream to leave out."""
-    if event["event"] == "text" and event["stream"] != skip:
+def show_text(event: Event, *, with_node: bool = False) -> None:
+    """Prints what a command or job wrote, as it comes."""
+    if event["event"] == "text":
         stream = sys.stdout if event["stream"] == "stdout" else sys.stderr
-        stream.write(f"{event['node']} | {event['text']}" if with_node else event["text"])
+        marked = (f"{event['node']} | {line}\n" for line in event["text"].splitlines())
+        stream.write("".join(marked) if with_node else event["text"])
         stream.flush()

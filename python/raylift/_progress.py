@@ -25,7 +25,7 @@ def configure(
     """How later calls show progress. The last three are `--log-style`, `--log-color` and `-v`."""
     choices = [(style, ("auto", "record", "pretty")), (color, ("auto", "true", "false"))]
     for value, allowed in choices:
-        if value is not None and value.lower() not in allowed:
+        if value is not None and str(value).lower() not in allowed:
             raise UsageError(f"`{value}` is not one of {', '.join(allowed)}")
     given = {"progress": progress, "style": style, "color": color, "verbosity": verbosity}
     _settings.update({name: value for name, value in given.items() if value is not None})

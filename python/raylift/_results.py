@@ -131,7 +131,7 @@ class Details(Record):
         running = [node.node_type for node in status.nodes if node.state == "running"]
         types = (
             NodeType.from_json({**section, "name": name, "running": running.count(name)})
-            for name, section in config["available_node_types"].items()
+            for name, section in config.get("available_node_types", {}).items()
         )
         return cls(status, Table(types), config)
 

@@ -26,6 +26,8 @@ class Source:
     # A dict may hold credentials, so it goes to the binary's input and into no named file.
     text: bytes | None = field(default=None, repr=False)
     no_config_cache: bool = False
+    # Where the config's relative paths start, also after a change of directory.
+    directory: str = field(default_factory=os.getcwd)
 
     @classmethod
     def of(cls, config: Config, name: str | None = None, no_config_cache: bool = False) -> Source:
@@ -34,10 +36,17 @@ class Source:
         if not isinstance(config, str | os.PathLike):
             raise UsageError(f"a cluster is a path, a name or a dict, not {type(config).__name__}")
         path = os.path.expanduser(config)
-        # A later change of directory must not make it another cluster.
+        if path.startswith("-") and not os.path.isfile(path):
+            raise UsageError(f"`{path}` is neither a file nor a cluster's name")
         return cls(
             os.path.abspath(path) if os.path.isfile(path) else path, name, None, no_config_cache
         )
+
+    def label(self) -> str:
+        if self.text:
+            return "{...}"
+        # A URL's user and query may hold a secret.
+        return repr(re.sub(r"^(https?://)(?:[^/]*@)?([^?#]*).*", r"\1\2", self.operand))
 
     def words(self) -> list[str]:
         return [self.operand, *flags(cluster_name=self.name, no_config_cache=self.no_config_cache)]
@@ -49,7 +58,10 @@ def flags(**options: object) -> list[str]:
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         if isinstance(value, Mapping):
-            words.append(f"{flag}={json.dumps(dict(value), default=os.fspath)}")
+            try:
+                words.append(f"{flag}={json.dumps(dict(value))}")
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"`{name}`: {error}") from None
         elif value is not None and value is not False:
             words.append(flag if value is True else f"{flag}={value}")
     return words
@@ -83,4 +95,4 @@ def to_yaml(value: object, path: tuple[str, ...] = ()) -> str:
         return text if "." in text else text.replace("e", ".0e")
     if value is None or isinstance(value, int):
         return json.dumps(value)
-    raise refuse(f"is of type {type(value).__name__}, which a cluster file cannot hold")
+    raise refuse(f"is of type {type(value).__name__}, which YAML cannot hold")

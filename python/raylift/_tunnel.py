@@ -13,42 +13,45 @@ from raylift._errors import ConflictError, LocalError, NotFoundError, VersionMis
 from raylift._process import Run
 from raylift._source import Source
 
+_NOT_SET = ("PATH", "RAY_ADDRESS")
+
 # A client outlives the `Cluster` that made it, so its tunnel must too.
 _open: set[Tunnel] = set()
 # What the variables were before the last connection changed them.
 _replaced: dict[str, str | None] = {}
-# Stands for the last connection, so that a `Cluster` ends only its own.
-connected: object = None
+# The tunnel of the last connection, if there is one.
+_connected: set[Tunnel] = set()
 
 
 class Tunnel:
     """A `raylift tunnel`. It ends with `close`, or with this process."""
 
     def __init__(self, source: Source, *options: str) -> None:
-        reader, writer = os.pipe()
-        self._leash = open(writer, "wb")
-        try:
-            run = Run("tunnel", source, [*options, f"--while-fd={reader}"], descriptors=[reader])
-            document = run.result(goes_on=True)
-        except BaseException:
-            self._leash.close()
-            raise
-        finally:
-            os.close(reader)
-        self._process = run.process
+        self._run = Run("tunnel", source, options)
+        document = self._run.result(goes_on=True)
+        self.cluster: str = document["name"]
         self.dashboard: str = document["dashboard"]
         self.variables: dict[str, str] = document["variables"]
         self.versions: dict[str, str | None] = document["versions"] or {}
         _open.add(self)
 
     def is_open(self) -> bool:
-        return self._process.poll() is None
+        return self._run.process.poll() is None
 
     def close(self) -> None:
-        self._leash.close()
-        self._process.terminate()
-        self._process.wait()
+        # Ray ends a process whose cluster has gone.
+        if self in _connected:
+            import_ray().shutdown()
+            _use({})
+        self._run.leash.close()
+        self._run.process.terminate()
+        self._run.process.wait()
         _open.discard(self)
+
+
+def close_all(cluster: str) -> None:
+    for tunnel in [tunnel for tunnel in _open if tunnel.cluster == cluster]:
+        tunnel.close()
 
 
 def import_ray(module: str = "ray") -> Any:
@@ -110,31 +113,40 @@ def _check_reach(address: str) -> None:
 
 
 def _use(variables: Mapping[str, str]) -> None:
-    """Ray reads these once, so where it is imported already it is made to read them again."""
+    """Puts these in place of the last connection's, and has Ray read them again."""
     _set_variables(_replaced)
     _replaced.clear()
-    wanted = {
-        name: value for name, value in variables.items() if name not in ("PATH", "RAY_ADDRESS")
-    }
+    _connected.clear()
     # A token in the variable would beat the one in the file.
-    _replaced.update(
-        _set_variables({"RAY_AUTH_TOKEN": None, **wanted} if "RAY_AUTH_MODE" in wanted else wanted)
-    )
+    wanted: dict[str, str | None] = {"RAY_AUTH_TOKEN": None} if "RAY_AUTH_MODE" in variables else {}
+    wanted |= {name: value for name, value in variables.items() if name not in _NOT_SET}
+    _replaced.update(_set_variables(wanted))
     constants, native = import_ray("ray._private.ray_constants"), import_ray("ray._raylet")
-    if switch := os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
-        constants.ENABLE_RAY_CLUSTER = switch != "0"
-    else:
-        constants.ENABLE_RAY_CLUSTER = sys.platform == "linux"
+    switch = constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    constants.ENABLE_RAY_CLUSTER = constants.env_bool(switch, sys.platform == "linux")
     if hasattr(native, "AuthenticationTokenLoader"):
         native.Config.initialize("")
         native.AuthenticationTokenLoader.instance().reset_cache()
 
 
-def connect(tunnel: Tunnel, options: Mapping[str, Any]) -> Any:
-    ray = import_ray()
+def connect(tunnel: Tunnel, options: dict[str, Any]) -> Any:
+    ray, address = import_ray(), tunnel.variables["RAY_ADDRESS"]
+    strict = not options.get("ignore_version")
+    if "://" not in address:
+        # Only Ray's client knows that option.
+        options.pop("ignore_version", None)
     if ray.is_initialized():
-        raise ConflictError("this process is connected to Ray already", "call `ray.shutdown()`")
-    check_versions(tunnel.versions, strict=not options.get("ignore_version"))
-    _check_reach(tunnel.variables["RAY_ADDRESS"])
+        same = [last for last in _connected if last.cluster == tunnel.cluster]
+        if not (same and options.get("ignore_reinit_error")):
+            raise ConflictError("this process is connected to Ray already", "call `ray.shutdown()`")
+        return ray.init(same[0].variables["RAY_ADDRESS"], **options)
+    check_versions(tunnel.versions, strict)
+    _check_reach(address)
     _use(tunnel.variables)
-    return ray.init(tunnel.variables["RAY_ADDRESS"], **options)
+    try:
+        context = ray.init(address, **options)
+    except BaseException:
+        _use({})
+        raise
+    _connected.add(tunnel)
+    return context

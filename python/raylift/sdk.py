@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raylift import _commands, _ray_events
+from raylift._errors import NotFoundError
 from raylift._process import call, show_text
 from raylift._progress import configure
 from raylift._ray_events import Callback, CreateClusterEvent
@@ -82,9 +83,10 @@ def run_on_cluster(
     options = [f"--port-forward={local}:{remote}" for local, remote in forwards]
     completed = _commands.execute(
         Source.of(cluster_config, no_config_cache=no_config_cache),
-        cmd or "",
+        # Ray gives it a terminal, which has one stream.
+        f"exec 2>&1; {cmd}" if cmd else "",
         options + flags(run_env=run_env, tmux=tmux, stop=stop),
-        lambda event: show_text(event, skip="stdout" if with_output else ""),
+        None if with_output else show_text,
         check=True,
     )
     return completed.stdout.encode() if with_output else None
@@ -111,7 +113,10 @@ def get_head_node_ip(cluster_config: Config) -> str:
 
 
 def get_worker_node_ips(cluster_config: Config) -> list[str]:
-    return list(call("get-worker-ips", Source.of(cluster_config))["ips"])
+    try:
+        return list(call("get-worker-ips", Source.of(cluster_config))["ips"])
+    except NotFoundError:
+        return []
 
 
 def request_resources(
@@ -122,7 +127,13 @@ def request_resources(
     """Asks the cluster to which this process is connected for room, until the next request."""
     # The request is kept by Ray, where the controller reads it. An older Ray has no selectors.
     selectors = [] if bundle_label_selectors is None else [bundle_label_selectors]
-    import_ray("ray.autoscaler.sdk").request_resources(num_cpus, bundles, *selectors)
+    ray, request = import_ray(), import_ray("ray.autoscaler.sdk").request_resources
+    if import_ray("ray.util.client").ray.is_connected():
+        # Ray's client cannot make the request, but a task can.
+        task = ray.remote(num_cpus=0)(lambda: request(num_cpus, bundles, *selectors))
+        ray.get(task.remote())
+    else:
+        request(num_cpus, bundles, *selectors)
 
 
 def configure_logging(

@@ -25,7 +25,7 @@ fn read(user: &User, name: &str) -> Value {
 fn errors_blocks_commands_interrupts_and_ray_s_signatures() {
     test(&[Need::Ray, Need::Program("rsync"), Need::Program("script")], || {
         let user = user();
-        Outcome::of(&mut script(&user, "without_ray.py")).ok().says("Ran 10 tests").never_says("Warning");
+        Outcome::of(&mut script(&user, "without_ray.py")).ok().says("Ran 14 tests").never_says("Warning");
         assert_eq!(user.node_processes(), []);
     });
 }
@@ -33,7 +33,7 @@ fn errors_blocks_commands_interrupts_and_ray_s_signatures() {
 #[test]
 fn jobs_and_clients_work_on_the_calling_interpreter() {
     test(&[Need::Ray], || {
-        let types = json!({"head": {"resources": {"CPU": 1}}, "w": {"resources": {"CPU": 1}, "max_workers": 1}});
+        let types = json!({"head": {"resources": {"CPU": 1}}});
         let cluster = json!({"cluster_name": "c", "provider": {"type": "localhost"}, "available_node_types": types, "head_node_type": "head"});
         // The `ray` on PATH does nothing.
         Outcome::of(script(&user_without_ray(), "with_ray.py").arg(cluster.to_string())).ok();

@@ -1,8 +1,6 @@
 //! Real Ray on real sshd hosts.
 
-use std::io::Write;
 use std::path::Path;
-use std::time::Instant;
 
 use raylift_rig::{Hosts, Need, User, test, until};
 use serde_json::json;
@@ -97,26 +95,6 @@ fn a_dead_worker_and_a_dead_head_are_brought_back() {
     });
 }
 
-/// Ray 2.40's autoscaler sometimes starts no worker at all. That is before raylift has any part in
-/// it, so Ray is given another try.
-fn ray_up(hosts: &Hosts, user: &User) {
-    let has_worker =
-        || hosts[1..].iter().any(|host| host.processes().iter().any(|line| line.contains("raylet/raylet")));
-    for _ in 0..4 {
-        user.sh("ray up c.yaml -y --disable-usage-stats").ok();
-        let launched = Instant::now();
-        until("a worker starts, or Ray's time is up", || has_worker() || launched.elapsed().as_secs() > 60);
-        if has_worker() {
-            return;
-        }
-        let log = hosts[0].root(
-            "pkill -KILL -u rig; rm -f /tmp/ray/cluster-*; tail -n 25 /tmp/ray/session_latest/logs/monitor.{err,log}",
-        );
-        std::io::stderr().write_all(log.as_bytes()).unwrap();
-    }
-    panic!("`ray up` started no worker");
-}
-
 /// Ray's launcher leaves one of the listed workers out, so it is given one host more.
 fn take_over(venv: &Path) {
     let (hosts, mut user) = (Hosts::start_with(3, Some(venv), false), user());
@@ -124,7 +102,7 @@ fn take_over(venv: &Path) {
     let mut cluster = hosts.ray_cluster("c");
     cluster["setup_commands"] = json!(["echo setup >>~/trace"]);
     user.describe(&cluster);
-    ray_up(&hosts, &user);
+    user.sh("ray up c.yaml -y --disable-usage-stats").ok();
     until("Ray lists it", || user.status("c.yaml")["ray"]["alive_nodes"].as_u64() >= Some(2));
     start_job(&hosts, &user);
     assert_eq!((monitors(&hosts), hosts[0].take_trace()), (1, "setup".into()));

@@ -31,7 +31,7 @@ seen = {
     "names": [events[0]["cluster_config"]["cluster_name"], launched["cluster_name"]],
     "user": sdk.bootstrap_config(config)["auth"]["ssh_user"],
     "head": sdk.get_head_node_ip(config),
-    "output": repr(sdk.run_on_cluster(config, cmd="echo hi", with_output=True).strip()),
+    "output": repr(sdk.run_on_cluster(config, cmd="echo hi >&2", with_output=True).strip()),
     "back": Path("back").read_text(),
 }
 Path("seen.json").write_text(json.dumps(seen))

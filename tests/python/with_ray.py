@@ -20,7 +20,8 @@ import raylift
 from raylift import sdk
 
 check = unittest.TestCase()
-cluster = raylift.Cluster(json.loads(sys.argv[1]))
+config = json.loads(sys.argv[1])
+cluster = raylift.Cluster(config)
 
 
 def jobs():
@@ -40,6 +41,7 @@ def jobs():
         cluster.jobs.submit("exit 3")
     check.assertEqual(caught.exception.job.driver_exit_code, 3)
     cluster.jobs.submit("sleep 600", submission_id="long", wait=False)
+    check.assertRaisesRegex(raylift.TimedOutError, "`long`", cluster.jobs.wait, "long", timeout=1)
     cluster.jobs.stop("long")
     check.assertEqual(
         [job.status for job in cluster.jobs.list()], ["SUCCEEDED", "FAILED", "STOPPED"]
@@ -78,18 +80,18 @@ def connection():
     check.assertEqual(ray.get(ray.remote(lambda: sys.prefix).remote()), sys.prefix)
     check.assertEqual(ray.get_runtime_context().namespace, "mine")
     check.assertRaises(raylift.ConflictError, cluster.connect)
-    if not cluster.client_address().startswith("ray://"):
-        sdk.request_resources(bundles=[{"CPU": 1}] * 2)
-        for _ in range(600):
-            if ray.cluster_resources()["CPU"] == 2:
-                break
-            time.sleep(0.1)
-        check.assertEqual(len(cluster.status().nodes), 2)
+    cluster.connect(ignore_reinit_error=True)
+    sdk.request_resources(bundles=[{"CPU": 1}] * 2)
+    check.assertEqual([pending["kind"] for pending in cluster.status().ray["pending"]], ["request"])
+    check.assertEqual(cluster.client_address().startswith("ray://"), "auth" in config)
 
 
+before = dict(os.environ)
 with cluster:
     jobs()
     clients()
     connection()
 check.assertFalse(ray.is_initialized())
 check.assertEqual(raylift.list_clusters(), [])
+for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+    check.assertEqual(os.environ.get(name), before.get(name))

@@ -9,9 +9,11 @@ import subprocess
 import sys
 import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
+from threading import Barrier
 
 import raylift
 from raylift import sdk
@@ -97,6 +99,16 @@ class Package(unittest.TestCase):
         self.assertEqual(filled["available_node_types"]["worker"]["min_workers"], 1)
         provider = {"type": "kubernetes", "image": "i", "server": "https://k.test", "token": "t0p"}
         self.assertEqual(sdk.fillout_defaults({"provider": provider})["provider"], provider)
+        for managed in (provider, {"type": "anyscale"}):
+            filled = sdk.fillout_defaults({"provider": managed})
+            self.assertEqual(sdk.fillout_defaults(filled), filled)
+        self.assertNotIn("cluster_name", filled)
+        with self.assertRaisesRegex(raylift.InvalidConfigError, "only stands for a credential"):
+            sdk.fillout_defaults({"provider": provider | {"token": "${credential:kube}"}})
+
+    def test_a_url_s_secrets_are_not_shown(self):
+        cluster = raylift.Cluster("https://me:hunter2@a.test/c.yaml?token=abc")
+        self.assertEqual(repr(cluster), "Cluster('https://a.test/c.yaml')")
 
 
 class Clusters(unittest.TestCase):
@@ -120,6 +132,45 @@ class Clusters(unittest.TestCase):
         self.assertIn("removed", [event.get("phase") for event in events])
         self.assertRegex(status._repr_html_(), r"&#60;b&#62;<span>\$</span>c.*>worker-1</td>")
         self.assertEqual(cluster.status().state, "absent")
+
+    def test_of_two_blocks_at_once_only_one_has_made_it(self):
+        both, made = Barrier(2), []
+
+        def block():
+            with raylift.Cluster(config("c", setup_commands=["sleep 1"])) as cluster:
+                made.extend(cluster._blocks)
+                both.wait(60)
+
+        with ThreadPoolExecutor() as pool:
+            [future.result() for future in [pool.submit(block), pool.submit(block)]]
+        self.assertEqual(sorted(made), [False, True])
+
+    def test_nothing_in_a_block_keeps_its_cluster(self):
+        def fussy(event):
+            if event.get("phase") in ("ready", "removing") or event["event"] == "plan" and known():
+                raise KeyError
+
+        with self.assertRaises(KeyError), raylift.Cluster(config("c"), on_event=fussy):
+            self.fail()
+        self.assertEqual(known(), [])
+        Path("gone.yaml").write_text(raylift._source.to_yaml(config("c")))
+        with raylift.Cluster("gone.yaml") as cluster:
+            with cluster:
+                Path("gone.yaml").unlink()
+            self.assertEqual(known(), [cluster.name])
+
+    def test_the_binary_ends_with_a_python_that_is_killed(self):
+        with raylift.Cluster(config("c")) as cluster:
+            command = "printf 'begun\\r'; sleep 600"
+            code = f"import raylift; raylift.Cluster('c').exec({command!r})"
+            with python(code, stdout=subprocess.PIPE) as child:
+                self.assertEqual(child.stdout.buffer.read(6), b"begun\r")
+                binary = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().strip()
+                child.kill()
+            for _ in range(3000):
+                time.sleep(0.02 * Path(f"/proc/{binary}").exists())
+            self.assertFalse(Path(f"/proc/{binary}").exists())
+            self.assertRaises(raylift.TimedOutError, cluster.exec, "sleep 600", timeout=1)
 
     def test_a_block_that_cannot_begin_leaves_nothing(self):
         cluster = raylift.Cluster(config("c", setup_commands=["echo broken; exit 3"]))

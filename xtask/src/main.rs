@@ -66,7 +66,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
     if full {
         command
             .env("RAYLIFT_TEST_FULL", "1")
-            .env("RAYLIFT_TEST_OLD_RAY", tools::ray(tools::OLDEST_RAY)?)
+            .env("RAYLIFT_TEST_OLD_RAY", tools::oldest_ray()?)
             .env("RAYLIFT_TEST_TOO_OLD_RAY", tools::ray(tools::TOO_OLD_RAY)?)
             .env("RAYLIFT_TEST_COMPONENTIZE", tools::python_tools(&[tools::COMPONENTIZE_PY])?)
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)

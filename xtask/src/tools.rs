@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use raylift_pack::toolchain::{self, FALLBACK_VERSION, TARGET};
 use raylift_rig::{checkout, which};
 
-pub(crate) const OLDEST_RAY: &str = "2.40.0";
+const OLDEST_RAY: &str = "2.40.0";
 pub(crate) const TOO_OLD_RAY: &str = "2.20.0";
 pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
 pub(crate) const GOOGLE_CLIENT: [&str; 2] = ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
@@ -86,6 +86,14 @@ pub(crate) fn ray(version: &str) -> Result<PathBuf> {
     let venv = toolchain::cache_dir().join(format!("plugins/localhost/ray-{version}"));
     run(Command::new("python3").arg(checkout().join("plugins/localhost/src/install_ray.py")).arg(&venv).arg(version))
         .with_context(|| format!("cannot install Ray {version}"))?;
+    Ok(venv)
+}
+
+/// Its `local` provider takes two locks in either order. Its autoscaler then hangs, unless threads share
+/// one of them, as they do with an older `filelock`.
+pub(crate) fn oldest_ray() -> Result<PathBuf> {
+    let venv = ray(OLDEST_RAY)?;
+    run(pip_install(venv.join("bin/python")).args(["--no-warn-conflicts", "filelock==3.10.7"]))?;
     Ok(venv)
 }
 

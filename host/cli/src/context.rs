@@ -10,7 +10,7 @@ use std::sync::Arc;
 use raylift_core::shell::quote;
 use raylift_runtime::cluster::Confirm;
 use raylift_runtime::{Dirs, Environment, Error, ErrorKind, Launcher, Result};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Signal, getrlimit, kill_process, kill_process_group, setrlimit};
 
 use crate::progress::Progress;
 use crate::{Global, LogColor};
@@ -87,7 +87,7 @@ fn user_name(variables: &BTreeMap<String, String>) -> String {
 }
 
 #[allow(unsafe_code)]
-pub(crate) fn inherited(descriptor: i32) -> Result<File> {
+fn inherited(descriptor: i32) -> Result<File> {
     let closed = || Error::new(ErrorKind::Usage, format!("descriptor {descriptor} is not open"));
     Path::new(&format!("/dev/fd/{descriptor}")).symlink_metadata().map_err(|_| closed())?;
     // SAFETY: it is open, it was inherited, and nothing in this process closes it.
@@ -96,6 +96,18 @@ pub(crate) fn inherited(descriptor: i32) -> Result<File> {
         rustix::io::fcntl_setfd(inherited, rustix::io::FdFlags::CLOEXEC).map_err(|_| closed())?;
     }
     Ok(inherited.try_clone_to_owned()?.into())
+}
+
+/// Ends this process and its commands once the descriptor ends.
+pub(crate) fn end_with(descriptor: i32) -> Result<()> {
+    let mut leash = inherited(descriptor)?;
+    std::thread::spawn(move || {
+        let _ = std::io::copy(&mut leash, &mut std::io::sink());
+        // Where it leads no group, it has none to signal.
+        let own = rustix::process::getpid();
+        kill_process_group(own, Signal::TERM).or_else(|_| kill_process(own, Signal::TERM))
+    });
+    Ok(())
 }
 
 /// Each host takes several descriptors. Where the limit stays, the error names the cause.

@@ -37,6 +37,9 @@ struct Global {
     /// Report a failure only in the JSON, for a caller that reports it again
     #[arg(long, global = true, hide = true)]
     quiet_failure: bool,
+    /// End once this descriptor ends, so that a caller that dies leaves no process
+    #[arg(long, global = true, hide = true, value_parser = clap::value_parser!(i32).range(0..))]
+    while_fd: Option<i32>,
     /// Write live events to this descriptor, as JSON lines
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     events_fd: Option<i32>,
@@ -120,6 +123,7 @@ fn main() -> ExitCode {
     };
     let run = || {
         let events = Context::events(&global)?;
+        global.while_fd.map_or(Ok(()), context::end_with)?;
         let runtime = runtime()?;
         let context = Context::new(&global, events)?;
         let outcome = runtime.block_on(command.run(&context));

@@ -68,6 +68,17 @@ impl Launcher {
         Some(secret.expose().to_owned())
     }
 
+    /// Every stored secret that is long enough to be told from other text, hidden from here on. A platform
+    /// may still have one that the file no longer names.
+    pub(crate) fn all_secrets(&self) -> Result<Vec<(String, String)>> {
+        let read = |name: String| Some((self.secrets.get(&name).ok()??, name));
+        let found = self.secrets.names()?.into_iter().filter_map(read).filter(|(secret, _)| secret.expose().len() >= 6);
+        Ok(found
+            .inspect(|(secret, _)| self.hide(secret))
+            .map(|(secret, name)| (name, secret.expose().into()))
+            .collect())
+    }
+
     /// Text from a plugin or a node, made fit to show.
     pub(crate) fn clean(&self, text: &str) -> String {
         lock(&self.redactor).redact(&neutralise(text))

@@ -58,14 +58,8 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Snapshot>) -> Result<Step<(
     if resume.start_id.is_some() {
         return until_noticed(cluster, resume);
     }
-    if let Some(live) =
-        snapshot.live.as_ref().filter(|live| cluster.resume.is_none() && diff::autosuspend(cluster, live).is_some())
-    {
-        let body = json!({"idle_timeout_minutes": cluster.provider.autosuspend()});
-        api.send(api.request("PUT", "/ext/v0/clusters/{}", &[&live.session.id]).json(&body))?;
-    }
     if ![Effect::Create, Effect::Start, Effect::Restart].into_iter().any(|effect| order.has(effect)) {
-        return Ok(Step::Done(()));
+        return set_autosuspend(cluster, &api, snapshot).map(Step::Done);
     }
 
     let build = build(&api, &place, order, &resume)?;
@@ -77,6 +71,7 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Snapshot>) -> Result<Step<(
     let compute_id = compute_id(&api, &place, snapshot)?;
     let mut options = json!({"cluster_environment_build_id": build.id, "cluster_compute_id": compute_id});
     check_unchanged(cluster, &api, &place, snapshot)?;
+    set_autosuspend(cluster, &api, snapshot)?;
     let id = match &snapshot.live {
         Some(live) => live.session.id.clone(),
         None => {
@@ -91,6 +86,14 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Snapshot>) -> Result<Step<(
         options["allow_public_internet_traffic"] = is_public.into();
     }
     start(&api, &id, &options)
+}
+
+fn set_autosuspend(cluster: &Cluster, api: &Api, snapshot: &Snapshot) -> Result<()> {
+    let Some(live) = snapshot.live.as_ref().filter(|live| diff::autosuspend(cluster, live).is_some()) else {
+        return Ok(());
+    };
+    let body = json!({"idle_timeout_minutes": cluster.provider.autosuspend()});
+    api.send(api.request("PUT", "/ext/v0/clusters/{}", &[&live.session.id]).json(&body)).map(drop)
 }
 
 fn build(api: &Api, place: &Place, order: &Order<Snapshot>, resume: &Resume) -> Result<Build> {
@@ -167,13 +170,16 @@ fn once_stopped(cluster: &Cluster, then: impl Fn(&Api, &str) -> Result<()>) -> R
     let (place, api) = Place::of(cluster)?;
     let Some(session) = Session::find(&api, &place, &cluster.name)? else { return Ok(Step::Done(())) };
     let words = session.state().1.unwrap_or_default();
+    let terminate = || api.send(api.post("/ext/v0/clusters/{}/terminate", &[&session.id], &json!({})));
     match session.phase() {
-        Phase::Stopped => return then(&api, &session.id).map(Step::Done),
+        Phase::Stopped if cluster.resume.is_some() => return then(&api, &session.id).map(Step::Done),
+        // It may have been told to start. If it has not, a refusal does no harm.
+        Phase::Stopped => drop(terminate()),
         Phase::Failed if cluster.resume.is_some() && session.has_failed_to_stop() => {
             return Err(Error::new(ErrorKind::Other, format!("the cluster did not stop: {words}")));
         }
         _ if session.phase() == Phase::Stopping || cluster.resume.is_some() => {}
-        _ => drop(api.send(api.post("/ext/v0/clusters/{}/terminate", &[&session.id], &json!({})))?),
+        _ => drop(terminate()?),
     }
     Ok(Resume::of(cluster)?.pending("Anyscale is ending the cluster's nodes".into()))
 }

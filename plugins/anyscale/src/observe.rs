@@ -120,10 +120,11 @@ pub(crate) fn discover(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
     let config: Config = raylift_sdk::provider_section(section)?;
     let api = Api::new(host, config.host.as_deref())?;
     let cloud_id = config.cloud.as_ref().map(|name| place::cloud_id(&api, name)).transpose()?;
-    let mut request = api.get(session::LIST, &[]);
+    let mut request = api.get(session::LIST, &[]).query("archive_status", "ALL");
     if let Some(name) = &config.project {
         request = request.query("project_id", place::project(&api, name, cloud_id.as_deref())?.id);
-    } else if let Some(id) = cloud_id {
+    }
+    if let Some(id) = cloud_id {
         request = request.query("cloud_id", id);
     }
     let found = |session: Session| {
@@ -139,5 +140,7 @@ pub(crate) fn discover(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
             reason,
         }
     };
-    Ok(api.all(request)?.into_iter().map(found).collect())
+    // An archived cluster that has been started again is billed like any other.
+    let counts = |session: &Session| session.archived_at.is_none() || session.phase() != Phase::Stopped;
+    Ok(api.all(request)?.into_iter().filter(counts).map(found).collect())
 }

@@ -28,6 +28,7 @@ pub(crate) struct Session {
     pub(crate) allow_public_internet_traffic: Option<bool>,
     pub(crate) host_name: Option<String>,
     pub(crate) head_node_ip: Option<String>,
+    pub(crate) archived_at: Option<String>,
     /// For the dashboard. It is left out of the snapshot.
     #[serde(skip_serializing)]
     pub(crate) access_token: Option<String>,

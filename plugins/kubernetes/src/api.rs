@@ -145,7 +145,7 @@ pub(crate) fn checked(response: Response) -> Result<Response> {
                 Error::new(error.kind, "the API server refuses your login: it may have expired").hint("log in again")
             }
             403 if error.message.contains("exceeded quota") => Error { kind: ErrorKind::Quota, ..error },
-            403 if error.message.contains(" cannot ") => {
+            403 if error.message.contains(" cannot ") && error.message.contains(" in the namespace ") => {
                 error.hint("docs/kubernetes.md has a Role with all that raylift needs")
             }
             // Another has just changed it, or a list has outlived its token. The host looks again.

@@ -93,14 +93,13 @@ fn mark(object: &mut Value, plan: &Plan, key: &str) {
 
 /// For `--no-restart`: the groups with their new sizes, and otherwise as they are.
 fn resize(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
-    let resized = |group: &Value| {
-        let own =
-            items(&live.cluster["spec"]["workerGroupSpecs"]).iter().find(|own| own["groupName"] == group["groupName"]);
-        let mut kept = own.unwrap_or(group).clone();
-        SCALING.iter().for_each(|key| kept[key] = group[key].clone());
+    let resized = |own: &Value| {
+        let wanted = items(&plan.merged["spec"]["workerGroupSpecs"]).iter();
+        let (mut kept, wanted) = (own.clone(), wanted.filter(|group| group["groupName"] == own["groupName"]));
+        wanted.for_each(|group| SCALING.iter().for_each(|key| kept[key] = group[key].clone()));
         kept
     };
-    let groups: Vec<_> = items(&plan.merged["spec"]["workerGroupSpecs"]).iter().map(resized).collect();
+    let groups: Vec<_> = items(&live.cluster["spec"]["workerGroupSpecs"]).iter().map(resized).collect();
     let version = &live.cluster["metadata"]["resourceVersion"];
     api.patch(&live.cluster, &json!({"metadata": {"resourceVersion": version}, "spec": {"workerGroupSpecs": groups}}))
 }
@@ -189,9 +188,10 @@ pub(crate) fn delete(cluster: &Cluster) -> Result<()> {
     let api = Api::of(cluster)?;
     let mut live = Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some())?;
     let label = owner(&cluster.name, &api.namespace);
-    let extras = live.read_extras(&api, &cluster.name, &manifest::wanted(cluster)?.extras).and_then(|()| {
-        api.delete_all(live.extras.iter().filter(|object| object["metadata"]["labels"][OWNER] == *label))
-    });
+    live.require_free()?;
+    let read = live.read_extras(&api, &cluster.name, &manifest::wanted(cluster)?.extras, false);
+    let extras = api.delete_all(live.extras.iter().filter(|object| object["metadata"]["labels"][OWNER] == *label));
+    let extras = read.and(extras);
     // The cluster names its other objects, so it stays for another try. For a refusal, its pods matter more.
     if extras.as_ref().is_err_and(|error| error.kind != ErrorKind::Denied) {
         return extras;

@@ -99,6 +99,24 @@ fn node_types(cluster: &Cluster, found: &mut Normalized) {
                 found.error(&format!("{at}/node_config/{section}"), message, "write it like `2`, `500m` or `8Gi`");
             }
         }
+        let resources = pods::container(&pods::template(cluster, name, is_head))["resources"].clone();
+        for (resource, amount) in resources["requests"].as_object().into_iter().flatten() {
+            let (request, limit) = (quantity(amount), quantity(&resources["limits"][resource]));
+            // Kubernetes would refuse the pods, but only after the old ones have gone.
+            if resource.contains('/') && request != limit && request > Some(0.0) {
+                found.error(
+                    &format!("{at}/node_config"),
+                    format!("`{resource}` needs a limit that equals its request"),
+                    "",
+                );
+            } else if limit.is_some() && request > limit {
+                found.error(
+                    &format!("{at}/node_config"),
+                    format!("the request for `{resource}` is above its limit"),
+                    "",
+                );
+            }
+        }
         let keys =
             ["groupName", "minReplicas", "maxReplicas", "numOfHosts", "rayStartParams", "template", "scaleStrategy"];
         owned(&config.group, &format!("{at}/node_config/group"), &keys, found);

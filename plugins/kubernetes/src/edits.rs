@@ -14,6 +14,7 @@ const HARMLESS: [&str; 4] = ["labels", "annotations", "rayVersion", "upgradeStra
 pub(crate) enum Scope {
     /// How many pods there are.
     Size,
+    NewGroup,
     NoPod,
     Group(String),
     AllPods,
@@ -59,7 +60,7 @@ pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
     add(Scope::AllPods, differences("", &before, &after));
     for (group, mut new) in new_groups {
         let Some(mut old) = old_groups.shift_remove(&group) else {
-            add(Scope::Size, whole(&group, "added"));
+            add(Scope::NewGroup, whole(&group, "added"));
             continue;
         };
         let path = format!("workers.{group}");
@@ -68,6 +69,6 @@ pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
         }
         add(Scope::Group(group), differences(&path, &old, &new));
     }
-    old_groups.keys().for_each(|group| add(Scope::Size, whole(group, "removed, with its pods")));
+    old_groups.keys().for_each(|group| add(Scope::Group(group.clone()), whole(group, "removed, with its pods")));
     edits
 }

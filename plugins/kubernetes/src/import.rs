@@ -65,7 +65,7 @@ fn node_type(mut group: Value, is_head: bool, shared_image: &Value) -> Value {
 
 fn wrapper_section(wrapper: &Value, object: &Value, skipped: &mut Vec<String>) -> Value {
     if name(wrapper) != name(object) {
-        skipped.push(format!("the name of {}: raylift gives a wrapper its cluster's", title(wrapper)));
+        skipped.push(format!("the name of {}: raylift gives a new wrapper its cluster's", title(wrapper)));
     }
     let others = items(&wrapper["spec"]["resources"]["GenericItems"]).iter().map(|item| &item["generictemplate"]);
     skipped.extend(others.filter(|other| *other != object).map(|other| format!("{}, in the wrapper", title(other))));
@@ -169,7 +169,8 @@ pub(crate) fn from_objects(objects: Vec<Value>) -> Result<Imported> {
 pub(crate) fn from_cluster(host: &dyn Host, name: &str, section: &Value) -> Result<Imported> {
     let (api, config) = crate::discover::login(host, section)?;
     let live = if crate::check::is_label(name) && !api.namespace.is_empty() {
-        Live::read(&api, name, false)?
+        // As a wrapped one, it is found even while it waits.
+        Live::read(&api, name, true).or_else(|_| Live::read(&api, name, false))?
     } else {
         Live::default()
     };

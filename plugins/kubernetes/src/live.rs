@@ -1,11 +1,11 @@
 //! What the API server has of one cluster.
 
-use raylift_sdk::{Result, Tags};
+use raylift_sdk::{Error, ErrorKind, Result, Tags, tag};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Api, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, WORKLOAD, WRAPPER, items, name, text};
+use crate::api::{Api, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, Reply, WORKLOAD, WRAPPER, items, name, text};
 use crate::expose::{Exposure, OWNER, owner};
 use crate::manifest::QUEUE;
 
@@ -27,6 +27,11 @@ pub struct Live {
     /// The `Ingress`es and `Route`s that belong to it.
     #[serde(skip)]
     pub(crate) doors: Vec<Value>,
+    /// The others in its namespace.
+    #[serde(skip)]
+    pub(crate) other_doors: Vec<Value>,
+    /// Its wrapper is known to be gone, so it will soon be too.
+    pub(crate) is_orphan: bool,
     /// For a plan: the objects with the names of those that expose it, or have done so.
     pub(crate) extras: Vec<Value>,
     /// For a plan: the value of the wrapper's priority class.
@@ -101,17 +106,15 @@ impl Live {
 
         let mut live =
             Self { cluster: next().then(|found| found.json())?.known()?.unwrap_or_default(), ..Self::default() };
-        let wrapper = next().then(|found| found.json::<Value>())?;
-        live.wrapper = if is_wrapped { wrapper.known()? } else { wrapper.optional() }.unwrap_or_default();
+        let namesake = next().then(|found| found.json::<Value>())?;
         live.pods = next().then(|first| api.pages(POD, &lists[0].1, first))?.known()?.unwrap_or_default();
+        live.find_wrapper(api, cluster, namesake, is_wrapped)?;
         for kind in [INGRESS, ROUTE] {
             let all: Vec<Value> = next().then(|first| api.pages(kind, "", first))?.optional().unwrap_or_default();
-            let own: Vec<_> = all.into_iter().filter(|door| live.owns(door, &owner(cluster, &api.namespace))).collect();
+            let label = owner(cluster, &api.namespace);
+            let (own, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|door| live.owns(door, &label));
             live.doors.extend(own);
-        }
-        if position_in(&live.wrapper, Some(cluster)).is_none() {
-            // It only has the same name.
-            live.extras.extend(Some(live.wrapper.take()).filter(|other| !other.is_null()));
+            live.other_doors.extend(others);
         }
         if live.is_queued() {
             let selector = format!("kueue.x-k8s.io/job-uid={}", text(&live.cluster["metadata"]["uid"]));
@@ -120,6 +123,48 @@ impl Live {
             live.workload = workloads.pop().unwrap_or_default();
         }
         Ok(live)
+    }
+
+    /// raylift names a wrapper for its cluster. Another tool may not have.
+    fn find_wrapper(&mut self, api: &Api, cluster: &str, namesake: Reply<Value>, is_wrapped: bool) -> Result<()> {
+        let holds_it = |wrapper: &Value| position_in(wrapper, Some(cluster)).is_some();
+        match if is_wrapped { namesake.known()? } else { namesake.optional() } {
+            Some(wrapper) if holds_it(&wrapper) => self.wrapper = wrapper,
+            other => self.extras.extend(other),
+        }
+        let is_held = self.owners().any(|one| one["kind"] == WRAPPER.name && one["apiVersion"] == WRAPPER.version);
+        if self.wrapper.is_null() && (is_held || (is_wrapped && self.cluster.is_null())) {
+            let Some(all) = api.list::<Value>(WRAPPER, "")?.optional() else { return Ok(()) };
+            self.wrapper = all.into_iter().find(holds_it).unwrap_or_default();
+            self.is_orphan = is_held && self.wrapper.is_null();
+        }
+        Ok(())
+    }
+
+    fn owners(&self) -> impl Iterator<Item = &Value> {
+        items(&self.cluster["metadata"]["ownerReferences"]).iter()
+    }
+
+    /// Fails for a cluster that its owner, such as a `RayService`, would put back as it was.
+    pub(crate) fn require_free(&self) -> Result<()> {
+        let is_keeper = |one: &&Value| one["controller"] == true || one["kind"] == WRAPPER.name;
+        let Some(keeper) = self.owners().find(is_keeper).filter(|_| self.wrapper.is_null() && !self.is_orphan) else {
+            return Ok(());
+        };
+        let message = format!("the cluster belongs to {} `{}`", text(&keeper["kind"]), text(&keeper["name"]));
+        Err(Error::new(ErrorKind::Denied, message).hint("change or delete that with the tool that made it"))
+    }
+
+    /// One that raylift has never written is another tool's, which the API server names.
+    pub(crate) fn tags(&self) -> Tags {
+        let (mut tags, top): (Tags, _) = (note(self.top(), TAGS), self.top());
+        if !top.is_null() && !self.is_orphan {
+            let mut managers =
+                items(&top["metadata"]["managedFields"]).iter().filter(|one| one["subresource"].is_null());
+            let tool = managers.find_map(|one| one["manager"].as_str().filter(|tool| !tool.starts_with("raylift")));
+            tags.entry(tag::CREATOR.into()).or_insert_with(|| tool.unwrap_or("another tool").into());
+        }
+        tags
     }
 
     /// By raylift's label, or by an owner reference. A name proves nothing.
@@ -134,18 +179,24 @@ impl Live {
     }
 
     /// Adds to `extras` what has the names of these objects, or of those that the cluster was last given.
-    pub(crate) fn read_extras(&mut self, api: &Api, cluster: &str, wanted: &[Value]) -> Result<()> {
+    /// It reads all that it may before it reports a refusal. Without `needs_wanted`, only one for the latter counts.
+    pub(crate) fn read_extras(&mut self, api: &Api, cluster: &str, wanted: &[Value], needs_wanted: bool) -> Result<()> {
         let former = note::<Exposure>(self.top(), EXPOSURE).objects(&RAY_CLUSTER.object(cluster, None), &api.namespace);
-        let is_new = |object: &&Value| !wanted.iter().any(|known| is_same(known, object));
+        let is_new = |object: &&Value| !former.iter().any(|known| is_same(known, object));
         let request = |object: &Value| (Kind::of(object), api.request("GET", Kind::of(object), name(object)));
-        for reply in
-            api.read_all(&wanted.iter().chain(former.iter().filter(is_new)).map(request).collect::<Vec<_>>())?
-        {
-            let mut found = reply.then(|found| found.json::<Value>())?.known()?;
-            found.as_mut().and_then(Value::as_object_mut).map(|object| object.remove("data"));
-            self.extras.extend(found);
+        let requests: Vec<_> = former.iter().chain(wanted.iter().filter(is_new)).map(request).collect();
+        let mut refusal = Ok(());
+        for (at, reply) in api.read_all(&requests)?.into_iter().enumerate() {
+            match reply.then(|found| found.json::<Value>())?.known() {
+                Ok(mut found) => {
+                    found.as_mut().and_then(Value::as_object_mut).map(|object| object.remove("data"));
+                    self.extras.extend(found);
+                }
+                Err(error) if needs_wanted || at < former.len() => refusal = Err(error),
+                Err(_) => {}
+            }
         }
-        Ok(())
+        refusal
     }
 
     /// The object that the user has submitted.
@@ -158,12 +209,8 @@ impl Live {
     }
 
     pub(crate) fn is_leaving(&self) -> bool {
-        let has_lost_wrapper = self.wrapper.is_null()
-            && items(&self.cluster["metadata"]["ownerReferences"])
-                .iter()
-                .any(|one| one["kind"] == WRAPPER.name && one["name"] == name(&self.cluster));
         self.top()["metadata"]["deletionTimestamp"].is_string()
-            || has_lost_wrapper
+            || self.is_orphan
             || (self.top().is_null() && !self.pods.is_empty())
     }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::api::{self, Api, CREDENTIAL, Kind, Place, Reply, items, name, text};
 use crate::expose::{self, CLIENT_PORT, DASHBOARD_PORT, Exposure, OAUTH_PORT};
-use crate::live::{EXPOSURE, Live, TAGS, note};
+use crate::live::{EXPOSURE, Live, note};
 use crate::manifest::{self, QUEUE};
 use crate::{Cluster, apply, plan, tls};
 
@@ -49,13 +49,27 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
         return Err(Error::new(ErrorKind::Transient, "the cluster is still being deleted"));
     }
     let wanted = manifest::wanted(cluster)?;
-    live.read_extras(&api, &cluster.name, &wanted.extras)?;
+    live.read_extras(&api, &cluster.name, &wanted.extras, true)?;
     require_named(cluster, &api, &mut live)?;
     let plan = plan::plan(cluster, &live)?;
     if plan.writes && !plan.changes.iter().any(|change| change.effect == Effect::Refused) {
+        live.require_free()?;
+        require_own_address(&live, &plan.extras)?;
         apply::rehearse(&api, &live, &plan)?;
     }
     Ok(Observation { snapshot: live, ..seen })
+}
+
+/// Nothing would refuse a second door at an address, and jobs would then go to either cluster.
+fn require_own_address(live: &Live, wanted: &[Value]) -> Result<()> {
+    let address = |door| Some(dashboard_behind(door)?.0.split_once("://")?.1.to_owned());
+    for own in wanted.iter().filter_map(address) {
+        if let Some(other) = live.other_doors.iter().find(|other| address(other).as_ref() == Some(&own)) {
+            let message = format!("`{}` has another cluster's dashboard at {own}", name(other));
+            return Err(Error::new(ErrorKind::InvalidConfig, message).hint("give this one another `host` or `path`"));
+        }
+    }
+    Ok(())
 }
 
 /// The queue and the priority classes, which nothing would refuse: the cluster would only wait for ever.
@@ -131,7 +145,7 @@ fn token(api: &Api, object: &Value) -> Result<Option<String>> {
 
 fn describe(cluster: &Cluster, api: &Api, live: &Live, purpose: Purpose) -> Result<Observation<Live>> {
     let (state, reason) = live.verdict();
-    let mut seen = Observation { tags: note(live.top(), TAGS), ..Observation::new(state, reason) };
+    let mut seen = Observation { tags: live.tags(), ..Observation::new(state, reason) };
     if state == State::Absent {
         return Ok(seen);
     }

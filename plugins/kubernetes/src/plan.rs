@@ -137,10 +137,13 @@ impl Plan {
                 _ if live.pods.is_empty() => return change,
                 _ if readmits => "the cluster queues again, and all pods restart",
                 Scope::AllPods => "all pods restart",
+                Scope::Group(_) if change.path.split('.').count() == 2 => {
+                    return Change { effect: Effect::Restart, ..change };
+                }
                 Scope::Group(_) => "its pods restart",
                 // With `--no-restart` only sizes are applied, so the rest waits too.
-                Scope::NoPod if !self.restarts.is_empty() => "with the restart",
-                Scope::NoPod | Scope::Size => return change,
+                Scope::NoPod | Scope::NewGroup if !self.restarts.is_empty() => "with the restart",
+                Scope::NoPod | Scope::NewGroup | Scope::Size => return change,
             };
             let reason = if change.reason.is_empty() { why.to_owned() } else { format!("{}; {why}", change.reason) };
             Change { effect: Effect::Restart, reason, ..change }
@@ -190,6 +193,7 @@ pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
         plan.merged = three_way(&last["cluster"], &wanted, own, "");
         let mut edits = edits::between(own, &plan.merged);
         if let Some(shell) = &mut shell {
+            shell["metadata"]["name"] = name(&live.wrapper).into();
             let merged = three_way(&last["wrapper"], shell, &live.wrapper, "");
             let changes = differences("appwrapper", &live.wrapper, &merged);
             edits.extend(changes.into_iter().map(|change| Edit { change, scope: Scope::NoPod }));

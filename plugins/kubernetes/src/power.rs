@@ -19,6 +19,7 @@ pub(crate) fn set(api: &Api, live: &Live, on: bool) -> Result<()> {
 pub(crate) fn switch(cluster: &Cluster, on: bool) -> Result<Step<()>> {
     let api = Api::of(cluster)?;
     let live = Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some())?;
+    live.require_free()?;
     if live.top().is_null() {
         return Err(Error::new(ErrorKind::NotFound, "the cluster no longer exists"));
     } else if live.cluster.is_null() {

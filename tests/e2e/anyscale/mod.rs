@@ -2,6 +2,7 @@
 
 mod faults;
 mod lifecycle;
+mod meanwhile;
 mod oracle;
 mod parts;
 mod ray;

@@ -147,7 +147,8 @@ fn kuberay_s_samples_come_back_whole_and_are_left_alone() {
                 );
             }
             assert_eq!(kube.get("rayclusters")["items"], before);
-            user.run("down c.yaml -y").ok();
+            user.run("down c.yaml -y").exits(1).says("was made by `kubectl`");
+            user.run("down c.yaml -y --adopt").ok();
             seen += 1;
         }
         assert_eq!((seen, names(kube, "rayclusters")), (12, String::new()));

@@ -5,6 +5,7 @@ mod exposure;
 mod lifecycle;
 mod manifests;
 mod oracle;
+mod others;
 mod queues;
 mod ray;
 

@@ -242,9 +242,9 @@ def start(world, call):
 @route("POST /ext/v0/clusters/{cluster_id}/terminate")
 def terminate(world, call):
     cluster = the(world.clusters, *call.values)
-    cluster.pop("asked_at", None)
-    world.actions.append("terminate")
-    world.enter(cluster, "Terminating")
+    if cluster.pop("asked_at", None) or cluster["state"] != "Terminated":
+        world.actions.append("terminate")
+        world.enter(cluster, "Terminating")
     return operation(world, cluster, "terminate")
 
 

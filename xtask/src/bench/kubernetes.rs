@@ -17,7 +17,7 @@ pub(super) fn kubernetes(user: &User, table: &mut Table) -> Result<()> {
     let raylift = |words: &str| seconds(&mut line(user, &format!("raylift {words}")));
     let request = json!({"name": "c", "namespace": "lab", "image": "ray:1", "num_workers": 1}).to_string();
     let codeflare = |action: &str| seconds(Kubernetes::codeflare(user, "kueue").args([action, &request]));
-    let remove = || raylift("down c.yaml -y");
+    let remove = || raylift("down c.yaml -y --adopt");
 
     // CodeFlare's `up` returns once the API server has the cluster.
     let [ours, theirs, our_wait, their_wait] = medians(5, || {

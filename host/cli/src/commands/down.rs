@@ -36,6 +36,9 @@ pub(crate) struct DownArgs {
     /// First wait for this file to appear on the head. It serves `--stop` with `--tmux` or `--screen`.
     #[arg(long, hide = true)]
     after: Option<String>,
+    /// Fail where the cluster is not from an `up` with this word
+    #[arg(long, hide = true)]
+    made_for: Option<String>,
 }
 
 pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
@@ -46,6 +49,9 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
         .await?;
     if let Some(file) = &args.after {
         super::exec::await_file(&cluster, file).await?;
+    }
+    if let Some(word) = &args.made_for {
+        cluster.require_made_for(word).await?;
     }
     let options = DownOptions {
         dry_run: args.dry_run,

@@ -33,7 +33,8 @@ pub(super) fn section(settings: &[Value]) -> Value {
 /// A dot in the key leads into a mapping.
 pub(super) fn setting(text: &str) -> Result<Value, &'static str> {
     let (path, value) = text.split_once('=').filter(|(path, _)| path.len() < 200).ok_or("write KEY=VALUE")?;
-    Ok(path.rsplit('.').fold(value.into(), |inner: Value, key| json!({key: inner})))
+    let value = value.parse::<bool>().map_or(value.into(), Value::from);
+    Ok(path.rsplit('.').fold(value, |inner: Value, key| json!({key: inner})))
 }
 
 fn row(cluster: &Listing) -> Vec<String> {

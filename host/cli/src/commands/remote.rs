@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use raylift_runtime::Result;
 use raylift_runtime::cluster::{Exec, Node};
 use serde::Serialize;
-use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -58,8 +58,9 @@ async fn follow(
     (stream, print): (&str, fn(String)),
     ended: watch::Receiver<bool>,
 ) -> String {
-    let (mut from, mut line, mut kept) =
-        (BufReader::new(from.expect("the output is piped")), Vec::new(), String::new());
+    let (mut from, mut pending, mut kept) = (from.expect("the output is piped"), Vec::new(), String::new());
+    // A progress bar redraws itself after a carriage return.
+    let ends_piece = |byte: &u8| *byte == b'\n' || (context.json && *byte == b'\r');
     // What the command left in the background may hold the pipe open for ever.
     let given_up = async {
         let _ = ended.clone().wait_for(|ended| *ended).await;
@@ -67,17 +68,21 @@ async fn follow(
     };
     tokio::pin!(given_up);
     loop {
+        let seen = pending.len();
+        pending.reserve(1 << 14);
         let more = tokio::select! {
             biased;
-            read = from.read_until(b'\n', &mut line) => matches!(read, Ok(1..)),
+            read = from.read_buf(&mut pending) => matches!(read, Ok(1..)),
             () = &mut given_up => false,
         };
-        let text = String::from_utf8_lossy(&std::mem::take(&mut line)).into_owned();
+        let whole = pending[seen..].iter().rposition(ends_piece).map_or(0, |at| seen + at + 1);
+        let piece: Vec<_> = pending.drain(..if more { whole } else { pending.len() }).collect();
+        let text = String::from_utf8_lossy(&piece);
         if context.json {
             context.progress.pass_on_text(node, stream, &text);
             kept += &text;
-        } else if !text.is_empty() {
-            print(format!("{node} | {}", text.trim_end_matches(['\r', '\n'])));
+        } else {
+            text.lines().for_each(|line| print(format!("{node} | {}", line.trim_end_matches('\r'))));
         }
         if !more {
             return kept;

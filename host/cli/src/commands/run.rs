@@ -79,7 +79,8 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
             noted.fetch_or(*yes, Ordering::Relaxed);
         })
     });
-    let options = UpOptions { one_job: Some(word.clone()), confirm: Some(confirm), ..UpOptions::default() };
+    let options =
+        UpOptions { made_for: Some(word.clone()), one_job: true, confirm: Some(confirm), ..UpOptions::default() };
     let job = unless_interrupted(work(context, &cluster, &submission, &options, args.detach)).await?;
     let job = job.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "interrupted")));
     if let (Ok(job), true) = (&job, args.detach) {

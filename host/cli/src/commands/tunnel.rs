@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
 use super::{ClusterArg, unless_interrupted};
-use crate::context::{Context, inherited};
+use crate::context::Context;
 
 /// Let Ray's own clients on this computer reach a cluster, until Ctrl-C
 #[derive(Args)]
@@ -20,13 +20,9 @@ pub(crate) struct TunnelArgs {
     /// Put no secret in the dashboard's URL, so that every user of this computer can reach it
     #[arg(long)]
     open: bool,
-    /// End also when this descriptor has no more to read, so that a caller that dies leaves no tunnel
-    #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(0..))]
-    while_fd: Option<i32>,
 }
 
 pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
-    let leash = args.while_fd.map(inherited).transpose()?.map(tokio::fs::File::from_std);
     let cluster = args.cluster.open(context).await?;
     let (jobs, listener) = (cluster.jobs().await?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
     let prefix = if args.open { String::new() } else { format!("/{}", raylift_runtime::random_hex::<16>()) };
@@ -36,17 +32,19 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
     let versions = if args.client { jobs.versions().await.ok() } else { None };
     let variables = client.iter().flat_map(|client| client.variables.clone());
     let object: Map<_, _> = variables.clone().map(|(name, value)| (name, Value::from(value))).collect();
-    context.result(&json!({"dashboard": url, "variables": object, "versions": versions}), || {
-        let all = [("RAY_API_SERVER_ADDRESS".to_owned(), url.clone())].into_iter().chain(variables);
-        all.map(|(name, value)| format!("export {name}={}\n", quote(&value))).collect()
-    });
+    context.result(
+        &json!({"name": cluster.name(), "dashboard": url, "variables": object, "versions": versions}),
+        || {
+            let all = [("RAY_API_SERVER_ADDRESS".to_owned(), url.clone())].into_iter().chain(variables);
+            all.map(|(name, value)| format!("export {name}={}\n", quote(&value))).collect()
+        },
+    );
     let serve = async {
         tokio::select! {
-            Err(error) = jobs.relay(listener, prefix) => Err(error),
-            Some(Err(error)) = async { Some(client?.serve().await) } => Err(error),
-            Some(_) = async { Some(tokio::io::copy(&mut leash?, &mut tokio::io::sink()).await) } => Ok(()),
+            Err(error) = jobs.relay(listener, prefix) => error,
+            Some(Err(error)) = async { Some(client?.serve().await) } => error,
         }
     };
     // Stdout has had its one document.
-    Ok(unless_interrupted(serve).await?.and_then(Result::err).map_or(0, |error| crate::output::explain(&error)))
+    Ok(unless_interrupted(serve).await?.map_or(0, |error| crate::output::explain(&error)))
 }

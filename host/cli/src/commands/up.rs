@@ -70,6 +70,9 @@ pub(crate) struct UpArgs {
     /// Send the commands' output only to the logs, even with -v
     #[arg(long)]
     redirect_command_output: bool,
+    /// Mark a new cluster with this word, and fail where it exists without it
+    #[arg(long, hide = true)]
+    made_for: Option<String>,
 }
 
 pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
@@ -92,7 +95,8 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         normal_shells: args.use_normal_shells,
         disable_usage_stats: args.disable_usage_stats,
         no_wait: args.no_wait,
-        one_job: None,
+        made_for: args.made_for,
+        one_job: false,
         confirm: context.confirm(args.yes),
     };
     let cluster = context.launcher.open(&source_or_default(context, args.cluster.as_deref())?, &open).await?;

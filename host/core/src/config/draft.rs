@@ -134,6 +134,10 @@ impl Draft {
             };
             if let Some(value) = self.json.pointer_mut(&pointer).filter(|value| !value.is_null()) {
                 let given = std::mem::replace(value, format!("${{credential:{name}}}").into());
+                if given == *value {
+                    let error = Diagnostic::error(&pointer, "this only stands for a credential that raylift left out");
+                    self.report.diagnostics.push(error.hint("put the credential back, or use `${secret:NAME}`"));
+                }
                 self.report
                     .credentials
                     .insert(name.clone(), Secret::new(given.as_str().map_or(given.to_string(), str::to_owned)));

@@ -1,6 +1,6 @@
 //! The keys that mean nothing where the platform starts Ray itself.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::diagnostic::{Diagnostic, child};
 use crate::manifest::Manifest;
@@ -21,6 +21,7 @@ const OPTIONS: [&str; 3] = ["wait_for_ray", "boot_timeout_s", "connect_timeout_s
 
 fn is_empty(value: &Value) -> bool {
     value.is_null()
+        || *value == false
         || value.as_array().is_some_and(Vec::is_empty)
         || value.as_object().is_some_and(|map| map.is_empty())
 }
@@ -41,4 +42,13 @@ pub(super) fn unread(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
         }
     }
     found
+}
+
+/// A file with no node types leaves them to the platform, and one with empty ones does not.
+pub(super) fn drop_implicit_types(config: &mut Value) {
+    let empty = json!({"node_config": {}, "resources": {}, "min_workers": 0, "max_workers": 0});
+    if config["available_node_types"] == json!({"head": empty, "worker": empty}) {
+        let implicit = ["available_node_types", "head_node_type", "max_workers"];
+        config.as_object_mut().into_iter().for_each(|keys| keys.retain(|key, _| !implicit.contains(&key.as_str())));
+    }
 }

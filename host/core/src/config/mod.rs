@@ -51,8 +51,11 @@ impl Config {
     }
 
     /// A file that reads back as this config. Only a credential is lost, since it is a handle here.
-    pub fn as_file(&self) -> Value {
+    pub fn as_file(&self, managed: bool) -> Value {
         let mut file = self.json.clone();
+        if managed {
+            managed::drop_implicit_types(&mut file);
+        }
         merge::separate_setup_commands(&mut file);
         references::escape_variables_in(&mut file);
         file

@@ -52,7 +52,7 @@ pub(super) fn would_end(jobs: &[String]) -> Error {
 
 impl Cluster {
     pub(super) fn made_by(&self, owner: &str) -> Error {
-        let hint = "choose another name with `--cluster-name`, or take it over with `--adopt`";
+        let hint = "allow it with `--adopt`; for a cluster of your own, choose another `--cluster-name`";
         conflict(format!("cluster `{}` was made by `{owner}`", self.name()), hint)
     }
 
@@ -176,7 +176,7 @@ impl Run {
         };
         let roles = desired.workers.iter().filter(|role| role.max > 0).chain([&desired.head]).filter(has_one);
         let types: BTreeSet<_> = roles.map(|role| &role.node_type).collect();
-        if self.is_up() && billed && options.autostop.is_none() && self.options.one_job.is_none() && !types.is_empty() {
+        if self.is_up() && billed && options.autostop.is_none() && !self.options.one_job && !types.is_empty() {
             let message =
                 format!("the cluster has accelerators ({}), and nothing ends it if it is forgotten", quoted(types));
             cluster.launcher.warn(message, Some("add `raylift: {autostop: {action: delete, idle_minutes: 30}}`"));

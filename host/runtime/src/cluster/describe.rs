@@ -12,10 +12,15 @@ impl Launcher {
     /// launch: then the provider makes what it must, and the file names the SSH key.
     pub async fn full_file(&self, source: &Source, open: &Open) -> Result<Value> {
         if open.purpose == Purpose::Use && !matches!(source, Source::Name(_)) {
-            return Ok(self.checked(source, &open.overrides).await?.as_file());
+            let (config, needs_name) = self.checked(source, &open.overrides).await?;
+            let mut file = config.as_file(self.named(config.provider_type())?.is_managed());
+            file.as_object_mut()
+                .into_iter()
+                .for_each(|keys| keys.retain(|key, _| !needs_name || key != "cluster_name"));
+            return Ok(file);
         }
         let site = self.open(source, open).await?.site;
-        let mut file = site.spec.config.as_file();
+        let mut file = site.spec.config.as_file(site.is_managed());
         if let Some(key) = site.powers.login.key.as_ref().filter(|_| site.config.auth.ssh_private_key.is_none()) {
             file["auth"]["ssh_private_key"] = key.to_string_lossy().into();
         }

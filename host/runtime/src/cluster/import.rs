@@ -27,6 +27,22 @@ impl Launcher {
 
     /// From the live cluster of this name, within a part of a `provider` section.
     pub async fn import_cluster(&self, provider: Option<&str>, name: &str, section: &Value) -> Result<Imported> {
-        self.provider(&self.importer(provider)?, section)?.import(name, section).await
+        let mut imported = self.provider(&self.importer(provider)?, section)?.import(name, section).await?;
+        let mut secrets = self.all_secrets()?;
+        secrets.sort_by_key(|(_, value)| std::cmp::Reverse(value.len()));
+        refer_to(&secrets, &mut imported.config);
+        Ok(imported)
+    }
+}
+
+/// The file is for keeping and sharing, so it names the user's secrets in place of their values.
+fn refer_to(secrets: &[(String, String)], value: &mut Value) {
+    match value {
+        Value::String(text) => {
+            secrets.iter().for_each(|(name, secret)| *text = text.replace(secret, &format!("${{secret:{name}}}")));
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| refer_to(secrets, item)),
+        Value::Object(entries) => entries.values_mut().for_each(|item| refer_to(secrets, item)),
+        _ => {}
     }
 }

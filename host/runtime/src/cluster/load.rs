@@ -3,6 +3,7 @@
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
+use raylift_core::config::references::expand_secrets_in;
 use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report, controller};
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::manifest::{Manifest, Reach};
@@ -204,24 +205,28 @@ impl Launcher {
         Ok(Validation { file: source.label(), config, diagnostics })
     }
 
-    /// The config of a file that has no error.
-    pub(super) async fn checked(&self, source: &Source, overrides: &Overrides) -> Result<Config> {
-        let Report { config, diagnostics, .. } = self.load(source, overrides).await?.report;
+    /// The config of a file that has no error, and whether its provider is still to name the cluster.
+    pub(super) async fn checked(&self, source: &Source, overrides: &Overrides) -> Result<(Config, bool)> {
+        let Loaded { report: Report { config, diagnostics, .. }, needs_name, .. } =
+            self.load(source, overrides).await?;
         let validation = Validation { file: source.label(), config, diagnostics };
         validation.error().map_or(Ok(()), Err)?;
-        Ok(validation.config.expect("a file with no error has a config"))
+        Ok((validation.config.expect("a file with no error has a config"), needs_name))
     }
 
     /// What a managed provider would send for a new cluster. Secrets stay references. It asks the
     /// platform only where the plugin says that it must.
     pub async fn render(&self, source: &Source, overrides: &Overrides) -> Result<Vec<Value>> {
-        let config = self.checked(source, overrides).await?;
+        let (config, _) = self.checked(source, overrides).await?;
         let plugin = self.named(config.provider_type())?;
-        match Guest::new(self, &plugin, None, config.json(), &Value::Null).render().await {
+        let mut json = config.json().clone();
+        // This only undoes the escapes, as `up` does.
+        expand_secrets_in(&mut json, &|name| Some(format!("${{secret:{name}}}"))).expect("each has a value");
+        match Guest::new(self, &plugin, None, &json, &Value::Null).render().await {
             Err(error) if error.kind == ErrorKind::NotFound => {
                 let cluster = self.open(source, &Open { overrides: overrides.clone(), ..Open::default() }).await?;
                 let data = cluster.site.spec.prepared.clone().unwrap_or_default().data;
-                Guest::new(self, &plugin, None, config.json(), &data).render().await
+                Guest::new(self, &plugin, None, &json, &data).render().await
             }
             rendered => rendered,
         }

@@ -36,9 +36,10 @@ pub struct UpOptions {
     pub disable_usage_stats: bool,
     /// Return once the head runs, and leave the workers to the controller.
     pub no_wait: bool,
-    /// For a cluster that is made for one job: a word of the caller's own, which marks the head. Any
-    /// other head is refused, and the cluster removes itself if it is left idle.
-    pub one_job: Option<String>,
+    /// A word of the caller's, with which a new cluster is marked. One that has another is a conflict.
+    pub made_for: Option<String>,
+    /// The cluster is for one job, and removes itself if it is left idle.
+    pub one_job: bool,
     /// With none, the answer is yes.
     pub confirm: Option<Confirm>,
 }

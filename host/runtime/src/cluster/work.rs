@@ -41,21 +41,21 @@ impl Cluster {
     }
 
     /// Fails where the head is not the one that was made for this job.
-    pub(super) fn check_is_for(&self, one_job: Option<&str>, view: &View) -> Result<()> {
-        match one_job.zip(view.head().filter(|(node, _)| node.counts())) {
+    pub(super) fn check_is_for(&self, word: Option<&str>, view: &View) -> Result<()> {
+        match word.zip(view.head().filter(|(node, _)| node.counts())) {
             Some((word, (_, head))) if head.machine.tag(tags::RUN) != Some(word) => Err(self.not_for_run()),
             _ => Ok(()),
         }
     }
 
-    /// Fails with a conflict where the cluster has a head that was not made with this `one_job`.
-    pub async fn require_made_for(&self, one_job: &str) -> Result<()> {
+    /// Fails with a conflict where the cluster has a head that was not made for this word.
+    pub async fn require_made_for(&self, word: &str) -> Result<()> {
         if self.is_managed() {
-            return self.check_is_managed_for(one_job, &self.look().await?);
+            return self.check_is_managed_for(word, &self.look().await?);
         }
         let elsewhere = self.recorded_sites(true, false)?;
         self.check_is_for(
-            Some(one_job),
+            Some(word),
             &self.observe(&Look { elsewhere: &elsewhere, skip_ray: true, ..Look::default() }).await?,
         )
     }

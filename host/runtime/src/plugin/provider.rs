@@ -1,6 +1,7 @@
 //! A plugin's calls carried through to their end. Waiting, retries and deadlines are here, and not
 //! in any plugin.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use raylift_core::tags::Tags;
@@ -190,7 +191,28 @@ impl Provider {
 
     /// With no retry, since the cluster must first be observed again.
     pub(crate) async fn apply(&self, seen: &Observation, changes: &[Change], tags: &Tags, key: &str) -> Result<()> {
-        self.finish(0, |resume| self.guest.apply(seen, changes, tags, key, resume)).await
+        self.apply_while(seen, changes, tags, key, || async { Ok(()) }).await
+    }
+
+    /// `still_allowed` is asked after each wait in a queue or for a build, which may have been long.
+    pub(crate) async fn apply_while<F: Future<Output = Result<()>>>(
+        &self,
+        seen: &Observation,
+        changes: &[Change],
+        tags: &Tags,
+        key: &str,
+        still_allowed: impl Fn() -> F,
+    ) -> Result<()> {
+        let has_queued = AtomicBool::new(false);
+        let call = |resume| async {
+            if has_queued.load(Ordering::Relaxed) {
+                still_allowed().await?;
+            }
+            let progress = self.guest.apply(seen, changes, tags, key, resume).await?;
+            has_queued.store(matches!(progress, Progress::Pending { queued: true, .. }), Ordering::Relaxed);
+            Ok(progress)
+        };
+        self.finish(0, call).await
     }
 
     pub(crate) async fn delete(&self) -> Result<()> {

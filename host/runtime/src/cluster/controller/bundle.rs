@@ -218,7 +218,7 @@ impl Run {
         };
         bundle.add_json("order.json", json!(self.order(hosts)))?;
         bundle.add_json(CREDENTIALS, json!(cluster.credential_values()?))?;
-        if self.options.one_job.is_some() {
+        if self.options.one_job {
             // A file of its own, so that it outlasts a later `up`.
             bundle.add("one-job", b"")?;
         }

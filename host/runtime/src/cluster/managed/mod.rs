@@ -81,19 +81,30 @@ impl Cluster {
     }
 
     fn check_owner(&self, seen: &Observation, adopt: bool) -> Result<()> {
+        self.check_is_of(&self.creator(), seen, adopt)
+    }
+
+    /// A record has the account that launched the cluster, and the user may have logged in as another since.
+    async fn check_present_owner(&self, seen: &Observation, adopt: bool) -> Result<()> {
+        let account = if adopt { None } else { self.site.provider.prepare(true).await.ok() };
+        let account = account.and_then(|prepared| prepared.account).map(|account| slug(&account, 63));
+        self.check_is_of(&account.unwrap_or_else(|| self.creator()), seen, adopt)
+    }
+
+    fn check_is_of(&self, user: &str, seen: &Observation, adopt: bool) -> Result<()> {
         let creator = seen.tags.get(tags::CREATOR).filter(|creator| !creator.is_empty());
-        match creator.filter(|creator| !adopt && slug(creator, 63) != self.creator()) {
+        match creator.filter(|creator| !adopt && slug(creator, 63) != user) {
             Some(owner) => Err(self.made_by(owner)),
             None => Ok(()),
         }
     }
 
     /// Fails where the cluster exists, and was not made for this job.
-    pub(super) fn check_is_managed_for(&self, one_job: &str, seen: &Observation) -> Result<()> {
+    pub(super) fn check_is_managed_for(&self, wanted: &str, seen: &Observation) -> Result<()> {
         // Where the platform keeps no tags, only this computer knows.
         let recorded = self.launcher.store.record(self.name().as_str())?.map(|record| record.applied_digest);
         let made_for = seen.tags.get(tags::RUN).or(recorded.as_ref());
-        if seen.exists() && made_for.is_none_or(|word| word != one_job) { Err(self.not_for_run()) } else { Ok(()) }
+        if seen.exists() && made_for.is_none_or(|word| word != wanted) { Err(self.not_for_run()) } else { Ok(()) }
     }
 
     /// A line of a plan that is about the whole cluster.

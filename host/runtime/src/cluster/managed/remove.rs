@@ -2,6 +2,7 @@
 
 use raylift_core::plan::{ClusterState, Line};
 
+use super::up::UNIT;
 use crate::cluster::approval::ask;
 use crate::cluster::wait::Vigil;
 use crate::cluster::{Cluster, DownOptions, Removal};
@@ -25,10 +26,10 @@ impl Cluster {
         let interrupted_jobs = self.running_jobs(seen).await;
         self.launcher.emit(Event::Plan(Proposal { interrupted_jobs, ..self.proposal(plan) }));
         if options.dry_run {
-            self.launcher.tolerate(self.check_owner(seen, options.adopt));
+            self.launcher.tolerate(self.check_present_owner(seen, options.adopt).await);
             return Ok(false);
         }
-        self.check_owner(seen, options.adopt)?;
+        self.check_present_owner(seen, options.adopt).await?;
         ask(options.confirm.as_ref(), format!("{verb} cluster `{}`?", self.name())).await.map(|()| true)
     }
 
@@ -46,7 +47,9 @@ impl Cluster {
 
     pub(in crate::cluster) async fn managed_stop(&self, options: &DownOptions) -> Result<Removal> {
         let (cluster, seen) = self.locate().await?;
-        if !seen.exists() || (seen.state == ClusterState::Stopped && seen.nodes.is_empty()) {
+        // The platform may not yet show the start that an interrupted `up` has asked for.
+        let is_settled = self.launcher.store.intents(self.name().as_str()).unwrap_or_default().is_empty();
+        if !seen.exists() || (seen.state == ClusterState::Stopped && seen.nodes.is_empty() && is_settled) {
             return Ok(cluster.removal(Vec::new(), false, true));
         }
         let plan = vec![self.whole("power-off", "its nodes end, and its settings are kept")];
@@ -54,6 +57,7 @@ impl Cluster {
         if goes_on {
             cluster.site.provider.power(false, &[]).await?;
             cluster.until_state(ClusterState::Stopped).await?;
+            self.launcher.tolerate(self.launcher.store.settle(self.name().as_str(), &[UNIT.into()]));
             self.keep_journal();
         }
         Ok(cluster.removal(plan, goes_on, true))

@@ -13,7 +13,7 @@ use crate::plugin::provider::{MAX_RETRIES, Retries};
 use crate::{Error, ErrorKind, Result};
 
 /// What the log of intent calls the one thing that is made.
-const UNIT: &str = "cluster";
+pub(super) const UNIT: &str = "cluster";
 
 /// One `up`, across its tries.
 struct Attempt<'a> {
@@ -43,10 +43,10 @@ impl Cluster {
         Line { field: (!change.path.is_empty()).then_some(field), ..self.whole(action, &change.reason) }
     }
 
-    pub(in crate::cluster) fn managed_tags(&self, one_job: Option<&str>) -> Tags {
+    pub(in crate::cluster) fn managed_tags(&self, word: Option<&str>) -> Tags {
         let mut tags =
             tags::from([(tags::CREATOR, &self.creator()), (tags::FORMAT, &tags::CURRENT_FORMAT.to_string())]);
-        tags.extend(one_job.map(|word| (tags::RUN.to_owned(), word.to_owned())));
+        tags.extend(word.map(|word| (tags::RUN.to_owned(), word.to_owned())));
         tags
     }
 
@@ -77,6 +77,7 @@ impl Cluster {
             let message = format!("`{}` sets up and starts Ray itself, so that flag has no use", self.provider());
             return Err(Error::new(ErrorKind::Usage, message).hint("`stop` and then `start` restart the cluster"));
         }
+        self.launcher.tolerate(self.launcher.all_secrets());
         let mut attempt = Attempt { cluster: self.clone(), options, plan: Vec::new(), agreed: None, changed: false };
         let status = attempt.finish().await;
         if attempt.changed {
@@ -102,10 +103,10 @@ impl Cluster {
         let plan = vec![self.whole("start", format!("it is {}", seen.state))];
         self.propose(&plan);
         if options.dry_run {
-            self.launcher.tolerate(cluster.check_owner(&seen, options.adopt));
+            self.launcher.tolerate(cluster.check_present_owner(&seen, options.adopt).await);
             return Ok(Summary::new(false, plan, cluster.describe(&seen, None)));
         }
-        cluster.check_owner(&seen, options.adopt)?;
+        cluster.check_present_owner(&seen, options.adopt).await?;
         ask(options.confirm.as_ref(), "Apply this plan?".into()).await?;
         cluster.site.provider.power(true, &[]).await?;
         let status = cluster.ready(None, options).await;
@@ -154,7 +155,7 @@ impl Attempt<'_> {
         if cluster.is_new && seen.exists() && !self.changed && self.plan.is_empty() {
             return Err(conflict(format!("the name `{name}` has just been taken"), "run the command again"));
         }
-        options.one_job.as_ref().map_or(Ok(()), |word| cluster.check_is_managed_for(word, &seen))?;
+        options.made_for.as_ref().map_or(Ok(()), |word| cluster.check_is_managed_for(word, &seen))?;
         let changes = self.changes(&seen).await?;
         if changes.is_empty() && self.plan.is_empty() && !seen.is_running() {
             self.plan = vec![cluster.whole("wait", seen.reason.clone().unwrap_or(format!("it is {}", seen.state)))];
@@ -172,11 +173,17 @@ impl Attempt<'_> {
             store.settle(name, &[UNIT.into()])?;
             return Ok(Some(seen));
         }
-        options.one_job.as_ref().map_or(Ok(()), |word| store.set_generation(name, 0, word))?;
+        options.made_for.as_ref().map_or(Ok(()), |word| store.set_generation(name, 0, word))?;
         let key = store.intend(name, &[UNIT.into()], uuid)?.concat();
         self.changed = true;
-        let applied =
-            cluster.site.provider.apply(&seen, &changes, &cluster.managed_tags(options.one_job.as_deref()), &key).await;
+        let spares_jobs = || async {
+            // A cluster that has gone meanwhile has no jobs, and the plugin finds that out.
+            let is_guarded = restarts(&changes) && !options.interrupt_jobs && cluster.look().await?.is_running();
+            let jobs = if is_guarded { cluster.running_jobs(&seen).await } else { Vec::new() };
+            jobs.is_empty().then_some(()).ok_or_else(|| would_end(&jobs))
+        };
+        let tags = cluster.managed_tags(options.made_for.as_deref());
+        let applied = cluster.site.provider.apply_while(&seen, &changes, &tags, &key, spares_jobs).await;
         if !applied.as_ref().is_err_and(|error| error.may_pass() || error.kind == ErrorKind::Timeout) {
             store.settle(name, &[UNIT.into()])?;
         }
@@ -199,6 +206,12 @@ impl Attempt<'_> {
     async fn approve(&mut self, changes: &[Change], seen: &Observation) -> Result<()> {
         let (cluster, options, restarts) = (&self.cluster, self.options, restarts(changes));
         let refused = changes.iter().find(|change| change.effect == Effect::Refused);
+        let launches = changes.iter().any(|change| matches!(change.effect, Effect::Create | Effect::Start));
+        if launches && self.agreed.is_some() && self.plan.iter().all(|line| !["create", "start"].contains(&line.action))
+        {
+            let message = format!("cluster `{}` has been stopped or removed since the plan was made", cluster.name());
+            return Err(conflict(message, "run the command again to bring it up"));
+        }
         if refused.is_none() && self.agreed.is_some_and(|to_restart| to_restart || !restarts) {
             return cluster.check_owner(seen, options.adopt);
         }
