@@ -71,17 +71,18 @@ class Cluster:
     def __enter__(self: C) -> C:
         """Brings it up. If this makes the cluster, the end of the block removes it."""
         # Of two callers that both find no cluster, only one has its word on the head.
-        word = os.urandom(8).hex()
+        word, before = os.urandom(8).hex(), self._source
         try:
             self._change("up", yes=True, made_for=word)
         except BaseException as error:
-            if self._source.name:
-                with suppress(ConflictError, UsageError):
+            if self._source is not before:
+                with suppress(ConflictError):
                     self._remove(made_for=word)
             if not isinstance(error, ConflictError):
                 raise
         else:
-            self._blocks.append(True)
+            # The source is another once a plan has said that the cluster is new.
+            self._blocks.append(self._source is not before)
             return self
         self.up()
         self._blocks.append(False)

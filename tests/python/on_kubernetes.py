@@ -20,6 +20,10 @@ else:
     check.assertEqual(cluster.client_address(), "ray://c-head-svc.lab.svc:10001")
     with raylift.Cluster.find("c", "kubernetes", namespace="lab") as found:
         check.assertIn("TorchX", str(found.details()))
+    moved = json.loads(sys.argv[2])
+    moved["provider"]["namespace"] = "other"
+    with check.assertRaises(raylift.ConflictError), raylift.Cluster(moved, name="c"):
+        check.fail()
     cluster.stop()
     check.assertEqual(cluster.status().state, "stopped")
     check.assertTrue(cluster.start().ready)

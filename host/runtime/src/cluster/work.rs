@@ -51,7 +51,7 @@ impl Cluster {
     /// Fails with a conflict where the cluster has a head that was not made for this word.
     pub async fn require_made_for(&self, word: &str) -> Result<()> {
         if self.is_managed() {
-            return self.check_is_managed_for(word, &self.look().await?);
+            return self.check_is_managed_for(word, &self.locate().await?.1);
         }
         let elsewhere = self.recorded_sites(true, false)?;
         self.check_is_for(
