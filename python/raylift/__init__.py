@@ -4,44 +4,49 @@ with raylift.Cluster("cluster.yaml") as cluster:
     cluster.jobs.submit("python train.py", working_dir=".")
 """
 
-from raylift._binary import find_binary
-from raylift._cluster import Cluster, list_clusters
-from raylift._errors import (
-    CancelledError,
-    CommandError,
-    ConflictError,
-    DeniedError,
-    Error,
-    InvalidConfigError,
-    JobError,
-    LocalError,
-    LockLostError,
-    NoCapacityError,
-    NodeFailedError,
-    NotFoundError,
-    PluginError,
-    QuotaError,
-    ThrottledError,
-    TimedOutError,
-    TransientError,
-    UsageError,
-    VersionMismatchError,
-)
-from raylift._jobs import Jobs
-from raylift._progress import configure
-from raylift._results import (
-    Change,
-    Completed,
-    Details,
-    Job,
-    Listing,
-    Node,
-    NodeType,
-    Output,
-    Plan,
-    Status,
-    Table,
-)
+# As `typing` has it, which is slow to import.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from raylift._binary import find_binary
+    from raylift._cluster import Cluster, list_clusters
+    from raylift._errors import (
+        CancelledError,
+        CommandError,
+        ConflictError,
+        DeniedError,
+        Error,
+        InvalidConfigError,
+        JobError,
+        LocalError,
+        LockLostError,
+        NoCapacityError,
+        NodeFailedError,
+        NotFoundError,
+        PluginError,
+        QuotaError,
+        ThrottledError,
+        TimedOutError,
+        TransientError,
+        UsageError,
+        VersionMismatchError,
+    )
+    from raylift._jobs import Jobs
+    from raylift._progress import configure
+    from raylift._results import (
+        Change,
+        Completed,
+        Details,
+        Job,
+        Listing,
+        Node,
+        NodeType,
+        Output,
+        Plan,
+        Status,
+        Table,
+    )
+
+    __version__: str
 
 __all__ = [
     "CancelledError",
@@ -81,10 +86,20 @@ __all__ = [
     "list_clusters",
 ]
 
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> str:
-    if name != "__version__":
-        raise AttributeError(f"module 'raylift' has no attribute {name!r}")
-    from importlib.metadata import version
+    def __getattr__(name: str) -> object:
+        """Loads the package on first use, since it needs much of the standard library."""
+        from importlib import import_module
 
-    return version("raylift")
+        if name == "__version__":
+            return import_module("importlib.metadata").version("raylift")
+        if name not in __all__:
+            raise AttributeError(f"module 'raylift' has no attribute {name!r}")
+        for module in ("binary", "cluster", "errors", "jobs", "progress", "results"):
+            found = vars(import_module(f"raylift._{module}"))
+            globals().update({key: found[key] for key in __all__ if key in found})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

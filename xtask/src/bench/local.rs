@@ -98,14 +98,16 @@ pub(super) fn plugin(user: &User, table: &mut Table) -> Result<()> {
 
 /// Each import is the first in a new interpreter, whose own start is not counted.
 pub(super) fn python(user: &User, table: &mut Table) -> Result<()> {
-    let import = |module: &str| {
-        let code =
-            format!("import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)");
+    let import = |statement: &str| {
+        let code = format!("import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)");
         let mut python = user.program("python");
         python.args(["-c", &code]).env("PYTHONPATH", checkout().join("python"));
         anyhow::Ok(1e3 * raylift_rig::Outcome::of(&mut python).ok().stdout.trim().parse::<f64>()?)
     };
-    let [ours, theirs] = medians(15, || Ok([import("raylift")?, import("ray.autoscaler.sdk")?]))?;
-    table.row("import raylift", "ms", ours, ("import ray.autoscaler.sdk", theirs), Target::Under(50.0));
+    let statements = ["import raylift", "from raylift import Cluster", "import ray.autoscaler.sdk"];
+    let [bare, whole, theirs] =
+        medians(15, || Ok([import(statements[0])?, import(statements[1])?, import(statements[2])?]))?;
+    table.row(statements[0], "ms", bare, (statements[2], theirs), Target::Under(50.0));
+    table.row(statements[1], "ms", whole, (statements[2], theirs), Target::Within(1.0));
     Ok(())
 }
