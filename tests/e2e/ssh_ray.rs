@@ -162,3 +162,18 @@ fn a_ray_that_is_too_old_is_refused_before_its_monitor_is_stopped() {
         down_leaves_nothing(&hosts, &user);
     });
 }
+
+#[test]
+fn a_head_with_another_processor_gets_the_build_that_the_package_carries() {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+        let (hosts, user) = (Hosts::start(1), user());
+        let other = if cfg!(target_arch = "aarch64") { "x86_64" } else { "aarch64" };
+        // Only bash believes it, so the same build serves.
+        hosts[0].root(&format!("sed -i '1i SetEnv HOSTTYPE={other}' /etc/ssh/sshd_config; pkill -HUP -o sshd"));
+        until("sshd is back", || hosts[0].sshd_log().matches("listening on 0.0.0.0").count() == 4);
+        user.describe(&hosts.ray_cluster("c"));
+        user.sh("cp $(which raylift) own; ./own up c.yaml -y").exits(2).says("`raylift.controller_binary`");
+        user.sh(&format!("ln own raylift-linux-{other}; ./own up c.yaml -y")).ok();
+        assert_eq!(user.status("c")["controller"]["running"], true);
+    });
+}
