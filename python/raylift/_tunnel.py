@@ -129,6 +129,17 @@ def _use(variables: Mapping[str, str]) -> None:
         native.AuthenticationTokenLoader.instance().reset_cache()
 
 
+def _init(address: str, options: dict[str, Any], tries: int = 3) -> Any:
+    """Ray forks a server for each client, and now and then that dies of a race in gRPC."""
+    try:
+        return import_ray().init(address, **options)
+    except ConnectionAbortedError as error:
+        if tries == 1 or "Starting Ray client server failed" not in str(error):
+            raise
+    import_ray().shutdown()
+    return _init(address, options, tries - 1)
+
+
 def connect(tunnel: Tunnel, options: dict[str, Any]) -> Any:
     ray, address = import_ray(), tunnel.variables["RAY_ADDRESS"]
     strict = not options.get("ignore_version")
@@ -144,7 +155,7 @@ def connect(tunnel: Tunnel, options: dict[str, Any]) -> Any:
     _check_reach(address)
     _use(tunnel.variables)
     try:
-        context = ray.init(address, **options)
+        context = _init(address, options)
     except BaseException:
         _use({})
         raise

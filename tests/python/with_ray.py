@@ -11,7 +11,7 @@ import urllib.request
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 # First, as in most programs, so that it has read its settings before raylift knows them.
 import ray
@@ -76,7 +76,9 @@ def connection():
     with patch.object(ray, "__version__", "2.0.0"), patch.object(sys, "version_info", (3, 1, 4)):
         named = r"has Ray 2\.\d+\.\d+ and this has 2.0.0; it has Python 3\..* and this has 3.1.4"
         check.assertRaisesRegex(raylift.VersionMismatchError, named, cluster.connect)
-    cluster.connect(namespace="mine")
+    race = ConnectionAbortedError("Starting Ray client server failed.")
+    with patch.object(ray, "init", wraps=ray.init, side_effect=[race, DEFAULT, DEFAULT]):
+        cluster.connect(namespace="mine")
     check.assertEqual(ray.get(ray.remote(lambda: sys.prefix).remote()), sys.prefix)
     check.assertEqual(ray.get_runtime_context().namespace, "mine")
     check.assertRaises(raylift.ConflictError, cluster.connect)

@@ -65,10 +65,10 @@ fn a_client_connects_over_tls_and_jobs_go_through_the_ingress() {
         let head = user.status("c")["nodes"][0]["ip"].take();
         kube.admin(&format!("echo {} rayclient-c-lab.apps.test >>/etc/hosts", head.as_str().unwrap()));
         user.write("count.py", COUNT);
-        user.sh(
-            r#"eval "$(raylift env c)"; RAY_AUTH_MODE=disabled RAY_ADDRESS=${RAY_ADDRESS%443}10001 python count.py"#,
-        )
-        .ok()
-        .says("2 nodes, 1.0");
+        // Ray's server for a client now and then dies as it is forked.
+        user.sh(r#"eval "$(raylift env c)"; export RAY_AUTH_MODE=disabled RAY_ADDRESS=${RAY_ADDRESS%443}10001
+            python count.py || python count.py || python count.py"#)
+            .ok()
+            .says("2 nodes, 1.0");
     });
 }
