@@ -134,7 +134,8 @@ def _init(address: str, options: dict[str, Any], tries: int = 3) -> Any:
     try:
         return import_ray().init(address, **options)
     except ConnectionAbortedError as error:
-        if tries == 1 or "Starting Ray client server failed" not in str(error):
+        signs = ("Starting Ray client server failed", "Proxy failed to Connect to backend")
+        if tries == 1 or not any(sign in str(error) for sign in signs):
             raise
     import_ray().shutdown()
     return _init(address, options, tries - 1)

@@ -5,7 +5,7 @@ mod tests;
 
 use raylift_sdk::http::{Next, Request, Response, url};
 use raylift_sdk::{
-    Cluster, Created, Error, ErrorKind, Machine, Machines, MachineState, Normalized, Provider, Result, Step, Tags, Unit,
+    Cluster, Created, Error, ErrorKind, Machine, MachineState, Machines, Normalized, Provider, Result, Step, Tags, Unit,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
