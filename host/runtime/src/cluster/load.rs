@@ -275,7 +275,7 @@ impl Launcher {
         let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
         let file = if let Source::File(path) = source {
             let file = self.env.working_dir.join(path).canonicalize().ok();
-            file.filter(|file| file.is_file() && !file.starts_with("/dev"))
+            file.filter(|file| file.is_file() && !file.starts_with("/dev/fd"))
         } else {
             None
         };
