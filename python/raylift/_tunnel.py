@@ -82,8 +82,9 @@ def job_client(tunnel: Tunnel) -> Any:
 
 def check_versions(there: Mapping[str, str | None], strict: bool) -> None:
     here = {"ray": import_ray().__version__, "python": ".".join(map(str, sys.version_info[:3]))}
-    differing = {name: version for name in here if (version := there.get(name) or "") != here[name]}
-    differing = {name: version for name, version in differing.items() if version}
+    differing = {
+        name: theirs for name in here if (theirs := there.get(name)) and theirs != here[name]
+    }
     if not differing:
         return
     pairs = (f"{name.title()} {differing[name]} and this has {here[name]}" for name in differing)

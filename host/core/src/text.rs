@@ -49,6 +49,16 @@ impl Redactor {
     }
 }
 
+/// Replaces every text in a value. Keys stay as they are.
+pub fn map_texts(value: &mut serde_json::Value, change: &impl Fn(&str) -> String) {
+    match value {
+        serde_json::Value::String(text) => *text = change(text),
+        serde_json::Value::Array(items) => items.iter_mut().for_each(|item| map_texts(item, change)),
+        serde_json::Value::Object(entries) => entries.values_mut().for_each(|item| map_texts(item, change)),
+        _ => {}
+    }
+}
+
 /// Drops colour codes, and makes every other control character but newline and tab visible, so
 /// that text from a plugin or a node cannot drive the terminal.
 pub fn neutralise(text: &str) -> String {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use raylift_core::text::{Redactor, Secret, neutralise};
+use raylift_core::text::{Redactor, Secret, map_texts, neutralise};
 use serde_json::Value;
 
 use crate::event::{Event, Phase, Sink};
@@ -86,12 +86,7 @@ impl Launcher {
 
     /// The same for every text in a value.
     pub(crate) fn clean_all(&self, value: &mut Value) {
-        match value {
-            Value::String(text) => *text = self.clean(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.clean_all(item)),
-            Value::Object(entries) => entries.values_mut().for_each(|item| self.clean_all(item)),
-            _ => {}
-        }
+        map_texts(value, &|text| self.clean(text));
     }
 
     pub(crate) fn emit(&self, event: Event) {

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::diagnostic::{Diagnostic, child};
 use crate::shell::Quoting;
+use crate::text::map_texts;
 use crate::yaml::{self, Content, Node};
 
 static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
@@ -71,12 +72,7 @@ pub fn expand_secrets_in(value: &mut Value, lookup: &impl Fn(&str) -> Option<Str
 
 fn escape_kinds(value: &mut Value, kinds: &[&str]) {
     let escape = |found: &Captures| format!("{}{}", if kinds.contains(&&found[2]) { "$" } else { "" }, &found[0]);
-    match value {
-        Value::String(text) => *text = REFERENCE.replace_all(text, escape).into_owned(),
-        Value::Array(items) => items.iter_mut().for_each(|item| escape_kinds(item, kinds)),
-        Value::Object(entries) => entries.values_mut().for_each(|item| escape_kinds(item, kinds)),
-        _ => {}
-    }
+    map_texts(value, &|text| REFERENCE.replace_all(text, escape).into_owned());
 }
 
 /// Makes text from elsewhere stay text when it is read as a cluster file.

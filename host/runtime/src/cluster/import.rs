@@ -1,6 +1,6 @@
 //! Cluster files for what a platform already has.
 
-use raylift_core::text::quoted;
+use raylift_core::text::{map_texts, quoted};
 use raylift_core::yaml;
 use serde_json::{Value, json};
 
@@ -30,19 +30,10 @@ impl Launcher {
         let mut imported = self.provider(&self.importer(provider)?, section)?.import(name, section).await?;
         let mut secrets = self.all_secrets()?;
         secrets.sort_by_key(|(_, value)| std::cmp::Reverse(value.len()));
-        refer_to(&secrets, &mut imported.config);
+        // The file is for keeping and sharing, so it names the user's secrets in place of their values.
+        let refer =
+            |text: String, (name, value): &(String, String)| text.replace(value, &format!("${{secret:{name}}}"));
+        map_texts(&mut imported.config, &|text| secrets.iter().fold(text.to_owned(), refer));
         Ok(imported)
-    }
-}
-
-/// The file is for keeping and sharing, so it names the user's secrets in place of their values.
-fn refer_to(secrets: &[(String, String)], value: &mut Value) {
-    match value {
-        Value::String(text) => {
-            secrets.iter().for_each(|(name, secret)| *text = text.replace(secret, &format!("${{secret:{name}}}")));
-        }
-        Value::Array(items) => items.iter_mut().for_each(|item| refer_to(secrets, item)),
-        Value::Object(entries) => entries.values_mut().for_each(|item| refer_to(secrets, item)),
-        _ => {}
     }
 }
