@@ -77,7 +77,7 @@ impl<P: Provider> provider::Guest for Exported<P> {
                 account: prepared.account,
                 ssh_key: prepared.ssh_key,
                 changes: prepared.changes,
-                extra: json!({"location": prepared.location}).to_string(),
+                extra: json!({"location": prepared.location, "volatile": prepared.volatile}).to_string(),
             })
         };
         let step = P::prepare(&enter(cluster, resume)?, read_only)?;

@@ -169,4 +169,6 @@ pub struct Prepared {
     pub changes: Vec<String>,
     /// Takes the place of [`Provider::location`], where that depends on the login.
     pub location: Option<String>,
+    /// It tells of something that does not last, such as a running program, so it is never cached.
+    pub volatile: bool,
 }

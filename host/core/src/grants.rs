@@ -77,6 +77,8 @@ pub struct Grants {
     plugin: String,
     requested_http: Vec<Origin>,
     http: Vec<Origin>,
+    /// The process trees whose loopback API it may call.
+    trees: Vec<String>,
     networks: Vec<IpNet>,
     credentials: IndexMap<String, (CredentialRequest, Vec<Origin>)>,
     /// None without the `ssh` grant.
@@ -84,6 +86,12 @@ pub struct Grants {
     programs: Vec<String>,
     pub variables: Vec<String>,
     pub directories: Vec<Directory>,
+}
+
+/// The tree and the path that `tree://NAME/PATH` names.
+pub fn tree_of(url: &str) -> Option<(&str, &str)> {
+    let rest = url.strip_prefix("tree://")?;
+    Some(rest.split_once('/').unwrap_or((rest, "")))
 }
 
 fn both<T: Clone + PartialEq>(requested: &[T], allowed: &[T]) -> Vec<T> {
@@ -118,6 +126,7 @@ impl Grants {
             plugin: manifest.name.clone(),
             requested_http: requests.http.iter().filter_map(|text| Origin::expand(text, config, servers)).collect(),
             http: origins(&requests.http, &allow.http, config, servers),
+            trees: both(&requests.http, &allow.http).iter().filter_map(|text| Some(tree_of(text)?.0.into())).collect(),
             networks: allow.networks.clone(),
             credentials: requests.credentials.iter().filter_map(credential).collect(),
             ssh_hosts: (manifest.wants_ssh() && allow.ssh).then(|| hosts.map(str::to_owned).collect()),
@@ -161,6 +170,27 @@ impl Grants {
             Some(address) if !permitted.admits(address) => Err(self.refuse_address(&permitted, address)),
             _ => Ok(permitted),
         }
+    }
+
+    pub fn may_call_tree(&self, name: &str) -> bool {
+        self.trees.iter().any(|tree| tree == name)
+    }
+
+    /// `port` gives the port that the host chose for the tree.
+    pub fn permit_tree<E: From<Refusal>>(
+        &self,
+        (name, path): (&str, &str),
+        port: impl FnOnce() -> Result<u16, E>,
+    ) -> Result<Permitted, E> {
+        self.permit_process(None)?;
+        if !self.may_call_tree(name) {
+            return Err(self
+                .refuse(format!("call the tree `{name}`"), Some(Power::Http(format!("tree://{name}"))))
+                .into());
+        }
+        let url = Url::parse(&format!("http://127.0.0.1:{}/{path}", port()?))
+            .map_err(|error| Refusal { message: format!("may not fetch an invalid URL: {error}"), hint: None })?;
+        Ok(Permitted { url, widest: Scope::Private, networks: Vec::new() })
     }
 
     pub fn refuse_address(&self, permitted: &Permitted, address: IpAddr) -> Refusal {

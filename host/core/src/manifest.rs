@@ -54,6 +54,8 @@ pub struct Manifest {
     /// Keys of `provider` that say what the nodes are. Editing one replaces them all.
     #[serde(default)]
     pub launch_keys: Vec<String>,
+    /// The key of `node_config` that `max_workers: -1` turns on, where `prepare` can tell how many fit.
+    pub fill_key: Option<String>,
     /// For a managed provider: the common keys that it uses, beyond the node types. Others are refused.
     #[serde(default)]
     pub reads: Vec<String>,
@@ -82,7 +84,7 @@ pub enum Reach {
 #[derive(Debug, Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Requests {
-    /// Origins, which may hold `${config:PATH}`, or be `${server:CREDENTIAL}`.
+    /// Origins, which may hold `${config:PATH}`, or be `${server:CREDENTIAL}` or `tree://NAME`.
     pub http: Vec<String>,
     pub credentials: IndexMap<String, CredentialRequest>,
     /// Config paths at which the cluster's hosts are named.

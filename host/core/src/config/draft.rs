@@ -123,6 +123,9 @@ impl Draft {
 
     /// Adds the plugin's defaults, swaps credentials for handles and checks the common keys.
     pub fn merge(&mut self, manifest: &Manifest) {
+        if let (Some(key), Some(config)) = (&manifest.fill_key, self.json.as_object_mut()) {
+            merge::mark_filling(config, key);
+        }
         self.merge_defaults(&manifest.defaults);
         for (name, request) in &manifest.requests.credentials {
             let Some(pointer) = request

@@ -28,7 +28,7 @@ pub(super) fn unknown_provider(name: &str, installed: &[String]) -> Diagnostic {
             .hint(format!("a private provider is a WebAssembly plugin; {list}")),
         "kuberay" => error("Ray's `kuberay` provider is for the autoscaler inside a pod".into())
             .hint("to launch a KubeRay cluster, use `kubernetes`"),
-        "aws" | "azure" | "aliyun" | "vsphere" | "spark" | "fake_multinode" | "fake_multinode_docker" | "readonly" => {
+        "aws" | "azure" | "aliyun" | "vsphere" | "fake_multinode" | "fake_multinode_docker" | "readonly" => {
             error(format!("Ray's `{name}` provider is not supported yet")).hint(list)
         }
         _ => {

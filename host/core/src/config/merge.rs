@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::patch::fill_in;
 use crate::diagnostic::Diagnostic;
 
 pub(super) const MAPPINGS: [&str; 3] = ["auth", "docker", "file_mounts"];
@@ -55,6 +56,26 @@ pub(super) fn add_defaults(config: &mut Map<String, Value>, defaults: &Map<Strin
         or_empty(node_type, "resources", json!({}));
     }
     warnings
+}
+
+/// Turns each `max_workers: -1` into `key` in the `node_config` of the workers that it covers.
+pub(super) fn mark_filling(config: &mut Map<String, Value>, key: &str) {
+    let take = |section: &mut Map<String, Value>| {
+        section.get("max_workers").is_some_and(|most| *most == -1) && section.shift_remove("max_workers").is_some()
+    };
+    let everywhere = take(config);
+    if everywhere && config.get("available_node_types").is_none_or(Value::is_null) {
+        config.insert("available_node_types".into(), json!({"head": {}, "worker": {}}));
+        config.insert("head_node_type".into(), json!("head"));
+    }
+    let head = config.get("head_node_type").cloned().unwrap_or_default();
+    for (name, node_type) in config.get_mut("available_node_types").and_then(Value::as_object_mut).into_iter().flatten()
+    {
+        let is_covered = everywhere && head != *name && node_type.get("max_workers").is_none();
+        if node_type.as_object_mut().is_some_and(take) || is_covered {
+            fill_in(node_type, &json!({"node_config": {key: true}}));
+        }
+    }
 }
 
 fn or_empty(section: &mut Map<String, Value>, key: &str, empty: Value) {

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-use super::Allow;
 use super::origin::{Origin, server_of};
+use super::{Allow, tree_of};
 use crate::manifest::{CredentialKind, Directory, Manifest, Reach, Server};
 use crate::text::{neutralise, quoted};
 
@@ -71,6 +71,9 @@ fn plain(text: &str) -> String {
 }
 
 fn place(origin: &str, manifest: &Manifest) -> String {
+    if let Some((name, _)) = tree_of(origin) {
+        return format!("its own program `{name}` on this computer, at a port that raylift chooses");
+    }
     if let Some(name) = server_of(origin) {
         return match manifest.requests.credentials.get(name).and_then(|request| request.server.as_ref()) {
             Some(Server { env, default }) => format!("`{default}`, or the address in your variable `{env}`"),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use percent_encoding::percent_decode_str;
-use raylift_core::grants::Permitted;
+use raylift_core::grants::{Permitted, tree_of};
 use raylift_core::text::shorten;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
@@ -20,6 +20,7 @@ use crate::error::chain;
 use crate::launcher::lock;
 use crate::plugin::sandbox::Sandbox;
 use crate::plugin::v0::imports::{http, types};
+use crate::process::api::Api;
 use crate::{Error, ErrorKind, Result};
 
 const AT_ONCE: usize = 64;
@@ -173,6 +174,29 @@ impl Powers {
         Err(Error::new(ErrorKind::Transient, "no reply, as a test"))
     }
 
+    /// No redirect is followed, and no credential but the tree's own token is sent.
+    async fn call_tree(
+        &self,
+        method: Method,
+        target: (&str, &str),
+        request: &http::Request,
+        received: &AtomicUsize,
+    ) -> Result<http::Response> {
+        let mut token = String::new();
+        let permitted = self.grants.permit_tree(target, || {
+            let silent = || Error::new(ErrorKind::NotFound, format!("the tree `{}` is not listening", target.0));
+            let api = Api::listening(&self.forest.tree(target.0)?.home())?.ok_or_else(silent)?;
+            token = api.token;
+            Ok::<_, Error>(api.port)
+        })?;
+        let (url, (headers, _)) = (permitted.url(), self.headers(&request.headers, None, &permitted).await?);
+        let call = self.clients.get(&permitted, None)?.request(method.clone(), url.clone()).headers(headers);
+        let (start, response) = (Instant::now(), call.bearer_auth(token).body(request.body.clone()).send().await);
+        let response = response.map_err(|error| self.failure(&permitted, &error.without_url()));
+        self.trace(&method, url, None, &response, start);
+        self.read(response?, &permitted, received).await
+    }
+
     /// `received` counts the bytes of the whole batch.
     async fn fetch(&self, mut request: http::Request, received: &AtomicUsize) -> Result<http::Response> {
         let method = Method::try_from(request.method.as_str())
@@ -180,6 +204,9 @@ impl Powers {
             .filter(|method| ![Method::CONNECT, Method::TRACE].contains(method));
         let mut method = method
             .ok_or_else(|| Error::new(ErrorKind::Denied, format!("may not use the method `{}`", request.method)))?;
+        if let Some(target) = tree_of(&request.url) {
+            return self.call_tree(method, target, &request, received).await;
+        }
         let mut renewed = false;
         for hop in 0..=MAX_REDIRECTS {
             let redirected =

@@ -6,9 +6,10 @@ mod process;
 mod ssh;
 mod system;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
+use raylift_core::config::references::secrets_in;
 use raylift_core::grants::{Grants, Permitted};
 use raylift_core::names::ClusterName;
 use raylift_core::text::Secret;
@@ -30,6 +31,7 @@ pub(crate) struct Powers {
     pub(crate) credentials: Credentials,
     pub(crate) login: Login,
     pub(crate) forest: Forest,
+    provider_secrets: BTreeSet<String>,
     clients: http::Clients,
     pub(crate) fault: Mutex<Option<Trap>>,
 }
@@ -73,6 +75,7 @@ impl Powers {
             grants: Grants::resolve(manifest, &allow, config, &credentials.servers),
             credentials,
             forest: Forest::new(launcher, &manifest.name, cluster),
+            provider_secrets: secrets_in(&config["provider"], "").into_iter().map(|(_, name)| name).collect(),
             clients: http::Clients::default(),
             fault: Mutex::default(),
             login,

@@ -3,17 +3,15 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 
+use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::names::slug;
 
 use super::{Answer, Powers, answer};
 use crate::plugin::sandbox::Sandbox;
 use crate::plugin::v0::imports::process;
 use crate::process::Job;
-use crate::{Error, ErrorKind, Result};
-
-/// Above Ray's own range and below the ports that systems hand out, so that no outgoing connection
-/// takes one before its server starts.
-const PORTS: std::ops::Range<u16> = 20_000..32_000;
+use crate::process::api::{self, Api, free_ports};
+use crate::{Result, secrets};
 
 impl Sandbox {
     fn trusted(&mut self, program: Option<&str>) -> Result<Arc<Powers>> {
@@ -24,13 +22,16 @@ impl Sandbox {
     }
 }
 
-fn free_ports(count: usize) -> Result<Vec<u16>> {
-    let bound = (0..2000).filter_map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, fastrand::u16(PORTS))).ok());
-    let listeners: Vec<_> = bound.take(count).collect();
-    if listeners.len() < count {
-        return Err(Error::new(ErrorKind::Local, "cannot find a free port on 127.0.0.1"));
+impl Powers {
+    /// A plugin can have only those secrets filled in that the file's `provider` section names.
+    fn job(&self, command: process::Command) -> Result<Job> {
+        let lookup = |name: &str| self.provider_secrets.contains(name).then(|| self.launcher.secret(name))?;
+        let expand = |(name, value): (String, String)| {
+            Ok((name, expand_secrets(&value, Syntax::Text, lookup).map_err(|name| secrets::missing(&name))?))
+        };
+        let env = command.env.into_iter().map(expand).collect::<Result<_>>()?;
+        Ok(Job { program: command.program, args: command.args, env })
     }
-    listeners.iter().map(|listener| Ok(listener.local_addr()?.port())).collect()
 }
 
 impl process::Host for Sandbox {
@@ -59,12 +60,15 @@ impl process::Host for Sandbox {
         &mut self,
         name: String,
         note: String,
-        files: Vec<(String, String)>,
+        mut files: Vec<(String, String)>,
         command: Option<process::Command>,
     ) -> Answer<()> {
         let spawn = async {
             let powers = self.trusted(command.as_ref().map(|command| command.program.as_str()))?;
-            let job = command.map(|command| Job { program: command.program, args: command.args, env: command.env });
+            let job = command.map(|command| powers.job(command)).transpose()?;
+            if powers.grants.may_call_tree(&name) {
+                files.push((api::FILE.into(), serde_json::json!(Api::new()?).to_string()));
+            }
             powers.forest.tree(&name)?.plant(&note, &files, job).await
         };
         answer(spawn.await)

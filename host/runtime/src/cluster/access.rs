@@ -83,7 +83,8 @@ impl Cluster {
                         if self.config().uses_token() { "token" } else { "disabled" }.into(),
                     ));
                 }
-                env.extend(self.is_local().then(|| ("RAY_ADDRESS".into(), format!("127.0.0.1:{}", ports.gcs))));
+                let head_ip = head.machine.ip().filter(|_| self.is_local());
+                env.extend(head_ip.map(|ip| ("RAY_ADDRESS".into(), format!("{ip}:{}", ports.gcs))));
                 nodes.push(Node {
                     name,
                     head: node.head,

@@ -97,13 +97,15 @@ pub(super) struct Converge {
     contradicted: bool,
 }
 
-fn polling() -> Backoff {
-    Backoff::new(Duration::from_millis(30), Duration::from_secs(2))
+/// A list costs little on this computer.
+fn polling(run: &Run) -> Backoff {
+    Backoff::new(Duration::from_millis(30), Duration::from_millis(if run.cluster.is_local() { 250 } else { 2000 }))
 }
 
 impl Converge {
     pub(super) fn new(run: Arc<Run>, elsewhere: Vec<Arc<Site>>) -> Self {
         Self {
+            backoff: polling(&run),
             run,
             elsewhere,
             approval: Approval::default(),
@@ -120,7 +122,6 @@ impl Converge {
             tries: HashMap::new(),
             failures: Failures::default(),
             waits: Waits::default(),
-            backoff: polling(),
             first_plan: None,
             unfinished: HashMap::new(),
             contradicted: false,
@@ -237,6 +238,7 @@ impl Converge {
                 self.warn_of_leftovers(&plan, &view);
                 return Ok(view);
             }
+            let knew_head = self.board.borrow().meeting.is_some();
             let head_failed =
                 run.is_up() && plan.steps.iter().any(|step| step.head && self.failures.contains(&key(step)));
             self.board.send_if_modified(|board| head_failed && !std::mem::replace(&mut board.head_failed, true));
@@ -253,12 +255,21 @@ impl Converge {
                     sleep_until(started + run.cluster.list_lag()).await;
                     continue;
                 }
+                if run.desired.goal == Goal::Down {
+                    run.cluster.clear_trees().await?;
+                }
                 self.warn_of_leftovers(&plan, &view);
                 return self.record_success(&view).await.map(|()| view);
             }
             empty_lists = 0;
             let pause = if awaiting { self.backoff.next() } else { CHECK_EVERY };
-            self.wait(Instant::now() + pause).await?;
+            let mut board = self.board.subscribe();
+            let needs_head = !knew_head && plan.steps.iter().any(|step| run.is_made_for_head(step));
+            tokio::select! {
+                outcome = self.wait(Instant::now() + pause) => drop(outcome?),
+                // Its GCS listens some seconds before its start command ends.
+                () = async { drop(board.wait_for(|board| board.meeting.is_some()).await) }, if needs_head => {}
+            }
         }
     }
 
@@ -339,7 +350,7 @@ impl Converge {
         while let Ok(Some(ended)) = timeout_at(until, self.tasks.join_next_with_id()).await {
             let id = ended.as_ref().map_or_else(tokio::task::JoinError::id, |(id, _)| *id);
             self.busy.retain(|_, (_, task)| task.id() != id);
-            self.backoff = polling();
+            self.backoff = polling(&self.run);
             let results = match ended {
                 Ok((_, results)) => results,
                 Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),

@@ -7,7 +7,7 @@ use raylift_core::config::fill_in;
 use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
 use raylift_core::hash::ray_launch_hash;
 use raylift_core::names::unit_name;
-use raylift_core::plan::{Role, Step};
+use raylift_core::plan::{Action, Role, Step, Touched};
 use raylift_core::shell::exports;
 use raylift_core::tags::{self, Tags};
 use serde_json::Value;
@@ -31,6 +31,11 @@ impl Run {
     pub(super) fn role(&self, step: &Step) -> &Role {
         let worker = self.desired.workers.iter().find(|role| !step.head && role.node_type == step.node_type);
         worker.unwrap_or(&self.desired.head)
+    }
+
+    /// Whether the step makes a worker that is told at once which head to join.
+    pub(super) fn is_made_for_head(&self, step: &Step) -> bool {
+        step.action == Action::Create && !step.head && self.role(step).self_starting
     }
 
     /// The tags that say which node of which cluster a machine is.
@@ -128,7 +133,10 @@ impl Run {
         let (mut memory, mut refused) = (lock(&self.memory), Vec::new());
         for (unit, result) in units.iter().zip(&results) {
             match result {
-                Ok(id) => memory.create(id, &unit.tags),
+                Ok(id) => {
+                    memory.create(id, &unit.tags);
+                    memory.touched.extend(unit.boot.is_some().then(|| (id.clone(), Touched::Started)));
+                }
                 Err(error) if may_yet_arrive(error) => {}
                 Err(_) => refused.push(unit.name.clone()),
             }

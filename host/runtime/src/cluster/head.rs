@@ -159,12 +159,11 @@ impl Cluster {
             (Some(Route::Url(url)), _) => {
                 resolve(&self.site.powers.grants.permit(url)?).await.map_err(|error| unreachable(error.to_string()))?
             }
-            (_, Some(Link::Local { .. })) => vec![(Ipv4Addr::LOCALHOST, port).into()],
-            (_, Some(Link::Ssh(_))) if self.site.spec.on_head.is_some() => {
-                let own = head.ip().and_then(|ip| ip.parse::<IpAddr>().ok());
+            (_, Some(link)) if matches!(link, Link::Local { .. }) || self.site.spec.on_head.is_some() => {
+                let own = head.ip().and_then(|ip| ip.parse::<IpAddr>().ok()).filter(|ip| *ip != Ipv4Addr::LOCALHOST);
                 [Ipv4Addr::LOCALHOST.into()].into_iter().chain(own).map(|ip| (ip, port).into()).collect()
             }
-            (_, Some(link @ Link::Ssh(_))) => {
+            (_, Some(link)) => {
                 let mut session =
                     link.session(scripts::DIAL, &[head.ip().unwrap_or("127.0.0.1"), &port.to_string()]).await?;
                 return match tokio::time::timeout(link.patience(), session.line()).await.ok().flatten().as_deref() {

@@ -255,6 +255,9 @@ impl Launcher {
                 format!("cluster `{name}` has no file to which the flags could apply"),
             )
             .hint("give a cluster file; with none, `raylift up` uses the default one")),
+            _ if open.purpose != Purpose::Use && spec.is_volatile() => {
+                Ok(Cluster::new(self, prepare::prepare(self, spec, Given::new(), open).await?.0))
+            }
             _ => self.open_recorded(spec).await,
         }
     }

@@ -86,6 +86,10 @@ pub(crate) struct OnHead {
 }
 
 impl Spec {
+    fn is_volatile(&self) -> bool {
+        self.prepared.as_ref().is_some_and(|prepared| prepared.volatile)
+    }
+
     /// A path from the file. As in Ray a relative one starts from the working directory, but where
     /// that finds nothing, the file's own directory is tried.
     fn path(&self, env: &Environment, typed: &str) -> PathBuf {
@@ -127,7 +131,7 @@ impl Cluster {
         &self.site.spec.plugin
     }
 
-    /// Whether its nodes are on this computer.
+    /// Whether its head is on this computer.
     pub fn is_local(&self) -> bool {
         self.site.manifest().reach == raylift_core::manifest::Reach::Local
     }

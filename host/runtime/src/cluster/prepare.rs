@@ -88,7 +88,7 @@ pub(super) async fn prepare(
         launcher.note(format!("{}: {change}", if read_only { "would prepare" } else { "prepared" }));
     }
     // A read-only result that leaves changes undone must not spare a later `up` from making them.
-    let complete = !read_only || prepared.changes.is_empty();
+    let complete = !prepared.volatile && (!read_only || prepared.changes.is_empty());
     let entry = json!(Entry { digest: digest(&json!(prepared)), prepared: prepared.clone() }).to_string();
     spec.prepared = Some(prepared);
     let site = Site::new(launcher, spec, given, true)?;

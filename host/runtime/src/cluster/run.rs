@@ -189,6 +189,20 @@ impl Cluster {
 
     /// Makes the cluster match its file. On one that does, it changes nothing.
     pub async fn up(&self, options: &UpOptions) -> Result<Summary> {
+        let summary = self.converge_or_apply(options).await;
+        // What `prepare` started is of no use without a node.
+        if summary.is_err() && !options.dry_run && self.site.spec.is_volatile() && !self.exists().await.unwrap_or(true)
+        {
+            self.launcher.tolerate(self.clear_trees().await);
+        }
+        summary
+    }
+
+    pub(super) async fn clear_trees(&self) -> Result<()> {
+        self.site.powers.forest.clear().await
+    }
+
+    async fn converge_or_apply(&self, options: &UpOptions) -> Result<Summary> {
         self.refuse_if_moved().await?;
         if self.is_managed() {
             return self.managed_up(options).await;
@@ -205,11 +219,14 @@ impl Cluster {
         Ok(Summary::new(outcome.changed, outcome.plan, self.report(&outcome.view?).await))
     }
 
-    /// For a provider that has contradicted `prepare`. None where its result did not come from the cache.
+    /// For a provider that has contradicted `prepare`. None where its result cannot have gone stale.
     pub(super) async fn prepared_again(&self, purpose: Purpose) -> Result<Option<Self>> {
-        let Some(entry) = &self.cache_entry else { return Ok(None) };
-        self.launcher.note("the provider contradicts the config cache, so the cluster is prepared again");
-        files::optional(fs_err::remove_file(entry))?;
+        if let Some(entry) = &self.cache_entry {
+            self.launcher.note("the provider contradicts the config cache, so the cluster is prepared again");
+            files::optional(fs_err::remove_file(entry))?;
+        } else if !self.site.spec.is_volatile() {
+            return Ok(None);
+        }
         let open = Open { purpose, no_config_cache: true, ..Open::default() };
         let (site, cache_entry) =
             prepare::prepare(&self.launcher, self.site.spec.clone(), self.site.given.clone(), &open).await?;

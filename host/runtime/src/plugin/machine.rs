@@ -87,6 +87,9 @@ pub(crate) struct Prepared {
     pub(crate) account: Option<String>,
     pub(crate) ssh_key: Option<String>,
     pub(crate) location: Option<String>,
+    /// It tells of something that does not last, so it is never cached.
+    #[serde(default)]
+    pub(crate) volatile: bool,
     #[serde(skip)]
     pub(crate) changes: Vec<String>,
 }

@@ -3,6 +3,7 @@
 //! A tree is a directory. Its processes are those that carry the directory in their environment,
 //! with all their descendants, so no list of process ids can go stale.
 
+pub(crate) mod api;
 pub(crate) mod supervisor;
 
 use std::collections::HashMap;
@@ -116,6 +117,14 @@ impl Forest {
             })
         };
         names.into_iter().map(list).collect()
+    }
+
+    /// Removes the trees that are no node, such as a helper that `prepare` started.
+    pub(crate) async fn clear(&self) -> Result<()> {
+        match self.names()?.as_slice() {
+            [] => Ok(()),
+            names => self.remove(names).await,
+        }
     }
 
     pub(crate) async fn remove(&self, names: &[String]) -> Result<()> {

@@ -191,7 +191,7 @@ impl Subject {
     async fn clean_up(&self) -> Result<()> {
         *lock(&self.cluster().site.powers.fault) = None;
         if !*self.creating.lock().await {
-            return Ok(());
+            return self.cluster().clear_trees().await;
         } else if self.cluster().is_managed() {
             let name = self.cluster().name();
             self.delete().await.map_err(|error| error.context(format!("cluster `{name}` may still exist")))?;
@@ -220,6 +220,7 @@ impl Subject {
         gone.map_err(|error| {
             error.context(format!("cluster `{}` may still have {}", self.cluster().name(), quoted(&all)))
         })?;
+        self.cluster().clear_trees().await?;
         self.cluster().forget_local_token()?;
         self.cluster().launcher.store.forget(self.cluster().name().as_str())
     }

@@ -151,6 +151,9 @@ impl Run {
         if let Some(options) = config["raylift"].as_object_mut() {
             options.retain(|key, _| key != "controller_binary" && key != "controller_key");
         }
+        if let Some(prepared) = self.cluster.site.spec.prepared.as_ref().filter(|prepared| prepared.volatile) {
+            config["prepared"] = json!(prepared);
+        }
         digest(&json!([self.digest(), config]))
     }
 

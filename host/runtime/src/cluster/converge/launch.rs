@@ -50,7 +50,7 @@ impl Converge {
     }
 
     fn may_start(&self, step: &Step) -> bool {
-        let needs_head = step.action == Action::Create && !step.head && self.run.role(step).self_starting;
+        let needs_head = self.run.is_made_for_head(step);
         let makes_way =
             matches!(step.action, Action::Create | Action::Resume) || (step.head && step.action == Action::Replace);
         let unlocked = (makes_way && self.run.is_up()) || self.run.removes();

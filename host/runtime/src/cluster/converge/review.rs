@@ -75,7 +75,9 @@ impl Converge {
     }
 
     fn was_set_up(&self, step: &Step, view: &View) -> bool {
-        step.id.as_ref().and_then(|id| view.node(id)).is_some_and(|(node, _)| !node.applied.start.is_empty())
+        // One that starts by itself has its stamps from the first.
+        let node = step.id.as_ref().and_then(|id| view.node(id)).filter(|_| !self.run.role(step).self_starting);
+        node.is_some_and(|(node, _)| !node.applied.start.is_empty())
     }
 
     /// Tells waiting workers what the head can give them, unless its own task is doing that.

@@ -113,6 +113,7 @@ impl Reader<'_> {
                 account: prepared.account.map(|account| self.exact("account", account)).transpose()?,
                 ssh_key: prepared.ssh_key,
                 location: self.json(&prepared.extra)?["location"].as_str().map(|location| self.text(location)),
+                volatile: self.json(&prepared.extra)?["volatile"] == true,
                 changes: prepared.changes.iter().take(MAX_DIAGNOSTICS).map(|change| self.text(change)).collect(),
             }),
         })
