@@ -6,12 +6,13 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const PLUGINS: [&str; 5] = [
+const PLUGINS: [&str; 6] = [
     "raylift-plugin-localhost",
     "raylift-plugin-onprem",
     "raylift-plugin-gcp",
     "raylift-plugin-anyscale",
     "raylift-plugin-kubernetes",
+    "raylift-plugin-spark",
 ];
 
 fn main() {

@@ -58,7 +58,7 @@ class Run:
                     stderr=None if self._view.lends_terminal else subprocess.PIPE,
                     pass_fds=(writer, held, *descriptors),
                     cwd=directory if os.path.isdir(directory) else None,
-                    env=environment(),
+                    env=environment() | dict(source.variables if source else ()),
                     start_new_session=True,
                 )
         except OSError as error:

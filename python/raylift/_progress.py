@@ -100,8 +100,12 @@ class Notebook(View):
             self._draw()
 
 
+def is_shown() -> bool:
+    return bool(_settings["progress"]) and sys.stderr is not None
+
+
 def view() -> View:
-    if not _settings["progress"] or sys.stderr is None:
+    if not is_shown():
         return View()
     shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
     if hasattr(shell, "kernel") and _settings["style"] != "record" and not _settings["verbosity"]:

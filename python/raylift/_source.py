@@ -28,6 +28,8 @@ class Source:
     no_config_cache: bool = False
     # Where the config's relative paths start, also after a change of directory.
     directory: str = field(default_factory=os.getcwd)
+    # For the binary, and so for nodes on this computer.
+    variables: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, config: Config, name: str | None = None, no_config_cache: bool = False) -> Source:

@@ -122,9 +122,14 @@ def _use(variables: Mapping[str, str]) -> None:
     wanted: dict[str, str | None] = {"RAY_AUTH_TOKEN": None} if "RAY_AUTH_MODE" in variables else {}
     wanted |= {name: value for name, value in variables.items() if name not in _NOT_SET}
     _replaced.update(_set_variables(wanted))
-    constants, native = import_ray("ray._private.ray_constants"), import_ray("ray._raylet")
+    constants = import_ray("ray._private.ray_constants")
     switch = constants.ENABLE_RAY_CLUSTERS_ENV_VAR
     constants.ENABLE_RAY_CLUSTER = constants.env_bool(switch, sys.platform == "linux")
+    read_token_again()
+
+
+def read_token_again() -> None:
+    native = import_ray("ray._raylet")
     if hasattr(native, "AuthenticationTokenLoader"):
         native.Config.initialize("")
         native.AuthenticationTokenLoader.instance().reset_cache()

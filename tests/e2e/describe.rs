@@ -26,7 +26,7 @@ fn the_published_schema_is_current_and_knows_the_providers() {
         let published = std::fs::read_to_string(checkout().join(SCHEMA)).unwrap();
         assert!(user.run("schema").ok().stdout == published, "run `raylift schema >{SCHEMA}`");
         let mut files = valid_files(&user, "examples");
-        assert_eq!(files.len(), 5);
+        assert_eq!(files.len(), 6);
         for (name, text) in [
             (
                 "loose",

@@ -16,8 +16,8 @@ mod plugins;
 mod providers;
 mod python;
 mod sandbox;
-
 mod scaling;
+mod spark;
 mod ssh;
 mod ssh_commands;
 mod ssh_ray;

@@ -5,6 +5,7 @@ mod gcp;
 mod kubernetes;
 mod local;
 mod scale;
+mod spark;
 mod ssh;
 
 use std::path::Path;
@@ -16,8 +17,8 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 10] =
-    ["validate", "plan", "plugin", "python", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes"];
+const NAMES: [&str; 11] =
+    ["validate", "plan", "plugin", "python", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes", "spark"];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
@@ -29,6 +30,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
             "ssh" | "scale" | "gcp" => missing(Need::Hosts),
+            "spark" => missing(Need::Hosts).or(missing(Need::Program("java"))),
             "up" | "anyscale" => missing(Need::Namespaces),
             "kubernetes" => missing(Need::Shared("crds")).or(missing(Need::Namespaces)),
             _ => None,
@@ -41,6 +43,9 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         let mut inner = isolate(&this).unwrap_or_else(|| Command::new(&this));
         if matches!(*name, "gcp" | "scale") {
             inner.env("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)?);
+        }
+        if *name == "spark" {
+            inner.env(raylift_rig::Spark::VARIABLE, tools::pyspark()?);
         }
         if *name == "anyscale" {
             inner.env("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()?);
@@ -70,6 +75,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "gcp" => gcp::gcp(user, &mut table),
         "anyscale" => anyscale::anyscale(user, &mut table),
         "kubernetes" => kubernetes::kubernetes(&user, &mut table),
+        "spark" => spark::spark(user, &mut table),
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;

@@ -21,7 +21,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   build                 Leave the optimised binary at target/release/raylift
   dist [BINARY...]      Leave a wheel, a source distribution and an archive in dist/, carrying these Linux builds
   dist --check          Install those and the last commit as users do, and run the main job from each
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp, anyscale, kubernetes or python";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp, anyscale, kubernetes, spark or python";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -55,6 +55,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
         ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
         ("RAYLIFT_TEST_JUPYTER", tools::jupyter()),
+        (raylift_rig::Spark::VARIABLE, tools::pyspark()),
     ];
     for (variable, venv) in venvs {
         match venv {

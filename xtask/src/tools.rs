@@ -20,6 +20,7 @@ pub(crate) const CODEFLARE: [(&str, &str); 2] = [
     ("RAYLIFT_TEST_CODEFLARE_KUEUE", "codeflare-sdk==0.40.1"),
 ];
 const JUPYTER: [&str; 2] = ["nbclient==0.11.0", "ipykernel==7.4.0"];
+const PYSPARK: &str = "pyspark==4.3.0";
 pub(crate) const PACKAGERS: [&str; 2] = ["maturin==1.17.0", "ziglang==0.16.0"];
 pub(crate) const LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 
@@ -149,9 +150,19 @@ pub(crate) fn conda_package(package: &str) -> Result<PathBuf> {
     cached(package, |prefix| conda(prefix, &[package]))
 }
 
-/// What runs a notebook, as a directory for PYTHONPATH.
+/// Packages in a directory for PYTHONPATH.
+fn python_path(packages: &[&str]) -> Result<PathBuf> {
+    cached(&packages.join("-"), |directory| run(pip_install("python3").args(packages).arg("--target").arg(directory)))
+}
+
+/// What runs a notebook.
 pub(crate) fn jupyter() -> Result<PathBuf> {
-    cached(&JUPYTER.join("-"), |directory| run(pip_install("python3").args(JUPYTER).arg("--target").arg(directory)))
+    python_path(&JUPYTER)
+}
+
+/// It holds all of Spark.
+pub(crate) fn pyspark() -> Result<PathBuf> {
+    python_path(&[PYSPARK])
 }
 
 /// etcd, kube-apiserver and kubectl.

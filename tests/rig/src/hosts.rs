@@ -40,6 +40,11 @@ impl Hosts {
     }
 
     pub fn start_with(count: usize, venv: Option<&Path>, shared_home: bool) -> Self {
+        Self::start_seeing(count, venv, shared_home, None)
+    }
+
+    /// `also` is one more directory of this computer's that the hosts can read.
+    pub(crate) fn start_seeing(count: usize, venv: Option<&Path>, shared_home: bool, also: Option<&Path>) -> Self {
         assert!(crate::is_isolated(), "hosts are made only inside private namespaces");
         let names: String = (1..=count).map(|number| format!("{NETWORK}.{} host{number}\n", number + 10)).collect();
         // ssh takes its home from passwd, and with no route Ray finds its address by its host name.
@@ -90,7 +95,8 @@ impl Hosts {
                 .args([&number.to_string(), &host.ip])
                 .arg(venv.unwrap_or(Path::new("/no-ray")))
                 .args(venv)
-                .args(&python);
+                .args(&python)
+                .args(also);
             #[allow(clippy::zombie_processes, reason = "it runs until the namespaces end")]
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
             host
@@ -157,11 +163,15 @@ impl Host {
         trace
     }
 
+    /// A process in its namespaces.
+    pub fn pid(&self) -> String {
+        fs::read_to_string(self.directory.join("pid")).unwrap().trim().to_owned()
+    }
+
     /// Runs a script on the host as root, without SSH.
     #[track_caller]
     pub fn root(&self, script: &str) -> String {
-        let pid = fs::read_to_string(self.directory.join("pid")).unwrap();
-        Outcome::of(Command::new("nsenter").args(["--all", "--target", pid.trim(), "bash", "-c", script])).ok().stdout
+        Outcome::of(Command::new("nsenter").args(["--all", "--target", &self.pid(), "bash", "-c", script])).ok().stdout
     }
 
     /// The command lines of what the login user has running, apart from SSH itself.

@@ -9,6 +9,7 @@ mod anyscale;
 mod google;
 mod hosts;
 mod kubernetes;
+mod spark;
 mod stand_in;
 mod user;
 
@@ -23,6 +24,7 @@ pub use anyscale::Anyscale;
 pub use google::Google;
 pub use hosts::{Host, Hosts};
 pub use kubernetes::Kubernetes;
+pub use spark::Spark;
 pub use stand_in::{Dialogue, StandIn};
 pub use user::{Outcome, User};
 

@@ -25,6 +25,7 @@ enum Provider {
     Gcp,
     Anyscale,
     Kubernetes,
+    Spark,
 }
 
 pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
@@ -34,6 +35,7 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
         Provider::Gcp => (include_str!("../../../../examples/gcp.yaml"), "fill in your project and zone, then run"),
         Provider::Anyscale => (include_str!("../../../../examples/anyscale.yaml"), "fill in your project, then run"),
         Provider::Kubernetes => (include_str!("../../../../examples/kubernetes.yaml"), "check the image, then run"),
+        Provider::Spark => (include_str!("../../../../examples/spark.yaml"), "fill in your master, then run"),
     };
     let path = args.file.display().to_string();
     let mut file =
