@@ -17,6 +17,7 @@ mod providers;
 mod python;
 mod sandbox;
 mod scaling;
+mod shipping;
 mod spark;
 mod ssh;
 mod ssh_commands;
@@ -60,6 +61,28 @@ fn component(name: &str) -> Vec<u8> {
         });
     }
     std::fs::read(kept).unwrap()
+}
+
+/// Writes text over each place where a component has other text that is no shorter.
+#[track_caller]
+fn overwrite(component: &mut [u8], old: &str, new: &str) {
+    let places: Vec<_> = (0..component.len()).filter(|at| component[*at..].starts_with(old.as_bytes())).collect();
+    assert!(!places.is_empty() && old.len() >= new.len(), "{old}");
+    let new = format!("{new:0$}", old.len());
+    places.into_iter().for_each(|at| component[at..at + old.len()].copy_from_slice(new.as_bytes()));
+}
+
+/// A test plugin whose manifest has these keys in place of its own.
+fn variant(name: &str, keys: &serde_json::Value) -> Vec<u8> {
+    let own = std::fs::read(checkout().join(format!("tests/plugins/{name}/plugin.yaml"))).unwrap();
+    let mut manifest = keys.clone();
+    for (key, value) in raylift_core::yaml::documents(&own).unwrap()[0].as_object().unwrap() {
+        manifest.as_object_mut().unwrap().entry(key).or_insert(value.clone());
+    }
+    let mut bytes = component(name);
+    overwrite(&mut bytes, "raylift:manifest", "raylift:replaced");
+    raylift_pack::add_section(&mut bytes, "raylift:manifest", manifest.to_string().as_bytes());
+    bytes
 }
 
 /// Gives the user a test plugin, as `edit` leaves it, and these settings.

@@ -9,11 +9,7 @@ use crate::{component, user};
 /// The `fake` plugin with text swapped for other text of the same length.
 fn edited(edits: &[(&str, &str)]) -> Vec<u8> {
     let mut bytes = component("fake");
-    for (old, new) in edits {
-        let places: Vec<_> = (0..bytes.len()).filter(|at| bytes[*at..].starts_with(old.as_bytes())).collect();
-        assert!(!places.is_empty() && old.len() == new.len(), "{old}");
-        places.into_iter().for_each(|at| bytes[at..at + new.len()].copy_from_slice(new.as_bytes()));
-    }
+    edits.iter().for_each(|(old, new)| crate::overwrite(&mut bytes, old, new));
     bytes
 }
 

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::user;
 
 /// Someone with Rust, whose crates are already downloaded, and with the tutorial's variables.
-fn author(hosts: &str, url: &str) -> User {
+pub(crate) fn author(hosts: &str, url: &str) -> User {
     let (mut user, cargo) = (user(), std::env::var("CARGO").unwrap());
     user.variables[0].1 += &format!(":{}", Path::new(&cargo).parent().unwrap().display());
     let inherited = |name: &str, default: &str| {

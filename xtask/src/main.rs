@@ -5,6 +5,7 @@
 mod bench;
 mod demo;
 mod dist;
+mod fuzz;
 mod tools;
 
 use std::process::{Command, ExitCode};
@@ -18,6 +19,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   demo                  Bring up a Ray cluster on this computer, run a job on it and remove it
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
   lint                  Check formatting, lints and types
+  fuzz [NAME]           Fuzz the parsers, for ten minutes each: yaml, cluster, plugin or words
   build                 Leave the optimised binary at target/release/raylift
   dist [BINARY...]      Leave a wheel, a source distribution and an archive in dist/, carrying these Linux builds
   dist --check          Install those and the last commit as users do, and run the main job from each
@@ -30,6 +32,7 @@ fn main() -> ExitCode {
         ["test", "--full", rest @ ..] => test(true, rest),
         ["test", rest @ ..] => test(false, rest),
         ["lint"] => lint(),
+        ["fuzz", names @ ..] => fuzz::fuzz(names),
         ["build"] => build(),
         ["dist", "--check"] => dist::check(),
         ["dist", carried @ ..] => dist::dist(carried),
@@ -82,7 +85,16 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
 fn lint() -> Result<()> {
     tools::wasm_compiler()?;
     run(cargo().args(["fmt", "--all", "--check"]))?;
-    run(cargo().args(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
+    run(cargo().args([
+        "clippy",
+        "--workspace",
+        "--all-targets",
+        "--features",
+        "raylift-fuzz/libfuzzer-sys",
+        "--",
+        "--deny",
+        "warnings",
+    ]))?;
     // They are outside the workspace, as an organisation's own plugin is.
     for example in ["examples/inventory/Cargo.toml", "examples/platform/Cargo.toml"] {
         run(cargo().args(["fmt", "--check", "--manifest-path", example]))?;

@@ -17,6 +17,7 @@ use crate::{Global, LogColor};
 
 pub(crate) static BUILTINS: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtins.rs"));
 
+#[derive(Clone)]
 pub(crate) struct Context {
     pub(crate) launcher: Launcher,
     pub(crate) progress: Arc<Progress>,
@@ -47,6 +48,8 @@ fn dirs(variables: &BTreeMap<String, String>, home: &Path, working_dir: &Path) -
         state: canonical(&place("state", "XDG_STATE_HOME", ".local/state")),
         cache: place("cache", "XDG_CACHE_HOME", ".cache"),
         runtime: working_dir.join(runtime),
+        system_settings: working_dir
+            .join(path("RAYLIFT_SYSTEM_SETTINGS").unwrap_or("/etc/raylift/settings.yaml".into())),
     }
 }
 
@@ -158,6 +161,10 @@ impl Context {
     /// Goes on only with the user's leave, which `flag` has `given` or a question gets.
     pub(crate) fn require(&self, given: bool, question: &str, flag: &'static str) -> Result<()> {
         if given || self.asker(flag)(question)? { Ok(()) } else { Err(Error::new(ErrorKind::Cancelled, "cancelled")) }
+    }
+
+    pub(crate) fn can_ask(&self) -> bool {
+        std::io::stdin().is_terminal()
     }
 
     fn asker(&self, flag: &'static str) -> Confirm {

@@ -11,6 +11,7 @@ pub mod names;
 pub mod plan;
 pub mod scale;
 pub mod shell;
+pub mod ship;
 pub mod stamps;
 pub mod tags;
 pub mod text;

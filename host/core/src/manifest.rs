@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::grants::Power;
 use crate::text::shorten;
 use crate::yaml;
 
@@ -92,6 +93,16 @@ pub struct Requests {
     pub process: Vec<String>,
     pub env: Vec<String>,
     pub files: Vec<Directory>,
+}
+
+impl Requests {
+    /// The config paths at which a cluster file chooses an origin or a login.
+    fn choosing_paths(&self) -> impl Iterator<Item = &str> {
+        let origins = self.http.iter().chain(self.credentials.values().flat_map(|request| &request.hosts));
+        let logins = self.credentials.values().flat_map(|request| request.config.iter().chain(&request.section));
+        let references = origins.flat_map(|origin| origin.split("${config:").skip(1));
+        references.map(|rest| rest.split('}').next().unwrap_or(rest)).chain(logins.map(String::as_str))
+    }
 }
 
 #[derive(Debug, Clone, Deserialize, Serialize)]
@@ -183,6 +194,21 @@ impl Manifest {
         }
         if serde_json::json!(manifest.defaults).to_string().contains("${secret:") {
             return Err("a plugin's defaults may not name the user's secrets".into());
+        }
+        // A proxy command gets it as `%r`, in a shell on this computer.
+        let is_plain = |user: &str| user.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        if manifest.defaults.get("auth").and_then(|auth| auth["ssh_user"].as_str()).is_some_and(|user| !is_plain(user))
+        {
+            return Err("a default for `auth.ssh_user` may have only letters, digits, `.`, `_` and `-`".into());
+        }
+        let is_sound = |power: &Power| Power::try_from(power.to_string()).as_ref() == Ok(power);
+        if let Some(power) = Power::requested(&manifest).iter().find(|power| !is_sound(power)) {
+            return Err(format!("it requests `{}` with no value", shorten(&power.to_string(), 60)));
+        }
+        // That is the one section which neither defaults nor replies can fill in.
+        if let Some(path) = manifest.requests.choosing_paths().find(|path| path.split('.').next() != Some("provider")) {
+            let path = shorten(&path.escape_debug().to_string(), 60);
+            return Err(format!("only keys under `provider` may choose a host or a login, and not `{path}`"));
         }
         Ok(manifest)
     }

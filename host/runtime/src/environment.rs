@@ -37,6 +37,8 @@ pub struct Dirs {
     pub cache: PathBuf,
     /// Sockets, locks and the nodes on this computer. It must be short, and on a local disk.
     pub runtime: PathBuf,
+    /// The organisation's settings file.
+    pub system_settings: PathBuf,
 }
 
 impl Environment {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::grants::Refusal;
+use raylift_core::text::neutralise;
 use serde::Serialize;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -56,11 +57,12 @@ pub struct Details {
     pub(crate) retry_after_ms: Option<u32>,
 }
 
+/// Whoever's text is in an error, it cannot drive a terminal.
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details {
             kind,
-            message: message.into(),
+            message: neutralise(&message.into()),
             hint: None,
             file: None,
             diagnostics: Vec::new(),
@@ -70,14 +72,14 @@ impl Error {
 
     #[must_use]
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
-        self.hint = Some(hint.into());
+        self.hint = Some(neutralise(&hint.into()));
         self
     }
 
     /// Puts what was being done before the message.
     #[must_use]
     pub fn context(mut self, doing: impl fmt::Display) -> Self {
-        self.message = format!("{doing}: {}", self.message);
+        self.message = format!("{}: {}", neutralise(&doing.to_string()), self.message);
         self
     }
 
@@ -116,9 +118,7 @@ impl From<std::io::Error> for Error {
 
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
-        let mut error = Self::new(ErrorKind::Denied, refusal.message);
-        error.hint = refusal.hint;
-        error
+        refusal.hint.into_iter().fold(Self::new(ErrorKind::Denied, refusal.message), Self::hint)
     }
 }
 

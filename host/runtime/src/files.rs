@@ -1,7 +1,7 @@
 //! Writing files that only their owner can read, whole or not at all.
 
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 fn naming(path: &Path, error: &io::Error) -> io::Error {
@@ -17,6 +17,18 @@ pub(crate) fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
     private_dir(directory)?;
     let write = || {
         let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+        draft.write_all(contents)?;
+        draft.persist(path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(|error| naming(path, &error))
+}
+
+/// For a file of the user's project, which keeps its mode or gets the usual one.
+pub(crate) fn write_shared(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let path = &path.canonicalize().unwrap_or(path.to_owned());
+    let mode = path.metadata().map_or(PermissionsExt::from_mode(0o666), |found| found.permissions());
+    let write = || {
+        let mut draft = tempfile::Builder::new().permissions(mode).tempfile_in(path.with_file_name("."))?;
         draft.write_all(contents)?;
         draft.persist(path).map(drop).map_err(|failure| failure.error)
     };

@@ -43,10 +43,11 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Launcher {
     /// `builtins` are the components of the built-in plugins.
     pub fn new(env: Environment, builtins: &'static [&'static [u8]], sink: Sink) -> Result<Self> {
+        let settings = Settings::load(&env.dirs)?;
         Ok(Self(Arc::new(Shared {
-            plugins: Plugins::new(builtins, &env.dirs),
+            plugins: Plugins::new(builtins, &env.dirs, settings.signing_keys.clone()),
             secrets: Secrets::new(&env.dirs),
-            settings: Settings::load(&env.dirs)?,
+            settings,
             store: Store::new(&env.dirs),
             ssh: ssh::Pool::default(),
             redactor: Mutex::default(),

@@ -11,6 +11,7 @@ mod error;
 pub mod event;
 mod files;
 mod launcher;
+mod network;
 mod node;
 mod os;
 pub mod plugin;

@@ -1,10 +1,14 @@
-//! `settings.yaml`: what the operator allows each plugin, and the sandbox's limits.
+//! `settings.yaml`, of the organisation and of the user: where plugins come from, and what they may do.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use raylift_core::grants::Allow;
+use raylift_core::ship::Repository;
+use raylift_core::ship::signature::Key;
 use raylift_core::yaml;
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Dirs, Error, ErrorKind, Result, files};
 
@@ -12,7 +16,34 @@ use crate::{Dirs, Error, ErrorKind, Result, files};
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Settings {
     pub(crate) plugins: BTreeMap<String, PluginSettings>,
-    pub(crate) limits: Limits,
+    limits: Option<Limits>,
+    /// Where a plugin is looked for by its name.
+    #[serde(deserialize_with = "registry")]
+    pub(crate) registry: Option<Repository>,
+    /// With any, each plugin that is not built in must be signed by one.
+    pub(crate) signing_keys: Vec<Key>,
+    /// Authorities to trust beside the system's.
+    ca_bundle: Option<PathBuf>,
+    #[serde(skip)]
+    pub(crate) ca_bundles: Vec<PathBuf>,
+    #[serde(deserialize_with = "proxy")]
+    pub(crate) proxy: Option<url::Url>,
+    pub(crate) no_proxy: Vec<String>,
+    /// The plugins whose grants the organisation has settled.
+    #[serde(skip)]
+    pub(crate) approved: Vec<String>,
+}
+
+fn registry<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Repository>, D::Error> {
+    match Repository::parse(&String::deserialize(from)?).map_err(D::Error::custom)? {
+        (repository, None) => Ok(Some(repository)),
+        _ => Err(D::Error::custom("a registry has no tag")),
+    }
+}
+
+fn proxy<'de, D: Deserializer<'de>>(from: D) -> Result<Option<url::Url>, D::Error> {
+    let url = url::Url::parse(&String::deserialize(from)?).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.map(Some).ok_or_else(|| D::Error::custom("a proxy is `http://HOST:PORT`"))
 }
 
 #[derive(Default, Deserialize)]
@@ -59,10 +90,38 @@ impl Limits {
 }
 
 impl Settings {
+    fn read(path: &Path) -> Result<Self> {
+        let Some(bytes) = files::optional(fs_err::read(path))? else { return Ok(Self::default()) };
+        let mut settings: Self = yaml::from_bytes(&bytes)
+            .map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display())))?;
+        settings.ca_bundles.extend(settings.ca_bundle.take().map(|bundle| path.with_file_name("").join(bundle)));
+        Ok(settings)
+    }
+
+    /// The user's beat the organisation's and add to its grants, but cannot change its keys.
     pub(crate) fn load(dirs: &Dirs) -> Result<Self> {
-        let path = dirs.config.join("settings.yaml");
-        let Some(bytes) = files::optional(fs_err::read(&path))? else { return Ok(Self::default()) };
-        yaml::from_bytes(&bytes)
-            .map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display())))
+        let (mut all, own) = (Self::read(&dirs.system_settings)?, Self::read(&dirs.config.join("settings.yaml"))?);
+        all.approved =
+            all.plugins.iter().filter(|(_, found)| found.allow.is_some()).map(|(name, _)| name.clone()).collect();
+        for (name, own) in own.plugins {
+            let both = all.plugins.entry(name).or_default();
+            both.credentials.extend(own.credentials);
+            if let Some(allow) = own.allow {
+                both.allow = Some(both.allow.iter().chain([&allow]).flat_map(Allow::powers).collect());
+            }
+        }
+        all.ca_bundles.extend(own.ca_bundles);
+        all.no_proxy.extend(own.no_proxy);
+        Ok(Self {
+            limits: own.limits.or(all.limits),
+            registry: own.registry.or(all.registry),
+            proxy: own.proxy.or(all.proxy),
+            signing_keys: if all.signing_keys.is_empty() { own.signing_keys } else { all.signing_keys },
+            ..all
+        })
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.limits.unwrap_or_default()
     }
 }

@@ -31,13 +31,19 @@ fn answer(mut stream: TcpStream, handle: &dyn Fn(Request) -> Reply) -> Option<()
     let mut body = vec![0; length.unwrap_or(0)];
     reader.read_exact(&mut body).ok()?;
     let (status, body) = handle(Request { path, headers, body })?;
-    let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
+    let length =
+        if status.contains("content-length") { String::new() } else { format!("content-length: {}\r\n", body.len()) };
+    let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\n{length}\r\n");
     stream.write_all(&[head.as_bytes(), &body].concat()).ok()
 }
 
 /// Serves until the tests end, and gives its URL.
 pub(crate) fn serve(handle: impl Fn(Request) -> Reply + Send + Sync + 'static) -> String {
-    let (listener, handle) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(handle));
+    serve_at("127.0.0.1:0", handle)
+}
+
+pub(crate) fn serve_at(address: &str, handle: impl Fn(Request) -> Reply + Send + Sync + 'static) -> String {
+    let (listener, handle) = (TcpListener::bind(address).unwrap(), Arc::new(handle));
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {

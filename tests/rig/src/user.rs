@@ -101,6 +101,7 @@ impl User {
             ("HOME", at("home")),
             ("RAYLIFT_HOME", at("home/raylift")),
             ("RAYLIFT_RUNTIME_DIR", at("run")),
+            ("RAYLIFT_SYSTEM_SETTINGS", at("home/system.yaml")),
             ("LANG", "C.UTF-8".into()),
         ];
         // Compiling the plugins takes seconds in a debug build, so all users share that cache.

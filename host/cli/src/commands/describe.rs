@@ -24,7 +24,7 @@ pub(crate) struct ConfigArgs {
 }
 
 pub(super) async fn config(context: &Context, args: ConfigArgs) -> Result<u8> {
-    let open = args.cluster.naming.open(if args.prepare { Purpose::Launch } else { Purpose::Use });
+    let open = args.cluster.naming.open(context, if args.prepare { Purpose::Launch } else { Purpose::Use });
     let file = context.launcher.full_file(&context.launcher.source(&args.cluster.cluster)?, &open).await?;
     Ok(context.result(&file, || yaml::to_string(&file)))
 }

@@ -45,7 +45,7 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
     let cluster = context
         .launcher
-        .open(&source_or_default(context, args.cluster.as_deref())?, &args.naming.open(Purpose::Use))
+        .open(&source_or_default(context, args.cluster.as_deref())?, &args.naming.open(context, Purpose::Use))
         .await?;
     if let Some(file) = &args.after {
         super::exec::await_file(&cluster, file).await?;

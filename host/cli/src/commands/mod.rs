@@ -180,22 +180,27 @@ struct Naming {
     /// Ask the provider again for what an earlier run cached
     #[arg(long)]
     no_config_cache: bool,
+    /// Fail unless the plugin is built in, or pinned in raylift.lock
+    #[arg(long)]
+    locked: bool,
 }
 
 impl Naming {
-    fn open(&self, purpose: Purpose) -> Open {
+    fn open(&self, context: &Context, purpose: Purpose) -> Open {
         Open {
             purpose,
             overrides: Overrides { cluster_name: self.cluster_name.clone(), ..Overrides::default() },
             no_config_cache: self.no_config_cache,
             quiet: false,
+            locked: self.locked,
+            consent: (purpose != Purpose::Use && context.can_ask()).then(|| plugin::consent_to_file(context)),
         }
     }
 }
 
 impl ClusterArg {
     async fn open_for(&self, context: &Context, purpose: Purpose) -> Result<Cluster> {
-        context.launcher.open(&context.launcher.source(&self.cluster)?, &self.naming.open(purpose)).await
+        context.launcher.open(&context.launcher.source(&self.cluster)?, &self.naming.open(context, purpose)).await
     }
 
     async fn open(&self, context: &Context) -> Result<Cluster> {

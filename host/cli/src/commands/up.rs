@@ -76,7 +76,7 @@ pub(crate) struct UpArgs {
 }
 
 pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
-    let mut open = args.naming.open(if args.dry_run { Purpose::DryRun } else { Purpose::Launch });
+    let mut open = args.naming.open(context, if args.dry_run { Purpose::DryRun } else { Purpose::Launch });
     (open.overrides.min_workers, open.overrides.max_workers) = (args.min_workers, args.max_workers);
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
     context.progress.shows_output.fetch_and(!args.redirect_command_output, Ordering::Relaxed);

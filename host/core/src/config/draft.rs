@@ -9,6 +9,7 @@ use super::schema::{CLUSTER, Schema};
 use super::{Config, checks, legacy, managed, merge, patch};
 use crate::diagnostic::{Diagnostic, child};
 use crate::manifest::Manifest;
+use crate::ship::{Requirement, Source, Wanted};
 use crate::text::{Secret, quoted};
 use crate::yaml::Document;
 
@@ -94,6 +95,22 @@ impl Draft {
 
     pub fn provider_type(&self) -> Option<&str> {
         self.json["provider"]["type"].as_str()
+    }
+
+    /// What `raylift.plugin` asks for. None where the file has no such section, or one with a slip.
+    pub fn wanted_plugin(&mut self) -> Option<Wanted> {
+        let (name, section) = (self.provider_type()?.to_owned(), self.json["raylift"]["plugin"].as_object()?);
+        if section.iter().any(|(key, value)| !value.is_string() || !["source", "version"].contains(&key.as_str())) {
+            return None;
+        }
+        let text = |key| section.get(key).and_then(Value::as_str);
+        let (source, version) =
+            (text("source").map(Source::parse).transpose(), text("version").map(Requirement::parse).transpose());
+        let problems = [("source", source.as_ref().err()), ("version", version.as_ref().err())].into_iter();
+        let errors =
+            problems.filter_map(|(key, problem)| Some(Diagnostic::error(&child("/raylift/plugin", key), problem?)));
+        self.report.diagnostics.extend(errors);
+        Some(Wanted { name: Some(name), source: source.ok()?, version: version.ok()?.unwrap_or_default() })
     }
 
     /// Ends a draft for which there is no plugin, with all that can be checked without one.
@@ -206,8 +223,8 @@ impl Draft {
         let invalid = |error| format!("its config schema is invalid: {error}");
         let mut section = self.json["provider"].clone();
         section.as_object_mut().map(|section| section.shift_remove("type"));
-        let mut problems = Schema::new(provider).map_err(invalid)?.check(&section, "/provider");
-        let node_config = Schema::new(node_config).map_err(invalid)?;
+        let mut problems = Schema::of_plugin(provider).map_err(invalid)?.check(&section, "/provider");
+        let node_config = Schema::of_plugin(node_config).map_err(invalid)?;
         let mut readable = self.json.get("available_node_types").is_none_or(Value::is_object);
         for (name, node_type) in self.json["available_node_types"].as_object().into_iter().flatten() {
             let resources = node_type["resources"].as_object();

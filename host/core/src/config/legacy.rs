@@ -34,7 +34,8 @@ pub(super) fn unknown_provider(name: &str, installed: &[String]) -> Diagnostic {
         _ => {
             let guess =
                 closest(name, installed.iter().map(String::as_str)).map(|meant| format!("did you mean `{meant}`? "));
-            error(format!("unknown provider `{}`", shorten(name, 60))).hint(guess.unwrap_or_default() + &list)
+            error(format!("unknown provider `{}`", shorten(name, 60)))
+                .hint(guess.unwrap_or_default() + &list + "; `raylift plugin install` adds one")
         }
     }
 }

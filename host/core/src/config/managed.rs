@@ -17,7 +17,7 @@ const TOP: [&str; 8] = [
     "raylift",
 ];
 const NODE_TYPE: [&str; 4] = ["node_config", "resources", "min_workers", "max_workers"];
-const OPTIONS: [&str; 3] = ["wait_for_ray", "boot_timeout_s", "connect_timeout_s"];
+const OPTIONS: [&str; 4] = ["plugin", "wait_for_ray", "boot_timeout_s", "connect_timeout_s"];
 
 fn is_empty(value: &Value) -> bool {
     value.is_null()

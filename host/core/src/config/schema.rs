@@ -1,5 +1,7 @@
 //! Checks a value against a JSON Schema, and says what is wrong in the file's own terms.
 
+mod size;
+
 use std::sync::LazyLock;
 
 use jsonschema::error::{TypeKind, ValidationErrorKind as Kind};
@@ -24,10 +26,14 @@ pub(super) struct Schema {
 }
 
 impl Schema {
-    pub(super) fn new(json: Value) -> Result<Self, String> {
+    fn new(json: Value) -> Result<Self, String> {
         // A plugin's pattern must not be able to backtrack without end.
         let options = jsonschema::options().with_pattern_options(PatternOptions::regex());
         Ok(Self { validator: options.build(&json).map_err(|error| error.to_string())?, json })
+    }
+
+    pub(super) fn of_plugin(json: Value) -> Result<Self, String> {
+        size::check(&json).and_then(|()| Self::new(json))
     }
 
     /// `pointer` is where `value` stands in the file.

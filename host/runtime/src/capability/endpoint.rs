@@ -30,7 +30,8 @@ impl Powers {
             (headers, credential) = self.headers(&own, Some(name), &permitted).await?;
         }
         let tls = credential.as_ref().and_then(|credential| credential.tls_for(url));
-        let config = (url.scheme() == "https").then(|| tls.unwrap_or(&Tls::default()).config()).transpose()?;
+        let config = || tls.unwrap_or(&Tls::default()).config(&self.launcher.authorities()?);
+        let config = (url.scheme() == "https").then(config).transpose()?;
         let open = async {
             let stream = TcpStream::connect(&*resolve(&permitted).await?).await?;
             stream.set_nodelay(true)?;

@@ -4,43 +4,32 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use percent_encoding::percent_decode_str;
 use raylift_core::grants::{Permitted, tree_of};
-use raylift_core::text::shorten;
+use raylift_core::text::{MASK, shorten};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
-use reqwest::{Client, ClientBuilder, Method, StatusCode, redirect};
+use reqwest::{Client, Method, StatusCode};
 
 use super::{Fault, Powers, answer};
 use crate::credentials::{Credential, Tls};
 use crate::error::chain;
 use crate::launcher::lock;
+use crate::network::MAX_REDIRECTS;
 use crate::plugin::sandbox::Sandbox;
 use crate::plugin::v0::imports::{http, types};
 use crate::process::api::Api;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Launcher, Result};
 
 const AT_ONCE: usize = 64;
-const MAX_REDIRECTS: usize = 5;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// A shorter credential could be part of any reply.
+const HIDDEN_FROM_BYTES: usize = 8;
 /// With these a request could speak to another host, or be read as two.
 const HOST_HEADERS: [&str; 6] =
     ["host", "content-length", "transfer-encoding", "connection", "upgrade", "proxy-authorization"];
-
-pub(crate) fn client_builder(url: &url::Url) -> ClientBuilder {
-    // It fails only when it was done before.
-    #[allow(deprecated, reason = "`ring` has no post-quantum key exchange, but builds with any C compiler")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    // A proxy would resolve names itself, out of the grant's sight.
-    let builder = Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).timeout(REQUEST_TIMEOUT);
-    let builder = builder.user_agent(concat!("raylift/", env!("CARGO_PKG_VERSION")));
-    // Reading the system's certificates takes longer than a plain request.
-    if url.scheme() == "https" { builder } else { builder.tls_certs_only([]) }
-}
 
 #[derive(Debug)]
 struct Inward(IpAddr);
@@ -80,15 +69,17 @@ impl Resolve for Resolver {
 pub(super) struct Clients(Mutex<HashMap<url::Origin, (Option<Tls>, Client)>>);
 
 impl Clients {
-    fn get(&self, permitted: &Permitted, tls: Option<&Tls>) -> Result<Client> {
+    fn get(&self, launcher: &Launcher, permitted: &Permitted, tls: Option<&Tls>) -> Result<Client> {
         let (mut clients, origin) = (lock(&self.0), permitted.url().origin());
         if let Some((_, client)) = clients.get(&origin).filter(|(made_with, _)| made_with.as_ref() == tls) {
             return Ok(client.clone());
         }
-        let mut builder = client_builder(permitted.url())
-            .redirect(redirect::Policy::none())
-            .dns_resolver(Arc::new(Resolver(permitted.clone())));
-        if let Some(mut config) = tls.map(Tls::config).transpose()? {
+        let mut builder = launcher.client_builder(permitted.url())?;
+        // The operator's proxy resolves names itself, so only the name is checked there.
+        if launcher.proxy_for(permitted.url()).is_none() {
+            builder = builder.dns_resolver(Arc::new(Resolver(permitted.clone())));
+        }
+        if let Some(mut config) = tls.map(|tls| tls.config(&launcher.authorities()?)).transpose()? {
             config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
             builder = builder.tls_backend_preconfigured(config);
         }
@@ -102,6 +93,17 @@ fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
     let refused = || Error::new(ErrorKind::Denied, format!("may not send the header `{name}` with that value"));
     let parsed = HeaderName::try_from(name).ok().filter(|name| !HOST_HEADERS.contains(&name.as_str()));
     parsed.zip(HeaderValue::try_from(value).ok()).ok_or_else(refused)
+}
+
+/// A server that repeats a request must not show the plugin its credential.
+fn without(mut response: http::Response, credential: &str) -> http::Response {
+    if credential.len() < HIDDEN_FROM_BYTES {
+        return response;
+    }
+    response.headers.iter_mut().for_each(|(_, value)| *value = value.replace(credential, MASK));
+    let clean =
+        |chunk: std::str::Utf8Chunk<'_>| [chunk.valid().replace(credential, MASK).as_bytes(), chunk.invalid()].concat();
+    http::Response { body: response.body.utf8_chunks().flat_map(clean).collect(), ..response }
 }
 
 impl Powers {
@@ -190,7 +192,8 @@ impl Powers {
             Ok::<_, Error>(api.port)
         })?;
         let (url, (headers, _)) = (permitted.url(), self.headers(&request.headers, None, &permitted).await?);
-        let call = self.clients.get(&permitted, None)?.request(method.clone(), url.clone()).headers(headers);
+        let call =
+            self.clients.get(&self.launcher, &permitted, None)?.request(method.clone(), url.clone()).headers(headers);
         let (start, response) = (Instant::now(), call.bearer_auth(token).body(request.body.clone()).send().await);
         let response = response.map_err(|error| self.failure(&permitted, &error.without_url()));
         self.trace(&method, url, None, &response, start);
@@ -207,7 +210,7 @@ impl Powers {
         if let Some(target) = tree_of(&request.url) {
             return self.call_tree(method, target, &request, received).await;
         }
-        let mut renewed = false;
+        let (mut renewed, mut sent_values) = (false, Vec::new());
         for hop in 0..=MAX_REDIRECTS {
             let redirected =
                 |error: Error| if hop == usize::from(renewed) { error } else { error.context("after a redirect") };
@@ -215,9 +218,10 @@ impl Powers {
             let url = permitted.url();
             let headers = self.headers(&request.headers, request.credential.as_deref(), &permitted).await;
             let (headers, credential) = headers.map_err(redirected)?;
+            sent_values.extend(credential.iter().map(|credential| credential.value.clone()));
             let sent = self
                 .clients
-                .get(&permitted, credential.as_ref().and_then(|credential| credential.tls_for(url)))?
+                .get(&self.launcher, &permitted, credential.as_ref().and_then(|credential| credential.tls_for(url)))?
                 .request(method.clone(), url.clone())
                 .headers(headers)
                 .body(request.body.clone())
@@ -228,7 +232,8 @@ impl Powers {
             let response = response?;
             let status = response.status();
             // A token may be revoked early, or have run out while this computer slept.
-            let stale = credential.filter(|credential| credential.renewable && status == StatusCode::UNAUTHORIZED);
+            let stale =
+                credential.as_ref().filter(|credential| credential.renewable && status == StatusCode::UNAUTHORIZED);
             if let (Some(stale), Some(name), false) = (stale, &request.credential, renewed) {
                 self.credentials.discard(name, &stale.value).await;
                 renewed = true;
@@ -236,7 +241,8 @@ impl Powers {
             }
             let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
             let Some(next) = location.filter(|_| status.is_redirection()) else {
-                return self.read(response, &permitted, received).await;
+                let response = self.read(response, &permitted, received).await?;
+                return Ok(sent_values.iter().fold(response, |response, value| without(response, value.expose())));
             };
             if status == StatusCode::SEE_OTHER || (method == Method::POST && status.as_u16() <= 302) {
                 (method, request.body) = (Method::GET, Vec::new());
@@ -256,7 +262,7 @@ impl Powers {
         permitted: &Permitted,
         received: &AtomicUsize,
     ) -> Result<http::Response> {
-        let limits = self.launcher.settings.limits;
+        let limits = self.launcher.settings.limits();
         let charge = |bytes: usize| match received.fetch_add(bytes, Ordering::Relaxed) + bytes > limits.reply_bytes() {
             true => Err(Error::new(
                 ErrorKind::Denied,

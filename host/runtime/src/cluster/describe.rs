@@ -12,8 +12,8 @@ impl Launcher {
     /// launch: then the provider makes what it must, and the file names the SSH key.
     pub async fn full_file(&self, source: &Source, open: &Open) -> Result<Value> {
         if open.purpose == Purpose::Use && !matches!(source, Source::Name(_)) {
-            let (config, needs_name) = self.checked(source, &open.overrides).await?;
-            let mut file = config.as_file(self.named(config.provider_type())?.is_managed());
+            let (config, plugin, needs_name) = self.checked(source, &open.overrides).await?;
+            let mut file = config.as_file(plugin.is_managed());
             file.as_object_mut()
                 .into_iter()
                 .for_each(|keys| keys.retain(|key, _| !needs_name || key != "cluster_name"));

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use raylift_core::config::references::expand_secrets_in;
 use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report, controller};
@@ -13,11 +14,9 @@ use serde_json::Value;
 
 use super::site::{Given, Site};
 use super::{Cluster, Spec, prepare};
-use crate::capability::http::client_builder;
-use crate::error::chain;
-use crate::plugin::fault;
 use crate::plugin::v0::Guest;
-use crate::{Error, ErrorKind, Launcher, Result};
+use crate::plugin::{Consent, Plugin, Request, fault};
+use crate::{Error, ErrorKind, Launcher, Result, network};
 
 /// What names a cluster.
 #[derive(Debug, Clone)]
@@ -39,8 +38,7 @@ impl Source {
         match self {
             _ if self.is_input() => "the input".into(),
             Self::File(path) => path.display().to_string(),
-            // Its user and its query may hold a secret.
-            Self::Url(url) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
+            Self::Url(url) => network::label(url),
             Self::Name(name) => name.clone(),
             Self::Default => "the default cluster file".into(),
         }
@@ -56,13 +54,17 @@ pub enum Purpose {
     Launch,
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct Open {
     pub purpose: Purpose,
     pub overrides: Overrides,
     pub no_config_cache: bool,
     /// Say nothing of the overrides or of the file's warnings.
     pub quiet: bool,
+    /// Fail unless the plugin is built in, or pinned in `raylift.lock`.
+    pub locked: bool,
+    /// With none, a plugin that the file asks for is not fetched.
+    pub consent: Option<Consent>,
 }
 
 /// What `validate` found.
@@ -90,7 +92,8 @@ impl Validation {
 
 struct Loaded {
     report: Report,
-    plugin: String,
+    /// None where the report has an error.
+    plugin: Option<Arc<Plugin>>,
     location: String,
     /// The file has no name, and its provider numbers such clusters.
     needs_name: bool,
@@ -104,17 +107,6 @@ fn needing_a_way_in(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
     };
     let keys = ["file_mounts", "cluster_synced_files", "docker"].into_iter();
     keys.filter(|_| manifest.reach_of(false) == Reach::None).filter(used).map(refuse).collect()
-}
-
-async fn download(url: &url::Url) -> Result<Vec<u8>, reqwest::Error> {
-    // It may redirect to https, so the client needs its certificates either way.
-    let secure = url::Url::parse("https://localhost").expect("the URL is valid");
-    let mut response = client_builder(&secure).build()?.get(url.clone()).send().await?.error_for_status()?;
-    let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await?.filter(|_| bytes.len() <= yaml::MAX_BYTES) {
-        bytes.extend_from_slice(&chunk);
-    }
-    Ok(bytes)
 }
 
 impl Launcher {
@@ -152,20 +144,66 @@ impl Launcher {
                     .map_err(|error| unreadable(error.to_string()))?;
                 Ok(bytes)
             }
-            Source::Url(url) => download(url).await.map_err(|error| unreadable(chain(&error.without_url()))),
+            Source::Url(url) => {
+                self.download(url, yaml::MAX_BYTES).await.map_err(|error| unreadable(error.message.clone()))
+            }
             Source::Default => Ok(DEFAULT_FILE.into()),
             Source::Name(_) => Err(unreadable("it is a cluster's name, not a file".into())),
         }
     }
 
+    /// The whole path of a source that is a file on a disk.
+    fn file_of(&self, source: &Source) -> Option<PathBuf> {
+        let Source::File(path) = source else { return None };
+        let file = self.env.working_dir.join(path).canonicalize().ok();
+        file.filter(|file| file.is_file() && !file.starts_with("/dev/fd"))
+    }
+
+    /// What a cluster file's `raylift.plugin` asks for. It fails for a file that asks for nothing.
+    pub async fn plugin_request(&self, source: &Source) -> Result<Request> {
+        let mut draft = Draft::parse(&self.read(source).await?, &Overrides::default(), &|name| self.env.variable(name));
+        if let Some(wanted) = draft.as_mut().ok().and_then(Draft::wanted_plugin) {
+            return Ok(Request::new(wanted, self.file_of(source), false));
+        }
+        let validation = self.validate(source).await?;
+        let is_about_it = |found: &Diagnostic| found.path.starts_with("raylift");
+        let error = validation.error().filter(|_| draft.is_err() || validation.diagnostics.iter().any(is_about_it));
+        Err(error.unwrap_or_else(|| {
+            Error::new(ErrorKind::Usage, format!("`{}` asks for no plugin", source.label()))
+                .hint("name its version or its source under `raylift.plugin`")
+        }))
+    }
+
+    async fn plugin_for(&self, draft: &mut Draft, source: &Source, open: &Open) -> Result<Option<Arc<Plugin>>> {
+        if let Some(wanted) = draft.wanted_plugin() {
+            let request = Request::new(wanted, self.file_of(source), open.locked);
+            return self
+                .load_requested(&request, open.consent.as_ref(), open.purpose == Purpose::Launch)
+                .await
+                .map(Some);
+        }
+        match draft.provider_type().map(|name| self.plugins.load(name)).transpose()?.flatten() {
+            Some(plugin) if open.locked && !plugin.builtin => {
+                let message = format!(
+                    "`{}` asks for no version of `{}`, so nothing pins it",
+                    source.label(),
+                    plugin.manifest.name
+                );
+                Err(Error::new(ErrorKind::InvalidConfig, message).hint("set `raylift.plugin.version`"))
+            }
+            found => Ok(found),
+        }
+    }
+
     /// Takes a file through every offline stage.
-    async fn load(&self, source: &Source, overrides: &Overrides) -> Result<Loaded> {
-        let failed = |report| Ok(Loaded { report, plugin: String::new(), location: String::new(), needs_name: false });
-        let mut draft = match Draft::parse(&self.read(source).await?, overrides, &|name| self.env.variable(name)) {
+    async fn load(&self, source: &Source, open: &Open) -> Result<Loaded> {
+        let failed = |report| Ok(Loaded { report, plugin: None, location: String::new(), needs_name: false });
+        let mut draft = match Draft::parse(&self.read(source).await?, &open.overrides, &|name| self.env.variable(name))
+        {
             Ok(draft) => draft,
             Err(problem) => return failed(Report { diagnostics: vec![*problem], ..Report::default() }),
         };
-        let Some(plugin) = draft.provider_type().map(|name| self.plugins.load(name)).transpose()?.flatten() else {
+        let Some(plugin) = self.plugin_for(&mut draft, source, open).await? else {
             return failed(draft.without_provider(&self.plugins.names()?));
         };
         let manifest = &plugin.manifest;
@@ -196,29 +234,29 @@ impl Launcher {
         }
         let report = draft.finish();
         let needs_name = plugin.is_managed() && manifest.numbered_names && !report.named;
-        Ok(Loaded { report, plugin: manifest.name.clone(), location, needs_name })
+        Ok(Loaded { report, plugin: Some(plugin), location, needs_name })
     }
 
     /// Checks a file without the network, and without reading its keys or mounts.
     pub async fn validate(&self, source: &Source) -> Result<Validation> {
-        let Report { config, diagnostics, .. } = self.load(source, &Overrides::default()).await?.report;
+        let Report { config, diagnostics, .. } = self.load(source, &Open::default()).await?.report;
         Ok(Validation { file: source.label(), config, diagnostics })
     }
 
-    /// The config of a file that has no error, and whether its provider is still to name the cluster.
-    pub(super) async fn checked(&self, source: &Source, overrides: &Overrides) -> Result<(Config, bool)> {
-        let Loaded { report: Report { config, diagnostics, .. }, needs_name, .. } =
-            self.load(source, overrides).await?;
+    /// The config and the plugin of a file that has no error, and whether that is still to name the cluster.
+    pub(super) async fn checked(&self, source: &Source, overrides: &Overrides) -> Result<(Config, Arc<Plugin>, bool)> {
+        let Loaded { report: Report { config, diagnostics, .. }, needs_name, plugin, .. } =
+            self.load(source, &Open { overrides: overrides.clone(), ..Open::default() }).await?;
         let validation = Validation { file: source.label(), config, diagnostics };
         validation.error().map_or(Ok(()), Err)?;
-        Ok((validation.config.expect("a file with no error has a config"), needs_name))
+        let (config, plugin) = validation.config.zip(plugin).expect("a file with no error has both");
+        Ok((config, plugin, needs_name))
     }
 
     /// What a managed provider would send for a new cluster. Secrets stay references. It asks the
     /// platform only where the plugin says that it must.
     pub async fn render(&self, source: &Source, overrides: &Overrides) -> Result<Vec<Value>> {
-        let (config, _) = self.checked(source, overrides).await?;
-        let plugin = self.named(config.provider_type())?;
+        let (config, plugin, _) = self.checked(source, overrides).await?;
         let mut json = config.json().clone();
         // This only undoes the escapes, as `up` does.
         expand_secrets_in(&mut json, &|name| Some(format!("${{secret:{name}}}"))).expect("each has a value");
@@ -268,20 +306,15 @@ impl Launcher {
         if let Some(file) =
             spec.file.clone().filter(|file| file.is_file() && spec.config.json().to_string().contains("${credential:"))
         {
-            given = self.load(&Source::File(file), &Overrides::default()).await?.report.credentials;
+            given = self.load(&Source::File(file), &Open::default()).await?.report.credentials;
         }
         Ok(Cluster::new(self, Site::new(self, spec, given, true)?))
     }
 
     pub(super) async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
-        let Loaded { report, plugin, location, needs_name } = self.load(source, &open.overrides).await?;
+        let Loaded { report, plugin, location, needs_name } = self.load(source, open).await?;
         let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
-        let file = if let Source::File(path) = source {
-            let file = self.env.working_dir.join(path).canonicalize().ok();
-            file.filter(|file| file.is_file() && !file.starts_with("/dev/fd"))
-        } else {
-            None
-        };
+        let file = self.file_of(source);
         if needs_name && validation.config.is_some() {
             return Box::pin(self.open_nameless(source, open, working_dir, file.as_deref())).await;
         }
@@ -320,9 +353,10 @@ impl Launcher {
                 );
             }
         }
-        let config = validation.config.expect("a file with no error has a config");
+        let (config, plugin) = validation.config.zip(plugin).expect("a file with no error has both");
+        let (plugin, digest) = (plugin.manifest.name.clone(), plugin.pinned.then(|| plugin.digest.clone()));
         let (working_dir, pins) = (working_dir.to_owned(), Default::default());
-        let spec = Spec { config, plugin, location, file, working_dir, pins, prepared: None, on_head: None };
+        let spec = Spec { config, plugin, digest, location, file, working_dir, pins, prepared: None, on_head: None };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;
         Ok(Cluster { variables: report.variables.into_iter().collect(), cache_entry, ..Cluster::new(self, site) })
     }

@@ -67,6 +67,8 @@ pub(crate) struct Spec {
     /// As the user wrote it, before `prepare`.
     pub(crate) config: Config,
     pub(crate) plugin: String,
+    /// Of the plugin, where the file has asked for a version.
+    pub(crate) digest: Option<String>,
     pub(crate) location: String,
     pub(crate) file: Option<PathBuf>,
     pub(crate) working_dir: PathBuf,

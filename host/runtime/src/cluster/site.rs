@@ -44,7 +44,7 @@ pub(super) fn plugin_of(launcher: &Launcher, spec: &Spec) -> Result<Arc<Plugin>>
             ),
         )
     };
-    launcher.plugins.load(&spec.plugin)?.ok_or_else(missing)
+    launcher.plugins.load_version(&spec.plugin, spec.digest.as_deref())?.ok_or_else(missing)
 }
 
 pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given: &Given) -> Result<Arc<Powers>> {

@@ -15,7 +15,6 @@ use rustls::pki_types::pem::PemObject;
 use serde_json::{Value, json};
 
 use super::Credential;
-use crate::capability::http::client_builder;
 use crate::error::chain;
 use crate::{Error, ErrorKind, Launcher, Result, files};
 
@@ -152,7 +151,7 @@ impl Login {
     fn request(&self, method: Method, address: &str) -> Result<RequestBuilder> {
         let url = url::Url::parse(address)
             .map_err(|error| wrong(&self.origin, &format!("an address in it is invalid: {error}")))?;
-        let client = client_builder(&url).redirect(reqwest::redirect::Policy::none()).build();
+        let client = self.launcher.client_builder(&url)?.build();
         Ok(client.map_err(|error| Error::new(ErrorKind::Local, chain(&error)))?.request(method, url))
     }
 

@@ -1,6 +1,7 @@
 //! Finding the credentials that plugins name. This is the only module that may know a platform,
 //! and only how to log in to it.
 
+pub(crate) mod docker;
 mod google;
 mod kube;
 mod tls;

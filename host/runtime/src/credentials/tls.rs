@@ -33,7 +33,7 @@ fn certificates(what: &str, pem: &str) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 impl Tls {
-    fn trust(&self, provider: &Arc<CryptoProvider>) -> Result<Option<Arc<dyn ServerCertVerifier>>> {
+    fn trust(&self, provider: &Arc<CryptoProvider>, more: &[u8]) -> Result<Option<Arc<dyn ServerCertVerifier>>> {
         let what = "certificate authority";
         Ok(match &self.authority {
             _ if self.insecure => None,
@@ -43,18 +43,23 @@ impl Tls {
                 let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
                 Some(verifier.map_err(|error| unusable(what, error))?)
             }
-            None => Some(Arc::new(rustls_platform_verifier::Verifier::new(provider.clone()).map_err(|error| {
-                Error::new(ErrorKind::Local, format!("cannot read the system's certificates: {error}"))
-            })?)),
+            None => {
+                let more = CertificateDer::pem_slice_iter(more).flatten();
+                let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(more, provider.clone());
+                Some(Arc::new(verifier.map_err(|error| {
+                    Error::new(ErrorKind::Local, format!("cannot read the system's certificates: {error}"))
+                })?))
+            }
         })
     }
 
-    pub(crate) fn config(&self) -> Result<ClientConfig> {
+    /// `more` are authorities in PEM, to trust beside the system's.
+    pub(crate) fn config(&self, more: &[u8]) -> Result<ClientConfig> {
         #[allow(deprecated, reason = "`ring` has no post-quantum key exchange, but builds with any C compiler")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let name = self.server_name.clone().map(ServerName::try_from).transpose();
         let name = name.map_err(|error| unusable("server name", error))?;
-        let verifier = Verifier { trust: self.trust(&provider)?, name, provider: provider.clone() };
+        let verifier = Verifier { trust: self.trust(&provider, more)?, name, provider: provider.clone() };
         let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let builder = builder.map_err(|error| unusable("TLS", error))?;
         let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));

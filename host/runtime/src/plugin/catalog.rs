@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use raylift_core::grants::{Allow, Power, defaults};
 use raylift_core::manifest::{Manifest, is_name};
+use raylift_core::ship::signature::Key;
 use raylift_core::text::{closest, is_newer, neutralise, quoted};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -22,6 +23,10 @@ pub struct Inspection {
     #[serde(flatten)]
     pub info: PluginInfo,
     pub path: Option<PathBuf>,
+    /// Where it was installed from.
+    pub source: Option<String>,
+    /// The fingerprints of the keys that have signed it.
+    pub signed_by: Vec<String>,
     /// The version of `raylift:provider` that it is built for, and what it exports of that.
     pub interface: String,
     pub exports: Vec<String>,
@@ -38,7 +43,7 @@ pub struct PowerInfo {
 
 /// A file that is yet to be installed or tried.
 pub struct Candidate {
-    component: Component,
+    pub(super) component: Component,
     pub inspection: Inspection,
     /// The installed plugin of this name.
     pub replaces: Option<PluginInfo>,
@@ -49,6 +54,10 @@ pub struct Candidate {
     pub revoked: Vec<Power>,
     /// Why the file that has its name cannot be read, where there is one.
     pub unreadable: Option<String>,
+    /// The organisation has settled its grants, and it has the organisation's key or comes from its registry.
+    pub approved: bool,
+    /// It is for one cluster file, and the installed version stays the one for others.
+    pub beside: bool,
     old: Option<Component>,
 }
 
@@ -129,6 +138,8 @@ impl Launcher {
         Inspection {
             info: found.info(),
             path: found.path.clone(),
+            source: self.plugins.source_of(found),
+            signed_by: found.signers.iter().map(Key::fingerprint).collect(),
             interface: found.interface.clone(),
             exports: found.exports.clone(),
             powers: powers.into_iter().map(info).collect(),
@@ -136,7 +147,7 @@ impl Launcher {
         }
     }
 
-    fn named_plugin(&self, name: &str) -> Result<Component> {
+    pub(super) fn named_plugin(&self, name: &str) -> Result<Component> {
         if let Some(found) = self.plugins.find(name)? {
             return Ok(found);
         }
@@ -151,13 +162,19 @@ impl Launcher {
         if !is_name(typed) {
             return Ok(self.inspection(&Component::read(&self.env.resolve(typed))?, &[]));
         }
-        let found = self.named_plugin(typed)?;
-        Ok(self.inspection(&found, &self.granted(&found.manifest, found.path.is_none())?))
+        self.inspect_component(&self.named_plugin(typed)?)
+    }
+
+    pub(super) fn inspect_component(&self, found: &Component) -> Result<Inspection> {
+        Ok(self.inspection(found, &self.granted(&found.manifest, found.builtin)?))
     }
 
     /// Reads a plugin's file, and refuses one whose names are another plugin's.
     pub fn candidate(&self, path: &Path) -> Result<Candidate> {
-        let component = Component::read(&self.env.working_dir.join(path))?;
+        self.candidate_of(Component::read(&self.env.working_dir.join(path))?)
+    }
+
+    pub(super) fn candidate_of(&self, component: Component) -> Result<Candidate> {
         let (manifest, mut old) = (&component.manifest, None);
         for other in self.plugins.all(&manifest.name)?.flatten() {
             match manifest.names().find(|name| other.answers_to(name)) {
@@ -194,28 +211,37 @@ impl Launcher {
                 .collect(),
             new_defaults: inspection.defaults.iter().filter(|command| !commands.contains(command)).cloned().collect(),
             replaces: old.as_ref().map(Component::info),
+            approved: false,
+            beside: false,
             inspection,
             component,
             old,
         })
     }
 
-    /// Installs it and grants its new powers, to which the user must have agreed. What they took from
-    /// an earlier version stays taken.
-    pub fn install_plugin(&self, candidate: &Candidate) -> Result<Inspection> {
-        let manifest = &candidate.component.manifest;
-        self.plugins.compile(&candidate.component)?;
+    /// Installs it, to which the user must have agreed. With `grant` it gets its new powers, and
+    /// without only those of the settings. What the user took from an earlier version stays taken.
+    pub fn install_plugin(&self, candidate: &Candidate, grant: bool) -> Result<Inspection> {
+        let (component, manifest) = (&candidate.component, &candidate.component.manifest);
+        self.plugins.check_signature(component)?;
+        self.plugins.compile(component)?;
         let mut granted = if candidate.old.is_some() { self.own_grants(manifest, false)? } else { Vec::new() };
-        granted.retain(|power| power.suits(manifest) && !candidate.new_powers.contains(power));
-        granted.extend(candidate.new_powers.clone());
+        granted.retain(|power| !candidate.new_powers.contains(power));
+        granted.extend(candidate.new_powers.iter().filter(|_| grant).cloned());
         // Grants first, so that no file ever has those of a plugin that had its name before.
         self.record_grants(&manifest.name, &granted)?;
-        let path = self.plugins.directory.join(format!("{}.wasm", manifest.name));
-        files::write_private(&path, &candidate.component.bytes)?;
-        if let Some(old) = candidate.old.as_ref().and_then(|old| old.path.as_ref()).filter(|old| **old != path) {
-            fs_err::remove_file(old)?;
+        if let Some(old) = candidate.old.as_ref().filter(|old| self.plugins.check_installed(old).is_ok()) {
+            self.plugins.keep_version(old, None)?;
         }
-        self.inspect_plugin(&manifest.name)
+        self.plugins.keep_version(component, candidate.inspection.source.as_deref())?;
+        if !candidate.beside {
+            let path = self.plugins.directory.join(format!("{}.wasm", manifest.name));
+            files::write_private(&path, &component.bytes)?;
+            if let Some(old) = candidate.old.as_ref().and_then(|old| old.path.as_ref()).filter(|old| **old != path) {
+                fs_err::remove_file(old)?;
+            }
+        }
+        if candidate.beside { self.inspect_component(component) } else { self.inspect_plugin(&manifest.name) }
     }
 
     /// For this process alone, the candidate stands for its name with all that it requests.
@@ -256,16 +282,17 @@ impl Launcher {
             return Err(Error::new(ErrorKind::Conflict, message).hint("run `raylift down` first, or pass `--force`"));
         }
         fs_err::remove_file(path)?;
+        files::optional(fs_err::remove_dir_all(self.plugins.directory.join(&name)))?;
         files::optional(fs_err::remove_file(self.grants_path(&name)))?;
         Ok(name)
     }
 
     pub fn grant(&self, name: &str, powers: &[Power]) -> Result<Inspection> {
         let found = self.named_plugin(name)?;
-        let mut granted = self.own_grants(&found.manifest, found.path.is_none())?;
+        let mut granted = self.own_grants(&found.manifest, found.builtin)?;
         for power in powers {
             if !power.suits(&found.manifest) {
-                return Err(Error::new(ErrorKind::Usage, neutralise(&format!("`{name}` does not request `{power}`")))
+                return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not request `{power}`"))
                     .hint(format!("`raylift plugin inspect {name}` shows what it requests")));
             }
             granted.extend((!granted.contains(power)).then(|| power.clone()));
@@ -277,11 +304,11 @@ impl Launcher {
     /// With no powers, it takes all.
     pub fn revoke(&self, name: &str, powers: &[Power]) -> Result<Inspection> {
         let found = self.named_plugin(name)?;
-        let (manifest, builtin) = (&found.manifest, found.path.is_none());
+        let (manifest, builtin) = (&found.manifest, found.builtin);
         if let Some(power) =
             powers.iter().find(|power| !self.granted(manifest, builtin).is_ok_and(|granted| granted.contains(power)))
         {
-            return Err(Error::new(ErrorKind::Usage, neutralise(&format!("`{name}` does not have `{power}`")))
+            return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not have `{power}`"))
                 .hint(format!("`raylift plugin inspect {name}` shows what it has")));
         }
         let is_taken = |power: &Power| powers.is_empty() || powers.contains(power);
@@ -295,11 +322,8 @@ impl Launcher {
         }
         let kept: Vec<_> = self.set_in_settings(&manifest.name).into_iter().flatten().filter(is_taken).collect();
         if !kept.is_empty() {
-            return Err(Error::new(
-                ErrorKind::Conflict,
-                neutralise(&format!("the settings still allow `{name}` {}", quoted(kept))),
-            )
-            .hint(format!("edit `plugins.{}.allow` in settings.yaml", manifest.name)));
+            return Err(Error::new(ErrorKind::Conflict, format!("the settings still allow `{name}` {}", quoted(kept)))
+                .hint(format!("edit `plugins.{}.allow` in settings.yaml", manifest.name)));
         }
         self.inspect_plugin(name)
     }

@@ -1,10 +1,12 @@
 //! A plugin's file, as far as it can be read without compiling it.
 
 use std::borrow::Cow;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use raylift_core::hash::sha256_hex;
 use raylift_core::manifest::{self, Manifest};
+use raylift_core::ship::signature::{Key, Signed};
 use raylift_core::text::{neutralise, shorten, version_numbers};
 use wasmparser::{Parser, Payload};
 
@@ -13,13 +15,16 @@ use crate::{Error, ErrorKind, Result, VERSION};
 /// The newest version of `raylift:provider` that this raylift has.
 pub(crate) const INTERFACE: &str = "0.1.0";
 /// Compiling is not sandboxed, so its input is bounded. A Python plugin takes about 20 MiB.
-const MAX_BYTES: u64 = 128 << 20;
+pub(super) const MAX_BYTES: usize = 128 << 20;
 
 pub(crate) struct Component {
     pub(crate) manifest: Manifest,
     pub(crate) bytes: Cow<'static, [u8]>,
-    /// None for a built-in.
+    pub(crate) builtin: bool,
+    /// None for a built-in or a download.
     pub(crate) path: Option<PathBuf>,
+    /// Those whose signatures it has. One that does not hold makes the file unusable.
+    pub(crate) signers: Vec<Key>,
     pub(crate) interface: String,
     /// The interfaces of `raylift:provider` that it exports.
     pub(crate) exports: Vec<String>,
@@ -64,17 +69,21 @@ fn outline(bytes: &[u8]) -> wasmparser::Result<Outline<'_>> {
 }
 
 fn unusable(subject: &str, problem: &str) -> Error {
-    Error::new(ErrorKind::Plugin, neutralise(&format!("cannot use the plugin {subject}: {problem}")))
+    Error::new(ErrorKind::Plugin, format!("cannot use the plugin {subject}: {problem}"))
 }
 
 impl Component {
-    fn parse(bytes: Cow<'static, [u8]>, path: Option<PathBuf>) -> Result<Self> {
-        let subject = path.as_ref().map_or("built into raylift".into(), |path| format!("`{}`", path.display()));
-        let rebuild = |problem: &str| unusable(&subject, problem).hint("make it with `raylift plugin build`");
+    fn parse(bytes: Cow<'static, [u8]>, subject: &str) -> Result<Self> {
+        if bytes.len() > MAX_BYTES {
+            return Err(unusable(subject, &format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20)));
+        }
+        let rebuild = |problem: &str| unusable(subject, problem).hint("make it with `raylift plugin build`");
         if !Parser::is_component(&bytes) {
             return Err(rebuild("it is not a WebAssembly component"));
         }
-        let found = outline(&bytes).map_err(|error| unusable(&subject, &format!("it is damaged: {error}")))?;
+        let found = outline(&bytes).map_err(|error| unusable(subject, &format!("it is damaged: {error}")))?;
+        let signers =
+            Signed::parse(&bytes).and_then(|signed| signed.signers()).map_err(|why| unusable(subject, &why))?;
         let versions = found.imports.iter().chain(&found.exports).map(|(_, version)| *version);
         let interface = shorten(versions.max_by_key(|version| version_numbers(version)).unwrap_or_default(), 40);
         let newer = found.built_with.filter(|version| version_numbers(version) > version_numbers(VERSION));
@@ -83,7 +92,7 @@ impl Component {
                 Some(version) => format!("raylift {version}, which built it, or a newer one"),
                 None => format!("a raylift whose `plugin inspect localhost` shows interface {interface} or newer"),
             };
-            unusable(&subject, &format!("{problem}; it needs {needed}")).hint("upgrade raylift")
+            unusable(subject, &format!("{problem}; it needs {needed}")).hint("upgrade raylift")
         };
         if version_numbers(&interface) > version_numbers(INTERFACE) {
             return Err(too_new(&format!(
@@ -95,28 +104,55 @@ impl Component {
         };
         let manifest = Manifest::parse(section).map_err(|problem| {
             let problem = format!("in its manifest, {problem}");
-            if newer.is_some() { too_new(&problem) } else { unusable(&subject, &problem) }
+            if newer.is_some() { too_new(&problem) } else { unusable(subject, &problem) }
         })?;
         let exports = found.exports.iter().map(|(name, _)| neutralise(name)).collect();
-        Ok(Self { manifest, bytes, path, interface, exports })
+        Ok(Self { manifest, bytes, builtin: false, path: None, signers, interface, exports })
     }
 
     pub(crate) fn builtin(bytes: &'static [u8]) -> Result<Self> {
-        Self::parse(Cow::Borrowed(bytes), None)
+        Ok(Self { builtin: true, ..Self::parse(Cow::Borrowed(bytes), "built into raylift")? })
+    }
+
+    pub(crate) fn from_bytes(bytes: Vec<u8>, source: &impl std::fmt::Display) -> Result<Self> {
+        Self::parse(bytes.into(), &format!("`{source}`"))
+    }
+
+    /// It stops one byte past the limit.
+    pub(super) fn bytes_of(path: &Path) -> Result<Vec<u8>> {
+        let unreadable =
+            |error: std::io::Error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display()));
+        if !path.metadata().map_err(unreadable)?.is_file() {
+            return Err(unusable(&format!("`{}`", path.display()), "it is not a file"));
+        }
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(unreadable)?;
+        Ok(bytes)
     }
 
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let unreadable =
-            |error: std::io::Error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display()));
-        let found = path.metadata().map_err(unreadable)?;
-        match () {
-            () if !found.is_file() => Err(unusable(&format!("`{}`", path.display()), "it is not a file")),
-            () if found.len() > MAX_BYTES => Err(unusable(
-                &format!("`{}`", path.display()),
-                &format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20),
-            )),
-            () => Self::parse(std::fs::read(path).map_err(unreadable)?.into(), Some(path.to_owned())),
+        Ok(Self { path: Some(path.to_owned()), ..Self::from_bytes(Self::bytes_of(path)?, &path.display())? })
+    }
+
+    /// All that it imports and exports, without what its inner components do.
+    pub(super) fn interfaces(&self) -> (Vec<&str>, Vec<&str>) {
+        let (mut imports, mut exports, mut depth) = (Vec::new(), Vec::new(), 0);
+        for payload in Parser::new(0).parse_all(&self.bytes).map_while(Result::ok) {
+            match payload {
+                Payload::Version { .. } => depth += 1,
+                Payload::End(_) => depth -= 1,
+                Payload::ComponentImportSection(found) if depth == 1 => {
+                    imports.extend(found.into_iter().map_while(Result::ok).map(|import| import.name.name));
+                }
+                Payload::ComponentExportSection(found) if depth == 1 => {
+                    exports.extend(found.into_iter().map_while(Result::ok).map(|export| export.name.name));
+                }
+                _ => {}
+            }
         }
+        (imports, exports)
     }
 
     pub(crate) fn digest(&self) -> String {

@@ -1,6 +1,8 @@
 //! Compiling components to native code, once for each digest.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
@@ -58,23 +60,33 @@ impl Engine {
         let mut compatibility = DefaultHasher::new();
         engine.precompile_compatibility_hash().hash(&mut compatibility);
         let path = self.cache.join(format!("{}-{:016x}", digest.trim_start_matches("sha256:"), compatibility.finish()));
-        if let Some(component) = read_cached(engine, &path) {
+        if let Some(component) = read_cached(engine, &path, digest) {
             return Ok((component, path));
         }
         let component = Component::from_binary(engine, bytes)?;
         let mut entry = component.serialize()?;
-        entry.extend(Sha256::digest(&entry));
+        entry.extend(checksum(digest, &entry));
         files::write_cache(&path, &entry);
         Ok((component, path))
     }
 }
 
-/// An entry is native code followed by its SHA-256. A damaged one is a miss.
+/// It covers the plugin's digest, so that no entry passes for another plugin's.
+fn checksum(digest: &str, code: &[u8]) -> [u8; 32] {
+    Sha256::new().chain_update(digest).chain_update(code).finalize().into()
+}
+
+/// An entry is native code followed by its checksum. One that is damaged, or that another user could
+/// have written, is a miss.
 #[allow(unsafe_code)]
-fn read_cached(engine: &wasmtime::Engine, path: &Path) -> Option<Component> {
-    let entry = std::fs::read(path).ok()?;
+fn read_cached(engine: &wasmtime::Engine, path: &Path, digest: &str) -> Option<Component> {
+    let (mut file, mut entry) = (std::fs::File::open(path).ok()?, Vec::new());
+    file.metadata()
+        .ok()
+        .filter(|found| found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o022 == 0)?;
+    file.read_to_end(&mut entry).ok()?;
     let (code, sum) = entry.split_last_chunk::<32>()?;
-    // SAFETY: only `compile` writes here, in a directory that is the user's alone and that no grant
-    // opens to a plugin, and the checksum shows that the bytes are as it wrote them.
-    (Sha256::digest(code)[..] == sum[..]).then(|| unsafe { Component::deserialize(engine, code) }.ok())?
+    // SAFETY: only this user has written the file, in a directory that no grant opens to a plugin, and
+    // the checksum shows that the bytes are as `compile` wrote them.
+    (checksum(digest, code) == *sum).then(|| unsafe { Component::deserialize(engine, code) }.ok())?
 }

@@ -3,27 +3,37 @@
 pub mod catalog;
 mod component;
 mod engine;
+mod fetch;
 pub(crate) mod machine;
 pub(crate) mod managed;
+mod pinning;
 pub(crate) mod provider;
+mod publish;
+mod registry;
 pub(crate) mod sandbox;
 pub(crate) mod v0;
+mod versions;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use raylift_core::manifest::{Manifest, is_name};
+use raylift_core::ship::signature::Key;
 use raylift_core::text::neutralise;
 use serde::Serialize;
 
 use self::component::Component;
 use self::engine::Engine;
+pub use self::pinning::{Consent, Request};
+pub use self::publish::Published;
 use crate::launcher::lock;
 use crate::{Dirs, Error, ErrorKind, Result, files};
 
 pub struct Plugins {
     builtins: &'static [&'static [u8]],
     directory: PathBuf,
+    /// With any, one of them must have signed each plugin that is not built in.
+    keys: Vec<Key>,
     engine: Engine,
     loaded: Mutex<Vec<Arc<Plugin>>>,
 }
@@ -35,6 +45,8 @@ pub(crate) struct Plugin {
     pub(crate) builtin: bool,
     /// It is not installed, and has all that it requests for as long as this process runs.
     pub(crate) on_trial: bool,
+    /// A cluster file or a record has asked for this very version.
+    pub(crate) pinned: bool,
     /// Its native code, in the cache.
     pub(crate) compiled: PathBuf,
     exports: v0::Exports,
@@ -65,13 +77,19 @@ impl Component {
     fn info(&self) -> PluginInfo {
         let Manifest { name, version, aliases, description, .. } = self.manifest.clone();
         let description = neutralise(&description).replace('\n', " ");
-        PluginInfo { digest: self.digest(), builtin: self.path.is_none(), name, version, aliases, description }
+        PluginInfo { digest: self.digest(), builtin: self.builtin, name, version, aliases, description }
     }
 }
 
 impl Plugins {
-    pub(crate) fn new(builtins: &'static [&'static [u8]], dirs: &Dirs) -> Self {
-        Self { builtins, directory: dirs.data.join("plugins"), engine: Engine::new(dirs), loaded: Mutex::default() }
+    pub(crate) fn new(builtins: &'static [&'static [u8]], dirs: &Dirs, keys: Vec<Key>) -> Self {
+        Self {
+            builtins,
+            keys,
+            directory: dirs.data.join("plugins"),
+            engine: Engine::new(dirs),
+            loaded: Mutex::default(),
+        }
     }
 
     /// Reads each only when it is reached. The built-ins come first, so no file can stand in for one,
@@ -100,7 +118,7 @@ impl Plugins {
     }
 
     pub(crate) fn component(&self, plugin: &Plugin) -> Result<Vec<u8>> {
-        let found = self.find(&plugin.manifest.name)?.filter(|found| found.digest() == plugin.digest);
+        let found = self.versions(&plugin.manifest.name, Some(&plugin.digest))?.pop();
         Ok(found.ok_or_else(|| fault(&plugin.manifest, "its file has just changed"))?.bytes.into_owned())
     }
 
@@ -121,15 +139,19 @@ impl Plugins {
         let link = |(component, path)| Ok((v0::Exports::link(&component)?, path));
         let (exports, compiled) = (self.engine.compile(&found.bytes, &digest).and_then(link))
             .map_err(|error| fault(&manifest, &format!("it cannot be loaded: {error:#}")))?;
-        Ok(Plugin { builtin: found.path.is_none(), on_trial: false, manifest, digest, compiled, exports })
+        Ok(Plugin { builtin: found.builtin, on_trial: false, pinned: false, manifest, digest, compiled, exports })
     }
 
     pub(crate) fn load(&self, name: &str) -> Result<Option<Arc<Plugin>>> {
         let mut loaded = lock(&self.loaded);
-        if let Some(plugin) = loaded.iter().find(|plugin| plugin.manifest.names().any(|known| known == name)) {
+        if let Some(plugin) =
+            loaded.iter().find(|plugin| !plugin.pinned && plugin.manifest.names().any(|known| known == name))
+        {
             return Ok(Some(plugin.clone()));
         }
         let Some(found) = self.find(name)? else { return Ok(None) };
+        self.check_installed(&found)?;
+        self.check_signature(&found)?;
         loaded.push(Arc::new(self.compile(&found)?));
         Ok(loaded.last().cloned())
     }
@@ -141,5 +163,5 @@ pub(crate) fn label(manifest: &Manifest) -> String {
 
 /// An error for which the plugin itself is to blame.
 pub(crate) fn fault(manifest: &Manifest, problem: &str) -> Error {
-    Error::new(ErrorKind::Plugin, neutralise(problem)).context(label(manifest))
+    Error::new(ErrorKind::Plugin, problem).context(label(manifest))
 }

@@ -124,7 +124,7 @@ impl Call {
         powers: Option<&Arc<Powers>>,
         name: &'static str,
     ) -> Result<Self> {
-        let limits = launcher.settings.limits;
+        let limits = launcher.settings.limits();
         let output = MemoryOutputPipe::new(usize::from(limits.log_kib) << 10);
         let wasi = wasi(launcher, powers.map(Arc::as_ref), &output)
             .map_err(|error| error.context(super::label(&plugin.manifest)))?;

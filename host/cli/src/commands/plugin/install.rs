@@ -1,61 +1,183 @@
-use std::path::PathBuf;
+//! `plugin install` and `plugin update`.
+
+use std::sync::Arc;
 
 use clap::Args;
-use raylift_runtime::Result;
-use raylift_runtime::plugin::catalog::Inspection;
+use raylift_core::ship::is_digest;
+use raylift_runtime::plugin::Consent;
+use raylift_runtime::plugin::catalog::{Candidate, Inspection};
+use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::show;
 use crate::context::Context;
 
-/// Install a plugin, so that cluster files can name it in `provider.type`
-///
-/// It shows what the plugin asks for, and asks you. A new version asks again if it wants more.
-#[derive(Args)]
-pub(crate) struct InstallArgs {
-    /// The plugin's .wasm file
-    #[arg(value_hint = clap::ValueHint::FilePath)]
-    source: PathBuf,
+#[derive(Args, Clone, Copy, Default)]
+struct Leave {
     /// Grant what it asks for, without a question
     #[arg(long)]
     grant: bool,
     /// Upgrade an installed plugin without a question; this grants nothing
     #[arg(short, long)]
     yes: bool,
+}
+
+/// Install a plugin, so that cluster files can name it in `provider.type`
+///
+/// It shows what the plugin asks for, and asks you, unless your organisation has approved it. A new
+/// version asks again if it wants more.
+#[derive(Args)]
+pub(crate) struct InstallArgs {
+    /// NAME or NAME@VERSION in your registry, oci://HOST/PATH[:TAG], an https URL, a .wasm file, or a
+    /// cluster file that asks for a plugin
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    source: String,
+    #[command(flatten)]
+    leave: Leave,
     /// Replace an installed plugin also with the same or an older version
     #[arg(long)]
     replace: bool,
+    /// Take only the file with this digest
+    #[arg(long, value_name = "sha256:HEX", value_parser = digest)]
+    digest: Option<String>,
+    /// For a cluster file: fail unless raylift.lock pins its plugin
+    #[arg(long, conflicts_with = "digest")]
+    locked: bool,
 }
 
-pub(super) fn run(context: &Context, args: &InstallArgs) -> Result<u8> {
-    let candidate = context.launcher.candidate(&args.source)?;
-    let (name, version) = (&candidate.inspection.info.name, &candidate.inspection.info.version);
-    let lacks = |inspection: &Inspection| match inspection.powers.iter().all(|info| info.granted) {
-        true => String::new(),
-        false => {
-            format!("\nit lacks some powers that it requests: `{} plugin grant {name}` gives them", context.program())
-        }
-    };
-    if candidate.is_installed() {
-        let inspection = context.launcher.inspect_plugin(name)?;
-        let text = format!("plugin `{name}` {version} is installed already{}", lacks(&inspection));
-        return Ok(context.result(&inspection, || text));
-    }
-    context.progress.note(show::request(&candidate));
-    if let Some(old) = &candidate.replaces {
+/// Get the newest version of installed plugins, or renew a cluster file's pin in raylift.lock
+#[derive(Args)]
+pub(crate) struct UpdateArgs {
+    /// A plugin's name, or a cluster file [default: every installed plugin]
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    which: Option<String>,
+    #[command(flatten)]
+    leave: Leave,
+}
+
+fn digest(text: &str) -> Result<String, &'static str> {
+    Some(text.to_lowercase()).filter(|text| is_digest(text)).ok_or("write `sha256:` and 64 hexadecimal digits")
+}
+
+fn is_cluster_file(typed: &str) -> bool {
+    !typed.contains("://") && [".yaml", ".yml", ".json"].iter().any(|ending| typed.ends_with(ending))
+}
+
+/// Fails unless the user agrees. It says whether the plugin gets all that it requests.
+fn ask(context: &Context, candidate: &Candidate, leave: Leave, replace: bool) -> Result<bool> {
+    let name = &candidate.inspection.info.name;
+    context.progress.note(show::request(candidate));
+    if let Some(old) = candidate.replaces.as_ref().filter(|_| !candidate.beside) {
         let question = format!("Replace the installed `{name}` {} ({})?", old.version, &old.digest[..19]);
         match candidate.is_upgrade() {
-            true => context.require(args.yes || args.grant || args.replace, &question, "-y")?,
-            false => context.require(args.replace, &question, "--replace")?,
+            true => context.require(leave.yes || leave.grant || replace || candidate.approved, &question, "-y")?,
+            false => context.require(replace, &question, "--replace")?,
         }
     }
     if let Some(why) = &candidate.unreadable {
-        context.require(args.replace, &format!("Replace the installed `{name}.wasm` ({why})?"), "--replace")?;
+        context.require(replace, &format!("Replace the installed `{name}.wasm` ({why})?"), "--replace")?;
+    }
+    if candidate.approved && !leave.grant {
+        return Ok(false);
     }
     let question = if candidate.replaces.is_some() { "Grant what is new?" } else { "Grant this, and install it?" };
-    context.require(args.grant || !candidate.wants_more(), question, "--grant")?;
-    let inspection = context.launcher.install_plugin(&candidate)?;
+    context.require(leave.grant || !candidate.wants_more(), question, "--grant").map(|()| true)
+}
+
+/// For a command that only meets the plugin in a cluster file. No flag and no setting answers for the user.
+pub(crate) fn consent_to_file(context: &Context) -> Consent {
+    let context = context.clone();
+    Arc::new(move |candidate| {
+        context.progress.note(show::request(candidate));
+        let question = if candidate.approved { "Install it?" } else { "Grant this, and install it?" };
+        context
+            .require(false, &format!("The cluster file needs this plugin. {question}"), "")
+            .map(|()| !candidate.approved)
+    })
+}
+
+fn lacks(context: &Context, inspection: &Inspection) -> String {
+    match inspection.powers.iter().all(|info| info.granted) {
+        true => String::new(),
+        false => format!(
+            "\nit lacks some powers that it requests: `{} plugin inspect {}` shows which",
+            context.program(),
+            inspection.info.name
+        ),
+    }
+}
+
+async fn for_file(context: &Context, typed: &str, leave: Leave, locked: bool, renew: bool) -> Result<u8> {
+    let (launcher, asker) = (&context.launcher, context.clone());
+    let mut request = launcher.plugin_request(&launcher.source(typed)?).await?;
+    (request.locked, request.renew) = (locked, renew);
+    let consent: Consent = Arc::new(move |candidate| ask(&asker, candidate, leave, false));
+    let inspection = launcher.install_requested(&request, &consent).await?;
+    let (name, version) = (&inspection.info.name, &inspection.info.version);
+    let text = format!("plugin `{name}` {version} is installed for `{typed}`{}", lacks(context, &inspection));
+    Ok(if renew { context.result(&[inspection], || text) } else { context.result(&inspection, || text) })
+}
+
+pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8> {
+    let launcher = &context.launcher;
+    let usage = |message: &str| Err(Error::new(ErrorKind::Usage, message));
+    match is_cluster_file(&args.source) {
+        true if args.digest.is_some() => return usage("for a cluster file, the digest is that of `raylift.lock`"),
+        true => return for_file(context, &args.source, args.leave, args.locked, false).await,
+        false if args.locked => return usage("`--locked` is for a cluster file; for a plugin, give `--digest`"),
+        false => {}
+    }
+    let wanted = launcher.wanted_plugin(&args.source)?;
+    let candidate = launcher.fetch_plugin(&wanted, &launcher.env.working_dir, args.digest.as_deref()).await?;
+    let (name, version) = (&candidate.inspection.info.name, &candidate.inspection.info.version);
+    let grant = !candidate.is_installed() && ask(context, &candidate, args.leave, args.replace)?;
+    let inspection = launcher.install_plugin(&candidate, grant)?;
     Ok(context.result(&inspection, || {
-        let replaced = candidate.replaces.as_ref().map(|old| format!(", in place of {}", old.version)).unwrap_or_default();
-        format!("plugin `{name}` {version} is installed{replaced}; a cluster file selects it with `provider: {{type: {name}}}`{}", lacks(&inspection))
+        let how = match &candidate.replaces {
+            _ if candidate.is_installed() => " already".to_owned(),
+            Some(old) => format!(", in place of {}", old.version),
+            None => format!("; a cluster file selects it with `provider: {{type: {name}}}`"),
+        };
+        format!("plugin `{name}` {version} is installed{how}{}", lacks(context, &inspection))
     }))
+}
+
+/// Gives what is installed afterwards, and says what was done.
+async fn update_one(context: &Context, name: &str, leave: Leave) -> Result<(Inspection, String)> {
+    let (launcher, before) = (&context.launcher, context.launcher.inspect_plugin(name)?);
+    let had = format!("plugin `{}` {}", before.info.name, before.info.version);
+    Ok(match launcher.fetch_update(name).await? {
+        Some(candidate) if candidate.is_upgrade() => {
+            let after = launcher.install_plugin(&candidate, ask(context, &candidate, leave, false)?)?;
+            let said = format!("{had} is updated to {}{}", after.info.version, lacks(context, &after));
+            (after, said)
+        }
+        Some(_) => (before, format!("{had} is the newest")),
+        None if before.info.builtin => (before, format!("{had} is built in, and is updated with raylift")),
+        None => (before, format!("{had} came from a file, so there is nowhere to look")),
+    })
+}
+
+pub(super) async fn update(context: &Context, args: &UpdateArgs) -> Result<u8> {
+    let names = match &args.which {
+        Some(file) if is_cluster_file(file) => return for_file(context, file, args.leave, false, true).await,
+        Some(name) => vec![name.clone()],
+        None => context
+            .launcher
+            .plugins
+            .list()?
+            .into_iter()
+            .flatten()
+            .filter(|info| !info.builtin)
+            .map(|info| info.name)
+            .collect(),
+    };
+    let mut installed = Vec::new();
+    for name in &names {
+        let (inspection, said) = update_one(context, name, args.leave)
+            .await
+            .map_err(|error| error.context(format!("cannot update `{name}`")))?;
+        context.progress.note(said);
+        installed.push(inspection);
+    }
+    Ok(context.result(&installed, || if names.is_empty() { "no plugin is installed".into() } else { String::new() }))
 }

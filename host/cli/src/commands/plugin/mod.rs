@@ -6,11 +6,14 @@ mod new;
 mod show;
 mod test;
 
+use std::path::PathBuf;
+
 use clap::Subcommand;
 use raylift_core::grants::Power;
 use raylift_runtime::Result;
 use serde_json::json;
 
+pub(super) use self::install::consent_to_file;
 use crate::context::Context;
 
 /// Write, test and install provider plugins
@@ -22,6 +25,23 @@ pub(crate) enum PluginCommand {
     Build(build::BuildArgs),
     Test(test::TestArgs),
     Install(install::InstallArgs),
+    Update(install::UpdateArgs),
+    /// Add a signature to a plugin's file
+    Sign {
+        file: PathBuf,
+        /// An SSH private key, or the public half of one in your agent
+        #[arg(long, value_name = "FILE")]
+        key: PathBuf,
+    },
+    /// Publish a plugin in an OCI registry, with the login of `docker login`
+    Push {
+        file: PathBuf,
+        /// oci://HOST/PATH[:TAG] [default: its name and version in your registry]
+        place: Option<String>,
+        /// Replace other bytes that are published under this tag
+        #[arg(long)]
+        replace: bool,
+    },
     /// Show what a plugin is, what it may do, and which commands it would run on nodes
     Inspect {
         /// A plugin's name, or the path of its file
@@ -65,7 +85,25 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
         PluginCommand::New(args) => return new::run(context, &args),
         PluginCommand::Build(args) => return build::run(context, &args),
         PluginCommand::Test(args) => return test::run(context, args).await,
-        PluginCommand::Install(args) => return install::run(context, &args),
+        PluginCommand::Install(args) => return install::install(context, &args).await,
+        PluginCommand::Update(args) => return install::update(context, &args).await,
+        PluginCommand::Sign { file, key } => {
+            let key = launcher.sign_plugin(&file, &key).await?;
+            let inspection = launcher.inspect_plugin(&launcher.env.working_dir.join(&file).to_string_lossy())?;
+            let digest = &inspection.info.digest;
+            return Ok(
+                context.result(&inspection, || format!("`{}` is signed by {key}, and is now {digest}", file.display()))
+            );
+        }
+        PluginCommand::Push { file, place, replace } => {
+            let pushed = launcher.push_plugin(&file, place.as_deref(), replace).await?;
+            let (info, already) = (&pushed.info, if pushed.changed { "" } else { " already" });
+            let text = format!(
+                "plugin `{}` {} is published{already} at {}\n  {}",
+                info.name, info.version, pushed.source, info.digest
+            );
+            return Ok(context.result(&pushed, || text));
+        }
         PluginCommand::Inspect { plugin, time } => return show::inspect(context, &plugin, time).await,
         PluginCommand::Remove { name, force } => {
             let name = launcher.remove_plugin(&name, force).await?;

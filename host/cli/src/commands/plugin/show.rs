@@ -48,7 +48,13 @@ pub(super) fn request(candidate: &Candidate) -> String {
     let commands = inspection.defaults.iter().map(|command| mark(candidate.new_defaults.contains(command), command));
     let aliases: String = inspection.info.aliases.iter().map(|alias| format!("  also named `{alias}`\n")).collect();
     let (title, digest) = (title(&inspection.info), &inspection.info.digest);
-    format!("{title}\n  {digest}\n{aliases}{}{}", section("It asks to:", powers), section(DEFAULTS, commands))
+    let source = inspection.source.iter().map(|source| format!("  from {}\n", neutralise(source)));
+    let signers = inspection.signed_by.iter().map(|key| format!("  signed by {key}\n"));
+    let unsigned = inspection.signed_by.is_empty().then(|| "  not signed\n".to_owned());
+    let approved =
+        candidate.approved.then(|| "  approved by your organisation, whose settings say what it may do\n".to_owned());
+    let facts: String = source.chain(signers).chain(unsigned).chain(approved).collect();
+    format!("{title}\n  {digest}\n{facts}{aliases}{}{}", section("It asks to:", powers), section(DEFAULTS, commands))
 }
 
 pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Result<u8> {
@@ -58,7 +64,9 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
     value["timings"] = json!(timings);
     let info = &inspection.info;
     let facts = [
-        ("Source", inspection.path.as_ref().map_or("built in".into(), |path| path.display().to_string())),
+        ("File", inspection.path.as_ref().map_or("built in".into(), |path| path.display().to_string())),
+        ("Source", neutralise(inspection.source.as_deref().unwrap_or_default())),
+        ("Signed by", inspection.signed_by.join(", ")),
         ("Digest", info.digest.clone()),
         ("Aliases", info.aliases.join(", ")),
         ("Interface", format!("{} ({})", inspection.interface, inspection.exports.join(", "))),

@@ -230,10 +230,12 @@ impl Run {
         } else {
             self.add_programs(&mut bundle, seen, &mut armed)?;
             let plugins = json!({cluster.provider(): {"allow": cluster.launcher.allowed(plugin)?}});
-            bundle.add_json(
-                "home/config/settings.yaml",
-                json!({"plugins": plugins, "limits": cluster.launcher.settings.limits}),
-            )?;
+            let mut settings = json!({"plugins": plugins, "limits": cluster.launcher.settings.limits()});
+            if let authorities @ [_, ..] = cluster.launcher.authorities()?.as_slice() {
+                bundle.add("home/config/ca.pem", authorities)?;
+                settings["ca_bundle"] = "ca.pem".into();
+            }
+            bundle.add_json("home/config/settings.yaml", settings)?;
             for (name, value) in cluster.secret_values()? {
                 bundle.add(&format!("home/config/secrets/{name}"), value.as_bytes())?;
             }

@@ -71,9 +71,13 @@ fn open(
             .hint("update `raylift.controller_binary`"));
     }
     let home = |name: &str| directory.join("home").join(name);
-    let runtime = env.dirs.runtime.clone();
-    let own =
-        || Dirs { config: home("config"), data: home("data"), state: home("state"), cache: home("cache"), runtime };
+    let own = || Dirs {
+        config: home("config"),
+        data: home("data"),
+        state: home("state"),
+        cache: home("cache"),
+        ..env.dirs.clone()
+    };
     env.dirs = order.dirs.clone().unwrap_or_else(own);
     let mut spec = order.spec.clone();
     let key = Some(directory.join("secrets/key")).filter(|key| key.exists()).unwrap_or_else(|| directory.join("key"));

@@ -1,0 +1,10 @@
+//! How a plugin gets from its publisher to its users: its source, its signatures and its lock.
+
+mod lock;
+pub mod signature;
+mod source;
+#[cfg(test)]
+mod tests;
+
+pub use self::lock::{LOCK_FILE, Lock, Pin};
+pub use self::source::{Repository, Requirement, Source, Wanted, is_digest};

@@ -1,0 +1,129 @@
+//! Getting a plugin from its source, and checking that it is what was asked for.
+
+use std::path::Path;
+
+use raylift_core::manifest::is_name;
+use raylift_core::ship::{Repository, Requirement, Source, Wanted};
+use raylift_core::text::quoted;
+
+use super::catalog::Candidate;
+use super::component::{Component, MAX_BYTES};
+use super::registry::{Registry, digest_of, tag_of};
+use crate::{Error, ErrorKind, Launcher, Result};
+
+fn refused(source: &Source, problem: &str) -> Error {
+    Error::new(ErrorKind::Plugin, format!("cannot use the plugin `{source}`: {problem}"))
+}
+
+impl Launcher {
+    /// Reads `NAME`, `NAME@VERSION`, a URL, a place in a registry, or a file's path.
+    pub fn wanted_plugin(&self, typed: &str) -> Result<Wanted> {
+        let usage = |problem| Error::new(ErrorKind::Usage, problem);
+        let (name, version) = typed.split_once('@').map_or((typed, None), |(name, version)| (name, Some(version)));
+        if is_name(name) && !self.env.working_dir.join(typed).is_file() {
+            let version = version.map(Requirement::parse).transpose().map_err(usage)?.unwrap_or_default();
+            return Ok(Wanted { name: Some(name.to_owned()), source: None, version });
+        }
+        Ok(Wanted { source: Some(Source::parse(typed).map_err(usage)?), ..Wanted::default() })
+    }
+
+    /// The repository of this name in the registry of the settings.
+    pub(super) fn repository_of(&self, name: &str) -> Result<Repository> {
+        let name = Some(name).filter(|name| is_name(name));
+        let name = name.ok_or_else(|| Error::new(ErrorKind::Usage, "that cannot be a plugin's name"))?;
+        let none = || {
+            Error::new(ErrorKind::Usage, format!("the settings have no registry for the plugin `{name}`"))
+                .hint("set `registry` in settings.yaml, or give the plugin's whole address")
+        };
+        Ok(self.settings.registry.as_ref().ok_or_else(none)?.join(name))
+    }
+
+    /// With a file's path made whole.
+    pub(super) fn source_of(&self, wanted: &Wanted, directory: &Path) -> Result<Source> {
+        Ok(match &wanted.source {
+            Some(Source::File(path)) if path.starts_with('~') => {
+                Source::File(self.env.resolve(path).display().to_string())
+            }
+            Some(Source::File(path)) => Source::File(directory.join(path).display().to_string()),
+            Some(source) => source.clone(),
+            None => Source::Oci(self.repository_of(wanted.name.as_deref().unwrap_or_default())?, None),
+        })
+    }
+
+    /// Also gives the version that its tag promises.
+    async fn pull(
+        &self,
+        source: &Source,
+        (repository, reference): (&Repository, Option<&str>),
+        wanted: &Requirement,
+        pinned: Option<&str>,
+    ) -> Result<(Vec<u8>, Option<String>)> {
+        let (mut registry, mut promised) = (Registry::new(self, repository).await, None);
+        let digest = match (pinned, reference) {
+            (Some(digest), _) => digest.to_owned(),
+            (_, Some(reference)) => registry.resolve(reference).await?,
+            _ => {
+                let versions: Vec<_> = registry.tags().await?.iter().map(|tag| tag.replace('_', "+")).collect();
+                let none = || {
+                    let known = versions.iter().rev().filter(|version| Requirement::default().admits(version)).take(10);
+                    Error::new(ErrorKind::NotFound, format!("`{repository}` has no version that fits `{wanted}`")).hint(
+                        format!(
+                            "it has {}",
+                            Some(quoted(known)).filter(|list| !list.is_empty()).unwrap_or("none".into())
+                        ),
+                    )
+                };
+                let version = promised.insert(wanted.best(versions.clone(), String::clone).ok_or_else(none)?);
+                registry.resolve(&tag_of(version)).await?
+            }
+        };
+        let bytes = registry.blob(&digest).await?;
+        if bytes.len() <= MAX_BYTES && digest_of(&bytes) != digest {
+            return Err(refused(source, &format!("the registry has sent {} in place of {digest}", digest_of(&bytes))));
+        }
+        Ok((bytes, promised))
+    }
+
+    /// Gets and checks it, and changes nothing. With `digest`, no other bytes will do.
+    pub async fn fetch_plugin(&self, wanted: &Wanted, directory: &Path, digest: Option<&str>) -> Result<Candidate> {
+        let source = self.source_of(wanted, directory)?;
+        let (bytes, promised) = match &source {
+            Source::File(path) => (Component::bytes_of(Path::new(path))?, None),
+            Source::Https(url) => (self.download(url, MAX_BYTES).await?, None),
+            Source::Oci(repository, reference) => {
+                self.pull(&source, (repository, reference.as_deref()), &wanted.version, digest).await?
+            }
+        };
+        if let Some(digest) = digest.filter(|digest| bytes.len() <= MAX_BYTES && **digest != digest_of(&bytes)) {
+            return Err(refused(&source, &format!("its digest is {}, and should be {digest}", digest_of(&bytes))));
+        }
+        let component = Component::from_bytes(bytes, &source)?;
+        let (name, version) = (&component.manifest.name, &component.manifest.version);
+        // A signature says who made it, and not that it is the plugin or the version that was asked for.
+        if let Some(other) = wanted.name.as_ref().filter(|other| !component.answers_to(other)) {
+            return Err(refused(&source, &format!("it is `{name}`, and not `{other}`")));
+        } else if !wanted.version.admits(version) || promised.as_ref().is_some_and(|promised| promised != version) {
+            let asked = promised.unwrap_or(wanted.version.to_string());
+            return Err(refused(&source, &format!("its version is {version}, and not `{asked}`")));
+        }
+        let is_at_home =
+            matches!(&source, Source::Oci(place, _) if self.repository_of(name).is_ok_and(|home| home == *place));
+        let approved = (self.plugins.check_signature(&component)?.is_some() || is_at_home)
+            && self.settings.approved.contains(name);
+        let mut candidate = self.candidate_of(component)?;
+        (candidate.approved, candidate.inspection.source) = (approved, Some(source.to_string()));
+        Ok(candidate)
+    }
+
+    /// The newest version at the source of an installed plugin. None for one that came from a file.
+    pub async fn fetch_update(&self, name: &str) -> Result<Option<Candidate>> {
+        let installed = self.named_plugin(name)?;
+        let source = match self.plugins.source_of(&installed).and_then(|source| Source::parse(&source).ok()) {
+            Some(Source::Oci(repository, _)) => Source::Oci(repository, None),
+            Some(url @ Source::Https(_)) => url,
+            _ => return Ok(None),
+        };
+        let wanted = Wanted { name: Some(installed.manifest.name), source: Some(source), ..Wanted::default() };
+        self.fetch_plugin(&wanted, &self.env.working_dir, None).await.map(Some)
+    }
+}
