@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -46,7 +47,7 @@ def _number(arguments: Mapping[str, Any], name: str) -> int | float | None:
     value = arguments[name]
     if value is None:
         return None
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not hasattr(value, "__float__") or not math.isfinite(value):
         raise UsageError(f"`{name}` must be a number, not {value!r}")
     return int(value) if float(value).is_integer() or "memory" in name else float(value)
 

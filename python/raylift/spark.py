@@ -128,6 +128,7 @@ class _Cluster:
         )
         self.temp_dir = variables.get("RAYLIFT_RAY_DIR")
         os.environ["RAY_ADDRESS"] = self.address
+        threading.Thread(target=self._forget_address, daemon=True).start()
         _tunnel.read_token_again()
         if self.start_hook:
             # Databricks' hook ends an idle cluster through this.
@@ -135,6 +136,12 @@ class _Cluster:
             self.start_hook.on_cluster_created(self)
             if self.ray_dashboard_port:
                 self.start_hook.on_ray_dashboard_created(self.ray_dashboard_port)
+
+    def _forget_address(self) -> None:
+        """The cluster may also end with its Spark session, or by `raylift down`."""
+        self.session.ended.wait()
+        if os.environ.get("RAY_ADDRESS") == self.address:
+            os.environ.pop("RAY_ADDRESS", None)
 
     def shutdown(self) -> None:
         global _active
@@ -162,6 +169,8 @@ class _Cluster:
 def _set_up(arguments: dict[str, Any], is_global: bool) -> _Cluster:
     global _active
     with _lock:
+        if _active and _active.session.ended.is_set():
+            _active.shutdown()
         if _active or getattr(sys.modules.get(_RAYS_MODULE), "_active_ray_cluster", None):
             hint = "call `shutdown_ray_cluster()` first"
             raise ConflictError("this process has a Ray cluster on Spark already", hint)

@@ -22,6 +22,7 @@ from raylift import spark as ours
 from raylift.spark import setup_global_ray_cluster, setup_ray_cluster, shutdown_ray_cluster
 
 check = unittest.TestCase()
+NO_DASHBOARD = {"include_dashboard": False}
 TWO_CPUS = {"num_cpus_worker_node": 2, "num_gpus_worker_node": 0}
 
 
@@ -74,6 +75,12 @@ def life():
         check.assertEqual(
             (worker["gpus"], {key: worker["resources"][key] for key in wanted}), ("", wanted)
         )
+    # Ctrl-C ends the user's own job, and no worker.
+    threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with check.assertRaises(BaseException):  # noqa: B017
+        spark.sparkContext.parallelize([300], 1).map(time.sleep).collect()
+    until(lambda: len(spark.sparkContext.statusTracker().getActiveJobsIds()) == 3)
+    check.assertCountEqual(survey(), found)
     ray.autoscaler.sdk.request_resources(num_cpus=0)
     until(lambda: workers() == 1)
     check.assertEqual(spark.range(10).count(), 10)
@@ -241,12 +248,20 @@ def local():
     check.assertRaisesRegex(
         ValueError, "local mode", setup_ray_cluster, max_worker_nodes=1, **TWO_CPUS
     )
-    setup_ray_cluster(max_worker_nodes=-1, head_node_options={"include_dashboard": False})
+    setup_ray_cluster(max_worker_nodes=-1, head_node_options=NO_DASHBOARD)
     ray.init()
     check.assertEqual([worker["resources"]["CPU"] for worker in survey()], [1, 1])
     shutdown_ray_cluster()
     check.assertEqual(spark.range(3).count(), 3)
     check.assertFalse(Path(".ray/auth_token").exists())
+
+    # A cluster that has ended with its session is in the way of no other.
+    for _ in range(2):
+        setup_ray_cluster(min_worker_nodes=0, max_worker_nodes=1, head_node_options=NO_DASHBOARD)
+        spark.stop()
+        until(lambda: "RAY_ADDRESS" not in os.environ)
+        spark = session("local[2]")
+    shutdown_ray_cluster()
     spark.stop()
 
 

@@ -69,6 +69,14 @@ pub(crate) fn environment() -> Result<Environment> {
         .ok_or_else(|| Error::new(ErrorKind::Local, "cannot find your home directory").hint("set HOME"))?;
     let working_dir = std::env::current_dir()
         .map_err(|error| Error::new(ErrorKind::Local, format!("cannot find the working directory: {error}")))?;
+    if let Some(named) =
+        variables.get("RAYLIFT_SYSTEM_SETTINGS").filter(|path| !path.is_empty() && !Path::new(path).exists())
+    {
+        return Err(Error::new(
+            ErrorKind::Usage,
+            format!("RAYLIFT_SYSTEM_SETTINGS names `{named}`, which does not exist"),
+        ));
+    }
     Ok(Environment {
         user: user_name(&variables),
         hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),

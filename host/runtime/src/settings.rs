@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use raylift_core::grants::Allow;
-use raylift_core::ship::Repository;
 use raylift_core::ship::signature::Key;
+use raylift_core::ship::{self, Repository};
 use raylift_core::yaml;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -29,9 +29,26 @@ pub(crate) struct Settings {
     #[serde(deserialize_with = "proxy")]
     pub(crate) proxy: Option<url::Url>,
     pub(crate) no_proxy: Vec<String>,
-    /// The plugins whose grants the organisation has settled.
     #[serde(skip)]
-    pub(crate) approved: Vec<String>,
+    pub(crate) approval: Approval,
+}
+
+/// What the organisation's file alone says.
+#[derive(Default)]
+pub(crate) struct Approval {
+    /// The plugins whose grants it has settled.
+    names: Vec<String>,
+    registry: Option<Repository>,
+    keys: Vec<Key>,
+}
+
+impl Approval {
+    pub(crate) fn covers(&self, name: &str, source: &ship::Source, signers: &[Key]) -> bool {
+        let home = self.registry.as_ref().map(|registry| registry.join(name));
+        let is_from_home = matches!(source, ship::Source::Oci(place, _) if Some(place) == home.as_ref());
+        self.names.iter().any(|known| known == name)
+            && (is_from_home || self.keys.iter().any(|key| signers.contains(key)))
+    }
 }
 
 fn registry<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Repository>, D::Error> {
@@ -101,8 +118,9 @@ impl Settings {
     /// The user's beat the organisation's and add to its grants, but cannot change its keys.
     pub(crate) fn load(dirs: &Dirs) -> Result<Self> {
         let (mut all, own) = (Self::read(&dirs.system_settings)?, Self::read(&dirs.config.join("settings.yaml"))?);
-        all.approved =
+        let names =
             all.plugins.iter().filter(|(_, found)| found.allow.is_some()).map(|(name, _)| name.clone()).collect();
+        all.approval = Approval { names, registry: all.registry.clone(), keys: all.signing_keys.clone() };
         for (name, own) in own.plugins {
             let both = all.plugins.entry(name).or_default();
             both.credentials.extend(own.credentials);

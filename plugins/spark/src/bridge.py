@@ -158,6 +158,16 @@ class Bridge:
         # The host and the head take this lock for a sign of life, so no fork may keep it.
         fcntl.flock(self._api, fcntl.LOCK_EX)
         os.register_at_fork(after_in_child=self._api.close)
+        # PySpark calls this on each Ctrl-C.
+        context.cancelAllJobs = self._cancel_other_jobs
+
+    def _cancel_other_jobs(self) -> None:
+        tracker = self._context.statusTracker()
+        active = set(tracker.getActiveJobsIds())
+        for worker in list(self._workers.values()):
+            active -= set(tracker.getJobIdsForGroup(worker.group))
+        for job in active:
+            self._scala.cancelJob(job)
 
     def _measure(self) -> None:
         try:
@@ -190,6 +200,8 @@ class Bridge:
             "version": self._context.version,
             "databricks": os.environ.get("DATABRICKS_RUNTIME_VERSION"),
             "dynamic": conf.get("spark.dynamicAllocation.enabled", "").lower() == "true",
+            "speculates": conf.get("spark.speculation", "").lower() == "true"
+            and conf.contains("spark.speculation.task.duration.threshold"),
             "task_cpus": float(conf.get("spark.task.cpus", "1")),
             "task_gpus": float(conf.get("spark.task.resource.gpu.amount", "0")),
             "executor_memory": self._scala.executorMemory() << 20,
@@ -320,11 +332,13 @@ class Bridge:
         except Exception as error:
             return f"Spark's driver does not answer: {explain(error)}"
         finally:
+            vars(self._context).pop("cancelAllJobs", None)
             self._api.close()
             self._server.shutdown()
             self._server.server_close()
             with contextlib.suppress(Exception):
-                for group in [self._probe_group, *(each.group for each in self._workers.values())]:
+                groups = [each.group for each in self._workers.values() if each.has_job]
+                for group in groups if self._probe else [self._probe_group]:
                     self._context.cancelJobGroup(group)
 
     def close(self) -> None:
@@ -377,7 +391,8 @@ def main() -> None:
         ]
         SparkContext._ensure_initialized()
         conf = SparkConf().setAll([pair.split("=", 1) for pair in hidden])
-        context = SparkContext(conf=conf)
+        # Its only tasks are workers, of which Spark must make no second copy.
+        context = SparkContext(conf=conf.set("spark.speculation", "false"))
         words = Bridge(context, home).serve(is_own_application=True)
     except Exception as error:
         words = explain(error)

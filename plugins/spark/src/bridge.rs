@@ -48,6 +48,8 @@ pub(crate) struct Shape {
     pub(crate) version: String,
     pub(crate) databricks: Option<String>,
     pub(crate) dynamic: bool,
+    /// Spark would copy a long task, and kill the first once the copy has ended.
+    pub(crate) speculates: bool,
     pub(crate) task_cpus: f64,
     pub(crate) task_gpus: f64,
     pub(crate) executor_memory: u64,
@@ -153,7 +155,7 @@ pub(crate) fn start(cluster: &Cluster<Spark>) -> Result<()> {
 pub(crate) fn failure(tree: &Tree) -> Error {
     match tree.exit_status {
         Some(127) => Error::new(ErrorKind::Other, "cannot start Spark: `spark-submit` is not on PATH")
-            .hint("set SPARK_HOME, or install `pyspark` beside Ray"),
+            .hint("set SPARK_HOME to a directory with `bin/spark-submit`, or install `pyspark` beside Ray"),
         _ => Error::new(ErrorKind::Other, format!("cannot start Spark's driver\n{}", tree.output.trim_end())),
     }
 }

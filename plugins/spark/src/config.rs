@@ -43,13 +43,22 @@ pub struct Config {
     _disable_launch_config_check: Option<bool>,
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
 #[serde(untagged)]
-#[schemars(inline, extend("type" = ["string", "number", "boolean"]))]
 pub(crate) enum Setting {
     Text(String),
     Number(serde_json::Number),
     Switch(bool),
+}
+
+impl JsonSchema for Setting {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Setting".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({"anyOf": [{"type": "string"}, {"type": ["number", "boolean"]}]})
+    }
 }
 
 impl std::fmt::Display for Setting {
@@ -113,6 +122,12 @@ fn is_for_submit(key: &str) -> bool {
         .any(|start| key.starts_with(start))
 }
 
+const NAMING_FILES: [&str; 4] = ["spark.files", "spark.jars", "spark.archives", "spark.submit.pyFiles"];
+
+fn is_relative(path: &str) -> bool {
+    !path.is_empty() && !path.starts_with('/') && !path.contains(':')
+}
+
 pub(crate) fn names_a_secret(text: &str) -> bool {
     text.contains("${secret:")
 }
@@ -126,6 +141,10 @@ fn check_provider(config: &Config, found: &mut Normalized) {
         let path = if config.master.is_some() { "/provider/master" } else { "/provider/conf/spark.master" };
         found.error(path, format!("Ray cannot run on the master `{master}`"), MASTERS);
     }
+    let has_port = |master: &str| master.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok());
+    if config.master.as_ref().is_some_and(|master| master.starts_with("spark://") && !has_port(master)) {
+        found.error("/provider/master", "a standalone master needs its port", "Spark's default is `:7077`");
+    }
     for (key, value) in config.conf.iter().map(|(key, value)| (key, value.to_string())) {
         let path = under("/provider/conf", key);
         if !key.starts_with("spark.") || key.contains(['=', '\0']) || value.contains('\0') {
@@ -136,6 +155,14 @@ fn check_provider(config: &Config, found: &mut Normalized) {
             );
         } else if key == "spark.submit.deployMode" && value != "client" {
             found.error(&path, "the driver must run on this computer, beside Ray's head", "remove it");
+        } else if key == "spark.master" && config.master.as_ref().is_some_and(|master| *master != value) {
+            found.error(&path, "`master` names another", "remove one of the two");
+        } else if NAMING_FILES.contains(&key.as_str()) && value.split(',').map(str::trim).any(is_relative) {
+            found.error(
+                &path,
+                format!("`{key}` needs whole paths or URLs"),
+                "the driver runs in a directory of its own",
+            );
         } else if is_for_submit(key) && names_a_secret(&value) {
             let message = format!("`{key}` stands in the command line of `spark-submit`, where others can read it");
             found.error(&path, message, "put it in `spark-defaults.conf`");
@@ -212,8 +239,8 @@ pub(crate) fn normalize(cluster: &Cluster<Spark>) -> Normalized {
         } else if fills && node_type.min_workers.max(node_type.max_workers) > 0 {
             let message = "a type that takes every slot has a fixed size, so it can have no other limit";
             found.error(&path, message, "remove `min_workers`, or give `max_workers` a number in place of -1");
-        } else if fills && fillers > 1 {
-            found.error(&path, "only one type can take every slot", "");
+        } else if fills && (fillers > 1 || cluster.node_types.values().any(|other| other.min_workers > 0)) {
+            found.error(&path, "a type that takes every slot leaves none for another", "give it a number of workers");
         }
     }
     found

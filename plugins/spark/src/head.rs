@@ -53,6 +53,11 @@ fn spawn(cluster: &Cluster<Spark>, unit: &Unit<NodeConfig>) -> Result<()> {
     let bridge = bridge::tree(cluster)?.filter(bridge::runs).ok_or_else(bridge::gone)?;
     let (free, typed) = (host.free_ports(4)?, |key| unit.node_config.options.get(key).and_then(port));
     let client = typed("ray_client_server_port").unwrap_or(if provider.global { GLOBAL_CLIENT_PORT } else { free[2] });
+    if let Some(port) = typed("dashboard_port").filter(|port| host.is_port_free(*port).is_ok_and(|is_free| !is_free)) {
+        return Err(
+            Error::new(ErrorKind::Other, format!("the `dashboard_port` {port} is in use")).hint("choose another")
+        );
+    }
     let prefix = format!("ray-{}-{}", free[0], node::random_hex(cluster, 4));
     let note = Note {
         id: node::new_id(cluster, unit),

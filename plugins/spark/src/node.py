@@ -83,6 +83,9 @@ def ray(words: list[str]) -> None:
         os.environ["RAY_OVERRIDE_RESOURCES"] = json.dumps(custom)
         os.environ["RAYLIFT_START_HOOK"] = os.environ.get("RAY_START_HOOK", "")
         os.environ["RAY_START_HOOK"] = "__main__.configure"
+        # The dashboard leaves a directory for its sockets there, whose paths must be short.
+        if NODE["bridge"] and not NODE["global"] and len(NODE["directory"].encode()) <= 60:
+            os.environ["TMPDIR"] = NODE["directory"]
         size = json.loads(os.environ["RAYLIFT_SIZE"])
         own = [f"--{flag}={size[name]}" for name, flag in SIZE_FLAGS.items()]
         # A worker gets it from the hook, since older Rays ignore the flag there.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use raylift_sdk::{Cluster, Error, ErrorKind, Level, Prepared, Result, Step};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 
 use crate::Spark;
 use crate::bridge::{self, Shape};
@@ -62,9 +62,9 @@ pub(crate) fn size(cluster: &Cluster<Spark>, shape: &Shape) -> Result<(Prepared,
         };
         let mut patch = json!({"resources": size});
         // The controller must know of these before it can launch a node for them.
-        for (resource, amount) in
-            node_type.node_config.options.get("resources").and_then(Value::as_object).into_iter().flatten()
-        {
+        let custom = node_type.node_config.options.get("resources").cloned().unwrap_or_default();
+        let custom = custom.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(custom);
+        for (resource, amount) in custom.as_object().into_iter().flatten() {
             patch["resources"][resource] = amount.clone();
         }
         if node_type.node_config.every_slot {
@@ -118,7 +118,8 @@ fn when_ready(cluster: &Cluster<Spark>, read_only: bool) -> Result<Step<Prepared
         return wait("waiting for more executors", 100);
     }
     let (prepared, warnings) = size(cluster, &shape)?;
-    warnings.iter().filter(|_| !read_only).for_each(|warning| cluster.host.log(Level::Warning, warning));
+    let news = warnings.iter().enumerate().filter(|(at, warning)| !read_only && !warnings[..*at].contains(warning));
+    news.for_each(|(_, warning)| cluster.host.log(Level::Warning, warning));
     Ok(Step::Done(prepared))
 }
 

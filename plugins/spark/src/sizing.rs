@@ -97,7 +97,15 @@ impl<'a> Sizer<'a> {
         if version(&shape.version) < vec![3, 3] {
             return Err(Error::new(ErrorKind::Other, format!("Ray needs Spark 3.3, and this is {}", shape.version)));
         }
+        if shape.speculates {
+            let message =
+                "with `spark.speculation.task.duration.threshold`, Spark would end each worker as a slow task";
+            return Err(Error::new(ErrorKind::Other, message).hint("make the session without it"));
+        }
         let mut warnings = Vec::new();
+        if config.master().is_none() && config.session.is_none() && shape.master.starts_with("local") {
+            warnings.push("no master is set, so Spark runs on this computer alone".into());
+        }
         if shape.task_gpus > 0.0 && shape.lacks_stages().is_none() {
             warnings.push(format!(
                 "`spark.task.resource.gpu.amount` is {}, so every Spark job holds GPUs that Ray could use; set it to 0",

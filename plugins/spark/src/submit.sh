@@ -3,7 +3,7 @@
 umask 077
 mkdir tmp
 # A driver that is killed leaves these, and here they go with the tree.
-export SPARK_LOCAL_DIRS="$PWD/tmp" SPARK_SUBMIT_OPTS="-Djava.io.tmpdir=$PWD/tmp -XX:-UsePerfData $SPARK_SUBMIT_OPTS"
+export SPARK_SUBMIT_OPTS="-Djava.io.tmpdir=$PWD/tmp -XX:-UsePerfData $SPARK_SUBMIT_OPTS"
 spark-submit "$@" "$PWD/bridge.py" >spark.log 2>&1
 status=$?
 cat last-words 2>/dev/null || grep -v -e '^[[:space:]]*at ' -e '^[[:space:]]*\.\.\. ' -e ' INFO ' spark.log | tail -n 8

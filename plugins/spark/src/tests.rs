@@ -57,6 +57,8 @@ fn a_worker_is_as_large_as_spark_can_make_it() {
         (four(), json!({"version": "3.5.0", "master": "yarn", "dynamic": true}), "4 of 4+0"),
         (four(), json!({"version": "3.2.1"}), "Ray needs Spark 3.3"),
         (four(), json!({"master": "k8s://x"}), "cannot run on the master `k8s://x`"),
+        (four(), json!({"speculates": true}), "Spark would end each worker"),
+        (json!({}), json!({"master": "local[*]"}), "no master is set"),
         (four(), json!({"executors": []}), "it has no slot to take"),
         (four(), json!({"worker.ray": null}), "on `h` has no Ray"),
         (four(), json!({"worker.ray": "2.40.0"}), "the driver has Ray 2.61.0, and `h` has Ray 2.40.0"),
@@ -118,4 +120,18 @@ fn a_worker_waits_for_a_slot_as_long_as_others_are_getting_theirs() {
         assert_eq!(waiting.state, state);
         assert!(waiting.reason.unwrap().contains("1 of 2 workers fit"));
     }
+}
+
+#[test]
+fn what_spark_would_take_otherwise_than_it_reads_is_refused() {
+    let conf = json!({"spark.master": "yarn", "spark.files": "/a.py,b.py", "spark.jars": "hdfs://a/b.jar, /c.jar"});
+    let mut config = file(json!({"master": "spark://m", "conf": conf}), json!({"node_config": {"every_slot": true}}));
+    config["available_node_types"]["other"] = json!({"min_workers": 1});
+    let paths = [
+        "/provider/master",
+        "/provider/conf/spark.files",
+        "/provider/conf/spark.master",
+        "/available_node_types/worker",
+    ];
+    assert_eq!(config::normalize(&FakeHost::default().cluster(config)).errors(), paths);
 }

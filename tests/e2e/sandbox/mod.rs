@@ -34,6 +34,7 @@ impl Trial {
             "/near" => reply("307 Temporary Redirect\r\nlocation: /", ""),
             "/circle" => reply("302 Found\r\nlocation: /circle", ""),
             "/echo" => reply(&format!("200 OK\r\nx-seen: {}", request.headers.replace('\n', " ")), request.headers),
+            "/kept" => reply("200 OK", "its log has hunter2-token"),
             "/huge" => reply("200 OK", "x".repeat(3 << 20)),
             _ => reply(
                 "200 OK",

@@ -47,6 +47,11 @@ fn a_lock_gives_every_colleague_the_same_bytes_also_offline() {
         let before = lock(&ci);
         ci.run("plugin install c.yaml --locked").ok();
         ci.run("up c.yaml -y --locked").ok();
+        for pulled in [lock(&ann), "<<<<<<< HEAD".into()] {
+            ci.write("raylift.lock", pulled);
+            ["default", "c.yaml"].iter().for_each(|cluster| assert_eq!(ci.status(cluster)["state"], "ready"));
+        }
+        ci.write("raylift.lock", &before);
         ci.write("raylift/config/settings.yaml", "limits: {memory_mib: 0}");
         ci.run("down default -y").exits(1).says("plugin `fake` 1.0.0");
         ci.sh("rm raylift/config/settings.yaml && raylift down default -y").ok();
@@ -85,7 +90,7 @@ fn a_cluster_file_installs_and_grants_only_when_its_user_agrees() {
         organisation.sign("1.0.0", "other");
         organisation
             .publisher
-            .sh("rm system.yaml && raylift plugin push f.wasm oci://127.0.0.1:5000/tools/fake --replace")
+            .sh("echo {} >system.yaml && raylift plugin push f.wasm oci://127.0.0.1:5000/tools/fake --replace")
             .ok();
         user.run("plugin remove fake").ok();
         assert_eq!(user.run("plugin install c.yaml --locked --grant --json").ok().json()["digest"], digest);
@@ -98,5 +103,43 @@ fn a_cluster_file_installs_and_grants_only_when_its_user_agrees() {
         approving.run("plugin install c.yaml").exits(2).says("pass `--grant`");
         describe(&approving, &cloud, json!({"source": "ftp://a/b", "version": "newest"}));
         approving.run("validate c.yaml").exits(2).says("not `ftp://`").says("is not a version");
+    });
+}
+
+#[test]
+fn one_files_plugin_gets_neither_the_grants_nor_the_clusters_of_anothers() {
+    with_registry(|| {
+        let (mut organisation, cloud) = (Organisation::new(), Cloud::start());
+        organisation.publish("1.0.0");
+        organisation.settings["signing_keys"] = json!([]);
+        let user = organisation.colleague();
+        user.run("plugin install fake").ok();
+        user.write("x.wasm", crate::variant("fake", &json!({"version": "1.9.0"})));
+        describe(&user, &cloud, json!({"source": "x.wasm"}));
+        user.run("plugin install c.yaml -y").exits(2).says("pass `--grant`");
+        user.run("plugin install c.yaml --grant").ok();
+        user.run("plugin inspect fake").ok().says("x.wasm");
+        describe(&user, &cloud, json!({"version": "1"}));
+        user.run("status c.yaml").exits(1).says("plugin `fake` 1.0.0");
+        user.run("validate c.yaml --locked").exits(2).says("has no pin");
+    });
+}
+
+#[test]
+fn a_key_is_rotated_under_a_running_cluster() {
+    with_registry(|| {
+        let (mut organisation, cloud) = (Organisation::new(), Cloud::start());
+        organisation.settings["plugins"] = serde_json::from_str::<Value>(&cloud.settings()).unwrap()["plugins"].take();
+        organisation.publish("1.0.0");
+        let (user, publisher) = (organisation.colleague(), &organisation.publisher);
+        describe(&user, &cloud, json!({"version": "1"}));
+        user.sh("raylift plugin install c.yaml && raylift up c.yaml -y").ok();
+        publisher.sh("raylift plugin sign f.wasm --key other && raylift plugin push f.wasm --replace").ok();
+        organisation.settings["signing_keys"] = json!([publisher.sh("cat other.pub").stdout]);
+        organisation.enrol(&user);
+        user.run("status default").exits(1).says("raylift plugin update");
+        user.run("plugin update").ok().says("its new signatures");
+        user.run("down default -y").ok();
+        user.sh("raylift plugin update c.yaml && raylift validate c.yaml --locked").ok();
     });
 }

@@ -66,7 +66,14 @@ fn a_bad_plugin_leaves_what_was_installed() {
         user.run("plugin update").exits(1).says("signed only by");
         user.sh("rm raylift/config/settings.yaml").ok();
         refused("fake", "it is signed only by `SHA256:");
-        plant("1.2.0", &old);
+        // raylift itself pushes no plugin under another version's tag.
+        plant("old", &old);
+        intruder
+            .run("plugin push f.wasm oci://127.0.0.1:5000/tools/fake:1.2.0 --replace")
+            .exits(2)
+            .says("cannot be `1.2.0`");
+        let tags = "cd registry/docker/registry/v2/repositories/tools/fake/_manifests/tags";
+        organisation.registry.keeper.sh(&format!("{tags} && cp old/current/link 1.2.0/current")).ok();
         refused("fake", "its version is 1.0.0, and not `1.2.0`");
         organisation.sign("1.2.0", "key");
         publisher.run("plugin push f.wasm").exits(1).says("--replace");
@@ -92,6 +99,8 @@ fn the_policy_also_holds_for_a_file_that_was_copied_in_or_installed_before() {
         user.run("validate c.yaml").ok();
         organisation.enrol(&user);
         user.run("validate c.yaml").exits(1).says("it is not signed");
+        user.run("plugin inspect fake --time").exits(1).says("it is not signed");
+        user.sh("RAYLIFT_SYSTEM_SETTINGS=sistem.yaml raylift validate c.yaml").exits(2).says("does not exist");
         user.write("c.yaml", crate::example("localhost.yaml"));
         user.run("validate c.yaml").ok();
 

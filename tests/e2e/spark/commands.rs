@@ -80,6 +80,7 @@ fn a_cluster_comes_up_scales_outlives_an_executor_and_goes() {
         assert_eq!(survey(user, "c").len(), 2, "a task that Spark ran again has not joined");
 
         user.run("down c -y").ok();
+        assert_eq!(sh("ls /tmp | grep -c pymp- || true").trim(), "0");
         let logs = "ls /var/tmp/logs/ray-*-logs/*/*/raylet.out 2>/dev/null | wc -l";
         let on_hosts: u32 = spark.hosts.iter().map(|host| host.root(logs).trim().parse::<u32>().unwrap()).sum();
         assert!(sh(logs).trim() == "1" && on_hosts >= 4, "{on_hosts}");

@@ -107,6 +107,7 @@ impl User {
         // Compiling the plugins takes seconds in a debug build, so all users share that cache.
         let compiled = binary.with_file_name("compiled-plugins");
         fs::create_dir_all(&compiled).and_then(|()| fs::create_dir_all(at("home/raylift/cache"))).unwrap();
+        fs::write(at("home/system.yaml"), "{}").unwrap();
         std::os::unix::fs::symlink(compiled, at("home/raylift/cache/compiled")).unwrap();
         Self { binary, variables: variables.map(|(name, value)| (name.to_owned(), value)).into(), root }
     }

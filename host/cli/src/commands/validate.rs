@@ -11,10 +11,13 @@ use crate::{output, render};
 #[derive(Args)]
 pub(crate) struct ValidateArgs {
     file: std::path::PathBuf,
+    /// Fail unless the plugin is built in, or pinned in raylift.lock
+    #[arg(long)]
+    locked: bool,
 }
 
 pub(super) async fn run(context: &Context, args: ValidateArgs) -> Result<u8> {
-    let found = context.launcher.validate(&Source::File(args.file)).await?;
+    let found = context.launcher.validate(&Source::File(args.file), args.locked).await?;
     let mut document =
         json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});
     if let Some(error) = found.error() {

@@ -105,7 +105,7 @@ impl Draft {
         }
         let text = |key| section.get(key).and_then(Value::as_str);
         let (source, version) =
-            (text("source").map(Source::parse).transpose(), text("version").map(Requirement::parse).transpose());
+            (text("source").map(Source::in_a_file).transpose(), text("version").map(Requirement::parse).transpose());
         let problems = [("source", source.as_ref().err()), ("version", version.as_ref().err())].into_iter();
         let errors =
             problems.filter_map(|(key, problem)| Some(Diagnostic::error(&child("/raylift/plugin", key), problem?)));
@@ -115,7 +115,9 @@ impl Draft {
 
     /// Ends a draft for which there is no plugin, with all that can be checked without one.
     pub fn without_provider(mut self, installed: &[String]) -> Report {
-        let unknown = self.provider_type().map(|name| legacy::unknown_provider(name, installed));
+        // A slip in that section is the cause.
+        let name = self.provider_type().filter(|_| self.json["raylift"]["plugin"].is_null());
+        let unknown = name.map(|name| legacy::unknown_provider(name, installed));
         self.report.diagnostics.extend(unknown);
         self.merge_defaults(&Map::new());
         self.report.diagnostics.retain(Diagnostic::is_error);

@@ -16,6 +16,8 @@ pub struct Pin {
     /// None for the registry of the settings, which may be another mirror for each user.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+    /// The versions that the file asks for, as it spells them.
+    pub asked: String,
     pub version: String,
     pub digest: String,
 }
@@ -31,7 +33,7 @@ pub struct Lock {
 impl Pin {
     pub fn new(wanted: &Wanted, version: &str, digest: &str) -> Self {
         let (name, source) = (wanted.name.clone().unwrap_or_default(), wanted.source.as_ref().map(ToString::to_string));
-        Self { name, source, version: version.to_owned(), digest: digest.to_owned() }
+        Self { name, source, asked: wanted.version.to_string(), version: version.to_owned(), digest: digest.to_owned() }
     }
 
     fn serves(&self, wanted: &Wanted) -> bool {
@@ -54,13 +56,12 @@ impl Lock {
     }
 
     pub fn find(&self, wanted: &Wanted) -> Option<&Pin> {
-        wanted.version.best(self.plugins.iter().filter(|pin| pin.serves(wanted)), |pin| pin.version.clone())
+        self.plugins.iter().find(|pin| pin.serves(wanted))
     }
 
-    /// It takes the place of the pin that served before. Another file may need any of the others.
+    /// Another file may need any of the other pins.
     pub fn set(&mut self, wanted: &Wanted, pin: Pin) {
-        let before = self.find(wanted).cloned();
-        self.plugins.retain(|other| Some(other) != before.as_ref() && *other != pin);
+        self.plugins.retain(|other| !other.serves(wanted));
         self.plugins.push(pin);
         self.plugins.sort();
     }

@@ -68,6 +68,16 @@ pub enum Source {
 }
 
 impl Source {
+    /// A query may hold a secret, so no lock has it, and two sources could not be told apart.
+    pub fn in_a_file(text: &str) -> Result<Self, String> {
+        match Self::parse(text)? {
+            Self::Https(url) if url.query().is_some() => {
+                Err("in a cluster file, a plugin's URL cannot have a query".into())
+            }
+            source => Ok(source),
+        }
+    }
+
     pub fn parse(text: &str) -> Result<Self, String> {
         match text.split_once("://").map(|(scheme, _)| scheme) {
             _ if text.is_empty() || text.len() > MAX_BYTES || text.contains(char::is_control) => {
@@ -95,7 +105,7 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.fmt(f),
-            Self::Https(url) => url[..url::Position::AfterPath].fmt(f),
+            Self::Https(url) => write!(f, "{}{}", &url[..url::Position::AfterPath], url.query().map_or("", |_| "?…")),
             Self::Oci(repository, None) => repository.fmt(f),
             Self::Oci(repository, Some(digest)) if is_digest(digest) => write!(f, "{repository}@{digest}"),
             Self::Oci(repository, Some(tag)) => write!(f, "{repository}:{tag}"),

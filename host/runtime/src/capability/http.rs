@@ -242,6 +242,7 @@ impl Powers {
             let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
             let Some(next) = location.filter(|_| status.is_redirection()) else {
                 let response = self.read(response, &permitted, received).await?;
+                sent_values.extend(self.credentials.known());
                 return Ok(sent_values.iter().fold(response, |response, value| without(response, value.expose())));
             };
             if status == StatusCode::SEE_OTHER || (method == Method::POST && status.as_u16() <= 302) {

@@ -12,7 +12,7 @@ use raylift_core::text::{closest, count, neutralise, quoted};
 use raylift_core::yaml;
 use serde_json::Value;
 
-use super::site::{Given, Site};
+use super::site::{Given, Site, plugin_of};
 use super::{Cluster, Spec, prepare};
 use crate::plugin::v0::Guest;
 use crate::plugin::{Consent, Plugin, Request, fault};
@@ -165,7 +165,7 @@ impl Launcher {
         if let Some(wanted) = draft.as_mut().ok().and_then(Draft::wanted_plugin) {
             return Ok(Request::new(wanted, self.file_of(source), false));
         }
-        let validation = self.validate(source).await?;
+        let validation = self.validate(source, false).await?;
         let is_about_it = |found: &Diagnostic| found.path.starts_with("raylift");
         let error = validation.error().filter(|_| draft.is_err() || validation.diagnostics.iter().any(is_about_it));
         Err(error.unwrap_or_else(|| {
@@ -197,13 +197,23 @@ impl Launcher {
 
     /// Takes a file through every offline stage.
     async fn load(&self, source: &Source, open: &Open) -> Result<Loaded> {
+        self.load_with(source, open, None).await
+    }
+
+    /// `launched` is a plugin to use in place of the one that the file asks for.
+    async fn load_with(&self, source: &Source, open: &Open, launched: Option<Arc<Plugin>>) -> Result<Loaded> {
         let failed = |report| Ok(Loaded { report, plugin: None, location: String::new(), needs_name: false });
         let mut draft = match Draft::parse(&self.read(source).await?, &open.overrides, &|name| self.env.variable(name))
         {
             Ok(draft) => draft,
             Err(problem) => return failed(Report { diagnostics: vec![*problem], ..Report::default() }),
         };
-        let Some(plugin) = self.plugin_for(&mut draft, source, open).await? else {
+        let plugin =
+            match launched.filter(|plugin| plugin.manifest.names().any(|name| Some(name) == draft.provider_type())) {
+                None => self.plugin_for(&mut draft, source, open).await?,
+                launched => launched,
+            };
+        let Some(plugin) = plugin else {
             return failed(draft.without_provider(&self.plugins.names()?));
         };
         let manifest = &plugin.manifest;
@@ -238,8 +248,8 @@ impl Launcher {
     }
 
     /// Checks a file without the network, and without reading its keys or mounts.
-    pub async fn validate(&self, source: &Source) -> Result<Validation> {
-        let Report { config, diagnostics, .. } = self.load(source, &Open::default()).await?.report;
+    pub async fn validate(&self, source: &Source, locked: bool) -> Result<Validation> {
+        let Report { config, diagnostics, .. } = self.load(source, &Open { locked, ..Open::default() }).await?.report;
         Ok(Validation { file: source.label(), config, diagnostics })
     }
 
@@ -306,18 +316,17 @@ impl Launcher {
         if let Some(file) =
             spec.file.clone().filter(|file| file.is_file() && spec.config.json().to_string().contains("${credential:"))
         {
-            given = self.load(&Source::File(file), &Open::default()).await?.report.credentials;
+            given = self
+                .load_with(&Source::File(file), &Open::default(), Some(plugin_of(self, &spec)?))
+                .await?
+                .report
+                .credentials;
         }
         Ok(Cluster::new(self, Site::new(self, spec, given, true)?))
     }
 
     pub(super) async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
-        let Loaded { report, plugin, location, needs_name } = self.load(source, open).await?;
-        let validation = Validation { file: source.label(), config: report.config, diagnostics: report.diagnostics };
         let file = self.file_of(source);
-        if needs_name && validation.config.is_some() {
-            return Box::pin(self.open_nameless(source, open, working_dir, file.as_deref())).await;
-        }
         // The file may have been broken or renamed since it launched a cluster that still runs.
         let mut launched = if open.purpose == Purpose::Use && file.is_some() {
             self.store.clusters().unwrap_or_default()
@@ -328,13 +337,21 @@ impl Launcher {
             spec.file == file
                 && open.overrides.cluster_name.as_ref().is_none_or(|name| name == spec.config.cluster_name.as_str())
         });
-        if let Some(error) = validation.error() {
-            let Ok([spec]) = <[Spec; 1]>::try_from(launched) else { return Err(error) };
-            self.warn(
-                format!("{}; using the config that was last applied from it", error.message.replace('\n', ": ")),
-                None,
-            );
-            return self.open_recorded(spec).await;
+        let loaded = self.load(source, open).await.and_then(|Loaded { mut report, plugin, location, needs_name }| {
+            let (config, diagnostics) = (report.config.take(), std::mem::take(&mut report.diagnostics));
+            let validation = Validation { file: source.label(), config, diagnostics };
+            validation.error().map_or(Ok((validation, report, plugin, location, needs_name)), Err)
+        });
+        let (validation, report, plugin, location, needs_name) = match (loaded, launched.as_slice()) {
+            (Err(error), [spec]) if !open.locked => {
+                let why = error.message.replace('\n', ": ");
+                self.warn(format!("{why}; using the config that was last applied from it"), None);
+                return self.open_recorded(spec.clone()).await;
+            }
+            (loaded, _) => loaded?,
+        };
+        if needs_name {
+            return Box::pin(self.open_nameless(source, open, working_dir, file.as_deref())).await;
         }
         let names: Vec<_> = launched.iter().map(|spec| &spec.config.cluster_name).collect();
         if !names.is_empty() && validation.config.as_ref().is_some_and(|config| !names.contains(&&config.cluster_name))

@@ -170,7 +170,7 @@ impl Cluster {
             reason,
             nodes: nodes.collect(),
             ray,
-            controller: Some(self.controller_status(view)),
+            controller: Some(self.controller_status(view, state == ClusterState::Ready)),
             cost: Some(&self.config().raylift.prices).filter(|prices| !prices.is_empty()).map(|prices| Cost {
                 hourly: raylift_core::cost::hourly(prices, &view.observed),
                 spent: self.sighting(view).and_then(Sighting::spent),

@@ -22,6 +22,7 @@ use tokio::time::{Instant, timeout};
 
 pub(crate) use self::google::soon_expires;
 pub(crate) use self::tls::Tls;
+use crate::launcher::lock;
 use crate::settings::Source;
 use crate::{Error, ErrorKind, Launcher, Result, files, secrets};
 
@@ -105,6 +106,8 @@ pub(crate) struct Credentials {
     pub(crate) pins: Pins,
     pub(crate) servers: Servers,
     found: Mutex<BTreeMap<String, (Instant, Credential)>>,
+    /// The values in `found`, which can be read while a login is under way.
+    known: std::sync::Mutex<BTreeMap<String, Secret>>,
 }
 
 impl Credentials {
@@ -122,6 +125,7 @@ impl Credentials {
             config: serde_json::json!({"provider": config["provider"]}),
             servers: Servers::new(),
             found: Mutex::default(),
+            known: Default::default(),
             given,
             pins,
         };
@@ -136,6 +140,10 @@ impl Credentials {
             }
         }
         new
+    }
+
+    pub(crate) fn known(&self) -> Vec<Secret> {
+        lock(&self.known).values().cloned().collect()
     }
 
     pub(crate) fn is_given(&self, name: &str) -> bool {
@@ -218,6 +226,7 @@ impl Credentials {
             Login::Token => self.token(name, request).await?,
         };
         self.launcher.hide(&credential.value);
+        lock(&self.known).insert(name.to_owned(), credential.value.clone());
         found.insert(name.to_owned(), (Instant::now(), credential.clone()));
         Ok(credential)
     }

@@ -25,6 +25,8 @@ pub struct Inspection {
     pub path: Option<PathBuf>,
     /// Where it was installed from.
     pub source: Option<String>,
+    /// The other versions that are installed, for the cluster files that ask for them.
+    pub also_kept: Vec<String>,
     /// The fingerprints of the keys that have signed it.
     pub signed_by: Vec<String>,
     /// The version of `raylift:provider` that it is built for, and what it exports of that.
@@ -58,6 +60,8 @@ pub struct Candidate {
     pub approved: bool,
     /// It is for one cluster file, and the installed version stays the one for others.
     pub beside: bool,
+    /// It is the installed one, with other signatures.
+    pub signed_anew: bool,
     old: Option<Component>,
 }
 
@@ -68,7 +72,7 @@ impl Candidate {
 
     pub fn is_upgrade(&self) -> bool {
         let version = &self.inspection.info.version;
-        self.replaces.as_ref().is_some_and(|old| is_newer(version, &old.version))
+        self.signed_anew || self.replaces.as_ref().is_some_and(|old| is_newer(version, &old.version))
     }
 
     pub fn is_installed(&self) -> bool {
@@ -139,6 +143,7 @@ impl Launcher {
             info: found.info(),
             path: found.path.clone(),
             source: self.plugins.source_of(found),
+            also_kept: Vec::new(),
             signed_by: found.signers.iter().map(Key::fingerprint).collect(),
             interface: found.interface.clone(),
             exports: found.exports.clone(),
@@ -166,7 +171,14 @@ impl Launcher {
     }
 
     pub(super) fn inspect_component(&self, found: &Component) -> Result<Inspection> {
-        Ok(self.inspection(found, &self.granted(&found.manifest, found.builtin)?))
+        let others =
+            self.plugins.versions(&found.manifest.name, None)?.into_iter().filter(|other| other.bytes != found.bytes);
+        let words = |other: Component| {
+            let source = self.plugins.source_of(&other).map(|source| format!(" from {source}"));
+            neutralise(&format!("{} ({}){}", other.manifest.version, &other.digest()[..19], source.unwrap_or_default()))
+        };
+        let also_kept = others.map(words).collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+        Ok(Inspection { also_kept, ..self.inspection(found, &self.granted(&found.manifest, found.builtin)?) })
     }
 
     /// Reads a plugin's file, and refuses one whose names are another plugin's.
@@ -213,6 +225,9 @@ impl Launcher {
             replaces: old.as_ref().map(Component::info),
             approved: false,
             beside: false,
+            signed_anew: old.as_ref().is_some_and(|old| {
+                old.signers != component.signers && !component.signers.is_empty() && old.has_code_of(&component)
+            }),
             inspection,
             component,
             old,
@@ -332,6 +347,7 @@ impl Launcher {
     pub async fn time_plugin(&self, typed: &str) -> Result<Timings> {
         let start = Instant::now();
         let found = if is_name(typed) { self.named_plugin(typed)? } else { Component::read(&self.env.resolve(typed))? };
+        self.plugins.check_signature(&found)?;
         let plugin = Arc::new(self.plugins.compile(&found)?);
         let load_ms = start.elapsed().as_secs_f64() * 1e3;
         let (guest, mut calls) = (Guest::new(self, &plugin, None, &Value::Null, &Value::Null), Vec::new());

@@ -159,6 +159,14 @@ impl Component {
         format!("sha256:{}", sha256_hex(&self.bytes))
     }
 
+    /// Whether the two differ in their signatures at most.
+    pub(super) fn has_code_of(&self, other: &Self) -> bool {
+        Signed::parse(&self.bytes)
+            .ok()
+            .zip(Signed::parse(&other.bytes).ok())
+            .is_some_and(|(one, other)| one.body == other.body)
+    }
+
     pub(crate) fn answers_to(&self, name: &str) -> bool {
         self.manifest.names().any(|known| known == name)
     }

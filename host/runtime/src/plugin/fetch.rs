@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use raylift_core::manifest::is_name;
-use raylift_core::ship::{Repository, Requirement, Source, Wanted};
+use raylift_core::ship::{Repository, Requirement, Source, Wanted, is_digest};
 use raylift_core::text::quoted;
 
 use super::catalog::Candidate;
 use super::component::{Component, MAX_BYTES};
 use super::registry::{Registry, digest_of, tag_of};
 use crate::{Error, ErrorKind, Launcher, Result};
+
+const FORMS: &str = "a plugin that is not a file is `NAME@VERSION`, `oci://HOST/PATH:TAG` or an https URL";
 
 fn refused(source: &Source, problem: &str) -> Error {
     Error::new(ErrorKind::Plugin, format!("cannot use the plugin `{source}`: {problem}"))
@@ -61,7 +63,14 @@ impl Launcher {
         let (mut registry, mut promised) = (Registry::new(self, repository).await, None);
         let digest = match (pinned, reference) {
             (Some(digest), _) => digest.to_owned(),
-            (_, Some(reference)) => registry.resolve(reference).await?,
+            (_, Some(reference)) => registry.resolve(reference).await.map_err(|error| {
+                match is_digest(reference) && error.hint.is_none() {
+                    true => {
+                        error.hint("`@` takes a manifest's digest; give the one that `push` printed with `--digest`")
+                    }
+                    false => error,
+                }
+            })?,
             _ => {
                 let versions: Vec<_> = registry.tags().await?.iter().map(|tag| tag.replace('_', "+")).collect();
                 let none = || {
@@ -88,7 +97,7 @@ impl Launcher {
     pub async fn fetch_plugin(&self, wanted: &Wanted, directory: &Path, digest: Option<&str>) -> Result<Candidate> {
         let source = self.source_of(wanted, directory)?;
         let (bytes, promised) = match &source {
-            Source::File(path) => (Component::bytes_of(Path::new(path))?, None),
+            Source::File(path) => (Component::bytes_of(Path::new(path)).map_err(|error| error.hint(FORMS))?, None),
             Source::Https(url) => (self.download(url, MAX_BYTES).await?, None),
             Source::Oci(repository, reference) => {
                 self.pull(&source, (repository, reference.as_deref()), &wanted.version, digest).await?
@@ -106,10 +115,8 @@ impl Launcher {
             let asked = promised.unwrap_or(wanted.version.to_string());
             return Err(refused(&source, &format!("its version is {version}, and not `{asked}`")));
         }
-        let is_at_home =
-            matches!(&source, Source::Oci(place, _) if self.repository_of(name).is_ok_and(|home| home == *place));
-        let approved = (self.plugins.check_signature(&component)?.is_some() || is_at_home)
-            && self.settings.approved.contains(name);
+        self.plugins.check_signature(&component)?;
+        let approved = self.settings.approval.covers(name, &source, &component.signers);
         let mut candidate = self.candidate_of(component)?;
         (candidate.approved, candidate.inspection.source) = (approved, Some(source.to_string()));
         Ok(candidate)
@@ -120,7 +127,7 @@ impl Launcher {
         let installed = self.named_plugin(name)?;
         let source = match self.plugins.source_of(&installed).and_then(|source| Source::parse(&source).ok()) {
             Some(Source::Oci(repository, _)) => Source::Oci(repository, None),
-            Some(url @ Source::Https(_)) => url,
+            Some(Source::Https(url)) if url.query().is_none() => Source::Https(url),
             _ => return Ok(None),
         };
         let wanted = Wanted { name: Some(installed.manifest.name), source: Some(source), ..Wanted::default() };

@@ -75,8 +75,8 @@ impl Launcher {
         request.file.as_ref().and_then(|file| file.parent()).unwrap_or(&self.env.working_dir).to_owned()
     }
 
-    /// With `to_pin`, only what came from the file's own source: colleagues must be able to get it there.
-    fn installed_for(&self, request: &Request, pin: Option<&Pin>, to_pin: bool) -> Result<Option<Component>> {
+    /// Without a pin, only what came from the file's own source: another file may have installed other bytes under the name.
+    fn installed_for(&self, request: &Request, pin: Option<&Pin>) -> Result<Option<Component>> {
         if self.plugins.find(request.name()).is_ok_and(|found| found.is_some_and(|found| found.builtin)) {
             let message =
                 format!("`{}` is built into raylift, so it has no source or version to choose", request.name());
@@ -84,9 +84,11 @@ impl Launcher {
         }
         let mut versions = self.plugins.versions(request.name(), pin.map(|pin| &*pin.digest))?;
         let source = self.source_of(&request.wanted, &self.directory_of(request)).ok();
-        if let Some(source) = source.filter(|_| pin.is_none() && to_pin && request.file.is_some()) {
+        if let Some(source) = source.filter(|_| pin.is_none()) {
             versions.retain(|found| self.plugins.source_of(found) == Some(source.to_string()));
         }
+        // Of two of one version the last is taken, and a key may have been retired.
+        versions.sort_by_key(|found| self.plugins.check_signature(found).is_ok());
         Ok(request.wanted.version.best(versions, |found| found.manifest.version.clone()).filter(|_| !request.renew))
     }
 
@@ -124,7 +126,7 @@ impl Launcher {
     /// Nothing is fetched where it is installed, or where there is nobody to ask.
     async fn settle(&self, request: &Request, consent: Option<&Consent>, to_pin: bool) -> Result<Component> {
         let pin = request.pin()?;
-        let found = match (self.installed_for(request, pin.as_ref(), to_pin)?, consent) {
+        let found = match (self.installed_for(request, pin.as_ref())?, consent) {
             (Some(found), _) => found,
             (None, Some(consent)) => self.install_for(request, pin.as_ref(), consent).await?,
             (None, None) => {

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use raylift_core::ship::Repository;
 use raylift_core::ship::signature::{NAMESPACE, Signed};
+use raylift_core::ship::{Repository, Requirement};
 use serde::Serialize;
 
 use super::PluginInfo;
@@ -58,11 +58,17 @@ impl Launcher {
             Some((_, Some(digest))) if digest.contains(':') => {
                 return Err(usage("a plugin is pushed to a tag, not a digest".into()));
             }
-            Some((registry, tag)) if registry.path.is_empty() => (registry.join(name), tag),
+            Some((registry, tag)) if registry.path.is_empty() || self.settings.registry.as_ref() == Some(&registry) => {
+                (registry.join(name), tag)
+            }
             Some(place) => place,
         };
         let (tag, mut registry) = (tag.unwrap_or_else(|| tag_of(version)), Registry::new(self, &repository).await);
         let source = format!("{repository}:{tag}");
+        // Installing by name goes by the tags, and would find this one and refuse it.
+        if tag != tag_of(version) && Requirement::default().admits(&tag.replace('_', "+")) {
+            return Err(usage(format!("the plugin's version is {version}, so its tag cannot be `{tag}`")));
+        }
         let changed = match registry.resolve(&tag).await {
             Ok(digest) if digest == component.digest() => false,
             Ok(digest) if !replace => {

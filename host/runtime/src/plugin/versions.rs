@@ -79,7 +79,7 @@ impl Plugins {
             format!("{has}, and the settings require one of {}", quoted(self.keys.iter().map(Key::fingerprint)));
         Err(Error::new(ErrorKind::Denied, message)
             .context(super::label(&found.manifest))
-            .hint("ask its publisher for a file that `raylift plugin sign` has signed with such a key"))
+            .hint("once its publisher has signed it with such a key, `raylift plugin update` gets that file"))
     }
 
     /// One that is being tried stands for every version of its name.
@@ -106,7 +106,16 @@ impl Plugins {
             return Ok(Some(plugin));
         }
         match digest.map(|digest| self.versions(name, Some(digest))).transpose()?.unwrap_or_default().first() {
-            Some(found) => self.load_pinned(found).map(Some),
+            Some(found) => {
+                let usable = || {
+                    self.versions(name, None)
+                        .ok()?
+                        .into_iter()
+                        .find(|other| other.has_code_of(found) && self.check_signature(other).is_ok())
+                };
+                self.load_pinned(self.check_signature(found).err().and_then(|_| usable()).as_ref().unwrap_or(found))
+                    .map(Some)
+            }
             None => self.load(name),
         }
     }

@@ -117,6 +117,9 @@ fn attempt(cluster: &Cluster<Hostile>) -> Result<String> {
         "echo" => host.send_one(Request::get(on).credential("api")).map(|response| {
             format!("{:?} {}", response.headers, String::from_utf8_lossy(&response.body)).to_uppercase()
         }),
+        "recall" => fetch(Request::get(format!("{on}/keep")).credential("api"))
+            .and_then(|_| fetch(Request::get(format!("{on}/kept"))))
+            .map(|kept| kept.to_uppercase()),
         "write" => write(on),
         "link" => directory()?.symlink_at(on, "made").map_err(denied).and_then(|()| read("made")),
         "fetch" => fetch(Request::get(on)),

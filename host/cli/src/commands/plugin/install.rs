@@ -80,7 +80,10 @@ fn ask(context: &Context, candidate: &Candidate, leave: Leave, replace: bool) ->
         return Ok(false);
     }
     let question = if candidate.replaces.is_some() { "Grant what is new?" } else { "Grant this, and install it?" };
-    context.require(leave.grant || !candidate.wants_more(), question, "--grant").map(|()| true)
+    // Grants go by the name, and a cluster file can give that name to any bytes.
+    let question =
+        if candidate.beside { "Install it beside the version that you have, with these powers?" } else { question };
+    context.require(leave.grant || !(candidate.wants_more() || candidate.beside), question, "--grant").map(|()| true)
 }
 
 /// For a command that only meets the plugin in a cluster file. No flag and no setting answers for the user.
@@ -148,12 +151,16 @@ async fn update_one(context: &Context, name: &str, leave: Leave) -> Result<(Insp
     Ok(match launcher.fetch_update(name).await? {
         Some(candidate) if candidate.is_upgrade() => {
             let after = launcher.install_plugin(&candidate, ask(context, &candidate, leave, false)?)?;
-            let said = format!("{had} is updated to {}{}", after.info.version, lacks(context, &after));
+            let said = format!(
+                "{had} is updated to {}{}",
+                if after.info.version == before.info.version { "its new signatures" } else { &after.info.version },
+                lacks(context, &after)
+            );
             (after, said)
         }
         Some(_) => (before, format!("{had} is the newest")),
         None if before.info.builtin => (before, format!("{had} is built in, and is updated with raylift")),
-        None => (before, format!("{had} came from a file, so there is nowhere to look")),
+        None => (before, format!("{had} came from a file or a URL with a query, so there is nowhere to look")),
     })
 }
 
@@ -171,13 +178,19 @@ pub(super) async fn update(context: &Context, args: &UpdateArgs) -> Result<u8> {
             .map(|info| info.name)
             .collect(),
     };
-    let mut installed = Vec::new();
+    let (mut installed, mut failure) = (Vec::new(), None);
     for name in &names {
-        let (inspection, said) = update_one(context, name, args.leave)
+        match update_one(context, name, args.leave)
             .await
-            .map_err(|error| error.context(format!("cannot update `{name}`")))?;
-        context.progress.note(said);
-        installed.push(inspection);
+            .map_err(|error| error.context(format!("cannot update `{name}`")))
+        {
+            Ok((inspection, said)) => {
+                context.progress.note(said);
+                installed.push(inspection);
+            }
+            Err(error) => drop(failure.replace(error).as_ref().map(crate::output::explain)),
+        }
     }
+    failure.map_or(Ok(()), Err)?;
     Ok(context.result(&installed, || if names.is_empty() { "no plugin is installed".into() } else { String::new() }))
 }

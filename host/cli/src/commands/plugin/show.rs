@@ -68,6 +68,7 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
         ("Source", neutralise(inspection.source.as_deref().unwrap_or_default())),
         ("Signed by", inspection.signed_by.join(", ")),
         ("Digest", info.digest.clone()),
+        ("Also kept", inspection.also_kept.join("; ")),
         ("Aliases", info.aliases.join(", ")),
         ("Interface", format!("{} ({})", inspection.interface, inspection.exports.join(", "))),
         (

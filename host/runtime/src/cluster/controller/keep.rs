@@ -16,7 +16,7 @@ use super::autostop::Timer;
 use super::ledger::{Ledger, STEADY_AFTER};
 use super::post::Post;
 use super::process::read;
-use super::{Notes, Order, report};
+use super::{HEAD_NOT_READY, Notes, Order, report};
 use crate::cluster::converge::Converge;
 use crate::cluster::head::HeadFiles;
 use crate::cluster::observe::{Listed, Look, View};
@@ -220,11 +220,9 @@ impl Controller {
                 "an `up` has begun to apply another config".into()
             }
             None => "the cluster has no head".into(),
-            Some(head) if head.state != MachineState::Running || !head.serves(desired) => {
-                "Ray is not running on the head".into()
-            }
+            Some(head) if head.state != MachineState::Running || !head.serves(desired) => HEAD_NOT_READY[0].into(),
             Some(head) if head.applied.start.is_empty() || head.applied.files != desired.head.stamps.files => {
-                "the head is not set up".into()
+                HEAD_NOT_READY[1].into()
             }
             Some(_) if self.directory.join("pause").exists() => "it is paused".into(),
             Some(_) => return None,

@@ -32,6 +32,9 @@ use crate::Dirs;
 /// A controller reads any order of this format or an older one.
 const FORMAT: u32 = 1;
 
+/// Why a controller waits during a launch. It says so for some seconds more than it is true.
+const HEAD_NOT_READY: [&str; 2] = ["Ray is not running on the head", "the head is not set up"];
+
 /// `order.json`: what `up` tells the controller.
 #[derive(Serialize, Deserialize)]
 struct Order {

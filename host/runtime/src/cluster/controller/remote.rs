@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use super::bundle::Bundle;
 use super::post::Post;
-use super::{Setback, Sighting};
+use super::{HEAD_NOT_READY, Setback, Sighting};
 use crate::cluster::Cluster;
 use crate::cluster::observe::{Look, View};
 use crate::ray::submission::Submission;
@@ -67,7 +67,7 @@ impl Cluster {
         }
     }
 
-    pub(in crate::cluster) fn controller_status(&self, view: &View) -> ControllerStatus {
+    pub(in crate::cluster) fn controller_status(&self, view: &View, is_ready: bool) -> ControllerStatus {
         let clean = |text: &str| shorten(&self.launcher.clean(text), 2000);
         let unknown = ControllerStatus::unknown(self.autoscaler());
         let Some((place, _, seen)) = self.posts(view).into_iter().next() else {
@@ -89,7 +89,7 @@ impl Cluster {
         let trouble = match () {
             () if !seen.runs => Some(seen.said.as_str()).filter(|said| !said.is_empty()),
             () if seen.paused => Some("a `down` has paused it until the next `up`"),
-            () => notes.trouble.as_deref(),
+            () => notes.trouble.as_deref().filter(|why| !(is_ready && HEAD_NOT_READY.contains(why))),
         };
         let failures = notes.failures.iter().map(|failure| Setback {
             seconds_ago: seen.now.saturating_sub(failure.time),
