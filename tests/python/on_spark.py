@@ -77,7 +77,7 @@ def life():
         )
     # Ctrl-C ends the user's own job, and no worker.
     threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with check.assertRaises(BaseException):  # noqa: B017
+    with check.assertRaises(KeyboardInterrupt):
         spark.sparkContext.parallelize([300], 1).map(time.sleep).collect()
     until(lambda: len(spark.sparkContext.statusTracker().getActiveJobsIds()) == 3)
     check.assertCountEqual(survey(), found)

@@ -162,12 +162,18 @@ class Bridge:
         context.cancelAllJobs = self._cancel_other_jobs
 
     def _cancel_other_jobs(self) -> None:
-        tracker = self._context.statusTracker()
-        active = set(tracker.getActiveJobsIds())
-        for worker in list(self._workers.values()):
-            active -= set(tracker.getJobIdsForGroup(worker.group))
-        for job in active:
-            self._scala.cancelJob(job)
+        def cancel() -> None:
+            tracker = self._context.statusTracker()
+            active = set(tracker.getActiveJobsIds())
+            for worker in list(self._workers.values()):
+                active -= set(tracker.getJobIdsForGroup(worker.group))
+            for job in active:
+                self._scala.cancelJob(job)
+
+        # The interrupted thread may be in the middle of a call on its own connection to Java.
+        thread = threading.Thread(target=cancel, daemon=True)
+        thread.start()
+        thread.join()
 
     def _measure(self) -> None:
         try:

@@ -123,7 +123,7 @@ fn what_goes_wrong_is_said_and_holds_no_cores() {
     on_spark(&[Need::Full], |spark, user| {
         let up = |edit: &dyn Fn(&mut Value)| {
             let mut file = cluster("c", json!({"resources": {"CPU": 4}, "min_workers": 1}));
-            (file["provider"]["slot_timeout_s"], file["raylift"]) = (json!(20), json!({"autoscaler": "off"}));
+            file["raylift"] = json!({"autoscaler": "off"});
             edit(&mut file);
             user.describe(&file);
             user.run("up c.yaml -y")
@@ -146,9 +146,12 @@ fn what_goes_wrong_is_said_and_holds_no_cores() {
             .exits(1)
             .says("node `worker-1`: its commands exited with status 2 on `host")
             .says("--no-such");
-        up(&|file| file["available_node_types"]["worker"]["min_workers"] = json!(3))
-            .exits(1)
-            .says("only 2 of 3 workers fit");
+        up(&|file| {
+            file["available_node_types"]["worker"]["min_workers"] = json!(3);
+            file["provider"]["slot_timeout_s"] = json!(20);
+        })
+        .exits(1)
+        .says("only 2 of 3 workers fit");
         assert_eq!(workers(user, "c").len(), 2);
         up(&|file| file["provider"]["conf"]["spark.cores.max"] = json!(4)).exits(2).says("cannot take new ones");
         assert_eq!(workers(user, "c").len(), 2);

@@ -80,7 +80,9 @@ fn old_keys_are_told_what_replaces_them() {
 fn a_missing_provider_is_named_plainly() {
     check(
         "provider: {type: acmee}",
-        &["1: unknown provider `acmee` (did you mean `acme`? the installed providers are `acme`)"],
+        &[
+            "1: unknown provider `acmee` (did you mean `acme`? the installed providers are `acme`; `raylift plugin install` adds one)",
+        ],
     );
     check(
         "provider: {type: aws}",
