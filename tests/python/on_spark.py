@@ -1,5 +1,6 @@
 """`raylift.spark`. The arguments are the master, and the function here to run."""
 
+import contextlib
 import glob
 import inspect
 import os
@@ -14,6 +15,7 @@ from unittest.mock import patch
 
 import ray
 import ray.util.spark
+from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 from ray.util.spark.start_hook_base import RayOnSparkStartHook
 from spark_survey import survey
@@ -76,10 +78,19 @@ def life():
             (worker["gpus"], {key: worker["resources"][key] for key in wanted}), ("", wanted)
         )
     # Ctrl-C ends the user's own job, and no worker.
-    threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with check.assertRaises(KeyboardInterrupt):
-        spark.sparkContext.parallelize([300], 1).map(time.sleep).collect()
-    until(lambda: len(spark.sparkContext.statusTracker().getActiveJobsIds()) == 3)
+    jobs = spark.sparkContext.statusTracker().getActiveJobsIds
+    of_workers = set(jobs())
+
+    def has_only_workers():
+        with contextlib.suppress(Py4JError):
+            return set(jobs()) == of_workers
+
+    for _ in range(2):
+        threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        # Py4J then cuts every connection, which may include this thread's next.
+        with check.assertRaises((KeyboardInterrupt, Py4JError)):
+            spark.sparkContext.parallelize([300], 1).map(time.sleep).collect()
+        until(has_only_workers)
     check.assertCountEqual(survey(), found)
     ray.autoscaler.sdk.request_resources(num_cpus=0)
     until(lambda: workers() == 1)

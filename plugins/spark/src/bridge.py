@@ -7,6 +7,7 @@ It runs in a Spark driver, under spark-submit or in the user's own session. It m
 import contextlib
 import fcntl
 import hmac
+import io
 import json
 import logging
 import os
@@ -112,6 +113,35 @@ def explain(error: BaseException) -> str:
     lines = str(getattr(error, "java_exception", error)).splitlines()
     words = [line for line in lines if line.strip() and not line[0].isspace()]
     return "\n".join(line[:500] for line in words[:6]) or repr(error)
+
+
+def again(call: Callable[[], Any]) -> Any:
+    """Repeats a call whose connection was cut. On Ctrl-C, Py4J cuts those of all threads."""
+    from py4j.protocol import Py4JError, Py4JJavaError
+
+    failures = 0
+    while True:
+        start = time.monotonic()
+        try:
+            return call()
+        except Py4JError as error:
+            failures = failures + 1 if time.monotonic() < start + 1 else 0
+            if isinstance(error, Py4JJavaError) or failures == 5:
+                raise
+        time.sleep(0.1)
+
+
+def collect(job: Any) -> Any:
+    """Its one result. `RDD.collect` would submit the job once more after a cut connection."""
+    from py4j.protocol import Py4JJavaError
+
+    future = job._jrdd.collectAsync()
+    try:
+        batch = again(lambda: future.get()[0])
+    except Py4JJavaError as error:
+        raise RuntimeError(str(error.java_exception.getCause() or error.java_exception)) from None
+    framed = io.BytesIO(len(batch).to_bytes(4, "big") + batch)
+    return next(iter(job._jrdd_deserializer.load_stream(framed)))
 
 
 def items(sequence: Any) -> list[Any]:
@@ -234,7 +264,7 @@ class Bridge:
                 job = job.withResources(self._profile(*request["profile"]))
             if self._on_job:
                 self._on_job(worker.group)
-            [ended] = job.collect()
+            ended = collect(job)
             if "cannot collect" in ended:
                 logging.getLogger("raylift.spark").warning("%s: %s", worker.name, ended)
         except Exception as error:
@@ -328,7 +358,7 @@ class Bridge:
         """Returns once the bridge is of no more use, with its jobs cancelled, and says why."""
         try:
             while not self._closing.wait(0.5):
-                if self._scala.isStopped():
+                if again(lambda: self._scala.isStopped()):
                     return "Spark has stopped the application"
                 if not os.path.isdir(self._home):
                     return "its cluster was removed"
