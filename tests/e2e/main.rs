@@ -17,6 +17,7 @@ mod providers;
 mod python;
 mod sandbox;
 mod scaling;
+mod server;
 mod shipping;
 mod spark;
 mod ssh;
@@ -91,6 +92,17 @@ fn install(user: &User, name: &str, settings: &str, edit: impl Fn(&mut Vec<u8>))
     edit(&mut component);
     user.write(&format!("raylift/data/plugins/{name}.wasm"), component);
     user.write("raylift/config/settings.yaml", settings);
+}
+
+impl fake::Cloud {
+    /// Someone with the plugin, an account, and a file for two workers.
+    fn user(&self, account: &str) -> User {
+        let mut user = user();
+        install(&user, "fake", &self.settings(), |_| {});
+        user.variables.push(("FAKE_TOKEN".into(), format!("token-of-{account}")));
+        user.describe(&self.cluster(2));
+        user
+    }
 }
 
 fn example(name: &str) -> Vec<u8> {

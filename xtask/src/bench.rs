@@ -5,6 +5,7 @@ mod gcp;
 mod kubernetes;
 mod local;
 mod scale;
+mod serve;
 mod spark;
 mod ssh;
 
@@ -17,8 +18,8 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 11] =
-    ["validate", "plan", "plugin", "python", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes", "spark"];
+const NAMES: [&str; 12] =
+    ["validate", "plan", "plugin", "python", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes", "spark", "serve"];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
@@ -46,6 +47,9 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         }
         if *name == "spark" {
             inner.env(raylift_rig::Spark::VARIABLE, tools::pyspark()?);
+        }
+        if *name == "serve" {
+            tools::run(Command::new(binary.with_file_name(serve::SIMULATOR)).arg(&binary))?;
         }
         if *name == "anyscale" {
             inner.env("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()?);
@@ -76,6 +80,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "anyscale" => anyscale::anyscale(user, &mut table),
         "kubernetes" => kubernetes::kubernetes(&user, &mut table),
         "spark" => spark::spark(user, &mut table),
+        "serve" => serve::serve(binary, &mut table),
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;

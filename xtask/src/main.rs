@@ -73,6 +73,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
             .env("RAYLIFT_TEST_OLD_RAY", tools::oldest_ray()?)
             .env("RAYLIFT_TEST_TOO_OLD_RAY", tools::ray(tools::TOO_OLD_RAY)?)
             .env("RAYLIFT_TEST_COMPONENTIZE", tools::python_tools(&[tools::COMPONENTIZE_PY])?)
+            .env("RAYLIFT_TEST_SCHEMATHESIS", tools::python_tools(&[tools::SCHEMATHESIS])?)
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
             .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
         for (variable, package) in tools::CODEFLARE {

@@ -10,6 +10,7 @@ use raylift_rig::{checkout, which};
 const OLDEST_RAY: &str = "2.40.0";
 pub(crate) const TOO_OLD_RAY: &str = "2.20.0";
 pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
+pub(crate) const SCHEMATHESIS: &str = "schemathesis==4.32.5";
 pub(crate) const GOOGLE_CLIENT: [&str; 2] = ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
 /// The version that the reference implementation comes from, and the newest.
 const ANYSCALE: [(&str, &str); 2] = [("old", "anyscale==0.24.86"), ("new", "anyscale==0.26.112")];

@@ -12,8 +12,12 @@ use raylift_runtime::cluster::Confirm;
 use raylift_runtime::{Dirs, Environment, Error, ErrorKind, Launcher, Result};
 use rustix::process::{Resource, Signal, getrlimit, kill_process, kill_process_group, setrlimit};
 
+use crate::client::Client;
 use crate::progress::Progress;
 use crate::{Global, LogColor};
+
+/// The most that macOS gives.
+pub(crate) const DESCRIPTORS: u64 = 10_240;
 
 pub(crate) static BUILTINS: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtins.rs"));
 
@@ -22,6 +26,8 @@ pub(crate) struct Context {
     pub(crate) launcher: Launcher,
     pub(crate) progress: Arc<Progress>,
     pub(crate) json: bool,
+    /// Where the user is logged in, or why that cannot be read.
+    server: Result<Option<Client>>,
 }
 
 /// Locks and nodes are found by the state directory, so it must have one spelling even before it exists.
@@ -81,6 +87,7 @@ pub(crate) fn environment() -> Result<Environment> {
         user: user_name(&variables),
         hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         dirs: dirs(&variables, &home, &working_dir),
+        confined: false,
         program,
         variables,
         home,
@@ -122,10 +129,10 @@ pub(crate) fn end_with(descriptor: i32) -> Result<()> {
 }
 
 /// Each host takes several descriptors. Where the limit stays, the error names the cause.
-pub(crate) fn raise_descriptor_limit() {
+pub(crate) fn raise_descriptor_limit(wanted: u64) {
     let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < 10_240) {
-        let current = Some(limit.maximum.unwrap_or(u64::MAX).min(10_240));
+    if limit.current.is_some_and(|current| current < wanted) {
+        let current = Some(limit.maximum.unwrap_or(u64::MAX).min(wanted));
         let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current, ..limit });
     }
 }
@@ -146,14 +153,30 @@ impl Context {
                 .with(own)
                 .init();
         }
-        raise_descriptor_limit();
+        raise_descriptor_limit(DESCRIPTORS);
         let progress = Arc::new(Progress::new(global, events));
         let sink = progress.clone();
-        Ok(Self {
-            launcher: Launcher::new(environment()?, BUILTINS, Box::new(move |event| sink.show(event)))?,
-            progress,
-            json: global.json,
+        let launcher = Launcher::new(environment()?, BUILTINS, Box::new(move |event| sink.show(event)))?;
+        let server = if global.no_server { Ok(None) } else { Client::find(&launcher, global.tenant.clone()) };
+        Ok(Self { launcher, progress, json: global.json, server })
+    }
+
+    /// None for a user who works from this computer.
+    pub(crate) fn server(&self) -> Result<Option<&Client>> {
+        self.server.as_ref().map(Option::as_ref).map_err(Error::clone)
+    }
+
+    pub(crate) fn require_server(&self) -> Result<&Client> {
+        self.server()?.ok_or_else(|| {
+            Error::new(ErrorKind::Usage, "this command is for a server").hint("run `raylift login URL` first")
         })
+    }
+
+    /// Fails for a user who is logged in, and would take this computer for the server.
+    pub(crate) fn require_no_server(&self, what: &str) -> Result<()> {
+        let Some(server) = self.server()? else { return Ok(()) };
+        let message = format!("{what} does not work through a server, and you are logged in to `{}`", server.url());
+        Err(Error::new(ErrorKind::Usage, message).hint("add `--no-server` to work from this computer"))
     }
 
     /// Opened before anything else is, which could take the same number.

@@ -1,10 +1,12 @@
 //! The `raylift` command. It is the only code that prints, or reads the user's environment.
 
+mod client;
 mod commands;
 mod context;
 mod output;
 mod progress;
 mod render;
+mod target;
 
 use std::process::ExitCode;
 
@@ -52,6 +54,12 @@ struct Global {
     /// Whether to use colour
     #[arg(long, global = true, value_name = "WHEN", default_value = "auto", ignore_case = true)]
     log_color: LogColor,
+    /// Work from this computer, also while you are logged in to a server
+    #[arg(long, global = true, help_heading = "Server options")]
+    no_server: bool,
+    /// For an operator: the tenant to act for
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Server options", conflicts_with = "no_server")]
+    tenant: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -92,7 +100,7 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 
 /// This process as a cluster's controller. `up` and `status` pass on what it prints.
 fn control(action: &str, directory: &std::path::Path) -> ExitCode {
-    context::raise_descriptor_limit();
+    context::raise_descriptor_limit(context::DESCRIPTORS);
     let run =
         || runtime()?.block_on(raylift_runtime::control(context::environment()?, context::BUILTINS, action, directory));
     let Err::<_, Error>(error) = run() else { return ExitCode::SUCCESS };
@@ -104,6 +112,9 @@ fn control(action: &str, directory: &std::path::Path) -> ExitCode {
 fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == raylift_runtime::SUPERVISE) {
         return raylift_runtime::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_runtime::COMPILE) {
+        return raylift_runtime::compile().map_err(output::err).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     if let [word, action, directory] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
         && word == raylift_runtime::CONTROL
@@ -124,7 +135,7 @@ fn main() -> ExitCode {
     let run = || {
         let events = Context::events(&global)?;
         global.while_fd.map_or(Ok(()), context::end_with)?;
-        let runtime = runtime()?;
+        let runtime = if matches!(command, Command::Serve(_)) { commands::serve::runtime() } else { runtime() }?;
         let context = Context::new(&global, events)?;
         let outcome = runtime.block_on(command.run(&context));
         context.progress.finish();

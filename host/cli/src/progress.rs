@@ -20,7 +20,7 @@ pub(crate) struct Progress {
     live: Option<MultiProgress>,
     rows: Mutex<HashMap<String, Row>>,
     started: Instant,
-    verbose: bool,
+    pub(crate) verbose: bool,
     pub(crate) shows_output: AtomicBool,
     /// For a dry run, whose plan is its result.
     pub(crate) plan_is_result: AtomicBool,

@@ -45,6 +45,10 @@ pub(crate) fn heading(titles: &[&str]) -> Vec<String> {
     titles.iter().map(|title| style(title).dim().to_string()).collect()
 }
 
+pub(crate) fn listing(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    table("", &[heading(titles)].into_iter().chain(rows).collect::<Vec<_>>())
+}
+
 pub(crate) fn diagnostic(file: &str, found: &Diagnostic) -> String {
     let colour = Style::new().for_stderr().bold();
     let (label, colour) = if found.is_error() { ("error:", colour.red()) } else { ("warning:", colour.yellow()) };

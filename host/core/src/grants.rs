@@ -18,6 +18,7 @@ use self::origin::{Origin, Scope, scope_of};
 pub use self::power::{Power, defaults};
 use crate::manifest::{CredentialRequest, Directory, Manifest, select};
 use crate::shell::quote;
+use crate::tenancy::Allowance;
 
 /// By credential, the server that the user's login is for.
 pub type Servers = BTreeMap<String, String>;
@@ -51,12 +52,25 @@ pub struct Refusal {
     pub hint: Option<String>,
 }
 
+impl Refusal {
+    /// It does not say what the name resolves to, which a tenant has no business knowing.
+    pub fn fenced(host: &str) -> Self {
+        let hint = Some("the operator can add its range to the tenant's `allow.networks`".into());
+        Self { message: format!("may not connect to `{host}`, whose address the operator has not allowed"), hint }
+    }
+}
+
 /// A URL that a plugin may fetch. Only [`Grants::permit`] makes one.
 #[derive(Debug, Clone)]
 pub struct Permitted {
     url: Url,
     widest: Scope,
     networks: Vec<IpNet>,
+    fence: Option<Allowance>,
+}
+
+pub fn is_public(address: IpAddr) -> bool {
+    scope_of(address) == Scope::Public
 }
 
 impl Permitted {
@@ -66,6 +80,9 @@ impl Permitted {
 
     /// Whether the URL's host may resolve to this address.
     pub fn admits(&self, address: IpAddr) -> bool {
+        if let Some(fence) = &self.fence {
+            return fence.admits(address);
+        }
         scope_of(address) <= self.widest
             || self.networks.iter().any(|network| network.contains(&address.to_canonical()))
     }
@@ -84,6 +101,8 @@ pub struct Grants {
     /// None without the `ssh` grant.
     ssh_hosts: Option<Vec<String>>,
     programs: Vec<String>,
+    /// On a server, it alone decides which addresses may be reached.
+    pub fence: Option<Allowance>,
     pub variables: Vec<String>,
     pub directories: Vec<Directory>,
 }
@@ -131,6 +150,7 @@ impl Grants {
             credentials: requests.credentials.iter().filter_map(credential).collect(),
             ssh_hosts: (manifest.wants_ssh() && allow.ssh).then(|| hosts.map(str::to_owned).collect()),
             programs: both(&requests.process, &allow.process),
+            fence: None,
             variables: both(&requests.env, &allow.env),
             directories: both(&requests.files, &allow.files),
         }
@@ -159,7 +179,8 @@ impl Grants {
                 Refusal { hint: Some("its manifest does not request that host".into()), ..refusal }
             });
         };
-        let permitted = Permitted { widest: origin.widest, networks: self.networks.clone(), url };
+        let permitted =
+            Permitted { widest: origin.widest, networks: self.networks.clone(), fence: self.fence.clone(), url };
         // A literal address is never resolved, so it is checked here.
         let literal = match permitted.url.host() {
             Some(Host::Ipv4(address)) => Some(address.into()),
@@ -190,10 +211,13 @@ impl Grants {
         }
         let url = Url::parse(&format!("http://127.0.0.1:{}/{path}", port()?))
             .map_err(|error| Refusal { message: format!("may not fetch an invalid URL: {error}"), hint: None })?;
-        Ok(Permitted { url, widest: Scope::Private, networks: Vec::new() })
+        Ok(Permitted { url, widest: Scope::Private, networks: Vec::new(), fence: None })
     }
 
     pub fn refuse_address(&self, permitted: &Permitted, address: IpAddr) -> Refusal {
+        if self.fence.is_some() {
+            return Refusal::fenced(permitted.url.host_str().unwrap_or_default());
+        }
         let action =
             format!("connect to `{}` at the non-public address {address}", permitted.url.host_str().unwrap_or(""));
         self.refuse(action, Some(Power::Network(address.into())))

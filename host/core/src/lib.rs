@@ -14,5 +14,6 @@ pub mod shell;
 pub mod ship;
 pub mod stamps;
 pub mod tags;
+pub mod tenancy;
 pub mod text;
 pub mod yaml;

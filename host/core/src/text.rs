@@ -49,6 +49,17 @@ impl Redactor {
     }
 }
 
+/// One of the few fixed words in a result, such as a plan's action.
+pub type Word = &'static str;
+
+/// Reads one from a server, which may know more of them. Each is kept once, for as long as the process runs.
+pub fn word<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Word, D::Error> {
+    static KNOWN: std::sync::Mutex<Vec<Word>> = std::sync::Mutex::new(Vec::new());
+    let text = shorten(&<String as serde::Deserialize>::deserialize(from)?, 40);
+    let mut known = KNOWN.lock().map_err(serde::de::Error::custom)?;
+    Ok(known.iter().copied().find(|word| *word == text).unwrap_or_else(|| *known.push_mut(text.leak())))
+}
+
 /// Replaces every text in a value. Keys stay as they are.
 pub fn map_texts(value: &mut serde_json::Value, change: &impl Fn(&str) -> String) {
     match value {

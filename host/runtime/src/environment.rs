@@ -22,8 +22,10 @@ pub struct Environment {
     pub dirs: Dirs,
     /// A program that calls [`supervise`](crate::supervise) when its argument is
     /// [`SUPERVISE`](crate::SUPERVISE), and [`control`](crate::control) when it is
-    /// [`CONTROL`](crate::CONTROL). It is also what is sent to a head.
+    /// [`CONTROL`](crate::CONTROL), and likewise [`compile`](crate::compile). It is also what is sent to a head.
     pub program: PathBuf,
+    /// It is a tenant's, so no typed path names a file here.
+    pub confined: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -70,6 +72,9 @@ impl Environment {
 
     /// A path as the user typed it, with `~` expanded.
     pub(crate) fn resolve(&self, typed: &str) -> PathBuf {
+        if self.confined {
+            return self.home.join(raylift_core::names::slug(typed, 80));
+        }
         match typed.strip_prefix("~/").or((typed == "~").then_some("")) {
             Some(rest) => self.home.join(rest),
             None => self.working_dir.join(typed),

@@ -5,11 +5,12 @@ use std::fmt;
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::grants::Refusal;
 use raylift_core::text::neutralise;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -39,10 +40,12 @@ pub enum ErrorKind {
     Other,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
 pub struct Error(Box<Details>);
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Error")]
 pub struct Details {
     pub kind: ErrorKind,
     /// One line, and then any that bear it out.
@@ -51,7 +54,7 @@ pub struct Details {
     /// The cluster file that `diagnostics` are about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub diagnostics: Vec<Diagnostic>,
     #[serde(skip)]
     pub(crate) retry_after_ms: Option<u32>,
@@ -123,7 +126,7 @@ impl From<Refusal> for Error {
 }
 
 /// An error and all its sources on one line.
-pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
+pub fn chain(error: &(dyn std::error::Error + 'static)) -> String {
     let mut messages: Vec<_> =
         std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
     messages.dedup();

@@ -1,10 +1,11 @@
 //! What happens during a command. Every view of progress is made from this one stream.
 
 use raylift_core::plan::Line;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 /// Text in an event has been cleared of secrets and control characters.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
@@ -45,7 +46,7 @@ pub enum Event {
 }
 
 /// A plan, with what the user should know before agreeing to it.
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Proposal {
     pub cluster: String,
     pub provider: String,
@@ -61,7 +62,7 @@ pub struct Proposal {
 }
 
 /// For an hour, in the currency of the file's prices.
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct Estimate {
     /// Once the plan is carried out.
     pub hourly: f64,
@@ -69,7 +70,7 @@ pub struct Estimate {
     pub most: f64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Phase {

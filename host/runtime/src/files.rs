@@ -8,11 +8,11 @@ fn naming(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot write `{}`: {error}", path.display()))
 }
 
-pub(crate) fn private_dir(path: &Path) -> io::Result<()> {
+pub fn private_dir(path: &Path) -> io::Result<()> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|error| naming(path, &error))
 }
 
-pub(crate) fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
+pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
     let directory = path.parent().unwrap_or(Path::new("."));
     private_dir(directory)?;
     let write = || {
@@ -43,7 +43,7 @@ pub(crate) fn write_cache(path: &Path, contents: &[u8]) {
 }
 
 /// Turns "no such file" into nothing.
-pub(crate) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
         other => other.map(Some),
@@ -51,7 +51,7 @@ pub(crate) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 /// The paths in a directory, in order. A missing one has none.
-pub(crate) fn entries(directory: &Path) -> io::Result<Vec<std::path::PathBuf>> {
+pub fn entries(directory: &Path) -> io::Result<Vec<std::path::PathBuf>> {
     let listed = optional(fs_err::read_dir(directory))?.into_iter().flatten();
     let mut paths = listed.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.sort();
@@ -59,11 +59,19 @@ pub(crate) fn entries(directory: &Path) -> io::Result<Vec<std::path::PathBuf>> {
 }
 
 /// For work on files of any size, which must not hold up heartbeats or Ctrl-C.
-pub(crate) async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
-fn random_bytes<const N: usize>() -> [u8; N] {
+/// For work that blocks where it cannot be awaited. A server's other tasks go on meanwhile.
+pub(crate) fn aside<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(tokio::runtime::RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the system has a source of randomness");
     bytes

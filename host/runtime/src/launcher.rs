@@ -6,13 +6,17 @@ use raylift_core::text::{Redactor, Secret, map_texts, neutralise};
 use serde_json::Value;
 
 use crate::event::{Event, Phase, Sink};
-use crate::plugin::Plugins;
+use crate::hosting::Tenancy;
+use crate::plugin::{Engine, Plugins};
 use crate::settings::Settings;
 use crate::state::Store;
 use crate::{Environment, Error, Result, Secrets, ssh};
 
 #[derive(Clone)]
-pub struct Launcher(Arc<Shared>);
+pub struct Launcher {
+    shared: Arc<Shared>,
+    voice: Arc<Voice>,
+}
 
 pub struct Shared {
     pub env: Environment,
@@ -21,22 +25,34 @@ pub struct Shared {
     pub(crate) settings: Settings,
     pub(crate) store: Store,
     pub(crate) ssh: ssh::Pool,
+    /// For a tenant of a server.
+    pub(crate) tenancy: Option<Tenancy>,
+}
+
+/// What belongs to one command.
+struct Voice {
     redactor: Mutex<Redactor>,
     sink: Sink,
     /// Events that are not in the database yet.
     journal: Mutex<Vec<Event>>,
 }
 
+impl Voice {
+    fn new(sink: Sink) -> Arc<Self> {
+        Arc::new(Self { redactor: Mutex::default(), journal: Mutex::default(), sink })
+    }
+}
+
 impl std::ops::Deref for Launcher {
     type Target = Shared;
 
     fn deref(&self) -> &Shared {
-        &self.0
+        &self.shared
     }
 }
 
 /// No lock here guards anything that a panic could leave half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -44,22 +60,24 @@ impl Launcher {
     /// `builtins` are the components of the built-in plugins.
     pub fn new(env: Environment, builtins: &'static [&'static [u8]], sink: Sink) -> Result<Self> {
         let settings = Settings::load(&env.dirs)?;
-        Ok(Self(Arc::new(Shared {
-            plugins: Plugins::new(builtins, &env.dirs, settings.signing_keys.clone()),
-            secrets: Secrets::new(&env.dirs),
-            settings,
-            store: Store::new(&env.dirs),
-            ssh: ssh::Pool::default(),
-            redactor: Mutex::default(),
-            journal: Mutex::default(),
-            sink,
-            env,
-        })))
+        let plugins = Plugins::new(builtins, &env.dirs, &settings, Arc::new(Engine::new(&env, false)));
+        let (secrets, store) = (Secrets::new(&env.dirs, None), Store::new(&env.dirs, false));
+        Ok(Self::of(Shared { plugins, secrets, settings, store, ssh: ssh::Pool::default(), tenancy: None, env }, sink))
+    }
+
+    pub(crate) fn of(shared: Shared, sink: Sink) -> Self {
+        Self { shared: Arc::new(shared), voice: Voice::new(sink) }
+    }
+
+    /// The same user, for another command that runs at the same time.
+    #[must_use]
+    pub fn with_sink(&self, sink: Sink) -> Self {
+        Self { shared: self.shared.clone(), voice: Voice::new(sink) }
     }
 
     /// From now on, no event or error shows this value.
     pub(crate) fn hide(&self, secret: &Secret) {
-        lock(&self.redactor).add(secret);
+        lock(&self.voice.redactor).add(secret);
     }
 
     /// The value of a secret, which is hidden from here on.
@@ -82,7 +100,7 @@ impl Launcher {
 
     /// Text from a plugin or a node, made fit to show.
     pub(crate) fn clean(&self, text: &str) -> String {
-        lock(&self.redactor).redact(&neutralise(text))
+        lock(&self.voice.redactor).redact(&neutralise(text))
     }
 
     /// The same for every text in a value.
@@ -90,15 +108,15 @@ impl Launcher {
         map_texts(value, &|text| self.clean(text));
     }
 
-    pub(crate) fn emit(&self, event: Event) {
-        (self.sink)(&event);
+    pub fn emit(&self, event: Event) {
+        (self.voice.sink)(&event);
         if !matches!(event, Event::Output { .. } | Event::Trace { .. }) {
-            lock(&self.journal).push(event);
+            lock(&self.voice.journal).push(event);
         }
     }
 
     pub(crate) fn take_journal(&self) -> Vec<Event> {
-        std::mem::take(&mut lock(&self.journal))
+        std::mem::take(&mut lock(&self.voice.journal))
     }
 
     pub(crate) fn note(&self, message: impl AsRef<str>) {
@@ -118,7 +136,7 @@ impl Launcher {
         self.emit(Event::Trace { plugin: plugin.to_owned(), message: self.clean(message.as_ref()).replace('\n', " ") });
     }
 
-    pub(crate) fn waiting(&self, message: impl AsRef<str>) {
+    pub fn waiting(&self, message: impl AsRef<str>) {
         self.emit(Event::Waiting { message: self.clean(message.as_ref()) });
     }
 

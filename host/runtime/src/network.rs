@@ -1,14 +1,17 @@
 //! The host's own HTTP, with the authorities and the proxy of the settings.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::client::proxy::matcher::Matcher;
+use raylift_core::tenancy::Policy;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{HeaderMap, LOCATION};
 use reqwest::{Certificate, Client, ClientBuilder, Method, Proxy, StatusCode, redirect};
 use url::Url;
 
 use crate::error::chain;
-use crate::{Error, ErrorKind, Launcher, Result};
+use crate::{Error, ErrorKind, Launcher, Result, hosting};
 
 pub(crate) const MAX_REDIRECTS: usize = 5;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,6 +31,19 @@ pub(crate) struct Reply {
     pub(crate) headers: HeaderMap,
     /// It is cut off one byte past the limit.
     pub(crate) body: Vec<u8>,
+}
+
+struct Fence(Arc<Policy>);
+
+impl Resolve for Fence {
+    fn resolve(&self, name: Name) -> Resolving {
+        let policy = self.0.clone();
+        Box::pin(async move {
+            Ok(Box::new(
+                hosting::resolve(&policy, name.as_str()).await?.into_iter().map(|ip| std::net::SocketAddr::new(ip, 0)),
+            ) as Addrs)
+        })
+    }
 }
 
 fn through(proxy: &str, exceptions: &str, url: &Url) -> Option<Proxy> {
@@ -58,13 +74,17 @@ impl Launcher {
     }
 
     /// For this URL's origin alone, so it follows no redirect.
-    pub(crate) fn client_builder(&self, url: &Url) -> Result<ClientBuilder> {
+    pub fn client_builder(&self, url: &Url) -> Result<ClientBuilder> {
         // It fails only when it was done before.
         #[allow(deprecated, reason = "`ring` has no post-quantum key exchange, but builds with any C compiler")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let builder = Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).timeout(REQUEST_TIMEOUT);
         let builder =
             builder.user_agent(concat!("raylift/", env!("CARGO_PKG_VERSION"))).redirect(redirect::Policy::none());
+        let builder = match &self.tenancy {
+            Some(tenancy) => builder.dns_resolver(Arc::new(Fence(tenancy.policy()))),
+            None => builder,
+        };
         if url.scheme() != "https" {
             // Reading the system's certificates takes longer than a plain request.
             return Ok(builder.tls_certs_only([]));

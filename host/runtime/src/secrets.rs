@@ -4,17 +4,20 @@ use std::path::PathBuf;
 
 use raylift_core::text::{Secret, shorten};
 
+use crate::hosting::Seal;
 use crate::{Dirs, Error, ErrorKind, Result, files};
 
 pub struct Secrets {
     directory: PathBuf,
+    /// A tenant's are encrypted.
+    seal: Option<Seal>,
 }
 
 impl Secrets {
     pub const MAX_BYTES: usize = 64 << 10;
 
-    pub fn new(dirs: &Dirs) -> Self {
-        Self { directory: dirs.config.join("secrets") }
+    pub(crate) fn new(dirs: &Dirs, seal: Option<Seal>) -> Self {
+        Self { directory: dirs.config.join("secrets"), seal }
     }
 
     fn path(&self, name: &str) -> Result<PathBuf> {
@@ -40,11 +43,13 @@ impl Secrets {
                 format!("a secret must be text of 1 byte to {} KiB", Self::MAX_BYTES >> 10),
             ));
         }
-        Ok(files::write_private(&self.path(name)?, value.as_bytes())?)
+        let stored = self.seal.as_ref().map_or(value.to_owned(), |seal| seal.close(name, value));
+        Ok(files::write_private(&self.path(name)?, stored.as_bytes())?)
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<Option<Secret>> {
-        Ok(files::optional(fs_err::read_to_string(self.path(name)?))?.map(Secret::new))
+        let Some(stored) = files::optional(fs_err::read_to_string(self.path(name)?))? else { return Ok(None) };
+        Ok(Some(Secret::new(self.seal.as_ref().map_or(Ok(stored.clone()), |seal| seal.open(name, &stored))?)))
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {

@@ -139,6 +139,16 @@ impl Settings {
         })
     }
 
+    /// Of the operator's settings, those that also hold for tenants.
+    pub(crate) fn for_tenants(&self) -> Self {
+        Self {
+            limits: self.limits,
+            signing_keys: self.signing_keys.clone(),
+            ca_bundles: self.ca_bundles.clone(),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn limits(&self) -> Limits {
         self.limits.unwrap_or_default()
     }

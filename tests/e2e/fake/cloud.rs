@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use raylift_rig::{User, signal};
+use raylift_rig::signal;
 use serde_json::{Value, json};
 
 use super::{Reply, Request, gcs, reply, serve};
@@ -56,6 +56,8 @@ pub(crate) struct World {
     pub(crate) calls: Vec<String>,
     /// The idempotency keys that each name was sent with.
     pub(crate) keys: BTreeMap<String, HashSet<String>>,
+    /// It throttles nothing and loses no reply.
+    pub(crate) is_kind: bool,
     pub(crate) kill: Option<Kill>,
     pub(crate) subnet: u32,
     pub(crate) quota: Option<usize>,
@@ -89,7 +91,7 @@ impl World {
         if let Some(machine) = self.machines.iter().find(|machine| machine.name == name && machine.zone == *zone) {
             return machine.id.clone();
         }
-        if index % 2 == 1 && self.refused_once.insert(name.into()) {
+        if !self.is_kind && index % 2 == 1 && self.refused_once.insert(name.into()) {
             return "throttled".into();
         }
         if self.quota.is_some_and(|quota| self.machines.len() >= quota) {
@@ -165,7 +167,7 @@ impl World {
                 self.count();
                 self.chaos.as_mut().is_none_or(|chaos| chaos.u8(..5) > 0).then_some(())?;
                 // The first reply is lost, after the machines were made.
-                json!(self.operations.len().checked_sub(2)? + 1)
+                (self.is_kind || self.operations.len() > 1).then_some(json!(self.operations.len() - 1))?
             }
             "operation" => self.operations[body["number"].as_u64().unwrap() as usize].clone(),
             "tag" => {
@@ -212,7 +214,7 @@ impl World {
         }
         match self.calls.len() % 7 {
             _ if self.broken == Some(method) => reply("403 Forbidden", "not today"),
-            0 => reply("429 Too Many Requests", "slow down"),
+            0 if !self.is_kind => reply("429 Too Many Requests", "slow down"),
             _ => self.apply(method, account, &body),
         }
     }
@@ -265,14 +267,5 @@ impl Cloud {
     pub(crate) fn settings(&self) -> String {
         let allow = json!({"http": [self.url, self.gcs], "credentials": {"api": [self.url]}, "ssh": true});
         json!({"plugins": {"fake": {"allow": allow}}}).to_string()
-    }
-
-    /// Someone with the plugin, an account, and a file for two workers.
-    pub(crate) fn user(&self, account: &str) -> User {
-        let mut user = crate::user();
-        crate::install(&user, "fake", &self.settings(), |_| {});
-        user.variables.push(("FAKE_TOKEN".into(), format!("token-of-{account}")));
-        user.describe(&self.cluster(2));
-        user
     }
 }

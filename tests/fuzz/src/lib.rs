@@ -38,7 +38,7 @@ fn read(file: &[u8], manifest: &Manifest, schema: Value) -> Option<Config> {
     draft.wanted_plugin();
     draft.merge(manifest);
     if draft.check_sections(json!({}), schema).ok()? {
-        draft.normalize(controller::check(draft.json(), manifest, true), &Value::Null).ok()?;
+        draft.normalize(controller::check(draft.json(), manifest, true, false), &Value::Null).ok()?;
     }
     let report = draft.finish();
     assert_ne!(report.config.is_some(), report.diagnostics.iter().any(|found| found.is_error()));

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub struct User {
-    binary: PathBuf,
+    pub(crate) binary: PathBuf,
     root: TempDir,
     pub variables: Vec<(String, String)>,
 }

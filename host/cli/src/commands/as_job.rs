@@ -2,27 +2,34 @@
 
 use raylift_core::shell::quote;
 use raylift_runtime::ray::submission::JobRequest;
-use raylift_runtime::{Cluster, Error, ErrorKind, Result};
+use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 
 use super::job::outcome;
 use super::unless_interrupted;
 use crate::context::Context;
 use crate::output;
+use crate::target::Target;
 
 /// Printed before the command. Ray's own lines, which come before it, are left out.
 const MARK: &str = "raylift: begin\n";
 
 /// `flags` are those that need a way in, each with whether it was given.
-pub(super) fn refuse(cluster: &Cluster, flags: &[(&str, bool)]) -> Result<()> {
-    let Some((flag, _)) = flags.iter().find(|(_, given)| *given && cluster.is_managed()) else { return Ok(()) };
-    let message = format!("`{flag}` needs a way into the nodes, and `{}` has none", cluster.provider());
-    Err(Error::new(ErrorKind::Usage, message).hint("there, the command is a Ray job on the head"))
+pub(super) fn refuse(cluster: &Target, flags: &[(&str, bool)]) -> Result<()> {
+    let Some((flag, _)) = flags.iter().find(|(_, given)| *given && !cluster.has_shells()) else { return Ok(()) };
+    Err(match cluster.here() {
+        Some(cluster) => Error::new(
+            ErrorKind::Usage,
+            format!("`{flag}` needs a way into the nodes, and `{}` has none", cluster.provider()),
+        )
+        .hint("there, the command is a Ray job on the head"),
+        None => Error::new(ErrorKind::Usage, format!("`{flag}` does not work for this cluster through a server")),
+    })
 }
 
 pub(super) async fn run(
     context: &Context,
-    cluster: &Cluster,
+    cluster: &Target,
     command: &str,
     runtime_env: Map<String, Value>,
 ) -> Result<u8> {

@@ -27,6 +27,7 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
     if context.json {
         return Err(Error::new(ErrorKind::Usage, "a shell has no JSON form").hint("use `exec`"));
     }
+    context.require_no_server("`attach`")?;
     let command = match (args.session.tmux, args.session.screen, args.new) {
         (true, _, true) => "tmux new",
         (true, _, false) => "tmux attach 2>/dev/null || tmux new",
@@ -34,7 +35,8 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
         (_, true, false) => "screen -L -xRR",
         _ => "\"${SHELL:-bash}\"",
     };
-    let cluster = args.session.open(context, &args.cluster).await?;
+    let target = args.session.open(context, &args.cluster).await?;
+    let cluster = target.here().expect("there is no server");
     let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
     cluster.while_in_use(attached(&node, &args.session.exec(context, command.into(), RunEnv::Auto))).await
 }

@@ -3,12 +3,13 @@ use std::net::{Ipv4Addr, TcpListener};
 use clap::Args;
 use raylift_core::shell::quote;
 use raylift_runtime::cluster::{Exec, Nodes};
-use raylift_runtime::{Cluster, Error, ErrorKind, Result};
+use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::remote::attached;
 use super::{ClusterArg, as_job, unless_interrupted};
 use crate::context::Context;
 use crate::output::err;
+use crate::target::Target;
 
 /// Open a tunnel to Ray's dashboard, until Ctrl-C
 #[derive(Args)]
@@ -30,7 +31,7 @@ fn listen(port: u16) -> Result<TcpListener> {
     })
 }
 
-async fn relay(context: &Context, cluster: &Cluster, args: &DashboardArgs) -> Result<u8> {
+async fn relay(context: &Context, cluster: &Target, args: &DashboardArgs) -> Result<u8> {
     as_job::refuse(cluster, &[("--remote-port", args.remote_port.is_some())])?;
     let (jobs, listener) = (cluster.jobs().await?, listen(args.port)?);
     let url = format!("http://{}", listener.local_addr()?);
@@ -41,10 +42,10 @@ async fn relay(context: &Context, cluster: &Cluster, args: &DashboardArgs) -> Re
 }
 
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
-    let cluster = args.cluster.open(context).await?;
-    if cluster.is_managed() {
-        return relay(context, &cluster, &args).await;
-    }
+    let target = args.cluster.target(context).await?;
+    let Some(cluster) = target.here().filter(|_| target.has_shells()) else {
+        return relay(context, &target, &args).await;
+    };
     let head = cluster.node(&Nodes::Head).await?;
     let remote = args.remote_port.unwrap_or(head.dashboard_port);
     let port = if cluster.is_local() { remote } else { listen(args.port)?.local_addr()?.port() };

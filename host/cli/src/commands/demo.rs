@@ -8,6 +8,7 @@ use crate::context::Context;
 const JOB: &str = include_str!("../../../../examples/where.py");
 
 pub(super) async fn run(context: &Context) -> Result<u8> {
+    context.require_no_server("`demo`")?;
     let directory = tempfile::tempdir()?;
     fs_err::write(directory.path().join("cluster.yaml"), DEFAULT_FILE)?;
     fs_err::write(directory.path().join("where.py"), JOB)?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::{Args, CommandFactory};
 use raylift_core::yaml;
 use raylift_runtime::Result;
-use raylift_runtime::cluster::Purpose;
+use raylift_runtime::cluster::{Purpose, Source};
 use serde_json::json;
 
 use super::ClusterArg;
@@ -25,7 +25,17 @@ pub(crate) struct ConfigArgs {
 
 pub(super) async fn config(context: &Context, args: ConfigArgs) -> Result<u8> {
     let open = args.cluster.naming.open(context, if args.prepare { Purpose::Launch } else { Purpose::Use });
-    let file = context.launcher.full_file(&context.launcher.source(&args.cluster.cluster)?, &open).await?;
+    let file = match (context.server()?, super::source(context, &args.cluster.cluster)?) {
+        (None, source) => context.launcher.full_file(&source, &open).await?,
+        (Some(server), source @ Source::Name(_)) => server.cluster(&source, open, false).await?.get("/config").await?,
+        (Some(server), source) => {
+            let found = server.validate(&source).await?;
+            let mut file =
+                found.error().map_or(Ok(found.config), Err)?.map(|config| config.as_file(false)).unwrap_or_default();
+            open.overrides.cluster_name.into_iter().for_each(|name| file["cluster_name"] = name.into());
+            file
+        }
+    };
     Ok(context.result(&file, || yaml::to_string(&file)))
 }
 

@@ -4,7 +4,7 @@ use clap::Args;
 use raylift_runtime::Result;
 use raylift_runtime::cluster::{DownOptions, Purpose};
 
-use super::{Naming, interruptible, source_or_default};
+use super::{Naming, interruptible, target};
 use crate::context::Context;
 
 /// Remove a cluster, from every place in which it has been
@@ -43,12 +43,9 @@ pub(crate) struct DownArgs {
 
 pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    let cluster = context
-        .launcher
-        .open(&source_or_default(context, args.cluster.as_deref())?, &args.naming.open(context, Purpose::Use))
-        .await?;
-    if let Some(file) = &args.after {
-        super::exec::await_file(&cluster, file).await?;
+    let cluster = target(context, args.cluster.as_deref(), args.naming.open(context, Purpose::Use)).await?;
+    if let Some((file, cluster)) = args.after.as_ref().zip(cluster.here()) {
+        super::exec::await_file(cluster, file).await?;
     }
     if let Some(word) = &args.made_for {
         cluster.require_made_for(word).await?;
@@ -69,7 +66,7 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
             (true, true) => "has lost those workers, and its head is still running",
             (true, false) => "has no worker to remove",
             (false, true) => "is removed",
-            (false, false) if cluster.is_managed() => "does not exist",
+            (false, false) if !cluster.has_shells() => "does not exist",
             (false, false) => "has no nodes",
         };
         let searched: String = removal.searched.iter().map(|location| format!("\n  searched: {location}")).collect();

@@ -7,12 +7,14 @@ use clap::{Args, ValueEnum};
 use raylift_core::shell::quote;
 use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, Node, Nodes, Purpose, RunEnv, UpOptions};
 use raylift_runtime::{Cluster, ErrorKind, Result};
+use raylift_server::wire::ExecRequest;
 use serde_json::{Map, Value};
 
-use super::remote::{UNREACHABLE, attached, exit_code, on_each};
+use super::remote::{UNREACHABLE, attached, exit_code, on_each, through_server};
 use super::{ClusterArg, as_job, interruptible, shell_command};
 use crate::context::Context;
 use crate::output::{self, err};
+use crate::target::Target;
 
 /// Run a command on the head, or on every node, and pass on its exit status
 #[derive(Args)]
@@ -77,11 +79,11 @@ fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
 }
 
 impl SessionArgs {
-    pub(super) async fn open(&self, context: &Context, cluster: &ClusterArg) -> Result<Cluster> {
+    pub(super) async fn open(&self, context: &Context, cluster: &ClusterArg) -> Result<Target> {
         if !self.start {
-            return cluster.open(context).await;
+            return cluster.target(context).await;
         }
-        let cluster = cluster.open_for(context, Purpose::Launch).await?;
+        let cluster = cluster.target_for(context, Purpose::Launch).await?;
         // As in Ray, a running cluster is left as it is. Only `up` applies an edit, since it can ask.
         if cluster.is_running().await {
             return Ok(cluster);
@@ -95,6 +97,13 @@ impl SessionArgs {
     pub(super) fn exec(&self, context: &Context, command: String, run_env: RunEnv) -> Exec {
         let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
         Exec { command, run_env, terminal, detach: None, forwards: self.port_forward.clone() }
+    }
+
+    fn refuse_without_shell(&self, cluster: &Target) -> Result<()> {
+        as_job::refuse(
+            cluster,
+            &[("--screen", self.screen), ("--tmux", self.tmux), ("--port-forward", !self.port_forward.is_empty())],
+        )
     }
 
     pub(super) fn multiplexer(&self, screen_args: Option<String>) -> Option<Multiplexer> {
@@ -112,13 +121,21 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
         Where::Docker => RunEnv::Container,
     };
     let session = &args.run.session;
-    let cluster = session.open(context, &args.cluster).await?;
-    if cluster.is_managed() {
+    let target = session.open(context, &args.cluster).await?;
+    if let Target::There(remote) = &target
+        && remote.status().await?.controller.is_some()
+    {
+        session.refuse_without_shell(&target)?;
+        let request = ExecRequest { command, node: args.node, all_nodes: args.all_nodes, run_env };
+        let status = through_server(context, remote, &request).await?;
+        return Ok(args.run.end(context, &target, status).await);
+    }
+    let Some(cluster) = target.here().filter(|_| target.has_shells()) else {
         let flags =
             [("--all-nodes", args.all_nodes), ("--node", args.node.is_some()), ("--run-env", run_env != RunEnv::Auto)];
-        as_job::refuse(&cluster, &flags)?;
-        return args.run.as_job(context, &cluster, &command, Map::new()).await;
-    }
+        as_job::refuse(&target, &flags)?;
+        return args.run.as_job(context, &target, &command, Map::new()).await;
+    };
     // With no command, forwarded ports stay open until Ctrl-C.
     let command = if command.is_empty() && session.port_forward.is_empty() { ":".into() } else { command };
     let exec = Exec { detach: session.multiplexer(None), ..session.exec(context, command, run_env) };
@@ -127,7 +144,7 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
         return cluster.while_in_use(on_each(context, &nodes, &exec)).await;
     }
     let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
-    args.run.finish(context, &args.cluster, &cluster, node, exec).await
+    args.run.finish(context, &args.cluster, cluster, node, exec).await
 }
 
 impl RunArgs {
@@ -161,7 +178,7 @@ impl RunArgs {
                     );
                 }
             }
-            None => return Ok(self.end(context, cluster, status).await),
+            None => return Ok(self.end(context, &Target::Here(cluster.clone()), status).await),
             Some(_) => {}
         }
         Ok(status)
@@ -170,21 +187,17 @@ impl RunArgs {
     pub(super) async fn as_job(
         &self,
         context: &Context,
-        cluster: &Cluster,
+        cluster: &Target,
         command: &str,
         runtime_env: Map<String, Value>,
     ) -> Result<u8> {
-        let SessionArgs { screen, tmux, port_forward, .. } = &self.session;
-        as_job::refuse(
-            cluster,
-            &[("--screen", *screen), ("--tmux", *tmux), ("--port-forward", !port_forward.is_empty())],
-        )?;
+        self.session.refuse_without_shell(cluster)?;
         let status = as_job::run(context, cluster, command, runtime_env).await?;
         Ok(self.end(context, cluster, status).await)
     }
 
     /// Does what `--stop` says. With `--json`, stdout has had its one document.
-    async fn end(&self, context: &Context, cluster: &Cluster, status: u8) -> u8 {
+    async fn end(&self, context: &Context, cluster: &Target, status: u8) -> u8 {
         if !self.stop {
             return status;
         }
@@ -196,7 +209,7 @@ impl RunArgs {
 
 fn stop_later(context: &Context, typed: &ClusterArg, file: &str) -> Result<()> {
     let mut waiter = std::process::Command::new("nohup");
-    waiter.arg(&context.launcher.env.program).args(["down", "--yes", "--after", file]);
+    waiter.arg(&context.launcher.env.program).args(["down", "--no-server", "--yes", "--after", file]);
     waiter
         .args(typed.naming.cluster_name.iter().map(|name| format!("--cluster-name={name}")))
         .args(["--", &typed.cluster]);

@@ -1,13 +1,15 @@
 //! The commands that only print what they find.
 
 use raylift_core::names::slug;
+use raylift_core::plan::MachineState;
 use raylift_core::shell::quote;
-use raylift_runtime::Result;
 use raylift_runtime::cluster::{Node, Nodes};
+use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 
 use super::ClusterArg;
 use crate::context::Context;
+use crate::target::Target;
 
 pub(super) async fn env(context: &Context, cluster: ClusterArg) -> Result<u8> {
     let variables = cluster.open(context).await?.client_env().await?;
@@ -17,14 +19,25 @@ pub(super) async fn env(context: &Context, cluster: ClusterArg) -> Result<u8> {
     Ok(context.result(&object, || exports.chain(["unset RAY_AUTH_TOKEN".to_owned()]).collect()))
 }
 
+/// Those at which this computer reaches the nodes, or through a server those that the nodes have.
+async fn addresses(target: &Target, heads: bool) -> Result<Vec<String>> {
+    let Some(cluster) = target.here() else {
+        let running = target.status().await?.nodes.into_iter().filter(|node| node.state == MachineState::Running);
+        return Ok(running.filter(|node| (node.kind == "head") == heads).filter_map(|node| node.ip).collect());
+    };
+    let nodes = cluster.nodes(if heads { &Nodes::Head } else { &Nodes::Workers }).await?;
+    Ok(nodes.into_iter().filter(Node::is_available).map(|node| node.address).collect())
+}
+
 pub(super) async fn head_ip(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let head = cluster.open(context).await?.node(&Nodes::Head).await?;
-    Ok(context.result(&json!({"ip": head.address}), || head.address.clone()))
+    let target = cluster.target(context).await?;
+    let none = || Error::new(ErrorKind::NotFound, format!("cluster `{}` has no running head", target.name()));
+    let address = addresses(&target, true).await?.into_iter().next().ok_or_else(none)?;
+    Ok(context.result(&json!({"ip": address}), || address.clone()))
 }
 
 pub(super) async fn worker_ips(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let workers = cluster.open(context).await?.nodes(&Nodes::Workers).await?;
-    let addresses: Vec<_> = workers.into_iter().filter(Node::is_available).map(|node| node.address).collect();
+    let addresses = addresses(&cluster.target(context).await?, false).await?;
     Ok(context.result(&json!({"ips": addresses}), || addresses.join("\n")))
 }
 

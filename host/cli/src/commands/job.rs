@@ -177,7 +177,7 @@ fn table(jobs: &[Job]) -> String {
 
 async fn submit(context: &Context, typed: &ClusterArg, args: &JobArgs, no_wait: bool) -> Result<u8> {
     let submission = args.submission(context, 0).await?;
-    let cluster = typed.open(context).await?;
+    let cluster = typed.target(context).await?;
     let jobs = cluster.jobs().await?;
     let job = cluster.while_in_use(jobs.submit(&submission)).await?;
     if no_wait {
@@ -197,7 +197,7 @@ async fn submit(context: &Context, typed: &ClusterArg, args: &JobArgs, no_wait: 
 }
 
 pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
-    let open = async |cluster: &ClusterArg| cluster.open(context).await?.jobs().await;
+    let open = async |cluster: &ClusterArg| cluster.target(context).await?.jobs().await;
     match command {
         JobCommand::Submit { cluster, no_wait, job } => submit(context, &cluster, &job, no_wait).await,
         JobCommand::List(cluster) => {

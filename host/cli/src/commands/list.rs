@@ -48,15 +48,20 @@ fn row(cluster: &Listing) -> Vec<String> {
 }
 
 pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
-    let mut clusters = match &args.provider {
-        Some(name) => context.launcher.discover(name, &section(&args.set)).await?,
-        None => context.launcher.list().await?,
+    let mut clusters = match (&args.provider, context.server()?) {
+        (Some(name), _) => {
+            context.require_no_server("`--provider`")?;
+            context.launcher.discover(name, &section(&args.set)).await?
+        }
+        (None, Some(server)) => server.all("~/clusters", usize::MAX).await?,
+        (None, None) => context.launcher.list().await?,
     };
     clusters.retain(|cluster| !args.queued || cluster.state == ClusterState::Queued);
     if clusters.is_empty() && !context.json {
         let kind = if args.queued { "queued cluster" } else { "cluster" };
         let none = |name| format!("`{name}` has no {kind} there");
-        context.progress.note(args.provider.map_or(format!("this computer knows no {kind}"), none));
+        let who = if context.server()?.is_some() { "the tenant has" } else { "this computer knows" };
+        context.progress.note(args.provider.map_or(format!("{who} no {kind}"), none));
         return Ok(0);
     }
     let found: &[&str] =

@@ -2,6 +2,8 @@
 
 mod as_job;
 mod attach;
+mod audit;
+mod backup;
 mod dashboard;
 mod demo;
 mod describe;
@@ -14,9 +16,11 @@ mod inspect;
 mod job;
 mod kill;
 mod list;
+mod login;
 mod logs;
 mod manifests;
 mod monitor;
+mod operation;
 mod plugin;
 mod power;
 mod remote;
@@ -24,8 +28,11 @@ mod request;
 mod rsync;
 mod run;
 mod secret;
+pub(crate) mod serve;
 mod status;
 mod submit;
+mod tenant;
+mod token;
 mod tunnel;
 mod up;
 mod validate;
@@ -44,6 +51,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::submit::sort_words;
 use crate::context::Context;
+use crate::target::Target;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -104,6 +112,18 @@ pub(crate) enum Command {
     Secret(secret::SecretCommand),
     #[command(subcommand)]
     Plugin(plugin::PluginCommand),
+    Login(login::LoginArgs),
+    /// Forget the server, and work from this computer again
+    Logout,
+    #[command(subcommand)]
+    Operation(operation::OperationCommand),
+    #[command(subcommand)]
+    Tenant(tenant::TenantCommand),
+    #[command(subcommand)]
+    Token(token::TokenCommand),
+    Audit(audit::AuditArgs),
+    Backup(backup::BackupArgs),
+    Serve(serve::ServeArgs),
     /// Bring up three nodes on this computer, run a job on them, and remove them
     Demo,
     /// Write the manual pages
@@ -151,11 +171,19 @@ impl Command {
             Self::KillRandomNode(args) => kill::run(context, args).await,
             Self::ClusterDump(args) => dump::cluster(context, args).await,
             Self::LocalDump(args) => dump::local(context, args).await,
-            Self::Secret(command) => secret::run(context, command),
+            Self::Secret(command) => secret::run(context, command).await,
             Self::Plugin(command) => plugin::run(context, command).await,
             Self::Tunnel(args) => tunnel::run(context, args).await,
             Self::Config(args) => describe::config(context, args).await,
             Self::Schema => describe::schema(context).await,
+            Self::Login(args) => login::run(context, args).await,
+            Self::Logout => login::log_out(context),
+            Self::Operation(command) => operation::run(context, command).await,
+            Self::Tenant(command) => tenant::run(context, command).await,
+            Self::Token(command) => token::run(context, command).await,
+            Self::Audit(args) => audit::run(context, args).await,
+            Self::Backup(args) => backup::run(context, args).await,
+            Self::Serve(args) => serve::run(context, args).await,
             Self::Demo => demo::run(context).await,
             Self::Man { directory } => describe::man(context, &directory),
             Self::Completions { shell } => Ok(describe::completions(context, shell)),
@@ -199,17 +227,37 @@ impl Naming {
 }
 
 impl ClusterArg {
+    /// For a command that needs a way from this computer to the nodes.
     async fn open_for(&self, context: &Context, purpose: Purpose) -> Result<Cluster> {
+        context.require_no_server("this command")?;
         context.launcher.open(&context.launcher.source(&self.cluster)?, &self.naming.open(context, purpose)).await
     }
 
     async fn open(&self, context: &Context) -> Result<Cluster> {
         self.open_for(context, Purpose::Use).await
     }
+
+    async fn target_for(&self, context: &Context, purpose: Purpose) -> Result<Target> {
+        target(context, Some(&self.cluster), self.naming.open(context, purpose)).await
+    }
+
+    async fn target(&self, context: &Context) -> Result<Target> {
+        self.target_for(context, Purpose::Use).await
+    }
 }
 
-fn source_or_default(context: &Context, typed: Option<&str>) -> Result<Source> {
-    typed.map_or(Ok(Source::Default), |typed| context.launcher.source(typed))
+/// On a server, any word that is no file may be a cluster's name.
+fn source(context: &Context, typed: &str) -> Result<Source> {
+    let found = context.launcher.source(typed);
+    if context.server()?.is_some() { Ok(found.unwrap_or(Source::Name(typed.to_owned()))) } else { found }
+}
+
+async fn target(context: &Context, typed: Option<&str>, open: Open) -> Result<Target> {
+    let source = typed.map_or(Ok(Source::Default), |typed| source(context, typed))?;
+    Ok(match context.server()? {
+        Some(server) => Target::There(Box::new(server.cluster(&source, open, context.progress.verbose).await?)),
+        None => Target::Here(context.launcher.open(&source, &open).await?),
+    })
 }
 
 /// Words after `--` as one shell command. A single word is one already.
@@ -235,10 +283,16 @@ async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T
 }
 
 /// Runs a change to a cluster. Ctrl-C ends it, and says what is left running.
-async fn interruptible<T>(context: &Context, cluster: &Cluster, change: impl Future<Output = Result<T>>) -> Result<T> {
+async fn interruptible<T>(context: &Context, target: &Target, change: impl Future<Output = Result<T>>) -> Result<T> {
     if let Some(outcome) = unless_interrupted(change).await? {
         return outcome;
     }
+    let cluster = match target {
+        Target::Here(cluster) => cluster,
+        Target::There(remote) => {
+            return Err(operation::left_running(context, raylift_runtime::lock(&remote.operation).as_deref()));
+        }
+    };
     let left = unless_interrupted(tokio::time::timeout(Duration::from_secs(5), cluster.machines())).await?;
     let left = left.and_then(|nodes| nodes.ok()?.ok());
     let (program, name) = (context.program(), quote(cluster.name().as_str()));

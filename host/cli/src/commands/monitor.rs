@@ -42,7 +42,7 @@ fn describe(event: &Value) -> Vec<String> {
 }
 
 pub(super) async fn run(context: &Context, args: MonitorArgs) -> Result<u8> {
-    let cluster = args.cluster.open(context).await?;
+    let cluster = args.cluster.target(context).await?;
     let (mut events, unread) = (Vec::new(), Notify::new());
     let show = |event: Value| {
         context.progress.pass_on(&event);

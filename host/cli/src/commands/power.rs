@@ -27,11 +27,15 @@ pub(crate) struct PowerArgs {
 
 pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
+    let (cluster, confirm) = (args.cluster.target(context).await?, context.confirm(args.yes));
     let options = DownOptions { dry_run: args.dry_run, adopt: args.adopt, confirm, ..DownOptions::default() };
     let stopped = interruptible(context, &cluster, cluster.stop(&options)).await?;
     let (program, name) = (context.program(), quote(&stopped.name));
-    let kept = if cluster.is_managed() { "" } else { "; its disks are kept, and may still be billed" };
+    let kept = if cluster.here().is_some_and(|cluster| cluster.is_managed()) {
+        ""
+    } else {
+        "; its disks are kept, and may still be billed"
+    };
     Ok(context.result(&stopped, || match (stopped.plan.is_empty(), args.dry_run) {
         (true, _) => format!("cluster `{}` has no running nodes", stopped.name),
         (false, true) => String::new(),
@@ -44,7 +48,7 @@ pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
 
 pub(super) async fn start(context: &Context, args: PowerArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
+    let (cluster, confirm) = (args.cluster.target(context).await?, context.confirm(args.yes));
     let options = UpOptions { dry_run: args.dry_run, adopt: args.adopt, confirm, ..UpOptions::default() };
     let summary = interruptible(context, &cluster, cluster.start(&options)).await?;
     Ok(context.result(&summary, || if args.dry_run { String::new() } else { up::closing(context, &cluster, &summary) }))

@@ -1,18 +1,22 @@
 //! A user's command on nodes: with this process's terminal, or with its output gathered.
 
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use raylift_runtime::Result;
+use raylift_core::text::neutralise;
 use raylift_runtime::cluster::{Exec, Node};
+use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_server::wire::ExecRequest;
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use crate::client::Remote;
 use crate::context::Context;
 use crate::output::{err, out};
 
@@ -42,7 +46,7 @@ pub(super) async fn attached(node: &Node, exec: &Exec) -> Result<u8> {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Captured {
     node: String,
     status: u8,
@@ -110,6 +114,57 @@ pub(super) async fn on_each(context: &Context, nodes: &[Node], exec: &Exec) -> R
         Captured { node: name, status, stdout, stderr }
     };
     let results: Vec<_> = futures_util::stream::iter(nodes).map(capture).buffered(NODES_AT_ONCE).collect().await;
+    Ok(conclude(context, &results))
+}
+
+/// The same through a server. One node's output is passed on as it is.
+pub(super) async fn through_server(context: &Context, remote: &Remote, request: &ExecRequest) -> Result<u8> {
+    let (mut events, mut results) = (remote.exec(request).await?, BTreeMap::<String, Captured>::new());
+    while let Some(event) = events.next().await {
+        let (name, is_error) = (neutralise(event["node"].as_str().unwrap_or_default()), event["stream"] == "stderr");
+        let (kind, text) = (event["event"].as_str().unwrap_or_default(), event["text"].as_str().unwrap_or_default());
+        if kind == "end" {
+            let results: Vec<_> = results.into_values().collect();
+            let is_plain = !request.all_nodes && !context.json && results.iter().all(|result| result.stderr.is_empty());
+            return Ok(if is_plain {
+                results.first().map_or(0, |result| result.status)
+            } else {
+                conclude(context, &results)
+            });
+        } else if !["text", "exit"].contains(&kind) {
+            continue;
+        }
+        let result = results.entry(name.clone()).or_insert(Captured { node: name.clone(), ..Captured::default() });
+        result.status = event["status"].as_u64().and_then(|status| status.try_into().ok()).unwrap_or(UNREACHABLE);
+        *(if is_error { &mut result.stderr } else { &mut result.stdout }) += text;
+        if context.json {
+            context.progress.pass_on_text(&name, if is_error { "stderr" } else { "stdout" }, text);
+        } else {
+            for (kept, is_error) in [(&mut result.stdout, false), (&mut result.stderr, true)] {
+                let whole = if request.all_nodes && kind == "text" {
+                    kept.rfind('\n').map_or(0, |at| at + 1)
+                } else {
+                    kept.len()
+                };
+                let piece: String = kept.drain(..whole).collect();
+                let piece = if request.all_nodes {
+                    piece.lines().map(|line| format!("{name} | {line}\n")).collect()
+                } else {
+                    piece
+                };
+                if is_error {
+                    let _ = std::io::Write::write_all(&mut std::io::stderr(), piece.as_bytes());
+                } else if !crate::output::write(&piece) {
+                    return Ok(0);
+                }
+            }
+        }
+        result.stderr += &neutralise(event["error"]["message"].as_str().unwrap_or_default());
+    }
+    Err(Error::new(ErrorKind::Transient, "the server's connection ended before the command did"))
+}
+
+fn conclude(context: &Context, results: &[Captured]) -> u8 {
     let status = results.iter().map(|result| result.status).find(|status| *status != 0).unwrap_or(0);
     context.result(&serde_json::json!({"status": status, "nodes": results}), String::new);
     for failed in results.iter().filter(|result| result.status != 0 && !context.json) {
@@ -119,5 +174,5 @@ pub(super) async fn on_each(context: &Context, nodes: &[Node], exec: &Exec) -> R
             failed.stderr.clone()
         });
     }
-    Ok(status)
+    status
 }

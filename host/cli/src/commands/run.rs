@@ -6,13 +6,14 @@ use raylift_core::shell::quote;
 use raylift_runtime::cluster::{Confirm, DownOptions, Purpose, UpOptions};
 use raylift_runtime::ray::jobs::Job;
 use raylift_runtime::ray::submission::Submission;
-use raylift_runtime::{Cluster, Error, ErrorKind, Result};
+use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::json;
 
 use super::job::{JobArgs, follow, outcome};
 use super::{ClusterArg, interruptible, unless_interrupted};
 use crate::context::Context;
 use crate::output;
+use crate::target::Target;
 
 /// Giving up removes the cluster with its job, so a lost connection is waited out for this long.
 const OUTAGE: std::time::Duration = std::time::Duration::from_secs(3600);
@@ -39,7 +40,7 @@ pub(crate) struct RunArgs {
 
 async fn work(
     context: &Context,
-    cluster: &Cluster,
+    cluster: &Target,
     submission: &Submission,
     options: &UpOptions,
     detach: bool,
@@ -49,7 +50,7 @@ async fn work(
     let mut jobs = cluster.jobs().await?;
     let mut job = jobs.submit(submission).await?;
     jobs.patience = OUTAGE;
-    if detach {
+    if let Some(cluster) = cluster.here().filter(|_| detach) {
         return cluster.hand_over(submission).await.map(|()| job);
     }
     loop {
@@ -65,9 +66,10 @@ async fn work(
 
 pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     let submission = args.job.submission(context, args.max_retries).await?;
-    let cluster = args.cluster.open_for(context, Purpose::Launch).await?;
+    let cluster = args.cluster.target_for(context, Purpose::Launch).await?;
     if args.detach {
-        cluster.require_controller("`--detach`")?;
+        context.require_no_server("`--detach`")?;
+        cluster.here().map(|cluster| cluster.require_controller("`--detach`")).transpose()?;
     }
     let word = format!("{:016x}", fastrand::u64(..));
     cluster.require_made_for(&word).await?;
@@ -84,7 +86,7 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     let job = unless_interrupted(work(context, &cluster, &submission, &options, args.detach)).await?;
     let job = job.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "interrupted")));
     if let (Ok(job), true) = (&job, args.detach) {
-        let (program, name) = (context.program(), quote(cluster.name().as_str()));
+        let (program, name) = (context.program(), quote(cluster.name()));
         return Ok(context.result(&json!({"name": cluster.name(), "job": job, "removed": false}), || {
             let how = format!(
                 "until then, `{program} job logs -f {name} {}` shows its output; afterwards nothing does",

@@ -3,8 +3,11 @@ use std::io::{IsTerminal, Read};
 use clap::Subcommand;
 use raylift_core::text::Secret;
 use raylift_runtime::{Error, ErrorKind, Result, Secrets};
+use raylift_server::wire::{Named, SecretValue};
+use reqwest::Method;
 use serde_json::json;
 
+use crate::client::escape;
 use crate::context::Context;
 
 /// Keep the values behind `${secret:NAME}`
@@ -24,10 +27,11 @@ pub(crate) enum SecretCommand {
     Remove { name: String },
 }
 
-fn read_value(name: &str) -> Result<Secret> {
+/// `prompt` is for a terminal, which does not show what is typed.
+pub(super) fn read_value(prompt: &str) -> Result<Secret> {
     if std::io::stdin().is_terminal() {
         let terminal = console::Term::stderr();
-        terminal.write_str(&format!("Value of `{name}`: "))?;
+        terminal.write_str(prompt)?;
         return Ok(Secret::new(terminal.read_secure_line()?));
     }
     let mut text = String::new();
@@ -38,8 +42,9 @@ fn read_value(name: &str) -> Result<Secret> {
     Ok(Secret::new(text.strip_suffix('\n').map_or(text, |line| line.strip_suffix('\r').unwrap_or(line))))
 }
 
-pub(super) fn run(context: &Context, command: SecretCommand) -> Result<u8> {
-    let secrets = &context.launcher.secrets;
+pub(super) async fn run(context: &Context, command: SecretCommand) -> Result<u8> {
+    let (secrets, server, path) =
+        (&context.launcher.secrets, context.server()?, |name: &str| format!("~/secrets/{}", escape(name)));
     match command {
         SecretCommand::Set { name, value } => {
             secrets.check_name(&name)?;
@@ -50,13 +55,29 @@ pub(super) fn run(context: &Context, command: SecretCommand) -> Result<u8> {
                 )
                 .hint(format!("run `raylift secret set {name}` and type it, or pipe it in")));
             }
-            secrets.set(&name, &read_value(&name)?)?;
+            let value = read_value(&format!("Value of `{name}`: "))?;
+            match server {
+                Some(server) => server
+                    .call::<Named>(Method::PUT, &path(&name), &SecretValue { value: value.expose().into() })
+                    .await
+                    .map(drop)?,
+                None => secrets.set(&name, &value)?,
+            }
             Ok(context
                 .result(&json!({"name": name}), || format!("stored; a cluster file uses it as `${{secret:{name}}}`")))
         }
-        SecretCommand::List => secrets.names().map(|names| context.result(&names, || names.join("\n"))),
+        SecretCommand::List => {
+            let names =
+                if let Some(server) = server { server.all("~/secrets", usize::MAX).await? } else { secrets.names()? };
+            Ok(context.result(&names, || names.join("\n")))
+        }
         SecretCommand::Remove { name } => {
-            secrets.remove(&name).map(|()| context.result(&json!({"name": name}), String::new))
+            if let Some(server) = server {
+                server.delete::<Named>(&path(&name)).await.map(drop)?
+            } else {
+                secrets.remove(&name)?
+            }
+            Ok(context.result(&json!({"name": name}), String::new))
         }
     }
 }

@@ -3,10 +3,11 @@ use std::time::Duration;
 
 use clap::Args;
 use raylift_core::plan::ClusterState;
-use raylift_runtime::{Cluster, Error, ErrorKind, Result};
+use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::{ClusterArg, unless_interrupted};
 use crate::context::Context;
+use crate::target::Target;
 use crate::{output, render};
 
 /// Show what is running and what waits, as the provider and Ray say it
@@ -28,7 +29,7 @@ pub(super) async fn run(context: &Context, args: StatusArgs) -> Result<u8> {
             Error::new(ErrorKind::Usage, "`--watch` has no JSON form").hint("run `status --json` as often as you need")
         );
     }
-    let cluster = args.cluster.open(context).await?;
+    let cluster = args.cluster.target(context).await?;
     if args.watch {
         return unless_interrupted(watch(&cluster, args.interval)).await?.unwrap_or(Ok(0));
     }
@@ -36,7 +37,7 @@ pub(super) async fn run(context: &Context, args: StatusArgs) -> Result<u8> {
     Ok(context.result(&status, || render::status(&status)))
 }
 
-async fn watch(cluster: &Cluster, interval: u32) -> Result<u8> {
+async fn watch(cluster: &Target, interval: u32) -> Result<u8> {
     let (mut shown, mut existed) = (String::new(), false);
     loop {
         let status = cluster.status().await?;

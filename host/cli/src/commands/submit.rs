@@ -73,19 +73,19 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
     let name = script.file_name().filter(|_| script.is_file()).map(|name| name.to_string_lossy());
     let name =
         name.ok_or_else(|| Error::new(ErrorKind::Usage, format!("the script `{}` is not a file", args.script)))?;
-    let cluster = args.run.session.open(context, &args.cluster).await?;
+    let target = args.run.session.open(context, &args.cluster).await?;
     let arguments =
         args.args.unwrap_or_else(|| args.script_args.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "));
     let python = |directory: &str| {
         format!("\"$(command -v python || echo python3)\" -u {directory}/{} {arguments}", quote(&name))
     };
-    if cluster.is_managed() {
+    let Some(cluster) = target.here().filter(|_| target.has_shells()) else {
         let upload = tempfile::tempdir()?;
         fs_err::copy(script, upload.path().join(&*name))?;
         let runtime_env =
             [("working_dir".to_owned(), upload.path().display().to_string().into())].into_iter().collect();
-        return args.run.as_job(context, &cluster, &python("."), runtime_env).await;
-    }
+        return args.run.as_job(context, &target, &python("."), runtime_env).await;
+    };
     let (head, command) = (cluster.node(&Nodes::Head).await?, python("~"));
     cluster.copy(&head, Direction::Up, Some((&args.script, &format!("~/{name}")))).await?;
     let session = &args.run.session;
@@ -93,5 +93,5 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
         detach: session.multiplexer(args.extra_screen_args),
         ..session.exec(context, command, RunEnv::Container)
     };
-    args.run.finish(context, &args.cluster, &cluster, head, exec).await
+    args.run.finish(context, &args.cluster, cluster, head, exec).await
 }

@@ -23,11 +23,17 @@ pub(crate) struct TunnelArgs {
 }
 
 pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
-    let cluster = args.cluster.open(context).await?;
+    let cluster = args.cluster.target(context).await?;
+    if args.client {
+        context.require_no_server("`--client`, and so `ray.init()`,")?;
+    }
     let (jobs, listener) = (cluster.jobs().await?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
     let prefix = if args.open { String::new() } else { format!("/{}", raylift_runtime::random_hex::<16>()) };
     let url = format!("http://{}{prefix}", listener.local_addr()?);
-    let client = if args.client { Some(cluster.client_tunnel().await?) } else { None };
+    let client = match cluster.here().filter(|_| args.client) {
+        Some(cluster) => Some(cluster.client_tunnel().await?),
+        None => None,
+    };
     // A Ray with no dashboard still takes clients, and checks their versions itself.
     let versions = if args.client { jobs.versions().await.ok() } else { None };
     let variables = client.iter().flat_map(|client| client.variables.clone());

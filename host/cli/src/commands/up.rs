@@ -4,12 +4,13 @@ use clap::Args;
 use raylift_core::plan::{ClusterState, Restart};
 use raylift_core::shell::quote;
 use raylift_core::text::count;
+use raylift_runtime::Result;
 use raylift_runtime::cluster::{Purpose, Summary, UpOptions};
-use raylift_runtime::{Cluster, Result};
 
-use super::{Naming, interruptible, source_or_default};
+use super::{Naming, interruptible, target};
 use crate::context::Context;
 use crate::render;
+use crate::target::Target;
 
 /// Create or update a cluster
 ///
@@ -99,7 +100,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         one_job: false,
         confirm: context.confirm(args.yes),
     };
-    let cluster = context.launcher.open(&source_or_default(context, args.cluster.as_deref())?, &open).await?;
+    let cluster = target(context, args.cluster.as_deref(), open).await?;
     let summary = interruptible(context, &cluster, cluster.up(&options)).await?;
     Ok(context.result(&summary, || match (args.dry_run, summary.plan.is_empty()) {
         (true, true) => format!("cluster `{}` needs no change", summary.name),
@@ -108,7 +109,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     }))
 }
 
-pub(super) fn closing(context: &Context, cluster: &Cluster, summary: &Summary) -> String {
+pub(super) fn closing(context: &Context, cluster: &Target, summary: &Summary) -> String {
     let (program, name, status) = (context.program(), quote(&summary.name), &summary.status);
     let unchanged = if summary.changed { "" } else { ", and needed no change" };
     let nodes = count(
@@ -130,7 +131,7 @@ pub(super) fn closing(context: &Context, cluster: &Cluster, summary: &Summary) -
     let next = [
         (status.state != ClusterState::Ready).then(|| (format!("wait {name}"), "wait until it is ready")),
         Some((format!("job submit {name} --working-dir . -- python script.py"), "run a job")),
-        (!cluster.is_managed()).then(|| (format!("attach {name}"), "open a shell on the head")),
+        cluster.has_shells().then(|| (format!("attach {name}"), "open a shell on the head")),
         Some((format!("status {name}"), "see what is running")),
         Some((format!("down {name}"), "remove the cluster")),
     ];

@@ -17,7 +17,10 @@ pub(crate) struct ValidateArgs {
 }
 
 pub(super) async fn run(context: &Context, args: ValidateArgs) -> Result<u8> {
-    let found = context.launcher.validate(&Source::File(args.file), args.locked).await?;
+    let found = match context.server()?.filter(|_| !args.locked) {
+        Some(server) => server.validate(&Source::File(args.file)).await?,
+        None => context.launcher.validate(&Source::File(args.file), args.locked).await?,
+    };
     let mut document =
         json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});
     if let Some(error) = found.error() {

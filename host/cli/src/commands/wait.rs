@@ -24,6 +24,6 @@ pub(crate) struct WaitArgs {
 pub(super) async fn run(context: &Context, args: WaitArgs) -> Result<u8> {
     let timeout = args.timeout.map(|seconds| Duration::from_secs(seconds.into()));
     let options = WaitOptions { timeout, dashboard: !args.no_dashboard };
-    let status = args.cluster.open(context).await?.wait(options).await?;
+    let status = args.cluster.target(context).await?.wait(options).await?;
     Ok(context.result(&status, || render::status(&status)))
 }

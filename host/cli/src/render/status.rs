@@ -32,7 +32,11 @@ fn pending(pending: &Pending) -> String {
 }
 
 fn controller(controller: &ControllerStatus) -> String {
-    let place = if controller.place == Autoscaler::Head { "on the head" } else { "on this computer" };
+    let place = match controller.place {
+        Autoscaler::Head => "on the head",
+        Autoscaler::Server => "in the server",
+        _ => "on this computer",
+    };
     let trouble = controller.trouble.as_deref().map(first_line);
     match (controller.running, trouble) {
         (Some(true), None) => format!("running {place}"),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -11,11 +12,13 @@ use crate::manifest::{Manifest, Reach};
 use crate::scale::{Offer, Resources};
 
 /// Where the controller runs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Autoscaler {
     Head,
     Here,
+    /// A tenant's, whatever its file says but `off`.
+    Server,
     Off,
 }
 
@@ -27,7 +30,7 @@ pub struct Autostop {
     pub max_cost: Option<f64>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Ending {
     Delete,
@@ -48,8 +51,9 @@ impl Autostop {
     }
 }
 
-fn resolve(typed: Option<Autoscaler>, starts_ray: bool, reach: Reach) -> Autoscaler {
+fn resolve(typed: Option<Autoscaler>, starts_ray: bool, reach: Reach, hosted: bool) -> Autoscaler {
     match (typed, reach) {
+        _ if hosted && typed.map_or(starts_ray, |typed| typed != Autoscaler::Off) => Autoscaler::Server,
         // The head of a cluster on this computer is here.
         (Some(Autoscaler::Head), Reach::Local) => Autoscaler::Here,
         (Some(typed), _) => typed,
@@ -60,8 +64,8 @@ fn resolve(typed: Option<Autoscaler>, starts_ray: bool, reach: Reach) -> Autosca
 }
 
 impl Config {
-    pub fn autoscaler(&self, manifest: &Manifest) -> Autoscaler {
-        resolve(self.raylift.autoscaler, self.raylift.wait_for_ray, manifest.reach)
+    pub fn autoscaler(&self, manifest: &Manifest, hosted: bool) -> Autoscaler {
+        resolve(self.raylift.autoscaler, self.raylift.wait_for_ray, manifest.reach, hosted)
     }
 
     pub fn offer(&self, node_type: &str) -> Offer {
@@ -84,10 +88,10 @@ impl Config {
 }
 
 /// Refuses what nothing would carry out. It tolerates values of the wrong type.
-pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool) -> Vec<Diagnostic> {
+pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool, hosted: bool) -> Vec<Diagnostic> {
     let (options, provider, mut found) = (&config["raylift"], &manifest.name, Vec::new());
     let (typed, starts_ray) = (Autoscaler::deserialize(&options["autoscaler"]).ok(), options["wait_for_ray"] != false);
-    let place = resolve(typed, starts_ray, manifest.reach);
+    let place = resolve(typed, starts_ray, manifest.reach, hosted);
     let turn_on = format!("set `raylift.autoscaler: {}`", if manifest.reach == Reach::Ssh { "head" } else { "here" });
     if place == Autoscaler::Head && manifest.reach == Reach::None {
         let message = format!("`{provider}` gives no way into the head, so no controller can run there");

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::references::Expansion;
 use super::schema::{CLUSTER, Schema};
-use super::{Config, checks, legacy, managed, merge, patch};
+use super::{Config, checks, hosted, legacy, managed, merge, patch};
 use crate::diagnostic::{Diagnostic, child};
 use crate::manifest::Manifest;
 use crate::ship::{Requirement, Source, Wanted};
@@ -95,6 +95,11 @@ impl Draft {
 
     pub fn provider_type(&self) -> Option<&str> {
         self.json["provider"]["type"].as_str()
+    }
+
+    /// For a tenant's file.
+    pub fn confine(&mut self) {
+        self.report.diagnostics.extend(hosted::confine(&mut self.json));
     }
 
     /// What `raylift.plugin` asks for. None where the file has no such section, or one with a slip.
@@ -225,8 +230,8 @@ impl Draft {
         let invalid = |error| format!("its config schema is invalid: {error}");
         let mut section = self.json["provider"].clone();
         section.as_object_mut().map(|section| section.shift_remove("type"));
-        let mut problems = Schema::of_plugin(provider).map_err(invalid)?.check(&section, "/provider");
-        let node_config = Schema::of_plugin(node_config).map_err(invalid)?;
+        let mut problems = Schema::of_plugin(provider, &section).map_err(invalid)?.check(&section, "/provider");
+        let node_config = Schema::of_plugin(node_config, &self.json["available_node_types"]).map_err(invalid)?;
         let mut readable = self.json.get("available_node_types").is_none_or(Value::is_object);
         for (name, node_type) in self.json["available_node_types"].as_object().into_iter().flatten() {
             let resources = node_type["resources"].as_object();

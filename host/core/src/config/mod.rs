@@ -7,6 +7,7 @@ mod checks;
 pub mod controller;
 mod draft;
 mod editor;
+mod hosted;
 mod legacy;
 mod managed;
 mod merge;

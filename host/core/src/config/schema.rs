@@ -32,8 +32,9 @@ impl Schema {
         Ok(Self { validator: options.build(&json).map_err(|error| error.to_string())?, json })
     }
 
-    pub(super) fn of_plugin(json: Value) -> Result<Self, String> {
-        size::check(&json).and_then(|()| Self::new(json))
+    /// `subject` holds all that it will be applied to.
+    pub(super) fn of_plugin(json: Value, subject: &Value) -> Result<Self, String> {
+        size::check(&json, subject).and_then(|()| Self::new(json))
     }
 
     /// `pointer` is where `value` stands in the file.

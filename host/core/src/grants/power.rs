@@ -45,6 +45,16 @@ impl Serialize for Power {
     }
 }
 
+impl schemars::JsonSchema for Power {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Power".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({"type": "string", "examples": ["ssh", "http:https://api.example.com"]})
+    }
+}
+
 impl TryFrom<String> for Power {
     type Error = String;
 

@@ -1,11 +1,12 @@
 //! The one word for how a cluster is doing.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Desired, MachineState, Node, Observed, Origin, Presence};
 use crate::text::count;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ClusterState {
     Absent,

@@ -10,7 +10,8 @@ mod step;
 #[cfg(test)]
 mod tests;
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 pub use self::health::{ClusterState, health};
 pub use self::planner::plan;
@@ -56,7 +57,8 @@ pub enum Goal {
     Down,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum Restart {
     #[default]
     AsNeeded,
@@ -77,7 +79,7 @@ pub struct Role {
     pub offer: Offer,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum MachineState {
     Queued,

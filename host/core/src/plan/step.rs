@@ -1,7 +1,8 @@
 //! What a plan is made of.
 
 use indexmap::IndexMap;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::names::node_name;
 use crate::scale::Unmet;
@@ -108,9 +109,10 @@ pub struct Plan {
 }
 
 /// The steps that are alike, as they are shown.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Line {
-    pub action: &'static str,
+    #[serde(deserialize_with = "crate::text::word")]
+    pub action: crate::text::Word,
     pub node_type: String,
     pub count: usize,
     pub reason: String,
@@ -120,7 +122,7 @@ pub struct Line {
     pub field: Option<Field>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Field {
     pub path: String,
     pub before: serde_json::Value,

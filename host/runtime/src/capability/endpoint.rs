@@ -14,7 +14,7 @@ use crate::Result;
 use crate::credentials::Tls;
 use crate::plugin::managed::UrlRoute;
 use crate::ray::Stream;
-use crate::ray::dashboard::Way;
+use crate::ray::dashboard::{MAX_REPLY_BYTES, Way};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -44,6 +44,7 @@ impl Powers {
             stream: stream.map_err(|error| self.failure(&permitted, &*error))?,
             host: url[url::Position::BeforeHost..url::Position::AfterPort].to_owned(),
             prefix: url.path().trim_end_matches('/').to_owned(),
+            max_reply_bytes: self.launcher.env.byte_limit(MAX_REPLY_BYTES),
             headers,
         })
     }

@@ -25,6 +25,7 @@ use crate::process::api::Api;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 const AT_ONCE: usize = 64;
+const MAX_ORIGINS: usize = 256;
 /// A shorter credential could be part of any reply.
 const HIDDEN_FROM_BYTES: usize = 8;
 /// With these a request could speak to another host, or be read as two.
@@ -66,9 +67,13 @@ impl Resolve for Resolver {
 
 /// One client for each origin, so that connections outlast calls.
 #[derive(Default)]
-pub(super) struct Clients(Mutex<HashMap<url::Origin, (Option<Tls>, Client)>>);
+pub(crate) struct Clients(Mutex<HashMap<url::Origin, (Option<Tls>, Client)>>);
 
 impl Clients {
+    pub(crate) fn clear(&self) {
+        lock(&self.0).clear();
+    }
+
     fn get(&self, launcher: &Launcher, permitted: &Permitted, tls: Option<&Tls>) -> Result<Client> {
         let (mut clients, origin) = (lock(&self.0), permitted.url().origin());
         if let Some((_, client)) = clients.get(&origin).filter(|(made_with, _)| made_with.as_ref() == tls) {
@@ -76,7 +81,8 @@ impl Clients {
         }
         let mut builder = launcher.client_builder(permitted.url())?;
         // The operator's proxy resolves names itself, so only the name is checked there.
-        if launcher.proxy_for(permitted.url()).is_none() {
+        // A tenant's builder has a resolver with its present policy.
+        if launcher.proxy_for(permitted.url()).is_none() && launcher.tenancy.is_none() {
             builder = builder.dns_resolver(Arc::new(Resolver(permitted.clone())));
         }
         if let Some(mut config) = tls.map(|tls| tls.config(&launcher.authorities()?)).transpose()? {
@@ -84,6 +90,10 @@ impl Clients {
             builder = builder.tls_backend_preconfigured(config);
         }
         let client = builder.build().map_err(|error| Error::new(ErrorKind::Local, chain(&error)))?;
+        // A pattern of hosts has no end of origins.
+        if clients.len() >= MAX_ORIGINS {
+            clients.clear();
+        }
         clients.insert(origin, (tls.cloned(), client.clone()));
         Ok(client)
     }
@@ -132,6 +142,9 @@ impl Powers {
     pub(super) fn failure(&self, permitted: &Permitted, error: &(dyn std::error::Error + 'static)) -> Error {
         let (origin, words) = (permitted.url().origin().ascii_serialization(), chain(error));
         let mut sources = std::iter::successors(Some(error), |error| error.source());
+        if let Some(refusal) = sources.clone().find_map(|source| source.downcast_ref::<Error>()) {
+            return refusal.clone();
+        }
         match sources.find_map(|source| source.downcast_ref::<Inward>()) {
             Some(Inward(address)) => self.grants.refuse_address(permitted, *address).into(),
             // `io::Error` hides rustls's type from `source`. Trying again would change nothing.

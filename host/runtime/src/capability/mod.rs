@@ -32,7 +32,7 @@ pub(crate) struct Powers {
     pub(crate) login: Login,
     pub(crate) forest: Forest,
     provider_secrets: BTreeSet<String>,
-    clients: http::Clients,
+    clients: Arc<http::Clients>,
     pub(crate) fault: Mutex<Option<Trap>>,
 }
 
@@ -68,15 +68,17 @@ impl Powers {
         let manifest = &plugin.manifest;
         let (allow, credentials) =
             (launcher.allowed(plugin)?, Credentials::new(launcher, manifest, config, given, pins));
+        let mut grants = Grants::resolve(manifest, &allow, config, &credentials.servers);
+        grants.fence = launcher.tenancy.as_ref().map(|tenancy| tenancy.policy().allow.clone());
         Ok(Arc::new(Self {
             launcher: launcher.clone(),
             plugin: manifest.name.clone(),
             cluster: cluster.clone(),
-            grants: Grants::resolve(manifest, &allow, config, &credentials.servers),
+            grants,
             credentials,
             forest: Forest::new(launcher, &manifest.name, cluster),
             provider_secrets: secrets_in(&config["provider"], "").into_iter().map(|(_, name)| name).collect(),
-            clients: http::Clients::default(),
+            clients: launcher.tenancy.as_ref().map(|tenancy| tenancy.clients.clone()).unwrap_or_default(),
             fault: Mutex::default(),
             login,
         }))

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::cost;
 use raylift_core::hash::digest;
-use raylift_core::plan::{Action, Goal, Plan, Restart, Role, Step};
+use raylift_core::plan::{Action, Goal, Origin, Plan, Restart, Role, Step};
 use raylift_core::scale::ACCELERATORS;
 use raylift_core::tags;
 use raylift_core::text::{count, quoted, shorten};
@@ -52,6 +52,9 @@ pub(super) fn would_end(jobs: &[String]) -> Error {
 
 impl Cluster {
     pub(super) fn made_by(&self, owner: &str) -> Error {
+        if self.is_hosted() {
+            return self.not_adopted();
+        }
         let hint = "allow it with `--adopt`; for a cluster of your own, choose another `--cluster-name`";
         conflict(format!("cluster `{}` was made by `{owner}`", self.name()), hint)
     }
@@ -112,6 +115,10 @@ impl Run {
         if self.is_up() && (newer_tags || applied.is_some_and(|applied| applied.is_newer_format())) {
             return Err(self.cluster.too_new());
         }
+        let is_foreign = view.owner.is_some() || view.observed.nodes.iter().any(|node| node.origin == Origin::Foreign);
+        if self.cluster.is_hosted() && is_foreign {
+            return Err(self.cluster.not_adopted());
+        }
         if let Some(owner) = view.owner.as_ref().filter(|_| !options.adopt) {
             return Err(self.cluster.made_by(owner));
         }
@@ -148,7 +155,12 @@ impl Run {
     fn sends(&self) -> Vec<String> {
         let cluster = &self.cluster;
         let scan = self.scan();
-        let paths = scan.mounts.iter().map(|mount| format!("`{}`", mount.source.display()));
+        let paths = scan.mounts.iter().zip(cluster.config().file_mounts.values()).map(|(mount, typed)| {
+            match cluster.is_hosted() {
+                true => format!("`{typed}`"),
+                false => format!("`{}`", mount.source.display()),
+            }
+        });
         cluster
             .references()
             .chain(paths)
@@ -222,6 +234,7 @@ impl Approval {
         let mut checked = run.check(plan, view);
         if run.is_up() {
             checked = checked.and_then(|()| cluster.check_secrets()).and_then(|()| cluster.check_controller(view));
+            checked = checked.and_then(|()| cluster.claim(view, &plan.steps, true).map(drop));
             // Before anything is changed, so Ray's own autoscaler keeps a cluster that raylift cannot.
             if let (Ok(()), Some(gcs), false) =
                 (&checked, &view.gcs, open.iter().any(|step| step.head && step.interrupts))

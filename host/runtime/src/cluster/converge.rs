@@ -7,6 +7,7 @@
 mod launch;
 mod records;
 mod review;
+mod room;
 mod waits;
 
 use std::collections::HashMap;
@@ -31,6 +32,7 @@ use super::observe::{Look, View};
 use super::run::Run;
 use super::site::Site;
 use crate::event::Phase;
+use crate::hosting::Claim;
 use crate::launcher::lock;
 use crate::plugin::provider::Backoff;
 use crate::{Error, ErrorKind, Result};
@@ -75,6 +77,9 @@ pub(super) struct Converge {
     pub(super) yielding: bool,
     /// The mounts cannot be read, so no node can be set up.
     pub(super) lacks_files: bool,
+    /// The limit that keeps the controller from adding a machine.
+    pub(super) held_back: Option<String>,
+    claim: Option<Claim>,
     /// The controller's failed steps. Unlike `failures`, they are tried again.
     pub(super) setbacks: Vec<(Step, Error)>,
     /// By key and verb, until when a step must not start.
@@ -111,6 +116,8 @@ impl Converge {
             approval: Approval::default(),
             lock: Lock::None,
             yielding: false,
+            held_back: None,
+            claim: None,
             setbacks: Vec::new(),
             resting: HashMap::new(),
             paused_controller: false,
@@ -192,6 +199,7 @@ impl Converge {
         let needs_files = |step: &Step| matches!(step.action, Action::Create | Action::Update(_) | Action::Refresh);
         let may_start = |step: &&Step| step.changes() && !self.yielding && !(self.lacks_files && needs_files(step));
         let changes: Vec<_> = open.iter().copied().filter(may_start).collect();
+        let changes = if run.keeps() { self.fitting(changes, view) } else { changes };
         // A worker that has joined before its stamp is written is not one to restart, but to wait for.
         let is_joining = |step: &&Step| {
             let node = step.id.as_ref().and_then(|id| view.node(id));
@@ -212,7 +220,7 @@ impl Converge {
         if run.ends_scaling() && !std::mem::replace(&mut self.paused_controller, true) {
             run.cluster.pause_controller(view).await;
         }
-        if self.take_lock(view, awaiting).await? {
+        if self.take_lock(view, awaiting).await? || !self.take_room(plan, &changes, view)? {
             return Ok(true);
         }
         match self.launch(plan, &changes, view).await {
@@ -303,7 +311,7 @@ impl Converge {
 
     /// Lets others change the cluster. No step may be running.
     pub(super) fn release(&mut self) {
-        (self.lock, self.yielding) = (Lock::None, false);
+        (self.lock, self.yielding, self.claim) = Default::default();
         self.tries.clear();
         lock(&self.run.memory).trust_the_list();
     }
@@ -397,7 +405,7 @@ impl Converge {
         self.tasks.shutdown().await;
         self.busy.clear();
         // Someone else may have changed anything since.
-        (self.lock, self.yielding, *lock(&self.run.memory)) = Default::default();
+        (self.lock, self.yielding, self.claim, *lock(&self.run.memory)) = Default::default();
     }
 
     fn leases(&self) -> bool {

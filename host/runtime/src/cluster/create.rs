@@ -41,7 +41,7 @@ impl Run {
     /// The tags that say which node of which cluster a machine is.
     pub(super) fn identity_tags(&self, step: &Step, cluster_id: &str) -> Tags {
         tags::from([
-            (tags::CLUSTER, self.cluster.name().as_str()),
+            (tags::CLUSTER, self.cluster.platform_name().as_str()),
             (tags::KIND, if step.head { "head" } else { "worker" }),
             (tags::NODE_TYPE, &step.node_type),
             (tags::FORMAT, &tags::CURRENT_FORMAT.to_string()),
@@ -86,7 +86,7 @@ impl Run {
         expand_secrets_in(&mut node_config, &|name| cluster.launcher.secret(name))
             .map_err(|name| secrets::missing(&name))?;
 
-        let name = unit_name(cluster.name(), cluster_id, step.head, &step.node_type, step.slot);
+        let name = unit_name(&cluster.platform_name(), cluster_id, step.head, &step.node_type, step.slot);
         let mut tags = self.identity_tags(step, cluster_id);
         let status = if role.self_starting { tags::UP_TO_DATE } else { tags::UNINITIALIZED };
         tags.extend(tags::from([(tags::NAME, &name), (tags::RAY_LAUNCH, &ray_hash), (tags::STATUS, status)]));

@@ -206,7 +206,7 @@ impl Cluster {
             stream = dial(launched).await;
         }
         let gcs = match stream {
-            Ok(Some(stream)) => Gcs::connect(stream, files.token.clone()).await.map(Some),
+            Ok(Some(stream)) => Gcs::connect(stream, files.token.clone(), &self.launcher.env).await.map(Some),
             other => other.map(|_| None),
         };
         (files, gcs)

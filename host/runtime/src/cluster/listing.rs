@@ -7,7 +7,8 @@ use raylift_core::config::Options;
 use raylift_core::names::ClusterName;
 use raylift_core::plan::ClusterState;
 use raylift_core::text::{neutralise, quoted};
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Spec;
@@ -18,7 +19,7 @@ use crate::plugin::provider::Provider;
 use crate::plugin::v0::Guest;
 use crate::{Error, ErrorKind, Launcher, Result};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Listing {
     pub name: String,
     pub provider: String,
@@ -44,6 +45,12 @@ impl Launcher {
             Listing { name, provider, state, nodes, reason, creator: None, location: None }
         };
         join_all(specs.into_iter().map(listing)).await
+    }
+
+    /// Those of these names, as their providers see them now.
+    pub async fn list_named(&self, names: &[String]) -> Result<Vec<Listing>> {
+        let records = names.iter().map(|name| self.store.record(name)).collect::<Result<Vec<_>>>()?;
+        Ok(self.listings(records.into_iter().flatten().map(|record| record.spec).collect()).await)
     }
 
     /// Every cluster that this computer knows, as its provider sees it now.

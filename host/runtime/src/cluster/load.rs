@@ -8,12 +8,14 @@ use raylift_core::config::references::expand_secrets_in;
 use raylift_core::config::{Config, DEFAULT_FILE, Draft, Overrides, Report, controller};
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::manifest::{Manifest, Reach};
-use raylift_core::text::{closest, count, neutralise, quoted};
+use raylift_core::text::{closest, count, neutralise, quoted, shorten};
 use raylift_core::yaml;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::site::{Given, Site, plugin_of};
-use super::{Cluster, Spec, prepare};
+use super::{Cluster, Sent, Spec, prepare};
 use crate::plugin::v0::Guest;
 use crate::plugin::{Consent, Plugin, Request, fault};
 use crate::{Error, ErrorKind, Launcher, Result, network};
@@ -25,6 +27,8 @@ pub enum Source {
     Url(url::Url),
     /// A cluster that this computer has launched.
     Name(String),
+    /// A file that a server was sent.
+    Sent(Arc<Sent>),
     /// A head and two workers on this computer.
     Default,
 }
@@ -40,6 +44,9 @@ impl Source {
             Self::File(path) => path.display().to_string(),
             Self::Url(url) => network::label(url),
             Self::Name(name) => name.clone(),
+            Self::Sent(sent) => {
+                sent.label.as_deref().map_or("the cluster file".into(), |label| shorten(&neutralise(label), 300))
+            }
             Self::Default => "the default cluster file".into(),
         }
     }
@@ -68,8 +75,10 @@ pub struct Open {
 }
 
 /// What `validate` found.
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Validation {
     pub file: String,
+    #[schemars(with = "Option<Value>")]
     pub config: Option<Config>,
     pub diagnostics: Vec<Diagnostic>,
 }
@@ -135,6 +144,8 @@ impl Launcher {
     pub(super) async fn read(&self, source: &Source) -> Result<Vec<u8>> {
         let unreadable = |why: String| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {why}", source.label()));
         match source {
+            Source::Sent(sent) => Ok(sent.text.clone().into()),
+            _ if self.env.confined => Err(unreadable("a server reads only the file that it is sent".into())),
             Source::File(path) => {
                 let mut bytes = Vec::new();
                 let file = std::fs::File::open(self.env.working_dir.join(path));
@@ -153,7 +164,7 @@ impl Launcher {
     }
 
     /// The whole path of a source that is a file on a disk.
-    fn file_of(&self, source: &Source) -> Option<PathBuf> {
+    pub(super) fn file_of(&self, source: &Source) -> Option<PathBuf> {
         let Source::File(path) = source else { return None };
         let file = self.env.working_dir.join(path).canonicalize().ok();
         file.filter(|file| file.is_file() && !file.starts_with("/dev/fd"))
@@ -203,11 +214,18 @@ impl Launcher {
     /// `launched` is a plugin to use in place of the one that the file asks for.
     async fn load_with(&self, source: &Source, open: &Open, launched: Option<Arc<Plugin>>) -> Result<Loaded> {
         let failed = |report| Ok(Loaded { report, plugin: None, location: String::new(), needs_name: false });
-        let mut draft = match Draft::parse(&self.read(source).await?, &open.overrides, &|name| self.env.variable(name))
-        {
+        let variable = |name: &str| match source {
+            Source::Sent(sent) => sent.variables.get(name).cloned(),
+            _ => self.env.variable(name),
+        };
+        let bytes = self.read(source).await?;
+        let mut draft = match Draft::parse(&bytes, &open.overrides, &variable) {
             Ok(draft) => draft,
             Err(problem) => return failed(Report { diagnostics: vec![*problem], ..Report::default() }),
         };
+        if self.env.confined {
+            draft.confine();
+        }
         let plugin =
             match launched.filter(|plugin| plugin.manifest.names().any(|name| Some(name) == draft.provider_type())) {
                 None => self.plugin_for(&mut draft, source, open).await?,
@@ -217,6 +235,7 @@ impl Launcher {
             return failed(draft.without_provider(&self.plugins.names()?));
         };
         let manifest = &plugin.manifest;
+        self.admit(manifest)?;
         if plugin.is_managed() {
             draft.merge_managed(manifest)
         } else {
@@ -238,12 +257,12 @@ impl Launcher {
             };
             if !plugin.is_managed() {
                 diagnostics.extend(needing_a_way_in(draft.json(), manifest));
-                diagnostics.extend(controller::check(draft.json(), manifest, plugin.can_suspend()));
+                diagnostics.extend(controller::check(draft.json(), manifest, plugin.can_suspend(), self.env.confined));
             }
             draft.normalize(diagnostics, &node_types).map_err(|problem| fault(manifest, &problem))?;
         }
         let report = draft.finish();
-        let needs_name = plugin.is_managed() && manifest.numbered_names && !report.named;
+        let needs_name = plugin.is_managed() && manifest.numbered_names && !report.named && !self.env.confined;
         Ok(Loaded { report, plugin: Some(plugin), location, needs_name })
     }
 
@@ -282,7 +301,7 @@ impl Launcher {
 
     pub async fn open(&self, source: &Source, open: &Open) -> Result<Cluster> {
         let Source::Name(name) = source else { return self.open_file(source, open, &self.env.working_dir).await };
-        let unknown = || Error::new(ErrorKind::Usage, format!("there is no cluster `{}`", neutralise(name)));
+        let unknown = || Error::new(ErrorKind::NotFound, format!("there is no cluster `{name}`"));
         let spec = self.store.record(name)?.ok_or_else(unknown)?.spec;
         if open.overrides.cluster_name.as_ref().is_some_and(|other| other != name) {
             return Err(Error::new(
@@ -312,7 +331,7 @@ impl Launcher {
 
     pub(crate) async fn open_recorded(&self, spec: Spec) -> Result<Cluster> {
         // A credential that the file gave is in no record.
-        let mut given = Given::new();
+        let mut given = spec.unseal(self)?;
         if let Some(file) =
             spec.file.clone().filter(|file| file.is_file() && spec.config.json().to_string().contains("${credential:"))
         {
@@ -373,7 +392,20 @@ impl Launcher {
         let (config, plugin) = validation.config.zip(plugin).expect("a file with no error has both");
         let (plugin, digest) = (plugin.manifest.name.clone(), plugin.pinned.then(|| plugin.digest.clone()));
         let (working_dir, pins) = (working_dir.to_owned(), Default::default());
-        let spec = Spec { config, plugin, digest, location, file, working_dir, pins, prepared: None, on_head: None };
+        let (uploads, sealed) = (self.received(source, &config)?, self.seal(&report.credentials));
+        let spec = Spec {
+            config,
+            plugin,
+            digest,
+            location,
+            file,
+            working_dir,
+            pins,
+            uploads,
+            sealed,
+            prepared: None,
+            on_head: None,
+        };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;
         Ok(Cluster { variables: report.variables.into_iter().collect(), cache_entry, ..Cluster::new(self, site) })
     }

@@ -25,14 +25,17 @@ mod prepare;
 mod presence;
 mod remove;
 mod run;
+mod sent;
 mod site;
 mod start_env;
 mod status;
+mod tenant;
 mod tunnel;
 mod update;
 mod wait;
 mod work;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -50,6 +53,7 @@ pub use self::listing::Listing;
 pub use self::load::{Open, Purpose, Source, Validation};
 pub use self::node::{Exec, Multiplexer, Node};
 pub use self::run::{Confirm, DownOptions, Removal, Summary, UpOptions};
+pub use self::sent::{Parcel, Sent};
 use self::site::Site;
 pub use self::status::{NodeStatus, Pending, Status};
 pub use self::tunnel::ClientTunnel;
@@ -75,6 +79,12 @@ pub(crate) struct Spec {
     pub(crate) prepared: Option<Prepared>,
     #[serde(default)]
     pub(crate) pins: Pins,
+    /// A tenant's mounts: by the path as it was typed, the digest of its upload.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) uploads: BTreeMap<String, String>,
+    /// The credentials that a tenant's file gave, encrypted, since there is no file to read again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) sealed: Option<String>,
     #[serde(skip)]
     pub(crate) on_head: Option<OnHead>,
 }
@@ -95,7 +105,9 @@ impl Spec {
     /// A path from the file. As in Ray a relative one starts from the working directory, but where
     /// that finds nothing, the file's own directory is tried.
     fn path(&self, env: &Environment, typed: &str) -> PathBuf {
-        if typed.starts_with('~') {
+        if let Some(uploaded) = self.uploads.get(typed).and_then(|digest| sent::uploaded(env, digest)) {
+            return uploaded;
+        } else if env.confined || typed.starts_with('~') {
             return env.resolve(typed);
         }
         let here = self.working_dir.join(typed);

@@ -134,10 +134,10 @@ impl Cluster {
         let sites: Vec<_> = std::iter::once(&self.site).chain(look.elsewhere).collect();
         let lists =
             try_join_all(sites.iter().map(|site| site.provider.list(look.head_only, look.memory.is_some()))).await?;
-        let mut machines = IndexMap::new();
+        let (mut machines, own) = (IndexMap::new(), self.platform_name());
         for (index, (site, list)) in sites.into_iter().zip(lists).enumerate() {
             let ours = |machine: &Machine| {
-                machine.tag(tags::CLUSTER).is_none_or(|name| name == self.name().as_str())
+                machine.tag(tags::CLUSTER).is_none_or(|name| name == own.as_str())
                     && machine.tag(tags::KIND) != Some("unmanaged")
             };
             for machine in list.into_iter().filter(ours) {
@@ -176,7 +176,7 @@ impl Cluster {
             .or(creators.first_key_value().filter(|_| creators.len() == 1))
         {
             Some((id, creator)) => (id.clone(), creator.clone()),
-            None if creators.is_empty() => (self.name().id(&me), me.clone()),
+            None if creators.is_empty() => (self.platform_name().id(&me), me.clone()),
             None => {
                 let message = format!("several users have a cluster `{}`: {}", self.name(), quoted(creators.values()));
                 return Err(Error::new(ErrorKind::Conflict, message).hint("choose another name with `--cluster-name`"));

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use raylift_core::config::references::secrets_in;
 use raylift_core::plan::{Desired, Goal, Line, Restart};
 use raylift_core::shell::under_home;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::converge::{Converge, Outcome};
 use super::memory::Memory;
@@ -15,7 +16,7 @@ use super::{Cluster, Open, Purpose, Status, prepare};
 use crate::launcher::lock;
 use crate::node::docker;
 use crate::node::mounts::{self, Mount};
-use crate::{Error, ErrorKind, Result, files, secrets};
+use crate::{Error, ErrorKind, Result, files, secrets, ssh};
 
 /// Puts a yes-or-no question to the user. It may block.
 pub type Confirm = Arc<dyn Fn(&str) -> Result<bool> + Send + Sync>;
@@ -57,7 +58,7 @@ pub struct DownOptions {
 }
 
 /// What `up` did, or with a dry run would do.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Summary {
     pub name: String,
     pub changed: bool,
@@ -75,7 +76,7 @@ impl Summary {
 }
 
 /// What `down` or `stop` did.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Removal {
     pub name: String,
     pub changed: bool,
@@ -259,7 +260,18 @@ impl Cluster {
         // A record of this name may be of a cluster on another provider.
         let record =
             store.record(name).ok().flatten().filter(|record| record.spec.plugin == self.provider() && !record.removed);
-        record.map_or(Ok(()), |_| store.forget(name).and_then(|()| self.forget_local_token()))
+        record.map_or(Ok(()), |_| {
+            store.forget(name)?;
+            self.launcher.release(name)?;
+            if self.is_hosted() {
+                files::optional(fs_err::remove_dir_all(ssh::pins(
+                    &self.launcher.env,
+                    self.provider(),
+                    &self.site.powers.login,
+                )))?;
+            }
+            self.forget_local_token()
+        })
     }
 
     /// Removes the cluster from every place in which it has been. It needs no local write.

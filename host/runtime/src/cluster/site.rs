@@ -58,6 +58,7 @@ pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given
         user: auth.ssh_user.clone(),
         port: auth.ssh_port,
         key: auth.ssh_private_key.as_ref().map(|typed| spec.path(env, typed)).or(made),
+        cluster: env.confined.then(|| slug(spec.config.cluster_name.as_str(), 60)),
         proxy_command: auth.ssh_proxy_command.clone(),
         proxy_takes_id: auth.ssh_proxy_use_node_id,
         timeout: spec.config.raylift.connect_timeout(),
@@ -114,7 +115,7 @@ impl Site {
     }
 
     fn shell_on(&self, link: Link, container: Option<Container>) -> Shell {
-        let cluster_slug = slug(self.config.cluster_name.as_str(), 60);
+        let cluster_slug = slug(&self.powers.launcher.platform_name(self.config.cluster_name.as_str()), 60);
         Shell { launcher: self.powers.launcher.clone(), link, container, login: true, cluster_slug }
     }
 

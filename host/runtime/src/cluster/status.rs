@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use raylift_core::plan::{ClusterState, Goal, MachineState, Origin, Presence, health};
 use raylift_core::scale::{Need, Obstacle};
-use raylift_core::text::quoted;
-use serde::Serialize;
+use raylift_core::text::{Word, quoted, word};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::controller::Sighting;
@@ -18,7 +19,7 @@ use crate::plugin::machine::{Access, Route};
 use crate::ray::autoscaler::Usage;
 use crate::{Error, ErrorKind, Result, files};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub name: String,
     pub provider: String,
@@ -38,7 +39,7 @@ pub struct Status {
     pub details: IndexMap<String, String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Cost {
     pub hourly: f64,
     /// Since the head was made or last started. Only a running controller knows it.
@@ -46,16 +47,17 @@ pub struct Cost {
 }
 
 /// Work that waits for room, or a standing `request_resources`.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Pending {
     /// `tasks` (which includes actors), `group` or `request`.
-    pub kind: &'static str,
+    #[serde(deserialize_with = "word")]
+    pub kind: Word,
     pub demand: String,
     /// Why the controller launches nothing for it.
     pub obstacle: Option<Obstacle>,
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct RayStatus {
     /// None where Ray could not be asked.
     pub alive_nodes: Option<usize>,
@@ -63,18 +65,55 @@ pub struct RayStatus {
     pub pending: Vec<Pending>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct NodeStatus {
     pub id: String,
     pub name: String,
     /// `head` or `worker`.
-    pub kind: &'static str,
+    #[serde(deserialize_with = "word")]
+    pub kind: Word,
     pub node_type: String,
     pub state: MachineState,
     pub ip: Option<String>,
     /// `alive`, `missing` or `unknown`.
-    pub ray: &'static str,
+    #[serde(deserialize_with = "word")]
+    pub ray: Word,
     pub reason: Option<String>,
+}
+
+impl Status {
+    pub fn bare(name: &str, provider: &str, state: ClusterState) -> Self {
+        let (reason, nodes, ray, controller, cost, address, dashboard, details) = Default::default();
+        Self {
+            name: name.into(),
+            provider: provider.into(),
+            state,
+            reason,
+            nodes,
+            ray,
+            controller,
+            cost,
+            address,
+            dashboard,
+            details,
+        }
+    }
+
+    /// Fails for a state that waiting does not end.
+    pub fn check_on_its_way(&self) -> Result<()> {
+        match self.state {
+            ClusterState::Absent | ClusterState::Stopped => Err(super::work::not_running(&self.name)),
+            ClusterState::Failed => {
+                let message = format!(
+                    "cluster `{}` has failed: {}",
+                    self.name,
+                    self.reason.as_deref().unwrap_or("no reason is given")
+                );
+                Err(Error::new(ErrorKind::NodeFailed, message))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Cluster {
@@ -123,22 +162,12 @@ impl Cluster {
     }
 
     pub(super) fn bare_status(&self, state: ClusterState, reason: Option<String>) -> Status {
-        Status {
-            name: self.name().to_string(),
-            provider: self.provider().to_owned(),
-            state,
-            reason,
-            nodes: Vec::new(),
-            ray: RayStatus::default(),
-            controller: (!self.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler())),
-            cost: None,
-            address: None,
-            dashboard: None,
-            details: IndexMap::new(),
-        }
+        let controller = (!self.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler()));
+        Status { reason, controller, ..Status::bare(self.name().as_str(), self.provider(), state) }
     }
 
     pub(super) async fn report(&self, view: &View) -> Status {
+        self.account(view);
         let (state, mut reason) = health(&self.desired(Goal::Down, ""), &view.observed);
         if matches!(state, ClusterState::Absent | ClusterState::Stopped) {
             reason = view.controller_here.notes.ended.as_ref().map(|why| self.launcher.clean(why)).or(reason);

@@ -56,15 +56,7 @@ impl<'a> Vigil<'a> {
 impl Cluster {
     /// Fails for a state that waiting does not end.
     pub(super) fn check_on_its_way(&self, state: ClusterState, reason: Option<&str>) -> Result<()> {
-        match state {
-            ClusterState::Absent | ClusterState::Stopped => Err(self.not_running()),
-            ClusterState::Failed => {
-                let message =
-                    format!("cluster `{}` has failed: {}", self.name(), reason.unwrap_or("no reason is given"));
-                Err(Error::new(ErrorKind::NodeFailed, message))
-            }
-            _ => Ok(()),
-        }
+        self.bare_status(state, reason.map(str::to_owned)).check_on_its_way()
     }
 
     /// Gives the status once the cluster is ready. It changes nothing.

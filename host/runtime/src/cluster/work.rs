@@ -11,10 +11,14 @@ use crate::ray::dashboard::{Dashboard, Way};
 use crate::ray::jobs::Jobs;
 use crate::{Error, ErrorKind, Result};
 
+pub(super) fn not_running(name: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("cluster `{name}` is not running"))
+        .hint("start it with `raylift up`, given the same file or name")
+}
+
 impl Cluster {
     pub(super) fn not_running(&self) -> Error {
-        Error::new(ErrorKind::NotFound, format!("cluster `{}` is not running", self.name()))
-            .hint("start it with `raylift up`, given the same file or name")
+        not_running(self.name().as_str())
     }
 
     pub(super) fn running_head<'a>(&self, view: &'a View) -> Result<&'a Found> {
@@ -75,7 +79,7 @@ impl Cluster {
             Box::pin(async move {
                 let (machine, port) = (&head.machine, running_ports(cluster.config(), &head.machine).dashboard);
                 let stream = cluster.dial(machine, head.shell(0).as_ref(), port, machine.dashboard.as_ref()).await?;
-                Ok(stream.map(|stream| Way::direct(stream, token.as_ref())))
+                Ok(stream.map(|stream| Way::direct(stream, token.as_ref(), &cluster.launcher.env)))
             })
         })))
     }

@@ -109,7 +109,23 @@ impl Login {
         Ok((source, origin.into()))
     }
 
+    /// It has only keys that name no file and no address.
+    fn of_tenant(launcher: &Launcher) -> Result<(Source, String)> {
+        let (name, origin) = ("GOOGLE_APPLICATION_CREDENTIALS", "the tenant's secret");
+        let stored = launcher.secrets.get(name)?.ok_or_else(|| crate::secrets::missing(name))?;
+        let document = parse(origin, stored.expose().as_bytes())?;
+        if !["service_account", "authorized_user"].contains(&text(&document["type"])) {
+            return Err(wrong(origin, "a server takes only the types `service_account` and `authorized_user`"));
+        }
+        let keys = "type project_id quota_project_id private_key private_key_id client_email client_id client_secret refresh_token";
+        let kept = keys.split(' ').filter_map(|key| Some((key.to_owned(), document.get(key)?.clone())));
+        Ok((Source::Document(Value::Object(kept.collect())), origin.into()))
+    }
+
     fn ambient(launcher: &Launcher) -> Result<(Source, String)> {
+        if launcher.env.confined {
+            return Self::of_tenant(launcher);
+        }
         let variable = |name| launcher.env.variable(name).filter(|value| !value.is_empty());
         if let Some(path) = variable("GOOGLE_APPLICATION_CREDENTIALS") {
             let origin = format!("`{path}` (GOOGLE_APPLICATION_CREDENTIALS)");

@@ -10,7 +10,7 @@ use raylift_core::yaml;
 use serde_json::{Value, json};
 
 use super::{Credential, REUSE_FOR, Tls, output_of};
-use crate::{Environment, Error, ErrorKind, Result, files};
+use crate::{Environment, Error, ErrorKind, Launcher, Result, files};
 
 const POD_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// The kubelet replaces a pod's token well before it runs out.
@@ -64,7 +64,18 @@ impl Entry {
 struct Kubeconfig(Vec<(PathBuf, Value)>);
 
 impl Kubeconfig {
-    fn read(env: &Environment, named: Option<&str>) -> Result<Self> {
+    fn of_tenant(launcher: &Launcher) -> Result<Self> {
+        let stored = launcher.secrets.get("KUBECONFIG")?.ok_or_else(|| crate::secrets::missing("KUBECONFIG"))?;
+        let file = yaml::from_bytes(stored.expose().as_bytes())
+            .map_err(|why| invalid(format!("in the secret `KUBECONFIG`, {why}")))?;
+        Ok(Self(vec![(launcher.env.home.clone(), file)]))
+    }
+
+    fn read(launcher: &Launcher, named: Option<&str>) -> Result<Self> {
+        let env = &launcher.env;
+        if env.confined {
+            return Self::of_tenant(launcher);
+        }
         let listed = env.variable("KUBECONFIG").filter(|paths| !paths.is_empty());
         let listed = listed.as_deref().unwrap_or("~/.kube/config").split(':').filter(|path| !path.is_empty());
         let mut found = Vec::new();
@@ -97,11 +108,12 @@ impl Kubeconfig {
 impl Login {
     /// `section` is the cluster file's, and `pinned` the context with which the cluster was launched.
     pub(super) fn find(
-        env: &Environment,
+        launcher: &Launcher,
         section: &Value,
         token: Option<String>,
         pinned: Option<&str>,
     ) -> Result<Self> {
+        let env = &launcher.env;
         let here = |keys| Entry { keys, directory: env.working_dir.clone() };
         let mut login = match (text(&section["server"]), &token) {
             // The user's own login never goes to a server that a file has chosen.
@@ -115,18 +127,31 @@ impl Login {
                 });
                 Self::new("the cluster file".into(), here(cluster), Entry::default())?
             }
-            (None, _) => Self::ambient(env, section, pinned)?,
+            (None, _) => Self::ambient(launcher, section, pinned)?,
         };
         if let Some(token) = token {
             (login.user, login.origin) = (here(json!({"token": token})), "the cluster file".into());
+        }
+        if env.confined {
+            return login.without_files_or_programs();
         }
         let own = || std::fs::read_to_string(Path::new(POD_ACCOUNT).join("namespace")).ok();
         login.namespace = login.namespace.or_else(|| Some(own()?.trim().to_owned()));
         Ok(login)
     }
 
-    fn ambient(env: &Environment, section: &Value, pinned: Option<&str>) -> Result<Self> {
-        let file = Kubeconfig::read(env, text(&section["kubeconfig"]))?;
+    fn without_files_or_programs(self) -> Result<Self> {
+        let keys = ["certificate-authority", "exec", "tokenFile", "client-certificate", "client-key"];
+        match keys.iter().find(|key| !self.cluster.keys[key].is_null() || !self.user.keys[key].is_null()) {
+            Some(key) => Err(Error::new(ErrorKind::Denied, format!("{} has `{key}`, and a server reads no file and runs no program for a tenant", self.origin))
+                .hint("store a kubeconfig with a token or a certificate: `kubectl config view --minify --flatten | raylift secret set KUBECONFIG`")),
+            None => Ok(self),
+        }
+    }
+
+    fn ambient(launcher: &Launcher, section: &Value, pinned: Option<&str>) -> Result<Self> {
+        let env = &launcher.env;
+        let file = Kubeconfig::read(launcher, text(&section["kubeconfig"]))?;
         let current = file.0.iter().find_map(|(_, file)| text(&file["current-context"]));
         let Some(name) = text(&section["context"]).or(pinned).or(current) else { return Self::of_pod(env) };
         let context = file.entry("context", name)?.keys;

@@ -152,16 +152,21 @@ impl Credentials {
 
     fn server(&self, request: &CredentialRequest) -> Result<Option<String>> {
         let Some(server) = &request.server else { return Ok(None) };
-        let typed = self.launcher.env.variable(&server.env).filter(|typed| !typed.is_empty());
+        let typed = match self.launcher.env.confined {
+            true => self.launcher.secrets.get(&server.env)?.map(|typed| typed.expose().to_owned()),
+            false => self.launcher.env.variable(&server.env).filter(|typed| !typed.is_empty()),
+        };
         let wrong = || Error::new(ErrorKind::Usage, format!("the variable `{}` is not a URL", server.env));
         address(typed.as_ref().unwrap_or(&server.default)).map(Some).ok_or_else(wrong)
     }
 
-    /// The cluster file beats the settings, which beat the manifest's variable.
+    /// The cluster file beats the settings, which beat the manifest's variable. A tenant has a secret of that name in its place.
     fn source(&self, name: &str, request: &CredentialRequest) -> Option<Source> {
         let configured =
             self.launcher.settings.plugins.get(&self.plugin).and_then(|settings| settings.credentials.get(name));
-        configured.cloned().or_else(|| request.env.clone().map(Source::Env))
+        configured
+            .cloned()
+            .or_else(|| request.env.clone().map(if self.launcher.env.confined { Source::Secret } else { Source::Env }))
     }
 
     fn login(&self, name: &str, request: &CredentialRequest) -> Result<Login> {
@@ -173,7 +178,7 @@ impl Credentials {
             CredentialKind::Kubeconfig => {
                 let section = request.section.as_ref().and_then(|path| select(&self.config, path).pop());
                 let (section, pinned) = (section.unwrap_or(&Value::Null), self.pins.get(name).map(String::as_str));
-                Login::Kube(kube::Login::find(&self.launcher.env, section, given, pinned)?)
+                Login::Kube(kube::Login::find(&self.launcher, section, given, pinned)?)
             }
             _ => Login::Token,
         })
@@ -240,9 +245,12 @@ impl Credentials {
             }
             (None, Some(Source::Secret(secret))) => (self.launcher.secret(&secret), format!("the secret `{secret}`")),
             (None, Some(Source::Command(words))) => (Some(self.run(&words).await?), "a command".to_owned()),
+            (None, None) if self.launcher.env.confined => (None, "the cluster file".to_owned()),
             (None, None) => (None, format!("`plugins.{}.credentials.{name}` in settings.yaml", self.plugin)),
         };
-        if let Some(file) = request.file.as_ref().filter(|_| value.as_ref().is_none_or(String::is_empty)) {
+        if let Some(file) =
+            request.file.as_ref().filter(|_| value.as_ref().is_none_or(String::is_empty) && !self.launcher.env.confined)
+        {
             value = self.read(file)?;
             source =
                 if value.is_some() { format!("`{}`", file.path) } else { format!("{source}, or else `{}`", file.path) };

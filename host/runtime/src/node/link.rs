@@ -64,7 +64,7 @@ impl Session {
     }
 }
 
-async fn read_all(from: impl AsyncRead + Unpin) -> String {
+pub(super) async fn read_all(from: impl AsyncRead + Unpin) -> String {
     let mut bytes = Vec::new();
     // What was read before an error is all that there is.
     let _ = from.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).await;

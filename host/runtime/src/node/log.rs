@@ -61,7 +61,7 @@ impl NodeLog {
     pub(crate) fn write(&self, text: &str) {
         let mut state = lock(&self.state);
         state.written += text.len();
-        let full = state.written > MAX_BYTES_PER_RUN;
+        let full = state.written > self.launcher.env.byte_limit(MAX_BYTES_PER_RUN);
         state.file.take_if(|file| {
             writeln!(file, "{}", if full { "(the rest is not logged)" } else { text }).is_err() || full
         });

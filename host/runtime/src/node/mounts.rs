@@ -71,6 +71,30 @@ fn walk(
     Ok(())
 }
 
+/// A tar archive with one entry at its top, whose bytes depend only on the names, contents and modes.
+pub(crate) fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<Vec<u8>> {
+    let (source, name) = (path.canonicalize()?, Path::new(path.file_name().unwrap_or("files".as_ref())));
+    let mut entries = vec![(PathBuf::new(), fs_err::metadata(&source)?)];
+    if source.is_dir() {
+        let excludes = excludes.iter().filter_map(|pattern| Exclude::parse(pattern)).map(|exclude| (0, exclude));
+        walk(&source, Path::new(""), excludes.collect(), filters, &mut entries)?;
+    }
+    if entries.iter().map(|(_, found)| found.len() + 1024).sum::<u64>() > crate::hosting::MAX_UPLOAD_BYTES {
+        return Err(io::Error::other(format!(
+            "a server takes up to {} MiB for one mount",
+            crate::hosting::MAX_UPLOAD_BYTES >> 20
+        )));
+    }
+    let mut archive = tar::Builder::new(Vec::new());
+    archive.mode(tar::HeaderMode::Deterministic);
+    archive.follow_symlinks(false);
+    archive.sparse(false);
+    entries
+        .iter()
+        .try_for_each(|(below, _)| archive.append_path_with_name(under(&source, below), under(name, below)))?;
+    archive.into_inner()
+}
+
 /// A digest of the targets and their contents. It leaves out where the files are on this computer
 /// and when they were written, so that a colleague's copy has the same one.
 pub(crate) fn digest_of(mounts: &[Mount], dirs: &Dirs) -> Result<String> {

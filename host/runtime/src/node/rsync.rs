@@ -1,10 +1,12 @@
 //! Copying files to and from a node.
 
 use std::ffi::{OsStr, OsString};
+use std::process::Stdio;
 
 use raylift_core::config::Config;
 use raylift_core::shell::{quote, quote_path, under_home};
 
+use super::link::read_all;
 use super::mounts::Mount;
 use super::{Link, RunEnv, Shell, docker};
 use crate::ssh::not_run;
@@ -89,23 +91,23 @@ impl Rsync<'_> {
                     command.arg("--inplace");
                 }
                 command.arg(format!("--rsync-path={server}"));
-                let host = if connection.address.contains(':') {
-                    format!("[{}]", connection.address)
-                } else {
-                    connection.address.clone()
-                };
+                let host = connection.destination();
+                let host = if host.contains(':') { format!("[{host}]") } else { host };
                 (format!("{host}:{path}").into(), Some(connection.session().await))
             }
         };
         let ends = if direction == Direction::Up { [local, &there] } else { [&there, local] };
-        let output = command.arg("--").args(ends).output().await.map_err(|error| not_run("rsync", &error))?;
-        if output.status.success() {
+        let child = command.arg("--").args(ends).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let mut child = child.map_err(|error| not_run("rsync", &error))?;
+        let (said, status) = tokio::join!(read_all(child.stderr.take().expect("the output is piped")), child.wait());
+        let status = status?;
+        if status.success() {
             return Ok(());
         }
-        let said = self.shell.launcher.clean(String::from_utf8_lossy(&output.stderr).trim());
+        let said = self.shell.launcher.clean(said.trim());
         let error = Error::new(
             ErrorKind::NodeFailed,
-            format!("cannot copy `{remote}` (rsync {})\n{}", output.status, raylift_core::text::shorten(&said, 2000)),
+            format!("cannot copy `{remote}` (rsync {status})\n{}", raylift_core::text::shorten(&said, 2000)),
         );
         Err(if said.contains("rsync: not found") {
             error.hint("install rsync on the node, and in its container")

@@ -1,5 +1,7 @@
 //! Running the user's commands as Ray does: in a login shell, and in the container if there is one.
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 use raylift_core::config::Container;
@@ -24,7 +26,8 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(120);
 const HANG_UP: &str = "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
 
 /// Where on a node a command runs.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum RunEnv {
     /// In the container, unless there is none or the command is itself for the container engine.
     #[default]

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use raylift_core::grants::{Allow, Power, defaults};
-use raylift_core::manifest::{Manifest, is_name};
+use raylift_core::manifest::{Manifest, Reach, is_name};
 use raylift_core::ship::signature::Key;
 use raylift_core::text::{closest, is_newer, neutralise, quoted};
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::component::Component;
 use super::v0::Guest;
 use super::{Plugin, PluginInfo};
-use crate::launcher::lock;
 use crate::{Error, ErrorKind, Launcher, Result, files};
 
 /// All that there is to know of a plugin before it is trusted.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Inspection {
     #[serde(flatten)]
     pub info: PluginInfo,
@@ -36,7 +36,7 @@ pub struct Inspection {
     pub defaults: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PowerInfo {
     pub power: Power,
     pub description: String,
@@ -46,6 +46,27 @@ pub struct PowerInfo {
 /// A file that is yet to be installed or tried.
 pub struct Candidate {
     pub(super) component: Component,
+    pub offer: Offer,
+    old: Option<Component>,
+}
+
+impl Candidate {
+    pub fn bytes(&self) -> &[u8] {
+        &self.component.bytes
+    }
+}
+
+impl std::ops::Deref for Candidate {
+    type Target = Offer;
+
+    fn deref(&self) -> &Offer {
+        &self.offer
+    }
+}
+
+/// What installing a plugin would change.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Offer {
     pub inspection: Inspection,
     /// The installed plugin of this name.
     pub replaces: Option<PluginInfo>,
@@ -62,10 +83,9 @@ pub struct Candidate {
     pub beside: bool,
     /// It is the installed one, with other signatures.
     pub signed_anew: bool,
-    old: Option<Component>,
 }
 
-impl Candidate {
+impl Offer {
     pub fn wants_more(&self) -> bool {
         !self.new_powers.is_empty() || !self.new_defaults.is_empty()
     }
@@ -119,7 +139,39 @@ impl Launcher {
     }
 
     fn granted(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Power>> {
-        Ok([self.own_grants(manifest, builtin)?, self.set_in_settings(&manifest.name).unwrap_or_default()].concat())
+        let all = self
+            .own_grants(manifest, builtin)?
+            .into_iter()
+            .chain(self.set_in_settings(&manifest.name).unwrap_or_default());
+        Ok(all.filter(|power| self.may_have(power)).collect())
+    }
+
+    fn may_have(&self, power: &Power) -> bool {
+        self.tenancy.as_ref().is_none_or(|tenancy| tenancy.policy().allow.lets_grant(power))
+    }
+
+    /// Fails for a plugin that cannot work without what no tenant may have.
+    pub(crate) fn admit(&self, manifest: &Manifest) -> Result<()> {
+        let is_local = !manifest.requests.process.is_empty()
+            || [true, false].iter().any(|head| manifest.reach_of(*head) == Reach::Local);
+        match is_local && self.env.confined {
+            true => Err(Error::new(
+                ErrorKind::Denied,
+                format!("`{}` runs programs on the server, which no tenant may do", manifest.name),
+            )
+            .hint("to use it on your own computer, add `--no-server`")),
+            false => Ok(()),
+        }
+    }
+
+    /// The same as [`candidate`](Self::candidate), for a file that a tenant has sent.
+    pub fn uploaded_candidate(&self, bytes: Vec<u8>) -> Result<Candidate> {
+        if !self.policy().allow.plugins {
+            return Err(Error::new(ErrorKind::Denied, "the operator does not allow this tenant plugins of its own"));
+        }
+        let component = Component::from_bytes(bytes, &"the upload")?;
+        self.admit(&component.manifest).and_then(|()| self.plugins.check_signature(&component))?;
+        self.candidate_of(component)
     }
 
     pub(crate) fn allowed(&self, plugin: &Plugin) -> Result<Allow> {
@@ -164,7 +216,7 @@ impl Launcher {
 
     /// By its name, or the path of its file.
     pub fn inspect_plugin(&self, typed: &str) -> Result<Inspection> {
-        if !is_name(typed) {
+        if !is_name(typed) && !self.env.confined {
             return Ok(self.inspection(&Component::read(&self.env.resolve(typed))?, &[]));
         }
         self.inspect_component(&self.named_plugin(typed)?)
@@ -207,7 +259,7 @@ impl Launcher {
         let inspection = self.inspection(&component, &[]);
         let granted = old.as_ref().map(|old| self.granted(&old.manifest, false)).transpose()?.unwrap_or_default();
         let own_file = self.plugins.directory.join(format!("{}.wasm", manifest.name));
-        Ok(Candidate {
+        let offer = Offer {
             revoked: old
                 .iter()
                 .flat_map(|old| Power::requested(&old.manifest))
@@ -229,9 +281,8 @@ impl Launcher {
                 old.signers != component.signers && !component.signers.is_empty() && old.has_code_of(&component)
             }),
             inspection,
-            component,
-            old,
-        })
+        };
+        Ok(Candidate { component, offer, old })
     }
 
     /// Installs it, to which the user must have agreed. With `grant` it gets its new powers, and
@@ -256,13 +307,14 @@ impl Launcher {
                 fs_err::remove_file(old)?;
             }
         }
+        self.plugins.loaded().retain(|plugin| plugin.manifest.name != manifest.name);
         if candidate.beside { self.inspect_component(component) } else { self.inspect_plugin(&manifest.name) }
     }
 
     /// For this process alone, the candidate stands for its name with all that it requests.
     pub fn try_plugin(&self, candidate: &Candidate) -> Result<()> {
         let plugin = Plugin { on_trial: true, ..self.plugins.compile(&candidate.component)? };
-        lock(&self.plugins.loaded).insert(0, Arc::new(plugin));
+        self.plugins.loaded().insert(0, Arc::new(plugin));
         Ok(())
     }
 
@@ -297,18 +349,29 @@ impl Launcher {
             return Err(Error::new(ErrorKind::Conflict, message).hint("run `raylift down` first, or pass `--force`"));
         }
         fs_err::remove_file(path)?;
+        self.plugins.loaded().retain(|plugin| plugin.manifest.name != name);
         files::optional(fs_err::remove_dir_all(self.plugins.directory.join(&name)))?;
         files::optional(fs_err::remove_file(self.grants_path(&name)))?;
         Ok(name)
     }
 
+    /// With no powers, it gives all that the plugin requests and may have.
     pub fn grant(&self, name: &str, powers: &[Power]) -> Result<Inspection> {
         let found = self.named_plugin(name)?;
+        let requested: Vec<_> =
+            Power::requested(&found.manifest).into_iter().filter(|power| self.may_have(power)).collect();
+        let powers = if powers.is_empty() { &requested } else { powers };
         let mut granted = self.own_grants(&found.manifest, found.builtin)?;
         for power in powers {
             if !power.suits(&found.manifest) {
                 return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not request `{power}`"))
                     .hint(format!("`raylift plugin inspect {name}` shows what it requests")));
+            }
+            if !self.may_have(power) {
+                return Err(Error::new(
+                    ErrorKind::Denied,
+                    format!("the operator does not allow this tenant `{power}`"),
+                ));
             }
             granted.extend((!granted.contains(power)).then(|| power.clone()));
         }

@@ -118,7 +118,7 @@ impl Launcher {
         self.plugins.check_signature(&component)?;
         let approved = self.settings.approval.covers(name, &source, &component.signers);
         let mut candidate = self.candidate_of(component)?;
-        (candidate.approved, candidate.inspection.source) = (approved, Some(source.to_string()));
+        (candidate.offer.approved, candidate.offer.inspection.source) = (approved, Some(source.to_string()));
         Ok(candidate)
     }
 

@@ -15,18 +15,21 @@ pub(crate) mod v0;
 mod versions;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use raylift_core::manifest::{Manifest, is_name};
 use raylift_core::ship::signature::Key;
 use raylift_core::text::neutralise;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use self::component::Component;
-use self::engine::Engine;
+pub(crate) use self::engine::Engine;
+pub use self::engine::{COMPILE, compile};
 pub use self::pinning::{Consent, Request};
 pub use self::publish::Published;
 use crate::launcher::lock;
+use crate::settings::Settings;
 use crate::{Dirs, Error, ErrorKind, Result, files};
 
 pub struct Plugins {
@@ -34,7 +37,7 @@ pub struct Plugins {
     directory: PathBuf,
     /// With any, one of them must have signed each plugin that is not built in.
     keys: Vec<Key>,
-    engine: Engine,
+    engine: Arc<Engine>,
     loaded: Mutex<Vec<Arc<Plugin>>>,
 }
 
@@ -63,7 +66,7 @@ impl Plugin {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PluginInfo {
     pub name: String,
     pub version: String,
@@ -82,14 +85,24 @@ impl Component {
 }
 
 impl Plugins {
-    pub(crate) fn new(builtins: &'static [&'static [u8]], dirs: &Dirs, keys: Vec<Key>) -> Self {
+    pub(crate) fn new(
+        builtins: &'static [&'static [u8]],
+        dirs: &Dirs,
+        settings: &Settings,
+        engine: Arc<Engine>,
+    ) -> Self {
         Self {
             builtins,
-            keys,
+            keys: settings.signing_keys.clone(),
             directory: dirs.data.join("plugins"),
-            engine: Engine::new(dirs),
+            engine,
             loaded: Mutex::default(),
         }
+    }
+
+    /// Whoever holds it may be compiling.
+    fn loaded(&self) -> MutexGuard<'_, Vec<Arc<Plugin>>> {
+        self.loaded.try_lock().unwrap_or_else(|_| files::aside(|| lock(&self.loaded)))
     }
 
     /// Reads each only when it is reached. The built-ins come first, so no file can stand in for one,
@@ -137,13 +150,14 @@ impl Plugins {
     fn compile(&self, found: &Component) -> Result<Plugin> {
         let (digest, manifest) = (found.digest(), found.manifest.clone());
         let link = |(component, path)| Ok((v0::Exports::link(&component)?, path));
-        let (exports, compiled) = (self.engine.compile(&found.bytes, &digest).and_then(link))
-            .map_err(|error| fault(&manifest, &format!("it cannot be loaded: {error:#}")))?;
+        let (exports, compiled) =
+            files::aside(|| self.engine.compile(&found.bytes, &digest, found.builtin).and_then(link))
+                .map_err(|error| fault(&manifest, &format!("it cannot be loaded: {error:#}")))?;
         Ok(Plugin { builtin: found.builtin, on_trial: false, pinned: false, manifest, digest, compiled, exports })
     }
 
     pub(crate) fn load(&self, name: &str) -> Result<Option<Arc<Plugin>>> {
-        let mut loaded = lock(&self.loaded);
+        let mut loaded = self.loaded();
         if let Some(plugin) =
             loaded.iter().find(|plugin| !plugin.pinned && plugin.manifest.names().any(|known| known == name))
         {

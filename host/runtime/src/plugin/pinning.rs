@@ -106,7 +106,7 @@ impl Launcher {
         if is_known {
             self.plugins.keep_version(&candidate.component, candidate.inspection.source.as_deref())?;
         } else {
-            candidate.beside = candidate.replaces.is_some();
+            candidate.offer.beside = candidate.replaces.is_some();
             self.install_plugin(&candidate, consent(&candidate)?)?;
         }
         Ok(candidate.component)

@@ -92,7 +92,11 @@ macro_rules! call {
             let instance = exports.instance.instantiate_async(&mut call.store).await?;
             interface.load(&mut call.store, &instance)?.$function(&mut call.store, $($argument),*).await
         };
-        let outcome = tokio::time::timeout(limit, run).await.ok();
+        let timed = async { tokio::time::timeout(limit, run).await.ok() };
+        let outcome = match &$guest.launcher.tenancy {
+            Some(tenancy) => tenancy.lane.run(timed).await,
+            None => timed.await,
+        };
         call.finish(outcome)?
     }};
 }
@@ -117,7 +121,10 @@ impl Guest {
         config: &Value,
         data: &Value,
     ) -> Self {
-        let name = config["cluster_name"].as_str().unwrap_or_default().to_owned();
+        let name = config["cluster_name"].as_str().map(|name| launcher.platform_name(name));
+        let mut config = config.clone();
+        name.iter().for_each(|name| config["cluster_name"] = json!(name));
+        let name = name.unwrap_or_default();
         let cluster = types::Cluster { name, config: config.to_string(), data: data.to_string(), extra: String::new() };
         Self { launcher: launcher.clone(), plugin: plugin.clone(), powers: powers.cloned(), cluster: Arc::new(cluster) }
     }

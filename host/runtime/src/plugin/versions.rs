@@ -11,7 +11,6 @@ use raylift_core::text::quoted;
 
 use super::component::Component;
 use super::{Plugin, Plugins, fault};
-use crate::launcher::lock;
 use crate::{Error, ErrorKind, Result, files};
 
 impl Plugins {
@@ -87,7 +86,7 @@ impl Plugins {
         let fits = |plugin: &&Arc<Plugin>| {
             plugin.manifest.names().any(|known| known == name) && (plugin.on_trial || Some(&*plugin.digest) == digest)
         };
-        lock(&self.loaded).iter().find(fits).cloned()
+        self.loaded().iter().find(fits).cloned()
     }
 
     pub(super) fn load_pinned(&self, found: &Component) -> Result<Arc<Plugin>> {
@@ -96,7 +95,7 @@ impl Plugins {
         }
         self.check_signature(found)?;
         let plugin = Arc::new(Plugin { pinned: true, ..self.compile(found)? });
-        lock(&self.loaded).push(plugin.clone());
+        self.loaded().push(plugin.clone());
         Ok(plugin)
     }
 

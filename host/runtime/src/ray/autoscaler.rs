@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use raylift_core::scale::{Computer, Condition, Demand, Request, Resources, is_of_group};
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::{AliveNode, Gcs, proto};
 use crate::Result;
@@ -16,7 +17,7 @@ const OLD_FLOOR_KEY: &str = "autoscaler_resource_request";
 #[derive(Clone, Default)]
 pub(crate) struct Reading(pub(crate) proto::ClusterResourceState);
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
     pub resource: String,
     pub used: f64,

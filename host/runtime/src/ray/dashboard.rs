@@ -15,10 +15,10 @@ use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 
 use super::Stream;
 use crate::error::chain;
-use crate::{Error, ErrorKind, Result};
+use crate::{Environment, Error, ErrorKind, Result};
 
 /// A job's whole log comes as one reply.
-const MAX_REPLY_BYTES: usize = 512 << 20;
+pub(crate) const MAX_REPLY_BYTES: usize = 512 << 20;
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// An upload gets a second more for each of these.
 const SLOWEST_BYTES_A_SECOND: u64 = 50_000;
@@ -30,14 +30,21 @@ pub(crate) struct Way {
     /// The path of the dashboard's root, with no slash at its end.
     pub(crate) prefix: String,
     pub(crate) headers: HeaderMap,
+    pub(crate) max_reply_bytes: usize,
 }
 
 impl Way {
     /// To the dashboard's own port.
-    pub(crate) fn direct(stream: Box<dyn Stream>, token: Option<&Secret>) -> Self {
+    pub(crate) fn direct(stream: Box<dyn Stream>, token: Option<&Secret>, env: &Environment) -> Self {
         let bearer = token.and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
         let headers = bearer.map(|value| (header::AUTHORIZATION, value)).into_iter().collect();
-        Self { stream, host: "localhost".into(), prefix: String::new(), headers }
+        Self {
+            stream,
+            host: "localhost".into(),
+            prefix: String::new(),
+            headers,
+            max_reply_bytes: env.byte_limit(MAX_REPLY_BYTES),
+        }
     }
 
     pub(super) fn identify(&self, headers: &mut HeaderMap) {
@@ -120,7 +127,7 @@ async fn exchange(way: Way, method: Method, path: &str, body: Bytes) -> Result<(
         hyper::client::conn::http1::handshake(TokioIo::new(way.stream)).await.map_err(|error| silent(&error))?;
     let exchange = async {
         let (head, body) = sender.send_request(request).await.map_err(|error| silent(&error))?.into_parts();
-        let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|error| silent(&*error))?;
+        let body = Limited::new(body, way.max_reply_bytes).collect().await.map_err(|error| silent(&*error))?;
         Ok((head.status, body.to_bytes()))
     };
     let drive = async {

@@ -101,6 +101,7 @@ impl Jobs {
                 });
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => ErrorKind::Denied,
+            StatusCode::TOO_MANY_REQUESTS => ErrorKind::Throttled,
             _ if status.is_client_error() => ErrorKind::Usage,
             // Ray answers 500 for a request that its agent finds wrong, and quotes the agent's 400.
             _ if String::from_utf8_lossy(&reply).contains("status code 400") => ErrorKind::Usage,

@@ -17,7 +17,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 
 use crate::error::chain;
-use crate::{Error, ErrorKind, Result};
+use crate::{Environment, Error, ErrorKind, Result};
 
 /// The oldest Ray that raylift is tested with.
 pub const OLDEST_SUPPORTED: (u32, u32) = (2, 40);
@@ -50,6 +50,7 @@ pub(crate) struct Gcs {
     channel: Channel,
     token: Option<Secret>,
     cluster_id: String,
+    max_reply_bytes: usize,
 }
 
 fn failure(status: &Status) -> Error {
@@ -70,7 +71,7 @@ fn checked(status: Option<proto::GcsStatus>) -> Result<()> {
 }
 
 impl Gcs {
-    pub(crate) async fn connect(stream: Box<dyn Stream>, token: Option<Secret>) -> Result<Self> {
+    pub(crate) async fn connect(stream: Box<dyn Stream>, token: Option<Secret>, env: &Environment) -> Result<Self> {
         let mut stream = Some(TokioIo::new(stream));
         let once = tower::service_fn(move |_| {
             std::future::ready(stream.take().ok_or_else(|| std::io::Error::other("the connection was closed")))
@@ -79,7 +80,8 @@ impl Gcs {
             .connect_with_connector(once)
             .await
             .map_err(|error| failure(&Status::unavailable(chain(&error))))?;
-        let mut gcs = Self { channel, token, cluster_id: String::new() };
+        let mut gcs =
+            Self { channel, token, cluster_id: String::new(), max_reply_bytes: env.byte_limit(MAX_REPLY_BYTES) };
         let reply: proto::GetClusterIdReply = match gcs.call("NodeInfoGcsService/GetClusterId", ()).await {
             // A Ray that has tokens turned off may refuse to be sent one.
             Err(error) if error.kind == ErrorKind::Denied && gcs.token.take().is_some() => {
@@ -104,7 +106,7 @@ impl Gcs {
         {
             value.and_then(|value| value.parse().ok()).map(|value| request.metadata_mut().insert(name, value));
         }
-        let mut client = tonic::client::Grpc::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+        let mut client = tonic::client::Grpc::new(self.channel.clone()).max_decoding_message_size(self.max_reply_bytes);
         let call = async {
             client.ready().await.map_err(|error| Status::unavailable(chain(&error)))?;
             let path = format!("/ray.rpc.{method}").parse().expect("the path is valid");

@@ -3,18 +3,27 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use http::{HeaderMap, Request, Response, StatusCode, header};
 use http_body_util::{Either, Full};
-use hyper::body::{Bytes, Incoming};
+use hyper::body::{Body, Bytes, Incoming};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
-use tokio::net::TcpListener;
+use raylift_core::text::Secret;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsConnector;
+use url::Position;
 
-use super::dashboard::silent;
+use super::Stream;
+use super::dashboard::{Dashboard, Way, silent};
 use super::jobs::Jobs;
-use crate::Result;
+use crate::credentials::Tls;
+use crate::{Error, ErrorKind, Launcher, Result};
+
+/// A client that follows a job connects again.
+const TENANTS_SOCKET: Duration = Duration::from_secs(3600);
 
 struct Relay {
     jobs: Jobs,
@@ -37,27 +46,79 @@ fn is_from_here(headers: &HeaderMap) -> bool {
         && text(header::ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host))
 }
 
-impl Relay {
-    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>> {
-        let way = self.jobs.dashboard.connect(self.refused.swap(false, Ordering::Relaxed)).await?;
-        let target = request.uri().path_and_query().map_or("/", |target| &target.as_str()[self.prefix.len()..]);
+impl Jobs {
+    /// The dashboard of a tenant's cluster, through its server's relay at `url`.
+    pub fn through(launcher: &Launcher, url: url::Url, token: Secret) -> Self {
+        let own = launcher.clone();
+        let dial = move |_| {
+            let (launcher, url, token) = (own.clone(), url.clone(), token.clone());
+            Box::pin(async move {
+                let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+                let stream = TcpStream::connect((&*host, url.port_or_known_default().unwrap_or_default())).await;
+                let mut stream: Box<dyn Stream> = Box::new(stream.map_err(|error| silent(&error))?);
+                if url.scheme() == "https" {
+                    let connector = TlsConnector::from(Arc::new(Tls::default().config(&launcher.authorities()?)?));
+                    let name = host.try_into().map_err(|error| silent(&error))?;
+                    stream = Box::new(connector.connect(name, stream).await.map_err(|error| silent(&error))?);
+                }
+                let (host, prefix) = (url[Position::BeforeHost..Position::AfterPort].to_owned(), url.path().to_owned());
+                Ok(Some(Way { host, prefix, ..Way::direct(stream, Some(&token), &launcher.env) }))
+            }) as _
+        };
+        Self { launcher: launcher.clone(), dashboard: Dashboard(Box::new(dial)), patience: Self::PATIENCE }
+    }
+
+    /// Sends a request on to `target`, a path and a query of the dashboard. `kept` lives as long as a WebSocket does.
+    pub async fn pass_on<B>(
+        &self,
+        mut request: Request<B>,
+        target: &str,
+        renew: bool,
+        kept: impl Send + 'static,
+    ) -> Result<Response<Incoming>>
+    where
+        B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        if !stays_inside(target.split('?').next().unwrap_or_default()) {
+            return Err(Error::new(ErrorKind::Denied, "that path leads out of the dashboard"));
+        }
+        let way = self.dashboard.connect(renew).await?;
         *request.uri_mut() = format!("{}{target}", way.prefix).parse().map_err(|error| silent(&error))?;
-        // Those for `localhost` are of other programs here.
+        // Cookies for `localhost` are of other programs, and a token for a server is not Ray's to see.
         request.headers_mut().remove(header::COOKIE);
+        if self.launcher.env.confined {
+            request.headers_mut().remove(header::AUTHORIZATION);
+        }
         way.identify(request.headers_mut());
         let near = hyper::upgrade::on(&mut request);
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(way.stream)).await.map_err(|error| silent(&error))?;
         tokio::spawn(connection.with_upgrades());
         let mut response = sender.send_request(request).await.map_err(|error| silent(&error))?;
-        self.refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let far = hyper::upgrade::on(&mut response);
-            tokio::spawn(async move {
-                let (near, far) = tokio::try_join!(near, far).ok()?;
+            let (far, limit) = (
+                hyper::upgrade::on(&mut response),
+                if self.launcher.env.confined { TENANTS_SOCKET } else { Duration::MAX },
+            );
+            tokio::spawn(tokio::time::timeout(limit, async move {
+                let (_kept, (near, far)) = (kept, tokio::try_join!(near, far).ok()?);
                 tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await.ok()
-            });
+            }));
         }
+        Ok(response)
+    }
+}
+
+impl Relay {
+    async fn pass_on(&self, request: Request<Incoming>) -> Result<Response<Incoming>> {
+        let target =
+            request.uri().path_and_query().map_or("/", |target| &target.as_str()[self.prefix.len()..]).to_owned();
+        let mut response = self.jobs.pass_on(request, &target, self.refused.swap(false, Ordering::Relaxed), ()).await?;
+        // A server adds this so that the pages cannot pass for its own. Here they have an origin to themselves.
+        if response.headers().get(header::CONTENT_SECURITY_POLICY).is_some_and(|policy| policy == "sandbox") {
+            response.headers_mut().remove(header::CONTENT_SECURITY_POLICY);
+        }
+        self.refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
         Ok(response)
     }
 

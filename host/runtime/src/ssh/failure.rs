@@ -10,13 +10,17 @@ pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
     let host = &connection.address;
     let printed = neutralise(printed);
     if printed.contains("HOST IDENTIFICATION HAS CHANGED") && printed.contains("raylift-node") {
-        let forget = format!("rm {}", quote(&connection.pin.display().to_string()));
+        let forget = match connection.env.confined {
+            true => "raylift down --forget".to_owned(),
+            false => format!("rm {}", quote(&connection.pin.display().to_string())),
+        };
         return Error::new(ErrorKind::Conflict, format!("the host key of `{host}` has changed"))
             .hint(format!("if the host was reinstalled, accept its new key with `{forget}`"));
     }
     if printed.contains("Permission denied (") || printed.contains("Too many authentication failures") {
         let user = connection.login.user.as_ref().map(|user| format!(" as `{user}`")).unwrap_or_default();
         let hint = match &connection.login.key {
+            _ if connection.login.cluster.is_some() => "check `auth.ssh_user`, and that the host accepts the key that `raylift tenant show` prints".into(),
             Some(key) if !key.exists() => format!("the key file `{}` does not exist", key.display()),
             Some(key) if printed.contains("bad permissions") => format!("run `chmod 600 {}`", quote(&key.display().to_string())),
             _ => "check `auth.ssh_user` and `auth.ssh_private_key`; a key with a passphrase must be in the agent (`ssh-add`)".into(),

@@ -5,6 +5,7 @@ pub(crate) mod key_pair;
 
 use std::collections::HashMap;
 use std::io::{Read, Seek};
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -13,12 +14,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use raylift_core::names::slug;
+use raylift_core::tenancy::Policy;
 use tokio::process::Command;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
 use crate::launcher::lock;
-use crate::{Environment, Error, ErrorKind, Launcher, Result, files};
+use crate::{Environment, Error, ErrorKind, Launcher, Result, files, hosting};
 
 /// How long an idle connection stays for the next command.
 const KEPT_FOR: &str = "180";
@@ -31,6 +33,16 @@ const SESSIONS_AT_ONCE: usize = 256;
 const FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(120);
 const TRY_AGAIN_AFTER: Duration = Duration::from_secs(4);
 
+/// Nothing of the server's own account or machine is used to log in.
+const FOR_TENANTS: [&str; 6] = [
+    "-F/dev/null",
+    "-oIdentityAgent=none",
+    "-oGlobalKnownHostsFile=/dev/null",
+    "-oPreferredAuthentications=publickey",
+    "-oForwardAgent=no",
+    "-oUpdateHostKeys=no",
+];
+
 /// How to log in. All of it comes from the cluster file.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Login {
@@ -40,6 +52,8 @@ pub(crate) struct Login {
     pub(crate) proxy_command: Option<String>,
     pub(crate) proxy_takes_id: bool,
     pub(crate) timeout: Duration,
+    /// A tenant's clusters share no connection and no host key.
+    pub(crate) cluster: Option<String>,
 }
 
 /// Whether text can only be read as a host, by ssh and by the shell of a proxy command.
@@ -69,9 +83,9 @@ impl Default for Pool {
     }
 }
 
-/// Where the host key of the machine with this id is pinned.
-pub(crate) fn pin_path(env: &Environment, plugin: &str, id: &str, port: Option<u16>) -> PathBuf {
-    env.dirs.state.join("host-keys").join(plugin).join(format!("{}.{}", slug(id, 80), port.unwrap_or(22)))
+/// Where host keys are pinned, each in a file that is named for its machine.
+pub(crate) fn pins(env: &Environment, plugin: &str, login: &Login) -> PathBuf {
+    env.dirs.state.join("host-keys").join(plugin).join(login.cluster.as_deref().unwrap_or_default())
 }
 
 impl Pool {
@@ -85,13 +99,15 @@ impl Pool {
         port: Option<u16>,
     ) -> Arc<Connection> {
         let env = &launcher.env;
-        let login = Login { port: login.port.or(port), ..login.clone() };
+        let key = login.key.clone().or_else(|| env.confined.then(|| hosting::key_path(env)));
+        let login = Login { port: login.port.or(port), key, ..login.clone() };
         let address = if login.proxy_takes_id && is_address(id) { id } else { address };
         let socket = env.runtime_path(&format!("{plugin} {id} {address} {login:?}"), 16).with_extension("ssh");
         let mut connections = lock(&self.connections);
         let connection = connections.entry(socket.clone()).or_insert_with(|| {
             Arc::new(Connection {
-                pin: pin_path(env, plugin, id, login.port),
+                pin: pins(env, plugin, &login).join(format!("{}.{}", slug(id, 80), login.port.unwrap_or(22))),
+                fence: launcher.tenancy.as_ref().map(|tenancy| (tenancy.policy(), Mutex::default())),
                 env: env.clone(),
                 address: address.to_owned(),
                 limits: self.limits.clone(),
@@ -105,6 +121,18 @@ impl Pool {
         connection.clone()
     }
 
+    pub(crate) fn forget_failures(&self, cluster: &str) {
+        let connections = lock(&self.connections);
+        connections
+            .values()
+            .filter(|one| one.login.cluster.as_deref() == Some(cluster))
+            .for_each(|one| one.forget_failure());
+    }
+
+    pub(crate) fn clear(&self) {
+        lock(&self.connections).clear();
+    }
+
     pub(crate) fn forget(&self, connection: &Connection) {
         lock(&self.connections).remove(&connection.socket);
     }
@@ -115,6 +143,8 @@ pub(crate) struct Connection {
     pub(crate) address: String,
     pub(crate) login: Login,
     pub(crate) pin: PathBuf,
+    /// A tenant's policy, and the address that has passed it.
+    fence: Option<(Arc<Policy>, Mutex<Option<IpAddr>>)>,
     socket: PathBuf,
     limits: Arc<Limits>,
     opening: tokio::sync::Mutex<()>,
@@ -174,7 +204,16 @@ impl Connection {
             ("ControlMaster", "no".into()),
             ("ControlPath", config_path(&self.socket)),
         ];
-        self.settings().into_iter().chain(own).map(|(name, value)| format!("-o{name}={value}")).collect()
+        let options = self.settings().into_iter().chain(own).map(|(name, value)| format!("-o{name}={value}"));
+        options.chain(FOR_TENANTS.iter().filter(|_| self.env.confined).map(ToString::to_string)).collect()
+    }
+
+    /// What ssh is given. For a tenant that is never a name, which could resolve to another address.
+    pub(crate) fn destination(&self) -> String {
+        match &self.fence {
+            Some((_, checked)) => lock(checked).map_or("unchecked.invalid".into(), |address| address.to_string()),
+            None => self.address.clone(),
+        }
     }
 
     /// Of two values for one option ssh takes the first, so `flags` win.
@@ -183,7 +222,7 @@ impl Connection {
         command
             .args(flags)
             .args(self.options())
-            .args(["--", &self.address])
+            .args(["--", &self.destination()])
             .args((!line.is_empty()).then(|| for_any_shell(line)));
         command
     }
@@ -226,7 +265,13 @@ impl Connection {
         let _one_at_a_time = self.opening.lock().await;
         self.tried.store(true, Ordering::Relaxed);
         self.env.check_runtime_dir()?;
-        if UnixStream::connect(&self.socket).is_ok() {
+        let is_open = UnixStream::connect(&self.socket).is_ok();
+        if let Some((policy, checked)) = self.fence.as_ref().filter(|(_, checked)| !is_open || lock(checked).is_none())
+        {
+            let addresses = hosting::resolve(policy, &self.address).await?;
+            *lock(checked) = addresses.into_iter().min();
+        }
+        if is_open {
             return Ok(());
         }
         let weight =

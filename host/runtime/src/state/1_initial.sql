@@ -40,3 +40,9 @@ CREATE TABLE plugin_state (
     value TEXT NOT NULL,
     PRIMARY KEY (cluster, plugin, key)
 ) STRICT;
+
+-- On a server, what each cluster counts as against its tenant's limits.
+CREATE TABLE holdings (
+    cluster TEXT PRIMARY KEY,
+    usage TEXT NOT NULL
+) STRICT;

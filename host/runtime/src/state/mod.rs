@@ -1,10 +1,11 @@
 //! The local database: a cache of what the providers know, and a log of intent.
 
-mod open;
+pub mod open;
 
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use raylift_core::tenancy::Usage;
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
 use serde::de::DeserializeOwned;
@@ -15,11 +16,14 @@ use crate::event::Event;
 use crate::launcher::lock;
 use crate::{Dirs, Result};
 
+const MIGRATIONS: [&str; 1] = [include_str!("1_initial.sql")];
 const EVENTS_KEPT: u32 = 2000;
 
 /// Each method is one short transaction, so none spans a network call.
 pub(crate) struct Store {
     path: PathBuf,
+    /// A server's disk is local, and it writes too often to wait for the disk each time.
+    logs_ahead: bool,
     connection: Mutex<Option<Connection>>,
 }
 
@@ -37,15 +41,19 @@ fn from_json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> rusqlite::Res
 }
 
 impl Store {
-    pub(crate) fn new(dirs: &Dirs) -> Self {
-        Self { path: dirs.state.join("raylift.db"), connection: Mutex::new(None) }
+    pub(crate) fn new(dirs: &Dirs, logs_ahead: bool) -> Self {
+        Self { logs_ahead, path: dirs.state.join("raylift.db"), connection: Mutex::new(None) }
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
         let mut slot = lock(&self.connection);
         let connection = match &mut *slot {
             Some(connection) => connection,
-            none => none.insert(open::open(&self.path)?),
+            none => {
+                let pragmas =
+                    if self.logs_ahead { "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL" } else { "" };
+                none.insert(open::open(&self.path, &MIGRATIONS, pragmas)?)
+            }
         };
         work(connection).map_err(|error| open::failure(&self.path, &error))
     }
@@ -70,6 +78,33 @@ impl Store {
                 .query_map([], |row| from_json(row, 0))?
                 .collect()
         })
+    }
+
+    /// The names of those, in order.
+    pub(crate) fn names(&self, after: &str, limit: u32) -> Result<Vec<String>> {
+        let query = "SELECT name FROM clusters WHERE NOT removed AND name > ? ORDER BY name LIMIT ?";
+        self.read(|db| db.prepare(query)?.query_map(params![after, limit], |row| row.get(0))?.collect())
+    }
+
+    pub(crate) fn holdings(&self) -> Result<Vec<(String, Usage)>> {
+        self.read(|db| {
+            db.prepare("SELECT * FROM holdings")?.query_map([], |row| Ok((row.get(0)?, from_json(row, 1)?)))?.collect()
+        })
+    }
+
+    pub(crate) fn hold(&self, name: &str, usage: Usage) -> Result<()> {
+        self.write(|db| match usage == Usage::default() {
+            true => db.execute("DELETE FROM holdings WHERE cluster = ?", [name]).map(drop),
+            false => {
+                db.execute("INSERT OR REPLACE INTO holdings VALUES (?, ?)", [name, &json!(usage).to_string()]).map(drop)
+            }
+        })
+    }
+
+    /// Makes all that was written outlast a loss of power.
+    pub(crate) fn sync(&self) -> Result<()> {
+        let log = crate::files::optional(fs_err::File::open(self.path.with_extension("db-wal")))?;
+        Ok(log.map_or(Ok(()), |log| log.sync_data())?)
     }
 
     pub(crate) fn record(&self, name: &str) -> Result<Option<Record>> {

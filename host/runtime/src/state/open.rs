@@ -8,9 +8,6 @@ use rusqlite::{Connection, TransactionBehavior};
 
 use crate::{Error, ErrorKind, Result, files};
 
-/// The schema's version is the number of these that have run. A released one is never edited.
-const MIGRATIONS: [&str; 1] = [include_str!("1_initial.sql")];
-
 pub(super) fn failure(path: &Path, error: &rusqlite::Error) -> Error {
     let failure = Error::new(ErrorKind::Local, format!("cannot use the database `{}`: {error}", path.display()));
     match error.sqlite_error_code() {
@@ -21,8 +18,9 @@ pub(super) fn failure(path: &Path, error: &rusqlite::Error) -> Error {
     }
 }
 
-/// The journal stays in SQLite's default mode, since a write-ahead log does not work on NFS.
-pub(super) fn open(path: &Path) -> Result<Connection> {
+/// The schema's version is the number of `migrations` that have run. A released one is never edited.
+/// Without `pragmas` the journal stays in SQLite's default mode, since a write-ahead log does not work on NFS.
+pub fn open(path: &Path, migrations: &[&str], pragmas: &str) -> Result<Connection> {
     if !path.exists() {
         files::private_dir(path.parent().unwrap_or(path))?;
         fs_err::OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
@@ -33,10 +31,11 @@ pub(super) fn open(path: &Path) -> Result<Connection> {
     let migrate = || {
         let mut connection = Connection::open(path)?;
         connection.busy_timeout(Duration::from_secs(30))?;
-        if version(&connection)? < MIGRATIONS.len() {
+        connection.execute_batch(pragmas)?;
+        if version(&connection)? < migrations.len() {
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             // Another raylift may have got here first.
-            for (number, migration) in (1..).zip(MIGRATIONS).skip(version(&transaction)?) {
+            for (number, migration) in (1..).zip(migrations).skip(version(&transaction)?) {
                 transaction.execute_batch(migration)?;
                 transaction.pragma_update(None, "user_version", number)?;
             }
@@ -45,7 +44,7 @@ pub(super) fn open(path: &Path) -> Result<Connection> {
         Ok((version(&connection)?, connection))
     };
     match migrate().map_err(|error| failure(path, &error))? {
-        (found, _) if found > MIGRATIONS.len() => {
+        (found, _) if found > migrations.len() => {
             Err(Error::new(ErrorKind::Conflict, format!("`{}` was written by a newer raylift", path.display()))
                 .hint("upgrade raylift"))
         }
@@ -61,7 +60,7 @@ mod tests {
     fn a_newer_schema_is_refused() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("db");
-        open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
-        assert!(open(&path).unwrap_err().message.contains("newer raylift"));
+        open(&path, &[], "").unwrap().pragma_update(None, "user_version", 99).unwrap();
+        assert!(open(&path, &[], "").unwrap_err().message.contains("newer raylift"));
     }
 }

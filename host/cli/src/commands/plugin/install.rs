@@ -5,8 +5,9 @@ use std::sync::Arc;
 use clap::Args;
 use raylift_core::ship::is_digest;
 use raylift_runtime::plugin::Consent;
-use raylift_runtime::plugin::catalog::{Candidate, Inspection};
+use raylift_runtime::plugin::catalog::{Inspection, Offer};
 use raylift_runtime::{Error, ErrorKind, Result};
+use reqwest::Method;
 
 use super::show;
 use crate::context::Context;
@@ -63,7 +64,7 @@ fn is_cluster_file(typed: &str) -> bool {
 }
 
 /// Fails unless the user agrees. It says whether the plugin gets all that it requests.
-fn ask(context: &Context, candidate: &Candidate, leave: Leave, replace: bool) -> Result<bool> {
+fn ask(context: &Context, candidate: &Offer, leave: Leave, replace: bool) -> Result<bool> {
     let name = &candidate.inspection.info.name;
     context.progress.note(show::request(candidate));
     if let Some(old) = candidate.replaces.as_ref().filter(|_| !candidate.beside) {
@@ -110,6 +111,7 @@ fn lacks(context: &Context, inspection: &Inspection) -> String {
 }
 
 async fn for_file(context: &Context, typed: &str, leave: Leave, locked: bool, renew: bool) -> Result<u8> {
+    context.require_no_server("installing for a cluster file")?;
     let (launcher, asker) = (&context.launcher, context.clone());
     let mut request = launcher.plugin_request(&launcher.source(typed)?).await?;
     (request.locked, request.renew) = (locked, renew);
@@ -131,9 +133,19 @@ pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8>
     }
     let wanted = launcher.wanted_plugin(&args.source)?;
     let candidate = launcher.fetch_plugin(&wanted, &launcher.env.working_dir, args.digest.as_deref()).await?;
-    let (name, version) = (&candidate.inspection.info.name, &candidate.inspection.info.version);
-    let grant = !candidate.is_installed() && ask(context, &candidate, args.leave, args.replace)?;
-    let inspection = launcher.install_plugin(&candidate, grant)?;
+    let agree = |offer: &Offer| Ok::<_, Error>(!offer.is_installed() && ask(context, offer, args.leave, args.replace)?);
+    let (inspection, candidate) = match context.server()? {
+        Some(server) => {
+            let send = async |query| {
+                server.json::<Offer>(server.request(Method::POST, query).await?.body(candidate.bytes().to_vec())).await
+            };
+            let offer = send("~/plugins?dry_run=true").await?;
+            agree(&offer)?;
+            (send("~/plugins?replace=true").await?.inspection, offer)
+        }
+        None => (launcher.install_plugin(&candidate, agree(&candidate)?)?, candidate.offer),
+    };
+    let (name, version) = (&inspection.info.name, &inspection.info.version);
     Ok(context.result(&inspection, || {
         let how = match &candidate.replaces {
             _ if candidate.is_installed() => " already".to_owned(),
@@ -165,6 +177,9 @@ async fn update_one(context: &Context, name: &str, leave: Leave) -> Result<(Insp
 }
 
 pub(super) async fn update(context: &Context, args: &UpdateArgs) -> Result<u8> {
+    context
+        .require_no_server("`plugin update`")
+        .map_err(|error| error.hint("`plugin install` sends the server a newer version"))?;
     let names = match &args.which {
         Some(file) if is_cluster_file(file) => return for_file(context, file, args.leave, false, true).await,
         Some(name) => vec![name.clone()],

@@ -11,9 +11,13 @@ use std::path::PathBuf;
 use clap::Subcommand;
 use raylift_core::grants::Power;
 use raylift_runtime::Result;
+use raylift_runtime::plugin::catalog::Inspection;
+use raylift_server::wire::{Named, Powers};
+use reqwest::Method;
 use serde_json::json;
 
 pub(super) use self::install::consent_to_file;
+use crate::client::escape;
 use crate::context::Context;
 
 /// Write, test and install provider plugins
@@ -78,10 +82,26 @@ fn power(text: &str) -> Result<Power, String> {
     Power::try_from(text.to_owned()).map_err(|_| format!("write {forms}"))
 }
 
+async fn change(context: &Context, name: &str, powers: Vec<Power>, grants: bool) -> Result<Inspection> {
+    match context.server()? {
+        Some(server) => {
+            server
+                .call(
+                    Method::POST,
+                    &format!("~/plugins/{}/{}", escape(name), if grants { "grant" } else { "revoke" }),
+                    &Powers { powers },
+                )
+                .await
+        }
+        None if grants => context.launcher.grant(name, &powers),
+        None => context.launcher.revoke(name, &powers),
+    }
+}
+
 pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8> {
     let launcher = &context.launcher;
     let inspection = match command {
-        PluginCommand::List => return show::list(context),
+        PluginCommand::List => return show::list(context).await,
         PluginCommand::New(args) => return new::run(context, &args),
         PluginCommand::Build(args) => return build::run(context, &args),
         PluginCommand::Test(args) => return test::run(context, args).await,
@@ -106,15 +126,16 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
         }
         PluginCommand::Inspect { plugin, time } => return show::inspect(context, &plugin, time).await,
         PluginCommand::Remove { name, force } => {
-            let name = launcher.remove_plugin(&name, force).await?;
+            let name = match context.server()? {
+                Some(server) => {
+                    server.delete::<Named>(&format!("~/plugins/{}?force={force}", escape(&name))).await?.name
+                }
+                None => launcher.remove_plugin(&name, force).await?,
+            };
             return Ok(context.result(&json!({"name": name}), || format!("plugin `{name}` is removed")));
         }
-        PluginCommand::Grant { name, powers } if powers.is_empty() => {
-            let requested = launcher.inspect_plugin(&name)?.powers.into_iter().map(|info| info.power);
-            launcher.grant(&name, &requested.collect::<Vec<_>>())?
-        }
-        PluginCommand::Grant { name, powers } => launcher.grant(&name, &powers)?,
-        PluginCommand::Revoke { name, powers } => launcher.revoke(&name, &powers)?,
+        PluginCommand::Grant { name, powers } => change(context, &name, powers, true).await?,
+        PluginCommand::Revoke { name, powers } => change(context, &name, powers, false).await?,
     };
     Ok(context
         .result(&inspection, || format!("{}\n{}", show::title(&inspection.info), show::powers(&inspection, true))))

@@ -5,7 +5,7 @@ use raylift_core::text::neutralise;
 use raylift_runtime::Result;
 use raylift_runtime::event::Event;
 use raylift_runtime::plugin::PluginInfo;
-use raylift_runtime::plugin::catalog::{Candidate, Inspection};
+use raylift_runtime::plugin::catalog::{Inspection, Offer};
 use serde_json::json;
 
 use crate::context::Context;
@@ -34,7 +34,7 @@ pub(super) fn powers(inspection: &Inspection, installed: bool) -> String {
 }
 
 /// What the user is asked to agree to. For a new version, what is new is marked.
-pub(super) fn request(candidate: &Candidate) -> String {
+pub(super) fn request(candidate: &Offer) -> String {
     let inspection = &candidate.inspection;
     let mark = |is_new: bool, text: &str| {
         format!("{}{text}", if is_new && candidate.replaces.is_some() { "(new) " } else { "" })
@@ -59,12 +59,21 @@ pub(super) fn request(candidate: &Candidate) -> String {
 
 pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Result<u8> {
     let timings = if time { Some(context.launcher.time_plugin(typed).await?) } else { None };
-    let inspection = context.launcher.inspect_plugin(typed)?;
+    let inspection: Inspection = match context.server()?.filter(|_| raylift_core::manifest::is_name(typed) && !time) {
+        Some(server) => server.get(&format!("~/plugins/{typed}")).await?,
+        None => context.launcher.inspect_plugin(typed)?,
+    };
     let mut value = json!(inspection);
     value["timings"] = json!(timings);
     let info = &inspection.info;
     let facts = [
-        ("File", inspection.path.as_ref().map_or("built in".into(), |path| path.display().to_string())),
+        (
+            "File",
+            inspection
+                .path
+                .as_ref()
+                .map_or(if info.builtin { "built in" } else { "" }.into(), |path| path.display().to_string()),
+        ),
         ("Source", neutralise(inspection.source.as_deref().unwrap_or_default())),
         ("Signed by", inspection.signed_by.join(", ")),
         ("Digest", info.digest.clone()),
@@ -87,12 +96,14 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
     }))
 }
 
-pub(super) fn list(context: &Context) -> Result<u8> {
+pub(super) async fn list(context: &Context) -> Result<u8> {
     let warn = |error: raylift_runtime::Error| {
         context.progress.show(&Event::Warning { message: error.message.clone(), hint: None })
     };
-    let plugins: Vec<_> =
-        context.launcher.plugins.list()?.into_iter().filter_map(|plugin| plugin.map_err(warn).ok()).collect();
+    let plugins: Vec<PluginInfo> = match context.server()? {
+        Some(server) => server.all("~/plugins", usize::MAX).await?,
+        None => context.launcher.plugins.list()?.into_iter().filter_map(|plugin| plugin.map_err(warn).ok()).collect(),
+    };
     let mut rows = vec![render::heading(&["NAME", "VERSION", "SOURCE", "DIGEST", "DESCRIPTION"])];
     for plugin in &plugins {
         let aliases: String = plugin.aliases.iter().map(|alias| format!(" ({alias})")).collect();

@@ -68,7 +68,8 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
         launcher.try_plugin(candidate)?;
     }
     let suite = Suite::new(launcher, source).await?;
-    if let Some(name) = candidate.map(|candidate| candidate.inspection.info.name).filter(|name| *name != suite.provider)
+    if let Some(name) =
+        candidate.map(|candidate| candidate.offer.inspection.info.name).filter(|name| *name != suite.provider)
     {
         return Err(Error::new(
             ErrorKind::Usage,

@@ -3,13 +3,18 @@
 use serde_json::Value;
 
 const MAX_VALUES: usize = 100_000;
+/// Its values, times the bytes that it checks.
+const MAX_WORK: usize = 1 << 30;
 const MAX_DEPTH: usize = 100;
 /// With these, a reference may mean something other than the place that it names.
 const REBASING: [&str; 3] = ["$id", "$dynamicRef", "$recursiveRef"];
 
 /// Counts each `$ref` as all that it names, so a schema that refers to itself is too deep.
-pub(super) fn check(schema: &Value) -> Result<(), String> {
-    walk(schema, schema, 0, &mut 0)
+pub(super) fn check(schema: &Value, subject: &Value) -> Result<(), String> {
+    let mut seen = 0;
+    walk(schema, schema, 0, &mut seen)?;
+    let fits = seen.saturating_mul(subject.to_string().len()) <= MAX_WORK;
+    fits.then_some(()).ok_or_else(|| format!("its {seen} values are too many for a file of this size"))
 }
 
 fn walk(root: &Value, value: &Value, depth: usize, seen: &mut usize) -> Result<(), String> {

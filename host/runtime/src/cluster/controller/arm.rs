@@ -126,7 +126,7 @@ impl Arming {
         let no_way = || Error::new(ErrorKind::Plugin, "the provider gives no way into the head");
         Ok(match self.run.cluster.autoscaler() {
             Autoscaler::Head => Some(Post::Head(self.head.clone().ok_or_else(no_way)?)),
-            Autoscaler::Here => Some(self.run.cluster.here()),
+            Autoscaler::Here | Autoscaler::Server => Some(self.run.cluster.here()),
             Autoscaler::Off => None,
         })
     }

@@ -220,12 +220,15 @@ impl Run {
             hosts: hosts.to_vec(),
         };
         bundle.add_json("order.json", json!(self.order(hosts)))?;
-        bundle.add_json(CREDENTIALS, json!(cluster.credential_values()?))?;
+        // A tenant's are in the order, encrypted.
+        if !cluster.is_hosted() {
+            bundle.add_json(CREDENTIALS, json!(cluster.credential_values()?))?;
+        }
         if self.options.one_job {
             // A file of its own, so that it outlasts a later `up`.
             bundle.add("one-job", b"")?;
         }
-        if cluster.autoscaler() == Autoscaler::Here {
+        if cluster.autoscaler() != Autoscaler::Head {
             bundle.add("proven", b"")?;
         } else {
             self.add_programs(&mut bundle, seen, &mut armed)?;

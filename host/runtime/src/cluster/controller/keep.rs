@@ -122,7 +122,9 @@ impl Controller {
             self.write_notes();
             // They are in the controller's own log.
             launcher.take_journal();
-            match self.converge.wait(Instant::now() + pause).await {
+            let shortest =
+                launcher.tenancy.as_ref().filter(|_| pause >= TICK).map(|tenancy| tenancy.controllers.shortest_pause());
+            match self.converge.wait(Instant::now() + pause.max(shortest.unwrap_or_default())).await {
                 Ok(false) => {}
                 Ok(true) => (self.next_list, self.polling) = (Instant::now(), polling()),
                 Err(error) => {
@@ -178,6 +180,9 @@ impl Controller {
             ray.as_ref().map(|ray| ray.iter().flat_map(|(_, reading)| reading.alive()).map(AliveNode::from).collect());
         (view.head_files, view.gcs) = (self.head_files.clone(), self.gcs.clone());
         cluster.match_ray(&mut view, alive.map_err(Error::clone));
+        if is_due {
+            cluster.account(&view);
+        }
         Ok((view, ray))
     }
 
@@ -363,7 +368,7 @@ impl Controller {
             (self.next_list, self.last_scan) = (Instant::now(), None);
             return Ok(Flow::After(Duration::ZERO));
         }
-        self.set_trouble(unreadable);
+        self.set_trouble(unreadable.or(self.converge.held_back.clone()));
         self.tell(&view, &reading, &demand, &round.plan).await;
         let waits_for_provider = |action| matches!(action, Action::Wait(what) if what != Awaiting::Ray);
         if round.plan.steps.iter().any(|step| waits_for_provider(step.action))

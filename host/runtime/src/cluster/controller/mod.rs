@@ -2,11 +2,12 @@
 //!
 //! All that it needs and tells is in one directory, on the head or on this computer. `post` is the
 //! way there, `arm` puts a controller in place, and `remote` is what other commands ask of one. The
-//! other modules run in the controller's own process, which starts in `process`.
+//! other modules run in the controller's own process, which starts in `process`, or in a server's task, from `hosted`.
 
 mod arm;
 mod autostop;
 mod bundle;
+mod hosted;
 mod keep;
 mod ledger;
 mod post;
@@ -20,9 +21,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use raylift_core::config::controller::Autostop;
 use raylift_core::cost::Meter;
 use raylift_core::scale::Obstacle;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::arm::Arming;
+pub(crate) use self::hosted::Controllers;
 pub(super) use self::post::{Sighting, show_on_head};
 pub use self::process::{CONTROL, control};
 pub use self::remote::{ControllerStatus, Countdown};
@@ -92,7 +95,7 @@ struct Failure {
 }
 
 /// A recent failure, as `status` tells of it.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Setback {
     pub seconds_ago: u64,
     pub node: String,

@@ -112,6 +112,11 @@ impl Post {
     }
 
     pub(super) async fn send(&self, function: &str, args: &[&str], input: &[u8], limit: Duration) -> Result<String> {
+        if let Self::Here { launcher, directory, .. } = self
+            && let Some(tenancy) = &launcher.tenancy
+        {
+            return tenancy.controllers.call(launcher, directory, function, args, input).await;
+        }
         let Session { child: _child, input: mut to, output } = self.start(function, args).await?;
         let (mut bytes, mut output) = (Vec::new(), output.take(4 << 20));
         let write = async move {
@@ -138,10 +143,10 @@ impl Post {
 
 impl Cluster {
     pub(in crate::cluster) fn autoscaler(&self) -> Autoscaler {
-        self.config().autoscaler(self.site.manifest())
+        self.config().autoscaler(self.site.manifest(), self.is_hosted())
     }
 
-    fn directory_here(&self) -> PathBuf {
+    pub(super) fn directory_here(&self) -> PathBuf {
         self.launcher.env.dirs.state.join("controllers").join(self.provider()).join(self.slug())
     }
 
@@ -162,8 +167,12 @@ impl Cluster {
 
     /// Each place that has a controller's files, the file's own choice first.
     pub(super) fn posts<'a>(&self, view: &'a View) -> Vec<(Autoscaler, Post, &'a Sighting)> {
-        let head = view.head_shell().map(|shell| (Autoscaler::Head, Post::Head(shell), &view.head_files.controller));
-        let here = (Autoscaler::Here, self.here(), &view.controller_here);
+        let head = view
+            .head_shell()
+            .filter(|_| !self.is_hosted())
+            .map(|shell| (Autoscaler::Head, Post::Head(shell), &view.head_files.controller));
+        let here =
+            (if self.is_hosted() { Autoscaler::Server } else { Autoscaler::Here }, self.here(), &view.controller_here);
         let mut posts: Vec<_> = head.into_iter().chain([here]).filter(|(.., seen)| seen.installed).collect();
         posts.sort_by_key(|(place, ..)| *place != self.autoscaler());
         posts

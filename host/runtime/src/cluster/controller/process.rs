@@ -37,7 +37,7 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 /// A full disk must not stop the controller, so failure is no error.
-fn event_log(path: PathBuf) -> Sink {
+pub(super) fn event_log(path: PathBuf) -> Sink {
     let log = Mutex::new(None);
     Box::new(move |event| {
         let mut line = match event {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use raylift_core::config::controller::{Autoscaler, Ending};
 use raylift_core::plan::{Goal, MachineState};
 use raylift_core::text::shorten;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
@@ -24,7 +25,7 @@ const BEAT: Duration = Duration::from_secs(1);
 const FIRST_BEAT_AFTER: Duration = Duration::from_secs(10);
 const MAX_EVENT_BYTES: u64 = 1 << 20;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ControllerStatus {
     pub place: Autoscaler,
     /// None where that could not be asked.
@@ -36,7 +37,7 @@ pub struct ControllerStatus {
     pub failures: Vec<Setback>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Countdown {
     pub action: Ending,
     pub idle_minutes: Option<f64>,
@@ -155,6 +156,10 @@ impl Cluster {
     }
 
     async fn beat(&self) -> Result<Infallible> {
+        while self.is_hosted() {
+            self.mark_as_used();
+            sleep(BEAT).await;
+        }
         let mut session = self.post().await?.start("beat", &[]).await?;
         loop {
             session.input.write_all(b"\n").await?;

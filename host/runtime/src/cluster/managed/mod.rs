@@ -76,7 +76,8 @@ impl Cluster {
     }
 
     pub(super) async fn managed_status(&self) -> Result<Status> {
-        let (cluster, seen) = self.locate().await?;
+        let (asked, (cluster, seen)) = (tokio::time::Instant::now(), self.locate().await?);
+        cluster.account_managed(seen.state, asked);
         Ok(cluster.with_ray(&seen).await)
     }
 
@@ -92,6 +93,15 @@ impl Cluster {
     }
 
     fn check_is_of(&self, user: &str, seen: &Observation, adopt: bool) -> Result<()> {
+        let is_recorded = || {
+            self.launcher
+                .store
+                .record(self.name().as_str())
+                .is_ok_and(|found| found.is_some_and(|found| !found.removed))
+        };
+        if self.is_hosted() && seen.exists() && !seen.tags.contains_key(tags::FORMAT) && !is_recorded() {
+            return Err(self.not_adopted());
+        }
         let creator = seen.tags.get(tags::CREATOR).filter(|creator| !creator.is_empty());
         match creator.filter(|creator| !adopt && slug(creator, 63) != user) {
             Some(owner) => Err(self.made_by(owner)),

@@ -108,6 +108,7 @@ impl Cluster {
         }
         cluster.check_present_owner(&seen, options.adopt).await?;
         ask(options.confirm.as_ref(), "Apply this plan?".into()).await?;
+        let _room = cluster.claim_most(false)?;
         cluster.site.provider.power(true, &[]).await?;
         let status = cluster.ready(None, options).await;
         self.keep_journal();
@@ -166,6 +167,10 @@ impl Attempt<'_> {
         if options.dry_run {
             return Ok(Some(seen));
         }
+        if changes.is_empty() && cluster.is_hosted() {
+            cluster.check_owner(&seen, false)?;
+        }
+        let _room = cluster.claim_most(false)?;
         // Before the first create, so that a run that is killed leaves the name behind.
         store.save(&cluster.site.spec, &[])?;
         store.vacate_all_but(name, &cluster.site.spec.location)?;
@@ -227,6 +232,7 @@ impl Attempt<'_> {
         }
         let allowed =
             if tags::is_newer(&seen.tags) { Err(cluster.too_new()) } else { cluster.check_owner(seen, options.adopt) };
+        let allowed = allowed.and_then(|()| cluster.claim_most(true).map(drop));
         if options.dry_run {
             cluster.launcher.tolerate(allowed);
             return Ok(());

@@ -1,0 +1,99 @@
+use std::io::Read;
+use std::path::PathBuf;
+
+use clap::Subcommand;
+use raylift_core::tenancy::{Policy, Usage};
+use raylift_core::yaml;
+use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_server::wire::{Named, Tenant};
+use reqwest::Method;
+
+use crate::client::escape;
+use crate::context::Context;
+use crate::render;
+
+/// See a tenant's limits and usage, or as an operator manage a server's tenants
+#[derive(Subcommand)]
+pub(crate) enum TenantCommand {
+    /// Show its usage against its limits, what it may reach, and its SSH key
+    Show {
+        /// [default: your own]
+        name: Option<String>,
+    },
+    /// List the tenants
+    List,
+    /// Make a tenant, or replace its policy
+    Set {
+        name: String,
+        /// A YAML file with `allow`, `limits` and `prices`
+        #[arg(value_hint = clap::ValueHint::FilePath)]
+        policy: PathBuf,
+    },
+    /// Remove a tenant that has no cluster, with its tokens, secrets and plugins
+    Remove {
+        name: String,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+fn used(tenant: &Tenant) -> impl Iterator<Item = String> {
+    let limits = tenant.policy.limits.amounts();
+    tenant
+        .usage
+        .amounts()
+        .into_iter()
+        .zip(limits)
+        .map(|(used, limit)| limit.map_or(used.to_string(), |limit| format!("{used} of {limit}")))
+}
+
+fn describe(tenant: &Tenant) -> String {
+    let (allow, limits) = (&tenant.policy.allow, &tenant.policy.limits);
+    let reach: Vec<_> = allow
+        .internet
+        .then(|| "the internet".to_owned())
+        .into_iter()
+        .chain(allow.networks.iter().map(ToString::to_string))
+        .collect();
+    let facts = [
+        ("requests_per_second", limits.requests_per_second.to_string()),
+        ("plugin_calls", limits.plugin_calls.to_string()),
+        ("upload_mib", limits.upload_mib.to_string()),
+        ("may reach", if reach.is_empty() { "no address".into() } else { reach.join(", ") }),
+        ("own plugins", if allow.plugins { "allowed" } else { "not allowed" }.into()),
+        ("SSH key", tenant.ssh_key.clone().unwrap_or("none, since SSH is not allowed".into())),
+    ];
+    let rows: Vec<_> =
+        Usage::NAMES.into_iter().zip(used(tenant)).chain(facts).map(|(label, fact)| vec![label.into(), fact]).collect();
+    format!("tenant `{}`\n{}", tenant.name, render::table("  ", &rows))
+}
+
+fn read_policy(path: &PathBuf) -> Result<Policy> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display())))?;
+    let policy = yaml::from_bytes::<Policy>(&bytes).and_then(|policy| policy.check().map(|()| policy));
+    policy.map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display())))
+}
+
+pub(super) async fn run(context: &Context, command: TenantCommand) -> Result<u8> {
+    let (server, path) = (context.require_server()?, |name: &str| format!("/v1/tenants/{}", escape(name)));
+    let tenant: Tenant = match command {
+        TenantCommand::Show { name } => server.get(&name.map_or("~".into(), |name| path(&name))).await?,
+        TenantCommand::Set { name, policy } => server.call(Method::PUT, &path(&name), &read_policy(&policy)?).await?,
+        TenantCommand::List => {
+            let all: Vec<Tenant> = server.all("/v1/tenants", usize::MAX).await?;
+            let rows = all.iter().map(|tenant| [tenant.name.clone()].into_iter().chain(used(tenant)).collect());
+            return Ok(context.result(&all, || {
+                render::listing(&["NAME", "CLUSTERS", "NODES", "CPUS", "ACCELERATORS", "HOURLY"], rows)
+            }));
+        }
+        TenantCommand::Remove { name, yes } => {
+            context.require(yes, &format!("Remove tenant `{name}`, with its tokens, secrets and plugins?"), "-y")?;
+            let removed: Named = server.delete(&path(&name)).await?;
+            return Ok(context.result(&removed, || format!("tenant `{name}` is removed")));
+        }
+    };
+    Ok(context.result(&tenant, || describe(&tenant)))
+}

@@ -1,0 +1,262 @@
+//! What a server's operator allows a tenant, and how clusters count against that.
+
+use std::net::IpAddr;
+use std::ops::{Add, Mul};
+
+use ipnet::IpNet;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::config::Config;
+use crate::grants::{Power, is_public};
+use crate::scale::ACCELERATORS;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    pub allow: Allowance,
+    pub limits: Limits,
+    /// The first that fits a node type is its price.
+    pub prices: Vec<Price>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Allowance {
+    /// Every public address.
+    pub internet: bool,
+    /// Other ranges, such as `10.20.0.0/16`.
+    #[schemars(with = "Vec<String>")]
+    pub networks: Vec<IpNet>,
+    /// Logging in to machines at those addresses.
+    pub ssh: bool,
+    /// Uploading plugins.
+    pub plugins: bool,
+}
+
+/// Of the first five, one that is null does not apply.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub clusters: Option<u32>,
+    pub nodes: Option<u32>,
+    pub cpus: Option<u32>,
+    pub accelerators: Option<u32>,
+    /// By the operator's prices.
+    pub hourly: Option<f64>,
+    pub requests_per_second: u32,
+    /// More of them at once wait for their turn.
+    pub plugin_calls: u16,
+    /// For all the mounted files together.
+    pub upload_mib: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let (clusters, nodes, cpus, accelerators, hourly) = Default::default();
+        Self {
+            clusters,
+            nodes,
+            cpus,
+            accelerators,
+            hourly,
+            requests_per_second: 50,
+            plugin_calls: 32,
+            upload_mib: 2048,
+        }
+    }
+}
+
+/// What the operator knows of one kind of machine. It counts as no smaller than this, whatever a file says.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Price {
+    /// Null for any.
+    pub provider: Option<String>,
+    /// Keys that a node type's `node_config` must have, with these values.
+    pub node_config: Map<String, Value>,
+    pub hourly: f64,
+    pub cpus: Option<u32>,
+    pub accelerators: u32,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "TenantUsage")]
+pub struct Usage {
+    pub clusters: f64,
+    pub nodes: f64,
+    pub cpus: f64,
+    pub accelerators: f64,
+    pub hourly: f64,
+}
+
+impl Usage {
+    pub const CLUSTER: Self = Self { clusters: 1.0, nodes: 0.0, cpus: 0.0, accelerators: 0.0, hourly: 0.0 };
+    pub const NODE: Self = Self { clusters: 0.0, nodes: 1.0, ..Self::CLUSTER };
+    pub const NAMES: [&str; 5] = ["clusters", "nodes", "cpus", "accelerators", "hourly"];
+
+    pub fn amounts(self) -> [f64; 5] {
+        [self.clusters, self.nodes, self.cpus, self.accelerators, self.hourly]
+    }
+
+    fn from_fn(amount: impl Fn(usize) -> f64) -> Self {
+        // Rounded, so that three machines at 0.1 fit a limit of 0.3.
+        let [clusters, nodes, cpus, accelerators, hourly] =
+            std::array::from_fn(|at| (amount(at).min(1e15) * 1e6).round() / 1e6);
+        Self { clusters, nodes, cpus, accelerators, hourly }
+    }
+
+    #[must_use]
+    pub fn max(self, other: Self) -> Self {
+        Self::from_fn(|at| self.amounts()[at].max(other.amounts()[at]))
+    }
+}
+
+impl Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self::from_fn(|at| self.amounts()[at] + other.amounts()[at])
+    }
+}
+
+impl Mul<u32> for Usage {
+    type Output = Self;
+
+    fn mul(self, count: u32) -> Self {
+        Self::from_fn(|at| self.amounts()[at] * f64::from(count))
+    }
+}
+
+impl Limits {
+    /// In the order of [`Usage::NAMES`].
+    pub fn amounts(&self) -> [Option<f64>; 5] {
+        let [clusters, nodes, cpus, accelerators] =
+            [self.clusters, self.nodes, self.cpus, self.accelerators].map(|limit| limit.map(f64::from));
+        [clusters, nodes, cpus, accelerators, self.hourly]
+    }
+
+    /// Whether a cluster that has `held` may have `wanted`. What does not grow is never refused.
+    pub fn check(&self, others: Usage, held: Usage, wanted: Usage) -> Result<(), String> {
+        let (now, then) = ((others + held).amounts(), (others + wanted).amounts());
+        let passes = |at: &usize| then[*at] > now[*at] && self.amounts()[*at].is_some_and(|limit| then[*at] > limit);
+        let Some(at) = (0..now.len()).find(passes) else { return Ok(()) };
+        let (name, limit) = (Usage::NAMES[at], self.amounts()[at].unwrap_or_default());
+        Err(format!(
+            "the tenant's limit on `{name}` is {limit}, with {} in use, and this would make it {}",
+            now[at], then[at]
+        ))
+    }
+}
+
+impl Allowance {
+    pub fn admits(&self, address: IpAddr) -> bool {
+        (self.internet && is_public(address))
+            || self.networks.iter().any(|network| network.contains(&address.to_canonical()))
+    }
+
+    /// No tenant's plugin gets anything of the server's own.
+    pub fn lets_grant(&self, power: &Power) -> bool {
+        match power {
+            Power::Http(_) | Power::Credential(..) => true,
+            Power::Ssh => self.ssh,
+            Power::Network(_) | Power::Process(_) | Power::Env(_) | Power::Files(_) => false,
+        }
+    }
+}
+
+impl Policy {
+    pub fn check(&self) -> Result<(), String> {
+        if self.limits.requests_per_second == 0 || self.limits.plugin_calls == 0 {
+            return Err("`requests_per_second` and `plugin_calls` must be at least 1".into());
+        }
+        let mut amounts = self.prices.iter().map(|price| price.hourly).chain(self.limits.hourly);
+        amounts
+            .all(|amount| (0.0..=1e12).contains(&amount))
+            .then_some(())
+            .ok_or("`hourly` must be from 0 to 1e12".into())
+    }
+
+    /// One machine of a type. It fails where a limit cannot tell how much that is.
+    pub fn size(&self, provider: &str, config: &Config, node_type: &str) -> Result<Usage, String> {
+        let Some(of_type) = config.available_node_types.get(node_type) else { return Ok(Usage::NODE) };
+        let price = self.prices.iter().find(|price| {
+            price.provider.as_ref().is_none_or(|name| name == provider)
+                && price.node_config.iter().all(|(key, value)| of_type.node_config.get(key) == Some(value))
+        });
+        let computers = config.offer(node_type).computers;
+        let declared = |names: &[&str]| {
+            let amounts = computers.iter().flat_map(|computer| names.iter().filter_map(|name| computer.get(*name)));
+            amounts.map(|amount| amount.max(0.0)).reduce(f64::add)
+        };
+        let cpus =
+            declared(&["CPU"]).into_iter().chain(price.and_then(|price| price.cpus).map(f64::from)).reduce(f64::max);
+        if self.limits.hourly.is_some() && price.is_none() {
+            return Err(format!("the tenant has a limit on `hourly`, and the operator has no price for `{node_type}`"));
+        } else if self.limits.cpus.is_some() && cpus.is_none() {
+            return Err(format!("the tenant has a limit on `cpus`, so `{node_type}` needs `resources.CPU`"));
+        }
+        Ok(Usage {
+            clusters: 0.0,
+            nodes: computers.len() as f64,
+            cpus: cpus.unwrap_or(0.0),
+            accelerators: declared(&ACCELERATORS)
+                .unwrap_or(0.0)
+                .max(price.map_or(0.0, |price| price.accelerators.into())),
+            hourly: price.map_or(0.0, |price| price.hourly),
+        })
+    }
+
+    /// A managed cluster at its largest. Not every platform keeps to the total `max_workers`, so each type counts in full.
+    pub fn most(&self, provider: &str, config: &Config) -> Result<Usage, String> {
+        config.available_node_types.iter().try_fold(Usage::CLUSTER, |total, (name, of_type)| {
+            match of_type.max_workers.saturating_add((*name == config.head_node_type).into()) {
+                0 => Ok(total),
+                count => Ok(total + self.size(provider, config, name)? * count),
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Draft, Overrides};
+    use crate::manifest::Manifest;
+
+    fn config(types: &str) -> Config {
+        let file = format!("{{provider: {{type: a}}, head_node_type: h, available_node_types: {types}}}");
+        let mut draft = Draft::parse(file.as_bytes(), &Overrides::default(), &|_| None).unwrap();
+        draft.merge(&Manifest::parse(b"{name: a, version: 1.0.0}").unwrap());
+        draft.finish().config.unwrap()
+    }
+
+    #[test]
+    fn a_file_cannot_make_a_machine_count_as_smaller_than_the_operator_knows_it() {
+        let policy = "{limits: {hourly: 0.3, cpus: 99}, prices: [{node_config: {size: big}, hourly: 0.1, cpus: 8, accelerators: 1}]}";
+        let policy: Policy = crate::yaml::from_bytes(policy.as_bytes()).unwrap();
+        let big = "node_config: {size: big}";
+        let config = config(&format!(
+            "{{h: {{{big}, resources: {{CPU: 0}}, max_workers: 0}}, w: {{{big}, resources: {{CPU: 9, TPU: 4}}, max_workers: 2}}, x: {{max_workers: 0}}}}"
+        ));
+        let most = policy.most("a", &config).unwrap();
+        assert_eq!(most.amounts(), [1.0, 3.0, 26.0, 9.0, 0.3]);
+        assert!(policy.size("a", &config, "x").unwrap_err().contains("no price for `x`"));
+
+        let none = Usage::default();
+        assert_eq!(policy.limits.check(none, none, most), Ok(()));
+        assert_eq!(policy.limits.check(most, most, most), Ok(()), "a lowered limit refuses only growth");
+        let refusal = "the tenant's limit on `hourly` is 0.3, with 0.3 in use, and this would make it 0.6";
+        assert_eq!(policy.limits.check(most, none, most).unwrap_err(), refusal);
+    }
+
+    #[test]
+    fn the_internet_has_no_private_or_metadata_address() {
+        let allowance =
+            Allowance { internet: true, networks: vec!["10.1.0.0/16".parse().unwrap()], ..Allowance::default() };
+        let admitted = ["8.8.8.8", "::ffff:10.1.0.1", "10.2.0.1", "127.0.0.1", "169.254.169.254", "::"]
+            .map(|text| allowance.admits(text.parse().unwrap()));
+        assert_eq!(admitted, [true, true, false, false, false, false]);
+    }
+}

@@ -1,0 +1,60 @@
+//! Encryption at rest, with the server's key.
+
+use std::sync::Arc;
+
+use data_encoding::BASE64;
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+
+use crate::{Error, ErrorKind, Result, files};
+
+/// A text opens only for the owner and the label that it was closed for, so none can be moved to another's place.
+#[derive(Clone)]
+pub struct Seal {
+    key: Arc<LessSafeKey>,
+    owner: String,
+}
+
+impl Seal {
+    pub fn new(key: &[u8; 32]) -> Self {
+        let key = UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the right length");
+        Self { key: Arc::new(LessSafeKey::new(key)), owner: String::new() }
+    }
+
+    #[must_use]
+    pub fn within(&self, owner: &str) -> Self {
+        Self { key: self.key.clone(), owner: owner.to_owned() }
+    }
+
+    fn context(&self, label: &str) -> Aad<String> {
+        Aad::from(format!("{}\n{label}", self.owner))
+    }
+
+    pub fn close(&self, label: &str, text: &str) -> String {
+        let (nonce, mut bytes) = (files::random_bytes::<NONCE_LEN>(), text.as_bytes().to_vec());
+        let sealed =
+            self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), self.context(label), &mut bytes);
+        sealed.expect("no text is too long for the cipher");
+        BASE64.encode(&[&nonce, &bytes[..]].concat())
+    }
+
+    pub fn open(&self, label: &str, sealed: &str) -> Result<String> {
+        let open = || {
+            let mut bytes = BASE64.decode(sealed.as_bytes()).ok()?;
+            let (nonce, rest) = bytes.split_first_chunk_mut()?;
+            let text = self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), self.context(label), rest).ok()?;
+            String::from_utf8(text.to_vec()).ok()
+        };
+        open().ok_or_else(|| Error::new(ErrorKind::Local, format!("the server's key does not open `{label}`")))
+    }
+}
+
+#[test]
+fn a_text_opens_only_in_its_own_place() {
+    let seal = Seal::new(&[1; 32]).within("a");
+    let sealed = seal.close("x", "é");
+    assert_eq!(seal.open("x", &sealed).unwrap(), "é");
+    assert_ne!(sealed, seal.close("x", "é"));
+    for (other, label) in [(seal.within("b"), "x"), (seal.clone(), "y"), (Seal::new(&[2; 32]).within("a"), "x")] {
+        assert!(other.open(label, &sealed).is_err());
+    }
+}

@@ -1,0 +1,119 @@
+//! The server itself, tenants, tokens, secrets and the audit log.
+
+use std::sync::LazyLock;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use raylift_core::tenancy::Policy;
+use raylift_core::text::Secret;
+use raylift_runtime::{Error, ErrorKind, VERSION, files};
+use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
+
+use super::guard::Call;
+use super::io::{Answer, Json, Paging, Query};
+use crate::wire::{AuditRecord, Named, NewToken, Page, SecretValue, Tenant, Token, TokenRequest};
+
+const MAX_SECRETS: usize = 1000;
+
+pub(super) async fn health(call: Call, (): ()) -> Answer<Json<Value>> {
+    call.server.database.run(|db| db.query_row("SELECT count(*) FROM key_check", [], |_| Ok(()))).await?;
+    Ok(Json(json!({"version": VERSION})))
+}
+
+pub(super) async fn metrics(call: Call, (): ()) -> Answer<Response> {
+    Ok((
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        call.server.metrics_text(),
+    )
+        .into_response())
+}
+
+pub(super) async fn openapi(_: Call, (): ()) -> Answer<Json<&'static Value>> {
+    static DOCUMENT: LazyLock<Value> = LazyLock::new(super::openapi);
+    Ok(Json(&DOCUMENT))
+}
+
+pub(super) async fn me(call: Call, (): ()) -> Answer<Json<Token>> {
+    Ok(Json(call.token().clone()))
+}
+
+pub(super) async fn backup(call: Call, (): ()) -> Answer<Response> {
+    let file = files::in_background(move || crate::backup::make(&call.server.options.directory)).await?;
+    let headers = [
+        (header::CONTENT_TYPE, "application/gzip".to_owned()),
+        (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
+    ];
+    let chunks = futures_util::stream::try_unfold(tokio::fs::File::from_std(file), |mut file| async {
+        let mut chunk = Vec::with_capacity(1 << 16);
+        std::io::Result::Ok((file.read_buf(&mut chunk).await? > 0).then_some((chunk, file)))
+    });
+    Ok((headers, Body::from_stream(chunks)).into_response())
+}
+
+pub(super) async fn audit(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<AuditRecord>>> {
+    let records = call
+        .server
+        .database
+        .audit_records(call.scope()?.map(str::to_owned), paging.before()?, paging.limit()? + 1)
+        .await?;
+    Ok(Json(Page::of(records.into_iter().map(|record| (record.id.to_string(), record)).collect(), paging.limit()?)))
+}
+
+pub(super) async fn tokens(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Token>>> {
+    paging.of(call.server.tokens.of(call.scope()?), |token| token.id.clone()).map(Json)
+}
+
+pub(super) async fn make_token(call: Call, Json(request): Json<TokenRequest>) -> Answer<Json<NewToken>> {
+    let made = call.server.make_token(call.scope()?, request).await?;
+    call.note(format!("{} as {}, until {}", made.token.actor(), made.token.role, made.token.expires));
+    Ok(Json(made))
+}
+
+pub(super) async fn revoke_token(call: Call, (): ()) -> Answer<Json<Token>> {
+    Ok(Json(call.server.revoke_token(call.scope()?, call.param("token")).await?))
+}
+
+pub(super) async fn tenants(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Tenant>>> {
+    let (Page { items: tenants, next }, mut items) =
+        (paging.of(call.server.tenants.all(), |tenant| tenant.name.clone())?, Vec::new());
+    for tenant in tenants {
+        items.push(tenant.describe().await?);
+    }
+    Ok(Json(Page { items, next }))
+}
+
+pub(super) async fn tenant(call: Call, (): ()) -> Answer<Json<Tenant>> {
+    Ok(Json(call.tenant()?.describe().await?))
+}
+
+pub(super) async fn set_tenant(call: Call, Json(policy): Json<Policy>) -> Answer<Json<Tenant>> {
+    call.note(json!(policy).to_string());
+    Ok(Json(call.server.set_tenant(call.param("tenant"), policy).await?.describe().await?))
+}
+
+pub(super) async fn remove_tenant(call: Call, (): ()) -> Answer<Json<Named>> {
+    let tenant = call.tenant()?;
+    call.server.remove_tenant(&tenant).await?;
+    Ok(Json(Named { name: tenant.name.clone() }))
+}
+
+pub(super) async fn secrets(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<String>>> {
+    paging.of(call.tenant()?.launcher.secrets.names()?, String::clone).map(Json)
+}
+
+pub(super) async fn set_secret(call: Call, Json(SecretValue { value }): Json<SecretValue>) -> Answer<Json<Named>> {
+    let (tenant, name) = (call.tenant()?, call.param("secret").to_owned());
+    if tenant.launcher.secrets.names()?.iter().filter(|other| **other != name).count() >= MAX_SECRETS {
+        return Err(Error::new(ErrorKind::Quota, format!("the tenant has its limit of {MAX_SECRETS} secrets")).into());
+    }
+    tenant.launcher.secrets.set(&name, &Secret::new(value))?;
+    tenant.dashboards.clear();
+    Ok(Json(Named { name }))
+}
+
+pub(super) async fn remove_secret(call: Call, (): ()) -> Answer<Json<Named>> {
+    call.tenant()?.launcher.secrets.remove(call.param("secret"))?;
+    Ok(Json(Named { name: call.param("secret").into() }))
+}

@@ -1,0 +1,109 @@
+//! Looking at clusters, and what comes before a launch.
+
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::TryStreamExt;
+use raylift_runtime::cluster::{Listing, Sent, Source, Status, Validation};
+use raylift_runtime::hosting::MAX_UPLOAD_BYTES;
+use raylift_runtime::{Error, ErrorKind, files};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokio::io::AsyncWriteExt;
+
+use super::guard::Call;
+use super::io::{Answer, Failure, Json, Paging, Query, Upload, steady};
+use crate::listen::PATIENCE;
+use crate::wire::{Named, NodeLog, Page};
+
+/// For all the logs of one reply.
+const MAX_LOG_BYTES: u64 = 16 << 20;
+
+pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Listing>>> {
+    let launcher = call.tenant()?.quiet();
+    let names = launcher.cluster_names(paging.after.as_deref().unwrap_or_default(), paging.limit()? + 1)?;
+    let Page { items, next } = paging.of(names, String::clone)?;
+    Ok(Json(Page { items: launcher.list_named(&items).await?, next }))
+}
+
+pub(super) async fn status(call: Call, (): ()) -> Answer<Json<Status>> {
+    Ok(Json(call.tenant()?.cluster(call.param("cluster")).await?.status().await?))
+}
+
+pub(super) async fn config(call: Call, (): ()) -> Answer<Json<Value>> {
+    let mut file =
+        call.tenant()?.quiet().full_file(&Source::Name(call.param("cluster").into()), &Default::default()).await?;
+    file["auth"].as_object_mut().map(|auth| auth.remove("ssh_private_key"));
+    Ok(Json(file))
+}
+
+pub(super) async fn validate(call: Call, Json(file): Json<Sent>) -> Answer<Json<Validation>> {
+    Ok(Json(call.tenant()?.quiet().validate(&Source::Sent(Arc::new(file)), false).await?))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Logs {
+    /// By default, all.
+    node: Option<String>,
+    /// Only the last so many of each.
+    lines: Option<u32>,
+}
+
+fn tail(path: &Path, bytes: u64, lines: Option<u32>) -> std::io::Result<Vec<String>> {
+    let (mut file, mut text) = (std::fs::File::open(path)?, Vec::new());
+    let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(bytes)))?;
+    file.take(bytes).read_to_end(&mut text)?;
+    let all: Vec<_> = String::from_utf8_lossy(&text).lines().skip((start > 0).into()).map(str::to_owned).collect();
+    Ok(all[all.len().saturating_sub(lines.unwrap_or(u32::MAX) as usize)..].to_vec())
+}
+
+pub(super) async fn logs(call: Call, Query(asked): Query<Logs>) -> Answer<Json<Vec<NodeLog>>> {
+    let paths = call.tenant()?.cluster(call.param("cluster")).await?.logs(asked.node.as_deref())?;
+    let each = MAX_LOG_BYTES / paths.len().max(1) as u64;
+    let read =
+        move |(node, path): (String, std::path::PathBuf)| Ok(NodeLog { node, lines: tail(&path, each, asked.lines)? });
+    files::in_background(move || paths.into_iter().map(read).collect::<Answer<_>>()).await.map(Json)
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(super) struct Events {
+    /// The controller's last 1000, in place of the operations'.
+    controller: bool,
+}
+
+pub(super) async fn events(call: Call, Query(Events { controller }): Query<Events>) -> Answer<Json<Vec<Value>>> {
+    let cluster = call.tenant()?.cluster(call.param("cluster")).await?;
+    Ok(Json(files::in_background(move || if controller { cluster.decisions(1000) } else { cluster.events() }).await?))
+}
+
+pub(super) async fn has_upload(call: Call, (): ()) -> Answer<Json<Named>> {
+    match call.tenant()?.has_upload(call.param("digest")).await? {
+        true => Ok(Json(Named { name: call.param("digest").into() })),
+        false => Err(Error::new(ErrorKind::NotFound, "there is no such upload").into()),
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct NoQuery {}
+
+pub(super) async fn upload(call: Call, Upload(_, body): Upload<NoQuery>) -> Answer<Json<Named>> {
+    let (tenant, digest) = (call.tenant()?, call.param("digest"));
+    let _turn = (tenant.stream()?, tenant.uploads.lock().await);
+    files::private_dir(&tenant.launcher.env.uploads())?;
+    let mut archive = tokio::fs::File::from_std(tempfile::tempfile_in(tenant.launcher.env.uploads())?);
+    let (mut chunks, mut hasher) = (steady(body, MAX_UPLOAD_BYTES, PATIENCE), Sha256::new());
+    while let Some(chunk) = chunks.try_next().await? {
+        hasher.update(&chunk);
+        archive.write_all(&chunk).await?;
+    }
+    archive.flush().await?;
+    if digest != format!("sha256:{}", data_encoding::HEXLOWER.encode(&hasher.finalize())) {
+        return Err(Failure::usage("an upload's name must be `sha256:` and the digest of its bytes"));
+    }
+    tenant.store_upload(digest, archive.into_std().await).await?;
+    Ok(Json(Named { name: digest.into() }))
+}

@@ -1,0 +1,243 @@
+//! What every request passes through: who is asking, whether they may, and the record of it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use axum::extract::{FromRequestParts, RawPathParams, Request};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use raylift_runtime::{Error, ErrorKind, lock};
+use schemars::SchemaGenerator;
+use serde_json::Value;
+
+use super::io::{Answer, Failure, Input, Output};
+use crate::tenants::Tenant;
+use crate::wire::{Role, Token};
+use crate::{Server, audit};
+
+/// Of the refusals that anyone can cause without end, the audit log takes this many a second.
+const FLOOD_RECORDS: f64 = 1.0;
+
+#[derive(Clone, Copy)]
+pub(super) enum Access {
+    Anyone,
+    /// With at least this role.
+    Token(Role),
+}
+
+type Describe = fn(&mut SchemaGenerator) -> Value;
+type Handle = Box<dyn Fn(Call, Request) -> BoxFuture<'static, Answer<Response>> + Send + Sync>;
+
+pub(super) struct Route<H = (Handle, [Describe; 2])> {
+    pub(super) method: Method,
+    pub(super) path: String,
+    pub(super) access: Access,
+    /// Its name in the OpenAPI document, the logs and the metrics.
+    pub(super) id: &'static str,
+    pub(super) summary: &'static str,
+    /// Its successes are in the audit log too.
+    audited: bool,
+    pub(super) handler: H,
+}
+
+impl Route<()> {
+    pub(super) fn builder(line: &str, access: Access, id: &'static str, summary: &'static str) -> Self {
+        let (method, path) = line.split_once(' ').expect("a route is a method and a path");
+        let (method, path) = (method.parse().expect("the method is valid"), path.replace('~', "/v1/tenants/{tenant}"));
+        Self { audited: method != Method::GET, method, path, access, id, summary, handler: () }
+    }
+
+    pub(super) fn audited(self) -> Self {
+        Self { audited: true, ..self }
+    }
+
+    pub(super) fn to<I: Input, O: Output + 'static, F: Future<Output = Answer<O>> + Send + 'static>(
+        self,
+        handler: fn(Call, I) -> F,
+    ) -> Route {
+        let handle: Handle = Box::new(move |call, request| {
+            async move { Ok(handler(call, I::read(request).await?).await?.respond()) }.boxed()
+        });
+        let Self { method, path, access, id, summary, audited, .. } = self;
+        Route { method, path, access, id, summary, audited, handler: (handle, [I::describe, O::describe]) }
+    }
+}
+
+/// A request that has passed the guard.
+#[derive(Clone)]
+pub(super) struct Call {
+    pub(super) server: Arc<Server>,
+    pub(super) headers: HeaderMap,
+    token: Option<Token>,
+    params: Vec<(String, String)>,
+    /// What the route adds to its record in the audit log.
+    detail: Arc<Mutex<String>>,
+}
+
+impl Call {
+    pub(super) fn token(&self) -> &Token {
+        self.token.as_ref().expect("the route needs a token")
+    }
+
+    pub(super) fn optional(&self, name: &str) -> Option<&str> {
+        self.params.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
+
+    pub(super) fn param(&self, name: &str) -> &str {
+        self.optional(name).expect("the route has the parameter")
+    }
+
+    pub(super) fn tenant(&self) -> Answer<Arc<Tenant>> {
+        Ok(self.server.tenants.get(self.param("tenant"))?)
+    }
+
+    /// The tenant of a route that is there for tenants and for the whole server.
+    pub(super) fn scope(&self) -> Answer<Option<&str>> {
+        self.optional("tenant").map(|name| self.tenant().map(|_| name)).transpose()
+    }
+
+    pub(super) fn note(&self, detail: String) {
+        *lock(&self.detail) = detail;
+    }
+
+    fn own_tenant(&self) -> Option<Arc<Tenant>> {
+        self.server.tenants.get(self.token.as_ref()?.tenant.as_ref()?).ok()
+    }
+
+    fn admit(&mut self, role: Role) -> Answer<()> {
+        let given = self.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let secret = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret.trim());
+        let secret = secret.ok_or_else(|| {
+            Failure::new(StatusCode::UNAUTHORIZED, ErrorKind::Denied, "this needs `Authorization: Bearer TOKEN`")
+        })?;
+        let token = self.server.tokens.check(secret).map_err(|(error, ended)| {
+            self.token = ended.map(|token| *token);
+            Failure { status: StatusCode::UNAUTHORIZED, error }
+        })?;
+        self.token = Some(token.clone());
+        if let Some(tenant) = self.own_tenant() {
+            tenant.count_request()?;
+        }
+        let denied = |message: String| Err(Error::new(ErrorKind::Denied, message).into());
+        match (self.optional("tenant"), &token.tenant) {
+            (Some(asked), Some(own)) if asked != own => denied(format!("the token is only for tenant `{own}`")),
+            _ if token.role < role => {
+                denied(format!("this takes the role `{role}`, and the token has `{}`", token.role))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A caller's records are its own tenant's, so one tenant cannot write to another's log.
+    async fn record(&self, route: &Route, outcome: Result<StatusCode, &Failure>) -> raylift_runtime::Result<()> {
+        let (outcome, detail) = match outcome {
+            // An operation makes its own records.
+            Ok(status) if route.audited && status != StatusCode::ACCEPTED => ("done", lock(&self.detail).clone()),
+            Err(Failure { status: StatusCode::UNAUTHORIZED, .. })
+                if !self.server.strangers.take(FLOOD_RECORDS * 5.0) =>
+            {
+                return Ok(());
+            }
+            Err(Failure { status: StatusCode::TOO_MANY_REQUESTS, .. })
+                if self.own_tenant().is_some_and(|tenant| !tenant.floods.take(FLOOD_RECORDS)) =>
+            {
+                return Ok(());
+            }
+            Err(Failure { status, error }) if route.audited || [401, 403, 429].contains(&status.as_u16()) => {
+                (audit::outcome_of(error), error.message.clone())
+            }
+            _ => return Ok(()),
+        };
+        let tenant = self.token.as_ref().and_then(|token| token.tenant.as_deref().or(self.scope().ok()?));
+        let subject: Vec<_> = self
+            .params
+            .iter()
+            .filter(|(name, value)| name != "tenant" || Some(&**value) != tenant)
+            .map(|(_, value)| &**value)
+            .collect();
+        let actor = self.token.as_ref().map_or("unknown".into(), Token::actor);
+        self.server.database.audit(tenant, &actor, route.id, &subject.join(" "), outcome, &detail).await
+    }
+}
+
+impl Tenant {
+    pub(super) fn count_request(&self) -> raylift_runtime::Result<()> {
+        let limit = self.launcher.policy().limits.requests_per_second;
+        let refusal = || {
+            Error::new(
+                ErrorKind::Throttled,
+                format!("the tenant's limit on `requests_per_second` is {limit}, and all of it is in use"),
+            )
+        };
+        self.requests.take(limit.into()).then_some(()).ok_or_else(refusal)
+    }
+}
+
+impl Server {
+    pub(crate) fn without_paths(&self, mut error: Error) -> Error {
+        let hide = |text: &str| text.replace(&*self.options.directory.to_string_lossy(), "(the server)");
+        (error.message, error.hint) = (hide(&error.message), error.hint.as_deref().map(hide));
+        error
+    }
+}
+
+async fn pass(server: Arc<Server>, route: Arc<Route>, request: Request) -> Response {
+    let (start, (mut parts, body)) = (Instant::now(), request.into_parts());
+    let params = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
+    let owned = params.iter().flatten().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let mut call = Call {
+        server: server.clone(),
+        headers: parts.headers.clone(),
+        token: None,
+        params: owned,
+        detail: Arc::default(),
+    };
+    let admitted = match route.access {
+        Access::Anyone => Ok(()),
+        Access::Token(role) => call.admit(role),
+    };
+    let outcome = match admitted.and(params.ok_or_else(|| Failure::usage("the path is not UTF-8"))) {
+        Ok(_) => (route.handler.0)(call.clone(), Request::from_parts(parts, body)).await,
+        Err(failure) => Err(failure),
+    };
+    let ending = outcome.as_ref().map(Response::status);
+    if let Err(error) = call.record(&route, ending).await {
+        tracing::error!(route = route.id, "{error}");
+    }
+    let response = outcome.unwrap_or_else(|Failure { status, error }| {
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!(route = route.id, "{error}");
+        }
+        Failure { status, error: server.without_paths(error) }.into_response()
+    });
+    let (status, took, token) = (response.status().as_u16(), start.elapsed(), call.token.as_ref());
+    server.metrics.count(route.id, status, took);
+    tracing::info!(
+        route = route.id,
+        status,
+        ms = took.as_millis() as u64,
+        tenant = token.and_then(|token| token.tenant.as_deref()),
+        token = token.map(|token| &*token.id),
+        "request"
+    );
+    response
+}
+
+/// On a task of its own, so that a client that leaves cannot stop a change halfway.
+pub(super) async fn answer(server: Arc<Server>, route: Arc<Route>, request: Request) -> Response {
+    let bug = |_| {
+        Failure::from(Error::new(ErrorKind::Local, "the server has met a bug, which its log shows")).into_response()
+    };
+    let mut response = tokio::spawn(pass(server, route, request)).await.unwrap_or_else(bug);
+    // Much of what the API gives is a tenant's, and none of it is a page.
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, "sandbox"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}

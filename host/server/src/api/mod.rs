@@ -1,0 +1,99 @@
+//! The HTTP API. One table makes the router, the guards and the OpenAPI document.
+
+mod admin;
+mod clusters;
+mod document;
+mod exec;
+mod guard;
+mod io;
+mod operations;
+mod pages;
+mod plugins;
+mod ray;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{Method, StatusCode};
+use axum::response::IntoResponse;
+use raylift_runtime::ErrorKind;
+
+pub use self::document::openapi;
+use self::guard::{Access, Route};
+use self::io::Failure;
+pub(crate) use self::ray::{Dashboards, Tickets, router as ray_router};
+use crate::Server;
+use crate::wire::Role::{Admin, Member, Operator, Viewer};
+
+/// `~` stands for `/v1/tenants/{tenant}`, under which a token of any other tenant is refused.
+#[rustfmt::skip]
+fn routes() -> Vec<Route> {
+    use Access::{Anyone, Token};
+    let route = Route::builder;
+    vec![
+        route("GET /healthz", Anyone, "server.health", "Whether the server can use its database").to(admin::health),
+        route("GET /metrics", Anyone, "server.metrics", "Figures for Prometheus").to(admin::metrics),
+        route("GET /v1/openapi.json", Anyone, "server.openapi", "This document").to(admin::openapi),
+        route("GET /v1/me", Token(Viewer), "token.show", "The caller's own token").to(admin::me),
+        route("GET /v1/backup", Token(Operator), "server.backup", "A backup, without the server's key").audited().to(admin::backup),
+        route("GET /v1/audit", Token(Operator), "audit.all", "The whole audit log, the newest first").to(admin::audit),
+        route("GET /v1/tokens", Token(Operator), "operator.list", "The operators' tokens").to(admin::tokens),
+        route("POST /v1/tokens", Token(Operator), "operator.create", "Make a token for an operator").to(admin::make_token),
+        route("DELETE /v1/tokens/{token}", Token(Operator), "operator.revoke", "Revoke an operator's token").to(admin::revoke_token),
+        route("GET /v1/tenants", Token(Operator), "tenant.list", "The tenants").to(admin::tenants),
+        route("PUT ~", Token(Operator), "tenant.set", "Make a tenant, or replace its policy").to(admin::set_tenant),
+        route("DELETE ~", Token(Operator), "tenant.remove", "Remove a tenant that has no cluster").to(admin::remove_tenant),
+        route("GET ~", Token(Viewer), "tenant.show", "A tenant's policy, usage and SSH key").to(admin::tenant),
+        route("GET ~/audit", Token(Admin), "audit.list", "The tenant's audit log, the newest first").to(admin::audit),
+        route("GET ~/tokens", Token(Admin), "token.list", "The tenant's tokens").to(admin::tokens),
+        route("POST ~/tokens", Token(Admin), "token.create", "Make a token").to(admin::make_token),
+        route("DELETE ~/tokens/{token}", Token(Admin), "token.revoke", "Revoke a token").to(admin::revoke_token),
+        route("GET ~/secrets", Token(Member), "secret.list", "The names of the secrets; no route gives a value").to(admin::secrets),
+        route("PUT ~/secrets/{secret}", Token(Admin), "secret.set", "Store a secret").to(admin::set_secret),
+        route("DELETE ~/secrets/{secret}", Token(Admin), "secret.remove", "Remove a secret").to(admin::remove_secret),
+        route("GET ~/plugins", Token(Viewer), "plugin.list", "The providers, with their powers").to(plugins::list),
+        route("POST ~/plugins", Token(Admin), "plugin.install", "Install a component, with the powers that it requests and may have").to(plugins::install),
+        route("GET ~/plugins/{plugin}", Token(Viewer), "plugin.inspect", "One provider").to(plugins::inspect),
+        route("DELETE ~/plugins/{plugin}", Token(Admin), "plugin.remove", "Remove a plugin").to(plugins::remove),
+        route("POST ~/plugins/{plugin}/grant", Token(Admin), "plugin.grant", "Give a plugin powers").to(plugins::grant),
+        route("POST ~/plugins/{plugin}/revoke", Token(Admin), "plugin.revoke", "Take powers from a plugin").to(plugins::revoke),
+        route("GET ~/uploads/{digest}", Token(Member), "upload.show", "Whether the server has an upload, which it then keeps for an hour").to(clusters::has_upload),
+        route("PUT ~/uploads/{digest}", Token(Member), "upload.store", "Upload a mount, as a tar archive with one entry at its top").to(clusters::upload),
+        route("POST ~/validate", Token(Member), "cluster.validate", "Check a cluster file").to(clusters::validate),
+        route("GET ~/clusters", Token(Viewer), "cluster.list", "The clusters, as their providers see them now").to(clusters::list),
+        route("GET ~/clusters/{cluster}", Token(Viewer), "cluster.status", "What is running, as the provider and Ray say it").to(clusters::status),
+        route("GET ~/clusters/{cluster}/config", Token(Member), "cluster.config", "Its cluster file as it was last applied, with every default").to(clusters::config),
+        route("GET ~/clusters/{cluster}/logs", Token(Viewer), "cluster.logs", "The output of each node's set-up").to(clusters::logs),
+        route("GET ~/clusters/{cluster}/events", Token(Viewer), "cluster.events", "What its operations did, or its controller").to(clusters::events),
+        route("POST ~/clusters/{cluster}/up", Token(Member), "cluster.up", "Create or update it, or plan that").to(operations::up),
+        route("POST ~/clusters/{cluster}/down", Token(Member), "cluster.down", "Remove it").to(operations::down),
+        route("POST ~/clusters/{cluster}/stop", Token(Member), "cluster.stop", "Power it off").to(operations::stop),
+        route("POST ~/clusters/{cluster}/start", Token(Member), "cluster.start", "Power it on").to(operations::start),
+        route("POST ~/clusters/{cluster}/exec", Token(Member), "cluster.exec", "Run a command. The lines are `text` events, and an `exit` for each node").to(exec::exec),
+        route("POST ~/clusters/{cluster}/dashboard", Token(Member), "cluster.dashboard", "A link to Ray's dashboard, for a browser").to(ray::link),
+        route("GET ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.get", "Ray's own API, such as `api/jobs/`").to(ray::relay),
+        route("POST ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.post", "Ray's own API").to(ray::relay),
+        route("PUT ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.put", "Ray's own API").to(ray::relay),
+        route("DELETE ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.delete", "Ray's own API").to(ray::relay),
+        route("GET ~/operations", Token(Viewer), "operation.list", "The operations, the newest first").to(operations::list),
+        route("GET ~/operations/{operation}", Token(Viewer), "operation.show", "One operation").to(operations::show),
+        route("GET ~/operations/{operation}/events", Token(Viewer), "operation.follow", "Its events as they come, and then `end` with the operation").to(operations::follow),
+        route("POST ~/operations/{operation}/answer", Token(Member), "operation.answer", "Answer its question").to(operations::answer),
+        route("POST ~/operations/{operation}/cancel", Token(Member), "operation.cancel", "End it where it is").to(operations::cancel),
+    ]
+}
+
+pub(crate) fn router(server: &Arc<Server>) -> Router {
+    let add = |router: Router, route: Route| {
+        let (path, filter) = (route.path.clone(), route.method.clone().try_into().expect("the method is a usual one"));
+        let (server, route) = (server.clone(), Arc::new(route));
+        router.route(&path, axum::routing::on(filter, move |request: Request| guard::answer(server, route, request)))
+    };
+    let refusal = |status, message| {
+        move |_: Method| std::future::ready(Failure::new(status, ErrorKind::Usage, message).into_response())
+    };
+    (routes().into_iter().fold(pages::router(), add))
+        .fallback(refusal(StatusCode::NOT_FOUND, "the API has no such path; `/v1/openapi.json` lists them"))
+        .method_not_allowed_fallback(refusal(StatusCode::METHOD_NOT_ALLOWED, "that path takes other methods"))
+}

@@ -1,0 +1,150 @@
+//! Starting, following and cancelling operations.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use raylift_core::names::ClusterName;
+use raylift_runtime::{Error, ErrorKind};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::guard::Call;
+use super::io::{Accepted, Answer, Failure, Json, Lines, Paging, Query};
+use crate::operations::Order;
+use crate::wire::{self, DownRequest, Operation, Page, PowerRequest, Role, UpRequest};
+
+/// So that a proxy keeps a quiet stream open, and a client notices one that is lost.
+pub(super) const HEARTBEAT: Duration = Duration::from_secs(15);
+
+async fn submit(call: Call, order: Order) -> Answer<Accepted> {
+    let (tenant, name) = (call.tenant()?, ClusterName::parse(call.param("cluster")).map_err(Failure::usage)?);
+    let key = call.headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());
+    if key.as_ref().is_some_and(|key| key.len() > 200) {
+        return Err(Failure::usage("an idempotency key has up to 200 bytes"));
+    }
+    Ok(Accepted(
+        call.server
+            .submit(&tenant, call.token().actor(), name.as_str(), order, key.filter(|key| !key.is_empty()))
+            .await?,
+    ))
+}
+
+pub(super) async fn up(call: Call, Json(request): Json<UpRequest>) -> Answer<Accepted> {
+    if request.made_for.as_ref().is_some_and(|word| word.len() > 40 || !word.chars().all(|c| c.is_ascii_alphanumeric()))
+    {
+        return Err(Failure::usage("`made_for` has up to 40 letters and digits"));
+    }
+    submit(call, Order::Up(Box::new(request))).await
+}
+
+pub(super) async fn down(call: Call, Json(request): Json<DownRequest>) -> Answer<Accepted> {
+    if request.forget && call.token().role < Role::Admin {
+        return Err(Error::new(
+            ErrorKind::Denied,
+            "`--forget` takes the role `admin`, since what is left would count against no limit",
+        )
+        .into());
+    }
+    submit(call, Order::Down(request)).await
+}
+
+pub(super) async fn stop(call: Call, Json(request): Json<PowerRequest>) -> Answer<Accepted> {
+    submit(call, Order::Stop(request)).await
+}
+
+pub(super) async fn start(call: Call, Json(request): Json<PowerRequest>) -> Answer<Accepted> {
+    submit(call, Order::Start(request)).await
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Listing {
+    /// By default, 100.
+    #[schemars(range(min = 1, max = 1000))]
+    limit: Option<u32>,
+    /// The `next` of the page before.
+    after: Option<String>,
+    cluster: Option<String>,
+}
+
+pub(super) async fn list(
+    call: Call,
+    Query(Listing { limit, after, cluster }): Query<Listing>,
+) -> Answer<Json<Page<Operation>>> {
+    let paging = Paging { limit, after };
+    let found = call.server.operations(&*call.tenant()?, cluster, paging.before()?, paging.limit()? + 1).await?;
+    Ok(Json(Page::of(
+        found.into_iter().map(|(number, operation)| (number.to_string(), operation)).collect(),
+        paging.limit()?,
+    )))
+}
+
+pub(super) async fn show(call: Call, (): ()) -> Answer<Json<Operation>> {
+    Ok(Json(call.server.operation(&*call.tenant()?, call.param("operation")).await?.0))
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(super) struct Following {
+    /// The `number` of the last event that the caller has.
+    after: u64,
+}
+
+fn lines<'a>(events: impl IntoIterator<Item = &'a (u64, String)>, after: u64, operation: &Operation) -> Vec<String> {
+    let end = operation.ended.as_ref().map(|_| json!({"event": "end", "operation": operation}).to_string());
+    events.into_iter().filter(|(number, _)| *number > after).map(|(_, line)| line.clone()).chain(end).collect()
+}
+
+pub(super) async fn follow(call: Call, Query(Following { after }): Query<Following>) -> Answer<Lines> {
+    let tenant = call.tenant()?;
+    let Some(live) = tenant.operations.get(call.param("operation")) else {
+        let (operation, events) = call.server.operation(&tenant, call.param("operation")).await?;
+        return Ok(Lines::of(stream::iter(lines(&events, after, &operation))));
+    };
+    let mut feed = live.feed.subscribe();
+    feed.mark_changed();
+    let batches = stream::unfold(Some((call, feed, after, tenant.stream()?)), |state| async move {
+        let (call, mut feed, after, place) = state?;
+        let is_quiet = tokio::select! {
+            changed = tokio::time::timeout(HEARTBEAT, feed.changed()) => changed.is_err(),
+            () = call.server.stopped() => return None,
+        };
+        let (batch, after, goes_on) = {
+            let feed = feed.borrow_and_update();
+            (
+                lines(&feed.events, after, &feed.operation),
+                feed.events.back().map_or(0, |(number, _)| *number).max(after),
+                feed.operation.ended.is_none(),
+            )
+        };
+        let alive = is_quiet.then(|| json!({"event": "alive"}).to_string());
+        call.server
+            .tokens
+            .is_live(&call.token().id)
+            .then(|| (batch.into_iter().chain(alive), goes_on.then_some((call, feed, after, place))))
+    });
+    Ok(Lines::of(batches.flat_map(stream::iter)))
+}
+
+pub(super) async fn answer(call: Call, Json(wire::Answer { yes }): Json<wire::Answer>) -> Answer<Json<Operation>> {
+    let (tenant, id) = (call.tenant()?, call.param("operation"));
+    let (operation, live) = (call.server.operation(&tenant, id).await?.0, tenant.operations.get(id));
+    let live = live
+        .filter(|_| operation.question.is_some())
+        .ok_or_else(|| Error::new(ErrorKind::Conflict, "the operation waits for no answer"))?;
+    if yes {
+        call.server.record_agreement(id).await?;
+    }
+    live.answer(yes)?;
+    call.note(format!("{} {}", operation.question.unwrap_or_default(), if yes { "yes" } else { "no" }));
+    Ok(Json(live.operation()))
+}
+
+/// Answers once it has ended, as cancelled or otherwise.
+pub(super) async fn cancel(call: Call, (): ()) -> Answer<Json<Operation>> {
+    if let Some(live) = call.tenant()?.operations.get(call.param("operation")) {
+        live.cancel(format!("cancelled by {}", call.token().actor()));
+        live.ended().await;
+    }
+    show(call, ()).await
+}

@@ -1,0 +1,114 @@
+//! A tenant's plugins.
+
+use raylift_core::grants::Power;
+use raylift_core::text::quoted;
+use raylift_runtime::plugin::catalog::{Inspection, Offer};
+use raylift_runtime::{Error, ErrorKind, Launcher, Result, files};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::guard::Call;
+use super::io::{Answer, Json, Paging, Query, Upload, whole};
+use crate::wire::{Named, Page, Powers};
+
+/// A plugin in Python takes about 20 MiB.
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_PLUGINS: usize = 32;
+
+/// Reading a plugin takes a while.
+async fn aside<T: Send + 'static>(
+    call: &Call,
+    work: impl FnOnce(&Launcher) -> Result<T> + Send + 'static,
+) -> Answer<T> {
+    let launcher = call.tenant()?.quiet();
+    Ok(files::in_background(move || work(&launcher)).await?)
+}
+
+fn shown(inspection: Inspection) -> Inspection {
+    Inspection { path: None, ..inspection }
+}
+
+pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Inspection>>> {
+    let all = aside(&call, |launcher| {
+        let mut names: Vec<_> = launcher.plugins.list()?.into_iter().flatten().map(|info| info.name).collect();
+        names.sort();
+        let is_usable = |plugin: &Inspection| !plugin.powers.iter().any(|one| matches!(one.power, Power::Process(_)));
+        Ok(names
+            .iter()
+            .filter_map(|name| launcher.inspect_plugin(name).ok())
+            .filter(is_usable)
+            .map(shown)
+            .collect::<Vec<_>>())
+    });
+    paging.of(all.await?, |inspection| inspection.info.name.clone()).map(Json)
+}
+
+pub(super) async fn inspect(call: Call, (): ()) -> Answer<Json<Inspection>> {
+    let name = call.param("plugin").to_owned();
+    aside(&call, move |launcher| launcher.inspect_plugin(&name).map(shown)).await.map(Json)
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(super) struct Installing {
+    /// Only say what would change.
+    dry_run: bool,
+    /// Also replace the same or a newer version.
+    replace: bool,
+}
+
+pub(super) async fn install(call: Call, Upload(asked, body): Upload<Installing>) -> Answer<Json<Offer>> {
+    let tenant = call.tenant()?;
+    let _turn = (tenant.stream()?, tenant.plugins.lock().await);
+    let bytes = whole(body, MAX_BYTES).await?;
+    let dry_run = asked.dry_run;
+    let offer = aside(&call, move |launcher| {
+        let mut candidate = launcher.uploaded_candidate(bytes)?;
+        let installed = launcher.plugins.list()?.into_iter().flatten().filter(|info| !info.builtin).count();
+        if candidate.replaces.is_none() && installed >= MAX_PLUGINS {
+            return Err(Error::new(ErrorKind::Quota, format!("the tenant has its limit of {MAX_PLUGINS} plugins")));
+        } else if asked.dry_run {
+            return Ok(candidate.offer);
+        } else if candidate.replaces.is_some() && !(asked.replace || candidate.is_upgrade() || candidate.is_installed())
+        {
+            return Err(Error::new(ErrorKind::Conflict, "the installed version is not older").hint("pass `--replace`"));
+        }
+        candidate.offer.inspection = shown(launcher.install_plugin(&candidate, true)?);
+        Ok(candidate.offer)
+    });
+    let (offer, done) = (offer.await?, if dry_run { "only inspected" } else { "installed" });
+    call.note(format!(
+        "{done} {} {} {}",
+        offer.inspection.info.name, offer.inspection.info.version, offer.inspection.info.digest
+    ));
+    Ok(Json(offer))
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(super) struct Removing {
+    /// Even though a cluster may still need it.
+    force: bool,
+}
+
+pub(super) async fn remove(call: Call, Query(Removing { force }): Query<Removing>) -> Answer<Json<Named>> {
+    let tenant = call.tenant()?;
+    let _turn = tenant.plugins.lock().await;
+    Ok(Json(Named { name: tenant.quiet().remove_plugin(call.param("plugin"), force).await? }))
+}
+
+async fn change(call: Call, powers: Powers, is_granted: bool) -> Answer<Json<Inspection>> {
+    let (tenant, name) = (call.tenant()?, call.param("plugin").to_owned());
+    let _turn = tenant.plugins.lock().await;
+    call.note(if powers.powers.is_empty() { "all".into() } else { quoted(&powers.powers) });
+    let apply = if is_granted { Launcher::grant } else { Launcher::revoke };
+    aside(&call, move |launcher| apply(launcher, &name, &powers.powers).map(shown)).await.map(Json)
+}
+
+pub(super) async fn grant(call: Call, Json(powers): Json<Powers>) -> Answer<Json<Inspection>> {
+    change(call, powers, true).await
+}
+
+pub(super) async fn revoke(call: Call, Json(powers): Json<Powers>) -> Answer<Json<Inspection>> {
+    change(call, powers, false).await
+}

@@ -1,0 +1,182 @@
+//! The way to a cluster's Ray dashboard. All that comes from there is the tenant's, and untrusted.
+//!
+//! Programs use it under the API, with their token. A browser gets a link to another port, so that
+//! the pages have an origin in which the server keeps nothing.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::uri::Authority;
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::TryStreamExt;
+use raylift_runtime::hosting::MAX_UPLOAD_BYTES;
+use raylift_runtime::ray::jobs::Jobs;
+use raylift_runtime::{Cluster, Error, ErrorKind, Result, lock, random_hex};
+
+use super::guard::Call;
+use super::io::{Answer, Failure, Json, steady};
+use crate::Server;
+use crate::listen::PATIENCE;
+use crate::tenants::Tenant;
+use crate::wire::{Link, Token};
+
+/// Finding the head takes a call to the provider.
+const REUSE_FOR: Duration = Duration::from_secs(30);
+const TICKET_LASTS: Duration = Duration::from_secs(3600);
+const MAX_TICKETS_OF_A_TENANT: usize = 1000;
+const REPLY_WITHIN: Duration = Duration::from_secs(600);
+/// No cookie, redirect or wider scope for a service worker is among them.
+const PASSED_BACK: [&str; 8] = [
+    "content-type",
+    "content-length",
+    "content-encoding",
+    "etag",
+    "last-modified",
+    "connection",
+    "upgrade",
+    "sec-websocket-accept",
+];
+
+type Way = Arc<(Cluster, Jobs)>;
+
+/// By cluster.
+#[derive(Default)]
+pub(crate) struct Dashboards(Mutex<HashMap<String, (Instant, Way)>>);
+
+impl Dashboards {
+    pub(crate) fn forget(&self, cluster: &str) {
+        lock(&self.0).remove(cluster);
+    }
+
+    pub(crate) fn clear(&self) {
+        lock(&self.0).clear();
+    }
+}
+
+#[derive(Clone)]
+struct Ticket {
+    made: Instant,
+    token: Token,
+    tenant: String,
+    cluster: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Tickets(Mutex<HashMap<String, Ticket>>);
+
+async fn way_to(tenant: &Tenant, name: &str) -> Result<Way> {
+    lock(&tenant.dashboards.0).retain(|_, (found, _)| found.elapsed() < REUSE_FOR);
+    if let Some((_, way)) = lock(&tenant.dashboards.0).get(name) {
+        return Ok(way.clone());
+    }
+    let cluster = tenant.cluster(name).await?;
+    let jobs = cluster.jobs().await?;
+    let way = Arc::new((cluster, jobs));
+    lock(&tenant.dashboards.0).insert(name.to_owned(), (Instant::now(), way.clone()));
+    Ok(way)
+}
+
+/// `skipped` is the number of the path's segments that lead to the dashboard's root.
+async fn pass_on(tenant: &Tenant, cluster: &str, request: Request, skipped: usize) -> Answer<Response> {
+    let (place, way) = (Arc::new(tenant.stream()?), way_to(tenant, cluster).await?);
+    let whole = request.uri().path_and_query().map_or("", |whole| whole.as_str());
+    let (target, changes) = (
+        format!("/{}", whole.splitn(skipped + 2, '/').nth(skipped + 1).unwrap_or_default()),
+        request.method() != Method::GET,
+    );
+    let request = request.map(|body| match hyper::body::Body::is_end_stream(&body) {
+        true => Body::empty(),
+        false => Body::from_stream(steady(body, MAX_UPLOAD_BYTES, PATIENCE).map_err(|failure| failure.error)),
+    });
+    let sent = tokio::time::timeout(REPLY_WITHIN, way.1.pass_on(request, &target, false, place.clone()));
+    // Only watching a cluster does not keep it from its autostop.
+    let sent = if changes { way.0.while_in_use(sent).await } else { sent.await };
+    let reply = sent.unwrap_or_else(|_| Err(Error::new(ErrorKind::Timeout, "Ray's dashboard does not answer")));
+    if !reply.as_ref().is_ok_and(|reply| reply.status() != StatusCode::UNAUTHORIZED) {
+        tenant.dashboards.forget(cluster);
+    }
+    let (parts, body) = reply?.into_parts();
+    let body =
+        steady(Body::new(body), MAX_UPLOAD_BYTES, REPLY_WITHIN).map_err(move |failure| (&place, failure.error).1);
+    let mut response =
+        (parts.status, if parts.status.is_informational() { Body::empty() } else { Body::from_stream(body) })
+            .into_response();
+    response.headers_mut().extend(
+        parts
+            .headers
+            .iter()
+            .filter(|(name, _)| PASSED_BACK.contains(&name.as_str()))
+            .map(|(name, value)| (name.clone(), value.clone())),
+    );
+    Ok(response)
+}
+
+pub(super) async fn relay(call: Call, request: Request) -> Answer<Response> {
+    pass_on(&*call.tenant()?, call.param("cluster"), request, "v1/tenants/T/clusters/C/ray".split('/').count()).await
+}
+
+pub(super) async fn link(call: Call, (): ()) -> Answer<Json<Link>> {
+    let (tenant, cluster, server) = (call.tenant()?, call.param("cluster"), &call.server);
+    way_to(&tenant, cluster).await?;
+    let host = call.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let own = host.map(|host| format!("{}://{}:{}", server.scheme(), host.host(), server.options.ray_listen.port()));
+    let root = server.options.ray_url.clone().or(own).ok_or_else(|| Failure::usage("the request has no `Host`"))?;
+    let (mut tickets, secret) = (lock(&server.tickets.0), random_hex::<16>());
+    tickets.retain(|_, ticket| ticket.made.elapsed() < TICKET_LASTS);
+    if tickets.values().filter(|ticket| ticket.tenant == tenant.name).count() >= MAX_TICKETS_OF_A_TENANT {
+        return Err(Error::new(ErrorKind::Throttled, "the tenant has too many links").into());
+    }
+    tickets.insert(
+        secret.clone(),
+        Ticket {
+            made: Instant::now(),
+            token: call.token().clone(),
+            tenant: tenant.name.clone(),
+            cluster: cluster.to_owned(),
+        },
+    );
+    Ok(Json(Link { url: format!("{}/{secret}/", root.trim_end_matches('/')) }))
+}
+
+async fn by_ticket(server: &Server, request: Request) -> Answer<Response> {
+    let ticket = lock(&server.tickets.0).get(request.uri().path().split('/').nth(1).unwrap_or_default()).cloned();
+    let ticket =
+        ticket.filter(|ticket| ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.token.id));
+    let ticket = ticket.ok_or_else(|| {
+        Error::new(ErrorKind::Denied, "this link has ended").hint("open the cluster's page for a new one")
+    })?;
+    let tenant = server.tenants.get(&ticket.tenant)?;
+    tenant.count_request()?;
+    if request.method() != Method::GET {
+        let action = format!("ray.{}", request.method().as_str().to_lowercase());
+        server
+            .database
+            .audit(Some(&ticket.tenant), &ticket.token.actor(), &action, &ticket.cluster, "accepted", "through a link")
+            .await?;
+    }
+    pass_on(&tenant, &ticket.cluster, request, 1).await
+}
+
+pub(crate) fn router(server: &Arc<Server>) -> Router {
+    let server = server.clone();
+    Router::new().fallback(move |request: Request| async move {
+        let mut response = by_ticket(&server, request)
+            .await
+            .map_err(|failure| Failure { error: server.without_paths(failure.error), ..failure })
+            .into_response();
+        // The link is a secret, and all dashboards share this origin.
+        for (name, value) in [
+            ("referrer-policy", "no-referrer"),
+            ("cross-origin-opener-policy", "same-origin"),
+            ("cache-control", "no-store"),
+        ] {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        response
+    })
+}

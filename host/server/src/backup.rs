@@ -1,0 +1,87 @@
+//! A backup of a running server, as a compressed tar archive. The server's key is not in it.
+
+use std::fs::File;
+use std::io::Seek;
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use raylift_runtime::{Error, ErrorKind, Result, files};
+use rusqlite::Connection;
+
+use crate::{KEY_FILE, database};
+
+type Archive = tar::Builder<GzEncoder<File>>;
+
+fn add_database(archive: &mut Archive, directory: &Path, name: &Path) -> Result<()> {
+    let scratch = tempfile::tempdir_in(directory.join("cache"))?;
+    let (copy, db) = (scratch.path().join("copy"), Connection::open(directory.join(name)).map_err(database::failure)?);
+    db.execute("VACUUM INTO ?", [copy.to_string_lossy()]).map_err(database::failure)?;
+    Ok(archive.append_path_with_name(copy, name)?)
+}
+
+/// A log may grow meanwhile, so the size is that of what was read.
+fn add_file(archive: &mut Archive, path: &Path, name: &Path) -> std::io::Result<()> {
+    let (found, mut header) = (path.symlink_metadata()?, tar::Header::new_gnu());
+    if !found.is_file() {
+        return archive.append_path_with_name(path, name);
+    }
+    let contents = std::fs::read(path)?;
+    header.set_metadata(&found);
+    header.set_size(contents.len() as u64);
+    archive.append_data(&mut header, name, &contents[..])
+}
+
+/// The server's database comes first, so an operation that ends meanwhile is only done again.
+pub(crate) fn make(directory: &Path) -> Result<File> {
+    files::private_dir(&directory.join("cache"))?;
+    let mut archive =
+        tar::Builder::new(GzEncoder::new(tempfile::tempfile_in(directory.join("cache"))?, Compression::fast()));
+    archive.follow_symlinks(false);
+    add_database(&mut archive, directory, database::FILE.as_ref())?;
+    for tenant in files::entries(&directory.join("tenants"))? {
+        let name = |path: &Path| path.strip_prefix(directory).expect("it was found there").to_owned();
+        let own = tenant.join("state/raylift.db");
+        if own.exists() {
+            add_database(&mut archive, directory, &name(&own))?;
+        }
+        let is_wanted = |path: &Path| {
+            path != tenant.join("cache")
+                && !path.as_os_str().as_encoded_bytes().starts_with(own.as_os_str().as_encoded_bytes())
+        };
+        for entry in walkdir::WalkDir::new(&tenant).into_iter().filter_entry(|entry| is_wanted(entry.path())) {
+            files::optional(
+                entry.map_err(Into::into).and_then(|entry| add_file(&mut archive, entry.path(), &name(entry.path()))),
+            )?;
+        }
+    }
+    let mut file = archive.into_inner()?.finish()?;
+    Ok(file.rewind().map(|()| file)?)
+}
+
+/// Into a directory that has at most the key. It is left as it was unless the whole backup can be read.
+pub fn restore(backup: &Path, directory: &Path) -> Result<()> {
+    if files::entries(directory)?.iter().any(|path| !path.ends_with(KEY_FILE)) {
+        return Err(Error::new(ErrorKind::Conflict, format!("`{}` is not empty", directory.display()))
+            .hint("restore into a new directory"));
+    }
+    files::private_dir(directory)?;
+    let draft = tempfile::tempdir_in(directory)?;
+    let unpack = || {
+        let mut archive = tar::Archive::new(GzDecoder::new(File::open(backup)?));
+        archive.unpack(draft.path())?;
+        // The checksum is at the very end.
+        std::io::copy(&mut archive.into_inner(), &mut std::io::sink())?;
+        draft.path().join(database::FILE).metadata().map_err(|_| std::io::Error::other("it is not a server's backup"))
+    };
+    unpack().map_err(|error| {
+        Error::new(
+            ErrorKind::Usage,
+            format!("cannot restore `{}`: {}", backup.display(), raylift_runtime::chain(&error)),
+        )
+    })?;
+    Ok(["tenants", database::FILE].iter().try_for_each(|name| {
+        files::optional(fs_err::rename(draft.path().join(name), directory.join(name))).map(drop)
+    })?)
+}

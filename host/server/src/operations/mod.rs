@@ -1,0 +1,296 @@
+//! Long operations. Each is stored before it is acknowledged, and runs until it has ended, in this server or the next.
+
+mod live;
+mod order;
+
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use futures_util::FutureExt;
+use raylift_core::hash::digest;
+use raylift_runtime::cluster::Confirm;
+use raylift_runtime::event::Event;
+use raylift_runtime::{Error, ErrorKind, Result, lock, random_hex};
+use rusqlite::{OptionalExtension, params};
+use serde_json::{Value, json};
+
+pub(crate) use self::live::Live;
+pub(crate) use self::order::Order;
+use crate::database::from_json;
+use crate::tenants::Tenant;
+use crate::wire::{Operation, OperationState};
+use crate::{Server, audit, now, timestamp};
+
+const MAX_PENDING: usize = 1000;
+/// Each question holds a thread.
+const MAX_ASKING: usize = 16;
+const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_KEPT: u32 = 10_000;
+
+/// A tenant's operations that have not ended, the oldest first. None once the tenant is being removed.
+pub(crate) struct Pending(Mutex<Option<Vec<Arc<Live>>>>);
+
+impl Default for Pending {
+    fn default() -> Self {
+        Self(Mutex::new(Some(Vec::new())))
+    }
+}
+
+impl Pending {
+    pub(crate) fn all(&self) -> Vec<Arc<Live>> {
+        lock(&self.0).clone().unwrap_or_default()
+    }
+
+    pub(crate) fn get(&self, id: &str) -> Option<Arc<Live>> {
+        lock(&self.0).iter().flatten().find(|live| live.feed.borrow().operation.id == id).cloned()
+    }
+
+    pub(crate) fn uploads(&self) -> Vec<String> {
+        self.all().iter().flat_map(|live| live.uploads.clone()).collect()
+    }
+
+    pub(crate) fn close_if(&self, is_empty: impl FnOnce() -> bool) -> bool {
+        lock(&self.0).take_if(|pending| pending.is_empty() && is_empty()).is_some()
+    }
+
+    /// Gives those that must end before it begins. A plan waits for none, and holds none up.
+    fn add(&self, live: &Arc<Live>) -> Result<Vec<Arc<Live>>> {
+        let (mut pending, own) = (lock(&self.0), live.operation());
+        let pending = pending.as_mut().ok_or_else(|| Error::new(ErrorKind::NotFound, "the tenant is being removed"))?;
+        if pending.len() >= MAX_PENDING {
+            return Err(Error::new(
+                ErrorKind::Throttled,
+                format!("the tenant has its limit of {MAX_PENDING} operations under way"),
+            ));
+        }
+        let is_before = |other: &Operation| other.cluster == own.cluster && !other.dry_run && !own.dry_run;
+        let earlier = pending.iter().filter(|other| is_before(&other.feed.borrow().operation)).cloned().collect();
+        pending.push(live.clone());
+        Ok(earlier)
+    }
+
+    fn remove(&self, live: &Arc<Live>) {
+        lock(&self.0).iter_mut().for_each(|pending| pending.retain(|other| !Arc::ptr_eq(other, live)));
+    }
+}
+
+fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>) -> Confirm {
+    let (tenant, live) = (tenant.clone(), live.clone());
+    Arc::new(move |question| {
+        match tenant.operations.all().iter().filter(|other| other.operation().state == OperationState::Asking).count() {
+            MAX_ASKING.. => Err(Error::new(
+                ErrorKind::Throttled,
+                format!("the tenant has {MAX_ASKING} questions that nobody has answered"),
+            )),
+            _ => live.ask(question),
+        }
+    })
+}
+
+async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, mut order: Order, earlier: Vec<Arc<Live>>) -> Result<Value> {
+    let (own, leave, listener) = (live.operation(), order.leave().clone(), live.clone());
+    let launcher = tenant.launcher.with_sink(Box::new(move |event| {
+        if leave.verbose || !matches!(event, Event::Trace { .. }) {
+            listener.push(json!(event));
+        }
+    }));
+    for other in earlier {
+        let Operation { id, action, actor, state, .. } = other.operation();
+        // Whoever left a question open must not keep the others out.
+        if state == OperationState::Asking {
+            other.cancel(format!("{} began another operation on the cluster before there was an answer", own.actor));
+        }
+        launcher.waiting(format!("waiting for the `{action}` of {actor}, which is operation {id}"));
+        other.ended().await;
+    }
+    live.enter(OperationState::Running, None);
+    order.perform(&launcher, &own.cluster, leave.ask.then(|| confirm(tenant, live))).await
+}
+
+impl Server {
+    async fn run(self: Arc<Self>, tenant: Arc<Tenant>, live: Arc<Live>, order: Order, earlier: Vec<Arc<Live>>) {
+        let mut cancelled = live.cancelled.subscribe();
+        let outcome = tokio::select! {
+            biased;
+            why = async { cancelled.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()) } => {
+                Err(Error::new(ErrorKind::Cancelled, why.unwrap_or_default()).hint("`raylift status` shows what is left running"))
+            }
+            outcome = AssertUnwindSafe(Box::pin(work(&tenant, &live, order, earlier))).catch_unwind() => {
+                outcome.unwrap_or_else(|_| Err(Error::new(ErrorKind::Local, "the server has met a bug, which its log shows")))
+            }
+        };
+        lock(&live.answer).take();
+        let mut operation = Operation { ended: Some(now()), question: None, ..live.operation() };
+        (operation.state, operation.result, operation.error) = match tenant.launcher.sync().await.and(outcome) {
+            Ok(result) => (OperationState::Done, Some(result), None),
+            Err(error) if error.kind == ErrorKind::Cancelled => (OperationState::Cancelled, None, Some(error)),
+            Err(error) => (OperationState::Failed, None, Some(self.without_paths(error))),
+        };
+        let (name, ended, events) =
+            (tenant.name.clone(), operation.clone(), json!(live.feed.borrow().events).to_string());
+        let stored = self.database.run(move |db| {
+            let update = "UPDATE operations SET request = NULL, operation = ?, events = ? WHERE id = ?";
+            db.execute(update, params![json!(ended).to_string(), events, ended.id])?;
+            let (outcome, detail) =
+                ended.error.as_ref().map_or(("done", &ended.id), |error| (audit::outcome_of(error), &error.message));
+            let action = format!("cluster.{}", if ended.dry_run { "plan" } else { &ended.action });
+            audit::append(db, Some(&name), [&ended.actor, &action, &ended.cluster, outcome, detail])
+        });
+        if let Err(error) = stored.await {
+            tracing::error!(operation = operation.id, "{error}");
+        }
+        tracing::info!(tenant = tenant.name, operation = operation.id, action = operation.action, state = ?operation.state, "ended");
+        tenant.dashboards.forget(&operation.cluster);
+        tenant.operations.remove(&live);
+        live.feed.send_modify(|feed| feed.operation = operation);
+    }
+
+    /// A repeat with the same `key` gives the first one's operation.
+    pub(crate) async fn submit(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        actor: String,
+        cluster: &str,
+        mut order: Order,
+        key: Option<String>,
+    ) -> Result<Operation> {
+        let operation = Operation {
+            id: random_hex::<8>(),
+            cluster: cluster.to_owned(),
+            action: order.action().into(),
+            dry_run: order.leave().dry_run,
+            state: OperationState::Queued,
+            created: now(),
+            ended: None,
+            question: None,
+            result: None,
+            error: None,
+            actor,
+        };
+        let live = Arc::new(Live::new(operation.clone(), 0, order.uploads()));
+        let (earlier, own) = (tenant.operations.add(&live)?, digest(&json!([cluster, order])));
+        let (name, new, digest, sealed) = (
+            tenant.name.clone(),
+            operation.clone(),
+            own.clone(),
+            self.seal.close(&operation.id, &json!(order).to_string()),
+        );
+        let first = self.database.run(move |db| {
+            let insert = "INSERT INTO operations (id, tenant, cluster, idempotency_key, digest, request, operation) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
+            if db.execute(insert, params![new.id, name, new.cluster, key, digest, sealed, json!(new).to_string()])? == 0 {
+                let query = "SELECT id, digest FROM operations WHERE tenant = ? AND idempotency_key = ?";
+                return db.query_row(query, params![name, key], |row| <(String, String)>::try_from(row)).map(Some);
+            }
+            let action = format!("cluster.{}", if new.dry_run { "plan" } else { &new.action });
+            audit::append(db, Some(&name), [&new.actor, &action, &new.cluster, "accepted", &new.id]).map(|()| None)
+        });
+        let Some(first) = first.await.transpose() else {
+            tokio::spawn(self.clone().run(tenant.clone(), live, order, earlier));
+            return Ok(operation);
+        };
+        tenant.operations.remove(&live);
+        live.feed.send_modify(|feed| feed.operation.ended = Some(now()));
+        match first? {
+            (id, digest) if digest == own => Ok(self.operation(tenant, &id).await?.0),
+            _ => Err(Error::new(ErrorKind::Conflict, "that idempotency key was used for another request")),
+        }
+    }
+
+    /// With its events, where it has ended.
+    pub(crate) async fn operation(&self, tenant: &Tenant, id: &str) -> Result<(Operation, Vec<(u64, String)>)> {
+        if let Some(live) = tenant.operations.get(id) {
+            return Ok((live.operation(), Vec::new()));
+        }
+        let (query, key) = (
+            "SELECT operation, events FROM operations WHERE tenant = ? AND id = ?",
+            [tenant.name.clone(), id.to_owned()],
+        );
+        let found = self
+            .database
+            .run(move |db| db.query_row(query, key, |row| Ok((from_json(row, 0)?, from_json(row, 1)?))).optional());
+        found.await?.ok_or_else(|| Error::new(ErrorKind::NotFound, "there is no such operation"))
+    }
+
+    /// The newest first, each with its number.
+    pub(crate) async fn operations(
+        &self,
+        tenant: &Tenant,
+        cluster: Option<String>,
+        before: i64,
+        limit: u32,
+    ) -> Result<Vec<(i64, Operation)>> {
+        let query = "SELECT number, json_remove(operation, '$.result') FROM operations
+            WHERE tenant = ?1 AND (?2 IS NULL OR cluster = ?2) AND number < ?3 ORDER BY number DESC LIMIT ?4";
+        let name = tenant.name.clone();
+        let stored = self.database.run(move |db| {
+            db.prepare(query)?
+                .query_map(params![name, cluster, before, limit], |row| Ok((row.get(0)?, from_json(row, 1)?)))?
+                .collect()
+        });
+        let stored: Vec<(i64, Operation)> = stored.await?;
+        let present = |stored: Operation| {
+            stored
+                .ended
+                .is_none()
+                .then(|| tenant.operations.get(&stored.id))
+                .flatten()
+                .map_or(stored, |live| live.operation())
+        };
+        Ok(stored.into_iter().map(|(number, stored)| (number, present(stored))).collect())
+    }
+
+    /// So that the next server does not ask again.
+    pub(crate) async fn record_agreement(&self, id: &str) -> Result<()> {
+        let (seal, id) = (self.seal.clone(), id.to_owned());
+        let agree = self.database.run(move |db| {
+            let sealed: Option<String> =
+                db.query_row("SELECT request FROM operations WHERE id = ?", [&id], |row| row.get(0))?;
+            let Some(mut order) =
+                sealed.and_then(|sealed| serde_json::from_str::<Order>(&seal.open(&id, &sealed).ok()?).ok())
+            else {
+                return Ok(0);
+            };
+            order.leave().ask = false;
+            db.execute(
+                "UPDATE operations SET request = ? WHERE id = ?",
+                [seal.close(&id, &json!(order).to_string()), id],
+            )
+        });
+        agree.await.map(drop)
+    }
+
+    pub(crate) async fn resume_operations(self: &Arc<Self>) -> Result<()> {
+        let stored = self.database.run(|db| {
+            db.execute("UPDATE operations SET starts = starts + 1 WHERE request NOT NULL", [])?;
+            let row = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get(1)?, row.get(2)?, from_json(row, 3)?));
+            db.prepare(
+                "SELECT tenant, request, starts, operation FROM operations WHERE request NOT NULL ORDER BY number",
+            )?
+            .query_map([], row)?
+            .collect()
+        });
+        let stored: Vec<(String, String, u32, Operation)> = stored.await?;
+        for (tenant, sealed, starts, operation) in stored {
+            let order = serde_json::from_str::<Order>(&self.seal.open(&operation.id, &sealed)?);
+            let order =
+                order.map_err(|_| Error::new(ErrorKind::Local, format!("cannot read operation {}", operation.id)))?;
+            // Past any number that a client has had from an earlier server.
+            let (tenant, live) =
+                (self.tenants.get(&tenant)?, Arc::new(Live::new(operation, u64::from(starts) << 32, order.uploads())));
+            live.push(json!(Event::Note { message: "the server has restarted, and the operation goes on".into() }));
+            let earlier = tenant.operations.add(&live)?;
+            tokio::spawn(self.clone().run(tenant, live, order, earlier));
+        }
+        // Only now is it known which uploads are in use.
+        self.tenants.all().iter().for_each(|tenant| self.keep_tidy(tenant));
+        Ok(())
+    }
+
+    pub(crate) async fn drop_old_operations(&self, tenant: &str) -> Result<()> {
+        let delete = "DELETE FROM operations WHERE tenant = ?1 AND request IS NULL AND (operation ->> 'ended' < ?2
+            OR number <= (SELECT number FROM operations WHERE tenant = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?3))";
+        let (tenant, long_ago) = (tenant.to_owned(), timestamp(SystemTime::now() - KEPT_FOR));
+        self.database.run(move |db| db.execute(delete, params![tenant, long_ago, MAX_KEPT]).map(drop)).await
+    }
+}

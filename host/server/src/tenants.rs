@@ -1,0 +1,195 @@
+//! Tenants: each has a launcher, a directory and a share of the server.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use raylift_core::tenancy::{Policy, Usage};
+use raylift_runtime::cluster::{Open, Source};
+use raylift_runtime::{Cluster, Error, ErrorKind, Launcher, Result, files, lock};
+use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::database::from_json;
+use crate::{SWEEP_EVERY, Server, api, operations, wire};
+
+/// Commands, event streams, uploads and connections to Ray.
+const MAX_STREAMS: usize = 256;
+
+/// Holds two seconds' worth of requests.
+#[derive(Default)]
+pub(crate) struct Bucket(Mutex<Option<(Instant, f64)>>);
+
+impl Bucket {
+    pub(crate) fn take(&self, per_second: f64) -> bool {
+        let (mut state, most) = (lock(&self.0), (2.0 * per_second).max(1.0));
+        let left = state.map_or(most, |(at, left)| (left + at.elapsed().as_secs_f64() * per_second).min(most));
+        *state = Some((Instant::now(), if left >= 1.0 { left - 1.0 } else { left }));
+        left >= 1.0
+    }
+}
+
+pub(crate) struct Tenant {
+    pub(crate) name: String,
+    pub(crate) launcher: Launcher,
+    pub(crate) requests: Bucket,
+    /// Bounds what a flood of requests writes to the audit log.
+    pub(crate) floods: Bucket,
+    pub(crate) operations: operations::Pending,
+    pub(crate) dashboards: api::Dashboards,
+    /// Held while its plugins or its uploads change.
+    pub(crate) plugins: tokio::sync::Mutex<()>,
+    pub(crate) uploads: tokio::sync::Mutex<()>,
+    streams: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+pub(crate) struct Tenants {
+    by_name: Mutex<BTreeMap<String, Arc<Tenant>>>,
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Tenants {
+    pub(crate) fn get(&self, name: &str) -> Result<Arc<Tenant>> {
+        lock(&self.by_name).get(name).cloned().ok_or_else(|| Error::new(ErrorKind::NotFound, "there is no such tenant"))
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Tenant>> {
+        lock(&self.by_name).values().cloned().collect()
+    }
+}
+
+impl Tenant {
+    /// For a request whose events nobody reads.
+    pub(crate) fn quiet(&self) -> Launcher {
+        self.launcher.with_sink(Box::new(|_| {}))
+    }
+
+    pub(crate) async fn cluster(&self, name: &str) -> Result<Cluster> {
+        self.quiet().open(&Source::Name(name.to_owned()), &Open::default()).await
+    }
+
+    pub(crate) fn stream(&self) -> Result<OwnedSemaphorePermit> {
+        let full =
+            |_| Error::new(ErrorKind::Throttled, format!("the tenant has its limit of {MAX_STREAMS} open streams"));
+        self.streams.clone().try_acquire_owned().map_err(full)
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        self.launcher.usage().into_iter().fold(Usage::default(), |total, (_, usage)| total + usage)
+    }
+
+    pub(crate) async fn describe(&self) -> Result<wire::Tenant> {
+        let policy = Policy::clone(&self.launcher.policy());
+        let ssh_key = if policy.allow.ssh { Some(self.launcher.public_key().await?) } else { None };
+        Ok(wire::Tenant { name: self.name.clone(), usage: self.usage(), policy, ssh_key })
+    }
+}
+
+async fn sweep(server: Arc<Server>, tenant: Weak<Tenant>) {
+    while let Some(tenant) = tenant.upgrade() {
+        tenant.launcher.resume_controllers().await;
+        tenant.launcher.settle_usage(SWEEP_EVERY).await;
+        if let Err(error) = tenant.drop_unused_uploads().await.and(server.drop_old_operations(&tenant.name).await) {
+            tracing::warn!(tenant = tenant.name, "{error}");
+        }
+        drop(tenant);
+        tokio::time::sleep(SWEEP_EVERY).await;
+    }
+}
+
+impl Server {
+    fn directory_of(&self, tenant: &str) -> PathBuf {
+        self.options.directory.join("tenants").join(tenant)
+    }
+
+    fn admit(self: &Arc<Self>, name: &str, policy: Policy) -> Result<Arc<Tenant>> {
+        let (database, owner) = (self.database.clone(), name.to_owned());
+        let witness = Box::new(move |cluster: &str, error: &Error| {
+            let (database, owner, cluster, why) =
+                (database.clone(), owner.clone(), cluster.to_owned(), error.message.clone());
+            tokio::spawn(async move {
+                database.audit(Some(&owner), "controller", "cluster.scale", &cluster, "refused", &why).await
+            });
+        });
+        let tenant = Arc::new(Tenant {
+            name: name.to_owned(),
+            launcher: self.landlord.tenant(name, &self.directory_of(name), policy, witness)?,
+            requests: Bucket::default(),
+            floods: Bucket::default(),
+            operations: Default::default(),
+            dashboards: Default::default(),
+            plugins: Default::default(),
+            uploads: Default::default(),
+            streams: Arc::new(Semaphore::new(MAX_STREAMS)),
+        });
+        lock(&self.tenants.by_name).insert(name.to_owned(), tenant.clone());
+        Ok(tenant)
+    }
+
+    pub(crate) fn keep_tidy(self: &Arc<Self>, tenant: &Arc<Tenant>) {
+        tokio::spawn(sweep(self.clone(), Arc::downgrade(tenant)));
+    }
+
+    pub(crate) async fn load_tenants(self: &Arc<Self>) -> Result<()> {
+        let stored = self.database.run(|db| {
+            db.prepare("SELECT name, policy FROM tenants")?
+                .query_map([], |row| Ok((row.get(0)?, from_json(row, 1)?)))?
+                .collect()
+        });
+        let stored: Vec<(String, Policy)> = stored.await?;
+        stored.into_iter().try_for_each(|(name, policy)| self.admit(&name, policy).map(drop))
+    }
+
+    /// Makes the tenant, or replaces its policy.
+    pub(crate) async fn set_tenant(self: &Arc<Self>, name: &str, policy: Policy) -> Result<Arc<Tenant>> {
+        if name.len() > 16
+            || !name.starts_with(|c: char| c.is_ascii_lowercase())
+            || !name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9'))
+        {
+            let error = Error::new(
+                ErrorKind::Usage,
+                "a tenant's name starts with a letter, and has up to 16 of `a-z` and `0-9`",
+            );
+            return Err(error.hint("it starts the name of each of its machines"));
+        }
+        policy.check().map_err(|why| Error::new(ErrorKind::Usage, why))?;
+        let _alone = self.tenants.changing.lock().await;
+        let (known, row) = (self.tenants.get(name), [name.to_owned(), json!(policy).to_string()]);
+        if known.is_err() {
+            // A removal may have been cut short.
+            files::optional(fs_err::remove_dir_all(self.directory_of(name)))?;
+        }
+        let upsert = "INSERT INTO tenants VALUES (?1, ?2, (SELECT coalesce(max(id), 0) FROM audit)) ON CONFLICT DO UPDATE SET policy = ?2";
+        self.database.run(move |db| db.execute(upsert, row)).await?;
+        let Ok(tenant) = known else { return self.admit(name, policy).inspect(|tenant| self.keep_tidy(tenant)) };
+        tenant.launcher.set_policy(policy).await;
+        tenant.dashboards.clear();
+        Ok(tenant)
+    }
+
+    pub(crate) async fn remove_tenant(&self, tenant: &Tenant) -> Result<()> {
+        let (_alone, name) = (self.tenants.changing.lock().await, tenant.name.clone());
+        // Closed first, so that no launch can begin once it has been found empty.
+        if !tenant.operations.close_if(|| tenant.launcher.cluster_names("", 1).is_ok_and(|names| names.is_empty())) {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("tenant `{name}` has clusters, or operations that have not ended"),
+            )
+            .hint(format!("`raylift list --tenant {name}` shows them")));
+        }
+        let statements = [
+            "DELETE FROM tenants WHERE name = ?",
+            "DELETE FROM operations WHERE tenant = ?",
+            "DELETE FROM tokens WHERE token ->> 'tenant' = ?",
+        ];
+        self.database
+            .run(move |db| statements.iter().try_for_each(|statement| db.execute(statement, [&name]).map(drop)))
+            .await?;
+        self.tokens.forget(&tenant.name);
+        lock(&self.tenants.by_name).remove(&tenant.name);
+        tenant.launcher.halt_controllers().await;
+        Ok(files::optional(fs_err::remove_dir_all(self.directory_of(&tenant.name))).map(drop)?)
+    }
+}

@@ -1,0 +1,82 @@
+//! A tenant's limits, at launch and at scale-up.
+
+use raylift_rig::until;
+use serde_json::{Value, json};
+
+use super::{customer, policy, start};
+use crate::fake::Cloud;
+
+#[test]
+fn twenty_racing_launches_never_pass_a_limit() {
+    let (server, cloud) = (start(), Cloud::start());
+    let lab = customer(&server, "lab", json!({"nodes": 10}), &cloud);
+    std::thread::scope(|scope| {
+        for number in 0..20 {
+            let (server, file) = (&server, cloud.cluster(2));
+            scope.spawn(move || server.launch("lab", &format!("c{number}"), &file));
+        }
+    });
+    let (done, refused): (Vec<_>, Vec<_>) = server.ended("lab").into_iter().partition(|one| one["state"] == "done");
+    assert_eq!((done.len(), cloud.world().ever_created), (3, 9), "{refused:?}");
+    for operation in refused {
+        let message = operation["error"]["message"].as_str().unwrap();
+        assert!(message.contains("limit on `nodes` is 10, with 9 in use"), "{message}");
+    }
+    assert_eq!(lab.run("list --json").ok().json().as_array().unwrap().len(), 3);
+    lab.run("audit").ok().says("refused").says("limit on `nodes`");
+    lab.run(&format!("down {} -y", done[0]["cluster"].as_str().unwrap())).ok();
+    lab.up();
+}
+
+#[test]
+fn each_limit_is_named_with_what_is_in_use() {
+    let (server, cloud) = (start(), Cloud::start());
+    let (lab, mut file) = (customer(&server, "lab", json!({}), &cloud), cloud.cluster(1));
+    file["available_node_types"]["head"]["resources"] = json!({"CPU": 2});
+    file["available_node_types"]["w"]["resources"] = json!({"CPU": 1});
+    file["available_node_types"]["w"]["node_config"] = json!({"size": "big"});
+    lab.describe(&file);
+    // The file understates its worker, and the operator's table counts.
+    let prices = json!([{"node_config": {"size": "big"}, "hourly": 3, "cpus": 8, "accelerators": 1}, {"hourly": 0.5}]);
+    let limit = |limits: Value| {
+        server.set_policy("lab", &json!({"allow": policy(json!({}))["allow"], "limits": limits, "prices": prices}))
+    };
+    limit(json!({}));
+    lab.up();
+    for (name, most, used) in
+        [("clusters", 1, 1.0), ("nodes", 3, 2.0), ("cpus", 19, 10.0), ("accelerators", 1, 1.0), ("hourly", 6, 3.5)]
+    {
+        limit(json!({name: most}));
+        lab.run("up c.yaml -y -n second").says(&format!("limit on `{name}` is {most}, with {used} in use"));
+    }
+    assert_eq!(cloud.world().ever_created, 2);
+
+    limit(json!({"requests_per_second": 1}));
+    let refused =
+        (0..50).map(|_| server.call(&lab.token, "GET /v1/me", &Value::Null)).find(|(status, _)| *status == 429);
+    assert!(refused.unwrap().1.to_string().contains("`requests_per_second` is 1"));
+}
+
+#[test]
+fn the_servers_controller_scales_up_to_the_limit_and_stops_an_idle_cluster() {
+    let (server, cloud) = (start(), Cloud::start());
+    let (lab, mut file) = (customer(&server, "lab", json!({"nodes": 3}), &cloud), cloud.cluster(0));
+    file["available_node_types"]["head"]["resources"] = json!({"CPU": 0});
+    file["available_node_types"]["w"]["resources"] = json!({"CPU": 1});
+    lab.describe(&file);
+    lab.up();
+    cloud.world().ray.set_tasks(6);
+    until("it says why it stops", || lab.run("monitor default --no-follow").stdout.contains("limit on `nodes` is 3"));
+    until("it has used its room", || cloud.live().len() == 3);
+    assert_eq!(cloud.world().ever_created, 3);
+    server.set_policy("lab", &policy(json!({"nodes": 5})));
+    until("it has used the new room", || cloud.live().len() == 5);
+
+    cloud.world().ray.set_tasks(0);
+    file["raylift"] = json!({"autostop": {"idle_minutes": 0.02, "action": "delete"}});
+    lab.describe(&file);
+    lab.up();
+    until("it has ended", || cloud.live().is_empty() && server.get("lab")["usage"]["nodes"] == 0.0);
+    assert_eq!(cloud.world().ever_created, 5);
+    lab.run("audit").ok().says("controller");
+}
