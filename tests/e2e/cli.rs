@@ -62,6 +62,7 @@ fn every_cluster_file_in_the_docs_is_valid() {
     let pages = std::fs::read_dir(checkout().join("docs"))
         .unwrap()
         .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
         .chain([checkout().join("README.md")]);
     let mut checked = 0;
     for text in pages.map(|page| std::fs::read_to_string(page).unwrap()) {
@@ -69,7 +70,7 @@ fn every_cluster_file_in_the_docs_is_valid() {
             .split("```yaml\n")
             .skip(1)
             .filter_map(|rest| rest.split("```").next())
-            .filter(|block| block.contains("provider:"))
+            .filter(|block| block.lines().any(|line| line.starts_with("provider:")))
         {
             user.write("c.yaml", block);
             user.run("validate c.yaml").ok();
