@@ -53,7 +53,7 @@ def machine(lease: dict[str, Any]) -> machines.Machine:
     access = machines.Access_Ssh(machines.SshAccess(lease["address"], None))
     return machines.Machine(
         id=lease["id"],
-        state=machines.MachineState[STATES.get(lease["state"], "UNKNOWN")],
+        state=types.MachineState[STATES.get(lease["state"], "UNKNOWN")],
         reason=lease["state"],
         tags=list(lease["tags"].items()),
         hosts=[machines.Host(lease["address"], access, [], "")],
@@ -69,10 +69,11 @@ class Provider:
         return provider.Schemas(json.dumps(PROVIDER_SCHEMA), json.dumps(NODE_CONFIG_SCHEMA))
 
     def normalize(self, cluster: types.Cluster) -> provider.Normalized:
-        return provider.Normalized([], "", f"the service at {base(cluster)}")
+        return provider.Normalized([], "", f"the service at {base(cluster)}", "")
 
     def prepare(self, cluster: types.Cluster, read_only: bool, resume: str | None) -> Any:
-        return provider.PrepareProgress_Done(provider.Prepared("", "", "", None, None, [], ""))
+        nothing = provider.Prepared("", "", "", None, None, [], None, False, None, "")
+        return provider.PrepareProgress_Done(nothing)
 
 
 class Machines:

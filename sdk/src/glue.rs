@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::host::Imported;
 use crate::managed::{Change, Managed, Order};
@@ -31,7 +31,7 @@ fn enter<P: Provider>(cluster: types::Cluster, resume: Option<String>) -> Result
     report_panics();
     Ok(Cluster {
         data: parse(&cluster.data)?,
-        on_head: parse(&cluster.extra)?["on_head"] == true,
+        on_head: cluster.on_head,
         resume: resume.as_deref().map(parse).transpose()?,
         ..Cluster::new(cluster.name, parse(&cluster.config)?, &Imported)?
     })
@@ -65,6 +65,7 @@ impl<P: Provider> provider::Guest for Exported<P> {
             diagnostics: found.diagnostics,
             node_types: found.node_types.to_string(),
             location: P::location(&cluster),
+            extra: String::new(),
         })
     }
 
@@ -77,7 +78,10 @@ impl<P: Provider> provider::Guest for Exported<P> {
                 account: prepared.account,
                 ssh_key: prepared.ssh_key,
                 changes: prepared.changes,
-                extra: json!({"location": prepared.location, "volatile": prepared.volatile}).to_string(),
+                location: prepared.location,
+                volatile: prepared.volatile,
+                sized_by: prepared.sized_by,
+                extra: String::new(),
             })
         };
         let step = P::prepare(&enter(cluster, resume)?, read_only)?;
@@ -97,10 +101,9 @@ impl<P: Machines> machines::Guest for Exported<P> {
     ) -> Result<machines::CreateProgress> {
         let cluster = enter(cluster, resume)?;
         let typed = |unit: machines::Unit| {
-            let mut extra = parse(&unit.extra)?;
             Ok(Unit {
-                zone: extra["zone"].as_str().map(str::to_owned),
-                avoid: serde_json::from_value(extra["avoid"].take()).unwrap_or_default(),
+                zone: unit.zone,
+                avoid: unit.avoid,
                 node_config: section(&parse(&unit.node_config)?, "node_config")?,
                 name: unit.name,
                 key: unit.key,
@@ -203,9 +206,11 @@ impl<P: Discover> discovery::Guest for Exported<P> {
         let lower = |found: Found| discovery::Found {
             name: found.name,
             provider: found.provider.to_string(),
-            state: found.state.to_owned(),
+            state: found.state,
+            reason: found.reason,
             tags: found.tags.into_iter().collect(),
-            extra: json!({"machines": found.machines, "reason": found.reason}).to_string(),
+            machines: found.machines.map(|count| count as u32),
+            extra: String::new(),
         };
         Ok(discovery::Page {
             clusters: P::clusters(&Imported, &parse(&provider)?)?.into_iter().map(lower).collect(),

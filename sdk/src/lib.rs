@@ -78,8 +78,8 @@ pub mod wit {
     wit_bindgen::generate!({
         path: "../wit",
         inline: "package raylift:sdk; world base {
-            include raylift:provider/capabilities@0.1.0;
-            export raylift:provider/provider@0.1.0;
+            include raylift:provider/capabilities@1.0.0;
+            export raylift:provider/provider@1.0.0;
         }",
         generate_all,
         pub_export_macro: true,
@@ -96,8 +96,8 @@ pub mod wit {
 pub mod wit_machines {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-machines; world only-machines { export raylift:provider/machines@0.1.0; }",
-        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-machines; world only-machines { export raylift:provider/machines@1.0.0; }",
+        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_machines_bindings",
@@ -110,8 +110,8 @@ pub mod wit_machines {
 pub mod wit_managed {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-managed; world only-managed { export raylift:provider/managed@0.1.0; }",
-        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-managed; world only-managed { export raylift:provider/managed@1.0.0; }",
+        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_managed_bindings",
@@ -124,8 +124,8 @@ pub mod wit_managed {
 pub mod wit_suspend {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-suspend; world only-suspend { export raylift:provider/suspend@0.1.0; }",
-        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-suspend; world only-suspend { export raylift:provider/suspend@1.0.0; }",
+        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_suspend_bindings",
@@ -138,8 +138,8 @@ pub mod wit_suspend {
 pub mod wit_discovery {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-discovery; world only-discovery { export raylift:provider/discovery@0.1.0; }",
-        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-discovery; world only-discovery { export raylift:provider/discovery@1.0.0; }",
+        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_discovery_bindings",
@@ -152,8 +152,8 @@ pub mod wit_discovery {
 pub mod wit_importing {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-importing; world only-importing { export raylift:provider/importing@0.1.0; }",
-        with: { "raylift:provider/types@0.1.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-importing; world only-importing { export raylift:provider/importing@1.0.0; }",
+        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_importing_bindings",
@@ -168,9 +168,9 @@ pub use optional::{Discover, Found, Import, Imported, Suspend};
 pub use provider::{Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section};
 pub use wit::raylift::provider::credentials::Description as Credential;
 pub use wit::raylift::provider::system::Level;
-pub use wit::raylift::provider::types::{Endpoint, Error, ErrorKind, Route, UrlRoute};
+pub use wit::raylift::provider::types::{Endpoint, Error, ErrorKind, MachineState, Route, UrlRoute};
 pub use wit_machines::exports::raylift::provider::machines::{
-    Access, Host as Computer, LocalAccess, Machine, MachineState, SshAccess,
+    Access, Host as Computer, LocalAccess, Machine, SshAccess,
 };
 
 /// Programs on the user's computer.

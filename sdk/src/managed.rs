@@ -7,9 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use crate::wit_managed::exports::raylift::provider::managed::{
-    ClientTls, ClusterState as State, Effect, Node, Purpose,
-};
+pub use crate::wit::raylift::provider::types::ClusterState as State;
+pub use crate::wit_managed::exports::raylift::provider::managed::{ClientTls, Effect, Node, Purpose};
 use crate::{Cluster, Endpoint, Provider, Result, Route, Step, Tags, UrlRoute};
 
 /// `wit/managed.wit` has the full contract of each call.
@@ -101,22 +100,6 @@ impl UrlRoute {
     pub fn header(mut self, name: &str, value: impl Into<String>) -> Self {
         self.headers.push((name.to_owned(), value.into()));
         self
-    }
-}
-
-impl State {
-    /// As `raylift status` spells it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Absent => "absent",
-            Self::Queued => "queued",
-            Self::Starting => "starting",
-            Self::Ready => "ready",
-            Self::Degraded => "degraded",
-            Self::Stopped => "stopped",
-            Self::Failed => "failed",
-            Self::Unknown | Self::Other => "unknown",
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::managed::State;
 use crate::{Cluster, Host, Provider, Result, Step, Tags};
 
 /// For a provider whose machines can be powered off with their disks kept. It gives users `raylift
@@ -26,8 +27,7 @@ pub struct Found {
     pub name: String,
     /// A `provider` section under which the other calls find it.
     pub provider: Value,
-    /// One of the states of `raylift status`.
-    pub state: &'static str,
+    pub state: State,
     /// The platform's words for that.
     pub reason: Option<String>,
     /// Those of its head, or else of any machine.

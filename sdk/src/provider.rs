@@ -171,4 +171,6 @@ pub struct Prepared {
     pub location: Option<String>,
     /// It tells of something that does not last, such as a running program, so it is never cached.
     pub volatile: bool,
+    /// For a managed cluster that may grow past its node types: what decides its size instead.
+    pub sized_by: Option<String>,
 }

@@ -26,6 +26,8 @@ pub const CREATOR: &str = "raylift-creator";
 /// On the head of a cluster that `raylift run` has made.
 pub const RUN: &str = "raylift-run";
 pub const SLOT: &str = "raylift-slot";
+/// What a tenant's machine counted as when it was made.
+pub const SIZE: &str = "raylift-size";
 /// The ports on which the head's Ray was started, which outlast an edit of the file.
 pub const GCS_PORT: &str = "raylift-gcs-port";
 pub const DASHBOARD_PORT: &str = "raylift-dashboard-port";

@@ -74,7 +74,7 @@ impl Default for Limits {
 pub struct Price {
     /// Null for any.
     pub provider: Option<String>,
-    /// Keys that a node type's `node_config` must have, with these values.
+    /// Keys that a node type's `node_config` must have, with these values. One that is null it must not have.
     pub node_config: Map<String, Value>,
     pub hourly: f64,
     pub cpus: Option<u32>,
@@ -107,6 +107,20 @@ impl Usage {
         Self { clusters, nodes, cpus, accelerators, hourly }
     }
 
+    /// One machine's, in millionths, within the 63 characters of a tag.
+    pub fn to_tag(self) -> String {
+        let parts: Vec<_> = self.amounts()[1..]
+            .iter()
+            .map(|amount| ((amount * 1e6).round().min(1e15 - 1.0) as u64).to_string())
+            .collect();
+        parts.join("-")
+    }
+
+    pub fn from_tag(tag: &str) -> Option<Self> {
+        let parts: Vec<u64> = tag.split('-').map(|part| part.parse().ok()).collect::<Option<_>>()?;
+        (parts.len() == 4).then(|| Self::from_fn(|at| if at == 0 { 0.0 } else { parts[at - 1] as f64 / 1e6 }))
+    }
+
     #[must_use]
     pub fn max(self, other: Self) -> Self {
         Self::from_fn(|at| self.amounts()[at].max(other.amounts()[at]))
@@ -135,6 +149,11 @@ impl Limits {
         let [clusters, nodes, cpus, accelerators] =
             [self.clusters, self.nodes, self.cpus, self.accelerators].map(|limit| limit.map(f64::from));
         [clusters, nodes, cpus, accelerators, self.hourly]
+    }
+
+    /// The first limit that depends on how large a cluster is.
+    pub fn on_size(&self) -> Option<&'static str> {
+        Usage::NAMES.into_iter().zip(self.amounts()).skip(1).find_map(|(name, limit)| limit.map(|_| name))
     }
 
     /// Whether a cluster that has `held` may have `wanted`. What does not grow is never refused.
@@ -183,7 +202,10 @@ impl Policy {
         let Some(of_type) = config.available_node_types.get(node_type) else { return Ok(Usage::NODE) };
         let price = self.prices.iter().find(|price| {
             price.provider.as_ref().is_none_or(|name| name == provider)
-                && price.node_config.iter().all(|(key, value)| of_type.node_config.get(key) == Some(value))
+                && price
+                    .node_config
+                    .iter()
+                    .all(|(key, value)| of_type.node_config.get(key).unwrap_or(&Value::Null) == value)
         });
         let computers = config.offer(node_type).computers;
         let declared = |names: &[&str]| {
@@ -192,8 +214,15 @@ impl Policy {
         };
         let cpus =
             declared(&["CPU"]).into_iter().chain(price.and_then(|price| price.cpus).map(f64::from)).reduce(f64::max);
-        if self.limits.hourly.is_some() && price.is_none() {
-            return Err(format!("the tenant has a limit on `hourly`, and the operator has no price for `{node_type}`"));
+        let by_table = [
+            ("hourly", self.limits.hourly.is_some()),
+            ("cpus", self.limits.cpus.is_some() && !self.prices.is_empty()),
+            ("accelerators", self.limits.accelerators.is_some() && !self.prices.is_empty()),
+        ];
+        if let Some((limit, _)) = by_table.into_iter().find(|(_, applies)| *applies && price.is_none()) {
+            return Err(format!(
+                "the tenant has a limit on `{limit}`, and the operator has no price for `{node_type}`"
+            ));
         } else if self.limits.cpus.is_some() && cpus.is_none() {
             return Err(format!("the tenant has a limit on `cpus`, so `{node_type}` needs `resources.CPU`"));
         }
@@ -243,6 +272,10 @@ mod tests {
         let most = policy.most("a", &config).unwrap();
         assert_eq!(most.amounts(), [1.0, 3.0, 26.0, 9.0, 0.3]);
         assert!(policy.size("a", &config, "x").unwrap_err().contains("no price for `x`"));
+        assert_eq!(Usage::from_tag(&most.to_tag()), Some(Usage { clusters: 0.0, ..most }));
+        let strict = "{limits: {accelerators: 9}, prices: [{node_config: {size: null}}]}";
+        let strict: Policy = crate::yaml::from_bytes(strict.as_bytes()).unwrap();
+        assert!(strict.size("a", &config, "x").is_ok() && strict.size("a", &config, "w").is_err());
 
         let none = Usage::default();
         assert_eq!(policy.limits.check(none, none, most), Ok(()));

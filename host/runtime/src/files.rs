@@ -58,6 +58,19 @@ pub fn entries(directory: &Path) -> io::Result<Vec<std::path::PathBuf>> {
     Ok(paths)
 }
 
+/// Removes the oldest of these files until the rest fit in so many bytes.
+pub(crate) fn keep_newest(paths: Vec<std::path::PathBuf>, mut room: u64) {
+    let dated = |path: std::path::PathBuf| path.metadata().ok().map(|found| (found.modified().ok(), found.len(), path));
+    let mut all: Vec<_> = paths.into_iter().filter_map(dated).collect();
+    all.sort();
+    for (_, bytes, path) in all.into_iter().rev() {
+        if bytes > room {
+            let _ = std::fs::remove_file(path);
+        }
+        room = room.saturating_sub(bytes);
+    }
+}
+
 /// For work on files of any size, which must not hold up heartbeats or Ctrl-C.
 pub async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
@@ -80,4 +93,16 @@ pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
 /// `N` bytes that nobody can guess.
 pub fn random_hex<const N: usize>() -> String {
     data_encoding::HEXLOWER.encode(&random_bytes::<N>())
+}
+
+#[test]
+fn the_oldest_files_make_room() {
+    let directory = tempfile::tempdir().unwrap();
+    for (seconds, name) in [(3, "a"), (1, "b"), (2, "c")] {
+        let mut file = std::fs::File::create(directory.path().join(name)).unwrap();
+        file.write_all(b"12").unwrap();
+        file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds)).unwrap();
+    }
+    keep_newest(entries(directory.path()).unwrap(), 5);
+    assert_eq!(entries(directory.path()).unwrap(), ["a", "c"].map(|name| directory.path().join(name)));
 }

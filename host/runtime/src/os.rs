@@ -24,6 +24,7 @@ impl Process {
     }
 }
 
+pub use system::end_when_unread;
 pub(crate) use system::{adopt_orphans, end_with_parent, processes};
 
 #[cfg(target_os = "linux")]
@@ -61,6 +62,11 @@ mod system {
         Ok(set_child_subreaper(Some(getpid()))?)
     }
 
+    /// Has the kernel drop a connection whose other end takes nothing for this long.
+    pub fn end_when_unread(stream: &tokio::net::TcpStream, patience: std::time::Duration) -> io::Result<()> {
+        Ok(rustix::net::sockopt::set_tcp_user_timeout(stream, patience.as_millis() as u32)?)
+    }
+
     /// Without this, an `ssh` would go on running its command after raylift was killed.
     #[allow(unsafe_code)]
     pub(crate) fn end_with_parent(command: &mut tokio::process::Command) {
@@ -87,6 +93,10 @@ mod system {
 
     /// Only the mark in their environment ties daemons to a tree here.
     pub(crate) fn adopt_orphans() -> io::Result<()> {
+        Ok(())
+    }
+
+    pub fn end_when_unread(_: &tokio::net::TcpStream, _: std::time::Duration) -> io::Result<()> {
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use axum::Router;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use raylift_runtime::hosting::end_when_unread;
 use raylift_runtime::{Error, ErrorKind, Result};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -22,6 +23,8 @@ use crate::Server;
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_CONNECTIONS: u32 = 4096;
+/// A client that reads nothing of its replies loses its connection.
+const UNREAD_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener> {
     let listen = || {
@@ -77,7 +80,7 @@ pub(crate) async fn accept(server: Arc<Server>, listener: TcpListener, tls: Opti
         };
         let (server, tls, router) = (server.clone(), tls.clone(), router.clone());
         tokio::spawn(async move {
-            let (_place, _) = (place, stream.set_nodelay(true));
+            let (_place, _, _) = (place, stream.set_nodelay(true), end_when_unread(&stream, UNREAD_FOR));
             let Some(tls) = tls else { return converse(&server, stream, router).await };
             if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
                 converse(&server, stream, router).await;

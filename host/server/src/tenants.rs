@@ -16,6 +16,8 @@ use crate::{SWEEP_EVERY, Server, api, operations, wire};
 
 /// Commands, event streams, uploads and connections to Ray.
 const MAX_STREAMS: usize = 256;
+/// With its streams, a fifth of the server's connections.
+const MAX_REQUESTS: usize = 512;
 
 /// Holds two seconds' worth of requests.
 #[derive(Default)]
@@ -33,7 +35,8 @@ impl Bucket {
 pub(crate) struct Tenant {
     pub(crate) name: String,
     pub(crate) launcher: Launcher,
-    pub(crate) requests: Bucket,
+    requests: Bucket,
+    under_way: Arc<Semaphore>,
     /// Bounds what a flood of requests writes to the audit log.
     pub(crate) floods: Bucket,
     pub(crate) operations: operations::Pending,
@@ -70,6 +73,19 @@ impl Tenant {
         self.quiet().open(&Source::Name(name.to_owned()), &Open::default()).await
     }
 
+    /// The request counts as under way while the permit lives.
+    pub(crate) fn count_request(&self) -> Result<OwnedSemaphorePermit> {
+        let (limit, refusal) =
+            (self.launcher.policy().limits.requests_per_second, |why| Error::new(ErrorKind::Throttled, why));
+        if !self.requests.take(limit.into()) {
+            return Err(refusal(format!(
+                "the tenant's limit on `requests_per_second` is {limit}, and all of it is in use"
+            )));
+        }
+        let place = self.under_way.clone().try_acquire_owned();
+        place.map_err(|_| refusal(format!("the tenant has its limit of {MAX_REQUESTS} requests under way")))
+    }
+
     pub(crate) fn stream(&self) -> Result<OwnedSemaphorePermit> {
         let full =
             |_| Error::new(ErrorKind::Throttled, format!("the tenant has its limit of {MAX_STREAMS} open streams"));
@@ -91,7 +107,8 @@ async fn sweep(server: Arc<Server>, tenant: Weak<Tenant>) {
     while let Some(tenant) = tenant.upgrade() {
         tenant.launcher.resume_controllers().await;
         tenant.launcher.settle_usage(SWEEP_EVERY).await;
-        if let Err(error) = tenant.drop_unused_uploads().await.and(server.drop_old_operations(&tenant.name).await) {
+        let tidied = tenant.launcher.drop_old_records().await.and(tenant.drop_unused_uploads().await);
+        if let Err(error) = tidied.and(server.drop_old_operations(&tenant.name).await) {
             tracing::warn!(tenant = tenant.name, "{error}");
         }
         drop(tenant);
@@ -106,17 +123,19 @@ impl Server {
 
     fn admit(self: &Arc<Self>, name: &str, policy: Policy) -> Result<Arc<Tenant>> {
         let (database, owner) = (self.database.clone(), name.to_owned());
-        let witness = Box::new(move |cluster: &str, error: &Error| {
-            let (database, owner, cluster, why) =
-                (database.clone(), owner.clone(), cluster.to_owned(), error.message.clone());
+        let witness = Box::new(move |cluster: &str, outcome: Result<String, &Error>| {
+            let (database, owner, cluster) = (database.clone(), owner.clone(), cluster.to_owned());
+            let (outcome, detail) =
+                outcome.map_or_else(|error| ("refused", error.message.clone()), |plan| ("accepted", plan));
             tokio::spawn(async move {
-                database.audit(Some(&owner), "controller", "cluster.scale", &cluster, "refused", &why).await
+                database.audit(Some(&owner), "controller", "cluster.scale", &cluster, outcome, &detail).await
             });
         });
         let tenant = Arc::new(Tenant {
             name: name.to_owned(),
             launcher: self.landlord.tenant(name, &self.directory_of(name), policy, witness)?,
             requests: Bucket::default(),
+            under_way: Arc::new(Semaphore::new(MAX_REQUESTS)),
             floods: Bucket::default(),
             operations: Default::default(),
             dashboards: Default::default(),

@@ -1,7 +1,7 @@
 //! `observe` and `list`: what Anyscale has. Nothing here changes anything.
 
 use raylift_sdk::managed::{Node, Observation, Purpose};
-use raylift_sdk::{Error, ErrorKind, Found, Host, Result, Tags, UrlRoute, tag};
+use raylift_sdk::{Error, ErrorKind, Found, Host, MachineState, Result, Tags, UrlRoute, tag};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -88,9 +88,9 @@ fn describe(api: &Api, place: &Place, session: &Session, compute: Option<&Comput
 
     // Anyscale tells only of the head. The host adds the workers that Ray lists.
     let head = match session.phase() {
-        Phase::Starting => Some("pending"),
-        Phase::Running => Some("running"),
-        Phase::Stopping => Some("terminating"),
+        Phase::Starting => Some(MachineState::Pending),
+        Phase::Running => Some(MachineState::Running),
+        Phase::Stopping => Some(MachineState::Terminating),
         _ => None,
     };
     let head_type = compute.and_then(|compute| compute.config["head_node_type"]["name"].as_str()).unwrap_or_default();
@@ -98,7 +98,7 @@ fn describe(api: &Api, place: &Place, session: &Session, compute: Option<&Comput
         id: "head".into(),
         head: true,
         node_type: head_type.into(),
-        state: state.into(),
+        state,
         reason: None,
         ip: session.head_node_ip.clone(),
     }));
@@ -133,7 +133,7 @@ pub(crate) fn discover(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
             provider: crate::api::essence(
                 &json!({"project": project, "cloud": session.cloud.name, "host": config.host}),
             ),
-            state: state.name(),
+            state,
             tags: tags(&session),
             machines: (session.phase() == Phase::Stopped).then_some(0),
             name: session.name,

@@ -86,7 +86,9 @@ pub(crate) fn prepare(cluster: &Cluster) -> Result<Prepared> {
     let cloud_id = cloud_id.map_or_else(|| implied_cloud_id(cluster, &api), Ok)?;
     let default = || api.one(api.get("/api/v2/projects/default_project", &[]).query("parent_cloud_id", &cloud_id));
     let Project { id, name, .. } = project.map_or_else(default, Ok)?;
+    let has_types = config.compute.is_none() && compute::described(cluster).is_some();
     Ok(Prepared {
+        sized_by: (!has_types).then(|| "a compute config".into()),
         account: Some(user.email),
         location: Some(format!("project {name} ({id}) at {}", api.base)),
         data: json!(Place { host: api.base, project_id: id, project_name: name, cloud_id }),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use raylift_sdk::managed::State;
 use raylift_sdk::{Error, ErrorKind, Found, Host, Level, MachineState, Result, tag};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -11,15 +12,15 @@ use crate::config::Endpoints;
 use crate::inventory::{self, Resource};
 
 /// By what the machines are. Ray is not asked.
-fn state(resources: &[Resource], head: Option<&Resource>) -> &'static str {
+fn state(resources: &[Resource], head: Option<&Resource>) -> State {
     let is_set_up = |resource: &Resource| resource.label(tag::STATUS).is_some_and(|status| status == "up-to-date");
     match head.map(|head| (head.state().0, is_set_up(head))) {
-        _ if resources.iter().all(|resource| resource.state().0 == MachineState::Stopped) => "stopped",
-        Some((MachineState::Running, true)) => "ready",
-        Some((MachineState::Running | MachineState::Pending, _)) => "starting",
-        Some((MachineState::Queued, _)) => "queued",
-        Some((MachineState::Unknown, _)) => "unknown",
-        _ => "failed",
+        _ if resources.iter().all(|resource| resource.state().0 == MachineState::Stopped) => State::Stopped,
+        Some((MachineState::Running, true)) => State::Ready,
+        Some((MachineState::Running | MachineState::Pending, _)) => State::Starting,
+        Some((MachineState::Queued, _)) => State::Queued,
+        Some((MachineState::Unknown, _)) => State::Unknown,
+        _ => State::Failed,
     }
 }
 

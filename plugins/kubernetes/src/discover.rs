@@ -97,7 +97,7 @@ pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
     let found = |(namespace, name): (&str, &str), (state, reason): Verdict, tags, machines| {
         let mut provider = json!({"namespace": namespace});
         fill(&mut provider, [("context", json!(config.context)), ("kubeconfig", json!(config.kubeconfig))]);
-        Found { name: name.to_owned(), provider, state: state.name(), reason, tags, machines }
+        Found { name: name.to_owned(), provider, state, reason, tags, machines }
     };
     let mut all = Vec::new();
     for one in &clusters {

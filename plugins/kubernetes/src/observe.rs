@@ -31,7 +31,12 @@ pub(crate) fn prepare(cluster: &Cluster) -> Result<Prepared> {
     // For `render`, which may ask nothing. A plan reads it afresh.
     let class = priority_class(cluster).map(|class| api.get(api::POD_PRIORITY, class)).transpose()?;
     let priority = class.and_then(Reply::optional).as_ref().and_then(value_of);
+    // Each pod of a worker is a node, and counts so against a tenant's limits.
+    let pods = |(name, of_type): (&String, &raylift_sdk::NodeType<crate::config::NodeConfig>)| {
+        Some((name.clone(), json!({"host_resources": vec![json!({}); of_type.node_config.hosts? as usize]})))
+    };
     Ok(Prepared {
+        node_types: Value::Object(cluster.node_types.iter().filter_map(pods).collect()),
         account: user["status"]["userInfo"]["username"].as_str().map(str::to_owned),
         location: Some(format!("namespace {} at {}", api.namespace, api.server)),
         data: json!(Place { server: api.server, namespace: api.namespace, priority }),

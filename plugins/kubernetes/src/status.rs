@@ -2,6 +2,7 @@
 //!
 //! It is read from the pods, since a `RayCluster` that has once been `ready` goes on saying so.
 
+use raylift_sdk::MachineState;
 use raylift_sdk::managed::{Node, State};
 use serde_json::Value;
 
@@ -95,17 +96,17 @@ impl Pod {
 
     pub(crate) fn node(&self, head_type: &str) -> Node {
         let state = match text(&self.status["phase"]) {
-            _ if self.is_leaving() => "terminating",
-            _ if self.is_ready() => "running",
-            "Failed" | "Succeeded" => "failed",
-            "Unknown" => "unknown",
-            _ => "pending",
+            _ if self.is_leaving() => MachineState::Terminating,
+            _ if self.is_ready() => MachineState::Running,
+            "Failed" | "Succeeded" => MachineState::Failed,
+            "Unknown" => MachineState::Unknown,
+            _ => MachineState::Pending,
         };
         Node {
             id: self.metadata.name.clone(),
             head: self.is_head(),
             node_type: if self.is_head() { head_type } else { self.group() }.to_owned(),
-            state: state.into(),
+            state,
             reason: self.trouble(),
             ip: self.status["podIP"].as_str().map(str::to_owned),
         }

@@ -1,5 +1,7 @@
 //! What a tenant's file or plugin cannot make the server do.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -7,7 +9,7 @@ use raylift_rig::{Hosts, Need, test};
 use serde_json::{Value, json};
 
 use super::{Server, customer, policy, start};
-use crate::fake::{Cloud, reply, serve_at};
+use crate::fake::{Cloud, reply, serve, serve_at};
 use crate::{component, variant};
 
 #[test]
@@ -103,4 +105,64 @@ fn ssh_uses_the_tenants_key_and_reaches_only_allowed_addresses() {
         lab.run_args(&["exec", "c", "echo $((6 * 7)); exit 3"]).exits(3).says("42");
         lab.run("down c -y").ok();
     });
+}
+
+#[test]
+fn machines_that_the_server_did_not_make_are_left_alone() {
+    let (server, cloud) = (start(), Cloud::start());
+    let (lab, outsider) = (customer(&server, "lab", json!({}), &cloud), cloud.user("lab"));
+    outsider.run("up c.yaml -y -n lab-default").ok();
+    lab.run("up c.yaml -y").exits(1).says("did not make for you");
+    lab.run("up c.yaml -y --adopt").says("server");
+    lab.run("down default -y");
+    lab.run("down default -y --forget").says("the role `operator`");
+    assert_eq!((cloud.live().len(), cloud.world().ever_created), (3, 3));
+}
+
+#[test]
+fn a_tenants_ray_gets_no_token_and_cannot_redirect_set_a_cookie_or_flood() {
+    let (server, cloud) = (start(), Cloud::start());
+    let (lab, hits) = (customer(&server, "lab", json!({}), &cloud), Arc::new(AtomicUsize::new(0)));
+    let counted = hits.clone();
+    let other = serve(move |_| reply("200 OK", counted.fetch_add(1, Ordering::Relaxed)));
+    let ray = serve(move |request| match request.path.as_str() {
+        "/away" => reply(&format!("302 Found\r\nlocation: {other}\r\nset-cookie: a=b"), "moved"),
+        "/huge" => reply(&format!("200 OK\r\ncontent-length: {}", 1u64 << 30), "the flood"),
+        _ => reply("200 OK", format!("Ray saw {}", request.headers)),
+    });
+    let api = json!({"hosts": ["${config:provider.url}"], "prefix": "Bearer ", "env": "FAKE_TOKEN"});
+    let http = ["url", "gcs", "dashboard"].map(|key| format!("${{config:provider.{key}}}"));
+    lab.write("fake.wasm", variant("fake", &json!({"requests": {"http": http, "credentials": {"api": api}}})));
+    lab.run("plugin install fake.wasm --grant --replace").ok();
+    let mut file = cloud.cluster(0);
+    file["provider"]["dashboard"] = json!(ray);
+    lab.describe(&file);
+    lab.up();
+
+    let get = |address: &str, path: &str, token: &str| {
+        let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
+        write!(stream, "GET {path} HTTP/1.0\r\nhost: {address}\r\nauthorization: Bearer {token}\r\n\r\n").unwrap();
+        let _ = stream.read_to_string(&mut reply);
+        reply
+    };
+    let relayed =
+        |path: &str| get(server.address(), &format!("/v1/tenants/lab/clusters/default/ray/{path}"), &lab.token);
+    let (echo, away, huge) = (relayed("echo"), relayed("away"), relayed("huge"));
+    assert!(echo.contains("Ray saw") && !echo.contains(&lab.token.to_lowercase()), "{echo}");
+    assert!(away.contains("moved") && !away.contains("location") && !away.contains("cookie"), "{away}");
+    assert_eq!((huge.contains("the flood"), hits.load(Ordering::Relaxed)), (false, 0));
+
+    let link = server.call(&lab.token, "POST /v1/tenants/lab/clusters/default/dashboard", &Value::Null).1["url"].take();
+    let (rays, root) = link.as_str().unwrap().trim_start_matches("http://").split_once('/').unwrap();
+    assert!(get(rays, &format!("/{root}"), "none").contains("Ray saw"));
+    assert!(get(rays, &format!("/{root}"), "none\r\nservice-worker: script").contains("no service worker"));
+    assert!(get(rays, &format!("/{}", root.trim_end_matches('/')), "none").contains("has ended"));
+    server.operator.run("audit").ok().says("this link has ended");
+
+    // `raylift dashboard` serves it on the user's computer, with no token to paste.
+    let (mut tunnel, mut url) = (lab.spawn("dashboard default --port 0"), String::new());
+    BufReader::new(tunnel.stdout.as_mut().unwrap()).read_line(&mut url).unwrap();
+    let page = get(url.trim().trim_start_matches("http://"), "/echo", "none");
+    tunnel.kill().and_then(|()| tunnel.wait()).unwrap();
+    assert!(page.contains("Ray saw") && !page.contains("sandbox"), "{page}");
 }

@@ -1,10 +1,14 @@
 //! A tenant's limits, at launch and at scale-up.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
 use raylift_rig::until;
 use serde_json::{Value, json};
 
 use super::{customer, policy, start};
-use crate::fake::Cloud;
+use crate::fake::{Cloud, reply, serve};
 
 #[test]
 fn twenty_racing_launches_never_pass_a_limit() {
@@ -51,6 +55,20 @@ fn each_limit_is_named_with_what_is_in_use() {
     }
     assert_eq!(cloud.world().ever_created, 2);
 
+    // An edit that passes a limit costs no machine, and one that is not carried out frees no room.
+    limit(json!({"cpus": 10}));
+    file["available_node_types"]["head"]["node_config"] = json!({"size": "big"});
+    lab.describe(&file);
+    lab.run("up c.yaml -y").exits(1).says("would make it 16");
+    (file["available_node_types"]["head"]["node_config"], file["available_node_types"]["w"]["node_config"]) =
+        (json!({}), json!({}));
+    lab.describe(&file);
+    cloud.world().broken = Some("terminate");
+    lab.run("up c.yaml -y").exits(1).says("not today");
+    until("a list has been taken in", || lab.status("default")["nodes"].as_array().unwrap().len() == 2);
+    lab.run("up c.yaml -y -n second").says("limit on `cpus` is 10, with 10 in use");
+    assert_eq!((cloud.live().len(), cloud.world().ever_created), (2, 2));
+
     limit(json!({"requests_per_second": 1}));
     let refused =
         (0..50).map(|_| server.call(&lab.token, "GET /v1/me", &Value::Null)).find(|(status, _)| *status == 429);
@@ -78,5 +96,44 @@ fn the_servers_controller_scales_up_to_the_limit_and_stops_an_idle_cluster() {
     lab.up();
     until("it has ended", || cloud.live().is_empty() && server.get("lab")["usage"]["nodes"] == 0.0);
     assert_eq!(cloud.world().ever_created, 5);
-    lab.run("audit").ok().says("controller");
+    lab.run("audit").ok().says("controller").says("create w-").says("the cluster is removed now");
+}
+
+#[test]
+fn plugin_calls_past_the_limit_wait_their_turn() {
+    let (server, cloud) = (start(), Cloud::start());
+    let lab = customer(&server, "lab", json!({"plugin_calls": 2}), &cloud);
+    // The calls that have arrived, and how many of them may be answered.
+    let gate = Arc::new((AtomicUsize::new(0), AtomicUsize::new(0)));
+    let shared = gate.clone();
+    let url = serve(move |_| {
+        let number = shared.0.fetch_add(1, SeqCst);
+        until("it is let through", || shared.1.load(SeqCst) > number);
+        reply("403 Forbidden", "not today")
+    });
+    lab.run(&format!("plugin grant fake credential:api={url}")).ok();
+    let mut file = cloud.cluster(0);
+    file["provider"]["url"] = json!(url);
+    (0..6).for_each(|number| drop(server.launch("lab", &format!("c{number}"), &file)));
+    until("two have arrived", || gate.0.load(SeqCst) >= 2);
+    // Another tenant is not held up, and its launch gives a third call the time to slip through.
+    customer(&server, "other", json!({}), &cloud).up();
+    assert_eq!(gate.0.load(SeqCst), 2);
+    gate.1.store(usize::MAX, SeqCst);
+    assert!(server.ended("lab").iter().all(|one| one["error"]["message"].as_str().unwrap().contains("not today")));
+}
+
+#[test]
+fn uploads_have_a_limit_and_an_empty_policy_lifts_none() {
+    let server = start();
+    let lab = server.tenant("lab", &json!({"limits": {"upload_mib": 1}}));
+    lab.write("data/big", vec![b'x'; 2 << 20]);
+    let provider = json!({"type": "local", "head_ip": "127.0.0.2"});
+    lab.describe(&json!({"provider": provider, "auth": {"ssh_user": "ann"}, "file_mounts": {"~/data": "data"}}));
+    for text in ["", "# limits: {}\n"] {
+        server.operator.write("policy.yaml", text);
+        server.operator.run("tenant set lab policy.yaml").exits(2).says("is empty");
+    }
+    lab.run("up c.yaml -y").exits(1).says("limit on `upload_mib` is 1, with 0 in use");
+    assert_eq!(server.operator.sh("find server/tenants -name big").ok().stdout, "");
 }

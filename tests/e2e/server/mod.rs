@@ -5,6 +5,7 @@ mod confinement;
 mod isolation;
 mod limits;
 mod operate;
+mod platforms;
 mod ray;
 mod using;
 

@@ -122,6 +122,19 @@ fn oversized_and_slow_requests_are_refused() {
 }
 
 #[test]
+fn a_client_that_reads_nothing_loses_its_connection() {
+    test(&[Need::Full], || {
+        let server = start();
+        let mut stream = TcpStream::connect(server.address()).unwrap();
+        stream.set_write_timeout(Some(std::time::Duration::from_millis(200))).unwrap();
+        let requests = "GET /v1/openapi.json HTTP/1.1\r\nhost: x\r\n\r\n".repeat(100);
+        until("it is dropped", || {
+            stream.write_all(requests.as_bytes()).is_err_and(|error| error.kind() != std::io::ErrorKind::WouldBlock)
+        });
+    });
+}
+
+#[test]
 fn schemathesis_finds_no_server_error() {
     const VENV: &str = "RAYLIFT_TEST_SCHEMATHESIS";
     crate::component("fake");

@@ -13,6 +13,9 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
     lab.run("validate c.yaml").ok();
     assert_eq!(lab.run("up c.yaml --dry-run --json").ok().plan(), "create head, create w-1 w-2");
     lab.run("up c.yaml").exits(2).says("no terminal");
+    let answer =
+        |word: &str, command: &str| lab.sh(&format!("echo {word} | script -qec 'raylift {command}' /dev/null"));
+    answer("n", "up c.yaml").exits(1).says("+ create").says("Apply this plan?");
     assert_eq!(cloud.world().ever_created, 0);
 
     assert_eq!(lab.up(), "create head, create w-1 w-2");
@@ -25,7 +28,7 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
     lab.run("attach default").exits(2).says("--no-server");
     lab.run("plugin list").ok().says("fake").never_says("localhost").never_says("spark");
 
-    lab.run("stop default -y").ok();
+    answer("y", "stop default").ok().says("[y/N]");
     assert_eq!(lab.status("default")["state"], "stopped");
     lab.run("start default -y").ok();
     assert_eq!((&lab.status("default")["state"], cloud.world().ever_created), (&json!("ready"), 3));
@@ -38,6 +41,10 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
     audit.says("refused").never_says("token-of-lab");
     for secret in ["token-of-lab", &lab.token] {
         server.operator.sh(&format!("grep -rlF -e '{secret}' server server.log")).exits(1);
+    }
+    for change in ["DELETE FROM audit", "UPDATE audit SET actor = action"] {
+        let script = format!("import sqlite3; sqlite3.connect('server/server.db').execute('{change}')");
+        Outcome::of(server.operator.program("python3").args(["-c", &script])).exits(1).says("append-only");
     }
     server.operator.run("tenant remove lab -y").ok();
     lab.run("list").says("token").never_says("default");

@@ -73,6 +73,11 @@ fn read_policy(path: &PathBuf) -> Result<Policy> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
     read.map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display())))?;
+    // More likely a redirection that failed than a wish to lift every limit.
+    if yaml::Document::parse(&bytes).is_ok_and(|document| document.to_value().is_null()) {
+        let error = Error::new(ErrorKind::InvalidConfig, format!("`{}` is empty", path.display()));
+        return Err(error.hint("for a tenant that may reach nothing and has no limits, write `{}`"));
+    }
     let policy = yaml::from_bytes::<Policy>(&bytes).and_then(|policy| policy.check().map(|()| policy));
     policy.map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display())))
 }

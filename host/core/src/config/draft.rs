@@ -57,8 +57,13 @@ impl Draft {
         variable: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, Box<Diagnostic>> {
         let mut document = Document::parse(bytes)?;
-        let mut expansion =
-            Expansion { lookup: variable, used: BTreeSet::new(), problems: std::mem::take(&mut document.warnings) };
+        let mut expansion = Expansion {
+            lookup: variable,
+            used: BTreeSet::new(),
+            bytes: 0,
+            secrets: 0,
+            problems: std::mem::take(&mut document.warnings),
+        };
         expansion.node(&mut document.root, "");
         let json = document.to_value();
         if !json.is_object() {

@@ -18,6 +18,9 @@ static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(\$?)\$\{(env|secret):([A-Za-z_][A-Za-z0-9_.-]*)(?::-([^}]*))?\}").expect("the pattern is valid")
 });
 
+/// Each may bring 64 KiB.
+const MAX_SECRETS: usize = 1000;
+
 /// Whether text is read by a shell, where a value must be quoted to stay one value.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Syntax {
@@ -113,23 +116,40 @@ pub(super) struct Expansion<'a> {
     pub(super) lookup: &'a dyn Fn(&str) -> Option<String>,
     pub(super) used: BTreeSet<String>,
     pub(super) problems: Vec<Diagnostic>,
+    /// What variables have added so far, and the references to secrets.
+    pub(super) bytes: usize,
+    pub(super) secrets: usize,
 }
 
 impl Expansion<'_> {
     fn text(&mut self, text: &str, syntax: Syntax, pointer: &str) -> Option<String> {
-        if !text.contains("${env:") {
+        let before = self.secrets;
+        self.secrets += text.matches("${secret:").count();
+        if before <= MAX_SECRETS && self.secrets > MAX_SECRETS {
+            self.problems
+                .push(Diagnostic::error(pointer, format!("the file uses secrets more than {MAX_SECRETS} times")));
+        }
+        if !text.contains("${env:") || self.bytes > yaml::MAX_BYTES {
             return None;
         }
         let lookup = |name: &str| {
             self.used.insert(name.to_owned());
+            let value = if self.bytes > yaml::MAX_BYTES { None } else { (self.lookup)(name) }?;
+            self.bytes += value.len();
             // A variable's value is never taken for a reference.
-            (self.lookup)(name).map(|value| value.replace("${secret:", "$${secret:"))
+            Some(value.replace("${secret:", "$${secret:"))
         };
-        let missing = |name| {
-            let hint = format!("set it, or give a default: `${{env:{name}:-VALUE}}`");
-            self.problems.push(Diagnostic::error(pointer, format!("the variable `{name}` is not set")).hint(hint));
+        let problem = match replace(text, "env", syntax, lookup) {
+            _ if self.bytes > yaml::MAX_BYTES => Diagnostic::error(
+                pointer,
+                format!("variables add more than the limit of {} MiB", yaml::MAX_BYTES >> 20),
+            ),
+            Ok(expanded) => return Some(expanded),
+            Err(name) => Diagnostic::error(pointer, format!("the variable `{name}` is not set"))
+                .hint(format!("set it, or give a default: `${{env:{name}:-VALUE}}`")),
         };
-        replace(text, "env", syntax, lookup).map_err(missing).ok()
+        self.problems.push(problem);
+        None
     }
 
     pub(super) fn node(&mut self, node: &mut Node, pointer: &str) {

@@ -205,3 +205,15 @@ fn prepare_can_fill_in_but_not_command() {
     assert_eq!(error(json!({"w": {"worker_setup_commands": ["x"]}})), "a plugin may not set `worker_setup_commands`");
     assert!(error(json!({"w": {"node_config": {"a": "${secret:X}"}}})).contains("secrets"));
 }
+
+#[test]
+fn references_cannot_make_a_small_file_huge() {
+    let errors = |reference: &str, times| {
+        let file = format!("provider: {{type: a}}\nmetadata: {{a: '{}'}}", reference.repeat(times));
+        let draft = Draft::parse(file.as_bytes(), &Overrides::default(), &|_| Some("x".repeat(1 << 19))).unwrap();
+        draft.without_provider(&[]).diagnostics.into_iter().map(|found| found.message).collect::<String>()
+    };
+    assert!(errors("${env:X}", 100_000).contains("more than the limit of 1 MiB"));
+    assert!(errors("${secret:X}", 1001).contains("more than 1000 times"));
+    assert!(!(errors("${env:X}", 2) + &errors("${secret:X}", 1000)).contains("more than"));
+}

@@ -20,7 +20,7 @@ use crate::error::chain;
 use crate::launcher::lock;
 use crate::network::MAX_REDIRECTS;
 use crate::plugin::sandbox::Sandbox;
-use crate::plugin::v0::imports::{http, types};
+use crate::plugin::v1::imports::{http, types};
 use crate::process::api::Api;
 use crate::{Error, ErrorKind, Launcher, Result};
 

@@ -17,7 +17,7 @@ use raylift_core::text::Secret;
 use crate::credentials::{Credentials, Pins};
 use crate::launcher::lock;
 use crate::plugin::Plugin;
-use crate::plugin::v0::imports::types;
+use crate::plugin::v1::imports::types;
 use crate::process::Forest;
 use crate::ssh::Login;
 use crate::{Error, ErrorKind, Launcher, Result};

@@ -8,7 +8,7 @@ use raylift_core::names::slug;
 
 use super::{Answer, Powers, answer};
 use crate::plugin::sandbox::Sandbox;
-use crate::plugin::v0::imports::process;
+use crate::plugin::v1::imports::process;
 use crate::process::Job;
 use crate::process::api::{self, Api, free_ports};
 use crate::{Result, secrets};

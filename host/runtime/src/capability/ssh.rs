@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use super::{Answer, Fault, Powers, answer};
 use crate::node::Link;
 use crate::plugin::sandbox::Sandbox;
-use crate::plugin::v0::imports::{ssh, types};
+use crate::plugin::v1::imports::{ssh, types};
 use crate::ssh::{is_address, key_pair};
 use crate::{Error, ErrorKind, Result};
 

@@ -3,13 +3,12 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use raylift_core::text::shorten;
-use serde_json::json;
 
 use super::{Answer, answer};
 use crate::credentials::Description;
 use crate::plugin::label;
 use crate::plugin::sandbox::{MAX_RANDOM_BYTES, Sandbox};
-use crate::plugin::v0::imports::{credentials, system};
+use crate::plugin::v1::imports::{credentials, system};
 use crate::{Error, ErrorKind};
 
 const MAX_STATE_BYTES: usize = 64 << 10;
@@ -73,10 +72,8 @@ impl credentials::Host for Sandbox {
         let describe = async {
             let powers = self.powers()?;
             let request = powers.grants.credential(&name)?;
-            let credential = powers.credentials.get(&name, request).await?;
             let Description { server, namespace, account } = powers.credentials.describe(&name, request).await?;
-            let extra = json!({"source": credential.source}).to_string();
-            Ok(credentials::Description { server, namespace, account, extra })
+            Ok(credentials::Description { server, namespace, account, extra: String::new() })
         };
         answer(describe.await)
     }

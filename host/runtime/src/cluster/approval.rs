@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::cost;
 use raylift_core::hash::digest;
-use raylift_core::plan::{Action, Goal, Origin, Plan, Restart, Role, Step};
+use raylift_core::plan::{Action, Goal, Plan, Restart, Role, Step};
 use raylift_core::scale::ACCELERATORS;
 use raylift_core::tags;
 use raylift_core::text::{count, quoted, shorten};
@@ -52,9 +52,6 @@ pub(super) fn would_end(jobs: &[String]) -> Error {
 
 impl Cluster {
     pub(super) fn made_by(&self, owner: &str) -> Error {
-        if self.is_hosted() {
-            return self.not_adopted();
-        }
         let hint = "allow it with `--adopt`; for a cluster of your own, choose another `--cluster-name`";
         conflict(format!("cluster `{}` was made by `{owner}`", self.name()), hint)
     }
@@ -114,10 +111,6 @@ impl Run {
         let applied = view.head_files.applied.as_ref();
         if self.is_up() && (newer_tags || applied.is_some_and(|applied| applied.is_newer_format())) {
             return Err(self.cluster.too_new());
-        }
-        let is_foreign = view.owner.is_some() || view.observed.nodes.iter().any(|node| node.origin == Origin::Foreign);
-        if self.cluster.is_hosted() && is_foreign {
-            return Err(self.cluster.not_adopted());
         }
         if let Some(owner) = view.owner.as_ref().filter(|_| !options.adopt) {
             return Err(self.cluster.made_by(owner));

@@ -173,6 +173,7 @@ impl Converge {
     /// Plans, and starts the steps that can start.
     pub(super) async fn round(&mut self, view: &View, demand: Option<&Demand>) -> Result<Round> {
         self.run.cluster.check_is_for(self.run.options.made_for.as_deref(), view)?;
+        self.run.cluster.check_is_own(view)?;
         let plan = plan(&self.run.desired, &view.observed, demand);
         self.settle_intents(view);
         self.review(&plan, view);

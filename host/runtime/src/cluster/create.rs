@@ -90,6 +90,7 @@ impl Run {
         let mut tags = self.identity_tags(step, cluster_id);
         let status = if role.self_starting { tags::UP_TO_DATE } else { tags::UNINITIALIZED };
         tags.extend(tags::from([(tags::NAME, &name), (tags::RAY_LAUNCH, &ray_hash), (tags::STATUS, status)]));
+        tags.extend(cluster.size_tag(&step.node_type));
         tags.extend(self.options.made_for.clone().filter(|_| step.head).map(|word| (tags::RUN.to_owned(), word)));
         if role.self_starting {
             tags.extend(role.stamps.to_tags());

@@ -4,7 +4,7 @@ use raylift_core::config::{Sections, editor_schema};
 use serde_json::{Value, json};
 
 use super::{Open, Purpose, Source};
-use crate::plugin::v0::Guest;
+use crate::plugin::v1::Guest;
 use crate::{Launcher, Result};
 
 impl Launcher {

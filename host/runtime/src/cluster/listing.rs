@@ -16,7 +16,7 @@ use crate::capability::Powers;
 use crate::plugin::Plugin;
 use crate::plugin::machine::Discovered;
 use crate::plugin::provider::Provider;
-use crate::plugin::v0::Guest;
+use crate::plugin::v1::Guest;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use super::site::{Given, Site, plugin_of};
 use super::{Cluster, Sent, Spec, prepare};
-use crate::plugin::v0::Guest;
+use crate::plugin::v1::Guest;
 use crate::plugin::{Consent, Plugin, Request, fault};
 use crate::{Error, ErrorKind, Launcher, Result, network};
 
@@ -404,6 +404,7 @@ impl Launcher {
             uploads,
             sealed,
             prepared: None,
+            was: None,
             on_head: None,
         };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;

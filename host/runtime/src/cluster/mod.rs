@@ -85,6 +85,9 @@ pub(crate) struct Spec {
     /// The credentials that a tenant's file gave, encrypted, since there is no file to read again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) sealed: Option<String>,
+    /// What a tenant's managed cluster counted as before this config, until the platform has all of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) was: Option<raylift_core::tenancy::Usage>,
     #[serde(skip)]
     pub(crate) on_head: Option<OnHead>,
 }
@@ -166,6 +169,10 @@ impl Cluster {
 
     /// Who this user is to the platform.
     fn creator(&self) -> String {
+        // Not the account, with which the tenant could also make a cluster of this name elsewhere.
+        if let Some(tenancy) = &self.launcher.tenancy {
+            return format!("{}-{}", tenancy.name, tenancy.seal.mark());
+        }
         let account = self.site.spec.prepared.as_ref().and_then(|prepared| prepared.account.as_ref());
         let ssh_user = self.config().auth.ssh_user.as_ref().filter(|_| !self.is_local());
         slug(account.or(ssh_user).unwrap_or(&self.launcher.env.user), 63)

@@ -11,7 +11,7 @@ use super::{Open, Purpose, Spec};
 use crate::capability::Powers;
 use crate::plugin::machine::Prepared;
 use crate::plugin::provider::Provider;
-use crate::plugin::v0::Guest;
+use crate::plugin::v1::Guest;
 use crate::ssh::key_pair;
 use crate::{Launcher, Result, files};
 

@@ -15,7 +15,7 @@ use crate::capability::Powers;
 use crate::node::{Link, Shell};
 use crate::plugin::machine::{Access, Machine};
 use crate::plugin::provider::Provider;
-use crate::plugin::v0::Guest;
+use crate::plugin::v1::Guest;
 use crate::plugin::{Plugin, fault};
 use crate::ssh::{Login, is_address, key_pair};
 use crate::{Error, ErrorKind, Launcher, Result, secrets};

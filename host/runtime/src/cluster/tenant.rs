@@ -1,17 +1,23 @@
 //! How a tenant's cluster differs from a user's: its name on the platform, and its limits.
 
 use raylift_core::names::ClusterName;
-use raylift_core::plan::{Action, ClusterState, MachineState, Step};
+use raylift_core::plan::{Action, ClusterState, MachineState, Origin, Step};
+use raylift_core::tags;
 use raylift_core::tenancy::Usage;
 use tokio::time::Instant;
 
-use super::Cluster;
-use super::observe::View;
+use super::observe::{Found, View};
+use super::site::Site;
+use super::{Cluster, Spec};
 use crate::hosting::Claim;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 pub(super) fn adds_a_machine(step: &Step) -> bool {
     matches!(step.action, Action::Create | Action::Resume)
+}
+
+fn tagged_size(found: &Found) -> Usage {
+    found.machine.tag(tags::SIZE).and_then(Usage::from_tag).unwrap_or_default()
 }
 
 fn unmeasured(why: String) -> Error {
@@ -41,15 +47,27 @@ impl Cluster {
         Error::new(ErrorKind::Conflict, message).hint("a server adopts nothing, so choose another `--cluster-name`")
     }
 
+    pub(super) fn check_is_own(&self, view: &View) -> Result<()> {
+        let is_foreign = view.owner.is_some() || view.observed.nodes.iter().any(|node| node.origin == Origin::Foreign);
+        // Its controller goes on with the others.
+        if self.is_hosted() && is_foreign && !self.is_controller { Err(self.not_adopted()) } else { Ok(()) }
+    }
+
+    fn size(&self, node_type: &str) -> Result<Usage> {
+        self.launcher.policy().size(self.provider(), self.config(), node_type).map_err(unmeasured)
+    }
+
+    /// So that no later edit of the file makes the machine count as less.
+    pub(super) fn size_tag(&self, node_type: &str) -> Option<(String, String)> {
+        Some((tags::SIZE.to_owned(), self.is_hosted().then(|| self.size(node_type).ok())??.to_tag()))
+    }
+
     fn usage_of(&self, view: &View) -> Usage {
-        let (policy, nodes) = (self.launcher.policy(), view.observed.nodes.iter().filter(|node| node.counts()));
-        nodes.fold(Usage::default(), |usage, node| match node.state {
+        let nodes = view.observed.nodes.iter().zip(view.machines.values()).filter(|(node, _)| node.counts());
+        nodes.fold(Usage::default(), |usage, (node, found)| match node.state {
             MachineState::Terminating => usage,
             MachineState::Stopped => usage.max(Usage::CLUSTER),
-            _ => {
-                usage.max(Usage::CLUSTER)
-                    + policy.size(self.provider(), self.config(), &node.node_type).unwrap_or(Usage::NODE)
-            }
+            _ => usage.max(Usage::CLUSTER) + self.size(&node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found)),
         })
     }
 
@@ -60,24 +78,52 @@ impl Cluster {
         steps: impl IntoIterator<Item = &'a Step>,
         dry: bool,
     ) -> Result<Option<Claim>> {
-        let mut added = steps.into_iter().filter(|step| adds_a_machine(step)).peekable();
-        if !self.is_hosted() || added.peek().is_none() {
+        if !self.is_hosted() {
             return Ok(None);
         }
-        let (policy, there) = (self.launcher.policy(), self.usage_of(view).max(Usage::CLUSTER));
-        let wanted = added
-            .try_fold(there, |usage, step| Ok(usage + policy.size(self.provider(), self.config(), &step.node_type)?));
-        self.launcher.claim(self.name().as_str(), wanted.map_err(unmeasured)?, dry)
+        let (mut wanted, mut adds) = (self.usage_of(view).max(Usage::CLUSTER), false);
+        for step in steps {
+            if adds_a_machine(step) {
+                let found = step.id.as_ref().and_then(|id| view.node(id));
+                let was = found.map(|(_, found)| tagged_size(found)).unwrap_or_default();
+                (wanted, adds) = (wanted + self.size(&step.node_type)?.max(was), true);
+            } else if step.action == Action::Replace && !self.is_controller {
+                // Before the old machine goes. It counts at the larger of the two sizes already.
+                self.size(&step.node_type)?;
+            }
+        }
+        if adds || !self.is_controller { self.launcher.claim(self.name().as_str(), wanted, dry) } else { Ok(None) }
+    }
+
+    /// A managed cluster at its largest, by its file or by one that the platform may still have.
+    fn most(&self) -> Result<Usage> {
+        let most = self.launcher.policy().most(self.provider(), self.config()).map_err(unmeasured)?;
+        Ok(most.max(self.site.spec.was.unwrap_or_default()))
+    }
+
+    /// The record for a managed cluster that may not have all of its file yet.
+    pub(super) fn unsettled_spec(&self) -> Result<Spec> {
+        let recorded =
+            self.launcher.store.record(self.name().as_str())?.filter(|record| !record.removed && self.is_hosted());
+        let recorded =
+            recorded.and_then(|record| Site::new(&self.launcher, record.spec, Default::default(), false).ok());
+        let was = recorded.and_then(|site| Self::new(&self.launcher, site).most().ok());
+        Ok(Spec { was, ..self.site.spec.clone() })
     }
 
     /// Room for a managed cluster at its largest.
     pub(super) fn claim_most(&self, dry: bool) -> Result<Option<Claim>> {
-        let most = self.launcher.policy().most(self.provider(), self.config()).map_err(unmeasured)?;
-        self.launcher.claim(self.name().as_str(), most, dry)
+        let policy = self.launcher.policy();
+        let sized_by = self.site.spec.prepared.as_ref().and_then(|prepared| prepared.sized_by.as_ref());
+        if let Some((what, limit)) = sized_by.zip(policy.limits.on_size()) {
+            let why = format!("the tenant has a limit on `{limit}`, and this cluster's size is left to {what}");
+            return Err(unmeasured(why).hint("describe it with `available_node_types`"));
+        }
+        self.launcher.claim(self.name().as_str(), self.most()?, dry)
     }
 
     pub(super) fn account(&self, view: &View) {
-        if self.is_hosted() {
+        if self.is_hosted() && view.owner.is_none() {
             self.launcher.account(self.name().as_str(), self.usage_of(view), view.asked, self.list_lag());
         }
     }
@@ -86,7 +132,7 @@ impl Cluster {
         let usage = match state {
             ClusterState::Absent => Ok(Usage::default()),
             ClusterState::Stopped => Ok(Usage::CLUSTER),
-            _ => self.launcher.policy().most(self.provider(), self.config()),
+            _ => self.most(),
         };
         usage.into_iter().for_each(|usage| self.launcher.account(self.name().as_str(), usage, asked, self.list_lag()));
     }

@@ -14,6 +14,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
 use raylift_core::grants::Refusal;
+use raylift_core::names::ClusterName;
 use raylift_core::tenancy::{Policy, Usage};
 
 pub(crate) use self::ledger::Claim;
@@ -21,8 +22,11 @@ use self::ledger::Ledger;
 use self::pace::Lane;
 pub use self::seal::Seal;
 use crate::capability::http::Clients;
+use crate::cluster::Spec;
 use crate::cluster::controller::Controllers;
 use crate::launcher::{Shared, lock};
+use crate::node::log;
+pub use crate::os::end_when_unread;
 use crate::plugin::{Engine, Plugins};
 use crate::settings::Settings;
 use crate::ssh::{self, key_pair};
@@ -35,8 +39,14 @@ const KEY_OWNER: &str = "_tenant";
 /// For one reply of a tenant's Ray, and for one node's log.
 const MAX_BYTES: usize = 8 << 20;
 
-/// Is told the cluster whose controller a limit has just held back, and why.
-pub type Witness = Box<dyn Fn(&str, &Error) + Send + Sync>;
+/// The operator's variables that hold for tenants too. Neither is a credential, and no file or plugin can read one.
+const HANDED_ON: [&str; 2] = ["PATH", "RAYLIFT_GOOGLE_OAUTH_URL"];
+
+/// The removed clusters whose logs and events stay.
+const REMOVED_KEPT: u32 = 100;
+
+/// Is told what the controller of a cluster is about to do, or which limit holds it back.
+pub type Witness = Box<dyn Fn(&str, Result<String, &Error>) + Send + Sync>;
 
 /// What all tenants share.
 pub struct Landlord {
@@ -57,11 +67,11 @@ pub(crate) struct Tenancy {
     pub(crate) controllers: Controllers,
     /// Its clusters share connections, since one fence holds for all.
     pub(crate) clients: Arc<Clients>,
-    pub(crate) witness: Witness,
+    witness: Witness,
 }
 
 impl Landlord {
-    /// `env` is the operator's. Tenants get its PATH, and its settings' limits, keys and authorities.
+    /// `env` is the operator's. Tenants get its settings' limits, keys and authorities.
     pub fn new(env: Environment, builtins: &'static [&'static [u8]], seal: Seal) -> Result<Self> {
         let (settings, engine) = (Settings::load(&env.dirs)?, Arc::new(Engine::new(&env, true)));
         Ok(Self { env, builtins, settings, engine, seal, controllers: Arc::default() })
@@ -72,13 +82,7 @@ impl Landlord {
         let [config, data, state, cache, home] =
             ["config", "data", "state", "cache", "nowhere"].map(|part| root.join(part));
         let env = Environment {
-            variables: self
-                .env
-                .variables
-                .get_key_value("PATH")
-                .map(|(name, path)| (name.clone(), path.clone()))
-                .into_iter()
-                .collect(),
+            variables: HANDED_ON.iter().filter_map(|name| Some((name.to_string(), self.env.variable(name)?))).collect(),
             working_dir: home.clone(),
             user: name.to_owned(),
             hostname: "server".into(),
@@ -192,6 +196,25 @@ impl Launcher {
     pub fn uploads_in_use(&self) -> Result<BTreeSet<String>> {
         let recorded = self.store.clusters()?.into_iter().flat_map(|spec| spec.uploads.into_values());
         Ok(recorded.chain(self.uploads_of_controllers()?).collect())
+    }
+
+    /// Of clusters that were removed long ago.
+    pub async fn drop_old_records(&self) -> Result<()> {
+        let launcher = self.clone();
+        files::in_background(move || {
+            for Spec { config, plugin, .. } in launcher.store.drop_removed(REMOVED_KEPT)? {
+                files::optional(fs_err::remove_dir_all(log::directory(&launcher.env.dirs, &config.cluster_name)))?;
+                launcher.drop_controller_notes(&plugin, &config.cluster_name)?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub(crate) fn witness(&self, cluster: &ClusterName, outcome: Result<String, &Error>) {
+        if let Some(tenancy) = &self.tenancy {
+            (tenancy.witness)(cluster.as_str(), outcome);
+        }
     }
 
     /// Makes its records outlast a loss of power.

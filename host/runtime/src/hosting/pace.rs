@@ -1,7 +1,8 @@
-//! Keeping one tenant's plugins from taking the processors.
+//! Keeping one tenant's plugins from taking the processors or the memory.
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::task::ready;
 use std::time::Duration;
@@ -21,6 +22,8 @@ pub(crate) struct Lane {
     calls: Mutex<Arc<Semaphore>>,
     /// Until when its share is spoken for.
     booked: Mutex<Instant>,
+    /// The bytes of all its instances.
+    pub(crate) memory: AtomicUsize,
 }
 
 fn thread_time() -> Duration {
@@ -29,7 +32,11 @@ fn thread_time() -> Duration {
 
 impl Lane {
     pub(super) fn new(calls: u16) -> Self {
-        Self { calls: Mutex::new(Arc::new(Semaphore::new(calls.into()))), booked: Mutex::new(Instant::now()) }
+        Self {
+            calls: Mutex::new(Arc::new(Semaphore::new(calls.into()))),
+            booked: Mutex::new(Instant::now()),
+            memory: AtomicUsize::new(0),
+        }
     }
 
     pub(super) fn resize(&self, calls: u16) {

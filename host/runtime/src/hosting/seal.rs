@@ -11,18 +11,25 @@ use crate::{Error, ErrorKind, Result, files};
 #[derive(Clone)]
 pub struct Seal {
     key: Arc<LessSafeKey>,
+    mark: Arc<str>,
     owner: String,
 }
 
 impl Seal {
     pub fn new(key: &[u8; 32]) -> Self {
+        let mark = raylift_core::hash::sha256_hex([b"the mark of a server", &key[..]].concat())[..12].into();
         let key = UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the right length");
-        Self { key: Arc::new(LessSafeKey::new(key)), owner: String::new() }
+        Self { key: Arc::new(LessSafeKey::new(key)), mark, owner: String::new() }
     }
 
     #[must_use]
     pub fn within(&self, owner: &str) -> Self {
-        Self { key: self.key.clone(), owner: owner.to_owned() }
+        Self { owner: owner.to_owned(), ..self.clone() }
+    }
+
+    /// Tells this server from others, also after a restore. It is no secret.
+    pub(crate) fn mark(&self) -> &str {
+        &self.mark
     }
 
     fn context(&self, label: &str) -> Aad<String> {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::component::Component;
-use super::v0::Guest;
+use super::v1::Guest;
 use super::{Plugin, PluginInfo};
 use crate::{Error, ErrorKind, Launcher, Result, files};
 
@@ -298,6 +298,9 @@ impl Launcher {
         self.record_grants(&manifest.name, &granted)?;
         if let Some(old) = candidate.old.as_ref().filter(|old| self.plugins.check_installed(old).is_ok()) {
             self.plugins.keep_version(old, None)?;
+        }
+        if self.env.confined {
+            self.drop_old_versions(&manifest.name)?;
         }
         self.plugins.keep_version(component, candidate.inspection.source.as_deref())?;
         if !candidate.beside {

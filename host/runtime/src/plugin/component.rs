@@ -13,7 +13,7 @@ use wasmparser::{Parser, Payload};
 use crate::{Error, ErrorKind, Result, VERSION};
 
 /// The newest version of `raylift:provider` that this raylift has.
-pub(crate) const INTERFACE: &str = "0.1.0";
+pub(crate) const INTERFACE: &str = "1.0.0";
 /// Compiling is not sandboxed, so its input is bounded. A Python plugin takes about 20 MiB.
 pub(super) const MAX_BYTES: usize = 128 << 20;
 
@@ -98,6 +98,9 @@ impl Component {
             return Err(too_new(&format!(
                 "it is built for interface {interface}, and raylift {VERSION} has {INTERFACE}"
             )));
+        }
+        if interface.starts_with("0.") {
+            return Err(rebuild(&format!("it is built for interface {interface}, a draft that no release runs")));
         }
         let [section] = found.manifests[..] else {
             return Err(rebuild(&format!("it needs exactly one `{}` section", manifest::SECTION)));

@@ -24,6 +24,8 @@ pub(super) const TICK: Duration = Duration::from_millis(10);
 pub const COMPILE: &str = "__compile";
 const COMPILE_SECONDS: u64 = 300;
 const COMPILE_BYTES: u64 = 2 << 30;
+/// For the code of all a server's tenants.
+const CACHE_BYTES: u64 = 8 << 30;
 
 pub(crate) struct Engine {
     /// Started on first use, since many commands call no plugin.
@@ -129,6 +131,7 @@ impl Engine {
             files::write_cache(&path, &entry);
         };
         let component = if let Some(compiler) = compiler {
+            files::keep_newest(files::entries(&self.cache)?, CACHE_BYTES);
             keep(compile_apart(compiler, bytes)?);
             read_cached(engine, &path, digest).ok_or_else(|| wasmtime::Error::msg("the server cannot keep its code"))?
         } else {

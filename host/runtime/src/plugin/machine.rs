@@ -90,6 +90,8 @@ pub(crate) struct Prepared {
     /// It tells of something that does not last, so it is never cached.
     #[serde(default)]
     pub(crate) volatile: bool,
+    /// What decides a managed cluster's size, where its node types do not.
+    pub(crate) sized_by: Option<String>,
     #[serde(skip)]
     pub(crate) changes: Vec<String>,
 }

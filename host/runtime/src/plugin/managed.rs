@@ -8,7 +8,7 @@ use raylift_core::tags::Tags;
 use raylift_core::text::Secret;
 use serde_json::Value;
 
-use super::v0::managed::{RawChange, RawObservation};
+use super::v1::managed::{RawChange, RawObservation};
 
 /// Why the host looks.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -11,7 +11,7 @@ pub(crate) mod provider;
 mod publish;
 mod registry;
 pub(crate) mod sandbox;
-pub(crate) mod v0;
+pub(crate) mod v1;
 mod versions;
 
 use std::path::PathBuf;
@@ -52,7 +52,7 @@ pub(crate) struct Plugin {
     pub(crate) pinned: bool,
     /// Its native code, in the cache.
     pub(crate) compiled: PathBuf,
-    exports: v0::Exports,
+    exports: v1::Exports,
 }
 
 impl Plugin {
@@ -149,7 +149,7 @@ impl Plugins {
 
     fn compile(&self, found: &Component) -> Result<Plugin> {
         let (digest, manifest) = (found.digest(), found.manifest.clone());
-        let link = |(component, path)| Ok((v0::Exports::link(&component)?, path));
+        let link = |(component, path)| Ok((v1::Exports::link(&component)?, path));
         let (exports, compiled) =
             files::aside(|| self.engine.compile(&found.bytes, &digest, found.builtin).and_then(link))
                 .map_err(|error| fault(&manifest, &format!("it cannot be loaded: {error:#}")))?;

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::machine::{Discovered, Machine, Prepared, Progress, Unit};
 use super::managed::{Change, Imported, Motive, Observation};
-use super::v0::Guest;
+use super::v1::Guest;
 use crate::{Error, ErrorKind, Result};
 
 /// With the backoff, about 25 seconds of trying.

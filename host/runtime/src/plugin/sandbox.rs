@@ -1,6 +1,7 @@
 //! The state of one call: a fresh store, with its limits and its powers.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use raylift_core::text::shorten;
@@ -17,6 +18,8 @@ use crate::{Error, ErrorKind, Launcher, Result};
 
 const MAX_TABLE_ELEMENTS: usize = 100_000;
 const MAX_HANDLES: usize = 1000;
+/// A tenant's calls together may have the memory of so many.
+const FULL_CALLS: usize = 4;
 pub(crate) const MAX_RANDOM_BYTES: u32 = 4096;
 
 pub(crate) struct Sandbox {
@@ -51,11 +54,24 @@ impl Sandbox {
     }
 
     fn grow(&mut self, bytes: usize) -> wasmtime::Result<bool> {
-        self.memory_bytes = self.memory_bytes.saturating_add(bytes);
-        if self.memory_bytes > usize::from(self.limits.memory_mib) << 20 {
+        let limit = usize::from(self.limits.memory_mib) << 20;
+        if self.memory_bytes.saturating_add(bytes) > limit {
             bail!("it passed its memory limit of {} MiB", self.limits.memory_mib);
         }
+        self.memory_bytes += bytes;
+        let lane = self.launcher.tenancy.as_ref().map(|tenancy| &tenancy.lane);
+        if lane.is_some_and(|lane| lane.memory.fetch_add(bytes, Ordering::Relaxed) + bytes > FULL_CALLS * limit) {
+            bail!("the tenant's plugins together passed their memory limit of {} MiB", (FULL_CALLS * limit) >> 20);
+        }
         Ok(true)
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        if let Some(tenancy) = &self.launcher.tenancy {
+            tenancy.lane.memory.fetch_sub(self.memory_bytes, Ordering::Relaxed);
+        }
     }
 }
 

@@ -11,7 +11,10 @@ use raylift_core::text::quoted;
 
 use super::component::Component;
 use super::{Plugin, Plugins, fault};
-use crate::{Error, ErrorKind, Result, files};
+use crate::{Error, ErrorKind, Launcher, Result, files};
+
+/// For the earlier versions of one plugin on a server. The largest plugin fits.
+const TENANTS_OLD_BYTES: u64 = 128 << 20;
 
 impl Plugins {
     fn version_path(&self, found: &Component) -> PathBuf {
@@ -117,5 +120,16 @@ impl Plugins {
             }
             None => self.load(name),
         }
+    }
+}
+
+impl Launcher {
+    /// Those that a cluster was launched with stay.
+    pub(super) fn drop_old_versions(&self, name: &str) -> Result<()> {
+        let pinned: Vec<_> = self.store.clusters()?.into_iter().filter_map(|spec| spec.digest).collect();
+        let mut paths = files::entries(&self.plugins.directory.join(name))?;
+        paths.retain(|path| !pinned.contains(&format!("sha256:{}", path.file_stem().unwrap_or_default().display())));
+        files::keep_newest(paths, TENANTS_OLD_BYTES);
+        Ok(())
     }
 }

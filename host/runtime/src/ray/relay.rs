@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use http::{HeaderMap, Request, Response, StatusCode, header};
 use http_body_util::{Either, Full};
@@ -12,6 +11,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use raylift_core::text::Secret;
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsConnector;
 use url::Position;
@@ -20,10 +20,8 @@ use super::Stream;
 use super::dashboard::{Dashboard, Way, silent};
 use super::jobs::Jobs;
 use crate::credentials::Tls;
+use crate::hosting::MAX_UPLOAD_BYTES;
 use crate::{Error, ErrorKind, Launcher, Result};
-
-/// A client that follows a job connects again.
-const TENANTS_SOCKET: Duration = Duration::from_secs(3600);
 
 struct Relay {
     jobs: Jobs,
@@ -68,13 +66,13 @@ impl Jobs {
         Self { launcher: launcher.clone(), dashboard: Dashboard(Box::new(dial)), patience: Self::PATIENCE }
     }
 
-    /// Sends a request on to `target`, a path and a query of the dashboard. `kept` lives as long as a WebSocket does.
+    /// Sends a request on to `target`, a path and a query of the dashboard. A WebSocket ends with `until`.
     pub async fn pass_on<B>(
         &self,
         mut request: Request<B>,
         target: &str,
         renew: bool,
-        kept: impl Send + 'static,
+        until: impl Future + Send + 'static,
     ) -> Result<Response<Incoming>>
     where
         B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
@@ -96,14 +94,20 @@ impl Jobs {
         tokio::spawn(connection.with_upgrades());
         let mut response = sender.send_request(request).await.map_err(|error| silent(&error))?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let (far, limit) = (
-                hyper::upgrade::on(&mut response),
-                if self.launcher.env.confined { TENANTS_SOCKET } else { Duration::MAX },
-            );
-            tokio::spawn(tokio::time::timeout(limit, async move {
-                let (_kept, (near, far)) = (kept, tokio::try_join!(near, far).ok()?);
-                tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await.ok()
-            }));
+            let most = if self.launcher.env.confined { MAX_UPLOAD_BYTES } else { u64::MAX };
+            let far = hyper::upgrade::on(&mut response);
+            let copy = async move {
+                let (near, far) = tokio::try_join!(near, far).ok()?;
+                let (from_ray, to_ray) = tokio::io::split(TokioIo::new(far));
+                let mut far = tokio::io::join(from_ray.take(most), to_ray);
+                tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut far).await.ok()
+            };
+            tokio::spawn(async move {
+                tokio::select! {
+                    _ = copy => {}
+                    _ = until => {}
+                }
+            });
         }
         Ok(response)
     }
@@ -113,7 +117,10 @@ impl Relay {
     async fn pass_on(&self, request: Request<Incoming>) -> Result<Response<Incoming>> {
         let target =
             request.uri().path_and_query().map_or("/", |target| &target.as_str()[self.prefix.len()..]).to_owned();
-        let mut response = self.jobs.pass_on(request, &target, self.refused.swap(false, Ordering::Relaxed), ()).await?;
+        let mut response = self
+            .jobs
+            .pass_on(request, &target, self.refused.swap(false, Ordering::Relaxed), std::future::pending::<()>())
+            .await?;
         // A server adds this so that the pages cannot pass for its own. Here they have an origin to themselves.
         if response.headers().get(header::CONTENT_SECURITY_POLICY).is_some_and(|policy| policy == "sandbox") {
             response.headers_mut().remove(header::CONTENT_SECURITY_POLICY);

@@ -7,6 +7,8 @@ use raylift_core::names::slug;
 use super::not_run;
 use crate::{Environment, Error, ErrorKind, Result, files};
 
+const MAX_PAIRS: usize = 200;
+
 /// Where `ray up` has left a key of this name for this provider. Older versions add `.pem`.
 fn from_ray(env: &Environment, plugin: &str, name: &str) -> Option<PathBuf> {
     let is_rays = name.starts_with(&format!("ray-autoscaler_{plugin}_")) && !name.contains('/');
@@ -34,6 +36,9 @@ pub(crate) async fn public_half(env: &Environment, plugin: &str, name: &str) -> 
     }
     let directory = key.parent().expect("the path has a directory");
     if !key.exists() {
+        if files::entries(&directory.with_file_name(""))?.len() >= MAX_PAIRS {
+            return Err(Error::new(ErrorKind::Denied, format!("it has its limit of {MAX_PAIRS} SSH keys")));
+        }
         // The pair appears whole, and of two that race the first stays.
         let draft = directory.with_extension(files::random_hex::<4>());
         files::private_dir(&draft)?;

@@ -30,6 +30,7 @@ const HANDSHAKES_AT_ONCE: u32 = 48;
 /// A jump host's sshd starts to drop connections when ten are logging in.
 const PROXIED_HANDSHAKES_AT_ONCE: u32 = 8;
 const SESSIONS_AT_ONCE: usize = 256;
+const MAX_PRINTED_BYTES: u64 = 1 << 20;
 const FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(120);
 const TRY_AGAIN_AFTER: Duration = Duration::from_secs(4);
 
@@ -289,7 +290,16 @@ impl Connection {
         // A file and not a pipe, which a proxy command would hold open for the connection's life.
         let mut printed = tempfile::tempfile_in(&self.env.dirs.runtime)?;
         let run = self.command(flags, "exit").stdout(Stdio::null()).stderr(printed.try_clone()?).status();
-        match timeout(2 * self.login.timeout, run).await {
+        let flood = async {
+            while printed.metadata().is_ok_and(|found| found.len() <= MAX_PRINTED_BYTES) {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        let ended = tokio::select! {
+            ended = timeout(2 * self.login.timeout, run) => ended,
+            () = flood => return Err(self.failed("it prints more than 1 MiB at a login")),
+        };
+        match ended {
             Err(_) => Err(self.failed("it does not answer")),
             Ok(Err(error)) => Err(not_run("ssh", &error)),
             Ok(Ok(status)) if status.success() => {

@@ -182,6 +182,20 @@ impl Store {
         })
     }
 
+    /// Deletes the removed clusters but for those that were last at work, and gives them.
+    pub(crate) fn drop_removed(&self, kept: u32) -> Result<Vec<Spec>> {
+        let delete = "DELETE FROM clusters WHERE name IN (SELECT name FROM clusters WHERE removed
+            ORDER BY (SELECT max(id) FROM events WHERE cluster = name) DESC LIMIT -1 OFFSET ?) RETURNING spec";
+        self.write(|db| {
+            let gone: Vec<Spec> =
+                db.prepare(delete)?.query_map([kept], |row| from_json(row, 0))?.collect::<Result<_, _>>()?;
+            for spec in &gone {
+                db.execute("DELETE FROM events WHERE cluster = ?", [spec.config.cluster_name.as_str()])?;
+            }
+            Ok(gone)
+        })
+    }
+
     /// The idempotency key for each unit: that of an earlier try where there was one.
     pub(crate) fn intend(&self, name: &str, units: &[String], new_key: impl Fn() -> String) -> Result<Vec<String>> {
         self.write(|db| {

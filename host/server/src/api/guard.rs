@@ -11,6 +11,7 @@ use futures_util::future::BoxFuture;
 use raylift_runtime::{Error, ErrorKind, lock};
 use schemars::SchemaGenerator;
 use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::io::{Answer, Failure, Input, Output};
 use crate::tenants::Tenant;
@@ -18,7 +19,7 @@ use crate::wire::{Role, Token};
 use crate::{Server, audit};
 
 /// Of the refusals that anyone can cause without end, the audit log takes this many a second.
-const FLOOD_RECORDS: f64 = 1.0;
+pub(super) const FLOOD_RECORDS: f64 = 1.0;
 
 #[derive(Clone, Copy)]
 pub(super) enum Access {
@@ -74,6 +75,8 @@ pub(super) struct Call {
     params: Vec<(String, String)>,
     /// What the route adds to its record in the audit log.
     detail: Arc<Mutex<String>>,
+    /// Among the tenant's requests that are under way.
+    place: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 impl Call {
@@ -117,9 +120,7 @@ impl Call {
             Failure { status: StatusCode::UNAUTHORIZED, error }
         })?;
         self.token = Some(token.clone());
-        if let Some(tenant) = self.own_tenant() {
-            tenant.count_request()?;
-        }
+        self.place = self.own_tenant().map(|tenant| tenant.count_request()).transpose()?.map(Arc::new);
         let denied = |message: String| Err(Error::new(ErrorKind::Denied, message).into());
         match (self.optional("tenant"), &token.tenant) {
             (Some(asked), Some(own)) if asked != own => denied(format!("the token is only for tenant `{own}`")),
@@ -162,19 +163,6 @@ impl Call {
     }
 }
 
-impl Tenant {
-    pub(super) fn count_request(&self) -> raylift_runtime::Result<()> {
-        let limit = self.launcher.policy().limits.requests_per_second;
-        let refusal = || {
-            Error::new(
-                ErrorKind::Throttled,
-                format!("the tenant's limit on `requests_per_second` is {limit}, and all of it is in use"),
-            )
-        };
-        self.requests.take(limit.into()).then_some(()).ok_or_else(refusal)
-    }
-}
-
 impl Server {
     pub(crate) fn without_paths(&self, mut error: Error) -> Error {
         let hide = |text: &str| text.replace(&*self.options.directory.to_string_lossy(), "(the server)");
@@ -193,6 +181,7 @@ async fn pass(server: Arc<Server>, route: Arc<Route>, request: Request) -> Respo
         token: None,
         params: owned,
         detail: Arc::default(),
+        place: None,
     };
     let admitted = match route.access {
         Access::Anyone => Ok(()),

@@ -39,10 +39,10 @@ pub(super) async fn up(call: Call, Json(request): Json<UpRequest>) -> Answer<Acc
 }
 
 pub(super) async fn down(call: Call, Json(request): Json<DownRequest>) -> Answer<Accepted> {
-    if request.forget && call.token().role < Role::Admin {
+    if request.forget && call.token().role < Role::Operator {
         return Err(Error::new(
             ErrorKind::Denied,
-            "`--forget` takes the role `admin`, since what is left would count against no limit",
+            "`--forget` takes the role `operator`, since what is left would count against no limit",
         )
         .into());
     }

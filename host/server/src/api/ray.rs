@@ -18,7 +18,7 @@ use raylift_runtime::hosting::MAX_UPLOAD_BYTES;
 use raylift_runtime::ray::jobs::Jobs;
 use raylift_runtime::{Cluster, Error, ErrorKind, Result, lock, random_hex};
 
-use super::guard::Call;
+use super::guard::{Call, FLOOD_RECORDS};
 use super::io::{Answer, Failure, Json, steady};
 use crate::Server;
 use crate::listen::PATIENCE;
@@ -30,6 +30,8 @@ const REUSE_FOR: Duration = Duration::from_secs(30);
 const TICKET_LASTS: Duration = Duration::from_secs(3600);
 const MAX_TICKETS_OF_A_TENANT: usize = 1000;
 const REPLY_WITHIN: Duration = Duration::from_secs(600);
+/// A client that follows a job connects again.
+const SOCKET_LASTS: Duration = Duration::from_secs(3600);
 /// No cookie, redirect or wider scope for a service worker is among them.
 const PASSED_BACK: [&str; 8] = [
     "content-type",
@@ -82,7 +84,17 @@ async fn way_to(tenant: &Tenant, name: &str) -> Result<Way> {
 }
 
 /// `skipped` is the number of the path's segments that lead to the dashboard's root.
-async fn pass_on(tenant: &Tenant, cluster: &str, request: Request, skipped: usize) -> Answer<Response> {
+async fn pass_on(
+    (server, token): (&Arc<Server>, &Token),
+    tenant: &Tenant,
+    cluster: &str,
+    request: Request,
+    skipped: usize,
+) -> Answer<Response> {
+    // It would see the links of other tenants' dashboards, which share the origin.
+    if request.headers().contains_key("service-worker") {
+        return Err(Error::new(ErrorKind::Denied, "a cluster's dashboard may have no service worker").into());
+    }
     let (place, way) = (Arc::new(tenant.stream()?), way_to(tenant, cluster).await?);
     let whole = request.uri().path_and_query().map_or("", |whole| whole.as_str());
     let (target, changes) = (
@@ -93,7 +105,14 @@ async fn pass_on(tenant: &Tenant, cluster: &str, request: Request, skipped: usiz
         true => Body::empty(),
         false => Body::from_stream(steady(body, MAX_UPLOAD_BYTES, PATIENCE).map_err(|failure| failure.error)),
     });
-    let sent = tokio::time::timeout(REPLY_WITHIN, way.1.pass_on(request, &target, false, place.clone()));
+    let (server, id, kept) = (server.clone(), token.id.clone(), place.clone());
+    let socket_ends = tokio::time::timeout(SOCKET_LASTS, async move {
+        let _kept = kept;
+        while server.tokens.is_live(&id) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    });
+    let sent = tokio::time::timeout(REPLY_WITHIN, way.1.pass_on(request, &target, false, socket_ends));
     // Only watching a cluster does not keep it from its autostop.
     let sent = if changes { way.0.while_in_use(sent).await } else { sent.await };
     let reply = sent.unwrap_or_else(|_| Err(Error::new(ErrorKind::Timeout, "Ray's dashboard does not answer")));
@@ -117,7 +136,14 @@ async fn pass_on(tenant: &Tenant, cluster: &str, request: Request, skipped: usiz
 }
 
 pub(super) async fn relay(call: Call, request: Request) -> Answer<Response> {
-    pass_on(&*call.tenant()?, call.param("cluster"), request, "v1/tenants/T/clusters/C/ray".split('/').count()).await
+    pass_on(
+        (&call.server, call.token()),
+        &*call.tenant()?,
+        call.param("cluster"),
+        request,
+        "v1/tenants/T/clusters/C/ray".split('/').count(),
+    )
+    .await
 }
 
 pub(super) async fn link(call: Call, (): ()) -> Answer<Json<Link>> {
@@ -143,23 +169,30 @@ pub(super) async fn link(call: Call, (): ()) -> Answer<Json<Link>> {
     Ok(Json(Link { url: format!("{}/{secret}/", root.trim_end_matches('/')) }))
 }
 
-async fn by_ticket(server: &Server, request: Request) -> Answer<Response> {
-    let ticket = lock(&server.tickets.0).get(request.uri().path().split('/').nth(1).unwrap_or_default()).cloned();
+async fn by_ticket(server: &Arc<Server>, request: Request) -> Answer<Response> {
+    let secret = request.uri().path().trim_start_matches('/').split_once('/').map(|(secret, _)| secret);
+    let ticket = secret.and_then(|secret| lock(&server.tickets.0).get(secret).cloned());
     let ticket =
         ticket.filter(|ticket| ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.token.id));
-    let ticket = ticket.ok_or_else(|| {
-        Error::new(ErrorKind::Denied, "this link has ended").hint("open the cluster's page for a new one")
-    })?;
-    let tenant = server.tenants.get(&ticket.tenant)?;
-    tenant.count_request()?;
-    if request.method() != Method::GET {
-        let action = format!("ray.{}", request.method().as_str().to_lowercase());
-        server
-            .database
-            .audit(Some(&ticket.tenant), &ticket.token.actor(), &action, &ticket.cluster, "accepted", "through a link")
-            .await?;
+    let action = format!("ray.{}", request.method().as_str().to_lowercase());
+    let Some(Ticket { token, tenant, cluster, .. }) = ticket else {
+        let error = Error::new(ErrorKind::Denied, "this link has ended").hint("open the cluster's page for a new one");
+        if server.strangers.take(FLOOD_RECORDS * 5.0) {
+            server.database.audit(None, "unknown", &action, "", "refused", &error.message).await?;
+        }
+        return Err(error.into());
+    };
+    let (tenant, actor) = (server.tenants.get(&tenant)?, token.actor());
+    let record =
+        |outcome, detail| server.database.audit(Some(&tenant.name), &actor, &action, &cluster, outcome, detail);
+    let counted = tenant.count_request();
+    match &counted {
+        Err(error) if tenant.floods.take(FLOOD_RECORDS) => record("refused", &error.message).await?,
+        Ok(_) if request.method() != Method::GET => record("accepted", "through a link").await?,
+        _ => {}
     }
-    pass_on(&tenant, &ticket.cluster, request, 1).await
+    let _place = counted.as_ref().map_err(Error::clone)?;
+    pass_on((server, &token), &tenant, &cluster, request, 1).await
 }
 
 pub(crate) fn router(server: &Arc<Server>) -> Router {

@@ -27,6 +27,10 @@ const MAX_PENDING: usize = 1000;
 const MAX_ASKING: usize = 16;
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_KEPT: u32 = 10_000;
+/// Older operations lose their events.
+const MAX_EVENT_BYTES: u32 = 256 << 20;
+/// One that ends the server must not do so for ever.
+const MAX_RESTARTS: u32 = 10;
 
 /// A tenant's operations that have not ended, the oldest first. None once the tenant is being removed.
 pub(crate) struct Pending(Mutex<Option<Vec<Arc<Live>>>>);
@@ -279,6 +283,9 @@ impl Server {
             let (tenant, live) =
                 (self.tenants.get(&tenant)?, Arc::new(Live::new(operation, u64::from(starts) << 32, order.uploads())));
             live.push(json!(Event::Note { message: "the server has restarted, and the operation goes on".into() }));
+            if starts > MAX_RESTARTS {
+                live.cancel(format!("the server has restarted {starts} times during this operation"));
+            }
             let earlier = tenant.operations.add(&live)?;
             tokio::spawn(self.clone().run(tenant, live, order, earlier));
         }
@@ -290,7 +297,14 @@ impl Server {
     pub(crate) async fn drop_old_operations(&self, tenant: &str) -> Result<()> {
         let delete = "DELETE FROM operations WHERE tenant = ?1 AND request IS NULL AND (operation ->> 'ended' < ?2
             OR number <= (SELECT number FROM operations WHERE tenant = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?3))";
+        let thin = "UPDATE operations SET events = '[]' WHERE number IN (SELECT number FROM (
+            SELECT number, octet_length(events) AS own, sum(octet_length(events)) OVER (ORDER BY number DESC) AS newer
+            FROM operations WHERE tenant = ?) WHERE own > 2 AND newer > ?)";
         let (tenant, long_ago) = (tenant.to_owned(), timestamp(SystemTime::now() - KEPT_FOR));
-        self.database.run(move |db| db.execute(delete, params![tenant, long_ago, MAX_KEPT]).map(drop)).await
+        let both = move |db: &rusqlite::Connection| {
+            db.execute(delete, params![tenant, long_ago, MAX_KEPT])?;
+            db.execute(thin, params![tenant, MAX_EVENT_BYTES]).map(drop)
+        };
+        self.database.run(both).await
     }
 }

@@ -13,6 +13,7 @@ use serde_json::{Map, Value, json};
 pub struct Config {
     url: String,
     gcs: Option<String>,
+    dashboard: Option<String>,
     zone: String,
     /// Have the host make an SSH key.
     #[serde(default)]
@@ -59,8 +60,11 @@ impl Listed {
         if !self.addresses.is_empty() {
             machine.hosts = self.addresses.iter().flat_map(|address| Machine::over_ssh("", address).hosts).collect();
         }
-        let gcs = cluster.provider.gcs.clone().map(|url| Route::Url(UrlRoute::new(url)));
-        machine.endpoints.extend(gcs.map(|route| Endpoint { name: "gcs".into(), route }));
+        for (name, url) in [("gcs", &cluster.provider.gcs), ("dashboard", &cluster.provider.dashboard)] {
+            machine
+                .endpoints
+                .extend(url.iter().map(|url| Endpoint { name: name.into(), route: Route::Url(UrlRoute::new(url)) }));
+        }
         let state = match self.state.as_str() {
             "running" => return machine,
             "queued" => MachineState::Queued,

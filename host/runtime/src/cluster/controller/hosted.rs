@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use raylift_core::names::{ClusterName, slug};
 use serde_json::Value;
 use tokio::task::JoinHandle;
 
@@ -154,6 +155,11 @@ impl Launcher {
         for directory in directories {
             controllers.halt(&directory).await;
         }
+    }
+
+    pub(crate) fn drop_controller_notes(&self, plugin: &str, cluster: &ClusterName) -> Result<()> {
+        let directory = self.env.dirs.state.join("controllers").join(plugin).join(slug(cluster.as_str(), 60));
+        Ok(files::optional(fs_err::remove_dir_all(directory)).map(drop)?)
     }
 
     pub(crate) fn uploads_of_controllers(&self) -> Result<Vec<String>> {

@@ -399,7 +399,9 @@ impl Controller {
             return Ok(Flow::After(Duration::ZERO));
         }
         let (goal, done) = if ending == Ending::Stop { (Goal::Stop, "stopped") } else { (Goal::Down, "removed") };
-        cluster.launcher.note(format!("the cluster is {done} now, since {why}"));
+        let words = format!("the cluster is {done} now, since {why}");
+        cluster.launcher.note(&words);
+        cluster.launcher.witness(cluster.name(), Ok(words));
         self.converge.wind_down().await;
         // A create that is still on its way must show before the head goes.
         sleep((self.last_change + cluster.list_lag()).saturating_duration_since(Instant::now())).await;

@@ -133,10 +133,11 @@ impl Converge {
             // Setting up a new worker is no decision of its own.
             let decided =
                 changes.iter().copied().filter(|step| !matches!(step.action, Action::Update(Work { first: true, .. })));
-            Some(Line::all(decided))
-                .filter(|plan| !plan.is_empty())
-                .into_iter()
-                .for_each(|plan| launcher.emit(Event::Decision { plan }));
+            if let plan @ [_, ..] = &Line::all(decided)[..] {
+                let words = |line: &Line| format!("{} {}: {line}", line.action, line.nodes.join(" "));
+                launcher.witness(run.cluster.name(), Ok(plan.iter().map(words).collect::<Vec<_>>().join("; ")));
+                launcher.emit(Event::Decision { plan: plan.to_vec() });
+            }
         }
         let mut creates = Vec::new();
         let mut batches = [Action::Terminate, Action::Suspend, Action::Resume].map(|action| (action, Vec::new()));

@@ -77,6 +77,8 @@ impl Converge {
         if !self.run.is_up() {
             return Ok(());
         }
+        // An edit that has changed no machine may still change what each counts as.
+        cluster.claim(view, [], false)?;
         store.save(&cluster.site.spec, &[])?;
         if !self.elsewhere.is_empty() {
             store.vacate_all_but(cluster.name().as_str(), &cluster.site.spec.location)?;

@@ -11,13 +11,13 @@ use crate::cluster::tenant::adds_a_machine;
 impl Converge {
     /// For the controller: the changes without the machines for which there is no room.
     pub(super) fn fitting<'a>(&mut self, changes: Vec<&'a Step>, view: &View) -> Vec<&'a Step> {
-        let (cluster, Some(tenancy)) = (&self.run.cluster, &self.run.cluster.launcher.tenancy) else { return changes };
+        let Some(cluster) = Some(&self.run.cluster).filter(|cluster| cluster.is_hosted()) else { return changes };
         let (mut added, others): (Vec<_>, Vec<_>) = changes.into_iter().partition(|step| adds_a_machine(step));
         let refusal = |count: usize| cluster.claim(view, added[..count].iter().copied(), true).err();
         let fitting = Vec::from_iter(1..=added.len()).partition_point(|count| refusal(*count).is_none());
         let refusal = (fitting < added.len()).then(|| refusal(fitting + 1)).flatten();
         if let Some(error) = refusal.as_ref().filter(|_| self.held_back.is_none()) {
-            (tenancy.witness)(cluster.name().as_str(), error);
+            cluster.launcher.witness(cluster.name(), Err(error));
         }
         self.held_back = refusal.map(|error| error.message.clone());
         added.truncate(fitting);
@@ -28,7 +28,8 @@ impl Converge {
     pub(super) fn take_room(&mut self, plan: &Plan, changes: &[&Step], view: &View) -> Result<bool> {
         let claim = match self.run.keeps() {
             true => self.run.cluster.claim(view, changes.iter().copied(), false),
-            false => self.run.cluster.claim(view, &plan.steps, false),
+            false if self.run.is_up() => self.run.cluster.claim(view, &plan.steps, false),
+            false => Ok(None),
         };
         match claim {
             Err(error) if self.run.keeps() && error.kind == ErrorKind::Quota => return Ok(false),

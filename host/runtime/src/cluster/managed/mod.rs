@@ -87,7 +87,7 @@ impl Cluster {
 
     /// A record has the account that launched the cluster, and the user may have logged in as another since.
     async fn check_present_owner(&self, seen: &Observation, adopt: bool) -> Result<()> {
-        let account = if adopt { None } else { self.site.provider.prepare(true).await.ok() };
+        let account = if adopt || self.is_hosted() { None } else { self.site.provider.prepare(true).await.ok() };
         let account = account.and_then(|prepared| prepared.account).map(|account| slug(&account, 63));
         self.check_is_of(&account.unwrap_or_else(|| self.creator()), seen, adopt)
     }
@@ -99,8 +99,13 @@ impl Cluster {
                 .record(self.name().as_str())
                 .is_ok_and(|found| found.is_some_and(|found| !found.removed))
         };
-        if self.is_hosted() && seen.exists() && !seen.tags.contains_key(tags::FORMAT) && !is_recorded() {
-            return Err(self.not_adopted());
+        if self.is_hosted() {
+            // Where the platform keeps no tags, only the record tells.
+            let is_own = match seen.tags.contains_key(tags::FORMAT) {
+                true => seen.tags.get(tags::CREATOR) == Some(&self.creator()),
+                false => is_recorded(),
+            };
+            return if is_own || !seen.exists() { Ok(()) } else { Err(self.not_adopted()) };
         }
         let creator = seen.tags.get(tags::CREATOR).filter(|creator| !creator.is_empty());
         match creator.filter(|creator| !adopt && slug(creator, 63) != user) {

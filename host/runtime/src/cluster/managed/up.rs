@@ -6,7 +6,7 @@ use raylift_core::tags::{self, Tags};
 
 use crate::cluster::approval::{ask, conflict, would_end};
 use crate::cluster::create::uuid;
-use crate::cluster::{Cluster, Purpose, Status, Summary, UpOptions, WaitOptions};
+use crate::cluster::{Cluster, Purpose, Spec, Status, Summary, UpOptions, WaitOptions};
 use crate::event::{Event, Proposal};
 use crate::plugin::managed::{Change, Effect, Motive, Observation};
 use crate::plugin::provider::{MAX_RETRIES, Retries};
@@ -172,11 +172,11 @@ impl Attempt<'_> {
         }
         let _room = cluster.claim_most(false)?;
         // Before the first create, so that a run that is killed leaves the name behind.
-        store.save(&cluster.site.spec, &[])?;
+        store.save(&cluster.unsettled_spec()?, &[])?;
         store.vacate_all_but(name, &cluster.site.spec.location)?;
         if changes.is_empty() {
             store.settle(name, &[UNIT.into()])?;
-            return Ok(Some(seen));
+            return self.record_as_applied().map(|()| Some(seen));
         }
         options.made_for.as_ref().map_or(Ok(()), |word| store.set_generation(name, 0, word))?;
         let key = store.intend(name, &[UNIT.into()], uuid)?.concat();
@@ -192,7 +192,17 @@ impl Attempt<'_> {
         if !applied.as_ref().is_err_and(|error| error.may_pass() || error.kind == ErrorKind::Timeout) {
             store.settle(name, &[UNIT.into()])?;
         }
-        applied.map(|()| None)
+        applied.and_then(|()| self.record_as_applied()).map(|()| None)
+    }
+
+    /// From here on, a tenant's cluster counts by its new file alone.
+    fn record_as_applied(&self) -> Result<()> {
+        let is_whole = self.cluster.is_hosted() && self.options.restart != Restart::Never;
+        if is_whole {
+            self.cluster.launcher.store.save(&Spec { was: None, ..self.cluster.site.spec.clone() }, &[])
+        } else {
+            Ok(())
+        }
     }
 
     /// Without those that the flags leave for a later run.

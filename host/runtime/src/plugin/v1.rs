@@ -1,4 +1,4 @@
-//! Version 0.1 of the interface. Its generated types stop here and in `capability/`.
+//! Version 1 of the interface. Its generated types stop here and in `capability/`.
 
 use std::sync::Arc;
 
@@ -21,10 +21,10 @@ mod bindings {
     wasmtime::component::bindgen!({
         path: "../../wit",
         inline: "package raylift:host; world plugin {
-            include raylift:provider/suspending-machines-plugin@0.1.0;
-            export raylift:provider/managed@0.1.0;
-            export raylift:provider/discovery@0.1.0;
-            export raylift:provider/importing@0.1.0;
+            include raylift:provider/suspending-machines-plugin@1.0.0;
+            export raylift:provider/managed@1.0.0;
+            export raylift:provider/discovery@1.0.0;
+            export raylift:provider/importing@1.0.0;
         }",
         imports: { default: async | trappable },
         exports: { default: async },
@@ -125,12 +125,18 @@ impl Guest {
         let mut config = config.clone();
         name.iter().for_each(|name| config["cluster_name"] = json!(name));
         let name = name.unwrap_or_default();
-        let cluster = types::Cluster { name, config: config.to_string(), data: data.to_string(), extra: String::new() };
+        let cluster = types::Cluster {
+            name,
+            config: config.to_string(),
+            data: data.to_string(),
+            on_head: false,
+            extra: String::new(),
+        };
         Self { launcher: launcher.clone(), plugin: plugin.clone(), powers: powers.cloned(), cluster: Arc::new(cluster) }
     }
 
     pub(crate) fn on_head(mut self, on_head: bool) -> Self {
-        Arc::make_mut(&mut self.cluster).extra = json!({"on_head": on_head}).to_string();
+        Arc::make_mut(&mut self.cluster).on_head = on_head;
         self
     }
 
@@ -183,7 +189,9 @@ impl Guest {
             node_config: unit.node_config.to_string(),
             tags: unit.tags.clone().into_iter().collect(),
             boot: unit.boot.clone(),
-            extra: json!({"zone": unit.zone, "avoid": unit.avoid}).to_string(),
+            zone: unit.zone.clone(),
+            avoid: unit.avoid.clone(),
+            extra: String::new(),
         };
         let units: Vec<_> = units.iter().map(lower).collect();
         let reply = call!(self, "create", self.machines()?, call_create(&self.cluster, &units, resume.as_ref()));

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use raylift_core::config::references::escape_in;
-use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::tags::Tags;
 use raylift_core::text::{MASK, Secret};
 use serde_json::Value;
@@ -103,16 +102,6 @@ impl Reader<'_> {
     }
 
     fn observation(&self, raw: RawObservation) -> Result<Observation> {
-        let state = match raw.state {
-            wit::ClusterState::Absent => ClusterState::Absent,
-            wit::ClusterState::Queued => ClusterState::Queued,
-            wit::ClusterState::Starting => ClusterState::Starting,
-            wit::ClusterState::Ready => ClusterState::Ready,
-            wit::ClusterState::Degraded => ClusterState::Degraded,
-            wit::ClusterState::Stopped => ClusterState::Stopped,
-            wit::ClusterState::Failed => ClusterState::Failed,
-            wit::ClusterState::Unknown | wit::ClusterState::Other => ClusterState::Unknown,
-        };
         let routes = |name: &'static str| {
             raw.endpoints
                 .iter()
@@ -131,7 +120,7 @@ impl Reader<'_> {
             id: self.line(&node.id),
             head: node.head,
             node_type: self.line(&node.node_type),
-            state: serde_json::from_value(node.state.clone().into()).unwrap_or(MachineState::Unknown),
+            state: node.state.into(),
             reason: node.reason.as_ref().map(|reason| self.text(reason)),
             ip: node.ip.as_ref().map(|ip| self.line(ip)),
         };
@@ -147,9 +136,9 @@ impl Reader<'_> {
                 .as_ref()
                 .map(|tls| [&tls.authority, &tls.certificate, &tls.key].map(Secret::new)),
             details: raw.details.iter().take(MAX_DETAILS).map(detail).collect(),
+            state: raw.state.into(),
             raw: Arc::new(raw),
             dashboards,
-            state,
         })
     }
 

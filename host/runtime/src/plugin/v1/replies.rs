@@ -27,6 +27,35 @@ pub(super) struct Reader<'a> {
     pub(super) powers: Option<&'a Powers>,
 }
 
+impl From<types::MachineState> for MachineState {
+    fn from(state: types::MachineState) -> Self {
+        match state {
+            types::MachineState::Queued => Self::Queued,
+            types::MachineState::Pending => Self::Pending,
+            types::MachineState::Running => Self::Running,
+            types::MachineState::Stopped => Self::Stopped,
+            types::MachineState::Terminating => Self::Terminating,
+            types::MachineState::Failed => Self::Failed,
+            types::MachineState::Unknown | types::MachineState::Other => Self::Unknown,
+        }
+    }
+}
+
+impl From<types::ClusterState> for ClusterState {
+    fn from(state: types::ClusterState) -> Self {
+        match state {
+            types::ClusterState::Absent => Self::Absent,
+            types::ClusterState::Queued => Self::Queued,
+            types::ClusterState::Starting => Self::Starting,
+            types::ClusterState::Ready => Self::Ready,
+            types::ClusterState::Degraded => Self::Degraded,
+            types::ClusterState::Stopped => Self::Stopped,
+            types::ClusterState::Failed => Self::Failed,
+            types::ClusterState::Unknown | types::ClusterState::Other => Self::Unknown,
+        }
+    }
+}
+
 impl Reader<'_> {
     pub(super) fn text(&self, text: &str) -> String {
         shorten(&self.launcher.clean(text), MAX_MESSAGE_CHARACTERS)
@@ -112,8 +141,9 @@ impl Reader<'_> {
                 data: self.json(&prepared.data)?,
                 account: prepared.account.map(|account| self.exact("account", account)).transpose()?,
                 ssh_key: prepared.ssh_key,
-                location: self.json(&prepared.extra)?["location"].as_str().map(|location| self.text(location)),
-                volatile: self.json(&prepared.extra)?["volatile"] == true,
+                location: prepared.location.map(|location| self.text(&location)),
+                volatile: prepared.volatile,
+                sized_by: prepared.sized_by.map(|what| self.text(&what)),
                 changes: prepared.changes.iter().take(MAX_DIAGNOSTICS).map(|change| self.text(change)).collect(),
             }),
         })
@@ -138,14 +168,13 @@ impl Reader<'_> {
     pub(super) fn discovered(&self, reply: Reply<discovery::Page>) -> Result<(Vec<Discovered>, Option<String>)> {
         let page = self.ok(reply)?;
         let read = |found: discovery::Found| {
-            let extra = self.json(&found.extra)?;
             Ok(Discovered {
                 name: self.exact("name", found.name)?,
                 provider: self.json(&found.provider)?,
-                state: serde_json::from_value(found.state.into()).unwrap_or(ClusterState::Unknown),
+                state: found.state.into(),
                 creator: found.tags.iter().find(|(key, _)| key == tags::CREATOR).map(|(_, creator)| self.text(creator)),
-                machines: extra["machines"].as_u64().map(|count| count as usize),
-                reason: extra["reason"].as_str().map(|reason| self.text(reason)),
+                machines: found.machines.map(|count| count as usize),
+                reason: found.reason.map(|reason| self.text(&reason)),
             })
         };
         Ok((page.clusters.into_iter().map(read).collect::<Result<_>>()?, page.next))
@@ -156,15 +185,7 @@ impl Reader<'_> {
     }
 
     fn machine(&self, machine: machines::Machine) -> Result<Machine> {
-        let state = match machine.state {
-            machines::MachineState::Queued => MachineState::Queued,
-            machines::MachineState::Pending => MachineState::Pending,
-            machines::MachineState::Running => MachineState::Running,
-            machines::MachineState::Stopped => MachineState::Stopped,
-            machines::MachineState::Terminating => MachineState::Terminating,
-            machines::MachineState::Failed => MachineState::Failed,
-            machines::MachineState::Unknown | machines::MachineState::Other => MachineState::Unknown,
-        };
+        let state = machine.state.into();
         let route = |name: &str| match &machine.endpoints.iter().find(|endpoint| endpoint.name == name)?.route {
             types::Route::Port(port) => Some(Route::Port(*port)),
             types::Route::Url(route) => Some(Route::Url(self.text(&route.url))),
