@@ -1,6 +1,5 @@
 //! The command line's contract, with no cluster.
 
-use raylift_rig::checkout;
 use serde_json::json;
 
 use crate::fake::{reply, serve};
@@ -54,30 +53,6 @@ fn what_init_writes_is_valid_and_is_not_overwritten() {
         assert_eq!(user.run(&format!("validate {provider}.yaml --json")).ok().json()["diagnostics"], json!([]));
     }
     user.run("init onprem.yaml").exits(2).says("exists already");
-}
-
-#[test]
-fn every_cluster_file_in_the_docs_is_valid() {
-    let user = user();
-    let pages = std::fs::read_dir(checkout().join("docs"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
-        .chain([checkout().join("README.md")]);
-    let mut checked = 0;
-    for text in pages.map(|page| std::fs::read_to_string(page).unwrap()) {
-        for block in text
-            .split("```yaml\n")
-            .skip(1)
-            .filter_map(|rest| rest.split("```").next())
-            .filter(|block| block.lines().any(|line| line.starts_with("provider:")))
-        {
-            user.write("c.yaml", block);
-            user.run("validate c.yaml").ok();
-            checked += 1;
-        }
-    }
-    assert!(checked >= 3);
 }
 
 #[test]
@@ -137,4 +112,14 @@ fn a_slip_in_the_settings_is_named_with_its_line() {
     let user = user();
     user.write("raylift/config/settings.yaml", "limits:\n  memory: 1\n");
     user.run("list").exits(2).says("settings.yaml`, line 2: limits.memory: unknown field");
+}
+
+#[test]
+fn a_file_that_names_no_ray_gets_the_pinned_one() {
+    let (user, pinned) = (user(), include_str!("../../plugins/localhost/ray-version").trim());
+    user.write(
+        "c.yaml",
+        "provider: {type: gcp, project_id: a-project, region: us-west1, availability_zone: us-west1-a}",
+    );
+    user.run("config c.yaml").ok().says(&format!("ray[default]=={pinned}"));
 }

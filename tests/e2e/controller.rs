@@ -91,6 +91,10 @@ fn a_full_zone_and_a_full_type_make_way_for_the_next_choice() {
     until("Ray is told", || {
         cloud.world().ray.reported.failed_instance_requests.iter().any(|one| one.ray_node_type_name == "w")
     });
+    cloud.world().full = vec!["w"];
+    cloud.world().ray.set_tasks(3);
+    until("a third runs", || workers(&cloud) == 3);
+    assert_eq!(cloud.world().machines[3].unit["zone"], "west", "the zone that was full is remembered");
 }
 
 #[test]
@@ -212,6 +216,24 @@ fn stop_keeps_the_machines_and_start_brings_them_back() {
     assert_eq!(cloud.world().machines.iter().map(|machine| machine.state()).collect::<Vec<_>>(), ["stopped"; 3]);
     user.run("down c -y").ok();
     assert_eq!(cloud.live().len(), 0);
+}
+
+#[test]
+fn a_worker_that_cannot_be_started_again_keeps_its_disk_unless_the_platform_stopped_it() {
+    let cloud = Cloud::start();
+    let (user, _) = scaling(&cloud, 2);
+    user.up();
+    user.run("stop c -y").ok();
+    // The second worker is as one that was preempted.
+    let mut world = cloud.world();
+    (world.broken, world.machines[0].state) = (Some("start"), None);
+    world.machines[2].unit["tags"]["raylift-kept"] = json!("");
+    drop(world);
+    user.run("start c -y").exits(1).says("not today");
+    until("the controller has replaced that one", || cloud.live() == ["i-1", "i-2", "i-4"]);
+    some_rounds(&cloud);
+    assert_eq!(cloud.calls("terminate"), 1);
+    assert_eq!(cloud.world().machines[1].state(), "stopped");
 }
 
 #[test]

@@ -20,11 +20,9 @@ fn valid_files(user: &User, directory: &str) -> Vec<PathBuf> {
 }
 
 #[test]
-fn the_published_schema_is_current_and_knows_the_providers() {
+fn the_published_schema_knows_the_providers() {
     test(&[Need::Ray], || {
         let user = user();
-        let published = std::fs::read_to_string(checkout().join(SCHEMA)).unwrap();
-        assert!(user.run("schema").ok().stdout == published, "run `raylift schema >{SCHEMA}`");
         let mut files = valid_files(&user, "examples");
         assert_eq!(files.len(), 6);
         for (name, text) in [

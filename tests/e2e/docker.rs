@@ -19,6 +19,7 @@ fn commands_run_in_the_container_and_each_edit_takes_its_own_step() {
     test(&[Need::Hosts], || {
         let (hosts, user, mut cluster) = traced(2);
         user.write("data/a", "1");
+        user.write("data/old/file", "");
         user.write("single", "s");
         cluster["docker"] = json!({"container_name": "box", "image": "ray:1", "worker_image": "gpu:1", "run_options": ["-e A=${secret:A}"], "worker_run_options": ["--shm-size=1g"]});
         (cluster["file_mounts"], cluster["initialization_commands"]) =
@@ -49,6 +50,7 @@ fn commands_run_in_the_container_and_each_edit_takes_its_own_step() {
         assert_eq!(user.run_args(&["exec", "c", "--run-env", "host", "echo $HOME"]).ok().stdout, "/home/rig\n");
 
         user.write("data/a", "2");
+        user.sh("rm -r data/old && raylift exec c --all-nodes 'touch data/result'").ok();
         user.write("single", "t");
         assert_eq!((user.up(), inside("head")), ("sync-files head worker-1".into(), "ray:1 2t\n".into()));
         user.run("rsync-up c single ~/elsewhere/copy").ok();
@@ -65,6 +67,9 @@ fn commands_run_in_the_container_and_each_edit_takes_its_own_step() {
             (user.up(), inside("worker-1"), inside("head")),
             ("recreate-container worker-1".into(), "gpu:2 setup start 2t\n".into(), "ray:1 2t\n".into())
         );
+
+        let files = user.run_args(&["exec", "c", "--node", "worker-1", "ls -A data/"]).ok().stdout;
+        assert_eq!(files, "a\nresult\n", "a new container gets a job's files, and none that has left the mount");
 
         // As after a reboot: the setup went with the container.
         user.run_args(&["exec", "c", "docker rm -f box"]).ok();

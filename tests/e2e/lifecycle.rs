@@ -1,7 +1,7 @@
 //! `up` and `down` against the fake cloud.
 
 use raylift_rig::{Need, Outcome, User, missing, signal, skip, until};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::fake::{Cloud, Kill};
 
@@ -264,4 +264,36 @@ fn replacing_the_head_is_confirmed_on_its_own() {
     assert_eq!(cloud.live(), ["i-1", "i-2"]);
     answer("y\\ny\\n").ok();
     assert_eq!(cloud.live(), ["i-3", "i-4"], "a worker that starts by itself cannot join another head");
+}
+
+#[test]
+fn a_call_that_stays_pending_is_given_up() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(0));
+    (cluster["provider"]["bug"], cluster["raylift"]) = (json!("never ends"), json!({"boot_timeout_s": 1}));
+    user.describe(&cluster);
+    user.run("up c.yaml -y").exits(1).says("gave up after 1 s: almost there");
+}
+
+#[test]
+fn rays_usage_reports_are_announced_unless_they_are_off() {
+    let user = Cloud::start().user("ann");
+    user.run("up c.yaml --dry-run").ok().says("usage statistics");
+    user.run("up c.yaml --dry-run --disable-usage-stats").ok().never_says("usage statistics");
+}
+
+#[test]
+fn timings_account_for_each_node_from_start_to_end() {
+    let user = Cloud::start().user("ann");
+    let summary = user.run("up c.yaml -y --timings --json").ok().says("where the time went").json();
+    let spans = summary["timings"].as_array().unwrap();
+    let of = |node: Value| spans.iter().filter(move |span| span["node"] == node);
+    assert_eq!(of(Value::Null).next().unwrap()["start"], 0.0);
+    for node in ["head", "w-1", "w-2"] {
+        let own: Vec<_> =
+            of(json!(node)).map(|span| ["start", "seconds"].map(|key| span[key].as_f64().unwrap())).collect();
+        assert_eq!(of(json!(node)).next().unwrap()["step"], "creating");
+        assert!(own.windows(2).all(|pair| (pair[0][0] + pair[0][1] - pair[1][0]).abs() < 0.002), "{own:?}");
+    }
+    assert!(user.run("up c.yaml --json").ok().json().get("timings").is_none());
 }

@@ -15,6 +15,8 @@ mod oracles;
 mod plugins;
 mod providers;
 mod python;
+mod reference;
+mod releases;
 mod sandbox;
 mod scaling;
 mod server;

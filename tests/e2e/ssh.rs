@@ -1,5 +1,6 @@
 //! Setting up, sharing and removing clusters on real sshd hosts, with trivial commands in place of Ray.
 
+use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use raylift_rig::{Hosts, Need, Outcome, User, ray_venv, sh, signal, test, until};
@@ -384,6 +385,28 @@ fn a_clouds_machines_are_awaited_and_a_slice_is_set_up_host_by_host() {
         assert_eq!(traces(&hosts), ["setup start", "setup i-2", "setup i-2/1"]);
         user.run("down c -y").ok();
         assert_eq!((cloud.live().len(), user.sh("ls raylift/state/host-keys/fake").stdout), (0, String::new()));
+    });
+}
+
+#[test]
+fn a_machine_that_dies_while_it_is_awaited_is_given_up_and_one_that_vanishes_is_replaced() {
+    crate::component("fake");
+    test(&[Need::Full, Need::Hosts], || {
+        let (hosts, cloud) = (Hosts::start(1), Cloud::start());
+        let (user, mut cluster) = (cloud.user("ann"), hosts.traced_cluster("c"));
+        user.write("raylift/data/plugins/fake.wasm", crate::variant("fake", &json!({"reach": "ssh"})));
+        cluster.as_object_mut().unwrap().extend(cloud.cluster(1).as_object().unwrap().clone());
+        user.describe(&cluster);
+        // Nothing listens at the workers' address.
+        cloud.world().hosts = [&*hosts[0].ip, "127.0.0.9", "127.0.0.9"].map(|ip| vec![ip.to_owned()]).into();
+        let mut up = user.spawn("up c.yaml -y");
+        let mut lines = BufReader::new(up.stderr.take().unwrap()).lines().map_while(Result::ok);
+        assert!(lines.any(|line| line.contains("w-1: ") && line.contains("refused")));
+        cloud.world().machines.pop();
+        until("it has a successor", || cloud.world().ever_created == 3);
+        cloud.world().machines[1].state = Some("preempted");
+        assert!(lines.last().is_some() && up.wait().unwrap().code() == Some(1));
+        user.run("logs c --events").ok().says("preempted");
     });
 }
 

@@ -15,7 +15,7 @@ while not os.path.exists('stop'):
     open('ticks', 'a').write('.')
 ";
 
-fn start_job(hosts: &Hosts, user: &User) {
+pub(crate) fn start_job(hosts: &Hosts, user: &User) {
     user.write("job.py", JOB);
     user.run("rsync-up c.yaml job.py ~/").ok();
     user.run_args(&["exec", "c.yaml", "setsid python job.py >job.log 2>&1 &"]).ok();
@@ -23,7 +23,7 @@ fn start_job(hosts: &Hosts, user: &User) {
 }
 
 #[track_caller]
-fn assert_job_is_running(hosts: &Hosts) {
+pub(crate) fn assert_job_is_running(hosts: &Hosts) {
     let before = hosts[0].read("ticks").len();
     until("the job ticks", || hosts[0].read("ticks").len() > before + 1);
 }
@@ -89,7 +89,11 @@ fn a_dead_worker_and_a_dead_head_are_brought_back() {
         assert_eq!(user.up(), "start worker-1");
 
         hosts[0].root("pkill -KILL -u rig");
-        assert_eq!((user.status("c")["state"].clone(), user.up()), (json!("failed"), "start head worker-1".into()));
+        assert_eq!(user.status("c")["state"], "failed");
+        assert_eq!(
+            user.run("up c.yaml -y --json").ok().says("its jobs, actors and objects are lost").plan(),
+            "start head worker-1"
+        );
         user.run_args(&["exec", "c", "ray status"]).ok().says("2.0 CPU");
         down_leaves_nothing(&hosts, &user);
     });

@@ -6,9 +6,10 @@ mod bench;
 mod demo;
 mod dist;
 mod fuzz;
+mod lint;
 mod tools;
 
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
@@ -18,12 +19,14 @@ const USAGE: &str = "usage: cargo xtask COMMAND
 
   demo                  Bring up a Ray cluster on this computer, run a job on it and remove it
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
-  lint                  Check formatting, lints and types
+  lint                  Check formatting, lints, types, dependencies and licences
+  docs                  Write the schema and the pages of docs/reference
+  fixtures NAME         Keep this version's plugins and stored files in tests/fixtures/NAME, for all later ones to open
   fuzz [NAME]           Fuzz the parsers, for ten minutes each: yaml, cluster, plugin or words
   build                 Leave the optimised binary at target/release/raylift
   dist [BINARY...]      Leave a wheel, a source distribution and an archive in dist/, carrying these Linux builds
   dist --check          Install those and the last commit as users do, and run the main job from each
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp, anyscale, kubernetes, spark or python";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, gcp, anyscale, kubernetes, spark, python or serve";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -31,7 +34,9 @@ fn main() -> ExitCode {
         ["demo"] => demo::demo(),
         ["test", "--full", rest @ ..] => test(true, rest),
         ["test", rest @ ..] => test(false, rest),
-        ["lint"] => lint(),
+        ["lint"] => lint::lint(),
+        ["docs"] => only("reference::the_", ("RAYLIFT_TEST_REWRITE", "1")),
+        ["fixtures", name] => only("releases::every_", ("RAYLIFT_TEST_NEW_FIXTURE", name)),
         ["fuzz", names @ ..] => fuzz::fuzz(names),
         ["build"] => build(),
         ["dist", "--check"] => dist::check(),
@@ -75,6 +80,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
             .env("RAYLIFT_TEST_COMPONENTIZE", tools::python_tools(&[tools::COMPONENTIZE_PY])?)
             .env("RAYLIFT_TEST_SCHEMATHESIS", tools::python_tools(&[tools::SCHEMATHESIS])?)
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
+            .env("RAYLIFT_TEST_NEWER", tools::newer_build()?)
             .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
         for (variable, package) in tools::CODEFLARE {
             command.env(variable, tools::python_tools(&[package])?);
@@ -83,38 +89,10 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
     run(&mut command)
 }
 
-fn lint() -> Result<()> {
+/// Runs some end-to-end tests with a variable that makes them write what they would check.
+fn only(filter: &str, (variable, value): (&str, &str)) -> Result<()> {
     tools::wasm_compiler()?;
-    run(cargo().args(["fmt", "--all", "--check"]))?;
-    run(cargo().args([
-        "clippy",
-        "--workspace",
-        "--all-targets",
-        "--features",
-        "raylift-fuzz/libfuzzer-sys",
-        "--",
-        "--deny",
-        "warnings",
-    ]))?;
-    // They are outside the workspace, as an organisation's own plugin is.
-    for example in ["examples/inventory/Cargo.toml", "examples/platform/Cargo.toml"] {
-        run(cargo().args(["fmt", "--check", "--manifest-path", example]))?;
-        run(cargo().args(["clippy", "--all-targets", "--manifest-path", example, "--", "--deny", "warnings"]))?;
-    }
-    if tools::in_ci() || raylift_rig::which("micromamba").is_some() {
-        dist::lint_workflow()?;
-    } else {
-        eprintln!("SKIPPED actionlint: it needs `micromamba`");
-    }
-    let python = tools::python_tools(&tools::LINTERS)?;
-    let linter = |name: &str, args: &[&str]| {
-        run(Command::new(python.join("bin").join(name)).args(args).current_dir(raylift_rig::checkout()))
-    };
-    linter("ruff", &["check"])?;
-    linter("ruff", &["format", "--check"])?;
-    // Each example has a `service.py` of its own.
-    linter("mypy", &[])?;
-    linter("mypy", &["examples/platform/service.py"])
+    run(cargo().args(["test", "--workspace", "--test", "e2e", "--", filter]).env(variable, value))
 }
 
 fn build() -> Result<()> {

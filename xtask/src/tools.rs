@@ -217,3 +217,20 @@ pub(crate) fn build(profile: Profile) -> Result<PathBuf> {
     }
     bail!("cargo built no `raylift`")
 }
+
+/// This checkout, built with a higher version.
+pub(crate) fn newer_build() -> Result<PathBuf> {
+    let own = build(Profile::Test)?;
+    let (source, kept) = (own.with_file_name("newer-source"), own.with_file_name("raylift-newer"));
+    // Times are kept, so that a second build does only what has changed.
+    let copy = r#"rsync -a --delete --exclude /target --exclude /.git --exclude '/Cargo.*' ./ "$1" &&
+        sed '0,/^version = .*/s//version = "999.0.0"/' Cargo.toml >"$1/Cargo.toml" && cp Cargo.lock "$1""#;
+    run(Command::new("bash").args(["-c", copy, "copy"]).arg(&source).current_dir(checkout()))?;
+    let target = own.ancestors().nth(2).context("the binary is in a target directory")?;
+    // With the example, its dependencies have the features that the tests' have.
+    let selection = ["build", "--workspace", "--bin", "raylift", "--example", "fake_clouds", "--target-dir"];
+    run(cargo().args(selection).arg(target).current_dir(&source))?;
+    fs_err::copy(&own, &kept)?;
+    // Cargo puts this checkout's own binary back.
+    build(Profile::Test).map(|_| kept)
+}

@@ -205,9 +205,11 @@ impl Context {
                 return Err(Error::new(ErrorKind::Usage, format!("there is no terminal on which to ask: {question}"))
                     .hint(format!("pass `{flag}` to say yes")));
             }
+            progress.time("waiting for your answer");
             progress.suspend(|| {
                 write!(std::io::stderr(), "{} [y/N] ", console::style(question).for_stderr().bold())?;
                 let answer = std::io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
+                progress.time("going on");
                 Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
             })
         };

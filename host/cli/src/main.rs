@@ -7,6 +7,7 @@ mod output;
 mod progress;
 mod render;
 mod target;
+mod timings;
 
 use std::process::ExitCode;
 

@@ -4,15 +4,17 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{IsTerminal, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use console::{Style, style};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use raylift_runtime::event::{Event, Phase};
+use raylift_runtime::lock;
 
 use crate::output::{err, out};
+use crate::timings::Timings;
 use crate::{Global, LogStyle, render};
 
 pub(crate) struct Progress {
@@ -24,6 +26,8 @@ pub(crate) struct Progress {
     pub(crate) shows_output: AtomicBool,
     /// For a dry run, whose plan is its result.
     pub(crate) plan_is_result: AtomicBool,
+    /// None unless the user has asked for them.
+    pub(crate) timings: Mutex<Option<Timings>>,
 }
 
 struct Row {
@@ -53,6 +57,7 @@ impl Progress {
             verbose: global.verbose > 0,
             shows_output,
             plan_is_result,
+            timings: Mutex::default(),
         }
     }
 
@@ -104,7 +109,7 @@ impl Progress {
                 self.note(format!("{node} | {line}"))
             }
             Event::Output { node, line } => {
-                if let Some(row) = self.rows.lock().unwrap_or_else(PoisonError::into_inner).get(node) {
+                if let Some(row) = lock(&self.rows).get(node) {
                     let step = row.step.split(':').next().unwrap_or_default();
                     row.bar
                         .set_message(format!("{step}: {}", style(line.trim().replace('\t', " ")).for_stderr().dim()));
@@ -114,14 +119,23 @@ impl Progress {
         }
     }
 
+    /// Begins a step that has no event.
+    pub(crate) fn time(&self, step: &str) {
+        lock(&self.timings).iter_mut().for_each(|timings| timings.enter(None, Some(step)));
+    }
+
     fn step(&self, node: &str, phase: Phase, detail: &str) {
         let detail = detail.lines().next().unwrap_or_default();
+        if let Some(timings) = lock(&self.timings).as_mut() {
+            let is_done = matches!(phase, Phase::Ready | Phase::Removed | Phase::Stopped | Phase::Failed);
+            timings.enter((node != GENERAL).then_some(node), (!is_done).then_some(detail));
+        }
         let Some(live) = &self.live else {
             let subject = if node == GENERAL { String::new() } else { format!("{node}: ") };
             let failed = if phase == Phase::Failed { "failed: " } else { "" };
             return err(format!("[{:5.1}s] {subject}{failed}{detail}", self.started.elapsed().as_secs_f32()));
         };
-        let mut rows = self.rows.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut rows = lock(&self.rows);
         if let Some(general) = (node != GENERAL).then(|| rows.remove(GENERAL)).flatten() {
             live.remove(&general.bar);
         }
@@ -148,7 +162,7 @@ impl Progress {
 
     /// Leaves the last state of each node on the screen.
     pub(crate) fn finish(&self) {
-        let rows = std::mem::take(&mut *self.rows.lock().unwrap_or_else(PoisonError::into_inner));
+        let rows = std::mem::take(&mut *lock(&self.rows));
         for (node, row) in &rows {
             if node == GENERAL { row.bar.finish_and_clear() } else { row.bar.abandon() }
         }

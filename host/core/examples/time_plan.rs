@@ -1,5 +1,7 @@
 //! Prints the milliseconds that one plan takes for this many nodes. `cargo xtask bench plan` runs it.
 
+#![allow(clippy::disallowed_methods, reason = "it measures the core")]
+
 use std::time::Instant;
 
 use raylift_core::plan::{Desired, Goal, MachineState, Node, Observed, Presence, Restart, Role, plan};

@@ -1,6 +1,8 @@
 //! Prints the milliseconds that one decision takes for the case in this file, and how many machines
 //! it launches. `cargo xtask bench scale` runs it.
 
+#![allow(clippy::disallowed_methods, reason = "it measures the core")]
+
 #[path = "../../../tests/oracles/case.rs"]
 mod case;
 

@@ -28,6 +28,8 @@ pub const RUN: &str = "raylift-run";
 pub const SLOT: &str = "raylift-slot";
 /// What a tenant's machine counted as when it was made.
 pub const SIZE: &str = "raylift-size";
+/// From `stop` until it runs again. One that the platform has stopped does not have it.
+pub const KEPT: &str = "raylift-kept";
 /// The ports on which the head's Ray was started, which outlast an edit of the file.
 pub const GCS_PORT: &str = "raylift-gcs-port";
 pub const DASHBOARD_PORT: &str = "raylift-dashboard-port";

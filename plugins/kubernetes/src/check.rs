@@ -182,7 +182,11 @@ fn exposure(cluster: &Cluster, found: &mut Normalized) {
         found.error("/provider/route/oauth_image", "`oauth_image` has no use without `oauth: true`", "");
     }
     if config.expose_client && ingress.domain.is_none() && route.domain.is_none() {
-        found.error("/provider/expose_client", "the client's host needs the `domain` of `ingress` or `route`", "");
+        found.error(
+            "/provider/expose_client",
+            "the client's host needs the `domain` of `ingress` or `route`",
+            "on OpenShift: oc get ingresses.config cluster -o jsonpath='{.spec.domain}'",
+        );
     }
     let has_token = cluster.config["auth_mode"] == "token" || config.spec.contains_key("authOptions");
     let is_open =

@@ -61,3 +61,12 @@ fn a_cluster_that_says_ready_is_judged_by_its_pods() {
     let reason = Some("KubeRay calls it failed: exceeded quota".to_owned());
     assert_eq!(Live { cluster: failed, ..Live::default() }.verdict(), (State::Failed, reason));
 }
+
+#[test]
+fn a_long_clusters_service_is_named_as_kuberay_names_it() {
+    let name = "a".repeat(53);
+    let service = |status: Value| expose::head_service(&json!({"metadata": {"name": name}, "status": status}));
+    assert_eq!(service(json!({"head": {"serviceName": "reported"}})), "reported");
+    assert_eq!(service(json!({"head": {}})), format!("{}-head-svc", &name[..41]));
+    assert_eq!(service(Value::Null), format!("{name}-head-svc"));
+}

@@ -37,8 +37,15 @@ fn instances_stop_and_start_and_cached_ones_are_used_again() {
             (&machine(&google, "head").1["status"], &user.status("c")["state"]),
             (&json!("TERMINATED"), &json!("stopped"))
         );
+        let stopped = google.names();
+        google.set(json!({"exhausted": ["us-west1-a"]}));
+        user.run("start c -y").exits(1);
+        assert_eq!(google.names(), stopped, "a start that fails removes nothing");
+        google.set(json!({"exhausted": []}));
         user.run("start c -y").ok();
         assert_eq!(traces(&google), ["start"; 3]);
+        google.ask("preempt", json!({"name": machine(&google, "vm-1").0}));
+        assert_eq!((user.up(), traces(&google).concat()), ("power-on vm-1".into(), "start".into()));
 
         user.run("down c -y").ok().says("its disks are still billed");
         assert_eq!(machine(&google, "vm-2").1["status"], "TERMINATED");

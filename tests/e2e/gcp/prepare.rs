@@ -36,6 +36,7 @@ fn a_new_project_is_prepared_once_and_a_dry_run_only_says_how() {
         let before = project(&google);
         let plan = user.run("up c.yaml --dry-run").says("create the service account").says("roles/tpu.admin");
         plan.says("add an SSH key for `rig`").says("has accelerators (`tpu`)");
+        user.run("up c.yaml").exits(2).says("roles/tpu.admin").says("which outlast the cluster?");
         assert_eq!((writes(&google), project(&google)), (vec![], before.clone()));
 
         google.fault("setIamPolicy", json!(["race"]));
@@ -91,7 +92,7 @@ fn a_user_who_may_not_edit_iam_launches_with_an_account_that_exists() {
     test(QUICK, || {
         let (google, owner, cluster) = start(1, 0);
         let user = person(&google, "limited", &cluster);
-        prepare(&google, &user).says("name an account that exists under `serviceAccounts`");
+        prepare(&google, &user).says("Required '").says("name an account that exists under `serviceAccounts`");
         prepare(&google, &owner);
         google.set(json!({"quota": 9}));
         user.up();

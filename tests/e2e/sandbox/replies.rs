@@ -47,6 +47,10 @@ fn an_address_or_an_id_carries_no_option_to_ssh() {
     trial.user.run("status c.yaml").ok();
     let given = given_to_ssh(&trial);
     assert!(given.contains("\n--\nnode.test\n") && !given.contains("touch ran") && !given.contains(".."), "{given}");
+    cluster["provider"]["on"] = json!("i-123");
+    trial.user.describe(&cluster);
+    trial.user.run("status c.yaml").ok();
+    assert!(given_to_ssh(&trial).contains("\n--\ni-123\n"));
 }
 
 #[test]

@@ -52,7 +52,9 @@ impl Server {
 
     pub fn start(operator: User, flags: &str) -> Self {
         // It shares the other tests' compiled plugins.
-        operator.sh("mkdir -pm 700 server server/cache && cp -P raylift/cache/compiled server/cache").ok();
+        if !flags.contains("--restore") {
+            operator.sh("mkdir -pm 700 server server/cache && cp -P raylift/cache/compiled server/cache").ok();
+        }
         let (process, url) = listen(&operator, flags);
         let server = Self { operator, process, url };
         server.operator.run_with_input(&["login", &server.url], &server.token()).ok();

@@ -63,7 +63,7 @@ fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
     let files = clouds.say(&json!(clusters / CLUSTERS_OF_A_CLOUD));
     let server = &Server::start(User::new(binary), "--listen 127.0.0.1:0");
     tenant(server, "fake", binary).run_with_input(&["secret", "set", "FAKE_TOKEN"], "token-of-ann").ok();
-    let hostile = tenant(server, "hostile", binary);
+    tenant(server, "hostile", binary);
 
     let (start, half) = (Instant::now(), clusters / 2);
     for numbers in [0..half, half..clusters] {
@@ -92,21 +92,24 @@ fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
         (status_p99(server, clusters)?, peak_megabytes(server)?, AtomicBool::new(false));
     let troubled_status_ms = std::thread::scope(|scope| {
         for (number, action) in ["loop", "allocate"].repeat(4).into_iter().enumerate() {
-            let (hostile, is_over) = (&hostile, &is_over);
+            let (file, is_over) = (json!({"provider": {"type": "hostile", "try": action}}), &is_over);
             scope.spawn(move || {
-                let file = format!("{number}.yaml");
-                hostile.write(
-                    &file,
-                    json!({"cluster_name": format!("c{number}"), "provider": {"type": "hostile", "try": action}})
-                        .to_string(),
-                );
-                while !is_over.load(Ordering::Relaxed) {
-                    hostile.run(&format!("up {file} --dry-run")).says("plugin `hostile`").never_says("invalid");
+                for round in (0..).take_while(|_| !is_over.load(Ordering::Relaxed)) {
+                    let path = format!(
+                        "hostile/operations/{}",
+                        server.launch("hostile", &format!("c{number}-{round}"), &file)
+                    );
+                    while !is_over.load(Ordering::Relaxed) && server.get(&path)["ended"].is_null() {
+                        std::thread::sleep(Duration::from_millis(200));
+                    }
                 }
             });
         }
         (status_p99(server, clusters), is_over.store(true, Ordering::Relaxed)).0
     })?;
+    let troubles = server.get("hostile/operations")["items"].take();
+    let is_at_work = |one: &Value| one["state"] == "running" || one["error"].to_string().contains("limit of");
+    ensure!(troubles.as_array().is_some_and(|all| all.len() >= 8 && all.iter().all(is_at_work)), "{troubles}");
     Ok(Figures { launch_ms, idle_ms, megabytes, status_ms, troubled_status_ms })
 }
 

@@ -221,6 +221,7 @@ impl Naming {
             no_config_cache: self.no_config_cache,
             quiet: false,
             locked: self.locked,
+            confirm: None,
             consent: (purpose != Purpose::Use && context.can_ask()).then(|| plugin::consent_to_file(context)),
         }
     }
@@ -239,6 +240,11 @@ impl ClusterArg {
 
     async fn target_for(&self, context: &Context, purpose: Purpose) -> Result<Target> {
         target(context, Some(&self.cluster), self.naming.open(context, purpose)).await
+    }
+
+    async fn target_to_launch(&self, context: &Context, yes: bool) -> Result<Target> {
+        let open = Open { confirm: context.confirm(yes), ..self.naming.open(context, Purpose::Launch) };
+        target(context, Some(&self.cluster), open).await
     }
 
     async fn target(&self, context: &Context) -> Result<Target> {

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Confirm, DownOptions, Purpose, UpOptions};
+use raylift_runtime::cluster::{Confirm, DownOptions, UpOptions};
 use raylift_runtime::ray::jobs::Job;
 use raylift_runtime::ray::submission::Submission;
 use raylift_runtime::{Error, ErrorKind, Result};
@@ -66,7 +66,7 @@ async fn work(
 
 pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     let submission = args.job.submission(context, args.max_retries).await?;
-    let cluster = args.cluster.target_for(context, Purpose::Launch).await?;
+    let cluster = args.cluster.target_to_launch(context, args.yes).await?;
     if args.detach {
         context.require_no_server("`--detach`")?;
         cluster.here().map(|cluster| cluster.require_controller("`--detach`")).transpose()?;

@@ -4,13 +4,15 @@ use clap::Args;
 use raylift_core::plan::{ClusterState, Restart};
 use raylift_core::shell::quote;
 use raylift_core::text::count;
-use raylift_runtime::Result;
 use raylift_runtime::cluster::{Purpose, Summary, UpOptions};
+use raylift_runtime::{Result, lock};
+use serde_json::json;
 
 use super::{Naming, interruptible, target};
 use crate::context::Context;
 use crate::render;
 use crate::target::Target;
+use crate::timings::{self, Timings};
 
 /// Create or update a cluster
 ///
@@ -71,14 +73,19 @@ pub(crate) struct UpArgs {
     /// Send the commands' output only to the logs, even with -v
     #[arg(long)]
     redirect_command_output: bool,
+    /// Show where the time went, also after a failure
+    #[arg(long)]
+    timings: bool,
     /// Mark a new cluster with this word, and fail where it exists without it
     #[arg(long, hide = true)]
     made_for: Option<String>,
 }
 
 pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
+    *lock(&context.progress.timings) = args.timings.then(Timings::new);
     let mut open = args.naming.open(context, if args.dry_run { Purpose::DryRun } else { Purpose::Launch });
     (open.overrides.min_workers, open.overrides.max_workers) = (args.min_workers, args.max_workers);
+    open.confirm = context.confirm(args.yes);
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
     context.progress.shows_output.fetch_and(!args.redirect_command_output, Ordering::Relaxed);
     let options = UpOptions {
@@ -100,9 +107,20 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         one_job: false,
         confirm: context.confirm(args.yes),
     };
-    let cluster = target(context, args.cluster.as_deref(), open).await?;
-    let summary = interruptible(context, &cluster, cluster.up(&options)).await?;
-    Ok(context.result(&summary, || match (args.dry_run, summary.plan.is_empty()) {
+    let launch = async {
+        let cluster = target(context, args.cluster.as_deref(), open).await?;
+        context.progress.time("looking and planning");
+        interruptible(context, &cluster, cluster.up(&options)).await.map(|summary| (cluster, summary))
+    };
+    let (outcome, spans) = (launch.await, lock(&context.progress.timings).take().map(Timings::finish));
+    if let Some(spans) = &spans {
+        context.progress.finish();
+        context.progress.note(timings::table(spans));
+    }
+    let (cluster, summary) = outcome?;
+    let mut document = json!(summary);
+    spans.into_iter().for_each(|spans| document["timings"] = json!(spans));
+    Ok(context.result(&document, || match (args.dry_run, summary.plan.is_empty()) {
         (true, true) => format!("cluster `{}` needs no change", summary.name),
         (true, false) => String::new(),
         (false, _) => closing(context, &cluster, &summary),

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::cost;
 use raylift_core::hash::digest;
-use raylift_core::plan::{Action, Goal, Plan, Restart, Role, Step};
+use raylift_core::plan::{Action, Goal, MachineState, Plan, Presence, Restart, Role, Step};
 use raylift_core::scale::ACCELERATORS;
 use raylift_core::tags;
 use raylift_core::text::{count, quoted, shorten};
@@ -188,6 +188,20 @@ impl Run {
         }
     }
 
+    fn warn_of_a_lost_head(&self, plan: &Plan, view: &View) {
+        let Some((head, _)) =
+            view.head().filter(|(head, _)| self.desired.expects_ray && !head.applied.start.is_empty())
+        else {
+            return;
+        };
+        let lost = match plan.steps.iter().find(|step| step.head && !step.interrupts).map(|step| step.action) {
+            Some(Action::Replace) if head.state == MachineState::Failed => "jobs, actors, objects and files",
+            Some(Action::Update(work)) if work.start && head.ray == Presence::Missing => "jobs, actors and objects",
+            _ => return,
+        };
+        self.cluster.launcher.warn(format!("Ray has ended on the head, and its {lost} are lost"), None);
+    }
+
     async fn ask(&self, question: String) -> Result<()> {
         ask(self.options.confirm.as_ref(), question).await
     }
@@ -223,6 +237,8 @@ impl Approval {
                 cost: run.estimate(plan, view),
             }));
             run.warn_of_accelerators();
+            run.warn_of_a_lost_head(plan, view);
+            run.tell_of_usage_reports(plan);
         }
         let mut checked = run.check(plan, view);
         if run.is_up() {

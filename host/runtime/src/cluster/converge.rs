@@ -54,6 +54,8 @@ pub(super) struct Outcome {
 
 /// In the controller, how long a step that has failed is left alone.
 const FAILED_STEP_RESTS: Duration = Duration::from_secs(5);
+/// A zone that has no room for a stopped machine seldom has it a moment later.
+const FAILED_POWER_ON_RESTS: Duration = Duration::from_secs(60);
 
 pub(super) struct Round {
     pub(super) plan: Plan,
@@ -288,7 +290,8 @@ impl Converge {
         let phase = if cancelled && keeps { Phase::Ready } else { Phase::Failed };
         self.run.cluster.launcher.progress(&step.name, phase, error.message.lines().next().unwrap_or_default());
         if keeps {
-            self.resting.insert((key(step), step.verb()), Instant::now() + FAILED_STEP_RESTS);
+            let rest = if step.action == Action::Resume { FAILED_POWER_ON_RESTS } else { FAILED_STEP_RESTS };
+            self.resting.insert((key(step), step.verb()), Instant::now() + rest);
             self.setbacks.extend((!cancelled).then(|| (step.clone(), error)));
         } else {
             self.failures.insert(&key(step), &step.name, (!cancelled).then_some(error));

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::site::{Given, Site, plugin_of};
-use super::{Cluster, Sent, Spec, prepare};
+use super::{Cluster, Confirm, Sent, Spec, prepare};
 use crate::plugin::v1::Guest;
 use crate::plugin::{Consent, Plugin, Request, fault};
 use crate::{Error, ErrorKind, Launcher, Result, network};
@@ -72,6 +72,8 @@ pub struct Open {
     pub locked: bool,
     /// With none, a plugin that the file asks for is not fetched.
     pub consent: Option<Consent>,
+    /// Asked before a launch changes what clusters share. With none, the answer is yes.
+    pub confirm: Option<Confirm>,
 }
 
 /// What `validate` found.

@@ -52,6 +52,7 @@ pub use self::dump::{DumpParts, dump_this_computer, write_dump};
 pub use self::listing::Listing;
 pub use self::load::{Open, Purpose, Source, Validation};
 pub use self::node::{Exec, Multiplexer, Node};
+pub use self::prepare::PREPARE_QUESTION;
 pub use self::run::{Confirm, DownOptions, Removal, Summary, UpOptions};
 pub use self::sent::{Parcel, Sent};
 use self::site::Site;

@@ -1,6 +1,6 @@
 //! `stop` and `start`: powering machines off and on, with their disks kept.
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use raylift_core::plan::{Goal, Step};
 use raylift_core::tags;
 
@@ -23,7 +23,18 @@ impl Run {
         }))
         .await?;
         let ids: Vec<_> = machines.iter().map(|(_, found)| found.machine.id.clone()).collect();
-        provider.power(on, &ids).await?;
+        let kept = &tags::from([(tags::KEPT, if on { "" } else { "yes" })]);
+        let marked =
+            machines.iter().filter(|(step, found)| !step.head && found.machine.tag(tags::KEPT).is_some() == on);
+        // A tag that fails must not keep a machine running.
+        let mark = join_all(marked.map(|(_, found)| provider.set_tags(&found.machine.id, kept)));
+        if on {
+            provider.power(true, &ids).await?;
+            mark.await;
+        } else {
+            mark.await;
+            provider.power(false, &ids).await?;
+        }
         ids.iter().for_each(|id| lock(&self.memory).switch(id, on));
         Ok(vec![Ok(()); ids.len()])
     }

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use raylift_core::hash::digest;
+use raylift_core::manifest::Reach;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::approval::ask;
 use super::site::{Given, Site, plugin_of, powers_of};
 use super::{Open, Purpose, Spec};
 use crate::capability::Powers;
@@ -17,6 +19,8 @@ use crate::{Launcher, Result, files};
 
 /// Part of the key, so an entry of another format is a miss.
 const FORMAT: u32 = 1;
+/// It comes before the plan, which depends on the result.
+pub const PREPARE_QUESTION: &str = "Make these changes, which outlast the cluster?";
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
@@ -66,7 +70,15 @@ pub(super) async fn prepare(
         patience: spec.config.raylift.boot_timeout(),
     };
     let read_only = open.purpose != Purpose::Launch;
-    let prepared = match provider.prepare(read_only).await {
+    // What a provider starts on this computer ends with the cluster.
+    let asks = !read_only && open.confirm.is_some() && plugin.manifest.reach_of(true) != Reach::Local;
+    let mut outcome = provider.prepare(read_only || asks).await;
+    if let Some(needed) = outcome.as_ref().ok().filter(|found| asks && (found.volatile || !found.changes.is_empty())) {
+        needed.changes.iter().for_each(|change| launcher.note(format!("would prepare: {change}")));
+        ask(open.confirm.as_ref().filter(|_| !needed.changes.is_empty()), PREPARE_QUESTION.into()).await?;
+        outcome = provider.prepare(false).await;
+    }
+    let prepared = match outcome {
         Ok(prepared) => prepared,
         // A cluster whose subnet or key has since been deleted must still be removable.
         Err(error) => {

@@ -1,7 +1,7 @@
 //! The variables of start commands.
 
 use raylift_core::config::Recipe;
-use raylift_core::plan::Step;
+use raylift_core::plan::{Action, Plan, Step};
 use serde_json::{Value, json};
 
 use super::board::Meeting;
@@ -17,6 +17,18 @@ impl Run {
         let by_file = saved.is_some_and(|saved| saved["usage_stats"] == false);
         self.options.disable_usage_stats
             || env.variable("RAY_USAGE_STATS_ENABLED").map_or(by_file, |value| value == "0")
+    }
+
+    /// Ray's own notice goes only to the head's log.
+    pub(super) fn tell_of_usage_reports(&self, plan: &Plan) {
+        let is_new = plan.steps.iter().any(|step| step.head && step.action == Action::Create);
+        let is_settled =
+            self.cluster.config().json().to_string().replace('-', "_").to_lowercase().contains("usage_stats");
+        if is_new && self.desired.expects_ray && !is_settled && !self.usage_stats_are_off() {
+            self.cluster
+                .launcher
+                .note("Ray reports usage statistics to its makers, unless you pass `--disable-usage-stats`");
+        }
     }
 
     /// The variables that Ray gives to start commands.

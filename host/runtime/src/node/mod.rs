@@ -16,6 +16,7 @@ pub(crate) use self::shell::{Shell, Terminal};
 pub(crate) mod scripts {
     /// Sets `$state`, the directory for raylift's own files on a node. The others may need it first.
     pub(crate) const STATE_DIR: &str = include_str!("scripts/state_dir.sh");
+    pub(crate) const SENT: &str = include_str!("scripts/sent.sh");
     pub(crate) const STOP: &str = include_str!("scripts/stop.sh");
     pub(crate) const BEFORE_START: &str = include_str!("scripts/before_start.sh");
     pub(crate) const REMOVE_CONTAINER: &str = include_str!("scripts/remove_container.sh");

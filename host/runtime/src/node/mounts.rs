@@ -117,6 +117,13 @@ fn hash_file(path: &Path) -> io::Result<String> {
 }
 
 impl Mount {
+    /// Of all that it holds, each with a NUL after it.
+    pub(crate) fn paths(&self) -> Vec<u8> {
+        let paths =
+            self.entries.iter().map(|(path, _)| path.as_os_str().as_encoded_bytes()).filter(|path| !path.is_empty());
+        paths.flat_map(|path| path.iter().chain(b"\0")).copied().collect()
+    }
+
     /// `source` is `typed` with its links resolved. A file that is put into a directory keeps the
     /// name by which it was typed.
     pub(crate) fn of(config: &Config, target: &str, source: PathBuf, typed: &Path) -> Result<Self> {

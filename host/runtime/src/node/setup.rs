@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use raylift_core::config::start::without_monitor;
 use raylift_core::config::{Config, Recipe};
+use raylift_core::names::slug;
 use raylift_core::shell::under_home;
 use raylift_core::text::{Secret, shorten};
 use serde_json::json;
@@ -108,7 +109,10 @@ impl<G: Guard> Setup<'_, G> {
             message += &format!("\nlast output:\n  {}", tail.join("\n  "));
         }
         let mut error = Error::new(ErrorKind::NodeFailed, message);
-        error.hint = hint;
+        let differs = error.message.contains("Version mismatch");
+        error.hint = hint
+            .or(differs
+                .then(|| "every node needs the head's Ray and Python; `raylift doctor` lists each node's".into()));
         Err(error)
     }
 
@@ -149,6 +153,17 @@ impl<G: Guard> Setup<'_, G> {
         // One after another, since a mount may lie inside an earlier one.
         for mount in mounts {
             self.transfer(&format!("`{}`", mount.target), rsync.mount(mount, Direction::Up)).await?;
+        }
+        self.record_staged(mounts, "").await
+    }
+
+    /// The host's copy outlasts the container and the cluster, and must not bring removed files back.
+    async fn record_staged(&self, mounts: &[Mount], then: &str) -> Result<()> {
+        for mount in mounts.iter().filter(|mount| mount.is_directory && self.recipe.container.is_some()) {
+            let record = docker::staging_path(self.config, &format!(".sent-{}", slug(&mount.target, 100)));
+            let args = [&docker::staging_path(self.config, &mount.target), &record, then];
+            // Without GNU's tools, the files stay as they do for `ray up`.
+            self.shell.script(scripts::SENT, &args, &mount.paths(), RunEnv::Host).await?;
         }
         Ok(())
     }
@@ -231,6 +246,7 @@ impl<G: Guard> Setup<'_, G> {
             stop_ray(&self.shell, &self.instance_id, RunEnv::Host).await?;
         }
         let Some(docker) = self.docker() else { return Ok(()) };
+        self.record_staged(mounts, "prune").await?;
         docker.remember().await?;
         self.command(
             Phase::Container,

@@ -18,7 +18,7 @@ use crate::launcher::lock;
 use crate::{Environment, files};
 
 /// How often running wasm is interrupted, to count its time and let other calls run.
-pub(super) const TICK: Duration = Duration::from_millis(10);
+pub(super) const TICK: Duration = Duration::from_millis(5);
 
 /// The argument that makes raylift compile its input.
 pub const COMPILE: &str = "__compile";

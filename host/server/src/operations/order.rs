@@ -25,6 +25,7 @@ async fn up(launcher: &Launcher, name: &str, request: UpRequest, confirm: Option
         purpose: if leave.dry_run { Purpose::DryRun } else { Purpose::Launch },
         overrides: Overrides { cluster_name: Some(name.to_owned()), min_workers, max_workers },
         no_config_cache,
+        confirm: confirm.clone(),
         ..Open::default()
     };
     let source = file.map_or(Source::Name(name.to_owned()), |file| Source::Sent(Arc::new(file)));

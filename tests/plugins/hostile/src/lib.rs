@@ -175,6 +175,7 @@ impl Machines for Hostile {
             "access" => Machine::over_ssh("m", &cluster.provider.on).with_tags(tags(&head)),
             "id" => Machine {
                 id: cluster.provider.on.clone(),
+                outlives: false,
                 ..Machine::over_ssh("m", "node.test").with_tags(tags(&head))
             },
             "prepare" => Machine::over_ssh("m", "node.test").with_tags(tags(&head)),

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use raylift_core::plan::{Action, MachineState, Node, Presence, Step};
 use raylift_core::scale::{Computer, Demand, Request, is_of_group};
+use raylift_core::tags;
 use raylift_core::text::{shorten, span};
 use tokio::time::Instant;
 
 use super::{Failure, now};
-use crate::cluster::observe::View;
+use crate::cluster::observe::{Found, View};
 use crate::ray::autoscaler::{Reading, computer};
 use crate::ray::proto;
 use crate::{Error, Launcher};
@@ -112,6 +113,10 @@ impl Ledger {
         let present: HashSet<_> = present.map(key).collect();
         self.joined.retain(|key, _| present.contains(key));
         self.condemned.retain(|key, _| present.contains(key));
+        // Its disk is why the user has stopped it.
+        let is_kept =
+            |found: &Found| found.machine.state == MachineState::Stopped && found.machine.tag(tags::KEPT).is_some();
+        self.condemned.retain(|(id, _), _| !view.machines.get(id).is_some_and(is_kept));
         for node in view.observed.nodes.iter_mut().filter(|node| !node.head && node.counts() && !is_leaving(&node.id)) {
             let key = key(node);
             let cause = match (node.state, node.ray) {

@@ -1,0 +1,205 @@
+//! The pages of `docs/reference`, which `cargo xtask docs` writes, and the commands in the others.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use raylift_rig::{User, checkout};
+use serde_json::Value;
+
+use crate::user;
+
+const GROUPS: [&str; 6] = ["job", "plugin", "secret", "operation", "tenant", "token"];
+const MARK: &str = "<!-- Written by `cargo xtask docs`. -->";
+
+#[track_caller]
+fn is_current(path: &str, wanted: &str) {
+    let path = checkout().join("docs").join(path);
+    if std::env::var_os("RAYLIFT_TEST_REWRITE").is_some() {
+        std::fs::write(&path, wanted).unwrap();
+    }
+    assert!(std::fs::read_to_string(&path).unwrap() == wanted, "`{}` is stale: run `cargo xtask docs`", path.display());
+}
+
+fn command(user: &User, words: &[&str], page: &mut String) {
+    let help = user.run_args(&[words, &["--help"]].concat()).ok().stdout;
+    // Every command has these, so only the first shows them.
+    let own = if words.is_empty() { &help } else { help.split("\nOutput options:").next().unwrap() };
+    let lines: Vec<_> = own.trim_end().lines().map(str::trim_end).collect();
+    writeln!(page, "\n## {}\n\n```text\n{}\n```", [&["raylift"], words].concat().join(" "), lines.join("\n")).unwrap();
+    let listed = own.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    for name in names.filter(|name| !["", "help"].contains(name)) {
+        command(user, &[words, &[name]].concat(), page);
+    }
+}
+
+#[test]
+fn the_reference_of_commands_is_current() {
+    let (mut user, mut page) = (user(), format!("{MARK}\n# Every command and flag\n"));
+    user.variables.push(("COLUMNS".into(), "110".into()));
+    command(&user, &[], &mut page);
+    is_current("reference/commands.md", &page);
+}
+
+/// A schema and those that it may be instead, without the one for `${env:NAME}`.
+fn forms<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
+    let inner: Vec<_> = match schema["$ref"].as_str() {
+        Some("#/$defs/variable") => return Vec::new(),
+        Some(place) => vec![root.pointer(&place[1..]).expect("the reference is to this schema")],
+        None => ["anyOf", "oneOf"].iter().filter_map(|key| schema[key].as_array()).flatten().collect(),
+    };
+    [schema].into_iter().chain(inner.into_iter().flat_map(|schema| forms(root, schema))).collect()
+}
+
+fn kinds(root: &Value, schema: &Value) -> String {
+    let of = |form: &Value| -> Vec<String> {
+        let listed = form["enum"].as_array().cloned().or(form.get("const").map(|only| vec![only.clone()]));
+        if let Some(listed) = listed {
+            return listed.iter().filter_map(Value::as_str).map(|value| format!("`{value}`")).collect();
+        }
+        let word = |name: &Value| match name.as_str()? {
+            "null" => None,
+            "string" => Some("text".to_owned()),
+            "object" => Some("mapping".to_owned()),
+            "array" => Some(format!("list of {}", kinds(root, &form["items"]))),
+            other => Some(other.to_owned()),
+        };
+        form["type"].as_array().into_iter().flatten().chain([&form["type"]]).filter_map(word).collect()
+    };
+    let all: Vec<_> = forms(root, schema).into_iter().flat_map(of).collect();
+    if all.is_empty() { "any".into() } else { all.join(", ") }
+}
+
+fn keys(root: &Value, schema: &Value, prefix: &str, rows: &mut String) {
+    for form in forms(root, schema) {
+        for (key, schema) in form["properties"].as_object().into_iter().flatten() {
+            let words = forms(root, schema).into_iter().find_map(|form| form["description"].as_str());
+            let words = words.unwrap_or_default().replace('\n', " ").replace('|', "\\|");
+            writeln!(rows, "| `{prefix}{key}` | {} | {words} |", kinds(root, schema)).unwrap();
+            keys(root, schema, &format!("{prefix}{key}."), rows);
+        }
+        if form["additionalProperties"].is_object() {
+            keys(root, &form["additionalProperties"], &format!("{prefix}NAME."), rows);
+        }
+    }
+}
+
+#[test]
+fn the_schema_and_the_reference_of_keys_are_current() {
+    let printed = user().run("schema").ok();
+    is_current("cluster.schema.json", &printed.stdout);
+    let (root, mut page) = (printed.json(), format!("{MARK}\n# Every key of a cluster file\n"));
+    let providers = root["$defs"].as_object().unwrap().iter().filter_map(|(name, schema)| {
+        let (provider, section) = name.split_once('.')?;
+        Some((format!("`{section}` for `{provider}`"), schema))
+    });
+    for (title, schema) in [("For every provider".to_owned(), &root)].into_iter().chain(providers) {
+        let mut rows = String::new();
+        keys(&root, schema, "", &mut rows);
+        let table = if rows.is_empty() {
+            "It has no keys of raylift's own.\n"
+        } else {
+            "| Key | Value | Meaning |\n|---|---|---|\n"
+        };
+        write!(page, "\n## {title}\n\n{table}{rows}").unwrap();
+    }
+    is_current("reference/cluster-file.md", &page);
+}
+
+#[test]
+fn the_reference_of_the_interface_is_current() {
+    let files = ["worlds", "types", "provider", "machines", "managed", "optional", "capabilities"];
+    assert_eq!(std::fs::read_dir(checkout().join("wit")).unwrap().count(), files.len());
+    let texts = files.map(|name| std::fs::read_to_string(checkout().join(format!("wit/{name}.wit"))).unwrap());
+    let package = texts[0].lines().next().unwrap().trim_start_matches("package ").trim_end_matches(';');
+    let mut page = format!("{MARK}\n# `{package}`\n");
+    // Each world or interface ends with a brace at the start of a line.
+    for item in texts.iter().flat_map(|text| text.split_once(";\n").unwrap().1.split_terminator("\n}\n")) {
+        let (comment, code): (Vec<_>, Vec<_>) = item.trim().lines().partition(|line| line.starts_with("///"));
+        let words: Vec<_> = comment.iter().map(|line| line[3..].trim()).collect();
+        let title = code[0].trim_end_matches(" {");
+        write!(page, "\n## {title}\n\n{}\n\n```wit\n{}\n}}\n```\n", words.join("\n"), code.join("\n")).unwrap();
+    }
+    is_current("reference/wit.md", &page);
+}
+
+fn pages() -> impl Iterator<Item = (PathBuf, String)> {
+    let docs = std::fs::read_dir(checkout().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let all = docs.chain(["README.md", "ARCHITECTURE.md", "CONTRIBUTING.md"].map(|name| checkout().join(name)));
+    all.filter(|path| path.extension().is_some_and(|ending| ending == "md")).map(|path| {
+        let text = std::fs::read_to_string(&path).unwrap();
+        (path, text)
+    })
+}
+
+fn blocks<'a>(text: &'a str, language: &str) -> Vec<&'a str> {
+    text.split(&format!("```{language}\n")).skip(1).filter_map(|rest| rest.split("```").next()).collect()
+}
+
+#[test]
+fn every_cluster_file_in_the_docs_is_valid() {
+    let (user, mut checked) = (user(), 0);
+    for (_, text) in pages() {
+        for block in
+            blocks(&text, "yaml").into_iter().filter(|block| block.lines().any(|line| line.starts_with("provider:")))
+        {
+            user.write("c.yaml", block);
+            user.run("validate c.yaml").ok();
+            checked += 1;
+        }
+    }
+    assert!(checked >= 5, "{checked}");
+}
+
+#[test]
+fn every_command_in_the_docs_has_only_flags_that_exist() {
+    let (user, mut checked) = (user(), 0);
+    for (_, text) in pages() {
+        let in_blocks = blocks(&text, "sh").into_iter().flat_map(str::lines);
+        for line in in_blocks.chain(text.split('`')).filter_map(|line| line.strip_prefix("raylift ")) {
+            let is_own = |word: &&str| {
+                !["--", "#", "&", "&&", "|", "\\"].contains(word) && !word.starts_with(['<', '>', '\'', '"'])
+            };
+            let words: Vec<_> = line.lines().next().unwrap().split_whitespace().take_while(is_own).collect();
+            if words[0].starts_with(|c: char| c.is_ascii_lowercase()) {
+                let help = user
+                    .run_args(
+                        &[&words[..if words.len() > 1 && GROUPS.contains(&words[0]) { 2 } else { 1 }], &["--help"]]
+                            .concat(),
+                    )
+                    .ok();
+                let flags =
+                    words.iter().filter(|word| word.starts_with('-')).map(|flag| flag.split('=').next().unwrap());
+                flags
+                    .for_each(|flag| assert!(help.stdout.split([' ', ',', '\n']).any(|known| known == flag), "{line}"));
+                checked += 1;
+            }
+        }
+    }
+    assert!(checked >= 50, "{checked}");
+}
+
+#[test]
+fn every_link_in_the_docs_leads_somewhere() {
+    for (page, text) in pages() {
+        let targets = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for target in targets.filter(|target| !target.contains("://")) {
+            let (file, anchor) = target.split_once('#').unwrap_or((target, ""));
+            let file = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let slug = |heading: &str| {
+                heading
+                    .trim_start_matches(['#', ' '])
+                    .to_lowercase()
+                    .replace(' ', "-")
+                    .replace(['`', ',', '.', ':'], "")
+            };
+            let has_anchor = || {
+                std::fs::read_to_string(&file)
+                    .unwrap()
+                    .lines()
+                    .any(|line| line.starts_with('#') && slug(line) == anchor)
+            };
+            assert!(file.exists() && (anchor.is_empty() || has_anchor()), "`{target}` in {}", page.display());
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What earlier releases compiled and stored, and upgrading under a live cluster.
+//!
+//! Each directory of `tests/fixtures` was made once, by `cargo xtask fixtures NAME`, and is never changed.
+
+use std::path::{Path, PathBuf};
+
+use raylift_rig::{Hosts, Need, Server, User, checkout, sh, test, until};
+use serde_json::json;
+
+use crate::ssh_ray::{assert_job_is_running, start_job};
+use crate::user;
+
+const KINDS: [&str; 2] = ["machines", "managed"];
+
+fn make(fixture: &Path) {
+    let (user, packages) = (user(), ["raylift-test-kept-machines", "raylift-test-kept-managed"]);
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins");
+    for (kind, component) in KINDS.iter().zip(raylift_pack::build(&checkout(), &packages, &target).unwrap()) {
+        user.write(&format!("{kind}.wasm"), component);
+        let options = format!("{{wait_for_ray: false, plugin: {{source: {kind}.wasm}}}}");
+        let file = format!(
+            "cluster_name: {kind}\nprovider: {{type: kept-{kind}}}\nmin_workers: 1\nmax_workers: 1\nraylift: {options}\n"
+        );
+        user.write(&format!("{kind}.yaml"), file);
+        user.run(&format!("plugin install {kind}.yaml --grant")).ok();
+        user.run(&format!("up {kind}.yaml -y --locked")).ok();
+    }
+    let server = Server::start(crate::user(), "--listen 127.0.0.1:0");
+    let lab = server.tenant("lab", &json!({"allow": {"plugins": true}, "limits": {"nodes": 3}}));
+    lab.run_args(&["plugin", "install", "--grant", &user.path("machines.wasm").to_string_lossy()]).ok();
+    lab.run_with_input(&["secret", "set", "WORD"], "sesame").ok();
+    let options = json!({"wait_for_ray": false});
+    lab.describe(&json!({"provider": {"type": "kept-machines"}, "min_workers": 1, "setup_commands": ["echo ${secret:WORD}"], "raylift": options}));
+    lab.up();
+    let place = fixture.display();
+    server
+        .operator
+        .sh(&format!("mkdir '{place}' && raylift backup '{place}/server.tar.gz' && cp server/key '{place}/server.key'"))
+        .ok();
+    user.sh(&format!("cp m*.wasm m*.yaml raylift.lock raylift/state/raylift.db '{place}'")).ok();
+}
+
+fn fixtures() -> Vec<PathBuf> {
+    static MADE: std::sync::Once = std::sync::Once::new();
+    let all = checkout().join("tests/fixtures");
+    MADE.call_once(|| std::env::var_os("RAYLIFT_TEST_NEW_FIXTURE").into_iter().for_each(|name| make(&all.join(name))));
+    let found: Vec<_> = std::fs::read_dir(all).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!found.is_empty());
+    found
+}
+
+#[test]
+fn every_releases_plugins_lock_and_database_open_and_run() {
+    for fixture in fixtures() {
+        let user = user();
+        user.sh(&format!("cp '{}'/* . && mkdir raylift/state && mv raylift.db raylift/state", fixture.display())).ok();
+        for kind in KINDS {
+            user.run(&format!("plugin install {kind}.yaml --locked --grant")).ok();
+            assert_eq!(user.status(kind)["state"], "ready");
+            assert_eq!(user.run(&format!("up {kind}.yaml --locked --adopt --json")).ok().plan(), "", "{kind}");
+        }
+        user.run("logs machines --events").ok().says("worker-1");
+        let grown =
+            |kind| user.run(&format!("up {kind}.yaml -y --adopt --min-workers 2 --max-workers 2 --json")).ok().plan();
+        assert_eq!(KINDS.map(grown), ["create worker-2", "update managed"]);
+        user.run("stop machines -y").ok();
+        assert_eq!(user.status("machines")["nodes"][0]["reason"], "it is off");
+        user.run("start machines -y").ok();
+        user.run("list --provider kept-machines").ok().says("stray").says("queued").says("in line");
+        user.write("objects.yaml", "name: old");
+        user.run("import objects.yaml --provider kept-machines").ok().says("cluster_name: old").says("all the rest");
+        user.run("render managed.yaml").ok().says("size: 1");
+        KINDS.iter().for_each(|kind| drop(user.run(&format!("down {kind} -y --adopt")).ok().says("is removed")));
+    }
+}
+
+#[test]
+fn every_releases_server_is_restored_with_its_tenant() {
+    for fixture in fixtures() {
+        let (operator, place) = (user(), fixture.display());
+        operator
+            .sh(&format!("mkdir -m 700 server && cp '{place}/server.key' server/key && cp '{place}/server.tar.gz' ."))
+            .ok();
+        let server = Server::start(operator, "--listen 127.0.0.1:0 --restore server.tar.gz --new-operator-token");
+        let run = |args: &str| server.operator.run(&format!("{args} --tenant lab")).ok();
+        run("tenant show").says("2 of 3");
+        run("audit").says("admin-of-lab").says("secret.set");
+        assert_eq!(run("up default --json").plan(), "");
+        // Its boot script needs the secret.
+        run("down default -y --workers-only");
+        assert_eq!(run("up default -y --json").plan(), "create worker-1");
+        run("down default -y");
+    }
+}
+
+#[test]
+fn a_newer_build_swaps_the_controller_and_restarts_no_node() {
+    const NEWER: &str = "RAYLIFT_TEST_NEWER";
+    test(&[Need::Full, Need::Hosts, Need::Ray, Need::Variable(NEWER)], || {
+        let (hosts, user) = (Hosts::start(2), user());
+        user.describe(&hosts.ray_cluster("c"));
+        user.up();
+        start_job(&hosts, &user);
+        let pids =
+            |name: &str| hosts.iter().map(|host| host.root(&format!("pgrep -f '{name}' || :"))).collect::<Vec<_>>();
+        let (rays, controller) = (pids("raylet/[r]aylet|gcs/[g]cs_server"), pids("[_]_controller run"));
+        assert!(!rays.contains(&String::new()) && !controller[0].is_empty());
+
+        let newer = std::env::var(NEWER).unwrap();
+        let version = sh(&format!("'{newer}' --version"));
+        assert_ne!(version, user.run("--version").stdout);
+        let plan = |user: &User| user.sh(&format!("'{newer}' up c.yaml -y --json")).ok().plan();
+        assert_eq!((plan(&user), plan(&user)), ("controller head".into(), String::new()));
+        until("the new one has started", || user.run("monitor c --no-follow").stdout.contains(version.trim()));
+        assert_job_is_running(&hosts);
+        assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server"), rays);
+        assert_ne!(pids("[_]_controller run"), controller);
+        assert_eq!(user.up(), "", "the older build leaves the newer controller alone");
+
+        user.run("kill-random-node c -y").ok();
+        until("the new one has healed it", || {
+            user.status("c")["state"] == "ready"
+                && pids("raylet/[r]aylet").iter().all(|pid| !pid.is_empty())
+                && pids("raylet/[r]aylet")[1] != rays[1]
+        });
+        user.run("down c -y").ok();
+    });
+}

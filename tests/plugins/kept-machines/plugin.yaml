@@ -1,0 +1,3 @@
+name: kept-machines
+version: 1.0.0
+reach: none

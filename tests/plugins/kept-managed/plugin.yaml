@@ -1,0 +1,2 @@
+name: kept-managed
+version: 1.0.0
