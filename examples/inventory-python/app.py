@@ -46,7 +46,7 @@ def read(result: Any) -> Any:
     if kind is None:
         return json.loads(response.body)
     words = response.body[:500].decode(errors="replace")
-    raise Err(types.Error(types.ErrorKind[kind], f"HTTP {response.status}: {words}", None, None))
+    raise Err(types.Error(types.ErrorKind[kind], f"{words} (HTTP {response.status})", None, None))
 
 
 def machine(lease: dict[str, Any]) -> machines.Machine:

@@ -145,8 +145,10 @@ class Cluster:
         update: bool = False,
         adopt: bool = False,
         overwrite: bool = False,
+        disable_usage_stats: bool = False,
+        use_normal_shells: bool = False,
     ) -> Status:
-        """Creates or updates it. The arguments are the flags of `raylift up`."""
+        """Creates or updates it, by the flags of `raylift up`. `wait=False` is `--no-wait`."""
         document = self._change(
             "up",
             yes=True,
@@ -160,6 +162,8 @@ class Cluster:
             update=update,
             adopt=adopt,
             overwrite=overwrite,
+            disable_usage_stats=disable_usage_stats,
+            use_normal_shells=use_normal_shells,
         )
         return Status.from_json(document["status"])
 
@@ -188,14 +192,19 @@ class Cluster:
         return Status.from_json(self._change("start", yes=True, adopt=adopt)["status"])
 
     def down(
-        self, *, workers_only: bool = False, keep_min_workers: bool = False, adopt: bool = False
+        self,
+        *,
+        workers_only: bool = False,
+        keep_min_workers: bool = False,
+        adopt: bool = False,
+        forget: bool = False,
     ) -> Plan:
         """Removes it, and gives what was done."""
         keeps_head = workers_only or keep_min_workers
         if not keeps_head:
             self.close()
         kept = {"workers_only": workers_only, "keep_min_workers": keep_min_workers}
-        document = self._change("down", yes=True, adopt=adopt, **kept)
+        document = self._change("down", yes=True, adopt=adopt, forget=forget, **kept)
         if not keeps_head:
             _tunnel.close_all(document["name"])
         return _plan(document)

@@ -9,6 +9,9 @@ pub trait Host {
     fn log(&self, level: Level, message: &str);
     fn now_ms(&self) -> u64;
     fn random(&self, length: u32) -> Vec<u8>;
+    fn random_hex(&self, bytes: u32) -> String {
+        self.random(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    }
     fn variable(&self, name: &str) -> Option<String>;
     fn state(&self, key: &str) -> Option<String>;
     fn set_state(&self, key: &str, value: Option<&str>) -> Result<()>;

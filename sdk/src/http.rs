@@ -27,6 +27,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 pub use crate::wit::raylift::provider::http::{Request, Response};
 use crate::{Error, ErrorKind, Host, Result};
@@ -210,6 +211,11 @@ impl Response {
 
     /// Turns a status outside 200-299 into an error of the fitting kind, which quotes the body.
     pub fn success(self) -> Result<Self> {
+        self.success_or(|_| None)
+    }
+
+    /// The same, but it quotes only the platform's own words, where `words` finds them in the body.
+    pub fn success_or(self, words: impl FnOnce(&Value) -> Option<&str>) -> Result<Self> {
         let kind = match self.status {
             200..=299 => return Ok(self),
             400 | 422 => ErrorKind::InvalidConfig,
@@ -219,12 +225,20 @@ impl Response {
             408 | 500 | 502..=504 => ErrorKind::Transient,
             _ => ErrorKind::Other,
         };
-        let body: String = String::from_utf8_lossy(&self.body).chars().take(QUOTED_CHARACTERS).collect();
-        let seconds = self.header("retry-after").and_then(|value| value.parse::<u32>().ok());
-        Err(Error {
-            retry_after_ms: seconds.map(|seconds| seconds.saturating_mul(1000)),
-            ..Error::new(kind, format!("HTTP {}: {}", self.status, body.trim()))
-        })
+        let said = self.json().ok().and_then(|body: Value| words(&body).map(str::to_owned));
+        let said =
+            said.unwrap_or_else(|| String::from_utf8_lossy(&self.body).chars().take(QUOTED_CHARACTERS).collect());
+        let message = format!(
+            "{} (HTTP {})",
+            Some(said.trim()).filter(|said| !said.is_empty()).unwrap_or("no reason is given"),
+            self.status
+        );
+        Err(Error { retry_after_ms: self.retry_after_ms(), ..Error::new(kind, message) })
+    }
+
+    /// The wait that the server asks for.
+    pub fn retry_after_ms(&self) -> Option<u32> {
+        Some(self.header("retry-after")?.parse::<u32>().ok()?.saturating_mul(1000))
     }
 }
 
@@ -265,7 +279,7 @@ mod tests {
         let headers = vec![("retry-after".into(), "2".into())];
         let error = Response { status: 429, headers, body: b"slow down\n".to_vec() }.success().unwrap_err();
         assert_eq!(error.kind, ErrorKind::Throttled);
-        assert_eq!(error.message, "HTTP 429: slow down");
+        assert_eq!(error.message, "slow down (HTTP 429)");
         assert_eq!(error.retry_after_ms, Some(2000));
     }
 }

@@ -65,9 +65,11 @@ mod error;
 pub mod glue;
 mod host;
 pub mod http;
+pub mod json;
 mod machine;
 pub mod managed;
 mod optional;
+pub mod process;
 mod provider;
 pub mod testing;
 
@@ -172,11 +174,6 @@ pub use wit::raylift::provider::types::{Endpoint, Error, ErrorKind, MachineState
 pub use wit_machines::exports::raylift::provider::machines::{
     Access, Host as Computer, LocalAccess, Machine, SshAccess,
 };
-
-/// Programs on the user's computer.
-pub mod process {
-    pub use crate::wit::raylift::provider::process::{Command, Directories, Tree};
-}
 
 /// Commands on the cluster's hosts.
 pub mod ssh {

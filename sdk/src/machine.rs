@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Access, Cluster, Computer, Machine, MachineState, Provider, Result, SshAccess, Step};
+use crate::{Access, Cluster, Computer, Endpoint, Machine, MachineState, Provider, Result, Route, SshAccess, Step};
 
 /// A provider of bare machines. The host sets them up and starts Ray.
 pub trait Machines: Provider {
@@ -32,8 +32,9 @@ pub mod tag {
     /// `head` or `worker`.
     pub const KIND: &str = "ray-node-type";
     pub const NODE_TYPE: &str = "ray-user-node-type";
-    /// `up-to-date` once the machine is set up and its start commands have run.
     pub const STATUS: &str = "ray-node-status";
+    /// The value of [`STATUS`] once the machine is set up and its start commands have run.
+    pub const UP_TO_DATE: &str = "up-to-date";
     /// Tells apart the clusters of one name that different users have. Ray's own machines have none.
     pub const CLUSTER_ID: &str = "raylift-cluster-id";
     /// Who made it. Changing another's cluster takes `--adopt`.
@@ -93,6 +94,12 @@ impl Machine {
     }
 
     #[must_use]
+    /// For a head whose Ray does not listen on the ports of the cluster file.
+    pub fn with_ports(self, gcs: u16, dashboard: u16) -> Self {
+        let endpoint = |(name, port): (&str, u16)| Endpoint { name: name.into(), route: Route::Port(port) };
+        Self { endpoints: [("gcs", gcs), ("dashboard", dashboard)].map(endpoint).into(), ..self }
+    }
+
     pub fn with_state(self, state: MachineState, reason: impl Into<String>) -> Self {
         Self { state, reason: Some(reason.into()), ..self }
     }

@@ -71,6 +71,15 @@ fn commands_run_in_the_container_and_each_edit_takes_its_own_step() {
         let files = user.run_args(&["exec", "c", "--node", "worker-1", "ls -A data/"]).ok().stdout;
         assert_eq!(files, "a\nresult\n", "a new container gets a job's files, and none that has left the mount");
 
+        sh(&format!("printf '#!/bin/sh\\necho Cannot connect to the daemon >&2; exit 1' >{}/docker", Hosts::BIN));
+        user.run("up c.yaml -y --rerun-setup").exits(1).says("cannot ask `docker` for the container");
+        install_engine("docker");
+        assert_eq!(
+            (user.up(), inside("head")),
+            (String::new(), "ray:1 2t\n".into()),
+            "a silent engine has lost nothing"
+        );
+
         // As after a reboot: the setup went with the container.
         user.run_args(&["exec", "c", "docker rm -f box"]).ok();
         user.run("up c.yaml -y --restart-only").ok();

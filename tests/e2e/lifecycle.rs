@@ -297,3 +297,42 @@ fn timings_account_for_each_node_from_start_to_end() {
     }
     assert!(user.run("up c.yaml --json").ok().json().get("timings").is_none());
 }
+
+#[test]
+fn down_keeps_the_record_of_a_place_that_it_cannot_search() {
+    let cloud = Cloud::start();
+    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(0));
+    let store = || user.run_with_input(&["secret", "set", "ZONE"], "far-away").ok();
+    cluster["provider"]["zone"] = json!("${secret:ZONE}");
+    user.describe(&cluster);
+    store();
+    user.up();
+    user.run("secret remove ZONE").ok();
+    user.describe(&cloud.cluster(0));
+    user.run("down c.yaml -y").exits(2).says("where the cluster was before").says("its record is kept");
+    store();
+    user.run("down c.yaml -y").ok();
+    assert_eq!(cloud.live(), [""; 0]);
+}
+
+#[test]
+fn a_step_that_does_not_last_is_given_up() {
+    let cloud = Cloud::start();
+    let user = cloud.user("ann");
+    user.up();
+    user.run("stop default -y").ok();
+    cloud.world().stops_again = true;
+    user.run("start default -y").exits(1).says("`power-on` does not last");
+}
+
+#[test]
+fn start_applies_no_edit_and_a_name_is_not_taken_for_a_pin() {
+    let cloud = Cloud::start();
+    let user = cloud.user("ann");
+    user.up();
+    user.run("stop default -y").ok();
+    user.describe(&cloud.cluster(3));
+    let started = user.run("start c.yaml -y --json").ok().says("`up` applies that");
+    assert_eq!((started.plan().as_str(), user.up().as_str()), ("power-on head, power-on w-1 w-2", "create w-3"));
+    user.run("status default --locked").exits(2).says("nothing pins it");
+}

@@ -74,7 +74,8 @@ fn keys(root: &Value, schema: &Value, prefix: &str, rows: &mut String) {
     for form in forms(root, schema) {
         for (key, schema) in form["properties"].as_object().into_iter().flatten() {
             let words = forms(root, schema).into_iter().find_map(|form| form["description"].as_str());
-            let words = words.unwrap_or_default().replace('\n', " ").replace('|', "\\|");
+            let words = words.unwrap_or_else(|| panic!("`{prefix}{key}` has no description"));
+            let words = words.replace('\n', " ").replace('|', "\\|");
             writeln!(rows, "| `{prefix}{key}` | {} | {words} |", kinds(root, schema)).unwrap();
             keys(root, schema, &format!("{prefix}{key}."), rows);
         }

@@ -73,6 +73,14 @@ fn set_up_runs_in_rays_order_with_rays_variables() {
         hosts[1].root("rm /home/rig/made*");
         user.run("up c.yaml -y --rerun-setup --use-normal-shells").ok();
         assert_eq!(hosts[1].take_trace(), "mounted setup host1 from-head");
+
+        // With no flag, usage reports stay off. `--start` needs no sound file for a cluster that runs.
+        traces(&hosts);
+        user.run("up c.yaml -y --restart-only").ok();
+        assert_eq!(hosts[0].take_trace(), "token 0");
+        user.write("c.yaml", "provider: [");
+        user.run("exec c.yaml --start true").ok();
+        user.describe(&cluster);
     });
 }
 
@@ -298,6 +306,44 @@ fn agents_ports_jump_hosts_and_proxy_commands_work() {
             hosts[2].ip
         ));
         assert!(connection(json!({}), "").ok().stdout.starts_with("10.88.0.13 "));
+    });
+}
+
+#[test]
+fn a_proxy_gets_eight_logins_at_once_and_a_failed_login_gives_its_cause() {
+    test(&[Need::Hosts], || {
+        let (hosts, user, mut cluster) = traced(14);
+        let log = user.path("logins");
+        let relay = r#"echo + >>"$3"; sleep 1; echo - >>"$3"; exec 3<>"/dev/tcp/$1/$2"; cat <&3 & cat >&3; kill $!"#;
+        user.write("proxy", relay);
+        let proxy = format!("bash {} %h %p {}", user.path("proxy").display(), log.display());
+        cluster["auth"]["ssh_proxy_command"] = json!(proxy);
+        user.describe(&cluster);
+        user.up();
+        let log = std::fs::read_to_string(log).unwrap();
+        let under_way = log.lines().scan(0, |count, sign| {
+            *count += if sign == "+" { 1 } else { -1 };
+            Some(*count)
+        });
+        assert!((2..=8).contains(&under_way.max().unwrap()), "{log}");
+
+        cluster["auth"]["ssh_proxy_command"] = json!("sh -c 'echo the tunnel needs a role >&2'");
+        cluster["provider"]["worker_ips"] = json!([]);
+        colleague(&cluster).run("up c.yaml -y").exits(1).says("over SSH: the tunnel needs a role");
+
+        hosts[0].root("echo 'yes | head -c 2000000 >&2; sleep 20' >/home/rig/.ssh/rc");
+        cluster["auth"].as_object_mut().unwrap().remove("ssh_proxy_command");
+        colleague(&cluster).run("up c.yaml -y").exits(1).says("prints more than 1 MiB");
+    });
+}
+
+#[test]
+fn a_worker_with_another_ray_is_told_how_to_find_each_version() {
+    test(&[Need::Hosts], || {
+        let (_hosts, user, mut cluster) = traced(2);
+        cluster["worker_start_ray_commands"] = json!(["printf 'RuntimeError: Version %s: 2.40.0' mismatch; exit 1"]);
+        user.describe(&cluster);
+        user.run("up c.yaml -y").exits(1).says("2.40.0").says("`raylift doctor` lists each node's");
     });
 }
 

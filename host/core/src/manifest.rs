@@ -217,7 +217,7 @@ impl Manifest {
         std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
     }
 
-    pub fn wants_ssh(&self) -> bool {
+    pub(crate) fn wants_ssh(&self) -> bool {
         !self.requests.ssh.is_empty() || [true, false].iter().any(|head| self.reach_of(*head) == Reach::Ssh)
     }
 

@@ -1,5 +1,8 @@
 //! Putting text into bash commands so that it stays text.
 
+/// Environment variables, in the order in which they are set.
+pub type Variables = Vec<(String, String)>;
+
 /// `text` as one word.
 pub fn quote(text: &str) -> String {
     let safe = |c: char| c.is_ascii_alphanumeric() || "_-./:@%+,".contains(c);

@@ -73,6 +73,11 @@ impl Error {
         }))
     }
 
+    /// A server's clients, of any version, know it by these very words.
+    pub fn unknown_cluster(name: &str) -> Self {
+        Self::new(ErrorKind::NotFound, format!("there is no cluster `{name}`"))
+    }
+
     #[must_use]
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(neutralise(&hint.into()));

@@ -3,6 +3,7 @@
 //! A [`Launcher`] is handed its [`Environment`] and an event sink, and opens [`Cluster`]s. Nothing
 //! here prints, or looks for a variable or a home directory by itself.
 
+mod backoff;
 mod capability;
 pub mod cluster;
 mod credentials;
@@ -20,6 +21,7 @@ mod process;
 pub mod ray;
 mod secrets;
 mod settings;
+mod spec;
 mod ssh;
 mod state;
 

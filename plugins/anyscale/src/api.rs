@@ -80,11 +80,8 @@ impl<'a> Api<'a> {
     /// A status outside 200-299 becomes an error in Anyscale's own words.
     pub(crate) fn send(&self, request: Request) -> Result<Response> {
         let response = self.host.send(&[request]).remove(0)?;
-        let (status, body) = (response.status, response.json::<Value>().unwrap_or_default());
-        response.success().map_err(|mut error| {
-            if let Some(words) = body["error"]["detail"].as_str().or(body["detail"].as_str()) {
-                error.message = format!("{words} (HTTP {status})");
-            }
+        let status = response.status;
+        response.success_or(|body| body["error"]["detail"].as_str().or(body["detail"].as_str())).map_err(|error| {
             match status {
                 401 => Error::new(error.kind, format!("{} refuses the token: {}", self.base, error.message)).hint(
                     "run `anyscale login`, or set ANYSCALE_CLI_TOKEN; `raylift doctor` shows which token is used",

@@ -33,6 +33,7 @@ pub struct Config {
     pub(crate) ray_source: Option<RaySource>,
     /// With `ray_version`, chooses Anyscale's default environment. Write it in quotes: "3.10".
     pub(crate) python_version: Option<String>,
+    /// With `python_version`, chooses Anyscale's default environment.
     pub(crate) ray_version: Option<String>,
     /// The compute config: `NAME`, `NAME:VERSION`, or its contents in Anyscale's keys.
     pub(crate) compute: Option<NameOr<Map<String, Value>>>,
@@ -55,17 +56,24 @@ pub(crate) struct InlineEnvironment {
     /// With a name, an edit makes a new revision. Without one, it makes a new environment.
     #[serde(skip_serializing)]
     pub(crate) name: Option<String>,
+    /// The image that the build starts from.
     base_image: String,
+    /// Variables for every node.
     env_vars: Option<BTreeMap<String, String>>,
+    /// Packages to install with apt.
     debian_packages: Option<Vec<String>>,
+    /// Packages for Python.
     python: Option<PythonPackages>,
+    /// Commands that end the build.
     post_build_cmds: Option<Vec<String>>,
 }
 
 #[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct PythonPackages {
+    /// Requirements, as pip takes them.
     pip_packages: Option<Vec<String>>,
+    /// Packages, as conda takes them.
     conda_packages: Option<Vec<String>>,
 }
 
@@ -75,6 +83,7 @@ pub(crate) struct RaySource {
     /// A commit of ray-project/ray. Write it in quotes.
     #[schemars(regex(pattern = r"^[0-9a-f]{4,40}$"))]
     pub(crate) commit: Option<String>,
+    /// The number of a pull request of ray-project/ray.
     pub(crate) pull_request: Option<u32>,
     /// Build it again each time that the cluster starts.
     #[serde(default)]
@@ -87,11 +96,15 @@ pub(crate) struct RaySource {
 #[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NodeConfig {
+    /// The cloud's name for the machine, such as `m5.2xlarge`.
     pub(crate) instance_type: Option<String>,
+    /// Use spot machines.
     use_spot: Option<bool>,
+    /// Use on-demand workers while there are no spot ones.
     fallback_to_ondemand: Option<bool>,
     /// Passed on to the cloud as it is.
     advanced_configurations_json: Option<Map<String, Value>>,
+    /// Anyscale's own flags for this type.
     flags: Option<Map<String, Value>>,
 }
 

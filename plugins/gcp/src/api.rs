@@ -1,6 +1,7 @@
 //! Google's four APIs: their addresses, pages, operations and errors.
 
 use raylift_sdk::http::{Request, Response, url};
+pub(crate) use raylift_sdk::json::{items, text};
 use raylift_sdk::{Cluster, Error, ErrorKind, Host, Result, Step};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -116,8 +117,7 @@ fn read(response: Result<Response>) -> Reply {
         |mut body| body.get_mut("error").map(Value::take).unwrap_or(body),
     );
     let mut failure = Failure::of(response.status, &said);
-    let seconds = response.header("retry-after").and_then(|seconds| seconds.parse::<u32>().ok());
-    failure.error.retry_after_ms = seconds.map(|seconds| seconds.saturating_mul(1000));
+    failure.error.retry_after_ms = response.retry_after_ms();
     Err(failure)
 }
 
@@ -143,14 +143,6 @@ impl Operation {
 /// Asks again soon at first, and then at most every two seconds.
 pub(crate) fn pending<T>(message: String, round: u32, state: &impl Serialize) -> Result<Step<T>> {
     Ok(Step::Pending { message, wait_ms: (100 << round.min(5)).min(2000), state: json!(state), queued: false })
-}
-
-pub(crate) fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub(crate) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 /// The last part of a resource's name or URL.

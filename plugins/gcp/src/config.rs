@@ -13,9 +13,11 @@ pub(crate) type NodeConfig = Map<String, Value>;
 
 #[derive(Default, Deserialize, JsonSchema)]
 pub struct Config {
+    /// The project's id, not its name or number.
     pub(crate) project_id: Option<String>,
     /// Only the names of Ray's key files need it.
     pub(crate) region: Option<String>,
+    /// The zone of the machines, such as `us-west1-a`.
     pub(crate) availability_zone: String,
     /// Zones of the same region, to try in this order when a zone has no capacity.
     #[serde(default)]
@@ -46,9 +48,13 @@ pub struct Config {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Endpoints {
+    /// The Compute Engine API.
     pub(crate) compute: Option<String>,
+    /// The TPU API.
     pub(crate) tpu: Option<String>,
+    /// The IAM API.
     pub(crate) iam: Option<String>,
+    /// The Resource Manager API.
     pub(crate) cloudresourcemanager: Option<String>,
 }
 

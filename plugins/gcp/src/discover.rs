@@ -13,7 +13,7 @@ use crate::inventory::{self, Resource};
 
 /// By what the machines are. Ray is not asked.
 fn state(resources: &[Resource], head: Option<&Resource>) -> State {
-    let is_set_up = |resource: &Resource| resource.label(tag::STATUS).is_some_and(|status| status == "up-to-date");
+    let is_set_up = |resource: &Resource| resource.label(tag::STATUS).is_some_and(|status| status == tag::UP_TO_DATE);
     match head.map(|head| (head.state().0, is_set_up(head))) {
         _ if resources.iter().all(|resource| resource.state().0 == MachineState::Stopped) => State::Stopped,
         Some((MachineState::Running, true)) => State::Ready,

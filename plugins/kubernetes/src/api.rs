@@ -1,6 +1,7 @@
 //! Requests to the API server, and its errors.
 
 use raylift_sdk::http::{Next, Request, Response, follow, url};
+pub(crate) use raylift_sdk::json::{items, text};
 use raylift_sdk::{Error, ErrorKind, Host, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -70,14 +71,6 @@ impl Kind {
     }
 }
 
-pub(crate) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-pub(crate) fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
 pub(crate) fn name(object: &Value) -> &str {
     text(&object["metadata"]["name"])
 }
@@ -137,9 +130,7 @@ struct Page<T> {
 /// An error in the server's own words, which for a 403 name the user, the verb and the resource.
 pub(crate) fn checked(response: Response) -> Result<Response> {
     let code = response.status;
-    let status: Value = if code < 300 { Value::Null } else { response.json().unwrap_or_default() };
-    response.success().map_err(|error| {
-        let error = Error { message: status["message"].as_str().map_or(error.message, str::to_owned), ..error };
+    response.success_or(|status| status["message"].as_str()).map_err(|error| {
         match code {
             401 => {
                 Error::new(error.kind, "the API server refuses your login: it may have expired").hint("log in again")

@@ -20,24 +20,32 @@ pub struct Config {
     pub(crate) context: Option<String>,
     /// The API server's address, in place of a kubeconfig. It needs `token`.
     pub(crate) server: Option<String>,
+    /// With `server`: a bearer token. The plugin gets only a handle in its place.
     pub(crate) token: Option<String>,
     /// With `server`: a file with the certificates to trust.
     pub(crate) certificate_authority: Option<String>,
+    /// With `server`: trust any certificate.
     pub(crate) insecure_skip_tls_verify: Option<bool>,
     /// By default, the context's, or else the pod's own.
     pub(crate) namespace: Option<String>,
 
     /// The image of every node type that names none.
     pub(crate) image: Option<String>,
+    /// The `Secret`s with the registries' logins.
     pub(crate) image_pull_secrets: Vec<String>,
     /// The version of Ray in the image. KubeRay needs it for Ray's token.
     pub(crate) ray_version: Option<String>,
+    /// Variables of every Ray container.
     pub(crate) env: Texts,
+    /// Volumes of every pod.
     pub(crate) volumes: Vec<Raw>,
+    /// Mounts of every Ray container.
     pub(crate) volume_mounts: Vec<Raw>,
+    /// Tolerations of every pod.
     pub(crate) tolerations: Vec<Raw>,
-    /// Of the `RayCluster`.
+    /// Labels of the `RayCluster`.
     pub(crate) labels: Texts,
+    /// Annotations of the `RayCluster`.
     pub(crate) annotations: Texts,
     /// Whether KubeRay's autoscaler runs. By default it does where a node type has a range.
     pub(crate) autoscaling: Option<bool>,
@@ -81,12 +89,17 @@ pub(crate) struct Wrapper {
 pub(crate) struct Ingress {
     /// The host is `ray-dashboard-NAME-NAMESPACE.DOMAIN`.
     pub(crate) domain: Option<String>,
+    /// The whole host, in place of `domain`.
     pub(crate) host: Option<String>,
+    /// By default, `ray-dashboard-NAME`.
     pub(crate) name: Option<String>,
     /// The `ingressClassName`. By default, the cluster's default class serves it.
     pub(crate) class: Option<String>,
+    /// By default, `/`.
     pub(crate) path: Option<String>,
+    /// By default, `Prefix`.
     pub(crate) path_type: Option<String>,
+    /// Annotations of the `Ingress`, for its controller.
     pub(crate) annotations: Texts,
     /// A `Secret` with the host's certificate.
     pub(crate) tls_secret: Option<String>,
@@ -99,6 +112,7 @@ pub(crate) struct Route {
     pub(crate) domain: Option<String>,
     /// Let in only those whom OpenShift lets see the namespace's pods.
     pub(crate) oauth: bool,
+    /// The image of the OAuth proxy, in place of Red Hat's.
     pub(crate) oauth_image: Option<String>,
 }
 
@@ -124,17 +138,23 @@ impl Scalar {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NodeConfig {
+    /// In place of `provider.image`.
     pub(crate) image: Option<String>,
     /// Of the Ray container. `resources` fills in `cpu`, `nvidia.com/gpu` and `google.com/tpu`.
     pub(crate) requests: BTreeMap<String, Scalar>,
+    /// Of the Ray container. `resources` fills them in as it does `requests`.
     pub(crate) limits: BTreeMap<String, Scalar>,
-    /// These four are added to those in `provider`.
+    /// Added to `provider.env`.
     pub(crate) env: Texts,
+    /// Added to `provider.volumes`.
     pub(crate) volumes: Vec<Raw>,
+    /// Added to `provider.volume_mounts`.
     pub(crate) volume_mounts: Vec<Raw>,
+    /// Added to `provider.tolerations`.
     pub(crate) tolerations: Vec<Raw>,
     /// Of the pods.
     pub(crate) labels: Texts,
+    /// The labels that a pod needs of its Kubernetes node.
     pub(crate) node_selector: Texts,
     /// The pods of one worker, as for a TPU slice.
     #[schemars(range(min = 1, max = 100_000))]

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 
 use raylift_sdk::process::{Command, Directories, Tree};
-use raylift_sdk::{
-    Access, Cluster, Endpoint, Error, ErrorKind, LocalAccess, Machine, MachineState, Result, Route, Tags, Unit, tag,
-};
+use raylift_sdk::{Access, Cluster, Error, ErrorKind, LocalAccess, Machine, MachineState, Result, Tags, Unit, tag};
 use serde::{Deserialize, Serialize};
 
 use crate::{Localhost, NodeConfig};
@@ -105,9 +103,8 @@ impl Note {
 
     /// Makes the node's tree, and gives its id.
     pub(crate) fn spawn(cluster: &Cluster<Localhost>, unit: &Unit<NodeConfig>, shared: &Shared) -> Result<String> {
-        let suffix: String = cluster.host.random(2).iter().map(|byte| format!("{byte:02x}")).collect();
         let note = Self {
-            id: format!("{}-{suffix}", unit.name),
+            id: format!("{}-{}", unit.name, cluster.host.random_hex(2)),
             head: unit.head,
             tags: unit.tags.clone(),
             shared: shared.clone(),
@@ -142,8 +139,7 @@ impl Note {
         let access = Access::Local(LocalAccess { tree: tree.name.clone(), env, client_env });
         let mut machine = Machine::new(&self.id, Some("127.0.0.1"), access).with_tags(self.tags.clone());
         if self.head {
-            let endpoint = |(name, port): (&str, u16)| Endpoint { name: name.into(), route: Route::Port(port) };
-            machine.endpoints = [("gcs", ports.gcs), ("dashboard", ports.dashboard)].map(endpoint).into();
+            machine = machine.with_ports(ports.gcs, ports.dashboard);
         }
         match self.trouble(cluster, tree) {
             Some((state, reason)) => machine.with_state(state, reason),
@@ -166,12 +162,7 @@ impl Note {
                 )
             });
         }
-        // Ray itself takes seconds to miss a node.
-        let started = self.tags.get(tag::STATUS).is_some_and(|status| status == "up-to-date")
-            && cluster.config["raylift"]["wait_for_ray"] != false;
-        let needed: &[&str] = if self.head { &["gcs_server", "raylet"] } else { &["raylet"] };
-        let missing = needed.iter().find(|name| started && !tree.programs.iter().any(|program| program == *name));
-        missing.map(|name| (MachineState::Failed, format!("its {name} has exited")))
+        tree.lost_ray(cluster, self.head, &self.tags).map(|reason| (MachineState::Failed, reason))
     }
 
     fn client_env(&self, cluster: &Cluster<Localhost>, tree: &Tree) -> Vec<(String, String)> {
@@ -208,9 +199,7 @@ impl Note {
             ("RAY_health_check_initial_delay_ms", "1000".into()),
             ("RAY_health_check_period_ms", "400".into()),
         ];
-        // The node has another home, and a Ray from `pip install --user` lives in the real one.
-        let user_base = variable("PYTHONUSERBASE").or_else(|| Some(format!("{}/.local", variable("HOME")?)));
-        env.extend(user_base.map(|base| ("PYTHONUSERBASE", base)));
+        env.extend(cluster.host.python_user_base().map(|base| ("PYTHONUSERBASE", base)));
         let node_type = self.tags.get(tag::NODE_TYPE).and_then(|name| cluster.node_types.get(name));
         if node_type.is_some_and(|node_type| node_type.resources.contains_key("TPU")) {
             // Ray asks Google's metadata server for each of these that is unset.

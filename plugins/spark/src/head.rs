@@ -2,8 +2,7 @@
 
 use raylift_sdk::process::{Command, Tree};
 use raylift_sdk::{
-    Access, Cluster, Endpoint, Error, ErrorKind, Level, LocalAccess, Machine, MachineState, Result, Route, Tags, Unit,
-    tag,
+    Access, Cluster, Error, ErrorKind, Level, LocalAccess, Machine, MachineState, Result, Tags, Unit, tag,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -58,7 +57,7 @@ fn spawn(cluster: &Cluster<Spark>, unit: &Unit<NodeConfig>) -> Result<()> {
             Error::new(ErrorKind::Other, format!("the `dashboard_port` {port} is in use")).hint("choose another")
         );
     }
-    let prefix = format!("ray-{}-{}", free[0], node::random_hex(cluster, 4));
+    let prefix = format!("ray-{}-{}", free[0], host.random_hex(4));
     let note = Note {
         id: node::new_id(cluster, unit),
         tags: unit.tags.clone(),
@@ -135,11 +134,7 @@ impl Head {
                 tree.output.lines().last().filter(|line| *line != "ready").unwrap_or("its keeper was killed").into(),
             );
         }
-        // Ray itself takes seconds to miss a node.
-        let expects_ray = note.tags.get(tag::STATUS).is_some_and(|status| status == "up-to-date")
-            && cluster.config["raylift"]["wait_for_ray"] != false;
-        let is_missing = |name: &&str| expects_ray && !tree.programs.iter().any(|program| program == name);
-        ["gcs_server", "raylet"].into_iter().find(is_missing).map(|name| format!("its {name} has exited"))
+        tree.lost_ray(cluster, true, &note.tags)
     }
 
     pub(crate) fn machine(&self, cluster: &Cluster<Spark>) -> Machine {
@@ -153,21 +148,14 @@ impl Head {
         client_env.extend((!cluster.provider.global).then(|| ("RAYLIFT_RAY_DIR", note.directory.clone())));
         let mut env = client_env.clone();
         env.extend([("RAY_GCS_PORT", note.gcs.to_string()), ("DASHBOARD_METRIC_PORT", note.metrics.to_string())]);
-        // The node has another home, and a Ray from `pip install --user` lives in the real one.
-        env.extend(
-            variable("PYTHONUSERBASE")
-                .or(variable("HOME").map(|home| home + "/.local"))
-                .map(|base| ("PYTHONUSERBASE", base)),
-        );
+        env.extend(cluster.host.python_user_base().map(|base| ("PYTHONUSERBASE", base)));
         env.extend(Data::of(cluster).into_iter().flat_map(|data| node::variables(&data.head)));
 
         let [env, client_env] = [env, client_env].map(|list| list.into_iter().map(owned).collect());
         let access = Access::Local(LocalAccess { tree: tree.name.clone(), env, client_env });
         let ip = Some(note.ip.as_str()).filter(|ip| !ip.is_empty());
-        let mut machine = Machine::new(&note.id, ip, access).with_tags(note.tags.clone());
-        for (name, port) in [("gcs", note.gcs), ("dashboard", note.dashboard)] {
-            machine.endpoints.push(Endpoint { name: name.into(), route: Route::Port(port) });
-        }
+        let machine =
+            Machine::new(&note.id, ip, access).with_tags(note.tags.clone()).with_ports(note.gcs, note.dashboard);
         match self.trouble(cluster) {
             Some(reason) => machine.with_state(MachineState::Failed, reason),
             None => machine,

@@ -22,13 +22,9 @@ pub(crate) struct Node {
     pub(crate) shares_token: bool,
 }
 
-pub(crate) fn random_hex(cluster: &Cluster<Spark>, bytes: u32) -> String {
-    cluster.host.random(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// Unlike the name it is new for a replacement, which Ray must not take for the node it lost.
 pub(crate) fn new_id(cluster: &Cluster<Spark>, unit: &Unit<NodeConfig>) -> String {
-    format!("{}-{}", unit.name, random_hex(cluster, 3))
+    format!("{}-{}", unit.name, cluster.host.random_hex(3))
 }
 
 fn join(parent: &str, name: &str) -> String {

@@ -19,7 +19,7 @@ fn request(cluster: &Cluster<Spark>, data: &Data, prefix: &str, unit: &Unit<Node
         )
     };
     let (size, id) = (data.workers.get(&unit.node_type).ok_or_else(no_size)?, node::new_id(cluster, unit));
-    let directory = node::directory(cluster, &format!("{prefix}-{}", node::random_hex(cluster, 3)));
+    let directory = node::directory(cluster, &format!("{prefix}-{}", cluster.host.random_hex(3)));
     let mut files = BTreeMap::from(Node::new(cluster, unit, &id, prefix, &directory).files());
     files.insert("boot.sh".into(), unit.boot.clone().unwrap_or_default());
     Ok(json!({

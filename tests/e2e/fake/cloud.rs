@@ -63,6 +63,8 @@ pub(crate) struct World {
     pub(crate) quota: Option<usize>,
     /// The state in which new machines stay.
     pub(crate) new_state: Option<&'static str>,
+    /// A machine that is powered on is stopped at once.
+    pub(crate) stops_again: bool,
     pub(crate) broken: Option<&'static str>,
     /// The addresses for each new machine in turn.
     pub(crate) hosts: Vec<Vec<String>>,
@@ -182,6 +184,7 @@ impl World {
                 for machine in self.machines.iter_mut().filter(|machine| ids.contains(&*machine.id) && here(machine)) {
                     match method {
                         "stop" => machine.state = Some("stopped"),
+                        "start" if self.stops_again => {}
                         "start" => (machine.state, machine.created) = (None, Instant::now() - UNLISTED_FOR),
                         _ => {
                             self.undrained.extend(

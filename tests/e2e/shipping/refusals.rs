@@ -99,7 +99,7 @@ fn the_policy_also_holds_for_a_file_that_was_copied_in_or_installed_before() {
         user.run("validate c.yaml").ok();
         organisation.enrol(&user);
         user.run("validate c.yaml").exits(1).says("it is not signed");
-        user.run("plugin inspect fake --time").exits(1).says("it is not signed");
+        user.run("plugin inspect fake --timings").exits(1).says("it is not signed");
         user.sh("RAYLIFT_SYSTEM_SETTINGS=sistem.yaml raylift validate c.yaml").exits(2).says("does not exist");
         user.write("c.yaml", crate::example("localhost.yaml"));
         user.run("validate c.yaml").ok();

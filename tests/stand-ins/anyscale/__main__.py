@@ -8,7 +8,6 @@ the one that only the new version needs. A running cluster's dashboard is under 
 import json
 import re
 import sys
-import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -35,19 +34,12 @@ def essence(value):
     return [essence(item) for item in value] if isinstance(value, list) else value
 
 
-class Control:
+class Control(steering.Control):
     def __init__(self, port, packages):
         self.versions = {name: Version(f"{packages}/{name}") for name in ("old", "new")}
-        self.url, self.lock = f"http://127.0.0.1:{port}", threading.Lock()
-        self.world = World(self.url, Settings())
-        self.faults, self.log, self.misuses = [], [], []
-
-    def set(self, **settings):
-        vars(self.world.settings).update(settings)
-
-    def fault(self, method, kinds):
-        """The next calls whose route has this text meet these: a status, "lose" or "none"."""
-        self.faults += [(method, kind) for kind in kinds]
+        super().__init__(Settings())
+        self.url = f"http://127.0.0.1:{port}"
+        self.world = World(self.url, self.settings)
 
     def reset(self):
         for cluster in self.world.clusters.values():
@@ -73,10 +65,6 @@ class Control:
             "id": "prj_new",
         }
 
-    def take_log(self):
-        log, self.log = self.log, []
-        return log
-
     def state(self):
         def cluster(c):
             environment = {"environment": c["build"]["application_template_name"]}
@@ -89,7 +77,7 @@ class Control:
 
         world = self.world
         counts = {"builds": len(world.builds), "computes": len(world.computes)}
-        rest = {"actions": world.actions, "faults": self.faults, "misuses": self.misuses}
+        rest = {"actions": world.actions, **super().state()}
         return {"clusters": [*map(cluster, world.clusters.values())], **counts, **rest}
 
     def find(self, verb, path):
@@ -114,14 +102,12 @@ class Control:
         if headers["Cookie"] not in TOKENS:
             raise Refusal(401, "Invalid token.")
         self.world.user = person(TOKENS[headers["Cookie"]])
-        fault = next((fault for fault in self.faults if fault[0] in name), (None, None))
-        if fault in self.faults:
-            self.faults.remove(fault)
-        if isinstance(fault[1], int):
-            raise Refusal(fault[1], "The service is failing on purpose.")
+        fault = self.next_fault(name)
+        if isinstance(fault, int):
+            raise Refusal(fault, "The service is failing on purpose.")
         reply, problems = own.operation(verb, route).answer(function(self.world, call))
         self.misuses += [f"{name}: {problem}" for problem in problems]
-        return None if fault[1] == "lose" else (204 if reply is None else 200, reply)
+        return None if fault == "lose" else (204 if reply is None else 200, reply)
 
 
 class Handler(steering.Handler):

@@ -9,6 +9,37 @@ import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+class Control:
+    """What a test may call on every stand-in."""
+
+    def __init__(self, settings):
+        self.settings, self.lock = settings, threading.Lock()
+        self.faults, self.log, self.misuses = [], [], []
+
+    def set(self, **settings):
+        for name, value in settings.items():
+            assert hasattr(self.settings, name), f"there is no setting `{name}`"
+            setattr(self.settings, name, value)
+
+    def fault(self, method, kinds):
+        """The next calls whose method has this text meet these, one each. A kind is a status,
+        "lose" (no reply), "none", or one that the stand-in has of its own."""
+        self.faults += [(method, kind) for kind in kinds]
+
+    def next_fault(self, method):
+        for index, (text, _) in enumerate(self.faults):
+            if text in method:
+                return self.faults.pop(index)[1]
+        return None
+
+    def take_log(self):
+        log, self.log = self.log, []
+        return log
+
+    def state(self):
+        return {"faults": self.faults, "misuses": self.misuses}
+
+
 class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
@@ -31,10 +62,12 @@ class Handler(BaseHTTPRequestHandler):
         return sent.decode()
 
     def reply(self, status, value):
-        text = b"" if status == 204 else json.dumps(value).encode()
+        self.send(status, b"" if status == 204 else json.dumps(value).encode(), "application/json")
+
+    def send(self, status, text, kind, headers=()):
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", len(text))
+        for name, value in [("Content-Type", kind), ("Content-Length", len(text)), *headers]:
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(text)
 

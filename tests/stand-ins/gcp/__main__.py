@@ -6,21 +6,19 @@ A test steers it by lines of JSON on stdin, [METHOD, ARGUMENTS], for the methods
 
 import json
 import sys
-import threading
 import time
 import traceback
-from dataclasses import dataclass, replace
-from http.server import BaseHTTPRequestHandler
+from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
 
 import compute
 import projects
+import steering
 import tpu
 from discovery import VERSIONS, Service
 from errors import Misuse, Refusal
 from hosts import Pool
 from logins import Logins
-from steering import Server, steer
 from world import PROJECT, World, fingerprint, new_project
 
 METHODS = {**compute.METHODS, **tpu.METHODS, **projects.METHODS}
@@ -36,24 +34,16 @@ class Call:
     caller: str
 
 
-class Control:
+class Control(steering.Control):
     def __init__(self, address, hosts):
         variables = {"GCE_METADATA_HOST": address, "GCE_METADATA_IP": address}
         self.world = World(Pool(hosts), variables)
-        self.logins, self.lock = Logins(self.world), threading.Lock()
+        super().__init__(self.world.settings)
+        self.logins = Logins(self.world)
         self.services = {name: Service(name) for name in VERSIONS}
-        self.faults, self.log, self.misuses = [], [], []
-
-    def set(self, **settings):
-        self.world.settings = replace(self.world.settings, **settings)
 
     def edit_project(self, **parts):
         self.world.projects[PROJECT].update(parts)
-
-    def fault(self, method, kinds):
-        """The next calls whose method has this text meet these, one each. A kind is a status,
-        "lose" (no reply), "race" (someone else writes first), "expire" (all tokens) or "none"."""
-        self.faults += [(method, kind) for kind in kinds]
 
     def login(self, email):
         return {"key": self.logins.new_key(email), **self.logins.issue(email)}
@@ -70,21 +60,15 @@ class Control:
         self.world.instances.clear()
         self.world.projects[PROJECT] = new_project(PROJECT, "first@example.com")
 
-    def take_log(self):
-        log, self.log = self.log, []
-        return log
-
     def state(self):
         world = self.world
         machines = {**world.instances, **world.nodes, **world.queued}
-        rest = {"faults": self.faults, "misuses": self.misuses, "tokens": [*self.logins.tokens]}
+        rest = {**super().state(), "tokens": [*self.logins.tokens]}
         return {"machines": machines, "made": world.made, "projects": world.projects, **rest}
 
     def inject(self, method):
-        fault = next((fault for fault in self.faults if fault[0] in method), (None, None))
-        if fault in self.faults:
-            self.faults.remove(fault)
-        match fault[1]:
+        """Its own faults are "race" (someone else writes first) and "expire" (all tokens)."""
+        match fault := self.next_fault(method):
             case "race":
                 project = self.world.projects[PROJECT]
                 if "Policy" in method:
@@ -97,7 +81,7 @@ class Control:
                 raise Refusal(429, "Rate Limit Exceeded", "rateLimitExceeded")
             case int(status):
                 raise Refusal(status, "The service is failing on purpose.", "backendError")
-        return fault[1]
+        return fault
 
     def serve(self, entry, service, verb, path, query, body, bearer):
         """The reply is None where it is lost."""
@@ -117,10 +101,7 @@ class Control:
         return None if fault == "lose" else reply
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class Handler(steering.Handler):
     def answer(self, entry, sent):
         url = urlsplit(self.path)
         root, _, path = url.path[1:].partition("/")
@@ -143,9 +124,9 @@ class Handler(BaseHTTPRequestHandler):
             control.misuses.append(traceback.format_exc())
             return 400, Misuse("the stand-in cannot serve this").body()
 
-    def handle_request(self):
+    def serve(self):
         entry = {"start": time.time(), "method": self.path.partition("?")[0]}
-        sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        sent = self.body()
         time.sleep(control.world.settings.latency)
         with control.lock:
             status, reply = self.answer(entry, sent)
@@ -154,21 +135,10 @@ class Handler(BaseHTTPRequestHandler):
         if reply is None:
             self.close_connection = True
             return
-        self.send_response(status)
-        self.send_header(
-            "Content-Type", "text/plain" if isinstance(reply, str) else "application/json"
-        )
-        self.send_header("Content-Length", len(text))
-        self.send_header("Metadata-Flavor", "Google")
-        self.end_headers()
-        self.wfile.write(text)
-
-    do_GET = do_POST = do_PATCH = do_DELETE = handle_request
-
-    def log_message(self, *_):
-        pass
+        kind = "text/plain" if isinstance(reply, str) else "application/json"
+        self.send(status, text, kind, [("Metadata-Flavor", "Google")])
 
 
 control = Control(sys.argv[1], json.loads(sys.argv[2]))
 address, _, port = sys.argv[1].partition(":")
-steer(control, control.world.tick, Server((address, int(port)), Handler))
+steering.steer(control, control.world.tick, steering.Server((address, int(port)), Handler))

@@ -7,7 +7,7 @@ collector and the ingress controller are played here. Certificates and logs go t
 import http.client
 import ssl
 import sys
-import threading
+from types import SimpleNamespace
 
 import kuberay
 import queues
@@ -18,14 +18,11 @@ from server import ADDRESS, Refused, Server
 KINDS = ["rayclusters", "appwrappers", "workloads", "pods", "services", "secrets"]
 
 
-class Control:
+class Control(steering.Control):
     def __init__(self, tools, directory):
-        self.server, self.lock = Server(tools, directory), threading.Lock()
-        self.kubelet, self.misuses, self.log = Kubelet(self.server), [], []
-        self.settings = {"paused": False, "has_room": True, "real_ray": False, "old": False}
-
-    def set(self, **settings):
-        self.settings.update(settings)
+        super().__init__(SimpleNamespace(paused=False, has_room=True, real_ray=False, old=False))
+        self.server = Server(tools, directory)
+        self.kubelet = Kubelet(self.server)
 
     def stop_server(self):
         self.server.stop()
@@ -42,13 +39,6 @@ class Control:
         for node in self.kubelet.nodes.values():
             node.jobs.append({"status": "RUNNING", "entrypoint": entrypoint})
 
-    def take_log(self):
-        log, self.log = self.log, []
-        return log
-
-    def state(self):
-        return {"misuses": self.misuses, "faults": []}
-
     def collect_garbage(self, world):
         uids = {one["metadata"]["uid"] for objects in world.values() for one in objects}
         for plural, objects in world.items():
@@ -63,16 +53,16 @@ class Control:
         world = {plural: server.list(plural) for plural in reversed(KINDS)}
         self.collect_garbage(world)
         for wrapper in world["appwrappers"]:
-            queues.mcad(server, wrapper, settings["has_room"])
+            queues.mcad(server, wrapper, settings.has_room)
         for cluster in world["rayclusters"]:
             if "kueue.x-k8s.io/queue-name" in cluster["metadata"].get("labels", {}):
-                queues.kueue(server, cluster, world, settings["has_room"])
-            kuberay.reconcile(server, cluster, world, settings["old"])
-        self.kubelet.run(world, settings["real_ray"])
+                queues.kueue(server, cluster, world, settings.has_room)
+            kuberay.reconcile(server, cluster, world, settings.old)
+        self.kubelet.run(world, settings.real_ray)
 
     def tick(self):
         try:
-            if not self.settings["paused"]:
+            if not self.settings.paused:
                 self.round()
         except Refused as refusal:
             # As for any controller, the next round has a newer view.

@@ -83,7 +83,7 @@ pub(super) fn up(user: &User, table: &mut Table) -> Result<()> {
 /// Each load is the first in its process, so it includes starting the engine.
 pub(super) fn plugin(user: &User, table: &mut Table) -> Result<()> {
     let timings = || {
-        let timings = user.run("plugin inspect onprem --time --json").ok().json()["timings"].clone();
+        let timings = user.run("plugin inspect onprem --timings --json").ok().json()["timings"].clone();
         ["load_ms", "call_ms"].map(|key| timings[key].as_f64().unwrap_or(f64::INFINITY))
     };
     let [load, call, compile, process] = medians(15, || {

@@ -44,13 +44,7 @@ impl Client {
             ));
         }
         let (name, file) = match source {
-            Source::Name(name) if open.overrides.cluster_name.as_ref().is_some_and(|other| other != name) => {
-                return Err(Error::new(
-                    ErrorKind::Usage,
-                    format!("`{name}` is not a file, so `--cluster-name` has no use"),
-                ));
-            }
-            Source::Name(name) => (name.clone(), None),
+            Source::Name(name) => open.check_fits_name(name).map(|()| (name.clone(), None))?,
             source => {
                 self.launcher.parcel(source, &open.overrides).await.map(|file| (file.name.clone(), Some(file)))?
             }
@@ -78,16 +72,14 @@ impl Remote {
     /// A file describes a cluster that does not exist yet, and a bare name is more likely a slip.
     fn unless_unknown<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
-            Err(error) if error.kind == ErrorKind::NotFound && error.message.starts_with("there is no cluster") => {
-                match self.file {
-                    Some(_) => Ok(None),
-                    None => Err(Error::new(
-                        ErrorKind::Usage,
-                        format!("`{}` is neither a file nor a cluster on `{}`", self.name, self.client.url()),
-                    )
-                    .hint("`raylift list` shows those, and `--no-server` is for a cluster of this computer's")),
-                }
-            }
+            Err(error) if error.message == Error::unknown_cluster(&self.name).message => match self.file {
+                Some(_) => Ok(None),
+                None => Err(Error::new(
+                    ErrorKind::Usage,
+                    format!("`{}` is neither a file nor a cluster on `{}`", self.name, self.client.url()),
+                )
+                .hint("`raylift list` shows those, and `--no-server` is for a cluster of this computer's")),
+            },
             outcome => outcome.map(Some),
         }
     }

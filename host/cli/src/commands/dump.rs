@@ -135,6 +135,7 @@ pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<
     } else {
         for host in &args.host {
             nodes.push(launcher.bare_host(
+                "onprem",
                 host.trim(),
                 args.ssh_user.clone(),
                 args.ssh_key.as_deref(),

@@ -41,6 +41,7 @@ pub(crate) struct ExecArgs {
 enum Where {
     Auto,
     Host,
+    #[value(alias = "container")]
     Docker,
 }
 
@@ -69,7 +70,7 @@ pub(super) struct RunArgs {
     #[command(flatten)]
     pub(super) session: SessionArgs,
     /// Remove the cluster once the command has ended
-    #[arg(long)]
+    #[arg(long, visible_alias = "down")]
     stop: bool,
 }
 
@@ -83,9 +84,17 @@ impl SessionArgs {
         if !self.start {
             return cluster.target(context).await;
         }
-        let cluster = cluster.target_for(context, Purpose::Launch).await?;
         // As in Ray, a running cluster is left as it is. Only `up` applies an edit, since it can ask.
-        if cluster.is_running().await {
+        let is_pipe = std::fs::metadata(&cluster.cluster).is_ok_and(|found| !found.is_file() && !found.is_dir());
+        // A pipe can be read only once.
+        if !is_pipe
+            && let Ok(cluster) = cluster.target(context).await
+            && cluster.is_running().await
+        {
+            return Ok(cluster);
+        }
+        let cluster = cluster.target_for(context, Purpose::Launch).await?;
+        if is_pipe && cluster.is_running().await {
             return Ok(cluster);
         }
         let options = UpOptions { disable_usage_stats: self.disable_usage_stats, ..UpOptions::default() };

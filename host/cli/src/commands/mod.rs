@@ -1,4 +1,4 @@
-//! One file for each command: its arguments, whose comments are its help, and one function.
+//! The commands. Each has its arguments, whose comments are its help, and one function.
 
 mod as_job;
 mod attach;

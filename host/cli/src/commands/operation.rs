@@ -16,7 +16,7 @@ pub(crate) enum OperationCommand {
         cluster: Option<String>,
         /// At most this many
         #[arg(long, value_name = "N", default_value_t = 20)]
-        limit: usize,
+        lines: usize,
     },
     /// Show an operation's events, until it ends
     Follow { id: String },
@@ -51,9 +51,9 @@ fn row(operation: &Operation) -> Vec<String> {
 pub(super) async fn run(context: &Context, command: OperationCommand) -> Result<u8> {
     let server = context.require_server()?;
     let operation = match command {
-        OperationCommand::List { cluster, limit } => {
+        OperationCommand::List { cluster, lines } => {
             let query = cluster.map(|name| format!("?cluster={}", escape(&name))).unwrap_or_default();
-            let found: Vec<Operation> = server.all(&format!("~/operations{query}"), limit).await?;
+            let found: Vec<Operation> = server.all(&format!("~/operations{query}"), lines).await?;
             return Ok(context.result(&found, || {
                 render::listing(&["ID", "STARTED", "ACTION", "CLUSTER", "BY", "STATE"], found.iter().map(row))
             }));

@@ -13,7 +13,7 @@ use crate::render;
 pub(crate) struct WaitArgs {
     #[command(flatten)]
     cluster: ClusterArg,
-    /// Give up after this long [default: the file's boot timeout, without time in a queue]
+    /// Give up after this long [default: the file's boot timeout, or 900 through a server, without time in a queue]
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<u32>,
     /// Do not wait for the dashboard

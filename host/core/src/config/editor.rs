@@ -24,7 +24,8 @@ pub fn editor_schema(providers: Vec<Sections>) -> Value {
     or_empty(node_type);
     [&MAPPINGS[..], &LISTS, &OPTIONAL].concat().into_iter().for_each(|key| or_empty(&mut keys[key]));
     for key in DROPPED {
-        keys[key] = json!({"deprecated": true, "type": ["object", "null"], "maxProperties": 0});
+        let words = "From Ray's old format. It must be empty: use `available_node_types`.";
+        keys[key] = json!({"description": words, "deprecated": true, "type": ["object", "null"], "maxProperties": 0});
     }
     let names: Vec<_> = providers.iter().flat_map(|sections| sections.manifest.names()).collect();
     // A provider that is not installed here is no mistake.

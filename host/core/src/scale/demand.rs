@@ -75,7 +75,7 @@ impl Request {
     }
 
     /// It waits for room inside a placement group, which no new node would give it.
-    pub fn is_inside_group(&self) -> bool {
+    pub(crate) fn is_inside_group(&self) -> bool {
         self.resources.keys().any(|name| is_of_group(name))
     }
 }
@@ -113,7 +113,7 @@ pub fn describe<'a>(requests: impl IntoIterator<Item = (&'a Request, u64)>) -> S
     }
 }
 
-pub fn describe_group(group: &[Request]) -> String {
+pub(crate) fn describe_group(group: &[Request]) -> String {
     let strategy = match group.first() {
         Some(Request { apart: Some(_), .. }) => "STRICT_SPREAD",
         Some(Request { together: Some(_), .. }) => "STRICT_PACK",
@@ -123,10 +123,6 @@ pub fn describe_group(group: &[Request]) -> String {
 }
 
 impl Demand {
-    pub fn is_waiting(&self) -> bool {
-        !self.requests.is_empty() || !self.groups.is_empty()
-    }
-
     /// Keeps only the tasks and groups that were also waiting in an earlier reading. Ray reports work
     /// as waiting for a moment while it finds it a place, and that should buy no machine.
     pub fn keep_steady(&mut self, requests: &[(Request, u64)], groups: &[Vec<Request>]) {

@@ -13,9 +13,8 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::demand::{
-    ACCELERATORS, Computer, Condition, Demand, Labels, Request, Resources, describe, describe_group, is_of_group,
-};
+use self::demand::describe_group;
+pub use self::demand::{ACCELERATORS, Computer, Condition, Demand, Labels, Request, Resources, describe, is_of_group};
 use self::pack::{Bin, Fill, Kind, Names, all_placed, place};
 use crate::plan::{Desired, MachineState, Node, Observed, Role};
 

@@ -69,7 +69,7 @@ pub enum Source {
 
 impl Source {
     /// A query may hold a secret, so no lock has it, and two sources could not be told apart.
-    pub fn in_a_file(text: &str) -> Result<Self, String> {
+    pub(crate) fn in_a_file(text: &str) -> Result<Self, String> {
         match Self::parse(text)? {
             Self::Https(url) if url.query().is_some() => {
                 Err("in a cluster file, a plugin's URL cannot have a query".into())

@@ -21,8 +21,8 @@ use crate::text::{MASK, neutralise, shorten};
 pub const MAX_BYTES: usize = 1 << 20;
 pub const MAX_DEPTH: usize = 64;
 /// Both count each use of an alias in full.
-pub const MAX_VALUES: usize = 200_000;
-pub const MAX_EXPANDED_BYTES: usize = 8 << 20;
+const MAX_VALUES: usize = 200_000;
+const MAX_EXPANDED_BYTES: usize = 8 << 20;
 
 /// A line and a column, from 1.
 pub(crate) type Place = (usize, usize);

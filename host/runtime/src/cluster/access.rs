@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use raylift_core::plan::{Goal, MachineState};
+use raylift_core::shell::Variables;
 use raylift_core::tags;
 use raylift_core::text::quoted;
 
@@ -13,7 +14,7 @@ use super::{Cluster, Node, UpOptions};
 use crate::node::mounts::Mount;
 use crate::node::rsync::{Direction, Rsync};
 use crate::node::{Link, RunEnv, setup};
-use crate::plugin::machine::{Access, Variables};
+use crate::plugin::machine::Access;
 use crate::{Error, ErrorKind, Result};
 
 /// Which of a cluster's nodes.

@@ -10,7 +10,7 @@ mod review;
 mod room;
 mod waits;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,10 +31,10 @@ use super::memory::is_only_asked_for;
 use super::observe::{Look, View};
 use super::run::Run;
 use super::site::Site;
+use crate::backoff::Backoff;
 use crate::event::Phase;
 use crate::hosting::Claim;
 use crate::launcher::lock;
-use crate::plugin::provider::Backoff;
 use crate::{Error, ErrorKind, Result};
 
 /// While nodes are being set up, how often the provider is asked whether they still exist.
@@ -73,6 +73,10 @@ fn key(step: &Step) -> String {
 pub(super) struct Converge {
     run: Arc<Run>,
     elsewhere: Vec<Arc<Site>>,
+    /// Why a place in this computer's record cannot be searched. The others are, before the run fails with it.
+    pub(super) unsearched: Option<Error>,
+    /// The places that the head lists, and that cannot be searched from here.
+    out_of_reach: HashSet<String>,
     approval: Approval,
     pub(super) lock: Lock,
     /// Someone is waiting for the lock, so no new step starts.
@@ -115,6 +119,8 @@ impl Converge {
             backoff: polling(&run),
             run,
             elsewhere,
+            unsearched: None,
+            out_of_reach: HashSet::new(),
             approval: Approval::default(),
             lock: Lock::None,
             yielding: false,
@@ -270,6 +276,9 @@ impl Converge {
                     run.cluster.clear_trees().await?;
                 }
                 self.warn_of_leftovers(&plan, &view);
+                if let Some(error) = self.unsearched.take() {
+                    return Err(self.with_leftovers(error, &view));
+                }
                 return self.record_success(&view).await.map(|()| view);
             }
             empty_lists = 0;

@@ -3,6 +3,7 @@
 use raylift_core::config::{Sections, editor_schema};
 use serde_json::{Value, json};
 
+use super::load::Checked;
 use super::{Open, Purpose, Source};
 use crate::plugin::v1::Guest;
 use crate::{Launcher, Result};
@@ -12,7 +13,8 @@ impl Launcher {
     /// launch: then the provider makes what it must, and the file names the SSH key.
     pub async fn full_file(&self, source: &Source, open: &Open) -> Result<Value> {
         if open.purpose == Purpose::Use && !matches!(source, Source::Name(_)) {
-            let (config, plugin, needs_name) = self.checked(source, &open.overrides).await?;
+            let quiet = Open { overrides: open.overrides.clone(), ..Open::default() };
+            let Checked { config, plugin, needs_name, .. } = self.checked(source, &quiet).await?;
             let mut file = config.as_file(plugin.is_managed());
             file.as_object_mut()
                 .into_iter()

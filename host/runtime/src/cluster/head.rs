@@ -14,12 +14,13 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
+use super::Cluster;
 use super::controller::{self, Sighting};
-use super::{Cluster, Spec};
 use crate::capability::http::resolve;
 use crate::node::{Link, Session, Shell, docker, scripts};
 use crate::plugin::machine::{Machine, Route};
 use crate::ray::{Gcs, Stream};
+use crate::spec::Spec;
 use crate::{Error, ErrorKind, Result, files};
 
 const FORMAT: u32 = 1;

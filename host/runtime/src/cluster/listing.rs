@@ -11,12 +11,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Spec;
 use crate::capability::Powers;
 use crate::plugin::Plugin;
 use crate::plugin::machine::Discovered;
 use crate::plugin::provider::Provider;
 use crate::plugin::v1::Guest;
+use crate::spec::Spec;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

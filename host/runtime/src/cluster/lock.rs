@@ -10,9 +10,9 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Cluster;
+use crate::backoff::Backoff;
 use crate::node::setup::Guard;
 use crate::node::{Session, Shell, scripts};
-use crate::plugin::provider::Backoff;
 use crate::{Error, ErrorKind, Result};
 
 const LAPSES_AFTER: Duration = Duration::from_secs(30);

@@ -13,6 +13,7 @@ mod dump;
 mod failures;
 mod head;
 mod import;
+mod lifecycle;
 mod listing;
 mod load;
 mod lock;
@@ -20,6 +21,8 @@ mod managed;
 mod memory;
 mod node;
 mod observe;
+mod open;
+mod options;
 mod power;
 mod prepare;
 mod presence;
@@ -27,6 +30,7 @@ mod remove;
 mod run;
 mod sent;
 mod site;
+mod source;
 mod start_env;
 mod status;
 mod tenant;
@@ -35,7 +39,6 @@ mod update;
 mod wait;
 mod work;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -43,82 +46,27 @@ use raylift_core::config::Config;
 use raylift_core::names::{ClusterName, slug};
 use raylift_core::plan::{Desired, Goal, Role};
 use raylift_core::stamps::Stamps;
-use serde::{Deserialize, Serialize};
 
 pub use self::access::Nodes;
 pub use self::controller::{ControllerStatus, Countdown, Setback};
 pub use self::doctor::{Check, Verdict};
 pub use self::dump::{DumpParts, dump_this_computer, write_dump};
 pub use self::listing::Listing;
-pub use self::load::{Open, Purpose, Source, Validation};
+pub use self::load::Validation;
 pub use self::node::{Exec, Multiplexer, Node};
+pub use self::open::{Open, Purpose};
+pub use self::options::{Confirm, DownOptions, Removal, Summary, UpOptions};
 pub use self::prepare::PREPARE_QUESTION;
-pub use self::run::{Confirm, DownOptions, Removal, Summary, UpOptions};
 pub use self::sent::{Parcel, Sent};
 use self::site::Site;
+pub use self::source::Source;
 pub use self::status::{NodeStatus, Pending, Status};
 pub use self::tunnel::ClientTunnel;
 pub use self::wait::WaitOptions;
-use crate::credentials::Pins;
+use crate::Launcher;
 pub use crate::node::RunEnv;
 pub use crate::node::rsync::Direction;
-use crate::plugin::machine::Prepared;
 pub use crate::plugin::managed::Imported;
-use crate::{Environment, Launcher};
-
-/// All that is needed to find a cluster again without its file. It holds no secret.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Spec {
-    /// As the user wrote it, before `prepare`.
-    pub(crate) config: Config,
-    pub(crate) plugin: String,
-    /// Of the plugin, where the file has asked for a version.
-    pub(crate) digest: Option<String>,
-    pub(crate) location: String,
-    pub(crate) file: Option<PathBuf>,
-    pub(crate) working_dir: PathBuf,
-    pub(crate) prepared: Option<Prepared>,
-    #[serde(default)]
-    pub(crate) pins: Pins,
-    /// A tenant's mounts: by the path as it was typed, the digest of its upload.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) uploads: BTreeMap<String, String>,
-    /// The credentials that a tenant's file gave, encrypted, since there is no file to read again.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) sealed: Option<String>,
-    /// What a tenant's managed cluster counted as before this config, until the platform has all of it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) was: Option<raylift_core::tenancy::Usage>,
-    #[serde(skip)]
-    pub(crate) on_head: Option<OnHead>,
-}
-
-/// How a controller on the head differs from the computer that wrote the file.
-#[derive(Debug, Clone)]
-pub(crate) struct OnHead {
-    key: PathBuf,
-    /// The targets of the file's mounts, which are the sources here.
-    mounts: Vec<String>,
-}
-
-impl Spec {
-    fn is_volatile(&self) -> bool {
-        self.prepared.as_ref().is_some_and(|prepared| prepared.volatile)
-    }
-
-    /// A path from the file. As in Ray a relative one starts from the working directory, but where
-    /// that finds nothing, the file's own directory is tried.
-    fn path(&self, env: &Environment, typed: &str) -> PathBuf {
-        if let Some(uploaded) = self.uploads.get(typed).and_then(|digest| sent::uploaded(env, digest)) {
-            return uploaded;
-        } else if env.confined || typed.starts_with('~') {
-            return env.resolve(typed);
-        }
-        let here = self.working_dir.join(typed);
-        let beside = self.file.as_ref().and_then(|file| Some(file.parent()?.join(typed)));
-        beside.filter(|there| !here.exists() && there.exists()).unwrap_or(here)
-    }
-}
 
 /// A cluster as a file or a record describes it. It may not exist.
 #[derive(Clone)]

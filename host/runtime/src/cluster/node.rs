@@ -3,14 +3,13 @@
 use std::process::Stdio;
 
 use raylift_core::config::{Config, Container};
-use raylift_core::shell::quote;
+use raylift_core::shell::{Variables, quote};
 use raylift_core::tags;
 use tokio::process::Command;
 
 use super::observe::Found;
 use crate::node::docker::Docker;
 use crate::node::{Link, RunEnv, Shell, Terminal};
-use crate::plugin::machine::Variables;
 use crate::ssh::{Login, is_address};
 use crate::{Error, ErrorKind, Launcher, Result};
 
@@ -47,9 +46,10 @@ pub struct Node {
 }
 
 impl Launcher {
-    /// A host that no cluster file describes.
+    /// A host that no cluster file describes. Its key is pinned among those of `provider`'s hosts.
     pub fn bare_host(
         &self,
+        provider: &str,
         address: &str,
         user: Option<String>,
         key: Option<&str>,
@@ -63,7 +63,7 @@ impl Launcher {
         }
         let timeout = raylift_core::config::Options::default().connect_timeout();
         let login = Login { user, key: key.map(|key| self.env.resolve(key)), timeout, ..Login::default() };
-        let link = Link::Ssh(self.ssh.connection(self, &login, "onprem", address, address, None));
+        let link = Link::Ssh(self.ssh.connection(self, &login, provider, address, address, None));
         let container = container.map(|name| Container {
             engine: "docker",
             name,
@@ -118,7 +118,9 @@ impl Node {
         }
         shell.launcher.warn(format!("the set-up of node `{}` is not finished", self.name), None);
         match &shell.container {
-            Some(container) if wanted == RunEnv::Auto && !(Docker { shell, container }).is_running().await? => {
+            Some(container)
+                if wanted == RunEnv::Auto && !(Docker { shell, container }).is_running().await.unwrap_or(false) =>
+            {
                 shell.launcher.note("its container is not running, so this runs on the host");
                 Ok(RunEnv::Host)
             }

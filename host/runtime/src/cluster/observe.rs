@@ -22,6 +22,7 @@ use crate::launcher::lock;
 use crate::node::Shell;
 use crate::plugin::machine::Machine;
 use crate::ray::Gcs;
+use crate::spec::Spec;
 use crate::{Error, ErrorKind, Result};
 
 /// A machine, and the site whose provider listed it.
@@ -114,19 +115,23 @@ impl Cluster {
     }
 
     pub(super) fn other_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Site>>> {
-        let mut sites = Vec::new();
-        for (spec, vacated) in self.launcher.store.locations(self.name().as_str())? {
-            let same_plugin = spec.plugin == self.site.spec.plugin;
-            if (same_plugin && spec.location == self.site.spec.location)
-                || !(same_plugin || any_plugin)
-                || (vacated && !with_vacated)
-            {
-                continue;
-            }
-            let given = if same_plugin { self.site.given.clone() } else { BTreeMap::new() };
-            sites.push(Arc::new(Site { vacated, ..Site::new(&self.launcher, spec, given, true)? }));
-        }
-        Ok(sites)
+        let places = self.other_places(any_plugin, with_vacated)?.into_iter();
+        places.map(|(spec, vacated)| self.site_at(spec, vacated)).collect()
+    }
+
+    /// Each with whether it has been seen empty.
+    pub(super) fn other_places(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<(Spec, bool)>> {
+        let (own, mut places) = (&self.site.spec, self.launcher.store.locations(self.name().as_str())?);
+        places.retain(|(spec, vacated)| {
+            (if spec.plugin == own.plugin { spec.location != own.location } else { any_plugin })
+                && (with_vacated || !vacated)
+        });
+        Ok(places)
+    }
+
+    pub(super) fn site_at(&self, spec: Spec, vacated: bool) -> Result<Arc<Site>> {
+        let given = if spec.plugin == self.site.spec.plugin { self.site.given.clone() } else { BTreeMap::new() };
+        Ok(Arc::new(Site { vacated, ..Site::new(&self.launcher, spec, given, true)? }))
     }
 
     pub(super) async fn list(&self, look: &Look<'_>) -> Result<Listed> {

@@ -61,7 +61,7 @@ impl Cluster {
         Ok(Removal::of(self, outcome))
     }
 
-    /// `up`, for a cluster that exists.
+    /// Starts it as it was launched from this computer, or else as its file says. Only `up` applies an edit.
     pub async fn start(&self, options: &UpOptions) -> Result<Summary> {
         self.check_can_suspend()?;
         if self.is_managed() {
@@ -71,6 +71,13 @@ impl Cluster {
             let message = format!("cluster `{}` has no head to start", self.name());
             return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));
         }
-        self.up(options).await
+        let Some(spec) = self.recorded().filter(|spec| spec.location == self.site.spec.location) else {
+            return self.up(options).await;
+        };
+        let options = options.clone().with(spec.flags);
+        if spec.config.json() != self.site.spec.config.json() {
+            self.launcher.note("the file has changed since the launch; `up` applies that");
+        }
+        Self { site: self.site_at(spec, false)?, cache_entry: None, ..self.clone() }.up(&options).await
     }
 }

@@ -9,11 +9,12 @@ use serde_json::{Value, json};
 
 use super::approval::ask;
 use super::site::{Given, Site, plugin_of, powers_of};
-use super::{Open, Purpose, Spec};
+use super::{Open, Purpose};
 use crate::capability::Powers;
 use crate::plugin::machine::Prepared;
 use crate::plugin::provider::Provider;
 use crate::plugin::v1::Guest;
+use crate::spec::Spec;
 use crate::ssh::key_pair;
 use crate::{Launcher, Result, files};
 

@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::site::Given;
-use super::{Source, Spec, Validation};
+use super::{Source, Validation};
 use crate::node::mounts;
+use crate::spec::Spec;
 use crate::{Environment, Error, ErrorKind, Launcher, Result, files};
 
 /// No secret can have this name.

@@ -1,6 +1,7 @@
 //! One place in which a cluster may have machines, with the provider that looks there.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use raylift_core::config::references::expand_secrets_in;
@@ -10,15 +11,16 @@ use raylift_core::names::slug;
 use raylift_core::text::Secret;
 use serde_json::Value;
 
-use super::Spec;
+use super::sent;
 use crate::capability::Powers;
 use crate::node::{Link, Shell};
 use crate::plugin::machine::{Access, Machine};
 use crate::plugin::provider::Provider;
 use crate::plugin::v1::Guest;
 use crate::plugin::{Plugin, fault};
+use crate::spec::Spec;
 use crate::ssh::{Login, is_address, key_pair};
-use crate::{Error, ErrorKind, Launcher, Result, secrets};
+use crate::{Environment, Error, ErrorKind, Launcher, Result, secrets};
 
 pub(super) type Given = BTreeMap<String, Secret>;
 
@@ -32,6 +34,21 @@ pub(super) struct Site {
     pub(super) given: Given,
     /// It was seen empty after the file moved on.
     pub(super) vacated: bool,
+}
+
+impl Spec {
+    /// A path from the file. As in Ray a relative one starts from the working directory, but where
+    /// that finds nothing, the file's own directory is tried.
+    pub(super) fn path(&self, env: &Environment, typed: &str) -> PathBuf {
+        if let Some(uploaded) = self.uploads.get(typed).and_then(|digest| sent::uploaded(env, digest)) {
+            return uploaded;
+        } else if env.confined || typed.starts_with('~') {
+            return env.resolve(typed);
+        }
+        let here = self.working_dir.join(typed);
+        let beside = self.file.as_ref().and_then(|file| Some(file.parent()?.join(typed)));
+        beside.filter(|there| !here.exists() && there.exists()).unwrap_or(here)
+    }
 }
 
 pub(super) fn plugin_of(launcher: &Launcher, spec: &Spec) -> Result<Arc<Plugin>> {

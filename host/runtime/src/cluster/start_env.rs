@@ -2,11 +2,12 @@
 
 use raylift_core::config::Recipe;
 use raylift_core::plan::{Action, Plan, Step};
+use raylift_core::shell::Variables;
 use serde_json::{Value, json};
 
 use super::board::Meeting;
 use super::run::Run;
-use crate::plugin::machine::{Host, Variables};
+use crate::plugin::machine::Host;
 
 impl Run {
     fn usage_stats_are_off(&self) -> bool {

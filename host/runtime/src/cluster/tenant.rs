@@ -6,10 +6,11 @@ use raylift_core::tags;
 use raylift_core::tenancy::Usage;
 use tokio::time::Instant;
 
+use super::Cluster;
 use super::observe::{Found, View};
 use super::site::Site;
-use super::{Cluster, Spec};
 use crate::hosting::Claim;
+use crate::spec::Spec;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 pub(super) fn adds_a_machine(step: &Step) -> bool {

@@ -7,6 +7,7 @@ use futures_util::future::try_join_all;
 use raylift_core::config::Recipe;
 use raylift_core::config::start::leading_stops;
 use raylift_core::plan::{Action, Step, Touched, Work};
+use raylift_core::shell::Variables;
 use raylift_core::stamps::Stamps;
 use raylift_core::tags::{self, Tags};
 use raylift_core::text::Secret;
@@ -18,13 +19,12 @@ use super::head::wanted_ports;
 use super::lock::Lock;
 use super::observe::Found;
 use super::run::{Run, Scan};
+use crate::backoff::Backoff;
 use crate::event::Phase;
 use crate::launcher::lock;
 use crate::node::log::NodeLog;
 use crate::node::setup::{Guard, Setup, stop_monitor};
 use crate::node::{Link, Shell, scripts};
-use crate::plugin::machine::Variables;
-use crate::plugin::provider::Backoff;
 use crate::{Error, ErrorKind, Result, files, os};
 
 pub(super) struct Update {
@@ -217,7 +217,7 @@ impl Update {
         try_join_all(setups.iter().map(|setup| self.connect(setup))).await?;
         if !work.container
             && (work.setup || work.start)
-            && try_join_all(setups.iter().map(Setup::has_lost_container)).await?.contains(&true)
+            && try_join_all(setups.iter().map(|setup| setup.has_lost_container(work.start))).await?.contains(&true)
         {
             work = Work { files: true, container: true, setup: true, start: true, ..work };
         }

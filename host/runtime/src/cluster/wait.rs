@@ -7,7 +7,7 @@ use raylift_core::text::span;
 use tokio::time::{Instant, sleep};
 
 use super::{Cluster, Status};
-use crate::plugin::provider::Backoff;
+use crate::backoff::Backoff;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug, Clone, Copy)]

@@ -12,6 +12,8 @@ use crate::{Error, ErrorKind, Result};
 const SHM_SHARE: f64 = 0.33;
 const MAX_SHM_BYTES: f64 = 200e9;
 
+const NO_SUCH_COMMAND: i32 = 127;
+
 /// Where a mounted path is on the host. A `~` in it stays as it is.
 pub(crate) fn staging_path(config: &Config, target: &str) -> String {
     format!("/tmp/ray_tmp_mount/{}/{}", config.cluster_name, target.trim_start_matches('/'))
@@ -27,10 +29,15 @@ impl Docker<'_> {
         self.shell.script(script, &[self.container.engine, subject], b"", RunEnv::Host).await
     }
 
+    /// Fails with the kind `NodeFailed` where the engine does not say.
     pub(crate) async fn is_running(&self) -> Result<bool> {
         let output =
             self.ask(r#""$1" inspect --type container -f '{{.State.Running}}' "$2""#, &self.container.name).await?;
-        Ok(output.stdout.trim() == "true")
+        let said = output.stderr.to_lowercase();
+        if output.status == NO_SUCH_COMMAND || said.contains("no such container") || said.contains("no such object") {
+            return Ok(false);
+        }
+        Ok(output.or_fail(&format!("ask `{}` for the container", self.container.engine))?.trim() == "true")
     }
 
     pub(crate) async fn check_installed(&self) -> Result<()> {

@@ -4,12 +4,11 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use raylift_core::shell::quote;
+use raylift_core::shell::{Variables, quote};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
 
-use crate::plugin::machine::Variables;
 use crate::process::Tree;
 use crate::process::supervisor::exit_code;
 use crate::ssh::{Connection, not_run};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use raylift_core::config::start::without_monitor;
 use raylift_core::config::{Config, Recipe};
 use raylift_core::names::slug;
-use raylift_core::shell::under_home;
+use raylift_core::shell::{Variables, under_home};
 use raylift_core::text::{Secret, shorten};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
@@ -18,7 +18,6 @@ use super::mounts::Mount;
 use super::rsync::{Direction, Rsync};
 use super::{Link, RunEnv, Shell, scripts};
 use crate::event::Phase;
-use crate::plugin::machine::Variables;
 use crate::{Error, ErrorKind, Result};
 
 /// Asked before each change, and fails once the cluster's lock is lost.
@@ -192,8 +191,10 @@ impl<G: Guard> Setup<'_, G> {
             let unpack = r#"cd "${1:-$HOME}" && file=$(mktemp) && cat >"$file" && tar -xf "$file" 2>&1; status=$?; rm -f "$file"; exit $status"#;
             let copy = async {
                 let mut from = head.session(pack, &args, RunEnv::Container).await?;
-                if from.line().await.as_deref() != Some("present") {
-                    return Ok(());
+                match from.line().await.as_deref() {
+                    Some("present") => {}
+                    Some("absent") => return Ok(()),
+                    _ => return Err(head.link.lost(&format!("it did not say whether it has `{path}`"))),
                 }
                 let mut to = self.shell.session(unpack, &args, RunEnv::Container).await?;
                 let sent = tokio::io::copy_buf(&mut from.output, &mut to.input).await.and(to.input.flush().await);
@@ -225,11 +226,13 @@ impl<G: Guard> Setup<'_, G> {
         self.recipe.container.as_ref().map(|container| Docker { shell: &self.shell, container })
     }
 
-    /// A container does not outlast a reboot, and its setup goes with it.
-    pub(crate) async fn has_lost_container(&self) -> Result<bool> {
-        match self.docker() {
-            Some(docker) => Ok(!docker.is_running().await?),
-            None => Ok(false),
+    /// A container does not outlast a reboot, and its setup goes with it. An engine that is silent may need
+    /// the initialization commands again, but that is no reason to end a Ray that was to stay.
+    pub(crate) async fn has_lost_container(&self, restarts_ray: bool) -> Result<bool> {
+        let Some(docker) = self.docker() else { return Ok(false) };
+        match docker.is_running().await {
+            Err(error) if restarts_ray && error.kind == ErrorKind::NodeFailed => Ok(true),
+            runs => Ok(!runs?),
         }
     }
 

@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use raylift_core::config::Container;
 use raylift_core::config::references::{Syntax, expand_secrets};
-use raylift_core::shell::{exports, quote};
+use raylift_core::shell::{Variables, exports, quote};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::link::{Link, Output, SSH_FAILED, Session, script_line};
 use super::scripts;
-use crate::plugin::machine::Variables;
 use crate::process::Job;
 use crate::process::supervisor::{Order, STATUS_MARK, exit_code};
 use crate::{Launcher, Result, secrets};
@@ -33,6 +32,7 @@ pub enum RunEnv {
     #[default]
     Auto,
     Host,
+    #[serde(rename = "docker", alias = "container")]
     Container,
 }
 

@@ -326,7 +326,7 @@ impl Launcher {
         let mut live = Vec::new();
         for spec in self.store.clusters()? {
             let name = spec.config.cluster_name.to_string();
-            let is_there = |(place, vacated): &(crate::cluster::Spec, bool)| place.plugin == plugin && !vacated;
+            let is_there = |(place, vacated): &(crate::spec::Spec, bool)| place.plugin == plugin && !vacated;
             if self.store.locations(&name)?.iter().any(is_there) {
                 let exists = async { self.open_recorded(spec).await?.exists().await }.await;
                 live.extend(exists.unwrap_or(true).then_some(name));

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use raylift_core::plan::MachineState;
+use raylift_core::shell::Variables;
 use raylift_core::tags::{self, Tags};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-pub(crate) type Variables = Vec<(String, String)>;
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Machine {

@@ -11,61 +11,10 @@ use tokio::time::{Instant, sleep};
 use super::machine::{Discovered, Machine, Prepared, Progress, Unit};
 use super::managed::{Change, Imported, Motive, Observation};
 use super::v1::Guest;
+use crate::backoff::{MAX_RETRIES, Retries};
 use crate::{Error, ErrorKind, Result};
 
-/// With the backoff, about 25 seconds of trying.
-pub(crate) const MAX_RETRIES: u32 = 9;
 const MAX_PAGES: usize = 1000;
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
-/// A server that has just come back refuses everyone until it has read their rights.
-const DOUBTS: u32 = 4;
-const BETWEEN_DOUBTS: Duration = Duration::from_secs(1);
-
-/// Waits that double up to a ceiling, with jitter so that many callers spread out.
-pub(crate) struct Backoff {
-    next: Duration,
-    ceiling: Duration,
-}
-
-impl Backoff {
-    pub(crate) fn new(first: Duration, ceiling: Duration) -> Self {
-        Self { next: first, ceiling }
-    }
-
-    pub(crate) fn next(&mut self) -> Duration {
-        let wait = self.next.mul_f64(0.75 + fastrand::f64() / 2.0);
-        self.next = (self.next * 2).min(self.ceiling);
-        wait
-    }
-}
-
-pub(crate) struct Retries {
-    left: u32,
-    backoff: Backoff,
-    /// How many refusals are still to be doubted.
-    doubts: u32,
-}
-
-impl Retries {
-    pub(crate) fn new(left: u32) -> Self {
-        Self { left, backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(10)), doubts: 0 }
-    }
-
-    /// Waits, and says whether to try again.
-    pub(crate) async fn allow(&mut self, error: &Error) -> bool {
-        self.doubts = if error.kind == ErrorKind::Transient { DOUBTS } else { self.doubts };
-        let is_doubted = error.kind == ErrorKind::Denied && self.doubts > 0;
-        if !(error.may_pass() || is_doubted) || self.left == 0 {
-            return false;
-        }
-        self.doubts -= u32::from(is_doubted);
-        self.left -= 1;
-        tracing::debug!("trying again after: {error}");
-        let asked = Duration::from_millis(error.retry_after_ms.unwrap_or(0).into()).min(MAX_RETRY_AFTER);
-        sleep(if is_doubted { BETWEEN_DOUBTS } else { self.backoff.next().max(asked) }).await;
-        true
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Provider {
@@ -122,7 +71,7 @@ impl Provider {
 
     /// For a cluster that has just been seen. The server may have restarted since, unnoticed.
     pub(crate) async fn observe_again(&self) -> Result<Observation> {
-        let mut tries = Retries { doubts: DOUBTS, ..Retries::new(MAX_RETRIES) };
+        let mut tries = Retries::doubting(MAX_RETRIES);
         loop {
             match self.guest.observe(Motive::Status).await {
                 Err(error) if tries.allow(&error).await => {}

@@ -14,7 +14,7 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::dashboard::Dashboard;
 use super::submission::Submission;
-use crate::plugin::provider::Backoff;
+use crate::backoff::Backoff;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);

@@ -20,7 +20,7 @@ use crate::error::chain;
 use crate::{Environment, Error, ErrorKind, Result};
 
 /// The oldest Ray that raylift is tested with.
-pub const OLDEST_SUPPORTED: (u32, u32) = (2, 40);
+pub(crate) const OLDEST_SUPPORTED: (u32, u32) = (2, 40);
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Dead nodes stay listed, so a long-lived cluster's list passes tonic's 4 MiB.

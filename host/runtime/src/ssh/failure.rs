@@ -6,6 +6,9 @@ use raylift_core::text::{neutralise, shorten};
 use super::Connection;
 use crate::{Error, ErrorKind};
 
+/// How ssh names the far end of a proxy command.
+pub(super) const PROXY_ENDED: &str = "UNKNOWN port 65535";
+
 pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
     let host = &connection.address;
     let printed = neutralise(printed);
@@ -27,8 +30,12 @@ pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
         };
         return Error::new(ErrorKind::Denied, format!("`{host}` refused the login{user}")).hint(hint);
     }
-    let lines: Vec<_> =
+    let mut lines: Vec<_> =
         printed.lines().map(|line| line.trim().trim_start_matches("ssh: ")).filter(|line| !line.is_empty()).collect();
+    if printed.contains(PROXY_ENDED) {
+        lines.retain(|line| !line.contains(PROXY_ENDED) && !line.starts_with("kex_exchange_identification"));
+        lines.extend(lines.is_empty().then_some("the proxy command has ended"));
+    }
     let reason = if lines.is_empty() {
         "the connection was closed".into()
     } else {

@@ -287,6 +287,16 @@ impl Connection {
             .count();
         let persist = format!("-oControlPersist={KEPT_FOR}");
         let flags: &[&str] = if kept < MAX_KEPT { &["-T", "-oControlMaster=auto", &persist] } else { &["-T"] };
+        let mut complaint = self.log_in(flags).await?;
+        // For a connection that is to be kept, ssh drops what a proxy command says.
+        if complaint.as_ref().is_some_and(|printed| printed.contains(failure::PROXY_ENDED)) {
+            complaint = self.log_in(&["-T"]).await?;
+        }
+        complaint.map_or(Ok(()), |printed| Err(self.failed(&printed))).inspect(|()| self.forget_failure())
+    }
+
+    /// Gives what ssh printed, where it failed.
+    async fn log_in(&self, flags: &[&str]) -> Result<Option<String>> {
         // A file and not a pipe, which a proxy command would hold open for the connection's life.
         let mut printed = tempfile::tempfile_in(&self.env.dirs.runtime)?;
         let run = self.command(flags, "exit").stdout(Stdio::null()).stderr(printed.try_clone()?).status();
@@ -297,19 +307,16 @@ impl Connection {
         };
         let ended = tokio::select! {
             ended = timeout(2 * self.login.timeout, run) => ended,
-            () = flood => return Err(self.failed("it prints more than 1 MiB at a login")),
+            () = flood => return Ok(Some("it prints more than 1 MiB at a login".into())),
         };
         match ended {
-            Err(_) => Err(self.failed("it does not answer")),
+            Err(_) => Ok(Some("it does not answer".into())),
             Ok(Err(error)) => Err(not_run("ssh", &error)),
-            Ok(Ok(status)) if status.success() => {
-                self.forget_failure();
-                Ok(())
-            }
+            Ok(Ok(status)) if status.success() => Ok(None),
             Ok(Ok(_)) => {
                 let mut bytes = Vec::new();
                 printed.rewind().and_then(|()| printed.take(64 << 10).read_to_end(&mut bytes))?;
-                Err(self.failed(&String::from_utf8_lossy(&bytes)))
+                Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
             }
         }
     }

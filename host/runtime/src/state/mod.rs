@@ -11,9 +11,9 @@ use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::cluster::Spec;
 use crate::event::Event;
 use crate::launcher::lock;
+use crate::spec::Spec;
 use crate::{Dirs, Result};
 
 const MIGRATIONS: [&str; 1] = [include_str!("1_initial.sql")];

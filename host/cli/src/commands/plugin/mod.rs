@@ -52,7 +52,7 @@ pub(crate) enum PluginCommand {
         plugin: String,
         /// Also measure how long it takes to load and to call
         #[arg(long)]
-        time: bool,
+        timings: bool,
     },
     /// Remove an installed plugin, with its grants
     Remove {
@@ -124,7 +124,7 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
             );
             return Ok(context.result(&pushed, || text));
         }
-        PluginCommand::Inspect { plugin, time } => return show::inspect(context, &plugin, time).await,
+        PluginCommand::Inspect { plugin, timings } => return show::inspect(context, &plugin, timings).await,
         PluginCommand::Remove { name, force } => {
             let name = match context.server()? {
                 Some(server) => {

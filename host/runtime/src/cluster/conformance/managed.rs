@@ -8,11 +8,11 @@ use raylift_core::tags;
 use raylift_core::text::quoted;
 
 use super::{Checked, FAULTS, Subject, Suite, broken, kind};
+use crate::backoff::{MAX_RETRIES, Retries};
 use crate::capability::Fault;
 use crate::cluster::WaitOptions;
 use crate::cluster::create::uuid;
 use crate::plugin::managed::{Change, Effect, Motive, Observation};
-use crate::plugin::provider::{MAX_RETRIES, Retries};
 use crate::{ErrorKind, Result};
 
 pub(super) const RULES: [(&str, &str); 14] = [

@@ -20,10 +20,11 @@ use tokio::time::{Instant, sleep};
 use super::create::uuid;
 use super::run::Run;
 use super::{Cluster, Open, Purpose, Source, UpOptions};
+use crate::backoff::Backoff;
 use crate::capability::{Fault, Trap};
 use crate::launcher::lock;
 use crate::plugin::machine::{Machine, Unit};
-use crate::plugin::provider::{Backoff, Provider};
+use crate::plugin::provider::Provider;
 use crate::{Error, ErrorKind, Launcher, Result, files};
 
 /// The most that exist at one time.

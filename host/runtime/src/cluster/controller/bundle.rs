@@ -9,8 +9,8 @@ use raylift_core::text::{Secret, is_newer};
 use serde_json::{Value, json};
 
 use super::{Armed, FORMAT, Order, Sighting};
+use crate::cluster::Cluster;
 use crate::cluster::run::Run;
-use crate::cluster::{Cluster, Spec};
 use crate::plugin::machine::Prepared;
 use crate::{Error, ErrorKind, Result, VERSION, credentials, secrets};
 
@@ -159,7 +159,7 @@ impl Run {
 
     fn order(&self, hosts: &[String]) -> Order {
         let (cluster, scan) = (&self.cluster, self.scan());
-        let (mut spec, on_head): (Spec, _) = (cluster.site.spec.clone(), cluster.autoscaler() == Autoscaler::Head);
+        let (mut spec, on_head) = (self.spec(), cluster.autoscaler() == Autoscaler::Head);
         // Its machines are this user's, whoever it is to the platform.
         spec.prepared = Some(Prepared { account: Some(cluster.creator()), ..spec.prepared.unwrap_or_default() });
         if on_head {
@@ -173,7 +173,6 @@ impl Run {
             mounts: scan.mounts.iter().map(|mount| mount.target.clone()).collect(),
             hosts: hosts.to_vec(),
             autostop: cluster.config().raylift.autostop,
-            normal_shells: self.options.normal_shells,
         }
     }
 

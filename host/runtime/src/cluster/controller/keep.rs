@@ -17,6 +17,7 @@ use super::ledger::{Ledger, STEADY_AFTER};
 use super::post::Post;
 use super::process::read;
 use super::{HEAD_NOT_READY, Notes, Order, report};
+use crate::backoff::Backoff;
 use crate::cluster::converge::Converge;
 use crate::cluster::head::HeadFiles;
 use crate::cluster::observe::{Listed, Look, View};
@@ -24,7 +25,6 @@ use crate::cluster::run::{Run, Scan};
 use crate::cluster::{Cluster, DownOptions, UpOptions};
 use crate::launcher::lock;
 use crate::node::RunEnv;
-use crate::plugin::provider::Backoff;
 use crate::ray::autoscaler::Reading;
 use crate::ray::{AliveNode, Gcs, proto};
 use crate::{Error, ErrorKind, Result, files};
@@ -69,7 +69,7 @@ fn polling() -> Backoff {
 
 impl Controller {
     pub(super) fn new(cluster: Cluster, order: Order, directory: &Path) -> Self {
-        let options = UpOptions { normal_shells: order.normal_shells, ..UpOptions::default() };
+        let options = UpOptions::default().with(order.spec.flags);
         let run = Run::new(&cluster, cluster.desired(Goal::Keep, &order.files), options, Scan::default());
         let (earlier, mut ledger) =
             (read::<Notes>(&directory.join("notes.json")).unwrap_or_default(), Ledger::default());

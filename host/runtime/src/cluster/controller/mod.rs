@@ -29,8 +29,8 @@ pub(crate) use self::hosted::Controllers;
 pub(super) use self::post::{Sighting, show_on_head};
 pub use self::process::{CONTROL, control};
 pub use self::remote::{ControllerStatus, Countdown};
-use super::Spec;
 use crate::Dirs;
+use crate::spec::Spec;
 
 /// A controller reads any order of this format or an older one.
 const FORMAT: u32 = 1;
@@ -51,7 +51,6 @@ struct Order {
     /// The named hosts that `up` could reach.
     hosts: Vec<String>,
     autostop: Option<Autostop>,
-    normal_shells: bool,
 }
 
 /// `armed.json`: what `up` compares, to know whether the controller is as it should be.

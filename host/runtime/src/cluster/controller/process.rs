@@ -17,12 +17,13 @@ use serde_json::json;
 use super::bundle::{CREDENTIALS, FALLBACK};
 use super::keep::Controller;
 use super::{FORMAT, Order};
+use crate::cluster::Cluster;
 use crate::cluster::observe::Look;
 use crate::cluster::site::Site;
-use crate::cluster::{Cluster, OnHead};
 use crate::event::{Event, Sink};
 use crate::launcher::lock;
 use crate::node::Link;
+use crate::spec::OnHead;
 use crate::{Dirs, Environment, Error, ErrorKind, Launcher, Result, files};
 
 /// The argument that makes raylift a controller.

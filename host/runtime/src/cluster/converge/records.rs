@@ -5,43 +5,55 @@ use std::sync::Arc;
 use raylift_core::config::Config;
 use raylift_core::plan::{Action, Origin, Step};
 use raylift_core::tags;
+use raylift_core::text::shorten;
+use serde_json::Value;
 
 use super::Converge;
 use crate::Result;
-use crate::cluster::Spec;
 use crate::cluster::controller::Arming;
-use crate::cluster::head::Applied;
+use crate::cluster::head::{Applied, Place};
 use crate::cluster::observe::View;
 use crate::cluster::site::Site;
 use crate::event::Phase;
 use crate::node::setup::{Guard, stop_monitor};
+use crate::plugin::machine::Prepared;
+use crate::spec::Spec;
 
 impl Converge {
+    /// A head may say where to look, but never how to log in.
+    fn site_of(&self, place: &Place) -> Option<Site> {
+        let cluster = &self.run.cluster;
+        let mut json = cluster.site.spec.config.json().clone();
+        for key in ["provider", "available_node_types", "head_node_type"] {
+            json[key] = place.config[key].clone();
+        }
+        let names_secret = json["provider"].to_string().contains("${secret:");
+        let config = Config::try_from(json).ok().filter(|_| !names_secret)?;
+        let prepared =
+            cluster.site.spec.prepared.clone().map(|prepared| Prepared { node_types: Value::Null, ..prepared });
+        let spec = Spec { config, location: place.location.clone(), prepared, ..cluster.site.spec.clone() };
+        Site::new(&cluster.launcher, spec, Default::default(), false).ok()
+    }
+
     /// Takes in the places that the head knows and this computer does not. Says whether there were any.
     pub(super) fn learn_places(&mut self, view: &View) -> bool {
         let (cluster, before) = (&self.run.cluster, self.elsewhere.len());
         for place in view.head_files.applied.iter().flat_map(|applied| &applied.places).take(16) {
-            if std::iter::once(&cluster.site).chain(&self.elsewhere).any(|site| site.spec.location == place.location) {
+            let mut known = std::iter::once(&cluster.site).chain(&self.elsewhere);
+            if known.any(|site| site.spec.location == place.location) || self.out_of_reach.contains(&place.location) {
+                continue;
+            } else if let Some(site) = self.site_of(place) {
+                self.elsewhere.push(Arc::new(site));
                 continue;
             }
-            // A head may say where to look, but never how to log in.
-            let mut json = cluster.site.spec.config.json().clone();
-            for key in ["provider", "available_node_types", "head_node_type"] {
-                json[key] = place.config[key].clone();
-            }
-            let Some(config) = Config::try_from(json)
-                .ok()
-                .filter(|config| !config.json()["provider"].to_string().contains("${secret:"))
-            else {
-                continue;
-            };
-            let prepared =
-                cluster.site.spec.prepared.clone().map(|prepared| crate::plugin::machine::Prepared {
-                    node_types: serde_json::Value::Null,
-                    ..prepared
-                });
-            let spec = Spec { config, location: place.location.clone(), prepared, ..cluster.site.spec.clone() };
-            self.elsewhere.extend(Site::new(&cluster.launcher, spec, Default::default(), false).ok().map(Arc::new));
+            self.out_of_reach.insert(place.location.clone());
+            let location = shorten(&place.location, 200);
+            let message = format!(
+                "the head says that the cluster has also been in {location}, which cannot be searched from here"
+            );
+            cluster
+                .launcher
+                .warn(message, Some("`raylift status` with the file of that time shows what is left there"));
         }
         self.elsewhere.len() > before
     }
@@ -79,7 +91,7 @@ impl Converge {
         }
         // An edit that has changed no machine may still change what each counts as.
         cluster.claim(view, [], false)?;
-        store.save(&cluster.site.spec, &[])?;
+        store.save(&self.run.spec(), &[])?;
         if !self.elsewhere.is_empty() {
             store.vacate_all_but(cluster.name().as_str(), &cluster.site.spec.location)?;
         }
@@ -95,7 +107,7 @@ impl Converge {
         let run = self.run.clone();
         let store = &run.cluster.launcher.store;
         if run.is_up() {
-            store.save(&run.cluster.site.spec, &self.former_places())?;
+            store.save(&run.spec(), &self.former_places())?;
         } else if store
             .record(run.cluster.name().as_str())
             .is_ok_and(|record| record.is_none_or(|record| record.removed))

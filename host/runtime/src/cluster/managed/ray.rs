@@ -6,10 +6,10 @@ use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::text::count;
 use tokio::time::{Instant, sleep};
 
+use crate::backoff::Backoff;
 use crate::cluster::wait::Vigil;
 use crate::cluster::{Cluster, NodeStatus, Status, WaitOptions};
 use crate::plugin::managed::{Motive, Observation, UrlRoute};
-use crate::plugin::provider::Backoff;
 use crate::ray::dashboard::{Dashboard, Listed};
 use crate::ray::jobs::Jobs;
 use crate::{Error, ErrorKind, Result, files};

@@ -4,12 +4,13 @@ use raylift_core::plan::{ClusterState, Field, Line, Restart};
 use raylift_core::shell::quote;
 use raylift_core::tags::{self, Tags};
 
+use crate::backoff::{MAX_RETRIES, Retries};
 use crate::cluster::approval::{ask, conflict, would_end};
 use crate::cluster::create::uuid;
-use crate::cluster::{Cluster, Purpose, Spec, Status, Summary, UpOptions, WaitOptions};
+use crate::cluster::{Cluster, Purpose, Status, Summary, UpOptions, WaitOptions};
 use crate::event::{Event, Proposal};
 use crate::plugin::managed::{Change, Effect, Motive, Observation};
-use crate::plugin::provider::{MAX_RETRIES, Retries};
+use crate::spec::Spec;
 use crate::{Error, ErrorKind, Result};
 
 /// What the log of intent calls the one thing that is made.
@@ -143,7 +144,8 @@ impl Attempt<'_> {
                 Err(error) if was_seen && retries.allow(&error).await => {}
                 Err(error) if error.kind == ErrorKind::NotFound => {
                     let purpose = if self.options.dry_run { Purpose::DryRun } else { Purpose::Launch };
-                    self.cluster = self.cluster.prepared_again(purpose).await?.ok_or(error)?;
+                    self.cluster =
+                        self.cluster.prepared_again(purpose, self.options.confirm.clone()).await?.ok_or(error)?;
                 }
                 outcome => return outcome,
             }

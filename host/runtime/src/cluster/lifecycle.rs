@@ -1,0 +1,153 @@
+//! `up` and `down`: the loop, with a goal.
+
+use std::sync::Arc;
+
+use raylift_core::plan::{Desired, Goal};
+
+use super::converge::{Converge, Outcome};
+use super::run::{Run, Scan};
+use super::{Cluster, Confirm, DownOptions, Open, Purpose, Removal, Summary, UpOptions, prepare};
+use crate::spec::Spec;
+use crate::{Error, ErrorKind, Result, files, ssh};
+
+impl Removal {
+    pub(super) fn of(cluster: &Cluster, outcome: Outcome) -> Self {
+        let Outcome { changed, plan, searched, view, .. } = outcome;
+        Self { name: cluster.name().to_string(), changed, plan, complete: view.is_ok(), searched }
+    }
+}
+
+impl Cluster {
+    /// Makes the cluster match its file. On one that does, it changes nothing.
+    pub async fn up(&self, options: &UpOptions) -> Result<Summary> {
+        let summary = self.converge_or_apply(options).await;
+        // What `prepare` started is of no use without a node.
+        if summary.is_err() && !options.dry_run && self.site.spec.is_volatile() && !self.exists().await.unwrap_or(true)
+        {
+            self.launcher.tolerate(self.clear_trees().await);
+        }
+        summary
+    }
+
+    pub(super) async fn clear_trees(&self) -> Result<()> {
+        self.site.powers.forest.clear().await
+    }
+
+    async fn converge_or_apply(&self, options: &UpOptions) -> Result<Summary> {
+        self.refuse_if_moved().await?;
+        if self.is_managed() {
+            return self.managed_up(options).await;
+        } else if options.no_wait {
+            self.require_controller("`--no-wait`")?;
+        }
+        let mut outcome = self.converge_up(options.clone()).await?;
+        if outcome.contradicted
+            && let Some(prepared) = self.prepared_again(Purpose::Launch, options.confirm.clone()).await?
+        {
+            let again = prepared.converge_up(UpOptions { confirm: None, ..options.clone() }).await?;
+            outcome = Outcome { plan: outcome.plan, changed: true, ..again };
+        }
+        Ok(Summary::new(outcome.changed, outcome.plan, self.report(&outcome.view?).await))
+    }
+
+    /// For a provider that has contradicted `prepare`. None where its result cannot have gone stale.
+    pub(super) async fn prepared_again(&self, purpose: Purpose, confirm: Option<Confirm>) -> Result<Option<Self>> {
+        if let Some(entry) = &self.cache_entry {
+            self.launcher.note("the provider contradicts the config cache, so the cluster is prepared again");
+            files::optional(fs_err::remove_file(entry))?;
+        } else if !self.site.spec.is_volatile() {
+            return Ok(None);
+        }
+        let open = Open { purpose, confirm, no_config_cache: true, ..Open::default() };
+        let (site, cache_entry) =
+            prepare::prepare(&self.launcher, self.site.spec.clone(), self.site.given.clone(), &open).await?;
+        Ok(Some(Self { site: Arc::new(site), cache_entry, ..self.clone() }))
+    }
+
+    /// What was last applied from this computer. A record of this name may be of a cluster on another provider.
+    pub(super) fn recorded(&self) -> Option<Spec> {
+        let record = self.launcher.store.record(self.name().as_str()).ok().flatten();
+        record.filter(|record| record.spec.plugin == self.provider() && !record.removed).map(|record| record.spec)
+    }
+
+    async fn converge_up(&self, mut options: UpOptions) -> Result<Outcome> {
+        options.disable_usage_stats |= self.recorded().is_some_and(|spec| spec.flags.disable_usage_stats);
+        let scan = self.scan().await?;
+        let goal = Goal::Up { restart: options.restart, rerun_setup: options.rerun_setup };
+        let desired = Desired { no_wait: options.no_wait, ..self.desired(goal, &scan.digest) };
+        let elsewhere = self.recorded_sites(true, false)?;
+        Ok(self.while_in_use(Converge::new(Run::new(self, desired, options, scan), elsewhere).finish()).await)
+    }
+
+    /// The loop for a goal that only takes away.
+    pub(super) fn ending(&self, goal: Goal, options: &DownOptions) -> Converge {
+        let leave = UpOptions {
+            dry_run: options.dry_run,
+            adopt: options.adopt,
+            confirm: options.confirm.clone(),
+            ..UpOptions::default()
+        };
+        let places = if goal == Goal::Stop { Ok(Vec::new()) } else { self.other_places(false, true) };
+        let (mut elsewhere, mut unsearched) = (Vec::new(), None);
+        for (spec, vacated) in self.launcher.tolerate(places).unwrap_or_default() {
+            let context = format!("cannot search {}, where the cluster was before", spec.location);
+            match self.site_at(spec, vacated).map_err(|error| error.context(context)) {
+                Ok(site) => elsewhere.extend((!site.is_managed()).then_some(site)),
+                Err(error) if goal == Goal::Down && !vacated && !options.dry_run => unsearched = Some(error),
+                Err(error) => self.launcher.warn(&error.message, None),
+            }
+        }
+        let mut converge = Converge::new(Run::new(self, self.desired(goal, ""), leave, Scan::default()), elsewhere);
+        converge.unsearched = unsearched;
+        converge
+    }
+
+    pub(super) fn forget(&self) -> Result<()> {
+        let (store, name) = (&self.launcher.store, self.name().as_str());
+        self.recorded().map_or(Ok(()), |_| {
+            store.forget(name)?;
+            self.launcher.release(name)?;
+            if self.is_hosted() {
+                files::optional(fs_err::remove_dir_all(ssh::pins(
+                    &self.launcher.env,
+                    self.provider(),
+                    &self.site.powers.login,
+                )))?;
+            }
+            self.forget_local_token()
+        })
+    }
+
+    /// Removes the cluster from every place in which it has been. It needs no local write.
+    pub async fn down(&self, options: &DownOptions) -> Result<Removal> {
+        if self.is_managed() {
+            return self.managed_down(options).await;
+        }
+        let launcher = &self.launcher;
+        let goal = if options.workers_only || options.keep_min_workers {
+            Goal::Shrink { keep_min: options.keep_min_workers }
+        } else {
+            Goal::Down
+        };
+        let outcome = self.ending(goal, options).finish().await;
+
+        let declined = |error: &Error| matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Usage);
+        let done = outcome.view.as_ref().map_or_else(|error| options.forget && !declined(error), |_| true);
+        if done && goal == Goal::Down && !options.dry_run {
+            launcher.tolerate(self.dismiss_here().await);
+            launcher.tolerate(self.forget());
+        }
+        if let (Ok(view), Goal::Shrink { keep_min: false }, false) = (&outcome.view, goal, options.dry_run)
+            && self.pause_controller(view).await
+        {
+            launcher.note("the controller adds no worker until the next `up`");
+        }
+        match &outcome.view {
+            Err(error) if done => {
+                launcher.warn(format!("forgot the cluster, but some of it may still be running: {error}"), None)
+            }
+            other => drop(other.as_ref().map_err(Error::clone)?),
+        }
+        Ok(Removal::of(self, outcome))
+    }
+}

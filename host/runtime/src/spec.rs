@@ -1,0 +1,61 @@
+//! What the database and a controller's order hold of a cluster.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use raylift_core::config::Config;
+use serde::{Deserialize, Serialize};
+
+use crate::credentials::Pins;
+use crate::plugin::machine::Prepared;
+
+/// All that is needed to find a cluster again without its file. It holds no secret.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    /// As the user wrote it, before `prepare`.
+    pub(crate) config: Config,
+    pub(crate) plugin: String,
+    /// Of the plugin, where the file has asked for a version.
+    pub(crate) digest: Option<String>,
+    pub(crate) location: String,
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) working_dir: PathBuf,
+    pub(crate) prepared: Option<Prepared>,
+    #[serde(default)]
+    pub(crate) pins: Pins,
+    /// A tenant's mounts: by the path as it was typed, the digest of its upload.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) uploads: BTreeMap<String, String>,
+    /// The credentials that a tenant's file gave, encrypted, since there is no file to read again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) sealed: Option<String>,
+    /// What a tenant's managed cluster counted as before this config, until the platform has all of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) was: Option<raylift_core::tenancy::Usage>,
+    #[serde(default)]
+    pub(crate) flags: KeptFlags,
+    #[serde(skip)]
+    pub(crate) on_head: Option<OnHead>,
+}
+
+/// How a controller on the head differs from the computer that wrote the file.
+#[derive(Debug, Clone)]
+pub(crate) struct OnHead {
+    pub(crate) key: PathBuf,
+    /// The targets of the file's mounts, which are the sources here.
+    pub(crate) mounts: Vec<String>,
+}
+
+/// The flags of `up` that `start` and the controller go by too.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct KeptFlags {
+    pub(crate) normal_shells: bool,
+    pub(crate) disable_usage_stats: bool,
+}
+
+impl Spec {
+    pub(crate) fn is_volatile(&self) -> bool {
+        self.prepared.as_ref().is_some_and(|prepared| prepared.volatile)
+    }
+}
