@@ -6,8 +6,10 @@ use raylift_core::text::{neutralise, shorten};
 use super::Connection;
 use crate::{Error, ErrorKind};
 
-/// How ssh names the far end of a proxy command.
-pub(super) const PROXY_ENDED: &str = "UNKNOWN port 65535";
+/// Whether ssh says that the far end, which may be a proxy command, closed before it said anything.
+pub(super) fn ended_early(printed: &str) -> bool {
+    printed.contains("kex_exchange_identification") || printed.contains("UNKNOWN port 65535")
+}
 
 pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
     let host = &connection.address;
@@ -32,9 +34,8 @@ pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
     }
     let mut lines: Vec<_> =
         printed.lines().map(|line| line.trim().trim_start_matches("ssh: ")).filter(|line| !line.is_empty()).collect();
-    if printed.contains(PROXY_ENDED) {
-        lines.retain(|line| !line.contains(PROXY_ENDED) && !line.starts_with("kex_exchange_identification"));
-        lines.extend(lines.is_empty().then_some("the proxy command has ended"));
+    if !lines.iter().all(|line| ended_early(line)) {
+        lines.retain(|line| !ended_early(line));
     }
     let reason = if lines.is_empty() {
         "the connection was closed".into()

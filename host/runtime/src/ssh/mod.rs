@@ -289,7 +289,7 @@ impl Connection {
         let flags: &[&str] = if kept < MAX_KEPT { &["-T", "-oControlMaster=auto", &persist] } else { &["-T"] };
         let mut complaint = self.log_in(flags).await?;
         // For a connection that is to be kept, ssh drops what a proxy command says.
-        if complaint.as_ref().is_some_and(|printed| printed.contains(failure::PROXY_ENDED)) {
+        if complaint.as_deref().is_some_and(failure::ended_early) {
             complaint = self.log_in(&["-T"]).await?;
         }
         complaint.map_or(Ok(()), |printed| Err(self.failed(&printed))).inspect(|()| self.forget_failure())
