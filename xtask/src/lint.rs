@@ -59,7 +59,8 @@ pub(crate) fn lint() -> Result<()> {
         run(tools::outside_cargo(program(DENY)?)
             .args(["--log-level", "error", "check", "--hide-inclusion-graph", "licenses", "bans", "sources"])
             .current_dir(checkout()))?;
-        run(tools::outside_cargo(program(MACHETE)?).current_dir(checkout()))?;
+        // Under cargo, it takes its first argument for its own name.
+        run(tools::outside_cargo(program(MACHETE)?).arg("machete").current_dir(checkout()))?;
     } else {
         eprintln!("SKIPPED actionlint, cargo-deny and cargo-machete: they need `micromamba`");
     }

@@ -18,8 +18,8 @@ pub(crate) fn out(text: impl Display) {
 }
 
 /// Writes text as it is, at once. Says whether anyone is still reading.
-pub(crate) fn write(text: &str) -> bool {
-    std::io::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush()).is_ok()
+pub(crate) fn write(text: impl AsRef<[u8]>) -> bool {
+    std::io::stdout().write_all(text.as_ref()).and_then(|()| std::io::stdout().flush()).is_ok()
 }
 
 pub(crate) fn err(text: impl Display) {

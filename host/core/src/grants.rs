@@ -252,6 +252,10 @@ impl Grants {
 
     /// With no host, whether it may use SSH at all.
     pub fn permit_ssh(&self, host: Option<&str>) -> Result<(), Refusal> {
+        if self.fence.as_ref().is_some_and(|allowed| !allowed.ssh) {
+            let hint = "the operator can permit it, with `allow.ssh` in the tenant's policy".into();
+            return Err(Refusal { message: "may not use SSH".into(), hint: Some(hint) });
+        }
         let hosts = self.ssh_hosts.as_ref().ok_or_else(|| self.refuse("use SSH".into(), Some(Power::Ssh)))?;
         match host {
             Some(host) if !hosts.iter().any(|named| named == host) => Err(Refusal {

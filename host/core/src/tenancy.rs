@@ -5,11 +5,13 @@ use std::ops::{Add, Mul};
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::Config;
 use crate::grants::{Power, is_public};
+use crate::manifest::Manifest;
 use crate::scale::ACCELERATORS;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -26,13 +28,22 @@ pub struct Policy {
 pub struct Allowance {
     /// Every public address.
     pub internet: bool,
-    /// Other ranges, such as `10.20.0.0/16`.
+    /// Other addresses, or ranges such as `10.20.0.0/16`.
+    #[serde(deserialize_with = "networks")]
     #[schemars(with = "Vec<String>")]
     pub networks: Vec<IpNet>,
     /// Logging in to machines at those addresses.
     pub ssh: bool,
     /// Uploading plugins.
     pub plugins: bool,
+}
+
+fn networks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
+    let read = |text: String| {
+        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        network.map_err(|_| D::Error::custom(format!("`{text}` is neither an IP address nor a range of them")))
+    };
+    Vec::deserialize(from)?.into_iter().map(read).collect()
 }
 
 /// Of the first five, one that is null does not apply.
@@ -198,10 +209,10 @@ impl Policy {
     }
 
     /// One machine of a type. It fails where a limit cannot tell how much that is.
-    pub fn size(&self, provider: &str, config: &Config, node_type: &str) -> Result<Usage, String> {
+    pub fn size(&self, provider: &Manifest, config: &Config, node_type: &str) -> Result<Usage, String> {
         let Some(of_type) = config.available_node_types.get(node_type) else { return Ok(Usage::NODE) };
         let price = self.prices.iter().find(|price| {
-            price.provider.as_ref().is_none_or(|name| name == provider)
+            price.provider.as_ref().is_none_or(|name| provider.names().any(|own| own == name))
                 && price
                     .node_config
                     .iter()
@@ -238,7 +249,7 @@ impl Policy {
     }
 
     /// A managed cluster at its largest. Not every platform keeps to the total `max_workers`, so each type counts in full.
-    pub fn most(&self, provider: &str, config: &Config) -> Result<Usage, String> {
+    pub fn most(&self, provider: &Manifest, config: &Config) -> Result<Usage, String> {
         config.available_node_types.iter().try_fold(Usage::CLUSTER, |total, (name, of_type)| {
             match of_type.max_workers.saturating_add((*name == config.head_node_type).into()) {
                 0 => Ok(total),
@@ -252,30 +263,33 @@ impl Policy {
 mod tests {
     use super::*;
     use crate::config::{Draft, Overrides};
-    use crate::manifest::Manifest;
+
+    fn provider() -> Manifest {
+        Manifest::parse(b"{name: a, version: 1.0.0, aliases: [old]}").unwrap()
+    }
 
     fn config(types: &str) -> Config {
         let file = format!("{{provider: {{type: a}}, head_node_type: h, available_node_types: {types}}}");
         let mut draft = Draft::parse(file.as_bytes(), &Overrides::default(), &|_| None).unwrap();
-        draft.merge(&Manifest::parse(b"{name: a, version: 1.0.0}").unwrap());
+        draft.merge(&provider());
         draft.finish().config.unwrap()
     }
 
     #[test]
     fn a_file_cannot_make_a_machine_count_as_smaller_than_the_operator_knows_it() {
-        let policy = "{limits: {hourly: 0.3, cpus: 99}, prices: [{node_config: {size: big}, hourly: 0.1, cpus: 8, accelerators: 1}]}";
+        let policy = "{limits: {hourly: 0.3, cpus: 99}, prices: [{provider: old, node_config: {size: big}, hourly: 0.1, cpus: 8, accelerators: 1}]}";
         let policy: Policy = crate::yaml::from_bytes(policy.as_bytes()).unwrap();
         let big = "node_config: {size: big}";
         let config = config(&format!(
             "{{h: {{{big}, resources: {{CPU: 0}}, max_workers: 0}}, w: {{{big}, resources: {{CPU: 9, TPU: 4}}, max_workers: 2}}, x: {{max_workers: 0}}}}"
         ));
-        let most = policy.most("a", &config).unwrap();
+        let most = policy.most(&provider(), &config).unwrap();
         assert_eq!(most.amounts(), [1.0, 3.0, 26.0, 9.0, 0.3]);
-        assert!(policy.size("a", &config, "x").unwrap_err().contains("no price for `x`"));
+        assert!(policy.size(&provider(), &config, "x").unwrap_err().contains("no price for `x`"));
         assert_eq!(Usage::from_tag(&most.to_tag()), Some(Usage { clusters: 0.0, ..most }));
         let strict = "{limits: {accelerators: 9}, prices: [{node_config: {size: null}}]}";
         let strict: Policy = crate::yaml::from_bytes(strict.as_bytes()).unwrap();
-        assert!(strict.size("a", &config, "x").is_ok() && strict.size("a", &config, "w").is_err());
+        assert!(strict.size(&provider(), &config, "x").is_ok() && strict.size(&provider(), &config, "w").is_err());
 
         let none = Usage::default();
         assert_eq!(policy.limits.check(none, none, most), Ok(()));
@@ -286,8 +300,9 @@ mod tests {
 
     #[test]
     fn the_internet_has_no_private_or_metadata_address() {
-        let allowance =
-            Allowance { internet: true, networks: vec!["10.1.0.0/16".parse().unwrap()], ..Allowance::default() };
+        let allowance: Allowance =
+            crate::yaml::from_bytes(b"{internet: true, networks: [10.1.0.0/16, 10.2.0.2]}").unwrap();
+        assert!(allowance.admits("10.2.0.2".parse().unwrap()));
         let admitted = ["8.8.8.8", "::ffff:10.1.0.1", "10.2.0.1", "127.0.0.1", "169.254.169.254", "::"]
             .map(|text| allowance.admits(text.parse().unwrap()));
         assert_eq!(admitted, [true, true, false, false, false, false]);

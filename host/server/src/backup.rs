@@ -10,7 +10,8 @@ use flate2::write::GzEncoder;
 use raylift_runtime::{Error, ErrorKind, Result, files};
 use rusqlite::Connection;
 
-use crate::{KEY_FILE, database};
+use crate::database::{self, Database};
+use crate::{KEY_FILE, Options, key};
 
 type Archive = tar::Builder<GzEncoder<File>>;
 
@@ -60,8 +61,9 @@ pub(crate) fn make(directory: &Path) -> Result<File> {
     Ok(file.rewind().map(|()| file)?)
 }
 
-/// Into a directory that has at most the key. It is left as it was unless the whole backup can be read.
-pub fn restore(backup: &Path, directory: &Path) -> Result<()> {
+/// Into a directory that has at most the key. It is left as it was unless the whole backup can be read, and the key fits.
+pub async fn restore(backup: &Path, options: &Options) -> Result<()> {
+    let directory = &options.directory;
     if files::entries(directory)?.iter().any(|path| !path.ends_with(KEY_FILE)) {
         return Err(Error::new(ErrorKind::Conflict, format!("`{}` is not empty", directory.display()))
             .hint("restore into a new directory"));
@@ -81,6 +83,7 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<()> {
             format!("cannot restore `{}`: {}", backup.display(), raylift_runtime::chain(&error)),
         )
     })?;
+    Database::open(&draft.path().join(database::FILE), &key(&options.key_path(), false)?).await?;
     Ok(["tenants", database::FILE].iter().try_for_each(|name| {
         files::optional(fs_err::rename(draft.path().join(name), directory.join(name))).map(drop)
     })?)

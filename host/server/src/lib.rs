@@ -50,6 +50,12 @@ pub struct Options {
     pub new_operator_token: bool,
 }
 
+impl Options {
+    fn key_path(&self) -> PathBuf {
+        self.key_file.clone().unwrap_or_else(|| self.directory.join(KEY_FILE))
+    }
+}
+
 struct Server {
     options: Options,
     database: Database,
@@ -90,7 +96,7 @@ fn key(path: &Path, is_new: bool) -> Result<Seal> {
 impl Server {
     async fn open(options: Options, mut env: Environment, builtins: &'static [&'static [u8]]) -> Result<Arc<Self>> {
         let (directory, path) = (&options.directory, options.directory.join(database::FILE));
-        let seal = key(options.key_file.as_ref().unwrap_or(&directory.join(KEY_FILE)), !path.exists())?;
+        let seal = key(&options.key_path(), !path.exists())?;
         let database = Database::open(&path, &seal).await?;
         env.dirs.cache = directory.join("cache");
         let server = Arc::new(Self {

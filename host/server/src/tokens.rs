@@ -16,6 +16,8 @@ const DAY_S: u32 = 24 * 3600;
 const LONGEST_S: u32 = 366 * DAY_S;
 /// Of one tenant, with those that have ended in the last 30 days.
 const MAX_TOKENS: usize = 10_000;
+/// Of the token that the server writes to its directory.
+const OWN_NAME: &str = "operator";
 
 /// By hash.
 pub(crate) struct Tokens(Mutex<HashMap<String, Token>>);
@@ -91,8 +93,11 @@ impl Server {
                 "a token's name is one line of 1 to 100 characters"
             }
             () if !(1..=LONGEST_S).contains(&lifetime) => "a token lasts from a second to 366 days",
-            () if tenant.is_none() != (*role == Role::Operator) => {
-                "an operator's token is of no tenant, and any other is of one"
+            () if tenant.is_some() && *role == Role::Operator => {
+                "an operator's token is for the whole server; the highest role in a tenant is `admin`"
+            }
+            () if tenant.is_none() && *role != Role::Operator => {
+                "a token of that role is for one tenant, which `--tenant` names"
             }
             () if self.tokens.of(tenant).len() >= MAX_TOKENS => "the tenant has too many tokens",
             () => {
@@ -119,8 +124,9 @@ impl Server {
             .iter()
             .find(|(_, token)| token.id == id && token.tenant.as_deref() == tenant)
             .map(|(hash, token)| (hash.clone(), token.clone()));
-        let (hash, mut token) =
-            found.ok_or_else(|| Error::new(ErrorKind::NotFound, "there is no token with that id"))?;
+        let (hash, mut token) = found.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, "there is no token with that id").hint("`raylift token list` shows the ids")
+        })?;
         token.revoked.get_or_insert_with(now);
         self.store_token(hash, &token).await.map(|()| token)
     }
@@ -132,11 +138,15 @@ impl Server {
             let made = self
                 .make_token(
                     None,
-                    TokenRequest { name: "operator".into(), role: Role::Operator, lifetime_s: Some(LONGEST_S) },
+                    TokenRequest { name: OWN_NAME.into(), role: Role::Operator, lifetime_s: Some(LONGEST_S) },
                 )
                 .await?;
             files::write_private(&path, format!("{}\n", made.secret).as_bytes())?;
             self.database.audit(None, "the server", "token.create", &made.token.id, "done", "operator").await?;
+            for lost in tokens.iter().filter(|token| token.name == OWN_NAME && token.is_live()) {
+                self.revoke_token(None, &lost.id).await?;
+                self.database.audit(None, "the server", "token.revoke", &lost.id, "done", OWN_NAME).await?;
+            }
             tracing::info!(path = %path.display(), "wrote a token for the operator");
         }
         Ok(())

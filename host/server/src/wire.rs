@@ -164,7 +164,7 @@ pub struct DownRequest {
     pub leave: Leave,
     pub workers_only: bool,
     pub keep_min_workers: bool,
-    /// For an admin: drop the record even if something could not be removed.
+    /// For the operator: drop the record even if something could not be removed.
     pub forget: bool,
     /// It fails for a cluster that was not made for this word.
     pub made_for: Option<String>,

@@ -72,11 +72,21 @@ fn a_backup_of_a_running_server_opens_only_with_its_key() {
         .exits(1)
         .says("not empty");
     server.operator.run("serve --directory keyless --listen 127.0.0.1:0 --restore saved.tar.gz").exits(2).says("key");
-    server.operator.sh("mv server lost && mkdir -m 700 server && cp -p lost/key server").ok();
+    server.operator.sh("mv server lost && mkdir -m 700 server && printf %064d 0 >server/key").ok();
+    server
+        .operator
+        .run("serve --directory server --listen 127.0.0.1:0 --restore saved.tar.gz")
+        .says("the key with which");
+    server.operator.sh("cp -p lost/key server").ok();
     server.start_again("--restore saved.tar.gz");
     assert_eq!((lab.up(), cloud.world().ever_created), (String::new(), 3));
     lab.run("down default -y").ok();
     lab.run("audit").ok().says("plugin.install");
+
+    server.end("TERM");
+    server.start_again("--new-operator-token");
+    let statuses = [token, server.token()].map(|token| server.call(&token, "GET /v1/me", &Value::Null).0);
+    assert_eq!(statuses, [401, 200]);
 }
 
 #[test]

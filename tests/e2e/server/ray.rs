@@ -51,6 +51,7 @@ fn two_tenants_run_clusters_of_one_name_at_once_each_with_its_own_plugin() {
         for (name, tenant, _) in &tenants {
             assert_eq!(tenant.status("same")["ray"]["alive_nodes"], 1);
             tenant.run_args(&["exec", "same", "cat ~/data/whose"]).ok().says(&format!("the mount of {name}"));
+            tenant.sh("raylift exec same 'gzip <data/whose' | gunzip").ok().says(&format!("the mount of {name}"));
             tenant.run("logs same").ok().says(&format!("the mount of {name}"));
             tenant.run("job submit same --working-dir work -- python job.py").ok().says(&format!("the job of {name}"));
             assert_eq!(tenant.run("job list same --json").ok().json().as_array().unwrap().len(), 1);

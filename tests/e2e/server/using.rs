@@ -98,3 +98,30 @@ fn the_python_api_goes_through_the_server() {
     python("cluster.down()");
     assert_eq!(cloud.live().len(), 0);
 }
+
+#[test]
+fn slips_are_refused_or_named_and_a_files_plugin_is_the_uploaded_one() {
+    let (server, cloud) = (start(), Cloud::start());
+    let lab = customer(&server, "lab", json!({}), &cloud);
+    server.operator.run("token create boss --tenant lab --role operator").exits(2).says("the whole server");
+    server.operator.run("token create bob").exits(2).says("`--tenant`");
+    for (policy, words) in [
+        ("limits: {hourly: 5}", "every launch is refused"),
+        ("prices: [{provider: gpc, hourly: 2}]", "no provider `gpc`"),
+    ] {
+        server.operator.write("other.yaml", policy);
+        server.operator.run("tenant set other other.yaml").ok().says(words);
+    }
+    server.operator.run("tenant show other").ok().says("2 an hour");
+
+    let mut cluster = cloud.cluster(0);
+    cluster["raylift"] = json!({"plugin": {"source": "fake.wasm", "version": "9"}});
+    lab.describe(&cluster);
+    lab.run("up c.yaml -y").exits(2).says("a tenant's admin uploads it");
+    cluster["raylift"] = json!({"plugin": {"source": "fake.wasm"}});
+    lab.describe(&cluster);
+    assert_eq!(lab.up(), "create head");
+    lab.run("cluster-dump c.yaml").exits(2).says("--no-server");
+    lab.write("hosts.yaml", "provider: {type: local, head_ip: 127.0.0.1}");
+    lab.run("up hosts.yaml -y").exits(1).says("`allow.ssh`");
+}

@@ -26,6 +26,6 @@ pub(super) async fn run(context: &Context, args: BackupArgs) -> Result<u8> {
     draft.as_file().sync_all()?;
     let bytes = draft.persist(&path).map_err(|failure| failure.error)?.metadata()?.len();
     Ok(context.result(&json!({"path": path, "bytes": bytes}), || {
-        format!("saved `{}`; it opens only with the server's key", args.file.display())
+        format!("saved `{}`; guard it, since it holds tenants' SSH keys, mounts and logs unencrypted\nrestoring it takes the server's key, which is not in it", args.file.display())
     }))
 }

@@ -127,6 +127,7 @@ pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<
     let launcher = &context.launcher;
     let (mut name, mut nodes) = ("ray-dump".to_owned(), Vec::new());
     if let Some(typed) = &args.cluster {
+        context.require_no_server("`cluster-dump`")?;
         let cluster = launcher.open(&launcher.source(typed)?, &args.naming.open(context, Purpose::Use)).await?;
         name = cluster.name().to_string();
         for which in args.host.iter().cloned().map(Nodes::One).chain(args.host.is_empty().then_some(Nodes::All)) {

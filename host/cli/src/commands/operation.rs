@@ -38,7 +38,9 @@ pub(super) fn left_running(context: &Context, id: Option<&str>) -> Error {
 }
 
 fn outcome(operation: &Operation) -> String {
-    format!("the `{}` of cluster `{}` is {}", operation.action, operation.cluster, render::word(operation.state))
+    let state = render::word(operation.state);
+    let verb = if state == "failed" { "has" } else { "is" };
+    format!("the `{}` of cluster `{}` {verb} {state}", operation.action, operation.cluster)
 }
 
 fn row(operation: &Operation) -> Vec<String> {

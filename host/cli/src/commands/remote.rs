@@ -6,6 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
+use data_encoding::BASE64;
 use futures_util::StreamExt;
 use raylift_core::text::neutralise;
 use raylift_runtime::cluster::{Exec, Node};
@@ -136,6 +137,13 @@ pub(super) async fn through_server(context: &Context, remote: &Remote, request: 
         }
         let result = results.entry(name.clone()).or_insert(Captured { node: name.clone(), ..Captured::default() });
         result.status = event["status"].as_u64().and_then(|status| status.try_into().ok()).unwrap_or(UNREACHABLE);
+        let exact = event["base64"].as_str().and_then(|encoded| BASE64.decode(encoded.as_bytes()).ok());
+        if let Some(bytes) = exact.filter(|_| !context.json && !request.all_nodes && !is_error) {
+            if !crate::output::write(bytes) {
+                return Ok(0);
+            }
+            continue;
+        }
         *(if is_error { &mut result.stderr } else { &mut result.stdout }) += text;
         if context.json {
             context.progress.pass_on_text(&name, if is_error { "stderr" } else { "stdout" }, text);

@@ -41,7 +41,7 @@ pub(crate) struct ServeArgs {
     /// First unpack this backup, into a directory that has only the key
     #[arg(long, value_name = "FILE")]
     restore: Option<PathBuf>,
-    /// Write a new token to `operator-token` in the directory
+    /// Write a new token to `operator-token` in the directory, and revoke the one that was there
     #[arg(long)]
     new_operator_token: bool,
     /// Print the OpenAPI document, and start nothing
@@ -80,7 +80,9 @@ pub(super) async fn run(context: &Context, args: ServeArgs) -> Result<u8> {
         tls: args.tls_cert.zip(args.tls_key),
         new_operator_token: args.new_operator_token,
     };
-    args.restore.map(|backup| raylift_server::restore(&backup, &options.directory)).transpose()?;
+    if let Some(backup) = args.restore {
+        raylift_server::restore(&backup, &options).await?;
+    }
     raise_descriptor_limit(DESCRIPTORS);
     // With `-vv` there is one already.
     let _ =

@@ -2,11 +2,14 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use raylift_core::tenancy::{Policy, Usage};
+use raylift_core::tenancy::{Policy, Price, Usage};
+use raylift_core::text::neutralise;
 use raylift_core::yaml;
+use raylift_runtime::event::Event;
 use raylift_runtime::{Error, ErrorKind, Result};
 use raylift_server::wire::{Named, Tenant};
 use reqwest::Method;
+use serde_json::json;
 
 use crate::client::escape;
 use crate::context::Context;
@@ -66,7 +69,27 @@ fn describe(tenant: &Tenant) -> String {
     ];
     let rows: Vec<_> =
         Usage::NAMES.into_iter().zip(used(tenant)).chain(facts).map(|(label, fact)| vec![label.into(), fact]).collect();
-    format!("tenant `{}`\n{}", tenant.name, render::table("  ", &rows))
+    let price = |price: &Price| {
+        let (provider, kind) = (price.provider.clone().unwrap_or("any provider".into()), json!(price.node_config));
+        vec![neutralise(&provider), neutralise(&kind.to_string()), format!("{} an hour", price.hourly)]
+    };
+    let prices: Vec<_> = tenant.policy.prices.iter().map(price).collect();
+    let prices = if prices.is_empty() { String::new() } else { format!("\nprices\n{}", render::table("  ", &prices)) };
+    format!("tenant `{}`\n{}{prices}", tenant.name, render::table("  ", &rows))
+}
+
+/// What is allowed, and is more likely a slip.
+fn warn_of_slips(context: &Context, policy: &Policy) -> Result<()> {
+    let warn = |message| context.progress.show(&Event::Warning { message, hint: None });
+    if policy.limits.hourly.is_some() && policy.prices.is_empty() {
+        warn("with a limit on `hourly` and no `prices`, every launch is refused".into());
+    }
+    let built_in = context.launcher.plugins.list()?.into_iter().flatten().filter(|plugin| plugin.builtin);
+    let names: Vec<_> = built_in.flat_map(|plugin| plugin.aliases.into_iter().chain([plugin.name])).collect();
+    for name in policy.prices.iter().filter_map(|price| price.provider.as_ref()).filter(|name| !names.contains(name)) {
+        warn(format!("no provider `{}` is built in, so its price is only for an uploaded one", neutralise(name)));
+    }
+    Ok(())
 }
 
 fn read_policy(path: &PathBuf) -> Result<Policy> {
@@ -86,7 +109,11 @@ pub(super) async fn run(context: &Context, command: TenantCommand) -> Result<u8>
     let (server, path) = (context.require_server()?, |name: &str| format!("/v1/tenants/{}", escape(name)));
     let tenant: Tenant = match command {
         TenantCommand::Show { name } => server.get(&name.map_or("~".into(), |name| path(&name))).await?,
-        TenantCommand::Set { name, policy } => server.call(Method::PUT, &path(&name), &read_policy(&policy)?).await?,
+        TenantCommand::Set { name, policy } => {
+            let policy = read_policy(&policy)?;
+            warn_of_slips(context, &policy)?;
+            server.call(Method::PUT, &path(&name), &policy).await?
+        }
         TenantCommand::List => {
             let all: Vec<Tenant> = server.all("/v1/tenants", usize::MAX).await?;
             let rows = all.iter().map(|tenant| [tenant.name.clone()].into_iter().chain(used(tenant)).collect());

@@ -46,9 +46,7 @@ pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<u8> 
         TokenCommand::Create { name, role, lifetime } => {
             let request =
                 TokenRequest { name, role, lifetime_s: Some(lifetime.as_secs().try_into().unwrap_or(u32::MAX)) };
-            let made: NewToken = server
-                .call(Method::POST, if role == Role::Operator { "/v1/tokens" } else { "~/tokens" }, &request)
-                .await?;
+            let made: NewToken = server.call(Method::POST, path, &request).await?;
             context.progress.note(format!(
                 "token {} is for `{}`, as {}, until {}",
                 made.token.id, made.token.name, made.token.role, made.token.expires

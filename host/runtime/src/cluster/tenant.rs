@@ -55,7 +55,7 @@ impl Cluster {
     }
 
     fn size(&self, node_type: &str) -> Result<Usage> {
-        self.launcher.policy().size(self.provider(), self.config(), node_type).map_err(unmeasured)
+        self.launcher.policy().size(self.site.manifest(), self.config(), node_type).map_err(unmeasured)
     }
 
     /// So that no later edit of the file makes the machine count as less.
@@ -98,7 +98,7 @@ impl Cluster {
 
     /// A managed cluster at its largest, by its file or by one that the platform may still have.
     fn most(&self) -> Result<Usage> {
-        let most = self.launcher.policy().most(self.provider(), self.config()).map_err(unmeasured)?;
+        let most = self.launcher.policy().most(self.site.manifest(), self.config()).map_err(unmeasured)?;
         Ok(most.max(self.site.spec.was.unwrap_or_default()))
     }
 

@@ -84,7 +84,8 @@ impl Launcher {
         }
         let mut versions = self.plugins.versions(request.name(), pin.map(|pin| &*pin.digest))?;
         let source = self.source_of(&request.wanted, &self.directory_of(request)).ok();
-        if let Some(source) = source.filter(|_| pin.is_none()) {
+        // A tenant's plugins are all its admins' own uploads.
+        if let Some(source) = source.filter(|_| pin.is_none() && !self.env.confined) {
             versions.retain(|found| self.plugins.source_of(found) == Some(source.to_string()));
         }
         // Of two of one version the last is taken, and a key may have been retired.
@@ -130,14 +131,19 @@ impl Launcher {
             (Some(found), _) => found,
             (None, Some(consent)) => self.install_for(request, pin.as_ref(), consent).await?,
             (None, None) => {
-                let version = pin.map_or(request.wanted.version.to_string(), |pin| {
-                    format!("{} ({})", pin.version, &pin.digest[..19])
-                });
+                let version = match pin {
+                    Some(pin) => format!(" {} ({})", pin.version, &pin.digest[..19]),
+                    None => format!(" {}", request.wanted.version).trim_end_matches(" *").to_owned(),
+                };
+                let (from, hint) = match self.env.confined {
+                    true => ("", "a tenant's admin uploads it, with `raylift plugin install SOURCE`".into()),
+                    false => (" from its source", request.install_hint()),
+                };
                 let message = format!(
-                    "the cluster file needs the plugin `{}` {version}, which is not installed from its source",
+                    "the cluster file needs the plugin `{}`{version}, which is not installed{from}",
                     request.name()
                 );
-                return Err(Error::new(ErrorKind::Usage, message).hint(request.install_hint()));
+                return Err(Error::new(ErrorKind::Usage, message).hint(hint));
             }
         };
         self.plugins.check_signature(&found)?;

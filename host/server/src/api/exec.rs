@@ -3,10 +3,11 @@
 use std::process::Stdio;
 use std::time::Duration;
 
+use data_encoding::BASE64;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
-use raylift_runtime::Result;
 use raylift_runtime::cluster::{Exec, Node, Nodes};
+use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::mpsc::{self, Sender};
@@ -24,19 +25,22 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// As for ssh, where the command's own status is not known.
 const UNREACHABLE: i32 = 255;
 
-async fn pass_on(from: Option<impl AsyncRead + Unpin>, node: &str, stream: &str, events: &Sender<Value>) {
+/// Says whether it has stopped at the limit.
+async fn pass_on(from: Option<impl AsyncRead + Unpin>, node: &str, stream: &str, events: &Sender<Value>) -> bool {
     let (mut from, mut bytes) = (from.expect("the output is piped").take(MAX_OUTPUT_BYTES), Vec::new());
     loop {
         bytes.reserve(1 << 14);
         let more = matches!(from.read_buf(&mut bytes).await, Ok(1..));
         // The rest of a character may be yet to come.
         let cut = bytes.utf8_chunks().last().filter(|_| more).map_or(0, |chunk| chunk.invalid().len());
-        let text = String::from_utf8_lossy(&bytes.drain(..bytes.len() - cut).collect::<Vec<_>>()).into_owned();
-        if (!text.is_empty()
-            && events.send(json!({"event": "text", "node": node, "stream": stream, "text": text})).await.is_err())
-            || !more
-        {
-            return;
+        let piece: Vec<_> = bytes.drain(..bytes.len() - cut).collect();
+        let mut event =
+            json!({"event": "text", "node": node, "stream": stream, "text": String::from_utf8_lossy(&piece)});
+        if str::from_utf8(&piece).is_err() {
+            event["base64"] = BASE64.encode(&piece).into();
+        }
+        if (!piece.is_empty() && events.send(event).await.is_err()) || !more {
+            return from.limit() == 0;
         }
     }
 }
@@ -49,9 +53,14 @@ fn run(node: Node, exec: Exec, events: Sender<Value>) -> BoxFuture<'static, ()> 
                 pass_on(child.stdout.take(), &node.name, "stdout", &events),
                 pass_on(child.stderr.take(), &node.name, "stderr", &events),
             );
-            Result::Ok(tokio::join!(stdout, stderr, child.wait()).2?.code().unwrap_or(UNREACHABLE))
+            let (stdout_is_cut, stderr_is_cut, status) = tokio::join!(stdout, stderr, child.wait());
+            if stdout_is_cut || stderr_is_cut {
+                let message = format!("its output was cut off at the server's limit of {} MiB", MAX_OUTPUT_BYTES >> 20);
+                return Err(Error::new(ErrorKind::Quota, message));
+            }
+            Result::Ok(status?.code().unwrap_or(UNREACHABLE))
         };
-        let (status, error): (_, Option<raylift_runtime::Error>) =
+        let (status, error): (_, Option<Error>) =
             status.await.map_or_else(|error| (UNREACHABLE, Some(error)), |status| (status, None));
         let _ = events.send(json!({"event": "exit", "node": node.name, "status": status, "error": error})).await;
     }

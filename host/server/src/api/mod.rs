@@ -70,7 +70,7 @@ fn routes() -> Vec<Route> {
         route("POST ~/clusters/{cluster}/down", Token(Member), "cluster.down", "Remove it").to(operations::down),
         route("POST ~/clusters/{cluster}/stop", Token(Member), "cluster.stop", "Power it off").to(operations::stop),
         route("POST ~/clusters/{cluster}/start", Token(Member), "cluster.start", "Power it on").to(operations::start),
-        route("POST ~/clusters/{cluster}/exec", Token(Member), "cluster.exec", "Run a command. The lines are `text` events, and an `exit` for each node").to(exec::exec),
+        route("POST ~/clusters/{cluster}/exec", Token(Member), "cluster.exec", "Run a command. The lines are `text` events, with `base64` too where the bytes are not UTF-8, and an `exit` for each node").to(exec::exec),
         route("POST ~/clusters/{cluster}/dashboard", Token(Member), "cluster.dashboard", "A link to Ray's dashboard, for a browser").to(ray::link),
         route("GET ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.get", "Ray's own API, such as `api/jobs/`").to(ray::relay),
         route("POST ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.post", "Ray's own API").to(ray::relay),

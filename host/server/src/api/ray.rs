@@ -176,7 +176,8 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> Answer<Response> {
         ticket.filter(|ticket| ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.token.id));
     let action = format!("ray.{}", request.method().as_str().to_lowercase());
     let Some(Ticket { token, tenant, cluster, .. }) = ticket else {
-        let error = Error::new(ErrorKind::Denied, "this link has ended").hint("open the cluster's page for a new one");
+        let error = Error::new(ErrorKind::Denied, "this link has ended")
+            .hint("this port is only for links to Ray's dashboards; the cluster's page has a new one");
         if server.strangers.take(FLOOD_RECORDS * 5.0) {
             server.database.audit(None, "unknown", &action, "", "refused", &error.message).await?;
         }
