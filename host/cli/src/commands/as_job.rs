@@ -58,7 +58,7 @@ pub(super) async fn run(
             context.progress.pass_on_text("head", "stdout", &text);
             whole += &std::mem::take(&mut text);
         } else if has_begun {
-            output::write(&std::mem::take(&mut text));
+            output::write(std::mem::take(&mut text));
         }
     };
     let Some(ended) = unless_interrupted(jobs.follow(&id, show)).await? else {

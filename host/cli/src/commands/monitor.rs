@@ -51,7 +51,7 @@ pub(super) async fn run(context: &Context, args: MonitorArgs) -> Result<u8> {
         }
         let time = event["time"].as_str().and_then(|time| time.get(..19)).unwrap_or_default().replace('T', " ");
         for line in describe(&event) {
-            if !output::write(&format!("{}  {}\n", style(&time).dim(), line.lines().next().unwrap_or_default())) {
+            if !output::write(format!("{}  {}\n", style(&time).dim(), line.lines().next().unwrap_or_default())) {
                 unread.notify_one();
             }
         }

@@ -44,7 +44,7 @@ async fn watch(cluster: &Target, interval: u32) -> Result<u8> {
         let text = render::status(&status);
         if text != shown {
             let clear = if std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
-            if !output::write(&format!("{clear}{}\n\n", text.trim_end())) {
+            if !output::write(format!("{clear}{}\n\n", text.trim_end())) {
                 return Ok(0);
             }
             shown = text;
