@@ -51,6 +51,44 @@ fn fifty_launches_finish_after_a_kill_with_no_machine_twice() {
 }
 
 #[test]
+fn an_operation_that_outlasts_ten_restarts_is_given_up() {
+    let (mut server, cloud) = (start(), Cloud::start());
+    customer(&server, "lab", json!({}), &cloud);
+    cloud.world().new_state = Some("pending");
+    let path = format!("lab/operations/{}", server.launch("lab", "c", &cloud.cluster(0)));
+    until("it has a machine", || cloud.world().ever_created == 1);
+    for _ in 0..=10 {
+        assert_eq!(server.get(&path)["ended"], Value::Null);
+        server.end("KILL");
+        server.start_again("");
+    }
+    assert!(server.ended("lab")[0]["error"].to_string().contains("restarted 11 times"));
+    assert_eq!(cloud.world().ever_created, 1);
+}
+
+#[test]
+fn a_tenants_unfinished_requests_hold_up_no_other() {
+    // It takes half of the descriptors that many users have.
+    test(&[Need::Full], || {
+        let server = start();
+        let [lab, other] = ["lab", "other"].map(|name| server.tenant(name, &super::policy(json!({}))).token);
+        let begin = |_| {
+            let mut stream = TcpStream::connect(server.address()).unwrap();
+            let headers = format!("host: x\r\nauthorization: Bearer {lab}\r\ncontent-length: 4000000");
+            // What has arrived earns it a little more time.
+            write!(stream, "POST /v1/tenants/lab/validate HTTP/1.1\r\n{headers}\r\n\r\n{:65535}", "").unwrap();
+            stream
+        };
+        let ask = |token: &str| server.call(token, "GET /v1/me", &Value::Null);
+        let begun: Vec<_> = (0..520).map(begin).collect();
+        until("it is refused", || ask(&lab).1.to_string().contains("512 requests under way"));
+        assert_eq!(ask(&other).0, 200);
+        drop(begun);
+        until("it is served again", || ask(&lab).0 == 200);
+    });
+}
+
+#[test]
 fn a_backup_of_a_running_server_opens_only_with_its_key() {
     let (mut server, cloud) = (start(), Cloud::start());
     let lab = customer(&server, "lab", json!({}), &cloud);
