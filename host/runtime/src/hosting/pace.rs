@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::ready;
 use std::time::Duration;
@@ -11,19 +11,24 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
+use crate::files::aside;
 use crate::launcher::lock;
 
 /// A call that mostly waits for its platform never computes for this long at a stretch.
 const LONG: Duration = Duration::from_millis(4);
 /// A tenant's long stretches together get a quarter of one processor.
 const SLOWDOWN: u32 = 4;
+/// While the system frees an instance's memory, no other instance can be made. That takes about 70 µs for each MiB.
+const LARGE_MIB: usize = 64;
+/// So a tenant's large instances hold up the others for under one part in 200 of the time.
+const REST_FOR_A_MIB: Duration = Duration::from_millis(20);
 
 pub(crate) struct Lane {
     calls: Mutex<Arc<Semaphore>>,
     /// Until when its share is spoken for.
     booked: Mutex<Instant>,
     /// The bytes of all its instances.
-    pub(crate) memory: AtomicUsize,
+    memory: AtomicUsize,
 }
 
 fn thread_time() -> Duration {
@@ -43,10 +48,23 @@ impl Lane {
         *lock(&self.calls) = Arc::new(Semaphore::new(calls.into()));
     }
 
-    fn book(&self, stretch: Duration) -> Instant {
+    fn book(&self, time: Duration) -> Instant {
         let mut booked = lock(&self.booked);
-        *booked = (*booked).max(Instant::now()) + stretch * SLOWDOWN;
+        *booked = (*booked).max(Instant::now()) + time;
         *booked
+    }
+
+    /// Gives the bytes that its instances now have.
+    pub(crate) fn grow(&self, bytes: usize) -> usize {
+        self.memory.fetch_add(bytes, Ordering::Relaxed) + bytes
+    }
+
+    /// For an instance of this size that has ended.
+    pub(crate) fn free(&self, bytes: usize) {
+        self.memory.fetch_sub(bytes, Ordering::Relaxed);
+        if let Some(excess) = (bytes >> 20).checked_sub(LARGE_MIB) {
+            self.book(REST_FOR_A_MIB.mul_f64(excess as f64));
+        }
     }
 
     /// Runs one call of a plugin, which yields at each tick of the engine's clock.
@@ -54,18 +72,37 @@ impl Lane {
         let calls = lock(&self.calls).clone();
         let _turn = calls.acquire().await;
         if *lock(&self.booked) > Instant::now() {
-            sleep_until(self.book(LONG / SLOWDOWN)).await;
+            sleep_until(self.book(LONG)).await;
         }
         let (mut call, mut rest) = (pin!(call), None);
         poll_fn(|context| {
             if let Some(rest) = &mut rest {
                 ready!(Future::poll(std::pin::Pin::new(rest), context));
             }
-            let (start, polled) = (thread_time(), call.as_mut().poll(context));
+            let (start, mut poll) = (thread_time(), || call.as_mut().poll(context));
+            // One long stretch foretells another, for which the tasks of this thread should not wait.
+            let polled = if rest.is_some() { aside(poll) } else { poll() };
             let stretch = thread_time().saturating_sub(start);
-            rest = (stretch > LONG).then(|| Box::pin(sleep_until(self.book(stretch))));
+            rest = (stretch > LONG).then(|| Box::pin(sleep_until(self.book(stretch * SLOWDOWN))));
             polled
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_large_instance_makes_its_tenant_rest() {
+        let lane = Lane::new(1);
+        assert_eq!([lane.grow(64 << 20), lane.grow(256 << 20)], [64 << 20, 320 << 20]);
+        lane.free(64 << 20);
+        assert!(*lock(&lane.booked) <= Instant::now());
+        let start = Instant::now();
+        lane.free(256 << 20);
+        assert!(*lock(&lane.booked) >= start + Duration::from_millis(3839));
+        assert_eq!(lane.grow(0), 0);
     }
 }

@@ -1,7 +1,6 @@
 //! The state of one call: a fresh store, with its limits and its powers.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use raylift_core::text::shorten;
@@ -60,7 +59,7 @@ impl Sandbox {
         }
         self.memory_bytes += bytes;
         let lane = self.launcher.tenancy.as_ref().map(|tenancy| &tenancy.lane);
-        if lane.is_some_and(|lane| lane.memory.fetch_add(bytes, Ordering::Relaxed) + bytes > FULL_CALLS * limit) {
+        if lane.is_some_and(|lane| lane.grow(bytes) > FULL_CALLS * limit) {
             bail!("the tenant's plugins together passed their memory limit of {} MiB", (FULL_CALLS * limit) >> 20);
         }
         Ok(true)
@@ -70,7 +69,7 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         if let Some(tenancy) = &self.launcher.tenancy {
-            tenancy.lane.memory.fetch_sub(self.memory_bytes, Ordering::Relaxed);
+            tenancy.lane.free(self.memory_bytes);
         }
     }
 }
