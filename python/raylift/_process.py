@@ -39,6 +39,9 @@ class Run:
         words = [*command.split(), *(source.words() if source else []), *rest]
         if any("\0" in word for word in words):
             raise _errors.UsageError("an argument has a NUL character")
+        # A script that a shell starts with `&` ignores SIGINT, and so would the binary.
+        is_deaf = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+        self._stop = signal.SIGTERM if is_deaf else signal.SIGINT
         reader, writer = os.pipe()
         self._events = open(reader, "rb", buffering=0)
         own = ["--json", "--quiet-failure", f"--events-fd={writer}", *_progress.options()]
@@ -119,7 +122,7 @@ class Run:
         """Lets it say what is left running. A second Ctrl-C does not wait for that."""
         self._listener = None
         try:
-            self._signal(signal.SIGINT)
+            self._signal(self._stop)
             self._pump(lambda: False)
             self.process.wait()
             with contextlib.suppress(ValueError, KeyError, TypeError):

@@ -23,6 +23,8 @@ from spark_survey import survey
 from raylift import spark as ours
 from raylift.spark import setup_global_ray_cluster, setup_ray_cluster, shutdown_ray_cluster
 
+# Tests that a shell has started with `&` ignore it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 check = unittest.TestCase()
 NO_DASHBOARD = {"include_dashboard": False}
 TWO_CPUS = {"num_cpus_worker_node": 2, "num_gpus_worker_node": 0}

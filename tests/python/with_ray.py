@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -41,7 +42,10 @@ def jobs():
         cluster.jobs.submit("exit 3")
     check.assertEqual(caught.exception.job.driver_exit_code, 3)
     cluster.jobs.submit("sleep 600", submission_id="long", wait=False)
-    check.assertRaisesRegex(raylift.TimedOutError, "`long`", cluster.jobs.wait, "long", timeout=1)
+    for handler in [signal.SIG_IGN, signal.default_int_handler]:
+        signal.signal(signal.SIGINT, handler)
+        with check.assertRaisesRegex(raylift.TimedOutError, "`long`"):
+            cluster.jobs.wait("long", timeout=1)
     cluster.jobs.stop("long")
     check.assertEqual(
         [job.status for job in cluster.jobs.list()], ["SUCCEEDED", "FAILED", "STOPPED"]

@@ -19,6 +19,8 @@ import raylift
 from raylift import sdk
 
 CHECKOUT = Path(raylift.__file__).parents[2]
+# Tests that a shell has started with `&` ignore it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def config(name, **more):
