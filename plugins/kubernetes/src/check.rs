@@ -3,7 +3,7 @@
 use raylift_sdk::Normalized;
 use serde_json::Value;
 
-use crate::config::{Config, Raw};
+use crate::config::{Config, Raw, Wrapper};
 use crate::manifest::{ELASTIC, PRIORITY, QUEUE};
 use crate::merge::quantity;
 use crate::{Cluster, pods};
@@ -30,6 +30,9 @@ pub(crate) fn check(cluster: &Cluster) -> Normalized {
         found.error("/provider/namespace", "this cannot be a namespace", "use `a-z`, `0-9` and `-`");
     }
     owned(&config.spec, "/provider/spec", &["headGroupSpec", "workerGroupSpecs", "suspend"], &mut found);
+    if let Some(wrapper) = &config.appwrapper {
+        owned(&wrapper.spec, "/provider/appwrapper/spec", &Wrapper::OWNED, &mut found);
+    }
     for key in [QUEUE, PRIORITY].into_iter().filter(|key| config.labels.contains_key(*key)) {
         found.error("/provider/labels", format!("raylift sets `{key}`"), "write `queue: {name: …, priority_class: …}`");
     }

@@ -82,6 +82,13 @@ pub(crate) struct Wrapper {
     pub(crate) priority: Option<i32>,
     /// Has InstaScale get machines of these types: the head's first, and then each group's.
     pub(crate) machine_types: Vec<String>,
+    /// More fields of the `AppWrapper`'s `spec`, such as `schedulingSpec`.
+    pub(crate) spec: Raw,
+}
+
+impl Wrapper {
+    /// The fields of its `spec` that raylift sets.
+    pub(crate) const OWNED: [&str; 2] = ["resources", "priority"];
 }
 
 #[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]

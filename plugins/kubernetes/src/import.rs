@@ -4,6 +4,7 @@ use raylift_sdk::{Error, ErrorKind, Host, Imported, Result};
 use serde_json::{Map, Value, json};
 
 use crate::api::{RAY_CLUSTER, WRAPPER, items, name, text};
+use crate::config::Wrapper;
 use crate::live::{EXPOSURE, Live, RESTART, note, position_in};
 use crate::manifest::{MACHINE_TYPES, PRIORITY, QUEUE};
 use crate::pods::{container, container_name, fill};
@@ -69,9 +70,11 @@ fn wrapper_section(wrapper: &Value, object: &Value, skipped: &mut Vec<String>) -
     }
     let others = items(&wrapper["spec"]["resources"]["GenericItems"]).iter().map(|item| &item["generictemplate"]);
     skipped.extend(others.filter(|other| *other != object).map(|other| format!("{}, in the wrapper", title(other))));
-    let is_other = |key: &&String| !["resources", "priority"].contains(&key.as_str());
+    let is_other = |key: &&String| !Wrapper::OWNED.contains(&key.as_str());
     let keys = wrapper["spec"].as_object().into_iter().flat_map(Map::keys);
-    skipped.extend(keys.filter(is_other).map(|key| format!("the wrapper's `spec.{key}`")));
+    skipped.extend(
+        keys.filter(is_other).map(|key| format!("the wrapper's `spec.{key}`, which can go in `appwrapper.spec`")),
+    );
     let (mut section, types) = (json!({}), wrapper["metadata"]["labels"][MACHINE_TYPES].as_str());
     let types = types.map(|types| types.split('_').collect::<Vec<_>>());
     fill(&mut section, [("priority", wrapper["spec"]["priority"].clone()), ("machine_types", json!(types))]);

@@ -114,6 +114,7 @@ pub(crate) fn wrapper(cluster: &Cluster, object: &Value, priority: Option<i32>) 
         wrapper["metadata"]["labels"] = json!({MACHINE_TYPES: config.machine_types.join("_")});
     }
     wrapper["spec"] = json!({});
+    overlay(&mut wrapper["spec"], &config.spec.clone().into());
     fill(&mut wrapper["spec"], [("priority", json!(config.priority.or(priority)))]);
     Some(wrapper)
 }

@@ -97,6 +97,15 @@ fn around(mut wrapper: Value, at: Option<usize>, object: &Value) -> Value {
     wrapper
 }
 
+/// MCAD lengthens this wait in the `spec` itself, which is no edit of the file.
+fn keep_backoff(wanted: &mut Value, live: &Value) {
+    let requeuing = &live["spec"]["schedulingSpec"]["requeuing"];
+    let wait = wanted.pointer_mut("/spec/schedulingSpec/requeuing/timeInSeconds");
+    if let Some(wait) = wait.filter(|wait| **wait == requeuing["initialTimeInSeconds"]) {
+        *wait = requeuing["timeInSeconds"].clone();
+    }
+}
+
 impl Plan {
     /// The objects that expose the cluster.
     fn compare_extras(&mut self, live: &Live, wanted: &[Value], label: &str) -> Vec<Change> {
@@ -194,6 +203,7 @@ pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
         let mut edits = edits::between(own, &plan.merged);
         if let Some(shell) = &mut shell {
             shell["metadata"]["name"] = name(&live.wrapper).into();
+            keep_backoff(shell, &live.wrapper);
             let merged = three_way(&last["wrapper"], shell, &live.wrapper, "");
             let changes = differences("appwrapper", &live.wrapper, &merged);
             edits.extend(changes.into_iter().map(|change| Edit { change, scope: Scope::NoPod }));

@@ -87,6 +87,23 @@ fn a_wrapped_cluster_queues_and_is_made_anew_for_an_edit() {
 }
 
 #[test]
+fn a_wrapper_takes_more_fields_and_mcad_s_own_backoff_is_no_edit() {
+    test(&[], &[KUBERAY, "appwrapper"], |kube, user| {
+        let with = |spec| up(user, &Kubernetes::cluster(json!({"appwrapper": {"spec": spec}}), 1), "");
+        let waiting = |seconds| json!({"schedulingSpec": {"minAvailable": 2, "requeuing": {"timeInSeconds": seconds}}});
+        with(json!({"resources": {}})).exits(2).says("raylift sets `resources` itself");
+        with(json!({"schedulingSpec": {"typo": 1}})).exits(2).says(".typo");
+        with(waiting(60)).ok();
+        assert_eq!(kube.get("appwrapper c")["spec"]["schedulingSpec"]["minAvailable"], 2);
+        let grown =
+            json!({"spec": {"schedulingSpec": {"requeuing": {"initialTimeInSeconds": 60, "timeInSeconds": 120}}}});
+        kube.admin(&format!("kubectl patch appwrapper c --type merge --patch '{grown}'"));
+        assert_eq!(user.up(), "");
+        with(waiting(30)).exits(1).says("timeInSeconds").says("the cluster queues again");
+    });
+}
+
+#[test]
 fn python_follows_a_cluster_through_its_queue() {
     test(&[], &[KUBERAY, "kueue"], |kube, user| {
         add_queue(kube);
