@@ -120,7 +120,7 @@ fn a_credential_cannot_be_read_back() {
     let echoed = trial.attempt("echo", &format!("{}/echo", trial.url)).ok().never_says("HUNTER2");
     assert_eq!(echoed.json()["nodes"][0]["reason"].as_str().unwrap().matches("X-TOKEN: ***").count(), 2);
     trial.gets("recall", &trial.url, "ITS LOG HAS ***");
-    trial.attempt("describe", "").ok().says("HOSTILE_TOKEN").never_says("HUNTER2");
+    trial.attempt("describe", "").ok().says("DESCRIPTION {").never_says("HUNTER2");
 
     let credential = json!({"hosts": ["${config:provider.url}"], "config": "provider.token"});
     trial.become_variant(json!({"requests": {"credentials": {"api": credential}}}));

@@ -26,7 +26,7 @@ fn a_file_gets_no_command_file_variable_or_address_of_the_servers() {
         ("/provider", json!({"type": "localhost"}), "localhost"),
         ("/provider", json!({"type": "spark", "master": "local[1]"}), "spark"),
         ("/auth", json!({"ssh_user": "ann", "ssh_proxy_command": touch}), "no proxy command"),
-        ("/raylift", json!({"plugin": {"source": key}}), "plugin"),
+        ("/raylift", json!({"plugin": {"source": key, "version": "9"}}), "admin uploads it"),
         ("/provider/zone", json!("${env:FAKE_TOKEN}"), "FAKE_TOKEN"),
         ("/provider/url", json!(closed), "127.0.0.2"),
         ("/provider", json!({"type": "kuberay", "kubeconfig": key}), "kubeconfig"),

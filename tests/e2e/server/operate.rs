@@ -76,7 +76,8 @@ fn a_tenants_unfinished_requests_hold_up_no_other() {
             let mut stream = TcpStream::connect(server.address()).unwrap();
             let headers = format!("host: x\r\nauthorization: Bearer {lab}\r\ncontent-length: 4000000");
             // What has arrived earns it a little more time.
-            write!(stream, "POST /v1/tenants/lab/validate HTTP/1.1\r\n{headers}\r\n\r\n{:65535}", "").unwrap();
+            let request = format!("POST /v1/tenants/lab/validate HTTP/1.1\r\n{headers}\r\n\r\n{:65535}", "");
+            stream.write_all(request.as_bytes()).unwrap();
             stream
         };
         let ask = |token: &str| server.call(token, "GET /v1/me", &Value::Null);

@@ -15,7 +15,8 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
     lab.run("up c.yaml").exits(2).says("no terminal");
     let answer =
         |word: &str, command: &str| lab.sh(&format!("echo {word} | script -qec 'raylift {command}' /dev/null"));
-    answer("n", "up c.yaml").exits(1).says("+ create").says("Apply this plan?");
+    answer("n", "up c.yaml").exits(1).says("outlast the cluster?").never_says("+ create");
+    answer("'y\nn'", "up c.yaml").exits(1).says("+ create").says("Apply this plan?");
     assert_eq!(cloud.world().ever_created, 0);
 
     assert_eq!(lab.up(), "create head, create w-1 w-2");
