@@ -20,7 +20,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   demo                  Bring up a Ray cluster on this computer, run a job on it and remove it
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
   lint                  Check formatting, lints, types, dependencies and licences
-  docs                  Write the schema and the pages of docs/reference
+  docs                  Write the schema, the chart and the pages of docs/reference
   fixtures NAME         Keep this version's plugins and stored files in tests/fixtures/NAME, for all later ones to open
   fuzz [NAME]           Fuzz the parsers, for ten minutes each: yaml, cluster, plugin or words
   build                 Leave the optimised binary at target/release/raylift
@@ -35,7 +35,7 @@ fn main() -> ExitCode {
         ["test", "--full", rest @ ..] => test(true, rest),
         ["test", rest @ ..] => test(false, rest),
         ["lint"] => lint::lint(),
-        ["docs"] => only("reference::the_", ("RAYLIFT_TEST_REWRITE", "1")),
+        ["docs"] => only("reference::", ("RAYLIFT_TEST_REWRITE", "1")),
         ["fixtures", name] => only("releases::every_", ("RAYLIFT_TEST_NEW_FIXTURE", name)),
         ["fuzz", names @ ..] => fuzz::fuzz(names),
         ["build"] => build(),

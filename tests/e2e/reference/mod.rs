@@ -1,5 +1,7 @@
 //! The pages of `docs/reference`, which `cargo xtask docs` writes, and the commands in the others.
 
+mod chart;
+
 use std::fmt::Write;
 use std::path::PathBuf;
 
