@@ -14,8 +14,10 @@ use tokio::time::{Instant, sleep_until};
 use crate::files::aside;
 use crate::launcher::lock;
 
-/// A call that mostly waits for its platform never computes for this long at a stretch.
+/// A call that mostly waits for its platform never computes for this long in a short while.
 const LONG: Duration = Duration::from_millis(4);
+/// A call may compute for one part in so many of its time, and nothing adds up.
+const FREE_PART: u32 = 64;
 /// A tenant's long stretches together get a quarter of one processor.
 const SLOWDOWN: u32 = 4;
 /// While the system frees an instance's memory, no other instance can be made. That takes about 70 µs for each MiB.
@@ -33,6 +35,19 @@ pub(crate) struct Lane {
 
 fn thread_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// What a call has computed lately. On a busy server no single stretch of a loop is long, since the clock ticks on
+/// while other threads run.
+#[derive(Default)]
+struct Meter(Duration);
+
+impl Meter {
+    /// For a stretch in the time that has `passed` since the last. Gives the sum once that is long.
+    fn add(&mut self, stretch: Duration, passed: Duration) -> Option<Duration> {
+        self.0 = self.0.saturating_sub(passed / FREE_PART) + stretch;
+        (self.0 > LONG).then(|| std::mem::take(&mut self.0))
+    }
 }
 
 impl Lane {
@@ -74,16 +89,19 @@ impl Lane {
         if *lock(&self.booked) > Instant::now() {
             sleep_until(self.book(LONG)).await;
         }
-        let (mut call, mut rest) = (pin!(call), None);
+        let (mut call, mut rest, mut was_long) = (pin!(call), None, false);
+        let (mut meter, mut last) = (Meter::default(), Instant::now());
         poll_fn(|context| {
             if let Some(rest) = &mut rest {
                 ready!(Future::poll(std::pin::Pin::new(rest), context));
             }
             let (start, mut poll) = (thread_time(), || call.as_mut().poll(context));
             // One long stretch foretells another, for which the tasks of this thread should not wait.
-            let polled = if rest.is_some() { aside(poll) } else { poll() };
-            let stretch = thread_time().saturating_sub(start);
-            rest = (stretch > LONG).then(|| Box::pin(sleep_until(self.book(stretch * SLOWDOWN))));
+            let polled = if was_long { aside(poll) } else { poll() };
+            let passed = std::mem::replace(&mut last, Instant::now()).elapsed();
+            let long = meter.add(thread_time().saturating_sub(start), passed);
+            rest = long.map(|long| Box::pin(sleep_until(self.book(long * SLOWDOWN))));
+            was_long |= long.is_some();
             polled
         })
         .await
@@ -93,6 +111,15 @@ impl Lane {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn short_stretches_add_up_unless_the_call_mostly_waits() {
+        let long_in_all = |stretch_ms, every_ms| {
+            let (mut meter, ms) = (Meter::default(), Duration::from_millis);
+            (0..100).filter_map(|_| meter.add(ms(stretch_ms), ms(every_ms))).sum::<Duration>().as_millis()
+        };
+        assert_eq!([long_in_all(5, 5), long_in_all(3, 64), long_in_all(1, 64)], [500, 250, 0]);
+    }
 
     #[test]
     fn only_a_large_instance_makes_its_tenant_rest() {
