@@ -35,7 +35,7 @@ fn main() -> ExitCode {
         ["test", "--full", rest @ ..] => test(true, rest),
         ["test", rest @ ..] => test(false, rest),
         ["lint"] => lint::lint(),
-        ["docs"] => only("reference::", ("RAYLIFT_TEST_REWRITE", "1")),
+        ["docs"] => only("_current", ("RAYLIFT_TEST_REWRITE", "1")),
         ["fixtures", name] => only("releases::every_", ("RAYLIFT_TEST_NEW_FIXTURE", name)),
         ["fuzz", names @ ..] => fuzz::fuzz(names),
         ["build"] => build(),

@@ -11,7 +11,7 @@ const LEFT: f64 = 470.0;
 const DECADE: f64 = 160.0;
 const LINE: usize = 22;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 struct Bar {
     section: String,
     label: String,
