@@ -104,9 +104,9 @@ impl Server {
     pub fn send(&self, line: &str, headers: &str, body: &[u8]) -> (u16, String) {
         let (mut stream, mut reply) = (TcpStream::connect(self.address()).unwrap(), Vec::new());
         let (host, length) = (self.address(), body.len());
-        write!(stream, "{line} HTTP/1.0\r\nhost: {host}\r\n{headers}content-length: {length}\r\n\r\n").unwrap();
-        // A refusal may come before the whole body has gone.
-        let _ = (stream.write_all(body), stream.read_to_end(&mut reply));
+        let head = format!("{line} HTTP/1.0\r\nhost: {host}\r\n{headers}content-length: {length}\r\n\r\n");
+        // A refusal may come, and close the connection, at any point of the head or the body.
+        let _ = (stream.write_all(&[head.as_bytes(), body].concat()), stream.read_to_end(&mut reply));
         let reply = String::from_utf8_lossy(&reply);
         let (head, body) = reply.split_once("\r\n\r\n").unwrap_or_else(|| panic!("no reply to {line}"));
         (head[9..12].parse().unwrap(), body.to_owned())
