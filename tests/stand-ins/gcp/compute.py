@@ -101,7 +101,9 @@ def boot(world, name):
     if world.is_full(zone, spot):
         message = f"The zone '{zone}' does not have enough resources available."
         raise Refusal(503, message, "ZONE_RESOURCE_POOL_EXHAUSTED")
-    (host,) = world.hosts.taken.get(name) or world.hosts.take(name, 1)
+    is_worker = instance.get("labels", {}).get("ray-node-type") == "worker"
+    real = world.settings.workers_have_hosts or not is_worker
+    (host,) = world.hosts.taken.get(name) or world.hosts.take(name, 1, real)
     interface = instance["networkInterfaces"][0]
     keys = world.keys(project, as_mapping(instance.get("metadata", {})))
     host.boot(keys, "accessConfigs" in interface, world.variables)

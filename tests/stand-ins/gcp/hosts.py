@@ -60,10 +60,10 @@ class Pool:
         for host in self.free:
             host.accept([])
 
-    def take(self, name, count):
+    def take(self, name, count, real=True):
         def one():
             network, number = divmod(next(self.numbers), 100)
-            return self.free.pop(0) if self.free else Host(f"10.89.{network}.{number + 1}")
+            return self.free.pop(0) if real and self.free else Host(f"10.89.{network}.{number + 1}")
 
         self.taken[name] = [one() for _ in range(count)]
         return self.taken[name]

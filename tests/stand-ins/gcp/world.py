@@ -32,6 +32,8 @@ class Settings:
     queue_is_open: bool = True
     # The APIs that the project has turned off.
     disabled: list = field(default_factory=list)
+    # Without this, an instance that is a worker is only an address.
+    workers_have_hosts: bool = True
     # Google ignores unknown fields, and public files have some.
     unknown_fields: bool = False
 

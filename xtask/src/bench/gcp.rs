@@ -49,7 +49,7 @@ pub(super) fn gcp(mut user: User, table: &mut Table) -> Result<()> {
     let google = Google::start(1);
     google.log_in(&mut user, "first");
     google.redirect_ray(&mut user);
-    google.set(json!({"latency": 0.05, "operation_time": 1, "page_size": 500}));
+    google.set(json!({"latency": 0.05, "operation_time": 1, "page_size": 500, "workers_have_hosts": false}));
     user.describe(&Google::cluster("c", WORKERS));
     let reset = || {
         user.sh("rm -rf .ssh").ok();
