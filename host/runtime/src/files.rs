@@ -4,6 +4,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
+use sha2::{Digest, Sha256};
+
 fn naming(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot write `{}`: {error}", path.display()))
 }
@@ -105,4 +107,14 @@ fn the_oldest_files_make_room() {
     }
     keep_newest(entries(directory.path()).unwrap(), 5);
     assert_eq!(entries(directory.path()).unwrap(), ["a", "c"].map(|name| directory.path().join(name)));
+}
+
+pub(crate) fn sha256_of(mut from: impl io::Read) -> io::Result<String> {
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
+    loop {
+        match from.read(&mut buffer)? {
+            0 => return Ok(data_encoding::HEXLOWER.encode(&hasher.finalize())),
+            length => hasher.update(&buffer[..length]),
+        }
+    }
 }

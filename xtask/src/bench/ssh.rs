@@ -74,35 +74,50 @@ pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
     user.describe(&cluster);
     // Ray's launcher leaves one of the listed workers out.
     user.write("ray.yaml", with_workers(hosts.ray_cluster("r"), NODES as usize).to_string());
+    let mut alone = cluster.clone();
+    alone["raylift"] = json!({"autoscaler": "off"});
+    user.write("alone.yaml", alone.to_string());
     let time = |words: &str| seconds(&mut line(user, words));
     let quick = |words: &str| medians(5, || Ok([time(words)?])).map(|[median]| median);
     time("raylift validate c.yaml")?;
 
+    let launch = |file: &str| {
+        reset(&hosts);
+        let up = time(&format!("raylift up {file} -y"))?;
+        time(&format!("raylift down {file} -y")).map(|_| up)
+    };
+    let [up, up_alone, by_script] = medians(7, || {
+        let (up, alone) = (launch("c.yaml")?, launch("alone.yaml")?);
+        reset(&hosts);
+        let by_script = seconds(user.program("bash").args(["-c", &script(&cluster, &hosts)]))?;
+        // So that each launch follows a cluster that has gone.
+        reset(&hosts);
+        eprintln!("  (a round: raylift {up:.1} s, with no controller {alone:.1} s, the script {by_script:.1} s)");
+        Ok([up, alone, by_script])
+    })?;
+    table.row("up, until four nodes are alive", "s", up, ("a parallel script", by_script), Target::Within(1.1));
+    table.row("the same with no controller", "s", up_alone, ("a parallel script", by_script), Target::Within(1.1));
+
     let round = || {
         reset(&hosts);
-        let up = time("raylift up c.yaml -y")?;
         let ours = [
-            up,
+            time("raylift up c.yaml -y")?,
             quick("raylift up c.yaml -y")?,
             quick("raylift exec c.yaml true")?,
             megabytes(user, "raylift up c.yaml -y")?,
             time("raylift down c.yaml -y")?,
         ];
         reset(&hosts);
-        let by_script = seconds(user.program("bash").args(["-c", &script(&cluster, &hosts)]))?;
-        reset(&hosts);
         let (ray_first, ray_exec) = (ray_up(user)?, quick("ray exec ray.yaml true")?);
         let (ray_kept, ray_size) =
             (quick("ray up ray.yaml -y --no-restart")?, megabytes(user, "ray up ray.yaml -y --no-restart")?);
         let (ray_again, ray_down) = (time("ray up ray.yaml -y --disable-usage-stats")?, time("ray down ray.yaml -y")?);
         let [up, again, exec, size, down] = ours;
-        eprintln!("  (a round: raylift {up:.1} s, the script {by_script:.1} s, ray {ray_first:.1} s)");
-        Ok([up, again, exec, size, down, by_script, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down])
+        Ok([up, again, exec, size, down, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down])
     };
-    let [up, again, exec, size, down, by_script, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down] =
+    let [up, again, exec, size, down, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down] =
         medians(3, round)?;
-    table.row("up, until four nodes are alive", "s", up, ("a parallel script", by_script), Target::Within(1.1));
-    table.row("", "s", up, ("ray up", ray_first), Target::Faster(1.5));
+    table.row("up, until four nodes are alive", "s", up, ("ray up", ray_first), Target::Faster(1.5));
     table.row("up, with nothing to do", "s", again, ("ray up", ray_again), Target::Faster(50.0));
     table.row("", "s", again, ("ray up --no-restart", ray_kept), Target::Faster(3.0));
     table.row("its peak memory", "MB", size, ("ray up --no-restart", ray_size), Target::Within(0.5));

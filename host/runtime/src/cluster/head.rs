@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use raylift_core::config::Config;
 use raylift_core::config::start::Ports;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::sleep;
 
 use super::Cluster;
 use super::controller::{self, Sighting};
@@ -180,6 +182,21 @@ impl Cluster {
             Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(None),
             Ok(Err(error)) => Err(unreachable(error.to_string())),
             Err(_) => Err(unreachable("no answer".into())),
+        }
+    }
+
+    pub(super) async fn await_port(&self, head: &Machine, shell: &Shell, port: u16) {
+        if let Link::Local { .. } = shell.link {
+            while !matches!(self.dial(head, Some(shell), port, None).await, Ok(Some(_))) {
+                sleep(Duration::from_millis(50)).await;
+            }
+            return;
+        }
+        // The head does the waiting, since each try from here would cost a session.
+        let args = [head.ip().unwrap_or("127.0.0.1"), &port.to_string()];
+        let said = async || shell.link.session(scripts::AWAIT_PORT, &args).await.ok()?.line().await;
+        while said().await.as_deref() != Some("open") {
+            sleep(Duration::from_secs(1)).await;
         }
     }
 

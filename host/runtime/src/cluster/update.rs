@@ -185,7 +185,7 @@ impl Update {
         // Workers take seconds to reach the point where they need more of the head than its GCS.
         tokio::select! {
             outcome = &mut start => outcome?,
-            () = self.await_gcs(&setup.shell), if config.raylift.wait_for_ray && config.head_start().is_some_and(|found| found.index + 1 == setup.recipe.start.len()) => {
+            () = self.run.cluster.await_port(&self.found.machine, &setup.shell, port), if config.raylift.wait_for_ray && config.head_start().is_some_and(|found| found.index + 1 == setup.recipe.start.len()) => {
                 open();
                 start.await?;
             }
@@ -196,18 +196,6 @@ impl Update {
             stop_monitor(&setup.shell).await?;
         }
         Ok(())
-    }
-
-    async fn await_gcs(&self, shell: &Shell) {
-        let (cluster, machine) = (&self.run.cluster, &self.found.machine);
-        let ceiling = Duration::from_millis(if cluster.is_local() { 50 } else { 300 });
-        let mut backoff = Backoff::new(Duration::from_millis(50), ceiling);
-        while !matches!(
-            cluster.dial(machine, Some(shell), wanted_ports(cluster.config(), machine).gcs, None).await,
-            Ok(Some(_))
-        ) {
-            sleep(backoff.next()).await;
-        }
     }
 
     /// Keeps `stamps` true as it goes, so that after a failure only what is missing is done again.

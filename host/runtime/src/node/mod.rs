@@ -25,6 +25,7 @@ pub(crate) mod scripts {
     pub(crate) const CONTROLLER: &str = include_str!("scripts/controller.sh");
     pub(crate) const AUTHORIZE: &str = include_str!("scripts/authorize.sh");
     pub(crate) const DIAL: &str = include_str!("scripts/dial.sh");
+    pub(crate) const AWAIT_PORT: &str = include_str!("scripts/await_port.sh");
     pub(crate) const FIRST_IN_HOME: &str = include_str!("scripts/first_in_home.sh");
     pub(crate) const DUMP: &str = include_str!("scripts/dump.sh");
     pub(crate) const DOCTOR: &str = include_str!("scripts/doctor.sh");

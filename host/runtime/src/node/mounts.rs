@@ -1,7 +1,7 @@
 //! `file_mounts`: which files they hold, a digest of those, and copying them on this computer.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -106,16 +106,6 @@ fn under(root: &Path, relative: &Path) -> PathBuf {
     if relative.as_os_str().is_empty() { root.to_owned() } else { root.join(relative) }
 }
 
-fn hash_file(path: &Path) -> io::Result<String> {
-    let (mut file, mut hasher, mut buffer) = (fs_err::File::open(path)?, Sha256::new(), vec![0; 64 << 10]);
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(data_encoding::HEXLOWER.encode(&hasher.finalize())),
-            length => hasher.update(&buffer[..length]),
-        }
-    }
-}
-
 impl Mount {
     /// Of all that it holds, each with a NUL after it.
     pub(crate) fn paths(&self) -> Vec<u8> {
@@ -162,7 +152,7 @@ impl Mount {
             let contents = match known.get(&version) {
                 Some(hash) => hash.clone(),
                 None if found.is_symlink() => format!("link {}", fs_err::read_link(&path)?.display()),
-                None => hash_file(&path)?,
+                None => files::sha256_of(fs_err::File::open(&path)?)?,
             };
             all.update(format!("{}\0{}\0{contents}\0", relative.display(), found.mode() & 0o100));
             // A file that was just written could change again within the clock's resolution.

@@ -21,6 +21,7 @@ use crate::node::{Link, Shell, scripts};
 use crate::ssh::is_address;
 use crate::{Error, ErrorKind, Result, VERSION, files};
 
+const NEW_BINARY: &str = "raylift.new";
 const OR_ELSE: &str = "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
 
 impl Cluster {
@@ -146,9 +147,14 @@ impl Arming {
         let Some(post) = self.post()? else { return Ok(()) };
         let (hosts, before) = (cluster.answering_hosts(), seen.armed.hosts.clone());
         let (run, sent) = (self.run.clone(), hosts.clone());
-        let bundle = files::in_background(move || run.bundle(&seen, &sent)).await?;
-        let (size, age) = (bundle.len().to_string(), if self.is_new { "new" } else { "old" });
-        let said = post.send("install", &[&size, age], &bundle, limit).await?;
+        let (bundle, binary) = files::in_background(move || run.bundle(&seen, &sent)).await?;
+        let size = bundle.len().to_string();
+        let mut args = vec![size.as_str(), if self.is_new { "new" } else { "old" }];
+        if let Some(binary) = binary {
+            post.send_file(binary, NEW_BINARY, limit).await?;
+            args.push(NEW_BINARY);
+        }
+        let said = post.send("install", &args, &bundle, limit).await?;
 
         let is_key = |key: &&str| key.chars().all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c));
         if let Some(key) =

@@ -1,10 +1,12 @@
 //! The files that a controller is given, and the digests by which `up` knows that it has them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Seek;
 use std::path::PathBuf;
 
+use fs_err::File;
 use raylift_core::config::controller::{Autoscaler, Autostop, Ending};
-use raylift_core::hash::{digest, sha256_hex};
+use raylift_core::hash::digest;
 use raylift_core::text::{Secret, is_newer};
 use serde_json::{Value, json};
 
@@ -12,7 +14,7 @@ use super::{Armed, FORMAT, Order, Sighting};
 use crate::cluster::Cluster;
 use crate::cluster::run::Run;
 use crate::plugin::machine::Prepared;
-use crate::{Error, ErrorKind, Result, VERSION, credentials, secrets};
+use crate::{Error, ErrorKind, Result, VERSION, credentials, files, secrets};
 
 pub(super) const CREDENTIALS: &str = "secrets/credentials.json";
 /// Larger native code takes longer to send than to make again.
@@ -32,7 +34,7 @@ impl Bundle {
     pub(super) fn add(&mut self, path: &str, contents: &[u8]) -> Result<()> {
         let mut header = tar::Header::new_gnu();
         header.set_size(contents.len() as u64);
-        header.set_mode(if path == "raylift" { 0o700 } else { 0o600 });
+        header.set_mode(0o600);
         // Sweeps of temporary files go by age, and a date ahead of the head's clock makes tar complain.
         header.set_mtime(super::now().saturating_sub(24 * 3600));
         Ok(self.0.append_data(&mut header, path, contents)?)
@@ -176,19 +178,23 @@ impl Run {
         }
     }
 
-    /// A newer binary or plugin that the head has already stays.
-    fn add_programs(&self, bundle: &mut Bundle, seen: &Sighting, armed: &mut Armed) -> Result<()> {
-        let (cluster, before) = (&self.cluster, &seen.armed);
-        let (launcher, plugin) = (&cluster.launcher, &cluster.site.provider.guest.plugin);
+    /// None where the head has this binary, or a newer one.
+    fn binary_to_send(&self, seen: &Sighting, armed: &mut Armed) -> Result<Option<File>> {
+        let before = &seen.armed;
         if is_newer(&before.version, VERSION) {
             (armed.version, armed.binary) = (before.version.clone(), before.binary.clone());
-        } else {
-            let binary = fs_err::read(cluster.binary(&seen.system)?)?;
-            armed.binary = sha256_hex(&binary);
-            if armed.binary != before.binary {
-                bundle.add("raylift", &binary)?;
-            }
+            return Ok(None);
         }
+        let mut binary = File::open(self.cluster.binary(&seen.system)?)?;
+        armed.binary = files::sha256_of(&mut binary)?;
+        binary.rewind()?;
+        Ok((armed.binary != before.binary).then_some(binary))
+    }
+
+    /// A newer plugin that the head has already stays.
+    fn add_plugin(&self, bundle: &mut Bundle, before: &Armed, armed: &mut Armed) -> Result<()> {
+        let (cluster, launcher) = (&self.cluster, &self.cluster.launcher);
+        let plugin = &cluster.site.provider.guest.plugin;
         if is_newer(&before.plugin_version, &armed.plugin_version) {
             (armed.plugin_version, armed.plugin) = (before.plugin_version.clone(), before.plugin.clone());
         } else if before.plugin != armed.plugin {
@@ -204,9 +210,9 @@ impl Run {
         Ok(())
     }
 
-    /// `hosts` are the named hosts that answer.
-    pub(super) fn bundle(&self, seen: &Sighting, hosts: &[String]) -> Result<Vec<u8>> {
-        let (cluster, mut bundle) = (&self.cluster, Bundle::new());
+    /// The archive, and apart from it the binary, which is too large to hold. `hosts` are the named hosts that answer.
+    pub(super) fn bundle(&self, seen: &Sighting, hosts: &[String]) -> Result<(Vec<u8>, Option<File>)> {
+        let (cluster, mut bundle, mut binary) = (&self.cluster, Bundle::new(), None);
         let plugin = &cluster.site.provider.guest.plugin;
         let mut armed = Armed {
             config: self.controller_digest(),
@@ -230,7 +236,8 @@ impl Run {
         if cluster.autoscaler() != Autoscaler::Head {
             bundle.add("proven", b"")?;
         } else {
-            self.add_programs(&mut bundle, seen, &mut armed)?;
+            binary = self.binary_to_send(seen, &mut armed)?;
+            self.add_plugin(&mut bundle, &seen.armed, &mut armed)?;
             let plugins = json!({cluster.provider(): {"allow": cluster.launcher.allowed(plugin)?}});
             let mut settings = json!({"plugins": plugins, "limits": cluster.launcher.settings.limits()});
             if let authorities @ [_, ..] = cluster.launcher.authorities()?.as_slice() {
@@ -246,6 +253,6 @@ impl Run {
             }
         }
         bundle.add_json("armed.json", json!(armed))?;
-        bundle.finish()
+        Ok((bundle.finish()?, binary))
     }
 }

@@ -19,7 +19,7 @@ use super::process::read;
 use super::{HEAD_NOT_READY, Notes, Order, report};
 use crate::backoff::Backoff;
 use crate::cluster::converge::Converge;
-use crate::cluster::head::HeadFiles;
+use crate::cluster::head::{HeadFiles, running_ports};
 use crate::cluster::observe::{Listed, Look, View};
 use crate::cluster::run::{Run, Scan};
 use crate::cluster::{Cluster, DownOptions, UpOptions};
@@ -199,7 +199,12 @@ impl Controller {
             _ => return Ok(self.gcs.take().and(None)),
         };
         let shell = head.shell(0);
-        if self.gcs.is_none() && (just_listed || self.run.desired.expects_ray) {
+        // A head's set-up may take minutes, and reading its files costs more than a refusal.
+        let port = running_ports(cluster.config(), &head.machine).gcs;
+        let may_listen = async || {
+            !matches!(cluster.dial(&head.machine, shell.as_ref(), port, head.machine.gcs.as_ref()).await, Ok(None))
+        };
+        if self.gcs.is_none() && (just_listed || (self.run.desired.expects_ray && may_listen().await)) {
             let (files, gcs) = cluster.meet(&head.machine, shell.as_ref(), false).await;
             (self.head_files, self.gcs) = (files, gcs?);
             if let Some(gcs) = &self.gcs {
@@ -224,7 +229,7 @@ impl Controller {
             _ if applied.is_some_and(|applied| applied.digest != self.run.digest()) => {
                 "an `up` has begun to apply another config".into()
             }
-            None => "the cluster has no head".into(),
+            None => "the provider does not list a head yet".into(),
             Some(head) if head.state != MachineState::Running || !head.serves(desired) => HEAD_NOT_READY[0].into(),
             Some(head) if head.applied.start.is_empty() || head.applied.files != desired.head.stamps.files => {
                 HEAD_NOT_READY[1].into()

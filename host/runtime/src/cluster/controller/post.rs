@@ -7,7 +7,7 @@ use std::time::Duration;
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::shell::quote;
 use raylift_core::text::shorten;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncReadExt, BufReader};
 
 use super::{Armed, Notes};
 use crate::cluster::Cluster;
@@ -117,11 +117,27 @@ impl Post {
         {
             return tenancy.controllers.call(launcher, directory, function, args, input).await;
         }
+        self.stream(function, args, input, limit).await
+    }
+
+    pub(super) async fn send_file(&self, file: fs_err::File, name: &str, limit: Duration) -> Result<()> {
+        let size = file.metadata()?.len().to_string();
+        let input = BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file.into_parts().0));
+        self.stream("receive", &[&size, name], input, limit).await.map(drop)
+    }
+
+    async fn stream(
+        &self,
+        function: &str,
+        args: &[&str],
+        mut input: impl AsyncBufRead + Unpin,
+        limit: Duration,
+    ) -> Result<String> {
         let Session { child: _child, input: mut to, output } = self.start(function, args).await?;
         let (mut bytes, mut output) = (Vec::new(), output.take(4 << 20));
         let write = async move {
             // It says why it has stopped reading.
-            let _ = to.write_all(input).await;
+            let _ = tokio::io::copy_buf(&mut input, &mut to).await;
         };
         let ended = tokio::time::timeout(limit, async { tokio::join!(write, output.read_to_end(&mut bytes)) }).await;
         let text = String::from_utf8_lossy(&bytes);

@@ -44,22 +44,23 @@ halt() {
 }
 
 # A stream that was cut short is never unpacked.
-receive() { # BYTES
+receive() { # BYTES [FILE]
   umask 077
-  mkdir -p "$dir" && cd "$dir" && cat >bundle.tar || return
-  [ "$(wc -c <bundle.tar)" -eq "$1" ] || { echo "its files did not all arrive"; return 1; }
+  mkdir -p "$dir" && cd "$dir" && cat >"${2-bundle.tar}" || return
+  [ "$(wc -c <"${2-bundle.tar}")" -eq "$1" ] || { echo "its files did not all arrive"; return 1; }
 }
 
 add() { # BYTES
   receive "$1" && tar -xf bundle.tar && rm bundle.tar
 }
 
-install() { # BYTES (new | old)
+install() { # BYTES (new | old) [RECEIVED_BINARY]
   local mask
   mask=$(umask)
   receive "$1" && halt || return
   rm -rf armed.json proven pause secrets home/config
   [ "$2" = old ] || rm -rf born one-job job job.json notes.json events.jsonl
+  [ -z "${3-}" ] || { chmod 700 "$3" && mv -f "$3" raylift; } || return
   tar -xf bundle.tar && rm bundle.tar || return
   [ -s born ] || date +%s >born
   if [ -z "$program" ] && [ ! -e secrets/key ]; then
