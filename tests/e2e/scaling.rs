@@ -289,6 +289,27 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
 }
 
 #[test]
+fn a_controller_that_arrived_in_part_hinders_no_up_and_goes_with_down() {
+    test(&[Need::Hosts], || {
+        let (hosts, user, mut cluster) = crate::ssh::traced(1);
+        let directory = "/var/tmp/raylift-4343/c/controller";
+        let stall =
+            format!("mkdir {directory} && cd {directory} && {{ setsid -f sleep 999 >raylift.new 2>bundle.tar; }}");
+        for autoscaler in ["off", "head"] {
+            cluster["raylift"]["autoscaler"] = json!("off");
+            user.describe(&cluster);
+            user.up();
+            user.run_args(&["exec", "c", &stall]).ok();
+            cluster["raylift"]["autoscaler"] = json!(autoscaler);
+            user.describe(&cluster);
+            assert_eq!(user.up(), if autoscaler == "head" { "controller head" } else { "" });
+            user.run("down c -y").ok();
+            hosts[0].root(&format!("[ ! -e {directory} ]"));
+        }
+    });
+}
+
+#[test]
 fn no_controller_is_left_by_a_down_beside_an_up_or_by_autostop_beside_a_dead_spare() {
     test(&[Need::Full, Need::Hosts], || {
         let (hosts, user) = (Hosts::start(3), user());

@@ -21,10 +21,10 @@ async fn vacate(found: &Found, host: usize) -> Result<()> {
     docker::remove_container(&shell).await?;
     setup::stop_ray(&shell, &found.machine.instance_id(host), RunEnv::Host).await?;
     if found.machine.is_head() {
-        shell
-            .state_script(r#"rm -f "$state/token" "$state/applied.json""#, &[], b"")
-            .await?
-            .or_fail("remove Ray's token")?;
+        // A controller that never arrived whole has nobody else to remove it.
+        let script = r#"[ -e "$state/controller/order.json" ] || rm -rf "$state/controller"
+            rm -f "$state/token" "$state/applied.json""#;
+        shell.state_script(script, &[], b"").await?.or_fail("remove Ray's token")?;
     }
     Ok(())
 }

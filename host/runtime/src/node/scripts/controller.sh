@@ -45,9 +45,11 @@ halt() {
 
 # A stream that was cut short is never unpacked.
 receive() { # BYTES [FILE]
+  local file=${2-bundle.tar}
   umask 077
-  mkdir -p "$dir" && cd "$dir" && cat >"${2-bundle.tar}" || return
-  [ "$(wc -c <"${2-bundle.tar}")" -eq "$1" ] || { echo "its files did not all arrive"; return 1; }
+  # An upload that has stalled may still hold the old file, which could then not be run.
+  mkdir -p "$dir" && cd "$dir" && rm -f "$file" && cat >"$file" || return
+  [ "$(wc -c <"$file")" -eq "$1" ] || { echo "its files did not all arrive"; return 1; }
 }
 
 add() { # BYTES
