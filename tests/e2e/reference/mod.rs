@@ -155,11 +155,63 @@ fn every_cluster_file_in_the_docs_is_valid() {
 }
 
 #[test]
+fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
+    let (user, read) = (user(), |path: String| std::fs::read_to_string(checkout().join(path)).unwrap());
+    let parse = |text: &str| raylift_core::yaml::from_bytes::<Value>(text.as_bytes()).unwrap();
+    let is_valid = |cluster: &Value| {
+        user.write("c.yaml", cluster.to_string());
+        user.run("validate c.yaml").ok();
+    };
+    let parts = |page: &str| {
+        let parts: Vec<_> = blocks(&read(format!("docs/{page}.md")), "yaml").into_iter().map(parse).collect();
+        let parts = parts.into_iter().filter(|part| part.get("apiVersion").is_none());
+        let keys: Vec<_> = parts.flat_map(|part| part.as_object().unwrap().clone()).collect();
+        assert!(!keys.is_empty(), "{page}");
+        keys
+    };
+    // Each of these is a key of `provider`.
+    for page in ["anyscale", "kubernetes"] {
+        for (key, value) in parts(page) {
+            let mut cluster = parse(&read(format!("examples/{page}.yaml")));
+            // A queue takes no cluster that scales.
+            cluster["available_node_types"]["worker"]["max_workers"] = 1.into();
+            let takes_the_place_of = |own: &str| match key.as_str() {
+                "environment" => own.ends_with("_version"),
+                "compute" => own == "available_node_types" || own == "head_node_type",
+                _ => false,
+            };
+            cluster.as_object_mut().unwrap().retain(|own, _| !takes_the_place_of(own));
+            cluster["provider"].as_object_mut().unwrap().retain(|own, _| !takes_the_place_of(own));
+            cluster["provider"][&key] = value;
+            is_valid(&cluster);
+        }
+    }
+    let bare = "{provider: {type: localhost}, head_node_type: head, available_node_types: {head: {}}}";
+    for (page, base) in [("gcp", &*read("examples/gcp.yaml".into())), ("scaling", bare)] {
+        let mut cluster = parse(base);
+        for (key, value) in parts(page) {
+            match (cluster[&key].as_object_mut(), value) {
+                (Some(own), Value::Object(more)) => own.extend(more),
+                (_, value) => cluster[&key] = value,
+            }
+            is_valid(&cluster);
+        }
+    }
+}
+
+#[test]
 fn every_command_in_the_docs_has_only_flags_that_exist() {
     let (user, mut checked) = (user(), 0);
+    let overview = user.run("--help").ok().stdout;
+    let listed = overview.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let commands: Vec<_> = listed.filter(|word| word.starts_with(|c: char| c.is_ascii_lowercase())).collect();
+    assert!(commands.contains(&"up"), "{overview}");
     for (_, text) in pages() {
         let in_blocks = blocks(&text, "sh").into_iter().flat_map(str::lines);
-        for line in in_blocks.chain(text.split('`')).filter_map(|line| line.strip_prefix("raylift ")) {
+        let lines = in_blocks.chain(text.split('`')).filter_map(|line| line.strip_prefix("raylift "));
+        // Prose and tables leave the program's name out.
+        let is_command = |span: &&str| span.split_once(' ').is_some_and(|(word, _)| commands.contains(&word));
+        for line in lines.chain(text.split('`').skip(1).step_by(2).filter(is_command)) {
             let is_own = |word: &&str| {
                 !["--", "#", "&", "&&", "|", "\\"].contains(word) && !word.starts_with(['<', '>', '\'', '"'])
             };
