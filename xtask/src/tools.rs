@@ -151,9 +151,16 @@ pub(crate) fn conda_package(package: &str) -> Result<PathBuf> {
     cached(package, |prefix| conda(prefix, &[package]))
 }
 
+/// With the pip beside Ray, since a system's own Python may have none.
+pub(crate) fn pip_install_into(directory: &Path) -> Result<Command> {
+    let mut command = pip_install(ray(pinned_ray())?.join("bin/python"));
+    command.args(["--no-warn-conflicts", "--target"]).arg(directory);
+    Ok(command)
+}
+
 /// Packages in a directory for PYTHONPATH.
 fn python_path(packages: &[&str]) -> Result<PathBuf> {
-    cached(&packages.join("-"), |directory| run(pip_install("python3").args(packages).arg("--target").arg(directory)))
+    cached(&packages.join("-"), |directory| run(pip_install_into(directory)?.args(packages)))
 }
 
 /// What runs a notebook.
@@ -175,9 +182,7 @@ pub(crate) fn kubernetes() -> Result<PathBuf> {
 pub(crate) fn anyscale_packages() -> Result<PathBuf> {
     cached(&ANYSCALE.map(|(_, package)| package).join("-"), |directory| {
         ANYSCALE.iter().try_for_each(|(name, package)| {
-            run(pip_install("python3")
-                .args(["--no-deps", "--no-compile", package, "--target"])
-                .arg(directory.join(name)))
+            run(pip_install_into(&directory.join(name))?.args(["--no-deps", "--no-compile", package]))
         })
     })
 }
