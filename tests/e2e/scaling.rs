@@ -98,7 +98,7 @@ impl Rig {
         until("what is left waits", || user.status("c")["ray"]["pending"][0]["obstacle"] == "maximum");
         self.exec("ray status").ok().says("3.0/3.0 CPU").says("2 cpu").says("1 disk");
 
-        user.run_args(&["exec", "c", "--node", "cpu-2", "rm trace; kill -KILL $(pgrep -x raylet | while read p; do grep -qz \"^HOME=$HOME$\" /proc/$p/environ && echo $p; done)"]).ok();
+        user.run_args(&["exec", "c", "--node", "cpu-2", "rm trace; kill -KILL $(grep -lsx raylet /proc/[0-9]*/comm | cut -d / -f 3 | while read p; do grep -qz \"^HOME=$HOME$\" /proc/$p/environ && echo $p; done)"]).ok();
         until("it is replaced", || user.run("exec c --node cpu-2 cat trace").stdout == "open 'sesame'\n");
         self.until_workers("cpu-1 cpu-2 disk-1");
         user.run("monitor c --no-follow").ok().says("terminate cpu-2: ").says("× {CPU: 1}").never_says("sesame");

@@ -65,7 +65,8 @@ fn archive(out: &Path, wheel: &Path) -> Result<()> {
     let name = format!("raylift-{VERSION}-{}-{}", std::env::consts::OS, std::env::consts::ARCH);
     let scratch = tempfile::tempdir()?;
     let (root, installed) = (scratch.path().join(&name), scratch.path().join("installed"));
-    run(tools::pip_install_into(&installed)?.arg(wheel))?;
+    let python = tools::python_tools(&tools::PACKAGERS)?.join("bin/python");
+    run(tools::pip_install(python).arg("--target").arg(&installed).arg(wheel))?;
     fs_err::create_dir(&root)?;
     fs_err::rename(installed.join("bin"), root.join("bin"))?;
     let raylift = || Command::new(root.join("bin/raylift"));

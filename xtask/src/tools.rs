@@ -152,7 +152,7 @@ pub(crate) fn conda_package(package: &str) -> Result<PathBuf> {
 }
 
 /// With the pip beside Ray, since a system's own Python may have none.
-pub(crate) fn pip_install_into(directory: &Path) -> Result<Command> {
+fn pip_install_into(directory: &Path) -> Result<Command> {
     let mut command = pip_install(ray(pinned_ray())?.join("bin/python"));
     command.args(["--no-warn-conflicts", "--target"]).arg(directory);
     Ok(command)

@@ -126,7 +126,7 @@ pub fn missing(need: Need) -> Option<String> {
             Some("root, for sshd in private namespaces".into())
         }
         Need::Hosts => missing(Need::Namespaces)
-            .or_else(|| ["sshd", "ssh", "rsync", "ip", "nsenter"].into_iter().find_map(program)),
+            .or_else(|| ["sshd", "ssh", "rsync", "ip", "nsenter", "pgrep"].into_iter().find_map(program)),
         Need::Program(name) => program(name),
         Need::Shared(path) => (!checkout().join("../shared").join(path).is_dir()).then(|| format!("../shared/{path}")),
         Need::Variable(name) => std::env::var_os(name).is_none().then(|| format!("the variable {name}")),
