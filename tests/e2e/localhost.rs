@@ -75,6 +75,10 @@ fn two_clusters_and_a_ray_of_the_users_own_leave_each_other_alone() {
         user.sh("RAY_AUTH_MODE=disabled ray start --head --num-cpus=0 --include-dashboard=false >/dev/null 2>&1").ok();
         let both = ["a", "b"].map(|name| user.spawn(&format!("up -y -n {name} --min-workers 1")));
         both.into_iter().for_each(|up| drop(Outcome::from(up.wait_with_output().unwrap()).ok()));
+        for name in ["a", "b"] {
+            let own = user.status(name)["address"].as_str().unwrap().to_owned();
+            user.run(&format!("job submit {name} -- printenv RAY_ADDRESS")).ok().says(&own);
+        }
         user.run("down a -y").ok();
         user.run("submit b where.py").ok().says("from 2 nodes");
 

@@ -21,8 +21,11 @@ def configure(params: Any, head: bool) -> None:
     directory = os.environ["RAYLIFT_RAY_DIR"]
     if head:
         params.temp_dir = params.temp_dir or directory
-    # The address would go to /tmp/ray, and lead every bare `ray.init()` on this computer here.
-    utils.write_ray_address = lambda *_args, **_kwargs: None
+
+    # A job's driver looks for the address in the cluster's directory, and without it joins any Ray
+    # on this computer. In /tmp/ray it would lead every bare `ray.init()` here.
+    write, own = utils.write_ray_address, params.temp_dir
+    utils.write_ray_address = lambda address, *_args: write(address, own) if head else None
 
     # Nodes that start together would otherwise race for the same free socket name.
     sockets = os.path.join(directory, "sockets", str(os.getpid()))
