@@ -1,6 +1,6 @@
 //! The `docker` section, against a stand-in for the engine.
 
-use raylift_rig::{Host, Hosts, Need, checkout, sh, test};
+use raylift_rig::{Host, Hosts, Need, checkout, sh, test, until};
 use serde_json::json;
 
 use crate::ssh::traced;
@@ -88,7 +88,8 @@ fn commands_run_in_the_container_and_each_edit_takes_its_own_step() {
         cluster["docker"]["container_name"] = json!("renamed");
         user.describe(&cluster);
         user.run("down c.yaml -y").ok();
-        assert!(hosts.iter().all(|host| host.processes().is_empty()), "{:?}", hosts[0].processes());
+        // The shell that holds the lock ends a moment after `down`.
+        until("nothing is left", || hosts.iter().all(|host| host.processes().is_empty()));
     });
 }
 

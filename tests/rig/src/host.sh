@@ -20,6 +20,9 @@ for ((index = 1; index <= $#; index++)); do
   mkdir "$directory/readable/$index" && mount --rbind "${!index}" "$directory/readable/$index"
 done
 for path in /root /home /usr/local/bin /etc/profile.d; do mount -t tmpfs -o mode=755 tmpfs "$path"; done
+# sshd records each terminal there, and answers nothing while it waits for the disk.
+mount -t tmpfs -o mode=755 tmpfs /var/log
+: >/var/log/lastlog
 mount -t tmpfs -o mode=1777 tmpfs /dev/shm
 mkdir /home/rig
 for pair in home:/home/rig tmp:/tmp var-tmp:/var/tmp ssh:/etc/ssh ../bin:/usr/local/bin; do
