@@ -55,6 +55,7 @@ def machine(lease: dict[str, Any]) -> machines.Machine:
         id=lease["id"],
         state=types.MachineState[STATES.get(lease["state"], "UNKNOWN")],
         reason=lease["state"],
+        failure=None,
         tags=list(lease["tags"].items()),
         hosts=[machines.Host(lease["address"], access, [], "")],
         endpoints=[],

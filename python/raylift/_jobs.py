@@ -37,6 +37,7 @@ class Jobs:
         num_gpus: float | None = None,
         memory: int | None = None,
         resources: Mapping[str, float] | None = None,
+        label_selector: Mapping[str, str] | None = None,
         wait: bool = True,
         check: bool = True,
         timeout: float | None = None,
@@ -51,6 +52,7 @@ class Jobs:
             entrypoint_num_gpus=num_gpus,
             entrypoint_memory=None if memory is None else int(memory),
             entrypoint_resources=resources,
+            entrypoint_label_selector=label_selector,
         )
         # It may hold secrets, and every user can read a command line.
         with tempfile.TemporaryFile() as file:

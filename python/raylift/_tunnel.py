@@ -13,7 +13,7 @@ from raylift._errors import ConflictError, LocalError, NotFoundError, VersionMis
 from raylift._process import Run
 from raylift._source import Source
 
-_NOT_SET = ("PATH", "RAY_ADDRESS")
+_NOT_SET = ("PATH", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
 # A client outlives the `Cluster` that made it, so its tunnel must too.
 _open: set[Tunnel] = set()

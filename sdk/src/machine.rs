@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Access, Cluster, Computer, Endpoint, Machine, MachineState, Provider, Result, Route, SshAccess, Step};
+use crate::{
+    Access, Cluster, Computer, Endpoint, Error, Machine, MachineState, Provider, Result, Route, SshAccess, Step,
+};
 
 /// A provider of bare machines. The host sets them up and starts Ray.
 pub trait Machines: Provider {
@@ -72,6 +74,7 @@ impl Machine {
             id: id.to_owned(),
             state: MachineState::Running,
             reason: None,
+            failure: None,
             tags: Vec::new(),
             hosts: vec![computer],
             endpoints: Vec::new(),
@@ -93,15 +96,23 @@ impl Machine {
         Self { tags: tags.into_iter().collect(), ..self }
     }
 
-    #[must_use]
     /// For a head whose Ray does not listen on the ports of the cluster file.
+    #[must_use]
     pub fn with_ports(self, gcs: u16, dashboard: u16) -> Self {
         let endpoint = |(name, port): (&str, u16)| Endpoint { name: name.into(), route: Route::Port(port) };
         Self { endpoints: [("gcs", gcs), ("dashboard", dashboard)].map(endpoint).into(), ..self }
     }
 
+    #[must_use]
     pub fn with_state(self, state: MachineState, reason: impl Into<String>) -> Self {
         Self { state, reason: Some(reason.into()), ..self }
+    }
+
+    /// For a machine that could not be asked, where the others could. Its state is `Unknown`.
+    #[must_use]
+    pub fn with_failure(self, error: Error) -> Self {
+        let reason = error.hint.iter().fold(error.message.clone(), |message, hint| format!("{message}; {hint}"));
+        Self { failure: Some(error), ..self.with_state(MachineState::Unknown, reason) }
     }
 
     pub fn tag(&self, key: &str) -> Option<&str> {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::fake::{reply, serve};
+use crate::fake::{Cloud, reply, serve};
 use crate::{example, user};
 
 #[test]
@@ -60,7 +60,8 @@ fn with_json_a_failure_is_one_document_too() {
     let user = user();
     user.write("tag.yaml", "a: [!b, c]");
     for (args, kind) in [
-        ("status nothing", "usage"),
+        ("status nothing.yaml", "usage"),
+        ("job", "usage"),
         ("up --no-such-flag", "usage"),
         ("up tag.yaml", "invalid_config"),
         ("list --events-fd 9", "usage"),
@@ -70,6 +71,33 @@ fn with_json_a_failure_is_one_document_too() {
             error["kind"] == kind && error["message"].is_string() && error.get("hint").is_some(),
             "{args}: {error}"
         );
+    }
+}
+
+#[test]
+fn whatever_a_name_does_not_lead_to_is_not_found() {
+    let user = Cloud::start().user("ann");
+    user.up();
+    for args in ["status nothing", "plugin inspect nothing", "list --provider nothing", "secret remove nothing"] {
+        assert_eq!(user.run(&format!("{args} --json")).exits(1).json()["error"]["kind"], "not_found", "{args}");
+    }
+    for args in ["exec c.yaml --node nothing true", "logs c.yaml --node nothing"] {
+        assert_eq!(user.run(&format!("{args} --json")).exits(1).json()["error"]["kind"], "not_found", "{args}");
+    }
+}
+
+#[test]
+fn a_mistake_in_the_flags_has_the_form_of_any_error() {
+    let user = user();
+    let mistake = user.run("up --timing --json").exits(2).says("error: unexpected argument `--timing` found\n");
+    assert!(mistake.json()["error"]["hint"].as_str().unwrap().contains("`--timings`"));
+    mistake.says("\nhint: the form is `raylift up").never_says("tip:");
+    user.run("wait c --timeout soon").exits(2).says("`soon`").says("give seconds, or a time such as 5m");
+    user.run("status").exits(2).says("were not provided: <CLUSTER>");
+    assert_eq!(user.run("--json job").exits(2).json()["error"]["message"], "a command is missing");
+    user.run("job").exits(2).says("Submit a job");
+    for time in ["90", "5m", "18446744073709551615"] {
+        user.run(&format!("wait nothing --timeout {time}")).exits(1).says("known cluster");
     }
 }
 
@@ -112,6 +140,10 @@ fn a_slip_in_the_settings_is_named_with_its_line() {
     let user = user();
     user.write("raylift/config/settings.yaml", "limits:\n  memory: 1\n");
     user.run("list").exits(2).says("settings.yaml`, line 2: limits.memory: unknown field");
+    user.write("raylift/config/settings.yaml", "limit: {}\n");
+    user.run("list").exits(2).says("(did you mean `limits`?)");
+    user.write("raylift/config/settings.yaml", "limits:\n\tmemory: 1\n");
+    user.run("list").exits(2).says("line 2").says("indent with spaces");
 }
 
 #[test]

@@ -296,6 +296,9 @@ fn timings_account_for_each_node_from_start_to_end() {
         assert!(own.windows(2).all(|pair| (pair[0][0] + pair[0][1] - pair[1][0]).abs() < 0.002), "{own:?}");
     }
     assert!(user.run("up c.yaml --json").ok().json().get("timings").is_none());
+
+    let failed = user.run("up c.yaml --min-workers 3 --max-workers 3 --timings --json").exits(2).json();
+    assert_eq!((&failed["error"]["kind"], &failed["timings"][0]["start"]), (&json!("usage"), &json!(0.0)));
 }
 
 #[test]
@@ -309,7 +312,7 @@ fn down_keeps_the_record_of_a_place_that_it_cannot_search() {
     user.up();
     user.run("secret remove ZONE").ok();
     user.describe(&cloud.cluster(0));
-    user.run("down c.yaml -y").exits(2).says("where the cluster was before").says("its record is kept");
+    user.run("down c.yaml -y").exits(2).says("where the cluster was before").says("`--forget`");
     store();
     user.run("down c.yaml -y").ok();
     assert_eq!(cloud.live(), [""; 0]);

@@ -178,7 +178,7 @@ fn a_failing_setup_command_is_named_and_only_it_is_run_again() {
     user.write("fixed", "");
     assert_eq!(user.up(), "setup worker-2");
     user.run("down c -y").ok();
-    user.run("logs c worker-2").ok().says("it broke");
+    user.run("logs c --node worker-2").ok().says("it broke");
     user.run("logs c --events").ok().says("worker-2  removed");
     assert!(!user.has_stored("hunter2"));
 }

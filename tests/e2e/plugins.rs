@@ -81,7 +81,7 @@ fn a_terminal_is_asked_before_anything_is_granted() {
         let answer =
             |keys: &str| user.sh(&format!("echo {keys} | script -qec 'raylift plugin install f.wasm' /dev/null"));
         answer("n").exits(1).says("Grant this, and install it? [y/N]");
-        user.run("plugin inspect fake").exits(2).says("there is no plugin `fake`");
+        user.run("plugin inspect fake").exits(1).says("there is no plugin `fake`");
         answer("y").ok();
         assert_eq!(granted(&user).len(), 3);
     });

@@ -49,6 +49,19 @@ fn jobs_and_clients_work_through_ssh() {
     });
 }
 
+#[test]
+fn the_readme_s_block_runs() {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+        let (hosts, user) = (Hosts::start(1), user());
+        let readme = std::fs::read_to_string(checkout().join("README.md")).unwrap();
+        user.write("block.py", crate::reference::blocks(&readme, "python")[0]);
+        user.write("rack.yaml", hosts.ray_cluster("rack").to_string());
+        user.write("examples/where.py", example("where.py"));
+        Outcome::of(&mut script(&user, user.path("block.py").to_str().unwrap())).ok().says("tasks reported from 1");
+        assert!(!hosts[0].is_claimed());
+    });
+}
+
 /// What `for_ray_sdk.py` sees on two SSH hosts, with this in place of its import.
 fn seen_with(import: &str) -> (Value, Value) {
     let (hosts, user) = (Hosts::start(2), user());

@@ -136,7 +136,7 @@ fn a_bad_host_holds_up_no_other_and_the_next_up_does_only_what_is_missing() {
             .says("setup command 3 of 3 exited with status 3")
             .says("no disk");
         assert_eq!(traces(&hosts), ["setup start", "", "setup", "setup", "setup start"]);
-        assert_eq!(hosts[2].processes(), [""; 0], "the command that hung was ended");
+        until("the command that hung has ended", || hosts[2].processes().is_empty());
 
         hosts[1].set_plugged_in(true);
         hosts[2..4].iter().for_each(|host| drop(host.root("rm -f /home/rig/{hang,fail}")));
@@ -145,7 +145,7 @@ fn a_bad_host_holds_up_no_other_and_the_next_up_does_only_what_is_missing() {
 
         // Frozen, and not unplugged: the connection is there, and nothing answers.
         hosts[4].root("pkill -STOP sshd");
-        user.run("down c -y").exits(1).says("10.88.0.15").says("its record is kept");
+        user.run("down c -y").exits(1).says("10.88.0.15").says("`--forget`");
         assert_eq!(
             (claimed(&hosts), user.run("list --json").json()[0]["name"].clone()),
             (vec![false, false, false, false, true], json!("c"))
@@ -153,6 +153,44 @@ fn a_bad_host_holds_up_no_other_and_the_next_up_does_only_what_is_missing() {
         hosts[4].root("pkill -CONT sshd");
         user.run("down c -y").ok();
         assert_eq!((claimed(&hosts), user.run("list --json").json()), (vec![false; 5], json!([])));
+    });
+}
+
+#[test]
+fn a_lost_connection_is_told_from_a_command_that_exits_as_ssh_would() {
+    test(&[Need::Hosts], || {
+        let (hosts, user, mut cluster) = traced(1);
+        cluster["setup_commands"] = json!(["exit 255"]);
+        user.describe(&cluster);
+        user.run("up c.yaml -y").exits(1).says("exited with status 255").never_says("was lost");
+
+        cluster["setup_commands"] = json!(["[ -e once ] || { touch once; sleep 600; }"]);
+        user.describe(&cluster);
+        let up = user.spawn("up c.yaml -y");
+        until("the command runs", || hosts[0].home().join("once").exists());
+        hosts[0].root("pkill -KILL -u rig sshd");
+        let lost = "setup command 1 of 1: the SSH connection to `10.88.0.11` was lost";
+        Outcome::from(up.wait_with_output().unwrap()).says(lost).never_says("status 255");
+        user.up();
+        assert_eq!(hosts[0].take_trace(), "start");
+    });
+}
+
+#[test]
+fn a_refused_login_is_denied_for_every_command_and_is_not_worth_a_retry() {
+    test(&[Need::Hosts], || {
+        let (_hosts, user, mut cluster) = traced(2);
+        cluster["auth"]["ssh_user"] = json!("nobody");
+        user.describe(&cluster);
+        for command in ["up c.yaml -y", "down c.yaml -y", "exec c.yaml true"] {
+            let error = user.run(&format!("{command} --json")).exits(1).json()["error"].take();
+            assert_eq!(error["kind"], "denied", "{command}: {error}");
+            assert!(error["hint"].as_str().unwrap().starts_with("check `auth.ssh_user`"), "{command}: {error}");
+        }
+        let examined = user.run("doctor c.yaml --json").exits(1).never_says("can list").json();
+        assert!(examined["error"]["message"].as_str().unwrap().contains("`provider`"), "{examined}");
+        let forgotten = user.run("down c.yaml -y --forget").ok();
+        assert_eq!(forgotten.stderr.matches("may still be running").count(), 1, "{forgotten:?}");
     });
 }
 

@@ -38,6 +38,8 @@ def jobs():
     check.assertEqual((job.status, job.metadata), ("SUCCEEDED", {"by": "me"}))
     check.assertIn(f"no {sys.prefix}\n", shown.getvalue())
     check.assertIn(f"no {sys.prefix}\n", cluster.jobs.logs(job.id))
+    with check.assertRaisesRegex(raylift.UsageError, "label-selector` is not a JSON object"):
+        cluster.jobs.submit("true", label_selector="gpu")
     with check.assertRaises(raylift.JobError) as caught:
         cluster.jobs.submit("exit 3")
     check.assertEqual(caught.exception.job.driver_exit_code, 3)

@@ -31,8 +31,12 @@ fn fresh(directory: PathBuf) -> Result<PathBuf> {
     Ok(directory)
 }
 
+fn packagers() -> Result<PathBuf> {
+    Ok(tools::python_tools(&tools::PACKAGERS)?.join("bin"))
+}
+
 fn maturin(action: &str, out: &Path) -> Result<Command> {
-    let bin = tools::python_tools(&tools::PACKAGERS)?.join("bin");
+    let bin = packagers()?;
     let mut command = tools::outside_cargo(bin.join("maturin"));
     // It finds zig through the first Python on PATH.
     command.env("PATH", format!("{}:{}", bin.display(), std::env::var("PATH")?));
@@ -65,8 +69,7 @@ fn archive(out: &Path, wheel: &Path) -> Result<()> {
     let name = format!("raylift-{VERSION}-{}-{}", std::env::consts::OS, std::env::consts::ARCH);
     let scratch = tempfile::tempdir()?;
     let (root, installed) = (scratch.path().join(&name), scratch.path().join("installed"));
-    let python = tools::python_tools(&tools::PACKAGERS)?.join("bin/python");
-    run(tools::pip_install(python).arg("--target").arg(&installed).arg(wheel))?;
+    run(tools::pip_install(packagers()?.join("python")).arg("--target").arg(&installed).arg(wheel))?;
     fs_err::create_dir(&root)?;
     fs_err::rename(installed.join("bin"), root.join("bin"))?;
     let raylift = || Command::new(root.join("bin/raylift"));

@@ -8,11 +8,12 @@ mod progress;
 mod render;
 mod target;
 mod timings;
+mod usage;
 
 use std::process::ExitCode;
 
 use clap::{ArgAction, Args, Parser, ValueEnum};
-use raylift_runtime::{Error, ErrorKind};
+use raylift_runtime::Error;
 
 use crate::commands::Command;
 use crate::context::Context;
@@ -78,20 +79,14 @@ enum LogColor {
 }
 
 fn parse() -> Result<Cli, u8> {
-    Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())).map_err(|error| {
+    Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())).map_err(|mistake| {
         let given = |flag| std::env::args_os().take_while(|word| word != "--").any(|word| word == flag);
-        let wants_json = given("--json");
-        if wants_json && error.use_stderr() {
-            let text = error.to_string();
-            let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-            output::json(
-                &serde_json::json!({"error": &*Error::new(ErrorKind::Usage, message).hint("see `raylift --help`")}),
-            );
+        let is_bare = mistake.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand;
+        if mistake.use_stderr() && (given("--json") || !is_bare) {
+            return output::failure(&usage::error(&mistake), given("--json"), given("--quiet-failure"));
         }
-        if !wants_json || !given("--quiet-failure") {
-            let _ = error.print();
-        }
-        if error.use_stderr() { 2 } else { 0 }
+        let _ = mistake.print();
+        if is_bare { 2 } else { 0 }
     })
 }
 
@@ -144,5 +139,5 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     };
-    run().unwrap_or_else(|error: Error| output::failure(&error, &global)).into()
+    run().unwrap_or_else(|error: Error| output::failure(&error, global.json, global.quiet_failure)).into()
 }

@@ -8,7 +8,7 @@ use raylift_runtime::{Error, ErrorKind};
 use serde::Serialize;
 
 use crate::context::Context;
-use crate::{Global, render};
+use crate::render;
 
 /// The status of a command that a signal ended, as shells report Ctrl-C.
 pub(crate) const INTERRUPTED: u8 = 130;
@@ -46,11 +46,11 @@ impl Context {
 }
 
 /// Reports an error, and gives the exit status.
-pub(crate) fn failure(error: &Error, global: &Global) -> u8 {
-    if global.json {
+pub(crate) fn failure(error: &Error, as_json: bool, quiet: bool) -> u8 {
+    if as_json {
         json(&serde_json::json!({"error": &**error}));
     }
-    if global.json && global.quiet_failure { status(error) } else { explain(error) }
+    if as_json && quiet { status(error) } else { explain(error) }
 }
 
 pub(crate) fn explain(error: &Error) -> u8 {

@@ -95,11 +95,20 @@ pub struct Price {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "TenantUsage")]
 pub struct Usage {
+    #[serde(serialize_with = "whole")]
+    #[schemars(with = "u64")]
     pub clusters: f64,
+    #[serde(serialize_with = "whole")]
+    #[schemars(with = "u64")]
     pub nodes: f64,
     pub cpus: f64,
     pub accelerators: f64,
     pub hourly: f64,
+}
+
+/// The five amounts are added up alike, but two of them are counts.
+fn whole<S: serde::Serializer>(count: &f64, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_u64(*count as u64)
 }
 
 impl Usage {

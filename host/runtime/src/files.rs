@@ -97,6 +97,16 @@ pub fn random_hex<const N: usize>() -> String {
     data_encoding::HEXLOWER.encode(&random_bytes::<N>())
 }
 
+pub(crate) fn sha256_of(mut from: impl io::Read) -> io::Result<String> {
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
+    loop {
+        match from.read(&mut buffer)? {
+            0 => return Ok(data_encoding::HEXLOWER.encode(&hasher.finalize())),
+            length => hasher.update(&buffer[..length]),
+        }
+    }
+}
+
 #[test]
 fn the_oldest_files_make_room() {
     let directory = tempfile::tempdir().unwrap();
@@ -107,14 +117,4 @@ fn the_oldest_files_make_room() {
     }
     keep_newest(entries(directory.path()).unwrap(), 5);
     assert_eq!(entries(directory.path()).unwrap(), ["a", "c"].map(|name| directory.path().join(name)));
-}
-
-pub(crate) fn sha256_of(mut from: impl io::Read) -> io::Result<String> {
-    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
-    loop {
-        match from.read(&mut buffer)? {
-            0 => return Ok(data_encoding::HEXLOWER.encode(&hasher.finalize())),
-            length => hasher.update(&buffer[..length]),
-        }
-    }
 }

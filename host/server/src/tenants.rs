@@ -55,7 +55,10 @@ pub(crate) struct Tenants {
 
 impl Tenants {
     pub(crate) fn get(&self, name: &str) -> Result<Arc<Tenant>> {
-        lock(&self.by_name).get(name).cloned().ok_or_else(|| Error::new(ErrorKind::NotFound, "there is no such tenant"))
+        lock(&self.by_name).get(name).cloned().ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, "there is no such tenant")
+                .hint("an operator's `raylift tenant list` shows them")
+        })
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Tenant>> {

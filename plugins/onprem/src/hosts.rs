@@ -1,6 +1,6 @@
 //! Machines from the hosts that the file lists. Each host holds its own claim and tags.
 
-use raylift_sdk::{Cluster, Created, Error, ErrorKind, Machine, MachineState, Result, Tags, Unit, tag};
+use raylift_sdk::{Cluster, Created, Error, ErrorKind, Machine, Result, Tags, Unit, tag};
 
 use crate::Onprem;
 use crate::config::{NodeConfig, Place, places};
@@ -14,10 +14,7 @@ pub(crate) fn list(cluster: &Cluster<Onprem>, head_only: bool) -> Vec<Machine> {
         machine.hosts[0].ip = Some(place.host.to_owned());
         match found {
             Use::Free | Use::Taken(_) => None,
-            Use::Unknown(error) => {
-                let reason = [Some(error.message), error.hint].into_iter().flatten().collect::<Vec<_>>().join("; ");
-                Some(machine.with_tags(ray_tags(cluster, place)).with_state(MachineState::Unknown, reason))
-            }
+            Use::Unknown(error) => Some(machine.with_tags(ray_tags(cluster, place)).with_failure(error)),
             Use::Ours(tags) => {
                 let head = tags.get(tag::KIND).is_some_and(|kind| kind == "head");
                 machine.misplaced = !place.fits(cluster, head, tags.get(tag::NODE_TYPE).map_or("", String::as_str));

@@ -5,7 +5,7 @@ mod chart;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use raylift_rig::{User, checkout};
+use raylift_rig::{Need, Server, User, checkout, test};
 use serde_json::Value;
 
 use crate::user;
@@ -126,6 +126,10 @@ fn the_reference_of_the_interface_is_current() {
     is_current("reference/wit.md", &page);
 }
 
+fn read(path: &str) -> String {
+    std::fs::read_to_string(checkout().join(path)).unwrap()
+}
+
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     let docs = std::fs::read_dir(checkout().join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let all = docs.chain(["README.md", "ARCHITECTURE.md", "CONTRIBUTING.md"].map(|name| checkout().join(name)));
@@ -135,8 +139,14 @@ fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     })
 }
 
-fn blocks<'a>(text: &'a str, language: &str) -> Vec<&'a str> {
+pub(crate) fn blocks<'a>(text: &'a str, language: &str) -> Vec<&'a str> {
     text.split(&format!("```{language}\n")).skip(1).filter_map(|rest| rest.split("```").next()).collect()
+}
+
+#[track_caller]
+fn validate(user: &User, cluster: &str) {
+    user.write("c.yaml", cluster);
+    user.run("validate c.yaml").ok();
 }
 
 #[test]
@@ -146,8 +156,7 @@ fn every_cluster_file_in_the_docs_is_valid() {
         for block in
             blocks(&text, "yaml").into_iter().filter(|block| block.lines().any(|line| line.starts_with("provider:")))
         {
-            user.write("c.yaml", block);
-            user.run("validate c.yaml").ok();
+            validate(&user, block);
             checked += 1;
         }
     }
@@ -156,14 +165,10 @@ fn every_cluster_file_in_the_docs_is_valid() {
 
 #[test]
 fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
-    let (user, read) = (user(), |path: String| std::fs::read_to_string(checkout().join(path)).unwrap());
+    let user = user();
     let parse = |text: &str| raylift_core::yaml::from_bytes::<Value>(text.as_bytes()).unwrap();
-    let is_valid = |cluster: &Value| {
-        user.write("c.yaml", cluster.to_string());
-        user.run("validate c.yaml").ok();
-    };
     let parts = |page: &str| {
-        let parts: Vec<_> = blocks(&read(format!("docs/{page}.md")), "yaml").into_iter().map(parse).collect();
+        let parts: Vec<_> = blocks(&read(&format!("docs/{page}.md")), "yaml").into_iter().map(parse).collect();
         let parts = parts.into_iter().filter(|part| part.get("apiVersion").is_none());
         let keys: Vec<_> = parts.flat_map(|part| part.as_object().unwrap().clone()).collect();
         assert!(!keys.is_empty(), "{page}");
@@ -172,7 +177,7 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
     // Each of these is a key of `provider`.
     for page in ["anyscale", "kubernetes"] {
         for (key, value) in parts(page) {
-            let mut cluster = parse(&read(format!("examples/{page}.yaml")));
+            let mut cluster = parse(&read(&format!("examples/{page}.yaml")));
             // A queue takes no cluster that scales.
             cluster["available_node_types"]["worker"]["max_workers"] = 1.into();
             let takes_the_place_of = |own: &str| match key.as_str() {
@@ -183,18 +188,18 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
             cluster.as_object_mut().unwrap().retain(|own, _| !takes_the_place_of(own));
             cluster["provider"].as_object_mut().unwrap().retain(|own, _| !takes_the_place_of(own));
             cluster["provider"][&key] = value;
-            is_valid(&cluster);
+            validate(&user, &cluster.to_string());
         }
     }
     let bare = "{provider: {type: localhost}, head_node_type: head, available_node_types: {head: {}}}";
-    for (page, base) in [("gcp", &*read("examples/gcp.yaml".into())), ("scaling", bare)] {
+    for (page, base) in [("gcp", &*read("examples/gcp.yaml")), ("scaling", bare)] {
         let mut cluster = parse(base);
         for (key, value) in parts(page) {
             match (cluster[&key].as_object_mut(), value) {
                 (Some(own), Value::Object(more)) => own.extend(more),
                 (_, value) => cluster[&key] = value,
             }
-            is_valid(&cluster);
+            validate(&user, &cluster.to_string());
         }
     }
 }
@@ -232,6 +237,51 @@ fn every_command_in_the_docs_has_only_flags_that_exist() {
         }
     }
     assert!(checked >= 50, "{checked}");
+}
+
+#[test]
+fn every_command_line_in_the_docs_is_taken_as_it_stands() {
+    let (user, mut checked) = (user(), 0);
+    for (_, text) in pages() {
+        for block in blocks(&text, "sh").into_iter().map(|block| block.replace("\\\n", " ")) {
+            for line in block.lines().filter_map(|line| line.strip_prefix("raylift ")) {
+                let own = [" <", " >", " |", " &"].iter().fold(line, |line, mark| line.split(mark).next().unwrap());
+                // A job's own command may go on for lines.
+                let own = own.split_once(" -- ").map_or(own.to_owned(), |(own, _)| format!("{own} -- true"));
+                // The closed descriptor ends a command once its words are read, and before it acts.
+                let tried = user.sh(&format!("raylift --events-fd 99 {}", own.replace('$', "")));
+                assert!(tried.stderr.contains("descriptor 99 is not open"), "{line}\n{}", tried.stderr);
+                checked += 1;
+            }
+        }
+    }
+    assert!(checked >= 30, "{checked}");
+}
+
+#[test]
+fn the_policy_in_the_docs_is_valid() {
+    test(&[Need::Program("ssh-keygen")], || {
+        let server = Server::start(user(), "--listen 127.0.0.1:0");
+        server.operator.write("policy.yaml", blocks(&read("docs/server.md"), "yaml")[0]);
+        server.operator.run("tenant set research policy.yaml").ok().says("0 of 20");
+    });
+}
+
+#[test]
+fn the_settings_in_the_docs_are_valid() {
+    let (user, page) = (user(), read("docs/plugins.md"));
+    let settings = blocks(&page, "yaml").into_iter().find(|block| block.starts_with("plugins:"));
+    user.write("raylift/config/settings.yaml", settings.unwrap());
+    user.run("list").ok();
+}
+
+#[test]
+fn every_kind_of_error_is_in_the_docs() {
+    let (source, page) = (read("host/runtime/src/error.rs"), read("docs/commands.md").replace('_', ""));
+    let body = source.split("enum ErrorKind {").nth(1).unwrap().split('}').next().unwrap();
+    let kinds: Vec<_> =
+        body.lines().filter(|line| !line.contains("//")).filter_map(|line| line.trim().strip_suffix(',')).collect();
+    assert!(kinds.len() > 10 && kinds.iter().all(|kind| page.contains(&format!("`{}`", kind.to_lowercase()))));
 }
 
 #[test]

@@ -94,7 +94,7 @@ fn the_servers_controller_scales_up_to_the_limit_and_stops_an_idle_cluster() {
     file["raylift"] = json!({"autostop": {"idle_minutes": 0.02, "action": "delete"}});
     lab.describe(&file);
     lab.up();
-    until("it has ended", || cloud.live().is_empty() && server.get("lab")["usage"]["nodes"] == 0.0);
+    until("it has ended", || cloud.live().is_empty() && server.get("lab")["usage"]["nodes"] == 0);
     assert_eq!(cloud.world().ever_created, 5);
     lab.run("audit").ok().says("controller").says("create w-").says("the cluster is removed now");
 }

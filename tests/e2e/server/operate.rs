@@ -38,7 +38,7 @@ fn fifty_launches_finish_after_a_kill_with_no_machine_twice() {
         .collect();
     assert_eq!(
         (slots.len(), cloud.world().ever_created, &server.get("lab")["usage"]["nodes"]),
-        (100, 100, &json!(100.0))
+        (100, 100, &json!(100))
     );
     for number in 0..50 {
         assert_eq!(
@@ -47,7 +47,7 @@ fn fifty_launches_finish_after_a_kill_with_no_machine_twice() {
         );
     }
     server.ended("lab");
-    assert_eq!((cloud.live().len(), &server.get("lab")["usage"]["nodes"]), (0, &json!(0.0)));
+    assert_eq!((cloud.live().len(), &server.get("lab")["usage"]["nodes"]), (0, &json!(0)));
 }
 
 #[test]

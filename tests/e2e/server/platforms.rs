@@ -51,10 +51,10 @@ fn a_ray_cluster_counts_at_its_largest_and_is_never_adopted() {
         lab.run("up c.yaml -y").ok().says("ready with 1 node");
         assert_eq!(
             (&kube.get("rayclusters")["items"][0]["metadata"]["name"], &server.get("lab")["usage"]["nodes"]),
-            (&json!("lab-c"), &json!(5.0))
+            (&json!("lab-c"), &json!(5))
         );
         lab.run("down c -y").ok();
-        assert_eq!(server.get("lab")["usage"]["nodes"], 0.0);
+        assert_eq!(server.get("lab")["usage"]["nodes"], 0);
 
         // The same account makes one of that name without the server.
         let dev = crate::user();
@@ -88,7 +88,7 @@ fn on_anyscale_a_limited_tenant_must_spell_out_its_size() {
         lab.up();
         assert_eq!(
             (&anyscale.state()["clusters"][0]["name"], &server.get("lab")["usage"]["nodes"]),
-            (&json!("lab-c"), &json!(3.0))
+            (&json!("lab-c"), &json!(3))
         );
 
         // It counts as smaller only once it is.

@@ -25,7 +25,7 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
     assert_eq!(lab.status("default")["state"], "ready");
     assert_eq!(lab.run("list --json").ok().json()[0]["name"], "default");
     assert_eq!(lab.run("list --json --no-server").ok().json(), json!([]));
-    assert_eq!(lab.run("tenant show --json").ok().json()["usage"]["nodes"], 3.0);
+    assert_eq!(lab.run("tenant show --json").ok().json()["usage"]["nodes"], 3);
     lab.run("attach default").exits(2).says("--no-server");
     lab.run("plugin list").ok().says("fake").never_says("localhost").never_says("spark");
 
@@ -35,7 +35,7 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
     assert_eq!((&lab.status("default")["state"], cloud.world().ever_created), (&json!("ready"), 3));
     server.operator.run("tenant remove lab -y").exits(1).says("has clusters");
     lab.run("down default -y").ok();
-    assert_eq!((cloud.live().len(), &server.get("lab")["usage"]["nodes"]), (0, &json!(0.0)));
+    assert_eq!((cloud.live().len(), &server.get("lab")["usage"]["nodes"]), (0, &json!(0)));
 
     lab.run("tenant list").says("`operator`");
     let audit = lab.run("audit").ok().says("admin-of-lab").says("cluster.up").says("cluster.down").says("secret.set");

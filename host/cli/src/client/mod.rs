@@ -185,7 +185,8 @@ impl Client {
                 Error::new(ErrorKind::Denied, format!("cannot trust `{}`: {words}", self.url()))
                     .hint("name its authority in `ca_bundle` in settings.yaml")
             }
-            words => Error::new(ErrorKind::Transient, format!("no reply from `{}`: {words}", self.url())),
+            words => Error::new(ErrorKind::Transient, format!("no reply from `{}`: {words}", self.url()))
+                .hint("to work from this computer instead, pass `--no-server` or run `raylift logout`"),
         }
     }
 

@@ -36,7 +36,7 @@ async fn relay(context: &Context, cluster: &Target, args: &DashboardArgs) -> Res
     let (jobs, listener) = (cluster.jobs().await?, listen(args.port)?);
     let url = format!("http://{}", listener.local_addr()?);
     listener.set_nonblocking(true)?;
-    context.result(&serde_json::json!({"url": url}), || url.clone());
+    context.result(&serde_json::json!({"dashboard": url}), || url.clone());
     err("until Ctrl-C, anyone on this computer can use the dashboard there as you");
     unless_interrupted(jobs.relay(listener.try_into()?, String::new())).await?.transpose().map(|_| 0)
 }
@@ -50,7 +50,7 @@ pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
     let remote = args.remote_port.unwrap_or(head.dashboard_port);
     let port = if cluster.is_local() { remote } else { listen(args.port)?.local_addr()?.port() };
     let url = format!("http://127.0.0.1:{port}");
-    context.result(&serde_json::json!({"url": url}), || url.clone());
+    context.result(&serde_json::json!({"dashboard": url}), || url.clone());
     if head.uses_token() {
         err(format!(
             "it asks for Ray's token: {} exec {} 'cat ~/.ray/auth_token'",

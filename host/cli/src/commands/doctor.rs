@@ -1,6 +1,8 @@
 use console::style;
-use raylift_runtime::Result;
+use raylift_core::text::{count, quoted};
 use raylift_runtime::cluster::{Purpose, Verdict};
+use raylift_runtime::{Error, ErrorKind, Result};
+use serde_json::json;
 
 use super::ClusterArg;
 use crate::context::Context;
@@ -8,7 +10,14 @@ use crate::render;
 
 pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
     let checks = cluster.open_for(context, Purpose::DryRun).await?.doctor().await;
-    let ok = checks.iter().all(|check| check.verdict != Verdict::Error);
+    let failed: Vec<_> = checks.iter().filter(|check| check.verdict == Verdict::Error).collect();
+    let mut document = json!({"ok": failed.is_empty(), "checks": checks});
+    if let Some(first) = failed.first() {
+        let subjects = quoted(failed.iter().map(|check| &check.subject));
+        let mut error = Error::new(ErrorKind::Other, format!("{} failed: {subjects}", count(failed.len(), "check")));
+        error.hint.clone_from(&first.hint);
+        document["error"] = json!(error);
+    }
     let mut rows = Vec::new();
     for check in &checks {
         let verdict = match check.verdict {
@@ -19,6 +28,6 @@ pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
         rows.push(vec![verdict.to_string(), check.subject.clone(), check.message.clone()]);
         rows.extend(check.hint.iter().map(|hint| vec![String::new(), String::new(), format!("hint: {hint}")]));
     }
-    context.result(&serde_json::json!({"ok": ok, "checks": checks}), || render::table("", &rows));
-    Ok(u8::from(!ok))
+    context.result(&document, || render::table("", &rows));
+    Ok(u8::from(!failed.is_empty()))
 }

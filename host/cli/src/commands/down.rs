@@ -66,8 +66,7 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
             (true, true) => "has lost those workers, and its head is still running",
             (true, false) => "has no worker to remove",
             (false, true) => "is removed",
-            (false, false) if !cluster.has_shells() => "does not exist",
-            (false, false) => "has no nodes",
+            (false, false) => "does not exist",
         };
         let searched: String = removal.searched.iter().map(|location| format!("\n  searched: {location}")).collect();
         format!("cluster `{}` {outcome}{searched}", removal.name)

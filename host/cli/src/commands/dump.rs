@@ -21,7 +21,7 @@ pub(crate) struct ClusterDumpArgs {
     #[command(flatten)]
     naming: Naming,
     /// These hosts, separated by commas. With a cluster, only these of its nodes
-    #[arg(short, long, value_delimiter = ',')]
+    #[arg(short, long, visible_alias = "node", value_delimiter = ',')]
     host: Vec<String>,
     /// The user for --host
     #[arg(short = 'U', long, conflicts_with = "cluster")]

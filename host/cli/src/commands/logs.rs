@@ -13,7 +13,8 @@ use crate::target::Target;
 pub(crate) struct LogsArgs {
     #[command(flatten)]
     cluster: ClusterArg,
-    /// One node, such as `head` or `worker-2` [default: all]
+    /// Only this node, such as `head` or `worker-2`
+    #[arg(long, value_name = "NAME")]
     node: Option<String>,
     /// Only the last so many lines of each log
     #[arg(long, value_name = "N")]

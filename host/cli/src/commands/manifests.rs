@@ -3,7 +3,7 @@
 use clap::Args;
 use raylift_core::config::Overrides;
 use raylift_core::yaml;
-use raylift_runtime::cluster::Source;
+use raylift_runtime::cluster::{Open, Source};
 use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::Value;
 
@@ -17,6 +17,9 @@ pub(crate) struct RenderArgs {
     /// Use this name in place of the file's
     #[arg(short = 'n', long, value_name = "NAME")]
     cluster_name: Option<String>,
+    /// Fail unless the plugin is built in, or pinned in raylift.lock
+    #[arg(long)]
+    locked: bool,
 }
 
 /// Print a cluster file for a manifest or a live cluster, and say what it leaves out
@@ -35,7 +38,8 @@ pub(crate) struct ImportArgs {
 
 pub(super) async fn render(context: &Context, args: RenderArgs) -> Result<u8> {
     let overrides = Overrides { cluster_name: args.cluster_name, ..Overrides::default() };
-    let objects = context.launcher.render(&Source::File(args.file), &overrides).await?;
+    let open = Open { overrides, locked: args.locked, ..Open::default() };
+    let objects = context.launcher.render(&Source::File(args.file), &open).await?;
     Ok(context.result(&objects, || objects.iter().map(yaml::to_string).collect::<Vec<_>>().join("---\n")))
 }
 

@@ -266,6 +266,12 @@ async fn target(context: &Context, typed: Option<&str>, open: Open) -> Result<Ta
     })
 }
 
+/// Seconds, or a time with its unit. It is capped, so that a deadline cannot overflow.
+fn duration(typed: &str) -> Result<Duration, &'static str> {
+    let read = typed.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(typed));
+    read.map(|time| time.min(Duration::from_secs(u32::MAX.into()))).or(Err("give seconds, or a time such as 5m or 30d"))
+}
+
 /// Words after `--` as one shell command. A single word is one already.
 fn shell_command(words: &[String]) -> String {
     match words {

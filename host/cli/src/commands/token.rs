@@ -19,8 +19,8 @@ pub(crate) enum TokenCommand {
         name: String,
         #[arg(long, default_value = "member", value_parser = role())]
         role: Role,
-        /// Such as 8h or 30d, and up to 366d
-        #[arg(long, value_name = "TIME", default_value = "90d", value_parser = humantime::parse_duration)]
+        /// Such as 90 (seconds), 8h or 30d, and up to 366d
+        #[arg(long, value_name = "TIME", default_value = "90d", value_parser = super::duration)]
         lifetime: Duration,
     },
     /// List the tokens, without their secrets

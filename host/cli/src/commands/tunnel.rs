@@ -36,15 +36,13 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
     };
     // A Ray with no dashboard still takes clients, and checks their versions itself.
     let versions = if args.client { jobs.versions().await.ok() } else { None };
-    let variables = client.iter().flat_map(|client| client.variables.clone());
+    let for_jobs = [("RAY_API_SERVER_ADDRESS".to_owned(), url.clone())].into_iter();
+    let variables = for_jobs.chain(client.iter().flat_map(|client| client.variables.clone()));
     let object: Map<_, _> = variables.clone().map(|(name, value)| (name, Value::from(value))).collect();
-    context.result(
-        &json!({"name": cluster.name(), "dashboard": url, "variables": object, "versions": versions}),
-        || {
-            let all = [("RAY_API_SERVER_ADDRESS".to_owned(), url.clone())].into_iter().chain(variables);
-            all.map(|(name, value)| format!("export {name}={}\n", quote(&value))).collect()
-        },
-    );
+    context
+        .result(&json!({"name": cluster.name(), "dashboard": url, "variables": object, "versions": versions}), || {
+            variables.map(|(name, value)| format!("export {name}={}\n", quote(&value))).collect()
+        });
     let serve = async {
         tokio::select! {
             Err(error) = jobs.relay(listener, prefix) => error,

@@ -10,9 +10,9 @@ use serde_json::json;
 
 use super::{Naming, interruptible, target};
 use crate::context::Context;
-use crate::render;
 use crate::target::Target;
 use crate::timings::{self, Timings};
+use crate::{output, render};
 
 /// Create or update a cluster
 ///
@@ -116,6 +116,10 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     if let Some(spans) = &spans {
         context.progress.finish();
         context.progress.note(timings::table(spans));
+    }
+    if let (Err(error), Some(spans), true) = (&outcome, &spans, context.json) {
+        context.result(&json!({"error": error, "timings": spans}), String::new);
+        return Ok(output::explain(error));
     }
     let (cluster, summary) = outcome?;
     let mut document = json!(summary);

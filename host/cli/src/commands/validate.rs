@@ -7,7 +7,9 @@ use serde_json::json;
 use crate::context::Context;
 use crate::{output, render};
 
-/// Check a cluster file, offline, and report every problem
+/// Check a cluster file, and report every problem
+///
+/// It asks no platform. While you are logged in to a server, that checks it by your tenant's plugins and policy.
 #[derive(Args)]
 pub(crate) struct ValidateArgs {
     file: std::path::PathBuf,

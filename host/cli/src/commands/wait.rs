@@ -13,17 +13,16 @@ use crate::render;
 pub(crate) struct WaitArgs {
     #[command(flatten)]
     cluster: ClusterArg,
-    /// Give up after this long [default: the file's boot timeout, or 900 through a server, without time in a queue]
-    #[arg(long, value_name = "SECONDS")]
-    timeout: Option<u32>,
+    /// Give up after this long, such as 90 (seconds) or 5m [default: the file's boot timeout, or 900 through a server, without time in a queue]
+    #[arg(long, value_name = "TIME", value_parser = super::duration)]
+    timeout: Option<Duration>,
     /// Do not wait for the dashboard
     #[arg(long)]
     no_dashboard: bool,
 }
 
 pub(super) async fn run(context: &Context, args: WaitArgs) -> Result<u8> {
-    let timeout = args.timeout.map(|seconds| Duration::from_secs(seconds.into()));
-    let options = WaitOptions { timeout, dashboard: !args.no_dashboard };
+    let options = WaitOptions { timeout: args.timeout, dashboard: !args.no_dashboard };
     let status = args.cluster.target(context).await?.wait(options).await?;
     Ok(context.result(&status, || render::status(&status)))
 }

@@ -272,6 +272,7 @@ impl Draft {
         self.json.as_object_mut().map(|config| config.shift_remove("min_workers"));
         merge::fill_limits(&mut self.json);
         self.report.diagnostics.extend(checks::all(&self.json, self.managed));
+        self.blame_flags();
         if !has_errors(&self.report) {
             merge::prepend_setup_commands(&mut self.json);
             match Config::try_from(self.json.take()) {
@@ -280,6 +281,22 @@ impl Draft {
             }
         }
         self.locate()
+    }
+
+    /// An error about a value that a flag gave must not send the user to the file alone.
+    fn blame_flags(&mut self) {
+        let Overrides { cluster_name, min_workers, max_workers } = &self.overrides;
+        let flags = [
+            ("/cluster_name", "--cluster-name", cluster_name.is_some()),
+            ("/max_workers", "--max-workers", max_workers.is_some()),
+            ("/max_workers", "--min-workers", min_workers.is_some()),
+        ];
+        for found in self.report.diagnostics.iter_mut().filter(|found| found.is_error()) {
+            let given = flags.iter().filter(|(pointer, _, given)| *given && found.pointer == *pointer);
+            if let given @ [_, ..] = given.map(|(_, flag, _)| flag).collect::<Vec<_>>().as_slice() {
+                found.message = format!("with {}, {}", crate::text::quoted(given), found.message);
+            }
+        }
     }
 
     /// A file with no node types gets a head, and as many workers as its `min_workers` says.

@@ -146,6 +146,10 @@ fn a_flag_beats_the_file_and_says_so() {
     );
     let worker = &report.config.unwrap().available_node_types["w"];
     assert_eq!((worker.min_workers, worker.max_workers), (5, 5));
+
+    let report = read_with(TYPES, &Overrides { max_workers: Some(1), ..Overrides::default() });
+    let error = report.diagnostics.iter().find(|found| found.is_error()).unwrap();
+    assert!(error.message.starts_with("with `--max-workers`, `max_workers` is 1"), "{}", error.message);
 }
 
 #[test]

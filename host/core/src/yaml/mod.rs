@@ -103,10 +103,9 @@ impl Document {
 }
 
 fn describe(found: &Diagnostic) -> String {
-    match found.line {
-        Some(line) => format!("line {line}: {}", found.message),
-        None => found.message.clone(),
-    }
+    let place = found.line.map(|line| format!("line {line}: ")).unwrap_or_default();
+    let hint = found.hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default();
+    format!("{place}{}{hint}", found.message)
 }
 
 /// Each document of a file that may have several. The error names the line.
@@ -122,7 +121,12 @@ pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let keys = error.path().iter().map(|segment| segment.to_string().trim_matches(['[', ']']).to_owned());
         let pointer = keys.fold(String::new(), |pointer, key| crate::diagnostic::child(&pointer, key));
-        let mut found = [Diagnostic::error(&pointer, error.to_string())];
+        // For an unknown key or word, serde quotes that and then each that it knows.
+        let said = error.inner().to_string();
+        let mut words = said.split('`').skip(1).step_by(2).filter(|_| said.starts_with("unknown "));
+        let hint = words.next().and_then(|typed| crate::text::closest(typed, words));
+        let hint = hint.map(|meant| format!("did you mean `{meant}`?"));
+        let mut found = [Diagnostic { hint, ..Diagnostic::error(&pointer, error.to_string()) }];
         document.locate(&mut found);
         describe(&found[0])
     })

@@ -54,17 +54,12 @@ impl Cluster {
                 }
                 // A `localhost` node whose Ray has died still has its directory and its logs.
                 if node.state != MachineState::Running && !(node.state == MachineState::Failed && self.is_local()) {
-                    let error = Error::new(
-                        ErrorKind::NodeFailed,
-                        format!(
-                            "node `{name}` is not available: {}",
-                            node.reason.as_deref().unwrap_or("it is not running")
-                        ),
-                    );
+                    let error = found.machine.unavailable(node.reason.as_deref().unwrap_or("it is not running"));
+                    let error = error.context(format!("node `{name}` is not available"));
                     if matches!(which, Nodes::Head | Nodes::One(_)) {
                         return Err(error);
                     }
-                    self.launcher.warn(&error.message, None);
+                    self.launcher.warn(&error.message, error.hint.as_deref());
                     nodes.push(Node {
                         name,
                         head: node.head,
@@ -99,7 +94,7 @@ impl Cluster {
         }
         match which {
             Nodes::One(typed) if nodes.is_empty() => {
-                Err(Error::new(ErrorKind::Usage, format!("cluster `{}` has no node `{typed}`", self.name()))
+                Err(Error::new(ErrorKind::NotFound, format!("cluster `{}` has no node `{typed}`", self.name()))
                     .hint(format!("its nodes are {}", quoted(view.observed.nodes.iter().map(|node| &node.name)))))
             }
             _ => Ok(nodes),
@@ -163,8 +158,10 @@ impl Cluster {
         let head = self.node(&Nodes::Head).await?;
         let access = head.found.as_ref().map(|(found, host)| &found.machine.hosts[*host].access);
         let (Some(Access::Local { client_env, .. }), Link::Local { tree, .. }) = (access, &head.shell()?.link) else {
-            return Err(Error::new(ErrorKind::Usage, format!("cluster `{}` is not on this computer", self.name()))
-                .hint("run your program there with `raylift submit`"));
+            let name = raylift_core::shell::quote(self.name().as_str());
+            let message = format!("cluster `{}` runs on other computers, and is reached through a tunnel", self.name());
+            return Err(Error::new(ErrorKind::Usage, message)
+                .hint(format!("`raylift tunnel {name} --client` opens one, and prints its variables")));
         };
         let token = self
             .config()

@@ -43,10 +43,11 @@ pub(super) async fn ask(confirm: Option<&Confirm>, question: String) -> Result<(
     }
 }
 
-pub(super) fn would_end(jobs: &[String]) -> Error {
+pub(super) fn would_end(jobs: &[String], restart: Restart) -> Error {
+    let or = if restart == Restart::Never { "" } else { "; `--no-restart` applies what needs no restart" };
     conflict(
         format!("this would end {}: {}", count(jobs.len(), "running job"), quoted(jobs)),
-        "wait for the work to end, or allow it with `--interrupt-jobs`; `--no-restart` applies what needs no restart",
+        &format!("wait for the work to end, or allow it with `--interrupt-jobs`{or}"),
     )
 }
 
@@ -257,7 +258,7 @@ impl Approval {
         }
         checked?;
         if run.is_up() && !jobs.is_empty() && !options.interrupt_jobs && options.restart != Restart::Only {
-            return Err(would_end(&jobs));
+            return Err(would_end(&jobs, options.restart));
         }
         if !unasked {
             return Ok(());

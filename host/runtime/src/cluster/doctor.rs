@@ -113,12 +113,17 @@ impl Cluster {
             return checks;
         }
         let view = self.observe(&Look { skip_ray: true, ..Look::default() }).await;
-        checks.push(Check::of(
-            "provider",
-            view.as_ref()
-                .map(|_| format!("`{}` can list {}", self.provider(), self.site.spec.location))
-                .map_err(Error::clone),
-        ));
+        let listed = view.as_ref().map_err(Error::clone).and_then(|view| {
+            let failures: Option<Vec<_>> = view.machines.values().map(|found| found.machine.failure.as_ref()).collect();
+            // A list of machines that all failed to answer shows nothing.
+            match failures.as_deref() {
+                Some([first, ..]) if view.machines.values().any(|found| found.machine.is_head()) => {
+                    Err((*first).clone())
+                }
+                _ => Ok(format!("`{}` can list {}", self.provider(), self.site.spec.location)),
+            }
+        });
+        checks.push(Check::of("provider", listed));
 
         let named = powers.grants.ssh_hosts().iter().filter(|host| crate::ssh::is_address(host));
         let mut shells: BTreeMap<_, _> = named.map(|host| (host.clone(), self.site.bare_shell(host))).collect();

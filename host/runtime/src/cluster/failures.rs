@@ -39,7 +39,11 @@ impl Failures {
             _ => {
                 let failed = count(alike.values().map(|(names, _)| names.len()).sum(), "node");
                 let each: Vec<_> = alike.values().take(10).map(|group| tell(group).replace('\n', "\n  ")).collect();
-                Error::new(ErrorKind::NodeFailed, format!("{failed} failed\n{}", each.join("\n")))
+                let agree = alike.values().all(|(_, error)| error.kind == first.1.kind);
+                Error::new(
+                    if agree { first.1.kind } else { ErrorKind::NodeFailed },
+                    format!("{failed} failed\n{}", each.join("\n")),
+                )
             }
         };
         error.hint = alike.values().find_map(|(_, error)| error.hint.clone());

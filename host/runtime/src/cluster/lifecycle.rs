@@ -10,6 +10,8 @@ use super::{Cluster, Confirm, DownOptions, Open, Purpose, Removal, Summary, UpOp
 use crate::spec::Spec;
 use crate::{Error, ErrorKind, Result, files, ssh};
 
+pub(super) const MAY_BE_RUNNING: &str = "some of the cluster may still be running";
+
 impl Removal {
     pub(super) fn of(cluster: &Cluster, outcome: Outcome) -> Self {
         let Outcome { changed, plan, searched, view, .. } = outcome;
@@ -144,7 +146,8 @@ impl Cluster {
         }
         match &outcome.view {
             Err(error) if done => {
-                launcher.warn(format!("forgot the cluster, but some of it may still be running: {error}"), None)
+                let why = error.message.trim_start_matches(MAY_BE_RUNNING).trim_start_matches(": ");
+                launcher.warn(format!("the record is dropped, but {MAY_BE_RUNNING}: {why}"), None);
             }
             other => drop(other.as_ref().map_err(Error::clone)?),
         }

@@ -60,7 +60,7 @@ impl Launcher {
 
     pub(super) fn named(&self, name: &str) -> Result<Arc<Plugin>> {
         let Some(plugin) = self.plugins.load(name)? else {
-            let error = Error::new(ErrorKind::Usage, format!("there is no provider `{}`", neutralise(name)));
+            let error = Error::new(ErrorKind::NotFound, format!("there is no provider `{}`", neutralise(name)));
             return Err(error.hint(format!("the providers are {}", quoted(self.plugins.names()?))));
         };
         Ok(plugin)

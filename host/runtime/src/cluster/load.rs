@@ -187,15 +187,14 @@ impl Launcher {
 
     /// What a managed provider would send for a new cluster. Secrets stay references. It asks the
     /// platform only where the plugin says that it must.
-    pub async fn render(&self, source: &Source, overrides: &Overrides) -> Result<Vec<Value>> {
-        let open = Open { overrides: overrides.clone(), ..Open::default() };
-        let Checked { config, plugin, .. } = self.checked(source, &open).await?;
+    pub async fn render(&self, source: &Source, open: &Open) -> Result<Vec<Value>> {
+        let Checked { config, plugin, .. } = self.checked(source, open).await?;
         let mut json = config.json().clone();
         // This only undoes the escapes, as `up` does.
         expand_secrets_in(&mut json, &|name| Some(format!("${{secret:{name}}}"))).expect("each has a value");
         match Guest::new(self, &plugin, None, &json, &Value::Null).render().await {
             Err(error) if error.kind == ErrorKind::NotFound => {
-                let cluster = self.open(source, &open).await?;
+                let cluster = self.open(source, open).await?;
                 let data = cluster.site.spec.prepared.clone().unwrap_or_default().data;
                 Guest::new(self, &plugin, None, &json, &data).render().await
             }

@@ -62,8 +62,9 @@ impl Launcher {
             None if known.is_empty() => "give the path of a cluster file; `raylift init` writes one".into(),
             None => format!("the known clusters are {}", quoted(&known)),
         };
-        Err(Error::new(ErrorKind::Usage, format!("`{}` is neither a file nor a known cluster", neutralise(typed)))
-            .hint(hint))
+        let is_path = typed.contains('/') || [".yaml", ".yml", ".json"].iter().any(|ending| typed.ends_with(ending));
+        let kind = if is_path { ErrorKind::Usage } else { ErrorKind::NotFound };
+        Err(Error::new(kind, format!("`{}` is neither a file nor a known cluster", neutralise(typed))).hint(hint))
     }
 
     pub(super) async fn read(&self, source: &Source) -> Result<Vec<u8>> {

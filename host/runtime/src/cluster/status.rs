@@ -267,8 +267,10 @@ impl Cluster {
                 ErrorKind::NotFound,
                 format!("this computer has set up no node of cluster `{}`", self.name()),
             )),
-            Some(node) if logs.is_empty() => Err(Error::new(ErrorKind::Usage, format!("there is no log for `{node}`"))
-                .hint(format!("there are logs for {known}"))),
+            Some(node) if logs.is_empty() => {
+                Err(Error::new(ErrorKind::NotFound, format!("there is no log for `{node}`"))
+                    .hint(format!("there are logs for {known}")))
+            }
             _ => Ok(logs),
         }
     }

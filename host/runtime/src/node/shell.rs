@@ -13,7 +13,7 @@ use super::link::{Link, Output, SSH_FAILED, Session, script_line};
 use super::scripts;
 use crate::process::Job;
 use crate::process::supervisor::{Order, STATUS_MARK, exit_code};
-use crate::{Launcher, Result, secrets};
+use crate::{Error, ErrorKind, Launcher, Result, secrets};
 
 /// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 128 << 10;
@@ -175,6 +175,7 @@ impl Shell {
         // As with Ray, a terminal comes with the login shell. Its hang-up ends an abandoned command.
         let (flag, terminal) = if self.login { ("-tt", Terminal::Yes) } else { ("-T", Terminal::No) };
         let _turn = connection.session().await;
+        let shared = connection.shared_since();
         let mut child = self.link.spawn(&[flag], &self.line(&command, env, place, terminal))?;
         drop(child.stdin.take());
         let (stdout, stderr) =
@@ -189,6 +190,11 @@ impl Shell {
         if status == SSH_FAILED {
             // A command may exit with that status too.
             self.link.script(":", &[], b"").await?;
+            // A shared connection ends without a word.
+            if shared.is_some() && connection.shared_since() != shared {
+                let lost = format!("the SSH connection to `{}` was lost", connection.address);
+                return Err(Error::new(ErrorKind::Transient, lost).hint("run `up` again; it repeats this step"));
+            }
         }
         Ok(status)
     }

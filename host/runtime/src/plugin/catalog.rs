@@ -211,7 +211,7 @@ impl Launcher {
         let names = self.plugins.names()?;
         let hint = closest(name, names.iter().map(String::as_str))
             .map_or_else(|| format!("the plugins are {}", quoted(&names)), |meant| format!("did you mean `{meant}`?"));
-        Err(Error::new(ErrorKind::Usage, format!("there is no plugin `{}`", neutralise(name))).hint(hint))
+        Err(Error::new(ErrorKind::NotFound, format!("there is no plugin `{}`", neutralise(name))).hint(hint))
     }
 
     /// By its name, or the path of its file.

@@ -8,11 +8,15 @@ use raylift_core::tags::{self, Tags};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::{Error, ErrorKind};
+
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Machine {
     pub(crate) id: String,
     pub(crate) state: MachineState,
     pub(crate) reason: Option<String>,
+    /// Why its state is unknown.
+    pub(crate) failure: Option<Error>,
     pub(crate) tags: Tags,
     pub(crate) hosts: Vec<Host>,
     pub(crate) gcs: Option<Route>,
@@ -24,6 +28,12 @@ pub(crate) struct Machine {
 impl Machine {
     pub(crate) fn tag(&self, key: &str) -> Option<&str> {
         self.tags.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// The error for a command that needs this machine, which does not run.
+    pub(crate) fn unavailable(&self, reason: &str) -> Error {
+        let kind = if self.state == MachineState::Unknown { ErrorKind::Transient } else { ErrorKind::NodeFailed };
+        self.failure.clone().unwrap_or_else(|| Error::new(kind, reason))
     }
 
     pub(crate) fn is_head(&self) -> bool {

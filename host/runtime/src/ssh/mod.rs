@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use raylift_core::names::slug;
 use raylift_core::tenancy::Policy;
@@ -259,6 +259,11 @@ impl Connection {
         let error = failure::explain(self, printed);
         *lock(&self.failure) = Some((Instant::now(), error.clone()));
         error
+    }
+
+    /// Tells one shared connection from the next. None where there is none.
+    pub(crate) fn shared_since(&self) -> Option<SystemTime> {
+        self.socket.metadata().and_then(|socket| socket.modified()).ok()
     }
 
     /// Makes sure that the shared connection is there.

@@ -213,7 +213,9 @@ impl Server {
         let found = self
             .database
             .run(move |db| db.query_row(query, key, |row| Ok((from_json(row, 0)?, from_json(row, 1)?))).optional());
-        found.await?.ok_or_else(|| Error::new(ErrorKind::NotFound, "there is no such operation"))
+        found.await?.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, "there is no such operation").hint("`raylift operation list` shows the ids")
+        })
     }
 
     /// The newest first, each with its number.

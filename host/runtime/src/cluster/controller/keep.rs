@@ -200,8 +200,8 @@ impl Controller {
         };
         let shell = head.shell(0);
         // A head's set-up may take minutes, and reading its files costs more than a refusal.
-        let port = running_ports(cluster.config(), &head.machine).gcs;
         let may_listen = async || {
+            let port = running_ports(cluster.config(), &head.machine).gcs;
             !matches!(cluster.dial(&head.machine, shell.as_ref(), port, head.machine.gcs.as_ref()).await, Ok(None))
         };
         if self.gcs.is_none() && (just_listed || (self.run.desired.expects_ray && may_listen().await)) {

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::{Converge, key};
 use crate::cluster::board::Meeting;
 use crate::cluster::head::running_ports;
+use crate::cluster::lifecycle::MAY_BE_RUNNING;
 use crate::cluster::memory::is_only_asked_for;
 use crate::cluster::observe::View;
 use crate::event::Phase;
@@ -34,8 +35,11 @@ impl Converge {
         let is_final = |step: &&Step| !self.run.keeps() && !self.busy.contains_key(&key(step));
         for step in plan.steps.iter().filter(is_final).collect::<Vec<_>>() {
             let own = step.id.as_ref().is_some_and(|id| lock(&self.run.memory).created.contains(id));
-            let kind = match step.action {
-                Action::Stuck => ErrorKind::Transient,
+            let error = match step.action {
+                Action::Stuck => match step.id.as_ref().and_then(|id| view.node(id)) {
+                    Some((_, found)) => found.machine.unavailable(&step.reason),
+                    None => Error::new(ErrorKind::Transient, &step.reason),
+                },
                 // Its successor would most likely fail in the same way.
                 Action::Replace
                     if own
@@ -44,12 +48,12 @@ impl Converge {
                             .get(&(step.name.clone(), "create"))
                             .is_some_and(|tries| *tries >= 2 || !self.was_set_up(step, view)) =>
                 {
-                    ErrorKind::NodeFailed
+                    Error::new(ErrorKind::NodeFailed, &step.reason)
                 }
                 _ => continue,
             };
             if !self.failures.contains(&key(step)) {
-                self.fail(step, Error::new(kind, &step.reason));
+                self.fail(step, error);
             }
         }
         let real =
@@ -149,9 +153,8 @@ impl Converge {
                 return error.context("some nodes may still be running");
             }
             (false, _) => {
-                error = error.context("some of the cluster may still be running");
-                "its record is kept: run `down` again once the cause is fixed, or give up on it with `--forget`"
-                    .to_owned()
+                error = error.context(MAY_BE_RUNNING);
+                "run `down` again once the cause is fixed, or give up on it with `--forget`".to_owned()
             }
         };
         error.hint = Some(error.hint.take().into_iter().chain([advice]).collect::<Vec<_>>().join("\n"));

@@ -85,6 +85,8 @@ impl Cluster {
         match list.await {
             // An edit may be what mends a cluster that has never come up.
             Err::<_, Error>(_) if !seen.is_running() => Vec::new(),
+            // One that has gone since it was seen has no jobs.
+            Err(_) if self.look().await.is_ok_and(|now| !now.is_running()) => Vec::new(),
             jobs => self.job_lines(jobs.map_err(|error| error.message.clone())),
         }
     }

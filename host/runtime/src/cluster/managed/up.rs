@@ -184,10 +184,9 @@ impl Attempt<'_> {
         let key = store.intend(name, &[UNIT.into()], uuid)?.concat();
         self.changed = true;
         let spares_jobs = || async {
-            // A cluster that has gone meanwhile has no jobs, and the plugin finds that out.
-            let is_guarded = restarts(&changes) && !options.interrupt_jobs && cluster.look().await?.is_running();
+            let is_guarded = restarts(&changes) && !options.interrupt_jobs;
             let jobs = if is_guarded { cluster.running_jobs(&seen).await } else { Vec::new() };
-            jobs.is_empty().then_some(()).ok_or_else(|| would_end(&jobs))
+            jobs.is_empty().then_some(()).ok_or_else(|| would_end(&jobs, options.restart))
         };
         let tags = cluster.managed_tags(options.made_for.as_deref());
         let applied = cluster.site.provider.apply_while(&seen, &changes, &tags, &key, spares_jobs).await;
@@ -256,7 +255,7 @@ impl Attempt<'_> {
                 "restart it with `--update`, or use it as it is with `--no-restart`",
             ));
         } else if !jobs.is_empty() && !options.interrupt_jobs {
-            return Err(would_end(&jobs));
+            return Err(would_end(&jobs, options.restart));
         }
         let question =
             if restarts { format!("Restart cluster `{}`?", cluster.name()) } else { "Apply this plan?".into() };
@@ -267,7 +266,7 @@ impl Attempt<'_> {
         // One may have started while the user thought.
         if restarts && options.confirm.is_some() && !options.interrupt_jobs {
             let jobs = cluster.running_jobs(seen).await;
-            jobs.is_empty().then_some(()).ok_or_else(|| would_end(&jobs))?;
+            jobs.is_empty().then_some(()).ok_or_else(|| would_end(&jobs, options.restart))?;
         }
         self.agreed = Some(restarts);
         Ok(())

@@ -92,13 +92,13 @@ impl Reader<'_> {
             types::ErrorKind::Transient => ErrorKind::Transient,
             types::ErrorKind::Other => ErrorKind::Other,
         };
-        let mut read = Error::new(kind, self.text(&error.message)).context(label(&self.plugin.manifest));
+        let mut read = Error::new(kind, self.text(&error.message));
         (read.hint, read.retry_after_ms) = (error.hint.map(|hint| self.text(&hint)), error.retry_after_ms);
         read
     }
 
     pub(super) fn ok<T>(&self, reply: Reply<T>) -> Result<T> {
-        reply.map_err(|error| self.error(error))
+        reply.map_err(|error| self.error(error).context(label(&self.plugin.manifest)))
     }
 
     fn pending<T>(&self, pending: types::Pending) -> Progress<T> {
@@ -196,19 +196,21 @@ impl Reader<'_> {
         let reach = self.plugin.manifest.reach_of(tags.get(tags::KIND).is_some_and(|kind| kind == "head"));
         let hosts = machine.hosts.into_iter().map(|host| self.host(host, reach)).collect::<Result<Vec<_>>>()?;
         // One machine with a bad address or variable must not keep `down` from all the others.
-        let (hosts, state, reason) = match hosts.iter().try_for_each(|host| self.check(host)) {
+        let (hosts, state, reason, failure) = match hosts.iter().try_for_each(|host| self.check(host)) {
             Ok(()) => (
                 hosts,
                 state,
                 machine.reason.filter(|_| state != MachineState::Running).map(|reason| self.text(&reason)),
+                machine.failure.filter(|_| state == MachineState::Unknown).map(|error| self.error(error)),
             ),
-            Err(error) => (Vec::new(), MachineState::Unknown, Some(error.message.clone())),
+            Err(error) => (Vec::new(), MachineState::Unknown, Some(error.message.clone()), Some(error)),
         };
         Ok(Machine {
             gcs: route("gcs"),
             dashboard: route("dashboard"),
             id: self.exact("id", machine.id)?,
             reason,
+            failure,
             hosts,
             outlives: machine.outlives,
             misplaced: machine.misplaced,

@@ -1,0 +1,27 @@
+//! A mistake on the command line, in the form of every other error.
+
+use clap::error::{ContextValue, ErrorKind as Mistake};
+use raylift_runtime::{Error, ErrorKind};
+
+pub(crate) fn error(mistake: &clap::Error) -> Error {
+    let mut text = mistake.to_string();
+    for (_, value) in mistake.context() {
+        let words = match value {
+            ContextValue::String(word) => std::slice::from_ref(word),
+            ContextValue::Strings(words) => words,
+            _ => &[],
+        };
+        text = words.iter().fold(text, |text, word| text.replace(&format!("'{word}'"), &format!("`{word}`")));
+    }
+    let lines = || text.lines().map(str::trim);
+    let message = match mistake.kind() {
+        Mistake::DisplayHelpOnMissingArgumentOrSubcommand => "a command is missing".to_owned(),
+        _ => lines().take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" "),
+    };
+    let usage = lines().find_map(|line| line.strip_prefix("Usage: "));
+    let help =
+        usage.map_or("`--help` lists the flags".to_owned(), |usage| format!("the form is `{usage}`; see `--help`"));
+    let tips = lines().filter_map(|line| line.strip_prefix("tip: ")).map(|tip| tip.replace('\'', "`"));
+    Error::new(ErrorKind::Usage, message.trim_start_matches("error: "))
+        .hint(tips.chain([help]).collect::<Vec<_>>().join("\n"))
+}
