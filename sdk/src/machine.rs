@@ -111,8 +111,7 @@ impl Machine {
     /// For a machine that could not be asked, where the others could. Its state is `Unknown`.
     #[must_use]
     pub fn with_failure(self, error: Error) -> Self {
-        let reason = error.hint.iter().fold(error.message.clone(), |message, hint| format!("{message}; {hint}"));
-        Self { failure: Some(error), ..self.with_state(MachineState::Unknown, reason) }
+        Self { state: MachineState::Unknown, failure: Some(error), ..self }
     }
 
     pub fn tag(&self, key: &str) -> Option<&str> {

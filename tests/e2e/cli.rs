@@ -72,6 +72,10 @@ fn with_json_a_failure_is_one_document_too() {
             "{args}: {error}"
         );
     }
+    // The Python package reports a failure itself.
+    for args in ["up --no-such-flag", "up tag.yaml", "validate tag.yaml", "up tag.yaml --timings"] {
+        user.run(&format!("{args} --json --quiet-failure")).exits(2).says("\"error\"").never_says("error:");
+    }
 }
 
 #[test]

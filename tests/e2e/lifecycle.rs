@@ -164,6 +164,10 @@ fn a_running_job_is_ended_only_with_leave() {
     cluster["available_node_types"]["w"]["node_config"] = json!({"size": "large"});
     user.describe(&cluster);
     user.run("up c.yaml -y").exits(1).says("would end 1 running job: `python train.py`");
+    user.run("up c.yaml -y --no-restart").exits(1).says("would end 1").never_says("`--no-restart`");
+    for command in ["down", "stop"] {
+        user.run(&format!("{command} c.yaml --dry-run")).ok().says("ends the running job: python train.py");
+    }
     assert_eq!(cloud.live(), ["i-1", "i-2"]);
     assert_eq!(user.run("up c.yaml -y --json --interrupt-jobs").ok().plan(), "replace w-1");
     assert_eq!(cloud.live(), ["i-1", "i-3"]);

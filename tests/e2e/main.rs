@@ -107,6 +107,11 @@ impl fake::Cloud {
     }
 }
 
+/// A text file of the checkout.
+fn source(path: &str) -> String {
+    std::fs::read_to_string(checkout().join(path)).unwrap()
+}
+
 fn example(name: &str) -> Vec<u8> {
     std::fs::read(checkout().join("examples").join(name)).unwrap()
 }

@@ -44,7 +44,7 @@ fn the_tutorial_works_word_for_word() {
     test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let hosts = Hosts::start(3);
         let user = author(&hosts.iter().map(|host| &*host.ip).collect::<Vec<_>>().join(" "), "http://10.88.0.1:8700");
-        let page = std::fs::read_to_string(checkout().join("docs/write-a-provider.md")).unwrap();
+        let page = crate::source("docs/write-a-provider.md");
         let script: String = page.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap()).collect();
         user.sh(&format!("mkdir empty; cd empty; trap 'kill %1' ERR; set -e\n{script}"))
             .ok()

@@ -53,7 +53,7 @@ fn jobs_and_clients_work_through_ssh() {
 fn the_readme_s_block_runs() {
     test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(1), user());
-        let readme = std::fs::read_to_string(checkout().join("README.md")).unwrap();
+        let readme = crate::source("README.md");
         user.write("block.py", crate::reference::blocks(&readme, "python")[0]);
         user.write("rack.yaml", hosts.ray_cluster("rack").to_string());
         user.write("examples/where.py", example("where.py"));
@@ -68,7 +68,7 @@ fn seen_with(import: &str) -> (Value, Value) {
     let mut cluster = hosts.ray_cluster("c");
     cluster["initialization_commands"] = json!(["echo first"]);
     (cluster["setup_commands"], cluster["head_setup_commands"]) = (json!(["echo all"]), json!(["echo head"]));
-    let text = std::fs::read_to_string(checkout().join("tests/python/for_ray_sdk.py")).unwrap();
+    let text = crate::source("tests/python/for_ray_sdk.py");
     user.write("script.py", text.replace("from ray.autoscaler import sdk", import));
     let mut command = script(&user, user.path("script.py").to_str().unwrap());
     Outcome::of(command.arg(cluster.to_string()).env("RAY_USAGE_STATS_ENABLED", "0")).ok();

@@ -141,6 +141,9 @@ fn dumps_hold_each_nodes_logs_and_say_so() {
             .says("the archive holds Ray's logs")
             .never_says("Python packages");
         assert_eq!(log("all.tgz", "head") + &log("all.tgz", "worker-1"), "host1\nhost2\n");
+        user.run("cluster-dump c --node worker-1 -o worker.tgz --no-pip").ok();
+        user.sh("tar -tzf worker.tgz").ok().says("worker-1.tar.gz").never_says("head");
+        user.run("env c").exits(2).says("`raylift tunnel c --client`");
         user.run(&format!("cluster-dump --host 10.88.0.12 -U rig -K {} -o one.tgz --no-pip", Hosts::KEY)).ok();
         assert_eq!(log("one.tgz", "10.88.0.12") + &log("one.tgz", "this-computer"), "host2\nlaptop\n");
         assert_eq!(

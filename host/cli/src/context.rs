@@ -26,6 +26,7 @@ pub(crate) struct Context {
     pub(crate) launcher: Launcher,
     pub(crate) progress: Arc<Progress>,
     pub(crate) json: bool,
+    pub(crate) quiet_failure: bool,
     /// Where the user is logged in, or why that cannot be read.
     server: Result<Option<Client>>,
 }
@@ -158,7 +159,7 @@ impl Context {
         let sink = progress.clone();
         let launcher = Launcher::new(environment()?, BUILTINS, Box::new(move |event| sink.show(event)))?;
         let server = if global.no_server { Ok(None) } else { Client::find(&launcher, global.tenant.clone()) };
-        Ok(Self { launcher, progress, json: global.json, server })
+        Ok(Self { launcher, progress, json: global.json, quiet_failure: global.quiet_failure, server })
     }
 
     /// None for a user who works from this computer.

@@ -78,18 +78,6 @@ enum LogColor {
     False,
 }
 
-fn parse() -> Result<Cli, u8> {
-    Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())).map_err(|mistake| {
-        let given = |flag| std::env::args_os().take_while(|word| word != "--").any(|word| word == flag);
-        let is_bare = mistake.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand;
-        if mistake.use_stderr() && (given("--json") || !is_bare) {
-            return output::failure(&usage::error(&mistake), given("--json"), given("--quiet-failure"));
-        }
-        let _ = mistake.print();
-        if is_bare { 2 } else { 0 }
-    })
-}
-
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
@@ -124,9 +112,9 @@ fn main() -> ExitCode {
             report_panic(panic);
         }
     }));
-    let Cli { command, global } = match parse() {
+    let Cli { command, global } = match Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())) {
         Ok(cli) => cli,
-        Err(status) => return status.into(),
+        Err(mistake) => return usage::report(&mistake).into(),
     };
     let run = || {
         let events = Context::events(&global)?;

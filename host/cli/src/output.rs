@@ -6,6 +6,7 @@ use std::io::Write;
 use console::style;
 use raylift_runtime::{Error, ErrorKind};
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::context::Context;
 use crate::render;
@@ -43,14 +44,22 @@ impl Context {
         }
         0
     }
+
+    /// Ends a command with an error, where its document has keys of its own.
+    pub(crate) fn failure(&self, error: &Error, document: &Value) -> u8 {
+        self.progress.finish();
+        report(error, self.json.then_some(document), self.quiet_failure)
+    }
 }
 
 /// Reports an error, and gives the exit status.
 pub(crate) fn failure(error: &Error, as_json: bool, quiet: bool) -> u8 {
-    if as_json {
-        json(&serde_json::json!({"error": &**error}));
-    }
-    if as_json && quiet { status(error) } else { explain(error) }
+    report(error, as_json.then_some(&serde_json::json!({"error": error})), quiet)
+}
+
+fn report(error: &Error, document: Option<&Value>, quiet: bool) -> u8 {
+    document.into_iter().for_each(json);
+    if document.is_some() && quiet { status(error) } else { explain(error) }
 }
 
 pub(crate) fn explain(error: &Error) -> u8 {

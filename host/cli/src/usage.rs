@@ -3,7 +3,26 @@
 use clap::error::{ContextValue, ErrorKind as Mistake};
 use raylift_runtime::{Error, ErrorKind};
 
-pub(crate) fn error(mistake: &clap::Error) -> Error {
+use crate::output;
+
+/// Gives the exit status. `--help` and `--version` come here too.
+pub(crate) fn report(mistake: &clap::Error) -> u8 {
+    let given = |flag| std::env::args_os().take_while(|word| word != "--").any(|word| word == flag);
+    let mut error = reworded(mistake);
+    match mistake.kind() {
+        Mistake::DisplayHelpOnMissingArgumentOrSubcommand if given("--json") => {
+            error.message = "a command is missing".into();
+        }
+        Mistake::DisplayHelpOnMissingArgumentOrSubcommand | Mistake::DisplayHelp | Mistake::DisplayVersion => {
+            let _ = mistake.print();
+            return if mistake.use_stderr() { 2 } else { 0 };
+        }
+        _ => {}
+    }
+    output::failure(&error, given("--json"), given("--quiet-failure"))
+}
+
+fn reworded(mistake: &clap::Error) -> Error {
     let mut text = mistake.to_string();
     for (_, value) in mistake.context() {
         let words = match value {
@@ -14,10 +33,7 @@ pub(crate) fn error(mistake: &clap::Error) -> Error {
         text = words.iter().fold(text, |text, word| text.replace(&format!("'{word}'"), &format!("`{word}`")));
     }
     let lines = || text.lines().map(str::trim);
-    let message = match mistake.kind() {
-        Mistake::DisplayHelpOnMissingArgumentOrSubcommand => "a command is missing".to_owned(),
-        _ => lines().take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" "),
-    };
+    let message = lines().take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
     let usage = lines().find_map(|line| line.strip_prefix("Usage: "));
     let help =
         usage.map_or("`--help` lists the flags".to_owned(), |usage| format!("the form is `{usage}`; see `--help`"));

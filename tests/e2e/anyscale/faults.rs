@@ -110,8 +110,10 @@ fn a_failed_start_or_stop_says_why_and_can_be_tried_again() {
         assert_eq!(failed.stderr.matches("no m5.xlarge").count(), 1);
         assert_eq!(user.status("c")["state"], "failed");
         user.run("down c -y").exits(1).says("may still be running").says("the cloud is down");
+        user.run("down c -y --forget").ok().says("the record is dropped, but some of the cluster may still be running");
+        assert_eq!(user.run("list --json").ok().json(), json!([]));
         anyscale.set(json!({"start_error": null, "stop_error": null, "start_time": 1000}));
-        user.run("up c -y --no-wait").ok().says("is starting");
+        user.run("up c.yaml -y --no-wait").ok().says("is starting");
         user.run("up c --dry-run").ok().says("wait  c  launching the head");
         user.run("wait c --timeout 1").exits(1).says("is starting: launching the head");
         anyscale.set(json!({"start_time": 0}));

@@ -68,6 +68,9 @@ fn a_running_cluster_is_restarted_only_with_leave() {
         assert_eq!((actions(&anyscale), &only_cluster(&anyscale)["idle_timeout"]), (String::new(), &json!(-1)));
         anyscale.ask("add_job", json!({"entrypoint": "python train.py"}));
         user.run("up c.yaml -y --update").exits(1).says("would end 1 running job: `python train.py`");
+        for command in ["down", "stop"] {
+            user.run(&format!("{command} c --dry-run")).ok().says("ends the running job: python train.py");
+        }
         user.run("up c.yaml -y --update --interrupt-jobs").ok().says("ready with 2 nodes");
         assert_eq!((actions(&anyscale), user.up()), ("restart".into(), String::new()));
 

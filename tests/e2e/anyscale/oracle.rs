@@ -72,8 +72,7 @@ fn both_take_the_same_action_and_leave_the_same_cluster() {
         let (anyscale, user) = start();
         anyscale.set(json!({"build_time": 0.02, "notice_time": 0.02, "start_time": 0.02}));
         let client = Dialogue::start(Anyscale::client(&user).stderr(std::process::Stdio::null()));
-        let page =
-            std::fs::read_to_string(raylift_rig::checkout().join("docs/anyscale.md")).unwrap().replace("\n  ", " ");
+        let page = crate::source("docs/anyscale.md").replace("\n  ", " ");
         let (mut wrong, mut differences) = (Vec::new(), 0);
         let cases = STATES.iter().flat_map(|state| {
             edits().into_iter().flat_map(move |edit| [(*state, edit.clone(), false), (*state, edit, true)])

@@ -1,7 +1,5 @@
 //! Real Ray behind the stand-in.
 
-use std::io::{BufRead, BufReader};
-
 use raylift_rig::{Anyscale, Need, test};
 use serde_json::json;
 
@@ -24,8 +22,10 @@ fn jobs_commands_and_the_dashboard_work() {
         );
         user.run_args(&["submit", "c", "work/count.py", "a b"]).ok().says("2 nodes ['a b']");
 
-        let mut relay = user.spawn("dashboard c -p 0");
-        let url = BufReader::new(relay.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let mut relay = user.spawn("dashboard c -p 0 --json");
+        let mut documents = serde_json::Deserializer::from_reader(relay.stdout.take().unwrap()).into_iter();
+        let document: serde_json::Value = documents.next().unwrap().unwrap();
+        let url = document["dashboard"].as_str().unwrap();
         // Ray's own client follows the log over a WebSocket.
         user.sh(&format!("RAY_AUTH_MODE=disabled ray job submit --address {url} -- expr 271000 + 828"))
             .ok()

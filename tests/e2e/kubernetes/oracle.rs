@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use raylift_rig::{Kubernetes, Need, Outcome, User, checkout};
+use raylift_rig::{Kubernetes, Need, Outcome, User};
 use serde_json::{Value, json};
 
 use super::manifests::essence;
@@ -153,7 +153,7 @@ fn the_objects_agree_with_codeflare_s_apart_from_what_the_docs_list() {
                 json!({"queue": {"name": "team", "priority_class": "urgent"}, "labels": {"a": "b"}}),
             ),
         ];
-        let page = std::fs::read_to_string(checkout().join("docs/from-codeflare.md")).unwrap().replace("\n  ", " ");
+        let page = crate::source("docs/from-codeflare.md").replace("\n  ", " ");
         let (mut unlisted, mut unused, mut agreed) = (Vec::new(), LISTED.to_vec(), 0);
         for (version, mut request, provider) in cases {
             [&common, if version == "mcad" { &mcad } else { &kueue }]

@@ -2,8 +2,6 @@
 
 use std::fmt::Write;
 
-use raylift_rig::checkout;
-
 use super::is_current;
 
 /// Where the scale begins, and the width of each factor of ten.
@@ -81,7 +79,7 @@ path {{ stroke: #8886 }} .target {{ stroke: currentColor; stroke-width: 2 }}
 
 #[test]
 fn the_chart_of_figures_is_current() {
-    let bars = bars(&std::fs::read_to_string(checkout().join("docs/performance.md")).unwrap());
+    let bars = bars(&crate::source("docs/performance.md"));
     assert!(bars.len() >= 10, "{bars:?}");
     is_current("performance.svg", &chart(&bars));
 }

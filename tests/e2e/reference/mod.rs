@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use raylift_rig::{Need, Server, User, checkout, test};
 use serde_json::Value;
 
-use crate::user;
+use crate::{source, user};
 
 const GROUPS: [&str; 6] = ["job", "plugin", "secret", "operation", "tenant", "token"];
 const MARK: &str = "<!-- Written by `cargo xtask docs`. -->";
@@ -113,7 +113,7 @@ fn the_schema_and_the_reference_of_keys_are_current() {
 fn the_reference_of_the_interface_is_current() {
     let files = ["worlds", "types", "provider", "machines", "managed", "optional", "capabilities"];
     assert_eq!(std::fs::read_dir(checkout().join("wit")).unwrap().count(), files.len());
-    let texts = files.map(|name| std::fs::read_to_string(checkout().join(format!("wit/{name}.wit"))).unwrap());
+    let texts = files.map(|name| source(&format!("wit/{name}.wit")));
     let package = texts[0].lines().next().unwrap().trim_start_matches("package ").trim_end_matches(';');
     let mut page = format!("{MARK}\n# `{package}`\n");
     // Each world or interface ends with a brace at the start of a line.
@@ -124,10 +124,6 @@ fn the_reference_of_the_interface_is_current() {
         write!(page, "\n## {title}\n\n{}\n\n```wit\n{}\n}}\n```\n", words.join("\n"), code.join("\n")).unwrap();
     }
     is_current("reference/wit.md", &page);
-}
-
-fn read(path: &str) -> String {
-    std::fs::read_to_string(checkout().join(path)).unwrap()
 }
 
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
@@ -168,7 +164,7 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
     let user = user();
     let parse = |text: &str| raylift_core::yaml::from_bytes::<Value>(text.as_bytes()).unwrap();
     let parts = |page: &str| {
-        let parts: Vec<_> = blocks(&read(&format!("docs/{page}.md")), "yaml").into_iter().map(parse).collect();
+        let parts: Vec<_> = blocks(&source(&format!("docs/{page}.md")), "yaml").into_iter().map(parse).collect();
         let parts = parts.into_iter().filter(|part| part.get("apiVersion").is_none());
         let keys: Vec<_> = parts.flat_map(|part| part.as_object().unwrap().clone()).collect();
         assert!(!keys.is_empty(), "{page}");
@@ -177,7 +173,7 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
     // Each of these is a key of `provider`.
     for page in ["anyscale", "kubernetes"] {
         for (key, value) in parts(page) {
-            let mut cluster = parse(&read(&format!("examples/{page}.yaml")));
+            let mut cluster = parse(&source(&format!("examples/{page}.yaml")));
             // A queue takes no cluster that scales.
             cluster["available_node_types"]["worker"]["max_workers"] = 1.into();
             let takes_the_place_of = |own: &str| match key.as_str() {
@@ -192,7 +188,7 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
         }
     }
     let bare = "{provider: {type: localhost}, head_node_type: head, available_node_types: {head: {}}}";
-    for (page, base) in [("gcp", &*read("examples/gcp.yaml")), ("scaling", bare)] {
+    for (page, base) in [("gcp", &*source("examples/gcp.yaml")), ("scaling", bare)] {
         let mut cluster = parse(base);
         for (key, value) in parts(page) {
             match (cluster[&key].as_object_mut(), value) {
@@ -262,14 +258,14 @@ fn every_command_line_in_the_docs_is_taken_as_it_stands() {
 fn the_policy_in_the_docs_is_valid() {
     test(&[Need::Program("ssh-keygen")], || {
         let server = Server::start(user(), "--listen 127.0.0.1:0");
-        server.operator.write("policy.yaml", blocks(&read("docs/server.md"), "yaml")[0]);
+        server.operator.write("policy.yaml", blocks(&source("docs/server.md"), "yaml")[0]);
         server.operator.run("tenant set research policy.yaml").ok().says("0 of 20");
     });
 }
 
 #[test]
 fn the_settings_in_the_docs_are_valid() {
-    let (user, page) = (user(), read("docs/plugins.md"));
+    let (user, page) = (user(), source("docs/plugins.md"));
     let settings = blocks(&page, "yaml").into_iter().find(|block| block.starts_with("plugins:"));
     user.write("raylift/config/settings.yaml", settings.unwrap());
     user.run("list").ok();
@@ -277,7 +273,7 @@ fn the_settings_in_the_docs_are_valid() {
 
 #[test]
 fn every_kind_of_error_is_in_the_docs() {
-    let (source, page) = (read("host/runtime/src/error.rs"), read("docs/commands.md").replace('_', ""));
+    let (source, page) = (source("host/runtime/src/error.rs"), source("docs/commands.md").replace('_', ""));
     let body = source.split("enum ErrorKind {").nth(1).unwrap().split('}').next().unwrap();
     let kinds: Vec<_> =
         body.lines().filter(|line| !line.contains("//")).filter_map(|line| line.trim().strip_suffix(',')).collect();

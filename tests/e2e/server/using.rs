@@ -27,6 +27,7 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
     assert_eq!(lab.run("list --json --no-server").ok().json(), json!([]));
     assert_eq!(lab.run("tenant show --json").ok().json()["usage"]["nodes"], 3);
     lab.run("attach default").exits(2).says("--no-server");
+    lab.sh("RAYLIFT_SERVER=http://127.0.0.1:1 RAYLIFT_TOKEN=t raylift list").exits(1).says("pass `--no-server`");
     lab.run("plugin list").ok().says("fake").never_says("localhost").never_says("spark");
 
     answer("y", "stop default").ok().says("[y/N]");

@@ -121,7 +121,9 @@ fn one_files_plugin_gets_neither_the_grants_nor_the_clusters_of_anothers() {
         user.run("plugin inspect fake").ok().says("x.wasm");
         describe(&user, &cloud, json!({"version": "1"}));
         user.run("status c.yaml").exits(1).says("plugin `fake` 1.0.0");
-        user.run("validate c.yaml --locked").exits(2).says("has no pin");
+        for command in ["validate", "render"] {
+            user.run(&format!("{command} c.yaml --locked")).exits(2).says("has no pin");
+        }
     });
 }
 

@@ -4,7 +4,7 @@ mod lock;
 mod refusals;
 mod routes;
 
-use raylift_rig::{Hosts, Need, Registry, User, checkout, test, until};
+use raylift_rig::{Hosts, Need, Registry, User, test, until};
 use serde_json::{Value, json};
 
 use crate::user;
@@ -79,7 +79,7 @@ fn the_page_works_word_for_word() {
         let addresses = hosts.iter().map(|host| &*host.ip).collect::<Vec<_>>().join(" ");
         let [mut publisher, colleague] = [(); 2].map(|()| crate::providers::author(&addresses, url));
         publisher.variables.push(("REGISTRY".into(), registry.host.clone()));
-        let page = std::fs::read_to_string(checkout().join("docs/shipping.md")).unwrap();
+        let page = crate::source("docs/shipping.md");
         let follow = |user: &User, title: &str| {
             let section = page.split("\n## ").find(|section| section.starts_with(title)).unwrap();
             let script: String =

@@ -10,9 +10,9 @@ use serde_json::json;
 
 use super::{Naming, interruptible, target};
 use crate::context::Context;
+use crate::render;
 use crate::target::Target;
 use crate::timings::{self, Timings};
-use crate::{output, render};
 
 /// Create or update a cluster
 ///
@@ -117,9 +117,8 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         context.progress.finish();
         context.progress.note(timings::table(spans));
     }
-    if let (Err(error), Some(spans), true) = (&outcome, &spans, context.json) {
-        context.result(&json!({"error": error, "timings": spans}), String::new);
-        return Ok(output::explain(error));
+    if let (Err(error), Some(spans)) = (&outcome, &spans) {
+        return Ok(context.failure(error, &json!({"error": error, "timings": spans})));
     }
     let (cluster, summary) = outcome?;
     let mut document = json!(summary);

@@ -27,8 +27,7 @@ pub(super) async fn run(context: &Context, args: ValidateArgs) -> Result<u8> {
         json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});
     if let Some(error) = found.error() {
         document["error"] = json!({"kind": error.kind, "message": error.message, "hint": error.hint});
-        context.result(&document, String::new);
-        return Ok(output::explain(&error));
+        return Ok(context.failure(&error, &document));
     }
     found.diagnostics.iter().for_each(|warning| output::err(render::diagnostic(&found.file, warning)));
     let warnings = if found.diagnostics.is_empty() {

@@ -115,7 +115,7 @@ impl Cluster {
         let view = self.observe(&Look { skip_ray: true, ..Look::default() }).await;
         let listed = view.as_ref().map_err(Error::clone).and_then(|view| {
             let failures: Option<Vec<_>> = view.machines.values().map(|found| found.machine.failure.as_ref()).collect();
-            // A list of machines that all failed to answer shows nothing.
+            // A list in which nothing answered shows nothing. One of workers alone leaves out a free host, which did.
             match failures.as_deref() {
                 Some([first, ..]) if view.machines.values().any(|found| found.machine.is_head()) => {
                     Err((*first).clone())

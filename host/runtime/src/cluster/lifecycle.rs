@@ -12,6 +12,13 @@ use crate::{Error, ErrorKind, Result, files, ssh};
 
 pub(super) const MAY_BE_RUNNING: &str = "some of the cluster may still be running";
 
+impl DownOptions {
+    /// `forget` does not override a no to the question, or a mistake in the command.
+    pub(super) fn gives_up_after(&self, error: &Error) -> bool {
+        self.forget && !self.dry_run && !matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Usage)
+    }
+}
+
 impl Removal {
     pub(super) fn of(cluster: &Cluster, outcome: Outcome) -> Self {
         let Outcome { changed, plan, searched, view, .. } = outcome;
@@ -120,6 +127,12 @@ impl Cluster {
         })
     }
 
+    pub(super) fn warn_of_giving_up(&self, error: &Error) {
+        let is_said = error.message.starts_with(MAY_BE_RUNNING);
+        let error = if is_said { error.clone() } else { error.clone().context(MAY_BE_RUNNING) };
+        self.launcher.warn(format!("the record is dropped, but {}", error.message), None);
+    }
+
     /// Removes the cluster from every place in which it has been. It needs no local write.
     pub async fn down(&self, options: &DownOptions) -> Result<Removal> {
         if self.is_managed() {
@@ -133,9 +146,11 @@ impl Cluster {
         };
         let outcome = self.ending(goal, options).finish().await;
 
-        let declined = |error: &Error| matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Usage);
-        let done = outcome.view.as_ref().map_or_else(|error| options.forget && !declined(error), |_| true);
-        if done && goal == Goal::Down && !options.dry_run {
+        let failure = outcome.view.as_ref().err();
+        if let Some(error) = failure.filter(|error| goal != Goal::Down || !options.gives_up_after(error)) {
+            return Err(error.clone());
+        }
+        if goal == Goal::Down && !options.dry_run {
             launcher.tolerate(self.dismiss_here().await);
             launcher.tolerate(self.forget());
         }
@@ -144,13 +159,7 @@ impl Cluster {
         {
             launcher.note("the controller adds no worker until the next `up`");
         }
-        match &outcome.view {
-            Err(error) if done => {
-                let why = error.message.trim_start_matches(MAY_BE_RUNNING).trim_start_matches(": ");
-                launcher.warn(format!("the record is dropped, but {MAY_BE_RUNNING}: {why}"), None);
-            }
-            other => drop(other.as_ref().map_err(Error::clone)?),
-        }
+        failure.into_iter().for_each(|error| self.warn_of_giving_up(error));
         Ok(Removal::of(self, outcome))
     }
 }

@@ -4,6 +4,7 @@ use raylift_core::plan::{ClusterState, Line};
 
 use super::up::UNIT;
 use crate::cluster::approval::ask;
+use crate::cluster::lifecycle::MAY_BE_RUNNING;
 use crate::cluster::wait::Vigil;
 use crate::cluster::{Cluster, DownOptions, Removal};
 use crate::event::{Event, Proposal};
@@ -75,7 +76,7 @@ impl Cluster {
                 cluster.site.provider.delete().await?;
                 cluster.until_state(ClusterState::Absent).await
             };
-            gone.await.map_err(|error| error.context("some of the cluster may still be running"))?;
+            gone.await.map_err(|error| error.context(MAY_BE_RUNNING))?;
             // The record may be of another cluster of this name, which is still in its own place.
             let record = self.launcher.store.record(self.name().as_str()).ok().flatten();
             if !seen.exists() || record.is_none_or(|record| record.spec.location == cluster.site.spec.location) {
@@ -96,13 +97,9 @@ impl Cluster {
             );
         }
         match self.remove_whole(options).await {
-            Err(error)
-                if options.forget
-                    && !options.dry_run
-                    && !matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Usage) =>
-            {
+            Err(error) if options.gives_up_after(&error) => {
                 self.launcher.tolerate(self.forget().and_then(|()| self.forget_client()));
-                self.launcher.warn(format!("forgot the cluster, but it may still be running: {error}"), None);
+                self.warn_of_giving_up(&error);
                 Ok(self.removal(Vec::new(), false, false))
             }
             outcome => outcome,

@@ -203,13 +203,15 @@ impl Reader<'_> {
                 machine.reason.filter(|_| state != MachineState::Running).map(|reason| self.text(&reason)),
                 machine.failure.filter(|_| state == MachineState::Unknown).map(|error| self.error(error)),
             ),
-            Err(error) => (Vec::new(), MachineState::Unknown, Some(error.message.clone()), Some(error)),
+            Err(error) => (Vec::new(), MachineState::Unknown, None, Some(error)),
         };
+        let in_words =
+            |error: &Error| error.hint.iter().fold(error.message.clone(), |said, hint| format!("{said}; {hint}"));
         Ok(Machine {
             gcs: route("gcs"),
             dashboard: route("dashboard"),
             id: self.exact("id", machine.id)?,
-            reason,
+            reason: reason.or_else(|| failure.as_ref().map(in_words)),
             failure,
             hosts,
             outlives: machine.outlives,
