@@ -161,10 +161,11 @@ fn a_running_job_is_ended_only_with_leave() {
     user.describe(&cluster);
     user.up();
     cloud.world().jobs.push("python train.py");
+    let shrink = "up c.yaml -y --no-restart --min-workers 0 --max-workers 0";
+    user.run(shrink).exits(1).says("would end 1 running job").never_says("`--no-restart`");
     cluster["available_node_types"]["w"]["node_config"] = json!({"size": "large"});
     user.describe(&cluster);
     user.run("up c.yaml -y").exits(1).says("would end 1 running job: `python train.py`");
-    user.run("up c.yaml -y --no-restart").exits(1).says("would end 1").never_says("`--no-restart`");
     for command in ["down", "stop"] {
         user.run(&format!("{command} c.yaml --dry-run")).ok().says("ends the running job: python train.py");
     }
