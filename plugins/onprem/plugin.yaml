@@ -1,5 +1,5 @@
 name: onprem
-version: 0.1.0
+version: 0.2.0
 description: Nodes on SSH hosts that you already have
 aliases: [local]
 reach: ssh

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from raylift._results import (
         Change,
         Completed,
+        Copied,
         Details,
         Job,
         Listing,
@@ -54,6 +55,7 @@ __all__ = [
     "Cluster",
     "CommandError",
     "Completed",
+    "Copied",
     "ConflictError",
     "DeniedError",
     "Details",

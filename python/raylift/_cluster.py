@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -13,7 +14,7 @@ from raylift._commands import Command, copy, execute
 from raylift._errors import ConflictError, InvalidConfigError, UsageError
 from raylift._jobs import Jobs
 from raylift._process import Event, Listener, call, show_text
-from raylift._results import Change, Completed, Details, Listing, Plan, Status, Table
+from raylift._results import Change, Completed, Copied, Details, Listing, Plan, Status, Table
 from raylift._source import Config, Source, flags
 from raylift._tunnel import Tunnel
 
@@ -47,8 +48,8 @@ class Cluster:
     ) -> None:
         self._source = Source.of(config, name)
         self._on_event = on_event
-        # For each open block, whether it has made the cluster.
-        self._blocks: list[bool] = []
+        # For each open block, the word that is on the cluster if that block has made it.
+        self._blocks: list[str | None] = []
         self._tunnels: list[Tunnel] = []
         self._reusable: dict[tuple[str, ...], Tunnel] = {}
 
@@ -82,16 +83,19 @@ class Cluster:
                 raise
         else:
             # The source is another once a plan has said that the cluster is new.
-            self._blocks.append(self._source is not before)
+            self._blocks.append(word if self._source is not before else None)
             return self
         self.up()
-        self._blocks.append(False)
+        self._blocks.append(None)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._blocks.pop():
+        if word := self._blocks.pop():
             self.close()
-            self._remove()
+            try:
+                self._remove(made_for=word)
+            except ConflictError as error:
+                warnings.warn(f"the cluster is left running: {error.message}", stacklevel=2)
         elif not self._blocks:
             self.close()
 
@@ -122,7 +126,15 @@ class Cluster:
                 self._source = replace(self._source, name=event["cluster"])
             self._tell(event)
 
-        document: dict[str, Any] = call(command, self._source, *flags(**options), listener=listen)
+        def run(**more: object) -> dict[str, Any]:
+            return dict(call(command, self._source, *flags(**options | more), listener=listen))
+
+        document = None
+        if creates and "made_for" not in options and any(self._blocks):
+            # A head that is replaced inside a block must still be removed at its end.
+            with suppress(ConflictError):
+                document = run(made_for=next(filter(None, self._blocks)))
+        document = document or run()
         if document.get("changed") and any("head" in line["nodes"] for line in document["plan"]):
             self._reusable.clear()
         return document
@@ -233,9 +245,14 @@ class Cluster:
         down: bool = False,
         node: str | None = None,
         all_nodes: bool = False,
-    ) -> None:
-        """Copies to the head, or with `down` from it. With no paths, it copies every mount."""
-        copy(self._source, source, target, down, flags(node=node, all_nodes=all_nodes))
+        overwrite: bool = False,
+    ) -> Copied:
+        """Copies to the head, or with `down` from it. With no paths, it copies every mount.
+
+        A download keeps a file that has changed on this machine, unless `overwrite` is set.
+        """
+        options = flags(node=node, all_nodes=all_nodes, overwrite=overwrite)
+        return copy(self._source, source, target, down, options)
 
     @property
     def jobs(self) -> Jobs:
@@ -264,7 +281,7 @@ class Cluster:
         working_dir: str | os.PathLike[str] | None = None,
         requirements: str | os.PathLike[str] | None = None,
     ) -> dict[str, str]:
-        """For TorchX's `ray` scheduler. Any user of this computer can use its tunnel."""
+        """For TorchX's `ray` scheduler. Only your own processes can use its tunnel."""
         address = self._tunnel("--open").dashboard.removeprefix("http://")
         paths = {"working_dir": working_dir, "requirements": requirements}
         given = {key: os.fspath(path) for key, path in paths.items() if path}

@@ -2,11 +2,12 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Sequence
 
 from raylift._errors import CommandError, Error, UsageError
 from raylift._process import Listener, Run
-from raylift._results import Completed
+from raylift._results import Completed, Copied
 from raylift._source import Source
 
 Command = str | Sequence[str]
@@ -43,9 +44,15 @@ def execute(
 
 def copy(
     source: Source, origin: Path | None, target: Path | None, down: bool, options: list[str]
-) -> None:
+) -> Copied:
     if (origin is None) != (target is None):
         raise UsageError("give both a source and a target, or neither")
     paths = [os.fspath(path) for path in (origin, target) if path is not None]
     command = "rsync-down" if down else "rsync-up"
-    Run(command, source, [*options, "--", *paths], has_paths=bool(paths)).result()
+    document = Run(command, source, [*options, "--", *paths], has_paths=bool(paths)).result()
+    result = Copied.from_json(document)
+    if result.skipped:
+        names = ", ".join(map(repr, result.skipped[:5]))
+        message = f"{len(result.skipped)} changed here and were not replaced, such as {names}"
+        warnings.warn(message, stacklevel=3)
+    return result

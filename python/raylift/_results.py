@@ -180,6 +180,25 @@ class Output(Record):
 
 
 @dataclass(frozen=True)
+class Copied(Record):
+    """For a download, the local paths that were written, and those that were left as they are."""
+
+    _columns = ("nodes", "copied", "skipped")
+
+    nodes: list[str]
+    copied: list[str]
+    skipped: list[str]
+
+    @classmethod
+    def from_json(cls, json: Mapping[str, Any]) -> Copied:
+        return cls(
+            json["nodes"],
+            json.get("copied", []),
+            [each["path"] for each in json.get("skipped", [])],
+        )
+
+
+@dataclass(frozen=True)
 class Completed(Record):
     """`status` is that of the first node on which the command failed."""
 

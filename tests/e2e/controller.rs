@@ -155,7 +155,8 @@ fn an_error_in_the_loop_removes_nothing_and_counts_as_work() {
     user.run("status c.yaml")
         .ok()
         .says("is absent")
-        .says("its controller removed it, since it has had no work for 3 s");
+        .says("its controller removed it at 20")
+        .says("Z, since it has had no work for 3 s");
     assert_eq!(user.run("list --json").json(), json!([]));
 }
 
@@ -211,7 +212,8 @@ fn stop_keeps_the_machines_and_start_brings_them_back() {
     user.describe(&cluster);
     user.up();
     until("it has stopped itself", || {
-        user.status("c")["reason"] == "its controller stopped it, since it has reached its maximum age of 6 s"
+        let reason = user.status("c")["reason"].to_string();
+        reason.contains("its controller stopped it at 20") && reason.contains("it has reached its maximum age of 6 s")
     });
     assert_eq!(cloud.world().machines.iter().map(|machine| machine.state()).collect::<Vec<_>>(), ["stopped"; 3]);
     user.run("down c -y").ok();

@@ -17,6 +17,7 @@ mod providers;
 mod python;
 mod reference;
 mod releases;
+mod safety;
 mod sandbox;
 mod scaling;
 mod server;

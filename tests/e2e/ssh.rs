@@ -20,7 +20,7 @@ fn traces(hosts: &Hosts) -> Vec<String> {
     hosts.iter().map(|host| host.take_trace()).collect()
 }
 
-fn claimed(hosts: &Hosts) -> Vec<bool> {
+pub(crate) fn claimed(hosts: &Hosts) -> Vec<bool> {
     hosts.iter().map(|host| host.is_claimed()).collect()
 }
 

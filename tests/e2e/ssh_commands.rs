@@ -107,7 +107,7 @@ fn rsync_goes_to_the_head_a_node_or_all() {
         user.up();
         let seen = || hosts.iter().map(|host| host.read("data/a") + &host.read("data/b.tmp")).collect::<String>();
         for (text, args, expected) in [
-            ("2", "rsync-up c", "21"),
+            ("2", "rsync-up c", "22"),
             ("3", "rsync_up c --node 10.88.0.12", "23"),
             ("4", "rsync-up c data ~ -A", "44"),
             ("5", "rsync-up c data/ ~/data", "54"),

@@ -8,7 +8,7 @@ import sys
 import time
 import urllib.request
 
-URL, ADMIN, VIEWER, MARKUP, PICTURES = sys.argv[1:]
+URL, ADMIN, VIEWER, MARKUP, PICTURES, OPERATOR = sys.argv[1:]
 TAB, ENTER, ESCAPE = "\ue004", "\ue007", "\ue00c"
 
 
@@ -121,6 +121,24 @@ try:
     sees("Set-up logs")
     choose("Delete")
     sees("Delete notebooks?")
+    choose("Delete")
+    sees("absent")
+
+    # Both tenants have a cluster of this name.
+    evaluate("location.hash = '#/sales/clusters/train'")
+    sees("This link is for the tenant sales")
+    assert "Delete" not in text()
+    choose("Sign out")
+    press(OPERATOR + ENTER)
+    sees("w-2", "Delete")
+    evaluate("document.querySelector('select').focus()")
+    press("r")
+    sees("batch-embed")
+    send(f"{session}/back", {})
+    sees("w-2", "Delete")
+    assert evaluate("document.querySelector('select').value") == "sales"
+    choose("Delete")
+    sees("Delete train?", "the tenant sales")
     choose("Delete")
     sees("absent")
 

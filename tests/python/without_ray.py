@@ -146,7 +146,7 @@ class Clusters(unittest.TestCase):
 
         with ThreadPoolExecutor() as pool:
             [future.result() for future in [pool.submit(block), pool.submit(block)]]
-        self.assertEqual(sorted(made), [False, True])
+        self.assertEqual(sorted(map(bool, made)), [False, True])
 
     def test_nothing_in_a_block_keeps_its_cluster(self):
         def fussy(event):

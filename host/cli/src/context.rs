@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::Confirm;
+use raylift_runtime::cluster::{Confirm, Question};
 use raylift_runtime::{Dirs, Environment, Error, ErrorKind, Launcher, Result};
 use rustix::process::{Resource, Signal, getrlimit, kill_process, kill_process_group, setrlimit};
 
@@ -192,7 +192,11 @@ impl Context {
 
     /// Goes on only with the user's leave, which `flag` has `given` or a question gets.
     pub(crate) fn require(&self, given: bool, question: &str, flag: &'static str) -> Result<()> {
-        if given || self.asker(flag)(question)? { Ok(()) } else { Err(Error::new(ErrorKind::Cancelled, "cancelled")) }
+        if given || self.asker(flag)(&Question::new(question, []))? {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::Cancelled, "cancelled"))
+        }
     }
 
     pub(crate) fn can_ask(&self) -> bool {
@@ -201,7 +205,7 @@ impl Context {
 
     fn asker(&self, flag: &'static str) -> Confirm {
         let progress = self.progress.clone();
-        let ask = move |question: &str| {
+        let ask = move |Question { text: question, .. }: &Question| {
             if !std::io::stdin().is_terminal() {
                 return Err(Error::new(ErrorKind::Usage, format!("there is no terminal on which to ask: {question}"))
                     .hint(format!("pass `{flag}` to say yes")));

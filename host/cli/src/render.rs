@@ -12,6 +12,9 @@ use serde::Serialize;
 
 pub(crate) use self::status::status;
 
+/// Of one kind in a plan. Beyond these, only `--json` names each file.
+const FILES_NAMED: usize = 20;
+
 /// The word that JSON has for a state.
 pub(crate) fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().to_owned()
@@ -94,7 +97,15 @@ pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
     };
     let mut text =
         format!("cluster `{}` (provider `{}`)\n", base.clone().bold().apply_to(&proposal.cluster), proposal.provider);
+    text.extend(proposal.location.iter().map(|location| format!("  in {}\n", neutralise(location))));
+    text.extend(proposal.launched_by.iter().map(|launcher| format!("  launched by {launcher}\n")));
     text += &table("  ", &proposal.plan.iter().map(row).collect::<Vec<_>>());
+    let files: std::collections::BTreeSet<_> = proposal.plan.iter().flat_map(|line| &line.files).collect();
+    for alike in Vec::from_iter(files).chunk_by(|one, other| one.action == other.action) {
+        text += &format!("  {}:\n", base.clone().yellow().apply_to(alike[0].action.explain()));
+        text.extend(alike.iter().take(FILES_NAMED).map(|file| format!("    {}\n", neutralise(&file.path))));
+        text.extend((alike.len() > FILES_NAMED).then(|| format!("    and {} more\n", alike.len() - FILES_NAMED)));
+    }
     for job in &proposal.interrupted_jobs {
         text += &format!("  {} {job}\n", base.clone().yellow().apply_to("ends the running job:"));
     }

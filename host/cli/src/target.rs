@@ -1,6 +1,5 @@
 //! The cluster that a command is about, whether this computer looks after it or a server does.
 
-use raylift_core::plan::{ClusterState, MachineState};
 use raylift_runtime::cluster::{DownOptions, Removal, Status, Summary, UpOptions, WaitOptions};
 use raylift_runtime::ray::jobs::Jobs;
 use raylift_runtime::{Cluster, Result};
@@ -57,17 +56,6 @@ impl Target {
     /// Whether this computer can log in to its nodes.
     pub(crate) fn has_shells(&self) -> bool {
         self.here().is_some_and(|cluster| !cluster.is_managed())
-    }
-
-    /// Whether it has a head that can be given work.
-    pub(crate) async fn is_running(&self) -> bool {
-        match self {
-            Self::Here(cluster) => cluster.is_running().await,
-            Self::There(remote) => remote.status().await.is_ok_and(|status| {
-                status.state == ClusterState::Ready
-                    || status.nodes.iter().any(|node| node.kind == "head" && node.state == MachineState::Running)
-            }),
-        }
     }
 
     /// A server sees for itself that a cluster is in use.

@@ -6,10 +6,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::plan::{Action, Desired, MachineState, Node, Observed, Plan};
 
-pub type Prices = BTreeMap<String, f64>;
+/// What one machine costs in an hour, by node type.
+#[derive(Debug, Clone, Copy)]
+pub struct Prices<'a> {
+    pub usual: &'a BTreeMap<String, f64>,
+    /// For spot types whose machines can be created on demand instead.
+    pub on_demand: &'a BTreeMap<String, f64>,
+}
 
-fn price(prices: &Prices, node_type: &str) -> f64 {
-    prices.get(node_type).copied().unwrap_or(0.0)
+impl Prices<'_> {
+    fn of_type(self, node_type: &str, on_demand: bool) -> f64 {
+        let fallback = self.on_demand.get(node_type).filter(|_| on_demand);
+        fallback.or(self.usual.get(node_type)).copied().unwrap_or(0.0)
+    }
+
+    fn of(self, node: &Node) -> f64 {
+        self.of_type(&node.node_type, node.on_demand)
+    }
+
+    fn highest(self, node_type: &str) -> f64 {
+        self.of_type(node_type, true).max(self.of_type(node_type, false))
+    }
 }
 
 fn total(each: impl Iterator<Item = f64>) -> f64 {
@@ -23,12 +40,12 @@ fn is_billed(node: &Node) -> bool {
 }
 
 /// For an hour of the machines that there are.
-pub fn hourly(prices: &Prices, observed: &Observed) -> f64 {
-    total(observed.nodes.iter().filter(|node| is_billed(node)).map(|node| price(prices, &node.node_type)))
+pub fn hourly(prices: Prices, observed: &Observed) -> f64 {
+    total(observed.nodes.iter().filter(|node| is_billed(node)).map(|node| prices.of(node)))
 }
 
 /// For an hour of the machines that there are once the plan is carried out.
-pub fn planned(prices: &Prices, observed: &Observed, plan: &Plan) -> f64 {
+pub fn planned(prices: Prices, observed: &Observed, plan: &Plan) -> f64 {
     let ids = |actions: &[Action]| -> HashSet<_> {
         plan.steps.iter().filter(|step| actions.contains(&step.action)).filter_map(|step| step.id.as_ref()).collect()
     };
@@ -39,13 +56,17 @@ pub fn planned(prices: &Prices, observed: &Observed, plan: &Plan) -> f64 {
         MachineState::Stopped => resumed.contains(&node.id),
         _ => node.counts() && !leaving.contains(&node.id),
     };
-    let new = plan.steps.iter().filter(|step| step.action == Action::Create).map(|step| &step.node_type);
-    total(observed.nodes.iter().filter(stays).map(|node| &node.node_type).chain(new).map(|name| price(prices, name)))
+    let new = plan
+        .steps
+        .iter()
+        .filter(|step| step.action == Action::Create)
+        .map(|step| prices.of_type(&step.node_type, false));
+    total(observed.nodes.iter().filter(stays).map(|node| prices.of(node)).chain(new))
 }
 
 /// For an hour of the dearest cluster that the limits allow.
-pub fn most(prices: &Prices, desired: &Desired) -> f64 {
-    let mut roles: Vec<_> = desired.workers.iter().map(|role| (price(prices, &role.node_type), role)).collect();
+pub fn most(prices: Prices, desired: &Desired) -> f64 {
+    let mut roles: Vec<_> = desired.workers.iter().map(|role| (prices.highest(&role.node_type), role)).collect();
     roles.sort_by(|one, other| other.0.total_cmp(&one.0));
     let mut spare = desired.max_workers.saturating_sub(desired.workers.iter().map(|role| role.min).sum());
     let workers = roles.into_iter().map(|(price, role)| {
@@ -53,7 +74,7 @@ pub fn most(prices: &Prices, desired: &Desired) -> f64 {
         spare -= more;
         price * f64::from(role.min + more)
     });
-    price(prices, &desired.head.node_type) + total(workers)
+    prices.highest(&desired.head.node_type) + total(workers)
 }
 
 /// The spend up to a moment, and the rate since. Times are seconds by one clock.
@@ -113,6 +134,15 @@ mod tests {
             ..Desired::default()
         };
         let prices = [("h", 0.5), ("a", 1.0), ("b", 10.0)].map(|(name, price)| (name.to_owned(), price)).into();
-        assert_eq!(most(&prices, &desired), 0.5 + 3.0 + 30.0);
+        assert_eq!(most(Prices { usual: &prices, on_demand: &BTreeMap::new() }, &desired), 0.5 + 3.0 + 30.0);
+    }
+
+    #[test]
+    fn a_spot_machine_that_fell_back_costs_its_on_demand_price() {
+        let (usual, on_demand) = ([("vm".to_owned(), 1.0)].into(), [("vm".to_owned(), 4.0)].into());
+        let node =
+            |on_demand| Node { node_type: "vm".into(), state: MachineState::Running, on_demand, ..Node::default() };
+        let observed = Observed { nodes: vec![node(false), node(true)], ..Observed::default() };
+        assert_eq!(hourly(Prices { usual: &usual, on_demand: &on_demand }, &observed), 5.0);
     }
 }

@@ -16,4 +16,5 @@ pub mod stamps;
 pub mod tags;
 pub mod tenancy;
 pub mod text;
+pub mod transfer;
 pub mod yaml;

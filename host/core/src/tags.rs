@@ -30,6 +30,10 @@ pub const SLOT: &str = "raylift-slot";
 pub const SIZE: &str = "raylift-size";
 /// From `stop` until it runs again. One that the platform has stopped does not have it.
 pub const KEPT: &str = "raylift-kept";
+/// On a head that autostop has powered off: the cause and the time, as in `idle-1798700000`.
+pub const AUTOSTOPPED: &str = "raylift-autostopped";
+/// From a provider, on a worker that `ray up` started: the address of the head that it has joined.
+pub const JOINED: &str = "raylift-joined";
 /// The ports on which the head's Ray was started, which outlast an edit of the file.
 pub const GCS_PORT: &str = "raylift-gcs-port";
 pub const DASHBOARD_PORT: &str = "raylift-dashboard-port";

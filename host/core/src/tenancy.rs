@@ -145,6 +145,11 @@ impl Usage {
     pub fn max(self, other: Self) -> Self {
         Self::from_fn(|at| self.amounts()[at].max(other.amounts()[at]))
     }
+
+    #[must_use]
+    pub fn min(self, other: Self) -> Self {
+        Self::from_fn(|at| self.amounts()[at].min(other.amounts()[at]))
+    }
 }
 
 impl Add for Usage {

@@ -53,6 +53,12 @@ pub struct Proposal {
     /// The cluster does not exist yet.
     pub new: bool,
     pub plan: Vec<Line>,
+    /// For a plan that ends, replaces or restarts something: where the cluster is.
+    #[serde(default)]
+    pub location: Option<String>,
+    /// For such a plan: who launched it, where that is known.
+    #[serde(default)]
+    pub launched_by: Option<String>,
     /// The running jobs that it would end.
     pub interrupted_jobs: Vec<String>,
     /// The variables, secrets and paths that will leave this computer.

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use raylift_core::tenancy::Policy;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{HeaderMap, LOCATION};
 use reqwest::{Certificate, Client, ClientBuilder, Method, Proxy, StatusCode, redirect};
+use tokio::net::TcpStream;
+use tower::Service;
 use url::Url;
 
 use crate::error::chain;
@@ -46,9 +50,13 @@ impl Resolve for Fence {
     }
 }
 
-fn through(proxy: &str, exceptions: &str, url: &Url) -> Option<Proxy> {
+fn intercept(proxy: &str, exceptions: &str, url: &Url) -> Option<Intercept> {
     let matcher = Matcher::builder().https(proxy).no(format!("{LOOPBACK},{exceptions}")).build();
-    matcher.intercept(&url.origin().ascii_serialization().parse().ok()?).and_then(|_| Proxy::https(proxy).ok())
+    matcher.intercept(&url.origin().ascii_serialization().parse().ok()?)
+}
+
+fn through(proxy: &str, exceptions: &str, url: &Url) -> Option<Proxy> {
+    intercept(proxy, exceptions, url).and_then(|_| Proxy::https(proxy).ok())
 }
 
 impl Launcher {
@@ -71,6 +79,19 @@ impl Launcher {
     /// That of the settings, which is only for https. No variable can put one in a plugin's way.
     pub(crate) fn proxy_for(&self, url: &Url) -> Option<Proxy> {
         through(self.settings.proxy.as_ref()?.as_str(), &self.settings.no_proxy.join(","), url)
+    }
+
+    /// A tunnel to the host of `url`. None where the settings have no proxy for it.
+    pub(crate) async fn connect_by_proxy(&self, url: &Url) -> std::io::Result<Option<TcpStream>> {
+        let proxy = self.settings.proxy.as_ref();
+        let Some(proxy) = proxy.and_then(|proxy| intercept(proxy.as_str(), &self.settings.no_proxy.join(","), url))
+        else {
+            return Ok(None);
+        };
+        let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
+        let mut tunnel = proxy.basic_auth().into_iter().fold(tunnel, |tunnel, login| tunnel.with_auth(login.clone()));
+        let target = url.origin().ascii_serialization().parse().map_err(std::io::Error::other)?;
+        Ok(Some(tunnel.call(target).await.map_err(std::io::Error::other)?.into_inner()))
     }
 
     /// For this URL's origin alone, so it follows no redirect.

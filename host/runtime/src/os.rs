@@ -1,6 +1,7 @@
 //! All that differs between Linux and other systems.
 
 use std::io;
+use std::net::SocketAddr;
 
 /// The variable that marks every process of a tree, with the tree's directory.
 pub(crate) const TREE_VARIABLE: &str = "RAYLIFT_TREE";
@@ -25,13 +26,39 @@ impl Process {
 }
 
 pub use system::end_when_unread;
-pub(crate) use system::{adopt_orphans, end_with_parent, processes};
+pub(crate) use system::{adopt_orphans, end_with_parent, is_own_connection, processes};
 
 #[cfg(target_os = "linux")]
 mod system {
     use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal};
 
-    use super::{Process, io};
+    use super::{Process, SocketAddr, io};
+
+    /// Whether the socket at `client`, which is connected to `server` over loopback, is this user's or root's.
+    pub(crate) fn is_own_connection(client: SocketAddr, server: SocketAddr) -> bool {
+        // The tables have each address as a number in this machine's byte order, and IPv6 ones end in it.
+        let written = |address: SocketAddr| match address {
+            SocketAddr::V4(v4) => format!("{:08X}:{:04X}", u32::from_ne_bytes(v4.ip().octets()), v4.port()),
+            SocketAddr::V6(_) => unreachable!("private ports are IPv4"),
+        };
+        let mapped = format!("0000000000000000{:08X}", u32::from_ne_bytes([0, 0, 0xff, 0xff]));
+        let is = |field: &str, address| field.strip_prefix(&mapped).unwrap_or(field) == written(address);
+        let owner = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            // A socket that has been closed has no inode, and is listed as root's.
+            [_, local, remote, _, _, _, _, user, _, inode, ..]
+                if is(local, client) && is(remote, server) && inode != "0" =>
+            {
+                user.parse::<u32>().ok()
+            }
+            _ => None,
+        };
+        // A table that changes while it is read can skip a line.
+        let mut tables =
+            ["tcp", "tcp6"].repeat(3).into_iter().flat_map(|name| std::fs::read_to_string(format!("/proc/net/{name}")));
+        tables
+            .find_map(|table| table.lines().find_map(owner))
+            .is_some_and(|user| [0, rustix::process::geteuid().as_raw()].contains(&user))
+    }
 
     /// The live processes, without zombies.
     pub(crate) fn processes() -> io::Result<Vec<Process>> {
@@ -77,7 +104,16 @@ mod system {
 
 #[cfg(not(target_os = "linux"))]
 mod system {
-    use super::{Process, io};
+    use super::{Process, SocketAddr, io};
+
+    pub(crate) fn is_own_connection(client: SocketAddr, server: SocketAddr) -> bool {
+        let (user, address) = (rustix::process::geteuid().as_raw().to_string(), format!("-iTCP:{}", client.port()));
+        let output =
+            std::process::Command::new("/usr/sbin/lsof").args(["-nP", "-Fn", "-a", "-u", &user, &address]).output();
+        output.is_ok_and(|output| {
+            String::from_utf8_lossy(&output.stdout).lines().any(|line| line == format!("n{client}->{server}"))
+        })
+    }
 
     pub(crate) fn processes() -> io::Result<Vec<Process>> {
         let output =

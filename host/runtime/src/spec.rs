@@ -19,6 +19,8 @@ pub(crate) struct Spec {
     pub(crate) digest: Option<String>,
     pub(crate) location: String,
     pub(crate) file: Option<PathBuf>,
+    #[serde(default)]
+    pub(crate) origin: Origin,
     pub(crate) working_dir: PathBuf,
     pub(crate) prepared: Option<Prepared>,
     #[serde(default)]
@@ -38,12 +40,26 @@ pub(crate) struct Spec {
     pub(crate) on_head: Option<OnHead>,
 }
 
+/// What tells an edit of the cluster's file from another file.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Origin {
+    /// The file's path or URL. For a tenant, that is on the user's machine.
+    pub(crate) path: Option<String>,
+    /// A hash of each variable that it uses.
+    pub(crate) variables: BTreeMap<String, String>,
+}
+
 /// How a controller on the head differs from the computer that wrote the file.
 #[derive(Debug, Clone)]
 pub(crate) struct OnHead {
     pub(crate) key: PathBuf,
-    /// The targets of the file's mounts, which are the sources here.
+    /// The targets of the file's mounts.
     pub(crate) mounts: Vec<String>,
+    /// The head's own directory, where that has an untouched copy of them. Otherwise the targets are the sources.
+    pub(crate) pristine: Option<String>,
+    /// The public half of `key`, for a provider that installs it on new machines.
+    pub(crate) public_key: Option<String>,
 }
 
 /// The flags of `up` that `start` and the controller go by too.

@@ -10,6 +10,7 @@ mod database;
 mod listen;
 mod metrics;
 mod operations;
+mod strangers;
 mod tenants;
 mod tokens;
 mod uploads;
@@ -154,6 +155,7 @@ pub async fn serve(
     let _ = tokio::time::timeout(GRACE, futures_util::future::join_all(listeners)).await;
     for tenant in server.tenants.all() {
         tenant.launcher.halt_controllers().await;
+        tenant.launcher.lock_keys();
     }
     // The process ends next, and must keep other servers out until then.
     std::mem::forget(only_one);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::middleware::AddExtension;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use raylift_runtime::hosting::end_when_unread;
@@ -16,13 +17,17 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
+use tower::Layer;
 
 use crate::Server;
+use crate::strangers::{Stranger, Strangers};
 
 /// For a handshake, for a request's headers, and for the start of its body.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_CONNECTIONS: u32 = 4096;
+/// How many of those may have shown no token.
+const MAX_STRANGERS: usize = 2048;
 /// A client that reads nothing of its replies loses its connection.
 const UNREAD_FOR: Duration = Duration::from_secs(60);
 
@@ -52,7 +57,11 @@ pub(crate) fn tls(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
         .into())
 }
 
-async fn converse(server: &Server, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, router: Router) {
+async fn converse(
+    server: &Server,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    router: AddExtension<Router, Arc<Stranger>>,
+) {
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADER_BYTES);
     let mut connection = std::pin::pin!(
@@ -67,23 +76,30 @@ async fn converse(server: &Server, stream: impl AsyncRead + AsyncWrite + Send + 
 
 /// Returns once the server is stopping and its connections have ended.
 pub(crate) async fn accept(server: Arc<Server>, listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    let (places, strangers) = (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), Strangers::new(MAX_STRANGERS));
     loop {
         let (place, accepted) = tokio::select! {
             next = async { (places.clone().acquire_owned().await, listener.accept().await) } => next,
             () = server.stopped() => break,
         };
-        let Ok((stream, _)) = accepted.inspect_err(|error| tracing::warn!("cannot accept a connection: {error}"))
+        let Ok((stream, peer)) = accepted.inspect_err(|error| tracing::warn!("cannot accept a connection: {error}"))
         else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (server, tls, router) = (server.clone(), tls.clone(), router.clone());
-        tokio::spawn(async move {
+        let (server, tls, stranger) = (server.clone(), tls.clone(), Arc::new(strangers.add(peer.ip())));
+        let router = axum::Extension(stranger.clone()).layer(router.clone());
+        let serve = async move {
             let (_place, _, _) = (place, stream.set_nodelay(true), end_when_unread(&stream, UNREAD_FOR));
             let Some(tls) = tls else { return converse(&server, stream, router).await };
             if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
                 converse(&server, stream, router).await;
+            }
+        };
+        tokio::spawn(async move {
+            tokio::select! {
+            () = serve => {}
+            () = stranger.evicted() => {}
             }
         });
     }

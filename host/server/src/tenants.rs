@@ -212,6 +212,7 @@ impl Server {
         self.tokens.forget(&tenant.name);
         lock(&self.tenants.by_name).remove(&tenant.name);
         tenant.launcher.halt_controllers().await;
+        tenant.launcher.lock_keys();
         Ok(files::optional(fs_err::remove_dir_all(self.directory_of(&tenant.name))).map(drop)?)
     }
 }

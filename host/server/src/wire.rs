@@ -155,6 +155,9 @@ pub struct UpRequest {
     pub made_for: Option<String>,
     /// The cluster removes itself after ten idle minutes.
     pub one_job: bool,
+    /// As `exec --start`: a running cluster only gets its mounts, and `ask` is only for what is destructive or project-wide.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub for_command: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -168,6 +171,18 @@ pub struct DownRequest {
     pub forget: bool,
     /// It fails for a cluster that was not made for this word.
     pub made_for: Option<String>,
+    /// It fails for a cluster that has a job or a command running.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unless_busy: bool,
+    /// With `unless_busy`: jobs with this entry point do not count, and nor does a Ray that cannot be asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub own_job: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Match {
+    /// False where there is no cluster of this name, or where it was launched from another file, in another place.
+    pub matches: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]

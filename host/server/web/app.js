@@ -31,6 +31,7 @@ function report(message) {
 function tenantCalled(name) {
   const root = `/v1/tenants/${encodeURIComponent(name)}`;
   return {
+    name,
     mayChange: session.role !== "viewer",
     get: (path) => call("GET", root + path),
     post: (path, body) => call("POST", root + path, body),
@@ -80,8 +81,16 @@ async function render() {
     session = { ...token, tenants: token.tenant ? [token.tenant] : (await all("/v1/tenants")).map((one) => one.name) };
   }
   const [, asked, page = "clusters", cluster] = location.hash.split("/").map(decodeURIComponent);
-  const name = session.tenants.includes(asked) ? asked : session.tenants[0];
+  if (asked && !session.tenant && !session.tenants.includes(asked)) session.tenants = (await all("/v1/tenants")).map((one) => one.name);
+  const name = asked ? session.tenants.find((one) => one === asked) : session.tenants[0];
   update(header, bar(name, page));
+  // Once the user has chosen an option, the browser ignores the `selected` attribute.
+  header.querySelectorAll("select").forEach((selector) => (selector.value = name ?? ""));
+  if (asked && !name) {
+    document.title = "Another tenant · raylift";
+    const own = element("a", { href: "#/" }, "Show your own clusters.");
+    return [element("h1", "Another tenant"), quiet(`This link is for the tenant ${asked}, which your token has no access to. `, own)];
+  }
   document.title = `${cluster ?? name ?? "No tenants"} · raylift`;
   if (!name) return [element("h1", "No tenants"), quiet("Make one with ", element("code", "raylift tenant set"), ".")];
   const view = page === "plugins" ? views.plugins : cluster ? views.cluster : views.clusters;
@@ -111,6 +120,10 @@ async function show() {
 
 addEventListener("hashchange", () => {
   refusal = "";
+  // The last page's buttons must not stay under the new address while its content loads.
+  document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
+  if (session) main.replaceChildren();
+  shownAt = undefined;
   show();
 });
 document.addEventListener("visibilitychange", () => document.hidden || show());

@@ -36,7 +36,7 @@ export async function clusters(tenant) {
 function actions(tenant, path, name) {
   const end = (action) => async () => {
     const [label, detail] = ENDINGS[action];
-    if (await confirm(`${label} ${name}?`, detail, label)) await tenant.post(`${path}/${action}`, {});
+    if (await confirm(`${label} ${name}?`, `It belongs to the tenant ${tenant.name}. ${detail}`, label)) await tenant.post(`${path}/${action}`, {});
   };
   const openRay = async () => window.open((await tenant.post(`${path}/dashboard`)).url, "_blank", "noopener");
   const button = (tag, label, work) => element(tag, { onclick: () => tenant.act(work) }, label);

@@ -13,7 +13,7 @@ pub(crate) fn list(cluster: &Cluster<Onprem>, head_only: bool) -> Vec<Machine> {
         let mut machine = Machine::over_ssh(id_of(place, &found), place.address);
         machine.hosts[0].ip = Some(place.host.to_owned());
         match found {
-            Use::Free | Use::Taken(_) => None,
+            Use::Free | Use::Taken(_) | Use::OtherRay(_) => None,
             Use::Unknown(error) => Some(machine.with_tags(ray_tags(cluster, place)).with_failure(error)),
             Use::Ours(tags) => {
                 let head = tags.get(tag::KIND).is_some_and(|kind| kind == "head");
@@ -65,7 +65,12 @@ pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> R
         let fits = |at: &usize| places[*at].fits(cluster, unit.head, &unit.node_type);
         let existing = uses.iter().position(|found| is_named(found, unit));
         let free = || {
-            let free = (0..places.len()).filter(fits).filter(|at| matches!(uses[*at], Use::Free));
+            // A node that has just failed may come back, whatever else was started on its host meanwhile.
+            let is_free = |at: &usize| match uses[*at] {
+                Use::OtherRay(_) => unit.avoid.iter().any(|id| id == places[*at].host),
+                ref other => matches!(other, Use::Free),
+            };
+            let free = (0..places.len()).filter(fits).filter(is_free);
             // A host that has just failed is the last choice, and the one that failed first comes first.
             free.min_by_key(|at| unit.avoid.iter().position(|id| id == places[*at].host))
         };
@@ -110,6 +115,10 @@ fn no_host<'a>(unit: &Unit<NodeConfig>, fitting: impl Iterator<Item = (&'a Place
         match found {
             Use::Taken(owner) => {
                 reasons.push(format!("`{}` belongs to {owner}", place.host));
+                hint = "a host can be in one cluster only: take that cluster down, or list another host";
+            }
+            Use::OtherRay(gcs) => {
+                reasons.push(format!("`{}` belongs to the Ray cluster at {gcs}", place.host));
                 hint = "a host can be in one cluster only: take that cluster down, or list another host";
             }
             Use::Unknown(error) => {

@@ -10,6 +10,8 @@ use crate::config::{Place, RAY_NODE_TYPE, places};
 /// The plugin's own tags: the head that a host was claimed for, and the host itself, each as the file
 /// spelt it then. Many clusters are called `default`, and a host may be given another name later.
 pub(crate) const HEAD_TAG: &str = "onprem-head";
+/// The host uses it to tell this cluster's Ray from another on a worker that has no claim.
+const JOINED_TAG: &str = "raylift-joined";
 pub(crate) const ID_TAG: &str = "onprem-id";
 
 /// The head by which this cluster's claims are known. `first` is the use of the file's head.
@@ -24,6 +26,8 @@ pub(crate) enum Use {
     Ours(Tags),
     /// In use by what this names.
     Taken(String),
+    /// It is in no cluster, but has a Ray whose GCS is at this address.
+    OtherRay(String),
     Unknown(Error),
 }
 
@@ -48,10 +52,11 @@ impl Report {
         })
     }
 
-    /// The cluster that `ray up` made this host the head of.
+    /// The cluster that this host is the head of, by `ray up` or by a raylift whose claim is lost.
     fn launched_as(&self) -> Option<String> {
         let configs = self.all("bootstrap").filter_map(|text| serde_json::from_str::<Value>(text).ok());
-        let mut configs = configs.filter(|config| config["provider"]["type"] == "local");
+        let provider = if self.says("started-by-raylift") { "readonly" } else { "local" };
+        let mut configs = configs.filter(|config| config["provider"]["type"] == provider);
         configs.find_map(|config| Some(config["cluster_name"].as_str()?.to_owned()))
     }
 }
@@ -85,7 +90,7 @@ pub(crate) fn survey(cluster: &Cluster<Onprem>, places: &[Place]) -> Vec<Use> {
             Use::Ours(tags) => of_this_head(cluster, place, tags, head_key(places, uses.first())),
             other => other,
         };
-        if place.head && !matches!(found, Use::Taken(_)) {
+        if place.head && !matches!(found, Use::Taken(_) | Use::OtherRay(_)) {
             head_addresses.push(place.host.to_owned());
             let own = report.iter().flat_map(|report| report.all("addresses")).flat_map(str::split_whitespace);
             head_addresses.extend(own.map(str::to_owned));
@@ -111,14 +116,21 @@ fn of_this_head(cluster: &Cluster<Onprem>, place: &Place, tags: Tags, key: &str)
 
 /// `ray up` keeps nothing on a worker, so a worker is known by the head that its Ray has joined.
 fn unclaimed(cluster: &Cluster<Onprem>, place: &Place, report: &Report, head_addresses: &[String]) -> Use {
-    let Some(joined) = report.all("joined").next() else { return Use::Free };
-    let joined_host = joined.rsplit_once(':').map_or(joined, |(host, _)| host).trim_matches(['[', ']']);
-    let ours = match report.launched_as() {
-        Some(name) if place.head && name != cluster.name => return Use::Taken(format!("cluster `{name}`")),
-        name if place.head => name.is_some(),
-        _ => head_addresses.iter().any(|address| address == joined_host),
-    };
-    if ours { Use::Ours(ray_tags(cluster, place)) } else { Use::Taken(format!("the Ray cluster at {joined}")) }
+    let Some(first) = report.all("joined").next() else { return Use::Free };
+    let mut heads =
+        report.all("joined").map(|gcs| gcs.rsplit_once(':').map_or(gcs, |(host, _)| host).trim_matches(['[', ']']));
+    let mut tags = ray_tags(cluster, place);
+    match report.launched_as() {
+        Some(name) if place.head && name != cluster.name => Use::Taken(format!("cluster `{name}`")),
+        Some(_) if place.head => Use::Ours(tags),
+        _ => match heads.find(|head| head_addresses.iter().any(|address| address == head)) {
+            Some(head) => {
+                tags.insert(JOINED_TAG.into(), head.into());
+                Use::Ours(tags)
+            }
+            None => Use::OtherRay(first.to_owned()),
+        },
+    }
 }
 
 /// The tags that the file implies for a host that has none.

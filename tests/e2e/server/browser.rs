@@ -25,6 +25,8 @@ fn the_dashboard_works_by_keyboard_and_markup_stays_text() {
             lab.describe(&file);
             lab.run(&format!("up c.yaml -y -n {name}")).ok();
         }
+        let other = customer(&server, "sales", json!({}), &cloud);
+        other.run("up c.yaml -y -n train").ok();
         let viewer = lab.run_args(&["token", "create", MARKUP, "--role", "viewer"]).ok().stdout;
         let logs = format!("server/tenants/research/state/logs/{}", raylift_core::names::slug("notebooks", 60));
         server.operator.write(&format!("{logs}/head.log"), MARKUP);
@@ -37,7 +39,8 @@ fn the_dashboard_works_by_keyboard_and_markup_stays_text() {
             viewer.trim(),
             MARKUP,
         ]);
-        Outcome::of(script.arg(pictures)).ok();
+        Outcome::of(script.arg(pictures).arg(server.token())).ok();
         assert_eq!((&lab.status("train")["state"], cloud.live().len()), (&json!("stopped"), 11));
+        assert_eq!(other.status("train")["state"], "absent");
     });
 }

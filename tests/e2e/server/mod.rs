@@ -7,6 +7,7 @@ mod limits;
 mod operate;
 mod platforms;
 mod ray;
+mod safety;
 mod using;
 
 use raylift_rig::{Server, Tenant};

@@ -125,5 +125,5 @@ fn slips_are_refused_or_named_and_a_files_plugin_is_the_uploaded_one() {
     assert_eq!(lab.up(), "create head");
     lab.run("cluster-dump c.yaml").exits(2).says("--no-server");
     lab.write("hosts.yaml", "provider: {type: local, head_ip: 127.0.0.1}");
-    lab.run("up hosts.yaml -y").exits(1).says("`allow.ssh`");
+    lab.run("up hosts.yaml -y -n hosts").exits(1).says("`allow.ssh`");
 }

@@ -7,11 +7,12 @@ use raylift_core::hash::sha256_hex;
 use raylift_core::plan::ClusterState;
 use raylift_core::text::span;
 use raylift_runtime::cluster::{
-    Confirm, DownOptions, Open, Parcel, Removal, Sent, Source, Status, Summary, UpOptions, Validation, WaitOptions,
+    Confirm, DownOptions, Open, Parcel, Purpose, Removal, Sent, Source, Spare, Status, Summary, UpOptions, Validation,
+    WaitOptions,
 };
 use raylift_runtime::ray::jobs::Jobs;
-use raylift_runtime::{Error, ErrorKind, Result, lock};
-use raylift_server::wire::{DownRequest, ExecRequest, Leave, Named, PowerRequest, UpRequest};
+use raylift_runtime::{Error, ErrorKind, Result, files, lock};
+use raylift_server::wire::{DownRequest, ExecRequest, Leave, Match, Named, PowerRequest, UpRequest};
 use reqwest::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,11 +25,15 @@ use super::{Client, Lines, escape};
 /// As a file's own `boot_timeout_s` is by default.
 const WAIT: Duration = Duration::from_secs(900);
 
+const UPLOADS_REMEMBERED: usize = 200;
+
 pub(crate) struct Remote {
     pub(crate) client: Client,
     pub(crate) name: String,
     /// None where it was named, and no file was given.
     file: Option<Parcel>,
+    /// The server has no cluster of this name, or only one that another file describes.
+    is_unknown: bool,
     open: Open,
     verbose: bool,
     /// The operation that was last started.
@@ -49,7 +54,14 @@ impl Client {
                 self.launcher.parcel(source, &open.overrides).await.map(|file| (file.name.clone(), Some(file)))?
             }
         };
-        Ok(Remote { client: self.clone(), name, file, open, verbose, operation: Mutex::default() })
+        let is_unknown = match file.as_ref().filter(|_| open.purpose == Purpose::Use) {
+            Some(file) => {
+                let path = format!("~/clusters/{}/match", escape(&name));
+                !self.call::<Match>(Method::POST, &path, &file.sent).await?.matches
+            }
+            None => false,
+        };
+        Ok(Remote { client: self.clone(), name, file, is_unknown, open, verbose, operation: Mutex::default() })
     }
 
     pub(crate) async fn validate(&self, source: &Source) -> Result<Validation> {
@@ -67,6 +79,11 @@ impl Client {
 impl Remote {
     pub(crate) fn path(&self, rest: &str) -> String {
         format!("~/clusters/{}{rest}", escape(&self.name))
+    }
+
+    /// Makes a request about the cluster, unless that would reach another one of its name.
+    async fn if_known<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        if self.is_unknown { Err(Error::unknown_cluster(&self.name)) } else { request.await }
     }
 
     /// A file describes a cluster that does not exist yet, and a bare name is more likely a slip.
@@ -93,7 +110,7 @@ impl Remote {
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&self, rest: &str) -> Result<T> {
-        self.known(self.client.get(&self.path(rest)).await)
+        self.known(self.if_known(self.client.get(&self.path(rest))).await)
     }
 
     async fn uploaded(&self, file: &Parcel) -> Result<Sent> {
@@ -112,7 +129,22 @@ impl Remote {
             };
             sent.uploads.insert(typed, digest);
         }
+        if !sent.uploads.is_empty() {
+            sent.earlier_uploads = Some(self.remember_uploads(sent.uploads.values())?);
+        }
         Ok(sent)
+    }
+
+    /// Returns the digests that this machine has lately uploaded for the cluster, with these added.
+    fn remember_uploads<'a>(&self, new: impl Iterator<Item = &'a String>) -> Result<Vec<String>> {
+        let name = sha256_hex(format!("{}\n{}", self.client.url(), self.name));
+        let path = self.client.launcher.env.dirs.state.join("copies").join(name);
+        let earlier = files::optional(fs_err::read_to_string(&path))?.unwrap_or_default();
+        let mut digests: Vec<_> = new.cloned().collect();
+        let earlier: Vec<_> = earlier.lines().map(str::to_owned).filter(|old| !digests.contains(old)).collect();
+        digests.extend(earlier.into_iter().take(UPLOADS_REMEMBERED));
+        files::write_private(&path, digests.join("\n").as_bytes())?;
+        Ok(digests)
     }
 
     fn leave(&self, dry_run: bool, adopt: bool, confirm: Option<&Confirm>) -> Result<Leave> {
@@ -132,13 +164,13 @@ impl Remote {
         body: &impl Serialize,
         confirm: Option<&Confirm>,
     ) -> Result<T> {
-        let id = self.client.submit(&self.path(&format!("/{action}")), body).await?.id;
+        let id = self.if_known(self.client.submit(&self.path(&format!("/{action}")), body)).await?.id;
         *lock(&self.operation) = Some(id.clone());
         result(self.client.follow(&id, confirm, |event| self.client.launcher.emit(event.clone())).await?)
     }
 
-    pub(crate) async fn up(&self, options: &UpOptions) -> Result<Summary> {
-        let request = UpRequest {
+    async fn up_request(&self, options: &UpOptions) -> Result<UpRequest> {
+        Ok(UpRequest {
             leave: self.leave(options.dry_run, options.adopt, options.confirm.as_ref())?,
             file: if let Some(file) = &self.file { Some(self.uploaded(file).await?) } else { None },
             min_workers: self.open.overrides.min_workers,
@@ -154,8 +186,18 @@ impl Remote {
             no_wait: options.no_wait,
             made_for: options.made_for.clone(),
             one_job: options.one_job,
-        };
-        self.known(self.operate("up", &request, options.confirm.as_ref()).await)
+            for_command: false,
+        })
+    }
+
+    pub(crate) async fn up(&self, options: &UpOptions) -> Result<Summary> {
+        self.known(self.operate("up", &self.up_request(options).await?, options.confirm.as_ref()).await)
+    }
+
+    /// What `--start` does.
+    pub(crate) async fn start_for_command(&self, options: &UpOptions) -> Result<()> {
+        let request = UpRequest { for_command: true, ..self.up_request(options).await? };
+        self.known(self.operate::<Value>("up", &request, options.confirm.as_ref()).await).map(drop)
     }
 
     fn removal(&self, outcome: Result<Removal>) -> Result<Removal> {
@@ -170,13 +212,15 @@ impl Remote {
     }
 
     pub(crate) async fn down(&self, options: &DownOptions) -> Result<Removal> {
-        let DownOptions { dry_run, workers_only, keep_min_workers, adopt, forget, confirm } = options.clone();
+        let DownOptions { dry_run, workers_only, keep_min_workers, adopt, forget, spare, confirm } = options.clone();
         let request = DownRequest {
             leave: self.leave(dry_run, adopt, confirm.as_ref())?,
             workers_only,
             keep_min_workers,
             forget,
             made_for: None,
+            unless_busy: spare != Spare::Nothing,
+            own_job: if let Spare::WorkOtherThan(own) = spare { Some(own) } else { None },
         };
         self.removal(self.operate("down", &request, confirm.as_ref()).await)
     }
@@ -204,7 +248,7 @@ impl Remote {
     pub(crate) async fn status(&self) -> Result<Status> {
         let absent =
             || Status::bare(&self.name, self.file.as_ref().map_or("", |file| &file.provider), ClusterState::Absent);
-        Ok(self.unless_unknown(self.client.get(&self.path("")).await)?.unwrap_or_else(absent))
+        Ok(self.unless_unknown(self.if_known(self.client.get(&self.path(""))).await)?.unwrap_or_else(absent))
     }
 
     pub(crate) async fn wait(&self, options: WaitOptions) -> Result<Status> {
@@ -247,7 +291,8 @@ impl Remote {
     }
 
     pub(crate) async fn exec(&self, request: &ExecRequest) -> Result<Lines> {
-        self.known(self.client.lines(self.client.with_body(Method::POST, &self.path("/exec"), request).await?).await)
+        let request = self.client.with_body(Method::POST, &self.path("/exec"), request).await?;
+        self.known(self.if_known(self.client.lines(request)).await)
     }
 
     /// With `follow`, it asks again every second.

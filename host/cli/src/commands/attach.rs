@@ -1,10 +1,10 @@
 use clap::{ArgGroup, Args};
-use raylift_runtime::cluster::{Nodes, RunEnv};
+use raylift_runtime::cluster::{Exec, Nodes, RunEnv};
 use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::ClusterArg;
 use super::exec::SessionArgs;
-use super::remote::attached;
+use super::remote::{attached, exit_code};
 use crate::context::Context;
 
 /// Open a shell on the head, even one whose set-up failed
@@ -38,5 +38,7 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
     let target = args.session.open(context, &args.cluster).await?;
     let cluster = target.here().expect("there is no server");
     let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
-    cluster.while_in_use(attached(&node, &args.session.exec(context, command.into(), RunEnv::Auto))).await
+    // A shell that is left open is no job for `down` to end.
+    let exec = Exec { id: None, ..args.session.exec(context, command.into(), RunEnv::Auto) };
+    cluster.while_in_use(attached(&node, &exec)).await.map(exit_code)
 }

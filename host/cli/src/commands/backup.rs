@@ -26,6 +26,9 @@ pub(super) async fn run(context: &Context, args: BackupArgs) -> Result<u8> {
     draft.as_file().sync_all()?;
     let bytes = draft.persist(&path).map_err(|failure| failure.error)?.metadata()?.len();
     Ok(context.result(&json!({"path": path, "bytes": bytes}), || {
-        format!("saved `{}`; guard it, since it holds tenants' SSH keys, mounts and logs unencrypted\nrestoring it takes the server's key, which is not in it", args.file.display())
+        format!(
+            "saved `{}`; it is encrypted with the server's key, so keep a copy of that key apart from it",
+            args.file.display()
+        )
     }))
 }

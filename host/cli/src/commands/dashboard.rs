@@ -1,11 +1,8 @@
-use std::net::{Ipv4Addr, TcpListener};
-
 use clap::Args;
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Exec, Nodes};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::cluster::Nodes;
+use raylift_runtime::{Error, ErrorKind, PrivatePort, Result};
 
-use super::remote::attached;
 use super::{ClusterArg, as_job, unless_interrupted};
 use crate::context::Context;
 use crate::output::err;
@@ -24,8 +21,10 @@ pub(crate) struct DashboardArgs {
     remote_port: Option<u16>,
 }
 
-fn listen(port: u16) -> Result<TcpListener> {
-    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|error| {
+const STAYS_OPEN: &str = "the tunnel stays open until Ctrl-C, and other users of this machine cannot use it";
+
+async fn listen(port: u16) -> Result<PrivatePort> {
+    PrivatePort::bind(port).await.map_err(|error| {
         Error::new(ErrorKind::Local, format!("cannot listen on port {port}: {error}"))
             .hint("choose another with `--port`")
     })
@@ -33,12 +32,11 @@ fn listen(port: u16) -> Result<TcpListener> {
 
 async fn relay(context: &Context, cluster: &Target, args: &DashboardArgs) -> Result<u8> {
     as_job::refuse(cluster, &[("--remote-port", args.remote_port.is_some())])?;
-    let (jobs, listener) = (cluster.jobs().await?, listen(args.port)?);
-    let url = format!("http://{}", listener.local_addr()?);
-    listener.set_nonblocking(true)?;
+    let (jobs, listener) = (cluster.jobs().await?, listen(args.port).await?);
+    let url = format!("http://{}", listener.address()?);
     context.result(&serde_json::json!({"dashboard": url}), || url.clone());
-    err("until Ctrl-C, anyone on this computer can use the dashboard there as you");
-    unless_interrupted(jobs.relay(listener.try_into()?, String::new())).await?.transpose().map(|_| 0)
+    err(STAYS_OPEN);
+    unless_interrupted(jobs.relay(listener, String::new())).await?.transpose().map(|_| 0)
 }
 
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
@@ -48,19 +46,18 @@ pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
     };
     let head = cluster.node(&Nodes::Head).await?;
     let remote = args.remote_port.unwrap_or(head.dashboard_port);
-    let port = if cluster.is_local() { remote } else { listen(args.port)?.local_addr()?.port() };
+    let listener = if cluster.is_local() { None } else { Some(listen(args.port).await?) };
+    let port = listener.as_ref().map(PrivatePort::address).transpose()?.map_or(remote, |address| address.port());
     let url = format!("http://127.0.0.1:{port}");
     context.result(&serde_json::json!({"dashboard": url}), || url.clone());
     if head.uses_token() {
         err(format!(
-            "it asks for Ray's token: {} exec {} 'cat ~/.ray/auth_token'",
+            "it asks for Ray's token: {} exec {} 'cat $RAY_AUTH_TOKEN_PATH'",
             context.program(),
             quote(cluster.name().as_str())
         ));
     }
-    if cluster.is_local() {
-        return Ok(0);
-    }
-    err("the tunnel stays open until Ctrl-C");
-    attached(&head, &Exec { forwards: vec![(port, remote)], ..Exec::default() }).await
+    let Some(listener) = listener else { return Ok(0) };
+    err(STAYS_OPEN);
+    unless_interrupted(cluster.forward(listener, remote)).await?.transpose().map(|_| 0)
 }

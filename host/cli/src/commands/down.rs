@@ -2,7 +2,7 @@ use std::sync::atomic::Ordering;
 
 use clap::Args;
 use raylift_runtime::Result;
-use raylift_runtime::cluster::{DownOptions, Purpose};
+use raylift_runtime::cluster::{DownOptions, Exec, Nodes, Purpose, Spare};
 
 use super::{Naming, interruptible, target};
 use crate::context::Context;
@@ -33,9 +33,12 @@ pub(crate) struct DownArgs {
     /// Drop the local record even if some nodes could not be removed
     #[arg(long, conflicts_with_all = ["workers_only", "keep_min_workers"])]
     forget: bool,
-    /// First wait for this file to appear on the head. It serves `--stop` with `--tmux` or `--screen`.
+    /// First wait for the command with this id. It serves `--stop` with `--tmux` or `--screen`.
     #[arg(long, hide = true)]
     after: Option<String>,
+    /// The node of that command [default: the head]
+    #[arg(long, hide = true, requires = "after")]
+    after_on: Option<String>,
     /// Fail where the cluster is not from an `up` with this word
     #[arg(long, hide = true)]
     made_for: Option<String>,
@@ -44,8 +47,9 @@ pub(crate) struct DownArgs {
 pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
     let cluster = target(context, args.cluster.as_deref(), args.naming.open(context, Purpose::Use)).await?;
-    if let Some((file, cluster)) = args.after.as_ref().zip(cluster.here()) {
-        super::exec::await_file(cluster, file).await?;
+    if let Some((id, cluster)) = args.after.as_ref().zip(cluster.here()) {
+        let exec = Exec { id: Some(id.clone()), marks_end: true, ..Exec::default() };
+        return cluster.remove_after(id, &args.after_on.map_or(Nodes::Head, Nodes::One), &exec).await.map(|()| 0);
     }
     if let Some(word) = &args.made_for {
         cluster.require_made_for(word).await?;
@@ -56,6 +60,7 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
         keep_min_workers: args.keep_min_workers,
         adopt: args.adopt,
         forget: args.forget,
+        spare: Spare::Nothing,
         confirm: context.confirm(args.yes),
     };
     let removal = interruptible(context, &cluster, cluster.down(&options)).await?;

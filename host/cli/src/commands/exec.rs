@@ -1,11 +1,11 @@
 use std::io::IsTerminal;
-use std::os::unix::process::CommandExt;
-use std::process::Stdio;
-use std::time::Duration;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{ExitStatus, Stdio};
 
 use clap::{Args, ValueEnum};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, Node, Nodes, Purpose, RunEnv, UpOptions};
+use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, Node, Nodes, RunEnv, Spare, UpOptions};
+use raylift_runtime::event::Event;
 use raylift_runtime::{Cluster, ErrorKind, Result};
 use raylift_server::wire::ExecRequest;
 use serde_json::{Map, Value};
@@ -48,9 +48,12 @@ enum Where {
 /// What `exec`, `submit` and `attach` share.
 #[derive(Args)]
 pub(super) struct SessionArgs {
-    /// First bring the cluster up, if it has no head
+    /// First bring the cluster up if Ray is not running, and copy the mounts if they have changed
     #[arg(long)]
     start: bool,
+    /// With --start, do not ask before a destructive or project-wide change
+    #[arg(short, long, requires = "start")]
+    yes: bool,
     /// Use screen
     #[arg(long, conflicts_with = "tmux")]
     pub(super) screen: bool,
@@ -69,7 +72,7 @@ pub(super) struct SessionArgs {
 pub(super) struct RunArgs {
     #[command(flatten)]
     pub(super) session: SessionArgs,
-    /// Remove the cluster once the command has ended
+    /// Remove the cluster once the command has ended, unless it has other work
     #[arg(long, visible_alias = "down")]
     stop: bool,
 }
@@ -84,28 +87,38 @@ impl SessionArgs {
         if !self.start {
             return cluster.target(context).await;
         }
-        // As in Ray, a running cluster is left as it is. Only `up` applies an edit, since it can ask.
+        let options = UpOptions {
+            disable_usage_stats: self.disable_usage_stats,
+            asks_only_if_destructive: true,
+            confirm: context.confirm(self.yes),
+            ..UpOptions::default()
+        };
+        // A pipe can be read only once. A file that does not open for use may still open for a launch,
+        // which can fetch its plugin and prepare its project.
         let is_pipe = std::fs::metadata(&cluster.cluster).is_ok_and(|found| !found.is_file() && !found.is_dir());
-        // A pipe can be read only once.
-        if !is_pipe
-            && let Ok(cluster) = cluster.target(context).await
-            && cluster.is_running().await
+        let for_use = if is_pipe || context.server()?.is_some() { None } else { cluster.open(context).await.ok() };
+        if let Some(cluster) = &for_use
+            && cluster.refresh_if_running(&options).await?
         {
-            return Ok(cluster);
+            return Ok(Target::Here(cluster.clone()));
         }
-        let cluster = cluster.target_for(context, Purpose::Launch).await?;
-        if is_pipe && cluster.is_running().await {
-            return Ok(cluster);
-        }
-        let options = UpOptions { disable_usage_stats: self.disable_usage_stats, ..UpOptions::default() };
-        interruptible(context, &cluster, cluster.up(&options)).await?;
+        let cluster = cluster.target_to_launch(context, self.yes).await?;
+        let start = async {
+            match &cluster {
+                Target::There(remote) => remote.start_for_command(&options).await,
+                Target::Here(cluster) if for_use.is_none() && cluster.refresh_if_running(&options).await? => Ok(()),
+                Target::Here(cluster) => cluster.up(&options).await.map(drop),
+            }
+        };
+        interruptible(context, &cluster, Box::pin(start)).await?;
         context.progress.finish();
         Ok(cluster)
     }
 
     pub(super) fn exec(&self, context: &Context, command: String, run_env: RunEnv) -> Exec {
         let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
-        Exec { command, run_env, terminal, detach: None, forwards: self.port_forward.clone() }
+        let (id, forwards) = (Some(raylift_runtime::random_hex::<8>()), self.port_forward.clone());
+        Exec { command, id, marks_end: false, run_env, terminal, detach: None, forwards }
     }
 
     fn refuse_without_shell(&self, cluster: &Target) -> Result<()> {
@@ -137,7 +150,7 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
         session.refuse_without_shell(&target)?;
         let request = ExecRequest { command, node: args.node, all_nodes: args.all_nodes, run_env };
         let status = through_server(context, remote, &request).await?;
-        return Ok(args.run.end(context, &target, status).await);
+        return Ok(args.run.end(context, &target, status, status != UNREACHABLE).await);
     }
     let Some(cluster) = target.here().filter(|_| target.has_shells()) else {
         let flags =
@@ -166,13 +179,17 @@ impl RunArgs {
         node: Node,
         mut exec: Exec,
     ) -> Result<u8> {
-        let done = format!("/tmp/raylift-done-{:016x}", fastrand::u64(..));
-        if self.stop && exec.detach.is_some() {
-            exec.command = format!("(:; {}\n); touch {done}", exec.command);
-        }
-        let run =
-            async { if context.json { on_each(context, &[node], &exec).await } else { attached(&node, &exec).await } };
-        let status = cluster.while_in_use(run).await?;
+        exec.marks_end = self.stop;
+        let run = async {
+            match context.json {
+                true => Ok(ExitStatus::from_raw(
+                    i32::from(on_each(context, std::slice::from_ref(&node), &exec).await?) << 8,
+                )),
+                false => attached(&node, &exec).await,
+            }
+        };
+        let outcome = cluster.while_in_use(run).await?;
+        let status = exit_code(outcome);
         let (program, name) = (context.program(), quote(cluster.name().as_str()));
         match &exec.detach {
             Some(multiplexer) if status == 0 => {
@@ -181,13 +198,18 @@ impl RunArgs {
                     if *multiplexer == Multiplexer::Tmux { "tmux" } else { "screen" }
                 ));
                 if self.stop {
-                    stop_later(context, typed, &done)?;
+                    let id = exec.id.as_deref().unwrap_or_default();
+                    cluster.defer_removal(id, &exec.command).await?;
+                    stop_later(context, typed, id, &node)?;
                     err(
                         "this computer will remove the cluster when the command ends, so it must stay awake and connected",
                     );
                 }
             }
-            None => return Ok(self.end(context, &Target::Here(cluster.clone()), status).await),
+            None => {
+                let has_ended = self.stop && node.is_status_certain(&exec, outcome).await;
+                return Ok(self.end(context, &Target::Here(cluster.clone()), status, has_ended).await);
+            }
             Some(_) => {}
         }
         Ok(status)
@@ -202,43 +224,42 @@ impl RunArgs {
     ) -> Result<u8> {
         self.session.refuse_without_shell(cluster)?;
         let status = as_job::run(context, cluster, command, runtime_env).await?;
-        Ok(self.end(context, cluster, status).await)
+        Ok(self.end(context, cluster, status, true).await)
     }
 
     /// Does what `--stop` says. With `--json`, stdout has had its one document.
-    async fn end(&self, context: &Context, cluster: &Target, status: u8) -> u8 {
+    async fn end(&self, context: &Context, cluster: &Target, status: u8, has_ended: bool) -> u8 {
         if !self.stop {
             return status;
+        } else if !has_ended {
+            let (name, program) = (cluster.name(), context.program());
+            let message =
+                format!("cluster `{name}` is left running, since it is not known whether the command has ended");
+            let hint = format!("remove it with `{program} down {}`", quote(name));
+            context.launcher.emit(Event::Warning { message, hint: Some(hint) });
+            return status;
         }
-        let removal = interruptible(context, cluster, cluster.down(&DownOptions::default())).await;
+        let options = DownOptions { spare: Spare::AnyWork, ..DownOptions::default() };
+        let removal = interruptible(context, cluster, cluster.down(&options)).await;
         context.progress.finish();
-        removal.map_or_else(|error| output::explain(&error), |_| status)
+        match removal {
+            Err(error) if error.kind == ErrorKind::Conflict => {
+                context.launcher.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
+                status
+            }
+            removal => removal.map_or_else(|error| output::explain(&error), |_| status),
+        }
     }
 }
 
-fn stop_later(context: &Context, typed: &ClusterArg, file: &str) -> Result<()> {
+fn stop_later(context: &Context, typed: &ClusterArg, id: &str, node: &Node) -> Result<()> {
     let mut waiter = std::process::Command::new("nohup");
-    waiter.arg(&context.launcher.env.program).args(["down", "--no-server", "--yes", "--after", file]);
+    waiter.arg(&context.launcher.env.program).args(["down", "--no-server", "--yes", "--after", id]);
+    waiter.args((!node.head).then(|| format!("--after-on={}", node.name)));
     waiter
         .args(typed.naming.cluster_name.iter().map(|name| format!("--cluster-name={name}")))
         .args(["--", &typed.cluster]);
     let input = if context.launcher.source(&typed.cluster)?.is_input() { Stdio::inherit() } else { Stdio::null() };
     waiter.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
     Ok(())
-}
-
-/// Outlasts a lost connection, but not the cluster.
-pub(super) async fn await_file(cluster: &Cluster, file: &str) -> Result<()> {
-    let command = format!("until rm {} 2>/dev/null; do sleep 0.5; done", quote(file));
-    let exec = Exec { command, ..Exec::default() };
-    loop {
-        match async { Ok(cluster.node(&Nodes::Head).await?.command(&exec).await?.status().await?) }.await {
-            Ok(status) if status.success() => return Ok(()),
-            Ok(status) if exit_code(status) != UNREACHABLE => {
-                return Err(raylift_runtime::Error::new(ErrorKind::Cancelled, "the wait was ended"));
-            }
-            Err::<_, raylift_runtime::Error>(error) if error.kind == ErrorKind::NotFound => return Err(error),
-            _ => tokio::time::sleep(Duration::from_secs(10)).await,
-        }
-    }
 }

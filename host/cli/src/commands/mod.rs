@@ -45,7 +45,7 @@ use clap::{Args, Subcommand};
 use raylift_core::config::Overrides;
 use raylift_core::shell::quote;
 use raylift_core::text::quoted;
-use raylift_runtime::cluster::{Direction, Open, Purpose, Source};
+use raylift_runtime::cluster::{Open, Purpose, Source};
 use raylift_runtime::{Cluster, Error, ErrorKind, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -74,10 +74,10 @@ pub(crate) enum Command {
     Exec(exec::ExecArgs),
     Submit(submit::SubmitArgs),
     Attach(attach::AttachArgs),
-    /// Copy files to the head or to other nodes
+    /// Copy the mounts to every node, or a path to the head or to other nodes
     #[command(alias = "rsync_up")]
     RsyncUp(rsync::RsyncArgs),
-    /// Copy files from the head or from other nodes
+    /// Copy files from the head or from other nodes, and keep those that have changed here
     #[command(alias = "rsync_down")]
     RsyncDown(rsync::RsyncArgs),
     Dashboard(dashboard::DashboardArgs),
@@ -157,8 +157,8 @@ impl Command {
             Self::Exec(args) => exec::run(context, args).await,
             Self::Submit(args) => submit::run(context, args).await,
             Self::Attach(args) => attach::run(context, args).await,
-            Self::RsyncUp(args) => rsync::run(context, args, Direction::Up).await,
-            Self::RsyncDown(args) => rsync::run(context, args, Direction::Down).await,
+            Self::RsyncUp(args) => rsync::up(context, args).await,
+            Self::RsyncDown(args) => rsync::down(context, args).await,
             Self::Dashboard(args) => dashboard::run(context, args).await,
             Self::Env(cluster) => inspect::env(context, cluster).await,
             Self::Logs(args) => logs::run(context, args).await,

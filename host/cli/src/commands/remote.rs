@@ -30,13 +30,13 @@ pub(super) fn exit_code(status: ExitStatus) -> u8 {
 }
 
 /// Runs a command with this process's own input and output.
-pub(super) async fn attached(node: &Node, exec: &Exec) -> Result<u8> {
+pub(super) async fn attached(node: &Node, exec: &Exec) -> Result<ExitStatus> {
     let mut child = node.command(exec).await?.stdin(Stdio::inherit()).spawn()?;
     // Ctrl-C is for the command, which gets it from the terminal too.
     let mut interrupt = signal(SignalKind::interrupt())?;
     loop {
         tokio::select! {
-            status = child.wait() => return Ok(exit_code(status?)),
+            status = child.wait() => return Ok(status?),
             _ = interrupt.recv() => {
                 let pid = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid.cast_signed()));
                 if let Some(pid) = pid.filter(|_| !std::io::stdin().is_terminal()) {

@@ -1,10 +1,15 @@
 use clap::Args;
-use futures_util::future::join_all;
-use raylift_runtime::cluster::{Direction, Node, Nodes};
+use raylift_core::text::count;
+use raylift_core::transfer::FileAction;
+use raylift_runtime::cluster::{Downloaded, Nodes};
 use raylift_runtime::{Error, ErrorKind, Result};
+use serde_json::json;
 
 use super::ClusterArg;
 use crate::context::Context;
+
+/// Beyond these, only `--json` names each file.
+const FILES_NAMED: usize = 20;
 
 #[derive(Args)]
 pub(crate) struct RsyncArgs {
@@ -15,41 +20,77 @@ pub(crate) struct RsyncArgs {
     source: Option<String>,
     /// Where to put it
     target: Option<String>,
-    /// Every node. When copying down, each gets a directory of its name under TARGET
+    /// Every node, which is the default for uploading the mounts. When copying down, each gets a directory of its name under TARGET
     #[arg(short = 'A', long, conflicts_with = "node")]
     all_nodes: bool,
     /// The node with this name or address
     #[arg(long, aliases = ["node-ip", "ip-address"])]
     node: Option<String>,
+    /// Also replace files that have changed at the destination. A node keeps its versions in its trash, and this machine does not
+    #[arg(long)]
+    overwrite: bool,
 }
 
-pub(super) async fn run(context: &Context, args: RsyncArgs, direction: Direction) -> Result<u8> {
-    let gathers = args.all_nodes && direction == Direction::Down;
-    if gathers && args.source.is_none() {
+impl RsyncArgs {
+    fn nodes(&self, all_by_default: bool) -> Nodes {
+        match &self.node {
+            Some(node) => Nodes::One(node.clone()),
+            None if self.all_nodes || all_by_default => Nodes::All,
+            None => Nodes::Head,
+        }
+    }
+
+    fn paths(&self) -> Option<(&str, &str)> {
+        self.source.as_deref().zip(self.target.as_deref())
+    }
+}
+
+fn listed(heading: &str, lines: Vec<String>) -> String {
+    let named: String = lines.iter().take(FILES_NAMED).map(|line| format!("  {line}\n")).collect();
+    let more =
+        if lines.len() > FILES_NAMED { format!("  and {} more\n", lines.len() - FILES_NAMED) } else { String::new() };
+    format!("{heading} {}\n{named}{more}", count(lines.len(), "file"))
+}
+
+pub(super) async fn up(context: &Context, args: RsyncArgs) -> Result<u8> {
+    let cluster = args.cluster.open(context).await?;
+    let uploaded = match args.paths() {
+        Some((local, remote)) => cluster.upload_path(&args.nodes(false), local, remote).await?,
+        None => cluster.while_in_use(cluster.upload_mounts(&args.nodes(true), args.overwrite)).await?,
+    };
+    let kept = uploaded.files.iter().filter(|change| change.action == FileAction::Keep);
+    let kept: Vec<_> = kept.map(|change| raylift_core::text::neutralise(&change.path)).collect();
+    Ok(context.result(&uploaded, || match kept.is_empty() {
+        true => String::new(),
+        false => listed("kept the nodes' own version of", kept) + "`--overwrite` replaces those that you have too",
+    }))
+}
+
+fn report(Downloaded { copied, skipped }: &Downloaded) -> String {
+    let mut text = listed("copied", copied.clone());
+    if !skipped.is_empty() {
+        text +=
+            &listed("skipped", skipped.iter().map(|one| format!("{}: {}", one.path, one.reason.explain())).collect());
+        text += "`--overwrite` replaces local changes with the node's version";
+    }
+    text
+}
+
+pub(super) async fn down(context: &Context, args: RsyncArgs) -> Result<u8> {
+    if args.all_nodes && args.source.is_none() {
         return Err(Error::new(ErrorKind::Usage, "the nodes' mounts would overwrite each other")
             .hint("give a source and a target, or one node"));
     }
     let cluster = args.cluster.open(context).await?;
-    let nodes = cluster
-        .nodes(&if args.all_nodes { Nodes::All } else { args.node.clone().map_or(Nodes::Head, Nodes::One) })
-        .await?;
-    let copy = async |node: &Node| {
-        let Some((source, target)) = args.source.as_deref().zip(args.target.as_deref()) else {
-            return cluster.copy(node, direction, None).await;
-        };
-        let own = format!("{target}/{}/", node.name.replace('/', "_"));
-        let paths = match direction {
-            Direction::Up => (source, target),
-            Direction::Down if gathers => (own.as_str(), source),
-            Direction::Down => (target, source),
-        };
-        cluster.copy(node, direction, Some(paths)).await
+    let nodes = cluster.nodes(&args.nodes(false)).await?;
+    let download = async {
+        match args.paths() {
+            Some(paths) => cluster.download_path(&nodes, paths, args.all_nodes, args.overwrite).await,
+            None => cluster.download_mounts(&nodes[0], args.overwrite).await,
+        }
     };
-    let mut errors = join_all(nodes.iter().map(copy)).await.into_iter().filter_map(Result::err);
-    if let Some(mut first) = errors.next() {
-        first.message.extend(errors.map(|other| format!("\n{other}")));
-        return Err(first);
-    }
+    let downloaded = cluster.while_in_use(download).await?;
     let names: Vec<_> = nodes.iter().map(|node| &node.name).collect();
-    Ok(context.result(&serde_json::json!({"nodes": names}), String::new))
+    let document = json!({"nodes": names, "copied": downloaded.copied, "skipped": downloaded.skipped});
+    Ok(context.result(&document, || report(&downloaded)))
 }

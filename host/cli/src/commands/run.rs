@@ -3,7 +3,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Confirm, DownOptions, UpOptions};
+use raylift_runtime::cluster::{Confirm, DownOptions, Spare, UpOptions};
+use raylift_runtime::event::Event;
 use raylift_runtime::ray::jobs::Job;
 use raylift_runtime::ray::submission::Submission;
 use raylift_runtime::{Error, ErrorKind, Result};
@@ -101,13 +102,20 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
         return job.map(|job| job.exit_status());
     }
     context.progress.finish();
-    if let Err(error) = interruptible(context, &cluster, cluster.down(&DownOptions::default())).await {
-        context.progress.finish();
-        job.as_ref().err().map(output::explain);
-        return Err(error);
-    }
+    let down =
+        DownOptions { spare: Spare::WorkOtherThan(submission.entrypoint().to_owned()), ..DownOptions::default() };
+    let removal = interruptible(context, &cluster, cluster.down(&down)).await;
     context.progress.finish();
-    context.progress.note(format!("cluster `{}` is removed", cluster.name()));
+    match &removal {
+        Ok(_) => context.progress.note(format!("cluster `{}` is removed", cluster.name())),
+        Err(error) if error.kind == ErrorKind::Conflict => {
+            context.launcher.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
+        }
+        Err(error) => {
+            job.as_ref().err().map(output::explain);
+            return Err(error.clone());
+        }
+    }
     let job = job.map_err(|mut error| {
         // What `up` said of the nodes that it left no longer holds.
         let hints: Vec<_> =
@@ -115,6 +123,6 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
         error.hint = Some(hints.join("\n")).filter(|hint| !hint.is_empty());
         error
     })?;
-    context.result(&json!({"name": cluster.name(), "job": job, "removed": true}), String::new);
+    context.result(&json!({"name": cluster.name(), "job": job, "removed": removal.is_ok()}), String::new);
     Ok(job.exit_status())
 }

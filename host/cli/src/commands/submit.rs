@@ -3,7 +3,7 @@ use std::path::Path;
 
 use clap::{Arg, Args, CommandFactory};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Direction, Exec, Nodes, RunEnv};
+use raylift_runtime::cluster::{Exec, Nodes, RunEnv};
 use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::ClusterArg;
@@ -87,7 +87,7 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
         return args.run.as_job(context, &target, &python("."), runtime_env).await;
     };
     let (head, command) = (cluster.node(&Nodes::Head).await?, python("~"));
-    cluster.copy(&head, Direction::Up, Some((&args.script, &format!("~/{name}")))).await?;
+    cluster.upload_path(&Nodes::Head, &args.script, &format!("~/{name}")).await?;
     let session = &args.run.session;
     let exec = Exec {
         detach: session.multiplexer(args.extra_screen_args),

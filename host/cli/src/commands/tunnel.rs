@@ -1,10 +1,7 @@
-use std::net::Ipv4Addr;
-
 use clap::Args;
 use raylift_core::shell::quote;
-use raylift_runtime::Result;
+use raylift_runtime::{PrivatePort, Result};
 use serde_json::{Map, Value, json};
-use tokio::net::TcpListener;
 
 use super::{ClusterArg, unless_interrupted};
 use crate::context::Context;
@@ -17,7 +14,7 @@ pub(crate) struct TunnelArgs {
     /// Also open a way for `ray.init()`, and ask for the cluster's versions
     #[arg(long)]
     client: bool,
-    /// Put no secret in the dashboard's URL, so that every user of this computer can reach it
+    /// Put no secret in the dashboard's URL, for a client that takes only a host and a port; only your own processes can then connect
     #[arg(long)]
     open: bool,
 }
@@ -27,9 +24,10 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
     if args.client {
         context.require_no_server("`--client`, and so `ray.init()`,")?;
     }
-    let (jobs, listener) = (cluster.jobs().await?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
+    let (jobs, listener) = (cluster.jobs().await?, PrivatePort::bind(0).await?);
+    let listener = if args.open { listener } else { listener.guarded_by_secret() };
     let prefix = if args.open { String::new() } else { format!("/{}", raylift_runtime::random_hex::<16>()) };
-    let url = format!("http://{}{prefix}", listener.local_addr()?);
+    let url = format!("http://{}{prefix}", listener.address()?);
     let client = match cluster.here().filter(|_| args.client) {
         Some(cluster) => Some(cluster.client_tunnel().await?),
         None => None,

@@ -105,6 +105,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         no_wait: args.no_wait,
         made_for: args.made_for,
         one_job: false,
+        asks_only_if_destructive: false,
         confirm: context.confirm(args.yes),
     };
     let launch = async {

@@ -111,6 +111,7 @@ pub(crate) fn status(status: &Status) -> String {
         status.cost.iter().map(|cost| format!("{} an hour{}", money(cost.hourly), spent(cost.spent))).collect(),
     );
     add("Autostop", own.into_iter().flat_map(|own| &own.autostop).map(autostop).collect());
+    add("Deferred", status.deferred.clone());
     let failure = |failure: &raylift_runtime::cluster::Setback| {
         format!(
             "{} ago, `{}`: {}",

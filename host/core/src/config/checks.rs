@@ -76,11 +76,13 @@ fn prices(config: &Value, found: &mut Vec<Diagnostic>) {
     let (Some(types), prices) = (config["available_node_types"].as_object(), &config["raylift"]["prices"]) else {
         return;
     };
-    for name in
-        prices.as_object().into_iter().flat_map(|prices| prices.keys()).filter(|name| !types.contains_key(*name))
-    {
-        let error = Diagnostic::error(&child("/raylift/prices", name), format!("`{name}` is not a node type"));
-        found.push(error.hint(format!("the types are {}", quoted(types.keys()))));
+    for key in ["prices", "on_demand_prices"] {
+        let names = config["raylift"][key].as_object().into_iter().flat_map(|prices| prices.keys());
+        for name in names.filter(|name| !types.contains_key(*name)) {
+            let error =
+                Diagnostic::error(&child(&child("/raylift", key), name), format!("`{name}` is not a node type"));
+            found.push(error.hint(format!("the types are {}", quoted(types.keys()))));
+        }
     }
     let may_run = |name: &&String| config["head_node_type"] == **name || types[*name]["max_workers"] != 0;
     let unpriced: Vec<_> = types.keys().filter(may_run).filter(|name| prices[name].is_null()).collect();

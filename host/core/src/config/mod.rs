@@ -182,7 +182,9 @@ pub struct Options {
     pub controller_key: Option<String>,
     pub autostop: Option<Autostop>,
     /// By node type, what one machine costs in an hour, in any one currency.
-    pub prices: BTreeMap<String, f64>,
+    prices: BTreeMap<String, f64>,
+    /// The same for spot types whose machines the provider may create on demand instead.
+    on_demand_prices: BTreeMap<String, f64>,
     connect_timeout_s: u64,
     boot_timeout_s: u64,
     command_timeout_s: u64,
@@ -199,6 +201,7 @@ impl Default for Options {
             controller_key: None,
             autostop: None,
             prices: BTreeMap::new(),
+            on_demand_prices: BTreeMap::new(),
             connect_timeout_s: 10,
             boot_timeout_s: 900,
             command_timeout_s: 3600,
@@ -208,6 +211,12 @@ impl Default for Options {
 }
 
 impl Options {
+    /// None where the file has no prices.
+    pub fn prices(&self) -> Option<crate::cost::Prices<'_>> {
+        (!self.prices.is_empty())
+            .then_some(crate::cost::Prices { usual: &self.prices, on_demand: &self.on_demand_prices })
+    }
+
     /// For one SSH connection.
     pub fn connect_timeout(&self) -> Duration {
         Duration::from_secs(self.connect_timeout_s)

@@ -55,9 +55,21 @@ pub fn without_monitor(commands: &[String]) -> Vec<String> {
     commands
 }
 
-/// How many of a worker's first start commands only stop Ray, and so need no head.
-pub fn leading_stops(commands: &[String]) -> usize {
-    commands.iter().take_while(|command| matches!(command.trim(), "ray stop" | "ray stop --force")).count()
+/// The command with `replacement` in the place of each `ray stop`, which would end every Ray of the user.
+pub fn replace_ray_stop(command: &str, replacement: &str) -> String {
+    static RAY_STOP: LazyLock<Regex> = LazyLock::new(|| {
+        let program = r#""[^"\s]*/ray"|(?:"[^"\s]*")?[^\s;&|()'"]*/ray|\$\((?:which|command -v) ray\)|ray"#;
+        Regex::new(&format!(r#"(^|[\s;&|('"])(?:{program})(?:\s+--\S+)*\s+stop\b"#)).expect("the pattern is valid")
+    });
+    let replace = |found: &regex_lite::Captures<'_>| {
+        let before = &command[..found.get(1).map_or(0, |boundary| boundary.end())];
+        let program = before.rsplit([';', '&', '|', '(', '\n']).next().and_then(|rest| rest.split_whitespace().next());
+        match program {
+            Some("echo" | "printf") => found[0].to_owned(),
+            _ => format!("{}{replacement}", &found[1]),
+        }
+    };
+    RAY_STOP.replace_all(command, replace).into_owned()
 }
 
 /// Where the head's Ray listens.
@@ -83,5 +95,22 @@ impl Config {
             gcs: self.raylift.gcs_port.unwrap_or_else(|| port("--port", provider_gcs, 6379)),
             dashboard: port("--dashboard-port", provider_dashboard, 8265),
         }
+    }
+}
+
+#[test]
+fn ray_stop_is_replaced_however_ray_is_named() {
+    for (typed, expected) in [
+        ("ray stop", "X"),
+        ("ulimit -n 9; ray stop --force && ray start", "ulimit -n 9; X --force && ray start"),
+        ("~/venv/bin/ray stop;\"$V\"/bin/ray  stop;\"$V/bin/ray\" stop", "X;X;X"),
+        ("conda run -n a ray --logging-level=info stop", "conda run -n a X"),
+        ("bash -c 'ray stop' || $(which ray) stop", "bash -c 'X' || X"),
+        (
+            "echo 'ray stop'; array stop; ray stopped; ray job stop 1",
+            "echo 'ray stop'; array stop; ray stopped; ray job stop 1",
+        ),
+    ] {
+        assert_eq!(replace_ray_stop(typed, "X"), expected);
     }
 }

@@ -107,7 +107,6 @@ fn only_the_heads_ray_start_loses_its_monitor() {
     let commands = ["ray stop", "ulimit -c 0; /v/ray start --head"].map(String::from);
     assert_eq!(start::without_monitor(&commands), ["ray stop", "ulimit -c 0; /v/ray start --no-monitor --head"]);
     assert_eq!(start::without_monitor(&commands[..1]), ["ray stop"]);
-    assert_eq!(start::leading_stops(&commands), 1);
 }
 
 #[test]

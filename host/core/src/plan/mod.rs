@@ -134,10 +134,14 @@ pub struct Node {
     pub reason: Option<String>,
     pub origin: Origin,
     pub misplaced: bool,
+    /// The platform cannot stop it, so stopping the cluster deletes it.
+    pub cannot_stop: bool,
+    /// It is of a spot type, but was created on demand.
+    pub on_demand: bool,
     pub applied: Stamps,
     pub ray: Presence,
     pub touched: Touched,
-    /// Files that are synced continuously have changed since it last got them.
+    /// It may lack the current files, although its stamp matches. `rsync-up` and a continuous sync change no stamp.
     pub behind: bool,
 }
 

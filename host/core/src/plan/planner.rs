@@ -296,8 +296,8 @@ impl<'a> Planner<'a> {
     fn update(&mut self, node: &Node, role: &Role) {
         let (applied, wanted) = (&node.applied, &role.stamps);
         let first_visit = node.touched == Touched::No;
-        let mut work =
-            Work { adopt: node.origin == Origin::Foreign, files: applied.files != wanted.files, ..Work::default() };
+        let files = applied.files != wanted.files || (node.behind && first_visit);
+        let mut work = Work { adopt: node.origin == Origin::Foreign, files, ..Work::default() };
         let mut reasons = Vec::new();
         if work.adopt {
             reasons.push(if node.head { "take it over, and stop Ray's own autoscaler" } else { "take it over" });

@@ -23,6 +23,9 @@ impl Planner<'_> {
         let said = |otherwise| node.reason.as_deref().unwrap_or(otherwise);
         match node.state {
             MachineState::Stopped => {}
+            MachineState::Running if node.cannot_stop && !node.head => {
+                self.remove(node, "it cannot be stopped, so it is deleted with its disks, and `start` creates it again")
+            }
             MachineState::Running => self.push(node, Action::Suspend, "the cluster is being stopped"),
             MachineState::Pending | MachineState::Unknown if node.origin != Origin::Unconfirmed => {
                 self.push(node, Action::Wait(Awaiting::Machine), said("it is between states"))

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::names::node_name;
 use crate::scale::Unmet;
 use crate::text::shorten;
+use crate::transfer::FileChange;
 
 /// The parts of set-up to run on a node, in this order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -120,6 +121,9 @@ pub struct Line {
     /// For a change to one field of a managed cluster.
     #[serde(flatten)]
     pub field: Option<Field>,
+    /// The files that a copy to these nodes saves, moves to the trash or keeps.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<FileChange>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -177,6 +181,7 @@ impl Line {
             reason: reason.clone(),
             nodes,
             field: None,
+            files: Vec::new(),
         };
         groups.into_iter().map(line).collect()
     }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use raylift_core::text::Secret;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::Powers;
-use super::http::resolve;
+use super::http::{header, resolve};
 use crate::Result;
 use crate::credentials::Tls;
 use crate::plugin::managed::UrlRoute;
@@ -18,7 +19,22 @@ use crate::ray::dashboard::{MAX_REPLY_BYTES, Way};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
+/// In a route's header, it stands for the route's credential.
+const CREDENTIAL: &str = "${credential}";
+
 impl Powers {
+    /// The token in a route's `X-Ray-Authorization` header.
+    pub(crate) async fn ray_token(&self, route: &UrlRoute) -> Result<Option<Secret>> {
+        let header = route.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case("x-ray-authorization"));
+        match (header.and_then(|(_, value)| value.expose().strip_prefix("Bearer ")), &route.credential) {
+            (Some(CREDENTIAL), Some(name)) => {
+                let login = self.credentials.get(name, self.grants.credential(name)?).await?;
+                Ok(Some(login.value.clone()).filter(|token| !token.expose().is_empty()))
+            }
+            (token, _) => Ok(token.map(Secret::new)),
+        }
+    }
+
     /// With `renew`, the credential is one that has just been refused.
     pub(crate) async fn connect(&self, route: &UrlRoute, renew: bool, patience: Duration) -> Result<Way> {
         let permitted = self.permit(&route.url, route.credential.as_deref())?;
@@ -29,11 +45,19 @@ impl Powers {
             self.credentials.discard(name, &stale.value).await;
             (headers, credential) = self.headers(&own, Some(name), &permitted).await?;
         }
+        for (name, value) in own.iter().filter(|(_, value)| value.contains(CREDENTIAL)) {
+            let login = credential.as_ref().map_or("", |credential| credential.value.expose());
+            let (name, value) = header(name, &value.replace(CREDENTIAL, login))?;
+            headers.insert(name, value);
+        }
         let tls = credential.as_ref().and_then(|credential| credential.tls_for(url));
         let config = || tls.unwrap_or(&Tls::default()).config(&self.launcher.authorities()?);
         let config = (url.scheme() == "https").then(config).transpose()?;
         let open = async {
-            let stream = TcpStream::connect(&*resolve(&permitted).await?).await?;
+            let stream = match self.launcher.connect_by_proxy(url).await? {
+                Some(stream) => stream,
+                None => TcpStream::connect(&*resolve(&permitted).await?).await?,
+            };
             stream.set_nodelay(true)?;
             let Some(config) = config else { return Ok::<Box<dyn Stream>, Failure>(Box::new(stream)) };
             let host = ServerName::try_from(url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;

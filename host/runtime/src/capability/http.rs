@@ -99,7 +99,7 @@ impl Clients {
     }
 }
 
-fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
+pub(super) fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
     let refused = || Error::new(ErrorKind::Denied, format!("may not send the header `{name}` with that value"));
     let parsed = HeaderName::try_from(name).ok().filter(|name| !HOST_HEADERS.contains(&name.as_str()));
     parsed.zip(HeaderValue::try_from(value).ok()).ok_or_else(refused)

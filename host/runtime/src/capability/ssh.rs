@@ -51,7 +51,7 @@ impl ssh::Host for Sandbox {
         let public_half = async {
             let powers = self.powers()?;
             powers.grants.permit_ssh(None)?;
-            key_pair::public_half(&powers.launcher.env, &powers.plugin, &name).await
+            key_pair::public_half(&powers.launcher, &powers.plugin, &name).await
         };
         answer(public_half.await)
     }

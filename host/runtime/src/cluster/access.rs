@@ -1,7 +1,5 @@
 //! Using a running cluster: commands, files and tunnels. These need only access, and take no lock.
 
-use std::path::Path;
-
 use raylift_core::plan::{Goal, MachineState};
 use raylift_core::shell::Variables;
 use raylift_core::tags;
@@ -11,9 +9,8 @@ use super::head::running_ports;
 use super::observe::Look;
 use super::run::Run;
 use super::{Cluster, Node, UpOptions};
-use crate::node::mounts::Mount;
-use crate::node::rsync::{Direction, Rsync};
-use crate::node::{Link, RunEnv, setup};
+use crate::node::processes::Stop;
+use crate::node::{Link, RunEnv};
 use crate::plugin::machine::Access;
 use crate::{Error, ErrorKind, Result};
 
@@ -106,36 +103,6 @@ impl Cluster {
         self.nodes(which).await?.into_iter().next().ok_or_else(none)
     }
 
-    /// Copies one path, or with none every mount.
-    pub async fn copy(&self, node: &Node, direction: Direction, paths: Option<(&str, &str)>) -> Result<()> {
-        let rsync = Rsync { shell: node.shell()?, config: self.config() };
-        let copy = async {
-            let Some((local, remote)) = paths else {
-                for mount in self.mounts()? {
-                    rsync.mount(&mount, direction).await?;
-                }
-                return Ok(());
-            };
-            let path = self.launcher.env.resolve(local);
-            if direction == Direction::Down {
-                fs_err::create_dir_all(if local.ends_with('/') { &path } else { path.parent().unwrap_or(&path) })?;
-                return rsync.copy(path.as_os_str(), remote, direction, &[]).await;
-            }
-            let source = path
-                .canonicalize()
-                .map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{local}`: {error}")))?;
-            // As for rsync, a directory goes into the target, and with a slash only its contents do.
-            let name = Path::new(local)
-                .file_name()
-                .filter(|_| source.is_dir() && !local.ends_with('/') && !local.ends_with("/."));
-            let target = name.map_or(remote.to_owned(), |name| {
-                format!("{}/{}", remote.trim_end_matches('/'), name.to_string_lossy())
-            });
-            rsync.mount(&Mount::of(self.config(), &target, source, Path::new(local))?, direction).await
-        };
-        copy.await.map_err(|error| error.context(format!("node `{}`", node.name)))
-    }
-
     /// Stops Ray on a worker, or with `hard` terminates its machine.
     pub async fn kill(&self, node: &Node, hard: bool, adopt: bool) -> Result<()> {
         let (found, host) = node.found.as_ref().ok_or_else(|| node.unavailable())?;
@@ -147,7 +114,7 @@ impl Cluster {
             let run = Run::new(self, self.desired(Goal::Down, ""), UpOptions::default(), Default::default());
             return run.terminate(std::slice::from_ref(found)).await.into_iter().collect();
         }
-        setup::stop_ray(node.shell()?, &found.machine.instance_id(*host), RunEnv::Container).await
+        node.shell()?.stop(Stop::Node, &found.ray_identity(*host), RunEnv::Container).await
     }
 
     /// The variables with which a program on this computer connects to a cluster on it, or to a managed one.

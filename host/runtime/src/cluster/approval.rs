@@ -1,28 +1,34 @@
 //! What must be allowed before a plan is carried out.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
+use futures_util::future::join_all;
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::cost;
 use raylift_core::hash::digest;
-use raylift_core::plan::{Action, Goal, MachineState, Plan, Presence, Restart, Role, Step};
+use raylift_core::plan::{Action, Goal, MachineState, Plan, Presence, Restart, Role, Step, Work};
 use raylift_core::scale::ACCELERATORS;
 use raylift_core::tags;
 use raylift_core::text::{count, quoted, shorten};
 use serde_json::json;
 
-use super::observe::View;
+use super::Cluster;
+use super::activity::commands_on;
+use super::observe::{Found, View};
+use super::question::{Question, ask};
 use super::run::Run;
-use super::{Cluster, Confirm};
 use crate::event::{Estimate, Event, Proposal};
 use crate::launcher::lock;
+use crate::node::transfer::Transfer;
 use crate::{Error, ErrorKind, Result};
 
 /// What the user has agreed to in this run.
 #[derive(Default)]
 pub(super) struct Approval {
     /// Each disruptive step, as its verb and its machine. None before the first question.
-    agreed: Option<HashSet<(&'static str, String)>>,
+    agreed: Option<BTreeSet<String>>,
+    /// It has been checked, under the lock, that the plan undoes nobody's work.
+    spares_colleagues: bool,
 }
 
 fn disrupts(step: &Step) -> bool {
@@ -33,14 +39,15 @@ pub(super) fn conflict(message: String, hint: &str) -> Error {
     Error::new(ErrorKind::Conflict, message).hint(hint)
 }
 
-/// Anything but a yes is an error.
-pub(super) async fn ask(confirm: Option<&Confirm>, question: String) -> Result<()> {
-    let Some(confirm) = confirm.cloned() else { return Ok(()) };
-    match tokio::task::spawn_blocking(move || confirm(&question)).await {
-        Ok(Ok(true)) => Ok(()),
-        Ok(Err(error)) => Err(error),
-        _ => Err(Error::new(ErrorKind::Cancelled, "cancelled")),
-    }
+/// Whether it ends all processes of a node, and not only its Ray.
+fn ends_commands(step: &Step) -> bool {
+    matches!(
+        step.action,
+        Action::Replace
+            | Action::Terminate
+            | Action::Suspend
+            | Action::Update(Work { container: true, first: false, .. })
+    )
 }
 
 pub(super) fn would_end(jobs: &[String], restart: Restart) -> Error {
@@ -116,37 +123,54 @@ impl Run {
         if let Some(owner) = view.owner.as_ref().filter(|_| !options.adopt) {
             return Err(self.cluster.made_by(owner));
         }
-        // The file is as this computer last applied it, so all that it would do is undo a colleague's work.
-        if let Some(applied) =
-            applied.filter(|applied| self.is_up() && !options.overwrite && applied.digest != self.digest())
-        {
-            let record = self.cluster.launcher.store.record(name.as_str())?;
-            if record
-                .is_some_and(|record| record.generation < applied.generation && record.applied_digest == self.digest())
-            {
-                let by = shorten(&self.cluster.launcher.clean(&applied.by), 100);
-                return Err(conflict(
-                    format!("{by} has changed cluster `{name}` since you applied this file"),
-                    "get their file, or undo their change with `--overwrite`",
-                ));
-            }
-        }
         Ok(())
     }
 
     async fn interrupted_jobs(&self, steps: &[&Step], view: &View) -> Vec<String> {
-        if !self.desired.expects_ray || !steps.iter().any(|step| step.interrupts) {
-            return Vec::new();
-        }
-        let jobs = match (&view.gcs, &view.observed.ray_trouble) {
-            (Some(gcs), _) => gcs.jobs().await.map(|jobs| jobs.running).map_err(|error| error.message.clone()),
-            (None, Some(trouble)) => Err(trouble.clone()),
-            (None, None) => Ok(Vec::new()),
-        };
-        self.cluster.job_lines(jobs)
+        let ends_jobs = self.desired.expects_ray && steps.iter().any(|step| step.interrupts);
+        let jobs = async { if ends_jobs { view.running_jobs().await } else { Ok(Vec::new()) } };
+        let ending = steps.iter().filter(|step| ends_commands(step) && !self.cluster.is_controller);
+        let machines: Vec<_> = ending.filter_map(|step| Some(view.node(step.id.as_ref()?)?.1)).collect();
+        let (jobs, commands) = tokio::join!(jobs, commands_on(machines));
+        self.cluster.work_lines(jobs, commands)
     }
 
-    fn sends(&self) -> Vec<String> {
+    /// Finds the files that the plan would save, move to the trash or keep. A node that cannot be
+    /// asked now tells of them when it gets its files.
+    async fn preview_files(&self, steps: &[&Step], view: &View) {
+        let (scan, mut shells) = (self.scan(), Vec::new());
+        for step in steps.iter().filter(|step| matches!(step.action, Action::Update(Work { files: true, .. }))) {
+            let found = step.id.as_ref().and_then(|id| view.node(id)).filter(|_| !scan.mounts.is_empty());
+            let hosts = found.into_iter().flat_map(|(_, found)| found.named_shells(&step.name));
+            shells.extend(hosts.map(|(_, shell)| (step.name.clone(), shell)));
+        }
+        let scan = &scan;
+        let previews = shells.into_iter().map(|(node, shell)| async move {
+            for mount in &scan.mounts {
+                let transfer = Transfer { shell: &shell, config: self.cluster.config() };
+                let Ok(changes) = transfer.preview(mount, self.upload_options()).await else { return };
+                lock(&self.file_changes).entry(node.clone()).or_default().extend(changes);
+            }
+        });
+        join_all(previews).await;
+    }
+
+    /// Where the cluster's machines are, and who launched it.
+    fn whereabouts(&self, view: &View) -> (String, Option<String>) {
+        let locations: BTreeSet<_> = view.machines.values().map(|found| found.site.spec.location.as_str()).collect();
+        let creator = view.machines.values().find_map(|found| found.machine.tag(tags::CREATOR));
+        let launched_by = match (view.head_files.applied.as_ref().and_then(|applied| applied.launcher()), creator) {
+            (Some(launcher), Some(creator)) if !launcher.starts_with(creator) => {
+                Some(format!("{launcher} as {creator}"))
+            }
+            (None, None) if view.machines.values().any(Found::is_from_ray) => Some("`ray up`".to_owned()),
+            (launcher, creator) => launcher.or(creator).map(str::to_owned),
+        };
+        let clean = |text: &str| shorten(&self.cluster.launcher.clean(text), 2000);
+        (clean(&Vec::from_iter(locations).join("; ")), launched_by.as_deref().map(clean))
+    }
+
+    fn sends(&self, view: &View) -> Vec<String> {
         let cluster = &self.cluster;
         let scan = self.scan();
         let paths = scan.mounts.iter().zip(cluster.config().file_mounts.values()).map(|(mount, typed)| {
@@ -158,13 +182,13 @@ impl Run {
         cluster
             .references()
             .chain(paths)
-            .chain(cluster.sent_to_controller())
+            .chain(cluster.sent_to_controller(&view.head_files.controller))
             .filter(|_| self.is_up() && !cluster.is_local())
             .collect()
     }
 
     fn estimate(&self, plan: &Plan, view: &View) -> Option<Estimate> {
-        let prices = Some(&self.cluster.config().raylift.prices).filter(|prices| !prices.is_empty() && self.is_up())?;
+        let prices = self.cluster.config().raylift.prices().filter(|_| self.is_up())?;
         let hourly = cost::planned(prices, &view.observed, plan);
         let scales = self.cluster.autoscaler() != Autoscaler::Off;
         Some(Estimate { hourly, most: if scales { cost::most(prices, &self.desired).max(hourly) } else { hourly } })
@@ -173,7 +197,7 @@ impl Run {
     fn warn_of_accelerators(&self) {
         let (cluster, desired) = (&self.cluster, &self.desired);
         let options = &cluster.config().raylift;
-        let billed = cluster.site.manifest().billed || !options.prices.is_empty();
+        let billed = cluster.site.manifest().billed || options.prices().is_some();
         let has_one = |role: &&Role| {
             role.offer
                 .computers
@@ -203,22 +227,33 @@ impl Run {
         self.cluster.launcher.warn(format!("Ray has ended on the head, and its {lost} are lost"), None);
     }
 
-    async fn ask(&self, question: String) -> Result<()> {
-        ask(self.options.confirm.as_ref(), question).await
+    async fn ask(&self, text: &str, changes: impl IntoIterator<Item = String>) -> Result<()> {
+        ask(self.options.confirm.as_ref(), Question::new(text, changes)).await
     }
 }
 
 impl Approval {
     /// Shows the plan and asks, the first time and whenever a later plan would disrupt a node in a
     /// way that was not agreed. `open` are the steps that are about to start.
-    pub(super) async fn require(&mut self, run: &Run, plan: &Plan, open: &[&Step], view: &View) -> Result<()> {
+    pub(super) async fn require(
+        &mut self,
+        run: &Run,
+        plan: &Plan,
+        open: &[&Step],
+        view: &View,
+        is_locked: bool,
+    ) -> Result<()> {
         let (cluster, options) = (&run.cluster, &run.options);
-        let own = |id: &String| lock(&run.memory).created.contains(id);
-        let disruptive: HashSet<_> = open
-            .iter()
-            .filter(|step| disrupts(step))
-            .filter_map(|step| Some((step.verb(), step.id.clone().filter(|id| !own(id))?)))
-            .collect();
+        // A machine that this run has made has nothing to lose. One that it has powered on has its disk.
+        let is_own = |step: &Step, id: &String| {
+            let memory = lock(&run.memory);
+            memory.created.contains(id) && !(ends_commands(step) && memory.resumed.contains(id))
+        };
+        let change = |step: &Step| {
+            let id = step.id.as_ref().filter(|id| disrupts(step) && !is_own(step, id))?;
+            Some(format!("{} {id}", step.verb()))
+        };
+        let disruptive: BTreeSet<_> = open.iter().filter_map(|step| change(step)).collect();
         let unasked = self.agreed.as_ref().is_none_or(|agreed| run.is_up() && !disruptive.is_subset(agreed));
         // A job may have started while the user thought, or while the lock was awaited.
         let jobs = if unasked || (run.is_up() && !disruptive.is_empty()) {
@@ -227,14 +262,21 @@ impl Approval {
             Vec::new()
         };
         if unasked {
+            if self.agreed.is_none() {
+                run.preview_files(open, view).await;
+            }
             let (name, provider) = (cluster.name().to_string(), cluster.provider().to_owned());
+            let (location, launched_by) =
+                (!disruptive.is_empty() || run.removes()).then(|| run.whereabouts(view)).unzip();
             cluster.launcher.emit(Event::Plan(Proposal {
                 cluster: name,
                 provider,
                 new: !view.observed.nodes.iter().any(|node| node.counts()),
-                plan: plan.lines(),
+                plan: run.lines(plan),
+                location,
+                launched_by: launched_by.flatten(),
                 interrupted_jobs: jobs.clone(),
-                sends: run.sends(),
+                sends: run.sends(view),
                 cost: run.estimate(plan, view),
             }));
             run.warn_of_accelerators();
@@ -242,6 +284,9 @@ impl Approval {
             run.tell_of_usage_reports(plan);
         }
         let mut checked = run.check(plan, view);
+        if checked.is_ok() && run.is_up() && !std::mem::replace(&mut self.spares_colleagues, is_locked) {
+            checked = run.check_colleagues(plan, view).await;
+        }
         if run.is_up() {
             checked = checked.and_then(|()| cluster.check_secrets()).and_then(|()| cluster.check_controller(view));
             checked = checked.and_then(|()| cluster.claim(view, &plan.steps, true).map(drop));
@@ -263,15 +308,18 @@ impl Approval {
         if !unasked {
             return Ok(());
         }
-        run.ask(match run.desired.goal {
+        let text = match run.desired.goal {
             Goal::Up { .. } | Goal::Keep => "Apply this plan?".to_owned(),
             Goal::Shrink { .. } => format!("Remove these workers of cluster `{}`?", cluster.name()),
             Goal::Stop => format!("Stop cluster `{}`?", cluster.name()),
             Goal::Down => format!("Remove cluster `{}`?", cluster.name()),
-        })
-        .await?;
-        if open.iter().any(|step| step.head && step.action == Action::Replace && step.interrupts) {
-            run.ask("Replace the head? Everything on it is lost.".into()).await?;
+        };
+        if !options.asks_only_if_destructive || !disruptive.is_empty() {
+            run.ask(&text, disruptive.clone()).await?;
+        }
+        let replaced_head = open.iter().find(|step| step.head && step.action == Action::Replace);
+        if let Some(replacement) = replaced_head.and_then(|step| change(step)) {
+            run.ask("Replace the head? Everything on it is lost.", [replacement]).await?;
         }
         self.agreed.get_or_insert_default().extend(disruptive);
         Ok(())

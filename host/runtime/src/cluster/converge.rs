@@ -72,7 +72,7 @@ fn key(step: &Step) -> String {
 
 pub(super) struct Converge {
     run: Arc<Run>,
-    elsewhere: Vec<Arc<Site>>,
+    pub(super) elsewhere: Vec<Arc<Site>>,
     /// Why a place in this computer's record cannot be searched. The others are, before the run fails with it.
     pub(super) unsearched: Option<Error>,
     /// The places that the head lists, and that cannot be searched from here.
@@ -146,6 +146,10 @@ impl Converge {
     pub(super) async fn finish(mut self) -> Outcome {
         let view = self.rounds().await;
         self.tasks.shutdown().await;
+        if self.run.desired.goal == Goal::Down && !self.run.options.dry_run && (view.is_ok() || !self.tries.is_empty())
+        {
+            self.run.clean_named_hosts(&self.elsewhere).await;
+        }
         let (cluster, changed) = (&self.run.cluster, !self.tries.is_empty());
         let journal = cluster.launcher.take_journal();
         if changed {
@@ -172,6 +176,13 @@ impl Converge {
             };
             let mut view = run.cluster.observe(&look).await?;
             view.observed.controller_due = run.controller_due(&view);
+            if let Some(key) = &view.head_files.controller.key {
+                *lock(&run.controller_key) = Some(key.clone());
+            }
+            let synced = view.head_files.applied.as_ref().and_then(|applied| applied.synced.as_ref());
+            if synced.is_some_and(|synced| synced.digest != run.scan().digest) {
+                view.observed.nodes.iter_mut().for_each(|node| node.behind = true);
+            }
             if !self.learn_places(&view) {
                 return Ok(view);
             }
@@ -220,14 +231,14 @@ impl Converge {
         }
         let blocked = plan.steps.iter().any(|step| step.action == Action::Refuse);
         if !run.keeps() && (blocked || !changes.is_empty() || (dry_run && !plan.steps.is_empty())) {
-            self.approval.require(&run, plan, &changes, view).await?;
+            self.approval.require(&run, plan, &changes, view, self.lock.is_held()).await?;
         }
         if dry_run || changes.is_empty() {
             return Ok(false);
         }
         // It may hold the lock for as long as a set-up takes. Paused, it lets go, and keeps its autostop.
         if run.ends_scaling() && !std::mem::replace(&mut self.paused_controller, true) {
-            run.cluster.pause_controller(view).await;
+            run.cluster.pause_controller(view, run.desired.goal).await;
         }
         if self.take_lock(view, awaiting).await? || !self.take_room(plan, &changes, view)? {
             return Ok(true);
@@ -251,7 +262,7 @@ impl Converge {
                 continue;
             }
             if run.options.dry_run {
-                self.first_plan = Some(plan.lines());
+                self.first_plan = Some(run.lines(&plan));
                 self.warn_of_leftovers(&plan, &view);
                 return Ok(view);
             }

@@ -36,10 +36,20 @@ pub(super) struct Applied {
     /// Of the desired state, so it is the same for every user of one file.
     pub(super) digest: String,
     pub(super) by: String,
+    pub(super) launched_by: String,
+    /// Set where `rsync-up` has changed the mounts since.
+    pub(super) synced: Option<Synced>,
     /// The computer whose controller is in charge, where that is not the head.
     pub(super) controller: String,
     /// Where the cluster may have machines. The last is the applied one.
     pub(super) places: Vec<Place>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Synced {
+    /// Of the mounted files. It is empty unless every node has got them.
+    pub(super) digest: String,
+    pub(super) by: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -49,7 +59,8 @@ pub(super) struct Place {
 }
 
 impl Applied {
-    pub(super) fn new(generation: u32, digest: &str, cluster: &Cluster, specs: &[&Spec]) -> Self {
+    /// The one that follows this.
+    pub(super) fn next(&self, generation: u32, digest: &str, cluster: &Cluster, specs: &[&Spec]) -> Self {
         let places = specs
             .iter()
             .map(|spec| Place { location: spec.location.clone(), config: spec.config.json().clone() })
@@ -59,9 +70,20 @@ impl Applied {
             generation,
             digest: digest.to_owned(),
             by: cluster.actor(),
+            launched_by: self.launcher().map_or_else(|| cluster.actor(), str::to_owned),
+            synced: self.synced.clone(),
             controller: cluster.controlling_computer(),
             places,
         }
+    }
+
+    /// raylift 0.1 recorded only who applied the config last.
+    pub(super) fn launcher(&self) -> Option<&str> {
+        [&self.launched_by, &self.by].into_iter().map(String::as_str).find(|name| !name.is_empty())
+    }
+
+    pub(super) fn with_synced(self, synced: Option<Synced>) -> Self {
+        Self { synced, ..self }
     }
 
     pub(super) fn is_newer_format(&self) -> bool {
@@ -85,6 +107,8 @@ pub(super) struct HeadFiles {
     /// What `ray up` applied, for a cluster that it started.
     pub(super) from_ray: Option<Value>,
     pub(super) controller: Sighting,
+    /// What is to happen once a command has ended, in words.
+    pub(super) deferred: Vec<String>,
 }
 
 fn port_of(route: Option<&Route>) -> Option<u16> {
@@ -144,7 +168,8 @@ impl Cluster {
         let applied = lines.next().and_then(|line| serde_json::from_str(line).ok());
         let from_ray = lines.next().and_then(|line| serde_json::from_str::<Value>(line).ok());
         let from_ray = from_ray.filter(|config| config["provider"]["type"] != "readonly");
-        Ok(HeadFiles { token, applied, from_ray, controller: Sighting::parse(lines) })
+        let deferred = lines.clone().filter_map(super::deferred::describe).collect();
+        Ok(HeadFiles { token, applied, from_ray, deferred, controller: Sighting::parse(lines) })
     }
 
     /// None means for certain that nothing listens on the port.

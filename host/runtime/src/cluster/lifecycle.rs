@@ -6,6 +6,7 @@ use raylift_core::plan::{Desired, Goal};
 
 use super::converge::{Converge, Outcome};
 use super::run::{Run, Scan};
+use super::strays::Strays;
 use super::{Cluster, Confirm, DownOptions, Open, Purpose, Removal, Summary, UpOptions, prepare};
 use crate::spec::Spec;
 use crate::{Error, ErrorKind, Result, files, ssh};
@@ -29,6 +30,18 @@ impl Removal {
 impl Cluster {
     /// Makes the cluster match its file. On one that does, it changes nothing.
     pub async fn up(&self, options: &UpOptions) -> Result<Summary> {
+        if self.namesake.is_some() {
+            self.refuse_namesake().await?;
+        }
+        if let Some(gone) = self.namesake.as_ref().filter(|_| !options.dry_run) {
+            let gone = self.launcher.open_recorded(Spec::clone(gone)).await?;
+            gone.dismiss_here().await.and_then(|()| gone.forget())?;
+            return Self { namesake: None, ..self.clone() }.launch(options).await;
+        }
+        self.launch(options).await
+    }
+
+    async fn launch(&self, options: &UpOptions) -> Result<Summary> {
         let summary = self.converge_or_apply(options).await;
         // What `prepare` started is of no use without a node.
         if summary.is_err() && !options.dry_run && self.site.spec.is_volatile() && !self.exists().await.unwrap_or(true)
@@ -53,7 +66,7 @@ impl Cluster {
         if outcome.contradicted
             && let Some(prepared) = self.prepared_again(Purpose::Launch, options.confirm.clone()).await?
         {
-            let again = prepared.converge_up(UpOptions { confirm: None, ..options.clone() }).await?;
+            let again = prepared.converge_up(UpOptions { asks_only_if_destructive: true, ..options.clone() }).await?;
             outcome = Outcome { plan: outcome.plan, changed: true, ..again };
         }
         Ok(Summary::new(outcome.changed, outcome.plan, self.report(&outcome.view?).await))
@@ -76,7 +89,9 @@ impl Cluster {
     /// What was last applied from this computer. A record of this name may be of a cluster on another provider.
     pub(super) fn recorded(&self) -> Option<Spec> {
         let record = self.launcher.store.record(self.name().as_str()).ok().flatten();
-        record.filter(|record| record.spec.plugin == self.provider() && !record.removed).map(|record| record.spec)
+        record
+            .filter(|record| record.spec.plugin == self.provider() && !record.removed && self.namesake.is_none())
+            .map(|record| record.spec)
     }
 
     async fn converge_up(&self, mut options: UpOptions) -> Result<Outcome> {
@@ -135,6 +150,7 @@ impl Cluster {
 
     /// Removes the cluster from every place in which it has been. It needs no local write.
     pub async fn down(&self, options: &DownOptions) -> Result<Removal> {
+        self.require_idle(&options.spare).await?;
         if self.is_managed() {
             return self.managed_down(options).await;
         }
@@ -144,8 +160,21 @@ impl Cluster {
         } else {
             Goal::Down
         };
-        let outcome = self.ending(goal, options).finish().await;
-
+        let mut ending = self.ending(goal, options);
+        let strays = self.find_strays(&ending.elsewhere).await.unwrap_or_else(|error| {
+            launcher.warn(format!("cannot look for the cluster's machines in other places: {}", error.message), None);
+            Strays::default()
+        });
+        ending.elsewhere.extend(strays.sites);
+        let outcome = ending.finish().await;
+        if let (Some(location), Ok(_)) = (strays.namesakes.first(), &outcome.view) {
+            let message = format!("you have a cluster `{}` at {location}, where this file does not look", self.name());
+            let hint = "it was left running; to remove it, put those settings under `provider` and run `down` again";
+            if outcome.plan.is_empty() {
+                return Err(Error::new(ErrorKind::Conflict, message).hint(hint));
+            }
+            launcher.warn(message, Some(hint));
+        }
         let failure = outcome.view.as_ref().err();
         if let Some(error) = failure.filter(|error| goal != Goal::Down || !options.gives_up_after(error)) {
             return Err(error.clone());
@@ -155,7 +184,7 @@ impl Cluster {
             launcher.tolerate(self.forget());
         }
         if let (Ok(view), Goal::Shrink { keep_min: false }, false) = (&outcome.view, goal, options.dry_run)
-            && self.pause_controller(view).await
+            && self.pause_controller(view, goal).await
         {
             launcher.note("the controller adds no worker until the next `up`");
         }

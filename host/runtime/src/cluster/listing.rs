@@ -88,10 +88,14 @@ impl Launcher {
         let provider = self.provider(name, section)?;
         let name = &provider.guest.plugin.manifest.name;
         let Some(found) = provider.discover(section).await? else {
-            self.note(format!("`{name}` cannot look for clusters, so these are the ones on record"));
-            return Ok(self
-                .listings(self.store.clusters()?.into_iter().filter(|spec| spec.plugin == *name).collect())
-                .await);
+            let recorded: Vec<_> = self.store.clusters()?.into_iter().filter(|spec| spec.plugin == *name).collect();
+            if recorded.is_empty() {
+                let message = format!("`{name}` cannot look for clusters, and this machine has none of them on record");
+                let hint = "`raylift status FILE` finds the cluster that a file describes";
+                return Err(Error::new(ErrorKind::Other, message).hint(hint));
+            }
+            self.note(format!("`{name}` cannot look for clusters, so these are only the ones on record"));
+            return Ok(self.listings(recorded).await);
         };
         let listing = |Discovered { name: cluster, provider, state, creator, machines, reason }| Listing {
             name: cluster,

@@ -138,6 +138,11 @@ impl Cluster {
         Ok(Lock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
     }
 
+    /// A dry run holds nobody up.
+    pub(super) async fn lock_unless(&self, dry_run: bool) -> Result<Lock> {
+        if dry_run { Ok(Lock::None) } else { self.lock_locally().await }
+    }
+
     pub(super) async fn lease(&self, head: &Shell) -> Result<Lock> {
         let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
         let mut session = head

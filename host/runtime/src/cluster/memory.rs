@@ -22,6 +22,10 @@ pub(super) struct Memory {
     pub(super) touched: HashMap<String, Touched>,
     /// Made or powered on by this run, so no work can have been on it before.
     pub(super) created: HashSet<String>,
+    /// Those of them that were only powered on, whose disks are older than this run.
+    pub(super) resumed: HashSet<String>,
+    /// Ray calls them idle, but a command that raylift started is running there.
+    pub(super) running_commands: HashSet<String>,
     /// The version of the mounted files that it last got.
     pub(super) files: HashMap<String, String>,
     tags: HashMap<String, Tags>,
@@ -82,6 +86,7 @@ impl Memory {
         self.switched.insert(id.to_owned(), (Instant::now(), from));
         self.touched.remove(id);
         self.created.extend(on.then(|| id.to_owned()));
+        self.resumed.extend(on.then(|| id.to_owned()));
     }
 
     /// Drops the corrections, once the list has caught up and others may change the cluster.
@@ -97,6 +102,8 @@ impl Memory {
     pub(super) fn retain(&mut self, exists: impl Fn(&str) -> bool) {
         self.touched.retain(|id, _| exists(id));
         self.created.retain(|id| exists(id));
+        self.resumed.retain(|id| exists(id));
+        self.running_commands.retain(|id| exists(id));
         self.files.retain(|id, _| exists(id));
         self.tags.retain(|id, _| exists(id));
     }

@@ -1,12 +1,16 @@
 //! The life cycle of a cluster. Nothing here knows a platform.
 
 mod access;
+mod activity;
 mod approval;
 mod board;
+mod colleagues;
 pub mod conformance;
 pub(crate) mod controller;
 mod converge;
+mod copy;
 mod create;
+mod deferred;
 mod describe;
 mod doctor;
 mod dump;
@@ -19,13 +23,16 @@ mod load;
 mod lock;
 mod managed;
 mod memory;
+mod namesake;
 mod node;
 mod observe;
+mod on_demand;
 mod open;
 mod options;
 mod power;
 mod prepare;
 mod presence;
+mod question;
 mod remove;
 mod run;
 mod sent;
@@ -33,6 +40,7 @@ mod site;
 mod source;
 mod start_env;
 mod status;
+mod strays;
 mod tenant;
 mod tunnel;
 mod update;
@@ -48,15 +56,18 @@ use raylift_core::plan::{Desired, Goal, Role};
 use raylift_core::stamps::Stamps;
 
 pub use self::access::Nodes;
+pub use self::activity::Spare;
 pub use self::controller::{ControllerStatus, Countdown, Setback};
+pub use self::copy::Uploaded;
 pub use self::doctor::{Check, Verdict};
 pub use self::dump::{DumpParts, dump_this_computer, write_dump};
 pub use self::listing::Listing;
 pub use self::load::Validation;
 pub use self::node::{Exec, Multiplexer, Node};
 pub use self::open::{Open, Purpose};
-pub use self::options::{Confirm, DownOptions, Removal, Summary, UpOptions};
-pub use self::prepare::PREPARE_QUESTION;
+pub use self::options::{DownOptions, Removal, Summary, UpOptions};
+pub use self::question::{Confirm, Question};
+
 pub use self::sent::{Parcel, Sent};
 use self::site::Site;
 pub use self::source::Source;
@@ -65,7 +76,7 @@ pub use self::tunnel::ClientTunnel;
 pub use self::wait::WaitOptions;
 use crate::Launcher;
 pub use crate::node::RunEnv;
-pub use crate::node::rsync::Direction;
+pub use crate::node::transfer::{Downloaded, Skipped};
 pub use crate::plugin::managed::Imported;
 
 /// A cluster as a file or a record describes it. It may not exist.
@@ -81,12 +92,22 @@ pub struct Cluster {
     is_controller: bool,
     /// Its name has just been picked, so a cluster that has it is another.
     is_new: bool,
+    /// The local record of this name, where that is about another cluster.
+    namesake: Option<Arc<crate::spec::Spec>>,
 }
 
 impl Cluster {
     fn new(launcher: &Launcher, site: Site) -> Self {
         let (launcher, site) = (launcher.clone(), Arc::new(site));
-        Self { launcher, site, variables: Vec::new(), cache_entry: None, is_controller: false, is_new: false }
+        Self {
+            launcher,
+            site,
+            variables: Vec::new(),
+            cache_entry: None,
+            is_controller: false,
+            is_new: false,
+            namesake: None,
+        }
     }
 
     pub fn name(&self) -> &ClusterName {

@@ -24,12 +24,22 @@ pub enum Multiplexer {
 #[derive(Debug, Clone, Default)]
 pub struct Exec {
     pub command: String,
+    /// A word of hexadecimal digits. With one, the command counts as the cluster's work until it ends.
+    pub id: Option<String>,
+    /// Leave a mark of its end on the node, for [`Node::has_ended`].
+    pub marks_end: bool,
     pub run_env: RunEnv,
     pub terminal: bool,
     /// Start it in a new detached session.
     pub detach: Option<Multiplexer>,
     /// A port on this computer, and the one on the node that it leads to.
     pub forwards: Vec<(u16, u16)>,
+}
+
+impl Exec {
+    fn end_file(&self) -> Option<String> {
+        self.id.as_ref().filter(|_| self.marks_end).map(|id| format!("/tmp/raylift-done-{id}"))
+    }
 }
 
 /// One computer of a running cluster.
@@ -73,7 +83,14 @@ impl Launcher {
             detect_runtime: false,
             detect_shm_size: false,
         });
-        let shell = Shell { launcher: self.clone(), link, container, login: true, cluster_slug: String::new() };
+        let shell = Shell {
+            launcher: self.clone(),
+            link,
+            container,
+            login: true,
+            cluster_slug: String::new(),
+            node: String::new(),
+        };
         Ok(Node {
             name: address.to_owned(),
             head: false,
@@ -137,11 +154,21 @@ impl Node {
         } else {
             RunEnv::Host
         };
+        let id = exec.id.as_ref().filter(|_| !exec.command.is_empty());
+        let label = id.map(|id| shell.command_label(id, &exec.command)).unwrap_or_default();
+        let mark_end = exec.end_file().map_or(":".into(), |file| format!(": >{file}"));
         // A multiplexer's server may be older than this shell, with other variables.
-        let then_shell =
-            quote(&format!("{}(:; {}\n); exec bash", raylift_core::shell::exports(&self.env), exec.command));
+        let exports = shell.export_token_path() + &raylift_core::shell::exports(&self.env);
+        let then_shell = quote(&format!("{label}{exports}(:; {}\n); {mark_end}; exec bash", exec.command));
         let command = match &exec.detach {
-            None => exec.command.clone(),
+            None if id.is_none() => exec.command.clone(),
+            // The command takes the shell's place, so that signals reach it. A shell beside it has the label.
+            None if matches!(shell.link, Link::Local { .. }) => {
+                let watch = quote(&format!("{label}exec 3<> <(:); while kill -0 $1; do read -t 0.3 -u 3; done"));
+                format!("(bash -c {watch} raylift-watches $$ &>/dev/null </dev/null &); {}", exec.command)
+            }
+            // ssh has that status for a lost connection too.
+            None => format!("{label}(:; {}\n); set -- $?; [ $1 != 255 ] || {mark_end}; exit $1", exec.command),
             Some(Multiplexer::Tmux) => format!("tmux new -d bash -c {then_shell}"),
             Some(Multiplexer::Screen(extra)) => format!("screen -L -dm {extra} bash -c {then_shell}"),
         };
@@ -163,6 +190,27 @@ impl Node {
         }
         command.stdin(Stdio::null());
         Ok(command)
+    }
+
+    /// Whether a command that [marks its end](Exec::marks_end) has done so. The mark is then removed.
+    pub async fn has_ended(&self, exec: &Exec) -> Result<bool> {
+        let (shell, Some(file)) = (self.shell()?, exec.end_file()) else { return Ok(false) };
+        let place = if exec.run_env == RunEnv::Host { RunEnv::Host } else { RunEnv::Container };
+        for place in [place].into_iter().chain(shell.container.as_ref().map(|_| RunEnv::Host)) {
+            if shell.script(r#"rm "$1""#, &[&file], b"", place).await?.status == 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether a command's process ended with the command's own status, and not that of a lost connection.
+    pub async fn is_status_certain(&self, exec: &Exec, status: std::process::ExitStatus) -> bool {
+        match (self.shell().map(|shell| &shell.link), status.code()) {
+            (Ok(Link::Local { .. }), _) => true,
+            (_, None | Some(255)) => self.has_ended(exec).await.unwrap_or(false),
+            _ => true,
+        }
     }
 
     /// What any ssh client needs to reach the node as raylift does.

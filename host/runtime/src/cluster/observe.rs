@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use indexmap::IndexMap;
-use raylift_core::names::node_name;
+use raylift_core::names::{node_name, slug};
 use raylift_core::plan::{MachineState, Node, Observed, Origin, Presence};
 use raylift_core::stamps::Stamps;
 use raylift_core::tags;
@@ -15,11 +15,12 @@ use tokio::time::Instant;
 
 use super::Cluster;
 use super::controller::Sighting;
-use super::head::HeadFiles;
+use super::head::{HeadFiles, running_ports};
 use super::memory::Memory;
 use super::site::Site;
 use crate::launcher::lock;
 use crate::node::Shell;
+use crate::node::processes::RayIdentity;
 use crate::plugin::machine::Machine;
 use crate::ray::Gcs;
 use crate::spec::Spec;
@@ -32,6 +33,8 @@ pub(super) struct Found {
     pub(super) site: Arc<Site>,
     /// The ids of those of its computers that Ray lists as alive.
     pub(super) ray_ids: Vec<Vec<u8>>,
+    /// The head's address and the port of its GCS, where they are known.
+    pub(super) gcs: Option<(String, u16)>,
 }
 
 /// What the providers said at one time.
@@ -44,7 +47,24 @@ pub(super) struct Listed {
 
 impl Found {
     fn new(machine: Machine, site: &Arc<Site>) -> Self {
-        Self { machine, site: site.clone(), ray_ids: Vec::new() }
+        Self { machine, site: site.clone(), ray_ids: Vec::new(), gcs: None }
+    }
+
+    /// `ray up` started it, and raylift has not taken it over.
+    pub(super) fn is_from_ray(&self) -> bool {
+        self.machine.tag(tags::CLUSTER_ID).is_none() && !self.is_unconfirmed()
+    }
+
+    pub(super) fn ray_identity(&self, host: usize) -> RayIdentity {
+        let (instance_id, head) = (self.machine.instance_id(host), self.machine.is_head() && host == 0);
+        RayIdentity { instance_id, head, unmarked: self.is_from_ray(), gcs: self.gcs.clone() }
+    }
+
+    /// The way to each of its hosts that has one, with that host's name.
+    pub(super) fn named_shells(&self, name: &str) -> Vec<(String, Shell)> {
+        let named =
+            |host| Some((if host == 0 { name.to_owned() } else { format!("{name}.{host}") }, self.shell(host)?));
+        (0..self.machine.hosts.len()).filter_map(named).collect()
     }
 
     pub(super) fn shell(&self, host: usize) -> Option<Shell> {
@@ -104,6 +124,18 @@ impl View {
     }
 }
 
+/// A host that was replaced while it could not be reached comes back with its successor's name.
+fn make_names_unique(nodes: &mut [Node]) {
+    let mut present: Vec<_> = nodes.iter_mut().filter(|node| node.state != MachineState::Terminating).collect();
+    present.sort_by_key(|node| (!node.head, node.state != MachineState::Running, node.applied.start.is_empty()));
+    let mut taken = HashSet::new();
+    for node in present {
+        if !taken.insert(node.name.clone()) {
+            node.name = format!("{}-{}", node.name, slug(&node.id, 30));
+        }
+    }
+}
+
 impl Cluster {
     pub(super) fn list_lag(&self) -> Duration {
         Duration::from_millis(self.site.manifest().list_lag_ms.into())
@@ -123,7 +155,8 @@ impl Cluster {
     pub(super) fn other_places(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<(Spec, bool)>> {
         let (own, mut places) = (&self.site.spec, self.launcher.store.locations(self.name().as_str())?);
         places.retain(|(spec, vacated)| {
-            (if spec.plugin == own.plugin { spec.location != own.location } else { any_plugin })
+            self.namesake.is_none()
+                && (if spec.plugin == own.plugin { spec.location != own.location } else { any_plugin })
                 && (with_vacated || !vacated)
         });
         Ok(places)
@@ -250,6 +283,8 @@ impl Cluster {
                 state: machine.state,
                 reason: machine.reason.clone().or(failed.then(|| "its last set-up failed".into())),
                 misplaced: machine.misplaced,
+                cannot_stop: machine.cannot_stop,
+                on_demand: machine.on_demand,
                 applied: Stamps::from_tags(&machine.tags),
                 touched: look
                     .memory
@@ -261,6 +296,13 @@ impl Cluster {
                 slot,
                 origin,
             });
+        }
+        make_names_unique(&mut nodes);
+        let head = machines.values().map(|found| &found.machine).find(|machine| machine.is_head());
+        let port = head.map_or(self.config().ports(None, None).gcs, |head| running_ports(self.config(), head).gcs);
+        let address = head.and_then(Machine::ip).map(str::to_owned);
+        for found in machines.values_mut() {
+            found.gcs = found.machine.tag(tags::JOINED).map(str::to_owned).or(address.clone()).map(|host| (host, port));
         }
         Ok(View {
             machines,

@@ -134,6 +134,7 @@ impl Launcher {
         let (working_dir, pins) = (working_dir.to_owned(), Default::default());
         let (uploads, sealed) = (self.received(source, &config)?, self.seal(&report.credentials));
         let spec = Spec {
+            origin: self.origin(source, &report.variables),
             config,
             plugin,
             digest,
@@ -149,6 +150,7 @@ impl Launcher {
             on_head: None,
         };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;
-        Ok(Cluster { variables: report.variables.into_iter().collect(), cache_entry, ..Cluster::new(self, site) })
+        let variables = report.variables.into_iter().collect();
+        Box::pin(Cluster { variables, cache_entry, ..Cluster::new(self, site) }.with_namesake()).await
     }
 }

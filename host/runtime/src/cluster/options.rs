@@ -1,17 +1,11 @@
 //! What `up`, `down`, `stop` and `start` take and give.
 
-use std::sync::Arc;
-
 use raylift_core::plan::{Line, Restart};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Status;
-use crate::Result;
+use super::{Confirm, Spare, Status};
 use crate::spec::KeptFlags;
-
-/// Puts a yes-or-no question to the user. It may block.
-pub type Confirm = Arc<dyn Fn(&str) -> Result<bool> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct UpOptions {
@@ -33,6 +27,8 @@ pub struct UpOptions {
     pub made_for: Option<String>,
     /// The cluster is for one job, and removes itself if it is left idle.
     pub one_job: bool,
+    /// Ask only about a plan that ends, replaces or restarts something.
+    pub asks_only_if_destructive: bool,
     /// With none, the answer is yes.
     pub confirm: Option<Confirm>,
 }
@@ -52,6 +48,7 @@ pub struct DownOptions {
     pub adopt: bool,
     /// Drop the record even where something could not be reached.
     pub forget: bool,
+    pub spare: Spare,
     pub confirm: Option<Confirm>,
 }
 

@@ -14,7 +14,7 @@ impl Run {
     pub(super) async fn power(&self, on: bool, machines: &[(Step, Found)]) -> Result<Vec<Result<()>>> {
         let provider = &self.cluster.site.provider;
         // It boots like a new machine, and has no Ray until it is given one.
-        let afresh = &tags::from([(tags::STATUS, tags::UNINITIALIZED), (tags::START, "")]);
+        let afresh = &tags::from([(tags::STATUS, tags::UNINITIALIZED), (tags::START, ""), (tags::AUTOSTOPPED, "")]);
         let reached: Vec<_> = machines.iter().filter(|(step, _)| on && !self.role(step).self_starting).collect();
         try_join_all(reached.into_iter().map(|(_, found)| async move {
             provider.set_tags(&found.machine.id, afresh).await?;
@@ -58,6 +58,9 @@ impl Cluster {
         }
         let outcome = self.ending(Goal::Stop, options).finish().await;
         outcome.view.as_ref().map_err(Error::clone)?;
+        if !options.dry_run {
+            self.launcher.tolerate(self.stop_controller_here().await);
+        }
         Ok(Removal::of(self, outcome))
     }
 

@@ -7,7 +7,7 @@ use raylift_core::manifest::Reach;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::approval::ask;
+use super::question::{Question, ask};
 use super::site::{Given, Site, plugin_of, powers_of};
 use super::{Open, Purpose};
 use crate::capability::Powers;
@@ -20,8 +20,6 @@ use crate::{Launcher, Result, files};
 
 /// Part of the key, so an entry of another format is a miss.
 const FORMAT: u32 = 1;
-/// It comes before the plan, which depends on the result.
-pub const PREPARE_QUESTION: &str = "Make these changes, which outlast the cluster?";
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
@@ -76,7 +74,9 @@ pub(super) async fn prepare(
     let mut outcome = provider.prepare(read_only || asks).await;
     if let Some(needed) = outcome.as_ref().ok().filter(|found| asks && (found.volatile || !found.changes.is_empty())) {
         needed.changes.iter().for_each(|change| launcher.note(format!("would prepare: {change}")));
-        ask(open.confirm.as_ref().filter(|_| !needed.changes.is_empty()), PREPARE_QUESTION.into()).await?;
+        // It comes before the plan, which depends on the result.
+        let question = Question::new("Make these changes, which outlast the cluster?", needed.changes.clone());
+        ask(open.confirm.as_ref().filter(|_| !needed.changes.is_empty()), question).await?;
         outcome = provider.prepare(false).await;
     }
     let prepared = match outcome {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use raylift_core::config::Config;
 use raylift_core::plan::{MachineState, Presence};
 use raylift_core::stamps::Stamps;
-use raylift_core::tags;
+
 use serde_json::Value;
 
 use super::Cluster;
@@ -14,16 +14,13 @@ use crate::plugin::machine::Host;
 use crate::ray::AliveNode;
 use crate::{Error, ErrorKind, Result};
 
-fn is_from_ray(found: &Found) -> bool {
-    found.machine.tag(tags::CLUSTER_ID).is_none() && !found.is_unconfirmed()
-}
-
 impl Cluster {
     pub(super) async fn ask_ray(&self, view: &mut View) -> Result<()> {
         let alive = match view.head() {
             Some((node, found)) if node.state == MachineState::Running => {
-                let (files, gcs) =
-                    self.meet(&found.machine, found.shell(0).as_ref(), view.machines.values().any(is_from_ray)).await;
+                let (files, gcs) = self
+                    .meet(&found.machine, found.shell(0).as_ref(), view.machines.values().any(Found::is_from_ray))
+                    .await;
                 view.head_files = files;
                 async {
                     view.gcs = gcs?;
@@ -56,7 +53,7 @@ impl Cluster {
         let alive: Option<HashMap<_, _>> = alive.map(|nodes| nodes.into_iter().flat_map(named).collect());
         let (mut launched, mut stamps) = (None, HashMap::new());
         for (node, found) in view.observed.nodes.iter_mut().zip(view.machines.values_mut()) {
-            let (machine, from_ray) = (&found.machine, is_from_ray(found));
+            let (machine, from_ray) = (&found.machine, found.is_from_ray());
             let id = |(index, host): (usize, &Host)| {
                 let (alive, ip) = (alive.as_ref()?, host.ip.as_ref());
                 let by_both = || alive.get(&format!("{} at {}", machine.id, ip.filter(|_| machine.hosts.len() > 1)?));
@@ -79,6 +76,8 @@ impl Cluster {
                     ..Stamps::wanted(launched, node.head, &node.node_type, "", self.site.manifest())
                 };
                 node.applied = stamps.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
+                // The file may have been edited since.
+                found.gcs.iter_mut().for_each(|(_, port)| *port = launched.ports(None, None).gcs);
             }
         }
     }

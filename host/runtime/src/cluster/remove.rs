@@ -3,31 +3,19 @@
 use std::sync::Arc;
 
 use futures_util::future::{join_all, try_join_all};
-use raylift_core::plan::{Action, MachineState, Step};
+use raylift_core::plan::{Action, Goal, MachineState, Step};
 
+use super::activity::commands_on;
 use super::observe::Found;
 use super::run::Run;
 use crate::launcher::lock;
-use crate::node::{Link, RunEnv, docker, setup};
+use crate::node::processes::Stop;
+use crate::node::{Link, RunEnv, docker, scripts};
 use crate::ray::Gcs;
 use crate::{Error, ErrorKind, Result, files};
 
 /// More would wait in the GCS's queue until they ran out of time.
 const DRAINS_AT_ONCE: usize = 32;
-
-/// Leaves a computer that stays on with nothing of the cluster's running.
-async fn vacate(found: &Found, host: usize) -> Result<()> {
-    let Some(shell) = found.shell(host) else { return Ok(()) };
-    docker::remove_container(&shell).await?;
-    setup::stop_ray(&shell, &found.machine.instance_id(host), RunEnv::Host).await?;
-    if found.machine.is_head() {
-        // A controller that never arrived whole has nobody else to remove it.
-        let script = r#"[ -e "$state/controller/order.json" ] || rm -rf "$state/controller"
-            rm -f "$state/token" "$state/applied.json""#;
-        shell.state_script(script, &[], b"").await?.or_fail("remove Ray's token")?;
-    }
-    Ok(())
-}
 
 /// A new machine may get this one's id, and will not have its host key.
 async fn unpin(found: &Found) -> Result<()> {
@@ -41,27 +29,52 @@ async fn unpin(found: &Found) -> Result<()> {
     Ok(())
 }
 
-/// Tells Ray that the machine goes, so that it places no more work there and retries what is lost.
-async fn drain(gcs: Option<&Gcs>, step: &Step, found: &Found) -> Result<()> {
-    let forced = step.action != Action::Retire;
-    let Some(gcs) = gcs else { return Ok(()) };
-    for id in &found.ray_ids {
-        match gcs.drain(id, forced, &step.reason).await {
-            _ if forced => {}
-            Ok(true) => {}
-            Ok(false) => return Err(Error::new(ErrorKind::Cancelled, "Ray has work for it after all, so it stays")),
-            Err(error) => return Err(error.context("cannot drain it")),
-        }
-    }
-    Ok(())
-}
-
 impl Run {
+    /// Leaves a host that stays on with nothing of the cluster's running, and without its token.
+    async fn vacate(&self, found: &Found, host: usize) -> Result<()> {
+        let Some(shell) = found.shell(host) else { return Ok(()) };
+        docker::remove_container(&shell).await?;
+        shell.stop(Stop::Everything, &found.ray_identity(host), RunEnv::Host).await?;
+        let mut script = String::new();
+        if found.machine.is_head() {
+            // Only now, so that its autostop still covers a `down` that is killed while Ray runs.
+            if self.desired.goal == Goal::Down && !self.cluster.is_controller {
+                self.cluster.launcher.tolerate(self.cluster.remove_controller_from(&shell).await);
+            }
+            // A controller that never arrived whole has nobody else to remove it.
+            script += r#"[ -e "$state/controller/order.json" ] || rm -rf "$state/controller"
+                rm -rf "$state"/{token,applied.json,deferred}
+                "#;
+        }
+        shell.state_script(&(script + scripts::LEAVE), &[], b"").await?.or_fail("remove Ray's token").map(drop)
+    }
+
+    /// Tells Ray that the machine goes, so that it places no more work there and retries what is lost.
+    async fn drain(&self, gcs: Option<&Gcs>, step: &Step, found: &Found) -> Result<()> {
+        let forced = step.action != Action::Retire;
+        if !forced && !commands_on([found]).await.is_empty() {
+            lock(&self.memory).running_commands.insert(found.machine.id.clone());
+            return Err(Error::new(ErrorKind::Cancelled, "a command is still running on it, so it stays"));
+        }
+        let Some(gcs) = gcs else { return Ok(()) };
+        for id in &found.ray_ids {
+            match gcs.drain(id, forced, &step.reason).await {
+                _ if forced => {}
+                Ok(true) => {}
+                Ok(false) => {
+                    return Err(Error::new(ErrorKind::Cancelled, "Ray has work for it after all, so it stays"));
+                }
+                Err(error) => return Err(error.context("cannot drain it")),
+            }
+        }
+        Ok(())
+    }
+
     /// Drains and terminates. One result for each machine.
     pub(super) async fn remove(&self, removals: &[(Step, Found)], gcs: Option<&Gcs>) -> Vec<Result<()>> {
         let mut results = Vec::new();
         for some in removals.chunks(DRAINS_AT_ONCE) {
-            results.extend(join_all(some.iter().map(|(step, found)| drain(gcs, step, found))).await);
+            results.extend(join_all(some.iter().map(|(step, found)| self.drain(gcs, step, found))).await);
         }
         let machines: Vec<_> =
             (0..removals.len()).filter(|at| results[*at].is_ok()).map(|at| removals[at].1.clone()).collect();
@@ -84,7 +97,7 @@ impl Run {
             };
             let found = found.clone();
             async move {
-                match try_join_all((0..hosts).map(|host| vacate(&found, host))).await {
+                match try_join_all((0..hosts).map(|host| self.vacate(&found, host))).await {
                     // A host that is down must not hold its place against a successor.
                     Err(error) if self.keeps() && error.may_pass() => Ok(()),
                     other => other.map(drop),

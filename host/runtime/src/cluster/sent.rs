@@ -30,6 +30,12 @@ pub struct Sent {
     pub text: String,
     /// What errors call it.
     pub label: Option<String>,
+    /// Its full path or URL on the user's machine, which tells an edit from another file with the same `cluster_name`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// The digests that this user has uploaded for the cluster before. If they are given, replacing any other mount takes `overwrite`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_uploads: Option<Vec<String>>,
     /// The values for its `${env:NAME}`.
     #[serde(default)]
     pub variables: BTreeMap<String, String>,
@@ -105,6 +111,8 @@ impl Launcher {
             sent: Sent {
                 text,
                 label: Some(source.label()),
+                path: self.origin(source, [""; 0]).path,
+                earlier_uploads: None,
                 variables: variables.into_inner(),
                 uploads: BTreeMap::new(),
             },

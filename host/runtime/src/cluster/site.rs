@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use raylift_core::config::references::expand_secrets_in;
+use raylift_core::config::references::{expand_secrets_in, secrets_in};
 use raylift_core::config::{Config, Container};
+use raylift_core::hash::sha256_hex;
 use raylift_core::manifest::Manifest;
 use raylift_core::names::slug;
 use raylift_core::text::Secret;
@@ -29,6 +30,8 @@ pub(super) struct Site {
     /// The spec's config, with the results of `prepare`.
     pub(super) config: Config,
     pub(super) provider: Provider,
+    /// The `provider` section, as the plugin gets it.
+    pub(super) provider_section: Value,
     pub(super) powers: Arc<Powers>,
     /// The credentials that the file gave.
     pub(super) given: Given,
@@ -105,17 +108,27 @@ impl Site {
             .prepared(&prepared.node_types, &prepared.head_node_config)
             .map_err(|problem| fault(&plugin.manifest, &problem))?;
         let mut json: Value = config.json().clone();
+        if plugin.is_managed() {
+            // So that the plugin can keep their values out of what others may read.
+            let paths: Vec<_> = secrets_in(&json, "").into_iter().map(|(path, _)| path).collect();
+            if !paths.is_empty() {
+                json["raylift"]["secret_paths"] = paths.into();
+            }
+        }
         if trusted {
             // Machines get their `node_config` one by one.
             let expanded = if plugin.is_managed() { &mut json } else { &mut json["provider"] };
             expand_secrets_in(expanded, &|name| launcher.secret(name)).map_err(|name| secrets::missing(&name))?;
+        }
+        if let Some(key) = spec.on_head.as_ref().and_then(|head| head.public_key.as_deref()) {
+            json["raylift"]["controller_public_key"] = key.into();
         }
         let powers = powers_of(launcher, &plugin, &spec, &given)?;
         let provider = Provider {
             guest: Guest::new(launcher, &plugin, Some(&powers), &json, &prepared.data).on_head(spec.on_head.is_some()),
             patience: config.raylift.boot_timeout(),
         };
-        Ok(Self { spec, config, provider, powers, given, vacated: false })
+        Ok(Self { spec, config, provider, provider_section: json["provider"].take(), powers, given, vacated: false })
     }
 
     pub(super) fn manifest(&self) -> &Manifest {
@@ -133,7 +146,14 @@ impl Site {
 
     fn shell_on(&self, link: Link, container: Option<Container>) -> Shell {
         let cluster_slug = slug(&self.powers.launcher.platform_name(self.config.cluster_name.as_str()), 60);
-        Shell { launcher: self.powers.launcher.clone(), link, container, login: true, cluster_slug }
+        Shell {
+            launcher: self.powers.launcher.clone(),
+            link,
+            container,
+            login: true,
+            cluster_slug,
+            node: String::new(),
+        }
     }
 
     /// The way to run commands on a host that the file names, which may not be a node.
@@ -160,6 +180,8 @@ impl Site {
             }
             Access::None => return None,
         };
-        Some(self.shell_on(link, self.config.recipe(machine.is_head(), machine.node_type()).container))
+        let shell = self.shell_on(link, self.config.recipe(machine.is_head(), machine.node_type()).container);
+        let node = format!("{}-{}", shell.cluster_slug, &sha256_hex(machine.instance_id(host))[..8]);
+        Some(Shell { node, ..shell })
     }
 }

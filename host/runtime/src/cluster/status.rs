@@ -35,6 +35,9 @@ pub struct Status {
     pub address: Option<String>,
     /// None where it answers only through a tunnel, or not at all.
     pub dashboard: Option<String>,
+    /// What is to happen to it once a command or a job has ended.
+    #[serde(default)]
+    pub deferred: Vec<String>,
     /// What a managed platform adds, by label.
     pub details: IndexMap<String, String>,
 }
@@ -95,6 +98,7 @@ impl Status {
             cost,
             address,
             dashboard,
+            deferred: Vec::new(),
             details,
         }
     }
@@ -168,10 +172,17 @@ impl Cluster {
 
     pub(super) async fn report(&self, view: &View) -> Status {
         self.account(view);
-        let (state, mut reason) = health(&self.desired(Goal::Down, ""), &view.observed);
+        let (mut state, mut reason) = health(&self.desired(Goal::Down, ""), &view.observed);
         if matches!(state, ClusterState::Absent | ClusterState::Stopped) {
-            reason = view.controller_here.notes.ended.as_ref().map(|why| self.launcher.clean(why)).or(reason);
+            reason = self.why_it_ended(view).await.map(|why| self.launcher.clean(&why)).or(reason);
+        } else if state == ClusterState::Ready && (view.head_files.controller.removing || view.controller_here.removing)
+        {
+            let why =
+                "a `down` or `stop` has begun and not ended, so nothing scales it; run that again, or `up` to keep it";
+            (state, reason) = (ClusterState::Degraded, Some(why.into()));
         }
+        let of_controller = self.sighting(view).filter(|seen| seen.runs).and_then(|seen| seen.notes.deferred.as_ref());
+        let deferred = view.head_files.deferred.iter().chain(of_controller).map(|text| self.launcher.clean(text));
         // Only a running head's Ray is asked. Parts of a failed one's may live on.
         let asked = self.config().raylift.wait_for_ray
             && view.head().is_none_or(|(head, _)| head.state != MachineState::Failed);
@@ -200,12 +211,13 @@ impl Cluster {
             nodes: nodes.collect(),
             ray,
             controller: Some(self.controller_status(view, state == ClusterState::Ready)),
-            cost: Some(&self.config().raylift.prices).filter(|prices| !prices.is_empty()).map(|prices| Cost {
+            cost: self.config().raylift.prices().map(|prices| Cost {
                 hourly: raylift_core::cost::hourly(prices, &view.observed),
                 spent: self.sighting(view).and_then(Sighting::spent),
             }),
             address,
             dashboard,
+            deferred: deferred.collect(),
             details: IndexMap::new(),
         }
     }

@@ -125,7 +125,15 @@ impl Cluster {
 
     pub(super) fn account(&self, view: &View) {
         if self.is_hosted() && view.owner.is_none() {
-            self.launcher.account(self.name().as_str(), self.usage_of(view), view.asked, self.list_lag());
+            // A host that cannot be asked may still be a node, and one that is being removed is still billed.
+            let nodes = view.observed.nodes.iter().zip(view.machines.values());
+            let unsure = nodes.filter(|(node, _)| !node.counts() || node.state == MachineState::Terminating);
+            let (name, certain) = (self.name().as_str(), self.usage_of(view));
+            let possible = unsure.fold(certain, |usage, (node, found)| {
+                usage.max(Usage::CLUSTER) + self.size(&node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found))
+            });
+            let seen = certain.max(self.launcher.counted_part(name, possible));
+            self.launcher.account(name, seen, view.asked, self.list_lag());
         }
     }
 

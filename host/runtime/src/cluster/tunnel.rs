@@ -2,14 +2,12 @@
 
 use std::convert::Infallible;
 use std::io::Write;
-use std::net::Ipv4Addr;
 
 use tempfile::NamedTempFile;
-use tokio::net::TcpListener;
 
 use super::Cluster;
 use super::observe::{Found, Look};
-use crate::{Error, ErrorKind, Result, files};
+use crate::{Error, ErrorKind, PrivatePort, Result, files};
 
 const DEFAULT_CLIENT_PORT: u16 = 10001;
 
@@ -24,7 +22,7 @@ struct OverSsh {
     cluster: Cluster,
     head: Found,
     port: u16,
-    listener: TcpListener,
+    listener: PrivatePort,
     /// It is removed with the tunnel.
     _token: Option<NamedTempFile>,
 }
@@ -44,14 +42,36 @@ impl Cluster {
         }
         let token = self.read_head(shell.as_ref(), false).await?.token.filter(|_| self.config().uses_token());
         let token = token.map(|token| self.lend(token.expose())).transpose()?;
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let listener = PrivatePort::bind(0).await?;
         let mut variables = vec![
-            ("RAY_ADDRESS".to_owned(), format!("ray://{}", listener.local_addr()?)),
+            ("RAY_ADDRESS".to_owned(), format!("ray://{}", listener.address()?)),
             ("RAY_AUTH_MODE".to_owned(), if token.is_some() { "token" } else { "disabled" }.to_owned()),
         ];
         variables.extend(token.iter().map(|file| ("RAY_AUTH_TOKEN_PATH".into(), file.path().display().to_string())));
         let over_ssh = OverSsh { cluster: self.clone(), head, port, listener, _token: token };
         Ok(ClientTunnel { variables, over_ssh: Some(over_ssh) })
+    }
+
+    /// Leads the connections to `listener` to a port of the head, until the listener fails.
+    pub async fn forward(&self, listener: PrivatePort, port: u16) -> Result<Infallible> {
+        let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
+        self.forward_to(self.running_head(&view)?, &listener, port).await
+    }
+
+    async fn forward_to(&self, head: &Found, listener: &PrivatePort, port: u16) -> Result<Infallible> {
+        loop {
+            let (mut near, cluster, head) = (listener.accept().await?, self.clone(), head.clone());
+            tokio::spawn(async move {
+                let far = cluster.dial(&head.machine, head.shell(0).as_ref(), port, None).await;
+                let (mut from_head, mut to_head) = tokio::io::split(cluster.launcher.tolerate(far)??);
+                let (mut from_client, mut to_client) = near.split();
+                // An SSH session cannot be closed in one direction, and would stay after its client has gone.
+                tokio::select! {
+                copied = tokio::io::copy(&mut from_client, &mut to_head) => copied.ok(),
+                copied = tokio::io::copy(&mut from_head, &mut to_client) => copied.ok(),
+                }
+            });
+        }
     }
 
     fn lend(&self, token: &str) -> Result<NamedTempFile> {
@@ -67,14 +87,6 @@ impl ClientTunnel {
     /// Ends only where the listener fails.
     pub async fn serve(self) -> Result<Infallible> {
         let Some(tunnel) = &self.over_ssh else { return std::future::pending().await };
-        loop {
-            let (mut near, _) = tunnel.listener.accept().await?;
-            near.set_nodelay(true)?;
-            let (cluster, head, port) = (tunnel.cluster.clone(), tunnel.head.clone(), tunnel.port);
-            tokio::spawn(async move {
-                let far = cluster.dial(&head.machine, head.shell(0).as_ref(), port, None).await;
-                tokio::io::copy_bidirectional(&mut near, &mut cluster.launcher.tolerate(far)??).await.ok()
-            });
-        }
+        tunnel.cluster.forward_to(&tunnel.head, &tunnel.listener, tunnel.port).await
     }
 }

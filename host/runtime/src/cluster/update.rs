@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use raylift_core::config::Recipe;
-use raylift_core::config::start::leading_stops;
+
 use raylift_core::plan::{Action, Step, Touched, Work};
 use raylift_core::shell::Variables;
 use raylift_core::stamps::Stamps;
@@ -23,9 +23,10 @@ use crate::backoff::Backoff;
 use crate::event::Phase;
 use crate::launcher::lock;
 use crate::node::log::NodeLog;
-use crate::node::setup::{Guard, Setup, stop_monitor};
-use crate::node::{Link, Shell, scripts};
-use crate::{Error, ErrorKind, Result, files, os};
+use crate::node::processes::Stop;
+use crate::node::setup::{Guard, Setup};
+use crate::node::{Link, RunEnv, Shell, scripts};
+use crate::{Error, ErrorKind, Result, files};
 
 pub(super) struct Update {
     pub(super) run: Arc<Run>,
@@ -137,7 +138,9 @@ impl Update {
     async fn furnish(&self, setup: &Setup<'_, Lock>, work: Work) -> Result<Variables> {
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
-            setup.mount(&self.scan.mounts).await?;
+            let pristine = setup.ray.head && self.run.cluster.keeps_pristine_copies();
+            setup.mount(&self.scan.mounts, self.run.upload_options(), pristine).await?;
+            self.run.has_pristine_copies.fetch_or(pristine, std::sync::atomic::Ordering::Relaxed);
         }
         let (on_host, in_container) = if setup.recipe.container.is_some() { (None, head) } else { (head, None) };
         if let Some(head) = on_host {
@@ -158,9 +161,7 @@ impl Update {
     async fn start_host(&self, setup: &Setup<'_, Lock>, index: usize) -> Result<()> {
         let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
         let leads = self.step.head && index == 0;
-        // Each takes a second of Python, which is better spent while the head starts.
-        let early = if self.step.head { 0 } else { leading_stops(&setup.recipe.start) };
-        setup.start(..early, &Variables::new()).await?;
+
         let meeting =
             if leads { None } else { Some(self.await_head(&setup.log, |board| board.meeting.clone()).await?) };
         let token = meeting
@@ -168,10 +169,10 @@ impl Update {
             .map_or_else(|| Some(Secret::new(files::random_hex::<32>())), |meeting| meeting.token.clone());
         let token =
             setup.before_start(leads, token.as_ref().filter(|_| config.uses_token()), self.used_before()).await?;
-        let mut env = self.run.start_env(&self.step, setup.recipe, Some(host), meeting.as_ref());
-        env.push((os::INSTANCE_VARIABLE.into(), setup.instance_id.clone()));
+        let env = self.run.start_env(&self.step, setup.recipe, Some(host), meeting.as_ref());
         if !leads {
-            return setup.start(early.., &env).await;
+            self.run.admit_controller(&setup.shell).await?;
+            return setup.start(env).await;
         }
 
         let ip =
@@ -180,7 +181,7 @@ impl Update {
         let open = || {
             self.board.send_modify(|board| board.meeting = Some(Meeting { ip: ip.clone(), port, token: token.clone() }))
         };
-        let start = setup.start(.., &env);
+        let start = setup.start(env);
         tokio::pin!(start);
         // Workers take seconds to reach the point where they need more of the head than its GCS.
         tokio::select! {
@@ -193,7 +194,8 @@ impl Update {
         open();
         // A script may start Ray where `--no-monitor` could not be added.
         if config.raylift.wait_for_ray {
-            stop_monitor(&setup.shell).await?;
+            let ray = crate::node::processes::RayIdentity { gcs: Some((ip, port)), ..setup.ray.clone() };
+            setup.shell.stop(Stop::Monitor, &ray, RunEnv::Container).await?;
         }
         Ok(())
     }
@@ -279,7 +281,7 @@ impl Update {
                 config: cluster.config(),
                 recipe: &recipe,
                 guard: &self.lock,
-                instance_id: machine.instance_id(index),
+                ray: self.found.ray_identity(index),
             })
         };
         let setups = (0..machine.hosts.len().max(1)).map(setup).collect::<Option<Vec<_>>>();

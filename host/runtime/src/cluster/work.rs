@@ -4,9 +4,9 @@ use raylift_core::plan::MachineState;
 use raylift_core::scale::Resources;
 use raylift_core::tags;
 
+use super::Cluster;
 use super::head::running_ports;
 use super::observe::{Found, Look, View};
-use super::{Cluster, Nodes};
 use crate::ray::dashboard::{Dashboard, Way};
 use crate::ray::jobs::Jobs;
 use crate::{Error, ErrorKind, Result};
@@ -34,14 +34,6 @@ impl Cluster {
     pub(super) fn not_for_run(&self) -> Error {
         let message = format!("cluster `{}` exists, and `run` would remove it afterwards", self.name());
         Error::new(ErrorKind::Conflict, message).hint("use `job submit`, or another `--cluster-name`")
-    }
-
-    /// Whether it has a head that can be given work.
-    pub async fn is_running(&self) -> bool {
-        if self.is_managed() {
-            return self.look().await.is_ok_and(|seen| seen.is_running());
-        }
-        self.node(&Nodes::Head).await.is_ok()
     }
 
     /// Fails where the head is not the one that was made for this job.

@@ -78,6 +78,12 @@ impl Launcher {
         Ok(Some(Claim { launcher: self.clone(), cluster: cluster.to_owned() }))
     }
 
+    /// Of this much that a cluster may still have, the part that it is counted as already.
+    pub(crate) fn counted_part(&self, cluster: &str, possible: Usage) -> Usage {
+        let held = self.tenancy.as_ref().and_then(|tenancy| Some(lock(&tenancy.ledger.0).get(cluster)?.usage));
+        held.unwrap_or_default().min(possible)
+    }
+
     /// Takes in what a list has shown that was `asked` for then, and may `lag`.
     pub(crate) fn account(&self, cluster: &str, seen: Usage, asked: Instant, lag: Duration) {
         let Some(tenancy) = &self.tenancy else { return };

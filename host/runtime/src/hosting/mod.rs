@@ -3,6 +3,7 @@
 //! A tenant's [`Launcher`] has directories of its own and a confined [`Environment`]. The rest of the
 //! library asks for its [`Tenancy`] wherever a user would be trusted and a tenant is not.
 
+pub(crate) mod keys;
 mod ledger;
 mod pace;
 mod seal;
@@ -100,6 +101,7 @@ impl Landlord {
         };
         let (settings, store, seal) =
             (self.settings.for_tenants(), Store::new(&env.dirs, true), self.seal.within(name));
+        keys::unlock(&env, &seal)?;
         let tenancy = Tenancy {
             name: name.to_owned(),
             ledger: Ledger::new(store.holdings()?),
@@ -180,7 +182,12 @@ impl Launcher {
 
     /// The key with which the server logs in to the tenant's hosts.
     pub async fn public_key(&self) -> Result<String> {
-        key_pair::public_half(&self.env, KEY_OWNER, "key").await
+        key_pair::public_half(self, KEY_OWNER, "key").await
+    }
+
+    /// Leaves the tenant's SSH keys only in their encrypted form.
+    pub fn lock_keys(&self) {
+        keys::remove_plain_copies(&self.env);
     }
 
     /// The user may have mended a host since it failed.

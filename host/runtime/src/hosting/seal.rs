@@ -36,21 +36,25 @@ impl Seal {
         Aad::from(format!("{}\n{label}", self.owner))
     }
 
-    pub fn close(&self, label: &str, text: &str) -> String {
-        let (nonce, mut bytes) = (files::random_bytes::<NONCE_LEN>(), text.as_bytes().to_vec());
+    pub fn close_bytes(&self, label: &str, mut bytes: Vec<u8>) -> Vec<u8> {
+        let nonce = files::random_bytes::<NONCE_LEN>();
         let sealed =
             self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), self.context(label), &mut bytes);
         sealed.expect("no text is too long for the cipher");
-        BASE64.encode(&[&nonce, &bytes[..]].concat())
+        [&nonce, &bytes[..]].concat()
+    }
+
+    pub fn open_bytes(&self, label: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
+        let (nonce, rest) = sealed.split_first_chunk_mut()?;
+        Some(self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), self.context(label), rest).ok()?.to_vec())
+    }
+
+    pub fn close(&self, label: &str, text: &str) -> String {
+        BASE64.encode(&self.close_bytes(label, text.into()))
     }
 
     pub fn open(&self, label: &str, sealed: &str) -> Result<String> {
-        let open = || {
-            let mut bytes = BASE64.decode(sealed.as_bytes()).ok()?;
-            let (nonce, rest) = bytes.split_first_chunk_mut()?;
-            let text = self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), self.context(label), rest).ok()?;
-            String::from_utf8(text.to_vec()).ok()
-        };
+        let open = || String::from_utf8(self.open_bytes(label, BASE64.decode(sealed.as_bytes()).ok()?)?).ok();
         open().ok_or_else(|| Error::new(ErrorKind::Local, format!("the server's key does not open `{label}`")))
     }
 }

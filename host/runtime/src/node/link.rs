@@ -1,6 +1,6 @@
 //! The way to one computer, and running the host's own scripts there.
 
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Result};
 /// Printed before a script's own output, since start-up files may print too.
 const MARK: &str = "raylift-output";
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
+/// For a list of files, which takes about 150 bytes for each.
+pub(super) const MAX_BULK_BYTES: u64 = 512 << 20;
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The status with which ssh reports a failure of its own.
 pub(crate) const SSH_FAILED: i32 = 255;
@@ -27,15 +29,15 @@ pub(crate) enum Link {
     Local { tree: Tree, env: Variables },
 }
 
-pub(crate) struct Output {
+pub(crate) struct Output<T = String> {
     pub(crate) status: i32,
-    pub(crate) stdout: String,
+    pub(crate) stdout: T,
     pub(crate) stderr: String,
 }
 
-impl Output {
+impl<T> Output<T> {
     /// The standard output of a script that had to succeed.
-    pub(crate) fn or_fail(self, doing: &str) -> Result<String> {
+    pub(crate) fn or_fail(self, doing: &str) -> Result<T> {
         if self.status == 0 {
             return Ok(self.stdout);
         }
@@ -63,11 +65,31 @@ impl Session {
     }
 }
 
-pub(super) async fn read_all(from: impl AsyncRead + Unpin) -> String {
+async fn read_bytes(from: impl AsyncRead + Unpin, limit: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
     // What was read before an error is all that there is.
-    let _ = from.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).await;
-    String::from_utf8_lossy(&bytes).into_owned()
+    let _ = from.take(limit).read_to_end(&mut bytes).await;
+    bytes
+}
+
+async fn read_all(from: impl AsyncRead + Unpin) -> String {
+    String::from_utf8_lossy(&read_bytes(from, MAX_OUTPUT_BYTES).await).into_owned()
+}
+
+/// Gives a process its input, and returns its status, up to `limit` bytes of its output, and its errors.
+pub(super) async fn communicate(mut child: Child, input: &[u8], limit: u64) -> Result<(ExitStatus, Vec<u8>, String)> {
+    let (mut stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let write = async move {
+        // A script need not read its input.
+        let _ = stdin.as_mut().expect("the input is piped").write_all(input).await;
+    };
+    let ((), stdout, stderr, status) = tokio::join!(
+        write,
+        read_bytes(stdout.expect("the output is piped"), limit),
+        read_all(stderr.expect("the output is piped")),
+        child.wait()
+    );
+    Ok((status?, stdout, stderr))
 }
 
 /// The shell line that runs a bash script with these arguments.
@@ -129,29 +151,30 @@ impl Link {
 
     /// Runs a line that has a [`script_line`] in it.
     pub(super) async fn capture(&self, line: &str, input: &[u8], limit: Duration) -> Result<Output> {
+        let Output { status, stdout, stderr } = self.capture_bytes(line, input, limit, MAX_OUTPUT_BYTES).await?;
+        Ok(Output { status, stdout: String::from_utf8_lossy(&stdout).into_owned(), stderr })
+    }
+
+    pub(super) async fn capture_bytes(
+        &self,
+        line: &str,
+        input: &[u8],
+        limit: Duration,
+        max_bytes: u64,
+    ) -> Result<Output<Vec<u8>>> {
         self.open().await?;
         let _turn = if let Self::Ssh(connection) = self { Some(connection.session().await) } else { None };
-        let mut child = self.spawn(&["-T"], line)?;
-        let (mut stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let write = async move {
-            // A script need not read its input.
-            let _ = stdin.as_mut().expect("the input is piped").write_all(input).await;
-        };
-        let run = async {
-            tokio::join!(
-                write,
-                read_all(stdout.expect("the output is piped")),
-                read_all(stderr.expect("the output is piped")),
-                child.wait()
-            )
-        };
-        let ((), stdout, stderr, status) = timeout(limit, run).await.map_err(|_| self.lost("it does not answer"))?;
-        let status = exit_code(status?);
-        match stdout.split_once(&format!("\n{MARK}\n")) {
+        let run = communicate(self.spawn(&["-T"], line)?, input, max_bytes);
+        let (status, mut stdout, stderr) = timeout(limit, run).await.map_err(|_| self.lost("it does not answer"))??;
+        let (status, mark) = (exit_code(status), format!("\n{MARK}\n"));
+        match stdout.windows(mark.len()).position(|window| window == mark.as_bytes()) {
             _ if status == SSH_FAILED => Err(self.lost(&stderr)),
-            Some((_, stdout)) => Ok(Output { status, stdout: stdout.to_owned(), stderr }),
+            Some(at) => Ok(Output { status, stdout: stdout.split_off(at + mark.len()), stderr }),
             // The script never started, which must not read as a success with no output.
-            None => Ok(Output { status: status.max(1), stdout: String::new(), stderr: stdout + &stderr }),
+            None => {
+                let stderr = format!("{}{stderr}", String::from_utf8_lossy(&stdout));
+                Ok(Output { status: status.max(1), stdout: Vec::new(), stderr })
+            }
         }
     }
 

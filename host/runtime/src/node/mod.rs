@@ -4,9 +4,10 @@ pub(crate) mod docker;
 mod link;
 pub(crate) mod log;
 pub(crate) mod mounts;
-pub(crate) mod rsync;
+pub(crate) mod processes;
 pub(crate) mod setup;
 mod shell;
+pub(crate) mod transfer;
 
 pub(crate) use self::link::{Link, Output, Session};
 pub use self::shell::RunEnv;
@@ -16,7 +17,12 @@ pub(crate) use self::shell::{Shell, Terminal};
 pub(crate) mod scripts {
     /// Sets `$state`, the directory for raylift's own files on a node. The others may need it first.
     pub(crate) const STATE_DIR: &str = include_str!("scripts/state_dir.sh");
-    pub(crate) const SENT: &str = include_str!("scripts/sent.sh");
+    /// Sets `$node`, the directory for one node's token and other files. The others may need it first too.
+    pub(crate) const NODE_DIR: &str = include_str!("scripts/node_dir.sh");
+    pub(crate) const TRANSFER: &str = include_str!("scripts/transfer.sh");
+    pub(crate) const UNPACK_SYNCED: &str = include_str!("scripts/unpack_synced.sh");
+    pub(crate) const COMMANDS: &str = include_str!("scripts/commands.sh");
+    pub(crate) const LEAVE: &str = include_str!("scripts/leave.sh");
     pub(crate) const STOP: &str = include_str!("scripts/stop.sh");
     pub(crate) const BEFORE_START: &str = include_str!("scripts/before_start.sh");
     pub(crate) const REMOVE_CONTAINER: &str = include_str!("scripts/remove_container.sh");

@@ -1,31 +1,95 @@
-//! `file_mounts`: which files they hold, a digest of those, and copying them on this computer.
+//! `file_mounts`: which files they hold, a digest of those, and copying them on this machine.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use raylift_core::config::Config;
 use raylift_core::filter::Exclude;
 use raylift_core::hash::{digest, sha256_hex};
-use raylift_core::shell::under_home;
+use raylift_core::transfer::{Content, Contents, Entry, UploadRecord};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use super::transfer::{history, join, plain, relative_to};
 use crate::{Dirs, Error, ErrorKind, Result, files};
 
 #[derive(Clone)]
 pub(crate) struct Mount {
-    /// On the node. For a file it has the file's name.
+    /// On the node. For a file it has the file's name, unless it is a directory that exists there.
     pub(crate) target: String,
     pub(crate) source: PathBuf,
-    pub(crate) is_directory: bool,
-    /// What the filters let through, relative to `source`, parents first.
-    entries: Vec<(PathBuf, std::fs::Metadata)>,
+    /// Only for a single file.
+    pub(crate) file_name: Option<String>,
+    pub(crate) mode: u32,
+    filters: Filters,
+    /// What the filters let through, relative to `source`.
+    entries: Arc<BTreeMap<PathBuf, std::fs::Metadata>>,
+    /// Those that are to be copied. This and the next two are empty until [`read_all`] has run.
+    pub(crate) files: Arc<BTreeMap<PathBuf, Entry>>,
+    /// The version that a download last put at each of them.
+    pub(crate) downloaded: Arc<Contents>,
+    /// The paths below the target that other mounts provide.
+    of_others: BTreeSet<PathBuf>,
 }
 
-/// Lists the mounts. `resolve` turns a path as typed into one on this computer.
+/// `rsync_exclude` and `rsync_filter`, as they apply in one directory.
+#[derive(Clone)]
+struct Filters {
+    /// Each comes with the length of the path of the directory that it belongs to.
+    excludes: Vec<(usize, Exclude)>,
+    file_names: Vec<String>,
+}
+
+fn slashed(path: &Path) -> String {
+    if path.as_os_str().is_empty() { String::new() } else { format!("/{}", path.to_string_lossy()) }
+}
+
+impl Filters {
+    fn new(excludes: &[String], file_names: &[String]) -> Self {
+        let excludes = excludes.iter().filter_map(|pattern| Exclude::parse(pattern)).map(|exclude| (0, exclude));
+        Self { excludes: excludes.collect(), file_names: file_names.to_vec() }
+    }
+
+    /// Adds the patterns of a directory's own filter files.
+    fn enter(mut self, root: &Path, directory: &Path) -> io::Result<Self> {
+        for name in &self.file_names {
+            let text = files::optional(fs_err::read(root.join(directory).join(name)))?.unwrap_or_default();
+            let own = Exclude::parse_file(&String::from_utf8_lossy(&text));
+            self.excludes.extend(own.into_iter().map(|exclude| (slashed(directory).len(), exclude)));
+        }
+        Ok(self)
+    }
+
+    fn exclude(&self, path: &Path, is_directory: bool) -> bool {
+        let text = slashed(path);
+        self.excludes.iter().any(|(start, exclude)| exclude.matches(&text[*start..], is_directory))
+    }
+
+    fn walk(self, root: &Path, below: &Path, found: &mut BTreeMap<PathBuf, std::fs::Metadata>) -> io::Result<()> {
+        let filters = self.enter(root, below)?;
+        for path in files::entries(&root.join(below))? {
+            let relative = below.join(path.file_name().unwrap_or_default());
+            let metadata = fs_err::symlink_metadata(&path)?;
+            let is_directory = metadata.is_dir();
+            if !(is_directory || metadata.is_file() || metadata.is_symlink())
+                || filters.exclude(&relative, is_directory)
+            {
+                continue;
+            }
+            found.insert(relative.clone(), metadata);
+            if is_directory {
+                filters.clone().walk(root, &relative, found)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Lists the mounts. `resolve` turns a path as typed into one on this machine.
 pub(crate) fn scan(config: &Config, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<Mount>> {
     let mount = |(target, typed): (&String, &String)| {
         let path = resolve(typed);
@@ -38,48 +102,14 @@ pub(crate) fn scan(config: &Config, resolve: impl Fn(&str) -> PathBuf) -> Result
     config.file_mounts.iter().map(mount).collect()
 }
 
-/// Each exclude comes with the length of the path of the directory that it belongs to.
-fn walk(
-    root: &Path,
-    below: &Path,
-    mut excludes: Vec<(usize, Exclude)>,
-    filters: &[String],
-    found: &mut Vec<(PathBuf, std::fs::Metadata)>,
-) -> io::Result<()> {
-    let text_of =
-        |path: &Path| if path.as_os_str().is_empty() { String::new() } else { format!("/{}", path.to_string_lossy()) };
-    for filter in filters {
-        let text = files::optional(fs_err::read(root.join(below).join(filter)))?.unwrap_or_default();
-        excludes.extend(
-            Exclude::parse_file(&String::from_utf8_lossy(&text))
-                .into_iter()
-                .map(|exclude| (text_of(below).len(), exclude)),
-        );
-    }
-    for path in files::entries(&root.join(below))? {
-        let (relative, metadata) = (below.join(path.file_name().unwrap_or_default()), fs_err::symlink_metadata(&path)?);
-        let (text, is_directory) = (text_of(&relative), metadata.is_dir());
-        let special = !(is_directory || metadata.is_file() || metadata.is_symlink());
-        if special || excludes.iter().any(|(start, exclude)| exclude.matches(&text[*start..], is_directory)) {
-            continue;
-        }
-        found.push((relative.clone(), metadata));
-        if is_directory {
-            walk(root, &relative, excludes.clone(), filters, found)?;
-        }
-    }
-    Ok(())
-}
-
 /// A tar archive with one entry at its top, whose bytes depend only on the names, contents and modes.
 pub(crate) fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<Vec<u8>> {
     let (source, name) = (path.canonicalize()?, Path::new(path.file_name().unwrap_or("files".as_ref())));
-    let mut entries = vec![(PathBuf::new(), fs_err::metadata(&source)?)];
+    let mut entries = BTreeMap::from([(PathBuf::new(), fs_err::metadata(&source)?)]);
     if source.is_dir() {
-        let excludes = excludes.iter().filter_map(|pattern| Exclude::parse(pattern)).map(|exclude| (0, exclude));
-        walk(&source, Path::new(""), excludes.collect(), filters, &mut entries)?;
+        Filters::new(excludes, filters).walk(&source, Path::new(""), &mut entries)?;
     }
-    if entries.iter().map(|(_, found)| found.len() + 1024).sum::<u64>() > crate::hosting::MAX_UPLOAD_BYTES {
+    if entries.values().map(|found| found.len() + 1024).sum::<u64>() > crate::hosting::MAX_UPLOAD_BYTES {
         return Err(io::Error::other(format!(
             "a server takes up to {} MiB for one mount",
             crate::hosting::MAX_UPLOAD_BYTES >> 20
@@ -89,116 +119,159 @@ pub(crate) fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::
     archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
     archive.sparse(false);
-    entries
-        .iter()
-        .try_for_each(|(below, _)| archive.append_path_with_name(under(&source, below), under(name, below)))?;
+    entries.keys().try_for_each(|below| archive.append_path_with_name(join(&source, below), join(name, below)))?;
     archive.into_inner()
 }
 
-/// A digest of the targets and their contents. It leaves out where the files are on this computer
-/// and when they were written, so that a colleague's copy has the same one.
-pub(crate) fn digest_of(mounts: &[Mount], dirs: &Dirs) -> Result<String> {
-    let digests = mounts.iter().map(|mount| Ok((mount.target.trim_end_matches('/'), mount.digest(dirs)?)));
-    Ok(digest(&json!(digests.collect::<Result<BTreeMap<_, _>>>()?)))
+/// Reads the mounts' files, and returns a digest of the targets and their contents. It leaves out where
+/// the files are on this machine and when they were written, so that a colleague's copy has the same one.
+pub(crate) fn read_all(mounts: &mut [Mount], dirs: &Dirs) -> Result<String> {
+    let mut digests = BTreeMap::new();
+    for mount in mounts.iter_mut() {
+        digests.insert(mount.target.trim_end_matches('/').to_owned(), mount.read(dirs)?);
+    }
+    // Where two mounts have a file at one path, the later one's is copied.
+    for later in 1..mounts.len() {
+        let (before, after) = mounts.split_at_mut(later);
+        for earlier in before {
+            after[0].of_others.extend(earlier.paths_below(&after[0].target));
+            for path in after[0].paths_below(&earlier.target) {
+                if earlier.files.get(&path).is_some_and(|entry| entry.content != Content::Directory) {
+                    Arc::make_mut(&mut earlier.files).remove(&path);
+                }
+                earlier.of_others.insert(path);
+            }
+        }
+    }
+    Ok(digest(&json!(digests)))
 }
 
-fn under(root: &Path, relative: &Path) -> PathBuf {
-    if relative.as_os_str().is_empty() { root.to_owned() } else { root.join(relative) }
+pub(super) fn content_of(path: &Path) -> io::Result<Content> {
+    Ok(match fs_err::symlink_metadata(path)? {
+        found if found.is_dir() => Content::Directory,
+        found if found.is_symlink() => Content::Link(fs_err::read_link(path)?.display().to_string()),
+        found if found.is_file() => Content::File(files::sha256_of(fs_err::File::open(path)?)?),
+        _ => Content::Unread,
+    })
+}
+
+/// It differs after any change of the file.
+fn fingerprint(found: &std::fs::Metadata) -> String {
+    format!("{} {} {} {}.{}", found.dev(), found.ino(), found.len(), found.ctime(), found.ctime_nsec())
 }
 
 impl Mount {
-    /// Of all that it holds, each with a NUL after it.
-    pub(crate) fn paths(&self) -> Vec<u8> {
-        let paths =
-            self.entries.iter().map(|(path, _)| path.as_os_str().as_encoded_bytes()).filter(|path| !path.is_empty());
-        paths.flat_map(|path| path.iter().chain(b"\0")).copied().collect()
-    }
-
     /// `source` is `typed` with its links resolved. A file that is put into a directory keeps the
     /// name by which it was typed.
     pub(crate) fn of(config: &Config, target: &str, source: PathBuf, typed: &Path) -> Result<Self> {
-        let mut mount = Self { target: target.to_owned(), is_directory: source.is_dir(), source, entries: Vec::new() };
-        if mount.is_directory {
-            let excludes =
-                config.rsync_exclude.iter().filter_map(|pattern| Exclude::parse(pattern)).map(|exclude| (0, exclude));
-            walk(&mount.source, Path::new(""), excludes.collect(), &config.rsync_filter, &mut mount.entries)?;
-        } else {
-            mount.entries.push((PathBuf::new(), fs_err::metadata(&mount.source)?));
-            if target.ends_with('/') || target == "~" {
-                mount.target = format!(
-                    "{}/{}",
-                    target.trim_end_matches('/'),
-                    typed.file_name().unwrap_or_default().to_string_lossy()
-                );
-            }
+        let (metadata, filters) =
+            (fs_err::metadata(&source)?, Filters::new(&config.rsync_exclude, &config.rsync_filter));
+        let file_name = (!metadata.is_dir()).then(|| typed.file_name().unwrap_or_default().display().to_string());
+        let (mode, mut entries) = (metadata.mode(), BTreeMap::new());
+        match file_name {
+            None => filters.clone().walk(&source, Path::new(""), &mut entries)?,
+            Some(_) => drop(entries.insert(PathBuf::new(), metadata)),
         }
-        Ok(mount)
+        let target = match file_name.as_ref().filter(|_| target.ends_with('/') || target == "~") {
+            Some(name) => format!("{}/{name}", target.trim_end_matches('/')),
+            None => target.to_owned(),
+        };
+        let (files, downloaded, of_others) = Default::default();
+        Ok(Self { target, source, file_name, mode, filters, entries: Arc::new(entries), files, downloaded, of_others })
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.entries.iter().map(|(_, metadata)| metadata.len()).sum()
+        self.entries.values().map(std::fs::Metadata::len).sum()
     }
 
-    fn digest(&self, dirs: &Dirs) -> Result<String> {
+    /// Its paths that land below another target, relative to that.
+    fn paths_below(&self, other: &str) -> Vec<PathBuf> {
+        let (own, other) = (plain(&self.target), plain(other));
+        let paths = self.entries.keys().take_while(|_| own.starts_with(&other) || other.starts_with(&own));
+        paths.filter_map(|path| Some(relative_to(&join(&own, path), &other)?.to_owned())).collect()
+    }
+
+    /// Whether a path is missing from the mount for another reason than that it was deleted.
+    pub(crate) fn leaves_out(&self, path: &Path) -> bool {
+        let (mut filters, mut below) = (self.filters.clone(), PathBuf::new());
+        for part in path {
+            // With a filter file that cannot be read, nothing is certain.
+            let Ok(entered) = filters.enter(&self.source, &below) else { return true };
+            filters = entered;
+            below.push(part);
+            if filters.exclude(&below, true) || filters.exclude(&below, false) {
+                return true;
+            }
+        }
+        self.of_others.contains(path)
+    }
+
+    fn read(&mut self, dirs: &Dirs) -> Result<String> {
         // A file is read again only when the system says that it changed.
         let cache = dirs.cache.join("mounts").join(sha256_hex(self.source.as_os_str().as_encoded_bytes()));
         let known: BTreeMap<String, String> =
             std::fs::read(&cache).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-        let (mut settled, mut all) = (BTreeMap::new(), Sha256::new());
-        for (relative, found) in self.entries.iter().filter(|(_, found)| !found.is_dir()) {
-            let path = under(&self.source, relative);
-            let version =
-                format!("{} {} {} {}.{}", found.dev(), found.ino(), found.len(), found.ctime(), found.ctime_nsec());
-            let contents = match known.get(&version) {
-                Some(hash) => hash.clone(),
-                None if found.is_symlink() => format!("link {}", fs_err::read_link(&path)?.display()),
-                None => files::sha256_of(fs_err::File::open(&path)?)?,
+        let (mut settled, mut all, mut files) = (BTreeMap::new(), Sha256::new(), BTreeMap::new());
+        for (relative, found) in self.entries.iter() {
+            let version = fingerprint(found);
+            let content = match known.get(&version).filter(|_| found.is_file()) {
+                Some(hash) => Content::File(hash.clone()),
+                None => content_of(&join(&self.source, relative))?,
             };
-            all.update(format!("{}\0{}\0{contents}\0", relative.display(), found.mode() & 0o100));
-            // A file that was just written could change again within the clock's resolution.
-            if found.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(2))) {
-                settled.insert(version, contents);
+            let executable = found.mode() & 0o100;
+            match &content {
+                Content::File(hash) => all.update(format!("{}\0{executable}\0{hash}\0", relative.display())),
+                Content::Link(to) => all.update(format!("{}\0{executable}\0link {to}\0", relative.display())),
+                Content::Directory | Content::Unread => {}
             }
+            // A file that was just written could change again within the clock's resolution.
+            if let Content::File(hash) = &content
+                && found.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(2)))
+            {
+                settled.insert(version, hash.clone());
+            }
+            files.insert(relative.clone(), Entry { content, mode: found.mode() & 0o7777 });
         }
         if settled != known {
             files::write_cache(&cache, json!(settled).to_string().as_bytes());
         }
+        (self.files, self.downloaded) = (Arc::new(files), Arc::new(history::downloaded(dirs, &self.source)?));
         Ok(data_encoding::HEXLOWER.encode(&all.finalize()))
     }
 
-    /// Copies to a node on this computer, which so needs no rsync.
-    pub(crate) fn copy_to(&self, home: &Path) -> io::Result<()> {
-        let target = under_home(&self.target).map_or_else(|| PathBuf::from(&self.target), |rest| home.join(rest));
-        if target.canonicalize().is_ok_and(|target| target == self.source) {
-            return Ok(());
+    /// These files as they are now, since a node may be ready only minutes after the scan.
+    pub(crate) fn reread(&self, paths: &[PathBuf]) -> Result<UploadRecord> {
+        let mut record = UploadRecord::default();
+        for path in paths {
+            let (full, mut entry) = (join(&self.source, path), self.files[path].clone());
+            let now = files::optional(fs_err::symlink_metadata(&full))?;
+            if now.is_some_and(|now| fingerprint(&now) != fingerprint(&self.entries[path])) {
+                entry.content = content_of(&full)?;
+            }
+            record.add(path, entry);
         }
-        if target.starts_with(&self.source) {
-            return Err(io::Error::other(format!("cannot copy `{}` into itself", self.source.display())));
-        }
-        let target = if !self.is_directory && target.is_dir() {
-            target.join(self.source.file_name().unwrap_or_default())
-        } else {
-            target
-        };
-        fs_err::create_dir_all(if self.is_directory { &target } else { target.parent().unwrap_or(home) })?;
-        for (relative, found) in &self.entries {
-            let (from, to) = (under(&self.source, relative), under(&target, relative));
+        Ok(record)
+    }
+
+    /// Copies to a node on this machine, which so needs no rsync.
+    pub(crate) fn copy_to(&self, target: &Path, paths: &[PathBuf]) -> io::Result<()> {
+        fs_err::create_dir_all(target.parent().filter(|_| self.file_name.is_some()).unwrap_or(target))?;
+        for relative in paths {
+            let (from, to) = (join(&self.source, relative), join(target, relative));
+            let Some(found) = files::optional(fs_err::symlink_metadata(&from))? else { continue };
             if found.is_dir() {
                 fs_err::create_dir_all(&to)?;
-            } else if !to.symlink_metadata().is_ok_and(|there| {
-                (there.len(), there.mode(), there.modified().ok()) == (found.len(), found.mode(), found.modified().ok())
-            }) {
-                // Other nodes may be writing to the same absolute path.
-                let draft = to.with_file_name(format!(".raylift-{}", files::random_hex::<4>()));
-                if found.is_symlink() {
-                    fs_err::os::unix::fs::symlink(fs_err::read_link(&from)?, &draft)?;
-                } else {
-                    fs_err::copy(&from, &draft)?;
-                    std::fs::File::open(&draft)?.set_modified(found.modified()?)?;
-                    fs_err::set_permissions(&draft, std::fs::Permissions::from_mode(found.mode()))?;
-                }
-                fs_err::rename(&draft, &to)?;
+                continue;
             }
+            let draft = to.with_file_name(format!(".raylift-{}", files::random_hex::<4>()));
+            if found.is_symlink() {
+                fs_err::os::unix::fs::symlink(fs_err::read_link(&from)?, &draft)?;
+            } else {
+                fs_err::copy(&from, &draft)?;
+                std::fs::File::open(&draft)?.set_modified(found.modified()?)?;
+                fs_err::set_permissions(&draft, std::fs::Permissions::from_mode(found.mode()))?;
+            }
+            fs_err::rename(&draft, &to)?;
         }
         Ok(())
     }

@@ -1,13 +1,13 @@
 //! The steps that make one computer a Ray node.
 
-use std::ops::RangeBounds;
 use std::time::Duration;
 
-use raylift_core::config::start::without_monitor;
+use raylift_core::config::start::{replace_ray_stop, without_monitor};
 use raylift_core::config::{Config, Recipe};
-use raylift_core::names::slug;
+
 use raylift_core::shell::{Variables, under_home};
 use raylift_core::text::{Secret, shorten};
+use raylift_core::transfer::TRASH_DAYS;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
@@ -15,10 +15,11 @@ use tokio::time::timeout;
 use super::docker::{self, Docker};
 use super::log::NodeLog;
 use super::mounts::Mount;
-use super::rsync::{Direction, Rsync};
+use super::processes::{NODE_VARIABLE, RayIdentity, Stop};
+use super::transfer::{Transfer, UploadOptions};
 use super::{Link, RunEnv, Shell, scripts};
 use crate::event::Phase;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, os};
 
 /// Asked before each change, and fails once the cluster's lock is lost.
 pub(crate) trait Guard: Sync {
@@ -31,30 +32,13 @@ pub(crate) struct Setup<'a, G> {
     pub(crate) config: &'a Config,
     pub(crate) recipe: &'a Recipe,
     pub(crate) guard: &'a G,
-    pub(crate) instance_id: String,
+    pub(crate) ray: RayIdentity,
 }
 
-/// Ends this node's Ray, without `ray stop`.
-pub(crate) async fn stop_ray(shell: &Shell, instance_id: &str, place: RunEnv) -> Result<()> {
-    match &shell.link {
-        Link::Local { tree, .. } => tree.stop_ray().await,
-        Link::Ssh(_) => {
-            shell.script(scripts::STOP, &["ray", instance_id], b"", place).await?.or_fail("stop Ray").map(drop)
-        }
-    }
-}
-
-/// Ray's own autoscaler never runs beside raylift.
-pub(crate) async fn stop_monitor(shell: &Shell) -> Result<()> {
-    match &shell.link {
-        // There it only reports, since no `localhost` file has a provider that Ray knows.
-        Link::Local { .. } => Ok(()),
-        Link::Ssh(_) => shell
-            .script(scripts::STOP, &["monitor"], b"", RunEnv::Container)
-            .await?
-            .or_fail("stop Ray's autoscaler")
-            .map(drop),
-    }
+/// A shell function that gives `ray stop` its meaning in the bash scripts that a start command runs.
+fn ray_function(stop: &str) -> String {
+    let body = format!(r#"if [ "${{1-}}" = stop ]; then {stop}; else (unset -f ray; ray "$@"); fi"#);
+    format!("declare -F ray >/dev/null || {{ function ray {{ {body}; }}; export -f ray; }}; ")
 }
 
 /// What `--autoscaling-config` finds on the head: a provider that can neither launch nor terminate.
@@ -84,10 +68,28 @@ impl<G: Guard> Setup<'_, G> {
         format!("did not end within {} s", self.limit().as_secs())
     }
 
+    /// Makes `ray stop` end only this node's Ray in a start command, and nothing in an earlier one.
+    fn scoped(&self, phase: Phase, command: &str) -> String {
+        match phase {
+            Phase::StartingRay
+                if self.shell.container.is_some() && self.shell.container_for(command, RunEnv::Auto).is_none() =>
+            {
+                command.to_owned()
+            }
+            Phase::StartingRay => {
+                let stop = format!("bash {}/stop-ray", self.shell.node_directory());
+                ray_function(&stop) + &replace_ray_stop(command, &stop)
+            }
+            _ => replace_ray_stop(command, "true"),
+        }
+    }
+
     async fn command(&self, phase: Phase, step: &str, command: &str, env: &Variables, place: RunEnv) -> Result<()> {
         self.guard.confirm().await?;
         self.log.step(phase, step, Some(command));
-        let outcome = timeout(self.limit(), self.shell.run(command, env, place, &|line| self.log.output(line))).await;
+        let in_container = self.shell.container_for(command, place).is_some();
+        let (line, place) = (self.scoped(phase, command), if in_container { RunEnv::Container } else { RunEnv::Host });
+        let outcome = timeout(self.limit(), self.shell.run(&line, env, place, &|line| self.log.output(line))).await;
         let (what, hint) = match outcome {
             Ok(Ok(0)) => return Ok(()),
             Ok(Ok(status)) => (format!("exited with status {status}"), None),
@@ -115,20 +117,13 @@ impl<G: Guard> Setup<'_, G> {
         Err(error)
     }
 
-    /// Runs the commands whose places in the list are in `which`.
-    async fn commands(
-        &self,
-        phase: Phase,
-        commands: &[String],
-        which: impl RangeBounds<usize>,
-        env: &Variables,
-    ) -> Result<()> {
+    async fn commands(&self, phase: Phase, commands: &[String], env: &Variables) -> Result<()> {
         let (kind, place) = match phase {
             Phase::Initializing => ("initialization", RunEnv::Host),
             Phase::SettingUp => ("setup", RunEnv::Auto),
             _ => ("start", RunEnv::Auto),
         };
-        for (index, command) in commands.iter().enumerate().filter(|(index, _)| which.contains(index)) {
+        for (index, command) in commands.iter().enumerate() {
             let step = format!("{kind} command {} of {}", index + 1, commands.len());
             self.command(phase, &step, command, env, place).await?;
             // Such a command often adds the user to a group, which takes a new login.
@@ -147,22 +142,21 @@ impl<G: Guard> Setup<'_, G> {
             .map_err(|_| Error::new(ErrorKind::Timeout, format!("copying {what} {}", self.too_long())))?
     }
 
-    pub(crate) async fn mount(&self, mounts: &[Mount]) -> Result<()> {
-        let rsync = Rsync { shell: &self.shell, config: self.config };
+    /// With `keeps_pristine_copy`, the node also gets the copy from which its autoscaler sets up workers.
+    pub(crate) async fn mount(
+        &self,
+        mounts: &[Mount],
+        options: UploadOptions,
+        keeps_pristine_copy: bool,
+    ) -> Result<()> {
+        let transfer = Transfer { shell: &self.shell, config: self.config };
         // One after another, since a mount may lie inside an earlier one.
         for mount in mounts {
-            self.transfer(&format!("`{}`", mount.target), rsync.mount(mount, Direction::Up)).await?;
-        }
-        self.record_staged(mounts, "").await
-    }
-
-    /// The host's copy outlasts the container and the cluster, and must not bring removed files back.
-    async fn record_staged(&self, mounts: &[Mount], then: &str) -> Result<()> {
-        for mount in mounts.iter().filter(|mount| mount.is_directory && self.recipe.container.is_some()) {
-            let record = docker::staging_path(self.config, &format!(".sent-{}", slug(&mount.target, 100)));
-            let args = [&docker::staging_path(self.config, &mount.target), &record, then];
-            // Without GNU's tools, the files stay as they do for `ray up`.
-            self.shell.script(scripts::SENT, &args, &mount.paths(), RunEnv::Host).await?;
+            let copy = async {
+                transfer.upload(&self.log.node, mount, options).await?;
+                if keeps_pristine_copy { transfer.update_pristine_copy(mount).await } else { Ok(()) }
+            };
+            self.transfer(&format!("`{}`", mount.target), copy).await?;
         }
         Ok(())
     }
@@ -187,8 +181,7 @@ impl<G: Guard> Setup<'_, G> {
             let args: Vec<_> = [root, &relative].into_iter().chain(filters.iter().map(String::as_str)).collect();
             let pack =
                 r#"cd "${1:-$HOME}" && [ -e "$2" ] || { echo absent; exit; }; echo present; tar -cf - "${@:3}" "$2""#;
-            // On a shared disk it is the same file, so it is replaced only once it has all arrived.
-            let unpack = r#"cd "${1:-$HOME}" && file=$(mktemp) && cat >"$file" && tar -xf "$file" 2>&1; status=$?; rm -f "$file"; exit $status"#;
+            let unpack = format!("{}{}", scripts::NODE_DIR, scripts::UNPACK_SYNCED);
             let copy = async {
                 let mut from = head.session(pack, &args, RunEnv::Container).await?;
                 match from.line().await.as_deref() {
@@ -196,14 +189,24 @@ impl<G: Guard> Setup<'_, G> {
                     Some("absent") => return Ok(()),
                     _ => return Err(head.link.lost(&format!("it did not say whether it has `{path}`"))),
                 }
-                let mut to = self.shell.session(unpack, &args, RunEnv::Container).await?;
+                let mut to =
+                    self.shell.session(&unpack, &[&self.shell.node, root, &relative], RunEnv::Container).await?;
                 let sent = tokio::io::copy_buf(&mut from.output, &mut to.input).await.and(to.input.flush().await);
                 drop(to.input);
                 let mut said = String::new();
                 tokio::io::AsyncReadExt::read_to_string(&mut to.output, &mut said).await?;
                 // tar's status 1 says only that a file changed as it was read.
                 match (sent, from.child.wait().await?.code(), to.child.wait().await?.success()) {
-                    (Ok(_), Some(0 | 1), true) => Ok(()),
+                    (Ok(_), Some(0 | 1), true) => {
+                        if let Some(trash) = said.lines().last().filter(|line| line.starts_with('/')) {
+                            let node = &self.log.node;
+                            let kept = format!("are kept in `{}` for {TRASH_DAYS} days", shorten(trash, 300));
+                            self.shell
+                                .launcher
+                                .warn(format!("node `{node}` had changed files in `{path}`, which {kept}"), None);
+                        }
+                        Ok(())
+                    }
                     _ => Err(Error::new(
                         ErrorKind::NodeFailed,
                         format!(
@@ -219,7 +222,7 @@ impl<G: Guard> Setup<'_, G> {
     }
 
     pub(crate) async fn initialize(&self, env: &Variables) -> Result<()> {
-        self.commands(Phase::Initializing, &self.recipe.initialization, .., env).await
+        self.commands(Phase::Initializing, &self.recipe.initialization, env).await
     }
 
     fn docker(&self) -> Option<Docker<'_>> {
@@ -246,10 +249,10 @@ impl<G: Guard> Setup<'_, G> {
         if self.docker().is_some() || used_before {
             self.guard.confirm().await?;
             docker::remove_container(&self.shell).await?;
-            stop_ray(&self.shell, &self.instance_id, RunEnv::Host).await?;
+            self.shell.stop(Stop::Node, &self.ray, RunEnv::Host).await?;
         }
         let Some(docker) = self.docker() else { return Ok(()) };
-        self.record_staged(mounts, "prune").await?;
+
         docker.remember().await?;
         self.command(
             Phase::Container,
@@ -262,7 +265,7 @@ impl<G: Guard> Setup<'_, G> {
     }
 
     pub(crate) async fn set_up(&self, env: &Variables) -> Result<()> {
-        self.commands(Phase::SettingUp, &self.recipe.setup, .., env).await
+        self.commands(Phase::SettingUp, &self.recipe.setup, env).await
     }
 
     /// Stops an earlier Ray and puts the token in place. Gives the token in force, which on a head
@@ -275,24 +278,38 @@ impl<G: Guard> Setup<'_, G> {
     ) -> Result<Option<Secret>> {
         self.guard.confirm().await?;
         if used_before {
-            stop_ray(&self.shell, &self.instance_id, RunEnv::Container).await?;
+            self.shell.stop(Stop::Node, &self.ray, RunEnv::Container).await?;
         }
-        let input = format!("{}\n{}", token.map_or("", Secret::expose), inert_bootstrap_config(self.config));
-        let output = self
-            .shell
-            .script(scripts::BEFORE_START, &[if head { "head" } else { "worker" }], input.as_bytes(), RunEnv::Container)
-            .await?;
+        let earlier = if head && used_before {
+            let script = r#"cat "$state/token" 2>/dev/null; exit 0"#;
+            self.shell.state_script(script, &[], b"").await?.or_fail("read Ray's token")?
+        } else {
+            String::new()
+        };
+
+        let input = [
+            earlier.trim(),
+            token.map_or("", Secret::expose),
+            &inert_bootstrap_config(self.config).to_string(),
+            &self.shell.stop_script(&self.ray),
+        ];
+        let (args, input) = ([if head { "head" } else { "worker" }], input.join("\n"));
+        let output = self.shell.node_script(scripts::BEFORE_START, &args, input.as_bytes(), RunEnv::Container).await?;
         let in_force = Secret::new(output.or_fail("write Ray's token")?.trim());
         self.shell.launcher.hide(&in_force);
         if head {
-            let saved =
-                self.shell.state_script(r#"umask 077; cat >"$state/token""#, &[], in_force.expose().as_bytes()).await?;
+            // The host needs it too where Ray is in a container. The marks of the last cluster's end are outdated.
+            let script = r#"umask 077; rm -rf "$state"/{ended,controller.removing}
+                mkdir -p "$node" && tee "$node/auth_token" >"$state/token""#;
+            let saved = self.shell.state_script(script, &[], in_force.expose().as_bytes()).await?;
             saved.or_fail("record Ray's token")?;
         }
         Ok(token.map(|_| in_force))
     }
 
-    pub(crate) async fn start(&self, which: impl RangeBounds<usize>, env: &Variables) -> Result<()> {
-        self.commands(Phase::StartingRay, &without_monitor(&self.recipe.start), which, env).await
+    pub(crate) async fn start(&self, mut env: Variables) -> Result<()> {
+        env.push((os::INSTANCE_VARIABLE.into(), self.ray.instance_id.clone()));
+        env.push((NODE_VARIABLE.into(), self.shell.node.clone()));
+        self.commands(Phase::StartingRay, &without_monitor(&self.recipe.start), &env).await
     }
 }

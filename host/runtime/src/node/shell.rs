@@ -9,7 +9,7 @@ use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::shell::{Variables, exports, quote};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::link::{Link, Output, SSH_FAILED, Session, script_line};
+use super::link::{Link, MAX_BULK_BYTES, Output, SSH_FAILED, Session, script_line};
 use super::scripts;
 use crate::process::Job;
 use crate::process::supervisor::{Order, STATUS_MARK, exit_code};
@@ -51,9 +51,22 @@ pub(crate) struct Shell {
     pub(crate) login: bool,
     /// Names the cluster's directory on the node.
     pub(crate) cluster_slug: String,
+    /// Names the node's own directory, and marks its processes. It is empty for a host that may be no node.
+    pub(crate) node: String,
 }
 
 impl Shell {
+    /// It has only characters that a shell leaves alone, after the `~`.
+    pub(crate) fn node_directory(&self) -> String {
+        format!("~/.local/state/raylift/nodes/{}", self.node)
+    }
+
+    /// Shell text that leads Ray to this cluster's token. A node that raylift 0.1 started has it where Ray looks anyway.
+    pub(crate) fn export_token_path(&self) -> String {
+        let path = format!("{}/auth_token", self.node_directory());
+        format!("[ ! -s {path} ] || export RAY_AUTH_TOKEN_PATH={path}; ")
+    }
+
     /// Most `.bashrc` files set up conda and the like only for an interactive shell.
     fn in_login_shell(&self, command: &str, terminal: Terminal) -> String {
         let body = format!("export OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore; (:; {command}\n)");
@@ -87,7 +100,7 @@ impl Shell {
 
     /// The line for ssh that runs `command` with these variables.
     pub(crate) fn line(&self, command: &str, env: &[(String, String)], place: RunEnv, terminal: Terminal) -> String {
-        let line = self.in_login_shell(&format!("{}{command}", exports(env)), terminal);
+        let line = self.in_login_shell(&format!("{}{}{command}", self.export_token_path(), exports(env)), terminal);
         let line = match self.container_for(command, place) {
             Some(container) => self.in_login_shell(&Self::in_container(container, &line, terminal), terminal),
             None => line,
@@ -116,6 +129,27 @@ impl Shell {
         self.link.capture(&self.helper_line(script, args, place), input, limit).await
     }
 
+    /// A script with `$node` set.
+    pub(crate) async fn node_script(&self, script: &str, args: &[&str], input: &[u8], place: RunEnv) -> Result<Output> {
+        self.script(&format!("{}{script}", scripts::NODE_DIR), &[&[self.node.as_str()], args].concat(), input, place)
+            .await
+    }
+
+    /// A script on files, which may take long and print much. On the host it needs no container engine.
+    pub(super) async fn bulk_script(
+        &self,
+        script: &str,
+        args: &[&str],
+        input: &[u8],
+        place: RunEnv,
+        limit: Duration,
+    ) -> Result<Vec<u8>> {
+        let line =
+            if place == RunEnv::Host { script_line(script, args) } else { self.helper_line(script, args, place) };
+        let max_bytes = if self.launcher.env.confined { MAX_BULK_BYTES / 16 } else { MAX_BULK_BYTES };
+        self.link.capture_bytes(&line, input, limit, max_bytes).await?.or_fail("compare or move its files")
+    }
+
     pub(crate) async fn session(&self, script: &str, args: &[&str], place: RunEnv) -> Result<Session> {
         self.link.start(&self.helper_line(script, args, place)).await
     }
@@ -125,11 +159,10 @@ impl Shell {
         self.link.start(&self.line(&script_line(script, args), &[], place, Terminal::No)).await
     }
 
-    /// A script on the host, with `$state` set.
+    /// A script on the host, with `$state` and `$node` set.
     pub(crate) async fn state_script(&self, script: &str, args: &[&str], input: &[u8]) -> Result<Output> {
-        self.link
-            .script(&format!("{}{script}", scripts::STATE_DIR), &[&[self.cluster_slug.as_str()], args].concat(), input)
-            .await
+        let script = format!("{}{}{script}", scripts::STATE_DIR, scripts::NODE_DIR);
+        self.link.script(&script, &[&[self.cluster_slug.as_str(), &self.node], args].concat(), input).await
     }
 
     /// Keeps a command that has secrets out of the process lists: it travels on standard input to a
@@ -160,6 +193,7 @@ impl Shell {
         let connection = match &self.link {
             Link::Ssh(connection) => connection,
             Link::Local { tree, env: node_env } => {
+                let command = format!("{}{command}", self.export_token_path());
                 let job = Job {
                     program: "bash".into(),
                     args: vec!["-c".into(), self.in_login_shell(&command, Terminal::No)],

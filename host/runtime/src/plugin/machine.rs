@@ -23,6 +23,10 @@ pub(crate) struct Machine {
     pub(crate) dashboard: Option<Route>,
     pub(crate) outlives: bool,
     pub(crate) misplaced: bool,
+    /// The platform cannot stop it, so stopping the cluster deletes it.
+    pub(crate) cannot_stop: bool,
+    /// It is of a spot type, but was created on demand.
+    pub(crate) on_demand: bool,
 }
 
 impl Machine {

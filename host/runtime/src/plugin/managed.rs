@@ -29,6 +29,8 @@ pub(crate) struct Observation {
     pub(crate) dashboards: Vec<UrlRoute>,
     /// What to give to `ray.init`.
     pub(crate) client: Option<String>,
+    /// The client's endpoint, whose headers have Ray's token if the cluster needs one.
+    pub(crate) client_route: Option<UrlRoute>,
     /// The authority, the certificate and the key.
     pub(crate) client_tls: Option<[Secret; 3]>,
     pub(crate) details: IndexMap<String, String>,

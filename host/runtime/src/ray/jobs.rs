@@ -120,7 +120,7 @@ impl Jobs {
         job
     }
 
-    async fn find(&self, id: &str) -> Result<Option<Job>> {
+    pub(crate) async fn find(&self, id: &str) -> Result<Option<Job>> {
         Ok(self.call(Method::GET, &path(id, ""), Vec::new()).await?.map(|job| self.tidy(job)))
     }
 

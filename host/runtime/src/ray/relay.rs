@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use raylift_core::text::Secret;
 use tokio::io::AsyncReadExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use url::Position;
 
@@ -21,7 +21,7 @@ use super::dashboard::{Dashboard, Way, silent};
 use super::jobs::Jobs;
 use crate::credentials::Tls;
 use crate::hosting::MAX_UPLOAD_BYTES;
-use crate::{Error, ErrorKind, Launcher, Result};
+use crate::{Error, ErrorKind, Launcher, PrivatePort, Result};
 
 struct Relay {
     jobs: Jobs,
@@ -52,7 +52,10 @@ impl Jobs {
             let (launcher, url, token) = (own.clone(), url.clone(), token.clone());
             Box::pin(async move {
                 let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-                let stream = TcpStream::connect((&*host, url.port_or_known_default().unwrap_or_default())).await;
+                let stream = match launcher.connect_by_proxy(&url).await.transpose() {
+                    Some(tunnel) => tunnel,
+                    None => TcpStream::connect((&*host, url.port_or_known_default().unwrap_or_default())).await,
+                };
                 let mut stream: Box<dyn Stream> = Box::new(stream.map_err(|error| silent(&error))?);
                 if url.scheme() == "https" {
                     let connector = TlsConnector::from(Arc::new(Tls::default().config(&launcher.authorities()?)?));
@@ -146,11 +149,11 @@ impl Relay {
 }
 
 impl Jobs {
-    /// Serves the dashboard under `prefix` until the listener fails. A secret one keeps other users out.
-    pub async fn relay(self, listener: TcpListener, prefix: String) -> Result<Infallible> {
+    /// Serves the dashboard under `prefix` until the listener fails.
+    pub async fn relay(self, listener: PrivatePort, prefix: String) -> Result<Infallible> {
         let relay = Arc::new(Relay { jobs: self, prefix, refused: AtomicBool::new(false) });
         loop {
-            let (stream, relay) = (listener.accept().await?.0, relay.clone());
+            let (stream, relay) = (listener.accept().await?, relay.clone());
             let service = service_fn(move |request| {
                 let relay = relay.clone();
                 async move { Ok::<_, Infallible>(relay.answer(request).await) }

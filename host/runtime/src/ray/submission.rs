@@ -35,6 +35,12 @@ pub struct Submission {
     pub(crate) packages: Vec<(String, Vec<u8>)>,
 }
 
+impl Submission {
+    pub fn entrypoint(&self) -> &str {
+        self.body.get("entrypoint").and_then(Value::as_str).unwrap_or_default()
+    }
+}
+
 fn wrong(message: String) -> Error {
     Error::new(ErrorKind::Usage, neutralise(&message))
 }

@@ -1,11 +1,12 @@
 //! Key pairs that plugins name. The private halves stay here.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use raylift_core::names::slug;
 
 use super::not_run;
-use crate::{Environment, Error, ErrorKind, Result, files};
+use crate::hosting::keys;
+use crate::{Environment, Error, ErrorKind, Launcher, Result, files};
 
 const MAX_PAIRS: usize = 200;
 
@@ -18,12 +19,48 @@ fn from_ray(env: &Environment, plugin: &str, name: &str) -> Option<PathBuf> {
         .find(|path| is_rays && path.is_file())
 }
 
-pub(crate) fn path(env: &Environment, plugin: &str, name: &str) -> PathBuf {
-    let own = env.dirs.data.join("keys").join(plugin).join(slug(name, 60)).join("key");
-    from_ray(env, plugin, name).filter(|_| !own.exists()).unwrap_or(own)
+fn directory(env: &Environment, plugin: &str, name: &str) -> PathBuf {
+    env.dirs.data.join("keys").join(plugin).join(slug(name, 60))
 }
 
-pub(crate) async fn public_half(env: &Environment, plugin: &str, name: &str) -> Result<String> {
+/// The private key, as `ssh` reads it.
+pub(crate) fn path(env: &Environment, plugin: &str, name: &str) -> PathBuf {
+    let directory = directory(env, plugin, name);
+    if env.confined {
+        return keys::plain_copy(env, &directory);
+    }
+    from_ray(env, plugin, name).filter(|_| !directory.join("key").exists()).unwrap_or(directory.join("key"))
+}
+
+/// The pair appears whole, and of two that race the first stays.
+async fn generate(launcher: &Launcher, directory: &Path) -> Result<()> {
+    if files::entries(&directory.with_file_name(""))?.len() >= MAX_PAIRS {
+        return Err(Error::new(ErrorKind::Denied, format!("it has its limit of {MAX_PAIRS} SSH keys")));
+    }
+    launcher.env.check_runtime_dir()?;
+    let scratch = tempfile::tempdir_in(&launcher.env.dirs.runtime)?;
+    let mut keygen = launcher.env.command("ssh-keygen");
+    keygen.args(["-q", "-t", "ed25519", "-N", "", "-C", "raylift", "-f"]).arg(scratch.path().join("key"));
+    let output = keygen.output().await.map_err(|error| not_run("ssh-keygen", &error))?;
+    if !output.status.success() {
+        let message = format!("cannot make an SSH key: {}", String::from_utf8_lossy(&output.stderr).trim());
+        return Err(Error::new(ErrorKind::Local, message));
+    }
+    let (draft, read) =
+        (directory.with_extension(files::random_hex::<4>()), |name| fs_err::read_to_string(scratch.path().join(name)));
+    files::write_private(&draft.join("key.pub"), read("key.pub")?.as_bytes())?;
+    match &launcher.tenancy {
+        Some(tenancy) => keys::store(&tenancy.seal, directory, &draft, &read("key")?)?,
+        None => files::write_private(&draft.join("key"), read("key")?.as_bytes())?,
+    }
+    if fs_err::rename(&draft, directory).is_err() {
+        fs_err::remove_dir_all(&draft)?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn public_half(launcher: &Launcher, plugin: &str, name: &str) -> Result<String> {
+    let env = &launcher.env;
     let key = path(env, plugin, name);
     if Some(&key) == from_ray(env, plugin, name).as_ref() {
         let derived = env.command("ssh-keygen").args(["-y", "-P", "", "-f"]).arg(&key).output().await;
@@ -34,29 +71,12 @@ pub(crate) async fn public_half(env: &Environment, plugin: &str, name: &str) -> 
         };
         return output.status.success().then(|| said(&output.stdout)).ok_or_else(unusable);
     }
-    let directory = key.parent().expect("the path has a directory");
-    if !key.exists() {
-        if files::entries(&directory.with_file_name(""))?.len() >= MAX_PAIRS {
-            return Err(Error::new(ErrorKind::Denied, format!("it has its limit of {MAX_PAIRS} SSH keys")));
-        }
-        // The pair appears whole, and of two that race the first stays.
-        let draft = directory.with_extension(files::random_hex::<4>());
-        files::private_dir(&draft)?;
-        let keygen = env
-            .command("ssh-keygen")
-            .args(["-q", "-t", "ed25519", "-N", "", "-C", "raylift", "-f"])
-            .arg(draft.join("key"))
-            .output();
-        let output = keygen.await.map_err(|error| not_run("ssh-keygen", &error))?;
-        if !output.status.success() || fs_err::rename(&draft, directory).is_err() {
-            fs_err::remove_dir_all(&draft)?;
-        }
-        if !key.exists() {
-            return Err(Error::new(
-                ErrorKind::Local,
-                format!("cannot make an SSH key: {}", String::from_utf8_lossy(&output.stderr).trim()),
-            ));
-        }
+    let directory = directory(env, plugin, name);
+    if !directory.join("key.pub").exists() {
+        generate(launcher, &directory).await?;
     }
-    Ok(fs_err::read_to_string(key.with_extension("pub"))?.trim().to_owned())
+    if let Some(tenancy) = &launcher.tenancy {
+        keys::unlock(env, &tenancy.seal)?;
+    }
+    Ok(fs_err::read_to_string(directory.join("key.pub"))?.trim().to_owned())
 }

@@ -109,6 +109,7 @@ impl Pool {
             Arc::new(Connection {
                 pin: pins(env, plugin, &login).join(format!("{}.{}", slug(id, 80), login.port.unwrap_or(22))),
                 fence: launcher.tenancy.as_ref().map(|tenancy| (tenancy.policy(), Mutex::default())),
+                seal: launcher.tenancy.as_ref().map(|tenancy| tenancy.seal.clone()),
                 env: env.clone(),
                 address: address.to_owned(),
                 limits: self.limits.clone(),
@@ -146,6 +147,8 @@ pub(crate) struct Connection {
     pub(crate) pin: PathBuf,
     /// A tenant's policy, and the address that has passed it.
     fence: Option<(Arc<Policy>, Mutex<Option<IpAddr>>)>,
+    /// Opens a tenant's keys.
+    seal: Option<hosting::Seal>,
     socket: PathBuf,
     limits: Arc<Limits>,
     opening: tokio::sync::Mutex<()>,
@@ -279,6 +282,10 @@ impl Connection {
         }
         if is_open {
             return Ok(());
+        }
+        // The system may have cleaned up the runtime directory.
+        if let Some(seal) = self.seal.as_ref().filter(|_| self.login.key.as_ref().is_some_and(|key| !key.exists())) {
+            hosting::keys::unlock(&self.env, seal)?;
         }
         let weight =
             if self.login.proxy_command.is_some() { HANDSHAKES_AT_ONCE / PROXIED_HANDSHAKES_AT_ONCE } else { 1 };

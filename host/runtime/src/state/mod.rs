@@ -55,7 +55,7 @@ impl Store {
                 none.insert(open::open(&self.path, &MIGRATIONS, pragmas)?)
             }
         };
-        work(connection).map_err(|error| open::failure(&self.path, &error))
+        work(connection).map_err(|error| open::failure(&self.path, self.logs_ahead, &error))
     }
 
     /// Makes no database where there is none.

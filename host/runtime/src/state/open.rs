@@ -8,18 +8,23 @@ use rusqlite::{Connection, TransactionBehavior};
 
 use crate::{Error, ErrorKind, Result, files};
 
-pub(super) fn failure(path: &Path, error: &rusqlite::Error) -> Error {
+pub(super) fn failure(path: &Path, is_servers: bool, error: &rusqlite::Error) -> Error {
     let failure = Error::new(ErrorKind::Local, format!("cannot use the database `{}`: {error}", path.display()));
     match error.sqlite_error_code() {
         Some(rusqlite::ErrorCode::NotADatabase | rusqlite::ErrorCode::DatabaseCorrupt) => {
-            failure.hint("move it away: it is only a cache, and each cluster is found again from its file")
+            failure.hint(match is_servers {
+                true => {
+                    "restore the server from a backup: this file is the only record of a tenant's clusters and quota"
+                }
+                false => "move it away, and each cluster is found again from its file",
+            })
         }
         _ => failure,
     }
 }
 
 /// The schema's version is the number of `migrations` that have run. A released one is never edited.
-/// Without `pragmas` the journal stays in SQLite's default mode, since a write-ahead log does not work on NFS.
+/// Only a server gives `pragmas`. Without them the journal stays in SQLite's default mode, since a write-ahead log does not work on NFS.
 pub fn open(path: &Path, migrations: &[&str], pragmas: &str) -> Result<Connection> {
     if !path.exists() {
         files::private_dir(path.parent().unwrap_or(path))?;
@@ -43,7 +48,7 @@ pub fn open(path: &Path, migrations: &[&str], pragmas: &str) -> Result<Connectio
         }
         Ok((version(&connection)?, connection))
     };
-    match migrate().map_err(|error| failure(path, &error))? {
+    match migrate().map_err(|error| failure(path, !pragmas.is_empty(), &error))? {
         (found, _) if found > migrations.len() => {
             Err(Error::new(ErrorKind::Conflict, format!("`{}` was written by a newer raylift", path.display()))
                 .hint("upgrade raylift"))
@@ -55,6 +60,15 @@ pub fn open(path: &Path, migrations: &[&str], pragmas: &str) -> Result<Connectio
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_users_damaged_database_may_be_moved_away() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "damaged ".repeat(100)).unwrap();
+        let hint = |pragmas| open(file.path(), &[], pragmas).unwrap_err().hint.clone().unwrap();
+        assert!(hint("").starts_with("move it away"));
+        assert!(hint("PRAGMA journal_mode = WAL").starts_with("restore the server from a backup"));
+    }
 
     #[test]
     fn a_newer_schema_is_refused() {

@@ -40,9 +40,10 @@ pub(super) async fn me(call: Call, (): ()) -> Answer<Json<Token>> {
 }
 
 pub(super) async fn backup(call: Call, (): ()) -> Answer<Response> {
-    let file = files::in_background(move || crate::backup::make(&call.server.options.directory)).await?;
+    let file =
+        files::in_background(move || crate::backup::make(&call.server.options.directory, &call.server.seal)).await?;
     let headers = [
-        (header::CONTENT_TYPE, "application/gzip".to_owned()),
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
     ];
     let chunks = futures_util::stream::try_unfold(tokio::fs::File::from_std(file), |mut file| async {

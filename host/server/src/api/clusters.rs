@@ -17,7 +17,7 @@ use tokio::io::AsyncWriteExt;
 use super::guard::Call;
 use super::io::{Answer, Failure, Json, Paging, Query, Upload, steady};
 use crate::listen::PATIENCE;
-use crate::wire::{Named, NodeLog, Page};
+use crate::wire::{Match, Named, NodeLog, Page};
 
 /// For all the logs of one reply.
 const MAX_LOG_BYTES: u64 = 16 << 20;
@@ -38,6 +38,11 @@ pub(super) async fn config(call: Call, (): ()) -> Answer<Json<Value>> {
         call.tenant()?.quiet().full_file(&Source::Name(call.param("cluster").into()), &Default::default()).await?;
     file["auth"].as_object_mut().map(|auth| auth.remove("ssh_private_key"));
     Ok(Json(file))
+}
+
+pub(super) async fn matches(call: Call, Json(file): Json<Sent>) -> Answer<Json<Match>> {
+    let matches = call.tenant()?.quiet().is_recorded(call.param("cluster"), &Source::Sent(Arc::new(file))).await?;
+    Ok(Json(Match { matches }))
 }
 
 pub(super) async fn validate(call: Call, Json(file): Json<Sent>) -> Answer<Json<Validation>> {

@@ -78,7 +78,12 @@ pub(super) async fn exec(call: Call, Json(request): Json<ExecRequest>) -> Answer
         .await?;
     // The command may hold a secret, so the audit log has only where it ran.
     call.note(format!("on {}", raylift_core::text::quoted(nodes.iter().map(|node| &node.name))));
-    let exec = Exec { command: format!(":\n{}", request.command), run_env: request.run_env, ..Exec::default() };
+    let exec = Exec {
+        command: format!(":\n{}", request.command),
+        id: Some(raylift_runtime::random_hex::<8>()),
+        run_env: request.run_env,
+        ..Exec::default()
+    };
     let (events, mut receiver) = mpsc::channel(16);
     let runs: Vec<_> = nodes.into_iter().map(|node| run(node, exec.clone(), events.clone())).collect();
     tokio::spawn(async move {

@@ -14,6 +14,7 @@ use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::io::{Answer, Failure, Input, Output};
+use crate::strangers::Stranger;
 use crate::tenants::Tenant;
 use crate::wire::{Role, Token};
 use crate::{Server, audit};
@@ -52,6 +53,11 @@ impl Route<()> {
 
     pub(super) fn audited(self) -> Self {
         Self { audited: true, ..self }
+    }
+
+    /// For a POST that only reads.
+    pub(super) fn unaudited(self) -> Self {
+        Self { audited: false, ..self }
     }
 
     pub(super) fn to<I: Input, O: Output + 'static, F: Future<Output = Answer<O>> + Send + 'static>(
@@ -187,6 +193,9 @@ async fn pass(server: Arc<Server>, route: Arc<Route>, request: Request) -> Respo
         Access::Anyone => Ok(()),
         Access::Token(role) => call.admit(role),
     };
+    if let (Ok(()), Some(_), Some(connection)) = (&admitted, &call.token, parts.extensions.get::<Arc<Stranger>>()) {
+        connection.trust();
+    }
     let outcome = match admitted.and(params.ok_or_else(|| Failure::usage("the path is not UTF-8"))) {
         Ok(_) => (route.handler.0)(call.clone(), Request::from_parts(parts, body)).await,
         Err(failure) => Err(failure),

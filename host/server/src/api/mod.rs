@@ -63,6 +63,7 @@ fn routes() -> Vec<Route> {
         route("POST ~/validate", Token(Member), "cluster.validate", "Check a cluster file").to(clusters::validate),
         route("GET ~/clusters", Token(Viewer), "cluster.list", "The clusters, as their providers see them now").to(clusters::list),
         route("GET ~/clusters/{cluster}", Token(Viewer), "cluster.status", "What is running, as the provider and Ray say it").to(clusters::status),
+        route("POST ~/clusters/{cluster}/match", Token(Viewer), "cluster.match", "Whether it is the cluster that this file describes").unaudited().to(clusters::matches),
         route("GET ~/clusters/{cluster}/config", Token(Member), "cluster.config", "Its cluster file as it was last applied, with every default").to(clusters::config),
         route("GET ~/clusters/{cluster}/logs", Token(Viewer), "cluster.logs", "The output of each node's set-up").to(clusters::logs),
         route("GET ~/clusters/{cluster}/events", Token(Viewer), "cluster.events", "What its operations did, or its controller").to(clusters::events),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use raylift_core::names::ClusterName;
-use raylift_runtime::cluster::PREPARE_QUESTION;
+
 use raylift_runtime::{Error, ErrorKind};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -133,8 +133,8 @@ pub(super) async fn answer(call: Call, Json(wire::Answer { yes }): Json<wire::An
     let live = live
         .filter(|_| operation.question.is_some())
         .ok_or_else(|| Error::new(ErrorKind::Conflict, "the operation waits for no answer"))?;
-    if yes && operation.question.as_deref() != Some(PREPARE_QUESTION) {
-        call.server.record_agreement(id).await?;
+    if let Some(question) = live.question().filter(|_| yes) {
+        call.server.record_agreement(id, question).await?;
     }
     live.answer(yes)?;
     call.note(format!("{} {}", operation.question.unwrap_or_default(), if yes { "yes" } else { "no" }));

@@ -183,6 +183,7 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> Answer<Response> {
         }
         return Err(error.into());
     };
+    request.extensions().get::<Arc<crate::strangers::Stranger>>().inspect(|connection| connection.trust());
     let (tenant, actor) = (server.tenants.get(&tenant)?, token.actor());
     let record =
         |outcome, detail| server.database.audit(Some(&tenant.name), &actor, &action, &cluster, outcome, detail);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
+use raylift_runtime::cluster::Question;
 use raylift_runtime::{Error, ErrorKind, Result, lock};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -27,7 +28,7 @@ pub(crate) struct Live {
     pub(super) uploads: Vec<String>,
     /// Why it is to end.
     pub(super) cancelled: watch::Sender<Option<String>>,
-    pub(super) answer: Mutex<Option<mpsc::Sender<bool>>>,
+    pub(super) answer: Mutex<Option<(Question, mpsc::Sender<bool>)>>,
 }
 
 impl Live {
@@ -64,9 +65,9 @@ impl Live {
     }
 
     /// Blocks until there is an answer.
-    pub(super) fn ask(&self, question: &str) -> Result<bool> {
-        let (sender, receiver) = mpsc::channel();
-        *lock(&self.answer) = Some(sender);
+    pub(super) fn ask(&self, asked: &Question) -> Result<bool> {
+        let ((sender, receiver), question) = (mpsc::channel(), asked.text.as_str());
+        *lock(&self.answer) = Some((asked.clone(), sender));
         self.enter(OperationState::Asking, Some(question));
         self.push(json!({"event": "question", "question": question}));
         let answer = receiver.recv_timeout(ANSWER_WITHIN);
@@ -74,8 +75,12 @@ impl Live {
         answer.map_err(|_| Error::new(ErrorKind::Cancelled, "nobody answered within ten minutes"))
     }
 
+    pub(crate) fn question(&self) -> Option<Question> {
+        lock(&self.answer).as_ref().map(|(question, _)| question.clone())
+    }
+
     pub(crate) fn answer(&self, yes: bool) -> Result<()> {
-        let sent = lock(&self.answer).take().and_then(|sender| sender.send(yes).ok());
+        let sent = lock(&self.answer).take().and_then(|(_, sender)| sender.send(yes).ok());
         sent.ok_or_else(|| Error::new(ErrorKind::Conflict, "the operation waits for no answer"))
     }
 

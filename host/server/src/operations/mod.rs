@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
 use raylift_core::hash::digest;
-use raylift_runtime::cluster::Confirm;
+use raylift_runtime::cluster::{Confirm, Question};
 use raylift_runtime::event::Event;
 use raylift_runtime::{Error, ErrorKind, Result, lock, random_hex};
 use rusqlite::{OptionalExtension, params};
@@ -79,9 +79,22 @@ impl Pending {
     }
 }
 
-fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>) -> Confirm {
+/// An order as it is stored. A server of 0.1 stored it without answers.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Stored {
+    #[serde(flatten)]
+    order: Order,
+    /// The questions that have had a yes, which a repeat after a restart does not ask again.
+    #[serde(default)]
+    agreed: Vec<Question>,
+}
+
+fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>, agreed: Vec<Question>) -> Confirm {
     let (tenant, live) = (tenant.clone(), live.clone());
     Arc::new(move |question| {
+        if agreed.iter().any(|earlier| earlier.covers(question)) {
+            return Ok(true);
+        }
         match tenant.operations.all().iter().filter(|other| other.operation().state == OperationState::Asking).count() {
             MAX_ASKING.. => Err(Error::new(
                 ErrorKind::Throttled,
@@ -92,7 +105,8 @@ fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>) -> Confirm {
     })
 }
 
-async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, mut order: Order, earlier: Vec<Arc<Live>>) -> Result<Value> {
+async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, stored: Stored, earlier: Vec<Arc<Live>>) -> Result<Value> {
+    let Stored { mut order, agreed } = stored;
     let (own, leave, listener) = (live.operation(), order.leave().clone(), live.clone());
     let launcher = tenant.launcher.with_sink(Box::new(move |event| {
         if leave.verbose || !matches!(event, Event::Trace { .. }) {
@@ -109,11 +123,11 @@ async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, mut order: Order, earlier:
         other.ended().await;
     }
     live.enter(OperationState::Running, None);
-    order.perform(&launcher, &own.cluster, leave.ask.then(|| confirm(tenant, live))).await
+    order.perform(&launcher, &own.cluster, leave.ask.then(|| confirm(tenant, live, agreed))).await
 }
 
 impl Server {
-    async fn run(self: Arc<Self>, tenant: Arc<Tenant>, live: Arc<Live>, order: Order, earlier: Vec<Arc<Live>>) {
+    async fn run(self: Arc<Self>, tenant: Arc<Tenant>, live: Arc<Live>, order: Stored, earlier: Vec<Arc<Live>>) {
         let mut cancelled = live.cancelled.subscribe();
         let outcome = tokio::select! {
             biased;
@@ -190,7 +204,7 @@ impl Server {
             audit::append(db, Some(&name), [&new.actor, &action, &new.cluster, "accepted", &new.id]).map(|()| None)
         });
         let Some(first) = first.await.transpose() else {
-            tokio::spawn(self.clone().run(tenant.clone(), live, order, earlier));
+            tokio::spawn(self.clone().run(tenant.clone(), live, Stored { order, agreed: Vec::new() }, earlier));
             return Ok(operation);
         };
         tenant.operations.remove(&live);
@@ -247,17 +261,17 @@ impl Server {
     }
 
     /// So that the next server does not ask again.
-    pub(crate) async fn record_agreement(&self, id: &str) -> Result<()> {
+    pub(crate) async fn record_agreement(&self, id: &str, question: Question) -> Result<()> {
         let (seal, id) = (self.seal.clone(), id.to_owned());
         let agree = self.database.run(move |db| {
             let sealed: Option<String> =
                 db.query_row("SELECT request FROM operations WHERE id = ?", [&id], |row| row.get(0))?;
             let Some(mut order) =
-                sealed.and_then(|sealed| serde_json::from_str::<Order>(&seal.open(&id, &sealed).ok()?).ok())
+                sealed.and_then(|sealed| serde_json::from_str::<Stored>(&seal.open(&id, &sealed).ok()?).ok())
             else {
                 return Ok(0);
             };
-            order.leave().ask = false;
+            order.agreed.push(question);
             db.execute(
                 "UPDATE operations SET request = ? WHERE id = ?",
                 [seal.close(&id, &json!(order).to_string()), id],
@@ -278,12 +292,14 @@ impl Server {
         });
         let stored: Vec<(String, String, u32, Operation)> = stored.await?;
         for (tenant, sealed, starts, operation) in stored {
-            let order = serde_json::from_str::<Order>(&self.seal.open(&operation.id, &sealed)?);
+            let order = serde_json::from_str::<Stored>(&self.seal.open(&operation.id, &sealed)?);
             let order =
                 order.map_err(|_| Error::new(ErrorKind::Local, format!("cannot read operation {}", operation.id)))?;
             // Past any number that a client has had from an earlier server.
-            let (tenant, live) =
-                (self.tenants.get(&tenant)?, Arc::new(Live::new(operation, u64::from(starts) << 32, order.uploads())));
+            let (tenant, live) = (
+                self.tenants.get(&tenant)?,
+                Arc::new(Live::new(operation, u64::from(starts) << 32, order.order.uploads())),
+            );
             live.push(json!(Event::Note { message: "the server has restarted, and the operation goes on".into() }));
             if starts > MAX_RESTARTS {
                 live.cancel(format!("the server has restarted {starts} times during this operation"));

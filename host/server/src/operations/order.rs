@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use raylift_core::config::Overrides;
-use raylift_runtime::cluster::{Confirm, DownOptions, Open, Purpose, Source, UpOptions};
+use raylift_runtime::cluster::{Confirm, DownOptions, Open, Purpose, Source, Spare, UpOptions};
 use raylift_runtime::{Launcher, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -28,6 +28,9 @@ async fn up(launcher: &Launcher, name: &str, request: UpRequest, confirm: Option
         confirm: confirm.clone(),
         ..Open::default()
     };
+    if let Some(file) = file.as_ref().filter(|_| !request.overwrite && !leave.dry_run) {
+        launcher.check_uploads_are_current(name, file)?;
+    }
     let source = file.map_or(Source::Name(name.to_owned()), |file| Source::Sent(Arc::new(file)));
     let options = UpOptions {
         dry_run: leave.dry_run,
@@ -42,8 +45,15 @@ async fn up(launcher: &Launcher, name: &str, request: UpRequest, confirm: Option
         no_wait: request.no_wait,
         made_for: request.made_for,
         one_job: request.one_job,
+        asks_only_if_destructive: request.for_command,
         confirm,
     };
+    if request.for_command
+        && let Ok(cluster) = launcher.open(&source, &Open { purpose: Purpose::Use, ..open.clone() }).await
+        && cluster.refresh_if_running(&options).await?
+    {
+        return Ok(json!({"name": name}));
+    }
     Ok(json!(launcher.open(&source, &open).await?.up(&options).await?))
 }
 
@@ -80,12 +90,24 @@ impl Order {
         }
         let cluster = launcher.open(&Source::Name(name.to_owned()), &Open::default()).await?;
         let removal = match self {
-            Self::Down(DownRequest { workers_only, keep_min_workers, forget, made_for, .. }) => {
+            Self::Down(DownRequest {
+                workers_only, keep_min_workers, forget, made_for, unless_busy, own_job, ..
+            }) => {
+                let spare =
+                    if unless_busy { own_job.map_or(Spare::AnyWork, Spare::WorkOtherThan) } else { Spare::Nothing };
                 if let Some(word) = made_for {
                     cluster.require_made_for(&word).await?;
                 }
                 let removal = cluster
-                    .down(&DownOptions { dry_run, workers_only, keep_min_workers, forget, confirm, adopt: false })
+                    .down(&DownOptions {
+                        dry_run,
+                        workers_only,
+                        keep_min_workers,
+                        forget,
+                        spare,
+                        confirm,
+                        adopt: false,
+                    })
                     .await?;
                 if !workers_only && !keep_min_workers {
                     return Ok(json!(removal));

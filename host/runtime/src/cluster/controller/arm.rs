@@ -1,14 +1,16 @@
 //! Making the controller as the file wants it, and proving that it can work.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 use raylift_core::config::controller::Autoscaler;
-use raylift_core::hash::sha256_hex;
+
 use raylift_core::plan::MachineState;
 use raylift_core::text::is_newer;
 
 use super::Sighting;
+use super::keys::{self, parse_key};
 use super::post::Post;
 use crate::cluster::Cluster;
 use crate::cluster::lock::Lock;
@@ -17,7 +19,7 @@ use crate::cluster::run::Run;
 use crate::event::Phase;
 use crate::launcher::lock;
 use crate::node::setup::Guard;
-use crate::node::{Link, Shell, scripts};
+use crate::node::{Link, Shell};
 use crate::ssh::is_address;
 use crate::{Error, ErrorKind, Result, VERSION, files};
 
@@ -27,34 +29,17 @@ const OR_ELSE: &str = "to do without a controller on the head, set `raylift.auto
 impl Cluster {
     /// Tells this computer's controller from one that a colleague started for the same cluster.
     pub(in crate::cluster) fn controlling_computer(&self) -> String {
-        let home = sha256_hex(self.launcher.env.dirs.state.as_os_str().as_encoded_bytes());
-        if self.autoscaler() == Autoscaler::Here { format!("{} {}", self.actor(), &home[..8]) } else { String::new() }
+        if self.autoscaler() == Autoscaler::Here { self.client_id() } else { String::new() }
     }
 
     /// The named hosts that the provider has just logged in to.
-    fn answering_hosts(&self) -> Vec<String> {
+    pub(super) fn answering_hosts(&self) -> Vec<String> {
         let answers = |host: &&String| match self.site.bare_shell(host).link {
             Link::Ssh(connection) => connection.was_tried() && connection.recall_failure().is_ok(),
             Link::Local { .. } => false,
         };
         let named = self.site.powers.grants.ssh_hosts().iter().filter(|_| self.autoscaler() == Autoscaler::Head);
         named.filter(|host| is_address(host)).filter(answers).cloned().collect()
-    }
-
-    /// With no key, it takes the controller's login back.
-    async fn authorize(&self, shell: &Shell, key: &str) -> Result<()> {
-        if let Link::Ssh(connection) = &shell.link {
-            connection.recall_failure()?;
-        }
-        let mark = format!("raylift-controller-{}", self.slug());
-        shell.link.script(scripts::AUTHORIZE, &[&mark, key], b"").await?.or_fail("edit `authorized_keys`").map(drop)
-    }
-
-    /// A host that cannot be reached keeps a line for a key that no longer exists, which is harmless.
-    pub(super) async fn revoke(&self, hosts: impl Iterator<Item = &String>, head: Option<Shell>) {
-        let named = hosts.filter(|host| is_address(host)).take(10_000).map(|host| self.site.bare_shell(host));
-        join_all(named.map(|shell| async move { self.authorize(&shell, "").await })).await;
-        join_all(head.iter().map(|head| self.authorize(head, ""))).await;
     }
 }
 
@@ -101,6 +86,7 @@ pub(in crate::cluster) struct Arming {
     run: Arc<Run>,
     lock: Lock,
     head: Option<Shell>,
+    workers: Vec<Shell>,
     /// The places that have a controller's files.
     posts: Vec<(Autoscaler, Post, Sighting)>,
     system: String,
@@ -113,7 +99,10 @@ impl Arming {
         let is_old = |(head, _): (&raylift_core::plan::Node, _)| {
             head.state == MachineState::Running && !lock(&run.memory).created.contains(&head.id)
         };
+        let workers = view.machines.values().filter(|found| !found.machine.is_head());
+        let workers = workers.filter(|found| found.machine.state == MachineState::Running);
         Self {
+            workers: workers.flat_map(|found| found.named_shells("")).map(|(_, shell)| shell).collect(),
             run: run.clone(),
             lock: held.clone(),
             head: view.head_shell(),
@@ -146,8 +135,8 @@ impl Arming {
         }
         let Some(post) = self.post()? else { return Ok(()) };
         let (hosts, before) = (cluster.answering_hosts(), seen.armed.hosts.clone());
-        let (run, sent) = (self.run.clone(), hosts.clone());
-        let (bundle, binary) = files::in_background(move || run.bundle(&seen, &sent)).await?;
+        let (run, sent, head) = (self.run.clone(), hosts.clone(), self.head.clone());
+        let (bundle, binary) = files::in_background(move || run.bundle(&seen, &sent, head.as_ref())).await?;
         let size = bundle.len().to_string();
         let mut args = vec![size.as_str(), if self.is_new { "new" } else { "old" }];
         if let Some(binary) = binary {
@@ -156,20 +145,16 @@ impl Arming {
         }
         let said = post.send("install", &args, &bundle, limit).await?;
 
-        let is_key = |key: &&str| key.chars().all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c));
-        if let Some(key) =
-            said.lines().find_map(|line| line.strip_prefix("key ssh-ed25519 ")).map(str::trim).filter(is_key)
-        {
-            let key = &format!("ssh-ed25519 {key}");
-            let named = cluster.site.powers.grants.ssh_hosts();
-            cluster.revoke(before.iter().filter(|host| !named.contains(host)), None).await;
+        if let Some(key) = said.lines().find_map(|line| parse_key(line.strip_prefix("key ")?)) {
+            *lock(&self.run.controller_key) = Some(key.clone());
+            let (key, mark, named) = (&key, &cluster.site.key_mark(), cluster.site.powers.grants.ssh_hosts());
+            let gone: Vec<_> = before.into_iter().filter(|host| !named.contains(host)).collect();
+            keys::revoke(cluster.site.named_shells(&gone), Some(key), &[]).await;
             // The head first, since the others may share its home.
-            try_join_all(self.head.iter().map(|head| cluster.authorize(head, key))).await?;
+            try_join_all(self.head.iter().map(|head| keys::authorize(head, key, mark))).await?;
             try_join_all(hosts.iter().map(|host| async move {
-                cluster
-                    .authorize(&cluster.site.bare_shell(host), key)
-                    .await
-                    .map_err(|error| error.context(format!("host `{host}`")))
+                let authorized = keys::authorize(&cluster.site.bare_shell(host), key, mark).await;
+                authorized.map_err(|error| error.context(format!("host `{host}`")))
             }))
             .await?;
         }
@@ -190,9 +175,13 @@ impl Arming {
             error.context(doing)
         };
         launcher.progress("head", Phase::SettingUp, "seeing to the controller");
+        if let Some(head) = self.head.as_ref().filter(|_| !self.run.has_pristine_copies.load(Ordering::Relaxed)) {
+            cluster.update_pristine_copies(head, &self.run.scan()).await?;
+        }
         if !std::mem::take(&mut *self.run.arming.lock().await) {
             self.arm().await.map_err(|error| failed("cannot start the controller", error))?;
         }
+        try_join_all(self.workers.iter().map(|worker| self.run.admit_controller(worker))).await?;
         if let Some(post) = self.post()?.filter(|_| on_head) {
             let proof = post.send("prove", &[], b"", cluster.config().raylift.boot_timeout()).await;
             proof.map_err(|error| failed("the controller cannot work from the head", error))?;

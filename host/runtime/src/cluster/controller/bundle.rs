@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::{Armed, FORMAT, Order, Sighting};
 use crate::cluster::Cluster;
 use crate::cluster::run::Run;
+use crate::node::Shell;
 use crate::plugin::machine::Prepared;
 use crate::{Error, ErrorKind, Result, VERSION, credentials, files, secrets};
 
@@ -50,12 +51,16 @@ impl Bundle {
 }
 
 impl Cluster {
-    /// The private key that goes to the head. Hosts that the file names are given a new one instead.
-    pub(super) fn key_to_send(&self) -> Option<PathBuf> {
+    /// Whether a key that is made on the head can reach the workers. A controller that has been sent
+    /// another keeps to that, since its stopped workers know no other.
+    fn can_use_own_key(&self, seen: &Sighting) -> bool {
+        !self.site.powers.grants.ssh_hosts().is_empty() || (self.site.installs_controller_key() && !seen.has_sent_key)
+    }
+
+    /// The private key that goes to the head, if one does.
+    fn key_to_send(&self, seen: &Sighting) -> Option<PathBuf> {
         let (powers, typed) = (&self.site.powers, self.config().raylift.controller_key.as_ref());
-        let own = || {
-            powers.login.key.clone().filter(|_| powers.grants.ssh_hosts().is_empty() && self.config().max_workers > 0)
-        };
+        let own = || powers.login.key.clone().filter(|_| !self.can_use_own_key(seen) && self.config().max_workers > 0);
         typed.map(|typed| self.site.spec.path(&self.launcher.env, typed)).or_else(own)
     }
 
@@ -118,8 +123,8 @@ impl Cluster {
             return Ok(());
         }
         let without = "or set `raylift.autoscaler` to `here` or `off`";
-        let key = self.key_to_send();
-        if key.is_none() && self.site.powers.grants.ssh_hosts().is_empty() && self.config().max_workers > 0 {
+        let key = self.key_to_send(&view.head_files.controller);
+        if key.is_none() && !self.can_use_own_key(&view.head_files.controller) && self.config().max_workers > 0 {
             return Err(Error::new(ErrorKind::InvalidConfig, "the controller on the head needs a key for the workers")
                 .hint(format!("name one in `raylift.controller_key`, {without}")));
         }
@@ -137,8 +142,8 @@ impl Cluster {
     }
 
     /// What goes to the head for its controller, in words.
-    pub(in crate::cluster) fn sent_to_controller(&self) -> Vec<String> {
-        let key = self.key_to_send().map(|key| format!("the SSH key `{}`", key.display()));
+    pub(in crate::cluster) fn sent_to_controller(&self, seen: &Sighting) -> Vec<String> {
+        let key = self.key_to_send(seen).map(|key| format!("the SSH key `{}`", key.display()));
         let credentials = self.credentials_to_send().map(|(name, _)| format!("the file's credential `{name}`"));
         key.into_iter().chain(credentials).filter(|_| self.autoscaler() == Autoscaler::Head).collect()
     }
@@ -159,13 +164,13 @@ impl Run {
         digest(&json!([self.digest(), config]))
     }
 
-    fn order(&self, hosts: &[String]) -> Order {
+    fn order(&self, hosts: &[String], head: Option<&Shell>) -> Order {
         let (cluster, scan) = (&self.cluster, self.scan());
         let (mut spec, on_head) = (self.spec(), cluster.autoscaler() == Autoscaler::Head);
         // Its machines are this user's, whoever it is to the platform.
         spec.prepared = Some(Prepared { account: Some(cluster.creator()), ..spec.prepared.unwrap_or_default() });
         if on_head {
-            (spec.file, spec.working_dir) = (None, "/".into());
+            (spec.file, spec.working_dir, spec.origin) = (None, "/".into(), Default::default());
         }
         Order {
             format: FORMAT,
@@ -173,6 +178,7 @@ impl Run {
             dirs: (!on_head).then(|| cluster.launcher.env.dirs.clone()),
             files: scan.digest.clone(),
             mounts: scan.mounts.iter().map(|mount| mount.target.clone()).collect(),
+            pristine: head.filter(|_| cluster.keeps_pristine_copies()).map(Shell::node_directory),
             hosts: hosts.to_vec(),
             autostop: cluster.config().raylift.autostop,
         }
@@ -211,7 +217,12 @@ impl Run {
     }
 
     /// The archive, and apart from it the binary, which is too large to hold. `hosts` are the named hosts that answer.
-    pub(super) fn bundle(&self, seen: &Sighting, hosts: &[String]) -> Result<(Vec<u8>, Option<File>)> {
+    pub(super) fn bundle(
+        &self,
+        seen: &Sighting,
+        hosts: &[String],
+        head: Option<&Shell>,
+    ) -> Result<(Vec<u8>, Option<File>)> {
         let (cluster, mut bundle, mut binary) = (&self.cluster, Bundle::new(), None);
         let plugin = &cluster.site.provider.guest.plugin;
         let mut armed = Armed {
@@ -224,7 +235,7 @@ impl Run {
             grants: cluster.grants_digest(),
             hosts: hosts.to_vec(),
         };
-        bundle.add_json("order.json", json!(self.order(hosts)))?;
+        bundle.add_json("order.json", json!(self.order(hosts, head)))?;
         // A tenant's are in the order, encrypted.
         if !cluster.is_hosted() {
             bundle.add_json(CREDENTIALS, json!(cluster.credential_values()?))?;
@@ -248,7 +259,7 @@ impl Run {
             for (name, value) in cluster.secret_values()? {
                 bundle.add(&format!("home/config/secrets/{name}"), value.as_bytes())?;
             }
-            if let Some(key) = cluster.key_to_send() {
+            if let Some(key) = cluster.key_to_send(seen) {
                 bundle.add("secrets/key", &fs_err::read(key)?)?;
             }
         }

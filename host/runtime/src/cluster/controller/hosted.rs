@@ -12,7 +12,7 @@ use tokio::task::JoinHandle;
 
 use super::bundle::FALLBACK;
 use super::keep::Controller;
-use super::process::{event_log, read};
+use super::process::event_log;
 use super::{Order, now};
 use crate::cluster::Cluster;
 use crate::cluster::site::Site;
@@ -63,10 +63,8 @@ impl Controllers {
     }
 
     fn start(&self, tenant: &Launcher, directory: &Path) -> Result<()> {
-        let (launcher, mut order) = (
-            tenant.with_sink(event_log(directory.join("events.jsonl"))),
-            read::<Order>(&directory.join("order.json"))?,
-        );
+        let (launcher, mut order) =
+            (tenant.with_sink(event_log(directory.join("events.jsonl"))), Order::read(directory)?);
         let site = Site::new(&launcher, order.spec.clone(), order.spec.unseal(&launcher)?, true)?;
         order.autostop = order.autostop.or(directory.join("one-job").exists().then_some(FALLBACK));
         let controller =
@@ -84,7 +82,8 @@ impl Controllers {
     fn show(&self, directory: &Path) -> String {
         let mut lines = vec![format!("now {}", now())];
         lines.extend(self.runs(directory).then(|| "kept\nruns".to_owned()));
-        let present = ["order.json", "proven", "pause"].into_iter().filter(|name| directory.join(name).exists());
+        let present =
+            ["order.json", "proven", "pause", "removing"].into_iter().filter(|name| directory.join(name).exists());
         lines.extend(present.map(|name| format!("has {name}")));
         let file = |(word, name)| Some(format!("{word} {}", std::fs::read_to_string(directory.join(name)).ok()?));
         lines.extend([("armed", "armed.json"), ("notes", "notes.json"), ("said", "log")].into_iter().filter_map(file));
@@ -103,10 +102,12 @@ impl Controllers {
         match function {
             "show" => return Ok(self.show(directory)),
             "start" => self.start(tenant, directory)?,
-            "pause" => files::write_private(&directory.join(function), b"")?,
+            "pause" => {
+                args.iter().chain([&function]).try_for_each(|name| files::write_private(&directory.join(name), b""))?
+            }
             "install" => {
                 self.halt(directory).await;
-                remove(directory, &["armed.json", "pause", "log"])?;
+                remove(directory, &["armed.json", "pause", "removing", "log"])?;
                 if args.contains(&"new") {
                     remove(directory, &["born", "one-job", "notes.json", "events.jsonl"])?;
                 }
@@ -119,7 +120,7 @@ impl Controllers {
             "stop" | "remove" => {
                 remove(directory, &["born"])?;
                 self.halt(directory).await;
-                remove(directory, &["notes.json"])?;
+                remove(directory, &["notes.json", "removing"])?;
                 if function == "remove" {
                     files::optional(fs_err::remove_dir_all(directory))?;
                 }
@@ -163,11 +164,11 @@ impl Launcher {
     }
 
     pub(crate) fn uploads_of_controllers(&self) -> Result<Vec<String>> {
-        let orders = self
-            .controller_directories()?
-            .into_iter()
-            .filter_map(|directory| read::<Order>(&directory.join("order.json")).ok());
-        Ok(orders.flat_map(|order| order.spec.uploads.into_values()).collect())
+        // An order of a newer format may name any upload, so it fails the sweep.
+        let orders = self.controller_directories()?.into_iter().map(|directory| Order::read(&directory));
+        let orders = orders
+            .filter(|order| order.as_ref().map_or_else(|error| error.kind == crate::ErrorKind::Conflict, |_| true));
+        Ok(orders.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|order| order.spec.uploads.into_values()).collect())
     }
 }
 

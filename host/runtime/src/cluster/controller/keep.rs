@@ -9,15 +9,18 @@ use raylift_core::config::controller::Ending;
 use raylift_core::cost;
 use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Presence};
 use raylift_core::scale::Demand;
+use raylift_core::tags;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::autostop::Timer;
+use super::autostop::{Cause, Timer};
+use super::keys;
 use super::ledger::{Ledger, STEADY_AFTER};
 use super::post::Post;
 use super::process::read;
 use super::{HEAD_NOT_READY, Notes, Order, report};
 use crate::backoff::Backoff;
+use crate::cluster::activity::commands_on;
 use crate::cluster::converge::Converge;
 use crate::cluster::head::{HeadFiles, running_ports};
 use crate::cluster::observe::{Listed, Look, View};
@@ -52,6 +55,7 @@ pub(super) struct Controller {
     gcs: Option<Gcs>,
     last_change: Instant,
     last_scan: Option<Instant>,
+    last_command_check: Instant,
     empty_since: Option<Instant>,
     reported: Option<(Instant, proto::AutoscalingState)>,
     notes: Notes,
@@ -87,6 +91,7 @@ impl Controller {
             gcs: None,
             last_change: Instant::now(),
             last_scan: None,
+            last_command_check: Instant::now(),
             empty_since: None,
             reported: None,
             written: None,
@@ -153,6 +158,7 @@ impl Controller {
     fn write_notes(&mut self) {
         self.notes.failures.clone_from(&self.ledger.failures);
         self.notes.meter = self.timer.meter;
+        (self.notes.autostop, self.notes.deferred) = (self.timer.rule, self.timer.deferred());
         self.notes.ends_at = self.timer.ends_at(self.notes.ends_at);
         if self.written.as_ref() != Some(&self.notes) && self.directory.exists() {
             files::write_cache(&self.directory.join("notes.json"), json!(self.notes).to_string().as_bytes());
@@ -281,7 +287,27 @@ impl Controller {
         for node in view.observed.nodes.iter_mut().filter(|node| syncs && (!node.head || self.order.dirs.is_some())) {
             node.behind = memory.files.get(&node.id) != Some(&scan.digest);
         }
+        // A worker that was off during an `rsync-up` gets the files as it starts.
+        if view.head_files.applied.as_ref().is_some_and(|applied| applied.synced.is_some()) {
+            let starting = view.observed.nodes.iter_mut().filter(|node| !node.serves(&self.run.desired));
+            starting.for_each(|node| node.behind = true);
+        }
         Ok(())
+    }
+
+    /// Keeps the workers that are running a command from counting as idle.
+    async fn spare_commands(&mut self, view: &View, demand: &mut Demand) {
+        let busy: Vec<_> = lock(&self.run.memory).running_commands.iter().cloned().collect();
+        let is_due = self.last_command_check.elapsed() >= RETRY_EVERY;
+        for id in busy {
+            if is_due && commands_on(view.machines.get(&id)).await.is_empty() {
+                lock(&self.run.memory).running_commands.remove(&id);
+            }
+            demand.computers.get_mut(&id).into_iter().flatten().for_each(|computer| computer.idle = None);
+        }
+        if is_due {
+            self.last_command_check = Instant::now();
+        }
     }
 
     fn learn(&mut self, view: &mut View) {
@@ -342,14 +368,12 @@ impl Controller {
             return Ok(Flow::Finished);
         }
         let cluster = self.run.cluster.clone();
-        if let prices = &cluster.config().raylift.prices
-            && !prices.is_empty()
-        {
+        if let Some(prices) = cluster.config().raylift.prices() {
             self.timer.set_rate(cost::hourly(prices, &view.observed));
         }
-        self.timer.tick(&cluster, &ray, &self.notes).await;
-        if let Some((ending, why)) = self.timer.due() {
-            return self.end(&view, ending, why).await;
+        self.timer.tick(&cluster, &view, &ray, &self.notes).await;
+        if let Some(cause) = self.timer.due() {
+            return self.end(&view, cause).await;
         }
         if let Some(why) = self.restraint(&view) {
             self.set_trouble(Some(why));
@@ -366,7 +390,8 @@ impl Controller {
             self.scan(&mut view).await.err().map(|error| format!("it can only remove workers, since {error}"));
         self.converge.lacks_files = unreadable.is_some();
         let reading = ray.ok().flatten().map(|(_, reading)| reading).unwrap_or_default();
-        let (demand, unsteady) = self.ledger.demand(&view, &reading);
+        let (mut demand, unsteady) = self.ledger.demand(&view, &reading);
+        self.spare_commands(&view, &mut demand).await;
         self.converge.yielding = self.converge.lock.is_wanted().await?;
         let round = self.converge.round(&view, Some(&demand)).await?;
         if round.stale {
@@ -396,20 +421,25 @@ impl Controller {
         }))
     }
 
-    async fn end(&mut self, view: &View, ending: Ending, why: String) -> Result<Flow> {
+    async fn end(&mut self, view: &View, cause: Cause) -> Result<Flow> {
         let cluster = self.run.cluster.clone();
         // Whoever held the lock may have used the cluster meanwhile. A head that is gone has no lock.
         if self.converge.take_lock(view, &mut false).await.unwrap_or(false) {
             self.next_list = Instant::now();
             return Ok(Flow::After(Duration::ZERO));
         }
-        let (goal, done) = if ending == Ending::Stop { (Goal::Stop, "stopped") } else { (Goal::Down, "removed") };
-        let words = format!("the cluster is {done} now, since {why}");
+        let (goal, done) = if cause.action == Ending::Stop { (Goal::Stop, "stopped") } else { (Goal::Down, "removed") };
+        let words = format!("the cluster is {done} now, since {}", cause.reason);
         cluster.launcher.note(&words);
         cluster.launcher.witness(cluster.name(), Ok(words));
         self.converge.wind_down().await;
         // A create that is still on its way must show before the head goes.
         sleep((self.last_change + cluster.list_lag()).saturating_duration_since(Instant::now())).await;
+        // A controller on the head ends with it, so only the machine can tell of this afterwards.
+        if let Some((_, head)) = view.head().filter(|_| goal == Goal::Stop) {
+            let tag = tags::from([(tags::AUTOSTOPPED, &cause.tag())]);
+            cluster.launcher.tolerate(head.site.provider.set_tags(&head.machine.id, &tag).await);
+        }
         let mut converge = cluster.ending(goal, &DownOptions::default());
         converge.lock = self.converge.lock.clone();
         if let Err(error) = converge.finish().await.view {
@@ -419,19 +449,24 @@ impl Controller {
             }
             cluster.launcher.warn(&error.message, None);
         }
-        self.notes.ended = Some(format!("its controller {done} it, since {why}"));
+        self.notes.ended = Some(cause.record());
         if goal == Goal::Down && self.order.dirs.is_some() {
             cluster.launcher.tolerate(cluster.forget());
         }
         Ok(Flow::Finished)
     }
 
-    /// Leaves nothing on a head. On this computer the events and the last note stay, for the user to read.
+    /// Leaves only the reason on a head. On this computer the events and the last note stay, for the user to read.
     async fn leave(mut self) {
         let cluster = self.run.cluster.clone();
         if self.order.dirs.is_none() {
             let (launcher, directory) = (cluster.launcher.clone(), self.directory.clone());
-            cluster.revoke(self.order.hosts.iter(), None).await;
+            self.notes
+                .ended
+                .iter()
+                .for_each(|why| files::write_cache(&directory.with_file_name("ended"), why.as_bytes()));
+            let key = cluster.site.spec.on_head.as_ref().and_then(|head| head.public_key.as_deref());
+            keys::revoke(cluster.site.named_shells(&self.order.hosts), key, &[]).await;
             cluster.launcher.tolerate(Post::Here { launcher, directory, on_head: true }.call("clean").await);
             return;
         }

@@ -9,6 +9,7 @@ mod autostop;
 mod bundle;
 mod hosted;
 mod keep;
+mod keys;
 mod ledger;
 mod post;
 mod process;
@@ -48,9 +49,25 @@ struct Order {
     /// The digest of the mounted files, and their targets.
     files: String,
     mounts: Vec<String>,
+    /// The head's own directory, where that has an untouched copy of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pristine: Option<String>,
     /// The named hosts that `up` could reach.
     hosts: Vec<String>,
     autostop: Option<Autostop>,
+}
+
+impl Order {
+    fn read(directory: &std::path::Path) -> crate::Result<Self> {
+        // The format first, since a newer order may not have this one's fields.
+        let order: serde_json::Value = process::read(&directory.join("order.json"))?;
+        if order["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {
+            let message = "the controller is older than the raylift that configured it";
+            let hint = "upgrade the server, or on a head `raylift.controller_binary`";
+            return Err(crate::Error::new(crate::ErrorKind::Conflict, message).hint(hint));
+        }
+        process::read(&directory.join("order.json"))
+    }
 }
 
 /// `armed.json`: what `up` compares, to know whether the controller is as it should be.
@@ -83,6 +100,8 @@ pub(super) struct Notes {
     ends_at: Option<u64>,
     /// Why it has removed or stopped the cluster.
     pub(super) ended: Option<String>,
+    /// What it does once its job has ended.
+    pub(super) deferred: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -103,4 +122,11 @@ pub struct Setback {
 
 fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+#[test]
+fn an_order_of_a_newer_format_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("order.json"), r#"{"format": 2}"#).unwrap();
+    assert_eq!(Order::read(directory.path()).err().unwrap().kind, crate::ErrorKind::Conflict);
 }

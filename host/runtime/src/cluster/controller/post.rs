@@ -42,6 +42,12 @@ pub(in crate::cluster) struct Sighting {
     pub(in crate::cluster) runs: bool,
     pub(super) proven: bool,
     pub(super) paused: bool,
+    /// A `down` or `stop` has begun.
+    pub(in crate::cluster) removing: bool,
+    /// The public half of the key that it has made for itself.
+    pub(in crate::cluster) key: Option<String>,
+    /// It was sent a private key instead.
+    pub(super) has_sent_key: bool,
     /// The last line of one that has ended.
     pub(super) said: String,
     pub(super) armed: Armed,
@@ -66,6 +72,9 @@ impl Sighting {
                 ("has", "order.json") => seen.installed = true,
                 ("has", "proven") => seen.proven = true,
                 ("has", "pause") => seen.paused = true,
+                ("has", "removing") => seen.removing = true,
+                ("has", "secrets/key") => seen.has_sent_key = true,
+                ("key", line) => seen.key = super::keys::parse_key(line),
                 ("armed", json) => seen.armed = serde_json::from_str(json).unwrap_or_default(),
                 ("notes", json) => seen.notes = serde_json::from_str(json).unwrap_or_default(),
                 _ => {}
@@ -153,7 +162,11 @@ impl Post {
     }
 
     pub(super) async fn call(&self, function: &str) -> Result<String> {
-        self.send(function, &[], b"", PATIENCE).await
+        self.call_with(function, &[]).await
+    }
+
+    pub(super) async fn call_with(&self, function: &str, args: &[&str]) -> Result<String> {
+        self.send(function, args, b"", PATIENCE).await
     }
 }
 
@@ -171,7 +184,7 @@ impl Cluster {
     }
 
     pub(super) fn has_files_here(&self) -> bool {
-        self.directory_here().exists()
+        self.namesake.is_none() && self.directory_here().exists()
     }
 
     pub(in crate::cluster) async fn look_here(&self) -> Result<Sighting> {

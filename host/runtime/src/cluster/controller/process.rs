@@ -14,9 +14,9 @@ use raylift_core::text::Secret;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use super::Order;
 use super::bundle::{CREDENTIALS, FALLBACK};
 use super::keep::Controller;
-use super::{FORMAT, Order};
 use crate::cluster::Cluster;
 use crate::cluster::observe::Look;
 use crate::cluster::site::Site;
@@ -66,11 +66,7 @@ fn open(
     directory: &Path,
     sink: Sink,
 ) -> Result<(Cluster, Order)> {
-    let order: Order = read(&directory.join("order.json"))?;
-    if order.format > FORMAT {
-        return Err(Error::new(ErrorKind::Conflict, "the controller's binary is older than the raylift that sent it")
-            .hint("update `raylift.controller_binary`"));
-    }
+    let order = Order::read(directory)?;
     let home = |name: &str| directory.join("home").join(name);
     let own = || Dirs {
         config: home("config"),
@@ -82,7 +78,10 @@ fn open(
     env.dirs = order.dirs.clone().unwrap_or_else(own);
     let mut spec = order.spec.clone();
     let key = Some(directory.join("secrets/key")).filter(|key| key.exists()).unwrap_or_else(|| directory.join("key"));
-    spec.on_head = order.dirs.is_none().then(|| OnHead { key, mounts: order.mounts.clone() });
+    let public_key =
+        fs_err::read_to_string(key.with_extension("pub")).ok().and_then(|line| super::keys::parse_key(&line));
+    let (mounts, pristine) = (order.mounts.clone(), order.pristine.clone());
+    spec.on_head = order.dirs.is_none().then_some(OnHead { key, mounts, pristine, public_key });
 
     let launcher = Launcher::new(env, builtins, sink)?;
     let given: BTreeMap<String, String> = read(&directory.join(CREDENTIALS))?;

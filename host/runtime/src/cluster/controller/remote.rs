@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use raylift_core::config::controller::{Autoscaler, Ending};
 use raylift_core::plan::{Goal, MachineState};
+use raylift_core::tags;
 use raylift_core::text::shorten;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ use super::post::Post;
 use super::{HEAD_NOT_READY, Setback, Sighting};
 use crate::cluster::Cluster;
 use crate::cluster::observe::{Look, View};
+use crate::node::Shell;
 use crate::ray::submission::Submission;
 use crate::{Error, ErrorKind, Result};
 
@@ -115,36 +117,53 @@ impl Cluster {
 
     /// Ends a controller, and removes its files and its logins.
     pub(super) async fn dismiss(&self, post: &Post, seen: &Sighting) -> Result<()> {
-        let head = if let Post::Head(shell) = post { Some(shell.clone()) } else { None };
-        let revoke = self.revoke(seen.armed.hosts.iter(), head.filter(|_| seen.armed.hosts.is_empty()));
-        tokio::join!(post.call("remove"), revoke).0.map(drop)
+        let mut hosts = self.site.named_shells(&seen.armed.hosts);
+        hosts.extend(if let Post::Head(shell) = post { Some(shell.clone()) } else { None });
+        let (key, marks) = (seen.key.as_deref(), [self.site.key_mark()]);
+        tokio::join!(post.call("remove"), super::keys::revoke(hosts, key, &marks)).0.map(drop)
+    }
+
+    /// For a head that stays on after `down`.
+    pub(in crate::cluster) async fn remove_controller_from(&self, head: &Shell) -> Result<()> {
+        let removed = Post::Head(head.clone()).call_with("remove", &["removing"]).await;
+        // Named hosts are cleaned together, at the end.
+        if self.site.powers.grants.ssh_hosts().is_empty() {
+            super::keys::revoke(vec![head.clone()], None, &[self.site.key_mark()]).await;
+        }
+        removed.map(drop).map_err(|error| error.context("cannot end the controller"))
+    }
+
+    /// For a cluster that has been stopped. One on the head has ended with that.
+    pub(in crate::cluster) async fn stop_controller_here(&self) -> Result<()> {
+        if self.has_files_here() { self.here().call("stop").await.map(drop) } else { Ok(()) }
     }
 
     pub(in crate::cluster) async fn dismiss_here(&self) -> Result<()> {
         if self.has_files_here() && !self.is_controller { self.here().call("remove").await.map(drop) } else { Ok(()) }
     }
 
-    /// Keeps the controller from bringing back what is about to be removed or stopped. One whose files
-    /// would not outlast the cluster is only paused, so its autostop still covers a `down` that fails.
-    pub(in crate::cluster) async fn halt_controller(&self, view: &View, goal: Goal) {
-        let head_stays_on = view.head().is_some_and(|(_, found)| found.machine.outlives);
-        for (place, post, seen) in self.posts(view) {
-            let halted = match goal {
-                Goal::Down if place == Autoscaler::Head && head_stays_on => self.dismiss(&post, seen).await,
-                _ => post.call(if goal == Goal::Stop { "stop" } else { "pause" }).await.map(drop),
-            };
-            self.launcher.tolerate(halted.map_err(|error| error.context("cannot end the controller")));
-        }
-    }
-
-    /// Says whether there is one.
-    pub(in crate::cluster) async fn pause_controller(&self, view: &View) -> bool {
-        let posts = self.posts(view);
-        for (_, post, _) in posts.iter().filter(|(.., seen)| !seen.paused) {
-            self.launcher
-                .tolerate(post.call("pause").await.map_err(|error| error.context("cannot pause the controller")));
+    /// Keeps the controller from bringing back what is about to be removed or stopped. Its autostop still
+    /// covers a command that fails or is killed. Says whether there is one.
+    pub(in crate::cluster) async fn pause_controller(&self, view: &View, goal: Goal) -> bool {
+        let (posts, ends_cluster) = (self.posts(view), matches!(goal, Goal::Down | Goal::Stop));
+        for (_, post, _) in posts.iter().filter(|(.., seen)| !seen.paused || (ends_cluster && !seen.removing)) {
+            let paused = post.call_with("pause", if ends_cluster { &["removing"] } else { &[] }).await;
+            self.launcher.tolerate(paused.map_err(|error| error.context("cannot pause the controller")));
         }
         !posts.is_empty()
+    }
+
+    /// When and why autostop has ended the cluster, where a record of that is left.
+    pub(in crate::cluster) async fn why_it_ended(&self, view: &View) -> Option<String> {
+        let tagged = || super::autostop::explain_tag(view.head()?.1.machine.tag(tags::AUTOSTOPPED)?);
+        if let Some(why) = view.controller_here.notes.ended.clone().or_else(tagged) {
+            return Some(why);
+        }
+        let hosts = self.site.named_shells(&self.answering_hosts());
+        let script = r#"cat "/var/tmp/raylift-$UID/$1/ended" 2>/dev/null"#;
+        let read = |host: Shell| async move { host.link.script(script, &[&host.cluster_slug], b"").await };
+        let texts = futures_util::future::join_all(hosts.into_iter().map(read)).await;
+        texts.into_iter().flatten().map(|output| shorten(output.stdout.trim(), 500)).find(|text| !text.is_empty())
     }
 
     async fn post(&self) -> Result<Post> {

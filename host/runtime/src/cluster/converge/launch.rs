@@ -128,7 +128,7 @@ impl Converge {
             return Ok(());
         } else if !run.keeps() {
             self.before_changes(&changes, view).await?;
-            self.first_plan.get_or_insert_with(|| plan.lines());
+            self.first_plan.get_or_insert_with(|| run.lines(plan));
         } else {
             // Setting up a new worker is no decision of its own.
             let decided =

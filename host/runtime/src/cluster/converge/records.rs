@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use raylift_core::config::Config;
-use raylift_core::plan::{Action, Origin, Step};
-use raylift_core::tags;
+use raylift_core::plan::{Action, Step};
 use raylift_core::text::shorten;
 use serde_json::Value;
 
 use super::Converge;
 use crate::Result;
 use crate::cluster::controller::Arming;
-use crate::cluster::head::{Applied, Place};
+use crate::cluster::head::Place;
 use crate::cluster::observe::View;
 use crate::cluster::site::Site;
 use crate::event::Phase;
-use crate::node::setup::{Guard, stop_monitor};
+use crate::node::RunEnv;
+use crate::node::processes::Stop;
+use crate::node::setup::Guard;
 use crate::plugin::machine::Prepared;
 use crate::spec::Spec;
 
@@ -62,7 +63,8 @@ impl Converge {
         self.elsewhere.iter().filter(|site| !site.vacated).map(|site| &site.spec).collect()
     }
 
-    async fn record_on_head(&self, view: &View, former: &[&Spec]) -> Result<()> {
+    /// `is_done` says that every node has this run's files.
+    async fn record_on_head(&self, view: &View, former: &[&Spec], is_done: bool) -> Result<()> {
         let (cluster, digest) = (&self.run.cluster, self.run.digest());
         let Some(shell) = view.head_shell() else { return Ok(()) };
         let previous = view.head_files.applied.clone().unwrap_or_default();
@@ -73,12 +75,14 @@ impl Converge {
             .chain([&cluster.site.spec])
             .collect();
         let generation = previous.generation.saturating_add((previous.digest != digest).into());
+        let synced = previous.synced.clone().filter(|_| !is_done);
         if generation != previous.generation
+            || synced.is_some() != previous.synced.is_some()
             || previous.controller != cluster.controlling_computer()
             || !previous.places.iter().map(|place| &place.location).eq(specs.iter().map(|spec| &spec.location))
         {
             self.lock.confirm().await?;
-            Applied::new(generation, &digest, cluster, &specs).write(&shell).await?;
+            previous.next(generation, &digest, cluster, &specs).with_synced(synced).write(&shell).await?;
         }
         cluster.launcher.store.set_generation(cluster.name().as_str(), generation, &digest)
     }
@@ -92,11 +96,12 @@ impl Converge {
         // An edit that has changed no machine may still change what each counts as.
         cluster.claim(view, [], false)?;
         store.save(&self.run.spec(), &[])?;
+        cluster.remember_upload(&self.run.scan());
         if !self.elsewhere.is_empty() {
             store.vacate_all_but(cluster.name().as_str(), &cluster.site.spec.location)?;
         }
         match view.head_files.applied.as_ref().filter(|applied| applied.digest == self.run.digest()) {
-            _ if self.lock.is_held() => self.record_on_head(view, &[]).await,
+            _ if self.lock.is_held() => self.record_on_head(view, &[], true).await,
             Some(applied) => store.set_generation(cluster.name().as_str(), applied.generation, &applied.digest),
             None => Ok(()),
         }
@@ -117,17 +122,15 @@ impl Converge {
         }
         // Again, since an `up` that held the lock may have armed another.
         if run.ends_scaling() && !std::mem::replace(&mut self.told_controller, true) {
-            run.cluster.halt_controller(view, run.desired.goal).await;
+            run.cluster.pause_controller(view, run.desired.goal).await;
         }
         if !self.lock.is_held() {
             return Ok(());
         }
-        let from_ray = view.head().is_some_and(|(node, found)| {
-            node.origin == Origin::Foreign && found.machine.tag(tags::CLUSTER_ID).is_none()
-        });
-        if let Some(shell) = view.head_shell().filter(|_| from_ray) {
+        let from_ray = view.head().map(|(_, found)| found).filter(|found| found.is_from_ray());
+        if let Some((shell, head)) = view.head_shell().zip(from_ray) {
             run.cluster.launcher.progress("head", Phase::SettingUp, "stopping Ray's own autoscaler");
-            match stop_monitor(&shell).await {
+            match shell.stop(Stop::Monitor, &head.ray_identity(0), RunEnv::Container).await {
                 Err(error) if run.is_up() && view.gcs.is_some() => return Err(error),
                 _ => {}
             }
@@ -135,7 +138,7 @@ impl Converge {
         if !run.is_up() {
             return Ok(());
         }
-        self.record_on_head(view, &self.former_places()).await?;
+        self.record_on_head(view, &self.former_places(), false).await?;
         // At once, so that autostop covers a run that is killed. The last step tells of any failure.
         let comes_now = changes.iter().any(|step| step.action == Action::Control);
         if view.observed.controller_due.is_some() && !std::mem::replace(&mut self.told_controller, true) && !comes_now {

@@ -125,13 +125,29 @@ impl Cluster {
     /// A line of a plan that is about the whole cluster.
     fn whole(&self, action: &'static str, reason: impl Into<String>) -> Line {
         let nodes = vec![self.name().to_string()];
-        Line { action, node_type: String::new(), count: 1, reason: reason.into(), nodes, field: None }
+        Line {
+            action,
+            node_type: String::new(),
+            count: 1,
+            reason: reason.into(),
+            nodes,
+            field: None,
+            files: Vec::new(),
+        }
     }
 
     /// Of a cluster that exists.
     fn proposal(&self, plan: &[Line]) -> Proposal {
         let (cluster, provider) = (self.name().to_string(), self.provider().to_owned());
         Proposal { cluster, provider, plan: plan.to_vec(), ..Proposal::default() }
+    }
+
+    /// For a plan that ends or restarts the cluster.
+    fn destructive_proposal(&self, plan: &[Line], seen: &Observation, interrupted_jobs: Vec<String>) -> Proposal {
+        let creator = seen.tags.get(tags::CREATOR).filter(|creator| !creator.is_empty());
+        let (location, launched_by) =
+            (Some(self.site.spec.location.clone()), creator.map(|name| self.launcher.clean(name)));
+        Proposal { location, launched_by, interrupted_jobs, ..self.proposal(plan) }
     }
 
     fn propose(&self, plan: &[Line]) {

@@ -73,9 +73,15 @@ impl Cluster {
         }
     }
 
+    /// The running jobs, as the user is shown them.
     pub(super) async fn running_jobs(&self, seen: &Observation) -> Vec<String> {
+        self.job_lines(self.list_running_jobs(seen).await)
+    }
+
+    /// Their entry points, or why they are not known.
+    pub(in crate::cluster) async fn list_running_jobs(&self, seen: &Observation) -> Result<Vec<String>, String> {
         if !self.config().raylift.wait_for_ray || seen.dashboards.is_empty() {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let list = async {
             let (dashboard, _) = self.find_dashboard(seen).await?;
@@ -84,10 +90,10 @@ impl Cluster {
         };
         match list.await {
             // An edit may be what mends a cluster that has never come up.
-            Err::<_, Error>(_) if !seen.is_running() => Vec::new(),
+            Err::<_, Error>(_) if !seen.is_running() => Ok(Vec::new()),
             // One that has gone since it was seen has no jobs.
-            Err(_) if self.look().await.is_ok_and(|now| !now.is_running()) => Vec::new(),
-            jobs => self.job_lines(jobs.map_err(|error| error.message.clone())),
+            Err(_) if self.look().await.is_ok_and(|now| !now.is_running()) => Ok(Vec::new()),
+            jobs => jobs.map_err(|error| error.message.clone()),
         }
     }
 
@@ -188,11 +194,15 @@ impl Cluster {
     }
 
     pub(super) fn forget_client(&self) -> Result<()> {
+        if self.namesake.is_some() {
+            return Ok(());
+        }
         Ok(files::optional(fs_err::remove_dir_all(self.client_directory())).map(drop)?)
     }
 
     pub(in crate::cluster) async fn managed_client_env(&self) -> Result<Vec<(String, String)>> {
-        let seen = self.locate().await?.0.site.provider.observe(Motive::Client, false).await?;
+        let site = self.locate().await?.0.site;
+        let seen = site.provider.observe(Motive::Client, false).await?;
         self.require_running(&seen)?;
         let missing =
             || Error::new(ErrorKind::NotFound, format!("`{}` gives no address for a Ray client", self.provider()));
@@ -204,6 +214,14 @@ impl Cluster {
             let path = self.client_directory().join(name);
             files::write_private(&path, pem.expose().as_bytes())?;
             variables.push((variable.into(), path.display().to_string()));
+        }
+        if let Some(route) = &seen.client_route
+            && let Some(token) = site.powers.ray_token(route).await?
+        {
+            let path = self.client_directory().join("auth_token");
+            files::write_private(&path, token.expose().as_bytes())?;
+            variables.push(("RAY_AUTH_MODE".into(), "token".into()));
+            variables.push(("RAY_AUTH_TOKEN_PATH".into(), path.display().to_string()));
         }
         Ok(variables)
     }

@@ -3,11 +3,11 @@
 use raylift_core::plan::{ClusterState, Line};
 
 use super::up::UNIT;
-use crate::cluster::approval::ask;
 use crate::cluster::lifecycle::MAY_BE_RUNNING;
+use crate::cluster::question::{Question, ask};
 use crate::cluster::wait::Vigil;
 use crate::cluster::{Cluster, DownOptions, Removal};
-use crate::event::{Event, Proposal};
+use crate::event::Event;
 use crate::plugin::managed::Observation;
 use crate::{Error, ErrorKind, Result};
 
@@ -25,13 +25,15 @@ impl Cluster {
     /// Shows the plan, and fails without leave. Says whether to go on.
     async fn may_end(&self, plan: &[Line], seen: &Observation, options: &DownOptions, verb: &str) -> Result<bool> {
         let interrupted_jobs = self.running_jobs(seen).await;
-        self.launcher.emit(Event::Plan(Proposal { interrupted_jobs, ..self.proposal(plan) }));
+        self.launcher.emit(Event::Plan(self.destructive_proposal(plan, seen, interrupted_jobs)));
         if options.dry_run {
             self.launcher.tolerate(self.check_present_owner(seen, options.adopt).await);
             return Ok(false);
         }
         self.check_present_owner(seen, options.adopt).await?;
-        ask(options.confirm.as_ref(), format!("{verb} cluster `{}`?", self.name())).await.map(|()| true)
+        ask(options.confirm.as_ref(), Question::new(format!("{verb} cluster `{}`?", self.name()), []))
+            .await
+            .map(|()| true)
     }
 
     pub(in crate::cluster) async fn until_state(&self, wanted: ClusterState) -> Result<()> {
@@ -47,6 +49,7 @@ impl Cluster {
     }
 
     pub(in crate::cluster) async fn managed_stop(&self, options: &DownOptions) -> Result<Removal> {
+        let _lock = self.lock_unless(options.dry_run).await?;
         let (cluster, seen) = self.locate().await?;
         // The platform may not yet show the start that an interrupted `up` has asked for.
         let is_settled = self.launcher.store.intents(self.name().as_str()).unwrap_or_default().is_empty();
@@ -65,6 +68,7 @@ impl Cluster {
     }
 
     async fn remove_whole(&self, options: &DownOptions) -> Result<Removal> {
+        let _lock = self.lock_unless(options.dry_run).await?;
         let (cluster, seen) = self.locate().await?;
         let plan = Vec::from_iter(
             seen.exists().then(|| self.whole("terminate", format!("in {}", cluster.site.spec.location))),
@@ -79,7 +83,9 @@ impl Cluster {
             gone.await.map_err(|error| error.context(MAY_BE_RUNNING))?;
             // The record may be of another cluster of this name, which is still in its own place.
             let record = self.launcher.store.record(self.name().as_str()).ok().flatten();
-            if !seen.exists() || record.is_none_or(|record| record.spec.location == cluster.site.spec.location) {
+            let is_own =
+                !seen.exists() || record.is_none_or(|record| record.spec.location == cluster.site.spec.location);
+            if is_own {
                 self.launcher.tolerate(self.forget().and_then(|()| self.forget_client()));
             }
             if seen.exists() {

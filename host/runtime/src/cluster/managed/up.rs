@@ -5,8 +5,9 @@ use raylift_core::shell::quote;
 use raylift_core::tags::{self, Tags};
 
 use crate::backoff::{MAX_RETRIES, Retries};
-use crate::cluster::approval::{ask, conflict, would_end};
+use crate::cluster::approval::{conflict, would_end};
 use crate::cluster::create::uuid;
+use crate::cluster::question::{Question, ask};
 use crate::cluster::{Cluster, Purpose, Status, Summary, UpOptions, WaitOptions};
 use crate::event::{Event, Proposal};
 use crate::plugin::managed::{Change, Effect, Motive, Observation};
@@ -89,11 +90,13 @@ impl Cluster {
 
     /// Starts it as it is. Only `up` applies an edit.
     pub(in crate::cluster) async fn managed_start(&self, options: &UpOptions) -> Result<Summary> {
+        let lock = self.lock_unless(options.dry_run).await?;
         let (cluster, seen) = self.locate().await?;
         if !seen.exists() {
             let message = format!("there is no cluster `{}` to start", self.name());
             return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));
         } else if !matches!(seen.state, ClusterState::Stopped | ClusterState::Failed) {
+            drop(lock);
             let status = if options.dry_run {
                 cluster.describe(&seen, None)
             } else {
@@ -108,9 +111,10 @@ impl Cluster {
             return Ok(Summary::new(false, plan, cluster.describe(&seen, None)));
         }
         cluster.check_present_owner(&seen, options.adopt).await?;
-        ask(options.confirm.as_ref(), "Apply this plan?".into()).await?;
+        ask(options.confirm.as_ref(), Question::new("Apply this plan?", [])).await?;
         let _room = cluster.claim_most(false)?;
         cluster.site.provider.power(true, &[]).await?;
+        drop(lock);
         let status = cluster.ready(None, options).await;
         self.keep_journal();
         Ok(Summary::new(true, plan, status?))
@@ -134,15 +138,15 @@ impl Attempt<'_> {
 
     /// Observes and applies until that has gone through. Gives the observation where it applied nothing.
     async fn converge(&mut self) -> Result<Option<Observation>> {
-        let _lock = if self.options.dry_run { None } else { Some(self.cluster.lock_locally().await?) };
-        let mut retries = Retries::new(MAX_RETRIES);
+        let _lock = self.cluster.lock_unless(self.options.dry_run).await?;
+        let (mut retries, mut is_prepared_again) = (Retries::new(MAX_RETRIES), false);
         loop {
             let seen = self.cluster.site.provider.observe(Motive::Plan, true).await;
             // `observe` has had its own retries.
             let (was_seen, outcome) = (seen.is_ok(), async { self.round(seen?).await }.await);
             match outcome {
                 Err(error) if was_seen && retries.allow(&error).await => {}
-                Err(error) if error.kind == ErrorKind::NotFound => {
+                Err(error) if error.kind == ErrorKind::NotFound && !std::mem::replace(&mut is_prepared_again, true) => {
                     let purpose = if self.options.dry_run { Purpose::DryRun } else { Purpose::Launch };
                     self.cluster =
                         self.cluster.prepared_again(purpose, self.options.confirm.clone()).await?.ok_or(error)?;
@@ -234,7 +238,9 @@ impl Attempt<'_> {
         let plan: Vec<_> = changes.iter().map(|change| cluster.line(change)).collect();
         let jobs = if restarts { cluster.running_jobs(seen).await } else { Vec::new() };
         let (new, sends) = (!seen.exists(), cluster.references().collect());
-        let proposal = Proposal { new, interrupted_jobs: jobs.clone(), sends, ..cluster.proposal(&plan) };
+        let shown =
+            if restarts { cluster.destructive_proposal(&plan, seen, jobs.clone()) } else { cluster.proposal(&plan) };
+        let proposal = Proposal { new, sends, ..shown };
         cluster.launcher.emit(Event::Plan(proposal));
         self.plan.extend(plan);
         if let Some(change) = refused {
@@ -259,7 +265,10 @@ impl Attempt<'_> {
         }
         let question =
             if restarts { format!("Restart cluster `{}`?", cluster.name()) } else { "Apply this plan?".into() };
-        ask(options.confirm.as_ref(), question).await.map_err(|error| match error.kind {
+        let restarting = changes.iter().filter(|change| change.effect == Effect::Restart);
+        let question = Question::new(question, restarting.map(|change| cluster.line(change).to_string()));
+        let confirm = options.confirm.as_ref().filter(|_| restarts || !options.asks_only_if_destructive);
+        ask(confirm, question).await.map_err(|error| match error.kind {
             ErrorKind::Usage if restarts && !options.update => error.hint("pass `-y --update` to say yes"),
             _ => error,
         })?;

@@ -22,11 +22,13 @@ find_program() {
 
 show() {
   echo "system $OSTYPE $HOSTTYPE"
+  [ -e "$dir.removing" ] && echo "has removing"
   [ -d "$dir" ] || return 0
+  [ -s "$dir/key.pub" ] && echo "key $(<"$dir/key.pub")"
   echo "now $(date +%s)"
   is_running keeper && echo kept
   if is_running pid; then echo runs; else echo "said $(tail -n 1 "$dir/log" 2>/dev/null)"; fi
-  for file in order.json proven pause; do [ -e "$dir/$file" ] && echo "has $file"; done
+  for file in order.json proven pause secrets/key; do [ -e "$dir/$file" ] && echo "has $file"; done
   for file in armed notes; do [ -s "$dir/$file.json" ] && printf '%s %s\n' "$file" "$(<"$dir/$file.json")"; done
   return 0
 }
@@ -60,7 +62,7 @@ install() { # BYTES (new | old) [RECEIVED_BINARY]
   local mask
   mask=$(umask)
   receive "$1" && halt || return
-  rm -rf armed.json proven pause secrets home/config
+  rm -rf armed.json proven pause "$dir.removing" secrets home/config
   [ "$2" = old ] || rm -rf born one-job job job.json notes.json events.jsonl
   [ -z "${3-}" ] || { chmod 700 "$3" && mv -f "$3" raylift; } || return
   tar -xf bundle.tar && rm bundle.tar || return
@@ -95,12 +97,14 @@ prove() {
   "${raylift[@]}" __controller prove "$dir" </dev/null && : >"$dir/proven"
 }
 
-pause() {
+# The mark of a removal is beside the directory, since on a head it must outlast that.
+pause() { # [removing]
+  [ -z "${1-}" ] || : >"$dir.removing"
   : >"$dir/pause"
 }
 
 stop() {
-  halt && rm -f "$dir/born" "$dir/notes.json"
+  halt && rm -f "$dir/born" "$dir/notes.json" "$dir.removing"
 }
 
 clean() {
@@ -112,8 +116,9 @@ clean() {
   rm -rf "$dir"
 }
 
-remove() {
-  halt && clean
+remove() { # [removing]
+  halt && clean || return
+  [ -n "${1-}" ] || rm -f "$dir.removing"
 }
 
 events() { # LINES [follow]

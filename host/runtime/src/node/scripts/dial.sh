@@ -4,10 +4,10 @@
 for address in 127.0.0.1 "$1"; do
   if { exec 3<>"/dev/tcp/$address/$2"; } 2>/dev/null; then
     echo open
-    cat <&3 &
-    cat >&3
-    kill $! 2>/dev/null
-    exit
+    # Either side may be the one that closes.
+    exec 4<&0
+    { cat <&4 >&3; kill $$; } &>/dev/null &
+    exec cat <&3
   fi
 done
 said=$(LC_ALL=C bash -c 'exec 3<>"/dev/tcp/127.0.0.1/$0"' "$2" 2>&1)

@@ -1,9 +1,13 @@
 # Usage: STAGING_DIRECTORY ADOPTING
-# Prints three lines: Ray's token, the applied config and, when adopting, the config of `ray up`.
+# Prints three lines: Ray's token, the applied config and, when adopting, the config of `ray up`. A line for
+# each deferred action follows, with the seconds since its waiting process was last heard from.
 first() {
   for file; do [ -s "$file" ] && [ -r "$file" ] && { text=$(<"$file"); printf %s "${text//[$'\r\n']/}"; break; }; done
   echo
 }
-first "$state/token" "$1/~/.ray/auth_token" ~/.ray/auth_token
+first "$state/token" "$node/auth_token" "$1/~/.ray/auth_token" "$shared_token"
 first "$state/applied.json"
 if [ -n "$2" ]; then first "$1/~/ray_bootstrap_config.yaml" ~/ray_bootstrap_config.yaml; else echo; fi
+for file in "$state"/deferred/*; do
+  [ -s "$file" ] && echo "deferred $(($(date +%s) - $(date -r "$file" +%s))) $(first "$file")"
+done

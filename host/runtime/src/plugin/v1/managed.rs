@@ -116,6 +116,7 @@ impl Reader<'_> {
         };
         // First, so that their secrets are hidden in all the rest.
         let dashboards = routes("dashboard").take(8).map(route).collect();
+        let client_route = routes("client").next().map(route);
         let node = |node: &wit::Node| ManagedNode {
             id: self.line(&node.id),
             head: node.head,
@@ -138,6 +139,7 @@ impl Reader<'_> {
             details: raw.details.iter().take(MAX_DETAILS).map(detail).collect(),
             state: raw.state.into(),
             raw: Arc::new(raw),
+            client_route,
             dashboards,
         })
     }

@@ -207,7 +207,10 @@ impl Reader<'_> {
         };
         let in_words =
             |error: &Error| error.hint.iter().fold(error.message.clone(), |said, hint| format!("{said}; {hint}"));
+        let extra = self.json(&machine.extra)?;
         Ok(Machine {
+            cannot_stop: extra["cannot_stop"] == true,
+            on_demand: extra["on_demand"] == true,
             gcs: route("gcs"),
             dashboard: route("dashboard"),
             id: self.exact("id", machine.id)?,

@@ -1,12 +1,15 @@
-//! A backup of a running server, as a compressed tar archive. The server's key is not in it.
+//! A backup of a running server, as a compressed tar archive that is encrypted with the server's key.
+
+mod cipher;
 
 use std::fs::File;
-use std::io::Seek;
+use std::io::{Read, Seek};
 use std::path::Path;
 
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use raylift_runtime::hosting::Seal;
 use raylift_runtime::{Error, ErrorKind, Result, files};
 use rusqlite::Connection;
 
@@ -35,7 +38,7 @@ fn add_file(archive: &mut Archive, path: &Path, name: &Path) -> std::io::Result<
 }
 
 /// The server's database comes first, so an operation that ends meanwhile is only done again.
-pub(crate) fn make(directory: &Path) -> Result<File> {
+pub(crate) fn make(directory: &Path, seal: &Seal) -> Result<File> {
     files::private_dir(&directory.join("cache"))?;
     let mut archive =
         tar::Builder::new(GzEncoder::new(tempfile::tempfile_in(directory.join("cache"))?, Compression::fast()));
@@ -57,8 +60,22 @@ pub(crate) fn make(directory: &Path) -> Result<File> {
             )?;
         }
     }
-    let mut file = archive.into_inner()?.finish()?;
+    let (mut plain, mut file) = (archive.into_inner()?.finish()?, tempfile::tempfile_in(directory.join("cache"))?);
+    plain.rewind()?;
+    cipher::encrypt(seal, plain, &file)?;
     Ok(file.rewind().map(|()| file)?)
+}
+
+/// The archive in a backup. Those of version 0.1 are not encrypted.
+fn archive_in(backup: &Path, seal: &Seal, scratch: &Path) -> std::io::Result<File> {
+    let (mut file, mut start) = (File::open(backup)?, Vec::new());
+    (&file).take(cipher::MAGIC.len() as u64).read_to_end(&mut start)?;
+    if start == cipher::MAGIC {
+        let plain = tempfile::tempfile_in(scratch)?;
+        cipher::decrypt(seal, &file, &plain)?;
+        file = plain;
+    }
+    file.rewind().map(|()| file)
 }
 
 /// Into a directory that has at most the key. It is left as it was unless the whole backup can be read, and the key fits.
@@ -69,9 +86,9 @@ pub async fn restore(backup: &Path, options: &Options) -> Result<()> {
             .hint("restore into a new directory"));
     }
     files::private_dir(directory)?;
-    let draft = tempfile::tempdir_in(directory)?;
+    let (draft, seal) = (tempfile::tempdir_in(directory)?, key(&options.key_path(), false)?);
     let unpack = || {
-        let mut archive = tar::Archive::new(GzDecoder::new(File::open(backup)?));
+        let mut archive = tar::Archive::new(GzDecoder::new(archive_in(backup, &seal, draft.path())?));
         archive.unpack(draft.path())?;
         // The checksum is at the very end.
         std::io::copy(&mut archive.into_inner(), &mut std::io::sink())?;
@@ -83,7 +100,7 @@ pub async fn restore(backup: &Path, options: &Options) -> Result<()> {
             format!("cannot restore `{}`: {}", backup.display(), raylift_runtime::chain(&error)),
         )
     })?;
-    Database::open(&draft.path().join(database::FILE), &key(&options.key_path(), false)?).await?;
+    Database::open(&draft.path().join(database::FILE), &seal).await?;
     Ok(["tenants", database::FILE].iter().try_for_each(|name| {
         files::optional(fs_err::rename(draft.path().join(name), directory.join(name))).map(drop)
     })?)

@@ -1,0 +1,105 @@
+//! Finding and ending the processes that belong to one node.
+
+use std::time::Duration;
+
+use data_encoding::HEXLOWER;
+use raylift_core::shell::quote;
+use raylift_core::text::shorten;
+
+use super::{Link, RunEnv, Shell, scripts};
+use crate::Result;
+
+/// Start commands get it, with the name of the node's directory.
+pub(crate) const NODE_VARIABLE: &str = "RAYLIFT_NODE";
+const LIST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How a node's Ray is told from another on the same host.
+#[derive(Clone, Default)]
+pub(crate) struct RayIdentity {
+    pub(crate) instance_id: String,
+    pub(crate) head: bool,
+    /// `ray up` started it, so it has no mark.
+    pub(crate) unmarked: bool,
+    /// The head's address and the port of its GCS, where they are known.
+    pub(crate) gcs: Option<(String, u16)>,
+}
+
+/// Each includes the one before it.
+#[derive(Clone, Copy)]
+pub(crate) enum Stop {
+    /// Ray's own autoscaler, which never runs beside raylift.
+    Monitor,
+    Ray,
+    /// All that the start commands left running.
+    Node,
+    /// Also the commands that raylift runs for the user.
+    Everything,
+}
+
+/// A command that raylift has started for the user, and that has not ended.
+pub(crate) struct RunningCommand {
+    pub(crate) id: String,
+    pub(crate) text: String,
+}
+
+impl Shell {
+    fn stop_arguments(&self, what: Stop, ray: &RayIdentity) -> Vec<String> {
+        let what = match what {
+            Stop::Monitor => "monitor",
+            Stop::Ray => "ray",
+            Stop::Node => "node",
+            Stop::Everything => "everything",
+        };
+        let role = match (ray.head, ray.unmarked) {
+            (true, true) => "foreign-head",
+            (true, false) => "head",
+            (false, _) => "worker",
+        };
+        let gcs = ray.gcs.iter().flat_map(|(host, port)| [host.clone(), port.to_string()]);
+        [what, &self.command_mark(), &ray.instance_id, role].map(str::to_owned).into_iter().chain(gcs).collect()
+    }
+
+    pub(crate) async fn stop(&self, what: Stop, ray: &RayIdentity, place: RunEnv) -> Result<()> {
+        let doing = match (&self.link, what) {
+            // There it only reports, since no `localhost` file has a provider that Ray knows.
+            (Link::Local { .. }, Stop::Monitor) => return Ok(()),
+            (Link::Local { tree, .. }, _) => return tree.stop_ray().await,
+            (_, Stop::Monitor) => "stop Ray's autoscaler",
+            _ => "stop Ray",
+        };
+        let args = self.stop_arguments(what, ray);
+        let args: Vec<_> = args.iter().map(String::as_str).collect();
+        self.node_script(scripts::STOP, &args, b"", place).await?.or_fail(doing).map(drop)
+    }
+
+    /// The script that a start command runs in place of `ray stop`.
+    pub(super) fn stop_script(&self, ray: &RayIdentity) -> String {
+        let Link::Ssh(_) = self.link else { return String::new() };
+        let args: Vec<_> = self.stop_arguments(Stop::Ray, ray).iter().map(|arg| quote(arg)).collect();
+        format!("set -- {} {}\n{}{}", quote(&self.node), args.join(" "), scripts::NODE_DIR, scripts::STOP)
+    }
+
+    /// Local nodes of one name may belong to clusters of different state directories.
+    fn command_mark(&self) -> String {
+        let home = if let Link::Local { tree, .. } = &self.link { tree.home() } else { Default::default() };
+        raylift_core::hash::sha256_hex(format!("{} {}", self.node, home.display()))[..16].to_owned()
+    }
+
+    /// Shell text that does nothing, and by which [`Self::running_commands`] finds the shell that has it.
+    pub(crate) fn command_label(&self, id: &str, command: &str) -> String {
+        let text = HEXLOWER.encode(shorten(command.trim_start_matches(":\n").trim(), 100).as_bytes());
+        format!(": raylift-command:{}:{id}:{text}; ", self.command_mark())
+    }
+
+    pub(crate) async fn running_commands(&self) -> Result<Vec<RunningCommand>> {
+        let args = [&*self.command_mark(), if self.container.is_some() { "any-user" } else { "" }];
+        let output = tokio::time::timeout(LIST_TIMEOUT, self.link.script(scripts::COMMANDS, &args, b"")).await;
+        let labels = output.map_err(|_| self.link.lost("it does not answer"))??.or_fail("list its commands")?;
+        let parse = |label: &str| {
+            let mut parts = label.split(':').skip(2);
+            let (id, text) = (parts.next()?.to_owned(), HEXLOWER.decode(parts.next()?.as_bytes()).ok()?);
+            Some(RunningCommand { id, text: String::from_utf8_lossy(&text).into_owned() })
+        };
+        Ok(labels.lines().filter_map(parse).collect())
+    }
+}

@@ -1,0 +1,96 @@
+//! Running rsync between this machine and a directory on a node.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use raylift_core::config::Config;
+use raylift_core::shell::{quote, quote_path};
+use raylift_core::text::shorten;
+
+use crate::node::link::{MAX_BULK_BYTES, communicate};
+use crate::node::{Link, RunEnv, Shell};
+use crate::ssh::not_run;
+use crate::{Error, ErrorKind, Result};
+
+/// One run of rsync.
+pub(super) struct Rsync<'a> {
+    pub(super) shell: &'a Shell,
+    pub(super) place: RunEnv,
+    /// On the node. rsync runs in it, so that it takes no character of its name for a wildcard.
+    pub(super) directory: &'a str,
+    pub(super) flags: Vec<String>,
+    /// The paths to copy, where that is not everything.
+    pub(super) only: Option<&'a [PathBuf]>,
+}
+
+pub(super) fn filter_flags(config: &Config) -> impl Iterator<Item = String> {
+    let excludes = config.rsync_exclude.iter().map(|pattern| format!("--exclude={pattern}"));
+    excludes.chain(config.rsync_filter.iter().map(|file| format!("--filter=dir-merge,- {file}")))
+}
+
+/// To rsync, a final slash means a directory's contents.
+pub(super) fn contents_of(directory: &Path) -> OsString {
+    directory.join("").into_os_string()
+}
+
+impl Rsync<'_> {
+    /// `name` is empty for the directory itself, which is made with `mode` if it is missing.
+    pub(super) async fn send(self, local: &OsStr, name: &str, mode: u32) -> Result<()> {
+        let prepare = format!("mkdir -p -m {:o} {} && ", mode & 0o777 | 0o700, quote_path(self.directory));
+        self.run(&prepare, name, |remote| [local.to_owned(), remote]).await.map(drop)
+    }
+
+    /// Returns what rsync printed.
+    pub(super) async fn fetch(self, name: &str, local: &OsStr) -> Result<Vec<u8>> {
+        let is_pattern = name.contains(['*', '?', '[']) && matches!(self.shell.link, Link::Ssh(_));
+        let escape = |c: char| (is_pattern && "*?[\\".contains(c)).then_some('\\').into_iter().chain([c]);
+        self.run("", &name.chars().flat_map(escape).collect::<String>(), |remote| [remote, local.to_owned()]).await
+    }
+
+    async fn run(self, prepare: &str, name: &str, ends: impl FnOnce(OsString) -> [OsString; 2]) -> Result<Vec<u8>> {
+        let launcher = &self.shell.launcher;
+        let mut command = launcher.env.command("rsync");
+        // Owners and groups mean nothing on another machine.
+        command.args(["-lptz", "--protect-args"]).args(&self.flags);
+        command.args(self.only.into_iter().flat_map(|_| ["--files-from=-", "--from0", "--no-implied-dirs"]));
+        // Without the `./`, rsync takes a name that starts with `#` for a comment.
+        let list = self.only.into_iter().flatten().map(|path| [b"./", path.as_os_str().as_bytes(), b"\0"].concat());
+
+        let (remote, _turn) = match &self.shell.link {
+            Link::Local { .. } => (format!("{}/{name}", self.directory), None),
+            Link::Ssh(connection) => {
+                connection.open().await?;
+                // rsync splits this itself, and takes a doubled quote for one.
+                let words = connection.options().into_iter().map(|word| format!(" '{}'", word.replace('\'', "''")));
+                command.arg(format!("--rsh=ssh -T{}", words.collect::<String>()));
+                let script = format!("{prepare}cd {} && exec rsync \"$@\"", quote_path(self.directory));
+                let mut server = format!("bash -c {} rsync", quote(&script));
+                if let Some(container) = self.shell.container_for("", self.place) {
+                    server = format!("{} exec -i {} {server}", container.engine, quote(&container.name));
+                }
+                command.arg(format!("--rsync-path={server}"));
+                let host = connection.destination();
+                let host = if host.contains(':') { format!("[{host}]") } else { host };
+                (format!("{host}:./{name}"), Some(connection.session().await))
+            }
+        };
+        command.arg("--").args(ends(remote.into())).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let child = command.spawn().map_err(|error| not_run("rsync", &error))?;
+        let input: Vec<_> = list.flatten().collect();
+        let (status, printed, said) = communicate(child, &input, MAX_BULK_BYTES).await?;
+        if status.success() {
+            return Ok(printed);
+        }
+        let said = launcher.clean(said.trim());
+        let path = Path::new(self.directory).join(name);
+        let message = format!("cannot copy `{}` (rsync {status})\n{}", path.display(), shorten(&said, 2000));
+        let error = Error::new(ErrorKind::NodeFailed, message);
+        Err(if said.contains("rsync: not found") {
+            error.hint("install rsync on the node, and in its container")
+        } else {
+            error
+        })
+    }
+}

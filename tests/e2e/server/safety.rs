@@ -1,0 +1,77 @@
+//! What the server keeps, counts and lets strangers do.
+
+use std::io::Read;
+use std::net::TcpStream;
+
+use raylift_rig::{Need, Server, checkout, test};
+use serde_json::json;
+
+use super::{customer, start};
+use crate::fake::Cloud;
+
+#[test]
+fn private_keys_and_backups_are_encrypted_and_old_keys_are_migrated() {
+    let mut server = start();
+    server.tenant("lab", &json!({"allow": {"ssh": true}}));
+    let public = server.get("lab")["ssh_key"].take();
+    let sh = |server: &Server, script: &str| server.operator.sh(script).ok().stdout;
+    let plain = |server: &Server| sh(server, "grep -rl 'PRIVATE KEY' server || true");
+    assert!(public.as_str().unwrap().starts_with("ssh-ed25519 ") && plain(&server).is_empty());
+
+    // This is how version 0.1 left a tenant's key.
+    sh(&server, "cp $RAYLIFT_RUNTIME_DIR/*.keys/* old-key");
+    server.end("TERM");
+    assert_eq!(sh(&server, "grep -rl 'PRIVATE KEY' $RAYLIFT_RUNTIME_DIR || true"), "");
+    sh(&server, "cd server/tenants/lab/data/keys/_tenant/*; rm key.encrypted; cp ~/old-key key");
+    server.start_again("");
+    assert_eq!((plain(&server), server.get("lab")["ssh_key"].take()), (String::new(), public.clone()));
+    sh(&server, "cmp old-key $RAYLIFT_RUNTIME_DIR/*.keys/*");
+
+    sh(&server, "raylift backup saved && ! gzip -t saved && ! grep -q tenants saved");
+    let (other, saved) = (crate::user(), server.operator.path("saved"));
+    other
+        .sh(&format!(
+            "mkdir -m 700 server; cp '{}' .; cp '{}/tests/fixtures/0.1.0/server.key' server/key",
+            saved.display(),
+            checkout().display()
+        ))
+        .ok();
+    other.run("serve --directory server --restore saved").exits(2).says("key does not open it");
+    other.sh(&format!("cp '{}' server/key", server.operator.path("server/key").display())).ok();
+    let restored = Server::start(other, "--listen 127.0.0.1:0 --restore saved --new-operator-token");
+    assert_eq!(restored.get("lab")["ssh_key"], public);
+}
+
+#[test]
+fn connections_without_a_token_lock_nobody_out() {
+    test(&[Need::Namespaces], || {
+        raylift_rig::sh(&format!("prlimit --pid {} --nofile=$(ulimit -Hn)", std::process::id()));
+        let server = start();
+        let held: Vec<_> = (0..4200).map(|_| TcpStream::connect(server.address()).unwrap()).collect();
+        server.operator.run("tenant list").ok();
+        // A connection that sends nothing is dropped after ten seconds anyway, but then so are the newest.
+        let is_open = |mut stream: &TcpStream| stream.set_nonblocking(true).is_ok() && stream.read(&mut [0]).is_err();
+        assert_eq!([is_open(&held[0]), is_open(&held[4000])], [false, true]);
+    });
+}
+
+#[test]
+fn usage_stays_after_a_failed_delete_and_a_namesake_file_reaches_nothing() {
+    let (server, cloud) = (start(), Cloud::start());
+    let lab = customer(&server, "lab", json!({"nodes": 9}), &cloud);
+    lab.up();
+    let mut other = cloud.cluster(2);
+    other["provider"]["zone"] = json!("b");
+    lab.write("test.yaml", other.to_string());
+    lab.run("down test.yaml -y");
+    assert_eq!((cloud.live().len(), &lab.status("test.yaml")["state"]), (3, &json!("absent")));
+
+    for method in ["terminate", "list"] {
+        cloud.world().broken = Some(method);
+        lab.run("down c.yaml -y").exits(1);
+        lab.run("tenant show").ok().says("3 of 9");
+    }
+    cloud.world().broken = None;
+    lab.run("down c.yaml -y").ok();
+    lab.run("tenant show").ok().says("0 of 9");
+}
