@@ -1,5 +1,5 @@
 name: gcp
-version: 0.1.0
+version: 0.2.0
 description: Virtual machines and TPU slices on Google Cloud
 reach: ssh
 billed: true

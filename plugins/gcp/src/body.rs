@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 use crate::Gcp;
 use crate::api::{Api, items, text};
 use crate::config::{self, NodeConfig};
+use crate::disks;
 use crate::inventory::{MARK, name_for};
+use crate::prepare::keys;
+use crate::private::ChosenSubnet;
 
 /// After a zone's name, in the list of those to try.
 pub(crate) const ON_DEMAND: &str = " on demand";
@@ -88,12 +91,12 @@ fn instance(api: &Api, cluster: &Cluster<Gcp>, zone: &str, name: &str, mut body:
     }
 }
 
-fn tpu(api: &Api, zone: &str, name: &str, mut body: Value, spot: bool) -> Request {
+fn tpu(api: &Api, zone: &str, name: &str, mut body: Value, spot: bool, private: bool) -> Request {
     take(&mut body, "networkInterfaces");
     take(&mut body, "name");
     // Without one, nobody outside the network can log in.
     if body["networkConfigs"].is_null() && body["networkConfig"]["enableExternalIps"].is_null() {
-        body["networkConfig"]["enableExternalIps"] = true.into();
+        body["networkConfig"]["enableExternalIps"] = (!private).into();
     }
     if let Some(accounts) = take(&mut body, "serviceAccounts") {
         body["serviceAccount"] = json!({"email": accounts[0]["email"], "scope": accounts[0]["scopes"]});
@@ -113,7 +116,8 @@ fn tpu(api: &Api, zone: &str, name: &str, mut body: Value, spot: bool) -> Reques
     api.tpu("POST", &[zone, "queuedResources"]).query("queuedResourceId", name).json(&queued)
 }
 
-pub(crate) fn request(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>) -> Request {
+/// With `private`, the machine gets a public address only if the file itself asks for one.
+pub(crate) fn request(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>, private: bool) -> Request {
     let (node, (zone, on_demand)) = (&unit.node_config, zone(cluster, unit));
     let (is_tpu, mut body, mut scheduling) = (config::is_tpu(node), node.clone(), config::scheduling(node));
     if on_demand {
@@ -130,9 +134,16 @@ pub(crate) fn request(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>
     labels.insert(MARK.into(), mark(unit).into());
     body.insert("labels".into(), labels.into());
     let name = name_for(&unit.name, is_tpu);
-    let request = match is_tpu {
-        true => tpu(api, zone, &name, body.into(), config::is_spot(node) && !on_demand),
-        false => instance(api, cluster, zone, &name, body.into()),
+    let mut body = Value::from(body);
+    keys::add_controller_key(cluster, &mut body, is_tpu);
+    let request = if is_tpu {
+        tpu(api, zone, &name, body, config::is_spot(node) && !on_demand, private)
+    } else {
+        if private && ChosenSubnet::of(cluster).is_some_and(|subnet| subnet.is_for(&unit.node_type)) {
+            take(&mut body["networkInterfaces"][0], "accessConfigs");
+        }
+        disks::name_boot_disk(&mut body, &name, &mark(unit));
+        instance(api, cluster, zone, &name, body)
     };
     request.query("requestId", &unit.key)
 }

@@ -63,7 +63,10 @@ fn next(api: &Api, cluster: &Cluster<Gcp>, found: &Resource, change: Change) -> 
             labels.insert(PARKED.into(), "yes".into());
             Next::Send(found.set_labels(api, &labels), None)
         }
-        Change::Terminate => last(found.delete(api)),
+        Change::Terminate => {
+            crate::disks::warn_of_kept(cluster.host, found);
+            last(found.delete(api))
+        }
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Config {
     /// A service account's key or a token. The plugin gets only a handle in its place.
     #[allow(dead_code, reason = "it is here for the schema")]
     gcp_credentials: Option<Value>,
-    /// Reach the machines at their internal addresses.
+    /// Give the machines no public address, and reach them at their internal ones.
     #[serde(default)]
     pub(crate) use_internal_ips: bool,
     /// Stop instances in place of deleting them, and start them again when they are wanted.
@@ -40,6 +40,9 @@ pub struct Config {
     /// When the project's metadata is full, drop the older half of the launchers' SSH keys.
     #[serde(default)]
     pub(crate) trim_ssh_keys: bool,
+    /// Look for the cluster's TPUs although no node type is one. `list --provider gcp` sets it where it finds some.
+    #[serde(default)]
+    pub(crate) look_for_tpus: bool,
     #[serde(default)]
     pub(crate) endpoints: Endpoints,
 }
@@ -194,6 +197,24 @@ fn check_node(node: &NodeConfig, path: &str, is_head: bool, found: &mut Normaliz
     }
 }
 
+/// Checks that autostop can do what the file asks of it.
+fn check_autostop(cluster: &Cluster<Gcp>, name: &str, node: &NodeConfig, path: &str, found: &mut Normalized) {
+    let options = &cluster.config["raylift"];
+    if options["autostop"]["action"] == "stop" && is_tpu(node) && Slice::of(node).is_ok_and(|slice| slice.hosts > 1) {
+        found.warning(path, "Google cannot stop a TPU slice of several hosts, so autostop will delete it", "");
+    }
+    if !cluster.provider.on_demand_fallback || !is_spot(node) || !options["on_demand_prices"][name].is_null() {
+        return;
+    }
+    let problem = format!("`{name}` can fall back to on-demand machines, which have no price");
+    let hint = "give their price for an hour in `raylift.on_demand_prices`";
+    if !options["autostop"]["max_cost"].is_null() {
+        found.error("/raylift/autostop/max_cost", format!("{problem}, so nothing could enforce `max_cost`"), hint);
+    } else if !options["prices"].is_null() {
+        found.warning("/raylift/prices", format!("{problem}, so the costs that are shown may be too low"), hint);
+    }
+}
+
 pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
     let mut found = Normalized::default();
     check_place(&cluster.provider, &mut found);
@@ -209,6 +230,7 @@ pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
             found.error(&path, format!("`{name}` cannot be a node type's name here"), LABEL_RULE);
         }
         check_node(&node_type.node_config, &format!("{path}/node_config"), name == head_type(cluster), &mut found);
+        check_autostop(cluster, name, &node_type.node_config, &path, &mut found);
     }
     found
 }

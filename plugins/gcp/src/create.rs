@@ -6,6 +6,7 @@ use raylift_sdk::{Cluster, Created, ErrorKind, MachineState, Result, Step, Unit,
 use crate::api::{Api, Failure, pending};
 use crate::config::{self, NodeConfig};
 use crate::inventory::{self, MARK, PARKED, Resource, id_for, name_for};
+use crate::private::{self, ChosenSubnet};
 use crate::track::{Next, Progress, Stage};
 use crate::{Gcp, body};
 
@@ -17,7 +18,7 @@ fn reuse(api: &Api, parked: &Resource, unit: &Unit<NodeConfig>) -> Next {
     Next::Send(parked.set_labels(api, &labels), None)
 }
 
-fn next(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>, all: &mut Vec<Resource>) -> Next {
+fn next(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>, all: &mut Vec<Resource>, private: bool) -> Next {
     let provider = &cluster.provider;
     let has = |resource: &Resource, key: &str| resource.label(key).as_ref() == unit.tags.get(key);
     let is_sound = |resource: &Resource| !unit.avoid.contains(&resource.id());
@@ -31,7 +32,7 @@ fn next(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>, all: &mut Ve
     };
     let Some(at) = all.iter().position(is_own).or_else(|| all.iter().position(from_ray)) else {
         let (name, (zone, _)) = (name_for(&unit.name, config::is_tpu(&unit.node_config)), body::zone(cluster, unit));
-        return Next::Send(body::request(api, cluster, unit), Some(id_for(&name, zone, &body::mark(unit))));
+        return Next::Send(body::request(api, cluster, unit, private), Some(id_for(&name, zone, &body::mark(unit))));
     };
     let found = all.swap_remove(at);
     let is_alike = found.label(tag::LAUNCH).is_none() || has(&found, tag::LAUNCH);
@@ -66,7 +67,11 @@ pub(crate) fn create(cluster: &Cluster<Gcp>, units: &[Unit<NodeConfig>]) -> Resu
     if !open.is_empty() {
         // A name is unique only within its zone, so all the zones are looked at first.
         let mut all = inventory::list(cluster, false)?;
-        let steps = open.into_iter().map(|at| (at, next(&api, cluster, &units[at], &mut all))).collect();
+        let private = private::is_private(cluster, &all, units[0].tags.get(tag::CLUSTER_ID));
+        if let Some(subnet) = ChosenSubnet::of(cluster).filter(|_| private && all.is_empty()) {
+            subnet.require_nat(&api, cluster)?;
+        }
+        let steps = open.into_iter().map(|at| (at, next(&api, cluster, &units[at], &mut all, private))).collect();
         progress.advance(&api, steps, |failure| if failure.is_busy() { Stage::Look } else { failure.error.into() });
     }
     progress

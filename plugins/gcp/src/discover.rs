@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::api::Api;
-use crate::config::Endpoints;
+use crate::config::{Endpoints, region_of};
 use crate::inventory::{self, Resource};
 
 /// By what the machines are. Ray is not asked.
@@ -50,13 +50,16 @@ pub(crate) fn clusters(host: &dyn Host, provider: &Value) -> Result<Vec<Found>> 
         Err(failure) => return Err(failure.into()),
     }
 
+    // A cluster's machines are all in one region.
+    let region = provider["availability_zone"].as_str().map(region_of);
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for resource in all {
+    for resource in all.into_iter().filter(|resource| region.is_none_or(|region| region == region_of(&resource.zone))) {
         if let Some(name) = resource.label(tag::CLUSTER) {
-            groups.entry((name, resource.label(tag::CLUSTER_ID))).or_default().push(resource);
+            let key = (name, resource.label(tag::CLUSTER_ID), region_of(&resource.zone).to_owned());
+            groups.entry(key).or_default().push(resource);
         }
     }
-    let found = |((name, _), resources): ((String, _), Vec<Resource>)| {
+    let found = |((name, ..), resources): ((String, _, _), Vec<Resource>)| {
         let head = resources.iter().find(|resource| resource.label(tag::KIND).is_some_and(|kind| kind == "head"));
         let first = head.unwrap_or(&resources[0]);
         let others: BTreeSet<_> =
@@ -64,6 +67,9 @@ pub(crate) fn clusters(host: &dyn Host, provider: &Value) -> Result<Vec<Found>> 
         let mut provider = json!({"project_id": project, "availability_zone": first.zone});
         if !others.is_empty() {
             provider["fallback_zones"] = json!(others);
+        }
+        if resources.iter().any(|resource| resource.tpu) {
+            provider["look_for_tpus"] = true.into();
         }
         let (state, machines) = (state(&resources, head), Some(resources.len()));
         Found { name, provider, state, reason: None, tags: first.labels(), machines }

@@ -154,7 +154,16 @@ impl Resource {
         items(&self.body["networkEndpoints"]).iter().enumerate().map(each).collect()
     }
 
-    pub(crate) fn machine(&self, provider: &Config) -> Option<Machine> {
+    /// Whether it is of a spot type, and was created on demand because no zone had spot capacity.
+    fn fell_back(&self, cluster: &Cluster<Gcp>) -> bool {
+        let node_type = self.label(tag::NODE_TYPE).and_then(|name| cluster.node_types.get(&name));
+        node_type.is_some_and(|node_type| config::is_spot(&node_type.node_config))
+            && self.queued["spot"].is_null()
+            && self.body.as_object().is_some_and(|body| !config::is_spot(body))
+    }
+
+    pub(crate) fn machine(&self, cluster: &Cluster<Gcp>) -> Option<Machine> {
+        let provider = &cluster.provider;
         let hosts = self.hosts(provider).unwrap_or_default();
         let (state, reason) = match self.state() {
             (state, _) if !self.is_parked(provider) && state == MachineState::Running && hosts.is_empty() => {
@@ -166,6 +175,8 @@ impl Resource {
             _ => (MachineState::Failed, "`cache_stopped_nodes` has kept it".into()),
         };
         Some(Machine {
+            // Google stops only a TPU that is a single host.
+            extra: json!({"cannot_stop": hosts.len() > 1, "on_demand": self.fell_back(cluster)}).to_string(),
             hosts,
             ..Machine::new(&self.id(), None, Access::None).with_tags(self.labels()).with_state(state, reason)
         })
@@ -231,7 +242,7 @@ pub(crate) fn list(cluster: &Cluster<Gcp>, head_only: bool) -> Result<Vec<Resour
         cluster.node_types.get(config::head_type(cluster)).is_some_and(|head| config::is_tpu(&head.node_config));
     for zone in cluster.provider.zones() {
         requests.push(instance_list(&api, zone, &cluster.name, head_only));
-        if head_is_tpu || (config::has_tpus(cluster) && !head_only) {
+        if head_is_tpu || ((config::has_tpus(cluster) || cluster.provider.look_for_tpus) && !head_only) {
             requests.extend(["nodes", "queuedResources"].map(|kind| api.tpu("GET", &[zone, kind])));
         }
     }

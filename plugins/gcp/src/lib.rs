@@ -6,8 +6,10 @@ mod change;
 mod config;
 mod create;
 mod discover;
+mod disks;
 mod inventory;
 mod prepare;
+mod private;
 #[cfg(test)]
 mod tests;
 mod tpu;
@@ -49,7 +51,7 @@ impl Provider for Gcp {
 impl Machines for Gcp {
     fn list(cluster: &Cluster<Self>, head_only: bool) -> Result<Vec<Machine>> {
         let resources = inventory::list(cluster, head_only)?;
-        Ok(resources.iter().filter_map(|resource| resource.machine(&cluster.provider)).collect())
+        Ok(resources.iter().filter_map(|resource| resource.machine(cluster)).collect())
     }
 
     fn create(cluster: &Cluster<Self>, units: &[Unit<NodeConfig>]) -> Result<Step<Created>> {

@@ -1,5 +1,6 @@
 //! The `gcp` provider, against the stand-in for Google Cloud.
 
+mod billing;
 mod faults;
 mod logins;
 mod machines;

@@ -41,6 +41,10 @@ fn creates(google: &Google) -> BTreeMap<String, Value> {
         call["query"].as_object_mut().unwrap().retain(|key, _| !["alt", "requestId", "nodeId"].contains(&key.as_str()));
         let body = call["body"].as_object_mut().unwrap();
         body.shift_remove("name");
+        for disk in body.get_mut("disks").and_then(Value::as_array_mut).into_iter().flatten() {
+            disk["initializeParams"].as_object_mut().map(|params| params.shift_remove("diskName"));
+            disk["autoDelete"] = (disk["autoDelete"] != false).into();
+        }
         let is_launchers = |key: &str| {
             key.starts_with("raylift-") || ["ray-node-name", "ray-node-status", "ray-launch-config"].contains(&key)
         };

@@ -63,7 +63,7 @@ class Control(steering.Control):
     def state(self):
         world = self.world
         machines = {**world.instances, **world.nodes, **world.queued}
-        rest = {**super().state(), "tokens": [*self.logins.tokens]}
+        rest = {**super().state(), "tokens": [*self.logins.tokens], "disks": world.disks}
         return {"machines": machines, "made": world.made, "projects": world.projects, **rest}
 
     def inject(self, method):

@@ -75,6 +75,27 @@ def list_subnets(world, call):
     return world.page(call, "items", subnets)
 
 
+def list_routers(world, call):
+    nat = {"name": "nat", "sourceSubnetworkIpRangesToNat": "ALL_SUBNETWORKS_ALL_IP_RANGES"}
+    networks = f"{ROOT}projects/{call.values[0]}/global/networks/"
+    routers = {
+        name: {"name": name, "network": networks + name, "nats": [nat]}
+        for name in world.settings.nat_networks
+    }
+    return world.page(call, "items", routers)
+
+
+def attach_disks(world, name):
+    """A boot disk is named after its instance, and one that has that name already is reused."""
+    zone, _, own = name.partition("/instances/")
+    for index, disk in enumerate(world.instances[name]["disks"]):
+        params = disk.pop("initializeParams", {})
+        default = f"{own}-{index}" if index else own
+        if disk.get("type") != "SCRATCH" and "source" not in disk:
+            disk["source"] = f"{zone}/disks/{params.get('diskName', default)}"
+            world.disks.setdefault(disk["source"], params)
+
+
 def filtered(world, call, prefix):
     found, expression = under(world.instances, prefix), call.query.get("filter", "")
     return {name: one for name, one in found.items() if matches(expression, one)}
@@ -136,6 +157,7 @@ def insert(world, call):
         except Refusal:
             del world.instances[name]
             raise
+        attach_disks(world, name)
         world.made.append(name)
 
     def start():
@@ -199,6 +221,8 @@ def delete(world, call):
         if world.instances.get(name) is instance:
             del world.instances[name]
             world.hosts.give_back(name)
+            for disk in (disk for disk in instance["disks"] if disk.get("autoDelete")):
+                world.disks.pop(disk.get("source"), None)
 
     instance["status"] = "STOPPING"
     return zonal(world, name, work)
@@ -208,6 +232,7 @@ METHODS = {
     "compute.projects.get": get_project,
     "compute.projects.setCommonInstanceMetadata": set_metadata,
     "compute.subnetworks.list": list_subnets,
+    "compute.routers.list": list_routers,
     "compute.zoneOperations.get": get_operation,
     "compute.globalOperations.get": get_operation,
     "compute.instances.list": list_instances,

@@ -29,6 +29,8 @@ class Settings:
     exhausted: list = field(default_factory=list)
     # The most machines that there may be.
     quota: int = 1000
+    # The networks that have Cloud NAT, in every region.
+    nat_networks: list = field(default_factory=list)
     queue_is_open: bool = True
     # The APIs that the project has turned off.
     disabled: list = field(default_factory=list)
@@ -62,6 +64,7 @@ class World:
         self.projects = {PROJECT: new_project(PROJECT, "first@example.com")}
         # By resource name, such as projects/P/zones/Z/instances/N.
         self.instances, self.nodes, self.queued, self.operations = {}, {}, {}, {}
+        self.disks = {}
         self.request_ids, self.timers, self.numbers = {}, [], itertools.count(1)
         # The name of every machine that was ever made.
         self.made = []

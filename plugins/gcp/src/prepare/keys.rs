@@ -50,6 +50,31 @@ pub(super) fn check_logins(cluster: &Cluster<Gcp>, project: &Value) -> Result<()
     Ok(())
 }
 
+/// Whether a key in a machine's own metadata works for every node type. OS Login ignores it, and
+/// metadata in a request would replace a template's.
+pub(super) fn can_install_controller_key(cluster: &Cluster<Gcp>, project: &Value) -> bool {
+    cluster.node_types.values().map(|node_type| &node_type.node_config).all(|node| {
+        let own = node.get("metadata").unwrap_or(&Value::Null);
+        flag(own, "enable-oslogin").or(flag(project, "enable-oslogin")) != Some(true)
+            && (own.is_object() || !node.contains_key("sourceInstanceTemplate"))
+    })
+}
+
+/// Lets the autoscaler on the head log in to a machine that it creates, and to no other in the project.
+pub(crate) fn add_controller_key(cluster: &Cluster<Gcp>, body: &mut Value, is_tpu: bool) {
+    let Some(key) = cluster.config["raylift"]["controller_public_key"].as_str() else { return };
+    let line = format!("{}:{key} raylift-controller", text(&cluster.config["auth"]["ssh_user"]));
+    let metadata = &mut body["metadata"];
+    let lines: Vec<_> = entry(metadata, "ssh-keys").unwrap_or_default().lines().chain([line.as_str()]).collect();
+    let lines = lines.join("\n");
+    if is_tpu {
+        metadata["ssh-keys"] = lines.into();
+    } else {
+        let others = items(&metadata["items"]).iter().filter(|item| item["key"] != "ssh-keys").cloned();
+        metadata["items"] = others.chain([json!({"key": "ssh-keys", "value": lines})]).collect();
+    }
+}
+
 /// Launchers write `USER:TYPE MATERIAL USER`. People's keys end otherwise, and are never dropped.
 pub(crate) fn trim(lines: &mut Vec<String>) -> usize {
     let is_launchers = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {

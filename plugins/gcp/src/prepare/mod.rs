@@ -168,6 +168,9 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
 
     let compute = compute.unwrap_or(Ok(Value::Null));
     let new_project = project(&api, cluster, record.unwrap_or(Ok(Value::Null)), &compute)?;
+    let installs_controller_key = compute
+        .as_ref()
+        .is_ok_and(|project| keys::can_install_controller_key(cluster, &project["commonInstanceMetadata"]));
     let mut writes = Vec::new();
     if new_project.is_some() && read_only {
         writes.extend(new_project.clone());
@@ -212,10 +215,11 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
     }
     let subnet = first_subnets
         .filter(|_| new_project.is_none())
-        .map(|first| node_types::subnet(&api, subnets, first?))
+        .map(|first| node_types::subnet(&api, cluster, subnets, first?))
         .transpose()?;
     Ok(Step::Done(Prepared {
-        node_types: node_types::patches(cluster, subnet.as_deref()),
+        node_types: node_types::patches(cluster, subnet.as_ref().map(|subnet| subnet.link.as_str())),
+        data: json!({"subnet": subnet, "installs_controller_key": installs_controller_key}),
         head_node_config: account.map(|account| account.for_head()).unwrap_or_default(),
         account: cluster.host.credential("google")?.account,
         ssh_key: key.map(|key| key.name),

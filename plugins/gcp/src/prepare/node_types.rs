@@ -8,6 +8,7 @@ use crate::Gcp;
 use crate::api::{Api, items, last_part, text};
 use crate::body::ON_DEMAND;
 use crate::config::{self, NodeConfig};
+use crate::private::ChosenSubnet;
 use crate::tpu::Slice;
 
 /// A template has a network of its own.
@@ -25,7 +26,7 @@ pub(super) fn needs_subnet(cluster: &Cluster<Gcp>) -> bool {
 }
 
 /// The default network's, or else the first that machines can use. `first` is the first page of `list`.
-pub(super) fn subnet(api: &Api, list: Request, first: Value) -> Result<String> {
+pub(super) fn subnet(api: &Api, cluster: &Cluster<Gcp>, list: Request, first: Value) -> Result<ChosenSubnet> {
     let more = Some(text(&first["nextPageToken"])).filter(|token| !token.is_empty());
     let mut pages = more.map_or(Ok(Vec::new()), |_| api.lists(&[list]).remove(0))?;
     pages.push(first);
@@ -43,7 +44,12 @@ pub(super) fn subnet(api: &Api, list: Request, first: Value) -> Result<String> {
             &format!("there is no default network here, so the subnet `{name}` is used; to choose, {hint}"),
         );
     }
-    Ok(text(&chosen["selfLink"]).to_owned())
+    let node_types = cluster.node_types.iter().filter(|(_, node_type)| !has_network(&node_type.node_config));
+    Ok(ChosenSubnet {
+        link: text(&chosen["selfLink"]).to_owned(),
+        network: last_part(&chosen["network"]).to_owned(),
+        node_types: node_types.map(|(name, _)| name.clone()).collect(),
+    })
 }
 
 /// Those that are attached, or that come with the machine type.
