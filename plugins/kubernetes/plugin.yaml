@@ -1,5 +1,5 @@
 name: kubernetes
-version: 0.1.0
+version: 0.2.0
 description: KubeRay clusters on Kubernetes and OpenShift
 reads: [auth_mode, idle_timeout_minutes]
 requests:

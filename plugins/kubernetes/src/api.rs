@@ -40,6 +40,7 @@ pub(crate) const POD_PRIORITY: Kind = global("PriorityClass", "scheduling.k8s.io
 pub(crate) const ROUTE: Kind = kind("Route", "route.openshift.io/v1", "routes", "OpenShift");
 pub(crate) const INGRESS: Kind = kind("Ingress", "networking.k8s.io/v1", "ingresses", "Kubernetes");
 pub(crate) const POD: Kind = kind("Pod", "v1", "pods", "Kubernetes");
+pub(crate) const EVENT: Kind = kind("Event", "v1", "events", "Kubernetes");
 pub(crate) const SECRET: Kind = kind("Secret", "v1", "secrets", "Kubernetes");
 pub(crate) const SERVICE: Kind = kind("Service", "v1", "services", "Kubernetes");
 pub(crate) const ACCOUNT: Kind = kind("ServiceAccount", "v1", "serviceaccounts", "Kubernetes");

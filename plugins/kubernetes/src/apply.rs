@@ -5,27 +5,26 @@ use raylift_sdk::{Error, ErrorKind, Result, Step};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Api, Kind, RAY_CLUSTER, SECRET, WRAPPER, items, name, text};
+use crate::api::{Api, INGRESS, Kind, RAY_CLUSTER, ROUTE, SECRET, WRAPPER, items, name, text};
 use crate::edits::{SCALING, Scope};
 use crate::expose::{OWNER, owner};
-use crate::live::{Live, Pod, RESTART, TAGS};
+use crate::live::{Live, RESTART, TAGS};
 use crate::manifest::{self, QUEUE};
 use crate::plan::{self, Plan};
 use crate::pods::fill;
-use crate::{Cluster, power, status, tls};
+use crate::settle::Settling;
+use crate::{Cluster, auth, power, tls};
 
 const WAIT_MS: u32 = 250;
-/// How often to look whether KubeRay has seen an edit that may mend a failure.
-const LOOKS_AFTER_FAILURE: u32 = 20;
+/// Changing it makes KubeRay check the spec again.
+const CHECKED: &str = "raylift.dev/checked";
 
 /// What an earlier call has left to do.
 #[derive(Deserialize, Serialize)]
 enum Resume {
-    /// Once the old wrapper and its cluster are gone, submit this one.
-    Submit(Value),
-    Settle {
-        looks: u32,
-    },
+    /// Once the old wrapper and its cluster are gone, send these.
+    Submit(Vec<Value>),
+    Settle(Settling),
 }
 
 fn pending(message: &str, resume: Resume) -> Result<Step<()>> {
@@ -33,6 +32,10 @@ fn pending(message: &str, resume: Resume) -> Result<Step<()>> {
 }
 
 fn explain(object: &Value, error: Error) -> Error {
+    if error.message.contains(".authOptions: field not declared") {
+        let error = Error::new(ErrorKind::InvalidConfig, "this version of KubeRay cannot give Ray a token");
+        return error.hint(auth::NEEDS_PROTECTION);
+    }
     let kind = if error.kind == ErrorKind::NotFound { ErrorKind::InvalidConfig } else { error.kind };
     Error { kind, message: format!("{} `{}`: {}", text(&object["kind"]), name(object), error.message), ..error }
 }
@@ -104,7 +107,7 @@ fn resize(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
     api.patch(&live.cluster, &json!({"metadata": {"resourceVersion": version}, "spec": {"workerGroupSpecs": groups}}))
 }
 
-fn send(api: &Api, object: &Value) -> Result<()> {
+pub(crate) fn send(api: &Api, object: &Value) -> Result<()> {
     api.send(api.applying(object)).map(drop).map_err(|error| explain(object, error))
 }
 
@@ -112,18 +115,24 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
     let (api, live) = (Api::of(cluster)?, &order.snapshot);
     let look = || Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some());
     match cluster.resume.as_ref().map(Resume::deserialize).transpose()? {
-        Some(Resume::Submit(wrapper)) if look()?.verdict().0 == State::Absent => {
-            return send(&api, &wrapper).map(Step::Done);
+        Some(Resume::Submit(objects)) if look()?.verdict().0 == State::Absent => {
+            return objects.iter().try_for_each(|object| send(&api, object)).map(Step::Done);
         }
         Some(resume @ Resume::Submit(_)) => {
             return pending("waiting for the old AppWrapper and its pods to go", resume);
         }
-        Some(Resume::Settle { looks }) => return settle(&api, order, &look()?, looks),
+        Some(Resume::Settle(settling)) => return settle(&api, order, &look()?, settling),
         None => {}
     }
-    let plan = plan::plan(cluster, live)?;
+    let (mut plan, mut settling) = (plan::plan(cluster, live)?, Settling::default());
+    let has_stale_pods = live.pods.iter().any(|pod| live.is_stale(pod));
+    if auth::has_token(&plan.merged) && !live.pods.is_empty() && (has_stale_pods || !plan.restarts.is_empty()) {
+        settling.held_back =
+            plan.extras.extract_if(.., |object| [INGRESS, ROUTE].contains(&Kind::of(object))).collect();
+    }
     let is_partial = !order.has(Effect::Restart) && plan.changes.iter().any(|change| change.effect == Effect::Restart);
     if is_partial && !plan.restarts.is_empty() {
+        settling.held_back.clear();
         resize(&api, live, &plan)?;
     } else if plan.writes {
         // An apply has no way to say "only if it is new".
@@ -133,22 +142,30 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
         let mut top = write_extras(cluster, &api, order, &plan)?;
         if plan.requeues {
             api.delete_all([&live.wrapper])?;
-            return pending("waiting for the old AppWrapper and its pods to go", Resume::Submit(top));
+            return pending(
+                "waiting for the old AppWrapper and its pods to go",
+                Resume::Submit([vec![top], settling.held_back].concat()),
+            );
         }
         fill(&mut top["metadata"], [("resourceVersion", live.top()["metadata"]["resourceVersion"].clone())]);
         send(&api, &top)?;
+        settling.is_unconfirmed = live.refusals.is_some();
+    } else if has_stale_pods && order.has(Effect::Restart) {
+        // An earlier `up` may have left them because KubeRay refused its change.
+        api.patch(&live.cluster, &json!({"metadata": {"annotations": {CHECKED: order.key}}}))?;
+        settling.is_unconfirmed = true;
     }
     if order.has(Effect::Start) {
         power::set(&api, live, true)?;
     }
-    if live.cluster.is_null() { Ok(Step::Done(())) } else { settle(&api, order, &look()?, 0) }
+    if live.cluster.is_null() { Ok(Step::Done(())) } else { settle(&api, order, &look()?, settling) }
 }
 
 /// These come first, since the pods need them and the cluster must name the old ones until they are gone.
 /// Gives the cluster or its wrapper, ready to send.
 fn write_extras(cluster: &Cluster, api: &Api, order: &Order<Live>, plan: &Plan) -> Result<Value> {
     for mut object in plan.extras.iter().cloned() {
-        if Kind::of(&object) == SECRET {
+        if Kind::of(&object) == SECRET && object["data"].is_null() {
             object["data"] = tls::secret_data(cluster.host, &cluster.name, name(&object))?;
         }
         send(api, &object)?;
@@ -163,24 +180,11 @@ fn write_extras(cluster: &Cluster, api: &Api, order: &Order<Live>, plan: &Plan) 
     Ok(top)
 }
 
-/// Ends the pods of an earlier config. KubeRay may make more of them until it has seen the edit.
-fn settle(api: &Api, order: &Order<Live>, now: &Live, looks: u32) -> Result<Step<()>> {
-    // Without leave to restart, only those of a group that is gone.
-    let may_end = |pod: &&Pod| {
-        now.is_stale(pod)
-            && (order.has(Effect::Restart) || order.snapshot.pods.is_empty() || now.group_of(pod).is_none())
-    };
-    let stale: Vec<_> = now.pods.iter().filter(may_end).collect();
-    if !stale.is_empty() {
-        api.delete_all(&stale.iter().filter(|pod| !pod.is_leaving()).map(|pod| pod.reference()).collect::<Vec<_>>())?;
-        return pending("ending the pods of the earlier config", Resume::Settle { looks });
+fn settle(api: &Api, order: &Order<Live>, now: &Live, mut settling: Settling) -> Result<Step<()>> {
+    match settling.advance(api, order, now)? {
+        Some(awaited) => pending(awaited, Resume::Settle(settling)),
+        None => Ok(Step::Done(())),
     }
-    let is_unmoved = now.pods.is_empty() && status::failure(&now.cluster["status"]).is_some();
-    let is_inactive = order.has(Effect::Start) && now.workload["spec"]["active"] == false;
-    if (is_unmoved || is_inactive) && looks < LOOKS_AFTER_FAILURE {
-        return pending("waiting for KubeRay to see the change", Resume::Settle { looks: looks + 1 });
-    }
-    Ok(Step::Done(()))
 }
 
 /// Kubernetes then removes what KubeRay, Kueue and MCAD have made for it.

@@ -4,9 +4,9 @@ use raylift_sdk::Normalized;
 use serde_json::Value;
 
 use crate::config::{Config, Raw, Wrapper};
-use crate::manifest::{ELASTIC, PRIORITY, QUEUE};
+use crate::manifest::{self, ELASTIC, PRIORITY, QUEUE};
 use crate::merge::quantity;
-use crate::{Cluster, pods};
+use crate::{Cluster, auth, pods, refusals, secrets};
 
 /// KubeRay's limit, which leaves room for the names that it derives.
 const MAX_NAME: usize = 53;
@@ -36,13 +36,16 @@ pub(crate) fn check(cluster: &Cluster) -> Normalized {
     for key in [QUEUE, PRIORITY].into_iter().filter(|key| config.labels.contains_key(*key)) {
         found.error("/provider/labels", format!("raylift sets `{key}`"), "write `queue: {name: …, priority_class: …}`");
     }
-    if cluster.config["auth_mode"] == "token" && config.ray_version.is_none() {
-        found.error(
-            "/auth_mode",
-            "KubeRay gives a token only to a cluster with a `ray_version`",
-            "2.52.0 is the first",
-        );
+    if cluster.node_types.contains_key(cluster.head_node_type()) {
+        let object = manifest::ray_cluster(cluster, None);
+        let at = if cluster.config["auth_mode"] == "token" { "/auth_mode" } else { "/provider/spec" };
+        refusals::of_spec(&object["spec"]).into_iter().for_each(|problem| found.error(at, problem, ""));
+    } else if cluster.config["auth_mode"] == "token"
+        && config.ray_version.as_deref().and_then(auth::version) < Some(auth::FIRST_VERSION)
+    {
+        found.error("/auth_mode", "KubeRay gives a token only to a cluster whose `ray_version` is 2.52.0 or newer", "");
     }
+    secrets(cluster, &mut found);
     login(config, &mut found);
     node_types(cluster, &mut found);
     scaling(cluster, &mut found);
@@ -53,6 +56,17 @@ pub(crate) fn check(cluster: &Cluster) -> Normalized {
 fn owned(section: &Raw, at: &str, keys: &[&str], found: &mut Normalized) {
     for key in keys.iter().filter(|key| section.contains_key(**key)) {
         found.error(&format!("{at}/{key}"), format!("raylift sets `{key}` itself"), "");
+    }
+}
+
+fn secrets(cluster: &Cluster, found: &mut Normalized) {
+    let login =
+        ["kubeconfig", "context", "server", "token", "certificate_authority"].map(|key| format!("/provider/{key}"));
+    let sections = ["/provider", "/available_node_types"];
+    let places = sections.iter().filter_map(|at| Some(secrets::misplaced(cluster.config.pointer(at)?, at))).flatten();
+    for at in places.filter(|at| !login.contains(at)) {
+        let hint = "put it in a variable under `env`, which raylift keeps in a Secret; `ray_start_params` can then use `$NAME`";
+        found.error(&at, "a secret here would be plain text in the `RayCluster`", hint);
     }
 }
 
@@ -119,6 +133,9 @@ fn node_types(cluster: &Cluster, found: &mut Normalized) {
                     "",
                 );
             }
+        }
+        if let Some(problem) = refusals::of_group(&manifest::group(cluster, name, is_head)) {
+            found.error(&format!("{at}/node_config"), problem, "");
         }
         let keys =
             ["groupName", "minReplicas", "maxReplicas", "numOfHosts", "rayStartParams", "template", "scaleStrategy"];
@@ -189,17 +206,6 @@ fn exposure(cluster: &Cluster, found: &mut Normalized) {
             "/provider/expose_client",
             "the client's host needs the `domain` of `ingress` or `route`",
             "on OpenShift: oc get ingresses.config cluster -o jsonpath='{.spec.domain}'",
-        );
-    }
-    let has_token = cluster.config["auth_mode"] == "token" || config.spec.contains_key("authOptions");
-    let is_open =
-        (config.ingress.is_some() && ingress.annotations.is_empty()) || (config.route.is_some() && !route.oauth);
-    if is_open && !has_token {
-        let at = if config.route.is_some() { "/provider/route" } else { "/provider/ingress" };
-        found.warning(
-            at,
-            "whoever reaches the dashboard can run code on the cluster",
-            "set `auth_mode: token`, or `route.oauth`",
         );
     }
 }

@@ -4,6 +4,7 @@ use raylift_sdk::managed::{Change, Effect};
 use serde_json::{Map, Value};
 
 use crate::api::{items, text};
+use crate::secrets;
 
 /// The fields of a worker group that say how many there are.
 pub(crate) const SCALING: [&str; 3] = ["replicas", "minReplicas", "maxReplicas"];
@@ -35,6 +36,19 @@ pub(crate) fn differences(path: &str, before: &Value, after: &Value) -> Vec<Chan
     Change::between(Effect::Update, path, before, after).into_iter().map(tidy).collect()
 }
 
+/// With this strategy KubeRay itself restarts all pods when the spec changes in anything but sizes.
+fn recreates(object: &Value) -> bool {
+    object["spec"]["upgradeStrategy"]["type"] == "Recreate"
+}
+
+/// The pods that read a value of the cluster's `Secret`, which has changed.
+pub(crate) fn for_secret(object: &Value, key: &str) -> Edit {
+    let group = items(&object["spec"]["workerGroupSpecs"]).iter().find(|group| secrets::is_read_by(group, key));
+    let group = group.filter(|_| !recreates(object)).map(|group| text(&group["groupName"]).to_owned());
+    let change = Change::field(Effect::Update, &format!("secrets.env.{key}"), (), ()).because("its value has changed");
+    Edit { change, scope: group.map_or(Scope::AllPods, Scope::Group) }
+}
+
 /// A `RayCluster` under the paths that a plan shows, and its worker groups by name.
 fn parts(object: &Value) -> (Value, Map<String, Value>) {
     let mut rest = object["spec"].as_object().cloned().unwrap_or_default();
@@ -46,6 +60,7 @@ fn parts(object: &Value) -> (Value, Map<String, Value>) {
 }
 
 pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
+    let recreates = recreates(after);
     let ((mut before, mut old_groups), (mut after, new_groups)) = (parts(before), parts(after));
     let mut edits = Vec::new();
     let mut add = |scope: Scope, changes: Vec<Change>| {
@@ -70,5 +85,9 @@ pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
         add(Scope::Group(group), differences(&path, &old, &new));
     }
     old_groups.keys().for_each(|group| add(Scope::Group(group.clone()), whole(group, "removed, with its pods")));
+    let is_in_spec = |edit: &&mut Edit| !["labels", "annotations"].iter().any(|key| edit.change.path.starts_with(key));
+    for edit in edits.iter_mut().filter(is_in_spec).filter(|edit| recreates && edit.scope != Scope::Size) {
+        edit.scope = Scope::AllPods;
+    }
     edits
 }

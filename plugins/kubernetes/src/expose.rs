@@ -178,6 +178,11 @@ impl Exposure {
         self.ingress.is_none() && self.route.is_none()
     }
 
+    /// Whether the dashboard is exposed with no OAuth proxy before it.
+    pub(crate) fn is_open(&self) -> bool {
+        self.ingress.is_some() || self.route.as_ref().is_some_and(|route| !route.oauth)
+    }
+
     /// As keys of `provider`.
     pub(crate) fn keys(&self) -> Value {
         let mut keys = json!(self);

@@ -5,6 +5,7 @@
 
 mod api;
 mod apply;
+mod auth;
 mod check;
 mod config;
 mod discover;
@@ -18,6 +19,9 @@ mod observe;
 mod plan;
 mod pods;
 mod power;
+mod refusals;
+mod secrets;
+mod settle;
 mod status;
 #[cfg(test)]
 mod tests;

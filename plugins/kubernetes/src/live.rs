@@ -5,9 +5,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Api, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, Reply, WORKLOAD, WRAPPER, items, name, text};
+use crate::api::{
+    Api, EVENT, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, Reply, SECRET, WORKLOAD, WRAPPER, items, name, text,
+};
 use crate::expose::{Exposure, OWNER, owner};
 use crate::manifest::QUEUE;
+use crate::observe::dashboard_behind;
+use crate::refusals::{self, Refusal};
+use crate::secrets;
 
 /// raylift's own annotations. The first three are on the wrapper, where there is one.
 pub(crate) const TAGS: &str = "raylift.dev/tags";
@@ -30,6 +35,10 @@ pub struct Live {
     /// The others in its namespace.
     #[serde(skip)]
     pub(crate) other_doors: Vec<Value>,
+    /// Its dashboard is exposed, without an OAuth proxy.
+    pub(crate) is_open: bool,
+    /// The specs of it that KubeRay has refused. None where the user may not list Events.
+    pub(crate) refusals: Option<Vec<Refusal>>,
     /// Its wrapper is known to be gone, so it will soon be too.
     pub(crate) is_orphan: bool,
     /// For a plan: the objects with the names of those that expose it, or have done so.
@@ -100,6 +109,7 @@ impl Live {
         let requests: Vec<_> = gets
             .into_iter()
             .chain(lists.iter().map(|(kind, selector)| (*kind, api.listing(*kind, selector))))
+            .chain([(EVENT, refusals::request(api, cluster))])
             .collect();
         let mut replies = api.read_all(&requests)?.into_iter();
         let mut next = || replies.next().expect("each request has a reply");
@@ -116,6 +126,10 @@ impl Live {
             live.doors.extend(own);
             live.other_doors.extend(others);
         }
+        live.is_open = note::<Exposure>(live.top(), EXPOSURE).is_open()
+            || live.doors.iter().filter_map(dashboard_behind).any(|(_, has_oauth)| !has_oauth);
+        let events = next().then(|found| found.json::<Value>())?.optional();
+        live.refusals = events.map(|events| refusals::among(&events, &live.cluster));
         if live.is_queued() {
             let selector = format!("kueue.x-k8s.io/job-uid={}", text(&live.cluster["metadata"]["uid"]));
             let mut workloads: Vec<Value> = api.list(WORKLOAD, &selector)?.known()?.unwrap_or_default();
@@ -181,7 +195,12 @@ impl Live {
     /// Adds to `extras` what has the names of these objects, or of those that the cluster was last given.
     /// It reads all that it may before it reports a refusal. Without `needs_wanted`, only one for the latter counts.
     pub(crate) fn read_extras(&mut self, api: &Api, cluster: &str, wanted: &[Value], needs_wanted: bool) -> Result<()> {
-        let former = note::<Exposure>(self.top(), EXPOSURE).objects(&RAY_CLUSTER.object(cluster, None), &api.namespace);
+        let mut former =
+            note::<Exposure>(self.top(), EXPOSURE).objects(&RAY_CLUSTER.object(cluster, None), &api.namespace);
+        let variables = secrets::secret_name(cluster);
+        former.extend(
+            self.top().to_string().contains(&format!("\"{variables}\"")).then(|| SECRET.object(&variables, None)),
+        );
         let is_new = |object: &&Value| !former.iter().any(|known| is_same(known, object));
         let request = |object: &Value| (Kind::of(object), api.request("GET", Kind::of(object), name(object)));
         let requests: Vec<_> = former.iter().chain(wanted.iter().filter(is_new)).map(request).collect();
@@ -189,7 +208,7 @@ impl Live {
         for (at, reply) in api.read_all(&requests)?.into_iter().enumerate() {
             match reply.then(|found| found.json::<Value>())?.known() {
                 Ok(mut found) => {
-                    found.as_mut().and_then(Value::as_object_mut).map(|object| object.remove("data"));
+                    found.iter_mut().for_each(|found| forget_data(found, wanted));
                     self.extras.extend(found);
                 }
                 Err(error) if needs_wanted || at < former.len() => refusal = Err(error),
@@ -197,6 +216,18 @@ impl Live {
             }
         }
         refusal
+    }
+
+    /// The `RayCluster` as it was submitted, which for an `AppWrapper` is the one inside it.
+    pub(crate) fn submitted(&self, cluster: &str) -> &Value {
+        let inside = |at: usize| &self.wrapper["spec"]["resources"]["GenericItems"][at]["generictemplate"];
+        position_in(&self.wrapper, Some(cluster)).map_or(&self.cluster, inside)
+    }
+
+    /// Why KubeRay refuses the spec as it is now.
+    pub(crate) fn refusal(&self) -> Option<&str> {
+        let is_current = |refusal: &&Refusal| self.cluster["metadata"]["resourceVersion"] == *refusal.cluster_version;
+        self.refusals.iter().flatten().find(is_current).map(|refusal| refusal.message.as_str())
     }
 
     /// The object that the user has submitted.
@@ -230,6 +261,14 @@ impl Live {
             let mark = group["template"]["metadata"]["annotations"][RESTART].as_str();
             mark.is_some() && mark != pod.metadata.annotations.get(RESTART).map(String::as_str)
         })
+    }
+}
+
+/// A snapshot holds no secret. Each value of a `Secret` is replaced by whether it is the wanted one.
+fn forget_data(found: &mut Value, wanted: &[Value]) {
+    let wanted = wanted.iter().find(|wanted| is_same(wanted, found)).map_or(&Value::Null, |wanted| &wanted["data"]);
+    for (key, value) in found.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
+        *value = (*value == wanted[key]).into();
     }
 }
 

@@ -4,11 +4,11 @@ use raylift_sdk::{Error, ErrorKind, Level, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::Cluster;
 use crate::api::{Kind, Place, RAY_CLUSTER, SECRET, WRAPPER, items};
 use crate::expose::Exposure;
 use crate::merge::overlay;
 use crate::pods::{self, fill};
+use crate::{Cluster, auth, secrets};
 
 pub(crate) const QUEUE: &str = "kueue.x-k8s.io/queue-name";
 pub(crate) const PRIORITY: &str = "kueue.x-k8s.io/priority-class";
@@ -18,11 +18,20 @@ pub(crate) const MACHINE_TYPES: &str = "orderedinstance";
 /// A file's objects.
 pub(crate) struct Wanted {
     pub(crate) cluster: Value,
-    /// What exposes it. Secrets have no data yet.
+    /// What exposes it, and its `Secret`s. Those with generated keys have no data yet.
     pub(crate) extras: Vec<Value>,
+    /// Its dashboard would be exposed with no token, and the file has not asked for that.
+    pub(crate) is_unprotected: bool,
 }
 
-fn group(cluster: &Cluster, node_type: &str, is_head: bool) -> Value {
+/// What a running cluster keeps, because the safer default would restart its pods.
+#[derive(Default)]
+pub(crate) struct Kept {
+    pub(crate) no_token: bool,
+    pub(crate) plain_secrets: secrets::Values,
+}
+
+pub(crate) fn group(cluster: &Cluster, node_type: &str, is_head: bool) -> Value {
     let of_type = &cluster.node_types[node_type];
     let mut group = json!({});
     if !is_head {
@@ -36,7 +45,7 @@ fn group(cluster: &Cluster, node_type: &str, is_head: bool) -> Value {
     group
 }
 
-fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
+pub(crate) fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
     let (config, head) = (&cluster.provider, cluster.head_node_type());
     let mut labels = config.labels.clone();
     if let Some(queue) = &config.queue {
@@ -72,14 +81,22 @@ fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
 
 /// Fails with `not-found` where it needs the namespace, and only the login says which that is.
 pub(crate) fn wanted(cluster: &Cluster) -> Result<Wanted> {
+    wanted_keeping(cluster, &Kept::default())
+}
+
+pub(crate) fn wanted_keeping(cluster: &Cluster, kept: &Kept) -> Result<Wanted> {
     let namespace = cluster.provider.namespace.as_deref().or(cluster.data["namespace"].as_str());
     let (mut object, exposure) = (ray_cluster(cluster, namespace), Exposure::of(&cluster.provider));
-    if exposure.is_none() {
-        return Ok(Wanted { cluster: object, extras: Vec::new() });
+    let is_unprotected = auth::needs_default(cluster, &object) && !kept.no_token && !auth::add_default(&mut object);
+    let variables = secrets::extract(cluster, &mut object, &kept.plain_secrets);
+    if exposure.is_none() && variables.is_empty() {
+        return Ok(Wanted { cluster: object, extras: Vec::new(), is_unprotected });
     }
     let namespace = namespace.ok_or_else(|| Error::new(ErrorKind::NotFound, "the namespace is not known"))?;
     exposure.equip(&mut object, namespace);
-    Ok(Wanted { extras: exposure.objects(&object, namespace), cluster: object })
+    let secret = (!variables.is_empty()).then(|| secrets::secret(&cluster.name, namespace, &variables));
+    let extras = secret.into_iter().chain(exposure.objects(&object, namespace)).collect();
+    Ok(Wanted { extras, cluster: object, is_unprotected })
 }
 
 /// The pods that KubeRay keeps for a worker group, or with `least` the fewest that it may.
@@ -126,7 +143,10 @@ pub(crate) fn render(cluster: &Cluster) -> Result<Vec<Value>> {
         let error = Error::new(ErrorKind::NotFound, format!("cannot read the value of the priority class `{class}`"));
         return Err(error.hint("give it as `appwrapper.priority`"));
     }
-    let Wanted { cluster: mut main, mut extras } = wanted(cluster)?;
+    let Wanted { cluster: mut main, mut extras, is_unprotected } = wanted(cluster)?;
+    if is_unprotected {
+        return Err(Error::new(ErrorKind::InvalidConfig, auth::NEEDS_PROTECTION));
+    }
     for secret in extras.extract_if(.., |object| Kind::of(object) == SECRET) {
         let name = crate::api::name(&secret);
         cluster

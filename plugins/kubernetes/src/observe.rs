@@ -2,14 +2,15 @@
 
 use raylift_sdk::http::{Request, url};
 use raylift_sdk::managed::{Effect, Observation, Purpose, State};
-use raylift_sdk::{Error, ErrorKind, Level, Prepared, Result, UrlRoute};
+use raylift_sdk::{Endpoint, Error, ErrorKind, Level, Prepared, Result, Route, UrlRoute};
 use serde_json::{Value, json};
 
 use crate::api::{self, Api, CREDENTIAL, Kind, Place, Reply, items, name, text};
+use crate::auth::{self, Token};
 use crate::expose::{self, CLIENT_PORT, DASHBOARD_PORT, Exposure, OAUTH_PORT};
 use crate::live::{EXPOSURE, Live, note};
 use crate::manifest::{self, QUEUE};
-use crate::{Cluster, apply, plan, tls};
+use crate::{Cluster, apply, plan, secrets, tls};
 
 fn priority_class<'a>(cluster: &'a Cluster) -> Option<&'a String> {
     cluster.provider.appwrapper.as_ref()?.priority_class.as_ref()
@@ -57,12 +58,31 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
     live.read_extras(&api, &cluster.name, &wanted.extras, true)?;
     require_named(cluster, &api, &mut live)?;
     let plan = plan::plan(cluster, &live)?;
-    if plan.writes && !plan.changes.iter().any(|change| change.effect == Effect::Refused) {
+    let has = |effect| plan.changes.iter().any(|change| change.effect == effect);
+    if has(Effect::Restart) && !plan.requeues && live.refusals.is_none() {
+        let message = "raylift restarts no pod until KubeRay has accepted the change, and you may not list the Events that would tell";
+        return Err(Error::new(ErrorKind::Denied, message)
+            .hint("add `list` on `events` to your Role, as in docs/kubernetes.md"));
+    }
+    if !has(Effect::Refused) {
+        warn_of_what_is_kept(cluster, &plan.merged);
+    }
+    if plan.writes && !has(Effect::Refused) {
         live.require_free()?;
         require_own_address(&live, &plan.extras)?;
         apply::rehearse(&api, &live, &plan)?;
     }
     Ok(Observation { snapshot: live, ..seen })
+}
+
+fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
+    let warn = |message| cluster.host.log(Level::Warning, message);
+    if auth::needs_default(cluster, planned) {
+        warn("whoever reaches the dashboard can run code on the cluster; `auth_mode: token` restarts it with a token");
+    }
+    if !secrets::extract(cluster, &mut planned.clone(), &Default::default()).is_empty() {
+        warn("the `RayCluster` has a secret as plain text; `stop` and then `up` moves it into a Secret");
+    }
 }
 
 /// Nothing would refuse a second door at an address, and jobs would then go to either cluster.
@@ -109,7 +129,7 @@ fn require_named(cluster: &Cluster, api: &Api, live: &mut Live) -> Result<()> {
 }
 
 /// The URL at which an `Ingress` or a `Route` has the dashboard, and whether OAuth guards it.
-fn dashboard_behind(door: &Value) -> Option<(String, bool)> {
+pub(crate) fn dashboard_behind(door: &Value) -> Option<(String, bool)> {
     let is_dashboard = |port: &Value| *port == DASHBOARD_PORT || *port == "dashboard" || *port == OAUTH_PORT;
     let spec = &door["spec"];
     let (host, path, port) = match spec.get("to") {
@@ -137,17 +157,6 @@ fn secret(api: &Api, name: &str) -> Result<Value> {
     Ok(api.get(api::SECRET, name)?.known()?.unwrap_or(api::SECRET.object(name, None)))
 }
 
-/// Ray's token, where KubeRay has given the cluster one.
-fn token(api: &Api, object: &Value) -> Result<Option<String>> {
-    let options = &object["spec"]["authOptions"];
-    if options["mode"] != "token" {
-        return Ok(None);
-    }
-    let name = options["secretName"].as_str().map_or(expose::short(name(object)), str::to_owned);
-    // Whoever may not read it still gets the status, and Ray's refusal.
-    Ok(api.get(api::SECRET, &name)?.optional().and_then(|secret| tls::read(&secret, "auth_token")))
-}
-
 fn describe(cluster: &Cluster, api: &Api, live: &Live, purpose: Purpose) -> Result<Observation<Live>> {
     let (state, reason) = live.verdict();
     let mut seen = Observation { tags: live.tags(), ..Observation::new(state, reason) };
@@ -169,7 +178,7 @@ fn describe(cluster: &Cluster, api: &Api, live: &Live, purpose: Purpose) -> Resu
 }
 
 fn ways_in(cluster: &Cluster, api: &Api, live: &Live, seen: &mut Observation<Live>, purpose: Purpose) -> Result<()> {
-    let (service, token) = (expose::head_service(&live.cluster), token(api, &live.cluster)?);
+    let (service, token) = (expose::head_service(&live.cluster), auth::token(api, &live.cluster)?);
     let port = |name: &str, default: u16| {
         let declared = items(&crate::pods::container(&live.cluster["spec"]["headGroupSpec"]["template"])["ports"]);
         declared
@@ -179,9 +188,12 @@ fn ways_in(cluster: &Cluster, api: &Api, live: &Live, seen: &mut Observation<Liv
             .unwrap_or(default.into())
     };
     // The API server's proxy drops `Authorization`.
-    let with_token = |route: UrlRoute| {
-        token.iter().fold(route, |route, token| route.header("X-Ray-Authorization", format!("Bearer {token}")))
+    let with_token = |route: UrlRoute| match &token {
+        Some(Token::Value(token)) => route.header("X-Ray-Authorization", format!("Bearer {token}")),
+        Some(Token::Login) => route.credential(CREDENTIAL).header("X-Ray-Authorization", "Bearer ${credential}"),
+        None => route,
     };
+    let client = |address| Endpoint { name: "client".into(), route: Route::Url(with_token(UrlRoute::new(address))) };
     let inside = format!("{service}.{}.svc", api.namespace);
     let mut torchx = format!("{inside}:{}", port("dashboard", DASHBOARD_PORT));
     for (url, has_oauth) in live.doors.iter().filter_map(dashboard_behind) {
@@ -201,11 +213,11 @@ fn ways_in(cluster: &Cluster, api: &Api, live: &Live, seen: &mut Observation<Liv
 
     let inside = format!("ray://{inside}:{}", port("client", CLIENT_PORT));
     let Some(host) = note::<Exposure>(live.top(), EXPOSURE).client_host(&live.cluster, &api.namespace) else {
-        seen.client(inside);
+        seen.endpoints.push(client(inside));
         return Ok(());
     };
     seen.detail("From a pod", inside);
-    seen.client(format!("ray://{host}:443"));
+    seen.endpoints.push(client(format!("ray://{host}:443")));
     if purpose == Purpose::Client {
         seen.client_tls = Some(tls::client(cluster.host, &secret(api, &tls::authority_name(&cluster.name))?)?);
     }

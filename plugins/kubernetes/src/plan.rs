@@ -4,13 +4,13 @@ use raylift_sdk::Result;
 use raylift_sdk::managed::{Change, Effect, State};
 use serde_json::{Value, json};
 
-use crate::Cluster;
 use crate::api::{Kind, SECRET, WRAPPER, items, name, text};
 use crate::edits::{self, Edit, SCALING, Scope, differences};
 use crate::expose::{Exposure, OWNER, owner};
 use crate::live::{EXPOSURE, FIELDS, Live, is_same, note, position_in};
-use crate::manifest::{self, ELASTIC, QUEUE, Wanted};
+use crate::manifest::{self, ELASTIC, Kept, QUEUE, Wanted};
 use crate::merge::{narrow, overlay, shape, three_way};
+use crate::{Cluster, auth, secrets};
 
 #[derive(Default)]
 pub(crate) struct Plan {
@@ -53,6 +53,9 @@ fn refusal(live: &Live, wanted: &Wanted, is_wrapped: bool, label: &str) -> Optio
     let refuse = |path: &str, reason| Some(Change::field(Effect::Refused, path, (), ()).because(reason));
     if is_wrapped && live.extras.iter().any(|other| Kind::of(other) == WRAPPER) {
         return refuse("appwrapper", "one of this name exists, and holds something else");
+    }
+    if wanted.is_unprotected {
+        return refuse("auth_mode", auth::NEEDS_PROTECTION);
     }
     let mut foreign = live.extras.iter().filter(|object| object["metadata"]["labels"][OWNER] != label);
     if let Some(taken) = foreign.find(|object| wanted.extras.iter().any(|own| is_same(own, object))) {
@@ -117,7 +120,17 @@ impl Plan {
         let mut changes: Vec<_> = self.dropped.iter().map(removed).collect();
         for object in wanted {
             match live.extras.iter().find(|own| is_same(own, object)) {
-                Some(_) if Kind::of(object) == SECRET => {}
+                Some(own) if Kind::of(object) == SECRET => {
+                    let mut keys = [own, object]
+                        .into_iter()
+                        .filter_map(|one| one["data"].as_object())
+                        .flat_map(|data| data.keys());
+                    if object["data"].is_object() && keys.any(|key| own["data"][key] != true) {
+                        changes
+                            .push(Change::field(Effect::Update, &title(object), (), ()).because("its values differ"));
+                        self.extras.push(object.clone());
+                    }
+                }
                 Some(own) => {
                     let merged = three_way(&note(own, FIELDS), object, own, "");
                     let found = differences(&title(object), own, &merged);
@@ -175,20 +188,39 @@ impl Plan {
     }
 }
 
+/// A cluster keeps an open dashboard that it has already, and its secrets as plain text until all its pods restart.
 pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
-    let (namespace, wanted) = (text(&cluster.data["namespace"]), manifest::wanted(cluster)?);
+    let own = live.submitted(&cluster.name);
+    let no_token = live.is_open && !auth::has_token(own);
+    let keeping =
+        |plain_secrets| compare(cluster, live, manifest::wanted_keeping(cluster, &Kept { no_token, plain_secrets })?);
+    let gentle = keeping(secrets::plain_values(own))?;
+    let has_no_pods = live.pods.is_empty() && live.verdict().0 == State::Stopped;
+    if has_no_pods || gentle.requeues || gentle.restarts.contains(&Scope::AllPods) {
+        keeping(Default::default())
+    } else {
+        Ok(gentle)
+    }
+}
+
+fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
+    let namespace = text(&cluster.data["namespace"]);
     let (label, wrapper) =
         (owner(&cluster.name, namespace), manifest::wrapper(cluster, &wanted.cluster, live.priority));
     if let Some(refused) = refusal(live, &wanted, wrapper.is_some(), &label) {
         return Ok(Plan { changes: vec![refused], ..Plan::default() });
     }
-    let Wanted { cluster: mut wanted, extras } = wanted;
+    let Wanted { cluster: mut wanted, extras, .. } = wanted;
+    let secret =
+        live.extras.iter().find(|own| Kind::of(own) == SECRET && name(own) == secrets::secret_name(&cluster.name));
+    let stored = secret.and_then(|secret| secret["data"].as_object()).into_iter().flatten();
+    let changed_secrets: Vec<_> =
+        stored.filter(|(key, is_same)| **is_same == false && secrets::is_read_by(&wanted, key)).collect();
     let (mut plan, mut shell) = (Plan { merged: wanted.clone(), ..Plan::default() }, wrapper.clone());
     let extras = plan.compare_extras(live, &extras, &label);
 
     let item = position_in(&live.wrapper, Some(&cluster.name));
-    let own =
-        item.map_or(&live.cluster, |at| &live.wrapper["spec"]["resources"]["GenericItems"][at]["generictemplate"]);
+    let own = live.submitted(&cluster.name);
     if own.is_null() {
         let reason = format!("it does not exist; namespace {namespace}, {}", submission(wrapper.is_some(), &wanted));
         plan.changes = [Change::whole(Effect::Create, reason)].into_iter().chain(extras).collect();
@@ -201,6 +233,7 @@ pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
         let last: Value = note(live.top(), FIELDS);
         plan.merged = three_way(&last["cluster"], &wanted, own, "");
         let mut edits = edits::between(own, &plan.merged);
+        edits.extend(changed_secrets.iter().map(|(key, _)| edits::for_secret(&plan.merged, key)));
         if let Some(shell) = &mut shell {
             shell["metadata"]["name"] = name(&live.wrapper).into();
             keep_backoff(shell, &live.wrapper);

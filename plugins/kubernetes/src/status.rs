@@ -151,6 +151,9 @@ impl Live {
             return (State::Absent, None);
         } else if self.cluster.is_null() {
             return of_wrapper(&self.wrapper["status"]);
+        } else if let Some(refusal) = self.refusal() {
+            let state = if self.has_head() { State::Degraded } else { State::Failed };
+            return because(state, format!("KubeRay refuses its spec: {refusal}"));
         } else if let Some(held) = held(self.cluster["spec"]["suspend"] == true, queue, &self.workload) {
             return held;
         }

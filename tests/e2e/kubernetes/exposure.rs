@@ -13,7 +13,11 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
         user.variables.push(("SSL_CERT_FILE".into(), format!("{}/ca.crt", Kubernetes::DIRECTORY)));
         // CodeFlare would take the first that is listed, and one with this name for its own.
         kube.admin("for name in a ray-dashboard-c; do kubectl create ingress $name --rule \"$name.apps.test/*=c-head-svc:8265\"; done");
-        let with = |provider, flags| up(user, &Kubernetes::cluster(provider, 1), flags);
+        let with = |provider, flags| {
+            let mut file = Kubernetes::cluster(provider, 1);
+            file["auth_mode"] = "disabled".into();
+            up(user, &file, flags)
+        };
         let goes_through_the_door = || {
             kube.take_log();
             user.run("job list c").ok();
@@ -29,9 +33,7 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
         assert!(!goes_through_the_door(), "its name does not resolve yet");
         kube.resolve(HOST);
         assert!(goes_through_the_door() && user.up().is_empty());
-        with(json!({"ingress": {"host": HOST, "name": "own", "class": "nginx"}}), "")
-            .ok()
-            .says("whoever reaches the dashboard");
+        with(json!({"ingress": {"host": HOST, "name": "own", "class": "nginx"}}), "").ok();
         let own = kube.get("ingress own");
         assert_eq!(
             (&own["spec"]["ingressClassName"], &own["metadata"]["annotations"]["a"]),

@@ -8,6 +8,7 @@ mod oracle;
 mod others;
 mod queues;
 mod ray;
+mod safety;
 
 use raylift_rig::{Kubernetes, Need, Outcome, User, until};
 use serde_json::{Value, json};

@@ -1,16 +1,22 @@
 """What KubeRay's operator does, as far as a client can see it. It follows 1.1.1 and 1.7.0.
 
-Like the real one, it restarts no pod for a new template, leaves the pods of a removed group, and
-goes on saying `ready` once it has. Of the autoscaler it has nothing.
+Like the real one, it restarts no pod for a new template unless the strategy is `Recreate`, leaves
+the pods of a removed group, goes on saying `ready` once it has, and answers a spec that it refuses
+with only an Event. Of the autoscaler it has nothing.
 """
 
 import base64
 import copy
+import hashlib
+import json
 import uuid
 
 from server import Refused, children, condition, owned
 
 DEFAULT_PORTS = {"gcs-server": 6379, "dashboard": 8265, "client": 10001, "serve": 8000}
+HASH = "ray.io/upgrade-strategy-recreate-hash"
+# The versions of clusters for which an Event was sent.
+reported = set()
 
 
 def is_ready(pod):
@@ -29,6 +35,39 @@ def service_name(cluster):
     return own.get("name", f"{cluster['metadata']['name']}-head-svc")
 
 
+def problem(spec):
+    head = spec["headGroupSpec"]
+    variables = [one["name"] for one in head["template"]["spec"]["containers"][0].get("env", [])]
+    if "REDIS_USERNAME" in variables:
+        return "cannot set redis username in rayStartParams or environment variables"
+    if "labels" in head.get("rayStartParams", {}):
+        return "rayStartParams['labels'] is not supported for Head group"
+
+
+def refuse(server, cluster, why):
+    meta = cluster["metadata"]
+    if meta["resourceVersion"] not in reported:
+        about = {key: meta[key] for key in ("name", "namespace", "uid", "resourceVersion")}
+        event = {
+            "metadata": {"generateName": f"{meta['name']}."},
+            "involvedObject": {"kind": "RayCluster", **about},
+            "type": "Warning",
+            "reason": "InvalidRayClusterSpec",
+            "message": f"The RayCluster spec is invalid {meta['namespace']}/{meta['name']}: {why}",
+        }
+        server.create("events", meta["namespace"], event)
+        reported.add(meta["resourceVersion"])
+
+
+def spec_hash(spec):
+    spec = copy.deepcopy(spec)
+    spec.pop("upgradeStrategy", None)
+    for group in spec.get("workerGroupSpecs", []):
+        for key in ("replicas", "minReplicas", "maxReplicas"):
+            group.pop(key, None)
+    return hashlib.sha1(json.dumps(spec, sort_keys=True).encode()).hexdigest()
+
+
 def create_pod(server, cluster, group):
     name, group_name = cluster["metadata"]["name"], group.get("groupName", "headgroup")
     kind, pod = "worker" if "groupName" in group else "head", copy.deepcopy(group["template"])
@@ -36,14 +75,18 @@ def create_pod(server, cluster, group):
     labels.update({"ray.io/is-ray-node": "yes", **pod.get("metadata", {}).get("labels", {})})
     own_name = f"{name}-{group_name.lower()}-{uuid.uuid4().hex[:5]}"
     pod["metadata"] = {**pod.get("metadata", {}), **owned(cluster, own_name, labels)}
+    pod["metadata"].setdefault("annotations", {})[HASH] = spec_hash(cluster["spec"])
     ray = pod["spec"]["containers"][0]
     ray["args"] = [
         " ".join(f"--{key}={value}" for key, value in group.get("rayStartParams", {}).items())
     ]
-    if cluster["spec"].get("authOptions", {}).get("mode") == "token":
-        source = {"secretKeyRef": {"name": name, "key": "auth_token"}}
+    if (auth := cluster["spec"].get("authOptions", {})).get("mode") == "token":
+        source = {"valueFrom": {"secretKeyRef": {"name": name, "key": "auth_token"}}}
+        # Ray would ask the API server about each token, and accept that of the user `dev`.
+        source = {"value": "dev-token"} if auth.get("enableK8sTokenAuth") else source
         ray["env"] = [*ray.get("env", []), {"name": "RAY_AUTH_MODE", "value": "token"}]
-        ray["env"].append({"name": "RAY_AUTH_TOKEN", "valueFrom": source})
+        if all(one["name"] != "RAY_AUTH_TOKEN" for one in ray["env"]):
+            ray["env"].append({"name": "RAY_AUTH_TOKEN", **source})
     # Strict, so that a template that the CRD takes must also make a sound pod.
     server.call("POST", "pods", cluster["metadata"]["namespace"], "?fieldValidation=Strict", pod)
 
@@ -70,6 +113,14 @@ def create_surroundings(server, cluster, world):
 
 def reconcile(server, cluster, world, is_old):
     spec, pods, failure = cluster["spec"], children(cluster, world["pods"]), None
+    if why := not is_old and problem(spec):
+        return refuse(server, cluster, why)
+    if spec.get("upgradeStrategy", {}).get("type") == "Recreate":
+        heads = [pod for pod in pods if pod["metadata"]["labels"]["ray.io/node-type"] == "head"]
+        if any(head["metadata"]["annotations"][HASH] != spec_hash(spec) for head in heads):
+            for pod in pods:
+                server.delete("pods", pod)
+            return
     create_surroundings(server, cluster, world)
     workers = spec.get("workerGroupSpecs", [])
     for group, count in [(spec["headGroupSpec"], 1), *((g, wanted_pods(g)) for g in workers)]:
@@ -104,4 +155,6 @@ def reconcile(server, cluster, world, is_old):
     else:
         failed = failure and [condition("ReplicaFailure", True, "FailedCreateHeadPod", failure)]
         status.update(head={"serviceName": service_name(cluster)}, conditions=failed)
+    if any(cluster.get("status", {}).get(key) != value for key, value in status.items()):
+        status["observedGeneration"] = cluster["metadata"]["generation"]
     server.set_status("rayclusters", cluster, status)

@@ -1,0 +1,74 @@
+//! Ray's token: when a cluster gets one, and where its clients find it.
+
+use raylift_sdk::Result;
+use serde_json::{Value, json};
+
+use crate::api::{self, Api, items, name, text};
+use crate::expose::{self, Exposure};
+use crate::{Cluster, pods, tls};
+
+/// The first version of Ray that takes a token.
+pub(crate) const FIRST_VERSION: [u32; 2] = [2, 52];
+pub(crate) const NEEDS_PROTECTION: &str = "anyone who reaches an exposed dashboard could run code, and a token needs Ray 2.52 and KubeRay 1.5.1 or newer; set `provider.ray_version`, use `route: {oauth: true}`, or accept that with `auth_mode: disabled`";
+
+pub(crate) enum Token {
+    Value(String),
+    /// Ray asks Kubernetes whose it is, so the user's own login is the token.
+    Login,
+}
+
+/// The major and minor numbers at the start of a version or an image tag.
+pub(crate) fn version(text: &str) -> Option<[u32; 2]> {
+    let mut numbers = text.trim_start_matches('v').split(['.', '-']).map(str::parse);
+    Some([numbers.next()?.ok()?, numbers.next()?.ok()?])
+}
+
+fn head_container(object: &Value) -> &Value {
+    pods::container(&object["spec"]["headGroupSpec"]["template"])
+}
+
+fn variable<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+    items(&head_container(object)["env"]).iter().find(|variable| variable["name"] == name)
+}
+
+pub(crate) fn has_token(object: &Value) -> bool {
+    object["spec"]["authOptions"]["mode"] == "token"
+        || variable(object, "RAY_AUTH_MODE").is_some_and(|mode| mode["value"] == "token")
+}
+
+/// Whether the file exposes the dashboard, and says nothing of what protects it.
+pub(crate) fn needs_default(cluster: &Cluster, object: &Value) -> bool {
+    Exposure::of(&cluster.provider).is_open()
+        && cluster.config["auth_mode"] != "disabled"
+        && object["spec"]["authOptions"].is_null()
+        && !has_token(object)
+}
+
+/// Gives a `RayCluster` a token, if its Ray is known to take one. Ray's own images have the version as their tag.
+pub(crate) fn add_default(object: &mut Value) -> bool {
+    let tag = text(&head_container(object)["image"]).rsplit_once(':');
+    let tag = tag.filter(|(image, _)| image.contains("rayproject/")).and_then(|(_, tag)| tag.split('-').next());
+    let known = object["spec"]["rayVersion"].as_str().or(tag).map(str::to_owned);
+    let Some(known) = known.filter(|known| version(known) >= Some(FIRST_VERSION)) else { return false };
+    object["spec"]["rayVersion"] = known.into();
+    object["spec"]["authOptions"] = json!({"mode": "token"});
+    true
+}
+
+/// None where the cluster has no token, or the user may not read it. Ray's refusal then says so.
+pub(crate) fn token(api: &Api, object: &Value) -> Result<Option<Token>> {
+    let options = &object["spec"]["authOptions"];
+    let read = |secret: &str, key: &str| {
+        Ok(api.get(api::SECRET, secret)?.optional().and_then(|secret| tls::read(&secret, key)).map(Token::Value))
+    };
+    if !has_token(object) {
+        return Ok(None);
+    }
+    // The pod's own variable wins over KubeRay's.
+    match variable(object, "RAY_AUTH_TOKEN").map(|own| (own["value"].as_str(), &own["valueFrom"]["secretKeyRef"])) {
+        Some((Some(value), _)) => Ok(Some(Token::Value(value.to_owned()))),
+        Some((None, source)) if source.is_object() => read(text(&source["name"]), text(&source["key"])),
+        _ if options["enableK8sTokenAuth"] == true => Ok(Some(Token::Login)),
+        _ => read(&options["secretName"].as_str().map_or(expose::short(name(object)), str::to_owned), "auth_token"),
+    }
+}
