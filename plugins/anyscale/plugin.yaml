@@ -1,5 +1,5 @@
 name: anyscale
-version: 0.1.0
+version: 0.2.0
 description: Clusters on Anyscale
 billed: true
 numbered_names: true

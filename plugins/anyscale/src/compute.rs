@@ -63,8 +63,28 @@ fn from_node_types(cluster: &Cluster) -> Value {
     json!({"head_node_type": head, "worker_node_types": workers, "max_workers": cluster.config["max_workers"]})
 }
 
+/// Every worker has one of this resource, so a limit on it is a limit on workers.
+const WORKER: &str = "raylift-worker";
+
+/// Anyscale ignores a compute config's own `max_workers`. It obeys each type's, and `max_resources`.
+fn limit_workers(mut config: Value) -> Value {
+    let Some(limit) = config["max_workers"].as_u64() else { return config };
+    let Some(types) = config.get_mut("worker_node_types").and_then(Value::as_array_mut) else { return config };
+    let most = |of_type: &Value| of_type["max_workers"].as_u64().map_or(limit, |own| own.min(limit));
+    types.iter_mut().for_each(|of_type| of_type["max_workers"] = most(of_type).into());
+    if types.iter().map(most).sum::<u64>() > limit {
+        types.iter_mut().for_each(|of_type| of_type["resources"]["custom_resources"][WORKER] = 1.into());
+        config["flags"]["max_resources"][WORKER] = limit.into();
+    }
+    config
+}
+
 /// The compute config that the file itself holds, without a cloud unless it has named one.
 pub(crate) fn described(cluster: &Cluster) -> Option<Value> {
+    as_written(cluster).map(limit_workers)
+}
+
+fn as_written(cluster: &Cluster) -> Option<Value> {
     // raylift gives two empty types to a file that has none.
     let has_types = cluster.node_types.values().any(|of_type| of_type.node_config.instance_type.is_some());
     match &cluster.provider.compute {
@@ -107,6 +127,17 @@ impl Compute {
     pub(crate) fn least_workers(&self) -> u64 {
         let types = self.config["worker_node_types"].as_array().into_iter().flatten();
         types.filter_map(|of_type| of_type["min_workers"].as_u64()).sum()
+    }
+
+    pub(crate) fn ignores_max_workers(&self) -> bool {
+        self.config != limit_workers(self.config.clone())
+    }
+
+    /// Whether it has all that the file says, but nothing that enforces the file's `max_workers`.
+    pub(crate) fn lacks_only_the_limit(&self, cluster: &Cluster) -> bool {
+        let unlimited = as_written(cluster).filter(|written| *written != limit_workers(written.clone()));
+        let unlimited = unlimited.map(|config| Self::new(config, self.cloud_id()));
+        unlimited.is_some_and(|unlimited| self.beside(&unlimited) == unlimited.beside(&unlimited))
     }
 
     /// Its config, without what Anyscale fills in where `wanted` leaves it out.

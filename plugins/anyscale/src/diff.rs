@@ -38,7 +38,10 @@ pub(crate) fn diff(cluster: &Cluster, snapshot: &Snapshot) -> Result<Vec<Change>
     };
     changes.extend(environment(cluster, snapshot, live, effect));
     if let Some((own, wanted)) = live.compute.as_ref().zip(snapshot.compute.as_ref()) {
-        changes.extend(Change::between(effect, "compute", &own.beside(wanted), &wanted.beside(wanted)));
+        // The file has not changed, so the missing limit is no reason to end the cluster's jobs.
+        if effect != Effect::Restart || !changes.is_empty() || !own.lacks_only_the_limit(cluster) {
+            changes.extend(Change::between(effect, "compute", &own.beside(wanted), &wanted.beside(wanted)));
+        }
     }
     let is_public = live.session.allow_public_internet_traffic.unwrap_or(false);
     if let Some(wanted) = cluster.provider.allow_public_internet_traffic.filter(|wanted| *wanted != is_public) {

@@ -81,6 +81,9 @@ fn describe(api: &Api, place: &Place, session: &Session, compute: Option<&Comput
     compute.iter().for_each(|compute| seen.detail("Compute config", &compute.name));
     seen.detail("Autosuspend", minutes(session.idle_timeout));
     if let Some(compute) = compute {
+        if compute.ignores_max_workers() {
+            seen.detail("Worker limit", "not enforced; `stop` and then `up` enforces a file's `max_workers`");
+        }
         seen.detail("Maximum uptime", minutes(compute.config["maximum_uptime_minutes"].as_i64()));
         seen.least_nodes = compute.least_workers().saturating_add(1).try_into().unwrap_or(u32::MAX);
     }

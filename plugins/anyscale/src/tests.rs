@@ -45,6 +45,21 @@ fn node_types_become_a_compute_config() {
 }
 
 #[test]
+fn the_files_max_workers_limits_all_types_together() {
+    let described = |limits: &[u32]| {
+        let types: Vec<_> = limits.iter().map(|most| json!({"max_workers": most})).collect();
+        let inline = json!({"head_node_type": {"name": "h"}, "worker_node_types": types, "max_workers": 4});
+        compute::described(&FakeHost::default().cluster(json!({"provider": {"compute": inline}}))).unwrap()
+    };
+    assert_eq!(described(&[9])["worker_node_types"], json!([{"max_workers": 4}]));
+    assert_eq!(described(&[1, 3])["flags"], Value::Null);
+    let (both, counted) =
+        (described(&[4, 4]), json!({"max_workers": 4, "resources": {"custom_resources": {"raylift-worker": 1}}}));
+    assert_eq!(both["worker_node_types"], json!([counted, counted]));
+    assert_eq!(both["flags"], json!({"max_resources": {"raylift-worker": 4}}));
+}
+
+#[test]
 fn a_state_that_is_new_to_the_plugin_is_unknown_and_left_alone() {
     let host = FakeHost::default();
     let session = |name| json!({"id": "s", "name": name, "state": "Hibernating", "creator": {"email": "a"}, "cloud": {"id": "c", "name": "c"}});
