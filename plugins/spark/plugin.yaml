@@ -1,5 +1,5 @@
 name: spark
-version: 0.1.0
+version: 0.2.0
 description: A head beside a Spark driver, and workers as Spark tasks
 reach: local
 worker_reach: none

@@ -261,7 +261,10 @@ def local():
     check.assertRaisesRegex(
         ValueError, "local mode", setup_ray_cluster, max_worker_nodes=1, **TWO_CPUS
     )
-    setup_ray_cluster(max_worker_nodes=-1, head_node_options=NO_DASHBOARD)
+    setup_ray_cluster(max_worker_nodes=-1, head_node_options={"dashboard_port": 8300})
+    # With no token, the dashboard is only for this machine.
+    listening = subprocess.check_output(["ss", "-Hltn", "sport = 8300"], text=True)
+    check.assertEqual([line.split()[3] for line in listening.splitlines()], ["127.0.0.1:8300"])
     ray.init()
     check.assertEqual([worker["resources"]["CPU"] for worker in survey()], [1, 1])
     shutdown_ray_cluster()

@@ -9,7 +9,6 @@ import fcntl
 import hmac
 import io
 import json
-import logging
 import os
 import shutil
 import socket
@@ -27,6 +26,8 @@ from typing import Any
 UNCLAIMED_SECONDS = 120
 # Spark kills a cancelled task within seconds, unless its executor is silent.
 LEAVING_SECONDS = 30
+# A cancelled task cannot say what became of its logs, so it first gets this long to end by itself.
+COLLECTING_SECONDS = 15
 
 Json = dict[str, Any]
 
@@ -95,17 +96,23 @@ def run_worker(order: Json, _: object) -> str:
                 file.write(text)
     except OSError as error:
         return f"cannot make its directory on `{socket.gethostname()}`: {error}"
-    # Spark ends a task with SIGKILL. The keeper then sees its input close, and cleans up.
-    with subprocess.Popen(
-        [sys.executable, os.path.join(home, "node.py"), "keep"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=env,
-        start_new_session=True,
-    ) as keeper:
-        assert keeper.stdout
-        return keeper.stdout.read().decode(errors="replace").strip()
+
+    def run(command: str) -> tuple[str, int]:
+        # Spark ends a task with SIGKILL. The keeper then sees its input close, and cleans up.
+        with subprocess.Popen(
+            [sys.executable, os.path.join(home, "node.py"), command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env,
+            start_new_session=True,
+        ) as process:
+            assert process.stdout
+            return process.stdout.read().decode(errors="replace").strip(), process.wait()
+
+    words, status = run("keep")
+    # The task holds its slot until Ray has gone, so Spark's limit is never passed.
+    return f"{run('clean')[0]}\nits keeper was killed".strip() if status < 0 else words
 
 
 def explain(error: BaseException) -> str:
@@ -158,6 +165,14 @@ class Worker:
         self.ended: str | None = None
         self.left: float | None = None
         self.has_job = True
+        self.collects_logs, self.directory = (
+            request.get("collects_logs"),
+            request["order"]["directory"],
+        )
+
+    def is_collecting(self) -> bool:
+        in_time = self.left is not None and time.monotonic() < self.left + COLLECTING_SECONDS
+        return bool(self.collects_logs and self.has_job and self.host and in_time)
 
 
 class Bridge:
@@ -172,6 +187,7 @@ class Bridge:
         self._context, self._scala = context, context._jsc.sc()
         self._home, self._env, self._on_job = home, dict(env or {}), on_job
         self._workers: dict[str, Worker] = {}
+        self._uncollected: dict[str, str] = {}
         self._profiles: dict[tuple[int, int], Any] = {}
         self._lock = threading.Lock()
         self._probe: Json = {}
@@ -265,8 +281,8 @@ class Bridge:
             if self._on_job:
                 self._on_job(worker.group)
             ended = collect(job)
-            if "cannot collect" in ended:
-                logging.getLogger("raylift.spark").warning("%s: %s", worker.name, ended)
+            if ended.startswith("cannot collect"):
+                self._uncollected[worker.id], _, ended = ended.partition("\n")
         except Exception as error:
             ended = explain(error)
         worker.ended, worker.has_job = worker.ended or ended or "it has ended", False
@@ -305,9 +321,14 @@ class Bridge:
         now = time.monotonic()
         for worker in list(self._workers.values()):
             holds_slot = self._follow(worker)
-            if worker.left is None:
+            if worker.left is None or worker.is_collecting():
                 continue
             if worker.has_job:
+                if worker.collects_logs and worker.host:
+                    self._uncollected[worker.id] = (
+                        "did not say whether it collected its logs; if it could not, they are in "
+                        f"`{worker.directory}-uncollected` on `{worker.host}`"
+                    )
                 # Again each time, since a job that was not yet submitted cannot be cancelled.
                 self._context.cancelJobGroup(worker.group)
             elif not holds_slot or now > worker.left + LEAVING_SECONDS:
@@ -330,10 +351,13 @@ class Bridge:
             worker.tags = worker.tags | body["tags"]
         return worker is not None
 
-    def _cancel(self, body: Json) -> None:
-        for worker in filter(None, map(self._workers.get, body["ids"])):
+    def _cancel(self, body: Json) -> Json:
+        workers = list(filter(None, map(self._workers.get, body["ids"])))
+        for worker in workers:
             worker.left = worker.left or time.monotonic()
+        collecting = any(worker.is_collecting() for worker in workers)
         self._list(body)
+        return {"collecting": collecting, "uncollected": dict(self._uncollected)}
 
     def _answer(self, route: str, body: Json) -> object:
         routes: dict[str, Callable[[Json], object]] = {

@@ -70,6 +70,15 @@ pub(crate) struct Worker {
     pub(crate) leaving: bool,
 }
 
+/// How far the workers that were told to end have come.
+#[derive(Default, Deserialize)]
+pub(crate) struct Ending {
+    /// Some are still copying their logs.
+    pub(crate) collecting: bool,
+    /// By id, for every worker that could not: why, and where its logs are.
+    pub(crate) uncollected: std::collections::BTreeMap<String, String>,
+}
+
 /// None where the bridge is not listening: it is yet to start, or has ended with all its tasks.
 fn call<T: DeserializeOwned>(cluster: &Cluster<Spark>, request: Request) -> Result<Option<T>> {
     match cluster.host.call(request) {

@@ -191,7 +191,7 @@ fn owned(config: &Config, key: &str, head: bool) -> Option<String> {
         ("num_gpus", _) => set(config.name_of("GPU", head)),
         ("memory" | "object_store_memory", false) => set(config.name_of(key, head)),
         ("block" | "head" | "dashboard_agent_listen_port", _)
-        | ("node_ip_address" | "port" | "dashboard_host" | "autoscaling_config", true)
+        | ("node_ip_address" | "port" | "autoscaling_config", true)
         | ("address" | "min_worker_port" | "max_worker_port", false) => Some("remove it".into()),
         _ => None,
     }

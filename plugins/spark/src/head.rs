@@ -74,17 +74,23 @@ fn spawn(cluster: &Cluster<Spark>, unit: &Unit<NodeConfig>) -> Result<()> {
     (node.bridge, node.client_port, node.global) = (Some(bridge.directory), Some(client), provider.global);
     node.shares_token = (provider.global || provider.session.is_some()) && cluster.config["auth_mode"] != "disabled";
     node.options.insert("node_ip_address".into(), data.ip.into());
-    if provider.session.is_some() {
-        // A notebook's proxy reaches it from outside.
-        node.options.insert("dashboard_host".into(), "0.0.0.0".into());
+    if provider.session.is_some() && !node.options.contains_key("dashboard_host") {
+        // A notebook's proxy may reach it from outside, which without a token would let anyone run jobs.
+        let has_token = cluster.config["auth_mode"] != "disabled";
+        node.options.insert("dashboard_host".into(), if has_token { "0.0.0.0" } else { "127.0.0.1" }.into());
     }
 
     let python = format!("#!/bin/sh\nexec '{}'", data.python.replace('\'', r"'\''"));
     let launchers = [("python", ""), ("python3", ""), ("ray", r#" "${0%/*}/../node.py" ray"#)];
     let launchers = launchers.map(|(name, words)| (format!("bin/{name}"), format!("{python}{words} \"$@\"\n")));
-    let files: Vec<_> =
-        node.files().into_iter().chain(launchers).map(|(name, text)| (format!(".raylift/{name}"), text)).collect();
-    let args = [".raylift/bin/python", ".raylift/node.py", "keep"].map(String::from).into();
+    let files: Vec<_> = node
+        .files()
+        .into_iter()
+        .chain(launchers)
+        .chain([("keep.sh".into(), include_str!("keep.sh").into())])
+        .map(|(name, text)| (format!(".raylift/{name}"), text))
+        .collect();
+    let args = vec![".raylift/keep.sh".into()];
     host.spawn(
         &unit.name,
         &json!(note).to_string(),

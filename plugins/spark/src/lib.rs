@@ -11,7 +11,8 @@ mod tests;
 mod workers;
 
 use raylift_sdk::{
-    Cluster, Created, Error, ErrorKind, Machine, Machines, Normalized, Prepared, Provider, Result, Step, Tags, Unit,
+    Cluster, Created, Error, ErrorKind, Level, Machine, Machines, Normalized, Prepared, Provider, Result, Step, Tags,
+    Unit,
 };
 use serde_json::{Value, json};
 
@@ -71,13 +72,18 @@ impl Machines for Spark {
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
         let heads = head::all(cluster)?.into_iter().filter(|head| ids.contains(&head.note.id));
         let gone = heads.map(|head| head.remove(cluster)).collect::<Result<Vec<_>>>()?;
-        if cluster.resume.is_none() {
-            bridge::post::<()>(cluster, "cancel", &json!({"ids": ids}))?;
+        let ending = bridge::post::<Option<bridge::Ending>>(cluster, "cancel", &json!({"ids": ids}))?;
+        let ending = ending.flatten().unwrap_or_default();
+        let ends_head = !gone.is_empty() || cluster.resume == Some(json!(true));
+        if gone.contains(&false) {
+            return Ok(Step::pending("ending Ray on the head", 50, json!(true)));
+        } else if ending.collecting {
+            return Ok(Step::pending("collecting the workers' logs", 100, json!(ends_head)));
         }
-        Ok(if gone.contains(&false) {
-            Step::pending("ending Ray on the head", 50, json!(true))
-        } else {
-            Step::Done(())
-        })
+        // At the end of the cluster, also for the workers that the autoscaler removed.
+        for (id, message) in ending.uncollected.iter().filter(|(id, _)| ends_head || ids.contains(id)) {
+            cluster.host.log(Level::Warning, &format!("worker `{id}` {message}"));
+        }
+        Ok(Step::Done(()))
     }
 }

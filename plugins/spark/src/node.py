@@ -1,5 +1,6 @@
-"""One Ray node that shares its computer: `keep` sees it to its end, and `ray` is its `ray`.
+"""One Ray node that shares its computer.
 
+`keep` sees it to its end, `clean` ends it if the keeper was killed, and `ray` is its `ray`.
 It needs only Ray. What it is to do is in `node.json`, beside it.
 """
 
@@ -153,6 +154,23 @@ def end_processes() -> None:
             time.sleep(0.02)
 
 
+def say(words: str) -> None:
+    # Whoever listened may have been killed.
+    with contextlib.suppress(BrokenPipeError):
+        print(words, flush=True)
+
+
+def keep_logs(logs: Path) -> tuple[Path, bool]:
+    """Moves them out of the directory that is about to go. It gives their place, and if it did."""
+    kept = Path(f"{NODE['directory']}-uncollected")
+    try:
+        kept.mkdir(mode=0o700)
+        shutil.move(logs, kept)
+    except OSError:
+        return logs, False
+    return kept / "logs", True
+
+
 def clean_up() -> None:
     end_processes()
     session = Path(started().get("session") or temp_dir() / "no session")
@@ -161,7 +179,11 @@ def clean_up() -> None:
         try:
             shutil.copytree(session / "logs", target, symlinks=True, dirs_exist_ok=True)
         except OSError as error:
-            print(f"cannot collect its logs to `{target}`: {str(error)[:300]}")
+            kept, is_moved = keep_logs(session / "logs")
+            where = f"they are in `{kept}` on `{socket.gethostname()}`"
+            say(f"cannot collect its logs to `{target}`, so {where}: {str(error)[:300]}")
+            if not is_moved:
+                return
     if not NODE["global"]:
         return shutil.rmtree(temp_dir(), ignore_errors=True)
     # Other Rays use this directory too.
@@ -281,9 +303,11 @@ def keep() -> None:
         words = str(error)
     finally:
         clean_up()
-    with contextlib.suppress(BrokenPipeError):
-        print(words, flush=True)
+    say(words)
 
 
 if __name__ == "__main__":
-    keep() if sys.argv[1] == "keep" else ray(sys.argv[2:])
+    if sys.argv[1] == "ray":
+        ray(sys.argv[2:])
+    else:
+        {"keep": keep, "clean": clean_up}[sys.argv[1]]()

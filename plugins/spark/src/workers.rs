@@ -26,6 +26,7 @@ fn request(cluster: &Cluster<Spark>, data: &Data, prefix: &str, unit: &Unit<Node
         "id": id,
         "name": unit.name,
         "tags": unit.tags,
+        "collects_logs": cluster.provider.collect_log_to_path.is_some(),
         "profile": data.stages.then_some([size.cpus, size.gpus]),
         "order": {"directory": directory, "gpus": size.gpus, "env": BTreeMap::from(node::variables(size)), "files": files},
     }))

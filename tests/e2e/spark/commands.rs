@@ -88,6 +88,31 @@ fn a_cluster_comes_up_scales_outlives_an_executor_and_goes() {
 }
 
 #[test]
+fn a_killed_keeper_leaves_no_ray_and_logs_that_cannot_be_collected_stay() {
+    on_spark(&[Need::Full], |spark, user| {
+        let mut file = cluster("c", json!({"resources": {"CPU": 4}, "min_workers": 1, "max_workers": 1}));
+        (file["provider"]["collect_log_to_path"], file["raylift"]) =
+            (json!("/run/rig/bin/logs"), json!({"autoscaler": "off"}));
+        user.describe(&file);
+        user.up();
+        let on_hosts = |script: &str| spark.hosts.iter().map(|host| host.root(script)).collect::<String>();
+        on_hosts("pkill -KILL -f '[n]ode.py keep' || true");
+        until("its Ray has gone", || on_hosts("pgrep -x raylet || true").is_empty() && workers(user, "c").is_empty());
+        user.up();
+        assert_eq!(on_hosts("pgrep -x raylet || true").lines().count(), 1);
+        signal(sh("pgrep -f '[n]ode.py keep'").trim().parse().unwrap(), "KILL");
+        until("the head's Ray has gone", || sh("pgrep -x gcs_server || true").is_empty());
+        user.up();
+
+        let down = user.run("down c -y").ok().says("cannot collect its logs");
+        let kept = on_hosts("ls /tmp/ray-*-uncollected/logs/raylet.out 2>/dev/null || true");
+        assert_eq!(kept.lines().count(), 3, "{down:?}");
+        kept.lines().fold(down, |down, path| down.says(path.trim_end_matches("/raylet.out")));
+        on_hosts("rm -rf /tmp/ray-*-uncollected");
+    });
+}
+
+#[test]
 fn two_clusters_share_the_spark_cluster_and_one_takes_every_slot() {
     on_spark(&[Need::Full], |_, user| {
         for (name, worker) in
