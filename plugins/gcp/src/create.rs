@@ -2,16 +2,24 @@
 //! since only then does Google say that a zone has no capacity.
 
 use raylift_sdk::{Cluster, Created, ErrorKind, MachineState, Result, Step, Unit, tag};
+use serde_json::json;
 
 use crate::api::{Api, Failure, pending};
 use crate::config::{self, NodeConfig};
 use crate::inventory::{self, MARK, PARKED, Resource, id_for, name_for};
+use crate::prepare::keys;
 use crate::private::{self, ChosenSubnet};
 use crate::track::{Next, Progress, Stage};
 use crate::{Gcp, body};
 
 /// Gives a parked instance to this unit. Its set-up stays on record, so that is not run again.
-fn reuse(api: &Api, parked: &Resource, unit: &Unit<NodeConfig>) -> Next {
+fn reuse(api: &Api, cluster: &Cluster<Gcp>, parked: &Resource, unit: &Unit<NodeConfig>) -> Next {
+    // The head, and so the autoscaler's key, may be newer than the instance.
+    let mut body = json!({"metadata": parked.body["metadata"]});
+    keys::add_controller_key(cluster, &mut body, false);
+    if body["metadata"] != parked.body["metadata"] {
+        return Next::Send(parked.request(api, "POST", Some("setMetadata")).json(&body["metadata"]), None);
+    }
     let mut labels = parked.labels();
     labels.retain(|key, _| key != PARKED && key != tag::START);
     labels.extend(unit.tags.clone().into_iter().chain([(MARK.to_owned(), body::mark(unit))]));
@@ -39,7 +47,7 @@ fn next(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>, all: &mut Ve
     match (found.is_parked(provider), found.state().0) {
         (_, MachineState::Terminating) | (true, MachineState::Pending) => Next::Later,
         (true, MachineState::Stopped) if provider.cache_stopped_nodes && is_alike && is_sound(&found) => {
-            reuse(api, &found, unit)
+            reuse(api, cluster, &found, unit)
         }
         (true, _) => Next::Send(found.delete(api), None),
         (false, MachineState::Stopped) if found.label(MARK) == Some(body::mark(unit)) => {

@@ -60,7 +60,7 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
     let plan = plan::plan(cluster, &live)?;
     let has = |effect| plan.changes.iter().any(|change| change.effect == effect);
     if has(Effect::Restart) && !plan.requeues && live.refusals.is_none() {
-        let message = "raylift restarts no pod until KubeRay has accepted the change, and you may not list the Events that would tell";
+        let message = "before it restarts pods, raylift must see whether KubeRay refuses the change, and you may not list the Events that would tell";
         return Err(Error::new(ErrorKind::Denied, message)
             .hint("add `list` on `events` to your Role, as in docs/kubernetes.md"));
     }

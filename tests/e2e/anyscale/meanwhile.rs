@@ -51,6 +51,25 @@ fn a_build_ends_no_new_job_and_brings_no_removed_cluster_back() {
 }
 
 #[test]
+fn down_stop_and_start_wait_for_an_up_on_the_same_machine() {
+    test(QUICK, || {
+        let (anyscale, user) = start();
+        for command in ["stop", "start", "down"] {
+            anyscale.ask("reset", json!({}));
+            arrange(&anyscale, "Running");
+            anyscale.set(json!({"build_time": 600}));
+            during(&user, needing(command), "the build of", |up| {
+                let mut second = user.spawn(&format!("{command} c.yaml -y --events-fd 1"));
+                let first = BufReader::new(second.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+                assert!(first.contains("waiting") && actions(&anyscale).is_empty(), "{command}: {first}");
+                second.kill().and_then(|()| second.wait()).unwrap();
+                signal(up, "KILL");
+            });
+        }
+    });
+}
+
+#[test]
 fn stop_reaches_a_start_that_does_not_show_yet() {
     test(QUICK, || {
         let (anyscale, user) = start();

@@ -91,6 +91,11 @@ fn down_from_another_machine_finds_the_other_zones_and_spares_another_region() {
         google.set(json!({"exhausted": ["us-west1-a spot"]}));
         user.up();
         user.run("stop c -y").ok();
+        google.fault("aggregatedList", json!([503, 503, 503, 503, 503]));
+        person(&google, "first", &with(json!({"availability_zone": "us-west1-c"})))
+            .run("down c.yaml -y")
+            .exits(1)
+            .says("cannot look for");
         let elsewhere = person(&google, "first", &with(json!({"availability_zone": "us-west1-c"})));
         elsewhere.run("down c.yaml -y").exits(1).says("us-west1-a").says("left running");
         person(&google, "first", &plain).run("down c.yaml -y").ok().says("us-west1-b");
@@ -134,6 +139,20 @@ fn the_head_logs_in_to_workers_with_a_key_of_its_own() {
         let keys = machine(&google, "vm-").1["metadata"]["items"][0]["value"].take();
         assert!(keys.as_str().unwrap().ends_with(" raylift-controller"), "{keys}");
         assert!(!google.state()["projects"][Google::PROJECT].to_string().contains("raylift-controller"));
+
+        // A cached worker is older than the next head's key.
+        cluster["provider"]["cache_stopped_nodes"] = json!(true);
+        user.describe(&cluster);
+        user.up();
+        user.run("down c -y").ok();
+        cluster["available_node_types"]["head"]["node_config"]["machineType"] = json!("n2-standard-4");
+        user.describe(&cluster);
+        user.run("up c.yaml -y --no-wait").ok();
+        until("the new head has started it", || user.status("c")["state"] == "ready");
+        assert_eq!(made(&google), 4, "{}", google.state()["made"]);
+        assert_ne!(machine(&google, "vm-").1["metadata"]["items"][0]["value"], keys);
+        cluster["provider"]["cache_stopped_nodes"] = json!(false);
+        user.describe(&cluster);
         down_leaves_nothing(&google, &user);
     });
 }

@@ -114,3 +114,14 @@ fn a_secret_is_kept_in_a_secret_and_an_old_kuberay_exposes_nothing_unasked() {
         assert_eq!(names(kube, "secrets"), "");
     });
 }
+
+#[test]
+fn the_proxy_of_the_settings_leads_to_the_dashboard_too() {
+    test(&[], &[KUBERAY], |_, user| {
+        // Only the proxy knows this name.
+        user.sh("sed -i s/127.0.0.1/kube.test/ .kube/config").ok();
+        user.write("raylift/config/settings.yaml", json!({"proxy": crate::shipping::routes::proxy().0}).to_string());
+        user.up();
+        user.run("job list c").ok();
+    });
+}

@@ -40,6 +40,11 @@ fn a_download_keeps_local_edits_and_commits_and_says_what_it_did() {
         user.run("rsync-down c ~/proj/a.py proj/a.py --overwrite").ok();
         assert_eq!(state(), "node\nnode\nresult\nsecond\nfirst\n");
 
+        // A version from another node may be the only one that is left.
+        user.run_args(&["exec", "c", "--node", "worker-1", "echo other >proj/new.txt"]).ok();
+        user.run("rsync-down c ~/proj/ proj --node worker-1").exits(1).says("is kept");
+        assert_eq!(user.sh("cat proj/new.txt").stdout, "result\n");
+
         // A named path is copied although `rsync_exclude` matches it, or else it is an error.
         user.run("rsync-down c ~/proj/run.log here.log").ok();
         assert_eq!(user.sh("cat here.log").stdout, "line\n");
@@ -129,10 +134,43 @@ fn rsync_up_and_start_leave_every_node_with_the_current_code() {
         user.write("proj/a.py", "3");
         assert_eq!(user.run("exec c.yaml --start -- cat proj/a.py").ok().stdout, "3");
         assert_eq!(everywhere(), "33");
+        user.write("other.py", "by name");
+        user.run("rsync-up c other.py ~/proj/a.py").ok();
+        user.run("rsync-up c").ok();
+        assert_eq!(everywhere(), "33", "an upload by name is not the node's own edit");
         // The nodes' tags are still those of the first `up`.
         user.write("proj/a.py", "1\n");
         user.up();
         assert_eq!(everywhere(), "1\n1\n");
+    });
+}
+
+#[test]
+fn a_new_worker_leaves_a_directory_that_it_shares_with_the_head_alone() {
+    test(NEEDS, || {
+        let (hosts, user) = (Hosts::start_with(2, None, true), crate::user());
+        let mut cluster = hosts.traced_cluster("c");
+        (cluster["file_mounts"], cluster["raylift"]["autoscaler"]) = (json!({"~/proj": "proj"}), json!("head"));
+        user.describe(&cluster);
+        user.write("proj/a.py", "1");
+        user.up();
+        user.write("proj/a.py", "2");
+        user.run("rsync-up c --node head").ok();
+        hosts[0].take_trace();
+        user.run("kill-random-node c -y --hard").ok();
+        raylift_rig::until("the autoscaler has set it up again", || hosts[0].read("trace").contains("start"));
+        assert_eq!(hosts[0].root("cd /home/rig/proj; ls -A; cat a.py"), "a.py\n2");
+    });
+}
+
+#[test]
+fn a_download_leaves_what_is_excluded_from_a_repository() {
+    test(NEEDS, || {
+        let (_hosts, user, _) = with_project();
+        user.write("proj/.git/own.log", "mine");
+        on_head(&user, &format!("echo node >b.py; {COMMIT} on-node"));
+        user.run("rsync-down c").ok().never_says("skipped");
+        assert_eq!(user.sh("cd proj; git log --format=%s; cat .git/own.log").stdout, "on-node\nfirst\nmine");
     });
 }
 

@@ -70,3 +70,13 @@ fn a_detached_run_is_not_started_again_after_a_reboot() {
         assert_eq!(hosts[0].read("runs"), "run\n");
     });
 }
+
+#[test]
+fn up_gives_up_on_what_a_managed_provider_never_finds() {
+    let (user, target) = (crate::user(), std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins"));
+    let built = raylift_pack::build(&raylift_rig::checkout(), &["raylift-test-kept-managed"], &target).unwrap();
+    user.write("managed.wasm", &built[0]);
+    user.run("plugin install managed.wasm --grant").ok();
+    user.describe(&json!({"cluster_name": "never-found", "provider": {"type": "kept-managed"}}));
+    user.run("up c.yaml -y").exits(1).says("there is no such image");
+}

@@ -10,7 +10,7 @@ mod ray;
 mod safety;
 mod using;
 
-use raylift_rig::{Server, Tenant};
+use raylift_rig::{Server, Tenant, User};
 use serde_json::{Value, json};
 
 use crate::fake::Cloud;
@@ -28,11 +28,15 @@ fn policy(limits: Value) -> Value {
 /// A tenant that has uploaded the fake plugin, and has an account and a file for two workers.
 fn customer(server: &Server, name: &str, limits: Value, cloud: &Cloud) -> Tenant {
     let tenant = server.tenant(name, &policy(limits));
+    enrol(&tenant, name, cloud);
+    tenant
+}
+
+fn enrol(tenant: &User, name: &str, cloud: &Cloud) {
     tenant.write("fake.wasm", crate::component("fake"));
     tenant.run("plugin install fake.wasm --grant").ok();
     tenant.run_with_input(&["secret", "set", "FAKE_TOKEN"], &format!("token-of-{name}")).ok();
     let url = cloud.cluster(0)["provider"]["url"].take();
     tenant.run(&format!("plugin grant fake credential:api={}", url.as_str().unwrap())).ok();
     tenant.describe(&cloud.cluster(2));
-    tenant
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::TcpStream;
 
-use raylift_rig::{Need, Server, checkout, test};
+use raylift_rig::{Need, Server, checkout, test, until};
 use serde_json::json;
 
 use super::{customer, start};
@@ -74,4 +74,49 @@ fn usage_stays_after_a_failed_delete_and_a_namesake_file_reaches_nothing() {
     cloud.world().broken = None;
     lab.run("down c.yaml -y").ok();
     lab.run("tenant show").ok().says("0 of 9");
+}
+
+#[test]
+fn a_yes_to_the_plan_answers_no_later_question_after_a_restart() {
+    let (mut server, cloud) = (start(), Cloud::start());
+    let (lab, mut file) = (customer(&server, "lab", json!({}), &cloud), cloud.cluster(2));
+    lab.up();
+    file["available_node_types"]["head"] = json!({"node_config": {"size": "large"}});
+    let request = json!({"file": {"text": file.to_string()}, "ask": true});
+    let id = server.call(&lab.token, "POST /v1/tenants/lab/clusters/default/up", &request).1["id"].take();
+    let path = format!("lab/operations/{}", id.as_str().unwrap());
+    let asks = |server: &Server, text: &str| {
+        until(text, || server.get(&path)["question"].as_str().is_some_and(|asked| asked.starts_with(text)))
+    };
+    asks(&server, "Apply this plan?");
+    server.call(&lab.token, &format!("POST /v1/tenants/{path}/answer"), &json!({"yes": true}));
+    asks(&server, "Replace the head?");
+    server.end("KILL");
+    server.start_again("");
+    asks(&server, "Replace the head?");
+    assert_eq!(cloud.world().ever_created, 3);
+}
+
+#[test]
+fn job_commands_reach_a_server_through_the_proxy_of_the_settings() {
+    crate::component("fake");
+    test(&[Need::Namespaces, Need::Program("openssl")], || {
+        let (operator, cloud) = (crate::user(), Cloud::start());
+        let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        let leaf = "-addext subjectAltName=IP:127.0.0.1,DNS:server.test -addext basicConstraints=CA:FALSE -CA ca.pem -CAkey ca.key";
+        operator.sh(&format!("{request} -subj /CN=ca -keyout ca.key -out ca.pem && {request} -subj /CN=server {leaf} -keyout tls.key -out tls.pem")).ok();
+        operator.write("system.yaml", json!({"ca_bundle": operator.path("ca.pem")}).to_string());
+        let server = Server::start(operator, "--tls-cert tls.pem --tls-key tls.key");
+        server.set_policy("lab", &super::policy(json!({})));
+
+        // Only the proxy knows this name.
+        let user = crate::user();
+        let settings =
+            json!({"ca_bundle": server.operator.path("ca.pem"), "proxy": crate::shipping::routes::proxy().0});
+        user.write("system.yaml", settings.to_string());
+        user.run_with_input(&["login", "https://server.test:8470"], &server.new_token("lab", "admin")).ok();
+        super::enrol(&user, "lab", &cloud);
+        user.up();
+        user.run("job list default").ok();
+    });
 }

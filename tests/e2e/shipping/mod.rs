@@ -2,7 +2,7 @@
 
 mod lock;
 mod refusals;
-mod routes;
+pub(crate) mod routes;
 
 use raylift_rig::{Hosts, Need, Registry, User, test, until};
 use serde_json::{Value, json};

@@ -165,6 +165,7 @@ def insert(world, call):
             raise Refusal(409, f"The resource '{name}' already exists", "alreadyExists")
         world.check_quota()
         instance.update(zone=f"{ROOT}projects/{project}/zones/{zone}", status="PROVISIONING")
+        instance.setdefault("metadata", {})["fingerprint"] = fingerprint()
         instance["labelFingerprint"], world.instances[name] = fingerprint(), instance
         return zonal(world, name, work)
 
@@ -182,6 +183,14 @@ def set_labels(world, call):
         instance.update(labels=call.body.get("labels", {}), labelFingerprint=fingerprint())
 
     return zonal(world, name_of(call), work, 0.25)
+
+
+def set_instance_metadata(world, call):
+    instance = find(world.instances, name_of(call))
+    if call.body.get("fingerprint") != instance["metadata"]["fingerprint"]:
+        raise Refusal(412, "Supplied fingerprint does not match.", "conditionNotMet")
+    metadata = {**call.body, "fingerprint": fingerprint()}
+    return zonal(world, name_of(call), lambda: instance.update(metadata=metadata), 0.25)
 
 
 def halt(world, name):
@@ -240,6 +249,7 @@ METHODS = {
     "compute.instances.get": lambda world, call: find(world.instances, name_of(call)),
     "compute.instances.insert": insert,
     "compute.instances.setLabels": set_labels,
+    "compute.instances.setMetadata": set_instance_metadata,
     "compute.instances.stop": stop,
     "compute.instances.start": start,
     "compute.instances.delete": delete,

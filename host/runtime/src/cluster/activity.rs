@@ -12,6 +12,7 @@ use super::Cluster;
 use super::approval::conflict;
 use super::observe::{Found, Look, View};
 use crate::Result;
+use crate::node::processes::RunningCommand;
 use crate::node::{Link, Shell};
 
 /// Ray lists a driver for a moment after its process has ended.
@@ -28,19 +29,40 @@ pub enum Spare {
     WorkOtherThan(String),
 }
 
-/// The commands that are running on these machines. A host that does not answer is left out.
-pub(super) async fn commands_on<'a>(machines: impl IntoIterator<Item = &'a Found>) -> Vec<String> {
-    let mut shells: Vec<Shell> = Vec::new();
+/// The commands that raylift has started on some machines, and that are still running.
+#[derive(Default)]
+pub(super) struct Commands {
+    pub(super) running: Vec<String>,
+    /// A host did not answer, and Ray does not know it to be gone.
+    is_incomplete: bool,
+}
+
+impl Commands {
+    pub(super) fn may_be_running(&self) -> bool {
+        self.is_incomplete || !self.running.is_empty()
+    }
+}
+
+async fn ask(shell: &Shell) -> Result<Vec<RunningCommand>> {
+    if let Link::Ssh(connection) = &shell.link {
+        connection.recall_failure()?;
+    }
+    shell.running_commands().await
+}
+
+pub(super) async fn commands_on<'a>(machines: impl IntoIterator<Item = &'a Found>) -> Commands {
+    let (mut shells, mut is_alive) = (Vec::new(), Vec::new());
     for found in machines.into_iter().filter(|found| found.machine.state == MachineState::Running) {
         shells.extend((0..found.machine.hosts.len()).filter_map(|host| found.shell(host)));
+        is_alive.resize(shells.len(), !found.ray_ids.is_empty());
     }
-    shells.retain(|shell| !matches!(&shell.link, Link::Ssh(connection) if connection.recall_failure().is_err()));
-    let lists = join_all(shells.iter().map(Shell::running_commands)).await;
+    let lists = join_all(shells.iter().map(ask)).await;
+    let is_incomplete = lists.iter().zip(is_alive).any(|(list, is_alive)| list.is_err() && is_alive);
     let mut commands: Vec<_> = lists.into_iter().flatten().flatten().map(|found| (found.id, found.text)).collect();
     // One that runs on every node counts once.
     commands.sort();
     commands.dedup();
-    commands.into_iter().map(|(_, text)| text).collect()
+    Commands { running: commands.into_iter().map(|(_, text)| text).collect(), is_incomplete }
 }
 
 impl View {
@@ -58,7 +80,7 @@ impl Cluster {
     async fn other_work(&self, spare: &Spare) -> Result<Vec<String>> {
         let (jobs, commands) = if self.is_managed() {
             let (cluster, seen) = self.locate().await?;
-            (cluster.list_running_jobs(&seen).await, Vec::new())
+            (cluster.list_running_jobs(&seen).await, Commands::default())
         } else {
             let view = self.observe(&Look::default()).await?;
             let machines: Vec<_> = view.machines.values().collect();
@@ -68,7 +90,9 @@ impl Cluster {
             Spare::WorkOtherThan(own) => Ok(jobs.into_iter().flatten().filter(|job| job != own).collect()),
             _ => jobs,
         };
-        Ok(self.work_lines(jobs, commands))
+        let unknown =
+            (commands.is_incomplete && *spare == Spare::AnyWork).then(|| "(a node does not answer)".to_owned());
+        Ok(self.work_lines(jobs, commands.running).into_iter().chain(unknown).collect())
     }
 
     /// Jobs and commands as the user is shown them. A command that is a Ray driver is in both lists.

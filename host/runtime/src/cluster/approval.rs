@@ -131,7 +131,7 @@ impl Run {
         let jobs = async { if ends_jobs { view.running_jobs().await } else { Ok(Vec::new()) } };
         let ending = steps.iter().filter(|step| ends_commands(step) && !self.cluster.is_controller);
         let machines: Vec<_> = ending.filter_map(|step| Some(view.node(step.id.as_ref()?)?.1)).collect();
-        let (jobs, commands) = tokio::join!(jobs, commands_on(machines));
+        let (jobs, commands) = tokio::join!(jobs, async { commands_on(machines).await.running });
         self.cluster.work_lines(jobs, commands)
     }
 

@@ -47,8 +47,12 @@ impl Cluster {
         let upload = async |(name, shell): &(String, Shell)| {
             let mut changes = Vec::new();
             for mount in mounts {
-                let uploaded = self.transfer(shell).upload(name, mount, options).await;
-                changes.extend(uploaded.map_err(|error| error.context(format!("node `{name}`")))?);
+                let (transfer, on_node) =
+                    (self.transfer(shell), |error: Error| error.context(format!("node `{name}`")));
+                changes.extend(transfer.upload(name, mount, options, None).await.map_err(on_node)?);
+                if !options.removes {
+                    transfer.record_in_enclosing_mount(mount).await.map_err(on_node)?;
+                }
             }
             Ok(changes)
         };

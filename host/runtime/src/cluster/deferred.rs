@@ -30,7 +30,7 @@ pub(super) fn describe(line: &str) -> Option<String> {
 
 /// Says whether the request still stands, and marks it as being waited on.
 async fn renew(head: &Shell, id: &str) -> Result<bool> {
-    let script = r#"touch -c "$state/deferred/$1"; [ ! -e "$state/deferred/$1" ] || echo yes"#;
+    let script = r#"touch -c "$deferred/$1"; [ ! -e "$deferred/$1" ] || echo yes"#;
     Ok(!head.state_script(script, &[id], b"").await?.or_fail("read the head's files")?.is_empty())
 }
 
@@ -39,7 +39,7 @@ impl Cluster {
     pub async fn defer_removal(&self, id: &str, command: &str) -> Result<()> {
         let command = shorten(&command.trim().replace('\n', " "), 100);
         let text = format!("{} removes the cluster once `{command}` and all other work have ended", self.actor());
-        let script = r#"mkdir -p "$state/deferred" && cat >"$state/deferred/$1""#;
+        let script = r#"mkdir -p "$deferred" && cat >"$deferred/$1""#;
         let head = self.node(&Nodes::Head).await?;
         head.shell()?.state_script(script, &[id], text.as_bytes()).await?.or_fail("record `--stop`").map(drop)
     }
@@ -74,7 +74,7 @@ impl Cluster {
                 if has_ended && renew(&head, id).await? {
                     return self.down(&DownOptions { spare: Spare::AnyWork, ..DownOptions::default() }).await.map(drop);
                 }
-                head.state_script(r#"rm -f "$state/deferred/$1""#, &[id], b"").await.map(drop)
+                head.state_script(r#"rm -f "$deferred/$1""#, &[id], b"").await.map(drop)
             };
             match attempt.await {
                 Err(error) if error.kind == ErrorKind::Conflict => sleep(CHECK_EVERY).await,

@@ -161,8 +161,14 @@ impl Cluster {
             Goal::Down
         };
         let mut ending = self.ending(goal, options);
-        let strays = self.find_strays(&ending.elsewhere).await.unwrap_or_else(|error| {
-            launcher.warn(format!("cannot look for the cluster's machines in other places: {}", error.message), None);
+        let strays = self.find_strays(&ending.elsewhere).await;
+        let strays = strays.unwrap_or_else(|error| {
+            let error = error.context("cannot look for the cluster's machines in other places");
+            if error.may_pass() && goal == Goal::Down && !options.dry_run {
+                ending.unsearched = Some(error);
+            } else {
+                launcher.warn(&error.message, None);
+            }
             Strays::default()
         });
         ending.elsewhere.extend(strays.sites);
@@ -170,7 +176,7 @@ impl Cluster {
         if let (Some(location), Ok(_)) = (strays.namesakes.first(), &outcome.view) {
             let message = format!("you have a cluster `{}` at {location}, where this file does not look", self.name());
             let hint = "it was left running; to remove it, put those settings under `provider` and run `down` again";
-            if outcome.plan.is_empty() {
+            if !strays.has_head {
                 return Err(Error::new(ErrorKind::Conflict, message).hint(hint));
             }
             launcher.warn(message, Some(hint));

@@ -57,7 +57,8 @@ impl Found {
 
     pub(super) fn ray_identity(&self, host: usize) -> RayIdentity {
         let (instance_id, head) = (self.machine.instance_id(host), self.machine.is_head() && host == 0);
-        RayIdentity { instance_id, head, unmarked: self.is_from_ray(), gcs: self.gcs.clone() }
+        let started = self.machine.tag(tags::START).is_some();
+        RayIdentity { instance_id, head, started, unmarked: self.is_from_ray(), gcs: self.gcs.clone() }
     }
 
     /// The way to each of its hosts that has one, with that host's name.

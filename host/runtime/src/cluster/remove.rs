@@ -52,7 +52,7 @@ impl Run {
     /// Tells Ray that the machine goes, so that it places no more work there and retries what is lost.
     async fn drain(&self, gcs: Option<&Gcs>, step: &Step, found: &Found) -> Result<()> {
         let forced = step.action != Action::Retire;
-        if !forced && !commands_on([found]).await.is_empty() {
+        if !forced && commands_on([found]).await.may_be_running() {
             lock(&self.memory).running_commands.insert(found.machine.id.clone());
             return Err(Error::new(ErrorKind::Cancelled, "a command is still running on it, so it stays"));
         }

@@ -18,6 +18,8 @@ pub(super) struct Strays {
     pub(super) sites: Vec<Arc<Site>>,
     /// Where this user has a cluster of the same name with a head of its own. It is not removed.
     pub(super) namesakes: Vec<String>,
+    /// This cluster has a head too, so those are not its own.
+    pub(super) has_head: bool,
 }
 
 fn ids(machines: &[Machine]) -> HashSet<&String> {
@@ -47,6 +49,7 @@ impl Cluster {
         for site in std::iter::once(&self.site).chain(known) {
             seen.extend(site.provider.list(false, false).await?);
         }
+        strays.has_head = seen.iter().any(Machine::is_head);
         for found in found {
             let site = self.site_for(&found)?;
             let mut machines = site.provider.list(false, false).await?;
@@ -56,10 +59,7 @@ impl Cluster {
                 continue;
             }
             let has_other_head = machines.iter().any(|machine| machine.is_head() && !ids(&seen).contains(&machine.id));
-            let heads_here =
-                seen.iter().any(|machine| machine.is_head() && machine.tag(tags::CREATOR) == found.creator.as_deref());
-            let overlaps = !there.is_disjoint(&ids(&seen));
-            if (overlaps && !(has_other_head && heads_here)) || (is_mine && !has_other_head) {
+            if !has_other_head && (is_mine || !there.is_disjoint(&ids(&seen))) {
                 strays.sites.push(site);
             } else if is_mine {
                 strays.namesakes.push(site.spec.location.clone());

@@ -139,7 +139,8 @@ impl Update {
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
             let pristine = setup.ray.head && self.run.cluster.keeps_pristine_copies();
-            setup.mount(&self.scan.mounts, self.run.upload_options(), pristine).await?;
+            let ready_head = self.board.borrow().head_shell.clone().filter(|_| !setup.ray.head);
+            setup.mount(&self.scan.mounts, self.run.upload_options(), pristine, ready_head.as_ref()).await?;
             self.run.has_pristine_copies.fetch_or(pristine, std::sync::atomic::Ordering::Relaxed);
         }
         let (on_host, in_container) = if setup.recipe.container.is_some() { (None, head) } else { (head, None) };

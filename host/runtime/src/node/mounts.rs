@@ -193,17 +193,7 @@ impl Mount {
 
     /// Whether a path is missing from the mount for another reason than that it was deleted.
     pub(crate) fn leaves_out(&self, path: &Path) -> bool {
-        let (mut filters, mut below) = (self.filters.clone(), PathBuf::new());
-        for part in path {
-            // With a filter file that cannot be read, nothing is certain.
-            let Ok(entered) = filters.enter(&self.source, &below) else { return true };
-            filters = entered;
-            below.push(part);
-            if filters.exclude(&below, true) || filters.exclude(&below, false) {
-                return true;
-            }
-        }
-        self.of_others.contains(path)
+        is_excluded(&self.filters, &self.source, path) || self.of_others.contains(path)
     }
 
     fn read(&mut self, dirs: &Dirs) -> Result<String> {
@@ -235,7 +225,7 @@ impl Mount {
         if settled != known {
             files::write_cache(&cache, json!(settled).to_string().as_bytes());
         }
-        (self.files, self.downloaded) = (Arc::new(files), Arc::new(history::downloaded(dirs, &self.source)?));
+        (self.files, self.downloaded) = (Arc::new(files), Arc::new(history::downloaded(dirs, &self.source, None)?));
         Ok(data_encoding::HEXLOWER.encode(&all.finalize()))
     }
 
@@ -275,4 +265,24 @@ impl Mount {
         }
         Ok(())
     }
+}
+
+fn is_excluded(filters: &Filters, root: &Path, path: &Path) -> bool {
+    let (mut filters, mut below) = (filters.clone(), PathBuf::new());
+    for part in path {
+        // With a filter file that cannot be read, nothing is certain.
+        let Ok(entered) = filters.enter(root, &below) else { return true };
+        filters = entered;
+        below.push(part);
+        if filters.exclude(&below, true) || filters.exclude(&below, false) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Says whether `rsync_exclude` or `rsync_filter` leaves out a path below `root`.
+pub(crate) fn exclusions(config: &Config, root: &Path) -> impl Fn(&Path) -> bool {
+    let filters = Filters::new(&config.rsync_exclude, &config.rsync_filter);
+    move |path| is_excluded(&filters, root, path)
 }

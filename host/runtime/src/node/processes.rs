@@ -20,6 +20,8 @@ pub(crate) struct RayIdentity {
     pub(crate) head: bool,
     /// `ray up` started it, so it has no mark.
     pub(crate) unmarked: bool,
+    /// Its start commands have run to their end.
+    pub(crate) started: bool,
     /// The head's address and the port of its GCS, where they are known.
     pub(crate) gcs: Option<(String, u16)>,
 }
@@ -52,6 +54,7 @@ impl Shell {
         };
         let role = match (ray.head, ray.unmarked) {
             (true, true) => "foreign-head",
+            (true, false) if ray.started => "started-head",
             (true, false) => "head",
             (false, _) => "worker",
         };

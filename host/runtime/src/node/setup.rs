@@ -148,12 +148,13 @@ impl<G: Guard> Setup<'_, G> {
         mounts: &[Mount],
         options: UploadOptions,
         keeps_pristine_copy: bool,
+        head: Option<&Shell>,
     ) -> Result<()> {
         let transfer = Transfer { shell: &self.shell, config: self.config };
         // One after another, since a mount may lie inside an earlier one.
         for mount in mounts {
             let copy = async {
-                transfer.upload(&self.log.node, mount, options).await?;
+                transfer.upload(&self.log.node, mount, options, head).await?;
                 if keeps_pristine_copy { transfer.update_pristine_copy(mount).await } else { Ok(()) }
             };
             self.transfer(&format!("`{}`", mount.target), copy).await?;

@@ -65,8 +65,12 @@ pub(crate) fn add_controller_key(cluster: &Cluster<Gcp>, body: &mut Value, is_tp
     let Some(key) = cluster.config["raylift"]["controller_public_key"].as_str() else { return };
     let line = format!("{}:{key} raylift-controller", text(&cluster.config["auth"]["ssh_user"]));
     let metadata = &mut body["metadata"];
-    let lines: Vec<_> = entry(metadata, "ssh-keys").unwrap_or_default().lines().chain([line.as_str()]).collect();
-    let lines = lines.join("\n");
+    let present = entry(metadata, "ssh-keys").unwrap_or_default().lines();
+    if present.clone().any(|known| known == line) {
+        return;
+    }
+    let others = present.filter(|known| !known.ends_with(" raylift-controller"));
+    let lines = others.chain([line.as_str()]).collect::<Vec<_>>().join("\n");
     if is_tpu {
         metadata["ssh-keys"] = lines.into();
     } else {

@@ -1,8 +1,11 @@
 //! A managed provider whose cluster is only a note in the host's database.
 
 use raylift_sdk::managed::{Change, Effect, Managed, Node, Observation, Order, Purpose, State};
-use raylift_sdk::{Cluster, MachineState, NoConfig, Provider, Result, Step, Tags};
+use raylift_sdk::{Cluster, Error, ErrorKind, MachineState, NoConfig, Prepared, Provider, Result, Step, Tags};
 use serde_json::{Value, json};
+
+/// A cluster of this name is prepared for every command, and what it needs is never found.
+const NEVER_FOUND: &str = "never-found";
 
 pub struct Kept;
 
@@ -15,6 +18,10 @@ impl Provider for Kept {
     fn location(_: &Cluster<Self>) -> String {
         "the notes".into()
     }
+
+    fn prepare(cluster: &Cluster<Self>, _: bool) -> Result<Step<Prepared>> {
+        Ok(Step::Done(Prepared { volatile: cluster.name == NEVER_FOUND, ..Prepared::default() }))
+    }
 }
 
 impl Managed for Kept {
@@ -22,6 +29,9 @@ impl Managed for Kept {
     type Snapshot = Value;
 
     fn observe(cluster: &Cluster<Self>, _: Purpose) -> Result<Observation<Value>> {
+        if cluster.name == NEVER_FOUND {
+            return Err(Error::new(ErrorKind::NotFound, "there is no such image"));
+        }
         let Some(note) = cluster.host.state("cluster") else { return Ok(Observation::absent()) };
         let (snapshot, tags): (Value, Tags) = serde_json::from_str(&note)?;
         let (id, node_type) = ("head".into(), "head".into());

@@ -179,7 +179,7 @@ impl Timer {
             return running;
         }
         let machines: Vec<_> = view.machines.values().collect();
-        let running = !commands_on(machines).await.is_empty();
+        let running = commands_on(machines).await.may_be_running();
         self.commands.replace((Instant::now(), running)).is_some_and(|(_, before)| before) || running
     }
 

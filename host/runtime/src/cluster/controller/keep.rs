@@ -300,7 +300,7 @@ impl Controller {
         let busy: Vec<_> = lock(&self.run.memory).running_commands.iter().cloned().collect();
         let is_due = self.last_command_check.elapsed() >= RETRY_EVERY;
         for id in busy {
-            if is_due && commands_on(view.machines.get(&id)).await.is_empty() {
+            if is_due && !commands_on(view.machines.get(&id)).await.may_be_running() {
                 lock(&self.run.memory).running_commands.remove(&id);
             }
             demand.computers.get_mut(&id).into_iter().flatten().for_each(|computer| computer.idle = None);

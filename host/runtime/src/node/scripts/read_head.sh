@@ -8,6 +8,6 @@ first() {
 first "$state/token" "$node/auth_token" "$1/~/.ray/auth_token" "$shared_token"
 first "$state/applied.json"
 if [ -n "$2" ]; then first "$1/~/ray_bootstrap_config.yaml" ~/ray_bootstrap_config.yaml; else echo; fi
-for file in "$state"/deferred/*; do
+for file in "$deferred"/*; do
   [ -s "$file" ] && echo "deferred $(($(date +%s) - $(date -r "$file" +%s))) $(first "$file")"
 done

@@ -8,4 +8,7 @@ else
   state=/var/tmp/raylift-$UID/$1
 fi
 [ -d "$state" ] || mkdir -p "$state" || exit
+# What waits for a command ends when the machine is stopped or rebooted.
+{ read -r deferred </proc/sys/kernel/random/boot_id; } 2>/dev/null
+deferred=$state/deferred/boot-${deferred-}
 shift

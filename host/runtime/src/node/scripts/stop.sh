@@ -1,4 +1,4 @@
-# Usage: (everything | node | ray | monitor) COMMAND_MARK INSTANCE_ID (head | foreign-head | worker) [GCS_HOST GCS_PORT]
+# Usage: (everything | node | ray | monitor) COMMAND_MARK INSTANCE_ID (head | started-head | foreign-head | worker) [GCS_HOST GCS_PORT]
 # Ends processes of one node, with their descendants: Ray's monitor, all of Ray, also whatever else the
 # start commands left, or also the commands that raylift runs for the user.
 #
@@ -6,6 +6,8 @@
 # cluster's GCS. On a head that needs `foreign-head` or an earlier record, since an unrelated Ray may have
 # taken the port of one that has died.
 what=$1 command_mark=$2 instance=$3 role=$4
+# raylift 0.1 left no `stop-ray`, and its head may be one that it adopted.
+[ "$role" = started-head ] && [ -e "$node/stop-ray" ] && role=head
 declare -A chosen parent kind address marked hosts ports
 
 note_gcs() { # HOST PORT

@@ -106,6 +106,11 @@ make_room() { # DIRECTORY RECORD
   printf %s "$trash"
 }
 
+# These three find out whether two nodes have the same directory, as on a network file system.
+put_probe() { : >"$1"; }
+has_probe() { [ ! -e "$1" ] || echo yes; }
+remove_probe() { rm -f "$1"; }
+
 # Replaces a record with the input, and empties the trash of what has expired.
 commit() { # RECORD BYTES DAYS
   local draft=$1.$HOSTNAME.$$

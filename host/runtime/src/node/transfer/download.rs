@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use raylift_core::config::Config;
+use raylift_core::text::count;
 use raylift_core::transfer::{Content, Contents, Download, DownloadInput, SkipReason, UploadRecord, is_inside};
 use serde::Serialize;
 
@@ -53,13 +55,15 @@ fn unescape(mut name: &[u8]) -> PathBuf {
 }
 
 /// What is at these paths here, and in these repositories.
-fn read_local(root: &Path, node: &Contents, downloaded: &Contents) -> Result<Contents> {
-    let in_repositories = DownloadInput::repositories(node).into_iter().flat_map(|repository| {
+fn read_local(config: &Config, root: &Path, node: &Contents, downloaded: &Contents) -> Result<Contents> {
+    let repositories = DownloadInput::repositories(node);
+    let is_excluded = crate::node::mounts::exclusions(config, root);
+    let in_repositories = repositories.into_iter().flat_map(|repository| {
         let entries = walkdir::WalkDir::new(root.join(repository)).into_iter().flatten();
         entries.filter_map(|entry| Some(entry.path().strip_prefix(root).ok()?.to_owned()))
     });
     let mut local = Contents::new();
-    for path in node.keys().cloned().chain(in_repositories) {
+    for path in node.keys().cloned().chain(in_repositories.filter(|path| !is_excluded(path))) {
         let (full, false) = (join(root, &path), local.contains_key(&path)) else { continue };
         let Some(content) = files::optional(content_of(&full))? else { continue };
         // A link of the user's own may put a directory on another disk. One from a node may lead anywhere.
@@ -160,12 +164,20 @@ impl Transfer<'_> {
                 return Err(Error::new(ErrorKind::Conflict, message).hint("name the files themselves, or a pattern"));
             }
             let to = join(&destination, name.as_ref());
-            let downloaded = self.download(&files, listed, &record, &to, false, overwrites).await?;
-            if let Some(Skipped { path, reason }) = downloaded.skipped.first().filter(|_| files.file_name.is_some()) {
-                let error = Error::new(ErrorKind::Conflict, format!("`{path}` is kept, since {}", reason.explain()));
-                return Err(error.hint("download it to another path, or replace it with `--overwrite`"));
-            }
-            all.extend(downloaded);
+            all.extend(self.download(&files, listed, &record, &to, false, overwrites).await?);
+        }
+        if let [Skipped { path, reason }, others @ ..] = &all.skipped[..] {
+            let others = if others.is_empty() {
+                String::new()
+            } else {
+                format!(", and so {}", count(others.len(), "more file"))
+            };
+            let copied = count(all.copied.len(), "file");
+            let error = Error::new(
+                ErrorKind::Conflict,
+                format!("`{path}` is kept, since {}{others}; copied {copied}", reason.explain()),
+            );
+            return Err(error.hint("download to another path, or replace your version with `--overwrite`"));
         }
         if sources.is_empty() { Err(missing(remote)) } else { Ok(all) }
     }
@@ -188,9 +200,11 @@ impl Transfer<'_> {
         let node = files.read(listed, &root, record).await?;
 
         let (dirs, record, local_root) = (self.shell.launcher.env.dirs.clone(), record.clone(), root.clone());
+        let (config, source) = (self.config.clone(), self.shell.node.clone());
         let (plan, same) = files::in_background(move || {
-            let downloaded = history::downloaded(&dirs, &local_root)?;
-            let local = &read_local(&local_root, &node, &downloaded)?;
+            // What came from another node may be the only version that is left of it.
+            let downloaded = history::downloaded(&dirs, &local_root, Some(&source))?;
+            let local = &read_local(&config, &local_root, &node, &history::downloaded(&dirs, &local_root, None)?)?;
             let (node, record, downloaded) = (&node, &record, &downloaded);
             let plan = DownloadInput { node, local, record, downloaded, respects_deletions, overwrites }.plan();
             let same = node.iter().filter(|(path, there)| local.get(*path) == Some(there) && !record.has(path, there));
@@ -200,10 +214,11 @@ impl Transfer<'_> {
         files.fetch(&plan, &root).await?;
 
         let (dirs, fetched, local_root) = (self.shell.launcher.env.dirs.clone(), plan.fetch.clone(), root.clone());
+        let source = self.shell.node.clone();
         files::in_background(move || {
             let read = |path: PathBuf| Some((content_of(&join(&local_root, &path)).ok()?, path));
             let fetched = fetched.into_iter().filter_map(read).map(|(content, path)| (path, content));
-            history::add_downloaded(&dirs, &local_root, same.into_iter().chain(fetched).collect())
+            history::add_downloaded(&dirs, &local_root, &source, same.into_iter().chain(fetched).collect())
         })
         .await?;
 

@@ -23,13 +23,21 @@ fn key(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }
 
-/// The version that a download last put at each path below `root`.
-pub(crate) fn downloaded(dirs: &Dirs, root: &Path) -> Result<Contents> {
-    let entries = read(&directory(dirs).join("downloads"))?.within(key(root)).entries;
+/// Stands in an entry's mode, which downloads have no use for.
+fn source_number(node: &str) -> u32 {
+    u32::from_str_radix(&sha256_hex(node)[..8], 16).expect("a digest is hexadecimal")
+}
+
+/// The version that a download last put at each path below `root`, from one node or from any.
+pub(crate) fn downloaded(dirs: &Dirs, root: &Path, node: Option<&str>) -> Result<Contents> {
+    let mut entries = read(&directory(dirs).join("downloads"))?.within(key(root)).entries;
+    if let Some(source) = node.map(source_number) {
+        entries.retain(|_, versions| versions.iter().all(|version| version.mode == source));
+    }
     Ok(entries.into_iter().filter_map(|(path, mut versions)| Some((path, versions.pop()?.content))).collect())
 }
 
-pub(super) fn add_downloaded(dirs: &Dirs, root: &Path, mut contents: Contents) -> Result<()> {
+pub(super) fn add_downloaded(dirs: &Dirs, root: &Path, node: &str, mut contents: Contents) -> Result<()> {
     contents.retain(|_, content| !matches!(content, Content::Directory | Content::Unread));
     if contents.is_empty() {
         return Ok(());
@@ -41,7 +49,7 @@ pub(super) fn add_downloaded(dirs: &Dirs, root: &Path, mut contents: Contents) -
     let mut record = read(&path)?;
     record.entries.retain(|path, _| Path::new("/").join(path).symlink_metadata().is_ok());
     for (path, content) in contents {
-        record.entries.insert(key(&join(root, &path)).to_owned(), vec![Entry { content, mode: 0 }]);
+        record.entries.insert(key(&join(root, &path)).to_owned(), vec![Entry { content, mode: source_number(node) }]);
     }
     Ok(files::write_private(&path, &record.to_bytes())?)
 }

@@ -169,6 +169,18 @@ impl NodeFiles<'_> {
         Ok(String::from_utf8_lossy(&trash).into_owned())
     }
 
+    /// Whether `other`, on another node, is this very directory.
+    pub(super) async fn is_shared_with(&self, other: &NodeFiles<'_>) -> Result<bool> {
+        let name = format!("/.raylift-probe-{}", crate::files::random_hex::<8>());
+        let (own, theirs) = (self.directory.clone() + &name, other.directory.clone() + &name);
+        if !self.exists || self.call(&["put_probe", &own], b"").await.is_err() {
+            return Ok(false);
+        }
+        let seen = other.call(&["has_probe", &theirs], b"").await;
+        self.call(&["remove_probe", &own], b"").await?;
+        Ok(!seen?.is_empty())
+    }
+
     pub(super) async fn commit(&self, record: &UploadRecord) -> Result<()> {
         let bytes = record.to_bytes();
         let args = ["commit", &self.record_path, &bytes.len().to_string(), &TRASH_DAYS.to_string()];

@@ -13,7 +13,7 @@ use super::node_files::{Look, NodeFiles};
 use super::rsync::{Rsync, contents_of, filter_flags};
 use super::{Transfer, join};
 use crate::node::mounts::Mount;
-use crate::node::{Link, RunEnv};
+use crate::node::{Link, RunEnv, Shell};
 use crate::{Error, ErrorKind, Result, files};
 
 /// Up to this size all of a mount is read on the node, so that its own edits can be reported.
@@ -97,8 +97,14 @@ impl<'a> Transfer<'a> {
         Ok(paths.iter().map(|path| join(mount.target.as_ref(), path).display().to_string()).collect())
     }
 
-    /// `node` is the name for messages.
-    pub(crate) async fn upload(&self, node: &str, mount: &Mount, options: UploadOptions) -> Result<Vec<FileChange>> {
+    /// `node` is the name for messages. A directory that it shares with `head`, which has its files already, is left alone.
+    pub(crate) async fn upload(
+        &self,
+        node: &str,
+        mount: &Mount,
+        options: UploadOptions,
+        head: Option<&Shell>,
+    ) -> Result<Vec<FileChange>> {
         let is_local = matches!(self.shell.link, Link::Local { .. });
         let _turn = if is_local { Some(LOCAL_UPLOAD.lock().await) } else { None };
         let files = self.open_mount(mount, options).await?;
@@ -113,6 +119,12 @@ impl<'a> Transfer<'a> {
         let intended = files::in_background(move || source.reread(&sent)).await?;
         upload.record.entries.extend(intended.entries.clone());
         let is_idle = upload.send.is_empty() && upload.trash.is_empty() && upload.empty_directories.is_empty();
+        if let Some(shell) = head.filter(|_| files.exists && !is_idle) {
+            let heads = Transfer { shell, config: self.config }.open_mount(mount, options).await?;
+            if heads.is_shared_with(&files).await? {
+                return files.commit(&heads.record).await.map(|()| Vec::new());
+            }
+        }
         if files.exists && !is_idle {
             let trash = files.make_room(&upload, &intended).await?;
             self.tell_of_trash(node, &changes(mount, &upload), &trash);
@@ -128,6 +140,24 @@ impl<'a> Transfer<'a> {
             files.commit(&upload.record).await?;
         }
         Ok(changes(mount, &upload))
+    }
+
+    /// After a path inside a mount was uploaded by name, the mount's record must not take it for the node's own edit.
+    pub(crate) async fn record_in_enclosing_mount(&self, named: &Mount) -> Result<()> {
+        let Some((target, _)) = self.mount_of(&named.target) else { return Ok(()) };
+        let ((path, place), own) = (self.locate(target), self.open_mount(named, UploadOptions::default()).await?);
+        let mount = self.open((&path, place), "", None).await?;
+        let (Ok(inside), mut record) =
+            (own.root().strip_prefix(mount.root()).map(Path::to_owned), mount.record.clone())
+        else {
+            return Ok(());
+        };
+        for (path, entry) in named.files.iter().map(|(path, entry)| (join(&inside, path), entry)) {
+            if record.entries.contains_key(&path) {
+                record.entries.insert(path, vec![entry.clone()]);
+            }
+        }
+        if record == mount.record { Ok(()) } else { mount.commit(&record).await }
     }
 
     async fn send(&self, mount: &Mount, files: &NodeFiles<'_>, paths: Vec<PathBuf>) -> Result<()> {
