@@ -133,7 +133,7 @@ def arguments():
     ]
     init = ray.util.spark.cluster_init
     for node in ("head", "worker"):
-        for key in getattr(init, f"_{node}_node_option_block_keys"):
+        for key in getattr(init, f"_{node}_node_option_block_keys").keys() - {"dashboard_host"}:
             refused.append(({f"{node}_node_options": {key: 1}}, f"raylift sets the option `{key}`"))
     for given, words in refused:
         given = {"max_worker_nodes": 1} | given

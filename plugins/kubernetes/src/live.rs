@@ -264,11 +264,11 @@ impl Live {
     }
 }
 
-/// A snapshot holds no secret. Each value of a `Secret` is replaced by whether it is the wanted one.
+/// A snapshot holds no secret. Each value of a `Secret` is replaced by whether it is the wanted one, if one is wanted.
 fn forget_data(found: &mut Value, wanted: &[Value]) {
     let wanted = wanted.iter().find(|wanted| is_same(wanted, found)).map_or(&Value::Null, |wanted| &wanted["data"]);
     for (key, value) in found.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
-        *value = (*value == wanted[key]).into();
+        *value = wanted.get(key).map(|wanted| value == wanted).into();
     }
 }
 

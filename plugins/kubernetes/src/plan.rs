@@ -112,8 +112,13 @@ fn keep_backoff(wanted: &mut Value, live: &Value) {
 impl Plan {
     /// The objects that expose the cluster.
     fn compare_extras(&mut self, live: &Live, wanted: &[Value], label: &str) -> Vec<Change> {
+        // An imported file names the cluster's own `Secret` itself.
+        let cluster = self.merged.to_string();
+        let is_used = |object: &Value| Kind::of(object) == SECRET && cluster.contains(&json!(name(object)).to_string());
         let is_dropped = |object: &&Value| {
-            object["metadata"]["labels"][OWNER] == label && !wanted.iter().any(|kept| is_same(kept, object))
+            object["metadata"]["labels"][OWNER] == label
+                && !is_used(object)
+                && !wanted.iter().any(|kept| is_same(kept, object))
         };
         self.dropped = live.extras.iter().filter(is_dropped).cloned().collect();
         let removed = |object| Change::field(Effect::Update, &title(object), (), ()).because("removed");

@@ -173,7 +173,9 @@ def keep_logs(logs: Path) -> tuple[Path, bool]:
 
 def clean_up() -> None:
     end_processes()
-    session = Path(started().get("session") or temp_dir() / "no session")
+    # `ray start` may have been ended before it could say. A global directory has others' sessions.
+    unsaid = temp_dir() / ("no session" if NODE["global"] else "session_latest")
+    session = Path(started().get("session") or unsaid).resolve()
     if NODE["logs"] and (session / "logs").is_dir():
         target = Path(NODE["logs"], socket.gethostname(), NODE["id"])
         try:

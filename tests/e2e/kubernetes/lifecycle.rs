@@ -91,8 +91,10 @@ fn what_is_missing_is_named_first_and_what_is_wrong_is_the_reason() {
         kube.install(&[KUBERAY]);
         with(json!({"queue": {"name": "team"}})).exits(2).says("lacks the CRD `localqueues.kueue.x-k8s.io`");
         with(json!({"appwrapper": {}})).exits(2).says("lacks the CRD `appwrappers.workload.codeflare.dev`");
-        with(json!({"route": {}})).exits(2).says("lacks the CRD `routes.route.openshift.io`");
-        with(json!({"ingress": {"domain": "a.test"}, "spec": {"rayVersoin": "1"}})).exits(2).says(".spec.rayVersoin");
+        with(json!({"route": {}, "ray_version": "2.61.0"})).exits(2).says("lacks the CRD `routes.route.openshift.io`");
+        with(json!({"ingress": {"domain": "a.test"}, "ray_version": "2.61.0", "spec": {"rayVersoin": "1"}}))
+            .exits(2)
+            .says(".spec.rayVersoin");
         with(json!({"namespace": "other"})).exits(1).says(r#"cannot get resource "rayclusters""#);
         kube.admin("kubectl create role viewer -n other --verb get,list --resource rayclusters,pods; kubectl create rolebinding dev -n other --role viewer --user dev");
         with(json!({"namespace": "other"})).exits(1).says(r#"User "dev" cannot patch resource "rayclusters""#);
@@ -129,7 +131,7 @@ fn what_is_missing_is_named_first_and_what_is_wrong_is_the_reason() {
 fn it_passes_the_suite_bare_queued_and_wrapped() {
     test(&[], &[KUBERAY, "kueue", "appwrapper"], |kube, user| {
         super::add_queue(kube);
-        let exposed = json!({"ingress": {"domain": "apps.test"}, "expose_client": true});
+        let exposed = json!({"ingress": {"domain": "apps.test"}, "expose_client": true, "ray_version": "2.61.0"});
         for provider in [exposed, json!({"queue": {"name": "team"}}), json!({"appwrapper": {}})] {
             user.describe(&Kubernetes::cluster(provider, 1));
             user.run("plugin test c.yaml -y").ok().says("passes 15 rules").never_says("skip");

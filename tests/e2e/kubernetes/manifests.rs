@@ -22,6 +22,8 @@ fn everything(mut provider: Value) -> Value {
         "template": {"spec": {"containers": [{"name": "main", "env": [{"name": "A", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}]}, {"name": "side", "image": "s"}]}},
     }});
     file["available_node_types"]["tpu"] = json!({"resources": {"TPU": 4}, "min_workers": 1, "node_config": {"hosts": 2, "node_selector": {"t": "2x2x2"}}});
+    // The oldest KubeRay has no token.
+    file["auth_mode"] = "disabled".into();
     file
 }
 

@@ -110,7 +110,7 @@ fn ours(user: &User, mut provider: Value) -> Value {
         "small-group-c": {"node_config": sized([3, 4], ["5G", "6G"]), "resources": {"GPU": 1}, "min_workers": 2},
     });
     user.describe(
-        &json!({"cluster_name": "c", "provider": provider, "available_node_types": types, "head_node_type": "head"}),
+        &json!({"cluster_name": "c", "provider": provider, "auth_mode": "disabled", "available_node_types": types, "head_node_type": "head"}),
     );
     user.run("render c.yaml --json").ok().json()
 }

@@ -8,7 +8,7 @@ use super::{KUBERAY, images, names, test, up};
 #[test]
 fn another_s_address_wrapper_and_cluster_are_respected() {
     test(&[], &[KUBERAY, "appwrapper"], |kube, user| {
-        let mut file = Kubernetes::cluster(json!({"ingress": {"host": "ray.apps.test"}}), 0);
+        let mut file = Kubernetes::cluster(json!({"ingress": {"host": "ray.apps.test"}, "ray_version": "2.61.0"}), 0);
         up(user, &file, "--no-wait").ok();
         up(user, &file, "-n d").exits(2).says("has another cluster's dashboard at ray.apps.test");
         // What the file now names may not even be looked at.

@@ -56,17 +56,22 @@ fn a_client_connects_over_tls_and_jobs_go_through_the_ingress() {
         kube.set(json!({"real_ray": true}));
         kube.resolve("ray-dashboard-c-lab.apps.test");
         let mut file = Kubernetes::cluster(json!({"ingress": {"domain": "apps.test"}, "expose_client": true}), 1);
-        file["available_node_types"]["w"]["resources"]["x"] = 1.into();
+        (file["auth_mode"], file["available_node_types"]["w"]["resources"]["x"]) = ("disabled".into(), 1.into());
         up(user, &file, "").ok();
         assert_eq!(user.run_args(&["exec", "c", "echo $RAY_USE_TLS; exit 4"]).exits(4).stdout, "1\n");
         assert!(kube.take_log().iter().any(|request| request.to_string().contains("/logs/tail")));
 
+        // By default it has a token, which the client needs too.
+        file.as_object_mut().unwrap().remove("auth_mode");
+        file["provider"]["ray_version"] = "2.61.0".into();
+        user.run("down c -y").ok();
+        up(user, &file, "").ok();
         // No ingress controller passes TLS through here, so the client's host name leads to the head's own port.
         let head = user.status("c")["nodes"][0]["ip"].take();
         kube.admin(&format!("echo {} rayclient-c-lab.apps.test >>/etc/hosts", head.as_str().unwrap()));
         user.write("count.py", COUNT);
         // Ray's server for a client now and then dies as it is forked.
-        user.sh(r#"eval "$(raylift env c)"; export RAY_AUTH_MODE=disabled RAY_ADDRESS=${RAY_ADDRESS%443}10001
+        user.sh(r#"eval "$(raylift env c)"; export RAY_ADDRESS=${RAY_ADDRESS%443}10001
             python count.py || python count.py || python count.py"#)
             .ok()
             .says("2 nodes, 1.0");

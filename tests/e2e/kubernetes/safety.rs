@@ -106,6 +106,10 @@ fn a_secret_is_kept_in_a_secret_and_an_old_kuberay_exposes_nothing_unasked() {
         assert_eq!((is_readable(), stored(), user.up()), (false, "is sesame".into(), String::new()));
         user.run("render c.yaml").ok().says("secretKeyRef").never_says("sesame");
 
+        user.sh("raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y")
+            .ok()
+            .says("needed no change");
+
         let before = pods(kube);
         user.run_with_input(&["secret", "set", "WORD"], "barley").ok();
         user.run("up c.yaml -y --update").ok().says("its value has changed").never_says("barley");

@@ -86,6 +86,7 @@ fn a_repository_is_replaced_whole_or_not_at_all() {
         let (_hosts, user, _) = with_project();
         let log = || on_head(&user, "git fsck --strict && git log --format=%s").stdout;
         on_head(&user, &format!("echo node >b.py; {COMMIT} on-node"));
+        user.sh("cd proj; git fetch -q . HEAD").ok();
         user.write("proj/a.py", "2\n");
         user.up();
         assert_eq!(log(), "on-node\nfirst\n");
@@ -146,6 +147,58 @@ fn rsync_up_and_start_leave_every_node_with_the_current_code() {
 }
 
 #[test]
+fn nodes_from_before_there_were_records_get_them_while_nothing_has_changed() {
+    test(NEEDS, || {
+        let (hosts, user, _) = with_project();
+        for command in ["up c.yaml -y", "rsync-down c"] {
+            hosts[..2].iter().for_each(|host| drop(host.root("rm -r /home/rig/.local/state/raylift/uploads")));
+            user.sh("rm -rf raylift/state/copies").ok();
+            on_head(&user, "date +%N >b.py");
+            user.run(command).ok().never_says("skipped");
+            user.write("proj/a.py", command);
+            let edited = hosts[0].read("proj/b.py");
+            user.up();
+            assert_eq!((hosts[0].read("proj/b.py"), trash(&hosts[0])), (edited, String::new()), "{command}");
+        }
+    });
+}
+
+#[test]
+fn nested_mounts_read_only_directories_and_links_on_the_node_are_copied() {
+    test(NEEDS, || {
+        let (hosts, user, mut cluster) = traced(1);
+        cluster["file_mounts"] = json!({"~/proj/inner": "inner", "~/proj": "proj"});
+        user.describe(&cluster);
+        user.sh("mkdir -p inner proj/{out,fixed}; touch inner/a proj/out/b proj/fixed/{c,d}; chmod 555 proj/fixed")
+            .ok();
+        user.up();
+        user.run("rsync-down c").ok();
+        assert!(!user.path("proj/inner").exists());
+        on_head(&user, "mv out ~/disk; ln -s ~/disk out");
+        user.sh("echo new | tee inner/a proj/out/b; rm proj/fixed/c").ok();
+        user.run("rsync-up c").ok();
+        assert_eq!(hosts[0].root("cd /home/rig; cat proj/inner/a disk/b; ls proj/fixed"), "new\nnew\nd\n");
+    });
+}
+
+#[test]
+fn the_trash_of_a_node_on_this_machine_outlasts_the_cluster() {
+    let user = crate::user_without_ray();
+    let commands = json!(["true"]);
+    user.describe(&json!({
+    "provider": {"type": "localhost"}, "file_mounts": {"~/proj": "proj"}, "min_workers": 0, "max_workers": 0,
+    "head_start_ray_commands": commands, "worker_start_ray_commands": commands, "raylift": {"wait_for_ray": false},
+    }));
+    user.write("proj/a.py", "1");
+    user.up();
+    user.run_args(&["exec", "c.yaml", "echo node >~/proj/a.py"]).ok();
+    user.write("proj/a.py", "2");
+    user.up();
+    user.run("down c.yaml -y").ok();
+    assert_eq!(user.sh("grep -rh '' raylift/state/trash").stdout, "node\n");
+}
+
+#[test]
 fn a_new_worker_leaves_a_directory_that_it_shares_with_the_head_alone() {
     test(NEEDS, || {
         let (hosts, user) = (Hosts::start_with(2, None, true), crate::user());
@@ -166,9 +219,13 @@ fn a_new_worker_leaves_a_directory_that_it_shares_with_the_head_alone() {
 #[test]
 fn a_download_leaves_what_is_excluded_from_a_repository() {
     test(NEEDS, || {
-        let (_hosts, user, _) = with_project();
+        let (_hosts, user, mut cluster) = with_project();
+        (cluster["rsync_exclude"], cluster["rsync_filter"]) = (json!([".git/own.log", "logs"]), json!([".gitignore"]));
+        user.describe(&cluster);
         user.write("proj/.git/own.log", "mine");
-        on_head(&user, &format!("echo node >b.py; {COMMIT} on-node"));
+        user.write("proj/.gitignore", "build/");
+        user.up();
+        on_head(&user, &format!("git checkout -qb build/fix; echo node >b.py; {COMMIT} on-node"));
         user.run("rsync-down c").ok().never_says("skipped");
         assert_eq!(user.sh("cd proj; git log --format=%s; cat .git/own.log").stdout, "on-node\nfirst\nmine");
     });
@@ -189,5 +246,13 @@ fn a_colleagues_older_checkout_needs_overwrite() {
         assert_eq!(hosts[0].read("proj/a.py"), "newer");
         colleague.run("up c.yaml -y --overwrite").ok();
         assert_eq!(hosts[1].read("proj/a.py"), "1\n");
+        user.write("proj/a.py", "newest");
+        user.run("rsync-up c").exits(1).says("has changed `~/proj/a.py`");
+        user.run("rsync-up c --overwrite").ok();
+
+        let third = crate::user();
+        third.sh(&format!("cp -a '{}' .", user.path("proj").display())).ok();
+        third.describe(&cluster);
+        third.up();
     });
 }

@@ -117,6 +117,7 @@ fn job_commands_reach_a_server_through_the_proxy_of_the_settings() {
         user.run_with_input(&["login", "https://server.test:8470"], &server.new_token("lab", "admin")).ok();
         super::enrol(&user, "lab", &cloud);
         user.up();
-        user.run("job list default").ok();
+        // This is the server's own answer.
+        user.run("job list default").says("the provider gives no way to it");
     });
 }

@@ -100,14 +100,14 @@ fn a_killed_keeper_leaves_no_ray_and_logs_that_cannot_be_collected_stay() {
         until("its Ray has gone", || on_hosts("pgrep -x raylet || true").is_empty() && workers(user, "c").is_empty());
         user.up();
         assert_eq!(on_hosts("pgrep -x raylet || true").lines().count(), 1);
-        signal(sh("pgrep -f '[n]ode.py keep'").trim().parse().unwrap(), "KILL");
+        signal(sh("pgrep -f ' [.]raylift/node.py keep'").trim().parse().unwrap(), "KILL");
         until("the head's Ray has gone", || sh("pgrep -x gcs_server || true").is_empty());
         user.up();
 
         let down = user.run("down c -y").ok().says("cannot collect its logs");
         let kept = on_hosts("ls /tmp/ray-*-uncollected/logs/raylet.out 2>/dev/null || true");
         assert_eq!(kept.lines().count(), 3, "{down:?}");
-        kept.lines().fold(down, |down, path| down.says(path.trim_end_matches("/raylet.out")));
+        kept.lines().fold(down, |down, path| down.says(path.trim_end_matches("/logs/raylet.out")));
         on_hosts("rm -rf /tmp/ray-*-uncollected");
     });
 }

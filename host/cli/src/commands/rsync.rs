@@ -58,6 +58,7 @@ pub(super) async fn up(context: &Context, args: RsyncArgs) -> Result<u8> {
         Some((local, remote)) => cluster.upload_path(&args.nodes(false), local, remote).await?,
         None => cluster.while_in_use(cluster.upload_mounts(&args.nodes(true), args.overwrite)).await?,
     };
+    context.progress.note(format!("uploaded to {}", count(uploaded.nodes.len(), "node")));
     let kept = uploaded.files.iter().filter(|change| change.action == FileAction::Keep);
     let kept: Vec<_> = kept.map(|change| raylift_core::text::neutralise(&change.path)).collect();
     Ok(context.result(&uploaded, || match kept.is_empty() {

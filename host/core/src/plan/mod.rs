@@ -37,6 +37,8 @@ pub struct Desired {
     pub head_last: bool,
     /// Workers that Ray does not list yet are all left to the controller.
     pub no_wait: bool,
+    /// The controller creates the workers that are missing.
+    pub controller_creates: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

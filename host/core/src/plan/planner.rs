@@ -209,7 +209,9 @@ impl<'a> Planner<'a> {
             // A machine keeps its place until it is gone, so its successor never passes a maximum.
             held += usize::from(leaving.is_none() || node.state == MachineState::Terminating);
         }
-        if self.demand.is_some_and(|demand| demand.set_aside.contains(&role.node_type)) {
+        if self.desired.controller_creates
+            || self.demand.is_some_and(|demand| demand.set_aside.contains(&role.node_type))
+        {
             return;
         }
         let mut free = (1..).filter(|slot| !slots.contains(slot));

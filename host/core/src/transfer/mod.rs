@@ -49,7 +49,7 @@ impl FileAction {
     pub fn explain(self) -> String {
         let trash = format!("`{TRASH_DIRECTORY}` for {TRASH_DAYS} days");
         match self {
-            Self::Save => format!("changed on the node too, whose version is saved in {trash}"),
+            Self::Save => format!("the node has another version, which is saved in {trash}"),
             Self::Trash => format!("deleted here, so it is moved to {trash}"),
             Self::Keep => "changed only on the node, so it is kept".to_owned(),
         }
@@ -64,6 +64,11 @@ fn repository_of(path: &Path) -> Option<&Path> {
 /// Git rewrites its index even for `git status`. Staging a change also adds an object, which does count.
 fn is_git_index(path: &Path) -> bool {
     path.ends_with("index")
+}
+
+/// What `git fetch` writes. A commit also changes a branch or `HEAD`.
+fn is_fetched(in_repository: &Path) -> bool {
+    ["FETCH_HEAD", "objects", "refs/remotes", "logs"].iter().any(|part| in_repository.starts_with(part))
 }
 
 /// The entries at and below `root`.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::{Content, Contents, Entry, FileAction, UploadRecord, below, is_git_index, repository_of};
+use super::{Content, Contents, Entry, FileAction, UploadRecord, below, is_fetched, is_git_index, repository_of};
 
 pub struct UploadInput<'a> {
     pub cluster: &'a str,
@@ -142,7 +142,9 @@ impl UploadInput<'_> {
             upload.save.push(path.to_owned());
         }
         if node_changed || displaces {
-            upload.changes.push((if node_changed { FileAction::Save } else { FileAction::Trash }, path.to_owned()));
+            // A directory may hold files that only the node has.
+            let is_nodes_own = node_changed || *there == Content::Directory;
+            upload.changes.push((if is_nodes_own { FileAction::Save } else { FileAction::Trash }, path.to_owned()));
         }
         upload.send(path, entry);
         displaces
@@ -176,6 +178,7 @@ impl UploadInput<'_> {
             let is_download = |(path, entry): (&PathBuf, &Entry)| {
                 entry.content == Content::Directory
                     || is_git_index(path)
+                    || path.strip_prefix(root).is_ok_and(is_fetched)
                     || self.downloaded.get(path) == Some(&entry.content)
                     || self.record.has_only(path, &entry.content)
             };
@@ -203,11 +206,13 @@ impl UploadInput<'_> {
     }
 
     /// The files that someone else has uploaded or removed since `own`, this machine's last upload, and
-    /// that this upload would put back as they were.
+    /// that this upload would replace or put back.
     pub fn reverted(&self, own: &UploadRecord) -> Vec<PathBuf> {
         let is_stale = |(path, entry): &(&PathBuf, &Entry)| {
+            let mut theirs = self.record.entries.get(*path).into_iter().flatten().map(|entry| &entry.content);
+            let is_unseen = theirs.any(|theirs| !own.has(path, theirs) && self.downloaded.get(*path) != Some(theirs));
             entry.content != Content::Directory
-                && own.has(path, &entry.content)
+                && (is_unseen || own.has(path, &entry.content))
                 && !self.record.has(path, &entry.content)
         };
         let is_unknown = |(path, entries): &(&PathBuf, &Vec<Entry>)| {

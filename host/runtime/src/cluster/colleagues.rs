@@ -1,7 +1,8 @@
 //! Refusing to undo what someone else has applied to the cluster.
 
+use futures_util::future::try_join_all;
 use raylift_core::hash::sha256_hex;
-use raylift_core::plan::{Action, Plan, Step};
+use raylift_core::plan::{Action, MachineState, Plan, Step};
 use raylift_core::stamps::Stamps;
 use raylift_core::text::{quoted, shorten};
 
@@ -10,6 +11,7 @@ use super::head::Applied;
 use super::observe::View;
 use super::run::{Run, Scan};
 use super::{Cluster, Sent};
+use crate::node::mounts::Mount;
 use crate::node::transfer::{Transfer, history};
 use crate::{Error, Launcher, Result};
 
@@ -84,6 +86,36 @@ impl Cluster {
         Ok(())
     }
 
+    /// Version 0.1 kept no upload records. They can be made up for a node whose tag says that it was sent these files.
+    pub(super) async fn record_earlier_upload(&self, view: &View, scan: &Scan) -> Result<()> {
+        if view.head_files.applied.as_ref().is_some_and(|applied| applied.synced.is_some()) {
+            return Ok(());
+        }
+        let mut shells = Vec::new();
+        for (node, found) in view.observed.nodes.iter().zip(view.machines.values()) {
+            let wanted = self.role(node.head, &node.node_type, &scan.digest).stamps.files;
+            if node.state == MachineState::Running && node.applied.files == wanted {
+                shells.extend(found.named_shells("").into_iter().map(|(_, shell)| shell));
+            }
+        }
+        for mount in &scan.mounts {
+            let mut records = Vec::new();
+            for shell in &shells {
+                records.push(async move { Transfer { shell, config: self.config() }.record_as_uploaded(mount).await });
+            }
+            try_join_all(records).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether this machine has a mount that it has not uploaded since version 0.1.
+    pub(super) fn may_lack_records(&self, mounts: &[Mount]) -> bool {
+        let is_unknown = |mount| {
+            history::uploaded(&self.launcher.env.dirs, &self.slug(), mount).is_ok_and(|own| own.cluster.is_empty())
+        };
+        !self.is_hosted() && mounts.iter().any(is_unknown)
+    }
+
     pub(super) fn remember_upload(&self, scan: &Scan) {
         for mount in scan.mounts.iter().filter(|_| !self.is_hosted()) {
             history::set_uploaded(&self.launcher.env.dirs, &self.slug(), mount, &scan.digest);
@@ -95,7 +127,12 @@ impl Run {
     /// Whether a step replaces something that an earlier `up` has finished.
     fn undoes(&self, step: &Step, view: &View) -> bool {
         let Some((node, _)) = step.id.as_ref().and_then(|id| view.node(id)) else { return false };
-        let parts = |stamps: &Stamps| stamps.to_tags().into_values();
+        // After an `rsync-up`, the tag for the files is outdated.
+        let has_files = self.cluster.has_files(view, &self.scan().digest);
+        let parts = |stamps: &Stamps| {
+            let files = if has_files { String::new() } else { stamps.files.clone() };
+            Stamps { files, ..stamps.clone() }.to_tags().into_values()
+        };
         let mut pairs = parts(&node.applied).zip(parts(&self.role(step).stamps));
         let is_finished = !node.applied.start.is_empty();
         is_finished && (step.action == Action::Terminate || pairs.any(|(had, wanted)| !had.is_empty() && had != wanted))
@@ -119,7 +156,9 @@ impl Run {
                 return Err(refuse(applied, &format!("changed cluster `{name}` since you applied this file")));
             }
             None if plan.steps.iter().any(|step| self.undoes(step, view)) => {
-                let what = format!("applied other files or settings to cluster `{name}`, which is new to this machine");
+                let what = format!(
+                    "applied other files or settings to cluster `{name}`, and you have applied none from this machine"
+                );
                 return Err(refuse(applied, &what));
             }
             _ => {}

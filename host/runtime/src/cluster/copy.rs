@@ -156,8 +156,18 @@ impl Cluster {
         Ok(())
     }
 
+    /// Without a record, a download would take every local file that differs for an edit.
+    async fn record_before_download(&self) -> Result<()> {
+        if self.mounts().is_ok_and(|mounts| self.may_lack_records(&mounts)) {
+            let view = self.observe(&Look::default()).await?;
+            self.record_earlier_upload(&view, &self.scan().await?).await?;
+        }
+        Ok(())
+    }
+
     /// Copies every mount back to its source.
     pub async fn download_mounts(&self, node: &Node, overwrite: bool) -> Result<Downloaded> {
+        self.launcher.tolerate(self.record_before_download().await);
         let mut all = Downloaded::default();
         for mount in self.mounts()? {
             let downloaded = self.transfer(node.shell()?).download_mount(&mount.target, &mount.source, overwrite).await;
@@ -174,6 +184,7 @@ impl Cluster {
         gathers: bool,
         overwrite: bool,
     ) -> Result<Downloaded> {
+        self.launcher.tolerate(self.record_before_download().await);
         let download = async |node: &Node| {
             let own = if gathers { format!("{local}/{}/", node.name.replace('/', "_")) } else { local.to_owned() };
             let downloaded = self.transfer(node.shell()?).download_path(remote, &own, overwrite).await;

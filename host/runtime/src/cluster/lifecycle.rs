@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use raylift_core::config::controller::Autoscaler;
 use raylift_core::plan::{Desired, Goal};
 
 use super::converge::{Converge, Outcome};
@@ -98,7 +99,11 @@ impl Cluster {
         options.disable_usage_stats |= self.recorded().is_some_and(|spec| spec.flags.disable_usage_stats);
         let scan = self.scan().await?;
         let goal = Goal::Up { restart: options.restart, rerun_setup: options.rerun_setup };
-        let desired = Desired { no_wait: options.no_wait, ..self.desired(goal, &scan.digest) };
+        // Before it is set up, a worker has the controller's own key only if the controller has created it.
+        let controller_creates =
+            options.no_wait && self.site.installs_controller_key() && self.autoscaler() == Autoscaler::Head;
+        let no_wait = options.no_wait && !controller_creates;
+        let desired = Desired { no_wait, controller_creates, ..self.desired(goal, &scan.digest) };
         let elsewhere = self.recorded_sites(true, false)?;
         Ok(self.while_in_use(Converge::new(Run::new(self, desired, options, scan), elsewhere).finish()).await)
     }

@@ -174,6 +174,7 @@ impl Cluster {
             can_suspend: self.site.provider.guest.plugin.can_suspend(),
             head_last: self.site.spec.on_head.is_some(),
             no_wait: false,
+            controller_creates: false,
         }
     }
 }

@@ -95,6 +95,8 @@ impl Cluster {
                 return Ok(self);
             }
         }
+        let (name, location) = (self.name(), &recorded.location);
+        self.launcher.note(format!("this file does not describe the cluster `{name}` that was launched in {location}"));
         self.namesake = Some(recorded.into());
         Ok(self)
     }

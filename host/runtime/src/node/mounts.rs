@@ -42,6 +42,12 @@ struct Filters {
     /// Each comes with the length of the path of the directory that it belongs to.
     excludes: Vec<(usize, Exclude)>,
     file_names: Vec<String>,
+    /// The only patterns that apply inside a `.git` directory, which a pattern such as `build/` would break.
+    for_repositories: Vec<Exclude>,
+}
+
+pub(crate) fn is_for_repositories(pattern: &str) -> bool {
+    pattern.contains(".git")
 }
 
 fn slashed(path: &Path) -> String {
@@ -50,8 +56,10 @@ fn slashed(path: &Path) -> String {
 
 impl Filters {
     fn new(excludes: &[String], file_names: &[String]) -> Self {
+        let for_repositories = excludes.iter().filter(|pattern| is_for_repositories(pattern));
+        let for_repositories = for_repositories.filter_map(|pattern| Exclude::parse(pattern)).collect();
         let excludes = excludes.iter().filter_map(|pattern| Exclude::parse(pattern)).map(|exclude| (0, exclude));
-        Self { excludes: excludes.collect(), file_names: file_names.to_vec() }
+        Self { excludes: excludes.collect(), file_names: file_names.to_vec(), for_repositories }
     }
 
     /// Adds the patterns of a directory's own filter files.
@@ -66,6 +74,9 @@ impl Filters {
 
     fn exclude(&self, path: &Path, is_directory: bool) -> bool {
         let text = slashed(path);
+        if path.ancestors().skip(1).any(|above| above.ends_with(".git")) {
+            return self.for_repositories.iter().any(|exclude| exclude.matches(&text, is_directory));
+        }
         self.excludes.iter().any(|(start, exclude)| exclude.matches(&text[*start..], is_directory))
     }
 
@@ -178,6 +189,15 @@ impl Mount {
         };
         let (files, downloaded, of_others) = Default::default();
         Ok(Self { target, source, file_name, mode, filters, entries: Arc::new(entries), files, downloaded, of_others })
+    }
+
+    /// One of its directories, to send files from.
+    pub(crate) fn part(&self, directory: &Path) -> Self {
+        let below = self
+            .entries
+            .iter()
+            .filter_map(|(path, found)| Some((path.strip_prefix(directory).ok()?.to_owned(), found.clone())));
+        Self { source: self.source.join(directory), entries: Arc::new(below.collect()), ..self.clone() }
     }
 
     pub(crate) fn bytes(&self) -> u64 {

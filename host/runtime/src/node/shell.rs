@@ -64,7 +64,8 @@ impl Shell {
     /// Shell text that leads Ray to this cluster's token. A node that raylift 0.1 started has it where Ray looks anyway.
     pub(crate) fn export_token_path(&self) -> String {
         let path = format!("{}/auth_token", self.node_directory());
-        format!("[ ! -s {path} ] || export RAY_AUTH_TOKEN_PATH={path}; ")
+        let usual = r#"[ -s ~/.ray/auth_token ]; then export RAY_AUTH_TOKEN_PATH="${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}""#;
+        format!("if [ -s {path} ]; then export RAY_AUTH_TOKEN_PATH={path}; elif {usual}; fi; ")
     }
 
     /// Most `.bashrc` files set up conda and the like only for an interactive shell.

@@ -56,7 +56,7 @@ impl Site {
     }
 
     /// Whether the provider puts the controller's key on the machines that the controller creates.
-    pub(super) fn installs_controller_key(&self) -> bool {
+    pub(in crate::cluster) fn installs_controller_key(&self) -> bool {
         self.spec.prepared.as_ref().is_some_and(|prepared| prepared.data["installs_controller_key"] == true)
     }
 }

@@ -14,6 +14,7 @@ use crate::cluster::head::Place;
 use crate::cluster::observe::View;
 use crate::cluster::site::Site;
 use crate::event::Phase;
+use crate::launcher::lock;
 use crate::node::RunEnv;
 use crate::node::processes::Stop;
 use crate::node::setup::Guard;
@@ -96,7 +97,12 @@ impl Converge {
         // An edit that has changed no machine may still change what each counts as.
         cluster.claim(view, [], false)?;
         store.save(&self.run.spec(), &[])?;
-        cluster.remember_upload(&self.run.scan());
+        let scan = self.run.scan();
+        // The nodes that this run has created have their records.
+        if lock(&self.run.memory).created.is_empty() && cluster.may_lack_records(&scan.mounts) {
+            cluster.launcher.tolerate(cluster.record_earlier_upload(view, &scan).await);
+        }
+        cluster.remember_upload(&scan);
         if !self.elsewhere.is_empty() {
             store.vacate_all_but(cluster.name().as_str(), &cluster.site.spec.location)?;
         }

@@ -1,7 +1,8 @@
-# Usage: STORE FUNCTION ARGUMENT...
-# The node's side of copying files. STORE holds the upload records and the trash, and may be empty for
-# the usual place. Fields of input and output end with a NUL.
+# Usage: STORE TRASH FUNCTION ARGUMENT...
+# The node's side of copying files. STORE holds the upload records. It and TRASH may be empty for
+# the usual places. Fields of input and output end with a NUL.
 store=${1:-$HOME/.local/state/raylift}
+all_trash=${2:-$store/trash}
 hasher=(sha256sum)
 command -v sha256sum >/dev/null || hasher=(shasum -a 256)
 
@@ -81,10 +82,21 @@ inspect() { # DIRECTORY
   return 0
 }
 
+# An upload keeps a directory read-only that is so at its source.
+move() { # PATH TARGET
+  local status
+  [ -w "${1%/*}" ] && { mv "$1" "$2"; return; }
+  chmod u+w "${1%/*}" || return
+  mv "$1" "$2"
+  status=$?
+  chmod u-w "${1%/*}"
+  return "$status"
+}
+
 # Input is pairs of an action and a path, an empty field, and the entries that are about to be uploaded.
 # Prints the directory of the trash that has the files.
 make_room() { # DIRECTORY RECORD
-  local action name trash=$store/trash/$(date -u +%Y%m%dT%H%M%SZ)-$$${1%/} to
+  local action name trash=$all_trash/$(date -u +%Y%m%dT%H%M%SZ)-$$${1%/} to
   work=$(mktemp) && trap 'rm -f "$work"' EXIT && cat >"$work" && cd -- "$1" || exit
   umask 077
   {
@@ -98,7 +110,7 @@ make_room() { # DIRECTORY RECORD
         # It was saved with its repository.
         rm -rf "$name"
       else
-        mv "$name" "$to"
+        move "$name" "$to"
       fi || { [ ! -e "$name" ] || exit; }
     done
     mkdir -p "${2%/*}" && cat >>"$2" || exit
@@ -117,8 +129,8 @@ commit() { # RECORD BYTES DAYS
   umask 077
   mkdir -p "${1%/*}" && cat >"$draft" && [ "$(wc -c <"$draft")" -eq "$2" ] && mv -f "$draft" "$1" ||
     { rm -f "$draft"; exit 1; }
-  [ -d "$store/trash" ] && find "$store/trash" -mindepth 1 -maxdepth 1 -mmin "+$(($3 * 24 * 60))" -exec rm -rf {} +
+  [ -d "$all_trash" ] && find "$all_trash" -mindepth 1 -maxdepth 1 -mmin "+$(($3 * 24 * 60))" -exec rm -rf {} +
   return 0
 }
 
-"${@:2}"
+"${@:3}"

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::node_files::{Look, NodeFiles};
 use super::rsync::{Rsync, contents_of, filter_flags};
-use super::{Transfer, history, join};
+use super::{Transfer, history, join, plain, relative_to};
 use crate::node::mounts::content_of;
 use crate::{Error, ErrorKind, Result, files};
 
@@ -130,7 +130,11 @@ impl Transfer<'_> {
         if !files.exists {
             return Err(missing(target));
         }
-        let listed = files.list(true).await?;
+        let (own, mut listed) = (plain(target), files.list(true).await?);
+        // A mount inside this one has a source of its own.
+        for other in self.config.file_mounts.keys().map(|other| plain(other)).filter(|other| *other != own) {
+            listed.retain(|(path, _)| relative_to(&other, &own).is_none_or(|inner| !path.starts_with(inner)));
+        }
         let respects_deletions = !files::entries(source)?.is_empty();
         self.download(&files, listed, &files.record, source, respects_deletions, overwrites).await
     }

@@ -74,7 +74,13 @@ impl<'a> Transfer<'a> {
             }
             _ => String::new(),
         };
-        let (args, limit) = ([&[store.as_str()], args].concat(), self.config.raylift.command_timeout());
+        let is_local = matches!(self.shell.link, Link::Local { .. });
+        let trash = if is_local {
+            self.shell.launcher.env.dirs.state.join("trash").display().to_string()
+        } else {
+            String::new()
+        };
+        let (args, limit) = ([&[store.as_str(), &trash], args].concat(), self.config.raylift.command_timeout());
         self.shell.bulk_script(scripts::TRANSFER, &args, input, place, limit).await
     }
 

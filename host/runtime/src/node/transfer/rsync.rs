@@ -10,6 +10,7 @@ use raylift_core::shell::{quote, quote_path};
 use raylift_core::text::shorten;
 
 use crate::node::link::{MAX_BULK_BYTES, communicate};
+use crate::node::mounts::is_for_repositories;
 use crate::node::{Link, RunEnv, Shell};
 use crate::ssh::not_run;
 use crate::{Error, ErrorKind, Result};
@@ -26,7 +27,11 @@ pub(super) struct Rsync<'a> {
 }
 
 pub(super) fn filter_flags(config: &Config) -> impl Iterator<Item = String> {
-    let excludes = config.rsync_exclude.iter().map(|pattern| format!("--exclude={pattern}"));
+    let (first, others): (Vec<_>, Vec<_>) =
+        config.rsync_exclude.iter().partition(|pattern| is_for_repositories(pattern));
+    let exclude = |pattern| format!("--exclude={pattern}");
+    let excludes =
+        first.into_iter().map(exclude).chain(["--include=.git/**".to_owned()]).chain(others.into_iter().map(exclude));
     excludes.chain(config.rsync_filter.iter().map(|file| format!("--filter=dir-merge,- {file}")))
 }
 

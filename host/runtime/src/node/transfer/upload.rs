@@ -129,6 +129,20 @@ impl<'a> Transfer<'a> {
             let trash = files.make_room(&upload, &intended).await?;
             self.tell_of_trash(node, &changes(mount, &upload), &trash);
         }
+        // rsync does not write through a link on the node, so what is behind one is sent to its real path.
+        let is_linked = |path: &&PathBuf| {
+            matches!(there[*path], Content::Link(_))
+                && mount.files.get(*path).is_some_and(|entry| entry.content == Content::Directory)
+                && !upload.trash.contains(path)
+        };
+        for link in Vec::from_iter(there.keys().filter(is_linked)).into_iter().rev() {
+            let behind = upload.send.extract_if(.., |path| path.starts_with(link));
+            let paths: Vec<_> = behind.filter_map(|path| Some(path.strip_prefix(link).ok()?.to_owned())).collect();
+            if !paths.is_empty() {
+                let real = self.open((&files.root().join(link).display().to_string(), files.place), "", None).await?;
+                self.send(&mount.part(link), &real, paths).await?;
+            }
+        }
         if !upload.send.is_empty() || !files.exists {
             // With its directories listed too, rsync can write into those that are read-only.
             let parents = upload.send.iter().flat_map(|path| path.ancestors().skip(1));
@@ -140,6 +154,14 @@ impl<'a> Transfer<'a> {
             files.commit(&upload.record).await?;
         }
         Ok(changes(mount, &upload))
+    }
+
+    /// For a node that is known to have been sent these very files, by a version that kept no record.
+    pub(crate) async fn record_as_uploaded(&self, mount: &Mount) -> Result<()> {
+        let files = self.open_mount(mount, UploadOptions::default()).await?;
+        let mut record = UploadRecord { cluster: self.shell.cluster_slug.clone(), ..UploadRecord::default() };
+        mount.files.iter().for_each(|(path, entry)| record.add(path, entry.clone()));
+        if files.exists && files.record.entries.is_empty() { files.commit(&record).await } else { Ok(()) }
     }
 
     /// After a path inside a mount was uploaded by name, the mount's record must not take it for the node's own edit.
@@ -166,7 +188,7 @@ impl<'a> Transfer<'a> {
             return Ok(files::in_background(move || mount.copy_to(&root, &paths)).await?);
         }
         // An editor's temporary file may be gone since the scan.
-        let flags = vec!["--checksum".to_owned(), "--ignore-missing-args".to_owned()];
+        let flags = ["--checksum", "--ignore-missing-args"].map(str::to_owned).to_vec();
         let mut rsync = Rsync { shell: self.shell, place: files.place, directory: &files.directory, flags, only: None };
         match &files.file_name {
             Some(name) => {
@@ -188,7 +210,7 @@ impl<'a> Transfer<'a> {
         };
         let place = format!("`{trash}` for {TRASH_DAYS} days");
         if let Some(saved) = list(FileAction::Save) {
-            launcher.warn(format!("node `{node}` had its own version of {saved}, which is kept in {place}"), None);
+            launcher.warn(format!("node `{node}` keeps its own version of {saved} in {place}"), None);
         }
         if let Some(deleted) = list(FileAction::Trash) {
             launcher.note(format!("node `{node}` keeps the deleted {deleted} in {place}"));
