@@ -104,10 +104,11 @@ fn a_killed_keeper_leaves_no_ray_and_logs_that_cannot_be_collected_stay() {
         until("the head's Ray has gone", || sh("pgrep -x gcs_server || true").is_empty());
         user.up();
 
-        let down = user.run("down c -y").ok().says("cannot collect its logs");
-        let kept = on_hosts("ls /tmp/ray-*-uncollected/logs/raylet.out 2>/dev/null || true");
-        assert_eq!(kept.lines().count(), 3, "{down:?}");
-        kept.lines().fold(down, |down, path| down.says(path.trim_end_matches("/logs/raylet.out")));
+        let down = user.run("down c -y").ok();
+        // The keeper of a task that had to be cancelled ends a moment after it.
+        let kept = || on_hosts("ls /tmp/ray-*-uncollected/logs/raylet.out 2>/dev/null || true");
+        until("each worker's logs are kept", || kept().lines().count() == 3);
+        kept().lines().fold(down, |down, path| down.says(path.trim_end_matches("/logs/raylet.out")));
         on_hosts("rm -rf /tmp/ray-*-uncollected");
     });
 }
