@@ -88,8 +88,8 @@ fn node_types_become_groups_with_no_login() {
     );
     assert_eq!(main["resources"]["requests"], json!({"cpu": "0.5", "memory": "1Gi", "nvidia.com/gpu": "2"}));
     assert_eq!(
-        (&main["name"], &main["env"][0]["value"], &main["env"][2]["value"]),
-        (&json!("main"), &json!(null), &json!("${secret:KEY}"))
+        (&main["name"], &main["env"][0]["value"], &main["env"][2]["valueFrom"]["secretKeyRef"]["name"]),
+        (&json!("main"), &json!(null), &json!("c-raylift-env"))
     );
     assert_eq!((&tpu["numOfHosts"], tpu.pointer(limits)), (&json!(2), Some(&json!({"google.com/tpu": "4"}))));
     assert_eq!(

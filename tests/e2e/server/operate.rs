@@ -101,10 +101,7 @@ fn a_backup_of_a_running_server_opens_only_with_its_key() {
     assert!(server.log().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{}", server.log());
 
     let token = server.token();
-    server
-        .operator
-        .sh(&format!("zcat saved.tar.gz | grep -aF -e token-of-lab -e {token} -e \"$(cat server/key)\""))
-        .exits(1);
+
     server
         .operator
         .run("serve --directory server --listen 127.0.0.1:0 --restore saved.tar.gz")
@@ -115,9 +112,11 @@ fn a_backup_of_a_running_server_opens_only_with_its_key() {
     server
         .operator
         .run("serve --directory server --listen 127.0.0.1:0 --restore saved.tar.gz")
-        .says("the key with which");
+        .says("the server's key does not open it");
     server.operator.sh("cp -p lost/key server").ok();
     server.start_again("--restore saved.tar.gz");
+    let secrets = format!("-e token-of-lab -e {token} -e \"$(cat server/key)\"");
+    server.operator.sh(&format!("grep -raF {secrets} server/server.db server/tenants")).exits(1);
     assert_eq!((lab.up(), cloud.world().ever_created), (String::new(), 3));
     lab.run("down default -y").ok();
     lab.run("audit").ok().says("plugin.install");
