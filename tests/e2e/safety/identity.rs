@@ -114,7 +114,7 @@ fn a_killed_down_does_not_leave_a_cluster_that_looks_ready() {
 
 #[test]
 fn a_head_whose_var_tmp_was_emptied_is_still_known_and_removed() {
-    test(&[Need::Hosts, Need::Ray], || {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(1), crate::user());
         user.describe(&hosts.ray_cluster("c"));
         user.up();

@@ -31,7 +31,7 @@ fn stop_spares_other_work_and_a_command_whose_outcome_is_unknown() {
 
 #[test]
 fn start_brings_ray_back_after_a_reboot_and_autostop_waits_for_a_command() {
-    test(&[Need::Hosts, Need::Ray, Need::Program("tmux")], || {
+    test(&[Need::Full, Need::Hosts, Need::Ray, Need::Program("tmux")], || {
         let (hosts, user) = (Hosts::start(1), crate::user());
         let mut cluster = hosts.ray_cluster("c");
         user.describe(&cluster);
