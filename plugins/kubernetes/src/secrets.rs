@@ -12,7 +12,9 @@ use crate::expose::{OWNER, owner};
 /// By their keys in the `Secret`.
 pub(crate) type Values = BTreeMap<String, String>;
 
-const REFERENCE: &str = "${secret:";
+fn has_reference(text: &str) -> bool {
+    text.replace("$${", "").contains("${secret:")
+}
 
 pub(crate) fn secret_name(cluster: &str) -> String {
     format!("{cluster}-raylift-env")
@@ -57,7 +59,7 @@ pub(crate) fn extract(cluster: &Cluster, object: &mut Value, keep: &Values) -> V
     let mut values = Values::new();
     each_variable(&mut object["spec"], "", "", &mut |key, variable| {
         let value = text(&variable["value"]).to_owned();
-        if (secrets.contains(&value.as_str()) || value.contains(REFERENCE)) && keep.get(&key) != Some(&value) {
+        if secrets.contains(&value.as_str()) && keep.get(&key) != Some(&value) {
             variable.as_object_mut().map(|fields| fields.shift_remove("value"));
             variable["valueFrom"] = json!({"secretKeyRef": {"name": secret_name(&cluster.name), "key": key}});
             values.insert(key, value);
@@ -74,7 +76,7 @@ pub(crate) fn misplaced(value: &Value, pointer: &str) -> Vec<String> {
     let inner =
         |key: &str, value| misplaced(value, &format!("{pointer}/{}", key.replace('~', "~0").replace('/', "~1")));
     match value {
-        Value::String(text) if text.replace("$${", "").contains(REFERENCE) && !is_variable => vec![pointer.to_owned()],
+        Value::String(text) if has_reference(text) && !is_variable => vec![pointer.to_owned()],
         Value::Object(entries) => entries.iter().flat_map(|(key, value)| inner(key, value)).collect(),
         Value::Array(list) => list.iter().enumerate().flat_map(|(at, value)| inner(&at.to_string(), value)).collect(),
         _ => Vec::new(),

@@ -43,7 +43,7 @@ fn another_s_address_wrapper_and_cluster_are_respected() {
 fn secrets_stay_hidden_and_a_job_outlasts_edits_that_lack_leave() {
     test(&[], &[KUBERAY], |kube, user| {
         user.run_with_input(&["secret", "set", "PW"], "hunter2").ok();
-        let mut file = Kubernetes::cluster(json!({"annotations": {"a": "is ${secret:PW}"}}), 1);
+        let mut file = Kubernetes::cluster(json!({"annotations": {"a": "is hunter2"}}), 1);
         up(user, &file, "").ok();
         user.run("import c --provider kubernetes").ok().says("is ${secret:PW}").never_says("hunter2");
         file["provider"]["annotations"] = json!({});

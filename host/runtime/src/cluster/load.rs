@@ -190,6 +190,7 @@ impl Launcher {
     pub async fn render(&self, source: &Source, open: &Open) -> Result<Vec<Value>> {
         let Checked { config, plugin, .. } = self.checked(source, open).await?;
         let mut json = config.json().clone();
+        super::site::list_secret_paths(&mut json);
         // This only undoes the escapes, as `up` does.
         expand_secrets_in(&mut json, &|name| Some(format!("${{secret:{name}}}"))).expect("each has a value");
         match Guest::new(self, &plugin, None, &json, &Value::Null).render().await {

@@ -54,6 +54,14 @@ impl Spec {
     }
 }
 
+/// Tells a managed provider where the secrets are, so that it can keep them out of what others may read.
+pub(super) fn list_secret_paths(config: &mut Value) {
+    let paths: Vec<_> = secrets_in(config, "").into_iter().map(|(path, _)| path).collect();
+    if !paths.is_empty() {
+        config["raylift"]["secret_paths"] = paths.into();
+    }
+}
+
 pub(super) fn plugin_of(launcher: &Launcher, spec: &Spec) -> Result<Arc<Plugin>> {
     let missing = || {
         Error::new(
@@ -109,11 +117,7 @@ impl Site {
             .map_err(|problem| fault(&plugin.manifest, &problem))?;
         let mut json: Value = config.json().clone();
         if plugin.is_managed() {
-            // So that the plugin can keep their values out of what others may read.
-            let paths: Vec<_> = secrets_in(&json, "").into_iter().map(|(path, _)| path).collect();
-            if !paths.is_empty() {
-                json["raylift"]["secret_paths"] = paths.into();
-            }
+            list_secret_paths(&mut json);
         }
         if trusted {
             // Machines get their `node_config` one by one.
