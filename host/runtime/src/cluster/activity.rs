@@ -12,8 +12,8 @@ use super::Cluster;
 use super::approval::conflict;
 use super::observe::{Found, Look, View};
 use crate::Result;
+use crate::node::Shell;
 use crate::node::processes::RunningCommand;
-use crate::node::{Link, Shell};
 
 /// Ray lists a driver for a moment after its process has ended.
 const SETTLES_WITHIN: Duration = Duration::from_secs(3);
@@ -44,9 +44,7 @@ impl Commands {
 }
 
 async fn ask(shell: &Shell) -> Result<Vec<RunningCommand>> {
-    if let Link::Ssh(connection) = &shell.link {
-        connection.recall_failure()?;
-    }
+    shell.link.recall_failure()?;
     shell.running_commands().await
 }
 

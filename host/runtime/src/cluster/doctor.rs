@@ -149,9 +149,7 @@ impl Cluster {
         tools.extend(recipe.container.as_ref().map(|container| container.engine));
         let tools = &tools;
         let ask = |shell: Shell| async move {
-            if let Link::Ssh(connection) = &shell.link {
-                connection.recall_failure()?;
-            }
+            shell.link.recall_failure()?;
             let (mut session, mut text) =
                 (shell.session_in_login_shell(scripts::DOCTOR, tools, RunEnv::Host).await?, String::new());
             let _ = tokio::time::timeout(

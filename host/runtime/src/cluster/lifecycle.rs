@@ -31,9 +31,7 @@ impl Removal {
 impl Cluster {
     /// Makes the cluster match its file. On one that does, it changes nothing.
     pub async fn up(&self, options: &UpOptions) -> Result<Summary> {
-        if self.namesake.is_some() {
-            self.refuse_namesake().await?;
-        }
+        self.refuse_namesake().await?;
         if let Some(gone) = self.namesake.as_ref().filter(|_| !options.dry_run) {
             let gone = self.launcher.open_recorded(Spec::clone(gone)).await?;
             gone.dismiss_here().await.and_then(|()| gone.forget())?;

@@ -121,6 +121,14 @@ impl Link {
         }
     }
 
+    /// Fails at once if the node has just failed to answer, so that it does not cost another timeout.
+    pub(crate) fn recall_failure(&self) -> Result<()> {
+        match self {
+            Self::Ssh(connection) => connection.recall_failure(),
+            Self::Local { .. } => Ok(()),
+        }
+    }
+
     /// How long a script that does little may take.
     pub(crate) fn patience(&self) -> Duration {
         match self {

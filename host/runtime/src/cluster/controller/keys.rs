@@ -22,9 +22,7 @@ pub(super) fn parse_key(line: &str) -> Option<String> {
 }
 
 async fn edit(shell: &Shell, script: &str, args: &[&str]) -> Result<()> {
-    if let Link::Ssh(connection) = &shell.link {
-        connection.recall_failure()?;
-    }
+    shell.link.recall_failure()?;
     shell.link.script(script, args, b"").await?.or_fail("edit `authorized_keys`").map(drop)
 }
 
