@@ -53,6 +53,6 @@ def copy(
     result = Copied.from_json(document)
     if result.skipped:
         names = ", ".join(map(repr, result.skipped[:5]))
-        message = f"{len(result.skipped)} changed here and were not replaced, such as {names}"
+        message = f"local changes were kept in {len(result.skipped)} of the files, such as {names}"
         warnings.warn(message, stacklevel=3)
     return result
