@@ -269,7 +269,7 @@ fn replacing_the_head_is_confirmed_on_its_own() {
     user.run("stop default -y").ok();
     answer("y\\nn\\n").exits(1).says("Replace the head?").says("cancelled");
     assert_eq!(cloud.live(), ["i-1", "i-2"]);
-    answer("y\\ny\\ny\\n").ok();
+    answer("y\\ny\\n").ok();
     assert_eq!(cloud.live(), ["i-3", "i-4"], "a worker that starts by itself cannot join another head");
 }
 

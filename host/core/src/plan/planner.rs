@@ -254,6 +254,10 @@ impl<'a> Planner<'a> {
                 self.disrupt(node, Action::Replace, "`head_node_type` changed")
             }
             _ if outdated => self.disrupt(node, Action::Replace, "its `node_config` changed"),
+            // This cannot wait until it runs, because by then nothing shows that the head is new.
+            _ if role.self_starting && self.head_starts && node.touched != Touched::Started => {
+                self.push(node, Action::Replace, "Ray must restart on it")
+            }
             MachineState::Stopped if self.desired.can_suspend => self.push(node, Action::Resume, "it is stopped"),
             MachineState::Stopped if self.desired.goal == Goal::Keep => {
                 self.push(node, Action::Replace, said("it is stopped"))
@@ -279,7 +283,7 @@ impl<'a> Planner<'a> {
         let fresh = node.touched == Touched::Started;
         if (&node.applied.setup, &node.applied.start) != (&role.stamps.setup, &role.stamps.start) {
             self.disrupt(node, Action::Replace, "its commands changed");
-        } else if !fresh && (self.head_starts || self.restart == Restart::Only) {
+        } else if !fresh && self.restart == Restart::Only {
             self.push(node, Action::Replace, "Ray must restart on it");
         } else if node.origin == Origin::Foreign {
             self.push(node, Action::Update(Work { adopt: true, ..Work::default() }), "take it over");

@@ -296,3 +296,16 @@ fn any_cluster_converges_within_its_limits() {
         assert!(desired.workers.iter().all(|role| (role.min..=role.max).contains(&of(&role.node_type))), "seed {seed}");
     }
 }
+
+#[test]
+fn a_worker_that_starts_by_itself_is_replaced_with_its_head_even_while_it_is_not_running() {
+    let mut desired = Desired { can_suspend: true, ..desired(1, 1) };
+    desired.workers[0].self_starting = true;
+    desired.head.stamps.launch = "edited".into();
+    for state in [MachineState::Stopped, MachineState::Pending, MachineState::Queued, MachineState::Running] {
+        let mut observed = cluster(1);
+        observed.nodes[1].state = state;
+        let actions: Vec<_> = plan(&desired, &observed, None).steps.iter().map(|step| step.action).collect();
+        assert_eq!(actions, [Action::Replace, Action::Replace], "{state:?}");
+    }
+}
