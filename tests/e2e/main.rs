@@ -7,6 +7,7 @@ mod describe;
 mod docker;
 mod fake;
 mod gcp;
+mod golden;
 mod jobs;
 mod kubernetes;
 mod lifecycle;

@@ -4,9 +4,10 @@
 
 use std::path::{Path, PathBuf};
 
-use raylift_rig::{Hosts, Need, Server, User, checkout, sh, test, until};
+use raylift_rig::{Hosts, Need, Outcome, Server, User, checkout, sh, test, until};
 use serde_json::json;
 
+use crate::fake::{reply, serve};
 use crate::ssh_ray::{assert_job_is_running, start_job};
 use crate::user;
 
@@ -15,6 +16,7 @@ const KINDS: [&str; 2] = ["machines", "managed"];
 fn make(fixture: &Path) {
     let (user, packages) = (user(), ["raylift-test-kept-machines", "raylift-test-kept-managed"]);
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins");
+    user.write("imports.wasm", &raylift_pack::build(&checkout(), &["raylift-test-kept-imports"], &target).unwrap()[0]);
     for (kind, component) in KINDS.iter().zip(raylift_pack::build(&checkout(), &packages, &target).unwrap()) {
         user.write(&format!("{kind}.wasm"), component);
         let options = format!("{{wait_for_ray: false, plugin: {{source: {kind}.wasm}}}}");
@@ -37,7 +39,7 @@ fn make(fixture: &Path) {
         .operator
         .sh(&format!("mkdir '{place}' && raylift backup '{place}/server.tar.gz' && cp server/key '{place}/server.key'"))
         .ok();
-    user.sh(&format!("cp m*.wasm m*.yaml raylift.lock raylift/state/raylift.db '{place}'")).ok();
+    user.sh(&format!("cp *.wasm m*.yaml raylift.lock raylift/state/raylift.db '{place}'")).ok();
 }
 
 fn fixtures() -> Vec<PathBuf> {
@@ -72,6 +74,75 @@ fn every_releases_plugins_lock_and_database_open_and_run() {
         user.run("render managed.yaml").ok().says("size: 1");
         KINDS.iter().for_each(|kind| drop(user.run(&format!("down {kind} -y --adopt")).ok().says("is removed")));
     }
+}
+
+#[test]
+fn every_releases_plugin_can_call_every_import() {
+    let url = serve(|request| reply("200 OK", request.headers.contains("the-api-token")));
+    for fixture in fixtures() {
+        let mut user = user();
+        user.variables.extend([("GREETING".into(), "hello".into()), ("API_TOKEN".into(), "the-api-token".into())]);
+        user.run_args(&["plugin", "install", "--grant", &fixture.join("imports.wasm").to_string_lossy()]).ok();
+        user.run(&format!("plugin grant kept-imports credential:api={url}")).ok();
+        let mut cluster = json!({"provider": {"type": "kept-imports", "url": url, "host": "granted"}});
+        user.describe(&cluster);
+        let results = [
+            "now-ms: true",
+            "random: 7",
+            r#"variable: Some("hello")"#,
+            r#"get-state: Some("value")"#,
+            r#"send: (200, "true")"#,
+            "describe: None",
+            "run: Err(ErrorKind::Denied)",
+            r#"key-pair: Some("ssh-ed25519")"#,
+            "paths: true",
+            "which: true",
+            "free-ports: 2",
+            "is-port-free: true",
+            r#"trees: [("tree", "2")]"#,
+            "kill: 0",
+        ];
+        results.into_iter().fold(user.run("up c.yaml --dry-run").ok(), Outcome::says);
+        cluster["provider"]["panic"] = json!("on purpose");
+        user.describe(&cluster);
+        user.run("up c.yaml --dry-run").exits(1).says("panicked").says("on purpose");
+    }
+}
+
+#[test]
+fn the_first_releases_plugin_links_every_function_of_its_interface() {
+    let component = std::fs::read(checkout().join("tests/fixtures/0.1.0/imports.wasm")).unwrap();
+    let interface = crate::source("wit/capabilities.wit");
+    let functions: Vec<_> = interface.lines().filter_map(|line| Some(line.split_once(": func(")?.0.trim())).collect();
+    assert_eq!(functions.len(), 19, "a later function belongs in a later fixture");
+    for function in functions {
+        // A name is stored after its length.
+        let name = [&[function.len() as u8], function.as_bytes()].concat();
+        assert!(component.windows(name.len()).any(|window| window == name), "`{function}` is not imported");
+    }
+}
+
+#[test]
+fn a_cluster_of_the_last_release_is_taken_over_with_its_job_and_removed() {
+    const RELEASED: &str = "RAYLIFT_TEST_RELEASED";
+    test(&[Need::Full, Need::Hosts, Need::Ray, Need::Variable(RELEASED)], || {
+        let (hosts, user, released) = (Hosts::start(2), user(), std::env::var(RELEASED).unwrap());
+        user.describe(&hosts.ray_cluster("c"));
+        user.sh(&format!("'{released}' up c.yaml -y")).ok();
+        start_job(&hosts, &user);
+        let pids =
+            |name: &str| hosts.iter().map(|host| host.root(&format!("pgrep -f '{name}' || :"))).collect::<Vec<_>>();
+        let rays = pids("raylet/[r]aylet|gcs/[g]cs_server");
+        assert!(!rays.contains(&String::new()));
+
+        assert_eq!(user.status("c")["state"], "ready");
+        assert_eq!((user.up(), user.up()), ("controller head".into(), String::new()));
+        assert_job_is_running(&hosts);
+        assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server"), rays);
+
+        user.run("down c -y").ok();
+        assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server|[_]_controller").concat(), "");
+    });
 }
 
 #[test]

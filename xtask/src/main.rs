@@ -81,6 +81,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
             .env("RAYLIFT_TEST_SCHEMATHESIS", tools::python_tools(&[tools::SCHEMATHESIS])?)
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
             .env("RAYLIFT_TEST_NEWER", tools::newer_build()?)
+            .env("RAYLIFT_TEST_RELEASED", tools::released_build()?)
             .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
         for (variable, package) in tools::CODEFLARE {
             command.env(variable, tools::python_tools(&[package])?);

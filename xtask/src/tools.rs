@@ -223,6 +223,21 @@ pub(crate) fn build(profile: Profile) -> Result<PathBuf> {
     bail!("cargo built no `raylift`")
 }
 
+/// The binary of the last release, built once from this repository's history.
+pub(crate) fn released_build() -> Result<PathBuf> {
+    const COMMIT: &str = "59d2e6f";
+    let binary = toolchain::cache_dir().join(format!("raylift-{COMMIT}"));
+    if !binary.exists() {
+        let source = binary.with_extension("source");
+        let unpack = r#"mkdir -p "$2" && git archive "$1" | tar -xC "$2""#;
+        run(Command::new("bash").args(["-c", unpack, "unpack", COMMIT]).arg(&source).current_dir(checkout()))?;
+        run(cargo().args(["build", "--bin", "raylift", "--target-dir", "target"]).current_dir(&source))?;
+        fs_err::rename(source.join("target/debug/raylift"), &binary)?;
+        fs_err::remove_dir_all(source)?;
+    }
+    Ok(binary)
+}
+
 /// This checkout, built with a higher version.
 pub(crate) fn newer_build() -> Result<PathBuf> {
     let own = build(Profile::Test)?;

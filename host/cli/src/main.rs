@@ -129,3 +129,38 @@ fn main() -> ExitCode {
     };
     run().unwrap_or_else(|error: Error| output::failure(&error, global.json, global.quiet_failure)).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    /// One line for each command and argument, hidden ones and aliases included.
+    fn describe(command: &clap::Command, path: &str, lines: &mut Vec<String>) {
+        lines.push(format!("{path} {:?}", command.get_all_aliases().collect::<Vec<_>>()));
+        for argument in command.get_arguments() {
+            let values: Vec<_> =
+                argument.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
+            let name = argument.get_long().map_or("(operand)".to_owned(), |long| format!("--{long}"));
+            let (short, aliases) = (argument.get_short(), argument.get_all_aliases().unwrap_or_default());
+            let defaults = argument.get_default_values();
+            lines.push(format!(
+                "{path} {name} {short:?} {aliases:?} {:?} {values:?} {defaults:?}",
+                argument.get_action()
+            ));
+        }
+        for child in command.get_subcommands() {
+            describe(child, &format!("{path} {}", child.get_name()), lines);
+        }
+    }
+
+    #[test]
+    fn commands_and_flags_keep_their_names() {
+        let mut lines = Vec::new();
+        describe(&super::Cli::command(), "raylift", &mut lines);
+        let (path, actual) = (raylift_rig::checkout().join("tests/golden/commands.txt"), lines.join("\n") + "\n");
+        if std::env::var_os("RAYLIFT_TEST_REWRITE").is_some() {
+            std::fs::write(&path, &actual).unwrap();
+        }
+        assert_eq!(std::fs::read_to_string(path).unwrap(), actual);
+    }
+}
