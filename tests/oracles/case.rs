@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use raylift_core::plan::{Desired, Goal, MachineState, Node, Observed, Presence, Role};
-use raylift_core::scale::{Computer, Demand, Offer};
+use raylift_core::plan::{Desired, Goal, MachineState, Node, NodeRole, Observed, Presence};
+use raylift_core::scale::{Demand, HostResources, Offer};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ fn read<T: DeserializeOwned>(value: &Value) -> T {
 }
 
 pub(crate) fn situation(case: &Value) -> (Desired, Observed, Demand) {
-    let role = |(name, spec): (&String, &Value)| Role {
+    let role = |(name, spec): (&String, &Value)| NodeRole {
         node_type: name.clone(),
         min: read(&spec["min"]),
         max: read(&spec["max"]),
@@ -22,10 +22,10 @@ pub(crate) fn situation(case: &Value) -> (Desired, Observed, Demand) {
             idle_timeout: Duration::MAX,
             priority: 0,
         },
-        ..Role::default()
+        ..NodeRole::default()
     };
     let desired = Desired {
-        goal: Goal::Keep,
+        goal: Goal::Autoscale,
         workers: case["types"].as_object().into_iter().flatten().map(role).collect(),
         max_workers: read(&case["max_workers"]),
         expects_ray: true,
@@ -35,14 +35,16 @@ pub(crate) fn situation(case: &Value) -> (Desired, Observed, Demand) {
     };
     let mut demand: Demand = read(&case["demand"]);
     let mut nodes = vec![Node { id: "head".into(), head: true, ray: Presence::Alive, ..Node::default() }];
-    demand.computers.insert("head".into(), vec![Computer::default()]);
+    demand.computers.insert("head".into(), vec![HostResources::default()]);
     for (node, slot) in case["nodes"].as_array().into_iter().flatten().zip(1..) {
         let (id, node_type) = (format!("i-{slot}"), read::<String>(&node["type"]));
         let (spec, mut state) = (&case["types"][&node_type], (MachineState::Pending, Presence::Missing));
         if !node["available"].is_null() {
             let (total, available, labels) =
                 (read(&spec["resources"]), read(&node["available"]), read(&spec["labels"]));
-            demand.computers.insert(id.clone(), vec![Computer { total, available, labels, ..Computer::default() }]);
+            demand
+                .computers
+                .insert(id.clone(), vec![HostResources { total, available, labels, ..HostResources::default() }]);
             state = (MachineState::Running, Presence::Alive);
         }
         nodes.push(Node { name: id.clone(), id, node_type, slot, state: state.0, ray: state.1, ..Node::default() });

@@ -4,20 +4,20 @@
 
 use std::time::Instant;
 
-use raylift_core::plan::{Desired, Goal, MachineState, Node, Observed, Presence, Restart, Role, plan};
-use raylift_core::stamps::Stamps;
+use raylift_core::plan::{Desired, Goal, MachineState, Node, NodeRole, Observed, Presence, Restart, plan};
+use raylift_core::stamps::StepDigests;
 
 #[allow(clippy::print_stdout, reason = "it is a command")]
 fn main() {
     let count: u32 = std::env::args().nth(1).and_then(|count| count.parse().ok()).expect("give a number of nodes");
     let stamp = || "0123456789abcdef0123".to_owned();
-    let stamps = Stamps { launch: stamp(), files: stamp(), container: stamp(), setup: stamp(), start: stamp() };
-    let role = |node_type: String| Role {
+    let stamps = StepDigests { launch: stamp(), files: stamp(), container: stamp(), setup: stamp(), start: stamp() };
+    let role = |node_type: String| NodeRole {
         node_type,
         min: count / 10,
         max: count / 10,
         stamps: stamps.clone(),
-        ..Role::default()
+        ..NodeRole::default()
     };
     let goal = Goal::Up { restart: Restart::AsNeeded, rerun_setup: false };
     let workers = (0..10).map(|index| role(format!("type{index}"))).collect();

@@ -113,7 +113,7 @@ impl Meter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::Role;
+    use crate::plan::NodeRole;
 
     #[test]
     fn the_meter_adds_each_rate_for_its_own_time() {
@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn the_most_keeps_the_minimums_and_fills_up_with_the_dearest() {
-        let role = |name: &str, min, max| Role { node_type: name.into(), min, max, ..Role::default() };
+        let role = |name: &str, min, max| NodeRole { node_type: name.into(), min, max, ..NodeRole::default() };
         let desired = Desired {
             head: role("h", 0, 0),
             workers: vec![role("a", 2, 9), role("b", 0, 3)],

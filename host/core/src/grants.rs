@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::{Host, Url};
 
-use self::origin::{Origin, Scope, scope_of};
-pub use self::power::{Power, defaults};
+use self::origin::{OriginPattern, Scope, scope_of};
+pub use self::power::{Permission, defaults};
 use crate::manifest::{CredentialRequest, Directory, Manifest, select};
 use crate::shell::quote;
 use crate::tenancy::Allowance;
@@ -41,7 +41,7 @@ pub struct Allow {
 impl Allow {
     /// What a built-in plugin is allowed unless the settings say otherwise.
     pub fn as_requested(manifest: &Manifest) -> Self {
-        Power::requested(manifest).into_iter().collect()
+        Permission::requested(manifest).into_iter().collect()
     }
 }
 
@@ -92,12 +92,12 @@ impl Permitted {
 #[derive(Debug, Clone, Default)]
 pub struct Grants {
     plugin: String,
-    requested_http: Vec<Origin>,
-    http: Vec<Origin>,
+    requested_http: Vec<OriginPattern>,
+    http: Vec<OriginPattern>,
     /// The process trees whose loopback API it may call.
     trees: Vec<String>,
     networks: Vec<IpNet>,
-    credentials: IndexMap<String, (CredentialRequest, Vec<Origin>)>,
+    credentials: IndexMap<String, (CredentialRequest, Vec<OriginPattern>)>,
     /// None without the `ssh` grant.
     ssh_hosts: Option<Vec<String>>,
     programs: Vec<String>,
@@ -118,12 +118,14 @@ fn both<T: Clone + PartialEq>(requested: &[T], allowed: &[T]) -> Vec<T> {
 }
 
 /// A request that points into the config is allowed by its own text, or by the origin that it gives.
-fn origins(requested: &[String], allowed: &[String], config: &Value, servers: &Servers) -> Vec<Origin> {
-    let fixed: Vec<_> = allowed.iter().filter_map(|text| Origin::parse(text)).collect();
+fn origins(requested: &[String], allowed: &[String], config: &Value, servers: &Servers) -> Vec<OriginPattern> {
+    let fixed: Vec<_> = allowed.iter().filter_map(|text| OriginPattern::parse(text)).collect();
     let mut granted = Vec::new();
-    for (text, origin) in requested.iter().filter_map(|text| Some((text, Origin::expand(text, config, servers)?))) {
+    for (text, origin) in
+        requested.iter().filter_map(|text| Some((text, OriginPattern::expand(text, config, servers)?)))
+    {
         if fixed.iter().any(|wider| wider.covers(&origin)) {
-            granted.push(Origin { chosen_by_file: false, ..origin });
+            granted.push(OriginPattern { chosen_by_file: false, ..origin });
         } else if allowed.contains(text) {
             granted.push(origin);
         } else {
@@ -143,7 +145,11 @@ impl Grants {
         let hosts = requests.ssh.iter().flat_map(|path| select(config, path)).filter_map(Value::as_str);
         Self {
             plugin: manifest.name.clone(),
-            requested_http: requests.http.iter().filter_map(|text| Origin::expand(text, config, servers)).collect(),
+            requested_http: requests
+                .http
+                .iter()
+                .filter_map(|text| OriginPattern::expand(text, config, servers))
+                .collect(),
             http: origins(&requests.http, &allow.http, config, servers),
             trees: both(&requests.http, &allow.http).iter().filter_map(|text| Some(tree_of(text)?.0.into())).collect(),
             networks: allow.networks.clone(),
@@ -156,7 +162,7 @@ impl Grants {
         }
     }
 
-    fn refuse(&self, action: String, power: Option<Power>) -> Refusal {
+    fn refuse(&self, action: String, power: Option<Permission>) -> Refusal {
         let power = power.map(|power| format!(" {}", quote(&power.to_string()))).unwrap_or_default();
         let hint = format!("to permit it, run `raylift plugin grant {}{power}`", self.plugin);
         Refusal { message: format!("may not {action}"), hint: Some(hint) }
@@ -171,7 +177,7 @@ impl Grants {
         let Some(origin) = self.http.iter().filter(|origin| origin.matches(&url)).max_by_key(|origin| origin.widest)
         else {
             let origin = url.origin().ascii_serialization();
-            let refusal = self.refuse(format!("connect to `{origin}`"), Some(Power::Http(origin)));
+            let refusal = self.refuse(format!("connect to `{origin}`"), Some(Permission::Http(origin)));
             let requested = self.requested_http.iter().any(|origin| origin.matches(&url));
             return Err(if requested {
                 refusal
@@ -206,7 +212,7 @@ impl Grants {
         self.permit_process(None)?;
         if !self.may_call_tree(name) {
             return Err(self
-                .refuse(format!("call the tree `{name}`"), Some(Power::Http(format!("tree://{name}"))))
+                .refuse(format!("call the tree `{name}`"), Some(Permission::Http(format!("tree://{name}"))))
                 .into());
         }
         let url = Url::parse(&format!("http://127.0.0.1:{}/{path}", port()?))
@@ -220,7 +226,7 @@ impl Grants {
         }
         let action =
             format!("connect to `{}` at the non-public address {address}", permitted.url.host_str().unwrap_or(""));
-        self.refuse(action, Some(Power::Network(address.into())))
+        self.refuse(action, Some(Permission::Network(address.into())))
     }
 
     pub fn credential(&self, name: &str) -> Result<&CredentialRequest, Refusal> {
@@ -241,7 +247,7 @@ impl Grants {
         let origin = permitted.url.origin().ascii_serialization();
         Err(self.refuse(
             format!("send the credential `{name}` to `{origin}`"),
-            Some(Power::Credential(name.to_owned(), origin)),
+            Some(Permission::Credential(name.to_owned(), origin)),
         ))
     }
 
@@ -256,7 +262,7 @@ impl Grants {
             let hint = "the operator can permit it, with `allow.ssh` in the tenant's policy".into();
             return Err(Refusal { message: "may not use SSH".into(), hint: Some(hint) });
         }
-        let hosts = self.ssh_hosts.as_ref().ok_or_else(|| self.refuse("use SSH".into(), Some(Power::Ssh)))?;
+        let hosts = self.ssh_hosts.as_ref().ok_or_else(|| self.refuse("use SSH".into(), Some(Permission::Ssh)))?;
         match host {
             Some(host) if !hosts.iter().any(|named| named == host) => Err(Refusal {
                 message: format!("may not run commands on `{host}`, which the cluster file does not name"),
@@ -271,7 +277,7 @@ impl Grants {
         match program {
             None if self.programs.is_empty() => Err(self.refuse("run programs on this computer".into(), None)),
             Some(program) if !self.programs.iter().any(|granted| granted == program) => {
-                Err(self.refuse(format!("run `{program}`"), Some(Power::Process(program.to_owned()))))
+                Err(self.refuse(format!("run `{program}`"), Some(Permission::Process(program.to_owned()))))
             }
             _ => Ok(()),
         }

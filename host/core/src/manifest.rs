@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::grants::Power;
+use crate::grants::Permission;
 use crate::text::shorten;
 use crate::yaml;
 
@@ -124,7 +124,7 @@ pub struct CredentialRequest {
     /// Where a login leaves it, for a user without that variable.
     pub file: Option<TokenFile>,
     /// The server that it is for, where the user's environment may choose one.
-    pub server: Option<Server>,
+    pub server: Option<CredentialServer>,
     /// For a kubeconfig: the config path of the section with `context`, `server` and the like.
     pub section: Option<String>,
 }
@@ -139,7 +139,7 @@ pub struct TokenFile {
 
 #[derive(Debug, Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub struct Server {
+pub struct CredentialServer {
     pub env: String,
     pub default: String,
 }
@@ -201,8 +201,8 @@ impl Manifest {
         {
             return Err("a default for `auth.ssh_user` may have only letters, digits, `.`, `_` and `-`".into());
         }
-        let is_sound = |power: &Power| Power::try_from(power.to_string()).as_ref() == Ok(power);
-        if let Some(power) = Power::requested(&manifest).iter().find(|power| !is_sound(power)) {
+        let is_sound = |power: &Permission| Permission::try_from(power.to_string()).as_ref() == Ok(power);
+        if let Some(power) = Permission::requested(&manifest).iter().find(|power| !is_sound(power)) {
             return Err(format!("it requests `{}` with no value", shorten(&power.to_string(), 60)));
         }
         // That is the one section which neither defaults nor replies can fill in.

@@ -43,7 +43,7 @@ pub fn exports(variables: &[(String, String)]) -> String {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-enum Context {
+enum ShellContext {
     Single,
     Double,
     /// Inside `(…)` or `$(…)`, where quoting starts afresh.
@@ -58,9 +58,9 @@ enum Context {
 /// Follows a command from its start, to know how a value must be written at the point reached.
 #[derive(Default)]
 pub(crate) struct Quoting {
-    stack: Vec<Context>,
+    stack: Vec<ShellContext>,
     /// A here-document that starts after this line.
-    announced: Option<Context>,
+    announced: Option<ShellContext>,
     line: String,
     escaped: bool,
 }
@@ -71,24 +71,24 @@ impl Quoting {
             let previous = self.line.chars().next_back();
             let escaped = std::mem::take(&mut self.escaped);
             match (self.stack.last(), c) {
-                (Some(Context::Heredoc { end, .. }), '\n') if self.line.trim_start_matches('\t') == end => {
+                (Some(ShellContext::Heredoc { end, .. }), '\n') if self.line.trim_start_matches('\t') == end => {
                     drop(self.stack.pop())
                 }
-                (Some(Context::Single), '\'') => drop(self.stack.pop()),
-                (Some(Context::Comment), '\n') => {
+                (Some(ShellContext::Single), '\'') => drop(self.stack.pop()),
+                (Some(ShellContext::Comment), '\n') => {
                     self.stack.pop();
                     self.stack.extend(self.announced.take());
                 }
-                (Some(Context::Heredoc { .. } | Context::Single | Context::Comment), _) => {}
+                (Some(ShellContext::Heredoc { .. } | ShellContext::Single | ShellContext::Comment), _) => {}
                 _ if escaped => {}
                 (_, '\\') => self.escaped = true,
-                (Some(Context::Double), '"') | (Some(Context::Subshell), ')') => drop(self.stack.pop()),
-                (Some(Context::Double), '(') if previous == Some('$') => self.stack.push(Context::Subshell),
-                (Some(Context::Double), _) => {}
-                (_, '\'') => self.stack.push(Context::Single),
-                (_, '"') => self.stack.push(Context::Double),
-                (_, '(') => self.stack.push(Context::Subshell),
-                (_, '#') if previous.is_none_or(char::is_whitespace) => self.stack.push(Context::Comment),
+                (Some(ShellContext::Double), '"') | (Some(ShellContext::Subshell), ')') => drop(self.stack.pop()),
+                (Some(ShellContext::Double), '(') if previous == Some('$') => self.stack.push(ShellContext::Subshell),
+                (Some(ShellContext::Double), _) => {}
+                (_, '\'') => self.stack.push(ShellContext::Single),
+                (_, '"') => self.stack.push(ShellContext::Double),
+                (_, '(') => self.stack.push(ShellContext::Subshell),
+                (_, '#') if previous.is_none_or(char::is_whitespace) => self.stack.push(ShellContext::Comment),
                 (_, '<') if previous != Some('<') && self.announced.is_none() => {
                     self.announced = heredoc(&text[index..])
                 }
@@ -105,19 +105,19 @@ impl Quoting {
             value.chars().flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c])).collect()
         };
         match self.stack.last() {
-            None | Some(Context::Subshell) => quote(value),
-            Some(Context::Single) => value.replace('\'', r"'\''"),
-            Some(Context::Double) => escape("\\$`\""),
-            Some(Context::Heredoc { literal: false, .. }) => escape("\\$`"),
-            Some(Context::Heredoc { literal: true, .. }) => value.to_owned(),
-            Some(Context::Comment) => String::new(),
+            None | Some(ShellContext::Subshell) => quote(value),
+            Some(ShellContext::Single) => value.replace('\'', r"'\''"),
+            Some(ShellContext::Double) => escape("\\$`\""),
+            Some(ShellContext::Heredoc { literal: false, .. }) => escape("\\$`"),
+            Some(ShellContext::Heredoc { literal: true, .. }) => value.to_owned(),
+            Some(ShellContext::Comment) => String::new(),
         }
     }
 }
 
-fn heredoc(text: &str) -> Option<Context> {
+fn heredoc(text: &str) -> Option<ShellContext> {
     let word = text.strip_prefix("<<")?.trim_start_matches(['-', ' ']);
     let name = word.trim_start_matches(['\'', '"', '\\']);
     let end: String = name.chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
-    is_variable_name(&end).then_some(Context::Heredoc { end, literal: name.len() < word.len() })
+    is_variable_name(&end).then_some(ShellContext::Heredoc { end, literal: name.len() < word.len() })
 }

@@ -10,7 +10,7 @@ use crate::tags::{self, Tags};
 
 /// An empty stamp means that the step is not done, or for `container` that there is none.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
-pub struct Stamps {
+pub struct StepDigests {
     pub launch: String,
     pub files: String,
     pub container: String,
@@ -18,7 +18,7 @@ pub struct Stamps {
     pub start: String,
 }
 
-impl Stamps {
+impl StepDigests {
     /// The stamps that `config` asks of a node. They hold only what every user of the file has
     /// alike: no local path, key, plugin version or result of `prepare`.
     ///

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::Config;
-use crate::grants::{Power, is_public};
+use crate::grants::{Permission, is_public};
 use crate::manifest::Manifest;
 use crate::scale::ACCELERATORS;
 
@@ -201,11 +201,11 @@ impl Allowance {
     }
 
     /// No tenant's plugin gets anything of the server's own.
-    pub fn lets_grant(&self, power: &Power) -> bool {
+    pub fn lets_grant(&self, power: &Permission) -> bool {
         match power {
-            Power::Http(_) | Power::Credential(..) => true,
-            Power::Ssh => self.ssh,
-            Power::Network(_) | Power::Process(_) | Power::Env(_) | Power::Files(_) => false,
+            Permission::Http(_) | Permission::Credential(..) => true,
+            Permission::Ssh => self.ssh,
+            Permission::Network(_) | Permission::Process(_) | Permission::Env(_) | Permission::Files(_) => false,
         }
     }
 }

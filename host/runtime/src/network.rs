@@ -37,9 +37,9 @@ pub(crate) struct Reply {
     pub(crate) body: Vec<u8>,
 }
 
-struct Fence(Arc<Policy>);
+struct PolicyResolver(Arc<Policy>);
 
-impl Resolve for Fence {
+impl Resolve for PolicyResolver {
     fn resolve(&self, name: Name) -> Resolving {
         let policy = self.0.clone();
         Box::pin(async move {
@@ -103,7 +103,7 @@ impl Launcher {
         let builder =
             builder.user_agent(concat!("raylift/", env!("CARGO_PKG_VERSION"))).redirect(redirect::Policy::none());
         let builder = match &self.tenancy {
-            Some(tenancy) => builder.dns_resolver(Arc::new(Fence(tenancy.policy()))),
+            Some(tenancy) => builder.dns_resolver(Arc::new(PolicyResolver(tenancy.policy()))),
             None => builder,
         };
         if url.scheme() != "https" {

@@ -4,19 +4,19 @@ use std::path::PathBuf;
 
 use raylift_core::text::{Secret, shorten};
 
-use crate::hosting::Seal;
+use crate::hosting::Cipher;
 use crate::{Dirs, Error, ErrorKind, Result, files};
 
 pub struct Secrets {
     directory: PathBuf,
     /// A tenant's are encrypted.
-    seal: Option<Seal>,
+    seal: Option<Cipher>,
 }
 
 impl Secrets {
     pub const MAX_BYTES: usize = 64 << 10;
 
-    pub(crate) fn new(dirs: &Dirs, seal: Option<Seal>) -> Self {
+    pub(crate) fn new(dirs: &Dirs, seal: Option<Cipher>) -> Self {
         Self { directory: dirs.config.join("secrets"), seal }
     }
 

@@ -16,7 +16,7 @@ use crate::{Dirs, Error, ErrorKind, Result, files};
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Settings {
     pub(crate) plugins: BTreeMap<String, PluginSettings>,
-    limits: Option<Limits>,
+    limits: Option<PluginLimits>,
     /// Where a plugin is looked for by its name.
     #[serde(deserialize_with = "registry")]
     pub(crate) registry: Option<Repository>,
@@ -30,22 +30,22 @@ pub(crate) struct Settings {
     pub(crate) proxy: Option<url::Url>,
     pub(crate) no_proxy: Vec<String>,
     #[serde(skip)]
-    pub(crate) approval: Approval,
+    pub(crate) approval: OrganisationApproval,
 }
 
 /// What the organisation's file alone says.
 #[derive(Default)]
-pub(crate) struct Approval {
+pub(crate) struct OrganisationApproval {
     /// The plugins whose grants it has settled.
     names: Vec<String>,
     registry: Option<Repository>,
     keys: Vec<Key>,
 }
 
-impl Approval {
-    pub(crate) fn covers(&self, name: &str, source: &ship::Source, signers: &[Key]) -> bool {
+impl OrganisationApproval {
+    pub(crate) fn covers(&self, name: &str, source: &ship::PluginSource, signers: &[Key]) -> bool {
         let home = self.registry.as_ref().map(|registry| registry.join(name));
-        let is_from_home = matches!(source, ship::Source::Oci(place, _) if Some(place) == home.as_ref());
+        let is_from_home = matches!(source, ship::PluginSource::Oci(place, _) if Some(place) == home.as_ref());
         self.names.iter().any(|known| known == name)
             && (is_from_home || self.keys.iter().any(|key| signers.contains(key)))
     }
@@ -68,12 +68,12 @@ fn proxy<'de, D: Deserializer<'de>>(from: D) -> Result<Option<url::Url>, D::Erro
 pub(crate) struct PluginSettings {
     pub(crate) allow: Option<Allow>,
     /// Where each credential comes from, unless the cluster file gives it.
-    pub(crate) credentials: BTreeMap<String, Source>,
+    pub(crate) credentials: BTreeMap<String, CredentialSource>,
 }
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Source {
+pub(crate) enum CredentialSource {
     Env(String),
     Secret(String),
     /// A program and its arguments. It prints the token.
@@ -83,7 +83,7 @@ pub(crate) enum Source {
 /// For one call of a plugin.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Limits {
+pub(crate) struct PluginLimits {
     /// Spent in the plugin's own code.
     pub(crate) compute_ms: u32,
     /// With the time that it waits for the host.
@@ -94,13 +94,13 @@ pub(crate) struct Limits {
     pub(crate) reply_mib: u16,
 }
 
-impl Default for Limits {
+impl Default for PluginLimits {
     fn default() -> Self {
         Self { compute_ms: 10_000, call_ms: 300_000, memory_mib: 256, log_kib: 256, reply_mib: 32 }
     }
 }
 
-impl Limits {
+impl PluginLimits {
     pub(crate) fn reply_bytes(&self) -> usize {
         usize::from(self.reply_mib) << 20
     }
@@ -120,7 +120,7 @@ impl Settings {
         let (mut all, own) = (Self::read(&dirs.system_settings)?, Self::read(&dirs.config.join("settings.yaml"))?);
         let names =
             all.plugins.iter().filter(|(_, found)| found.allow.is_some()).map(|(name, _)| name.clone()).collect();
-        all.approval = Approval { names, registry: all.registry.clone(), keys: all.signing_keys.clone() };
+        all.approval = OrganisationApproval { names, registry: all.registry.clone(), keys: all.signing_keys.clone() };
         for (name, own) in own.plugins {
             let both = all.plugins.entry(name).or_default();
             both.credentials.extend(own.credentials);
@@ -149,7 +149,7 @@ impl Settings {
         }
     }
 
-    pub(crate) fn limits(&self) -> Limits {
+    pub(crate) fn limits(&self) -> PluginLimits {
         self.limits.unwrap_or_default()
     }
 }

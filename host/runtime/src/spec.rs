@@ -11,7 +11,7 @@ use crate::plugin::machine::Prepared;
 
 /// All that is needed to find a cluster again without its file. It holds no secret.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Spec {
+pub(crate) struct ClusterSpec {
     /// As the user wrote it, before `prepare`.
     pub(crate) config: Config,
     pub(crate) plugin: String,
@@ -20,7 +20,7 @@ pub(crate) struct Spec {
     pub(crate) location: String,
     pub(crate) file: Option<PathBuf>,
     #[serde(default)]
-    pub(crate) origin: Origin,
+    pub(crate) origin: FileOrigin,
     pub(crate) working_dir: PathBuf,
     pub(crate) prepared: Option<Prepared>,
     #[serde(default)]
@@ -35,7 +35,7 @@ pub(crate) struct Spec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) was: Option<raylift_core::tenancy::Usage>,
     #[serde(default)]
-    pub(crate) flags: KeptFlags,
+    pub(crate) flags: SavedFlags,
     #[serde(skip)]
     pub(crate) on_head: Option<OnHead>,
 }
@@ -43,7 +43,7 @@ pub(crate) struct Spec {
 /// What tells an edit of the cluster's file from another file.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Origin {
+pub(crate) struct FileOrigin {
     /// The file's path or URL. For a tenant, that is on the user's machine.
     pub(crate) path: Option<String>,
     /// A hash of each variable that it uses.
@@ -65,12 +65,12 @@ pub(crate) struct OnHead {
 /// The flags of `up` that `start` and the controller go by too.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct KeptFlags {
+pub(crate) struct SavedFlags {
     pub(crate) normal_shells: bool,
     pub(crate) disable_usage_stats: bool,
 }
 
-impl Spec {
+impl ClusterSpec {
     pub(crate) fn is_volatile(&self) -> bool {
         self.prepared.as_ref().is_some_and(|prepared| prepared.volatile)
     }

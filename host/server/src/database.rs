@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use raylift_runtime::hosting::Seal;
+use raylift_runtime::hosting::Cipher;
 use raylift_runtime::{Error, ErrorKind, Result, files};
 use rusqlite::types::Type;
 use rusqlite::{Connection, Row};
@@ -28,7 +28,7 @@ pub(crate) fn from_json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> ru
 }
 
 impl Database {
-    pub(crate) async fn open(path: &Path, seal: &Seal) -> Result<Self> {
+    pub(crate) async fn open(path: &Path, seal: &Cipher) -> Result<Self> {
         let opened = raylift_runtime::database::open(path, &MIGRATIONS, PRAGMAS);
         let opened = opened.map_err(|error| {
             if error.kind == ErrorKind::Local { error.hint("`--restore` takes a backup") } else { error }

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use data_encoding::HEXLOWER;
-use raylift_runtime::hosting::{Landlord, Seal};
+use raylift_runtime::hosting::{Cipher, TenantFactory};
 use raylift_runtime::{Environment, Error, ErrorKind, Result, files, random_hex};
 use tokio::sync::watch;
 
@@ -37,7 +37,7 @@ const GRACE: Duration = Duration::from_secs(10);
 const KEY_FILE: &str = "key";
 const TOKEN_FILE: &str = "operator-token";
 
-pub struct Options {
+pub struct ServerOptions {
     pub directory: PathBuf,
     /// By default `key` in the directory.
     pub key_file: Option<PathBuf>,
@@ -51,17 +51,17 @@ pub struct Options {
     pub new_operator_token: bool,
 }
 
-impl Options {
+impl ServerOptions {
     fn key_path(&self) -> PathBuf {
         self.key_file.clone().unwrap_or_else(|| self.directory.join(KEY_FILE))
     }
 }
 
 struct Server {
-    options: Options,
+    options: ServerOptions,
     database: Database,
-    seal: Seal,
-    landlord: Landlord,
+    seal: Cipher,
+    landlord: TenantFactory,
     tokens: tokens::Tokens,
     tenants: tenants::Tenants,
     tickets: api::Tickets,
@@ -80,7 +80,7 @@ fn now() -> String {
 }
 
 /// A key is made only for a new server. With another, nothing that is stored could be read.
-fn key(path: &Path, is_new: bool) -> Result<Seal> {
+fn key(path: &Path, is_new: bool) -> Result<Cipher> {
     if is_new && !path.exists() {
         files::write_private(path, format!("{}\n", random_hex::<32>()).as_bytes())?;
         File::open(path)?.sync_all()?;
@@ -91,17 +91,21 @@ fn key(path: &Path, is_new: bool) -> Result<Seal> {
         .map_err(|error| wrong(error.to_string()).hint("no backup has it: put your own copy there"))?;
     let key =
         HEXLOWER.decode(text.trim_start_matches('\u{feff}').trim().as_bytes()).ok().and_then(|key| key.try_into().ok());
-    Ok(Seal::new(&key.ok_or_else(|| wrong("it must be 64 hexadecimal digits".into()))?))
+    Ok(Cipher::new(&key.ok_or_else(|| wrong("it must be 64 hexadecimal digits".into()))?))
 }
 
 impl Server {
-    async fn open(options: Options, mut env: Environment, builtins: &'static [&'static [u8]]) -> Result<Arc<Self>> {
+    async fn open(
+        options: ServerOptions,
+        mut env: Environment,
+        builtins: &'static [&'static [u8]],
+    ) -> Result<Arc<Self>> {
         let (directory, path) = (&options.directory, options.directory.join(database::FILE));
         let seal = key(&options.key_path(), !path.exists())?;
         let database = Database::open(&path, &seal).await?;
         env.dirs.cache = directory.join("cache");
         let server = Arc::new(Self {
-            landlord: Landlord::new(env, builtins, seal.clone())?,
+            landlord: TenantFactory::new(env, builtins, seal.clone())?,
             tokens: tokens::Tokens::load(&database).await?,
             tenants: Default::default(),
             tickets: Default::default(),
@@ -125,7 +129,7 @@ impl Server {
 
 /// Serves until `shutdown` ends. Operations that are under way then go on at the next start, as after a kill.
 pub async fn serve(
-    mut options: Options,
+    mut options: ServerOptions,
     env: Environment,
     builtins: &'static [&'static [u8]],
     shutdown: impl Future<Output = ()>,

@@ -20,7 +20,7 @@ use tokio_rustls::TlsAcceptor;
 use tower::Layer;
 
 use crate::Server;
-use crate::strangers::{Stranger, Strangers};
+use crate::strangers::{AnonymousConnection, AnonymousConnections};
 
 /// For a handshake, for a request's headers, and for the start of its body.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -60,7 +60,7 @@ pub(crate) fn tls(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
 async fn converse(
     server: &Server,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    router: AddExtension<Router, Arc<Stranger>>,
+    router: AddExtension<Router, Arc<AnonymousConnection>>,
 ) {
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADER_BYTES);
@@ -76,7 +76,8 @@ async fn converse(
 
 /// Returns once the server is stopping and its connections have ended.
 pub(crate) async fn accept(server: Arc<Server>, listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
-    let (places, strangers) = (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), Strangers::new(MAX_STRANGERS));
+    let (places, strangers) =
+        (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), AnonymousConnections::new(MAX_STRANGERS));
     loop {
         let (place, accepted) = tokio::select! {
             next = async { (places.clone().acquire_owned().await, listener.accept().await) } => next,

@@ -12,11 +12,11 @@ use raylift_core::tenancy::Usage;
 
 use crate::Server;
 
-type Labels = Vec<(&'static str, String)>;
+type MetricLabels = Vec<(&'static str, String)>;
 
 pub(crate) struct Metrics {
-    requests: Family<Labels, Counter>,
-    seconds: Family<Labels, Histogram>,
+    requests: Family<MetricLabels, Counter>,
+    seconds: Family<MetricLabels, Histogram>,
 }
 
 impl Default for Metrics {

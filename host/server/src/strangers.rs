@@ -33,13 +33,13 @@ impl Table {
     }
 }
 
-pub(crate) struct Strangers {
+pub(crate) struct AnonymousConnections {
     table: Arc<Mutex<Table>>,
     limit: usize,
 }
 
 /// One connection. It is among the extensions of each of its requests.
-pub(crate) struct Stranger {
+pub(crate) struct AnonymousConnection {
     table: Arc<Mutex<Table>>,
     source: IpAddr,
     id: u64,
@@ -54,14 +54,14 @@ fn source_of(address: IpAddr) -> IpAddr {
     }
 }
 
-impl Strangers {
+impl AnonymousConnections {
     pub(crate) fn new(limit: usize) -> Self {
         Self { table: Arc::default(), limit }
     }
 
     /// At the limit, the source with the most connections loses its oldest. That also works behind a
     /// proxy, where all have one source, because a client shows its token as soon as it has connected.
-    pub(crate) fn add(&self, address: IpAddr) -> Stranger {
+    pub(crate) fn add(&self, address: IpAddr) -> AnonymousConnection {
         let (mut table, source, evicted) = (lock(&self.table), source_of(address), Arc::new(Notify::new()));
         if table.count >= self.limit {
             table.evict();
@@ -69,11 +69,11 @@ impl Strangers {
         let id = table.next_id;
         (table.next_id, table.count) = (id + 1, table.count + 1);
         table.by_source.entry(source).or_default().insert(id, evicted.clone());
-        Stranger { table: self.table.clone(), source, id, evicted }
+        AnonymousConnection { table: self.table.clone(), source, id, evicted }
     }
 }
 
-impl Stranger {
+impl AnonymousConnection {
     /// It has shown a token, and is never evicted.
     pub(crate) fn trust(&self) {
         lock(&self.table).remove(self.source, self.id);
@@ -84,7 +84,7 @@ impl Stranger {
     }
 }
 
-impl Drop for Stranger {
+impl Drop for AnonymousConnection {
     fn drop(&mut self) {
         self.trust();
     }
@@ -94,12 +94,12 @@ impl Drop for Stranger {
 fn the_busiest_source_loses_its_oldest_connection_without_a_token() {
     use futures_util::FutureExt;
 
-    let strangers = Strangers::new(3);
+    let strangers = AnonymousConnections::new(3);
     let add = |address: &str| strangers.add(address.parse().unwrap());
     let (quiet, trusted) = (add("10.0.0.1"), add("fd00::1"));
     trusted.trust();
     let flood = ["fd00::2", "fd00::3", "fd00::4", "fd00::5"].map(add);
-    let is_evicted = |one: &Stranger| one.evicted().now_or_never().is_some();
+    let is_evicted = |one: &AnonymousConnection| one.evicted().now_or_never().is_some();
     assert_eq!(flood.each_ref().map(is_evicted), [true, true, false, false]);
     assert!(!is_evicted(&quiet) && !is_evicted(&trusted));
 }

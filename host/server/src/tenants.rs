@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use raylift_core::tenancy::{Policy, Usage};
-use raylift_runtime::cluster::{Open, Source};
+use raylift_runtime::cluster::{ClusterSource, OpenOptions};
 use raylift_runtime::{Cluster, Error, ErrorKind, Launcher, Result, files, lock};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -39,7 +39,7 @@ pub(crate) struct Tenant {
     under_way: Arc<Semaphore>,
     /// Bounds what a flood of requests writes to the audit log.
     pub(crate) floods: Bucket,
-    pub(crate) operations: operations::Pending,
+    pub(crate) operations: operations::PendingOperations,
     pub(crate) dashboards: api::Dashboards,
     /// Held while its plugins or its uploads change.
     pub(crate) plugins: tokio::sync::Mutex<()>,
@@ -73,7 +73,7 @@ impl Tenant {
     }
 
     pub(crate) async fn cluster(&self, name: &str) -> Result<Cluster> {
-        self.quiet().open(&Source::Name(name.to_owned()), &Open::default()).await
+        self.quiet().open(&ClusterSource::Name(name.to_owned()), &OpenOptions::default()).await
     }
 
     /// The request counts as under way while the permit lives.
@@ -99,10 +99,10 @@ impl Tenant {
         self.launcher.usage().into_iter().fold(Usage::default(), |total, (_, usage)| total + usage)
     }
 
-    pub(crate) async fn describe(&self) -> Result<wire::Tenant> {
+    pub(crate) async fn describe(&self) -> Result<wire::TenantInfo> {
         let policy = Policy::clone(&self.launcher.policy());
         let ssh_key = if policy.allow.ssh { Some(self.launcher.public_key().await?) } else { None };
-        Ok(wire::Tenant { name: self.name.clone(), usage: self.usage(), policy, ssh_key })
+        Ok(wire::TenantInfo { name: self.name.clone(), usage: self.usage(), policy, ssh_key })
     }
 }
 

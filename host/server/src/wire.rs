@@ -1,10 +1,10 @@
 //! The documents of the HTTP API, beyond those that the command line prints too.
 
-use raylift_core::grants::Power;
+use raylift_core::grants::Permission;
 use raylift_core::plan::Restart;
 use raylift_core::tenancy::{Policy, Usage};
 use raylift_runtime::Error;
-use raylift_runtime::cluster::{RunEnv, Sent};
+use raylift_runtime::cluster::{ClusterFile, RunEnv};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -79,7 +79,8 @@ pub struct NewToken {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Tenant {
+#[schemars(rename = "Tenant")]
+pub struct TenantInfo {
     pub name: String,
     pub policy: Policy,
     pub usage: Usage,
@@ -100,10 +101,11 @@ pub struct SecretValue {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Powers {
+#[schemars(rename = "Powers")]
+pub struct PermissionsRequest {
     /// With none, all.
     #[serde(default)]
-    pub powers: Vec<Power>,
+    pub powers: Vec<Permission>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -123,7 +125,8 @@ pub struct AuditRecord {
 /// What all operations take.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Leave {
+#[schemars(rename = "Leave")]
+pub struct OperationOptions {
     /// Only plan.
     pub dry_run: bool,
     /// Wait for an answer before carrying a plan out.
@@ -137,9 +140,9 @@ pub struct Leave {
 #[serde(default, deny_unknown_fields)]
 pub struct UpRequest {
     /// Null for the config that was last applied.
-    pub file: Option<Sent>,
+    pub file: Option<ClusterFile>,
     #[serde(flatten)]
-    pub leave: Leave,
+    pub leave: OperationOptions,
     pub min_workers: Option<u32>,
     pub max_workers: Option<u32>,
     pub restart: Restart,
@@ -164,7 +167,7 @@ pub struct UpRequest {
 #[serde(default, deny_unknown_fields)]
 pub struct DownRequest {
     #[serde(flatten)]
-    pub leave: Leave,
+    pub leave: OperationOptions,
     pub workers_only: bool,
     pub keep_min_workers: bool,
     /// For the operator: drop the record even if something could not be removed.
@@ -189,7 +192,7 @@ pub struct Match {
 #[serde(default, deny_unknown_fields)]
 pub struct PowerRequest {
     #[serde(flatten)]
-    pub leave: Leave,
+    pub leave: OperationOptions,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -247,7 +250,8 @@ pub struct NodeLog {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Link {
+#[schemars(rename = "Link")]
+pub struct DashboardLink {
     /// Anyone who has it can use the dashboard, for an hour or until the token ends.
     pub url: String,
 }

@@ -3,11 +3,11 @@
 use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::config::{Config, Draft, Overrides, controller, start};
 use raylift_core::filter::Exclude;
-use raylift_core::grants::{Allow, Grants, Power, Servers, defaults};
+use raylift_core::grants::{Allow, Grants, Permission, Servers, defaults};
 use raylift_core::manifest::Manifest;
 use raylift_core::ship::signature::{Key, Signed};
-use raylift_core::ship::{Lock, Requirement, Source};
-use raylift_core::stamps::Stamps;
+use raylift_core::ship::{PluginLock, PluginSource, Requirement};
+use raylift_core::stamps::StepDigests;
 use raylift_core::text::neutralise;
 use raylift_core::{names, yaml};
 use serde_json::{Value, json};
@@ -28,8 +28,8 @@ fn any_yaml(input: &[u8]) {
             assert_eq!(again.ok(), Some(value), "{written}");
         }
     }
-    if let Ok(lock) = Lock::parse(input) {
-        assert_eq!(Lock::parse(lock.to_text().as_bytes()), Ok(lock));
+    if let Ok(lock) = PluginLock::parse(input) {
+        assert_eq!(PluginLock::parse(lock.to_text().as_bytes()), Ok(lock));
     }
 }
 
@@ -55,7 +55,7 @@ fn cluster(input: &[u8]) {
     for name in config.available_node_types.keys() {
         let head = *name == config.head_node_type;
         start::without_monitor(&config.recipe(head, name).start);
-        Stamps::wanted(&config, head, name, "", &manifest);
+        StepDigests::wanted(&config, head, name, "", &manifest);
         config.offer(name);
     }
     assert!(Config::try_from(config.json().clone()).is_ok());
@@ -73,8 +73,8 @@ fn plugin(input: &[u8]) {
     }
     let Ok(manifest) = Manifest::parse(input) else { return };
     read(file, &manifest, json!({}));
-    for power in Power::requested(&manifest) {
-        assert_eq!(Power::try_from(power.to_string()).as_ref(), Ok(&power));
+    for power in Permission::requested(&manifest) {
+        assert_eq!(Permission::try_from(power.to_string()).as_ref(), Ok(&power));
         assert!(power.suits(&manifest) && !power.describe(&manifest).contains(['\n', '\x1b']));
     }
     assert!(!defaults(&manifest).concat().contains(['\n', '\x1b']));
@@ -91,11 +91,11 @@ fn words(input: &[u8]) {
     let text = &*String::from_utf8_lossy(input);
     let clean = neutralise(text);
     assert!(!clean.contains(|c: char| c.is_control() && !"\n\t".contains(c)) && neutralise(&clean) == clean);
-    if let Ok(source) = Source::parse(text) {
-        assert_eq!(Source::parse(&source.to_string()).map(|again| again.to_string()), Ok(source.to_string()));
+    if let Ok(source) = PluginSource::parse(text) {
+        assert_eq!(PluginSource::parse(&source.to_string()).map(|again| again.to_string()), Ok(source.to_string()));
     }
     let _ = Requirement::parse(text).map(|wanted| wanted.admits("1.2.3"));
-    let _ = (Key::try_from(text.to_owned()), Power::try_from(text.to_owned()), names::ClusterName::parse(text));
+    let _ = (Key::try_from(text.to_owned()), Permission::try_from(text.to_owned()), names::ClusterName::parse(text));
     let slug = names::slug(text, 40);
     assert!(slug.len() <= 40 && slug.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'), "{slug}");
     Exclude::parse_file(text).iter().for_each(|pattern| _ = pattern.matches("/a/b.c", false));

@@ -7,12 +7,12 @@ use raylift_core::hash::sha256_hex;
 use raylift_core::plan::ClusterState;
 use raylift_core::text::span;
 use raylift_runtime::cluster::{
-    Confirm, DownOptions, Open, Parcel, Purpose, Removal, Sent, Source, Spare, Status, Summary, UpOptions, Validation,
-    WaitOptions,
+    ClusterFile, ClusterSource, ClusterUpload, Confirm, DownOptions, OpenOptions, ProtectedWork, Purpose, Removal,
+    Status, Summary, UpOptions, Validation, WaitOptions,
 };
 use raylift_runtime::ray::jobs::Jobs;
 use raylift_runtime::{Error, ErrorKind, Result, files, lock};
-use raylift_server::wire::{DownRequest, ExecRequest, Leave, Match, Named, PowerRequest, UpRequest};
+use raylift_server::wire::{DownRequest, ExecRequest, Match, Named, OperationOptions, PowerRequest, UpRequest};
 use reqwest::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::operation::result;
-use super::{Client, Lines, escape};
+use super::{Client, EventStream, escape};
 
 /// As a file's own `boot_timeout_s` is by default.
 const WAIT: Duration = Duration::from_secs(900);
@@ -31,17 +31,17 @@ pub(crate) struct Remote {
     pub(crate) client: Client,
     pub(crate) name: String,
     /// None where it was named, and no file was given.
-    file: Option<Parcel>,
+    file: Option<ClusterUpload>,
     /// The server has no cluster of this name, or only one that another file describes.
     is_unknown: bool,
-    open: Open,
+    open: OpenOptions,
     verbose: bool,
     /// The operation that was last started.
     pub(crate) operation: Mutex<Option<String>>,
 }
 
 impl Client {
-    pub(crate) async fn cluster(&self, source: &Source, open: Open, verbose: bool) -> Result<Remote> {
+    pub(crate) async fn cluster(&self, source: &ClusterSource, open: OpenOptions, verbose: bool) -> Result<Remote> {
         if open.locked {
             return Err(Error::new(
                 ErrorKind::Usage,
@@ -49,7 +49,7 @@ impl Client {
             ));
         }
         let (name, file) = match source {
-            Source::Name(name) => open.check_fits_name(name).map(|()| (name.clone(), None))?,
+            ClusterSource::Name(name) => open.check_fits_name(name).map(|()| (name.clone(), None))?,
             source => {
                 self.launcher.parcel(source, &open.overrides).await.map(|file| (file.name.clone(), Some(file)))?
             }
@@ -64,7 +64,7 @@ impl Client {
         Ok(Remote { client: self.clone(), name, file, is_unknown, open, verbose, operation: Mutex::default() })
     }
 
-    pub(crate) async fn validate(&self, source: &Source) -> Result<Validation> {
+    pub(crate) async fn validate(&self, source: &ClusterSource) -> Result<Validation> {
         match self.launcher.parcel(source, &Default::default()).await {
             Ok(file) => self.call(Method::POST, "~/validate", &file.sent).await,
             Err(error) => error
@@ -113,7 +113,7 @@ impl Remote {
         self.known(self.if_known(self.client.get(&self.path(rest))).await)
     }
 
-    async fn uploaded(&self, file: &Parcel) -> Result<Sent> {
+    async fn uploaded(&self, file: &ClusterUpload) -> Result<ClusterFile> {
         let (client, mut sent) = (&self.client, file.sent.clone());
         for mount in file.mounts(&client.launcher.env) {
             let (typed, archive) = mount?;
@@ -147,14 +147,14 @@ impl Remote {
         Ok(digests)
     }
 
-    fn leave(&self, dry_run: bool, adopt: bool, confirm: Option<&Confirm>) -> Result<Leave> {
+    fn leave(&self, dry_run: bool, adopt: bool, confirm: Option<&Confirm>) -> Result<OperationOptions> {
         match adopt {
             true => Err(Error::new(
                 ErrorKind::Usage,
                 "a server adopts nothing, and all members may change the tenant's clusters",
             )
             .hint("leave out `--adopt`")),
-            false => Ok(Leave { dry_run, ask: confirm.is_some(), verbose: self.verbose }),
+            false => Ok(OperationOptions { dry_run, ask: confirm.is_some(), verbose: self.verbose }),
         }
     }
 
@@ -219,8 +219,8 @@ impl Remote {
             keep_min_workers,
             forget,
             made_for: None,
-            unless_busy: spare != Spare::Nothing,
-            own_job: if let Spare::WorkOtherThan(own) = spare { Some(own) } else { None },
+            unless_busy: spare != ProtectedWork::Nothing,
+            own_job: if let ProtectedWork::WorkOtherThan(own) = spare { Some(own) } else { None },
         };
         self.removal(self.operate("down", &request, confirm.as_ref()).await)
     }
@@ -290,7 +290,7 @@ impl Remote {
         Ok(Jobs::through(&self.client.launcher, url.parse().expect("it was checked"), self.client.token()))
     }
 
-    pub(crate) async fn exec(&self, request: &ExecRequest) -> Result<Lines> {
+    pub(crate) async fn exec(&self, request: &ExecRequest) -> Result<EventStream> {
         let request = self.client.with_body(Method::POST, &self.path("/exec"), request).await?;
         self.known(self.if_known(self.client.lines(request)).await)
     }

@@ -28,7 +28,7 @@ const SILENT_FOR: Duration = Duration::from_secs(60);
 
 /// `server.json`, in the config directory.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Login {
+pub(crate) struct ServerLogin {
     pub(crate) url: String,
     pub(crate) token: String,
     pub(crate) tenant: Option<String>,
@@ -37,7 +37,7 @@ pub(crate) struct Login {
 #[derive(Clone)]
 pub(crate) struct Client {
     launcher: Launcher,
-    login: Login,
+    login: ServerLogin,
     http: Arc<OnceCell<reqwest::Client>>,
     tenant: Arc<OnceCell<Option<String>>>,
 }
@@ -55,16 +55,16 @@ fn read<T: DeserializeOwned>(mut value: Value) -> Result<T> {
     })
 }
 
-impl Login {
+impl ServerLogin {
     pub(crate) fn path(launcher: &Launcher) -> PathBuf {
         launcher.env.dirs.config.join("server.json")
     }
 }
 
 /// A stream of events, one on each line.
-pub(crate) struct Lines(Response, Vec<u8>);
+pub(crate) struct EventStream(Response, Vec<u8>);
 
-impl Lines {
+impl EventStream {
     /// None where the stream has ended or broken off.
     pub(crate) async fn next(&mut self) -> Option<Value> {
         loop {
@@ -77,7 +77,7 @@ impl Lines {
 }
 
 impl Client {
-    pub(crate) fn new(launcher: &Launcher, mut login: Login) -> Result<Self> {
+    pub(crate) fn new(launcher: &Launcher, mut login: ServerLogin) -> Result<Self> {
         let url = Url::parse(&login.url)
             .ok()
             .filter(|url| url.username().is_empty() && url.password().is_none() && url.query().is_none());
@@ -100,13 +100,13 @@ impl Client {
     pub(crate) fn find(launcher: &Launcher, tenant: Option<String>) -> Result<Option<Self>> {
         let (variable, path) = (
             |name: &str| launcher.env.variables.get(name).filter(|value| !value.is_empty()).cloned(),
-            Login::path(launcher),
+            ServerLogin::path(launcher),
         );
         let login = match (variable("RAYLIFT_SERVER"), files::optional(std::fs::read(&path))?) {
             (Some(url), _) => {
                 let token = variable("RAYLIFT_TOKEN")
                     .ok_or_else(|| Error::new(ErrorKind::Usage, "RAYLIFT_SERVER needs RAYLIFT_TOKEN"))?;
-                Login { url, token: token.trim().to_owned(), tenant: None }
+                ServerLogin { url, token: token.trim().to_owned(), tenant: None }
             }
             (None, Some(bytes)) => serde_json::from_slice(&bytes).map_err(|_| {
                 Error::new(ErrorKind::InvalidConfig, format!("`{}` is damaged", path.display()))
@@ -119,8 +119,11 @@ impl Client {
             }
             (None, None) => return Ok(None),
         };
-        Self::new(launcher, Login { tenant: tenant.or(variable("RAYLIFT_TENANT")).or(login.tenant.clone()), ..login })
-            .map(Some)
+        Self::new(
+            launcher,
+            ServerLogin { tenant: tenant.or(variable("RAYLIFT_TENANT")).or(login.tenant.clone()), ..login },
+        )
+        .map(Some)
     }
 
     pub(crate) fn url(&self) -> &str {
@@ -253,7 +256,7 @@ impl Client {
         Ok(items)
     }
 
-    async fn lines(&self, request: RequestBuilder) -> Result<Lines> {
-        Ok(Lines(self.send(request).await?, Vec::new()))
+    async fn lines(&self, request: RequestBuilder) -> Result<EventStream> {
+        Ok(EventStream(self.send(request).await?, Vec::new()))
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::{Args, CommandFactory};
 use raylift_core::yaml;
 use raylift_runtime::Result;
-use raylift_runtime::cluster::{Purpose, Source};
+use raylift_runtime::cluster::{ClusterSource, Purpose};
 use serde_json::json;
 
 use super::ClusterArg;
@@ -27,7 +27,9 @@ pub(super) async fn config(context: &Context, args: ConfigArgs) -> Result<u8> {
     let open = args.cluster.naming.open(context, if args.prepare { Purpose::Launch } else { Purpose::Use });
     let file = match (context.server()?, super::source(context, &args.cluster.cluster)?) {
         (None, source) => context.launcher.full_file(&source, &open).await?,
-        (Some(server), source @ Source::Name(_)) => server.cluster(&source, open, false).await?.get("/config").await?,
+        (Some(server), source @ ClusterSource::Name(_)) => {
+            server.cluster(&source, open, false).await?.get("/config").await?
+        }
         (Some(server), source) => {
             let found = server.validate(&source).await?;
             let mut file =

@@ -2,7 +2,7 @@ use std::sync::atomic::Ordering;
 
 use clap::Args;
 use raylift_runtime::Result;
-use raylift_runtime::cluster::{DownOptions, Exec, Nodes, Purpose, Spare};
+use raylift_runtime::cluster::{DownOptions, Exec, Nodes, ProtectedWork, Purpose};
 
 use super::{Naming, interruptible, target};
 use crate::context::Context;
@@ -60,7 +60,7 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
         keep_min_workers: args.keep_min_workers,
         adopt: args.adopt,
         forget: args.forget,
-        spare: Spare::Nothing,
+        spare: ProtectedWork::Nothing,
         confirm: context.confirm(args.yes),
     };
     let removal = interruptible(context, &cluster, cluster.down(&options)).await?;

@@ -36,7 +36,7 @@ pub(crate) struct ClusterDumpArgs {
     #[arg(short = 'L', long)]
     local: bool,
     #[command(flatten)]
-    contents: Contents,
+    contents: ArchiveArgs,
     /// Print help
     #[arg(long, action = clap::ArgAction::Help)]
     help: Option<bool>,
@@ -49,11 +49,11 @@ pub(crate) struct LocalDumpArgs {
     #[arg(short = 'S', long, conflicts_with_all = ["output", "json"])]
     stream: bool,
     #[command(flatten)]
-    contents: Contents,
+    contents: ArchiveArgs,
 }
 
 #[derive(Args)]
-struct Contents {
+struct ArchiveArgs {
     /// Where to write the archive
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -87,7 +87,7 @@ struct Contents {
     tempfile: Option<PathBuf>,
 }
 
-impl Contents {
+impl ArchiveArgs {
     fn parts(&self, context: &Context) -> DumpParts {
         let parts = DumpParts {
             logs: !self.no_logs,

@@ -4,7 +4,7 @@ use std::process::{ExitStatus, Stdio};
 
 use clap::{Args, ValueEnum};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, Node, Nodes, RunEnv, Spare, UpOptions};
+use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, NodeHandle, Nodes, ProtectedWork, RunEnv, UpOptions};
 use raylift_runtime::event::Event;
 use raylift_runtime::{Cluster, ErrorKind, Result};
 use raylift_server::wire::ExecRequest;
@@ -34,7 +34,7 @@ pub(crate) struct ExecArgs {
     #[arg(long, alias = "node-ip")]
     node: Option<String>,
     #[command(flatten)]
-    run: RunArgs,
+    run: CommandArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -69,7 +69,7 @@ pub(super) struct SessionArgs {
 }
 
 #[derive(Args)]
-pub(super) struct RunArgs {
+pub(super) struct CommandArgs {
     #[command(flatten)]
     pub(super) session: SessionArgs,
     /// Remove the cluster once the command has ended, unless it has other work
@@ -169,14 +169,14 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
     args.run.finish(context, &args.cluster, cluster, node, exec).await
 }
 
-impl RunArgs {
+impl CommandArgs {
     /// Runs the command, and then does what `--stop` and a multiplexer call for.
     pub(super) async fn finish(
         &self,
         context: &Context,
         typed: &ClusterArg,
         cluster: &Cluster,
-        node: Node,
+        node: NodeHandle,
         mut exec: Exec,
     ) -> Result<u8> {
         exec.marks_end = self.stop;
@@ -239,7 +239,7 @@ impl RunArgs {
             context.launcher.emit(Event::Warning { message, hint: Some(hint) });
             return status;
         }
-        let options = DownOptions { spare: Spare::AnyWork, ..DownOptions::default() };
+        let options = DownOptions { spare: ProtectedWork::AnyWork, ..DownOptions::default() };
         let removal = interruptible(context, cluster, cluster.down(&options)).await;
         context.progress.finish();
         match removal {
@@ -252,7 +252,7 @@ impl RunArgs {
     }
 }
 
-fn stop_later(context: &Context, typed: &ClusterArg, id: &str, node: &Node) -> Result<()> {
+fn stop_later(context: &Context, typed: &ClusterArg, id: &str, node: &NodeHandle) -> Result<()> {
     let mut waiter = std::process::Command::new("nohup");
     waiter.arg(&context.launcher.env.program).args(["down", "--no-server", "--yes", "--after", id]);
     waiter.args((!node.head).then(|| format!("--after-on={}", node.name)));

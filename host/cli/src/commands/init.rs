@@ -14,11 +14,11 @@ pub(crate) struct InitArgs {
     file: PathBuf,
     /// Where the cluster will run
     #[arg(long, default_value = "localhost")]
-    provider: Provider,
+    provider: TemplateProvider,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Provider {
+enum TemplateProvider {
     Localhost,
     #[value(alias = "local")]
     Onprem,
@@ -30,12 +30,20 @@ enum Provider {
 
 pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
     let (text, next) = match args.provider {
-        Provider::Localhost => (raylift_core::config::DEFAULT_FILE, "start it with"),
-        Provider::Onprem => (include_str!("../../../../examples/onprem.yaml"), "fill in your hosts and user, then run"),
-        Provider::Gcp => (include_str!("../../../../examples/gcp.yaml"), "fill in your project and zone, then run"),
-        Provider::Anyscale => (include_str!("../../../../examples/anyscale.yaml"), "fill in your project, then run"),
-        Provider::Kubernetes => (include_str!("../../../../examples/kubernetes.yaml"), "check the image, then run"),
-        Provider::Spark => (include_str!("../../../../examples/spark.yaml"), "fill in your master, then run"),
+        TemplateProvider::Localhost => (raylift_core::config::DEFAULT_FILE, "start it with"),
+        TemplateProvider::Onprem => {
+            (include_str!("../../../../examples/onprem.yaml"), "fill in your hosts and user, then run")
+        }
+        TemplateProvider::Gcp => {
+            (include_str!("../../../../examples/gcp.yaml"), "fill in your project and zone, then run")
+        }
+        TemplateProvider::Anyscale => {
+            (include_str!("../../../../examples/anyscale.yaml"), "fill in your project, then run")
+        }
+        TemplateProvider::Kubernetes => {
+            (include_str!("../../../../examples/kubernetes.yaml"), "check the image, then run")
+        }
+        TemplateProvider::Spark => (include_str!("../../../../examples/spark.yaml"), "fill in your master, then run"),
     };
     let path = args.file.display().to_string();
     let mut file =

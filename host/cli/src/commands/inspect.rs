@@ -3,7 +3,7 @@
 use raylift_core::names::slug;
 use raylift_core::plan::MachineState;
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Node, Nodes};
+use raylift_runtime::cluster::{NodeHandle, Nodes};
 use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 
@@ -26,7 +26,7 @@ async fn addresses(target: &Target, heads: bool) -> Result<Vec<String>> {
         return Ok(running.filter(|node| (node.kind == "head") == heads).filter_map(|node| node.ip).collect());
     };
     let nodes = cluster.nodes(if heads { &Nodes::Head } else { &Nodes::Workers }).await?;
-    Ok(nodes.into_iter().filter(Node::is_available).map(|node| node.address).collect())
+    Ok(nodes.into_iter().filter(NodeHandle::is_available).map(|node| node.address).collect())
 }
 
 pub(super) async fn head_ip(context: &Context, cluster: ClusterArg) -> Result<u8> {

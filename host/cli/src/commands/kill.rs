@@ -1,5 +1,5 @@
 use clap::Args;
-use raylift_runtime::cluster::{Node, Nodes};
+use raylift_runtime::cluster::{NodeHandle, Nodes};
 use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::ClusterArg;
@@ -23,7 +23,7 @@ pub(crate) struct KillArgs {
 
 pub(super) async fn run(context: &Context, args: KillArgs) -> Result<u8> {
     let cluster = args.cluster.open(context).await?;
-    let workers: Vec<_> = cluster.nodes(&Nodes::Workers).await?.into_iter().filter(Node::is_available).collect();
+    let workers: Vec<_> = cluster.nodes(&Nodes::Workers).await?.into_iter().filter(NodeHandle::is_available).collect();
     let worker = fastrand::choice(&workers)
         .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("cluster `{}` has no workers", cluster.name())))?;
     context.require(args.yes, &format!("Kill `{}`, with any work on it?", worker.name), "-y")?;

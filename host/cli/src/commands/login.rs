@@ -6,7 +6,7 @@ use raylift_server::wire::Token;
 use serde_json::json;
 
 use super::secret::read_value;
-use crate::client::{Client, Login};
+use crate::client::{Client, ServerLogin};
 use crate::context::Context;
 
 /// Use a server from now on, with a token from standard input or a hidden prompt
@@ -17,12 +17,12 @@ pub(crate) struct LoginArgs {
 }
 
 pub(super) async fn run(context: &Context, args: LoginArgs) -> Result<u8> {
-    let mut login = Login { url: args.url, token: "unread".into(), tenant: None };
+    let mut login = ServerLogin { url: args.url, token: "unread".into(), tenant: None };
     login.url = Client::new(&context.launcher, login.clone())?.url().to_owned();
     login.token = read_value(&format!("Token for {}: ", login.url))?.expose().trim().to_owned();
     let token: Token = Client::new(&context.launcher, login.clone())?.get("/v1/me").await?;
     login.tenant.clone_from(&token.tenant);
-    files::write_private(&Login::path(&context.launcher), format!("{:#}\n", json!(login)).as_bytes())?;
+    files::write_private(&ServerLogin::path(&context.launcher), format!("{:#}\n", json!(login)).as_bytes())?;
     let of = token.tenant.as_ref().map(|tenant| format!(" of tenant `{tenant}`")).unwrap_or_default();
     Ok(context.result(&json!({"url": login.url, "token": token}), || {
         format!(
@@ -33,7 +33,7 @@ pub(super) async fn run(context: &Context, args: LoginArgs) -> Result<u8> {
 }
 
 pub(super) fn log_out(context: &Context) -> Result<u8> {
-    let changed = files::optional(fs_err::remove_file(Login::path(&context.launcher)))?.is_some();
+    let changed = files::optional(fs_err::remove_file(ServerLogin::path(&context.launcher)))?.is_some();
     Ok(context.result(&json!({"changed": changed}), || {
         if changed { "logged out; the token itself holds until it is revoked" } else { "you were not logged in" }.into()
     }))

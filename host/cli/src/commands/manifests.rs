@@ -3,7 +3,7 @@
 use clap::Args;
 use raylift_core::config::Overrides;
 use raylift_core::yaml;
-use raylift_runtime::cluster::{Open, Source};
+use raylift_runtime::cluster::{ClusterSource, OpenOptions};
 use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::Value;
 
@@ -38,8 +38,8 @@ pub(crate) struct ImportArgs {
 
 pub(super) async fn render(context: &Context, args: RenderArgs) -> Result<u8> {
     let overrides = Overrides { cluster_name: args.cluster_name, ..Overrides::default() };
-    let open = Open { overrides, locked: args.locked, ..Open::default() };
-    let objects = context.launcher.render(&Source::File(args.file), &open).await?;
+    let open = OpenOptions { overrides, locked: args.locked, ..OpenOptions::default() };
+    let objects = context.launcher.render(&ClusterSource::File(args.file), &open).await?;
     Ok(context.result(&objects, || objects.iter().map(yaml::to_string).collect::<Vec<_>>().join("---\n")))
 }
 
@@ -47,7 +47,7 @@ pub(super) async fn import(context: &Context, args: ImportArgs) -> Result<u8> {
     let (launcher, provider) = (&context.launcher, args.provider.as_deref());
     let path = launcher.env.working_dir.join(&args.subject);
     let imported = if path.exists() && !path.is_dir() && args.set.is_empty() {
-        launcher.import_manifest(provider, &Source::File(args.subject.into())).await?
+        launcher.import_manifest(provider, &ClusterSource::File(args.subject.into())).await?
     } else if provider.is_some() {
         launcher.import_cluster(provider, &args.subject, &section(&args.set)).await?
     } else {

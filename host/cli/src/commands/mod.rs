@@ -45,7 +45,7 @@ use clap::{Args, Subcommand};
 use raylift_core::config::Overrides;
 use raylift_core::shell::quote;
 use raylift_core::text::quoted;
-use raylift_runtime::cluster::{Open, Purpose, Source};
+use raylift_runtime::cluster::{ClusterSource, OpenOptions, Purpose};
 use raylift_runtime::{Cluster, Error, ErrorKind, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -214,8 +214,8 @@ struct Naming {
 }
 
 impl Naming {
-    fn open(&self, context: &Context, purpose: Purpose) -> Open {
-        Open {
+    fn open(&self, context: &Context, purpose: Purpose) -> OpenOptions {
+        OpenOptions {
             purpose,
             overrides: Overrides { cluster_name: self.cluster_name.clone(), ..Overrides::default() },
             no_config_cache: self.no_config_cache,
@@ -243,7 +243,7 @@ impl ClusterArg {
     }
 
     async fn target_to_launch(&self, context: &Context, yes: bool) -> Result<Target> {
-        let open = Open { confirm: context.confirm(yes), ..self.naming.open(context, Purpose::Launch) };
+        let open = OpenOptions { confirm: context.confirm(yes), ..self.naming.open(context, Purpose::Launch) };
         target(context, Some(&self.cluster), open).await
     }
 
@@ -253,13 +253,13 @@ impl ClusterArg {
 }
 
 /// On a server, any word that is no file may be a cluster's name.
-fn source(context: &Context, typed: &str) -> Result<Source> {
+fn source(context: &Context, typed: &str) -> Result<ClusterSource> {
     let found = context.launcher.source(typed);
-    if context.server()?.is_some() { Ok(found.unwrap_or(Source::Name(typed.to_owned()))) } else { found }
+    if context.server()?.is_some() { Ok(found.unwrap_or(ClusterSource::Name(typed.to_owned()))) } else { found }
 }
 
-async fn target(context: &Context, typed: Option<&str>, open: Open) -> Result<Target> {
-    let source = typed.map_or(Ok(Source::Default), |typed| source(context, typed))?;
+async fn target(context: &Context, typed: Option<&str>, open: OpenOptions) -> Result<Target> {
+    let source = typed.map_or(Ok(ClusterSource::Default), |typed| source(context, typed))?;
     Ok(match context.server()? {
         Some(server) => Target::There(Box::new(server.cluster(&source, open, context.progress.verbose).await?)),
         None => Target::Here(context.launcher.open(&source, &open).await?),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use data_encoding::BASE64;
 use futures_util::StreamExt;
 use raylift_core::text::neutralise;
-use raylift_runtime::cluster::{Exec, Node};
+use raylift_runtime::cluster::{Exec, NodeHandle};
 use raylift_runtime::{Error, ErrorKind, Result};
 use raylift_server::wire::ExecRequest;
 use serde::Serialize;
@@ -30,7 +30,7 @@ pub(super) fn exit_code(status: ExitStatus) -> u8 {
 }
 
 /// Runs a command with this process's own input and output.
-pub(super) async fn attached(node: &Node, exec: &Exec) -> Result<ExitStatus> {
+pub(super) async fn attached(node: &NodeHandle, exec: &Exec) -> Result<ExitStatus> {
     let mut child = node.command(exec).await?.stdin(Stdio::inherit()).spawn()?;
     // Ctrl-C is for the command, which gets it from the terminal too.
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -96,8 +96,8 @@ async fn follow(
 }
 
 /// The status is that of the first node on which the command failed.
-pub(super) async fn on_each(context: &Context, nodes: &[Node], exec: &Exec) -> Result<u8> {
-    let capture = async |node: &Node| {
+pub(super) async fn on_each(context: &Context, nodes: &[NodeHandle], exec: &Exec) -> Result<u8> {
+    let capture = async |node: &NodeHandle| {
         let name = node.name.clone();
         let run = async {
             let mut child = node.command(exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;

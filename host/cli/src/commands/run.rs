@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Confirm, DownOptions, Spare, UpOptions};
+use raylift_runtime::cluster::{Confirm, DownOptions, ProtectedWork, UpOptions};
 use raylift_runtime::event::Event;
 use raylift_runtime::ray::jobs::Job;
 use raylift_runtime::ray::submission::Submission;
@@ -102,8 +102,10 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
         return job.map(|job| job.exit_status());
     }
     context.progress.finish();
-    let down =
-        DownOptions { spare: Spare::WorkOtherThan(submission.entrypoint().to_owned()), ..DownOptions::default() };
+    let down = DownOptions {
+        spare: ProtectedWork::WorkOtherThan(submission.entrypoint().to_owned()),
+        ..DownOptions::default()
+    };
     let removal = interruptible(context, &cluster, cluster.down(&down)).await;
     context.progress.finish();
     match &removal {

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use raylift_runtime::{Error, ErrorKind, Result};
-use raylift_server::Options;
+use raylift_server::ServerOptions;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::context::{BUILTINS, Context, raise_descriptor_limit};
@@ -71,7 +71,7 @@ pub(super) async fn run(context: &Context, args: ServeArgs) -> Result<u8> {
     }
     let env = context.launcher.env.clone();
     let next_port = if args.listen.port() == 0 { 0 } else { args.listen.port().wrapping_add(1) };
-    let options = Options {
+    let options = ServerOptions {
         directory: args.directory.unwrap_or(env.dirs.state.join("server")),
         key_file: args.key_file,
         listen: args.listen,

@@ -7,7 +7,7 @@ use raylift_runtime::cluster::{Exec, Nodes, RunEnv};
 use raylift_runtime::{Error, ErrorKind, Result};
 
 use super::ClusterArg;
-use super::exec::RunArgs;
+use super::exec::CommandArgs;
 use crate::context::Context;
 
 /// Copy a Python script to the head, run it there, and pass on its exit status
@@ -23,7 +23,7 @@ pub(crate) struct SubmitArgs {
     #[arg(long, hide = true, allow_hyphen_values = true, conflicts_with = "script_args")]
     args: Option<String>,
     #[command(flatten)]
-    run: RunArgs,
+    run: CommandArgs,
     /// More arguments for screen
     #[arg(long, value_name = "ARGS", requires = "screen", allow_hyphen_values = true)]
     extra_screen_args: Option<String>,

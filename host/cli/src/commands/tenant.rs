@@ -7,7 +7,7 @@ use raylift_core::text::neutralise;
 use raylift_core::yaml;
 use raylift_runtime::event::Event;
 use raylift_runtime::{Error, ErrorKind, Result};
-use raylift_server::wire::{Named, Tenant};
+use raylift_server::wire::{Named, TenantInfo};
 use reqwest::Method;
 use serde_json::json;
 
@@ -41,7 +41,7 @@ pub(crate) enum TenantCommand {
     },
 }
 
-fn used(tenant: &Tenant) -> impl Iterator<Item = String> {
+fn used(tenant: &TenantInfo) -> impl Iterator<Item = String> {
     let limits = tenant.policy.limits.amounts();
     tenant
         .usage
@@ -51,7 +51,7 @@ fn used(tenant: &Tenant) -> impl Iterator<Item = String> {
         .map(|(used, limit)| limit.map_or(used.to_string(), |limit| format!("{used} of {limit}")))
 }
 
-fn describe(tenant: &Tenant) -> String {
+fn describe(tenant: &TenantInfo) -> String {
     let (allow, limits) = (&tenant.policy.allow, &tenant.policy.limits);
     let reach: Vec<_> = allow
         .internet
@@ -107,7 +107,7 @@ fn read_policy(path: &PathBuf) -> Result<Policy> {
 
 pub(super) async fn run(context: &Context, command: TenantCommand) -> Result<u8> {
     let (server, path) = (context.require_server()?, |name: &str| format!("/v1/tenants/{}", escape(name)));
-    let tenant: Tenant = match command {
+    let tenant: TenantInfo = match command {
         TenantCommand::Show { name } => server.get(&name.map_or("~".into(), |name| path(&name))).await?,
         TenantCommand::Set { name, policy } => {
             let policy = read_policy(&policy)?;
@@ -115,7 +115,7 @@ pub(super) async fn run(context: &Context, command: TenantCommand) -> Result<u8>
             server.call(Method::PUT, &path(&name), &policy).await?
         }
         TenantCommand::List => {
-            let all: Vec<Tenant> = server.all("/v1/tenants", usize::MAX).await?;
+            let all: Vec<TenantInfo> = server.all("/v1/tenants", usize::MAX).await?;
             let rows = all.iter().map(|tenant| [tenant.name.clone()].into_iter().chain(used(tenant)).collect());
             return Ok(context.result(&all, || {
                 render::listing(&["NAME", "CLUSTERS", "NODES", "CPUS", "ACCELERATORS", "HOURLY"], rows)

@@ -1,7 +1,7 @@
 use clap::Args;
 use raylift_core::text::count;
 use raylift_runtime::Result;
-use raylift_runtime::cluster::Source;
+use raylift_runtime::cluster::ClusterSource;
 use serde_json::json;
 
 use crate::context::Context;
@@ -20,8 +20,8 @@ pub(crate) struct ValidateArgs {
 
 pub(super) async fn run(context: &Context, args: ValidateArgs) -> Result<u8> {
     let found = match context.server()?.filter(|_| !args.locked) {
-        Some(server) => server.validate(&Source::File(args.file)).await?,
-        None => context.launcher.validate(&Source::File(args.file), args.locked).await?,
+        Some(server) => server.validate(&ClusterSource::File(args.file)).await?,
+        None => context.launcher.validate(&ClusterSource::File(args.file), args.locked).await?,
     };
     let mut document =
         json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});

@@ -6,7 +6,7 @@ use raylift_core::config::controller::{Autoscaler, Ending};
 use raylift_core::plan::ClusterState;
 use raylift_core::text::{count, span};
 use raylift_runtime::cluster::{ControllerStatus, Countdown, Pending, Status};
-use raylift_runtime::ray::autoscaler::Usage;
+use raylift_runtime::ray::autoscaler::ResourceUsage;
 
 use super::{heading, links, money, state, table, word};
 
@@ -14,7 +14,7 @@ fn first_line(text: &str) -> &str {
     text.lines().next().unwrap_or_default()
 }
 
-fn usage(usage: &Usage) -> String {
+fn usage(usage: &ResourceUsage) -> String {
     let gib = |bytes: f64| bytes / f64::from(1 << 30);
     match usage.resource.as_str() {
         "memory" => format!("{:.1}/{:.1} GiB memory", gib(usage.used), gib(usage.total)),
@@ -112,7 +112,7 @@ pub(crate) fn status(status: &Status) -> String {
     );
     add("Autostop", own.into_iter().flat_map(|own| &own.autostop).map(autostop).collect());
     add("Deferred", status.deferred.clone());
-    let failure = |failure: &raylift_runtime::cluster::Setback| {
+    let failure = |failure: &raylift_runtime::cluster::RecentFailure| {
         format!(
             "{} ago, `{}`: {}",
             span(Duration::from_secs(failure.seconds_ago)),

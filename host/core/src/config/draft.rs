@@ -9,7 +9,7 @@ use super::schema::{CLUSTER, Schema};
 use super::{Config, checks, hosted, legacy, managed, merge, patch};
 use crate::diagnostic::{Diagnostic, child};
 use crate::manifest::Manifest;
-use crate::ship::{Requirement, Source, Wanted};
+use crate::ship::{PluginSource, Requirement, Wanted};
 use crate::text::{Secret, quoted};
 use crate::yaml::Document;
 
@@ -114,8 +114,10 @@ impl Draft {
             return None;
         }
         let text = |key| section.get(key).and_then(Value::as_str);
-        let (source, version) =
-            (text("source").map(Source::in_a_file).transpose(), text("version").map(Requirement::parse).transpose());
+        let (source, version) = (
+            text("source").map(PluginSource::in_a_file).transpose(),
+            text("version").map(Requirement::parse).transpose(),
+        );
         let problems = [("source", source.as_ref().err()), ("version", version.as_ref().err())].into_iter();
         let errors =
             problems.filter_map(|(key, problem)| Some(Diagnostic::error(&child("/raylift/plugin", key), problem?)));

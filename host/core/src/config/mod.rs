@@ -102,7 +102,7 @@ pub struct Fields {
     #[serde(default)]
     pub idle_timeout_minutes: f64,
     pub auth: Auth,
-    pub docker: Docker,
+    pub docker: DockerSection,
     pub head_node_type: String,
     pub available_node_types: IndexMap<String, NodeType>,
     /// From the path on the node to the path on this computer.
@@ -134,7 +134,7 @@ pub struct Auth {
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Docker {
+pub struct DockerSection {
     pub container_name: String,
     pub image: String,
     pub head_image: Option<String>,
@@ -164,7 +164,7 @@ pub struct NodeType {
     pub zones: Vec<String>,
     pub initialization_commands: Option<Vec<String>>,
     pub worker_setup_commands: Option<Vec<String>>,
-    pub docker: Docker,
+    pub docker: DockerSection,
 }
 
 /// The `raylift` section.

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::diagnostic::{Diagnostic, child};
 use crate::shell::Quoting;
 use crate::text::map_texts;
-use crate::yaml::{self, Content, Node};
+use crate::yaml::{self, YamlContent, YamlNode};
 
 static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(\$?)\$\{(env|secret):([A-Za-z_][A-Za-z0-9_.-]*)(?::-([^}]*))?\}").expect("the pattern is valid")
@@ -152,9 +152,9 @@ impl Expansion<'_> {
         None
     }
 
-    pub(super) fn node(&mut self, node: &mut Node, pointer: &str) {
+    pub(super) fn node(&mut self, node: &mut YamlNode, pointer: &str) {
         match &mut node.content {
-            Content::Scalar { value, plain } => {
+            YamlContent::Scalar { value, plain } => {
                 let Some(text) = value.as_str() else { return };
                 let syntax = syntax_at(pointer);
                 let Some(expanded) = self.text(text, syntax, pointer) else { return };
@@ -168,10 +168,10 @@ impl Expansion<'_> {
                     expanded.into()
                 };
             }
-            Content::List(items) => {
+            YamlContent::List(items) => {
                 items.iter_mut().enumerate().for_each(|(index, item)| self.node(item, &child(pointer, index)))
             }
-            Content::Map(entries) => {
+            YamlContent::Map(entries) => {
                 for (key, mut item) in std::mem::take(entries) {
                     let key = self.text(&key, Syntax::Text, &child(pointer, &key)).unwrap_or(key);
                     self.node(&mut item, &child(pointer, &key));

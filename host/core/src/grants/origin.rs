@@ -48,7 +48,7 @@ pub(super) fn scope_of(address: IpAddr) -> Scope {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Origin {
+pub(super) struct OriginPattern {
     pub(super) scheme: String,
     /// With a leading dot, any name under it.
     pub(super) host: String,
@@ -58,7 +58,7 @@ pub(super) struct Origin {
     pub(super) chosen_by_file: bool,
 }
 
-impl Origin {
+impl OriginPattern {
     /// `https://api.example.com`, `https://*.example.com` or `http://10.0.0.5:8080`.
     pub(super) fn parse(text: &str) -> Option<Self> {
         let wildcard = text.contains("://*.");

@@ -5,14 +5,14 @@ use std::fmt;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-use super::origin::{Origin, server_of};
+use super::origin::{OriginPattern, server_of};
 use super::{Allow, tree_of};
-use crate::manifest::{CredentialKind, Directory, Manifest, Reach, Server};
+use crate::manifest::{CredentialKind, CredentialServer, Directory, Manifest, Reach};
 use crate::text::{neutralise, quoted};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub enum Power {
+pub enum Permission {
     Http(String),
     /// Its name, and an origin to which it may be sent.
     Credential(String, String),
@@ -23,7 +23,7 @@ pub enum Power {
     Files(Directory),
 }
 
-impl fmt::Display for Power {
+impl fmt::Display for Permission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Http(origin) => write!(f, "http:{origin}"),
@@ -39,13 +39,13 @@ impl fmt::Display for Power {
     }
 }
 
-impl Serialize for Power {
+impl Serialize for Permission {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
 }
 
-impl schemars::JsonSchema for Power {
+impl schemars::JsonSchema for Permission {
     fn schema_name() -> std::borrow::Cow<'static, str> {
         "Power".into()
     }
@@ -55,7 +55,7 @@ impl schemars::JsonSchema for Power {
     }
 }
 
-impl TryFrom<String> for Power {
+impl TryFrom<String> for Permission {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -86,7 +86,7 @@ fn place(origin: &str, manifest: &Manifest) -> String {
     }
     if let Some(name) = server_of(origin) {
         return match manifest.requests.credentials.get(name).and_then(|request| request.server.as_ref()) {
-            Some(Server { env, default }) => format!("`{default}`, or the address in your variable `{env}`"),
+            Some(CredentialServer { env, default }) => format!("`{default}`, or the address in your variable `{env}`"),
             None => format!("the server of the login `{name}`"),
         };
     }
@@ -97,7 +97,7 @@ fn place(origin: &str, manifest: &Manifest) -> String {
     }
 }
 
-impl Power {
+impl Permission {
     pub fn requested(manifest: &Manifest) -> Vec<Self> {
         let requests = manifest.requests.clone();
         let credentials = requests.credentials.into_iter().flat_map(|(name, request)| {
@@ -115,12 +115,12 @@ impl Power {
     pub fn suits(&self, manifest: &Manifest) -> bool {
         let requests = &manifest.requests;
         let narrows = |origin: &str, requested: &[String]| {
-            let fits = |origin: Origin| {
+            let fits = |origin: OriginPattern| {
                 requested.iter().any(|text| {
-                    Origin::parse(text).is_none_or(|wanted| wanted.covers(&origin) || origin.covers(&wanted))
+                    OriginPattern::parse(text).is_none_or(|wanted| wanted.covers(&origin) || origin.covers(&wanted))
                 })
             };
-            Origin::parse(origin).is_some_and(fits)
+            OriginPattern::parse(origin).is_some_and(fits)
         };
         Self::requested(manifest).contains(self)
             || match self {
@@ -196,34 +196,34 @@ pub fn defaults(manifest: &Manifest) -> Vec<String> {
 }
 
 impl Allow {
-    pub fn add(&mut self, power: Power) {
+    pub fn add(&mut self, power: Permission) {
         match power {
-            Power::Http(origin) => self.http.push(origin),
-            Power::Credential(name, origin) => self.credentials.entry(name).or_default().push(origin),
-            Power::Network(network) => self.networks.push(network),
-            Power::Ssh => self.ssh = true,
-            Power::Process(program) => self.process.push(program),
-            Power::Env(name) => self.env.push(name),
-            Power::Files(directory) => self.files.push(directory),
+            Permission::Http(origin) => self.http.push(origin),
+            Permission::Credential(name, origin) => self.credentials.entry(name).or_default().push(origin),
+            Permission::Network(network) => self.networks.push(network),
+            Permission::Ssh => self.ssh = true,
+            Permission::Process(program) => self.process.push(program),
+            Permission::Env(name) => self.env.push(name),
+            Permission::Files(directory) => self.files.push(directory),
         }
     }
 
-    pub fn powers(&self) -> Vec<Power> {
+    pub fn powers(&self) -> Vec<Permission> {
         let Self { http, networks, credentials, ssh, process, env, files } = self.clone();
-        let credentials = credentials
-            .into_iter()
-            .flat_map(|(name, origins)| origins.into_iter().map(move |origin| Power::Credential(name.clone(), origin)));
-        (http.into_iter().map(Power::Http).chain(credentials).chain(networks.into_iter().map(Power::Network)))
-            .chain(ssh.then_some(Power::Ssh))
-            .chain(process.into_iter().map(Power::Process))
-            .chain(env.into_iter().map(Power::Env))
-            .chain(files.into_iter().map(Power::Files))
+        let credentials = credentials.into_iter().flat_map(|(name, origins)| {
+            origins.into_iter().map(move |origin| Permission::Credential(name.clone(), origin))
+        });
+        (http.into_iter().map(Permission::Http).chain(credentials).chain(networks.into_iter().map(Permission::Network)))
+            .chain(ssh.then_some(Permission::Ssh))
+            .chain(process.into_iter().map(Permission::Process))
+            .chain(env.into_iter().map(Permission::Env))
+            .chain(files.into_iter().map(Permission::Files))
             .collect()
     }
 }
 
-impl FromIterator<Power> for Allow {
-    fn from_iter<I: IntoIterator<Item = Power>>(powers: I) -> Self {
+impl FromIterator<Permission> for Allow {
+    fn from_iter<I: IntoIterator<Item = Permission>>(powers: I) -> Self {
         let mut allow = Self::default();
         powers.into_iter().for_each(|power| allow.add(power));
         allow

@@ -17,13 +17,13 @@ pub use self::health::{ClusterState, health};
 pub use self::planner::plan;
 pub use self::step::{Action, Awaiting, Field, Line, Plan, Step, Work};
 use crate::scale::Offer;
-use crate::stamps::Stamps;
+use crate::stamps::StepDigests;
 
 #[derive(Debug, Clone, Default)]
 pub struct Desired {
     pub goal: Goal,
-    pub head: Role,
-    pub workers: Vec<Role>,
+    pub head: NodeRole,
+    pub workers: Vec<NodeRole>,
     pub max_workers: u32,
     /// Whether Ray must list a node for it to count as ready.
     pub expects_ray: bool,
@@ -52,7 +52,7 @@ pub enum Goal {
         keep_min: bool,
     },
     /// The controller's: follow the demand and replace what fails, but disturb nothing that works.
-    Keep,
+    Autoscale,
     /// Power every machine off, and keep its disks.
     Stop,
     #[default]
@@ -71,11 +71,11 @@ pub enum Restart {
 
 /// The head, or the workers of one type.
 #[derive(Debug, Clone, Default)]
-pub struct Role {
+pub struct NodeRole {
     pub node_type: String,
     pub min: u32,
     pub max: u32,
-    pub stamps: Stamps,
+    pub stamps: StepDigests,
     /// The host cannot run commands there, so the only way to change a node is to replace it.
     pub self_starting: bool,
     pub offer: Offer,
@@ -140,7 +140,7 @@ pub struct Node {
     pub cannot_stop: bool,
     /// It is of a spot type, but was created on demand.
     pub on_demand: bool,
-    pub applied: Stamps,
+    pub applied: StepDigests,
     pub ray: Presence,
     pub touched: Touched,
     /// It may lack the current files, although its stamp matches. `rsync-up` and a continuous sync change no stamp.

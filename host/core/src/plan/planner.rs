@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    Action, Awaiting, Desired, Goal, MachineState, Node, Observed, Origin, Plan, Presence, Restart, Role, Step,
+    Action, Awaiting, Desired, Goal, MachineState, Node, NodeRole, Observed, Origin, Plan, Presence, Restart, Step,
     Touched, Work,
 };
 use crate::scale::{Decision, Demand, Need, decide};
@@ -29,7 +29,7 @@ pub fn plan(desired: &Desired, observed: &Observed, demand: Option<&Demand>) -> 
     };
     match desired.goal {
         Goal::Up { .. } => planner.up(),
-        Goal::Keep => planner.keep(),
+        Goal::Autoscale => planner.keep(),
         Goal::Shrink { keep_min } => planner.shrink(keep_min),
         Goal::Stop | Goal::Down => planner.end(),
     }
@@ -74,7 +74,7 @@ impl<'a> Planner<'a> {
         });
     }
 
-    fn create(&mut self, role: &Role, head: bool, slot: u32, reason: String) {
+    fn create(&mut self, role: &NodeRole, head: bool, slot: u32, reason: String) {
         self.plan.steps.push(Step::create(head, &role.node_type, slot, reason));
     }
 
@@ -179,7 +179,7 @@ impl<'a> Planner<'a> {
         true
     }
 
-    fn workers(&mut self, role: &Role, nodes: &[&Node], added: &[Need], spare: &mut usize) {
+    fn workers(&mut self, role: &NodeRole, nodes: &[&Node], added: &[Need], spare: &mut usize) {
         let (min, max) = (role.min as usize, role.max as usize);
         let mut slots = HashSet::with_capacity(nodes.len());
         let mut held = 0;
@@ -228,13 +228,13 @@ impl<'a> Planner<'a> {
     /// `up` neither waits for a worker that the controller is adding, nor does its work a second time.
     fn is_left_to_controller(&self, node: &Node, above_min: bool) -> bool {
         let rejoins = self.head_starts || node.touched != Touched::No || node.state == MachineState::Stopped;
-        self.desired.goal != Goal::Keep
+        self.desired.goal != Goal::Autoscale
             && !node.serves(self.desired)
             && (self.desired.no_wait || (above_min && self.observed.controller_runs && !rejoins))
     }
 
-    fn converge(&mut self, node: &Node, role: &Role) {
-        if self.desired.goal == Goal::Keep && node.state == MachineState::Running && node.serves(self.desired) {
+    fn converge(&mut self, node: &Node, role: &NodeRole) {
+        if self.desired.goal == Goal::Autoscale && node.state == MachineState::Running && node.serves(self.desired) {
             if node.behind {
                 self.push(node, Action::Refresh, "the files changed");
             }
@@ -259,7 +259,7 @@ impl<'a> Planner<'a> {
                 self.push(node, Action::Replace, "Ray must restart on it")
             }
             MachineState::Stopped if self.desired.can_suspend => self.push(node, Action::Resume, "it is stopped"),
-            MachineState::Stopped if self.desired.goal == Goal::Keep => {
+            MachineState::Stopped if self.desired.goal == Goal::Autoscale => {
                 self.push(node, Action::Replace, said("it is stopped"))
             }
             MachineState::Stopped => self.push(node, Action::Stuck, said("it is stopped")),
@@ -279,7 +279,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn self_starting(&mut self, node: &Node, role: &Role) {
+    fn self_starting(&mut self, node: &Node, role: &NodeRole) {
         let fresh = node.touched == Touched::Started;
         if (&node.applied.setup, &node.applied.start) != (&role.stamps.setup, &role.stamps.start) {
             self.disrupt(node, Action::Replace, "its commands changed");
@@ -299,7 +299,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn update(&mut self, node: &Node, role: &Role) {
+    fn update(&mut self, node: &Node, role: &NodeRole) {
         let (applied, wanted) = (&node.applied, &role.stamps);
         let first_visit = node.touched == Touched::No;
         let files = applied.files != wanted.files || (node.behind && first_visit);

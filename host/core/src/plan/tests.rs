@@ -1,12 +1,12 @@
 use super::*;
 use crate::names::node_name;
 
-fn stamps() -> Stamps {
-    Stamps { launch: "l".into(), files: "f".into(), container: "c".into(), setup: "s".into(), start: "r".into() }
+fn stamps() -> StepDigests {
+    StepDigests { launch: "l".into(), files: "f".into(), container: "c".into(), setup: "s".into(), start: "r".into() }
 }
 
-fn role(node_type: &str, min: u32, max: u32) -> Role {
-    Role { node_type: node_type.into(), min, max, stamps: stamps(), ..Role::default() }
+fn role(node_type: &str, min: u32, max: u32) -> NodeRole {
+    NodeRole { node_type: node_type.into(), min, max, stamps: stamps(), ..NodeRole::default() }
 }
 
 fn up(restart: Restart) -> Goal {
@@ -57,7 +57,7 @@ fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
         let at = observed.nodes.iter().position(|node| Some(&node.id) == step.id.as_ref());
         match step.action {
             Action::Create => {
-                let applied = Stamps { launch: role.unwrap().stamps.launch.clone(), ..Stamps::default() };
+                let applied = StepDigests { launch: role.unwrap().stamps.launch.clone(), ..StepDigests::default() };
                 observed.nodes.push(Node {
                     applied,
                     ray: Presence::Missing,
@@ -74,7 +74,7 @@ fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
                 let (node, wanted) = (&mut observed.nodes[at.unwrap()], role.unwrap().stamps.clone());
                 let keep = node.applied.clone();
                 let pick = |done, new, old| if done { new } else { old };
-                node.applied = Stamps {
+                node.applied = StepDigests {
                     setup: pick(work.setup, wanted.setup.clone(), keep.setup),
                     start: pick(work.start, wanted.start.clone(), keep.start),
                     ..wanted
@@ -104,7 +104,7 @@ fn check(desired: &Desired, mut observed: Observed, expected: &[&str]) {
     assert!(!plan(desired, &observed, None).changes(), "{:#?}", plan(desired, &observed, None));
 }
 
-fn edited(edit: impl Fn(&mut Stamps)) -> Desired {
+fn edited(edit: impl Fn(&mut StepDigests)) -> Desired {
     let mut desired = desired(1, 1);
     edit(&mut desired.head.stamps);
     edit(&mut desired.workers[0].stamps);
@@ -151,7 +151,7 @@ fn workers_follow_the_head_but_not_the_other_way() {
 
 #[test]
 fn the_restart_flags_defer_or_refuse() {
-    let never = |edit: fn(&mut Stamps)| Desired { goal: up(Restart::Never), ..edited(edit) };
+    let never = |edit: fn(&mut StepDigests)| Desired { goal: up(Restart::Never), ..edited(edit) };
     check(&never(|stamps| stamps.start = "new".into()), cluster(1), &[]);
     assert_eq!(plan(&never(|stamps| stamps.start = "new".into()), &cluster(1), None).deferred.len(), 1);
     check(&never(|stamps| stamps.container = "new".into()), cluster(1), &["refuse head"]);
@@ -228,14 +228,14 @@ fn stopped_machines_are_started_and_never_replaced_where_the_provider_can() {
     stopped.nodes.iter_mut().for_each(|node| (node.state, node.ray) = (MachineState::Stopped, Presence::Missing));
     let able = Desired { can_suspend: true, ..desired(1, 3) };
     check(&able, stopped.clone(), &["power-on head", "power-on w-1 w-2"]);
-    check(&Desired { goal: Goal::Keep, ..able }, stopped.clone(), &["power-on w-1 w-2"]);
+    check(&Desired { goal: Goal::Autoscale, ..able }, stopped.clone(), &["power-on w-1 w-2"]);
     check(&desired(1, 3), stopped, &["stuck head"]);
 }
 
 #[test]
 fn the_controller_disturbs_no_node_that_works() {
-    let keep = |desired| Desired { goal: Goal::Keep, ..desired };
-    let outdated = keep(edited(|stamps| *stamps = Stamps { launch: "new".into(), ..Stamps::default() }));
+    let keep = |desired| Desired { goal: Goal::Autoscale, ..desired };
+    let outdated = keep(edited(|stamps| *stamps = StepDigests { launch: "new".into(), ..StepDigests::default() }));
     for ray in [Presence::Alive, Presence::Unknown] {
         let mut observed = cluster(1);
         observed.nodes.iter_mut().for_each(|node| node.ray = ray);
@@ -250,7 +250,7 @@ fn the_controller_disturbs_no_node_that_works() {
 fn up_leaves_the_workers_that_the_controller_is_adding() {
     let mut observed = Observed { controller_runs: true, ..cluster(3) };
     for node in &mut observed.nodes[2..] {
-        (node.applied, node.ray) = (Stamps { launch: "l".into(), ..Stamps::default() }, Presence::Missing);
+        (node.applied, node.ray) = (StepDigests { launch: "l".into(), ..StepDigests::default() }, Presence::Missing);
     }
     check(&desired(1, 3), observed.clone(), &[]);
     assert_eq!(health(&desired(1, 3), &observed).0, ClusterState::Ready);
@@ -278,7 +278,7 @@ fn any_cluster_converges_within_its_limits() {
             let mut node = Node { id: index.to_string(), ..node(node_type, slot) };
             node.state = [Running, Running, Running, Pending, Queued, Failed, Terminating][random.usize(..7)];
             node.ray = [Presence::Alive, Presence::Missing][random.usize(..2)];
-            let Stamps { launch, files, container, setup, start } = &mut node.applied;
+            let StepDigests { launch, files, container, setup, start } = &mut node.applied;
             [launch, files, container, setup, start]
                 .into_iter()
                 .filter(|_| random.u8(..8) == 0)

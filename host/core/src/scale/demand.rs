@@ -38,7 +38,7 @@ pub struct Condition {
 /// One of Ray's live nodes.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Computer {
+pub struct HostResources {
     pub total: Resources,
     pub available: Resources,
     pub labels: Labels,
@@ -58,9 +58,9 @@ pub struct Demand {
     /// `request_resources`: what the cluster must be able to hold, however busy it is.
     pub floor: Vec<(Request, u64)>,
     /// By machine id. A machine that is not here is yet to join, and one with none is draining.
-    pub computers: HashMap<String, Vec<Computer>>,
+    pub computers: HashMap<String, Vec<HostResources>>,
     /// By node type, what its machines were seen to have. A file need not say.
-    pub seen: HashMap<String, Vec<Computer>>,
+    pub seen: HashMap<String, Vec<HostResources>>,
     /// The types that have just failed, and get no new machine for now.
     pub set_aside: HashSet<String>,
 }

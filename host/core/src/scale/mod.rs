@@ -14,9 +14,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::demand::describe_group;
-pub use self::demand::{ACCELERATORS, Computer, Condition, Demand, Labels, Request, Resources, describe, is_of_group};
+pub use self::demand::{
+    ACCELERATORS, Condition, Demand, HostResources, Labels, Request, Resources, describe, is_of_group,
+};
 use self::pack::{Bin, Fill, Kind, Names, all_placed, place};
-use crate::plan::{Desired, MachineState, Node, Observed, Role};
+use crate::plan::{Desired, MachineState, Node, NodeRole, Observed};
 
 /// However small the cluster, `upscaling_speed` lets this many nodes be on their way.
 const LEAST_AT_ONCE: usize = 5;
@@ -101,15 +103,15 @@ fn counted(requests: &[(Request, u64)]) -> impl Iterator<Item = (&Request, u64)>
 }
 
 /// A type from which machines can be had.
-struct Source<'a> {
-    role: &'a Role,
+struct CapacitySource<'a> {
+    role: &'a NodeRole,
     empty: Bin<'a>,
     room: usize,
     set_aside: bool,
 }
 
 struct Scaler<'a> {
-    sources: Vec<Source<'a>>,
+    sources: Vec<CapacitySource<'a>>,
     /// Under the total maximum.
     room: usize,
     bins: Vec<Bin<'a>>,
@@ -118,7 +120,7 @@ struct Scaler<'a> {
 }
 
 /// A machine of this type that is not running yet.
-fn empty_bin<'a>(role: &'a Role, demand: &Demand, names: &Names<'a>) -> Bin<'a> {
+fn empty_bin<'a>(role: &'a NodeRole, demand: &Demand, names: &Names<'a>) -> Bin<'a> {
     let (offer, seen) = (&role.offer, demand.seen.get(&role.node_type).map_or(&[][..], Vec::as_slice));
     let host = |index: usize| {
         let mut learned = seen.get(index).cloned().unwrap_or_default();
@@ -157,7 +159,8 @@ impl<'a> Scaler<'a> {
     }
 
     fn launch(&mut self, kinds: &mut [Kind<'a>]) {
-        let try_on = |source: &Source<'a>, kinds: &[Kind]| source.empty.fill(kinds).map(|fill| (fill.score(), fill));
+        let try_on =
+            |source: &CapacitySource<'a>, kinds: &[Kind]| source.empty.fill(kinds).map(|fill| (fill.score(), fill));
         let mut fills: Vec<Option<(_, Fill)>> = self.sources.iter().map(|source| try_on(source, kinds)).collect();
         // Types that tie take turns, which spreads a launch over their pools of capacity.
         let mut last_used = vec![0; fills.len()];
@@ -187,7 +190,7 @@ impl<'a> Scaler<'a> {
 
     /// `emptied` are the cluster's machines with no work on them.
     fn obstacle(&self, kinds: &[Kind], emptied: &[Bin]) -> Obstacle {
-        let suited = |kind: &Kind| -> Vec<&Source> {
+        let suited = |kind: &Kind| -> Vec<&CapacitySource> {
             self.sources.iter().filter(|source| source.role.max > 0 && source.empty.has_room_for(kind)).collect()
         };
         let mut waiting = kinds.iter().filter(|kind| kind.left > 0);
@@ -213,7 +216,7 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
     let all = singles().chain(counted(&demand.floor)).map(|(request, _)| request).chain(demand.groups.iter().flatten());
     all.for_each(|request| names.add_request(request));
 
-    let source = |role| Source {
+    let source = |role| CapacitySource {
         role,
         empty: empty_bin(role, demand, &names),
         room: role.max as usize,
@@ -238,7 +241,7 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         match (demand.computers.get(&node.id), source) {
             _ if !is_capacity(node) => {}
             (Some(computers), _) => {
-                let hosts = computers.iter().map(|Computer { total, available, labels, marks, .. }| {
+                let hosts = computers.iter().map(|HostResources { total, available, labels, marks, .. }| {
                     names.host(total, available, &[], Cow::Borrowed(labels), marks)
                 });
                 scaler.bins.push(Bin::new(hosts.collect()));
@@ -310,7 +313,7 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
 /// `joined` are the first of `bins`. The longest idle go first, for as long as the minimum allows.
 fn idle(
     desired: &Desired,
-    joined: &[(&Node, Option<usize>, &Vec<Computer>)],
+    joined: &[(&Node, Option<usize>, &Vec<HostResources>)],
     bins: &[Bin],
 ) -> HashMap<String, Duration> {
     let mut serving = vec![0; desired.workers.len()];

@@ -92,7 +92,7 @@ impl<'a> Names<'a> {
         unknown: &[&str],
         labels: Cow<'a, Labels>,
         marks: &[String],
-    ) -> Host<'a> {
+    ) -> PackedHost<'a> {
         let stock = |resource, name: &str, total, available| Stock {
             resource,
             total,
@@ -116,7 +116,7 @@ impl<'a> Names<'a> {
             }
         }
         let marks = marks.iter().filter_map(|mark| self.marks.get(mark.as_str()).copied()).collect();
-        Host { stocks, labels, marks }
+        PackedHost { stocks, labels, marks }
     }
 }
 
@@ -142,13 +142,13 @@ struct Stock {
 }
 
 #[derive(Clone)]
-pub(super) struct Host<'a> {
+pub(super) struct PackedHost<'a> {
     stocks: Vec<Stock>,
     labels: Cow<'a, Labels>,
     marks: Vec<u32>,
 }
 
-impl Host<'_> {
+impl PackedHost<'_> {
     fn room_for(&self, kind: &Kind) -> u64 {
         let mut room = if kind.apart.is_some() { kind.left.min(1) } else { kind.left };
         for (resource, amount) in &kind.needs {
@@ -166,7 +166,7 @@ impl Host<'_> {
 /// One machine, with one computer or several.
 #[derive(Clone, Default)]
 pub(super) struct Bin<'a> {
-    pub(super) hosts: Vec<Host<'a>>,
+    pub(super) hosts: Vec<PackedHost<'a>>,
     /// Some request counts on it.
     pub(super) needed: bool,
     preference: usize,
@@ -192,7 +192,7 @@ pub(super) struct Score {
 }
 
 impl<'a> Bin<'a> {
-    pub(super) fn new(hosts: Vec<Host<'a>>) -> Self {
+    pub(super) fn new(hosts: Vec<PackedHost<'a>>) -> Self {
         Self { hosts, ..Self::default() }
     }
 

@@ -23,11 +23,11 @@ impl Case {
                 priority: 0,
             };
             let (min, max) = (spec[1].as_u64().unwrap() as u32, spec[2].as_u64().unwrap() as u32);
-            Role { node_type: name.clone(), min, max, offer, ..Role::default() }
+            NodeRole { node_type: name.clone(), min, max, offer, ..NodeRole::default() }
         };
         let workers = types.as_object().unwrap().iter().map(role).collect();
         let desired = Desired {
-            goal: Goal::Keep,
+            goal: Goal::Autoscale,
             workers,
             max_workers: 100,
             expects_ray: true,
@@ -36,7 +36,7 @@ impl Case {
         };
         let head = Node { id: "head".into(), head: true, ray: Presence::Alive, ..Node::default() };
         let mut demand: Demand = serde_json::from_value(demand).unwrap();
-        demand.computers.insert("head".into(), vec![Computer::default()]);
+        demand.computers.insert("head".into(), vec![HostResources::default()]);
         Self { desired, observed: Observed { nodes: vec![head], ..Observed::default() }, demand }
     }
 
@@ -53,11 +53,11 @@ impl Case {
     fn running(self, node_type: &str, idle: &[u64]) -> Self {
         let mut case = self.launching(node_type);
         let role = case.desired.workers.iter().find(|role| role.node_type == node_type).unwrap();
-        let computer = |(total, idle): (&Resources, &u64)| Computer {
+        let computer = |(total, idle): (&Resources, &u64)| HostResources {
             total: total.clone(),
             available: if *idle > 0 { total.clone() } else { Resources::new() },
             idle: (*idle > 0).then(|| Duration::from_secs(*idle)),
-            ..Computer::default()
+            ..HostResources::default()
         };
         let node = case.observed.nodes.last_mut().unwrap();
         (node.state, node.ray) = (MachineState::Running, Presence::Alive);
@@ -211,7 +211,7 @@ fn a_slice_is_launched_counted_and_removed_whole() {
 fn a_type_of_unknown_size_is_tried_with_one_machine() {
     let case = Case::new(json!({"w": [{}, 0, 9]}), tasks(json!({"CPU": 1}), 12));
     case.check("+w-1");
-    let seen = Computer { total: [("CPU".into(), 4.0)].into(), ..Computer::default() };
+    let seen = HostResources { total: [("CPU".into(), 4.0)].into(), ..HostResources::default() };
     case.with(|case| _ = case.demand.seen.insert("w".into(), vec![seen])).check("+w-1 +w-2 +w-3");
 }
 

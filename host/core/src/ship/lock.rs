@@ -24,7 +24,7 @@ pub struct Pin {
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Lock {
+pub struct PluginLock {
     #[serde(rename = "format")]
     _format: serde::de::IgnoredAny,
     plugins: Vec<Pin>,
@@ -41,7 +41,7 @@ impl Pin {
     }
 }
 
-impl Lock {
+impl PluginLock {
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let format = yaml::from_bytes::<serde_json::Value>(bytes)?["format"].as_u64();
         if format.is_some_and(|format| format > FORMAT) {

@@ -6,5 +6,5 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-pub use self::lock::{LOCK_FILE, Lock, Pin};
-pub use self::source::{Repository, Requirement, Source, Wanted, is_digest};
+pub use self::lock::{LOCK_FILE, Pin, PluginLock};
+pub use self::source::{PluginSource, Repository, Requirement, Wanted, is_digest};

@@ -60,14 +60,14 @@ impl fmt::Display for Repository {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Source {
+pub enum PluginSource {
     File(String),
     Https(Url),
     /// With a tag, or the digest of a manifest. Without, the tags are its versions.
     Oci(Repository, Option<String>),
 }
 
-impl Source {
+impl PluginSource {
     /// A query may hold a secret, so no lock has it, and two sources could not be told apart.
     pub(crate) fn in_a_file(text: &str) -> Result<Self, String> {
         match Self::parse(text)? {
@@ -101,7 +101,7 @@ impl Source {
 }
 
 /// Without a URL's query, which may hold a secret.
-impl fmt::Display for Source {
+impl fmt::Display for PluginSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.fmt(f),
@@ -152,6 +152,6 @@ pub struct Wanted {
     /// None where the source alone says what it is.
     pub name: Option<String>,
     /// None for the registry of the settings.
-    pub source: Option<Source>,
+    pub source: Option<PluginSource>,
     pub version: Requirement,
 }

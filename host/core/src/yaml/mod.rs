@@ -25,28 +25,28 @@ const MAX_VALUES: usize = 200_000;
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
 
 /// A line and a column, from 1.
-pub(crate) type Place = (usize, usize);
+pub(crate) type Position = (usize, usize);
 
 #[derive(Debug, Clone)]
-pub(crate) struct Node {
-    pub(crate) content: Content,
+pub(crate) struct YamlNode {
+    pub(crate) content: YamlContent,
     /// Of its key, where it has one.
-    pub(crate) place: Place,
+    pub(crate) place: Position,
 }
 
 #[derive(Debug, Clone)]
-pub(crate) enum Content {
+pub(crate) enum YamlContent {
     Scalar { value: Value, plain: bool },
-    List(Vec<Node>),
-    Map(IndexMap<String, Node>),
+    List(Vec<YamlNode>),
+    Map(IndexMap<String, YamlNode>),
 }
 
-impl Node {
+impl YamlNode {
     fn to_value(&self) -> Value {
         match &self.content {
-            Content::Scalar { value, .. } => value.clone(),
-            Content::List(items) => items.iter().map(Self::to_value).collect(),
-            Content::Map(entries) => {
+            YamlContent::Scalar { value, .. } => value.clone(),
+            YamlContent::List(items) => items.iter().map(Self::to_value).collect(),
+            YamlContent::Map(entries) => {
                 Value::Object(entries.iter().map(|(key, node)| (key.clone(), node.to_value())).collect())
             }
         }
@@ -57,7 +57,7 @@ impl Node {
 #[derive(Debug)]
 pub struct Document {
     text: String,
-    pub(crate) root: Node,
+    pub(crate) root: YamlNode,
     /// What was read, but is probably a slip.
     pub warnings: Vec<Diagnostic>,
 }
@@ -67,7 +67,8 @@ impl Document {
         let text = decode(bytes)?;
         match parse::parse(&text, false) {
             Ok((mut roots, mut warnings)) => {
-                let empty = Node { content: Content::Scalar { value: Value::Null, plain: true }, place: (1, 1) };
+                let empty =
+                    YamlNode { content: YamlContent::Scalar { value: Value::Null, plain: true }, place: (1, 1) };
                 let root = roots.pop().unwrap_or(empty);
                 quote_lines(&text, &mut warnings);
                 Ok(Self { text, root, warnings })
@@ -89,9 +90,9 @@ impl Document {
             let mut node = &self.root;
             for segment in segments(&diagnostic.pointer) {
                 let next = match &node.content {
-                    Content::Map(entries) => entries.get(&segment),
-                    Content::List(items) => segment.parse().ok().and_then(|index: usize| items.get(index)),
-                    Content::Scalar { .. } => None,
+                    YamlContent::Map(entries) => entries.get(&segment),
+                    YamlContent::List(items) => segment.parse().ok().and_then(|index: usize| items.get(index)),
+                    YamlContent::Scalar { .. } => None,
                 };
                 let Some(next) = next else { break };
                 node = next;
@@ -111,7 +112,7 @@ fn describe(found: &Diagnostic) -> String {
 /// Each document of a file that may have several. The error names the line.
 pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
     let (roots, _) = decode(bytes).and_then(|text| parse::parse(&text, true)).map_err(|error| describe(&error))?;
-    Ok(roots.iter().map(Node::to_value).collect())
+    Ok(roots.iter().map(YamlNode::to_value).collect())
 }
 
 /// Reads a small file of raylift's own into a type. The error names the line.

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use libyaml_safer::{Event, EventData, Mark, Parser, ScalarStyle};
 use serde_json::Value;
 
-use super::{Content, MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES, Node, Place, resolve};
+use super::{MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES, Position, YamlContent, YamlNode, resolve};
 use crate::diagnostic::Diagnostic;
 use crate::text::shorten;
 
@@ -23,15 +23,15 @@ struct Builder<'a> {
     text: &'a str,
     parser: Parser<&'a [u8]>,
     /// Each with its size and the depth within it.
-    anchors: HashMap<String, (Node, Size, usize)>,
+    anchors: HashMap<String, (YamlNode, Size, usize)>,
     size: Size,
     deepest: usize,
-    reached: Place,
+    reached: Position,
     warnings: Vec<Diagnostic>,
 }
 
 /// The documents that are not empty. Without `several`, a second one is an error.
-pub(super) fn parse(text: &str, several: bool) -> Parsed<(Vec<Node>, Vec<Diagnostic>)> {
+pub(super) fn parse(text: &str, several: bool) -> Parsed<(Vec<YamlNode>, Vec<Diagnostic>)> {
     refuse_control_characters(text)?;
     // The scanner expects a line break before the end of a block scalar.
     let ended = format!("{text}{}", if text.ends_with('\n') { "" } else { "\n" });
@@ -54,7 +54,7 @@ pub(super) fn parse(text: &str, several: bool) -> Parsed<(Vec<Node>, Vec<Diagnos
             EventData::StreamStart { .. } | EventData::DocumentStart { .. } | EventData::DocumentEnd { .. } => {}
             _ => {
                 let node = builder.node(event, 0)?;
-                if matches!(node.content, Content::Scalar { value: Value::Null, .. }) {
+                if matches!(node.content, YamlContent::Scalar { value: Value::Null, .. }) {
                     continue;
                 } else if !several && !roots.is_empty() {
                     return Err(error(node.place, "a second YAML document starts here, and there may be only one"));
@@ -77,11 +77,11 @@ fn refuse_control_characters(text: &str) -> Parsed<()> {
     Ok(())
 }
 
-fn place(mark: Mark) -> Place {
+fn place(mark: Mark) -> Position {
     (mark.line as usize + 1, mark.column as usize + 1)
 }
 
-fn error((line, column): Place, message: impl Into<String>) -> Box<Diagnostic> {
+fn error((line, column): Position, message: impl Into<String>) -> Box<Diagnostic> {
     Box::new(Diagnostic { line: Some(line), column: Some(column), ..Diagnostic::error("", message) })
 }
 
@@ -122,7 +122,7 @@ impl Builder<'_> {
         })
     }
 
-    fn grow(&mut self, size: Size, depth: usize, at: Place) -> Parsed<()> {
+    fn grow(&mut self, size: Size, depth: usize, at: Position) -> Parsed<()> {
         self.size = Size { values: self.size.values + size.values, bytes: self.size.bytes + size.bytes };
         self.deepest = self.deepest.max(depth);
         if depth > MAX_DEPTH {
@@ -135,7 +135,7 @@ impl Builder<'_> {
         }
     }
 
-    fn node(&mut self, event: Event, depth: usize) -> Parsed<Node> {
+    fn node(&mut self, event: Event, depth: usize) -> Parsed<YamlNode> {
         let at = place(event.start_mark);
         let (before, deepest_before) = (self.size, std::mem::replace(&mut self.deepest, depth));
         self.grow(Size { values: 1, bytes: 0 }, depth, at)?;
@@ -154,7 +154,7 @@ impl Builder<'_> {
             EventData::MappingStart { anchor, .. } => (anchor, self.map(depth)?),
             _ => return Err(error(at, "invalid YAML: expected a value")),
         };
-        let node = Node { content, place: at };
+        let node = YamlNode { content, place: at };
         if let Some(anchor) = anchor {
             let size = Size { values: self.size.values - before.values, bytes: self.size.bytes - before.bytes };
             self.anchors.insert(anchor, (node.clone(), size, self.deepest - depth));
@@ -163,32 +163,32 @@ impl Builder<'_> {
         Ok(node)
     }
 
-    fn list(&mut self, depth: usize) -> Parsed<Content> {
+    fn list(&mut self, depth: usize) -> Parsed<YamlContent> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
-                Event { data: EventData::SequenceEnd, .. } => return Ok(Content::List(items)),
+                Event { data: EventData::SequenceEnd, .. } => return Ok(YamlContent::List(items)),
                 event => items.push(self.node(event, depth + 1)?),
             }
         }
     }
 
-    fn map(&mut self, depth: usize) -> Parsed<Content> {
-        let (mut own, mut merged) = (IndexMap::<String, Node>::new(), IndexMap::new());
+    fn map(&mut self, depth: usize) -> Parsed<YamlContent> {
+        let (mut own, mut merged) = (IndexMap::<String, YamlNode>::new(), IndexMap::new());
         loop {
             let key = match self.next()? {
                 Event { data: EventData::MappingEnd, .. } => break,
                 event => self.node(event, depth + 1)?,
             };
             let event = self.next()?;
-            let value = Node { place: key.place, ..self.node(event, depth + 1)? };
+            let value = YamlNode { place: key.place, ..self.node(event, depth + 1)? };
             let name = match key.content {
-                Content::Scalar { value: name, plain: true } if name == "<<" => {
+                YamlContent::Scalar { value: name, plain: true } if name == "<<" => {
                     merge_into(&mut merged, value)?;
                     continue;
                 }
-                Content::Scalar { value: Value::String(name), .. } => name,
-                Content::Scalar { value, .. } => value.to_string(),
+                YamlContent::Scalar { value: Value::String(name), .. } => name,
+                YamlContent::Scalar { value, .. } => value.to_string(),
                 _ => {
                     return Err(Box::new(
                         error(key.place, "a key must be text").hint("fill in this placeholder, or put it in quotes"),
@@ -209,16 +209,16 @@ impl Builder<'_> {
             }
         }
         merged.extend(own);
-        Ok(Content::Map(merged))
+        Ok(YamlContent::Map(merged))
     }
 }
 
-fn merge_into(merged: &mut IndexMap<String, Node>, value: Node) -> Parsed<()> {
+fn merge_into(merged: &mut IndexMap<String, YamlNode>, value: YamlNode) -> Parsed<()> {
     let at = value.place;
-    let sources = if let Content::List(items) = value.content { items } else { vec![value] };
+    let sources = if let YamlContent::List(items) = value.content { items } else { vec![value] };
     // The first in a list wins.
     for source in sources.into_iter().rev() {
-        let Content::Map(entries) = source.content else {
+        let YamlContent::Map(entries) = source.content else {
             return Err(error(at, "`<<` takes a mapping, or a list of them"));
         };
         merged.extend(entries);
@@ -226,7 +226,7 @@ fn merge_into(merged: &mut IndexMap<String, Node>, value: Node) -> Parsed<()> {
     Ok(())
 }
 
-fn scalar(text: String, tag: Option<&str>, style: ScalarStyle, at: Place) -> Parsed<Content> {
+fn scalar(text: String, tag: Option<&str>, style: ScalarStyle, at: Position) -> Parsed<YamlContent> {
     let plain = style == ScalarStyle::Plain && tag.is_none();
     let value = match tag.map(|tag| tag.strip_prefix("tag:yaml.org,2002:").unwrap_or(tag)) {
         None if plain => resolve(&text),
@@ -238,5 +238,5 @@ fn scalar(text: String, tag: Option<&str>, style: ScalarStyle, at: Place) -> Par
             return Err(Box::new(error(at, message).hint("put a value that starts with `!` in quotes")));
         }
     };
-    Ok(Content::Scalar { value, plain })
+    Ok(YamlContent::Scalar { value, plain })
 }

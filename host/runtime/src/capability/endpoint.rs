@@ -9,20 +9,20 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::Powers;
+use super::Capabilities;
 use super::http::{header, resolve};
 use crate::Result;
 use crate::credentials::Tls;
 use crate::plugin::managed::UrlRoute;
 use crate::ray::Stream;
-use crate::ray::dashboard::{MAX_REPLY_BYTES, Way};
+use crate::ray::dashboard::{HttpConnection, MAX_REPLY_BYTES};
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// In a route's header, it stands for the route's credential.
 const CREDENTIAL: &str = "${credential}";
 
-impl Powers {
+impl Capabilities {
     /// The token in a route's `X-Ray-Authorization` header.
     pub(crate) async fn ray_token(&self, route: &UrlRoute) -> Result<Option<Secret>> {
         let header = route.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case("x-ray-authorization"));
@@ -36,7 +36,7 @@ impl Powers {
     }
 
     /// With `renew`, the credential is one that has just been refused.
-    pub(crate) async fn connect(&self, route: &UrlRoute, renew: bool, patience: Duration) -> Result<Way> {
+    pub(crate) async fn connect(&self, route: &UrlRoute, renew: bool, patience: Duration) -> Result<HttpConnection> {
         let permitted = self.permit(&route.url, route.credential.as_deref())?;
         let (url, name) = (permitted.url(), route.credential.as_deref());
         let own: Vec<_> = route.headers.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect();
@@ -59,12 +59,12 @@ impl Powers {
                 None => TcpStream::connect(&*resolve(&permitted).await?).await?,
             };
             stream.set_nodelay(true)?;
-            let Some(config) = config else { return Ok::<Box<dyn Stream>, Failure>(Box::new(stream)) };
+            let Some(config) = config else { return Ok::<Box<dyn Stream>, BoxError>(Box::new(stream)) };
             let host = ServerName::try_from(url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
             Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(host, stream).await?))
         };
         let stream = timeout(patience, open).await.unwrap_or_else(|late| Err(late.into()));
-        Ok(Way {
+        Ok(HttpConnection {
             stream: stream.map_err(|error| self.failure(&permitted, &*error))?,
             host: url[url::Position::BeforeHost..url::Position::AfterPort].to_owned(),
             prefix: url.path().trim_end_matches('/').to_owned(),

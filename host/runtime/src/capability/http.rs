@@ -14,7 +14,7 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Client, Method, StatusCode};
 
-use super::{Fault, Powers, answer};
+use super::{Capabilities, Fault, answer};
 use crate::credentials::{Credential, Tls};
 use crate::error::chain;
 use crate::launcher::lock;
@@ -116,7 +116,7 @@ fn without(mut response: http::Response, credential: &str) -> http::Response {
     http::Response { body: response.body.utf8_chunks().flat_map(clean).collect(), ..response }
 }
 
-impl Powers {
+impl Capabilities {
     /// Also gives the credential that is among them.
     pub(super) async fn headers(
         &self,

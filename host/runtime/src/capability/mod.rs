@@ -18,22 +18,22 @@ use crate::credentials::{Credentials, Pins};
 use crate::launcher::lock;
 use crate::plugin::Plugin;
 use crate::plugin::v1::imports::types;
-use crate::process::Forest;
-use crate::ssh::Login;
+use crate::process::ProcessTrees;
+use crate::ssh::SshLogin;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 /// What one plugin may do for one cluster.
-pub(crate) struct Powers {
+pub(crate) struct Capabilities {
     pub(crate) launcher: Launcher,
     pub(crate) plugin: String,
     pub(crate) cluster: ClusterName,
     pub(crate) grants: Grants,
     pub(crate) credentials: Credentials,
-    pub(crate) login: Login,
-    pub(crate) forest: Forest,
+    pub(crate) login: SshLogin,
+    pub(crate) forest: ProcessTrees,
     provider_secrets: BTreeSet<String>,
     clients: Arc<http::Clients>,
-    pub(crate) fault: Mutex<Option<Trap>>,
+    pub(crate) fault: Mutex<Option<InjectedFault>>,
 }
 
 /// What the conformance suite makes a plugin's requests and commands meet with.
@@ -47,21 +47,21 @@ pub(crate) enum Fault {
     LostReply,
 }
 
-pub(crate) struct Trap {
+pub(crate) struct InjectedFault {
     pub(crate) fault: Fault,
     /// How many that it applies to are let through first.
     pub(crate) spares: usize,
     pub(crate) struck: bool,
 }
 
-impl Powers {
+impl Capabilities {
     /// `given` are the credentials that the cluster file gave.
     pub(crate) fn new(
         launcher: &Launcher,
         plugin: &Plugin,
         cluster: &ClusterName,
         config: &serde_json::Value,
-        login: Login,
+        login: SshLogin,
         given: BTreeMap<String, Secret>,
         pins: Pins,
     ) -> Result<Arc<Self>> {
@@ -76,7 +76,7 @@ impl Powers {
             cluster: cluster.clone(),
             grants,
             credentials,
-            forest: Forest::new(launcher, &manifest.name, cluster),
+            forest: ProcessTrees::new(launcher, &manifest.name, cluster),
             provider_secrets: secrets_in(&config["provider"], "").into_iter().map(|(_, name)| name).collect(),
             clients: launcher.tenancy.as_ref().map(|tenancy| tenancy.clients.clone()).unwrap_or_default(),
             fault: Mutex::default(),
@@ -105,10 +105,10 @@ impl Powers {
 }
 
 /// What an import returns: the outer error ends the call, and the inner one is the plugin's to handle.
-type Answer<T> = wasmtime::Result<Result<T, types::Error>>;
+type ImportResult<T> = wasmtime::Result<Result<T, types::Error>>;
 
 /// A fault of this computer ends the call, so that no plugin takes it for a dead machine.
-fn answer<T>(result: Result<T>) -> Answer<T> {
+fn answer<T>(result: Result<T>) -> ImportResult<T> {
     match result {
         Err(error) if error.kind == ErrorKind::Local => Err(wasmtime::Error::new(error)),
         other => Ok(other.map_err(Error::into)),

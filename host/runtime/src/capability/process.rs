@@ -6,15 +6,15 @@ use std::sync::Arc;
 use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::names::slug;
 
-use super::{Answer, Powers, answer};
+use super::{Capabilities, ImportResult, answer};
 use crate::plugin::sandbox::Sandbox;
 use crate::plugin::v1::imports::process;
-use crate::process::Job;
+use crate::process::TreeCommand;
 use crate::process::api::{self, Api, free_ports};
 use crate::{Result, secrets};
 
 impl Sandbox {
-    fn trusted(&mut self, program: Option<&str>) -> Result<Arc<Powers>> {
+    fn trusted(&mut self, program: Option<&str>) -> Result<Arc<Capabilities>> {
         let powers = self.powers()?;
         powers.grants.permit_process(program)?;
         powers.launcher.env.check_runtime_dir()?;
@@ -22,37 +22,38 @@ impl Sandbox {
     }
 }
 
-impl Powers {
+impl Capabilities {
     /// A plugin can have only those secrets filled in that the file's `provider` section names.
-    fn job(&self, command: process::Command) -> Result<Job> {
+    fn job(&self, command: process::Command) -> Result<TreeCommand> {
         let lookup = |name: &str| self.provider_secrets.contains(name).then(|| self.launcher.secret(name))?;
         let expand = |(name, value): (String, String)| {
             Ok((name, expand_secrets(&value, Syntax::Text, lookup).map_err(|name| secrets::missing(&name))?))
         };
         let env = command.env.into_iter().map(expand).collect::<Result<_>>()?;
-        Ok(Job { program: command.program, args: command.args, env })
+        Ok(TreeCommand { program: command.program, args: command.args, env })
     }
 }
 
 impl process::Host for Sandbox {
-    async fn paths(&mut self) -> Answer<process::Directories> {
+    async fn paths(&mut self) -> ImportResult<process::Directories> {
         answer(self.trusted(None).map(|powers| process::Directories {
             cluster: powers.forest.directory.display().to_string(),
             cache: powers.launcher.env.dirs.cache.join("plugins").join(slug(&powers.plugin, 40)).display().to_string(),
         }))
     }
 
-    async fn which(&mut self, program: String) -> Answer<Option<String>> {
-        let found =
-            |powers: Arc<Powers>| Some(powers.launcher.env.which(&program)?.canonicalize().ok()?.display().to_string());
+    async fn which(&mut self, program: String) -> ImportResult<Option<String>> {
+        let found = |powers: Arc<Capabilities>| {
+            Some(powers.launcher.env.which(&program)?.canonicalize().ok()?.display().to_string())
+        };
         answer(self.trusted(Some(&program)).map(found))
     }
 
-    async fn free_ports(&mut self, count: u8) -> Answer<Vec<u16>> {
+    async fn free_ports(&mut self, count: u8) -> ImportResult<Vec<u16>> {
         answer(self.trusted(None).and_then(|_| free_ports(count.into())))
     }
 
-    async fn is_port_free(&mut self, port: u16) -> Answer<bool> {
+    async fn is_port_free(&mut self, port: u16) -> ImportResult<bool> {
         answer(self.trusted(None).map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()))
     }
 
@@ -62,7 +63,7 @@ impl process::Host for Sandbox {
         note: String,
         mut files: Vec<(String, String)>,
         command: Option<process::Command>,
-    ) -> Answer<()> {
+    ) -> ImportResult<()> {
         let spawn = async {
             let powers = self.trusted(command.as_ref().map(|command| command.program.as_str()))?;
             let job = command.map(|command| powers.job(command)).transpose()?;
@@ -74,12 +75,12 @@ impl process::Host for Sandbox {
         answer(spawn.await)
     }
 
-    async fn set_note(&mut self, name: String, note: String) -> Answer<()> {
+    async fn set_note(&mut self, name: String, note: String) -> ImportResult<()> {
         answer(self.trusted(None).and_then(|powers| powers.forest.tree(&name)?.set_note(&note)))
     }
 
-    async fn trees(&mut self) -> Answer<Vec<process::Tree>> {
-        let lower = |found: crate::process::Listed| process::Tree {
+    async fn trees(&mut self) -> ImportResult<Vec<process::Tree>> {
+        let lower = |found: crate::process::ListedTree| process::Tree {
             name: found.name,
             directory: found.home.display().to_string(),
             note: found.note,
@@ -90,7 +91,7 @@ impl process::Host for Sandbox {
         answer(self.trusted(None).and_then(|powers| Ok(powers.forest.list()?.into_iter().map(lower).collect())))
     }
 
-    async fn kill(&mut self, names: Vec<String>) -> Answer<()> {
+    async fn kill(&mut self, names: Vec<String>) -> ImportResult<()> {
         answer(async { self.trusted(None)?.forest.remove(&names).await }.await)
     }
 }

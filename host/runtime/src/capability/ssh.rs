@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use super::{Answer, Fault, Powers, answer};
+use super::{Capabilities, Fault, ImportResult, answer};
 use crate::node::Link;
 use crate::plugin::sandbox::Sandbox;
 use crate::plugin::v1::imports::{ssh, types};
@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result};
 
 const MAX_COMMANDS: usize = 10_000;
 
-impl Powers {
+impl Capabilities {
     async fn run(&self, command: ssh::Command) -> Result<ssh::Output> {
         self.grants.permit_ssh(Some(&command.host))?;
         if !is_address(&command.host) || command.args.iter().chain([&command.script]).any(|text| text.contains('\0')) {
@@ -47,7 +47,7 @@ impl ssh::Host for Sandbox {
         join_all(commands.into_iter().map(run)).await.into_iter().collect()
     }
 
-    async fn key_pair(&mut self, name: String) -> Answer<String> {
+    async fn key_pair(&mut self, name: String) -> ImportResult<String> {
         let public_half = async {
             let powers = self.powers()?;
             powers.grants.permit_ssh(None)?;

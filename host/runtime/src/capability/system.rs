@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use raylift_core::text::shorten;
 
-use super::{Answer, answer};
+use super::{ImportResult, answer};
 use crate::credentials::Description;
 use crate::plugin::label;
 use crate::plugin::sandbox::{MAX_RANDOM_BYTES, Sandbox};
@@ -51,7 +51,7 @@ impl system::Host for Sandbox {
         Ok(self.launcher.store.plugin_state(powers.cluster.as_str(), &powers.plugin, &key).unwrap_or_default())
     }
 
-    async fn set_state(&mut self, key: String, value: Option<String>) -> Answer<()> {
+    async fn set_state(&mut self, key: String, value: Option<String>) -> ImportResult<()> {
         answer(self.powers().and_then(|powers| {
             let fitted = self.launcher.store.set_plugin_state(
                 powers.cluster.as_str(),
@@ -68,7 +68,7 @@ impl system::Host for Sandbox {
 }
 
 impl credentials::Host for Sandbox {
-    async fn describe(&mut self, name: String) -> Answer<credentials::Description> {
+    async fn describe(&mut self, name: String) -> ImportResult<credentials::Description> {
         let describe = async {
             let powers = self.powers()?;
             let request = powers.grants.credential(&name)?;

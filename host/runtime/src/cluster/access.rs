@@ -6,9 +6,9 @@ use raylift_core::tags;
 use raylift_core::text::quoted;
 
 use super::head::running_ports;
-use super::observe::Look;
-use super::run::Run;
-use super::{Cluster, Node, UpOptions};
+use super::observe::ObserveOptions;
+use super::run::Reconciliation;
+use super::{Cluster, NodeHandle, UpOptions};
 use crate::node::processes::Stop;
 use crate::node::{Link, RunEnv};
 use crate::plugin::machine::Access;
@@ -25,8 +25,10 @@ pub enum Nodes {
 }
 
 impl Cluster {
-    pub async fn nodes(&self, which: &Nodes) -> Result<Vec<Node>> {
-        let view = self.observe(&Look { head_only: *which == Nodes::Head, skip_ray: true, ..Look::default() }).await?;
+    pub async fn nodes(&self, which: &Nodes) -> Result<Vec<NodeHandle>> {
+        let view = self
+            .observe(&ObserveOptions { head_only: *which == Nodes::Head, skip_ray: true, ..ObserveOptions::default() })
+            .await?;
         let (_, head) = view.head().ok_or_else(|| self.not_running())?;
         let ports = running_ports(self.config(), &head.machine);
         let mut nodes = Vec::new();
@@ -57,7 +59,7 @@ impl Cluster {
                         return Err(error);
                     }
                     self.launcher.warn(&error.message, error.hint.as_deref());
-                    nodes.push(Node {
+                    nodes.push(NodeHandle {
                         name,
                         head: node.head,
                         address,
@@ -78,7 +80,7 @@ impl Cluster {
                 }
                 let head_ip = head.machine.ip().filter(|_| self.is_local());
                 env.extend(head_ip.map(|ip| ("RAY_ADDRESS".into(), format!("{ip}:{}", ports.gcs))));
-                nodes.push(Node {
+                nodes.push(NodeHandle {
                     name,
                     head: node.head,
                     address,
@@ -98,20 +100,20 @@ impl Cluster {
         }
     }
 
-    pub async fn node(&self, which: &Nodes) -> Result<Node> {
+    pub async fn node(&self, which: &Nodes) -> Result<NodeHandle> {
         let none = || Error::new(ErrorKind::NotFound, format!("cluster `{}` has no such node", self.name()));
         self.nodes(which).await?.into_iter().next().ok_or_else(none)
     }
 
     /// Stops Ray on a worker, or with `hard` terminates its machine.
-    pub async fn kill(&self, node: &Node, hard: bool, adopt: bool) -> Result<()> {
+    pub async fn kill(&self, node: &NodeHandle, hard: bool, adopt: bool) -> Result<()> {
         let (found, host) = node.found.as_ref().ok_or_else(|| node.unavailable())?;
         if let Some(owner) = found.machine.tag(tags::CREATOR).filter(|creator| !adopt && *creator != self.creator()) {
             return Err(Error::new(ErrorKind::Conflict, format!("cluster `{}` was made by `{owner}`", self.name()))
                 .hint("allow it with `--adopt`"));
         }
         if hard {
-            let run = Run::new(self, self.desired(Goal::Down, ""), UpOptions::default(), Default::default());
+            let run = Reconciliation::new(self, self.desired(Goal::Down, ""), UpOptions::default(), Default::default());
             return run.terminate(std::slice::from_ref(found)).await.into_iter().collect();
         }
         node.shell()?.stop(Stop::Node, &found.ray_identity(*host), RunEnv::Container).await

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Cluster;
 use super::approval::conflict;
-use super::observe::{Found, Look, View};
+use super::observe::{LocatedMachine, ObserveOptions, View};
 use crate::Result;
 use crate::node::Shell;
 use crate::node::processes::RunningCommand;
@@ -20,7 +20,7 @@ const SETTLES_WITHIN: Duration = Duration::from_secs(3);
 
 /// The work that keeps a cluster from being removed, where the user did not ask for `down` itself.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub enum Spare {
+pub enum ProtectedWork {
     #[default]
     Nothing,
     /// Any job or command. A Ray that cannot be asked may have some.
@@ -48,7 +48,7 @@ async fn ask(shell: &Shell) -> Result<Vec<RunningCommand>> {
     shell.running_commands().await
 }
 
-pub(super) async fn commands_on<'a>(machines: impl IntoIterator<Item = &'a Found>) -> Commands {
+pub(super) async fn commands_on<'a>(machines: impl IntoIterator<Item = &'a LocatedMachine>) -> Commands {
     let (mut shells, mut is_alive) = (Vec::new(), Vec::new());
     for found in machines.into_iter().filter(|found| found.machine.state == MachineState::Running) {
         shells.extend((0..found.machine.hosts.len()).filter_map(|host| found.shell(host)));
@@ -75,21 +75,21 @@ impl View {
 }
 
 impl Cluster {
-    async fn other_work(&self, spare: &Spare) -> Result<Vec<String>> {
+    async fn other_work(&self, spare: &ProtectedWork) -> Result<Vec<String>> {
         let (jobs, commands) = if self.is_managed() {
             let (cluster, seen) = self.locate().await?;
             (cluster.list_running_jobs(&seen).await, Commands::default())
         } else {
-            let view = self.observe(&Look::default()).await?;
+            let view = self.observe(&ObserveOptions::default()).await?;
             let machines: Vec<_> = view.machines.values().collect();
             tokio::join!(view.running_jobs(), commands_on(machines))
         };
         let jobs = match spare {
-            Spare::WorkOtherThan(own) => Ok(jobs.into_iter().flatten().filter(|job| job != own).collect()),
+            ProtectedWork::WorkOtherThan(own) => Ok(jobs.into_iter().flatten().filter(|job| job != own).collect()),
             _ => jobs,
         };
         let unknown =
-            (commands.is_incomplete && *spare == Spare::AnyWork).then(|| "(a node does not answer)".to_owned());
+            (commands.is_incomplete && *spare == ProtectedWork::AnyWork).then(|| "(a node does not answer)".to_owned());
         Ok(self.work_lines(jobs, commands.running).into_iter().chain(unknown).collect())
     }
 
@@ -102,9 +102,9 @@ impl Cluster {
     }
 
     /// Fails with a conflict where the cluster has work that is to be spared.
-    pub(super) async fn require_idle(&self, spare: &Spare) -> Result<()> {
+    pub(super) async fn require_idle(&self, spare: &ProtectedWork) -> Result<()> {
         let deadline = Instant::now() + SETTLES_WITHIN;
-        while *spare != Spare::Nothing
+        while *spare != ProtectedWork::Nothing
             && let work @ [_, ..] = &self.other_work(spare).await?[..]
         {
             if Instant::now() > deadline {

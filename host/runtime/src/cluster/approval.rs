@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::cost;
 use raylift_core::hash::digest;
-use raylift_core::plan::{Action, Goal, MachineState, Plan, Presence, Restart, Role, Step, Work};
+use raylift_core::plan::{Action, Goal, MachineState, NodeRole, Plan, Presence, Restart, Step, Work};
 use raylift_core::scale::ACCELERATORS;
 use raylift_core::tags;
 use raylift_core::text::{count, quoted, shorten};
@@ -14,9 +14,9 @@ use serde_json::json;
 
 use super::Cluster;
 use super::activity::commands_on;
-use super::observe::{Found, View};
+use super::observe::{LocatedMachine, View};
 use super::question::{Question, ask};
-use super::run::Run;
+use super::run::Reconciliation;
 use crate::event::{Estimate, Event, Proposal};
 use crate::launcher::lock;
 use crate::node::transfer::Transfer;
@@ -84,7 +84,7 @@ impl Cluster {
     }
 }
 
-impl Run {
+impl Reconciliation {
     /// The same for every user of one file.
     pub(super) fn digest(&self) -> String {
         let roles = self
@@ -163,7 +163,7 @@ impl Run {
             (Some(launcher), Some(creator)) if !launcher.starts_with(creator) => {
                 Some(format!("{launcher} as {creator}"))
             }
-            (None, None) if view.machines.values().any(Found::is_from_ray) => Some("`ray up`".to_owned()),
+            (None, None) if view.machines.values().any(LocatedMachine::is_from_ray) => Some("`ray up`".to_owned()),
             (launcher, creator) => launcher.or(creator).map(str::to_owned),
         };
         let clean = |text: &str| shorten(&self.cluster.launcher.clean(text), 2000);
@@ -198,7 +198,7 @@ impl Run {
         let (cluster, desired) = (&self.cluster, &self.desired);
         let options = &cluster.config().raylift;
         let billed = cluster.site.manifest().billed || options.prices().is_some();
-        let has_one = |role: &&Role| {
+        let has_one = |role: &&NodeRole| {
             role.offer
                 .computers
                 .iter()
@@ -237,7 +237,7 @@ impl Approval {
     /// way that was not agreed. `open` are the steps that are about to start.
     pub(super) async fn require(
         &mut self,
-        run: &Run,
+        run: &Reconciliation,
         plan: &Plan,
         open: &[&Step],
         view: &View,
@@ -309,7 +309,7 @@ impl Approval {
             return Ok(());
         }
         let text = match run.desired.goal {
-            Goal::Up { .. } | Goal::Keep => "Apply this plan?".to_owned(),
+            Goal::Up { .. } | Goal::Autoscale => "Apply this plan?".to_owned(),
             Goal::Shrink { .. } => format!("Remove these workers of cluster `{}`?", cluster.name()),
             Goal::Stop => format!("Stop cluster `{}`?", cluster.name()),
             Goal::Down => format!("Remove cluster `{}`?", cluster.name()),

@@ -9,7 +9,7 @@ use crate::node::Shell;
 
 /// What a worker needs to join the head.
 #[derive(Clone)]
-pub(super) struct Meeting {
+pub(super) struct JoinInfo {
     pub(super) ip: String,
     pub(super) port: u16,
     pub(super) token: Option<Secret>,
@@ -17,19 +17,19 @@ pub(super) struct Meeting {
 
 /// How far the other nodes have got.
 #[derive(Clone, Default)]
-pub(super) struct Board {
+pub(super) struct SetupProgress {
     pub(super) head_ip: Option<String>,
     /// Once the head is set up, so that files can be copied from it.
     pub(super) head_shell: Option<Shell>,
     /// Once its Ray runs.
-    pub(super) meeting: Option<Meeting>,
+    pub(super) meeting: Option<JoinInfo>,
     pub(super) head_failed: bool,
     /// The computers whose setup has ended, well or badly.
     pub(super) past_setup: HashSet<String>,
 }
 
 /// Tells those that share a home with these computers to go on, however their setup ends.
-pub(super) struct PastSetup<'a>(pub(super) &'a watch::Sender<Board>, pub(super) Vec<String>);
+pub(super) struct PastSetup<'a>(pub(super) &'a watch::Sender<SetupProgress>, pub(super) Vec<String>);
 
 impl Drop for PastSetup<'_> {
     fn drop(&mut self) {

@@ -3,14 +3,14 @@
 use futures_util::future::try_join_all;
 use raylift_core::hash::sha256_hex;
 use raylift_core::plan::{Action, MachineState, Plan, Step};
-use raylift_core::stamps::Stamps;
+use raylift_core::stamps::StepDigests;
 use raylift_core::text::{quoted, shorten};
 
 use super::approval::conflict;
-use super::head::Applied;
+use super::head::AppliedConfig;
 use super::observe::View;
-use super::run::{Run, Scan};
-use super::{Cluster, Sent};
+use super::run::{MountScan, Reconciliation};
+use super::{Cluster, ClusterFile};
 use crate::node::mounts::Mount;
 use crate::node::transfer::{Transfer, history};
 use crate::{Error, Launcher, Result};
@@ -19,7 +19,7 @@ const OVERWRITE: &str = "get their version, or replace it with `--overwrite`";
 
 impl Launcher {
     /// A server has one record for all members, so only the client knows which mounts its user has seen.
-    pub fn check_uploads_are_current(&self, name: &str, file: &Sent) -> Result<()> {
+    pub fn check_uploads_are_current(&self, name: &str, file: &ClusterFile) -> Result<()> {
         let record = self.store.record(name)?.filter(|record| !record.removed);
         let Some((record, known)) = record.zip(file.earlier_uploads.as_ref()) else { return Ok(()) };
         let is_replaced = |(typed, digest): &(&String, &String)| {
@@ -60,7 +60,7 @@ impl Cluster {
     }
 
     /// Fails where an upload would put back files that someone else has changed.
-    pub(super) async fn check_files_are_current(&self, view: &View, scan: &Scan) -> Result<()> {
+    pub(super) async fn check_files_are_current(&self, view: &View, scan: &MountScan) -> Result<()> {
         let (Some(applied), Some(shell)) = (&view.head_files.applied, view.head_shell()) else { return Ok(()) };
         let (is_own, by) = match &applied.synced {
             Some(synced) => (synced.by == self.client_id(), synced.by.rsplit_once(' ').unwrap_or_default().0),
@@ -87,7 +87,7 @@ impl Cluster {
     }
 
     /// Version 0.1 kept no upload records. They can be made up for a node whose tag says that it was sent these files.
-    pub(super) async fn record_earlier_upload(&self, view: &View, scan: &Scan) -> Result<()> {
+    pub(super) async fn record_earlier_upload(&self, view: &View, scan: &MountScan) -> Result<()> {
         if view.head_files.applied.as_ref().is_some_and(|applied| applied.synced.is_some()) {
             return Ok(());
         }
@@ -116,22 +116,22 @@ impl Cluster {
         !self.is_hosted() && mounts.iter().any(is_unknown)
     }
 
-    pub(super) fn remember_upload(&self, scan: &Scan) {
+    pub(super) fn remember_upload(&self, scan: &MountScan) {
         for mount in scan.mounts.iter().filter(|_| !self.is_hosted()) {
             history::set_uploaded(&self.launcher.env.dirs, &self.slug(), mount, &scan.digest);
         }
     }
 }
 
-impl Run {
+impl Reconciliation {
     /// Whether a step replaces something that an earlier `up` has finished.
     fn undoes(&self, step: &Step, view: &View) -> bool {
         let Some((node, _)) = step.id.as_ref().and_then(|id| view.node(id)) else { return false };
         // After an `rsync-up`, the tag for the files is outdated.
         let has_files = self.cluster.has_files(view, &self.scan().digest);
-        let parts = |stamps: &Stamps| {
+        let parts = |stamps: &StepDigests| {
             let files = if has_files { String::new() } else { stamps.files.clone() };
-            Stamps { files, ..stamps.clone() }.to_tags().into_values()
+            StepDigests { files, ..stamps.clone() }.to_tags().into_values()
         };
         let mut pairs = parts(&node.applied).zip(parts(&self.role(step).stamps));
         let is_finished = !node.applied.start.is_empty();
@@ -145,7 +145,7 @@ impl Run {
         let Some(applied) = view.head_files.applied.as_ref().filter(|_| !self.options.overwrite && !adopts) else {
             return Ok(());
         };
-        let refuse = |applied: &Applied, what: &str| -> Error {
+        let refuse = |applied: &AppliedConfig, what: &str| -> Error {
             let by = shorten(&cluster.launcher.clean(&applied.by), 100);
             conflict(format!("{by} has {what}"), "get their file, or undo their change with `--overwrite`")
         };

@@ -23,17 +23,17 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use self::waits::Waits;
 use super::approval::Approval;
-use super::board::Board;
+use super::board::SetupProgress;
 use super::create::may_yet_arrive;
 use super::failures::Failures;
-use super::lock::Lock;
+use super::lock::ClusterLock;
 use super::memory::is_only_asked_for;
-use super::observe::{Look, View};
-use super::run::Run;
-use super::site::Site;
+use super::observe::{ObserveOptions, View};
+use super::run::Reconciliation;
+use super::site::Location;
 use crate::backoff::Backoff;
 use crate::event::Phase;
-use crate::hosting::Claim;
+use crate::hosting::Reservation;
 use crate::launcher::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -71,21 +71,21 @@ fn key(step: &Step) -> String {
 }
 
 pub(super) struct Converge {
-    run: Arc<Run>,
-    pub(super) elsewhere: Vec<Arc<Site>>,
+    run: Arc<Reconciliation>,
+    pub(super) elsewhere: Vec<Arc<Location>>,
     /// Why a place in this computer's record cannot be searched. The others are, before the run fails with it.
     pub(super) unsearched: Option<Error>,
     /// The places that the head lists, and that cannot be searched from here.
     out_of_reach: HashSet<String>,
     approval: Approval,
-    pub(super) lock: Lock,
+    pub(super) lock: ClusterLock,
     /// Someone is waiting for the lock, so no new step starts.
     pub(super) yielding: bool,
     /// The mounts cannot be read, so no node can be set up.
     pub(super) lacks_files: bool,
     /// The limit that keeps the controller from adding a machine.
     pub(super) held_back: Option<String>,
-    claim: Option<Claim>,
+    claim: Option<Reservation>,
     /// The controller's failed steps. Unlike `failures`, they are tried again.
     pub(super) setbacks: Vec<(Step, Error)>,
     /// By key and verb, until when a step must not start.
@@ -94,7 +94,7 @@ pub(super) struct Converge {
     paused_controller: bool,
     /// It has been armed or ended, under the lock.
     told_controller: bool,
-    board: watch::Sender<Board>,
+    board: watch::Sender<SetupProgress>,
     tasks: JoinSet<Vec<(Step, Result<()>)>>,
     /// By key.
     busy: HashMap<String, (Step, AbortHandle)>,
@@ -109,12 +109,12 @@ pub(super) struct Converge {
 }
 
 /// A list costs little on this computer.
-fn polling(run: &Run) -> Backoff {
+fn polling(run: &Reconciliation) -> Backoff {
     Backoff::new(Duration::from_millis(30), Duration::from_millis(if run.cluster.is_local() { 250 } else { 2000 }))
 }
 
 impl Converge {
-    pub(super) fn new(run: Arc<Run>, elsewhere: Vec<Arc<Site>>) -> Self {
+    pub(super) fn new(run: Arc<Reconciliation>, elsewhere: Vec<Arc<Location>>) -> Self {
         Self {
             backoff: polling(&run),
             run,
@@ -122,7 +122,7 @@ impl Converge {
             unsearched: None,
             out_of_reach: HashSet::new(),
             approval: Approval::default(),
-            lock: Lock::None,
+            lock: ClusterLock::None,
             yielding: false,
             held_back: None,
             claim: None,
@@ -166,7 +166,7 @@ impl Converge {
         loop {
             // Once a removal is under way, Ray has nothing more to tell.
             let skip_ray = matches!(run.desired.goal, Goal::Down | Goal::Stop) && !self.tries.is_empty();
-            let look = Look {
+            let look = ObserveOptions {
                 elsewhere: &self.elsewhere,
                 memory: Some(&run.memory),
                 skip_ray,

@@ -10,9 +10,9 @@ use raylift_core::transfer::FileChange;
 use serde::Serialize;
 
 use super::head::Synced;
-use super::observe::{Look, View};
-use super::run::Scan;
-use super::{Cluster, Node, Nodes};
+use super::observe::{ObserveOptions, View};
+use super::run::MountScan;
+use super::{Cluster, NodeHandle, Nodes};
 use crate::node::Shell;
 use crate::node::mounts::{self, Mount};
 use crate::node::transfer::{Downloaded, Transfer, UploadOptions};
@@ -110,16 +110,17 @@ impl Cluster {
 
     /// Copies every mount. With `overwrite` it also replaces the nodes' own edits and a colleague's upload.
     pub async fn upload_mounts(&self, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
-        let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
+        let view =
+            self.observe(&ObserveOptions { head_only: true, skip_ray: true, ..ObserveOptions::default() }).await?;
         self.sync(&view, &self.scan().await?, which, overwrite).await
     }
 
-    pub(super) async fn sync(&self, view: &View, scan: &Scan, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
+    pub(super) async fn sync(&self, view: &View, scan: &MountScan, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
         let no_way = || Error::new(ErrorKind::Usage, format!("`{}` gives no way to copy files", self.provider()));
         let head = self.running_head(view)?.shell(0).ok_or_else(no_way)?;
         let leases = self.site.manifest().reach == Reach::Ssh;
         let _lock = if leases { self.lease(&head).await? } else { self.lock_locally().await? };
-        let view = self.observe(&Look::default()).await?;
+        let view = self.observe(&ObserveOptions::default()).await?;
         if !overwrite {
             self.check_files_are_current(&view, scan).await?;
         }
@@ -149,7 +150,7 @@ impl Cluster {
         Ok(uploaded)
     }
 
-    pub(super) async fn update_pristine_copies(&self, head: &Shell, scan: &Scan) -> Result<()> {
+    pub(super) async fn update_pristine_copies(&self, head: &Shell, scan: &MountScan) -> Result<()> {
         for mount in scan.mounts.iter().filter(|_| self.keeps_pristine_copies()) {
             self.transfer(head).update_pristine_copy(mount).await?;
         }
@@ -159,14 +160,14 @@ impl Cluster {
     /// Without a record, a download would take every local file that differs for an edit.
     async fn record_before_download(&self) -> Result<()> {
         if self.mounts().is_ok_and(|mounts| self.may_lack_records(&mounts)) {
-            let view = self.observe(&Look::default()).await?;
+            let view = self.observe(&ObserveOptions::default()).await?;
             self.record_earlier_upload(&view, &self.scan().await?).await?;
         }
         Ok(())
     }
 
     /// Copies every mount back to its source.
-    pub async fn download_mounts(&self, node: &Node, overwrite: bool) -> Result<Downloaded> {
+    pub async fn download_mounts(&self, node: &NodeHandle, overwrite: bool) -> Result<Downloaded> {
         self.launcher.tolerate(self.record_before_download().await);
         let mut all = Downloaded::default();
         for mount in self.mounts()? {
@@ -179,13 +180,13 @@ impl Cluster {
     /// With `gathers`, each node gets a directory of its name under `local`, and only one needs to have the path.
     pub async fn download_path(
         &self,
-        nodes: &[Node],
+        nodes: &[NodeHandle],
         (remote, local): (&str, &str),
         gathers: bool,
         overwrite: bool,
     ) -> Result<Downloaded> {
         self.launcher.tolerate(self.record_before_download().await);
-        let download = async |node: &Node| {
+        let download = async |node: &NodeHandle| {
             let own = if gathers { format!("{local}/{}/", node.name.replace('/', "_")) } else { local.to_owned() };
             let downloaded = self.transfer(node.shell()?).download_path(remote, &own, overwrite).await;
             downloaded.map_err(|error| error.context(format!("node `{}`", node.name)))

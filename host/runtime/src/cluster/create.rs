@@ -7,14 +7,14 @@ use raylift_core::config::fill_in;
 use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
 use raylift_core::hash::ray_launch_hash;
 use raylift_core::names::unit_name;
-use raylift_core::plan::{Action, Role, Step, Touched};
+use raylift_core::plan::{Action, NodeRole, Step, Touched};
 use raylift_core::shell::exports;
 use raylift_core::tags::{self, Tags};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::board::Meeting;
-use super::run::Run;
+use super::board::JoinInfo;
+use super::run::Reconciliation;
 use crate::launcher::lock;
 use crate::plugin::machine::Unit;
 use crate::{Error, ErrorKind, Result, files, secrets};
@@ -27,8 +27,8 @@ pub(super) fn uuid() -> String {
     format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
 }
 
-impl Run {
-    pub(super) fn role(&self, step: &Step) -> &Role {
+impl Reconciliation {
+    pub(super) fn role(&self, step: &Step) -> &NodeRole {
         let worker = self.desired.workers.iter().find(|role| !step.head && role.node_type == step.node_type);
         worker.unwrap_or(&self.desired.head)
     }
@@ -53,7 +53,7 @@ impl Run {
     }
 
     /// All of a node's set-up as one script, for a machine that the host cannot reach.
-    fn boot_script(&self, step: &Step, meeting: Option<&Meeting>) -> Result<String> {
+    fn boot_script(&self, step: &Step, meeting: Option<&JoinInfo>) -> Result<String> {
         let cluster = &self.cluster;
         let recipe = cluster.config().recipe(step.head, &step.node_type);
         let mut env = self.start_env(step, &recipe, None, meeting.filter(|_| !step.head));
@@ -72,7 +72,7 @@ impl Run {
         Ok(script)
     }
 
-    pub(super) fn unit(&self, step: &Step, cluster_id: &str, meeting: Option<&Meeting>) -> Result<Unit> {
+    pub(super) fn unit(&self, step: &Step, cluster_id: &str, meeting: Option<&JoinInfo>) -> Result<Unit> {
         let (cluster, role) = (&self.cluster, self.role(step));
         let (config, spec) = (cluster.config(), &cluster.site.spec);
         let mut node_config = Value::Object(config.available_node_types[&step.node_type].node_config.clone());
@@ -152,7 +152,7 @@ impl Run {
         &self,
         steps: &[Step],
         cluster_id: &str,
-        meeting: Option<&Meeting>,
+        meeting: Option<&JoinInfo>,
     ) -> Result<Vec<Result<String>>> {
         let unit =
             |step: &Step| Ok(Unit { zone: self.zone(&step.node_type, &[]), ..self.unit(step, cluster_id, meeting)? });

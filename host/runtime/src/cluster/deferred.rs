@@ -8,7 +8,7 @@ use std::time::Duration;
 use raylift_core::text::{shorten, span};
 use tokio::time::sleep;
 
-use super::{Cluster, DownOptions, Exec, Node, Nodes, Spare};
+use super::{Cluster, DownOptions, Exec, NodeHandle, Nodes, ProtectedWork};
 use crate::node::Shell;
 use crate::{ErrorKind, Result};
 
@@ -45,7 +45,7 @@ impl Cluster {
     }
 
     /// Says whether the command has come to its end. It returns false once the request has lapsed.
-    async fn await_command(&self, head: &Shell, node: &Node, exec: &Exec, id: &str) -> Result<bool> {
+    async fn await_command(&self, head: &Shell, node: &NodeHandle, exec: &Exec, id: &str) -> Result<bool> {
         let mut misses = 0;
         while misses < MISSES_UNTIL_LOST && renew(head, id).await? {
             if node.shell()?.running_commands().await?.iter().any(|command| command.id == id) {
@@ -72,7 +72,10 @@ impl Cluster {
                     node => self.await_command(&head, &node?, exec, id).await?,
                 };
                 if has_ended && renew(&head, id).await? {
-                    return self.down(&DownOptions { spare: Spare::AnyWork, ..DownOptions::default() }).await.map(drop);
+                    return self
+                        .down(&DownOptions { spare: ProtectedWork::AnyWork, ..DownOptions::default() })
+                        .await
+                        .map(drop);
                 }
                 head.state_script(r#"rm -f "$deferred/$1""#, &[id], b"").await.map(drop)
             };

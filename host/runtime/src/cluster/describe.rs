@@ -3,18 +3,18 @@
 use raylift_core::config::{Sections, editor_schema};
 use serde_json::{Value, json};
 
-use super::load::Checked;
-use super::{Open, Purpose, Source};
+use super::load::CheckedFile;
+use super::{ClusterSource, OpenOptions, Purpose};
 use crate::plugin::v1::Guest;
 use crate::{Launcher, Result};
 
 impl Launcher {
     /// A cluster file that means the same as `source`. A file is read offline, unless the purpose is a
     /// launch: then the provider makes what it must, and the file names the SSH key.
-    pub async fn full_file(&self, source: &Source, open: &Open) -> Result<Value> {
-        if open.purpose == Purpose::Use && !matches!(source, Source::Name(_)) {
-            let quiet = Open { overrides: open.overrides.clone(), ..Open::default() };
-            let Checked { config, plugin, needs_name, .. } = self.checked(source, &quiet).await?;
+    pub async fn full_file(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Value> {
+        if open.purpose == Purpose::Use && !matches!(source, ClusterSource::Name(_)) {
+            let quiet = OpenOptions { overrides: open.overrides.clone(), ..OpenOptions::default() };
+            let CheckedFile { config, plugin, needs_name, .. } = self.checked(source, &quiet).await?;
             let mut file = config.as_file(plugin.is_managed());
             file.as_object_mut()
                 .into_iter()

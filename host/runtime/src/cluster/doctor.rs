@@ -9,9 +9,9 @@ use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
 use super::Cluster;
-use super::observe::Look;
+use super::observe::ObserveOptions;
 use crate::node::{Link, RunEnv, Shell, scripts};
-use crate::plugin::managed::Motive;
+use crate::plugin::managed::ObservePurpose;
 use crate::ray::OLDEST_SUPPORTED;
 use crate::{Error, ErrorKind, Result};
 
@@ -107,12 +107,12 @@ impl Cluster {
             checks.push(Check::of(&format!("credential `{name}`"), found.await));
         }
         if self.is_managed() {
-            let found = self.site.provider.observe(Motive::Plan, false).await;
+            let found = self.site.provider.observe(ObservePurpose::Plan, false).await;
             let fits = format!("{} has all that the file names", self.site.spec.location);
             checks.push(Check::of("provider", found.map(|_| fits)));
             return checks;
         }
-        let view = self.observe(&Look { skip_ray: true, ..Look::default() }).await;
+        let view = self.observe(&ObserveOptions { skip_ray: true, ..ObserveOptions::default() }).await;
         let listed = view.as_ref().map_err(Error::clone).and_then(|view| {
             let failures: Option<Vec<_>> = view.machines.values().map(|found| found.machine.failure.as_ref()).collect();
             // A list in which nothing answered shows nothing. One of workers alone leaves out a free host, which did.

@@ -5,7 +5,7 @@ use std::io::{Seek, Write};
 use futures_util::future::join_all;
 use tokio::io::AsyncWriteExt;
 
-use super::Node;
+use super::NodeHandle;
 use crate::node::{RunEnv, scripts};
 use crate::{Error, ErrorKind, Launcher, Result};
 
@@ -51,7 +51,7 @@ pub async fn dump_this_computer(launcher: &Launcher, parts: DumpParts) -> Result
     if status.success() { Ok(file) } else { Err(failed()) }
 }
 
-async fn dump_node(node: &Node, parts: DumpParts) -> Result<std::fs::File> {
+async fn dump_node(node: &NodeHandle, parts: DumpParts) -> Result<std::fs::File> {
     let mut session = node.shell()?.session_in_login_shell(scripts::DUMP, &parts.names(), RunEnv::Auto).await?;
     let mut file = tokio::fs::File::from_std(tempfile::tempfile()?);
     tokio::io::copy_buf(&mut session.output, &mut file).await?;
@@ -63,7 +63,7 @@ async fn dump_node(node: &Node, parts: DumpParts) -> Result<std::fs::File> {
 /// A node that fails is left out with a warning.
 pub async fn write_dump(
     launcher: &Launcher,
-    nodes: &[Node],
+    nodes: &[NodeHandle],
     this_computer: bool,
     parts: DumpParts,
     to: impl Write,

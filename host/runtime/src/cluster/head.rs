@@ -17,12 +17,12 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::Cluster;
-use super::controller::{self, Sighting};
+use super::controller::{self, ControllerProbe};
 use crate::capability::http::resolve;
 use crate::node::{Link, Session, Shell, docker, scripts};
 use crate::plugin::machine::{Machine, Route};
 use crate::ray::{Gcs, Stream};
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Result, files};
 
 const FORMAT: u32 = 1;
@@ -30,7 +30,7 @@ const FORMAT: u32 = 1;
 /// What was last applied to the cluster, from whichever computer.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Applied {
+pub(super) struct AppliedConfig {
     format: u32,
     pub(super) generation: u32,
     /// Of the desired state, so it is the same for every user of one file.
@@ -42,7 +42,7 @@ pub(super) struct Applied {
     /// The computer whose controller is in charge, where that is not the head.
     pub(super) controller: String,
     /// Where the cluster may have machines. The last is the applied one.
-    pub(super) places: Vec<Place>,
+    pub(super) places: Vec<AppliedLocation>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -53,17 +53,17 @@ pub(super) struct Synced {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct AppliedLocation {
     pub(super) location: String,
     pub(super) config: Value,
 }
 
-impl Applied {
+impl AppliedConfig {
     /// The one that follows this.
-    pub(super) fn next(&self, generation: u32, digest: &str, cluster: &Cluster, specs: &[&Spec]) -> Self {
+    pub(super) fn next(&self, generation: u32, digest: &str, cluster: &Cluster, specs: &[&ClusterSpec]) -> Self {
         let places = specs
             .iter()
-            .map(|spec| Place { location: spec.location.clone(), config: spec.config.json().clone() })
+            .map(|spec| AppliedLocation { location: spec.location.clone(), config: spec.config.json().clone() })
             .collect();
         Self {
             format: FORMAT,
@@ -103,10 +103,10 @@ impl Applied {
 #[derive(Clone, Default)]
 pub(super) struct HeadFiles {
     pub(super) token: Option<Secret>,
-    pub(super) applied: Option<Applied>,
+    pub(super) applied: Option<AppliedConfig>,
     /// What `ray up` applied, for a cluster that it started.
     pub(super) from_ray: Option<Value>,
-    pub(super) controller: Sighting,
+    pub(super) controller: ControllerProbe,
     /// What is to happen once a command has ended, in words.
     pub(super) deferred: Vec<String>,
 }
@@ -169,7 +169,7 @@ impl Cluster {
         let from_ray = lines.next().and_then(|line| serde_json::from_str::<Value>(line).ok());
         let from_ray = from_ray.filter(|config| config["provider"]["type"] != "readonly");
         let deferred = lines.clone().filter_map(super::deferred::describe).collect();
-        Ok(HeadFiles { token, applied, from_ray, deferred, controller: Sighting::parse(lines) })
+        Ok(HeadFiles { token, applied, from_ray, deferred, controller: ControllerProbe::parse(lines) })
     }
 
     /// None means for certain that nothing listens on the port.

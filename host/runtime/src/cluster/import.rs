@@ -4,7 +4,7 @@ use raylift_core::text::{map_texts, quoted};
 use raylift_core::yaml;
 use serde_json::{Value, json};
 
-use super::{Imported, Source};
+use super::{ClusterSource, Imported};
 use crate::{Error, ErrorKind, Launcher, Result};
 
 impl Launcher {
@@ -19,7 +19,7 @@ impl Launcher {
     }
 
     /// From a file of the platform's objects. It asks the platform nothing.
-    pub async fn import_manifest(&self, provider: Option<&str>, source: &Source) -> Result<Imported> {
+    pub async fn import_manifest(&self, provider: Option<&str>, source: &ClusterSource) -> Result<Imported> {
         let objects = yaml::documents(&self.read(source).await?)
             .map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", source.label())))?;
         self.provider(&self.importer(provider)?, &json!({}))?.guest.import_objects(objects).await

@@ -6,10 +6,10 @@ use raylift_core::config::controller::Autoscaler;
 use raylift_core::plan::{Desired, Goal};
 
 use super::converge::{Converge, Outcome};
-use super::run::{Run, Scan};
+use super::run::{MountScan, Reconciliation};
 use super::strays::Strays;
-use super::{Cluster, Confirm, DownOptions, Open, Purpose, Removal, Summary, UpOptions, prepare};
-use crate::spec::Spec;
+use super::{Cluster, Confirm, DownOptions, OpenOptions, Purpose, Removal, Summary, UpOptions, prepare};
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Result, files, ssh};
 
 pub(super) const MAY_BE_RUNNING: &str = "some of the cluster may still be running";
@@ -33,7 +33,7 @@ impl Cluster {
     pub async fn up(&self, options: &UpOptions) -> Result<Summary> {
         self.refuse_namesake().await?;
         if let Some(gone) = self.namesake.as_ref().filter(|_| !options.dry_run) {
-            let gone = self.launcher.open_recorded(Spec::clone(gone)).await?;
+            let gone = self.launcher.open_recorded(ClusterSpec::clone(gone)).await?;
             gone.dismiss_here().await.and_then(|()| gone.forget())?;
             return Self { namesake: None, ..self.clone() }.launch(options).await;
         }
@@ -79,14 +79,14 @@ impl Cluster {
         } else if !self.site.spec.is_volatile() {
             return Ok(None);
         }
-        let open = Open { purpose, confirm, no_config_cache: true, ..Open::default() };
+        let open = OpenOptions { purpose, confirm, no_config_cache: true, ..OpenOptions::default() };
         let (site, cache_entry) =
             prepare::prepare(&self.launcher, self.site.spec.clone(), self.site.given.clone(), &open).await?;
         Ok(Some(Self { site: Arc::new(site), cache_entry, ..self.clone() }))
     }
 
     /// What was last applied from this computer. A record of this name may be of a cluster on another provider.
-    pub(super) fn recorded(&self) -> Option<Spec> {
+    pub(super) fn recorded(&self) -> Option<ClusterSpec> {
         let record = self.launcher.store.record(self.name().as_str()).ok().flatten();
         record
             .filter(|record| record.spec.plugin == self.provider() && !record.removed && self.namesake.is_none())
@@ -103,7 +103,9 @@ impl Cluster {
         let no_wait = options.no_wait && !controller_creates;
         let desired = Desired { no_wait, controller_creates, ..self.desired(goal, &scan.digest) };
         let elsewhere = self.recorded_sites(true, false)?;
-        Ok(self.while_in_use(Converge::new(Run::new(self, desired, options, scan), elsewhere).finish()).await)
+        Ok(self
+            .while_in_use(Converge::new(Reconciliation::new(self, desired, options, scan), elsewhere).finish())
+            .await)
     }
 
     /// The loop for a goal that only takes away.
@@ -124,7 +126,8 @@ impl Cluster {
                 Err(error) => self.launcher.warn(&error.message, None),
             }
         }
-        let mut converge = Converge::new(Run::new(self, self.desired(goal, ""), leave, Scan::default()), elsewhere);
+        let mut converge =
+            Converge::new(Reconciliation::new(self, self.desired(goal, ""), leave, MountScan::default()), elsewhere);
         converge.unsearched = unsearched;
         converge
     }

@@ -11,12 +11,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::capability::Powers;
+use crate::capability::Capabilities;
 use crate::plugin::Plugin;
 use crate::plugin::machine::Discovered;
 use crate::plugin::provider::Provider;
 use crate::plugin::v1::Guest;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -35,8 +35,8 @@ pub struct Listing {
 }
 
 impl Launcher {
-    async fn listings(&self, specs: Vec<Spec>) -> Vec<Listing> {
-        let listing = |spec: Spec| async move {
+    async fn listings(&self, specs: Vec<ClusterSpec>) -> Vec<Listing> {
+        let listing = |spec: ClusterSpec| async move {
             let (name, provider) = (spec.config.cluster_name.to_string(), spec.plugin.clone());
             let (state, nodes, reason) = match async { self.open_recorded(spec).await?.status().await }.await {
                 Ok(status) => (status.state, Some(status.nodes.len()), status.reason),
@@ -77,7 +77,7 @@ impl Launcher {
         }
         let nameless = ClusterName::parse("(any)").expect("the name is valid");
         let (login, given, pins) = Default::default();
-        let powers = Powers::new(self, &plugin, &nameless, &config, login, given, pins)?;
+        let powers = Capabilities::new(self, &plugin, &nameless, &config, login, given, pins)?;
         let guest = Guest::new(self, &plugin, Some(&powers), &config, &Value::Null);
         Ok(Provider { guest, patience: Options::default().boot_timeout() })
     }

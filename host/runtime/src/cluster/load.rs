@@ -11,9 +11,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Open, Purpose, Source};
+use super::{ClusterSource, OpenOptions, Purpose};
 use crate::plugin::v1::Guest;
-use crate::plugin::{Plugin, Request, fault};
+use crate::plugin::{Plugin, PluginRequest, fault};
 use crate::{Error, ErrorKind, Launcher, Result};
 
 /// What `validate` found.
@@ -50,7 +50,7 @@ pub(super) struct Loaded {
 }
 
 /// A file that has no error.
-pub(super) struct Checked {
+pub(super) struct CheckedFile {
     pub(super) config: Config,
     pub(super) plugin: Arc<Plugin>,
     pub(super) location: String,
@@ -72,10 +72,10 @@ fn needing_a_way_in(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
 
 impl Launcher {
     /// What a cluster file's `raylift.plugin` asks for. It fails for a file that asks for nothing.
-    pub async fn plugin_request(&self, source: &Source) -> Result<Request> {
+    pub async fn plugin_request(&self, source: &ClusterSource) -> Result<PluginRequest> {
         let mut draft = Draft::parse(&self.read(source).await?, &Overrides::default(), &|name| self.env.variable(name));
         if let Some(wanted) = draft.as_mut().ok().and_then(Draft::wanted_plugin) {
-            return Ok(Request::new(wanted, self.file_of(source), false));
+            return Ok(PluginRequest::new(wanted, self.file_of(source), false));
         }
         let validation = self.validate(source, false).await?;
         let is_about_it = |found: &Diagnostic| found.path.starts_with("raylift");
@@ -86,9 +86,14 @@ impl Launcher {
         }))
     }
 
-    async fn plugin_for(&self, draft: &mut Draft, source: &Source, open: &Open) -> Result<Option<Arc<Plugin>>> {
+    async fn plugin_for(
+        &self,
+        draft: &mut Draft,
+        source: &ClusterSource,
+        open: &OpenOptions,
+    ) -> Result<Option<Arc<Plugin>>> {
         if let Some(wanted) = draft.wanted_plugin() {
-            let request = Request::new(wanted, self.file_of(source), open.locked);
+            let request = PluginRequest::new(wanted, self.file_of(source), open.locked);
             return self
                 .load_requested(&request, open.consent.as_ref(), open.purpose == Purpose::Launch)
                 .await
@@ -107,20 +112,20 @@ impl Launcher {
         }
     }
 
-    async fn load(&self, source: &Source, open: &Open) -> Result<Loaded> {
+    async fn load(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Loaded> {
         self.load_with(source, open, None).await
     }
 
     /// `launched` is a plugin to use in place of the one that the file asks for.
     pub(super) async fn load_with(
         &self,
-        source: &Source,
-        open: &Open,
+        source: &ClusterSource,
+        open: &OpenOptions,
         launched: Option<Arc<Plugin>>,
     ) -> Result<Loaded> {
         let failed = |report| Ok(Loaded { report, plugin: None, location: String::new(), needs_name: false });
         let variable = |name: &str| match source {
-            Source::Sent(sent) => sent.variables.get(name).cloned(),
+            ClusterSource::Uploaded(sent) => sent.variables.get(name).cloned(),
             _ => self.env.variable(name),
         };
         let bytes = self.read(source).await?;
@@ -172,23 +177,24 @@ impl Launcher {
     }
 
     /// Checks a file without the network, and without reading its keys or mounts.
-    pub async fn validate(&self, source: &Source, locked: bool) -> Result<Validation> {
-        let Report { config, diagnostics, .. } = self.load(source, &Open { locked, ..Open::default() }).await?.report;
+    pub async fn validate(&self, source: &ClusterSource, locked: bool) -> Result<Validation> {
+        let Report { config, diagnostics, .. } =
+            self.load(source, &OpenOptions { locked, ..OpenOptions::default() }).await?.report;
         Ok(Validation { file: source.label(), config, diagnostics })
     }
 
-    pub(super) async fn checked(&self, source: &Source, open: &Open) -> Result<Checked> {
+    pub(super) async fn checked(&self, source: &ClusterSource, open: &OpenOptions) -> Result<CheckedFile> {
         let Loaded { mut report, plugin, location, needs_name } = self.load(source, open).await?;
         let validation = Validation { file: source.label(), config: None, diagnostics: report.diagnostics.clone() };
         validation.error().map_or(Ok(()), Err)?;
         let (config, plugin) = report.config.take().zip(plugin).expect("a file with no error has both");
-        Ok(Checked { config, plugin, location, needs_name, report })
+        Ok(CheckedFile { config, plugin, location, needs_name, report })
     }
 
     /// What a managed provider would send for a new cluster. Secrets stay references. It asks the
     /// platform only where the plugin says that it must.
-    pub async fn render(&self, source: &Source, open: &Open) -> Result<Vec<Value>> {
-        let Checked { config, plugin, .. } = self.checked(source, open).await?;
+    pub async fn render(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Vec<Value>> {
+        let CheckedFile { config, plugin, .. } = self.checked(source, open).await?;
         let mut json = config.json().clone();
         super::site::list_secret_paths(&mut json);
         // This only undoes the escapes, as `up` does.

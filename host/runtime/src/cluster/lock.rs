@@ -19,7 +19,7 @@ const LAPSES_AFTER: Duration = Duration::from_secs(30);
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
-pub(super) enum Lock {
+pub(super) enum ClusterLock {
     /// Before there is a head to hold it. Units' names keep creates safe meanwhile.
     #[default]
     None,
@@ -72,7 +72,7 @@ async fn beat(lease: Weak<Lease>) {
     }
 }
 
-impl Guard for Lock {
+impl Guard for ClusterLock {
     async fn confirm(&self) -> Result<()> {
         let Self::Lease(lease) = self else { return Ok(()) };
         // On a task of its own, so that a cancelled caller does not lose the lease for the others.
@@ -83,7 +83,7 @@ impl Guard for Lock {
     }
 }
 
-impl Lock {
+impl ClusterLock {
     pub(super) fn is_held(&self) -> bool {
         !matches!(self, Self::None)
     }
@@ -113,7 +113,7 @@ impl Cluster {
         self.launcher.waiting(format!("waiting for {holder}, which is changing the cluster"));
     }
 
-    pub(super) async fn lock_locally(&self) -> Result<Lock> {
+    pub(super) async fn lock_locally(&self) -> Result<ClusterLock> {
         let env = &self.launcher.env;
         env.check_runtime_dir()?;
         let path = env.runtime_path(self.name().as_str(), 16).with_extension("lock");
@@ -135,15 +135,15 @@ impl Cluster {
         // A full disk must not keep anyone from removing a cluster.
         let _ = file.set_len(0).and_then(|()| file.write_all(self.holder().as_bytes()));
         queue.unlock()?;
-        Ok(Lock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
+        Ok(ClusterLock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
     }
 
     /// A dry run holds nobody up.
-    pub(super) async fn lock_unless(&self, dry_run: bool) -> Result<Lock> {
-        if dry_run { Ok(Lock::None) } else { self.lock_locally().await }
+    pub(super) async fn lock_unless(&self, dry_run: bool) -> Result<ClusterLock> {
+        if dry_run { Ok(ClusterLock::None) } else { self.lock_locally().await }
     }
 
-    pub(super) async fn lease(&self, head: &Shell) -> Result<Lock> {
+    pub(super) async fn lease(&self, head: &Shell) -> Result<ClusterLock> {
         let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
         let mut session = head
             .link
@@ -166,6 +166,6 @@ impl Cluster {
         }
         let lease = Arc::new(Lease { line: Mutex::new(Some((session, Instant::now()))) });
         tokio::spawn(beat(Arc::downgrade(&lease)));
-        Ok(Lock::Lease(lease))
+        Ok(ClusterLock::Lease(lease))
     }
 }

@@ -15,7 +15,7 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(2);
 const ASKED_FOR: &str = "asked for ";
 
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct PendingChanges {
     /// The cluster that it acts on, of those with this name.
     pub(super) cluster_id: Option<String>,
     /// All by machine id.
@@ -51,7 +51,7 @@ fn place(tags: &Tags) -> [Option<&String>; 3] {
     [tags::KIND, tags::NODE_TYPE, tags::SLOT].map(|key| tags.get(key))
 }
 
-impl Memory {
+impl PendingChanges {
     /// From now on it counts as a machine, so that changing demand cannot give its place away.
     pub(super) fn ask_for(&mut self, name: &str, tags: Tags) {
         self.asked_for.insert(name.to_owned(), (None, tags));

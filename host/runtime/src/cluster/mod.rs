@@ -52,25 +52,25 @@ use std::sync::Arc;
 
 use raylift_core::config::Config;
 use raylift_core::names::{ClusterName, slug};
-use raylift_core::plan::{Desired, Goal, Role};
-use raylift_core::stamps::Stamps;
+use raylift_core::plan::{Desired, Goal, NodeRole};
+use raylift_core::stamps::StepDigests;
 
 pub use self::access::Nodes;
-pub use self::activity::Spare;
-pub use self::controller::{ControllerStatus, Countdown, Setback};
+pub use self::activity::ProtectedWork;
+pub use self::controller::{ControllerStatus, Countdown, RecentFailure};
 pub use self::copy::Uploaded;
 pub use self::doctor::{Check, Verdict};
 pub use self::dump::{DumpParts, dump_this_computer, write_dump};
 pub use self::listing::Listing;
 pub use self::load::Validation;
-pub use self::node::{Exec, Multiplexer, Node};
-pub use self::open::{Open, Purpose};
+pub use self::node::{Exec, Multiplexer, NodeHandle};
+pub use self::open::{OpenOptions, Purpose};
 pub use self::options::{DownOptions, Removal, Summary, UpOptions};
 pub use self::question::{Confirm, Question};
 
-pub use self::sent::{Parcel, Sent};
-use self::site::Site;
-pub use self::source::Source;
+pub use self::sent::{ClusterFile, ClusterUpload};
+use self::site::Location;
+pub use self::source::ClusterSource;
 pub use self::status::{NodeStatus, Pending, Status};
 pub use self::tunnel::ClientTunnel;
 pub use self::wait::WaitOptions;
@@ -83,7 +83,7 @@ pub use crate::plugin::managed::Imported;
 #[derive(Clone)]
 pub struct Cluster {
     launcher: Launcher,
-    site: Arc<Site>,
+    site: Arc<Location>,
     /// The variables that the file uses.
     variables: Vec<String>,
     /// Where the result of `prepare` came from, if that was the cache.
@@ -93,11 +93,11 @@ pub struct Cluster {
     /// Its name has just been picked, so a cluster that has it is another.
     is_new: bool,
     /// The local record of this name, where that is about another cluster.
-    namesake: Option<Arc<crate::spec::Spec>>,
+    namesake: Option<Arc<crate::spec::ClusterSpec>>,
 }
 
 impl Cluster {
-    fn new(launcher: &Launcher, site: Site) -> Self {
+    fn new(launcher: &Launcher, site: Location) -> Self {
         let (launcher, site) = (launcher.clone(), Arc::new(site));
         Self {
             launcher,
@@ -148,13 +148,13 @@ impl Cluster {
         slug(account.or(ssh_user).unwrap_or(&self.launcher.env.user), 63)
     }
 
-    fn role(&self, head: bool, node_type: &str, mounts: &str) -> Role {
+    fn role(&self, head: bool, node_type: &str, mounts: &str) -> NodeRole {
         let (limits, manifest) = (&self.config().available_node_types[node_type], self.site.manifest());
-        Role {
+        NodeRole {
             node_type: node_type.to_owned(),
             min: limits.min_workers.min(limits.max_workers),
             max: limits.max_workers,
-            stamps: Stamps::wanted(&self.site.spec.config, head, node_type, mounts, manifest),
+            stamps: StepDigests::wanted(&self.site.spec.config, head, node_type, mounts, manifest),
             self_starting: manifest.reach_of(head) == raylift_core::manifest::Reach::None,
             offer: self.config().offer(node_type),
         }

@@ -11,17 +11,17 @@ use raylift_core::shell::quote;
 use serde_json::Value;
 
 use super::approval::conflict;
-use super::load::Checked;
-use super::observe::Look;
+use super::load::CheckedFile;
+use super::observe::ObserveOptions;
 use super::site::plugin_of;
-use super::{Cluster, Open, Source};
+use super::{Cluster, ClusterSource, OpenOptions};
 use crate::plugin::v1::Guest;
-use crate::spec::{Origin, Spec};
+use crate::spec::{ClusterSpec, FileOrigin};
 use crate::{Error, Launcher, Result};
 
-impl Spec {
+impl ClusterSpec {
     /// Whether it came from the same file, with the same values for its variables.
-    fn is_from(&self, origin: &Origin) -> bool {
+    fn is_from(&self, origin: &FileOrigin) -> bool {
         let path = self.origin.path.clone().or_else(|| Some(self.file.as_ref()?.display().to_string()));
         let agrees = |(name, value)| self.origin.variables.get(name).is_none_or(|recorded| recorded == value);
         path.is_some() && path == origin.path && origin.variables.iter().all(agrees)
@@ -35,27 +35,31 @@ impl Spec {
 }
 
 impl Launcher {
-    pub(super) fn origin(&self, source: &Source, variables: impl IntoIterator<Item = impl AsRef<str>>) -> Origin {
+    pub(super) fn origin(
+        &self,
+        source: &ClusterSource,
+        variables: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> FileOrigin {
         let (path, values) = match source {
-            Source::Sent(sent) => (sent.path.clone(), &sent.variables),
-            Source::Url(url) => (Some(crate::network::label(url)), &self.env.variables),
+            ClusterSource::Uploaded(sent) => (sent.path.clone(), &sent.variables),
+            ClusterSource::Url(url) => (Some(crate::network::label(url)), &self.env.variables),
             _ => (self.file_of(source).map(|file| file.display().to_string()), &self.env.variables),
         };
         let hashed = |name: &str| Some((name.to_owned(), sha256_hex(values.get(name)?)[..16].to_owned()));
         let variables: BTreeMap<_, _> = variables.into_iter().filter_map(|name| hashed(name.as_ref())).collect();
-        Origin { path, variables }
+        FileOrigin { path, variables }
     }
 
     /// Whether the recorded cluster of this name is the one that a file describes. No platform is asked.
-    pub async fn is_recorded(&self, name: &str, source: &Source) -> Result<bool> {
+    pub async fn is_recorded(&self, name: &str, source: &ClusterSource) -> Result<bool> {
         let Some(record) = self.store.record(name)? else { return Ok(false) };
-        let Source::Sent(sent) = source else { return Ok(true) };
+        let ClusterSource::Uploaded(sent) = source else { return Ok(true) };
         if record.spec.is_from(&self.origin(source, sent.variables.keys())) {
             return Ok(true);
         }
         let overrides = Overrides { cluster_name: Some(name.to_owned()), ..Overrides::default() };
-        let Checked { config, plugin, location, .. } =
-            self.checked(source, &Open { overrides, ..Open::default() }).await?;
+        let CheckedFile { config, plugin, location, .. } =
+            self.checked(source, &OpenOptions { overrides, ..OpenOptions::default() }).await?;
         if plugin.manifest.name != record.spec.plugin {
             return Ok(false);
         }
@@ -67,7 +71,8 @@ impl Launcher {
 impl Cluster {
     /// Whether this cluster's head says that it has been in that location.
     async fn has_been_in(&self, location: &str) -> Result<bool> {
-        let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
+        let view =
+            self.observe(&ObserveOptions { head_only: true, skip_ray: true, ..ObserveOptions::default() }).await?;
         let applied = self.read_head(view.head_shell().as_ref(), false).await?.applied;
         Ok(applied.is_some_and(|applied| applied.places.iter().any(|place| place.location == location)))
     }
@@ -106,7 +111,7 @@ impl Cluster {
         let Some(spec) = &self.namesake else { return Ok(()) };
         let (name, location) = (self.name(), &spec.location);
         let hint = format!("use another `--cluster-name`, or first remove it: `raylift down {}`", quote(name.as_str()));
-        let exists = async { self.launcher.open_recorded(Spec::clone(spec)).await?.exists().await };
+        let exists = async { self.launcher.open_recorded(ClusterSpec::clone(spec)).await?.exists().await };
         let unknown = |error: Error| {
             error.context(format!("cluster `{name}` may still be in {location}")).hint(format!("{hint} --forget"))
         };

@@ -7,10 +7,10 @@ use raylift_core::shell::{Variables, quote};
 use raylift_core::tags;
 use tokio::process::Command;
 
-use super::observe::Found;
+use super::observe::LocatedMachine;
 use crate::node::docker::Docker;
 use crate::node::{Link, RunEnv, Shell, Terminal};
-use crate::ssh::{Login, is_address};
+use crate::ssh::{SshLogin, is_address};
 use crate::{Error, ErrorKind, Launcher, Result};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -26,7 +26,7 @@ pub struct Exec {
     pub command: String,
     /// A word of hexadecimal digits. With one, the command counts as the cluster's work until it ends.
     pub id: Option<String>,
-    /// Leave a mark of its end on the node, for [`Node::has_ended`].
+    /// Leave a mark of its end on the node, for [`NodeHandle::has_ended`].
     pub marks_end: bool,
     pub run_env: RunEnv,
     pub terminal: bool,
@@ -43,14 +43,14 @@ impl Exec {
 }
 
 /// One computer of a running cluster.
-pub struct Node {
+pub struct NodeHandle {
     pub name: String,
     pub head: bool,
     /// Where this computer reaches it.
     pub address: String,
     pub dashboard_port: u16,
     pub(super) shell: Option<Shell>,
-    pub(super) found: Option<(Found, usize)>,
+    pub(super) found: Option<(LocatedMachine, usize)>,
     /// What a driver on the node needs to find its Ray.
     pub(super) env: Variables,
 }
@@ -64,7 +64,7 @@ impl Launcher {
         user: Option<String>,
         key: Option<&str>,
         container: Option<String>,
-    ) -> Result<Node> {
+    ) -> Result<NodeHandle> {
         if !is_address(address) {
             return Err(Error::new(
                 ErrorKind::Usage,
@@ -72,7 +72,7 @@ impl Launcher {
             ));
         }
         let timeout = raylift_core::config::Options::default().connect_timeout();
-        let login = Login { user, key: key.map(|key| self.env.resolve(key)), timeout, ..Login::default() };
+        let login = SshLogin { user, key: key.map(|key| self.env.resolve(key)), timeout, ..SshLogin::default() };
         let link = Link::Ssh(self.ssh.connection(self, &login, provider, address, address, None));
         let container = container.map(|name| Container {
             engine: "docker",
@@ -91,7 +91,7 @@ impl Launcher {
             cluster_slug: String::new(),
             node: String::new(),
         };
-        Ok(Node {
+        Ok(NodeHandle {
             name: address.to_owned(),
             head: false,
             address: address.to_owned(),
@@ -103,7 +103,7 @@ impl Launcher {
     }
 }
 
-impl Node {
+impl NodeHandle {
     pub(super) fn unavailable(&self) -> Error {
         match &self.found {
             Some((found, _)) => Error::new(

@@ -8,29 +8,29 @@ use futures_util::future::try_join_all;
 use indexmap::IndexMap;
 use raylift_core::names::{node_name, slug};
 use raylift_core::plan::{MachineState, Node, Observed, Origin, Presence};
-use raylift_core::stamps::Stamps;
+use raylift_core::stamps::StepDigests;
 use raylift_core::tags;
 use raylift_core::text::quoted;
 use tokio::time::Instant;
 
 use super::Cluster;
-use super::controller::Sighting;
+use super::controller::ControllerProbe;
 use super::head::{HeadFiles, running_ports};
-use super::memory::Memory;
-use super::site::Site;
+use super::memory::PendingChanges;
+use super::site::Location;
 use crate::launcher::lock;
 use crate::node::Shell;
 use crate::node::processes::RayIdentity;
 use crate::plugin::machine::Machine;
 use crate::ray::Gcs;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Result};
 
 /// A machine, and the site whose provider listed it.
 #[derive(Clone)]
-pub(super) struct Found {
+pub(super) struct LocatedMachine {
     pub(super) machine: Machine,
-    pub(super) site: Arc<Site>,
+    pub(super) site: Arc<Location>,
     /// The ids of those of its computers that Ray lists as alive.
     pub(super) ray_ids: Vec<Vec<u8>>,
     /// The head's address and the port of its GCS, where they are known.
@@ -39,14 +39,14 @@ pub(super) struct Found {
 
 /// What the providers said at one time.
 #[derive(Clone)]
-pub(super) struct Listed {
-    machines: IndexMap<String, Found>,
+pub(super) struct MachineList {
+    machines: IndexMap<String, LocatedMachine>,
     unreached: Vec<String>,
     pub(super) asked: Instant,
 }
 
-impl Found {
-    fn new(machine: Machine, site: &Arc<Site>) -> Self {
+impl LocatedMachine {
+    fn new(machine: Machine, site: &Arc<Location>) -> Self {
         Self { machine, site: site.clone(), ray_ids: Vec::new(), gcs: None }
     }
 
@@ -78,10 +78,10 @@ impl Found {
 }
 
 #[derive(Default)]
-pub(super) struct Look<'a> {
+pub(super) struct ObserveOptions<'a> {
     /// Where else the cluster has been.
-    pub(super) elsewhere: &'a [Arc<Site>],
-    pub(super) memory: Option<&'a Mutex<Memory>>,
+    pub(super) elsewhere: &'a [Arc<Location>],
+    pub(super) memory: Option<&'a Mutex<PendingChanges>>,
     pub(super) head_only: bool,
     pub(super) skip_ray: bool,
     /// Take another user's machines for ones to adopt.
@@ -92,14 +92,14 @@ pub(super) struct Look<'a> {
 
 pub(super) struct View {
     /// By id, in the order of `observed.nodes`.
-    pub(super) machines: IndexMap<String, Found>,
+    pub(super) machines: IndexMap<String, LocatedMachine>,
     pub(super) observed: Observed,
     pub(super) cluster_id: String,
     /// The creator, where that is another user.
     pub(super) owner: Option<String>,
     pub(super) head_files: HeadFiles,
     /// The cluster's controller on this computer.
-    pub(super) controller_here: Sighting,
+    pub(super) controller_here: ControllerProbe,
     pub(super) gcs: Option<Gcs>,
     /// None where Ray could not be asked.
     pub(super) alive_nodes: Option<usize>,
@@ -109,7 +109,7 @@ pub(super) struct View {
 }
 
 impl View {
-    pub(super) fn head(&self) -> Option<(&Node, &Found)> {
+    pub(super) fn head(&self) -> Option<(&Node, &LocatedMachine)> {
         let heads = self.observed.nodes.iter().zip(self.machines.values()).filter(|(node, _)| node.head);
         heads.min_by_key(|(node, _)| (node.state != MachineState::Running, node.ray != Presence::Alive, &node.id))
     }
@@ -119,7 +119,7 @@ impl View {
         self.head().filter(|(node, _)| node.state == MachineState::Running)?.1.shell(0)
     }
 
-    pub(super) fn node(&self, id: &str) -> Option<(&Node, &Found)> {
+    pub(super) fn node(&self, id: &str) -> Option<(&Node, &LocatedMachine)> {
         let (index, _, found) = self.machines.get_full(id)?;
         Some((&self.observed.nodes[index], found))
     }
@@ -143,17 +143,17 @@ impl Cluster {
     }
 
     /// The other places in which the local record knows of machines.
-    pub(super) fn recorded_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Site>>> {
+    pub(super) fn recorded_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Location>>> {
         Ok(self.other_sites(any_plugin, with_vacated)?.into_iter().filter(|site| !site.is_managed()).collect())
     }
 
-    pub(super) fn other_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Site>>> {
+    pub(super) fn other_sites(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Location>>> {
         let places = self.other_places(any_plugin, with_vacated)?.into_iter();
         places.map(|(spec, vacated)| self.site_at(spec, vacated)).collect()
     }
 
     /// Each with whether it has been seen empty.
-    pub(super) fn other_places(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<(Spec, bool)>> {
+    pub(super) fn other_places(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<(ClusterSpec, bool)>> {
         let (own, mut places) = (&self.site.spec, self.launcher.store.locations(self.name().as_str())?);
         places.retain(|(spec, vacated)| {
             self.namesake.is_none()
@@ -163,12 +163,12 @@ impl Cluster {
         Ok(places)
     }
 
-    pub(super) fn site_at(&self, spec: Spec, vacated: bool) -> Result<Arc<Site>> {
+    pub(super) fn site_at(&self, spec: ClusterSpec, vacated: bool) -> Result<Arc<Location>> {
         let given = if spec.plugin == self.site.spec.plugin { self.site.given.clone() } else { BTreeMap::new() };
-        Ok(Arc::new(Site { vacated, ..Site::new(&self.launcher, spec, given, true)? }))
+        Ok(Arc::new(Location { vacated, ..Location::new(&self.launcher, spec, given, true)? }))
     }
 
-    pub(super) async fn list(&self, look: &Look<'_>) -> Result<Listed> {
+    pub(super) async fn list(&self, look: &ObserveOptions<'_>) -> Result<MachineList> {
         let (asked, mut unreached) = (Instant::now(), Vec::new());
         let sites: Vec<_> = std::iter::once(&self.site).chain(look.elsewhere).collect();
         let lists =
@@ -180,7 +180,7 @@ impl Cluster {
                     && machine.tag(tags::KIND) != Some("unmanaged")
             };
             for machine in list.into_iter().filter(ours) {
-                let mut found = Found::new(machine, site);
+                let mut found = LocatedMachine::new(machine, site);
                 found.machine.misplaced |= index > 0;
                 match machines.entry(found.machine.id.clone()) {
                     indexmap::map::Entry::Occupied(_) => {}
@@ -191,11 +191,15 @@ impl Cluster {
                 }
             }
         }
-        Ok(Listed { machines, unreached, asked })
+        Ok(MachineList { machines, unreached, asked })
     }
 
     /// Many people call their cluster `default`. This user's own comes first, and else the only one.
-    fn choose(&self, machines: &mut IndexMap<String, Found>, look: &Look<'_>) -> Result<(String, Option<String>)> {
+    fn choose(
+        &self,
+        machines: &mut IndexMap<String, LocatedMachine>,
+        look: &ObserveOptions<'_>,
+    ) -> Result<(String, Option<String>)> {
         let me = self.creator();
         let mut creators = BTreeMap::<String, String>::new();
         for machine in machines.values().map(|found| &found.machine) {
@@ -228,27 +232,29 @@ impl Cluster {
         Ok((id, Some(creator).filter(|creator| *creator != me)))
     }
 
-    pub(super) async fn observe(&self, look: &Look<'_>) -> Result<View> {
+    pub(super) async fn observe(&self, look: &ObserveOptions<'_>) -> Result<View> {
         let mut view = self.arrange(self.list(look).await?, look)?;
         if !look.skip_ray {
             let (asked, here) = tokio::join!(self.ask_ray(&mut view), self.look_here());
             asked?;
             view.controller_here = here?;
-            view.observed.controller_runs = self.sighting(&view).is_some_and(Sighting::is_at_work);
+            view.observed.controller_runs = self.sighting(&view).is_some_and(ControllerProbe::is_at_work);
         }
         Ok(view)
     }
 
     /// Says which node each machine is. Ray is yet to be asked.
-    pub(super) fn arrange(&self, listed: Listed, look: &Look<'_>) -> Result<View> {
-        let Listed { mut machines, unreached, asked } = listed;
+    pub(super) fn arrange(&self, listed: MachineList, look: &ObserveOptions<'_>) -> Result<View> {
+        let MachineList { mut machines, unreached, asked } = listed;
         if let Some(memory) = look.memory {
             let unlisted =
                 lock(memory).correct(machines.values_mut().map(|found| &mut found.machine), asked, self.list_lag());
-            machines.extend(unlisted.into_iter().map(|machine| (machine.id.clone(), Found::new(machine, &self.site))));
+            machines.extend(
+                unlisted.into_iter().map(|machine| (machine.id.clone(), LocatedMachine::new(machine, &self.site))),
+            );
         }
         let (cluster_id, owner) = self.choose(&mut machines, look)?;
-        let slot = |found: &Found| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
+        let slot = |found: &LocatedMachine| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
         machines.sort_by_cached_key(|id, found| {
             (
                 !found.machine.is_head(),
@@ -286,7 +292,7 @@ impl Cluster {
                 misplaced: machine.misplaced,
                 cannot_stop: machine.cannot_stop,
                 on_demand: machine.on_demand,
-                applied: Stamps::from_tags(&machine.tags),
+                applied: StepDigests::from_tags(&machine.tags),
                 touched: look
                     .memory
                     .and_then(|memory| lock(memory).touched.get(&machine.id).copied())
@@ -311,7 +317,7 @@ impl Cluster {
             cluster_id,
             owner,
             head_files: HeadFiles::default(),
-            controller_here: Sighting::default(),
+            controller_here: ControllerProbe::default(),
             gcs: None,
             alive_nodes: Some(0),
             unreached,

@@ -2,15 +2,15 @@
 
 use raylift_core::plan::{MachineState, Presence, Restart};
 
-use super::observe::{Look, View};
+use super::observe::{ObserveOptions, View};
 use super::{Cluster, Nodes, UpOptions};
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Result};
 
 impl Cluster {
     /// The view of a cluster whose head can be given work. What cannot be found out is an error, and never a no.
     async fn serving(&self) -> Result<Option<View>> {
-        let view = self.observe(&Look { head_only: true, ..Look::default() }).await?;
+        let view = self.observe(&ObserveOptions { head_only: true, ..ObserveOptions::default() }).await?;
         let Some((head, found)) = view.head() else { return Ok(None) };
         let is_serving = match (head.state, head.ray) {
             (MachineState::Unknown, _) => {
@@ -44,7 +44,9 @@ impl Cluster {
             );
             if uploads != recorded.uploads {
                 let options = UpOptions { restart: Restart::Never, ..options.clone().with(recorded.flags) };
-                Self { site: self.site_at(Spec { uploads, ..recorded }, false)?, ..self.clone() }.up(&options).await?;
+                Self { site: self.site_at(ClusterSpec { uploads, ..recorded }, false)?, ..self.clone() }
+                    .up(&options)
+                    .await?;
             }
             return Ok(true);
         }

@@ -5,11 +5,11 @@ use std::path::Path;
 use raylift_core::config::Overrides;
 use raylift_core::text::quoted;
 
-use super::load::Checked;
-use super::site::{Given, Site, plugin_of};
-use super::{Cluster, Confirm, Source, prepare};
+use super::load::CheckedFile;
+use super::site::{InlineCredentials, Location, plugin_of};
+use super::{Cluster, ClusterSource, Confirm, prepare};
 use crate::plugin::Consent;
-use crate::spec::{KeptFlags, Spec};
+use crate::spec::{ClusterSpec, SavedFlags};
 use crate::{Error, ErrorKind, Launcher, Result};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -22,7 +22,7 @@ pub enum Purpose {
 }
 
 #[derive(Clone, Default)]
-pub struct Open {
+pub struct OpenOptions {
     pub purpose: Purpose,
     pub overrides: Overrides,
     pub no_config_cache: bool,
@@ -36,7 +36,7 @@ pub struct Open {
     pub confirm: Option<Confirm>,
 }
 
-impl Open {
+impl OpenOptions {
     /// Fails for flags that need a file, where the cluster is given by its name.
     pub fn check_fits_name(&self, name: &str) -> Result<()> {
         if self.overrides.cluster_name.as_ref().is_none_or(|other| other == name) {
@@ -48,16 +48,18 @@ impl Open {
 }
 
 impl Launcher {
-    pub async fn open(&self, source: &Source, open: &Open) -> Result<Cluster> {
-        let Source::Name(name) = source else { return self.open_file(source, open, &self.env.working_dir).await };
+    pub async fn open(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Cluster> {
+        let ClusterSource::Name(name) = source else {
+            return self.open_file(source, open, &self.env.working_dir).await;
+        };
         let spec = self.store.record(name)?.ok_or_else(|| Error::unknown_cluster(name))?.spec;
         open.check_fits_name(name)?;
         let overrides = Overrides { cluster_name: Some(name.clone()), ..open.overrides.clone() };
-        let file = spec.file.clone().filter(|file| file.is_file()).map(Source::File);
+        let file = spec.file.clone().filter(|file| file.is_file()).map(ClusterSource::File);
         match file {
             Some(file) if open.purpose != Purpose::Use => {
                 self.note(format!("using `{}`", file.label()));
-                self.open_file(&file, &Open { overrides, ..open.clone() }, &spec.working_dir).await
+                self.open_file(&file, &OpenOptions { overrides, ..open.clone() }, &spec.working_dir).await
             }
             None if open.overrides.min_workers.or(open.overrides.max_workers).is_some() => Err(Error::new(
                 ErrorKind::Usage,
@@ -69,28 +71,33 @@ impl Launcher {
                 Err(Error::new(ErrorKind::InvalidConfig, message).hint("set `raylift.plugin.version` in its file"))
             }
             _ if open.purpose != Purpose::Use && spec.is_volatile() => {
-                Ok(Cluster::new(self, prepare::prepare(self, spec, Given::new(), open).await?.0))
+                Ok(Cluster::new(self, prepare::prepare(self, spec, InlineCredentials::new(), open).await?.0))
             }
             _ => self.open_recorded(spec).await,
         }
     }
 
-    pub(crate) async fn open_recorded(&self, spec: Spec) -> Result<Cluster> {
+    pub(crate) async fn open_recorded(&self, spec: ClusterSpec) -> Result<Cluster> {
         // A credential that the file gave is in no record.
         let mut given = spec.unseal(self)?;
         if let Some(file) =
             spec.file.clone().filter(|file| file.is_file() && spec.config.json().to_string().contains("${credential:"))
         {
             given = self
-                .load_with(&Source::File(file), &Open::default(), Some(plugin_of(self, &spec)?))
+                .load_with(&ClusterSource::File(file), &OpenOptions::default(), Some(plugin_of(self, &spec)?))
                 .await?
                 .report
                 .credentials;
         }
-        Ok(Cluster::new(self, Site::new(self, spec, given, true)?))
+        Ok(Cluster::new(self, Location::new(self, spec, given, true)?))
     }
 
-    pub(super) async fn open_file(&self, source: &Source, open: &Open, working_dir: &Path) -> Result<Cluster> {
+    pub(super) async fn open_file(
+        &self,
+        source: &ClusterSource,
+        open: &OpenOptions,
+        working_dir: &Path,
+    ) -> Result<Cluster> {
         let file = self.file_of(source);
         // The file may have been broken or renamed since it launched a cluster that still runs.
         let mut launched = if open.purpose == Purpose::Use && file.is_some() {
@@ -103,7 +110,7 @@ impl Launcher {
                 && open.overrides.cluster_name.as_ref().is_none_or(|name| name == spec.config.cluster_name.as_str())
         });
         let checked = self.checked(source, open).await;
-        let Checked { config, plugin, location, needs_name, report } = match (checked, launched.as_slice()) {
+        let CheckedFile { config, plugin, location, needs_name, report } = match (checked, launched.as_slice()) {
             (Err(error), [spec]) if !open.locked => {
                 let why = error.message.replace('\n', ": ");
                 self.warn(format!("{why}; using the config that was last applied from it"), None);
@@ -133,7 +140,7 @@ impl Launcher {
         let (plugin, digest) = (plugin.manifest.name.clone(), plugin.pinned.then(|| plugin.digest.clone()));
         let (working_dir, pins) = (working_dir.to_owned(), Default::default());
         let (uploads, sealed) = (self.received(source, &config)?, self.seal(&report.credentials));
-        let spec = Spec {
+        let spec = ClusterSpec {
             origin: self.origin(source, &report.variables),
             config,
             plugin,
@@ -146,7 +153,7 @@ impl Launcher {
             sealed,
             prepared: None,
             was: None,
-            flags: KeptFlags::default(),
+            flags: SavedFlags::default(),
             on_head: None,
         };
         let (site, cache_entry) = prepare::prepare(self, spec, report.credentials, open).await?;

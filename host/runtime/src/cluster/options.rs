@@ -4,8 +4,8 @@ use raylift_core::plan::{Line, Restart};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Confirm, Spare, Status};
-use crate::spec::KeptFlags;
+use super::{Confirm, ProtectedWork, Status};
+use crate::spec::SavedFlags;
 
 #[derive(Clone, Default)]
 pub struct UpOptions {
@@ -34,7 +34,7 @@ pub struct UpOptions {
 }
 
 impl UpOptions {
-    pub(super) fn with(self, KeptFlags { normal_shells, disable_usage_stats }: KeptFlags) -> Self {
+    pub(super) fn with(self, SavedFlags { normal_shells, disable_usage_stats }: SavedFlags) -> Self {
         Self { normal_shells, disable_usage_stats: disable_usage_stats || self.disable_usage_stats, ..self }
     }
 }
@@ -48,7 +48,7 @@ pub struct DownOptions {
     pub adopt: bool,
     /// Drop the record even where something could not be reached.
     pub forget: bool,
-    pub spare: Spare,
+    pub spare: ProtectedWork,
     pub confirm: Option<Confirm>,
 }
 

@@ -4,14 +4,14 @@ use futures_util::future::{join_all, try_join_all};
 use raylift_core::plan::{Goal, Step};
 use raylift_core::tags;
 
-use super::observe::{Found, Look};
-use super::run::Run;
+use super::observe::{LocatedMachine, ObserveOptions};
+use super::run::Reconciliation;
 use super::{Cluster, DownOptions, Removal, Summary, UpOptions};
 use crate::launcher::lock;
 use crate::{Error, ErrorKind, Result};
 
-impl Run {
-    pub(super) async fn power(&self, on: bool, machines: &[(Step, Found)]) -> Result<Vec<Result<()>>> {
+impl Reconciliation {
+    pub(super) async fn power(&self, on: bool, machines: &[(Step, LocatedMachine)]) -> Result<Vec<Result<()>>> {
         let provider = &self.cluster.site.provider;
         // It boots like a new machine, and has no Ray until it is given one.
         let afresh = &tags::from([(tags::STATUS, tags::UNINITIALIZED), (tags::START, ""), (tags::AUTOSTOPPED, "")]);
@@ -70,7 +70,7 @@ impl Cluster {
         if self.is_managed() {
             return self.managed_start(options).await;
         }
-        if self.observe(&Look { skip_ray: true, ..Look::default() }).await?.head().is_none() {
+        if self.observe(&ObserveOptions { skip_ray: true, ..ObserveOptions::default() }).await?.head().is_none() {
             let message = format!("cluster `{}` has no head to start", self.name());
             return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));
         }

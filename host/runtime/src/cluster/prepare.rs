@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::question::{Question, ask};
-use super::site::{Given, Site, plugin_of, powers_of};
-use super::{Open, Purpose};
-use crate::capability::Powers;
+use super::site::{InlineCredentials, Location, plugin_of, powers_of};
+use super::{OpenOptions, Purpose};
+use crate::capability::Capabilities;
 use crate::plugin::machine::Prepared;
 use crate::plugin::provider::Provider;
 use crate::plugin::v1::Guest;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::ssh::key_pair;
 use crate::{Launcher, Result, files};
 
@@ -22,14 +22,14 @@ use crate::{Launcher, Result, files};
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct CacheEntry {
     prepared: Prepared,
     /// Of `prepared`. Damage that is still JSON is a miss too.
     digest: String,
 }
 
 /// Tells one user's credentials from another's. It goes only into the key, which is a hash.
-async fn identity(powers: &Powers) -> Vec<Option<String>> {
+async fn identity(powers: &Capabilities) -> Vec<Option<String>> {
     let mut identity = Vec::new();
     for name in powers.grants.credential_names() {
         let Ok(request) = powers.grants.credential(name) else { continue };
@@ -41,10 +41,10 @@ async fn identity(powers: &Powers) -> Vec<Option<String>> {
 /// Also gives the cache entry, where the result came from one.
 pub(super) async fn prepare(
     launcher: &Launcher,
-    mut spec: Spec,
-    given: Given,
-    open: &Open,
-) -> Result<(Site, Option<PathBuf>)> {
+    mut spec: ClusterSpec,
+    given: InlineCredentials,
+    open: &OpenOptions,
+) -> Result<(Location, Option<PathBuf>)> {
     let plugin = plugin_of(launcher, &spec)?;
     let powers = powers_of(launcher, &plugin, &spec, &given)?;
     spec.pins = powers.credentials.pins.clone();
@@ -54,14 +54,14 @@ pub(super) async fn prepare(
     let entry = std::fs::read(&path)
         .ok()
         .filter(|_| !open.no_config_cache)
-        .and_then(|bytes| serde_json::from_slice::<Entry>(&bytes).ok());
+        .and_then(|bytes| serde_json::from_slice::<CacheEntry>(&bytes).ok());
     let has_key = |name: &String| key_pair::path(&launcher.env, &spec.plugin, name).exists();
     if let Some(entry) = entry.filter(|entry| {
         entry.digest == digest(&json!(entry.prepared)) && entry.prepared.ssh_key.as_ref().is_none_or(has_key)
     }) {
         tracing::debug!("using the cached result of `prepare` in `{}`", path.display());
         spec.prepared = Some(entry.prepared);
-        return Ok((Site::new(launcher, spec, given, true)?, Some(path)));
+        return Ok((Location::new(launcher, spec, given, true)?, Some(path)));
     }
 
     let provider = Provider {
@@ -91,7 +91,7 @@ pub(super) async fn prepare(
                 .filter(|record| record.spec.plugin == spec.plugin);
             spec.prepared = record.and_then(|record| record.spec.prepared).filter(|_| open.purpose == Purpose::Use);
             return if spec.prepared.is_some() {
-                Ok((Site::new(launcher, spec, given, true)?, None))
+                Ok((Location::new(launcher, spec, given, true)?, None))
             } else {
                 Err(error)
             };
@@ -102,9 +102,9 @@ pub(super) async fn prepare(
     }
     // A read-only result that leaves changes undone must not spare a later `up` from making them.
     let complete = !prepared.volatile && (!read_only || prepared.changes.is_empty());
-    let entry = json!(Entry { digest: digest(&json!(prepared)), prepared: prepared.clone() }).to_string();
+    let entry = json!(CacheEntry { digest: digest(&json!(prepared)), prepared: prepared.clone() }).to_string();
     spec.prepared = Some(prepared);
-    let site = Site::new(launcher, spec, given, true)?;
+    let site = Location::new(launcher, spec, given, true)?;
     if complete && launcher.clean(&entry) == entry {
         files::write_cache(&path, entry.as_bytes());
     }

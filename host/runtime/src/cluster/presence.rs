@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use raylift_core::config::Config;
 use raylift_core::plan::{MachineState, Presence};
-use raylift_core::stamps::Stamps;
+use raylift_core::stamps::StepDigests;
 
 use serde_json::Value;
 
 use super::Cluster;
-use super::observe::{Found, View};
+use super::observe::{LocatedMachine, View};
 use crate::plugin::machine::Host;
 use crate::ray::AliveNode;
 use crate::{Error, ErrorKind, Result};
@@ -19,7 +19,11 @@ impl Cluster {
         let alive = match view.head() {
             Some((node, found)) if node.state == MachineState::Running => {
                 let (files, gcs) = self
-                    .meet(&found.machine, found.shell(0).as_ref(), view.machines.values().any(Found::is_from_ray))
+                    .meet(
+                        &found.machine,
+                        found.shell(0).as_ref(),
+                        view.machines.values().any(LocatedMachine::is_from_ray),
+                    )
                     .await;
                 view.head_files = files;
                 async {
@@ -70,10 +74,10 @@ impl Cluster {
             found.ray_ids = ids;
             if from_ray && node.ray != Presence::Missing {
                 let launched = launched.get_or_insert_with(|| self.launched_by_ray(view.head_files.from_ray.as_ref()));
-                let of_ray = || Stamps {
+                let of_ray = || StepDigests {
                     launch: String::new(),
                     files: String::new(),
-                    ..Stamps::wanted(launched, node.head, &node.node_type, "", self.site.manifest())
+                    ..StepDigests::wanted(launched, node.head, &node.node_type, "", self.site.manifest())
                 };
                 node.applied = stamps.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
                 // The file may have been edited since.

@@ -6,8 +6,8 @@ use futures_util::future::{join_all, try_join_all};
 use raylift_core::plan::{Action, Goal, MachineState, Step};
 
 use super::activity::commands_on;
-use super::observe::Found;
-use super::run::Run;
+use super::observe::LocatedMachine;
+use super::run::Reconciliation;
 use crate::launcher::lock;
 use crate::node::processes::Stop;
 use crate::node::{Link, RunEnv, docker, scripts};
@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result, files};
 const DRAINS_AT_ONCE: usize = 32;
 
 /// A new machine may get this one's id, and will not have its host key.
-async fn unpin(found: &Found) -> Result<()> {
+async fn unpin(found: &LocatedMachine) -> Result<()> {
     for shell in (0..found.machine.hosts.len()).filter_map(|host| found.shell(host)) {
         if let Link::Ssh(connection) = &shell.link {
             connection.retire().await?;
@@ -29,9 +29,9 @@ async fn unpin(found: &Found) -> Result<()> {
     Ok(())
 }
 
-impl Run {
+impl Reconciliation {
     /// Leaves a host that stays on with nothing of the cluster's running, and without its token.
-    async fn vacate(&self, found: &Found, host: usize) -> Result<()> {
+    async fn vacate(&self, found: &LocatedMachine, host: usize) -> Result<()> {
         let Some(shell) = found.shell(host) else { return Ok(()) };
         docker::remove_container(&shell).await?;
         shell.stop(Stop::Everything, &found.ray_identity(host), RunEnv::Host).await?;
@@ -50,7 +50,7 @@ impl Run {
     }
 
     /// Tells Ray that the machine goes, so that it places no more work there and retries what is lost.
-    async fn drain(&self, gcs: Option<&Gcs>, step: &Step, found: &Found) -> Result<()> {
+    async fn drain(&self, gcs: Option<&Gcs>, step: &Step, found: &LocatedMachine) -> Result<()> {
         let forced = step.action != Action::Retire;
         if !forced && commands_on([found]).await.may_be_running() {
             lock(&self.memory).running_commands.insert(found.machine.id.clone());
@@ -71,7 +71,7 @@ impl Run {
     }
 
     /// Drains and terminates. One result for each machine.
-    pub(super) async fn remove(&self, removals: &[(Step, Found)], gcs: Option<&Gcs>) -> Vec<Result<()>> {
+    pub(super) async fn remove(&self, removals: &[(Step, LocatedMachine)], gcs: Option<&Gcs>) -> Vec<Result<()>> {
         let mut results = Vec::new();
         for some in removals.chunks(DRAINS_AT_ONCE) {
             results.extend(join_all(some.iter().map(|(step, found)| self.drain(gcs, step, found))).await);
@@ -88,8 +88,8 @@ impl Run {
     }
 
     /// One result for each machine. One that could not be cleaned is kept, so that it is not lost.
-    pub(super) async fn terminate(&self, machines: &[Found]) -> Vec<Result<()>> {
-        let clean = |found: &'_ Found| {
+    pub(super) async fn terminate(&self, machines: &[LocatedMachine]) -> Vec<Result<()>> {
+        let clean = |found: &'_ LocatedMachine| {
             let hosts = if found.machine.outlives && found.machine.state != MachineState::Failed {
                 found.machine.hosts.len()
             } else {

@@ -11,29 +11,29 @@ use raylift_core::plan::{Desired, Goal, Line, Plan};
 use raylift_core::shell::under_home;
 use raylift_core::transfer::FileChange;
 
-use super::memory::Memory;
+use super::memory::PendingChanges;
 use super::{Cluster, UpOptions};
 use crate::launcher::lock;
 use crate::node::docker;
 use crate::node::mounts::{self, Mount};
 use crate::node::transfer::{UploadOptions, pristine_directory};
-use crate::spec::{KeptFlags, Spec};
+use crate::spec::{ClusterSpec, SavedFlags};
 use crate::{Result, files, secrets};
 
 /// The mounted files at one time.
 #[derive(Default)]
-pub(super) struct Scan {
+pub(super) struct MountScan {
     pub(super) mounts: Vec<Mount>,
     pub(super) digest: String,
 }
 
 /// What the loop and its tasks share.
-pub(super) struct Run {
+pub(super) struct Reconciliation {
     pub(super) cluster: Cluster,
     pub(super) desired: Desired,
     pub(super) options: UpOptions,
-    pub(super) scan: Mutex<Arc<Scan>>,
-    pub(super) memory: Mutex<Memory>,
+    pub(super) scan: Mutex<Arc<MountScan>>,
+    pub(super) memory: Mutex<PendingChanges>,
     /// Held while the controller is armed, and true once that has gone well.
     pub(super) arming: Arc<tokio::sync::Mutex<bool>>,
     /// Tells this run's marks on the nodes from an earlier one's.
@@ -46,8 +46,8 @@ pub(super) struct Run {
     pub(super) controller_key: Mutex<Option<String>>,
 }
 
-impl Run {
-    pub(super) fn new(cluster: &Cluster, desired: Desired, options: UpOptions, scan: Scan) -> Arc<Self> {
+impl Reconciliation {
+    pub(super) fn new(cluster: &Cluster, desired: Desired, options: UpOptions, scan: MountScan) -> Arc<Self> {
         Arc::new(Self {
             cluster: cluster.clone(),
             desired,
@@ -83,7 +83,7 @@ impl Run {
 
     /// Whether it is the controller's own run.
     pub(super) fn keeps(&self) -> bool {
-        self.desired.goal == Goal::Keep
+        self.desired.goal == Goal::Autoscale
     }
 
     pub(super) fn removes(&self) -> bool {
@@ -96,12 +96,12 @@ impl Run {
     }
 
     /// What is kept of it for later commands.
-    pub(super) fn spec(&self) -> Spec {
+    pub(super) fn spec(&self) -> ClusterSpec {
         let UpOptions { normal_shells, disable_usage_stats, .. } = self.options;
-        Spec { flags: KeptFlags { normal_shells, disable_usage_stats }, ..self.cluster.site.spec.clone() }
+        ClusterSpec { flags: SavedFlags { normal_shells, disable_usage_stats }, ..self.cluster.site.spec.clone() }
     }
 
-    pub(super) fn scan(&self) -> Arc<Scan> {
+    pub(super) fn scan(&self) -> Arc<MountScan> {
         lock(&self.scan).clone()
     }
 }
@@ -134,11 +134,11 @@ impl Cluster {
         head.mounts.iter().map(mount).collect()
     }
 
-    pub(super) async fn scan(&self) -> Result<Scan> {
+    pub(super) async fn scan(&self) -> Result<MountScan> {
         let cluster = self.clone();
         files::in_background(move || {
             let mut mounts = cluster.mounts()?;
-            Ok(Scan { digest: mounts::read_all(&mut mounts, &cluster.launcher.env.dirs)?, mounts })
+            Ok(MountScan { digest: mounts::read_all(&mut mounts, &cluster.launcher.env.dirs)?, mounts })
         })
         .await
     }

@@ -13,10 +13,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::site::Given;
-use super::{Source, Validation};
+use super::site::InlineCredentials;
+use super::{ClusterSource, Validation};
 use crate::node::mounts;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::{Environment, Error, ErrorKind, Launcher, Result, files};
 
 /// No secret can have this name.
@@ -25,7 +25,7 @@ const GIVEN: &str = "the file's credentials";
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "ClusterFile")]
-pub struct Sent {
+pub struct ClusterFile {
     /// YAML or JSON.
     pub text: String,
     /// What errors call it.
@@ -44,15 +44,15 @@ pub struct Sent {
     pub uploads: BTreeMap<String, String>,
 }
 
-impl std::fmt::Debug for Sent {
+impl std::fmt::Debug for ClusterFile {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.label.fmt(f)
     }
 }
 
 /// All that a client knows of a file without its plugin.
-pub struct Parcel {
-    pub sent: Sent,
+pub struct ClusterUpload {
+    pub sent: ClusterFile,
     pub name: String,
     pub provider: String,
     json: Value,
@@ -64,10 +64,10 @@ pub(super) fn uploaded(env: &Environment, digest: &str) -> Option<PathBuf> {
     files::entries(&env.uploads().join(Some(digest).filter(|digest| is_digest(digest))?)).ok()?.pop()
 }
 
-impl Spec {
-    pub(super) fn unseal(&self, launcher: &Launcher) -> Result<Given> {
+impl ClusterSpec {
+    pub(super) fn unseal(&self, launcher: &Launcher) -> Result<InlineCredentials> {
         let Some((tenancy, sealed)) = launcher.tenancy.as_ref().zip(self.sealed.as_ref()) else {
-            return Ok(Given::new());
+            return Ok(InlineCredentials::new());
         };
         let given: BTreeMap<String, String> =
             serde_json::from_str(&tenancy.seal.open(GIVEN, sealed)?).unwrap_or_default();
@@ -76,14 +76,14 @@ impl Spec {
 }
 
 impl Launcher {
-    pub(super) fn seal(&self, given: &Given) -> Option<String> {
+    pub(super) fn seal(&self, given: &InlineCredentials) -> Option<String> {
         let values: BTreeMap<_, _> = given.iter().map(|(name, value)| (name, value.expose())).collect();
         Some(self.tenancy.as_ref().filter(|_| !given.is_empty())?.seal.close(GIVEN, &json!(values).to_string()))
     }
 
     /// The uploads that a tenant's file mounts. It fails where one is missing, or the name is too long with the tenant's.
-    pub(super) fn received(&self, source: &Source, config: &Config) -> Result<BTreeMap<String, String>> {
-        let Source::Sent(sent) = source else { return Ok(BTreeMap::new()) };
+    pub(super) fn received(&self, source: &ClusterSource, config: &Config) -> Result<BTreeMap<String, String>> {
+        let ClusterSource::Uploaded(sent) = source else { return Ok(BTreeMap::new()) };
         let wrong = |message| Error::new(ErrorKind::InvalidConfig, message);
         ClusterName::parse(&self.platform_name(config.cluster_name.as_str()))
             .map_err(|why| wrong(why + ", with the tenant's name"))?;
@@ -96,7 +96,7 @@ impl Launcher {
     }
 
     /// Reads a file for a server, with only the variables that it names.
-    pub async fn parcel(&self, source: &Source, overrides: &Overrides) -> Result<Parcel> {
+    pub async fn parcel(&self, source: &ClusterSource, overrides: &Overrides) -> Result<ClusterUpload> {
         let (bytes, variables) = (self.read(source).await?, RefCell::new(BTreeMap::new()));
         let variable = |name: &str| {
             self.env.variable(name).inspect(|value| drop(variables.borrow_mut().insert(name.into(), value.clone())))
@@ -107,8 +107,8 @@ impl Launcher {
             let error = Validation { file: source.label(), config: None, diagnostics: vec![*problem] }.error();
             error.expect("what ends the reading is an error")
         })?;
-        Ok(Parcel {
-            sent: Sent {
+        Ok(ClusterUpload {
+            sent: ClusterFile {
                 text,
                 label: Some(source.label()),
                 path: self.origin(source, [""; 0]).path,
@@ -124,7 +124,7 @@ impl Launcher {
     }
 }
 
-impl Parcel {
+impl ClusterUpload {
     /// Each local path of `file_mounts`, as it was typed and as a tar archive of what the filters let through.
     pub fn mounts<'a>(&'a self, env: &'a Environment) -> impl Iterator<Item = Result<(String, Vec<u8>)>> + 'a {
         let texts = |key: &str| Vec::<String>::deserialize(&self.json[key]).unwrap_or_default();

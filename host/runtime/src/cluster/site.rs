@@ -13,33 +13,33 @@ use raylift_core::text::Secret;
 use serde_json::Value;
 
 use super::sent;
-use crate::capability::Powers;
+use crate::capability::Capabilities;
 use crate::node::{Link, Shell};
 use crate::plugin::machine::{Access, Machine};
 use crate::plugin::provider::Provider;
 use crate::plugin::v1::Guest;
 use crate::plugin::{Plugin, fault};
-use crate::spec::Spec;
-use crate::ssh::{Login, is_address, key_pair};
+use crate::spec::ClusterSpec;
+use crate::ssh::{SshLogin, is_address, key_pair};
 use crate::{Environment, Error, ErrorKind, Launcher, Result, secrets};
 
-pub(super) type Given = BTreeMap<String, Secret>;
+pub(super) type InlineCredentials = BTreeMap<String, Secret>;
 
-pub(super) struct Site {
-    pub(super) spec: Spec,
+pub(super) struct Location {
+    pub(super) spec: ClusterSpec,
     /// The spec's config, with the results of `prepare`.
     pub(super) config: Config,
     pub(super) provider: Provider,
     /// The `provider` section, as the plugin gets it.
     pub(super) provider_section: Value,
-    pub(super) powers: Arc<Powers>,
+    pub(super) powers: Arc<Capabilities>,
     /// The credentials that the file gave.
-    pub(super) given: Given,
+    pub(super) given: InlineCredentials,
     /// It was seen empty after the file moved on.
     pub(super) vacated: bool,
 }
 
-impl Spec {
+impl ClusterSpec {
     /// A path from the file. As in Ray a relative one starts from the working directory, but where
     /// that finds nothing, the file's own directory is tried.
     pub(super) fn path(&self, env: &Environment, typed: &str) -> PathBuf {
@@ -62,7 +62,7 @@ pub(super) fn list_secret_paths(config: &mut Value) {
     }
 }
 
-pub(super) fn plugin_of(launcher: &Launcher, spec: &Spec) -> Result<Arc<Plugin>> {
+pub(super) fn plugin_of(launcher: &Launcher, spec: &ClusterSpec) -> Result<Arc<Plugin>> {
     let missing = || {
         Error::new(
             ErrorKind::Plugin,
@@ -75,14 +75,19 @@ pub(super) fn plugin_of(launcher: &Launcher, spec: &Spec) -> Result<Arc<Plugin>>
     launcher.plugins.load_version(&spec.plugin, spec.digest.as_deref())?.ok_or_else(missing)
 }
 
-pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given: &Given) -> Result<Arc<Powers>> {
+pub(super) fn powers_of(
+    launcher: &Launcher,
+    plugin: &Plugin,
+    spec: &ClusterSpec,
+    given: &InlineCredentials,
+) -> Result<Arc<Capabilities>> {
     let (env, auth) = (&launcher.env, &spec.config.auth);
     let made = spec
         .prepared
         .as_ref()
         .and_then(|prepared| prepared.ssh_key.as_ref())
         .map(|name| key_pair::path(env, &spec.plugin, name));
-    let mut login = Login {
+    let mut login = SshLogin {
         user: auth.ssh_user.clone(),
         port: auth.ssh_port,
         key: auth.ssh_private_key.as_ref().map(|typed| spec.path(env, typed)).or(made),
@@ -92,9 +97,9 @@ pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given
         timeout: spec.config.raylift.connect_timeout(),
     };
     if let Some(head) = &spec.on_head {
-        login = Login { key: Some(head.key.clone()), proxy_command: None, proxy_takes_id: false, ..login };
+        login = SshLogin { key: Some(head.key.clone()), proxy_command: None, proxy_takes_id: false, ..login };
     }
-    Powers::new(
+    Capabilities::new(
         launcher,
         plugin,
         &spec.config.cluster_name,
@@ -105,9 +110,14 @@ pub(super) fn powers_of(launcher: &Launcher, plugin: &Plugin, spec: &Spec, given
     )
 }
 
-impl Site {
+impl Location {
     /// `trusted` is off for a spec that came from a head, which may not name this user's secrets.
-    pub(super) fn new(launcher: &Launcher, mut spec: Spec, given: Given, trusted: bool) -> Result<Self> {
+    pub(super) fn new(
+        launcher: &Launcher,
+        mut spec: ClusterSpec,
+        given: InlineCredentials,
+        trusted: bool,
+    ) -> Result<Self> {
         let plugin = plugin_of(launcher, &spec)?;
         let prepared = spec.prepared.clone().unwrap_or_default();
         spec.location = prepared.location.unwrap_or(spec.location);

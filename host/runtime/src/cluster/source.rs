@@ -8,23 +8,23 @@ use raylift_core::config::DEFAULT_FILE;
 use raylift_core::text::{closest, neutralise, quoted, shorten};
 use raylift_core::yaml;
 
-use super::Sent;
+use super::ClusterFile;
 use crate::{Error, ErrorKind, Launcher, Result, network};
 
 /// What names a cluster.
 #[derive(Debug, Clone)]
-pub enum Source {
+pub enum ClusterSource {
     File(PathBuf),
     Url(url::Url),
     /// A cluster that this computer has launched.
     Name(String),
     /// A file that a server was sent.
-    Sent(Arc<Sent>),
+    Uploaded(Arc<ClusterFile>),
     /// A head and two workers on this computer.
     Default,
 }
 
-impl Source {
+impl ClusterSource {
     pub fn is_input(&self) -> bool {
         matches!(self, Self::File(path) if path == Path::new("/dev/stdin"))
     }
@@ -35,7 +35,7 @@ impl Source {
             Self::File(path) => path.display().to_string(),
             Self::Url(url) => network::label(url),
             Self::Name(name) => name.clone(),
-            Self::Sent(sent) => {
+            Self::Uploaded(sent) => {
                 sent.label.as_deref().map_or("the cluster file".into(), |label| shorten(&neutralise(label), 300))
             }
             Self::Default => "the default cluster file".into(),
@@ -45,16 +45,16 @@ impl Source {
 
 impl Launcher {
     /// Reads a `CLUSTER` argument: a URL, a file or the name of a known cluster.
-    pub fn source(&self, typed: &str) -> Result<Source> {
+    pub fn source(&self, typed: &str) -> Result<ClusterSource> {
         if let Some(url) = url::Url::parse(typed).ok().filter(|url| ["http", "https"].contains(&url.scheme())) {
-            return Ok(Source::Url(url));
+            return Ok(ClusterSource::Url(url));
         }
         let path = self.env.working_dir.join(typed);
         if path.exists() && !path.is_dir() {
-            return Ok(Source::File(typed.into()));
+            return Ok(ClusterSource::File(typed.into()));
         }
         if self.store.record(typed)?.is_some() {
-            return Ok(Source::Name(typed.to_owned()));
+            return Ok(ClusterSource::Name(typed.to_owned()));
         }
         let known: Vec<_> = self.store.clusters()?.iter().map(|spec| spec.config.cluster_name.to_string()).collect();
         let hint = match closest(typed, known.iter().map(String::as_str)) {
@@ -67,12 +67,12 @@ impl Launcher {
         Err(Error::new(kind, format!("`{}` is neither a file nor a known cluster", neutralise(typed))).hint(hint))
     }
 
-    pub(super) async fn read(&self, source: &Source) -> Result<Vec<u8>> {
+    pub(super) async fn read(&self, source: &ClusterSource) -> Result<Vec<u8>> {
         let unreadable = |why: String| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {why}", source.label()));
         match source {
-            Source::Sent(sent) => Ok(sent.text.clone().into()),
+            ClusterSource::Uploaded(sent) => Ok(sent.text.clone().into()),
             _ if self.env.confined => Err(unreadable("a server reads only the file that it is sent".into())),
-            Source::File(path) => {
+            ClusterSource::File(path) => {
                 let mut bytes = Vec::new();
                 let file = std::fs::File::open(self.env.working_dir.join(path));
                 // On macOS, /dev/stdin is where the last reader left it. A pipe cannot be rewound.
@@ -81,17 +81,17 @@ impl Launcher {
                     .map_err(|error| unreadable(error.to_string()))?;
                 Ok(bytes)
             }
-            Source::Url(url) => {
+            ClusterSource::Url(url) => {
                 self.download(url, yaml::MAX_BYTES).await.map_err(|error| unreadable(error.message.clone()))
             }
-            Source::Default => Ok(DEFAULT_FILE.into()),
-            Source::Name(_) => Err(unreadable("it is a cluster's name, not a file".into())),
+            ClusterSource::Default => Ok(DEFAULT_FILE.into()),
+            ClusterSource::Name(_) => Err(unreadable("it is a cluster's name, not a file".into())),
         }
     }
 
     /// The whole path of a source that is a file on a disk.
-    pub(super) fn file_of(&self, source: &Source) -> Option<PathBuf> {
-        let Source::File(path) = source else { return None };
+    pub(super) fn file_of(&self, source: &ClusterSource) -> Option<PathBuf> {
+        let ClusterSource::File(path) = source else { return None };
         let file = self.env.working_dir.join(path).canonicalize().ok();
         file.filter(|file| file.is_file() && !file.starts_with("/dev/fd"))
     }

@@ -5,11 +5,11 @@ use raylift_core::plan::{Action, Plan, Step};
 use raylift_core::shell::Variables;
 use serde_json::{Value, json};
 
-use super::board::Meeting;
-use super::run::Run;
+use super::board::JoinInfo;
+use super::run::Reconciliation;
 use crate::plugin::machine::Host;
 
-impl Run {
+impl Reconciliation {
     fn usage_stats_are_off(&self) -> bool {
         let env = &self.cluster.launcher.env;
         let saved = std::fs::read(env.home.join(".ray/config.json"))
@@ -38,7 +38,7 @@ impl Run {
         step: &Step,
         recipe: &Recipe,
         host: Option<&Host>,
-        meeting: Option<&Meeting>,
+        meeting: Option<&JoinInfo>,
     ) -> Variables {
         let mut resources = recipe.resources.clone();
         resources.extend(host.map(|host| host.resources.clone()).unwrap_or_default());

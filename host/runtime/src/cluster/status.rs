@@ -10,13 +10,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::controller::Sighting;
+use super::controller::ControllerProbe;
 use super::head::running_ports;
-use super::observe::{Look, View};
+use super::observe::{ObserveOptions, View};
 use super::{Cluster, ControllerStatus};
 use crate::node::log;
 use crate::plugin::machine::{Access, Route};
-use crate::ray::autoscaler::Usage;
+use crate::ray::autoscaler::ResourceUsage;
 use crate::{Error, ErrorKind, Result, files};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -64,7 +64,7 @@ pub struct Pending {
 pub struct RayStatus {
     /// None where Ray could not be asked.
     pub alive_nodes: Option<usize>,
-    pub usage: Vec<Usage>,
+    pub usage: Vec<ResourceUsage>,
     pub pending: Vec<Pending>,
 }
 
@@ -133,12 +133,12 @@ impl Cluster {
     }
 
     async fn machines_status(&self) -> Result<Status> {
-        let mut view = self.observe(&Look::default()).await;
+        let mut view = self.observe(&ObserveOptions::default()).await;
         // The file may have been edited to point away from a cluster that is still running.
         if view.as_ref().is_ok_and(|view| view.head().is_none()) {
             let elsewhere = self.launcher.tolerate(self.recorded_sites(false, false)).unwrap_or_default();
             if !elsewhere.is_empty() {
-                view = self.observe(&Look { elsewhere: &elsewhere, ..Look::default() }).await;
+                view = self.observe(&ObserveOptions { elsewhere: &elsewhere, ..ObserveOptions::default() }).await;
             }
         }
         Ok(self.report(&view?).await)
@@ -151,7 +151,7 @@ impl Cluster {
             let whole = (seen.state != ClusterState::Absent && seen.nodes.is_empty()).then(|| self.name().to_string());
             return Ok(seen.nodes.into_iter().map(|node| node.id).chain(whole).collect());
         }
-        let view = self.observe(&Look { skip_ray: true, ..Look::default() }).await?;
+        let view = self.observe(&ObserveOptions { skip_ray: true, ..ObserveOptions::default() }).await?;
         Ok(view.observed.nodes.into_iter().map(|node| node.name).collect())
     }
 
@@ -161,7 +161,9 @@ impl Cluster {
             return Ok(self.locate().await?.1.state != ClusterState::Absent);
         }
         let elsewhere = self.recorded_sites(true, false)?;
-        let view = self.observe(&Look { elsewhere: &elsewhere, skip_ray: true, ..Look::default() }).await?;
+        let view = self
+            .observe(&ObserveOptions { elsewhere: &elsewhere, skip_ray: true, ..ObserveOptions::default() })
+            .await?;
         Ok(view.observed.nodes.iter().any(|node| node.counts()))
     }
 
@@ -213,7 +215,7 @@ impl Cluster {
             controller: Some(self.controller_status(view, state == ClusterState::Ready)),
             cost: self.config().raylift.prices().map(|prices| Cost {
                 hourly: raylift_core::cost::hourly(prices, &view.observed),
-                spent: self.sighting(view).and_then(Sighting::spent),
+                spent: self.sighting(view).and_then(ControllerProbe::spent),
             }),
             address,
             dashboard,
@@ -233,8 +235,10 @@ impl Cluster {
             demand: need.describe(&demand),
             obstacle: notes.and_then(|notes| notes.unmet.get(&need.name(&demand)).copied()),
         };
-        let usage =
-            reading.usage().into_iter().map(|usage| Usage { resource: self.launcher.clean(&usage.resource), ..usage });
+        let usage = reading
+            .usage()
+            .into_iter()
+            .map(|usage| ResourceUsage { resource: self.launcher.clean(&usage.resource), ..usage });
         Some(RayStatus { alive_nodes: None, usage: usage.collect(), pending: needs.map(pending).collect() })
     }
 

@@ -7,15 +7,15 @@ use raylift_core::config::Config;
 use raylift_core::tags;
 
 use super::Cluster;
-use super::site::Site;
+use super::site::Location;
 use crate::plugin::machine::{Discovered, Machine};
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub(super) struct Strays {
     /// Where more of this cluster's machines are.
-    pub(super) sites: Vec<Arc<Site>>,
+    pub(super) sites: Vec<Arc<Location>>,
     /// Where this user has a cluster of the same name with a head of its own. It is not removed.
     pub(super) namesakes: Vec<String>,
     /// This cluster has a head too, so those are not its own.
@@ -27,18 +27,18 @@ fn ids(machines: &[Machine]) -> HashSet<&String> {
 }
 
 impl Cluster {
-    fn site_for(&self, found: &Discovered) -> Result<Arc<Site>> {
+    fn site_for(&self, found: &Discovered) -> Result<Arc<Location>> {
         let mut json = self.site.spec.config.json().clone();
         for (key, value) in found.provider.as_object().into_iter().flatten() {
             json["provider"][key] = value.clone();
         }
         let config = Config::try_from(json).map_err(|error| Error::new(ErrorKind::Plugin, error.to_string()))?;
-        let spec = Spec { config, location: found.provider.to_string(), ..self.site.spec.clone() };
+        let spec = ClusterSpec { config, location: found.provider.to_string(), ..self.site.spec.clone() };
         self.site_at(spec, false)
     }
 
     /// Asks a provider that can discover clusters. `known` are the other places that will be searched anyway.
-    pub(super) async fn find_strays(&self, known: &[Arc<Site>]) -> Result<Strays> {
+    pub(super) async fn find_strays(&self, known: &[Arc<Location>]) -> Result<Strays> {
         let (name, mut strays) = (self.platform_name(), Strays::default());
         let mut found = self.site.provider.discover(&self.site.provider_section).await?.unwrap_or_default();
         found.retain(|found| found.name == name.as_str());

@@ -7,17 +7,17 @@ use raylift_core::tenancy::Usage;
 use tokio::time::Instant;
 
 use super::Cluster;
-use super::observe::{Found, View};
-use super::site::Site;
-use crate::hosting::Claim;
-use crate::spec::Spec;
+use super::observe::{LocatedMachine, View};
+use super::site::Location;
+use crate::hosting::Reservation;
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 pub(super) fn adds_a_machine(step: &Step) -> bool {
     matches!(step.action, Action::Create | Action::Resume)
 }
 
-fn tagged_size(found: &Found) -> Usage {
+fn tagged_size(found: &LocatedMachine) -> Usage {
     found.machine.tag(tags::SIZE).and_then(Usage::from_tag).unwrap_or_default()
 }
 
@@ -78,7 +78,7 @@ impl Cluster {
         view: &View,
         steps: impl IntoIterator<Item = &'a Step>,
         dry: bool,
-    ) -> Result<Option<Claim>> {
+    ) -> Result<Option<Reservation>> {
         if !self.is_hosted() {
             return Ok(None);
         }
@@ -103,17 +103,17 @@ impl Cluster {
     }
 
     /// The record for a managed cluster that may not have all of its file yet.
-    pub(super) fn unsettled_spec(&self) -> Result<Spec> {
+    pub(super) fn unsettled_spec(&self) -> Result<ClusterSpec> {
         let recorded =
             self.launcher.store.record(self.name().as_str())?.filter(|record| !record.removed && self.is_hosted());
         let recorded =
-            recorded.and_then(|record| Site::new(&self.launcher, record.spec, Default::default(), false).ok());
+            recorded.and_then(|record| Location::new(&self.launcher, record.spec, Default::default(), false).ok());
         let was = recorded.and_then(|site| Self::new(&self.launcher, site).most().ok());
-        Ok(Spec { was, ..self.site.spec.clone() })
+        Ok(ClusterSpec { was, ..self.site.spec.clone() })
     }
 
     /// Room for a managed cluster at its largest.
-    pub(super) fn claim_most(&self, dry: bool) -> Result<Option<Claim>> {
+    pub(super) fn claim_most(&self, dry: bool) -> Result<Option<Reservation>> {
         let policy = self.launcher.policy();
         let sized_by = self.site.spec.prepared.as_ref().and_then(|prepared| prepared.sized_by.as_ref());
         if let Some((what, limit)) = sized_by.zip(policy.limits.on_size()) {

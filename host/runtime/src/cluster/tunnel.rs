@@ -6,7 +6,7 @@ use std::io::Write;
 use tempfile::NamedTempFile;
 
 use super::Cluster;
-use super::observe::{Found, Look};
+use super::observe::{LocatedMachine, ObserveOptions};
 use crate::{Error, ErrorKind, PrivatePort, Result, files};
 
 const DEFAULT_CLIENT_PORT: u16 = 10001;
@@ -20,7 +20,7 @@ pub struct ClientTunnel {
 
 struct OverSsh {
     cluster: Cluster,
-    head: Found,
+    head: LocatedMachine,
     port: u16,
     listener: PrivatePort,
     /// It is removed with the tunnel.
@@ -32,7 +32,8 @@ impl Cluster {
         if self.is_managed() || self.is_local() {
             return Ok(ClientTunnel { variables: self.client_env().await?, over_ssh: None });
         }
-        let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
+        let view =
+            self.observe(&ObserveOptions { head_only: true, skip_ray: true, ..ObserveOptions::default() }).await?;
         let head = self.running_head(&view)?.clone();
         let typed = self.config().head_start().and_then(|start| start.value("--ray-client-server-port")?.parse().ok());
         let (port, shell) = (typed.unwrap_or(DEFAULT_CLIENT_PORT), head.shell(0));
@@ -54,11 +55,12 @@ impl Cluster {
 
     /// Leads the connections to `listener` to a port of the head, until the listener fails.
     pub async fn forward(&self, listener: PrivatePort, port: u16) -> Result<Infallible> {
-        let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
+        let view =
+            self.observe(&ObserveOptions { head_only: true, skip_ray: true, ..ObserveOptions::default() }).await?;
         self.forward_to(self.running_head(&view)?, &listener, port).await
     }
 
-    async fn forward_to(&self, head: &Found, listener: &PrivatePort, port: u16) -> Result<Infallible> {
+    async fn forward_to(&self, head: &LocatedMachine, listener: &PrivatePort, port: u16) -> Result<Infallible> {
         loop {
             let (mut near, cluster, head) = (listener.accept().await?, self.clone(), head.clone());
             tokio::spawn(async move {

@@ -8,36 +8,36 @@ use raylift_core::config::Recipe;
 
 use raylift_core::plan::{Action, Step, Touched, Work};
 use raylift_core::shell::Variables;
-use raylift_core::stamps::Stamps;
+use raylift_core::stamps::StepDigests;
 use raylift_core::tags::{self, Tags};
 use raylift_core::text::Secret;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::board::{Board, Meeting, PastSetup};
+use super::board::{JoinInfo, PastSetup, SetupProgress};
 use super::head::wanted_ports;
-use super::lock::Lock;
-use super::observe::Found;
-use super::run::{Run, Scan};
+use super::lock::ClusterLock;
+use super::observe::LocatedMachine;
+use super::run::{MountScan, Reconciliation};
 use crate::backoff::Backoff;
 use crate::event::Phase;
 use crate::launcher::lock;
-use crate::node::log::NodeLog;
+use crate::node::log::SetupLog;
 use crate::node::processes::Stop;
 use crate::node::setup::{Guard, Setup};
 use crate::node::{Link, RunEnv, Shell, scripts};
 use crate::{Error, ErrorKind, Result, files};
 
 pub(super) struct Update {
-    pub(super) run: Arc<Run>,
-    pub(super) lock: Lock,
-    pub(super) board: watch::Sender<Board>,
+    pub(super) run: Arc<Reconciliation>,
+    pub(super) lock: ClusterLock,
+    pub(super) board: watch::Sender<SetupProgress>,
     pub(super) step: Step,
     pub(super) work: Work,
-    pub(super) found: Found,
-    pub(super) applied: Stamps,
+    pub(super) found: LocatedMachine,
+    pub(super) applied: StepDigests,
     pub(super) cluster_id: String,
-    pub(super) scan: Arc<Scan>,
+    pub(super) scan: Arc<MountScan>,
 }
 
 impl Update {
@@ -50,14 +50,14 @@ impl Update {
     }
 
     /// Records the stamps, which are all that a later run knows of this one.
-    async fn record(&self, stamps: &Stamps, status: &str, mut more: Tags) -> Result<()> {
+    async fn record(&self, stamps: &StepDigests, status: &str, mut more: Tags) -> Result<()> {
         more.extend(stamps.to_tags().into_iter().filter(|(key, _)| key != tags::LAUNCH));
         more.insert(tags::STATUS.into(), status.into());
         self.tag(more).await
     }
 
     /// The error has the kind `Cancelled`, since the head's own failure says all that there is to say.
-    async fn await_head<T>(&self, log: &NodeLog, part: impl Fn(&Board) -> Option<T>) -> Result<T> {
+    async fn await_head<T>(&self, log: &SetupLog, part: impl Fn(&SetupProgress) -> Option<T>) -> Result<T> {
         if part(&self.board.borrow()).is_none() {
             log.step(Phase::Waiting, "waiting for the head", None);
         }
@@ -71,7 +71,7 @@ impl Update {
     }
 
     /// A new machine refuses connections and keys for a while. A host that was there before does not.
-    async fn connect(&self, setup: &Setup<'_, Lock>) -> Result<()> {
+    async fn connect(&self, setup: &Setup<'_, ClusterLock>) -> Result<()> {
         let deadline = Instant::now() + self.run.cluster.config().raylift.boot_timeout();
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
         loop {
@@ -86,7 +86,7 @@ impl Update {
     }
 
     /// Two installs into one shared home would ruin each other, so one host goes first.
-    async fn await_first_in_home(&self, setup: &Setup<'_, Lock>) -> Result<()> {
+    async fn await_first_in_home(&self, setup: &Setup<'_, ClusterLock>) -> Result<()> {
         let args = [&setup.shell.cluster_slug, &self.run.nonce, &setup.log.node].map(String::as_str);
         let first = setup.shell.link.script(scripts::FIRST_IN_HOME, &args, b"").await?.stdout;
         let first = first.trim_end_matches('\n');
@@ -115,7 +115,7 @@ impl Update {
 
     /// Waits until this computer may be changed. Gives the variables for its commands, and the head
     /// where files are to be copied from there.
-    async fn await_turn(&self, setup: &Setup<'_, Lock>, work: Work) -> Result<(Variables, Option<Shell>)> {
+    async fn await_turn(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<(Variables, Option<Shell>)> {
         let (mut env, mut from_head) = (Variables::new(), None);
         if !self.step.head && work.setup {
             env.push(("RAY_HEAD_IP".into(), self.await_head(&setup.log, |board| board.head_ip.clone()).await?));
@@ -135,7 +135,7 @@ impl Update {
     }
 
     /// Everything before the setup commands.
-    async fn furnish(&self, setup: &Setup<'_, Lock>, work: Work) -> Result<Variables> {
+    async fn furnish(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<Variables> {
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
             let pristine = setup.ray.head && self.run.cluster.keeps_pristine_copies();
@@ -159,7 +159,7 @@ impl Update {
         Ok(env)
     }
 
-    async fn start_host(&self, setup: &Setup<'_, Lock>, index: usize) -> Result<()> {
+    async fn start_host(&self, setup: &Setup<'_, ClusterLock>, index: usize) -> Result<()> {
         let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
         let leads = self.step.head && index == 0;
 
@@ -180,7 +180,8 @@ impl Update {
             host.ip.clone().ok_or_else(|| Error::new(ErrorKind::Plugin, "the provider gives the head no address"))?;
         let port = wanted_ports(config, &self.found.machine).gcs;
         let open = || {
-            self.board.send_modify(|board| board.meeting = Some(Meeting { ip: ip.clone(), port, token: token.clone() }))
+            self.board
+                .send_modify(|board| board.meeting = Some(JoinInfo { ip: ip.clone(), port, token: token.clone() }))
         };
         let start = setup.start(env);
         tokio::pin!(start);
@@ -202,7 +203,12 @@ impl Update {
     }
 
     /// Keeps `stamps` true as it goes, so that after a failure only what is missing is done again.
-    async fn steps(&self, setups: &[Setup<'_, Lock>], recipe: &Recipe, stamps: &mut Stamps) -> Result<Touched> {
+    async fn steps(
+        &self,
+        setups: &[Setup<'_, ClusterLock>],
+        recipe: &Recipe,
+        stamps: &mut StepDigests,
+    ) -> Result<Touched> {
         let (mut work, wanted) = (self.work, &self.run.role(&self.step).stamps);
         let past_setup = PastSetup(&self.board, setups.iter().map(|setup| setup.log.node.clone()).collect());
         try_join_all(setups.iter().map(|setup| self.connect(setup))).await?;
@@ -216,7 +222,7 @@ impl Update {
         // What is about to be redone counts as undone until it has ended well.
         let pick = |redo: bool, done: &String| if redo { String::new() } else { done.clone() };
         let applied = &self.applied;
-        *stamps = Stamps {
+        *stamps = StepDigests {
             launch: wanted.launch.clone(),
             files: pick(work.files, &applied.files),
             // Not empty, which would say that there is no container to remove.
@@ -274,7 +280,7 @@ impl Update {
         let setup = |index: usize| {
             let name = if index == 0 { step.name.clone() } else { format!("{}.{index}", step.name) };
             let shell = Shell { login: !self.run.options.normal_shells, ..self.found.shell(index)? };
-            let log = NodeLog::open(&cluster.launcher, cluster.name(), &name);
+            let log = SetupLog::open(&cluster.launcher, cluster.name(), &name);
             log.write(&format!("=== {} on {}: {}", step.verb(), machine.instance_id(index), step.reason));
             Some(Setup {
                 shell,
@@ -316,7 +322,7 @@ impl Update {
     }
 }
 
-pub(super) fn is_booting(found: &Found, error: &Error) -> bool {
+pub(super) fn is_booting(found: &LocatedMachine, error: &Error) -> bool {
     let new = found.machine.tag(tags::STATUS) == Some(tags::UNINITIALIZED);
     !found.machine.outlives && new && matches!(error.kind, ErrorKind::Transient | ErrorKind::Denied)
 }

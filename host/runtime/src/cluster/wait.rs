@@ -19,7 +19,7 @@ pub struct WaitOptions {
 }
 
 /// The pace and the deadline of one wait.
-pub(super) struct Vigil<'a> {
+pub(super) struct Poller<'a> {
     cluster: &'a Cluster,
     timeout: Option<Duration>,
     since: Instant,
@@ -27,7 +27,7 @@ pub(super) struct Vigil<'a> {
     shown: String,
 }
 
-impl<'a> Vigil<'a> {
+impl<'a> Poller<'a> {
     pub(super) fn new(cluster: &'a Cluster, timeout: Option<Duration>) -> Self {
         let backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
         Self { cluster, timeout, since: Instant::now(), backoff, shown: String::new() }
@@ -65,7 +65,7 @@ impl Cluster {
             let (cluster, seen) = self.locate().await?;
             return cluster.until_ready(seen, options).await;
         }
-        let mut vigil = Vigil::new(self, options.timeout);
+        let mut vigil = Poller::new(self, options.timeout);
         loop {
             let mut status = self.status().await?;
             self.check_on_its_way(status.state, status.reason.as_deref())?;

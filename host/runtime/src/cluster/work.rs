@@ -6,8 +6,8 @@ use raylift_core::tags;
 
 use super::Cluster;
 use super::head::running_ports;
-use super::observe::{Found, Look, View};
-use crate::ray::dashboard::{Dashboard, Way};
+use super::observe::{LocatedMachine, ObserveOptions, View};
+use crate::ray::dashboard::{Dashboard, HttpConnection};
 use crate::ray::jobs::Jobs;
 use crate::{Error, ErrorKind, Result};
 
@@ -21,7 +21,7 @@ impl Cluster {
         not_running(self.name().as_str())
     }
 
-    pub(super) fn running_head<'a>(&self, view: &'a View) -> Result<&'a Found> {
+    pub(super) fn running_head<'a>(&self, view: &'a View) -> Result<&'a LocatedMachine> {
         match view.head().ok_or_else(|| self.not_running())? {
             (node, found) if node.state == MachineState::Running => Ok(found),
             (node, _) => {
@@ -52,7 +52,9 @@ impl Cluster {
         let elsewhere = self.recorded_sites(true, false)?;
         self.check_is_for(
             Some(word),
-            &self.observe(&Look { elsewhere: &elsewhere, skip_ray: true, ..Look::default() }).await?,
+            &self
+                .observe(&ObserveOptions { elsewhere: &elsewhere, skip_ray: true, ..ObserveOptions::default() })
+                .await?,
         )
     }
 
@@ -63,7 +65,8 @@ impl Cluster {
     }
 
     pub(super) async fn head_dashboard(&self) -> Result<Dashboard> {
-        let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
+        let view =
+            self.observe(&ObserveOptions { head_only: true, skip_ray: true, ..ObserveOptions::default() }).await?;
         let head = self.running_head(&view)?.clone();
         let (cluster, token) = (self.clone(), self.read_head(head.shell(0).as_ref(), false).await?.token);
         Ok(Dashboard(Box::new(move |_| {
@@ -71,14 +74,14 @@ impl Cluster {
             Box::pin(async move {
                 let (machine, port) = (&head.machine, running_ports(cluster.config(), &head.machine).dashboard);
                 let stream = cluster.dial(machine, head.shell(0).as_ref(), port, machine.dashboard.as_ref()).await?;
-                Ok(stream.map(|stream| Way::direct(stream, token.as_ref(), &cluster.launcher.env)))
+                Ok(stream.map(|stream| HttpConnection::direct(stream, token.as_ref(), &cluster.launcher.env)))
             })
         })))
     }
 
     /// Keeps the cluster large enough for these bundles, each so many times, until the next request.
     pub async fn request_resources(&self, bundles: Vec<(Resources, u64)>) -> Result<()> {
-        let view = self.observe(&Look { head_only: true, ..Look::default() }).await?;
+        let view = self.observe(&ObserveOptions { head_only: true, ..ObserveOptions::default() }).await?;
         self.running_head(&view)?;
         let silent = || {
             let why = view.observed.ray_trouble.as_deref().unwrap_or("Ray is not running on the head");

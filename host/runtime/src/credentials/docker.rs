@@ -15,19 +15,19 @@ use crate::{Environment, Error, ErrorKind, Result, files};
 pub(crate) const TOKEN_USER: &str = "<token>";
 const HUB: &str = "https://index.docker.io/v1/";
 
-pub(crate) struct Login {
+pub(crate) struct RegistryLogin {
     pub(crate) user: String,
     pub(crate) password: Secret,
 }
 
-fn login(user: &Value, password: &Value) -> Option<Login> {
-    Some(Login {
+fn login(user: &Value, password: &Value) -> Option<RegistryLogin> {
+    Some(RegistryLogin {
         user: user.as_str()?.to_owned(),
         password: Secret::new(password.as_str().filter(|text| !text.is_empty())?),
     })
 }
 
-async fn from_helper(env: &Environment, helper: &str, server: &str) -> Result<Option<Login>> {
+async fn from_helper(env: &Environment, helper: &str, server: &str) -> Result<Option<RegistryLogin>> {
     let program = format!("docker-credential-{helper}");
     let failed = |why: String| Error::new(ErrorKind::Denied, format!("cannot get a login from `{program}`: {why}"));
     let mut command = env.command(&program);
@@ -50,7 +50,7 @@ async fn from_helper(env: &Environment, helper: &str, server: &str) -> Result<Op
     }
 }
 
-pub(crate) async fn find(env: &Environment, host: &str) -> Result<Option<Login>> {
+pub(crate) async fn find(env: &Environment, host: &str) -> Result<Option<RegistryLogin>> {
     let directory = env.variable("DOCKER_CONFIG").filter(|path| !path.is_empty());
     let path = env.resolve(directory.as_deref().unwrap_or("~/.docker")).join("config.json");
     let Some(bytes) = files::optional(fs_err::read(&path))? else { return Ok(None) };

@@ -24,7 +24,7 @@ const LOG_IN: &str = "run `gcloud auth application-default login`, or set GOOGLE
 const MARGIN: Duration = Duration::from_secs(120);
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
-enum Source {
+enum GoogleSource {
     Token(Secret),
     /// As in a file of application default credentials.
     Document(Value),
@@ -32,9 +32,9 @@ enum Source {
     Metadata(String),
 }
 
-pub(super) struct Login {
+pub(super) struct GoogleLogin {
     launcher: Launcher,
-    source: Source,
+    source: GoogleSource,
     /// Where it came from, in words.
     origin: String,
 }
@@ -68,11 +68,11 @@ pub(crate) fn soon_expires(given: &Secret) -> bool {
     serde_json::from_str::<Value>(given.expose()).is_ok_and(|given| given["type"] == "credentials_token")
 }
 
-impl Login {
+impl GoogleLogin {
     /// `given` is the cluster file's `gcp_credentials`. Without it, the order is Google's own.
     pub(super) fn find(launcher: &Launcher, given: Option<&str>) -> Result<Self> {
         let (source, origin) = given.map_or_else(|| Self::ambient(launcher), Self::given)?;
-        if let Source::Document(document) = &source {
+        if let GoogleSource::Document(document) = &source {
             let keys = ["private_key", "refresh_token", "client_secret"];
             let values = [document, &document["source_credentials"]]
                 .into_iter()
@@ -83,21 +83,21 @@ impl Login {
     }
 
     pub(super) fn of_token(launcher: &Launcher, token: &Secret) -> Self {
-        Self { launcher: launcher.clone(), source: Source::Token(token.clone()), origin: "the settings".into() }
+        Self { launcher: launcher.clone(), source: GoogleSource::Token(token.clone()), origin: "the settings".into() }
     }
 
-    fn given(given: &str) -> Result<(Source, String)> {
+    fn given(given: &str) -> Result<(GoogleSource, String)> {
         let origin = "the cluster file";
         let section = serde_json::from_str::<Value>(given).unwrap_or_default();
         let source = match (text(&section["type"]), &section["credentials"]) {
-            ("credentials_token", Value::String(token)) => Source::Token(Secret::new(token.trim())),
+            ("credentials_token", Value::String(token)) => GoogleSource::Token(Secret::new(token.trim())),
             ("service_account", key @ (Value::String(_) | Value::Object(_))) => {
                 let mut key = key.as_str().map_or_else(|| Ok(key.clone()), |key| parse(origin, key.as_bytes()))?;
                 // Other types read local files, and a file chooses no address to which this computer connects.
                 let fields = key.as_object_mut().ok_or_else(|| wrong(origin, "it is not a service account's key"))?;
                 fields.insert("type".into(), "service_account".into());
                 fields.shift_remove("token_uri");
-                Source::Document(key)
+                GoogleSource::Document(key)
             }
             _ => {
                 return Err(wrong(
@@ -110,7 +110,7 @@ impl Login {
     }
 
     /// It has only keys that name no file and no address.
-    fn of_tenant(launcher: &Launcher) -> Result<(Source, String)> {
+    fn of_tenant(launcher: &Launcher) -> Result<(GoogleSource, String)> {
         let (name, origin) = ("GOOGLE_APPLICATION_CREDENTIALS", "the tenant's secret");
         let stored = launcher.secrets.get(name)?.ok_or_else(|| crate::secrets::missing(name))?;
         let document = parse(origin, stored.expose().as_bytes())?;
@@ -119,10 +119,10 @@ impl Login {
         }
         let keys = "type project_id quota_project_id private_key private_key_id client_email client_id client_secret refresh_token";
         let kept = keys.split(' ').filter_map(|key| Some((key.to_owned(), document.get(key)?.clone())));
-        Ok((Source::Document(Value::Object(kept.collect())), origin.into()))
+        Ok((GoogleSource::Document(Value::Object(kept.collect())), origin.into()))
     }
 
-    fn ambient(launcher: &Launcher) -> Result<(Source, String)> {
+    fn ambient(launcher: &Launcher) -> Result<(GoogleSource, String)> {
         if launcher.env.confined {
             return Self::of_tenant(launcher);
         }
@@ -131,16 +131,16 @@ impl Login {
             let origin = format!("`{path}` (GOOGLE_APPLICATION_CREDENTIALS)");
             let bytes =
                 std::fs::read(launcher.env.resolve(&path)).map_err(|error| wrong(&origin, &error.to_string()))?;
-            return Ok((Source::Document(parse(&origin, &bytes)?), origin));
+            return Ok((GoogleSource::Document(parse(&origin, &bytes)?), origin));
         }
         let directory = launcher.env.resolve(&variable("CLOUDSDK_CONFIG").unwrap_or("~/.config/gcloud".into()));
         let path = directory.join("application_default_credentials.json");
         if let Some(bytes) = files::optional(fs_err::read(&path))? {
             let origin = format!("`{}`", path.display());
-            return Ok((Source::Document(parse(&origin, &bytes)?), origin));
+            return Ok((GoogleSource::Document(parse(&origin, &bytes)?), origin));
         }
         match variable("GCE_METADATA_HOST").or_else(|| is_on_google().then(|| "169.254.169.254".into())) {
-            Some(host) => Ok((Source::Metadata(host), "this machine's service account".into())),
+            Some(host) => Ok((GoogleSource::Metadata(host), "this machine's service account".into())),
             None => Err(Error::new(ErrorKind::NotFound, "you are not logged in to Google").hint(LOG_IN)),
         }
     }
@@ -148,9 +148,9 @@ impl Login {
     /// The same for as long as the login is, and found without a request.
     pub(super) fn identity(&self) -> String {
         digest(&match &self.source {
-            Source::Token(token) => json!(token.expose()),
-            Source::Document(document) => document.clone(),
-            Source::Metadata(host) => json!([host, self.launcher.env.hostname]),
+            GoogleSource::Token(token) => json!(token.expose()),
+            GoogleSource::Document(document) => document.clone(),
+            GoogleSource::Metadata(host) => json!([host, self.launcher.env.hostname]),
         })
     }
 
@@ -278,11 +278,11 @@ impl Login {
 
     pub(super) async fn token(&self) -> Result<Credential> {
         let (reply, document) = match &self.source {
-            Source::Token(token) => (json!({"access_token": token.expose()}), &Value::Null),
-            Source::Metadata(host) => {
+            GoogleSource::Token(token) => (json!({"access_token": token.expose()}), &Value::Null),
+            GoogleSource::Metadata(host) => {
                 (self.send(self.metadata(host, "instance/service-accounts/default/token")?).await?, &Value::Null)
             }
-            Source::Document(document) => {
+            GoogleSource::Document(document) => {
                 (self.exchange(document.get("source_credentials").unwrap_or(document)).await?, document)
             }
         };
@@ -302,7 +302,7 @@ impl Login {
             value: token,
             source: self.origin.clone(),
             lasts: lasts.saturating_sub(MARGIN).max(lasts / 2),
-            renewable: !matches!(self.source, Source::Token(_)),
+            renewable: !matches!(self.source, GoogleSource::Token(_)),
             headers: document["quota_project_id"]
                 .as_str()
                 .map(|project| ("x-goog-user-project", project.to_owned()))
@@ -316,14 +316,14 @@ impl Login {
     pub(super) async fn describe(&self, token: &Secret) -> Result<(Option<String>, Option<String>)> {
         let owned = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
         let document = match &self.source {
-            Source::Metadata(host) => {
+            GoogleSource::Metadata(host) => {
                 let ask = async |path| self.send(self.metadata(host, path)?).await;
                 let (email, project) =
                     tokio::try_join!(ask("instance/service-accounts/default/email"), ask("project/project-id"))?;
                 return Ok((owned(&email), owned(&project)));
             }
-            Source::Document(document) => document,
-            Source::Token(_) => &Value::Null,
+            GoogleSource::Document(document) => document,
+            GoogleSource::Token(_) => &Value::Null,
         };
         let impersonated = text(&document["service_account_impersonation_url"])
             .rsplit('/')

@@ -19,20 +19,20 @@ const MARGIN: Duration = Duration::from_secs(10);
 
 /// A cluster or a user, in a kubeconfig's key names.
 #[derive(Default)]
-struct Entry {
+struct KubeconfigEntry {
     keys: Value,
     /// Where its relative paths start.
     directory: PathBuf,
 }
 
-pub(super) struct Login {
+pub(super) struct KubeLogin {
     pub(super) server: String,
     pub(super) namespace: Option<String>,
     pub(super) context: Option<String>,
     /// In words.
     origin: String,
-    cluster: Entry,
-    user: Entry,
+    cluster: KubeconfigEntry,
+    user: KubeconfigEntry,
 }
 
 fn text(value: &Value) -> Option<&str> {
@@ -43,7 +43,7 @@ fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidConfig, neutralise(&message))
 }
 
-impl Entry {
+impl KubeconfigEntry {
     fn file(&self, key: &str) -> Result<Option<String>> {
         let read = |path| {
             fs_err::read_to_string(self.directory.join(path)).map_err(|error| invalid(format!("`{key}`: {error}")))
@@ -95,17 +95,17 @@ impl Kubeconfig {
         lists.flat_map(|(path, list)| list.into_iter().flatten().map(move |item| (path.as_path(), item)))
     }
 
-    fn entry(&self, kind: &str, name: &str) -> Result<Entry> {
+    fn entry(&self, kind: &str, name: &str) -> Result<KubeconfigEntry> {
         let Some((path, item)) = self.all(kind).find(|(_, item)| item["name"] == name) else {
             let known = quoted(self.all(kind).filter_map(|(_, item)| item["name"].as_str()));
             let hint = if known.is_empty() { "it has none".into() } else { format!("it has {}", neutralise(&known)) };
             return Err(invalid(format!("the kubeconfig has no {kind} `{name}`")).hint(hint));
         };
-        Ok(Entry { keys: item[kind].clone(), directory: path.parent().unwrap_or(path).to_owned() })
+        Ok(KubeconfigEntry { keys: item[kind].clone(), directory: path.parent().unwrap_or(path).to_owned() })
     }
 }
 
-impl Login {
+impl KubeLogin {
     /// `section` is the cluster file's, and `pinned` the context with which the cluster was launched.
     pub(super) fn find(
         launcher: &Launcher,
@@ -114,7 +114,7 @@ impl Login {
         pinned: Option<&str>,
     ) -> Result<Self> {
         let env = &launcher.env;
-        let here = |keys| Entry { keys, directory: env.working_dir.clone() };
+        let here = |keys| KubeconfigEntry { keys, directory: env.working_dir.clone() };
         let mut login = match (text(&section["server"]), &token) {
             // The user's own login never goes to a server that a file has chosen.
             (Some(_), None) => return Err(invalid("a `server` in the cluster file needs a `token` there".into())),
@@ -125,7 +125,7 @@ impl Login {
                     "certificate-authority": authority,
                     "insecure-skip-tls-verify": section["insecure_skip_tls_verify"],
                 });
-                Self::new("the cluster file".into(), here(cluster), Entry::default())?
+                Self::new("the cluster file".into(), here(cluster), KubeconfigEntry::default())?
             }
             (None, _) => Self::ambient(launcher, section, pinned)?,
         };
@@ -172,12 +172,12 @@ impl Login {
         };
         let server =
             if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
-        let entry = |keys| Entry { keys, directory: POD_ACCOUNT.into() };
+        let entry = |keys| KubeconfigEntry { keys, directory: POD_ACCOUNT.into() };
         let cluster = entry(json!({"server": server, "certificate-authority": "ca.crt"}));
         Self::new("the pod's own account".into(), cluster, entry(json!({"tokenFile": "token"})))
     }
 
-    fn new(origin: String, cluster: Entry, user: Entry) -> Result<Self> {
+    fn new(origin: String, cluster: KubeconfigEntry, user: KubeconfigEntry) -> Result<Self> {
         let unsupported = [(&cluster, "proxy-url"), (&user, "username")];
         if let Some((_, key)) = unsupported.iter().find(|(entry, key)| text(&entry.keys[key]).is_some()) {
             return Err(invalid(format!("{origin} has `{key}`, which raylift does not support")));

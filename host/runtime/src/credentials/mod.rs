@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout};
 pub(crate) use self::google::soon_expires;
 pub(crate) use self::tls::Tls;
 use crate::launcher::lock;
-use crate::settings::Source;
+use crate::settings::CredentialSource;
 use crate::{Error, ErrorKind, Launcher, Result, files, secrets};
 
 /// A command's token may expire, so it is asked for again after this long.
@@ -92,8 +92,8 @@ async fn output_of(program: &str, mut command: Command) -> Result<String> {
 enum Login {
     /// A plain one, which the settings may also give for Google.
     Token,
-    Google(google::Login),
-    Kube(kube::Login),
+    Google(google::GoogleLogin),
+    Kube(kube::KubeLogin),
 }
 
 pub(crate) struct Credentials {
@@ -161,24 +161,28 @@ impl Credentials {
     }
 
     /// The cluster file beats the settings, which beat the manifest's variable. A tenant has a secret of that name in its place.
-    fn source(&self, name: &str, request: &CredentialRequest) -> Option<Source> {
+    fn source(&self, name: &str, request: &CredentialRequest) -> Option<CredentialSource> {
         let configured =
             self.launcher.settings.plugins.get(&self.plugin).and_then(|settings| settings.credentials.get(name));
-        configured
-            .cloned()
-            .or_else(|| request.env.clone().map(if self.launcher.env.confined { Source::Secret } else { Source::Env }))
+        configured.cloned().or_else(|| {
+            request.env.clone().map(if self.launcher.env.confined {
+                CredentialSource::Secret
+            } else {
+                CredentialSource::Env
+            })
+        })
     }
 
     fn login(&self, name: &str, request: &CredentialRequest) -> Result<Login> {
         let given = self.given.get(name).map(|given| expand(&self.launcher, given)).transpose()?;
         Ok(match request.kind {
             CredentialKind::Google if given.is_some() || self.source(name, request).is_none() => {
-                Login::Google(google::Login::find(&self.launcher, given.as_deref())?)
+                Login::Google(google::GoogleLogin::find(&self.launcher, given.as_deref())?)
             }
             CredentialKind::Kubeconfig => {
                 let section = request.section.as_ref().and_then(|path| select(&self.config, path).pop());
                 let (section, pinned) = (section.unwrap_or(&Value::Null), self.pins.get(name).map(String::as_str));
-                Login::Kube(kube::Login::find(&self.launcher, section, given, pinned)?)
+                Login::Kube(kube::KubeLogin::find(&self.launcher, section, given, pinned)?)
             }
             _ => Login::Token,
         })
@@ -205,9 +209,11 @@ impl Credentials {
         let token = self.get(name, request).await?.value;
         let google = match self.login(name, request)? {
             Login::Google(login) => login,
-            Login::Token if request.kind == CredentialKind::Google => google::Login::of_token(&self.launcher, &token),
+            Login::Token if request.kind == CredentialKind::Google => {
+                google::GoogleLogin::of_token(&self.launcher, &token)
+            }
             Login::Token => return Ok(Description { server: self.server(request)?, ..Description::default() }),
-            Login::Kube(kube::Login { server, namespace, .. }) => {
+            Login::Kube(kube::KubeLogin { server, namespace, .. }) => {
                 return Ok(Description { server: Some(server), namespace, account: None });
             }
         };
@@ -237,14 +243,17 @@ impl Credentials {
     }
 
     async fn token(&self, name: &str, request: &CredentialRequest) -> Result<Credential> {
-        let renewable = !self.is_given(name) && matches!(self.source(name, request), Some(Source::Command(_)));
+        let renewable =
+            !self.is_given(name) && matches!(self.source(name, request), Some(CredentialSource::Command(_)));
         let (mut value, mut source) = match (self.given.get(name), self.source(name, request)) {
             (Some(given), _) => (Some(expand(&self.launcher, given)?), "the cluster file".to_owned()),
-            (None, Some(Source::Env(variable))) => {
+            (None, Some(CredentialSource::Env(variable))) => {
                 (self.launcher.env.variable(&variable), format!("the variable `{variable}`"))
             }
-            (None, Some(Source::Secret(secret))) => (self.launcher.secret(&secret), format!("the secret `{secret}`")),
-            (None, Some(Source::Command(words))) => (Some(self.run(&words).await?), "a command".to_owned()),
+            (None, Some(CredentialSource::Secret(secret))) => {
+                (self.launcher.secret(&secret), format!("the secret `{secret}`"))
+            }
+            (None, Some(CredentialSource::Command(words))) => (Some(self.run(&words).await?), "a command".to_owned()),
             (None, None) if self.launcher.env.confined => (None, "the cluster file".to_owned()),
             (None, None) => (None, format!("`plugins.{}.credentials.{name}` in settings.yaml", self.plugin)),
         };

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Seal;
+use super::Cipher;
 use crate::{Environment, Result, files};
 
 const ENCRYPTED: &str = "key.encrypted";
@@ -23,14 +23,14 @@ pub(crate) fn plain_copy(env: &Environment, pair: &Path) -> PathBuf {
 }
 
 /// Writes the encrypted form of `private` into `directory`, which is or will become `pair`.
-pub(crate) fn store(seal: &Seal, pair: &Path, directory: &Path, private: &str) -> Result<()> {
+pub(crate) fn store(seal: &Cipher, pair: &Path, directory: &Path, private: &str) -> Result<()> {
     let path = directory.join(ENCRYPTED);
     files::write_private(&path, seal.close(&label(pair), private).as_bytes())?;
     Ok([&path, directory].iter().try_for_each(|written| fs_err::File::open(written)?.sync_all())?)
 }
 
 /// Makes the plain copies. A key that was stored as plain text, as in version 0.1, is encrypted first.
-pub(crate) fn unlock(env: &Environment, seal: &Seal) -> Result<()> {
+pub(crate) fn unlock(env: &Environment, seal: &Cipher) -> Result<()> {
     for owner in files::entries(&env.dirs.data.join("keys"))? {
         for pair in files::entries(&owner)? {
             if let Some(private) = files::optional(fs_err::read_to_string(pair.join("key")))? {

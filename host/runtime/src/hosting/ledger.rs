@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use crate::launcher::lock;
 use crate::{Error, ErrorKind, Launcher, Result};
 
-struct Holding {
+struct Reserved {
     usage: Usage,
     claims: usize,
     /// When the last claim ended. After a restart, that is the start.
@@ -22,23 +22,23 @@ struct Holding {
     seen: Instant,
 }
 
-pub(crate) struct Ledger(Mutex<HashMap<String, Holding>>);
+pub(crate) struct QuotaTracker(Mutex<HashMap<String, Reserved>>);
 
 /// While it lives, its cluster's holding does not fall.
-pub(crate) struct Claim {
+pub(crate) struct Reservation {
     launcher: Launcher,
     cluster: String,
 }
 
-impl Holding {
+impl Reserved {
     fn new(usage: Usage) -> Self {
         Self { usage, claims: 0, since: Instant::now(), seen: Instant::now() }
     }
 }
 
-impl Ledger {
+impl QuotaTracker {
     pub(super) fn new(stored: Vec<(String, Usage)>) -> Self {
-        Self(Mutex::new(stored.into_iter().map(|(name, usage)| (name, Holding::new(usage))).collect()))
+        Self(Mutex::new(stored.into_iter().map(|(name, usage)| (name, Reserved::new(usage))).collect()))
     }
 
     pub(super) fn all(&self) -> Vec<(String, Usage)> {
@@ -46,7 +46,7 @@ impl Ledger {
     }
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(tenancy) = &self.launcher.tenancy
             && let Some(holding) = lock(&tenancy.ledger.0).get_mut(&self.cluster)
@@ -58,7 +58,7 @@ impl Drop for Claim {
 
 impl Launcher {
     /// Makes room for a cluster to be this large, or with `dry` only sees whether there is any.
-    pub(crate) fn claim(&self, cluster: &str, wanted: Usage, dry: bool) -> Result<Option<Claim>> {
+    pub(crate) fn claim(&self, cluster: &str, wanted: Usage, dry: bool) -> Result<Option<Reservation>> {
         let Some(tenancy) = &self.tenancy else { return Ok(None) };
         let mut all = lock(&tenancy.ledger.0);
         let held = all.get(cluster).map(|holding| holding.usage).unwrap_or_default();
@@ -73,9 +73,9 @@ impl Launcher {
         } else if held.max(wanted) != held {
             self.store.hold(cluster, held.max(wanted))?;
         }
-        let holding = all.entry(cluster.to_owned()).or_insert(Holding::new(held));
+        let holding = all.entry(cluster.to_owned()).or_insert(Reserved::new(held));
         (holding.usage, holding.claims) = (held.max(wanted), holding.claims + 1);
-        Ok(Some(Claim { launcher: self.clone(), cluster: cluster.to_owned() }))
+        Ok(Some(Reservation { launcher: self.clone(), cluster: cluster.to_owned() }))
     }
 
     /// Of this much that a cluster may still have, the part that it is counted as already.
@@ -97,7 +97,7 @@ impl Launcher {
             None => (Usage::default(), seen),
         };
         if usage != held && self.store.hold(cluster, usage).is_ok() {
-            all.entry(cluster.to_owned()).or_insert(Holding::new(usage)).usage = usage;
+            all.entry(cluster.to_owned()).or_insert(Reserved::new(usage)).usage = usage;
             all.retain(|_, holding| holding.usage != Usage::default());
         }
     }
@@ -105,7 +105,7 @@ impl Launcher {
     /// Looks at each cluster that nothing has looked at for this long, such as one with no controller.
     pub async fn settle_usage(&self, unseen_for: Duration) {
         let Some(tenancy) = &self.tenancy else { return };
-        let is_due = |holding: &Holding| holding.claims == 0 && holding.seen.max(holding.since).elapsed() > unseen_for;
+        let is_due = |holding: &Reserved| holding.claims == 0 && holding.seen.max(holding.since).elapsed() > unseen_for;
         let due: Vec<_> = lock(&tenancy.ledger.0)
             .iter()
             .filter(|(_, holding)| is_due(holding))

@@ -18,18 +18,18 @@ use raylift_core::grants::Refusal;
 use raylift_core::names::ClusterName;
 use raylift_core::tenancy::{Policy, Usage};
 
-pub(crate) use self::ledger::Claim;
-use self::ledger::Ledger;
-use self::pace::Lane;
-pub use self::seal::Seal;
+use self::ledger::QuotaTracker;
+pub(crate) use self::ledger::Reservation;
+use self::pace::PluginLimiter;
+pub use self::seal::Cipher;
 use crate::capability::http::Clients;
-use crate::cluster::controller::Controllers;
+use crate::cluster::controller::ControllerTasks;
 use crate::launcher::{Shared, lock};
 use crate::node::log;
 pub use crate::os::end_when_unread;
 use crate::plugin::{Engine, Plugins};
 use crate::settings::Settings;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::ssh::{self, key_pair};
 use crate::state::Store;
 use crate::{Dirs, Environment, Error, ErrorKind, Launcher, Result, Secrets, files};
@@ -47,39 +47,39 @@ const HANDED_ON: [&str; 2] = ["PATH", "RAYLIFT_GOOGLE_OAUTH_URL"];
 const REMOVED_KEPT: u32 = 100;
 
 /// Is told what the controller of a cluster is about to do, or which limit holds it back.
-pub type Witness = Box<dyn Fn(&str, Result<String, &Error>) + Send + Sync>;
+pub type AuditHook = Box<dyn Fn(&str, Result<String, &Error>) + Send + Sync>;
 
 /// What all tenants share.
-pub struct Landlord {
+pub struct TenantFactory {
     env: Environment,
     builtins: &'static [&'static [u8]],
     settings: Settings,
     engine: Arc<Engine>,
-    seal: Seal,
+    seal: Cipher,
     controllers: Arc<AtomicUsize>,
 }
 
 pub(crate) struct Tenancy {
     pub(crate) name: String,
     policy: Mutex<Arc<Policy>>,
-    pub(crate) seal: Seal,
-    pub(crate) ledger: Ledger,
-    pub(crate) lane: Lane,
-    pub(crate) controllers: Controllers,
+    pub(crate) seal: Cipher,
+    pub(crate) ledger: QuotaTracker,
+    pub(crate) lane: PluginLimiter,
+    pub(crate) controllers: ControllerTasks,
     /// Its clusters share connections, since one fence holds for all.
     pub(crate) clients: Arc<Clients>,
-    witness: Witness,
+    witness: AuditHook,
 }
 
-impl Landlord {
+impl TenantFactory {
     /// `env` is the operator's. Tenants get its settings' limits, keys and authorities.
-    pub fn new(env: Environment, builtins: &'static [&'static [u8]], seal: Seal) -> Result<Self> {
+    pub fn new(env: Environment, builtins: &'static [&'static [u8]], seal: Cipher) -> Result<Self> {
         let (settings, engine) = (Settings::load(&env.dirs)?, Arc::new(Engine::new(&env, true)));
         Ok(Self { env, builtins, settings, engine, seal, controllers: Arc::default() })
     }
 
     /// `name` has no `-`, which parts it from a cluster's name on a platform.
-    pub fn tenant(&self, name: &str, root: &Path, policy: Policy, witness: Witness) -> Result<Launcher> {
+    pub fn tenant(&self, name: &str, root: &Path, policy: Policy, witness: AuditHook) -> Result<Launcher> {
         let [config, data, state, cache, home] =
             ["config", "data", "state", "cache", "nowhere"].map(|part| root.join(part));
         let env = Environment {
@@ -104,11 +104,11 @@ impl Landlord {
         keys::unlock(&env, &seal)?;
         let tenancy = Tenancy {
             name: name.to_owned(),
-            ledger: Ledger::new(store.holdings()?),
-            lane: Lane::new(policy.limits.plugin_calls),
+            ledger: QuotaTracker::new(store.holdings()?),
+            lane: PluginLimiter::new(policy.limits.plugin_calls),
             policy: Mutex::new(Arc::new(policy)),
             seal: seal.clone(),
-            controllers: Controllers::new(self.controllers.clone()),
+            controllers: ControllerTasks::new(self.controllers.clone()),
             clients: Arc::default(),
             witness,
         };
@@ -209,7 +209,7 @@ impl Launcher {
     pub async fn drop_old_records(&self) -> Result<()> {
         let launcher = self.clone();
         files::in_background(move || {
-            for Spec { config, plugin, .. } in launcher.store.drop_removed(REMOVED_KEPT)? {
+            for ClusterSpec { config, plugin, .. } in launcher.store.drop_removed(REMOVED_KEPT)? {
                 files::optional(fs_err::remove_dir_all(log::directory(&launcher.env.dirs, &config.cluster_name)))?;
                 launcher.drop_controller_notes(&plugin, &config.cluster_name)?;
             }

@@ -25,7 +25,7 @@ const LARGE_MIB: usize = 64;
 /// So a tenant's large instances hold up the others for under one part in 200 of the time.
 const REST_FOR_A_MIB: Duration = Duration::from_millis(20);
 
-pub(crate) struct Lane {
+pub(crate) struct PluginLimiter {
     calls: Mutex<Arc<Semaphore>>,
     /// Until when its share is spoken for.
     booked: Mutex<Instant>,
@@ -40,9 +40,9 @@ fn thread_time() -> Duration {
 /// What a call has computed lately. On a busy server no single stretch of a loop is long, since the clock ticks on
 /// while other threads run.
 #[derive(Default)]
-struct Meter(Duration);
+struct ComputeMeter(Duration);
 
-impl Meter {
+impl ComputeMeter {
     /// For a stretch in the time that has `passed` since the last. Gives the sum once that is long.
     fn add(&mut self, stretch: Duration, passed: Duration) -> Option<Duration> {
         self.0 = self.0.saturating_sub(passed / FREE_PART) + stretch;
@@ -50,7 +50,7 @@ impl Meter {
     }
 }
 
-impl Lane {
+impl PluginLimiter {
     pub(super) fn new(calls: u16) -> Self {
         Self {
             calls: Mutex::new(Arc::new(Semaphore::new(calls.into()))),
@@ -90,7 +90,7 @@ impl Lane {
             sleep_until(self.book(LONG)).await;
         }
         let (mut call, mut rest, mut was_long) = (pin!(call), None, false);
-        let (mut meter, mut last) = (Meter::default(), Instant::now());
+        let (mut meter, mut last) = (ComputeMeter::default(), Instant::now());
         poll_fn(|context| {
             if let Some(rest) = &mut rest {
                 ready!(Future::poll(std::pin::Pin::new(rest), context));
@@ -115,7 +115,7 @@ mod tests {
     #[test]
     fn short_stretches_add_up_unless_the_call_mostly_waits() {
         let long_in_all = |stretch_ms, every_ms| {
-            let (mut meter, ms) = (Meter::default(), Duration::from_millis);
+            let (mut meter, ms) = (ComputeMeter::default(), Duration::from_millis);
             (0..100).filter_map(|_| meter.add(ms(stretch_ms), ms(every_ms))).sum::<Duration>().as_millis()
         };
         assert_eq!([long_in_all(5, 5), long_in_all(3, 64), long_in_all(1, 64)], [500, 250, 0]);
@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     fn only_a_large_instance_makes_its_tenant_rest() {
-        let lane = Lane::new(1);
+        let lane = PluginLimiter::new(1);
         assert_eq!([lane.grow(64 << 20), lane.grow(256 << 20)], [64 << 20, 320 << 20]);
         lane.free(64 << 20);
         assert!(*lock(&lane.booked) <= Instant::now());

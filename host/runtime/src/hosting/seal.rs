@@ -9,13 +9,13 @@ use crate::{Error, ErrorKind, Result, files};
 
 /// A text opens only for the owner and the label that it was closed for, so none can be moved to another's place.
 #[derive(Clone)]
-pub struct Seal {
+pub struct Cipher {
     key: Arc<LessSafeKey>,
     mark: Arc<str>,
     owner: String,
 }
 
-impl Seal {
+impl Cipher {
     pub fn new(key: &[u8; 32]) -> Self {
         let mark = raylift_core::hash::sha256_hex([b"the mark of a server", &key[..]].concat())[..12].into();
         let key = UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the right length");
@@ -61,11 +61,11 @@ impl Seal {
 
 #[test]
 fn a_text_opens_only_in_its_own_place() {
-    let seal = Seal::new(&[1; 32]).within("a");
+    let seal = Cipher::new(&[1; 32]).within("a");
     let sealed = seal.close("x", "é");
     assert_eq!(seal.open("x", &sealed).unwrap(), "é");
     assert_ne!(sealed, seal.close("x", "é"));
-    for (other, label) in [(seal.within("b"), "x"), (seal.clone(), "y"), (Seal::new(&[2; 32]).within("a"), "x")] {
+    for (other, label) in [(seal.within("b"), "x"), (seal.clone(), "y"), (Cipher::new(&[2; 32]).within("a"), "x")] {
         assert!(other.open(label, &sealed).is_err());
     }
 }

@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufRead
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
 
-use crate::process::Tree;
+use crate::process::ProcessTree;
 use crate::process::supervisor::exit_code;
 use crate::ssh::{Connection, not_run};
 use crate::{Error, ErrorKind, Result};
@@ -26,7 +26,7 @@ pub(crate) const SSH_FAILED: i32 = 255;
 #[derive(Clone)]
 pub(crate) enum Link {
     Ssh(Arc<Connection>),
-    Local { tree: Tree, env: Variables },
+    Local { tree: ProcessTree, env: Variables },
 }
 
 pub(crate) struct Output<T = String> {

@@ -28,7 +28,7 @@ pub(crate) fn file_name(node: &str) -> String {
     format!("{}.log", if plain { node.to_owned() } else { slug(node, 100) })
 }
 
-pub(crate) struct NodeLog {
+pub(crate) struct SetupLog {
     launcher: Launcher,
     pub(crate) node: String,
     pub(crate) path: PathBuf,
@@ -42,7 +42,7 @@ struct State {
     tail: VecDeque<String>,
 }
 
-impl NodeLog {
+impl SetupLog {
     pub(crate) fn open(launcher: &Launcher, cluster: &ClusterName, node: &str) -> Self {
         let directory = directory(&launcher.env.dirs, cluster);
         let path = directory.join(file_name(node));

@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use super::docker::{self, Docker};
-use super::log::NodeLog;
+use super::log::SetupLog;
 use super::mounts::Mount;
 use super::processes::{NODE_VARIABLE, RayIdentity, Stop};
 use super::transfer::{Transfer, UploadOptions};
@@ -28,7 +28,7 @@ pub(crate) trait Guard: Sync {
 
 pub(crate) struct Setup<'a, G> {
     pub(crate) shell: Shell,
-    pub(crate) log: NodeLog,
+    pub(crate) log: SetupLog,
     pub(crate) config: &'a Config,
     pub(crate) recipe: &'a Recipe,
     pub(crate) guard: &'a G,

@@ -11,8 +11,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::link::{Link, MAX_BULK_BYTES, Output, SSH_FAILED, Session, script_line};
 use super::scripts;
-use crate::process::Job;
-use crate::process::supervisor::{Order, STATUS_MARK, exit_code};
+use crate::process::TreeCommand;
+use crate::process::supervisor::{STATUS_MARK, SupervisorRequest, exit_code};
 use crate::{Error, ErrorKind, Launcher, Result, secrets};
 
 /// A longer line is passed on in pieces.
@@ -195,14 +195,15 @@ impl Shell {
             Link::Ssh(connection) => connection,
             Link::Local { tree, env: node_env } => {
                 let command = format!("{}{command}", self.export_token_path());
-                let job = Job {
+                let job = TreeCommand {
                     program: "bash".into(),
                     args: vec!["-c".into(), self.in_login_shell(&command, Terminal::No)],
                     env: Vec::new(),
                 };
                 // The supervisor has the variables too, so that it is known by the same marks as its job.
-                let mut supervisor =
-                    tree.supervise(&Order { job, detached: false }, Some(&[node_env.as_slice(), env].concat())).await?;
+                let mut supervisor = tree
+                    .supervise(&SupervisorRequest { job, detached: false }, Some(&[node_env.as_slice(), env].concat()))
+                    .await?;
                 let status = read_lines(supervisor.stdout.take().expect("the output is piped"), on_line).await;
                 return status.ok_or_else(|| self.link.lost("its supervisor was killed"));
             }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use raylift_core::grants::{Allow, Power, defaults};
+use raylift_core::grants::{Allow, Permission, defaults};
 use raylift_core::manifest::{Manifest, Reach, is_name};
 use raylift_core::ship::signature::Key;
 use raylift_core::text::{closest, is_newer, neutralise, quoted};
@@ -32,13 +32,14 @@ pub struct Inspection {
     /// The version of `raylift:provider` that it is built for, and what it exports of that.
     pub interface: String,
     pub exports: Vec<String>,
-    pub powers: Vec<PowerInfo>,
+    pub powers: Vec<PermissionInfo>,
     pub defaults: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct PowerInfo {
-    pub power: Power,
+#[schemars(rename = "PowerInfo")]
+pub struct PermissionInfo {
+    pub power: Permission,
     pub description: String,
     pub granted: bool,
 }
@@ -46,7 +47,7 @@ pub struct PowerInfo {
 /// A file that is yet to be installed or tried.
 pub struct Candidate {
     pub(super) component: Component,
-    pub offer: Offer,
+    pub offer: InstallPlan,
     old: Option<Component>,
 }
 
@@ -57,24 +58,25 @@ impl Candidate {
 }
 
 impl std::ops::Deref for Candidate {
-    type Target = Offer;
+    type Target = InstallPlan;
 
-    fn deref(&self) -> &Offer {
+    fn deref(&self) -> &InstallPlan {
         &self.offer
     }
 }
 
 /// What installing a plugin would change.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Offer {
+#[schemars(rename = "Offer")]
+pub struct InstallPlan {
     pub inspection: Inspection,
     /// The installed plugin of this name.
     pub replaces: Option<PluginInfo>,
     /// The powers and the defaults that the installed one does not have.
-    pub new_powers: Vec<Power>,
+    pub new_powers: Vec<Permission>,
     pub new_defaults: Vec<String>,
     /// What the user has taken from the installed one, which stays taken.
-    pub revoked: Vec<Power>,
+    pub revoked: Vec<Permission>,
     /// Why the file that has its name cannot be read, where there is one.
     pub unreadable: Option<String>,
     /// The organisation has settled its grants, and it has the organisation's key or comes from its registry.
@@ -85,7 +87,7 @@ pub struct Offer {
     pub signed_anew: bool,
 }
 
-impl Offer {
+impl InstallPlan {
     pub fn wants_more(&self) -> bool {
         !self.new_powers.is_empty() || !self.new_defaults.is_empty()
     }
@@ -101,7 +103,7 @@ impl Offer {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Timings {
+pub struct PluginTimings {
     /// From its file to ready to call, which includes compiling where it is not cached.
     pub load_ms: f64,
     /// The median for a fresh instance and one call.
@@ -114,7 +116,7 @@ impl Launcher {
     }
 
     /// What `plugin install` and `plugin grant` have recorded. None where they have not.
-    fn recorded_grants(&self, name: &str) -> Result<Option<Vec<Power>>> {
+    fn recorded_grants(&self, name: &str) -> Result<Option<Vec<Permission>>> {
         let path = self.grants_path(name);
         let Some(bytes) = files::optional(fs_err::read(&path))? else { return Ok(None) };
         serde_json::from_slice(&bytes).map_err(|error| {
@@ -123,22 +125,22 @@ impl Launcher {
         })
     }
 
-    fn record_grants(&self, name: &str, powers: &[Power]) -> Result<()> {
+    fn record_grants(&self, name: &str, powers: &[Permission]) -> Result<()> {
         Ok(files::write_private(&self.grants_path(name), format!("{:#}\n", json!(powers)).as_bytes())?)
     }
 
-    fn set_in_settings(&self, name: &str) -> Option<Vec<Power>> {
+    fn set_in_settings(&self, name: &str) -> Option<Vec<Permission>> {
         self.settings.plugins.get(name)?.allow.as_ref().map(Allow::powers)
     }
 
     /// What the commands have granted. A built-in starts with what it requests, unless the settings speak of it.
-    fn own_grants(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Power>> {
+    fn own_grants(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Permission>> {
         let by_default =
-            || (builtin && self.set_in_settings(&manifest.name).is_none()).then(|| Power::requested(manifest));
+            || (builtin && self.set_in_settings(&manifest.name).is_none()).then(|| Permission::requested(manifest));
         Ok(self.recorded_grants(&manifest.name)?.or_else(by_default).unwrap_or_default())
     }
 
-    fn granted(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Power>> {
+    fn granted(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Permission>> {
         let all = self
             .own_grants(manifest, builtin)?
             .into_iter()
@@ -146,7 +148,7 @@ impl Launcher {
         Ok(all.filter(|power| self.may_have(power)).collect())
     }
 
-    fn may_have(&self, power: &Power) -> bool {
+    fn may_have(&self, power: &Permission) -> bool {
         self.tenancy.as_ref().is_none_or(|tenancy| tenancy.policy().allow.lets_grant(power))
     }
 
@@ -175,18 +177,18 @@ impl Launcher {
     }
 
     pub(crate) fn allowed(&self, plugin: &Plugin) -> Result<Allow> {
-        let on_trial = plugin.on_trial.then(|| Power::requested(&plugin.manifest));
+        let on_trial = plugin.on_trial.then(|| Permission::requested(&plugin.manifest));
         Ok(self.granted(&plugin.manifest, plugin.builtin)?.into_iter().chain(on_trial.into_iter().flatten()).collect())
     }
 
-    fn inspection(&self, found: &Component, granted: &[Power]) -> Inspection {
-        let mut powers = Power::requested(&found.manifest);
+    fn inspection(&self, found: &Component, granted: &[Permission]) -> Inspection {
+        let mut powers = Permission::requested(&found.manifest);
         for power in granted.iter().filter(|power| power.suits(&found.manifest)) {
             if !powers.contains(power) {
                 powers.push(power.clone());
             }
         }
-        let info = |power: Power| PowerInfo {
+        let info = |power: Permission| PermissionInfo {
             description: power.describe(&found.manifest),
             granted: granted.contains(&power),
             power,
@@ -253,23 +255,23 @@ impl Launcher {
             }
         }
         let words =
-            |manifest| Power::requested(manifest).iter().map(|power| power.describe(manifest)).collect::<Vec<_>>();
+            |manifest| Permission::requested(manifest).iter().map(|power| power.describe(manifest)).collect::<Vec<_>>();
         let (agreed, commands) =
             old.as_ref().map(|old| (words(&old.manifest), defaults(&old.manifest))).unwrap_or_default();
         let inspection = self.inspection(&component, &[]);
         let granted = old.as_ref().map(|old| self.granted(&old.manifest, false)).transpose()?.unwrap_or_default();
         let own_file = self.plugins.directory.join(format!("{}.wasm", manifest.name));
-        let offer = Offer {
+        let offer = InstallPlan {
             revoked: old
                 .iter()
-                .flat_map(|old| Power::requested(&old.manifest))
+                .flat_map(|old| Permission::requested(&old.manifest))
                 .filter(|power| !granted.contains(power))
                 .collect(),
             unreadable: (old.is_none() && own_file.exists()).then(|| {
                 Component::read(&own_file)
                     .map_or_else(|error| error.message.clone(), |other| format!("it holds `{}`", other.manifest.name))
             }),
-            new_powers: Power::requested(manifest)
+            new_powers: Permission::requested(manifest)
                 .into_iter()
                 .filter(|power| !agreed.contains(&power.describe(manifest)))
                 .collect(),
@@ -326,7 +328,7 @@ impl Launcher {
         let mut live = Vec::new();
         for spec in self.store.clusters()? {
             let name = spec.config.cluster_name.to_string();
-            let is_there = |(place, vacated): &(crate::spec::Spec, bool)| place.plugin == plugin && !vacated;
+            let is_there = |(place, vacated): &(crate::spec::ClusterSpec, bool)| place.plugin == plugin && !vacated;
             if self.store.locations(&name)?.iter().any(is_there) {
                 let exists = async { self.open_recorded(spec).await?.exists().await }.await;
                 live.extend(exists.unwrap_or(true).then_some(name));
@@ -359,10 +361,10 @@ impl Launcher {
     }
 
     /// With no powers, it gives all that the plugin requests and may have.
-    pub fn grant(&self, name: &str, powers: &[Power]) -> Result<Inspection> {
+    pub fn grant(&self, name: &str, powers: &[Permission]) -> Result<Inspection> {
         let found = self.named_plugin(name)?;
         let requested: Vec<_> =
-            Power::requested(&found.manifest).into_iter().filter(|power| self.may_have(power)).collect();
+            Permission::requested(&found.manifest).into_iter().filter(|power| self.may_have(power)).collect();
         let powers = if powers.is_empty() { &requested } else { powers };
         let mut granted = self.own_grants(&found.manifest, found.builtin)?;
         for power in powers {
@@ -383,7 +385,7 @@ impl Launcher {
     }
 
     /// With no powers, it takes all.
-    pub fn revoke(&self, name: &str, powers: &[Power]) -> Result<Inspection> {
+    pub fn revoke(&self, name: &str, powers: &[Permission]) -> Result<Inspection> {
         let found = self.named_plugin(name)?;
         let (manifest, builtin) = (&found.manifest, found.builtin);
         if let Some(power) =
@@ -392,7 +394,7 @@ impl Launcher {
             return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not have `{power}`"))
                 .hint(format!("`raylift plugin inspect {name}` shows what it has")));
         }
-        let is_taken = |power: &Power| powers.is_empty() || powers.contains(power);
+        let is_taken = |power: &Permission| powers.is_empty() || powers.contains(power);
         let mut granted = self.own_grants(manifest, builtin)?;
         granted.retain(|power| !is_taken(power));
         self.record_grants(&manifest.name, &granted)?;
@@ -410,7 +412,7 @@ impl Launcher {
     }
 
     /// Nothing of a plugin may have been loaded before.
-    pub async fn time_plugin(&self, typed: &str) -> Result<Timings> {
+    pub async fn time_plugin(&self, typed: &str) -> Result<PluginTimings> {
         let start = Instant::now();
         let found = if is_name(typed) { self.named_plugin(typed)? } else { Component::read(&self.env.resolve(typed))? };
         self.plugins.check_signature(&found)?;
@@ -423,6 +425,6 @@ impl Launcher {
             calls.push(start.elapsed());
         }
         calls.sort();
-        Ok(Timings { load_ms, call_ms: calls[100].as_secs_f64() * 1e3 })
+        Ok(PluginTimings { load_ms, call_ms: calls[100].as_secs_f64() * 1e3 })
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use raylift_core::manifest::is_name;
-use raylift_core::ship::{Repository, Requirement, Source, Wanted, is_digest};
+use raylift_core::ship::{PluginSource, Repository, Requirement, Wanted, is_digest};
 use raylift_core::text::quoted;
 
 use super::catalog::Candidate;
@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Launcher, Result};
 
 const FORMS: &str = "a plugin that is not a file is `NAME@VERSION`, `oci://HOST/PATH:TAG` or an https URL";
 
-fn refused(source: &Source, problem: &str) -> Error {
+fn refused(source: &PluginSource, problem: &str) -> Error {
     Error::new(ErrorKind::Plugin, format!("cannot use the plugin `{source}`: {problem}"))
 }
 
@@ -26,7 +26,7 @@ impl Launcher {
             let version = version.map(Requirement::parse).transpose().map_err(usage)?.unwrap_or_default();
             return Ok(Wanted { name: Some(name.to_owned()), source: None, version });
         }
-        Ok(Wanted { source: Some(Source::parse(typed).map_err(usage)?), ..Wanted::default() })
+        Ok(Wanted { source: Some(PluginSource::parse(typed).map_err(usage)?), ..Wanted::default() })
     }
 
     /// The repository of this name in the registry of the settings.
@@ -41,21 +41,21 @@ impl Launcher {
     }
 
     /// With a file's path made whole.
-    pub(super) fn source_of(&self, wanted: &Wanted, directory: &Path) -> Result<Source> {
+    pub(super) fn source_of(&self, wanted: &Wanted, directory: &Path) -> Result<PluginSource> {
         Ok(match &wanted.source {
-            Some(Source::File(path)) if path.starts_with('~') => {
-                Source::File(self.env.resolve(path).display().to_string())
+            Some(PluginSource::File(path)) if path.starts_with('~') => {
+                PluginSource::File(self.env.resolve(path).display().to_string())
             }
-            Some(Source::File(path)) => Source::File(directory.join(path).display().to_string()),
+            Some(PluginSource::File(path)) => PluginSource::File(directory.join(path).display().to_string()),
             Some(source) => source.clone(),
-            None => Source::Oci(self.repository_of(wanted.name.as_deref().unwrap_or_default())?, None),
+            None => PluginSource::Oci(self.repository_of(wanted.name.as_deref().unwrap_or_default())?, None),
         })
     }
 
     /// Also gives the version that its tag promises.
     async fn pull(
         &self,
-        source: &Source,
+        source: &PluginSource,
         (repository, reference): (&Repository, Option<&str>),
         wanted: &Requirement,
         pinned: Option<&str>,
@@ -97,9 +97,11 @@ impl Launcher {
     pub async fn fetch_plugin(&self, wanted: &Wanted, directory: &Path, digest: Option<&str>) -> Result<Candidate> {
         let source = self.source_of(wanted, directory)?;
         let (bytes, promised) = match &source {
-            Source::File(path) => (Component::bytes_of(Path::new(path)).map_err(|error| error.hint(FORMS))?, None),
-            Source::Https(url) => (self.download(url, MAX_BYTES).await?, None),
-            Source::Oci(repository, reference) => {
+            PluginSource::File(path) => {
+                (Component::bytes_of(Path::new(path)).map_err(|error| error.hint(FORMS))?, None)
+            }
+            PluginSource::Https(url) => (self.download(url, MAX_BYTES).await?, None),
+            PluginSource::Oci(repository, reference) => {
                 self.pull(&source, (repository, reference.as_deref()), &wanted.version, digest).await?
             }
         };
@@ -125,9 +127,9 @@ impl Launcher {
     /// The newest version at the source of an installed plugin. None for one that came from a file.
     pub async fn fetch_update(&self, name: &str) -> Result<Option<Candidate>> {
         let installed = self.named_plugin(name)?;
-        let source = match self.plugins.source_of(&installed).and_then(|source| Source::parse(&source).ok()) {
-            Some(Source::Oci(repository, _)) => Source::Oci(repository, None),
-            Some(Source::Https(url)) if url.query().is_none() => Source::Https(url),
+        let source = match self.plugins.source_of(&installed).and_then(|source| PluginSource::parse(&source).ok()) {
+            Some(PluginSource::Oci(repository, _)) => PluginSource::Oci(repository, None),
+            Some(PluginSource::Https(url)) if url.query().is_none() => PluginSource::Https(url),
             _ => return Ok(None),
         };
         let wanted = Wanted { name: Some(installed.manifest.name), source: Some(source), ..Wanted::default() };

@@ -124,7 +124,7 @@ pub(crate) struct Normalized {
     pub(crate) location: String,
 }
 
-pub(crate) enum Progress<T> {
+pub(crate) enum CallProgress<T> {
     Done(T),
     Pending { message: String, wait: Duration, state: String, queued: bool },
 }

@@ -12,7 +12,7 @@ use super::v1::managed::{RawChange, RawObservation};
 
 /// Why the host looks.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Motive {
+pub(crate) enum ObservePurpose {
     Status,
     Plan,
     Client,

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use self::component::Component;
 pub(crate) use self::engine::Engine;
 pub use self::engine::{COMPILE, compile};
-pub use self::pinning::{Consent, Request};
+pub use self::pinning::{Consent, PluginRequest};
 pub use self::publish::Published;
 use crate::launcher::lock;
 use crate::settings::Settings;

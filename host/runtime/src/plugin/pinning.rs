@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use raylift_core::shell::quote;
-use raylift_core::ship::{LOCK_FILE, Lock, Pin, Wanted};
+use raylift_core::ship::{LOCK_FILE, Pin, PluginLock, Wanted};
 
 use super::Plugin;
 use super::catalog::{Candidate, Inspection};
@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Launcher, Result, files};
 pub type Consent = Arc<dyn Fn(&Candidate) -> Result<bool> + Send + Sync>;
 
 /// One cluster file's wish for a plugin.
-pub struct Request {
+pub struct PluginRequest {
     pub(crate) wanted: Wanted,
     /// None for a config that is in no file, and so has no lock.
     pub(crate) file: Option<PathBuf>,
@@ -25,15 +25,15 @@ pub struct Request {
     pub renew: bool,
 }
 
-fn read_lock(path: &Path) -> Result<Lock> {
-    let Some(bytes) = files::optional(fs_err::read(path))? else { return Ok(Lock::default()) };
-    Lock::parse(&bytes).map_err(|problem| {
+fn read_lock(path: &Path) -> Result<PluginLock> {
+    let Some(bytes) = files::optional(fs_err::read(path))? else { return Ok(PluginLock::default()) };
+    PluginLock::parse(&bytes).map_err(|problem| {
         Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display()))
             .hint("restore it from version control")
     })
 }
 
-impl Request {
+impl PluginRequest {
     pub(crate) fn new(wanted: Wanted, file: Option<PathBuf>, locked: bool) -> Self {
         Self { wanted, file, locked, renew: false }
     }
@@ -71,12 +71,12 @@ impl Request {
 }
 
 impl Launcher {
-    fn directory_of(&self, request: &Request) -> PathBuf {
+    fn directory_of(&self, request: &PluginRequest) -> PathBuf {
         request.file.as_ref().and_then(|file| file.parent()).unwrap_or(&self.env.working_dir).to_owned()
     }
 
     /// Without a pin, only what came from the file's own source: another file may have installed other bytes under the name.
-    fn installed_for(&self, request: &Request, pin: Option<&Pin>) -> Result<Option<Component>> {
+    fn installed_for(&self, request: &PluginRequest, pin: Option<&Pin>) -> Result<Option<Component>> {
         if self.plugins.find(request.name()).is_ok_and(|found| found.is_some_and(|found| found.builtin)) {
             let message =
                 format!("`{}` is built into raylift, so it has no source or version to choose", request.name());
@@ -93,7 +93,7 @@ impl Launcher {
         Ok(request.wanted.version.best(versions, |found| found.manifest.version.clone()).filter(|_| !request.renew))
     }
 
-    async fn install_for(&self, request: &Request, pin: Option<&Pin>, consent: &Consent) -> Result<Component> {
+    async fn install_for(&self, request: &PluginRequest, pin: Option<&Pin>, consent: &Consent) -> Result<Component> {
         let digest = pin.map(|pin| &*pin.digest);
         let mut candidate = self.fetch_plugin(&request.wanted, &self.directory_of(request), digest).await.map_err(
             |error| match pin {
@@ -113,7 +113,7 @@ impl Launcher {
         Ok(candidate.component)
     }
 
-    fn write_pin(&self, request: &Request, found: &Component) -> Result<()> {
+    fn write_pin(&self, request: &PluginRequest, found: &Component) -> Result<()> {
         let Some(path) = request.lock_path() else { return Ok(()) };
         let (mut lock, pin) = (read_lock(&path)?, Pin::new(&request.wanted, &found.manifest.version, &found.digest()));
         if lock.find(&request.wanted) != Some(&pin) {
@@ -125,7 +125,7 @@ impl Launcher {
     }
 
     /// Nothing is fetched where it is installed, or where there is nobody to ask.
-    async fn settle(&self, request: &Request, consent: Option<&Consent>, to_pin: bool) -> Result<Component> {
+    async fn settle(&self, request: &PluginRequest, consent: Option<&Consent>, to_pin: bool) -> Result<Component> {
         let pin = request.pin()?;
         let found = match (self.installed_for(request, pin.as_ref())?, consent) {
             (Some(found), _) => found,
@@ -154,13 +154,13 @@ impl Launcher {
     }
 
     /// Installs and pins what a cluster file asks for.
-    pub async fn install_requested(&self, request: &Request, consent: &Consent) -> Result<Inspection> {
+    pub async fn install_requested(&self, request: &PluginRequest, consent: &Consent) -> Result<Inspection> {
         self.inspect_component(&self.settle(request, Some(consent), true).await?)
     }
 
     pub(crate) async fn load_requested(
         &self,
-        request: &Request,
+        request: &PluginRequest,
         consent: Option<&Consent>,
         to_pin: bool,
     ) -> Result<Arc<Plugin>> {

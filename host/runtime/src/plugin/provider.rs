@@ -8,8 +8,8 @@ use raylift_core::tags::Tags;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::machine::{Discovered, Machine, Prepared, Progress, Unit};
-use super::managed::{Change, Imported, Motive, Observation};
+use super::machine::{CallProgress, Discovered, Machine, Prepared, Unit};
+use super::managed::{Change, Imported, Observation, ObservePurpose};
 use super::v1::Guest;
 use crate::backoff::{MAX_RETRIES, Retries};
 use crate::{Error, ErrorKind, Result};
@@ -24,7 +24,7 @@ pub(crate) struct Provider {
 }
 
 impl Provider {
-    async fn finish<T, F: Future<Output = Result<Progress<T>>>>(
+    async fn finish<T, F: Future<Output = Result<CallProgress<T>>>>(
         &self,
         retries: u32,
         call: impl Fn(Option<String>) -> F,
@@ -33,8 +33,8 @@ impl Provider {
         let (mut resume, mut shown, mut tries) = (None, String::new(), Retries::new(retries));
         loop {
             match call(resume.clone()).await {
-                Ok(Progress::Done(value)) => return Ok(value),
-                Ok(Progress::Pending { message, wait, state, queued }) => {
+                Ok(CallProgress::Done(value)) => return Ok(value),
+                Ok(CallProgress::Pending { message, wait, state, queued }) => {
                     if queued {
                         deadline = Instant::now() + self.patience;
                     } else if Instant::now() > deadline {
@@ -64,7 +64,7 @@ impl Provider {
     /// Someone who only asks for the status should soon hear that it is unknown.
     pub(crate) async fn list(&self, head_only: bool, persist: bool) -> Result<Vec<Machine>> {
         self.finish(if persist { MAX_RETRIES } else { 4 }, |_| async {
-            self.guest.list(head_only).await.map(Progress::Done)
+            self.guest.list(head_only).await.map(CallProgress::Done)
         })
         .await
     }
@@ -73,7 +73,7 @@ impl Provider {
     pub(crate) async fn observe_again(&self) -> Result<Observation> {
         let mut tries = Retries::doubting(MAX_RETRIES);
         loop {
-            match self.guest.observe(Motive::Status).await {
+            match self.guest.observe(ObservePurpose::Status).await {
                 Err(error) if tries.allow(&error).await => {}
                 seen => return seen,
             }
@@ -85,7 +85,7 @@ impl Provider {
         let (mut all, mut cursor) = (Vec::new(), None);
         for _ in 0..MAX_PAGES {
             let page = self
-                .finish(4, |_| async { self.guest.discover(provider, cursor.clone()).await.map(Progress::Done) })
+                .finish(4, |_| async { self.guest.discover(provider, cursor.clone()).await.map(CallProgress::Done) })
                 .await?;
             let Some((found, next)) = page else { return Ok(None) };
             all.extend(found);
@@ -133,9 +133,9 @@ impl Provider {
     }
 
     /// Without `persist`, a platform that does not answer is soon given up on.
-    pub(crate) async fn observe(&self, motive: Motive, persist: bool) -> Result<Observation> {
+    pub(crate) async fn observe(&self, motive: ObservePurpose, persist: bool) -> Result<Observation> {
         let retries = if persist { MAX_RETRIES } else { 4 };
-        self.finish(retries, |_| async { self.guest.observe(motive).await.map(Progress::Done) }).await
+        self.finish(retries, |_| async { self.guest.observe(motive).await.map(CallProgress::Done) }).await
     }
 
     /// With no retry, since the cluster must first be observed again.
@@ -158,7 +158,7 @@ impl Provider {
                 still_allowed().await?;
             }
             let progress = self.guest.apply(seen, changes, tags, key, resume).await?;
-            has_queued.store(matches!(progress, Progress::Pending { queued: true, .. }), Ordering::Relaxed);
+            has_queued.store(matches!(progress, CallProgress::Pending { queued: true, .. }), Ordering::Relaxed);
             Ok(progress)
         };
         self.finish(0, call).await
@@ -169,6 +169,6 @@ impl Provider {
     }
 
     pub(crate) async fn import(&self, name: &str, provider: &Value) -> Result<Imported> {
-        self.finish(4, |_| async { self.guest.import_cluster(name, provider).await.map(Progress::Done) }).await
+        self.finish(4, |_| async { self.guest.import_cluster(name, provider).await.map(CallProgress::Done) }).await
     }
 }

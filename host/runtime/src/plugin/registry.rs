@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::component::{Component, MAX_BYTES};
-use crate::credentials::docker::{self, Login, TOKEN_USER};
+use crate::credentials::docker::{self, RegistryLogin, TOKEN_USER};
 use crate::network::Reply;
 use crate::{Error, ErrorKind, Launcher, Result};
 
@@ -39,7 +39,7 @@ pub(super) struct Registry<'a> {
     authorization: Option<Secret>,
 }
 
-fn basic(login: &Login) -> String {
+fn basic(login: &RegistryLogin) -> String {
     format!("Basic {}", BASE64.encode(format!("{}:{}", login.user, login.password.expose()).as_bytes()))
 }
 

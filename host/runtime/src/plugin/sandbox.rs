@@ -11,8 +11,8 @@ use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxView, WasiView};
 
 use super::engine::TICK;
 use super::{Plugin, fault};
-use crate::capability::Powers;
-use crate::settings::Limits;
+use crate::capability::Capabilities;
+use crate::settings::PluginLimits;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 const MAX_TABLE_ELEMENTS: usize = 100_000;
@@ -25,9 +25,9 @@ pub(crate) struct Sandbox {
     pub(crate) launcher: Launcher,
     pub(crate) plugin: Arc<Plugin>,
     /// None for the calls that have no capabilities.
-    powers: Option<Arc<Powers>>,
+    powers: Option<Arc<Capabilities>>,
     pub(crate) panic: Option<String>,
-    limits: Limits,
+    limits: PluginLimits,
     memory_bytes: usize,
     log_bytes: usize,
     ticks: u32,
@@ -38,7 +38,7 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     /// Also gives back the tick that passes while the plugin waits for the host.
-    pub(crate) fn powers(&mut self) -> Result<Arc<Powers>> {
+    pub(crate) fn powers(&mut self) -> Result<Arc<Capabilities>> {
         self.ticks = self.ticks.saturating_sub(1);
         self.powers.clone().ok_or_else(|| Error::new(ErrorKind::Denied, "this call has no capabilities"))
     }
@@ -99,7 +99,7 @@ impl WasiView for Sandbox {
     }
 }
 
-fn wasi(launcher: &Launcher, powers: Option<&Powers>, output: &MemoryOutputPipe) -> Result<WasiCtx> {
+fn wasi(launcher: &Launcher, powers: Option<&Capabilities>, output: &MemoryOutputPipe) -> Result<WasiCtx> {
     let mut wasi = WasiCtx::builder();
     wasi.stdout(output.clone()).stderr(output.clone()).max_random_size(MAX_RANDOM_BYTES.into());
     wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
@@ -127,16 +127,16 @@ fn wasi(launcher: &Launcher, powers: Option<&Powers>, output: &MemoryOutputPipe)
 }
 
 /// One call of a plugin.
-pub(crate) struct Call {
+pub(crate) struct PluginCall {
     pub(super) store: Store<Sandbox>,
     name: &'static str,
 }
 
-impl Call {
+impl PluginCall {
     pub(crate) fn new(
         launcher: &Launcher,
         plugin: &Arc<Plugin>,
-        powers: Option<&Arc<Powers>>,
+        powers: Option<&Arc<Capabilities>>,
         name: &'static str,
     ) -> Result<Self> {
         let limits = launcher.settings.limits();

@@ -11,9 +11,9 @@ pub(crate) use self::bindings::raylift::provider as imports;
 use self::imports::types;
 use self::replies::Reader;
 use super::Plugin;
-use super::machine::{Discovered, Machine, Normalized, Prepared, Progress, Unit};
-use super::sandbox::{Call, Sandbox};
-use crate::capability::Powers;
+use super::machine::{CallProgress, Discovered, Machine, Normalized, Prepared, Unit};
+use super::sandbox::{PluginCall, Sandbox};
+use crate::capability::Capabilities;
 use crate::{Error, ErrorKind, Launcher, Result};
 
 #[allow(unreachable_pub, unsafe_code, clippy::all)]
@@ -86,7 +86,7 @@ impl Exports {
 macro_rules! call {
     ($guest:ident, $name:literal, $interface:expr, $function:ident($($argument:expr),*)) => {{
         let _ticking = $guest.launcher.plugins.engine.ticking();
-        let mut call = Call::new(&$guest.launcher, &$guest.plugin, $guest.powers.as_ref(), $name)?;
+        let mut call = PluginCall::new(&$guest.launcher, &$guest.plugin, $guest.powers.as_ref(), $name)?;
         let (exports, interface, limit) = (&$guest.plugin.exports, &$interface, call.time_limit());
         let run = async {
             let instance = exports.instance.instantiate_async(&mut call.store).await?;
@@ -109,7 +109,7 @@ mod replies;
 pub(crate) struct Guest {
     pub(crate) launcher: Launcher,
     pub(crate) plugin: Arc<Plugin>,
-    powers: Option<Arc<Powers>>,
+    powers: Option<Arc<Capabilities>>,
     cluster: Arc<types::Cluster>,
 }
 
@@ -117,7 +117,7 @@ impl Guest {
     pub(crate) fn new(
         launcher: &Launcher,
         plugin: &Arc<Plugin>,
-        powers: Option<&Arc<Powers>>,
+        powers: Option<&Arc<Capabilities>>,
         config: &Value,
         data: &Value,
     ) -> Self {
@@ -165,7 +165,7 @@ impl Guest {
         self.reader().normalized(reply)
     }
 
-    pub(crate) async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<Progress<Prepared>> {
+    pub(crate) async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<CallProgress<Prepared>> {
         let reply = call!(
             self,
             "prepare",
@@ -180,7 +180,11 @@ impl Guest {
         self.reader().machines(reply)
     }
 
-    pub(crate) async fn create(&self, units: &[Unit], resume: Option<String>) -> Result<Progress<Vec<Result<String>>>> {
+    pub(crate) async fn create(
+        &self,
+        units: &[Unit],
+        resume: Option<String>,
+    ) -> Result<CallProgress<Vec<Result<String>>>> {
         let lower = |unit: &Unit| machines::Unit {
             name: unit.name.clone(),
             key: unit.key.clone(),
@@ -198,13 +202,13 @@ impl Guest {
         self.reader().created(reply, units.len())
     }
 
-    pub(crate) async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<Progress<()>> {
+    pub(crate) async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<CallProgress<()>> {
         let tags = tags.clone().into_iter().collect();
         let reply = call!(self, "set-tags", self.machines()?, call_set_tags(&self.cluster, id, &tags, resume.as_ref()));
         self.reader().progress(reply)
     }
 
-    pub(crate) async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<Progress<()>> {
+    pub(crate) async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>> {
         let reply = call!(self, "terminate", self.machines()?, call_terminate(&self.cluster, ids, resume.as_ref()));
         self.reader().progress(reply)
     }
@@ -222,7 +226,7 @@ impl Guest {
         self.reader().discovered(reply).map(Some)
     }
 
-    pub(crate) async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<Progress<()>> {
+    pub(crate) async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>> {
         let unable = || super::fault(&self.plugin.manifest, "it cannot stop or start machines");
         let suspend = self.plugin.exports.suspend.as_ref().ok_or_else(unable)?;
         let reply = if on {

@@ -18,7 +18,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep};
 
-use self::supervisor::{Order, SUPERVISE};
+use self::supervisor::{SUPERVISE, SupervisorRequest};
 use crate::os::{self, Process};
 use crate::{Environment, Error, ErrorKind, Launcher, Result, files};
 
@@ -30,7 +30,7 @@ const NOT_INHERITED: [&str; 5] =
     ["RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", os::INSTANCE_VARIABLE];
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Job {
+pub(crate) struct TreeCommand {
     pub(crate) program: String,
     pub(crate) args: Vec<String>,
     pub(crate) env: Vec<(String, String)>,
@@ -42,12 +42,12 @@ pub(crate) fn is_tree_name(name: &str) -> bool {
 
 /// The trees of one plugin and cluster.
 #[derive(Clone)]
-pub(crate) struct Forest {
+pub(crate) struct ProcessTrees {
     launcher: Launcher,
     pub(crate) directory: PathBuf,
 }
 
-pub(crate) struct Listed {
+pub(crate) struct ListedTree {
     pub(crate) name: String,
     pub(crate) home: PathBuf,
     pub(crate) note: String,
@@ -56,7 +56,7 @@ pub(crate) struct Listed {
     pub(crate) output: String,
 }
 
-impl Forest {
+impl ProcessTrees {
     pub(crate) fn new(launcher: &Launcher, plugin: &str, cluster: &ClusterName) -> Self {
         // Ray's sockets leave 32 bytes for this path.
         Self {
@@ -65,11 +65,11 @@ impl Forest {
         }
     }
 
-    pub(crate) fn tree(&self, name: &str) -> Result<Tree> {
+    pub(crate) fn tree(&self, name: &str) -> Result<ProcessTree> {
         if !is_tree_name(name) {
             return Err(Error::new(ErrorKind::Denied, format!("may not name a tree `{name}`")));
         }
-        Ok(Tree { launcher: self.launcher.clone(), directory: self.directory.join("nodes").join(name) })
+        Ok(ProcessTree { launcher: self.launcher.clone(), directory: self.directory.join("nodes").join(name) })
     }
 
     fn names(&self) -> Result<Vec<String>> {
@@ -82,7 +82,7 @@ impl Forest {
             .collect())
     }
 
-    pub(crate) fn list(&self) -> Result<Vec<Listed>> {
+    pub(crate) fn list(&self) -> Result<Vec<ListedTree>> {
         let running = members()?;
         // A tree whose directory was swept away may still have processes.
         let nodes = self.directory.join("nodes");
@@ -103,7 +103,7 @@ impl Forest {
             let output = read(supervisor::OUTPUT_FILE)?;
             let last_lines: Vec<_> =
                 output.lines().rev().take(12).map(|line| raylift_core::text::shorten(line, 300)).collect();
-            Ok(Listed {
+            Ok(ListedTree {
                 programs: running
                     .iter()
                     .filter(|process| tree.owns(process))
@@ -150,12 +150,12 @@ fn remove_directory(directory: &Path) -> Result<()> {
 }
 
 #[derive(Clone)]
-pub(crate) struct Tree {
+pub(crate) struct ProcessTree {
     launcher: Launcher,
     directory: PathBuf,
 }
 
-impl Tree {
+impl ProcessTree {
     pub(crate) fn home(&self) -> PathBuf {
         self.directory.join("home")
     }
@@ -165,7 +165,12 @@ impl Tree {
     }
 
     /// Makes the tree whole or not at all, and starts `job` in it.
-    pub(crate) async fn plant(&self, note: &str, contents: &[(String, String)], job: Option<Job>) -> Result<()> {
+    pub(crate) async fn plant(
+        &self,
+        note: &str,
+        contents: &[(String, String)],
+        job: Option<TreeCommand>,
+    ) -> Result<()> {
         if self.directory.exists() {
             return Ok(());
         }
@@ -188,7 +193,7 @@ impl Tree {
         }
         fs_err::rename(&draft, &self.directory)?;
         match job {
-            Some(job) => self.supervise(&Order { job, detached: true }, None).await.map(drop),
+            Some(job) => self.supervise(&SupervisorRequest { job, detached: true }, None).await.map(drop),
             None => Ok(()),
         }
     }
@@ -216,7 +221,11 @@ impl Tree {
     }
 
     /// Starts a supervisor. Unless it is detached, closing its input ends the job.
-    pub(crate) async fn supervise(&self, order: &Order, node_env: Option<&[(String, String)]>) -> Result<Child> {
+    pub(crate) async fn supervise(
+        &self,
+        order: &SupervisorRequest,
+        node_env: Option<&[(String, String)]>,
+    ) -> Result<Child> {
         let env = &self.launcher.env;
         let mut command = env.lasting_command(&env.program);
         self.enter(command.arg(SUPERVISE), node_env);

@@ -12,7 +12,7 @@ use rustix::process::{Signal, WaitOptions, setsid, wait};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Job;
+use super::TreeCommand;
 use crate::{files, os};
 
 /// The argument with which raylift runs itself as a supervisor.
@@ -27,8 +27,8 @@ pub(crate) const STATUS_MARK: &str = "\0raylift-exit ";
 
 /// Sent as one line on standard input.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Order {
-    pub(crate) job: Job,
+pub(crate) struct SupervisorRequest {
+    pub(crate) job: TreeCommand,
     /// The output goes to a file, and the job outlives whoever started it.
     pub(crate) detached: bool,
 }
@@ -94,7 +94,7 @@ fn relay(mut from: impl Read, mut to: impl Write) {
 pub fn supervise() -> io::Result<()> {
     let mut line = String::new();
     io::stdin().lock().read_line(&mut line)?;
-    let Order { job, detached } = serde_json::from_str(&line)?;
+    let SupervisorRequest { job, detached } = serde_json::from_str(&line)?;
     setsid()?;
     close_inherited_descriptors()?;
     os::adopt_orphans()?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use raylift_core::scale::{Computer, Condition, Demand, Request, Resources, is_of_group};
+use raylift_core::scale::{Condition, Demand, HostResources, Request, Resources, is_of_group};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -15,10 +15,11 @@ const OLD_FLOOR_KEY: &str = "autoscaler_resource_request";
 
 /// The cluster's resources and demand at one moment.
 #[derive(Clone, Default)]
-pub(crate) struct Reading(pub(crate) proto::ClusterResourceState);
+pub(crate) struct ResourceState(pub(crate) proto::ClusterResourceState);
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Usage {
+#[schemars(rename = "Usage")]
+pub struct ResourceUsage {
     pub resource: String,
     pub used: f64,
     pub total: f64,
@@ -55,9 +56,9 @@ fn counted(raw: &proto::ResourceRequestByCount) -> (Request, u64) {
     (raw.request.as_ref().map(request).unwrap_or_default(), raw.count.try_into().unwrap_or(0))
 }
 
-pub(crate) fn computer(node: &proto::NodeState) -> Computer {
+pub(crate) fn computer(node: &proto::NodeState) -> HostResources {
     let idle = Duration::from_millis(node.idle_duration_ms.try_into().unwrap_or(0));
-    Computer {
+    HostResources {
         total: node.total_resources.clone(),
         available: node.available_resources.clone(),
         labels: node.labels.clone(),
@@ -72,7 +73,7 @@ impl From<&proto::NodeState> for AliveNode {
     }
 }
 
-impl Reading {
+impl ResourceState {
     pub(crate) fn alive(&self) -> impl Iterator<Item = &proto::NodeState> {
         self.0.node_states.iter().filter(|node| node.status != proto::DEAD)
     }
@@ -104,7 +105,7 @@ impl Reading {
         })
     }
 
-    pub(crate) fn usage(&self) -> Vec<Usage> {
+    pub(crate) fn usage(&self) -> Vec<ResourceUsage> {
         let mut sums = BTreeMap::<_, (f64, f64)>::new();
         for (name, used, total) in self.amounts().filter(|(name, ..)| !name.starts_with("node:")) {
             let sum = sums.entry(name).or_default();
@@ -112,7 +113,11 @@ impl Reading {
         }
         let round = |amount: f64| (amount * 1e4).round() / 1e4;
         sums.into_iter()
-            .map(|(name, (used, total))| Usage { resource: name.clone(), used: round(used), total: round(total) })
+            .map(|(name, (used, total))| ResourceUsage {
+                resource: name.clone(),
+                used: round(used),
+                total: round(total),
+            })
             .collect()
     }
 
@@ -131,10 +136,10 @@ impl Gcs {
         self.call(&format!("autoscaler.AutoscalerStateService/{method}"), message).await
     }
 
-    pub(crate) async fn read(&self) -> Result<Reading> {
+    pub(crate) async fn read(&self) -> Result<ResourceState> {
         // The empty request says that no version was seen. One that is too high aborts the GCS.
         let reply: proto::GetClusterResourceStateReply = self.autoscaler("GetClusterResourceState", ()).await?;
-        Ok(Reading(reply.cluster_resource_state.unwrap_or_default()))
+        Ok(ResourceState(reply.cluster_resource_state.unwrap_or_default()))
     }
 
     pub(crate) async fn report(&self, mut state: proto::AutoscalingState) -> Result<()> {

@@ -24,7 +24,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const SLOWEST_BYTES_A_SECOND: u64 = 50_000;
 
 /// A connection, and what each request on it needs.
-pub(crate) struct Way {
+pub(crate) struct HttpConnection {
     pub(crate) stream: Box<dyn Stream>,
     pub(crate) host: String,
     /// The path of the dashboard's root, with no slash at its end.
@@ -33,7 +33,7 @@ pub(crate) struct Way {
     pub(crate) max_reply_bytes: usize,
 }
 
-impl Way {
+impl HttpConnection {
     /// To the dashboard's own port.
     pub(crate) fn direct(stream: Box<dyn Stream>, token: Option<&Secret>, env: &Environment) -> Self {
         let bearer = token.and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
@@ -56,13 +56,14 @@ impl Way {
 }
 
 /// Gives none where nothing listens. Its argument says that the last credential was refused.
-pub(crate) type Dial = Box<dyn Fn(bool) -> Pin<Box<dyn Future<Output = Result<Option<Way>>> + Send>> + Send + Sync>;
+pub(crate) type Dial =
+    Box<dyn Fn(bool) -> Pin<Box<dyn Future<Output = Result<Option<HttpConnection>>> + Send>> + Send + Sync>;
 
 pub(crate) struct Dashboard(pub(crate) Dial);
 
 /// A live node, as the dashboard lists it.
 #[derive(Deserialize)]
-pub(crate) struct Listed {
+pub(crate) struct DashboardNode {
     pub(crate) node_id: String,
     pub(crate) node_ip: String,
     #[serde(default)]
@@ -74,7 +75,7 @@ pub(super) fn silent(error: &(dyn std::error::Error + 'static)) -> Error {
 }
 
 impl Dashboard {
-    pub(super) async fn connect(&self, renew: bool) -> Result<Way> {
+    pub(super) async fn connect(&self, renew: bool) -> Result<HttpConnection> {
         (self.0)(renew).await?.ok_or_else(|| {
             Error::new(ErrorKind::NotFound, "Ray's dashboard, which runs the jobs, is not listening on the head").hint(
                 "it needs `ray[default]`, and no `--include-dashboard=false`; `raylift status` shows whether Ray runs",
@@ -101,7 +102,7 @@ impl Dashboard {
     }
 
     /// The error quotes the reply, which the caller must clean.
-    pub(crate) async fn alive_nodes(&self, patience: Duration) -> Result<Vec<Listed>> {
+    pub(crate) async fn alive_nodes(&self, patience: Duration) -> Result<Vec<DashboardNode>> {
         // The most that Ray gives.
         let path = "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
         let reply = tokio::time::timeout(patience, self.send(Method::GET, path, Vec::new())).await;
@@ -118,7 +119,7 @@ impl Dashboard {
     }
 }
 
-async fn exchange(way: Way, method: Method, path: &str, body: Bytes) -> Result<(StatusCode, Bytes)> {
+async fn exchange(way: HttpConnection, method: Method, path: &str, body: Bytes) -> Result<(StatusCode, Bytes)> {
     let limit = TIMEOUT + Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_A_SECOND);
     let request = Request::builder().method(method).uri(format!("{}{path}", way.prefix));
     let mut request = request.body(Full::new(body)).map_err(|error| silent(&error))?;

@@ -17,7 +17,7 @@ use tokio_rustls::TlsConnector;
 use url::Position;
 
 use super::Stream;
-use super::dashboard::{Dashboard, Way, silent};
+use super::dashboard::{Dashboard, HttpConnection, silent};
 use super::jobs::Jobs;
 use crate::credentials::Tls;
 use crate::hosting::MAX_UPLOAD_BYTES;
@@ -63,7 +63,7 @@ impl Jobs {
                     stream = Box::new(connector.connect(name, stream).await.map_err(|error| silent(&error))?);
                 }
                 let (host, prefix) = (url[Position::BeforeHost..Position::AfterPort].to_owned(), url.path().to_owned());
-                Ok(Some(Way { host, prefix, ..Way::direct(stream, Some(&token), &launcher.env) }))
+                Ok(Some(HttpConnection { host, prefix, ..HttpConnection::direct(stream, Some(&token), &launcher.env) }))
             }) as _
         };
         Self { launcher: launcher.clone(), dashboard: Dashboard(Box::new(dial)), patience: Self::PATIENCE }

@@ -46,7 +46,7 @@ const FOR_TENANTS: [&str; 6] = [
 
 /// How to log in. All of it comes from the cluster file.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Login {
+pub(crate) struct SshLogin {
     pub(crate) user: Option<String>,
     pub(crate) port: Option<u16>,
     pub(crate) key: Option<PathBuf>,
@@ -66,17 +66,17 @@ pub(crate) fn is_address(text: &str) -> bool {
 
 pub(crate) struct Pool {
     connections: Mutex<HashMap<PathBuf, Arc<Connection>>>,
-    limits: Arc<Limits>,
+    limits: Arc<SshLimits>,
 }
 
-struct Limits {
+struct SshLimits {
     handshakes: Semaphore,
     sessions: Semaphore,
 }
 
 impl Default for Pool {
     fn default() -> Self {
-        let limits = Limits {
+        let limits = SshLimits {
             handshakes: Semaphore::new(HANDSHAKES_AT_ONCE as usize),
             sessions: Semaphore::new(SESSIONS_AT_ONCE),
         };
@@ -85,7 +85,7 @@ impl Default for Pool {
 }
 
 /// Where host keys are pinned, each in a file that is named for its machine.
-pub(crate) fn pins(env: &Environment, plugin: &str, login: &Login) -> PathBuf {
+pub(crate) fn pins(env: &Environment, plugin: &str, login: &SshLogin) -> PathBuf {
     env.dirs.state.join("host-keys").join(plugin).join(login.cluster.as_deref().unwrap_or_default())
 }
 
@@ -93,7 +93,7 @@ impl Pool {
     pub(crate) fn connection(
         &self,
         launcher: &Launcher,
-        login: &Login,
+        login: &SshLogin,
         plugin: &str,
         id: &str,
         address: &str,
@@ -101,7 +101,7 @@ impl Pool {
     ) -> Arc<Connection> {
         let env = &launcher.env;
         let key = login.key.clone().or_else(|| env.confined.then(|| hosting::key_path(env)));
-        let login = Login { port: login.port.or(port), key, ..login.clone() };
+        let login = SshLogin { port: login.port.or(port), key, ..login.clone() };
         let address = if login.proxy_takes_id && is_address(id) { id } else { address };
         let socket = env.runtime_path(&format!("{plugin} {id} {address} {login:?}"), 16).with_extension("ssh");
         let mut connections = lock(&self.connections);
@@ -143,14 +143,14 @@ impl Pool {
 pub(crate) struct Connection {
     pub(crate) env: Environment,
     pub(crate) address: String,
-    pub(crate) login: Login,
+    pub(crate) login: SshLogin,
     pub(crate) pin: PathBuf,
     /// A tenant's policy, and the address that has passed it.
     fence: Option<(Arc<Policy>, Mutex<Option<IpAddr>>)>,
     /// Opens a tenant's keys.
-    seal: Option<hosting::Seal>,
+    seal: Option<hosting::Cipher>,
     socket: PathBuf,
-    limits: Arc<Limits>,
+    limits: Arc<SshLimits>,
     opening: tokio::sync::Mutex<()>,
     tried: AtomicBool,
     failure: Mutex<Option<(Instant, Error)>>,

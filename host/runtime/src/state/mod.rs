@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::event::Event;
 use crate::launcher::lock;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 use crate::{Dirs, Result};
 
 const MIGRATIONS: [&str; 1] = [include_str!("1_initial.sql")];
@@ -27,8 +27,8 @@ pub(crate) struct Store {
     connection: Mutex<Option<Connection>>,
 }
 
-pub(crate) struct Record {
-    pub(crate) spec: Spec,
+pub(crate) struct ClusterRecord {
+    pub(crate) spec: ClusterSpec,
     /// The generation on the head, and the digest of the config, when this computer last applied one.
     pub(crate) generation: u32,
     pub(crate) applied_digest: String,
@@ -72,7 +72,7 @@ impl Store {
     }
 
     /// The clusters that may exist.
-    pub(crate) fn clusters(&self) -> Result<Vec<Spec>> {
+    pub(crate) fn clusters(&self) -> Result<Vec<ClusterSpec>> {
         self.read(|db| {
             db.prepare("SELECT spec FROM clusters WHERE NOT removed ORDER BY name")?
                 .query_map([], |row| from_json(row, 0))?
@@ -107,9 +107,9 @@ impl Store {
         Ok(log.map_or(Ok(()), |log| log.sync_data())?)
     }
 
-    pub(crate) fn record(&self, name: &str) -> Result<Option<Record>> {
+    pub(crate) fn record(&self, name: &str) -> Result<Option<ClusterRecord>> {
         let record = |row: &Row<'_>| {
-            Ok(Record {
+            Ok(ClusterRecord {
                 spec: from_json(row, 0)?,
                 generation: row.get(1)?,
                 applied_digest: row.get(2)?,
@@ -127,7 +127,7 @@ impl Store {
     }
 
     /// Remembers a cluster, and each place in which it may have machines.
-    pub(crate) fn save(&self, spec: &Spec, elsewhere: &[&Spec]) -> Result<()> {
+    pub(crate) fn save(&self, spec: &ClusterSpec, elsewhere: &[&ClusterSpec]) -> Result<()> {
         let name = spec.config.cluster_name.as_str();
         self.write(|db| {
             db.execute(
@@ -157,7 +157,7 @@ impl Store {
     }
 
     /// Each with whether it was seen empty.
-    pub(crate) fn locations(&self, name: &str) -> Result<Vec<(Spec, bool)>> {
+    pub(crate) fn locations(&self, name: &str) -> Result<Vec<(ClusterSpec, bool)>> {
         self.read(|db| {
             db.prepare("SELECT spec, vacated FROM locations WHERE cluster = ?")?
                 .query_map([name], |row| Ok((from_json(row, 0)?, row.get(1)?)))?
@@ -183,11 +183,11 @@ impl Store {
     }
 
     /// Deletes the removed clusters but for those that were last at work, and gives them.
-    pub(crate) fn drop_removed(&self, kept: u32) -> Result<Vec<Spec>> {
+    pub(crate) fn drop_removed(&self, kept: u32) -> Result<Vec<ClusterSpec>> {
         let delete = "DELETE FROM clusters WHERE name IN (SELECT name FROM clusters WHERE removed
             ORDER BY (SELECT max(id) FROM events WHERE cluster = name) DESC LIMIT -1 OFFSET ?) RETURNING spec";
         self.write(|db| {
-            let gone: Vec<Spec> =
+            let gone: Vec<ClusterSpec> =
                 db.prepare(delete)?.query_map([kept], |row| from_json(row, 0))?.collect::<Result<_, _>>()?;
             for spec in &gone {
                 db.execute("DELETE FROM events WHERE cluster = ?", [spec.config.cluster_name.as_str()])?;

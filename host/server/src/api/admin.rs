@@ -12,17 +12,17 @@ use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
 use super::guard::Call;
-use super::io::{Answer, Json, Paging, Query};
-use crate::wire::{AuditRecord, Named, NewToken, Page, SecretValue, Tenant, Token, TokenRequest};
+use super::io::{ApiResult, Json, Paging, Query};
+use crate::wire::{AuditRecord, Named, NewToken, Page, SecretValue, TenantInfo, Token, TokenRequest};
 
 const MAX_SECRETS: usize = 1000;
 
-pub(super) async fn health(call: Call, (): ()) -> Answer<Json<Value>> {
+pub(super) async fn health(call: Call, (): ()) -> ApiResult<Json<Value>> {
     call.server.database.run(|db| db.query_row("SELECT count(*) FROM key_check", [], |_| Ok(()))).await?;
     Ok(Json(json!({"version": VERSION})))
 }
 
-pub(super) async fn metrics(call: Call, (): ()) -> Answer<Response> {
+pub(super) async fn metrics(call: Call, (): ()) -> ApiResult<Response> {
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         call.server.metrics_text(),
@@ -30,16 +30,16 @@ pub(super) async fn metrics(call: Call, (): ()) -> Answer<Response> {
         .into_response())
 }
 
-pub(super) async fn openapi(_: Call, (): ()) -> Answer<Json<&'static Value>> {
+pub(super) async fn openapi(_: Call, (): ()) -> ApiResult<Json<&'static Value>> {
     static DOCUMENT: LazyLock<Value> = LazyLock::new(super::openapi);
     Ok(Json(&DOCUMENT))
 }
 
-pub(super) async fn me(call: Call, (): ()) -> Answer<Json<Token>> {
+pub(super) async fn me(call: Call, (): ()) -> ApiResult<Json<Token>> {
     Ok(Json(call.token().clone()))
 }
 
-pub(super) async fn backup(call: Call, (): ()) -> Answer<Response> {
+pub(super) async fn backup(call: Call, (): ()) -> ApiResult<Response> {
     let file =
         files::in_background(move || crate::backup::make(&call.server.options.directory, &call.server.seal)).await?;
     let headers = [
@@ -53,7 +53,7 @@ pub(super) async fn backup(call: Call, (): ()) -> Answer<Response> {
     Ok((headers, Body::from_stream(chunks)).into_response())
 }
 
-pub(super) async fn audit(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<AuditRecord>>> {
+pub(super) async fn audit(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<AuditRecord>>> {
     let records = call
         .server
         .database
@@ -62,21 +62,21 @@ pub(super) async fn audit(call: Call, Query(paging): Query<Paging>) -> Answer<Js
     Ok(Json(Page::of(records.into_iter().map(|record| (record.id.to_string(), record)).collect(), paging.limit()?)))
 }
 
-pub(super) async fn tokens(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Token>>> {
+pub(super) async fn tokens(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Token>>> {
     paging.of(call.server.tokens.of(call.scope()?), |token| token.id.clone()).map(Json)
 }
 
-pub(super) async fn make_token(call: Call, Json(request): Json<TokenRequest>) -> Answer<Json<NewToken>> {
+pub(super) async fn make_token(call: Call, Json(request): Json<TokenRequest>) -> ApiResult<Json<NewToken>> {
     let made = call.server.make_token(call.scope()?, request).await?;
     call.note(format!("{} as {}, until {}", made.token.actor(), made.token.role, made.token.expires));
     Ok(Json(made))
 }
 
-pub(super) async fn revoke_token(call: Call, (): ()) -> Answer<Json<Token>> {
+pub(super) async fn revoke_token(call: Call, (): ()) -> ApiResult<Json<Token>> {
     Ok(Json(call.server.revoke_token(call.scope()?, call.param("token")).await?))
 }
 
-pub(super) async fn tenants(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Tenant>>> {
+pub(super) async fn tenants(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<TenantInfo>>> {
     let (Page { items: tenants, next }, mut items) =
         (paging.of(call.server.tenants.all(), |tenant| tenant.name.clone())?, Vec::new());
     for tenant in tenants {
@@ -85,26 +85,26 @@ pub(super) async fn tenants(call: Call, Query(paging): Query<Paging>) -> Answer<
     Ok(Json(Page { items, next }))
 }
 
-pub(super) async fn tenant(call: Call, (): ()) -> Answer<Json<Tenant>> {
+pub(super) async fn tenant(call: Call, (): ()) -> ApiResult<Json<TenantInfo>> {
     Ok(Json(call.tenant()?.describe().await?))
 }
 
-pub(super) async fn set_tenant(call: Call, Json(policy): Json<Policy>) -> Answer<Json<Tenant>> {
+pub(super) async fn set_tenant(call: Call, Json(policy): Json<Policy>) -> ApiResult<Json<TenantInfo>> {
     call.note(json!(policy).to_string());
     Ok(Json(call.server.set_tenant(call.param("tenant"), policy).await?.describe().await?))
 }
 
-pub(super) async fn remove_tenant(call: Call, (): ()) -> Answer<Json<Named>> {
+pub(super) async fn remove_tenant(call: Call, (): ()) -> ApiResult<Json<Named>> {
     let tenant = call.tenant()?;
     call.server.remove_tenant(&tenant).await?;
     Ok(Json(Named { name: tenant.name.clone() }))
 }
 
-pub(super) async fn secrets(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<String>>> {
+pub(super) async fn secrets(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<String>>> {
     paging.of(call.tenant()?.launcher.secrets.names()?, String::clone).map(Json)
 }
 
-pub(super) async fn set_secret(call: Call, Json(SecretValue { value }): Json<SecretValue>) -> Answer<Json<Named>> {
+pub(super) async fn set_secret(call: Call, Json(SecretValue { value }): Json<SecretValue>) -> ApiResult<Json<Named>> {
     let (tenant, name) = (call.tenant()?, call.param("secret").to_owned());
     if tenant.launcher.secrets.names()?.iter().filter(|other| **other != name).count() >= MAX_SECRETS {
         return Err(Error::new(ErrorKind::Quota, format!("the tenant has its limit of {MAX_SECRETS} secrets")).into());
@@ -114,7 +114,7 @@ pub(super) async fn set_secret(call: Call, Json(SecretValue { value }): Json<Sec
     Ok(Json(Named { name }))
 }
 
-pub(super) async fn remove_secret(call: Call, (): ()) -> Answer<Json<Named>> {
+pub(super) async fn remove_secret(call: Call, (): ()) -> ApiResult<Json<Named>> {
     call.tenant()?.launcher.secrets.remove(call.param("secret"))?;
     Ok(Json(Named { name: call.param("secret").into() }))
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use raylift_runtime::cluster::{Listing, Sent, Source, Status, Validation};
+use raylift_runtime::cluster::{ClusterFile, ClusterSource, Listing, Status, Validation};
 use raylift_runtime::hosting::MAX_UPLOAD_BYTES;
 use raylift_runtime::{Error, ErrorKind, files};
 use schemars::JsonSchema;
@@ -15,38 +15,42 @@ use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 
 use super::guard::Call;
-use super::io::{Answer, Failure, Json, Paging, Query, Upload, steady};
+use super::io::{ApiError, ApiResult, Json, Paging, Query, UploadBody, steady};
 use crate::listen::PATIENCE;
 use crate::wire::{Match, Named, NodeLog, Page};
 
 /// For all the logs of one reply.
 const MAX_LOG_BYTES: u64 = 16 << 20;
 
-pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Listing>>> {
+pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Listing>>> {
     let launcher = call.tenant()?.quiet();
     let names = launcher.cluster_names(paging.after.as_deref().unwrap_or_default(), paging.limit()? + 1)?;
     let Page { items, next } = paging.of(names, String::clone)?;
     Ok(Json(Page { items: launcher.list_named(&items).await?, next }))
 }
 
-pub(super) async fn status(call: Call, (): ()) -> Answer<Json<Status>> {
+pub(super) async fn status(call: Call, (): ()) -> ApiResult<Json<Status>> {
     Ok(Json(call.tenant()?.cluster(call.param("cluster")).await?.status().await?))
 }
 
-pub(super) async fn config(call: Call, (): ()) -> Answer<Json<Value>> {
-    let mut file =
-        call.tenant()?.quiet().full_file(&Source::Name(call.param("cluster").into()), &Default::default()).await?;
+pub(super) async fn config(call: Call, (): ()) -> ApiResult<Json<Value>> {
+    let mut file = call
+        .tenant()?
+        .quiet()
+        .full_file(&ClusterSource::Name(call.param("cluster").into()), &Default::default())
+        .await?;
     file["auth"].as_object_mut().map(|auth| auth.remove("ssh_private_key"));
     Ok(Json(file))
 }
 
-pub(super) async fn matches(call: Call, Json(file): Json<Sent>) -> Answer<Json<Match>> {
-    let matches = call.tenant()?.quiet().is_recorded(call.param("cluster"), &Source::Sent(Arc::new(file))).await?;
+pub(super) async fn matches(call: Call, Json(file): Json<ClusterFile>) -> ApiResult<Json<Match>> {
+    let matches =
+        call.tenant()?.quiet().is_recorded(call.param("cluster"), &ClusterSource::Uploaded(Arc::new(file))).await?;
     Ok(Json(Match { matches }))
 }
 
-pub(super) async fn validate(call: Call, Json(file): Json<Sent>) -> Answer<Json<Validation>> {
-    Ok(Json(call.tenant()?.quiet().validate(&Source::Sent(Arc::new(file)), false).await?))
+pub(super) async fn validate(call: Call, Json(file): Json<ClusterFile>) -> ApiResult<Json<Validation>> {
+    Ok(Json(call.tenant()?.quiet().validate(&ClusterSource::Uploaded(Arc::new(file)), false).await?))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -65,12 +69,12 @@ fn tail(path: &Path, bytes: u64, lines: Option<u32>) -> std::io::Result<Vec<Stri
     Ok(all[all.len().saturating_sub(lines.unwrap_or(u32::MAX) as usize)..].to_vec())
 }
 
-pub(super) async fn logs(call: Call, Query(asked): Query<Logs>) -> Answer<Json<Vec<NodeLog>>> {
+pub(super) async fn logs(call: Call, Query(asked): Query<Logs>) -> ApiResult<Json<Vec<NodeLog>>> {
     let paths = call.tenant()?.cluster(call.param("cluster")).await?.logs(asked.node.as_deref())?;
     let each = MAX_LOG_BYTES / paths.len().max(1) as u64;
     let read =
         move |(node, path): (String, std::path::PathBuf)| Ok(NodeLog { node, lines: tail(&path, each, asked.lines)? });
-    files::in_background(move || paths.into_iter().map(read).collect::<Answer<_>>()).await.map(Json)
+    files::in_background(move || paths.into_iter().map(read).collect::<ApiResult<_>>()).await.map(Json)
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -80,12 +84,12 @@ pub(super) struct Events {
     controller: bool,
 }
 
-pub(super) async fn events(call: Call, Query(Events { controller }): Query<Events>) -> Answer<Json<Vec<Value>>> {
+pub(super) async fn events(call: Call, Query(Events { controller }): Query<Events>) -> ApiResult<Json<Vec<Value>>> {
     let cluster = call.tenant()?.cluster(call.param("cluster")).await?;
     Ok(Json(files::in_background(move || if controller { cluster.decisions(1000) } else { cluster.events() }).await?))
 }
 
-pub(super) async fn has_upload(call: Call, (): ()) -> Answer<Json<Named>> {
+pub(super) async fn has_upload(call: Call, (): ()) -> ApiResult<Json<Named>> {
     match call.tenant()?.has_upload(call.param("digest")).await? {
         true => Ok(Json(Named { name: call.param("digest").into() })),
         false => Err(Error::new(ErrorKind::NotFound, "there is no such upload").into()),
@@ -95,7 +99,7 @@ pub(super) async fn has_upload(call: Call, (): ()) -> Answer<Json<Named>> {
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct NoQuery {}
 
-pub(super) async fn upload(call: Call, Upload(_, body): Upload<NoQuery>) -> Answer<Json<Named>> {
+pub(super) async fn upload(call: Call, UploadBody(_, body): UploadBody<NoQuery>) -> ApiResult<Json<Named>> {
     let (tenant, digest) = (call.tenant()?, call.param("digest"));
     let _turn = (tenant.stream()?, tenant.uploads.lock().await);
     files::private_dir(&tenant.launcher.env.uploads())?;
@@ -107,7 +111,7 @@ pub(super) async fn upload(call: Call, Upload(_, body): Upload<NoQuery>) -> Answ
     }
     archive.flush().await?;
     if digest != format!("sha256:{}", data_encoding::HEXLOWER.encode(&hasher.finalize())) {
-        return Err(Failure::usage("an upload's name must be `sha256:` and the digest of its bytes"));
+        return Err(ApiError::usage("an upload's name must be `sha256:` and the digest of its bytes"));
     }
     tenant.store_upload(digest, archive.into_std().await).await?;
     Ok(Json(Named { name: digest.into() }))

@@ -3,7 +3,7 @@
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use super::guard::Access;
+use super::guard::RouteAccess;
 use crate::wire::Failed;
 
 pub fn openapi() -> Value {
@@ -27,8 +27,8 @@ pub fn openapi() -> Value {
         (operation["operationId"], operation["summary"]) = (json!(route.id), json!(route.summary));
         (operation["parameters"], operation["responses"]) = (json!(parameters), responses);
         match route.access {
-            Access::Anyone => operation["security"] = json!([]),
-            Access::Token(role) => operation["x-least-role"] = json!(role),
+            RouteAccess::Anyone => operation["security"] = json!([]),
+            RouteAccess::Token(role) => operation["x-least-role"] = json!(role),
         }
         paths.entry(path).or_insert(json!({}))[route.method.as_str().to_lowercase()] = operation;
     }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use data_encoding::BASE64;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
-use raylift_runtime::cluster::{Exec, Node, Nodes};
+use raylift_runtime::cluster::{Exec, NodeHandle, Nodes};
 use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::mpsc::{self, Sender};
 
 use super::guard::Call;
-use super::io::{Answer, Failure, Json, Lines};
+use super::io::{ApiError, ApiResult, Json, Lines};
 use super::operations::HEARTBEAT;
 use crate::wire::ExecRequest;
 
@@ -45,7 +45,7 @@ async fn pass_on(from: Option<impl AsyncRead + Unpin>, node: &str, stream: &str,
     }
 }
 
-fn run(node: Node, exec: Exec, events: Sender<Value>) -> BoxFuture<'static, ()> {
+fn run(node: NodeHandle, exec: Exec, events: Sender<Value>) -> BoxFuture<'static, ()> {
     async move {
         let status = async {
             let mut child = node.command(&exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -67,9 +67,9 @@ fn run(node: Node, exec: Exec, events: Sender<Value>) -> BoxFuture<'static, ()> 
     .boxed()
 }
 
-pub(super) async fn exec(call: Call, Json(request): Json<ExecRequest>) -> Answer<Lines> {
+pub(super) async fn exec(call: Call, Json(request): Json<ExecRequest>) -> ApiResult<Lines> {
     if request.command.len() > MAX_COMMAND_BYTES || request.command.contains('\0') {
-        return Err(Failure::usage(format!("a command is text of up to {} KiB", MAX_COMMAND_BYTES >> 10)));
+        return Err(ApiError::usage(format!("a command is text of up to {} KiB", MAX_COMMAND_BYTES >> 10)));
     }
     let tenant = call.tenant()?;
     let (place, cluster) = (tenant.stream()?, tenant.cluster(call.param("cluster")).await?);

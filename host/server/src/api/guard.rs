@@ -13,8 +13,8 @@ use schemars::SchemaGenerator;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::io::{Answer, Failure, Input, Output};
-use crate::strangers::Stranger;
+use super::io::{ApiError, ApiResult, Input, Responder};
+use crate::strangers::AnonymousConnection;
 use crate::tenants::Tenant;
 use crate::wire::{Role, Token};
 use crate::{Server, audit};
@@ -23,19 +23,19 @@ use crate::{Server, audit};
 pub(super) const FLOOD_RECORDS: f64 = 1.0;
 
 #[derive(Clone, Copy)]
-pub(super) enum Access {
+pub(super) enum RouteAccess {
     Anyone,
     /// With at least this role.
     Token(Role),
 }
 
 type Describe = fn(&mut SchemaGenerator) -> Value;
-type Handle = Box<dyn Fn(Call, Request) -> BoxFuture<'static, Answer<Response>> + Send + Sync>;
+type Handle = Box<dyn Fn(Call, Request) -> BoxFuture<'static, ApiResult<Response>> + Send + Sync>;
 
-pub(super) struct Route<H = (Handle, [Describe; 2])> {
+pub(super) struct ApiRoute<H = (Handle, [Describe; 2])> {
     pub(super) method: Method,
     pub(super) path: String,
-    pub(super) access: Access,
+    pub(super) access: RouteAccess,
     /// Its name in the OpenAPI document, the logs and the metrics.
     pub(super) id: &'static str,
     pub(super) summary: &'static str,
@@ -44,8 +44,8 @@ pub(super) struct Route<H = (Handle, [Describe; 2])> {
     pub(super) handler: H,
 }
 
-impl Route<()> {
-    pub(super) fn builder(line: &str, access: Access, id: &'static str, summary: &'static str) -> Self {
+impl ApiRoute<()> {
+    pub(super) fn builder(line: &str, access: RouteAccess, id: &'static str, summary: &'static str) -> Self {
         let (method, path) = line.split_once(' ').expect("a route is a method and a path");
         let (method, path) = (method.parse().expect("the method is valid"), path.replace('~', "/v1/tenants/{tenant}"));
         Self { audited: method != Method::GET, method, path, access, id, summary, handler: () }
@@ -60,15 +60,15 @@ impl Route<()> {
         Self { audited: false, ..self }
     }
 
-    pub(super) fn to<I: Input, O: Output + 'static, F: Future<Output = Answer<O>> + Send + 'static>(
+    pub(super) fn to<I: Input, O: Responder + 'static, F: Future<Output = ApiResult<O>> + Send + 'static>(
         self,
         handler: fn(Call, I) -> F,
-    ) -> Route {
+    ) -> ApiRoute {
         let handle: Handle = Box::new(move |call, request| {
             async move { Ok(handler(call, I::read(request).await?).await?.respond()) }.boxed()
         });
         let Self { method, path, access, id, summary, audited, .. } = self;
-        Route { method, path, access, id, summary, audited, handler: (handle, [I::describe, O::describe]) }
+        ApiRoute { method, path, access, id, summary, audited, handler: (handle, [I::describe, O::describe]) }
     }
 }
 
@@ -98,12 +98,12 @@ impl Call {
         self.optional(name).expect("the route has the parameter")
     }
 
-    pub(super) fn tenant(&self) -> Answer<Arc<Tenant>> {
+    pub(super) fn tenant(&self) -> ApiResult<Arc<Tenant>> {
         Ok(self.server.tenants.get(self.param("tenant"))?)
     }
 
     /// The tenant of a route that is there for tenants and for the whole server.
-    pub(super) fn scope(&self) -> Answer<Option<&str>> {
+    pub(super) fn scope(&self) -> ApiResult<Option<&str>> {
         self.optional("tenant").map(|name| self.tenant().map(|_| name)).transpose()
     }
 
@@ -115,15 +115,15 @@ impl Call {
         self.server.tenants.get(self.token.as_ref()?.tenant.as_ref()?).ok()
     }
 
-    fn admit(&mut self, role: Role) -> Answer<()> {
+    fn admit(&mut self, role: Role) -> ApiResult<()> {
         let given = self.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let secret = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret.trim());
         let secret = secret.ok_or_else(|| {
-            Failure::new(StatusCode::UNAUTHORIZED, ErrorKind::Denied, "this needs `Authorization: Bearer TOKEN`")
+            ApiError::new(StatusCode::UNAUTHORIZED, ErrorKind::Denied, "this needs `Authorization: Bearer TOKEN`")
         })?;
         let token = self.server.tokens.check(secret).map_err(|(error, ended)| {
             self.token = ended.map(|token| *token);
-            Failure { status: StatusCode::UNAUTHORIZED, error }
+            ApiError { status: StatusCode::UNAUTHORIZED, error }
         })?;
         self.token = Some(token.clone());
         self.place = self.own_tenant().map(|tenant| tenant.count_request()).transpose()?.map(Arc::new);
@@ -138,21 +138,21 @@ impl Call {
     }
 
     /// A caller's records are its own tenant's, so one tenant cannot write to another's log.
-    async fn record(&self, route: &Route, outcome: Result<StatusCode, &Failure>) -> raylift_runtime::Result<()> {
+    async fn record(&self, route: &ApiRoute, outcome: Result<StatusCode, &ApiError>) -> raylift_runtime::Result<()> {
         let (outcome, detail) = match outcome {
             // An operation makes its own records.
             Ok(status) if route.audited && status != StatusCode::ACCEPTED => ("done", lock(&self.detail).clone()),
-            Err(Failure { status: StatusCode::UNAUTHORIZED, .. })
+            Err(ApiError { status: StatusCode::UNAUTHORIZED, .. })
                 if !self.server.strangers.take(FLOOD_RECORDS * 5.0) =>
             {
                 return Ok(());
             }
-            Err(Failure { status: StatusCode::TOO_MANY_REQUESTS, .. })
+            Err(ApiError { status: StatusCode::TOO_MANY_REQUESTS, .. })
                 if self.own_tenant().is_some_and(|tenant| !tenant.floods.take(FLOOD_RECORDS)) =>
             {
                 return Ok(());
             }
-            Err(Failure { status, error }) if route.audited || [401, 403, 429].contains(&status.as_u16()) => {
+            Err(ApiError { status, error }) if route.audited || [401, 403, 429].contains(&status.as_u16()) => {
                 (audit::outcome_of(error), error.message.clone())
             }
             _ => return Ok(()),
@@ -177,7 +177,7 @@ impl Server {
     }
 }
 
-async fn pass(server: Arc<Server>, route: Arc<Route>, request: Request) -> Response {
+async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Response {
     let (start, (mut parts, body)) = (Instant::now(), request.into_parts());
     let params = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
     let owned = params.iter().flatten().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
@@ -190,13 +190,15 @@ async fn pass(server: Arc<Server>, route: Arc<Route>, request: Request) -> Respo
         place: None,
     };
     let admitted = match route.access {
-        Access::Anyone => Ok(()),
-        Access::Token(role) => call.admit(role),
+        RouteAccess::Anyone => Ok(()),
+        RouteAccess::Token(role) => call.admit(role),
     };
-    if let (Ok(()), Some(_), Some(connection)) = (&admitted, &call.token, parts.extensions.get::<Arc<Stranger>>()) {
+    if let (Ok(()), Some(_), Some(connection)) =
+        (&admitted, &call.token, parts.extensions.get::<Arc<AnonymousConnection>>())
+    {
         connection.trust();
     }
-    let outcome = match admitted.and(params.ok_or_else(|| Failure::usage("the path is not UTF-8"))) {
+    let outcome = match admitted.and(params.ok_or_else(|| ApiError::usage("the path is not UTF-8"))) {
         Ok(_) => (route.handler.0)(call.clone(), Request::from_parts(parts, body)).await,
         Err(failure) => Err(failure),
     };
@@ -204,11 +206,11 @@ async fn pass(server: Arc<Server>, route: Arc<Route>, request: Request) -> Respo
     if let Err(error) = call.record(&route, ending).await {
         tracing::error!(route = route.id, "{error}");
     }
-    let response = outcome.unwrap_or_else(|Failure { status, error }| {
+    let response = outcome.unwrap_or_else(|ApiError { status, error }| {
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!(route = route.id, "{error}");
         }
-        Failure { status, error: server.without_paths(error) }.into_response()
+        ApiError { status, error: server.without_paths(error) }.into_response()
     });
     let (status, took, token) = (response.status().as_u16(), start.elapsed(), call.token.as_ref());
     server.metrics.count(route.id, status, took);
@@ -224,9 +226,9 @@ async fn pass(server: Arc<Server>, route: Arc<Route>, request: Request) -> Respo
 }
 
 /// On a task of its own, so that a client that leaves cannot stop a change halfway.
-pub(super) async fn answer(server: Arc<Server>, route: Arc<Route>, request: Request) -> Response {
+pub(super) async fn answer(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Response {
     let bug = |_| {
-        Failure::from(Error::new(ErrorKind::Local, "the server has met a bug, which its log shows")).into_response()
+        ApiError::from(Error::new(ErrorKind::Local, "the server has met a bug, which its log shows")).into_response()
     };
     let mut response = tokio::spawn(pass(server, route, request)).await.unwrap_or_else(bug);
     // Much of what the API gives is a tenant's, and none of it is a page.

@@ -22,14 +22,14 @@ const MAX_JSON_BYTES: u64 = 4 << 20;
 const SLOWEST_BYTES_A_SECOND: f64 = 32_768.0;
 
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(super) struct ApiError {
     pub(super) status: StatusCode,
     pub(super) error: Error,
 }
 
-pub(super) type Answer<T> = Result<T, Failure>;
+pub(super) type ApiResult<T> = Result<T, ApiError>;
 
-impl Failure {
+impl ApiError {
     pub(super) fn new(status: StatusCode, kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { status, error: Error::new(kind, message) }
     }
@@ -39,7 +39,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match error.kind {
             ErrorKind::Usage | ErrorKind::InvalidConfig => StatusCode::BAD_REQUEST,
@@ -55,13 +55,13 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<std::io::Error> for Failure {
+impl From<std::io::Error> for ApiError {
     fn from(error: std::io::Error) -> Self {
         Error::from(error).into()
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let more = match self.status {
             StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
@@ -73,11 +73,11 @@ impl IntoResponse for Failure {
 }
 
 /// A body of at most `limit` bytes that keeps coming, once it has had `grace`.
-pub(super) fn steady(body: Body, limit: u64, grace: Duration) -> impl Stream<Item = Answer<Bytes>> + Send + Unpin {
+pub(super) fn steady(body: Body, limit: u64, grace: Duration) -> impl Stream<Item = ApiResult<Bytes>> + Send + Unpin {
     let announced = hyper::body::Body::size_hint(&body).lower();
     let next = move |(mut body, start, bytes): (axum::body::BodyDataStream, Instant, u64)| async move {
         let large = || {
-            Failure::new(
+            ApiError::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 ErrorKind::Usage,
                 format!("the body is larger than the limit of {} MiB", limit >> 20),
@@ -89,9 +89,9 @@ pub(super) fn steady(body: Body, limit: u64, grace: Duration) -> impl Stream<Ite
         match timeout_at(start + grace + Duration::from_secs_f64(bytes as f64 / SLOWEST_BYTES_A_SECOND), body.next())
             .await
         {
-            Err(_) => Err(Failure::new(StatusCode::REQUEST_TIMEOUT, ErrorKind::Usage, "the body comes too slowly")),
+            Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, ErrorKind::Usage, "the body comes too slowly")),
             Ok(None) => Ok(None),
-            Ok(Some(Err(_))) => Err(Failure::usage("the body broke off")),
+            Ok(Some(Err(_))) => Err(ApiError::usage("the body broke off")),
             Ok(Some(Ok(chunk))) if bytes + chunk.len() as u64 > limit => Err(large()),
             Ok(Some(Ok(chunk))) => Ok(Some((chunk.clone(), (body, start, bytes + chunk.len() as u64)))),
         }
@@ -99,19 +99,19 @@ pub(super) fn steady(body: Body, limit: u64, grace: Duration) -> impl Stream<Ite
     Box::pin(stream::try_unfold((body.into_data_stream(), Instant::now(), 0), next))
 }
 
-pub(super) async fn whole(body: Body, limit: u64) -> Answer<Vec<u8>> {
+pub(super) async fn whole(body: Body, limit: u64) -> ApiResult<Vec<u8>> {
     steady(body, limit, PATIENCE).map_ok(Vec::from).try_concat().await
 }
 
 pub(super) trait Input: Sized + Send + 'static {
-    fn read(request: Request) -> impl Future<Output = Answer<Self>> + Send;
+    fn read(request: Request) -> impl Future<Output = ApiResult<Self>> + Send;
     /// Keys of an OpenAPI operation.
     fn describe(_: &mut SchemaGenerator) -> Value {
         json!({})
     }
 }
 
-pub(super) trait Output {
+pub(super) trait Responder {
     fn respond(self) -> Response;
     /// OpenAPI responses, by status.
     fn describe(schemas: &mut SchemaGenerator) -> Value;
@@ -122,7 +122,7 @@ fn described(status: &str, kind: &str, schema: impl Serialize) -> Value {
 }
 
 impl Input for () {
-    async fn read(_: Request) -> Answer<Self> {
+    async fn read(_: Request) -> ApiResult<Self> {
         Ok(())
     }
 }
@@ -130,14 +130,14 @@ impl Input for () {
 pub(super) struct Query<T>(pub(super) T);
 
 impl<T: DeserializeOwned> Query<T> {
-    fn of(request: &Request) -> Answer<Self> {
+    fn of(request: &Request) -> ApiResult<Self> {
         let read = serde_urlencoded::from_str(request.uri().query().unwrap_or_default());
-        read.map(Self).map_err(|error| Failure::usage(format!("the query is wrong: {error}")))
+        read.map(Self).map_err(|error| ApiError::usage(format!("the query is wrong: {error}")))
     }
 }
 
 impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Query<T> {
-    async fn read(request: Request) -> Answer<Self> {
+    async fn read(request: Request) -> ApiResult<Self> {
         Self::of(&request)
     }
 
@@ -154,10 +154,10 @@ impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Query<T> {
 }
 
 /// A query, and bytes that the route reads itself.
-pub(super) struct Upload<T>(pub(super) T, pub(super) Body);
+pub(super) struct UploadBody<T>(pub(super) T, pub(super) Body);
 
-impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Upload<T> {
-    async fn read(request: Request) -> Answer<Self> {
+impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for UploadBody<T> {
+    async fn read(request: Request) -> ApiResult<Self> {
         Ok(Self(Query::of(&request)?.0, request.into_body()))
     }
 
@@ -169,7 +169,7 @@ impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Upload<T> {
 }
 
 impl Input for Request {
-    async fn read(request: Request) -> Answer<Self> {
+    async fn read(request: Request) -> ApiResult<Self> {
         Ok(request)
     }
 }
@@ -177,10 +177,10 @@ impl Input for Request {
 pub(super) struct Json<T>(pub(super) T);
 
 impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Json<T> {
-    async fn read(request: Request) -> Answer<Self> {
+    async fn read(request: Request) -> ApiResult<Self> {
         let bytes = whole(request.into_body(), MAX_JSON_BYTES).await?;
         let value: Value = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes }).map_err(|error| {
-            Failure::usage(format!("the body is not JSON, at line {} column {}", error.line(), error.column()))
+            ApiError::usage(format!("the body is not JSON, at line {} column {}", error.line(), error.column()))
         })?;
         serde_path_to_error::deserialize(value).map(Self).map_err(|error| {
             // A value may be a secret in the wrong place, so only what was expected is said.
@@ -189,7 +189,7 @@ impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Json<T> {
                 .split_once(", expected")
                 .filter(|_| said.starts_with("invalid"))
                 .map_or(said.clone(), |(_, wanted)| format!("expected{wanted}"));
-            Failure::usage(raylift_core::text::shorten(
+            ApiError::usage(raylift_core::text::shorten(
                 &format!("the body is wrong at `{}`: {said}", error.path()),
                 500,
             ))
@@ -201,7 +201,7 @@ impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Json<T> {
     }
 }
 
-impl<T: Serialize + JsonSchema> Output for Json<T> {
+impl<T: Serialize + JsonSchema> Responder for Json<T> {
     fn respond(self) -> Response {
         (
             [(header::CONTENT_TYPE, "application/json")],
@@ -217,7 +217,7 @@ impl<T: Serialize + JsonSchema> Output for Json<T> {
 
 pub(super) struct Accepted(pub(super) Operation);
 
-impl Output for Accepted {
+impl Responder for Accepted {
     fn respond(self) -> Response {
         (StatusCode::ACCEPTED, Json(self.0).respond()).into_response()
     }
@@ -236,7 +236,7 @@ impl Lines {
     }
 }
 
-impl Output for Lines {
+impl Responder for Lines {
     fn respond(self) -> Response {
         // The last is for nginx, which would hold the lines back.
         ([("content-type", "application/x-ndjson"), ("x-accel-buffering", "no")], self.0).into_response()
@@ -248,7 +248,7 @@ impl Output for Lines {
 }
 
 /// What is not the API's own JSON.
-impl Output for Response {
+impl Responder for Response {
     fn respond(self) -> Response {
         self
     }
@@ -268,21 +268,21 @@ pub(super) struct Paging {
 }
 
 impl Paging {
-    pub(super) fn limit(&self) -> Answer<u32> {
+    pub(super) fn limit(&self) -> ApiResult<u32> {
         Some(self.limit.unwrap_or(100))
             .filter(|limit| (1..=1000).contains(limit))
-            .ok_or_else(|| Failure::usage("`limit` must be from 1 to 1000"))
+            .ok_or_else(|| ApiError::usage("`limit` must be from 1 to 1000"))
     }
 
     /// For a list that goes by falling numbers.
-    pub(super) fn before(&self) -> Answer<i64> {
+    pub(super) fn before(&self) -> ApiResult<i64> {
         self.after.as_ref().map_or(Ok(i64::MAX), |after| {
-            after.parse().map_err(|_| Failure::usage("`after` must be the `next` of a page"))
+            after.parse().map_err(|_| ApiError::usage("`after` must be the `next` of a page"))
         })
     }
 
     /// A page of what is in the order of its keys.
-    pub(super) fn of<T>(&self, all: impl IntoIterator<Item = T>, key: impl Fn(&T) -> String) -> Answer<Page<T>> {
+    pub(super) fn of<T>(&self, all: impl IntoIterator<Item = T>, key: impl Fn(&T) -> String) -> ApiResult<Page<T>> {
         let rest = all
             .into_iter()
             .map(|item| (key(&item), item))

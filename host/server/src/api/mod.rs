@@ -20,17 +20,17 @@ use axum::response::IntoResponse;
 use raylift_runtime::ErrorKind;
 
 pub use self::document::openapi;
-use self::guard::{Access, Route};
-use self::io::Failure;
+use self::guard::{ApiRoute, RouteAccess};
+use self::io::ApiError;
 pub(crate) use self::ray::{Dashboards, Tickets, router as ray_router};
 use crate::Server;
 use crate::wire::Role::{Admin, Member, Operator, Viewer};
 
 /// `~` stands for `/v1/tenants/{tenant}`, under which a token of any other tenant is refused.
 #[rustfmt::skip]
-fn routes() -> Vec<Route> {
-    use Access::{Anyone, Token};
-    let route = Route::builder;
+fn routes() -> Vec<ApiRoute> {
+    use RouteAccess::{Anyone, Token};
+    let route = ApiRoute::builder;
     vec![
         route("GET /healthz", Anyone, "server.health", "Whether the server can use its database").to(admin::health),
         route("GET /metrics", Anyone, "server.metrics", "Figures for Prometheus").to(admin::metrics),
@@ -86,13 +86,13 @@ fn routes() -> Vec<Route> {
 }
 
 pub(crate) fn router(server: &Arc<Server>) -> Router {
-    let add = |router: Router, route: Route| {
+    let add = |router: Router, route: ApiRoute| {
         let (path, filter) = (route.path.clone(), route.method.clone().try_into().expect("the method is a usual one"));
         let (server, route) = (server.clone(), Arc::new(route));
         router.route(&path, axum::routing::on(filter, move |request: Request| guard::answer(server, route, request)))
     };
     let refusal = |status, message| {
-        move |_: Method| std::future::ready(Failure::new(status, ErrorKind::Usage, message).into_response())
+        move |_: Method| std::future::ready(ApiError::new(status, ErrorKind::Usage, message).into_response())
     };
     (routes().into_iter().fold(pages::router(), add))
         .fallback(refusal(StatusCode::NOT_FOUND, "the API has no such path; `/v1/openapi.json` lists them"))

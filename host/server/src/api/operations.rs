@@ -11,18 +11,18 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::guard::Call;
-use super::io::{Accepted, Answer, Failure, Json, Lines, Paging, Query};
-use crate::operations::Order;
+use super::io::{Accepted, ApiError, ApiResult, Json, Lines, Paging, Query};
+use crate::operations::OperationRequest;
 use crate::wire::{self, DownRequest, Operation, Page, PowerRequest, Role, UpRequest};
 
 /// So that a proxy keeps a quiet stream open, and a client notices one that is lost.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(15);
 
-async fn submit(call: Call, order: Order) -> Answer<Accepted> {
-    let (tenant, name) = (call.tenant()?, ClusterName::parse(call.param("cluster")).map_err(Failure::usage)?);
+async fn submit(call: Call, order: OperationRequest) -> ApiResult<Accepted> {
+    let (tenant, name) = (call.tenant()?, ClusterName::parse(call.param("cluster")).map_err(ApiError::usage)?);
     let key = call.headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());
     if key.as_ref().is_some_and(|key| key.len() > 200) {
-        return Err(Failure::usage("an idempotency key has up to 200 bytes"));
+        return Err(ApiError::usage("an idempotency key has up to 200 bytes"));
     }
     Ok(Accepted(
         call.server
@@ -31,15 +31,15 @@ async fn submit(call: Call, order: Order) -> Answer<Accepted> {
     ))
 }
 
-pub(super) async fn up(call: Call, Json(request): Json<UpRequest>) -> Answer<Accepted> {
+pub(super) async fn up(call: Call, Json(request): Json<UpRequest>) -> ApiResult<Accepted> {
     if request.made_for.as_ref().is_some_and(|word| word.len() > 40 || !word.chars().all(|c| c.is_ascii_alphanumeric()))
     {
-        return Err(Failure::usage("`made_for` has up to 40 letters and digits"));
+        return Err(ApiError::usage("`made_for` has up to 40 letters and digits"));
     }
-    submit(call, Order::Up(Box::new(request))).await
+    submit(call, OperationRequest::Up(Box::new(request))).await
 }
 
-pub(super) async fn down(call: Call, Json(request): Json<DownRequest>) -> Answer<Accepted> {
+pub(super) async fn down(call: Call, Json(request): Json<DownRequest>) -> ApiResult<Accepted> {
     if request.forget && call.token().role < Role::Operator {
         return Err(Error::new(
             ErrorKind::Denied,
@@ -47,19 +47,20 @@ pub(super) async fn down(call: Call, Json(request): Json<DownRequest>) -> Answer
         )
         .into());
     }
-    submit(call, Order::Down(request)).await
+    submit(call, OperationRequest::Down(request)).await
 }
 
-pub(super) async fn stop(call: Call, Json(request): Json<PowerRequest>) -> Answer<Accepted> {
-    submit(call, Order::Stop(request)).await
+pub(super) async fn stop(call: Call, Json(request): Json<PowerRequest>) -> ApiResult<Accepted> {
+    submit(call, OperationRequest::Stop(request)).await
 }
 
-pub(super) async fn start(call: Call, Json(request): Json<PowerRequest>) -> Answer<Accepted> {
-    submit(call, Order::Start(request)).await
+pub(super) async fn start(call: Call, Json(request): Json<PowerRequest>) -> ApiResult<Accepted> {
+    submit(call, OperationRequest::Start(request)).await
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct Listing {
+#[schemars(rename = "Listing")]
+pub(super) struct OperationQuery {
     /// By default, 100.
     #[schemars(range(min = 1, max = 1000))]
     limit: Option<u32>,
@@ -70,8 +71,8 @@ pub(super) struct Listing {
 
 pub(super) async fn list(
     call: Call,
-    Query(Listing { limit, after, cluster }): Query<Listing>,
-) -> Answer<Json<Page<Operation>>> {
+    Query(OperationQuery { limit, after, cluster }): Query<OperationQuery>,
+) -> ApiResult<Json<Page<Operation>>> {
     let paging = Paging { limit, after };
     let found = call.server.operations(&*call.tenant()?, cluster, paging.before()?, paging.limit()? + 1).await?;
     Ok(Json(Page::of(
@@ -80,7 +81,7 @@ pub(super) async fn list(
     )))
 }
 
-pub(super) async fn show(call: Call, (): ()) -> Answer<Json<Operation>> {
+pub(super) async fn show(call: Call, (): ()) -> ApiResult<Json<Operation>> {
     Ok(Json(call.server.operation(&*call.tenant()?, call.param("operation")).await?.0))
 }
 
@@ -96,7 +97,7 @@ fn lines<'a>(events: impl IntoIterator<Item = &'a (u64, String)>, after: u64, op
     events.into_iter().filter(|(number, _)| *number > after).map(|(_, line)| line.clone()).chain(end).collect()
 }
 
-pub(super) async fn follow(call: Call, Query(Following { after }): Query<Following>) -> Answer<Lines> {
+pub(super) async fn follow(call: Call, Query(Following { after }): Query<Following>) -> ApiResult<Lines> {
     let tenant = call.tenant()?;
     let Some(live) = tenant.operations.get(call.param("operation")) else {
         let (operation, events) = call.server.operation(&tenant, call.param("operation")).await?;
@@ -127,7 +128,7 @@ pub(super) async fn follow(call: Call, Query(Following { after }): Query<Followi
     Ok(Lines::of(batches.flat_map(stream::iter)))
 }
 
-pub(super) async fn answer(call: Call, Json(wire::Answer { yes }): Json<wire::Answer>) -> Answer<Json<Operation>> {
+pub(super) async fn answer(call: Call, Json(wire::Answer { yes }): Json<wire::Answer>) -> ApiResult<Json<Operation>> {
     let (tenant, id) = (call.tenant()?, call.param("operation"));
     let (operation, live) = (call.server.operation(&tenant, id).await?.0, tenant.operations.get(id));
     let live = live
@@ -142,7 +143,7 @@ pub(super) async fn answer(call: Call, Json(wire::Answer { yes }): Json<wire::An
 }
 
 /// Answers once it has ended, as cancelled or otherwise.
-pub(super) async fn cancel(call: Call, (): ()) -> Answer<Json<Operation>> {
+pub(super) async fn cancel(call: Call, (): ()) -> ApiResult<Json<Operation>> {
     if let Some(live) = call.tenant()?.operations.get(call.param("operation")) {
         live.cancel(format!("cancelled by {}", call.token().actor()));
         live.ended().await;

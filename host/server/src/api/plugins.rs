@@ -1,15 +1,15 @@
 //! A tenant's plugins.
 
-use raylift_core::grants::Power;
+use raylift_core::grants::Permission;
 use raylift_core::text::quoted;
-use raylift_runtime::plugin::catalog::{Inspection, Offer};
+use raylift_runtime::plugin::catalog::{Inspection, InstallPlan};
 use raylift_runtime::{Error, ErrorKind, Launcher, Result, files};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::guard::Call;
-use super::io::{Answer, Json, Paging, Query, Upload, whole};
-use crate::wire::{Named, Page, Powers};
+use super::io::{ApiResult, Json, Paging, Query, UploadBody, whole};
+use crate::wire::{Named, Page, PermissionsRequest};
 
 /// A plugin in Python takes about 20 MiB.
 const MAX_BYTES: u64 = 64 << 20;
@@ -19,7 +19,7 @@ const MAX_PLUGINS: usize = 32;
 async fn aside<T: Send + 'static>(
     call: &Call,
     work: impl FnOnce(&Launcher) -> Result<T> + Send + 'static,
-) -> Answer<T> {
+) -> ApiResult<T> {
     let launcher = call.tenant()?.quiet();
     Ok(files::in_background(move || work(&launcher)).await?)
 }
@@ -28,11 +28,12 @@ fn shown(inspection: Inspection) -> Inspection {
     Inspection { path: None, ..inspection }
 }
 
-pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> Answer<Json<Page<Inspection>>> {
+pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Inspection>>> {
     let all = aside(&call, |launcher| {
         let mut names: Vec<_> = launcher.plugins.list()?.into_iter().flatten().map(|info| info.name).collect();
         names.sort();
-        let is_usable = |plugin: &Inspection| !plugin.powers.iter().any(|one| matches!(one.power, Power::Process(_)));
+        let is_usable =
+            |plugin: &Inspection| !plugin.powers.iter().any(|one| matches!(one.power, Permission::Process(_)));
         Ok(names
             .iter()
             .filter_map(|name| launcher.inspect_plugin(name).ok())
@@ -43,7 +44,7 @@ pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> Answer<Jso
     paging.of(all.await?, |inspection| inspection.info.name.clone()).map(Json)
 }
 
-pub(super) async fn inspect(call: Call, (): ()) -> Answer<Json<Inspection>> {
+pub(super) async fn inspect(call: Call, (): ()) -> ApiResult<Json<Inspection>> {
     let name = call.param("plugin").to_owned();
     aside(&call, move |launcher| launcher.inspect_plugin(&name).map(shown)).await.map(Json)
 }
@@ -57,7 +58,10 @@ pub(super) struct Installing {
     replace: bool,
 }
 
-pub(super) async fn install(call: Call, Upload(asked, body): Upload<Installing>) -> Answer<Json<Offer>> {
+pub(super) async fn install(
+    call: Call,
+    UploadBody(asked, body): UploadBody<Installing>,
+) -> ApiResult<Json<InstallPlan>> {
     let tenant = call.tenant()?;
     let _turn = (tenant.stream()?, tenant.plugins.lock().await);
     let bytes = whole(body, MAX_BYTES).await?;
@@ -91,13 +95,13 @@ pub(super) struct Removing {
     force: bool,
 }
 
-pub(super) async fn remove(call: Call, Query(Removing { force }): Query<Removing>) -> Answer<Json<Named>> {
+pub(super) async fn remove(call: Call, Query(Removing { force }): Query<Removing>) -> ApiResult<Json<Named>> {
     let tenant = call.tenant()?;
     let _turn = tenant.plugins.lock().await;
     Ok(Json(Named { name: tenant.quiet().remove_plugin(call.param("plugin"), force).await? }))
 }
 
-async fn change(call: Call, powers: Powers, is_granted: bool) -> Answer<Json<Inspection>> {
+async fn change(call: Call, powers: PermissionsRequest, is_granted: bool) -> ApiResult<Json<Inspection>> {
     let (tenant, name) = (call.tenant()?, call.param("plugin").to_owned());
     let _turn = tenant.plugins.lock().await;
     call.note(if powers.powers.is_empty() { "all".into() } else { quoted(&powers.powers) });
@@ -105,10 +109,10 @@ async fn change(call: Call, powers: Powers, is_granted: bool) -> Answer<Json<Ins
     aside(&call, move |launcher| apply(launcher, &name, &powers.powers).map(shown)).await.map(Json)
 }
 
-pub(super) async fn grant(call: Call, Json(powers): Json<Powers>) -> Answer<Json<Inspection>> {
+pub(super) async fn grant(call: Call, Json(powers): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
     change(call, powers, true).await
 }
 
-pub(super) async fn revoke(call: Call, Json(powers): Json<Powers>) -> Answer<Json<Inspection>> {
+pub(super) async fn revoke(call: Call, Json(powers): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
     change(call, powers, false).await
 }

@@ -19,11 +19,11 @@ use raylift_runtime::ray::jobs::Jobs;
 use raylift_runtime::{Cluster, Error, ErrorKind, Result, lock, random_hex};
 
 use super::guard::{Call, FLOOD_RECORDS};
-use super::io::{Answer, Failure, Json, steady};
+use super::io::{ApiError, ApiResult, Json, steady};
 use crate::Server;
 use crate::listen::PATIENCE;
 use crate::tenants::Tenant;
-use crate::wire::{Link, Token};
+use crate::wire::{DashboardLink, Token};
 
 /// Finding the head takes a call to the provider.
 const REUSE_FOR: Duration = Duration::from_secs(30);
@@ -44,11 +44,11 @@ const PASSED_BACK: [&str; 8] = [
     "sec-websocket-accept",
 ];
 
-type Way = Arc<(Cluster, Jobs)>;
+type DashboardHandle = Arc<(Cluster, Jobs)>;
 
 /// By cluster.
 #[derive(Default)]
-pub(crate) struct Dashboards(Mutex<HashMap<String, (Instant, Way)>>);
+pub(crate) struct Dashboards(Mutex<HashMap<String, (Instant, DashboardHandle)>>);
 
 impl Dashboards {
     pub(crate) fn forget(&self, cluster: &str) {
@@ -71,7 +71,7 @@ struct Ticket {
 #[derive(Default)]
 pub(crate) struct Tickets(Mutex<HashMap<String, Ticket>>);
 
-async fn way_to(tenant: &Tenant, name: &str) -> Result<Way> {
+async fn way_to(tenant: &Tenant, name: &str) -> Result<DashboardHandle> {
     lock(&tenant.dashboards.0).retain(|_, (found, _)| found.elapsed() < REUSE_FOR);
     if let Some((_, way)) = lock(&tenant.dashboards.0).get(name) {
         return Ok(way.clone());
@@ -90,7 +90,7 @@ async fn pass_on(
     cluster: &str,
     request: Request,
     skipped: usize,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     // It would see the links of other tenants' dashboards, which share the origin.
     if request.headers().contains_key("service-worker") {
         return Err(Error::new(ErrorKind::Denied, "a cluster's dashboard may have no service worker").into());
@@ -135,7 +135,7 @@ async fn pass_on(
     Ok(response)
 }
 
-pub(super) async fn relay(call: Call, request: Request) -> Answer<Response> {
+pub(super) async fn relay(call: Call, request: Request) -> ApiResult<Response> {
     pass_on(
         (&call.server, call.token()),
         &*call.tenant()?,
@@ -146,12 +146,12 @@ pub(super) async fn relay(call: Call, request: Request) -> Answer<Response> {
     .await
 }
 
-pub(super) async fn link(call: Call, (): ()) -> Answer<Json<Link>> {
+pub(super) async fn link(call: Call, (): ()) -> ApiResult<Json<DashboardLink>> {
     let (tenant, cluster, server) = (call.tenant()?, call.param("cluster"), &call.server);
     way_to(&tenant, cluster).await?;
     let host = call.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let own = host.map(|host| format!("{}://{}:{}", server.scheme(), host.host(), server.options.ray_listen.port()));
-    let root = server.options.ray_url.clone().or(own).ok_or_else(|| Failure::usage("the request has no `Host`"))?;
+    let root = server.options.ray_url.clone().or(own).ok_or_else(|| ApiError::usage("the request has no `Host`"))?;
     let (mut tickets, secret) = (lock(&server.tickets.0), random_hex::<16>());
     tickets.retain(|_, ticket| ticket.made.elapsed() < TICKET_LASTS);
     if tickets.values().filter(|ticket| ticket.tenant == tenant.name).count() >= MAX_TICKETS_OF_A_TENANT {
@@ -166,10 +166,10 @@ pub(super) async fn link(call: Call, (): ()) -> Answer<Json<Link>> {
             cluster: cluster.to_owned(),
         },
     );
-    Ok(Json(Link { url: format!("{}/{secret}/", root.trim_end_matches('/')) }))
+    Ok(Json(DashboardLink { url: format!("{}/{secret}/", root.trim_end_matches('/')) }))
 }
 
-async fn by_ticket(server: &Arc<Server>, request: Request) -> Answer<Response> {
+async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response> {
     let secret = request.uri().path().trim_start_matches('/').split_once('/').map(|(secret, _)| secret);
     let ticket = secret.and_then(|secret| lock(&server.tickets.0).get(secret).cloned());
     let ticket =
@@ -183,7 +183,7 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> Answer<Response> {
         }
         return Err(error.into());
     };
-    request.extensions().get::<Arc<crate::strangers::Stranger>>().inspect(|connection| connection.trust());
+    request.extensions().get::<Arc<crate::strangers::AnonymousConnection>>().inspect(|connection| connection.trust());
     let (tenant, actor) = (server.tenants.get(&tenant)?, token.actor());
     let record =
         |outcome, detail| server.database.audit(Some(&tenant.name), &actor, &action, &cluster, outcome, detail);
@@ -202,7 +202,7 @@ pub(crate) fn router(server: &Arc<Server>) -> Router {
     Router::new().fallback(move |request: Request| async move {
         let mut response = by_ticket(&server, request)
             .await
-            .map_err(|failure| Failure { error: server.without_paths(failure.error), ..failure })
+            .map_err(|failure| ApiError { error: server.without_paths(failure.error), ..failure })
             .into_response();
         // The link is a secret, and all dashboards share this origin.
         for (name, value) in [

@@ -5,7 +5,7 @@
 
 use std::io::{self, Read, Write};
 
-use raylift_runtime::hosting::Seal;
+use raylift_runtime::hosting::Cipher;
 use raylift_runtime::random_hex;
 
 pub(super) const MAGIC: &[u8] = b"raylift backup 2\n";
@@ -15,7 +15,7 @@ fn label(id: &[u8], index: u64) -> String {
     format!("backup {} {index}", id.escape_ascii())
 }
 
-pub(super) fn encrypt(seal: &Seal, mut plain: impl Read, mut out: impl Write) -> io::Result<()> {
+pub(super) fn encrypt(seal: &Cipher, mut plain: impl Read, mut out: impl Write) -> io::Result<()> {
     let id = random_hex::<16>().into_bytes();
     out.write_all(&[MAGIC, &id].concat())?;
     for index in 0.. {
@@ -31,7 +31,7 @@ pub(super) fn encrypt(seal: &Seal, mut plain: impl Read, mut out: impl Write) ->
 }
 
 /// `sealed` is what follows `MAGIC`.
-pub(super) fn decrypt(seal: &Seal, mut sealed: impl Read, mut out: impl Write) -> io::Result<()> {
+pub(super) fn decrypt(seal: &Cipher, mut sealed: impl Read, mut out: impl Write) -> io::Result<()> {
     let cut = |_| io::Error::other("it is incomplete");
     let mut id = [0; 32];
     sealed.read_exact(&mut id).map_err(cut)?;
@@ -51,14 +51,14 @@ pub(super) fn decrypt(seal: &Seal, mut sealed: impl Read, mut out: impl Write) -
 
 #[test]
 fn only_a_whole_backup_opens_and_only_with_its_key() {
-    let (seal, plain, mut sealed) = (Seal::new(&[1; 32]), vec![7; CHUNK_BYTES as usize + 5], Vec::new());
+    let (seal, plain, mut sealed) = (Cipher::new(&[1; 32]), vec![7; CHUNK_BYTES as usize + 5], Vec::new());
     encrypt(&seal, &plain[..], &mut sealed).unwrap();
-    let open = |seal: &Seal, sealed: &[u8]| {
+    let open = |seal: &Cipher, sealed: &[u8]| {
         let mut opened = Vec::new();
         decrypt(seal, &sealed[MAGIC.len()..], &mut opened).map(|()| opened).map_err(|error| error.to_string())
     };
     assert!(open(&seal, &sealed) == Ok(plain));
-    assert!(open(&Seal::new(&[2; 32]), &sealed).unwrap_err().contains("key does not open"));
+    assert!(open(&Cipher::new(&[2; 32]), &sealed).unwrap_err().contains("key does not open"));
     // The last chunk is its length, a nonce and a tag.
     assert_eq!(open(&seal, &sealed[..sealed.len() - 32]).unwrap_err(), "it is incomplete");
     let at = sealed.len() - 40;

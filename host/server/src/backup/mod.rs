@@ -9,12 +9,12 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use raylift_runtime::hosting::Seal;
+use raylift_runtime::hosting::Cipher;
 use raylift_runtime::{Error, ErrorKind, Result, files};
 use rusqlite::Connection;
 
 use crate::database::{self, Database};
-use crate::{KEY_FILE, Options, key};
+use crate::{KEY_FILE, ServerOptions, key};
 
 type Archive = tar::Builder<GzEncoder<File>>;
 
@@ -38,7 +38,7 @@ fn add_file(archive: &mut Archive, path: &Path, name: &Path) -> std::io::Result<
 }
 
 /// The server's database comes first, so an operation that ends meanwhile is only done again.
-pub(crate) fn make(directory: &Path, seal: &Seal) -> Result<File> {
+pub(crate) fn make(directory: &Path, seal: &Cipher) -> Result<File> {
     files::private_dir(&directory.join("cache"))?;
     let mut archive =
         tar::Builder::new(GzEncoder::new(tempfile::tempfile_in(directory.join("cache"))?, Compression::fast()));
@@ -67,7 +67,7 @@ pub(crate) fn make(directory: &Path, seal: &Seal) -> Result<File> {
 }
 
 /// The archive in a backup. Those of version 0.1 are not encrypted.
-fn archive_in(backup: &Path, seal: &Seal, scratch: &Path) -> std::io::Result<File> {
+fn archive_in(backup: &Path, seal: &Cipher, scratch: &Path) -> std::io::Result<File> {
     let (mut file, mut start) = (File::open(backup)?, Vec::new());
     (&file).take(cipher::MAGIC.len() as u64).read_to_end(&mut start)?;
     if start == cipher::MAGIC {
@@ -79,7 +79,7 @@ fn archive_in(backup: &Path, seal: &Seal, scratch: &Path) -> std::io::Result<Fil
 }
 
 /// Into a directory that has at most the key. It is left as it was unless the whole backup can be read, and the key fits.
-pub async fn restore(backup: &Path, options: &Options) -> Result<()> {
+pub async fn restore(backup: &Path, options: &ServerOptions) -> Result<()> {
     let directory = &options.directory;
     if files::entries(directory)?.iter().any(|path| !path.ends_with(KEY_FILE)) {
         return Err(Error::new(ErrorKind::Conflict, format!("`{}` is not empty", directory.display()))

@@ -16,7 +16,7 @@ use rusqlite::{OptionalExtension, params};
 use serde_json::{Value, json};
 
 pub(crate) use self::live::Live;
-pub(crate) use self::order::Order;
+pub(crate) use self::order::OperationRequest;
 use crate::database::from_json;
 use crate::tenants::Tenant;
 use crate::wire::{Operation, OperationState};
@@ -33,15 +33,15 @@ const MAX_EVENT_BYTES: u32 = 256 << 20;
 const MAX_RESTARTS: u32 = 10;
 
 /// A tenant's operations that have not ended, the oldest first. None once the tenant is being removed.
-pub(crate) struct Pending(Mutex<Option<Vec<Arc<Live>>>>);
+pub(crate) struct PendingOperations(Mutex<Option<Vec<Arc<Live>>>>);
 
-impl Default for Pending {
+impl Default for PendingOperations {
     fn default() -> Self {
         Self(Mutex::new(Some(Vec::new())))
     }
 }
 
-impl Pending {
+impl PendingOperations {
     pub(crate) fn all(&self) -> Vec<Arc<Live>> {
         lock(&self.0).clone().unwrap_or_default()
     }
@@ -83,7 +83,7 @@ impl Pending {
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Stored {
     #[serde(flatten)]
-    order: Order,
+    order: OperationRequest,
     /// The questions that have had a yes, which a repeat after a restart does not ask again.
     #[serde(default)]
     agreed: Vec<Question>,
@@ -170,7 +170,7 @@ impl Server {
         tenant: &Arc<Tenant>,
         actor: String,
         cluster: &str,
-        mut order: Order,
+        mut order: OperationRequest,
         key: Option<String>,
     ) -> Result<Operation> {
         let operation = Operation {

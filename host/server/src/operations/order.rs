@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use raylift_core::config::Overrides;
-use raylift_runtime::cluster::{Confirm, DownOptions, Open, Purpose, Source, Spare, UpOptions};
+use raylift_runtime::cluster::{ClusterSource, Confirm, DownOptions, OpenOptions, ProtectedWork, Purpose, UpOptions};
 use raylift_runtime::{Launcher, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::wire::{DownRequest, Leave, PowerRequest, UpRequest};
+use crate::wire::{DownRequest, OperationOptions, PowerRequest, UpRequest};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Order {
+pub(crate) enum OperationRequest {
     Up(Box<UpRequest>),
     Down(DownRequest),
     Stop(PowerRequest),
@@ -21,17 +21,17 @@ pub(crate) enum Order {
 
 async fn up(launcher: &Launcher, name: &str, request: UpRequest, confirm: Option<Confirm>) -> Result<Value> {
     let UpRequest { file, leave, min_workers, max_workers, no_config_cache, .. } = request.clone();
-    let open = Open {
+    let open = OpenOptions {
         purpose: if leave.dry_run { Purpose::DryRun } else { Purpose::Launch },
         overrides: Overrides { cluster_name: Some(name.to_owned()), min_workers, max_workers },
         no_config_cache,
         confirm: confirm.clone(),
-        ..Open::default()
+        ..OpenOptions::default()
     };
     if let Some(file) = file.as_ref().filter(|_| !request.overwrite && !leave.dry_run) {
         launcher.check_uploads_are_current(name, file)?;
     }
-    let source = file.map_or(Source::Name(name.to_owned()), |file| Source::Sent(Arc::new(file)));
+    let source = file.map_or(ClusterSource::Name(name.to_owned()), |file| ClusterSource::Uploaded(Arc::new(file)));
     let options = UpOptions {
         dry_run: leave.dry_run,
         restart: request.restart,
@@ -49,7 +49,7 @@ async fn up(launcher: &Launcher, name: &str, request: UpRequest, confirm: Option
         confirm,
     };
     if request.for_command
-        && let Ok(cluster) = launcher.open(&source, &Open { purpose: Purpose::Use, ..open.clone() }).await
+        && let Ok(cluster) = launcher.open(&source, &OpenOptions { purpose: Purpose::Use, ..open.clone() }).await
         && cluster.refresh_if_running(&options).await?
     {
         return Ok(json!({"name": name}));
@@ -57,7 +57,7 @@ async fn up(launcher: &Launcher, name: &str, request: UpRequest, confirm: Option
     Ok(json!(launcher.open(&source, &open).await?.up(&options).await?))
 }
 
-impl Order {
+impl OperationRequest {
     pub(crate) fn action(&self) -> &'static str {
         match self {
             Self::Up(_) => "up",
@@ -67,7 +67,7 @@ impl Order {
         }
     }
 
-    pub(crate) fn leave(&mut self) -> &mut Leave {
+    pub(crate) fn leave(&mut self) -> &mut OperationOptions {
         match self {
             Self::Up(request) => &mut request.leave,
             Self::Down(DownRequest { leave, .. })
@@ -88,13 +88,16 @@ impl Order {
         if let Self::Up(request) = self {
             return up(launcher, name, *request, confirm).await;
         }
-        let cluster = launcher.open(&Source::Name(name.to_owned()), &Open::default()).await?;
+        let cluster = launcher.open(&ClusterSource::Name(name.to_owned()), &OpenOptions::default()).await?;
         let removal = match self {
             Self::Down(DownRequest {
                 workers_only, keep_min_workers, forget, made_for, unless_busy, own_job, ..
             }) => {
-                let spare =
-                    if unless_busy { own_job.map_or(Spare::AnyWork, Spare::WorkOtherThan) } else { Spare::Nothing };
+                let spare = if unless_busy {
+                    own_job.map_or(ProtectedWork::AnyWork, ProtectedWork::WorkOtherThan)
+                } else {
+                    ProtectedWork::Nothing
+                };
                 if let Some(word) = made_for {
                     cluster.require_made_for(&word).await?;
                 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use clap::Args;
 use raylift_core::ship::is_digest;
 use raylift_runtime::plugin::Consent;
-use raylift_runtime::plugin::catalog::{Inspection, Offer};
+use raylift_runtime::plugin::catalog::{Inspection, InstallPlan};
 use raylift_runtime::{Error, ErrorKind, Result};
 use reqwest::Method;
 
@@ -13,7 +13,7 @@ use super::show;
 use crate::context::Context;
 
 #[derive(Args, Clone, Copy, Default)]
-struct Leave {
+struct ConsentArgs {
     /// Grant what it asks for, without a question
     #[arg(long)]
     grant: bool,
@@ -33,7 +33,7 @@ pub(crate) struct InstallArgs {
     #[arg(value_hint = clap::ValueHint::FilePath)]
     source: String,
     #[command(flatten)]
-    leave: Leave,
+    leave: ConsentArgs,
     /// Replace an installed plugin also with the same or an older version
     #[arg(long)]
     replace: bool,
@@ -52,7 +52,7 @@ pub(crate) struct UpdateArgs {
     #[arg(value_hint = clap::ValueHint::FilePath)]
     which: Option<String>,
     #[command(flatten)]
-    leave: Leave,
+    leave: ConsentArgs,
 }
 
 fn digest(text: &str) -> Result<String, &'static str> {
@@ -64,7 +64,7 @@ fn is_cluster_file(typed: &str) -> bool {
 }
 
 /// Fails unless the user agrees. It says whether the plugin gets all that it requests.
-fn ask(context: &Context, candidate: &Offer, leave: Leave, replace: bool) -> Result<bool> {
+fn ask(context: &Context, candidate: &InstallPlan, leave: ConsentArgs, replace: bool) -> Result<bool> {
     let name = &candidate.inspection.info.name;
     context.progress.note(show::request(candidate));
     if let Some(old) = candidate.replaces.as_ref().filter(|_| !candidate.beside) {
@@ -110,7 +110,7 @@ fn lacks(context: &Context, inspection: &Inspection) -> String {
     }
 }
 
-async fn for_file(context: &Context, typed: &str, leave: Leave, locked: bool, renew: bool) -> Result<u8> {
+async fn for_file(context: &Context, typed: &str, leave: ConsentArgs, locked: bool, renew: bool) -> Result<u8> {
     context.require_no_server("installing for a cluster file")?;
     let (launcher, asker) = (&context.launcher, context.clone());
     let mut request = launcher.plugin_request(&launcher.source(typed)?).await?;
@@ -133,11 +133,14 @@ pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8>
     }
     let wanted = launcher.wanted_plugin(&args.source)?;
     let candidate = launcher.fetch_plugin(&wanted, &launcher.env.working_dir, args.digest.as_deref()).await?;
-    let agree = |offer: &Offer| Ok::<_, Error>(!offer.is_installed() && ask(context, offer, args.leave, args.replace)?);
+    let agree =
+        |offer: &InstallPlan| Ok::<_, Error>(!offer.is_installed() && ask(context, offer, args.leave, args.replace)?);
     let (inspection, candidate) = match context.server()? {
         Some(server) => {
             let send = async |query| {
-                server.json::<Offer>(server.request(Method::POST, query).await?.body(candidate.bytes().to_vec())).await
+                server
+                    .json::<InstallPlan>(server.request(Method::POST, query).await?.body(candidate.bytes().to_vec()))
+                    .await
             };
             let offer = send("~/plugins?dry_run=true").await?;
             agree(&offer)?;
@@ -157,7 +160,7 @@ pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8>
 }
 
 /// Gives what is installed afterwards, and says what was done.
-async fn update_one(context: &Context, name: &str, leave: Leave) -> Result<(Inspection, String)> {
+async fn update_one(context: &Context, name: &str, leave: ConsentArgs) -> Result<(Inspection, String)> {
     let (launcher, before) = (&context.launcher, context.launcher.inspect_plugin(name)?);
     let had = format!("plugin `{}` {}", before.info.name, before.info.version);
     Ok(match launcher.fetch_update(name).await? {

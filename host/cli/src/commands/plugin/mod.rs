@@ -9,10 +9,10 @@ mod test;
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use raylift_core::grants::Power;
+use raylift_core::grants::Permission;
 use raylift_runtime::Result;
 use raylift_runtime::plugin::catalog::Inspection;
-use raylift_server::wire::{Named, Powers};
+use raylift_server::wire::{Named, PermissionsRequest};
 use reqwest::Method;
 use serde_json::json;
 
@@ -66,30 +66,30 @@ pub(crate) enum PluginCommand {
         name: String,
         /// As `plugin inspect` or a refusal spells them [default: all that it requests]
         #[arg(value_parser = power)]
-        powers: Vec<Power>,
+        powers: Vec<Permission>,
     },
     /// Take powers from a plugin
     Revoke {
         name: String,
         /// As `plugin inspect` spells them [default: all]
         #[arg(value_parser = power)]
-        powers: Vec<Power>,
+        powers: Vec<Permission>,
     },
 }
 
-fn power(text: &str) -> Result<Power, String> {
+fn power(text: &str) -> Result<Permission, String> {
     let forms = "http:URL, credential:NAME=URL, network:CIDR, ssh, process:PROGRAM, env:NAME, read:PATH or write:PATH";
-    Power::try_from(text.to_owned()).map_err(|_| format!("write {forms}"))
+    Permission::try_from(text.to_owned()).map_err(|_| format!("write {forms}"))
 }
 
-async fn change(context: &Context, name: &str, powers: Vec<Power>, grants: bool) -> Result<Inspection> {
+async fn change(context: &Context, name: &str, powers: Vec<Permission>, grants: bool) -> Result<Inspection> {
     match context.server()? {
         Some(server) => {
             server
                 .call(
                     Method::POST,
                     &format!("~/plugins/{}/{}", escape(name), if grants { "grant" } else { "revoke" }),
-                    &Powers { powers },
+                    &PermissionsRequest { powers },
                 )
                 .await
         }

@@ -31,11 +31,11 @@ pub(crate) struct NewArgs {
     #[arg(long, default_value = "rust")]
     language: Language,
     #[arg(long, default_value = "machines")]
-    kind: Kind,
+    kind: ProviderKind,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Kind {
+enum ProviderKind {
     /// The platform gives machines, and raylift starts Ray on them
     Machines,
     /// The platform starts and scales Ray itself
@@ -62,10 +62,10 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
         );
     }
     let (example, files) = match (args.kind, args.language) {
-        (Kind::Machines, Language::Rust) => ("inventory", [SHARED, RUST].concat()),
-        (Kind::Machines, Language::Python) => ("inventory", [SHARED, PYTHON].concat()),
-        (Kind::Managed, Language::Rust) => ("platform", MANAGED.to_vec()),
-        (Kind::Managed, Language::Python) => {
+        (ProviderKind::Machines, Language::Rust) => ("inventory", [SHARED, RUST].concat()),
+        (ProviderKind::Machines, Language::Python) => ("inventory", [SHARED, PYTHON].concat()),
+        (ProviderKind::Managed, Language::Rust) => ("platform", MANAGED.to_vec()),
+        (ProviderKind::Managed, Language::Python) => {
             return Err(Error::new(ErrorKind::Usage, "there is a managed project only for Rust")
                 .hint("build a component for the world `managed-plugin`, and give it to `plugin build --component`"));
         }

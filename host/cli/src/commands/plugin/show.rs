@@ -5,7 +5,7 @@ use raylift_core::text::neutralise;
 use raylift_runtime::Result;
 use raylift_runtime::event::Event;
 use raylift_runtime::plugin::PluginInfo;
-use raylift_runtime::plugin::catalog::{Inspection, Offer};
+use raylift_runtime::plugin::catalog::{Inspection, InstallPlan};
 use serde_json::json;
 
 use crate::context::Context;
@@ -34,7 +34,7 @@ pub(super) fn powers(inspection: &Inspection, installed: bool) -> String {
 }
 
 /// What the user is asked to agree to. For a new version, what is new is marked.
-pub(super) fn request(candidate: &Offer) -> String {
+pub(super) fn request(candidate: &InstallPlan) -> String {
     let inspection = &candidate.inspection;
     let mark = |is_new: bool, text: &str| {
         format!("{}{text}", if is_new && candidate.replaces.is_some() { "(new) " } else { "" })

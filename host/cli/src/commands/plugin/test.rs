@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::Args;
 use console::style;
 use raylift_core::text::{count, quoted};
-use raylift_runtime::cluster::conformance::{Finding, MACHINES, Suite, Verdict};
+use raylift_runtime::cluster::conformance::{Finding, MACHINES, RuleVerdict, Suite};
 use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::json;
 
@@ -34,14 +34,14 @@ pub(crate) struct TestArgs {
 
 fn line(finding: &Finding) -> String {
     let mark = match finding.verdict {
-        Verdict::Passed => style("passed ").green(),
-        Verdict::Failed => style("FAILED ").red().bold(),
-        Verdict::Blocked => style("BLOCKED").yellow().bold(),
-        Verdict::Skipped => style("skipped").dim(),
+        RuleVerdict::Passed => style("passed ").green(),
+        RuleVerdict::Failed => style("FAILED ").red().bold(),
+        RuleVerdict::Blocked => style("BLOCKED").yellow().bold(),
+        RuleVerdict::Skipped => style("skipped").dim(),
     };
     let detail = finding.message.iter().flat_map(|message| message.lines());
     match finding.verdict {
-        Verdict::Skipped => format!("  {mark}  {:<18} {}", finding.rule, detail.collect::<String>()),
+        RuleVerdict::Skipped => format!("  {mark}  {:<18} {}", finding.rule, detail.collect::<String>()),
         _ => format!(
             "  {mark}  {:<18} {}{}",
             finding.rule,
@@ -110,7 +110,7 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
         findings.iter().filter(|finding| finding.verdict == verdict).map(|finding| finding.rule).collect()
     };
     let [passed, failed, blocked, skipped] =
-        [Verdict::Passed, Verdict::Failed, Verdict::Blocked, Verdict::Skipped].map(with);
+        [RuleVerdict::Passed, RuleVerdict::Failed, RuleVerdict::Blocked, RuleVerdict::Skipped].map(with);
     let (name, is_sound) = (&suite.provider, failed.is_empty() && blocked.is_empty());
     context.result(&json!({"plugin": name, "passed": is_sound && !interrupted, "rules": findings}), || match () {
         () if !failed.is_empty() => format!("\nplugin `{name}` breaks {}", quoted(failed)),

@@ -7,12 +7,12 @@ use raylift_core::plan::ClusterState;
 use raylift_core::tags;
 use raylift_core::text::quoted;
 
-use super::{Checked, FAULTS, Subject, Suite, broken, kind};
+use super::{FAULTS, RuleResult, Suite, TestCluster, broken, kind};
 use crate::backoff::{MAX_RETRIES, Retries};
 use crate::capability::Fault;
 use crate::cluster::WaitOptions;
 use crate::cluster::create::uuid;
-use crate::plugin::managed::{Change, Effect, Motive, Observation};
+use crate::plugin::managed::{Change, Effect, Observation, ObservePurpose};
 use crate::{ErrorKind, Result};
 
 pub(super) const RULES: [(&str, &str); 14] = [
@@ -32,9 +32,9 @@ pub(super) const RULES: [(&str, &str); 14] = [
     ("delete", "`delete` makes it `absent`, and may be repeated"),
 ];
 
-pub(super) struct Trial<'a> {
+pub(super) struct ManagedRules<'a> {
     suite: &'a Suite,
-    main: Option<Arc<Subject>>,
+    main: Option<Arc<TestCluster>>,
     /// From before the cluster existed.
     first: Option<(Observation, Vec<Change>)>,
     key: String,
@@ -47,13 +47,13 @@ fn is_in(seen: &Observation, wanted: ClusterState) -> Result<()> {
     broken(format!("it should be `{wanted}`, and is `{}`: {}", seen.state, seen.reason.as_deref().unwrap_or("")))
 }
 
-impl Subject {
+impl TestCluster {
     async fn state(&self) -> Result<Observation> {
-        self.provider().observe(Motive::Status, true).await
+        self.provider().observe(ObservePurpose::Status, true).await
     }
 
     async fn plan(&self) -> Result<(Observation, Vec<Change>)> {
-        let seen = self.provider().observe(Motive::Plan, true).await?;
+        let seen = self.provider().observe(ObservePurpose::Plan, true).await?;
         let changes = self.provider().guest.diff(&seen).await?;
         Ok((seen, changes))
     }
@@ -74,12 +74,12 @@ impl Subject {
     }
 }
 
-impl<'a> Trial<'a> {
+impl<'a> ManagedRules<'a> {
     pub(super) fn new(suite: &'a Suite) -> Self {
         Self { suite, main: None, first: None, key: uuid() }
     }
 
-    pub(super) async fn check(&mut self, rule: &str) -> Checked {
+    pub(super) async fn check(&mut self, rule: &str) -> RuleResult {
         let main = match self.main.clone() {
             Some(main) => main,
             None => self.main.insert(self.suite.subject(0).await?).clone(),
@@ -102,7 +102,7 @@ impl<'a> Trial<'a> {
         .map(|()| None)
     }
 
-    async fn starts_absent(&mut self, main: &Subject) -> Result<()> {
+    async fn starts_absent(&mut self, main: &TestCluster) -> Result<()> {
         let (seen, changes) = self.first.insert(main.plan().await?);
         is_in(seen, ClusterState::Absent)?;
         if !changes.iter().any(|change| change.effect == Effect::Create) {
@@ -112,7 +112,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Each request that may change something is struck in turn, until one has made the cluster.
-    async fn lost_reply(&self, main: &Subject) -> Checked {
+    async fn lost_reply(&self, main: &TestCluster) -> RuleResult {
         let (mut spares, mut left) = (0, usize::MAX);
         for _ in 0..32 {
             let plan = main.plan().await?;
@@ -132,7 +132,7 @@ impl<'a> Trial<'a> {
         Ok(Some("no request whose reply was lost made the cluster"))
     }
 
-    async fn becomes_ready(&self, main: &Subject) -> Result<()> {
+    async fn becomes_ready(&self, main: &TestCluster) -> Result<()> {
         let mut retries = Retries::new(MAX_RETRIES);
         loop {
             let plan = main.plan().await?;
@@ -144,7 +144,7 @@ impl<'a> Trial<'a> {
         main.ready().await
     }
 
-    async fn apply_repeats(&self, main: &Subject) -> Result<()> {
+    async fn apply_repeats(&self, main: &TestCluster) -> Result<()> {
         let ids = |seen: Observation| (seen.state, seen.nodes.into_iter().map(|node| node.id).collect::<Vec<_>>());
         let (before, first) = (ids(main.state().await?), self.first.clone().expect("an earlier rule has planned"));
         main.apply(first, &self.key).await.or_else(|error| if error.may_pass() { Ok(()) } else { Err(error) })?;
@@ -161,12 +161,12 @@ impl<'a> Trial<'a> {
         discovery(main).await.map(drop)
     }
 
-    async fn isolation(&self, main: &Subject) -> Result<()> {
+    async fn isolation(&self, main: &TestCluster) -> Result<()> {
         // The suite's own name starts with the one, and the other starts with it.
         let name = &self.suite.names[0];
         for other in [&name[..name.len() - 1], &self.suite.names[1]] {
             let provider = self.suite.open(other, crate::cluster::Purpose::Use).await?.site.provider.clone();
-            let seen = provider.observe(Motive::Status, true).await?;
+            let seen = provider.observe(ObservePurpose::Status, true).await?;
             is_in(&seen, ClusterState::Absent).map_err(|error| error.context(format!("for cluster `{other}`")))?;
             provider.delete().await?;
         }
@@ -174,7 +174,7 @@ impl<'a> Trial<'a> {
     }
 }
 
-async fn render(main: &Subject) -> Result<()> {
+async fn render(main: &TestCluster) -> Result<()> {
     let objects = main.provider().guest.render().await?;
     if objects.is_empty() || !objects.iter().all(serde_json::Value::is_object) {
         broken("it gives no list of objects")
@@ -183,13 +183,13 @@ async fn render(main: &Subject) -> Result<()> {
     }
 }
 
-async fn diff_is_empty(main: &Subject) -> Result<()> {
+async fn diff_is_empty(main: &TestCluster) -> Result<()> {
     let (_, changes) = main.plan().await?;
     let words = |change: &Change| format!("{} {} -> {} {}", change.path, change.before, change.after, change.reason);
     if changes.is_empty() { Ok(()) } else { broken(format!("it still has {}", quoted(changes.iter().map(words)))) }
 }
 
-async fn creator(main: &Subject) -> Result<()> {
+async fn creator(main: &TestCluster) -> Result<()> {
     match (main.state().await?.tags.get(tags::CREATOR), main.cluster().creator()) {
         (Some(found), own) if slug(found, 63) == own => Ok(()),
         (found, own) => broken(format!(
@@ -199,10 +199,11 @@ async fn creator(main: &Subject) -> Result<()> {
     }
 }
 
-async fn failing_looks(main: &Subject, by_kind: bool) -> Checked {
+async fn failing_looks(main: &TestCluster, by_kind: bool) -> RuleResult {
     let mut skipped = Some("its `observe` uses neither HTTP nor SSH");
     for ((fault, words, wanted), spares) in FAULTS.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
-        let Some(outcome) = main.under(fault, spares, main.provider().guest.observe(Motive::Status)).await else {
+        let Some(outcome) = main.under(fault, spares, main.provider().guest.observe(ObservePurpose::Status)).await
+        else {
             continue;
         };
         skipped = None;
@@ -219,7 +220,7 @@ async fn failing_looks(main: &Subject, by_kind: bool) -> Checked {
     Ok(skipped)
 }
 
-async fn discovery(main: &Subject) -> Checked {
+async fn discovery(main: &TestCluster) -> RuleResult {
     let Some(found) = main.provider().discover(&main.cluster().config().json()["provider"]).await? else {
         return Ok(Some("it does not export `discovery`"));
     };
@@ -229,7 +230,7 @@ async fn discovery(main: &Subject) -> Checked {
     }
 }
 
-async fn suspend(main: &Subject) -> Checked {
+async fn suspend(main: &TestCluster) -> RuleResult {
     if !main.provider().guest.plugin.can_suspend() {
         return Ok(Some("it does not export `suspend`"));
     }
@@ -246,7 +247,7 @@ async fn suspend(main: &Subject) -> Checked {
     Ok(None)
 }
 
-async fn delete(main: &Subject) -> Result<()> {
+async fn delete(main: &TestCluster) -> Result<()> {
     main.provider().delete().await?;
     main.cluster().until_state(ClusterState::Absent).await.map_err(|error| {
         error.hint("a second cluster of this name would show here, if a repeated `apply` has made one")

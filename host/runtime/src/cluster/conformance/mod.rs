@@ -18,10 +18,10 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::create::uuid;
-use super::run::Run;
-use super::{Cluster, Open, Purpose, Source, UpOptions};
+use super::run::Reconciliation;
+use super::{Cluster, ClusterSource, OpenOptions, Purpose, UpOptions};
 use crate::backoff::Backoff;
-use crate::capability::{Fault, Trap};
+use crate::capability::{Fault, InjectedFault};
 use crate::launcher::lock;
 use crate::plugin::machine::{Machine, Unit};
 use crate::plugin::provider::Provider;
@@ -32,7 +32,7 @@ pub const MACHINES: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum RuleVerdict {
     Passed,
     Failed,
     /// The platform has refused, which says nothing about the plugin.
@@ -46,13 +46,13 @@ pub struct Finding {
     pub rule: &'static str,
     /// What the rule asks.
     pub requirement: &'static str,
-    pub verdict: Verdict,
+    pub verdict: RuleVerdict,
     pub message: Option<String>,
 }
 
 /// One of the suite's clusters.
-struct Subject {
-    run: Arc<Run>,
+struct TestCluster {
+    run: Arc<Reconciliation>,
     /// The ids that `create` gave, until each is seen to be gone. It may then become someone else's.
     made: Arc<Mutex<BTreeSet<String>>>,
     /// Held while a create is on its way, and true once there has been one.
@@ -61,14 +61,14 @@ struct Subject {
 
 pub struct Suite {
     launcher: Launcher,
-    source: Source,
+    source: ClusterSource,
     /// The second name starts with the first, which catches a provider that matches by prefix.
     pub names: [String; 2],
     pub provider: String,
     pub location: String,
     /// It makes one whole cluster, in place of machines.
     pub is_managed: bool,
-    subjects: Mutex<Vec<Arc<Subject>>>,
+    subjects: Mutex<Vec<Arc<TestCluster>>>,
 }
 
 fn broken<T>(message: impl Into<String>) -> Result<T> {
@@ -80,7 +80,7 @@ fn kind(error: &Error) -> String {
 }
 
 /// Why the rule does not apply, where it does not.
-type Checked = Result<Option<&'static str>>;
+type RuleResult = Result<Option<&'static str>>;
 
 /// Each in words, and with the kind of error that it calls for.
 const FAULTS: [(Fault, &str, ErrorKind); 4] = [
@@ -94,7 +94,7 @@ fn ids(machines: &[Machine]) -> BTreeSet<&str> {
     machines.iter().map(|machine| machine.id.as_str()).collect()
 }
 
-impl Subject {
+impl TestCluster {
     fn cluster(&self) -> &Cluster {
         &self.run.cluster
     }
@@ -106,7 +106,7 @@ impl Subject {
     /// None where the plugin did nothing that the fault could strike.
     async fn under<T>(&self, fault: Fault, spares: usize, call: impl Future<Output = T>) -> Option<T> {
         let slot = &self.cluster().site.powers.fault;
-        *lock(slot) = Some(Trap { fault, spares, struck: false });
+        *lock(slot) = Some(InjectedFault { fault, spares, struck: false });
         let outcome = call.await;
         lock(slot).take().is_some_and(|trap| trap.struck).then_some(outcome)
     }
@@ -229,7 +229,7 @@ impl Subject {
 
 impl Suite {
     /// Makes and changes nothing.
-    pub async fn new(launcher: &Launcher, source: Source) -> Result<Self> {
+    pub async fn new(launcher: &Launcher, source: ClusterSource) -> Result<Self> {
         let name = format!("test-{}", files::random_hex::<4>());
         let mut suite = Self {
             launcher: launcher.clone(),
@@ -248,15 +248,16 @@ impl Suite {
     }
 
     async fn open(&self, name: &str, purpose: Purpose) -> Result<Cluster> {
-        let mut open = Open { purpose, no_config_cache: true, quiet: true, ..Open::default() };
+        let mut open = OpenOptions { purpose, no_config_cache: true, quiet: true, ..OpenOptions::default() };
         open.overrides.cluster_name = Some(name.to_owned());
         self.launcher.open(&self.source, &open).await
     }
 
-    async fn subject(&self, which: usize) -> Result<Arc<Subject>> {
+    async fn subject(&self, which: usize) -> Result<Arc<TestCluster>> {
         let cluster = self.open(&self.names[which], Purpose::Launch).await?;
-        let run = Run::new(&cluster, cluster.desired(Goal::Down, ""), UpOptions::default(), Default::default());
-        let subject = Arc::new(Subject { run, made: Arc::default(), creating: Arc::default() });
+        let run =
+            Reconciliation::new(&cluster, cluster.desired(Goal::Down, ""), UpOptions::default(), Default::default());
+        let subject = Arc::new(TestCluster { run, made: Arc::default(), creating: Arc::default() });
         lock(&self.subjects).push(subject.clone());
         Ok(subject)
     }
@@ -264,7 +265,8 @@ impl Suite {
     /// Checks every rule but the last, and stops at the first that fails. However it ends, call
     /// [`clean_up`](Self::clean_up).
     pub async fn check(&self, mut on_finding: impl FnMut(Finding)) {
-        let (mut machines, mut whole, mut failed) = (rules::Trial::new(self), managed::Trial::new(self), false);
+        let (mut machines, mut whole, mut failed) =
+            (rules::MachineRules::new(self), managed::ManagedRules::new(self), false);
         for &(rule, requirement) in if self.is_managed { &managed::RULES[..] } else { &rules::RULES[..] } {
             let checked = match (failed, self.is_managed) {
                 (true, _) => Ok(Some("an earlier rule has not passed")),
@@ -272,12 +274,12 @@ impl Suite {
                 (_, false) => machines.check(rule).await,
             };
             let (verdict, message) = match checked {
-                Ok(None) => (Verdict::Passed, None),
-                Ok(Some(why)) => (Verdict::Skipped, Some(why.to_owned())),
+                Ok(None) => (RuleVerdict::Passed, None),
+                Ok(Some(why)) => (RuleVerdict::Skipped, Some(why.to_owned())),
                 Err(error) => (
                     match error.kind {
-                        ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => Verdict::Blocked,
-                        _ => Verdict::Failed,
+                        ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => RuleVerdict::Blocked,
+                        _ => RuleVerdict::Failed,
                     },
                     Some(
                         [Some(error.message.clone()), error.hint.clone()]
@@ -288,7 +290,7 @@ impl Suite {
                     ),
                 ),
             };
-            failed |= matches!(verdict, Verdict::Failed | Verdict::Blocked);
+            failed |= matches!(verdict, RuleVerdict::Failed | RuleVerdict::Blocked);
             on_finding(Finding { rule, requirement, verdict, message });
         }
     }
@@ -301,7 +303,7 @@ impl Suite {
         Finding {
             rule: "clean-up",
             requirement: "Nothing that the suite made is left",
-            verdict: if problems.is_empty() { Verdict::Passed } else { Verdict::Failed },
+            verdict: if problems.is_empty() { RuleVerdict::Passed } else { RuleVerdict::Failed },
             message: Some(problems.join("\n")).filter(|message| !message.is_empty()),
         }
     }

@@ -7,11 +7,11 @@ use raylift_core::plan::MachineState;
 use raylift_core::tags::{self, Tags};
 use raylift_core::text::quoted;
 
-use super::{Checked, FAULTS, Subject, Suite, broken, ids, kind};
+use super::{FAULTS, RuleResult, Suite, TestCluster, broken, ids, kind};
 use crate::capability::Fault;
 use crate::cluster::create::{may_yet_arrive, uuid};
 use crate::launcher::lock;
-use crate::plugin::machine::{Access, Machine, Progress, Unit};
+use crate::plugin::machine::{Access, CallProgress, Machine, Unit};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const RULES: [(&str, &str); 17] = [
@@ -34,9 +34,9 @@ pub(super) const RULES: [(&str, &str); 17] = [
     ("terminate-batch", "One `terminate` removes all its machines, also after one that is gone"),
 ];
 
-pub(super) struct Trial<'a> {
+pub(super) struct MachineRules<'a> {
     suite: &'a Suite,
-    main: Option<Arc<Subject>>,
+    main: Option<Arc<TestCluster>>,
     /// The head and, if the file has workers, one of them.
     units: Vec<Unit>,
     ids: Vec<String>,
@@ -71,7 +71,7 @@ fn exactly(machines: &[Machine], wanted: &[String]) -> Result<()> {
     ))
 }
 
-impl Subject {
+impl TestCluster {
     async fn until_state(&self, ids: &[String], state: MachineState, what: &str) -> Result<Vec<Machine>> {
         let has_state = |machines: &[Machine], id: &String| match find(machines, id)? {
             failed if failed.state == MachineState::Failed => {
@@ -92,12 +92,12 @@ impl Subject {
     }
 }
 
-impl<'a> Trial<'a> {
+impl<'a> MachineRules<'a> {
     pub(super) fn new(suite: &'a Suite) -> Self {
         Self { suite, main: None, units: Vec::new(), ids: Vec::new(), gone: Vec::new() }
     }
 
-    pub(super) async fn check(&mut self, rule: &str) -> Checked {
+    pub(super) async fn check(&mut self, rule: &str) -> RuleResult {
         let main = match self.main.clone() {
             Some(main) => main,
             None => self.main.insert(self.suite.subject(0).await?).clone(),
@@ -127,7 +127,7 @@ impl<'a> Trial<'a> {
         &self.ids[self.ids.len() - 1..]
     }
 
-    async fn prepare_repeats(&mut self, main: &Subject) -> Result<()> {
+    async fn prepare_repeats(&mut self, main: &TestCluster) -> Result<()> {
         let types = &main.cluster().config().available_node_types;
         let worker = types.iter().find(|(_, limits)| limits.max_workers > 0).map(|(name, _)| name.as_str());
         self.units = [None].into_iter().chain(worker.map(Some)).map(|of| main.unit(of)).collect::<Result<_>>()?;
@@ -135,7 +135,7 @@ impl<'a> Trial<'a> {
     }
 
     /// The next rule shows that the repeat which follows makes no twin.
-    async fn lost_reply(&self, main: &Subject) -> Checked {
+    async fn lost_reply(&self, main: &TestCluster) -> RuleResult {
         if main.cluster().site.manifest().requests.http.is_empty() {
             return Ok(Some("it uses no HTTP"));
         }
@@ -145,7 +145,7 @@ impl<'a> Trial<'a> {
             let create = main.to_its_end(async move { guest.create(&units, None).await });
             let errors = match main.under(Fault::LostReply, spares, create).await {
                 None => break,
-                Some(Ok(Progress::Done(results))) => results.into_iter().filter_map(Result::err).collect(),
+                Some(Ok(CallProgress::Done(results))) => results.into_iter().filter_map(Result::err).collect(),
                 Some(other) => Vec::from_iter(other.err()),
             };
             if let Some(error) = errors.iter().find(|error| !may_yet_arrive(error) || error.kind == ErrorKind::Plugin) {
@@ -161,7 +161,7 @@ impl<'a> Trial<'a> {
         Ok(Some("no request whose reply was lost made a machine"))
     }
 
-    async fn create_is_listed(&mut self, main: &Subject) -> Result<()> {
+    async fn create_is_listed(&mut self, main: &TestCluster) -> Result<()> {
         self.ids = main.create(&self.units).await?;
         let machines = main.settled().await?;
         self.ids.iter().try_for_each(|id| find(&machines, id).map(drop)).map_err(|error| {
@@ -172,7 +172,7 @@ impl<'a> Trial<'a> {
         exactly(&machines, &self.ids).map_err(|error| error.hint(twins))
     }
 
-    async fn create_repeats(&self, main: &Subject) -> Result<()> {
+    async fn create_repeats(&self, main: &TestCluster) -> Result<()> {
         // Another computer has no record of the keys.
         let rekeyed: Vec<_> = self.units.iter().map(|unit| Unit { key: uuid(), ..unit.clone() }).collect();
         for (units, how) in [(&self.units, "the same key"), (&rekeyed, "the same name and a new key")] {
@@ -188,7 +188,7 @@ impl<'a> Trial<'a> {
         self.ids.iter().zip(&self.units).try_for_each(|(id, unit)| has_tags(find(machines, id)?, &unit.tags))
     }
 
-    async fn machines_run(&self, main: &Subject) -> Result<()> {
+    async fn machines_run(&self, main: &TestCluster) -> Result<()> {
         for machine in main.until_state(&self.ids, MachineState::Running, "not all are running").await? {
             let needs_way_in = main.cluster().site.manifest().reach_of(machine.is_head()) != Reach::None;
             if machine.ip().is_none() {
@@ -200,7 +200,7 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    async fn set_tags(&mut self, main: &Subject) -> Result<()> {
+    async fn set_tags(&mut self, main: &TestCluster) -> Result<()> {
         // An empty value is how the host says that a step is undone.
         for (files, setup) in [("one", "two"), ("three", "")] {
             let changes = tags::from([(tags::FILES, files), (tags::SETUP, setup)]);
@@ -214,7 +214,7 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    async fn failing_lists(&self, main: &Subject, by_kind: bool) -> Checked {
+    async fn failing_lists(&self, main: &TestCluster, by_kind: bool) -> RuleResult {
         let mut skipped = Some("its `list` uses neither HTTP nor SSH");
         // From the first request on, and from the second, as for a later page.
         for ((fault, words, wanted), spares) in FAULTS.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
@@ -237,10 +237,10 @@ impl<'a> Trial<'a> {
         Ok(skipped)
     }
 
-    async fn isolation(&self, main: &Subject) -> Checked {
+    async fn isolation(&self, main: &TestCluster) -> RuleResult {
         let other = self.suite.subject(1).await?;
         let about =
-            |subject: &Subject, error: Error| error.context(format!("for cluster `{}`", subject.cluster().name()));
+            |subject: &TestCluster, error: Error| error.context(format!("for cluster `{}`", subject.cluster().name()));
         exactly(&other.list().await?, &[]).map_err(|error| about(&other, error))?;
         // Where the head has one place, the second cluster can have only a worker.
         for worker_type in self.units.iter().map(|unit| (!unit.head).then_some(unit.node_type.as_str())) {
@@ -256,7 +256,7 @@ impl<'a> Trial<'a> {
         Ok(Some("there is no room for a second cluster's machine"))
     }
 
-    async fn suspend(&self, main: &Subject) -> Checked {
+    async fn suspend(&self, main: &TestCluster) -> RuleResult {
         if !main.provider().guest.plugin.can_suspend() {
             return Ok(Some("it does not export `suspend`"));
         }
@@ -272,7 +272,7 @@ impl<'a> Trial<'a> {
         Ok(None)
     }
 
-    async fn terminate_repeats(&self, main: &Subject) -> Result<()> {
+    async fn terminate_repeats(&self, main: &TestCluster) -> Result<()> {
         main.provider().terminate(self.last()).await.map_err(|error| error.context("for a machine that is gone"))?;
         match main.provider().set_tags(&self.last()[0], &tags::from([(tags::FILES, "four")])).await {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
@@ -281,13 +281,13 @@ impl<'a> Trial<'a> {
         }
     }
 
-    async fn terminate_batch(&self, main: &Subject) -> Result<()> {
+    async fn terminate_batch(&self, main: &TestCluster) -> Result<()> {
         let mut all = self.gone.clone();
         all.retain(|id| !self.ids.contains(id));
         main.remove(&[all, self.ids.clone()].concat()).await.map(drop)
     }
 
-    async fn name_is_reusable(&mut self, main: &Subject) -> Result<()> {
+    async fn name_is_reusable(&mut self, main: &TestCluster) -> Result<()> {
         let again: Vec<_> = self.units.last().into_iter().map(|unit| Unit { key: uuid(), ..unit.clone() }).collect();
         self.gone.extend(self.ids.pop());
         self.ids.extend(main.create(&again).await?);

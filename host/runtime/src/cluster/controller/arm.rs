@@ -9,13 +9,13 @@ use raylift_core::config::controller::Autoscaler;
 use raylift_core::plan::MachineState;
 use raylift_core::text::is_newer;
 
-use super::Sighting;
+use super::ControllerProbe;
 use super::keys::{self, parse_key};
-use super::post::Post;
+use super::post::ControllerChannel;
 use crate::cluster::Cluster;
-use crate::cluster::lock::Lock;
+use crate::cluster::lock::ClusterLock;
 use crate::cluster::observe::View;
-use crate::cluster::run::Run;
+use crate::cluster::run::Reconciliation;
 use crate::event::Phase;
 use crate::launcher::lock;
 use crate::node::setup::Guard;
@@ -43,7 +43,7 @@ impl Cluster {
     }
 }
 
-impl Run {
+impl Reconciliation {
     /// Why `up` must start, update or remove a controller.
     pub(in crate::cluster) fn controller_due(&self, view: &View) -> Option<&'static str> {
         if !self.is_up() {
@@ -82,20 +82,20 @@ impl Run {
     }
 }
 
-pub(in crate::cluster) struct Arming {
-    run: Arc<Run>,
-    lock: Lock,
+pub(in crate::cluster) struct ControllerInstaller {
+    run: Arc<Reconciliation>,
+    lock: ClusterLock,
     head: Option<Shell>,
     workers: Vec<Shell>,
     /// The places that have a controller's files.
-    posts: Vec<(Autoscaler, Post, Sighting)>,
+    posts: Vec<(Autoscaler, ControllerChannel, ControllerProbe)>,
     system: String,
     /// The cluster's age, its job and its history start afresh.
     is_new: bool,
 }
 
-impl Arming {
-    pub(in crate::cluster) fn new(run: &Arc<Run>, view: &View, held: &Lock) -> Self {
+impl ControllerInstaller {
+    pub(in crate::cluster) fn new(run: &Arc<Reconciliation>, view: &View, held: &ClusterLock) -> Self {
         let is_old = |(head, _): (&raylift_core::plan::Node, _)| {
             head.state == MachineState::Running && !lock(&run.memory).created.contains(&head.id)
         };
@@ -112,10 +112,10 @@ impl Arming {
         }
     }
 
-    fn post(&self) -> Result<Option<Post>> {
+    fn post(&self) -> Result<Option<ControllerChannel>> {
         let no_way = || Error::new(ErrorKind::Plugin, "the provider gives no way into the head");
         Ok(match self.run.cluster.autoscaler() {
-            Autoscaler::Head => Some(Post::Head(self.head.clone().ok_or_else(no_way)?)),
+            Autoscaler::Head => Some(ControllerChannel::Head(self.head.clone().ok_or_else(no_way)?)),
             Autoscaler::Here | Autoscaler::Server => Some(self.run.cluster.here()),
             Autoscaler::Off => None,
         })
@@ -125,7 +125,7 @@ impl Arming {
     pub(in crate::cluster) async fn arm(&self) -> Result<()> {
         let (cluster, limit) = (&self.run.cluster, self.run.cluster.config().raylift.command_timeout());
         self.lock.confirm().await?;
-        let mut seen = Sighting { system: self.system.clone(), ..Sighting::default() };
+        let mut seen = ControllerProbe { system: self.system.clone(), ..ControllerProbe::default() };
         for (place, post, found) in &self.posts {
             if *place == cluster.autoscaler() {
                 seen = found.clone();

@@ -11,12 +11,12 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use super::process::read;
-use super::{Notes, now};
+use super::{ControllerReport, now};
 use crate::cluster::Cluster;
 use crate::cluster::activity::commands_on;
 use crate::cluster::observe::View;
 use crate::ray::Gcs;
-use crate::ray::autoscaler::Reading;
+use crate::ray::autoscaler::ResourceState;
 use crate::ray::submission::Submission;
 use crate::{ErrorKind, Result, files};
 
@@ -127,7 +127,7 @@ async fn follow(cluster: Cluster, directory: PathBuf) -> Option<String> {
 }
 
 /// What no type can hold would keep the cluster for ever.
-fn may_yet_run(demand: &Demand, notes: &Notes) -> bool {
+fn may_yet_run(demand: &Demand, notes: &ControllerReport) -> bool {
     let mut needs = (0..demand.requests.len()).map(Need::Request).chain((0..demand.groups.len()).map(Need::Group));
     needs.any(|need| notes.unmet.get(&need.name(demand)) != Some(&Obstacle::NoType))
 }
@@ -207,8 +207,8 @@ impl Timer {
         &mut self,
         cluster: &Cluster,
         view: &View,
-        ray: &Result<Option<(Gcs, Reading)>>,
-        notes: &Notes,
+        ray: &Result<Option<(Gcs, ResourceState)>>,
+        notes: &ControllerReport,
     ) {
         match self.job.take_if(|job| job.is_finished()) {
             Some(job) => match job.await.ok().flatten() {

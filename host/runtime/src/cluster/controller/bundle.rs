@@ -10,9 +10,9 @@ use raylift_core::hash::digest;
 use raylift_core::text::{Secret, is_newer};
 use serde_json::{Value, json};
 
-use super::{Armed, FORMAT, Order, Sighting};
+use super::{ControllerConfig, ControllerProbe, FORMAT, InstalledVersions};
 use crate::cluster::Cluster;
-use crate::cluster::run::Run;
+use crate::cluster::run::Reconciliation;
 use crate::node::Shell;
 use crate::plugin::machine::Prepared;
 use crate::{Error, ErrorKind, Result, VERSION, credentials, files, secrets};
@@ -53,12 +53,12 @@ impl Bundle {
 impl Cluster {
     /// Whether a key that is made on the head can reach the workers. A controller that has been sent
     /// another keeps to that, since its stopped workers know no other.
-    fn can_use_own_key(&self, seen: &Sighting) -> bool {
+    fn can_use_own_key(&self, seen: &ControllerProbe) -> bool {
         !self.site.powers.grants.ssh_hosts().is_empty() || (self.site.installs_controller_key() && !seen.has_sent_key)
     }
 
     /// The private key that goes to the head, if one does.
-    fn key_to_send(&self, seen: &Sighting) -> Option<PathBuf> {
+    fn key_to_send(&self, seen: &ControllerProbe) -> Option<PathBuf> {
         let (powers, typed) = (&self.site.powers, self.config().raylift.controller_key.as_ref());
         let own = || powers.login.key.clone().filter(|_| !self.can_use_own_key(seen) && self.config().max_workers > 0);
         typed.map(|typed| self.site.spec.path(&self.launcher.env, typed)).or_else(own)
@@ -142,14 +142,14 @@ impl Cluster {
     }
 
     /// What goes to the head for its controller, in words.
-    pub(in crate::cluster) fn sent_to_controller(&self, seen: &Sighting) -> Vec<String> {
+    pub(in crate::cluster) fn sent_to_controller(&self, seen: &ControllerProbe) -> Vec<String> {
         let key = self.key_to_send(seen).map(|key| format!("the SSH key `{}`", key.display()));
         let credentials = self.credentials_to_send().map(|(name, _)| format!("the file's credential `{name}`"));
         key.into_iter().chain(credentials).filter(|_| self.autoscaler() == Autoscaler::Head).collect()
     }
 }
 
-impl Run {
+impl Reconciliation {
     /// The same for every user of one file.
     pub(super) fn controller_digest(&self) -> String {
         let mut config = self.cluster.site.spec.config.json().clone();
@@ -164,7 +164,7 @@ impl Run {
         digest(&json!([self.digest(), config]))
     }
 
-    fn order(&self, hosts: &[String], head: Option<&Shell>) -> Order {
+    fn order(&self, hosts: &[String], head: Option<&Shell>) -> ControllerConfig {
         let (cluster, scan) = (&self.cluster, self.scan());
         let (mut spec, on_head) = (self.spec(), cluster.autoscaler() == Autoscaler::Head);
         // Its machines are this user's, whoever it is to the platform.
@@ -172,7 +172,7 @@ impl Run {
         if on_head {
             (spec.file, spec.working_dir, spec.origin) = (None, "/".into(), Default::default());
         }
-        Order {
+        ControllerConfig {
             format: FORMAT,
             spec,
             dirs: (!on_head).then(|| cluster.launcher.env.dirs.clone()),
@@ -185,7 +185,7 @@ impl Run {
     }
 
     /// None where the head has this binary, or a newer one.
-    fn binary_to_send(&self, seen: &Sighting, armed: &mut Armed) -> Result<Option<File>> {
+    fn binary_to_send(&self, seen: &ControllerProbe, armed: &mut InstalledVersions) -> Result<Option<File>> {
         let before = &seen.armed;
         if is_newer(&before.version, VERSION) {
             (armed.version, armed.binary) = (before.version.clone(), before.binary.clone());
@@ -198,7 +198,7 @@ impl Run {
     }
 
     /// A newer plugin that the head has already stays.
-    fn add_plugin(&self, bundle: &mut Bundle, before: &Armed, armed: &mut Armed) -> Result<()> {
+    fn add_plugin(&self, bundle: &mut Bundle, before: &InstalledVersions, armed: &mut InstalledVersions) -> Result<()> {
         let (cluster, launcher) = (&self.cluster, &self.cluster.launcher);
         let plugin = &cluster.site.provider.guest.plugin;
         if is_newer(&before.plugin_version, &armed.plugin_version) {
@@ -219,13 +219,13 @@ impl Run {
     /// The archive, and apart from it the binary, which is too large to hold. `hosts` are the named hosts that answer.
     pub(super) fn bundle(
         &self,
-        seen: &Sighting,
+        seen: &ControllerProbe,
         hosts: &[String],
         head: Option<&Shell>,
     ) -> Result<(Vec<u8>, Option<File>)> {
         let (cluster, mut bundle, mut binary) = (&self.cluster, Bundle::new(), None);
         let plugin = &cluster.site.provider.guest.plugin;
-        let mut armed = Armed {
+        let mut armed = InstalledVersions {
             config: self.controller_digest(),
             secrets: cluster.secrets_digest(),
             version: VERSION.into(),

@@ -13,16 +13,16 @@ use tokio::task::JoinHandle;
 use super::bundle::FALLBACK;
 use super::keep::Controller;
 use super::process::event_log;
-use super::{Order, now};
+use super::{ControllerConfig, now};
 use crate::cluster::Cluster;
-use crate::cluster::site::Site;
+use crate::cluster::site::Location;
 use crate::launcher::lock;
 use crate::{Launcher, Result, files};
 
 /// So that all of a server's controllers together ask Ray about 500 times a second at most.
 const PAUSE_FOR_EACH: Duration = Duration::from_millis(2);
 
-pub(crate) struct Controllers {
+pub(crate) struct ControllerTasks {
     /// By directory.
     tasks: Mutex<HashMap<PathBuf, JoinHandle<()>>>,
     /// Of all tenants.
@@ -41,7 +41,7 @@ fn remove(directory: &Path, names: &[&str]) -> Result<()> {
     Ok(names.iter().try_for_each(|name| files::optional(fs_err::remove_file(directory.join(name))).map(drop))?)
 }
 
-impl Controllers {
+impl ControllerTasks {
     pub(crate) fn new(running: Arc<AtomicUsize>) -> Self {
         Self { tasks: Mutex::default(), running }
     }
@@ -64,8 +64,8 @@ impl Controllers {
 
     fn start(&self, tenant: &Launcher, directory: &Path) -> Result<()> {
         let (launcher, mut order) =
-            (tenant.with_sink(event_log(directory.join("events.jsonl"))), Order::read(directory)?);
-        let site = Site::new(&launcher, order.spec.clone(), order.spec.unseal(&launcher)?, true)?;
+            (tenant.with_sink(event_log(directory.join("events.jsonl"))), ControllerConfig::read(directory)?);
+        let site = Location::new(&launcher, order.spec.clone(), order.spec.unseal(&launcher)?, true)?;
         order.autostop = order.autostop.or(directory.join("one-job").exists().then_some(FALLBACK));
         let controller =
             Controller::new(Cluster { is_controller: true, ..Cluster::new(&launcher, site) }, order, directory);
@@ -165,7 +165,7 @@ impl Launcher {
 
     pub(crate) fn uploads_of_controllers(&self) -> Result<Vec<String>> {
         // An order of a newer format may name any upload, so it fails the sweep.
-        let orders = self.controller_directories()?.into_iter().map(|directory| Order::read(&directory));
+        let orders = self.controller_directories()?.into_iter().map(|directory| ControllerConfig::read(&directory));
         let orders = orders
             .filter(|order| order.as_ref().map_or_else(|error| error.kind == crate::ErrorKind::Conflict, |_| true));
         Ok(orders.collect::<Result<Vec<_>>>()?.into_iter().flat_map(|order| order.spec.uploads.into_values()).collect())

@@ -15,20 +15,20 @@ use tokio::time::{Instant, sleep};
 
 use super::autostop::{Cause, Timer};
 use super::keys;
-use super::ledger::{Ledger, STEADY_AFTER};
-use super::post::Post;
+use super::ledger::{Health, STEADY_AFTER};
+use super::post::ControllerChannel;
 use super::process::read;
-use super::{HEAD_NOT_READY, Notes, Order, report};
+use super::{ControllerConfig, ControllerReport, HEAD_NOT_READY, report};
 use crate::backoff::Backoff;
 use crate::cluster::activity::commands_on;
 use crate::cluster::converge::Converge;
 use crate::cluster::head::{HeadFiles, running_ports};
-use crate::cluster::observe::{Listed, Look, View};
-use crate::cluster::run::{Run, Scan};
+use crate::cluster::observe::{MachineList, ObserveOptions, View};
+use crate::cluster::run::{MountScan, Reconciliation};
 use crate::cluster::{Cluster, DownOptions, UpOptions};
 use crate::launcher::lock;
 use crate::node::RunEnv;
-use crate::ray::autoscaler::Reading;
+use crate::ray::autoscaler::ResourceState;
 use crate::ray::{AliveNode, Gcs, proto};
 use crate::{Error, ErrorKind, Result, files};
 
@@ -40,14 +40,14 @@ const RETRY_EVERY: Duration = Duration::from_secs(5);
 const MAX_AVOIDED: usize = 100;
 
 pub(super) struct Controller {
-    run: Arc<Run>,
-    order: Order,
+    run: Arc<Reconciliation>,
+    order: ControllerConfig,
     directory: PathBuf,
     converge: Converge,
-    ledger: Ledger,
+    ledger: Health,
     timer: Timer,
     /// The last list, and why there is no newer one.
-    listed: Option<Listed>,
+    listed: Option<MachineList>,
     list_error: Option<Error>,
     next_list: Instant,
     polling: Backoff,
@@ -58,8 +58,8 @@ pub(super) struct Controller {
     last_command_check: Instant,
     empty_since: Option<Instant>,
     reported: Option<(Instant, proto::AutoscalingState)>,
-    notes: Notes,
-    written: Option<Notes>,
+    notes: ControllerReport,
+    written: Option<ControllerReport>,
 }
 
 enum Flow {
@@ -72,16 +72,21 @@ fn polling() -> Backoff {
 }
 
 impl Controller {
-    pub(super) fn new(cluster: Cluster, order: Order, directory: &Path) -> Self {
+    pub(super) fn new(cluster: Cluster, order: ControllerConfig, directory: &Path) -> Self {
         let options = UpOptions::default().with(order.spec.flags);
-        let run = Run::new(&cluster, cluster.desired(Goal::Keep, &order.files), options, Scan::default());
+        let run = Reconciliation::new(
+            &cluster,
+            cluster.desired(Goal::Autoscale, &order.files),
+            options,
+            MountScan::default(),
+        );
         let (earlier, mut ledger) =
-            (read::<Notes>(&directory.join("notes.json")).unwrap_or_default(), Ledger::default());
+            (read::<ControllerReport>(&directory.join("notes.json")).unwrap_or_default(), Health::default());
         ledger.failures = earlier.failures;
         Self {
             converge: Converge::new(run.clone(), Vec::new()),
             timer: Timer::new(order.autostop, directory, earlier.meter),
-            notes: Notes { autostop: order.autostop, ..Notes::default() },
+            notes: ControllerReport { autostop: order.autostop, ..ControllerReport::default() },
             directory: directory.to_owned(),
             listed: None,
             list_error: None,
@@ -167,9 +172,9 @@ impl Controller {
     }
 
     /// The cluster by the last list, which is made anew when that is due, and by Ray at this moment.
-    async fn look(&mut self) -> Result<(View, Result<Option<(Gcs, Reading)>>)> {
+    async fn look(&mut self) -> Result<(View, Result<Option<(Gcs, ResourceState)>>)> {
         let run = self.run.clone();
-        let (cluster, look) = (&run.cluster, Look { memory: Some(&run.memory), ..Look::default() });
+        let (cluster, look) = (&run.cluster, ObserveOptions { memory: Some(&run.memory), ..ObserveOptions::default() });
         let is_due = Instant::now() >= self.next_list;
         if is_due {
             self.list_error = cluster.list(&look).await.map(|listed| self.listed = Some(listed)).err();
@@ -192,7 +197,7 @@ impl Controller {
         Ok((view, ray))
     }
 
-    async fn read_ray(&mut self, view: &View, just_listed: bool) -> Result<Option<(Gcs, Reading)>> {
+    async fn read_ray(&mut self, view: &View, just_listed: bool) -> Result<Option<(Gcs, ResourceState)>> {
         let cluster = &self.run.cluster;
         let head = match view.head() {
             Some((node, found)) if node.state == MachineState::Running => found,
@@ -343,7 +348,7 @@ impl Controller {
         }
     }
 
-    async fn tell(&mut self, view: &View, reading: &Reading, demand: &Demand, plan: &Plan) {
+    async fn tell(&mut self, view: &View, reading: &ResourceState, demand: &Demand, plan: &Plan) {
         let unmet = plan.unmet.iter().take(50).map(|unmet| (unmet, unmet.need.name(demand)));
         for (unmet, _) in unmet.clone().filter(|(unmet, name)| self.notes.unmet.get(name) != Some(&unmet.obstacle)) {
             let message =
@@ -467,7 +472,9 @@ impl Controller {
                 .for_each(|why| files::write_cache(&directory.with_file_name("ended"), why.as_bytes()));
             let key = cluster.site.spec.on_head.as_ref().and_then(|head| head.public_key.as_deref());
             keys::revoke(cluster.site.named_shells(&self.order.hosts), key, &[]).await;
-            cluster.launcher.tolerate(Post::Here { launcher, directory, on_head: true }.call("clean").await);
+            cluster
+                .launcher
+                .tolerate(ControllerChannel::Here { launcher, directory, on_head: true }.call("clean").await);
             return;
         }
         cluster.launcher.note("the controller has ended");

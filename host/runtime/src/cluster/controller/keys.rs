@@ -8,8 +8,8 @@ use raylift_core::hash::sha256_hex;
 use raylift_core::names::slug;
 
 use crate::Result;
-use crate::cluster::run::Run;
-use crate::cluster::site::Site;
+use crate::cluster::run::Reconciliation;
+use crate::cluster::site::Location;
 use crate::launcher::lock;
 use crate::node::{Link, Shell, scripts};
 use crate::ssh::is_address;
@@ -42,7 +42,7 @@ pub(super) async fn revoke(hosts: Vec<Shell>, key: Option<&str>, marks: &[String
     revoke_with(scripts::AUTHORIZE, hosts, key, marks).await;
 }
 
-impl Site {
+impl Location {
     /// It ends the key's line. With the location in it, clusters of one name can share a home.
     pub(super) fn key_mark(&self) -> String {
         let name = slug(self.config.cluster_name.as_str(), 60);
@@ -59,7 +59,7 @@ impl Site {
     }
 }
 
-impl Run {
+impl Reconciliation {
     /// Lets the controller log in to a worker that it has not created itself.
     pub(in crate::cluster) async fn admit_controller(&self, worker: &Shell) -> Result<()> {
         let (cluster, key) = (&self.cluster, lock(&self.controller_key).clone());
@@ -70,7 +70,7 @@ impl Run {
     }
 
     /// After `down`, takes the key off every host that the file names or has named, whether or not it was a node.
-    pub(in crate::cluster) async fn clean_named_hosts(&self, elsewhere: &[Arc<Site>]) {
+    pub(in crate::cluster) async fn clean_named_hosts(&self, elsewhere: &[Arc<Location>]) {
         let (cluster, key) = (&self.cluster, lock(&self.controller_key).clone());
         if cluster.is_controller || (key.is_none() && cluster.autoscaler() != Autoscaler::Head) {
             return;

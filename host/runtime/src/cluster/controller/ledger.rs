@@ -4,14 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use raylift_core::plan::{Action, MachineState, Node, Presence, Step};
-use raylift_core::scale::{Computer, Demand, Request, is_of_group};
+use raylift_core::scale::{Demand, HostResources, Request, is_of_group};
 use raylift_core::tags;
 use raylift_core::text::{shorten, span};
 use tokio::time::Instant;
 
-use super::{Failure, now};
-use crate::cluster::observe::{Found, View};
-use crate::ray::autoscaler::{Reading, computer};
+use super::{NodeFailure, now};
+use crate::cluster::observe::{LocatedMachine, View};
+use crate::ray::autoscaler::{ResourceState, computer};
 use crate::ray::proto;
 use crate::{Error, Launcher};
 
@@ -26,10 +26,10 @@ const NEW_FOR: Duration = Duration::from_secs(2);
 const FAILURES_KEPT: usize = 10;
 
 /// An id alone may come again, on a host that is used anew.
-type Key = (String, String);
+type NodeKey = (String, String);
 type Waiting = (Vec<(Request, u64)>, Vec<Vec<Request>>);
 
-fn key(node: &Node) -> Key {
+fn key(node: &Node) -> NodeKey {
     (node.id.clone(), node.name.clone())
 }
 
@@ -38,26 +38,26 @@ fn pause(strikes: u32) -> Duration {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Health {
     /// When each was first seen alive.
-    joined: HashMap<Key, Instant>,
+    joined: HashMap<NodeKey, Instant>,
     /// Why each is given up on.
-    condemned: HashMap<Key, String>,
+    condemned: HashMap<NodeKey, String>,
     /// By node type, its failures in a row and the end of its pause.
     types: HashMap<String, (u32, Instant)>,
     /// By node name, its early deaths in a row.
     deaths: HashMap<String, u32>,
-    seen: HashMap<String, Vec<Computer>>,
+    seen: HashMap<String, Vec<HostResources>>,
     /// The demand at least `STEADY_AFTER` ago, and a later one that will take its place.
     baseline: Waiting,
     candidate: Option<(Instant, Waiting)>,
-    pub(super) failures: Vec<Failure>,
+    pub(super) failures: Vec<NodeFailure>,
     /// The node names that must not be created again at once, and the machines that have failed.
     pub(super) delays: Vec<(String, Duration)>,
     pub(super) failed_ids: Vec<String>,
 }
 
-impl Ledger {
+impl Health {
     /// For a Ray that has started anew, in which every node must join again.
     pub(super) fn forget_nodes(&mut self) {
         self.joined.clear();
@@ -67,7 +67,7 @@ impl Ledger {
         let (node, node_type, message) = (node.to_owned(), node_type.to_owned(), shorten(message, 1500));
         // A batch that fails for one reason must not push out all the others.
         self.failures.retain(|earlier| (&earlier.node_type, &earlier.message) != (&node_type, &message));
-        self.failures.push(Failure { time: now(), node, node_type, message });
+        self.failures.push(NodeFailure { time: now(), node, node_type, message });
         self.failures.drain(..self.failures.len().saturating_sub(FAILURES_KEPT));
     }
 
@@ -114,8 +114,9 @@ impl Ledger {
         self.joined.retain(|key, _| present.contains(key));
         self.condemned.retain(|key, _| present.contains(key));
         // Its disk is why the user has stopped it.
-        let is_kept =
-            |found: &Found| found.machine.state == MachineState::Stopped && found.machine.tag(tags::KEPT).is_some();
+        let is_kept = |found: &LocatedMachine| {
+            found.machine.state == MachineState::Stopped && found.machine.tag(tags::KEPT).is_some()
+        };
         self.condemned.retain(|(id, _), _| !view.machines.get(id).is_some_and(is_kept));
         for node in view.observed.nodes.iter_mut().filter(|node| !node.head && node.counts() && !is_leaving(&node.id)) {
             let key = key(node);
@@ -148,9 +149,9 @@ impl Ledger {
     }
 
     /// Hosts of one type may differ, and the most that any had is what a new one may have.
-    fn learn(&mut self, node_type: &str, computers: &[Computer]) {
+    fn learn(&mut self, node_type: &str, computers: &[HostResources]) {
         let seen = self.seen.entry(node_type.to_owned()).or_default();
-        seen.resize_with(seen.len().max(computers.len()), Computer::default);
+        seen.resize_with(seen.len().max(computers.len()), HostResources::default);
         for (seen, computer) in seen.iter_mut().zip(computers) {
             for (name, amount) in
                 computer.total.iter().filter(|(name, _)| !name.starts_with("node:") && !is_of_group(name))
@@ -164,7 +165,7 @@ impl Ledger {
     }
 
     /// Also says whether some work has not waited long enough to count.
-    pub(super) fn demand(&mut self, view: &View, reading: &Reading) -> (Demand, bool) {
+    pub(super) fn demand(&mut self, view: &View, reading: &ResourceState) -> (Demand, bool) {
         let mut demand = reading.demand();
         if self.candidate.as_ref().is_none_or(|(at, _)| at.elapsed() >= STEADY_AFTER) {
             let latest = (Instant::now(), (demand.requests.clone(), demand.groups.clone()));

@@ -25,13 +25,13 @@ use raylift_core::scale::Obstacle;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::arm::Arming;
-pub(crate) use self::hosted::Controllers;
-pub(super) use self::post::{Sighting, show_on_head};
+pub(super) use self::arm::ControllerInstaller;
+pub(crate) use self::hosted::ControllerTasks;
+pub(super) use self::post::{ControllerProbe, show_on_head};
 pub use self::process::{CONTROL, control};
 pub use self::remote::{ControllerStatus, Countdown};
 use crate::Dirs;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 
 /// A controller reads any order of this format or an older one.
 const FORMAT: u32 = 1;
@@ -41,9 +41,9 @@ const HEAD_NOT_READY: [&str; 2] = ["Ray is not running on the head", "the head i
 
 /// `order.json`: what `up` tells the controller.
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct ControllerConfig {
     format: u32,
-    spec: Spec,
+    spec: ClusterSpec,
     /// None on a head, where they are in the controller's own directory.
     dirs: Option<Dirs>,
     /// The digest of the mounted files, and their targets.
@@ -57,7 +57,7 @@ struct Order {
     autostop: Option<Autostop>,
 }
 
-impl Order {
+impl ControllerConfig {
     fn read(directory: &std::path::Path) -> crate::Result<Self> {
         // The format first, since a newer order may not have this one's fields.
         let order: serde_json::Value = process::read(&directory.join("order.json"))?;
@@ -73,7 +73,7 @@ impl Order {
 /// `armed.json`: what `up` compares, to know whether the controller is as it should be.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Armed {
+struct InstalledVersions {
     config: String,
     secrets: Option<String>,
     version: String,
@@ -88,12 +88,12 @@ struct Armed {
 /// `notes.json`: what the controller tells `status`. Times are seconds since 1970, by its own clock.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Notes {
+pub(super) struct ControllerReport {
     /// Why it changes nothing just now.
     trouble: Option<String>,
     /// By the name of the need.
     pub(super) unmet: BTreeMap<String, Obstacle>,
-    failures: Vec<Failure>,
+    failures: Vec<NodeFailure>,
     autostop: Option<Autostop>,
     meter: Option<Meter>,
     /// When autostop acts, unless work arrives first.
@@ -105,7 +105,7 @@ pub(super) struct Notes {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Failure {
+struct NodeFailure {
     time: u64,
     node: String,
     node_type: String,
@@ -114,7 +114,8 @@ struct Failure {
 
 /// A recent failure, as `status` tells of it.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Setback {
+#[schemars(rename = "Setback")]
+pub struct RecentFailure {
     pub seconds_ago: u64,
     pub node: String,
     pub message: String,
@@ -128,5 +129,5 @@ fn now() -> u64 {
 fn an_order_of_a_newer_format_is_refused() {
     let directory = tempfile::tempdir().unwrap();
     std::fs::write(directory.path().join("order.json"), r#"{"format": 2}"#).unwrap();
-    assert_eq!(Order::read(directory.path()).err().unwrap().kind, crate::ErrorKind::Conflict);
+    assert_eq!(ControllerConfig::read(directory.path()).err().unwrap().kind, crate::ErrorKind::Conflict);
 }

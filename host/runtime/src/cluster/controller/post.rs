@@ -9,7 +9,7 @@ use raylift_core::shell::quote;
 use raylift_core::text::shorten;
 use tokio::io::{AsyncBufRead, AsyncReadExt, BufReader};
 
-use super::{Armed, Notes};
+use super::{ControllerReport, InstalledVersions};
 use crate::cluster::Cluster;
 use crate::cluster::observe::View;
 use crate::node::{Session, Shell, scripts};
@@ -21,7 +21,7 @@ const ON_HEAD: &str = "dir=$state/controller program=\n";
 const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
-pub(super) enum Post {
+pub(super) enum ControllerChannel {
     Head(Shell),
     /// `on_head` is for a head's controller that looks at its own directory.
     Here {
@@ -32,7 +32,7 @@ pub(super) enum Post {
 }
 
 #[derive(Clone, Default)]
-pub(in crate::cluster) struct Sighting {
+pub(in crate::cluster) struct ControllerProbe {
     /// As bash names them: `linux-gnu x86_64`.
     pub(super) system: String,
     pub(super) now: u64,
@@ -50,8 +50,8 @@ pub(in crate::cluster) struct Sighting {
     pub(super) has_sent_key: bool,
     /// The last line of one that has ended.
     pub(super) said: String,
-    pub(super) armed: Armed,
-    pub(in crate::cluster) notes: Notes,
+    pub(super) armed: InstalledVersions,
+    pub(in crate::cluster) notes: ControllerReport,
 }
 
 /// For the end of a script that has `$state`, which saves a round trip.
@@ -59,7 +59,7 @@ pub(in crate::cluster) fn show_on_head() -> String {
     format!("{ON_HEAD}{}show", scripts::CONTROLLER)
 }
 
-impl Sighting {
+impl ControllerProbe {
     pub(in crate::cluster) fn parse<'a>(lines: impl Iterator<Item = &'a str>) -> Self {
         let mut seen = Self::default();
         for line in lines {
@@ -92,7 +92,7 @@ impl Sighting {
     }
 }
 
-impl Post {
+impl ControllerChannel {
     fn launcher(&self) -> &Launcher {
         match self {
             Self::Head(Shell { launcher, .. }) | Self::Here { launcher, .. } => launcher,
@@ -179,27 +179,27 @@ impl Cluster {
         self.launcher.env.dirs.state.join("controllers").join(self.provider()).join(self.slug())
     }
 
-    pub(super) fn here(&self) -> Post {
-        Post::Here { launcher: self.launcher.clone(), directory: self.directory_here(), on_head: false }
+    pub(super) fn here(&self) -> ControllerChannel {
+        ControllerChannel::Here { launcher: self.launcher.clone(), directory: self.directory_here(), on_head: false }
     }
 
     pub(super) fn has_files_here(&self) -> bool {
         self.namesake.is_none() && self.directory_here().exists()
     }
 
-    pub(in crate::cluster) async fn look_here(&self) -> Result<Sighting> {
+    pub(in crate::cluster) async fn look_here(&self) -> Result<ControllerProbe> {
         if !self.has_files_here() {
-            return Ok(Sighting::default());
+            return Ok(ControllerProbe::default());
         }
-        Ok(Sighting::parse(self.here().call("show").await?.lines()))
+        Ok(ControllerProbe::parse(self.here().call("show").await?.lines()))
     }
 
     /// Each place that has a controller's files, the file's own choice first.
-    pub(super) fn posts<'a>(&self, view: &'a View) -> Vec<(Autoscaler, Post, &'a Sighting)> {
+    pub(super) fn posts<'a>(&self, view: &'a View) -> Vec<(Autoscaler, ControllerChannel, &'a ControllerProbe)> {
         let head = view
             .head_shell()
             .filter(|_| !self.is_hosted())
-            .map(|shell| (Autoscaler::Head, Post::Head(shell), &view.head_files.controller));
+            .map(|shell| (Autoscaler::Head, ControllerChannel::Head(shell), &view.head_files.controller));
         let here =
             (if self.is_hosted() { Autoscaler::Server } else { Autoscaler::Here }, self.here(), &view.controller_here);
         let mut posts: Vec<_> = head.into_iter().chain([here]).filter(|(.., seen)| seen.installed).collect();
@@ -207,7 +207,7 @@ impl Cluster {
         posts
     }
 
-    pub(in crate::cluster) fn sighting<'a>(&self, view: &'a View) -> Option<&'a Sighting> {
+    pub(in crate::cluster) fn sighting<'a>(&self, view: &'a View) -> Option<&'a ControllerProbe> {
         self.posts(view).first().map(|(.., seen)| *seen)
     }
 }

@@ -14,12 +14,12 @@ use raylift_core::text::Secret;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::Order;
+use super::ControllerConfig;
 use super::bundle::{CREDENTIALS, FALLBACK};
 use super::keep::Controller;
 use crate::cluster::Cluster;
-use crate::cluster::observe::Look;
-use crate::cluster::site::Site;
+use crate::cluster::observe::ObserveOptions;
+use crate::cluster::site::Location;
 use crate::event::{Event, Sink};
 use crate::launcher::lock;
 use crate::node::Link;
@@ -65,8 +65,8 @@ fn open(
     builtins: &'static [&'static [u8]],
     directory: &Path,
     sink: Sink,
-) -> Result<(Cluster, Order)> {
-    let order = Order::read(directory)?;
+) -> Result<(Cluster, ControllerConfig)> {
+    let order = ControllerConfig::read(directory)?;
     let home = |name: &str| directory.join("home").join(name);
     let own = || Dirs {
         config: home("config"),
@@ -86,13 +86,13 @@ fn open(
     let launcher = Launcher::new(env, builtins, sink)?;
     let given: BTreeMap<String, String> = read(&directory.join(CREDENTIALS))?;
     let given = given.into_iter().map(|(name, value)| (name, Secret::new(value))).collect();
-    let site = Site::new(&launcher, spec, given, true)?;
+    let site = Location::new(&launcher, spec, given, true)?;
     Ok((Cluster { is_controller: true, ..Cluster::new(&launcher, site) }, order))
 }
 
 /// Does from the head all that scaling will need: list, log in, and read Ray's demand.
-async fn prove(cluster: &Cluster, order: &Order) -> Result<()> {
-    let view = cluster.observe(&Look::default()).await.map_err(|mut error| {
+async fn prove(cluster: &Cluster, order: &ControllerConfig) -> Result<()> {
+    let view = cluster.observe(&ObserveOptions::default()).await.map_err(|mut error| {
         let hint = "the head has only its own identity, and the credentials that the cluster file gives";
         error.hint = Some(error.hint.take().into_iter().chain([hint.into()]).collect::<Vec<_>>().join("; "));
         error

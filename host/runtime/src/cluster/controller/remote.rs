@@ -14,10 +14,10 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
 use super::bundle::Bundle;
-use super::post::Post;
-use super::{HEAD_NOT_READY, Setback, Sighting};
+use super::post::ControllerChannel;
+use super::{ControllerProbe, HEAD_NOT_READY, RecentFailure};
 use crate::cluster::Cluster;
-use crate::cluster::observe::{Look, View};
+use crate::cluster::observe::{ObserveOptions, View};
 use crate::node::Shell;
 use crate::ray::submission::Submission;
 use crate::{Error, ErrorKind, Result};
@@ -36,7 +36,7 @@ pub struct ControllerStatus {
     pub trouble: Option<String>,
     pub autostop: Option<Countdown>,
     /// The latest last.
-    pub failures: Vec<Setback>,
+    pub failures: Vec<RecentFailure>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -94,7 +94,7 @@ impl Cluster {
             () if seen.paused => Some("a `down` has paused it until the next `up`"),
             () => notes.trouble.as_deref().filter(|why| !(is_ready && HEAD_NOT_READY.contains(why))),
         };
-        let failures = notes.failures.iter().map(|failure| Setback {
+        let failures = notes.failures.iter().map(|failure| RecentFailure {
             seconds_ago: seen.now.saturating_sub(failure.time),
             node: clean(&failure.node),
             message: clean(&failure.message),
@@ -116,16 +116,16 @@ impl Cluster {
     }
 
     /// Ends a controller, and removes its files and its logins.
-    pub(super) async fn dismiss(&self, post: &Post, seen: &Sighting) -> Result<()> {
+    pub(super) async fn dismiss(&self, post: &ControllerChannel, seen: &ControllerProbe) -> Result<()> {
         let mut hosts = self.site.named_shells(&seen.armed.hosts);
-        hosts.extend(if let Post::Head(shell) = post { Some(shell.clone()) } else { None });
+        hosts.extend(if let ControllerChannel::Head(shell) = post { Some(shell.clone()) } else { None });
         let (key, marks) = (seen.key.as_deref(), [self.site.key_mark()]);
         tokio::join!(post.call("remove"), super::keys::revoke(hosts, key, &marks)).0.map(drop)
     }
 
     /// For a head that stays on after `down`.
     pub(in crate::cluster) async fn remove_controller_from(&self, head: &Shell) -> Result<()> {
-        let removed = Post::Head(head.clone()).call_with("remove", &["removing"]).await;
+        let removed = ControllerChannel::Head(head.clone()).call_with("remove", &["removing"]).await;
         // Named hosts are cleaned together, at the end.
         if self.site.powers.grants.ssh_hosts().is_empty() {
             super::keys::revoke(vec![head.clone()], None, &[self.site.key_mark()]).await;
@@ -166,12 +166,13 @@ impl Cluster {
         texts.into_iter().flatten().map(|output| shorten(output.stdout.trim(), 500)).find(|text| !text.is_empty())
     }
 
-    async fn post(&self) -> Result<Post> {
+    async fn post(&self) -> Result<ControllerChannel> {
         if self.autoscaler() != Autoscaler::Head {
             return Ok(self.here());
         }
-        let view = self.observe(&Look { head_only: true, skip_ray: true, ..Look::default() }).await?;
-        self.running_head(&view)?.shell(0).map(Post::Head).ok_or_else(|| self.not_running())
+        let view =
+            self.observe(&ObserveOptions { head_only: true, skip_ray: true, ..ObserveOptions::default() }).await?;
+        self.running_head(&view)?.shell(0).map(ControllerChannel::Head).ok_or_else(|| self.not_running())
     }
 
     async fn beat(&self) -> Result<Infallible> {
@@ -210,7 +211,7 @@ impl Cluster {
     pub async fn monitor(&self, last: usize, follow: bool, mut on_event: impl FnMut(Value)) -> Result<()> {
         self.require_controller("`monitor`")?;
         let post = self.post().await?;
-        let seen = Sighting::parse(post.call("show").await?.lines());
+        let seen = ControllerProbe::parse(post.call("show").await?.lines());
         if !seen.installed && seen.notes.ended.is_none() {
             let message = format!("cluster `{}` has no controller that can be seen from here", self.name());
             return Err(Error::new(ErrorKind::NotFound, message).hint("`raylift up` starts one"));

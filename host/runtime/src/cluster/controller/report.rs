@@ -5,20 +5,20 @@ use std::collections::BTreeMap;
 use raylift_core::plan::{MachineState, Plan, Presence};
 use raylift_core::scale::{Demand, Need, Obstacle};
 
-use super::{Failure, now};
+use super::{NodeFailure, now};
 use crate::cluster::memory::is_only_asked_for;
 use crate::cluster::observe::View;
-use crate::ray::autoscaler::Reading;
+use crate::ray::autoscaler::ResourceState;
 use crate::ray::proto;
 
 const FAILURES_SHOWN_FOR_S: u64 = 1800;
 
 pub(super) fn state(
     view: &View,
-    reading: &Reading,
+    reading: &ResourceState,
     demand: &Demand,
     plan: &Plan,
-    failures: &[Failure],
+    failures: &[NodeFailure],
 ) -> proto::AutoscalingState {
     let mut state = proto::AutoscalingState::default();
     let mut asked_for = BTreeMap::<&str, i32>::new();

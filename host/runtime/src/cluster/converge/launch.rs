@@ -3,16 +3,16 @@
 use raylift_core::plan::{Action, Awaiting, Goal, Line, Plan, Step, Work};
 
 use super::{Converge, key};
-use crate::cluster::controller::Arming;
-use crate::cluster::lock::Lock;
-use crate::cluster::observe::{Found, View};
+use crate::cluster::controller::ControllerInstaller;
+use crate::cluster::lock::ClusterLock;
+use crate::cluster::observe::{LocatedMachine, View};
 use crate::cluster::update::{Update, is_booting};
 use crate::event::{Event, Phase};
 use crate::launcher::lock;
 use crate::node::setup::Guard;
 use crate::{Error, ErrorKind, Result};
 
-fn steps_of(batch: &[(Step, Found)]) -> Vec<Step> {
+fn steps_of(batch: &[(Step, LocatedMachine)]) -> Vec<Step> {
     batch.iter().map(|(step, _)| step.clone()).collect()
 }
 
@@ -103,7 +103,7 @@ impl Converge {
     }
 
     /// Starts the steps that the provider takes as one batch.
-    fn batch(&mut self, action: Action, batch: Vec<(Step, Found)>, view: &View) {
+    fn batch(&mut self, action: Action, batch: Vec<(Step, LocatedMachine)>, view: &View) {
         let head = view.head().map(|(node, _)| &node.id);
         let loses_head = action != Action::Resume && batch.iter().any(|(step, _)| step.id.as_ref() == head);
         // There is nobody to tell when all of Ray goes.
@@ -117,7 +117,7 @@ impl Converge {
         });
         // The lease goes with the head, once the task has ended.
         if loses_head && self.leases() {
-            self.lock = Lock::None;
+            self.lock = ClusterLock::None;
         }
     }
 
@@ -158,7 +158,7 @@ impl Converge {
                 Action::Update(work) => self.update(step, work, view),
                 Action::Refresh => self.update(step, Work { files: true, ..Work::default() }, view),
                 Action::Control => {
-                    let arming = Arming::new(&run, view, &self.lock);
+                    let arming = ControllerInstaller::new(&run, view, &self.lock);
                     self.spawn(vec![step.clone()], async move { Ok(vec![arming.finish().await]) });
                 }
                 Action::Create => {

@@ -9,21 +9,21 @@ use serde_json::Value;
 
 use super::Converge;
 use crate::Result;
-use crate::cluster::controller::Arming;
-use crate::cluster::head::Place;
+use crate::cluster::controller::ControllerInstaller;
+use crate::cluster::head::AppliedLocation;
 use crate::cluster::observe::View;
-use crate::cluster::site::Site;
+use crate::cluster::site::Location;
 use crate::event::Phase;
 use crate::launcher::lock;
 use crate::node::RunEnv;
 use crate::node::processes::Stop;
 use crate::node::setup::Guard;
 use crate::plugin::machine::Prepared;
-use crate::spec::Spec;
+use crate::spec::ClusterSpec;
 
 impl Converge {
     /// A head may say where to look, but never how to log in.
-    fn site_of(&self, place: &Place) -> Option<Site> {
+    fn site_of(&self, place: &AppliedLocation) -> Option<Location> {
         let cluster = &self.run.cluster;
         let mut json = cluster.site.spec.config.json().clone();
         for key in ["provider", "available_node_types", "head_node_type"] {
@@ -33,8 +33,8 @@ impl Converge {
         let config = Config::try_from(json).ok().filter(|_| !names_secret)?;
         let prepared =
             cluster.site.spec.prepared.clone().map(|prepared| Prepared { node_types: Value::Null, ..prepared });
-        let spec = Spec { config, location: place.location.clone(), prepared, ..cluster.site.spec.clone() };
-        Site::new(&cluster.launcher, spec, Default::default(), false).ok()
+        let spec = ClusterSpec { config, location: place.location.clone(), prepared, ..cluster.site.spec.clone() };
+        Location::new(&cluster.launcher, spec, Default::default(), false).ok()
     }
 
     /// Takes in the places that the head knows and this computer does not. Says whether there were any.
@@ -60,12 +60,12 @@ impl Converge {
         self.elsewhere.len() > before
     }
 
-    fn former_places(&self) -> Vec<&Spec> {
+    fn former_places(&self) -> Vec<&ClusterSpec> {
         self.elsewhere.iter().filter(|site| !site.vacated).map(|site| &site.spec).collect()
     }
 
     /// `is_done` says that every node has this run's files.
-    async fn record_on_head(&self, view: &View, former: &[&Spec], is_done: bool) -> Result<()> {
+    async fn record_on_head(&self, view: &View, former: &[&ClusterSpec], is_done: bool) -> Result<()> {
         let (cluster, digest) = (&self.run.cluster, self.run.digest());
         let Some(shell) = view.head_shell() else { return Ok(()) };
         let previous = view.head_files.applied.clone().unwrap_or_default();
@@ -148,7 +148,8 @@ impl Converge {
         // At once, so that autostop covers a run that is killed. The last step tells of any failure.
         let comes_now = changes.iter().any(|step| step.action == Action::Control);
         if view.observed.controller_due.is_some() && !std::mem::replace(&mut self.told_controller, true) && !comes_now {
-            let (arming, mut armed) = (Arming::new(&run, view, &self.lock), run.arming.clone().lock_owned().await);
+            let (arming, mut armed) =
+                (ControllerInstaller::new(&run, view, &self.lock), run.arming.clone().lock_owned().await);
             self.tasks.spawn(async move {
                 *armed = arming.arm().await.inspect_err(|error| tracing::debug!("{error}")).is_ok();
                 Vec::new()

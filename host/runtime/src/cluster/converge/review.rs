@@ -8,7 +8,7 @@ use raylift_core::text::count;
 use tokio::time::Instant;
 
 use super::{Converge, key};
-use crate::cluster::board::Meeting;
+use crate::cluster::board::JoinInfo;
 use crate::cluster::head::running_ports;
 use crate::cluster::lifecycle::MAY_BE_RUNNING;
 use crate::cluster::memory::is_only_asked_for;
@@ -107,7 +107,7 @@ impl Converge {
         self.board.send_modify(|board| {
             board.head_shell = view.head_shell().filter(|_| set_up);
             board.meeting =
-                ip.clone().zip(port).filter(|_| started && running).map(|(ip, port)| Meeting { ip, port, token });
+                ip.clone().zip(port).filter(|_| started && running).map(|(ip, port)| JoinInfo { ip, port, token });
             board.head_ip = ip;
         });
     }

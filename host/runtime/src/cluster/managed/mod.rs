@@ -16,7 +16,7 @@ use super::approval::conflict;
 use super::{Cluster, Status};
 use crate::Result;
 use crate::event::{Event, Proposal};
-use crate::plugin::managed::{Motive, Observation};
+use crate::plugin::managed::{Observation, ObservePurpose};
 
 impl Observation {
     pub(super) fn is_running(&self) -> bool {
@@ -30,7 +30,7 @@ impl Observation {
 
 impl Cluster {
     pub(super) async fn look(&self) -> Result<Observation> {
-        self.site.provider.observe(Motive::Status, false).await
+        self.site.provider.observe(ObservePurpose::Status, false).await
     }
 
     /// This cluster in each other place that the local record knows.

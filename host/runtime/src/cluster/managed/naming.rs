@@ -4,7 +4,7 @@ use std::path::Path;
 
 use raylift_core::text::quoted;
 
-use crate::cluster::{Cluster, Open, Purpose, Source};
+use crate::cluster::{Cluster, ClusterSource, OpenOptions, Purpose};
 use crate::{Error, ErrorKind, Launcher, Result, files};
 
 /// Past this many, a name is random.
@@ -14,12 +14,12 @@ impl Launcher {
     /// Opens the cluster that this computer has launched from the file, or else one with a free name.
     pub(in crate::cluster) async fn open_nameless(
         &self,
-        source: &Source,
-        open: &Open,
+        source: &ClusterSource,
+        open: &OpenOptions,
         working_dir: &Path,
         file: Option<&Path>,
     ) -> Result<Cluster> {
-        let open_as = async |name: &str, mut open: Open| {
+        let open_as = async |name: &str, mut open: OpenOptions| {
             open.overrides.cluster_name = Some(name.to_owned());
             self.open_file(source, &open, working_dir).await
         };
@@ -47,7 +47,7 @@ impl Launcher {
         // A list may leave out a cluster that still holds its name, such as an archived one.
         let random = std::iter::repeat_with(|| format!("cluster-{}", files::random_hex::<3>())).take(3);
         for name in numbered.into_iter().chain(random) {
-            let quietly = Open { quiet: true, ..open.clone() };
+            let quietly = OpenOptions { quiet: true, ..open.clone() };
             let cluster = if name == first.name().as_str() { first.clone() } else { open_as(&name, quietly).await? };
             if !cluster.look().await?.exists() {
                 self.note(format!("the file has no `cluster_name`, so the cluster is named `{name}`"));

@@ -7,10 +7,10 @@ use raylift_core::text::count;
 use tokio::time::{Instant, sleep};
 
 use crate::backoff::Backoff;
-use crate::cluster::wait::Vigil;
+use crate::cluster::wait::Poller;
 use crate::cluster::{Cluster, NodeStatus, Status, WaitOptions};
-use crate::plugin::managed::{Motive, Observation, UrlRoute};
-use crate::ray::dashboard::{Dashboard, Listed};
+use crate::plugin::managed::{Observation, ObservePurpose, UrlRoute};
+use crate::ray::dashboard::{Dashboard, DashboardNode};
 use crate::ray::jobs::Jobs;
 use crate::{Error, ErrorKind, Result, files};
 
@@ -31,7 +31,7 @@ impl Cluster {
 
     /// The first way to the dashboard that answers, and the nodes that Ray lists. Of the errors, one
     /// that may pass counts most.
-    async fn find_dashboard(&self, seen: &Observation) -> Result<(Dashboard, Vec<Listed>)> {
+    async fn find_dashboard(&self, seen: &Observation) -> Result<(Dashboard, Vec<DashboardNode>)> {
         let mut failure =
             Error::new(ErrorKind::NotFound, format!("`{}` gives no way to Ray's dashboard", self.provider()));
         for (index, route) in seen.dashboards.iter().enumerate() {
@@ -98,7 +98,7 @@ impl Cluster {
     }
 
     /// None where Ray is not to be asked.
-    async fn ask_nodes(&self, seen: &Observation) -> Option<Result<Vec<Listed>>> {
+    async fn ask_nodes(&self, seen: &Observation) -> Option<Result<Vec<DashboardNode>>> {
         let asked = self.config().raylift.wait_for_ray && seen.is_running();
         if asked { Some(self.find_dashboard(seen).await.map(|(_, nodes)| nodes)) } else { None }
     }
@@ -107,7 +107,7 @@ impl Cluster {
         self.describe(seen, self.ask_nodes(seen).await)
     }
 
-    pub(super) fn describe(&self, seen: &Observation, ray: Option<Result<Vec<Listed>>>) -> Status {
+    pub(super) fn describe(&self, seen: &Observation, ray: Option<Result<Vec<DashboardNode>>>) -> Status {
         let mut status = self.bare_status(seen.state, seen.reason.clone());
         let mut alive = match ray {
             Some(Err(error)) => {
@@ -124,7 +124,7 @@ impl Cluster {
         let kind = |head| if head { "head" } else { "worker" };
         for node in &seen.nodes {
             // A platform may know its head by another address than Ray does.
-            let is_it = |listed: &Listed| {
+            let is_it = |listed: &DashboardNode| {
                 listed.is_head_node == node.head && (node.head || node.ip.as_ref() == Some(&listed.node_ip))
             };
             let found = alive.as_mut().map(|alive| alive.iter().position(is_it).map(|at| alive.remove(at)));
@@ -160,7 +160,7 @@ impl Cluster {
     }
 
     pub(in crate::cluster) async fn until_ready(&self, mut seen: Observation, options: WaitOptions) -> Result<Status> {
-        let mut vigil = Vigil::new(self, options.timeout);
+        let mut vigil = Poller::new(self, options.timeout);
         loop {
             self.check_on_its_way(seen.state, seen.reason.as_deref())?;
             if seen.state != ClusterState::Ready {
@@ -202,7 +202,7 @@ impl Cluster {
 
     pub(in crate::cluster) async fn managed_client_env(&self) -> Result<Vec<(String, String)>> {
         let site = self.locate().await?.0.site;
-        let seen = site.provider.observe(Motive::Client, false).await?;
+        let seen = site.provider.observe(ObservePurpose::Client, false).await?;
         self.require_running(&seen)?;
         let missing =
             || Error::new(ErrorKind::NotFound, format!("`{}` gives no address for a Ray client", self.provider()));

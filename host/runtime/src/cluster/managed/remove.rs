@@ -5,7 +5,7 @@ use raylift_core::plan::{ClusterState, Line};
 use super::up::UNIT;
 use crate::cluster::lifecycle::MAY_BE_RUNNING;
 use crate::cluster::question::{Question, ask};
-use crate::cluster::wait::Vigil;
+use crate::cluster::wait::Poller;
 use crate::cluster::{Cluster, DownOptions, Removal};
 use crate::event::Event;
 use crate::plugin::managed::Observation;
@@ -37,7 +37,7 @@ impl Cluster {
     }
 
     pub(in crate::cluster) async fn until_state(&self, wanted: ClusterState) -> Result<()> {
-        let mut vigil = Vigil::new(self, Some(self.config().raylift.boot_timeout()));
+        let mut vigil = Poller::new(self, Some(self.config().raylift.boot_timeout()));
         loop {
             let seen = self.site.provider.observe_again().await?;
             // A stopped one may still have nodes on their way out.

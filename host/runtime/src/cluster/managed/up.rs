@@ -10,8 +10,8 @@ use crate::cluster::create::uuid;
 use crate::cluster::question::{Question, ask};
 use crate::cluster::{Cluster, Purpose, Status, Summary, UpOptions, WaitOptions};
 use crate::event::{Event, Proposal};
-use crate::plugin::managed::{Change, Effect, Motive, Observation};
-use crate::spec::Spec;
+use crate::plugin::managed::{Change, Effect, Observation, ObservePurpose};
+use crate::spec::ClusterSpec;
 use crate::{Error, ErrorKind, Result};
 
 /// What the log of intent calls the one thing that is made.
@@ -64,7 +64,7 @@ impl Cluster {
         let wait = async {
             let seen = match seen {
                 Some(seen) => seen,
-                None => self.site.provider.observe(Motive::Status, true).await?,
+                None => self.site.provider.observe(ObservePurpose::Status, true).await?,
             };
             if options.no_wait {
                 return Ok(self.describe(&seen, None));
@@ -141,7 +141,7 @@ impl Attempt<'_> {
         let _lock = self.cluster.lock_unless(self.options.dry_run).await?;
         let (mut retries, mut is_prepared_again) = (Retries::new(MAX_RETRIES), false);
         loop {
-            let seen = self.cluster.site.provider.observe(Motive::Plan, true).await;
+            let seen = self.cluster.site.provider.observe(ObservePurpose::Plan, true).await;
             // `observe` has had its own retries.
             let (was_seen, outcome) = (seen.is_ok(), async { self.round(seen?).await }.await);
             match outcome {
@@ -204,7 +204,7 @@ impl Attempt<'_> {
     fn record_as_applied(&self) -> Result<()> {
         let is_whole = self.cluster.is_hosted() && self.options.restart != Restart::Never;
         if is_whole {
-            self.cluster.launcher.store.save(&Spec { was: None, ..self.cluster.site.spec.clone() }, &[])
+            self.cluster.launcher.store.save(&ClusterSpec { was: None, ..self.cluster.site.spec.clone() }, &[])
         } else {
             Ok(())
         }

@@ -10,7 +10,7 @@ use raylift_core::text::count;
 use raylift_core::transfer::{Content, Contents, Download, DownloadInput, SkipReason, UploadRecord, is_inside};
 use serde::Serialize;
 
-use super::node_files::{Look, NodeFiles};
+use super::node_files::{InspectOptions, NodeFiles};
 use super::rsync::{Rsync, contents_of, filter_flags};
 use super::{Transfer, history, join, plain, relative_to};
 use crate::node::mounts::content_of;
@@ -96,10 +96,10 @@ impl NodeFiles<'_> {
     /// The node's side of the comparison. A file is read only where there is a version to compare it with.
     async fn read(&self, listed: Vec<(PathBuf, bool)>, local: &Path, record: &UploadRecord) -> Result<Contents> {
         let look = |path: &Path| match join(local, path).symlink_metadata() {
-            Ok(_) if path.iter().any(|part| part == ".git") => Some(Look::Read),
-            Ok(found) if found.len() > READ_UP_TO_BYTES => Some(Look::ReadUnless(found.len(), found.mtime())),
-            Ok(_) => Some(Look::Read),
-            Err(_) => record.entries.contains_key(path).then_some(Look::Read),
+            Ok(_) if path.iter().any(|part| part == ".git") => Some(InspectOptions::Read),
+            Ok(found) if found.len() > READ_UP_TO_BYTES => Some(InspectOptions::ReadUnless(found.len(), found.mtime())),
+            Ok(_) => Some(InspectOptions::Read),
+            Err(_) => record.entries.contains_key(path).then_some(InspectOptions::Read),
         };
         let files = listed.iter().filter(|(_, is_directory)| !is_directory);
         let requests: Vec<_> = files.filter_map(|(path, _)| Some((path.as_path(), look(path)?))).collect();

@@ -26,17 +26,17 @@ pub(super) struct NodeFiles<'a> {
 
 /// How closely to look at a path.
 #[derive(Clone, Copy)]
-pub(super) enum Look {
+pub(super) enum InspectOptions {
     Exists,
     Read,
     /// Read all that is below it.
     Tree,
-    /// Read it unless it has this size and modification time, in which case it is in [`Inspection::unchanged`].
+    /// Read it unless it has this size and modification time, in which case it is in [`NodeInspection::unchanged`].
     ReadUnless(u64, i64),
 }
 
 #[derive(Default)]
-pub(super) struct Inspection {
+pub(super) struct NodeInspection {
     pub(super) contents: Contents,
     pub(super) unchanged: Vec<PathBuf>,
 }
@@ -128,14 +128,17 @@ impl NodeFiles<'_> {
         self.transfer.call(self.place, &self.directory, args, input).await
     }
 
-    pub(super) async fn inspect(&self, requests: impl IntoIterator<Item = (&Path, Look)>) -> Result<Inspection> {
-        let (mut input, mut found) = (Vec::new(), Inspection::default());
+    pub(super) async fn inspect(
+        &self,
+        requests: impl IntoIterator<Item = (&Path, InspectOptions)>,
+    ) -> Result<NodeInspection> {
+        let (mut input, mut found) = (Vec::new(), NodeInspection::default());
         for (path, look) in requests {
             let word = match look {
-                Look::Exists => "exists".to_owned(),
-                Look::Read => "read".to_owned(),
-                Look::Tree => "tree".to_owned(),
-                Look::ReadUnless(size, time) => format!("{size} {time}"),
+                InspectOptions::Exists => "exists".to_owned(),
+                InspectOptions::Read => "read".to_owned(),
+                InspectOptions::Tree => "tree".to_owned(),
+                InspectOptions::ReadUnless(size, time) => format!("{size} {time}"),
             };
             self.push(&mut input, &word, path);
         }

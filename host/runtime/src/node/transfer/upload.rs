@@ -9,7 +9,7 @@ use raylift_core::transfer::{
     Content, Contents, FileAction, FileChange, TRASH_DAYS, Upload, UploadInput, UploadRecord,
 };
 
-use super::node_files::{Look, NodeFiles};
+use super::node_files::{InspectOptions, NodeFiles};
 use super::rsync::{Rsync, contents_of, filter_flags};
 use super::{Transfer, join};
 use crate::node::mounts::Mount;
@@ -75,8 +75,10 @@ impl<'a> Transfer<'a> {
         let reads_all = mount.bytes() <= READ_ALL_UP_TO_BYTES;
         let requests: Vec<_> = self.with_input(mount, &files.record, options, |input| {
             let paths = input.paths_to_inspect().into_iter();
-            let paths = paths.map(|(path, read)| (path, if read || reads_all { Look::Read } else { Look::Exists }));
-            let repositories = input.repositories_to_inspect().into_iter().map(|root| (root, Look::Tree));
+            let paths = paths.map(|(path, read)| {
+                (path, if read || reads_all { InspectOptions::Read } else { InspectOptions::Exists })
+            });
+            let repositories = input.repositories_to_inspect().into_iter().map(|root| (root, InspectOptions::Tree));
             paths.chain(repositories).map(|(path, look)| (path.to_owned(), look)).collect()
         });
         let node = files.inspect(requests.iter().map(|(path, look)| (path.as_path(), *look))).await?.contents;

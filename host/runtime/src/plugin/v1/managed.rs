@@ -13,9 +13,9 @@ pub(in crate::plugin) use super::bindings::exports::raylift::provider::managed::
     Change as RawChange, Observation as RawObservation,
 };
 use super::replies::Reader;
-use super::{Call, Guest, types};
-use crate::plugin::machine::Progress;
-use crate::plugin::managed::{Change, Effect, Imported, ManagedNode, Motive, Observation, UrlRoute};
+use super::{Guest, PluginCall, types};
+use crate::plugin::machine::CallProgress;
+use crate::plugin::managed::{Change, Effect, Imported, ManagedNode, Observation, ObservePurpose, UrlRoute};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_DETAILS: usize = 50;
@@ -31,11 +31,11 @@ impl Guest {
         Self { powers: None, ..self.clone() }
     }
 
-    pub(crate) async fn observe(&self, motive: Motive) -> Result<Observation> {
+    pub(crate) async fn observe(&self, motive: ObservePurpose) -> Result<Observation> {
         let purpose = match motive {
-            Motive::Status => wit::Purpose::Status,
-            Motive::Plan => wit::Purpose::Plan,
-            Motive::Client => wit::Purpose::Client,
+            ObservePurpose::Status => wit::Purpose::Status,
+            ObservePurpose::Plan => wit::Purpose::Plan,
+            ObservePurpose::Client => wit::Purpose::Client,
         };
         let managed = self.managed()?;
         let reply = call!(self, "observe", managed, call_observe(&self.cluster, purpose));
@@ -64,7 +64,7 @@ impl Guest {
         tags: &Tags,
         key: &str,
         resume: Option<String>,
-    ) -> Result<Progress<()>> {
+    ) -> Result<CallProgress<()>> {
         let changes: Vec<_> = changes.iter().map(|change| change.raw.clone()).collect();
         let (tags, managed) = (tags.clone().into_iter().collect(), self.managed()?);
         let reply =
@@ -72,7 +72,7 @@ impl Guest {
         self.reader().progress(reply)
     }
 
-    pub(crate) async fn delete(&self, resume: Option<String>) -> Result<Progress<()>> {
+    pub(crate) async fn delete(&self, resume: Option<String>) -> Result<CallProgress<()>> {
         let managed = self.managed()?;
         let reply = call!(self, "delete", managed, call_delete(&self.cluster, resume.as_ref()));
         self.reader().progress(reply)

@@ -11,20 +11,20 @@ use raylift_core::text::shorten;
 use serde_json::Value;
 
 use super::{discovery, machines, provider, types};
-use crate::capability::Powers;
-use crate::plugin::machine::{Access, Discovered, Host, Machine, Normalized, Prepared, Progress, Route};
+use crate::capability::Capabilities;
+use crate::plugin::machine::{Access, CallProgress, Discovered, Host, Machine, Normalized, Prepared, Route};
 use crate::plugin::{Plugin, fault, label};
 use crate::{Error, ErrorKind, Launcher, Result, process, ssh};
 
 const MAX_MESSAGE_CHARACTERS: usize = 4000;
 const MAX_DIAGNOSTICS: usize = 500;
 
-type Reply<T> = Result<T, types::Error>;
+type PluginReply<T> = Result<T, types::Error>;
 
 pub(super) struct Reader<'a> {
     pub(super) launcher: &'a Launcher,
     pub(super) plugin: &'a Plugin,
-    pub(super) powers: Option<&'a Powers>,
+    pub(super) powers: Option<&'a Capabilities>,
 }
 
 impl From<types::MachineState> for MachineState {
@@ -97,23 +97,28 @@ impl Reader<'_> {
         read
     }
 
-    pub(super) fn ok<T>(&self, reply: Reply<T>) -> Result<T> {
+    pub(super) fn ok<T>(&self, reply: PluginReply<T>) -> Result<T> {
         reply.map_err(|error| self.error(error).context(label(&self.plugin.manifest)))
     }
 
-    fn pending<T>(&self, pending: types::Pending) -> Progress<T> {
+    fn pending<T>(&self, pending: types::Pending) -> CallProgress<T> {
         let wait = Duration::from_millis(pending.wait_ms.clamp(10, 60_000).into());
-        Progress::Pending { message: self.text(&pending.message), wait, state: pending.state, queued: pending.queued }
+        CallProgress::Pending {
+            message: self.text(&pending.message),
+            wait,
+            state: pending.state,
+            queued: pending.queued,
+        }
     }
 
-    pub(super) fn progress(&self, reply: Reply<types::Progress>) -> Result<Progress<()>> {
+    pub(super) fn progress(&self, reply: PluginReply<types::Progress>) -> Result<CallProgress<()>> {
         Ok(match self.ok(reply)? {
-            types::Progress::Done => Progress::Done(()),
+            types::Progress::Done => CallProgress::Done(()),
             types::Progress::Pending(pending) => self.pending(pending),
         })
     }
 
-    pub(super) fn normalized(&self, reply: Reply<provider::Normalized>) -> Result<Normalized> {
+    pub(super) fn normalized(&self, reply: PluginReply<provider::Normalized>) -> Result<Normalized> {
         let reply = self.ok(reply)?;
         let diagnostic = |found: provider::Diagnostic| {
             let (path, message) = (self.text(&found.path), self.text(&found.message));
@@ -132,10 +137,10 @@ impl Reader<'_> {
         })
     }
 
-    pub(super) fn prepared(&self, reply: Reply<provider::PrepareProgress>) -> Result<Progress<Prepared>> {
+    pub(super) fn prepared(&self, reply: PluginReply<provider::PrepareProgress>) -> Result<CallProgress<Prepared>> {
         Ok(match self.ok(reply)? {
             provider::PrepareProgress::Pending(pending) => self.pending(pending),
-            provider::PrepareProgress::Done(prepared) => Progress::Done(Prepared {
+            provider::PrepareProgress::Done(prepared) => CallProgress::Done(Prepared {
                 node_types: self.json(&prepared.node_types)?,
                 head_node_config: self.json(&prepared.head_node_config)?,
                 data: self.json(&prepared.data)?,
@@ -151,21 +156,21 @@ impl Reader<'_> {
 
     pub(super) fn created(
         &self,
-        reply: Reply<machines::CreateProgress>,
+        reply: PluginReply<machines::CreateProgress>,
         units: usize,
-    ) -> Result<Progress<Vec<Result<String>>>> {
+    ) -> Result<CallProgress<Vec<Result<String>>>> {
         match self.ok(reply)? {
             machines::CreateProgress::Pending(pending) => Ok(self.pending(pending)),
             machines::CreateProgress::Done(results) if results.len() != units => {
                 Err(self.invalid("number of results", &results.len().to_string()))
             }
             machines::CreateProgress::Done(results) => {
-                Ok(Progress::Done(results.into_iter().map(|id| self.exact("id", self.ok(id)?)).collect()))
+                Ok(CallProgress::Done(results.into_iter().map(|id| self.exact("id", self.ok(id)?)).collect()))
             }
         }
     }
 
-    pub(super) fn discovered(&self, reply: Reply<discovery::Page>) -> Result<(Vec<Discovered>, Option<String>)> {
+    pub(super) fn discovered(&self, reply: PluginReply<discovery::Page>) -> Result<(Vec<Discovered>, Option<String>)> {
         let page = self.ok(reply)?;
         let read = |found: discovery::Found| {
             Ok(Discovered {
@@ -180,7 +185,7 @@ impl Reader<'_> {
         Ok((page.clusters.into_iter().map(read).collect::<Result<_>>()?, page.next))
     }
 
-    pub(super) fn machines(&self, reply: Reply<Vec<machines::Machine>>) -> Result<Vec<Machine>> {
+    pub(super) fn machines(&self, reply: PluginReply<Vec<machines::Machine>>) -> Result<Vec<Machine>> {
         self.ok(reply)?.into_iter().map(|machine| self.machine(machine)).collect()
     }
 
