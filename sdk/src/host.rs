@@ -1,8 +1,9 @@
 //! Everything outside the sandbox, behind one trait.
 
-use crate::http::{Request, Response};
 use crate::wit::raylift::provider as imports;
-use crate::{Credential, Error, ErrorKind, Level, Result, process, ssh};
+use crate::wit::raylift::provider::http::{Request, Response};
+use crate::wit::raylift::provider::process;
+use crate::{Credential, Error, ErrorKind, Level, Result, ssh};
 
 /// The host's capabilities. `wit/capabilities.wit` has the contract of each.
 pub trait Host {

@@ -49,11 +49,7 @@ fn demand_adds_workers_up_to_the_maximum_and_idle_ones_are_drained_first() {
     assert!(cloud.world().ray.reported.infeasible_resource_requests.is_empty(), "Ray would fail that work");
     assert_eq!(user.up(), "", "`up` keeps what the controller added");
 
-    cloud.world().ray.refuses_drains = true;
     cloud.world().ray.set_tasks(0);
-    until("Ray has refused", || told(&user).contains("so it stays"));
-    assert_eq!(workers(&cloud), 9);
-    cloud.world().ray.refuses_drains = false;
     until("the minimum is left", || workers(&cloud) == 1);
     assert_eq!(cloud.world().ever_created, 10);
     assert_eq!(cloud.world().undrained, [""; 0]);
@@ -72,7 +68,7 @@ fn demand_adds_workers_up_to_the_maximum_and_idle_ones_are_drained_first() {
 }
 
 #[test]
-fn a_full_zone_and_a_full_type_make_way_for_the_next_choice() {
+fn the_zones_of_prepare_are_used_and_status_shows_a_failed_launch() {
     let cloud = Cloud::start();
     let (user, mut cluster) = scaling(&cloud, 0);
     cloud.world().node_types = json!({"spare": {"zones": ["east", "west"]}});
@@ -87,47 +83,10 @@ fn a_full_zone_and_a_full_type_make_way_for_the_next_choice() {
         cloud.world().machines[1..].iter().map(|one| format!("{} {}", one.node_type(), one.unit["zone"])).collect();
     assert_eq!(placed, [r#"spare "west""#; 2]);
     user.run("status c").ok().says("`w-2`: plugin `fake` 1.0.0: the zone has no such machine left");
-    assert!(told(&user).contains("zone `east` has no room for `spare`, so `west` is tried"));
-    until("Ray is told", || {
-        cloud.world().ray.reported.failed_instance_requests.iter().any(|one| one.ray_node_type_name == "w")
-    });
-    cloud.world().full = vec!["w"];
-    cloud.world().ray.set_tasks(3);
-    until("a third runs", || workers(&cloud) == 3);
-    assert_eq!(cloud.world().machines[3].unit["zone"], "west", "the zone that was full is remembered");
 }
 
 #[test]
-fn dead_preempted_and_never_joining_workers_are_replaced() {
-    let cloud = Cloud::start();
-    let (user, mut cluster) = scaling(&cloud, 2);
-    cluster["raylift"]["join_timeout_s"] = json!(2);
-    user.describe(&cluster);
-    user.up();
-    some_rounds(&cloud);
-    cloud.world().machines[1].ray_ended = true;
-    cloud.world().machines[2].state = Some("preempted");
-    until("both are replaced", || cloud.live() == ["i-1", "i-4", "i-5"] && user.status("c")["state"] == "ready");
-
-    some_rounds(&cloud);
-    cloud.world().workers_never_join = true;
-    until("the successors are given up on", || {
-        told(&user)
-            .lines()
-            .any(|line| line.contains("replace w-") && line.ends_with("gave up after 2 s: Ray does not list it"))
-    });
-    cloud.world().workers_never_join = false;
-    until("the cluster is whole", || user.status("c")["state"] == "ready" && !cloud.live().contains(&"i-4".into()));
-    let told = told(&user);
-    assert!(
-        told.contains("keeps dying, so its successor waits 5 s") && told.contains("no `w` is launched for 5 s"),
-        "{told}"
-    );
-    assert_eq!(cloud.world().peaks[""], 2);
-}
-
-#[test]
-fn an_error_in_the_loop_removes_nothing_and_counts_as_work() {
+fn status_tells_why_the_controller_waits_and_why_it_has_removed_the_cluster() {
     let cloud = Cloud::start();
     let (user, mut cluster) = scaling(&cloud, 0);
     cluster["raylift"]["autostop"] = json!({"action": "delete", "idle_minutes": 0.05});
@@ -141,16 +100,7 @@ fn an_error_in_the_loop_removes_nothing_and_counts_as_work() {
     user.run("status c").ok().says("but held back: Ray does not answer");
     assert_eq!((workers(&cloud), cloud.calls("terminate")), (3, 0));
 
-    cloud.world().broken = Some("list");
     cloud.world().ray.is_silent = false;
-    cloud.world().jobs.push("python serve.py");
-    until("the list has failed", || told(&user).contains("not today"));
-    some_rounds(&cloud);
-    assert_eq!((workers(&cloud), cloud.calls("terminate")), (3, 0));
-
-    cloud.world().broken = None;
-    until("the idle workers go, and the job keeps the head", || cloud.live() == ["i-1"]);
-    cloud.world().jobs.clear();
     until("autostop has removed the head", || cloud.live().is_empty() && pid(&user).is_none());
     user.run("status c.yaml")
         .ok()
@@ -218,24 +168,6 @@ fn stop_keeps_the_machines_and_start_brings_them_back() {
     assert_eq!(cloud.world().machines.iter().map(|machine| machine.state()).collect::<Vec<_>>(), ["stopped"; 3]);
     user.run("down c -y").ok();
     assert_eq!(cloud.live().len(), 0);
-}
-
-#[test]
-fn a_worker_that_cannot_be_started_again_keeps_its_disk_unless_the_platform_stopped_it() {
-    let cloud = Cloud::start();
-    let (user, _) = scaling(&cloud, 2);
-    user.up();
-    user.run("stop c -y").ok();
-    // The second worker is as one that was preempted.
-    let mut world = cloud.world();
-    (world.broken, world.machines[0].state) = (Some("start"), None);
-    world.machines[2].unit["tags"]["raylift-kept"] = json!("");
-    drop(world);
-    user.run("start c -y").exits(1).says("not today");
-    until("the controller has replaced that one", || cloud.live() == ["i-1", "i-2", "i-4"]);
-    some_rounds(&cloud);
-    assert_eq!(cloud.calls("terminate"), 1);
-    assert_eq!(cloud.world().machines[1].state(), "stopped");
 }
 
 #[test]

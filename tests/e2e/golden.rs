@@ -40,13 +40,26 @@ fn remove_prose(value: &mut Value) {
     }
 }
 
+/// Schemas may gain optional fields, and the document may gain routes and schemas. Nothing else may differ.
+fn assert_only_adds(old: &Value, new: &Value, path: &str) {
+    let (Some(old_keys), Some(new_keys)) = (old.as_object(), new.as_object()) else {
+        return assert_eq!(old, new, "at {path}");
+    };
+    let may_grow = ["/properties", "/paths", "/components/schemas"].iter().any(|ending| path.ends_with(ending));
+    assert!(may_grow || old_keys.len() == new_keys.len(), "at {path}, {old} has become {new}");
+    old_keys.iter().for_each(|(key, value)| assert_only_adds(value, &new[key], &format!("{path}/{key}")));
+}
+
 #[test]
 fn the_openapi_document_keeps_its_routes_and_schemas() {
     let mut document = user().run("serve --openapi").ok().json();
     document["info"]["version"].take();
     remove_prose(&mut document);
     document.sort_all_objects();
-    assert_golden("openapi.json", &document);
+    if std::env::var_os("RAYLIFT_TEST_REWRITE").is_some() {
+        assert_golden("openapi.json", &document);
+    }
+    assert_only_adds(&serde_json::from_str(&source("tests/golden/openapi.json")).unwrap(), &document, "");
 }
 
 #[test]

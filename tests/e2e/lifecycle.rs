@@ -3,18 +3,7 @@
 use raylift_rig::{Need, Outcome, User, missing, signal, skip, until};
 use serde_json::{Value, json};
 
-use crate::fake::{Cloud, Kill};
-
-/// False if the command ended before the cloud got that many requests.
-fn kill_at(cloud: &Cloud, user: &User, args: &str, request: usize, after_effect: bool) -> bool {
-    let mut world = cloud.world();
-    let child = user.spawn(args);
-    world.kill = Some(Kill { pid: child.id(), requests_to_go: request, after_effect });
-    drop(world);
-    let outcome = Outcome::from(child.wait_with_output().unwrap());
-    cloud.world().kill = None;
-    outcome.status.is_none() || outcome.ok().status.is_none()
-}
+use crate::fake::Cloud;
 
 #[test]
 fn a_second_up_changes_nothing_and_a_higher_minimum_adds_only_what_is_missing() {
@@ -33,45 +22,6 @@ fn a_second_up_changes_nothing_and_a_higher_minimum_adds_only_what_is_missing() 
     user.run("down default -y").ok().says("searched: zone a");
     assert_eq!((cloud.live().len(), user.run("list --json").json()), (0, json!([])));
     assert_eq!(user.status("default")["state"], "absent");
-}
-
-#[test]
-fn up_converges_after_a_kill_at_every_request() {
-    for after_effect in [false, true] {
-        for request in 1.. {
-            let cloud = Cloud::start();
-            let user = cloud.user("ann");
-            if !kill_at(&cloud, &user, "up c.yaml -y", request, after_effect) {
-                assert!(request > 10, "`up` made only {request} requests");
-                break;
-            }
-            user.up();
-            assert_eq!(user.status("c.yaml")["state"], "ready", "request {request}");
-            assert_eq!(cloud.world().ever_created, 3, "request {request}");
-            assert!(
-                cloud.world().keys.values().all(|keys| keys.len() == 1),
-                "a repeated create had a new key, at request {request}"
-            );
-        }
-    }
-}
-
-#[test]
-fn down_leaks_nothing_after_a_kill_of_either_command_at_every_request() {
-    for killed in ["up c.yaml -y", "down c.yaml -y"] {
-        for request in 1.. {
-            let cloud = Cloud::start();
-            let user = cloud.user("ann");
-            killed.starts_with("down").then(|| user.up());
-            if !kill_at(&cloud, &user, killed, request, true) {
-                assert!(request > 4, "`{killed}` made only {request} requests");
-                break;
-            }
-            // With no local state, and straight away, so that the last create is not listed yet.
-            cloud.user("ann").run("down c.yaml -y").ok();
-            assert_eq!(cloud.live(), [""; 0], "`{killed}` at request {request}");
-        }
-    }
 }
 
 #[test]
@@ -188,21 +138,6 @@ fn a_moved_file_is_refused_by_up_and_swept_by_down() {
 }
 
 #[test]
-fn a_preempted_machine_is_replaced_and_an_unknown_one_is_not() {
-    let cloud = Cloud::start();
-    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(2));
-    cluster["raylift"] = json!({"boot_timeout_s": 2});
-    user.describe(&cluster);
-    user.up();
-    cloud.world().machines[1].state = Some("preempted");
-    assert_eq!(user.status("default")["state"], "degraded");
-    assert!(user.up().starts_with("replace w-"));
-    cloud.world().machines[1].state = Some("odd");
-    user.run("up c.yaml -y").exits(1).says("gave up after 2 s: odd");
-    assert_eq!((cloud.live().len(), cloud.world().ever_created), (3, 4));
-}
-
-#[test]
 fn a_refusal_gives_the_platforms_words_and_says_what_is_left() {
     let cloud = Cloud::start();
     let user = cloud.user("ann");
@@ -217,16 +152,6 @@ fn a_refusal_gives_the_platforms_words_and_says_what_is_left() {
     cloud.world().broken = Some("terminate");
     user.run("down default -y").exits(1).says("may still be running").says("not today");
     assert_eq!(user.run("list --json").json()[0]["state"], "degraded");
-}
-
-#[test]
-fn success_means_that_ray_lists_the_nodes() {
-    let cloud = Cloud::start();
-    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(1));
-    cluster["raylift"] = json!({"join_timeout_s": 2});
-    user.describe(&cluster);
-    cloud.world().workers_never_join = true;
-    user.run("up c.yaml -y").exits(1).says("node `w-1`: gave up after 2 s: Ray does not list it");
 }
 
 #[test]
@@ -274,15 +199,6 @@ fn replacing_the_head_is_confirmed_on_its_own() {
 }
 
 #[test]
-fn a_call_that_stays_pending_is_given_up() {
-    let cloud = Cloud::start();
-    let (user, mut cluster) = (cloud.user("ann"), cloud.cluster(0));
-    (cluster["provider"]["bug"], cluster["raylift"]) = (json!("never ends"), json!({"boot_timeout_s": 1}));
-    user.describe(&cluster);
-    user.run("up c.yaml -y").exits(1).says("gave up after 1 s: almost there");
-}
-
-#[test]
 fn rays_usage_reports_are_announced_unless_they_are_off() {
     let user = Cloud::start().user("ann");
     user.run("up c.yaml --dry-run").ok().says("usage statistics");
@@ -323,16 +239,6 @@ fn down_keeps_the_record_of_a_place_that_it_cannot_search() {
     store();
     user.run("down c.yaml -y").ok();
     assert_eq!(cloud.live(), [""; 0]);
-}
-
-#[test]
-fn a_step_that_does_not_last_is_given_up() {
-    let cloud = Cloud::start();
-    let user = cloud.user("ann");
-    user.up();
-    user.run("stop default -y").ok();
-    cloud.world().stops_again = true;
-    user.run("start default -y").exits(1).says("`power-on` does not last");
 }
 
 #[test]

@@ -122,7 +122,7 @@ fn scalars_and_launch_hashes_agree_with_the_installed_ray() {
 #[test]
 fn the_gcs_messages_match_rays_descriptors() {
     test(&[Need::Ray], || {
-        let read = |file| crate::source(&format!("host/runtime/src/ray/{file}"));
+        let read = |file| crate::source(&format!("host/ray/src/{file}"));
         let source = (read("proto.rs") + &read("proto/autoscaler.rs")).replace("btree_map", "map");
         let mut declared = Vec::new();
         for message in source.split("pub struct ").skip(1) {

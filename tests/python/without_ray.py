@@ -68,7 +68,7 @@ class Package(unittest.TestCase):
         self.assertEqual(getattr(sdk, location)("c"), getattr(theirs, location)("c"))
 
     def test_each_kind_of_error_has_its_exception(self):
-        source = (CHECKOUT / "host/runtime/src/error.rs").read_text()
+        source = (CHECKOUT / "host/core/src/api/error.rs").read_text()
         variants = re.findall(
             r"^    (\w+),$", source.split("enum ErrorKind")[1].split("}")[0], re.M
         )

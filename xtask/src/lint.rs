@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use raylift_rig::checkout;
 
 use crate::dist;
@@ -11,30 +11,9 @@ use crate::tools::{self, cargo, run};
 const DENY: &str = "cargo-deny=0.19.0";
 const MACHETE: &str = "cargo-machete=0.9.1";
 
-/// Packages, and what they must not depend on at any depth.
-const LAYERS: [(&str, &[&str]); 3] = [
-    ("raylift-core", &["tokio", "wasmtime", "reqwest", "hyper", "rusqlite", "rustix", "fastrand"]),
-    ("raylift-runtime", &["axum", "clap", "console", "indicatif", "raylift-sdk"]),
-    ("raylift-sdk", &["raylift-core", "raylift-runtime", "wasmtime"]),
-];
-
-fn layers() -> Result<()> {
-    let plugins = fs_err::read_dir(checkout().join("plugins"))?.flatten().map(|entry| (entry.path(), LAYERS[2].1));
-    let own = LAYERS.map(|(package, banned)| (vec!["--package".into(), package.into()], banned));
-    let plugins = plugins.map(|(path, banned)| (vec!["--manifest-path".into(), path.join("Cargo.toml")], banned));
-    for (selection, banned) in own.into_iter().chain(plugins) {
-        let tree = cargo().args(["tree", "--edges", "normal", "--prefix", "none"]).args(&selection).output()?;
-        ensure!(tree.status.success(), "{}", String::from_utf8_lossy(&tree.stderr));
-        for name in String::from_utf8(tree.stdout)?.lines().filter_map(|line| line.split(' ').next()) {
-            ensure!(!banned.contains(&name), "`{}` depends on `{name}`; see ARCHITECTURE.md", selection[1].display());
-        }
-    }
-    Ok(())
-}
-
 pub(crate) fn lint() -> Result<()> {
     tools::wasm_compiler()?;
-    layers()?;
+    crate::layers::check()?;
     run(cargo().args(["fmt", "--all", "--check"]))?;
     run(cargo().args([
         "clippy",

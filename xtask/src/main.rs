@@ -6,6 +6,7 @@ mod bench;
 mod demo;
 mod dist;
 mod fuzz;
+mod layers;
 mod lint;
 mod tools;
 
@@ -19,7 +20,8 @@ const USAGE: &str = "usage: cargo xtask COMMAND
 
   demo                  Bring up a Ray cluster on this computer, run a job on it and remove it
   test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
-  lint                  Check formatting, lints, types, dependencies and licences
+  test --unit [ARGS]    Run only the unit tests and the simulations, which need no root, Ray or network
+  lint [--layers]       Check formatting, lints, types, licences and layers, or only the layers
   docs                  Write the schema, the chart and the pages of docs/reference
   fixtures NAME         Keep this version's plugins and stored files in tests/fixtures/NAME, for all later ones to open
   fuzz [NAME]           Fuzz the parsers, for ten minutes each: yaml, cluster, plugin or words
@@ -32,9 +34,11 @@ fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match args.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
         ["demo"] => demo::demo(),
+        ["test", "--unit", rest @ ..] => unit_tests(rest),
         ["test", "--full", rest @ ..] => test(true, rest),
         ["test", rest @ ..] => test(false, rest),
         ["lint"] => lint::lint(),
+        ["lint", "--layers"] => layers::check(),
         ["docs"] => only("_current", ("RAYLIFT_TEST_REWRITE", "1")),
         ["fixtures", name] => only("releases::every_", ("RAYLIFT_TEST_NEW_FIXTURE", name)),
         ["fuzz", names @ ..] => fuzz::fuzz(names),
@@ -51,6 +55,10 @@ fn main() -> ExitCode {
         }
     };
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn unit_tests(harness_args: &[&str]) -> Result<()> {
+    run(cargo().args(["test", "--workspace", "--lib", "--no-fail-fast", "--"]).args(harness_args))
 }
 
 fn test(full: bool, harness_args: &[&str]) -> Result<()> {

@@ -1,141 +1,35 @@
-//! Everything that the command takes from its surroundings.
+//! What a command works with: a service, the user's terminal, and the global flags.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, IsTerminal, Write};
-use std::os::fd::BorrowedFd;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use raylift_core::api::{Error, ErrorKind, Question, QuestionKind, Result};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Confirm, Question};
-use raylift_runtime::{Dirs, Environment, Error, ErrorKind, Launcher, Result};
-use rustix::process::{Resource, Signal, getrlimit, kill_process, kill_process_group, setrlimit};
+use raylift_runtime::{Confirm, LocalService, Service};
+use raylift_sys::{Reporter, UserScope};
+use serde::Serialize;
+use serde_json::Value;
 
 use crate::client::Client;
+use crate::environment::{DESCRIPTORS, environment, inherited, raise_descriptor_limit};
+use crate::options::{Global, LogColor};
+use crate::output;
 use crate::progress::Progress;
-use crate::{Global, LogColor};
-
-/// The most that macOS gives.
-pub(crate) const DESCRIPTORS: u64 = 10_240;
 
 pub(crate) static BUILTINS: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtins.rs"));
 
 #[derive(Clone)]
 pub(crate) struct Context {
-    pub(crate) launcher: Launcher,
+    pub(crate) user: Arc<UserScope>,
+    pub(crate) reporter: Reporter,
+    /// For what is done from this machine even while the user is logged in to a server.
+    pub(crate) local: LocalService,
     pub(crate) progress: Arc<Progress>,
     pub(crate) json: bool,
     pub(crate) quiet_failure: bool,
     /// Where the user is logged in, or why that cannot be read.
     server: Result<Option<Client>>,
-}
-
-/// Locks and nodes are found by the state directory, so it must have one spelling even before it exists.
-fn canonical(path: &Path) -> PathBuf {
-    match (path.canonicalize(), path.parent(), path.file_name()) {
-        (Ok(found), ..) => found,
-        (_, Some(parent), Some(name)) => canonical(parent).join(name),
-        _ => path.to_owned(),
-    }
-}
-
-fn dirs(variables: &BTreeMap<String, String>, home: &Path, working_dir: &Path) -> Dirs {
-    let path = |name: &str| variables.get(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let place = |name: &str, variable: &str, default: &str| match path("RAYLIFT_HOME") {
-        Some(root) => working_dir.join(root).components().collect::<PathBuf>().join(name),
-        None => path(variable).filter(|path| path.is_absolute()).unwrap_or_else(|| home.join(default)).join("raylift"),
-    };
-    // Not XDG_RUNTIME_DIR, which is removed at logout, and not TMPDIR, which is too long on macOS.
-    let runtime = path("RAYLIFT_RUNTIME_DIR")
-        .unwrap_or_else(|| format!("/tmp/raylift-{}", rustix::process::geteuid().as_raw()).into());
-    Dirs {
-        config: place("config", "XDG_CONFIG_HOME", ".config"),
-        data: place("data", "XDG_DATA_HOME", ".local/share"),
-        state: canonical(&place("state", "XDG_STATE_HOME", ".local/state")),
-        cache: place("cache", "XDG_CACHE_HOME", ".cache"),
-        runtime: working_dir.join(runtime),
-        system_settings: working_dir
-            .join(path("RAYLIFT_SYSTEM_SETTINGS").unwrap_or("/etc/raylift/settings.yaml".into())),
-    }
-}
-
-pub(crate) fn environment() -> Result<Environment> {
-    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        Some((name.into_string().ok()?, value.into_string().ok()?))
-    };
-    let mut variables: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
-    let program = std::env::current_exe()?;
-    // In a virtual environment that is not activated, its own Ray comes after any on PATH.
-    if let Some(own) = program.parent().filter(|own| own.join("ray").is_file())
-        && let Some(path) = variables.get_mut("PATH").filter(|path| !std::env::split_paths(path).any(|on| on == own))
-    {
-        *path += &format!(":{}", own.display());
-    }
-    let home = std::env::home_dir()
-        .ok_or_else(|| Error::new(ErrorKind::Local, "cannot find your home directory").hint("set HOME"))?;
-    let working_dir = std::env::current_dir()
-        .map_err(|error| Error::new(ErrorKind::Local, format!("cannot find the working directory: {error}")))?;
-    if let Some(named) =
-        variables.get("RAYLIFT_SYSTEM_SETTINGS").filter(|path| !path.is_empty() && !Path::new(path).exists())
-    {
-        return Err(Error::new(
-            ErrorKind::Usage,
-            format!("RAYLIFT_SYSTEM_SETTINGS names `{named}`, which does not exist"),
-        ));
-    }
-    Ok(Environment {
-        user: user_name(&variables),
-        hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-        dirs: dirs(&variables, &home, &working_dir),
-        confined: false,
-        program,
-        variables,
-        home,
-        working_dir,
-    })
-}
-
-/// The same with or without USER set, since it tells whose a cluster is.
-fn user_name(variables: &BTreeMap<String, String>) -> String {
-    let uid = rustix::process::geteuid().as_raw().to_string();
-    let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let listed =
-        accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid)).and_then(|line| line.split(':').next());
-    listed.map(str::to_owned).or_else(|| variables.get("USER").cloned()).unwrap_or(uid)
-}
-
-#[allow(unsafe_code)]
-fn inherited(descriptor: i32) -> Result<File> {
-    let closed = || Error::new(ErrorKind::Usage, format!("descriptor {descriptor} is not open"));
-    Path::new(&format!("/dev/fd/{descriptor}")).symlink_metadata().map_err(|_| closed())?;
-    // SAFETY: it is open, it was inherited, and nothing in this process closes it.
-    let inherited = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    if descriptor > 2 {
-        rustix::io::fcntl_setfd(inherited, rustix::io::FdFlags::CLOEXEC).map_err(|_| closed())?;
-    }
-    Ok(inherited.try_clone_to_owned()?.into())
-}
-
-/// Ends this process and its commands once the descriptor ends.
-pub(crate) fn end_with(descriptor: i32) -> Result<()> {
-    let mut leash = inherited(descriptor)?;
-    std::thread::spawn(move || {
-        let _ = std::io::copy(&mut leash, &mut std::io::sink());
-        // Where it leads no group, it has none to signal.
-        let own = rustix::process::getpid();
-        kill_process_group(own, Signal::TERM).or_else(|_| kill_process(own, Signal::TERM))
-    });
-    Ok(())
-}
-
-/// Each host takes several descriptors. Where the limit stays, the error names the cause.
-pub(crate) fn raise_descriptor_limit(wanted: u64) {
-    let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < wanted) {
-        let current = Some(limit.maximum.unwrap_or(u64::MAX).min(wanted));
-        let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current, ..limit });
-    }
 }
 
 impl Context {
@@ -146,7 +40,7 @@ impl Context {
         }
         if global.verbose > 1 {
             use tracing_subscriber::prelude::*;
-            let own = tracing_subscriber::filter::Targets::new().with_target("raylift_runtime", tracing::Level::DEBUG);
+            let own = tracing_subscriber::filter::Targets::new().with_target("raylift", tracing::Level::DEBUG);
             tracing_subscriber::fmt()
                 .with_max_level(tracing::Level::DEBUG)
                 .with_writer(std::io::stderr)
@@ -157,9 +51,46 @@ impl Context {
         raise_descriptor_limit(DESCRIPTORS);
         let progress = Arc::new(Progress::new(global, events));
         let sink = progress.clone();
-        let launcher = Launcher::new(environment()?, BUILTINS, Box::new(move |event| sink.show(event)))?;
-        let server = if global.no_server { Ok(None) } else { Client::find(&launcher, global.tenant.clone()) };
-        Ok(Self { launcher, progress, json: global.json, quiet_failure: global.quiet_failure, server })
+        let reporter = Reporter::new(Box::new(move |event| sink.show(event)));
+        let local = LocalService::for_user(environment()?, BUILTINS, reporter.clone())?;
+        let server = if global.no_server {
+            Ok(None)
+        } else {
+            Client::find(&local.catalog(), global.tenant.clone(), global.verbose > 0)
+        };
+        Ok(Self {
+            user: local.env().local()?.clone(),
+            reporter,
+            local,
+            progress,
+            json: global.json,
+            quiet_failure: global.quiet_failure,
+            server,
+        })
+    }
+
+    /// Ends a command with its result, as JSON or as text. Empty text prints nothing.
+    pub(crate) fn result(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> u8 {
+        self.progress.finish();
+        if self.json {
+            output::json(value);
+        } else if let text = text()
+            && !text.is_empty()
+        {
+            output::out(text.trim_end());
+        }
+        0
+    }
+
+    /// Ends a command with an error, where its document has keys of its own.
+    pub(crate) fn failure(&self, error: &Error, document: &Value) -> u8 {
+        self.progress.finish();
+        output::report(error, self.json.then_some(document), self.quiet_failure)
+    }
+
+    /// The server's if the user is logged in to one, and otherwise the local one.
+    pub(crate) fn service(&self) -> Result<&dyn Service> {
+        Ok(self.server()?.map_or(&self.local as &dyn Service, |server| server))
     }
 
     /// None for a user who works from this computer.
@@ -192,7 +123,7 @@ impl Context {
 
     /// Goes on only with the user's leave, which `flag` has `given` or a question gets.
     pub(crate) fn require(&self, given: bool, question: &str, flag: &'static str) -> Result<()> {
-        if given || self.asker(flag)(&Question::new(question, []))? {
+        if given || self.asker(flag)(&Question::new(QuestionKind::Other, question, []))? {
             Ok(())
         } else {
             Err(Error::new(ErrorKind::Cancelled, "cancelled"))
@@ -223,8 +154,8 @@ impl Context {
 
     /// This program as the user can type it.
     pub(crate) fn program(&self) -> String {
-        let env = &self.launcher.env;
-        let on_path = env.variables.get("PATH").and_then(|path| {
+        let env = self.local.env();
+        let on_path = self.user.variables.get("PATH").and_then(|path| {
             std::env::split_paths(path).find_map(|directory| directory.join("raylift").canonicalize().ok())
         });
         if on_path == env.program.canonicalize().ok() {

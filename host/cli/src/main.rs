@@ -3,80 +3,21 @@
 mod client;
 mod commands;
 mod context;
+mod environment;
+mod options;
 mod output;
 mod progress;
 mod render;
-mod target;
 mod timings;
 mod usage;
 
 use std::process::ExitCode;
 
-use clap::{ArgAction, Args, Parser, ValueEnum};
-use raylift_runtime::Error;
+use clap::Parser;
+use raylift_core::api::Error;
 
-use crate::commands::Command;
+use crate::commands::{Cli, Command};
 use crate::context::Context;
-
-/// Launch and run Ray clusters, from the files that you have for `ray up`.
-#[derive(Parser)]
-#[command(
-    name = "raylift",
-    version,
-    after_help = "To try it, run `raylift up`: it starts a small cluster on this computer."
-)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten)]
-    global: Global,
-}
-
-#[derive(Args, Clone)]
-#[command(next_help_heading = "Output options")]
-struct Global {
-    /// Write one JSON document to stdout, on failure too
-    #[arg(long, global = true)]
-    json: bool,
-    /// Report a failure only in the JSON, for a caller that reports it again
-    #[arg(long, global = true, hide = true)]
-    quiet_failure: bool,
-    /// End once this descriptor ends, so that a caller that dies leaves no process
-    #[arg(long, global = true, hide = true, value_parser = clap::value_parser!(i32).range(0..))]
-    while_fd: Option<i32>,
-    /// Write live events to this descriptor, as JSON lines
-    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
-    events_fd: Option<i32>,
-    /// Show the output of commands on the nodes, and plugins' requests; twice, also retries
-    #[arg(short, long, global = true, action = ArgAction::Count)]
-    verbose: u8,
-    /// Live progress (pretty) or plain lines (record)
-    #[arg(long, global = true, value_name = "STYLE", default_value = "auto", ignore_case = true)]
-    log_style: LogStyle,
-    /// Whether to use colour
-    #[arg(long, global = true, value_name = "WHEN", default_value = "auto", ignore_case = true)]
-    log_color: LogColor,
-    /// Work from this computer, also while you are logged in to a server
-    #[arg(long, global = true, help_heading = "Server options")]
-    no_server: bool,
-    /// For an operator: the tenant to act for
-    #[arg(long, global = true, value_name = "NAME", help_heading = "Server options", conflicts_with = "no_server")]
-    tenant: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum LogStyle {
-    Auto,
-    Record,
-    Pretty,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum LogColor {
-    Auto,
-    True,
-    False,
-}
 
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
@@ -84,9 +25,10 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 
 /// This process as a cluster's controller. `up` and `status` pass on what it prints.
 fn control(action: &str, directory: &std::path::Path) -> ExitCode {
-    context::raise_descriptor_limit(context::DESCRIPTORS);
-    let run =
-        || runtime()?.block_on(raylift_runtime::control(context::environment()?, context::BUILTINS, action, directory));
+    environment::raise_descriptor_limit(environment::DESCRIPTORS);
+    let run = || {
+        runtime()?.block_on(raylift_runtime::control(environment::environment()?, context::BUILTINS, action, directory))
+    };
     let Err::<_, Error>(error) = run() else { return ExitCode::SUCCESS };
     output::err(&error.message);
     error.hint.iter().filter(|_| action != "run").for_each(|hint| output::err(format!("hint: {hint}")));
@@ -94,11 +36,11 @@ fn control(action: &str, directory: &std::path::Path) -> ExitCode {
 }
 
 fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_runtime::SUPERVISE) {
-        return raylift_runtime::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_remote::process::supervisor::SUPERVISE) {
+        return raylift_remote::process::supervisor::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_runtime::COMPILE) {
-        return raylift_runtime::compile().map_err(output::err).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_plugin::COMPILE) {
+        return raylift_plugin::compile().map_err(output::err).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     if let [word, action, directory] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
         && word == raylift_runtime::CONTROL
@@ -118,7 +60,7 @@ fn main() -> ExitCode {
     };
     let run = || {
         let events = Context::events(&global)?;
-        global.while_fd.map_or(Ok(()), context::end_with)?;
+        global.while_fd.map_or(Ok(()), environment::end_with)?;
         let runtime = if matches!(command, Command::Serve(_)) { commands::serve::runtime() } else { runtime() }?;
         let context = Context::new(&global, events)?;
         let outcome = runtime.block_on(command.run(&context));

@@ -4,11 +4,10 @@ use std::fmt::Display;
 use std::io::Write;
 
 use console::style;
-use raylift_runtime::{Error, ErrorKind};
+use raylift_core::api::{Error, ErrorKind};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::context::Context;
 use crate::render;
 
 /// The status of a command that a signal ended, as shells report Ctrl-C.
@@ -31,33 +30,12 @@ pub(crate) fn json(value: &impl Serialize) {
     out(serde_json::to_string_pretty(value).expect("results have only text keys"));
 }
 
-impl Context {
-    /// Ends a command with its result, as JSON or as text. Empty text prints nothing.
-    pub(crate) fn result(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> u8 {
-        self.progress.finish();
-        if self.json {
-            json(value);
-        } else if let text = text()
-            && !text.is_empty()
-        {
-            out(text.trim_end());
-        }
-        0
-    }
-
-    /// Ends a command with an error, where its document has keys of its own.
-    pub(crate) fn failure(&self, error: &Error, document: &Value) -> u8 {
-        self.progress.finish();
-        report(error, self.json.then_some(document), self.quiet_failure)
-    }
-}
-
 /// Reports an error, and gives the exit status.
 pub(crate) fn failure(error: &Error, as_json: bool, quiet: bool) -> u8 {
     report(error, as_json.then_some(&serde_json::json!({"error": error})), quiet)
 }
 
-fn report(error: &Error, document: Option<&Value>, quiet: bool) -> u8 {
+pub(crate) fn report(error: &Error, document: Option<&Value>, quiet: bool) -> u8 {
     document.into_iter().for_each(json);
     if document.is_some() && quiet { status(error) } else { explain(error) }
 }

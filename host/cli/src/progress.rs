@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 
 use console::{Style, style};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use raylift_runtime::event::{Event, Phase};
-use raylift_runtime::lock;
+use raylift_core::api::{Event, Phase};
+use raylift_sys::lock;
 
+use crate::options::{Global, LogStyle};
 use crate::output::{err, out};
+use crate::render;
 use crate::timings::Timings;
-use crate::{Global, LogStyle, render};
 
 pub(crate) struct Progress {
     events: Option<File>,

@@ -3,11 +3,10 @@
 mod status;
 
 use console::{Alignment, Style, measure_text_width, pad_str, style};
+use raylift_core::api::{Proposal, Status};
 use raylift_core::diagnostic::Diagnostic;
-use raylift_core::plan::{ClusterState, Line};
+use raylift_core::plan::{ClusterState, Line, Verb};
 use raylift_core::text::{count, neutralise};
-use raylift_runtime::cluster::Status;
-use raylift_runtime::event::Proposal;
 use serde::Serialize;
 
 pub(crate) use self::status::status;
@@ -81,9 +80,11 @@ pub(crate) fn nodes(names: &[String], total: usize) -> String {
 pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
     let row = |line: &Line| {
         let (sign, colour) = match line.action {
-            "create" | "power-on" => ("+", base.clone().green()),
-            "terminate" | "power-off" => ("-", base.clone().red()),
-            "replace" | "restart" | "recreate-container" | "refuse" | "stuck" => ("!", base.clone().yellow()),
+            Verb::Create | Verb::PowerOn => ("+", base.clone().green()),
+            Verb::Terminate | Verb::PowerOff => ("-", base.clone().red()),
+            Verb::Replace | Verb::Restart | Verb::RecreateContainer | Verb::Refuse | Verb::Stuck => {
+                ("!", base.clone().yellow())
+            }
             _ => ("~", base.clone().cyan()),
         };
         let nodes = line.field.as_ref().map_or_else(|| nodes(&line.nodes, line.count), |field| field.path.clone());

@@ -1,7 +1,7 @@
 //! A mistake on the command line, in the form of every other error.
 
 use clap::error::{ContextValue, ErrorKind as Mistake};
-use raylift_runtime::{Error, ErrorKind};
+use raylift_core::api::{Error, ErrorKind};
 
 use crate::output;
 

@@ -1,13 +1,17 @@
 //! What raylift decides, with no I/O: cluster files, hashes, plans and grants.
 
+pub mod api;
+pub mod autostop;
 pub mod config;
 pub mod cost;
 pub mod diagnostic;
 pub mod filter;
 pub mod grants;
 pub mod hash;
+pub mod health;
 pub mod manifest;
 pub mod names;
+mod open_enum;
 pub mod plan;
 pub mod scale;
 pub mod shell;
@@ -16,5 +20,6 @@ pub mod stamps;
 pub mod tags;
 pub mod tenancy;
 pub mod text;
+pub mod time;
 pub mod transfer;
 pub mod yaml;

@@ -10,9 +10,12 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::Config;
-use crate::grants::{Permission, is_public};
-use crate::manifest::Manifest;
+use crate::grants::is_public;
+use crate::manifest::{Manifest, Permission};
 use crate::scale::ACCELERATORS;
+
+/// The most that a tenant may upload, or receive over one WebSocket.
+pub const MAX_UPLOAD_BYTES: u64 = 512 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

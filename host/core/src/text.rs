@@ -49,15 +49,12 @@ impl Redactor {
     }
 }
 
-/// One of the few fixed words in a result, such as a plan's action.
-pub type Word = &'static str;
-
-/// Reads one from a server, which may know more of them. Each is kept once, for as long as the process runs.
-pub fn word<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Word, D::Error> {
-    static KNOWN: std::sync::Mutex<Vec<Word>> = std::sync::Mutex::new(Vec::new());
-    let text = shorten(&<String as serde::Deserialize>::deserialize(from)?, 40);
-    let mut known = KNOWN.lock().map_err(serde::de::Error::custom)?;
-    Ok(known.iter().copied().find(|word| *word == text).unwrap_or_else(|| *known.push_mut(text.leak())))
+/// UTF-8, or what a byte order mark names. Line endings are kept. The error is the first line that is not text.
+pub fn decode_text(bytes: &[u8]) -> Result<String, usize> {
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (text, _, true) => Err(text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count()),
+    }
 }
 
 /// Replaces every text in a value. Keys stay as they are.

@@ -1,41 +1,40 @@
-//! The raylift library: it runs provider plugins and the life cycle of Ray clusters.
+//! The life cycle of Ray clusters, and the [`Service`] that every command uses.
 //!
-//! A [`Launcher`] is handed its [`Environment`] and an event sink, and opens [`Cluster`]s. Nothing
-//! here prints, or looks for a variable or a home directory by itself.
+//! Nothing here prints, or looks for a variable or a home directory by itself.
 
-mod backoff;
-mod capability;
+mod autoscaler;
+mod backend;
 pub mod cluster;
-mod credentials;
-mod environment;
-mod error;
-pub mod event;
-pub mod files;
-pub mod hosting;
-mod launcher;
-mod network;
-mod node;
-mod os;
-pub mod plugin;
-mod private_port;
-mod process;
-pub mod ray;
-mod secrets;
-mod settings;
+mod confirm;
+pub mod conformance;
+mod controller;
+mod doctor;
+mod hosting;
+mod load;
+mod location;
+mod machines;
+mod managed;
+mod open;
+mod reconcile;
+mod service;
+#[cfg(test)]
+mod simulation;
 mod spec;
-mod ssh;
-mod state;
+mod store;
+mod tenant;
+pub mod workflows;
 
-pub use cluster::Cluster;
-pub use cluster::controller::{CONTROL, control};
-pub use environment::{Dirs, Environment};
-pub use error::{Error, ErrorKind, Result, chain};
-pub use files::random_hex;
-pub use launcher::{Launcher, lock};
-pub use plugin::{COMPILE, compile};
-pub use private_port::PrivatePort;
-pub use process::supervisor::{SUPERVISE, supervise};
-pub use secrets::Secrets;
-pub use state::open as database;
-
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub use self::autoscaler::process::{CONTROL, control};
+pub use self::confirm::Confirm;
+pub use self::doctor::{Check, Verdict};
+pub use self::hosting::AuditHook;
+pub use self::load::source::ClusterSource;
+pub use self::load::upload::{ClusterUpload, read_for_server};
+pub use self::load::{OpenOptions, Purpose, plugin_request};
+pub use self::machines::copy::Uploaded;
+pub use self::machines::dump::{DumpParts, dump_this_computer, write_dump};
+pub use self::machines::node::{Exec, Multiplexer, NodeHandle};
+pub use self::machines::nodes::Nodes;
+pub use self::machines::tunnel::ClientTunnel;
+pub use self::service::{ClusterService, Execution, LeftRunning, LocalCluster, LocalService, NodeAccess, Service};
+pub use self::tenant::{TenantFactory, TenantRuntime};

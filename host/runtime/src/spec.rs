@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use raylift_core::api::{Error, ErrorKind, Result, UpRequest};
 use raylift_core::config::Config;
+use raylift_core::ship::is_digest;
+use raylift_core::text::Secret;
+use raylift_plugin::credentials::Pins;
+use raylift_plugin::machine::Prepared;
+use raylift_sys::{Environment, files};
 use serde::{Deserialize, Serialize};
-
-use crate::credentials::Pins;
-use crate::plugin::machine::Prepared;
+use serde_json::json;
 
 /// All that is needed to find a cluster again without its file. It holds no secret.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -70,8 +74,69 @@ pub(crate) struct SavedFlags {
     pub(crate) disable_usage_stats: bool,
 }
 
+impl SavedFlags {
+    pub(crate) fn apply_to(self, request: UpRequest) -> UpRequest {
+        let disable_usage_stats = self.disable_usage_stats || request.disable_usage_stats;
+        UpRequest { normal_shells: self.normal_shells, disable_usage_stats, ..request }
+    }
+}
+
 impl ClusterSpec {
+    /// Whether it came from the same file, with the same values for its variables.
+    pub(crate) fn is_from(&self, origin: &FileOrigin) -> bool {
+        let path = self.origin.path.clone().or_else(|| Some(self.file.as_ref()?.display().to_string()));
+        let agrees = |(name, value)| self.origin.variables.get(name).is_none_or(|recorded| recorded == value);
+        path.is_some() && path == origin.path && origin.variables.iter().all(agrees)
+    }
+
+    /// A host is the head of one cluster at a time.
+    pub(crate) fn has_head_of(&self, config: &Config) -> bool {
+        let head = &config.json()["provider"]["head_ip"];
+        head.is_string() && self.config.json()["provider"]["head_ip"] == *head
+    }
+
+    /// A path from the file. As in Ray, a relative one starts from the working directory, but where that finds nothing,
+    /// the file's own directory is tried. For a tenant it can only be an upload.
+    pub(crate) fn path(&self, env: &Environment, typed: &str) -> Result<PathBuf> {
+        if let Some(digest) = self.uploads.get(typed) {
+            let gone = || Error::new(ErrorKind::InvalidConfig, format!("the mount `{typed}` has not been uploaded"));
+            return uploaded(env, digest).ok_or_else(gone);
+        }
+        let user = env.local()?;
+        if typed.starts_with('~') {
+            return Ok(user.resolve(typed));
+        }
+        let here = self.working_dir.join(typed);
+        let beside = self.file.as_ref().and_then(|file| Some(file.parent()?.join(typed)));
+        Ok(beside.filter(|there| !here.exists() && there.exists()).unwrap_or(here))
+    }
+
+    pub(crate) fn decrypt_credentials(&self, env: &Environment) -> Result<InlineCredentials> {
+        let Some((tenant, sealed)) = env.tenant().zip(self.sealed.as_ref()) else {
+            return Ok(InlineCredentials::new());
+        };
+        let given: BTreeMap<String, String> =
+            serde_json::from_str(&tenant.cipher.open(GIVEN, sealed)?).unwrap_or_default();
+        Ok(given.into_iter().map(|(name, value)| (name, Secret::new(value))).collect())
+    }
+
     pub(crate) fn is_volatile(&self) -> bool {
         self.prepared.as_ref().is_some_and(|prepared| prepared.volatile)
     }
+}
+
+pub(crate) type InlineCredentials = BTreeMap<String, Secret>;
+
+/// No secret can have this name.
+const GIVEN: &str = "the file's credentials";
+
+/// An upload holds one file or directory.
+pub(crate) fn uploaded(env: &Environment, digest: &str) -> Option<PathBuf> {
+    files::entries(&env.uploads().join(Some(digest).filter(|digest| is_digest(digest))?)).ok()?.pop()
+}
+
+/// A tenant's, as they are stored. A user's stay in the cluster file.
+pub(crate) fn encrypt_credentials(env: &Environment, given: &InlineCredentials) -> Option<String> {
+    let values: BTreeMap<_, _> = given.iter().map(|(name, value)| (name, value.expose())).collect();
+    Some(env.tenant().filter(|_| !given.is_empty())?.cipher.close(GIVEN, &json!(values).to_string()))
 }

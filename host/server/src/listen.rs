@@ -9,8 +9,9 @@ use axum::Router;
 use axum::middleware::AddExtension;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use raylift_runtime::hosting::end_when_unread;
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::text::decode_text;
+use raylift_sys::os::end_when_unread;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -19,7 +20,7 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tower::Layer;
 
-use crate::Server;
+use crate::state::Server;
 use crate::strangers::{AnonymousConnection, AnonymousConnections};
 
 /// For a handshake, for a request's headers, and for the start of its body.
@@ -43,8 +44,7 @@ pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener> {
 pub(crate) fn tls(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
     let wrong =
         |path: &Path, what: &str| Error::new(ErrorKind::Usage, format!("`{}` is not {what} in PEM", path.display()));
-    let read =
-        |path| fs_err::read(path).map(|bytes| bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec());
+    let read = |path| fs_err::read(path).map(|bytes| decode_text(&bytes).unwrap_or_default().as_bytes().to_vec());
     let certificates: Option<Vec<_>> = CertificateDer::pem_slice_iter(&read(chain)?).map(Result::ok).collect();
     let certificates = certificates.filter(|found| !found.is_empty()).ok_or_else(|| wrong(chain, "a certificate"))?;
     let private = PrivateKeyDer::from_pem_slice(&read(key)?).map_err(|_| wrong(key, "an unencrypted private key"))?;
@@ -106,10 +106,4 @@ pub(crate) async fn accept(server: Arc<Server>, listener: TcpListener, tls: Opti
     }
     drop(listener);
     let _ = places.acquire_many(MAX_CONNECTIONS).await;
-}
-
-impl Server {
-    pub(crate) fn scheme(&self) -> &'static str {
-        if self.options.tls.is_some() { "https" } else { "http" }
-    }
 }

@@ -10,7 +10,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use raylift_core::tenancy::Usage;
 
-use crate::Server;
+use crate::tenants::Tenants;
 
 type MetricLabels = Vec<(&'static str, String)>;
 
@@ -33,13 +33,11 @@ impl Metrics {
         self.requests.get_or_create(&vec![("route", route.into()), ("status", status.to_string())]).inc();
         self.seconds.get_or_create(&vec![("route", route.into())]).observe(took.as_secs_f64());
     }
-}
 
-impl Server {
-    pub(crate) fn metrics_text(&self) -> String {
-        let (mut registry, tenants) = (Registry::with_prefix("raylift"), self.tenants.all());
-        registry.register("requests", "Requests that were answered", self.metrics.requests.clone());
-        registry.register("request_seconds", "The time until a reply began", self.metrics.seconds.clone());
+    pub(crate) fn text(&self, all: &Tenants) -> String {
+        let (mut registry, tenants) = (Registry::with_prefix("raylift"), all.all());
+        registry.register("requests", "Requests that were answered", self.requests.clone());
+        registry.register("request_seconds", "The time until a reply began", self.seconds.clone());
         let usage = tenants.iter().fold(Usage::default(), |total, tenant| total + tenant.usage());
         let used = Usage::NAMES
             .into_iter()
@@ -47,7 +45,7 @@ impl Server {
             .map(|(name, amount)| (name, "What counts against all tenants' limits", amount));
         let counts = [
             ("tenants", "Tenants", tenants.len()),
-            ("controllers", "Controllers that run", self.landlord.controllers()),
+            ("controllers", "Controllers that run", all.factory.controllers()),
             (
                 "operations",
                 "Operations that have not ended",

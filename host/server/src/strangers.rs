@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
 
-use raylift_runtime::lock;
+use raylift_sys::lock;
 use tokio::sync::Notify;
 
 #[derive(Default)]

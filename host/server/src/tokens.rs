@@ -4,13 +4,16 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
+use raylift_core::api::server::{NewToken, Role, Token, TokenRequest};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::hash::sha256_hex;
-use raylift_runtime::{Error, ErrorKind, Result, files, lock, random_hex};
+use raylift_sys::database::from_json;
+use raylift_sys::{files, lock, random_hex};
 use serde_json::json;
 
-use crate::database::{Database, from_json};
-use crate::wire::{NewToken, Role, Token, TokenRequest};
-use crate::{Server, TOKEN_FILE, now, timestamp};
+use crate::database::Database;
+use crate::options::ServerOptions;
+use crate::time::{now, timestamp};
 
 const DAY_S: u32 = 24 * 3600;
 const LONGEST_S: u32 = 366 * DAY_S;
@@ -19,17 +22,33 @@ const MAX_TOKENS: usize = 10_000;
 /// Of the token that the server writes to its directory.
 const OWN_NAME: &str = "operator";
 
-/// By hash.
-pub(crate) struct Tokens(Mutex<HashMap<String, Token>>);
+const TOKEN_FILE: &str = "operator-token";
 
-impl Token {
-    pub(crate) fn actor(&self) -> String {
-        format!("{} ({})", self.name, self.id)
-    }
+/// Who is asking. A token makes one.
+#[derive(Clone)]
+pub(crate) struct Principal {
+    /// None for an operator.
+    pub(crate) tenant: Option<String>,
+    /// As the audit log names them.
+    pub(crate) user: String,
+    pub(crate) role: Role,
+    /// Their streams and links end with it.
+    pub(crate) token_id: String,
+}
 
-    fn is_live(&self) -> bool {
-        self.revoked.is_none() && self.expires > now()
+impl From<&Token> for Principal {
+    fn from(token: &Token) -> Self {
+        Self { tenant: token.tenant.clone(), user: token.actor(), role: token.role, token_id: token.id.clone() }
     }
+}
+
+pub(crate) struct Tokens {
+    database: Database,
+    by_hash: Mutex<HashMap<String, Token>>,
+}
+
+fn is_live(token: &Token) -> bool {
+    token.revoked.is_none() && token.expires > now()
 }
 
 impl Tokens {
@@ -41,14 +60,14 @@ impl Tokens {
                 .query_map([], |row| Ok((row.get(0)?, from_json(row, 1)?)))?
                 .collect()
         });
-        Ok(Self(Mutex::new(read.await?)))
+        Ok(Self { by_hash: Mutex::new(read.await?), database: database.clone() })
     }
 
     /// The error has the token, where it is one that has ended.
     pub(crate) fn check(&self, secret: &str) -> Result<Token, (Error, Option<Box<Token>>)> {
-        let found = lock(&self.0).get(&sha256_hex(secret)).cloned();
+        let found = lock(&self.by_hash).get(&sha256_hex(secret)).cloned();
         let why = match &found {
-            Some(token) if token.is_live() => return Ok(token.clone()),
+            Some(token) if is_live(&token) => return Ok(token.clone()),
             Some(Token { revoked: Some(time), .. }) => format!("the token was revoked at {time}"),
             Some(token) => format!("the token expired at {}", token.expires),
             None => "the server knows no such token".into(),
@@ -60,27 +79,29 @@ impl Tokens {
     }
 
     pub(crate) fn is_live(&self, id: &str) -> bool {
-        lock(&self.0).values().any(|token| token.id == id && token.is_live())
+        lock(&self.by_hash).values().any(|token| token.id == id && is_live(&token))
     }
 
     /// By id.
     pub(crate) fn of(&self, tenant: Option<&str>) -> Vec<Token> {
         let mut tokens: Vec<_> =
-            lock(&self.0).values().filter(|token| token.tenant.as_deref() == tenant).cloned().collect();
+            lock(&self.by_hash).values().filter(|token| token.tenant.as_deref() == tenant).cloned().collect();
         tokens.sort_by(|one, other| one.id.cmp(&other.id));
         tokens
     }
 
-    pub(crate) fn forget(&self, tenant: &str) {
-        lock(&self.0).retain(|_, token| token.tenant.as_deref() != Some(tenant));
+    pub(crate) fn get(&self, id: &str) -> Option<Token> {
+        lock(&self.by_hash).values().find(|token| token.id == id).cloned()
     }
-}
 
-impl Server {
+    pub(crate) fn forget(&self, tenant: &str) {
+        lock(&self.by_hash).retain(|_, token| token.tenant.as_deref() != Some(tenant));
+    }
+
     async fn store_token(&self, hash: String, token: &Token) -> Result<()> {
         let row = [hash.clone(), json!(token).to_string()];
         self.database.run(|db| db.execute("INSERT OR REPLACE INTO tokens VALUES (?, ?)", row)).await?;
-        lock(&self.tokens.0).insert(hash, token.clone());
+        lock(&self.by_hash).insert(hash, token.clone());
         Ok(())
     }
 
@@ -99,7 +120,7 @@ impl Server {
             () if tenant.is_none() && *role != Role::Operator => {
                 "a token of that role is for one tenant, which `--tenant` names"
             }
-            () if self.tokens.of(tenant).len() >= MAX_TOKENS => "the tenant has too many tokens",
+            () if self.of(tenant).len() >= MAX_TOKENS => "the tenant has too many tokens",
             () => {
                 let (secret, expires) = (
                     format!("rl_{}", random_hex::<32>()),
@@ -120,7 +141,7 @@ impl Server {
     }
 
     pub(crate) async fn revoke_token(&self, tenant: Option<&str>, id: &str) -> Result<Token> {
-        let found = lock(&self.tokens.0)
+        let found = lock(&self.by_hash)
             .iter()
             .find(|(_, token)| token.id == id && token.tenant.as_deref() == tenant)
             .map(|(hash, token)| (hash.clone(), token.clone()));
@@ -132,9 +153,9 @@ impl Server {
     }
 
     /// Whoever can read the server's directory is its operator.
-    pub(crate) async fn ensure_operator(&self) -> Result<()> {
-        let (path, tokens) = (self.options.directory.join(TOKEN_FILE), self.tokens.of(None));
-        if self.options.new_operator_token || !tokens.iter().any(Token::is_live) {
+    pub(crate) async fn ensure_operator(&self, options: &ServerOptions) -> Result<()> {
+        let (path, tokens) = (options.directory.join(TOKEN_FILE), self.of(None));
+        if options.new_operator_token || !tokens.iter().any(is_live) {
             let made = self
                 .make_token(
                     None,
@@ -143,7 +164,7 @@ impl Server {
                 .await?;
             files::write_private(&path, format!("{}\n", made.secret).as_bytes())?;
             self.database.audit(None, "the server", "token.create", &made.token.id, "done", "operator").await?;
-            for lost in tokens.iter().filter(|token| token.name == OWN_NAME && token.is_live()) {
+            for lost in tokens.iter().filter(|token| token.name == OWN_NAME && is_live(&token)) {
                 self.revoke_token(None, &lost.id).await?;
                 self.database.audit(None, "the server", "token.revoke", &lost.id, "done", OWN_NAME).await?;
             }

@@ -116,7 +116,7 @@ fn compute_id(api: &Api, place: &Place, snapshot: &Snapshot) -> Result<Option<St
         (Some(own), Some(wanted)) if wanted.id.is_none() && own.beside(wanted) == wanted.beside(wanted) => {
             Ok(own.id.clone())
         }
-        (_, Some(wanted)) => wanted.register(api, place).map(Some),
+        (_, Some(wanted)) => wanted.register(api, &place.project_id).map(Some),
         (own, None) => Ok(own.and_then(|own| own.id.clone())),
     }
 }

@@ -8,7 +8,6 @@ use serde_json::{Map, Value, json};
 use crate::Cluster;
 use crate::api::{Api, Id, essence, not_found};
 use crate::config::{NameOr, numbered};
-use crate::place::Place;
 
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Compute {
@@ -154,7 +153,7 @@ impl Compute {
     }
 
     /// Gives its id, and registers it only if nobody has.
-    pub(crate) fn register(&self, api: &Api, place: &Place) -> Result<String> {
+    pub(crate) fn register(&self, api: &Api, project_id: &str) -> Result<String> {
         if let Some(id) = &self.id {
             return Ok(id.clone());
         }
@@ -164,7 +163,7 @@ impl Compute {
             return Ok(id);
         }
         let body = json!({
-            "name": self.name, "project_id": place.project_id, "config": self.config,
+            "name": self.name, "project_id": project_id, "config": self.config,
             "anonymous": true, "new_version": !earlier.is_empty(),
         });
         Ok(api.one::<Id>(api.post("/api/v2/compute_templates/", &[], &body))?.id)

@@ -6,17 +6,11 @@ use serde_json::{Value, json};
 
 use crate::Gcp;
 use crate::api::{Api, items, text};
-use crate::config::{self, NodeConfig};
+use crate::config::{self, NodeConfig, ON_DEMAND, longest_run};
 use crate::disks;
 use crate::inventory::{MARK, name_for};
 use crate::prepare::keys;
 use crate::private::ChosenSubnet;
-
-/// After a zone's name, in the list of those to try.
-pub(crate) const ON_DEMAND: &str = " on demand";
-/// The controller ends the cluster first, and the platform only what that has missed.
-const GRACE_S: u64 = 15 * 60;
-const LONGEST_RUN_S: u64 = 120 * 24 * 3600;
 
 pub(crate) fn mark(unit: &Unit<NodeConfig>) -> String {
     unit.key.chars().filter(char::is_ascii_alphanumeric).take(8).collect()
@@ -26,12 +20,6 @@ pub(crate) fn mark(unit: &Unit<NodeConfig>) -> String {
 pub(crate) fn zone<'a>(cluster: &'a Cluster<Gcp>, unit: &'a Unit<NodeConfig>) -> (&'a str, bool) {
     let chosen = unit.zone.as_deref().unwrap_or(&cluster.provider.availability_zone);
     chosen.strip_suffix(ON_DEMAND).map_or((chosen, false), |zone| (zone, true))
-}
-
-/// How long Google lets an instance run, where the file has a maximum age that it can take.
-pub(crate) fn longest_run(cluster: &Cluster<Gcp>) -> Option<u64> {
-    let minutes = cluster.config["raylift"]["autostop"]["max_age_minutes"].as_f64()?;
-    Some((minutes * 60.0) as u64 + GRACE_S).filter(|seconds| *seconds <= LONGEST_RUN_S)
 }
 
 /// Files name machine types, accelerators and disk types in their first zone.

@@ -234,3 +234,17 @@ pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
     }
     found
 }
+
+/// After a zone's name, in the list of those to try.
+pub(crate) const ON_DEMAND: &str = " on demand";
+
+/// The controller ends the cluster first, and the platform only what that has missed.
+const GRACE_S: u64 = 15 * 60;
+
+const LONGEST_RUN_S: u64 = 120 * 24 * 3600;
+
+/// How long Google lets an instance run, where the file has a maximum age that it can take.
+pub(crate) fn longest_run(cluster: &Cluster<Gcp>) -> Option<u64> {
+    let minutes = cluster.config["raylift"]["autostop"]["max_age_minutes"].as_f64()?;
+    Some((minutes * 60.0) as u64 + GRACE_S).filter(|seconds| *seconds <= LONGEST_RUN_S)
+}

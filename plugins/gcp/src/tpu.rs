@@ -1,8 +1,6 @@
 //! The shape of a TPU slice.
 
-use serde_json::Value;
-
-use crate::config::NodeConfig;
+use serde_json::{Map, Value};
 
 /// Each with the cores of one chip, and the most chips that it has on a lone host.
 const GENERATIONS: [(&str, u32, u32); 7] =
@@ -37,7 +35,7 @@ fn number(text: &str) -> Option<u32> {
 
 impl Slice {
     /// The error names the key that is wrong.
-    pub(crate) fn of(node: &NodeConfig) -> Result<Self, Problem> {
+    pub(crate) fn of(node: &Map<String, Value>) -> Result<Self, Problem> {
         match (node.get("acceleratorType"), node.get("acceleratorConfig")) {
             (Some(_), Some(_)) => {
                 Err(("acceleratorConfig", "give `acceleratorType` or `acceleratorConfig`, not both".into()))

@@ -4,7 +4,7 @@ use raylift_sdk::Result;
 use serde_json::{Value, json};
 
 use crate::api::{self, Api, items, name, text};
-use crate::expose::{self, Exposure};
+use crate::expose::Exposure;
 use crate::{Cluster, pods, tls};
 
 /// The first version of Ray that takes a token.
@@ -69,6 +69,6 @@ pub(crate) fn token(api: &Api, object: &Value) -> Result<Option<Token>> {
         Some((Some(value), _)) => Ok(Some(Token::Value(value.to_owned()))),
         Some((None, source)) if source.is_object() => read(text(&source["name"]), text(&source["key"])),
         _ if options["enableK8sTokenAuth"] == true => Ok(Some(Token::Login)),
-        _ => read(&options["secretName"].as_str().map_or(expose::short(name(object)), str::to_owned), "auth_token"),
+        _ => read(&options["secretName"].as_str().map_or(pods::short(name(object)), str::to_owned), "auth_token"),
     }
 }

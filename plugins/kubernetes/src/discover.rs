@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, RAY_CLUSTER, WORKLOAD, WRAPPER, name, text};
 use crate::config::Config;
+use crate::live::status::{self, Verdict};
 use crate::live::{TAGS, note, position_in};
 use crate::manifest::QUEUE;
 use crate::pods::fill;
-use crate::status::{self, Verdict};
 
 /// Only what a list shows, since there may be thousands.
 #[derive(Deserialize)]

@@ -4,9 +4,9 @@ use raylift_sdk::managed::fingerprint;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{ACCOUNT, BINDING, INGRESS, Kind, ROUTE, SECRET, SERVICE, name, text};
+use crate::api::{ACCOUNT, BINDING, INGRESS, Kind, ROUTE, SECRET, SERVICE, items, name, text};
 use crate::config::{Config, Ingress, Route};
-use crate::pods::{self, fill};
+use crate::pods::{self, fill, head_service};
 use crate::tls;
 
 /// On each such object, with the cluster as its value. `down` deletes no other.
@@ -23,24 +23,6 @@ pub(crate) struct Exposure {
     ingress: Option<Ingress>,
     route: Option<Route>,
     expose_client: bool,
-}
-
-/// Of a `RayCluster`. KubeRay 1.1 cuts the name, and does not report it.
-pub(crate) fn head_service(object: &Value) -> String {
-    let typed = object["spec"]["headGroupSpec"]["headService"]["metadata"]["name"].as_str();
-    let service = typed.map_or(format!("{}-head-svc", name(object)), str::to_owned);
-    match object["status"]["head"]["serviceName"].as_str() {
-        Some(reported) => reported.to_owned(),
-        None if object["status"]["head"].is_object() => short(&service),
-        None => service,
-    }
-}
-
-/// As KubeRay shortens the names that it derives.
-pub(crate) fn short(name: &str) -> String {
-    let kept = name.get(name.len().saturating_sub(50)..).unwrap_or(name);
-    kept.strip_prefix(|c: char| c.is_ascii_digit() || c.is_ascii_punctuation())
-        .map_or(kept.to_owned(), |rest| format!("r{rest}"))
 }
 
 /// The value of [`OWNER`].
@@ -247,4 +229,29 @@ impl Exposure {
         }
         objects
     }
+}
+
+/// The URL at which an `Ingress` or a `Route` has the dashboard, and whether OAuth guards it.
+pub(crate) fn dashboard_behind(door: &Value) -> Option<(String, bool)> {
+    let is_dashboard = |port: &Value| *port == DASHBOARD_PORT || *port == "dashboard" || *port == OAUTH_PORT;
+    let spec = &door["spec"];
+    let (host, path, port) = match spec.get("to") {
+        Some(_) => (
+            spec["host"].as_str().or(door["status"]["ingress"][0]["host"].as_str())?,
+            &spec["path"],
+            &spec["port"]["targetPort"],
+        ),
+        None => items(&spec["rules"]).iter().find_map(|rule| {
+            items(&rule["http"]["paths"]).iter().find_map(|path| {
+                let port = path["backend"]["service"]["port"].as_object()?.values().find(|port| is_dashboard(port))?;
+                Some((rule["host"].as_str()?, &path["path"], port))
+            })
+        })?,
+    };
+    let is_secure =
+        !spec["tls"].is_null() || door["metadata"]["annotations"]["route.openshift.io/termination"].is_string();
+    // A path may end in a pattern, for a rewrite.
+    let path = text(path).split('(').next().unwrap_or_default().trim_end_matches('/');
+    is_dashboard(port)
+        .then(|| (format!("{}://{host}{path}", if is_secure { "https" } else { "http" }), *port == OAUTH_PORT))
 }

@@ -22,7 +22,6 @@ mod power;
 mod refusals;
 mod secrets;
 mod settle;
-mod status;
 #[cfg(test)]
 mod tests;
 mod tls;

@@ -5,12 +5,12 @@ use raylift_sdk::managed::{Effect, Observation, Purpose, State};
 use raylift_sdk::{Endpoint, Error, ErrorKind, Level, Prepared, Result, Route, UrlRoute};
 use serde_json::{Value, json};
 
-use crate::api::{self, Api, CREDENTIAL, Kind, Place, Reply, items, name, text};
+use crate::api::{self, Api, CREDENTIAL, Kind, Place, Reply, items, name};
 use crate::auth::{self, Token};
-use crate::expose::{self, CLIENT_PORT, DASHBOARD_PORT, Exposure, OAUTH_PORT};
+use crate::expose::{CLIENT_PORT, DASHBOARD_PORT, Exposure, dashboard_behind};
 use crate::live::{EXPOSURE, Live, note};
 use crate::manifest::{self, QUEUE};
-use crate::{Cluster, apply, plan, secrets, tls};
+use crate::{Cluster, apply, plan, pods, secrets, tls};
 
 fn priority_class<'a>(cluster: &'a Cluster) -> Option<&'a String> {
     cluster.provider.appwrapper.as_ref()?.priority_class.as_ref()
@@ -128,31 +128,6 @@ fn require_named(cluster: &Cluster, api: &Api, live: &mut Live) -> Result<()> {
     Ok(())
 }
 
-/// The URL at which an `Ingress` or a `Route` has the dashboard, and whether OAuth guards it.
-pub(crate) fn dashboard_behind(door: &Value) -> Option<(String, bool)> {
-    let is_dashboard = |port: &Value| *port == DASHBOARD_PORT || *port == "dashboard" || *port == OAUTH_PORT;
-    let spec = &door["spec"];
-    let (host, path, port) = match spec.get("to") {
-        Some(_) => (
-            spec["host"].as_str().or(door["status"]["ingress"][0]["host"].as_str())?,
-            &spec["path"],
-            &spec["port"]["targetPort"],
-        ),
-        None => items(&spec["rules"]).iter().find_map(|rule| {
-            items(&rule["http"]["paths"]).iter().find_map(|path| {
-                let port = path["backend"]["service"]["port"].as_object()?.values().find(|port| is_dashboard(port))?;
-                Some((rule["host"].as_str()?, &path["path"], port))
-            })
-        })?,
-    };
-    let is_secure =
-        !spec["tls"].is_null() || door["metadata"]["annotations"]["route.openshift.io/termination"].is_string();
-    // A path may end in a pattern, for a rewrite.
-    let path = text(path).split('(').next().unwrap_or_default().trim_end_matches('/');
-    is_dashboard(port)
-        .then(|| (format!("{}://{host}{path}", if is_secure { "https" } else { "http" }), *port == OAUTH_PORT))
-}
-
 fn secret(api: &Api, name: &str) -> Result<Value> {
     Ok(api.get(api::SECRET, name)?.known()?.unwrap_or(api::SECRET.object(name, None)))
 }
@@ -178,7 +153,7 @@ fn describe(cluster: &Cluster, api: &Api, live: &Live, purpose: Purpose) -> Resu
 }
 
 fn ways_in(cluster: &Cluster, api: &Api, live: &Live, seen: &mut Observation<Live>, purpose: Purpose) -> Result<()> {
-    let (service, token) = (expose::head_service(&live.cluster), auth::token(api, &live.cluster)?);
+    let (service, token) = (pods::head_service(&live.cluster), auth::token(api, &live.cluster)?);
     let port = |name: &str, default: u16| {
         let declared = items(&crate::pods::container(&live.cluster["spec"]["headGroupSpec"]["template"])["ports"]);
         declared

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::Cluster;
-use crate::api::{items, text};
+use crate::api::{items, name, text};
 use crate::config::{Scalar, Texts};
 use crate::merge::overlay;
 
@@ -144,4 +144,22 @@ pub(crate) fn template(cluster: &Cluster, node_type: &str, is_head: bool) -> Val
         return typed;
     }
     template
+}
+
+/// Of a `RayCluster`. KubeRay 1.1 cuts the name, and does not report it.
+pub(crate) fn head_service(object: &Value) -> String {
+    let typed = object["spec"]["headGroupSpec"]["headService"]["metadata"]["name"].as_str();
+    let service = typed.map_or(format!("{}-head-svc", name(object)), str::to_owned);
+    match object["status"]["head"]["serviceName"].as_str() {
+        Some(reported) => reported.to_owned(),
+        None if object["status"]["head"].is_object() => short(&service),
+        None => service,
+    }
+}
+
+/// As KubeRay shortens the names that it derives.
+pub(crate) fn short(name: &str) -> String {
+    let kept = name.get(name.len().saturating_sub(50)..).unwrap_or(name);
+    kept.strip_prefix(|c: char| c.is_ascii_digit() || c.is_ascii_punctuation())
+        .map_or(kept.to_owned(), |rest| format!("r{rest}"))
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::Api;
+use crate::live::status;
 use crate::live::{Live, Pod};
-use crate::status;
 
 /// How often to look for a refusal. KubeRay reports an accepted spec only if the status also changes.
 const LOOKS_FOR_REFUSAL: u32 = 12;

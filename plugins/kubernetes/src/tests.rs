@@ -65,7 +65,7 @@ fn a_cluster_that_says_ready_is_judged_by_its_pods() {
 #[test]
 fn a_long_clusters_service_is_named_as_kuberay_names_it() {
     let name = "a".repeat(53);
-    let service = |status: Value| expose::head_service(&json!({"metadata": {"name": name}, "status": status}));
+    let service = |status: Value| pods::head_service(&json!({"metadata": {"name": name}, "status": status}));
     assert_eq!(service(json!({"head": {"serviceName": "reported"}})), "reported");
     assert_eq!(service(json!({"head": {}})), format!("{}-head-svc", &name[..41]));
     assert_eq!(service(Value::Null), format!("{name}-head-svc"));

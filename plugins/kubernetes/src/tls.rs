@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use std::time::Duration;
 
 use crate::api::{name, text};
-use crate::expose::head_service;
 use crate::merge::overlay;
+use crate::pods::head_service;
 use crate::pods::{self, variables};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);

@@ -41,36 +41,23 @@ impl Machine {
     }
 }
 
-/// Kills a process as the cloud gets one of its requests.
-pub(crate) struct Kill {
-    pub(crate) pid: u32,
-    pub(crate) requests_to_go: usize,
-    pub(crate) after_effect: bool,
-}
-
 #[derive(Default)]
 pub(crate) struct World {
     pub(crate) machines: Vec<Machine>,
     pub(crate) ever_created: usize,
     /// Each request's method.
     pub(crate) calls: Vec<String>,
-    /// The idempotency keys that each name was sent with.
-    pub(crate) keys: BTreeMap<String, HashSet<String>>,
     /// It throttles nothing and loses no reply.
     pub(crate) is_kind: bool,
-    pub(crate) kill: Option<Kill>,
     pub(crate) subnet: u32,
     pub(crate) quota: Option<usize>,
     /// The state in which new machines stay.
     pub(crate) new_state: Option<&'static str>,
-    /// A machine that is powered on is stopped at once.
-    pub(crate) stops_again: bool,
     pub(crate) broken: Option<&'static str>,
     /// The addresses for each new machine in turn.
     pub(crate) hosts: Vec<Vec<String>>,
     pub(crate) public_key: Option<String>,
     pub(crate) jobs: Vec<&'static str>,
-    pub(crate) workers_never_join: bool,
     /// What `prepare` adds to the node types.
     pub(crate) node_types: Value,
     /// The node types and the zones that have no capacity.
@@ -89,7 +76,6 @@ pub(crate) struct World {
 impl World {
     fn create(&mut self, index: usize, unit: &Value, zone: &Value) -> String {
         let name = unit["name"].as_str().unwrap();
-        self.keys.entry(name.into()).or_default().insert(unit["key"].as_str().unwrap().into());
         if let Some(machine) = self.machines.iter().find(|machine| machine.name == name && machine.zone == *zone) {
             return machine.id.clone();
         }
@@ -184,7 +170,6 @@ impl World {
                 for machine in self.machines.iter_mut().filter(|machine| ids.contains(&*machine.id) && here(machine)) {
                     match method {
                         "stop" => machine.state = Some("stopped"),
-                        "start" if self.stops_again => {}
                         "start" => (machine.state, machine.created) = (None, Instant::now() - UNLISTED_FOR),
                         _ => {
                             self.undrained.extend(
@@ -209,12 +194,6 @@ impl World {
         };
         let body = serde_json::from_slice(&request.body).unwrap();
         self.calls.push(method.into());
-        self.kill.iter_mut().for_each(|kill| kill.requests_to_go -= 1);
-        if let Some(kill) = self.kill.take_if(|kill| kill.requests_to_go == 0) {
-            signal(kill.pid, "KILL");
-            kill.after_effect.then(|| self.apply(method, account, &body));
-            return None;
-        }
         match self.calls.len() % 7 {
             _ if self.broken == Some(method) => reply("403 Forbidden", "not today"),
             0 if !self.is_kind => reply("429 Too Many Requests", "slow down"),

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use prost::Message;
-use raylift_runtime::ray::proto;
+use raylift_ray::proto;
 
 use super::cloud::{Machine, World};
 
@@ -16,7 +16,6 @@ pub(crate) struct Ray {
     tasks: usize,
     changed: Option<Instant>,
     pub(crate) is_silent: bool,
-    pub(crate) refuses_drains: bool,
     pub(crate) drains: usize,
     pub(crate) readings: usize,
     pub(crate) reported: proto::AutoscalingState,
@@ -53,10 +52,7 @@ impl Ray {
 fn answer(world: &mut World, method: &str, token: &str, request: &[u8]) -> Result<Vec<u8>, &'static str> {
     let is_head = |machine: &Machine| machine.unit["tags"]["ray-node-type"] == "head";
     let has_joined = |machine: &&Machine| {
-        machine.state() == "running"
-            && !machine.ray_ended
-            && machine.token.as_deref() == Some(token)
-            && (!world.workers_never_join || is_head(machine))
+        machine.state() == "running" && !machine.ray_ended && machine.token.as_deref() == Some(token)
     };
     let mut alive: Vec<_> = world.machines.iter().filter(has_joined).collect();
     let head = alive.iter().position(|machine| is_head(machine)).ok_or("16")?;
@@ -93,7 +89,7 @@ fn answer(world: &mut World, method: &str, token: &str, request: &[u8]) -> Resul
             let is_named = |machine: &Machine| machine.id.as_bytes() == request.node_id;
             let is_busy =
                 alive.iter().position(|machine| is_named(machine)).is_some_and(|index| index <= world.ray.tasks);
-            let is_accepted = request.reason == proto::PREEMPTION || !(is_busy || world.ray.refuses_drains);
+            let is_accepted = request.reason == proto::PREEMPTION || !is_busy;
             world.ray.drains += 1;
             world
                 .machines

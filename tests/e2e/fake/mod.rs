@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
-pub(crate) use cloud::{Cloud, Kill};
+pub(crate) use cloud::Cloud;
 
 pub(crate) struct Request {
     pub(crate) path: String,

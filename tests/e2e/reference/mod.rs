@@ -273,7 +273,7 @@ fn the_settings_in_the_docs_are_valid() {
 
 #[test]
 fn every_kind_of_error_is_in_the_docs() {
-    let (source, page) = (source("host/runtime/src/error.rs"), source("docs/commands.md").replace('_', ""));
+    let (source, page) = (source("host/core/src/api/error.rs"), source("docs/commands.md").replace('_', ""));
     let body = source.split("enum ErrorKind {").nth(1).unwrap().split('}').next().unwrap();
     let kinds: Vec<_> =
         body.lines().filter(|line| !line.contains("//")).filter_map(|line| line.trim().strip_suffix(',')).collect();

@@ -3,8 +3,9 @@
 use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::config::{Config, Draft, Overrides, controller, start};
 use raylift_core::filter::Exclude;
-use raylift_core::grants::{Allow, Grants, Permission, Servers, defaults};
+use raylift_core::grants::{Allow, Grants, Servers};
 use raylift_core::manifest::Manifest;
+use raylift_core::manifest::{Permission, defaults};
 use raylift_core::ship::signature::{Key, Signed};
 use raylift_core::ship::{PluginLock, PluginSource, Requirement};
 use raylift_core::stamps::StepDigests;

@@ -1,18 +1,27 @@
-//! A cluster on a server, with the methods that commands use of one on this computer.
+//! A cluster that a server looks after.
 
+use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use raylift_core::hash::sha256_hex;
-use raylift_core::plan::ClusterState;
-use raylift_core::text::span;
-use raylift_runtime::cluster::{
-    ClusterFile, ClusterSource, ClusterUpload, Confirm, DownOptions, OpenOptions, ProtectedWork, Purpose, Removal,
-    Status, Summary, UpOptions, Validation, WaitOptions,
+use async_trait::async_trait;
+use raylift_core::api::server::{Match, Named, NodeLog};
+use raylift_core::api::{
+    ClusterFile, DownRequest, Error, ErrorCode, ErrorKind, ExecRequest, NodeKind, PowerRequest, Removal, Result,
+    Status, Summary, UpRequest, WaitOptions,
 };
-use raylift_runtime::ray::jobs::Jobs;
-use raylift_runtime::{Error, ErrorKind, Result, files, lock};
-use raylift_server::wire::{DownRequest, ExecRequest, Match, Named, OperationOptions, PowerRequest, UpRequest};
+use raylift_core::hash::sha256_hex;
+use raylift_core::plan::{ClusterState, MachineState};
+use raylift_core::text::span;
+use raylift_plugin::catalog::Catalog;
+use raylift_ray::dashboard::Dashboard;
+use raylift_ray::jobs::Jobs;
+use raylift_runtime::{
+    ClusterService, ClusterSource, ClusterUpload, Confirm, Execution, LeftRunning, LocalCluster, OpenOptions, Purpose,
+    read_for_server,
+};
+use raylift_sys::{files, lock};
 use reqwest::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,7 +29,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::operation::result;
-use super::{Client, EventStream, escape};
+use super::{Client, escape};
 
 /// As a file's own `boot_timeout_s` is by default.
 const WAIT: Duration = Duration::from_secs(900);
@@ -28,20 +37,19 @@ const WAIT: Duration = Duration::from_secs(900);
 const UPLOADS_REMEMBERED: usize = 200;
 
 pub(crate) struct Remote {
-    pub(crate) client: Client,
-    pub(crate) name: String,
+    client: Client,
+    name: String,
     /// None where it was named, and no file was given.
     file: Option<ClusterUpload>,
     /// The server has no cluster of this name, or only one that another file describes.
     is_unknown: bool,
     open: OpenOptions,
-    verbose: bool,
     /// The operation that was last started.
-    pub(crate) operation: Mutex<Option<String>>,
+    operation: Mutex<Option<String>>,
 }
 
-impl Client {
-    pub(crate) async fn cluster(&self, source: &ClusterSource, open: OpenOptions, verbose: bool) -> Result<Remote> {
+impl Remote {
+    pub(crate) async fn open(client: &Client, source: &ClusterSource, open: OpenOptions) -> Result<Remote> {
         if open.locked {
             return Err(Error::new(
                 ErrorKind::Usage,
@@ -50,34 +58,44 @@ impl Client {
         }
         let (name, file) = match source {
             ClusterSource::Name(name) => open.check_fits_name(name).map(|()| (name.clone(), None))?,
-            source => {
-                self.launcher.parcel(source, &open.overrides).await.map(|file| (file.name.clone(), Some(file)))?
-            }
+            source => read_for_server(&client.catalog, source, &open.overrides)
+                .await
+                .map(|file| (file.name.clone(), Some(file)))?,
         };
         let is_unknown = match file.as_ref().filter(|_| open.purpose == Purpose::Use) {
             Some(file) => {
                 let path = format!("~/clusters/{}/match", escape(&name));
-                !self.call::<Match>(Method::POST, &path, &file.sent).await?.matches
+                !client.call::<Match>(Method::POST, &path, &file.sent).await?.matches
             }
             None => false,
         };
-        Ok(Remote { client: self.clone(), name, file, is_unknown, open, verbose, operation: Mutex::default() })
+        Ok(Remote { client: client.clone(), name, file, is_unknown, open, operation: Mutex::default() })
     }
 
-    pub(crate) async fn validate(&self, source: &ClusterSource) -> Result<Validation> {
-        match self.launcher.parcel(source, &Default::default()).await {
-            Ok(file) => self.call(Method::POST, "~/validate", &file.sent).await,
-            Err(error) => error
-                .file
-                .clone()
-                .map(|file| Validation { file, config: None, diagnostics: error.diagnostics.clone() })
-                .ok_or(error),
+    /// A request's `ask` and `verbose`.
+    fn options(&self, adopt: bool, confirm: Option<&Confirm>) -> Result<(bool, bool)> {
+        if adopt {
+            let message = "a server adopts nothing, and all members may change the tenant's clusters";
+            return Err(Error::new(ErrorKind::Usage, message).hint("leave out `--adopt`"));
         }
+        Ok((confirm.is_some(), self.client.verbose))
     }
-}
 
-impl Remote {
-    pub(crate) fn path(&self, rest: &str) -> String {
+    async fn launch<T: DeserializeOwned>(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<T> {
+        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        let request = UpRequest {
+            file: if let Some(file) = &self.file { Some(self.uploaded(file).await?) } else { None },
+            min_workers: self.open.overrides.min_workers,
+            max_workers: self.open.overrides.max_workers,
+            no_config_cache: self.open.no_config_cache,
+            ask,
+            verbose,
+            ..request.clone()
+        };
+        self.known(self.operate("up", &request, confirm).await)
+    }
+
+    fn path(&self, rest: &str) -> String {
         format!("~/clusters/{}{rest}", escape(&self.name))
     }
 
@@ -89,7 +107,7 @@ impl Remote {
     /// A file describes a cluster that does not exist yet, and a bare name is more likely a slip.
     fn unless_unknown<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
-            Err(error) if error.message == Error::unknown_cluster(&self.name).message => match self.file {
+            Err(error) if error.code == Some(ErrorCode::UnknownCluster) => match self.file {
                 Some(_) => Ok(None),
                 None => Err(Error::new(
                     ErrorKind::Usage,
@@ -115,13 +133,13 @@ impl Remote {
 
     async fn uploaded(&self, file: &ClusterUpload) -> Result<ClusterFile> {
         let (client, mut sent) = (&self.client, file.sent.clone());
-        for mount in file.mounts(&client.launcher.env) {
+        for mount in file.mounts(client.catalog.env.local()?) {
             let (typed, archive) = mount?;
             let digest = format!("sha256:{}", sha256_hex(&archive));
             let path = format!("~/uploads/{digest}");
             match client.get::<Named>(&path).await {
                 Err(error) if error.kind == ErrorKind::NotFound => {
-                    client.launcher.waiting(format!("uploading `{typed}`"));
+                    client.catalog.reporter.waiting(format!("uploading `{typed}`"));
                     let stored = client.json::<Named>(client.request(Method::PUT, &path).await?.body(archive)).await;
                     stored.map_err(|error| error.context(format!("cannot upload `{typed}`")))?
                 }
@@ -138,24 +156,13 @@ impl Remote {
     /// Returns the digests that this machine has lately uploaded for the cluster, with these added.
     fn remember_uploads<'a>(&self, new: impl Iterator<Item = &'a String>) -> Result<Vec<String>> {
         let name = sha256_hex(format!("{}\n{}", self.client.url(), self.name));
-        let path = self.client.launcher.env.dirs.state.join("copies").join(name);
+        let path = self.client.catalog.env.dirs.state.join("copies").join(name);
         let earlier = files::optional(fs_err::read_to_string(&path))?.unwrap_or_default();
         let mut digests: Vec<_> = new.cloned().collect();
         let earlier: Vec<_> = earlier.lines().map(str::to_owned).filter(|old| !digests.contains(old)).collect();
         digests.extend(earlier.into_iter().take(UPLOADS_REMEMBERED));
         files::write_private(&path, digests.join("\n").as_bytes())?;
         Ok(digests)
-    }
-
-    fn leave(&self, dry_run: bool, adopt: bool, confirm: Option<&Confirm>) -> Result<OperationOptions> {
-        match adopt {
-            true => Err(Error::new(
-                ErrorKind::Usage,
-                "a server adopts nothing, and all members may change the tenant's clusters",
-            )
-            .hint("leave out `--adopt`")),
-            false => Ok(OperationOptions { dry_run, ask: confirm.is_some(), verbose: self.verbose }),
-        }
     }
 
     async fn operate<T: DeserializeOwned>(
@@ -166,38 +173,7 @@ impl Remote {
     ) -> Result<T> {
         let id = self.if_known(self.client.submit(&self.path(&format!("/{action}")), body)).await?.id;
         *lock(&self.operation) = Some(id.clone());
-        result(self.client.follow(&id, confirm, |event| self.client.launcher.emit(event.clone())).await?)
-    }
-
-    async fn up_request(&self, options: &UpOptions) -> Result<UpRequest> {
-        Ok(UpRequest {
-            leave: self.leave(options.dry_run, options.adopt, options.confirm.as_ref())?,
-            file: if let Some(file) = &self.file { Some(self.uploaded(file).await?) } else { None },
-            min_workers: self.open.overrides.min_workers,
-            max_workers: self.open.overrides.max_workers,
-            no_config_cache: self.open.no_config_cache,
-            restart: options.restart,
-            rerun_setup: options.rerun_setup,
-            interrupt_jobs: options.interrupt_jobs,
-            update: options.update,
-            overwrite: options.overwrite,
-            normal_shells: options.normal_shells,
-            disable_usage_stats: options.disable_usage_stats,
-            no_wait: options.no_wait,
-            made_for: options.made_for.clone(),
-            one_job: options.one_job,
-            for_command: false,
-        })
-    }
-
-    pub(crate) async fn up(&self, options: &UpOptions) -> Result<Summary> {
-        self.known(self.operate("up", &self.up_request(options).await?, options.confirm.as_ref()).await)
-    }
-
-    /// What `--start` does.
-    pub(crate) async fn start_for_command(&self, options: &UpOptions) -> Result<()> {
-        let request = UpRequest { for_command: true, ..self.up_request(options).await? };
-        self.known(self.operate::<Value>("up", &request, options.confirm.as_ref()).await).map(drop)
+        result(self.client.follow(&id, confirm, |event| self.client.catalog.reporter.emit(event.clone())).await?)
     }
 
     fn removal(&self, outcome: Result<Removal>) -> Result<Removal> {
@@ -210,48 +186,58 @@ impl Remote {
         };
         Ok(self.unless_unknown(outcome)?.unwrap_or(none))
     }
+}
 
-    pub(crate) async fn down(&self, options: &DownOptions) -> Result<Removal> {
-        let DownOptions { dry_run, workers_only, keep_min_workers, adopt, forget, spare, confirm } = options.clone();
-        let request = DownRequest {
-            leave: self.leave(dry_run, adopt, confirm.as_ref())?,
-            workers_only,
-            keep_min_workers,
-            forget,
-            made_for: None,
-            unless_busy: spare != ProtectedWork::Nothing,
-            own_job: if let ProtectedWork::WorkOtherThan(own) = spare { Some(own) } else { None },
-        };
-        self.removal(self.operate("down", &request, confirm.as_ref()).await)
+#[async_trait]
+impl ClusterService for Remote {
+    fn name(&self) -> &str {
+        &self.name
     }
 
-    pub(crate) async fn stop(&self, options: &DownOptions) -> Result<Removal> {
-        let request = PowerRequest { leave: self.leave(options.dry_run, options.adopt, options.confirm.as_ref())? };
-        self.removal(self.operate("stop", &request, options.confirm.as_ref()).await)
+    fn local(&self) -> Option<&LocalCluster> {
+        None
     }
 
-    pub(crate) async fn start(&self, options: &UpOptions) -> Result<Summary> {
-        let request = PowerRequest { leave: self.leave(options.dry_run, options.adopt, options.confirm.as_ref())? };
-        self.known(self.operate("start", &request, options.confirm.as_ref()).await)
+    async fn up(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary> {
+        self.launch(request, confirm).await
     }
 
-    pub(crate) async fn require_made_for(&self, word: &str) -> Result<()> {
-        let request = DownRequest {
-            leave: self.leave(true, false, None)?,
-            made_for: Some(word.to_owned()),
-            ..DownRequest::default()
-        };
+    async fn start_for_command(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<()> {
+        self.launch::<Value>(request, confirm).await.map(drop)
+    }
+
+    async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        self.removal(self.operate("down", &DownRequest { ask, verbose, ..request.clone() }, confirm).await)
+    }
+
+    async fn stop(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        self.removal(self.operate("stop", &PowerRequest { ask, verbose, ..request.clone() }, confirm).await)
+    }
+
+    async fn start(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Summary> {
+        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        self.known(self.operate("start", &PowerRequest { ask, verbose, ..request.clone() }, confirm).await)
+    }
+
+    async fn left_running(&self) -> LeftRunning {
+        LeftRunning::Operation(lock(&self.operation).clone())
+    }
+
+    async fn require_made_for(&self, run_id: &str) -> Result<()> {
+        let request = DownRequest { dry_run: true, made_for: Some(run_id.to_owned()), ..DownRequest::default() };
         let id = self.client.submit(&self.path("/down"), &request).await?.id;
         self.removal(result(self.client.follow(&id, None, |_| {}).await?)).map(drop)
     }
 
-    pub(crate) async fn status(&self) -> Result<Status> {
+    async fn status(&self) -> Result<Status> {
         let absent =
             || Status::bare(&self.name, self.file.as_ref().map_or("", |file| &file.provider), ClusterState::Absent);
         Ok(self.unless_unknown(self.if_known(self.client.get(&self.path(""))).await)?.unwrap_or_else(absent))
     }
 
-    pub(crate) async fn wait(&self, options: WaitOptions) -> Result<Status> {
+    async fn wait(&self, options: WaitOptions) -> Result<Status> {
         let (mut since, mut shown, limit) = (Instant::now(), String::new(), options.timeout.unwrap_or(WAIT));
         loop {
             let mut status = self.status().await?;
@@ -277,37 +263,65 @@ impl Remote {
                 ));
             }
             if words != std::mem::replace(&mut shown, words.clone()) {
-                self.client.launcher.waiting(words);
+                self.client.catalog.reporter.waiting(words);
             }
             sleep(Duration::from_secs(1)).await;
         }
     }
 
-    pub(crate) async fn jobs(&self) -> Result<Jobs> {
-        // Through the relay, a refusal of the server's would read as one of Ray's.
-        self.get::<Value>("/ray/api/version").await?;
-        let url = format!("{}{}", self.client.url(), self.client.expand(&self.path("/ray")).await?);
-        Ok(Jobs::through(&self.client.launcher, url.parse().expect("it was checked"), self.client.token()))
-    }
-
-    pub(crate) async fn exec(&self, request: &ExecRequest) -> Result<EventStream> {
-        let request = self.client.with_body(Method::POST, &self.path("/exec"), request).await?;
-        self.known(self.if_known(self.client.lines(request)).await)
-    }
-
     /// With `follow`, it asks again every second.
-    pub(crate) async fn monitor(&self, last: usize, follow: bool, mut on_event: impl FnMut(Value)) -> Result<()> {
+    async fn monitor(&self, last: usize, follow: bool, on_event: &mut (dyn FnMut(Value) + Send)) -> Result<()> {
         let mut newest = None;
         loop {
             let events: Vec<Value> = self.get("/events?controller=true").await?;
             let known =
                 newest.as_ref().map(|newest| events.iter().rposition(|event| event == newest).map_or(0, |at| at + 1));
-            events.iter().skip(known.unwrap_or(events.len().saturating_sub(last))).cloned().for_each(&mut on_event);
+            events.iter().skip(known.unwrap_or(events.len().saturating_sub(last))).cloned().for_each(&mut *on_event);
             if !follow || (known.is_some() && events.is_empty()) {
                 return Ok(());
             }
             newest = Some(json!(events.last()));
             sleep(Duration::from_secs(1)).await;
         }
+    }
+
+    /// They are the nodes' own, since this machine may not reach them.
+    async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>> {
+        let running = self.status().await?.nodes.into_iter().filter(|node| node.state == MachineState::Running);
+        Ok(running.filter(|node| node.kind == kind).filter_map(|node| node.ip).collect())
+    }
+
+    async fn logs(&self, node: Option<&str>) -> Result<Vec<(NodeLog, Option<PathBuf>)>> {
+        let query = node.map(|node| format!("?node={}", escape(node))).unwrap_or_default();
+        Ok(self.get::<Vec<_>>(&format!("/logs{query}")).await?.into_iter().map(|log| (log, None)).collect())
+    }
+
+    async fn events(&self) -> Result<Vec<Value>> {
+        self.get("/events").await
+    }
+
+    async fn jobs(&self) -> Result<Jobs> {
+        // Through the relay, a refusal of the server's would read as one of Ray's.
+        self.get::<Value>("/ray/api/version").await?;
+        let url = format!("{}{}", self.client.url(), self.client.expand(&self.path("/ray")).await?);
+        let Catalog { env, reporter, network, .. } = &self.client.catalog;
+        let dashboard = Dashboard::at_url(env, network, url.parse().expect("it was checked"), self.client.token());
+        Ok(Jobs::new(env, reporter, dashboard))
+    }
+
+    async fn can_exec(&self) -> Result<bool> {
+        Ok(self.status().await?.controller.is_some())
+    }
+
+    async fn exec(&self, request: &ExecRequest) -> Result<Execution> {
+        let request = self.client.with_body(Method::POST, &self.path("/exec"), request).await?;
+        let lines = self.known(self.if_known(self.client.lines(request)).await)?;
+        let events = futures_util::stream::unfold(lines, |mut lines| async { Some((lines.next().await?, lines)) });
+        Ok(Execution { nodes: Vec::new(), events: Box::pin(events) })
+    }
+
+    /// The server sees for itself that a cluster is in use.
+    async fn keep_in_use(&self) -> Infallible {
+        std::future::pending().await
     }
 }

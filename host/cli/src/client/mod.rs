@@ -1,24 +1,25 @@
 //! The way to a server: the login, and requests with it.
 
-mod cluster;
+pub(crate) mod cluster;
 mod operation;
+mod service;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use raylift_core::api::server::{Failed, Page, Token};
+use raylift_core::api::{Error, ErrorKind, Result, chain};
 use raylift_core::text::{Secret, map_texts, neutralise};
-use raylift_runtime::{Error, ErrorKind, Launcher, Result, chain, files};
-use raylift_server::wire::{Failed, Page, Token};
+use raylift_plugin::catalog::Catalog;
+use raylift_sys::{Environment, files};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
-
-pub(crate) use self::cluster::Remote;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b':');
 /// How long a server that asks for fewer requests is waited for.
@@ -36,7 +37,10 @@ pub(crate) struct ServerLogin {
 
 #[derive(Clone)]
 pub(crate) struct Client {
-    launcher: Launcher,
+    /// Reads the files that are sent, and has the network settings.
+    catalog: Catalog,
+    /// Ask for `trace` events too.
+    verbose: bool,
     login: ServerLogin,
     http: Arc<OnceCell<reqwest::Client>>,
     tenant: Arc<OnceCell<Option<String>>>,
@@ -56,17 +60,17 @@ fn read<T: DeserializeOwned>(mut value: Value) -> Result<T> {
 }
 
 impl ServerLogin {
-    pub(crate) fn path(launcher: &Launcher) -> PathBuf {
-        launcher.env.dirs.config.join("server.json")
+    pub(crate) fn path(env: &Environment) -> PathBuf {
+        env.dirs.config.join("server.json")
     }
 }
 
 /// A stream of events, one on each line.
-pub(crate) struct EventStream(Response, Vec<u8>);
+struct EventStream(Response, Vec<u8>);
 
 impl EventStream {
     /// None where the stream has ended or broken off.
-    pub(crate) async fn next(&mut self) -> Option<Value> {
+    async fn next(&mut self) -> Option<Value> {
         loop {
             if let Some(end) = self.1.iter().position(|byte| *byte == b'\n') {
                 return serde_json::from_slice(self.1.drain(..=end).as_slice()).ok();
@@ -77,7 +81,7 @@ impl EventStream {
 }
 
 impl Client {
-    pub(crate) fn new(launcher: &Launcher, mut login: ServerLogin) -> Result<Self> {
+    pub(crate) fn new(catalog: &Catalog, mut login: ServerLogin) -> Result<Self> {
         let url = Url::parse(&login.url)
             .ok()
             .filter(|url| url.username().is_empty() && url.password().is_none() && url.query().is_none());
@@ -93,14 +97,14 @@ impl Client {
         if login.token.is_empty() || !login.token.chars().all(|c| c.is_ascii_graphic()) {
             return Err(Error::new(ErrorKind::Usage, "a token is one word, which starts with `rl_`"));
         }
-        Ok(Self { launcher: launcher.clone(), login, http: Arc::default(), tenant: Arc::default() })
+        Ok(Self { catalog: catalog.clone(), verbose: false, login, http: Arc::default(), tenant: Arc::default() })
     }
 
     /// The variables beat `raylift login`, whose token never goes to another server.
-    pub(crate) fn find(launcher: &Launcher, tenant: Option<String>) -> Result<Option<Self>> {
+    pub(crate) fn find(catalog: &Catalog, tenant: Option<String>, verbose: bool) -> Result<Option<Self>> {
         let (variable, path) = (
-            |name: &str| launcher.env.variables.get(name).filter(|value| !value.is_empty()).cloned(),
-            ServerLogin::path(launcher),
+            |name: &str| catalog.env.variable(name).filter(|value| !value.is_empty()),
+            ServerLogin::path(&catalog.env),
         );
         let login = match (variable("RAYLIFT_SERVER"), files::optional(std::fs::read(&path))?) {
             (Some(url), _) => {
@@ -120,10 +124,10 @@ impl Client {
             (None, None) => return Ok(None),
         };
         Self::new(
-            launcher,
+            catalog,
             ServerLogin { tenant: tenant.or(variable("RAYLIFT_TENANT")).or(login.tenant.clone()), ..login },
         )
-        .map(Some)
+        .map(|client| Some(Self { verbose, ..client }))
     }
 
     pub(crate) fn url(&self) -> &str {
@@ -162,7 +166,7 @@ impl Client {
             return Err(Error::new(ErrorKind::Usage, "on a server, no name is empty, `.` or `..`"));
         }
         let build = async || {
-            let builder = self.launcher.client_builder(&self.login.url.parse().expect("it was checked"))?;
+            let builder = self.catalog.network.client_builder(&self.login.url.parse().expect("it was checked"))?;
             let builder = builder.timeout(Duration::from_secs(7 * 24 * 3600)).read_timeout(Duration::from_secs(900));
             // The server closes a connection that has been idle for 10 s.
             builder

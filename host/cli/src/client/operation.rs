@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use raylift_runtime::cluster::{Confirm, Question};
-use raylift_runtime::event::Event;
-use raylift_runtime::{Error, ErrorKind, Result, files, random_hex};
-use raylift_server::wire::{Answer, Operation};
+use raylift_core::api::server::{Answer, Operation};
+use raylift_core::api::{Error, ErrorKind, Event, Question, QuestionKind, Result};
+use raylift_runtime::Confirm;
+use raylift_sys::{files, random_hex};
 use reqwest::Method;
 use serde::Serialize;
 use serde_json::json;
@@ -37,7 +37,7 @@ impl Client {
 
     async fn answer(&self, id: &str, question: String, confirm: &Confirm) -> Result<()> {
         let confirm = confirm.clone();
-        let answer = files::in_background(move || confirm(&Question::new(question, []))).await;
+        let answer = files::in_background(move || confirm(&Question::new(QuestionKind::Other, question, []))).await;
         let yes = *answer.as_ref().unwrap_or(&false);
         let sent =
             self.call::<Operation>(Method::POST, &format!("~/operations/{}/answer", escape(id)), &Answer { yes }).await;

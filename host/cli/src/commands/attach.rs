@@ -1,6 +1,6 @@
 use clap::{ArgGroup, Args};
-use raylift_runtime::cluster::{Exec, Nodes, RunEnv};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
+use raylift_runtime::{Exec, Nodes};
 
 use super::ClusterArg;
 use super::exec::SessionArgs;
@@ -36,7 +36,7 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
         _ => "\"${SHELL:-bash}\"",
     };
     let target = args.session.open(context, &args.cluster).await?;
-    let cluster = target.here().expect("there is no server");
+    let cluster = target.local().expect("there is no server").node_access()?;
     let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
     // A shell that is left open is no job for `down` to end.
     let exec = Exec { id: None, ..args.session.exec(context, command.into(), RunEnv::Auto) };

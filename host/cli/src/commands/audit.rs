@@ -1,6 +1,6 @@
 use clap::Args;
-use raylift_runtime::Result;
-use raylift_server::wire::AuditRecord;
+use raylift_core::api::Result;
+use raylift_core::api::server::AuditRecord;
 
 use crate::context::Context;
 use crate::render;

@@ -2,7 +2,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use raylift_runtime::Result;
+use raylift_core::api::Result;
 use reqwest::Method;
 use serde_json::json;
 
@@ -16,7 +16,7 @@ pub(crate) struct BackupArgs {
 }
 
 pub(super) async fn run(context: &Context, args: BackupArgs) -> Result<u8> {
-    let (server, path) = (context.require_server()?, context.launcher.env.working_dir.join(&args.file));
+    let (server, path) = (context.require_server()?, context.user.working_dir.join(&args.file));
     // An earlier backup stays until this one is whole.
     let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
     let mut response = server.send(server.request(Method::GET, "/v1/backup").await?).await?;

@@ -1,12 +1,12 @@
 use clap::Args;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::Nodes;
-use raylift_runtime::{Error, ErrorKind, PrivatePort, Result};
+use raylift_runtime::{ClusterService, Nodes};
+use raylift_sys::PrivatePort;
 
 use super::{ClusterArg, as_job, unless_interrupted};
 use crate::context::Context;
 use crate::output::err;
-use crate::target::Target;
 
 /// Open a tunnel to Ray's dashboard, until Ctrl-C
 #[derive(Args)]
@@ -30,7 +30,7 @@ async fn listen(port: u16) -> Result<PrivatePort> {
     })
 }
 
-async fn relay(context: &Context, cluster: &Target, args: &DashboardArgs) -> Result<u8> {
+async fn relay(context: &Context, cluster: &dyn ClusterService, args: &DashboardArgs) -> Result<u8> {
     as_job::refuse(cluster, &[("--remote-port", args.remote_port.is_some())])?;
     let (jobs, listener) = (cluster.jobs().await?, listen(args.port).await?);
     let url = format!("http://{}", listener.address()?);
@@ -40,9 +40,9 @@ async fn relay(context: &Context, cluster: &Target, args: &DashboardArgs) -> Res
 }
 
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
-    let target = args.cluster.target(context).await?;
-    let Some(cluster) = target.here().filter(|_| target.has_shells()) else {
-        return relay(context, &target, &args).await;
+    let target = args.cluster.open(context).await?;
+    let Some(cluster) = target.node_access() else {
+        return relay(context, &*target, &args).await;
     };
     let head = cluster.node(&Nodes::Head).await?;
     let remote = args.remote_port.unwrap_or(head.dashboard_port);
@@ -54,7 +54,7 @@ pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
         err(format!(
             "it asks for Ray's token: {} exec {} 'cat $RAY_AUTH_TOKEN_PATH'",
             context.program(),
-            quote(cluster.name().as_str())
+            quote(cluster.name())
         ));
     }
     let Some(listener) = listener else { return Ok(0) };

@@ -1,6 +1,6 @@
 use clap::{Args, FromArgMatches};
+use raylift_core::api::Result;
 use raylift_core::config::DEFAULT_FILE;
-use raylift_runtime::Result;
 
 use super::run::{self, RunArgs};
 use crate::context::Context;

@@ -3,13 +3,12 @@
 use std::path::Path;
 
 use clap::{Args, CommandFactory};
+use raylift_core::api::Result;
 use raylift_core::yaml;
-use raylift_runtime::Result;
-use raylift_runtime::cluster::{ClusterSource, Purpose};
+use raylift_runtime::Purpose;
 use serde_json::json;
 
-use super::ClusterArg;
-use crate::Cli;
+use super::{Cli, ClusterArg};
 use crate::context::Context;
 use crate::output;
 
@@ -25,24 +24,12 @@ pub(crate) struct ConfigArgs {
 
 pub(super) async fn config(context: &Context, args: ConfigArgs) -> Result<u8> {
     let open = args.cluster.naming.open(context, if args.prepare { Purpose::Launch } else { Purpose::Use });
-    let file = match (context.server()?, super::source(context, &args.cluster.cluster)?) {
-        (None, source) => context.launcher.full_file(&source, &open).await?,
-        (Some(server), source @ ClusterSource::Name(_)) => {
-            server.cluster(&source, open, false).await?.get("/config").await?
-        }
-        (Some(server), source) => {
-            let found = server.validate(&source).await?;
-            let mut file =
-                found.error().map_or(Ok(found.config), Err)?.map(|config| config.as_file(false)).unwrap_or_default();
-            open.overrides.cluster_name.into_iter().for_each(|name| file["cluster_name"] = name.into());
-            file
-        }
-    };
+    let file = context.service()?.full_file(&super::source(context, &args.cluster.cluster)?, &open).await?;
     Ok(context.result(&file, || yaml::to_string(&file)))
 }
 
 pub(super) async fn schema(context: &Context) -> Result<u8> {
-    output::json(&context.launcher.schema().await?);
+    output::json(&context.local.schema().await?);
     Ok(0)
 }
 

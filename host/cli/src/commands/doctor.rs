@@ -1,7 +1,7 @@
 use console::style;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::text::{count, quoted};
-use raylift_runtime::cluster::{Purpose, Verdict};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::{Purpose, Verdict};
 use serde_json::json;
 
 use super::ClusterArg;
@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::render;
 
 pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let checks = cluster.open_for(context, Purpose::DryRun).await?.doctor().await;
+    let checks = cluster.open_local(context, Purpose::DryRun).await?.doctor().await?;
     let failed: Vec<_> = checks.iter().filter(|check| check.verdict == Verdict::Error).collect();
     let mut document = json!({"ok": failed.is_empty(), "checks": checks});
     if let Some(first) = failed.first() {

@@ -1,10 +1,10 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
-use raylift_runtime::Result;
-use raylift_runtime::cluster::{DownOptions, Exec, Nodes, ProtectedWork, Purpose};
+use raylift_core::api::{DownRequest, Result};
+use raylift_runtime::{Exec, Nodes, Purpose};
 
-use super::{Naming, interruptible, target};
+use super::{Naming, interruptible};
 use crate::context::Context;
 
 /// Remove a cluster, from every place in which it has been
@@ -46,24 +46,21 @@ pub(crate) struct DownArgs {
 
 pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    let cluster = target(context, args.cluster.as_deref(), args.naming.open(context, Purpose::Use)).await?;
-    if let Some((id, cluster)) = args.after.as_ref().zip(cluster.here()) {
+    let cluster = super::open(context, args.cluster.as_deref(), args.naming.open(context, Purpose::Use)).await?;
+    if let Some((id, cluster)) = args.after.as_ref().zip(cluster.node_access()) {
         let exec = Exec { id: Some(id.clone()), marks_end: true, ..Exec::default() };
         return cluster.remove_after(id, &args.after_on.map_or(Nodes::Head, Nodes::One), &exec).await.map(|()| 0);
     }
-    if let Some(word) = &args.made_for {
-        cluster.require_made_for(word).await?;
-    }
-    let options = DownOptions {
+    let options = DownRequest {
         dry_run: args.dry_run,
         workers_only: args.workers_only,
         keep_min_workers: args.keep_min_workers,
         adopt: args.adopt,
         forget: args.forget,
-        spare: ProtectedWork::Nothing,
-        confirm: context.confirm(args.yes),
+        made_for: args.made_for,
+        ..DownRequest::default()
     };
-    let removal = interruptible(context, &cluster, cluster.down(&options)).await?;
+    let removal = interruptible(context, &*cluster, cluster.down(&options, context.confirm(args.yes).as_ref())).await?;
     Ok(context.result(&removal, || {
         let outcome = match (args.workers_only || args.keep_min_workers, removal.changed) {
             _ if args.dry_run && !removal.plan.is_empty() => return String::new(),

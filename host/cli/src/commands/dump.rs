@@ -1,12 +1,11 @@
 use std::path::PathBuf;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 use fs_err::os::unix::fs::OpenOptionsExt;
+use raylift_core::api::{Error, ErrorKind, Event, Result};
 use raylift_core::names::slug;
-use raylift_runtime::cluster::{DumpParts, Nodes, Purpose, dump_this_computer, write_dump};
-use raylift_runtime::event::Event;
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::{ClusterService, DumpParts, Nodes, Purpose, dump_this_computer, write_dump};
+use raylift_sys::unix_time;
 
 use super::Naming;
 use crate::context::Context;
@@ -112,7 +111,7 @@ impl ArchiveArgs {
     }
 
     fn create(&self, name: &str) -> Result<fs_err::File> {
-        let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let seconds = unix_time();
         let path = self.output.clone().unwrap_or_else(|| format!("{}-{seconds}.tar.gz", slug(name, 60)).into());
         Ok(fs_err::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)?)
     }
@@ -124,19 +123,18 @@ fn created(context: &Context, file: &fs_err::File) -> u8 {
 }
 
 pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<u8> {
-    let launcher = &context.launcher;
     let (mut name, mut nodes) = ("ray-dump".to_owned(), Vec::new());
     if let Some(typed) = &args.cluster {
         context.require_no_server("`cluster-dump`")?;
-        let cluster = launcher.open(&launcher.source(typed)?, &args.naming.open(context, Purpose::Use)).await?;
+        let cluster =
+            context.local.open_local(&context.local.source(typed)?, &args.naming.open(context, Purpose::Use)).await?;
         name = cluster.name().to_string();
         for which in args.host.iter().cloned().map(Nodes::One).chain(args.host.is_empty().then_some(Nodes::All)) {
-            nodes.extend(cluster.nodes(&which).await?);
+            nodes.extend(cluster.node_access()?.nodes(&which).await?);
         }
     } else {
         for host in &args.host {
-            nodes.push(launcher.bare_host(
-                "onprem",
+            nodes.push(context.local.bare_host(
                 host.trim(),
                 args.ssh_user.clone(),
                 args.ssh_key.as_deref(),
@@ -145,7 +143,15 @@ pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<
         }
     }
     let (parts, file) = (args.contents.parts(context), args.contents.create(&name)?);
-    match write_dump(launcher, &nodes, args.local || args.cluster.is_none(), parts, &file).await? {
+    match write_dump(
+        &context.reporter,
+        &nodes,
+        (args.local || args.cluster.is_none()).then_some(&context.user),
+        parts,
+        &file,
+    )
+    .await?
+    {
         0 => Ok(created(context, &file)),
         missing => Err(Error::new(
             ErrorKind::NodeFailed,
@@ -159,7 +165,7 @@ pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<
 }
 
 pub(super) async fn local(context: &Context, args: LocalDumpArgs) -> Result<u8> {
-    let mut archive = dump_this_computer(&context.launcher, args.contents.parts(context)).await?;
+    let mut archive = dump_this_computer(&context.user, args.contents.parts(context)).await?;
     if args.stream {
         std::io::copy(&mut archive, &mut std::io::stdout())?;
         return Ok(0);

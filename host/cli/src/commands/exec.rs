@@ -3,18 +3,16 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ExitStatus, Stdio};
 
 use clap::{Args, ValueEnum};
+use raylift_core::api::{DownRequest, ErrorKind, Event, ExecRequest, Result, RunEnv, UpRequest};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{DownOptions, Exec, Multiplexer, NodeHandle, Nodes, ProtectedWork, RunEnv, UpOptions};
-use raylift_runtime::event::Event;
-use raylift_runtime::{Cluster, ErrorKind, Result};
-use raylift_server::wire::ExecRequest;
+use raylift_runtime::{ClusterService, Exec, Multiplexer, NodeAccess, NodeHandle, Nodes, Purpose};
+use raylift_sys::random_hex;
 use serde_json::{Map, Value};
 
 use super::remote::{UNREACHABLE, attached, exit_code, on_each, through_server};
 use super::{ClusterArg, as_job, interruptible, shell_command};
 use crate::context::Context;
 use crate::output::{self, err};
-use crate::target::Target;
 
 /// Run a command on the head, or on every node, and pass on its exit status
 #[derive(Args)]
@@ -83,45 +81,29 @@ fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
 }
 
 impl SessionArgs {
-    pub(super) async fn open(&self, context: &Context, cluster: &ClusterArg) -> Result<Target> {
+    pub(super) async fn open(&self, context: &Context, typed: &ClusterArg) -> Result<Box<dyn ClusterService>> {
         if !self.start {
-            return cluster.target(context).await;
+            return typed.open(context).await;
         }
-        let options = UpOptions {
-            disable_usage_stats: self.disable_usage_stats,
-            asks_only_if_destructive: true,
-            confirm: context.confirm(self.yes),
-            ..UpOptions::default()
-        };
-        // A pipe can be read only once. A file that does not open for use may still open for a launch,
-        // which can fetch its plugin and prepare its project.
-        let is_pipe = std::fs::metadata(&cluster.cluster).is_ok_and(|found| !found.is_file() && !found.is_dir());
-        let for_use = if is_pipe || context.server()?.is_some() { None } else { cluster.open(context).await.ok() };
-        if let Some(cluster) = &for_use
-            && cluster.refresh_if_running(&options).await?
-        {
-            return Ok(Target::Here(cluster.clone()));
+        let request =
+            UpRequest { disable_usage_stats: self.disable_usage_stats, for_command: true, ..UpRequest::default() };
+        let (source, for_use) = (super::source(context, &typed.cluster)?, typed.naming.open(context, Purpose::Use));
+        if let Some(cluster) = context.service()?.open_if_running(&source, &for_use, &request).await? {
+            return Ok(cluster);
         }
-        let cluster = cluster.target_to_launch(context, self.yes).await?;
-        let start = async {
-            match &cluster {
-                Target::There(remote) => remote.start_for_command(&options).await,
-                Target::Here(cluster) if for_use.is_none() && cluster.refresh_if_running(&options).await? => Ok(()),
-                Target::Here(cluster) => cluster.up(&options).await.map(drop),
-            }
-        };
-        interruptible(context, &cluster, Box::pin(start)).await?;
+        let (cluster, confirm) = (typed.open_to_launch(context, self.yes).await?, context.confirm(self.yes));
+        interruptible(context, &*cluster, cluster.start_for_command(&request, confirm.as_ref())).await?;
         context.progress.finish();
         Ok(cluster)
     }
 
     pub(super) fn exec(&self, context: &Context, command: String, run_env: RunEnv) -> Exec {
         let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
-        let (id, forwards) = (Some(raylift_runtime::random_hex::<8>()), self.port_forward.clone());
+        let (id, forwards) = (Some(random_hex::<8>()), self.port_forward.clone());
         Exec { command, id, marks_end: false, run_env, terminal, detach: None, forwards }
     }
 
-    fn refuse_without_shell(&self, cluster: &Target) -> Result<()> {
+    fn refuse_without_shell(&self, cluster: &dyn ClusterService) -> Result<()> {
         as_job::refuse(
             cluster,
             &[("--screen", self.screen), ("--tmux", self.tmux), ("--port-forward", !self.port_forward.is_empty())],
@@ -144,19 +126,17 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
     };
     let session = &args.run.session;
     let target = session.open(context, &args.cluster).await?;
-    if let Target::There(remote) = &target
-        && remote.status().await?.controller.is_some()
-    {
-        session.refuse_without_shell(&target)?;
+    if target.node_access().is_none() && target.can_exec().await? {
+        session.refuse_without_shell(&*target)?;
         let request = ExecRequest { command, node: args.node, all_nodes: args.all_nodes, run_env };
-        let status = through_server(context, remote, &request).await?;
-        return Ok(args.run.end(context, &target, status, status != UNREACHABLE).await);
+        let status = through_server(context, &*target, &request).await?;
+        return Ok(args.run.end(context, &*target, status, status != UNREACHABLE).await);
     }
-    let Some(cluster) = target.here().filter(|_| target.has_shells()) else {
+    let Some(cluster) = target.node_access() else {
         let flags =
             [("--all-nodes", args.all_nodes), ("--node", args.node.is_some()), ("--run-env", run_env != RunEnv::Auto)];
-        as_job::refuse(&target, &flags)?;
-        return args.run.as_job(context, &target, &command, Map::new()).await;
+        as_job::refuse(&*target, &flags)?;
+        return args.run.as_job(context, &*target, &command, Map::new()).await;
     };
     // With no command, forwarded ports stay open until Ctrl-C.
     let command = if command.is_empty() && session.port_forward.is_empty() { ":".into() } else { command };
@@ -166,7 +146,7 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
         return cluster.while_in_use(on_each(context, &nodes, &exec)).await;
     }
     let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
-    args.run.finish(context, &args.cluster, cluster, node, exec).await
+    args.run.finish(context, &args.cluster, (&*target, &cluster), node, exec).await
 }
 
 impl CommandArgs {
@@ -175,7 +155,7 @@ impl CommandArgs {
         &self,
         context: &Context,
         typed: &ClusterArg,
-        cluster: &Cluster,
+        (target, cluster): (&dyn ClusterService, &NodeAccess),
         node: NodeHandle,
         mut exec: Exec,
     ) -> Result<u8> {
@@ -190,7 +170,7 @@ impl CommandArgs {
         };
         let outcome = cluster.while_in_use(run).await?;
         let status = exit_code(outcome);
-        let (program, name) = (context.program(), quote(cluster.name().as_str()));
+        let (program, name) = (context.program(), quote(cluster.name()));
         match &exec.detach {
             Some(multiplexer) if status == 0 => {
                 err(format!(
@@ -208,7 +188,7 @@ impl CommandArgs {
             }
             None => {
                 let has_ended = self.stop && node.is_status_certain(&exec, outcome).await;
-                return Ok(self.end(context, &Target::Here(cluster.clone()), status, has_ended).await);
+                return Ok(self.end(context, target, status, has_ended).await);
             }
             Some(_) => {}
         }
@@ -218,7 +198,7 @@ impl CommandArgs {
     pub(super) async fn as_job(
         &self,
         context: &Context,
-        cluster: &Target,
+        cluster: &dyn ClusterService,
         command: &str,
         runtime_env: Map<String, Value>,
     ) -> Result<u8> {
@@ -228,7 +208,7 @@ impl CommandArgs {
     }
 
     /// Does what `--stop` says. With `--json`, stdout has had its one document.
-    async fn end(&self, context: &Context, cluster: &Target, status: u8, has_ended: bool) -> u8 {
+    async fn end(&self, context: &Context, cluster: &dyn ClusterService, status: u8, has_ended: bool) -> u8 {
         if !self.stop {
             return status;
         } else if !has_ended {
@@ -236,15 +216,15 @@ impl CommandArgs {
             let message =
                 format!("cluster `{name}` is left running, since it is not known whether the command has ended");
             let hint = format!("remove it with `{program} down {}`", quote(name));
-            context.launcher.emit(Event::Warning { message, hint: Some(hint) });
+            context.reporter.emit(Event::Warning { message, hint: Some(hint) });
             return status;
         }
-        let options = DownOptions { spare: ProtectedWork::AnyWork, ..DownOptions::default() };
-        let removal = interruptible(context, cluster, cluster.down(&options)).await;
+        let options = DownRequest { unless_busy: true, ..DownRequest::default() };
+        let removal = interruptible(context, cluster, cluster.down(&options, None)).await;
         context.progress.finish();
         match removal {
             Err(error) if error.kind == ErrorKind::Conflict => {
-                context.launcher.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
+                context.reporter.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
                 status
             }
             removal => removal.map_or_else(|error| output::explain(&error), |_| status),
@@ -254,12 +234,12 @@ impl CommandArgs {
 
 fn stop_later(context: &Context, typed: &ClusterArg, id: &str, node: &NodeHandle) -> Result<()> {
     let mut waiter = std::process::Command::new("nohup");
-    waiter.arg(&context.launcher.env.program).args(["down", "--no-server", "--yes", "--after", id]);
+    waiter.arg(&context.local.env().program).args(["down", "--no-server", "--yes", "--after", id]);
     waiter.args((!node.head).then(|| format!("--after-on={}", node.name)));
     waiter
         .args(typed.naming.cluster_name.iter().map(|name| format!("--cluster-name={name}")))
         .args(["--", &typed.cluster]);
-    let input = if context.launcher.source(&typed.cluster)?.is_input() { Stdio::inherit() } else { Stdio::null() };
+    let input = if context.local.source(&typed.cluster)?.is_input() { Stdio::inherit() } else { Stdio::null() };
     waiter.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
     Ok(())
 }

@@ -2,8 +2,8 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::shell::quote;
-use raylift_runtime::{Error, ErrorKind, Result};
 
 use crate::context::Context;
 

@@ -1,48 +1,36 @@
 //! The commands that only print what they find.
 
+use raylift_core::api::{Error, ErrorKind, NodeKind, Result};
 use raylift_core::names::slug;
-use raylift_core::plan::MachineState;
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{NodeHandle, Nodes};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::{Nodes, Purpose};
 use serde_json::{Map, Value, json};
 
 use super::ClusterArg;
 use crate::context::Context;
-use crate::target::Target;
 
 pub(super) async fn env(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let variables = cluster.open(context).await?.client_env().await?;
+    let variables = cluster.open_local(context, Purpose::Use).await?.client_env().await?;
     let object: Map<_, _> = variables.iter().map(|(name, value)| (name.clone(), Value::from(value.as_str()))).collect();
     // A token in the variable would beat the one in the file.
     let exports = variables.iter().map(|(name, value)| format!("export {name}={}\n", quote(value)));
     Ok(context.result(&object, || exports.chain(["unset RAY_AUTH_TOKEN".to_owned()]).collect()))
 }
 
-/// Those at which this computer reaches the nodes, or through a server those that the nodes have.
-async fn addresses(target: &Target, heads: bool) -> Result<Vec<String>> {
-    let Some(cluster) = target.here() else {
-        let running = target.status().await?.nodes.into_iter().filter(|node| node.state == MachineState::Running);
-        return Ok(running.filter(|node| (node.kind == "head") == heads).filter_map(|node| node.ip).collect());
-    };
-    let nodes = cluster.nodes(if heads { &Nodes::Head } else { &Nodes::Workers }).await?;
-    Ok(nodes.into_iter().filter(NodeHandle::is_available).map(|node| node.address).collect())
-}
-
 pub(super) async fn head_ip(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let target = cluster.target(context).await?;
+    let target = cluster.open(context).await?;
     let none = || Error::new(ErrorKind::NotFound, format!("cluster `{}` has no running head", target.name()));
-    let address = addresses(&target, true).await?.into_iter().next().ok_or_else(none)?;
+    let address = target.addresses(NodeKind::Head).await?.into_iter().next().ok_or_else(none)?;
     Ok(context.result(&json!({"ip": address}), || address.clone()))
 }
 
 pub(super) async fn worker_ips(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let addresses = addresses(&cluster.target(context).await?, false).await?;
+    let addresses = cluster.open(context).await?.addresses(NodeKind::Worker).await?;
     Ok(context.result(&json!({"ips": addresses}), || addresses.join("\n")))
 }
 
 pub(super) async fn ssh_config(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let cluster = cluster.open(context).await?;
+    let cluster = cluster.node_access(context).await?;
     let plain = |text: &str| {
         if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
             text.to_owned()
@@ -52,7 +40,7 @@ pub(super) async fn ssh_config(context: &Context, cluster: ClusterArg) -> Result
     };
     let mut text = String::new();
     for node in cluster.nodes(&Nodes::All).await?.iter().filter(|node| node.is_available()) {
-        text += &format!("Host {}-{}\n", plain(cluster.name().as_str()), plain(&node.name));
+        text += &format!("Host {}-{}\n", plain(cluster.name()), plain(&node.name));
         text.extend(node.ssh_config()?.iter().map(|(name, value)| format!("  {name} {value}\n")));
         text.push('\n');
     }

@@ -1,11 +1,11 @@
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::shell::quote;
 use raylift_core::text::{shorten, span};
-use raylift_runtime::ray::jobs::{Job, Jobs};
-use raylift_runtime::ray::submission::{JobRequest, Submission};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_ray::jobs::Job;
+use raylift_ray::submission::{JobRequest, Submission};
 use serde_json::{Map, Value, json};
 
 use super::{ClusterArg, shell_command, unless_interrupted};
@@ -28,11 +28,11 @@ pub(crate) enum JobCommand {
     /// List the cluster's jobs, the oldest first
     List(ClusterArg),
     /// Show how a job is doing
-    Status(OneJob),
+    Status(JobIdArgs),
     /// Print a job's output
     Logs {
         #[command(flatten)]
-        job: OneJob,
+        job: JobIdArgs,
         /// Go on until the job ends
         #[arg(short, long)]
         follow: bool,
@@ -40,7 +40,7 @@ pub(crate) enum JobCommand {
     /// Stop a job
     Stop {
         #[command(flatten)]
-        job: OneJob,
+        job: JobIdArgs,
         /// Do not wait for it to end
         #[arg(long)]
         no_wait: bool,
@@ -48,7 +48,7 @@ pub(crate) enum JobCommand {
 }
 
 #[derive(Args)]
-pub(crate) struct OneJob {
+pub(crate) struct JobIdArgs {
     #[command(flatten)]
     cluster: ClusterArg,
     /// The job's id
@@ -107,7 +107,7 @@ fn object(flag: &str, text: Option<&String>) -> Result<Option<Map<String, Value>
 impl JobArgs {
     pub(super) async fn submission(&self, context: &Context, max_retries: u32) -> Result<Submission> {
         let mut runtime_env = match &self.runtime_env {
-            Some(file) => context.launcher.read_runtime_env(file)?,
+            Some(file) => Submission::read_runtime_env(&context.user, file)?,
             None => object("runtime-env-json", self.runtime_env_json.as_ref())?.unwrap_or_default(),
         };
         runtime_env.extend(self.working_dir.clone().map(|path| ("working_dir".into(), path.into())));
@@ -126,23 +126,21 @@ impl JobArgs {
         let fields =
             fields.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.to_owned(), value));
         let (entrypoint, id) = (shell_command(&self.command), self.submission_id.clone());
-        context
-            .launcher
-            .submission(JobRequest { entrypoint, id, runtime_env, fields: fields.collect(), max_retries })
-            .await
+        Submission::pack(
+            &context.user,
+            JobRequest { entrypoint, id, runtime_env, fields: fields.collect(), max_retries },
+        )
+        .await
     }
 }
 
-/// Shows a job's output until it ends. With `--json`, stdout is kept for the result.
-pub(super) async fn follow(context: &Context, jobs: &Jobs, id: &str) -> Result<Job> {
-    let show = |text: &str| {
-        if context.json {
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
-        } else {
-            output::write(text);
-        }
-    };
-    jobs.follow(id, show).await
+/// With `--json`, stdout is kept for the result.
+pub(super) fn show_output(context: &Context, text: &str) {
+    if context.json {
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+    } else {
+        output::write(text);
+    }
 }
 
 pub(super) fn outcome(job: &Job) -> String {
@@ -177,14 +175,17 @@ fn table(jobs: &[Job]) -> String {
 
 async fn submit(context: &Context, typed: &ClusterArg, args: &JobArgs, no_wait: bool) -> Result<u8> {
     let submission = args.submission(context, 0).await?;
-    let cluster = typed.target(context).await?;
+    let cluster = typed.open(context).await?;
     let jobs = cluster.jobs().await?;
-    let job = cluster.while_in_use(jobs.submit(&submission)).await?;
+    let job = tokio::select! {
+    job = jobs.submit(&submission) => job?,
+    never = cluster.keep_in_use() => match never {},
+    };
     if no_wait {
         return Ok(context.result(&job, || job.id.clone()));
     }
     context.progress.note(format!("job `{}` is submitted", job.id));
-    let Some(ended) = unless_interrupted(follow(context, &jobs, &job.id)).await? else {
+    let Some(ended) = unless_interrupted(jobs.follow(&job.id, |text| show_output(context, text))).await? else {
         let (program, which) = (context.program(), format!("{} {}", quote(&typed.cluster), job.id));
         return Err(Error::new(ErrorKind::Interrupted, format!("interrupted; job `{}` goes on", job.id)).hint(
             format!("follow it with `{program} job logs -f {which}`, or end it with `{program} job stop {which}`"),
@@ -197,7 +198,7 @@ async fn submit(context: &Context, typed: &ClusterArg, args: &JobArgs, no_wait: 
 }
 
 pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
-    let open = async |cluster: &ClusterArg| cluster.target(context).await?.jobs().await;
+    let open = async |cluster: &ClusterArg| cluster.open(context).await?.jobs().await;
     match command {
         JobCommand::Submit { cluster, no_wait, job } => submit(context, &cluster, &job, no_wait).await,
         JobCommand::List(cluster) => {
@@ -205,11 +206,11 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
             Ok(context
                 .result(&jobs, || if jobs.is_empty() { "the cluster has had no job".into() } else { table(&jobs) }))
         }
-        JobCommand::Status(OneJob { cluster, id }) => {
+        JobCommand::Status(JobIdArgs { cluster, id }) => {
             let job = open(&cluster).await?.get(&id).await?;
             Ok(context.result(&job, || outcome(&job)))
         }
-        JobCommand::Logs { job: OneJob { cluster, id }, follow } => {
+        JobCommand::Logs { job: JobIdArgs { cluster, id }, follow } => {
             let (jobs, mut logs) = (open(&cluster).await?, String::new());
             let mut show = |text: &str| {
                 if context.json {
@@ -226,7 +227,7 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
             }
             Ok(context.result(&json!({"logs": logs}), String::new))
         }
-        JobCommand::Stop { job: OneJob { cluster, id }, no_wait } => {
+        JobCommand::Stop { job: JobIdArgs { cluster, id }, no_wait } => {
             let job = open(&cluster).await?.stop(&id, !no_wait).await?;
             Ok(context.result(&job, || {
                 if job.has_ended() { outcome(&job) } else { format!("job `{}` is told to stop", job.id) }

@@ -1,6 +1,6 @@
 use clap::Args;
-use raylift_runtime::cluster::{NodeHandle, Nodes};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_runtime::{NodeHandle, Nodes};
 
 use super::ClusterArg;
 use crate::context::Context;
@@ -22,7 +22,7 @@ pub(crate) struct KillArgs {
 }
 
 pub(super) async fn run(context: &Context, args: KillArgs) -> Result<u8> {
-    let cluster = args.cluster.open(context).await?;
+    let cluster = args.cluster.node_access(context).await?;
     let workers: Vec<_> = cluster.nodes(&Nodes::Workers).await?.into_iter().filter(NodeHandle::is_available).collect();
     let worker = fastrand::choice(&workers)
         .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("cluster `{}` has no workers", cluster.name())))?;

@@ -1,9 +1,8 @@
 use clap::Args;
+use raylift_core::api::{Listing, Result};
 use raylift_core::config::fill_in;
 use raylift_core::plan::ClusterState;
 use raylift_core::text::neutralise;
-use raylift_runtime::Result;
-use raylift_runtime::cluster::Listing;
 use serde_json::{Value, json};
 
 use crate::context::Context;
@@ -48,13 +47,12 @@ fn row(cluster: &Listing) -> Vec<String> {
 }
 
 pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
-    let mut clusters = match (&args.provider, context.server()?) {
-        (Some(name), _) => {
+    let mut clusters = match &args.provider {
+        Some(name) => {
             context.require_no_server("`--provider`")?;
-            context.launcher.discover(name, &section(&args.set)).await?
+            context.local.discover(name, &section(&args.set)).await?
         }
-        (None, Some(server)) => server.all("~/clusters", usize::MAX).await?,
-        (None, None) => context.launcher.list().await?,
+        None => context.service()?.list().await?,
     };
     clusters.retain(|cluster| !args.queued || cluster.state == ClusterState::Queued);
     if clusters.is_empty() && !context.json {

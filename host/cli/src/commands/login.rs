@@ -1,8 +1,9 @@
 //! `login` and `logout`.
 
 use clap::Args;
-use raylift_runtime::{Result, files};
-use raylift_server::wire::Token;
+use raylift_core::api::Result;
+use raylift_core::api::server::Token;
+use raylift_sys::files;
 use serde_json::json;
 
 use super::secret::read_value;
@@ -18,11 +19,11 @@ pub(crate) struct LoginArgs {
 
 pub(super) async fn run(context: &Context, args: LoginArgs) -> Result<u8> {
     let mut login = ServerLogin { url: args.url, token: "unread".into(), tenant: None };
-    login.url = Client::new(&context.launcher, login.clone())?.url().to_owned();
+    login.url = Client::new(&context.local.catalog(), login.clone())?.url().to_owned();
     login.token = read_value(&format!("Token for {}: ", login.url))?.expose().trim().to_owned();
-    let token: Token = Client::new(&context.launcher, login.clone())?.get("/v1/me").await?;
+    let token: Token = Client::new(&context.local.catalog(), login.clone())?.get("/v1/me").await?;
     login.tenant.clone_from(&token.tenant);
-    files::write_private(&ServerLogin::path(&context.launcher), format!("{:#}\n", json!(login)).as_bytes())?;
+    files::write_private(&ServerLogin::path(context.local.env()), format!("{:#}\n", json!(login)).as_bytes())?;
     let of = token.tenant.as_ref().map(|tenant| format!(" of tenant `{tenant}`")).unwrap_or_default();
     Ok(context.result(&json!({"url": login.url, "token": token}), || {
         format!(
@@ -33,7 +34,7 @@ pub(super) async fn run(context: &Context, args: LoginArgs) -> Result<u8> {
 }
 
 pub(super) fn log_out(context: &Context) -> Result<u8> {
-    let changed = files::optional(fs_err::remove_file(ServerLogin::path(&context.launcher)))?.is_some();
+    let changed = files::optional(fs_err::remove_file(ServerLogin::path(context.local.env())))?.is_some();
     Ok(context.result(&json!({"changed": changed}), || {
         if changed { "logged out; the token itself holds until it is revoked" } else { "you were not logged in" }.into()
     }))

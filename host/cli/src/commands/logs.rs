@@ -1,12 +1,10 @@
 use clap::Args;
-use raylift_runtime::Result;
-use raylift_server::wire::NodeLog;
+use raylift_core::api::Result;
+use raylift_core::api::server::NodeLog;
 use serde_json::{Value, json};
 
 use super::ClusterArg;
-use crate::client::escape;
 use crate::context::Context;
-use crate::target::Target;
 
 /// Show the output of each node's set-up, also after the node is gone
 #[derive(Args)]
@@ -40,33 +38,15 @@ fn describe(event: &Value) -> String {
     words.chain(steps).collect::<Vec<_>>().join("  ") + "\n"
 }
 
-/// Each with its file, where that is on this computer.
-async fn logs(target: &Target, node: Option<&str>) -> Result<Vec<(NodeLog, Option<String>)>> {
-    let read = |(node, path): (String, std::path::PathBuf)| {
-        let lines = String::from_utf8_lossy(&fs_err::read(&path)?).lines().map(str::to_owned).collect();
-        Ok((NodeLog { node, lines }, Some(path.display().to_string())))
-    };
-    match target {
-        Target::Here(cluster) => cluster.logs(node)?.into_iter().map(read).collect(),
-        Target::There(remote) => {
-            let query = node.map(|node| format!("?node={}", escape(node))).unwrap_or_default();
-            Ok(remote.get::<Vec<_>>(&format!("/logs{query}")).await?.into_iter().map(|log| (log, None)).collect())
-        }
-    }
-}
-
 pub(super) async fn run(context: &Context, args: LogsArgs) -> Result<u8> {
-    let target = args.cluster.target(context).await?;
+    let target = args.cluster.open(context).await?;
     if args.events {
-        let events = match &target {
-            Target::Here(cluster) => cluster.events()?,
-            Target::There(remote) => remote.get("/events").await?,
-        };
+        let events = target.events().await?;
         let events = last(&events, args.lines);
         return Ok(context.result(&events, || events.iter().map(describe).collect()));
     }
     let (mut shown, mut text) = (Vec::new(), String::new());
-    for (NodeLog { node, lines }, path) in logs(&target, args.node.as_deref()).await? {
+    for (NodeLog { node, lines }, path) in target.logs(args.node.as_deref()).await? {
         let lines = last(&lines, args.lines);
         let prefix = if args.node.is_some() { String::new() } else { format!("{node} | ") };
         text.extend(lines.iter().map(|line| format!("{prefix}{line}\n")));

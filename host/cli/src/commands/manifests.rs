@@ -1,10 +1,10 @@
 //! `render` and `import`: between a cluster file and a platform's own objects.
 
 use clap::Args;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Overrides;
 use raylift_core::yaml;
-use raylift_runtime::cluster::{ClusterSource, OpenOptions};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::{ClusterSource, OpenOptions};
 use serde_json::Value;
 
 use super::list::{section, setting};
@@ -36,20 +36,20 @@ pub(crate) struct ImportArgs {
     set: Vec<Value>,
 }
 
-pub(super) async fn render(context: &Context, args: RenderArgs) -> Result<u8> {
+pub(crate) async fn render(context: &Context, args: RenderArgs) -> Result<u8> {
     let overrides = Overrides { cluster_name: args.cluster_name, ..Overrides::default() };
     let open = OpenOptions { overrides, locked: args.locked, ..OpenOptions::default() };
-    let objects = context.launcher.render(&ClusterSource::File(args.file), &open).await?;
+    let objects = context.local.render(&ClusterSource::File(args.file), &open).await?;
     Ok(context.result(&objects, || objects.iter().map(yaml::to_string).collect::<Vec<_>>().join("---\n")))
 }
 
 pub(super) async fn import(context: &Context, args: ImportArgs) -> Result<u8> {
-    let (launcher, provider) = (&context.launcher, args.provider.as_deref());
-    let path = launcher.env.working_dir.join(&args.subject);
+    let (local, provider) = (&context.local, args.provider.as_deref());
+    let path = context.user.working_dir.join(&args.subject);
     let imported = if path.exists() && !path.is_dir() && args.set.is_empty() {
-        launcher.import_manifest(provider, &ClusterSource::File(args.subject.into())).await?
+        local.import_manifest(provider, &ClusterSource::File(args.subject.into())).await?
     } else if provider.is_some() {
-        launcher.import_cluster(provider, &args.subject, &section(&args.set)).await?
+        local.import_cluster(provider, &args.subject, &section(&args.set)).await?
     } else {
         let error = Error::new(ErrorKind::Usage, format!("`{}` is not a file", args.subject.escape_debug()));
         return Err(error.hint("for a live cluster of that name, add `--provider`"));

@@ -18,7 +18,7 @@ mod kill;
 mod list;
 mod login;
 mod logs;
-mod manifests;
+pub(crate) mod manifests;
 mod monitor;
 mod operation;
 mod plugin;
@@ -41,17 +41,31 @@ mod wait;
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use clap::{Args, Subcommand};
+use clap::{Args, Parser, Subcommand};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Overrides;
 use raylift_core::shell::quote;
 use raylift_core::text::quoted;
-use raylift_runtime::cluster::{ClusterSource, OpenOptions, Purpose};
-use raylift_runtime::{Cluster, Error, ErrorKind, Result};
+use raylift_runtime::{ClusterService, ClusterSource, LeftRunning, LocalCluster, NodeAccess, OpenOptions, Purpose};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::submit::sort_words;
 use crate::context::Context;
-use crate::target::Target;
+use crate::options::Global;
+
+/// Launch and run Ray clusters, from the files that you have for `ray up`.
+#[derive(Parser)]
+#[command(
+    name = "raylift",
+    version,
+    after_help = "To try it, run `raylift up`: it starts a small cluster on this computer."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) global: Global,
+}
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -228,42 +242,35 @@ impl Naming {
 }
 
 impl ClusterArg {
-    /// For a command that needs a way from this computer to the nodes.
-    async fn open_for(&self, context: &Context, purpose: Purpose) -> Result<Cluster> {
+    /// For a command that a server cannot run.
+    async fn open_local(&self, context: &Context, purpose: Purpose) -> Result<LocalCluster> {
         context.require_no_server("this command")?;
-        context.launcher.open(&context.launcher.source(&self.cluster)?, &self.naming.open(context, purpose)).await
+        context.local.open_local(&context.local.source(&self.cluster)?, &self.naming.open(context, purpose)).await
     }
 
-    async fn open(&self, context: &Context) -> Result<Cluster> {
-        self.open_for(context, Purpose::Use).await
+    async fn node_access(&self, context: &Context) -> Result<NodeAccess> {
+        self.open_local(context, Purpose::Use).await?.node_access()
     }
 
-    async fn target_for(&self, context: &Context, purpose: Purpose) -> Result<Target> {
-        target(context, Some(&self.cluster), self.naming.open(context, purpose)).await
+    async fn open_to_launch(&self, context: &Context, yes: bool) -> Result<Box<dyn ClusterService>> {
+        let options = OpenOptions { confirm: context.confirm(yes), ..self.naming.open(context, Purpose::Launch) };
+        open(context, Some(&self.cluster), options).await
     }
 
-    async fn target_to_launch(&self, context: &Context, yes: bool) -> Result<Target> {
-        let open = OpenOptions { confirm: context.confirm(yes), ..self.naming.open(context, Purpose::Launch) };
-        target(context, Some(&self.cluster), open).await
-    }
-
-    async fn target(&self, context: &Context) -> Result<Target> {
-        self.target_for(context, Purpose::Use).await
+    async fn open(&self, context: &Context) -> Result<Box<dyn ClusterService>> {
+        open(context, Some(&self.cluster), self.naming.open(context, Purpose::Use)).await
     }
 }
 
 /// On a server, any word that is no file may be a cluster's name.
 fn source(context: &Context, typed: &str) -> Result<ClusterSource> {
-    let found = context.launcher.source(typed);
+    let found = context.local.source(typed);
     if context.server()?.is_some() { Ok(found.unwrap_or(ClusterSource::Name(typed.to_owned()))) } else { found }
 }
 
-async fn target(context: &Context, typed: Option<&str>, open: OpenOptions) -> Result<Target> {
+async fn open(context: &Context, typed: Option<&str>, options: OpenOptions) -> Result<Box<dyn ClusterService>> {
     let source = typed.map_or(Ok(ClusterSource::Default), |typed| source(context, typed))?;
-    Ok(match context.server()? {
-        Some(server) => Target::There(Box::new(server.cluster(&source, open, context.progress.verbose).await?)),
-        None => Target::Here(context.launcher.open(&source, &open).await?),
-    })
+    context.service()?.open(&source, &options).await
 }
 
 /// Seconds, or a time with its unit. It is capped, so that a deadline cannot overflow.
@@ -295,19 +302,20 @@ async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T
 }
 
 /// Runs a change to a cluster. Ctrl-C ends it, and says what is left running.
-async fn interruptible<T>(context: &Context, target: &Target, change: impl Future<Output = Result<T>>) -> Result<T> {
+async fn interruptible<T>(
+    context: &Context,
+    cluster: &dyn ClusterService,
+    change: impl Future<Output = Result<T>>,
+) -> Result<T> {
     if let Some(outcome) = unless_interrupted(change).await? {
         return outcome;
     }
-    let cluster = match target {
-        Target::Here(cluster) => cluster,
-        Target::There(remote) => {
-            return Err(operation::left_running(context, raylift_runtime::lock(&remote.operation).as_deref()));
-        }
+    let left = match unless_interrupted(cluster.left_running()).await? {
+        Some(LeftRunning::Operation(id)) => return Err(operation::left_running(context, id.as_deref())),
+        Some(LeftRunning::Nodes(nodes)) => nodes,
+        None => None,
     };
-    let left = unless_interrupted(tokio::time::timeout(Duration::from_secs(5), cluster.machines())).await?;
-    let left = left.and_then(|nodes| nodes.ok()?.ok());
-    let (program, name) = (context.program(), quote(cluster.name().as_str()));
+    let (program, name) = (context.program(), quote(cluster.name()));
     let message = match left.as_deref() {
         Some([]) => "interrupted; the provider lists no node so far".to_owned(),
         Some(nodes) => format!("interrupted; these nodes are left running: {}", quoted(nodes)),

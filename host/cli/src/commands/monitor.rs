@@ -1,6 +1,6 @@
 use clap::Args;
 use console::style;
-use raylift_runtime::Result;
+use raylift_core::api::Result;
 use serde_json::Value;
 use tokio::sync::Notify;
 
@@ -42,9 +42,9 @@ fn describe(event: &Value) -> Vec<String> {
 }
 
 pub(super) async fn run(context: &Context, args: MonitorArgs) -> Result<u8> {
-    let cluster = args.cluster.target(context).await?;
+    let cluster = args.cluster.open(context).await?;
     let (mut events, unread) = (Vec::new(), Notify::new());
-    let show = |event: Value| {
+    let mut show = |event: Value| {
         context.progress.pass_on(&event);
         if context.json {
             return events.push(event);
@@ -56,7 +56,7 @@ pub(super) async fn run(context: &Context, args: MonitorArgs) -> Result<u8> {
             }
         }
     };
-    let follow = cluster.monitor(args.lines as usize, !args.no_follow && !context.json, show);
+    let follow = cluster.monitor(args.lines as usize, !args.no_follow && !context.json, &mut show);
     tokio::select! {
         outcome = unless_interrupted(follow) => outcome?.transpose().map(drop)?,
         () = unread.notified() => {}

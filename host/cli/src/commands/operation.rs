@@ -1,6 +1,6 @@
 use clap::Subcommand;
-use raylift_runtime::{Error, ErrorKind, Result};
-use raylift_server::wire::Operation;
+use raylift_core::api::server::Operation;
+use raylift_core::api::{Error, ErrorKind, Result};
 
 use super::unless_interrupted;
 use crate::client::escape;

@@ -3,9 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
+use raylift_core::api::{PowerRequest, Result};
 use raylift_core::shell::quote;
-use raylift_runtime::Result;
-use raylift_runtime::cluster::{DownOptions, UpOptions};
 
 use super::{ClusterArg, interruptible, up};
 use crate::context::Context;
@@ -27,11 +26,11 @@ pub(crate) struct PowerArgs {
 
 pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    let (cluster, confirm) = (args.cluster.target(context).await?, context.confirm(args.yes));
-    let options = DownOptions { dry_run: args.dry_run, adopt: args.adopt, confirm, ..DownOptions::default() };
-    let stopped = interruptible(context, &cluster, cluster.stop(&options)).await?;
+    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
+    let options = PowerRequest { dry_run: args.dry_run, adopt: args.adopt, ..PowerRequest::default() };
+    let stopped = interruptible(context, &*cluster, cluster.stop(&options, confirm.as_ref())).await?;
     let (program, name) = (context.program(), quote(&stopped.name));
-    let kept = if cluster.here().is_some_and(|cluster| cluster.is_managed()) {
+    let kept = if cluster.local().is_some_and(|cluster| cluster.is_managed()) {
         ""
     } else {
         "; its disks are kept, and may still be billed"
@@ -48,8 +47,9 @@ pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
 
 pub(super) async fn start(context: &Context, args: PowerArgs) -> Result<u8> {
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    let (cluster, confirm) = (args.cluster.target(context).await?, context.confirm(args.yes));
-    let options = UpOptions { dry_run: args.dry_run, adopt: args.adopt, confirm, ..UpOptions::default() };
-    let summary = interruptible(context, &cluster, cluster.start(&options)).await?;
-    Ok(context.result(&summary, || if args.dry_run { String::new() } else { up::closing(context, &cluster, &summary) }))
+    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
+    let options = PowerRequest { dry_run: args.dry_run, adopt: args.adopt, ..PowerRequest::default() };
+    let summary = interruptible(context, &*cluster, cluster.start(&options, confirm.as_ref())).await?;
+    Ok(context
+        .result(&summary, || if args.dry_run { String::new() } else { up::closing(context, &*cluster, &summary) }))
 }

@@ -8,16 +8,14 @@ use std::time::Duration;
 
 use data_encoding::BASE64;
 use futures_util::StreamExt;
+use raylift_core::api::{Error, ErrorKind, ExecRequest, Result};
 use raylift_core::text::neutralise;
-use raylift_runtime::cluster::{Exec, NodeHandle};
-use raylift_runtime::{Error, ErrorKind, Result};
-use raylift_server::wire::ExecRequest;
+use raylift_runtime::{ClusterService, Exec, NodeHandle};
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::client::Remote;
 use crate::context::Context;
 use crate::output::{err, out};
 
@@ -56,7 +54,7 @@ struct Captured {
 }
 
 /// Prints each line as it comes, or with `--json` keeps them all.
-async fn follow(
+pub(crate) async fn follow(
     context: &Context,
     from: Option<impl AsyncRead + Unpin>,
     node: &str,
@@ -119,8 +117,12 @@ pub(super) async fn on_each(context: &Context, nodes: &[NodeHandle], exec: &Exec
 }
 
 /// The same through a server. One node's output is passed on as it is.
-pub(super) async fn through_server(context: &Context, remote: &Remote, request: &ExecRequest) -> Result<u8> {
-    let (mut events, mut results) = (remote.exec(request).await?, BTreeMap::<String, Captured>::new());
+pub(super) async fn through_server(
+    context: &Context,
+    remote: &dyn ClusterService,
+    request: &ExecRequest,
+) -> Result<u8> {
+    let (mut events, mut results) = (remote.exec(request).await?.events, BTreeMap::<String, Captured>::new());
     while let Some(event) = events.next().await {
         let (name, is_error) = (neutralise(event["node"].as_str().unwrap_or_default()), event["stream"] == "stderr");
         let (kind, text) = (event["event"].as_str().unwrap_or_default(), event["text"].as_str().unwrap_or_default());

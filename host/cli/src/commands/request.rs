@@ -1,6 +1,7 @@
 use clap::{ArgGroup, Args};
+use raylift_core::api::Result;
 use raylift_core::scale::{Request, Resources, describe};
-use raylift_runtime::Result;
+use raylift_runtime::{ClusterService, Purpose};
 use serde_json::json;
 
 use super::ClusterArg;
@@ -46,7 +47,7 @@ pub(super) async fn run(context: &Context, args: RequestArgs) -> Result<u8> {
     let listed = args.bundles.map(|bundles| bundles.0).unwrap_or_default();
     let runs = listed.chunk_by(|one, other| one == other).map(|run| (run[0].clone(), run.len() as u64));
     let wanted: Vec<(Resources, u64)> = singles.chain(runs).collect();
-    let cluster = args.cluster.open(context).await?;
+    let cluster = args.cluster.open_local(context, Purpose::Use).await?;
     cluster.request_resources(wanted.clone()).await?;
 
     let bundles: Vec<_> =

@@ -1,8 +1,9 @@
 use clap::Args;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::text::count;
 use raylift_core::transfer::FileAction;
-use raylift_runtime::cluster::{Downloaded, Nodes};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_remote::node::transfer::Downloaded;
+use raylift_runtime::Nodes;
 use serde_json::json;
 
 use super::ClusterArg;
@@ -53,10 +54,10 @@ fn listed(heading: &str, lines: Vec<String>) -> String {
 }
 
 pub(super) async fn up(context: &Context, args: RsyncArgs) -> Result<u8> {
-    let cluster = args.cluster.open(context).await?;
+    let cluster = args.cluster.node_access(context).await?;
     let uploaded = match args.paths() {
         Some((local, remote)) => cluster.upload_path(&args.nodes(false), local, remote).await?,
-        None => cluster.while_in_use(cluster.upload_mounts(&args.nodes(true), args.overwrite)).await?,
+        None => cluster.upload_mounts(&args.nodes(true), args.overwrite).await?,
     };
     context.progress.note(format!("uploaded to {}", count(uploaded.nodes.len(), "node")));
     let kept = uploaded.files.iter().filter(|change| change.action == FileAction::Keep);
@@ -82,7 +83,7 @@ pub(super) async fn down(context: &Context, args: RsyncArgs) -> Result<u8> {
         return Err(Error::new(ErrorKind::Usage, "the nodes' mounts would overwrite each other")
             .hint("give a source and a target, or one node"));
     }
-    let cluster = args.cluster.open(context).await?;
+    let cluster = args.cluster.node_access(context).await?;
     let nodes = cluster.nodes(&args.nodes(false)).await?;
     let download = async {
         match args.paths() {
@@ -90,7 +91,7 @@ pub(super) async fn down(context: &Context, args: RsyncArgs) -> Result<u8> {
             None => cluster.download_mounts(&nodes[0], args.overwrite).await,
         }
     };
-    let downloaded = cluster.while_in_use(download).await?;
+    let downloaded = download.await?;
     let names: Vec<_> = nodes.iter().map(|node| &node.name).collect();
     let document = json!({"nodes": names, "copied": downloaded.copied, "skipped": downloaded.skipped});
     Ok(context.result(&document, || report(&downloaded)))

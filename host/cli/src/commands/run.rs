@@ -1,23 +1,13 @@
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use clap::Args;
+use raylift_core::api::{Error, ErrorKind, Event, Result};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Confirm, DownOptions, ProtectedWork, UpOptions};
-use raylift_runtime::event::Event;
-use raylift_runtime::ray::jobs::Job;
-use raylift_runtime::ray::submission::Submission;
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::workflows::{JobProgress, OneJob};
 use serde_json::json;
 
-use super::job::{JobArgs, follow, outcome};
+use super::job::{JobArgs, outcome, show_output};
 use super::{ClusterArg, interruptible, unless_interrupted};
 use crate::context::Context;
 use crate::output;
-use crate::target::Target;
-
-/// Giving up removes the cluster with its job, so a lost connection is waited out for this long.
-const OUTAGE: std::time::Duration = std::time::Duration::from_secs(3600);
 
 /// Create a cluster, run one job on it, and remove it
 ///
@@ -39,52 +29,21 @@ pub(crate) struct RunArgs {
     job: Box<JobArgs>,
 }
 
-async fn work(
-    context: &Context,
-    cluster: &Target,
-    submission: &Submission,
-    options: &UpOptions,
-    detach: bool,
-) -> Result<Job> {
-    cluster.up(options).await?;
-    context.progress.finish();
-    let mut jobs = cluster.jobs().await?;
-    let mut job = jobs.submit(submission).await?;
-    jobs.patience = OUTAGE;
-    if let Some(cluster) = cluster.here().filter(|_| detach) {
-        return cluster.hand_over(submission).await.map(|()| job);
-    }
-    loop {
-        context.progress.note(format!("job `{}` is submitted", job.id));
-        let ended = follow(context, &jobs, &job.id).await?;
-        context.progress.note(outcome(&ended));
-        job = jobs.current_try(submission).await?;
-        if job.id == ended.id {
-            return Ok(ended);
-        }
-    }
-}
-
 pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     let submission = args.job.submission(context, args.max_retries).await?;
-    let cluster = args.cluster.target_to_launch(context, args.yes).await?;
+    let cluster = args.cluster.open_to_launch(context, args.yes).await?;
     if args.detach {
         context.require_no_server("`--detach`")?;
-        cluster.here().map(|cluster| cluster.require_controller("`--detach`")).transpose()?;
+        cluster.local().map(|cluster| cluster.require_controller("`--detach`")).transpose()?;
     }
-    let word = format!("{:016x}", fastrand::u64(..));
-    cluster.require_made_for(&word).await?;
-    // Nothing is made before the plan is agreed, so until then there is nothing of this run's to remove.
-    let (agreed, ask) = (Arc::new(AtomicBool::new(false)), context.confirm(args.yes));
-    let noted = agreed.clone();
-    let confirm: Confirm = Arc::new(move |question| {
-        ask.as_ref().map_or(Ok(true), |ask| ask(question)).inspect(|yes| {
-            noted.fetch_or(*yes, Ordering::Relaxed);
-        })
-    });
-    let options =
-        UpOptions { made_for: Some(word.clone()), one_job: true, confirm: Some(confirm), ..UpOptions::default() };
-    let job = unless_interrupted(work(context, &cluster, &submission, &options, args.detach)).await?;
+    let one_job = OneJob::new(&*cluster, submission).await?;
+    let report = |progress: JobProgress<'_>| match progress {
+        JobProgress::ClusterReady => context.progress.finish(),
+        JobProgress::Submitted(job) => context.progress.note(format!("job `{}` is submitted", job.id)),
+        JobProgress::Output(text) => show_output(context, text),
+        JobProgress::Ended(job) => context.progress.note(outcome(job)),
+    };
+    let job = unless_interrupted(one_job.run(context.confirm(args.yes), args.detach, report)).await?;
     let job = job.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "interrupted")));
     if let (Ok(job), true) = (&job, args.detach) {
         let (program, name) = (context.program(), quote(cluster.name()));
@@ -96,35 +55,23 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
             format!("job `{}` is submitted, and the controller removes the cluster when it ends\n{how}", job.id)
         }));
     }
-    let is_anothers =
-        async || cluster.require_made_for(&word).await.is_err_and(|error| error.kind == ErrorKind::Conflict);
-    if !agreed.load(Ordering::Relaxed) || is_anothers().await {
+    if !one_job.owns_cluster().await {
         return job.map(|job| job.exit_status());
     }
     context.progress.finish();
-    let down = DownOptions {
-        spare: ProtectedWork::WorkOtherThan(submission.entrypoint().to_owned()),
-        ..DownOptions::default()
-    };
-    let removal = interruptible(context, &cluster, cluster.down(&down)).await;
+    let removal = interruptible(context, &*cluster, one_job.remove_cluster()).await;
     context.progress.finish();
     match &removal {
         Ok(_) => context.progress.note(format!("cluster `{}` is removed", cluster.name())),
         Err(error) if error.kind == ErrorKind::Conflict => {
-            context.launcher.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
+            context.reporter.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
         }
         Err(error) => {
             job.as_ref().err().map(output::explain);
             return Err(error.clone());
         }
     }
-    let job = job.map_err(|mut error| {
-        // What `up` said of the nodes that it left no longer holds.
-        let hints: Vec<_> =
-            error.hint.iter().flat_map(|hint| hint.lines()).filter(|line| !line.contains(" left running: ")).collect();
-        error.hint = Some(hints.join("\n")).filter(|hint| !hint.is_empty());
-        error
-    })?;
+    let job = job?;
     context.result(&json!({"name": cluster.name(), "job": job, "removed": removal.is_ok()}), String::new);
     Ok(job.exit_status())
 }

@@ -1,13 +1,11 @@
 use std::io::{IsTerminal, Read};
 
 use clap::Subcommand;
-use raylift_core::text::Secret;
-use raylift_runtime::{Error, ErrorKind, Result, Secrets};
-use raylift_server::wire::{Named, SecretValue};
-use reqwest::Method;
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::text::{Secret, decode_text};
+use raylift_sys::Secrets;
 use serde_json::json;
 
-use crate::client::escape;
 use crate::context::Context;
 
 /// Keep the values behind `${secret:NAME}`
@@ -34,20 +32,22 @@ pub(super) fn read_value(prompt: &str) -> Result<Secret> {
         terminal.write_str(prompt)?;
         return Ok(Secret::new(terminal.read_secure_line()?));
     }
-    let mut text = String::new();
-    let read = std::io::stdin().take(Secrets::MAX_BYTES as u64 + 8).read_to_string(&mut text);
-    read.map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read the secret: {error}")))?;
-    // `echo` and editors add these, and no token has them.
-    let text = text.trim_start_matches('\u{feff}');
-    Ok(Secret::new(text.strip_suffix('\n').map_or(text, |line| line.strip_suffix('\r').unwrap_or(line))))
+    let unreadable = |why: String| Error::new(ErrorKind::Usage, format!("cannot read the secret: {why}"));
+    let mut bytes = Vec::new();
+    std::io::stdin()
+        .take(2 * Secrets::MAX_BYTES as u64 + 8)
+        .read_to_end(&mut bytes)
+        .map_err(|error| unreadable(error.to_string()))?;
+    let text = decode_text(&bytes).map_err(|_| unreadable("it is not valid UTF-8".into()))?;
+    // `echo` and editors add a final line break, and no token has one.
+    Ok(Secret::new(text.strip_suffix('\n').map_or(&*text, |line| line.strip_suffix('\r').unwrap_or(line))))
 }
 
 pub(super) async fn run(context: &Context, command: SecretCommand) -> Result<u8> {
-    let (secrets, server, path) =
-        (&context.launcher.secrets, context.server()?, |name: &str| format!("~/secrets/{}", escape(name)));
+    let service = context.service()?;
     match command {
         SecretCommand::Set { name, value } => {
-            secrets.check_name(&name)?;
+            Secrets::new(context.local.env(), &context.reporter).check_name(&name)?;
             if !value.is_empty() {
                 return Err(Error::new(
                     ErrorKind::Usage,
@@ -56,27 +56,16 @@ pub(super) async fn run(context: &Context, command: SecretCommand) -> Result<u8>
                 .hint(format!("run `raylift secret set {name}` and type it, or pipe it in")));
             }
             let value = read_value(&format!("Value of `{name}`: "))?;
-            match server {
-                Some(server) => server
-                    .call::<Named>(Method::PUT, &path(&name), &SecretValue { value: value.expose().into() })
-                    .await
-                    .map(drop)?,
-                None => secrets.set(&name, &value)?,
-            }
+            service.set_secret(&name, &value).await?;
             Ok(context
                 .result(&json!({"name": name}), || format!("stored; a cluster file uses it as `${{secret:{name}}}`")))
         }
         SecretCommand::List => {
-            let names =
-                if let Some(server) = server { server.all("~/secrets", usize::MAX).await? } else { secrets.names()? };
+            let names = service.secret_names().await?;
             Ok(context.result(&names, || names.join("\n")))
         }
         SecretCommand::Remove { name } => {
-            if let Some(server) = server {
-                server.delete::<Named>(&path(&name)).await.map(drop)?
-            } else {
-                secrets.remove(&name)?
-            }
+            service.remove_secret(&name).await?;
             Ok(context.result(&json!({"name": name}), String::new))
         }
     }

@@ -2,11 +2,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_server::ServerOptions;
+use raylift_sys::Environment;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::context::{BUILTINS, Context, raise_descriptor_limit};
+use crate::context::{BUILTINS, Context};
+use crate::environment::raise_descriptor_limit;
 
 /// Each controller holds a few.
 const DESCRIPTORS: u64 = 1 << 20;
@@ -69,7 +71,7 @@ pub(super) async fn run(context: &Context, args: ServeArgs) -> Result<u8> {
             Error::new(ErrorKind::Usage, format!("on {}, tokens would cross the network in the clear", args.listen));
         return Err(error.hint("give `--tls-cert` and `--tls-key`, or `--behind-proxy`"));
     }
-    let env = context.launcher.env.clone();
+    let env = Environment::clone(context.local.env());
     let next_port = if args.listen.port() == 0 { 0 } else { args.listen.port().wrapping_add(1) };
     let options = ServerOptions {
         directory: args.directory.unwrap_or(env.dirs.state.join("server")),

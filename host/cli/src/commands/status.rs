@@ -2,12 +2,12 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use clap::Args;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::plan::ClusterState;
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::ClusterService;
 
 use super::{ClusterArg, unless_interrupted};
 use crate::context::Context;
-use crate::target::Target;
 use crate::{output, render};
 
 /// Show what is running and what waits, as the provider and Ray say it
@@ -29,15 +29,15 @@ pub(super) async fn run(context: &Context, args: StatusArgs) -> Result<u8> {
             Error::new(ErrorKind::Usage, "`--watch` has no JSON form").hint("run `status --json` as often as you need")
         );
     }
-    let cluster = args.cluster.target(context).await?;
+    let cluster = args.cluster.open(context).await?;
     if args.watch {
-        return unless_interrupted(watch(&cluster, args.interval)).await?.unwrap_or(Ok(0));
+        return unless_interrupted(watch(&*cluster, args.interval)).await?.unwrap_or(Ok(0));
     }
     let status = cluster.status().await?;
     Ok(context.result(&status, || render::status(&status)))
 }
 
-async fn watch(cluster: &Target, interval: u32) -> Result<u8> {
+async fn watch(cluster: &dyn ClusterService, interval: u32) -> Result<u8> {
     let (mut shown, mut existed) = (String::new(), false);
     loop {
         let status = cluster.status().await?;

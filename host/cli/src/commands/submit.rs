@@ -2,9 +2,9 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use clap::{Arg, Args, CommandFactory};
+use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::shell::quote;
-use raylift_runtime::cluster::{Exec, Nodes, RunEnv};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::{Exec, Nodes};
 
 use super::ClusterArg;
 use super::exec::CommandArgs;
@@ -36,7 +36,7 @@ pub(crate) fn sort_words(words: Vec<OsString>) -> Vec<OsString> {
     if !words.iter().any(|word| word == "submit") {
         return words;
     }
-    let mut cli = crate::Cli::command();
+    let mut cli = crate::commands::Cli::command();
     let first = words.iter().skip(1).position(|word| cli.find_subcommand(word).is_some());
     let Some(at) = first.map(|at| at + 1).filter(|at| words[*at] == "submit") else { return words };
     cli.build();
@@ -79,12 +79,12 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
     let python = |directory: &str| {
         format!("\"$(command -v python || echo python3)\" -u {directory}/{} {arguments}", quote(&name))
     };
-    let Some(cluster) = target.here().filter(|_| target.has_shells()) else {
+    let Some(cluster) = target.node_access() else {
         let upload = tempfile::tempdir()?;
         fs_err::copy(script, upload.path().join(&*name))?;
         let runtime_env =
             [("working_dir".to_owned(), upload.path().display().to_string().into())].into_iter().collect();
-        return args.run.as_job(context, &target, &python("."), runtime_env).await;
+        return args.run.as_job(context, &*target, &python("."), runtime_env).await;
     };
     let (head, command) = (cluster.node(&Nodes::Head).await?, python("~"));
     cluster.upload_path(&Nodes::Head, &args.script, &format!("~/{name}")).await?;
@@ -93,5 +93,5 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
         detach: session.multiplexer(args.extra_screen_args),
         ..session.exec(context, command, RunEnv::Container)
     };
-    args.run.finish(context, &args.cluster, cluster, head, exec).await
+    args.run.finish(context, &args.cluster, (&*target, &cluster), head, exec).await
 }

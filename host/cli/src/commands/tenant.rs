@@ -2,12 +2,11 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use clap::Subcommand;
+use raylift_core::api::server::{Named, TenantInfo};
+use raylift_core::api::{Error, ErrorKind, Event, Result};
 use raylift_core::tenancy::{Policy, Price, Usage};
 use raylift_core::text::neutralise;
 use raylift_core::yaml;
-use raylift_runtime::event::Event;
-use raylift_runtime::{Error, ErrorKind, Result};
-use raylift_server::wire::{Named, TenantInfo};
 use reqwest::Method;
 use serde_json::json;
 
@@ -84,7 +83,7 @@ fn warn_of_slips(context: &Context, policy: &Policy) -> Result<()> {
     if policy.limits.hourly.is_some() && policy.prices.is_empty() {
         warn("with a limit on `hourly` and no `prices`, every launch is refused".into());
     }
-    let built_in = context.launcher.plugins.list()?.into_iter().flatten().filter(|plugin| plugin.builtin);
+    let built_in = context.local.catalog().plugins.list()?.into_iter().flatten().filter(|plugin| plugin.builtin);
     let names: Vec<_> = built_in.flat_map(|plugin| plugin.aliases.into_iter().chain([plugin.name])).collect();
     for name in policy.prices.iter().filter_map(|price| price.provider.as_ref()).filter(|name| !names.contains(name)) {
         warn(format!("no provider `{}` is built in, so its price is only for an uploaded one", neutralise(name)));

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use raylift_runtime::Result;
-use raylift_server::wire::{NewToken, Role, Token, TokenRequest};
+use raylift_core::api::Result;
+use raylift_core::api::server::{NewToken, Role, Token, TokenRequest};
 use reqwest::Method;
 
 use crate::client::escape;

@@ -1,6 +1,7 @@
 use clap::Args;
+use raylift_core::api::Result;
 use raylift_core::shell::quote;
-use raylift_runtime::{PrivatePort, Result};
+use raylift_sys::{PrivatePort, random_hex};
 use serde_json::{Map, Value, json};
 
 use super::{ClusterArg, unless_interrupted};
@@ -20,15 +21,15 @@ pub(crate) struct TunnelArgs {
 }
 
 pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
-    let cluster = args.cluster.target(context).await?;
+    let cluster = args.cluster.open(context).await?;
     if args.client {
         context.require_no_server("`--client`, and so `ray.init()`,")?;
     }
     let (jobs, listener) = (cluster.jobs().await?, PrivatePort::bind(0).await?);
     let listener = if args.open { listener } else { listener.guarded_by_secret() };
-    let prefix = if args.open { String::new() } else { format!("/{}", raylift_runtime::random_hex::<16>()) };
+    let prefix = if args.open { String::new() } else { format!("/{}", random_hex::<16>()) };
     let url = format!("http://{}{prefix}", listener.address()?);
-    let client = match cluster.here().filter(|_| args.client) {
+    let client = match cluster.local().filter(|_| args.client) {
         Some(cluster) => Some(cluster.client_tunnel().await?),
         None => None,
     };

@@ -1,17 +1,17 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
+use raylift_core::api::{Result, Summary, UpRequest};
 use raylift_core::plan::{ClusterState, Restart};
 use raylift_core::shell::quote;
 use raylift_core::text::count;
-use raylift_runtime::cluster::{Purpose, Summary, UpOptions};
-use raylift_runtime::{Result, lock};
+use raylift_runtime::{ClusterService, LocalCluster, Purpose};
+use raylift_sys::lock;
 use serde_json::json;
 
-use super::{Naming, interruptible, target};
+use super::{Naming, interruptible};
 use crate::context::Context;
 use crate::render;
-use crate::target::Target;
 use crate::timings::{self, Timings};
 
 /// Create or update a cluster
@@ -88,7 +88,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     open.confirm = context.confirm(args.yes);
     context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
     context.progress.shows_output.fetch_and(!args.redirect_command_output, Ordering::Relaxed);
-    let options = UpOptions {
+    let options = UpRequest {
         dry_run: args.dry_run,
         restart: match (args.no_restart, args.restart_only) {
             (true, _) => Restart::Never,
@@ -104,14 +104,15 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         disable_usage_stats: args.disable_usage_stats,
         no_wait: args.no_wait,
         made_for: args.made_for,
-        one_job: false,
-        asks_only_if_destructive: false,
-        confirm: context.confirm(args.yes),
+        ..UpRequest::default()
     };
+    let confirm = context.confirm(args.yes);
     let launch = async {
-        let cluster = target(context, args.cluster.as_deref(), open).await?;
+        let cluster = super::open(context, args.cluster.as_deref(), open).await?;
         context.progress.time("looking and planning");
-        interruptible(context, &cluster, cluster.up(&options)).await.map(|summary| (cluster, summary))
+        interruptible(context, &*cluster, cluster.up(&options, confirm.as_ref()))
+            .await
+            .map(|summary| (cluster, summary))
     };
     let (outcome, spans) = (launch.await, lock(&context.progress.timings).take().map(Timings::finish));
     if let Some(spans) = &spans {
@@ -127,12 +128,13 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     Ok(context.result(&document, || match (args.dry_run, summary.plan.is_empty()) {
         (true, true) => format!("cluster `{}` needs no change", summary.name),
         (true, false) => String::new(),
-        (false, _) => closing(context, &cluster, &summary),
+        (false, _) => closing(context, &*cluster, &summary),
     }))
 }
 
-pub(super) fn closing(context: &Context, cluster: &Target, summary: &Summary) -> String {
+pub(super) fn closing(context: &Context, cluster: &dyn ClusterService, summary: &Summary) -> String {
     let (program, name, status) = (context.program(), quote(&summary.name), &summary.status);
+    let is_local = cluster.local().is_some_and(LocalCluster::is_local);
     let unchanged = if summary.changed { "" } else { ", and needed no change" };
     let nodes = count(
         status.nodes.iter().filter(|node| node.state == raylift_core::plan::MachineState::Running).count(),
@@ -140,20 +142,20 @@ pub(super) fn closing(context: &Context, cluster: &Target, summary: &Summary) ->
     );
     let mut text = format!("cluster `{}` is {} with {nodes}{unchanged}\n", summary.name, render::state(status.state));
     let mut links = render::links(status);
-    if status.address.is_some() && status.dashboard.is_none() && !cluster.is_local() {
+    if status.address.is_some() && status.dashboard.is_none() && !is_local {
         links.push(vec!["Dashboard".into(), format!("through a tunnel: {program} dashboard {name}")]);
     }
     if !links.is_empty() {
         text += &format!("\n{}", render::table("  ", &links));
     }
-    if cluster.is_local() && status.address.is_some() {
+    if is_local && status.address.is_some() {
         text += &format!("\nConnect from Python:\n  eval \"$({program} env {name})\"\n");
         text += "  python3 -c 'import ray; ray.init(); print(ray.cluster_resources())'\n";
     }
     let next = [
         (status.state != ClusterState::Ready).then(|| (format!("wait {name}"), "wait until it is ready")),
         Some((format!("job submit {name} --working-dir . -- python script.py"), "run a job")),
-        cluster.has_shells().then(|| (format!("attach {name}"), "open a shell on the head")),
+        cluster.node_access().is_some().then(|| (format!("attach {name}"), "open a shell on the head")),
         Some((format!("status {name}"), "see what is running")),
         Some((format!("down {name}"), "remove the cluster")),
     ];

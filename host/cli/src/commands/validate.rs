@@ -1,7 +1,7 @@
 use clap::Args;
+use raylift_core::api::Result;
 use raylift_core::text::count;
-use raylift_runtime::Result;
-use raylift_runtime::cluster::ClusterSource;
+use raylift_runtime::ClusterSource;
 use serde_json::json;
 
 use crate::context::Context;
@@ -19,10 +19,10 @@ pub(crate) struct ValidateArgs {
 }
 
 pub(super) async fn run(context: &Context, args: ValidateArgs) -> Result<u8> {
-    let found = match context.server()?.filter(|_| !args.locked) {
-        Some(server) => server.validate(&ClusterSource::File(args.file)).await?,
-        None => context.launcher.validate(&ClusterSource::File(args.file), args.locked).await?,
-    };
+    let source = ClusterSource::File(args.file);
+    let service = context.service()?;
+    let found =
+        if args.locked { context.local.validate_file(&source, true).await? } else { service.validate(&source).await? };
     let mut document =
         json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});
     if let Some(error) = found.error() {

@@ -1,8 +1,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use raylift_runtime::Result;
-use raylift_runtime::cluster::WaitOptions;
+use raylift_core::api::{Result, WaitOptions};
 
 use super::ClusterArg;
 use crate::context::Context;
@@ -23,6 +22,6 @@ pub(crate) struct WaitArgs {
 
 pub(super) async fn run(context: &Context, args: WaitArgs) -> Result<u8> {
     let options = WaitOptions { timeout: args.timeout, dashboard: !args.no_dashboard };
-    let status = args.cluster.target(context).await?.wait(options).await?;
+    let status = args.cluster.open(context).await?.wait(options).await?;
     Ok(context.result(&status, || render::status(&status)))
 }

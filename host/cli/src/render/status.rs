@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
+use raylift_core::api::{ControllerStatus, Countdown, DemandKind, Pending, RecentFailure, ResourceUsage, Status};
 use raylift_core::config::controller::{Autoscaler, Ending};
 use raylift_core::plan::ClusterState;
 use raylift_core::text::{count, span};
-use raylift_runtime::cluster::{ControllerStatus, Countdown, Pending, Status};
-use raylift_runtime::ray::autoscaler::ResourceUsage;
 
 use super::{heading, links, money, state, table, word};
 
@@ -83,7 +82,7 @@ pub(crate) fn status(status: &Status) -> String {
             node.name.clone(),
             node.node_type.clone(),
             word(node.state),
-            node.ray.into(),
+            node.ray.to_string(),
             ip,
             reason.into(),
         ]);
@@ -96,7 +95,7 @@ pub(crate) fn status(status: &Status) -> String {
     };
     let (ray, own) = (&status.ray, status.controller.as_ref());
     let pending = |standing: bool| {
-        ray.pending.iter().filter(|one| (one.kind == "request") == standing).take(20).map(pending).collect()
+        ray.pending.iter().filter(|one| (one.kind == DemandKind::Request) == standing).take(20).map(pending).collect()
     };
     add("Ray lists", ray.alive_nodes.map(|alive| count(alive, "live node")).into_iter().collect());
     add("In use", ray.usage.chunks(4).map(|some| some.iter().map(usage).collect::<Vec<_>>().join(", ")).collect());
@@ -112,7 +111,7 @@ pub(crate) fn status(status: &Status) -> String {
     );
     add("Autostop", own.into_iter().flat_map(|own| &own.autostop).map(autostop).collect());
     add("Deferred", status.deferred.clone());
-    let failure = |failure: &raylift_runtime::cluster::RecentFailure| {
+    let failure = |failure: &RecentFailure| {
         format!(
             "{} ago, `{}`: {}",
             span(Duration::from_secs(failure.seconds_ago)),

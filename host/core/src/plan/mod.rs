@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::health::{ClusterState, health};
 pub use self::planner::plan;
-pub use self::step::{Action, Awaiting, Field, Line, Plan, Step, Work};
+pub use self::step::{Action, Awaiting, Field, Line, Plan, Step, Verb, Work};
 use crate::scale::Offer;
 use crate::stamps::StepDigests;
 

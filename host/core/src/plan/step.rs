@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::names::node_name;
+use crate::open_enum::open_enum;
 use crate::scale::Unmet;
 use crate::text::shorten;
 use crate::transfer::FileChange;
@@ -75,23 +76,23 @@ impl Step {
 
 impl Step {
     /// The word for it in `--json`. An update is named for its most disruptive part.
-    pub fn verb(&self) -> &'static str {
+    pub fn verb(&self) -> Verb {
         match self.action {
-            Action::Create => "create",
-            Action::Replace => "replace",
-            Action::Terminate | Action::Retire => "terminate",
-            Action::Suspend => "power-off",
-            Action::Resume => "power-on",
-            Action::Control => "controller",
-            Action::Update(Work { container: true, first: false, .. }) => "recreate-container",
-            Action::Update(Work { start: true, .. }) if self.interrupts => "restart",
-            Action::Update(Work { adopt: true, .. }) => "adopt",
-            Action::Update(Work { setup: true, .. }) => "setup",
-            Action::Update(Work { start: true, .. }) => "start",
-            Action::Update(_) | Action::Refresh => "sync-files",
-            Action::Wait(_) => "wait",
-            Action::Stuck => "stuck",
-            Action::Refuse => "refuse",
+            Action::Create => Verb::Create,
+            Action::Replace => Verb::Replace,
+            Action::Terminate | Action::Retire => Verb::Terminate,
+            Action::Suspend => Verb::PowerOff,
+            Action::Resume => Verb::PowerOn,
+            Action::Control => Verb::Controller,
+            Action::Update(Work { container: true, first: false, .. }) => Verb::RecreateContainer,
+            Action::Update(Work { start: true, .. }) if self.interrupts => Verb::Restart,
+            Action::Update(Work { adopt: true, .. }) => Verb::Adopt,
+            Action::Update(Work { setup: true, .. }) => Verb::Setup,
+            Action::Update(Work { start: true, .. }) => Verb::Start,
+            Action::Update(_) | Action::Refresh => Verb::SyncFiles,
+            Action::Wait(_) => Verb::Wait,
+            Action::Stuck => Verb::Stuck,
+            Action::Refuse => Verb::Refuse,
         }
     }
 
@@ -109,11 +110,30 @@ pub struct Plan {
     pub unmet: Vec<Unmet>,
 }
 
+open_enum!(Verb {
+    Create = "create",
+    Replace = "replace",
+    Terminate = "terminate",
+    PowerOff = "power-off",
+    PowerOn = "power-on",
+    Controller = "controller",
+    RecreateContainer = "recreate-container",
+    Restart = "restart",
+    Adopt = "adopt",
+    Setup = "setup",
+    Start = "start",
+    SyncFiles = "sync-files",
+    Wait = "wait",
+    Stuck = "stuck",
+    Refuse = "refuse",
+    Update = "update",
+});
+
 /// The steps that are alike, as they are shown.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Line {
-    #[serde(deserialize_with = "crate::text::word")]
-    pub action: crate::text::Word,
+    #[schemars(with = "String")]
+    pub action: Verb,
     pub node_type: String,
     pub count: usize,
     pub reason: String,

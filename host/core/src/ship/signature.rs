@@ -50,8 +50,8 @@ impl PartialEq for Key {
 /// The first top-level section's id and contents, and what follows it.
 fn section(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
     let (id, rest) = bytes.split_first()?;
-    let digits = rest.iter().take(5).position(|byte| byte & 0x80 == 0)? + 1;
-    let size = rest[..digits].iter().rev().fold(0_u64, |size, byte| size << 7 | u64::from(byte & 0x7f));
+    let mut digits = 0;
+    let size = leb128fmt::decode_uint_slice::<u32, 32>(rest, &mut digits).ok()?;
     let (contents, rest) = rest[digits..].split_at_checked(size.try_into().ok()?)?;
     Some((*id, contents, rest))
 }
@@ -104,7 +104,7 @@ impl<'a> Signed<'a> {
         for signature in others.copied().chain([signature]) {
             // A size may be padded to five digits.
             let size = SECTION.len() + signature.len();
-            let digits = (0..5).map(|digit| (size >> (7 * digit)) as u8 & 0x7f | if digit < 4 { 0x80 } else { 0 });
+            let digits = leb128fmt::encode_fixed_u32(size as u32).expect("five digits hold any size");
             component.extend([0].into_iter().chain(digits).chain([SECTION, signature].concat()));
         }
         Signed::parse(&component)?;

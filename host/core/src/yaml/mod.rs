@@ -140,23 +140,11 @@ pub fn decode(bytes: &[u8]) -> Result<String, Box<Diagnostic>> {
             Diagnostic::error("", format!("the file is larger than the limit of {} MiB", MAX_BYTES >> 20)).into()
         );
     }
-    let not_text = |line| {
+    let text = crate::text::decode_text(bytes).map_err(|line| {
         let error = Diagnostic::error("", "the file is not UTF-8 or UTF-16 text").hint("save it as UTF-8");
-        Box::new(Diagnostic { line, ..error })
-    };
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| not_text(None))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let before = &bytes[..error.utf8_error().valid_up_to()];
-            not_text(Some(1 + before.iter().filter(|byte| **byte == b'\n').count()))
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+        Box::new(Diagnostic { line: Some(line), ..error })
+    })?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// What follows a key or variable whose name suggests a secret.

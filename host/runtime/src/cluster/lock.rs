@@ -5,21 +5,23 @@ use std::io::Write;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_remote::node::Shell;
+use raylift_remote::node::setup::Guard;
+use raylift_remote::scripts;
+use raylift_remote::transport::Session;
+use raylift_sys::backoff::Backoff;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Cluster;
-use crate::backoff::Backoff;
-use crate::node::setup::Guard;
-use crate::node::{Session, Shell, scripts};
-use crate::{Error, ErrorKind, Result};
 
 const LAPSES_AFTER: Duration = Duration::from_secs(30);
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
-pub(super) enum ClusterLock {
+pub(crate) enum ClusterLock {
     /// Before there is a head to hold it. Units' names keep creates safe meanwhile.
     #[default]
     None,
@@ -32,7 +34,7 @@ pub(super) enum ClusterLock {
     Lease(Arc<Lease>),
 }
 
-pub(super) struct Lease {
+pub(crate) struct Lease {
     /// None once it is lost. The instant is when the last answered question was sent.
     line: Mutex<Option<(Session, Instant)>>,
 }
@@ -84,12 +86,12 @@ impl Guard for ClusterLock {
 }
 
 impl ClusterLock {
-    pub(super) fn is_held(&self) -> bool {
+    pub(crate) fn is_held(&self) -> bool {
         !matches!(self, Self::None)
     }
 
     /// Whether someone is waiting for it.
-    pub(super) async fn is_wanted(&self) -> Result<bool> {
+    pub(crate) async fn is_wanted(&self) -> Result<bool> {
         match self {
             Self::None => Ok(false),
             Self::Local { queue, .. } => Ok(queue.try_lock().map(|()| queue.unlock()).is_err()),
@@ -98,74 +100,70 @@ impl ClusterLock {
     }
 }
 
-impl Cluster {
-    pub(super) fn actor(&self) -> String {
-        format!("{}@{}", self.launcher.env.user, self.launcher.env.hostname)
-    }
+fn holder<P>(cluster: &Cluster<P>) -> String {
+    let who = if cluster.opened.is_controller { "the controller".to_owned() } else { cluster.actor() };
+    format!("{who} (process {})", std::process::id())
+}
 
-    fn holder(&self) -> String {
-        let who = if self.is_controller { "the controller".to_owned() } else { self.actor() };
-        format!("{who} (process {})", std::process::id())
-    }
+fn announce_wait<P>(cluster: &Cluster<P>, holder: &str) {
+    let holder = raylift_core::text::shorten(if holder.is_empty() { "another raylift" } else { holder }, 100);
+    cluster.reporter.waiting(format!("waiting for {holder}, which is changing the cluster"));
+}
 
-    fn announce_wait(&self, holder: &str) {
-        let holder = raylift_core::text::shorten(if holder.is_empty() { "another raylift" } else { holder }, 100);
-        self.launcher.waiting(format!("waiting for {holder}, which is changing the cluster"));
-    }
-
-    pub(super) async fn lock_locally(&self) -> Result<ClusterLock> {
-        let env = &self.launcher.env;
-        env.check_runtime_dir()?;
-        let path = env.runtime_path(self.name().as_str(), 16).with_extension("lock");
-        let open = |path| fs_err::OpenOptions::new().create(true).append(true).open(path).map(File::from);
-        let (mut file, queue) = (open(path.clone())?, open(path.with_extension("queue"))?);
-        let (mut backoff, mut announced) = (Backoff::new(Duration::from_millis(10), Duration::from_millis(200)), false);
-        loop {
-            match file.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::Error(error)) => return Err(error.into()),
-                Err(TryLockError::WouldBlock) if std::mem::replace(&mut announced, true) => {
-                    // It fails only in the instant in which the holder looks, and is then tried again.
-                    let _ = queue.try_lock_shared();
-                    sleep(backoff.next()).await;
-                }
-                Err(TryLockError::WouldBlock) => self.announce_wait(&fs_err::read_to_string(&path).unwrap_or_default()),
+pub(crate) async fn lock_locally<P>(cluster: &Cluster<P>) -> Result<ClusterLock> {
+    let env = &cluster.env;
+    env.check_runtime_dir()?;
+    let path = env.runtime_path(cluster.name().as_str(), 16).with_extension("lock");
+    let open = |path| fs_err::OpenOptions::new().create(true).append(true).open(path).map(File::from);
+    let (mut file, queue) = (open(path.clone())?, open(path.with_extension("queue"))?);
+    let (mut backoff, mut announced) = (Backoff::new(Duration::from_millis(10), Duration::from_millis(200)), false);
+    loop {
+        match file.try_lock() {
+            Ok(()) => break,
+            Err(TryLockError::Error(error)) => return Err(error.into()),
+            Err(TryLockError::WouldBlock) if std::mem::replace(&mut announced, true) => {
+                // It fails only in the instant in which the holder looks, and is then tried again.
+                let _ = queue.try_lock_shared();
+                sleep(backoff.next_wait()).await;
+            }
+            Err(TryLockError::WouldBlock) => {
+                announce_wait(&cluster, &fs_err::read_to_string(&path).unwrap_or_default())
             }
         }
-        // A full disk must not keep anyone from removing a cluster.
-        let _ = file.set_len(0).and_then(|()| file.write_all(self.holder().as_bytes()));
-        queue.unlock()?;
-        Ok(ClusterLock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
     }
+    // A full disk must not keep anyone from removing a cluster.
+    let _ = file.set_len(0).and_then(|()| file.write_all(holder(&cluster).as_bytes()));
+    queue.unlock()?;
+    Ok(ClusterLock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
+}
 
-    /// A dry run holds nobody up.
-    pub(super) async fn lock_unless(&self, dry_run: bool) -> Result<ClusterLock> {
-        if dry_run { Ok(ClusterLock::None) } else { self.lock_locally().await }
-    }
+/// A dry run holds nobody up.
+pub(crate) async fn lock_unless<P>(cluster: &Cluster<P>, dry_run: bool) -> Result<ClusterLock> {
+    if dry_run { Ok(ClusterLock::None) } else { lock_locally(&cluster).await }
+}
 
-    pub(super) async fn lease(&self, head: &Shell) -> Result<ClusterLock> {
-        let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
-        let mut session = head
-            .link
-            .session(&script, &[&head.cluster_slug, &self.holder(), &LAPSES_AFTER.as_secs().to_string()])
-            .await?;
-        loop {
-            let line = session.line().await.ok_or_else(|| {
-                Error::new(ErrorKind::Transient, "the head closed the connection while its lock was taken")
-            })?;
-            match line.split_once(' ').unwrap_or((&line, "")) {
-                ("granted", _) => break,
-                ("held", holder) => self.announce_wait(holder),
-                (_, why) => {
-                    return Err(Error::new(
-                        ErrorKind::NodeFailed,
-                        format!("cannot lock the cluster: {}", self.launcher.clean(why)),
-                    ));
-                }
+pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<ClusterLock> {
+    let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
+    let mut session = head
+        .transport
+        .session(&script, &[&head.cluster_slug, &holder(&cluster), &LAPSES_AFTER.as_secs().to_string()])
+        .await?;
+    loop {
+        let line = session.line().await.ok_or_else(|| {
+            Error::new(ErrorKind::Transient, "the head closed the connection while its lock was taken")
+        })?;
+        match line.split_once(' ').unwrap_or((&line, "")) {
+            ("granted", _) => break,
+            ("held", holder) => announce_wait(&cluster, holder),
+            (_, why) => {
+                return Err(Error::new(
+                    ErrorKind::NodeFailed,
+                    format!("cannot lock the cluster: {}", cluster.reporter.clean(why)),
+                ));
             }
         }
-        let lease = Arc::new(Lease { line: Mutex::new(Some((session, Instant::now()))) });
-        tokio::spawn(beat(Arc::downgrade(&lease)));
-        Ok(ClusterLock::Lease(lease))
     }
+    let lease = Arc::new(Lease { line: Mutex::new(Some((session, Instant::now()))) });
+    tokio::spawn(beat(Arc::downgrade(&lease)));
+    Ok(ClusterLock::Lease(lease))
 }

@@ -1,154 +1,128 @@
-//! The life cycle of a cluster. Nothing here knows a platform.
+//! A cluster as a file or a record describes it, with what both life cycles need of it.
 
-mod access;
-mod activity;
-mod approval;
-mod board;
-mod colleagues;
-pub mod conformance;
-pub(crate) mod controller;
-mod converge;
-mod copy;
-mod create;
-mod deferred;
-mod describe;
-mod doctor;
-mod dump;
-mod failures;
-mod head;
-mod import;
-mod lifecycle;
-mod listing;
-mod load;
-mod lock;
-mod managed;
-mod memory;
-mod namesake;
-mod node;
-mod observe;
-mod on_demand;
-mod open;
-mod options;
-mod power;
-mod prepare;
-mod presence;
-mod question;
-mod remove;
-mod run;
-mod sent;
-mod site;
-mod source;
-mod start_env;
-mod status;
-mod strays;
-mod tenant;
-mod tunnel;
-mod update;
-mod wait;
-mod work;
+pub(crate) mod lock;
+pub(crate) mod messages;
+pub(crate) mod poller;
+mod records;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
+use raylift_core::api::{ControllerStatus, Error, ErrorKind, Result, Status};
 use raylift_core::config::Config;
+use raylift_core::config::controller::Autoscaler;
+use raylift_core::config::references::secrets_in;
+use raylift_core::hash::sha256_hex;
 use raylift_core::names::{ClusterName, slug};
-use raylift_core::plan::{Desired, Goal, NodeRole};
+use raylift_core::plan::{ClusterState, Desired, Goal, NodeRole};
 use raylift_core::stamps::StepDigests;
+use raylift_plugin::provider::{MachineProvider, PluginProvider};
+use raylift_sys::{Environment, Reporter, Secrets, secrets};
 
-pub use self::access::Nodes;
-pub use self::activity::ProtectedWork;
-pub use self::controller::{ControllerStatus, Countdown, RecentFailure};
-pub use self::copy::Uploaded;
-pub use self::doctor::{Check, Verdict};
-pub use self::dump::{DumpParts, dump_this_computer, write_dump};
-pub use self::listing::Listing;
-pub use self::load::Validation;
-pub use self::node::{Exec, Multiplexer, NodeHandle};
-pub use self::open::{OpenOptions, Purpose};
-pub use self::options::{DownOptions, Removal, Summary, UpOptions};
-pub use self::question::{Confirm, Question};
+use crate::hosting::Hosting;
+use crate::location::{Connector, Location};
+use crate::spec::ClusterSpec;
+use crate::store::Store;
 
-pub use self::sent::{ClusterFile, ClusterUpload};
-use self::site::Location;
-pub use self::source::ClusterSource;
-pub use self::status::{NodeStatus, Pending, Status};
-pub use self::tunnel::ClientTunnel;
-pub use self::wait::WaitOptions;
-use crate::Launcher;
-pub use crate::node::RunEnv;
-pub use crate::node::transfer::{Downloaded, Skipped};
-pub use crate::plugin::managed::Imported;
-
-/// A cluster as a file or a record describes it. It may not exist.
+/// It may not exist. `P` is its provider, which decides its life cycle.
 #[derive(Clone)]
-pub struct Cluster {
-    launcher: Launcher,
-    site: Arc<Location>,
-    /// The variables that the file uses.
-    variables: Vec<String>,
-    /// Where the result of `prepare` came from, if that was the cache.
-    cache_entry: Option<PathBuf>,
-    /// This process is the cluster's controller.
-    is_controller: bool,
-    /// Its name has just been picked, so a cluster that has it is another.
-    is_new: bool,
-    /// The local record of this name, where that is about another cluster.
-    namesake: Option<Arc<crate::spec::ClusterSpec>>,
+pub(crate) struct Cluster<P = MachineProvider> {
+    pub(crate) env: Arc<Environment>,
+    pub(crate) reporter: Reporter,
+    pub(crate) secrets: Secrets,
+    pub(crate) store: Store,
+    /// For a tenant's cluster.
+    pub(crate) hosting: Option<Arc<Hosting>>,
+    /// For the other locations in which it has been.
+    pub(crate) connector: Connector,
+    pub(crate) site: Arc<Location<P>>,
+    pub(crate) opened: Opened,
 }
 
-impl Cluster {
-    fn new(launcher: &Launcher, site: Location) -> Self {
-        let (launcher, site) = (launcher.clone(), Arc::new(site));
+/// One whose platform starts and scales Ray itself.
+pub(crate) type ManagedCluster = Cluster<PluginProvider>;
+
+/// What was found out while a cluster was opened.
+#[derive(Clone, Default)]
+pub(crate) struct Opened {
+    /// The variables that the file uses.
+    pub(crate) variables: Vec<String>,
+    /// Where the result of `prepare` came from, if that was the cache.
+    pub(crate) cache_entry: Option<PathBuf>,
+    /// This process is the cluster's controller.
+    pub(crate) is_controller: bool,
+    /// Its name has just been picked, so a cluster that has it is another.
+    pub(crate) is_new: bool,
+    /// The local record of this name, where that is about another cluster.
+    pub(crate) namesake: Option<Arc<ClusterSpec>>,
+}
+
+impl<P> Cluster<P> {
+    pub(crate) fn new(
+        connector: &Connector,
+        hosting: Option<&Arc<Hosting>>,
+        site: Location<P>,
+        opened: Opened,
+    ) -> Self {
         Self {
-            launcher,
-            site,
-            variables: Vec::new(),
-            cache_entry: None,
-            is_controller: false,
-            is_new: false,
-            namesake: None,
+            env: connector.env.clone(),
+            reporter: connector.reporter.clone(),
+            secrets: connector.secrets(),
+            store: connector.store.clone(),
+            hosting: hosting.cloned(),
+            connector: connector.clone(),
+            site: Arc::new(site),
+            opened,
         }
     }
 
-    pub fn name(&self) -> &ClusterName {
+    /// The same cluster, in another location or with another spec.
+    pub(crate) fn at<Q>(&self, site: Location<Q>) -> Cluster<Q> {
+        Cluster::new(&self.connector, self.hosting.as_ref(), site, Opened { cache_entry: None, ..self.opened.clone() })
+    }
+
+    /// Connects to another of its locations.
+    pub(crate) fn site_at(&self, spec: ClusterSpec, vacated: bool) -> Result<Location<PluginProvider>> {
+        let given = if spec.plugin == self.site.spec.plugin { self.site.given.clone() } else { BTreeMap::new() };
+        Ok(Location { vacated, ..self.connector.connect(spec, given, true)? })
+    }
+
+    pub(crate) fn name(&self) -> &ClusterName {
         &self.config().cluster_name
     }
 
-    pub fn provider(&self) -> &str {
+    pub(crate) fn provider(&self) -> &str {
         &self.site.spec.plugin
     }
 
     /// Whether its head is on this computer.
-    pub fn is_local(&self) -> bool {
+    pub(crate) fn is_local(&self) -> bool {
         self.site.manifest().reach == raylift_core::manifest::Reach::Local
     }
 
-    /// Whether its platform starts and scales Ray itself. There is then no way into its nodes.
-    pub fn is_managed(&self) -> bool {
-        self.site.is_managed()
-    }
-
     /// With the results of `prepare`.
-    fn config(&self) -> &Config {
+    pub(crate) fn config(&self) -> &Config {
         &self.site.config
     }
 
-    fn slug(&self) -> String {
+    pub(crate) fn slug(&self) -> String {
         slug(self.name().as_str(), 60)
     }
 
     /// Who this user is to the platform.
-    fn creator(&self) -> String {
+    pub(crate) fn creator(&self) -> String {
         // Not the account, with which the tenant could also make a cluster of this name elsewhere.
-        if let Some(tenancy) = &self.launcher.tenancy {
-            return format!("{}-{}", tenancy.name, tenancy.seal.mark());
+        if let Some(tenant) = self.env.tenant() {
+            return format!("{}-{}", tenant.name, tenant.cipher.mark());
         }
         let account = self.site.spec.prepared.as_ref().and_then(|prepared| prepared.account.as_ref());
         let ssh_user = self.config().auth.ssh_user.as_ref().filter(|_| !self.is_local());
-        slug(account.or(ssh_user).unwrap_or(&self.launcher.env.user), 63)
+        slug(account.or(ssh_user).unwrap_or(&self.env.user), 63)
     }
 
-    fn role(&self, head: bool, node_type: &str, mounts: &str) -> NodeRole {
+    pub(crate) fn role(&self, head: bool, node_type: &str, mounts: &str) -> NodeRole {
         let (limits, manifest) = (&self.config().available_node_types[node_type], self.site.manifest());
         NodeRole {
             node_type: node_type.to_owned(),
@@ -161,7 +135,7 @@ impl Cluster {
     }
 
     /// `mounts` is the digest of the mounted files, which only `up` needs.
-    fn desired(&self, goal: Goal, mounts: &str) -> Desired {
+    pub(crate) fn desired(&self, goal: Goal, mounts: &str) -> Desired {
         let config = self.config();
         Desired {
             goal,
@@ -171,10 +145,72 @@ impl Cluster {
             expects_ray: config.raylift.wait_for_ray,
             copies_from_head: !config.cluster_synced_files.is_empty(),
             upscaling_speed: config.upscaling_speed,
-            can_suspend: self.site.provider.guest.plugin.can_suspend(),
+            can_suspend: self.site.plugin.can_suspend,
             head_last: self.site.spec.on_head.is_some(),
             no_wait: false,
             controller_creates: false,
         }
+    }
+
+    pub(crate) fn is_hosted(&self) -> bool {
+        self.hosting.is_some()
+    }
+
+    pub(crate) fn platform_name(&self) -> ClusterName {
+        let name = self.env.platform_name(self.name().as_str());
+        ClusterName::parse(&name).expect("a tenant's file is refused where this is too long")
+    }
+
+    pub(crate) fn actor(&self) -> String {
+        format!("{}@{}", self.env.user, self.env.hostname)
+    }
+
+    /// Tells this user's state directory from any other.
+    pub(crate) fn client_id(&self) -> String {
+        let home = sha256_hex(self.env.dirs.state.as_os_str().as_encoded_bytes());
+        format!("{} {}", self.actor(), &home[..8])
+    }
+
+    pub(crate) fn list_lag(&self) -> Duration {
+        Duration::from_millis(self.site.manifest().list_lag_ms.into())
+    }
+
+    pub(crate) fn secret_names(&self) -> BTreeSet<String> {
+        secrets_in(self.config().json(), "").into_iter().map(|(_, name)| name).collect()
+    }
+
+    /// Fails before anything is made, and not halfway through a node's set-up.
+    pub(crate) fn check_secrets(&self) -> Result<()> {
+        self.secret_names()
+            .iter()
+            .try_for_each(|name| self.secrets.reveal(name).map(drop).ok_or_else(|| secrets::missing(name)))
+    }
+
+    /// The variables and secrets that the file uses.
+    pub(crate) fn references(&self) -> impl Iterator<Item = String> {
+        let variables = self.opened.variables.iter().map(|name| format!("the variable `{name}`"));
+        variables.chain(self.secret_names().into_iter().map(|name| format!("the secret `{name}`")))
+    }
+
+    pub(crate) fn autoscaler(&self) -> Autoscaler {
+        self.config().autoscaler(self.site.manifest(), self.is_hosted())
+    }
+
+    pub(crate) fn not_running(&self) -> Error {
+        Error::not_running(self.name().as_str())
+    }
+
+    pub(crate) fn bare_status(&self, state: ClusterState, reason: Option<String>) -> Status {
+        let controller = (!self.site.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler()));
+        Status { reason, controller, ..Status::bare(self.name().as_str(), self.provider(), state) }
+    }
+
+    pub(crate) fn check_can_suspend(&self) -> Result<()> {
+        if self.site.plugin.can_suspend {
+            return Ok(());
+        }
+        let message = format!("`{}` cannot stop machines and keep their disks", self.provider());
+        Err(Error::new(ErrorKind::Usage, message)
+            .hint("`raylift down` removes the cluster, and `raylift up` makes it again"))
     }
 }

@@ -5,15 +5,17 @@ use std::sync::LazyLock;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use raylift_core::api::server::{AuditRecord, Named, NewToken, Page, SecretValue, TenantInfo, Token, TokenRequest};
+use raylift_core::api::{Error, ErrorKind};
 use raylift_core::tenancy::Policy;
 use raylift_core::text::Secret;
-use raylift_runtime::{Error, ErrorKind, VERSION, files};
+use raylift_runtime::Service;
+use raylift_sys::{VERSION, files};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
 use super::guard::Call;
 use super::io::{ApiResult, Json, Paging, Query};
-use crate::wire::{AuditRecord, Named, NewToken, Page, SecretValue, TenantInfo, Token, TokenRequest};
 
 const MAX_SECRETS: usize = 1000;
 
@@ -25,7 +27,7 @@ pub(super) async fn health(call: Call, (): ()) -> ApiResult<Json<Value>> {
 pub(super) async fn metrics(call: Call, (): ()) -> ApiResult<Response> {
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        call.server.metrics_text(),
+        call.server.metrics.text(&call.server.tenants),
     )
         .into_response())
 }
@@ -36,12 +38,13 @@ pub(super) async fn openapi(_: Call, (): ()) -> ApiResult<Json<&'static Value>> 
 }
 
 pub(super) async fn me(call: Call, (): ()) -> ApiResult<Json<Token>> {
-    Ok(Json(call.token().clone()))
+    let token = call.server.tokens.get(&call.principal().token_id);
+    Ok(Json(token.ok_or_else(|| Error::new(ErrorKind::Denied, "the server knows no such token"))?))
 }
 
 pub(super) async fn backup(call: Call, (): ()) -> ApiResult<Response> {
     let file =
-        files::in_background(move || crate::backup::make(&call.server.options.directory, &call.server.seal)).await?;
+        files::in_background(move || crate::backup::make(&call.server.options.directory, &call.server.cipher)).await?;
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
@@ -67,13 +70,13 @@ pub(super) async fn tokens(call: Call, Query(paging): Query<Paging>) -> ApiResul
 }
 
 pub(super) async fn make_token(call: Call, Json(request): Json<TokenRequest>) -> ApiResult<Json<NewToken>> {
-    let made = call.server.make_token(call.scope()?, request).await?;
+    let made = call.server.tokens.make_token(call.scope()?, request).await?;
     call.note(format!("{} as {}, until {}", made.token.actor(), made.token.role, made.token.expires));
     Ok(Json(made))
 }
 
 pub(super) async fn revoke_token(call: Call, (): ()) -> ApiResult<Json<Token>> {
-    Ok(Json(call.server.revoke_token(call.scope()?, call.param("token")).await?))
+    Ok(Json(call.server.tokens.revoke_token(call.scope()?, call.param("token")).await?))
 }
 
 pub(super) async fn tenants(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<TenantInfo>>> {
@@ -91,30 +94,37 @@ pub(super) async fn tenant(call: Call, (): ()) -> ApiResult<Json<TenantInfo>> {
 
 pub(super) async fn set_tenant(call: Call, Json(policy): Json<Policy>) -> ApiResult<Json<TenantInfo>> {
     call.note(json!(policy).to_string());
-    Ok(Json(call.server.set_tenant(call.param("tenant"), policy).await?.describe().await?))
+    Ok(Json(
+        call.server
+            .tenants
+            .set(call.param("tenant"), policy, |tenant| call.server.keep_tidy(tenant))
+            .await?
+            .describe()
+            .await?,
+    ))
 }
 
 pub(super) async fn remove_tenant(call: Call, (): ()) -> ApiResult<Json<Named>> {
     let tenant = call.tenant()?;
-    call.server.remove_tenant(&tenant).await?;
+    call.server.tenants.remove(&tenant, &call.server.tokens).await?;
     Ok(Json(Named { name: tenant.name.clone() }))
 }
 
 pub(super) async fn secrets(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<String>>> {
-    paging.of(call.tenant()?.launcher.secrets.names()?, String::clone).map(Json)
+    paging.of(call.tenant()?.service().secret_names().await?, String::clone).map(Json)
 }
 
 pub(super) async fn set_secret(call: Call, Json(SecretValue { value }): Json<SecretValue>) -> ApiResult<Json<Named>> {
     let (tenant, name) = (call.tenant()?, call.param("secret").to_owned());
-    if tenant.launcher.secrets.names()?.iter().filter(|other| **other != name).count() >= MAX_SECRETS {
+    if tenant.service().secret_names().await?.iter().filter(|other| **other != name).count() >= MAX_SECRETS {
         return Err(Error::new(ErrorKind::Quota, format!("the tenant has its limit of {MAX_SECRETS} secrets")).into());
     }
-    tenant.launcher.secrets.set(&name, &Secret::new(value))?;
+    tenant.service().set_secret(&name, &Secret::new(value)).await?;
     tenant.dashboards.clear();
     Ok(Json(Named { name }))
 }
 
 pub(super) async fn remove_secret(call: Call, (): ()) -> ApiResult<Json<Named>> {
-    call.tenant()?.launcher.secrets.remove(call.param("secret"))?;
+    call.tenant()?.service().remove_secret(call.param("secret")).await?;
     Ok(Json(Named { name: call.param("secret").into() }))
 }

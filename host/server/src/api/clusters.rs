@@ -5,9 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use raylift_runtime::cluster::{ClusterFile, ClusterSource, Listing, Status, Validation};
-use raylift_runtime::hosting::MAX_UPLOAD_BYTES;
-use raylift_runtime::{Error, ErrorKind, files};
+use raylift_core::api::server::{Match, Named, NodeLog, Page};
+use raylift_core::api::{ClusterFile, Error, ErrorKind, Listing, Status, Validation};
+use raylift_core::tenancy::MAX_UPLOAD_BYTES;
+use raylift_runtime::{ClusterService, ClusterSource, Service};
+use raylift_sys::files;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
@@ -17,16 +19,15 @@ use tokio::io::AsyncWriteExt;
 use super::guard::Call;
 use super::io::{ApiError, ApiResult, Json, Paging, Query, UploadBody, steady};
 use crate::listen::PATIENCE;
-use crate::wire::{Match, Named, NodeLog, Page};
 
 /// For all the logs of one reply.
 const MAX_LOG_BYTES: u64 = 16 << 20;
 
 pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Listing>>> {
-    let launcher = call.tenant()?.quiet();
-    let names = launcher.cluster_names(paging.after.as_deref().unwrap_or_default(), paging.limit()? + 1)?;
+    let tenant = call.tenant()?;
+    let names = tenant.runtime.cluster_names(paging.after.as_deref().unwrap_or_default(), paging.limit()? + 1)?;
     let Page { items, next } = paging.of(names, String::clone)?;
-    Ok(Json(Page { items: launcher.list_named(&items).await?, next }))
+    Ok(Json(Page { items: tenant.service().list_named(&items).await?, next }))
 }
 
 pub(super) async fn status(call: Call, (): ()) -> ApiResult<Json<Status>> {
@@ -36,7 +37,7 @@ pub(super) async fn status(call: Call, (): ()) -> ApiResult<Json<Status>> {
 pub(super) async fn config(call: Call, (): ()) -> ApiResult<Json<Value>> {
     let mut file = call
         .tenant()?
-        .quiet()
+        .service()
         .full_file(&ClusterSource::Name(call.param("cluster").into()), &Default::default())
         .await?;
     file["auth"].as_object_mut().map(|auth| auth.remove("ssh_private_key"));
@@ -44,13 +45,12 @@ pub(super) async fn config(call: Call, (): ()) -> ApiResult<Json<Value>> {
 }
 
 pub(super) async fn matches(call: Call, Json(file): Json<ClusterFile>) -> ApiResult<Json<Match>> {
-    let matches =
-        call.tenant()?.quiet().is_recorded(call.param("cluster"), &ClusterSource::Uploaded(Arc::new(file))).await?;
+    let matches = call.tenant()?.service().is_recorded(call.param("cluster"), file).await?;
     Ok(Json(Match { matches }))
 }
 
 pub(super) async fn validate(call: Call, Json(file): Json<ClusterFile>) -> ApiResult<Json<Validation>> {
-    Ok(Json(call.tenant()?.quiet().validate(&ClusterSource::Uploaded(Arc::new(file)), false).await?))
+    Ok(Json(call.tenant()?.service().validate(&ClusterSource::Uploaded(Arc::new(file))).await?))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -70,7 +70,7 @@ fn tail(path: &Path, bytes: u64, lines: Option<u32>) -> std::io::Result<Vec<Stri
 }
 
 pub(super) async fn logs(call: Call, Query(asked): Query<Logs>) -> ApiResult<Json<Vec<NodeLog>>> {
-    let paths = call.tenant()?.cluster(call.param("cluster")).await?.logs(asked.node.as_deref())?;
+    let paths = call.tenant()?.cluster(call.param("cluster")).await?.log_files(asked.node.as_deref())?;
     let each = MAX_LOG_BYTES / paths.len().max(1) as u64;
     let read =
         move |(node, path): (String, std::path::PathBuf)| Ok(NodeLog { node, lines: tail(&path, each, asked.lines)? });
@@ -86,7 +86,10 @@ pub(super) struct Events {
 
 pub(super) async fn events(call: Call, Query(Events { controller }): Query<Events>) -> ApiResult<Json<Vec<Value>>> {
     let cluster = call.tenant()?.cluster(call.param("cluster")).await?;
-    Ok(Json(files::in_background(move || if controller { cluster.decisions(1000) } else { cluster.events() }).await?))
+    if controller {
+        return Ok(Json(files::in_background(move || cluster.controller_events(1000)).await?));
+    }
+    Ok(Json(cluster.events().await?))
 }
 
 pub(super) async fn has_upload(call: Call, (): ()) -> ApiResult<Json<Named>> {
@@ -102,8 +105,8 @@ pub(super) struct NoQuery {}
 pub(super) async fn upload(call: Call, UploadBody(_, body): UploadBody<NoQuery>) -> ApiResult<Json<Named>> {
     let (tenant, digest) = (call.tenant()?, call.param("digest"));
     let _turn = (tenant.stream()?, tenant.uploads.lock().await);
-    files::private_dir(&tenant.launcher.env.uploads())?;
-    let mut archive = tokio::fs::File::from_std(tempfile::tempfile_in(tenant.launcher.env.uploads())?);
+    files::private_dir(&tenant.runtime.env().uploads())?;
+    let mut archive = tokio::fs::File::from_std(tempfile::tempfile_in(tenant.runtime.env().uploads())?);
     let (mut chunks, mut hasher) = (steady(body, MAX_UPLOAD_BYTES, PATIENCE), Sha256::new());
     while let Some(chunk) = chunks.try_next().await? {
         hasher.update(&chunk);

@@ -1,10 +1,10 @@
 //! The OpenAPI document, from the table of routes.
 
+use raylift_core::api::server::Failed;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 use super::guard::RouteAccess;
-use crate::wire::Failed;
 
 pub fn openapi() -> Value {
     let settings =

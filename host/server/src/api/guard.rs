@@ -8,16 +8,20 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use raylift_runtime::{Error, ErrorKind, lock};
+use raylift_core::api::server::Role;
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_sys::lock;
 use schemars::SchemaGenerator;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::io::{ApiError, ApiResult, Input, Responder};
+use crate::database::audit;
+use crate::options::without_paths;
+use crate::state::Server;
 use crate::strangers::AnonymousConnection;
 use crate::tenants::Tenant;
-use crate::wire::{Role, Token};
-use crate::{Server, audit};
+use crate::tokens::Principal;
 
 /// Of the refusals that anyone can cause without end, the audit log takes this many a second.
 pub(super) const FLOOD_RECORDS: f64 = 1.0;
@@ -77,7 +81,7 @@ impl ApiRoute<()> {
 pub(super) struct Call {
     pub(super) server: Arc<Server>,
     pub(super) headers: HeaderMap,
-    token: Option<Token>,
+    principal: Option<Principal>,
     params: Vec<(String, String)>,
     /// What the route adds to its record in the audit log.
     detail: Arc<Mutex<String>>,
@@ -86,8 +90,8 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub(super) fn token(&self) -> &Token {
-        self.token.as_ref().expect("the route needs a token")
+    pub(super) fn principal(&self) -> &Principal {
+        self.principal.as_ref().expect("the route needs a token")
     }
 
     pub(super) fn optional(&self, name: &str) -> Option<&str> {
@@ -112,7 +116,7 @@ impl Call {
     }
 
     fn own_tenant(&self) -> Option<Arc<Tenant>> {
-        self.server.tenants.get(self.token.as_ref()?.tenant.as_ref()?).ok()
+        self.server.tenants.get(self.principal.as_ref()?.tenant.as_ref()?).ok()
     }
 
     fn admit(&mut self, role: Role) -> ApiResult<()> {
@@ -122,10 +126,10 @@ impl Call {
             ApiError::new(StatusCode::UNAUTHORIZED, ErrorKind::Denied, "this needs `Authorization: Bearer TOKEN`")
         })?;
         let token = self.server.tokens.check(secret).map_err(|(error, ended)| {
-            self.token = ended.map(|token| *token);
+            self.principal = ended.as_deref().map(Principal::from);
             ApiError { status: StatusCode::UNAUTHORIZED, error }
         })?;
-        self.token = Some(token.clone());
+        self.principal = Some(Principal::from(&token));
         self.place = self.own_tenant().map(|tenant| tenant.count_request()).transpose()?.map(Arc::new);
         let denied = |message: String| Err(Error::new(ErrorKind::Denied, message).into());
         match (self.optional("tenant"), &token.tenant) {
@@ -138,7 +142,7 @@ impl Call {
     }
 
     /// A caller's records are its own tenant's, so one tenant cannot write to another's log.
-    async fn record(&self, route: &ApiRoute, outcome: Result<StatusCode, &ApiError>) -> raylift_runtime::Result<()> {
+    async fn record(&self, route: &ApiRoute, outcome: Result<StatusCode, &ApiError>) -> Result<()> {
         let (outcome, detail) = match outcome {
             // An operation makes its own records.
             Ok(status) if route.audited && status != StatusCode::ACCEPTED => ("done", lock(&self.detail).clone()),
@@ -157,23 +161,15 @@ impl Call {
             }
             _ => return Ok(()),
         };
-        let tenant = self.token.as_ref().and_then(|token| token.tenant.as_deref().or(self.scope().ok()?));
+        let tenant = self.principal.as_ref().and_then(|token| token.tenant.as_deref().or(self.scope().ok()?));
         let subject: Vec<_> = self
             .params
             .iter()
             .filter(|(name, value)| name != "tenant" || Some(&**value) != tenant)
             .map(|(_, value)| &**value)
             .collect();
-        let actor = self.token.as_ref().map_or("unknown".into(), Token::actor);
+        let actor = self.principal.as_ref().map_or("unknown".into(), |principal| principal.user.clone());
         self.server.database.audit(tenant, &actor, route.id, &subject.join(" "), outcome, &detail).await
-    }
-}
-
-impl Server {
-    pub(crate) fn without_paths(&self, mut error: Error) -> Error {
-        let hide = |text: &str| text.replace(&*self.options.directory.to_string_lossy(), "(the server)");
-        (error.message, error.hint) = (hide(&error.message), error.hint.as_deref().map(hide));
-        error
     }
 }
 
@@ -184,7 +180,7 @@ async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Re
     let mut call = Call {
         server: server.clone(),
         headers: parts.headers.clone(),
-        token: None,
+        principal: None,
         params: owned,
         detail: Arc::default(),
         place: None,
@@ -194,7 +190,7 @@ async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Re
         RouteAccess::Token(role) => call.admit(role),
     };
     if let (Ok(()), Some(_), Some(connection)) =
-        (&admitted, &call.token, parts.extensions.get::<Arc<AnonymousConnection>>())
+        (&admitted, &call.principal, parts.extensions.get::<Arc<AnonymousConnection>>())
     {
         connection.trust();
     }
@@ -210,16 +206,16 @@ async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Re
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!(route = route.id, "{error}");
         }
-        ApiError { status, error: server.without_paths(error) }.into_response()
+        ApiError { status, error: without_paths(&server.options.directory, error) }.into_response()
     });
-    let (status, took, token) = (response.status().as_u16(), start.elapsed(), call.token.as_ref());
+    let (status, took, token) = (response.status().as_u16(), start.elapsed(), call.principal.as_ref());
     server.metrics.count(route.id, status, took);
     tracing::info!(
         route = route.id,
         status,
         ms = took.as_millis() as u64,
         tenant = token.and_then(|token| token.tenant.as_deref()),
-        token = token.map(|token| &*token.id),
+        token = token.map(|token| &*token.token_id),
         "request"
     );
     response

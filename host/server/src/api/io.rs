@@ -7,7 +7,8 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use raylift_runtime::{Error, ErrorKind};
+use raylift_core::api::server::{Failed, Operation, Page};
+use raylift_core::api::{Error, ErrorKind, Result};
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,6 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use crate::listen::PATIENCE;
-use crate::wire::{Failed, Operation, Page};
 
 /// A cluster file of 1 MiB, escaped, with its variables.
 const MAX_JSON_BYTES: u64 = 4 << 20;

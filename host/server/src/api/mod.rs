@@ -1,7 +1,7 @@
 //! The HTTP API. One table makes the router, the guards and the OpenAPI document.
 
 mod admin;
-mod clusters;
+pub(crate) mod clusters;
 mod document;
 mod exec;
 mod guard;
@@ -17,14 +17,14 @@ use axum::Router;
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use raylift_runtime::ErrorKind;
+use raylift_core::api::ErrorKind;
+use raylift_core::api::server::Role::{Admin, Member, Operator, Viewer};
 
 pub use self::document::openapi;
 use self::guard::{ApiRoute, RouteAccess};
 use self::io::ApiError;
-pub(crate) use self::ray::{Dashboards, Tickets, router as ray_router};
-use crate::Server;
-use crate::wire::Role::{Admin, Member, Operator, Viewer};
+pub(crate) use self::ray::router as ray_router;
+use crate::state::Server;
 
 /// `~` stands for `/v1/tenants/{tenant}`, under which a token of any other tenant is refused.
 #[rustfmt::skip]

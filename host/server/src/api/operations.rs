@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use raylift_core::api::server::{Answer, Operation, Page, Role};
+use raylift_core::api::{DownRequest, Error, ErrorKind, PowerRequest, UpRequest};
 use raylift_core::names::ClusterName;
-
-use raylift_runtime::{Error, ErrorKind};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -13,7 +13,6 @@ use serde_json::json;
 use super::guard::Call;
 use super::io::{Accepted, ApiError, ApiResult, Json, Lines, Paging, Query};
 use crate::operations::OperationRequest;
-use crate::wire::{self, DownRequest, Operation, Page, PowerRequest, Role, UpRequest};
 
 /// So that a proxy keeps a quiet stream open, and a client notices one that is lost.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(15);
@@ -26,7 +25,8 @@ async fn submit(call: Call, order: OperationRequest) -> ApiResult<Accepted> {
     }
     Ok(Accepted(
         call.server
-            .submit(&tenant, call.token().actor(), name.as_str(), order, key.filter(|key| !key.is_empty()))
+            .operations
+            .submit(&tenant, call.principal(), name.as_str(), order, key.filter(|key| !key.is_empty()))
             .await?,
     ))
 }
@@ -40,7 +40,7 @@ pub(super) async fn up(call: Call, Json(request): Json<UpRequest>) -> ApiResult<
 }
 
 pub(super) async fn down(call: Call, Json(request): Json<DownRequest>) -> ApiResult<Accepted> {
-    if request.forget && call.token().role < Role::Operator {
+    if request.forget && call.principal().role < Role::Operator {
         return Err(Error::new(
             ErrorKind::Denied,
             "`--forget` takes the role `operator`, since what is left would count against no limit",
@@ -74,7 +74,7 @@ pub(super) async fn list(
     Query(OperationQuery { limit, after, cluster }): Query<OperationQuery>,
 ) -> ApiResult<Json<Page<Operation>>> {
     let paging = Paging { limit, after };
-    let found = call.server.operations(&*call.tenant()?, cluster, paging.before()?, paging.limit()? + 1).await?;
+    let found = call.server.operations.list(&*call.tenant()?, cluster, paging.before()?, paging.limit()? + 1).await?;
     Ok(Json(Page::of(
         found.into_iter().map(|(number, operation)| (number.to_string(), operation)).collect(),
         paging.limit()?,
@@ -82,7 +82,7 @@ pub(super) async fn list(
 }
 
 pub(super) async fn show(call: Call, (): ()) -> ApiResult<Json<Operation>> {
-    Ok(Json(call.server.operation(&*call.tenant()?, call.param("operation")).await?.0))
+    Ok(Json(call.server.operations.get(&*call.tenant()?, call.param("operation")).await?.0))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -100,7 +100,7 @@ fn lines<'a>(events: impl IntoIterator<Item = &'a (u64, String)>, after: u64, op
 pub(super) async fn follow(call: Call, Query(Following { after }): Query<Following>) -> ApiResult<Lines> {
     let tenant = call.tenant()?;
     let Some(live) = tenant.operations.get(call.param("operation")) else {
-        let (operation, events) = call.server.operation(&tenant, call.param("operation")).await?;
+        let (operation, events) = call.server.operations.get(&tenant, call.param("operation")).await?;
         return Ok(Lines::of(stream::iter(lines(&events, after, &operation))));
     };
     let mut feed = live.feed.subscribe();
@@ -122,20 +122,20 @@ pub(super) async fn follow(call: Call, Query(Following { after }): Query<Followi
         let alive = is_quiet.then(|| json!({"event": "alive"}).to_string());
         call.server
             .tokens
-            .is_live(&call.token().id)
+            .is_live(&call.principal().token_id)
             .then(|| (batch.into_iter().chain(alive), goes_on.then_some((call, feed, after, place))))
     });
     Ok(Lines::of(batches.flat_map(stream::iter)))
 }
 
-pub(super) async fn answer(call: Call, Json(wire::Answer { yes }): Json<wire::Answer>) -> ApiResult<Json<Operation>> {
+pub(super) async fn answer(call: Call, Json(Answer { yes }): Json<Answer>) -> ApiResult<Json<Operation>> {
     let (tenant, id) = (call.tenant()?, call.param("operation"));
-    let (operation, live) = (call.server.operation(&tenant, id).await?.0, tenant.operations.get(id));
+    let (operation, live) = (call.server.operations.get(&tenant, id).await?.0, tenant.operations.get(id));
     let live = live
         .filter(|_| operation.question.is_some())
         .ok_or_else(|| Error::new(ErrorKind::Conflict, "the operation waits for no answer"))?;
     if let Some(question) = live.question().filter(|_| yes) {
-        call.server.record_agreement(id, question).await?;
+        call.server.operations.record_agreement(id, question).await?;
     }
     live.answer(yes)?;
     call.note(format!("{} {}", operation.question.unwrap_or_default(), if yes { "yes" } else { "no" }));
@@ -145,7 +145,7 @@ pub(super) async fn answer(call: Call, Json(wire::Answer { yes }): Json<wire::An
 /// Answers once it has ended, as cancelled or otherwise.
 pub(super) async fn cancel(call: Call, (): ()) -> ApiResult<Json<Operation>> {
     if let Some(live) = call.tenant()?.operations.get(call.param("operation")) {
-        live.cancel(format!("cancelled by {}", call.token().actor()));
+        live.cancel(format!("cancelled by {}", call.principal().user));
         live.ended().await;
     }
     show(call, ()).await

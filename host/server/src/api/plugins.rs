@@ -1,15 +1,17 @@
 //! A tenant's plugins.
 
-use raylift_core::grants::Permission;
+use raylift_core::api::server::{Named, Page, PermissionsRequest};
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::manifest::Permission;
 use raylift_core::text::quoted;
-use raylift_runtime::plugin::catalog::{Inspection, InstallPlan};
-use raylift_runtime::{Error, ErrorKind, Launcher, Result, files};
+use raylift_plugin::catalog::{Inspection, InstallPlan};
+use raylift_runtime::{LocalService, Service};
+use raylift_sys::files;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::guard::Call;
 use super::io::{ApiResult, Json, Paging, Query, UploadBody, whole};
-use crate::wire::{Named, Page, PermissionsRequest};
 
 /// A plugin in Python takes about 20 MiB.
 const MAX_BYTES: u64 = 64 << 20;
@@ -18,10 +20,10 @@ const MAX_PLUGINS: usize = 32;
 /// Reading a plugin takes a while.
 async fn aside<T: Send + 'static>(
     call: &Call,
-    work: impl FnOnce(&Launcher) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&LocalService) -> Result<T> + Send + 'static,
 ) -> ApiResult<T> {
-    let launcher = call.tenant()?.quiet();
-    Ok(files::in_background(move || work(&launcher)).await?)
+    let service = call.tenant()?.service();
+    Ok(files::in_background(move || work(&service)).await?)
 }
 
 fn shown(inspection: Inspection) -> Inspection {
@@ -29,14 +31,14 @@ fn shown(inspection: Inspection) -> Inspection {
 }
 
 pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Inspection>>> {
-    let all = aside(&call, |launcher| {
-        let mut names: Vec<_> = launcher.plugins.list()?.into_iter().flatten().map(|info| info.name).collect();
+    let all = aside(&call, |service| {
+        let mut names: Vec<_> = service.catalog().plugins.list()?.into_iter().flatten().map(|info| info.name).collect();
         names.sort();
         let is_usable =
             |plugin: &Inspection| !plugin.powers.iter().any(|one| matches!(one.power, Permission::Process(_)));
         Ok(names
             .iter()
-            .filter_map(|name| launcher.inspect_plugin(name).ok())
+            .filter_map(|name| service.catalog().inspect_plugin(name).ok())
             .filter(is_usable)
             .map(shown)
             .collect::<Vec<_>>())
@@ -46,7 +48,7 @@ pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<
 
 pub(super) async fn inspect(call: Call, (): ()) -> ApiResult<Json<Inspection>> {
     let name = call.param("plugin").to_owned();
-    aside(&call, move |launcher| launcher.inspect_plugin(&name).map(shown)).await.map(Json)
+    aside(&call, move |service| service.catalog().inspect_plugin(&name).map(shown)).await.map(Json)
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -66,9 +68,9 @@ pub(super) async fn install(
     let _turn = (tenant.stream()?, tenant.plugins.lock().await);
     let bytes = whole(body, MAX_BYTES).await?;
     let dry_run = asked.dry_run;
-    let offer = aside(&call, move |launcher| {
-        let mut candidate = launcher.uploaded_candidate(bytes)?;
-        let installed = launcher.plugins.list()?.into_iter().flatten().filter(|info| !info.builtin).count();
+    let offer = aside(&call, move |service| {
+        let mut candidate = service.catalog().uploaded_candidate(bytes)?;
+        let installed = service.catalog().plugins.list()?.into_iter().flatten().filter(|info| !info.builtin).count();
         if candidate.replaces.is_none() && installed >= MAX_PLUGINS {
             return Err(Error::new(ErrorKind::Quota, format!("the tenant has its limit of {MAX_PLUGINS} plugins")));
         } else if asked.dry_run {
@@ -77,7 +79,7 @@ pub(super) async fn install(
         {
             return Err(Error::new(ErrorKind::Conflict, "the installed version is not older").hint("pass `--replace`"));
         }
-        candidate.offer.inspection = shown(launcher.install_plugin(&candidate, true)?);
+        candidate.offer.inspection = shown(service.install_now(&candidate, true)?);
         Ok(candidate.offer)
     });
     let (offer, done) = (offer.await?, if dry_run { "only inspected" } else { "installed" });
@@ -98,15 +100,16 @@ pub(super) struct Removing {
 pub(super) async fn remove(call: Call, Query(Removing { force }): Query<Removing>) -> ApiResult<Json<Named>> {
     let tenant = call.tenant()?;
     let _turn = tenant.plugins.lock().await;
-    Ok(Json(Named { name: tenant.quiet().remove_plugin(call.param("plugin"), force).await? }))
+    Ok(Json(Named { name: tenant.service().remove_plugin(call.param("plugin"), force).await? }))
 }
 
 async fn change(call: Call, powers: PermissionsRequest, is_granted: bool) -> ApiResult<Json<Inspection>> {
     let (tenant, name) = (call.tenant()?, call.param("plugin").to_owned());
     let _turn = tenant.plugins.lock().await;
     call.note(if powers.powers.is_empty() { "all".into() } else { quoted(&powers.powers) });
-    let apply = if is_granted { Launcher::grant } else { Launcher::revoke };
-    aside(&call, move |launcher| apply(launcher, &name, &powers.powers).map(shown)).await.map(Json)
+    let service = tenant.service();
+    let changed = if is_granted { service.grant(&name, &powers.powers) } else { service.revoke(&name, &powers.powers) };
+    Ok(Json(shown(changed.await?)))
 }
 
 pub(super) async fn grant(call: Call, Json(powers): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {

@@ -3,8 +3,7 @@
 //! Programs use it under the API, with their token. A browser gets a link to another port, so that
 //! the pages have an origin in which the server keeps nothing.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -14,19 +13,22 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
-use raylift_runtime::hosting::MAX_UPLOAD_BYTES;
-use raylift_runtime::ray::jobs::Jobs;
-use raylift_runtime::{Cluster, Error, ErrorKind, Result, lock, random_hex};
+use raylift_core::api::server::DashboardLink;
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::tenancy::MAX_UPLOAD_BYTES;
+use raylift_runtime::ClusterService;
+use raylift_sys::{lock, random_hex};
 
 use super::guard::{Call, FLOOD_RECORDS};
 use super::io::{ApiError, ApiResult, Json, steady};
-use crate::Server;
+use crate::dashboards::{DashboardHandle, Ticket};
 use crate::listen::PATIENCE;
+use crate::options::without_paths;
+use crate::state::Server;
+use crate::strangers::AnonymousConnection;
 use crate::tenants::Tenant;
-use crate::wire::{DashboardLink, Token};
+use crate::tokens::Principal;
 
-/// Finding the head takes a call to the provider.
-const REUSE_FOR: Duration = Duration::from_secs(30);
 const TICKET_LASTS: Duration = Duration::from_secs(3600);
 const MAX_TICKETS_OF_A_TENANT: usize = 1000;
 const REPLY_WITHIN: Duration = Duration::from_secs(600);
@@ -44,48 +46,19 @@ const PASSED_BACK: [&str; 8] = [
     "sec-websocket-accept",
 ];
 
-type DashboardHandle = Arc<(Cluster, Jobs)>;
-
-/// By cluster.
-#[derive(Default)]
-pub(crate) struct Dashboards(Mutex<HashMap<String, (Instant, DashboardHandle)>>);
-
-impl Dashboards {
-    pub(crate) fn forget(&self, cluster: &str) {
-        lock(&self.0).remove(cluster);
-    }
-
-    pub(crate) fn clear(&self) {
-        lock(&self.0).clear();
-    }
-}
-
-#[derive(Clone)]
-struct Ticket {
-    made: Instant,
-    token: Token,
-    tenant: String,
-    cluster: String,
-}
-
-#[derive(Default)]
-pub(crate) struct Tickets(Mutex<HashMap<String, Ticket>>);
-
-async fn way_to(tenant: &Tenant, name: &str) -> Result<DashboardHandle> {
-    lock(&tenant.dashboards.0).retain(|_, (found, _)| found.elapsed() < REUSE_FOR);
-    if let Some((_, way)) = lock(&tenant.dashboards.0).get(name) {
-        return Ok(way.clone());
+async fn dashboard_of(tenant: &Tenant, name: &str) -> Result<Arc<DashboardHandle>> {
+    if let Some(handle) = tenant.dashboards.get(name) {
+        return Ok(handle);
     }
     let cluster = tenant.cluster(name).await?;
-    let jobs = cluster.jobs().await?;
-    let way = Arc::new((cluster, jobs));
-    lock(&tenant.dashboards.0).insert(name.to_owned(), (Instant::now(), way.clone()));
-    Ok(way)
+    let handle = Arc::new(DashboardHandle { jobs: cluster.jobs().await?, cluster });
+    tenant.dashboards.insert(name, handle.clone());
+    Ok(handle)
 }
 
 /// `skipped` is the number of the path's segments that lead to the dashboard's root.
 async fn pass_on(
-    (server, token): (&Arc<Server>, &Token),
+    (server, principal): (&Arc<Server>, &Principal),
     tenant: &Tenant,
     cluster: &str,
     request: Request,
@@ -95,7 +68,7 @@ async fn pass_on(
     if request.headers().contains_key("service-worker") {
         return Err(Error::new(ErrorKind::Denied, "a cluster's dashboard may have no service worker").into());
     }
-    let (place, way) = (Arc::new(tenant.stream()?), way_to(tenant, cluster).await?);
+    let (place, dashboard) = (Arc::new(tenant.stream()?), dashboard_of(tenant, cluster).await?);
     let whole = request.uri().path_and_query().map_or("", |whole| whole.as_str());
     let (target, changes) = (
         format!("/{}", whole.splitn(skipped + 2, '/').nth(skipped + 1).unwrap_or_default()),
@@ -105,16 +78,20 @@ async fn pass_on(
         true => Body::empty(),
         false => Body::from_stream(steady(body, MAX_UPLOAD_BYTES, PATIENCE).map_err(|failure| failure.error)),
     });
-    let (server, id, kept) = (server.clone(), token.id.clone(), place.clone());
+    let (server, id, kept) = (server.clone(), principal.token_id.clone(), place.clone());
     let socket_ends = tokio::time::timeout(SOCKET_LASTS, async move {
         let _kept = kept;
         while server.tokens.is_live(&id) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     });
-    let sent = tokio::time::timeout(REPLY_WITHIN, way.1.pass_on(request, &target, false, socket_ends));
+    let sent = tokio::time::timeout(REPLY_WITHIN, dashboard.jobs.pass_on(request, &target, false, socket_ends));
     // Only watching a cluster does not keep it from its autostop.
-    let sent = if changes { way.0.while_in_use(sent).await } else { sent.await };
+    let sent = if changes {
+        tokio::select! { sent = sent => sent, never = dashboard.cluster.keep_in_use() => match never {} }
+    } else {
+        sent.await
+    };
     let reply = sent.unwrap_or_else(|_| Err(Error::new(ErrorKind::Timeout, "Ray's dashboard does not answer")));
     if !reply.as_ref().is_ok_and(|reply| reply.status() != StatusCode::UNAUTHORIZED) {
         tenant.dashboards.forget(cluster);
@@ -137,7 +114,7 @@ async fn pass_on(
 
 pub(super) async fn relay(call: Call, request: Request) -> ApiResult<Response> {
     pass_on(
-        (&call.server, call.token()),
+        (&call.server, call.principal()),
         &*call.tenant()?,
         call.param("cluster"),
         request,
@@ -148,9 +125,10 @@ pub(super) async fn relay(call: Call, request: Request) -> ApiResult<Response> {
 
 pub(super) async fn link(call: Call, (): ()) -> ApiResult<Json<DashboardLink>> {
     let (tenant, cluster, server) = (call.tenant()?, call.param("cluster"), &call.server);
-    way_to(&tenant, cluster).await?;
+    dashboard_of(&tenant, cluster).await?;
     let host = call.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let own = host.map(|host| format!("{}://{}:{}", server.scheme(), host.host(), server.options.ray_listen.port()));
+    let own =
+        host.map(|host| format!("{}://{}:{}", server.options.scheme(), host.host(), server.options.ray_listen.port()));
     let root = server.options.ray_url.clone().or(own).ok_or_else(|| ApiError::usage("the request has no `Host`"))?;
     let (mut tickets, secret) = (lock(&server.tickets.0), random_hex::<16>());
     tickets.retain(|_, ticket| ticket.made.elapsed() < TICKET_LASTS);
@@ -161,7 +139,7 @@ pub(super) async fn link(call: Call, (): ()) -> ApiResult<Json<DashboardLink>> {
         secret.clone(),
         Ticket {
             made: Instant::now(),
-            token: call.token().clone(),
+            principal: call.principal().clone(),
             tenant: tenant.name.clone(),
             cluster: cluster.to_owned(),
         },
@@ -172,10 +150,10 @@ pub(super) async fn link(call: Call, (): ()) -> ApiResult<Json<DashboardLink>> {
 async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response> {
     let secret = request.uri().path().trim_start_matches('/').split_once('/').map(|(secret, _)| secret);
     let ticket = secret.and_then(|secret| lock(&server.tickets.0).get(secret).cloned());
-    let ticket =
-        ticket.filter(|ticket| ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.token.id));
+    let ticket = ticket
+        .filter(|ticket| ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.principal.token_id));
     let action = format!("ray.{}", request.method().as_str().to_lowercase());
-    let Some(Ticket { token, tenant, cluster, .. }) = ticket else {
+    let Some(Ticket { principal, tenant, cluster, .. }) = ticket else {
         let error = Error::new(ErrorKind::Denied, "this link has ended")
             .hint("this port is only for links to Ray's dashboards; the cluster's page has a new one");
         if server.strangers.take(FLOOD_RECORDS * 5.0) {
@@ -183,8 +161,8 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response
         }
         return Err(error.into());
     };
-    request.extensions().get::<Arc<crate::strangers::AnonymousConnection>>().inspect(|connection| connection.trust());
-    let (tenant, actor) = (server.tenants.get(&tenant)?, token.actor());
+    request.extensions().get::<Arc<AnonymousConnection>>().inspect(|connection| connection.trust());
+    let (tenant, actor) = (server.tenants.get(&tenant)?, principal.user.clone());
     let record =
         |outcome, detail| server.database.audit(Some(&tenant.name), &actor, &action, &cluster, outcome, detail);
     let counted = tenant.count_request();
@@ -194,7 +172,7 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response
         _ => {}
     }
     let _place = counted.as_ref().map_err(Error::clone)?;
-    pass_on((server, &token), &tenant, &cluster, request, 1).await
+    pass_on((server, &principal), &tenant, &cluster, request, 1).await
 }
 
 pub(crate) fn router(server: &Arc<Server>) -> Router {
@@ -202,7 +180,7 @@ pub(crate) fn router(server: &Arc<Server>) -> Router {
     Router::new().fallback(move |request: Request| async move {
         let mut response = by_ticket(&server, request)
             .await
-            .map_err(|failure| ApiError { error: server.without_paths(failure.error), ..failure })
+            .map_err(|failure| ApiError { error: without_paths(&server.options.directory, failure.error), ..failure })
             .into_response();
         // The link is a secret, and all dashboards share this origin.
         for (name, value) in [

@@ -5,8 +5,7 @@
 
 use std::io::{self, Read, Write};
 
-use raylift_runtime::hosting::Cipher;
-use raylift_runtime::random_hex;
+use raylift_sys::{Cipher, random_hex};
 
 pub(super) const MAGIC: &[u8] = b"raylift backup 2\n";
 const CHUNK_BYTES: u64 = 1 << 20;

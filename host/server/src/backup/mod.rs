@@ -9,12 +9,12 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use raylift_runtime::hosting::Cipher;
-use raylift_runtime::{Error, ErrorKind, Result, files};
+use raylift_core::api::{Error, ErrorKind, Result, chain};
+use raylift_sys::{Cipher, files};
 use rusqlite::Connection;
 
 use crate::database::{self, Database};
-use crate::{KEY_FILE, ServerOptions, key};
+use crate::options::{KEY_FILE, ServerOptions, key};
 
 type Archive = tar::Builder<GzEncoder<File>>;
 
@@ -95,10 +95,7 @@ pub async fn restore(backup: &Path, options: &ServerOptions) -> Result<()> {
         draft.path().join(database::FILE).metadata().map_err(|_| std::io::Error::other("it is not a server's backup"))
     };
     unpack().map_err(|error| {
-        Error::new(
-            ErrorKind::Usage,
-            format!("cannot restore `{}`: {}", backup.display(), raylift_runtime::chain(&error)),
-        )
+        Error::new(ErrorKind::Usage, format!("cannot restore `{}`: {}", backup.display(), chain(&error)))
     })?;
     Database::open(&draft.path().join(database::FILE), &seal).await?;
     Ok(["tenants", database::FILE].iter().try_for_each(|name| {

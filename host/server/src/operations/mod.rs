@@ -1,28 +1,30 @@
 //! Long operations. Each is stored before it is acknowledged, and runs until it has ended, in this server or the next.
 
-mod live;
-mod order;
+mod request;
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
+use raylift_core::api::server::{Operation, OperationState};
+use raylift_core::api::{Error, ErrorKind, Event, Question, Result};
 use raylift_core::hash::digest;
-use raylift_runtime::cluster::{Confirm, Question};
-use raylift_runtime::event::Event;
-use raylift_runtime::{Error, ErrorKind, Result, lock, random_hex};
+use raylift_runtime::Confirm;
+use raylift_sys::database::from_json;
+use raylift_sys::{Cipher, Reporter, lock, random_hex};
 use rusqlite::{OptionalExtension, params};
 use serde_json::{Value, json};
 
-pub(crate) use self::live::Live;
-pub(crate) use self::order::OperationRequest;
-use crate::database::from_json;
-use crate::tenants::Tenant;
-use crate::wire::{Operation, OperationState};
-use crate::{Server, audit, now, timestamp};
+pub(crate) use self::request::OperationRequest;
+use crate::database::{Database, audit};
+use crate::options::without_paths;
+use crate::pending::Live;
+use crate::tenants::{Tenant, Tenants};
+use crate::time::{now, timestamp};
+use crate::tokens::Principal;
 
-const MAX_PENDING: usize = 1000;
 /// Each question holds a thread.
 const MAX_ASKING: usize = 16;
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -31,53 +33,6 @@ const MAX_KEPT: u32 = 10_000;
 const MAX_EVENT_BYTES: u32 = 256 << 20;
 /// One that ends the server must not do so for ever.
 const MAX_RESTARTS: u32 = 10;
-
-/// A tenant's operations that have not ended, the oldest first. None once the tenant is being removed.
-pub(crate) struct PendingOperations(Mutex<Option<Vec<Arc<Live>>>>);
-
-impl Default for PendingOperations {
-    fn default() -> Self {
-        Self(Mutex::new(Some(Vec::new())))
-    }
-}
-
-impl PendingOperations {
-    pub(crate) fn all(&self) -> Vec<Arc<Live>> {
-        lock(&self.0).clone().unwrap_or_default()
-    }
-
-    pub(crate) fn get(&self, id: &str) -> Option<Arc<Live>> {
-        lock(&self.0).iter().flatten().find(|live| live.feed.borrow().operation.id == id).cloned()
-    }
-
-    pub(crate) fn uploads(&self) -> Vec<String> {
-        self.all().iter().flat_map(|live| live.uploads.clone()).collect()
-    }
-
-    pub(crate) fn close_if(&self, is_empty: impl FnOnce() -> bool) -> bool {
-        lock(&self.0).take_if(|pending| pending.is_empty() && is_empty()).is_some()
-    }
-
-    /// Gives those that must end before it begins. A plan waits for none, and holds none up.
-    fn add(&self, live: &Arc<Live>) -> Result<Vec<Arc<Live>>> {
-        let (mut pending, own) = (lock(&self.0), live.operation());
-        let pending = pending.as_mut().ok_or_else(|| Error::new(ErrorKind::NotFound, "the tenant is being removed"))?;
-        if pending.len() >= MAX_PENDING {
-            return Err(Error::new(
-                ErrorKind::Throttled,
-                format!("the tenant has its limit of {MAX_PENDING} operations under way"),
-            ));
-        }
-        let is_before = |other: &Operation| other.cluster == own.cluster && !other.dry_run && !own.dry_run;
-        let earlier = pending.iter().filter(|other| is_before(&other.feed.borrow().operation)).cloned().collect();
-        pending.push(live.clone());
-        Ok(earlier)
-    }
-
-    fn remove(&self, live: &Arc<Live>) {
-        lock(&self.0).iter_mut().for_each(|pending| pending.retain(|other| !Arc::ptr_eq(other, live)));
-    }
-}
 
 /// An order as it is stored. A server of 0.1 stored it without answers.
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -106,9 +61,9 @@ fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>, agreed: Vec<Question>) -> Con
 }
 
 async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, stored: Stored, earlier: Vec<Arc<Live>>) -> Result<Value> {
-    let Stored { mut order, agreed } = stored;
-    let (own, leave, listener) = (live.operation(), order.leave().clone(), live.clone());
-    let launcher = tenant.launcher.with_sink(Box::new(move |event| {
+    let Stored { order, agreed } = stored;
+    let (own, leave, listener) = (live.operation(), order.common(), live.clone());
+    let reporter = Reporter::new(Box::new(move |event| {
         if leave.verbose || !matches!(event, Event::Trace { .. }) {
             listener.push(json!(event));
         }
@@ -119,14 +74,24 @@ async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, stored: Stored, earlier: V
         if state == OperationState::Asking {
             other.cancel(format!("{} began another operation on the cluster before there was an answer", own.actor));
         }
-        launcher.waiting(format!("waiting for the `{action}` of {actor}, which is operation {id}"));
+        reporter.waiting(format!("waiting for the `{action}` of {actor}, which is operation {id}"));
         other.ended().await;
     }
     live.enter(OperationState::Running, None);
-    order.perform(&launcher, &own.cluster, leave.ask.then(|| confirm(tenant, live, agreed))).await
+    tenant.runtime.forget_host_failures(&own.cluster);
+    order
+        .perform(&tenant.runtime.service(reporter), &own.cluster, leave.ask.then(|| confirm(tenant, live, agreed)))
+        .await
 }
 
-impl Server {
+pub(crate) struct Operations {
+    pub(crate) database: Database,
+    pub(crate) cipher: Cipher,
+    /// The server's, which no error may name.
+    pub(crate) directory: PathBuf,
+}
+
+impl Operations {
     async fn run(self: Arc<Self>, tenant: Arc<Tenant>, live: Arc<Live>, order: Stored, earlier: Vec<Arc<Live>>) {
         let mut cancelled = live.cancelled.subscribe();
         let outcome = tokio::select! {
@@ -140,10 +105,10 @@ impl Server {
         };
         lock(&live.answer).take();
         let mut operation = Operation { ended: Some(now()), question: None, ..live.operation() };
-        (operation.state, operation.result, operation.error) = match tenant.launcher.sync().await.and(outcome) {
+        (operation.state, operation.result, operation.error) = match tenant.runtime.sync().await.and(outcome) {
             Ok(result) => (OperationState::Done, Some(result), None),
             Err(error) if error.kind == ErrorKind::Cancelled => (OperationState::Cancelled, None, Some(error)),
-            Err(error) => (OperationState::Failed, None, Some(self.without_paths(error))),
+            Err(error) => (OperationState::Failed, None, Some(without_paths(&self.directory, error))),
         };
         let (name, ended, events) =
             (tenant.name.clone(), operation.clone(), json!(live.feed.borrow().events).to_string());
@@ -168,23 +133,23 @@ impl Server {
     pub(crate) async fn submit(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
-        actor: String,
+        principal: &Principal,
         cluster: &str,
-        mut order: OperationRequest,
+        order: OperationRequest,
         key: Option<String>,
     ) -> Result<Operation> {
         let operation = Operation {
             id: random_hex::<8>(),
             cluster: cluster.to_owned(),
             action: order.action().into(),
-            dry_run: order.leave().dry_run,
+            dry_run: order.common().dry_run,
             state: OperationState::Queued,
             created: now(),
             ended: None,
             question: None,
             result: None,
             error: None,
-            actor,
+            actor: principal.user.clone(),
         };
         let live = Arc::new(Live::new(operation.clone(), 0, order.uploads()));
         let (earlier, own) = (tenant.operations.add(&live)?, digest(&json!([cluster, order])));
@@ -192,7 +157,7 @@ impl Server {
             tenant.name.clone(),
             operation.clone(),
             own.clone(),
-            self.seal.close(&operation.id, &json!(order).to_string()),
+            self.cipher.close(&operation.id, &json!(order).to_string()),
         );
         let first = self.database.run(move |db| {
             let insert = "INSERT INTO operations (id, tenant, cluster, idempotency_key, digest, request, operation) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
@@ -210,13 +175,13 @@ impl Server {
         tenant.operations.remove(&live);
         live.feed.send_modify(|feed| feed.operation.ended = Some(now()));
         match first? {
-            (id, digest) if digest == own => Ok(self.operation(tenant, &id).await?.0),
+            (id, digest) if digest == own => Ok(self.get(tenant, &id).await?.0),
             _ => Err(Error::new(ErrorKind::Conflict, "that idempotency key was used for another request")),
         }
     }
 
     /// With its events, where it has ended.
-    pub(crate) async fn operation(&self, tenant: &Tenant, id: &str) -> Result<(Operation, Vec<(u64, String)>)> {
+    pub(crate) async fn get(&self, tenant: &Tenant, id: &str) -> Result<(Operation, Vec<(u64, String)>)> {
         if let Some(live) = tenant.operations.get(id) {
             return Ok((live.operation(), Vec::new()));
         }
@@ -233,7 +198,7 @@ impl Server {
     }
 
     /// The newest first, each with its number.
-    pub(crate) async fn operations(
+    pub(crate) async fn list(
         &self,
         tenant: &Tenant,
         cluster: Option<String>,
@@ -262,7 +227,7 @@ impl Server {
 
     /// So that the next server does not ask again.
     pub(crate) async fn record_agreement(&self, id: &str, question: Question) -> Result<()> {
-        let (seal, id) = (self.seal.clone(), id.to_owned());
+        let (seal, id) = (self.cipher.clone(), id.to_owned());
         let agree = self.database.run(move |db| {
             let sealed: Option<String> =
                 db.query_row("SELECT request FROM operations WHERE id = ?", [&id], |row| row.get(0))?;
@@ -280,7 +245,7 @@ impl Server {
         agree.await.map(drop)
     }
 
-    pub(crate) async fn resume_operations(self: &Arc<Self>) -> Result<()> {
+    pub(crate) async fn resume(self: &Arc<Self>, tenants: &Tenants) -> Result<()> {
         let stored = self.database.run(|db| {
             db.execute("UPDATE operations SET starts = starts + 1 WHERE request NOT NULL", [])?;
             let row = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get(1)?, row.get(2)?, from_json(row, 3)?));
@@ -292,14 +257,12 @@ impl Server {
         });
         let stored: Vec<(String, String, u32, Operation)> = stored.await?;
         for (tenant, sealed, starts, operation) in stored {
-            let order = serde_json::from_str::<Stored>(&self.seal.open(&operation.id, &sealed)?);
+            let order = serde_json::from_str::<Stored>(&self.cipher.open(&operation.id, &sealed)?);
             let order =
                 order.map_err(|_| Error::new(ErrorKind::Local, format!("cannot read operation {}", operation.id)))?;
             // Past any number that a client has had from an earlier server.
-            let (tenant, live) = (
-                self.tenants.get(&tenant)?,
-                Arc::new(Live::new(operation, u64::from(starts) << 32, order.order.uploads())),
-            );
+            let (tenant, live) =
+                (tenants.get(&tenant)?, Arc::new(Live::new(operation, u64::from(starts) << 32, order.order.uploads())));
             live.push(json!(Event::Note { message: "the server has restarted, and the operation goes on".into() }));
             if starts > MAX_RESTARTS {
                 live.cancel(format!("the server has restarted {starts} times during this operation"));
@@ -307,12 +270,10 @@ impl Server {
             let earlier = tenant.operations.add(&live)?;
             tokio::spawn(self.clone().run(tenant, live, order, earlier));
         }
-        // Only now is it known which uploads are in use.
-        self.tenants.all().iter().for_each(|tenant| self.keep_tidy(tenant));
         Ok(())
     }
 
-    pub(crate) async fn drop_old_operations(&self, tenant: &str) -> Result<()> {
+    pub(crate) async fn drop_old(&self, tenant: &str) -> Result<()> {
         let delete = "DELETE FROM operations WHERE tenant = ?1 AND request IS NULL AND (operation ->> 'ended' < ?2
             OR number <= (SELECT number FROM operations WHERE tenant = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?3))";
         let thin = "UPDATE operations SET events = '[]' WHERE number IN (SELECT number FROM (

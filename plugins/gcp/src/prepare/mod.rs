@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use self::iam::Account;
 use self::keys::Key;
 use crate::api::{Api, Failure, Operation, Reply, items, pending, text};
-use crate::{Gcp, body, config, inventory};
+use crate::{Gcp, config, inventory};
 
 /// What earlier calls have done.
 #[derive(Default, Serialize, Deserialize)]
@@ -119,7 +119,7 @@ impl State {
 
 /// Google's limit is set when an instance is made, and an edit of the file does not move it.
 fn warn_of_old_limits(cluster: &Cluster<Gcp>, page: &Value) {
-    let wanted = body::longest_run(cluster).unwrap_or(u64::MAX);
+    let wanted = config::longest_run(cluster).unwrap_or(u64::MAX);
     let is_own = |instance: &Value| {
         let node_type = cluster.node_types.get(text(&instance["labels"][raylift_sdk::tag::NODE_TYPE]));
         node_type.is_some_and(|node_type| !config::scheduling(&node_type.node_config).contains_key("maxRunDuration"))

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::Gcp;
 use crate::api::{Api, items, last_part, text};
-use crate::body::ON_DEMAND;
+use crate::config::ON_DEMAND;
 use crate::config::{self, NodeConfig};
 use crate::private::ChosenSubnet;
 use crate::tpu::Slice;

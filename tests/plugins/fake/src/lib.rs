@@ -87,9 +87,6 @@ impl Provider for Fake {
     }
 
     fn prepare(cluster: &Cluster<Self>, read_only: bool) -> Result<Step<Prepared>> {
-        if cluster.provider.bug == "never ends" {
-            return Ok(Step::pending("almost there", 0, Value::Null));
-        }
         let key = cluster.provider.make_key.then(|| cluster.host.key_pair("main")).transpose()?;
         call(cluster, "prepare", json!({"read_only": read_only, "key": key})).map(Step::Done)
     }

@@ -3,8 +3,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::Args;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::manifest::{BUILT_WITH, Manifest, SECTION};
-use raylift_runtime::{Error, ErrorKind, Result, VERSION};
+use raylift_sys::VERSION;
 use serde_json::json;
 
 use super::new::{KIT, write};
@@ -31,7 +32,7 @@ pub(super) struct Project {
 impl Project {
     /// In the working directory, or one above it.
     pub(super) fn find(context: &Context) -> Result<Option<Self>> {
-        let mut above = context.launcher.env.working_dir.ancestors();
+        let mut above = context.user.working_dir.ancestors();
         let Some(directory) = above.find(|directory| directory.join("plugin.yaml").is_file()) else { return Ok(None) };
         let manifest = fs_err::read(directory.join("plugin.yaml"))?;
         let read = Manifest::parse(&manifest).map_err(|problem| {
@@ -94,7 +95,7 @@ impl Project {
         // The last good one stays until this one is known to be a plugin.
         let draft = path.with_extension("new.wasm");
         fs_err::write(&draft, component)?;
-        if let Err(mut error) = context.launcher.inspect_plugin(&draft.to_string_lossy()) {
+        if let Err(mut error) = context.local.catalog().inspect_plugin(&draft.to_string_lossy()) {
             error.message = error.message.replace(&*draft.to_string_lossy(), &given.unwrap_or(&path).to_string_lossy());
             fs_err::remove_file(&draft)?;
             return Err(error

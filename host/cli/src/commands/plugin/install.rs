@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use clap::Args;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::ship::is_digest;
-use raylift_runtime::plugin::Consent;
-use raylift_runtime::plugin::catalog::{Inspection, InstallPlan};
-use raylift_runtime::{Error, ErrorKind, Result};
-use reqwest::Method;
+use raylift_plugin::catalog::{Consent, Inspection, InstallPlan};
+use raylift_runtime::plugin_request;
 
 use super::show;
 use crate::context::Context;
@@ -112,18 +111,18 @@ fn lacks(context: &Context, inspection: &Inspection) -> String {
 
 async fn for_file(context: &Context, typed: &str, leave: ConsentArgs, locked: bool, renew: bool) -> Result<u8> {
     context.require_no_server("installing for a cluster file")?;
-    let (launcher, asker) = (&context.launcher, context.clone());
-    let mut request = launcher.plugin_request(&launcher.source(typed)?).await?;
+    let (catalog, asker) = (&context.local.catalog(), context.clone());
+    let mut request = plugin_request(&catalog, &context.local.source(typed)?).await?;
     (request.locked, request.renew) = (locked, renew);
     let consent: Consent = Arc::new(move |candidate| ask(&asker, candidate, leave, false));
-    let inspection = launcher.install_requested(&request, &consent).await?;
+    let inspection = catalog.install_requested(&request, &consent).await?;
     let (name, version) = (&inspection.info.name, &inspection.info.version);
     let text = format!("plugin `{name}` {version} is installed for `{typed}`{}", lacks(context, &inspection));
     Ok(if renew { context.result(&[inspection], || text) } else { context.result(&inspection, || text) })
 }
 
 pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8> {
-    let launcher = &context.launcher;
+    let catalog = &context.local.catalog();
     let usage = |message: &str| Err(Error::new(ErrorKind::Usage, message));
     match is_cluster_file(&args.source) {
         true if args.digest.is_some() => return usage("for a cluster file, the digest is that of `raylift.lock`"),
@@ -131,23 +130,13 @@ pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8>
         false if args.locked => return usage("`--locked` is for a cluster file; for a plugin, give `--digest`"),
         false => {}
     }
-    let wanted = launcher.wanted_plugin(&args.source)?;
-    let candidate = launcher.fetch_plugin(&wanted, &launcher.env.working_dir, args.digest.as_deref()).await?;
+    let wanted = catalog.wanted_plugin(&args.source)?;
+    let candidate = catalog.fetch_plugin(&wanted, &context.user.working_dir, args.digest.as_deref()).await?;
     let agree =
         |offer: &InstallPlan| Ok::<_, Error>(!offer.is_installed() && ask(context, offer, args.leave, args.replace)?);
-    let (inspection, candidate) = match context.server()? {
-        Some(server) => {
-            let send = async |query| {
-                server
-                    .json::<InstallPlan>(server.request(Method::POST, query).await?.body(candidate.bytes().to_vec()))
-                    .await
-            };
-            let offer = send("~/plugins?dry_run=true").await?;
-            agree(&offer)?;
-            (send("~/plugins?replace=true").await?.inspection, offer)
-        }
-        None => (launcher.install_plugin(&candidate, agree(&candidate)?)?, candidate.offer),
-    };
+    let service = context.service()?;
+    let plan = service.plan_install(&candidate).await?;
+    let (inspection, candidate) = (service.install_plugin(&candidate, agree(&plan)?).await?, plan);
     let (name, version) = (&inspection.info.name, &inspection.info.version);
     Ok(context.result(&inspection, || {
         let how = match &candidate.replaces {
@@ -161,11 +150,11 @@ pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8>
 
 /// Gives what is installed afterwards, and says what was done.
 async fn update_one(context: &Context, name: &str, leave: ConsentArgs) -> Result<(Inspection, String)> {
-    let (launcher, before) = (&context.launcher, context.launcher.inspect_plugin(name)?);
+    let (catalog, before) = (&context.local.catalog(), context.local.catalog().inspect_plugin(name)?);
     let had = format!("plugin `{}` {}", before.info.name, before.info.version);
-    Ok(match launcher.fetch_update(name).await? {
+    Ok(match catalog.fetch_update(name).await? {
         Some(candidate) if candidate.is_upgrade() => {
-            let after = launcher.install_plugin(&candidate, ask(context, &candidate, leave, false)?)?;
+            let after = context.local.install_now(&candidate, ask(context, &candidate, leave, false)?)?;
             let said = format!(
                 "{had} is updated to {}{}",
                 if after.info.version == before.info.version { "its new signatures" } else { &after.info.version },
@@ -187,7 +176,8 @@ pub(super) async fn update(context: &Context, args: &UpdateArgs) -> Result<u8> {
         Some(file) if is_cluster_file(file) => return for_file(context, file, args.leave, false, true).await,
         Some(name) => vec![name.clone()],
         None => context
-            .launcher
+            .local
+            .catalog()
             .plugins
             .list()?
             .into_iter()

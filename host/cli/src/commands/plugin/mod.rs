@@ -9,15 +9,11 @@ mod test;
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use raylift_core::grants::Permission;
-use raylift_runtime::Result;
-use raylift_runtime::plugin::catalog::Inspection;
-use raylift_server::wire::{Named, PermissionsRequest};
-use reqwest::Method;
+use raylift_core::api::Result;
+use raylift_core::manifest::Permission;
 use serde_json::json;
 
 pub(super) use self::install::consent_to_file;
-use crate::client::escape;
 use crate::context::Context;
 
 /// Write, test and install provider plugins
@@ -82,24 +78,8 @@ fn power(text: &str) -> Result<Permission, String> {
     Permission::try_from(text.to_owned()).map_err(|_| format!("write {forms}"))
 }
 
-async fn change(context: &Context, name: &str, powers: Vec<Permission>, grants: bool) -> Result<Inspection> {
-    match context.server()? {
-        Some(server) => {
-            server
-                .call(
-                    Method::POST,
-                    &format!("~/plugins/{}/{}", escape(name), if grants { "grant" } else { "revoke" }),
-                    &PermissionsRequest { powers },
-                )
-                .await
-        }
-        None if grants => context.launcher.grant(name, &powers),
-        None => context.launcher.revoke(name, &powers),
-    }
-}
-
 pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8> {
-    let launcher = &context.launcher;
+    let catalog = &context.local.catalog();
     let inspection = match command {
         PluginCommand::List => return show::list(context).await,
         PluginCommand::New(args) => return new::run(context, &args),
@@ -108,15 +88,15 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
         PluginCommand::Install(args) => return install::install(context, &args).await,
         PluginCommand::Update(args) => return install::update(context, &args).await,
         PluginCommand::Sign { file, key } => {
-            let key = launcher.sign_plugin(&file, &key).await?;
-            let inspection = launcher.inspect_plugin(&launcher.env.working_dir.join(&file).to_string_lossy())?;
+            let key = catalog.sign_plugin(&file, &key).await?;
+            let inspection = catalog.inspect_plugin(&context.user.working_dir.join(&file).to_string_lossy())?;
             let digest = &inspection.info.digest;
             return Ok(
                 context.result(&inspection, || format!("`{}` is signed by {key}, and is now {digest}", file.display()))
             );
         }
         PluginCommand::Push { file, place, replace } => {
-            let pushed = launcher.push_plugin(&file, place.as_deref(), replace).await?;
+            let pushed = catalog.push_plugin(&file, place.as_deref(), replace).await?;
             let (info, already) = (&pushed.info, if pushed.changed { "" } else { " already" });
             let text = format!(
                 "plugin `{}` {} is published{already} at {}\n  {}",
@@ -126,16 +106,11 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
         }
         PluginCommand::Inspect { plugin, timings } => return show::inspect(context, &plugin, timings).await,
         PluginCommand::Remove { name, force } => {
-            let name = match context.server()? {
-                Some(server) => {
-                    server.delete::<Named>(&format!("~/plugins/{}?force={force}", escape(&name))).await?.name
-                }
-                None => launcher.remove_plugin(&name, force).await?,
-            };
+            let name = context.service()?.remove_plugin(&name, force).await?;
             return Ok(context.result(&json!({"name": name}), || format!("plugin `{name}` is removed")));
         }
-        PluginCommand::Grant { name, powers } => change(context, &name, powers, true).await?,
-        PluginCommand::Revoke { name, powers } => change(context, &name, powers, false).await?,
+        PluginCommand::Grant { name, powers } => context.service()?.grant(&name, &powers).await?,
+        PluginCommand::Revoke { name, powers } => context.service()?.revoke(&name, &powers).await?,
     };
     Ok(context
         .result(&inspection, || format!("{}\n{}", show::title(&inspection.info), show::powers(&inspection, true))))

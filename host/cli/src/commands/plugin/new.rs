@@ -1,9 +1,9 @@
 use std::path::Path;
 
 use clap::{Args, ValueEnum};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::manifest::{NAME_RULE, is_name};
 use raylift_core::text::neutralise;
-use raylift_runtime::{Error, ErrorKind, Result};
 use serde_json::json;
 
 use crate::context::Context;
@@ -70,11 +70,11 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
                 .hint("build a component for the world `managed-plugin`, and give it to `plugin build --component`"));
         }
     };
-    let plugins = context.launcher.plugins.list()?.into_iter().flatten();
+    let plugins = context.local.catalog().plugins.list()?.into_iter().flatten();
     if plugins.filter(|plugin| plugin.builtin).any(|plugin| plugin.name == *name || plugin.aliases.contains(name)) {
         return Err(Error::new(ErrorKind::Usage, format!("the name `{name}` belongs to a built-in plugin")));
     }
-    let directory = context.launcher.env.working_dir.join(name);
+    let directory = context.user.working_dir.join(name);
     if directory.symlink_metadata().is_ok() && directory.read_dir().map_or(true, |mut entries| entries.next().is_some())
     {
         return Err(Error::new(ErrorKind::Conflict, format!("`{name}` exists already"))

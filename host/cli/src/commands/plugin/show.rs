@@ -1,11 +1,10 @@
 //! Plugins as text.
 
 use console::style;
+use raylift_core::api::Result;
 use raylift_core::text::neutralise;
-use raylift_runtime::Result;
-use raylift_runtime::event::Event;
-use raylift_runtime::plugin::PluginInfo;
-use raylift_runtime::plugin::catalog::{Inspection, InstallPlan};
+use raylift_plugin::PluginInfo;
+use raylift_plugin::catalog::{Inspection, InstallPlan};
 use serde_json::json;
 
 use crate::context::Context;
@@ -58,11 +57,10 @@ pub(super) fn request(candidate: &InstallPlan) -> String {
 }
 
 pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Result<u8> {
-    let timings = if time { Some(context.launcher.time_plugin(typed).await?) } else { None };
-    let inspection: Inspection = match context.server()?.filter(|_| raylift_core::manifest::is_name(typed) && !time) {
-        Some(server) => server.get(&format!("~/plugins/{typed}")).await?,
-        None => context.launcher.inspect_plugin(typed)?,
-    };
+    let timings = if time { Some(context.local.catalog().time_plugin(typed).await?) } else { None };
+    let service = context.service()?;
+    let service = if raylift_core::manifest::is_name(typed) && !time { service } else { &context.local };
+    let inspection = service.inspect_plugin(typed).await?;
     let mut value = json!(inspection);
     value["timings"] = json!(timings);
     let info = &inspection.info;
@@ -97,13 +95,7 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
 }
 
 pub(super) async fn list(context: &Context) -> Result<u8> {
-    let warn = |error: raylift_runtime::Error| {
-        context.progress.show(&Event::Warning { message: error.message.clone(), hint: None })
-    };
-    let plugins: Vec<PluginInfo> = match context.server()? {
-        Some(server) => server.all("~/plugins", usize::MAX).await?,
-        None => context.launcher.plugins.list()?.into_iter().filter_map(|plugin| plugin.map_err(warn).ok()).collect(),
-    };
+    let plugins = context.service()?.list_plugins().await?;
     let mut rows = vec![render::heading(&["NAME", "VERSION", "SOURCE", "DIGEST", "DESCRIPTION"])];
     for plugin in &plugins {
         let aliases: String = plugin.aliases.iter().map(|alias| format!(" ({alias})")).collect();

@@ -2,9 +2,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use console::style;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::text::{count, quoted};
-use raylift_runtime::cluster::conformance::{Finding, MACHINES, RuleVerdict, Suite};
-use raylift_runtime::{Error, ErrorKind, Result};
+use raylift_runtime::conformance::{Finding, MACHINES, RuleVerdict, Suite};
 use serde_json::json;
 
 use super::build::Project;
@@ -52,22 +52,22 @@ fn line(finding: &Finding) -> String {
 }
 
 pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
-    let launcher = &context.launcher;
+    let catalog = &context.local.catalog();
     let project = if args.file.is_some() && args.plugin.is_some() { None } else { Project::find(context)? };
     let file = args.file.or_else(|| Some(project.as_ref()?.directory.join("cluster.yaml").display().to_string()));
     let missing = || Error::new(ErrorKind::Usage, "give a cluster file, which says where to make the machines");
-    let source = launcher.source(&file.ok_or_else(missing)?)?;
+    let source = context.local.source(&file.ok_or_else(missing)?)?;
     let component = match (args.plugin, &project) {
         (None, Some(project)) => Some(project.build(context, None)?),
         (given, _) => given,
     };
-    let candidate = component.map(|path| launcher.candidate(&path)).transpose()?;
+    let candidate = component.map(|path| catalog.candidate(&path)).transpose()?;
     if let Some(candidate) = &candidate {
         context.progress.note(show::request(candidate));
         context.require(args.grant, "Grant this for the test?", "--grant")?;
-        launcher.try_plugin(candidate)?;
+        catalog.try_plugin(candidate)?;
     }
-    let suite = Suite::new(launcher, source).await?;
+    let suite = Suite::new(&context.local, source).await?;
     if let Some(name) =
         candidate.map(|candidate| candidate.offer.inspection.info.name).filter(|name| *name != suite.provider)
     {

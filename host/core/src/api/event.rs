@@ -1,0 +1,96 @@
+//! What happens during a command. Every view of progress is made from this one stream.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::plan::Line;
+
+/// Text in an event has been cleared of secrets and control characters.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Note {
+        message: String,
+    },
+    Warning {
+        message: String,
+        hint: Option<String>,
+    },
+    Plan(Proposal),
+    /// What the controller is about to do, and why.
+    Decision {
+        plan: Vec<Line>,
+    },
+    /// Something that is not one node is awaited: the lock, or the provider.
+    Waiting {
+        message: String,
+    },
+    Node {
+        node: String,
+        phase: Phase,
+        detail: String,
+        /// The file's command that this step runs.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        command: Option<String>,
+    },
+    /// A request that a plugin made, or a line that it logged.
+    Trace {
+        plugin: String,
+        message: String,
+    },
+    /// A line from a command on a node.
+    Output {
+        node: String,
+        line: String,
+    },
+}
+
+/// A plan, with what the user should know before agreeing to it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Proposal {
+    pub cluster: String,
+    pub provider: String,
+    /// The cluster does not exist yet.
+    pub new: bool,
+    pub plan: Vec<Line>,
+    /// For a plan that ends, replaces or restarts something: where the cluster is.
+    #[serde(default)]
+    pub location: Option<String>,
+    /// For such a plan: who launched it, where that is known.
+    #[serde(default)]
+    pub launched_by: Option<String>,
+    /// The running jobs that it would end.
+    pub interrupted_jobs: Vec<String>,
+    /// The variables, secrets and paths that will leave this computer.
+    pub sends: Vec<String>,
+    /// None where the file has no prices.
+    pub cost: Option<Estimate>,
+}
+
+/// For an hour, in the currency of the file's prices.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+pub struct Estimate {
+    /// Once the plan is carried out.
+    pub hourly: f64,
+    /// At the most that the cluster can scale to.
+    pub most: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Creating,
+    Waiting,
+    Connecting,
+    SyncingFiles,
+    Initializing,
+    Container,
+    SettingUp,
+    StartingRay,
+    Ready,
+    Removing,
+    Removed,
+    Stopping,
+    Stopped,
+    Failed,
+}

@@ -1,0 +1,167 @@
+//! What `status` reports.
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Error, ErrorKind, Result};
+use crate::config::controller::{Autoscaler, Ending};
+use crate::open_enum::open_enum;
+use crate::plan::{ClusterState, MachineState};
+use crate::scale::Obstacle;
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Status {
+    pub name: String,
+    pub provider: String,
+    pub state: ClusterState,
+    pub reason: Option<String>,
+    pub nodes: Vec<NodeStatus>,
+    pub ray: RayStatus,
+    /// None where the platform scales the cluster itself.
+    pub controller: Option<ControllerStatus>,
+    /// None where the file has no prices.
+    pub cost: Option<Cost>,
+    /// Where Ray's GCS listens, as the nodes reach it. For a managed cluster, the Ray client's address.
+    pub address: Option<String>,
+    /// None where it answers only through a tunnel, or not at all.
+    pub dashboard: Option<String>,
+    /// What is to happen to it once a command or a job has ended.
+    #[serde(default)]
+    pub deferred: Vec<String>,
+    /// What a managed platform adds, by label.
+    pub details: IndexMap<String, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Cost {
+    pub hourly: f64,
+    /// Since the head was made or last started. Only a running controller knows it.
+    pub spent: Option<f64>,
+}
+
+/// Work that waits for room, or a standing `request_resources`.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Pending {
+    /// `tasks` (which includes actors), `group` or `request`.
+    #[schemars(with = "String")]
+    pub kind: DemandKind,
+    pub demand: String,
+    /// Why the controller launches nothing for it.
+    pub obstacle: Option<Obstacle>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct RayStatus {
+    /// None where Ray could not be asked.
+    pub alive_nodes: Option<usize>,
+    pub usage: Vec<ResourceUsage>,
+    pub pending: Vec<Pending>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NodeStatus {
+    pub id: String,
+    pub name: String,
+    /// `head` or `worker`.
+    #[schemars(with = "String")]
+    pub kind: NodeKind,
+    pub node_type: String,
+    pub state: MachineState,
+    pub ip: Option<String>,
+    /// `alive`, `missing` or `unknown`.
+    #[schemars(with = "String")]
+    pub ray: RayState,
+    pub reason: Option<String>,
+}
+
+impl Status {
+    pub fn bare(name: &str, provider: &str, state: ClusterState) -> Self {
+        let (reason, nodes, ray, controller, cost, address, dashboard, details) = Default::default();
+        Self {
+            name: name.into(),
+            provider: provider.into(),
+            state,
+            reason,
+            nodes,
+            ray,
+            controller,
+            cost,
+            address,
+            dashboard,
+            deferred: Vec::new(),
+            details,
+        }
+    }
+
+    /// Fails for a state that waiting does not end.
+    pub fn check_on_its_way(&self) -> Result<()> {
+        match self.state {
+            ClusterState::Absent | ClusterState::Stopped => Err(Error::not_running(&self.name)),
+            ClusterState::Failed => {
+                let message = format!(
+                    "cluster `{}` has failed: {}",
+                    self.name,
+                    self.reason.as_deref().unwrap_or("no reason is given")
+                );
+                Err(Error::new(ErrorKind::NodeFailed, message))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Usage")]
+pub struct ResourceUsage {
+    pub resource: String,
+    pub used: f64,
+    pub total: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ControllerStatus {
+    pub place: Autoscaler,
+    /// None where that could not be asked.
+    pub running: Option<bool>,
+    /// Why it is not running, or changes nothing.
+    pub trouble: Option<String>,
+    pub autostop: Option<Countdown>,
+    /// The latest last.
+    pub failures: Vec<RecentFailure>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Countdown {
+    pub action: Ending,
+    pub idle_minutes: Option<f64>,
+    pub max_age_minutes: Option<f64>,
+    pub max_cost: Option<f64>,
+    /// None while there is work and no maximum age.
+    pub seconds_left: Option<u64>,
+}
+
+impl ControllerStatus {
+    pub fn unknown(place: Autoscaler) -> Self {
+        Self { place, running: None, trouble: None, autostop: None, failures: Vec::new() }
+    }
+}
+
+/// A recent failure, as `status` tells of it.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Setback")]
+pub struct RecentFailure {
+    pub seconds_ago: u64,
+    pub node: String,
+    pub message: String,
+}
+
+open_enum!(DemandKind { Tasks = "tasks", Group = "group", Request = "request" });
+open_enum!(NodeKind { Head = "head", Worker = "worker" });
+open_enum!(RayState { Alive = "alive", Missing = "missing", Unknown = "unknown" });
+
+impl NodeKind {
+    pub fn of(is_head: bool) -> Self {
+        if is_head { Self::Head } else { Self::Worker }
+    }
+}

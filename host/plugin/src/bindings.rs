@@ -1,0 +1,15 @@
+//! The types that are generated from `wit/`. They stop at `sandbox` and `capabilities`.
+
+#![allow(unreachable_pub, unsafe_code, clippy::all)]
+
+wasmtime::component::bindgen!({
+    path: "../../wit",
+    inline: "package raylift:host; world plugin {
+        include raylift:provider/suspending-machines-plugin@1.0.0;
+        export raylift:provider/managed@1.0.0;
+        export raylift:provider/discovery@1.0.0;
+        export raylift:provider/importing@1.0.0;
+    }",
+    imports: { default: async | trappable },
+    exports: { default: async },
+});

@@ -1,0 +1,154 @@
+//! What providers and the host exchange, in the host's own types.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::plan::MachineState;
+use raylift_core::shell::Variables;
+use raylift_core::tags::{self, Tags};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Debug, Clone, Default)]
+pub struct Machine {
+    pub id: String,
+    pub state: MachineState,
+    pub reason: Option<String>,
+    /// Why its state is unknown.
+    pub failure: Option<Error>,
+    pub tags: Tags,
+    pub hosts: Vec<Host>,
+    pub gcs: Option<Route>,
+    pub dashboard: Option<Route>,
+    pub outlives: bool,
+    pub misplaced: bool,
+    /// The platform cannot stop it, so stopping the cluster deletes it.
+    pub cannot_stop: bool,
+    /// It is of a spot type, but was created on demand.
+    pub on_demand: bool,
+}
+
+impl Machine {
+    pub fn tag(&self, key: &str) -> Option<&str> {
+        self.tags.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// The error for a command that needs this machine, which does not run.
+    pub fn unavailable(&self, reason: &str) -> Error {
+        let kind = if self.state == MachineState::Unknown { ErrorKind::Transient } else { ErrorKind::NodeFailed };
+        self.failure.clone().unwrap_or_else(|| Error::new(kind, reason))
+    }
+
+    pub fn is_head(&self) -> bool {
+        self.tag(tags::KIND) == Some("head")
+    }
+
+    pub fn node_type(&self) -> &str {
+        self.tag(tags::NODE_TYPE).unwrap_or_default()
+    }
+
+    /// What Ray and the pinned host keys know one of its computers by.
+    pub fn instance_id(&self, host: usize) -> String {
+        if host == 0 { self.id.clone() } else { format!("{}/{host}", self.id) }
+    }
+
+    pub fn ip(&self) -> Option<&str> {
+        self.hosts.first()?.ip.as_deref()
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Host {
+    pub ip: Option<String>,
+    pub access: Access,
+    pub start_env: Variables,
+    pub resources: serde_json::Map<String, Value>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Access {
+    Ssh { address: String, port: Option<u16> },
+    Local { tree: String, env: Variables, client_env: Variables },
+    None,
+}
+
+#[derive(Debug, Clone)]
+pub enum Route {
+    Port(u16),
+    Url(String),
+}
+
+#[derive(Clone)]
+pub struct Unit {
+    pub name: String,
+    pub key: String,
+    pub node_type: String,
+    pub head: bool,
+    pub node_config: Value,
+    pub tags: Tags,
+    pub boot: Option<String>,
+    pub zone: Option<String>,
+    pub avoid: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Prepared {
+    pub node_types: Value,
+    pub head_node_config: Value,
+    pub data: Value,
+    pub account: Option<String>,
+    pub ssh_key: Option<String>,
+    pub location: Option<String>,
+    /// It tells of something that does not last, so it is never cached.
+    #[serde(default)]
+    pub volatile: bool,
+    /// What decides a managed cluster's size, where its node types do not.
+    pub sized_by: Option<String>,
+    #[serde(skip)]
+    pub changes: Vec<String>,
+}
+
+pub struct Discovered {
+    pub name: String,
+    pub provider: Value,
+    pub state: raylift_core::plan::ClusterState,
+    pub creator: Option<String>,
+    pub machines: Option<usize>,
+    pub reason: Option<String>,
+}
+
+pub struct Normalized {
+    pub diagnostics: Vec<raylift_core::diagnostic::Diagnostic>,
+    pub node_types: Value,
+    pub location: String,
+}
+
+pub enum CallProgress<T> {
+    Done(T),
+    Pending { message: String, wait: Duration, state: String, queued: bool },
+}
+
+/// A provider's calls for machines. Each is one short call with no retry, and `wit/machines.wit` is its contract.
+/// `resume` is the state with which the same call last said that it was pending.
+#[async_trait]
+pub trait Machines: Send + Sync {
+    async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<CallProgress<Prepared>>;
+
+    async fn list(&self, head_only: bool) -> Result<Vec<Machine>>;
+
+    async fn create(&self, units: &[Unit], resume: Option<String>) -> Result<CallProgress<Vec<Result<String>>>>;
+
+    async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<CallProgress<()>>;
+
+    async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>>;
+
+    async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>>;
+
+    /// One page of the clusters within a `provider` section, and the next cursor. None for a provider that cannot look.
+    async fn discover(
+        &self,
+        provider: &Value,
+        cursor: Option<String>,
+    ) -> Result<Option<(Vec<Discovered>, Option<String>)>>;
+}

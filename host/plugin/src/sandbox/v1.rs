@@ -1,0 +1,239 @@
+//! The calls of version 1 of the interface.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::tags::Tags;
+use raylift_sys::{Environment, Reporter};
+use serde_json::{Value, json};
+use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
+
+use self::replies::Reader;
+use super::Plugin;
+use super::call::{PluginCall, Sandbox};
+use crate::bindings;
+use crate::bindings::exports::raylift::provider::{self as exports, discovery, machines, provider, suspend};
+use crate::bindings::raylift::provider::types;
+use crate::capabilities::Capabilities;
+use crate::machine::{CallProgress, Discovered, Machine, Machines, Normalized, Prepared, Unit};
+
+pub(super) struct Exports {
+    instance: InstancePre<Sandbox>,
+    provider: provider::GuestIndices,
+    machines: Option<machines::GuestIndices>,
+    managed: Option<exports::managed::GuestIndices>,
+    suspend: Option<suspend::GuestIndices>,
+    discovery: Option<discovery::GuestIndices>,
+    importing: Option<exports::importing::GuestIndices>,
+}
+
+impl Exports {
+    pub(super) fn link(component: &Component) -> wasmtime::Result<Self> {
+        let mut linker = Linker::new(component.engine());
+        bindings::Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
+        let shape = component.component_type();
+        if shape.imports(component.engine()).any(|(name, _)| name.starts_with("wasi:")) {
+            wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+        }
+        let exports = |interface: &str| {
+            shape
+                .exports(component.engine())
+                .any(|(name, _)| name.starts_with(&format!("raylift:provider/{interface}@")))
+        };
+        if exports("machines") == exports("managed") {
+            wasmtime::bail!("it must export either `machines` or `managed`");
+        }
+        let instance = linker.instantiate_pre(component)?;
+        Ok(Self {
+            provider: provider::GuestIndices::new(&instance)?,
+            machines: exports("machines").then(|| machines::GuestIndices::new(&instance)).transpose()?,
+            managed: exports("managed").then(|| exports::managed::GuestIndices::new(&instance)).transpose()?,
+            importing: exports("importing").then(|| exports::importing::GuestIndices::new(&instance)).transpose()?,
+            suspend: exports("suspend").then(|| suspend::GuestIndices::new(&instance)).transpose()?,
+            discovery: exports("discovery").then(|| discovery::GuestIndices::new(&instance)).transpose()?,
+            instance,
+        })
+    }
+
+    pub(super) fn is_managed(&self) -> bool {
+        self.managed.is_some()
+    }
+
+    pub(super) fn can_suspend(&self) -> bool {
+        self.suspend.is_some()
+    }
+
+    pub(super) fn engine(&self) -> &wasmtime::Engine {
+        self.instance.engine()
+    }
+}
+
+/// Makes a fresh instance, and calls one function of one of its interfaces.
+macro_rules! call {
+    ($guest:ident, $name:literal, $interface:expr, $function:ident($($argument:expr),*)) => {{
+        let _ticking = $guest.plugin.runner.engine.ticking();
+        let mut call = PluginCall::new(&$guest.reporter, &$guest.plugin, $guest.powers.as_ref(), $name)?;
+        let (exports, interface, limit) = (&$guest.plugin.exports, &$interface, call.time_limit());
+        let run = async {
+            let instance = exports.instance.instantiate_async(&mut call.store).await?;
+            interface.load(&mut call.store, &instance)?.$function(&mut call.store, $($argument),*).await
+        };
+        let timed = async { tokio::time::timeout(limit, run).await.ok() };
+        let outcome = match &$guest.plugin.runner.limiter {
+            Some(limiter) => limiter.run(timed).await,
+            None => timed.await,
+        };
+        call.finish(outcome)?
+    }};
+}
+
+mod managed;
+mod replies;
+
+/// A plugin with the arguments that all its calls share. Each method is one call, with no retry.
+#[derive(Clone)]
+pub struct Guest {
+    pub reporter: Reporter,
+    pub plugin: Arc<Plugin>,
+    powers: Option<Arc<Capabilities>>,
+    cluster: Arc<types::Cluster>,
+}
+
+impl Guest {
+    pub fn new(
+        env: &Environment,
+        reporter: &Reporter,
+        plugin: &Arc<Plugin>,
+        powers: Option<&Arc<Capabilities>>,
+        config: &Value,
+        data: &Value,
+    ) -> Self {
+        let name = config["cluster_name"].as_str().map(|name| env.platform_name(name));
+        let mut config = config.clone();
+        name.iter().for_each(|name| config["cluster_name"] = json!(name));
+        let name = name.unwrap_or_default();
+        let cluster = types::Cluster {
+            name,
+            config: config.to_string(),
+            data: data.to_string(),
+            on_head: false,
+            extra: String::new(),
+        };
+        Self { reporter: reporter.clone(), plugin: plugin.clone(), powers: powers.cloned(), cluster: Arc::new(cluster) }
+    }
+
+    #[must_use]
+    pub fn on_head(mut self, on_head: bool) -> Self {
+        Arc::make_mut(&mut self.cluster).on_head = on_head;
+        self
+    }
+
+    fn reader(&self) -> Reader<'_> {
+        Reader { reporter: &self.reporter, plugin: &self.plugin, powers: self.powers.as_deref() }
+    }
+
+    fn machines(&self) -> Result<&machines::GuestIndices> {
+        self.plugin.exports.machines.as_ref().ok_or_else(|| {
+            let message = format!("`{}` runs the nodes itself, and gives no way into them", self.plugin.manifest.name);
+            Error::new(ErrorKind::Usage, message)
+                .hint("`exec`, `submit`, `job`, `status` and `dashboard` work, through Ray's dashboard")
+        })
+    }
+
+    /// The schemas of `provider` and of `node_config`.
+    pub async fn schemas(&self) -> Result<(Value, Value)> {
+        let schemas = call!(self, "config-schemas", self.plugin.exports.provider, call_config_schemas());
+        let read =
+            |json: &str| self.reader().json(json).map(|schema| if schema.is_null() { true.into() } else { schema });
+        Ok((read(&schemas.provider)?, read(&schemas.node_config)?))
+    }
+
+    pub async fn normalize(&self) -> Result<Normalized> {
+        let reply = call!(self, "normalize", self.plugin.exports.provider, call_normalize(&self.cluster));
+        self.reader().normalized(reply)
+    }
+}
+
+#[async_trait]
+impl Machines for Guest {
+    async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<CallProgress<Prepared>> {
+        let reply = call!(
+            self,
+            "prepare",
+            self.plugin.exports.provider,
+            call_prepare(&self.cluster, read_only, resume.as_ref())
+        );
+        self.reader().prepared(reply)
+    }
+
+    async fn list(&self, head_only: bool) -> Result<Vec<Machine>> {
+        let reply = call!(self, "list", self.machines()?, call_list(&self.cluster, head_only));
+        self.reader().machines(reply)
+    }
+
+    async fn create(&self, units: &[Unit], resume: Option<String>) -> Result<CallProgress<Vec<Result<String>>>> {
+        let lower = |unit: &Unit| machines::Unit {
+            name: unit.name.clone(),
+            key: unit.key.clone(),
+            node_type: unit.node_type.clone(),
+            head: unit.head,
+            node_config: unit.node_config.to_string(),
+            tags: unit.tags.clone().into_iter().collect(),
+            boot: unit.boot.clone(),
+            zone: unit.zone.clone(),
+            avoid: unit.avoid.clone(),
+            extra: String::new(),
+        };
+        let units: Vec<_> = units.iter().map(lower).collect();
+        let reply = call!(self, "create", self.machines()?, call_create(&self.cluster, &units, resume.as_ref()));
+        self.reader().created(reply, units.len())
+    }
+
+    async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<CallProgress<()>> {
+        let tags = tags.clone().into_iter().collect();
+        let reply = call!(self, "set-tags", self.machines()?, call_set_tags(&self.cluster, id, &tags, resume.as_ref()));
+        self.reader().progress(reply)
+    }
+
+    async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>> {
+        let reply = call!(self, "terminate", self.machines()?, call_terminate(&self.cluster, ids, resume.as_ref()));
+        self.reader().progress(reply)
+    }
+
+    async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>> {
+        let unable = || super::fault(&self.plugin.manifest, "it cannot stop or start machines");
+        let suspend = self.plugin.exports.suspend.as_ref().ok_or_else(unable)?;
+        let reply = if on {
+            call!(self, "start", suspend, call_start(&self.cluster, ids, resume.as_ref()))
+        } else {
+            call!(self, "stop", suspend, call_stop(&self.cluster, ids, resume.as_ref()))
+        };
+        self.reader().progress(reply)
+    }
+
+    async fn discover(
+        &self,
+        provider: &Value,
+        cursor: Option<String>,
+    ) -> Result<Option<(Vec<Discovered>, Option<String>)>> {
+        let (Some(discovery), provider) = (&self.plugin.exports.discovery, provider.to_string()) else {
+            return Ok(None);
+        };
+        let reply = call!(self, "list-clusters", discovery, call_list_clusters(&provider, cursor.as_ref()));
+        self.reader().discovered(reply).map(Some)
+    }
+}
+
+impl From<Error> for types::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind {
+            ErrorKind::InvalidConfig | ErrorKind::Usage => types::ErrorKind::InvalidConfig,
+            ErrorKind::Denied | ErrorKind::Conflict => types::ErrorKind::Denied,
+            ErrorKind::NotFound => types::ErrorKind::NotFound,
+            ErrorKind::Transient | ErrorKind::Timeout => types::ErrorKind::Transient,
+            _ => types::ErrorKind::Other,
+        };
+        Self { kind, message: error.message.clone(), hint: error.hint.clone(), retry_after_ms: None }
+    }
+}

@@ -1,0 +1,279 @@
+//! Ray's Jobs API.
+
+mod relay;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use http::{Method, StatusCode};
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::text::shorten;
+use raylift_sys::backoff::Backoff;
+use raylift_sys::{Environment, Reporter};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+use tokio_tungstenite::tungstenite::Message;
+
+use crate::dashboard::Dashboard;
+use crate::submission::Submission;
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Jobs {
+    pub reporter: Reporter,
+    /// The requests that it relays are for a server, which has its own token and limits.
+    is_for_tenant: bool,
+    pub dashboard: Dashboard,
+    /// How long a failure that may pass is waited out.
+    pub patience: Duration,
+}
+
+/// A job as Ray tells of it, without its runtime environment, which may hold secrets.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    /// The submission id, or for a driver that was not submitted, Ray's own.
+    pub id: String,
+    pub submission_id: Option<String>,
+    pub job_id: Option<String>,
+    /// `PENDING`, `RUNNING`, `SUCCEEDED`, `FAILED` or `STOPPED`.
+    pub status: String,
+    pub entrypoint: String,
+    pub message: Option<String>,
+    pub driver_exit_code: Option<i32>,
+    /// Milliseconds since 1970, by the head's clock.
+    pub start_time: Option<u64>,
+    pub end_time: Option<u64>,
+    pub metadata: Option<BTreeMap<String, String>>,
+}
+
+impl Job {
+    pub fn has_ended(&self) -> bool {
+        ["SUCCEEDED", "FAILED", "STOPPED"].contains(&self.status.as_str())
+    }
+
+    /// As a shell would report it. A job that ended badly never gives 0.
+    pub fn exit_status(&self) -> u8 {
+        match (self.status.as_str(), self.driver_exit_code) {
+            ("SUCCEEDED", _) => 0,
+            ("FAILED", Some(code @ 1..=255)) => code as u8,
+            ("FAILED", Some(signal @ -127..=-1)) => 128 + signal.unsigned_abs() as u8,
+            _ => 1,
+        }
+    }
+}
+
+/// What the cluster runs, which a client must match.
+#[derive(Debug, Serialize)]
+pub struct Versions {
+    pub ray: Option<String>,
+    pub python: Option<String>,
+}
+
+fn path(id: &str, rest: &str) -> String {
+    let id: String = url::form_urlencoded::byte_serialize(id.as_bytes()).collect();
+    format!("/api/jobs/{}{rest}", id.replace('+', "%20"))
+}
+
+impl Jobs {
+    /// The head's job agent starts some seconds after the dashboard, and a connection may drop.
+    pub const PATIENCE: Duration = Duration::from_secs(60);
+
+    pub fn new(env: &Environment, reporter: &Reporter, dashboard: Dashboard) -> Self {
+        Self { reporter: reporter.clone(), is_for_tenant: env.tenant().is_some(), dashboard, patience: Self::PATIENCE }
+    }
+
+    /// Tries again for as long as the failure may pass.
+    async fn patiently<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Result<T> {
+        let deadline = Instant::now() + self.patience;
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+        loop {
+            match call().await {
+                Err(error) if error.may_pass() && Instant::now() < deadline => sleep(backoff.next_wait()).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// None where the dashboard has no such thing.
+    async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Option<T>> {
+        let (status, reply) = self.dashboard.send(method, path, body).await?;
+        let kind = match status {
+            StatusCode::NOT_FOUND => return Ok(None),
+            _ if status.is_success() => {
+                let read = serde_json::from_slice(if reply.is_empty() { b"null" } else { &reply });
+                return read.map(Some).map_err(|error| {
+                    Error::new(ErrorKind::Other, format!("the dashboard's reply is not as Ray's would be: {error}"))
+                });
+            }
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => ErrorKind::Denied,
+            StatusCode::TOO_MANY_REQUESTS => ErrorKind::Throttled,
+            _ if status.is_client_error() => ErrorKind::Usage,
+            // Ray answers 500 for a request that its agent finds wrong, and quotes the agent's 400.
+            _ if String::from_utf8_lossy(&reply).contains("status code 400") => ErrorKind::Usage,
+            _ => ErrorKind::Transient,
+        };
+        // The reply is a Python traceback, which ends with the cause.
+        let text = self.reporter.clean(&String::from_utf8_lossy(&reply));
+        let cause = text.lines().rev().find(|line| line.contains(char::is_alphabetic)).unwrap_or_default();
+        Err(Error::new(kind, format!("Ray refused ({status}): {}", shorten(cause.trim(), 600))))
+    }
+
+    fn tidy(&self, mut job: Job) -> Job {
+        job.id = job.submission_id.clone().or(job.job_id.clone()).unwrap_or_default();
+        job.entrypoint = self.reporter.clean(&job.entrypoint);
+        job.message = job.message.map(|message| self.reporter.clean(&message));
+        job
+    }
+
+    pub async fn find(&self, id: &str) -> Result<Option<Job>> {
+        Ok(self.call(Method::GET, &path(id, ""), Vec::new()).await?.map(|job| self.tidy(job)))
+    }
+
+    fn missing(&self, id: &str) -> Error {
+        Error::new(ErrorKind::NotFound, format!("the cluster has no job `{}`", self.reporter.clean(id)))
+            .hint("`raylift job list` shows its jobs, which Ray forgets when the head restarts")
+    }
+
+    pub async fn versions(&self) -> Result<Versions> {
+        let reply: Value = self.call(Method::GET, "/api/v0/cluster_metadata", Vec::new()).await?.unwrap_or_default();
+        let version = |key: &str| reply["data"][key].as_str().map(|text| shorten(&self.reporter.clean(text), 60));
+        Ok(Versions { ray: version("rayVersion"), python: version("pythonVersion") })
+    }
+
+    pub async fn get(&self, id: &str) -> Result<Job> {
+        let found = if id.is_empty() { None } else { self.patiently(|| self.find(id)).await? };
+        found.ok_or_else(|| self.missing(id))
+    }
+
+    /// The oldest first.
+    pub async fn list(&self) -> Result<Vec<Job>> {
+        let listed: Option<Vec<Job>> = self.patiently(|| self.call(Method::GET, "/api/jobs/", Vec::new())).await?;
+        let mut jobs: Vec<_> = listed.into_iter().flatten().map(|job| self.tidy(job)).collect();
+        jobs.sort_by_key(|job| job.start_time);
+        Ok(jobs)
+    }
+
+    /// Makes sure that there is a job with this id, so a repeat after a lost reply makes no second one.
+    async fn ensure(&self, submission: &Submission, id: &str) -> Result<Job> {
+        if let Some(job) = self.find(id).await? {
+            return Ok(job);
+        }
+        for (name, contents) in &submission.packages {
+            let path = format!("/api/packages/gcs/{name}");
+            if self.call::<Value>(Method::GET, &path, Vec::new()).await?.is_none() {
+                self.call::<Value>(Method::PUT, &path, contents.clone()).await?;
+            }
+        }
+        let mut body = submission.body.clone();
+        body.insert("submission_id".into(), id.into());
+        self.call::<Value>(Method::POST, "/api/jobs/", Value::Object(body).to_string().into_bytes()).await?;
+        self.find(id).await?.ok_or_else(|| Error::new(ErrorKind::Transient, "Ray took the job, but does not list it"))
+    }
+
+    pub async fn submit(&self, submission: &Submission) -> Result<Job> {
+        if self.patiently(|| self.find(&submission.id)).await?.is_some() {
+            return Err(Error::new(ErrorKind::Conflict, format!("the cluster already has a job `{}`", submission.id))
+                .hint("choose another `--submission-id`"));
+        }
+        self.current_try(submission).await
+    }
+
+    /// The first try at a job that has not failed, or the last that is allowed. It is submitted if it
+    /// is not there. Ray's list is all the state that this needs.
+    pub async fn current_try(&self, submission: &Submission) -> Result<Job> {
+        let mut retries = 0;
+        loop {
+            let id = if retries == 0 { submission.id.clone() } else { format!("{}-retry{retries}", submission.id) };
+            let job = self.patiently(|| self.ensure(submission, &id)).await?;
+            if job.status != "FAILED" || retries == submission.max_retries {
+                return Ok(job);
+            }
+            retries += 1;
+        }
+    }
+
+    /// All that the job has printed so far.
+    pub async fn logs(&self, id: &str) -> Result<String> {
+        let reply: Option<Value> =
+            self.patiently(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await }).await?;
+        Ok(reply.ok_or_else(|| self.missing(id))?["logs"].as_str().unwrap_or_default().to_owned())
+    }
+
+    /// Passes on what the job prints, from its start, and gives the job once it has ended.
+    pub async fn follow(&self, id: &str, mut on_text: impl FnMut(&str)) -> Result<Job> {
+        let mut shown = 0;
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+        loop {
+            if self.get(id).await?.submission_id.is_none() {
+                return Err(Error::new(ErrorKind::Usage, "Ray keeps logs only for jobs that were submitted"));
+            }
+            let mut socket = self.patiently(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await }).await?;
+            // Each connection starts from the beginning of the log.
+            let (mut read, mut closed) = (0, false);
+            while let Some(Ok(message)) = socket.next().await {
+                closed = message.is_close();
+                match message {
+                    Message::Text(text) => {
+                        on_text(text.get(shown.max(read) - read..).unwrap_or_default());
+                        read += text.len();
+                        shown = shown.max(read);
+                    }
+                    Message::Close(_) => break,
+                    _ => {}
+                }
+            }
+            let job = self.get(id).await?;
+            if job.has_ended() {
+                // A connection that broke may have missed the last lines.
+                if !closed {
+                    on_text(self.logs(id).await?.get(shown..).unwrap_or_default());
+                }
+                return Ok(job);
+            }
+            sleep(backoff.next_wait()).await;
+        }
+    }
+
+    /// With `wait`, gives the job once it has ended.
+    pub async fn stop(&self, id: &str, wait: bool) -> Result<Job> {
+        self.get(id).await?;
+        self.patiently(|| async { self.call::<Value>(Method::POST, &path(id, "/stop"), Vec::new()).await }).await?;
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+        loop {
+            match self.get(id).await? {
+                job if job.has_ended() || !wait => return Ok(job),
+                job if Instant::now() > deadline => {
+                    return Err(Error::new(
+                        ErrorKind::Timeout,
+                        format!("job `{id}` was told to stop, but is still {}", job.status),
+                    ));
+                }
+                _ => sleep(backoff.next_wait()).await,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_end_never_gives_status_zero() {
+        let status = |status: &str, driver_exit_code| {
+            Job { status: status.into(), driver_exit_code, ..Job::default() }.exit_status()
+        };
+        let failed = [Some(7), Some(-9), Some(0), Some(256), None].map(|code| status("FAILED", code));
+        assert_eq!((failed, status("STOPPED", Some(0)), status("SUCCEEDED", None)), ([7, 137, 1, 1, 1], 1, 0));
+    }
+
+    #[test]
+    fn an_id_stays_one_part_of_the_path() {
+        assert_eq!(path("a b/../c?d+é", "/logs"), "/api/jobs/a%20b%2F..%2Fc%3Fd%2B%C3%A9/logs");
+    }
+}

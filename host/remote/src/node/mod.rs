@@ -1,0 +1,11 @@
+//! Working on one computer of a cluster: commands, files, containers and Ray.
+
+pub mod docker;
+pub mod log;
+pub mod mounts;
+pub mod processes;
+pub mod setup;
+mod shell;
+pub mod transfer;
+
+pub use self::shell::Shell;

@@ -1,0 +1,311 @@
+//! The steps that make one computer a Ray node.
+
+use std::time::Duration;
+
+use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
+use raylift_core::config::start::{replace_ray_stop, without_monitor};
+use raylift_core::config::{Config, Recipe};
+use raylift_core::shell::{Variables, under_home};
+use raylift_core::text::{Secret, shorten};
+use raylift_core::transfer::TRASH_DAYS;
+use raylift_sys::os;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
+
+use super::docker::{self, Docker};
+use super::log::SetupLog;
+use super::mounts::Mount;
+use super::processes::{NODE_VARIABLE, RayIdentity, Stop};
+use super::shell::Shell;
+use super::transfer::{Transfer, UploadOptions};
+use crate::scripts;
+
+/// Asked before each change, and fails once the cluster's lock is lost.
+pub trait Guard: Sync {
+    fn confirm(&self) -> impl Future<Output = Result<()>> + Send;
+}
+
+pub struct Setup<'a, G> {
+    pub shell: Shell,
+    pub log: SetupLog,
+    pub config: &'a Config,
+    pub recipe: &'a Recipe,
+    pub guard: &'a G,
+    pub ray: RayIdentity,
+}
+
+/// A shell function that gives `ray stop` its meaning in the bash scripts that a start command runs.
+fn ray_function(stop: &str) -> String {
+    let body = format!(r#"if [ "${{1-}}" = stop ]; then {stop}; else (unset -f ray; ray "$@"); fi"#);
+    format!("declare -F ray >/dev/null || {{ function ray {{ {body}; }}; export -f ray; }}; ")
+}
+
+/// What `--autoscaling-config` finds on the head: a provider that can neither launch nor terminate.
+/// Without the file, Ray also asks the clouds' metadata servers where it is.
+fn inert_bootstrap_config(config: &Config) -> serde_json::Value {
+    let mut inert = json!({
+        "cluster_name": config.cluster_name,
+        "provider": {"type": "readonly", "use_node_id_as_ip": true, "disable_node_updaters": true, "disable_launch_config_check": true},
+        "available_node_types": {"head": {"node_config": {}, "resources": {}, "max_workers": 0}},
+        "head_node_type": "head",
+        "max_workers": 0,
+        "auth": {},
+        "file_mounts": {},
+    });
+    for list in ["cluster_synced_files", "setup_commands", "head_setup_commands", "worker_setup_commands"] {
+        inert[list] = json!([]);
+    }
+    inert
+}
+
+impl<G: Guard> Setup<'_, G> {
+    fn limit(&self) -> Duration {
+        self.config.raylift.command_timeout()
+    }
+
+    fn too_long(&self) -> String {
+        format!("did not end within {} s", self.limit().as_secs())
+    }
+
+    /// Makes `ray stop` end only this node's Ray in a start command, and nothing in an earlier one.
+    fn scoped(&self, phase: Phase, command: &str) -> String {
+        match phase {
+            Phase::StartingRay
+                if self.shell.container.is_some() && self.shell.container_for(command, RunEnv::Auto).is_none() =>
+            {
+                command.to_owned()
+            }
+            Phase::StartingRay => {
+                let stop = format!("bash {}/stop-ray", self.shell.node_directory());
+                ray_function(&stop) + &replace_ray_stop(command, &stop)
+            }
+            _ => replace_ray_stop(command, "true"),
+        }
+    }
+
+    async fn command(&self, phase: Phase, step: &str, command: &str, env: &Variables, place: RunEnv) -> Result<()> {
+        self.guard.confirm().await?;
+        self.log.step(phase, step, Some(command));
+        let in_container = self.shell.container_for(command, place).is_some();
+        let (line, place) = (self.scoped(phase, command), if in_container { RunEnv::Container } else { RunEnv::Host });
+        let outcome = timeout(self.limit(), self.shell.run(&line, env, place, &|line| self.log.output(line))).await;
+        let (what, hint) = match outcome {
+            Ok(Ok(0)) => return Ok(()),
+            Ok(Ok(status)) => (format!("exited with status {status}"), None),
+            Ok(Err(error)) => return Err(error.context(step)),
+            Err(_) => (
+                self.too_long(),
+                Some(
+                    "nothing can answer a prompt there; if it is only slow, raise `raylift.command_timeout_s`"
+                        .to_owned(),
+                ),
+            ),
+        };
+        let mut message = format!(
+            "{step} {what}\ncommand: {}",
+            shorten(&self.shell.reporter.clean(command.trim()), 400).replace('\n', "\n  ")
+        );
+        if let tail @ [_, ..] = self.log.tail().as_slice() {
+            message += &format!("\nlast output:\n  {}", tail.join("\n  "));
+        }
+        let mut error = Error::new(ErrorKind::NodeFailed, message);
+        let differs = error.message.contains("Version mismatch");
+        error.hint = hint
+            .or(differs
+                .then(|| "every node needs the head's Ray and Python; `raylift doctor` lists each node's".into()));
+        Err(error)
+    }
+
+    async fn commands(&self, phase: Phase, commands: &[String], env: &Variables) -> Result<()> {
+        let (kind, place) = match phase {
+            Phase::Initializing => ("initialization", RunEnv::Host),
+            Phase::SettingUp => ("setup", RunEnv::Auto),
+            _ => ("start", RunEnv::Auto),
+        };
+        for (index, command) in commands.iter().enumerate() {
+            let step = format!("{kind} command {} of {}", index + 1, commands.len());
+            self.command(phase, &step, command, env, place).await?;
+            // Such a command often adds the user to a group, which takes a new login.
+            if let (Phase::Initializing, Some(connection)) = (phase, self.shell.transport.as_ssh()) {
+                connection.retire().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn transfer(&self, what: &str, copy: impl Future<Output = Result<()>>) -> Result<()> {
+        self.guard.confirm().await?;
+        self.log.step(Phase::SyncingFiles, &format!("copying {what}"), None);
+        timeout(self.limit(), copy)
+            .await
+            .map_err(|_| Error::new(ErrorKind::Timeout, format!("copying {what} {}", self.too_long())))?
+    }
+
+    /// With `keeps_pristine_copy`, the node also gets the copy from which its autoscaler sets up workers.
+    pub async fn mount(
+        &self,
+        mounts: &[Mount],
+        options: UploadOptions,
+        keeps_pristine_copy: bool,
+        head: Option<&Shell>,
+    ) -> Result<()> {
+        let transfer = Transfer { shell: &self.shell, config: self.config };
+        // One after another, since a mount may lie inside an earlier one.
+        for mount in mounts {
+            let copy = async {
+                transfer.upload(&self.log.node, mount, options, head).await?;
+                if keeps_pristine_copy { transfer.update_pristine_copy(mount).await } else { Ok(()) }
+            };
+            self.transfer(&format!("`{}`", mount.target), copy).await?;
+        }
+        Ok(())
+    }
+
+    /// `cluster_synced_files` pass through this computer, so the head need not reach the workers.
+    /// As in Ray, a path that the head lacks is skipped.
+    pub async fn copy_from(&self, head: &Shell) -> Result<()> {
+        for path in &self.config.cluster_synced_files {
+            let (root, relative) = under_home(path).map_or(("/", path.trim_start_matches('/')), |rest| ("", rest));
+            let relative = format!("./{}", relative.trim_end_matches('/'));
+            let anchored = |pattern: &str| {
+                if pattern.starts_with('/') { format!("{relative}{pattern}") } else { pattern.to_owned() }
+            };
+            let excludes = self
+                .config
+                .rsync_exclude
+                .iter()
+                .map(|pattern| format!("--exclude={}", anchored(pattern).trim_end_matches('/')));
+            let filters: Vec<_> = excludes
+                .chain(self.config.rsync_filter.iter().map(|file| format!("--exclude-ignore-recursive={file}")))
+                .collect();
+            let args: Vec<_> = [root, &relative].into_iter().chain(filters.iter().map(String::as_str)).collect();
+            let pack =
+                r#"cd "${1:-$HOME}" && [ -e "$2" ] || { echo absent; exit; }; echo present; tar -cf - "${@:3}" "$2""#;
+            let unpack = format!("{}{}", scripts::NODE_DIR, scripts::UNPACK_SYNCED);
+            let copy = async {
+                let mut from = head.session(pack, &args, RunEnv::Container).await?;
+                match from.line().await.as_deref() {
+                    Some("present") => {}
+                    Some("absent") => return Ok(()),
+                    _ => return Err(head.transport.lost(&format!("it did not say whether it has `{path}`"))),
+                }
+                let mut to =
+                    self.shell.session(&unpack, &[&self.shell.node, root, &relative], RunEnv::Container).await?;
+                let sent = tokio::io::copy_buf(&mut from.output, &mut to.input).await.and(to.input.flush().await);
+                drop(to.input);
+                let mut said = String::new();
+                tokio::io::AsyncReadExt::read_to_string(&mut to.output, &mut said).await?;
+                // tar's status 1 says only that a file changed as it was read.
+                match (sent, from.status.await?, to.status.await?) {
+                    (Ok(_), 0 | 1, 0) => {
+                        if let Some(trash) = said.lines().last().filter(|line| line.starts_with('/')) {
+                            let node = &self.log.node;
+                            let kept = format!("are kept in `{}` for {TRASH_DAYS} days", shorten(trash, 300));
+                            self.shell
+                                .reporter
+                                .warn(format!("node `{node}` had changed files in `{path}`, which {kept}"), None);
+                        }
+                        Ok(())
+                    }
+                    _ => Err(Error::new(
+                        ErrorKind::NodeFailed,
+                        format!(
+                            "cannot copy `{path}` from the head: {}",
+                            self.shell.reporter.clean(&shorten(&said, 1000))
+                        ),
+                    )),
+                }
+            };
+            self.transfer(&format!("`{path}` from the head"), copy).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn initialize(&self, env: &Variables) -> Result<()> {
+        self.commands(Phase::Initializing, &self.recipe.initialization, env).await
+    }
+
+    fn docker(&self) -> Option<Docker<'_>> {
+        self.recipe.container.as_ref().map(|container| Docker { shell: &self.shell, container })
+    }
+
+    /// A container does not outlast a reboot, and its setup goes with it. An engine that is silent may need
+    /// the initialization commands again, but that is no reason to end a Ray that was to stay.
+    pub async fn has_lost_container(&self, restarts_ray: bool) -> Result<bool> {
+        let Some(docker) = self.docker() else { return Ok(false) };
+        match docker.is_running().await {
+            Err(error) if restarts_ray && error.kind == ErrorKind::NodeFailed => Ok(true),
+            runs => Ok(!runs?),
+        }
+    }
+
+    /// The old container is removed only once the new image is there.
+    pub async fn replace_container(&self, mounts: &[Mount], used_before: bool) -> Result<()> {
+        let no_env = Variables::new();
+        if let Some(docker) = self.docker() {
+            docker.check_installed().await?;
+            self.command(Phase::Container, "pulling the image", &docker.pull_command(), &no_env, RunEnv::Host).await?;
+        }
+        if self.docker().is_some() || used_before {
+            self.guard.confirm().await?;
+            docker::remove_container(&self.shell).await?;
+            self.shell.stop(Stop::Node, &self.ray, RunEnv::Host).await?;
+        }
+        let Some(docker) = self.docker() else { return Ok(()) };
+
+        docker.remember().await?;
+        self.command(
+            Phase::Container,
+            "starting the container",
+            &docker.run_command(self.config, mounts).await?,
+            &no_env,
+            RunEnv::Host,
+        )
+        .await
+    }
+
+    pub async fn set_up(&self, env: &Variables) -> Result<()> {
+        self.commands(Phase::SettingUp, &self.recipe.setup, env).await
+    }
+
+    /// Stops an earlier Ray and puts the token in place. Gives the token in force, which on a head
+    /// is the one that it had, if any.
+    pub async fn before_start(&self, head: bool, token: Option<&Secret>, used_before: bool) -> Result<Option<Secret>> {
+        self.guard.confirm().await?;
+        if used_before {
+            self.shell.stop(Stop::Node, &self.ray, RunEnv::Container).await?;
+        }
+        let earlier = if head && used_before {
+            let script = r#"cat "$state/token" 2>/dev/null; exit 0"#;
+            self.shell.state_script(script, &[], b"").await?.or_fail("read Ray's token")?
+        } else {
+            String::new()
+        };
+
+        let input = [
+            earlier.trim(),
+            token.map_or("", Secret::expose),
+            &inert_bootstrap_config(self.config).to_string(),
+            &self.shell.stop_script(&self.ray),
+        ];
+        let (args, input) = ([if head { "head" } else { "worker" }], input.join("\n"));
+        let output = self.shell.node_script(scripts::BEFORE_START, &args, input.as_bytes(), RunEnv::Container).await?;
+        let in_force = Secret::new(output.or_fail("write Ray's token")?.trim());
+        self.shell.reporter.hide(&in_force);
+        if head {
+            // The host needs it too where Ray is in a container. The marks of the last cluster's end are outdated.
+            let script = r#"umask 077; rm -rf "$state"/{ended,controller.removing}
+                mkdir -p "$node" && tee "$node/auth_token" >"$state/token""#;
+            let saved = self.shell.state_script(script, &[], in_force.expose().as_bytes()).await?;
+            saved.or_fail("record Ray's token")?;
+        }
+        Ok(token.map(|_| in_force))
+    }
+
+    pub async fn start(&self, mut env: Variables) -> Result<()> {
+        env.push((os::INSTANCE_VARIABLE.into(), self.ray.instance_id.clone()));
+        env.push((NODE_VARIABLE.into(), self.shell.node.clone()));
+        self.commands(Phase::StartingRay, &without_monitor(&self.recipe.start), &env).await
+    }
+}

@@ -1,0 +1,336 @@
+//! The system's OpenSSH client, with one shared connection to each host.
+
+mod failure;
+pub mod key_pair;
+pub mod tenant_keys;
+
+use std::collections::HashMap;
+use std::io::{Read, Seek};
+use std::net::IpAddr;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use raylift_core::api::{Error, Result};
+use raylift_core::names::slug;
+use raylift_core::tenancy::Policy;
+use raylift_sys::network::resolve_allowed;
+use raylift_sys::{Environment, Tool, files, lock, not_run};
+use tokio::process::Command;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout};
+
+/// How long an idle connection stays for the next command.
+const KEPT_FOR: &str = "180";
+/// Each is a process. Hosts beyond these get a new connection for each command.
+const MAX_KEPT: usize = 256;
+const HANDSHAKES_AT_ONCE: u32 = 48;
+/// A jump host's sshd starts to drop connections when ten are logging in.
+const PROXIED_HANDSHAKES_AT_ONCE: u32 = 8;
+const SESSIONS_AT_ONCE: usize = 256;
+const MAX_PRINTED_BYTES: u64 = 1 << 20;
+const FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(120);
+const TRY_AGAIN_AFTER: Duration = Duration::from_secs(4);
+
+/// Nothing of the server's own account or machine is used to log in.
+const FOR_TENANTS: [&str; 6] = [
+    "-F/dev/null",
+    "-oIdentityAgent=none",
+    "-oGlobalKnownHostsFile=/dev/null",
+    "-oPreferredAuthentications=publickey",
+    "-oForwardAgent=no",
+    "-oUpdateHostKeys=no",
+];
+
+/// How to log in. All of it comes from the cluster file.
+#[derive(Debug, Clone, Default)]
+pub struct SshLogin {
+    pub user: Option<String>,
+    pub port: Option<u16>,
+    pub key: Option<PathBuf>,
+    pub proxy_command: Option<String>,
+    pub proxy_takes_id: bool,
+    pub timeout: Duration,
+    /// A tenant's clusters share no connection and no host key.
+    pub cluster: Option<String>,
+}
+
+/// Whether text can only be read as a host, by ssh and by the shell of a proxy command.
+pub fn is_address(text: &str) -> bool {
+    (1..=253).contains(&text.len())
+        && !text.starts_with('-')
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c))
+}
+
+pub struct Pool {
+    connections: Mutex<HashMap<PathBuf, Arc<Connection>>>,
+    limits: Arc<SshLimits>,
+}
+
+struct SshLimits {
+    handshakes: Semaphore,
+    sessions: Semaphore,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        let limits = SshLimits {
+            handshakes: Semaphore::new(HANDSHAKES_AT_ONCE as usize),
+            sessions: Semaphore::new(SESSIONS_AT_ONCE),
+        };
+        Self { connections: Mutex::default(), limits: Arc::new(limits) }
+    }
+}
+
+/// Where host keys are pinned, each in a file that is named for its machine.
+pub fn pins(env: &Environment, plugin: &str, login: &SshLogin) -> PathBuf {
+    env.dirs.state.join("host-keys").join(plugin).join(login.cluster.as_deref().unwrap_or_default())
+}
+
+impl Pool {
+    pub fn connection(
+        &self,
+        env: &Arc<Environment>,
+        login: &SshLogin,
+        plugin: &str,
+        id: &str,
+        address: &str,
+        port: Option<u16>,
+    ) -> Arc<Connection> {
+        let key = login.key.clone().or_else(|| env.tenant().map(|_| key_pair::tenant_key(env)));
+        let login = SshLogin { port: login.port.or(port), key, ..login.clone() };
+        let address = if login.proxy_takes_id && is_address(id) { id } else { address };
+        let socket = env.runtime_path(&format!("{plugin} {id} {address} {login:?}"), 16).with_extension("ssh");
+        let mut connections = lock(&self.connections);
+        let connection = connections.entry(socket.clone()).or_insert_with(|| {
+            Arc::new(Connection {
+                pin: pins(env, plugin, &login).join(format!("{}.{}", slug(id, 80), login.port.unwrap_or(22))),
+                fence: env.tenant().map(|tenancy| (tenancy.policy(), Mutex::default())),
+                env: env.clone(),
+                address: address.to_owned(),
+                limits: self.limits.clone(),
+                opening: tokio::sync::Mutex::default(),
+                tried: AtomicBool::new(false),
+                failure: Mutex::default(),
+                socket,
+                login,
+            })
+        });
+        connection.clone()
+    }
+
+    pub fn forget_failures(&self, cluster: &str) {
+        let connections = lock(&self.connections);
+        connections
+            .values()
+            .filter(|one| one.login.cluster.as_deref() == Some(cluster))
+            .for_each(|one| one.forget_failure());
+    }
+
+    pub fn clear(&self) {
+        lock(&self.connections).clear();
+    }
+
+    pub fn forget(&self, connection: &Connection) {
+        lock(&self.connections).remove(&connection.socket);
+    }
+}
+
+pub struct Connection {
+    pub env: Arc<Environment>,
+    pub address: String,
+    pub login: SshLogin,
+    pub pin: PathBuf,
+    /// A tenant's policy, and the address that has passed it.
+    fence: Option<(Arc<Policy>, Mutex<Option<IpAddr>>)>,
+    socket: PathBuf,
+    limits: Arc<SshLimits>,
+    opening: tokio::sync::Mutex<()>,
+    tried: AtomicBool,
+    failure: Mutex<Option<(Instant, Error)>>,
+}
+
+/// sshd hands the line to the user's login shell, which may be tcsh or fish. They all read single
+/// quotes alike, once nothing in them is a quote, a backslash, a `!` or a line break.
+fn for_any_shell(line: &str) -> String {
+    let escape =
+        |c: char| if c.is_ascii_control() || "'\\!".contains(c) { format!("\\x{:02x}", c as u32) } else { c.into() };
+    format!(
+        r#"exec bash --norc -c 'exec bash --norc -c "$(printf %b "$0")"' '{}'"#,
+        line.chars().map(escape).collect::<String>()
+    )
+}
+
+/// A path as a value in ssh's own syntax.
+fn config_path(path: &std::path::Path) -> String {
+    format!("\"{}\"", path.display().to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
+}
+
+impl Connection {
+    /// What any client needs to reach this host as raylift does, as in `ssh_config`.
+    pub fn settings(&self) -> Vec<(&'static str, String)> {
+        let login = &self.login;
+        let mut settings = Vec::new();
+        settings.extend(
+            login
+                .user
+                .as_ref()
+                .map(|user| ("User", format!("\"{}\"", user.replace('\\', "\\\\").replace('"', "\\\"")))),
+        );
+        settings.extend(login.port.map(|port| ("Port", port.to_string())));
+        settings.extend(
+            login.key.iter().flat_map(|key| [("IdentityFile", config_path(key)), ("IdentitiesOnly", "yes".into())]),
+        );
+        settings
+            .extend(login.proxy_command.as_ref().map(|command| ("ProxyCommand", command.trim().replace('\n', " "))));
+        // Clouds reuse addresses, so the key is pinned to the machine's id, in a file of its own.
+        settings.extend([("HostKeyAlias", "raylift-node".into()), ("UserKnownHostsFile", config_path(&self.pin))]);
+        settings.extend([("StrictHostKeyChecking", "accept-new".into()), ("CheckHostIP", "no".into())]);
+        settings
+    }
+
+    /// The options of an `ssh` that uses the shared connection, or a new one where there is none.
+    pub fn options(&self) -> Vec<String> {
+        let seconds = self.login.timeout.as_secs().max(1);
+        let own = [
+            ("BatchMode", "yes".into()),
+            ("LogLevel", "ERROR".into()),
+            ("RemoteCommand", "none".into()),
+            ("ConnectTimeout", seconds.to_string()),
+            ("ServerAliveInterval", (seconds / 2).max(2).to_string()),
+            ("ServerAliveCountMax", "3".into()),
+            ("ControlMaster", "no".into()),
+            ("ControlPath", config_path(&self.socket)),
+        ];
+        let options = self.settings().into_iter().chain(own).map(|(name, value)| format!("-o{name}={value}"));
+        options.chain(FOR_TENANTS.iter().filter(|_| self.env.tenant().is_some()).map(ToString::to_string)).collect()
+    }
+
+    /// What ssh is given. For a tenant that is never a name, which could resolve to another address.
+    pub fn destination(&self) -> String {
+        match &self.fence {
+            Some((_, checked)) => lock(checked).map_or("unchecked.invalid".into(), |address| address.to_string()),
+            None => self.address.clone(),
+        }
+    }
+
+    /// Of two values for one option ssh takes the first, so `flags` win.
+    pub fn ssh(&self, flags: &[&str], line: &str) -> Command {
+        let mut command = self.env.tool(Tool::Ssh);
+        command
+            .args(flags)
+            .args(self.options())
+            .args(["--", &self.destination()])
+            .args((!line.is_empty()).then(|| for_any_shell(line)));
+        command
+    }
+
+    pub async fn session_permit(&self) -> SemaphorePermit<'_> {
+        self.limits.sessions.acquire().await.expect("the semaphore is never closed")
+    }
+
+    /// The error, where the host has just failed to answer.
+    pub fn recent_failure(&self) -> Option<Error> {
+        let failure = lock(&self.failure);
+        failure.as_ref().filter(|(at, _)| at.elapsed() < FAILURE_REMEMBERED_FOR).map(|(_, error)| error.clone())
+    }
+
+    /// Whether it is time to see, in the background, if a host that failed is back.
+    pub fn is_due_for_a_try(&self) -> bool {
+        let mut failure = lock(&self.failure);
+        failure.as_mut().filter(|(at, _)| at.elapsed() > TRY_AGAIN_AFTER).map(|(at, _)| *at = Instant::now()).is_some()
+    }
+
+    pub fn forget_failure(&self) {
+        *lock(&self.failure) = None;
+    }
+
+    pub fn was_tried(&self) -> bool {
+        self.tried.load(Ordering::Relaxed)
+    }
+
+    /// The error for what ssh printed, which is remembered.
+    pub fn failed(&self, printed: &str) -> Error {
+        let error = failure::explain(self, printed);
+        *lock(&self.failure) = Some((Instant::now(), error.clone()));
+        error
+    }
+
+    /// Tells one shared connection from the next. None where there is none.
+    pub fn shared_since(&self) -> Option<SystemTime> {
+        self.socket.metadata().and_then(|socket| socket.modified()).ok()
+    }
+
+    /// Makes sure that the shared connection is there.
+    pub async fn connect(&self) -> Result<()> {
+        let _one_at_a_time = self.opening.lock().await;
+        self.tried.store(true, Ordering::Relaxed);
+        self.env.check_runtime_dir()?;
+        let is_open = UnixStream::connect(&self.socket).is_ok();
+        if let Some((policy, checked)) = self.fence.as_ref().filter(|(_, checked)| !is_open || lock(checked).is_none())
+        {
+            let addresses = resolve_allowed(policy, &self.address).await?;
+            *lock(checked) = addresses.into_iter().min();
+        }
+        if is_open {
+            return Ok(());
+        }
+        // The system may have cleaned up the runtime directory.
+        if self.login.key.as_ref().is_some_and(|key| !key.exists()) {
+            tenant_keys::unlock(&self.env)?;
+        }
+        let weight =
+            if self.login.proxy_command.is_some() { HANDSHAKES_AT_ONCE / PROXIED_HANDSHAKES_AT_ONCE } else { 1 };
+        let _turn = self.limits.handshakes.acquire_many(weight).await;
+        if let Err(error) = files::private_dir(self.pin.parent().unwrap_or(&self.pin)) {
+            tracing::debug!("{error}");
+        }
+        let kept = files::entries(&self.env.dirs.runtime)?
+            .iter()
+            .filter(|path| path.extension().is_some_and(|extension| extension == "ssh"))
+            .count();
+        let persist = format!("-oControlPersist={KEPT_FOR}");
+        let flags: &[&str] = if kept < MAX_KEPT { &["-T", "-oControlMaster=auto", &persist] } else { &["-T"] };
+        let mut complaint = self.log_in(flags).await?;
+        // For a connection that is to be kept, ssh drops what a proxy command says.
+        if complaint.as_deref().is_some_and(failure::ended_early) {
+            complaint = self.log_in(&["-T"]).await?;
+        }
+        complaint.map_or(Ok(()), |printed| Err(self.failed(&printed))).inspect(|()| self.forget_failure())
+    }
+
+    /// Gives what ssh printed, where it failed.
+    async fn log_in(&self, flags: &[&str]) -> Result<Option<String>> {
+        // A file and not a pipe, which a proxy command would hold open for the connection's life.
+        let mut printed = tempfile::tempfile_in(&self.env.dirs.runtime)?;
+        let run = self.ssh(flags, "exit").stdout(Stdio::null()).stderr(printed.try_clone()?).status();
+        let flood = async {
+            while printed.metadata().is_ok_and(|found| found.len() <= MAX_PRINTED_BYTES) {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        let ended = tokio::select! {
+            ended = timeout(2 * self.login.timeout, run) => ended,
+            () = flood => return Ok(Some("it prints more than 1 MiB at a login".into())),
+        };
+        match ended {
+            Err(_) => Ok(Some("it does not answer".into())),
+            Ok(Err(error)) => Err(not_run("ssh", &error)),
+            Ok(Ok(status)) if status.success() => Ok(None),
+            Ok(Ok(_)) => {
+                let mut bytes = Vec::new();
+                printed.rewind().and_then(|()| printed.take(64 << 10).read_to_end(&mut bytes))?;
+                Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
+            }
+        }
+    }
+
+    /// Makes the next command log in afresh. Those that are running go on.
+    pub async fn retire(&self) -> Result<()> {
+        self.ssh(&["-O", "stop"], "").stdout(Stdio::null()).stderr(Stdio::null()).status().await?;
+        Ok(())
+    }
+}

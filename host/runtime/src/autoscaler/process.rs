@@ -1,0 +1,161 @@
+//! Starting a controller: as a process of its own, or as a task of a server.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use fs_err::os::unix::fs::OpenOptionsExt;
+use futures_util::future::{BoxFuture, try_join_all};
+use raylift_core::api::{Error, ErrorKind, Event, Result};
+use raylift_core::plan::{MachineState, Presence};
+use raylift_core::text::Secret;
+use raylift_remote::ssh::Connection;
+use raylift_sys::{Dirs, Environment, Reporter, Sink, files, lock};
+use serde_json::json;
+
+use super::Controller;
+use crate::cluster::{Cluster, Opened};
+use crate::controller::{CREDENTIALS, ControllerConfig, keys, read_json};
+use crate::hosting::Hosting;
+use crate::location::Connector;
+use crate::machines::observe::{ObserveOptions, observe};
+use crate::spec::{ClusterSpec, InlineCredentials, OnHead};
+
+/// The argument that makes raylift a controller.
+pub const CONTROL: &str = "__controller";
+const ROTATE_AT_BYTES: u64 = 4 << 20;
+/// Of the nodes of one decision, so that an event stays a short line.
+const NODES_NAMED: usize = 50;
+
+/// A full disk must not stop the controller, so failure is no error.
+pub(crate) fn event_log(path: PathBuf) -> Sink {
+    let log = Mutex::new(None);
+    Box::new(move |event| {
+        let mut line = match event {
+            Event::Output { .. } | Event::Trace { .. } | Event::Plan(_) => return,
+            other => json!(other),
+        };
+        let steps = line["plan"].as_array_mut().into_iter().flatten();
+        steps.filter_map(|step| step["nodes"].as_array_mut()).for_each(|nodes| nodes.truncate(NODES_NAMED));
+        line.as_object_mut().into_iter().for_each(|line| line.retain(|_, value| !value.is_null()));
+        line["time"] = humantime::format_rfc3339_millis(SystemTime::now()).to_string().into();
+        let mut log = lock(&log);
+        if path.metadata().is_ok_and(|found| found.len() > ROTATE_AT_BYTES) {
+            *log = fs_err::rename(&path, path.with_extension("old")).ok().and(None);
+        }
+        if log.is_none() {
+            *log = fs_err::OpenOptions::new().create(true).append(true).mode(0o600).open(&path).ok();
+        }
+        log.take_if(|file| file.write_all(format!("{line}\n").as_bytes()).is_err());
+    })
+}
+
+fn controlled(
+    connector: &Connector,
+    hosting: Option<&Arc<Hosting>>,
+    spec: ClusterSpec,
+    given: InlineCredentials,
+) -> Result<Cluster> {
+    let site = connector.connect(spec, given, true)?.convert();
+    Ok(Cluster::new(connector, hosting, site, Opened { is_controller: true, ..Opened::default() }))
+}
+
+/// A tenant's controller, to be run as a task of the server.
+pub(crate) fn controller_task(
+    tenant: &Connector,
+    hosting: &Arc<Hosting>,
+    directory: &Path,
+) -> Result<BoxFuture<'static, ()>> {
+    let connector = Connector { reporter: Reporter::new(event_log(directory.join("events.jsonl"))), ..tenant.clone() };
+    let order = ControllerConfig::read(directory)?;
+    let given = order.spec.decrypt_credentials(&connector.env)?;
+    let cluster = controlled(&connector, Some(hosting), order.spec.clone(), given)?;
+    Ok(Box::pin(Controller::new(&cluster, order, directory).run()))
+}
+
+fn open(
+    mut env: Environment,
+    builtins: &'static [&'static [u8]],
+    directory: &Path,
+    sink: Sink,
+) -> Result<(Cluster, ControllerConfig)> {
+    let order = ControllerConfig::read(directory)?;
+    let home = |name: &str| directory.join("home").join(name);
+    let own = || Dirs {
+        config: home("config"),
+        data: home("data"),
+        state: home("state"),
+        cache: home("cache"),
+        ..env.dirs.clone()
+    };
+    env.dirs = order.dirs.clone().unwrap_or_else(own);
+    let mut spec = order.spec.clone();
+    let key = Some(directory.join("secrets/key")).filter(|key| key.exists()).unwrap_or_else(|| directory.join("key"));
+    let public_key = fs_err::read_to_string(key.with_extension("pub")).ok().and_then(|line| keys::parse_key(&line));
+    let (mounts, pristine) = (order.mounts.clone(), order.pristine.clone());
+    spec.on_head = order.dirs.is_none().then_some(OnHead { key, mounts, pristine, public_key });
+
+    let connector = Connector::for_user(env, builtins, Reporter::new(sink))?;
+    let given: BTreeMap<String, String> = read_json(&directory.join(CREDENTIALS))?;
+    let given = given.into_iter().map(|(name, value)| (name, Secret::new(value))).collect();
+    Ok((controlled(&connector, None, spec, given)?, order))
+}
+
+/// Does from the head all that scaling will need: list, log in, and read Ray's demand.
+async fn prove(cluster: &Cluster, order: &ControllerConfig) -> Result<()> {
+    let view = observe(&cluster, &ObserveOptions::default()).await.map_err(|mut error| {
+        let hint = "the head has only its own identity, and the credentials that the cluster file gives";
+        error.hint = Some(error.hint.take().into_iter().chain([hint.into()]).collect::<Vec<_>>().join("; "));
+        error
+    })?;
+    let named = order.hosts.iter().map(|host| cluster.site.bare_shell(host));
+    let named = named.filter(|shell| shell.transport.as_ssh().is_some_and(Connection::was_tried));
+    let serving = view.observed.nodes.iter().zip(view.machines.values());
+    let serving = serving.filter(|(node, _)| node.state == MachineState::Running && !node.applied.start.is_empty());
+    // A few of each type prove the way to the rest.
+    let nodes = serving.filter(|(node, _)| node.slot <= 4).filter_map(|(_, found)| found.shell(0));
+    try_join_all(named.chain(nodes).map(|shell| async move {
+        shell.transport.open().await.map_err(|error| match error.kind {
+            ErrorKind::Denied => {
+                error.hint("name a key that the hosts accept, with no passphrase, in `raylift.controller_key`")
+            }
+            _ => error,
+        })
+    }))
+    .await?;
+    let problem = |message: &str| Err(Error::new(ErrorKind::NodeFailed, message));
+    match (view.head(), &view.gcs) {
+        (None, _) => problem("the provider does not list the head there, so it may see another account"),
+        _ if !cluster.config().raylift.wait_for_ray => Ok(()),
+        (Some((head, _)), Some(gcs)) if head.ray == Presence::Alive => gcs.read().await.map(drop),
+        _ => problem(view.observed.ray_trouble.as_deref().unwrap_or("Ray cannot be reached")),
+    }
+}
+
+/// Does `action` for the controller in `directory`: `load`, `prove`, or `run`, which returns once the
+/// cluster is gone.
+pub async fn control(
+    env: Environment,
+    builtins: &'static [&'static [u8]],
+    action: &str,
+    directory: &Path,
+) -> Result<()> {
+    if action != "run" {
+        let (cluster, order) = open(env, builtins, directory, Box::new(|_| {}))?;
+        return if action == "prove" { prove(&cluster, &order).await } else { Ok(()) };
+    }
+    // There is only ever one. The locks also keep systemd's sweep of /var/tmp out of the directories.
+    let (own, parent) = (File::open(directory)?, File::open(directory.join(".."))?);
+    if matches!(own.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+        return Err(Error::new(ErrorKind::Conflict, "another controller is running"));
+    }
+    let _ = parent.try_lock_shared();
+    let (cluster, order) = open(env, builtins, directory, event_log(directory.join("events.jsonl")))?;
+    let controller = Controller::new(&cluster, order, directory);
+    files::write_private(&directory.join("pid"), format!("{}\n", std::process::id()).as_bytes())?;
+    controller.run().await;
+    Ok(())
+}

@@ -1,0 +1,285 @@
+//! One location in which a cluster may have machines, and the provider that looks there.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::config::references::{expand_secrets_in, secrets_in};
+use raylift_core::config::{Config, Container};
+use raylift_core::hash::sha256_hex;
+use raylift_core::manifest::Manifest;
+use raylift_core::names::slug;
+use raylift_core::text::Secret;
+use raylift_plugin::capabilities::http::Clients;
+use raylift_plugin::capabilities::{Capabilities, PluginHost};
+use raylift_plugin::catalog::Catalog;
+use raylift_plugin::machine::{Access, Machine};
+use raylift_plugin::provider::{MachineProvider, PluginProvider};
+use raylift_plugin::{Engine, Guest, Plugin, PluginDetails, Plugins, fault};
+use raylift_ray::gcs::Gcs;
+use raylift_remote::node::Shell;
+use raylift_remote::ssh::{Pool, SshLogin, is_address, key_pair};
+use raylift_remote::transport::{Local, Transport};
+use raylift_sys::network::{Network, Stream};
+use raylift_sys::settings::Settings;
+use raylift_sys::{Environment, Reporter, Secrets, secrets};
+use serde_json::Value;
+
+use crate::spec::{ClusterSpec, InlineCredentials};
+use crate::store::Store;
+
+/// Turns a cluster's spec into a [`Location`].
+#[derive(Clone)]
+pub(crate) struct Connector {
+    pub(crate) env: Arc<Environment>,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) reporter: Reporter,
+    pub(crate) plugins: Arc<Plugins>,
+    pub(crate) ssh: Arc<Pool>,
+    pub(crate) store: Store,
+    /// A tenant's clusters share their HTTP connections. Each of a user's has its own grants, and so its own.
+    pub(crate) shared_clients: Option<Arc<Clients>>,
+}
+
+/// `P` is the provider as one kind of life cycle uses it.
+pub(crate) struct Location<P = MachineProvider> {
+    pub(crate) spec: ClusterSpec,
+    /// The spec's config, with the results of `prepare`.
+    pub(crate) config: Config,
+    pub(crate) plugin: PluginDetails,
+    pub(crate) provider: P,
+    /// The `provider` section, as the plugin gets it.
+    pub(crate) provider_section: Value,
+    pub(crate) powers: Arc<Capabilities>,
+    pub(crate) hosts: Arc<dyn HostAccess>,
+    /// The credentials that the file gave.
+    pub(crate) given: InlineCredentials,
+    /// It was seen empty after the file moved on.
+    pub(crate) vacated: bool,
+}
+
+/// Chooses how a machine's hosts and its Ray are reached.
+#[async_trait]
+pub(crate) trait HostAccess: Send + Sync {
+    /// None for a host that cannot be reached, or not yet.
+    fn transport(&self, machine: &Machine, host: usize) -> Option<Arc<dyn Transport>>;
+
+    async fn gcs(&self, stream: Box<dyn Stream>, token: Option<Secret>) -> Result<Gcs>;
+}
+
+/// Follows the `access` that the plugin gives for each host.
+struct PluginAccess {
+    powers: Arc<Capabilities>,
+    on_head: bool,
+}
+
+#[async_trait]
+impl HostAccess for PluginAccess {
+    fn transport(&self, machine: &Machine, index: usize) -> Option<Arc<dyn Transport>> {
+        let host = machine.hosts.get(index)?;
+        match &host.access {
+            Access::Ssh { address, port } => {
+                // A mapped port belongs to the outer address.
+                let (address, port) = match host.ip.as_ref().filter(|ip| self.on_head && is_address(ip)) {
+                    Some(ip) if ip != address => (ip, None),
+                    _ => (address, *port),
+                };
+                // A host that is known by its address shares the plugin's own connection to it.
+                let id = if machine.outlives { address.clone() } else { machine.instance_id(index) };
+                Some(self.powers.connection(&id, address, port))
+            }
+            Access::Local { tree, env, .. } => {
+                let tree = self.powers.trees().and_then(|trees| trees.tree(tree)).ok()?;
+                Some(Arc::new(Local { tree, variables: env.clone() }))
+            }
+            Access::None => None,
+        }
+    }
+
+    async fn gcs(&self, stream: Box<dyn Stream>, token: Option<Secret>) -> Result<Gcs> {
+        Gcs::connect(stream, token, &self.powers.host.env).await
+    }
+}
+
+/// Tells a managed provider where the secrets are, so that it can keep them out of what others may read.
+pub(crate) fn list_secret_paths(config: &mut Value) {
+    let paths: Vec<_> = secrets_in(config, "").into_iter().map(|(path, _)| path).collect();
+    if !paths.is_empty() {
+        config["raylift"]["secret_paths"] = paths.into();
+    }
+}
+
+impl Connector {
+    pub(crate) fn for_user(env: Environment, builtins: &'static [&'static [u8]], reporter: Reporter) -> Result<Self> {
+        let settings = Settings::load(&env.dirs)?;
+        let plugins = Plugins::new(builtins, &env.dirs, &settings, Arc::new(Engine::new(&env, false)), None);
+        Ok(Self {
+            store: Store::open(&env.dirs, false),
+            env: Arc::new(env),
+            settings: Arc::new(settings),
+            reporter,
+            plugins: Arc::new(plugins),
+            ssh: Arc::default(),
+            shared_clients: None,
+        })
+    }
+
+    pub(crate) fn secrets(&self) -> Secrets {
+        Secrets::new(&self.env, &self.reporter)
+    }
+
+    pub(crate) fn catalog(&self) -> Catalog {
+        Catalog {
+            env: self.env.clone(),
+            settings: self.settings.clone(),
+            network: Network::new(&self.env, &self.settings),
+            reporter: self.reporter.clone(),
+            plugins: self.plugins.clone(),
+        }
+    }
+
+    pub(crate) fn plugin_host(&self) -> PluginHost {
+        PluginHost {
+            env: self.env.clone(),
+            settings: self.settings.clone(),
+            reporter: self.reporter.clone(),
+            ssh: self.ssh.clone(),
+            database: self.store.0.clone(),
+            clients: self.shared_clients.clone().unwrap_or_default(),
+        }
+    }
+
+    pub(crate) fn plugin(&self, spec: &ClusterSpec) -> Result<Arc<Plugin>> {
+        self.plugins.load_version(&spec.plugin, spec.digest.as_deref())?.ok_or_else(|| {
+            let (cluster, plugin) = (&spec.config.cluster_name, &spec.plugin);
+            Error::new(
+                ErrorKind::Plugin,
+                format!("cluster `{cluster}` needs the plugin `{plugin}`, which is not installed"),
+            )
+        })
+    }
+
+    fn ssh_login(&self, spec: &ClusterSpec) -> Result<SshLogin> {
+        let auth = &spec.config.auth;
+        let made_key = spec.prepared.as_ref().and_then(|prepared| prepared.ssh_key.as_ref());
+        let key = match (&spec.on_head, &auth.ssh_private_key) {
+            (Some(head), _) => Some(head.key.clone()),
+            (None, Some(typed)) => Some(spec.path(&self.env, typed)?),
+            (None, None) => made_key.map(|name| key_pair::path(&self.env, &spec.plugin, name)),
+        };
+        // A proxy command is a program on this machine, and the head needs none.
+        let proxy_command = auth.ssh_proxy_command.as_ref().filter(|_| spec.on_head.is_none());
+        Ok(SshLogin {
+            user: auth.ssh_user.clone(),
+            port: auth.ssh_port,
+            key,
+            cluster: self.env.tenant().map(|_| slug(spec.config.cluster_name.as_str(), 60)),
+            proxy_command: proxy_command.map(|command| self.env.local().map(|_| command.clone())).transpose()?,
+            proxy_takes_id: auth.ssh_proxy_use_node_id && spec.on_head.is_none(),
+            timeout: spec.config.raylift.connect_timeout(),
+        })
+    }
+
+    pub(crate) fn capabilities(
+        &self,
+        plugin: &PluginDetails,
+        spec: &ClusterSpec,
+        given: &InlineCredentials,
+    ) -> Result<Arc<Capabilities>> {
+        let (name, login) = (&spec.config.cluster_name, self.ssh_login(spec)?);
+        Capabilities::new(self.plugin_host(), plugin, name, spec.config.json(), login, given.clone(), spec.pins.clone())
+    }
+
+    /// `trusted` is off for a spec that came from a head, which may not name this user's secrets.
+    pub(crate) fn connect(
+        &self,
+        mut spec: ClusterSpec,
+        given: InlineCredentials,
+        trusted: bool,
+    ) -> Result<Location<PluginProvider>> {
+        let plugin = self.plugin(&spec)?;
+        let prepared = spec.prepared.clone().unwrap_or_default();
+        spec.location = prepared.location.unwrap_or(spec.location);
+        let config = spec.config.prepared(&prepared.node_types, &prepared.head_node_config);
+        let config = config.map_err(|problem| fault(&plugin.manifest, &problem))?;
+        let mut json: Value = config.json().clone();
+        if plugin.is_managed {
+            list_secret_paths(&mut json);
+        }
+        if trusted {
+            // Machines get their `node_config` one by one.
+            let expanded = if plugin.is_managed { &mut json } else { &mut json["provider"] };
+            let secrets = self.secrets();
+            expand_secrets_in(expanded, &|name| secrets.reveal(name)).map_err(|name| secrets::missing(&name))?;
+        }
+        if let Some(key) = spec.on_head.as_ref().and_then(|head| head.public_key.as_deref()) {
+            json["raylift"]["controller_public_key"] = key.into();
+        }
+        let (powers, on_head) = (self.capabilities(&plugin, &spec, &given)?, spec.on_head.is_some());
+        let guest = Guest::new(&self.env, &self.reporter, &plugin, Some(&powers), &json, &prepared.data);
+        Ok(Location {
+            provider: PluginProvider::new(guest.on_head(on_head), config.raylift.boot_timeout()),
+            provider_section: json["provider"].take(),
+            plugin: plugin.details.clone(),
+            hosts: Arc::new(PluginAccess { powers: powers.clone(), on_head }),
+            vacated: false,
+            spec,
+            config,
+            powers,
+            given,
+        })
+    }
+}
+
+impl Location<PluginProvider> {
+    pub(crate) fn convert<P: From<PluginProvider>>(self) -> Location<P> {
+        let Self { spec, config, plugin, provider, provider_section, powers, hosts, given, vacated } = self;
+        Location { provider: provider.into(), spec, config, plugin, provider_section, powers, hosts, given, vacated }
+    }
+}
+
+impl<P> Location<P> {
+    pub(crate) fn manifest(&self) -> &Manifest {
+        &self.plugin.manifest
+    }
+
+    pub(crate) fn is_managed(&self) -> bool {
+        self.plugin.is_managed
+    }
+}
+
+impl Location {
+    fn shell_on(&self, transport: Arc<dyn Transport>, container: Option<Container>) -> Shell {
+        let PluginHost { env, reporter, .. } = &self.powers.host;
+        let cluster_slug = slug(&env.platform_name(self.config.cluster_name.as_str()), 60);
+        Shell { container, cluster_slug, ..Shell::new(env, reporter, transport) }
+    }
+
+    /// Runs commands on a host that the file names, which may not be a node.
+    pub(crate) fn bare_shell(&self, host: &str) -> Shell {
+        self.shell_on(self.powers.connection(host, host, None), None)
+    }
+
+    pub(crate) fn named_shells(&self, hosts: &[String]) -> Vec<Shell> {
+        hosts.iter().filter(|host| is_address(host)).take(10_000).map(|host| self.bare_shell(host)).collect()
+    }
+
+    /// Runs commands on one of a machine's hosts, if that can be reached yet.
+    pub(crate) fn shell(&self, machine: &Machine, host: usize) -> Option<Shell> {
+        let transport = self.hosts.transport(machine, host)?;
+        let shell = self.shell_on(transport, self.config.recipe(machine.is_head(), machine.node_type()).container);
+        let node = format!("{}-{}", shell.cluster_slug, &sha256_hex(machine.instance_id(host))[..8]);
+        Some(Shell { node, ..shell })
+    }
+
+    /// It ends the key's line. With the location in it, clusters of one name can share a home.
+    pub(crate) fn key_mark(&self) -> String {
+        let name = slug(self.config.cluster_name.as_str(), 60);
+        format!("raylift-controller-{name}-{}", &sha256_hex(&self.spec.location)[..8])
+    }
+
+    /// Whether the provider puts the controller's key on the machines that the controller creates.
+    pub(crate) fn installs_controller_key(&self) -> bool {
+        self.spec.prepared.as_ref().is_some_and(|prepared| prepared.data["installs_controller_key"] == true)
+    }
+}

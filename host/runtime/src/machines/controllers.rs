@@ -1,0 +1,215 @@
+//! What other commands ask of a controller, and tell it.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use raylift_core::api::{ControllerStatus, Countdown, Error, ErrorKind, RecentFailure, Result};
+use raylift_core::autostop::explain_tag;
+use raylift_core::config::controller::Autoscaler;
+use raylift_core::plan::{Goal, MachineState};
+use raylift_core::tags;
+use raylift_core::text::shorten;
+use raylift_ray::submission::Submission;
+use raylift_remote::node::Shell;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+use tokio::time::sleep;
+
+use super::observe::{ObserveOptions, View, observe};
+use super::probe::{answering_hosts, directory_here, has_files_here, installed_controllers, local_channel};
+use super::work::running_head;
+use crate::cluster::Cluster;
+use crate::controller::channel::{ControllerChannel, ControllerProbe};
+use crate::controller::{Bundle, keys};
+
+const BEAT: Duration = Duration::from_secs(1);
+/// Where the file has no idle limit of its own, a command that ends sooner makes no connection for this.
+const FIRST_BEAT_AFTER: Duration = Duration::from_secs(10);
+const MAX_EVENT_BYTES: u64 = 1 << 20;
+
+pub(crate) fn require_controller(cluster: &Cluster, what: &str) -> Result<()> {
+    match cluster.autoscaler() {
+        Autoscaler::Off => {
+            Err(Error::new(ErrorKind::Usage, format!("{what} needs a controller, and the cluster has none"))
+                .hint("set `raylift.autoscaler` to `head` or `here`"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn controller_status(cluster: &Cluster, view: &View, is_ready: bool) -> ControllerStatus {
+    let clean = |text: &str| shorten(&cluster.reporter.clean(text), 2000);
+    let unknown = ControllerStatus::unknown(cluster.autoscaler());
+    let Some((place, _, seen)) = installed_controllers(&cluster, view).into_iter().next() else {
+        let in_charge = view.head_files.applied.as_ref().and_then(|applied| applied.controller.rsplit_once(' '));
+        let head_is_silent = view.head_files.controller.system.is_empty()
+            && view.head().is_some_and(|(head, _)| matches!(head.state, MachineState::Running | MachineState::Unknown));
+        return match in_charge.filter(|_| !cluster.is_local()) {
+            Some((computer, _)) => {
+                let trouble = Some(clean(&format!("it was started by {computer}, and can be seen only there")));
+                ControllerStatus { place: Autoscaler::Here, trouble, ..unknown }
+            }
+            None if unknown.place == Autoscaler::Head && head_is_silent => unknown,
+            None => ControllerStatus { running: Some(false), ..unknown },
+        };
+    };
+    let notes = &seen.notes;
+    let trouble = match () {
+        () if !seen.runs => Some(seen.said.as_str()).filter(|said| !said.is_empty()),
+        () if seen.paused => Some("a `down` has paused it until the next `up`"),
+        () => notes.trouble.as_deref().filter(|_| !(is_ready && notes.awaits_head)),
+    };
+    let failures = notes.failures.iter().map(|failure| RecentFailure {
+        seconds_ago: seen.now.saturating_sub(failure.time),
+        node: clean(&failure.node),
+        message: clean(&failure.message),
+    });
+    let autostop = notes.autostop.filter(|_| seen.runs).map(|rule| Countdown {
+        action: rule.action,
+        idle_minutes: rule.idle_minutes,
+        max_age_minutes: rule.max_age_minutes,
+        max_cost: rule.max_cost,
+        seconds_left: notes.ends_at.map(|at| at.saturating_sub(seen.now)),
+    });
+    ControllerStatus {
+        place,
+        running: Some(seen.runs),
+        trouble: trouble.map(clean),
+        autostop,
+        failures: failures.collect(),
+    }
+}
+
+/// Ends a controller, and removes its files and its logins.
+pub(crate) async fn dismiss(cluster: &Cluster, post: &ControllerChannel, seen: &ControllerProbe) -> Result<()> {
+    let mut hosts = cluster.site.named_shells(&seen.armed.hosts);
+    hosts.extend(if let ControllerChannel::Head(shell) = post { Some(shell.clone()) } else { None });
+    let (key, marks) = (seen.key.as_deref(), [cluster.site.key_mark()]);
+    tokio::join!(post.call("remove"), keys::revoke(hosts, key, &marks)).0.map(drop)
+}
+
+/// For a head that stays on after `down`.
+pub(crate) async fn remove_controller_from(cluster: &Cluster, head: &Shell) -> Result<()> {
+    let removed = ControllerChannel::Head(head.clone()).call_with("remove", &["removing"]).await;
+    // Named hosts are cleaned together, at the end.
+    if cluster.site.powers.grants.ssh_hosts().is_empty() {
+        keys::revoke(vec![head.clone()], None, &[cluster.site.key_mark()]).await;
+    }
+    removed.map(drop).map_err(|error| error.context("cannot end the controller"))
+}
+
+/// For a cluster that has been stopped. One on the head has ended with that.
+pub(crate) async fn stop_controller_here(cluster: &Cluster) -> Result<()> {
+    if has_files_here(&cluster) { local_channel(&cluster)?.call("stop").await.map(drop) } else { Ok(()) }
+}
+
+pub(crate) async fn dismiss_here(cluster: &Cluster) -> Result<()> {
+    if has_files_here(&cluster) && !cluster.opened.is_controller {
+        local_channel(&cluster)?.call("remove").await.map(drop)
+    } else {
+        Ok(())
+    }
+}
+
+/// Keeps the controller from bringing back what is about to be removed or stopped. Its autostop still
+/// covers a command that fails or is killed. Says whether there is one.
+pub(crate) async fn pause_controller(cluster: &Cluster, view: &View, goal: Goal) -> bool {
+    let (posts, ends_cluster) = (installed_controllers(&cluster, view), matches!(goal, Goal::Down | Goal::Stop));
+    for (_, post, _) in posts.iter().filter(|(.., seen)| !seen.paused || (ends_cluster && !seen.removing)) {
+        let paused = post.call_with("pause", if ends_cluster { &["removing"] } else { &[] }).await;
+        cluster.reporter.tolerate(paused.map_err(|error| error.context("cannot pause the controller")));
+    }
+    !posts.is_empty()
+}
+
+/// When and why autostop has ended the cluster, where a record of that is left.
+pub(crate) async fn why_it_ended(cluster: &Cluster, view: &View) -> Option<String> {
+    let tagged = || explain_tag(view.head()?.1.machine.tag(tags::AUTOSTOPPED)?);
+    if let Some(why) = view.controller_here.notes.ended.clone().or_else(tagged) {
+        return Some(why);
+    }
+    let hosts = cluster.site.named_shells(&answering_hosts(&cluster));
+    let script = r#"cat "/var/tmp/raylift-$UID/$1/ended" 2>/dev/null"#;
+    let read = |host: Shell| async move { host.transport.script(script, &[&host.cluster_slug], b"").await };
+    let texts = futures_util::future::join_all(hosts.into_iter().map(read)).await;
+    texts.into_iter().flatten().map(|output| shorten(output.stdout.trim(), 500)).find(|text| !text.is_empty())
+}
+
+async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
+    if cluster.autoscaler() != Autoscaler::Head {
+        return local_channel(&cluster);
+    }
+    let view = observe(&cluster, &ObserveOptions::HEAD).await?;
+    running_head(&cluster, &view)?.shell(0).map(ControllerChannel::Head).ok_or_else(|| cluster.not_running())
+}
+
+async fn beat(cluster: &Cluster) -> Result<Infallible> {
+    while cluster.is_hosted() {
+        let _ = std::fs::write(directory_here(cluster).join("used"), "\n");
+        sleep(BEAT).await;
+    }
+    let mut session = controller_channel(&cluster).await?.start("beat", &[]).await?;
+    loop {
+        session.input.write_all(b"\n").await?;
+        sleep(BEAT).await;
+    }
+}
+
+/// While this runs, autostop does not take the cluster for idle.
+pub(crate) async fn keep_in_use(cluster: &Cluster) -> Infallible {
+    let idle_limit = cluster.config().raylift.autostop.and_then(|rule| rule.idle());
+    if cluster.autoscaler() == Autoscaler::Off {
+        return std::future::pending().await;
+    } else if idle_limit.is_none() {
+        sleep(FIRST_BEAT_AFTER).await;
+    }
+    loop {
+        let Err(error) = beat(&cluster).await;
+        tracing::debug!("cannot mark the cluster as used: {error}");
+        sleep(idle_limit.map_or(FIRST_BEAT_AFTER, |limit| (limit / 4).clamp(BEAT / 4, FIRST_BEAT_AFTER))).await;
+    }
+}
+
+/// Passes on the controller's last events, each with its `time`. With `follow` it goes on for as
+/// long as there is a controller.
+pub(crate) async fn monitor(
+    cluster: &Cluster,
+    last: usize,
+    follow: bool,
+    mut on_event: impl FnMut(Value),
+) -> Result<()> {
+    require_controller(&cluster, "`monitor`")?;
+    let post = controller_channel(&cluster).await?;
+    let seen = ControllerProbe::parse(post.call("show").await?.lines());
+    if !seen.installed && seen.notes.ended.is_none() {
+        let message = format!("cluster `{}` has no controller that can be seen from here", cluster.name());
+        return Err(Error::new(ErrorKind::NotFound, message).hint("`raylift up` starts one"));
+    } else if seen.installed && !seen.runs {
+        cluster.reporter.warn("the controller is not running", Some("`raylift up` starts it"));
+    }
+    let mut session = post.start("events", &[&last.to_string(), if follow { "follow" } else { "" }]).await?;
+    let mut line = Vec::new();
+    while (&mut session.output).take(MAX_EVENT_BYTES).read_until(b'\n', &mut line).await? > 0 {
+        match serde_json::from_slice(&std::mem::take(&mut line)) {
+            Ok(mut event @ Value::Object(_)) => {
+                cluster.reporter.clean_all(&mut event);
+                on_event(event);
+            }
+            Ok(Value::Number(_)) => return Ok(()),
+            _ => {}
+        }
+    }
+    Err(Error::new(ErrorKind::Transient, "the connection to the controller was closed"))
+}
+
+/// Leaves a job to the controller, which retries it and then removes the cluster.
+pub(crate) async fn hand_over(cluster: &Cluster, submission: &Submission) -> Result<()> {
+    let mut bundle = Bundle::new();
+    for (name, contents) in &submission.packages {
+        bundle.add(&format!("job/{name}"), contents)?;
+    }
+    bundle.add_json("job.json", json!(submission))?;
+    let (bundle, limit) = (bundle.finish()?, cluster.config().raylift.command_timeout());
+    let sent = controller_channel(&cluster).await?.send("add", &[&bundle.len().to_string()], &bundle, limit).await;
+    sent.map(drop).map_err(|error| error.context("cannot hand the job to the controller"))
+}

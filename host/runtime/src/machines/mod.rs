@@ -1,0 +1,22 @@
+//! Observing and using a cluster whose provider gives machines. What changes one is in `reconcile`.
+
+pub(crate) mod activity;
+pub(crate) mod controllers;
+pub(crate) mod copy;
+pub(crate) mod deferred;
+pub(crate) mod dump;
+pub(crate) mod head;
+pub(crate) mod mounts;
+pub(crate) mod node;
+pub(crate) mod nodes;
+pub(crate) mod observe;
+pub(crate) mod pending;
+pub(crate) mod presence;
+pub(crate) mod probe;
+pub(crate) mod refresh;
+pub(crate) mod status;
+pub(crate) mod strays;
+pub(crate) mod tunnel;
+pub(crate) mod uploads;
+pub(crate) mod usage;
+pub(crate) mod work;

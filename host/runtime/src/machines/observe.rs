@@ -1,0 +1,304 @@
+//! Finding out what exists: from the provider's machines to the cluster's nodes.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+use futures_util::future::try_join_all;
+use indexmap::IndexMap;
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::names::{node_name, slug};
+use raylift_core::plan::{MachineState, Node, Observed, Origin, Presence};
+use raylift_core::stamps::StepDigests;
+use raylift_core::tags;
+use raylift_core::text::quoted;
+use raylift_plugin::machine::Machine;
+use raylift_ray::gcs::Gcs;
+use raylift_remote::node::Shell;
+use raylift_remote::node::processes::RayIdentity;
+use raylift_sys::lock;
+use tokio::time::Instant;
+
+use super::head::{HeadFiles, running_ports};
+use super::pending::PendingChanges;
+use super::presence::ask_ray;
+use super::probe::{look_here, sighting};
+use crate::cluster::Cluster;
+use crate::controller::channel::ControllerProbe;
+use crate::location::Location;
+
+/// A machine, and the site whose provider listed it.
+#[derive(Clone)]
+pub(crate) struct LocatedMachine {
+    pub(crate) machine: Machine,
+    pub(crate) site: Arc<Location>,
+    /// The ids of those of its computers that Ray lists as alive.
+    pub(crate) ray_ids: Vec<Vec<u8>>,
+    /// The head's address and the port of its GCS, where they are known.
+    pub(crate) gcs: Option<(String, u16)>,
+}
+
+/// What the providers said at one time.
+#[derive(Clone)]
+pub(crate) struct MachineList {
+    machines: IndexMap<String, LocatedMachine>,
+    unreached: Vec<String>,
+    pub(crate) asked: Instant,
+}
+
+impl LocatedMachine {
+    fn new(machine: Machine, site: &Arc<Location>) -> Self {
+        Self { machine, site: site.clone(), ray_ids: Vec::new(), gcs: None }
+    }
+
+    /// `ray up` started it, and raylift has not taken it over.
+    pub(crate) fn is_from_ray(&self) -> bool {
+        self.machine.tag(tags::CLUSTER_ID).is_none() && !self.is_unconfirmed()
+    }
+
+    pub(crate) fn ray_identity(&self, host: usize) -> RayIdentity {
+        let (instance_id, head) = (self.machine.instance_id(host), self.machine.is_head() && host == 0);
+        let started = self.machine.tag(tags::START).is_some();
+        RayIdentity { instance_id, head, started, unmarked: self.is_from_ray(), gcs: self.gcs.clone() }
+    }
+
+    /// The way to each of its hosts that has one, with that host's name.
+    pub(crate) fn named_shells(&self, name: &str) -> Vec<(String, Shell)> {
+        let named =
+            |host| Some((if host == 0 { name.to_owned() } else { format!("{name}.{host}") }, self.shell(host)?));
+        (0..self.machine.hosts.len()).filter_map(named).collect()
+    }
+
+    pub(crate) fn shell(&self, host: usize) -> Option<Shell> {
+        self.site.shell(&self.machine, host)
+    }
+
+    pub(crate) fn is_unconfirmed(&self) -> bool {
+        self.machine.state == MachineState::Unknown && self.machine.tag(tags::CLUSTER_ID).is_none()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ObserveOptions<'a> {
+    /// Where else the cluster has been.
+    pub(crate) elsewhere: &'a [Arc<Location>],
+    pub(crate) memory: Option<&'a Mutex<PendingChanges>>,
+    pub(crate) head_only: bool,
+    pub(crate) skip_ray: bool,
+    /// Take another user's machines for ones to adopt.
+    pub(crate) adopt: bool,
+    /// Hosts that cannot be asked count also where the file no longer names them.
+    pub(crate) sweep: bool,
+}
+
+impl ObserveOptions<'_> {
+    /// Only lists the machines.
+    pub(crate) const LIST: Self =
+        Self { elsewhere: &[], memory: None, head_only: false, skip_ray: true, adopt: false, sweep: false };
+    /// Only lists the head.
+    pub(crate) const HEAD: Self = Self { head_only: true, ..Self::LIST };
+}
+
+pub(crate) struct View {
+    /// By id, in the order of `observed.nodes`.
+    pub(crate) machines: IndexMap<String, LocatedMachine>,
+    pub(crate) observed: Observed,
+    pub(crate) cluster_id: String,
+    /// The creator, where that is another user.
+    pub(crate) owner: Option<String>,
+    pub(crate) head_files: HeadFiles,
+    /// The cluster's controller on this computer.
+    pub(crate) controller_here: ControllerProbe,
+    pub(crate) gcs: Option<Gcs>,
+    /// None where Ray could not be asked.
+    pub(crate) alive_nodes: Option<usize>,
+    /// Why hosts that the file no longer names could not be asked.
+    pub(crate) unreached: Vec<String>,
+    pub(crate) asked: Instant,
+}
+
+impl View {
+    pub(crate) fn head(&self) -> Option<(&Node, &LocatedMachine)> {
+        let heads = self.observed.nodes.iter().zip(self.machines.values()).filter(|(node, _)| node.head);
+        heads.min_by_key(|(node, _)| (node.state != MachineState::Running, node.ray != Presence::Alive, &node.id))
+    }
+
+    /// The way to run commands on the head, once it has one.
+    pub(crate) fn head_shell(&self) -> Option<Shell> {
+        self.head().filter(|(node, _)| node.state == MachineState::Running)?.1.shell(0)
+    }
+
+    pub(crate) fn node(&self, id: &str) -> Option<(&Node, &LocatedMachine)> {
+        let (index, _, found) = self.machines.get_full(id)?;
+        Some((&self.observed.nodes[index], found))
+    }
+}
+
+/// A host that was replaced while it could not be reached comes back with its successor's name.
+fn make_names_unique(nodes: &mut [Node]) {
+    let mut present: Vec<_> = nodes.iter_mut().filter(|node| node.state != MachineState::Terminating).collect();
+    present.sort_by_key(|node| (!node.head, node.state != MachineState::Running, node.applied.start.is_empty()));
+    let mut taken = HashSet::new();
+    for node in present {
+        if !taken.insert(node.name.clone()) {
+            node.name = format!("{}-{}", node.name, slug(&node.id, 30));
+        }
+    }
+}
+
+/// The other places in which the local record knows of machines.
+pub(crate) fn recorded_sites(cluster: &Cluster, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Location>>> {
+    let mut sites = Vec::new();
+    for (spec, vacated) in cluster.other_places(any_plugin, with_vacated)? {
+        let site = cluster.site_at(spec, vacated)?;
+        sites.extend((!site.is_managed()).then(|| Arc::new(site.convert())));
+    }
+    Ok(sites)
+}
+
+pub(crate) async fn list_machines(cluster: &Cluster, look: &ObserveOptions<'_>) -> Result<MachineList> {
+    let (asked, mut unreached) = (Instant::now(), Vec::new());
+    let sites: Vec<_> = std::iter::once(&cluster.site).chain(look.elsewhere).collect();
+    let lists =
+        try_join_all(sites.iter().map(|site| site.provider.list(look.head_only, look.memory.is_some()))).await?;
+    let (mut machines, own) = (IndexMap::new(), cluster.platform_name());
+    for (index, (site, list)) in sites.into_iter().zip(lists).enumerate() {
+        let ours = |machine: &Machine| {
+            machine.tag(tags::CLUSTER).is_none_or(|name| name == own.as_str())
+                && machine.tag(tags::KIND) != Some("unmanaged")
+        };
+        for machine in list.into_iter().filter(ours) {
+            let mut found = LocatedMachine::new(machine, site);
+            found.machine.misplaced |= index > 0;
+            match machines.entry(found.machine.id.clone()) {
+                indexmap::map::Entry::Occupied(_) => {}
+                _ if index > 0 && found.is_unconfirmed() && (site.vacated || !look.sweep) => {
+                    unreached.extend(found.machine.reason)
+                }
+                vacant => drop(vacant.or_insert(found)),
+            }
+        }
+    }
+    Ok(MachineList { machines, unreached, asked })
+}
+
+/// Many people call their cluster `default`. This user's own comes first, and else the only one.
+fn choose(
+    cluster: &Cluster,
+    machines: &mut IndexMap<String, LocatedMachine>,
+    look: &ObserveOptions<'_>,
+) -> Result<(String, Option<String>)> {
+    let me = cluster.creator();
+    let mut creators = BTreeMap::<String, String>::new();
+    for machine in machines.values().map(|found| &found.machine) {
+        let Some(id) = machine.tag(tags::CLUSTER_ID) else { continue };
+        // An interrupted `--adopt` leaves both names, and has made it this user's.
+        if creators.get(id) != Some(&me) {
+            creators.insert(id.to_owned(), machine.tag(tags::CREATOR).unwrap_or("unknown").to_owned());
+        }
+    }
+    // Once the run's cluster is gone, another of its name must not take its place.
+    if let Some(chosen) = look.memory.and_then(|memory| lock(memory).cluster_id.clone()) {
+        creators.retain(|id, creator| *id == chosen || *creator == me);
+    }
+    let (id, creator) = match creators
+        .iter()
+        .find(|(_, creator)| **creator == me)
+        .or(creators.first_key_value().filter(|_| creators.len() == 1))
+    {
+        Some((id, creator)) => (id.clone(), creator.clone()),
+        None if creators.is_empty() => (cluster.platform_name().id(&me), me.clone()),
+        None => {
+            let message = format!("several users have a cluster `{}`: {}", cluster.name(), quoted(creators.values()));
+            return Err(Error::new(ErrorKind::Conflict, message).hint("choose another name with `--cluster-name`"));
+        }
+    };
+    if let Some(memory) = look.memory.filter(|_| !creators.is_empty()) {
+        lock(memory).cluster_id = Some(id.clone());
+    }
+    machines.retain(|_, found| found.machine.tag(tags::CLUSTER_ID).is_none_or(|other| other == id));
+    Ok((id, Some(creator).filter(|creator| *creator != me)))
+}
+
+pub(crate) async fn observe(cluster: &Cluster, look: &ObserveOptions<'_>) -> Result<View> {
+    let mut view = arrange(&cluster, list_machines(&cluster, look).await?, look)?;
+    if !look.skip_ray {
+        let (asked, here) = tokio::join!(ask_ray(&cluster, &mut view), look_here(&cluster));
+        asked?;
+        view.controller_here = here?;
+        view.observed.controller_runs = sighting(&cluster, &view).is_some_and(ControllerProbe::is_at_work);
+    }
+    Ok(view)
+}
+
+/// Says which node each machine is. Ray is yet to be asked.
+pub(crate) fn arrange(cluster: &Cluster, listed: MachineList, look: &ObserveOptions<'_>) -> Result<View> {
+    let MachineList { mut machines, unreached, asked } = listed;
+    if let Some(memory) = look.memory {
+        let unlisted =
+            lock(memory).correct(machines.values_mut().map(|found| &mut found.machine), asked, cluster.list_lag());
+        machines.extend(
+            unlisted.into_iter().map(|machine| (machine.id.clone(), LocatedMachine::new(machine, &cluster.site))),
+        );
+    }
+    let (cluster_id, owner) = choose(&cluster, &mut machines, look)?;
+    let slot = |found: &LocatedMachine| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
+    machines.sort_by_cached_key(|id, found| {
+        (!found.machine.is_head(), found.machine.node_type().to_owned(), slot(found).unwrap_or(u32::MAX), id.clone())
+    });
+
+    // A machine that `ray up` made has no slot, and gets the lowest that is free.
+    let mut taken: HashSet<_> =
+        machines.values().filter_map(|found| Some((found.machine.node_type(), slot(found)?))).collect();
+    let me = cluster.creator();
+    let mut nodes = Vec::with_capacity(machines.len());
+    for found in machines.values() {
+        let machine = &found.machine;
+        let (head, node_type) = (machine.is_head(), machine.node_type());
+        let origin = match machine.tag(tags::CLUSTER_ID) {
+            _ if found.is_unconfirmed() => Origin::Unconfirmed,
+            Some(_) if !look.adopt || machine.tag(tags::CREATOR) == Some(&me) => Origin::Ours,
+            _ => Origin::Foreign,
+        };
+        let unnamed = origin == Origin::Unconfirmed;
+        let slot = slot(found)
+            .or_else(|| (1..).take_while(|_| !head && !unnamed).find(|slot| taken.insert((node_type, *slot))))
+            .unwrap_or(0);
+        let failed = machine.tag(tags::STATUS) == Some(tags::UPDATE_FAILED) && machine.state == MachineState::Running;
+        nodes.push(Node {
+            id: machine.id.clone(),
+            name: if unnamed && !head { machine.id.clone() } else { node_name(head, node_type, slot) },
+            node_type: node_type.to_owned(),
+            state: machine.state,
+            reason: machine.reason.clone().or(failed.then(|| "its last set-up failed".into())),
+            misplaced: machine.misplaced,
+            cannot_stop: machine.cannot_stop,
+            on_demand: machine.on_demand,
+            applied: StepDigests::from_tags(&machine.tags),
+            touched: look.memory.and_then(|memory| lock(memory).touched.get(&machine.id).copied()).unwrap_or_default(),
+            ray: Presence::Missing,
+            behind: false,
+            head,
+            slot,
+            origin,
+        });
+    }
+    make_names_unique(&mut nodes);
+    let head = machines.values().map(|found| &found.machine).find(|machine| machine.is_head());
+    let port = head.map_or(cluster.config().ports(None, None).gcs, |head| running_ports(cluster.config(), head).gcs);
+    let address = head.and_then(Machine::ip).map(str::to_owned);
+    for found in machines.values_mut() {
+        found.gcs = found.machine.tag(tags::JOINED).map(str::to_owned).or(address.clone()).map(|host| (host, port));
+    }
+    Ok(View {
+        machines,
+        observed: Observed { nodes, ..Observed::default() },
+        cluster_id,
+        owner,
+        head_files: HeadFiles::default(),
+        controller_here: ControllerProbe::default(),
+        gcs: None,
+        alive_nodes: Some(0),
+        unreached,
+        asked,
+    })
+}

@@ -1,0 +1,128 @@
+//! `down` and `stop` for a managed cluster.
+
+use raylift_core::api::{DownRequest, Error, ErrorKind, Event, Question, QuestionKind, Removal, Result};
+use raylift_core::plan::{ClusterState, Line, Verb};
+use raylift_plugin::managed::Observation;
+
+use super::ray::{forget_client, running_jobs};
+use super::up::UNIT;
+use super::{check_present_owner, destructive_proposal, locate, whole_cluster_line};
+use crate::cluster::ManagedCluster;
+use crate::cluster::lock::lock_unless;
+use crate::cluster::poller::Poller;
+use crate::confirm::{Confirm, ask};
+
+fn removal(cluster: &ManagedCluster, plan: Vec<Line>, changed: bool, complete: bool) -> Removal {
+    Removal {
+        name: cluster.name().to_string(),
+        changed,
+        plan,
+        complete,
+        searched: vec![cluster.site.spec.location.clone()],
+    }
+}
+
+/// Shows the plan, and fails without leave. Says whether to go on.
+async fn may_end(
+    cluster: &ManagedCluster,
+    plan: &[Line],
+    seen: &Observation,
+    options: &DownRequest,
+    confirm: Option<&Confirm>,
+    kind: QuestionKind,
+) -> Result<bool> {
+    let interrupted_jobs = running_jobs(&cluster, seen).await;
+    cluster.reporter.emit(Event::Plan(destructive_proposal(&cluster, plan, seen, interrupted_jobs)));
+    if options.dry_run {
+        cluster.reporter.tolerate(check_present_owner(&cluster, seen, options.adopt).await);
+        return Ok(false);
+    }
+    check_present_owner(&cluster, seen, options.adopt).await?;
+    let verb = if kind == QuestionKind::Stop { "Stop" } else { "Remove" };
+    ask(confirm, Question::new(kind, format!("{verb} cluster `{}`?", cluster.name()), [])).await.map(|()| true)
+}
+
+pub(crate) async fn until_state(cluster: &ManagedCluster, wanted: ClusterState) -> Result<()> {
+    let mut vigil = Poller::new(&cluster.reporter, cluster.config(), Some(cluster.config().raylift.boot_timeout()));
+    loop {
+        let seen = cluster.site.provider.observe_again().await?;
+        // A stopped one may still have nodes on their way out.
+        if !seen.exists() || (seen.state == wanted && seen.nodes.is_empty()) {
+            return Ok(());
+        }
+        vigil.rest(seen.state, seen.reason.as_deref()).await?;
+    }
+}
+
+pub(crate) async fn managed_stop(
+    cluster: &ManagedCluster,
+    options: &DownRequest,
+    confirm: Option<&Confirm>,
+) -> Result<Removal> {
+    let _lock = lock_unless(&cluster, options.dry_run).await?;
+    let (cluster, seen) = locate(&cluster).await?;
+    // The platform may not yet show the start that an interrupted `up` has asked for.
+    let is_settled = cluster.store.intents(cluster.name().as_str()).unwrap_or_default().is_empty();
+    if !seen.exists() || (seen.state == ClusterState::Stopped && seen.nodes.is_empty() && is_settled) {
+        return Ok(removal(&cluster, Vec::new(), false, true));
+    }
+    let plan = vec![whole_cluster_line(&cluster, Verb::PowerOff, "its nodes end, and its settings are kept")];
+    let goes_on = may_end(&cluster, &plan, &seen, options, confirm, QuestionKind::Stop).await?;
+    if goes_on {
+        cluster.site.provider.power(false, &[]).await?;
+        until_state(&cluster, ClusterState::Stopped).await?;
+        cluster.reporter.tolerate(cluster.store.settle(cluster.name().as_str(), &[UNIT.into()]));
+        cluster.keep_journal();
+    }
+    Ok(removal(&cluster, plan, goes_on, true))
+}
+
+async fn remove_whole(cluster: &ManagedCluster, options: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+    let _lock = lock_unless(&cluster, options.dry_run).await?;
+    let (cluster, seen) = locate(&cluster).await?;
+    let plan = Vec::from_iter(
+        seen.exists()
+            .then(|| whole_cluster_line(&cluster, Verb::Terminate, format!("in {}", cluster.site.spec.location))),
+    );
+    let goes_on = if seen.exists() {
+        may_end(&cluster, &plan, &seen, options, confirm, QuestionKind::Remove).await?
+    } else {
+        !options.dry_run
+    };
+    if goes_on {
+        let gone = async {
+            cluster.site.provider.delete().await?;
+            until_state(&cluster, ClusterState::Absent).await
+        };
+        gone.await.map_err(|error| error.may_be_running())?;
+        // The record may be of another cluster of this name, which is still in its own place.
+        let record = cluster.store.record(cluster.name().as_str()).ok().flatten();
+        let is_own = !seen.exists() || record.is_none_or(|record| record.spec.location == cluster.site.spec.location);
+        if is_own {
+            cluster.reporter.tolerate(cluster.forget().and_then(|()| forget_client(&cluster)));
+        }
+        if seen.exists() {
+            cluster.keep_journal();
+        }
+    }
+    Ok(removal(&cluster, plan, goes_on && seen.exists(), true))
+}
+
+pub(crate) async fn managed_down(
+    cluster: &ManagedCluster,
+    options: &DownRequest,
+    confirm: Option<&Confirm>,
+) -> Result<Removal> {
+    if options.keeps_head() {
+        let message = format!("`{}` keeps the workers that the file asks for", cluster.provider());
+        return Err(Error::new(ErrorKind::Usage, message).hint("lower `min_workers` and `max_workers`, and run `up`"));
+    }
+    match remove_whole(&cluster, options, confirm).await {
+        Err(error) if options.gives_up_after(&error) => {
+            cluster.reporter.tolerate(cluster.forget().and_then(|()| forget_client(&cluster)));
+            cluster.give_up_record(&error);
+            Ok(removal(&cluster, Vec::new(), false, false))
+        }
+        outcome => outcome,
+    }
+}

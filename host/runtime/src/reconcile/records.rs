@@ -1,0 +1,148 @@
+//! What a run writes down, on this machine and on the head.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use raylift_core::api::Result;
+use raylift_core::config::Config;
+use raylift_core::tags;
+use raylift_core::text::shorten;
+use raylift_plugin::machine::Prepared;
+use raylift_remote::node::setup::Guard;
+use raylift_sys::lock;
+use serde_json::Value;
+
+use super::Reconciliation;
+use crate::cluster::Cluster;
+use crate::cluster::lock::ClusterLock;
+use crate::location::Location;
+use crate::machines::head::AppliedLocation;
+use crate::machines::observe::View;
+use crate::machines::probe::controlling_computer;
+use crate::machines::uploads::{may_lack_records, record_earlier_upload, remember_upload};
+use crate::machines::usage::claim;
+use crate::spec::ClusterSpec;
+
+/// The locations, besides its own, in which a cluster may have machines.
+#[derive(Default)]
+pub(crate) struct OtherLocations {
+    pub(crate) elsewhere: Vec<Arc<Location>>,
+    /// Those that the head lists, and that cannot be searched from here.
+    out_of_reach: HashSet<String>,
+}
+
+/// A head may say where to look, but never how to log in.
+fn site_of(cluster: &Cluster, place: &AppliedLocation) -> Option<Location> {
+    let mut json = cluster.site.spec.config.json().clone();
+    for key in ["provider", "available_node_types", "head_node_type"] {
+        json[key] = place.config[key].clone();
+    }
+    let names_secret = json["provider"].to_string().contains("${secret:");
+    let config = Config::try_from(json).ok().filter(|_| !names_secret)?;
+    let prepared = cluster.site.spec.prepared.clone().map(|prepared| Prepared { node_types: Value::Null, ..prepared });
+    let spec = ClusterSpec { config, location: place.location.clone(), prepared, ..cluster.site.spec.clone() };
+    cluster.connector.connect(spec, Default::default(), false).ok().map(Location::convert)
+}
+
+impl OtherLocations {
+    pub(crate) fn new(elsewhere: Vec<Arc<Location>>) -> Self {
+        Self { elsewhere, out_of_reach: HashSet::new() }
+    }
+
+    /// Takes in the places that the head knows and this computer does not. Says whether there were any.
+    pub(crate) fn learn_places(&mut self, cluster: &Cluster, view: &View) -> bool {
+        let before = self.elsewhere.len();
+        for place in view.head_files.applied.iter().flat_map(|applied| &applied.places).take(16) {
+            let mut known = std::iter::once(&cluster.site).chain(&self.elsewhere);
+            if known.any(|site| site.spec.location == place.location) || self.out_of_reach.contains(&place.location) {
+                continue;
+            } else if let Some(site) = site_of(cluster, place) {
+                self.elsewhere.push(Arc::new(site));
+                continue;
+            }
+            self.out_of_reach.insert(place.location.clone());
+            let location = shorten(&place.location, 200);
+            let message = format!(
+                "the head says that the cluster has also been in {location}, which cannot be searched from here"
+            );
+            cluster
+                .reporter
+                .warn(message, Some("`raylift status` with the file of that time shows what is left there"));
+        }
+        self.elsewhere.len() > before
+    }
+
+    pub(crate) fn former_places(&self) -> Vec<&ClusterSpec> {
+        self.elsewhere.iter().filter(|site| !site.vacated).map(|site| &site.spec).collect()
+    }
+}
+
+impl Reconciliation {
+    /// `is_done` says that every node has this run's files.
+    pub(crate) async fn record_on_head(
+        &self,
+        held: &ClusterLock,
+        view: &View,
+        former: &[&ClusterSpec],
+        is_done: bool,
+    ) -> Result<()> {
+        let (cluster, digest) = (&self.cluster, self.digest());
+        let Some(shell) = view.head_shell() else { return Ok(()) };
+        let previous = view.head_files.applied.clone().unwrap_or_default();
+        let specs: Vec<_> = former
+            .iter()
+            .copied()
+            .filter(|spec| spec.plugin == cluster.provider())
+            .chain([&cluster.site.spec])
+            .collect();
+        let generation = previous.generation.saturating_add((previous.digest != digest).into());
+        let synced = previous.synced.clone().filter(|_| !is_done);
+        if generation != previous.generation
+            || synced.is_some() != previous.synced.is_some()
+            || previous.controller != controlling_computer(&cluster)
+            || !previous.places.iter().map(|place| &place.location).eq(specs.iter().map(|spec| &spec.location))
+        {
+            held.confirm().await?;
+            previous.next(generation, &digest, cluster, &specs).with_synced(synced).write(&shell).await?;
+        }
+        cluster.store.set_generation(cluster.name().as_str(), generation, &digest)
+    }
+
+    /// Remembers a cluster that is as it should be, so that its name works on this computer too.
+    pub(crate) async fn record_success(&self, held: &ClusterLock, has_moved: bool, view: &View) -> Result<()> {
+        let (cluster, store) = (&self.cluster, &self.cluster.store);
+        // An edit that has changed no machine may still change what each counts as.
+        claim(&cluster, view, [], false)?;
+        store.save(&self.spec(), &[])?;
+        let scan = self.scan();
+        // The nodes that this run has created have their records.
+        if lock(&self.memory).created.is_empty() && may_lack_records(&cluster, &scan.mounts) {
+            cluster.reporter.tolerate(record_earlier_upload(&cluster, view, &scan).await);
+        }
+        remember_upload(&cluster, &scan);
+        if has_moved {
+            store.vacate_all_but(cluster.name().as_str(), &cluster.site.spec.location)?;
+        }
+        match view.head_files.applied.as_ref().filter(|applied| applied.digest == self.digest()) {
+            _ if held.is_held() => self.record_on_head(held, view, &[], true).await,
+            Some(applied) => store.set_generation(cluster.name().as_str(), applied.generation, &applied.digest),
+            None => Ok(()),
+        }
+    }
+
+    /// Drops the idempotency keys of the creates whose outcome is known.
+    pub(crate) fn settle_intents(&self, view: &View, of_earlier_runs: bool) {
+        let (store, name) = (&self.cluster.store, self.cluster.name().as_str());
+        let mut settled = std::mem::take(&mut lock(&self.memory).settled);
+        // An earlier run may have been killed before it saw its machines.
+        if of_earlier_runs {
+            let listed: HashSet<_> = view.machines.values().filter_map(|found| found.machine.tag(tags::NAME)).collect();
+            settled.extend(
+                store.intents(name).unwrap_or_default().into_iter().filter(|unit| listed.contains(unit.as_str())),
+            );
+        }
+        if let Err(error) = store.settle(name, &settled) {
+            tracing::debug!("{error}");
+        }
+    }
+}

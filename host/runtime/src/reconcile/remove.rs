@@ -1,0 +1,152 @@
+//! Terminating machines.
+
+use std::sync::Arc;
+
+use futures_util::future::{join_all, try_join_all};
+use raylift_core::api::{Error, ErrorKind, Result, RunEnv, UpRequest};
+use raylift_core::plan::{Action, Goal, MachineState, Step};
+use raylift_core::tags;
+use raylift_ray::gcs::Gcs;
+use raylift_remote::node::docker;
+use raylift_remote::node::processes::Stop;
+use raylift_remote::scripts;
+use raylift_sys::{files, lock};
+
+use super::Reconciliation;
+use crate::cluster::Cluster;
+use crate::machines::activity::commands_on;
+use crate::machines::controllers::remove_controller_from;
+use crate::machines::node::NodeHandle;
+use crate::machines::observe::LocatedMachine;
+
+/// More would wait in the GCS's queue until they ran out of time.
+const DRAINS_AT_ONCE: usize = 32;
+
+/// A new machine may get this one's id, and will not have its host key.
+async fn unpin(found: &LocatedMachine) -> Result<()> {
+    for shell in (0..found.machine.hosts.len()).filter_map(|host| found.shell(host)) {
+        if let Some(connection) = shell.transport.as_ssh() {
+            connection.retire().await?;
+            found.site.powers.host.ssh.forget(connection);
+            files::optional(fs_err::remove_file(&connection.pin))?;
+        }
+    }
+    Ok(())
+}
+
+impl Reconciliation {
+    /// Leaves a host that stays on with nothing of the cluster's running, and without its token.
+    async fn vacate(&self, found: &LocatedMachine, host: usize) -> Result<()> {
+        let Some(shell) = found.shell(host) else { return Ok(()) };
+        docker::remove_container(&shell).await?;
+        shell.stop(Stop::Everything, &found.ray_identity(host), RunEnv::Host).await?;
+        let mut script = String::new();
+        if found.machine.is_head() {
+            // Only now, so that its autostop still covers a `down` that is killed while Ray runs.
+            if self.desired.goal == Goal::Down && !self.cluster.opened.is_controller {
+                self.cluster.reporter.tolerate(remove_controller_from(&self.cluster, &shell).await);
+            }
+            // A controller that never arrived whole has nobody else to remove it.
+            script += r#"[ -e "$state/controller/order.json" ] || rm -rf "$state/controller"
+                rm -rf "$state"/{token,applied.json,deferred}
+                "#;
+        }
+        shell.state_script(&(script + scripts::LEAVE), &[], b"").await?.or_fail("remove Ray's token").map(drop)
+    }
+
+    /// Tells Ray that the machine goes, so that it places no more work there and retries what is lost.
+    async fn drain(&self, gcs: Option<&Gcs>, step: &Step, found: &LocatedMachine) -> Result<()> {
+        let forced = step.action != Action::Retire;
+        if !forced && commands_on([found]).await.may_be_running() {
+            lock(&self.memory).running_commands.insert(found.machine.id.clone());
+            return Err(Error::new(ErrorKind::Cancelled, "a command is still running on it, so it stays"));
+        }
+        let Some(gcs) = gcs else { return Ok(()) };
+        for id in &found.ray_ids {
+            match gcs.drain(id, forced, &step.reason).await {
+                _ if forced => {}
+                Ok(true) => {}
+                Ok(false) => {
+                    return Err(Error::new(ErrorKind::Cancelled, "Ray has work for it after all, so it stays"));
+                }
+                Err(error) => return Err(error.context("cannot drain it")),
+            }
+        }
+        Ok(())
+    }
+
+    /// Drains and terminates. One result for each machine.
+    pub(crate) async fn remove(&self, removals: &[(Step, LocatedMachine)], gcs: Option<&Gcs>) -> Vec<Result<()>> {
+        let mut results = Vec::new();
+        for some in removals.chunks(DRAINS_AT_ONCE) {
+            results.extend(join_all(some.iter().map(|(step, found)| self.drain(gcs, step, found))).await);
+        }
+        let machines: Vec<_> =
+            (0..removals.len()).filter(|at| results[*at].is_ok()).map(|at| removals[at].1.clone()).collect();
+        let outcomes = self.terminate(&machines).await;
+        results
+            .iter_mut()
+            .filter(|result| result.is_ok())
+            .zip(outcomes)
+            .for_each(|(result, outcome)| *result = outcome);
+        results
+    }
+
+    /// One result for each machine. One that could not be cleaned is kept, so that it is not lost.
+    pub(crate) async fn terminate(&self, machines: &[LocatedMachine]) -> Vec<Result<()>> {
+        let clean = |found: &'_ LocatedMachine| {
+            let hosts = if found.machine.outlives && found.machine.state != MachineState::Failed {
+                found.machine.hosts.len()
+            } else {
+                0
+            };
+            let found = found.clone();
+            async move {
+                match try_join_all((0..hosts).map(|host| self.vacate(&found, host))).await {
+                    // A host that is down must not hold its place against a successor.
+                    Err(error) if self.keeps() && error.may_pass() => Ok(()),
+                    other => other.map(drop),
+                }
+            }
+        };
+        let mut results = join_all(machines.iter().map(clean)).await;
+
+        let mut waiting: Vec<_> = (0..machines.len()).filter(|at| results[*at].is_ok()).collect();
+        while let Some(site) = waiting.first().map(|at| machines[*at].site.clone()) {
+            let batch: Vec<_> = waiting.extract_if(.., |at| Arc::ptr_eq(&machines[*at].site, &site)).collect();
+            let ids: Vec<_> = batch.iter().map(|at| machines[*at].machine.id.clone()).collect();
+            let outcome = site.provider.terminate(&ids).await;
+            for at in batch {
+                let found = &machines[at];
+                if outcome.is_ok() {
+                    lock(&self.memory).terminate(&found.machine.id);
+                    if !found.machine.outlives {
+                        self.cluster.reporter.tolerate(unpin(found).await);
+                    }
+                }
+                results[at] = outcome.clone();
+            }
+        }
+        results
+    }
+}
+
+/// Stops Ray on a worker, or with `hard` terminates its machine.
+pub(crate) async fn kill(cluster: &Cluster, node: &NodeHandle, hard: bool, adopt: bool) -> Result<()> {
+    let (found, host) = node.found.as_ref().ok_or_else(|| node.unavailable())?;
+    if let Some(owner) = found.machine.tag(tags::CREATOR).filter(|creator| !adopt && *creator != cluster.creator()) {
+        return Err(Error::new(ErrorKind::Conflict, format!("cluster `{}` was made by `{owner}`", cluster.name()))
+            .hint("allow it with `--adopt`"));
+    }
+    if hard {
+        let run = Reconciliation::new(
+            cluster,
+            cluster.desired(Goal::Down, ""),
+            UpRequest::default(),
+            None,
+            Default::default(),
+        );
+        return run.terminate(std::slice::from_ref(found)).await.into_iter().collect();
+    }
+    node.shell()?.stop(Stop::Node, &found.ray_identity(*host), RunEnv::Container).await
+}

@@ -1,0 +1,328 @@
+//! Bringing one machine up to date. The head and all workers do this at once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
+use raylift_core::config::Recipe;
+use raylift_core::plan::{Action, Step, Touched, Work};
+use raylift_core::shell::Variables;
+use raylift_core::stamps::StepDigests;
+use raylift_core::tags::{self, Tags};
+use raylift_core::text::Secret;
+use raylift_remote::node::Shell;
+use raylift_remote::node::log::SetupLog;
+use raylift_remote::node::processes::{RayIdentity, Stop};
+use raylift_remote::node::setup::{Guard, Setup};
+use raylift_remote::scripts;
+use raylift_sys::backoff::Backoff;
+use raylift_sys::{files, lock};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::Reconciliation;
+use super::progress::{JoinInfo, PastSetup, SetupProgress};
+use crate::cluster::lock::ClusterLock;
+use crate::machines::head::{await_port, wanted_ports};
+use crate::machines::mounts::{MountScan, keeps_pristine_copies};
+use crate::machines::observe::LocatedMachine;
+
+pub(crate) struct Update {
+    pub(crate) run: Arc<Reconciliation>,
+    pub(crate) lock: ClusterLock,
+    pub(crate) board: watch::Sender<SetupProgress>,
+    pub(crate) step: Step,
+    pub(crate) work: Work,
+    pub(crate) found: LocatedMachine,
+    pub(crate) applied: StepDigests,
+    pub(crate) cluster_id: String,
+    pub(crate) scan: Arc<MountScan>,
+}
+
+impl Update {
+    async fn tag(&self, tags: Tags) -> Result<()> {
+        self.lock.confirm().await?;
+        let id = &self.found.machine.id;
+        self.found.site.provider.set_tags(id, &tags).await?;
+        lock(&self.run.memory).tag(id, &tags);
+        Ok(())
+    }
+
+    /// Records the stamps, which are all that a later run knows of this one.
+    async fn record(&self, stamps: &StepDigests, status: &str, mut more: Tags) -> Result<()> {
+        more.extend(stamps.to_tags().into_iter().filter(|(key, _)| key != tags::LAUNCH));
+        more.insert(tags::STATUS.into(), status.into());
+        self.tag(more).await
+    }
+
+    /// The error has the kind `Cancelled`, since the head's own failure says all that there is to say.
+    async fn await_head<T>(&self, log: &SetupLog, part: impl Fn(&SetupProgress) -> Option<T>) -> Result<T> {
+        if part(&self.board.borrow()).is_none() {
+            log.step(Phase::Waiting, "waiting for the head", None);
+        }
+        let mut board = self.board.subscribe();
+        let reached = board
+            .wait_for(|board| board.head_failed || part(board).is_some())
+            .await
+            .ok()
+            .and_then(|board| part(&board));
+        reached.ok_or_else(|| Error::new(ErrorKind::Cancelled, "the head did not start"))
+    }
+
+    /// A new machine refuses connections and keys for a while. A host that was there before does not.
+    async fn connect(&self, setup: &Setup<'_, ClusterLock>) -> Result<()> {
+        let deadline = Instant::now() + self.run.cluster.config().raylift.boot_timeout();
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
+        loop {
+            match setup.shell.transport.open().await {
+                Err(error) if is_booting(&self.found, &error) && Instant::now() < deadline => {
+                    self.run.cluster.reporter.progress(&setup.log.node, Phase::Connecting, &error.message);
+                    sleep(backoff.next_wait()).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Two installs into one shared home would ruin each other, so one host goes first.
+    async fn await_first_in_home(&self, setup: &Setup<'_, ClusterLock>) -> Result<()> {
+        let args = [&setup.shell.cluster_slug, &self.run.nonce, &setup.log.node].map(String::as_str);
+        let first = setup.shell.transport.script(scripts::FIRST_IN_HOME, &args, b"").await?.stdout;
+        let first = first.trim_end_matches('\n');
+        if !first.is_empty() && first != setup.log.node && !self.board.borrow().past_setup.contains(first) {
+            setup.log.step(Phase::Waiting, &format!("waiting for `{first}`, which has the same home directory"), None);
+            let mut board = self.board.subscribe();
+            let _ = tokio::time::timeout(self.run.cluster.config().raylift.command_timeout(), async {
+                board.wait_for(|board| board.past_setup.contains(first)).await.is_ok()
+            })
+            .await;
+        }
+        Ok(())
+    }
+
+    fn used_before(&self) -> bool {
+        !lock(&self.run.memory).created.contains(&self.found.machine.id)
+            || self.found.machine.tag(tags::STATUS) != Some(tags::UNINITIALIZED)
+    }
+
+    fn has_setup(&self, recipe: &Recipe) -> bool {
+        !(recipe.initialization.is_empty()
+            && recipe.setup.is_empty()
+            && recipe.container.is_none()
+            && self.scan.mounts.is_empty())
+    }
+
+    /// Waits until this computer may be changed. Gives the variables for its commands, and the head
+    /// where files are to be copied from there.
+    async fn await_turn(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<(Variables, Option<Shell>)> {
+        let (mut env, mut from_head) = (Variables::new(), None);
+        if !self.step.head && work.setup {
+            env.push(("RAY_HEAD_IP".into(), self.await_head(&setup.log, |board| board.head_ip.clone()).await?));
+        }
+        // Before a turn in a shared home is taken, since the head may need that turn first.
+        if !self.step.head && work.files && !self.run.cluster.config().cluster_synced_files.is_empty() {
+            from_head = Some(self.await_head(&setup.log, |board| board.head_shell.clone()).await?);
+        }
+        if !setup.shell.transport.is_local()
+            && (work.files || work.setup)
+            && self.has_setup(setup.recipe)
+            && self.step.action != Action::Refresh
+        {
+            self.await_first_in_home(setup).await?;
+        }
+        Ok((env, from_head))
+    }
+
+    /// Everything before the setup commands.
+    async fn furnish(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<Variables> {
+        let (env, head) = self.await_turn(setup, work).await?;
+        if work.files {
+            let pristine = setup.ray.head && keeps_pristine_copies(&self.run.cluster);
+            let ready_head = self.board.borrow().head_shell.clone().filter(|_| !setup.ray.head);
+            setup.mount(&self.scan.mounts, self.run.upload_options(), pristine, ready_head.as_ref()).await?;
+            self.run.has_pristine_copies.fetch_or(pristine, std::sync::atomic::Ordering::Relaxed);
+        }
+        let (on_host, in_container) = if setup.recipe.container.is_some() { (None, head) } else { (head, None) };
+        if let Some(head) = on_host {
+            setup.copy_from(&head).await?;
+        }
+        if work.setup {
+            setup.initialize(&env).await?;
+        }
+        if work.container {
+            setup.replace_container(&self.scan.mounts, self.used_before()).await?;
+        }
+        if let Some(head) = in_container {
+            setup.copy_from(&head).await?;
+        }
+        Ok(env)
+    }
+
+    async fn start_host(&self, setup: &Setup<'_, ClusterLock>, index: usize) -> Result<()> {
+        let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
+        let leads = self.step.head && index == 0;
+
+        let meeting =
+            if leads { None } else { Some(self.await_head(&setup.log, |board| board.meeting.clone()).await?) };
+        let token = meeting
+            .as_ref()
+            .map_or_else(|| Some(Secret::new(files::random_hex::<32>())), |meeting| meeting.token.clone());
+        let token =
+            setup.before_start(leads, token.as_ref().filter(|_| config.uses_token()), self.used_before()).await?;
+        let env = self.run.start_env(&self.step, setup.recipe, Some(host), meeting.as_ref());
+        if !leads {
+            self.run.admit_controller(&setup.shell).await?;
+            return setup.start(env).await;
+        }
+
+        let ip =
+            host.ip.clone().ok_or_else(|| Error::new(ErrorKind::Plugin, "the provider gives the head no address"))?;
+        let port = wanted_ports(config, &self.found.machine).gcs;
+        let open = || {
+            self.board
+                .send_modify(|board| board.meeting = Some(JoinInfo { ip: ip.clone(), port, token: token.clone() }))
+        };
+        let start = setup.start(env);
+        tokio::pin!(start);
+        // Workers take seconds to reach the point where they need more of the head than its GCS.
+        tokio::select! {
+            outcome = &mut start => outcome?,
+            () = await_port(&self.run.cluster, &self.found.machine, &setup.shell, port), if config.raylift.wait_for_ray && config.head_start().is_some_and(|found| found.index + 1 == setup.recipe.start.len()) => {
+                open();
+                start.await?;
+            }
+        }
+        open();
+        // A script may start Ray where `--no-monitor` could not be added.
+        if config.raylift.wait_for_ray {
+            let ray = RayIdentity { gcs: Some((ip, port)), ..setup.ray.clone() };
+            setup.shell.stop(Stop::Monitor, &ray, RunEnv::Container).await?;
+        }
+        Ok(())
+    }
+
+    /// Keeps `stamps` true as it goes, so that after a failure only what is missing is done again.
+    async fn steps(
+        &self,
+        setups: &[Setup<'_, ClusterLock>],
+        recipe: &Recipe,
+        stamps: &mut StepDigests,
+    ) -> Result<Touched> {
+        let (mut work, wanted) = (self.work, &self.run.role(&self.step).stamps);
+        let past_setup = PastSetup(&self.board, setups.iter().map(|setup| setup.log.node.clone()).collect());
+        try_join_all(setups.iter().map(|setup| self.connect(setup))).await?;
+        if !work.container
+            && (work.setup || work.start)
+            && try_join_all(setups.iter().map(|setup| setup.has_lost_container(work.start))).await?.contains(&true)
+        {
+            work = Work { files: true, container: true, setup: true, start: true, ..work };
+        }
+
+        // What is about to be redone counts as undone until it has ended well.
+        let pick = |redo: bool, done: &String| if redo { String::new() } else { done.clone() };
+        let applied = &self.applied;
+        *stamps = StepDigests {
+            launch: wanted.launch.clone(),
+            files: pick(work.files, &applied.files),
+            // Not empty, which would say that there is no container to remove.
+            container: if work.container && !applied.container.is_empty() {
+                "changing".into()
+            } else {
+                applied.container.clone()
+            },
+            setup: pick(work.setup, &applied.setup),
+            start: pick(work.start, &applied.start),
+        };
+        if work.adopt
+            || applied.to_tags().iter().any(|(key, stamp)| *stamp != stamps.to_tags()[key] && !stamp.is_empty())
+        {
+            let identity = if work.adopt { self.run.identity_tags(&self.step, &self.cluster_id) } else { Tags::new() };
+            self.record(stamps, tags::SETTING_UP, identity).await?;
+        }
+
+        let envs = try_join_all(setups.iter().map(|setup| self.furnish(setup, work))).await?;
+        (stamps.files, stamps.container) = (wanted.files.clone(), wanted.container.clone());
+        if work.setup {
+            try_join_all(setups.iter().zip(&envs).map(|(setup, env)| setup.set_up(env))).await?;
+            stamps.setup = wanted.setup.clone();
+        }
+        drop(past_setup);
+        if self.step.head {
+            self.board.send_modify(|board| board.head_shell = setups.first().map(|setup| setup.shell.clone()));
+        }
+
+        let mut ports = Tags::new();
+        if work.start {
+            if (work.files || work.setup) && self.has_setup(recipe) {
+                self.record(stamps, tags::SETTING_UP, Tags::new()).await?;
+            }
+            try_join_all(setups.iter().enumerate().map(|(index, setup)| self.start_host(setup, index))).await?;
+            stamps.start = wanted.start.clone();
+            if self.step.head {
+                let wanted = wanted_ports(self.run.cluster.config(), &self.found.machine);
+                ports = tags::from([
+                    (tags::GCS_PORT, &wanted.gcs.to_string()),
+                    (tags::DASHBOARD_PORT, &wanted.dashboard.to_string()),
+                ]);
+            }
+        }
+        self.record(stamps, tags::UP_TO_DATE, ports).await?;
+        Ok(if work.start { Touched::Started } else { Touched::Updated })
+    }
+
+    pub(crate) async fn apply(self) -> Result<()> {
+        let (cluster, machine, step) = (&self.run.cluster, &self.found.machine, &self.step);
+        if self.run.role(step).self_starting {
+            return self.tag(self.run.identity_tags(step, &self.cluster_id)).await;
+        }
+        let recipe = cluster.config().recipe(step.head, &step.node_type);
+        let setup = |index: usize| {
+            let name = if index == 0 { step.name.clone() } else { format!("{}.{index}", step.name) };
+            let shell = Shell { login: !self.run.options.normal_shells, ..self.found.shell(index)? };
+            let log = SetupLog::open(&cluster.env, &cluster.reporter, cluster.name(), &name);
+            log.write(&format!("=== {} on {}: {}", step.verb(), machine.instance_id(index), step.reason));
+            Some(Setup {
+                shell,
+                log,
+                config: cluster.config(),
+                recipe: &recipe,
+                guard: &self.lock,
+                ray: self.found.ray_identity(index),
+            })
+        };
+        let setups = (0..machine.hosts.len().max(1)).map(setup).collect::<Option<Vec<_>>>();
+        let setups = setups.ok_or_else(|| {
+            Error::new(ErrorKind::Plugin, "the provider lists it as running, but gives no way to reach it")
+        })?;
+
+        let has_files = || lock(&self.run.memory).files.insert(machine.id.clone(), self.scan.digest.clone());
+        // The stamps stay, since they tell what `up` applied.
+        if step.action == Action::Refresh {
+            try_join_all(setups.iter().map(|setup| self.furnish(setup, self.work))).await?;
+            has_files();
+            return Ok(());
+        }
+        let mut stamps = self.applied.clone();
+        let mut error = match self.steps(&setups, &recipe, &mut stamps).await {
+            Ok(touched) => {
+                lock(&self.run.memory).touched.insert(machine.id.clone(), touched);
+                self.work.files.then(has_files);
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        setups[0].log.write(&format!("=== failed: {}", error.message.lines().next().unwrap_or_default()));
+        if error.kind == ErrorKind::NodeFailed {
+            // The error in hand matters more than one from marking it.
+            let _ = self.record(&stamps, tags::UPDATE_FAILED, Tags::new()).await;
+            error.message += &format!("\nfull log: {}", setups[0].log.path.display());
+        }
+        Err(error)
+    }
+}
+
+pub(crate) fn is_booting(found: &LocatedMachine, error: &Error) -> bool {
+    let new = found.machine.tag(tags::STATUS) == Some(tags::UNINITIALIZED);
+    !found.machine.outlives && new && matches!(error.kind, ErrorKind::Transient | ErrorKind::Denied)
+}

@@ -1,0 +1,251 @@
+//! A cluster that this process looks after.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use raylift_core::api::server::NodeLog;
+use raylift_core::api::{
+    DownRequest, ExecRequest, NodeKind, PowerRequest, Removal, Result, Status, Summary, UpRequest, WaitOptions,
+};
+use raylift_core::plan::Restart;
+use raylift_core::scale::Resources;
+use raylift_ray::jobs::Jobs;
+use raylift_ray::submission::Submission;
+use raylift_sys::files;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::nodes::NodeAccess;
+use super::{ClusterService, Execution, LeftRunning, exec};
+use crate::backend::Backend;
+use crate::confirm::Confirm;
+use crate::doctor::{Check, check_machines, check_managed};
+use crate::machines::controllers::{hand_over, keep_in_use, monitor};
+use crate::machines::node::NodeHandle;
+use crate::machines::nodes::{Nodes, client_env};
+use crate::machines::refresh::{refresh_mounts, serving};
+use crate::machines::tunnel::{ClientTunnel, client_tunnel};
+use crate::machines::work::{head_dashboard, request_resources, wait_until_ready};
+use crate::managed::ray::{managed_client_env, managed_dashboard, until_ready};
+use crate::managed::remove::managed_stop;
+use crate::managed::up::managed_start;
+use crate::managed::{locate, no_node_access, observe_managed};
+use crate::open::Opener;
+use crate::reconcile::teardown;
+use crate::reconcile::up::as_launched;
+use crate::spec::ClusterSpec;
+
+#[derive(Clone)]
+pub struct LocalCluster {
+    pub(super) opener: Opener,
+    pub(super) backend: Backend,
+}
+
+impl LocalCluster {
+    pub fn provider(&self) -> &str {
+        &self.backend.spec().plugin
+    }
+
+    /// Whether its head is on this machine.
+    pub fn is_local(&self) -> bool {
+        self.backend.is_local()
+    }
+
+    /// Whether its platform starts and scales Ray itself.
+    pub fn is_managed(&self) -> bool {
+        matches!(self.backend, Backend::Managed(_))
+    }
+
+    pub fn node_access(&self) -> Result<NodeAccess> {
+        match &self.backend {
+            Backend::Machines(cluster) => Ok(NodeAccess(cluster.clone())),
+            Backend::Managed(cluster) => Err(no_node_access(cluster)),
+        }
+    }
+
+    pub fn require_controller(&self, what: &str) -> Result<()> {
+        self.backend.with_controller(what).map(drop)
+    }
+
+    /// Leaves a job to the controller, which retries it and then removes the cluster.
+    pub(crate) async fn hand_over(&self, submission: &Submission) -> Result<()> {
+        hand_over(self.backend.with_controller("`--detach`")?, submission).await
+    }
+
+    /// Keeps the cluster large enough for these bundles, each so many times, until the next request.
+    pub async fn request_resources(&self, bundles: Vec<(Resources, u64)>) -> Result<()> {
+        request_resources(&self.node_access()?.0, bundles).await
+    }
+
+    /// The variables with which a program on this machine connects to a local or a managed cluster.
+    pub async fn client_env(&self) -> Result<Vec<(String, String)>> {
+        match &self.backend {
+            Backend::Machines(cluster) => client_env(cluster).await,
+            Backend::Managed(cluster) => managed_client_env(cluster).await,
+        }
+    }
+
+    pub async fn client_tunnel(&self) -> Result<ClientTunnel> {
+        match &self.backend {
+            Backend::Machines(cluster) => client_tunnel(cluster).await,
+            Backend::Managed(cluster) => managed_client_env(cluster).await.map(ClientTunnel::direct),
+        }
+    }
+
+    /// Checks tools, credentials and hosts, and changes nothing.
+    pub async fn doctor(&self) -> Result<Vec<Check>> {
+        let user = self.opener.connector.env.local()?;
+        Ok(match &self.backend {
+            Backend::Machines(cluster) => check_machines(cluster, user).await,
+            Backend::Managed(cluster) => check_managed(cluster, user).await,
+        })
+    }
+
+    async fn launch(&self, backend: Backend, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary> {
+        self.opener.take_name(backend, request.dry_run).await?.up(request, confirm).await
+    }
+
+    /// Brings a running cluster's mounts up to date, and applies no other edit. Returns false if it is not running.
+    pub(super) async fn refresh_if_running(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<bool> {
+        let cluster = match &self.backend {
+            Backend::Machines(cluster) => cluster,
+            Backend::Managed(cluster) => return Ok(observe_managed(cluster).await?.is_running()),
+        };
+        let Some(view) = serving(cluster).await? else { return Ok(false) };
+        if cluster.config().file_mounts.is_empty() {
+            return Ok(true);
+        }
+        let Some(recorded) = cluster.recorded().filter(|_| cluster.is_hosted()) else {
+            return refresh_mounts(cluster, &view).await.map(|()| true);
+        };
+        // The server's autoscaler reads the uploads that the record names.
+        let mut uploads = recorded.uploads.clone();
+        uploads.extend(
+            cluster.site.spec.uploads.clone().into_iter().filter(|(typed, _)| recorded.uploads.contains_key(typed)),
+        );
+        if uploads != recorded.uploads {
+            let request = UpRequest { restart: Restart::Never, ..recorded.flags.apply_to(request.clone()) };
+            let site = cluster.site_at(ClusterSpec { uploads, ..recorded }, false)?;
+            self.launch(Backend::Machines(cluster.at(site.convert())), &request, confirm).await?;
+        }
+        Ok(true)
+    }
+}
+
+#[async_trait]
+impl ClusterService for LocalCluster {
+    fn name(&self) -> &str {
+        self.backend.name()
+    }
+
+    fn local(&self) -> Option<&LocalCluster> {
+        Some(self)
+    }
+
+    async fn up(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary> {
+        self.launch(self.backend.clone(), request, confirm).await
+    }
+
+    async fn start_for_command(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<()> {
+        if self.refresh_if_running(request, confirm).await? {
+            Ok(())
+        } else {
+            self.up(request, confirm).await.map(drop)
+        }
+    }
+
+    async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+        self.backend.down(request, confirm).await
+    }
+
+    async fn stop(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+        self.backend.check_can_suspend()?;
+        match &self.backend {
+            Backend::Machines(cluster) => teardown::stop(cluster, &request.into(), confirm).await,
+            Backend::Managed(cluster) => managed_stop(cluster, &request.into(), confirm).await,
+        }
+    }
+
+    async fn start(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Summary> {
+        self.backend.check_can_suspend()?;
+        match &self.backend {
+            Backend::Machines(cluster) => {
+                let (cluster, request) = as_launched(cluster, request.into()).await?;
+                self.launch(Backend::Machines(cluster), &request, confirm).await
+            }
+            Backend::Managed(cluster) => managed_start(cluster, &request.into(), confirm).await,
+        }
+    }
+
+    async fn left_running(&self) -> LeftRunning {
+        LeftRunning::Nodes(
+            timeout(Duration::from_secs(5), self.backend.machine_names()).await.ok().and_then(Result::ok),
+        )
+    }
+
+    async fn require_made_for(&self, run_id: &str) -> Result<()> {
+        self.backend.require_made_for(run_id).await
+    }
+
+    async fn status(&self) -> Result<Status> {
+        self.backend.status().await
+    }
+
+    async fn wait(&self, options: WaitOptions) -> Result<Status> {
+        match &self.backend {
+            Backend::Machines(cluster) => wait_until_ready(cluster, options).await,
+            Backend::Managed(cluster) => {
+                let (cluster, seen) = locate(cluster).await?;
+                until_ready(&cluster, seen, options).await
+            }
+        }
+    }
+
+    async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>> {
+        let nodes =
+            self.node_access()?.nodes(if kind == NodeKind::Head { &Nodes::Head } else { &Nodes::Workers }).await?;
+        Ok(nodes.into_iter().filter(NodeHandle::is_available).map(|node| node.address).collect())
+    }
+
+    async fn logs(&self, node: Option<&str>) -> Result<Vec<(NodeLog, Option<PathBuf>)>> {
+        let read = |(node, path): (String, PathBuf)| {
+            let lines = String::from_utf8_lossy(&fs_err::read(&path)?).lines().map(str::to_owned).collect();
+            Ok((NodeLog { node, lines }, Some(path)))
+        };
+        self.log_files(node)?.into_iter().map(read).collect()
+    }
+
+    async fn events(&self) -> Result<Vec<Value>> {
+        let (store, name) = (self.opener.connector.store.clone(), self.name().to_owned());
+        files::in_background(move || store.events(&name)).await
+    }
+
+    async fn monitor(&self, last: usize, follow: bool, on_event: &mut (dyn FnMut(Value) + Send)) -> Result<()> {
+        monitor(self.backend.with_controller("`monitor`")?, last, follow, on_event).await
+    }
+
+    async fn jobs(&self) -> Result<Jobs> {
+        let dashboard = match &self.backend {
+            Backend::Machines(cluster) => head_dashboard(cluster).await?,
+            Backend::Managed(cluster) => managed_dashboard(cluster).await?,
+        };
+        Ok(Jobs::new(&self.opener.connector.env, &self.opener.connector.reporter, dashboard))
+    }
+
+    async fn can_exec(&self) -> Result<bool> {
+        Ok(!self.is_managed())
+    }
+
+    async fn exec(&self, request: &ExecRequest) -> Result<Execution> {
+        exec::start(self.node_access()?.0, request).await
+    }
+
+    async fn keep_in_use(&self) -> Infallible {
+        match &self.backend {
+            Backend::Machines(cluster) => keep_in_use(cluster).await,
+            Backend::Managed(_) => std::future::pending().await,
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A command on a cluster's nodes, with its output as events.
+
+use std::process::Stdio;
+
+use data_encoding::BASE64;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt, stream};
+use raylift_core::api::{Error, ErrorKind, ExecRequest, Result};
+use raylift_sys::random_hex;
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::mpsc::{self, Sender};
+
+use super::Execution;
+use crate::cluster::Cluster;
+use crate::machines::controllers::keep_in_use;
+use crate::machines::node::{Exec, NodeHandle};
+use crate::machines::nodes::{Nodes, select_nodes};
+
+const NODES_AT_ONCE: usize = 32;
+
+/// Of one stream of one node.
+const MAX_OUTPUT_BYTES: u64 = 256 << 20;
+
+/// As for ssh, where the command's own status is not known.
+const UNREACHABLE: i32 = 255;
+
+/// Says whether it has stopped at the limit.
+async fn pass_on(from: Option<impl AsyncRead + Unpin>, node: &str, stream: &str, events: &Sender<Value>) -> bool {
+    let (mut from, mut bytes) = (from.expect("the output is piped").take(MAX_OUTPUT_BYTES), Vec::new());
+    loop {
+        bytes.reserve(1 << 14);
+        let more = matches!(from.read_buf(&mut bytes).await, Ok(1..));
+        // The rest of a character may be yet to come.
+        let cut = bytes.utf8_chunks().last().filter(|_| more).map_or(0, |chunk| chunk.invalid().len());
+        let piece: Vec<_> = bytes.drain(..bytes.len() - cut).collect();
+        let mut event =
+            json!({"event": "text", "node": node, "stream": stream, "text": String::from_utf8_lossy(&piece)});
+        if str::from_utf8(&piece).is_err() {
+            event["base64"] = BASE64.encode(&piece).into();
+        }
+        if (!piece.is_empty() && events.send(event).await.is_err()) || !more {
+            return from.limit() == 0;
+        }
+    }
+}
+
+fn run(node: NodeHandle, exec: Exec, events: Sender<Value>) -> BoxFuture<'static, ()> {
+    async move {
+        let status = async {
+            let mut child = node.command(&exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+            let (stdout, stderr) = (
+                pass_on(child.stdout.take(), &node.name, "stdout", &events),
+                pass_on(child.stderr.take(), &node.name, "stderr", &events),
+            );
+            let (stdout_is_cut, stderr_is_cut, status) = tokio::join!(stdout, stderr, child.wait());
+            if stdout_is_cut || stderr_is_cut {
+                let message = format!("its output was cut off at the server's limit of {} MiB", MAX_OUTPUT_BYTES >> 20);
+                return Err(Error::new(ErrorKind::Quota, message));
+            }
+            Result::Ok(status?.code().unwrap_or(UNREACHABLE))
+        };
+        let (status, error): (_, Option<Error>) =
+            status.await.map_or_else(|error| (UNREACHABLE, Some(error)), |status| (status, None));
+        let _ = events.send(json!({"event": "exit", "node": node.name, "status": status, "error": error})).await;
+    }
+    .boxed()
+}
+
+pub(super) async fn start(cluster: Cluster, request: &ExecRequest) -> Result<Execution> {
+    let which = if request.all_nodes { Nodes::All } else { request.node.clone().map_or(Nodes::Head, Nodes::One) };
+    let nodes = select_nodes(&cluster, &which).await?;
+    let names = nodes.iter().map(|node| node.name.clone()).collect();
+    let exec = Exec {
+        command: format!(":\n{}", request.command),
+        id: Some(random_hex::<8>()),
+        run_env: request.run_env,
+        ..Exec::default()
+    };
+    let (events, mut receiver) = mpsc::channel(16);
+    let runs: Vec<_> = nodes.into_iter().map(|node| run(node, exec.clone(), events.clone())).collect();
+    let work = async move {
+        tokio::select! {
+            _ = stream::iter(runs).buffer_unordered(NODES_AT_ONCE).count() => drop(events.send(json!({"event": "end"})).await),
+            never = keep_in_use(&cluster) => match never {},
+        }
+        stream::empty()
+    };
+    let events = stream::select(stream::poll_fn(move |context| receiver.poll_recv(context)), work.flatten_stream());
+    Ok(Execution { nodes: names, events: events.boxed() })
+}

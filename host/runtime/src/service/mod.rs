@@ -1,0 +1,162 @@
+//! What every command does, behind two traits.
+//!
+//! [`LocalService`] does it from this process, for a user or for a server's tenant. The command line has a second
+//! implementation, which asks a server. What needs a direct connection to the nodes is in [`NodeAccess`].
+
+mod cluster;
+mod describe;
+mod exec;
+mod import;
+mod listing;
+mod local;
+mod logs;
+mod nodes;
+mod plugins;
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use raylift_core::api::server::NodeLog;
+use raylift_core::api::{
+    DownRequest, ExecRequest, Listing, NodeKind, PowerRequest, Removal, Result, Status, Summary, UpRequest, Validation,
+    WaitOptions,
+};
+use raylift_core::manifest::Permission;
+use raylift_core::text::Secret;
+use raylift_plugin::PluginInfo;
+use raylift_plugin::catalog::{Candidate, Inspection, InstallPlan};
+use raylift_ray::jobs::Jobs;
+use serde_json::Value;
+
+pub use self::cluster::LocalCluster;
+pub use self::local::LocalService;
+pub use self::nodes::NodeAccess;
+use crate::confirm::Confirm;
+use crate::load::OpenOptions;
+use crate::load::source::ClusterSource;
+
+#[async_trait]
+pub trait Service: Send + Sync {
+    async fn open(&self, source: &ClusterSource, options: &OpenOptions) -> Result<Box<dyn ClusterService>>;
+
+    /// For `--start`: the cluster, with its mounts brought up to date, if it is running and that can be told without
+    /// opening it for a launch.
+    async fn open_if_running(
+        &self,
+        source: &ClusterSource,
+        options: &OpenOptions,
+        request: &UpRequest,
+    ) -> Result<Option<Box<dyn ClusterService>>>;
+
+    /// The known clusters, as their providers see them now.
+    async fn list(&self) -> Result<Vec<Listing>>;
+
+    async fn validate(&self, source: &ClusterSource) -> Result<Validation>;
+
+    /// A cluster file that means the same as `source`, with every default filled in.
+    async fn full_file(&self, source: &ClusterSource, options: &OpenOptions) -> Result<Value>;
+
+    async fn secret_names(&self) -> Result<Vec<String>>;
+
+    async fn set_secret(&self, name: &str, value: &Secret) -> Result<()>;
+
+    async fn remove_secret(&self, name: &str) -> Result<()>;
+
+    async fn list_plugins(&self) -> Result<Vec<PluginInfo>>;
+
+    async fn inspect_plugin(&self, name: &str) -> Result<Inspection>;
+
+    /// What installing a plugin would change.
+    async fn plan_install(&self, candidate: &Candidate) -> Result<InstallPlan>;
+
+    async fn install_plugin(&self, candidate: &Candidate, grant: bool) -> Result<Inspection>;
+
+    /// Returns the plugin's own name. Without `force`, it fails while a cluster may need the plugin.
+    async fn remove_plugin(&self, name: &str, force: bool) -> Result<String>;
+
+    /// With no permissions named, it grants all that the plugin requests.
+    async fn grant(&self, plugin: &str, permissions: &[Permission]) -> Result<Inspection>;
+
+    /// With no permissions named, it revokes all.
+    async fn revoke(&self, plugin: &str, permissions: &[Permission]) -> Result<Inspection>;
+}
+
+/// One cluster, which may not exist. Where `confirm` is none, the answer to every question is yes.
+#[async_trait]
+pub trait ClusterService: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// None where a server looks after the cluster.
+    fn local(&self) -> Option<&LocalCluster>;
+
+    /// Makes the cluster match its file.
+    async fn up(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary>;
+
+    /// For `--start`: a running cluster only gets its mounts, and any other is brought up.
+    async fn start_for_command(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<()>;
+
+    async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal>;
+
+    async fn stop(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Removal>;
+
+    /// Starts a stopped cluster as it was launched. Only `up` applies an edit.
+    async fn start(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Summary>;
+
+    /// What goes on after a change has been interrupted.
+    async fn left_running(&self) -> LeftRunning;
+
+    /// Fails with a conflict where the cluster exists, and was not made for this run.
+    async fn require_made_for(&self, run_id: &str) -> Result<()>;
+
+    /// A provider that cannot be asked makes the state `unknown`, and is no error.
+    async fn status(&self) -> Result<Status>;
+
+    async fn wait(&self, options: WaitOptions) -> Result<Status>;
+
+    /// The addresses of the running heads or workers.
+    async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>>;
+
+    /// The output of each node's set-up, with its file if that is on this machine.
+    async fn logs(&self, node: Option<&str>) -> Result<Vec<(NodeLog, Option<PathBuf>)>>;
+
+    /// What earlier commands did, the oldest first.
+    async fn events(&self) -> Result<Vec<Value>>;
+
+    /// Passes on the controller's last events. With `follow`, it goes on for as long as there is a controller.
+    async fn monitor(&self, last: usize, follow: bool, on_event: &mut (dyn FnMut(Value) + Send)) -> Result<()>;
+
+    async fn jobs(&self) -> Result<Jobs>;
+
+    /// Whether [`Self::exec`] works. It does not on a managed cluster.
+    async fn can_exec(&self) -> Result<bool>;
+
+    /// Runs a command with no input and no terminal. Dropping the result ends it.
+    async fn exec(&self, request: &ExecRequest) -> Result<Execution>;
+
+    /// While this runs, autostop does not take the cluster for idle.
+    async fn keep_in_use(&self) -> Infallible;
+}
+
+pub enum LeftRunning {
+    /// Those that the provider lists, if it could be asked.
+    Nodes(Option<Vec<String>>),
+    /// A server's, if it is known to have begun.
+    Operation(Option<String>),
+}
+
+/// A command that is running on some nodes.
+pub struct Execution {
+    /// Their names, where those are known beforehand.
+    pub nodes: Vec<String>,
+    /// `text` events, an `exit` for each node, and then `end`.
+    pub events: BoxStream<'static, Value>,
+}
+
+impl dyn ClusterService + '_ {
+    /// None for a managed cluster, and for one that a server looks after.
+    pub fn node_access(&self) -> Option<NodeAccess> {
+        self.local()?.node_access().ok()
+    }
+}

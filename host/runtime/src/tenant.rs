@@ -1,0 +1,221 @@
+//! Services for tenants that trust neither each other nor their plugins, in one process.
+//!
+//! Each has directories of its own, and an environment with no handle to the server's files, variables or logins.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use raylift_core::api::{ErrorKind, Result};
+use raylift_core::names::slug;
+use raylift_core::tenancy::{Policy, Usage};
+use raylift_plugin::{Engine, PluginLimiter, Plugins};
+use raylift_remote::node::log;
+use raylift_remote::ssh::{key_pair, tenant_keys};
+use raylift_sys::settings::Settings;
+use raylift_sys::{Cipher, Dirs, Environment, Reporter, Scope, TenantScope, files};
+use tokio::time::Instant;
+
+use crate::autoscaler::process::controller_task;
+use crate::controller::{self, ControllerConfig};
+use crate::hosting::quota::QuotaTracker;
+use crate::hosting::tasks::ControllerTasks;
+use crate::hosting::{AuditHook, Hosting};
+use crate::location::Connector;
+use crate::open::Opener;
+use crate::service::LocalService;
+use crate::spec::ClusterSpec;
+use crate::store::Store;
+
+/// The removed clusters whose logs and events stay.
+const REMOVED_KEPT: u32 = 100;
+
+/// What all tenants share.
+pub struct TenantFactory {
+    operator: Environment,
+    builtins: &'static [&'static [u8]],
+    settings: Arc<Settings>,
+    engine: Arc<Engine>,
+    cipher: Cipher,
+    controllers: Arc<AtomicUsize>,
+}
+
+impl TenantFactory {
+    /// Tenants get the limits, signing keys and CA certificates of the operator's settings.
+    pub fn new(operator: Environment, builtins: &'static [&'static [u8]], cipher: Cipher) -> Result<Self> {
+        let settings = Arc::new(Settings::load(&operator.dirs)?.for_tenants());
+        let engine = Arc::new(Engine::new(&operator, true));
+        Ok(Self { operator, builtins, settings, engine, cipher, controllers: Arc::default() })
+    }
+
+    pub fn tenant(&self, name: &str, root: &Path, policy: Policy, audit: AuditHook) -> Result<TenantRuntime> {
+        let [config, data, state, cache, system_settings] =
+            ["config", "data", "state", "cache", "nowhere"].map(|part| root.join(part));
+        let limiter = Arc::new(PluginLimiter::new(policy.limits.plugin_calls));
+        let scope = Arc::new(TenantScope::new(name, self.cipher.within(name), policy, self.operator.local()?));
+        let env = Arc::new(Environment {
+            user: name.to_owned(),
+            hostname: "server".into(),
+            dirs: Dirs { config, data, state, cache, system_settings, runtime: self.operator.dirs.runtime.clone() },
+            program: self.operator.program.clone(),
+            scope: Scope::Tenant(scope.clone()),
+        });
+        tenant_keys::unlock(&env)?;
+        let store = Store::open(&env.dirs, true);
+        let hosting = Arc::new(Hosting {
+            quota: Arc::new(QuotaTracker::load(scope.clone(), store.clone())?),
+            controllers: ControllerTasks::new(self.controllers.clone()),
+            new_controller: controller_task,
+            audit,
+        });
+        let plugins =
+            Plugins::new(self.builtins, &env.dirs, &self.settings, self.engine.clone(), Some(limiter.clone()));
+        let connector = Connector {
+            settings: self.settings.clone(),
+            reporter: Reporter::silent(),
+            plugins: Arc::new(plugins),
+            ssh: Arc::default(),
+            shared_clients: Some(Arc::default()),
+            store,
+            env,
+        };
+        Ok(TenantRuntime { scope, limiter, hosting, connector })
+    }
+
+    /// How many controllers run, of all tenants.
+    pub fn controllers(&self) -> usize {
+        self.controllers.load(Ordering::Relaxed)
+    }
+}
+
+/// What a server does for a tenant besides its commands.
+#[derive(Clone)]
+pub struct TenantRuntime {
+    scope: Arc<TenantScope>,
+    limiter: Arc<PluginLimiter>,
+    hosting: Arc<Hosting>,
+    connector: Connector,
+}
+
+impl TenantRuntime {
+    /// For one request or operation.
+    pub fn service(&self, reporter: Reporter) -> LocalService {
+        let connector = Connector { reporter, ..self.connector.clone() };
+        LocalService { opener: Opener { connector, hosting: Some(self.hosting.clone()) } }
+    }
+
+    pub fn env(&self) -> &Environment {
+        &self.connector.env
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.scope.policy()
+    }
+
+    /// Controllers follow it at once. Commands that are running keep the addresses that they were allowed.
+    pub async fn set_policy(&self, policy: Policy) {
+        self.limiter.resize(policy.limits.plugin_calls);
+        if self.scope.set_policy(policy).allow != self.policy().allow {
+            self.connector.shared_clients.iter().for_each(|clients| clients.clear());
+            self.connector.ssh.clear();
+            self.hosting.controllers.halt_all().await;
+            self.resume_controllers().await;
+        }
+    }
+
+    /// By cluster.
+    pub fn usage(&self) -> Vec<(String, Usage)> {
+        self.hosting.quota.all()
+    }
+
+    /// Lists the clusters that nothing has listed for this long, so that machines that are gone stop counting.
+    pub async fn refresh_usage(&self, unseen_for: Duration) {
+        for name in self.hosting.quota.unseen_for(unseen_for) {
+            let (opener, asked) = (self.service(Reporter::silent()).opener, Instant::now());
+            match self.connector.store.record(&name) {
+                Ok(Some(record)) => drop(async { opener.open_recorded(record.spec).await?.status().await }.await),
+                // A record is written before any create, so there was none.
+                Ok(None) => self.hosting.quota.account(&name, Usage::default(), asked, unseen_for),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// The key with which the server logs in to the tenant's hosts.
+    pub async fn public_key(&self) -> Result<String> {
+        key_pair::tenant_public_key(self.env()).await
+    }
+
+    /// The user may have repaired a host since it failed.
+    pub fn forget_host_failures(&self, cluster: &str) {
+        self.connector.ssh.forget_failures(&slug(cluster, 60));
+    }
+
+    /// The recorded clusters, in order.
+    pub fn cluster_names(&self, after: &str, limit: u32) -> Result<Vec<String>> {
+        self.connector.store.names(after, limit)
+    }
+
+    fn controller_directories(&self) -> Result<Vec<PathBuf>> {
+        let plugins = files::entries(&self.env().dirs.state.join("controllers"))?;
+        let all = plugins.iter().map(|plugin| files::entries(plugin)).collect::<Result<Vec<_>, _>>()?;
+        Ok(all.concat().into_iter().filter(|directory| directory.join("order.json").exists()).collect())
+    }
+
+    pub fn uploads_in_use(&self) -> Result<BTreeSet<String>> {
+        let mut specs = self.connector.store.clusters()?;
+        for directory in self.controller_directories()? {
+            match ControllerConfig::read(&directory) {
+                Ok(config) => specs.push(config.spec),
+                // One of a newer format may name any upload.
+                Err(error) if error.kind == ErrorKind::Conflict => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(specs.into_iter().flat_map(|spec| spec.uploads.into_values()).collect())
+    }
+
+    /// Drops what is kept of clusters that were removed long ago.
+    pub async fn drop_old_records(&self) -> Result<()> {
+        let Connector { env, store, .. } = self.connector.clone();
+        files::in_background(move || {
+            for ClusterSpec { config, plugin, .. } in store.drop_removed(REMOVED_KEPT)? {
+                files::optional(fs_err::remove_dir_all(log::directory(&env.dirs, &config.cluster_name)))?;
+                files::optional(fs_err::remove_dir_all(controller::local_directory(
+                    &env.dirs,
+                    &plugin,
+                    &config.cluster_name,
+                )))?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Makes its records outlast a loss of power.
+    pub async fn sync(&self) -> Result<()> {
+        let store = self.connector.store.clone();
+        files::in_background(move || store.0.sync()).await
+    }
+
+    /// Starts each controller that should run and does not. `status` tells of one that cannot start.
+    pub async fn resume_controllers(&self) {
+        for directory in self.controller_directories().unwrap_or_default() {
+            if directory.join("born").exists()
+                && !self.hosting.controllers.runs(&directory)
+                && let Err(error) = self.hosting.start_controller(&self.connector, &directory)
+            {
+                files::write_cache(&directory.join("log"), error.message.replace('\n', " ").as_bytes());
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Ends the controllers, and leaves the SSH keys only in their encrypted form.
+    pub async fn shut_down(&self) {
+        self.hosting.controllers.halt_all().await;
+        tenant_keys::remove_plain_copies(self.env());
+    }
+}

@@ -1,0 +1,88 @@
+//! The parts of a running server.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use raylift_core::api::Result;
+use raylift_runtime::TenantFactory;
+use raylift_sys::{Cipher, Environment};
+use tokio::sync::watch;
+
+use crate::dashboards::Tickets;
+use crate::database::{self, Database};
+use crate::metrics::Metrics;
+use crate::operations::Operations;
+use crate::options::{ServerOptions, key};
+use crate::tenants::{Bucket, Tenant, Tenants};
+use crate::tokens::Tokens;
+
+pub(crate) const SWEEP_EVERY: Duration = Duration::from_secs(60);
+
+pub(crate) struct Server {
+    pub(crate) options: ServerOptions,
+    pub(crate) database: Database,
+    pub(crate) cipher: Cipher,
+    pub(crate) tokens: Tokens,
+    pub(crate) tenants: Tenants,
+    pub(crate) operations: Arc<Operations>,
+    pub(crate) tickets: Tickets,
+    /// Bounds what callers without a token can write to the audit log.
+    pub(crate) strangers: Bucket,
+    pub(crate) metrics: Metrics,
+    pub(crate) stopping: watch::Sender<bool>,
+}
+
+impl Server {
+    pub(crate) async fn open(
+        options: ServerOptions,
+        mut env: Environment,
+        builtins: &'static [&'static [u8]],
+    ) -> Result<Arc<Self>> {
+        let (directory, path) = (options.directory.clone(), options.directory.join(database::FILE));
+        let cipher = key(&options.key_path(), !path.exists())?;
+        let database = Database::open(&path, &cipher).await?;
+        env.dirs.cache = directory.join("cache");
+        let factory = TenantFactory::new(env, builtins, cipher.clone())?;
+        let tokens = Tokens::load(&database).await?;
+        tokens.ensure_operator(&options).await?;
+        let tenants = Tenants::load(&database, factory, directory.join("tenants")).await?;
+        let operations = Arc::new(Operations { database: database.clone(), cipher: cipher.clone(), directory });
+        operations.resume(&tenants).await?;
+        let server = Self {
+            tickets: Tickets::default(),
+            strangers: Bucket::default(),
+            metrics: Metrics::default(),
+            stopping: watch::Sender::new(false),
+            options,
+            database,
+            cipher,
+            tokens,
+            tenants,
+            operations,
+        };
+        // Only now is it known which uploads are in use.
+        server.tenants.all().iter().for_each(|tenant| server.keep_tidy(tenant));
+        Ok(Arc::new(server))
+    }
+
+    pub(crate) fn keep_tidy(&self, tenant: &Arc<Tenant>) {
+        tokio::spawn(sweep(self.operations.clone(), Arc::downgrade(tenant)));
+    }
+
+    pub(crate) async fn stopped(&self) {
+        let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
+    }
+}
+
+async fn sweep(operations: Arc<Operations>, tenant: Weak<Tenant>) {
+    while let Some(tenant) = tenant.upgrade() {
+        tenant.runtime.resume_controllers().await;
+        tenant.runtime.refresh_usage(SWEEP_EVERY).await;
+        let tidied = tenant.runtime.drop_old_records().await.and(tenant.drop_unused_uploads().await);
+        if let Err(error) = tidied.and(operations.drop_old(&tenant.name).await) {
+            tracing::warn!(tenant = tenant.name, "{error}");
+        }
+        drop(tenant);
+        tokio::time::sleep(SWEEP_EVERY).await;
+    }
+}
