@@ -108,7 +108,7 @@ def _check_reach(address: str) -> None:
             socket.getaddrinfo(url.hostname, url.port)
     except OSError:
         raise NotFoundError(
-            f"this computer cannot look up `{url.hostname}`, where the cluster takes clients",
+            f"this machine cannot look up `{url.hostname}`, where the cluster takes clients",
             "run this on the cluster's network, expose the client, or submit a job",
         ) from None
 

@@ -45,7 +45,7 @@ fn demand_adds_workers_up_to_the_maximum_and_idle_ones_are_drained_first() {
         .ok()
         .says("21 × {CPU: 1} (`max_workers` is reached)")
         .says("9/9 CPU")
-        .says("running on this computer");
+        .says("running on this machine");
     assert!(cloud.world().ray.reported.infeasible_resource_requests.is_empty(), "Ray would fail that work");
     assert_eq!(user.up(), "", "`up` keeps what the controller added");
 
@@ -186,7 +186,7 @@ fn what_nothing_would_carry_out_is_refused() {
     check(local, "{autostop: {action: delete}}").exits(2).says("needs `idle_minutes`");
     check(hosts, "{autoscaler: here, autostop: {action: delete, idle_minutes: 5}}")
         .ok()
-        .says("only while this computer is awake");
+        .says("only while this machine is awake");
     check(local, "{}").ok();
     user.run("stop c.yaml -y").exits(2).says("cannot stop machines and keep their disks");
 }

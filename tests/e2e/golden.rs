@@ -81,7 +81,7 @@ fn a_controllers_files_and_the_tags_of_machines_keep_their_form() {
     user.up();
     let directory = "raylift/state/controllers/kept-machines/golden";
     let notes = format!("{directory}/notes.json");
-    until("the controller is at work", || user.path(&notes).exists() && stored(&user, &notes)["trouble"].is_null());
+    until("the controller is running", || user.path(&notes).exists() && stored(&user, &notes)["trouble"].is_null());
 
     let mut notes = stored(&user, &notes);
     assert!(notes["ends_at"].take().is_u64());

@@ -77,7 +77,7 @@ fn a_credential_in_the_file_or_an_error_is_never_shown_or_stored() {
     user.run_with_input(&["secret", "set", "DB"], "s3cr3t\n").ok();
     user.run("up c.yaml -y -vv")
         .ok()
-        .says("leaves this computer: the secret `DB`")
+        .says("leaves this machine: the secret `DB`")
         .never_says("token-of")
         .never_says("s3cr3t");
     assert_eq!(cloud.world().machines[0].unit["node_config"], json!({"password": "s3cr3t", "role": "admin"}));

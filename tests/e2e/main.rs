@@ -90,7 +90,7 @@ fn variant(name: &str, keys: &serde_json::Value) -> Vec<u8> {
     bytes
 }
 
-/// Gives the user a test plugin, as `edit` leaves it, and these settings.
+/// Returns the user a test plugin, as `edit` leaves it, and these settings.
 fn install(user: &User, name: &str, settings: &str, edit: impl Fn(&mut Vec<u8>)) {
     let mut component = component(name);
     edit(&mut component);

@@ -1,4 +1,4 @@
-//! Installing plugins, granting them powers, and the conformance suite on broken ones.
+//! Installing plugins, granting them permissions, and the conformance suite on broken ones.
 
 use raylift_rig::{Need, Outcome, User, signal, test, until};
 use serde_json::{Value, json};

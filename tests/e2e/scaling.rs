@@ -1,4 +1,4 @@
-//! The controller with real Ray, on this computer and on the head of SSH hosts.
+//! The controller with real Ray, on this machine and on the head of SSH hosts.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use crate::user;
 
 const OLD_RAY: Need = Need::Variable("RAYLIFT_TEST_OLD_RAY");
 
-/// A cluster's hosts, or none on this computer.
+/// A cluster's hosts, or none on this machine.
 struct Rig {
     user: User,
     hosts: Option<Hosts>,
@@ -85,7 +85,7 @@ impl Rig {
     fn burst(&self) {
         let user = &self.user;
         assert_eq!(user.up(), "create head");
-        // Nothing of this computer's runs from here until the cluster has grown.
+        // Nothing of this machine's runs from here until the cluster has grown.
         user.run_args(&["job", "submit", "c", "--no-wait", "--submission-id", "burst", "--", "python ~/work.py burst"])
             .ok();
         if let Some(hosts) = &self.hosts {
@@ -269,7 +269,7 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
         user.run_args(&["exec", "c", "echo three >made"]).ok();
         until("the head's own file follows", || hosts[1].read("made") == "three\n");
 
-        // It moves to this computer, and then to a colleague's.
+        // It moves to this machine, and then to a colleague's.
         cluster["raylift"]["autoscaler"] = json!("here");
         for one in [&user, &colleague] {
             one.describe(&cluster);

@@ -256,7 +256,7 @@ fn hosts_that_leave_the_file_are_still_cleaned() {
         user.describe(&moved);
         user.run("up c.yaml -y").exits(1).says("the file now puts it elsewhere");
 
-        // This computer has no record, so only the head knows of the host that left the file.
+        // This machine has no record, so only the head knows of the host that left the file.
         cluster["provider"]["worker_ips"] = json!([hosts[1].ip]);
         colleague(&cluster).run("down c.yaml -y").ok();
         assert_eq!((claimed(&hosts), hosts[2].processes().len()), (vec![false; 4], 0));

@@ -17,7 +17,7 @@ pub(crate) fn situation(case: &Value) -> (Desired, Observed, Demand) {
         min: read(&spec["min"]),
         max: read(&spec["max"]),
         offer: Offer {
-            computers: vec![read(&spec["resources"])],
+            hosts: vec![read(&spec["resources"])],
             labels: read(&spec["labels"]),
             idle_timeout: Duration::MAX,
             priority: 0,
@@ -35,7 +35,7 @@ pub(crate) fn situation(case: &Value) -> (Desired, Observed, Demand) {
     };
     let mut demand: Demand = read(&case["demand"]);
     let mut nodes = vec![Node { id: "head".into(), head: true, ray: Presence::Alive, ..Node::default() }];
-    demand.computers.insert("head".into(), vec![HostResources::default()]);
+    demand.hosts.insert("head".into(), vec![HostResources::default()]);
     for (node, slot) in case["nodes"].as_array().into_iter().flatten().zip(1..) {
         let (id, node_type) = (format!("i-{slot}"), read::<String>(&node["type"]));
         let (spec, mut state) = (&case["types"][&node_type], (MachineState::Pending, Presence::Missing));
@@ -43,7 +43,7 @@ pub(crate) fn situation(case: &Value) -> (Desired, Observed, Demand) {
             let (total, available, labels) =
                 (read(&spec["resources"]), read(&node["available"]), read(&spec["labels"]));
             demand
-                .computers
+                .hosts
                 .insert(id.clone(), vec![HostResources { total, available, labels, ..HostResources::default() }]);
             state = (MachineState::Running, Presence::Alive);
         }

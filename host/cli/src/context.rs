@@ -93,7 +93,7 @@ impl Context {
         Ok(self.server()?.map_or(&self.local as &dyn Service, |server| server))
     }
 
-    /// None for a user who works from this computer.
+    /// None for a user who works from this machine.
     pub(crate) fn server(&self) -> Result<Option<&Client>> {
         self.server.as_ref().map(Option::as_ref).map_err(Error::clone)
     }
@@ -104,11 +104,11 @@ impl Context {
         })
     }
 
-    /// Fails for a user who is logged in, and would take this computer for the server.
+    /// Fails for a user who is logged in, and would take this machine for the server.
     pub(crate) fn require_no_server(&self, what: &str) -> Result<()> {
         let Some(server) = self.server()? else { return Ok(()) };
         let message = format!("{what} does not work through a server, and you are logged in to `{}`", server.url());
-        Err(Error::new(ErrorKind::Usage, message).hint("add `--no-server` to work from this computer"))
+        Err(Error::new(ErrorKind::Usage, message).hint("add `--no-server` to work from this machine"))
     }
 
     /// Opened before anything else is, which could take the same number.
@@ -121,7 +121,7 @@ impl Context {
         (!yes).then(|| self.asker("-y"))
     }
 
-    /// Goes on only with the user's leave, which `flag` has `given` or a question gets.
+    /// Goes on only with the user's permission, which `flag` has `given` or a question gets.
     pub(crate) fn require(&self, given: bool, question: &str, flag: &'static str) -> Result<()> {
         if given || self.asker(flag)(&Question::new(QuestionKind::Other, question, []))? {
             Ok(())

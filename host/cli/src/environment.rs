@@ -98,9 +98,9 @@ pub(crate) fn inherited(descriptor: i32) -> Result<File> {
 
 /// Ends this process and its commands once the descriptor ends.
 pub(crate) fn end_with(descriptor: i32) -> Result<()> {
-    let mut leash = inherited(descriptor)?;
+    let mut parent_pipe = inherited(descriptor)?;
     std::thread::spawn(move || {
-        let _ = std::io::copy(&mut leash, &mut std::io::sink());
+        let _ = std::io::copy(&mut parent_pipe, &mut std::io::sink());
         // Where it leads no group, it has none to signal.
         let own = rustix::process::getpid();
         kill_process_group(own, Signal::TERM).or_else(|_| kill_process(own, Signal::TERM))

@@ -26,7 +26,7 @@ pub(crate) struct Global {
     /// Whether to use colour
     #[arg(long, global = true, value_name = "WHEN", default_value = "auto", ignore_case = true)]
     pub(crate) log_color: LogColor,
-    /// Work from this computer, also while you are logged in to a server
+    /// Work from this machine, also while you are logged in to a server
     #[arg(long, global = true, help_heading = "Server options")]
     pub(crate) no_server: bool,
     /// For an operator: the tenant to act for

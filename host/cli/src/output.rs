@@ -17,7 +17,7 @@ pub(crate) fn out(text: impl Display) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
-/// Writes text as it is, at once. Says whether anyone is still reading.
+/// Writes text as it is, at once. Returns whether anyone is still reading.
 pub(crate) fn write(text: impl AsRef<[u8]>) -> bool {
     std::io::stdout().write_all(text.as_ref()).and_then(|()| std::io::stdout().flush()).is_ok()
 }

@@ -119,7 +119,7 @@ pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
         text += &format!("  costs {} an hour{scaled}\n", money(cost.hourly));
     }
     if !proposal.sends.is_empty() {
-        text += &format!("  leaves this computer: {}\n", neutralise(&proposal.sends.join(", ")));
+        text += &format!("  leaves this machine: {}\n", neutralise(&proposal.sends.join(", ")));
     }
     text.trim_end().to_owned()
 }

@@ -5,7 +5,7 @@ use raylift_core::api::{Error, ErrorKind};
 
 use crate::output;
 
-/// Gives the exit status. `--help` and `--version` come here too.
+/// Returns the exit status. `--help` and `--version` come here too.
 pub(crate) fn report(mistake: &clap::Error) -> u8 {
     let given = |flag| std::env::args_os().take_while(|word| word != "--").any(|word| word == flag);
     let mut error = reworded(mistake);

@@ -4,19 +4,20 @@
 
 use std::time::Instant;
 
+use raylift_core::digests::StepDigests;
 use raylift_core::plan::{Desired, Goal, MachineState, Node, NodeRole, Observed, Presence, Restart, plan};
-use raylift_core::stamps::StepDigests;
 
 #[allow(clippy::print_stdout, reason = "it is a command")]
 fn main() {
     let count: u32 = std::env::args().nth(1).and_then(|count| count.parse().ok()).expect("give a number of nodes");
-    let stamp = || "0123456789abcdef0123".to_owned();
-    let stamps = StepDigests { launch: stamp(), files: stamp(), container: stamp(), setup: stamp(), start: stamp() };
+    let digest = || "0123456789abcdef0123".to_owned();
+    let digests =
+        StepDigests { launch: digest(), files: digest(), container: digest(), setup: digest(), start: digest() };
     let role = |node_type: String| NodeRole {
         node_type,
         min: count / 10,
         max: count / 10,
-        stamps: stamps.clone(),
+        digests: digests.clone(),
         ..NodeRole::default()
     };
     let goal = Goal::Up { restart: Restart::AsNeeded, rerun_setup: false };
@@ -39,7 +40,7 @@ fn main() {
             head: index == 0,
             node_type,
             slot: index / 10 + 1,
-            applied: stamps.clone(),
+            applied: digests.clone(),
             ray: Presence::Alive,
             ..Node::default()
         };

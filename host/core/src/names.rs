@@ -22,7 +22,7 @@ impl ClusterName {
         &self.0
     }
 
-    /// The same for every computer on which `creator` makes this cluster, so that two launchers
+    /// The same for every machine on which `creator` makes this cluster, so that two launchers
     /// that race make one cluster.
     pub fn id(&self, creator: &str) -> String {
         sha256_hex(format!("{self}\n{creator}"))[..12].to_owned()

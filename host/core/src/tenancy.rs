@@ -204,8 +204,8 @@ impl Allowance {
     }
 
     /// No tenant's plugin gets anything of the server's own.
-    pub fn lets_grant(&self, power: &Permission) -> bool {
-        match power {
+    pub fn lets_grant(&self, permission: &Permission) -> bool {
+        match permission {
             Permission::Http(_) | Permission::Credential(..) => true,
             Permission::Ssh => self.ssh,
             Permission::Network(_) | Permission::Process(_) | Permission::Env(_) | Permission::Files(_) => false,
@@ -235,9 +235,9 @@ impl Policy {
                     .iter()
                     .all(|(key, value)| of_type.node_config.get(key).unwrap_or(&Value::Null) == value)
         });
-        let computers = config.offer(node_type).computers;
+        let hosts = config.offer(node_type).hosts;
         let declared = |names: &[&str]| {
-            let amounts = computers.iter().flat_map(|computer| names.iter().filter_map(|name| computer.get(*name)));
+            let amounts = hosts.iter().flat_map(|computer| names.iter().filter_map(|name| computer.get(*name)));
             amounts.map(|amount| amount.max(0.0)).reduce(f64::add)
         };
         let cpus =
@@ -256,7 +256,7 @@ impl Policy {
         }
         Ok(Usage {
             clusters: 0.0,
-            nodes: computers.len() as f64,
+            nodes: hosts.len() as f64,
             cpus: cpus.unwrap_or(0.0),
             accelerators: declared(&ACCELERATORS)
                 .unwrap_or(0.0)

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use wasmparser::{Parser, Payload};
 
 /// The newest version of `raylift:provider` that this raylift has.
-pub(crate) const INTERFACE: &str = "1.0.0";
+const INTERFACE: &str = "1.0.0";
 /// Compiling is not sandboxed, so its input is bounded. A Python plugin takes about 20 MiB.
 pub(crate) const MAX_BYTES: usize = 128 << 20;
 
@@ -122,7 +122,7 @@ impl Component {
     }
 
     /// It stops one byte past the limit.
-    pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
+    pub(crate) fn bytes_of(path: &Path) -> Result<Vec<u8>> {
         let unreadable =
             |error: std::io::Error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display()));
         if !path.metadata().map_err(unreadable)?.is_file() {
@@ -140,7 +140,7 @@ impl Component {
     }
 
     /// All that it imports and exports, without what its inner components do.
-    pub fn interfaces(&self) -> (Vec<&str>, Vec<&str>) {
+    pub(crate) fn interfaces(&self) -> (Vec<&str>, Vec<&str>) {
         let (mut imports, mut exports, mut depth) = (Vec::new(), Vec::new(), 0);
         for payload in Parser::new(0).parse_all(&self.bytes).map_while(Result::ok) {
             match payload {
@@ -163,7 +163,7 @@ impl Component {
     }
 
     /// Whether the two differ in their signatures at most.
-    pub fn has_code_of(&self, other: &Self) -> bool {
+    pub(crate) fn has_code_of(&self, other: &Self) -> bool {
         Signed::parse(&self.bytes)
             .ok()
             .zip(Signed::parse(&other.bytes).ok())
@@ -176,7 +176,7 @@ impl Component {
         PluginInfo { digest: self.digest(), builtin: self.builtin, name, version, aliases, description }
     }
 
-    pub fn answers_to(&self, name: &str) -> bool {
+    pub(crate) fn answers_to(&self, name: &str) -> bool {
         self.manifest.names().any(|known| known == name)
     }
 }

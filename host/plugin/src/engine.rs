@@ -100,7 +100,7 @@ impl Engine {
     }
 
     /// The clock ticks only while one of these is alive, so an idle controller does not wake for it.
-    pub fn ticking(&self) -> Arc<()> {
+    pub(crate) fn ticking(&self) -> Arc<()> {
         let call = self.calls.clone();
         self.wasmtime.get().into_iter().for_each(|(_, clock)| clock.unpark());
         call

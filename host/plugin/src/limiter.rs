@@ -42,7 +42,7 @@ fn thread_time() -> Duration {
 struct ComputeMeter(Duration);
 
 impl ComputeMeter {
-    /// For a stretch in the time that has `passed` since the last. Gives the sum once that is long.
+    /// For a stretch in the time that has `passed` since the last. Returns the sum once that is long.
     fn add(&mut self, stretch: Duration, passed: Duration) -> Option<Duration> {
         self.0 = self.0.saturating_sub(passed / FREE_PART) + stretch;
         (self.0 > LONG).then(|| std::mem::take(&mut self.0))
@@ -68,7 +68,7 @@ impl PluginLimiter {
         *booked
     }
 
-    /// Gives the bytes that its instances now have.
+    /// Returns the bytes that its instances now have.
     pub fn grow(&self, bytes: usize) -> usize {
         self.memory.fetch_add(bytes, Ordering::Relaxed) + bytes
     }
@@ -122,13 +122,13 @@ mod tests {
 
     #[test]
     fn only_a_large_instance_makes_its_tenant_rest() {
-        let lane = PluginLimiter::new(1);
-        assert_eq!([lane.grow(64 << 20), lane.grow(256 << 20)], [64 << 20, 320 << 20]);
-        lane.free(64 << 20);
-        assert!(*lock(&lane.booked) <= Instant::now());
+        let limiter = PluginLimiter::new(1);
+        assert_eq!([limiter.grow(64 << 20), limiter.grow(256 << 20)], [64 << 20, 320 << 20]);
+        limiter.free(64 << 20);
+        assert!(*lock(&limiter.booked) <= Instant::now());
         let start = Instant::now();
-        lane.free(256 << 20);
-        assert!(*lock(&lane.booked) >= start + Duration::from_millis(3839));
-        assert_eq!(lane.grow(0), 0);
+        limiter.free(256 << 20);
+        assert!(*lock(&limiter.booked) >= start + Duration::from_millis(3839));
+        assert_eq!(limiter.grow(0), 0);
     }
 }

@@ -48,7 +48,7 @@ impl Machine {
         self.tag(tags::NODE_TYPE).unwrap_or_default()
     }
 
-    /// What Ray and the pinned host keys know one of its computers by.
+    /// What Ray and the pinned host keys know one of its hosts by.
     pub fn instance_id(&self, host: usize) -> String {
         if host == 0 { self.id.clone() } else { format!("{}/{host}", self.id) }
     }

@@ -31,7 +31,7 @@ pub struct Observation {
     pub client: Option<String>,
     /// The client's endpoint, whose headers have Ray's token if the cluster needs one.
     pub client_route: Option<UrlRoute>,
-    /// The authority, the certificate and the key.
+    /// The CA certificate, the certificate and the key.
     pub client_tls: Option<[Secret; 3]>,
     pub details: IndexMap<String, String>,
     /// As the plugin gave it, to be handed back.

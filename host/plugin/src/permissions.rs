@@ -17,12 +17,12 @@ pub struct Permissions<'a> {
 }
 
 impl Permissions<'_> {
-    pub fn grants_path(&self, name: &str) -> PathBuf {
+    pub(crate) fn grants_path(&self, name: &str) -> PathBuf {
         self.env.dirs.config.join("grants").join(format!("{name}.json"))
     }
 
     /// What `plugin install` and `plugin grant` have recorded. None where they have not.
-    pub fn recorded_grants(&self, name: &str) -> Result<Option<Vec<Permission>>> {
+    fn recorded_grants(&self, name: &str) -> Result<Option<Vec<Permission>>> {
         let path = self.grants_path(name);
         let Some(bytes) = files::optional(fs_err::read(&path))? else { return Ok(None) };
         serde_json::from_slice(&bytes).map_err(|error| {
@@ -31,16 +31,16 @@ impl Permissions<'_> {
         })
     }
 
-    pub fn record_grants(&self, name: &str, powers: &[Permission]) -> Result<()> {
-        Ok(files::write_private(&self.grants_path(name), format!("{:#}\n", json!(powers)).as_bytes())?)
+    pub(crate) fn record_grants(&self, name: &str, permissions: &[Permission]) -> Result<()> {
+        Ok(files::write_private(&self.grants_path(name), format!("{:#}\n", json!(permissions)).as_bytes())?)
     }
 
-    pub fn set_in_settings(&self, name: &str) -> Option<Vec<Permission>> {
-        self.settings.plugins.get(name)?.allow.as_ref().map(Allow::powers)
+    pub(crate) fn set_in_settings(&self, name: &str) -> Option<Vec<Permission>> {
+        self.settings.plugins.get(name)?.allow.as_ref().map(Allow::permissions)
     }
 
     /// What the commands have granted. A built-in starts with what it requests, unless the settings speak of it.
-    pub fn own_grants(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Permission>> {
+    pub(crate) fn own_grants(&self, manifest: &Manifest, builtin: bool) -> Result<Vec<Permission>> {
         let by_default =
             || (builtin && self.set_in_settings(&manifest.name).is_none()).then(|| Permission::requested(manifest));
         Ok(self.recorded_grants(&manifest.name)?.or_else(by_default).unwrap_or_default())
@@ -51,11 +51,11 @@ impl Permissions<'_> {
             .own_grants(manifest, builtin)?
             .into_iter()
             .chain(self.set_in_settings(&manifest.name).unwrap_or_default());
-        Ok(all.filter(|power| self.may_have(power)).collect())
+        Ok(all.filter(|permission| self.may_have(permission)).collect())
     }
 
-    pub fn may_have(&self, power: &Permission) -> bool {
-        self.env.tenant().is_none_or(|tenant| tenant.policy().allow.lets_grant(power))
+    pub(crate) fn may_have(&self, permission: &Permission) -> bool {
+        self.env.tenant().is_none_or(|tenant| tenant.policy().allow.lets_grant(permission))
     }
 
     /// Fails for a plugin that cannot work without what no tenant may have.
@@ -67,7 +67,7 @@ impl Permissions<'_> {
                 ErrorKind::Denied,
                 format!("`{}` runs programs on the server, which no tenant may do", manifest.name),
             )
-            .hint("to use it on your own computer, add `--no-server`")),
+            .hint("to use it on your own machine, add `--no-server`")),
             false => Ok(()),
         }
     }

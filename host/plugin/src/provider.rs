@@ -26,7 +26,7 @@ pub struct Provider<C> {
     /// How errors name the plugin.
     pub label: String,
     /// How long a call may stay pending.
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 pub type MachineProvider = Provider<Arc<dyn Machines>>;
@@ -39,18 +39,18 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
         retries: u32,
         call: impl Fn(Option<String>) -> F,
     ) -> Result<T> {
-        let mut deadline = Instant::now() + self.patience;
+        let mut deadline = Instant::now() + self.time_limit;
         let (mut resume, mut shown, mut tries) = (None, String::new(), Retries::new(retries));
         loop {
             match call(resume.clone()).await {
                 Ok(CallProgress::Done(value)) => return Ok(value),
                 Ok(CallProgress::Pending { message, wait, state, queued }) => {
                     if queued {
-                        deadline = Instant::now() + self.patience;
+                        deadline = Instant::now() + self.time_limit;
                     } else if Instant::now() > deadline {
                         return Err(Error::new(
                             ErrorKind::Timeout,
-                            format!("gave up after {} s: {message}", self.patience.as_secs()),
+                            format!("gave up after {} s: {message}", self.time_limit.as_secs()),
                         )
                         .context(&self.label)
                         .hint("run the command again, or raise `raylift.boot_timeout_s`"));
@@ -96,13 +96,13 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
         Err(Error::new(ErrorKind::Plugin, "its list of clusters does not end").context(&self.label))
     }
 
-    /// One result for each unit. Only those whose failure may pass are sent again.
+    /// One result for each unit. Only those whose error can be retried are sent again.
     pub async fn create(&self, units: &[Unit]) -> Vec<Result<String>> {
         let mut results: Vec<_> = units.iter().map(|_| Err(Error::new(ErrorKind::Transient, "not sent"))).collect();
         let mut tries = Retries::new(MAX_RETRIES);
         loop {
             let open: Vec<_> =
-                (0..units.len()).filter(|at| results[*at].as_ref().is_err_and(Error::may_pass)).collect();
+                (0..units.len()).filter(|at| results[*at].as_ref().is_err_and(Error::is_retryable)).collect();
             let batch: Vec<_> = open.iter().map(|at| units[*at].clone()).collect();
             match self.finish(MAX_RETRIES, |resume| self.guest.create(&batch, resume)).await {
                 Ok(answers) => open.into_iter().zip(answers).for_each(|(at, answer)| results[at] = answer),
@@ -111,7 +111,8 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
                     return results;
                 }
             }
-            let passing = results.iter().filter_map(|result| result.as_ref().err()).filter(|error| error.may_pass());
+            let passing =
+                results.iter().filter_map(|result| result.as_ref().err()).filter(|error| error.is_retryable());
             match passing.max_by_key(|error| error.retry_after_ms).cloned() {
                 Some(error) if tries.allow(&error).await => {}
                 _ => return results,
@@ -133,15 +134,15 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
 }
 
 impl From<PluginProvider> for MachineProvider {
-    fn from(Provider { guest, reporter, label, patience }: PluginProvider) -> Self {
-        Self { guest, reporter, label, patience }
+    fn from(Provider { guest, reporter, label, time_limit }: PluginProvider) -> Self {
+        Self { guest, reporter, label, time_limit }
     }
 }
 
 impl PluginProvider {
-    pub fn new(guest: Guest, patience: Duration) -> Self {
+    pub fn new(guest: Guest, time_limit: Duration) -> Self {
         let (reporter, label) = (guest.reporter.clone(), label(&guest.plugin.manifest));
-        Self { guest: Arc::new(guest), reporter, label, patience }
+        Self { guest: Arc::new(guest), reporter, label, time_limit }
     }
 
     /// For a cluster that has just been seen. The server may have restarted since, unnoticed.
@@ -156,9 +157,9 @@ impl PluginProvider {
     }
 
     /// Without `persist`, a platform that does not answer is soon given up on.
-    pub async fn observe(&self, motive: ObservePurpose, persist: bool) -> Result<Observation> {
+    pub async fn observe(&self, purpose: ObservePurpose, persist: bool) -> Result<Observation> {
         let retries = if persist { MAX_RETRIES } else { 4 };
-        self.finish(retries, |_| async { self.guest.observe(motive).await.map(CallProgress::Done) }).await
+        self.finish(retries, |_| async { self.guest.observe(purpose).await.map(CallProgress::Done) }).await
     }
 
     /// With no retry, since the cluster must first be observed again.

@@ -60,7 +60,7 @@ impl<'a> Registry<'a> {
         let host = if repository.host == "docker.io" { "registry-1.docker.io" } else { &repository.host };
         let at = |scheme| Url::parse(&format!("{scheme}://{host}/v2/{}/", repository.path)).expect("it was checked");
         let mut registry = Self { user, network, reporter, repository, base: at("https"), authorization: None };
-        // As for Docker, one on this computer may do without TLS.
+        // As for Docker, one on this machine may do without TLS.
         if matches!(registry.base.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             let probe = (Method::GET, at("http").join("/v2/").expect("the path is valid"));
             let reply = network.transfer(probe, HeaderMap::new(), &[], 0).await;
@@ -211,7 +211,7 @@ impl<'a> Registry<'a> {
         self.success(reply).map(|reply| reply.body).map_err(|error| error.context(format!("cannot get {digest}")))
     }
 
-    /// Gives its descriptor.
+    /// Returns its descriptor.
     async fn upload(&mut self, kind: &str, bytes: &[u8]) -> Result<Value> {
         let started = self.send(Method::POST, self.url("blobs/uploads/")?, None, MAX_JSON_BYTES).await?;
         let place =

@@ -9,7 +9,7 @@ pub(crate) fn plugin_state(database: &Database, name: &str, plugin: &str, key: &
     database.read(|db| db.query_row(query, [name, plugin, key], |row| row.get(0)).optional())
 }
 
-/// Says whether it fitted within `limit` bytes, counting the plugin's other notes.
+/// Returns whether it fitted within `limit` bytes, counting the plugin's other notes.
 pub(crate) fn set_plugin_state(
     database: &Database,
     name: &str,

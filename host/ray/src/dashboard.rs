@@ -63,7 +63,7 @@ impl HttpConnection {
     }
 }
 
-/// Gives none where nothing listens. Its argument says that the last credential was refused.
+/// Returns none where nothing listens. Its argument says that the last credential was refused.
 pub type Dial = Box<dyn Fn(bool) -> Pin<Box<dyn Future<Output = Result<Option<HttpConnection>>> + Send>> + Send + Sync>;
 
 pub struct Dashboard(pub Dial);
@@ -122,10 +122,10 @@ impl Dashboard {
     }
 
     /// The error quotes the reply, which the caller must clean.
-    pub async fn alive_nodes(&self, patience: Duration) -> Result<Vec<DashboardNode>> {
+    pub async fn alive_nodes(&self, time_limit: Duration) -> Result<Vec<DashboardNode>> {
         // The most that Ray gives.
         let path = "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
-        let reply = tokio::time::timeout(patience, self.send(Method::GET, path, Vec::new())).await;
+        let reply = tokio::time::timeout(time_limit, self.send(Method::GET, path, Vec::new())).await;
         let (status, body) = reply.map_err(|late| silent(&late))??;
         let mut reply: Value = serde_json::from_slice(&body).unwrap_or_default();
         let nodes = reply.pointer_mut("/data/result/result").and_then(|nodes| Vec::deserialize(nodes.take()).ok());

@@ -26,7 +26,7 @@ pub struct JobRequest {
     pub max_retries: u32,
 }
 
-/// A job that needs nothing more of this computer.
+/// A job that needs nothing more of this machine.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Submission {
     pub id: String,

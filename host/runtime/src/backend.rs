@@ -16,7 +16,7 @@ use crate::confirm::Confirm;
 use crate::hosting::Hosting;
 use crate::location::{Connector, Location};
 use crate::machines::activity::{Commands, commands_on};
-use crate::machines::controllers::{dismiss_here, require_controller};
+use crate::machines::controllers::{remove_local_controller, require_controller};
 use crate::machines::observe::{ObserveOptions, observe};
 use crate::machines::status::{has_machines, machines_status, or_unknown};
 use crate::machines::work::require_head_made_for;
@@ -51,12 +51,12 @@ impl Backend {
     pub(crate) fn new(
         connector: &Connector,
         hosting: Option<&Arc<Hosting>>,
-        site: Location<PluginProvider>,
+        location: Location<PluginProvider>,
         opened: Opened,
     ) -> Self {
-        match site.is_managed() {
-            true => Self::Managed(Cluster::new(connector, hosting, site, opened)),
-            false => Self::Machines(Cluster::new(connector, hosting, site.convert(), opened)),
+        match location.is_managed() {
+            true => Self::Managed(Cluster::new(connector, hosting, location, opened)),
+            false => Self::Machines(Cluster::new(connector, hosting, location.convert(), opened)),
         }
     }
 
@@ -65,7 +65,7 @@ impl Backend {
     }
 
     pub(crate) fn spec(&self) -> &ClusterSpec {
-        either!(self, cluster => &cluster.site.spec)
+        either!(self, cluster => &cluster.location.spec)
     }
 
     pub(crate) fn is_local(&self) -> bool {
@@ -73,7 +73,7 @@ impl Backend {
     }
 
     pub(crate) fn ssh_key(&self) -> Option<&Path> {
-        either!(self, cluster => cluster.site.powers.login.key.as_deref())
+        either!(self, cluster => cluster.location.capabilities.login.key.as_deref())
     }
 
     pub(crate) fn opened_mut(&mut self) -> &mut Opened {
@@ -126,7 +126,7 @@ impl Backend {
     /// Drops the record and the local controller of a cluster that is gone.
     pub(crate) async fn forget(&self) -> Result<()> {
         if let Self::Machines(cluster) = self {
-            dismiss_here(cluster).await?;
+            remove_local_controller(cluster).await?;
         }
         either!(self, cluster => cluster.forget())
     }
@@ -141,9 +141,9 @@ impl Backend {
     /// A second cluster of this name would leave the first running with no record. Between two locations that both
     /// have machines, the planner sees to that.
     async fn refuse_if_moved(&self) -> Result<()> {
-        for (spec, vacated) in either!(self, cluster => cluster.other_places(true, false)?) {
+        for (spec, vacated) in either!(self, cluster => cluster.other_locations(true, false)?) {
             let there = either!(self, cluster => {
-                Self::new(&cluster.connector, cluster.hosting.as_ref(), cluster.site_at(spec, vacated)?, Opened::default())
+                Self::new(&cluster.connector, cluster.hosting.as_ref(), cluster.location_at(spec, vacated)?, Opened::default())
             });
             if let (Self::Machines(_), Self::Machines(_)) = (self, &there) {
                 continue;
@@ -172,7 +172,7 @@ impl Backend {
         let summary = launch.await;
         // What `prepare` has started is of no use without a node.
         if summary.is_err() && !request.dry_run && self.spec().is_volatile() && !self.exists().await.unwrap_or(true) {
-            either!(self, cluster => cluster.reporter.tolerate(cluster.site.powers.clear_trees().await));
+            either!(self, cluster => cluster.reporter.tolerate(cluster.location.capabilities.clear_trees().await));
         }
         summary
     }

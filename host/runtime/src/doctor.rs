@@ -82,18 +82,18 @@ impl Facts {
 
 /// What a launch needs on this machine.
 async fn check_client<P>(cluster: &Cluster<P>, user: &UserScope, mounts: Option<Result<Vec<Mount>>>) -> Vec<Check> {
-    let powers = &cluster.site.powers;
+    let capabilities = &cluster.location.capabilities;
     let (over_ssh, has_mounts) =
-        (cluster.site.manifest().reach == Reach::Ssh, !cluster.config().file_mounts.is_empty());
+        (cluster.location.manifest().reach == Reach::Ssh, !cluster.config().file_mounts.is_empty());
     let mut checks = Vec::new();
     for (tool, _) in [("bash", cluster.is_local()), ("ssh", over_ssh), ("rsync", over_ssh && has_mounts)]
         .into_iter()
         .filter(|(_, needed)| *needed)
     {
-        let missing = || problem("it is not on PATH".into()).hint(format!("install `{tool}` on this computer"));
+        let missing = || problem("it is not on PATH".into()).hint(format!("install `{tool}` on this machine"));
         checks.push(Check::of(tool, user.which(tool).map(|path| path.display().to_string()).ok_or_else(missing)));
     }
-    if let Some(key) = powers.login.key.as_ref().filter(|_| over_ssh) {
+    if let Some(key) = capabilities.login.key.as_ref().filter(|_| over_ssh) {
         checks.push(Check::of(
             "SSH key",
             fs_err::File::open(key).map(|_| key.display().to_string()).map_err(Error::from),
@@ -105,9 +105,12 @@ async fn check_client<P>(cluster: &Cluster<P>, user: &UserScope, mounts: Option<
     if !cluster.secret_names().is_empty() {
         checks.push(Check::of("secrets", cluster.check_secrets().map(|()| quoted(cluster.secret_names()))));
     }
-    for name in cluster.site.manifest().requests.credentials.keys() {
+    for name in cluster.location.manifest().requests.credentials.keys() {
         let found = async {
-            Ok(format!("from {}", powers.credentials.get(name, powers.grants.credential(name)?).await?.source))
+            Ok(format!(
+                "from {}",
+                capabilities.credentials.get(name, capabilities.grants.credential(name)?).await?.source
+            ))
         };
         checks.push(Check::of(&format!("credential `{name}`"), found.await));
     }
@@ -116,43 +119,38 @@ async fn check_client<P>(cluster: &Cluster<P>, user: &UserScope, mounts: Option<
 
 /// Changes nothing, here or on any host.
 pub(crate) async fn check_machines(cluster: &Cluster, user: &UserScope) -> Vec<Check> {
-    let (powers, over_ssh) = (&cluster.site.powers, cluster.site.manifest().reach == Reach::Ssh);
-    let mut checks = check_client(cluster, user, Some(find_mounts(&cluster))).await;
-    let view = observe(&cluster, &ObserveOptions::LIST).await;
+    let (capabilities, over_ssh) = (&cluster.location.capabilities, cluster.location.manifest().reach == Reach::Ssh);
+    let mut checks = check_client(cluster, user, Some(find_mounts(cluster))).await;
+    let view = observe(cluster, &ObserveOptions::LIST).await;
     let listed = view.as_ref().map_err(Error::clone).and_then(|view| {
         let failures: Option<Vec<_>> = view.machines.values().map(|found| found.machine.failure.as_ref()).collect();
         // A list in which nothing answered shows nothing. One of workers alone leaves out a free host, which did.
         match failures.as_deref() {
             Some([first, ..]) if view.machines.values().any(|found| found.machine.is_head()) => Err((*first).clone()),
-            _ => Ok(format!("`{}` can list {}", cluster.provider(), cluster.site.spec.location)),
+            _ => Ok(format!("`{}` can list {}", cluster.provider(), cluster.location.spec.location)),
         }
     });
     checks.push(Check::of("provider", listed));
 
-    let named = powers.grants.ssh_hosts().iter().filter(|host| is_address(host));
-    let mut shells: BTreeMap<_, _> = named.map(|host| (host.clone(), cluster.site.bare_shell(host))).collect();
+    let named = capabilities.grants.ssh_hosts().iter().filter(|host| is_address(host));
+    let mut shells: BTreeMap<_, _> = named.map(|host| (host.clone(), cluster.location.bare_shell(host))).collect();
     for (found, node) in view
         .iter()
         .flat_map(|view| view.machines.values().zip(&view.observed.nodes))
-        .filter(|_| over_ssh && powers.grants.ssh_hosts().is_empty())
+        .filter(|_| over_ssh && capabilities.grants.ssh_hosts().is_empty())
     {
         shells.extend(found.shell(0).map(|shell| (node.name.clone(), shell)));
     }
     // A host may have a second address that is only for the other nodes. The provider has just
-    // logged in to each that is for this computer.
+    // logged in to each that is for this machine.
     shells.retain(|_, shell| {
-        powers.grants.ssh_hosts().is_empty() || shell.transport.as_ssh().is_none_or(Connection::was_tried)
+        capabilities.grants.ssh_hosts().is_empty() || shell.transport.as_ssh().is_none_or(Connection::was_tried)
     });
-    check_computers(&cluster, user, shells, &mut checks).await;
+    check_hosts(cluster, user, shells, &mut checks).await;
     checks
 }
 
-async fn check_computers(
-    cluster: &Cluster,
-    user: &UserScope,
-    shells: BTreeMap<String, Shell>,
-    checks: &mut Vec<Check>,
-) {
+async fn check_hosts(cluster: &Cluster, user: &UserScope, shells: BTreeMap<String, Shell>, checks: &mut Vec<Check>) {
     let config = cluster.config();
     let recipe = config.recipe(true, &config.head_node_type);
     let mut tools = vec!["flock", "pgrep"];
@@ -164,7 +162,7 @@ async fn check_computers(
         let (mut session, mut text) =
             (shell.session_in_login_shell(scripts::DOCTOR, tools, RunEnv::Host).await?, String::new());
         let _ = tokio::time::timeout(
-            shell.transport.patience(),
+            shell.transport.time_limit(),
             (&mut session.output).take(64 << 10).read_to_string(&mut text),
         )
         .await;
@@ -215,14 +213,14 @@ async fn check_computers(
     match here.versions() {
         Some(own) if !versions.is_empty() && !versions.contains_key(&own) => {
             let differs = problem(format!("{own} differs from the hosts"))
-                .hint("that matters only to a driver that runs on this computer");
-            checks.push(Check::of("this computer", Err(differs)).mild(true));
+                .hint("that matters only to a driver that runs on this machine");
+            checks.push(Check::of("this machine", Err(differs)).mild(true));
         }
-        Some(_) => checks.push(Check::of("this computer", here.check_ray()).mild(!cluster.is_local())),
+        Some(_) => checks.push(Check::of("this machine", here.check_ray()).mild(!cluster.is_local())),
         None if cluster.is_local() && user.which("ray").is_none() => {
             let python = here.all("python").next().map(|version| format!("Python {version}; `up` installs Ray"));
             checks.push(Check::of(
-                "this computer",
+                "this machine",
                 python.ok_or_else(|| problem("neither Ray nor Python is on PATH".into())),
             ));
         }
@@ -232,8 +230,8 @@ async fn check_computers(
 
 pub(crate) async fn check_managed(cluster: &ManagedCluster, user: &UserScope) -> Vec<Check> {
     let mut checks = check_client(cluster, user, None).await;
-    let found = cluster.site.provider.observe(ObservePurpose::Plan, false).await;
-    let fits = format!("{} has all that the file names", cluster.site.spec.location);
+    let found = cluster.location.provider.observe(ObservePurpose::Plan, false).await;
+    let fits = format!("{} has all that the file names", cluster.location.spec.location);
     checks.push(Check::of("provider", found.map(|_| fits)));
     checks
 }

@@ -50,7 +50,7 @@ pub(crate) struct Location<P = MachineProvider> {
     pub(crate) provider: P,
     /// The `provider` section, as the plugin gets it.
     pub(crate) provider_section: Value,
-    pub(crate) powers: Arc<Capabilities>,
+    pub(crate) capabilities: Arc<Capabilities>,
     pub(crate) hosts: Arc<dyn HostAccess>,
     /// The credentials that the file gave.
     pub(crate) given: InlineCredentials,
@@ -69,7 +69,7 @@ pub(crate) trait HostAccess: Send + Sync {
 
 /// Follows the `access` that the plugin gives for each host.
 struct PluginAccess {
-    powers: Arc<Capabilities>,
+    capabilities: Arc<Capabilities>,
     on_head: bool,
 }
 
@@ -86,10 +86,10 @@ impl HostAccess for PluginAccess {
                 };
                 // A host that is known by its address shares the plugin's own connection to it.
                 let id = if machine.outlives { address.clone() } else { machine.instance_id(index) };
-                Some(self.powers.connection(&id, address, port))
+                Some(self.capabilities.connection(&id, address, port))
             }
             Access::Local { tree, env, .. } => {
-                let tree = self.powers.trees().and_then(|trees| trees.tree(tree)).ok()?;
+                let tree = self.capabilities.trees().and_then(|trees| trees.tree(tree)).ok()?;
                 Some(Arc::new(Local { tree, variables: env.clone() }))
             }
             Access::None => None,
@@ -97,7 +97,7 @@ impl HostAccess for PluginAccess {
     }
 
     async fn gcs(&self, stream: Box<dyn Stream>, token: Option<Secret>) -> Result<Gcs> {
-        Gcs::connect(stream, token, &self.powers.host.env).await
+        Gcs::connect(stream, token, &self.capabilities.host.env).await
     }
 }
 
@@ -215,17 +215,17 @@ impl Connector {
         if let Some(key) = spec.on_head.as_ref().and_then(|head| head.public_key.as_deref()) {
             json["raylift"]["controller_public_key"] = key.into();
         }
-        let (powers, on_head) = (self.capabilities(&plugin, &spec, &given)?, spec.on_head.is_some());
-        let guest = Guest::new(&self.env, &self.reporter, &plugin, Some(&powers), &json, &prepared.data);
+        let (capabilities, on_head) = (self.capabilities(&plugin, &spec, &given)?, spec.on_head.is_some());
+        let guest = Guest::new(&self.env, &self.reporter, &plugin, Some(&capabilities), &json, &prepared.data);
         Ok(Location {
             provider: PluginProvider::new(guest.on_head(on_head), config.raylift.boot_timeout()),
             provider_section: json["provider"].take(),
             plugin: plugin.details.clone(),
-            hosts: Arc::new(PluginAccess { powers: powers.clone(), on_head }),
+            hosts: Arc::new(PluginAccess { capabilities: capabilities.clone(), on_head }),
             vacated: false,
             spec,
             config,
-            powers,
+            capabilities,
             given,
         })
     }
@@ -233,8 +233,18 @@ impl Connector {
 
 impl Location<PluginProvider> {
     pub(crate) fn convert<P: From<PluginProvider>>(self) -> Location<P> {
-        let Self { spec, config, plugin, provider, provider_section, powers, hosts, given, vacated } = self;
-        Location { provider: provider.into(), spec, config, plugin, provider_section, powers, hosts, given, vacated }
+        let Self { spec, config, plugin, provider, provider_section, capabilities, hosts, given, vacated } = self;
+        Location {
+            provider: provider.into(),
+            spec,
+            config,
+            plugin,
+            provider_section,
+            capabilities,
+            hosts,
+            given,
+            vacated,
+        }
     }
 }
 
@@ -250,14 +260,14 @@ impl<P> Location<P> {
 
 impl Location {
     fn shell_on(&self, transport: Arc<dyn Transport>, container: Option<Container>) -> Shell {
-        let PluginHost { env, reporter, .. } = &self.powers.host;
+        let PluginHost { env, reporter, .. } = &self.capabilities.host;
         let cluster_slug = slug(&env.platform_name(self.config.cluster_name.as_str()), 60);
         Shell { container, cluster_slug, ..Shell::new(env, reporter, transport) }
     }
 
     /// Runs commands on a host that the file names, which may not be a node.
     pub(crate) fn bare_shell(&self, host: &str) -> Shell {
-        self.shell_on(self.powers.connection(host, host, None), None)
+        self.shell_on(self.capabilities.connection(host, host, None), None)
     }
 
     pub(crate) fn named_shells(&self, hosts: &[String]) -> Vec<Shell> {

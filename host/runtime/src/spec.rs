@@ -1,4 +1,4 @@
-//! What the database and a controller's order hold of a cluster.
+//! What the database and a controller's config hold of a cluster.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -34,7 +34,8 @@ pub(crate) struct ClusterSpec {
     pub(crate) uploads: BTreeMap<String, String>,
     /// The credentials that a tenant's file gave, encrypted, since there is no file to read again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) sealed: Option<String>,
+    #[serde(rename = "sealed")]
+    pub(crate) encrypted: Option<String>,
     /// What a tenant's managed cluster counted as before this config, until the platform has all of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) was: Option<raylift_core::tenancy::Usage>,
@@ -54,7 +55,7 @@ pub(crate) struct FileOrigin {
     pub(crate) variables: BTreeMap<String, String>,
 }
 
-/// How a controller on the head differs from the computer that wrote the file.
+/// How a controller on the head differs from the machine that wrote the file.
 #[derive(Debug, Clone)]
 pub(crate) struct OnHead {
     pub(crate) key: PathBuf,
@@ -112,11 +113,11 @@ impl ClusterSpec {
     }
 
     pub(crate) fn decrypt_credentials(&self, env: &Environment) -> Result<InlineCredentials> {
-        let Some((tenant, sealed)) = env.tenant().zip(self.sealed.as_ref()) else {
+        let Some((tenant, encrypted)) = env.tenant().zip(self.encrypted.as_ref()) else {
             return Ok(InlineCredentials::new());
         };
         let given: BTreeMap<String, String> =
-            serde_json::from_str(&tenant.cipher.open(GIVEN, sealed)?).unwrap_or_default();
+            serde_json::from_str(&tenant.cipher.open(GIVEN, encrypted)?).unwrap_or_default();
         Ok(given.into_iter().map(|(name, value)| (name, Secret::new(value))).collect())
     }
 

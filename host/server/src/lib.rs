@@ -3,6 +3,7 @@
 //! This crate knows who is asking, and stores what was asked for. A handler checks the caller, and calls the tenant's
 //! [`raylift_runtime::Service`].
 
+mod anonymous;
 mod api;
 mod backup;
 mod dashboards;
@@ -13,7 +14,6 @@ mod operations;
 mod options;
 mod pending;
 mod state;
-mod strangers;
 mod tenants;
 mod time;
 mod tokens;

@@ -20,15 +20,15 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tower::Layer;
 
+use crate::anonymous::{AnonymousConnection, AnonymousConnections};
 use crate::state::Server;
-use crate::strangers::{AnonymousConnection, AnonymousConnections};
 
 /// For a handshake, for a request's headers, and for the start of its body.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_CONNECTIONS: u32 = 4096;
 /// How many of those may have shown no token.
-const MAX_STRANGERS: usize = 2048;
+const MAX_ANONYMOUS: usize = 2048;
 /// A client that reads nothing of its replies loses its connection.
 const UNREAD_FOR: Duration = Duration::from_secs(60);
 
@@ -63,7 +63,7 @@ async fn converse(
     router: AddExtension<Router, Arc<AnonymousConnection>>,
 ) {
     let mut builder = hyper::server::conn::http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADER_BYTES);
+    builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).max_buf_size(MAX_HEADER_BYTES);
     let mut connection = std::pin::pin!(
         builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).with_upgrades()
     );
@@ -76,8 +76,8 @@ async fn converse(
 
 /// Returns once the server is stopping and its connections have ended.
 pub(crate) async fn accept(server: Arc<Server>, listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
-    let (places, strangers) =
-        (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), AnonymousConnections::new(MAX_STRANGERS));
+    let (places, anonymous) =
+        (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), AnonymousConnections::new(MAX_ANONYMOUS));
     loop {
         let (place, accepted) = tokio::select! {
             next = async { (places.clone().acquire_owned().await, listener.accept().await) } => next,
@@ -88,19 +88,19 @@ pub(crate) async fn accept(server: Arc<Server>, listener: TcpListener, tls: Opti
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (server, tls, stranger) = (server.clone(), tls.clone(), Arc::new(strangers.add(peer.ip())));
-        let router = axum::Extension(stranger.clone()).layer(router.clone());
+        let (server, tls, anonymous_connection) = (server.clone(), tls.clone(), Arc::new(anonymous.add(peer.ip())));
+        let router = axum::Extension(anonymous_connection.clone()).layer(router.clone());
         let serve = async move {
             let (_place, _, _) = (place, stream.set_nodelay(true), end_when_unread(&stream, UNREAD_FOR));
             let Some(tls) = tls else { return converse(&server, stream, router).await };
-            if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+            if let Ok(Ok(stream)) = tokio::time::timeout(TIMEOUT, tls.accept(stream)).await {
                 converse(&server, stream, router).await;
             }
         };
         tokio::spawn(async move {
             tokio::select! {
             () = serve => {}
-            () = stranger.evicted() => {}
+            () = anonymous_connection.evicted() => {}
             }
         });
     }

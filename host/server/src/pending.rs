@@ -122,7 +122,7 @@ impl PendingOperations {
         lock(&self.0).take_if(|pending| pending.is_empty() && is_empty()).is_some()
     }
 
-    /// Gives those that must end before it begins. A plan waits for none, and holds none up.
+    /// Returns those that must end before it begins. A plan waits for none, and holds none up.
     pub(crate) fn add(&self, live: &Arc<Live>) -> Result<Vec<Arc<Live>>> {
         let (mut pending, own) = (lock(&self.0), live.operation());
         let pending = pending.as_mut().ok_or_else(|| Error::new(ErrorKind::NotFound, "the tenant is being removed"))?;

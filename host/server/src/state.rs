@@ -16,7 +16,7 @@ use crate::options::{ServerOptions, key};
 use crate::tenants::{Bucket, Tenant, Tenants};
 use crate::tokens::Tokens;
 
-pub(crate) const SWEEP_EVERY: Duration = Duration::from_secs(60);
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) struct Server {
     pub(crate) options: ServerOptions,
@@ -27,7 +27,7 @@ pub(crate) struct Server {
     pub(crate) operations: Arc<Operations>,
     pub(crate) tickets: Tickets,
     /// Bounds what callers without a token can write to the audit log.
-    pub(crate) strangers: Bucket,
+    pub(crate) anonymous: Bucket,
     pub(crate) metrics: Metrics,
     pub(crate) stopping: watch::Sender<bool>,
 }
@@ -50,7 +50,7 @@ impl Server {
         operations.resume(&tenants).await?;
         let server = Self {
             tickets: Tickets::default(),
-            strangers: Bucket::default(),
+            anonymous: Bucket::default(),
             metrics: Metrics::default(),
             stopping: watch::Sender::new(false),
             options,

@@ -67,7 +67,7 @@ impl Tokens {
     pub(crate) fn check(&self, secret: &str) -> Result<Token, (Error, Option<Box<Token>>)> {
         let found = lock(&self.by_hash).get(&sha256_hex(secret)).cloned();
         let why = match &found {
-            Some(token) if is_live(&token) => return Ok(token.clone()),
+            Some(token) if is_live(token) => return Ok(token.clone()),
             Some(Token { revoked: Some(time), .. }) => format!("the token was revoked at {time}"),
             Some(token) => format!("the token expired at {}", token.expires),
             None => "the server knows no such token".into(),
@@ -79,7 +79,7 @@ impl Tokens {
     }
 
     pub(crate) fn is_live(&self, id: &str) -> bool {
-        lock(&self.by_hash).values().any(|token| token.id == id && is_live(&token))
+        lock(&self.by_hash).values().any(|token| token.id == id && is_live(token))
     }
 
     /// By id.
@@ -164,7 +164,7 @@ impl Tokens {
                 .await?;
             files::write_private(&path, format!("{}\n", made.secret).as_bytes())?;
             self.database.audit(None, "the server", "token.create", &made.token.id, "done", "operator").await?;
-            for lost in tokens.iter().filter(|token| token.name == OWN_NAME && is_live(&token)) {
+            for lost in tokens.iter().filter(|token| token.name == OWN_NAME && is_live(token)) {
                 self.revoke_token(None, &lost.id).await?;
                 self.database.audit(None, "the server", "token.revoke", &lost.id, "done", OWN_NAME).await?;
             }

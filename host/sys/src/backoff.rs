@@ -47,7 +47,7 @@ impl Retries {
         Self { doubts: DOUBTS, ..Self::new(left) }
     }
 
-    /// Waits, and says whether to try again.
+    /// Waits, and returns whether to try again.
     pub async fn allow(&mut self, error: &Error) -> bool {
         let Some(wait) = self.wait_after(error) else { return false };
         tracing::debug!("trying again after: {error}");
@@ -58,7 +58,7 @@ impl Retries {
     fn wait_after(&mut self, error: &Error) -> Option<Duration> {
         self.doubts = if error.kind == ErrorKind::Transient { DOUBTS } else { self.doubts };
         let is_doubted = error.kind == ErrorKind::Denied && self.doubts > 0;
-        if !(error.may_pass() || is_doubted) || self.left == 0 {
+        if !(error.is_retryable() || is_doubted) || self.left == 0 {
             return None;
         }
         self.doubts -= u32::from(is_doubted);

@@ -39,14 +39,14 @@ impl Cipher {
 
     pub fn close_bytes(&self, label: &str, mut bytes: Vec<u8>) -> Vec<u8> {
         let nonce = files::random_bytes::<NONCE_LEN>();
-        let sealed =
+        let encrypted =
             self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), self.context(label), &mut bytes);
-        sealed.expect("no text is too long for the cipher");
+        encrypted.expect("no text is too long for the cipher");
         [&nonce, &bytes[..]].concat()
     }
 
-    pub fn open_bytes(&self, label: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
-        let (nonce, rest) = sealed.split_first_chunk_mut()?;
+    pub fn open_bytes(&self, label: &str, mut encrypted: Vec<u8>) -> Option<Vec<u8>> {
+        let (nonce, rest) = encrypted.split_first_chunk_mut()?;
         Some(self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), self.context(label), rest).ok()?.to_vec())
     }
 
@@ -54,19 +54,19 @@ impl Cipher {
         BASE64.encode(&self.close_bytes(label, text.into()))
     }
 
-    pub fn open(&self, label: &str, sealed: &str) -> Result<String> {
-        let open = || String::from_utf8(self.open_bytes(label, BASE64.decode(sealed.as_bytes()).ok()?)?).ok();
+    pub fn open(&self, label: &str, encrypted: &str) -> Result<String> {
+        let open = || String::from_utf8(self.open_bytes(label, BASE64.decode(encrypted.as_bytes()).ok()?)?).ok();
         open().ok_or_else(|| Error::new(ErrorKind::Local, format!("the server's key does not open `{label}`")))
     }
 }
 
 #[test]
 fn a_text_opens_only_in_its_own_place() {
-    let seal = Cipher::new(&[1; 32]).within("a");
-    let sealed = seal.close("x", "é");
-    assert_eq!(seal.open("x", &sealed).unwrap(), "é");
-    assert_ne!(sealed, seal.close("x", "é"));
-    for (other, label) in [(seal.within("b"), "x"), (seal.clone(), "y"), (Cipher::new(&[2; 32]).within("a"), "x")] {
-        assert!(other.open(label, &sealed).is_err());
+    let cipher = Cipher::new(&[1; 32]).within("a");
+    let encrypted = cipher.close("x", "é");
+    assert_eq!(cipher.open("x", &encrypted).unwrap(), "é");
+    assert_ne!(encrypted, cipher.close("x", "é"));
+    for (other, label) in [(cipher.within("b"), "x"), (cipher.clone(), "y"), (Cipher::new(&[2; 32]).within("a"), "x")] {
+        assert!(other.open(label, &encrypted).is_err());
     }
 }

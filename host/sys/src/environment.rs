@@ -73,7 +73,7 @@ pub struct Dirs {
     /// The database, logs and pinned host keys.
     pub state: PathBuf,
     pub cache: PathBuf,
-    /// Sockets, locks and the nodes on this computer. It must be short, and on a local disk.
+    /// Sockets, locks and the nodes on this machine. It must be short, and on a local disk.
     pub runtime: PathBuf,
     /// The organisation's settings file.
     pub system_settings: PathBuf,
@@ -139,7 +139,7 @@ impl TenantScope {
 }
 
 impl Environment {
-    /// The way to local files, variables and programs. It fails for a tenant.
+    /// The connection to local files, variables and programs. It fails for a tenant.
     pub fn local(&self) -> Result<&Arc<UserScope>> {
         match &self.scope {
             Scope::User(user) => Ok(user),
@@ -229,7 +229,7 @@ impl Environment {
 pub fn not_run(program: &str, error: &std::io::Error) -> Error {
     let failure = Error::new(ErrorKind::Local, format!("cannot run `{program}`: {error}"));
     match error.kind() {
-        std::io::ErrorKind::NotFound => failure.hint(format!("install `{program}` on this computer")),
+        std::io::ErrorKind::NotFound => failure.hint(format!("install `{program}` on this machine")),
         _ => failure,
     }
 }

@@ -14,7 +14,7 @@ use crate::reporter::Reporter;
 pub struct Secrets {
     directory: PathBuf,
     /// A tenant's are encrypted.
-    seal: Option<Cipher>,
+    cipher: Option<Cipher>,
     reporter: Reporter,
 }
 
@@ -22,8 +22,8 @@ impl Secrets {
     pub const MAX_BYTES: usize = 64 << 10;
 
     pub fn new(env: &Environment, reporter: &Reporter) -> Self {
-        let seal = env.tenant().map(|tenant| tenant.cipher.clone());
-        Self { directory: env.dirs.config.join("secrets"), seal, reporter: reporter.clone() }
+        let cipher = env.tenant().map(|tenant| tenant.cipher.clone());
+        Self { directory: env.dirs.config.join("secrets"), cipher, reporter: reporter.clone() }
     }
 
     /// The value of a secret, which is hidden from here on.
@@ -67,13 +67,13 @@ impl Secrets {
                 format!("a secret must be text of 1 byte to {} KiB", Self::MAX_BYTES >> 10),
             ));
         }
-        let stored = self.seal.as_ref().map_or(value.to_owned(), |seal| seal.close(name, value));
+        let stored = self.cipher.as_ref().map_or(value.to_owned(), |cipher| cipher.close(name, value));
         Ok(files::write_private(&self.path(name)?, stored.as_bytes())?)
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Secret>> {
         let Some(stored) = files::optional(fs_err::read_to_string(self.path(name)?))? else { return Ok(None) };
-        Ok(Some(Secret::new(self.seal.as_ref().map_or(Ok(stored.clone()), |seal| seal.open(name, &stored))?)))
+        Ok(Some(Secret::new(self.cipher.as_ref().map_or(Ok(stored.clone()), |cipher| cipher.open(name, &stored))?)))
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {

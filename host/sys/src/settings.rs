@@ -27,10 +27,10 @@ pub struct Settings {
     /// Authorities to trust beside the system's.
     ca_bundle: Option<PathBuf>,
     #[serde(skip)]
-    pub ca_bundles: Vec<PathBuf>,
+    pub(crate) ca_bundles: Vec<PathBuf>,
     #[serde(deserialize_with = "proxy")]
     pub proxy: Option<url::Url>,
-    pub no_proxy: Vec<String>,
+    pub(crate) no_proxy: Vec<String>,
     #[serde(skip)]
     pub approval: OrganisationApproval,
 }
@@ -127,7 +127,7 @@ impl Settings {
             let both = all.plugins.entry(name).or_default();
             both.credentials.extend(own.credentials);
             if let Some(allow) = own.allow {
-                both.allow = Some(both.allow.iter().chain([&allow]).flat_map(Allow::powers).collect());
+                both.allow = Some(both.allow.iter().chain([&allow]).flat_map(Allow::permissions).collect());
             }
         }
         all.ca_bundles.extend(own.ca_bundles);

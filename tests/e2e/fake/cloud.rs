@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use raylift_rig::signal;
 use serde_json::{Value, json};
 
 use super::{Reply, Request, gcs, reply, serve};

@@ -1,4 +1,4 @@
-//! What a manifest or a reply might smuggle to ssh, to this computer or to the terminal.
+//! What a manifest or a reply might smuggle to ssh, to this machine or to the terminal.
 
 use serde_json::{Value, json};
 

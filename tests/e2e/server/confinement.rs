@@ -159,7 +159,7 @@ fn a_tenants_ray_gets_no_token_and_cannot_redirect_set_a_cookie_or_flood() {
     assert!(get(rays, &format!("/{}", root.trim_end_matches('/')), "none").contains("has ended"));
     server.operator.run("audit").ok().says("this link has ended");
 
-    // `raylift dashboard` serves it on the user's computer, with no token to paste.
+    // `raylift dashboard` serves it on the user's machine, with no token to paste.
     let (mut tunnel, mut url) = (lab.spawn("dashboard default --port 0"), String::new());
     BufReader::new(tunnel.stdout.as_mut().unwrap()).read_line(&mut url).unwrap();
     let page = get(url.trim().trim_start_matches("http://"), "/echo", "none");

@@ -12,7 +12,7 @@ use super::{Organisation, installed, with_registry};
 use crate::fake::{reply, serve};
 use crate::user;
 
-/// A proxy at which every name is this computer. It gives its URL, and each request's first line.
+/// A proxy at which every name is this machine. It gives its URL, and each request's first line.
 pub(crate) fn proxy() -> (String, Arc<Mutex<Vec<String>>>) {
     let (listener, asked) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Vec::new())));
     let (url, log) = (format!("http://{}", listener.local_addr().unwrap()), asked.clone());

@@ -2,13 +2,13 @@
 
 use raylift_core::config::references::{Syntax, expand_secrets};
 use raylift_core::config::{Config, Draft, Overrides, controller, start};
+use raylift_core::digests::StepDigests;
 use raylift_core::filter::Exclude;
 use raylift_core::grants::{Allow, Grants, Servers};
 use raylift_core::manifest::Manifest;
 use raylift_core::manifest::{Permission, defaults};
 use raylift_core::ship::signature::{Key, Signed};
 use raylift_core::ship::{PluginLock, PluginSource, Requirement};
-use raylift_core::stamps::StepDigests;
 use raylift_core::text::neutralise;
 use raylift_core::{names, yaml};
 use serde_json::{Value, json};

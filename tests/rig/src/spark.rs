@@ -51,7 +51,7 @@ impl Spark {
         spark
     }
 
-    /// Gives a user Spark's programs and its Python package.
+    /// Returns a user Spark's programs and its Python package.
     pub fn install(user: &mut User) {
         let variables = [
             ("SPARK_HOME", packages().join("pyspark").display().to_string()),

@@ -113,7 +113,7 @@ impl Remote {
                     ErrorKind::Usage,
                     format!("`{}` is neither a file nor a cluster on `{}`", self.name, self.client.url()),
                 )
-                .hint("`raylift list` shows those, and `--no-server` is for a cluster of this computer's")),
+                .hint("`raylift list` shows those, and `--no-server` is for a cluster of this machine's")),
             },
             outcome => outcome.map(Some),
         }

@@ -1,4 +1,4 @@
-//! The way to a server: the login, and requests with it.
+//! The connection to a server: the login, and requests with it.
 
 pub(crate) mod cluster;
 mod operation;
@@ -90,7 +90,7 @@ impl Client {
         let url = url.ok_or_else(|| {
             Error::new(
                 ErrorKind::Usage,
-                "a server's address is `https://HOST[:PORT]`, or `http://` only for this computer",
+                "a server's address is `https://HOST[:PORT]`, or `http://` only for this machine",
             )
         })?;
         login.url = format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/'));
@@ -190,10 +190,10 @@ impl Client {
         match chain(&error.without_url()) {
             words if words.contains("invalid peer certificate") => {
                 Error::new(ErrorKind::Denied, format!("cannot trust `{}`: {words}", self.url()))
-                    .hint("name its authority in `ca_bundle` in settings.yaml")
+                    .hint("name its CA certificate in `ca_bundle` in settings.yaml")
             }
             words => Error::new(ErrorKind::Transient, format!("no reply from `{}`: {words}", self.url()))
-                .hint("to work from this computer instead, pass `--no-server` or run `raylift logout`"),
+                .hint("to work from this machine instead, pass `--no-server` or run `raylift logout`"),
         }
     }
 

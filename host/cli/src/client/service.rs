@@ -22,7 +22,7 @@ impl Client {
 
     async fn change_permissions(&self, plugin: &str, verb: &str, permissions: &[Permission]) -> Result<Inspection> {
         let path = format!("~/plugins/{}/{verb}", escape(plugin));
-        self.call(Method::POST, &path, &PermissionsRequest { powers: permissions.to_vec() }).await
+        self.call(Method::POST, &path, &PermissionsRequest { permissions: permissions.to_vec() }).await
     }
 }
 

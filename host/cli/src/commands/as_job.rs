@@ -1,4 +1,4 @@
-//! `exec` and `submit` where there is no way into the nodes: the command is a Ray job.
+//! `exec` and `submit` where there is no access to the nodes: the command is a Ray job.
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_runtime::ClusterService;
@@ -10,7 +10,7 @@ use super::unless_interrupted;
 use crate::context::Context;
 use crate::output;
 
-/// `flags` are those that need a way in, each with whether it was given.
+/// `flags` are those that need that access, each with whether it was given.
 pub(super) fn refuse(cluster: &dyn ClusterService, flags: &[(&str, bool)]) -> Result<()> {
     let Some((flag, _)) = flags.iter().find(|(_, given)| *given && cluster.node_access().is_none()) else {
         return Ok(());
@@ -18,7 +18,7 @@ pub(super) fn refuse(cluster: &dyn ClusterService, flags: &[(&str, bool)]) -> Re
     Err(match cluster.local() {
         Some(cluster) => Error::new(
             ErrorKind::Usage,
-            format!("`{flag}` needs a way into the nodes, and `{}` has none", cluster.provider()),
+            format!("`{flag}` needs access to the nodes, and `{}` has none", cluster.provider()),
         )
         .hint("there, the command is a Ray job on the head"),
         None => Error::new(ErrorKind::Usage, format!("`{flag}` does not work for this cluster through a server")),

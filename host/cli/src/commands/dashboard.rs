@@ -13,7 +13,7 @@ use crate::output::err;
 pub(crate) struct DashboardArgs {
     #[command(flatten)]
     cluster: ClusterArg,
-    /// The port on this computer
+    /// The port on this machine
     #[arg(short, long, default_value_t = 8265)]
     port: u16,
     /// The port on the head [default: the one that Ray was started with]

@@ -7,7 +7,7 @@ use raylift_runtime::{Exec, Nodes, Purpose};
 use super::{Naming, interruptible};
 use crate::context::Context;
 
-/// Remove a cluster, from every place in which it has been
+/// Remove a cluster, from every location in which it has been
 #[derive(Args)]
 pub(crate) struct DownArgs {
     /// A cluster file, or the name of a known cluster [default: the one that a bare `up` makes]
@@ -39,7 +39,7 @@ pub(crate) struct DownArgs {
     /// The node of that command [default: the head]
     #[arg(long, hide = true, requires = "after")]
     after_on: Option<String>,
-    /// Fail where the cluster is not from an `up` with this word
+    /// Fail where the cluster is not from an `up` with this run id
     #[arg(long, hide = true)]
     made_for: Option<String>,
 }

@@ -4,7 +4,7 @@ use clap::Args;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use raylift_core::api::{Error, ErrorKind, Event, Result};
 use raylift_core::names::slug;
-use raylift_runtime::{ClusterService, DumpParts, Nodes, Purpose, dump_this_computer, write_dump};
+use raylift_runtime::{ClusterService, DumpParts, Nodes, Purpose, dump_this_machine, write_dump};
 use raylift_sys::unix_time;
 
 use super::Naming;
@@ -31,7 +31,7 @@ pub(crate) struct ClusterDumpArgs {
     /// The container in which Ray runs, for --host
     #[arg(short, long, value_name = "NAME", conflicts_with = "cluster")]
     docker: Option<String>,
-    /// Include this computer [default: without a cluster]
+    /// Include this machine [default: without a cluster]
     #[arg(short = 'L', long)]
     local: bool,
     #[command(flatten)]
@@ -41,7 +41,7 @@ pub(crate) struct ClusterDumpArgs {
     help: Option<bool>,
 }
 
-/// Collect this computer's Ray logs and state into an archive
+/// Collect this machine's Ray logs and state into an archive
 #[derive(Args)]
 pub(crate) struct LocalDumpArgs {
     /// Write the archive to stdout
@@ -155,17 +155,13 @@ pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<
         0 => Ok(created(context, &file)),
         missing => Err(Error::new(
             ErrorKind::NodeFailed,
-            format!(
-                "created `{}`, but it lacks {}",
-                file.path().display(),
-                raylift_core::text::count(missing, "computer")
-            ),
+            format!("created `{}`, but it lacks {}", file.path().display(), raylift_core::text::count(missing, "host")),
         )),
     }
 }
 
 pub(super) async fn local(context: &Context, args: LocalDumpArgs) -> Result<u8> {
-    let mut archive = dump_this_computer(&context.user, args.contents.parts(context)).await?;
+    let mut archive = dump_this_machine(&context.user, args.contents.parts(context)).await?;
     if args.stream {
         std::io::copy(&mut archive, &mut std::io::stdout())?;
         return Ok(0);

@@ -58,7 +58,7 @@ pub(super) struct SessionArgs {
     /// Use tmux
     #[arg(long)]
     pub(super) tmux: bool,
-    /// Forward this port from this computer to the node, or LOCAL:REMOTE; may be repeated
+    /// Forward this port from this machine to the node, or LOCAL:REMOTE; may be repeated
     #[arg(short, long, value_name = "PORT", value_parser = ports)]
     port_forward: Vec<(u16, u16)>,
     /// With --start, turn off Ray's usage reports
@@ -182,7 +182,7 @@ impl CommandArgs {
                     cluster.defer_removal(id, &exec.command).await?;
                     stop_later(context, typed, id, &node)?;
                     err(
-                        "this computer will remove the cluster when the command ends, so it must stay awake and connected",
+                        "this machine will remove the cluster when the command ends, so it must stay awake and connected",
                     );
                 }
             }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::context::Context;
 use crate::render;
 
-/// List the clusters that this computer knows, or that a provider finds
+/// List the clusters that this machine knows, or that a provider finds
 #[derive(Args)]
 pub(crate) struct ListArgs {
     /// Ask this provider for all its clusters, whoever made them
@@ -58,7 +58,7 @@ pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
     if clusters.is_empty() && !context.json {
         let kind = if args.queued { "queued cluster" } else { "cluster" };
         let none = |name| format!("`{name}` has no {kind} there");
-        let who = if context.server()?.is_some() { "the tenant has" } else { "this computer knows" };
+        let who = if context.server()?.is_some() { "the tenant has" } else { "this machine knows" };
         context.progress.note(args.provider.map_or(format!("{who} no {kind}"), none));
         return Ok(0);
     }

@@ -58,7 +58,7 @@ use crate::options::Global;
 #[command(
     name = "raylift",
     version,
-    after_help = "To try it, run `raylift up`: it starts a small cluster on this computer."
+    after_help = "To try it, run `raylift up`: it starts a small cluster on this machine."
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
@@ -127,7 +127,7 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Plugin(plugin::PluginCommand),
     Login(login::LoginArgs),
-    /// Forget the server, and work from this computer again
+    /// Forget the server, and work from this machine again
     Logout,
     #[command(subcommand)]
     Operation(operation::OperationCommand),
@@ -138,7 +138,7 @@ pub(crate) enum Command {
     Audit(audit::AuditArgs),
     Backup(backup::BackupArgs),
     Serve(serve::ServeArgs),
-    /// Bring up three nodes on this computer, run a job on them, and remove them
+    /// Bring up three nodes on this machine, run a job on them, and remove them
     Demo,
     /// Write the manual pages
     #[command(hide = true)]
@@ -152,7 +152,7 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    /// Gives the exit status.
+    /// Returns the exit status.
     pub(crate) async fn run(self, context: &Context) -> Result<u8> {
         match self {
             Self::Up(args) => up::run(context, args).await,

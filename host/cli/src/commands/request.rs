@@ -21,7 +21,7 @@ pub(crate) struct RequestArgs {
     /// This many GPUs, on any nodes
     #[arg(long, value_name = "N")]
     num_gpus: Option<u32>,
-    /// A JSON list of what single nodes must have room for, such as '[{"CPU": 4, "GPU": 1}]'
+    /// A JSON list of what single nodes must have capacity for, such as '[{"CPU": 4, "GPU": 1}]'
     #[arg(long, value_name = "JSON", value_parser = bundles)]
     bundles: Option<Bundles>,
     /// Take the last request back
@@ -57,7 +57,7 @@ pub(super) async fn run(context: &Context, args: RequestArgs) -> Result<u8> {
     Ok(context.result(&json!({"bundles": bundles}), || {
         match describe(requests.iter().map(|(request, count)| (request, *count))) {
             none if none.is_empty() => format!("cluster `{}` has no standing request", cluster.name()),
-            some => format!("cluster `{}` is asked to have room for {some}", cluster.name()),
+            some => format!("cluster `{}` is asked to have capacity for {some}", cluster.name()),
         }
     }))
 }

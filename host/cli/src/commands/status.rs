@@ -18,7 +18,7 @@ pub(crate) struct StatusArgs {
     /// Go on showing it, until Ctrl-C or until the cluster is gone
     #[arg(short, long)]
     watch: bool,
-    /// With --watch, the time between two looks
+    /// With --watch, the time between two checks
     #[arg(long, value_name = "SECONDS", default_value_t = 2, requires = "watch", value_parser = clap::value_parser!(u32).range(1..))]
     interval: u32,
 }

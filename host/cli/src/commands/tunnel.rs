@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::{ClusterArg, unless_interrupted};
 use crate::context::Context;
 
-/// Let Ray's own clients on this computer reach a cluster, until Ctrl-C
+/// Let Ray's own clients on this machine reach a cluster, until Ctrl-C
 #[derive(Args)]
 pub(crate) struct TunnelArgs {
     #[command(flatten)]

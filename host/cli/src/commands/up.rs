@@ -20,7 +20,7 @@ use crate::timings::{self, Timings};
 /// disruptive step that applies the edit.
 #[derive(Args)]
 pub(crate) struct UpArgs {
-    /// A cluster file, its URL, or the name of a known cluster [default: three nodes on this computer]
+    /// A cluster file, its URL, or the name of a known cluster [default: three nodes on this machine]
     #[arg(value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
     cluster: Option<String>,
     /// Do not ask before applying the plan
@@ -58,7 +58,7 @@ pub(crate) struct UpArgs {
     /// Take over a cluster that another user made
     #[arg(long)]
     adopt: bool,
-    /// Allow undoing a change that was applied from another computer
+    /// Allow undoing a change that was applied from another machine
     #[arg(long)]
     overwrite: bool,
     /// Turn off Ray's usage reports
@@ -76,7 +76,7 @@ pub(crate) struct UpArgs {
     /// Show where the time went, also after a failure
     #[arg(long)]
     timings: bool,
-    /// Mark a new cluster with this word, and fail where it exists without it
+    /// Mark a new cluster with this run id, and fail where it exists without it
     #[arg(long, hide = true)]
     made_for: Option<String>,
 }

@@ -34,7 +34,7 @@ fn controller(controller: &ControllerStatus) -> String {
     let place = match controller.place {
         Autoscaler::Head => "on the head",
         Autoscaler::Server => "in the server",
-        _ => "on this computer",
+        _ => "on this machine",
     };
     let trouble = controller.trouble.as_deref().map(first_line);
     match (controller.running, trouble) {
@@ -100,7 +100,7 @@ pub(crate) fn status(status: &Status) -> String {
     add("Ray lists", ray.alive_nodes.map(|alive| count(alive, "live node")).into_iter().collect());
     add("In use", ray.usage.chunks(4).map(|some| some.iter().map(usage).collect::<Vec<_>>().join(", ")).collect());
     add("Waiting", pending(false));
-    add("Keeping room for", pending(true));
+    add("Keeping capacity for", pending(true));
     if status.state != ClusterState::Stopped {
         add("Controller", own.into_iter().map(controller).collect());
     }

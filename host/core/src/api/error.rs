@@ -35,7 +35,7 @@ pub enum ErrorKind {
     Cancelled,
     /// A signal ended the command.
     Interrupted,
-    /// A fault of this computer, which says nothing about any node.
+    /// A fault of this machine, which says nothing about any node.
     Local,
     Other,
 }
@@ -134,7 +134,7 @@ impl Error {
         self
     }
 
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         matches!(self.kind, ErrorKind::Transient | ErrorKind::Throttled)
     }
 }

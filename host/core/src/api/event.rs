@@ -61,7 +61,7 @@ pub struct Proposal {
     pub launched_by: Option<String>,
     /// The running jobs that it would end.
     pub interrupted_jobs: Vec<String>,
-    /// The variables, secrets and paths that will leave this computer.
+    /// The variables, secrets and paths that will leave this machine.
     pub sends: Vec<String>,
     /// None where the file has no prices.
     pub cost: Option<Estimate>,

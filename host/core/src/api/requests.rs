@@ -83,7 +83,7 @@ pub struct UpRequest {
     pub disable_usage_stats: bool,
     pub no_wait: bool,
     pub no_config_cache: bool,
-    /// A word with which a new cluster is marked. It fails for a cluster that has another.
+    /// A run id with which a new cluster is marked. It fails for a cluster that has another.
     pub made_for: Option<String>,
     /// The cluster removes itself after ten idle minutes.
     pub one_job: bool,
@@ -108,7 +108,7 @@ pub struct DownRequest {
     pub keep_min_workers: bool,
     /// For the operator: drop the record even if something could not be removed.
     pub forget: bool,
-    /// It fails for a cluster that was not made for this word.
+    /// It fails for a cluster that was not made for this run id.
     pub made_for: Option<String>,
     /// It fails for a cluster that has a job or a command running.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

@@ -104,7 +104,8 @@ pub struct SecretValue {
 pub struct PermissionsRequest {
     /// With none, all.
     #[serde(default)]
-    pub powers: Vec<Permission>,
+    #[serde(rename = "powers")]
+    pub permissions: Vec<Permission>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -40,7 +40,7 @@ pub struct Cost {
     pub spent: Option<f64>,
 }
 
-/// Work that waits for room, or a standing `request_resources`.
+/// Work that waits for capacity, or a standing `request_resources`.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Pending {
     /// `tasks` (which includes actors), `group` or `request`.

@@ -125,7 +125,7 @@ fn paths_and_secrets(config: &Value, found: &mut Vec<Diagnostic>) {
         if target.is_empty() || *source == "" || target.contains(char::is_control) {
             found.push(Diagnostic::error(
                 &child("/file_mounts", target),
-                "a mount needs a path on the node and a path on this computer",
+                "a mount needs a path on the node and a path on this machine",
             ));
         }
     }

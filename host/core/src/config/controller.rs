@@ -54,7 +54,7 @@ impl Autostop {
 fn resolve(typed: Option<Autoscaler>, starts_ray: bool, reach: Reach, hosted: bool) -> Autoscaler {
     match (typed, reach) {
         _ if hosted && typed.map_or(starts_ray, |typed| typed != Autoscaler::Off) => Autoscaler::Server,
-        // The head of a cluster on this computer is here.
+        // The head of a cluster on this machine is here.
         (Some(Autoscaler::Head), Reach::Local) => Autoscaler::Here,
         (Some(typed), _) => typed,
         (None, Reach::Ssh) if starts_ray => Autoscaler::Head,
@@ -70,15 +70,15 @@ impl Config {
 
     pub fn offer(&self, node_type: &str) -> Offer {
         let of_type = &self.available_node_types[node_type];
-        let computer = |own: &Map<String, Value>| -> Resources {
+        let host = |own: &Map<String, Value>| -> Resources {
             let all = of_type.resources.iter().chain(own);
             all.filter_map(|(name, amount)| Some((name.clone(), amount.as_f64()?))).collect()
         };
         let labels = of_type.labels.iter().filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned())));
         Offer {
-            computers: match of_type.host_resources.as_slice() {
-                [] => vec![computer(&Map::new())],
-                hosts => hosts.iter().map(computer).collect(),
+            hosts: match of_type.host_resources.as_slice() {
+                [] => vec![host(&Map::new())],
+                hosts => hosts.iter().map(host).collect(),
             },
             labels: labels.collect(),
             idle_timeout: seconds(of_type.idle_timeout_s.unwrap_or(self.idle_timeout_minutes * 60.0)),
@@ -94,7 +94,7 @@ pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool, hosted: boo
     let place = resolve(typed, starts_ray, manifest.reach, hosted);
     let turn_on = format!("set `raylift.autoscaler: {}`", if manifest.reach == Reach::Ssh { "head" } else { "here" });
     if place == Autoscaler::Head && manifest.reach == Reach::None {
-        let message = format!("`{provider}` gives no way into the head, so no controller can run there");
+        let message = format!("`{provider}` gives no access to the head, so no controller can run there");
         found.push(Diagnostic::error("/raylift/autoscaler", message).hint("use `here` or `off`"));
     }
     if place == Autoscaler::Off && config["file_mounts_sync_continuously"] == true {
@@ -113,7 +113,7 @@ pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool, hosted: boo
         let message = "nothing would enforce `autostop`, since the cluster has no controller";
         found.push(Diagnostic::error(at, message).hint(turn_on));
     } else if place == Autoscaler::Here && manifest.reach != Reach::Local {
-        found.push(Diagnostic::warning(at, "`autostop` is enforced only while this computer is awake and connected"));
+        found.push(Diagnostic::warning(at, "`autostop` is enforced only while this machine is awake and connected"));
     }
     if !starts_ray && !autostop["idle_minutes"].is_null() {
         let message = "without Ray, nothing can tell whether the cluster is idle";

@@ -231,7 +231,7 @@ impl Draft {
         }
     }
 
-    /// Checks the plugin's own sections, and says whether the plugin can read the config. The
+    /// Checks the plugin's own sections, and returns whether the plugin can read the config. The
     /// error is a fault of the plugin's.
     pub fn check_sections(&mut self, provider: Value, node_config: Value) -> Result<bool, String> {
         let invalid = |error| format!("its config schema is invalid: {error}");

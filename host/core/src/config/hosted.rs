@@ -12,7 +12,7 @@ fn take(config: &mut Value, section: &str, key: &str) -> bool {
     config.get_mut(section).and_then(Value::as_object_mut).and_then(|keys| keys.shift_remove(key)).is_some()
 }
 
-/// Takes out each key that names a file or a program of the user's computer, apart from the mounts.
+/// Takes out each key that names a file or a program of the user's machine, apart from the mounts.
 pub(super) fn confine(config: &mut Value) -> Vec<Diagnostic> {
     let mut found = Vec::new();
     if take(config, "auth", "ssh_proxy_command") {

@@ -100,7 +100,7 @@ pub(super) fn whole(value: &Value) -> Option<u64> {
     value.as_f64().filter(|number| (0.0..=f64::from(u32::MAX)).contains(number)).map(|number| number as u64)
 }
 
-/// Gives each type its limits. Without a total, a type's maximum defaults to its minimum.
+/// Returns each type its limits. Without a total, a type's maximum defaults to its minimum.
 pub(super) fn fill_limits(config: &mut Value) {
     let (total, head) = (whole(&config["max_workers"]), config["head_node_type"].clone());
     let mut sum = 0;

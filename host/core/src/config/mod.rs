@@ -105,7 +105,7 @@ pub struct Fields {
     pub docker: DockerSection,
     pub head_node_type: String,
     pub available_node_types: IndexMap<String, NodeType>,
-    /// From the path on the node to the path on this computer.
+    /// From the path on the node to the path on this machine.
     pub file_mounts: IndexMap<String, String>,
     pub cluster_synced_files: Vec<String>,
     #[serde(default)]
@@ -158,7 +158,7 @@ pub struct NodeType {
     pub max_workers: u32,
     pub idle_timeout_s: Option<f64>,
     pub priority: f64,
-    /// From the plugin, for a machine of several computers: what each has beyond `resources`.
+    /// From the plugin, for a machine of several hosts: what each has beyond `resources`.
     pub host_resources: Vec<Map<String, Value>>,
     /// From the plugin: where its machines may go, in the order in which to try.
     pub zones: Vec<String>,

@@ -51,7 +51,7 @@ pub struct Refusal {
 
 impl Refusal {
     /// It does not say what the name resolves to, which a tenant has no business knowing.
-    pub fn fenced(host: &str) -> Self {
+    pub fn restricted(host: &str) -> Self {
         let hint = Some("the operator can add its range to the tenant's `allow.networks`".into());
         Self { message: format!("may not connect to `{host}`, whose address the operator has not allowed"), hint }
     }
@@ -63,7 +63,7 @@ pub struct Permitted {
     url: Url,
     widest: Scope,
     networks: Vec<IpNet>,
-    fence: Option<Allowance>,
+    address_policy: Option<Allowance>,
 }
 
 pub fn is_public(address: IpAddr) -> bool {
@@ -77,15 +77,15 @@ impl Permitted {
 
     /// Whether the URL's host may resolve to this address.
     pub fn admits(&self, address: IpAddr) -> bool {
-        if let Some(fence) = &self.fence {
-            return fence.admits(address);
+        if let Some(address_policy) = &self.address_policy {
+            return address_policy.admits(address);
         }
         scope_of(address) <= self.widest
             || self.networks.iter().any(|network| network.contains(&address.to_canonical()))
     }
 }
 
-/// One plugin's powers over one cluster, resolved before any call. The default is none.
+/// One plugin's permissions over one cluster, resolved before any call. The default is none.
 #[derive(Debug, Clone, Default)]
 pub struct Grants {
     plugin: String,
@@ -99,7 +99,7 @@ pub struct Grants {
     ssh_hosts: Option<Vec<String>>,
     programs: Vec<String>,
     /// On a server, it alone decides which addresses may be reached.
-    pub fence: Option<Allowance>,
+    pub address_policy: Option<Allowance>,
     pub variables: Vec<String>,
     pub directories: Vec<Directory>,
 }
@@ -147,15 +147,16 @@ impl Grants {
             credentials: requests.credentials.iter().filter_map(credential).collect(),
             ssh_hosts: (manifest.wants_ssh() && allow.ssh).then(|| hosts.map(str::to_owned).collect()),
             programs: both(&requests.process, &allow.process),
-            fence: None,
+            address_policy: None,
             variables: both(&requests.env, &allow.env),
             directories: both(&requests.files, &allow.files),
         }
     }
 
-    fn refuse(&self, action: String, power: Option<Permission>) -> Refusal {
-        let power = power.map(|power| format!(" {}", quote(&power.to_string()))).unwrap_or_default();
-        let hint = format!("to permit it, run `raylift plugin grant {}{power}`", self.plugin);
+    fn refuse(&self, action: String, permission: Option<Permission>) -> Refusal {
+        let permission =
+            permission.map(|permission| format!(" {}", quote(&permission.to_string()))).unwrap_or_default();
+        let hint = format!("to permit it, run `raylift plugin grant {}{permission}`", self.plugin);
         Refusal { message: format!("may not {action}"), hint: Some(hint) }
     }
 
@@ -176,8 +177,12 @@ impl Grants {
                 Refusal { hint: Some("its manifest does not request that host".into()), ..refusal }
             });
         };
-        let permitted =
-            Permitted { widest: origin.widest, networks: self.networks.clone(), fence: self.fence.clone(), url };
+        let permitted = Permitted {
+            widest: origin.widest,
+            networks: self.networks.clone(),
+            address_policy: self.address_policy.clone(),
+            url,
+        };
         // A literal address is never resolved, so it is checked here.
         let literal = match permitted.url.host() {
             Some(Host::Ipv4(address)) => Some(address.into()),
@@ -208,12 +213,12 @@ impl Grants {
         }
         let url = Url::parse(&format!("http://127.0.0.1:{}/{path}", port()?))
             .map_err(|error| Refusal { message: format!("may not fetch an invalid URL: {error}"), hint: None })?;
-        Ok(Permitted { url, widest: Scope::Private, networks: Vec::new(), fence: None })
+        Ok(Permitted { url, widest: Scope::Private, networks: Vec::new(), address_policy: None })
     }
 
     pub fn refuse_address(&self, permitted: &Permitted, address: IpAddr) -> Refusal {
-        if self.fence.is_some() {
-            return Refusal::fenced(permitted.url.host_str().unwrap_or_default());
+        if self.address_policy.is_some() {
+            return Refusal::restricted(permitted.url.host_str().unwrap_or_default());
         }
         let action =
             format!("connect to `{}` at the non-public address {address}", permitted.url.host_str().unwrap_or(""));
@@ -249,7 +254,7 @@ impl Grants {
 
     /// With no host, whether it may use SSH at all.
     pub fn permit_ssh(&self, host: Option<&str>) -> Result<(), Refusal> {
-        if self.fence.as_ref().is_some_and(|allowed| !allowed.ssh) {
+        if self.address_policy.as_ref().is_some_and(|allowed| !allowed.ssh) {
             let hint = "the operator can permit it, with `allow.ssh` in the tenant's policy".into();
             return Err(Refusal { message: "may not use SSH".into(), hint: Some(hint) });
         }
@@ -263,10 +268,10 @@ impl Grants {
         }
     }
 
-    /// With no program, whether it may use this computer's processes at all.
+    /// With no program, whether it may use this machine's processes at all.
     pub fn permit_process(&self, program: Option<&str>) -> Result<(), Refusal> {
         match program {
-            None if self.programs.is_empty() => Err(self.refuse("run programs on this computer".into(), None)),
+            None if self.programs.is_empty() => Err(self.refuse("run programs on this machine".into(), None)),
             Some(program) if !self.programs.iter().any(|granted| granted == program) => {
                 Err(self.refuse(format!("run `{program}`"), Some(Permission::Process(program.to_owned()))))
             }
@@ -276,8 +281,8 @@ impl Grants {
 }
 
 impl Allow {
-    pub fn add(&mut self, power: Permission) {
-        match power {
+    pub fn add(&mut self, permission: Permission) {
+        match permission {
             Permission::Http(origin) => self.http.push(origin),
             Permission::Credential(name, origin) => self.credentials.entry(name).or_default().push(origin),
             Permission::Network(network) => self.networks.push(network),
@@ -288,7 +293,7 @@ impl Allow {
         }
     }
 
-    pub fn powers(&self) -> Vec<Permission> {
+    pub fn permissions(&self) -> Vec<Permission> {
         let Self { http, networks, credentials, ssh, process, env, files } = self.clone();
         let credentials = credentials.into_iter().flat_map(|(name, origins)| {
             origins.into_iter().map(move |origin| Permission::Credential(name.clone(), origin))
@@ -303,9 +308,9 @@ impl Allow {
 }
 
 impl FromIterator<Permission> for Allow {
-    fn from_iter<I: IntoIterator<Item = Permission>>(powers: I) -> Self {
+    fn from_iter<I: IntoIterator<Item = Permission>>(permissions: I) -> Self {
         let mut allow = Self::default();
-        powers.into_iter().for_each(|power| allow.add(power));
+        permissions.into_iter().for_each(|permission| allow.add(permission));
         allow
     }
 }

@@ -182,17 +182,16 @@ impl Health {
     }
 
     /// Hosts of one type may differ, and the most that any had is what a new one may have.
-    fn learn(&mut self, node_type: &str, computers: &[HostResources]) {
+    fn learn(&mut self, node_type: &str, hosts: &[HostResources]) {
         let seen = self.seen.entry(node_type.to_owned()).or_default();
-        seen.resize_with(seen.len().max(computers.len()), HostResources::default);
-        for (seen, computer) in seen.iter_mut().zip(computers) {
-            for (name, amount) in
-                computer.total.iter().filter(|(name, _)| !name.starts_with("node:") && !is_of_group(name))
+        seen.resize_with(seen.len().max(hosts.len()), HostResources::default);
+        for (seen, host) in seen.iter_mut().zip(hosts) {
+            for (name, amount) in host.total.iter().filter(|(name, _)| !name.starts_with("node:") && !is_of_group(name))
             {
                 let most = seen.total.entry(name.clone()).or_default();
                 *most = most.max(*amount);
             }
-            seen.labels.clone_from(&computer.labels);
+            seen.labels.clone_from(&host.labels);
             seen.labels.remove("ray.io/node-id");
         }
     }
@@ -218,11 +217,11 @@ impl Health {
             if is_draining {
                 hosts.clear();
             }
-            demand.computers.insert(node.id.clone(), hosts);
+            demand.hosts.insert(node.id.clone(), hosts);
         }
         demand.seen = self.seen.clone();
         let backing_off = self.types.iter().filter(|(_, (_, until))| now.uptime < *until);
-        demand.set_aside = backing_off.map(|(name, _)| name.clone()).collect();
+        demand.backing_off = backing_off.map(|(name, _)| name.clone()).collect();
         let is_unsteady = size(&demand) < all;
         (demand, is_unsteady)
     }

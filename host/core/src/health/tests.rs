@@ -1,5 +1,5 @@
 use super::*;
-use crate::stamps::StepDigests;
+use crate::digests::StepDigests;
 
 fn worker(id: &str, ray: Presence) -> Node {
     let applied = StepDigests { start: "started".into(), ..StepDigests::default() };
@@ -13,7 +13,7 @@ fn judge(health: &mut Health, node: Node, seconds: u64) -> (MachineState, Reacti
 }
 
 fn is_backing_off(health: &mut Health, seconds: u64) -> bool {
-    health.steady_demand(Demand::default(), Vec::new(), Now::at(seconds)).0.set_aside.contains("w")
+    health.steady_demand(Demand::default(), Vec::new(), Now::at(seconds)).0.backing_off.contains("w")
 }
 
 #[test]

@@ -86,7 +86,7 @@ pub enum Reach {
     None,
 }
 
-/// The powers that a plugin asks for.
+/// The permissions that a plugin asks for.
 #[derive(Debug, Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Requests {
@@ -200,15 +200,16 @@ impl Manifest {
         if serde_json::json!(manifest.defaults).to_string().contains("${secret:") {
             return Err("a plugin's defaults may not name the user's secrets".into());
         }
-        // A proxy command gets it as `%r`, in a shell on this computer.
+        // A proxy command gets it as `%r`, in a shell on this machine.
         let is_plain = |user: &str| user.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
         if manifest.defaults.get("auth").and_then(|auth| auth["ssh_user"].as_str()).is_some_and(|user| !is_plain(user))
         {
             return Err("a default for `auth.ssh_user` may have only letters, digits, `.`, `_` and `-`".into());
         }
-        let is_sound = |power: &Permission| Permission::try_from(power.to_string()).as_ref() == Ok(power);
-        if let Some(power) = Permission::requested(&manifest).iter().find(|power| !is_sound(power)) {
-            return Err(format!("it requests `{}` with no value", shorten(&power.to_string(), 60)));
+        let is_sound =
+            |permission: &Permission| Permission::try_from(permission.to_string()).as_ref() == Ok(permission);
+        if let Some(permission) = Permission::requested(&manifest).iter().find(|permission| !is_sound(permission)) {
+            return Err(format!("it requests `{}` with no value", shorten(&permission.to_string(), 60)));
         }
         // That is the one section which neither defaults nor replies can fill in.
         if let Some(path) = manifest.requests.choosing_paths().find(|path| path.split('.').next() != Some("provider")) {

@@ -70,7 +70,7 @@ impl TryFrom<String> for Permission {
             "read" | "write" => Some(Self::Files(Directory { path: value.into(), writable: kind == "write" })),
             _ => None,
         };
-        read.ok_or_else(|| format!("`{}` is not a power", neutralise(&text)))
+        read.ok_or_else(|| format!("`{}` is not a permission", neutralise(&text)))
     }
 }
 
@@ -81,7 +81,7 @@ fn plain(text: &str) -> String {
 
 fn place(origin: &str, manifest: &Manifest) -> String {
     if let Some((name, _)) = tree_of(origin) {
-        return format!("its own program `{name}` on this computer, at a port that raylift chooses");
+        return format!("its own program `{name}` on this machine, at a port that raylift chooses");
     }
     if let Some(name) = server_of(origin) {
         return match manifest.requests.credentials.get(name).and_then(|request| request.server.as_ref()) {
@@ -173,7 +173,7 @@ impl Permission {
                 let listed = listed.then(|| "have raylift log in as you to the machines that it lists".to_owned());
                 named.into_iter().chain(listed).collect::<Vec<_>>().join(", and ")
             }
-            Self::Process(program) => format!("run `{program}` on this computer as you, which is full trust"),
+            Self::Process(program) => format!("run `{program}` on this machine as you, which is full trust"),
             Self::Env(name) => format!("read your variable `{name}`"),
             Self::Files(Directory { path, writable }) => {
                 format!("{} the files under `{path}`", if *writable { "read and change" } else { "read" })

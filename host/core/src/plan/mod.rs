@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 pub use self::health::{ClusterState, health};
 pub use self::planner::plan;
 pub use self::step::{Action, Awaiting, Field, Line, Plan, Step, Verb, Work};
+use crate::digests::StepDigests;
 use crate::scale::Offer;
-use crate::stamps::StepDigests;
 
 #[derive(Debug, Clone, Default)]
 pub struct Desired {
@@ -75,7 +75,7 @@ pub struct NodeRole {
     pub node_type: String,
     pub min: u32,
     pub max: u32,
-    pub stamps: StepDigests,
+    pub digests: StepDigests,
     /// The host cannot run commands there, so the only way to change a node is to replace it.
     pub self_starting: bool,
     pub offer: Offer,
@@ -143,7 +143,7 @@ pub struct Node {
     pub applied: StepDigests,
     pub ray: Presence,
     pub touched: Touched,
-    /// It may lack the current files, although its stamp matches. `rsync-up` and a continuous sync change no stamp.
+    /// It may lack the current files, although its digest matches. `rsync-up` and a continuous sync change no digest.
     pub behind: bool,
 }
 

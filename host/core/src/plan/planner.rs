@@ -151,7 +151,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Says whether there is any use in going on to the workers.
+    /// Returns whether there is any use in going on to the workers.
     fn head(&mut self) -> bool {
         let role = &self.desired.head;
         let mut heads: Vec<_> = self.observed.nodes.iter().filter(|node| node.head).collect();
@@ -210,7 +210,7 @@ impl<'a> Planner<'a> {
             held += usize::from(leaving.is_none() || node.state == MachineState::Terminating);
         }
         if self.desired.controller_creates
-            || self.demand.is_some_and(|demand| demand.set_aside.contains(&role.node_type))
+            || self.demand.is_some_and(|demand| demand.backing_off.contains(&role.node_type))
         {
             return;
         }
@@ -242,7 +242,7 @@ impl<'a> Planner<'a> {
         }
         let said = |otherwise| node.reason.as_deref().unwrap_or(otherwise);
         let outdated = node.node_type != role.node_type
-            || (!node.applied.launch.is_empty() && node.applied.launch != role.stamps.launch);
+            || (!node.applied.launch.is_empty() && node.applied.launch != role.digests.launch);
         match node.state {
             MachineState::Terminating => self.remove(node, ""),
             MachineState::Unknown if node.origin == Origin::Unconfirmed => {
@@ -281,7 +281,7 @@ impl<'a> Planner<'a> {
 
     fn self_starting(&mut self, node: &Node, role: &NodeRole) {
         let fresh = node.touched == Touched::Started;
-        if (&node.applied.setup, &node.applied.start) != (&role.stamps.setup, &role.stamps.start) {
+        if (&node.applied.setup, &node.applied.start) != (&role.digests.setup, &role.digests.start) {
             self.disrupt(node, Action::Replace, "its commands changed");
         } else if !fresh && self.restart == Restart::Only {
             self.push(node, Action::Replace, "Ray must restart on it");
@@ -300,7 +300,7 @@ impl<'a> Planner<'a> {
     }
 
     fn update(&mut self, node: &Node, role: &NodeRole) {
-        let (applied, wanted) = (&node.applied, &role.stamps);
+        let (applied, wanted) = (&node.applied, &role.digests);
         let first_visit = node.touched == Touched::No;
         let files = applied.files != wanted.files || (node.behind && first_visit);
         let mut work = Work { adopt: node.origin == Origin::Foreign, files, ..Work::default() };
@@ -309,7 +309,7 @@ impl<'a> Planner<'a> {
             reasons.push(if node.head { "take it over, and stop Ray's own autoscaler" } else { "take it over" });
         }
         let new =
-            [&applied.files, &applied.container, &applied.setup, &applied.start].iter().all(|stamp| stamp.is_empty());
+            [&applied.files, &applied.container, &applied.setup, &applied.start].iter().all(|digest| digest.is_empty());
         let container = applied.container != wanted.container;
         if new || container {
             reasons.push(if new { "it is not set up yet" } else { "its container changed" });

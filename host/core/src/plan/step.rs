@@ -44,7 +44,7 @@ pub enum Action {
     Refresh,
     Suspend,
     Resume,
-    /// Make the controller as the file wants it, and prove that it can work.
+    /// Make the controller as the file wants it, and check that it works.
     Control,
     Wait(Awaiting),
     /// Nothing can be done for it now. The other nodes go on.

@@ -1,12 +1,12 @@
 use super::*;
 use crate::names::node_name;
 
-fn stamps() -> StepDigests {
+fn digests() -> StepDigests {
     StepDigests { launch: "l".into(), files: "f".into(), container: "c".into(), setup: "s".into(), start: "r".into() }
 }
 
 fn role(node_type: &str, min: u32, max: u32) -> NodeRole {
-    NodeRole { node_type: node_type.into(), min, max, stamps: stamps(), ..NodeRole::default() }
+    NodeRole { node_type: node_type.into(), min, max, digests: digests(), ..NodeRole::default() }
 }
 
 fn up(restart: Restart) -> Goal {
@@ -32,7 +32,7 @@ fn node(node_type: &str, slot: u32) -> Node {
         head: slot == 0,
         node_type: node_type.into(),
         slot,
-        applied: stamps(),
+        applied: digests(),
         ray: Presence::Alive,
         ..Node::default()
     }
@@ -57,7 +57,7 @@ fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
         let at = observed.nodes.iter().position(|node| Some(&node.id) == step.id.as_ref());
         match step.action {
             Action::Create => {
-                let applied = StepDigests { launch: role.unwrap().stamps.launch.clone(), ..StepDigests::default() };
+                let applied = StepDigests { launch: role.unwrap().digests.launch.clone(), ..StepDigests::default() };
                 observed.nodes.push(Node {
                     applied,
                     ray: Presence::Missing,
@@ -71,7 +71,7 @@ fn apply(plan: &Plan, desired: &Desired, observed: &mut Observed) {
             Action::Wait(Awaiting::Removal) => drop(observed.nodes.remove(at.unwrap())),
             Action::Wait(_) => observed.nodes[at.unwrap()].state = MachineState::Running,
             Action::Update(work) => {
-                let (node, wanted) = (&mut observed.nodes[at.unwrap()], role.unwrap().stamps.clone());
+                let (node, wanted) = (&mut observed.nodes[at.unwrap()], role.unwrap().digests.clone());
                 let keep = node.applied.clone();
                 let pick = |done, new, old| if done { new } else { old };
                 node.applied = StepDigests {
@@ -106,8 +106,8 @@ fn check(desired: &Desired, mut observed: Observed, expected: &[&str]) {
 
 fn edited(edit: impl Fn(&mut StepDigests)) -> Desired {
     let mut desired = desired(1, 1);
-    edit(&mut desired.head.stamps);
-    edit(&mut desired.workers[0].stamps);
+    edit(&mut desired.head.digests);
+    edit(&mut desired.workers[0].digests);
     desired
 }
 
@@ -128,35 +128,35 @@ fn workers_above_the_minimum_stay_up_to_the_maximum() {
 
 #[test]
 fn each_edit_takes_the_least_disruptive_step() {
-    check(&edited(|stamps| stamps.files = "new".into()), cluster(1), &["sync-files head", "sync-files w-1"]);
-    check(&edited(|stamps| stamps.setup = "new".into()), cluster(1), &["setup head", "setup w-1"]);
-    check(&edited(|stamps| stamps.start = "new".into()), cluster(1), &["restart head", "restart w-1"]);
+    check(&edited(|digests| digests.files = "new".into()), cluster(1), &["sync-files head", "sync-files w-1"]);
+    check(&edited(|digests| digests.setup = "new".into()), cluster(1), &["setup head", "setup w-1"]);
+    check(&edited(|digests| digests.start = "new".into()), cluster(1), &["restart head", "restart w-1"]);
     check(
-        &edited(|stamps| stamps.container = "new".into()),
+        &edited(|digests| digests.container = "new".into()),
         cluster(1),
         &["recreate-container head", "recreate-container w-1"],
     );
-    check(&edited(|stamps| stamps.launch = "new".into()), cluster(1), &["replace head", "replace w-1"]);
+    check(&edited(|digests| digests.launch = "new".into()), cluster(1), &["replace head", "replace w-1"]);
 }
 
 #[test]
 fn workers_follow_the_head_but_not_the_other_way() {
     let mut wanted = desired(1, 1);
-    wanted.workers[0].stamps.start = "new".into();
+    wanted.workers[0].digests.start = "new".into();
     check(&wanted, cluster(1), &["restart w-1"]);
     let mut wanted = desired(1, 1);
-    wanted.head.stamps.launch = "new".into();
+    wanted.head.digests.launch = "new".into();
     check(&wanted, cluster(1), &["replace head", "restart w-1"]);
 }
 
 #[test]
 fn the_restart_flags_defer_or_refuse() {
     let never = |edit: fn(&mut StepDigests)| Desired { goal: up(Restart::Never), ..edited(edit) };
-    check(&never(|stamps| stamps.start = "new".into()), cluster(1), &[]);
-    assert_eq!(plan(&never(|stamps| stamps.start = "new".into()), &cluster(1), None).deferred.len(), 1);
-    check(&never(|stamps| stamps.container = "new".into()), cluster(1), &["refuse head"]);
+    check(&never(|digests| digests.start = "new".into()), cluster(1), &[]);
+    assert_eq!(plan(&never(|digests| digests.start = "new".into()), &cluster(1), None).deferred.len(), 1);
+    check(&never(|digests| digests.container = "new".into()), cluster(1), &["refuse head"]);
     check(
-        &Desired { goal: up(Restart::Only), ..edited(|stamps| stamps.setup = "new".into()) },
+        &Desired { goal: up(Restart::Only), ..edited(|digests| digests.setup = "new".into()) },
         cluster(1),
         &["restart head", "restart w-1"],
     );
@@ -235,7 +235,7 @@ fn stopped_machines_are_started_and_never_replaced_where_the_provider_can() {
 #[test]
 fn the_controller_disturbs_no_node_that_works() {
     let keep = |desired| Desired { goal: Goal::Autoscale, ..desired };
-    let outdated = keep(edited(|stamps| *stamps = StepDigests { launch: "new".into(), ..StepDigests::default() }));
+    let outdated = keep(edited(|digests| *digests = StepDigests { launch: "new".into(), ..StepDigests::default() }));
     for ray in [Presence::Alive, Presence::Unknown] {
         let mut observed = cluster(1);
         observed.nodes.iter_mut().for_each(|node| node.ray = ray);
@@ -282,7 +282,7 @@ fn any_cluster_converges_within_its_limits() {
             [launch, files, container, setup, start]
                 .into_iter()
                 .filter(|_| random.u8(..8) == 0)
-                .for_each(|stamp| *stamp = "old".into());
+                .for_each(|digest| *digest = "old".into());
             observed.nodes.push(node);
         }
         for _ in 0..12 {
@@ -301,7 +301,7 @@ fn any_cluster_converges_within_its_limits() {
 fn a_worker_that_starts_by_itself_is_replaced_with_its_head_even_while_it_is_not_running() {
     let mut desired = Desired { can_suspend: true, ..desired(1, 1) };
     desired.workers[0].self_starting = true;
-    desired.head.stamps.launch = "edited".into();
+    desired.head.digests.launch = "edited".into();
     for state in [MachineState::Stopped, MachineState::Pending, MachineState::Queued, MachineState::Running] {
         let mut observed = cluster(1);
         observed.nodes[1].state = state;

@@ -15,14 +15,14 @@ pub type Labels = BTreeMap<String, String>;
 pub const ACCELERATORS: [&str; 10] =
     ["GPU", "TPU", "HPU", "NPU", "MLU", "RBLN", "MBLT", "TTNPU", "FURIOSA", "neuron_cores"];
 
-/// A task, an actor or a placement group's bundle: what one computer must have room for.
+/// A task, an actor or a placement group's bundle: what one machine must have capacity for.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Request {
     pub resources: Resources,
     /// Alternatives, the preferred one first. All the conditions of one must hold.
     pub selectors: Vec<Vec<Condition>>,
-    /// Requests with the same mark may not share a computer, as in `STRICT_SPREAD`.
+    /// Requests with the same mark may not share a host, as in `STRICT_SPREAD`.
     pub apart: Option<String>,
     /// Requests with the same mark must share one, as in `STRICT_PACK`.
     pub together: Option<String>,
@@ -51,18 +51,20 @@ pub struct HostResources {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Demand {
-    /// Tasks and actors that wait for room, each with how many there are.
+    /// Tasks and actors that wait for capacity, each with how many there are.
     pub requests: Vec<(Request, u64)>,
     /// Placement groups, each of which is met whole or not at all.
     pub groups: Vec<Vec<Request>>,
     /// `request_resources`: what the cluster must be able to hold, however busy it is.
     pub floor: Vec<(Request, u64)>,
     /// By machine id. A machine that is not here is yet to join, and one with none is draining.
-    pub computers: HashMap<String, Vec<HostResources>>,
+    #[serde(rename = "computers")]
+    pub hosts: HashMap<String, Vec<HostResources>>,
     /// By node type, what its machines were seen to have. A file need not say.
     pub seen: HashMap<String, Vec<HostResources>>,
     /// The types that have just failed, and get no new machine for now.
-    pub set_aside: HashSet<String>,
+    #[serde(rename = "set_aside")]
+    pub backing_off: HashSet<String>,
 }
 
 impl Request {
@@ -74,7 +76,7 @@ impl Request {
         self.selectors.iter().position(|selector| selector.iter().all(holds)).map_or(0, |at| self.selectors.len() - at)
     }
 
-    /// It waits for room inside a placement group, which no new node would give it.
+    /// It waits for capacity inside a placement group, which no new node would give it.
     pub(crate) fn is_inside_group(&self) -> bool {
         self.resources.keys().any(|name| is_of_group(name))
     }

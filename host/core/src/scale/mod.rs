@@ -22,14 +22,14 @@ use crate::plan::{Desired, MachineState, Node, NodeRole, Observed};
 
 /// However small the cluster, `upscaling_speed` lets this many nodes be on their way.
 const LEAST_AT_ONCE: usize = 5;
-/// What Ray finds on any computer by itself.
+/// What Ray finds on any host by itself.
 const DETECTED: [&str; 3] = ["CPU", "memory", "object_store_memory"];
 
 /// What the file says of a type's machines, for scaling.
 #[derive(Debug, Clone, Default)]
 pub struct Offer {
-    /// The resources of each of a machine's computers.
-    pub computers: Vec<Resources>,
+    /// The resources of each of a machine's hosts.
+    pub hosts: Vec<Resources>,
     pub labels: Labels,
     pub idle_timeout: Duration,
     /// Of two types that suit the work equally, the higher is launched.
@@ -107,7 +107,7 @@ struct CapacitySource<'a> {
     role: &'a NodeRole,
     empty: Bin<'a>,
     room: usize,
-    set_aside: bool,
+    backing_off: bool,
 }
 
 struct Scaler<'a> {
@@ -124,7 +124,7 @@ fn empty_bin<'a>(role: &'a NodeRole, demand: &Demand, names: &Names<'a>) -> Bin<
     let (offer, seen) = (&role.offer, demand.seen.get(&role.node_type).map_or(&[][..], Vec::as_slice));
     let host = |index: usize| {
         let mut learned = seen.get(index).cloned().unwrap_or_default();
-        learned.total.extend(offer.computers.get(index).or(offer.computers.first()).cloned().unwrap_or_default());
+        learned.total.extend(offer.hosts.get(index).or(offer.hosts.first()).cloned().unwrap_or_default());
         learned.labels.extend(offer.labels.clone());
         learned.labels.entry("ray.io/node-group".into()).or_insert_with(|| role.node_type.clone());
         // One machine of a type that nobody has seen is taken to hold all such work. What it has is
@@ -136,7 +136,7 @@ fn empty_bin<'a>(role: &'a NodeRole, demand: &Demand, names: &Names<'a>) -> Bin<
         }
         names.host(&learned.total, &learned.total, &unknown, Cow::Owned(learned.labels), &[])
     };
-    Bin::new((0..offer.computers.len().max(seen.len()).max(1)).map(host).collect())
+    Bin::new((0..offer.hosts.len().max(seen.len()).max(1)).map(host).collect())
 }
 
 impl<'a> Scaler<'a> {
@@ -168,11 +168,11 @@ impl<'a> Scaler<'a> {
             let open = || fills.iter().zip(&self.sources).enumerate().filter(|(_, (_, source))| source.room > 0);
             // Plain work waits out a plain type's pause, and does not take an accelerator meanwhile.
             let plain_paused = open().any(|(_, (fill, source))| {
-                source.set_aside && fill.as_ref().is_some_and(|(score, _)| score.spares_accelerators)
+                source.backing_off && fill.as_ref().is_some_and(|(score, _)| score.spares_accelerators)
             });
             let ranks = open().filter_map(|(at, (fill, source))| {
                 let (score, _) = fill.as_ref().filter(|(score, _)| score.spares_accelerators || !plain_paused)?;
-                (!source.set_aside).then_some((*score, source.role.offer.priority, Reverse((last_used[at], at))))
+                (!source.backing_off).then_some((*score, source.role.offer.priority, Reverse((last_used[at], at))))
             });
             let Some((_, _, Reverse((_, best)))) = ranks.max() else { return };
             let Some((_, fill)) = fills[best].clone() else { return };
@@ -191,13 +191,14 @@ impl<'a> Scaler<'a> {
     /// `emptied` are the cluster's machines with no work on them.
     fn obstacle(&self, kinds: &[Kind], emptied: &[Bin]) -> Obstacle {
         let suited = |kind: &Kind| -> Vec<&CapacitySource> {
-            self.sources.iter().filter(|source| source.role.max > 0 && source.empty.has_room_for(kind)).collect()
+            self.sources.iter().filter(|source| source.role.max > 0 && source.empty.has_capacity_for(kind)).collect()
         };
         let mut waiting = kinds.iter().filter(|kind| kind.left > 0);
-        if waiting.clone().any(|kind| suited(kind).is_empty() && !emptied.iter().any(|bin| bin.has_room_for(kind))) {
+        if waiting.clone().any(|kind| suited(kind).is_empty() && !emptied.iter().any(|bin| bin.has_capacity_for(kind)))
+        {
             Obstacle::NoType
         } else if self.room > 0 && waiting.any(|kind| suited(kind).iter().any(|source| source.room > 0)) {
-            if self.sources.iter().any(|source| source.set_aside) { Obstacle::SetAside } else { Obstacle::Maximum }
+            if self.sources.iter().any(|source| source.backing_off) { Obstacle::SetAside } else { Obstacle::Maximum }
         } else {
             Obstacle::Maximum
         }
@@ -211,7 +212,7 @@ fn is_capacity(node: &Node) -> bool {
 
 pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decision {
     let mut names = Names::default();
-    desired.workers.iter().flat_map(|role| &role.offer.computers).for_each(|resources| names.add(resources));
+    desired.workers.iter().flat_map(|role| &role.offer.hosts).for_each(|resources| names.add(resources));
     let singles = || counted(&demand.requests).filter(|(request, _)| !request.is_inside_group());
     let all = singles().chain(counted(&demand.floor)).map(|(request, _)| request).chain(demand.groups.iter().flatten());
     all.for_each(|request| names.add_request(request));
@@ -220,7 +221,7 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         role,
         empty: empty_bin(role, demand, &names),
         room: role.max as usize,
-        set_aside: demand.set_aside.contains(&role.node_type),
+        backing_off: demand.backing_off.contains(&role.node_type),
     };
     let mut scaler = Scaler {
         sources: desired.workers.iter().map(source).collect(),
@@ -238,14 +239,14 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         // A machine keeps its place until it is gone, whatever its state.
         scaler.room = scaler.room.saturating_sub((!node.head).into());
         source.into_iter().for_each(|at: usize| present[at] += 1);
-        match (demand.computers.get(&node.id), source) {
+        match (demand.hosts.get(&node.id), source) {
             _ if !is_capacity(node) => {}
-            (Some(computers), _) => {
-                let hosts = computers.iter().map(|HostResources { total, available, labels, marks, .. }| {
+            (Some(live), _) => {
+                let hosts = live.iter().map(|HostResources { total, available, labels, marks, .. }| {
                     names.host(total, available, &[], Cow::Borrowed(labels), marks)
                 });
                 scaler.bins.push(Bin::new(hosts.collect()));
-                joined.push((node, source, computers));
+                joined.push((node, source, live));
             }
             (None, Some(at)) => coming[at] += 1,
             (None, None) => {}
@@ -256,7 +257,7 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         let missing = (source.role.min as usize).saturating_sub(present[at]);
         source.room = source.room.saturating_sub(present[at] + missing);
         scaler.room = scaler.room.saturating_sub(missing);
-        let expected = coming[at] + if source.set_aside { 0 } else { missing };
+        let expected = coming[at] + if source.backing_off { 0 } else { missing };
         scaler.bins.extend(std::iter::repeat_n(&source.empty, expected).cloned());
     }
 
@@ -318,10 +319,10 @@ fn idle(
 ) -> HashMap<String, Duration> {
     let mut serving = vec![0; desired.workers.len()];
     let mut candidates = Vec::new();
-    for ((node, source, computers), bin) in joined.iter().zip(bins) {
-        let Some(source) = source.filter(|_| !computers.is_empty()) else { continue };
+    for ((node, source, hosts), bin) in joined.iter().zip(bins) {
+        let Some(source) = source.filter(|_| !hosts.is_empty()) else { continue };
         serving[source] += 1;
-        let idle = computers.iter().map(|computer| computer.idle).min().flatten();
+        let idle = hosts.iter().map(|host| host.idle).min().flatten();
         let overdue = idle.filter(|idle| *idle > desired.workers[source].offer.idle_timeout);
         if let Some(idle) = overdue.filter(|_| !bin.needed && node.state == MachineState::Running) {
             candidates.push((Reverse((idle, node.slot)), source, &node.id));

@@ -149,7 +149,7 @@ pub(super) struct PackedHost<'a> {
 }
 
 impl PackedHost<'_> {
-    fn room_for(&self, kind: &Kind) -> u64 {
+    fn capacity_for(&self, kind: &Kind) -> u64 {
         let mut room = if kind.apart.is_some() { kind.left.min(1) } else { kind.left };
         for (resource, amount) in &kind.needs {
             match self.stocks.iter().find(|stock| stock.resource == *resource) {
@@ -163,7 +163,7 @@ impl PackedHost<'_> {
     }
 }
 
-/// One machine, with one computer or several.
+/// One machine, with one machine or several.
 #[derive(Clone, Default)]
 pub(super) struct Bin<'a> {
     pub(super) hosts: Vec<PackedHost<'a>>,
@@ -216,8 +216,8 @@ impl<'a> Bin<'a> {
         }
     }
 
-    pub(super) fn has_room_for(&self, kind: &Kind) -> bool {
-        self.hosts.iter().any(|host| host.room_for(kind) > 0)
+    pub(super) fn has_capacity_for(&self, kind: &Kind) -> bool {
+        self.hosts.iter().any(|host| host.capacity_for(kind) > 0)
     }
 
     fn has_accelerator(&self) -> bool {
@@ -226,12 +226,12 @@ impl<'a> Bin<'a> {
 
     /// None where nothing fits. `kinds` is left as it was.
     pub(super) fn fill(&self, kinds: &[Kind]) -> Option<Fill<'a>> {
-        let first = kinds.iter().position(|kind| self.has_room_for(kind))?;
+        let first = kinds.iter().position(|kind| self.has_capacity_for(kind))?;
         let (mut bin, mut taken) = (Self { needed: true, ..self.clone() }, Vec::new());
         for (index, kind) in kinds.iter().enumerate().skip(first) {
             let mut left = kind.left;
             for host in &mut bin.hosts {
-                let number = host.room_for(kind).min(left);
+                let number = host.capacity_for(kind).min(left);
                 if number == 0 {
                     continue;
                 }
@@ -254,7 +254,7 @@ impl<'a> Bin<'a> {
 
 impl<'a> Fill<'a> {
     pub(super) fn score(&self) -> Score {
-        // By resource, so that a machine of many computers scores as one large computer.
+        // By resource, so that a machine of many hosts scores as one large host.
         let mut sums = Vec::<(u32, f64, f64, bool)>::new();
         for stock in self.bin.stocks().filter(|stock| stock.total != PLENTY) {
             let at = sums.iter().position(|sum| sum.0 == stock.resource).unwrap_or_else(|| {
@@ -292,11 +292,11 @@ pub(super) fn all_placed(kinds: &[Kind]) -> bool {
     kinds.iter().all(|kind| kind.left == 0)
 }
 
-/// Places what fits on machines that exist. Gives those that it changed as they were before.
+/// Places what fits on machines that exist. Returns those that it changed as they were before.
 pub(super) fn place<'a>(bins: &mut [Bin<'a>], kinds: &mut [Kind]) -> Vec<(usize, Bin<'a>)> {
     let mut before = Vec::new();
     let mut roomy: Vec<_> =
-        (0..bins.len()).filter(|at| kinds.iter().any(|kind| bins[*at].has_room_for(kind))).collect();
+        (0..bins.len()).filter(|at| kinds.iter().any(|kind| bins[*at].has_capacity_for(kind))).collect();
     if roomy.len() > RANKED_UP_TO {
         roomy.sort_by_cached_key(|at| bins[*at].has_accelerator());
         for at in roomy {

@@ -5,7 +5,7 @@ use crate::names::node_name;
 use crate::plan::{Action, Goal, Presence, plan};
 
 /// A cluster whose head has no resources. Each type is `[resources, min, max]`, where the resources
-/// may be a list, one for each computer.
+/// may be a list, one for each host.
 struct Case {
     desired: Desired,
     observed: Observed,
@@ -15,9 +15,9 @@ struct Case {
 impl Case {
     fn new(types: Value, demand: Value) -> Self {
         let role = |(name, spec): (&String, &Value)| {
-            let computers = if spec[0].is_array() { spec[0].clone() } else { json!([spec[0]]) };
+            let hosts = if spec[0].is_array() { spec[0].clone() } else { json!([spec[0]]) };
             let offer = Offer {
-                computers: serde_json::from_value(computers).unwrap(),
+                hosts: serde_json::from_value(hosts).unwrap(),
                 labels: serde_json::from_value(spec[3].clone()).unwrap_or_default(),
                 idle_timeout: Duration::from_secs(60),
                 priority: 0,
@@ -36,7 +36,7 @@ impl Case {
         };
         let head = Node { id: "head".into(), head: true, ray: Presence::Alive, ..Node::default() };
         let mut demand: Demand = serde_json::from_value(demand).unwrap();
-        demand.computers.insert("head".into(), vec![HostResources::default()]);
+        demand.hosts.insert("head".into(), vec![HostResources::default()]);
         Self { desired, observed: Observed { nodes: vec![head], ..Observed::default() }, demand }
     }
 
@@ -49,11 +49,11 @@ impl Case {
         self
     }
 
-    /// Adds a worker whose computers have been idle for these seconds, where 0 is fully busy.
+    /// Adds a worker whose hosts have been idle for these seconds, where 0 is fully busy.
     fn running(self, node_type: &str, idle: &[u64]) -> Self {
         let mut case = self.launching(node_type);
         let role = case.desired.workers.iter().find(|role| role.node_type == node_type).unwrap();
-        let computer = |(total, idle): (&Resources, &u64)| HostResources {
+        let host = |(total, idle): (&Resources, &u64)| HostResources {
             total: total.clone(),
             available: if *idle > 0 { total.clone() } else { Resources::new() },
             idle: (*idle > 0).then(|| Duration::from_secs(*idle)),
@@ -61,7 +61,7 @@ impl Case {
         };
         let node = case.observed.nodes.last_mut().unwrap();
         (node.state, node.ray) = (MachineState::Running, Presence::Alive);
-        case.demand.computers.insert(node.id.clone(), role.offer.computers.iter().zip(idle).map(computer).collect());
+        case.demand.hosts.insert(node.id.clone(), role.offer.hosts.iter().zip(idle).map(host).collect());
         case
     }
 
@@ -135,7 +135,7 @@ fn accelerators_go_to_plain_work_only_when_nothing_else_is_left() {
     Case::new(cpu_and_gpu(), tasks(json!({"CPU": 1}), 8)).check("+gpu-1 +cpu-1 +cpu-2 +cpu-3");
     let tpu = json!({"tpu": [{"CPU": 4, "TPU": 4}, 0, 2], "cpu": [{"CPU": 1}, 0, 4]});
     Case::new(tpu, tasks(json!({"CPU": 1}), 2)).check("+cpu-1 +cpu-2");
-    let paused = |case: &mut Case| _ = case.demand.set_aside.insert("cpu".into());
+    let paused = |case: &mut Case| _ = case.demand.backing_off.insert("cpu".into());
     Case::new(cpu_and_gpu(), tasks(json!({"CPU": 1}), 2)).with(paused).check("2:SetAside");
 }
 
@@ -144,7 +144,7 @@ fn a_type_that_is_set_aside_gives_way_to_the_next() {
     let types = json!({"spot": [{"CPU": 2}, 1, 9], "plain": [{"CPU": 3}, 0, 9]});
     let case = Case::new(types, tasks(json!({"CPU": 2}), 2));
     case.check("+spot-1 +spot-2");
-    case.with(|case| _ = case.demand.set_aside.insert("spot".into())).check("+plain-1 +plain-2");
+    case.with(|case| _ = case.demand.backing_off.insert("spot".into())).check("+plain-1 +plain-2");
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn groups_follow_their_strategy_and_are_met_whole_or_not_at_all() {
     Case::new(types(), group("apart", 4)).check("1:Maximum");
     Case::new(types(), group("together", 2)).check("+w-1");
     Case::new(types(), group("together", 3)).check("1:NoType");
-    let holds_a_bundle = |case: &mut Case| case.demand.computers.get_mut("w-1").unwrap()[0].marks.push("g".into());
+    let holds_a_bundle = |case: &mut Case| case.demand.hosts.get_mut("w-1").unwrap()[0].marks.push("g".into());
     Case::new(types(), group("apart", 1)).running("w", &[1]).with(holds_a_bundle).check("+w-2");
 }
 
@@ -187,8 +187,7 @@ fn label_selectors_choose_the_type() {
 #[test]
 fn only_work_that_no_machine_could_ever_hold_has_no_type() {
     Case::new(cpu_and_gpu(), tasks(json!({"GPU": 2}), 4)).check("4:NoType");
-    let on_head =
-        |case: &mut Case| _ = case.demand.computers.get_mut("head").unwrap()[0].total.insert("db".into(), 1.0);
+    let on_head = |case: &mut Case| _ = case.demand.hosts.get_mut("head").unwrap()[0].total.insert("db".into(), 1.0);
     Case::new(cpu_and_gpu(), tasks(json!({"db": 1}), 1)).with(on_head).check("1:Maximum");
     Case::new(cpu_and_gpu(), tasks(json!({format!("CPU_group_{}", "a".repeat(36)): 1}), 1)).check("");
     Case::new(cpu_and_gpu(), tasks(json!({"node:__internal_implicit_resource_app": 0.5}), 5)).check("+cpu-1 +cpu-2");

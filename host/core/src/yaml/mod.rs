@@ -84,7 +84,7 @@ impl Document {
         self.root.to_value()
     }
 
-    /// Gives each diagnostic the place of its value, or of the nearest one around it.
+    /// Returns each diagnostic the place of its value, or of the nearest one around it.
     pub fn locate(&self, diagnostics: &mut [Diagnostic]) {
         for diagnostic in diagnostics.iter_mut().filter(|diagnostic| diagnostic.line.is_none()) {
             let mut node = &self.root;

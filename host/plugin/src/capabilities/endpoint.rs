@@ -36,7 +36,7 @@ impl Capabilities {
     }
 
     /// With `renew`, the credential is one that has just been refused.
-    pub async fn connect(&self, route: &UrlRoute, renew: bool, patience: Duration) -> Result<Endpoint> {
+    pub async fn connect(&self, route: &UrlRoute, renew: bool, time_limit: Duration) -> Result<Endpoint> {
         let permitted = self.permit(&route.url, route.credential.as_deref())?;
         let (url, name) = (permitted.url(), route.credential.as_deref());
         let own: Vec<_> = route.headers.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect();
@@ -53,7 +53,7 @@ impl Capabilities {
             headers.insert(name, value);
         }
         let tls = credential.as_ref().and_then(|credential| credential.tls_for(url)).cloned().unwrap_or_default();
-        let stream = timeout(patience, self.host.network().connect(url, Some(&permitted), &tls)).await;
+        let stream = timeout(time_limit, self.host.network().connect(url, Some(&permitted), &tls)).await;
         let stream =
             stream.unwrap_or_else(|late| Err(late.into())).map_err(|error| self.failure(&permitted, &*error))?;
         Ok(Endpoint { stream, url: url.clone(), headers })

@@ -117,7 +117,11 @@ impl Capabilities {
         );
     }
 
-    pub async fn fetch_or_fault(&self, request: http::Request, received: &AtomicUsize) -> Result<http::Response> {
+    pub(crate) async fn fetch_or_fault(
+        &self,
+        request: http::Request,
+        received: &AtomicUsize,
+    ) -> Result<http::Response> {
         match self.strike(|fault| fault != Fault::LostReply || !["GET", "HEAD"].contains(&request.method.as_str())) {
             None => return self.fetch(request, received).await,
             Some(Fault::Status(status)) => {
@@ -184,7 +188,7 @@ impl Capabilities {
             self.trace(&method, url, request.credential.as_deref(), &response, start);
             let response = response?;
             let status = response.status();
-            // A token may be revoked early, or have run out while this computer slept.
+            // A token may be revoked early, or have run out while this machine slept.
             let stale =
                 credential.as_ref().filter(|credential| credential.renewable && status == StatusCode::UNAUTHORIZED);
             if let (Some(stale), Some(name), false) = (stale, &request.credential, renewed) {

@@ -58,7 +58,7 @@ pub struct Capabilities {
     pub grants: Grants,
     pub credentials: Credentials,
     pub login: SshLogin,
-    forest: Option<ProcessTrees>,
+    trees: Option<ProcessTrees>,
     provider_secrets: BTreeSet<String>,
     pub fault: Mutex<Option<InjectedFault>>,
 }
@@ -96,13 +96,13 @@ impl Capabilities {
         let allow = Permissions { env: &host.env, settings: &host.settings }.allowed(plugin)?;
         let credentials = Credentials::new(host.login_sources(), manifest, config, given, pins);
         let mut grants = Grants::resolve(manifest, &allow, config, &credentials.servers);
-        grants.fence = host.env.tenant().map(|tenant| tenant.policy().allow.clone());
+        grants.address_policy = host.env.tenant().map(|tenant| tenant.policy().allow.clone());
         Ok(Arc::new(Self {
             plugin: manifest.name.clone(),
             cluster: cluster.clone(),
             grants,
             credentials,
-            forest: ProcessTrees::new(&host.env, &manifest.name, cluster),
+            trees: ProcessTrees::new(&host.env, &manifest.name, cluster),
             provider_secrets: secrets_in(&config["provider"], "").into_iter().map(|(_, name)| name).collect(),
             fault: Mutex::default(),
             login,
@@ -143,12 +143,12 @@ impl Capabilities {
 
     /// Fails for a tenant.
     pub fn trees(&self) -> Result<&ProcessTrees> {
-        self.forest.as_ref().ok_or_else(|| Error::new(ErrorKind::Denied, "a tenant may run no program on the server"))
+        self.trees.as_ref().ok_or_else(|| Error::new(ErrorKind::Denied, "a tenant may run no program on the server"))
     }
 
     /// Ends the processes that the plugin has started on this machine.
     pub async fn clear_trees(&self) -> Result<()> {
-        match &self.forest {
+        match &self.trees {
             Some(trees) => trees.clear().await,
             None => Ok(()),
         }

@@ -42,14 +42,16 @@ pub struct Inspection {
     /// The version of `raylift:provider` that it is built for, and what it exports of that.
     pub interface: String,
     pub exports: Vec<String>,
-    pub powers: Vec<PermissionInfo>,
+    #[serde(rename = "powers")]
+    pub permissions: Vec<PermissionInfo>,
     pub defaults: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "PowerInfo")]
 pub struct PermissionInfo {
-    pub power: Permission,
+    #[serde(rename = "power")]
+    pub permission: Permission,
     pub description: String,
     pub granted: bool,
 }
@@ -82,8 +84,9 @@ pub struct InstallPlan {
     pub inspection: Inspection,
     /// The installed plugin of this name.
     pub replaces: Option<PluginInfo>,
-    /// The powers and the defaults that the installed one does not have.
-    pub new_powers: Vec<Permission>,
+    /// The permissions and the defaults that the installed one does not have.
+    #[serde(rename = "new_powers")]
+    pub new_permissions: Vec<Permission>,
     pub new_defaults: Vec<String>,
     /// What the user has taken from the installed one, which stays taken.
     pub revoked: Vec<Permission>,
@@ -94,12 +97,12 @@ pub struct InstallPlan {
     /// It is for one cluster file, and the installed version stays the one for others.
     pub beside: bool,
     /// It is the installed one, with other signatures.
-    pub signed_anew: bool,
+    pub(crate) signed_anew: bool,
 }
 
 impl InstallPlan {
     pub fn wants_more(&self) -> bool {
-        !self.new_powers.is_empty() || !self.new_defaults.is_empty()
+        !self.new_permissions.is_empty() || !self.new_defaults.is_empty()
     }
 
     pub fn is_upgrade(&self) -> bool {
@@ -145,16 +148,16 @@ impl Catalog {
     }
 
     fn inspection(&self, found: &Component, granted: &[Permission]) -> Inspection {
-        let mut powers = Permission::requested(&found.manifest);
-        for power in granted.iter().filter(|power| power.suits(&found.manifest)) {
-            if !powers.contains(power) {
-                powers.push(power.clone());
+        let mut permissions = Permission::requested(&found.manifest);
+        for permission in granted.iter().filter(|permission| permission.suits(&found.manifest)) {
+            if !permissions.contains(permission) {
+                permissions.push(permission.clone());
             }
         }
-        let info = |power: Permission| PermissionInfo {
-            description: power.describe(&found.manifest),
-            granted: granted.contains(&power),
-            power,
+        let info = |permission: Permission| PermissionInfo {
+            description: permission.describe(&found.manifest),
+            granted: granted.contains(&permission),
+            permission,
         };
         Inspection {
             info: found.info(),
@@ -164,7 +167,7 @@ impl Catalog {
             signed_by: found.signers.iter().map(Key::fingerprint).collect(),
             interface: found.interface.clone(),
             exports: found.exports.clone(),
-            powers: powers.into_iter().map(info).collect(),
+            permissions: permissions.into_iter().map(info).collect(),
             defaults: defaults(&found.manifest),
         }
     }
@@ -220,8 +223,9 @@ impl Catalog {
                 None => {}
             }
         }
-        let words =
-            |manifest| Permission::requested(manifest).iter().map(|power| power.describe(manifest)).collect::<Vec<_>>();
+        let words = |manifest| {
+            Permission::requested(manifest).iter().map(|permission| permission.describe(manifest)).collect::<Vec<_>>()
+        };
         let (agreed, commands) =
             old.as_ref().map(|old| (words(&old.manifest), defaults(&old.manifest))).unwrap_or_default();
         let inspection = self.inspection(&component, &[]);
@@ -232,15 +236,15 @@ impl Catalog {
             revoked: old
                 .iter()
                 .flat_map(|old| Permission::requested(&old.manifest))
-                .filter(|power| !granted.contains(power))
+                .filter(|permission| !granted.contains(permission))
                 .collect(),
             unreadable: (old.is_none() && own_file.exists()).then(|| {
                 Component::read(&own_file)
                     .map_or_else(|error| error.message.clone(), |other| format!("it holds `{}`", other.manifest.name))
             }),
-            new_powers: Permission::requested(manifest)
+            new_permissions: Permission::requested(manifest)
                 .into_iter()
-                .filter(|power| !agreed.contains(&power.describe(manifest)))
+                .filter(|permission| !agreed.contains(&permission.describe(manifest)))
                 .collect(),
             new_defaults: inspection.defaults.iter().filter(|command| !commands.contains(command)).cloned().collect(),
             replaces: old.as_ref().map(Component::info),
@@ -254,7 +258,7 @@ impl Catalog {
         Ok(Candidate { component, offer, old })
     }
 
-    /// Installs it, to which the user must have agreed. With `grant` it gets its new powers, and
+    /// Installs it, to which the user must have agreed. With `grant` it gets its new permissions, and
     /// without only those of the settings. What the user took from an earlier version stays taken.
     /// A tenant's older versions are removed as they pile up, except for those with a digest in `pinned`.
     pub fn install_plugin(&self, candidate: &Candidate, grant: bool, pinned: &[String]) -> Result<Inspection> {
@@ -263,8 +267,8 @@ impl Catalog {
         self.plugins.compile(component)?;
         let mut granted =
             if candidate.old.is_some() { self.permissions().own_grants(manifest, false)? } else { Vec::new() };
-        granted.retain(|power| !candidate.new_powers.contains(power));
-        granted.extend(candidate.new_powers.iter().filter(|_| grant).cloned());
+        granted.retain(|permission| !candidate.new_permissions.contains(permission));
+        granted.extend(candidate.new_permissions.iter().filter(|_| grant).cloned());
         // Grants first, so that no file ever has those of a plugin that had its name before.
         self.permissions().record_grants(&manifest.name, &granted)?;
         if let Some(old) = candidate.old.as_ref().filter(|old| self.plugins.check_installed(old).is_ok()) {
@@ -314,56 +318,55 @@ impl Catalog {
         Ok(())
     }
 
-    /// With no powers, it gives all that the plugin requests and may have.
-    pub fn grant(&self, name: &str, powers: &[Permission]) -> Result<Inspection> {
+    /// With no permissions, it gives all that the plugin requests and may have.
+    pub fn grant(&self, name: &str, permissions: &[Permission]) -> Result<Inspection> {
         let found = self.named_plugin(name)?;
         let requested: Vec<_> = Permission::requested(&found.manifest)
             .into_iter()
-            .filter(|power| self.permissions().may_have(power))
+            .filter(|permission| self.permissions().may_have(permission))
             .collect();
-        let powers = if powers.is_empty() { &requested } else { powers };
+        let permissions = if permissions.is_empty() { &requested } else { permissions };
         let mut granted = self.permissions().own_grants(&found.manifest, found.builtin)?;
-        for power in powers {
-            if !power.suits(&found.manifest) {
-                return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not request `{power}`"))
+        for permission in permissions {
+            if !permission.suits(&found.manifest) {
+                return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not request `{permission}`"))
                     .hint(format!("`raylift plugin inspect {name}` shows what it requests")));
             }
-            if !self.permissions().may_have(power) {
+            if !self.permissions().may_have(permission) {
                 return Err(Error::new(
                     ErrorKind::Denied,
-                    format!("the operator does not allow this tenant `{power}`"),
+                    format!("the operator does not allow this tenant `{permission}`"),
                 ));
             }
-            granted.extend((!granted.contains(power)).then(|| power.clone()));
+            granted.extend((!granted.contains(permission)).then(|| permission.clone()));
         }
         self.permissions().record_grants(&found.manifest.name, &granted)?;
         self.inspect_plugin(name)
     }
 
-    /// With no powers, it takes all. `clusters` lists those that use a plugin.
+    /// With no permissions, it takes all. `clusters` lists those that use a plugin.
     pub fn revoke(
         &self,
         name: &str,
-        powers: &[Permission],
+        permissions: &[Permission],
         clusters: impl Fn(&str) -> Result<Vec<String>>,
     ) -> Result<Inspection> {
         let found = self.named_plugin(name)?;
         let (manifest, builtin) = (&found.manifest, found.builtin);
-        if let Some(power) = powers
-            .iter()
-            .find(|power| !self.permissions().granted(manifest, builtin).is_ok_and(|granted| granted.contains(power)))
-        {
-            return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not have `{power}`"))
+        if let Some(permission) = permissions.iter().find(|permission| {
+            !self.permissions().granted(manifest, builtin).is_ok_and(|granted| granted.contains(permission))
+        }) {
+            return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not have `{permission}`"))
                 .hint(format!("`raylift plugin inspect {name}` shows what it has")));
         }
-        let is_taken = |power: &Permission| powers.is_empty() || powers.contains(power);
+        let is_taken = |permission: &Permission| permissions.is_empty() || permissions.contains(permission);
         let mut granted = self.permissions().own_grants(manifest, builtin)?;
-        granted.retain(|power| !is_taken(power));
+        granted.retain(|permission| !is_taken(permission));
         self.permissions().record_grants(&manifest.name, &granted)?;
         let clusters = clusters(&manifest.name)?;
         if !clusters.is_empty() {
             self.reporter
-                .warn(format!("a controller of {} keeps its powers until the next `up`", quoted(clusters)), None);
+                .warn(format!("a controller of {} keeps its permissions until the next `up`", quoted(clusters)), None);
         }
         let kept: Vec<_> =
             self.permissions().set_in_settings(&manifest.name).into_iter().flatten().filter(is_taken).collect();

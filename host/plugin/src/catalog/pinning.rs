@@ -12,7 +12,7 @@ use super::{Candidate, Catalog, Inspection};
 use crate::component::Component;
 use crate::sandbox::Plugin;
 
-/// Asks the user whether to install it, and says whether it gets the powers that it requests.
+/// Asks the user whether to install it, and returns whether it gets the permissions that it requests.
 pub type Consent = Arc<dyn Fn(&Candidate) -> Result<bool> + Send + Sync>;
 
 /// One cluster file's wish for a plugin.

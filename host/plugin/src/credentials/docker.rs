@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use super::COMMAND_TIMEOUT;
 
 /// The user that stands for a refresh token, in place of a password.
-pub const TOKEN_USER: &str = "<token>";
+pub(crate) const TOKEN_USER: &str = "<token>";
 const HUB: &str = "https://index.docker.io/v1/";
 
 pub struct RegistryLogin {

@@ -22,7 +22,7 @@ const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const LOG_IN: &str = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file";
 /// A token is renewed this long before it would expire.
 const MARGIN: Duration = Duration::from_secs(120);
-pub(crate) const MAX_REPLY_BYTES: usize = 1 << 20;
+const MAX_REPLY_BYTES: usize = 1 << 20;
 
 enum GoogleSource {
     Token(Secret),
@@ -93,7 +93,7 @@ impl GoogleLogin {
             ("credentials_token", Value::String(token)) => GoogleSource::Token(Secret::new(token.trim())),
             ("service_account", key @ (Value::String(_) | Value::Object(_))) => {
                 let mut key = key.as_str().map_or_else(|| Ok(key.clone()), |key| parse(origin, key.as_bytes()))?;
-                // Other types read local files, and a file chooses no address to which this computer connects.
+                // Other types read local files, and a file chooses no address to which this machine connects.
                 let fields = key.as_object_mut().ok_or_else(|| wrong(origin, "it is not a service account's key"))?;
                 fields.insert("type".into(), "service_account".into());
                 fields.shift_remove("token_uri");

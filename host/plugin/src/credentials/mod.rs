@@ -42,7 +42,7 @@ pub struct Credential {
     pub source: String,
     lasts: Duration,
     /// Asking again may give another value.
-    pub renewable: bool,
+    pub(crate) renewable: bool,
     /// What goes with it in each request.
     pub headers: Vec<(&'static str, String)>,
     /// Its own server, and how to connect to that.
@@ -72,7 +72,7 @@ impl Credential {
         Ok(())
     }
 
-    pub fn tls_for(&self, url: &url::Url) -> Option<&Tls> {
+    pub(crate) fn tls_for(&self, url: &url::Url) -> Option<&Tls> {
         let (server, tls) = self.tls.as_ref()?;
         (url.scheme() == "https" && url::Url::parse(server).ok()?.origin() == url.origin()).then_some(tls)
     }
@@ -169,7 +169,7 @@ impl Credentials {
         lock(&self.known).values().cloned().collect()
     }
 
-    pub fn is_given(&self, name: &str) -> bool {
+    pub(crate) fn is_given(&self, name: &str) -> bool {
         self.given.contains_key(name)
     }
 
@@ -245,7 +245,7 @@ impl Credentials {
     }
 
     /// For a value that a server has refused. One that has been renewed since stays.
-    pub async fn discard(&self, name: &str, refused: &Secret) {
+    pub(crate) async fn discard(&self, name: &str, refused: &Secret) {
         self.found.lock().await.retain(|known, (_, credential)| known != name || credential.value != *refused);
     }
 

@@ -1,4 +1,4 @@
-//! The state of one call: a fresh store, with its limits and its powers.
+//! The state of one call: a fresh store, with its limits and its permissions.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,7 +27,7 @@ pub(crate) struct Sandbox {
     pub reporter: Reporter,
     pub plugin: Arc<Plugin>,
     /// None for the calls that have no capabilities.
-    powers: Option<Arc<Capabilities>>,
+    capabilities: Option<Arc<Capabilities>>,
     pub panic: Option<String>,
     limits: PluginLimits,
     memory_bytes: usize,
@@ -40,9 +40,9 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     /// Also gives back the tick that passes while the plugin waits for the host.
-    pub(crate) fn powers(&mut self) -> Result<Arc<Capabilities>> {
+    pub(crate) fn capabilities(&mut self) -> Result<Arc<Capabilities>> {
         self.ticks = self.ticks.saturating_sub(1);
-        self.powers.clone().ok_or_else(|| Error::new(ErrorKind::Denied, "this call has no capabilities"))
+        self.capabilities.clone().ok_or_else(|| Error::new(ErrorKind::Denied, "this call has no capabilities"))
     }
 
     pub(crate) fn charge_log(&mut self, message: &str) -> wasmtime::Result<()> {
@@ -60,8 +60,8 @@ impl Sandbox {
             bail!("it passed its memory limit of {} MiB", self.limits.memory_mib);
         }
         self.memory_bytes += bytes;
-        let lane = self.plugin.runner.limiter.as_ref();
-        if lane.is_some_and(|lane| lane.grow(bytes) > FULL_CALLS * limit) {
+        let limiter = self.plugin.runner.limiter.as_ref();
+        if limiter.is_some_and(|limiter| limiter.grow(bytes) > FULL_CALLS * limit) {
             bail!("the tenant's plugins together passed their memory limit of {} MiB", (FULL_CALLS * limit) >> 20);
         }
         Ok(true)
@@ -101,18 +101,19 @@ impl WasiView for Sandbox {
     }
 }
 
-fn wasi(powers: Option<&Capabilities>, output: &MemoryOutputPipe) -> Result<WasiCtx> {
+fn wasi(capabilities: Option<&Capabilities>, output: &MemoryOutputPipe) -> Result<WasiCtx> {
     let mut wasi = WasiCtx::builder();
     wasi.stdout(output.clone()).stderr(output.clone()).max_random_size(MAX_RANDOM_BYTES.into());
     wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
-    let Some(powers) = powers else { return Ok(wasi.build()) };
-    for (name, value) in powers.grants.variables.iter().filter_map(|name| Some((name, powers.host.env.variable(name)?)))
+    let Some(capabilities) = capabilities else { return Ok(wasi.build()) };
+    for (name, value) in
+        capabilities.grants.variables.iter().filter_map(|name| Some((name, capabilities.host.env.variable(name)?)))
     {
         wasi.env(name, value);
     }
-    let dirs = &powers.host.env.dirs;
-    for directory in &powers.grants.directories {
-        let path = fs_err::canonicalize(powers.host.env.local()?.resolve(&directory.path))?;
+    let dirs = &capabilities.host.env.dirs;
+    for directory in &capabilities.grants.directories {
+        let path = fs_err::canonicalize(capabilities.host.env.local()?.resolve(&directory.path))?;
         // These hold secrets, grants and native code.
         let own = [&dirs.config, &dirs.data, &dirs.state, &dirs.cache, &dirs.runtime]
             .map(|own| own.canonicalize().unwrap_or(own.clone()));
@@ -139,19 +140,20 @@ impl PluginCall {
     pub(crate) fn new(
         reporter: &Reporter,
         plugin: &Arc<Plugin>,
-        powers: Option<&Arc<Capabilities>>,
+        capabilities: Option<&Arc<Capabilities>>,
         name: &'static str,
     ) -> Result<Self> {
         let limits = plugin.runner.limits;
         let output = MemoryOutputPipe::new(usize::from(limits.log_kib) << 10);
-        let wasi = wasi(powers.map(Arc::as_ref), &output).map_err(|error| error.context(label(&plugin.manifest)))?;
+        let wasi =
+            wasi(capabilities.map(Arc::as_ref), &output).map_err(|error| error.context(label(&plugin.manifest)))?;
         let mut handles = ResourceTable::new();
         handles.set_max_capacity(MAX_HANDLES);
-        let (reporter, powers) = (reporter.clone(), powers.cloned());
+        let (reporter, capabilities) = (reporter.clone(), capabilities.cloned());
         let sandbox = Sandbox {
             reporter,
             plugin: plugin.clone(),
-            powers,
+            capabilities,
             panic: None,
             limits,
             memory_bytes: 0,

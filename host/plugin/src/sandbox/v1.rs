@@ -73,7 +73,7 @@ impl Exports {
 macro_rules! call {
     ($guest:ident, $name:literal, $interface:expr, $function:ident($($argument:expr),*)) => {{
         let _ticking = $guest.plugin.runner.engine.ticking();
-        let mut call = PluginCall::new(&$guest.reporter, &$guest.plugin, $guest.powers.as_ref(), $name)?;
+        let mut call = PluginCall::new(&$guest.reporter, &$guest.plugin, $guest.capabilities.as_ref(), $name)?;
         let (exports, interface, limit) = (&$guest.plugin.exports, &$interface, call.time_limit());
         let run = async {
             let instance = exports.instance.instantiate_async(&mut call.store).await?;
@@ -96,7 +96,7 @@ mod replies;
 pub struct Guest {
     pub reporter: Reporter,
     pub plugin: Arc<Plugin>,
-    powers: Option<Arc<Capabilities>>,
+    capabilities: Option<Arc<Capabilities>>,
     cluster: Arc<types::Cluster>,
 }
 
@@ -105,7 +105,7 @@ impl Guest {
         env: &Environment,
         reporter: &Reporter,
         plugin: &Arc<Plugin>,
-        powers: Option<&Arc<Capabilities>>,
+        capabilities: Option<&Arc<Capabilities>>,
         config: &Value,
         data: &Value,
     ) -> Self {
@@ -120,7 +120,12 @@ impl Guest {
             on_head: false,
             extra: String::new(),
         };
-        Self { reporter: reporter.clone(), plugin: plugin.clone(), powers: powers.cloned(), cluster: Arc::new(cluster) }
+        Self {
+            reporter: reporter.clone(),
+            plugin: plugin.clone(),
+            capabilities: capabilities.cloned(),
+            cluster: Arc::new(cluster),
+        }
     }
 
     #[must_use]
@@ -130,12 +135,12 @@ impl Guest {
     }
 
     fn reader(&self) -> Reader<'_> {
-        Reader { reporter: &self.reporter, plugin: &self.plugin, powers: self.powers.as_deref() }
+        Reader { reporter: &self.reporter, plugin: &self.plugin, capabilities: self.capabilities.as_deref() }
     }
 
     fn machines(&self) -> Result<&machines::GuestIndices> {
         self.plugin.exports.machines.as_ref().ok_or_else(|| {
-            let message = format!("`{}` runs the nodes itself, and gives no way into them", self.plugin.manifest.name);
+            let message = format!("`{}` runs the nodes itself, and gives no access to them", self.plugin.manifest.name);
             Error::new(ErrorKind::Usage, message)
                 .hint("`exec`, `submit`, `job`, `status` and `dashboard` work, through Ray's dashboard")
         })

@@ -47,7 +47,7 @@ fn counted(raw: &proto::ResourceRequestByCount) -> (Request, u64) {
     (raw.request.as_ref().map(request).unwrap_or_default(), raw.count.try_into().unwrap_or(0))
 }
 
-pub fn computer(node: &proto::NodeState) -> HostResources {
+pub fn host_resources(node: &proto::NodeState) -> HostResources {
     let idle = Duration::from_millis(node.idle_duration_ms.try_into().unwrap_or(0));
     HostResources {
         total: node.total_resources.clone(),
@@ -136,7 +136,7 @@ impl Gcs {
         self.autoscaler("ReportAutoscalingState", request).await
     }
 
-    /// Says whether Ray agrees. It does for a busy node only when that is `forced`.
+    /// Returns whether Ray agrees. It does for a busy node only when that is `forced`.
     pub async fn drain(&self, node_id: &[u8], forced: bool, reason: &str) -> Result<bool> {
         let request = proto::DrainNodeRequest {
             node_id: node_id.to_vec(),

@@ -28,7 +28,7 @@ pub struct AliveNode {
 pub struct Activity {
     /// The entry point of each that has not ended.
     pub running: Vec<String>,
-    /// How many there have been, which shows one that came and went between two looks.
+    /// How many there have been, which shows one that came and went between two checks.
     pub ever: usize,
 }
 

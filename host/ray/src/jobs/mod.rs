@@ -27,8 +27,8 @@ pub struct Jobs {
     /// The requests that it relays are for a server, which has its own token and limits.
     is_for_tenant: bool,
     pub dashboard: Dashboard,
-    /// How long a failure that may pass is waited out.
-    pub patience: Duration,
+    /// How long a retryable error is waited out.
+    pub time_limit: Duration,
 }
 
 /// A job as Ray tells of it, without its runtime environment, which may hold secrets.
@@ -38,7 +38,7 @@ pub struct Job {
     /// The submission id, or for a driver that was not submitted, Ray's own.
     pub id: String,
     pub submission_id: Option<String>,
-    pub job_id: Option<String>,
+    pub(crate) job_id: Option<String>,
     /// `PENDING`, `RUNNING`, `SUCCEEDED`, `FAILED` or `STOPPED`.
     pub status: String,
     pub entrypoint: String,
@@ -80,19 +80,19 @@ fn path(id: &str, rest: &str) -> String {
 
 impl Jobs {
     /// The head's job agent starts some seconds after the dashboard, and a connection may drop.
-    pub const PATIENCE: Duration = Duration::from_secs(60);
+    pub const TIMEOUT: Duration = Duration::from_secs(60);
 
     pub fn new(env: &Environment, reporter: &Reporter, dashboard: Dashboard) -> Self {
-        Self { reporter: reporter.clone(), is_for_tenant: env.tenant().is_some(), dashboard, patience: Self::PATIENCE }
+        Self { reporter: reporter.clone(), is_for_tenant: env.tenant().is_some(), dashboard, time_limit: Self::TIMEOUT }
     }
 
-    /// Tries again for as long as the failure may pass.
-    async fn patiently<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Result<T> {
-        let deadline = Instant::now() + self.patience;
+    /// Tries again for as long as the error can be retried.
+    async fn with_retries<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Result<T> {
+        let deadline = Instant::now() + self.time_limit;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
         loop {
             match call().await {
-                Err(error) if error.may_pass() && Instant::now() < deadline => sleep(backoff.next_wait()).await,
+                Err(error) if error.is_retryable() && Instant::now() < deadline => sleep(backoff.next_wait()).await,
                 outcome => return outcome,
             }
         }
@@ -145,13 +145,13 @@ impl Jobs {
     }
 
     pub async fn get(&self, id: &str) -> Result<Job> {
-        let found = if id.is_empty() { None } else { self.patiently(|| self.find(id)).await? };
+        let found = if id.is_empty() { None } else { self.with_retries(|| self.find(id)).await? };
         found.ok_or_else(|| self.missing(id))
     }
 
     /// The oldest first.
     pub async fn list(&self) -> Result<Vec<Job>> {
-        let listed: Option<Vec<Job>> = self.patiently(|| self.call(Method::GET, "/api/jobs/", Vec::new())).await?;
+        let listed: Option<Vec<Job>> = self.with_retries(|| self.call(Method::GET, "/api/jobs/", Vec::new())).await?;
         let mut jobs: Vec<_> = listed.into_iter().flatten().map(|job| self.tidy(job)).collect();
         jobs.sort_by_key(|job| job.start_time);
         Ok(jobs)
@@ -175,7 +175,7 @@ impl Jobs {
     }
 
     pub async fn submit(&self, submission: &Submission) -> Result<Job> {
-        if self.patiently(|| self.find(&submission.id)).await?.is_some() {
+        if self.with_retries(|| self.find(&submission.id)).await?.is_some() {
             return Err(Error::new(ErrorKind::Conflict, format!("the cluster already has a job `{}`", submission.id))
                 .hint("choose another `--submission-id`"));
         }
@@ -188,7 +188,7 @@ impl Jobs {
         let mut retries = 0;
         loop {
             let id = if retries == 0 { submission.id.clone() } else { format!("{}-retry{retries}", submission.id) };
-            let job = self.patiently(|| self.ensure(submission, &id)).await?;
+            let job = self.with_retries(|| self.ensure(submission, &id)).await?;
             if job.status != "FAILED" || retries == submission.max_retries {
                 return Ok(job);
             }
@@ -199,7 +199,7 @@ impl Jobs {
     /// All that the job has printed so far.
     pub async fn logs(&self, id: &str) -> Result<String> {
         let reply: Option<Value> =
-            self.patiently(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await }).await?;
+            self.with_retries(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await }).await?;
         Ok(reply.ok_or_else(|| self.missing(id))?["logs"].as_str().unwrap_or_default().to_owned())
     }
 
@@ -211,7 +211,8 @@ impl Jobs {
             if self.get(id).await?.submission_id.is_none() {
                 return Err(Error::new(ErrorKind::Usage, "Ray keeps logs only for jobs that were submitted"));
             }
-            let mut socket = self.patiently(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await }).await?;
+            let mut socket =
+                self.with_retries(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await }).await?;
             // Each connection starts from the beginning of the log.
             let (mut read, mut closed) = (0, false);
             while let Some(Ok(message)) = socket.next().await {
@@ -241,7 +242,7 @@ impl Jobs {
     /// With `wait`, gives the job once it has ended.
     pub async fn stop(&self, id: &str, wait: bool) -> Result<Job> {
         self.get(id).await?;
-        self.patiently(|| async { self.call::<Value>(Method::POST, &path(id, "/stop"), Vec::new()).await }).await?;
+        self.with_retries(|| async { self.call::<Value>(Method::POST, &path(id, "/stop"), Vec::new()).await }).await?;
         let deadline = Instant::now() + STOP_TIMEOUT;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         loop {

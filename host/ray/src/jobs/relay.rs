@@ -1,4 +1,4 @@
-//! The dashboard on a port of this computer, with the credentials that the way to it needs.
+//! The dashboard on a port of this machine, with the credentials that the connection to it needs.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -106,7 +106,7 @@ impl Relay {
     async fn answer(&self, request: Request<Incoming>) -> Response<Either<Incoming, Full<Bytes>>> {
         let path = request.uri().path().strip_prefix(&self.prefix);
         let (status, words) = if !is_from_here(request.headers()) || !path.is_some_and(stays_inside) {
-            (StatusCode::FORBIDDEN, "raylift serves only the dashboard, and only to this computer".to_owned())
+            (StatusCode::FORBIDDEN, "raylift serves only the dashboard, and only to this machine".to_owned())
         } else {
             match self.pass_on(request).await {
                 Ok(response) => return response.map(Either::Left),

@@ -49,14 +49,14 @@ impl Docker<'_> {
             .hint("install it in `initialization_commands`"))
     }
 
-    pub fn pull_command(&self) -> String {
+    pub(crate) fn pull_command(&self) -> String {
         let (engine, image) = (self.container.engine, quote(&self.container.image));
         let pull = format!("{engine} pull {image}");
         if self.container.pull { pull } else { format!("{engine} image inspect {image} >/dev/null 2>&1 || {pull}") }
     }
 
     /// The command that starts the container, which depends on the image and on the host.
-    pub async fn run_command(&self, config: &Config, mounts: &[Mount]) -> Result<String> {
+    pub(crate) async fn run_command(&self, config: &Config, mounts: &[Mount]) -> Result<String> {
         let container = self.container;
         let probe = r#"
             "$1" image inspect -f '{{json .Config.Env}}' "$2" || exit
@@ -89,7 +89,7 @@ impl Docker<'_> {
     }
 
     /// Lets a later run find the container even after its name was edited.
-    pub async fn remember(&self) -> Result<()> {
+    pub(crate) async fn remember(&self) -> Result<()> {
         let output = self
             .shell
             .state_script(r#"echo "$1 $2" >"$state/container""#, &[self.container.engine, &self.container.name], b"")

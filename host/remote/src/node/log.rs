@@ -1,4 +1,4 @@
-//! The log of a node's set-up, which stays on this computer after the node is gone.
+//! The log of a node's set-up, which stays on this machine after the node is gone.
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -12,7 +12,7 @@ use raylift_core::text::shorten;
 use raylift_sys::{Dirs, Environment, Reporter, files, lock};
 
 const TAIL_LINES: usize = 15;
-/// A log that has grown past this is set aside when the next run starts.
+/// A log that has grown past this is rotated when the next run starts.
 const ROTATE_AT_BYTES: u64 = 8 << 20;
 const MAX_BYTES_PER_RUN: usize = 64 << 20;
 

@@ -1,4 +1,4 @@
-//! Working on one computer of a cluster: commands, files, containers and Ray.
+//! Working on one machine of a cluster: commands, files, containers and Ray.
 
 pub mod docker;
 pub mod log;

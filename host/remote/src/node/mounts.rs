@@ -48,7 +48,7 @@ struct Filters {
     for_repositories: Vec<Exclude>,
 }
 
-pub fn is_for_repositories(pattern: &str) -> bool {
+pub(crate) fn is_for_repositories(pattern: &str) -> bool {
     pattern.contains(".git")
 }
 
@@ -108,7 +108,7 @@ pub fn scan(config: &Config, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<Mo
         let path = resolve(typed);
         let source = path.canonicalize().map_err(|error| {
             Error::new(ErrorKind::InvalidConfig, format!("cannot mount `{}` at `{target}`: {error}", path.display()))
-                .hint("in `file_mounts` the key is the path on the node, and the value is the path on this computer")
+                .hint("in `file_mounts` the key is the path on the node, and the value is the path on this machine")
         })?;
         Mount::of(config, target, source, &path)
     };
@@ -211,7 +211,7 @@ impl Mount {
     }
 
     /// Whether a path is missing from the mount for another reason than that it was deleted.
-    pub fn leaves_out(&self, path: &Path) -> bool {
+    pub(crate) fn leaves_out(&self, path: &Path) -> bool {
         is_excluded(&self.filters, &self.source, path) || self.of_others.contains(path)
     }
 
@@ -249,7 +249,7 @@ impl Mount {
     }
 
     /// These files as they are now, since a node may be ready only minutes after the scan.
-    pub fn reread(&self, paths: &[PathBuf]) -> Result<UploadRecord> {
+    pub(crate) fn reread(&self, paths: &[PathBuf]) -> Result<UploadRecord> {
         let mut record = UploadRecord::default();
         for path in paths {
             let (full, mut entry) = (join(&self.source, path), self.files[path].clone());
@@ -263,7 +263,7 @@ impl Mount {
     }
 
     /// Copies to a node on this machine, which so needs no rsync.
-    pub fn copy_to(&self, target: &Path, paths: &[PathBuf]) -> io::Result<()> {
+    pub(crate) fn copy_to(&self, target: &Path, paths: &[PathBuf]) -> io::Result<()> {
         fs_err::create_dir_all(target.parent().filter(|_| self.file_name.is_some()).unwrap_or(target))?;
         for relative in paths {
             let (from, to) = (join(&self.source, relative), join(target, relative));
@@ -300,8 +300,8 @@ fn is_excluded(filters: &Filters, root: &Path, path: &Path) -> bool {
     false
 }
 
-/// Says whether `rsync_exclude` or `rsync_filter` leaves out a path below `root`.
-pub fn exclusions(config: &Config, root: &Path) -> impl Fn(&Path) -> bool {
+/// Returns whether `rsync_exclude` or `rsync_filter` leaves out a path below `root`.
+pub(crate) fn exclusions(config: &Config, root: &Path) -> impl Fn(&Path) -> bool {
     let filters = Filters::new(&config.rsync_exclude, &config.rsync_filter);
     move |path| is_excluded(&filters, root, path)
 }

@@ -12,7 +12,7 @@ use crate::scripts;
 use crate::transport::Local;
 
 /// Start commands get it, with the name of the node's directory.
-pub const NODE_VARIABLE: &str = "RAYLIFT_NODE";
+pub(crate) const NODE_VARIABLE: &str = "RAYLIFT_NODE";
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How a node's Ray is told from another on the same host.

@@ -1,4 +1,4 @@
-//! The steps that make one computer a Ray node.
+//! The steps that make one machine a Ray node.
 
 use std::time::Duration;
 
@@ -162,7 +162,7 @@ impl<G: Guard> Setup<'_, G> {
         Ok(())
     }
 
-    /// `cluster_synced_files` pass through this computer, so the head need not reach the workers.
+    /// `cluster_synced_files` pass through this machine, so the head need not reach the workers.
     /// As in Ray, a path that the head lacks is skipped.
     pub async fn copy_from(&self, head: &Shell) -> Result<()> {
         for path in &self.config.cluster_synced_files {
@@ -269,7 +269,7 @@ impl<G: Guard> Setup<'_, G> {
         self.commands(Phase::SettingUp, &self.recipe.setup, env).await
     }
 
-    /// Stops an earlier Ray and puts the token in place. Gives the token in force, which on a head
+    /// Stops an earlier Ray and puts the token in place. Returns the token in force, which on a head
     /// is the one that it had, if any.
     pub async fn before_start(&self, head: bool, token: Option<&Secret>, used_before: bool) -> Result<Option<Secret>> {
         self.guard.confirm().await?;

@@ -126,13 +126,13 @@ impl Shell {
         let limit = if self.container.is_some() {
             ENGINE_TIMEOUT
         } else {
-            self.transport.patience().max(Duration::from_secs(20))
+            self.transport.time_limit().max(Duration::from_secs(20))
         };
         self.transport.capture(&self.helper_line(script, args, place), input, limit).await
     }
 
     /// A script with `$node` set.
-    pub async fn node_script(&self, script: &str, args: &[&str], input: &[u8], place: RunEnv) -> Result<Output> {
+    pub(crate) async fn node_script(&self, script: &str, args: &[&str], input: &[u8], place: RunEnv) -> Result<Output> {
         self.script(&format!("{}{script}", scripts::NODE_DIR), &[&[self.node.as_str()], args].concat(), input, place)
             .await
     }
@@ -219,7 +219,7 @@ impl Shell {
         if status == SSH_FAILED {
             // A command may exit with that status too.
             self.transport.script(":", &[], b"").await?;
-            // A shared connection ends without a word.
+            // A shared connection ends silently.
             if let Some((connection, _)) =
                 shared.filter(|(connection, since)| connection.shared_since() != Some(*since))
             {

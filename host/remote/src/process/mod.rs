@@ -1,4 +1,4 @@
-//! Process trees: the nodes on this computer.
+//! Process trees: the nodes on this machine.
 //!
 //! A tree is a directory. Its processes are those that carry the directory in their environment,
 //! with all their descendants, so no list of process ids can go stale.
@@ -236,7 +236,7 @@ impl ProcessTree {
     }
 
     /// Ends what the start commands left running, and nothing else.
-    pub async fn stop_ray(&self) -> Result<()> {
+    pub(crate) async fn stop_ray(&self) -> Result<()> {
         end(|process| self.owns(process) && process.from_start_command).await
     }
 }

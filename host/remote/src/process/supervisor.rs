@@ -23,14 +23,14 @@ pub(super) const OUTPUT_FILE: &str = "output";
 pub(super) const STATUS_FILE: &str = "status";
 
 /// Starts the line that follows an attached job's output, and gives its exit status.
-pub const STATUS_MARK: &str = "\0raylift-exit ";
+pub(crate) const STATUS_MARK: &str = "\0raylift-exit ";
 
 /// Sent as one line on standard input.
 #[derive(Serialize, Deserialize)]
 pub struct SupervisorRequest {
     pub job: TreeCommand,
     /// The output goes to a file, and the job outlives whoever started it.
-    pub detached: bool,
+    pub(crate) detached: bool,
 }
 
 pub fn exit_code(status: ExitStatus) -> i32 {

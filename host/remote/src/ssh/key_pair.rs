@@ -83,7 +83,7 @@ pub async fn public_half(env: &Environment, plugin: &str, name: &str) -> Result<
 const KEY_OWNER: &str = "_tenant";
 
 /// The key with which a server logs in to a tenant's hosts.
-pub fn tenant_key(env: &Environment) -> PathBuf {
+pub(crate) fn tenant_key(env: &Environment) -> PathBuf {
     path(env, KEY_OWNER, "key")
 }
 

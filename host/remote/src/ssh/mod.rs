@@ -108,7 +108,7 @@ impl Pool {
         let connection = connections.entry(socket.clone()).or_insert_with(|| {
             Arc::new(Connection {
                 pin: pins(env, plugin, &login).join(format!("{}.{}", slug(id, 80), login.port.unwrap_or(22))),
-                fence: env.tenant().map(|tenancy| (tenancy.policy(), Mutex::default())),
+                address_policy: env.tenant().map(|tenancy| (tenancy.policy(), Mutex::default())),
                 env: env.clone(),
                 address: address.to_owned(),
                 limits: self.limits.clone(),
@@ -145,7 +145,7 @@ pub struct Connection {
     pub login: SshLogin,
     pub pin: PathBuf,
     /// A tenant's policy, and the address that has passed it.
-    fence: Option<(Arc<Policy>, Mutex<Option<IpAddr>>)>,
+    address_policy: Option<(Arc<Policy>, Mutex<Option<IpAddr>>)>,
     socket: PathBuf,
     limits: Arc<SshLimits>,
     opening: tokio::sync::Mutex<()>,
@@ -210,8 +210,8 @@ impl Connection {
     }
 
     /// What ssh is given. For a tenant that is never a name, which could resolve to another address.
-    pub fn destination(&self) -> String {
-        match &self.fence {
+    pub(crate) fn destination(&self) -> String {
+        match &self.address_policy {
             Some((_, checked)) => lock(checked).map_or("unchecked.invalid".into(), |address| address.to_string()),
             None => self.address.clone(),
         }
@@ -228,7 +228,7 @@ impl Connection {
         command
     }
 
-    pub async fn session_permit(&self) -> SemaphorePermit<'_> {
+    pub(crate) async fn session_permit(&self) -> SemaphorePermit<'_> {
         self.limits.sessions.acquire().await.expect("the semaphore is never closed")
     }
 
@@ -260,7 +260,7 @@ impl Connection {
     }
 
     /// Tells one shared connection from the next. None where there is none.
-    pub fn shared_since(&self) -> Option<SystemTime> {
+    pub(crate) fn shared_since(&self) -> Option<SystemTime> {
         self.socket.metadata().and_then(|socket| socket.modified()).ok()
     }
 
@@ -270,7 +270,8 @@ impl Connection {
         self.tried.store(true, Ordering::Relaxed);
         self.env.check_runtime_dir()?;
         let is_open = UnixStream::connect(&self.socket).is_ok();
-        if let Some((policy, checked)) = self.fence.as_ref().filter(|(_, checked)| !is_open || lock(checked).is_none())
+        if let Some((policy, checked)) =
+            self.address_policy.as_ref().filter(|(_, checked)| !is_open || lock(checked).is_none())
         {
             let addresses = resolve_allowed(policy, &self.address).await?;
             *lock(checked) = addresses.into_iter().min();
@@ -302,7 +303,7 @@ impl Connection {
         complaint.map_or(Ok(()), |printed| Err(self.failed(&printed))).inspect(|()| self.forget_failure())
     }
 
-    /// Gives what ssh printed, where it failed.
+    /// Returns what ssh printed, where it failed.
     async fn log_in(&self, flags: &[&str]) -> Result<Option<String>> {
         // A file and not a pipe, which a proxy command would hold open for the connection's life.
         let mut printed = tempfile::tempfile_in(&self.env.dirs.runtime)?;

@@ -19,29 +19,29 @@ fn label(pair: &Path) -> String {
     format!("ssh-key.{}.{}", name(pair.parent().unwrap_or(pair)), name(pair))
 }
 
-pub fn plain_copy(env: &Environment, pair: &Path) -> PathBuf {
+pub(crate) fn plain_copy(env: &Environment, pair: &Path) -> PathBuf {
     plain_copies(env).join(label(pair))
 }
 
 /// Writes the encrypted form of `private` into `directory`, which is or will become `pair`.
-pub fn store(seal: &Cipher, pair: &Path, directory: &Path, private: &str) -> Result<()> {
+pub fn store(cipher: &Cipher, pair: &Path, directory: &Path, private: &str) -> Result<()> {
     let path = directory.join(ENCRYPTED);
-    files::write_private(&path, seal.close(&label(pair), private).as_bytes())?;
+    files::write_private(&path, cipher.close(&label(pair), private).as_bytes())?;
     Ok([&path, directory].iter().try_for_each(|written| fs_err::File::open(written)?.sync_all())?)
 }
 
 /// Makes the plain copies. A key that was stored as plain text, as in version 0.1, is encrypted first.
 pub fn unlock(env: &Environment) -> Result<()> {
-    let Some(TenantScope { cipher: seal, .. }) = env.tenant().map(Arc::as_ref) else { return Ok(()) };
+    let Some(TenantScope { cipher, .. }) = env.tenant().map(Arc::as_ref) else { return Ok(()) };
     for owner in files::entries(&env.dirs.data.join("keys"))? {
         for pair in files::entries(&owner)? {
             if let Some(private) = files::optional(fs_err::read_to_string(pair.join("key")))? {
-                store(seal, &pair, &pair, &private)?;
+                store(cipher, &pair, &pair, &private)?;
                 fs_err::remove_file(pair.join("key"))?;
             }
             if let Some(stored) = files::optional(fs_err::read_to_string(pair.join(ENCRYPTED)))? {
                 // One that does not open is an interrupted draft, or damaged. Only its own logins fail.
-                let Ok(private) = seal.open(&label(&pair), &stored) else { continue };
+                let Ok(private) = cipher.open(&label(&pair), &stored) else { continue };
                 env.check_runtime_dir()?;
                 files::write_private(&plain_copy(env, &pair), private.as_bytes())?;
             }

@@ -69,12 +69,12 @@ impl Transport for Local {
         Ok(format!("{}/{}", target.directory, target.name).into())
     }
 
-    fn patience(&self) -> Duration {
+    fn time_limit(&self) -> Duration {
         Duration::from_secs(60)
     }
 
     fn lost(&self, printed: &str) -> Error {
-        Error::new(ErrorKind::NodeFailed, format!("a command on this computer failed: {}", printed.trim()))
+        Error::new(ErrorKind::NodeFailed, format!("a command on this machine failed: {}", printed.trim()))
     }
 
     fn as_local(&self) -> Option<&Local> {

@@ -19,7 +19,8 @@ use tokio::process::Command;
 use tokio::sync::SemaphorePermit;
 
 pub use self::local::{Local, dial_this_host};
-pub use self::script::{MAX_BULK_BYTES, SSH_FAILED, communicate, script_line};
+pub use self::script::SSH_FAILED;
+pub(crate) use self::script::{MAX_BULK_BYTES, communicate, script_line};
 pub use self::script::{Output, Session};
 use crate::process::supervisor::exit_code;
 use crate::ssh::Connection;
@@ -94,7 +95,7 @@ pub trait Transport: Send + Sync {
     async fn copy(&self, rsync: &mut Command, target: CopyTarget<'_>) -> Result<OsString>;
 
     /// How long a script that does little may take.
-    fn patience(&self) -> Duration;
+    fn time_limit(&self) -> Duration;
 
     /// The error for a host that does not answer as it should.
     fn lost(&self, printed: &str) -> Error;

@@ -13,7 +13,7 @@ use super::{Exit, Process, Reader, Terminal, Transport, Writer};
 const MARK: &str = "raylift-output";
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 /// For a list of files, which takes about 150 bytes for each.
-pub const MAX_BULK_BYTES: u64 = 512 << 20;
+pub(crate) const MAX_BULK_BYTES: u64 = 512 << 20;
 /// The status with which ssh reports a failure of its own.
 pub const SSH_FAILED: i32 = 255;
 
@@ -72,7 +72,7 @@ async fn read_all(from: impl AsyncRead + Unpin) -> String {
 }
 
 /// Gives a process its input, and returns its status, up to `limit` bytes of its output, and its errors.
-pub async fn communicate(process: Process, input: &[u8], limit: u64) -> Result<(i32, Vec<u8>, String)> {
+pub(crate) async fn communicate(process: Process, input: &[u8], limit: u64) -> Result<(i32, Vec<u8>, String)> {
     let Process { input: mut stdin, output, errors, status } = process;
     let write = async move {
         // A script need not read its input.
@@ -83,14 +83,14 @@ pub async fn communicate(process: Process, input: &[u8], limit: u64) -> Result<(
 }
 
 /// The shell line that runs a bash script with these arguments.
-pub fn script_line(script: &str, args: &[&str]) -> String {
+pub(crate) fn script_line(script: &str, args: &[&str]) -> String {
     let args: String = args.iter().map(|arg| format!(" {}", quote(arg))).collect();
     format!("bash -c {} raylift{args}", quote(&format!("echo; echo {MARK}\n{script}")))
 }
 
 impl dyn Transport {
     pub async fn script(&self, script: &str, args: &[&str], input: &[u8]) -> Result<Output> {
-        self.capture(&script_line(script, args), input, self.patience()).await
+        self.capture(&script_line(script, args), input, self.time_limit()).await
     }
 
     /// Runs a line that has a [`script_line`] in it.
@@ -99,7 +99,7 @@ impl dyn Transport {
         Ok(Output { status, stdout: String::from_utf8_lossy(&stdout).into_owned(), stderr })
     }
 
-    pub async fn capture_bytes(
+    pub(crate) async fn capture_bytes(
         &self,
         line: &str,
         input: &[u8],
@@ -140,7 +140,7 @@ impl dyn Transport {
             }
             Err(stderr.await.unwrap_or_default())
         };
-        match timeout(self.patience(), started).await {
+        match timeout(self.time_limit(), started).await {
             Ok(Ok(())) => Ok(session),
             Ok(Err(printed)) => Err(self.lost(&printed)),
             Err(_) => Err(self.lost("it does not answer")),

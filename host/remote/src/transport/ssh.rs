@@ -42,7 +42,7 @@ impl Transport for Connection {
     async fn dial(&self, ip: Option<&str>, port: u16, _: Duration) -> Result<Dialed> {
         let args = [ip.unwrap_or("127.0.0.1"), &port.to_string()];
         let mut session = (self as &dyn Transport).session(scripts::DIAL, &args).await?;
-        Ok(match timeout(self.patience(), session.line()).await.ok().flatten().as_deref() {
+        Ok(match timeout(self.time_limit(), session.line()).await.ok().flatten().as_deref() {
             Some("open") => Dialed::Open(Box::new(Tunnel(session))),
             Some("refused") => Dialed::Refused,
             other => Dialed::Failed(other.unwrap_or("no answer").to_owned()),
@@ -60,7 +60,7 @@ impl Transport for Connection {
         Ok(format!("{host}:./{}", target.name).into())
     }
 
-    fn patience(&self) -> Duration {
+    fn time_limit(&self) -> Duration {
         2 * self.login.timeout
     }
 

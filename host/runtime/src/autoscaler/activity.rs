@@ -113,7 +113,7 @@ impl ActivityWatch {
         !jobs.running.is_empty() || before.is_some_and(|(_, ever, _)| ever != jobs.ever)
     }
 
-    /// A command that has ended since the last look was work until now.
+    /// A command that has ended since the last check was work until now.
     async fn has_command(&mut self, view: &View, idle: Duration, limit: Duration) -> bool {
         let is_due = idle >= limit;
         if let Some((_, running)) =

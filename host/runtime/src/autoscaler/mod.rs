@@ -18,7 +18,7 @@ use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Prese
 use raylift_core::scale::Demand;
 use raylift_core::time::Now;
 use raylift_core::{cost, tags};
-use raylift_ray::gcs::autoscaler::{ResourceState, computer};
+use raylift_ray::gcs::autoscaler::{ResourceState, host_resources};
 use raylift_ray::gcs::{AliveNode, Gcs};
 use raylift_ray::proto;
 use raylift_sys::backoff::Backoff;
@@ -31,11 +31,11 @@ use crate::cluster::Cluster;
 use crate::controller::channel::ControllerChannel;
 use crate::controller::{ControllerConfig, ControllerReport, FALLBACK, keys, read_json};
 use crate::machines::activity::commands_on;
-use crate::machines::head::{HeadFiles, dial_head, meet, read_head, running_ports};
+use crate::machines::head::{HeadFiles, connect_to_head, dial_head, read_head, running_ports};
 use crate::machines::mounts::{MountScan, find_mounts, scan_mounts};
-use crate::machines::observe::{LocatedMachine, MachineList, ObserveOptions, View, arrange, list_machines};
+use crate::machines::observe::{LocatedMachine, MachineList, ObserveOptions, View, identify_nodes, list_machines};
 use crate::machines::presence::match_ray;
-use crate::machines::probe::controlling_computer;
+use crate::machines::probe::controlling_machine;
 use crate::machines::status::has_machines;
 use crate::machines::usage::account;
 use crate::reconcile::Reconciliation;
@@ -50,10 +50,10 @@ const MAX_AVOIDED: usize = 100;
 
 pub(crate) struct Controller {
     run: Arc<Reconciliation>,
-    order: ControllerConfig,
+    config: ControllerConfig,
     directory: PathBuf,
-    converge: Autoscale,
-    ledger: Health,
+    autoscale: Autoscale,
+    health: Health,
     timer: AutostopTimer,
     activity: ActivityWatch,
     started: Instant,
@@ -71,7 +71,7 @@ pub(crate) struct Controller {
     last_command_check: Instant,
     empty_since: Option<Instant>,
     reported: Option<(Instant, proto::AutoscalingState)>,
-    notes: ControllerReport,
+    report: ControllerReport,
     written: Option<ControllerReport>,
 }
 
@@ -86,7 +86,7 @@ fn live_nodes<'a>(view: &'a View, state: &ResourceState) -> Vec<LiveNode<'a>> {
     let live = |(node, found): (&'a Node, &LocatedMachine)| {
         let hosts = || found.ray_ids.iter().filter_map(|id| by_id.get(id).copied());
         let is_draining = hosts().any(|host| host.status == proto::DRAINING);
-        LiveNode { node, hosts: hosts().map(computer).collect(), is_draining }
+        LiveNode { node, hosts: hosts().map(host_resources).collect(), is_draining }
     };
     view.observed
         .nodes
@@ -107,20 +107,20 @@ fn polling() -> Backoff {
 }
 
 impl Controller {
-    pub(crate) fn new(cluster: &Cluster, order: ControllerConfig, directory: &Path) -> Self {
+    pub(crate) fn new(cluster: &Cluster, config: ControllerConfig, directory: &Path) -> Self {
         let (desired, options) =
-            (cluster.desired(Goal::Autoscale, &order.files), order.spec.flags.apply_to(UpRequest::default()));
+            (cluster.desired(Goal::Autoscale, &config.files), config.spec.flags.apply_to(UpRequest::default()));
         let run = Reconciliation::new(cluster, desired, options, None, MountScan::default());
         let earlier = read_json::<ControllerReport>(&directory.join("notes.json")).unwrap_or_default();
         let born = fs_err::read_to_string(directory.join("born")).ok().and_then(|text| text.trim().parse().ok());
-        let rule = order.autostop.or(directory.join("one-job").exists().then_some(FALLBACK));
+        let rule = config.autostop.or(directory.join("one-job").exists().then_some(FALLBACK));
         Self {
-            converge: Autoscale::new(&run),
-            ledger: Health::new(earlier.failures),
+            autoscale: Autoscale::new(&run),
+            health: Health::new(earlier.failures),
             timer: AutostopTimer::new(rule, born.unwrap_or_else(unix_time), earlier.meter),
             activity: ActivityWatch::new(directory),
             started: Instant::now(),
-            notes: ControllerReport { autostop: rule, ..ControllerReport::default() },
+            report: ControllerReport { autostop: rule, ..ControllerReport::default() },
             directory: directory.to_owned(),
             listed: None,
             list_error: None,
@@ -136,7 +136,7 @@ impl Controller {
             reported: None,
             written: None,
             run,
-            order,
+            config,
         }
     }
 
@@ -148,11 +148,11 @@ impl Controller {
         let reporter = self.run.cluster.reporter.clone();
         reporter.note(format!("the controller has started (raylift {}, process {})", VERSION, std::process::id()));
         while self.directory.join("order.json").exists() {
-            let pause = match self.turn().await {
-                Ok(Flow::Finished) => return self.leave().await,
+            let pause = match self.round().await {
+                Ok(Flow::Finished) => return self.clean_up().await,
                 Ok(Flow::After(pause)) => pause,
                 Err(error) if error.kind == ErrorKind::LockLost => {
-                    self.converge.lose_lock().await;
+                    self.autoscale.lose_lock().await;
                     self.next_list = Instant::now();
                     TICK
                 }
@@ -163,7 +163,7 @@ impl Controller {
                     RETRY_EVERY / 2
                 }
             };
-            self.write_notes();
+            self.write_report();
             // They are in the controller's own log.
             reporter.take_journal();
             let shortest = self
@@ -173,7 +173,7 @@ impl Controller {
                 .as_ref()
                 .filter(|_| pause >= TICK)
                 .map(|hosting| hosting.controllers.shortest_pause());
-            match self.converge.pause(Instant::now() + pause.max(shortest.unwrap_or_default())).await {
+            match self.autoscale.pause(Instant::now() + pause.max(shortest.unwrap_or_default())).await {
                 Ok(false) => {}
                 Ok(true) => (self.next_list, self.polling) = (Instant::now(), polling()),
                 Err(error) => {
@@ -190,43 +190,45 @@ impl Controller {
     }
 
     fn set_trouble(&mut self, trouble: Option<Trouble>) {
-        self.notes.awaits_head = matches!(trouble, Some(Trouble::HeadNotReady(_)));
+        self.report.awaits_head = matches!(trouble, Some(Trouble::HeadNotReady(_)));
         let trouble = trouble.map(|trouble| match trouble {
             Trouble::HeadNotReady(why) => why.to_owned(),
             Trouble::Other(why) => why,
         });
         let reporter = &self.run.cluster.reporter;
         match &trouble {
-            _ if trouble == self.notes.trouble => {}
+            _ if trouble == self.report.trouble => {}
             Some(why) => reporter.waiting(format!("the controller is held back: {why}")),
-            None => reporter.note("the controller is at work"),
+            None => reporter.note("the controller is running"),
         }
-        self.notes.trouble = trouble;
+        self.report.trouble = trouble;
     }
 
-    fn write_notes(&mut self) {
-        self.notes.failures = self.ledger.recent_failures().to_vec();
-        self.notes.meter = self.timer.meter;
-        (self.notes.autostop, self.notes.deferred) = (self.timer.rule, self.activity.deferred());
-        self.notes.ends_at = self.timer.ends_at(self.notes.ends_at, self.now());
-        if self.written.as_ref() != Some(&self.notes) && self.directory.exists() {
-            files::write_cache(&self.directory.join("notes.json"), json!(self.notes).to_string().as_bytes());
-            self.written = Some(self.notes.clone());
+    fn write_report(&mut self) {
+        self.report.failures = self.health.recent_failures().to_vec();
+        self.report.meter = self.timer.meter;
+        (self.report.autostop, self.report.deferred) = (self.timer.rule, self.activity.deferred());
+        self.report.ends_at = self.timer.ends_at(self.report.ends_at, self.now());
+        if self.written.as_ref() != Some(&self.report) && self.directory.exists() {
+            files::write_cache(&self.directory.join("notes.json"), json!(self.report).to_string().as_bytes());
+            self.written = Some(self.report.clone());
         }
     }
 
     /// The cluster by the last list, which is made anew when that is due, and by Ray at this moment.
-    async fn look(&mut self) -> Result<(View, Result<Option<(Gcs, ResourceState)>>)> {
+    async fn observe(&mut self) -> Result<(View, Result<Option<(Gcs, ResourceState)>>)> {
         let run = self.run.clone();
-        let (cluster, look) = (&run.cluster, ObserveOptions { memory: Some(&run.memory), ..ObserveOptions::default() });
+        let (cluster, observe_options) =
+            (&run.cluster, ObserveOptions { pending: Some(&run.pending), ..ObserveOptions::default() });
         let is_due = Instant::now() >= self.next_list;
         if is_due {
-            self.list_error = list_machines(&cluster, &look).await.map(|listed| self.listed = Some(listed)).err();
+            self.list_error =
+                list_machines(cluster, &observe_options).await.map(|listed| self.listed = Some(listed)).err();
             self.next_list = Instant::now() + LIST_EVERY;
         }
         let never =
             || self.list_error.clone().unwrap_or_else(|| Error::new(ErrorKind::Transient, "nothing is listed yet"));
-        let mut view = arrange(&cluster, self.listed.clone().ok_or_else(never)?, &look)?;
+        let mut view = identify_nodes(cluster, self.listed.clone().ok_or_else(never)?, &observe_options)?;
         let ray = self.read_ray(&view, is_due).await;
         if ray.is_err() && self.gcs.take().is_some() {
             self.list_within(TICK);
@@ -234,9 +236,9 @@ impl Controller {
         let alive =
             ray.as_ref().map(|ray| ray.iter().flat_map(|(_, reading)| reading.alive()).map(AliveNode::from).collect());
         (view.head_files, view.gcs) = (self.head_files.clone(), self.gcs.clone());
-        match_ray(&cluster, &mut view, alive.map_err(Error::clone));
+        match_ray(cluster, &mut view, alive.map_err(Error::clone));
         if is_due {
-            account(&cluster, &view);
+            account(cluster, &view);
         }
         Ok((view, ray))
     }
@@ -258,27 +260,27 @@ impl Controller {
         let may_listen = async || {
             let port = running_ports(cluster.config(), &head.machine).gcs;
             !matches!(
-                dial_head(&cluster, &head.machine, shell.as_ref(), port, head.machine.gcs.as_ref()).await,
+                dial_head(cluster, &head.machine, shell.as_ref(), port, head.machine.gcs.as_ref()).await,
                 Ok(None)
             )
         };
         if self.gcs.is_none() && (just_listed || (self.run.desired.expects_ray && may_listen().await)) {
-            let (files, gcs) = meet(&cluster, &head.machine, shell.as_ref(), false).await;
+            let (files, gcs) = connect_to_head(cluster, &head.machine, shell.as_ref(), false).await;
             (self.head_files, self.gcs) = (files, gcs?);
             if let Some(gcs) = &self.gcs {
                 gcs.take_over().await?;
-                self.ledger.forget_nodes();
+                self.health.forget_nodes();
                 (self.reported, self.next_list) = (None, Instant::now());
             }
-        } else if just_listed && !self.converge.is_busy() {
-            self.head_files = read_head(&cluster, shell.as_ref(), false).await?;
+        } else if just_listed && !self.autoscale.is_busy() {
+            self.head_files = read_head(cluster, shell.as_ref(), false).await?;
         }
         let Some(gcs) = self.gcs.clone() else { return Ok(None) };
         Ok(Some((gcs.clone(), gcs.read().await?)))
     }
 
     /// Why it must change nothing. What it does not know for certain is such a reason.
-    fn restraint(&self, view: &View) -> Option<Trouble> {
+    fn reason_to_wait(&self, view: &View) -> Option<Trouble> {
         let (head, desired) = (view.head().map(|(node, _)| node), &self.run.desired);
         if let Some(why) = self.list_error.as_ref().map(|error| &error.message).or(view.observed.ray_trouble.as_ref()) {
             return Some(Trouble::Other(why.clone()));
@@ -291,7 +293,7 @@ impl Controller {
             Some(head) if head.state != MachineState::Running || !head.serves(desired) => {
                 Trouble::HeadNotReady("Ray is not running on the head")
             }
-            Some(head) if head.applied.start.is_empty() || head.applied.files != desired.head.stamps.files => {
+            Some(head) if head.applied.start.is_empty() || head.applied.files != desired.head.digests.files => {
                 Trouble::HeadNotReady("the head is not set up")
             }
             Some(_) if self.directory.join("pause").exists() => Trouble::Other("it is paused".into()),
@@ -299,22 +301,21 @@ impl Controller {
         })
     }
 
-    /// Whether the cluster has gone without a `down` from this computer, or has another controller.
-    async fn is_needless(&mut self, view: &View) -> Result<bool> {
+    /// Whether the cluster has gone without a `down` from this machine, or has another controller.
+    async fn is_obsolete(&mut self, view: &View) -> Result<bool> {
         let cluster = self.run.cluster.clone();
-        if view.head_files.applied.as_ref().is_some_and(|applied| applied.controller != controlling_computer(&cluster))
-        {
-            return Ok(self.order.dirs.is_some());
+        if view.head_files.applied.as_ref().is_some_and(|applied| applied.controller != controlling_machine(&cluster)) {
+            return Ok(self.config.dirs.is_some());
         }
         if view.head().is_some() || view.observed.nodes.iter().any(Node::counts) || self.list_error.is_some() {
             self.empty_since = None;
             return Ok(false);
         }
         // A head that is not in its own provider's list is more likely a slip of the list.
-        let patience = if self.order.dirs.is_some() { RETRY_EVERY / 2 } else { LIST_EVERY } + cluster.list_lag();
-        let is_sure = view.asked > *self.empty_since.get_or_insert(view.asked) + patience;
+        let time_limit = if self.config.dirs.is_some() { RETRY_EVERY / 2 } else { LIST_EVERY } + cluster.list_lag();
+        let is_sure = view.asked > *self.empty_since.get_or_insert(view.asked) + time_limit;
         // An `up` that is about to make the head holds the lock.
-        if is_sure && self.converge.take_lock(view).await? {
+        if is_sure && self.autoscale.take_lock(view).await? {
             self.next_list = Instant::now();
             return Ok(false);
         }
@@ -326,10 +327,10 @@ impl Controller {
         let (cluster, config) = (&self.run.cluster, self.run.cluster.config());
         let syncs = config.file_mounts_sync_continuously
             && !(config.file_mounts.is_empty() && config.cluster_synced_files.is_empty());
-        let may_copy = syncs || self.converge.holds_lock() || self.lacks_files;
+        let may_copy = syncs || self.autoscale.holds_lock() || self.lacks_files;
         // Reading every file is slow, but a mount that has gone must be seen before a machine is made.
-        if may_copy && (self.last_scan.is_none_or(|at| at.elapsed() >= RETRY_EVERY) || find_mounts(&cluster).is_err()) {
-            let mut scan = scan_mounts(&cluster).await?;
+        if may_copy && (self.last_scan.is_none_or(|at| at.elapsed() >= RETRY_EVERY) || find_mounts(cluster).is_err()) {
+            let mut scan = scan_mounts(cluster).await?;
             if let Some(head) = view.head_shell().filter(|_| syncs && !config.cluster_synced_files.is_empty()) {
                 let script = r#"cd; set -- "${@/#\~/.}"; { ls -lRA --full-time -- "$@" || ls -lRAT -- "$@"; } 2>/dev/null | cksum"#;
                 let paths: Vec<_> = config.cluster_synced_files.iter().map(String::as_str).collect();
@@ -337,9 +338,9 @@ impl Controller {
             }
             (*lock(&self.run.scan), self.last_scan) = (Arc::new(scan), Some(Instant::now()));
         }
-        let (memory, scan) = (lock(&self.run.memory), self.run.scan());
-        for node in view.observed.nodes.iter_mut().filter(|node| syncs && (!node.head || self.order.dirs.is_some())) {
-            node.behind = memory.files.get(&node.id) != Some(&scan.digest);
+        let (pending, scan) = (lock(&self.run.pending), self.run.scan());
+        for node in view.observed.nodes.iter_mut().filter(|node| syncs && (!node.head || self.config.dirs.is_some())) {
+            node.behind = pending.files.get(&node.id) != Some(&scan.digest);
         }
         // A worker that was off during an `rsync-up` gets the files as it starts.
         if view.head_files.applied.as_ref().is_some_and(|applied| applied.synced.is_some()) {
@@ -350,14 +351,14 @@ impl Controller {
     }
 
     /// Keeps the workers that are running a command from counting as idle.
-    async fn spare_commands(&mut self, view: &View, demand: &mut Demand) {
-        let busy: Vec<_> = lock(&self.run.memory).running_commands.iter().cloned().collect();
+    async fn keep_busy_workers(&mut self, view: &View, demand: &mut Demand) {
+        let busy: Vec<_> = lock(&self.run.pending).running_commands.iter().cloned().collect();
         let is_due = self.last_command_check.elapsed() >= RETRY_EVERY;
         for id in busy {
             if is_due && !commands_on(view.machines.get(&id)).await.may_be_running() {
-                lock(&self.run.memory).running_commands.remove(&id);
+                lock(&self.run.pending).running_commands.remove(&id);
             }
-            demand.computers.get_mut(&id).into_iter().flatten().for_each(|computer| computer.idle = None);
+            demand.hosts.get_mut(&id).into_iter().flatten().for_each(|host_resources| host_resources.idle = None);
         }
         if is_due {
             self.last_command_check = Instant::now();
@@ -366,25 +367,25 @@ impl Controller {
 
     fn check_health(&mut self, view: &mut View) {
         let (now, mut reactions) = (self.now(), Reactions::default());
-        for (step, error) in self.converge.take_failed() {
-            self.ledger.step_failed(&step, &error.message, now, &mut reactions);
+        for (step, error) in self.autoscale.take_failed() {
+            self.health.step_failed(&step, &error.message, now, &mut reactions);
         }
         let is_kept = |id: &str| {
             let machine = view.machines.get(id).map(|found| &found.machine);
             machine.is_some_and(|machine| machine.state == MachineState::Stopped && machine.tag(tags::KEPT).is_some())
         };
-        self.ledger.judge(&mut view.observed.nodes, |id| self.converge.is_removing(id), is_kept, now, &mut reactions);
+        self.health.judge(&mut view.observed.nodes, |id| self.autoscale.is_removing(id), is_kept, now, &mut reactions);
 
         reactions.notes.iter().for_each(|note| self.run.cluster.reporter.note(note));
-        reactions.delays.iter().for_each(|(name, delay)| self.converge.delay_create(name, *delay));
-        let mut memory = lock(&self.run.memory);
+        reactions.delays.iter().for_each(|(name, delay)| self.autoscale.delay_create(name, *delay));
+        let mut pending = lock(&self.run.pending);
         for id in reactions.failed_ids {
-            memory.avoid.retain(|earlier| *earlier != id);
-            memory.avoid.push(id);
+            pending.avoid.retain(|earlier| *earlier != id);
+            pending.avoid.push(id);
         }
-        let excess = memory.avoid.len().saturating_sub(MAX_AVOIDED);
-        memory.avoid.drain(..excess);
-        memory.retain(|id| view.machines.contains_key(id));
+        let excess = pending.avoid.len().saturating_sub(MAX_AVOIDED);
+        pending.avoid.drain(..excess);
+        pending.retain(|id| view.machines.contains_key(id));
     }
 
     async fn check_autostop(&mut self, view: &View, ray: &Result<Option<(Gcs, ResourceState)>>) -> Option<Cause> {
@@ -399,7 +400,7 @@ impl Controller {
         }
         let checked_at = self.now();
         if let Some(limit) = self.timer.idle_limit()
-            && self.activity.has_work(view, ray, &self.notes.unmet, (self.timer.idle_for(checked_at), limit)).await
+            && self.activity.has_work(view, ray, &self.report.unmet, (self.timer.idle_for(checked_at), limit)).await
         {
             self.timer.saw_work(self.now());
         }
@@ -409,31 +410,31 @@ impl Controller {
 
     /// Lets the lock go once no step runs, and the provider's list shows all that was done.
     fn release_when_settled(&mut self) {
-        if self.converge.is_busy() {
+        if self.autoscale.is_busy() {
             self.last_change = Instant::now();
-        } else if self.converge.holds_lock() {
+        } else if self.autoscale.holds_lock() {
             let settled = self.last_change + self.run.cluster.list_lag();
             let caught_up = self.listed.as_ref().is_some_and(|listed| listed.asked >= settled);
             // A provider that cannot be listed must not keep everyone else out.
-            if (caught_up && !lock(&self.run.memory).awaits_the_list())
+            if (caught_up && !lock(&self.run.pending).awaits_the_list())
                 || (self.list_error.is_some() && Instant::now() >= settled)
             {
-                self.converge.release();
+                self.autoscale.release();
             } else {
                 self.list_within(settled.saturating_duration_since(Instant::now()));
             }
         }
     }
 
-    async fn tell(&mut self, view: &View, reading: &ResourceState, demand: &Demand, plan: &Plan) {
+    async fn report_to_ray(&mut self, view: &View, reading: &ResourceState, demand: &Demand, plan: &Plan) {
         let unmet = plan.unmet.iter().take(50).map(|unmet| (unmet, unmet.need.name(demand)));
-        for (unmet, _) in unmet.clone().filter(|(unmet, name)| self.notes.unmet.get(name) != Some(&unmet.obstacle)) {
+        for (unmet, _) in unmet.clone().filter(|(unmet, name)| self.report.unmet.get(name) != Some(&unmet.obstacle)) {
             let message =
                 format!("nothing more is launched for {}: {}", unmet.need.describe(demand), unmet.obstacle.explain());
             self.run.cluster.reporter.note(message);
         }
-        self.notes.unmet = unmet.map(|(unmet, name)| (name, unmet.obstacle)).collect();
-        let state = report::state(view, reading, demand, plan, self.ledger.recent_failures());
+        self.report.unmet = unmet.map(|(unmet, name)| (name, unmet.obstacle)).collect();
+        let state = report::state(view, reading, demand, plan, self.health.recent_failures());
         if let Some(gcs) = &self.gcs
             && self.reported.as_ref().is_none_or(|(at, before)| *before != state || at.elapsed() >= RETRY_EVERY)
         {
@@ -444,18 +445,18 @@ impl Controller {
         }
     }
 
-    async fn turn(&mut self) -> Result<Flow> {
-        let (mut view, ray) = self.look().await?;
-        if self.is_needless(&view).await? {
+    async fn round(&mut self) -> Result<Flow> {
+        let (mut view, ray) = self.observe().await?;
+        if self.is_obsolete(&view).await? {
             return Ok(Flow::Finished);
         }
         if let Some(cause) = self.check_autostop(&view, &ray).await {
             return self.end(&view, cause).await;
         }
-        if let Some(why) = self.restraint(&view) {
+        if let Some(why) = self.reason_to_wait(&view) {
             self.set_trouble(Some(why));
             if self.directory.join("pause").exists() {
-                self.converge.wind_down().await;
+                self.autoscale.wind_down().await;
             }
             self.list_within(RETRY_EVERY);
             self.release_when_settled();
@@ -468,14 +469,14 @@ impl Controller {
         self.lacks_files = unreadable.is_some();
         let reading = ray.ok().flatten().map(|(_, reading)| reading).unwrap_or_default();
         let (mut demand, unsteady) =
-            self.ledger.steady_demand(reading.demand(), live_nodes(&view, &reading), self.now());
-        self.spare_commands(&view, &mut demand).await;
-        let Some(round) = self.converge.round(&view, &demand, !self.lacks_files).await? else {
+            self.health.steady_demand(reading.demand(), live_nodes(&view, &reading), self.now());
+        self.keep_busy_workers(&view, &mut demand).await;
+        let Some(round) = self.autoscale.round(&view, &demand, !self.lacks_files).await? else {
             (self.next_list, self.last_scan) = (Instant::now(), None);
             return Ok(Flow::After(Duration::ZERO));
         };
         self.set_trouble(unreadable.or(round.held_back).map(Trouble::Other));
-        self.tell(&view, &reading, &demand, &round.plan).await;
+        self.report_to_ray(&view, &reading, &demand, &round.plan).await;
         let waits_for_provider = |action| matches!(action, Action::Wait(what) if what != Awaiting::Ray);
         if round.plan.steps.iter().any(|step| waits_for_provider(step.action))
             && self.next_list > Instant::now() + 2 * RETRY_EVERY
@@ -486,7 +487,7 @@ impl Controller {
         self.release_when_settled();
         Ok(Flow::After(match () {
             // Long enough for whoever waits to take the lock.
-            () if round.yielded && !self.converge.holds_lock() => 4 * TICK,
+            () if round.yielded && !self.autoscale.holds_lock() => 4 * TICK,
             () if unsteady => STEADY_AFTER + Duration::from_millis(10),
             () => {
                 TICK + Duration::from_millis(
@@ -499,7 +500,7 @@ impl Controller {
     async fn end(&mut self, view: &View, cause: Cause) -> Result<Flow> {
         let cluster = self.run.cluster.clone();
         // Whoever held the lock may have used the cluster meanwhile. A head that is gone has no lock.
-        if self.converge.take_lock(view).await.unwrap_or(false) {
+        if self.autoscale.take_lock(view).await.unwrap_or(false) {
             self.next_list = Instant::now();
             return Ok(Flow::After(Duration::ZERO));
         }
@@ -509,39 +510,39 @@ impl Controller {
         if let Some(hosting) = &cluster.hosting {
             (hosting.audit)(cluster.name().as_str(), Ok(words));
         }
-        self.converge.wind_down().await;
+        self.autoscale.wind_down().await;
         // A create that is still on its way must show before the head goes.
         sleep((self.last_change + cluster.list_lag()).saturating_duration_since(Instant::now())).await;
         // A controller on the head ends with it, so only the machine can tell of this afterwards.
         if let Some((_, head)) = view.head().filter(|_| goal == Goal::Stop) {
             let tag = tags::from([(tags::AUTOSTOPPED, &cause.tag(self.now()))]);
-            cluster.reporter.tolerate(head.site.provider.set_tags(&head.machine.id, &tag).await);
+            cluster.reporter.tolerate(head.location.provider.set_tags(&head.machine.id, &tag).await);
         }
-        if let Err(error) = self.converge.end_cluster(goal).await {
+        if let Err(error) = self.autoscale.end_cluster(goal).await {
             // A named host that does not answer may be no node at all, and must not keep this alive for ever.
             if has_machines(&cluster).await? {
                 return Err(error);
             }
             cluster.reporter.warn(&error.message, None);
         }
-        self.notes.ended = Some(cause.record(self.now()));
-        if goal == Goal::Down && self.order.dirs.is_some() {
+        self.report.ended = Some(cause.record(self.now()));
+        if goal == Goal::Down && self.config.dirs.is_some() {
             cluster.reporter.tolerate(cluster.forget());
         }
         Ok(Flow::Finished)
     }
 
-    /// Leaves only the reason on a head. On this computer the events and the last note stay, for the user to read.
-    async fn leave(mut self) {
+    /// Leaves only the reason on a head. On this machine the events and the last note stay, for the user to read.
+    async fn clean_up(mut self) {
         let cluster = self.run.cluster.clone();
-        if self.order.dirs.is_none() {
+        if self.config.dirs.is_none() {
             let directory = self.directory.clone();
-            self.notes
+            self.report
                 .ended
                 .iter()
                 .for_each(|why| files::write_cache(&directory.with_file_name("ended"), why.as_bytes()));
-            let key = cluster.site.spec.on_head.as_ref().and_then(|head| head.public_key.as_deref());
-            keys::revoke(cluster.site.named_shells(&self.order.hosts), key, &[]).await;
+            let key = cluster.location.spec.on_head.as_ref().and_then(|head| head.public_key.as_deref());
+            keys::revoke(cluster.location.named_shells(&self.config.hosts), key, &[]).await;
             if let Ok(user) = cluster.env.local().cloned() {
                 let own =
                     ControllerChannel::Local { user, reporter: cluster.reporter.clone(), directory, program: None };
@@ -550,7 +551,7 @@ impl Controller {
             return;
         }
         cluster.reporter.note("the controller has ended");
-        self.write_notes();
+        self.write_report();
         let kept = |path: &PathBuf| path.ends_with("events.jsonl") || path.ends_with("notes.json");
         for path in files::entries(&self.directory).unwrap_or_default().iter().filter(|path| !kept(path)) {
             let _ = fs_err::remove_file(path).or_else(|_| fs_err::remove_dir_all(path));

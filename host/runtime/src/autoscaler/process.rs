@@ -31,7 +31,7 @@ const ROTATE_AT_BYTES: u64 = 4 << 20;
 const NODES_NAMED: usize = 50;
 
 /// A full disk must not stop the controller, so failure is no error.
-pub(crate) fn event_log(path: PathBuf) -> Sink {
+fn event_log(path: PathBuf) -> Sink {
     let log = Mutex::new(None);
     Box::new(move |event| {
         let mut line = match event {
@@ -59,8 +59,8 @@ fn controlled(
     spec: ClusterSpec,
     given: InlineCredentials,
 ) -> Result<Cluster> {
-    let site = connector.connect(spec, given, true)?.convert();
-    Ok(Cluster::new(connector, hosting, site, Opened { is_controller: true, ..Opened::default() }))
+    let location = connector.connect(spec, given, true)?.convert();
+    Ok(Cluster::new(connector, hosting, location, Opened { is_controller: true, ..Opened::default() }))
 }
 
 /// A tenant's controller, to be run as a task of the server.
@@ -70,10 +70,10 @@ pub(crate) fn controller_task(
     directory: &Path,
 ) -> Result<BoxFuture<'static, ()>> {
     let connector = Connector { reporter: Reporter::new(event_log(directory.join("events.jsonl"))), ..tenant.clone() };
-    let order = ControllerConfig::read(directory)?;
-    let given = order.spec.decrypt_credentials(&connector.env)?;
-    let cluster = controlled(&connector, Some(hosting), order.spec.clone(), given)?;
-    Ok(Box::pin(Controller::new(&cluster, order, directory).run()))
+    let controller_config = ControllerConfig::read(directory)?;
+    let given = controller_config.spec.decrypt_credentials(&connector.env)?;
+    let cluster = controlled(&connector, Some(hosting), controller_config.spec.clone(), given)?;
+    Ok(Box::pin(Controller::new(&cluster, controller_config, directory).run()))
 }
 
 fn open(
@@ -82,7 +82,7 @@ fn open(
     directory: &Path,
     sink: Sink,
 ) -> Result<(Cluster, ControllerConfig)> {
-    let order = ControllerConfig::read(directory)?;
+    let controller_config = ControllerConfig::read(directory)?;
     let home = |name: &str| directory.join("home").join(name);
     let own = || Dirs {
         config: home("config"),
@@ -91,31 +91,31 @@ fn open(
         cache: home("cache"),
         ..env.dirs.clone()
     };
-    env.dirs = order.dirs.clone().unwrap_or_else(own);
-    let mut spec = order.spec.clone();
+    env.dirs = controller_config.dirs.clone().unwrap_or_else(own);
+    let mut spec = controller_config.spec.clone();
     let key = Some(directory.join("secrets/key")).filter(|key| key.exists()).unwrap_or_else(|| directory.join("key"));
     let public_key = fs_err::read_to_string(key.with_extension("pub")).ok().and_then(|line| keys::parse_key(&line));
-    let (mounts, pristine) = (order.mounts.clone(), order.pristine.clone());
-    spec.on_head = order.dirs.is_none().then_some(OnHead { key, mounts, pristine, public_key });
+    let (mounts, pristine) = (controller_config.mounts.clone(), controller_config.pristine.clone());
+    spec.on_head = controller_config.dirs.is_none().then_some(OnHead { key, mounts, pristine, public_key });
 
     let connector = Connector::for_user(env, builtins, Reporter::new(sink))?;
     let given: BTreeMap<String, String> = read_json(&directory.join(CREDENTIALS))?;
     let given = given.into_iter().map(|(name, value)| (name, Secret::new(value))).collect();
-    Ok((controlled(&connector, None, spec, given)?, order))
+    Ok((controlled(&connector, None, spec, given)?, controller_config))
 }
 
 /// Does from the head all that scaling will need: list, log in, and read Ray's demand.
-async fn prove(cluster: &Cluster, order: &ControllerConfig) -> Result<()> {
-    let view = observe(&cluster, &ObserveOptions::default()).await.map_err(|mut error| {
+async fn verify(cluster: &Cluster, controller_config: &ControllerConfig) -> Result<()> {
+    let view = observe(cluster, &ObserveOptions::default()).await.map_err(|mut error| {
         let hint = "the head has only its own identity, and the credentials that the cluster file gives";
         error.hint = Some(error.hint.take().into_iter().chain([hint.into()]).collect::<Vec<_>>().join("; "));
         error
     })?;
-    let named = order.hosts.iter().map(|host| cluster.site.bare_shell(host));
+    let named = controller_config.hosts.iter().map(|host| cluster.location.bare_shell(host));
     let named = named.filter(|shell| shell.transport.as_ssh().is_some_and(Connection::was_tried));
     let serving = view.observed.nodes.iter().zip(view.machines.values());
     let serving = serving.filter(|(node, _)| node.state == MachineState::Running && !node.applied.start.is_empty());
-    // A few of each type prove the way to the rest.
+    // A few of each type stand for the rest.
     let nodes = serving.filter(|(node, _)| node.slot <= 4).filter_map(|(_, found)| found.shell(0));
     try_join_all(named.chain(nodes).map(|shell| async move {
         shell.transport.open().await.map_err(|error| match error.kind {
@@ -144,8 +144,8 @@ pub async fn control(
     directory: &Path,
 ) -> Result<()> {
     if action != "run" {
-        let (cluster, order) = open(env, builtins, directory, Box::new(|_| {}))?;
-        return if action == "prove" { prove(&cluster, &order).await } else { Ok(()) };
+        let (cluster, controller_config) = open(env, builtins, directory, Box::new(|_| {}))?;
+        return if action == "prove" { verify(&cluster, &controller_config).await } else { Ok(()) };
     }
     // There is only ever one. The locks also keep systemd's sweep of /var/tmp out of the directories.
     let (own, parent) = (File::open(directory)?, File::open(directory.join(".."))?);
@@ -153,8 +153,8 @@ pub async fn control(
         return Err(Error::new(ErrorKind::Conflict, "another controller is running"));
     }
     let _ = parent.try_lock_shared();
-    let (cluster, order) = open(env, builtins, directory, event_log(directory.join("events.jsonl")))?;
-    let controller = Controller::new(&cluster, order, directory);
+    let (cluster, controller_config) = open(env, builtins, directory, event_log(directory.join("events.jsonl")))?;
+    let controller = Controller::new(&cluster, controller_config, directory);
     files::write_private(&directory.join("pid"), format!("{}\n", std::process::id()).as_bytes())?;
     controller.run().await;
     Ok(())

@@ -55,7 +55,7 @@ pub(crate) fn state(
         failed_ts: failure.time.cast_signed(),
     }));
 
-    // Ray may fail work that is called infeasible, so what only waits for room is not.
+    // Ray may fail work that is called infeasible, so what only waits for capacity is not.
     let (all, raw) = (reading.demand(), &reading.0);
     for unmet in plan.unmet.iter().filter(|unmet| unmet.obstacle == Obstacle::NoType) {
         match unmet.need {

@@ -1,4 +1,4 @@
-//! One actor at a time: a lease on the head, or a lock on this computer.
+//! One actor at a time: a lease on the head, or a lock on this machine.
 
 use std::fs::{File, TryLockError};
 use std::io::Write;
@@ -40,8 +40,8 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// Asks the head. No clock here can tell, since this computer may have been asleep. With
-    /// `about_queue`, it says whether anyone is waiting.
+    /// Asks the head. No clock here can tell, since this machine may have been asleep. With
+    /// `about_queue`, it returns whether anyone is waiting.
     async fn confirm(&self, about_queue: bool) -> Result<bool> {
         let wanted = Instant::now();
         let (mut line, mut queued) = (self.line.lock().await, false);
@@ -126,27 +126,25 @@ pub(crate) async fn lock_locally<P>(cluster: &Cluster<P>) -> Result<ClusterLock>
                 let _ = queue.try_lock_shared();
                 sleep(backoff.next_wait()).await;
             }
-            Err(TryLockError::WouldBlock) => {
-                announce_wait(&cluster, &fs_err::read_to_string(&path).unwrap_or_default())
-            }
+            Err(TryLockError::WouldBlock) => announce_wait(cluster, &fs_err::read_to_string(&path).unwrap_or_default()),
         }
     }
     // A full disk must not keep anyone from removing a cluster.
-    let _ = file.set_len(0).and_then(|()| file.write_all(holder(&cluster).as_bytes()));
+    let _ = file.set_len(0).and_then(|()| file.write_all(holder(cluster).as_bytes()));
     queue.unlock()?;
     Ok(ClusterLock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
 }
 
 /// A dry run holds nobody up.
 pub(crate) async fn lock_unless<P>(cluster: &Cluster<P>, dry_run: bool) -> Result<ClusterLock> {
-    if dry_run { Ok(ClusterLock::None) } else { lock_locally(&cluster).await }
+    if dry_run { Ok(ClusterLock::None) } else { lock_locally(cluster).await }
 }
 
 pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<ClusterLock> {
     let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
     let mut session = head
         .transport
-        .session(&script, &[&head.cluster_slug, &holder(&cluster), &LAPSES_AFTER.as_secs().to_string()])
+        .session(&script, &[&head.cluster_slug, &holder(cluster), &LAPSES_AFTER.as_secs().to_string()])
         .await?;
     loop {
         let line = session.line().await.ok_or_else(|| {
@@ -154,7 +152,7 @@ pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<Clust
         })?;
         match line.split_once(' ').unwrap_or((&line, "")) {
             ("granted", _) => break,
-            ("held", holder) => announce_wait(&cluster, holder),
+            ("held", holder) => announce_wait(cluster, holder),
             (_, why) => {
                 return Err(Error::new(
                     ErrorKind::NodeFailed,

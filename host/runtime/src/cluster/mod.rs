@@ -14,10 +14,10 @@ use raylift_core::api::{ControllerStatus, Error, ErrorKind, Result, Status};
 use raylift_core::config::Config;
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::config::references::secrets_in;
+use raylift_core::digests::StepDigests;
 use raylift_core::hash::sha256_hex;
 use raylift_core::names::{ClusterName, slug};
 use raylift_core::plan::{ClusterState, Desired, Goal, NodeRole};
-use raylift_core::stamps::StepDigests;
 use raylift_plugin::provider::{MachineProvider, PluginProvider};
 use raylift_sys::{Environment, Reporter, Secrets, secrets};
 
@@ -37,7 +37,7 @@ pub(crate) struct Cluster<P = MachineProvider> {
     pub(crate) hosting: Option<Arc<Hosting>>,
     /// For the other locations in which it has been.
     pub(crate) connector: Connector,
-    pub(crate) site: Arc<Location<P>>,
+    pub(crate) location: Arc<Location<P>>,
     pub(crate) opened: Opened,
 }
 
@@ -56,14 +56,14 @@ pub(crate) struct Opened {
     /// Its name has just been picked, so a cluster that has it is another.
     pub(crate) is_new: bool,
     /// The local record of this name, where that is about another cluster.
-    pub(crate) namesake: Option<Arc<ClusterSpec>>,
+    pub(crate) same_name_record: Option<Arc<ClusterSpec>>,
 }
 
 impl<P> Cluster<P> {
     pub(crate) fn new(
         connector: &Connector,
         hosting: Option<&Arc<Hosting>>,
-        site: Location<P>,
+        location: Location<P>,
         opened: Opened,
     ) -> Self {
         Self {
@@ -73,19 +73,25 @@ impl<P> Cluster<P> {
             store: connector.store.clone(),
             hosting: hosting.cloned(),
             connector: connector.clone(),
-            site: Arc::new(site),
+            location: Arc::new(location),
             opened,
         }
     }
 
     /// The same cluster, in another location or with another spec.
-    pub(crate) fn at<Q>(&self, site: Location<Q>) -> Cluster<Q> {
-        Cluster::new(&self.connector, self.hosting.as_ref(), site, Opened { cache_entry: None, ..self.opened.clone() })
+    pub(crate) fn at<Q>(&self, location: Location<Q>) -> Cluster<Q> {
+        Cluster::new(
+            &self.connector,
+            self.hosting.as_ref(),
+            location,
+            Opened { cache_entry: None, ..self.opened.clone() },
+        )
     }
 
     /// Connects to another of its locations.
-    pub(crate) fn site_at(&self, spec: ClusterSpec, vacated: bool) -> Result<Location<PluginProvider>> {
-        let given = if spec.plugin == self.site.spec.plugin { self.site.given.clone() } else { BTreeMap::new() };
+    pub(crate) fn location_at(&self, spec: ClusterSpec, vacated: bool) -> Result<Location<PluginProvider>> {
+        let given =
+            if spec.plugin == self.location.spec.plugin { self.location.given.clone() } else { BTreeMap::new() };
         Ok(Location { vacated, ..self.connector.connect(spec, given, true)? })
     }
 
@@ -94,17 +100,17 @@ impl<P> Cluster<P> {
     }
 
     pub(crate) fn provider(&self) -> &str {
-        &self.site.spec.plugin
+        &self.location.spec.plugin
     }
 
-    /// Whether its head is on this computer.
+    /// Whether its head is on this machine.
     pub(crate) fn is_local(&self) -> bool {
-        self.site.manifest().reach == raylift_core::manifest::Reach::Local
+        self.location.manifest().reach == raylift_core::manifest::Reach::Local
     }
 
     /// With the results of `prepare`.
     pub(crate) fn config(&self) -> &Config {
-        &self.site.config
+        &self.location.config
     }
 
     pub(crate) fn slug(&self) -> String {
@@ -117,18 +123,18 @@ impl<P> Cluster<P> {
         if let Some(tenant) = self.env.tenant() {
             return format!("{}-{}", tenant.name, tenant.cipher.mark());
         }
-        let account = self.site.spec.prepared.as_ref().and_then(|prepared| prepared.account.as_ref());
+        let account = self.location.spec.prepared.as_ref().and_then(|prepared| prepared.account.as_ref());
         let ssh_user = self.config().auth.ssh_user.as_ref().filter(|_| !self.is_local());
         slug(account.or(ssh_user).unwrap_or(&self.env.user), 63)
     }
 
     pub(crate) fn role(&self, head: bool, node_type: &str, mounts: &str) -> NodeRole {
-        let (limits, manifest) = (&self.config().available_node_types[node_type], self.site.manifest());
+        let (limits, manifest) = (&self.config().available_node_types[node_type], self.location.manifest());
         NodeRole {
             node_type: node_type.to_owned(),
             min: limits.min_workers.min(limits.max_workers),
             max: limits.max_workers,
-            stamps: StepDigests::wanted(&self.site.spec.config, head, node_type, mounts, manifest),
+            digests: StepDigests::wanted(&self.location.spec.config, head, node_type, mounts, manifest),
             self_starting: manifest.reach_of(head) == raylift_core::manifest::Reach::None,
             offer: self.config().offer(node_type),
         }
@@ -145,8 +151,8 @@ impl<P> Cluster<P> {
             expects_ray: config.raylift.wait_for_ray,
             copies_from_head: !config.cluster_synced_files.is_empty(),
             upscaling_speed: config.upscaling_speed,
-            can_suspend: self.site.plugin.can_suspend,
-            head_last: self.site.spec.on_head.is_some(),
+            can_suspend: self.location.plugin.can_suspend,
+            head_last: self.location.spec.on_head.is_some(),
             no_wait: false,
             controller_creates: false,
         }
@@ -172,7 +178,7 @@ impl<P> Cluster<P> {
     }
 
     pub(crate) fn list_lag(&self) -> Duration {
-        Duration::from_millis(self.site.manifest().list_lag_ms.into())
+        Duration::from_millis(self.location.manifest().list_lag_ms.into())
     }
 
     pub(crate) fn secret_names(&self) -> BTreeSet<String> {
@@ -193,7 +199,7 @@ impl<P> Cluster<P> {
     }
 
     pub(crate) fn autoscaler(&self) -> Autoscaler {
-        self.config().autoscaler(self.site.manifest(), self.is_hosted())
+        self.config().autoscaler(self.location.manifest(), self.is_hosted())
     }
 
     pub(crate) fn not_running(&self) -> Error {
@@ -201,12 +207,12 @@ impl<P> Cluster<P> {
     }
 
     pub(crate) fn bare_status(&self, state: ClusterState, reason: Option<String>) -> Status {
-        let controller = (!self.site.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler()));
+        let controller = (!self.location.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler()));
         Status { reason, controller, ..Status::bare(self.name().as_str(), self.provider(), state) }
     }
 
     pub(crate) fn check_can_suspend(&self) -> Result<()> {
-        if self.site.plugin.can_suspend {
+        if self.location.plugin.can_suspend {
             return Ok(());
         }
         let message = format!("`{}` cannot stop machines and keep their disks", self.provider());

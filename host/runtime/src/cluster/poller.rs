@@ -26,7 +26,7 @@ impl<'a> Poller<'a> {
         Self { reporter, config, timeout, since: Instant::now(), backoff, shown: String::new() }
     }
 
-    /// Says how things stand where that is news, and waits for the next look.
+    /// Says how things stand where that is news, and waits for the next check.
     pub(crate) async fn rest(&mut self, state: ClusterState, reason: Option<&str>) -> Result<()> {
         let words = format!("{state}{}", reason.map(|reason| format!(": {reason}")).unwrap_or_default());
         if state == ClusterState::Queued && self.timeout.is_none() {

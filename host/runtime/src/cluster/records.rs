@@ -9,19 +9,21 @@ use super::Cluster;
 use crate::spec::ClusterSpec;
 
 impl<P> Cluster<P> {
-    /// What was last applied from this computer. A record of this name may be of a cluster on another provider.
+    /// What was last applied from this machine. A record of this name may be of a cluster on another provider.
     pub(crate) fn recorded(&self) -> Option<ClusterSpec> {
         let record = self.store.record(self.name().as_str()).ok().flatten();
         record
-            .filter(|record| record.spec.plugin == self.provider() && !record.removed && self.opened.namesake.is_none())
+            .filter(|record| {
+                record.spec.plugin == self.provider() && !record.removed && self.opened.same_name_record.is_none()
+            })
             .map(|record| record.spec)
     }
 
     /// Each with whether it has been seen empty.
-    pub(crate) fn other_places(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<(ClusterSpec, bool)>> {
-        let (own, mut places) = (&self.site.spec, self.store.locations(self.name().as_str())?);
+    pub(crate) fn other_locations(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<(ClusterSpec, bool)>> {
+        let (own, mut places) = (&self.location.spec, self.store.locations(self.name().as_str())?);
         places.retain(|(spec, vacated)| {
-            self.opened.namesake.is_none()
+            self.opened.same_name_record.is_none()
                 && (if spec.plugin == own.plugin { spec.location != own.location } else { any_plugin })
                 && (with_vacated || !vacated)
         });
@@ -32,7 +34,7 @@ impl<P> Cluster<P> {
         self.env.dirs.state.join("tokens").join(self.slug())
     }
 
-    /// The token for a head that the host cannot reach, which therefore stays on this computer.
+    /// The token for a head that the host cannot reach, which therefore stays on this machine.
     pub(crate) fn local_token(&self) -> Result<Secret> {
         if !self.token_path().exists() {
             files::write_private(&self.token_path(), files::random_hex::<32>().as_bytes())?;
@@ -54,7 +56,11 @@ impl<P> Cluster<P> {
         self.store.forget(self.name().as_str())?;
         if let Some(hosting) = &self.hosting {
             hosting.quota.release(self.name().as_str())?;
-            files::optional(fs_err::remove_dir_all(ssh::pins(&self.env, self.provider(), &self.site.powers.login)))?;
+            files::optional(fs_err::remove_dir_all(ssh::pins(
+                &self.env,
+                self.provider(),
+                &self.location.capabilities.login,
+            )))?;
         }
         self.forget_local_token()
     }

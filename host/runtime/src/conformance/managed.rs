@@ -133,7 +133,7 @@ impl<'a> ManagedRules<'a> {
             match main.under(Fault::LostReply, spares, main.apply(plan, &self.key)).await {
                 None => break,
                 Some(Err(error)) if error.kind == ErrorKind::Denied => return Err(error),
-                Some(Err(error)) if !error.may_pass() => {
+                Some(Err(error)) if !error.is_retryable() => {
                     return broken(format!("it answers `{}`: {error}", kind(&error)));
                 }
                 Some(_) if main.state().await?.state != ClusterState::Absent => return Ok(None),
@@ -158,7 +158,7 @@ impl<'a> ManagedRules<'a> {
     async fn apply_repeats(&self, main: &ManagedTestCluster) -> Result<()> {
         let ids = |seen: Observation| (seen.state, seen.nodes.into_iter().map(|node| node.id).collect::<Vec<_>>());
         let (before, first) = (ids(main.state().await?), self.first.clone().expect("an earlier rule has planned"));
-        main.apply(first, &self.key).await.or_else(|error| if error.may_pass() { Ok(()) } else { Err(error) })?;
+        main.apply(first, &self.key).await.or_else(|error| if error.is_retryable() { Ok(()) } else { Err(error) })?;
         let after = ids(main.state().await?);
         if after != before {
             return broken(format!(
@@ -176,7 +176,7 @@ impl<'a> ManagedRules<'a> {
         // The suite's own name starts with the one, and the other starts with it.
         let name = &self.suite.names[0];
         for other in [&name[..name.len() - 1], &self.suite.names[1]] {
-            let provider = self.suite.open_managed(other, Purpose::Use).await?.site.provider.clone();
+            let provider = self.suite.open_managed(other, Purpose::Use).await?.location.provider.clone();
             let seen = provider.observe(ObservePurpose::Status, true).await?;
             is_in(&seen, ClusterState::Absent).map_err(|error| error.context(format!("for cluster `{other}`")))?;
             provider.delete().await?;
@@ -242,7 +242,7 @@ async fn discovery(main: &ManagedTestCluster) -> RuleResult {
 }
 
 async fn suspend(main: &ManagedTestCluster) -> RuleResult {
-    if !main.cluster().site.plugin.can_suspend {
+    if !main.cluster().location.plugin.can_suspend {
         return Ok(Some("it does not export `suspend`"));
     }
     for (on, state) in [(false, ClusterState::Stopped), (true, ClusterState::Ready)] {

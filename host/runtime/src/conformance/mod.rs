@@ -112,12 +112,12 @@ impl<C: std::ops::Deref<Target: Machines>> TestCluster<Provider<C>> {
     }
 
     fn provider(&self) -> &Provider<C> {
-        &self.cluster().site.provider
+        &self.cluster().location.provider
     }
 
     /// None where the plugin did nothing that the fault could strike.
     async fn under<T>(&self, fault: Fault, spares: usize, call: impl Future<Output = T>) -> Option<T> {
-        let slot = &self.cluster().site.powers.fault;
+        let slot = &self.cluster().location.capabilities.fault;
         *lock(slot) = Some(InjectedFault { fault, spares, struck: false });
         let outcome = call.await;
         lock(slot).take().is_some_and(|trap| trap.struck).then_some(outcome)
@@ -146,10 +146,10 @@ impl<C: std::ops::Deref<Target: Machines>> TestCluster<Provider<C>> {
 
     /// Returns whether anything may have been created.
     async fn begin_clean_up(&self) -> Result<bool> {
-        *lock(&self.cluster.site.powers.fault) = None;
+        *lock(&self.cluster.location.capabilities.fault) = None;
         let has_created = *self.creating.lock().await;
         if !has_created {
-            self.cluster.site.powers.clear_trees().await?;
+            self.cluster.location.capabilities.clear_trees().await?;
         }
         Ok(has_created)
     }
@@ -247,7 +247,7 @@ impl TestCluster {
         gone.map_err(|error| {
             error.context(format!("cluster `{}` may still have {}", self.cluster().name(), quoted(&all)))
         })?;
-        self.cluster.site.powers.clear_trees().await?;
+        self.cluster.location.capabilities.clear_trees().await?;
         self.cluster().forget_local_token()?;
         self.cluster().store.forget(self.cluster().name().as_str())
     }

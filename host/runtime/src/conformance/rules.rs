@@ -136,7 +136,7 @@ impl<'a> MachineRules<'a> {
 
     /// The next rule shows that the repeat which follows makes no twin.
     async fn lost_reply(&self, main: &TestCluster) -> RuleResult {
-        if main.cluster().site.manifest().requests.http.is_empty() {
+        if main.cluster().location.manifest().requests.http.is_empty() {
             return Ok(Some("it uses no HTTP"));
         }
         // A request that only reads may come first, so later ones are struck until one has made a machine.
@@ -173,7 +173,7 @@ impl<'a> MachineRules<'a> {
     }
 
     async fn create_repeats(&self, main: &TestCluster) -> Result<()> {
-        // Another computer has no record of the keys.
+        // Another machine has no record of the keys.
         let rekeyed: Vec<_> = self.units.iter().map(|unit| Unit { key: random_uuid(), ..unit.clone() }).collect();
         for (units, how) in [(&self.units, "the same key"), (&rekeyed, "the same name and a new key")] {
             let again = main.create(units).await.map_err(|error| error.context(format!("with {how}")))?;
@@ -190,7 +190,7 @@ impl<'a> MachineRules<'a> {
 
     async fn machines_run(&self, main: &TestCluster) -> Result<()> {
         for machine in main.until_state(&self.ids, MachineState::Running, "not all are running").await? {
-            let needs_way_in = main.cluster().site.manifest().reach_of(machine.is_head()) != Reach::None;
+            let needs_way_in = main.cluster().location.manifest().reach_of(machine.is_head()) != Reach::None;
             if machine.ip().is_none() {
                 return broken(format!("`{}` is running, but has no host with an `ip`", machine.id));
             } else if needs_way_in && machine.hosts.iter().any(|host| matches!(host.access, Access::None)) {
@@ -253,11 +253,11 @@ impl<'a> MachineRules<'a> {
             other.remove(&made).await?;
             return exactly(&main.list().await?, &self.ids).map(|()| None).map_err(|error| about(main, error));
         }
-        Ok(Some("there is no room for a second cluster's machine"))
+        Ok(Some("there is no capacity for a second cluster's machine"))
     }
 
     async fn suspend(&self, main: &TestCluster) -> RuleResult {
-        if !main.cluster().site.plugin.can_suspend {
+        if !main.cluster().location.plugin.can_suspend {
             return Ok(Some("it does not export `suspend`"));
         }
         for (on, state, what) in [

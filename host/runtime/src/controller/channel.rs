@@ -1,4 +1,4 @@
-//! The way to a controller's directory, and what is seen there.
+//! The connection to a controller's directory, and what is seen there.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::location::Connector;
 
 const ON_HEAD: &str = "dir=$state/controller program=\n";
 /// For all but an upload.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub(crate) enum ControllerChannel {
@@ -48,7 +48,7 @@ pub(crate) struct ControllerProbe {
     /// The script that restarts it is running.
     pub(crate) kept: bool,
     pub(crate) runs: bool,
-    pub(crate) proven: bool,
+    pub(crate) verified: bool,
     pub(crate) paused: bool,
     /// A `down` or `stop` has begun.
     pub(crate) removing: bool,
@@ -58,7 +58,7 @@ pub(crate) struct ControllerProbe {
     pub(crate) has_sent_key: bool,
     /// The last line of one that has ended.
     pub(crate) said: String,
-    pub(crate) armed: InstalledVersions,
+    pub(crate) installed_versions: InstalledVersions,
     pub(crate) notes: ControllerReport,
 }
 
@@ -78,12 +78,12 @@ impl ControllerProbe {
                 ("runs", _) => seen.runs = true,
                 ("said", said) => seen.said = said.to_owned(),
                 ("has", "order.json") => seen.installed = true,
-                ("has", "proven") => seen.proven = true,
+                ("has", "proven") => seen.verified = true,
                 ("has", "pause") => seen.paused = true,
                 ("has", "removing") => seen.removing = true,
                 ("has", "secrets/key") => seen.has_sent_key = true,
                 ("key", line) => seen.key = super::keys::parse_key(line),
-                ("armed", json) => seen.armed = serde_json::from_str(json).unwrap_or_default(),
+                ("armed", json) => seen.installed_versions = serde_json::from_str(json).unwrap_or_default(),
                 ("notes", json) => seen.notes = serde_json::from_str(json).unwrap_or_default(),
                 _ => {}
             }
@@ -177,6 +177,6 @@ impl ControllerChannel {
     }
 
     pub(crate) async fn call_with(&self, function: &str, args: &[&str]) -> Result<String> {
-        self.send(function, args, b"", PATIENCE).await
+        self.send(function, args, b"", TIMEOUT).await
     }
 }

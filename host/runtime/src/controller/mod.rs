@@ -21,7 +21,7 @@ use serde_json::Value;
 
 use crate::spec::ClusterSpec;
 
-/// A controller reads any order of this format or an older one.
+/// A controller reads any config of this format or an older one.
 pub(crate) const FORMAT: u32 = 1;
 
 /// `order.json`: what `up` tells the controller.
@@ -44,15 +44,15 @@ pub(crate) struct ControllerConfig {
 
 impl ControllerConfig {
     pub(crate) fn read(directory: &std::path::Path) -> Result<Self> {
-        // The format first, since a newer order may not have this one's fields.
+        // The format first, since a newer config may not have this one's fields.
         let path = directory.join("order.json");
-        let order: Value = read_json(&path)?;
-        if order["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {
+        let controller_config: Value = read_json(&path)?;
+        if controller_config["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {
             let message = "the controller is older than the raylift that configured it";
             let hint = "upgrade the server, or on a head `raylift.controller_binary`";
             return Err(Error::new(ErrorKind::Conflict, message).hint(hint));
         }
-        serde_json::from_value(order).map_err(|error| unreadable(&path, &error))
+        serde_json::from_value(controller_config).map_err(|error| unreadable(&path, &error))
     }
 }
 

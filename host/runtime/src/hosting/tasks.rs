@@ -77,7 +77,7 @@ impl ControllerTasks {
         let present =
             ["order.json", "proven", "pause", "removing"].into_iter().filter(|name| directory.join(name).exists());
         lines.extend(present.map(|name| format!("has {name}")));
-        let file = |(word, name)| Some(format!("{word} {}", std::fs::read_to_string(directory.join(name)).ok()?));
+        let file = |(run_id, name)| Some(format!("{run_id} {}", std::fs::read_to_string(directory.join(name)).ok()?));
         lines.extend([("armed", "armed.json"), ("notes", "notes.json"), ("said", "log")].into_iter().filter_map(file));
         lines.join("\n")
     }

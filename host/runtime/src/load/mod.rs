@@ -39,7 +39,7 @@ pub(crate) struct CheckedFile {
 fn needing_a_way_in(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
     let used = |key: &&str| config[key].as_object().is_some_and(|map| !map.is_empty()) || config[key].get(0).is_some();
     let refuse = |key| {
-        let message = format!("`{key}` needs a way into the nodes, and `{}` has none", manifest.name);
+        let message = format!("`{key}` needs access to the nodes, and `{}` has none", manifest.name);
         Diagnostic::error(&format!("/{key}"), message)
     };
     let keys = ["file_mounts", "cluster_synced_files", "docker"].into_iter();

@@ -31,11 +31,11 @@ struct CacheEntry {
 }
 
 /// Tells one user's credentials from another's. It goes only into the key, which is a hash.
-async fn identity(powers: &Capabilities) -> Vec<Option<String>> {
+async fn identity(capabilities: &Capabilities) -> Vec<Option<String>> {
     let mut identity = Vec::new();
-    for name in powers.grants.credential_names() {
-        let Ok(request) = powers.grants.credential(name) else { continue };
-        identity.push(powers.credentials.identity(name, request).await.ok());
+    for name in capabilities.grants.credential_names() {
+        let Ok(request) = capabilities.grants.credential(name) else { continue };
+        identity.push(capabilities.credentials.identity(name, request).await.ok());
     }
     identity
 }
@@ -48,9 +48,9 @@ pub(crate) async fn prepare(
     open: &OpenOptions,
 ) -> Result<(Location<PluginProvider>, Option<PathBuf>)> {
     let plugin = connector.plugin(&spec)?;
-    let powers = connector.capabilities(&plugin, &spec, &given)?;
-    spec.pins = powers.credentials.pins.clone();
-    let key = digest(&json!([FORMAT, spec.config, plugin.digest, identity(&powers).await]));
+    let capabilities = connector.capabilities(&plugin, &spec, &given)?;
+    spec.pins = capabilities.credentials.pins.clone();
+    let key = digest(&json!([FORMAT, spec.config, plugin.digest, identity(&capabilities).await]));
     let path = connector.env.dirs.cache.join("configs").join(format!("{key}.json"));
 
     let entry = std::fs::read(&path)
@@ -67,10 +67,10 @@ pub(crate) async fn prepare(
     }
 
     let guest =
-        Guest::new(&connector.env, &connector.reporter, &plugin, Some(&powers), spec.config.json(), &Value::Null);
+        Guest::new(&connector.env, &connector.reporter, &plugin, Some(&capabilities), spec.config.json(), &Value::Null);
     let provider = PluginProvider::new(guest, spec.config.raylift.boot_timeout());
     let read_only = open.purpose != Purpose::Launch;
-    // What a provider starts on this computer ends with the cluster.
+    // What a provider starts on this machine ends with the cluster.
     let asks = !read_only && open.confirm.is_some() && plugin.manifest.reach_of(true) != Reach::Local;
     let mut outcome = provider.prepare(read_only || asks).await;
     if let Some(needed) = outcome.as_ref().ok().filter(|found| asks && (found.volatile || !found.changes.is_empty())) {
@@ -109,11 +109,11 @@ pub(crate) async fn prepare(
     let complete = !prepared.volatile && (!read_only || prepared.changes.is_empty());
     let entry = json!(CacheEntry { digest: digest(&json!(prepared)), prepared: prepared.clone() }).to_string();
     spec.prepared = Some(prepared);
-    let site = connector.connect(spec, given, true)?;
+    let location = connector.connect(spec, given, true)?;
     if complete && connector.reporter.clean(&entry) == entry {
         files::write_cache(&path, entry.as_bytes());
     }
-    Ok((site, None))
+    Ok((location, None))
 }
 
 /// For a provider that has contradicted `prepare`. None where its result cannot have gone stale.
@@ -125,10 +125,11 @@ pub(crate) async fn prepare_again<P: From<PluginProvider>>(
     if let Some(entry) = &cluster.opened.cache_entry {
         cluster.reporter.note("the provider contradicts the config cache, so the cluster is prepared again");
         files::optional(fs_err::remove_file(entry))?;
-    } else if !cluster.site.spec.is_volatile() {
+    } else if !cluster.location.spec.is_volatile() {
         return Ok(None);
     }
     let open = OpenOptions { purpose, confirm, no_config_cache: true, ..OpenOptions::default() };
-    let (site, _) = prepare(&cluster.connector, cluster.site.spec.clone(), cluster.site.given.clone(), &open).await?;
-    Ok(Some(cluster.at(site.convert())))
+    let (location, _) =
+        prepare(&cluster.connector, cluster.location.spec.clone(), cluster.location.given.clone(), &open).await?;
+    Ok(Some(cluster.at(location.convert())))
 }

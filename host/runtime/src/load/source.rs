@@ -20,11 +20,11 @@ use crate::store::Store;
 pub enum ClusterSource {
     File(PathBuf),
     Url(url::Url),
-    /// A cluster that this computer has launched.
+    /// A cluster that this machine has launched.
     Name(String),
     /// A file that a server was sent.
     Uploaded(Arc<ClusterFile>),
-    /// A head and two workers on this computer.
+    /// A head and two workers on this machine.
     Default,
 }
 

@@ -1,4 +1,4 @@
-//! A cluster file on its way to a server, with what it needs of the user's computer.
+//! A cluster file that is sent to a server, with what it needs of the user's machine.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -16,7 +16,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
 use super::observe::{ObserveOptions, View, observe};
-use super::probe::{answering_hosts, directory_here, has_files_here, installed_controllers, local_channel};
+use super::probe::{
+    answering_hosts, has_local_controller, installed_controllers, local_channel, local_controller_directory,
+};
 use super::work::running_head;
 use crate::cluster::Cluster;
 use crate::controller::channel::{ControllerChannel, ControllerProbe};
@@ -40,7 +42,7 @@ pub(crate) fn require_controller(cluster: &Cluster, what: &str) -> Result<()> {
 pub(crate) fn controller_status(cluster: &Cluster, view: &View, is_ready: bool) -> ControllerStatus {
     let clean = |text: &str| shorten(&cluster.reporter.clean(text), 2000);
     let unknown = ControllerStatus::unknown(cluster.autoscaler());
-    let Some((place, _, seen)) = installed_controllers(&cluster, view).into_iter().next() else {
+    let Some((place, _, seen)) = installed_controllers(cluster, view).into_iter().next() else {
         let in_charge = view.head_files.applied.as_ref().and_then(|applied| applied.controller.rsplit_once(' '));
         let head_is_silent = view.head_files.controller.system.is_empty()
             && view.head().is_some_and(|(head, _)| matches!(head.state, MachineState::Running | MachineState::Unknown));
@@ -81,54 +83,58 @@ pub(crate) fn controller_status(cluster: &Cluster, view: &View, is_ready: bool) 
 }
 
 /// Ends a controller, and removes its files and its logins.
-pub(crate) async fn dismiss(cluster: &Cluster, post: &ControllerChannel, seen: &ControllerProbe) -> Result<()> {
-    let mut hosts = cluster.site.named_shells(&seen.armed.hosts);
-    hosts.extend(if let ControllerChannel::Head(shell) = post { Some(shell.clone()) } else { None });
-    let (key, marks) = (seen.key.as_deref(), [cluster.site.key_mark()]);
-    tokio::join!(post.call("remove"), keys::revoke(hosts, key, &marks)).0.map(drop)
+pub(crate) async fn remove_controller(
+    cluster: &Cluster,
+    channel: &ControllerChannel,
+    seen: &ControllerProbe,
+) -> Result<()> {
+    let mut hosts = cluster.location.named_shells(&seen.installed_versions.hosts);
+    hosts.extend(if let ControllerChannel::Head(shell) = channel { Some(shell.clone()) } else { None });
+    let (key, marks) = (seen.key.as_deref(), [cluster.location.key_mark()]);
+    tokio::join!(channel.call("remove"), keys::revoke(hosts, key, &marks)).0.map(drop)
 }
 
 /// For a head that stays on after `down`.
 pub(crate) async fn remove_controller_from(cluster: &Cluster, head: &Shell) -> Result<()> {
     let removed = ControllerChannel::Head(head.clone()).call_with("remove", &["removing"]).await;
     // Named hosts are cleaned together, at the end.
-    if cluster.site.powers.grants.ssh_hosts().is_empty() {
-        keys::revoke(vec![head.clone()], None, &[cluster.site.key_mark()]).await;
+    if cluster.location.capabilities.grants.ssh_hosts().is_empty() {
+        keys::revoke(vec![head.clone()], None, &[cluster.location.key_mark()]).await;
     }
     removed.map(drop).map_err(|error| error.context("cannot end the controller"))
 }
 
 /// For a cluster that has been stopped. One on the head has ended with that.
-pub(crate) async fn stop_controller_here(cluster: &Cluster) -> Result<()> {
-    if has_files_here(&cluster) { local_channel(&cluster)?.call("stop").await.map(drop) } else { Ok(()) }
+pub(crate) async fn stop_local_controller(cluster: &Cluster) -> Result<()> {
+    if has_local_controller(cluster) { local_channel(cluster)?.call("stop").await.map(drop) } else { Ok(()) }
 }
 
-pub(crate) async fn dismiss_here(cluster: &Cluster) -> Result<()> {
-    if has_files_here(&cluster) && !cluster.opened.is_controller {
-        local_channel(&cluster)?.call("remove").await.map(drop)
+pub(crate) async fn remove_local_controller(cluster: &Cluster) -> Result<()> {
+    if has_local_controller(cluster) && !cluster.opened.is_controller {
+        local_channel(cluster)?.call("remove").await.map(drop)
     } else {
         Ok(())
     }
 }
 
 /// Keeps the controller from bringing back what is about to be removed or stopped. Its autostop still
-/// covers a command that fails or is killed. Says whether there is one.
+/// covers a command that fails or is killed. Returns whether there is one.
 pub(crate) async fn pause_controller(cluster: &Cluster, view: &View, goal: Goal) -> bool {
-    let (posts, ends_cluster) = (installed_controllers(&cluster, view), matches!(goal, Goal::Down | Goal::Stop));
-    for (_, post, _) in posts.iter().filter(|(.., seen)| !seen.paused || (ends_cluster && !seen.removing)) {
-        let paused = post.call_with("pause", if ends_cluster { &["removing"] } else { &[] }).await;
+    let (channels, ends_cluster) = (installed_controllers(cluster, view), matches!(goal, Goal::Down | Goal::Stop));
+    for (_, channel, _) in channels.iter().filter(|(.., seen)| !seen.paused || (ends_cluster && !seen.removing)) {
+        let paused = channel.call_with("pause", if ends_cluster { &["removing"] } else { &[] }).await;
         cluster.reporter.tolerate(paused.map_err(|error| error.context("cannot pause the controller")));
     }
-    !posts.is_empty()
+    !channels.is_empty()
 }
 
 /// When and why autostop has ended the cluster, where a record of that is left.
 pub(crate) async fn why_it_ended(cluster: &Cluster, view: &View) -> Option<String> {
     let tagged = || explain_tag(view.head()?.1.machine.tag(tags::AUTOSTOPPED)?);
-    if let Some(why) = view.controller_here.notes.ended.clone().or_else(tagged) {
+    if let Some(why) = view.local_controller.notes.ended.clone().or_else(tagged) {
         return Some(why);
     }
-    let hosts = cluster.site.named_shells(&answering_hosts(&cluster));
+    let hosts = cluster.location.named_shells(&answering_hosts(cluster));
     let script = r#"cat "/var/tmp/raylift-$UID/$1/ended" 2>/dev/null"#;
     let read = |host: Shell| async move { host.transport.script(script, &[&host.cluster_slug], b"").await };
     let texts = futures_util::future::join_all(hosts.into_iter().map(read)).await;
@@ -137,18 +143,18 @@ pub(crate) async fn why_it_ended(cluster: &Cluster, view: &View) -> Option<Strin
 
 async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
     if cluster.autoscaler() != Autoscaler::Head {
-        return local_channel(&cluster);
+        return local_channel(cluster);
     }
-    let view = observe(&cluster, &ObserveOptions::HEAD).await?;
-    running_head(&cluster, &view)?.shell(0).map(ControllerChannel::Head).ok_or_else(|| cluster.not_running())
+    let view = observe(cluster, &ObserveOptions::HEAD).await?;
+    running_head(cluster, &view)?.shell(0).map(ControllerChannel::Head).ok_or_else(|| cluster.not_running())
 }
 
 async fn beat(cluster: &Cluster) -> Result<Infallible> {
     while cluster.is_hosted() {
-        let _ = std::fs::write(directory_here(cluster).join("used"), "\n");
+        let _ = std::fs::write(local_controller_directory(cluster).join("used"), "\n");
         sleep(BEAT).await;
     }
-    let mut session = controller_channel(&cluster).await?.start("beat", &[]).await?;
+    let mut session = controller_channel(cluster).await?.start("beat", &[]).await?;
     loop {
         session.input.write_all(b"\n").await?;
         sleep(BEAT).await;
@@ -164,7 +170,7 @@ pub(crate) async fn keep_in_use(cluster: &Cluster) -> Infallible {
         sleep(FIRST_BEAT_AFTER).await;
     }
     loop {
-        let Err(error) = beat(&cluster).await;
+        let Err(error) = beat(cluster).await;
         tracing::debug!("cannot mark the cluster as used: {error}");
         sleep(idle_limit.map_or(FIRST_BEAT_AFTER, |limit| (limit / 4).clamp(BEAT / 4, FIRST_BEAT_AFTER))).await;
     }
@@ -178,16 +184,16 @@ pub(crate) async fn monitor(
     follow: bool,
     mut on_event: impl FnMut(Value),
 ) -> Result<()> {
-    require_controller(&cluster, "`monitor`")?;
-    let post = controller_channel(&cluster).await?;
-    let seen = ControllerProbe::parse(post.call("show").await?.lines());
+    require_controller(cluster, "`monitor`")?;
+    let channel = controller_channel(cluster).await?;
+    let seen = ControllerProbe::parse(channel.call("show").await?.lines());
     if !seen.installed && seen.notes.ended.is_none() {
         let message = format!("cluster `{}` has no controller that can be seen from here", cluster.name());
         return Err(Error::new(ErrorKind::NotFound, message).hint("`raylift up` starts one"));
     } else if seen.installed && !seen.runs {
         cluster.reporter.warn("the controller is not running", Some("`raylift up` starts it"));
     }
-    let mut session = post.start("events", &[&last.to_string(), if follow { "follow" } else { "" }]).await?;
+    let mut session = channel.start("events", &[&last.to_string(), if follow { "follow" } else { "" }]).await?;
     let mut line = Vec::new();
     while (&mut session.output).take(MAX_EVENT_BYTES).read_until(b'\n', &mut line).await? > 0 {
         match serde_json::from_slice(&std::mem::take(&mut line)) {
@@ -210,6 +216,6 @@ pub(crate) async fn hand_over(cluster: &Cluster, submission: &Submission) -> Res
     }
     bundle.add_json("job.json", json!(submission))?;
     let (bundle, limit) = (bundle.finish()?, cluster.config().raylift.command_timeout());
-    let sent = controller_channel(&cluster).await?.send("add", &[&bundle.len().to_string()], &bundle, limit).await;
+    let sent = controller_channel(cluster).await?.send("add", &[&bundle.len().to_string()], &bundle, limit).await;
     sent.map(drop).map_err(|error| error.context("cannot hand the job to the controller"))
 }

@@ -58,7 +58,7 @@ async fn upload_to(
         let mut changes = Vec::new();
         for mount in mounts {
             let (transfer, on_node) =
-                (transfer_on(&cluster, shell), |error: Error| error.context(format!("node `{name}`")));
+                (transfer_on(cluster, shell), |error: Error| error.context(format!("node `{name}`")));
             changes.extend(transfer.upload(name, mount, options, None).await.map_err(on_node)?);
             if !options.removes {
                 transfer.record_in_enclosing_mount(mount).await.map_err(on_node)?;
@@ -78,13 +78,13 @@ async fn upload_to(
 }
 
 async fn shells_of(cluster: &Cluster, which: &Nodes) -> Result<Vec<(String, Shell)>> {
-    select_nodes(&cluster, which).await?.iter().map(|node| Ok((node.name.clone(), node.shell()?.clone()))).collect()
+    select_nodes(cluster, which).await?.iter().map(|node| Ok((node.name.clone(), node.shell()?.clone()))).collect()
 }
 
 /// As for rsync, a directory goes into `remote`, and with a final slash only its contents do. What
 /// the node has changed is replaced, since the user has named it, and saved in the node's trash.
 pub(crate) async fn upload_path(cluster: &Cluster, which: &Nodes, local: &str, remote: &str) -> Result<Uploaded> {
-    let nodes = shells_of(&cluster, which).await?;
+    let nodes = shells_of(cluster, which).await?;
     let source = cluster.env.local()?.resolve(local).canonicalize();
     let source = source.map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{local}`: {error}")))?;
     let goes_inside = source.is_dir() && !local.ends_with('/') && !local.ends_with("/.");
@@ -97,7 +97,7 @@ pub(crate) async fn upload_path(cluster: &Cluster, which: &Nodes, local: &str, r
         let mut mounts = [Mount::of(owned.config(), &target, source, local.as_ref())?];
         mounts::read_all(&mut mounts, &owned.env.dirs).map(|_| mounts)
     });
-    upload_to(&cluster, &nodes, &mounts.await?, UploadOptions { overwrites: true, ..UploadOptions::default() }).await
+    upload_to(cluster, &nodes, &mounts.await?, UploadOptions { overwrites: true, ..UploadOptions::default() }).await
 }
 
 /// Every host that is set up. One that is off or on its way gets the files when it starts.
@@ -120,8 +120,8 @@ fn running_shells(cluster: &Cluster, view: &View) -> Result<Vec<(String, Shell)>
 
 /// Copies every mount. With `overwrite` it also replaces the nodes' own edits and a colleague's upload.
 pub(crate) async fn upload_mounts(cluster: &Cluster, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
-    let view = observe(&cluster, &ObserveOptions::HEAD).await?;
-    sync_mounts(&cluster, &view, &scan_mounts(&cluster).await?, which, overwrite).await
+    let view = observe(cluster, &ObserveOptions::HEAD).await?;
+    sync_mounts(cluster, &view, &scan_mounts(cluster).await?, which, overwrite).await
 }
 
 pub(crate) async fn sync_mounts(
@@ -132,15 +132,15 @@ pub(crate) async fn sync_mounts(
     overwrite: bool,
 ) -> Result<Uploaded> {
     let no_way = || Error::new(ErrorKind::Usage, format!("`{}` gives no way to copy files", cluster.provider()));
-    let head = running_head(&cluster, view)?.shell(0).ok_or_else(no_way)?;
-    let leases = cluster.site.manifest().reach == Reach::Ssh;
-    let _lock = if leases { lease(&cluster, &head).await? } else { lock_locally(&cluster).await? };
-    let view = observe(&cluster, &ObserveOptions::default()).await?;
+    let head = running_head(cluster, view)?.shell(0).ok_or_else(no_way)?;
+    let leases = cluster.location.manifest().reach == Reach::Ssh;
+    let _lock = if leases { lease(cluster, &head).await? } else { lock_locally(cluster).await? };
+    let view = observe(cluster, &ObserveOptions::default()).await?;
     if !overwrite {
-        check_files_are_current(&cluster, &view, scan).await?;
+        check_files_are_current(cluster, &view, scan).await?;
     }
     let is_all = *which == Nodes::All;
-    let nodes = if is_all { running_shells(&cluster, &view)? } else { shells_of(&cluster, which).await? };
+    let nodes = if is_all { running_shells(cluster, &view)? } else { shells_of(cluster, which).await? };
     // The nodes' tags tell of the last `up`, so the next one must know that they are outdated.
     let record = async |digest: &str| match view.head_files.applied.clone().filter(|_| !scan.mounts.is_empty()) {
         Some(applied) => {
@@ -149,45 +149,45 @@ pub(crate) async fn sync_mounts(
         }
         None => Ok(()),
     };
-    let is_news = !has_files(&cluster, &view, &scan.digest);
+    let is_news = !has_files(cluster, &view, &scan.digest);
     if is_news {
         record("").await?;
     }
     let options = UploadOptions { removes: true, overwrites: overwrite, from_head: false };
-    let uploaded = upload_to(&cluster, &nodes, &scan.mounts, options).await?;
+    let uploaded = upload_to(cluster, &nodes, &scan.mounts, options).await?;
     if is_all {
-        update_pristine_copies(&cluster, &head, scan).await?;
+        update_pristine_copies(cluster, &head, scan).await?;
     }
     if is_all && is_news {
         record(&scan.digest).await?;
     }
-    remember_upload(&cluster, scan);
+    remember_upload(cluster, scan);
     Ok(uploaded)
 }
 
 pub(crate) async fn update_pristine_copies(cluster: &Cluster, head: &Shell, scan: &MountScan) -> Result<()> {
-    for mount in scan.mounts.iter().filter(|_| keeps_pristine_copies(&cluster)) {
-        transfer_on(&cluster, head).update_pristine_copy(mount).await?;
+    for mount in scan.mounts.iter().filter(|_| keeps_pristine_copies(cluster)) {
+        transfer_on(cluster, head).update_pristine_copy(mount).await?;
     }
     Ok(())
 }
 
 /// Without a record, a download would take every local file that differs for an edit.
 async fn record_before_download(cluster: &Cluster) -> Result<()> {
-    if find_mounts(&cluster).is_ok_and(|mounts| may_lack_records(&cluster, &mounts)) {
-        let view = observe(&cluster, &ObserveOptions::default()).await?;
-        record_earlier_upload(&cluster, &view, &scan_mounts(&cluster).await?).await?;
+    if find_mounts(cluster).is_ok_and(|mounts| may_lack_records(cluster, &mounts)) {
+        let view = observe(cluster, &ObserveOptions::default()).await?;
+        record_earlier_upload(cluster, &view, &scan_mounts(cluster).await?).await?;
     }
     Ok(())
 }
 
 /// Copies every mount back to its source.
 pub(crate) async fn download_mounts(cluster: &Cluster, node: &NodeHandle, overwrite: bool) -> Result<Downloaded> {
-    cluster.reporter.tolerate(record_before_download(&cluster).await);
+    cluster.reporter.tolerate(record_before_download(cluster).await);
     let mut all = Downloaded::default();
-    for mount in find_mounts(&cluster)? {
+    for mount in find_mounts(cluster)? {
         let downloaded =
-            transfer_on(&cluster, node.shell()?).download_mount(&mount.target, &mount.source, overwrite).await;
+            transfer_on(cluster, node.shell()?).download_mount(&mount.target, &mount.source, overwrite).await;
         all.extend(downloaded.map_err(|error| error.context(format!("node `{}`", node.name)))?);
     }
     Ok(all)
@@ -201,10 +201,10 @@ pub(crate) async fn download_path(
     gathers: bool,
     overwrite: bool,
 ) -> Result<Downloaded> {
-    cluster.reporter.tolerate(record_before_download(&cluster).await);
+    cluster.reporter.tolerate(record_before_download(cluster).await);
     let download = async |node: &NodeHandle| {
         let own = if gathers { format!("{local}/{}/", node.name.replace('/', "_")) } else { local.to_owned() };
-        let downloaded = transfer_on(&cluster, node.shell()?).download_path(remote, &own, overwrite).await;
+        let downloaded = transfer_on(cluster, node.shell()?).download_path(remote, &own, overwrite).await;
         downloaded.map_err(|error| error.context(format!("node `{}`", node.name)))
     };
     let mut results = join_all(nodes.iter().map(download)).await;

@@ -29,7 +29,7 @@ pub(crate) fn describe(line: &str) -> Option<String> {
     })
 }
 
-/// Says whether the request still stands, and marks it as being waited on.
+/// Returns whether the request still stands, and marks it as being waited on.
 pub(crate) async fn renew(head: &Shell, id: &str) -> Result<bool> {
     let script = r#"touch -c "$deferred/$1"; [ ! -e "$deferred/$1" ] || echo yes"#;
     Ok(!head.state_script(script, &[id], b"").await?.or_fail("read the head's files")?.is_empty())
@@ -40,11 +40,11 @@ pub(crate) async fn defer_removal(cluster: &Cluster, id: &str, command: &str) ->
     let command = shorten(&command.trim().replace('\n', " "), 100);
     let text = format!("{} removes the cluster once `{command}` and all other work have ended", cluster.actor());
     let script = r#"mkdir -p "$deferred" && cat >"$deferred/$1""#;
-    let head = select_node(&cluster, &Nodes::Head).await?;
+    let head = select_node(cluster, &Nodes::Head).await?;
     head.shell()?.state_script(script, &[id], text.as_bytes()).await?.or_fail("record `--stop`").map(drop)
 }
 
-/// Says whether the command has come to its end. It returns false once the request has lapsed.
+/// Returns whether the command has come to its end. It returns false once the request has lapsed.
 pub(crate) async fn await_command(head: &Shell, node: &NodeHandle, exec: &Exec, id: &str) -> Result<bool> {
     let mut misses = 0;
     while misses < MISSES_UNTIL_LOST && renew(head, id).await? {

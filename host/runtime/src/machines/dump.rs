@@ -38,8 +38,8 @@ fn failed() -> Error {
     Error::new(ErrorKind::NodeFailed, "`tar` could not write the archive")
 }
 
-/// A `.tar.gz` of the Ray on this computer, in a file with no name.
-pub async fn dump_this_computer(user: &UserScope, parts: DumpParts) -> Result<std::fs::File> {
+/// A `.tar.gz` of the Ray on this machine, in a file with no name.
+pub async fn dump_this_machine(user: &UserScope, parts: DumpParts) -> Result<std::fs::File> {
     let mut file = tempfile::tempfile()?;
     let status = user
         .command("bash")
@@ -65,7 +65,7 @@ async fn dump_node(node: &NodeHandle, parts: DumpParts) -> Result<std::fs::File>
 pub async fn write_dump(
     reporter: &Reporter,
     nodes: &[NodeHandle],
-    this_computer: Option<&UserScope>,
+    this_machine: Option<&UserScope>,
     parts: DumpParts,
     to: impl Write,
 ) -> Result<usize> {
@@ -74,8 +74,8 @@ pub async fn write_dump(
         .map(|node| node.name.as_str())
         .zip(join_all(nodes.iter().map(|node| dump_node(node, parts))).await)
         .collect();
-    if let Some(user) = this_computer {
-        dumps.push(("this-computer", dump_this_computer(user, parts).await));
+    if let Some(user) = this_machine {
+        dumps.push(("this-computer", dump_this_machine(user, parts).await));
     }
     let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(to, flate2::Compression::none()));
     let mut missing = dumps.len();

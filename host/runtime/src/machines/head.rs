@@ -1,4 +1,4 @@
-//! The head as the meeting point: its token, its applied config, and the way to its Ray.
+//! The shared state on the head: its token, its applied config, and the connection to its Ray.
 
 use std::time::Duration;
 
@@ -18,14 +18,14 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::deferred;
-use super::probe::controlling_computer;
+use super::probe::controlling_machine;
 use crate::cluster::Cluster;
 use crate::controller::channel::{ControllerProbe, show_on_head};
 use crate::spec::ClusterSpec;
 
 const FORMAT: u32 = 1;
 
-/// What was last applied to the cluster, from whichever computer.
+/// What was last applied to the cluster, from whichever machine.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct AppliedConfig {
@@ -37,7 +37,7 @@ pub(crate) struct AppliedConfig {
     pub(crate) launched_by: String,
     /// Set where `rsync-up` has changed the mounts since.
     pub(crate) synced: Option<Synced>,
-    /// The computer whose controller is in charge, where that is not the head.
+    /// The machine whose controller is in charge, where that is not the head.
     pub(crate) controller: String,
     /// Where the cluster may have machines. The last is the applied one.
     pub(crate) places: Vec<AppliedLocation>,
@@ -70,7 +70,7 @@ impl AppliedConfig {
             by: cluster.actor(),
             launched_by: self.first_launcher().map_or_else(|| cluster.actor(), str::to_owned),
             synced: self.synced.clone(),
-            controller: controlling_computer(&cluster),
+            controller: controlling_machine(cluster),
             places,
         }
     }
@@ -161,11 +161,11 @@ pub(crate) async fn dial_head(
 ) -> Result<Option<Box<dyn Stream>>> {
     let limit = cluster.config().raylift.connect_timeout();
     let dialed = match (route, shell) {
-        (Some(Route::Url(url)), _) => match resolve_granted(&cluster.site.powers.grants.permit(url)?).await {
+        (Some(Route::Url(url)), _) => match resolve_granted(&cluster.location.capabilities.grants.permit(url)?).await {
             Ok(addresses) => Dialed::connect(&addresses, limit).await?,
             Err(error) => Dialed::Failed(error.to_string()),
         },
-        (_, Some(_)) if cluster.site.spec.on_head.is_some() => dial_this_host(head.ip(), port, limit).await?,
+        (_, Some(_)) if cluster.location.spec.on_head.is_some() => dial_this_host(head.ip(), port, limit).await?,
         (_, Some(shell)) => shell.transport.dial(head.ip(), port, limit).await?,
         (_, None) => Dialed::Failed("the provider gives no way to it".into()),
     };
@@ -181,7 +181,7 @@ pub(crate) async fn dial_head(
 
 pub(crate) async fn await_port(cluster: &Cluster, head: &Machine, shell: &Shell, port: u16) {
     if shell.transport.is_local() {
-        while !matches!(dial_head(&cluster, head, Some(shell), port, None).await, Ok(Some(_))) {
+        while !matches!(dial_head(cluster, head, Some(shell), port, None).await, Ok(Some(_))) {
             sleep(Duration::from_millis(50)).await;
         }
         return;
@@ -195,7 +195,7 @@ pub(crate) async fn await_port(cluster: &Cluster, head: &Machine, shell: &Shell,
 }
 
 /// The head's files, and its GCS unless that is certainly not running.
-pub(crate) async fn meet(
+pub(crate) async fn connect_to_head(
     cluster: &Cluster,
     head: &Machine,
     shell: Option<&Shell>,
@@ -203,11 +203,11 @@ pub(crate) async fn meet(
 ) -> (HeadFiles, Result<Option<Gcs>>) {
     let dial_gcs = |config| async move {
         match cluster.config().raylift.wait_for_ray {
-            true => dial_head(&cluster, head, shell, running_ports(config, head).gcs, head.gcs.as_ref()).await,
+            true => dial_head(cluster, head, shell, running_ports(config, head).gcs, head.gcs.as_ref()).await,
             false => Ok(None),
         }
     };
-    let (files, mut stream) = tokio::join!(read_head(&cluster, shell, adopting), dial_gcs(cluster.config()));
+    let (files, mut stream) = tokio::join!(read_head(cluster, shell, adopting), dial_gcs(cluster.config()));
     let files = match files {
         Ok(files) => files,
         Err(error) => return (HeadFiles::default(), Err(error)),
@@ -218,7 +218,7 @@ pub(crate) async fn meet(
         stream = dial_gcs(launched).await;
     }
     let gcs = match stream {
-        Ok(Some(stream)) => cluster.site.hosts.gcs(stream, files.token.clone()).await.map(Some),
+        Ok(Some(stream)) => cluster.location.hosts.gcs(stream, files.token.clone()).await.map(Some),
         other => other.map(|_| None),
     };
     (files, gcs)

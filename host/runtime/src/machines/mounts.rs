@@ -29,8 +29,8 @@ pub(crate) fn keeps_pristine_copies(cluster: &Cluster) -> bool {
 
 pub(crate) fn find_mounts(cluster: &Cluster) -> Result<Vec<Mount>> {
     let (config, env) = (cluster.config(), &cluster.env);
-    let Some(head) = &cluster.site.spec.on_head else {
-        let source = |typed: &String| Ok((typed.clone(), cluster.site.spec.path(env, typed)?));
+    let Some(head) = &cluster.location.spec.on_head else {
+        let source = |typed: &String| Ok((typed.clone(), cluster.location.spec.path(env, typed)?));
         let sources = config.file_mounts.values().map(source).collect::<Result<HashMap<_, _>>>()?;
         return mounts::scan(config, |typed| sources[typed].clone());
     };

@@ -1,4 +1,4 @@
-//! One computer of a running cluster, for the user's own commands.
+//! One machine of a running cluster, for the user's own commands.
 
 use std::process::Stdio;
 
@@ -34,7 +34,7 @@ pub struct Exec {
     pub terminal: bool,
     /// Start it in a new detached session.
     pub detach: Option<Multiplexer>,
-    /// A port on this computer, and the one on the node that it leads to.
+    /// A port on this machine, and the one on the node that it leads to.
     pub forwards: Vec<(u16, u16)>,
 }
 
@@ -44,11 +44,11 @@ impl Exec {
     }
 }
 
-/// One computer of a running cluster.
+/// One machine of a running cluster.
 pub struct NodeHandle {
     pub name: String,
     pub head: bool,
-    /// Where this computer reaches it.
+    /// Where this machine reaches it.
     pub address: String,
     pub dashboard_port: u16,
     pub(crate) shell: Option<Shell>,
@@ -62,7 +62,7 @@ impl NodeHandle {
         match &self.found {
             Some((found, _)) => Error::new(
                 ErrorKind::Usage,
-                format!("`{}` gives no way to run commands on node `{}`", found.site.spec.plugin, self.name),
+                format!("`{}` gives no way to run commands on node `{}`", found.location.spec.plugin, self.name),
             ),
             None => Error::new(ErrorKind::NodeFailed, format!("node `{}` is not available", self.name)),
         }
@@ -77,7 +77,7 @@ impl NodeHandle {
     }
 
     fn config(&self) -> Option<&Config> {
-        self.found.as_ref().map(|(found, _)| &found.site.config)
+        self.found.as_ref().map(|(found, _)| &found.location.config)
     }
 
     /// A node whose set-up failed may have no container, and is most in need of a shell.

@@ -25,7 +25,7 @@ pub enum Nodes {
 
 pub(crate) async fn select_nodes(cluster: &Cluster, which: &Nodes) -> Result<Vec<NodeHandle>> {
     let view = observe(
-        &cluster,
+        cluster,
         &ObserveOptions { head_only: *which == Nodes::Head, skip_ray: true, ..ObserveOptions::default() },
     )
     .await?;
@@ -102,18 +102,18 @@ pub(crate) async fn select_nodes(cluster: &Cluster, which: &Nodes) -> Result<Vec
 
 pub(crate) async fn select_node(cluster: &Cluster, which: &Nodes) -> Result<NodeHandle> {
     let none = || Error::new(ErrorKind::NotFound, format!("cluster `{}` has no such node", cluster.name()));
-    select_nodes(&cluster, which).await?.into_iter().next().ok_or_else(none)
+    select_nodes(cluster, which).await?.into_iter().next().ok_or_else(none)
 }
 
-/// The variables with which a program on this computer connects to a cluster on it.
+/// The variables with which a program on this machine connects to a cluster on it.
 pub(crate) async fn client_env(cluster: &Cluster) -> Result<Vec<(String, String)>> {
-    let head = select_node(&cluster, &Nodes::Head).await?;
+    let head = select_node(cluster, &Nodes::Head).await?;
     let access = head.found.as_ref().map(|(found, host)| &found.machine.hosts[*host].access);
     let (Some(Access::Local { client_env, .. }), Some(Local { tree, .. })) =
         (access, head.shell()?.transport.as_local())
     else {
         let name = raylift_core::shell::quote(cluster.name().as_str());
-        let message = format!("cluster `{}` runs on other computers, and is reached through a tunnel", cluster.name());
+        let message = format!("cluster `{}` runs on other machines, and is reached through a tunnel", cluster.name());
         return Err(Error::new(ErrorKind::Usage, message)
             .hint(format!("`raylift tunnel {name} --client` opens one, and prints its variables")));
     };

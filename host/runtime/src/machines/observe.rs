@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use futures_util::future::try_join_all;
 use indexmap::IndexMap;
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::digests::StepDigests;
 use raylift_core::names::{node_name, slug};
 use raylift_core::plan::{MachineState, Node, Observed, Origin, Presence};
-use raylift_core::stamps::StepDigests;
 use raylift_core::tags;
 use raylift_core::text::quoted;
 use raylift_plugin::machine::Machine;
@@ -21,17 +21,17 @@ use tokio::time::Instant;
 use super::head::{HeadFiles, running_ports};
 use super::pending::PendingChanges;
 use super::presence::ask_ray;
-use super::probe::{look_here, sighting};
+use super::probe::{controller_probe, probe_local_controller};
 use crate::cluster::Cluster;
 use crate::controller::channel::ControllerProbe;
 use crate::location::Location;
 
-/// A machine, and the site whose provider listed it.
+/// A machine, and the location whose provider listed it.
 #[derive(Clone)]
 pub(crate) struct LocatedMachine {
     pub(crate) machine: Machine,
-    pub(crate) site: Arc<Location>,
-    /// The ids of those of its computers that Ray lists as alive.
+    pub(crate) location: Arc<Location>,
+    /// The ids of those of its hosts that Ray lists as alive.
     pub(crate) ray_ids: Vec<Vec<u8>>,
     /// The head's address and the port of its GCS, where they are known.
     pub(crate) gcs: Option<(String, u16)>,
@@ -46,8 +46,8 @@ pub(crate) struct MachineList {
 }
 
 impl LocatedMachine {
-    fn new(machine: Machine, site: &Arc<Location>) -> Self {
-        Self { machine, site: site.clone(), ray_ids: Vec::new(), gcs: None }
+    fn new(machine: Machine, location: &Arc<Location>) -> Self {
+        Self { machine, location: location.clone(), ray_ids: Vec::new(), gcs: None }
     }
 
     /// `ray up` started it, and raylift has not taken it over.
@@ -61,7 +61,7 @@ impl LocatedMachine {
         RayIdentity { instance_id, head, started, unmarked: self.is_from_ray(), gcs: self.gcs.clone() }
     }
 
-    /// The way to each of its hosts that has one, with that host's name.
+    /// The connection to each of its hosts that has one, with that host's name.
     pub(crate) fn named_shells(&self, name: &str) -> Vec<(String, Shell)> {
         let named =
             |host| Some((if host == 0 { name.to_owned() } else { format!("{name}.{host}") }, self.shell(host)?));
@@ -69,10 +69,10 @@ impl LocatedMachine {
     }
 
     pub(crate) fn shell(&self, host: usize) -> Option<Shell> {
-        self.site.shell(&self.machine, host)
+        self.location.shell(&self.machine, host)
     }
 
-    pub(crate) fn is_unconfirmed(&self) -> bool {
+    fn is_unconfirmed(&self) -> bool {
         self.machine.state == MachineState::Unknown && self.machine.tag(tags::CLUSTER_ID).is_none()
     }
 }
@@ -81,7 +81,7 @@ impl LocatedMachine {
 pub(crate) struct ObserveOptions<'a> {
     /// Where else the cluster has been.
     pub(crate) elsewhere: &'a [Arc<Location>],
-    pub(crate) memory: Option<&'a Mutex<PendingChanges>>,
+    pub(crate) pending: Option<&'a Mutex<PendingChanges>>,
     pub(crate) head_only: bool,
     pub(crate) skip_ray: bool,
     /// Take another user's machines for ones to adopt.
@@ -93,7 +93,7 @@ pub(crate) struct ObserveOptions<'a> {
 impl ObserveOptions<'_> {
     /// Only lists the machines.
     pub(crate) const LIST: Self =
-        Self { elsewhere: &[], memory: None, head_only: false, skip_ray: true, adopt: false, sweep: false };
+        Self { elsewhere: &[], pending: None, head_only: false, skip_ray: true, adopt: false, sweep: false };
     /// Only lists the head.
     pub(crate) const HEAD: Self = Self { head_only: true, ..Self::LIST };
 }
@@ -106,8 +106,8 @@ pub(crate) struct View {
     /// The creator, where that is another user.
     pub(crate) owner: Option<String>,
     pub(crate) head_files: HeadFiles,
-    /// The cluster's controller on this computer.
-    pub(crate) controller_here: ControllerProbe,
+    /// The cluster's controller on this machine.
+    pub(crate) local_controller: ControllerProbe,
     pub(crate) gcs: Option<Gcs>,
     /// None where Ray could not be asked.
     pub(crate) alive_nodes: Option<usize>,
@@ -122,7 +122,7 @@ impl View {
         heads.min_by_key(|(node, _)| (node.state != MachineState::Running, node.ray != Presence::Alive, &node.id))
     }
 
-    /// The way to run commands on the head, once it has one.
+    /// The connection to run commands on the head, once it has one.
     pub(crate) fn head_shell(&self) -> Option<Shell> {
         self.head().filter(|(node, _)| node.state == MachineState::Running)?.1.shell(0)
     }
@@ -145,33 +145,41 @@ fn make_names_unique(nodes: &mut [Node]) {
     }
 }
 
-/// The other places in which the local record knows of machines.
-pub(crate) fn recorded_sites(cluster: &Cluster, any_plugin: bool, with_vacated: bool) -> Result<Vec<Arc<Location>>> {
-    let mut sites = Vec::new();
-    for (spec, vacated) in cluster.other_places(any_plugin, with_vacated)? {
-        let site = cluster.site_at(spec, vacated)?;
-        sites.extend((!site.is_managed()).then(|| Arc::new(site.convert())));
+/// The other locations in which the local record knows of machines.
+pub(crate) fn recorded_locations(
+    cluster: &Cluster,
+    any_plugin: bool,
+    with_vacated: bool,
+) -> Result<Vec<Arc<Location>>> {
+    let mut locations = Vec::new();
+    for (spec, vacated) in cluster.other_locations(any_plugin, with_vacated)? {
+        let location = cluster.location_at(spec, vacated)?;
+        locations.extend((!location.is_managed()).then(|| Arc::new(location.convert())));
     }
-    Ok(sites)
+    Ok(locations)
 }
 
-pub(crate) async fn list_machines(cluster: &Cluster, look: &ObserveOptions<'_>) -> Result<MachineList> {
+pub(crate) async fn list_machines(cluster: &Cluster, observe_options: &ObserveOptions<'_>) -> Result<MachineList> {
     let (asked, mut unreached) = (Instant::now(), Vec::new());
-    let sites: Vec<_> = std::iter::once(&cluster.site).chain(look.elsewhere).collect();
-    let lists =
-        try_join_all(sites.iter().map(|site| site.provider.list(look.head_only, look.memory.is_some()))).await?;
+    let locations: Vec<_> = std::iter::once(&cluster.location).chain(observe_options.elsewhere).collect();
+    let lists = try_join_all(
+        locations
+            .iter()
+            .map(|location| location.provider.list(observe_options.head_only, observe_options.pending.is_some())),
+    )
+    .await?;
     let (mut machines, own) = (IndexMap::new(), cluster.platform_name());
-    for (index, (site, list)) in sites.into_iter().zip(lists).enumerate() {
+    for (index, (location, list)) in locations.into_iter().zip(lists).enumerate() {
         let ours = |machine: &Machine| {
             machine.tag(tags::CLUSTER).is_none_or(|name| name == own.as_str())
                 && machine.tag(tags::KIND) != Some("unmanaged")
         };
         for machine in list.into_iter().filter(ours) {
-            let mut found = LocatedMachine::new(machine, site);
+            let mut found = LocatedMachine::new(machine, location);
             found.machine.misplaced |= index > 0;
             match machines.entry(found.machine.id.clone()) {
                 indexmap::map::Entry::Occupied(_) => {}
-                _ if index > 0 && found.is_unconfirmed() && (site.vacated || !look.sweep) => {
+                _ if index > 0 && found.is_unconfirmed() && (location.vacated || !observe_options.sweep) => {
                     unreached.extend(found.machine.reason)
                 }
                 vacant => drop(vacant.or_insert(found)),
@@ -182,10 +190,10 @@ pub(crate) async fn list_machines(cluster: &Cluster, look: &ObserveOptions<'_>) 
 }
 
 /// Many people call their cluster `default`. This user's own comes first, and else the only one.
-fn choose(
+fn choose_cluster(
     cluster: &Cluster,
     machines: &mut IndexMap<String, LocatedMachine>,
-    look: &ObserveOptions<'_>,
+    observe_options: &ObserveOptions<'_>,
 ) -> Result<(String, Option<String>)> {
     let me = cluster.creator();
     let mut creators = BTreeMap::<String, String>::new();
@@ -197,7 +205,7 @@ fn choose(
         }
     }
     // Once the run's cluster is gone, another of its name must not take its place.
-    if let Some(chosen) = look.memory.and_then(|memory| lock(memory).cluster_id.clone()) {
+    if let Some(chosen) = observe_options.pending.and_then(|pending| lock(pending).cluster_id.clone()) {
         creators.retain(|id, creator| *id == chosen || *creator == me);
     }
     let (id, creator) = match creators
@@ -212,35 +220,39 @@ fn choose(
             return Err(Error::new(ErrorKind::Conflict, message).hint("choose another name with `--cluster-name`"));
         }
     };
-    if let Some(memory) = look.memory.filter(|_| !creators.is_empty()) {
-        lock(memory).cluster_id = Some(id.clone());
+    if let Some(pending) = observe_options.pending.filter(|_| !creators.is_empty()) {
+        lock(pending).cluster_id = Some(id.clone());
     }
     machines.retain(|_, found| found.machine.tag(tags::CLUSTER_ID).is_none_or(|other| other == id));
     Ok((id, Some(creator).filter(|creator| *creator != me)))
 }
 
-pub(crate) async fn observe(cluster: &Cluster, look: &ObserveOptions<'_>) -> Result<View> {
-    let mut view = arrange(&cluster, list_machines(&cluster, look).await?, look)?;
-    if !look.skip_ray {
-        let (asked, here) = tokio::join!(ask_ray(&cluster, &mut view), look_here(&cluster));
+pub(crate) async fn observe(cluster: &Cluster, observe_options: &ObserveOptions<'_>) -> Result<View> {
+    let mut view = identify_nodes(cluster, list_machines(cluster, observe_options).await?, observe_options)?;
+    if !observe_options.skip_ray {
+        let (asked, here) = tokio::join!(ask_ray(cluster, &mut view), probe_local_controller(cluster));
         asked?;
-        view.controller_here = here?;
-        view.observed.controller_runs = sighting(&cluster, &view).is_some_and(ControllerProbe::is_at_work);
+        view.local_controller = here?;
+        view.observed.controller_runs = controller_probe(cluster, &view).is_some_and(ControllerProbe::is_at_work);
     }
     Ok(view)
 }
 
 /// Says which node each machine is. Ray is yet to be asked.
-pub(crate) fn arrange(cluster: &Cluster, listed: MachineList, look: &ObserveOptions<'_>) -> Result<View> {
+pub(crate) fn identify_nodes(
+    cluster: &Cluster,
+    listed: MachineList,
+    observe_options: &ObserveOptions<'_>,
+) -> Result<View> {
     let MachineList { mut machines, unreached, asked } = listed;
-    if let Some(memory) = look.memory {
+    if let Some(pending) = observe_options.pending {
         let unlisted =
-            lock(memory).correct(machines.values_mut().map(|found| &mut found.machine), asked, cluster.list_lag());
+            lock(pending).correct(machines.values_mut().map(|found| &mut found.machine), asked, cluster.list_lag());
         machines.extend(
-            unlisted.into_iter().map(|machine| (machine.id.clone(), LocatedMachine::new(machine, &cluster.site))),
+            unlisted.into_iter().map(|machine| (machine.id.clone(), LocatedMachine::new(machine, &cluster.location))),
         );
     }
-    let (cluster_id, owner) = choose(&cluster, &mut machines, look)?;
+    let (cluster_id, owner) = choose_cluster(cluster, &mut machines, observe_options)?;
     let slot = |found: &LocatedMachine| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
     machines.sort_by_cached_key(|id, found| {
         (!found.machine.is_head(), found.machine.node_type().to_owned(), slot(found).unwrap_or(u32::MAX), id.clone())
@@ -256,7 +268,7 @@ pub(crate) fn arrange(cluster: &Cluster, listed: MachineList, look: &ObserveOpti
         let (head, node_type) = (machine.is_head(), machine.node_type());
         let origin = match machine.tag(tags::CLUSTER_ID) {
             _ if found.is_unconfirmed() => Origin::Unconfirmed,
-            Some(_) if !look.adopt || machine.tag(tags::CREATOR) == Some(&me) => Origin::Ours,
+            Some(_) if !observe_options.adopt || machine.tag(tags::CREATOR) == Some(&me) => Origin::Ours,
             _ => Origin::Foreign,
         };
         let unnamed = origin == Origin::Unconfirmed;
@@ -274,7 +286,10 @@ pub(crate) fn arrange(cluster: &Cluster, listed: MachineList, look: &ObserveOpti
             cannot_stop: machine.cannot_stop,
             on_demand: machine.on_demand,
             applied: StepDigests::from_tags(&machine.tags),
-            touched: look.memory.and_then(|memory| lock(memory).touched.get(&machine.id).copied()).unwrap_or_default(),
+            touched: observe_options
+                .pending
+                .and_then(|pending| lock(pending).touched.get(&machine.id).copied())
+                .unwrap_or_default(),
             ray: Presence::Missing,
             behind: false,
             head,
@@ -295,7 +310,7 @@ pub(crate) fn arrange(cluster: &Cluster, listed: MachineList, look: &ObserveOpti
         cluster_id,
         owner,
         head_files: HeadFiles::default(),
-        controller_here: ControllerProbe::default(),
+        local_controller: ControllerProbe::default(),
         gcs: None,
         alive_nodes: Some(0),
         unreached,

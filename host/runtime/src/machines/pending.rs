@@ -36,7 +36,7 @@ pub(crate) struct PendingChanges {
     asked_for: HashMap<String, (Option<Instant>, Tags)>,
     /// The units that are now known to exist or to be gone.
     pub(crate) settled: Vec<String>,
-    /// By node type and zone, when it last had no room.
+    /// By node type and zone, when it last had no capacity.
     pub(crate) full_zones: HashMap<(String, String), Instant>,
     /// The machines that failed last, the latest at the end.
     pub(crate) avoid: Vec<String>,
@@ -107,7 +107,7 @@ impl PendingChanges {
         self.tags.retain(|id, _| exists(id));
     }
 
-    /// Corrects a list that was asked for at `asked`, and may be up to `lag` old. Gives the
+    /// Corrects a list that was asked for at `asked`, and may be up to `lag` old. Returns the
     /// machines that it should have but does not.
     pub(crate) fn correct<'a>(
         &mut self,

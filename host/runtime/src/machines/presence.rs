@@ -4,21 +4,21 @@ use std::collections::HashMap;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Config;
+use raylift_core::digests::StepDigests;
 use raylift_core::plan::{MachineState, Presence};
-use raylift_core::stamps::StepDigests;
 use raylift_plugin::machine::Host;
 use raylift_ray::gcs::AliveNode;
 use serde_json::Value;
 
-use super::head::meet;
+use super::head::connect_to_head;
 use super::observe::{LocatedMachine, View};
 use crate::cluster::Cluster;
 
 pub(crate) async fn ask_ray(cluster: &Cluster, view: &mut View) -> Result<()> {
     let alive = match view.head() {
         Some((node, found)) if node.state == MachineState::Running => {
-            let (files, gcs) = meet(
-                &cluster,
+            let (files, gcs) = connect_to_head(
+                cluster,
                 &found.machine,
                 found.shell(0).as_ref(),
                 view.machines.values().any(LocatedMachine::is_from_ray),
@@ -38,7 +38,7 @@ pub(crate) async fn ask_ray(cluster: &Cluster, view: &mut View) -> Result<()> {
     };
     match alive {
         Err(error) if error.kind == ErrorKind::Local => return Err(error),
-        alive => match_ray(&cluster, view, alive),
+        alive => match_ray(cluster, view, alive),
     }
     Ok(())
 }
@@ -54,7 +54,7 @@ pub(crate) fn match_ray(cluster: &Cluster, view: &mut View, alive: Result<Vec<Al
         }
     };
     let alive: Option<HashMap<_, _>> = alive.map(|nodes| nodes.into_iter().flat_map(named).collect());
-    let (mut launched, mut stamps) = (None, HashMap::new());
+    let (mut launched, mut digests) = (None, HashMap::new());
     for (node, found) in view.observed.nodes.iter_mut().zip(view.machines.values_mut()) {
         let (machine, from_ray) = (&found.machine, found.is_from_ray());
         let id = |(index, host): (usize, &Host)| {
@@ -72,13 +72,13 @@ pub(crate) fn match_ray(cluster: &Cluster, view: &mut View, alive: Result<Vec<Al
         };
         found.ray_ids = ids;
         if from_ray && node.ray != Presence::Missing {
-            let launched = launched.get_or_insert_with(|| launched_by_ray(&cluster, view.head_files.from_ray.as_ref()));
+            let launched = launched.get_or_insert_with(|| launched_by_ray(cluster, view.head_files.from_ray.as_ref()));
             let of_ray = || StepDigests {
                 launch: String::new(),
                 files: String::new(),
-                ..StepDigests::wanted(launched, node.head, &node.node_type, "", cluster.site.manifest())
+                ..StepDigests::wanted(launched, node.head, &node.node_type, "", cluster.location.manifest())
             };
-            node.applied = stamps.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
+            node.applied = digests.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
             // The file may have been edited since.
             found.gcs.iter_mut().for_each(|(_, port)| *port = launched.ports(None, None).gcs);
         }
@@ -88,10 +88,10 @@ pub(crate) fn match_ray(cluster: &Cluster, view: &mut View, alive: Result<Vec<Al
 /// The config with which `ray up` set the nodes up. Where the head does not say, it is taken to
 /// be this one, since a wrong guess the other way would end running jobs.
 fn launched_by_ray(cluster: &Cluster, from_ray: Option<&Value>) -> Config {
-    let own = &cluster.site.spec.config;
+    let own = &cluster.location.spec.config;
     let Some(mut json) = from_ray.filter(|json| json.is_object()).cloned() else { return own.clone() };
     // Where the file is silent, Ray's defaults and the plugin's differ in words but not in effect.
-    for (key, _) in cluster.site.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
+    for (key, _) in cluster.location.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
         json[key] = own.json()[key].clone();
     }
     // Ray writes in the resources that its provider finds.

@@ -12,7 +12,7 @@ use crate::cluster::Cluster;
 
 /// The view of a cluster whose head can be given work. What cannot be found out is an error, and never a no.
 pub(crate) async fn serving(cluster: &Cluster) -> Result<Option<View>> {
-    let view = observe(&cluster, &ObserveOptions { head_only: true, ..ObserveOptions::default() }).await?;
+    let view = observe(cluster, &ObserveOptions { head_only: true, ..ObserveOptions::default() }).await?;
     let Some((head, found)) = view.head() else { return Ok(None) };
     let is_serving = match (head.state, head.ray) {
         (MachineState::Unknown, _) => {
@@ -31,11 +31,11 @@ pub(crate) async fn serving(cluster: &Cluster) -> Result<Option<View>> {
 
 /// Copies the mounts to a running cluster if they have changed, and applies no other edit.
 pub(crate) async fn refresh_mounts(cluster: &Cluster, view: &View) -> Result<()> {
-    let scan = scan_mounts(&cluster).await?;
-    if has_files(&cluster, view, &scan.digest) {
+    let scan = scan_mounts(cluster).await?;
+    if has_files(cluster, view, &scan.digest) {
         return Ok(());
     }
-    sync_mounts(&cluster, view, &scan, &Nodes::All, false).await.map(drop).map_err(|error| match error.kind {
+    sync_mounts(cluster, view, &scan, &Nodes::All, false).await.map(drop).map_err(|error| match error.kind {
         ErrorKind::Conflict => error.hint("get their version, or first run `raylift rsync-up --overwrite`"),
         _ => error,
     })

@@ -11,35 +11,36 @@ use raylift_plugin::machine::{Access, Route};
 
 use super::controllers::{controller_status, why_it_ended};
 use super::head::{dial_head, running_ports};
-use super::observe::{ObserveOptions, View, observe, recorded_sites};
-use super::probe::sighting;
+use super::observe::{ObserveOptions, View, observe, recorded_locations};
+use super::probe::controller_probe;
 use super::usage::account;
 use crate::cluster::Cluster;
 use crate::controller::channel::ControllerProbe;
 
 pub(crate) async fn machines_status(cluster: &Cluster) -> Result<Status> {
-    let mut view = observe(&cluster, &ObserveOptions::default()).await;
+    let mut view = observe(cluster, &ObserveOptions::default()).await;
     // The file may have been edited to point away from a cluster that is still running.
     if view.as_ref().is_ok_and(|view| view.head().is_none()) {
-        let elsewhere = cluster.reporter.tolerate(recorded_sites(&cluster, false, false)).unwrap_or_default();
+        let elsewhere = cluster.reporter.tolerate(recorded_locations(cluster, false, false)).unwrap_or_default();
         if !elsewhere.is_empty() {
-            view = observe(&cluster, &ObserveOptions { elsewhere: &elsewhere, ..ObserveOptions::default() }).await;
+            view = observe(cluster, &ObserveOptions { elsewhere: &elsewhere, ..ObserveOptions::default() }).await;
         }
     }
-    Ok(status_of(&cluster, &view?).await)
+    Ok(status_of(cluster, &view?).await)
 }
 
 pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
-    account(&cluster, view);
+    account(cluster, view);
     let (mut state, mut reason) = health(&cluster.desired(Goal::Down, ""), &view.observed);
     if matches!(state, ClusterState::Absent | ClusterState::Stopped) {
-        reason = why_it_ended(&cluster, view).await.map(|why| cluster.reporter.clean(&why)).or(reason);
-    } else if state == ClusterState::Ready && (view.head_files.controller.removing || view.controller_here.removing) {
+        reason = why_it_ended(cluster, view).await.map(|why| cluster.reporter.clean(&why)).or(reason);
+    } else if state == ClusterState::Ready && (view.head_files.controller.removing || view.local_controller.removing) {
         let why =
             "a `down` or `stop` has begun and not ended, so nothing scales it; run that again, or `up` to keep it";
         (state, reason) = (ClusterState::Degraded, Some(why.into()));
     }
-    let of_controller = sighting(&cluster, view).filter(|seen| seen.runs).and_then(|seen| seen.notes.deferred.as_ref());
+    let of_controller =
+        controller_probe(cluster, view).filter(|seen| seen.runs).and_then(|seen| seen.notes.deferred.as_ref());
     let deferred = view.head_files.deferred.iter().chain(of_controller).map(|text| cluster.reporter.clean(text));
     // Only a running head's Ray is asked. Parts of a failed one's may live on.
     let asked =
@@ -59,7 +60,7 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         },
         reason: node.reason.clone().or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
     });
-    let ((address, dashboard), ray) = tokio::join!(head_links(&cluster, view), ray_load(&cluster, view));
+    let ((address, dashboard), ray) = tokio::join!(head_links(cluster, view), ray_load(cluster, view));
     let ray = RayStatus { alive_nodes: view.alive_nodes.filter(|_| asked), ..ray.unwrap_or_default() };
     Status {
         name: cluster.name().to_string(),
@@ -68,10 +69,10 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         reason,
         nodes: nodes.collect(),
         ray,
-        controller: Some(controller_status(&cluster, view, state == ClusterState::Ready)),
+        controller: Some(controller_status(cluster, view, state == ClusterState::Ready)),
         cost: cluster.config().raylift.prices().map(|prices| Cost {
             hourly: cost::hourly(prices, &view.observed),
-            spent: sighting(&cluster, view).and_then(ControllerProbe::spent),
+            spent: controller_probe(cluster, view).and_then(ControllerProbe::spent),
         }),
         address,
         dashboard,
@@ -82,7 +83,8 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
 
 async fn ray_load(cluster: &Cluster, view: &View) -> Option<RayStatus> {
     let reading = view.gcs.as_ref()?.read().await.ok()?;
-    let (demand, notes) = (reading.demand(), sighting(&cluster, view).filter(|seen| seen.runs).map(|seen| &seen.notes));
+    let (demand, notes) =
+        (reading.demand(), controller_probe(cluster, view).filter(|seen| seen.runs).map(|seen| &seen.notes));
     let tasks = (0..demand.requests.len()).map(|index| (DemandKind::Tasks, Need::Request(index)));
     let groups = (0..demand.groups.len()).map(|index| (DemandKind::Group, Need::Group(index)));
     let needs = tasks.chain(groups).chain((!demand.floor.is_empty()).then_some((DemandKind::Request, Need::Floor)));
@@ -114,7 +116,7 @@ async fn head_links(cluster: &Cluster, view: &View) -> (Option<String>, Option<S
         // A Ray without its `default` extra has no dashboard.
         (_, Some(Access::Local { .. })) => {
             let answers = matches!(
-                dial_head(&cluster, machine, found.shell(0).as_ref(), ports.dashboard, None).await,
+                dial_head(cluster, machine, found.shell(0).as_ref(), ports.dashboard, None).await,
                 Ok(Some(_))
             );
             answers.then(|| format!("http://{}", at("127.0.0.1", ports.dashboard)))
@@ -128,7 +130,7 @@ async fn head_links(cluster: &Cluster, view: &View) -> (Option<String>, Option<S
 /// A provider that cannot be asked makes the state `unknown`, and is no error.
 pub(crate) fn or_unknown<P>(cluster: &Cluster<P>, status: Result<Status>) -> Result<Status> {
     match status {
-        Err(error) if error.may_pass() || error.kind == ErrorKind::Timeout => {
+        Err(error) if error.is_retryable() || error.kind == ErrorKind::Timeout => {
             Ok(cluster.bare_status(ClusterState::Unknown, Some(error.message.clone())))
         }
         status => status,
@@ -137,7 +139,7 @@ pub(crate) fn or_unknown<P>(cluster: &Cluster<P>, status: Result<Status>) -> Res
 
 /// Whether it has a machine, in the file's location or in one that this machine has on record.
 pub(crate) async fn has_machines(cluster: &Cluster) -> Result<bool> {
-    let elsewhere = recorded_sites(cluster, true, false)?;
+    let elsewhere = recorded_locations(cluster, true, false)?;
     let view = observe(cluster, &ObserveOptions { elsewhere: &elsewhere, ..ObserveOptions::LIST }).await?;
     Ok(view.observed.nodes.iter().any(Node::counts))
 }

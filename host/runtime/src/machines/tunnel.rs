@@ -1,4 +1,4 @@
-//! The way from a Python on this computer into a cluster's Ray.
+//! The way from a Python on this machine into a cluster's Ray.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -33,18 +33,18 @@ struct OverSsh {
 
 pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
     if cluster.is_local() {
-        return Ok(ClientTunnel::direct(client_env(&cluster).await?));
+        return Ok(ClientTunnel::direct(client_env(cluster).await?));
     }
-    let view = observe(&cluster, &ObserveOptions::HEAD).await?;
-    let head = running_head(&cluster, &view)?.clone();
+    let view = observe(cluster, &ObserveOptions::HEAD).await?;
+    let head = running_head(cluster, &view)?.clone();
     let typed = cluster.config().head_start().and_then(|start| start.value("--ray-client-server-port")?.parse().ok());
     let (port, shell) = (typed.unwrap_or(DEFAULT_CLIENT_PORT), head.shell(0));
-    if dial_head(&cluster, &head.machine, shell.as_ref(), port, None).await?.is_none() {
+    if dial_head(cluster, &head.machine, shell.as_ref(), port, None).await?.is_none() {
         let message = format!("Ray's client server is not listening on port {port} of the head");
         return Err(Error::new(ErrorKind::NotFound, message).hint("it needs `ray[client]` there"));
     }
-    let token = read_head(&cluster, shell.as_ref(), false).await?.token.filter(|_| cluster.config().uses_token());
-    let token = token.map(|token| lend_token(&cluster, token.expose())).transpose()?;
+    let token = read_head(cluster, shell.as_ref(), false).await?.token.filter(|_| cluster.config().uses_token());
+    let token = token.map(|token| lend_token(cluster, token.expose())).transpose()?;
     let listener = PrivatePort::bind(0).await?;
     let mut variables = vec![
         ("RAY_ADDRESS".to_owned(), format!("ray://{}", listener.address()?)),
@@ -57,8 +57,8 @@ pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
 
 /// Leads the connections to `listener` to a port of the head, until the listener fails.
 pub(crate) async fn forward_port(cluster: &Cluster, listener: PrivatePort, port: u16) -> Result<Infallible> {
-    let view = observe(&cluster, &ObserveOptions::HEAD).await?;
-    forward_to(&cluster, running_head(&cluster, &view)?, &listener, port).await
+    let view = observe(cluster, &ObserveOptions::HEAD).await?;
+    forward_to(cluster, running_head(cluster, &view)?, &listener, port).await
 }
 
 async fn forward_to(cluster: &Cluster, head: &LocatedMachine, listener: &PrivatePort, port: u16) -> Result<Infallible> {

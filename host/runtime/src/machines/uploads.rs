@@ -32,7 +32,7 @@ pub(crate) fn check_uploads_are_current(store: &Store, name: &str, file: &Cluste
 
 /// The digest of the config that this machine last applied, and the generation that the head had then.
 pub(crate) fn last_applied(cluster: &Cluster) -> Result<Option<(String, u32)>> {
-    let record = cluster.store.record(cluster.name().as_str())?.filter(|_| cluster.opened.namesake.is_none());
+    let record = cluster.store.record(cluster.name().as_str())?.filter(|_| cluster.opened.same_name_record.is_none());
     Ok(record.map(|record| (record.applied_digest, record.generation)).filter(|(digest, _)| !digest.is_empty()))
 }
 
@@ -41,7 +41,7 @@ pub(crate) fn has_files(cluster: &Cluster, view: &View, digest: &str) -> bool {
     match view.head_files.applied.as_ref().and_then(|applied| applied.synced.as_ref()) {
         Some(synced) => synced.digest == digest,
         None => {
-            let wanted = cluster.role(true, &cluster.config().head_node_type, digest).stamps.files;
+            let wanted = cluster.role(true, &cluster.config().head_node_type, digest).digests.files;
             view.head().is_some_and(|(head, _)| head.applied.files == wanted)
         }
     }
@@ -52,10 +52,10 @@ pub(crate) async fn check_files_are_current(cluster: &Cluster, view: &View, scan
     let (Some(applied), Some(shell)) = (&view.head_files.applied, view.head_shell()) else { return Ok(()) };
     let (is_own, by) = match &applied.synced {
         Some(synced) => (synced.by == cluster.client_id(), synced.by.rsplit_once(' ').unwrap_or_default().0),
-        None => (last_applied(&cluster)?.is_some_and(|(digest, _)| digest == applied.digest), applied.by.as_str()),
+        None => (last_applied(cluster)?.is_some_and(|(digest, _)| digest == applied.digest), applied.by.as_str()),
     };
     let has_none = view.head().is_some_and(|(head, _)| head.applied.files.is_empty());
-    if is_own || has_none || has_files(&cluster, view, &scan.digest) {
+    if is_own || has_none || has_files(cluster, view, &scan.digest) {
         return Ok(());
     }
     let (transfer, by) =
@@ -81,7 +81,7 @@ pub(crate) async fn record_earlier_upload(cluster: &Cluster, view: &View, scan: 
     }
     let mut shells = Vec::new();
     for (node, found) in view.observed.nodes.iter().zip(view.machines.values()) {
-        let wanted = cluster.role(node.head, &node.node_type, &scan.digest).stamps.files;
+        let wanted = cluster.role(node.head, &node.node_type, &scan.digest).digests.files;
         if node.state == MachineState::Running && node.applied.files == wanted {
             shells.extend(found.named_shells("").into_iter().map(|(_, shell)| shell));
         }

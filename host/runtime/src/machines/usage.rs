@@ -33,12 +33,12 @@ pub(crate) fn check_is_own(cluster: &Cluster, view: &View) -> Result<()> {
 }
 
 fn node_size(cluster: &Cluster, node_type: &str) -> Result<Usage> {
-    cluster.env.policy().size(cluster.site.manifest(), cluster.config(), node_type).map_err(unmeasured)
+    cluster.env.policy().size(cluster.location.manifest(), cluster.config(), node_type).map_err(unmeasured)
 }
 
 /// So that no later edit of the file makes the machine count as less.
 pub(crate) fn size_tag(cluster: &Cluster, node_type: &str) -> Option<(String, String)> {
-    Some((tags::SIZE.to_owned(), cluster.is_hosted().then(|| node_size(&cluster, node_type).ok())??.to_tag()))
+    Some((tags::SIZE.to_owned(), cluster.is_hosted().then(|| node_size(cluster, node_type).ok())??.to_tag()))
 }
 
 fn usage_of(cluster: &Cluster, view: &View) -> Usage {
@@ -48,32 +48,32 @@ fn usage_of(cluster: &Cluster, view: &View) -> Usage {
         MachineState::Stopped => usage.max(Usage::CLUSTER),
         _ => {
             usage.max(Usage::CLUSTER)
-                + node_size(&cluster, &node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found))
+                + node_size(cluster, &node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found))
         }
     })
 }
 
 /// Room for the machines that there are, and those that the steps add.
-pub(crate) fn claim<'a>(
+pub(crate) fn reserve_quota<'a>(
     cluster: &Cluster,
     view: &View,
     steps: impl IntoIterator<Item = &'a Step>,
     dry: bool,
 ) -> Result<Option<Reservation>> {
     let Some(hosting) = &cluster.hosting else { return Ok(None) };
-    let (mut wanted, mut adds) = (usage_of(&cluster, view).max(Usage::CLUSTER), false);
+    let (mut wanted, mut adds) = (usage_of(cluster, view).max(Usage::CLUSTER), false);
     for step in steps {
         if adds_a_machine(step) {
             let found = step.id.as_ref().and_then(|id| view.node(id));
             let was = found.map(|(_, found)| tagged_size(found)).unwrap_or_default();
-            (wanted, adds) = (wanted + node_size(&cluster, &step.node_type)?.max(was), true);
+            (wanted, adds) = (wanted + node_size(cluster, &step.node_type)?.max(was), true);
         } else if step.action == Action::Replace && !cluster.opened.is_controller {
             // Before the old machine goes. It counts at the larger of the two sizes already.
-            node_size(&cluster, &step.node_type)?;
+            node_size(cluster, &step.node_type)?;
         }
     }
     if adds || !cluster.opened.is_controller {
-        hosting.quota.claim(cluster.name().as_str(), wanted, dry)
+        hosting.quota.reserve_quota(cluster.name().as_str(), wanted, dry)
     } else {
         Ok(None)
     }
@@ -84,10 +84,10 @@ pub(crate) fn account(cluster: &Cluster, view: &View) {
         // A host that cannot be asked may still be a node, and one that is being removed is still billed.
         let nodes = view.observed.nodes.iter().zip(view.machines.values());
         let unsure = nodes.filter(|(node, _)| !node.counts() || node.state == MachineState::Terminating);
-        let (name, certain) = (cluster.name().as_str(), usage_of(&cluster, view));
+        let (name, certain) = (cluster.name().as_str(), usage_of(cluster, view));
         let possible = unsure.fold(certain, |usage, (node, found)| {
             usage.max(Usage::CLUSTER)
-                + node_size(&cluster, &node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found))
+                + node_size(cluster, &node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found))
         });
         let seen = certain.max(hosting.quota.counted_part(name, possible));
         hosting.quota.account(name, seen, view.asked, cluster.list_lag());

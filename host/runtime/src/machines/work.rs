@@ -7,7 +7,7 @@ use raylift_core::tags;
 use raylift_ray::dashboard::{Dashboard, HttpConnection};
 
 use super::head::{dial_head, read_head, running_ports};
-use super::observe::{LocatedMachine, ObserveOptions, View, observe, recorded_sites};
+use super::observe::{LocatedMachine, ObserveOptions, View, observe, recorded_locations};
 use super::status::{machines_status, or_unknown};
 use crate::cluster::Cluster;
 use crate::cluster::messages::not_for_run;
@@ -24,28 +24,28 @@ pub(crate) fn running_head<'a>(cluster: &Cluster, view: &'a View) -> Result<&'a 
 }
 
 /// Fails where the head is not the one that was made for this job.
-pub(crate) fn check_is_for(cluster: &Cluster, word: Option<&str>, view: &View) -> Result<()> {
-    match word.zip(view.head().filter(|(node, _)| node.counts())) {
-        Some((word, (_, head))) if head.machine.tag(tags::RUN) != Some(word) => Err(not_for_run(cluster.name())),
+pub(crate) fn check_is_for(cluster: &Cluster, run_id: Option<&str>, view: &View) -> Result<()> {
+    match run_id.zip(view.head().filter(|(node, _)| node.counts())) {
+        Some((run_id, (_, head))) if head.machine.tag(tags::RUN) != Some(run_id) => Err(not_for_run(cluster.name())),
         _ => Ok(()),
     }
 }
 
-/// Fails with a conflict where the cluster has a head that was not made for this word.
-pub(crate) async fn require_head_made_for(cluster: &Cluster, word: &str) -> Result<()> {
-    let elsewhere = recorded_sites(&cluster, true, false)?;
+/// Fails with a conflict where the cluster has a head that was not made for this run id.
+pub(crate) async fn require_head_made_for(cluster: &Cluster, run_id: &str) -> Result<()> {
+    let elsewhere = recorded_locations(cluster, true, false)?;
     check_is_for(
-        &cluster,
-        Some(word),
-        &observe(&cluster, &ObserveOptions { elsewhere: &elsewhere, skip_ray: true, ..ObserveOptions::default() })
+        cluster,
+        Some(run_id),
+        &observe(cluster, &ObserveOptions { elsewhere: &elsewhere, skip_ray: true, ..ObserveOptions::default() })
             .await?,
     )
 }
 
 pub(crate) async fn head_dashboard(cluster: &Cluster) -> Result<Dashboard> {
-    let view = observe(&cluster, &ObserveOptions::HEAD).await?;
-    let head = running_head(&cluster, &view)?.clone();
-    let (cluster, token) = (cluster.clone(), read_head(&cluster, head.shell(0).as_ref(), false).await?.token);
+    let view = observe(cluster, &ObserveOptions::HEAD).await?;
+    let head = running_head(cluster, &view)?.clone();
+    let (cluster, token) = (cluster.clone(), read_head(cluster, head.shell(0).as_ref(), false).await?.token);
     Ok(Dashboard(Box::new(move |_| {
         let (cluster, head, token) = (cluster.clone(), head.clone(), token.clone());
         Box::pin(async move {
@@ -58,33 +58,33 @@ pub(crate) async fn head_dashboard(cluster: &Cluster) -> Result<Dashboard> {
 
 /// Keeps the cluster large enough for these bundles, each so many times, until the next request.
 pub(crate) async fn request_resources(cluster: &Cluster, bundles: Vec<(Resources, u64)>) -> Result<()> {
-    let view = observe(&cluster, &ObserveOptions { head_only: true, ..ObserveOptions::default() }).await?;
-    running_head(&cluster, &view)?;
+    let view = observe(cluster, &ObserveOptions { head_only: true, ..ObserveOptions::default() }).await?;
+    running_head(cluster, &view)?;
     let silent = || {
         let why = view.observed.ray_trouble.as_deref().unwrap_or("Ray is not running on the head");
         Error::new(ErrorKind::NodeFailed, why)
     };
     view.gcs.as_ref().ok_or_else(silent)?.set_floor(bundles).await?;
     if !view.observed.controller_runs {
-        cluster.reporter.warn("no controller is at work, so nothing acts on the request", Some("see `raylift status`"));
+        cluster.reporter.warn("no controller is running, so nothing acts on the request", Some("see `raylift status`"));
     }
     Ok(())
 }
 
-/// Gives the status once the cluster is ready. It changes nothing.
+/// Returns the status once the cluster is ready. It changes nothing.
 pub(crate) async fn wait_until_ready(cluster: &Cluster, options: WaitOptions) -> Result<Status> {
-    let mut vigil = Poller::new(&cluster.reporter, cluster.config(), options.timeout);
+    let mut poller = Poller::new(&cluster.reporter, cluster.config(), options.timeout);
     loop {
-        let mut status = or_unknown(cluster, machines_status(&cluster).await)?;
+        let mut status = or_unknown(cluster, machines_status(cluster).await)?;
         cluster.bare_status(status.state, status.reason.clone()).check_on_its_way()?;
         if status.state == ClusterState::Ready {
-            let patience = cluster.config().raylift.connect_timeout();
-            let answer = async { head_dashboard(&cluster).await?.alive_nodes(patience).await };
+            let time_limit = cluster.config().raylift.connect_timeout();
+            let answer = async { head_dashboard(cluster).await?.alive_nodes(time_limit).await };
             let Some(Err(error)) = (if options.dashboard { Some(answer.await) } else { None }) else {
                 return Ok(status);
             };
             (status.state, status.reason) = (ClusterState::Starting, Some(cluster.reporter.clean(&error.message)));
         }
-        vigil.rest(status.state, status.reason.as_deref()).await?;
+        poller.rest(status.state, status.reason.as_deref()).await?;
     }
 }

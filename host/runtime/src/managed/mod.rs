@@ -1,6 +1,6 @@
 //! The life cycle of a cluster whose platform starts and scales Ray itself.
 //!
-//! The plugin says what is there and what differs. The host gets the user's leave, retries, waits,
+//! The plugin says what is there and what differs. The host gets the user's permission, retries, waits,
 //! and asks Ray whether it is true.
 
 pub(crate) mod quota;
@@ -20,21 +20,21 @@ use crate::cluster::ManagedCluster;
 use crate::cluster::messages::{made_by, not_adopted, not_for_run};
 
 pub(crate) async fn observe_managed(cluster: &ManagedCluster) -> Result<Observation> {
-    cluster.site.provider.observe(ObservePurpose::Status, false).await
+    cluster.location.provider.observe(ObservePurpose::Status, false).await
 }
 
 /// This cluster in each other location of its provider that the local record knows.
 fn in_other_locations(cluster: &ManagedCluster) -> Result<Vec<ManagedCluster>> {
-    let places = cluster.other_places(false, false)?.into_iter();
-    places.map(|(spec, vacated)| Ok(cluster.at(cluster.site_at(spec, vacated)?))).collect()
+    let places = cluster.other_locations(false, false)?.into_iter();
+    places.map(|(spec, vacated)| Ok(cluster.at(cluster.location_at(spec, vacated)?))).collect()
 }
 
 /// The cluster where its file puts it, or else where it was launched.
 pub(crate) async fn locate(cluster: &ManagedCluster) -> Result<(ManagedCluster, Observation)> {
-    let seen = observe_managed(&cluster).await?;
+    let seen = observe_managed(cluster).await?;
     if !seen.exists() {
-        for cluster in cluster.reporter.tolerate(in_other_locations(&cluster)).unwrap_or_default() {
-            let location = &cluster.site.spec.location;
+        for cluster in cluster.reporter.tolerate(in_other_locations(cluster)).unwrap_or_default() {
+            let location = &cluster.location.spec.location;
             let there = observe_managed(&cluster)
                 .await
                 .map_err(|error| error.context(format!("it was launched in {location}")))?;
@@ -48,20 +48,20 @@ pub(crate) async fn locate(cluster: &ManagedCluster) -> Result<(ManagedCluster, 
 }
 
 pub(crate) async fn managed_status(cluster: &ManagedCluster) -> Result<Status> {
-    let (asked, (cluster, seen)) = (tokio::time::Instant::now(), locate(&cluster).await?);
+    let (asked, (cluster, seen)) = (tokio::time::Instant::now(), locate(cluster).await?);
     account_managed(&cluster, seen.state, asked);
     Ok(with_ray(&cluster, &seen).await)
 }
 
 fn check_owner(cluster: &ManagedCluster, seen: &Observation, adopt: bool) -> Result<()> {
-    check_is_of(&cluster, &cluster.creator(), seen, adopt)
+    check_is_of(cluster, &cluster.creator(), seen, adopt)
 }
 
 /// A record has the account that launched the cluster, and the user may have logged in as another since.
 async fn check_present_owner(cluster: &ManagedCluster, seen: &Observation, adopt: bool) -> Result<()> {
-    let account = if adopt || cluster.is_hosted() { None } else { cluster.site.provider.prepare(true).await.ok() };
+    let account = if adopt || cluster.is_hosted() { None } else { cluster.location.provider.prepare(true).await.ok() };
     let account = account.and_then(|prepared| prepared.account).map(|account| slug(&account, 63));
-    check_is_of(&cluster, &account.unwrap_or_else(|| cluster.creator()), seen, adopt)
+    check_is_of(cluster, &account.unwrap_or_else(|| cluster.creator()), seen, adopt)
 }
 
 fn check_is_of(cluster: &ManagedCluster, user: &str, seen: &Observation, adopt: bool) -> Result<()> {
@@ -84,10 +84,14 @@ fn check_is_of(cluster: &ManagedCluster, user: &str, seen: &Observation, adopt: 
 
 /// Fails where the cluster exists, and was not made for this job.
 pub(crate) fn check_is_managed_for(cluster: &ManagedCluster, wanted: &str, seen: &Observation) -> Result<()> {
-    // Where the platform keeps no tags, only this computer knows.
+    // Where the platform keeps no tags, only this machine knows.
     let recorded = cluster.store.record(cluster.name().as_str())?.map(|record| record.applied_digest);
     let made_for = seen.tags.get(tags::RUN).or(recorded.as_ref());
-    if seen.exists() && made_for.is_none_or(|word| word != wanted) { Err(not_for_run(cluster.name())) } else { Ok(()) }
+    if seen.exists() && made_for.is_none_or(|run_id| run_id != wanted) {
+        Err(not_for_run(cluster.name()))
+    } else {
+        Ok(())
+    }
 }
 
 /// A line of a plan that is about the whole cluster.
@@ -111,16 +115,16 @@ fn destructive_proposal(
 ) -> Proposal {
     let creator = seen.tags.get(tags::CREATOR).filter(|creator| !creator.is_empty());
     let (location, launched_by) =
-        (Some(cluster.site.spec.location.clone()), creator.map(|name| cluster.reporter.clean(name)));
-    Proposal { location, launched_by, interrupted_jobs, ..proposal_of(&cluster, plan) }
+        (Some(cluster.location.spec.location.clone()), creator.map(|name| cluster.reporter.clean(name)));
+    Proposal { location, launched_by, interrupted_jobs, ..proposal_of(cluster, plan) }
 }
 
 fn propose(cluster: &ManagedCluster, plan: &[Line]) {
-    cluster.reporter.emit(Event::Plan(proposal_of(&cluster, plan)));
+    cluster.reporter.emit(Event::Plan(proposal_of(cluster, plan)));
 }
 
 pub(crate) fn no_node_access(cluster: &ManagedCluster) -> Error {
-    let message = format!("`{}` runs the nodes itself, and gives no way into them", cluster.provider());
+    let message = format!("`{}` runs the nodes itself, and gives no access to them", cluster.provider());
     Error::new(ErrorKind::Usage, message)
         .hint("`exec`, `submit`, `job`, `status` and `dashboard` work, through Ray's dashboard")
 }

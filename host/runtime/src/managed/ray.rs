@@ -19,38 +19,38 @@ use crate::cluster::messages::job_lines;
 use crate::cluster::poller::Poller;
 
 /// For a way to the dashboard after which there is another to try.
-const SHORT_PATIENCE: Duration = Duration::from_secs(3);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Once the platform is done, only Ray is asked for this long at a time.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
 
 fn through(cluster: &ManagedCluster, route: &UrlRoute) -> Dashboard {
     let env = cluster.env.clone();
-    let (powers, route, patience) =
-        (cluster.site.powers.clone(), route.clone(), cluster.config().raylift.connect_timeout());
+    let (capabilities, route, time_limit) =
+        (cluster.location.capabilities.clone(), route.clone(), cluster.config().raylift.connect_timeout());
     Dashboard(Box::new(move |renew| {
-        let (env, powers, route) = (env.clone(), powers.clone(), route.clone());
+        let (env, capabilities, route) = (env.clone(), capabilities.clone(), route.clone());
         Box::pin(async move {
-            let Endpoint { stream, url, headers } = powers.connect(&route, renew, patience).await?;
+            let Endpoint { stream, url, headers } = capabilities.connect(&route, renew, time_limit).await?;
             Ok(Some(HttpConnection { headers, ..HttpConnection::direct(stream, None, &env).at(&url) }))
         })
     }))
 }
 
 /// The first way to the dashboard that answers, and the nodes that Ray lists. Of the errors, one
-/// that may pass counts most.
+/// that can be retried counts most.
 async fn find_dashboard(cluster: &ManagedCluster, seen: &Observation) -> Result<(Dashboard, Vec<DashboardNode>)> {
     let mut failure =
         Error::new(ErrorKind::NotFound, format!("`{}` gives no way to Ray's dashboard", cluster.provider()));
     for (index, route) in seen.dashboards.iter().enumerate() {
         let is_last = index + 1 == seen.dashboards.len();
-        let patience = if is_last { cluster.config().raylift.connect_timeout() } else { SHORT_PATIENCE };
-        let dashboard = through(&cluster, route);
-        match dashboard.alive_nodes(patience).await {
+        let time_limit = if is_last { cluster.config().raylift.connect_timeout() } else { SHORT_TIMEOUT };
+        let dashboard = through(cluster, route);
+        match dashboard.alive_nodes(time_limit).await {
             Ok(nodes) => return Ok((dashboard, nodes)),
             Err(mut error) => {
                 error.message = cluster.reporter.clean(&error.message);
                 cluster.reporter.trace(cluster.provider(), format!("{}: {error}", route.url));
-                failure = if failure.may_pass() && !error.may_pass() {
+                failure = if failure.is_retryable() && !error.is_retryable() {
                     failure.hint(format!("another way to it is closed: {error}"))
                 } else {
                     error
@@ -72,7 +72,7 @@ fn require_running(cluster: &ManagedCluster, seen: &Observation) -> Result<()> {
 }
 
 pub(crate) async fn managed_dashboard(cluster: &ManagedCluster) -> Result<Dashboard> {
-    let (cluster, seen) = locate(&cluster).await?;
+    let (cluster, seen) = locate(cluster).await?;
     require_running(&cluster, &seen)?;
     match &seen.dashboards[..] {
         [only] => Ok(through(&cluster, only)),
@@ -82,7 +82,7 @@ pub(crate) async fn managed_dashboard(cluster: &ManagedCluster) -> Result<Dashbo
 
 /// The running jobs, as the user is shown them.
 pub(crate) async fn running_jobs(cluster: &ManagedCluster, seen: &Observation) -> Vec<String> {
-    job_lines(&cluster.reporter, list_running_jobs(&cluster, seen).await)
+    job_lines(&cluster.reporter, list_running_jobs(cluster, seen).await)
 }
 
 /// Their entry points, or why they are not known.
@@ -91,17 +91,17 @@ pub(crate) async fn list_running_jobs(cluster: &ManagedCluster, seen: &Observati
         return Ok(Vec::new());
     }
     let list = async {
-        let (dashboard, _) = find_dashboard(&cluster, seen).await?;
+        let (dashboard, _) = find_dashboard(cluster, seen).await?;
         let mut api = Jobs::new(&cluster.env, &cluster.reporter, dashboard);
-        api.patience = SHORT_PATIENCE;
+        api.time_limit = SHORT_TIMEOUT;
         let jobs = api.list().await?;
         Ok(jobs.into_iter().filter(|job| !job.has_ended()).map(|job| job.entrypoint).collect())
     };
     match list.await {
-        // An edit may be what mends a cluster that has never come up.
+        // An edit may be what repairs a cluster that has never come up.
         Err::<_, Error>(_) if !seen.is_running() => Ok(Vec::new()),
         // One that has gone since it was seen has no jobs.
-        Err(_) if observe_managed(&cluster).await.is_ok_and(|now| !now.is_running()) => Ok(Vec::new()),
+        Err(_) if observe_managed(cluster).await.is_ok_and(|now| !now.is_running()) => Ok(Vec::new()),
         jobs => jobs.map_err(|error| error.message.clone()),
     }
 }
@@ -109,11 +109,11 @@ pub(crate) async fn list_running_jobs(cluster: &ManagedCluster, seen: &Observati
 /// None where Ray is not to be asked.
 async fn ask_nodes(cluster: &ManagedCluster, seen: &Observation) -> Option<Result<Vec<DashboardNode>>> {
     let asked = cluster.config().raylift.wait_for_ray && seen.is_running();
-    if asked { Some(find_dashboard(&cluster, seen).await.map(|(_, nodes)| nodes)) } else { None }
+    if asked { Some(find_dashboard(cluster, seen).await.map(|(_, nodes)| nodes)) } else { None }
 }
 
 pub(crate) async fn with_ray(cluster: &ManagedCluster, seen: &Observation) -> Status {
-    managed_status_of(&cluster, seen, ask_nodes(&cluster, seen).await)
+    managed_status_of(cluster, seen, ask_nodes(cluster, seen).await)
 }
 
 pub(crate) fn managed_status_of(
@@ -177,22 +177,22 @@ pub(crate) async fn until_ready(
     mut seen: Observation,
     options: WaitOptions,
 ) -> Result<Status> {
-    let mut vigil = Poller::new(&cluster.reporter, cluster.config(), options.timeout);
+    let mut poller = Poller::new(&cluster.reporter, cluster.config(), options.timeout);
     loop {
         cluster.bare_status(seen.state, seen.reason.clone()).check_on_its_way()?;
         if seen.state != ClusterState::Ready {
-            vigil.rest(seen.state, seen.reason.as_deref()).await?;
+            poller.rest(seen.state, seen.reason.as_deref()).await?;
         } else if !options.dashboard {
-            return Ok(managed_status_of(&cluster, &seen, None));
+            return Ok(managed_status_of(cluster, &seen, None));
         } else {
             let next_look = Instant::now() + options.timeout.unwrap_or(BETWEEN_LOOKS).min(BETWEEN_LOOKS);
             let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
             let reason = loop {
-                let ray = match ask_nodes(&cluster, &seen).await {
-                    Some(Err(error)) if !error.may_pass() => return Err(error),
+                let ray = match ask_nodes(cluster, &seen).await {
+                    Some(Err(error)) if !error.is_retryable() => return Err(error),
                     ray => ray,
                 };
-                let (is_silent, status) = (matches!(ray, Some(Err(_))), managed_status_of(&cluster, &seen, ray));
+                let (is_silent, status) = (matches!(ray, Some(Err(_))), managed_status_of(cluster, &seen, ray));
                 if !is_silent && status.state == ClusterState::Ready {
                     return Ok(status);
                 } else if Instant::now() > next_look {
@@ -200,9 +200,9 @@ pub(crate) async fn until_ready(
                 }
                 sleep(backoff.next_wait()).await;
             };
-            vigil.rest(ClusterState::Starting, reason.as_deref()).await?;
+            poller.rest(ClusterState::Starting, reason.as_deref()).await?;
         }
-        seen = cluster.site.provider.observe_again().await?;
+        seen = cluster.location.provider.observe_again().await?;
     }
 }
 
@@ -211,30 +211,30 @@ fn client_directory(cluster: &ManagedCluster) -> std::path::PathBuf {
 }
 
 pub(crate) fn forget_client(cluster: &ManagedCluster) -> Result<()> {
-    if cluster.opened.namesake.is_some() {
+    if cluster.opened.same_name_record.is_some() {
         return Ok(());
     }
-    Ok(files::optional(fs_err::remove_dir_all(client_directory(&cluster))).map(drop)?)
+    Ok(files::optional(fs_err::remove_dir_all(client_directory(cluster))).map(drop)?)
 }
 
 pub(crate) async fn managed_client_env(cluster: &ManagedCluster) -> Result<Vec<(String, String)>> {
-    let site = locate(&cluster).await?.0.site;
-    let seen = site.provider.observe(ObservePurpose::Client, false).await?;
-    require_running(&cluster, &seen)?;
+    let location = locate(cluster).await?.0.location;
+    let seen = location.provider.observe(ObservePurpose::Client, false).await?;
+    require_running(cluster, &seen)?;
     let missing =
         || Error::new(ErrorKind::NotFound, format!("`{}` gives no address for a Ray client", cluster.provider()));
     let mut variables = vec![("RAY_ADDRESS".to_owned(), seen.client.ok_or_else(missing)?)];
     variables.push(("RAY_USE_TLS".into(), u8::from(seen.client_tls.is_some()).to_string()));
     let places = [("RAY_TLS_CA_CERT", "ca.crt"), ("RAY_TLS_SERVER_CERT", "tls.crt"), ("RAY_TLS_SERVER_KEY", "tls.key")];
     for ((variable, name), pem) in places.into_iter().zip(seen.client_tls.into_iter().flatten()) {
-        let path = client_directory(&cluster).join(name);
+        let path = client_directory(cluster).join(name);
         files::write_private(&path, pem.expose().as_bytes())?;
         variables.push((variable.into(), path.display().to_string()));
     }
     if let Some(route) = &seen.client_route
-        && let Some(token) = site.powers.ray_token(route).await?
+        && let Some(token) = location.capabilities.ray_token(route).await?
     {
-        let path = client_directory(&cluster).join("auth_token");
+        let path = client_directory(cluster).join("auth_token");
         files::write_private(&path, token.expose().as_bytes())?;
         variables.push(("RAY_AUTH_MODE".into(), "token".into()));
         variables.push(("RAY_AUTH_TOKEN_PATH".into(), path.display().to_string()));

@@ -10,7 +10,7 @@ use raylift_plugin::managed::{Change, Effect, Observation, ObservePurpose};
 use raylift_sys::backoff::{MAX_RETRIES, Retries};
 use raylift_sys::random_uuid;
 
-use super::quota::{claim_most, unsettled_spec};
+use super::quota::{reserve_largest, unsettled_spec};
 use super::ray::{managed_status_of, running_jobs, until_ready, with_ray};
 use super::{
     check_is_managed_for, check_owner, check_present_owner, destructive_proposal, locate, proposal_of, propose,
@@ -52,12 +52,12 @@ fn line(cluster: &ManagedCluster, change: &Change) -> Line {
         Effect::Refused => Verb::Refuse,
     };
     let field = Field { path: change.path.clone(), before: change.before.clone(), after: change.after.clone() };
-    Line { field: (!change.path.is_empty()).then_some(field), ..whole_cluster_line(&cluster, action, &change.reason) }
+    Line { field: (!change.path.is_empty()).then_some(field), ..whole_cluster_line(cluster, action, &change.reason) }
 }
 
-pub(crate) fn managed_tags(cluster: &ManagedCluster, word: Option<&str>) -> Tags {
+pub(crate) fn managed_tags(cluster: &ManagedCluster, run_id: Option<&str>) -> Tags {
     let mut tags = tags::from([(tags::CREATOR, &cluster.creator()), (tags::FORMAT, &tags::CURRENT_FORMAT.to_string())]);
-    tags.extend(word.map(|word| (tags::RUN.to_owned(), word.to_owned())));
+    tags.extend(run_id.map(|run_id| (tags::RUN.to_owned(), run_id.to_owned())));
     tags
 }
 
@@ -72,15 +72,15 @@ async fn ready(cluster: &ManagedCluster, seen: Option<Observation>, options: &Up
     let wait = async {
         let seen = match seen {
             Some(seen) => seen,
-            None => cluster.site.provider.observe(ObservePurpose::Status, true).await?,
+            None => cluster.location.provider.observe(ObservePurpose::Status, true).await?,
         };
         if options.no_wait {
-            return Ok(managed_status_of(&cluster, &seen, None));
+            return Ok(managed_status_of(cluster, &seen, None));
         }
-        until_ready(&cluster, seen, WaitOptions { timeout: None, dashboard: true }).await
+        until_ready(cluster, seen, WaitOptions { timeout: None, dashboard: true }).await
     };
     wait.await
-        .map_err(|error| if error.kind == ErrorKind::NotFound { error } else { left_running(&cluster, error, options) })
+        .map_err(|error| if error.kind == ErrorKind::NotFound { error } else { left_running(cluster, error, options) })
 }
 
 pub(crate) async fn managed_up(
@@ -108,8 +108,8 @@ pub(crate) async fn managed_start(
     options: &UpRequest,
     confirm: Option<&Confirm>,
 ) -> Result<Summary> {
-    let lock = lock_unless(&cluster, options.dry_run).await?;
-    let (cluster, seen) = locate(&cluster).await?;
+    let lock = lock_unless(cluster, options.dry_run).await?;
+    let (cluster, seen) = locate(cluster).await?;
     if !seen.exists() {
         let message = format!("there is no cluster `{}` to start", cluster.name());
         return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));
@@ -130,8 +130,8 @@ pub(crate) async fn managed_start(
     }
     check_present_owner(&cluster, &seen, options.adopt).await?;
     ask(confirm, Question::new(QuestionKind::Apply, "Apply this plan?", [])).await?;
-    let _room = claim_most(&cluster, false)?;
-    cluster.site.provider.power(true, &[]).await?;
+    let _room = reserve_largest(&cluster, false)?;
+    cluster.location.provider.power(true, &[]).await?;
     drop(lock);
     let status = ready(&cluster, None, options).await;
     cluster.keep_journal();
@@ -153,12 +153,12 @@ impl Attempt<'_> {
         Ok(status)
     }
 
-    /// Observes and applies until that has gone through. Gives the observation where it applied nothing.
+    /// Observes and applies until that has gone through. Returns the observation where it applied nothing.
     async fn converge(&mut self) -> Result<Option<Observation>> {
         let _lock = lock_unless(&self.cluster, self.options.dry_run).await?;
         let (mut retries, mut is_prepared_again) = (Retries::new(MAX_RETRIES), false);
         loop {
-            let seen = self.cluster.site.provider.observe(ObservePurpose::Plan, true).await;
+            let seen = self.cluster.location.provider.observe(ObservePurpose::Plan, true).await;
             // `observe` has had its own retries.
             let (was_seen, outcome) = (seen.is_ok(), async { self.round(seen?).await }.await);
             match outcome {
@@ -178,7 +178,7 @@ impl Attempt<'_> {
         if cluster.opened.is_new && seen.exists() && !self.changed && self.plan.is_empty() {
             return Err(Error::conflict(format!("the name `{name}` has just been taken"), "run the command again"));
         }
-        options.made_for.as_ref().map_or(Ok(()), |word| check_is_managed_for(&cluster, word, &seen))?;
+        options.made_for.as_ref().map_or(Ok(()), |run_id| check_is_managed_for(&cluster, run_id, &seen))?;
         let changes = self.changes(&seen).await?;
         if changes.is_empty() && self.plan.is_empty() && !seen.is_running() {
             self.plan = vec![whole_cluster_line(
@@ -196,15 +196,15 @@ impl Attempt<'_> {
         if changes.is_empty() && cluster.is_hosted() {
             check_owner(&cluster, &seen, false)?;
         }
-        let _room = claim_most(&cluster, false)?;
+        let _room = reserve_largest(&cluster, false)?;
         // Before the first create, so that a run that is killed leaves the name behind.
         store.save(&unsettled_spec(&cluster)?, &[])?;
-        store.vacate_all_but(name, &cluster.site.spec.location)?;
+        store.vacate_all_but(name, &cluster.location.spec.location)?;
         if changes.is_empty() {
             store.settle(name, &[UNIT.into()])?;
             return self.record_as_applied().map(|()| Some(seen));
         }
-        options.made_for.as_ref().map_or(Ok(()), |word| store.set_generation(name, 0, word))?;
+        options.made_for.as_ref().map_or(Ok(()), |run_id| store.set_generation(name, 0, run_id))?;
         let key = store.intend(name, &[UNIT.into()], random_uuid)?.concat();
         self.changed = true;
         let spares_jobs = || async {
@@ -213,8 +213,8 @@ impl Attempt<'_> {
             jobs.is_empty().then_some(()).ok_or_else(|| would_end(&jobs, options.restart))
         };
         let tags = managed_tags(&cluster, options.made_for.as_deref());
-        let applied = cluster.site.provider.apply_while(&seen, &changes, &tags, &key, spares_jobs).await;
-        if !applied.as_ref().is_err_and(|error| error.may_pass() || error.kind == ErrorKind::Timeout) {
+        let applied = cluster.location.provider.apply_while(&seen, &changes, &tags, &key, spares_jobs).await;
+        if !applied.as_ref().is_err_and(|error| error.is_retryable() || error.kind == ErrorKind::Timeout) {
             store.settle(name, &[UNIT.into()])?;
         }
         applied.and_then(|()| self.record_as_applied()).map(|()| None)
@@ -224,7 +224,7 @@ impl Attempt<'_> {
     fn record_as_applied(&self) -> Result<()> {
         let is_whole = self.cluster.is_hosted() && self.options.restart != Restart::Never;
         if is_whole {
-            self.cluster.store.save(&ClusterSpec { was: None, ..self.cluster.site.spec.clone() }, &[])
+            self.cluster.store.save(&ClusterSpec { was: None, ..self.cluster.location.spec.clone() }, &[])
         } else {
             Ok(())
         }
@@ -232,7 +232,7 @@ impl Attempt<'_> {
 
     /// Without those that the flags leave for a later run.
     async fn changes(&self, seen: &Observation) -> Result<Vec<Change>> {
-        let mut changes = self.cluster.site.provider.guest.diff(seen).await?;
+        let mut changes = self.cluster.location.provider.guest.diff(seen).await?;
         if self.options.restart == Restart::Never {
             for change in changes.extract_if(.., |change| change.effect == Effect::Restart) {
                 let line = line(&self.cluster, &change);
@@ -255,29 +255,29 @@ impl Attempt<'_> {
             return Err(Error::conflict(message, "run the command again to bring it up"));
         }
         if refused.is_none() && self.agreed.is_some_and(|to_restart| to_restart || !restarts) {
-            return check_owner(&cluster, seen, options.adopt);
+            return check_owner(cluster, seen, options.adopt);
         }
-        let plan: Vec<_> = changes.iter().map(|change| line(&cluster, change)).collect();
-        let jobs = if restarts { running_jobs(&cluster, seen).await } else { Vec::new() };
+        let plan: Vec<_> = changes.iter().map(|change| line(cluster, change)).collect();
+        let jobs = if restarts { running_jobs(cluster, seen).await } else { Vec::new() };
         let (new, sends) = (!seen.exists(), cluster.references().collect());
         let shown = if restarts {
-            destructive_proposal(&cluster, &plan, seen, jobs.clone())
+            destructive_proposal(cluster, &plan, seen, jobs.clone())
         } else {
-            proposal_of(&cluster, &plan)
+            proposal_of(cluster, &plan)
         };
         let proposal = Proposal { new, sends, ..shown };
         cluster.reporter.emit(Event::Plan(proposal));
         self.plan.extend(plan);
         if let Some(change) = refused {
-            let message = format!("cluster `{}` cannot be changed so: {}", cluster.name(), line(&cluster, change));
+            let message = format!("cluster `{}` cannot be changed so: {}", cluster.name(), line(cluster, change));
             return Err(Error::conflict(message, "undo the edit, use another `--cluster-name`, or take it down first"));
         }
         let allowed = if tags::is_newer(&seen.tags) {
             Err(too_new(cluster.name()))
         } else {
-            check_owner(&cluster, seen, options.adopt)
+            check_owner(cluster, seen, options.adopt)
         };
-        let allowed = allowed.and_then(|()| claim_most(&cluster, true).map(drop));
+        let allowed = allowed.and_then(|()| reserve_largest(cluster, true).map(drop));
         if options.dry_run {
             cluster.reporter.tolerate(allowed);
             return Ok(());
@@ -297,7 +297,7 @@ impl Attempt<'_> {
         let question = Question::new(
             if restarts { QuestionKind::Restart } else { QuestionKind::Apply },
             question,
-            restarting.map(|change| line(&cluster, change).to_string()),
+            restarting.map(|change| line(cluster, change).to_string()),
         );
         let confirm = self.confirm.filter(|_| restarts || !options.for_command);
         ask(confirm, question).await.map_err(|error| match error.kind {
@@ -306,7 +306,7 @@ impl Attempt<'_> {
         })?;
         // One may have started while the user thought.
         if restarts && self.confirm.is_some() && !options.interrupt_jobs {
-            let jobs = running_jobs(&cluster, seen).await;
+            let jobs = running_jobs(cluster, seen).await;
             jobs.is_empty().then_some(()).ok_or_else(|| would_end(&jobs, options.restart))?;
         }
         self.agreed = Some(restarts);

@@ -28,8 +28,8 @@ pub(crate) struct Opener {
 }
 
 impl Opener {
-    fn backend(&self, site: Location<PluginProvider>, opened: Opened) -> Backend {
-        Backend::new(&self.connector, self.hosting.as_ref(), site, opened)
+    fn backend(&self, location: Location<PluginProvider>, opened: Opened) -> Backend {
+        Backend::new(&self.connector, self.hosting.as_ref(), location, opened)
     }
 
     pub(crate) async fn open(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Backend> {
@@ -127,7 +127,7 @@ impl Opener {
         }
         let (plugin, digest) = (plugin.manifest.name.clone(), plugin.pinned.then(|| plugin.digest.clone()));
         let (working_dir, pins) = (working_dir.to_owned(), Default::default());
-        let (uploads, sealed) = (
+        let (uploads, encrypted) = (
             received_uploads(&self.connector.env, source, &config)?,
             encrypt_credentials(&self.connector.env, &report.credentials),
         );
@@ -141,14 +141,15 @@ impl Opener {
             working_dir,
             pins,
             uploads,
-            sealed,
+            encrypted,
             prepared: None,
             was: None,
             flags: SavedFlags::default(),
             on_head: None,
         };
-        let (site, cache_entry) = prepare(&self.connector, spec, report.credentials, open).await?;
+        let (location, cache_entry) = prepare(&self.connector, spec, report.credentials, open).await?;
         let variables = report.variables.into_iter().collect();
-        Box::pin(self.check_record(self.backend(site, Opened { variables, cache_entry, ..Opened::default() }))).await
+        Box::pin(self.check_record(self.backend(location, Opened { variables, cache_entry, ..Opened::default() })))
+            .await
     }
 }

@@ -15,7 +15,7 @@ use crate::load::{OpenOptions, Purpose};
 const NUMBERED: usize = 40;
 
 impl Opener {
-    /// Opens the cluster that this computer has launched from the file, or else one with a free name.
+    /// Opens the cluster that this machine has launched from the file, or else one with a free name.
     pub(crate) async fn open_nameless(
         &self,
         source: &ClusterSource,
@@ -35,7 +35,7 @@ impl Opener {
             .partition(|spec| file.is_some() && spec.file.as_deref() == file);
         let nameless = |what: String| {
             let message =
-                format!("`{}` has no `cluster_name`, and this computer has launched {what} from it", source.label());
+                format!("`{}` has no `cluster_name`, and this machine has launched {what} from it", source.label());
             Error::new(ErrorKind::Usage, message)
                 .hint("name one with `--cluster-name`; `raylift list --provider` finds them")
         };
@@ -48,7 +48,7 @@ impl Opener {
         let Backend::Managed(first) = open_as("cluster-0", open.clone()).await? else {
             unreachable!("only a managed provider numbers its clusters");
         };
-        let found = first.site.provider.discover(&first.config().json()["provider"]).await?.unwrap_or_default();
+        let found = first.location.provider.discover(&first.config().json()["provider"]).await?.unwrap_or_default();
         let is_free = |name: &String| {
             found.iter().all(|found| found.name != *name)
                 && others.iter().all(|spec| spec.config.cluster_name.as_str() != name)

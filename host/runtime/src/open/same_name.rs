@@ -66,7 +66,7 @@ impl Opener {
         let (name, location) = (backend.name(), &recorded.location);
         let message = format!("this file does not describe the cluster `{name}` that was launched in {location}");
         self.connector.reporter.note(message);
-        backend.opened_mut().namesake = Some(recorded.into());
+        backend.opened_mut().same_name_record = Some(recorded.into());
         Ok(backend)
     }
 
@@ -87,11 +87,11 @@ impl Opener {
 
     /// Before a launch, drops the record of an earlier cluster of this name. It fails if that still exists.
     pub(crate) async fn take_name(&self, mut backend: Backend, dry_run: bool) -> Result<Backend> {
-        if let Some(spec) = backend.opened_mut().namesake.clone() {
+        if let Some(spec) = backend.opened_mut().same_name_record.clone() {
             let gone = self.require_gone(&spec).await?;
             if !dry_run {
                 gone.forget().await?;
-                backend.opened_mut().namesake = None;
+                backend.opened_mut().same_name_record = None;
             }
         }
         Ok(backend)

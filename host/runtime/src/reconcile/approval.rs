@@ -20,7 +20,7 @@ use crate::cluster::messages::{made_by, too_new, work_lines, would_end};
 use crate::confirm::ask;
 use crate::machines::activity::commands_on;
 use crate::machines::observe::{LocatedMachine, View};
-use crate::machines::usage::claim;
+use crate::machines::usage::reserve_quota;
 
 /// What the user has agreed to in this run.
 #[derive(Default)]
@@ -28,7 +28,7 @@ pub(crate) struct Approval {
     /// Each disruptive step, as its verb and its machine. None before the first question.
     agreed: Option<BTreeSet<String>>,
     /// It has been checked, under the lock, that the plan undoes nobody's work.
-    spares_colleagues: bool,
+    has_checked_colleagues: bool,
 }
 
 fn disrupts(step: &Step) -> bool {
@@ -54,11 +54,11 @@ impl Reconciliation {
             .workers
             .iter()
             .chain([&self.desired.head])
-            .map(|role| json!([role.node_type, role.min, role.max, role.stamps]));
+            .map(|role| json!([role.node_type, role.min, role.max, role.digests]));
         digest(&json!([roles.collect::<Vec<_>>(), self.desired.max_workers]))
     }
 
-    /// Refuses a plan that would do harm for which no flag gave leave.
+    /// Refuses a destructive plan unless a flag allows it.
     fn check(&self, plan: &Plan, view: &View) -> Result<()> {
         let (name, options) = (self.cluster.name(), &self.options);
         if let Some(step) = plan.steps.iter().find(|step| step.action == Action::Refuse) {
@@ -67,7 +67,7 @@ impl Reconciliation {
                 Some((node, found)) => Error::conflict(
                     format!(
                         "cluster `{name}` is running with its head at `{}` ({}), but the file now puts it elsewhere",
-                        node.id, found.site.spec.location
+                        node.id, found.location.spec.location
                     ),
                     "take it down first; a second cluster, on other machines, needs another `--cluster-name`",
                 ),
@@ -118,8 +118,9 @@ impl Reconciliation {
     }
 
     /// Where the cluster's machines are, and who launched it.
-    fn whereabouts(&self, view: &View) -> (String, Option<String>) {
-        let locations: BTreeSet<_> = view.machines.values().map(|found| found.site.spec.location.as_str()).collect();
+    fn locations_and_launcher(&self, view: &View) -> (String, Option<String>) {
+        let locations: BTreeSet<_> =
+            view.machines.values().map(|found| found.location.spec.location.as_str()).collect();
         let creator = view.machines.values().find_map(|found| found.machine.tag(tags::CREATOR));
         let launched_by = match (view.head_files.applied.as_ref().and_then(|applied| applied.first_launcher()), creator)
         {
@@ -143,7 +144,7 @@ impl Reconciliation {
         cluster
             .references()
             .chain(paths)
-            .chain(sent_to_controller(&cluster, &view.head_files.controller))
+            .chain(sent_to_controller(cluster, &view.head_files.controller))
             .filter(|_| self.is_up() && !cluster.is_local())
             .collect()
     }
@@ -158,10 +159,10 @@ impl Reconciliation {
     fn warn_of_accelerators(&self) {
         let (cluster, desired) = (&self.cluster, &self.desired);
         let options = &cluster.config().raylift;
-        let billed = cluster.site.manifest().billed || options.prices().is_some();
+        let billed = cluster.location.manifest().billed || options.prices().is_some();
         let has_one = |role: &&NodeRole| {
             role.offer
-                .computers
+                .hosts
                 .iter()
                 .any(|computer| ACCELERATORS.iter().any(|name| computer.get(*name).is_some_and(|count| *count > 0.0)))
         };
@@ -207,8 +208,8 @@ impl Approval {
         let (cluster, options) = (&run.cluster, &run.options);
         // A machine that this run has made has nothing to lose. One that it has powered on has its disk.
         let is_own = |step: &Step, id: &String| {
-            let memory = lock(&run.memory);
-            memory.created.contains(id) && !(ends_commands(step) && memory.resumed.contains(id))
+            let pending = lock(&run.pending);
+            pending.created.contains(id) && !(ends_commands(step) && pending.resumed.contains(id))
         };
         let change = |step: &Step| {
             let id = step.id.as_ref().filter(|id| disrupts(step) && !is_own(step, id))?;
@@ -228,7 +229,7 @@ impl Approval {
             }
             let (name, provider) = (cluster.name().to_string(), cluster.provider().to_owned());
             let (location, launched_by) =
-                (!disruptive.is_empty() || run.removes()).then(|| run.whereabouts(view)).unzip();
+                (!disruptive.is_empty() || run.removes()).then(|| run.locations_and_launcher(view)).unzip();
             cluster.reporter.emit(Event::Plan(Proposal {
                 cluster: name,
                 provider,
@@ -245,17 +246,18 @@ impl Approval {
             run.tell_of_usage_reports(plan);
         }
         let mut checked = run.check(plan, view);
-        if checked.is_ok() && run.is_up() && !std::mem::replace(&mut self.spares_colleagues, is_locked) {
+        if checked.is_ok() && run.is_up() && !std::mem::replace(&mut self.has_checked_colleagues, is_locked) {
             checked = run.check_colleagues(plan, view).await;
         }
         if run.is_up() {
-            checked = checked.and_then(|()| cluster.check_secrets()).and_then(|()| check_controller(&cluster, view));
-            checked = checked.and_then(|()| claim(&cluster, view, &plan.steps, true).map(drop));
+            checked = checked.and_then(|()| cluster.check_secrets()).and_then(|()| check_controller(cluster, view));
+            checked = checked.and_then(|()| reserve_quota(cluster, view, &plan.steps, true).map(drop));
             // Before anything is changed, so Ray's own autoscaler keeps a cluster that raylift cannot.
             if let (Ok(()), Some(gcs), false) =
                 (&checked, &view.gcs, open.iter().any(|step| step.head && step.interrupts))
             {
-                checked = gcs.check_version().await.or_else(|error| if error.may_pass() { Ok(()) } else { Err(error) });
+                checked =
+                    gcs.check_version().await.or_else(|error| if error.is_retryable() { Ok(()) } else { Err(error) });
             }
         }
         if options.dry_run && !plan.steps.iter().any(|step| step.action == Action::Refuse) {

@@ -16,7 +16,7 @@ use super::teardown::end_under_lock;
 use crate::cluster::lock::ClusterLock;
 use crate::hosting::quota::Reservation;
 use crate::machines::observe::View;
-use crate::machines::usage::{adds_a_machine, claim};
+use crate::machines::usage::{adds_a_machine, reserve_quota};
 
 /// How long a step that has failed is left alone.
 const RETRY_STEP_AFTER: Duration = Duration::from_secs(5);
@@ -75,7 +75,7 @@ impl Autoscale {
             if self.executor.take_lock(view).await? {
                 return Ok(None);
             }
-            match claim(&self.run.cluster, view, changes.iter().copied(), false) {
+            match reserve_quota(&self.run.cluster, view, changes.iter().copied(), false) {
                 Err(error) if error.kind == ErrorKind::Quota => return Ok(None),
                 reserved => self.reservation = reserved?.or(self.reservation.take()),
             }
@@ -96,7 +96,7 @@ impl Autoscale {
         let cluster = &self.run.cluster;
         let Some(hosting) = &cluster.hosting else { return changes };
         let (mut added, others): (Vec<_>, Vec<_>) = changes.into_iter().partition(|step| adds_a_machine(step));
-        let refusal = |count: usize| claim(cluster, view, added[..count].iter().copied(), true).err();
+        let refusal = |count: usize| reserve_quota(cluster, view, added[..count].iter().copied(), true).err();
         let fitting = Vec::from_iter(1..=added.len()).partition_point(|count| refusal(*count).is_none());
         let refusal = (fitting < added.len()).then(|| refusal(fitting + 1)).flatten();
         if let Some(error) = refusal.as_ref().filter(|_| self.held_back.is_none()) {
@@ -142,7 +142,7 @@ impl Autoscale {
         self.delayed.insert((format!("new {name}"), Verb::Create), Instant::now() + delay);
     }
 
-    /// Returns at `until`, or once the steps have ended. The result says whether the provider must be listed again.
+    /// Returns at `until`, or once the steps have ended. The result returns whether the provider must be listed again.
     pub(crate) async fn pause(&mut self, until: Instant) -> Result<bool> {
         if !self.is_busy() {
             sleep_until(until).await;
@@ -195,7 +195,7 @@ impl Autoscale {
     /// Lets others change the cluster. No step may be running.
     pub(crate) fn release(&mut self) {
         (self.executor.lock, self.reservation, self.has_acted) = (ClusterLock::None, None, false);
-        lock(&self.run.memory).trust_the_list();
+        lock(&self.run.pending).trust_the_list();
     }
 
     /// Removes or stops the whole cluster.

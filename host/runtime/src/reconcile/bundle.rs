@@ -28,15 +28,17 @@ const MAX_COMPILED_BYTES: u64 = 16 << 20;
 /// Whether a key that is made on the head can reach the workers. A controller that has been sent
 /// another keeps to that, since its stopped workers know no other.
 fn can_use_own_key(cluster: &Cluster, seen: &ControllerProbe) -> bool {
-    !cluster.site.powers.grants.ssh_hosts().is_empty() || (cluster.site.installs_controller_key() && !seen.has_sent_key)
+    !cluster.location.capabilities.grants.ssh_hosts().is_empty()
+        || (cluster.location.installs_controller_key() && !seen.has_sent_key)
 }
 
 /// The private key that goes to the head, if one does.
 fn key_to_send(cluster: &Cluster, seen: &ControllerProbe) -> Option<PathBuf> {
-    let (powers, typed) = (&cluster.site.powers, cluster.config().raylift.controller_key.as_ref());
-    let own =
-        || powers.login.key.clone().filter(|_| !can_use_own_key(&cluster, seen) && cluster.config().max_workers > 0);
-    typed.map_or_else(own, |typed| cluster.site.spec.path(&cluster.env, typed).ok())
+    let (capabilities, typed) = (&cluster.location.capabilities, cluster.config().raylift.controller_key.as_ref());
+    let own = || {
+        capabilities.login.key.clone().filter(|_| !can_use_own_key(cluster, seen) && cluster.config().max_workers > 0)
+    };
+    typed.map_or_else(own, |typed| cluster.location.spec.path(&cluster.env, typed).ok())
 }
 
 fn secret_values(cluster: &Cluster) -> Result<BTreeMap<String, String>> {
@@ -45,18 +47,18 @@ fn secret_values(cluster: &Cluster) -> Result<BTreeMap<String, String>> {
     cluster.secret_names().into_iter().map(value).collect()
 }
 
-/// Only those that the file gives. The user's own never leave this computer, and a head is better
+/// Only those that the file gives. The user's own never leave this machine, and a head is better
 /// served by its own account than by a token that runs out.
 fn credentials_to_send(cluster: &Cluster) -> impl Iterator<Item = (&String, &Secret)> {
     cluster
-        .site
+        .location
         .given
         .iter()
         .filter(|(_, given)| cluster.autoscaler() != Autoscaler::Head || !credentials::soon_expires(given))
 }
 
 fn credential_values(cluster: &Cluster) -> Result<BTreeMap<&String, String>> {
-    credentials_to_send(&cluster)
+    credentials_to_send(cluster)
         .map(|(name, given)| Ok((name, credentials::expand(&cluster.secrets, given)?)))
         .collect()
 }
@@ -64,19 +66,19 @@ fn credential_values(cluster: &Cluster) -> Result<BTreeMap<&String, String>> {
 /// None for a colleague who has not set them. It is kept only beside the values themselves.
 pub(crate) fn secrets_digest(cluster: &Cluster) -> Option<String> {
     let on_head = cluster.autoscaler() == Autoscaler::Head;
-    let secrets = if on_head { secret_values(&cluster).ok()? } else { BTreeMap::new() };
-    Some(digest(&json!([secrets, credential_values(&cluster).ok()?])))
+    let secrets = if on_head { secret_values(cluster).ok()? } else { BTreeMap::new() };
+    Some(digest(&json!([secrets, credential_values(cluster).ok()?])))
 }
 
 pub(crate) fn grants_digest(cluster: &Cluster) -> String {
-    let allowed = cluster.connector.catalog().permissions().allowed(&cluster.site.plugin).unwrap_or_default();
-    let powers: BTreeSet<_> = allowed.powers().iter().map(ToString::to_string).collect();
-    digest(&json!(powers))
+    let allowed = cluster.connector.catalog().permissions().allowed(&cluster.location.plugin).unwrap_or_default();
+    let permissions: BTreeSet<_> = allowed.permissions().iter().map(ToString::to_string).collect();
+    digest(&json!(permissions))
 }
 
 fn controller_binary(cluster: &Cluster, system: &str) -> Result<PathBuf> {
     if let Some(typed) = &cluster.config().raylift.controller_binary {
-        return cluster.site.spec.path(&cluster.env, typed);
+        return cluster.location.spec.path(&cluster.env, typed);
     }
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
     if system.is_empty() || (system.starts_with(os) && system.ends_with(arch)) {
@@ -99,14 +101,14 @@ pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
         return Ok(());
     }
     let without = "or set `raylift.autoscaler` to `here` or `off`";
-    let key = key_to_send(&cluster, &view.head_files.controller);
-    if key.is_none() && !can_use_own_key(&cluster, &view.head_files.controller) && cluster.config().max_workers > 0 {
+    let key = key_to_send(cluster, &view.head_files.controller);
+    if key.is_none() && !can_use_own_key(cluster, &view.head_files.controller) && cluster.config().max_workers > 0 {
         return Err(Error::new(ErrorKind::InvalidConfig, "the controller on the head needs a key for the workers")
             .hint(format!("name one in `raylift.controller_key`, {without}")));
     }
     let system = &view.head_files.controller.system;
     let binary =
-        controller_binary(&cluster, if system.is_empty() && !cfg!(target_os = "linux") { "linux" } else { system });
+        controller_binary(cluster, if system.is_empty() && !cfg!(target_os = "linux") { "linux" } else { system });
     let binary = binary
         .map_err(|error| error.clone().hint(format!("{}, {without}", error.hint.as_deref().unwrap_or_default())))?;
     for path in key.iter().chain([&binary]) {
@@ -119,27 +121,27 @@ pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
 
 /// What goes to the head for its controller, in words.
 pub(crate) fn sent_to_controller(cluster: &Cluster, seen: &ControllerProbe) -> Vec<String> {
-    let key = key_to_send(&cluster, seen).map(|key| format!("the SSH key `{}`", key.display()));
-    let credentials = credentials_to_send(&cluster).map(|(name, _)| format!("the file's credential `{name}`"));
+    let key = key_to_send(cluster, seen).map(|key| format!("the SSH key `{}`", key.display()));
+    let credentials = credentials_to_send(cluster).map(|(name, _)| format!("the file's credential `{name}`"));
     key.into_iter().chain(credentials).filter(|_| cluster.autoscaler() == Autoscaler::Head).collect()
 }
 
 impl Reconciliation {
     /// The same for every user of one file.
     pub(crate) fn controller_digest(&self) -> String {
-        let mut config = self.cluster.site.spec.config.json().clone();
+        let mut config = self.cluster.location.spec.config.json().clone();
         config["file_mounts"] = Value::Null;
         config["auth"] = json!([config["auth"]["ssh_user"], config["auth"]["ssh_port"]]);
         if let Some(options) = config["raylift"].as_object_mut() {
             options.retain(|key, _| key != "controller_binary" && key != "controller_key");
         }
-        if let Some(prepared) = self.cluster.site.spec.prepared.as_ref().filter(|prepared| prepared.volatile) {
+        if let Some(prepared) = self.cluster.location.spec.prepared.as_ref().filter(|prepared| prepared.volatile) {
             config["prepared"] = json!(prepared);
         }
         digest(&json!([self.digest(), config]))
     }
 
-    fn order(&self, hosts: &[String], head: Option<&Shell>) -> ControllerConfig {
+    fn controller_config(&self, hosts: &[String], head: Option<&Shell>) -> ControllerConfig {
         let (cluster, scan) = (&self.cluster, self.scan());
         let (mut spec, on_head) = (self.spec(), cluster.autoscaler() == Autoscaler::Head);
         // Its machines are this user's, whoever it is to the platform.
@@ -153,32 +155,42 @@ impl Reconciliation {
             dirs: (!on_head).then(|| cluster.env.dirs.clone()),
             files: scan.digest.clone(),
             mounts: scan.mounts.iter().map(|mount| mount.target.clone()).collect(),
-            pristine: head.filter(|_| keeps_pristine_copies(&cluster)).map(Shell::node_directory),
+            pristine: head.filter(|_| keeps_pristine_copies(cluster)).map(Shell::node_directory),
             hosts: hosts.to_vec(),
             autostop: cluster.config().raylift.autostop,
         }
     }
 
     /// None where the head has this binary, or a newer one.
-    fn binary_to_send(&self, seen: &ControllerProbe, armed: &mut InstalledVersions) -> Result<Option<File>> {
-        let before = &seen.armed;
+    fn binary_to_send(
+        &self,
+        seen: &ControllerProbe,
+        installed_versions: &mut InstalledVersions,
+    ) -> Result<Option<File>> {
+        let before = &seen.installed_versions;
         if is_newer(&before.version, VERSION) {
-            (armed.version, armed.binary) = (before.version.clone(), before.binary.clone());
+            (installed_versions.version, installed_versions.binary) = (before.version.clone(), before.binary.clone());
             return Ok(None);
         }
         let mut binary = File::open(controller_binary(&self.cluster, &seen.system)?)?;
-        armed.binary = files::sha256_of(&mut binary)?;
+        installed_versions.binary = files::sha256_of(&mut binary)?;
         binary.rewind()?;
-        Ok((armed.binary != before.binary).then_some(binary))
+        Ok((installed_versions.binary != before.binary).then_some(binary))
     }
 
     /// A newer plugin that the head has already stays.
-    fn add_plugin(&self, bundle: &mut Bundle, before: &InstalledVersions, armed: &mut InstalledVersions) -> Result<()> {
+    fn add_plugin(
+        &self,
+        bundle: &mut Bundle,
+        before: &InstalledVersions,
+        installed_versions: &mut InstalledVersions,
+    ) -> Result<()> {
         let cluster = &self.cluster;
-        let plugin = &cluster.site.plugin;
-        if is_newer(&before.plugin_version, &armed.plugin_version) {
-            (armed.plugin_version, armed.plugin) = (before.plugin_version.clone(), before.plugin.clone());
-        } else if before.plugin != armed.plugin {
+        let plugin = &cluster.location.plugin;
+        if is_newer(&before.plugin_version, &installed_versions.plugin_version) {
+            (installed_versions.plugin_version, installed_versions.plugin) =
+                (before.plugin_version.clone(), before.plugin.clone());
+        } else if before.plugin != installed_versions.plugin {
             if !plugin.builtin {
                 let path = format!("home/data/plugins/{}.wasm", cluster.provider());
                 bundle.add(&path, &cluster.connector.plugins.component(plugin)?)?;
@@ -199,21 +211,21 @@ impl Reconciliation {
         head: Option<&Shell>,
     ) -> Result<(Vec<u8>, Option<File>)> {
         let (cluster, mut bundle, mut binary) = (&self.cluster, Bundle::new(), None);
-        let plugin = &cluster.site.plugin;
-        let mut armed = InstalledVersions {
+        let plugin = &cluster.location.plugin;
+        let mut installed_versions = InstalledVersions {
             config: self.controller_digest(),
-            secrets: secrets_digest(&cluster),
+            secrets: secrets_digest(cluster),
             version: VERSION.into(),
             binary: String::new(),
             plugin_version: plugin.manifest.version.clone(),
             plugin: plugin.digest.clone(),
-            grants: grants_digest(&cluster),
+            grants: grants_digest(cluster),
             hosts: hosts.to_vec(),
         };
-        bundle.add_json("order.json", json!(self.order(hosts, head)))?;
-        // A tenant's are in the order, encrypted.
+        bundle.add_json("order.json", json!(self.controller_config(hosts, head)))?;
+        // A tenant's are in the config, encrypted.
         if !cluster.is_hosted() {
-            bundle.add_json(CREDENTIALS, json!(credential_values(&cluster)?))?;
+            bundle.add_json(CREDENTIALS, json!(credential_values(cluster)?))?;
         }
         if self.options.one_job {
             // A file of its own, so that it outlasts a later `up`.
@@ -222,24 +234,24 @@ impl Reconciliation {
         if cluster.autoscaler() != Autoscaler::Head {
             bundle.add("proven", b"")?;
         } else {
-            binary = self.binary_to_send(seen, &mut armed)?;
-            self.add_plugin(&mut bundle, &seen.armed, &mut armed)?;
+            binary = self.binary_to_send(seen, &mut installed_versions)?;
+            self.add_plugin(&mut bundle, &seen.installed_versions, &mut installed_versions)?;
             let plugins =
                 json!({cluster.provider(): {"allow": cluster.connector.catalog().permissions().allowed(plugin)?}});
             let mut settings = json!({"plugins": plugins, "limits": cluster.connector.settings.limits()});
-            if let authorities @ [_, ..] = cluster.connector.catalog().network.authorities()?.as_slice() {
-                bundle.add("home/config/ca.pem", authorities)?;
+            if let ca_certificates @ [_, ..] = cluster.connector.catalog().network.ca_certificates()?.as_slice() {
+                bundle.add("home/config/ca.pem", ca_certificates)?;
                 settings["ca_bundle"] = "ca.pem".into();
             }
             bundle.add_json("home/config/settings.yaml", settings)?;
-            for (name, value) in secret_values(&cluster)? {
+            for (name, value) in secret_values(cluster)? {
                 bundle.add(&format!("home/config/secrets/{name}"), value.as_bytes())?;
             }
-            if let Some(key) = key_to_send(&cluster, seen) {
+            if let Some(key) = key_to_send(cluster, seen) {
                 bundle.add("secrets/key", &fs_err::read(key)?)?;
             }
         }
-        bundle.add_json("armed.json", json!(armed))?;
+        bundle.add_json("armed.json", json!(installed_versions))?;
         Ok((bundle.finish()?, binary))
     }
 }

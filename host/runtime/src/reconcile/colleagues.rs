@@ -1,8 +1,8 @@
 //! Refusing to undo what someone else has applied to the cluster.
 
 use raylift_core::api::{Error, Result};
+use raylift_core::digests::StepDigests;
 use raylift_core::plan::{Action, Plan, Step};
-use raylift_core::stamps::StepDigests;
 use raylift_core::text::shorten;
 
 use super::Reconciliation;
@@ -16,11 +16,11 @@ impl Reconciliation {
         let Some((node, _)) = step.id.as_ref().and_then(|id| view.node(id)) else { return false };
         // After an `rsync-up`, the tag for the files is outdated.
         let has_files = has_files(&self.cluster, view, &self.scan().digest);
-        let parts = |stamps: &StepDigests| {
-            let files = if has_files { String::new() } else { stamps.files.clone() };
-            StepDigests { files, ..stamps.clone() }.to_tags().into_values()
+        let parts = |digests: &StepDigests| {
+            let files = if has_files { String::new() } else { digests.files.clone() };
+            StepDigests { files, ..digests.clone() }.to_tags().into_values()
         };
-        let mut pairs = parts(&node.applied).zip(parts(&self.role(step).stamps));
+        let mut pairs = parts(&node.applied).zip(parts(&self.role(step).digests));
         let is_finished = !node.applied.start.is_empty();
         is_finished && (step.action == Action::Terminate || pairs.any(|(had, wanted)| !had.is_empty() && had != wanted))
     }
@@ -36,7 +36,7 @@ impl Reconciliation {
             let by = shorten(&cluster.reporter.clean(&applied.by), 100);
             Error::conflict(format!("{by} has {what}"), "get their file, or undo their change with `--overwrite`")
         };
-        match last_applied(&cluster)? {
+        match last_applied(cluster)? {
             _ if applied.digest == self.digest() => {}
             // The file is as this machine last applied it, so all that it would do is undo their work.
             Some((digest, generation)) if digest == self.digest() && generation < applied.generation => {
@@ -50,6 +50,6 @@ impl Reconciliation {
             }
             _ => {}
         }
-        check_files_are_current(&cluster, view, &self.scan()).await
+        check_files_are_current(cluster, view, &self.scan()).await
     }
 }

@@ -17,8 +17,8 @@ impl Reconciliation {
     /// Lets the controller log in to a worker that it has not created itself.
     pub(crate) async fn admit_controller(&self, worker: &Shell) -> Result<()> {
         let (cluster, key) = (&self.cluster, lock(&self.controller_key).clone());
-        match key.filter(|_| cluster.site.installs_controller_key() && cluster.autoscaler() == Autoscaler::Head) {
-            Some(key) => authorize(worker, &key, &cluster.site.key_mark()).await,
+        match key.filter(|_| cluster.location.installs_controller_key() && cluster.autoscaler() == Autoscaler::Head) {
+            Some(key) => authorize(worker, &key, &cluster.location.key_mark()).await,
             None => Ok(()),
         }
     }
@@ -29,10 +29,11 @@ impl Reconciliation {
         if cluster.opened.is_controller || (key.is_none() && cluster.autoscaler() != Autoscaler::Head) {
             return;
         }
-        let sites = || std::iter::once(&cluster.site).chain(elsewhere);
-        let mut hosts: Vec<_> = sites().flat_map(|site| site.named_shells(site.powers.grants.ssh_hosts())).collect();
+        let locations = || std::iter::once(&cluster.location).chain(elsewhere);
+        let mut hosts: Vec<_> =
+            locations().flat_map(|location| location.named_shells(location.capabilities.grants.ssh_hosts())).collect();
         hosts.retain(|host| host.transport.as_ssh().is_some_and(Connection::was_tried));
-        let marks: Vec<_> = sites().map(|site| site.key_mark()).collect();
+        let marks: Vec<_> = locations().map(|location| location.key_mark()).collect();
         let script = format!("rm -f /var/tmp/raylift-$UID/{}/ended\n{}", cluster.slug(), scripts::AUTHORIZE);
         revoke_with(&script, hosts, key.as_deref(), &marks).await;
     }

@@ -20,7 +20,7 @@ use super::Reconciliation;
 use super::progress::JoinInfo;
 use crate::machines::usage::size_tag;
 
-/// For this long, a zone that had no room is the last choice.
+/// For this long, a zone that had no capacity is the last choice.
 const ZONE_RESTS: Duration = Duration::from_secs(300);
 
 impl Reconciliation {
@@ -44,19 +44,19 @@ impl Reconciliation {
             (tags::CLUSTER_ID, cluster_id),
             (tags::CREATOR, &self.cluster.creator()),
             (tags::SLOT, &step.slot.to_string()),
-            (tags::LAUNCH, &self.role(step).stamps.launch),
+            (tags::LAUNCH, &self.role(step).digests.launch),
         ])
     }
 
     /// All of a node's set-up as one script, for a machine that the host cannot reach.
-    fn boot_script(&self, step: &Step, meeting: Option<&JoinInfo>) -> Result<String> {
+    fn boot_script(&self, step: &Step, join_info: Option<&JoinInfo>) -> Result<String> {
         let cluster = &self.cluster;
         let recipe = cluster.config().recipe(step.head, &step.node_type);
-        let mut env = self.start_env(step, &recipe, None, meeting.filter(|_| !step.head));
+        let mut env = self.start_env(step, &recipe, None, join_info.filter(|_| !step.head));
         let token = if step.head {
             cluster.config().uses_token().then(|| cluster.local_token()).transpose()?
         } else {
-            meeting.and_then(|meeting| meeting.token.clone())
+            join_info.and_then(|join_info| join_info.token.clone())
         };
         env.extend(token.map(|token| ("RAY_AUTH_TOKEN".to_owned(), token.expose().to_owned())));
         let mut script = format!("#!/bin/bash\n{}\n", exports(&env));
@@ -68,9 +68,9 @@ impl Reconciliation {
         Ok(script)
     }
 
-    pub(crate) fn unit(&self, step: &Step, cluster_id: &str, meeting: Option<&JoinInfo>) -> Result<Unit> {
+    pub(crate) fn unit(&self, step: &Step, cluster_id: &str, join_info: Option<&JoinInfo>) -> Result<Unit> {
         let (cluster, role) = (&self.cluster, self.role(step));
-        let (config, spec) = (cluster.config(), &cluster.site.spec);
+        let (config, spec) = (cluster.config(), &cluster.location.spec);
         let mut node_config = Value::Object(config.available_node_types[&step.node_type].node_config.clone());
         if let Some(prepared) = spec.prepared.as_ref().filter(|_| step.head) {
             fill_in(&mut node_config, &prepared.head_node_config);
@@ -88,12 +88,12 @@ impl Reconciliation {
         let mut tags = self.identity_tags(step, cluster_id);
         let status = if role.self_starting { tags::UP_TO_DATE } else { tags::UNINITIALIZED };
         tags.extend(tags::from([(tags::NAME, &name), (tags::RAY_LAUNCH, &ray_hash), (tags::STATUS, status)]));
-        tags.extend(size_tag(&cluster, &step.node_type));
-        tags.extend(self.options.made_for.clone().filter(|_| step.head).map(|word| (tags::RUN.to_owned(), word)));
+        tags.extend(size_tag(cluster, &step.node_type));
+        tags.extend(self.options.made_for.clone().filter(|_| step.head).map(|run_id| (tags::RUN.to_owned(), run_id)));
         if role.self_starting {
-            tags.extend(role.stamps.to_tags());
+            tags.extend(role.digests.to_tags());
         }
-        let boot = role.self_starting.then(|| self.boot_script(step, meeting)).transpose()?;
+        let boot = role.self_starting.then(|| self.boot_script(step, join_info)).transpose()?;
         Ok(Unit {
             name,
             key: String::new(),
@@ -103,15 +103,15 @@ impl Reconciliation {
             tags,
             boot,
             zone: None,
-            avoid: lock(&self.memory).avoid.clone(),
+            avoid: lock(&self.pending).avoid.clone(),
         })
     }
 
     /// The first zone of a type that has not just refused, and that `tried` does not have.
     pub(crate) fn zone(&self, node_type: &str, tried: &[String]) -> Option<String> {
-        let memory = lock(&self.memory);
+        let pending = lock(&self.pending);
         let refused = |zone: &&String| {
-            memory
+            pending
                 .full_zones
                 .get(&(node_type.to_owned(), (*zone).clone()))
                 .copied()
@@ -128,13 +128,13 @@ impl Reconciliation {
         for (unit, key) in units.iter_mut().zip(cluster.store.intend(name, &names, random_uuid)?) {
             unit.key = key;
         }
-        let results = cluster.site.provider.create(units).await;
-        let (mut memory, mut refused) = (lock(&self.memory), Vec::new());
+        let results = cluster.location.provider.create(units).await;
+        let (mut pending, mut refused) = (lock(&self.pending), Vec::new());
         for (unit, result) in units.iter().zip(&results) {
             match result {
                 Ok(id) => {
-                    memory.create(id, &unit.tags);
-                    memory.touched.extend(unit.boot.is_some().then(|| (id.clone(), Touched::Started)));
+                    pending.create(id, &unit.tags);
+                    pending.touched.extend(unit.boot.is_some().then(|| (id.clone(), Touched::Started)));
                 }
                 Err(error) if may_yet_arrive(error) => {}
                 Err(_) => refused.push(unit.name.clone()),
@@ -150,10 +150,10 @@ impl Reconciliation {
         &self,
         steps: &[Step],
         cluster_id: &str,
-        meeting: Option<&JoinInfo>,
+        join_info: Option<&JoinInfo>,
     ) -> Result<Vec<Result<String>>> {
         let unit =
-            |step: &Step| Ok(Unit { zone: self.zone(&step.node_type, &[]), ..self.unit(step, cluster_id, meeting)? });
+            |step: &Step| Ok(Unit { zone: self.zone(&step.node_type, &[]), ..self.unit(step, cluster_id, join_info)? });
         let mut units = steps.iter().map(unit).collect::<Result<Vec<_>>>()?;
         let mut results = self.send(&mut units).await?;
         let mut tried = vec![Vec::new(); units.len()];
@@ -164,11 +164,14 @@ impl Reconciliation {
                 if !matches!(error.kind, ErrorKind::NoCapacity | ErrorKind::Quota) {
                     continue;
                 }
-                lock(&self.memory).full_zones.insert((unit.node_type.clone(), zone.clone()), Instant::now());
+                lock(&self.pending).full_zones.insert((unit.node_type.clone(), zone.clone()), Instant::now());
                 tried[at].push(zone.clone());
                 unit.zone = self.zone(&unit.node_type, &tried[at]);
                 if let Some(next) = &unit.zone {
-                    notes.insert(format!("zone `{zone}` has no room for `{}`, so `{next}` is tried", unit.node_type));
+                    notes.insert(format!(
+                        "zone `{zone}` has no capacity for `{}`, so `{next}` is tried",
+                        unit.node_type
+                    ));
                     moved.push((at, unit.clone()));
                 }
             }

@@ -80,7 +80,7 @@ impl Foreground {
         loop {
             let options = ObserveOptions {
                 elsewhere: &self.locations.elsewhere,
-                memory: Some(&run.memory),
+                pending: Some(&run.pending),
                 // Once a removal is under way, Ray has nothing more to tell.
                 skip_ray: matches!(run.desired.goal, Goal::Down | Goal::Stop) && self.has_acted(),
                 adopt: run.options.adopt,
@@ -96,7 +96,7 @@ impl Foreground {
             if synced.is_some_and(|synced| synced.digest != run.scan().digest) {
                 view.observed.nodes.iter_mut().for_each(|node| node.behind = true);
             }
-            if !self.locations.learn_places(&run.cluster, &view) {
+            if !self.locations.learn_locations(&run.cluster, &view) {
                 return Ok(view);
             }
         }
@@ -126,7 +126,7 @@ impl Foreground {
             (Action::Stuck, Some((_, found))) => Some(found.machine.unavailable(&step.reason)),
             (Action::Stuck, None) => Some(Error::new(ErrorKind::Transient, &step.reason)),
             // The successor of a machine that this run has made would most likely fail in the same way.
-            (Action::Replace, Some((node, _))) if lock(&self.run.memory).created.contains(&node.id) => {
+            (Action::Replace, Some((node, _))) if lock(&self.run.pending).created.contains(&node.id) => {
                 // One that starts by itself has its digests from the first.
                 let was_set_up = !self.run.role(step).self_starting && !node.applied.start.is_empty();
                 let creates = self.tries.get(&(step.name.clone(), Verb::Create))?;
@@ -247,8 +247,8 @@ impl Foreground {
         } else {
             cluster.reporter.take_journal();
         }
-        let sites = std::iter::once(&cluster.site).chain(&self.locations.elsewhere);
-        let searched = sites.map(|site| site.spec.location.clone()).collect();
+        let locations = std::iter::once(&cluster.location).chain(&self.locations.elsewhere);
+        let searched = locations.map(|location| location.spec.location.clone()).collect();
         Outcome { view, plan: self.first_plan.unwrap_or_default(), changed, contradicted: self.contradicted, searched }
     }
 }

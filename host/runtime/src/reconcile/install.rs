@@ -1,4 +1,4 @@
-//! Making the controller as the file wants it, and proving that it can work.
+//! Making the controller as the file wants it, and checking that it works.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -17,10 +17,10 @@ use super::bundle::{grants_digest, secrets_digest};
 use crate::cluster::lock::ClusterLock;
 use crate::controller::channel::{ControllerChannel, ControllerProbe};
 use crate::controller::keys::{self, parse_key};
-use crate::machines::controllers::dismiss;
+use crate::machines::controllers::remove_controller;
 use crate::machines::copy::update_pristine_copies;
 use crate::machines::observe::View;
-use crate::machines::probe::{answering_hosts, controlling_computer, installed_controllers, local_channel};
+use crate::machines::probe::{answering_hosts, controlling_machine, installed_controllers, local_channel};
 
 const NEW_BINARY: &str = "raylift.new";
 const OR_ELSE: &str = "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
@@ -31,11 +31,11 @@ impl Reconciliation {
         if !self.is_up() {
             return None;
         }
-        let (cluster, posts) = (&self.cluster, installed_controllers(&self.cluster, view));
-        let (wanted, plugin) = (cluster.autoscaler(), &cluster.site.plugin);
+        let (cluster, channels) = (&self.cluster, installed_controllers(&self.cluster, view));
+        let (wanted, plugin) = (cluster.autoscaler(), &cluster.location.plugin);
         let in_charge = view.head_files.applied.as_ref().map(|applied| &applied.controller);
-        if posts.iter().any(|(place, ..)| *place != wanted)
-            || in_charge.is_some_and(|computer| *computer != controlling_computer(&cluster))
+        if channels.iter().any(|(place, ..)| *place != wanted)
+            || in_charge.is_some_and(|computer| *computer != controlling_machine(cluster))
         {
             return Some(if wanted == Autoscaler::Off {
                 "`raylift.autoscaler` is `off`"
@@ -43,22 +43,30 @@ impl Reconciliation {
                 "it runs somewhere else"
             });
         }
-        let Some((.., seen)) = posts.first() else { return (wanted != Autoscaler::Off).then_some("none is running") };
-        let armed = &seen.armed;
-        let same_version = armed.plugin_version == plugin.manifest.version;
+        let Some((.., seen)) = channels.first() else {
+            return (wanted != Autoscaler::Off).then_some("none is running");
+        };
+        let installed_versions = &seen.installed_versions;
+        let same_version = installed_versions.plugin_version == plugin.manifest.version;
         match () {
             () if !seen.runs || !seen.kept => Some("none is running"),
             () if seen.paused => Some("it is paused"),
-            () if armed.config != self.controller_digest() => Some("its config changed"),
-            () if secrets_digest(&cluster).is_some_and(|now| armed.secrets != Some(now)) => Some("a secret changed"),
-            () if is_newer(VERSION, &armed.version) => Some("this raylift is newer"),
-            () if is_newer(&plugin.manifest.version, &armed.plugin_version) => Some("the plugin is newer"),
-            () if same_version && !plugin.builtin && armed.plugin != plugin.digest => Some("the plugin changed"),
-            () if armed.plugin == plugin.digest && armed.grants != grants_digest(&cluster) => {
+            () if installed_versions.config != self.controller_digest() => Some("its config changed"),
+            () if secrets_digest(cluster).is_some_and(|now| installed_versions.secrets != Some(now)) => {
+                Some("a secret changed")
+            }
+            () if is_newer(VERSION, &installed_versions.version) => Some("this raylift is newer"),
+            () if is_newer(&plugin.manifest.version, &installed_versions.plugin_version) => Some("the plugin is newer"),
+            () if same_version && !plugin.builtin && installed_versions.plugin != plugin.digest => {
+                Some("the plugin changed")
+            }
+            () if installed_versions.plugin == plugin.digest && installed_versions.grants != grants_digest(cluster) => {
                 Some("the grants changed")
             }
-            () if answering_hosts(&cluster).iter().any(|host| !armed.hosts.contains(host)) => Some("a host is back"),
-            () if !seen.proven => Some("it is not proven yet"),
+            () if answering_hosts(cluster).iter().any(|host| !installed_versions.hosts.contains(host)) => {
+                Some("a host is back")
+            }
+            () if !seen.verified => Some("it has not been checked yet"),
             () => None,
         }
     }
@@ -69,8 +77,8 @@ pub(crate) struct ControllerInstaller {
     lock: ClusterLock,
     head: Option<Shell>,
     workers: Vec<Shell>,
-    /// The places that have a controller's files.
-    posts: Vec<(Autoscaler, ControllerChannel, ControllerProbe)>,
+    /// The locations that have a controller's files.
+    channels: Vec<(Autoscaler, ControllerChannel, ControllerProbe)>,
     system: String,
     /// The cluster's age, its job and its history start afresh.
     is_new: bool,
@@ -79,7 +87,7 @@ pub(crate) struct ControllerInstaller {
 impl ControllerInstaller {
     pub(crate) fn new(run: &Arc<Reconciliation>, view: &View, held: &ClusterLock) -> Self {
         let is_old = |(head, _): (&raylift_core::plan::Node, _)| {
-            head.state == MachineState::Running && !lock(&run.memory).created.contains(&head.id)
+            head.state == MachineState::Running && !lock(&run.pending).created.contains(&head.id)
         };
         let workers = view.machines.values().filter(|found| !found.machine.is_head());
         let workers = workers.filter(|found| found.machine.state == MachineState::Running);
@@ -88,17 +96,17 @@ impl ControllerInstaller {
             run: run.clone(),
             lock: held.clone(),
             head: view.head_shell(),
-            posts: installed_controllers(&run.cluster, view)
+            channels: installed_controllers(&run.cluster, view)
                 .into_iter()
-                .map(|(place, post, seen)| (place, post, seen.clone()))
+                .map(|(place, channel, seen)| (place, channel, seen.clone()))
                 .collect(),
             system: view.head_files.controller.system.clone(),
             is_new: !view.head().is_some_and(is_old),
         }
     }
 
-    fn post(&self) -> Result<Option<ControllerChannel>> {
-        let no_way = || Error::new(ErrorKind::Plugin, "the provider gives no way into the head");
+    fn channel(&self) -> Result<Option<ControllerChannel>> {
+        let no_way = || Error::new(ErrorKind::Plugin, "the provider gives no access to the head");
         Ok(match self.run.cluster.autoscaler() {
             Autoscaler::Head => Some(ControllerChannel::Head(self.head.clone().ok_or_else(no_way)?)),
             Autoscaler::Here | Autoscaler::Server => Some(local_channel(&self.run.cluster)?),
@@ -107,43 +115,44 @@ impl ControllerInstaller {
     }
 
     /// Puts the controller in place and starts it, and removes one that is in another place.
-    pub(crate) async fn arm(&self) -> Result<()> {
+    pub(crate) async fn install(&self) -> Result<()> {
         let (cluster, limit) = (&self.run.cluster, self.run.cluster.config().raylift.command_timeout());
         self.lock.confirm().await?;
         let mut seen = ControllerProbe { system: self.system.clone(), ..ControllerProbe::default() };
-        for (place, post, found) in &self.posts {
+        for (place, channel, found) in &self.channels {
             if *place == cluster.autoscaler() {
                 seen = found.clone();
             } else {
-                dismiss(&cluster, post, found).await?;
+                remove_controller(cluster, channel, found).await?;
             }
         }
-        let Some(post) = self.post()? else { return Ok(()) };
-        let (hosts, before) = (answering_hosts(&cluster), seen.armed.hosts.clone());
+        let Some(channel) = self.channel()? else { return Ok(()) };
+        let (hosts, before) = (answering_hosts(cluster), seen.installed_versions.hosts.clone());
         let (run, sent, head) = (self.run.clone(), hosts.clone(), self.head.clone());
         let (bundle, binary) = files::in_background(move || run.bundle(&seen, &sent, head.as_ref())).await?;
         let size = bundle.len().to_string();
         let mut args = vec![size.as_str(), if self.is_new { "new" } else { "old" }];
         if let Some(binary) = binary {
-            post.send_file(binary, NEW_BINARY, limit).await?;
+            channel.send_file(binary, NEW_BINARY, limit).await?;
             args.push(NEW_BINARY);
         }
-        let said = post.send("install", &args, &bundle, limit).await?;
+        let said = channel.send("install", &args, &bundle, limit).await?;
 
         if let Some(key) = said.lines().find_map(|line| parse_key(line.strip_prefix("key ")?)) {
             *lock(&self.run.controller_key) = Some(key.clone());
-            let (key, mark, named) = (&key, &cluster.site.key_mark(), cluster.site.powers.grants.ssh_hosts());
+            let (key, mark, named) =
+                (&key, &cluster.location.key_mark(), cluster.location.capabilities.grants.ssh_hosts());
             let gone: Vec<_> = before.into_iter().filter(|host| !named.contains(host)).collect();
-            keys::revoke(cluster.site.named_shells(&gone), Some(key), &[]).await;
+            keys::revoke(cluster.location.named_shells(&gone), Some(key), &[]).await;
             // The head first, since the others may share its home.
             try_join_all(self.head.iter().map(|head| keys::authorize(head, key, mark))).await?;
             try_join_all(hosts.iter().map(|host| async move {
-                let authorized = keys::authorize(&cluster.site.bare_shell(host), key, mark).await;
+                let authorized = keys::authorize(&cluster.location.bare_shell(host), key, mark).await;
                 authorized.map_err(|error| error.context(format!("host `{host}`")))
             }))
             .await?;
         }
-        post.send("start", &[], b"", limit).await.map(drop)
+        channel.send("start", &[], b"", limit).await.map(drop)
     }
 
     /// The last step of `up`.
@@ -159,16 +168,16 @@ impl ControllerInstaller {
             error.hint = Some(hints.join("\n")).filter(|hint| !hint.is_empty());
             error.context(doing)
         };
-        reporter.progress("head", Phase::SettingUp, "seeing to the controller");
+        reporter.progress("head", Phase::SettingUp, "installing the controller");
         if let Some(head) = self.head.as_ref().filter(|_| !self.run.has_pristine_copies.load(Ordering::Relaxed)) {
-            update_pristine_copies(&cluster, head, &self.run.scan()).await?;
+            update_pristine_copies(cluster, head, &self.run.scan()).await?;
         }
-        if !std::mem::take(&mut *self.run.arming.lock().await) {
-            self.arm().await.map_err(|error| failed("cannot start the controller", error))?;
+        if !std::mem::take(&mut *self.run.installing.lock().await) {
+            self.install().await.map_err(|error| failed("cannot start the controller", error))?;
         }
         try_join_all(self.workers.iter().map(|worker| self.run.admit_controller(worker))).await?;
-        if let Some(post) = self.post()?.filter(|_| on_head) {
-            let proof = post.send("prove", &[], b"", cluster.config().raylift.boot_timeout()).await;
+        if let Some(channel) = self.channel()?.filter(|_| on_head) {
+            let proof = channel.send("prove", &[], b"", cluster.config().raylift.boot_timeout()).await;
             proof.map_err(|error| failed("the controller cannot work from the head", error))?;
         }
         Ok(())

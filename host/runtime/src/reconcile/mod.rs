@@ -47,9 +47,9 @@ pub(crate) struct Reconciliation {
     /// With none, the answer is yes.
     pub(crate) confirm: Option<Confirm>,
     pub(crate) scan: Mutex<Arc<MountScan>>,
-    pub(crate) memory: Mutex<PendingChanges>,
-    /// Held while the controller is armed, and true once that has gone well.
-    pub(crate) arming: Arc<tokio::sync::Mutex<bool>>,
+    pub(crate) pending: Mutex<PendingChanges>,
+    /// Held while the controller is installed, and true once that has gone well.
+    pub(crate) installing: Arc<tokio::sync::Mutex<bool>>,
     /// Tells this run's marks on the nodes from an earlier one's.
     pub(crate) nonce: String,
     /// By node, what copying the mounts would do besides replacing raylift's own files.
@@ -74,8 +74,8 @@ impl Reconciliation {
             options,
             confirm,
             scan: Mutex::new(Arc::new(scan)),
-            memory: Mutex::default(),
-            arming: Arc::default(),
+            pending: Mutex::default(),
+            installing: Arc::default(),
             nonce: files::random_hex::<6>(),
             file_changes: Mutex::default(),
             has_pristine_copies: AtomicBool::new(false),
@@ -94,7 +94,7 @@ impl Reconciliation {
     }
 
     pub(crate) fn upload_options(&self) -> UploadOptions {
-        let from_head = self.cluster.site.spec.on_head.as_ref().is_some_and(|head| head.pristine.is_none());
+        let from_head = self.cluster.location.spec.on_head.as_ref().is_some_and(|head| head.pristine.is_none());
         UploadOptions { removes: true, overwrites: false, from_head }
     }
 
@@ -103,18 +103,18 @@ impl Reconciliation {
     }
 
     /// Whether it is the controller's own run.
-    pub(crate) fn keeps(&self) -> bool {
+    pub(crate) fn is_autoscaling(&self) -> bool {
         self.desired.goal == Goal::Autoscale
     }
 
     pub(crate) fn removes(&self) -> bool {
-        !self.is_up() && !self.keeps()
+        !self.is_up() && !self.is_autoscaling()
     }
 
     /// What is kept of it for later commands.
     pub(crate) fn spec(&self) -> ClusterSpec {
         let UpRequest { normal_shells, disable_usage_stats, .. } = self.options;
-        ClusterSpec { flags: SavedFlags { normal_shells, disable_usage_stats }, ..self.cluster.site.spec.clone() }
+        ClusterSpec { flags: SavedFlags { normal_shells, disable_usage_stats }, ..self.cluster.location.spec.clone() }
     }
 
     pub(crate) fn scan(&self) -> Arc<MountScan> {

@@ -11,13 +11,13 @@ use crate::machines::observe::LocatedMachine;
 
 impl Reconciliation {
     pub(crate) async fn power(&self, on: bool, machines: &[(Step, LocatedMachine)]) -> Result<Vec<Result<()>>> {
-        let provider = &self.cluster.site.provider;
+        let provider = &self.cluster.location.provider;
         // It boots like a new machine, and has no Ray until it is given one.
         let afresh = &tags::from([(tags::STATUS, tags::UNINITIALIZED), (tags::START, ""), (tags::AUTOSTOPPED, "")]);
         let reached: Vec<_> = machines.iter().filter(|(step, _)| on && !self.role(step).self_starting).collect();
         try_join_all(reached.into_iter().map(|(_, found)| async move {
             provider.set_tags(&found.machine.id, afresh).await?;
-            lock(&self.memory).tag(&found.machine.id, afresh);
+            lock(&self.pending).tag(&found.machine.id, afresh);
             Ok::<_, Error>(())
         }))
         .await?;
@@ -34,7 +34,7 @@ impl Reconciliation {
             mark.await;
             provider.power(false, &ids).await?;
         }
-        ids.iter().for_each(|id| lock(&self.memory).switch(id, on));
+        ids.iter().for_each(|id| lock(&self.pending).switch(id, on));
         Ok(vec![Ok(()); ids.len()])
     }
 }

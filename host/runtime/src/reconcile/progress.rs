@@ -21,17 +21,17 @@ pub(crate) struct SetupProgress {
     /// Once the head is set up, so that files can be copied from it.
     pub(crate) head_shell: Option<Shell>,
     /// Once its Ray runs.
-    pub(crate) meeting: Option<JoinInfo>,
+    pub(crate) join_info: Option<JoinInfo>,
     pub(crate) head_failed: bool,
-    /// The computers whose setup has ended, well or badly.
+    /// The machines whose setup has ended, well or badly.
     pub(crate) past_setup: HashSet<String>,
 }
 
-/// Tells those that share a home with these computers to go on, however their setup ends.
+/// Tells those that share a home with these hosts to go on, however their setup ends.
 pub(crate) struct PastSetup<'a>(pub(crate) &'a watch::Sender<SetupProgress>, pub(crate) Vec<String>);
 
 impl Drop for PastSetup<'_> {
     fn drop(&mut self) {
-        self.0.send_modify(|board| board.past_setup.extend(self.1.drain(..)));
+        self.0.send_modify(|progress| progress.past_setup.extend(self.1.drain(..)));
     }
 }

@@ -18,9 +18,9 @@ use crate::cluster::lock::ClusterLock;
 use crate::location::Location;
 use crate::machines::head::AppliedLocation;
 use crate::machines::observe::View;
-use crate::machines::probe::controlling_computer;
+use crate::machines::probe::controlling_machine;
 use crate::machines::uploads::{may_lack_records, record_earlier_upload, remember_upload};
-use crate::machines::usage::claim;
+use crate::machines::usage::reserve_quota;
 use crate::spec::ClusterSpec;
 
 /// The locations, besides its own, in which a cluster may have machines.
@@ -32,15 +32,16 @@ pub(crate) struct OtherLocations {
 }
 
 /// A head may say where to look, but never how to log in.
-fn site_of(cluster: &Cluster, place: &AppliedLocation) -> Option<Location> {
-    let mut json = cluster.site.spec.config.json().clone();
+fn location_of(cluster: &Cluster, place: &AppliedLocation) -> Option<Location> {
+    let mut json = cluster.location.spec.config.json().clone();
     for key in ["provider", "available_node_types", "head_node_type"] {
         json[key] = place.config[key].clone();
     }
     let names_secret = json["provider"].to_string().contains("${secret:");
     let config = Config::try_from(json).ok().filter(|_| !names_secret)?;
-    let prepared = cluster.site.spec.prepared.clone().map(|prepared| Prepared { node_types: Value::Null, ..prepared });
-    let spec = ClusterSpec { config, location: place.location.clone(), prepared, ..cluster.site.spec.clone() };
+    let prepared =
+        cluster.location.spec.prepared.clone().map(|prepared| Prepared { node_types: Value::Null, ..prepared });
+    let spec = ClusterSpec { config, location: place.location.clone(), prepared, ..cluster.location.spec.clone() };
     cluster.connector.connect(spec, Default::default(), false).ok().map(Location::convert)
 }
 
@@ -49,15 +50,17 @@ impl OtherLocations {
         Self { elsewhere, out_of_reach: HashSet::new() }
     }
 
-    /// Takes in the places that the head knows and this computer does not. Says whether there were any.
-    pub(crate) fn learn_places(&mut self, cluster: &Cluster, view: &View) -> bool {
+    /// Takes in the locations that the head knows and this machine does not. Returns whether there were any.
+    pub(crate) fn learn_locations(&mut self, cluster: &Cluster, view: &View) -> bool {
         let before = self.elsewhere.len();
         for place in view.head_files.applied.iter().flat_map(|applied| &applied.places).take(16) {
-            let mut known = std::iter::once(&cluster.site).chain(&self.elsewhere);
-            if known.any(|site| site.spec.location == place.location) || self.out_of_reach.contains(&place.location) {
+            let mut known = std::iter::once(&cluster.location).chain(&self.elsewhere);
+            if known.any(|location| location.spec.location == place.location)
+                || self.out_of_reach.contains(&place.location)
+            {
                 continue;
-            } else if let Some(site) = site_of(cluster, place) {
-                self.elsewhere.push(Arc::new(site));
+            } else if let Some(location) = location_of(cluster, place) {
+                self.elsewhere.push(Arc::new(location));
                 continue;
             }
             self.out_of_reach.insert(place.location.clone());
@@ -72,8 +75,8 @@ impl OtherLocations {
         self.elsewhere.len() > before
     }
 
-    pub(crate) fn former_places(&self) -> Vec<&ClusterSpec> {
-        self.elsewhere.iter().filter(|site| !site.vacated).map(|site| &site.spec).collect()
+    pub(crate) fn former_locations(&self) -> Vec<&ClusterSpec> {
+        self.elsewhere.iter().filter(|location| !location.vacated).map(|location| &location.spec).collect()
     }
 }
 
@@ -93,13 +96,13 @@ impl Reconciliation {
             .iter()
             .copied()
             .filter(|spec| spec.plugin == cluster.provider())
-            .chain([&cluster.site.spec])
+            .chain([&cluster.location.spec])
             .collect();
         let generation = previous.generation.saturating_add((previous.digest != digest).into());
         let synced = previous.synced.clone().filter(|_| !is_done);
         if generation != previous.generation
             || synced.is_some() != previous.synced.is_some()
-            || previous.controller != controlling_computer(&cluster)
+            || previous.controller != controlling_machine(cluster)
             || !previous.places.iter().map(|place| &place.location).eq(specs.iter().map(|spec| &spec.location))
         {
             held.confirm().await?;
@@ -108,20 +111,20 @@ impl Reconciliation {
         cluster.store.set_generation(cluster.name().as_str(), generation, &digest)
     }
 
-    /// Remembers a cluster that is as it should be, so that its name works on this computer too.
+    /// Remembers a cluster that is as it should be, so that its name works on this machine too.
     pub(crate) async fn record_success(&self, held: &ClusterLock, has_moved: bool, view: &View) -> Result<()> {
         let (cluster, store) = (&self.cluster, &self.cluster.store);
         // An edit that has changed no machine may still change what each counts as.
-        claim(&cluster, view, [], false)?;
+        reserve_quota(cluster, view, [], false)?;
         store.save(&self.spec(), &[])?;
         let scan = self.scan();
         // The nodes that this run has created have their records.
-        if lock(&self.memory).created.is_empty() && may_lack_records(&cluster, &scan.mounts) {
-            cluster.reporter.tolerate(record_earlier_upload(&cluster, view, &scan).await);
+        if lock(&self.pending).created.is_empty() && may_lack_records(cluster, &scan.mounts) {
+            cluster.reporter.tolerate(record_earlier_upload(cluster, view, &scan).await);
         }
-        remember_upload(&cluster, &scan);
+        remember_upload(cluster, &scan);
         if has_moved {
-            store.vacate_all_but(cluster.name().as_str(), &cluster.site.spec.location)?;
+            store.vacate_all_but(cluster.name().as_str(), &cluster.location.spec.location)?;
         }
         match view.head_files.applied.as_ref().filter(|applied| applied.digest == self.digest()) {
             _ if held.is_held() => self.record_on_head(held, view, &[], true).await,
@@ -133,7 +136,7 @@ impl Reconciliation {
     /// Drops the idempotency keys of the creates whose outcome is known.
     pub(crate) fn settle_intents(&self, view: &View, of_earlier_runs: bool) {
         let (store, name) = (&self.cluster.store, self.cluster.name().as_str());
-        let mut settled = std::mem::take(&mut lock(&self.memory).settled);
+        let mut settled = std::mem::take(&mut lock(&self.pending).settled);
         // An earlier run may have been killed before it saw its machines.
         if of_earlier_runs {
             let listed: HashSet<_> = view.machines.values().filter_map(|found| found.machine.tag(tags::NAME)).collect();

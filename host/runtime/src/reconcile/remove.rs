@@ -27,7 +27,7 @@ async fn unpin(found: &LocatedMachine) -> Result<()> {
     for shell in (0..found.machine.hosts.len()).filter_map(|host| found.shell(host)) {
         if let Some(connection) = shell.transport.as_ssh() {
             connection.retire().await?;
-            found.site.powers.host.ssh.forget(connection);
+            found.location.capabilities.host.ssh.forget(connection);
             files::optional(fs_err::remove_file(&connection.pin))?;
         }
     }
@@ -58,7 +58,7 @@ impl Reconciliation {
     async fn drain(&self, gcs: Option<&Gcs>, step: &Step, found: &LocatedMachine) -> Result<()> {
         let forced = step.action != Action::Retire;
         if !forced && commands_on([found]).await.may_be_running() {
-            lock(&self.memory).running_commands.insert(found.machine.id.clone());
+            lock(&self.pending).running_commands.insert(found.machine.id.clone());
             return Err(Error::new(ErrorKind::Cancelled, "a command is still running on it, so it stays"));
         }
         let Some(gcs) = gcs else { return Ok(()) };
@@ -104,7 +104,7 @@ impl Reconciliation {
             async move {
                 match try_join_all((0..hosts).map(|host| self.vacate(&found, host))).await {
                     // A host that is down must not hold its place against a successor.
-                    Err(error) if self.keeps() && error.may_pass() => Ok(()),
+                    Err(error) if self.is_autoscaling() && error.is_retryable() => Ok(()),
                     other => other.map(drop),
                 }
             }
@@ -112,14 +112,14 @@ impl Reconciliation {
         let mut results = join_all(machines.iter().map(clean)).await;
 
         let mut waiting: Vec<_> = (0..machines.len()).filter(|at| results[*at].is_ok()).collect();
-        while let Some(site) = waiting.first().map(|at| machines[*at].site.clone()) {
-            let batch: Vec<_> = waiting.extract_if(.., |at| Arc::ptr_eq(&machines[*at].site, &site)).collect();
+        while let Some(location) = waiting.first().map(|at| machines[*at].location.clone()) {
+            let batch: Vec<_> = waiting.extract_if(.., |at| Arc::ptr_eq(&machines[*at].location, &location)).collect();
             let ids: Vec<_> = batch.iter().map(|at| machines[*at].machine.id.clone()).collect();
-            let outcome = site.provider.terminate(&ids).await;
+            let outcome = location.provider.terminate(&ids).await;
             for at in batch {
                 let found = &machines[at];
                 if outcome.is_ok() {
-                    lock(&self.memory).terminate(&found.machine.id);
+                    lock(&self.pending).terminate(&found.machine.id);
                     if !found.machine.outlives {
                         self.cluster.reporter.tolerate(unpin(found).await);
                     }

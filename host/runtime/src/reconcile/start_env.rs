@@ -40,17 +40,15 @@ impl Reconciliation {
         step: &Step,
         recipe: &Recipe,
         host: Option<&Host>,
-        meeting: Option<&JoinInfo>,
+        join_info: Option<&JoinInfo>,
     ) -> Variables {
         let mut resources = recipe.resources.clone();
         resources.extend(host.map(|host| host.resources.clone()).unwrap_or_default());
         let mode = if self.cluster.config().uses_token() { "token" } else { "disabled" };
         let mut env = vec![("RAY_NODE_TYPE_NAME", step.node_type.clone()), ("RAY_AUTH_MODE", mode.into())];
-        env.extend(
-            meeting
-                .iter()
-                .flat_map(|meeting| [("RAY_HEAD_IP", meeting.ip.clone()), ("RAY_GCS_PORT", meeting.port.to_string())]),
-        );
+        env.extend(join_info.iter().flat_map(|join_info| {
+            [("RAY_HEAD_IP", join_info.ip.clone()), ("RAY_GCS_PORT", join_info.port.to_string())]
+        }));
         env.extend((!resources.is_empty()).then(|| ("RAY_OVERRIDE_RESOURCES", json!(resources).to_string())));
         env.extend((!recipe.labels.is_empty()).then(|| ("RAY_OVERRIDE_LABELS", json!(recipe.labels).to_string())));
         if step.head {

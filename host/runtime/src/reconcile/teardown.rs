@@ -12,7 +12,7 @@ use super::foreground::{Foreground, Outcome};
 use crate::cluster::Cluster;
 use crate::cluster::lock::ClusterLock;
 use crate::confirm::Confirm;
-use crate::machines::controllers::{dismiss_here, pause_controller, stop_controller_here};
+use crate::machines::controllers::{pause_controller, remove_local_controller, stop_local_controller};
 use crate::machines::mounts::MountScan;
 use crate::machines::observe::View;
 use crate::machines::strays::{Strays, find_strays};
@@ -23,18 +23,18 @@ pub(crate) async fn down(cluster: &Cluster, request: &DownRequest, confirm: Opti
     let goal = if request.keeps_head() { Goal::Shrink { keep_min: request.keep_min_workers } } else { Goal::Down };
     let mut teardown = Teardown::new(cluster, goal, request, confirm, ClusterLock::None);
     let strays = find_strays(cluster, &teardown.foreground.locations.elsewhere).await.unwrap_or_else(|error| {
-        let error = error.context("cannot look for the cluster's machines in other places");
-        if error.may_pass() && goal == Goal::Down && !request.dry_run {
+        let error = error.context("cannot look for the cluster's machines in other locations");
+        if error.is_retryable() && goal == Goal::Down && !request.dry_run {
             teardown.unsearched = Some(error);
         } else {
             reporter.warn(&error.message, None);
         }
         Strays::default()
     });
-    teardown.foreground.locations.elsewhere.extend(strays.sites);
+    teardown.foreground.locations.elsewhere.extend(strays.locations);
     let outcome = teardown.finish().await;
 
-    if let (Some(location), Ok(_)) = (strays.namesakes.first(), &outcome.view) {
+    if let (Some(location), Ok(_)) = (strays.same_name_locations.first(), &outcome.view) {
         let message = format!("you have a cluster `{}` at {location}, where this file does not look", cluster.name());
         let hint = "it was left running; to remove it, put those settings under `provider` and run `down` again";
         if !strays.has_head {
@@ -47,7 +47,7 @@ pub(crate) async fn down(cluster: &Cluster, request: &DownRequest, confirm: Opti
         return Err(error.clone());
     }
     if goal == Goal::Down && !request.dry_run {
-        reporter.tolerate(dismiss_here(cluster).await);
+        reporter.tolerate(remove_local_controller(cluster).await);
         reporter.tolerate(cluster.forget());
     }
     if let (Ok(view), Goal::Shrink { keep_min: false }, false) = (&outcome.view, goal, request.dry_run)
@@ -66,7 +66,7 @@ pub(crate) async fn stop(cluster: &Cluster, request: &DownRequest, confirm: Opti
     let outcome = Teardown::new(cluster, Goal::Stop, request, confirm, ClusterLock::None).finish().await;
     outcome.view.as_ref().map_err(Error::clone)?;
     if !request.dry_run {
-        cluster.reporter.tolerate(stop_controller_here(cluster).await);
+        cluster.reporter.tolerate(stop_local_controller(cluster).await);
     }
     Ok(removal(cluster.name(), outcome))
 }
@@ -91,12 +91,12 @@ struct Teardown {
 
 impl Teardown {
     fn new(cluster: &Cluster, goal: Goal, request: &DownRequest, confirm: Option<&Confirm>, held: ClusterLock) -> Self {
-        let places = if goal == Goal::Stop { Ok(Vec::new()) } else { cluster.other_places(false, true) };
+        let places = if goal == Goal::Stop { Ok(Vec::new()) } else { cluster.other_locations(false, true) };
         let (mut elsewhere, mut unsearched) = (Vec::new(), None);
         for (spec, vacated) in cluster.reporter.tolerate(places).unwrap_or_default() {
             let context = format!("cannot search {}, where the cluster was before", spec.location);
-            match cluster.site_at(spec, vacated).map_err(|error| error.context(context)) {
-                Ok(site) => elsewhere.extend((!site.is_managed()).then(|| Arc::new(site.convert()))),
+            match cluster.location_at(spec, vacated).map_err(|error| error.context(context)) {
+                Ok(location) => elsewhere.extend((!location.is_managed()).then(|| Arc::new(location.convert()))),
                 Err(error) if goal == Goal::Down && !vacated && !request.dry_run => unsearched = Some(error),
                 Err(error) => cluster.reporter.warn(&error.message, None),
             }
@@ -149,7 +149,7 @@ impl Teardown {
                 continue;
             }
             if self.removes_all() {
-                self.run.cluster.site.powers.clear_trees().await?;
+                self.run.cluster.location.capabilities.clear_trees().await?;
             }
             self.foreground.warn_of_leftovers(&plan, &view);
             return self.unsearched.take().map_or(Ok(view), |error| Err(self.with_leftovers(error)));
@@ -179,7 +179,7 @@ impl Teardown {
         // A `down` that fails leaves a record to come back to, but does not depend on one.
         let record = cluster.store.record(cluster.name().as_str());
         if record.is_ok_and(|record| record.is_none_or(|record| record.removed)) {
-            let _ = cluster.store.save(&cluster.site.spec, &self.foreground.locations.former_places());
+            let _ = cluster.store.save(&cluster.location.spec, &self.foreground.locations.former_locations());
         }
         // Again, since an `up` that held the lock may have installed another.
         if ends_scaling && !std::mem::replace(&mut self.has_paused_under_lock, true) {

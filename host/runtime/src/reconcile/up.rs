@@ -21,9 +21,9 @@ use crate::load::Purpose;
 use crate::load::prepare::prepare_again;
 use crate::machines::controllers::{keep_in_use, require_controller};
 use crate::machines::mounts::scan_mounts;
-use crate::machines::observe::{ObserveOptions, View, observe, recorded_sites};
+use crate::machines::observe::{ObserveOptions, View, observe, recorded_locations};
 use crate::machines::status::status_of;
-use crate::machines::usage::claim;
+use crate::machines::usage::reserve_quota;
 
 /// Makes the cluster match its file. On one that does, it changes nothing.
 pub(crate) async fn up(cluster: &Cluster, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary> {
@@ -47,14 +47,14 @@ pub(crate) async fn as_launched(cluster: &Cluster, request: UpRequest) -> Result
         let message = format!("cluster `{}` has no head to start", cluster.name());
         return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));
     }
-    let Some(spec) = cluster.recorded().filter(|spec| spec.location == cluster.site.spec.location) else {
+    let Some(spec) = cluster.recorded().filter(|spec| spec.location == cluster.location.spec.location) else {
         return Ok((cluster.clone(), request));
     };
-    if spec.config.json() != cluster.site.spec.config.json() {
+    if spec.config.json() != cluster.location.spec.config.json() {
         cluster.reporter.note("the file has changed since the launch; `up` applies that");
     }
     let request = spec.flags.apply_to(request);
-    Ok((cluster.at(cluster.site_at(spec, false)?.convert()), request))
+    Ok((cluster.at(cluster.location_at(spec, false)?.convert()), request))
 }
 
 async fn converge(cluster: &Cluster, mut request: UpRequest, confirm: Option<&Confirm>) -> Result<Outcome> {
@@ -63,11 +63,11 @@ async fn converge(cluster: &Cluster, mut request: UpRequest, confirm: Option<&Co
     let goal = Goal::Up { restart: request.restart, rerun_setup: request.rerun_setup };
     // Before it is set up, a worker has the controller's own key only if the controller has created it.
     let controller_creates =
-        request.no_wait && cluster.site.installs_controller_key() && cluster.autoscaler() == Autoscaler::Head;
+        request.no_wait && cluster.location.installs_controller_key() && cluster.autoscaler() == Autoscaler::Head;
     let no_wait = request.no_wait && !controller_creates;
     let desired = Desired { no_wait, controller_creates, ..cluster.desired(goal, &scan.digest) };
     let run = Reconciliation::new(cluster, desired, request, confirm.cloned(), scan);
-    let foreground = Foreground::new(&run, recorded_sites(cluster, true, false)?, ClusterLock::None);
+    let foreground = Foreground::new(&run, recorded_locations(cluster, true, false)?, ClusterLock::None);
     let up = Up { run, foreground, reservation: None, has_installed_controller: false };
     tokio::select! {
         outcome = up.finish() => Ok(outcome),
@@ -112,16 +112,18 @@ impl Up {
 
             let Foreground { executor, failures, .. } = &self.foreground;
             let head_failed = plan.steps.iter().any(|step| step.head && failures.contains(&key(step)));
-            executor.board.send_if_modified(|board| head_failed && !std::mem::replace(&mut board.head_failed, true));
+            executor
+                .progress
+                .send_if_modified(|progress| head_failed && !std::mem::replace(&mut progress.head_failed, true));
             if !executor.has_steps() && (head_failed || !awaiting) {
                 return self.conclude(&plan, view).await;
             }
             let needs_head = !executor.knows_head() && plan.steps.iter().any(|step| self.run.is_made_for_head(step));
-            let mut board = executor.board.subscribe();
+            let mut progress = executor.progress.subscribe();
             tokio::select! {
                 outcome = self.foreground.pause(awaiting) => outcome?,
                 // Its GCS listens some seconds before its start command ends.
-                () = async { drop(board.wait_for(|board| board.meeting.is_some()).await) }, if needs_head => {}
+                () = async { drop(progress.wait_for(|progress| progress.join_info.is_some()).await) }, if needs_head => {}
             }
         }
     }
@@ -129,7 +131,7 @@ impl Up {
     async fn conclude(&mut self, plan: &Plan, view: View) -> Result<View> {
         if let Some(error) = self.foreground.failures.error() {
             // A cluster that failed to launch is the one that most needs its autostop.
-            drop(self.run.arming.lock().await);
+            drop(self.run.installing.lock().await);
             return Err(self.with_leftovers(error, &view));
         }
         self.foreground.warn_of_leftovers(plan, &view);
@@ -157,7 +159,7 @@ impl Up {
         if let Round::Stale = round {
             return Ok(round);
         }
-        self.reservation = claim(&self.run.cluster, view, &plan.steps, false)?.or(self.reservation.take());
+        self.reservation = reserve_quota(&self.run.cluster, view, &plan.steps, false)?.or(self.reservation.take());
 
         // Until there is a head to hold the lock, the names of machines make these safe.
         let needs_no_lock = |step: &Step| {
@@ -197,7 +199,7 @@ impl Up {
     /// What must be on record, or stopped, before a change.
     async fn before_changes(&mut self, changes: &[&Step], view: &View) -> Result<()> {
         let (run, held) = (&self.run, self.foreground.executor.lock.clone());
-        let former = self.foreground.locations.former_places();
+        let former = self.foreground.locations.former_locations();
         run.cluster.store.save(&run.spec(), &former)?;
         if !held.is_held() {
             return Ok(());
@@ -213,9 +215,9 @@ impl Up {
             view.observed.controller_due.is_some() && !std::mem::replace(&mut self.has_installed_controller, true);
         if is_due && changes.iter().all(|step| step.action != Action::Control) {
             let (installer, mut installed) =
-                (ControllerInstaller::new(run, view, &held), run.arming.clone().lock_owned().await);
+                (ControllerInstaller::new(run, view, &held), run.installing.clone().lock_owned().await);
             self.foreground.executor.start_aside(async move {
-                *installed = installer.arm().await.inspect_err(|error| tracing::debug!("{error}")).is_ok();
+                *installed = installer.install().await.inspect_err(|error| tracing::debug!("{error}")).is_ok();
             });
         }
         Ok(())

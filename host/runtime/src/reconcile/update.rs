@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
 use raylift_core::config::Recipe;
+use raylift_core::digests::StepDigests;
 use raylift_core::plan::{Action, Step, Touched, Work};
 use raylift_core::shell::Variables;
-use raylift_core::stamps::StepDigests;
 use raylift_core::tags::{self, Tags};
 use raylift_core::text::Secret;
 use raylift_remote::node::Shell;
@@ -31,7 +31,7 @@ use crate::machines::observe::LocatedMachine;
 pub(crate) struct Update {
     pub(crate) run: Arc<Reconciliation>,
     pub(crate) lock: ClusterLock,
-    pub(crate) board: watch::Sender<SetupProgress>,
+    pub(crate) progress: watch::Sender<SetupProgress>,
     pub(crate) step: Step,
     pub(crate) work: Work,
     pub(crate) found: LocatedMachine,
@@ -44,29 +44,29 @@ impl Update {
     async fn tag(&self, tags: Tags) -> Result<()> {
         self.lock.confirm().await?;
         let id = &self.found.machine.id;
-        self.found.site.provider.set_tags(id, &tags).await?;
-        lock(&self.run.memory).tag(id, &tags);
+        self.found.location.provider.set_tags(id, &tags).await?;
+        lock(&self.run.pending).tag(id, &tags);
         Ok(())
     }
 
-    /// Records the stamps, which are all that a later run knows of this one.
-    async fn record(&self, stamps: &StepDigests, status: &str, mut more: Tags) -> Result<()> {
-        more.extend(stamps.to_tags().into_iter().filter(|(key, _)| key != tags::LAUNCH));
+    /// Records the digests, which are all that a later run knows of this one.
+    async fn record(&self, digests: &StepDigests, status: &str, mut more: Tags) -> Result<()> {
+        more.extend(digests.to_tags().into_iter().filter(|(key, _)| key != tags::LAUNCH));
         more.insert(tags::STATUS.into(), status.into());
         self.tag(more).await
     }
 
     /// The error has the kind `Cancelled`, since the head's own failure says all that there is to say.
     async fn await_head<T>(&self, log: &SetupLog, part: impl Fn(&SetupProgress) -> Option<T>) -> Result<T> {
-        if part(&self.board.borrow()).is_none() {
+        if part(&self.progress.borrow()).is_none() {
             log.step(Phase::Waiting, "waiting for the head", None);
         }
-        let mut board = self.board.subscribe();
-        let reached = board
-            .wait_for(|board| board.head_failed || part(board).is_some())
+        let mut progress = self.progress.subscribe();
+        let reached = progress
+            .wait_for(|progress| progress.head_failed || part(progress).is_some())
             .await
             .ok()
-            .and_then(|board| part(&board));
+            .and_then(|progress| part(&progress));
         reached.ok_or_else(|| Error::new(ErrorKind::Cancelled, "the head did not start"))
     }
 
@@ -90,11 +90,11 @@ impl Update {
         let args = [&setup.shell.cluster_slug, &self.run.nonce, &setup.log.node].map(String::as_str);
         let first = setup.shell.transport.script(scripts::FIRST_IN_HOME, &args, b"").await?.stdout;
         let first = first.trim_end_matches('\n');
-        if !first.is_empty() && first != setup.log.node && !self.board.borrow().past_setup.contains(first) {
+        if !first.is_empty() && first != setup.log.node && !self.progress.borrow().past_setup.contains(first) {
             setup.log.step(Phase::Waiting, &format!("waiting for `{first}`, which has the same home directory"), None);
-            let mut board = self.board.subscribe();
+            let mut progress = self.progress.subscribe();
             let _ = tokio::time::timeout(self.run.cluster.config().raylift.command_timeout(), async {
-                board.wait_for(|board| board.past_setup.contains(first)).await.is_ok()
+                progress.wait_for(|progress| progress.past_setup.contains(first)).await.is_ok()
             })
             .await;
         }
@@ -102,7 +102,7 @@ impl Update {
     }
 
     fn used_before(&self) -> bool {
-        !lock(&self.run.memory).created.contains(&self.found.machine.id)
+        !lock(&self.run.pending).created.contains(&self.found.machine.id)
             || self.found.machine.tag(tags::STATUS) != Some(tags::UNINITIALIZED)
     }
 
@@ -113,16 +113,16 @@ impl Update {
             && self.scan.mounts.is_empty())
     }
 
-    /// Waits until this computer may be changed. Gives the variables for its commands, and the head
+    /// Waits until this machine may be changed. Returns the variables for its commands, and the head
     /// where files are to be copied from there.
     async fn await_turn(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<(Variables, Option<Shell>)> {
         let (mut env, mut from_head) = (Variables::new(), None);
         if !self.step.head && work.setup {
-            env.push(("RAY_HEAD_IP".into(), self.await_head(&setup.log, |board| board.head_ip.clone()).await?));
+            env.push(("RAY_HEAD_IP".into(), self.await_head(&setup.log, |progress| progress.head_ip.clone()).await?));
         }
         // Before a turn in a shared home is taken, since the head may need that turn first.
         if !self.step.head && work.files && !self.run.cluster.config().cluster_synced_files.is_empty() {
-            from_head = Some(self.await_head(&setup.log, |board| board.head_shell.clone()).await?);
+            from_head = Some(self.await_head(&setup.log, |progress| progress.head_shell.clone()).await?);
         }
         if !setup.shell.transport.is_local()
             && (work.files || work.setup)
@@ -135,11 +135,11 @@ impl Update {
     }
 
     /// Everything before the setup commands.
-    async fn furnish(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<Variables> {
+    async fn prepare_host(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<Variables> {
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
             let pristine = setup.ray.head && keeps_pristine_copies(&self.run.cluster);
-            let ready_head = self.board.borrow().head_shell.clone().filter(|_| !setup.ray.head);
+            let ready_head = self.progress.borrow().head_shell.clone().filter(|_| !setup.ray.head);
             setup.mount(&self.scan.mounts, self.run.upload_options(), pristine, ready_head.as_ref()).await?;
             self.run.has_pristine_copies.fetch_or(pristine, std::sync::atomic::Ordering::Relaxed);
         }
@@ -163,14 +163,14 @@ impl Update {
         let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
         let leads = self.step.head && index == 0;
 
-        let meeting =
-            if leads { None } else { Some(self.await_head(&setup.log, |board| board.meeting.clone()).await?) };
-        let token = meeting
+        let join_info =
+            if leads { None } else { Some(self.await_head(&setup.log, |progress| progress.join_info.clone()).await?) };
+        let token = join_info
             .as_ref()
-            .map_or_else(|| Some(Secret::new(files::random_hex::<32>())), |meeting| meeting.token.clone());
+            .map_or_else(|| Some(Secret::new(files::random_hex::<32>())), |join_info| join_info.token.clone());
         let token =
             setup.before_start(leads, token.as_ref().filter(|_| config.uses_token()), self.used_before()).await?;
-        let env = self.run.start_env(&self.step, setup.recipe, Some(host), meeting.as_ref());
+        let env = self.run.start_env(&self.step, setup.recipe, Some(host), join_info.as_ref());
         if !leads {
             self.run.admit_controller(&setup.shell).await?;
             return setup.start(env).await;
@@ -180,8 +180,9 @@ impl Update {
             host.ip.clone().ok_or_else(|| Error::new(ErrorKind::Plugin, "the provider gives the head no address"))?;
         let port = wanted_ports(config, &self.found.machine).gcs;
         let open = || {
-            self.board
-                .send_modify(|board| board.meeting = Some(JoinInfo { ip: ip.clone(), port, token: token.clone() }))
+            self.progress.send_modify(|progress| {
+                progress.join_info = Some(JoinInfo { ip: ip.clone(), port, token: token.clone() })
+            })
         };
         let start = setup.start(env);
         tokio::pin!(start);
@@ -202,15 +203,15 @@ impl Update {
         Ok(())
     }
 
-    /// Keeps `stamps` true as it goes, so that after a failure only what is missing is done again.
+    /// Keeps `digests` true as it goes, so that after a failure only what is missing is done again.
     async fn steps(
         &self,
         setups: &[Setup<'_, ClusterLock>],
         recipe: &Recipe,
-        stamps: &mut StepDigests,
+        digests: &mut StepDigests,
     ) -> Result<Touched> {
-        let (mut work, wanted) = (self.work, &self.run.role(&self.step).stamps);
-        let past_setup = PastSetup(&self.board, setups.iter().map(|setup| setup.log.node.clone()).collect());
+        let (mut work, wanted) = (self.work, &self.run.role(&self.step).digests);
+        let past_setup = PastSetup(&self.progress, setups.iter().map(|setup| setup.log.node.clone()).collect());
         try_join_all(setups.iter().map(|setup| self.connect(setup))).await?;
         if !work.container
             && (work.setup || work.start)
@@ -222,7 +223,7 @@ impl Update {
         // What is about to be redone counts as undone until it has ended well.
         let pick = |redo: bool, done: &String| if redo { String::new() } else { done.clone() };
         let applied = &self.applied;
-        *stamps = StepDigests {
+        *digests = StepDigests {
             launch: wanted.launch.clone(),
             files: pick(work.files, &applied.files),
             // Not empty, which would say that there is no container to remove.
@@ -235,30 +236,30 @@ impl Update {
             start: pick(work.start, &applied.start),
         };
         if work.adopt
-            || applied.to_tags().iter().any(|(key, stamp)| *stamp != stamps.to_tags()[key] && !stamp.is_empty())
+            || applied.to_tags().iter().any(|(key, digest)| *digest != digests.to_tags()[key] && !digest.is_empty())
         {
             let identity = if work.adopt { self.run.identity_tags(&self.step, &self.cluster_id) } else { Tags::new() };
-            self.record(stamps, tags::SETTING_UP, identity).await?;
+            self.record(digests, tags::SETTING_UP, identity).await?;
         }
 
-        let envs = try_join_all(setups.iter().map(|setup| self.furnish(setup, work))).await?;
-        (stamps.files, stamps.container) = (wanted.files.clone(), wanted.container.clone());
+        let envs = try_join_all(setups.iter().map(|setup| self.prepare_host(setup, work))).await?;
+        (digests.files, digests.container) = (wanted.files.clone(), wanted.container.clone());
         if work.setup {
             try_join_all(setups.iter().zip(&envs).map(|(setup, env)| setup.set_up(env))).await?;
-            stamps.setup = wanted.setup.clone();
+            digests.setup = wanted.setup.clone();
         }
         drop(past_setup);
         if self.step.head {
-            self.board.send_modify(|board| board.head_shell = setups.first().map(|setup| setup.shell.clone()));
+            self.progress.send_modify(|progress| progress.head_shell = setups.first().map(|setup| setup.shell.clone()));
         }
 
         let mut ports = Tags::new();
         if work.start {
             if (work.files || work.setup) && self.has_setup(recipe) {
-                self.record(stamps, tags::SETTING_UP, Tags::new()).await?;
+                self.record(digests, tags::SETTING_UP, Tags::new()).await?;
             }
             try_join_all(setups.iter().enumerate().map(|(index, setup)| self.start_host(setup, index))).await?;
-            stamps.start = wanted.start.clone();
+            digests.start = wanted.start.clone();
             if self.step.head {
                 let wanted = wanted_ports(self.run.cluster.config(), &self.found.machine);
                 ports = tags::from([
@@ -267,7 +268,7 @@ impl Update {
                 ]);
             }
         }
-        self.record(stamps, tags::UP_TO_DATE, ports).await?;
+        self.record(digests, tags::UP_TO_DATE, ports).await?;
         Ok(if work.start { Touched::Started } else { Touched::Updated })
     }
 
@@ -296,17 +297,17 @@ impl Update {
             Error::new(ErrorKind::Plugin, "the provider lists it as running, but gives no way to reach it")
         })?;
 
-        let has_files = || lock(&self.run.memory).files.insert(machine.id.clone(), self.scan.digest.clone());
-        // The stamps stay, since they tell what `up` applied.
+        let has_files = || lock(&self.run.pending).files.insert(machine.id.clone(), self.scan.digest.clone());
+        // The digests stay, since they tell what `up` applied.
         if step.action == Action::Refresh {
-            try_join_all(setups.iter().map(|setup| self.furnish(setup, self.work))).await?;
+            try_join_all(setups.iter().map(|setup| self.prepare_host(setup, self.work))).await?;
             has_files();
             return Ok(());
         }
-        let mut stamps = self.applied.clone();
-        let mut error = match self.steps(&setups, &recipe, &mut stamps).await {
+        let mut digests = self.applied.clone();
+        let mut error = match self.steps(&setups, &recipe, &mut digests).await {
             Ok(touched) => {
-                lock(&self.run.memory).touched.insert(machine.id.clone(), touched);
+                lock(&self.run.pending).touched.insert(machine.id.clone(), touched);
                 self.work.files.then(has_files);
                 return Ok(());
             }
@@ -315,7 +316,7 @@ impl Update {
         setups[0].log.write(&format!("=== failed: {}", error.message.lines().next().unwrap_or_default()));
         if error.kind == ErrorKind::NodeFailed {
             // The error in hand matters more than one from marking it.
-            let _ = self.record(&stamps, tags::UPDATE_FAILED, Tags::new()).await;
+            let _ = self.record(&digests, tags::UPDATE_FAILED, Tags::new()).await;
             error.message += &format!("\nfull log: {}", setups[0].log.path.display());
         }
         Err(error)

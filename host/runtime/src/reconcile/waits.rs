@@ -15,7 +15,7 @@ impl Waits {
         self.0.retain(|key, _| keys.contains(key));
     }
 
-    /// Fails once the wait is too long. Until then it says whether the reason is news.
+    /// Fails once the wait is too long. Until then it returns whether the reason is news.
     pub(crate) fn check(&mut self, key: &str, what: Awaiting, reason: &str, options: &Options) -> Result<bool> {
         let wait = self.0.entry(key.to_owned()).or_insert_with(|| (what, Instant::now(), String::new()));
         if wait.0 != what {

@@ -123,12 +123,12 @@ impl LocalCluster {
         // The server's autoscaler reads the uploads that the record names.
         let mut uploads = recorded.uploads.clone();
         uploads.extend(
-            cluster.site.spec.uploads.clone().into_iter().filter(|(typed, _)| recorded.uploads.contains_key(typed)),
+            cluster.location.spec.uploads.clone().into_iter().filter(|(typed, _)| recorded.uploads.contains_key(typed)),
         );
         if uploads != recorded.uploads {
             let request = UpRequest { restart: Restart::Never, ..recorded.flags.apply_to(request.clone()) };
-            let site = cluster.site_at(ClusterSpec { uploads, ..recorded }, false)?;
-            self.launch(Backend::Machines(cluster.at(site.convert())), &request, confirm).await?;
+            let location = cluster.location_at(ClusterSpec { uploads, ..recorded }, false)?;
+            self.launch(Backend::Machines(cluster.at(location.convert())), &request, confirm).await?;
         }
         Ok(true)
     }

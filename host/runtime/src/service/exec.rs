@@ -25,7 +25,7 @@ const MAX_OUTPUT_BYTES: u64 = 256 << 20;
 /// As for ssh, where the command's own status is not known.
 const UNREACHABLE: i32 = 255;
 
-/// Says whether it has stopped at the limit.
+/// Returns whether it has stopped at the limit.
 async fn pass_on(from: Option<impl AsyncRead + Unpin>, node: &str, stream: &str, events: &Sender<Value>) -> bool {
     let (mut from, mut bytes) = (from.expect("the output is piped").take(MAX_OUTPUT_BYTES), Vec::new());
     loop {

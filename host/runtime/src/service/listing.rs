@@ -1,4 +1,4 @@
-//! Which clusters there are: by this computer's records, or by what a provider finds.
+//! Which clusters there are: by this machine's records, or by what a provider finds.
 
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ impl LocalService {
         Ok(self.listings(records.into_iter().flatten().map(|record| record.spec).collect()).await)
     }
 
-    /// Every cluster that this computer knows, as its provider sees it now.
+    /// Every cluster that this machine knows, as its provider sees it now.
     pub(super) async fn list_local(&self) -> Result<Vec<Listing>> {
         Ok(self.listings(self.opener.connector.store.clusters()?).await)
     }
@@ -49,7 +49,7 @@ impl LocalService {
         Ok(plugin)
     }
 
-    /// A provider with the powers that a part of a `provider` section gives it, for no one cluster.
+    /// A provider with the permissions that a part of a `provider` section gives it, for no one cluster.
     pub(crate) fn provider(&self, name: &str, section: &Value) -> Result<PluginProvider> {
         let (plugin, config) = (self.named(name)?, json!({"provider": section}));
         let mut paths = plugin.manifest.requests.credentials.values().filter_map(|request| request.config.as_ref());
@@ -60,13 +60,13 @@ impl LocalService {
         }
         let nameless = ClusterName::parse("(any)").expect("the name is valid");
         let (login, given, pins) = Default::default();
-        let powers =
+        let capabilities =
             Capabilities::new(self.opener.connector.plugin_host(), &plugin, &nameless, &config, login, given, pins)?;
         let guest = Guest::new(
             &self.opener.connector.env,
             &self.opener.connector.reporter,
             &plugin,
-            Some(&powers),
+            Some(&capabilities),
             &config,
             &Value::Null,
         );
@@ -74,7 +74,7 @@ impl LocalService {
     }
 
     /// The clusters that a provider finds within a part of a `provider` section. Where it cannot look
-    /// for any, those that this computer knows.
+    /// for any, those that this machine knows.
     pub async fn discover(&self, name: &str, section: &Value) -> Result<Vec<Listing>> {
         let provider = self.provider(name, section)?;
         let name = &provider.guest.plugin.manifest.name;

@@ -32,12 +32,6 @@ impl LocalService {
         Ok(Self { opener: Opener { connector: Connector::for_user(env, builtins, reporter)?, hosting: None } })
     }
 
-    /// The same service, for a command with events of its own.
-    pub fn reporting_to(&self, reporter: Reporter) -> Self {
-        let connector = Connector { reporter, ..self.opener.connector.clone() };
-        Self { opener: Opener { connector, hosting: self.opener.hosting.clone() } }
-    }
-
     pub fn env(&self) -> &Arc<Environment> {
         &self.opener.connector.env
     }

@@ -27,7 +27,7 @@ impl LocalCluster {
         match node {
             _ if known.is_empty() => Err(Error::new(
                 ErrorKind::NotFound,
-                format!("this computer has set up no node of cluster `{}`", self.name()),
+                format!("this machine has set up no node of cluster `{}`", self.name()),
             )),
             Some(node) if logs.is_empty() => {
                 Err(Error::new(ErrorKind::NotFound, format!("there is no log for `{node}`"))

@@ -50,7 +50,7 @@ fn a_full_zone_and_a_full_type_make_way_for_the_next_choice() {
         user.world.set_tasks(2);
         user.until("two workers run", |world| world.ray_nodes().count() == 3).await;
         assert_eq!(zones(), ["west"; 2]);
-        assert_told(&user, "zone `east` has no room for `spare`, so `west` is tried");
+        assert_told(&user, "zone `east` has no capacity for `spare`, so `west` is tried");
         let failures = user.world.lock().reported.failed_instance_requests.clone();
         assert!(
             failures.iter().any(|one| one.ray_node_type_name == "w" && one.reason.contains("no such machine left"))

@@ -157,7 +157,7 @@ impl Transport for FakeHost {
         unreachable!("the cluster file has no mounts")
     }
 
-    fn patience(&self) -> Duration {
+    fn time_limit(&self) -> Duration {
         Duration::from_secs(10)
     }
 

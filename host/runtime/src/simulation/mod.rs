@@ -133,10 +133,10 @@ impl User {
             is_managed: false,
             can_suspend: true,
         };
-        let (reporter, patience) = (self.connector.reporter.clone(), spec.config.raylift.boot_timeout());
-        let site = Location {
-            provider: Provider { guest: Arc::new(self.world.clone()) as _, reporter, label: "fake".into(), patience },
-            powers: self.connector.capabilities(&plugin, &spec, &[].into()).unwrap(),
+        let (reporter, time_limit) = (self.connector.reporter.clone(), spec.config.raylift.boot_timeout());
+        let location = Location {
+            provider: Provider { guest: Arc::new(self.world.clone()) as _, reporter, label: "fake".into(), time_limit },
+            capabilities: self.connector.capabilities(&plugin, &spec, &[].into()).unwrap(),
             hosts: Arc::new(self.world.clone()),
             provider_section: Value::Null,
             config: spec.config.clone(),
@@ -145,7 +145,7 @@ impl User {
             plugin,
             spec,
         };
-        Cluster::new(&self.connector, None, site, Opened::default())
+        Cluster::new(&self.connector, None, location, Opened::default())
     }
 
     async fn up(&self) -> Result<Summary> {
@@ -174,7 +174,7 @@ impl User {
         cluster.opened.is_controller = true;
         let config = json!({
             "format": 1,
-            "spec": cluster.site.spec,
+            "spec": cluster.location.spec,
             "dirs": cluster.env.dirs,
             "files": scan_mounts(&cluster).await.unwrap().digest,
             "mounts": [],

@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use super::world::{Faults, LIST_LAG};
 use super::{User, simulate};
 
+#[allow(clippy::disallowed_methods, reason = "a test may be told its seeds")]
 fn run_all(seeds: Range<u64>, schedule: impl AsyncFn(User, Rng)) {
     let chosen = std::env::var("RAYLIFT_TEST_SEEDS").ok().map(|range| {
         let (from, to) = range.split_once("..").expect("write FROM..TO");

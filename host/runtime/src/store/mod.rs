@@ -19,7 +19,7 @@ pub(crate) struct Store(pub(crate) Arc<Database>);
 
 pub(crate) struct ClusterRecord {
     pub(crate) spec: ClusterSpec,
-    /// The generation on the head, and the digest of the config, when this computer last applied one.
+    /// The generation on the head, and the digest of the config, when this machine last applied one.
     pub(crate) generation: u32,
     pub(crate) applied_digest: String,
     pub(crate) removed: bool,
@@ -46,7 +46,7 @@ impl Store {
         self.0.read(|db| db.prepare(query)?.query_map(params![after, limit], |row| row.get(0))?.collect())
     }
 
-    pub(crate) fn holdings(&self) -> Result<Vec<(String, Usage)>> {
+    pub(crate) fn reserved_usage(&self) -> Result<Vec<(String, Usage)>> {
         self.0.read(|db| {
             db.prepare("SELECT * FROM holdings")?.query_map([], |row| Ok((row.get(0)?, from_json(row, 1)?)))?.collect()
         })
@@ -136,7 +136,7 @@ impl Store {
         })
     }
 
-    /// Deletes the removed clusters but for those that were last at work, and gives them.
+    /// Deletes the removed clusters but for those that were last in use, and gives them.
     pub(crate) fn drop_removed(&self, kept: u32) -> Result<Vec<ClusterSpec>> {
         let delete = "DELETE FROM clusters WHERE name IN (SELECT name FROM clusters WHERE removed
             ORDER BY (SELECT max(id) FROM events WHERE cluster = name) DESC LIMIT -1 OFFSET ?) RETURNING spec";

@@ -54,7 +54,7 @@ impl<'a> OneJob<'a> {
 
         let mut jobs = self.cluster.jobs().await?;
         let mut job = jobs.submit(&self.submission).await?;
-        jobs.patience = OUTAGE;
+        jobs.time_limit = OUTAGE;
         if let Some(cluster) = self.cluster.local().filter(|_| detach) {
             return cluster.hand_over(&self.submission).await.map(|()| job);
         }

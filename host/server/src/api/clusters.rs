@@ -18,7 +18,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::guard::Call;
 use super::io::{ApiError, ApiResult, Json, Paging, Query, UploadBody, steady};
-use crate::listen::PATIENCE;
+use crate::listen::TIMEOUT;
 
 /// For all the logs of one reply.
 const MAX_LOG_BYTES: u64 = 16 << 20;
@@ -107,7 +107,7 @@ pub(super) async fn upload(call: Call, UploadBody(_, body): UploadBody<NoQuery>)
     let _turn = (tenant.stream()?, tenant.uploads.lock().await);
     files::private_dir(&tenant.runtime.env().uploads())?;
     let mut archive = tokio::fs::File::from_std(tempfile::tempfile_in(tenant.runtime.env().uploads())?);
-    let (mut chunks, mut hasher) = (steady(body, MAX_UPLOAD_BYTES, PATIENCE), Sha256::new());
+    let (mut chunks, mut hasher) = (steady(body, MAX_UPLOAD_BYTES, TIMEOUT), Sha256::new());
     while let Some(chunk) = chunks.try_next().await? {
         hasher.update(&chunk);
         archive.write_all(&chunk).await?;

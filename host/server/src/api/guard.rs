@@ -16,10 +16,10 @@ use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::io::{ApiError, ApiResult, Input, Responder};
+use crate::anonymous::AnonymousConnection;
 use crate::database::audit;
 use crate::options::without_paths;
 use crate::state::Server;
-use crate::strangers::AnonymousConnection;
 use crate::tenants::Tenant;
 use crate::tokens::Principal;
 
@@ -147,7 +147,7 @@ impl Call {
             // An operation makes its own records.
             Ok(status) if route.audited && status != StatusCode::ACCEPTED => ("done", lock(&self.detail).clone()),
             Err(ApiError { status: StatusCode::UNAUTHORIZED, .. })
-                if !self.server.strangers.take(FLOOD_RECORDS * 5.0) =>
+                if !self.server.anonymous.take(FLOOD_RECORDS * 5.0) =>
             {
                 return Ok(());
             }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use crate::listen::PATIENCE;
+use crate::listen::TIMEOUT;
 
 /// A cluster file of 1 MiB, escaped, with its variables.
 const MAX_JSON_BYTES: u64 = 4 << 20;
@@ -100,7 +100,7 @@ pub(super) fn steady(body: Body, limit: u64, grace: Duration) -> impl Stream<Ite
 }
 
 pub(super) async fn whole(body: Body, limit: u64) -> ApiResult<Vec<u8>> {
-    steady(body, limit, PATIENCE).map_ok(Vec::from).try_concat().await
+    steady(body, limit, TIMEOUT).map_ok(Vec::from).try_concat().await
 }
 
 pub(super) trait Input: Sized + Send + 'static {

@@ -34,8 +34,9 @@ pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<
     let all = aside(&call, |service| {
         let mut names: Vec<_> = service.catalog().plugins.list()?.into_iter().flatten().map(|info| info.name).collect();
         names.sort();
-        let is_usable =
-            |plugin: &Inspection| !plugin.powers.iter().any(|one| matches!(one.power, Permission::Process(_)));
+        let is_usable = |plugin: &Inspection| {
+            !plugin.permissions.iter().any(|one| matches!(one.permission, Permission::Process(_)))
+        };
         Ok(names
             .iter()
             .filter_map(|name| service.catalog().inspect_plugin(name).ok())
@@ -103,19 +104,23 @@ pub(super) async fn remove(call: Call, Query(Removing { force }): Query<Removing
     Ok(Json(Named { name: tenant.service().remove_plugin(call.param("plugin"), force).await? }))
 }
 
-async fn change(call: Call, powers: PermissionsRequest, is_granted: bool) -> ApiResult<Json<Inspection>> {
+async fn change(call: Call, permissions: PermissionsRequest, is_granted: bool) -> ApiResult<Json<Inspection>> {
     let (tenant, name) = (call.tenant()?, call.param("plugin").to_owned());
     let _turn = tenant.plugins.lock().await;
-    call.note(if powers.powers.is_empty() { "all".into() } else { quoted(&powers.powers) });
+    call.note(if permissions.permissions.is_empty() { "all".into() } else { quoted(&permissions.permissions) });
     let service = tenant.service();
-    let changed = if is_granted { service.grant(&name, &powers.powers) } else { service.revoke(&name, &powers.powers) };
+    let changed = if is_granted {
+        service.grant(&name, &permissions.permissions)
+    } else {
+        service.revoke(&name, &permissions.permissions)
+    };
     Ok(Json(shown(changed.await?)))
 }
 
-pub(super) async fn grant(call: Call, Json(powers): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
-    change(call, powers, true).await
+pub(super) async fn grant(call: Call, Json(permissions): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
+    change(call, permissions, true).await
 }
 
-pub(super) async fn revoke(call: Call, Json(powers): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
-    change(call, powers, false).await
+pub(super) async fn revoke(call: Call, Json(permissions): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
+    change(call, permissions, false).await
 }

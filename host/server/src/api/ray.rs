@@ -1,4 +1,4 @@
-//! The way to a cluster's Ray dashboard. All that comes from there is the tenant's, and untrusted.
+//! The connection to a cluster's Ray dashboard. All that comes from there is the tenant's, and untrusted.
 //!
 //! Programs use it under the API, with their token. A browser gets a link to another port, so that
 //! the pages have an origin in which the server keeps nothing.
@@ -21,11 +21,11 @@ use raylift_sys::{lock, random_hex};
 
 use super::guard::{Call, FLOOD_RECORDS};
 use super::io::{ApiError, ApiResult, Json, steady};
+use crate::anonymous::AnonymousConnection;
 use crate::dashboards::{DashboardHandle, Ticket};
-use crate::listen::PATIENCE;
+use crate::listen::TIMEOUT;
 use crate::options::without_paths;
 use crate::state::Server;
-use crate::strangers::AnonymousConnection;
 use crate::tenants::Tenant;
 use crate::tokens::Principal;
 
@@ -76,7 +76,7 @@ async fn pass_on(
     );
     let request = request.map(|body| match hyper::body::Body::is_end_stream(&body) {
         true => Body::empty(),
-        false => Body::from_stream(steady(body, MAX_UPLOAD_BYTES, PATIENCE).map_err(|failure| failure.error)),
+        false => Body::from_stream(steady(body, MAX_UPLOAD_BYTES, TIMEOUT).map_err(|failure| failure.error)),
     });
     let (server, id, kept) = (server.clone(), principal.token_id.clone(), place.clone());
     let socket_ends = tokio::time::timeout(SOCKET_LASTS, async move {
@@ -156,7 +156,7 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response
     let Some(Ticket { principal, tenant, cluster, .. }) = ticket else {
         let error = Error::new(ErrorKind::Denied, "this link has ended")
             .hint("this port is only for links to Ray's dashboards; the cluster's page has a new one");
-        if server.strangers.take(FLOOD_RECORDS * 5.0) {
+        if server.anonymous.take(FLOOD_RECORDS * 5.0) {
             server.database.audit(None, "unknown", &action, "", "refused", &error.message).await?;
         }
         return Err(error.into());

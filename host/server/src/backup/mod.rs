@@ -38,7 +38,7 @@ fn add_file(archive: &mut Archive, path: &Path, name: &Path) -> std::io::Result<
 }
 
 /// The server's database comes first, so an operation that ends meanwhile is only done again.
-pub(crate) fn make(directory: &Path, seal: &Cipher) -> Result<File> {
+pub(crate) fn make(directory: &Path, cipher: &Cipher) -> Result<File> {
     files::private_dir(&directory.join("cache"))?;
     let mut archive =
         tar::Builder::new(GzEncoder::new(tempfile::tempfile_in(directory.join("cache"))?, Compression::fast()));
@@ -62,17 +62,17 @@ pub(crate) fn make(directory: &Path, seal: &Cipher) -> Result<File> {
     }
     let (mut plain, mut file) = (archive.into_inner()?.finish()?, tempfile::tempfile_in(directory.join("cache"))?);
     plain.rewind()?;
-    cipher::encrypt(seal, plain, &file)?;
+    cipher::encrypt(cipher, plain, &file)?;
     Ok(file.rewind().map(|()| file)?)
 }
 
 /// The archive in a backup. Those of version 0.1 are not encrypted.
-fn archive_in(backup: &Path, seal: &Cipher, scratch: &Path) -> std::io::Result<File> {
+fn archive_in(backup: &Path, cipher: &Cipher, scratch: &Path) -> std::io::Result<File> {
     let (mut file, mut start) = (File::open(backup)?, Vec::new());
     (&file).take(cipher::MAGIC.len() as u64).read_to_end(&mut start)?;
     if start == cipher::MAGIC {
         let plain = tempfile::tempfile_in(scratch)?;
-        cipher::decrypt(seal, &file, &plain)?;
+        cipher::decrypt(cipher, &file, &plain)?;
         file = plain;
     }
     file.rewind().map(|()| file)
@@ -86,9 +86,9 @@ pub async fn restore(backup: &Path, options: &ServerOptions) -> Result<()> {
             .hint("restore into a new directory"));
     }
     files::private_dir(directory)?;
-    let (draft, seal) = (tempfile::tempdir_in(directory)?, key(&options.key_path(), false)?);
+    let (draft, cipher) = (tempfile::tempdir_in(directory)?, key(&options.key_path(), false)?);
     let unpack = || {
-        let mut archive = tar::Archive::new(GzDecoder::new(archive_in(backup, &seal, draft.path())?));
+        let mut archive = tar::Archive::new(GzDecoder::new(archive_in(backup, &cipher, draft.path())?));
         archive.unpack(draft.path())?;
         // The checksum is at the very end.
         std::io::copy(&mut archive.into_inner(), &mut std::io::sink())?;
@@ -97,7 +97,7 @@ pub async fn restore(backup: &Path, options: &ServerOptions) -> Result<()> {
     unpack().map_err(|error| {
         Error::new(ErrorKind::Usage, format!("cannot restore `{}`: {}", backup.display(), chain(&error)))
     })?;
-    Database::open(&draft.path().join(database::FILE), &seal).await?;
+    Database::open(&draft.path().join(database::FILE), &cipher).await?;
     Ok(["tenants", database::FILE].iter().try_for_each(|name| {
         files::optional(fs_err::rename(draft.path().join(name), directory.join(name))).map(drop)
     })?)

@@ -23,17 +23,19 @@ pub(crate) fn failure(error: rusqlite::Error) -> Error {
 }
 
 impl Database {
-    pub(crate) async fn open(path: &Path, seal: &Cipher) -> Result<Self> {
+    pub(crate) async fn open(path: &Path, cipher: &Cipher) -> Result<Self> {
         let opened = raylift_sys::database::open(path, &MIGRATIONS, PRAGMAS);
         let opened = opened.map_err(|error| {
             if error.kind == ErrorKind::Local { error.hint("`--restore` takes a backup") } else { error }
         })?;
-        let (database, sealed) = (Self(Arc::new(Mutex::new(opened))), seal.close("the database", ""));
+        let (database, encrypted) = (Self(Arc::new(Mutex::new(opened))), cipher.close("the database", ""));
         let stored = database.run(move |db| {
-            db.execute("INSERT INTO key_check SELECT ? WHERE NOT EXISTS (SELECT * FROM key_check)", [sealed])?;
+            db.execute("INSERT INTO key_check SELECT ? WHERE NOT EXISTS (SELECT * FROM key_check)", [encrypted])?;
             db.query_row("SELECT sealed FROM key_check", [], |row| row.get::<_, String>(0))
         });
-        seal.open("the database", &stored.await?).map_err(|error| error.hint("give the key with which it was made"))?;
+        cipher
+            .open("the database", &stored.await?)
+            .map_err(|error| error.hint("give the key with which it was made"))?;
         Ok(database)
     }
 

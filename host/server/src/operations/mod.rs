@@ -34,7 +34,7 @@ const MAX_EVENT_BYTES: u32 = 256 << 20;
 /// One that ends the server must not do so for ever.
 const MAX_RESTARTS: u32 = 10;
 
-/// An order as it is stored. A server of 0.1 stored it without answers.
+/// A request as it is stored. A server of 0.1 stored it without answers.
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Stored {
     #[serde(flatten)]
@@ -62,9 +62,9 @@ fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>, agreed: Vec<Question>) -> Con
 
 async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, stored: Stored, earlier: Vec<Arc<Live>>) -> Result<Value> {
     let Stored { order, agreed } = stored;
-    let (own, leave, listener) = (live.operation(), order.common(), live.clone());
+    let (own, options, listener) = (live.operation(), order.common(), live.clone());
     let reporter = Reporter::new(Box::new(move |event| {
-        if leave.verbose || !matches!(event, Event::Trace { .. }) {
+        if options.verbose || !matches!(event, Event::Trace { .. }) {
             listener.push(json!(event));
         }
     }));
@@ -80,7 +80,7 @@ async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, stored: Stored, earlier: V
     live.enter(OperationState::Running, None);
     tenant.runtime.forget_host_failures(&own.cluster);
     order
-        .perform(&tenant.runtime.service(reporter), &own.cluster, leave.ask.then(|| confirm(tenant, live, agreed)))
+        .perform(&tenant.runtime.service(reporter), &own.cluster, options.ask.then(|| confirm(tenant, live, agreed)))
         .await
 }
 
@@ -153,7 +153,7 @@ impl Operations {
         };
         let live = Arc::new(Live::new(operation.clone(), 0, order.uploads()));
         let (earlier, own) = (tenant.operations.add(&live)?, digest(&json!([cluster, order])));
-        let (name, new, digest, sealed) = (
+        let (name, new, digest, encrypted) = (
             tenant.name.clone(),
             operation.clone(),
             own.clone(),
@@ -161,7 +161,7 @@ impl Operations {
         );
         let first = self.database.run(move |db| {
             let insert = "INSERT INTO operations (id, tenant, cluster, idempotency_key, digest, request, operation) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
-            if db.execute(insert, params![new.id, name, new.cluster, key, digest, sealed, json!(new).to_string()])? == 0 {
+            if db.execute(insert, params![new.id, name, new.cluster, key, digest, encrypted, json!(new).to_string()])? == 0 {
                 let query = "SELECT id, digest FROM operations WHERE tenant = ? AND idempotency_key = ?";
                 return db.query_row(query, params![name, key], |row| <(String, String)>::try_from(row)).map(Some);
             }
@@ -227,19 +227,19 @@ impl Operations {
 
     /// So that the next server does not ask again.
     pub(crate) async fn record_agreement(&self, id: &str, question: Question) -> Result<()> {
-        let (seal, id) = (self.cipher.clone(), id.to_owned());
+        let (cipher, id) = (self.cipher.clone(), id.to_owned());
         let agree = self.database.run(move |db| {
-            let sealed: Option<String> =
+            let encrypted: Option<String> =
                 db.query_row("SELECT request FROM operations WHERE id = ?", [&id], |row| row.get(0))?;
-            let Some(mut order) =
-                sealed.and_then(|sealed| serde_json::from_str::<Stored>(&seal.open(&id, &sealed).ok()?).ok())
+            let Some(mut order) = encrypted
+                .and_then(|encrypted| serde_json::from_str::<Stored>(&cipher.open(&id, &encrypted).ok()?).ok())
             else {
                 return Ok(0);
             };
             order.agreed.push(question);
             db.execute(
                 "UPDATE operations SET request = ? WHERE id = ?",
-                [seal.close(&id, &json!(order).to_string()), id],
+                [cipher.close(&id, &json!(order).to_string()), id],
             )
         });
         agree.await.map(drop)
@@ -256,8 +256,8 @@ impl Operations {
             .collect()
         });
         let stored: Vec<(String, String, u32, Operation)> = stored.await?;
-        for (tenant, sealed, starts, operation) in stored {
-            let order = serde_json::from_str::<Stored>(&self.cipher.open(&operation.id, &sealed)?);
+        for (tenant, encrypted, starts, operation) in stored {
+            let order = serde_json::from_str::<Stored>(&self.cipher.open(&operation.id, &encrypted)?);
             let order =
                 order.map_err(|_| Error::new(ErrorKind::Local, format!("cannot read operation {}", operation.id)))?;
             // Past any number that a client has had from an earlier server.

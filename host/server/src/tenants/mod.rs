@@ -65,7 +65,7 @@ pub(crate) struct Tenants {
 impl Tenants {
     fn admit(&self, name: &str, policy: Policy) -> Result<Arc<Tenant>> {
         let (database, owner) = (self.database.clone(), name.to_owned());
-        let witness = Box::new(move |cluster: &str, outcome: Result<String, &Error>| {
+        let audit = Box::new(move |cluster: &str, outcome: Result<String, &Error>| {
             let (database, owner, cluster) = (database.clone(), owner.clone(), cluster.to_owned());
             let (outcome, detail) =
                 outcome.map_or_else(|error| ("refused", error.message.clone()), |plan| ("accepted", plan));
@@ -75,7 +75,7 @@ impl Tenants {
         });
         let tenant = Arc::new(Tenant {
             name: name.to_owned(),
-            runtime: self.factory.tenant(name, &self.directory.join(name), policy, witness)?,
+            runtime: self.factory.tenant(name, &self.directory.join(name), policy, audit)?,
             requests: Bucket::default(),
             under_way: Arc::new(Semaphore::new(MAX_REQUESTS)),
             floods: Bucket::default(),

@@ -21,7 +21,7 @@ const BLOCK_BYTES: u64 = 4096;
 /// The time between an upload and the `up` that names it.
 const UNUSED_FOR: Duration = Duration::from_secs(3600);
 
-/// Gives the bytes that it takes. Nothing is written but in a directory that it has just made, so
+/// Returns the bytes that it takes. Nothing is written but in a directory that it has just made, so
 /// no entry can pass through a link.
 fn unpack(archive: File, root: &Path, room: u64) -> io::Result<u64> {
     let (mut archive, mut directories, mut bytes) = (tar::Archive::new(archive), HashSet::new(), 0);
@@ -83,7 +83,7 @@ impl Tenant {
             && File::open(path.with_extension("bytes")).and_then(|size| size.set_modified(SystemTime::now())).is_ok())
     }
 
-    fn room_for_uploads(&self) -> Result<u64> {
+    fn unused_upload_quota(&self) -> Result<u64> {
         let sizes = files::entries(&self.runtime.env().uploads())?
             .into_iter()
             .filter(|path| path.extension().is_some_and(|ending| ending == "bytes"));
@@ -100,7 +100,7 @@ impl Tenant {
 
     /// The caller holds `uploads`.
     pub(crate) async fn store_upload(&self, digest: &str, mut archive: File) -> Result<()> {
-        let room = self.room_for_uploads()?;
+        let room = self.unused_upload_quota()?;
         let (path, full) = (self.upload_path(digest)?, self.out_of_room(room));
         files::in_background(move || {
             let draft = tempfile::tempdir_in(path.with_file_name(""))?;

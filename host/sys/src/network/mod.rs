@@ -1,4 +1,4 @@
-//! The host's own HTTP, with the authorities and the proxy of the settings.
+//! The host's own HTTP, with the CA certificates and the proxy of the settings.
 
 mod resolve;
 mod tls;
@@ -74,7 +74,7 @@ impl Network {
     /// Connects to the host of `url` through the proxy, to an address that is allowed, and with TLS for https.
     /// `grant` is the plugin's, where a plugin has named the URL.
     pub async fn connect(&self, url: &Url, grant: Option<&Permitted>, tls: &Tls) -> Result<Box<dyn Stream>, BoxError> {
-        let config = (url.scheme() == "https").then(|| tls.config(&self.authorities()?)).transpose()?;
+        let config = (url.scheme() == "https").then(|| tls.config(&self.ca_certificates()?)).transpose()?;
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let port = url.port_or_known_default().unwrap_or_default();
         let stream = match (self.connect_by_proxy(url).await?, grant, self.env.tenant()) {
@@ -98,7 +98,7 @@ impl Network {
         if self.proxy_for(grant.url()).is_none() && self.env.tenant().is_none() {
             builder = builder.dns_resolver(Arc::new(GrantResolver(grant.clone())));
         }
-        if let Some(mut config) = tls.map(|tls| tls.config(&self.authorities()?)).transpose()? {
+        if let Some(mut config) = tls.map(|tls| tls.config(&self.ca_certificates()?)).transpose()? {
             config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
             builder = builder.tls_backend_preconfigured(config);
         }
@@ -106,7 +106,7 @@ impl Network {
     }
 
     /// The settings' certificates, as PEM.
-    pub fn authorities(&self) -> Result<Vec<u8>> {
+    pub fn ca_certificates(&self) -> Result<Vec<u8>> {
         let read = |path: &std::path::PathBuf| {
             let wrong = |why: String| {
                 Error::new(ErrorKind::InvalidConfig, format!("the `ca_bundle` `{}` {why}", path.display()))
@@ -122,12 +122,12 @@ impl Network {
     }
 
     /// That of the settings, which is only for https. No variable can put one in a plugin's way.
-    pub fn proxy_for(&self, url: &Url) -> Option<Proxy> {
+    fn proxy_for(&self, url: &Url) -> Option<Proxy> {
         through(self.settings.proxy.as_ref()?.as_str(), &self.settings.no_proxy.join(","), url)
     }
 
     /// A tunnel to the host of `url`. None where the settings have no proxy for it.
-    pub async fn connect_by_proxy(&self, url: &Url) -> std::io::Result<Option<TcpStream>> {
+    async fn connect_by_proxy(&self, url: &Url) -> std::io::Result<Option<TcpStream>> {
         let proxy = self.settings.proxy.as_ref();
         let Some(proxy) = proxy.and_then(|proxy| intercept(proxy.as_str(), &self.settings.no_proxy.join(","), url))
         else {
@@ -155,7 +155,8 @@ impl Network {
             // Reading the system's certificates takes longer than a plain request.
             return Ok(builder.tls_certs_only([]));
         }
-        let builder = builder.tls_certs_merge(Certificate::from_pem_bundle(&self.authorities()?).unwrap_or_default());
+        let builder =
+            builder.tls_certs_merge(Certificate::from_pem_bundle(&self.ca_certificates()?).unwrap_or_default());
         Ok(self.proxy_for(url).into_iter().fold(builder, ClientBuilder::proxy))
     }
 
@@ -182,7 +183,7 @@ impl Network {
                 let words = chain(&error.without_url());
                 match words.contains("invalid peer certificate") {
                     true => Error::new(ErrorKind::Denied, format!("cannot trust `{}`: {words}", label(&url)))
-                        .hint("name your organisation's authority in `ca_bundle` in settings.yaml"),
+                        .hint("name your organisation's CA certificate in `ca_bundle` in settings.yaml"),
                     false => Error::new(ErrorKind::Transient, format!("{doing} `{}`: {words}", label(&url))),
                 }
             };

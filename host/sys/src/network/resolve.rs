@@ -49,7 +49,7 @@ pub async fn resolve_allowed(policy: &Policy, host: &str) -> Result<Vec<IpAddr>>
     let found = found.map_err(|error| Error::new(ErrorKind::Transient, format!("cannot resolve `{host}`: {error}")))?;
     let admitted: Vec<_> =
         found.map(|address: SocketAddr| address.ip()).filter(|ip| policy.allow.admits(*ip)).collect();
-    if admitted.is_empty() { Err(Refusal::fenced(host).into()) } else { Ok(admitted) }
+    if admitted.is_empty() { Err(Refusal::restricted(host).into()) } else { Ok(admitted) }
 }
 
 pub(super) struct PolicyResolver(pub(super) Arc<Policy>);

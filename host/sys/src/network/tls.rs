@@ -11,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-/// All in PEM. The default trusts the system's authorities, and shows no certificate.
+/// All in PEM. The default trusts the system's CA certificates, and shows no certificate.
 #[derive(Clone, Default, PartialEq)]
 pub struct Tls {
     pub authority: Option<String>,
@@ -52,7 +52,7 @@ impl Tls {
         })
     }
 
-    /// `more` are authorities in PEM, to trust beside the system's.
+    /// `more` are CA certificates in PEM, to trust beside the system's.
     pub fn config(&self, more: &[u8]) -> Result<ClientConfig> {
         #[allow(deprecated, reason = "`ring` has no post-quantum key exchange, but builds with any C compiler")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());

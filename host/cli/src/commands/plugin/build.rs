@@ -69,7 +69,7 @@ impl Project {
         }
     }
 
-    /// Gives the component's path.
+    /// Returns the component's path.
     pub(super) fn build(&self, context: &Context, given: Option<&Path>) -> Result<PathBuf> {
         let with_manifest = |mut component: Vec<u8>| {
             raylift_pack::add_section(&mut component, SECTION, &self.manifest);

@@ -32,7 +32,7 @@ pub(crate) struct InstallArgs {
     #[arg(value_hint = clap::ValueHint::FilePath)]
     source: String,
     #[command(flatten)]
-    leave: ConsentArgs,
+    consent: ConsentArgs,
     /// Replace an installed plugin also with the same or an older version
     #[arg(long)]
     replace: bool,
@@ -51,7 +51,7 @@ pub(crate) struct UpdateArgs {
     #[arg(value_hint = clap::ValueHint::FilePath)]
     which: Option<String>,
     #[command(flatten)]
-    leave: ConsentArgs,
+    consent: ConsentArgs,
 }
 
 fn digest(text: &str) -> Result<String, &'static str> {
@@ -62,28 +62,31 @@ fn is_cluster_file(typed: &str) -> bool {
     !typed.contains("://") && [".yaml", ".yml", ".json"].iter().any(|ending| typed.ends_with(ending))
 }
 
-/// Fails unless the user agrees. It says whether the plugin gets all that it requests.
-fn ask(context: &Context, candidate: &InstallPlan, leave: ConsentArgs, replace: bool) -> Result<bool> {
+/// Fails unless the user agrees. It returns whether the plugin gets all that it requests.
+fn ask(context: &Context, candidate: &InstallPlan, consent: ConsentArgs, replace: bool) -> Result<bool> {
     let name = &candidate.inspection.info.name;
     context.progress.note(show::request(candidate));
     if let Some(old) = candidate.replaces.as_ref().filter(|_| !candidate.beside) {
         let question = format!("Replace the installed `{name}` {} ({})?", old.version, &old.digest[..19]);
         match candidate.is_upgrade() {
-            true => context.require(leave.yes || leave.grant || replace || candidate.approved, &question, "-y")?,
+            true => context.require(consent.yes || consent.grant || replace || candidate.approved, &question, "-y")?,
             false => context.require(replace, &question, "--replace")?,
         }
     }
     if let Some(why) = &candidate.unreadable {
         context.require(replace, &format!("Replace the installed `{name}.wasm` ({why})?"), "--replace")?;
     }
-    if candidate.approved && !leave.grant {
+    if candidate.approved && !consent.grant {
         return Ok(false);
     }
     let question = if candidate.replaces.is_some() { "Grant what is new?" } else { "Grant this, and install it?" };
     // Grants go by the name, and a cluster file can give that name to any bytes.
-    let question =
-        if candidate.beside { "Install it beside the version that you have, with these powers?" } else { question };
-    context.require(leave.grant || !(candidate.wants_more() || candidate.beside), question, "--grant").map(|()| true)
+    let question = if candidate.beside {
+        "Install it beside the version that you have, with these permissions?"
+    } else {
+        question
+    };
+    context.require(consent.grant || !(candidate.wants_more() || candidate.beside), question, "--grant").map(|()| true)
 }
 
 /// For a command that only meets the plugin in a cluster file. No flag and no setting answers for the user.
@@ -99,22 +102,22 @@ pub(crate) fn consent_to_file(context: &Context) -> Consent {
 }
 
 fn lacks(context: &Context, inspection: &Inspection) -> String {
-    match inspection.powers.iter().all(|info| info.granted) {
+    match inspection.permissions.iter().all(|info| info.granted) {
         true => String::new(),
         false => format!(
-            "\nit lacks some powers that it requests: `{} plugin inspect {}` shows which",
+            "\nit lacks some permissions that it requests: `{} plugin inspect {}` shows which",
             context.program(),
             inspection.info.name
         ),
     }
 }
 
-async fn for_file(context: &Context, typed: &str, leave: ConsentArgs, locked: bool, renew: bool) -> Result<u8> {
+async fn for_file(context: &Context, typed: &str, consent: ConsentArgs, locked: bool, renew: bool) -> Result<u8> {
     context.require_no_server("installing for a cluster file")?;
     let (catalog, asker) = (&context.local.catalog(), context.clone());
-    let mut request = plugin_request(&catalog, &context.local.source(typed)?).await?;
+    let mut request = plugin_request(catalog, &context.local.source(typed)?).await?;
     (request.locked, request.renew) = (locked, renew);
-    let consent: Consent = Arc::new(move |candidate| ask(&asker, candidate, leave, false));
+    let consent: Consent = Arc::new(move |candidate| ask(&asker, candidate, consent, false));
     let inspection = catalog.install_requested(&request, &consent).await?;
     let (name, version) = (&inspection.info.name, &inspection.info.version);
     let text = format!("plugin `{name}` {version} is installed for `{typed}`{}", lacks(context, &inspection));
@@ -126,14 +129,14 @@ pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8>
     let usage = |message: &str| Err(Error::new(ErrorKind::Usage, message));
     match is_cluster_file(&args.source) {
         true if args.digest.is_some() => return usage("for a cluster file, the digest is that of `raylift.lock`"),
-        true => return for_file(context, &args.source, args.leave, args.locked, false).await,
+        true => return for_file(context, &args.source, args.consent, args.locked, false).await,
         false if args.locked => return usage("`--locked` is for a cluster file; for a plugin, give `--digest`"),
         false => {}
     }
     let wanted = catalog.wanted_plugin(&args.source)?;
     let candidate = catalog.fetch_plugin(&wanted, &context.user.working_dir, args.digest.as_deref()).await?;
     let agree =
-        |offer: &InstallPlan| Ok::<_, Error>(!offer.is_installed() && ask(context, offer, args.leave, args.replace)?);
+        |offer: &InstallPlan| Ok::<_, Error>(!offer.is_installed() && ask(context, offer, args.consent, args.replace)?);
     let service = context.service()?;
     let plan = service.plan_install(&candidate).await?;
     let (inspection, candidate) = (service.install_plugin(&candidate, agree(&plan)?).await?, plan);
@@ -148,13 +151,13 @@ pub(super) async fn install(context: &Context, args: &InstallArgs) -> Result<u8>
     }))
 }
 
-/// Gives what is installed afterwards, and says what was done.
-async fn update_one(context: &Context, name: &str, leave: ConsentArgs) -> Result<(Inspection, String)> {
+/// Returns what is installed afterwards, and says what was done.
+async fn update_one(context: &Context, name: &str, consent: ConsentArgs) -> Result<(Inspection, String)> {
     let (catalog, before) = (&context.local.catalog(), context.local.catalog().inspect_plugin(name)?);
     let had = format!("plugin `{}` {}", before.info.name, before.info.version);
     Ok(match catalog.fetch_update(name).await? {
         Some(candidate) if candidate.is_upgrade() => {
-            let after = context.local.install_now(&candidate, ask(context, &candidate, leave, false)?)?;
+            let after = context.local.install_now(&candidate, ask(context, &candidate, consent, false)?)?;
             let said = format!(
                 "{had} is updated to {}{}",
                 if after.info.version == before.info.version { "its new signatures" } else { &after.info.version },
@@ -173,7 +176,7 @@ pub(super) async fn update(context: &Context, args: &UpdateArgs) -> Result<u8> {
         .require_no_server("`plugin update`")
         .map_err(|error| error.hint("`plugin install` sends the server a newer version"))?;
     let names = match &args.which {
-        Some(file) if is_cluster_file(file) => return for_file(context, file, args.leave, false, true).await,
+        Some(file) if is_cluster_file(file) => return for_file(context, file, args.consent, false, true).await,
         Some(name) => vec![name.clone()],
         None => context
             .local
@@ -188,7 +191,7 @@ pub(super) async fn update(context: &Context, args: &UpdateArgs) -> Result<u8> {
     };
     let (mut installed, mut failure) = (Vec::new(), None);
     for name in &names {
-        match update_one(context, name, args.leave)
+        match update_one(context, name, args.consent)
             .await
             .map_err(|error| error.context(format!("cannot update `{name}`")))
         {

@@ -1,4 +1,4 @@
-//! `plugin`: writing, proving and using providers.
+//! `plugin`: writing, testing and using providers.
 
 mod build;
 mod install;
@@ -57,23 +57,23 @@ pub(crate) enum PluginCommand {
         #[arg(long)]
         force: bool,
     },
-    /// Give a plugin powers
+    /// Give a plugin permissions
     Grant {
         name: String,
         /// As `plugin inspect` or a refusal spells them [default: all that it requests]
-        #[arg(value_parser = power)]
-        powers: Vec<Permission>,
+        #[arg(value_parser = permission)]
+        permissions: Vec<Permission>,
     },
-    /// Take powers from a plugin
+    /// Take permissions from a plugin
     Revoke {
         name: String,
         /// As `plugin inspect` spells them [default: all]
-        #[arg(value_parser = power)]
-        powers: Vec<Permission>,
+        #[arg(value_parser = permission)]
+        permissions: Vec<Permission>,
     },
 }
 
-fn power(text: &str) -> Result<Permission, String> {
+fn permission(text: &str) -> Result<Permission, String> {
     let forms = "http:URL, credential:NAME=URL, network:CIDR, ssh, process:PROGRAM, env:NAME, read:PATH or write:PATH";
     Permission::try_from(text.to_owned()).map_err(|_| format!("write {forms}"))
 }
@@ -109,9 +109,9 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
             let name = context.service()?.remove_plugin(&name, force).await?;
             return Ok(context.result(&json!({"name": name}), || format!("plugin `{name}` is removed")));
         }
-        PluginCommand::Grant { name, powers } => context.service()?.grant(&name, &powers).await?,
-        PluginCommand::Revoke { name, powers } => context.service()?.revoke(&name, &powers).await?,
+        PluginCommand::Grant { name, permissions } => context.service()?.grant(&name, &permissions).await?,
+        PluginCommand::Revoke { name, permissions } => context.service()?.revoke(&name, &permissions).await?,
     };
     Ok(context
-        .result(&inspection, || format!("{}\n{}", show::title(&inspection.info), show::powers(&inspection, true))))
+        .result(&inspection, || format!("{}\n{}", show::title(&inspection.info), show::permissions(&inspection, true))))
 }

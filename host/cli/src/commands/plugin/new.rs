@@ -96,7 +96,7 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
     let steps = [
         (tests.to_owned(), "its own tests"),
         (format!("{program} plugin build"), "make the component"),
-        (format!("{program} plugin test"), "prove it against the service that cluster.yaml names"),
+        (format!("{program} plugin test"), "test it against the service that cluster.yaml names"),
         (format!("{program} plugin install {name}.wasm"), "let cluster files use it"),
     ];
     let steps = crate::render::table("  ", &steps.map(|(command, what)| vec![command, format!("# {what}")]));

@@ -22,11 +22,13 @@ fn section(heading: &str, lines: impl Iterator<Item = String>) -> String {
 
 const DEFAULTS: &str = "Where a cluster file gives none of its own, it gets:";
 
-/// With `installed`, it tells the powers that are granted from those that are not.
-pub(super) fn powers(inspection: &Inspection, installed: bool) -> String {
+/// With `installed`, it tells the permissions that are granted from those that are not.
+pub(super) fn permissions(inspection: &Inspection, installed: bool) -> String {
     let lines = |granted: bool| {
-        let powers = inspection.powers.iter().filter(move |info| info.granted == granted);
-        powers.map(|info| format!("{}\n      {}", info.description, style(neutralise(&info.power.to_string())).dim()))
+        let permissions = inspection.permissions.iter().filter(move |info| info.granted == granted);
+        permissions.map(|info| {
+            format!("{}\n      {}", info.description, style(neutralise(&info.permission.to_string())).dim())
+        })
     };
     let rest = if installed { "It requests, but may not:" } else { "It asks to:" };
     section("It may:", lines(true)) + &section(rest, lines(false))
@@ -38,8 +40,8 @@ pub(super) fn request(candidate: &InstallPlan) -> String {
     let mark = |is_new: bool, text: &str| {
         format!("{}{text}", if is_new && candidate.replaces.is_some() { "(new) " } else { "" })
     };
-    let powers = inspection.powers.iter().map(|info| {
-        match (candidate.new_powers.contains(&info.power), candidate.revoked.contains(&info.power)) {
+    let permissions = inspection.permissions.iter().map(|info| {
+        match (candidate.new_permissions.contains(&info.permission), candidate.revoked.contains(&info.permission)) {
             (false, true) => format!("(stays revoked) {}", info.description),
             (is_new, _) => mark(is_new, &info.description),
         }
@@ -53,7 +55,11 @@ pub(super) fn request(candidate: &InstallPlan) -> String {
     let approved =
         candidate.approved.then(|| "  approved by your organisation, whose settings say what it may do\n".to_owned());
     let facts: String = source.chain(signers).chain(unsigned).chain(approved).collect();
-    format!("{title}\n  {digest}\n{facts}{aliases}{}{}", section("It asks to:", powers), section(DEFAULTS, commands))
+    format!(
+        "{title}\n  {digest}\n{facts}{aliases}{}{}",
+        section("It asks to:", permissions),
+        section(DEFAULTS, commands)
+    )
 }
 
 pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Result<u8> {
@@ -87,10 +93,10 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
     ];
     let facts: Vec<_> =
         facts.into_iter().filter(|(_, fact)| !fact.is_empty()).map(|(label, fact)| vec![label.into(), fact]).collect();
-    let (powers, commands) =
-        (powers(&inspection, raylift_core::manifest::is_name(typed)), inspection.defaults.iter().cloned());
+    let (permissions, commands) =
+        (permissions(&inspection, raylift_core::manifest::is_name(typed)), inspection.defaults.iter().cloned());
     Ok(context.result(&value, || {
-        format!("{}\n{}{powers}{}", title(info), render::table("  ", &facts), section(DEFAULTS, commands))
+        format!("{}\n{}{permissions}{}", title(info), render::table("  ", &facts), section(DEFAULTS, commands))
     }))
 }
 

@@ -115,7 +115,7 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
     context.result(&json!({"plugin": name, "passed": is_sound && !interrupted, "rules": findings}), || match () {
         () if !failed.is_empty() => format!("\nplugin `{name}` breaks {}", quoted(failed)),
         () if !blocked.is_empty() => {
-            format!("\nplugin `{name}` is not proven: the platform's refusal blocks {}", quoted(blocked))
+            format!("\nplugin `{name}` is not fully tested: the platform's refusal blocks {}", quoted(blocked))
         }
         () if interrupted => String::new(),
         () if skipped.is_empty() => format!("\nplugin `{name}` passes {}", count(passed.len(), "rule")),

@@ -16,7 +16,7 @@ use crate::bindings::raylift::provider::{http, ssh, types};
 /// What an import returns: the outer error ends the call, and the inner one is the plugin's to handle.
 pub(crate) type ImportResult<T> = wasmtime::Result<Result<T, types::Error>>;
 
-/// A fault of this computer ends the call, so that no plugin takes it for a dead machine.
+/// A fault of this machine ends the call, so that no plugin takes it for a dead machine.
 pub(crate) fn answer<T>(result: Result<T>) -> ImportResult<T> {
     match result {
         Err(error) if error.kind == ErrorKind::Local => Err(wasmtime::Error::new(error)),
@@ -31,9 +31,10 @@ impl http::Host for Sandbox {
         &mut self,
         requests: Vec<http::Request>,
     ) -> wasmtime::Result<Vec<Result<http::Response, types::Error>>> {
-        let (powers, received) = (&self.powers(), &AtomicUsize::new(0));
-        let fetch =
-            |request| async move { answer(async { powers.clone()?.fetch_or_fault(request, received).await }.await) };
+        let (capabilities, received) = (&self.capabilities(), &AtomicUsize::new(0));
+        let fetch = |request| async move {
+            answer(async { capabilities.clone()?.fetch_or_fault(request, received).await }.await)
+        };
         stream::iter(requests).map(fetch).buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
     }
 }
@@ -43,16 +44,16 @@ const AT_ONCE: usize = 64;
 impl ssh::Host for Sandbox {
     async fn run(&mut self, commands: Vec<ssh::Command>) -> wasmtime::Result<Vec<Result<ssh::Output, types::Error>>> {
         wasmtime::ensure!(commands.len() <= MAX_COMMANDS, "it ran more than {MAX_COMMANDS} commands at once");
-        let powers = &self.powers();
-        let run = |command| async move { answer(async { powers.clone()?.run(command).await }.await) };
+        let capabilities = &self.capabilities();
+        let run = |command| async move { answer(async { capabilities.clone()?.run(command).await }.await) };
         join_all(commands.into_iter().map(run)).await.into_iter().collect()
     }
 
     async fn key_pair(&mut self, name: String) -> ImportResult<String> {
         let public_half = async {
-            let powers = self.powers()?;
-            powers.grants.permit_ssh(None)?;
-            key_pair::public_half(&powers.host.env, &powers.plugin, &name).await
+            let capabilities = self.capabilities()?;
+            capabilities.grants.permit_ssh(None)?;
+            key_pair::public_half(&capabilities.host.env, &capabilities.plugin, &name).await
         };
         answer(public_half.await)
     }

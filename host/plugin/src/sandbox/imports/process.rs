@@ -1,4 +1,4 @@
-//! Process trees on this computer.
+//! Process trees on this machine.
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
@@ -15,26 +15,34 @@ use crate::sandbox::call::Sandbox;
 
 impl Sandbox {
     fn trusted(&mut self, program: Option<&str>) -> Result<Arc<Capabilities>> {
-        let powers = self.powers()?;
-        powers.grants.permit_process(program)?;
-        powers.host.env.check_runtime_dir()?;
-        Ok(powers)
+        let capabilities = self.capabilities()?;
+        capabilities.grants.permit_process(program)?;
+        capabilities.host.env.check_runtime_dir()?;
+        Ok(capabilities)
     }
 }
 
 impl process::Host for Sandbox {
     async fn paths(&mut self) -> ImportResult<process::Directories> {
-        answer(self.trusted(None).and_then(|powers| {
+        answer(self.trusted(None).and_then(|capabilities| {
             Ok(process::Directories {
-                cluster: powers.trees()?.directory.display().to_string(),
-                cache: powers.host.env.dirs.cache.join("plugins").join(slug(&powers.plugin, 40)).display().to_string(),
+                cluster: capabilities.trees()?.directory.display().to_string(),
+                cache: capabilities
+                    .host
+                    .env
+                    .dirs
+                    .cache
+                    .join("plugins")
+                    .join(slug(&capabilities.plugin, 40))
+                    .display()
+                    .to_string(),
             })
         }))
     }
 
     async fn which(&mut self, program: String) -> ImportResult<Option<String>> {
-        let found = |powers: Arc<Capabilities>| {
-            Some(powers.host.env.local().ok()?.which(&program)?.canonicalize().ok()?.display().to_string())
+        let found = |capabilities: Arc<Capabilities>| {
+            Some(capabilities.host.env.local().ok()?.which(&program)?.canonicalize().ok()?.display().to_string())
         };
         answer(self.trusted(Some(&program)).map(found))
     }
@@ -55,18 +63,18 @@ impl process::Host for Sandbox {
         command: Option<process::Command>,
     ) -> ImportResult<()> {
         let spawn = async {
-            let powers = self.trusted(command.as_ref().map(|command| command.program.as_str()))?;
-            let job = command.map(|command| powers.job(command)).transpose()?;
-            if powers.grants.may_call_tree(&name) {
+            let capabilities = self.trusted(command.as_ref().map(|command| command.program.as_str()))?;
+            let job = command.map(|command| capabilities.job(command)).transpose()?;
+            if capabilities.grants.may_call_tree(&name) {
                 files.push((api::FILE.into(), serde_json::json!(Api::new()?).to_string()));
             }
-            powers.trees()?.tree(&name)?.plant(&note, &files, job).await
+            capabilities.trees()?.tree(&name)?.plant(&note, &files, job).await
         };
         answer(spawn.await)
     }
 
     async fn set_note(&mut self, name: String, note: String) -> ImportResult<()> {
-        answer(self.trusted(None).and_then(|powers| powers.trees()?.tree(&name)?.set_note(&note)))
+        answer(self.trusted(None).and_then(|capabilities| capabilities.trees()?.tree(&name)?.set_note(&note)))
     }
 
     async fn trees(&mut self) -> ImportResult<Vec<process::Tree>> {
@@ -78,7 +86,10 @@ impl process::Host for Sandbox {
             exit_status: found.exit_status,
             output: found.output,
         };
-        answer(self.trusted(None).and_then(|powers| Ok(powers.trees()?.list()?.into_iter().map(lower).collect())))
+        answer(
+            self.trusted(None)
+                .and_then(|capabilities| Ok(capabilities.trees()?.list()?.into_iter().map(lower).collect())),
+        )
     }
 
     async fn kill(&mut self, names: Vec<String>) -> ImportResult<()> {

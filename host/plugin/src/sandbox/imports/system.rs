@@ -43,22 +43,23 @@ impl system::Host for Sandbox {
     }
 
     async fn variable(&mut self, name: String) -> wasmtime::Result<Option<String>> {
-        let powers = self.powers().ok().filter(|powers| powers.grants.variables.contains(&name));
-        Ok(powers.and_then(|powers| powers.host.env.variable(&name)))
+        let capabilities =
+            self.capabilities().ok().filter(|capabilities| capabilities.grants.variables.contains(&name));
+        Ok(capabilities.and_then(|capabilities| capabilities.host.env.variable(&name)))
     }
 
     async fn get_state(&mut self, key: String) -> wasmtime::Result<Option<String>> {
-        let Ok(powers) = self.powers() else { return Ok(None) };
-        Ok(state::plugin_state(&powers.host.database, powers.cluster.as_str(), &powers.plugin, &key)
+        let Ok(capabilities) = self.capabilities() else { return Ok(None) };
+        Ok(state::plugin_state(&capabilities.host.database, capabilities.cluster.as_str(), &capabilities.plugin, &key)
             .unwrap_or_default())
     }
 
     async fn set_state(&mut self, key: String, value: Option<String>) -> ImportResult<()> {
-        answer(self.powers().and_then(|powers| {
+        answer(self.capabilities().and_then(|capabilities| {
             let fitted = state::set_plugin_state(
-                &powers.host.database,
-                powers.cluster.as_str(),
-                &powers.plugin,
+                &capabilities.host.database,
+                capabilities.cluster.as_str(),
+                &capabilities.plugin,
                 &key,
                 value.as_deref(),
                 MAX_STATE_BYTES,
@@ -73,9 +74,9 @@ impl system::Host for Sandbox {
 impl credentials::Host for Sandbox {
     async fn describe(&mut self, name: String) -> ImportResult<credentials::Description> {
         let describe = async {
-            let powers = self.powers()?;
-            let request = powers.grants.credential(&name)?;
-            let Description { server, namespace, account } = powers.credentials.describe(&name, request).await?;
+            let capabilities = self.capabilities()?;
+            let request = capabilities.grants.credential(&name)?;
+            let Description { server, namespace, account } = capabilities.credentials.describe(&name, request).await?;
             Ok(credentials::Description { server, namespace, account, extra: String::new() })
         };
         answer(describe.await)

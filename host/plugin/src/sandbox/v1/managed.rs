@@ -24,13 +24,13 @@ impl Guest {
         self.plugin.exports.managed.as_ref().ok_or_else(|| Error::new(ErrorKind::Usage, message()))
     }
 
-    /// With no powers, as the interface promises for the calls that decide.
+    /// With no permissions, as the interface promises for the calls that decide.
     fn offline(&self) -> Self {
-        Self { powers: None, ..self.clone() }
+        Self { capabilities: None, ..self.clone() }
     }
 
-    pub async fn observe(&self, motive: ObservePurpose) -> Result<Observation> {
-        let purpose = match motive {
+    pub async fn observe(&self, purpose: ObservePurpose) -> Result<Observation> {
+        let purpose = match purpose {
             ObservePurpose::Status => wit::Purpose::Status,
             ObservePurpose::Plan => wit::Purpose::Plan,
             ObservePurpose::Client => wit::Purpose::Client,

@@ -28,7 +28,7 @@ type PluginReply<T> = Result<T, types::Error>;
 pub(super) struct Reader<'a> {
     pub reporter: &'a Reporter,
     pub plugin: &'a Plugin,
-    pub powers: Option<&'a Capabilities>,
+    pub capabilities: Option<&'a Capabilities>,
 }
 
 impl From<types::MachineState> for MachineState {
@@ -255,7 +255,10 @@ impl Reader<'_> {
     }
 
     fn host(&self, host: machines::Host, reach: Reach) -> Result<Host> {
-        let grants = self.powers.map(|powers| &powers.grants).ok_or_else(|| self.invalid("machine", "no powers"))?;
+        let grants = self
+            .capabilities
+            .map(|capabilities| &capabilities.grants)
+            .ok_or_else(|| self.invalid("machine", "no permissions"))?;
         let denied = |refusal| Error::from(refusal).context(label(&self.plugin.manifest));
         let access = match (host.access, reach) {
             (machines::Access::Ssh(ssh), Reach::Ssh) => {

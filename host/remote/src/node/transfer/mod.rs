@@ -35,7 +35,7 @@ pub fn plain(path: &str) -> PathBuf {
 }
 
 /// The part of `path` that is below `root`. Both are plain.
-pub fn relative_to<'a>(path: &'a Path, root: &Path) -> Option<&'a Path> {
+pub(crate) fn relative_to<'a>(path: &'a Path, root: &Path) -> Option<&'a Path> {
     path.strip_prefix(root).ok().filter(|rest| !rest.has_root())
 }
 

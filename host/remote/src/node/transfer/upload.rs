@@ -220,7 +220,7 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Gives the head an untouched copy of a mount, from which the autoscaler sets up new workers.
+    /// Returns the head an untouched copy of a mount, from which the autoscaler sets up new workers.
     /// What the head's working copy already has does not cross the network again.
     pub async fn update_pristine_copy(&self, mount: &Mount) -> Result<()> {
         let files = self.open_mount(mount, UploadOptions::default()).await?;

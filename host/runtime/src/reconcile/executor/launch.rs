@@ -34,12 +34,12 @@ impl Executor {
         let Some((node, found)) = step.id.as_ref().and_then(|id| view.node(id)) else { return };
         if step.head && work.start {
             // Workers that joined the Ray that this replaces must join again.
-            lock(&self.run.memory).touched.clear();
+            lock(&self.run.pending).touched.clear();
         }
         let update = Update {
             run: self.run.clone(),
             lock: self.lock.clone(),
-            board: self.board.clone(),
+            progress: self.progress.clone(),
             step: step.clone(),
             work,
             found: found.clone(),
@@ -51,13 +51,13 @@ impl Executor {
     }
 
     fn create(&mut self, steps: Vec<Step>, view: &View) {
-        let (run, cluster_id, meeting) =
-            (self.run.clone(), view.cluster_id.clone(), self.board.borrow().meeting.clone());
-        for step in steps.iter().filter(|_| run.keeps()) {
-            lock(&run.memory).ask_for(&step.name, run.identity_tags(step, &cluster_id));
+        let (run, cluster_id, join_info) =
+            (self.run.clone(), view.cluster_id.clone(), self.progress.borrow().join_info.clone());
+        for step in steps.iter().filter(|_| run.is_autoscaling()) {
+            lock(&run.pending).ask_for(&step.name, run.identity_tags(step, &cluster_id));
         }
         self.spawn(steps.clone(), async move {
-            Ok(run.create(&steps, &cluster_id, meeting.as_ref()).await?.into_iter().map(|id| id.map(drop)).collect())
+            Ok(run.create(&steps, &cluster_id, join_info.as_ref()).await?.into_iter().map(|id| id.map(drop)).collect())
         });
     }
 

@@ -30,7 +30,7 @@ pub(crate) fn key(step: &Step) -> String {
 pub(crate) struct Executor {
     run: Arc<Reconciliation>,
     pub(crate) lock: ClusterLock,
-    pub(crate) board: watch::Sender<SetupProgress>,
+    pub(crate) progress: watch::Sender<SetupProgress>,
     pub(crate) waits: Waits,
     tasks: JoinSet<Vec<(Step, Result<()>)>>,
     /// By key.
@@ -52,7 +52,7 @@ impl Executor {
         Self {
             run: run.clone(),
             lock,
-            board: watch::Sender::default(),
+            progress: watch::Sender::default(),
             waits: Waits::default(),
             tasks: JoinSet::new(),
             busy: HashMap::new(),
@@ -75,7 +75,7 @@ impl Executor {
 
     /// Whether workers can be told which head to join.
     pub(crate) fn knows_head(&self) -> bool {
-        self.board.borrow().meeting.is_some()
+        self.progress.borrow().join_info.is_some()
     }
 
     /// The steps that no task is working on. A machine that is only asked for can be neither waited for nor removed.
@@ -87,7 +87,7 @@ impl Executor {
 
     /// Whether the lock is a lease on the head, and not one on this machine.
     pub(crate) fn leases(&self) -> bool {
-        self.run.cluster.site.manifest().reach == Reach::Ssh
+        self.run.cluster.location.manifest().reach == Reach::Ssh
     }
 
     /// Returns whether it has just taken the lock, which makes any plan stale. A lease needs a running head.
@@ -109,7 +109,7 @@ impl Executor {
         self.abort_all().await;
         self.lock = ClusterLock::None;
         // Someone else may have changed anything since.
-        *lock(&self.run.memory) = PendingChanges::default();
+        *lock(&self.run.pending) = PendingChanges::default();
     }
 
     pub(crate) async fn abort_all(&mut self) {
@@ -159,7 +159,7 @@ impl Executor {
             Err(_) => return Ok(Some(Ended { changed_the_list: true, ..Ended::default() })),
         };
         for (step, result) in results.iter().filter(|(step, _)| step.action == Action::Create) {
-            lock(&self.run.memory).answered(&step.name, result.as_ref().is_err_and(may_yet_arrive));
+            lock(&self.run.pending).answered(&step.name, result.as_ref().is_err_and(may_yet_arrive));
         }
         let mut ended = Ended::default();
         for (step, result) in results {

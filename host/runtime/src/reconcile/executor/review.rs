@@ -40,11 +40,11 @@ impl Executor {
                 None => self.unfinished.extend(ids.get(&name).map(|id| (name, format!("id {id}")))),
             }
         }
-        self.update_board(plan, view);
+        self.update_progress(plan, view);
     }
 
     /// Tells waiting workers what the head can give them, unless its own task is doing that.
-    fn update_board(&self, plan: &Plan, view: &View) {
+    fn update_progress(&self, plan: &Plan, view: &View) {
         if self.busy.values().any(|(step, _)| step.head && matches!(step.action, Action::Update(_))) {
             return;
         }
@@ -63,11 +63,11 @@ impl Executor {
             .map(str::to_owned);
         let port = head.map(|(_, found)| running_ports(self.run.cluster.config(), &found.machine).gcs);
         let token = view.head_files.token.clone();
-        self.board.send_modify(|board| {
-            board.head_shell = view.head_shell().filter(|_| set_up);
-            board.meeting =
+        self.progress.send_modify(|progress| {
+            progress.head_shell = view.head_shell().filter(|_| set_up);
+            progress.join_info =
                 ip.clone().zip(port).filter(|_| started && running).map(|(ip, port)| JoinInfo { ip, port, token });
-            board.head_ip = ip;
+            progress.head_ip = ip;
         });
     }
 }

@@ -8,7 +8,7 @@ use crate::hash::digest;
 use crate::manifest::Manifest;
 use crate::tags::{self, Tags};
 
-/// An empty stamp means that the step is not done, or for `container` that there is none.
+/// An empty digest means that the step is not done, or for `container` that there is none.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct StepDigests {
     pub launch: String,
@@ -19,7 +19,7 @@ pub struct StepDigests {
 }
 
 impl StepDigests {
-    /// The stamps that `config` asks of a node. They hold only what every user of the file has
+    /// The digests that `config` asks of a node. They hold only what every user of the file has
     /// alike: no local path, key, plugin version or result of `prepare`.
     ///
     /// `mounts` is a digest of the mounted files.
@@ -48,13 +48,13 @@ impl StepDigests {
     }
 
     pub fn from_tags(tags: &Tags) -> Self {
-        let stamp = |key| tags.get(key).cloned().unwrap_or_default();
+        let digest = |key| tags.get(key).cloned().unwrap_or_default();
         Self {
-            launch: stamp(tags::LAUNCH),
-            files: stamp(tags::FILES),
-            container: stamp(tags::CONTAINER),
-            setup: stamp(tags::SETUP),
-            start: stamp(tags::START),
+            launch: digest(tags::LAUNCH),
+            files: digest(tags::FILES),
+            container: digest(tags::CONTAINER),
+            setup: digest(tags::SETUP),
+            start: digest(tags::START),
         }
     }
 

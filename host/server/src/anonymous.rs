@@ -94,8 +94,8 @@ impl Drop for AnonymousConnection {
 fn the_busiest_source_loses_its_oldest_connection_without_a_token() {
     use futures_util::FutureExt;
 
-    let strangers = AnonymousConnections::new(3);
-    let add = |address: &str| strangers.add(address.parse().unwrap());
+    let anonymous = AnonymousConnections::new(3);
+    let add = |address: &str| anonymous.add(address.parse().unwrap());
     let (quiet, trusted) = (add("10.0.0.1"), add("fd00::1"));
     trusted.trust();
     let flood = ["fd00::2", "fd00::3", "fd00::4", "fd00::5"].map(add);
