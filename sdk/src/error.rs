@@ -6,18 +6,30 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None, retry_after_ms: None }
+        Self {
+            kind,
+            message: message.into(),
+            hint: None,
+            retry_after_ms: None,
+        }
     }
 
     /// Adds what the user can do about it.
     #[must_use]
     pub fn hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        Self {
+            hint: Some(hint.into()),
+            ..self
+        }
     }
 
     /// For `terminate`: `result.map(drop).or_else(Error::allow_not_found)`.
     pub fn allow_not_found(self) -> Result<()> {
-        if self.kind == ErrorKind::NotFound { Ok(()) } else { Err(self) }
+        if self.kind == ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(self)
+        }
     }
 }
 

@@ -14,12 +14,18 @@ use crate::wit_importing::exports::raylift::provider::importing;
 use crate::wit_machines::exports::raylift::provider::machines;
 use crate::wit_managed::exports::raylift::provider::managed;
 use crate::wit_suspend::exports::raylift::provider::suspend;
-use crate::{Cluster, Discover, Found, Import, Machine, Machines, Provider, Result, Step, Suspend, Unit};
+use crate::{
+    Cluster, Discover, Found, Import, Machine, Machines, Provider, Result, Step, Suspend, Unit,
+};
 
 pub struct Exported<P>(PhantomData<P>);
 
 fn parse(json: &str) -> Result<Value> {
-    Ok(if json.is_empty() { Value::Null } else { serde_json::from_str(json)? })
+    Ok(if json.is_empty() {
+        Value::Null
+    } else {
+        serde_json::from_str(json)?
+    })
 }
 
 /// A bare wasm target has no stderr, so a panic's message would be lost.
@@ -27,7 +33,10 @@ fn report_panics() {
     std::panic::set_hook(Box::new(|panic| system::panicked(&panic.to_string())));
 }
 
-fn enter<P: Provider>(cluster: types::Cluster, resume: Option<String>) -> Result<Cluster<'static, P>> {
+fn enter<P: Provider>(
+    cluster: types::Cluster,
+    resume: Option<String>,
+) -> Result<Cluster<'static, P>> {
     report_panics();
     Ok(Cluster {
         data: parse(&cluster.data)?,
@@ -40,9 +49,17 @@ fn enter<P: Provider>(cluster: types::Cluster, resume: Option<String>) -> Result
 fn answer<T, R>(step: Step<T>, done: impl FnOnce(T) -> R, pending: fn(types::Pending) -> R) -> R {
     match step {
         Step::Done(value) => done(value),
-        Step::Pending { message, wait_ms, state, queued } => {
-            pending(types::Pending { message, wait_ms, state: state.to_string(), queued })
-        }
+        Step::Pending {
+            message,
+            wait_ms,
+            state,
+            queued,
+        } => pending(types::Pending {
+            message,
+            wait_ms,
+            state: state.to_string(),
+            queued,
+        }),
     }
 }
 
@@ -69,7 +86,11 @@ impl<P: Provider> provider::Guest for Exported<P> {
         })
     }
 
-    fn prepare(cluster: types::Cluster, read_only: bool, resume: Option<String>) -> Result<provider::PrepareProgress> {
+    fn prepare(
+        cluster: types::Cluster,
+        read_only: bool,
+        resume: Option<String>,
+    ) -> Result<provider::PrepareProgress> {
         let done = |prepared: crate::Prepared| {
             provider::PrepareProgress::Done(provider::Prepared {
                 node_types: prepared.node_types.to_string(),
@@ -115,7 +136,11 @@ impl<P: Machines> machines::Guest for Exported<P> {
         };
         let units = units.into_iter().map(typed).collect::<Result<Vec<_>>>()?;
         let step = P::create(&cluster, &units)?;
-        Ok(answer(step, machines::CreateProgress::Done, machines::CreateProgress::Pending))
+        Ok(answer(
+            step,
+            machines::CreateProgress::Done,
+            machines::CreateProgress::Pending,
+        ))
     }
 
     fn set_tags(
@@ -127,7 +152,11 @@ impl<P: Machines> machines::Guest for Exported<P> {
         P::set_tags(&enter(cluster, resume)?, &id, &tags.into_iter().collect()).map(progress)
     }
 
-    fn terminate(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
+    fn terminate(
+        cluster: types::Cluster,
+        ids: Vec<String>,
+        resume: Option<String>,
+    ) -> Result<types::Progress> {
         P::terminate(&enter(cluster, resume)?, &ids).map(progress)
     }
 }
@@ -149,15 +178,27 @@ impl<P: Managed> managed::Guest for Exported<P> {
         })
     }
 
-    fn diff(cluster: types::Cluster, observed: managed::Observation) -> Result<Vec<managed::Change>> {
-        let lower = |Change { effect, path, before, after, reason }| managed::Change {
+    fn diff(
+        cluster: types::Cluster,
+        observed: managed::Observation,
+    ) -> Result<Vec<managed::Change>> {
+        let lower = |Change {
+                         effect,
+                         path,
+                         before,
+                         after,
+                         reason,
+                     }| managed::Change {
             before: before.to_string(),
             after: after.to_string(),
             effect,
             path,
             reason,
         };
-        let changes = P::diff(&enter(cluster, None)?, &serde_json::from_str(&observed.snapshot)?)?;
+        let changes = P::diff(
+            &enter(cluster, None)?,
+            &serde_json::from_str(&observed.snapshot)?,
+        )?;
         Ok(changes.into_iter().map(lower).collect())
     }
 
@@ -173,8 +214,20 @@ impl<P: Managed> managed::Guest for Exported<P> {
         key: String,
         resume: Option<String>,
     ) -> Result<types::Progress> {
-        let lift = |managed::Change { effect, path, before, after, reason }| {
-            Ok(Change { before: parse(&before)?, after: parse(&after)?, effect, path, reason })
+        let lift = |managed::Change {
+                        effect,
+                        path,
+                        before,
+                        after,
+                        reason,
+                    }| {
+            Ok(Change {
+                before: parse(&before)?,
+                after: parse(&after)?,
+                effect,
+                path,
+                reason,
+            })
         };
         let order = Order {
             snapshot: serde_json::from_str(&observed.snapshot)?,
@@ -191,11 +244,19 @@ impl<P: Managed> managed::Guest for Exported<P> {
 }
 
 impl<P: Suspend> suspend::Guest for Exported<P> {
-    fn stop(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
+    fn stop(
+        cluster: types::Cluster,
+        ids: Vec<String>,
+        resume: Option<String>,
+    ) -> Result<types::Progress> {
         P::stop(&enter(cluster, resume)?, &ids).map(progress)
     }
 
-    fn start(cluster: types::Cluster, ids: Vec<String>, resume: Option<String>) -> Result<types::Progress> {
+    fn start(
+        cluster: types::Cluster,
+        ids: Vec<String>,
+        resume: Option<String>,
+    ) -> Result<types::Progress> {
         P::start(&enter(cluster, resume)?, &ids).map(progress)
     }
 }
@@ -213,14 +274,20 @@ impl<P: Discover> discovery::Guest for Exported<P> {
             extra: String::new(),
         };
         Ok(discovery::Page {
-            clusters: P::clusters(&Imported, &parse(&provider)?)?.into_iter().map(lower).collect(),
+            clusters: P::clusters(&Imported, &parse(&provider)?)?
+                .into_iter()
+                .map(lower)
+                .collect(),
             next: None,
         })
     }
 }
 
 fn imported(found: crate::Imported) -> importing::Imported {
-    importing::Imported { config: found.config.to_string(), skipped: found.skipped }
+    importing::Imported {
+        config: found.config.to_string(),
+        skipped: found.skipped,
+    }
 }
 
 impl<P: Import> importing::Guest for Exported<P> {

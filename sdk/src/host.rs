@@ -11,7 +11,10 @@ pub trait Host {
     fn now_ms(&self) -> u64;
     fn random(&self, length: u32) -> Vec<u8>;
     fn random_hex(&self, bytes: u32) -> String {
-        self.random(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+        self.random(bytes)
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect()
     }
     fn variable(&self, name: &str) -> Option<String>;
     fn state(&self, key: &str) -> Option<String>;
@@ -43,7 +46,10 @@ pub trait Host {
     /// Sends one request, and turns a status outside 200-299 into an error of the fitting kind.
     fn send_one(&self, request: Request) -> Result<Response> {
         let missing = || Err(Error::new(ErrorKind::Other, "the host gave no response"));
-        self.send(&[request]).pop().unwrap_or_else(missing)?.success()
+        self.send(&[request])
+            .pop()
+            .unwrap_or_else(missing)?
+            .success()
     }
 }
 

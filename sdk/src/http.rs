@@ -37,7 +37,9 @@ const QUOTED_CHARACTERS: usize = 500;
 
 fn encode(text: &str) -> String {
     let encode = |byte: u8| match byte {
-        b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b'-' | b'.' | b'_' | b'~' => char::from(byte).to_string(),
+        b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b'-' | b'.' | b'_' | b'~' => {
+            char::from(byte).to_string()
+        }
         _ => format!("%{byte:02X}"),
     };
     text.bytes().map(encode).collect()
@@ -50,7 +52,11 @@ pub fn url(base: &str, segments: &[&str]) -> String {
         "." | ".." => format!("/{}", "%252E".repeat(text.len())),
         _ => format!("/{}", encode(text)),
     };
-    format!("{}{}", base.trim_end_matches('/'), segments.iter().map(segment).collect::<String>())
+    format!(
+        "{}{}",
+        base.trim_end_matches('/'),
+        segments.iter().map(segment).collect::<String>()
+    )
 }
 
 /// Where the page after this one is.
@@ -66,13 +72,16 @@ pub enum Next {
 impl Next {
     /// For a page token, which is missing or empty on the last page.
     pub fn query(name: &'static str, token: Option<impl ToString>) -> Self {
-        let token = token.map(|token| token.to_string()).filter(|token| !token.is_empty());
+        let token = token
+            .map(|token| token.to_string())
+            .filter(|token| !token.is_empty());
         token.map_or(Self::None, |token| Self::Query(name, token))
     }
 
     /// For a link, which is missing or empty on the last page.
     pub fn url(link: Option<String>) -> Self {
-        link.filter(|link| !link.is_empty()).map_or(Self::None, Self::Url)
+        link.filter(|link| !link.is_empty())
+            .map_or(Self::None, Self::Url)
     }
 }
 
@@ -84,13 +93,23 @@ impl dyn Host + '_ {
     }
 
     /// Like [`call`](Self::call) for many requests at once, with a result for each.
-    pub fn call_all<T: DeserializeOwned>(&self, requests: impl IntoIterator<Item = Request>) -> Vec<Result<T>> {
+    pub fn call_all<T: DeserializeOwned>(
+        &self,
+        requests: impl IntoIterator<Item = Request>,
+    ) -> Vec<Result<T>> {
         let responses = self.send(&requests.into_iter().collect::<Vec<_>>());
-        responses.into_iter().map(|response| response?.success()?.json()).collect()
+        responses
+            .into_iter()
+            .map(|response| response?.success()?.json())
+            .collect()
     }
 
     /// The items of every page, or an error: never a part. `split` takes a page apart.
-    pub fn pages<P: DeserializeOwned, T>(&self, first: Request, split: impl Fn(P) -> (Vec<T>, Next)) -> Result<Vec<T>> {
+    pub fn pages<P: DeserializeOwned, T>(
+        &self,
+        first: Request,
+        split: impl Fn(P) -> (Vec<T>, Next),
+    ) -> Result<Vec<T>> {
         follow(first, |request| self.call(request).map(&split))
     }
 
@@ -104,7 +123,10 @@ impl dyn Host + '_ {
 }
 
 /// The items of every page, for a provider that sends each request in a way of its own.
-pub fn follow<T>(first: Request, mut fetch: impl FnMut(Request) -> Result<(Vec<T>, Next)>) -> Result<Vec<T>> {
+pub fn follow<T>(
+    first: Request,
+    mut fetch: impl FnMut(Request) -> Result<(Vec<T>, Next)>,
+) -> Result<Vec<T>> {
     let (mut all, mut seen, mut request) = (Vec::new(), BTreeSet::new(), first.clone());
     while seen.insert(request.url.clone()) {
         let (items, next) = fetch(request)?;
@@ -114,12 +136,21 @@ pub fn follow<T>(first: Request, mut fetch: impl FnMut(Request) -> Result<(Vec<T
             Next::Query(name, token) => first.clone().query(name, token),
             Next::Url(path) if path.starts_with('/') => {
                 let origin: Vec<_> = first.url.split(['/', '?']).take(3).collect();
-                Request { url: origin.join("/") + &path, ..first.clone() }
+                Request {
+                    url: origin.join("/") + &path,
+                    ..first.clone()
+                }
             }
-            Next::Url(url) => Request { url, ..first.clone() },
+            Next::Url(url) => Request {
+                url,
+                ..first.clone()
+            },
         };
     }
-    Err(Error::new(ErrorKind::Other, "the service's pages go round in a circle"))
+    Err(Error::new(
+        ErrorKind::Other,
+        "the service's pages go round in a circle",
+    ))
 }
 
 impl Request {
@@ -170,7 +201,10 @@ impl Request {
     /// Has the host attach the credential of this name.
     #[must_use]
     pub fn credential(self, name: &str) -> Self {
-        Self { credential: Some(name.to_owned()), ..self }
+        Self {
+            credential: Some(name.to_owned()),
+            ..self
+        }
     }
 
     /// # Panics
@@ -187,12 +221,19 @@ impl Request {
 impl Response {
     /// The first header of this name, given in lower case.
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+        self.headers
+            .iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value.as_str())
     }
 
     /// An empty body reads as `null`. The error names the place in the reply that does not fit.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        let mut json = serde_json::Deserializer::from_slice(if self.body.is_empty() { b"null" } else { &self.body });
+        let mut json = serde_json::Deserializer::from_slice(if self.body.is_empty() {
+            b"null"
+        } else {
+            &self.body
+        });
         let read = serde_path_to_error::deserialize(&mut json)
             .map_err(|error| Error::new(ErrorKind::Other, format!("unexpected JSON: {error}")))?;
         json.end()?;
@@ -201,12 +242,18 @@ impl Response {
 
     fn next_link(&self) -> Option<String> {
         let headers = self.headers.iter().filter(|(name, _)| name == "link");
-        let mut links = headers.flat_map(|(_, links)| links.split('<')).filter_map(|link| link.split_once('>'));
+        let mut links = headers
+            .flat_map(|(_, links)| links.split('<'))
+            .filter_map(|link| link.split_once('>'));
         let is_next = |parameter: &str| {
             let relations = parameter.trim().strip_prefix("rel=").unwrap_or_default();
-            relations.split(['"', ' ', ',']).any(|relation| relation == "next")
+            relations
+                .split(['"', ' ', ','])
+                .any(|relation| relation == "next")
         };
-        links.find(|(_, parameters)| parameters.split(';').any(is_next)).map(|(url, _)| url.to_owned())
+        links
+            .find(|(_, parameters)| parameters.split(';').any(is_next))
+            .map(|(url, _)| url.to_owned())
     }
 
     /// Turns a status outside 200-299 into an error of the fitting kind, which quotes the body.
@@ -225,20 +272,37 @@ impl Response {
             408 | 500 | 502..=504 => ErrorKind::Transient,
             _ => ErrorKind::Other,
         };
-        let said = self.json().ok().and_then(|body: Value| words(&body).map(str::to_owned));
-        let said =
-            said.unwrap_or_else(|| String::from_utf8_lossy(&self.body).chars().take(QUOTED_CHARACTERS).collect());
+        let said = self
+            .json()
+            .ok()
+            .and_then(|body: Value| words(&body).map(str::to_owned));
+        let said = said.unwrap_or_else(|| {
+            String::from_utf8_lossy(&self.body)
+                .chars()
+                .take(QUOTED_CHARACTERS)
+                .collect()
+        });
         let message = format!(
             "{} (HTTP {})",
-            Some(said.trim()).filter(|said| !said.is_empty()).unwrap_or("no reason is given"),
+            Some(said.trim())
+                .filter(|said| !said.is_empty())
+                .unwrap_or("no reason is given"),
             self.status
         );
-        Err(Error { retry_after_ms: self.retry_after_ms(), ..Error::new(kind, message) })
+        Err(Error {
+            retry_after_ms: self.retry_after_ms(),
+            ..Error::new(kind, message)
+        })
     }
 
     /// The wait that the server asks for.
     pub fn retry_after_ms(&self) -> Option<u32> {
-        Some(self.header("retry-after")?.parse::<u32>().ok()?.saturating_mul(1000))
+        Some(
+            self.header("retry-after")?
+                .parse::<u32>()
+                .ok()?
+                .saturating_mul(1000),
+        )
     }
 }
 
@@ -254,30 +318,61 @@ mod tests {
         let fake = FakeHost::default();
         let (host, first): (&dyn Host, _) = (&fake, Request::get("https://a.example?x=1"));
         let page = |link: &str, body: &str| {
-            Ok(Response { status: 200, headers: vec![("link".into(), link.into())], body: body.into() })
+            Ok(Response {
+                status: 200,
+                headers: vec![("link".into(), link.into())],
+                body: body.into(),
+            })
         };
         let links = r#"</0>; rel="prev", </2?a=1,2>; rel="next last""#;
         fake.expect_response("GET", &first.url, page(links, "[1]"));
-        fake.expect_response("GET", "https://a.example/2?a=1,2", page("</1>; rel=prev", "[2]"));
+        fake.expect_response(
+            "GET",
+            "https://a.example/2?a=1,2",
+            page("</1>; rel=prev", "[2]"),
+        );
         assert_eq!(host.linked_pages::<u8>(first.clone()).unwrap(), [1, 2]);
 
         fake.expect_response("GET", &first.url, page(links, "[1]"));
         fake.expect_http("GET", "https://a.example/2?a=1,2", 200, json!([2, "three"]));
-        assert!(host.linked_pages::<u8>(first.clone()).unwrap_err().message.contains("[1]: invalid type"));
+        assert!(
+            host.linked_pages::<u8>(first.clone())
+                .unwrap_err()
+                .message
+                .contains("[1]: invalid type")
+        );
 
-        fake.expect_response("GET", &first.url, page("<https://a.example?x=1>; rel=next", "[1]"));
-        assert!(host.linked_pages::<u8>(first).unwrap_err().message.contains("circle"));
+        fake.expect_response(
+            "GET",
+            &first.url,
+            page("<https://a.example?x=1>; rel=next", "[1]"),
+        );
+        assert!(
+            host.linked_pages::<u8>(first)
+                .unwrap_err()
+                .message
+                .contains("circle")
+        );
     }
 
     #[test]
     fn text_stays_one_segment() {
-        assert_eq!(url("http://a/", &["é?#", "..", "a.b"]), "http://a/%C3%A9%3F%23/%252E%252E/a.b");
+        assert_eq!(
+            url("http://a/", &["é?#", "..", "a.b"]),
+            "http://a/%C3%A9%3F%23/%252E%252E/a.b"
+        );
     }
 
     #[test]
     fn a_throttled_response_carries_its_words_and_its_wait() {
         let headers = vec![("retry-after".into(), "2".into())];
-        let error = Response { status: 429, headers, body: b"slow down\n".to_vec() }.success().unwrap_err();
+        let error = Response {
+            status: 429,
+            headers,
+            body: b"slow down\n".to_vec(),
+        }
+        .success()
+        .unwrap_err();
         assert_eq!(error.kind, ErrorKind::Throttled);
         assert_eq!(error.message, "slow down (HTTP 429)");
         assert_eq!(error.retry_after_ms, Some(2000));

@@ -167,10 +167,14 @@ pub use error::Result;
 pub use host::Host;
 pub use machine::{Created, Machines, Tags, Unit, tag};
 pub use optional::{Discover, Found, Import, Imported, Suspend};
-pub use provider::{Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section};
+pub use provider::{
+    Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section,
+};
 pub use wit::raylift::provider::credentials::Description as Credential;
 pub use wit::raylift::provider::system::Level;
-pub use wit::raylift::provider::types::{Endpoint, Error, ErrorKind, MachineState, Route, UrlRoute};
+pub use wit::raylift::provider::types::{
+    Endpoint, Error, ErrorKind, MachineState, Route, UrlRoute,
+};
 pub use wit_machines::exports::raylift::provider::machines::{
     Access, Host as Computer, LocalAccess, Machine, SshAccess,
 };

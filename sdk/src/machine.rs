@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Access, Cluster, Computer, Endpoint, Error, Machine, MachineState, Provider, Result, Route, SshAccess, Step,
+    Access, Cluster, Computer, Endpoint, Error, Machine, MachineState, Provider, Result, Route,
+    SshAccess, Step,
 };
 
 /// A provider of bare machines. The host sets them up and starts Ray.
@@ -69,7 +70,12 @@ pub struct Unit<N> {
 impl Machine {
     /// A running machine of one computer.
     pub fn new(id: &str, ip: Option<&str>, access: Access) -> Self {
-        let computer = Computer { ip: ip.map(str::to_owned), access, start_env: Vec::new(), resources: String::new() };
+        let computer = Computer {
+            ip: ip.map(str::to_owned),
+            access,
+            start_env: Vec::new(),
+            resources: String::new(),
+        };
         Self {
             id: id.to_owned(),
             state: MachineState::Running,
@@ -87,34 +93,62 @@ impl Machine {
     /// A running machine that both the host and the other nodes reach at `address`. The host stops
     /// Ray on it before `terminate`, unless you clear `outlives`.
     pub fn over_ssh(id: &str, address: &str) -> Self {
-        let access = Access::Ssh(SshAccess { address: address.to_owned(), port: None });
-        Self { outlives: true, ..Self::new(id, Some(address), access) }
+        let access = Access::Ssh(SshAccess {
+            address: address.to_owned(),
+            port: None,
+        });
+        Self {
+            outlives: true,
+            ..Self::new(id, Some(address), access)
+        }
     }
 
     #[must_use]
     pub fn with_tags(self, tags: Tags) -> Self {
-        Self { tags: tags.into_iter().collect(), ..self }
+        Self {
+            tags: tags.into_iter().collect(),
+            ..self
+        }
     }
 
     /// For a head whose Ray does not listen on the ports of the cluster file.
     #[must_use]
     pub fn with_ports(self, gcs: u16, dashboard: u16) -> Self {
-        let endpoint = |(name, port): (&str, u16)| Endpoint { name: name.into(), route: Route::Port(port) };
-        Self { endpoints: [("gcs", gcs), ("dashboard", dashboard)].map(endpoint).into(), ..self }
+        let endpoint = |(name, port): (&str, u16)| Endpoint {
+            name: name.into(),
+            route: Route::Port(port),
+        };
+        Self {
+            endpoints: [("gcs", gcs), ("dashboard", dashboard)]
+                .map(endpoint)
+                .into(),
+            ..self
+        }
     }
 
     #[must_use]
     pub fn with_state(self, state: MachineState, reason: impl Into<String>) -> Self {
-        Self { state, reason: Some(reason.into()), ..self }
+        Self {
+            state,
+            reason: Some(reason.into()),
+            ..self
+        }
     }
 
     /// For a machine that could not be asked, where the others could. Its state is `Unknown`.
     #[must_use]
     pub fn with_failure(self, error: Error) -> Self {
-        Self { state: MachineState::Unknown, failure: Some(error), ..self }
+        Self {
+            state: MachineState::Unknown,
+            failure: Some(error),
+            ..self
+        }
     }
 
     pub fn tag(&self, key: &str) -> Option<&str> {
-        self.tags.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+        self.tags
+            .iter()
+            .find(|(name, _)| name == key)
+            .map(|(_, value)| value.as_str())
     }
 }

@@ -8,7 +8,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use crate::wit::raylift::provider::types::ClusterState as State;
-pub use crate::wit_managed::exports::raylift::provider::managed::{ClientTls, Effect, Node, Purpose};
+pub use crate::wit_managed::exports::raylift::provider::managed::{
+    ClientTls, Effect, Node, Purpose,
+};
 use crate::{Cluster, Endpoint, Provider, Result, Route, Step, Tags, UrlRoute};
 
 /// `wit/managed.wit` has the full contract of each call.
@@ -75,24 +77,37 @@ impl<S: Default> Observation<S> {
 
     /// A way to Ray's dashboard, which jobs go through. The host uses the first that answers.
     pub fn dashboard(&mut self, route: UrlRoute) {
-        self.endpoints.push(Endpoint { name: "dashboard".into(), route: Route::Url(route) });
+        self.endpoints.push(Endpoint {
+            name: "dashboard".into(),
+            route: Route::Url(route),
+        });
     }
 
     /// What to give to `ray.init`.
     pub fn client(&mut self, address: impl Into<String>) {
-        self.endpoints.push(Endpoint { name: "client".into(), route: Route::Url(UrlRoute::new(address)) });
+        self.endpoints.push(Endpoint {
+            name: "client".into(),
+            route: Route::Url(UrlRoute::new(address)),
+        });
     }
 }
 
 impl UrlRoute {
     pub fn new(url: impl Into<String>) -> Self {
-        Self { url: url.into(), credential: None, headers: Vec::new() }
+        Self {
+            url: url.into(),
+            credential: None,
+            headers: Vec::new(),
+        }
     }
 
     /// Has the host attach the credential of this name.
     #[must_use]
     pub fn credential(self, name: &str) -> Self {
-        Self { credential: Some(name.to_owned()), ..self }
+        Self {
+            credential: Some(name.to_owned()),
+            ..self
+        }
     }
 
     /// The host never shows its value.
@@ -135,16 +150,35 @@ pub struct Change {
 impl Change {
     /// To the whole cluster.
     pub fn whole(effect: Effect, reason: impl Into<String>) -> Self {
-        Self { effect, path: String::new(), before: Value::Null, after: Value::Null, reason: reason.into() }
+        Self {
+            effect,
+            path: String::new(),
+            before: Value::Null,
+            after: Value::Null,
+            reason: reason.into(),
+        }
     }
 
-    pub fn field(effect: Effect, path: &str, before: impl Into<Value>, after: impl Into<Value>) -> Self {
-        Self { path: path.to_owned(), before: before.into(), after: after.into(), ..Self::whole(effect, "") }
+    pub fn field(
+        effect: Effect,
+        path: &str,
+        before: impl Into<Value>,
+        after: impl Into<Value>,
+    ) -> Self {
+        Self {
+            path: path.to_owned(),
+            before: before.into(),
+            after: after.into(),
+            ..Self::whole(effect, "")
+        }
     }
 
     #[must_use]
     pub fn because(self, reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), ..self }
+        Self {
+            reason: reason.into(),
+            ..self
+        }
     }
 
     /// For a value that may be secret: the plan says only how it changes.
@@ -155,7 +189,12 @@ impl Change {
             (_, true) => "removed",
             _ => "changed",
         };
-        Self { before: Value::Null, after: Value::Null, reason: how.into(), ..self }
+        Self {
+            before: Value::Null,
+            after: Value::Null,
+            reason: how.into(),
+            ..self
+        }
     }
 
     /// One for each field in which two values differ. Items that have a `name` are matched by it.
@@ -176,9 +215,15 @@ impl Change {
         let (Some(old), Some(new)) = (parts(before), parts(after)) else {
             return vec![Self::field(effect, path, before.clone(), after.clone())];
         };
-        let added = new.iter().filter(|(key, _)| old.iter().all(|(known, _)| known != key));
+        let added = new
+            .iter()
+            .filter(|(key, _)| old.iter().all(|(known, _)| known != key));
         let compare = |(key, _): &(&str, &Value)| {
-            let inner = if path.is_empty() { (*key).to_owned() } else { format!("{path}.{key}") };
+            let inner = if path.is_empty() {
+                (*key).to_owned()
+            } else {
+                format!("{path}.{key}")
+            };
             Self::between(effect, &inner, part(&old, key), part(&new, key))
         };
         old.iter().chain(added).flat_map(compare).collect()
@@ -189,9 +234,17 @@ impl Change {
 fn parts(value: &Value) -> Option<Vec<(&str, &Value)>> {
     match value {
         Value::Null => Some(Vec::new()),
-        Value::Object(entries) => Some(entries.iter().map(|(key, value)| (key.as_str(), value)).collect()),
+        Value::Object(entries) => Some(
+            entries
+                .iter()
+                .map(|(key, value)| (key.as_str(), value))
+                .collect(),
+        ),
         Value::Array(items) => {
-            let named: Vec<_> = items.iter().map(|item| Some((item["name"].as_str()?, item))).collect::<Option<_>>()?;
+            let named: Vec<_> = items
+                .iter()
+                .map(|item| Some((item["name"].as_str()?, item)))
+                .collect::<Option<_>>()?;
             let is_first = |at: usize| named[..at].iter().all(|(name, _)| *name != named[at].0);
             (0..named.len()).all(is_first).then_some(named)
         }
@@ -200,7 +253,10 @@ fn parts(value: &Value) -> Option<Vec<(&str, &Value)>> {
 }
 
 fn part<'a>(parts: &[(&str, &'a Value)], key: &str) -> &'a Value {
-    parts.iter().find(|(name, _)| *name == key).map_or(&Value::Null, |(_, value)| value)
+    parts
+        .iter()
+        .find(|(name, _)| *name == key)
+        .map_or(&Value::Null, |(_, value)| value)
 }
 
 /// A short name for a value, which is the same in every run. It is no defence against a forgery.
@@ -209,5 +265,8 @@ pub fn fingerprint(value: &Value) -> String {
     sorted.sort_all_objects();
     // FNV-1a.
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    format!("{:016x}", sorted.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step))
+    format!(
+        "{:016x}",
+        sorted.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step)
+    )
 }

@@ -66,15 +66,36 @@ pub struct NodeType<N> {
 impl<'a, P: Provider> Cluster<'a, P> {
     pub(crate) fn new(name: String, config: Value, host: &'a dyn Host) -> Result<Self> {
         let mut node_types = BTreeMap::new();
-        for (name, node_type) in config["available_node_types"].as_object().into_iter().flatten() {
+        for (name, node_type) in config["available_node_types"]
+            .as_object()
+            .into_iter()
+            .flatten()
+        {
             let node_config = section(&node_type["node_config"], "node_config")?;
             let resources = section(&node_type["resources"], "resources")?;
-            let [min_workers, max_workers] =
-                ["min_workers", "max_workers"].map(|key| node_type[key].as_f64().unwrap_or_default() as u32);
-            node_types.insert(name.clone(), NodeType { node_config, resources, min_workers, max_workers });
+            let [min_workers, max_workers] = ["min_workers", "max_workers"]
+                .map(|key| node_type[key].as_f64().unwrap_or_default() as u32);
+            node_types.insert(
+                name.clone(),
+                NodeType {
+                    node_config,
+                    resources,
+                    min_workers,
+                    max_workers,
+                },
+            );
         }
         let provider = provider_section(&config["provider"])?;
-        Ok(Self { name, provider, node_types, config, data: Value::Null, resume: None, on_head: false, host })
+        Ok(Self {
+            name,
+            provider,
+            node_types,
+            config,
+            data: Value::Null,
+            resume: None,
+            on_head: false,
+            host,
+        })
     }
 
     pub fn head_node_type(&self) -> &str {
@@ -85,7 +106,9 @@ impl<'a, P: Provider> Cluster<'a, P> {
 /// Reads a `provider` section, such as the one that [`Discover`](crate::Discover) is given.
 pub fn provider_section<T: DeserializeOwned>(value: &Value) -> Result<T> {
     let mut provider = value.clone();
-    provider.as_object_mut().map(|section| section.remove("type"));
+    provider
+        .as_object_mut()
+        .map(|section| section.remove("type"));
     section(&provider, "provider")
 }
 
@@ -113,7 +136,12 @@ pub enum Step<T> {
 impl<T> Step<T> {
     /// Waiting that counts toward the deadline.
     pub fn pending(message: impl Into<String>, wait_ms: u32, state: Value) -> Self {
-        Self::Pending { message: message.into(), wait_ms, state, queued: false }
+        Self::Pending {
+            message: message.into(),
+            wait_ms,
+            state,
+            queued: false,
+        }
     }
 }
 
@@ -128,7 +156,10 @@ pub struct Normalized {
 impl Normalized {
     /// The path of a node type.
     pub fn node_type(name: &str) -> String {
-        format!("/available_node_types/{}", name.replace('~', "~0").replace('/', "~1"))
+        format!(
+            "/available_node_types/{}",
+            name.replace('~', "~0").replace('/', "~1")
+        )
     }
 
     pub fn error(&mut self, path: &str, message: impl Into<String>, hint: &str) {
@@ -141,13 +172,21 @@ impl Normalized {
 
     /// The paths at which there is an error.
     pub fn errors(&self) -> Vec<&str> {
-        let errors = self.diagnostics.iter().filter(|found| found.severity == Severity::Error);
+        let errors = self
+            .diagnostics
+            .iter()
+            .filter(|found| found.severity == Severity::Error);
         errors.map(|found| found.path.as_str()).collect()
     }
 
     fn push(&mut self, severity: Severity, path: &str, message: String, hint: &str) {
         let hint = (!hint.is_empty()).then(|| hint.to_owned());
-        self.diagnostics.push(Diagnostic { severity, path: path.to_owned(), message, hint });
+        self.diagnostics.push(Diagnostic {
+            severity,
+            path: path.to_owned(),
+            message,
+            hint,
+        });
     }
 }
 

@@ -50,37 +50,71 @@ impl FakeHost {
 
     /// Expects this request next, and answers it with JSON.
     pub fn expect_http(&self, method: &str, url: &str, status: u16, body: Value) {
-        self.expect_response(method, url, Ok(Response { status, headers: Vec::new(), body: body.to_string().into() }));
+        self.expect_response(
+            method,
+            url,
+            Ok(Response {
+                status,
+                headers: Vec::new(),
+                body: body.to_string().into(),
+            }),
+        );
     }
 
     /// For a response with headers or another body, or for the error of a request that gets none.
     pub fn expect_response(&self, method: &str, url: &str, response: Result<Response>) {
-        self.http_script.borrow_mut().push_back((format!("{method} {url}"), response));
+        self.http_script
+            .borrow_mut()
+            .push_back((format!("{method} {url}"), response));
     }
 
     /// The JSON body of each request so far, with `null` where it had none.
     pub fn bodies(&self) -> Vec<Value> {
-        self.requests.borrow().iter().map(|request| serde_json::from_slice(&request.body).unwrap_or_default()).collect()
+        self.requests
+            .borrow()
+            .iter()
+            .map(|request| serde_json::from_slice(&request.body).unwrap_or_default())
+            .collect()
     }
 
     /// Expects a command on `host`, which prints `stdout` or cannot be run.
     pub fn expect_ssh(&self, host: &str, stdout: Result<&str>) {
-        let output = stdout.map(|stdout| ssh::Output { status: 0, stdout: stdout.to_owned(), stderr: String::new() });
-        self.ssh_script.borrow_mut().push_back((host.to_owned(), output));
+        let output = stdout.map(|stdout| ssh::Output {
+            status: 0,
+            stdout: stdout.to_owned(),
+            stderr: String::new(),
+        });
+        self.ssh_script
+            .borrow_mut()
+            .push_back((host.to_owned(), output));
     }
 }
 
 fn next<T>(script: &RefCell<VecDeque<(String, T)>>, call: &str) -> T {
-    let (expected, answer) = script.borrow_mut().pop_front().unwrap_or_else(|| panic!("unexpected call: {call}"));
-    assert_eq!(call, expected, "the provider made another call than the script has next");
+    let (expected, answer) = script
+        .borrow_mut()
+        .pop_front()
+        .unwrap_or_else(|| panic!("unexpected call: {call}"));
+    assert_eq!(
+        call, expected,
+        "the provider made another call than the script has next"
+    );
     answer
 }
 
 impl Drop for FakeHost {
     fn drop(&mut self) {
-        let mut left: Vec<_> = self.http_script.take().into_iter().map(|(call, _)| call).collect();
+        let mut left: Vec<_> = self
+            .http_script
+            .take()
+            .into_iter()
+            .map(|(call, _)| call)
+            .collect();
         left.extend(self.ssh_script.take().into_iter().map(|(call, _)| call));
-        assert!(left.is_empty() || std::thread::panicking(), "expected calls were not made: {left:?}");
+        assert!(
+            left.is_empty() || std::thread::panicking(),
+            "expected calls were not made: {left:?}"
+        );
     }
 }
 
@@ -107,7 +141,10 @@ impl Host for FakeHost {
 
     fn set_state(&self, key: &str, value: Option<&str>) -> Result<()> {
         match value {
-            Some(value) => self.state.borrow_mut().insert(key.to_owned(), value.to_owned()),
+            Some(value) => self
+                .state
+                .borrow_mut()
+                .insert(key.to_owned(), value.to_owned()),
             None => self.state.borrow_mut().remove(key),
         };
         Ok(())
@@ -115,17 +152,30 @@ impl Host for FakeHost {
 
     fn send(&self, requests: &[Request]) -> Vec<Result<Response>> {
         self.requests.borrow_mut().extend_from_slice(requests);
-        let answer = |request: &Request| next(&self.http_script, &format!("{} {}", request.method, request.url));
+        let answer = |request: &Request| {
+            next(
+                &self.http_script,
+                &format!("{} {}", request.method, request.url),
+            )
+        };
         requests.iter().map(answer).collect()
     }
 
     fn credential(&self, _: &str) -> Result<Credential> {
-        Ok(Credential { server: None, namespace: None, account: None, extra: String::new() })
+        Ok(Credential {
+            server: None,
+            namespace: None,
+            account: None,
+            extra: String::new(),
+        })
     }
 
     fn ssh(&self, commands: &[ssh::Command]) -> Vec<Result<ssh::Output>> {
         self.ssh_commands.borrow_mut().extend_from_slice(commands);
-        commands.iter().map(|command| next(&self.ssh_script, &command.host)).collect()
+        commands
+            .iter()
+            .map(|command| next(&self.ssh_script, &command.host))
+            .collect()
     }
 
     fn key_pair(&self, name: &str) -> Result<String> {
@@ -133,7 +183,10 @@ impl Host for FakeHost {
     }
 
     fn paths(&self) -> Result<process::Directories> {
-        Ok(process::Directories { cluster: "/cluster".into(), cache: "/cache".into() })
+        Ok(process::Directories {
+            cluster: "/cluster".into(),
+            cache: "/cache".into(),
+        })
     }
 
     fn which(&self, program: &str) -> Result<Option<String>> {
@@ -148,7 +201,13 @@ impl Host for FakeHost {
         Ok(true)
     }
 
-    fn spawn(&self, name: &str, note: &str, _: &[(String, String)], command: Option<&process::Command>) -> Result<()> {
+    fn spawn(
+        &self,
+        name: &str,
+        note: &str,
+        _: &[(String, String)],
+        command: Option<&process::Command>,
+    ) -> Result<()> {
         let mut trees = self.trees.borrow_mut();
         if trees.iter().all(|tree| tree.name != name) {
             self.spawned.borrow_mut().extend(command.cloned());
@@ -156,7 +215,10 @@ impl Host for FakeHost {
                 name: name.to_owned(),
                 directory: format!("/cluster/{name}"),
                 note: note.to_owned(),
-                programs: command.iter().map(|command| command.program.clone()).collect(),
+                programs: command
+                    .iter()
+                    .map(|command| command.program.clone())
+                    .collect(),
                 exit_status: None,
                 output: String::new(),
             });
@@ -167,7 +229,11 @@ impl Host for FakeHost {
     fn set_note(&self, name: &str, note: &str) -> Result<()> {
         let mut trees = self.trees.borrow_mut();
         let tree = trees.iter_mut().find(|tree| tree.name == name);
-        note.clone_into(&mut tree.ok_or_else(|| Error::new(ErrorKind::NotFound, name))?.note);
+        note.clone_into(
+            &mut tree
+                .ok_or_else(|| Error::new(ErrorKind::NotFound, name))?
+                .note,
+        );
         Ok(())
     }
 
@@ -176,7 +242,9 @@ impl Host for FakeHost {
     }
 
     fn kill(&self, names: &[String]) -> Result<()> {
-        self.trees.borrow_mut().retain(|tree| !names.contains(&tree.name));
+        self.trees
+            .borrow_mut()
+            .retain(|tree| !names.contains(&tree.name));
         Ok(())
     }
 }

@@ -10,13 +10,29 @@ use crate::user;
 const SCHEMA: &str = "docs/cluster.schema.json";
 
 fn refused(user: &User, files: &[PathBuf]) -> String {
-    Outcome::of(script(user, "check_schema.py").arg(checkout().join(SCHEMA)).args(files)).ok().stdout
+    Outcome::of(
+        script(user, "check_schema.py")
+            .arg(checkout().join(SCHEMA))
+            .args(files),
+    )
+    .ok()
+    .stdout
 }
 
 /// Those under a directory that raylift accepts.
 fn valid_files(user: &User, directory: &str) -> Vec<PathBuf> {
-    let found = user.sh(&format!("find '{}' -name '*.yaml'", checkout().join(directory).display())).ok().stdout;
-    found.lines().filter(|path| user.run_args(&["validate", path]).status == Some(0)).map(PathBuf::from).collect()
+    let found = user
+        .sh(&format!(
+            "find '{}' -name '*.yaml'",
+            checkout().join(directory).display()
+        ))
+        .ok()
+        .stdout;
+    found
+        .lines()
+        .filter(|path| user.run_args(&["validate", path]).status == Some(0))
+        .map(PathBuf::from)
+        .collect()
 }
 
 #[test]
@@ -30,10 +46,19 @@ fn the_published_schema_knows_the_providers() {
                 "loose",
                 "provider:\n  type: localhost\n  dashboard_port: ${env:P}\nraylift: {autoscaler: off}\nsetup_commands:",
             ),
-            ("private", "provider: {type: acme, any: 1}\navailable_node_types: {a: , b: {node_config: }}"),
+            (
+                "private",
+                "provider: {type: acme, any: 1}\navailable_node_types: {a: , b: {node_config: }}",
+            ),
             ("top", "provider: {type: localhost}\nmax_workers: many"),
-            ("section", "provider: {type: kubernetes, queue: {nam: a, name: b}}"),
-            ("node", "provider: {type: localhost}\navailable_node_types: {a: {node_config: {env: 1}}}"),
+            (
+                "section",
+                "provider: {type: kubernetes, queue: {nam: a, name: b}}",
+            ),
+            (
+                "node",
+                "provider: {type: localhost}\navailable_node_types: {a: {node_config: {env: 1}}}",
+            ),
         ] {
             user.write(name, text);
             files.push(user.path(name));
@@ -52,7 +77,8 @@ fn real_files_fit_the_schema_and_mean_the_same_when_filled_in() {
         assert_eq!(refused(&user, &files), "");
         for file in files.iter().map(|path| path.to_str().unwrap()) {
             user.write("whole.yaml", user.run_args(&["config", file]).ok().stdout);
-            let merged = |file| user.run_args(&["validate", file, "--json"]).ok().json()["config"].take();
+            let merged =
+                |file| user.run_args(&["validate", file, "--json"]).ok().json()["config"].take();
             assert_eq!(merged("whole.yaml"), merged(file), "{file}");
         }
     });
@@ -62,7 +88,10 @@ fn real_files_fit_the_schema_and_mean_the_same_when_filled_in() {
 fn each_command_has_a_manual_page() {
     let user = user();
     user.run("man pages").ok();
-    user.sh("cat pages/raylift-up.1 pages/raylift-job-submit.1").ok().says(r"\-\-dry\-run").says(r"\-\-working\-dir");
+    user.sh("cat pages/raylift-up.1 pages/raylift-job-submit.1")
+        .ok()
+        .says(r"\-\-dry\-run")
+        .says(r"\-\-working\-dir");
 }
 
 #[test]
@@ -70,6 +99,9 @@ fn the_demo_runs_the_main_job_and_leaves_nothing() {
     test(&[Need::Full, Need::Ray], || {
         let user = user();
         user.run("demo").ok().says("tasks reported from 3 nodes");
-        assert_eq!((user.node_processes(), user.run("list --json").stdout.trim()), (Vec::new(), "[]"));
+        assert_eq!(
+            (user.node_processes(), user.run("list --json").stdout.trim()),
+            (Vec::new(), "[]")
+        );
     });
 }

@@ -18,11 +18,19 @@ fn without_ray() -> (User, Value) {
 }
 
 fn count(user: &User, name: &str) -> usize {
-    user.node_processes().iter().filter(|(_, found)| found == name).count()
+    user.node_processes()
+        .iter()
+        .filter(|(_, found)| found == name)
+        .count()
 }
 
 fn ids(status: &Value) -> Vec<Value> {
-    status["nodes"].as_array().unwrap().iter().map(|node| node["id"].clone()).collect()
+    status["nodes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|node| node["id"].clone())
+        .collect()
 }
 
 #[test]
@@ -30,35 +38,76 @@ fn the_main_job_runs_on_real_ray() {
     test(&[Need::Ray], || {
         let user = user();
         user.write("where.py", example("where.py"));
-        let summary = user.run("up -y").ok().says("cluster `demo` is ready with 3 nodes").stdout;
-        user.run("submit demo where.py").ok().says("tasks reported from 3 nodes");
+        let summary = user
+            .run("up -y")
+            .ok()
+            .says("cluster `demo` is ready with 3 nodes")
+            .stdout;
+        user.run("submit demo where.py")
+            .ok()
+            .says("tasks reported from 3 nodes");
 
-        let as_printed = summary.split_once("Connect from Python:\n").unwrap().1.split_once("\n\n").unwrap().0;
+        let as_printed = summary
+            .split_once("Connect from Python:\n")
+            .unwrap()
+            .1
+            .split_once("\n\n")
+            .unwrap()
+            .0;
         user.sh(as_printed).ok().says("'CPU': 3.0");
-        let dashboard = user.status("demo")["dashboard"].as_str().unwrap().to_owned();
+        let dashboard = user.status("demo")["dashboard"]
+            .as_str()
+            .unwrap()
+            .to_owned();
         let fetch = format!(
             "import urllib.request as r; print(r.urlopen('{dashboard}/api/authentication_mode').read()); r.urlopen('{dashboard}/api/jobs/')"
         );
-        user.sh(&format!("python -c \"{fetch}\"")).says("token").says("HTTP Error 401");
+        user.sh(&format!("python -c \"{fetch}\""))
+            .says("token")
+            .says("HTTP Error 401");
 
         let before = user.status("demo");
         assert_eq!(user.run("up --json").ok().json()["changed"], false);
-        assert_eq!(user.run("up -y --json --min-workers 3").ok().plan(), "create worker-3");
+        assert_eq!(
+            user.run("up -y --json --min-workers 3").ok().plan(),
+            "create worker-3"
+        );
         assert_eq!(ids(&user.status("demo"))[..3], ids(&before));
 
-        let raylet = user.node_processes().into_iter().filter(|(_, name)| name == "raylet").max().unwrap().0;
+        let raylet = user
+            .node_processes()
+            .into_iter()
+            .filter(|(_, name)| name == "raylet")
+            .max()
+            .unwrap()
+            .0;
         signal(raylet, "KILL");
-        until("the loss shows", || user.run("monitor demo --no-follow").stdout.contains("replace worker-"));
-        until("the controller has made it good", || user.status("demo")["state"] == "ready");
+        until("the loss shows", || {
+            user.run("monitor demo --no-follow")
+                .stdout
+                .contains("replace worker-")
+        });
+        until("the controller has made it good", || {
+            user.status("demo")["state"] == "ready"
+        });
         assert_eq!(user.run("up -y --json --min-workers 3").ok().plan(), "");
-        until("Ray lists the new node and not the old", || user.status("demo")["ray"]["alive_nodes"] == 4);
+        until("Ray lists the new node and not the old", || {
+            user.status("demo")["ray"]["alive_nodes"] == 4
+        });
 
         if is_isolated() {
             let listening = sh("ss -Hltun | awk '{print $5}'");
-            assert!(listening.lines().all(|address| address.contains("127.0.0.1")), "{listening}");
+            assert!(
+                listening
+                    .lines()
+                    .all(|address| address.contains("127.0.0.1")),
+                "{listening}"
+            );
             // With no route out, each try at an outside address is counted.
             assert_eq!(
-                sh("awk '/^Ip: [0-9]/ {print $13}' /proc/net/snmp; awk '/Ip6OutNoRoutes/ {print $2}' /proc/net/snmp6"),
+                sh(
+                    "awk '/^Ip: [0-9]/ {print $13}' /proc/net/snmp; awk '/Ip6OutNoRoutes/ {print $2}' /proc/net/snmp6"
+                ),
                 "0\n0\n"
             );
         }
@@ -74,19 +123,27 @@ fn two_clusters_and_a_ray_of_the_users_own_leave_each_other_alone() {
         user.write("where.py", example("where.py"));
         user.sh("RAY_AUTH_MODE=disabled ray start --head --num-cpus=0 --include-dashboard=false >/dev/null 2>&1").ok();
         let both = ["a", "b"].map(|name| user.spawn(&format!("up -y -n {name} --min-workers 1")));
-        both.into_iter().for_each(|up| drop(Outcome::from(up.wait_with_output().unwrap()).ok()));
+        both.into_iter()
+            .for_each(|up| drop(Outcome::from(up.wait_with_output().unwrap()).ok()));
         for name in ["a", "b"] {
             let own = user.status(name)["address"].as_str().unwrap().to_owned();
-            user.run(&format!("job submit {name} -- printenv RAY_ADDRESS")).ok().says(&own);
+            user.run(&format!("job submit {name} -- printenv RAY_ADDRESS"))
+                .ok()
+                .says(&own);
         }
         user.run("down a -y").ok();
         user.run("submit b where.py").ok().says("from 2 nodes");
 
         // A driver is a job, and so is a submitted command that never calls `ray.init`.
-        user.run_args(&["exec", "b", "ray job submit --no-wait -- sleep 600"]).ok();
-        user.run("up -y -n b --min-workers 0 --max-workers 0").exits(1).says("1 running job: `sleep 600`");
+        user.run_args(&["exec", "b", "ray job submit --no-wait -- sleep 600"])
+            .ok();
+        user.run("up -y -n b --min-workers 0 --max-workers 0")
+            .exits(1)
+            .says("1 running job: `sleep 600`");
         assert_eq!(
-            user.run("up -y -n b --min-workers 1 --restart-only --json").ok().plan(),
+            user.run("up -y -n b --min-workers 1 --restart-only --json")
+                .ok()
+                .plan(),
             "restart head, restart worker-1"
         );
         user.run("submit b where.py").ok().says("from 2 nodes");
@@ -98,35 +155,64 @@ fn two_clusters_and_a_ray_of_the_users_own_leave_each_other_alone() {
 
 #[test]
 fn without_ray_on_path_it_is_installed_with_progress() {
-    test(&[Need::Full, Need::Variable("RAYLIFT_TEST_WHEELS"), Need::Ray], || {
-        let mut user = user();
-        user.sh("mkdir bin && ln -s \"$(realpath \"$(command -v python3)\")\" bin/python3").ok();
-        user.variables[0].1 =
-            format!("{}:{}", user.path("bin").display(), user.variables[0].1.split_once(':').unwrap().1);
-        user.variables.push(("PIP_NO_INDEX".into(), "1".into()));
-        user.run("up -y --min-workers 1")
-            .exits(1)
-            .says("could not install Ray 2.61.0")
-            .says("No matching distribution");
+    test(
+        &[Need::Full, Need::Variable("RAYLIFT_TEST_WHEELS"), Need::Ray],
+        || {
+            let mut user = user();
+            user.sh("mkdir bin && ln -s \"$(realpath \"$(command -v python3)\")\" bin/python3")
+                .ok();
+            user.variables[0].1 = format!(
+                "{}:{}",
+                user.path("bin").display(),
+                user.variables[0].1.split_once(':').unwrap().1
+            );
+            user.variables.push(("PIP_NO_INDEX".into(), "1".into()));
+            user.run("up -y --min-workers 1")
+                .exits(1)
+                .says("could not install Ray 2.61.0")
+                .says("No matching distribution");
 
-        user.variables.push(("PIP_FIND_LINKS".into(), std::env::var("RAYLIFT_TEST_WHEELS").unwrap()));
-        let summary =
-            user.run("up -y --min-workers 1").ok().says("installing Ray 2.61.0: Installing collected packages").stdout;
-        user.sh(summary.split_once("Connect from Python:\n").unwrap().1.split_once("\n\n").unwrap().0)
-            .ok()
-            .says("'CPU': 2.0");
-        user.run("down -y").ok();
-    });
+            user.variables.push((
+                "PIP_FIND_LINKS".into(),
+                std::env::var("RAYLIFT_TEST_WHEELS").unwrap(),
+            ));
+            let summary = user
+                .run("up -y --min-workers 1")
+                .ok()
+                .says("installing Ray 2.61.0: Installing collected packages")
+                .stdout;
+            user.sh(summary
+                .split_once("Connect from Python:\n")
+                .unwrap()
+                .1
+                .split_once("\n\n")
+                .unwrap()
+                .0)
+                .ok()
+                .says("'CPU': 2.0");
+            user.run("down -y").ok();
+        },
+    );
 }
 
 #[test]
 fn each_edit_takes_its_own_step_and_down_leaves_nothing() {
     let (user, mut cluster) = without_ray();
-    let trace =
-        || user.run_args(&["exec", "c", "--node", "worker-2", "echo $(cat trace ~/d*/*); : >trace"]).ok().stdout;
+    let trace = || {
+        user.run_args(&[
+            "exec",
+            "c",
+            "--node",
+            "worker-2",
+            "echo $(cat trace ~/d*/*); : >trace",
+        ])
+        .ok()
+        .stdout
+    };
     user.write("data/a 'b' $c é", "one");
     user.write("data/skipped.tmp", "no");
-    (cluster["file_mounts"], cluster["rsync_exclude"]) = (json!({"~/d d": "data"}), json!(["*.tmp"]));
+    (cluster["file_mounts"], cluster["rsync_exclude"]) =
+        (json!({"~/d d": "data"}), json!(["*.tmp"]));
     user.describe(&cluster);
     user.up();
     assert_eq!(trace(), "setup start one\n");
@@ -134,11 +220,23 @@ fn each_edit_takes_its_own_step_and_down_leaves_nothing() {
     user.write("data/skipped.tmp", "still no");
     assert_eq!(user.up(), "");
     user.write("data/a 'b' $c é", "two");
-    assert_eq!((user.up(), trace()), ("sync-files head, sync-files worker-1 worker-2".into(), "two\n".into()));
+    assert_eq!(
+        (user.up(), trace()),
+        (
+            "sync-files head, sync-files worker-1 worker-2".into(),
+            "two\n".into()
+        )
+    );
     cluster["worker_setup_commands"] = json!(["true"]);
     user.describe(&cluster);
-    assert_eq!((user.up(), trace()), ("setup worker-1 worker-2".into(), "setup two\n".into()));
-    cluster["worker_start_ray_commands"].as_array_mut().unwrap().push(json!("true"));
+    assert_eq!(
+        (user.up(), trace()),
+        ("setup worker-1 worker-2".into(), "setup two\n".into())
+    );
+    cluster["worker_start_ray_commands"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!("true"));
     user.describe(&cluster);
     assert_eq!(
         (user.up(), trace(), count(&user, "sleep")),
@@ -146,17 +244,31 @@ fn each_edit_takes_its_own_step_and_down_leaves_nothing() {
     );
 
     assert_eq!(
-        user.run_args(&["exec", "c", "--json", "sleep 600 & printf hi; exit 7"]).exits(7).json()["nodes"][0]["stdout"],
+        user.run_args(&["exec", "c", "--json", "sleep 600 & printf hi; exit 7"])
+            .exits(7)
+            .json()["nodes"][0]["stdout"],
         "hi"
     );
-    user.sh("ln -s raylift link; cd data; RAYLIFT_HOME=../link raylift status c").ok().says("is ready");
+    user.sh("ln -s raylift link; cd data; RAYLIFT_HOME=../link raylift status c")
+        .ok()
+        .says("is ready");
     user.write("c.yaml", "broken: [");
-    user.run("status c.yaml").ok().says("using the config that was last applied").says("is ready");
+    user.run("status c.yaml")
+        .ok()
+        .says("using the config that was last applied")
+        .says("is ready");
     user.describe(&cluster);
     user.sh("rm -r raylift/state").ok();
     user.run("down c.yaml -y").ok();
     assert_eq!(user.node_processes(), []);
-    assert_eq!(user.sh(&format!("find {} -mindepth 1 -type d", user.runtime_dir().display())).stdout, "");
+    assert_eq!(
+        user.sh(&format!(
+            "find {} -mindepth 1 -type d",
+            user.runtime_dir().display()
+        ))
+        .stdout,
+        ""
+    );
 }
 
 #[test]
@@ -168,12 +280,19 @@ fn a_failing_setup_command_is_named_and_only_it_is_run_again() {
         flag.display()
     )]);
     user.describe(&cluster);
-    user.run_with_input(&["secret", "set", "S"], "hunter2 'x'").ok();
-    let failed = user.run("up c.yaml -y -v").exits(1).says("worker-2 | it broke").never_says("hunter2");
+    user.run_with_input(&["secret", "set", "S"], "hunter2 'x'")
+        .ok();
+    let failed = user
+        .run("up c.yaml -y -v")
+        .exits(1)
+        .says("worker-2 | it broke")
+        .never_says("hunter2");
     failed
         .says("error: node `worker-2`: setup command 2 of 2 exited with status 7")
         .says("last output:\n    token ***\n    it broke");
-    user.run("up c.yaml -y -v --redirect-command-output").exits(1).never_says("worker-2 | ");
+    user.run("up c.yaml -y -v --redirect-command-output")
+        .exits(1)
+        .never_says("worker-2 | ");
     assert_eq!(user.status("c")["state"], "degraded");
     user.write("fixed", "");
     assert_eq!(user.up(), "setup worker-2");
@@ -189,7 +308,9 @@ fn a_kill_after_every_event_leaves_no_duplicate_and_no_leak() {
     for events in 1.. {
         let killed_up = user.kill_after_events("up c.yaml -y", events);
         user.up();
-        until("a killed run's commands have ended", || count(&user, "sleep") == 3);
+        until("a killed run's commands have ended", || {
+            count(&user, "sleep") == 3
+        });
         assert_eq!(ids(&user.status("c")).len(), 3, "event {events}");
         user.kill_after_events("down c.yaml -y", events);
         user.run("down c.yaml -y").ok();
@@ -207,10 +328,15 @@ fn ctrl_c_ends_the_running_command() {
     user.describe(&cluster);
     let up = user.spawn("up c.yaml -y");
     until("the setup runs", || count(&user, "tail") == 3);
-    let second = user.spawn("down c.yaml --dry-run").wait_with_output().unwrap();
+    let second = user
+        .spawn("down c.yaml --dry-run")
+        .wait_with_output()
+        .unwrap();
     Outcome::from(second).ok().says("- terminate");
     signal(up.id(), "INT");
-    Outcome::from(up.wait_with_output().unwrap()).exits(130).says("left running: `head`, `worker-1`, `worker-2`");
+    Outcome::from(up.wait_with_output().unwrap())
+        .exits(130)
+        .says("left running: `head`, `worker-1`, `worker-2`");
     until("the setup has ended", || user.node_processes().is_empty());
 }
 
@@ -218,8 +344,10 @@ fn ctrl_c_ends_the_running_command() {
 fn a_terminal_gets_a_question_and_live_progress() {
     test(&[Need::Program("tmux")], || {
         let (user, mut cluster) = without_ray();
-        cluster["worker_setup_commands"] =
-            json!([format!("echo halfway; until [ -e {} ]; do sleep 0.05; done", user.path("go").display())]);
+        cluster["worker_setup_commands"] = json!([format!(
+            "echo halfway; until [ -e {} ]; do sleep 0.05; done",
+            user.path("go").display()
+        )]);
         user.describe(&cluster);
         let tmux = |args: &str| user.sh(&format!("tmux -S socket {args}")).ok().stdout;
         let shows = |text: &str| until(text, || tmux("capture-pane -p").contains(text));
@@ -238,20 +366,36 @@ fn a_terminal_gets_a_question_and_live_progress() {
 #[test]
 fn the_provider_section_and_the_heads_own_port_reach_the_nodes() {
     let (user, mut cluster) = without_ray();
-    (cluster["head_start_ray_commands"], cluster["worker_start_ray_commands"]) =
-        (json!([": ray start --head --port=7000"]), json!(["echo $RAY_GCS_PORT >port"]));
+    (
+        cluster["head_start_ray_commands"],
+        cluster["worker_start_ray_commands"],
+    ) = (
+        json!([": ray start --head --port=7000"]),
+        json!(["echo $RAY_GCS_PORT >port"]),
+    );
     user.describe(&cluster);
     user.up();
-    assert_eq!(user.run("exec c --node worker-1 cat port").ok().stdout, "7000\n");
+    assert_eq!(
+        user.run("exec c --node worker-1 cat port").ok().stdout,
+        "7000\n"
+    );
 
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     cluster["provider"]["dashboard_port"] = json!(taken.local_addr().unwrap().port());
     user.describe(&cluster);
-    user.run("up c.yaml -y").exits(1).says("! replace  head").says("another program is using port");
+    user.run("up c.yaml -y")
+        .exits(1)
+        .says("! replace  head")
+        .says("another program is using port");
 
     cluster["provider"] = json!({"type": "localhost", "ray_version": "2.9.0"});
-    (cluster["head_node_type"], cluster["available_node_types"]) =
-        (json!("h"), json!({"h": {"node_config": {"env": {"a-b": ""}}}}));
+    (cluster["head_node_type"], cluster["available_node_types"]) = (
+        json!("h"),
+        json!({"h": {"node_config": {"env": {"a-b": ""}}}}),
+    );
     user.describe(&cluster);
-    user.run("validate c.yaml").exits(2).says("`a-b` cannot be a variable").says("2.40 is the oldest");
+    user.run("validate c.yaml")
+        .exits(2)
+        .says("`a-b` cannot be a variable")
+        .says("2.40 is the oldest");
 }

@@ -40,7 +40,8 @@ fn user() -> User {
 /// Someone whose `ray` does nothing, so that `localhost` installs none.
 fn user_without_ray() -> User {
     let mut user = user();
-    user.sh("mkdir bin && touch bin/ray && chmod +x bin/ray").ok();
+    user.sh("mkdir bin && touch bin/ray && chmod +x bin/ray")
+        .ok();
     user.variables[0].1 = format!("{}:{}", user.path("bin").display(), user.variables[0].1);
     user
 }
@@ -50,7 +51,12 @@ fn component(name: &str) -> Vec<u8> {
     static BUILT: OnceLock<Vec<Vec<u8>>> = OnceLock::new();
     let build = || {
         let target = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins");
-        raylift_pack::build(&checkout(), &["raylift-test-fake", "raylift-test-hostile"], &target).unwrap()
+        raylift_pack::build(
+            &checkout(),
+            &["raylift-test-fake", "raylift-test-hostile"],
+            &target,
+        )
+        .unwrap()
     };
     let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}.wasm"));
     // Inside namespaces there is no network for cargo, so the test's outer run has built it.
@@ -61,7 +67,9 @@ fn component(name: &str) -> Vec<u8> {
             ["fake.wasm", "hostile.wasm"]
                 .iter()
                 .zip(&built)
-                .for_each(|(file, bytes)| std::fs::write(kept.with_file_name(file), bytes).unwrap());
+                .for_each(|(file, bytes)| {
+                    std::fs::write(kept.with_file_name(file), bytes).unwrap()
+                });
             built
         });
     }
@@ -71,22 +79,37 @@ fn component(name: &str) -> Vec<u8> {
 /// Writes text over each place where a component has other text that is no shorter.
 #[track_caller]
 fn overwrite(component: &mut [u8], old: &str, new: &str) {
-    let places: Vec<_> = (0..component.len()).filter(|at| component[*at..].starts_with(old.as_bytes())).collect();
+    let places: Vec<_> = (0..component.len())
+        .filter(|at| component[*at..].starts_with(old.as_bytes()))
+        .collect();
     assert!(!places.is_empty() && old.len() >= new.len(), "{old}");
     let new = format!("{new:0$}", old.len());
-    places.into_iter().for_each(|at| component[at..at + old.len()].copy_from_slice(new.as_bytes()));
+    places
+        .into_iter()
+        .for_each(|at| component[at..at + old.len()].copy_from_slice(new.as_bytes()));
 }
 
 /// A test plugin whose manifest has these keys in place of its own.
 fn variant(name: &str, keys: &serde_json::Value) -> Vec<u8> {
     let own = std::fs::read(checkout().join(format!("tests/plugins/{name}/plugin.yaml"))).unwrap();
     let mut manifest = keys.clone();
-    for (key, value) in raylift_core::yaml::documents(&own).unwrap()[0].as_object().unwrap() {
-        manifest.as_object_mut().unwrap().entry(key).or_insert(value.clone());
+    for (key, value) in raylift_core::yaml::documents(&own).unwrap()[0]
+        .as_object()
+        .unwrap()
+    {
+        manifest
+            .as_object_mut()
+            .unwrap()
+            .entry(key)
+            .or_insert(value.clone());
     }
     let mut bytes = component(name);
     overwrite(&mut bytes, "raylift:manifest", "raylift:replaced");
-    raylift_pack::add_section(&mut bytes, "raylift:manifest", manifest.to_string().as_bytes());
+    raylift_pack::add_section(
+        &mut bytes,
+        "raylift:manifest",
+        manifest.to_string().as_bytes(),
+    );
     bytes
 }
 
@@ -103,7 +126,8 @@ impl fake::Cloud {
     fn user(&self, account: &str) -> User {
         let mut user = user();
         install(&user, "fake", &self.settings(), |_| {});
-        user.variables.push(("FAKE_TOKEN".into(), format!("token-of-{account}")));
+        user.variables
+            .push(("FAKE_TOKEN".into(), format!("token-of-{account}")));
         user.describe(&self.cluster(2));
         user
     }

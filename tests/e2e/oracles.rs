@@ -36,7 +36,10 @@ pub(crate) fn corpus() -> Option<Vec<(PathBuf, Value)>> {
 /// In the form of `expected.json`.
 pub(crate) fn outline(config: &Config) -> Value {
     let limits = config.available_node_types.iter().map(|(name, found)| {
-        (name.clone(), json!({"min_workers": found.min_workers, "max_workers": found.max_workers}))
+        (
+            name.clone(),
+            json!({"min_workers": found.min_workers, "max_workers": found.max_workers}),
+        )
     });
     let head = &config.json()["available_node_types"][&config.head_node_type]["node_config"];
     json!({
@@ -54,13 +57,24 @@ pub(crate) fn outline(config: &Config) -> Value {
 
 #[test]
 fn the_corpus_files_for_local_are_read_as_ray_reads_them() {
-    let (Some(corpus), user) = (corpus(), user()) else { return };
-    let local: Vec<_> = corpus.iter().filter(|(path, _)| path.to_string_lossy().contains("local-")).collect();
+    let (Some(corpus), user) = (corpus(), user()) else {
+        return;
+    };
+    let local: Vec<_> = corpus
+        .iter()
+        .filter(|(path, _)| path.to_string_lossy().contains("local-"))
+        .collect();
     assert!(local.len() > 10);
     for (path, expected) in local {
-        let report = user.run_args(&["validate", "--json", path.to_str().unwrap()]).json();
+        let report = user
+            .run_args(&["validate", "--json", path.to_str().unwrap()])
+            .json();
         if expected["valid"] == true {
-            assert_eq!(outline(&Config::try_from(report["config"].clone()).unwrap()), *expected, "{path:?}");
+            assert_eq!(
+                outline(&Config::try_from(report["config"].clone()).unwrap()),
+                *expected,
+                "{path:?}"
+            );
             continue;
         }
         let hints: Vec<_> = report["diagnostics"]
@@ -71,14 +85,20 @@ fn the_corpus_files_for_local_are_read_as_ray_reads_them() {
             .collect();
         let advice = match path.file_name().unwrap().to_str().unwrap() {
             "local-llm-inference-2.yaml" => {
-                assert_eq!(report["config"]["max_workers"], 0, "a head alone is understood");
+                assert_eq!(
+                    report["config"]["max_workers"], 0,
+                    "a head alone is understood"
+                );
                 continue;
             }
             "local-dibb.yaml" => "fill in this placeholder",
             "local-ray-tutorials.yaml" => "list each type by name under `available_node_types`",
             _ => "needs `provider`",
         };
-        assert!(report["valid"] == false && hints.concat().contains(advice), "{path:?}: {hints:?}");
+        assert!(
+            report["valid"] == false && hints.concat().contains(advice),
+            "{path:?}: {hints:?}"
+        );
     }
 }
 
@@ -86,12 +106,19 @@ fn the_corpus_files_for_local_are_read_as_ray_reads_them() {
 fn scalars_and_launch_hashes_agree_with_the_installed_ray() {
     test(&[Need::Ray], || {
         let pieces = [
-            "0", "1", "7", "9", "59", ".", "_", ":", "e", "E+", "e-", "x", "b", "-", "+", "yes", "No", "~", "é", "😀",
-            "f",
+            "0", "1", "7", "9", "59", ".", "_", ":", "e", "E+", "e-", "x", "b", "-", "+", "yes",
+            "No", "~", "é", "😀", "f",
         ];
         let mut random = fastrand::Rng::with_seed(3);
-        let scalar = |_| (0..random.usize(1..6)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>();
-        let documents: Vec<_> = (0..5000).map(scalar).map(|text| format!("k: {text}")).collect();
+        let scalar = |_| {
+            (0..random.usize(1..6))
+                .map(|_| pieces[random.usize(..pieces.len())])
+                .collect::<String>()
+        };
+        let documents: Vec<_> = (0..5000)
+            .map(scalar)
+            .map(|text| format!("k: {text}"))
+            .collect();
         let user = user();
         user.write("documents.json", json!(documents).to_string());
         user.write(
@@ -101,11 +128,19 @@ fn scalars_and_launch_hashes_agree_with_the_installed_ray() {
         );
         let hashes = user.sh("python oracle.py").ok().json();
         let mut compared = 0;
-        for (text, expected) in documents.iter().zip(hashes.as_array().unwrap()).filter(|(_, hash)| hash.is_string()) {
+        for (text, expected) in documents
+            .iter()
+            .zip(hashes.as_array().unwrap())
+            .filter(|(_, hash)| hash.is_string())
+        {
             let value = Document::parse(text.as_bytes()).unwrap().to_value();
             // JSON has no infinity, so a float that overflows stays text.
             if !value["k"].as_str().is_some_and(|text| {
-                text.contains('.') && text.replace('_', "").parse::<f64>().is_ok_and(f64::is_infinite)
+                text.contains('.')
+                    && text
+                        .replace('_', "")
+                        .parse::<f64>()
+                        .is_ok_and(f64::is_infinite)
             }) {
                 assert_eq!(
                     ray_launch_hash(&value, &json!({}), |_| String::new()),
@@ -127,10 +162,15 @@ fn the_gcs_messages_match_rays_descriptors() {
         let mut declared = Vec::new();
         for message in source.split("pub struct ").skip(1) {
             for field in message.split("#[prost(").skip(1) {
-                let word =
-                    |text: &str| text.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap().to_owned();
+                let word = |text: &str| {
+                    text.split(|c: char| !c.is_alphanumeric() && c != '_')
+                        .next()
+                        .unwrap()
+                        .to_owned()
+                };
                 let after = |marker: &str| word(field.split_once(marker).unwrap().1);
-                let repeated = field.starts_with("map") || field.lines().next().unwrap().contains("repeated");
+                let repeated =
+                    field.starts_with("map") || field.lines().next().unwrap().contains("repeated");
                 declared.push(format!(
                     "{}.{} {} {} {repeated}",
                     word(message),
@@ -149,7 +189,9 @@ fn the_gcs_messages_match_rays_descriptors() {
         );
         let real = user.sh("python oracle.py").ok().stdout;
         assert!(declared.len() > 70);
-        declared.iter().for_each(|field| assert!(real.lines().any(|line| line == field), "Ray has no {field}"));
+        declared.iter().for_each(|field| {
+            assert!(real.lines().any(|line| line == field), "Ray has no {field}")
+        });
     });
 }
 
@@ -157,27 +199,51 @@ fn the_gcs_messages_match_rays_descriptors() {
 fn scaling_meets_all_that_rays_scheduler_meets_with_no_more_nodes() {
     test(&[Need::Ray], || {
         let script = checkout().join("tests/oracles/scheduler.py");
-        let cases = user().sh(&format!("python '{}' cases 500", script.display())).ok().json();
+        let cases = user()
+            .sh(&format!("python '{}' cases 500", script.display()))
+            .ok()
+            .json();
         let (mut ours, mut theirs, mut wrong) = (0, 0, Vec::new());
         for (seed, case) in cases.as_array().unwrap().iter().enumerate() {
             let ((desired, observed, demand), ray) = (case::situation(case), &case["ray"]);
             let plan = plan(&desired, &observed, Some(&demand));
-            let launched = plan.steps.iter().filter(|step| step.action == Action::Create).count() as u64;
+            let launched = plan
+                .steps
+                .iter()
+                .filter(|step| step.action == Action::Create)
+                .count() as u64;
             let left_by_ray = |need| match need {
                 Wanted::Request(index) => ray["requests"][index].as_u64().unwrap(),
-                Wanted::Group(index) => ray["groups"].as_array().unwrap().contains(&json!(index)).into(),
+                Wanted::Group(index) => ray["groups"]
+                    .as_array()
+                    .unwrap()
+                    .contains(&json!(index))
+                    .into(),
                 Wanted::Floor => (ray["floor"] == true).into(),
             };
-            if plan.unmet.iter().any(|unmet| unmet.count > left_by_ray(unmet.need)) {
-                wrong.push(format!("case {seed} leaves {:?}, and Ray {ray}", plan.unmet));
+            if plan
+                .unmet
+                .iter()
+                .any(|unmet| unmet.count > left_by_ray(unmet.need))
+            {
+                wrong.push(format!(
+                    "case {seed} leaves {:?}, and Ray {ray}",
+                    plan.unmet
+                ));
             }
             if launched > ray["launched"].as_u64().unwrap() {
-                wrong.push(format!("case {seed} launches {launched} and leaves {:?}, and Ray {ray}", plan.unmet));
+                wrong.push(format!(
+                    "case {seed} launches {launched} and leaves {:?}, and Ray {ray}",
+                    plan.unmet
+                ));
             }
             (ours, theirs) = (ours + launched, theirs + ray["launched"].as_u64().unwrap());
         }
         assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-        assert!(theirs > 1000 && ours <= theirs, "raylift launches {ours} nodes, and Ray {theirs}");
+        assert!(
+            theirs > 1000 && ours <= theirs,
+            "raylift launches {ours} nodes, and Ray {theirs}"
+        );
     });
 }
 
@@ -203,7 +269,8 @@ fn mounts_leave_out_what_rsync_leaves_out() {
             user.write(&format!("data/{file}"), "");
         }
         user.write("data/src/.ignore", "# comment\n/a.py\n*.log\n!c.log\n");
-        user.sh("mkdir bin && touch bin/ray && chmod +x bin/ray").ok();
+        user.sh("mkdir bin && touch bin/ray && chmod +x bin/ray")
+            .ok();
         for pattern in [
             "**/.git",
             "**/.git/**",

@@ -11,8 +11,11 @@ const JUPYTER: &str = "RAYLIFT_TEST_JUPYTER";
 
 /// Runs a script of `tests/python`, with an interpreter that has Ray if there is one.
 pub(crate) fn script(user: &User, name: &str) -> Command {
-    let mut command = user.program(ray_venv().map_or("python3".into(), |venv| venv.join("bin/python")));
-    command.env("PYTHONPATH", checkout().join("python")).env("PYTHONDONTWRITEBYTECODE", "1");
+    let mut command =
+        user.program(ray_venv().map_or("python3".into(), |venv| venv.join("bin/python")));
+    command
+        .env("PYTHONPATH", checkout().join("python"))
+        .env("PYTHONDONTWRITEBYTECODE", "1");
     command.arg(checkout().join("tests/python").join(name));
     command
 }
@@ -23,11 +26,17 @@ fn read(user: &User, name: &str) -> Value {
 
 #[test]
 fn errors_blocks_commands_interrupts_and_ray_s_signatures() {
-    test(&[Need::Ray, Need::Program("rsync"), Need::Program("script")], || {
-        let user = user();
-        Outcome::of(&mut script(&user, "without_ray.py")).ok().says("Ran 14 tests").never_says("Warning");
-        assert_eq!(user.node_processes(), []);
-    });
+    test(
+        &[Need::Ray, Need::Program("rsync"), Need::Program("script")],
+        || {
+            let user = user();
+            Outcome::of(&mut script(&user, "without_ray.py"))
+                .ok()
+                .says("Ran 14 tests")
+                .never_says("Warning");
+            assert_eq!(user.node_processes(), []);
+        },
+    );
 }
 
 #[test]
@@ -45,7 +54,12 @@ fn jobs_and_clients_work_through_ssh() {
     test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(1), user());
         Outcome::of(script(&user, "with_ray.py").arg(hosts.ray_cluster("c").to_string())).ok();
-        assert_eq!(std::fs::read_dir(user.path("raylift/state/clients")).unwrap().count(), 0);
+        assert_eq!(
+            std::fs::read_dir(user.path("raylift/state/clients"))
+                .unwrap()
+                .count(),
+            0
+        );
     });
 }
 
@@ -57,7 +71,9 @@ fn the_readme_s_block_runs() {
         user.write("block.py", crate::reference::blocks(&readme, "python")[0]);
         user.write("rack.yaml", hosts.ray_cluster("rack").to_string());
         user.write("examples/where.py", example("where.py"));
-        Outcome::of(&mut script(&user, user.path("block.py").to_str().unwrap())).ok().says("tasks reported from 1");
+        Outcome::of(&mut script(&user, user.path("block.py").to_str().unwrap()))
+            .ok()
+            .says("tasks reported from 1");
         assert!(!hosts[0].is_claimed());
     });
 }
@@ -67,12 +83,26 @@ fn seen_with(import: &str) -> (Value, Value) {
     let (hosts, user) = (Hosts::start(2), user());
     let mut cluster = hosts.ray_cluster("c");
     cluster["initialization_commands"] = json!(["echo first"]);
-    (cluster["setup_commands"], cluster["head_setup_commands"]) = (json!(["echo all"]), json!(["echo head"]));
+    (cluster["setup_commands"], cluster["head_setup_commands"]) =
+        (json!(["echo all"]), json!(["echo head"]));
     let text = crate::source("tests/python/for_ray_sdk.py");
-    user.write("script.py", text.replace("from ray.autoscaler import sdk", import));
+    user.write(
+        "script.py",
+        text.replace("from ray.autoscaler import sdk", import),
+    );
     let mut command = script(&user, user.path("script.py").to_str().unwrap());
-    Outcome::of(command.arg(cluster.to_string()).env("RAY_USAGE_STATS_ENABLED", "0")).ok();
-    assert!(hosts[0].processes().iter().all(|line| !line.contains("gcs_server")));
+    Outcome::of(
+        command
+            .arg(cluster.to_string())
+            .env("RAY_USAGE_STATS_ENABLED", "0"),
+    )
+    .ok();
+    assert!(
+        hosts[0]
+            .processes()
+            .iter()
+            .all(|line| !line.contains("gcs_server"))
+    );
     (read(&user, "seen.json"), read(&user, "workers.json"))
 }
 
@@ -101,7 +131,10 @@ fn expected() -> Value {
 #[test]
 fn a_script_for_ray_s_sdk_runs_with_its_import_changed() {
     test(&[Need::Hosts, Need::Ray], || {
-        assert_eq!(seen_with("from raylift import sdk"), (expected(), json!(["10.88.0.12"])));
+        assert_eq!(
+            seen_with("from raylift import sdk"),
+            (expected(), json!(["10.88.0.12"]))
+        );
     });
 }
 
@@ -117,15 +150,26 @@ fn ray_s_own_sdk_sees_the_same() {
 fn the_example_notebook_runs_and_shows_tables() {
     test(&[Need::Ray, Need::Variable(JUPYTER)], || {
         let user = user();
-        ["notebook.ipynb", "where.py"].iter().for_each(|name| user.write(&format!("work/{name}"), example(name)));
-        let path = format!("{}:{}", checkout().join("python").display(), std::env::var(JUPYTER).unwrap());
+        ["notebook.ipynb", "where.py"]
+            .iter()
+            .for_each(|name| user.write(&format!("work/{name}"), example(name)));
+        let path = format!(
+            "{}:{}",
+            checkout().join("python").display(),
+            std::env::var(JUPYTER).unwrap()
+        );
         let mut command = script(&user, "run_notebook.py");
-        Outcome::of(command.arg("notebook.ipynb").env("PYTHONPATH", path).current_dir(user.path("work")))
-            .ok()
-            .says(r#">worker-1</td><td style="text-align: left">ready</td>"#)
-            .says(r#">State</th><td style="text-align: left">ready</td>"#)
-            .says("tasks reported from 2 nodes")
-            .says("\n285\n");
+        Outcome::of(
+            command
+                .arg("notebook.ipynb")
+                .env("PYTHONPATH", path)
+                .current_dir(user.path("work")),
+        )
+        .ok()
+        .says(r#">worker-1</td><td style="text-align: left">ready</td>"#)
+        .says(r#">State</th><td style="text-align: left">ready</td>"#)
+        .says("tasks reported from 2 nodes")
+        .says("\n285\n");
         assert_eq!(user.node_processes(), []);
     });
 }

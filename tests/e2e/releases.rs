@@ -14,23 +14,43 @@ use crate::user;
 const KINDS: [&str; 2] = ["machines", "managed"];
 
 fn make(fixture: &Path) {
-    let (user, packages) = (user(), ["raylift-test-kept-machines", "raylift-test-kept-managed"]);
+    let (user, packages) = (
+        user(),
+        ["raylift-test-kept-machines", "raylift-test-kept-managed"],
+    );
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins");
-    user.write("imports.wasm", &raylift_pack::build(&checkout(), &["raylift-test-kept-imports"], &target).unwrap()[0]);
-    for (kind, component) in KINDS.iter().zip(raylift_pack::build(&checkout(), &packages, &target).unwrap()) {
+    user.write(
+        "imports.wasm",
+        &raylift_pack::build(&checkout(), &["raylift-test-kept-imports"], &target).unwrap()[0],
+    );
+    for (kind, component) in KINDS
+        .iter()
+        .zip(raylift_pack::build(&checkout(), &packages, &target).unwrap())
+    {
         user.write(&format!("{kind}.wasm"), component);
         let options = format!("{{wait_for_ray: false, plugin: {{source: {kind}.wasm}}}}");
         let file = format!(
             "cluster_name: {kind}\nprovider: {{type: kept-{kind}}}\nmin_workers: 1\nmax_workers: 1\nraylift: {options}\n"
         );
         user.write(&format!("{kind}.yaml"), file);
-        user.run(&format!("plugin install {kind}.yaml --grant")).ok();
+        user.run(&format!("plugin install {kind}.yaml --grant"))
+            .ok();
         user.run(&format!("up {kind}.yaml -y --locked")).ok();
     }
     let server = Server::start(crate::user(), "--listen 127.0.0.1:0");
-    let lab = server.tenant("lab", &json!({"allow": {"plugins": true}, "limits": {"nodes": 3}}));
-    lab.run_args(&["plugin", "install", "--grant", &user.path("machines.wasm").to_string_lossy()]).ok();
-    lab.run_with_input(&["secret", "set", "WORD"], "sesame").ok();
+    let lab = server.tenant(
+        "lab",
+        &json!({"allow": {"plugins": true}, "limits": {"nodes": 3}}),
+    );
+    lab.run_args(&[
+        "plugin",
+        "install",
+        "--grant",
+        &user.path("machines.wasm").to_string_lossy(),
+    ])
+    .ok();
+    lab.run_with_input(&["secret", "set", "WORD"], "sesame")
+        .ok();
     let options = json!({"wait_for_ray": false});
     lab.describe(&json!({"provider": {"type": "kept-machines"}, "min_workers": 1, "setup_commands": ["echo ${secret:WORD}"], "raylift": options}));
     lab.up();
@@ -39,14 +59,24 @@ fn make(fixture: &Path) {
         .operator
         .sh(&format!("mkdir '{place}' && raylift backup '{place}/server.tar.gz' && cp server/key '{place}/server.key'"))
         .ok();
-    user.sh(&format!("cp *.wasm m*.yaml raylift.lock raylift/state/raylift.db '{place}'")).ok();
+    user.sh(&format!(
+        "cp *.wasm m*.yaml raylift.lock raylift/state/raylift.db '{place}'"
+    ))
+    .ok();
 }
 
 fn fixtures() -> Vec<PathBuf> {
     static MADE: std::sync::Once = std::sync::Once::new();
     let all = checkout().join("tests/fixtures");
-    MADE.call_once(|| std::env::var_os("RAYLIFT_TEST_NEW_FIXTURE").into_iter().for_each(|name| make(&all.join(name))));
-    let found: Vec<_> = std::fs::read_dir(all).unwrap().map(|entry| entry.unwrap().path()).collect();
+    MADE.call_once(|| {
+        std::env::var_os("RAYLIFT_TEST_NEW_FIXTURE")
+            .into_iter()
+            .for_each(|name| make(&all.join(name)))
+    });
+    let found: Vec<_> = std::fs::read_dir(all)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     assert!(!found.is_empty());
     found
 }
@@ -55,24 +85,53 @@ fn fixtures() -> Vec<PathBuf> {
 fn every_releases_plugins_lock_and_database_open_and_run() {
     for fixture in fixtures() {
         let user = user();
-        user.sh(&format!("cp '{}'/* . && mkdir raylift/state && mv raylift.db raylift/state", fixture.display())).ok();
+        user.sh(&format!(
+            "cp '{}'/* . && mkdir raylift/state && mv raylift.db raylift/state",
+            fixture.display()
+        ))
+        .ok();
         for kind in KINDS {
-            user.run(&format!("plugin install {kind}.yaml --locked --grant")).ok();
+            user.run(&format!("plugin install {kind}.yaml --locked --grant"))
+                .ok();
             assert_eq!(user.status(kind)["state"], "ready");
-            assert_eq!(user.run(&format!("up {kind}.yaml --locked --adopt --json")).ok().plan(), "", "{kind}");
+            assert_eq!(
+                user.run(&format!("up {kind}.yaml --locked --adopt --json"))
+                    .ok()
+                    .plan(),
+                "",
+                "{kind}"
+            );
         }
         user.run("logs machines --events").ok().says("worker-1");
-        let grown =
-            |kind| user.run(&format!("up {kind}.yaml -y --adopt --min-workers 2 --max-workers 2 --json")).ok().plan();
+        let grown = |kind| {
+            user.run(&format!(
+                "up {kind}.yaml -y --adopt --min-workers 2 --max-workers 2 --json"
+            ))
+            .ok()
+            .plan()
+        };
         assert_eq!(KINDS.map(grown), ["create worker-2", "update managed"]);
         user.run("stop machines -y").ok();
         assert_eq!(user.status("machines")["nodes"][0]["reason"], "it is off");
         user.run("start machines -y").ok();
-        user.run("list --provider kept-machines").ok().says("stray").says("queued").says("in line");
+        user.run("list --provider kept-machines")
+            .ok()
+            .says("stray")
+            .says("queued")
+            .says("in line");
         user.write("objects.yaml", "name: old");
-        user.run("import objects.yaml --provider kept-machines").ok().says("cluster_name: old").says("all the rest");
+        user.run("import objects.yaml --provider kept-machines")
+            .ok()
+            .says("cluster_name: old")
+            .says("all the rest");
         user.run("render managed.yaml").ok().says("size: 1");
-        KINDS.iter().for_each(|kind| drop(user.run(&format!("down {kind} -y --adopt")).ok().says("is removed")));
+        KINDS.iter().for_each(|kind| {
+            drop(
+                user.run(&format!("down {kind} -y --adopt"))
+                    .ok()
+                    .says("is removed"),
+            )
+        });
     }
 }
 
@@ -81,10 +140,21 @@ fn every_releases_plugin_can_call_every_import() {
     let url = serve(|request| reply("200 OK", request.headers.contains("the-api-token")));
     for fixture in fixtures() {
         let mut user = user();
-        user.variables.extend([("GREETING".into(), "hello".into()), ("API_TOKEN".into(), "the-api-token".into())]);
-        user.run_args(&["plugin", "install", "--grant", &fixture.join("imports.wasm").to_string_lossy()]).ok();
-        user.run(&format!("plugin grant kept-imports credential:api={url}")).ok();
-        let mut cluster = json!({"provider": {"type": "kept-imports", "url": url, "host": "granted"}});
+        user.variables.extend([
+            ("GREETING".into(), "hello".into()),
+            ("API_TOKEN".into(), "the-api-token".into()),
+        ]);
+        user.run_args(&[
+            "plugin",
+            "install",
+            "--grant",
+            &fixture.join("imports.wasm").to_string_lossy(),
+        ])
+        .ok();
+        user.run(&format!("plugin grant kept-imports credential:api={url}"))
+            .ok();
+        let mut cluster =
+            json!({"provider": {"type": "kept-imports", "url": url, "host": "granted"}});
         user.describe(&cluster);
         let results = [
             "now-ms: true",
@@ -102,10 +172,15 @@ fn every_releases_plugin_can_call_every_import() {
             r#"trees: [("tree", "2")]"#,
             "kill: 0",
         ];
-        results.into_iter().fold(user.run("up c.yaml --dry-run").ok(), Outcome::says);
+        results
+            .into_iter()
+            .fold(user.run("up c.yaml --dry-run").ok(), Outcome::says);
         cluster["provider"]["panic"] = json!("on purpose");
         user.describe(&cluster);
-        user.run("up c.yaml --dry-run").exits(1).says("panicked").says("on purpose");
+        user.run("up c.yaml --dry-run")
+            .exits(1)
+            .says("panicked")
+            .says("on purpose");
     }
 }
 
@@ -113,36 +188,60 @@ fn every_releases_plugin_can_call_every_import() {
 fn the_first_releases_plugin_links_every_function_of_its_interface() {
     let component = std::fs::read(checkout().join("tests/fixtures/0.1.0/imports.wasm")).unwrap();
     let interface = crate::source("wit/capabilities.wit");
-    let functions: Vec<_> = interface.lines().filter_map(|line| Some(line.split_once(": func(")?.0.trim())).collect();
-    assert_eq!(functions.len(), 19, "a later function belongs in a later fixture");
+    let functions: Vec<_> = interface
+        .lines()
+        .filter_map(|line| Some(line.split_once(": func(")?.0.trim()))
+        .collect();
+    assert_eq!(
+        functions.len(),
+        19,
+        "a later function belongs in a later fixture"
+    );
     for function in functions {
         // A name is stored after its length.
         let name = [&[function.len() as u8], function.as_bytes()].concat();
-        assert!(component.windows(name.len()).any(|window| window == name), "`{function}` is not imported");
+        assert!(
+            component.windows(name.len()).any(|window| window == name),
+            "`{function}` is not imported"
+        );
     }
 }
 
 #[test]
 fn a_cluster_of_the_last_release_is_taken_over_with_its_job_and_removed() {
     const RELEASED: &str = "RAYLIFT_TEST_RELEASED";
-    test(&[Need::Full, Need::Hosts, Need::Ray, Need::Variable(RELEASED)], || {
-        let (hosts, user, released) = (Hosts::start(2), user(), std::env::var(RELEASED).unwrap());
-        user.describe(&hosts.ray_cluster("c"));
-        user.sh(&format!("'{released}' up c.yaml -y")).ok();
-        start_job(&hosts, &user);
-        let pids =
-            |name: &str| hosts.iter().map(|host| host.root(&format!("pgrep -f '{name}' || :"))).collect::<Vec<_>>();
-        let rays = pids("raylet/[r]aylet|gcs/[g]cs_server");
-        assert!(!rays.contains(&String::new()));
+    test(
+        &[Need::Full, Need::Hosts, Need::Ray, Need::Variable(RELEASED)],
+        || {
+            let (hosts, user, released) =
+                (Hosts::start(2), user(), std::env::var(RELEASED).unwrap());
+            user.describe(&hosts.ray_cluster("c"));
+            user.sh(&format!("'{released}' up c.yaml -y")).ok();
+            start_job(&hosts, &user);
+            let pids = |name: &str| {
+                hosts
+                    .iter()
+                    .map(|host| host.root(&format!("pgrep -f '{name}' || :")))
+                    .collect::<Vec<_>>()
+            };
+            let rays = pids("raylet/[r]aylet|gcs/[g]cs_server");
+            assert!(!rays.contains(&String::new()));
 
-        assert_eq!(user.status("c")["state"], "ready");
-        assert_eq!((user.up(), user.up()), ("controller head".into(), String::new()));
-        assert_job_is_running(&hosts);
-        assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server"), rays);
+            assert_eq!(user.status("c")["state"], "ready");
+            assert_eq!(
+                (user.up(), user.up()),
+                ("controller head".into(), String::new())
+            );
+            assert_job_is_running(&hosts);
+            assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server"), rays);
 
-        user.run("down c -y").ok();
-        assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server|[_]_controller").concat(), "");
-    });
+            user.run("down c -y").ok();
+            assert_eq!(
+                pids("raylet/[r]aylet|gcs/[g]cs_server|[_]_controller").concat(),
+                ""
+            );
+        },
+    );
 }
 
 #[test]
@@ -152,7 +251,10 @@ fn every_releases_server_is_restored_with_its_tenant() {
         operator
             .sh(&format!("mkdir -m 700 server && cp '{place}/server.key' server/key && cp '{place}/server.tar.gz' ."))
             .ok();
-        let server = Server::start(operator, "--listen 127.0.0.1:0 --restore server.tar.gz --new-operator-token");
+        let server = Server::start(
+            operator,
+            "--listen 127.0.0.1:0 --restore server.tar.gz --new-operator-token",
+        );
         let run = |args: &str| server.operator.run(&format!("{args} --tenant lab")).ok();
         run("tenant show").says("2 of 3");
         run("audit").says("admin-of-lab").says("secret.set");
@@ -167,33 +269,58 @@ fn every_releases_server_is_restored_with_its_tenant() {
 #[test]
 fn a_newer_build_swaps_the_controller_and_restarts_no_node() {
     const NEWER: &str = "RAYLIFT_TEST_NEWER";
-    test(&[Need::Full, Need::Hosts, Need::Ray, Need::Variable(NEWER)], || {
-        let (hosts, user) = (Hosts::start(2), user());
-        user.describe(&hosts.ray_cluster("c"));
-        user.up();
-        start_job(&hosts, &user);
-        let pids =
-            |name: &str| hosts.iter().map(|host| host.root(&format!("pgrep -f '{name}' || :"))).collect::<Vec<_>>();
-        let (rays, controller) = (pids("raylet/[r]aylet|gcs/[g]cs_server"), pids("[_]_controller run"));
-        assert!(!rays.contains(&String::new()) && !controller[0].is_empty());
+    test(
+        &[Need::Full, Need::Hosts, Need::Ray, Need::Variable(NEWER)],
+        || {
+            let (hosts, user) = (Hosts::start(2), user());
+            user.describe(&hosts.ray_cluster("c"));
+            user.up();
+            start_job(&hosts, &user);
+            let pids = |name: &str| {
+                hosts
+                    .iter()
+                    .map(|host| host.root(&format!("pgrep -f '{name}' || :")))
+                    .collect::<Vec<_>>()
+            };
+            let (rays, controller) = (
+                pids("raylet/[r]aylet|gcs/[g]cs_server"),
+                pids("[_]_controller run"),
+            );
+            assert!(!rays.contains(&String::new()) && !controller[0].is_empty());
 
-        let newer = std::env::var(NEWER).unwrap();
-        let version = sh(&format!("'{newer}' --version"));
-        assert_ne!(version, user.run("--version").stdout);
-        let plan = |user: &User| user.sh(&format!("'{newer}' up c.yaml -y --json")).ok().plan();
-        assert_eq!((plan(&user), plan(&user)), ("controller head".into(), String::new()));
-        until("the new one has started", || user.run("monitor c --no-follow").stdout.contains(version.trim()));
-        assert_job_is_running(&hosts);
-        assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server"), rays);
-        assert_ne!(pids("[_]_controller run"), controller);
-        assert_eq!(user.up(), "", "the older build leaves the newer controller alone");
+            let newer = std::env::var(NEWER).unwrap();
+            let version = sh(&format!("'{newer}' --version"));
+            assert_ne!(version, user.run("--version").stdout);
+            let plan = |user: &User| {
+                user.sh(&format!("'{newer}' up c.yaml -y --json"))
+                    .ok()
+                    .plan()
+            };
+            assert_eq!(
+                (plan(&user), plan(&user)),
+                ("controller head".into(), String::new())
+            );
+            until("the new one has started", || {
+                user.run("monitor c --no-follow")
+                    .stdout
+                    .contains(version.trim())
+            });
+            assert_job_is_running(&hosts);
+            assert_eq!(pids("raylet/[r]aylet|gcs/[g]cs_server"), rays);
+            assert_ne!(pids("[_]_controller run"), controller);
+            assert_eq!(
+                user.up(),
+                "",
+                "the older build leaves the newer controller alone"
+            );
 
-        user.run("kill-random-node c -y").ok();
-        until("the new one has healed it", || {
-            user.status("c")["state"] == "ready"
-                && pids("raylet/[r]aylet").iter().all(|pid| !pid.is_empty())
-                && pids("raylet/[r]aylet")[1] != rays[1]
-        });
-        user.run("down c -y").ok();
-    });
+            user.run("kill-random-node c -y").ok();
+            until("the new one has healed it", || {
+                user.status("c")["state"] == "ready"
+                    && pids("raylet/[r]aylet").iter().all(|pid| !pid.is_empty())
+                    && pids("raylet/[r]aylet")[1] != rays[1]
+            });
+            user.run("down c -y").ok();
+        },
+    );
 }

@@ -29,11 +29,17 @@ impl Rig {
         });
         (cluster["head_node_type"], cluster["idle_timeout_minutes"]) = (json!("head"), json!(0.05));
         cluster["file_mounts"] = json!({"~/work.py": "work.py"});
-        cluster["worker_setup_commands"] = json!(["test -e work.py && echo ${secret:WORD} >>~/trace"]);
+        cluster["worker_setup_commands"] =
+            json!(["test -e work.py && echo ${secret:WORD} >>~/trace"]);
         user.write("work.py", include_str!("work.py"));
-        user.run_with_input(&["secret", "set", "WORD"], "open 'sesame'").ok();
+        user.run_with_input(&["secret", "set", "WORD"], "open 'sesame'")
+            .ok();
         user.describe(&cluster);
-        Self { user, hosts, cluster }
+        Self {
+            user,
+            hosts,
+            cluster,
+        }
     }
 
     fn on_hosts(venv: &Path) -> Self {
@@ -45,9 +51,20 @@ impl Rig {
         let status = self.user.status("c");
         let name = |node: &Value| {
             let name = node["name"].as_str().unwrap();
-            if node["ray"] == "alive" { name.to_owned() } else { format!("({name})") }
+            if node["ray"] == "alive" {
+                name.to_owned()
+            } else {
+                format!("({name})")
+            }
         };
-        status["nodes"].as_array().unwrap().iter().skip(1).map(name).collect::<Vec<_>>().join(" ")
+        status["nodes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .skip(1)
+            .map(name)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[track_caller]
@@ -67,7 +84,10 @@ impl Rig {
         assert_eq!(self.user.node_processes(), []);
         for host in self.hosts.iter().flat_map(|hosts| hosts.iter()) {
             until("its processes have ended", || {
-                !host.processes().iter().any(|line| line.contains("ray") || line.contains("ssh"))
+                !host
+                    .processes()
+                    .iter()
+                    .any(|line| line.contains("ray") || line.contains("ssh"))
             });
             assert!(!host.is_claimed() && !host.read(".ssh/authorized_keys").contains("raylift"));
             assert_eq!(
@@ -86,22 +106,45 @@ impl Rig {
         let user = &self.user;
         assert_eq!(user.up(), "create head");
         // Nothing of this machine's runs from here until the cluster has grown.
-        user.run_args(&["job", "submit", "c", "--no-wait", "--submission-id", "burst", "--", "python ~/work.py burst"])
-            .ok();
+        user.run_args(&[
+            "job",
+            "submit",
+            "c",
+            "--no-wait",
+            "--submission-id",
+            "burst",
+            "--",
+            "python ~/work.py burst",
+        ])
+        .ok();
         if let Some(hosts) = &self.hosts {
-            until("a host is taken", || hosts[1..].iter().any(|host| host.is_claimed()));
+            until("a host is taken", || {
+                hosts[1..].iter().any(|host| host.is_claimed())
+            });
         }
         until("the burst has begun", || !self.workers().is_empty());
         while self.workers() != "cpu-1 cpu-2 disk-1" {
             assert_eq!(user.up(), "", "`up` in mid-burst");
         }
-        until("what is left waits", || user.status("c")["ray"]["pending"][0]["obstacle"] == "maximum");
-        self.exec("ray status").ok().says("3.0/3.0 CPU").says("2 cpu").says("1 disk");
+        until("what is left waits", || {
+            user.status("c")["ray"]["pending"][0]["obstacle"] == "maximum"
+        });
+        self.exec("ray status")
+            .ok()
+            .says("3.0/3.0 CPU")
+            .says("2 cpu")
+            .says("1 disk");
 
         user.run_args(&["exec", "c", "--node", "cpu-2", "rm trace; kill -KILL $(grep -lsx raylet /proc/[0-9]*/comm | cut -d / -f 3 | while read p; do grep -qz \"^HOME=$HOME$\" /proc/$p/environ && echo $p; done)"]).ok();
-        until("it is replaced", || user.run("exec c --node cpu-2 cat trace").stdout == "open 'sesame'\n");
+        until("it is replaced", || {
+            user.run("exec c --node cpu-2 cat trace").stdout == "open 'sesame'\n"
+        });
         self.until_workers("cpu-1 cpu-2 disk-1");
-        user.run("monitor c --no-follow").ok().says("terminate cpu-2: ").says("× {CPU: 1}").never_says("sesame");
+        user.run("monitor c --no-follow")
+            .ok()
+            .says("terminate cpu-2: ")
+            .says("× {CPU: 1}")
+            .never_says("sesame");
 
         self.exec("touch stop").ok();
         user.run("job logs c burst -f").ok().says("types:");
@@ -111,14 +154,19 @@ impl Rig {
 
     fn shapes(&self) {
         let user = &self.user;
-        self.exec("python work.py spread").ok().says("types: cpu cpu");
+        self.exec("python work.py spread")
+            .ok()
+            .says("types: cpu cpu");
         self.until_workers("");
         self.exec("python work.py custom").ok().says("types: disk");
         assert_eq!(self.workers(), "disk-1");
 
-        user.run("request-resources c --num-cpus 2").ok().says("room for 2 × {CPU: 1}");
+        user.run("request-resources c --num-cpus 2")
+            .ok()
+            .says("room for 2 × {CPU: 1}");
         until("the request is met", || {
-            user.status("c")["ray"]["usage"][0] == json!({"resource": "CPU", "used": 0.0, "total": 2.0})
+            user.status("c")["ray"]["usage"][0]
+                == json!({"resource": "CPU", "used": 0.0, "total": 2.0})
         });
         user.run("request-resources c --clear").ok();
         self.until_workers("");
@@ -143,18 +191,38 @@ fn on_this_computer_each_demand_brings_its_own_type() {
         rig.exec("python work.py labelled").ok().says("types: disk");
         rig.until_workers("");
         rig.shapes();
-        user.run(r#"request-resources c --bundles [{"CPU":64}]"#).ok();
-        until("it is explained", || user.run("status c").stdout.contains("1 × {CPU: 64} (no node type can hold it)"));
-        user.run_args(&["job", "submit", "c", "--no-wait", "--", "python ~/work.py impossible"]).ok();
+        user.run(r#"request-resources c --bundles [{"CPU":64}]"#)
+            .ok();
         until("it is explained", || {
-            user.run("monitor c --no-follow").stdout.contains("unobtainium: 1}: no node type can hold it")
+            user.run("status c")
+                .stdout
+                .contains("1 × {CPU: 64} (no node type can hold it)")
+        });
+        user.run_args(&[
+            "job",
+            "submit",
+            "c",
+            "--no-wait",
+            "--",
+            "python ~/work.py impossible",
+        ])
+        .ok();
+        until("it is explained", || {
+            user.run("monitor c --no-follow")
+                .stdout
+                .contains("unobtainium: 1}: no node type can hold it")
         });
         until("Ray tells its driver", || {
-            user.run("job list c --json").json().as_array().unwrap().iter().any(|job| {
-                user.run(&format!("job logs c {}", job["id"].as_str().unwrap()))
-                    .stdout
-                    .contains("tasks with infeasible resource requests")
-            })
+            user.run("job list c --json")
+                .json()
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|job| {
+                    user.run(&format!("job logs c {}", job["id"].as_str().unwrap()))
+                        .stdout
+                        .contains("tasks with infeasible resource requests")
+                })
         });
         assert_eq!(rig.workers(), "");
         rig.down();
@@ -191,14 +259,18 @@ fn autostop(mut rig: Rig) {
     let is_gone = || user.status("c.yaml")["state"] == "absent";
     user.up();
     rig.exec("sleep 12; echo survived").ok().says("survived");
-    user.run("status c").ok().says("removes the cluster after 6 s without work");
+    user.run("status c")
+        .ok()
+        .says("removes the cluster after 6 s without work");
     until("it has removed itself", is_gone);
     rig.assert_nothing_is_left();
 
     rig.cluster["head_setup_commands"] = json!(["sleep 600"]);
     user.describe(&rig.cluster);
     let mut up = user.spawn("up c.yaml -y");
-    until("the controller is armed", || user.status("c.yaml")["controller"]["running"] == true);
+    until("the controller is armed", || {
+        user.status("c.yaml")["controller"]["running"] == true
+    });
     signal(up.id(), "KILL");
     up.wait().unwrap();
     assert!(!is_gone());
@@ -213,7 +285,9 @@ fn on_this_computer_autostop_removes_everything_also_after_a_killed_up() {
 
 #[test]
 fn from_the_head_autostop_removes_everything_also_after_a_killed_up() {
-    test(&[Need::Full, Need::Hosts, Need::Ray], || autostop(Rig::on_hosts(&raylift_rig::ray_venv().unwrap())));
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+        autostop(Rig::on_hosts(&raylift_rig::ray_venv().unwrap()))
+    });
 }
 
 #[test]
@@ -226,14 +300,25 @@ fn no_wait_leaves_the_workers_to_the_controller_and_up_mends_a_rebooted_head() {
         let (user, hosts) = (&rig.user, rig.hosts.as_ref().unwrap());
         user.run("up c.yaml -y --no-wait").ok().says("is starting");
         assert_eq!(rig.workers(), "(cpu-1)");
-        until("Ray is told", || rig.exec("ray status").stdout.contains("cpu, setting up"));
+        until("Ray is told", || {
+            rig.exec("ray status").stdout.contains("cpu, setting up")
+        });
         hosts[1].root("touch /home/rig/go");
         rig.until_workers("cpu-1");
 
         hosts[0].root("pkill -KILL -u rig; rm -rf /tmp/*");
-        user.run("status c").ok().says("is failed").says("not running");
-        assert_eq!((user.up(), rig.workers()), ("start head, start cpu-1".into(), "cpu-1".into()));
-        assert_eq!((user.status("c")["controller"]["running"].clone(), user.up()), (json!(true), String::new()));
+        user.run("status c")
+            .ok()
+            .says("is failed")
+            .says("not running");
+        assert_eq!(
+            (user.up(), rig.workers()),
+            ("start head, start cpu-1".into(), "cpu-1".into())
+        );
+        assert_eq!(
+            (user.status("c")["controller"]["running"].clone(), user.up()),
+            (json!(true), String::new())
+        );
         rig.down();
     });
 }
@@ -244,8 +329,12 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
     test(&[Need::Hosts], || {
         let (hosts, user, colleague) = (Hosts::start(2), user(), user());
         let mut cluster = hosts.traced_cluster("c");
-        (cluster["raylift"]["autoscaler"], cluster["raylift"]["connect_timeout_s"]) = (json!("head"), json!(2));
-        (cluster["file_mounts"], cluster["cluster_synced_files"]) = (json!({"~/data": "data"}), json!(["~/made"]));
+        (
+            cluster["raylift"]["autoscaler"],
+            cluster["raylift"]["connect_timeout_s"],
+        ) = (json!("head"), json!(2));
+        (cluster["file_mounts"], cluster["cluster_synced_files"]) =
+            (json!({"~/data": "data"}), json!(["~/made"]));
         cluster["file_mounts_sync_continuously"] = json!(true);
         for one in [&user, &colleague] {
             one.write("data/a", "one");
@@ -257,9 +346,15 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
             .says("cannot work from the head: cannot reach `10.88.0.12`")
             .says("`here` or `off`");
         hosts[0].root(&format!("ip route del unreachable {}", hosts[1].ip));
-        assert_eq!((user.up(), colleague.up()), ("controller head".into(), String::new()));
         assert_eq!(
-            hosts[0].root(&format!("grep -rlsF \"$(sed -n 4p {})\" /var/tmp /home; :", Hosts::KEY)),
+            (user.up(), colleague.up()),
+            ("controller head".into(), String::new())
+        );
+        assert_eq!(
+            hosts[0].root(&format!(
+                "grep -rlsF \"$(sed -n 4p {})\" /var/tmp /home; :",
+                Hosts::KEY
+            )),
             "",
             "the user's key stays here"
         );
@@ -267,7 +362,9 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
         user.run_args(&["exec", "c", "echo two >data/a"]).ok();
         until("the mount follows", || hosts[1].read("data/a") == "two\n");
         user.run_args(&["exec", "c", "echo three >made"]).ok();
-        until("the head's own file follows", || hosts[1].read("made") == "three\n");
+        until("the head's own file follows", || {
+            hosts[1].read("made") == "three\n"
+        });
 
         // It moves to this machine, and then to a colleague's.
         cluster["raylift"]["autoscaler"] = json!("here");
@@ -276,14 +373,27 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
             assert_eq!(one.up(), "controller head");
         }
         assert!(
-            !hosts[0].processes().concat().contains("raylift/c/controller")
+            !hosts[0]
+                .processes()
+                .concat()
+                .contains("raylift/c/controller")
                 && !hosts[1].read(".ssh/authorized_keys").contains("raylift")
         );
         colleague.write("data/a", "four");
-        until("the colleague's mount follows", || hosts.iter().all(|host| host.read("data/a") == "four"));
-        until("the first has left", || user.run("status c").stdout.contains("can be seen only there"));
+        until("the colleague's mount follows", || {
+            hosts.iter().all(|host| host.read("data/a") == "four")
+        });
+        until("the first has left", || {
+            user.run("status c")
+                .stdout
+                .contains("can be seen only there")
+        });
         user.run("down c -y").ok();
-        until("the second has left", || !colleague.path("raylift/state/controllers/onprem/c/pid").exists());
+        until("the second has left", || {
+            !colleague
+                .path("raylift/state/controllers/onprem/c/pid")
+                .exists()
+        });
         assert!(!hosts.iter().any(|host| host.is_claimed()));
     });
 }
@@ -293,8 +403,9 @@ fn a_controller_that_arrived_in_part_hinders_no_up_and_goes_with_down() {
     test(&[Need::Hosts], || {
         let (hosts, user, mut cluster) = crate::ssh::traced(1);
         let directory = "/var/tmp/raylift-4343/c/controller";
-        let stall =
-            format!("mkdir {directory} && cd {directory} && {{ setsid -f sleep 999 >raylift.new 2>bundle.tar; }}");
+        let stall = format!(
+            "mkdir {directory} && cd {directory} && {{ setsid -f sleep 999 >raylift.new 2>bundle.tar; }}"
+        );
         for autoscaler in ["off", "head"] {
             cluster["raylift"]["autoscaler"] = json!("off");
             user.describe(&cluster);
@@ -302,7 +413,14 @@ fn a_controller_that_arrived_in_part_hinders_no_up_and_goes_with_down() {
             user.run_args(&["exec", "c", &stall]).ok();
             cluster["raylift"]["autoscaler"] = json!(autoscaler);
             user.describe(&cluster);
-            assert_eq!(user.up(), if autoscaler == "head" { "controller head" } else { "" });
+            assert_eq!(
+                user.up(),
+                if autoscaler == "head" {
+                    "controller head"
+                } else {
+                    ""
+                }
+            );
             user.run("down c -y").ok();
             hosts[0].root(&format!("[ ! -e {directory} ]"));
         }
@@ -314,7 +432,10 @@ fn no_controller_is_left_by_a_down_beside_an_up_or_by_autostop_beside_a_dead_spa
     test(&[Need::Full, Need::Hosts], || {
         let (hosts, user) = (Hosts::start(3), user());
         let mut cluster = hosts.traced_cluster("c");
-        (cluster["raylift"]["autoscaler"], cluster["raylift"]["connect_timeout_s"]) = (json!("head"), json!(2));
+        (
+            cluster["raylift"]["autoscaler"],
+            cluster["raylift"]["connect_timeout_s"],
+        ) = (json!("head"), json!(2));
         (cluster["min_workers"], cluster["setup_commands"]) = (json!(1), json!(["sleep 2"]));
         user.describe(&cluster);
         let is_clean = || {
@@ -322,7 +443,11 @@ fn no_controller_is_left_by_a_down_beside_an_up_or_by_autostop_beside_a_dead_spa
                 && !hosts[1].read(".ssh/authorized_keys").contains("raylift")
         };
         let up = user.spawn("up c.yaml -y");
-        until("`up` has the lock", || !hosts[0].root("cat /var/tmp/raylift-*/c/holder 2>/dev/null; :").is_empty());
+        until("`up` has the lock", || {
+            !hosts[0]
+                .root("cat /var/tmp/raylift-*/c/holder 2>/dev/null; :")
+                .is_empty()
+        });
         user.run("down c.yaml -y").ok();
         Outcome::from(up.wait_with_output().unwrap()).ok();
         assert!(is_clean() && !hosts[0].is_claimed());
@@ -331,7 +456,9 @@ fn no_controller_is_left_by_a_down_beside_an_up_or_by_autostop_beside_a_dead_spa
         user.describe(&cluster);
         user.up();
         hosts[2].set_plugged_in(false);
-        until("it has removed the cluster and itself", || !hosts[0].is_claimed() && is_clean());
+        until("it has removed the cluster and itself", || {
+            !hosts[0].is_claimed() && is_clean()
+        });
     });
 }
 
@@ -343,12 +470,19 @@ fn with_a_mount_missing_it_buys_nothing_and_still_removes_idle_workers() {
         user.up();
         user.run("request-resources c --num-cpus 1").ok();
         rig.until_workers("cpu-1");
-        user.sh("mv work.py away.py; raylift request-resources c --num-cpus 2").ok();
-        until("it says why", || user.run("status c").stdout.contains("it can only remove workers, since cannot mount"));
+        user.sh("mv work.py away.py; raylift request-resources c --num-cpus 2")
+            .ok();
+        until("it says why", || {
+            user.run("status c")
+                .stdout
+                .contains("it can only remove workers, since cannot mount")
+        });
         assert_eq!(rig.workers(), "cpu-1");
         user.run("request-resources c --clear").ok();
         rig.until_workers("");
-        user.run("down c -y --workers-only").ok().says("adds no worker until the next `up`");
+        user.run("down c -y --workers-only")
+            .ok()
+            .says("adds no worker until the next `up`");
         rig.down();
     });
 }

@@ -35,10 +35,11 @@ fn colleague(cluster: &Value) -> User {
 fn set_up_runs_in_rays_order_with_rays_variables() {
     test(&[Need::Hosts], || {
         let (hosts, user, mut cluster) = traced(3);
-        hosts[1].root("printf 'case $- in *i*) ;; *) return ;; esac\\nexport FROM_RC=rc' >/home/rig/.bashrc");
+        hosts[1].root(
+            "printf 'case $- in *i*) ;; *) return ;; esac\\nexport FROM_RC=rc' >/home/rig/.bashrc",
+        );
         user.write("m", "mounted");
-        cluster["provider"] =
-            json!({"type": "onprem", "head_ip": "host1", "external_head_ip": hosts[0].ip, "worker_ips": [hosts[1].ip]});
+        cluster["provider"] = json!({"type": "onprem", "head_ip": "host1", "external_head_ip": hosts[0].ip, "worker_ips": [hosts[1].ip]});
         cluster["head_node_type"] = json!("h");
         cluster["available_node_types"] = json!({
             "h": {}, "cpu": {"min_workers": 1},
@@ -53,10 +54,13 @@ fn set_up_runs_in_rays_order_with_rays_variables() {
         cluster["worker_start_ray_commands"] = json!([
             "echo $RAY_CLOUD_INSTANCE_ID $RAY_NODE_TYPE_NAME $RAY_OVERRIDE_RESOURCES $RAY_OVERRIDE_LABELS >>~/trace"
         ]);
-        cluster["head_start_ray_commands"] = json!(["echo $RAY_AUTH_MODE $RAY_USAGE_STATS_ENABLED >>~/trace"]);
+        cluster["head_start_ray_commands"] =
+            json!(["echo $RAY_AUTH_MODE $RAY_USAGE_STATS_ENABLED >>~/trace"]);
         user.describe(&cluster);
         assert_eq!(
-            user.run("up c.yaml -y --json --disable-usage-stats").ok().plan(),
+            user.run("up c.yaml -y --json --disable-usage-stats")
+                .ok()
+                .plan(),
             "create head, create cpu-1, create gpu-1"
         );
         let expected = [
@@ -65,13 +69,18 @@ fn set_up_runs_in_rays_order_with_rays_variables() {
             r#"mounted own 10.88.0.13 gpu {"GPU":2} {"a":"b c"}"#,
         ];
         assert_eq!(traces(&hosts), expected);
-        assert!(hosts.iter().all(|host| host.read(".ray/auth_token").len() == 64
-            && host.read(".ray/auth_token") == hosts[0].read(".ray/auth_token")));
+        assert!(
+            hosts
+                .iter()
+                .all(|host| host.read(".ray/auth_token").len() == 64
+                    && host.read(".ray/auth_token") == hosts[0].read(".ray/auth_token"))
+        );
         assert!(!user.has_stored(&hosts[0].read(".ray/auth_token")));
         assert_eq!(user.run("get-head-ip c").ok().stdout, "10.88.0.11\n");
 
         hosts[1].root("rm /home/rig/made*");
-        user.run("up c.yaml -y --rerun-setup --use-normal-shells").ok();
+        user.run("up c.yaml -y --rerun-setup --use-normal-shells")
+            .ok();
         assert_eq!(hosts[1].take_trace(), "mounted setup host1 from-head");
 
         // With no flag, usage reports stay off. `--start` needs no sound file for a cluster that runs.
@@ -91,27 +100,66 @@ fn text_and_secrets_arrive_as_typed() {
         let odd = "a b 'c' \"d\" $e `f` é日本;*";
         user.write(&format!("{odd}/{odd}"), "mounted");
         user.variables.push(("ODD".into(), odd.into()));
-        user.run_with_input(&["secret", "set", "S"], &format!("hunter2 {odd}")).ok();
-        (cluster["cluster_name"], cluster["file_mounts"]) = (json!(odd), json!({format!("~/{odd}"): odd}));
-        cluster["setup_commands"] =
-            json!(["printf '%s\\n' ${env:ODD} \"${secret:S}\" | tee typed; ps -ww -eo args >processes"]);
+        user.run_with_input(&["secret", "set", "S"], &format!("hunter2 {odd}"))
+            .ok();
+        (cluster["cluster_name"], cluster["file_mounts"]) =
+            (json!(odd), json!({format!("~/{odd}"): odd}));
+        cluster["setup_commands"] = json!([
+            "printf '%s\\n' ${env:ODD} \"${secret:S}\" | tee typed; ps -ww -eo args >processes"
+        ]);
         user.describe(&cluster);
-        user.run("up c.yaml -y -v").ok().says("the variable `ODD`, the secret `S`").never_says("hunter2");
+        user.run("up c.yaml -y -v")
+            .ok()
+            .says("the variable `ODD`, the secret `S`")
+            .never_says("hunter2");
         assert_eq!(
-            (hosts[0].read(&format!("{odd}/{odd}")), hosts[0].read("typed")),
+            (
+                hosts[0].read(&format!("{odd}/{odd}")),
+                hosts[0].read("typed")
+            ),
             ("mounted".into(), format!("{odd}\nhunter2 {odd}\n"))
         );
         assert!(
             !hosts[0].read("processes").contains("hunter2")
-                && hosts[0].root("grep -rl hunter2 /tmp /var/tmp || true").is_empty()
+                && hosts[0]
+                    .root("grep -rl hunter2 /tmp /var/tmp || true")
+                    .is_empty()
         );
 
-        assert_eq!(user.run_args(&["exec", odd, "--", "printf", "%s", odd]).ok().stdout, odd);
-        user.write(&format!("{odd}.py"), "import sys; print(sys.argv[1:] == ['-x', open('typed').readline()[:-1]])");
-        assert_eq!(user.run_args(&["submit", odd, &format!("{odd}.py"), "--", "-x", odd]).ok().stdout, "True\n");
-        user.run_args(&["rsync-up", odd, &format!("{odd}/{odd}"), &format!("/tmp/{odd}/up")]).ok();
-        user.run_args(&["rsync-down", odd, &format!("/tmp/{odd}/up"), &format!("{odd}/down")]).ok();
-        assert_eq!(std::fs::read_to_string(user.path(&format!("{odd}/down"))).unwrap(), "mounted");
+        assert_eq!(
+            user.run_args(&["exec", odd, "--", "printf", "%s", odd])
+                .ok()
+                .stdout,
+            odd
+        );
+        user.write(
+            &format!("{odd}.py"),
+            "import sys; print(sys.argv[1:] == ['-x', open('typed').readline()[:-1]])",
+        );
+        assert_eq!(
+            user.run_args(&["submit", odd, &format!("{odd}.py"), "--", "-x", odd])
+                .ok()
+                .stdout,
+            "True\n"
+        );
+        user.run_args(&[
+            "rsync-up",
+            odd,
+            &format!("{odd}/{odd}"),
+            &format!("/tmp/{odd}/up"),
+        ])
+        .ok();
+        user.run_args(&[
+            "rsync-down",
+            odd,
+            &format!("/tmp/{odd}/up"),
+            &format!("{odd}/down"),
+        ])
+        .ok();
+        assert_eq!(
+            std::fs::read_to_string(user.path(&format!("{odd}/down"))).unwrap(),
+            "mounted"
+        );
         user.run_args(&["down", odd, "-y"]).ok();
         assert_eq!(claimed(&hosts), [false]);
     });
@@ -121,38 +169,63 @@ fn text_and_secrets_arrive_as_typed() {
 fn a_bad_host_holds_up_no_other_and_the_next_up_does_only_what_is_missing() {
     test(&[Need::Hosts], || {
         let (hosts, user, mut cluster) = traced(5);
-        cluster["raylift"] = json!({"wait_for_ray": false, "connect_timeout_s": 3, "command_timeout_s": 5});
-        cluster["worker_setup_commands"] =
-            json!(["[ ! -e hang ] || read -p 'Continue? '", "[ ! -e fail ] || { echo no disk; exit 3; }"]);
+        cluster["raylift"] =
+            json!({"wait_for_ray": false, "connect_timeout_s": 3, "command_timeout_s": 5});
+        cluster["worker_setup_commands"] = json!([
+            "[ ! -e hang ] || read -p 'Continue? '",
+            "[ ! -e fail ] || { echo no disk; exit 3; }"
+        ]);
         user.describe(&cluster);
         hosts[1].set_plugged_in(false);
         hosts[2].root("touch /home/rig/hang");
         hosts[3].root("touch /home/rig/fail");
-        let failed =
-            user.run("up c.yaml -y").exits(1).says("3 nodes failed").says("cannot reach `10.88.0.12` over SSH");
+        let failed = user
+            .run("up c.yaml -y")
+            .exits(1)
+            .says("3 nodes failed")
+            .says("cannot reach `10.88.0.12` over SSH");
         failed
             .says("setup command 2 of 3 did not end within 5 s")
             .says("Continue?")
             .says("setup command 3 of 3 exited with status 3")
             .says("no disk");
-        assert_eq!(traces(&hosts), ["setup start", "", "setup", "setup", "setup start"]);
-        until("the command that hung has ended", || hosts[2].processes().is_empty());
+        assert_eq!(
+            traces(&hosts),
+            ["setup start", "", "setup", "setup", "setup start"]
+        );
+        until("the command that hung has ended", || {
+            hosts[2].processes().is_empty()
+        });
 
         hosts[1].set_plugged_in(true);
-        hosts[2..4].iter().for_each(|host| drop(host.root("rm -f /home/rig/{hang,fail}")));
+        hosts[2..4]
+            .iter()
+            .for_each(|host| drop(host.root("rm -f /home/rig/{hang,fail}")));
         user.up();
-        assert_eq!(traces(&hosts), ["", "setup start", "setup start", "setup start", ""]);
+        assert_eq!(
+            traces(&hosts),
+            ["", "setup start", "setup start", "setup start", ""]
+        );
 
         // Frozen, and not unplugged: the connection is there, and nothing answers.
         hosts[4].root("pkill -STOP sshd");
-        user.run("down c -y").exits(1).says("10.88.0.15").says("`--forget`");
+        user.run("down c -y")
+            .exits(1)
+            .says("10.88.0.15")
+            .says("`--forget`");
         assert_eq!(
-            (claimed(&hosts), user.run("list --json").json()[0]["name"].clone()),
+            (
+                claimed(&hosts),
+                user.run("list --json").json()[0]["name"].clone()
+            ),
             (vec![false, false, false, false, true], json!("c"))
         );
         hosts[4].root("pkill -CONT sshd");
         user.run("down c -y").ok();
-        assert_eq!((claimed(&hosts), user.run("list --json").json()), (vec![false; 5], json!([])));
+        assert_eq!(
+            (claimed(&hosts), user.run("list --json").json()),
+            (vec![false; 5], json!([]))
+        );
     });
 }
 
@@ -162,7 +235,10 @@ fn a_lost_connection_is_told_from_a_command_that_exits_as_ssh_would() {
         let (hosts, user, mut cluster) = traced(1);
         cluster["setup_commands"] = json!(["exit 255"]);
         user.describe(&cluster);
-        user.run("up c.yaml -y").exits(1).says("exited with status 255").never_says("was lost");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("exited with status 255")
+            .never_says("was lost");
 
         cluster["setup_commands"] = json!(["[ -e once ] || { touch once; sleep 600; }"]);
         user.describe(&cluster);
@@ -170,7 +246,9 @@ fn a_lost_connection_is_told_from_a_command_that_exits_as_ssh_would() {
         until("the command runs", || hosts[0].home().join("once").exists());
         hosts[0].root("pkill -KILL -u rig sshd");
         let lost = "setup command 1 of 1: the SSH connection to `10.88.0.11` was lost";
-        Outcome::from(up.wait_with_output().unwrap()).says(lost).never_says("status 255");
+        Outcome::from(up.wait_with_output().unwrap())
+            .says(lost)
+            .never_says("status 255");
         user.up();
         assert_eq!(hosts[0].take_trace(), "start");
     });
@@ -185,12 +263,32 @@ fn a_refused_login_is_denied_for_every_command_and_is_not_worth_a_retry() {
         for command in ["up c.yaml -y", "down c.yaml -y", "exec c.yaml true"] {
             let error = user.run(&format!("{command} --json")).exits(1).json()["error"].take();
             assert_eq!(error["kind"], "denied", "{command}: {error}");
-            assert!(error["hint"].as_str().unwrap().starts_with("check `auth.ssh_user`"), "{command}: {error}");
+            assert!(
+                error["hint"]
+                    .as_str()
+                    .unwrap()
+                    .starts_with("check `auth.ssh_user`"),
+                "{command}: {error}"
+            );
         }
-        let examined = user.run("doctor c.yaml --json").exits(1).never_says("can list").json();
-        assert!(examined["error"]["message"].as_str().unwrap().contains("`provider`"), "{examined}");
+        let examined = user
+            .run("doctor c.yaml --json")
+            .exits(1)
+            .never_says("can list")
+            .json();
+        assert!(
+            examined["error"]["message"]
+                .as_str()
+                .unwrap()
+                .contains("`provider`"),
+            "{examined}"
+        );
         let forgotten = user.run("down c.yaml -y --forget").ok();
-        assert_eq!(forgotten.stderr.matches("may still be running").count(), 1, "{forgotten:?}");
+        assert_eq!(
+            forgotten.stderr.matches("may still be running").count(),
+            1,
+            "{forgotten:?}"
+        );
     });
 }
 
@@ -201,11 +299,18 @@ fn a_colleague_sees_the_same_cluster_and_another_cluster_is_refused() {
         cluster["provider"]["worker_ips"] = json!([hosts[1].ip, hosts[2].ip]);
         cluster["file_mounts"] = json!({"~/data": "data"});
         let other = colleague(&cluster);
-        [&user, &other].iter().for_each(|user| user.write("data/file", "same"));
+        [&user, &other]
+            .iter()
+            .for_each(|user| user.write("data/file", "same"));
         user.describe(&cluster);
         let both = [&user, &other].map(|user| user.spawn("up c.yaml -y"));
-        both.into_iter().for_each(|up| drop(Outcome::from(up.wait_with_output().unwrap()).ok()));
-        assert_eq!(traces(&hosts)[..3], ["setup start"; 3], "two launchers at once set each host up once");
+        both.into_iter()
+            .for_each(|up| drop(Outcome::from(up.wait_with_output().unwrap()).ok()));
+        assert_eq!(
+            traces(&hosts)[..3],
+            ["setup start"; 3],
+            "two launchers at once set each host up once"
+        );
 
         let job = colleague(&cluster);
         job.write("data/file", "same");
@@ -215,14 +320,19 @@ fn a_colleague_sees_the_same_cluster_and_another_cluster_is_refused() {
 
         other.write("data/file", "newer");
         other.up();
-        user.run("up c.yaml -y").exits(1).says("has changed cluster `c` since you applied this file");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("has changed cluster `c` since you applied this file");
         user.run("up c.yaml -y --overwrite").ok();
         assert_eq!(hosts[2].read("data/file"), "same");
 
-        job.run("up c.yaml -y -n second").exits(1).says("`10.88.0.11` belongs to cluster `c`");
+        job.run("up c.yaml -y -n second")
+            .exits(1)
+            .says("`10.88.0.11` belongs to cluster `c`");
         job.run("down c.yaml -y -n second").ok();
         // Nor does a cluster of the same name with another head get this one's worker.
-        cluster["provider"] = json!({"type": "local", "head_ip": hosts[3].ip, "worker_ips": [hosts[1].ip]});
+        cluster["provider"] =
+            json!({"type": "local", "head_ip": hosts[3].ip, "worker_ips": [hosts[1].ip]});
         let namesake = colleague(&cluster);
         namesake.write("data/file", "");
         namesake
@@ -238,34 +348,49 @@ fn a_colleague_sees_the_same_cluster_and_another_cluster_is_refused() {
 fn hosts_that_leave_the_file_are_still_cleaned() {
     test(&[Need::Hosts], || {
         let (hosts, user, mut cluster) = traced(4);
-        cluster["worker_start_ray_commands"] = json!(["nohup sleep 600 >/dev/null 2>&1 & sleep 0.2"]);
+        cluster["worker_start_ray_commands"] =
+            json!(["nohup sleep 600 >/dev/null 2>&1 & sleep 0.2"]);
         user.describe(&cluster);
         user.up();
         assert_eq!(hosts[3].processes().len(), 1);
         cluster["provider"]["worker_ips"] = json!([hosts[1].ip, hosts[2].ip]);
         user.describe(&cluster);
-        assert_eq!((user.up(), hosts[3].processes().len()), ("terminate worker-3".into(), 0));
+        assert_eq!(
+            (user.up(), hosts[3].processes().len()),
+            ("terminate worker-3".into(), 0)
+        );
 
-        cluster["provider"] = json!({"type": "local", "head_ip": "host1", "worker_ips": ["host2", "host3"]});
+        cluster["provider"] =
+            json!({"type": "local", "head_ip": "host1", "worker_ips": ["host2", "host3"]});
         user.describe(&cluster);
         assert_eq!(user.up(), "", "another spelling is the same host");
-        assert_eq!(user.run("up c.yaml -y --json --rerun-setup").ok().plan(), "setup head worker-1 worker-2");
+        assert_eq!(
+            user.run("up c.yaml -y --json --rerun-setup").ok().plan(),
+            "setup head worker-1 worker-2"
+        );
 
         let mut moved = cluster.clone();
         moved["provider"] = json!({"type": "local", "head_ip": hosts[3].ip, "worker_ips": []});
         user.describe(&moved);
-        user.run("up c.yaml -y").exits(1).says("the file now puts it elsewhere");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("the file now puts it elsewhere");
 
         // This machine has no record, so only the head knows of the host that left the file.
         cluster["provider"]["worker_ips"] = json!([hosts[1].ip]);
         colleague(&cluster).run("down c.yaml -y").ok();
-        assert_eq!((claimed(&hosts), hosts[2].processes().len()), (vec![false; 4], 0));
+        assert_eq!(
+            (claimed(&hosts), hosts[2].processes().len()),
+            (vec![false; 4], 0)
+        );
 
         user.run("down c -y").ok();
         user.describe(&cluster);
         user.up();
         user.describe(&moved);
-        user.run("down c.yaml -y").ok().says("searched: hosts host1, 10.88.0.12");
+        user.run("down c.yaml -y")
+            .ok()
+            .says("searched: hosts host1, 10.88.0.12");
         assert_eq!(claimed(&hosts), [false; 4]);
     });
 }
@@ -275,21 +400,35 @@ fn a_frozen_up_loses_the_lock_and_does_no_harm_when_it_wakes() {
     test(&[Need::Full, Need::Hosts], || {
         let (hosts, user, mut cluster) = traced(2);
         let other = colleague(&cluster);
-        cluster["setup_commands"] =
-            json!(["touch waiting; until [ -e go ]; do sleep 0.1; done", "echo stale >>~/trace"]);
+        cluster["setup_commands"] = json!([
+            "touch waiting; until [ -e go ]; do sleep 0.1; done",
+            "echo stale >>~/trace"
+        ]);
         user.describe(&cluster);
         let frozen = user.spawn("up c.yaml -y");
-        until("its setup runs", || hosts.iter().all(|host| host.home().join("waiting").exists()));
+        until("its setup runs", || {
+            hosts
+                .iter()
+                .all(|host| host.home().join("waiting").exists())
+        });
         signal(frozen.id(), "STOP");
-        other.run("up c.yaml -y").ok().says(&format!("waiting for root@laptop (process {})", frozen.id()));
+        other.run("up c.yaml -y").ok().says(&format!(
+            "waiting for root@laptop (process {})",
+            frozen.id()
+        ));
 
-        hosts.iter().for_each(|host| drop(host.root("touch /home/rig/go")));
+        hosts
+            .iter()
+            .for_each(|host| drop(host.root("touch /home/rig/go")));
         signal(frozen.id(), "CONT");
         Outcome::from(frozen.wait_with_output().unwrap())
             .exits(1)
             .says("lock was lost")
             .says("has changed cluster `c`");
-        assert_eq!((traces(&hosts), other.up()), (vec!["setup start".into(); 2], String::new()));
+        assert_eq!(
+            (traces(&hosts), other.up()),
+            (vec!["setup start".into(); 2], String::new())
+        );
     });
 }
 
@@ -301,11 +440,16 @@ fn a_kill_after_every_event_converges_on_hosts() {
             let killed_up = user.kill_after_events("up c.yaml -y", events);
             user.up();
             assert!(
-                traces(&hosts).iter().all(|trace| trace.starts_with("setup") && trace.ends_with("start")),
+                traces(&hosts)
+                    .iter()
+                    .all(|trace| trace.starts_with("setup") && trace.ends_with("start")),
                 "event {events}"
             );
             assert_eq!(
-                (user.status("c")["nodes"].as_array().unwrap().len(), user.up()),
+                (
+                    user.status("c")["nodes"].as_array().unwrap().len(),
+                    user.up()
+                ),
                 (3, String::new()),
                 "event {events}"
             );
@@ -328,14 +472,27 @@ fn agents_ports_jump_hosts_and_proxy_commands_work() {
             let mut cluster = cluster.clone();
             cluster["auth"] = auth;
             user.describe(&cluster);
-            user.sh(&format!("{before} raylift exec c.yaml --start 'echo $SSH_CONNECTION'"))
+            user.sh(&format!(
+                "{before} raylift exec c.yaml --start 'echo $SSH_CONNECTION'"
+            ))
         };
-        connection(json!({"ssh_user": "rig"}), "").exits(1).says("refused the login as `rig`");
+        connection(json!({"ssh_user": "rig"}), "")
+            .exits(1)
+            .says("refused the login as `rig`");
         let agent = format!("eval $(ssh-agent) >/dev/null; ssh-add -q {};", Hosts::KEY);
-        connection(json!({"ssh_user": "rig", "ssh_port": 2222}), &agent).ok().says("10.88.0.11 2222");
-        let proxy = format!("ssh -i {} -o StrictHostKeyChecking=no -W %h:%p rig@{}", Hosts::KEY, hosts[1].ip);
-        let proxied =
-            connection(json!({"ssh_user": "rig", "ssh_private_key": Hosts::KEY, "ssh_proxy_command": proxy}), "").ok();
+        connection(json!({"ssh_user": "rig", "ssh_port": 2222}), &agent)
+            .ok()
+            .says("10.88.0.11 2222");
+        let proxy = format!(
+            "ssh -i {} -o StrictHostKeyChecking=no -W %h:%p rig@{}",
+            Hosts::KEY,
+            hosts[1].ip
+        );
+        let proxied = connection(
+            json!({"ssh_user": "rig", "ssh_private_key": Hosts::KEY, "ssh_proxy_command": proxy}),
+            "",
+        )
+        .ok();
         assert!(proxied.stdout.starts_with("10.88.0.12 "), "{proxied:?}");
         sh(&format!(
             "printf 'Host *\\nUser rig\\nIdentityFile {}\\nStrictHostKeyChecking no\\nHost {}\\nProxyJump {}' >/run/rig/laptop/.ssh/config",
@@ -343,7 +500,12 @@ fn agents_ports_jump_hosts_and_proxy_commands_work() {
             hosts[0].ip,
             hosts[2].ip
         ));
-        assert!(connection(json!({}), "").ok().stdout.starts_with("10.88.0.13 "));
+        assert!(
+            connection(json!({}), "")
+                .ok()
+                .stdout
+                .starts_with("10.88.0.13 ")
+        );
     });
 }
 
@@ -354,7 +516,11 @@ fn a_proxy_gets_eight_logins_at_once_and_a_failed_login_gives_its_cause() {
         let log = user.path("logins");
         let relay = r#"echo + >>"$3"; sleep 1; echo - >>"$3"; exec 3<>"/dev/tcp/$1/$2"; cat <&3 & cat >&3; kill $!"#;
         user.write("proxy", relay);
-        let proxy = format!("bash {} %h %p {}", user.path("proxy").display(), log.display());
+        let proxy = format!(
+            "bash {} %h %p {}",
+            user.path("proxy").display(),
+            log.display()
+        );
         cluster["auth"]["ssh_proxy_command"] = json!(proxy);
         user.describe(&cluster);
         user.up();
@@ -367,11 +533,20 @@ fn a_proxy_gets_eight_logins_at_once_and_a_failed_login_gives_its_cause() {
 
         cluster["auth"]["ssh_proxy_command"] = json!("sh -c 'echo the tunnel needs a role >&2'");
         cluster["provider"]["worker_ips"] = json!([]);
-        colleague(&cluster).run("up c.yaml -y").exits(1).says("over SSH: the tunnel needs a role");
+        colleague(&cluster)
+            .run("up c.yaml -y")
+            .exits(1)
+            .says("over SSH: the tunnel needs a role");
 
         hosts[0].root("echo 'yes | head -c 2000000 >&2; sleep 20' >/home/rig/.ssh/rc");
-        cluster["auth"].as_object_mut().unwrap().remove("ssh_proxy_command");
-        colleague(&cluster).run("up c.yaml -y").exits(1).says("prints more than 1 MiB");
+        cluster["auth"]
+            .as_object_mut()
+            .unwrap()
+            .remove("ssh_proxy_command");
+        colleague(&cluster)
+            .run("up c.yaml -y")
+            .exits(1)
+            .says("prints more than 1 MiB");
     });
 }
 
@@ -379,9 +554,13 @@ fn a_proxy_gets_eight_logins_at_once_and_a_failed_login_gives_its_cause() {
 fn a_worker_with_another_ray_is_told_how_to_find_each_version() {
     test(&[Need::Hosts], || {
         let (_hosts, user, mut cluster) = traced(2);
-        cluster["worker_start_ray_commands"] = json!(["printf 'RuntimeError: Version %s: 2.40.0' mismatch; exit 1"]);
+        cluster["worker_start_ray_commands"] =
+            json!(["printf 'RuntimeError: Version %s: 2.40.0' mismatch; exit 1"]);
         user.describe(&cluster);
-        user.run("up c.yaml -y").exits(1).says("2.40.0").says("`raylift doctor` lists each node's");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("2.40.0")
+            .says("`raylift doctor` lists each node's");
     });
 }
 
@@ -393,9 +572,22 @@ fn a_changed_host_key_is_refused_with_the_way_to_accept_it() {
         hosts[0].root(
             "rm /etc/ssh/key*; ssh-keygen -qt ed25519 -N '' -f /etc/ssh/key; pkill -u rig sshd; pkill -HUP -o sshd",
         );
-        until("sshd has its new key", || hosts[0].sshd_log().matches("listening on 0.0.0.0").count() == 4);
-        let refused = user.run("exec c true").exits(1).says("the host key of `10.88.0.11` has changed").stderr;
-        user.sh(refused.split_once("with `").unwrap().1.split('`').next().unwrap()).ok();
+        until("sshd has its new key", || {
+            hosts[0].sshd_log().matches("listening on 0.0.0.0").count() == 4
+        });
+        let refused = user
+            .run("exec c true")
+            .exits(1)
+            .says("the host key of `10.88.0.11` has changed")
+            .stderr;
+        user.sh(refused
+            .split_once("with `")
+            .unwrap()
+            .1
+            .split('`')
+            .next()
+            .unwrap())
+            .ok();
         user.run("exec c true").ok();
     });
 }
@@ -408,8 +600,13 @@ fn of_hosts_that_share_a_home_one_is_set_up_first() {
         cluster["setup_commands"] =
             json!(["[ -e installed ] || { echo install >>trace; sleep 0.5; touch installed; }"]);
         user.describe(&cluster);
-        user.run("up c.yaml -y").ok().says("which has the same home directory");
-        assert_eq!((hosts[0].take_trace(), user.up()), ("install start start start".into(), String::new()));
+        user.run("up c.yaml -y")
+            .ok()
+            .says("which has the same home directory");
+        assert_eq!(
+            (hosts[0].take_trace(), user.up()),
+            ("install start start start".into(), String::new())
+        );
     });
 }
 
@@ -429,17 +626,37 @@ fn rays_coordinator_lends_the_hosts() {
             "--port",
             "7000",
         ]);
-        let mut coordinator = coordinator.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        until("the coordinator listens", || std::net::TcpStream::connect("10.88.0.1:7000").is_ok());
+        let mut coordinator = coordinator
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        until("the coordinator listens", || {
+            std::net::TcpStream::connect("10.88.0.1:7000").is_ok()
+        });
         cluster["provider"] = json!({"type": "local", "coordinator_address": "10.88.0.1:7000"});
         (cluster["min_workers"], cluster["max_workers"]) = (json!(1), json!(2));
         user.describe(&cluster);
-        assert_eq!((user.up(), user.up()), ("create head, create worker-1".into(), String::new()));
-        user.run("up c.yaml -y -n second").exits(1).says("has no free host");
+        assert_eq!(
+            (user.up(), user.up()),
+            ("create head, create worker-1".into(), String::new())
+        );
+        user.run("up c.yaml -y -n second")
+            .exits(1)
+            .says("has no free host");
         user.run("down c -y").ok();
-        assert_eq!(user.run("up c.yaml -y -n second --json").ok().plan(), "create worker-1");
-        assert_eq!(traces(&hosts), ["setup start setup start", "setup start", "setup start"]);
-        coordinator.kill().and_then(|()| coordinator.wait()).unwrap();
+        assert_eq!(
+            user.run("up c.yaml -y -n second --json").ok().plan(),
+            "create worker-1"
+        );
+        assert_eq!(
+            traces(&hosts),
+            ["setup start setup start", "setup start", "setup start"]
+        );
+        coordinator
+            .kill()
+            .and_then(|()| coordinator.wait())
+            .unwrap();
     });
 }
 
@@ -451,24 +668,46 @@ fn a_clouds_machines_are_awaited_and_a_slice_is_set_up_host_by_host() {
         let (hosts, cloud) = (Hosts::start(3), Cloud::start());
         let (user, mut cluster) = (cloud.user("ann"), hosts.traced_cluster("c"));
         crate::install(&user, "fake", &cloud.settings(), |component| {
-            while let Some(at) = component.windows(11).position(|text| text == b"reach: none") {
+            while let Some(at) = component
+                .windows(11)
+                .position(|text| text == b"reach: none")
+            {
                 component[at..at + 11].copy_from_slice(b"reach: ssh ");
             }
         });
-        cluster.as_object_mut().unwrap().extend(cloud.cluster(1).as_object().unwrap().clone());
-        (cluster["provider"]["make_key"], cluster["auth"]) = (json!(true), json!({"ssh_user": "rig"}));
+        cluster
+            .as_object_mut()
+            .unwrap()
+            .extend(cloud.cluster(1).as_object().unwrap().clone());
+        (cluster["provider"]["make_key"], cluster["auth"]) =
+            (json!(true), json!({"ssh_user": "rig"}));
         cluster["worker_start_ray_commands"] = json!(["echo $RAY_CLOUD_INSTANCE_ID >>~/trace"]);
         user.describe(&cluster);
-        cloud.world().hosts = vec![vec![hosts[0].ip.clone()], vec![hosts[1].ip.clone(), hosts[2].ip.clone()]];
+        cloud.world().hosts = vec![
+            vec![hosts[0].ip.clone()],
+            vec![hosts[1].ip.clone(), hosts[2].ip.clone()],
+        ];
 
         let up = user.spawn("up c.yaml -y");
-        until("the head has refused the key", || hosts[0].sshd_log().contains("[preauth]"));
+        until("the head has refused the key", || {
+            hosts[0].sshd_log().contains("[preauth]")
+        });
         let key = cloud.world().public_key.clone().unwrap();
-        hosts.iter().for_each(|host| drop(host.root(&format!("echo '{key}' >/home/rig/.ssh/authorized_keys"))));
-        Outcome::from(up.wait_with_output().unwrap()).ok().says("w-1.1: start command");
+        hosts.iter().for_each(|host| {
+            drop(host.root(&format!("echo '{key}' >/home/rig/.ssh/authorized_keys")))
+        });
+        Outcome::from(up.wait_with_output().unwrap())
+            .ok()
+            .says("w-1.1: start command");
         assert_eq!(traces(&hosts), ["setup start", "setup i-2", "setup i-2/1"]);
         user.run("down c -y").ok();
-        assert_eq!((cloud.live().len(), user.sh("ls raylift/state/host-keys/fake").stdout), (0, String::new()));
+        assert_eq!(
+            (
+                cloud.live().len(),
+                user.sh("ls raylift/state/host-keys/fake").stdout
+            ),
+            (0, String::new())
+        );
     });
 }
 
@@ -478,13 +717,23 @@ fn a_machine_that_dies_while_it_is_awaited_is_given_up_and_one_that_vanishes_is_
     test(&[Need::Full, Need::Hosts], || {
         let (hosts, cloud) = (Hosts::start(1), Cloud::start());
         let (user, mut cluster) = (cloud.user("ann"), hosts.traced_cluster("c"));
-        user.write("raylift/data/plugins/fake.wasm", crate::variant("fake", &json!({"reach": "ssh"})));
-        cluster.as_object_mut().unwrap().extend(cloud.cluster(1).as_object().unwrap().clone());
+        user.write(
+            "raylift/data/plugins/fake.wasm",
+            crate::variant("fake", &json!({"reach": "ssh"})),
+        );
+        cluster
+            .as_object_mut()
+            .unwrap()
+            .extend(cloud.cluster(1).as_object().unwrap().clone());
         user.describe(&cluster);
         // Nothing listens at the workers' address.
-        cloud.world().hosts = [&*hosts[0].ip, "127.0.0.9", "127.0.0.9"].map(|ip| vec![ip.to_owned()]).into();
+        cloud.world().hosts = [&*hosts[0].ip, "127.0.0.9", "127.0.0.9"]
+            .map(|ip| vec![ip.to_owned()])
+            .into();
         let mut up = user.spawn("up c.yaml -y");
-        let mut lines = BufReader::new(up.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let mut lines = BufReader::new(up.stderr.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
         assert!(lines.any(|line| line.contains("w-1: ") && line.contains("refused")));
         cloud.world().machines.pop();
         until("it has a successor", || cloud.world().ever_created == 3);
@@ -498,13 +747,17 @@ fn a_machine_that_dies_while_it_is_awaited_is_given_up_and_one_that_vanishes_is_
 fn a_login_shell_that_is_not_bash_works() {
     test(&[Need::Hosts, Need::Program("tcsh")], || {
         let (hosts, user, mut cluster) = traced(1);
-        sh("sed '/^rig:/s|/bin/bash|/bin/tcsh|' /etc/passwd >/tmp/passwd && cat /tmp/passwd >/etc/passwd");
+        sh(
+            "sed '/^rig:/s|/bin/bash|/bin/tcsh|' /etc/passwd >/tmp/passwd && cat /tmp/passwd >/etc/passwd",
+        );
         user.write("a b", "mounted");
         cluster["file_mounts"] = json!({"~/c d/e": "a b"});
         user.describe(&cluster);
         user.up();
         assert_eq!(
-            user.run_args(&["exec", "c", "echo $SHELL 'it'\\''s!'\ncat c*/e"]).ok().stdout,
+            user.run_args(&["exec", "c", "echo $SHELL 'it'\\''s!'\ncat c*/e"])
+                .ok()
+                .stdout,
             "/bin/tcsh it's!\nmounted"
         );
         assert_eq!(hosts[0].take_trace(), "setup start");

@@ -18,15 +18,33 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 12] =
-    ["validate", "plan", "plugin", "python", "up", "ssh", "scale", "gcp", "anyscale", "kubernetes", "spark", "serve"];
+const NAMES: [&str; 12] = [
+    "validate",
+    "plan",
+    "plugin",
+    "python",
+    "up",
+    "ssh",
+    "scale",
+    "gcp",
+    "anyscale",
+    "kubernetes",
+    "spark",
+    "serve",
+];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
     if let Some(unknown) = names.iter().find(|name| !NAMES.contains(name)) {
-        bail!("there is no benchmark `{unknown}`; there are {}", NAMES.join(", "));
+        bail!(
+            "there is no benchmark `{unknown}`; there are {}",
+            NAMES.join(", ")
+        );
     }
-    let (binary, venv, this) =
-        (tools::build(Profile::Release)?, tools::ray(tools::pinned_ray())?, std::env::current_exe()?);
+    let (binary, venv, this) = (
+        tools::build(Profile::Release)?,
+        tools::ray(tools::pinned_ray())?,
+        std::env::current_exe()?,
+    );
     let mut missed = Vec::new();
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
@@ -43,7 +61,10 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         }
         let mut inner = isolate(&this).unwrap_or_else(|| Command::new(&this));
         if matches!(*name, "gcp" | "scale") {
-            inner.env("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)?);
+            inner.env(
+                "RAYLIFT_TEST_GOOGLE",
+                tools::python_tools(&tools::GOOGLE_CLIENT)?,
+            );
         }
         if *name == "spark" {
             inner.env(raylift_rig::Spark::VARIABLE, tools::pyspark()?);
@@ -57,19 +78,35 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         }
         if *name == "kubernetes" {
             inner.env("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()?);
-            inner.env(tools::CODEFLARE[1].0, tools::python_tools(&[tools::CODEFLARE[1].1])?);
+            inner.env(
+                tools::CODEFLARE[1].0,
+                tools::python_tools(&[tools::CODEFLARE[1].1])?,
+            );
         }
-        if !inner.args(["bench-inside", name]).arg(&binary).env("RAYLIFT_TEST_RAY", &venv).status()?.success() {
+        if !inner
+            .args(["bench-inside", name])
+            .arg(&binary)
+            .env("RAYLIFT_TEST_RAY", &venv)
+            .status()?
+            .success()
+        {
             missed.push(*name);
         }
     }
-    ensure!(missed.is_empty(), "these missed a target: {}", missed.join(", "));
+    ensure!(
+        missed.is_empty(),
+        "these missed a target: {}",
+        missed.join(", ")
+    );
     Ok(())
 }
 
 pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
     let (user, mut table) = (User::new(binary), Table::default());
-    println!("\n{name}\n  {:<34}{:>11}  {:<28}{:>11}{:>8}  target", "", "raylift", "peer", "", "ratio");
+    println!(
+        "\n{name}\n  {:<34}{:>11}  {:<28}{:>11}{:>8}  target",
+        "", "raylift", "peer", "", "ratio"
+    );
     match name {
         "validate" => local::validate(&user, &mut table),
         "plan" => local::plan(binary, &mut table),
@@ -84,7 +121,11 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;
-    if table.missed { std::process::exit(1) } else { Ok(()) }
+    if table.missed {
+        std::process::exit(1)
+    } else {
+        Ok(())
+    }
 }
 
 enum Target {
@@ -102,10 +143,25 @@ struct Table {
 }
 
 impl Table {
-    fn row(&mut self, what: &str, unit: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
+    fn row(
+        &mut self,
+        what: &str,
+        unit: &str,
+        ours: f64,
+        (peer, theirs): (&str, f64),
+        target: Target,
+    ) {
         let (ratio, met, words) = match target {
-            Target::Within(limit) => (ours / theirs, ours / theirs <= limit, format!("at most {limit} times")),
-            Target::Faster(least) => (theirs / ours, theirs / ours >= least, format!("at least {least} times less")),
+            Target::Within(limit) => (
+                ours / theirs,
+                ours / theirs <= limit,
+                format!("at most {limit} times"),
+            ),
+            Target::Faster(least) => (
+                theirs / ours,
+                theirs / ours >= least,
+                format!("at least {least} times less"),
+            ),
             Target::Under(limit) => (ours / theirs, ours < limit, format!("under {limit} {unit}")),
         };
         self.missed |= !met;
@@ -122,18 +178,31 @@ fn median(mut values: Vec<f64>) -> f64 {
 }
 
 /// The median of each column.
-fn medians<const N: usize>(rounds: usize, mut round: impl FnMut() -> Result<[f64; N]>) -> Result<[f64; N]> {
+fn medians<const N: usize>(
+    rounds: usize,
+    mut round: impl FnMut() -> Result<[f64; N]>,
+) -> Result<[f64; N]> {
     let rows = (0..rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|column| median(rows.iter().map(|row| row[column]).collect())))
+    Ok(std::array::from_fn(|column| {
+        median(rows.iter().map(|row| row[column]).collect())
+    }))
 }
 
 /// Output goes to a file, since a daemon could hold a pipe open.
 fn seconds(command: &mut Command) -> Result<f64> {
     let log = fs_err::File::create("/tmp/bench.log")?.into_parts().0;
     let start = Instant::now();
-    let status = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).status()?;
+    let status = command
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log)
+        .status()?;
     let elapsed = start.elapsed().as_secs_f64();
-    ensure!(status.success(), "{command:?} failed:\n{}", fs_err::read_to_string("/tmp/bench.log")?);
+    ensure!(
+        status.success(),
+        "{command:?} failed:\n{}",
+        fs_err::read_to_string("/tmp/bench.log")?
+    );
     Ok(elapsed)
 }
 
@@ -149,6 +218,14 @@ fn megabytes(user: &User, words: &str) -> Result<f64> {
     // A child starts out as large as its parent, so this one is kept small.
     let measure = "import os, sys; pid = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ); _, status, used = os.wait4(pid, 0); \
                    open('peak', 'w').write(str(used.ru_maxrss)); sys.exit(status != 0)";
-    seconds(user.program("python").args(["-I", "-S", "-c", measure]).args(words.split(' ')))?;
-    Ok(fs_err::read_to_string(user.path("peak"))?.parse::<f64>().context("no peak size")? * 1024.0 / 1e6)
+    seconds(
+        user.program("python")
+            .args(["-I", "-S", "-c", measure])
+            .args(words.split(' ')),
+    )?;
+    Ok(fs_err::read_to_string(user.path("peak"))?
+        .parse::<f64>()
+        .context("no peak size")?
+        * 1024.0
+        / 1e6)
 }

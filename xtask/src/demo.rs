@@ -25,15 +25,27 @@ pub(crate) fn demo() -> Result<()> {
 /// In a home of its own, so that it touches no cluster of the user's.
 pub(crate) fn inside(binary: &Path) -> Result<()> {
     let mut user = User::new(binary);
-    user.variables
-        .extend(["TERM", "NO_COLOR"].into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?))));
+    user.variables.extend(
+        ["TERM", "NO_COLOR"]
+            .into_iter()
+            .filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?))),
+    );
     for example in ["localhost.yaml", "where.py"] {
-        user.write(example, fs_err::read(checkout().join("examples").join(example))?);
+        user.write(
+            example,
+            fs_err::read(checkout().join("examples").join(example))?,
+        );
     }
     let step = |line: &str| {
         println!("\n$ raylift {line}");
         run(&mut user.command(&line.split(' ').collect::<Vec<_>>()))
     };
-    let shown = ["up localhost.yaml -y", "submit demo where.py", "status demo"].into_iter().try_for_each(step);
+    let shown = [
+        "up localhost.yaml -y",
+        "submit demo where.py",
+        "status demo",
+    ]
+    .into_iter()
+    .try_for_each(step);
     shown.and(step("down localhost.yaml -y"))
 }

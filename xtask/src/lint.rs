@@ -26,26 +26,54 @@ pub(crate) fn lint() -> Result<()> {
         "warnings",
     ]))?;
     // They are outside the workspace, as an organisation's own plugin is.
-    for example in ["examples/inventory/Cargo.toml", "examples/platform/Cargo.toml"] {
+    for example in [
+        "examples/inventory/Cargo.toml",
+        "examples/platform/Cargo.toml",
+    ] {
         run(cargo().args(["fmt", "--check", "--manifest-path", example]))?;
-        run(cargo().args(["clippy", "--all-targets", "--manifest-path", example, "--", "--deny", "warnings"]))?;
+        run(cargo().args([
+            "clippy",
+            "--all-targets",
+            "--manifest-path",
+            example,
+            "--",
+            "--deny",
+            "warnings",
+        ]))?;
     }
     if tools::in_ci() || raylift_rig::which("micromamba").is_some() {
         dist::lint_workflow()?;
         let program = |package: &str| {
-            anyhow::Ok(tools::conda_package(package)?.join("bin").join(package.split('=').next().unwrap_or_default()))
+            anyhow::Ok(
+                tools::conda_package(package)?
+                    .join("bin")
+                    .join(package.split('=').next().unwrap_or_default()),
+            )
         };
         run(tools::outside_cargo(program(DENY)?)
-            .args(["--log-level", "error", "check", "--hide-inclusion-graph", "licenses", "bans", "sources"])
+            .args([
+                "--log-level",
+                "error",
+                "check",
+                "--hide-inclusion-graph",
+                "licenses",
+                "bans",
+                "sources",
+            ])
             .current_dir(checkout()))?;
         // Under cargo, it takes its first argument for its own name.
-        run(tools::outside_cargo(program(MACHETE)?).arg("machete").current_dir(checkout()))?;
+        run(tools::outside_cargo(program(MACHETE)?)
+            .arg("machete")
+            .current_dir(checkout()))?;
     } else {
         eprintln!("SKIPPED actionlint, cargo-deny and cargo-machete: they need `micromamba`");
     }
     let python = tools::python_tools(&tools::LINTERS)?;
-    let linter =
-        |name: &str, args: &[&str]| run(Command::new(python.join("bin").join(name)).args(args).current_dir(checkout()));
+    let linter = |name: &str, args: &[&str]| {
+        run(Command::new(python.join("bin").join(name))
+            .args(args)
+            .current_dir(checkout()))
+    };
     linter("ruff", &["check"])?;
     linter("ruff", &["format", "--check"])?;
     // Each example has a `service.py` of its own.

@@ -32,7 +32,12 @@ const USAGE: &str = "usage: cargo xtask COMMAND
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let outcome = match args.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+    let outcome = match args
+        .iter()
+        .map(String::as_str)
+        .collect::<Vec<_>>()
+        .as_slice()
+    {
         ["demo"] => demo::demo(),
         ["test", "--unit", rest @ ..] => unit_tests(rest),
         ["test", "--full", rest @ ..] => test(true, rest),
@@ -54,20 +59,29 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn unit_tests(harness_args: &[&str]) -> Result<()> {
-    run(cargo().args(["test", "--workspace", "--lib", "--no-fail-fast", "--"]).args(harness_args))
+    run(cargo()
+        .args(["test", "--workspace", "--lib", "--no-fail-fast", "--"])
+        .args(harness_args))
 }
 
 fn test(full: bool, harness_args: &[&str]) -> Result<()> {
     tools::wasm_compiler()?;
     let mut command = cargo();
-    command.args(["test", "--workspace", "--no-fail-fast", "--"]).args(harness_args);
+    command
+        .args(["test", "--workspace", "--no-fail-fast", "--"])
+        .args(harness_args);
     let venvs = [
         ("RAYLIFT_TEST_RAY", tools::ray(tools::pinned_ray())),
-        ("RAYLIFT_TEST_GOOGLE", tools::python_tools(&tools::GOOGLE_CLIENT)),
+        (
+            "RAYLIFT_TEST_GOOGLE",
+            tools::python_tools(&tools::GOOGLE_CLIENT),
+        ),
         ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
         ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
         ("RAYLIFT_TEST_JUPYTER", tools::jupyter()),
@@ -77,7 +91,9 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         match venv {
             Ok(venv) => drop(command.env(variable, venv)),
             Err(error) if tools::in_ci() => return Err(error),
-            Err(error) => eprintln!("warning: the tests that need {variable} will be skipped: {error:#}"),
+            Err(error) => {
+                eprintln!("warning: the tests that need {variable} will be skipped: {error:#}")
+            }
         }
     }
     if full {
@@ -85,8 +101,14 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
             .env("RAYLIFT_TEST_FULL", "1")
             .env("RAYLIFT_TEST_OLD_RAY", tools::oldest_ray()?)
             .env("RAYLIFT_TEST_TOO_OLD_RAY", tools::ray(tools::TOO_OLD_RAY)?)
-            .env("RAYLIFT_TEST_COMPONENTIZE", tools::python_tools(&[tools::COMPONENTIZE_PY])?)
-            .env("RAYLIFT_TEST_SCHEMATHESIS", tools::python_tools(&[tools::SCHEMATHESIS])?)
+            .env(
+                "RAYLIFT_TEST_COMPONENTIZE",
+                tools::python_tools(&[tools::COMPONENTIZE_PY])?,
+            )
+            .env(
+                "RAYLIFT_TEST_SCHEMATHESIS",
+                tools::python_tools(&[tools::SCHEMATHESIS])?,
+            )
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
             .env("RAYLIFT_TEST_NEWER", tools::newer_build()?)
             .env("RAYLIFT_TEST_RELEASED", tools::released_build()?)
@@ -101,14 +123,18 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
 /// Runs some end-to-end tests with a variable that makes them write what they would check.
 fn only(filter: &str, (variable, value): (&str, &str)) -> Result<()> {
     tools::wasm_compiler()?;
-    run(cargo().args(["test", "--workspace", "--test", "e2e", "--", filter]).env(variable, value))
+    run(cargo()
+        .args(["test", "--workspace", "--test", "e2e", "--", filter])
+        .env(variable, value))
 }
 
 fn build() -> Result<()> {
     let built = tools::build(Profile::Release)?;
     let wanted = raylift_rig::checkout().join("target/release/raylift");
     if wanted.canonicalize().ok() != built.canonicalize().ok() {
-        let Some(directory) = wanted.parent() else { bail!("`{}` has no directory", wanted.display()) };
+        let Some(directory) = wanted.parent() else {
+            bail!("`{}` has no directory", wanted.display())
+        };
         fs_err::create_dir_all(directory)?;
         // The old one may be running, as the supervisor of a live cluster.
         fs_err::copy(&built, wanted.with_extension("new"))?;

@@ -11,10 +11,15 @@ const OLDEST_RAY: &str = "2.40.0";
 pub(crate) const TOO_OLD_RAY: &str = "2.20.0";
 pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
 pub(crate) const SCHEMATHESIS: &str = "schemathesis==4.32.5";
-pub(crate) const GOOGLE_CLIENT: [&str; 2] = ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
+pub(crate) const GOOGLE_CLIENT: [&str; 2] =
+    ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
 /// The version that the reference implementation comes from, and the newest.
 const ANYSCALE: [(&str, &str); 2] = [("old", "anyscale==0.24.86"), ("new", "anyscale==0.26.112")];
-const KUBERNETES: [&str; 3] = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16"];
+const KUBERNETES: [&str; 3] = [
+    "kubernetes-server=1.34.3",
+    "kubernetes-client=1.34.3",
+    "etcd=3.4.16",
+];
 /// A version for MCAD, and one for Kueue. Each pins its own Ray.
 pub(crate) const CODEFLARE: [(&str, &str); 2] = [
     ("RAYLIFT_TEST_CODEFLARE_MCAD", "codeflare-sdk==0.12.1"),
@@ -35,7 +40,9 @@ pub(crate) fn in_ci() -> bool {
 
 pub(crate) fn run(command: &mut Command) -> Result<()> {
     let program = command.get_program().to_string_lossy().into_owned();
-    let status = command.status().with_context(|| format!("cannot run `{program}`"))?;
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run `{program}`"))?;
     ensure!(status.success(), "`{program}` failed ({status})");
     Ok(())
 }
@@ -51,7 +58,9 @@ pub(crate) fn outside_cargo(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     // Build scripts watch these, and would take the xtask's own for a change.
     for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+        ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
     }) {
         command.env_remove(name);
     }
@@ -62,15 +71,33 @@ pub(crate) fn outside_cargo(program: impl AsRef<std::ffi::OsStr>) -> Command {
 pub(crate) fn wasm_compiler() -> Result<()> {
     let rustup = || run(Command::new("rustup").args(["target", "add", TARGET]));
     let conda = || {
-        let rustc = String::from_utf8(Command::new("rustc").args(["--print", "host-tuple"]).output()?.stdout)?;
-        let packages = ["rust".into(), format!("rust-std-{}", rustc.trim()), format!("rust-std-{TARGET}")]
-            .map(|name| format!("{name}={FALLBACK_VERSION}"));
+        let rustc = String::from_utf8(
+            Command::new("rustc")
+                .args(["--print", "host-tuple"])
+                .output()?
+                .stdout,
+        )?;
+        let packages = [
+            "rust".into(),
+            format!("rust-std-{}", rustc.trim()),
+            format!("rust-std-{TARGET}"),
+        ]
+        .map(|name| format!("{name}={FALLBACK_VERSION}"));
         run(Command::new("micromamba")
-            .args(["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge", "--prefix"])
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--no-deps",
+                "--channel",
+                "conda-forge",
+                "--prefix",
+            ])
             .arg(toolchain::fallback_dir())
             .args(packages))
     };
-    let mut ways: [(&str, &dyn Fn() -> Result<()>); 2] = [("rustup", &rustup), ("micromamba", &conda)];
+    let mut ways: [(&str, &dyn Fn() -> Result<()>); 2] =
+        [("rustup", &rustup), ("micromamba", &conda)];
     if in_ci() {
         ways.reverse();
     }
@@ -86,8 +113,11 @@ pub(crate) fn wasm_compiler() -> Result<()> {
 /// The virtual environment with this Ray. It is the one that the `localhost` plugin would install.
 pub(crate) fn ray(version: &str) -> Result<PathBuf> {
     let venv = toolchain::cache_dir().join(format!("plugins/localhost/ray-{version}"));
-    run(Command::new("python3").arg(checkout().join("plugins/localhost/src/install_ray.py")).arg(&venv).arg(version))
-        .with_context(|| format!("cannot install Ray {version}"))?;
+    run(Command::new("python3")
+        .arg(checkout().join("plugins/localhost/src/install_ray.py"))
+        .arg(&venv)
+        .arg(version))
+    .with_context(|| format!("cannot install Ray {version}"))?;
     Ok(venv)
 }
 
@@ -105,7 +135,12 @@ pub(crate) fn ray_wheels() -> Result<PathBuf> {
     if !directory.join("complete").exists() {
         let pip = ray(pinned_ray())?.join("bin/pip");
         run(Command::new(pip)
-            .args(["download", "--quiet", &format!("ray[default]=={}", pinned_ray()), "--dest"])
+            .args([
+                "download",
+                "--quiet",
+                &format!("ray[default]=={}", pinned_ray()),
+                "--dest",
+            ])
             .arg(&directory))?;
         fs_err::write(directory.join("complete"), "")?;
     }
@@ -127,7 +162,13 @@ fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf>
 
 pub(crate) fn pip_install(python: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = outside_cargo(python);
-    command.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+    command.args([
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+    ]);
     command
 }
 
@@ -141,7 +182,14 @@ pub(crate) fn python_tools(packages: &[&str]) -> Result<PathBuf> {
 
 fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
     run(Command::new("micromamba")
-        .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
+        .args([
+            "create",
+            "--yes",
+            "--quiet",
+            "--channel",
+            "conda-forge",
+            "--prefix",
+        ])
         .arg(prefix)
         .args(packages))
 }
@@ -154,13 +202,17 @@ pub(crate) fn conda_package(package: &str) -> Result<PathBuf> {
 /// With the pip beside Ray, since a system's own Python may have none.
 fn pip_install_into(directory: &Path) -> Result<Command> {
     let mut command = pip_install(ray(pinned_ray())?.join("bin/python"));
-    command.args(["--no-warn-conflicts", "--target"]).arg(directory);
+    command
+        .args(["--no-warn-conflicts", "--target"])
+        .arg(directory);
     Ok(command)
 }
 
 /// Packages in a directory for PYTHONPATH.
 fn python_path(packages: &[&str]) -> Result<PathBuf> {
-    cached(&packages.join("-"), |directory| run(pip_install_into(directory)?.args(packages)))
+    cached(&packages.join("-"), |directory| {
+        run(pip_install_into(directory)?.args(packages))
+    })
 }
 
 /// What runs a notebook.
@@ -180,11 +232,18 @@ pub(crate) fn kubernetes() -> Result<PathBuf> {
 
 /// The source of both versions, by whose models the stand-in checks requests and replies.
 pub(crate) fn anyscale_packages() -> Result<PathBuf> {
-    cached(&ANYSCALE.map(|(_, package)| package).join("-"), |directory| {
-        ANYSCALE.iter().try_for_each(|(name, package)| {
-            run(pip_install_into(&directory.join(name))?.args(["--no-deps", "--no-compile", package]))
-        })
-    })
+    cached(
+        &ANYSCALE.map(|(_, package)| package).join("-"),
+        |directory| {
+            ANYSCALE.iter().try_for_each(|(name, package)| {
+                run(pip_install_into(&directory.join(name))?.args([
+                    "--no-deps",
+                    "--no-compile",
+                    package,
+                ]))
+            })
+        },
+    )
 }
 
 /// Anyscale's own client, on the Python that its builds from source ask for.
@@ -206,7 +265,15 @@ pub(crate) fn build(profile: Profile) -> Result<PathBuf> {
     wasm_compiler()?;
     let selection: &[&str] = match profile {
         Profile::Test => &["--workspace", "--bin", "raylift", "--test", "e2e"],
-        Profile::Release => &["--release", "--package", "raylift", "--package", "raylift-core", "--bins", "--examples"],
+        Profile::Release => &[
+            "--release",
+            "--package",
+            "raylift",
+            "--package",
+            "raylift-core",
+            "--bins",
+            "--examples",
+        ],
     };
     let output = cargo()
         .args(["build", "--message-format=json-render-diagnostics"])
@@ -216,7 +283,10 @@ pub(crate) fn build(profile: Profile) -> Result<PathBuf> {
     ensure!(output.status.success(), "the build failed");
     for line in String::from_utf8(output.stdout)?.lines() {
         let message: serde_json::Value = serde_json::from_str(line)?;
-        if let (Some("raylift"), Some(path)) = (message["target"]["name"].as_str(), message["executable"].as_str()) {
+        if let (Some("raylift"), Some(path)) = (
+            message["target"]["name"].as_str(),
+            message["executable"].as_str(),
+        ) {
             return Ok(path.into());
         }
     }
@@ -230,8 +300,13 @@ pub(crate) fn released_build() -> Result<PathBuf> {
     if !binary.exists() {
         let source = binary.with_extension("source");
         let unpack = r#"mkdir -p "$2" && git archive "$1" | tar -xC "$2""#;
-        run(Command::new("bash").args(["-c", unpack, "unpack", COMMIT]).arg(&source).current_dir(checkout()))?;
-        run(cargo().args(["build", "--bin", "raylift", "--target-dir", "target"]).current_dir(&source))?;
+        run(Command::new("bash")
+            .args(["-c", unpack, "unpack", COMMIT])
+            .arg(&source)
+            .current_dir(checkout()))?;
+        run(cargo()
+            .args(["build", "--bin", "raylift", "--target-dir", "target"])
+            .current_dir(&source))?;
         fs_err::rename(source.join("target/debug/raylift"), &binary)?;
         fs_err::remove_dir_all(source)?;
     }
@@ -241,14 +316,31 @@ pub(crate) fn released_build() -> Result<PathBuf> {
 /// This checkout, built with a higher version.
 pub(crate) fn newer_build() -> Result<PathBuf> {
     let own = build(Profile::Test)?;
-    let (source, kept) = (own.with_file_name("newer-source"), own.with_file_name("raylift-newer"));
+    let (source, kept) = (
+        own.with_file_name("newer-source"),
+        own.with_file_name("raylift-newer"),
+    );
     // Times are kept, so that a second build does only what has changed.
     let copy = r#"rsync -a --delete --exclude /target --exclude /.git --exclude '/Cargo.*' ./ "$1" &&
         sed '0,/^version = .*/s//version = "999.0.0"/' Cargo.toml >"$1/Cargo.toml" && cp Cargo.lock "$1""#;
-    run(Command::new("bash").args(["-c", copy, "copy"]).arg(&source).current_dir(checkout()))?;
-    let target = own.ancestors().nth(2).context("the binary is in a target directory")?;
+    run(Command::new("bash")
+        .args(["-c", copy, "copy"])
+        .arg(&source)
+        .current_dir(checkout()))?;
+    let target = own
+        .ancestors()
+        .nth(2)
+        .context("the binary is in a target directory")?;
     // With the example, its dependencies have the features that the tests' have.
-    let selection = ["build", "--workspace", "--bin", "raylift", "--example", "fake_clouds", "--target-dir"];
+    let selection = [
+        "build",
+        "--workspace",
+        "--bin",
+        "raylift",
+        "--example",
+        "fake_clouds",
+        "--target-dir",
+    ];
     run(cargo().args(selection).arg(target).current_dir(&source))?;
     fs_err::copy(&own, &kept)?;
     // Cargo puts this checkout's own binary back.

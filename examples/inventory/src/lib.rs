@@ -5,7 +5,8 @@ mod tests;
 
 use raylift_sdk::http::{Next, Request, Response, url};
 use raylift_sdk::{
-    Cluster, Created, Error, ErrorKind, Machine, MachineState, Machines, Normalized, Provider, Result, Step, Tags, Unit,
+    Cluster, Created, Error, ErrorKind, Machine, MachineState, Machines, Normalized, Provider,
+    Result, Step, Tags, Unit,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -68,13 +69,23 @@ impl Provider for Service {
     type NodeConfig = NodeConfig;
 
     fn location(cluster: &Cluster<Self>) -> String {
-        format!("the service at {}", cluster.provider.url.trim_end_matches('/'))
+        format!(
+            "the service at {}",
+            cluster.provider.url.trim_end_matches('/')
+        )
     }
 
     fn normalize(cluster: &Cluster<Self>) -> Normalized {
         let mut found = Normalized::default();
-        if !["http://", "https://"].iter().any(|scheme| cluster.provider.url.starts_with(scheme)) {
-            found.error("/provider/url", "this is not a URL", "start it with `https://`");
+        if !["http://", "https://"]
+            .iter()
+            .any(|scheme| cluster.provider.url.starts_with(scheme))
+        {
+            found.error(
+                "/provider/url",
+                "this is not a URL",
+                "start it with `https://`",
+            );
         }
         found
     }
@@ -83,33 +94,42 @@ impl Provider for Service {
 impl Machines for Service {
     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
         let first = request(cluster, "GET", &["leases"]).query("cluster", &cluster.name);
-        let leases = cluster.host.pages(first, |page: Page| (page.leases, Next::query("after", page.next)))?;
+        let leases = cluster.host.pages(first, |page: Page| {
+            (page.leases, Next::query("after", page.next))
+        })?;
         Ok(leases.into_iter().map(Lease::machine).collect())
     }
 
     /// The service gives the lease that a name already has, so a repeat makes no second one.
     fn create(cluster: &Cluster<Self>, units: &[Unit<NodeConfig>]) -> Result<Step<Created>> {
         let ask = |unit: &Unit<NodeConfig>| {
-            let body =
-                json!({"cluster": cluster.name, "name": unit.name, "pool": unit.node_config.pool, "tags": unit.tags});
+            let body = json!({"cluster": cluster.name, "name": unit.name, "pool": unit.node_config.pool, "tags": unit.tags});
             request(cluster, "POST", &["leases"]).json(&body)
         };
         let read = |response: Result<Response>| match response? {
             // A definite refusal lets the controller try another node type.
-            Response { status: 409, .. } => Err(Error::new(ErrorKind::NoCapacity, "no host is free")),
+            Response { status: 409, .. } => {
+                Err(Error::new(ErrorKind::NoCapacity, "no host is free"))
+            }
             response => Ok(response.success()?.json::<Lease>()?.id),
         };
-        let responses = cluster.host.send(&units.iter().map(ask).collect::<Vec<_>>());
+        let responses = cluster
+            .host
+            .send(&units.iter().map(ask).collect::<Vec<_>>());
         Ok(Step::Done(responses.into_iter().map(read).collect()))
     }
 
     fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>> {
-        cluster.host.send_one(request(cluster, "PATCH", &["leases", id]).json(&json!({"tags": tags})))?;
+        cluster
+            .host
+            .send_one(request(cluster, "PATCH", &["leases", id]).json(&json!({"tags": tags})))?;
         Ok(Step::Done(()))
     }
 
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
-        let requests = ids.iter().map(|id| request(cluster, "DELETE", &["leases", id]));
+        let requests = ids
+            .iter()
+            .map(|id| request(cluster, "DELETE", &["leases", id]));
         for result in cluster.host.call_all::<IgnoredAny>(requests) {
             result.map(drop).or_else(Error::allow_not_found)?;
         }

@@ -36,13 +36,24 @@ pub struct Live {
 }
 
 fn wanted(cluster: &Cluster<Service>) -> Spec {
-    let workers = cluster.node_types.values().map(|node_type| node_type.min_workers).sum();
-    Spec { image: cluster.provider.image.clone(), workers }
+    let workers = cluster
+        .node_types
+        .values()
+        .map(|node_type| node_type.min_workers)
+        .sum();
+    Spec {
+        image: cluster.provider.image.clone(),
+        workers,
+    }
 }
 
 /// raylift attaches the credential, so the plugin never sees it.
 fn request(cluster: &Cluster<Service>, method: &str) -> Request {
-    Request::new(method, url(&cluster.provider.url, &["clusters", &cluster.name])).credential("api")
+    Request::new(
+        method,
+        url(&cluster.provider.url, &["clusters", &cluster.name]),
+    )
+    .credential("api")
 }
 
 pub struct Service;
@@ -54,7 +65,10 @@ impl Provider for Service {
     type NodeConfig = NoConfig;
 
     fn location(cluster: &Cluster<Self>) -> String {
-        format!("the service at {}", cluster.provider.url.trim_end_matches('/'))
+        format!(
+            "the service at {}",
+            cluster.provider.url.trim_end_matches('/')
+        )
     }
 }
 
@@ -69,13 +83,22 @@ impl Managed for Service {
         };
         let mut seen = match live.state.as_str() {
             "running" => Observation::new(State::Ready, None),
-            "starting" => Observation::new(State::Starting, Some("the service is starting it".into())),
+            "starting" => {
+                Observation::new(State::Starting, Some("the service is starting it".into()))
+            }
             other => Observation::new(State::Unknown, Some(other.into())),
         };
         seen.detail("Image", &live.spec.image);
         // Jobs and `exec` go through it, and `up` asks it whether Ray lists the nodes.
-        live.dashboard.iter().for_each(|url| seen.dashboard(UrlRoute::new(url).credential("api")));
-        Ok(Observation { tags: live.tags.clone(), least_nodes: live.spec.workers + 1, snapshot: Some(live), ..seen })
+        live.dashboard
+            .iter()
+            .for_each(|url| seen.dashboard(UrlRoute::new(url).credential("api")));
+        Ok(Observation {
+            tags: live.tags.clone(),
+            least_nodes: live.spec.workers + 1,
+            snapshot: Some(live),
+            ..seen
+        })
     }
 
     /// raylift shows these, and asks before a restart.
@@ -83,8 +106,18 @@ impl Managed for Service {
         let (Some(Live { spec: own, .. }), wanted) = (live, wanted(cluster)) else {
             return Ok(vec![Change::whole(Effect::Create, "it does not exist")]);
         };
-        let image = Change::between(Effect::Restart, "image", &json!(own.image), &json!(wanted.image));
-        let workers = Change::between(Effect::Update, "workers", &json!(own.workers), &json!(wanted.workers));
+        let image = Change::between(
+            Effect::Restart,
+            "image",
+            &json!(own.image),
+            &json!(wanted.image),
+        );
+        let workers = Change::between(
+            Effect::Update,
+            "workers",
+            &json!(own.workers),
+            &json!(wanted.workers),
+        );
         Ok([image, workers].concat())
     }
 
@@ -98,14 +131,27 @@ impl Managed for Service {
         if let Some(live) = live.filter(|_| !order.has(Effect::Restart)) {
             spec.image.clone_from(&live.spec.image);
         }
-        let body = json!({"spec": spec, "tags": order.tags, "version": live.map(|live| live.version)});
-        match cluster.host.send(&[request(cluster, "PUT").json(&body)]).remove(0)? {
-            Response { status: 409, .. } => Err(Error::new(ErrorKind::Transient, "the cluster has just changed")),
+        let body =
+            json!({"spec": spec, "tags": order.tags, "version": live.map(|live| live.version)});
+        match cluster
+            .host
+            .send(&[request(cluster, "PUT").json(&body)])
+            .remove(0)?
+        {
+            Response { status: 409, .. } => Err(Error::new(
+                ErrorKind::Transient,
+                "the cluster has just changed",
+            )),
             response => response.success().map(|_| Step::Done(())),
         }
     }
 
     fn delete(cluster: &Cluster<Self>) -> Result<Step<()>> {
-        cluster.host.send_one(request(cluster, "DELETE")).map(drop).or_else(Error::allow_not_found).map(Step::Done)
+        cluster
+            .host
+            .send_one(request(cluster, "DELETE"))
+            .map(drop)
+            .or_else(Error::allow_not_found)
+            .map(Step::Done)
     }
 }

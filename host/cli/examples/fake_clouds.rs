@@ -8,8 +8,12 @@ mod fake;
 #[allow(clippy::print_stdout, reason = "it is a command")]
 fn main() {
     if let Some(beside) = std::env::args_os().nth(1).map(std::path::PathBuf::from) {
-        let (packages, target) = (["raylift-test-fake", "raylift-test-hostile"], beside.with_file_name("../plugins"));
-        let built = raylift_pack::build(&raylift_rig::checkout(), &packages, &target).expect("the plugins build");
+        let (packages, target) = (
+            ["raylift-test-fake", "raylift-test-hostile"],
+            beside.with_file_name("../plugins"),
+        );
+        let built = raylift_pack::build(&raylift_rig::checkout(), &packages, &target)
+            .expect("the plugins build");
         for (file, bytes) in ["fake.wasm", "hostile.wasm"].iter().zip(built) {
             std::fs::write(beside.with_file_name(file), bytes).expect("the directory is cargo's");
         }
@@ -21,7 +25,9 @@ fn main() {
             cloud.world().is_kind = true;
             cloud.cluster(9)
         };
-        let files: serde_json::Value = (0..count.parse().expect("a line is a number")).map(start).collect();
+        let files: serde_json::Value = (0..count.parse().expect("a line is a number"))
+            .map(start)
+            .collect();
         println!("{files}");
     }
 }

@@ -40,7 +40,8 @@ impl Context {
         }
         if global.verbose > 1 {
             use tracing_subscriber::prelude::*;
-            let own = tracing_subscriber::filter::Targets::new().with_target("raylift", tracing::Level::DEBUG);
+            let own = tracing_subscriber::filter::Targets::new()
+                .with_target("raylift", tracing::Level::DEBUG);
             tracing_subscriber::fmt()
                 .with_max_level(tracing::Level::DEBUG)
                 .with_writer(std::io::stderr)
@@ -90,25 +91,37 @@ impl Context {
 
     /// The server's if the user is logged in to one, and otherwise the local one.
     pub(crate) fn service(&self) -> Result<&dyn Service> {
-        Ok(self.server()?.map_or(&self.local as &dyn Service, |server| server))
+        Ok(self
+            .server()?
+            .map_or(&self.local as &dyn Service, |server| server))
     }
 
     /// None for a user who works from this machine.
     pub(crate) fn server(&self) -> Result<Option<&Client>> {
-        self.server.as_ref().map(Option::as_ref).map_err(Error::clone)
+        self.server
+            .as_ref()
+            .map(Option::as_ref)
+            .map_err(Error::clone)
     }
 
     pub(crate) fn require_server(&self) -> Result<&Client> {
         self.server()?.ok_or_else(|| {
-            Error::new(ErrorKind::Usage, "this command is for a server").hint("run `raylift login URL` first")
+            Error::new(ErrorKind::Usage, "this command is for a server")
+                .hint("run `raylift login URL` first")
         })
     }
 
     /// Fails for a user who is logged in, and would take this machine for the server.
     pub(crate) fn require_no_server(&self, what: &str) -> Result<()> {
-        let Some(server) = self.server()? else { return Ok(()) };
-        let message = format!("{what} does not work through a server, and you are logged in to `{}`", server.url());
-        Err(Error::new(ErrorKind::Usage, message).hint("add `--no-server` to work from this machine"))
+        let Some(server) = self.server()? else {
+            return Ok(());
+        };
+        let message = format!(
+            "{what} does not work through a server, and you are logged in to `{}`",
+            server.url()
+        );
+        Err(Error::new(ErrorKind::Usage, message)
+            .hint("add `--no-server` to work from this machine"))
     }
 
     /// Opened before anything else is, which could take the same number.
@@ -138,13 +151,25 @@ impl Context {
         let progress = self.progress.clone();
         let ask = move |Question { text: question, .. }: &Question| {
             if !std::io::stdin().is_terminal() {
-                return Err(Error::new(ErrorKind::Usage, format!("there is no terminal on which to ask: {question}"))
-                    .hint(format!("pass `{flag}` to say yes")));
+                return Err(Error::new(
+                    ErrorKind::Usage,
+                    format!("there is no terminal on which to ask: {question}"),
+                )
+                .hint(format!("pass `{flag}` to say yes")));
             }
             progress.time("waiting for your answer");
             progress.suspend(|| {
-                write!(std::io::stderr(), "{} [y/N] ", console::style(question).for_stderr().bold())?;
-                let answer = std::io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
+                write!(
+                    std::io::stderr(),
+                    "{} [y/N] ",
+                    console::style(question).for_stderr().bold()
+                )?;
+                let answer = std::io::stdin()
+                    .lock()
+                    .lines()
+                    .next()
+                    .transpose()?
+                    .unwrap_or_default();
                 progress.time("going on");
                 Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
             })
@@ -156,7 +181,8 @@ impl Context {
     pub(crate) fn program(&self) -> String {
         let env = self.local.env();
         let on_path = self.user.variables.get("PATH").and_then(|path| {
-            std::env::split_paths(path).find_map(|directory| directory.join("raylift").canonicalize().ok())
+            std::env::split_paths(path)
+                .find_map(|directory| directory.join("raylift").canonicalize().ok())
         });
         if on_path == env.program.canonicalize().ok() {
             "raylift".into()

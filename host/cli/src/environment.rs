@@ -23,10 +23,22 @@ fn canonical(path: &Path) -> PathBuf {
 }
 
 fn dirs(variables: &BTreeMap<String, String>, home: &Path, working_dir: &Path) -> Dirs {
-    let path = |name: &str| variables.get(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let path = |name: &str| {
+        variables
+            .get(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
     let place = |name: &str, variable: &str, default: &str| match path("RAYLIFT_HOME") {
-        Some(root) => working_dir.join(root).components().collect::<PathBuf>().join(name),
-        None => path(variable).filter(|path| path.is_absolute()).unwrap_or_else(|| home.join(default)).join("raylift"),
+        Some(root) => working_dir
+            .join(root)
+            .components()
+            .collect::<PathBuf>()
+            .join(name),
+        None => path(variable)
+            .filter(|path| path.is_absolute())
+            .unwrap_or_else(|| home.join(default))
+            .join("raylift"),
     };
     // Not XDG_RUNTIME_DIR, which is removed at logout, and not TMPDIR, which is too long on macOS.
     let runtime = path("RAYLIFT_RUNTIME_DIR")
@@ -50,16 +62,24 @@ pub(crate) fn environment() -> Result<Environment> {
     let program = std::env::current_exe()?;
     // In a virtual environment that is not activated, its own Ray comes after any on PATH.
     if let Some(own) = program.parent().filter(|own| own.join("ray").is_file())
-        && let Some(path) = variables.get_mut("PATH").filter(|path| !std::env::split_paths(path).any(|on| on == own))
+        && let Some(path) = variables
+            .get_mut("PATH")
+            .filter(|path| !std::env::split_paths(path).any(|on| on == own))
     {
         *path += &format!(":{}", own.display());
     }
-    let home = std::env::home_dir()
-        .ok_or_else(|| Error::new(ErrorKind::Local, "cannot find your home directory").hint("set HOME"))?;
-    let working_dir = std::env::current_dir()
-        .map_err(|error| Error::new(ErrorKind::Local, format!("cannot find the working directory: {error}")))?;
-    if let Some(named) =
-        variables.get("RAYLIFT_SYSTEM_SETTINGS").filter(|path| !path.is_empty() && !Path::new(path).exists())
+    let home = std::env::home_dir().ok_or_else(|| {
+        Error::new(ErrorKind::Local, "cannot find your home directory").hint("set HOME")
+    })?;
+    let working_dir = std::env::current_dir().map_err(|error| {
+        Error::new(
+            ErrorKind::Local,
+            format!("cannot find the working directory: {error}"),
+        )
+    })?;
+    if let Some(named) = variables
+        .get("RAYLIFT_SYSTEM_SETTINGS")
+        .filter(|path| !path.is_empty() && !Path::new(path).exists())
     {
         return Err(Error::new(
             ErrorKind::Usage,
@@ -68,10 +88,17 @@ pub(crate) fn environment() -> Result<Environment> {
     }
     Ok(Environment {
         user: user_name(&variables),
-        hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        hostname: rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned(),
         dirs: dirs(&variables, &home, &working_dir),
         program,
-        scope: Scope::User(Arc::new(UserScope { variables, home, working_dir })),
+        scope: Scope::User(Arc::new(UserScope {
+            variables,
+            home,
+            working_dir,
+        })),
     })
 }
 
@@ -79,15 +106,27 @@ pub(crate) fn environment() -> Result<Environment> {
 fn user_name(variables: &BTreeMap<String, String>) -> String {
     let uid = rustix::process::geteuid().as_raw().to_string();
     let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let listed =
-        accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid)).and_then(|line| line.split(':').next());
-    listed.map(str::to_owned).or_else(|| variables.get("USER").cloned()).unwrap_or(uid)
+    let listed = accounts
+        .lines()
+        .find(|line| line.split(':').nth(2) == Some(&uid))
+        .and_then(|line| line.split(':').next());
+    listed
+        .map(str::to_owned)
+        .or_else(|| variables.get("USER").cloned())
+        .unwrap_or(uid)
 }
 
 #[allow(unsafe_code)]
 pub(crate) fn inherited(descriptor: i32) -> Result<File> {
-    let closed = || Error::new(ErrorKind::Usage, format!("descriptor {descriptor} is not open"));
-    Path::new(&format!("/dev/fd/{descriptor}")).symlink_metadata().map_err(|_| closed())?;
+    let closed = || {
+        Error::new(
+            ErrorKind::Usage,
+            format!("descriptor {descriptor} is not open"),
+        )
+    };
+    Path::new(&format!("/dev/fd/{descriptor}"))
+        .symlink_metadata()
+        .map_err(|_| closed())?;
     // SAFETY: it is open, it was inherited, and nothing in this process closes it.
     let inherited = unsafe { BorrowedFd::borrow_raw(descriptor) };
     if descriptor > 2 {
@@ -113,6 +152,9 @@ pub(crate) fn raise_descriptor_limit(wanted: u64) {
     let limit = getrlimit(Resource::Nofile);
     if limit.current.is_some_and(|current| current < wanted) {
         let current = Some(limit.maximum.unwrap_or(u64::MAX).min(wanted));
-        let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current, ..limit });
+        let _ = setrlimit(
+            Resource::Nofile,
+            rustix::process::Rlimit { current, ..limit },
+        );
     }
 }

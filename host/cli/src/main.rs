@@ -20,27 +20,49 @@ use crate::commands::{Cli, Command};
 use crate::context::Context;
 
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
 }
 
 /// This process as a cluster's controller. `up` and `status` pass on what it prints.
 fn control(action: &str, directory: &std::path::Path) -> ExitCode {
     environment::raise_descriptor_limit(environment::DESCRIPTORS);
     let run = || {
-        runtime()?.block_on(raylift_runtime::control(environment::environment()?, context::BUILTINS, action, directory))
+        runtime()?.block_on(raylift_runtime::control(
+            environment::environment()?,
+            context::BUILTINS,
+            action,
+            directory,
+        ))
     };
-    let Err::<_, Error>(error) = run() else { return ExitCode::SUCCESS };
+    let Err::<_, Error>(error) = run() else {
+        return ExitCode::SUCCESS;
+    };
     output::err(&error.message);
-    error.hint.iter().filter(|_| action != "run").for_each(|hint| output::err(format!("hint: {hint}")));
+    error
+        .hint
+        .iter()
+        .filter(|_| action != "run")
+        .for_each(|hint| output::err(format!("hint: {hint}")));
     ExitCode::FAILURE
 }
 
 fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_remote::process::supervisor::SUPERVISE) {
-        return raylift_remote::process::supervisor::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == raylift_remote::process::supervisor::SUPERVISE)
+    {
+        return raylift_remote::process::supervisor::supervise()
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    if std::env::args_os().nth(1).is_some_and(|word| word == raylift_plugin::COMPILE) {
-        return raylift_plugin::compile().map_err(output::err).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == raylift_plugin::COMPILE)
+    {
+        return raylift_plugin::compile()
+            .map_err(output::err)
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     if let [word, action, directory] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
         && word == raylift_runtime::CONTROL
@@ -50,18 +72,26 @@ fn main() -> ExitCode {
     // The YAML reader catches these, and reports the place in the file.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        if !panic.location().is_some_and(|place| place.file().contains("libyaml-safer")) {
+        if !panic
+            .location()
+            .is_some_and(|place| place.file().contains("libyaml-safer"))
+        {
             report_panic(panic);
         }
     }));
-    let Cli { command, global } = match Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())) {
-        Ok(cli) => cli,
-        Err(mistake) => return usage::report(&mistake).into(),
-    };
+    let Cli { command, global } =
+        match Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())) {
+            Ok(cli) => cli,
+            Err(mistake) => return usage::report(&mistake).into(),
+        };
     let run = || {
         let events = Context::events(&global)?;
         global.while_fd.map_or(Ok(()), environment::end_with)?;
-        let runtime = if matches!(command, Command::Serve(_)) { commands::serve::runtime() } else { runtime() }?;
+        let runtime = if matches!(command, Command::Serve(_)) {
+            commands::serve::runtime()
+        } else {
+            runtime()
+        }?;
         let context = Context::new(&global, events)?;
         let outcome = runtime.block_on(command.run(&context));
         context.progress.finish();
@@ -69,7 +99,9 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     };
-    run().unwrap_or_else(|error: Error| output::failure(&error, global.json, global.quiet_failure)).into()
+    run()
+        .unwrap_or_else(|error: Error| output::failure(&error, global.json, global.quiet_failure))
+        .into()
 }
 
 #[cfg(test)]
@@ -78,12 +110,23 @@ mod tests {
 
     /// One line for each command and argument, hidden ones and aliases included.
     fn describe(command: &clap::Command, path: &str, lines: &mut Vec<String>) {
-        lines.push(format!("{path} {:?}", command.get_all_aliases().collect::<Vec<_>>()));
+        lines.push(format!(
+            "{path} {:?}",
+            command.get_all_aliases().collect::<Vec<_>>()
+        ));
         for argument in command.get_arguments() {
-            let values: Vec<_> =
-                argument.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
-            let name = argument.get_long().map_or("(operand)".to_owned(), |long| format!("--{long}"));
-            let (short, aliases) = (argument.get_short(), argument.get_all_aliases().unwrap_or_default());
+            let values: Vec<_> = argument
+                .get_possible_values()
+                .iter()
+                .map(|value| value.get_name().to_owned())
+                .collect();
+            let name = argument
+                .get_long()
+                .map_or("(operand)".to_owned(), |long| format!("--{long}"));
+            let (short, aliases) = (
+                argument.get_short(),
+                argument.get_all_aliases().unwrap_or_default(),
+            );
             let defaults = argument.get_default_values();
             lines.push(format!(
                 "{path} {name} {short:?} {aliases:?} {:?} {values:?} {defaults:?}",
@@ -99,7 +142,10 @@ mod tests {
     fn commands_and_flags_keep_their_names() {
         let mut lines = Vec::new();
         describe(&super::Cli::command(), "raylift", &mut lines);
-        let (path, actual) = (raylift_rig::checkout().join("tests/golden/commands.txt"), lines.join("\n") + "\n");
+        let (path, actual) = (
+            raylift_rig::checkout().join("tests/golden/commands.txt"),
+            lines.join("\n") + "\n",
+        );
         if std::env::var_os("RAYLIFT_TEST_REWRITE").is_some() {
             std::fs::write(&path, &actual).unwrap();
         }

@@ -21,16 +21,34 @@ pub(crate) struct Global {
     #[arg(short, long, global = true, action = ArgAction::Count)]
     pub(crate) verbose: u8,
     /// Live progress (pretty) or plain lines (record)
-    #[arg(long, global = true, value_name = "STYLE", default_value = "auto", ignore_case = true)]
+    #[arg(
+        long,
+        global = true,
+        value_name = "STYLE",
+        default_value = "auto",
+        ignore_case = true
+    )]
     pub(crate) log_style: LogStyle,
     /// Whether to use colour
-    #[arg(long, global = true, value_name = "WHEN", default_value = "auto", ignore_case = true)]
+    #[arg(
+        long,
+        global = true,
+        value_name = "WHEN",
+        default_value = "auto",
+        ignore_case = true
+    )]
     pub(crate) log_color: LogColor,
     /// Work from this machine, also while you are logged in to a server
     #[arg(long, global = true, help_heading = "Server options")]
     pub(crate) no_server: bool,
     /// For an operator: the tenant to act for
-    #[arg(long, global = true, value_name = "NAME", help_heading = "Server options", conflicts_with = "no_server")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAME",
+        help_heading = "Server options",
+        conflicts_with = "no_server"
+    )]
     pub(crate) tenant: Option<String>,
 }
 

@@ -19,7 +19,10 @@ pub(crate) fn out(text: impl Display) {
 
 /// Writes text as it is, at once. Returns whether anyone is still reading.
 pub(crate) fn write(text: impl AsRef<[u8]>) -> bool {
-    std::io::stdout().write_all(text.as_ref()).and_then(|()| std::io::stdout().flush()).is_ok()
+    std::io::stdout()
+        .write_all(text.as_ref())
+        .and_then(|()| std::io::stdout().flush())
+        .is_ok()
 }
 
 pub(crate) fn err(text: impl Display) {
@@ -32,24 +35,42 @@ pub(crate) fn json(value: &impl Serialize) {
 
 /// Reports an error, and gives the exit status.
 pub(crate) fn failure(error: &Error, as_json: bool, quiet: bool) -> u8 {
-    report(error, as_json.then_some(&serde_json::json!({"error": error})), quiet)
+    report(
+        error,
+        as_json.then_some(&serde_json::json!({"error": error})),
+        quiet,
+    )
 }
 
 pub(crate) fn report(error: &Error, document: Option<&Value>, quiet: bool) -> u8 {
     document.into_iter().for_each(json);
-    if document.is_some() && quiet { status(error) } else { explain(error) }
+    if document.is_some() && quiet {
+        status(error)
+    } else {
+        explain(error)
+    }
 }
 
 pub(crate) fn explain(error: &Error) -> u8 {
     let mut lines = error.message.lines();
-    let headline = format!("{} {}", style("error:").for_stderr().red().bold(), lines.next().unwrap_or_default());
+    let headline = format!(
+        "{} {}",
+        style("error:").for_stderr().red().bold(),
+        lines.next().unwrap_or_default()
+    );
     if let Some(file) = &error.file {
-        error.diagnostics.iter().for_each(|found| err(render::diagnostic(file, found)));
+        error
+            .diagnostics
+            .iter()
+            .for_each(|found| err(render::diagnostic(file, found)));
         err(headline);
     } else {
         err(headline);
         lines.for_each(|line| err(format!("  {line}")));
-        error.hint.iter().for_each(|hint| err(format!("\n{}", render::hint(hint))));
+        error
+            .hint
+            .iter()
+            .for_each(|hint| err(format!("\n{}", render::hint(hint))));
     }
     status(error)
 }

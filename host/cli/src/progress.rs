@@ -42,14 +42,18 @@ const GENERAL: &str = "";
 
 fn row_style(mark: &str) -> ProgressStyle {
     let template = format!("  {mark} {{prefix:<12.bold}} {{elapsed:>3.dim}}  {{wide_msg}}");
-    ProgressStyle::with_template(&template).expect("the template is valid").tick_chars("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏ ")
+    ProgressStyle::with_template(&template)
+        .expect("the template is valid")
+        .tick_chars("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏ ")
 }
 
 impl Progress {
     pub(crate) fn new(global: &Global, events: Option<File>) -> Self {
-        let terminal = std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|name| name != "dumb");
+        let terminal = std::io::stderr().is_terminal()
+            && std::env::var_os("TERM").is_some_and(|name| name != "dumb");
         let live = terminal && global.log_style != LogStyle::Record && global.verbose == 0;
-        let (shows_output, plan_is_result) = (AtomicBool::new(global.verbose > 0), AtomicBool::new(false));
+        let (shows_output, plan_is_result) =
+            (AtomicBool::new(global.verbose > 0), AtomicBool::new(false));
         Self {
             events,
             live: live.then(MultiProgress::new),
@@ -85,7 +89,9 @@ impl Progress {
     /// Passes on what the user's own command or job wrote, which `--json` otherwise holds back until the end.
     pub(crate) fn pass_on_text(&self, node: &str, stream: &str, text: &str) {
         if !text.is_empty() {
-            self.pass_on(&serde_json::json!({"event": "text", "node": node, "stream": stream, "text": text}));
+            self.pass_on(
+                &serde_json::json!({"event": "text", "node": node, "stream": stream, "text": text}),
+            );
         }
     }
 
@@ -94,26 +100,43 @@ impl Progress {
             self.pass_on(event);
         }
         match event {
-            Event::Note { message } => self.note(format!("{} {message}", style("note:").for_stderr().bold())),
+            Event::Note { message } => {
+                self.note(format!("{} {message}", style("note:").for_stderr().bold()))
+            }
             Event::Warning { message, hint } => {
-                self.note(format!("{} {message}", style("warning:").for_stderr().yellow().bold()));
+                self.note(format!(
+                    "{} {message}",
+                    style("warning:").for_stderr().yellow().bold()
+                ));
                 hint.iter().for_each(|hint| self.note(render::hint(hint)));
             }
             Event::Plan(plan) if self.plan_is_result.load(Ordering::Relaxed) => {
                 out(render::proposal(plan, &Style::new()))
             }
-            Event::Plan(plan) => self.note(format!("{}\n", render::proposal(plan, &Style::new().for_stderr()))),
-            Event::Trace { plugin, message } if self.verbose => self.note(format!("plugin {plugin} | {message}")),
+            Event::Plan(plan) => self.note(format!(
+                "{}\n",
+                render::proposal(plan, &Style::new().for_stderr())
+            )),
+            Event::Trace { plugin, message } if self.verbose => {
+                self.note(format!("plugin {plugin} | {message}"))
+            }
             Event::Waiting { message } => self.step(GENERAL, Phase::Waiting, message),
-            Event::Node { node, phase, detail, .. } => self.step(node, *phase, detail),
+            Event::Node {
+                node,
+                phase,
+                detail,
+                ..
+            } => self.step(node, *phase, detail),
             Event::Output { node, line } if self.shows_output.load(Ordering::Relaxed) => {
                 self.note(format!("{node} | {line}"))
             }
             Event::Output { node, line } => {
                 if let Some(row) = lock(&self.rows).get(node) {
                     let step = row.step.split(':').next().unwrap_or_default();
-                    row.bar
-                        .set_message(format!("{step}: {}", style(line.trim().replace('\t', " ")).for_stderr().dim()));
+                    row.bar.set_message(format!(
+                        "{step}: {}",
+                        style(line.trim().replace('\t', " ")).for_stderr().dim()
+                    ));
                 }
             }
             _ => {}
@@ -122,19 +145,38 @@ impl Progress {
 
     /// Begins a step that has no event.
     pub(crate) fn time(&self, step: &str) {
-        lock(&self.timings).iter_mut().for_each(|timings| timings.enter(None, Some(step)));
+        lock(&self.timings)
+            .iter_mut()
+            .for_each(|timings| timings.enter(None, Some(step)));
     }
 
     fn step(&self, node: &str, phase: Phase, detail: &str) {
         let detail = detail.lines().next().unwrap_or_default();
         if let Some(timings) = lock(&self.timings).as_mut() {
-            let is_done = matches!(phase, Phase::Ready | Phase::Removed | Phase::Stopped | Phase::Failed);
-            timings.enter((node != GENERAL).then_some(node), (!is_done).then_some(detail));
+            let is_done = matches!(
+                phase,
+                Phase::Ready | Phase::Removed | Phase::Stopped | Phase::Failed
+            );
+            timings.enter(
+                (node != GENERAL).then_some(node),
+                (!is_done).then_some(detail),
+            );
         }
         let Some(live) = &self.live else {
-            let subject = if node == GENERAL { String::new() } else { format!("{node}: ") };
-            let failed = if phase == Phase::Failed { "failed: " } else { "" };
-            return err(format!("[{:5.1}s] {subject}{failed}{detail}", self.started.elapsed().as_secs_f32()));
+            let subject = if node == GENERAL {
+                String::new()
+            } else {
+                format!("{node}: ")
+            };
+            let failed = if phase == Phase::Failed {
+                "failed: "
+            } else {
+                ""
+            };
+            return err(format!(
+                "[{:5.1}s] {subject}{failed}{detail}",
+                self.started.elapsed().as_secs_f32()
+            ));
         };
         let mut rows = lock(&self.rows);
         if let Some(general) = (node != GENERAL).then(|| rows.remove(GENERAL)).flatten() {
@@ -142,16 +184,28 @@ impl Progress {
         }
         // With more nodes than lines, those that are done make room for those that are not.
         if rows.len() + 4 > console::Term::stderr().size().0.into() {
-            rows.extract_if(|_, row| row.done).for_each(|(_, row)| live.remove(&row.bar));
+            rows.extract_if(|_, row| row.done)
+                .for_each(|(_, row)| live.remove(&row.bar));
         }
         let row = rows.entry(node.to_owned()).or_insert_with(|| {
             let bar = live.add(ProgressBar::new_spinner().with_prefix(node.to_owned()));
-            Row { bar, step: String::new(), done: false }
+            Row {
+                bar,
+                step: String::new(),
+                done: false,
+            }
         });
-        (row.step, row.done) = (detail.to_owned(), matches!(phase, Phase::Ready | Phase::Removed | Phase::Stopped));
+        (row.step, row.done) = (
+            detail.to_owned(),
+            matches!(phase, Phase::Ready | Phase::Removed | Phase::Stopped),
+        );
         row.bar.set_message(detail.to_owned());
         if row.done || phase == Phase::Failed {
-            let mark = if row.done { style("✓").green() } else { style("✗").red() };
+            let mark = if row.done {
+                style("✓").green()
+            } else {
+                style("✗").red()
+            };
             row.bar.set_style(row_style(&mark.for_stderr().to_string()));
             row.bar.disable_steady_tick();
             row.bar.tick();
@@ -165,7 +219,11 @@ impl Progress {
     pub(crate) fn finish(&self) {
         let rows = std::mem::take(&mut *lock(&self.rows));
         for (node, row) in &rows {
-            if node == GENERAL { row.bar.finish_and_clear() } else { row.bar.abandon() }
+            if node == GENERAL {
+                row.bar.finish_and_clear()
+            } else {
+                row.bar.abandon()
+            }
         }
         if rows.keys().any(|node| node != GENERAL) {
             drop(rows);

@@ -27,8 +27,17 @@ pub(crate) struct Timings {
 
 impl Timings {
     pub(crate) fn new() -> Self {
-        let first = Span { node: None, step: "reading the file and preparing".into(), start: 0.0, seconds: 0.0 };
-        Self { started: Instant::now(), spans: vec![first], open: [(None, 0)].into() }
+        let first = Span {
+            node: None,
+            step: "reading the file and preparing".into(),
+            start: 0.0,
+            seconds: 0.0,
+        };
+        Self {
+            started: Instant::now(),
+            spans: vec![first],
+            open: [(None, 0)].into(),
+        }
     }
 
     fn now(&self) -> f64 {
@@ -44,7 +53,11 @@ impl Timings {
     /// With no step, the node is done.
     pub(crate) fn enter(&mut self, node: Option<&str>, step: Option<&str>) {
         let (node, now) = (node.map(str::to_owned), self.now());
-        if self.open.get(&node).is_some_and(|at| Some(&*self.spans[*at].step) == step) {
+        if self
+            .open
+            .get(&node)
+            .is_some_and(|at| Some(&*self.spans[*at].step) == step)
+        {
             return;
         }
         self.close(&None, now);
@@ -55,7 +68,12 @@ impl Timings {
             None => return,
         };
         self.open.insert(node.clone(), self.spans.len());
-        self.spans.push(Span { node, step: step.to_owned(), start: now, seconds: 0.0 });
+        self.spans.push(Span {
+            node,
+            step: step.to_owned(),
+            start: now,
+            seconds: 0.0,
+        });
     }
 
     pub(crate) fn finish(mut self) -> Vec<Span> {
@@ -68,15 +86,39 @@ impl Timings {
 /// Nodes are set up at once, so it shows the head and the worker that ended last.
 pub(crate) fn table(spans: &[Span]) -> String {
     let end = |span: &Span| span.start + span.seconds;
-    let workers = spans.iter().filter(|span| span.node.as_ref().is_some_and(|node| node != "head"));
-    let last = workers.max_by(|one, other| end(one).total_cmp(&end(other))).and_then(|span| span.node.as_ref());
-    let is_shown = |span: &&Span| span.node.as_ref().is_none_or(|node| node == "head" || Some(node) == last);
-    let row = |span: &Span| {
-        let (from, took) = (format!("{:6.2} s", span.start), format!("{:6.2} s", span.seconds));
-        vec![from, took, span.node.clone().unwrap_or_default(), shorten(&span.step, 80)]
+    let workers = spans
+        .iter()
+        .filter(|span| span.node.as_ref().is_some_and(|node| node != "head"));
+    let last = workers
+        .max_by(|one, other| end(one).total_cmp(&end(other)))
+        .and_then(|span| span.node.as_ref());
+    let is_shown = |span: &&Span| {
+        span.node
+            .as_ref()
+            .is_none_or(|node| node == "head" || Some(node) == last)
     };
-    let heading = ["    FROM", "    TOOK", "NODE", "STEP"].map(String::from).to_vec();
-    let rows: Vec<_> = [heading].into_iter().chain(spans.iter().filter(is_shown).map(row)).collect();
+    let row = |span: &Span| {
+        let (from, took) = (
+            format!("{:6.2} s", span.start),
+            format!("{:6.2} s", span.seconds),
+        );
+        vec![
+            from,
+            took,
+            span.node.clone().unwrap_or_default(),
+            shorten(&span.step, 80),
+        ]
+    };
+    let heading = ["    FROM", "    TOOK", "NODE", "STEP"]
+        .map(String::from)
+        .to_vec();
+    let rows: Vec<_> = [heading]
+        .into_iter()
+        .chain(spans.iter().filter(is_shown).map(row))
+        .collect();
     let total = spans.iter().map(end).fold(0.0, f64::max);
-    format!("where the time went, {total:.2} s in all:\n{}", render::table("  ", &rows))
+    format!(
+        "where the time went, {total:.2} s in all:\n{}",
+        render::table("  ", &rows)
+    )
 }

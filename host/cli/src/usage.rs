@@ -7,13 +7,19 @@ use crate::output;
 
 /// Returns the exit status. `--help` and `--version` come here too.
 pub(crate) fn report(mistake: &clap::Error) -> u8 {
-    let given = |flag| std::env::args_os().take_while(|word| word != "--").any(|word| word == flag);
+    let given = |flag| {
+        std::env::args_os()
+            .take_while(|word| word != "--")
+            .any(|word| word == flag)
+    };
     let mut error = reworded(mistake);
     match mistake.kind() {
         Mistake::DisplayHelpOnMissingArgumentOrSubcommand if given("--json") => {
             error.message = "a command is missing".into();
         }
-        Mistake::DisplayHelpOnMissingArgumentOrSubcommand | Mistake::DisplayHelp | Mistake::DisplayVersion => {
+        Mistake::DisplayHelpOnMissingArgumentOrSubcommand
+        | Mistake::DisplayHelp
+        | Mistake::DisplayVersion => {
             let _ = mistake.print();
             return if mistake.use_stderr() { 2 } else { 0 };
         }
@@ -30,14 +36,22 @@ fn reworded(mistake: &clap::Error) -> Error {
             ContextValue::Strings(words) => words,
             _ => &[],
         };
-        text = words.iter().fold(text, |text, word| text.replace(&format!("'{word}'"), &format!("`{word}`")));
+        text = words.iter().fold(text, |text, word| {
+            text.replace(&format!("'{word}'"), &format!("`{word}`"))
+        });
     }
     let lines = || text.lines().map(str::trim);
-    let message = lines().take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
+    let message = lines()
+        .take_while(|line| !line.is_empty())
+        .collect::<Vec<_>>()
+        .join(" ");
     let usage = lines().find_map(|line| line.strip_prefix("Usage: "));
-    let help =
-        usage.map_or("`--help` lists the flags".to_owned(), |usage| format!("the form is `{usage}`; see `--help`"));
-    let tips = lines().filter_map(|line| line.strip_prefix("tip: ")).map(|tip| tip.replace('\'', "`"));
+    let help = usage.map_or("`--help` lists the flags".to_owned(), |usage| {
+        format!("the form is `{usage}`; see `--help`")
+    });
+    let tips = lines()
+        .filter_map(|line| line.strip_prefix("tip: "))
+        .map(|tip| tip.replace('\'', "`"));
     Error::new(ErrorKind::Usage, message.trim_start_matches("error: "))
         .hint(tips.chain([help]).collect::<Vec<_>>().join("\n"))
 }

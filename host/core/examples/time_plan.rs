@@ -5,14 +5,24 @@
 use std::time::Instant;
 
 use raylift_core::digests::StepDigests;
-use raylift_core::plan::{Desired, Goal, MachineState, Node, NodeRole, Observed, Presence, Restart, plan};
+use raylift_core::plan::{
+    Desired, Goal, MachineState, Node, NodeRole, Observed, Presence, Restart, plan,
+};
 
 #[allow(clippy::print_stdout, reason = "it is a command")]
 fn main() {
-    let count: u32 = std::env::args().nth(1).and_then(|count| count.parse().ok()).expect("give a number of nodes");
+    let count: u32 = std::env::args()
+        .nth(1)
+        .and_then(|count| count.parse().ok())
+        .expect("give a number of nodes");
     let digest = || "0123456789abcdef0123".to_owned();
-    let digests =
-        StepDigests { launch: digest(), files: digest(), container: digest(), setup: digest(), start: digest() };
+    let digests = StepDigests {
+        launch: digest(),
+        files: digest(),
+        container: digest(),
+        setup: digest(),
+        start: digest(),
+    };
     let role = |node_type: String| NodeRole {
         node_type,
         min: count / 10,
@@ -20,7 +30,10 @@ fn main() {
         digests: digests.clone(),
         ..NodeRole::default()
     };
-    let goal = Goal::Up { restart: Restart::AsNeeded, rerun_setup: false };
+    let goal = Goal::Up {
+        restart: Restart::AsNeeded,
+        rerun_setup: false,
+    };
     let workers = (0..10).map(|index| role(format!("type{index}"))).collect();
     let desired = Desired {
         goal,
@@ -52,7 +65,10 @@ fn main() {
         }
         Some(node)
     };
-    let mut observed = Observed { nodes: (0..count).filter_map(node).collect(), ..Observed::default() };
+    let mut observed = Observed {
+        nodes: (0..count).filter_map(node).collect(),
+        ..Observed::default()
+    };
     fastrand::Rng::with_seed(1).shuffle(&mut observed.nodes);
 
     let start = Instant::now();

@@ -12,7 +12,10 @@ use raylift_core::plan::{Action, plan};
 
 #[allow(clippy::print_stdout, reason = "it is a command")]
 fn main() {
-    let text = std::env::args().nth(1).and_then(|path| std::fs::read(path).ok()).expect("give a file of cases");
+    let text = std::env::args()
+        .nth(1)
+        .and_then(|path| std::fs::read(path).ok())
+        .expect("give a file of cases");
     let cases: serde_json::Value = serde_json::from_slice(&text).expect("the file is JSON");
     let (desired, observed, demand) = case::situation(&cases[0]);
     let start = Instant::now();
@@ -21,6 +24,9 @@ fn main() {
     println!(
         "{} {}",
         elapsed.as_secs_f64() * 1e3,
-        plan.steps.iter().filter(|step| step.action == Action::Create).count()
+        plan.steps
+            .iter()
+            .filter(|step| step.action == Action::Create)
+            .count()
     );
 }

@@ -19,8 +19,13 @@ pub struct Cause {
 }
 
 fn record(action: Ending, time: u64, reason: &str) -> String {
-    let time = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(time));
-    let done = if action == Ending::Stop { "stopped" } else { "removed" };
+    let time =
+        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(time));
+    let done = if action == Ending::Stop {
+        "stopped"
+    } else {
+        "removed"
+    };
     format!("its controller {done} it at {time}, since {reason}")
 }
 
@@ -32,13 +37,21 @@ pub fn explain_tag(tag: &str) -> Option<String> {
         "age" => "it had reached its `max_age_minutes`",
         _ => "it had reached its `max_cost`",
     };
-    Some(record(Ending::Stop, time.parse::<u32>().ok()?.into(), reason))
+    Some(record(
+        Ending::Stop,
+        time.parse::<u32>().ok()?.into(),
+        reason,
+    ))
 }
 
 impl Cause {
     /// The job of `run --detach` has ended in this way, and nothing else is running.
     pub fn job_ended(reason: String) -> Self {
-        Self { action: Ending::Delete, kind: "job", reason }
+        Self {
+            action: Ending::Delete,
+            kind: "job",
+            reason,
+        }
     }
 
     /// For `status`, afterwards.
@@ -53,7 +66,9 @@ impl Cause {
 
 /// Whether any pending work counts. What no node type can hold would keep the cluster for ever.
 pub fn may_yet_run(demand: &Demand, unmet: &BTreeMap<String, Obstacle>) -> bool {
-    let mut needs = (0..demand.requests.len()).map(Need::Request).chain((0..demand.groups.len()).map(Need::Group));
+    let mut needs = (0..demand.requests.len())
+        .map(Need::Request)
+        .chain((0..demand.groups.len()).map(Need::Group));
     needs.any(|need| unmet.get(&need.name(demand)) != Some(&Obstacle::NoType))
 }
 
@@ -68,11 +83,18 @@ pub struct AutostopTimer {
 
 impl AutostopTimer {
     pub fn new(rule: Option<Autostop>, born: u64, meter: Option<Meter>) -> Self {
-        Self { rule, meter, born, last_work: Duration::ZERO }
+        Self {
+            rule,
+            meter,
+            born,
+            last_work: Duration::ZERO,
+        }
     }
 
     pub fn set_rate(&mut self, hourly: f64, now: Now) {
-        self.meter.get_or_insert_with(|| Meter::new(hourly, now.unix)).set_rate(hourly, now.unix);
+        self.meter
+            .get_or_insert_with(|| Meter::new(hourly, now.unix))
+            .set_rate(hourly, now.unix);
     }
 
     pub fn saw_work(&mut self, now: Now) {
@@ -95,24 +117,41 @@ impl AutostopTimer {
     /// and a short lull is left out, so that the report is not written again and again.
     pub fn ends_at(&self, shown: Option<u64>, now: Now) -> Option<u64> {
         let (rule, idle) = (self.rule?, self.idle_for(now));
-        let by_idle =
-            rule.idle().filter(|_| idle.as_secs() >= 2).map(|limit| now.unix + limit.saturating_sub(idle).as_secs());
+        let by_idle = rule
+            .idle()
+            .filter(|_| idle.as_secs() >= 2)
+            .map(|limit| now.unix + limit.saturating_sub(idle).as_secs());
         let by_age = rule.max_age().map(|limit| self.born + limit.as_secs());
-        let at = by_idle.into_iter().chain(by_age).chain(self.reaches_max_cost_at()).min()?;
+        let at = by_idle
+            .into_iter()
+            .chain(by_age)
+            .chain(self.reaches_max_cost_at())
+            .min()?;
         shown.filter(|shown| shown.abs_diff(at) <= 2).or(Some(at))
     }
 
     pub fn due(&self, now: Now) -> Option<Cause> {
         let rule = self.rule?;
-        let max_age = rule.max_age().filter(|limit| now.unix.saturating_sub(self.born) >= limit.as_secs());
-        let max_cost = rule.max_cost.filter(|_| self.reaches_max_cost_at().is_some_and(|at| at <= now.unix));
+        let max_age = rule
+            .max_age()
+            .filter(|limit| now.unix.saturating_sub(self.born) >= limit.as_secs());
+        let max_cost = rule
+            .max_cost
+            .filter(|_| self.reaches_max_cost_at().is_some_and(|at| at <= now.unix));
         let idle = rule.idle().filter(|limit| self.idle_for(now) >= *limit);
         let (kind, reason) = match (max_age, max_cost, idle) {
-            (Some(limit), ..) => ("age", format!("it has reached its maximum age of {}", span(limit))),
+            (Some(limit), ..) => (
+                "age",
+                format!("it has reached its maximum age of {}", span(limit)),
+            ),
             (_, Some(limit), _) => ("cost", format!("it has reached its `max_cost` of {limit}")),
             (.., limit) => ("idle", format!("it has had no work for {}", span(limit?))),
         };
-        Some(Cause { action: rule.action, kind, reason })
+        Some(Cause {
+            action: rule.action,
+            kind,
+            reason,
+        })
     }
 }
 
@@ -121,8 +160,21 @@ mod tests {
     use super::*;
     use crate::scale::Request;
 
-    fn timer(idle_minutes: Option<f64>, max_age_minutes: Option<f64>, max_cost: Option<f64>) -> AutostopTimer {
-        AutostopTimer::new(Some(Autostop { action: Ending::Stop, idle_minutes, max_age_minutes, max_cost }), 0, None)
+    fn timer(
+        idle_minutes: Option<f64>,
+        max_age_minutes: Option<f64>,
+        max_cost: Option<f64>,
+    ) -> AutostopTimer {
+        AutostopTimer::new(
+            Some(Autostop {
+                action: Ending::Stop,
+                idle_minutes,
+                max_age_minutes,
+                max_cost,
+            }),
+            0,
+            None,
+        )
     }
 
     fn due(timer: &AutostopTimer, seconds: u64) -> Option<&'static str> {
@@ -160,7 +212,10 @@ mod tests {
 
     #[test]
     fn work_that_no_type_can_hold_does_not_keep_the_cluster() {
-        let demand = Demand { requests: vec![(Request::default(), 1)], ..Demand::default() };
+        let demand = Demand {
+            requests: vec![(Request::default(), 1)],
+            ..Demand::default()
+        };
         let unmet = BTreeMap::from([(Need::Request(0).name(&demand), Obstacle::NoType)]);
         assert!(may_yet_run(&demand, &BTreeMap::new()) && !may_yet_run(&demand, &unmet));
     }

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     Error,
@@ -42,12 +44,18 @@ impl Diagnostic {
     }
 
     pub fn warning(pointer: &str, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Warning, ..Self::error(pointer, message) }
+        Self {
+            severity: Severity::Warning,
+            ..Self::error(pointer, message)
+        }
     }
 
     #[must_use]
     pub fn hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        Self {
+            hint: Some(hint.into()),
+            ..self
+        }
     }
 
     pub fn is_error(&self) -> bool {
@@ -57,9 +65,15 @@ impl Diagnostic {
 
 /// The JSON Pointer to `key` under `parent`.
 pub fn child(parent: &str, key: impl ToString) -> String {
-    format!("{parent}/{}", key.to_string().replace('~', "~0").replace('/', "~1"))
+    format!(
+        "{parent}/{}",
+        key.to_string().replace('~', "~0").replace('/', "~1")
+    )
 }
 
 pub(crate) fn segments(pointer: &str) -> impl Iterator<Item = String> {
-    pointer.split('/').skip(1).map(|segment| segment.replace("~1", "/").replace("~0", "~"))
+    pointer
+        .split('/')
+        .skip(1)
+        .map(|segment| segment.replace("~1", "/").replace("~0", "~"))
 }

@@ -23,17 +23,41 @@ impl StepDigests {
     /// alike: no local path, key, plugin version or result of `prepare`.
     ///
     /// `mounts` is a digest of the mounted files.
-    pub fn wanted(config: &Config, head: bool, node_type: &str, mounts: &str, manifest: &Manifest) -> Self {
+    pub fn wanted(
+        config: &Config,
+        head: bool,
+        node_type: &str,
+        mounts: &str,
+        manifest: &Manifest,
+    ) -> Self {
         let recipe = config.recipe(head, node_type);
-        let mut node_config =
-            config.available_node_types.get(node_type).map(|found| found.node_config.clone()).unwrap_or_default();
+        let mut node_config = config
+            .available_node_types
+            .get(node_type)
+            .map(|found| found.node_config.clone())
+            .unwrap_or_default();
         node_config.retain(|key, _| !manifest.placement_keys.contains(key));
-        let of_provider = |key: &String| Some((format!("provider.{key}"), config.json()["provider"].get(key)?.clone()));
+        let of_provider = |key: &String| {
+            Some((
+                format!("provider.{key}"),
+                config.json()["provider"].get(key)?.clone(),
+            ))
+        };
         node_config.extend(manifest.launch_keys.iter().filter_map(of_provider));
         let container = recipe.container.as_ref().map(|container| {
-            let mut targets: Vec<_> = config.file_mounts.keys().map(|target| target.trim_end_matches('/')).collect();
+            let mut targets: Vec<_> = config
+                .file_mounts
+                .keys()
+                .map(|target| target.trim_end_matches('/'))
+                .collect();
             targets.sort_unstable();
-            json!([container.engine, container.name, container.image, container.run_options, targets])
+            json!([
+                container.engine,
+                container.name,
+                container.image,
+                container.run_options,
+                targets
+            ])
         });
         // The head's setup may write the files that the workers copy from it.
         let from_head = (!head && !config.cluster_synced_files.is_empty())
@@ -43,7 +67,12 @@ impl StepDigests {
             files: digest(&json!([mounts, from_head])),
             container: container.as_ref().map(digest).unwrap_or_default(),
             setup: digest(&json!([recipe.initialization, recipe.setup])),
-            start: digest(&json!([recipe.start, recipe.resources, recipe.labels, config.uses_token()])),
+            start: digest(&json!([
+                recipe.start,
+                recipe.resources,
+                recipe.labels,
+                config.uses_token()
+            ])),
         }
     }
 

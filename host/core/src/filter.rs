@@ -12,8 +12,9 @@ pub struct Exclude {
 impl Exclude {
     /// A pattern that can match nothing gives none.
     pub fn parse(pattern: &str) -> Option<Self> {
-        let (pattern, with_contents) =
-            pattern.strip_suffix("/***").map_or((pattern, false), |directory| (directory, true));
+        let (pattern, with_contents) = pattern
+            .strip_suffix("/***")
+            .map_or((pattern, false), |directory| (directory, true));
         let directories_only = with_contents || pattern.ends_with('/');
         let pattern = pattern.trim_end_matches('/');
         let (anchor, mut rest) = match pattern.strip_prefix('/') {
@@ -47,12 +48,18 @@ impl Exclude {
                 _ => regex += &regex_lite::escape(c.encode_utf8(&mut [0; 4])),
             }
         }
-        Some(Self { regex: Regex::new(&format!("{regex}$")).ok()?, directories_only })
+        Some(Self {
+            regex: Regex::new(&format!("{regex}$")).ok()?,
+            directories_only,
+        })
     }
 
     /// The patterns of a file such as `.gitignore`. As for rsync, `!` has no meaning there.
     pub fn parse_file(text: &str) -> Vec<Self> {
-        text.lines().filter(|line| !line.is_empty() && !line.starts_with(['#', ';'])).filter_map(Self::parse).collect()
+        text.lines()
+            .filter(|line| !line.is_empty() && !line.starts_with(['#', ';']))
+            .filter_map(Self::parse)
+            .collect()
     }
 
     /// `path` starts with `/`, which stands for the directory that the pattern belongs to.

@@ -19,7 +19,11 @@ pub fn digest(value: &Value) -> String {
 
 /// The hash by which `ray up` decides whether a node matches its config. Ray hashes the text of
 /// the key files, which `read_key` gives for a path.
-pub fn ray_launch_hash(node_config: &Value, auth: &Value, read_key: impl Fn(&str) -> String) -> String {
+pub fn ray_launch_hash(
+    node_config: &Value,
+    auth: &Value,
+    read_key: impl Fn(&str) -> String,
+) -> String {
     let mut auth = auth.clone();
     for key in ["ssh_private_key", "ssh_public_key"] {
         if let Some(Value::String(path)) = auth.get_mut(key) {
@@ -33,14 +37,28 @@ pub fn ray_launch_hash(node_config: &Value, auth: &Value, read_key: impl Fn(&str
 /// What Python's `json.dumps(value, sort_keys=True)` writes.
 fn python_json(value: &Value) -> String {
     match value {
-        Value::Number(number) if number.is_f64() => python_float(number.as_f64().unwrap_or_default()),
+        Value::Number(number) if number.is_f64() => {
+            python_float(number.as_f64().unwrap_or_default())
+        }
         Value::String(text) => python_string(text),
-        Value::Array(items) => format!("[{}]", items.iter().map(python_json).collect::<Vec<_>>().join(", ")),
+        Value::Array(items) => format!(
+            "[{}]",
+            items.iter().map(python_json).collect::<Vec<_>>().join(", ")
+        ),
         Value::Object(entries) => {
             let mut entries: Vec<_> = entries.iter().collect();
             entries.sort_by_key(|(key, _)| *key);
-            let entry = |(key, value): (&String, &Value)| format!("{}: {}", python_string(key), python_json(value));
-            format!("{{{}}}", entries.into_iter().map(entry).collect::<Vec<_>>().join(", "))
+            let entry = |(key, value): (&String, &Value)| {
+                format!("{}: {}", python_string(key), python_json(value))
+            };
+            format!(
+                "{{{}}}",
+                entries
+                    .into_iter()
+                    .map(entry)
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            )
         }
         other => other.to_string(),
     }

@@ -12,7 +12,10 @@ pub struct ClusterName(String);
 
 impl ClusterName {
     pub fn parse(text: &str) -> Result<Self, String> {
-        if text.trim().is_empty() || text.chars().count() > 100 || text.chars().any(char::is_control) {
+        if text.trim().is_empty()
+            || text.chars().count() > 100
+            || text.chars().any(char::is_control)
+        {
             return Err("a cluster's name must be one line of 1 to 100 characters".into());
         }
         Ok(Self(text.to_owned()))
@@ -46,13 +49,17 @@ impl fmt::Display for ClusterName {
 /// `text` in at most `limit` characters that suit any file name, tag or host name. A hash marks
 /// the ones that had to change, so different texts keep different slugs.
 pub fn slug(text: &str, limit: usize) -> String {
-    let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let words = text
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty());
     let plain = words.collect::<Vec<_>>().join("-").to_ascii_lowercase();
     if plain == text && (1..=limit).contains(&plain.len()) {
         return plain;
     }
     let kept = plain[..plain.len().min(limit - 7)].trim_end_matches('-');
-    format!("{kept}-{}", &sha256_hex(text)[..6]).trim_start_matches('-').to_owned()
+    format!("{kept}-{}", &sha256_hex(text)[..6])
+        .trim_start_matches('-')
+        .to_owned()
 }
 
 /// What the user calls a node: `head`, or a worker's type and slot.
@@ -66,9 +73,23 @@ pub fn node_name(head: bool, node_type: &str, slot: u32) -> String {
 }
 
 /// What the platform calls it. The id keeps two users' clusters of one name apart.
-pub fn unit_name(cluster: &ClusterName, cluster_id: &str, head: bool, node_type: &str, slot: u32) -> String {
-    let id: String = cluster_id.chars().filter(char::is_ascii_alphanumeric).take(4).collect();
-    let node = if head { "head".to_owned() } else { format!("{}-{slot}", slug(node_type, 17)) };
+pub fn unit_name(
+    cluster: &ClusterName,
+    cluster_id: &str,
+    head: bool,
+    node_type: &str,
+    slot: u32,
+) -> String {
+    let id: String = cluster_id
+        .chars()
+        .filter(char::is_ascii_alphanumeric)
+        .take(4)
+        .collect();
+    let node = if head {
+        "head".to_owned()
+    } else {
+        format!("{}-{slot}", slug(node_type, 17))
+    };
     format!("ray-{}-{id}-{node}", slug(cluster.as_str(), 20))
 }
 
@@ -78,18 +99,44 @@ mod tests {
 
     #[test]
     fn slugs_are_plain_and_distinct() {
-        let slugs = ["demo", "Demo", "a_b", "a.b", "日本", "../x", &"a".repeat(99)].map(|text| slug(text, 20));
+        let slugs = [
+            "demo",
+            "Demo",
+            "a_b",
+            "a.b",
+            "日本",
+            "../x",
+            &"a".repeat(99),
+        ]
+        .map(|text| slug(text, 20));
         assert_eq!(slugs[0], "demo");
-        assert_eq!(slugs.iter().collect::<std::collections::HashSet<_>>().len(), slugs.len());
+        assert_eq!(
+            slugs.iter().collect::<std::collections::HashSet<_>>().len(),
+            slugs.len()
+        );
         for slug in slugs {
             assert!(slug.len() <= 20 && !slug.starts_with('-'), "{slug}");
-            assert!(slug.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')), "{slug}");
+            assert!(
+                slug.chars()
+                    .all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')),
+                "{slug}"
+            );
         }
     }
 
     #[test]
     fn the_longest_unit_name_fits_the_interface() {
         let cluster = ClusterName::parse(&"c".repeat(100)).unwrap();
-        assert!(unit_name(&cluster, &cluster.id("me"), false, &"t".repeat(100), 999_999).len() <= 55);
+        assert!(
+            unit_name(
+                &cluster,
+                &cluster.id("me"),
+                false,
+                &"t".repeat(100),
+                999_999
+            )
+            .len()
+                <= 55
+        );
     }
 }

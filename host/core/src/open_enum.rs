@@ -28,5 +28,8 @@ fn an_unknown_word_is_kept() {
     open_enum!(Colour { DarkRed = "dark-red" });
     let read: Vec<Colour> = serde_json::from_str(r#"["dark-red", "blue"]"#).unwrap();
     assert_eq!(read, [Colour::DarkRed, Colour::Other("blue".into())]);
-    assert_eq!(serde_json::to_string(&read).unwrap(), r#"["dark-red","blue"]"#);
+    assert_eq!(
+        serde_json::to_string(&read).unwrap(),
+        r#"["dark-red","blue"]"#
+    );
 }

@@ -27,7 +27,11 @@ pub fn under_home(path: &str) -> Option<&str> {
     match path {
         "~" => Some(""),
         _ if path.starts_with('/') => None,
-        _ => Some(path.strip_prefix("~/").unwrap_or(path).trim_start_matches('/')),
+        _ => Some(
+            path.strip_prefix("~/")
+                .unwrap_or(path)
+                .trim_start_matches('/'),
+        ),
     }
 }
 
@@ -38,8 +42,15 @@ pub fn is_variable_name(name: &str) -> bool {
 
 /// `export A=a B=b; `, or nothing.
 pub fn exports(variables: &[(String, String)]) -> String {
-    let pairs: String = variables.iter().map(|(name, value)| format!(" {name}={}", quote(value))).collect();
-    if pairs.is_empty() { pairs } else { format!("export{pairs}; ") }
+    let pairs: String = variables
+        .iter()
+        .map(|(name, value)| format!(" {name}={}", quote(value)))
+        .collect();
+    if pairs.is_empty() {
+        pairs
+    } else {
+        format!("export{pairs}; ")
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -71,7 +82,9 @@ impl Quoting {
             let previous = self.line.chars().next_back();
             let escaped = std::mem::take(&mut self.escaped);
             match (self.stack.last(), c) {
-                (Some(ShellContext::Heredoc { end, .. }), '\n') if self.line.trim_start_matches('\t') == end => {
+                (Some(ShellContext::Heredoc { end, .. }), '\n')
+                    if self.line.trim_start_matches('\t') == end =>
+                {
                     drop(self.stack.pop())
                 }
                 (Some(ShellContext::Single), '\'') => drop(self.stack.pop()),
@@ -79,30 +92,48 @@ impl Quoting {
                     self.stack.pop();
                     self.stack.extend(self.announced.take());
                 }
-                (Some(ShellContext::Heredoc { .. } | ShellContext::Single | ShellContext::Comment), _) => {}
+                (
+                    Some(
+                        ShellContext::Heredoc { .. } | ShellContext::Single | ShellContext::Comment,
+                    ),
+                    _,
+                ) => {}
                 _ if escaped => {}
                 (_, '\\') => self.escaped = true,
-                (Some(ShellContext::Double), '"') | (Some(ShellContext::Subshell), ')') => drop(self.stack.pop()),
-                (Some(ShellContext::Double), '(') if previous == Some('$') => self.stack.push(ShellContext::Subshell),
+                (Some(ShellContext::Double), '"') | (Some(ShellContext::Subshell), ')') => {
+                    drop(self.stack.pop())
+                }
+                (Some(ShellContext::Double), '(') if previous == Some('$') => {
+                    self.stack.push(ShellContext::Subshell)
+                }
                 (Some(ShellContext::Double), _) => {}
                 (_, '\'') => self.stack.push(ShellContext::Single),
                 (_, '"') => self.stack.push(ShellContext::Double),
                 (_, '(') => self.stack.push(ShellContext::Subshell),
-                (_, '#') if previous.is_none_or(char::is_whitespace) => self.stack.push(ShellContext::Comment),
+                (_, '#') if previous.is_none_or(char::is_whitespace) => {
+                    self.stack.push(ShellContext::Comment)
+                }
                 (_, '<') if previous != Some('<') && self.announced.is_none() => {
                     self.announced = heredoc(&text[index..])
                 }
                 (_, '\n') => self.stack.extend(self.announced.take()),
                 _ => {}
             }
-            if c == '\n' { self.line.clear() } else { self.line.push(c) }
+            if c == '\n' {
+                self.line.clear()
+            } else {
+                self.line.push(c)
+            }
         }
     }
 
     /// `value`, written so that bash reads it back unchanged at this point.
     pub(crate) fn literal(&self, value: &str) -> String {
         let escape = |special: &str| {
-            value.chars().flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c])).collect()
+            value
+                .chars()
+                .flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c]))
+                .collect()
         };
         match self.stack.last() {
             None | Some(ShellContext::Subshell) => quote(value),
@@ -118,6 +149,12 @@ impl Quoting {
 fn heredoc(text: &str) -> Option<ShellContext> {
     let word = text.strip_prefix("<<")?.trim_start_matches(['-', ' ']);
     let name = word.trim_start_matches(['\'', '"', '\\']);
-    let end: String = name.chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
-    is_variable_name(&end).then_some(ShellContext::Heredoc { end, literal: name.len() < word.len() })
+    let end: String = name
+        .chars()
+        .take_while(|c| c.is_alphanumeric() || *c == '_')
+        .collect();
+    is_variable_name(&end).then_some(ShellContext::Heredoc {
+        end,
+        literal: name.len() < word.len(),
+    })
 }

@@ -46,11 +46,17 @@ pub const SETUP: &str = "raylift-setup";
 pub const START: &str = "raylift-start";
 
 pub fn from<const N: usize>(pairs: [(&str, &str); N]) -> Tags {
-    pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
+    pairs
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
 }
 
 /// Whether they mean more than this raylift knows.
 pub fn is_newer(tags: &Tags) -> bool {
     let format = tags.get(FORMAT).filter(|format| !format.is_empty());
-    format.is_some_and(|format| !format.parse().is_ok_and(|format: u32| format <= CURRENT_FORMAT))
+    format.is_some_and(|format| {
+        !format
+            .parse()
+            .is_ok_and(|format: u32| format <= CURRENT_FORMAT)
+    })
 }

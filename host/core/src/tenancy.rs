@@ -43,8 +43,14 @@ pub struct Allowance {
 
 fn networks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
     let read = |text: String| {
-        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-        network.map_err(|_| D::Error::custom(format!("`{text}` is neither an IP address nor a range of them")))
+        let network = text
+            .parse()
+            .or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        network.map_err(|_| {
+            D::Error::custom(format!(
+                "`{text}` is neither an IP address nor a range of them"
+            ))
+        })
     };
     Vec::deserialize(from)?.into_iter().map(read).collect()
 }
@@ -115,19 +121,41 @@ fn whole<S: serde::Serializer>(count: &f64, to: S) -> Result<S::Ok, S::Error> {
 }
 
 impl Usage {
-    pub const CLUSTER: Self = Self { clusters: 1.0, nodes: 0.0, cpus: 0.0, accelerators: 0.0, hourly: 0.0 };
-    pub const NODE: Self = Self { clusters: 0.0, nodes: 1.0, ..Self::CLUSTER };
+    pub const CLUSTER: Self = Self {
+        clusters: 1.0,
+        nodes: 0.0,
+        cpus: 0.0,
+        accelerators: 0.0,
+        hourly: 0.0,
+    };
+    pub const NODE: Self = Self {
+        clusters: 0.0,
+        nodes: 1.0,
+        ..Self::CLUSTER
+    };
     pub const NAMES: [&str; 5] = ["clusters", "nodes", "cpus", "accelerators", "hourly"];
 
     pub fn amounts(self) -> [f64; 5] {
-        [self.clusters, self.nodes, self.cpus, self.accelerators, self.hourly]
+        [
+            self.clusters,
+            self.nodes,
+            self.cpus,
+            self.accelerators,
+            self.hourly,
+        ]
     }
 
     fn from_fn(amount: impl Fn(usize) -> f64) -> Self {
         // Rounded, so that three machines at 0.1 fit a limit of 0.3.
         let [clusters, nodes, cpus, accelerators, hourly] =
             std::array::from_fn(|at| (amount(at).min(1e15) * 1e6).round() / 1e6);
-        Self { clusters, nodes, cpus, accelerators, hourly }
+        Self {
+            clusters,
+            nodes,
+            cpus,
+            accelerators,
+            hourly,
+        }
     }
 
     /// One machine's, in millionths, within the 63 characters of a tag.
@@ -140,8 +168,19 @@ impl Usage {
     }
 
     pub fn from_tag(tag: &str) -> Option<Self> {
-        let parts: Vec<u64> = tag.split('-').map(|part| part.parse().ok()).collect::<Option<_>>()?;
-        (parts.len() == 4).then(|| Self::from_fn(|at| if at == 0 { 0.0 } else { parts[at - 1] as f64 / 1e6 }))
+        let parts: Vec<u64> = tag
+            .split('-')
+            .map(|part| part.parse().ok())
+            .collect::<Option<_>>()?;
+        (parts.len() == 4).then(|| {
+            Self::from_fn(|at| {
+                if at == 0 {
+                    0.0
+                } else {
+                    parts[at - 1] as f64 / 1e6
+                }
+            })
+        })
     }
 
     #[must_use]
@@ -175,20 +214,29 @@ impl Limits {
     /// In the order of [`Usage::NAMES`].
     pub fn amounts(&self) -> [Option<f64>; 5] {
         let [clusters, nodes, cpus, accelerators] =
-            [self.clusters, self.nodes, self.cpus, self.accelerators].map(|limit| limit.map(f64::from));
+            [self.clusters, self.nodes, self.cpus, self.accelerators]
+                .map(|limit| limit.map(f64::from));
         [clusters, nodes, cpus, accelerators, self.hourly]
     }
 
     /// The first limit that depends on how large a cluster is.
     pub fn on_size(&self) -> Option<&'static str> {
-        Usage::NAMES.into_iter().zip(self.amounts()).skip(1).find_map(|(name, limit)| limit.map(|_| name))
+        Usage::NAMES
+            .into_iter()
+            .zip(self.amounts())
+            .skip(1)
+            .find_map(|(name, limit)| limit.map(|_| name))
     }
 
     /// Whether a cluster that has `held` may have `wanted`. What does not grow is never refused.
     pub fn check(&self, others: Usage, held: Usage, wanted: Usage) -> Result<(), String> {
         let (now, then) = ((others + held).amounts(), (others + wanted).amounts());
-        let passes = |at: &usize| then[*at] > now[*at] && self.amounts()[*at].is_some_and(|limit| then[*at] > limit);
-        let Some(at) = (0..now.len()).find(passes) else { return Ok(()) };
+        let passes = |at: &usize| {
+            then[*at] > now[*at] && self.amounts()[*at].is_some_and(|limit| then[*at] > limit)
+        };
+        let Some(at) = (0..now.len()).find(passes) else {
+            return Ok(());
+        };
         let (name, limit) = (Usage::NAMES[at], self.amounts()[at].unwrap_or_default());
         Err(format!(
             "the tenant's limit on `{name}` is {limit}, with {} in use, and this would make it {}",
@@ -200,7 +248,10 @@ impl Limits {
 impl Allowance {
     pub fn admits(&self, address: IpAddr) -> bool {
         (self.internet && is_public(address))
-            || self.networks.iter().any(|network| network.contains(&address.to_canonical()))
+            || self
+                .networks
+                .iter()
+                .any(|network| network.contains(&address.to_canonical()))
     }
 
     /// No tenant's plugin gets anything of the server's own.
@@ -208,7 +259,10 @@ impl Allowance {
         match permission {
             Permission::Http(_) | Permission::Credential(..) => true,
             Permission::Ssh => self.ssh,
-            Permission::Network(_) | Permission::Process(_) | Permission::Env(_) | Permission::Files(_) => false,
+            Permission::Network(_)
+            | Permission::Process(_)
+            | Permission::Env(_)
+            | Permission::Files(_) => false,
         }
     }
 }
@@ -218,7 +272,11 @@ impl Policy {
         if self.limits.requests_per_second == 0 || self.limits.plugin_calls == 0 {
             return Err("`requests_per_second` and `plugin_calls` must be at least 1".into());
         }
-        let mut amounts = self.prices.iter().map(|price| price.hourly).chain(self.limits.hourly);
+        let mut amounts = self
+            .prices
+            .iter()
+            .map(|price| price.hourly)
+            .chain(self.limits.hourly);
         amounts
             .all(|amount| (0.0..=1e12).contains(&amount))
             .then_some(())
@@ -226,33 +284,57 @@ impl Policy {
     }
 
     /// One machine of a type. It fails where a limit cannot tell how much that is.
-    pub fn size(&self, provider: &Manifest, config: &Config, node_type: &str) -> Result<Usage, String> {
-        let Some(of_type) = config.available_node_types.get(node_type) else { return Ok(Usage::NODE) };
+    pub fn size(
+        &self,
+        provider: &Manifest,
+        config: &Config,
+        node_type: &str,
+    ) -> Result<Usage, String> {
+        let Some(of_type) = config.available_node_types.get(node_type) else {
+            return Ok(Usage::NODE);
+        };
         let price = self.prices.iter().find(|price| {
-            price.provider.as_ref().is_none_or(|name| provider.names().any(|own| own == name))
-                && price
-                    .node_config
-                    .iter()
-                    .all(|(key, value)| of_type.node_config.get(key).unwrap_or(&Value::Null) == value)
+            price
+                .provider
+                .as_ref()
+                .is_none_or(|name| provider.names().any(|own| own == name))
+                && price.node_config.iter().all(|(key, value)| {
+                    of_type.node_config.get(key).unwrap_or(&Value::Null) == value
+                })
         });
         let hosts = config.offer(node_type).hosts;
         let declared = |names: &[&str]| {
-            let amounts = hosts.iter().flat_map(|computer| names.iter().filter_map(|name| computer.get(*name)));
+            let amounts = hosts
+                .iter()
+                .flat_map(|computer| names.iter().filter_map(|name| computer.get(*name)));
             amounts.map(|amount| amount.max(0.0)).reduce(f64::add)
         };
-        let cpus =
-            declared(&["CPU"]).into_iter().chain(price.and_then(|price| price.cpus).map(f64::from)).reduce(f64::max);
+        let cpus = declared(&["CPU"])
+            .into_iter()
+            .chain(price.and_then(|price| price.cpus).map(f64::from))
+            .reduce(f64::max);
         let by_table = [
             ("hourly", self.limits.hourly.is_some()),
-            ("cpus", self.limits.cpus.is_some() && !self.prices.is_empty()),
-            ("accelerators", self.limits.accelerators.is_some() && !self.prices.is_empty()),
+            (
+                "cpus",
+                self.limits.cpus.is_some() && !self.prices.is_empty(),
+            ),
+            (
+                "accelerators",
+                self.limits.accelerators.is_some() && !self.prices.is_empty(),
+            ),
         ];
-        if let Some((limit, _)) = by_table.into_iter().find(|(_, applies)| *applies && price.is_none()) {
+        if let Some((limit, _)) = by_table
+            .into_iter()
+            .find(|(_, applies)| *applies && price.is_none())
+        {
             return Err(format!(
                 "the tenant has a limit on `{limit}`, and the operator has no price for `{node_type}`"
             ));
         } else if self.limits.cpus.is_some() && cpus.is_none() {
-            return Err(format!("the tenant has a limit on `cpus`, so `{node_type}` needs `resources.CPU`"));
+            return Err(format!(
+                "the tenant has a limit on `cpus`, so `{node_type}` needs `resources.CPU`"
+            ));
         }
         Ok(Usage {
             clusters: 0.0,
@@ -267,12 +349,18 @@ impl Policy {
 
     /// A managed cluster at its largest. Not every platform keeps to the total `max_workers`, so each type counts in full.
     pub fn most(&self, provider: &Manifest, config: &Config) -> Result<Usage, String> {
-        config.available_node_types.iter().try_fold(Usage::CLUSTER, |total, (name, of_type)| {
-            match of_type.max_workers.saturating_add((*name == config.head_node_type).into()) {
-                0 => Ok(total),
-                count => Ok(total + self.size(provider, config, name)? * count),
-            }
-        })
+        config
+            .available_node_types
+            .iter()
+            .try_fold(Usage::CLUSTER, |total, (name, of_type)| {
+                match of_type
+                    .max_workers
+                    .saturating_add((*name == config.head_node_type).into())
+                {
+                    0 => Ok(total),
+                    count => Ok(total + self.size(provider, config, name)? * count),
+                }
+            })
     }
 }
 
@@ -286,7 +374,8 @@ mod tests {
     }
 
     fn config(types: &str) -> Config {
-        let file = format!("{{provider: {{type: a}}, head_node_type: h, available_node_types: {types}}}");
+        let file =
+            format!("{{provider: {{type: a}}, head_node_type: h, available_node_types: {types}}}");
         let mut draft = Draft::parse(file.as_bytes(), &Overrides::default(), &|_| None).unwrap();
         draft.merge(&provider());
         draft.finish().config.unwrap()
@@ -302,26 +391,53 @@ mod tests {
         ));
         let most = policy.most(&provider(), &config).unwrap();
         assert_eq!(most.amounts(), [1.0, 3.0, 26.0, 9.0, 0.3]);
-        assert!(policy.size(&provider(), &config, "x").unwrap_err().contains("no price for `x`"));
-        assert_eq!(Usage::from_tag(&most.to_tag()), Some(Usage { clusters: 0.0, ..most }));
+        assert!(
+            policy
+                .size(&provider(), &config, "x")
+                .unwrap_err()
+                .contains("no price for `x`")
+        );
+        assert_eq!(
+            Usage::from_tag(&most.to_tag()),
+            Some(Usage {
+                clusters: 0.0,
+                ..most
+            })
+        );
         let strict = "{limits: {accelerators: 9}, prices: [{node_config: {size: null}}]}";
         let strict: Policy = crate::yaml::from_bytes(strict.as_bytes()).unwrap();
-        assert!(strict.size(&provider(), &config, "x").is_ok() && strict.size(&provider(), &config, "w").is_err());
+        assert!(
+            strict.size(&provider(), &config, "x").is_ok()
+                && strict.size(&provider(), &config, "w").is_err()
+        );
 
         let none = Usage::default();
         assert_eq!(policy.limits.check(none, none, most), Ok(()));
-        assert_eq!(policy.limits.check(most, most, most), Ok(()), "a lowered limit refuses only growth");
-        let refusal = "the tenant's limit on `hourly` is 0.3, with 0.3 in use, and this would make it 0.6";
+        assert_eq!(
+            policy.limits.check(most, most, most),
+            Ok(()),
+            "a lowered limit refuses only growth"
+        );
+        let refusal =
+            "the tenant's limit on `hourly` is 0.3, with 0.3 in use, and this would make it 0.6";
         assert_eq!(policy.limits.check(most, none, most).unwrap_err(), refusal);
     }
 
     #[test]
     fn the_internet_has_no_private_or_metadata_address() {
         let allowance: Allowance =
-            crate::yaml::from_bytes(b"{internet: true, networks: [10.1.0.0/16, 10.2.0.2]}").unwrap();
+            crate::yaml::from_bytes(b"{internet: true, networks: [10.1.0.0/16, 10.2.0.2]}")
+                .unwrap();
         assert!(allowance.admits("10.2.0.2".parse().unwrap()));
-        let admitted = ["8.8.8.8", "::ffff:10.1.0.1", "10.2.0.1", "127.0.0.1", "169.254.169.254", "::"]
-            .map(|text| allowance.admits(text.parse().unwrap()));
+        let admitted = [
+            "8.8.8.8",
+            "::ffff:10.1.0.1",
+            "10.2.0.1",
+            "127.0.0.1",
+            "169.254.169.254",
+            "::",
+        ]
+        .map(|text| allowance.admits(text.parse().unwrap()));
         assert_eq!(admitted, [true, true, false, false, false, false]);
     }
 }

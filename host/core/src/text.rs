@@ -35,17 +35,24 @@ impl Redactor {
     pub fn add(&mut self, secret: &Secret) {
         // Output is read by the line, and a platform's error may quote a value as JSON.
         let json = serde_json::Value::from(secret.expose()).to_string();
-        let forms = secret.expose().lines().chain([&json[1..json.len() - 1]]).map(str::trim);
+        let forms = secret
+            .expose()
+            .lines()
+            .chain([&json[1..json.len() - 1]])
+            .map(str::trim);
         for form in forms.filter(|form| form.chars().any(char::is_alphanumeric)) {
             if !self.needles.iter().any(|needle| needle == form) {
                 self.needles.push(form.to_owned());
             }
         }
-        self.needles.sort_by_key(|needle| std::cmp::Reverse(needle.len()));
+        self.needles
+            .sort_by_key(|needle| std::cmp::Reverse(needle.len()));
     }
 
     pub fn redact(&self, text: &str) -> String {
-        self.needles.iter().fold(text.to_owned(), |text, needle| text.replace(needle, MASK))
+        self.needles
+            .iter()
+            .fold(text.to_owned(), |text, needle| text.replace(needle, MASK))
     }
 }
 
@@ -53,7 +60,12 @@ impl Redactor {
 pub fn decode_text(bytes: &[u8]) -> Result<String, usize> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text.into_owned()),
-        (text, _, true) => Err(text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count()),
+        (text, _, true) => Err(text
+            .split(char::REPLACEMENT_CHARACTER)
+            .next()
+            .unwrap_or_default()
+            .split('\n')
+            .count()),
     }
 }
 
@@ -61,8 +73,12 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, usize> {
 pub fn map_texts(value: &mut serde_json::Value, change: &impl Fn(&str) -> String) {
     match value {
         serde_json::Value::String(text) => *text = change(text),
-        serde_json::Value::Array(items) => items.iter_mut().for_each(|item| map_texts(item, change)),
-        serde_json::Value::Object(entries) => entries.values_mut().for_each(|item| map_texts(item, change)),
+        serde_json::Value::Array(items) => {
+            items.iter_mut().for_each(|item| map_texts(item, change))
+        }
+        serde_json::Value::Object(entries) => entries
+            .values_mut()
+            .for_each(|item| map_texts(item, change)),
         _ => {}
     }
 }
@@ -82,7 +98,9 @@ pub fn neutralise(text: &str) -> String {
             '\n' | '\t' => clean.push(c),
             '\r' => {}
             '\0'..='\x1f' => clean.extend(char::from_u32(0x2400 + c as u32)),
-            '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => clean.push('\u{fffd}'),
+            '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                clean.push('\u{fffd}')
+            }
             _ => clean.push(c),
         }
     }
@@ -105,14 +123,24 @@ pub fn shorten(text: &str, limit: usize) -> String {
 
 /// The numbers with which a version starts, for comparing it with another.
 pub fn version_numbers(version: &str) -> Vec<u32> {
-    let number = |part: &str| part.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    let number = |part: &str| {
+        part.split(|c: char| !c.is_ascii_digit())
+            .next()?
+            .parse()
+            .ok()
+    };
     version.split('.').map_while(number).collect()
 }
 
 /// By the rules of Semantic Versioning. What is no version is older than any.
 pub fn is_newer(one: &str, other: &str) -> bool {
     let read = |text| {
-        semver::Version::parse(text).ok().map(|version| semver::Version { build: Default::default(), ..version })
+        semver::Version::parse(text)
+            .ok()
+            .map(|version| semver::Version {
+                build: Default::default(),
+                ..version
+            })
     };
     read(one) > read(other)
 }
@@ -138,7 +166,11 @@ pub fn span(duration: std::time::Duration) -> String {
 pub fn quoted<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 12;
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| format!("`{item}`")).collect();
+    let shown: Vec<_> = items
+        .by_ref()
+        .take(SHOWN)
+        .map(|item| format!("`{item}`"))
+        .collect();
     match items.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
@@ -148,8 +180,12 @@ pub fn quoted<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
 /// The candidate that `typed` is most likely a slip for.
 pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = shorten(typed, 64).to_lowercase();
-    let distance =
-        |candidate: &'a str| (strsim::damerau_levenshtein(&typed, &shorten(candidate, 64).to_lowercase()), candidate);
+    let distance = |candidate: &'a str| {
+        (
+            strsim::damerau_levenshtein(&typed, &shorten(candidate, 64).to_lowercase()),
+            candidate,
+        )
+    };
     let (distance, best) = candidates.into_iter().map(distance).min()?;
     (distance <= (typed.chars().count() / 3).max(1)).then_some(best)
 }
@@ -160,7 +196,10 @@ mod tests {
 
     #[test]
     fn control_characters_cannot_reach_the_terminal() {
-        assert_eq!(neutralise("\x1b[1;31mred\x1b[0m\r\n\x1b]0;title\x07\u{9b}é"), "red\n␛]0;title␇\u{fffd}é");
+        assert_eq!(
+            neutralise("\x1b[1;31mred\x1b[0m\r\n\x1b]0;title\x07\u{9b}é"),
+            "red\n␛]0;title␇\u{fffd}é"
+        );
     }
 
     #[test]
@@ -169,19 +208,27 @@ mod tests {
         for value in ["abc", "abcdef", "one\"1\ntwo2"] {
             redactor.add(&Secret::new(value));
         }
-        assert_eq!(redactor.redact("abcdef abc two2 one\\\"1\\ntwo2"), "*** *** *** ***");
+        assert_eq!(
+            redactor.redact("abcdef abc two2 one\\\"1\\ntwo2"),
+            "*** *** *** ***"
+        );
         assert_eq!(format!("{:?}", Secret::new("abc")), "***");
     }
 
     #[test]
     fn only_a_near_miss_is_suggested() {
-        assert_eq!(closest("min_worker", ["max_workers", "min_workers"]), Some("min_workers"));
+        assert_eq!(
+            closest("min_worker", ["max_workers", "min_workers"]),
+            Some("min_workers")
+        );
         assert_eq!(closest("colour", ["max_workers", "docker"]), None);
     }
 
     #[test]
     fn a_release_is_newer_than_its_candidates() {
-        assert!(is_newer("1.0.0", "1.0.0-rc.1") && is_newer("1.10.0", "1.9.0") && is_newer("0.1.0", ""));
+        assert!(
+            is_newer("1.0.0", "1.0.0-rc.1") && is_newer("1.10.0", "1.9.0") && is_newer("0.1.0", "")
+        );
         assert!(!is_newer("1.0.0+b", "1.0.0+a"));
     }
 }

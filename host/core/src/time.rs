@@ -19,6 +19,9 @@ impl Now {
     /// For a controller that started in 1970.
     #[cfg(test)]
     pub(crate) fn at(seconds: u64) -> Self {
-        Self { uptime: Duration::from_secs(seconds), unix: seconds }
+        Self {
+            uptime: Duration::from_secs(seconds),
+            unix: seconds,
+        }
     }
 }

@@ -26,7 +26,9 @@ pub fn fallback_dir() -> PathBuf {
 }
 
 fn has_target(rustc: &Path) -> bool {
-    let output = Command::new(rustc).args(["--print", "target-libdir", "--target", TARGET]).output();
+    let output = Command::new(rustc)
+        .args(["--print", "target-libdir", "--target", TARGET])
+        .output();
     output.is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
 }
 
@@ -42,11 +44,16 @@ pub fn find() -> Result<PathBuf> {
         return Ok(named);
     }
     let current = env::var_os("RUSTC").map_or_else(|| "rustc".into(), PathBuf::from);
-    match [current, fallback_dir().join("bin/rustc")].into_iter().find(|rustc| has_target(rustc)) {
+    match [current, fallback_dir().join("bin/rustc")]
+        .into_iter()
+        .find(|rustc| has_target(rustc))
+    {
         Some(rustc) => Ok(rustc),
         None if Command::new("rustc").arg("--version").output().is_err() => {
             bail!("building a plugin needs Rust, and `rustc` is not on PATH")
         }
-        None => bail!("raylift's plugins need Rust's wasm target: run `rustup target add {TARGET}`"),
+        None => {
+            bail!("raylift's plugins need Rust's wasm target: run `rustup target add {TARGET}`")
+        }
     }
 }

@@ -71,50 +71,97 @@ fn outline(bytes: &[u8]) -> wasmparser::Result<Outline<'_>> {
 }
 
 fn unusable(subject: &str, problem: &str) -> Error {
-    Error::new(ErrorKind::Plugin, format!("cannot use the plugin {subject}: {problem}"))
+    Error::new(
+        ErrorKind::Plugin,
+        format!("cannot use the plugin {subject}: {problem}"),
+    )
 }
 
 impl Component {
     fn parse(bytes: Cow<'static, [u8]>, subject: &str) -> Result<Self> {
         if bytes.len() > MAX_BYTES {
-            return Err(unusable(subject, &format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20)));
+            return Err(unusable(
+                subject,
+                &format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20),
+            ));
         }
-        let rebuild = |problem: &str| unusable(subject, problem).hint("make it with `raylift plugin build`");
+        let rebuild =
+            |problem: &str| unusable(subject, problem).hint("make it with `raylift plugin build`");
         if !Parser::is_component(&bytes) {
             return Err(rebuild("it is not a WebAssembly component"));
         }
-        let found = outline(&bytes).map_err(|error| unusable(subject, &format!("it is damaged: {error}")))?;
-        let signers =
-            Signed::parse(&bytes).and_then(|signed| signed.signers()).map_err(|why| unusable(subject, &why))?;
-        let versions = found.imports.iter().chain(&found.exports).map(|(_, version)| *version);
-        let interface = shorten(versions.max_by_key(|version| version_numbers(version)).unwrap_or_default(), 40);
-        let newer = found.built_with.filter(|version| version_numbers(version) > version_numbers(VERSION));
+        let found = outline(&bytes)
+            .map_err(|error| unusable(subject, &format!("it is damaged: {error}")))?;
+        let signers = Signed::parse(&bytes)
+            .and_then(|signed| signed.signers())
+            .map_err(|why| unusable(subject, &why))?;
+        let versions = found
+            .imports
+            .iter()
+            .chain(&found.exports)
+            .map(|(_, version)| *version);
+        let interface = shorten(
+            versions
+                .max_by_key(|version| version_numbers(version))
+                .unwrap_or_default(),
+            40,
+        );
+        let newer = found
+            .built_with
+            .filter(|version| version_numbers(version) > version_numbers(VERSION));
         let too_new = |problem: &str| {
             let needed = match &newer {
                 Some(version) => format!("raylift {version}, which built it, or a newer one"),
-                None => format!("a raylift whose `plugin inspect localhost` shows interface {interface} or newer"),
+                None => format!(
+                    "a raylift whose `plugin inspect localhost` shows interface {interface} or newer"
+                ),
             };
             unusable(subject, &format!("{problem}; it needs {needed}")).hint("upgrade raylift")
         };
-        let mismatch = format!("it is built for interface {interface}, and raylift {VERSION} has {INTERFACE}");
+        let mismatch =
+            format!("it is built for interface {interface}, and raylift {VERSION} has {INTERFACE}");
         match (version_numbers(&interface), version_numbers(INTERFACE)) {
             (built, own) if built > own => return Err(too_new(&mismatch)),
-            (built, own) if !interface.is_empty() && built.first() != own.first() => return Err(rebuild(&mismatch)),
+            (built, own) if !interface.is_empty() && built.first() != own.first() => {
+                return Err(rebuild(&mismatch));
+            }
             _ => {}
         }
         let [section] = found.manifests[..] else {
-            return Err(rebuild(&format!("it needs exactly one `{}` section", manifest::SECTION)));
+            return Err(rebuild(&format!(
+                "it needs exactly one `{}` section",
+                manifest::SECTION
+            )));
         };
         let manifest = Manifest::parse(section).map_err(|problem| {
             let problem = format!("in its manifest, {problem}");
-            if newer.is_some() { too_new(&problem) } else { unusable(subject, &problem) }
+            if newer.is_some() {
+                too_new(&problem)
+            } else {
+                unusable(subject, &problem)
+            }
         })?;
-        let exports = found.exports.iter().map(|(name, _)| neutralise(name)).collect();
-        Ok(Self { manifest, bytes, builtin: false, path: None, signers, interface, exports })
+        let exports = found
+            .exports
+            .iter()
+            .map(|(name, _)| neutralise(name))
+            .collect();
+        Ok(Self {
+            manifest,
+            bytes,
+            builtin: false,
+            path: None,
+            signers,
+            interface,
+            exports,
+        })
     }
 
     pub fn builtin(bytes: &'static [u8]) -> Result<Self> {
-        Ok(Self { builtin: true, ..Self::parse(Cow::Borrowed(bytes), "built into raylift")? })
+        Ok(Self {
+            builtin: true,
+            ..Self::parse(Cow::Borrowed(bytes), "built into raylift")?
+        })
     }
 
     pub fn from_bytes(bytes: Vec<u8>, source: &impl std::fmt::Display) -> Result<Self> {
@@ -123,10 +170,17 @@ impl Component {
 
     /// It stops one byte past the limit.
     pub(crate) fn bytes_of(path: &Path) -> Result<Vec<u8>> {
-        let unreadable =
-            |error: std::io::Error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display()));
+        let unreadable = |error: std::io::Error| {
+            Error::new(
+                ErrorKind::Usage,
+                format!("cannot read `{}`: {error}", path.display()),
+            )
+        };
         if !path.metadata().map_err(unreadable)?.is_file() {
-            return Err(unusable(&format!("`{}`", path.display()), "it is not a file"));
+            return Err(unusable(
+                &format!("`{}`", path.display()),
+                "it is not a file",
+            ));
         }
         let mut bytes = Vec::new();
         std::fs::File::open(path)
@@ -136,7 +190,10 @@ impl Component {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: Some(path.to_owned()), ..Self::from_bytes(Self::bytes_of(path)?, &path.display())? })
+        Ok(Self {
+            path: Some(path.to_owned()),
+            ..Self::from_bytes(Self::bytes_of(path)?, &path.display())?
+        })
     }
 
     /// All that it imports and exports, without what its inner components do.
@@ -147,10 +204,20 @@ impl Component {
                 Payload::Version { .. } => depth += 1,
                 Payload::End(_) => depth -= 1,
                 Payload::ComponentImportSection(found) if depth == 1 => {
-                    imports.extend(found.into_iter().map_while(Result::ok).map(|import| import.name.name));
+                    imports.extend(
+                        found
+                            .into_iter()
+                            .map_while(Result::ok)
+                            .map(|import| import.name.name),
+                    );
                 }
                 Payload::ComponentExportSection(found) if depth == 1 => {
-                    exports.extend(found.into_iter().map_while(Result::ok).map(|export| export.name.name));
+                    exports.extend(
+                        found
+                            .into_iter()
+                            .map_while(Result::ok)
+                            .map(|export| export.name.name),
+                    );
                 }
                 _ => {}
             }
@@ -171,9 +238,22 @@ impl Component {
     }
 
     pub fn info(&self) -> PluginInfo {
-        let Manifest { name, version, aliases, description, .. } = self.manifest.clone();
+        let Manifest {
+            name,
+            version,
+            aliases,
+            description,
+            ..
+        } = self.manifest.clone();
         let description = neutralise(&description).replace('\n', " ");
-        PluginInfo { digest: self.digest(), builtin: self.builtin, name, version, aliases, description }
+        PluginInfo {
+            digest: self.digest(),
+            builtin: self.builtin,
+            name,
+            version,
+            aliases,
+            description,
+        }
     }
 
     pub(crate) fn answers_to(&self, name: &str) -> bool {

@@ -52,13 +52,24 @@ pub fn compile() -> Result<(), String> {
             (Resource::Core, 0),
         ];
         for (resource, limit) in limits {
-            let limit = Some(getrlimit(resource).maximum.map_or(limit, |most| most.min(limit)));
-            setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
+            let limit = Some(
+                getrlimit(resource)
+                    .maximum
+                    .map_or(limit, |most| most.min(limit)),
+            );
+            setrlimit(
+                resource,
+                Rlimit {
+                    current: limit,
+                    maximum: limit,
+                },
+            )?;
         }
         rustix::process::nice(5)?;
         let mut bytes = Vec::new();
         std::io::stdin().read_to_end(&mut bytes)?;
-        let code = wasmtime::Engine::new(config().parallel_compilation(false))?.precompile_component(&bytes)?;
+        let code = wasmtime::Engine::new(config().parallel_compilation(false))?
+            .precompile_component(&bytes)?;
         wasmtime::Result::<()>::Ok(std::io::stdout().write_all(&code)?)
     };
     run().map_err(|error| format!("{error:#}"))
@@ -67,18 +78,38 @@ pub fn compile() -> Result<(), String> {
 fn compile_apart(program: &Path, bytes: &[u8]) -> wasmtime::Result<Vec<u8>> {
     let mut input = tempfile::tempfile()?;
     input.write_all(bytes).and_then(|()| input.rewind())?;
-    let output = std::process::Command::new(program).arg(COMPILE).env_clear().current_dir("/").stdin(input).output()?;
+    let output = std::process::Command::new(program)
+        .arg(COMPILE)
+        .env_clear()
+        .current_dir("/")
+        .stdin(input)
+        .output()?;
     match output.status.code() {
         Some(0) => Ok(output.stdout),
-        Some(_) => wasmtime::bail!("{}", shorten(String::from_utf8_lossy(&output.stderr).trim(), 1000)),
-        None => wasmtime::bail!("compiling it takes more than {COMPILE_SECONDS} s or {} GiB", COMPILE_BYTES >> 30),
+        Some(_) => wasmtime::bail!(
+            "{}",
+            shorten(String::from_utf8_lossy(&output.stderr).trim(), 1000)
+        ),
+        None => wasmtime::bail!(
+            "compiling it takes more than {COMPILE_SECONDS} s or {} GiB",
+            COMPILE_BYTES >> 30
+        ),
     }
 }
 
 impl Engine {
     pub fn new(env: &Environment, is_shared: bool) -> Self {
-        let (cache, compiler) = (env.dirs.cache.join("compiled"), is_shared.then(|| env.program.clone()));
-        Self { wasmtime: OnceLock::new(), calls: Arc::default(), builtins: Mutex::default(), cache, compiler }
+        let (cache, compiler) = (
+            env.dirs.cache.join("compiled"),
+            is_shared.then(|| env.program.clone()),
+        );
+        Self {
+            wasmtime: OnceLock::new(),
+            calls: Arc::default(),
+            builtins: Mutex::default(),
+            cache,
+            compiler,
+        }
     }
 
     fn wasmtime(&self) -> wasmtime::Result<&wasmtime::Engine> {
@@ -88,26 +119,43 @@ impl Engine {
         let engine = wasmtime::Engine::new(&config())?;
         let (weak, calls) = (engine.weak(), Arc::downgrade(&self.calls));
         // On a thread of its own, so that a plugin that loops cannot keep the clock from ticking.
-        let clock = std::thread::Builder::new().name("epoch".into()).spawn(move || {
-            while weak.upgrade().map(|engine| engine.increment_epoch()).is_some() {
-                if calls.strong_count() == 1 {
-                    std::thread::park_timeout(Duration::from_secs(60));
+        let clock = std::thread::Builder::new()
+            .name("epoch".into())
+            .spawn(move || {
+                while weak
+                    .upgrade()
+                    .map(|engine| engine.increment_epoch())
+                    .is_some()
+                {
+                    if calls.strong_count() == 1 {
+                        std::thread::park_timeout(Duration::from_secs(60));
+                    }
+                    std::thread::sleep(TICK);
                 }
-                std::thread::sleep(TICK);
-            }
-        })?;
-        Ok(&self.wasmtime.get_or_init(|| (engine, clock.thread().clone())).0)
+            })?;
+        Ok(&self
+            .wasmtime
+            .get_or_init(|| (engine, clock.thread().clone()))
+            .0)
     }
 
     /// The clock ticks only while one of these is alive, so an idle controller does not wake for it.
     pub(crate) fn ticking(&self) -> Arc<()> {
         let call = self.calls.clone();
-        self.wasmtime.get().into_iter().for_each(|(_, clock)| clock.unpark());
+        self.wasmtime
+            .get()
+            .into_iter()
+            .for_each(|(_, clock)| clock.unpark());
         call
     }
 
     /// Also gives the path of the cache entry.
-    pub fn compile(&self, bytes: &[u8], digest: &str, builtin: bool) -> wasmtime::Result<(Component, PathBuf)> {
+    pub fn compile(
+        &self,
+        bytes: &[u8],
+        digest: &str,
+        builtin: bool,
+    ) -> wasmtime::Result<(Component, PathBuf)> {
         if !builtin {
             return self.load(bytes, digest, self.compiler.as_deref());
         }
@@ -117,11 +165,22 @@ impl Engine {
         }
     }
 
-    fn load(&self, bytes: &[u8], digest: &str, compiler: Option<&Path>) -> wasmtime::Result<(Component, PathBuf)> {
+    fn load(
+        &self,
+        bytes: &[u8],
+        digest: &str,
+        compiler: Option<&Path>,
+    ) -> wasmtime::Result<(Component, PathBuf)> {
         let engine = self.wasmtime()?;
         let mut compatibility = DefaultHasher::new();
-        engine.precompile_compatibility_hash().hash(&mut compatibility);
-        let path = self.cache.join(format!("{}-{:016x}", digest.trim_start_matches("sha256:"), compatibility.finish()));
+        engine
+            .precompile_compatibility_hash()
+            .hash(&mut compatibility);
+        let path = self.cache.join(format!(
+            "{}-{:016x}",
+            digest.trim_start_matches("sha256:"),
+            compatibility.finish()
+        ));
         if let Some(component) = read_cached(engine, &path, digest) {
             return Ok((component, path));
         }
@@ -132,7 +191,8 @@ impl Engine {
         let component = if let Some(compiler) = compiler {
             files::keep_newest(files::entries(&self.cache)?, CACHE_BYTES);
             keep(compile_apart(compiler, bytes)?);
-            read_cached(engine, &path, digest).ok_or_else(|| wasmtime::Error::msg("the server cannot keep its code"))?
+            read_cached(engine, &path, digest)
+                .ok_or_else(|| wasmtime::Error::msg("the server cannot keep its code"))?
         } else {
             let component = Component::from_binary(engine, bytes)?;
             keep(component.serialize()?);
@@ -144,7 +204,11 @@ impl Engine {
 
 /// It covers the plugin's digest, so that no entry passes for another plugin's.
 fn checksum(digest: &str, code: &[u8]) -> [u8; 32] {
-    Sha256::new().chain_update(digest).chain_update(code).finalize().into()
+    Sha256::new()
+        .chain_update(digest)
+        .chain_update(code)
+        .finalize()
+        .into()
 }
 
 /// An entry is native code followed by its checksum. One that is damaged, or that another user could
@@ -152,12 +216,13 @@ fn checksum(digest: &str, code: &[u8]) -> [u8; 32] {
 #[allow(unsafe_code)]
 fn read_cached(engine: &wasmtime::Engine, path: &Path, digest: &str) -> Option<Component> {
     let (mut file, mut entry) = (std::fs::File::open(path).ok()?, Vec::new());
-    file.metadata()
-        .ok()
-        .filter(|found| found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o022 == 0)?;
+    file.metadata().ok().filter(|found| {
+        found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o022 == 0
+    })?;
     file.read_to_end(&mut entry).ok()?;
     let (code, sum) = entry.split_last_chunk::<32>()?;
     // SAFETY: only this user has written the file, in a directory that no grant opens to a plugin, and
     // the checksum shows that the bytes are as `compile` wrote them.
-    (checksum(digest, code) == *sum).then(|| unsafe { Component::deserialize(engine, code) }.ok())?
+    (checksum(digest, code) == *sum)
+        .then(|| unsafe { Component::deserialize(engine, code) }.ok())?
 }

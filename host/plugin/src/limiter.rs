@@ -33,7 +33,9 @@ pub struct PluginLimiter {
 }
 
 fn thread_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::ThreadCPUTime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// What a call has computed lately. On a busy server no single stretch of a loop is long, since the clock ticks on
@@ -115,15 +117,24 @@ mod tests {
     fn short_stretches_add_up_unless_the_call_mostly_waits() {
         let long_in_all = |stretch_ms, every_ms| {
             let (mut meter, ms) = (ComputeMeter::default(), Duration::from_millis);
-            (0..100).filter_map(|_| meter.add(ms(stretch_ms), ms(every_ms))).sum::<Duration>().as_millis()
+            (0..100)
+                .filter_map(|_| meter.add(ms(stretch_ms), ms(every_ms)))
+                .sum::<Duration>()
+                .as_millis()
         };
-        assert_eq!([long_in_all(5, 5), long_in_all(3, 64), long_in_all(1, 64)], [500, 250, 0]);
+        assert_eq!(
+            [long_in_all(5, 5), long_in_all(3, 64), long_in_all(1, 64)],
+            [500, 250, 0]
+        );
     }
 
     #[test]
     fn only_a_large_instance_makes_its_tenant_rest() {
         let limiter = PluginLimiter::new(1);
-        assert_eq!([limiter.grow(64 << 20), limiter.grow(256 << 20)], [64 << 20, 320 << 20]);
+        assert_eq!(
+            [limiter.grow(64 << 20), limiter.grow(256 << 20)],
+            [64 << 20, 320 << 20]
+        );
         limiter.free(64 << 20);
         assert!(*lock(&limiter.booked) <= Instant::now());
         let start = Instant::now();

@@ -31,13 +31,22 @@ pub struct Machine {
 
 impl Machine {
     pub fn tag(&self, key: &str) -> Option<&str> {
-        self.tags.get(key).map(String::as_str).filter(|value| !value.is_empty())
+        self.tags
+            .get(key)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
     }
 
     /// The error for a command that needs this machine, which does not run.
     pub fn unavailable(&self, reason: &str) -> Error {
-        let kind = if self.state == MachineState::Unknown { ErrorKind::Transient } else { ErrorKind::NodeFailed };
-        self.failure.clone().unwrap_or_else(|| Error::new(kind, reason))
+        let kind = if self.state == MachineState::Unknown {
+            ErrorKind::Transient
+        } else {
+            ErrorKind::NodeFailed
+        };
+        self.failure
+            .clone()
+            .unwrap_or_else(|| Error::new(kind, reason))
     }
 
     pub fn is_head(&self) -> bool {
@@ -50,7 +59,11 @@ impl Machine {
 
     /// What Ray and the pinned host keys know one of its hosts by.
     pub fn instance_id(&self, host: usize) -> String {
-        if host == 0 { self.id.clone() } else { format!("{}/{host}", self.id) }
+        if host == 0 {
+            self.id.clone()
+        } else {
+            format!("{}/{host}", self.id)
+        }
     }
 
     pub fn ip(&self) -> Option<&str> {
@@ -68,8 +81,15 @@ pub struct Host {
 
 #[derive(Debug, Clone)]
 pub enum Access {
-    Ssh { address: String, port: Option<u16> },
-    Local { tree: String, env: Variables, client_env: Variables },
+    Ssh {
+        address: String,
+        port: Option<u16>,
+    },
+    Local {
+        tree: String,
+        env: Variables,
+        client_env: Variables,
+    },
     None,
 }
 
@@ -126,24 +146,47 @@ pub struct Normalized {
 
 pub enum CallProgress<T> {
     Done(T),
-    Pending { message: String, wait: Duration, state: String, queued: bool },
+    Pending {
+        message: String,
+        wait: Duration,
+        state: String,
+        queued: bool,
+    },
 }
 
 /// A provider's calls for machines. Each is one short call with no retry, and `wit/machines.wit` is its contract.
 /// `resume` is the state with which the same call last said that it was pending.
 #[async_trait]
 pub trait Machines: Send + Sync {
-    async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<CallProgress<Prepared>>;
+    async fn prepare(
+        &self,
+        read_only: bool,
+        resume: Option<String>,
+    ) -> Result<CallProgress<Prepared>>;
 
     async fn list(&self, head_only: bool) -> Result<Vec<Machine>>;
 
-    async fn create(&self, units: &[Unit], resume: Option<String>) -> Result<CallProgress<Vec<Result<String>>>>;
+    async fn create(
+        &self,
+        units: &[Unit],
+        resume: Option<String>,
+    ) -> Result<CallProgress<Vec<Result<String>>>>;
 
-    async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<CallProgress<()>>;
+    async fn set_tags(
+        &self,
+        id: &str,
+        tags: &Tags,
+        resume: Option<String>,
+    ) -> Result<CallProgress<()>>;
 
     async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>>;
 
-    async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>>;
+    async fn power(
+        &self,
+        on: bool,
+        ids: &[String],
+        resume: Option<String>,
+    ) -> Result<CallProgress<()>>;
 
     /// One page of the clusters within a `provider` section, and the next cursor. None for a provider that cannot look.
     async fn discover(

@@ -8,7 +8,9 @@ use raylift_core::tags::Tags;
 use raylift_core::text::Secret;
 use serde_json::Value;
 
-use crate::bindings::exports::raylift::provider::managed::{Change as RawChange, Observation as RawObservation};
+use crate::bindings::exports::raylift::provider::managed::{
+    Change as RawChange, Observation as RawObservation,
+};
 
 /// Why the host looks.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -44,7 +44,12 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
         loop {
             match call(resume.clone()).await {
                 Ok(CallProgress::Done(value)) => return Ok(value),
-                Ok(CallProgress::Pending { message, wait, state, queued }) => {
+                Ok(CallProgress::Pending {
+                    message,
+                    wait,
+                    state,
+                    queued,
+                }) => {
                     if queued {
                         deadline = Instant::now() + self.time_limit;
                     } else if Instant::now() > deadline {
@@ -68,7 +73,8 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
     }
 
     pub async fn prepare(&self, read_only: bool) -> Result<Prepared> {
-        self.finish(MAX_RETRIES, |resume| self.guest.prepare(read_only, resume)).await
+        self.finish(MAX_RETRIES, |resume| self.guest.prepare(read_only, resume))
+            .await
     }
 
     /// Someone who only asks for the status should soon hear that it is unknown.
@@ -84,9 +90,16 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
         let (mut all, mut cursor) = (Vec::new(), None);
         for _ in 0..MAX_PAGES {
             let page = self
-                .finish(4, |_| async { self.guest.discover(provider, cursor.clone()).await.map(CallProgress::Done) })
+                .finish(4, |_| async {
+                    self.guest
+                        .discover(provider, cursor.clone())
+                        .await
+                        .map(CallProgress::Done)
+                })
                 .await?;
-            let Some((found, next)) = page else { return Ok(None) };
+            let Some((found, next)) = page else {
+                return Ok(None);
+            };
             all.extend(found);
             cursor = next;
             if cursor.is_none() {
@@ -98,21 +111,34 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
 
     /// One result for each unit. Only those whose error can be retried are sent again.
     pub async fn create(&self, units: &[Unit]) -> Vec<Result<String>> {
-        let mut results: Vec<_> = units.iter().map(|_| Err(Error::new(ErrorKind::Transient, "not sent"))).collect();
+        let mut results: Vec<_> = units
+            .iter()
+            .map(|_| Err(Error::new(ErrorKind::Transient, "not sent")))
+            .collect();
         let mut tries = Retries::new(MAX_RETRIES);
         loop {
-            let open: Vec<_> =
-                (0..units.len()).filter(|at| results[*at].as_ref().is_err_and(Error::is_retryable)).collect();
+            let open: Vec<_> = (0..units.len())
+                .filter(|at| results[*at].as_ref().is_err_and(Error::is_retryable))
+                .collect();
             let batch: Vec<_> = open.iter().map(|at| units[*at].clone()).collect();
-            match self.finish(MAX_RETRIES, |resume| self.guest.create(&batch, resume)).await {
-                Ok(answers) => open.into_iter().zip(answers).for_each(|(at, answer)| results[at] = answer),
+            match self
+                .finish(MAX_RETRIES, |resume| self.guest.create(&batch, resume))
+                .await
+            {
+                Ok(answers) => open
+                    .into_iter()
+                    .zip(answers)
+                    .for_each(|(at, answer)| results[at] = answer),
                 Err(error) => {
-                    open.into_iter().for_each(|at| results[at] = Err(error.clone()));
+                    open.into_iter()
+                        .for_each(|at| results[at] = Err(error.clone()));
                     return results;
                 }
             }
-            let passing =
-                results.iter().filter_map(|result| result.as_ref().err()).filter(|error| error.is_retryable());
+            let passing = results
+                .iter()
+                .filter_map(|result| result.as_ref().err())
+                .filter(|error| error.is_retryable());
             match passing.max_by_key(|error| error.retry_after_ms).cloned() {
                 Some(error) if tries.allow(&error).await => {}
                 _ => return results,
@@ -121,28 +147,48 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
     }
 
     pub async fn set_tags(&self, id: &str, tags: &Tags) -> Result<()> {
-        self.finish(MAX_RETRIES, |resume| self.guest.set_tags(id, tags, resume)).await
+        self.finish(MAX_RETRIES, |resume| self.guest.set_tags(id, tags, resume))
+            .await
     }
 
     pub async fn power(&self, on: bool, ids: &[String]) -> Result<()> {
-        self.finish(MAX_RETRIES, |resume| self.guest.power(on, ids, resume)).await
+        self.finish(MAX_RETRIES, |resume| self.guest.power(on, ids, resume))
+            .await
     }
 
     pub async fn terminate(&self, ids: &[String]) -> Result<()> {
-        self.finish(MAX_RETRIES, |resume| self.guest.terminate(ids, resume)).await
+        self.finish(MAX_RETRIES, |resume| self.guest.terminate(ids, resume))
+            .await
     }
 }
 
 impl From<PluginProvider> for MachineProvider {
-    fn from(Provider { guest, reporter, label, time_limit }: PluginProvider) -> Self {
-        Self { guest, reporter, label, time_limit }
+    fn from(
+        Provider {
+            guest,
+            reporter,
+            label,
+            time_limit,
+        }: PluginProvider,
+    ) -> Self {
+        Self {
+            guest,
+            reporter,
+            label,
+            time_limit,
+        }
     }
 }
 
 impl PluginProvider {
     pub fn new(guest: Guest, time_limit: Duration) -> Self {
         let (reporter, label) = (guest.reporter.clone(), label(&guest.plugin.manifest));
-        Self { guest: Arc::new(guest), reporter, label, time_limit }
+        Self {
+            guest: Arc::new(guest),
+            reporter,
+            label,
+            time_limit,
+        }
     }
 
     /// For a cluster that has just been seen. The server may have restarted since, unnoticed.
@@ -159,12 +205,22 @@ impl PluginProvider {
     /// Without `persist`, a platform that does not answer is soon given up on.
     pub async fn observe(&self, purpose: ObservePurpose, persist: bool) -> Result<Observation> {
         let retries = if persist { MAX_RETRIES } else { 4 };
-        self.finish(retries, |_| async { self.guest.observe(purpose).await.map(CallProgress::Done) }).await
+        self.finish(retries, |_| async {
+            self.guest.observe(purpose).await.map(CallProgress::Done)
+        })
+        .await
     }
 
     /// With no retry, since the cluster must first be observed again.
-    pub async fn apply(&self, seen: &Observation, changes: &[Change], tags: &Tags, key: &str) -> Result<()> {
-        self.apply_while(seen, changes, tags, key, || async { Ok(()) }).await
+    pub async fn apply(
+        &self,
+        seen: &Observation,
+        changes: &[Change],
+        tags: &Tags,
+        key: &str,
+    ) -> Result<()> {
+        self.apply_while(seen, changes, tags, key, || async { Ok(()) })
+            .await
     }
 
     /// `still_allowed` is asked after each wait in a queue or for a build, which may have been long.
@@ -182,17 +238,27 @@ impl PluginProvider {
                 still_allowed().await?;
             }
             let progress = self.guest.apply(seen, changes, tags, key, resume).await?;
-            has_queued.store(matches!(progress, CallProgress::Pending { queued: true, .. }), Ordering::Relaxed);
+            has_queued.store(
+                matches!(progress, CallProgress::Pending { queued: true, .. }),
+                Ordering::Relaxed,
+            );
             Ok(progress)
         };
         self.finish(0, call).await
     }
 
     pub async fn delete(&self) -> Result<()> {
-        self.finish(MAX_RETRIES, |resume| self.guest.delete(resume)).await
+        self.finish(MAX_RETRIES, |resume| self.guest.delete(resume))
+            .await
     }
 
     pub async fn import(&self, name: &str, provider: &Value) -> Result<Imported> {
-        self.finish(4, |_| async { self.guest.import_cluster(name, provider).await.map(CallProgress::Done) }).await
+        self.finish(4, |_| async {
+            self.guest
+                .import_cluster(name, provider)
+                .await
+                .map(CallProgress::Done)
+        })
+        .await
     }
 }

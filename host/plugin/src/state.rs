@@ -4,9 +4,17 @@ use raylift_core::api::Result;
 use raylift_sys::database::Database;
 use rusqlite::OptionalExtension;
 
-pub(crate) fn plugin_state(database: &Database, name: &str, plugin: &str, key: &str) -> Result<Option<String>> {
+pub(crate) fn plugin_state(
+    database: &Database,
+    name: &str,
+    plugin: &str,
+    key: &str,
+) -> Result<Option<String>> {
     let query = "SELECT value FROM plugin_state WHERE cluster = ? AND plugin = ? AND key = ?";
-    database.read(|db| db.query_row(query, [name, plugin, key], |row| row.get(0)).optional())
+    database.read(|db| {
+        db.query_row(query, [name, plugin, key], |row| row.get(0))
+            .optional()
+    })
 }
 
 /// Returns whether it fitted within `limit` bytes, counting the plugin's other notes.

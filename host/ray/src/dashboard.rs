@@ -38,7 +38,10 @@ impl HttpConnection {
     /// To the dashboard's own port.
     pub fn direct(stream: Box<dyn Stream>, token: Option<&Secret>, env: &Environment) -> Self {
         let bearer = token.and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
-        let headers = bearer.map(|value| (header::AUTHORIZATION, value)).into_iter().collect();
+        let headers = bearer
+            .map(|value| (header::AUTHORIZATION, value))
+            .into_iter()
+            .collect();
         Self {
             stream,
             host: "localhost".into(),
@@ -52,19 +55,31 @@ impl HttpConnection {
     #[must_use]
     pub fn at(self, url: &Url) -> Self {
         let host = url[url::Position::BeforeHost..url::Position::AfterPort].to_owned();
-        Self { host, prefix: url.path().trim_end_matches('/').to_owned(), ..self }
+        Self {
+            host,
+            prefix: url.path().trim_end_matches('/').to_owned(),
+            ..self
+        }
     }
 
     pub(super) fn identify(&self, headers: &mut HeaderMap) {
         // Ray 2.40 fails on a request without one.
-        headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static("raylift"));
-        headers.extend(HeaderMap::from_iter(self.host.parse().ok().map(|host| (header::HOST, host))));
+        headers
+            .entry(header::USER_AGENT)
+            .or_insert(HeaderValue::from_static("raylift"));
+        headers.extend(HeaderMap::from_iter(
+            self.host.parse().ok().map(|host| (header::HOST, host)),
+        ));
         headers.extend(self.headers.clone());
     }
 }
 
 /// Returns none where nothing listens. Its argument says that the last credential was refused.
-pub type Dial = Box<dyn Fn(bool) -> Pin<Box<dyn Future<Output = Result<Option<HttpConnection>>> + Send>> + Send + Sync>;
+pub type Dial = Box<
+    dyn Fn(bool) -> Pin<Box<dyn Future<Output = Result<Option<HttpConnection>>> + Send>>
+        + Send
+        + Sync,
+>;
 
 pub struct Dashboard(pub Dial);
 
@@ -78,7 +93,10 @@ pub struct DashboardNode {
 }
 
 pub(super) fn silent(error: &(dyn std::error::Error + 'static)) -> Error {
-    Error::new(ErrorKind::Transient, format!("Ray's dashboard does not answer: {}", chain(error)))
+    Error::new(
+        ErrorKind::Transient,
+        format!("Ray's dashboard does not answer: {}", chain(error)),
+    )
 }
 
 impl Dashboard {
@@ -89,8 +107,13 @@ impl Dashboard {
             let shared = shared.clone();
             Box::pin(async move {
                 let (env, network, url, token) = &*shared;
-                let stream = network.connect(url, None, &Tls::default()).await.map_err(|error| silent(&*error))?;
-                Ok(Some(HttpConnection::direct(stream, Some(token), env).at(url)))
+                let stream = network
+                    .connect(url, None, &Tls::default())
+                    .await
+                    .map_err(|error| silent(&*error))?;
+                Ok(Some(
+                    HttpConnection::direct(stream, Some(token), env).at(url),
+                ))
             })
         }))
     }
@@ -104,10 +127,24 @@ impl Dashboard {
     }
 
     /// `path` is percent-encoded already.
-    pub async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<(StatusCode, Bytes)> {
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> Result<(StatusCode, Bytes)> {
         let body = Bytes::from(body);
-        match exchange(self.connect(false).await?, method.clone(), path, body.clone()).await? {
-            (StatusCode::UNAUTHORIZED, _) => exchange(self.connect(true).await?, method, path, body).await,
+        match exchange(
+            self.connect(false).await?,
+            method.clone(),
+            path,
+            body.clone(),
+        )
+        .await?
+        {
+            (StatusCode::UNAUTHORIZED, _) => {
+                exchange(self.connect(true).await?, method, path, body).await
+            }
             reply => Ok(reply),
         }
     }
@@ -117,38 +154,78 @@ impl Dashboard {
         let url = format!("ws://{}{}{path}", way.host, way.prefix);
         let mut request = url.into_client_request().map_err(|error| silent(&error))?;
         way.identify(request.headers_mut());
-        let opened = tokio::time::timeout(TIMEOUT, tokio_tungstenite::client_async(request, way.stream)).await;
-        Ok(opened.map_err(|late| silent(&late))?.map_err(|error| silent(&error))?.0)
+        let opened = tokio::time::timeout(
+            TIMEOUT,
+            tokio_tungstenite::client_async(request, way.stream),
+        )
+        .await;
+        Ok(opened
+            .map_err(|late| silent(&late))?
+            .map_err(|error| silent(&error))?
+            .0)
     }
 
     /// The error quotes the reply, which the caller must clean.
     pub async fn alive_nodes(&self, time_limit: Duration) -> Result<Vec<DashboardNode>> {
         // The most that Ray gives.
-        let path = "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
-        let reply = tokio::time::timeout(time_limit, self.send(Method::GET, path, Vec::new())).await;
+        let path =
+            "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
+        let reply =
+            tokio::time::timeout(time_limit, self.send(Method::GET, path, Vec::new())).await;
         let (status, body) = reply.map_err(|late| silent(&late))??;
         let mut reply: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let nodes = reply.pointer_mut("/data/result/result").and_then(|nodes| Vec::deserialize(nodes.take()).ok());
+        let nodes = reply
+            .pointer_mut("/data/result/result")
+            .and_then(|nodes| Vec::deserialize(nodes.take()).ok());
         nodes.filter(|_| status.is_success()).ok_or_else(|| {
             let refused = [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status);
             let text = String::from_utf8_lossy(&body);
-            let words = reply["message"].as_str().unwrap_or(text.lines().next().unwrap_or_default());
-            let kind = if refused { ErrorKind::Denied } else { ErrorKind::Transient };
-            Error::new(kind, format!("the way to Ray's dashboard answers {status}: {}", shorten(words, 400)))
+            let words = reply["message"]
+                .as_str()
+                .unwrap_or(text.lines().next().unwrap_or_default());
+            let kind = if refused {
+                ErrorKind::Denied
+            } else {
+                ErrorKind::Transient
+            };
+            Error::new(
+                kind,
+                format!(
+                    "the way to Ray's dashboard answers {status}: {}",
+                    shorten(words, 400)
+                ),
+            )
         })
     }
 }
 
-async fn exchange(way: HttpConnection, method: Method, path: &str, body: Bytes) -> Result<(StatusCode, Bytes)> {
+async fn exchange(
+    way: HttpConnection,
+    method: Method,
+    path: &str,
+    body: Bytes,
+) -> Result<(StatusCode, Bytes)> {
     let limit = TIMEOUT + Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_A_SECOND);
-    let request = Request::builder().method(method).uri(format!("{}{path}", way.prefix));
-    let mut request = request.body(Full::new(body)).map_err(|error| silent(&error))?;
+    let request = Request::builder()
+        .method(method)
+        .uri(format!("{}{path}", way.prefix));
+    let mut request = request
+        .body(Full::new(body))
+        .map_err(|error| silent(&error))?;
     way.identify(request.headers_mut());
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(way.stream)).await.map_err(|error| silent(&error))?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(way.stream))
+        .await
+        .map_err(|error| silent(&error))?;
     let exchange = async {
-        let (head, body) = sender.send_request(request).await.map_err(|error| silent(&error))?.into_parts();
-        let body = Limited::new(body, way.max_reply_bytes).collect().await.map_err(|error| silent(&*error))?;
+        let (head, body) = sender
+            .send_request(request)
+            .await
+            .map_err(|error| silent(&error))?
+            .into_parts();
+        let body = Limited::new(body, way.max_reply_bytes)
+            .collect()
+            .await
+            .map_err(|error| silent(&*error))?;
         Ok((head.status, body.to_bytes()))
     };
     let drive = async {

@@ -39,7 +39,10 @@ pub struct Submission {
 
 impl Submission {
     pub fn entrypoint(&self) -> &str {
-        self.body.get("entrypoint").and_then(Value::as_str).unwrap_or_default()
+        self.body
+            .get("entrypoint")
+            .and_then(Value::as_str)
+            .unwrap_or_default()
     }
 }
 
@@ -49,7 +52,8 @@ fn wrong(message: String) -> Error {
 
 fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
+    let read =
+        std::fs::File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
     read.map_err(|error| wrong(format!("cannot read `{}`: {error}", path.display())))?;
     Ok(bytes)
 }
@@ -63,7 +67,11 @@ fn read_yaml(path: &Path) -> Result<Map<String, Value>> {
 fn requirements(path: &Path) -> Result<Value> {
     let text = yaml::decode(&read_at_most(path, yaml::MAX_BYTES as u64)?)
         .map_err(|problem| wrong(format!("in `{}`, {}", path.display(), problem.message)))?;
-    Ok(text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')).collect())
+    Ok(text
+        .split(['\n', '\r'])
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .collect())
 }
 
 struct Packer<'a> {
@@ -75,14 +83,21 @@ struct Packer<'a> {
 impl Packer<'_> {
     fn path(&self, key: &str, typed: &str) -> Result<PathBuf> {
         let path = self.env.resolve(typed);
-        path.metadata().map_err(|error| wrong(format!("cannot use `{typed}` as `{key}`: {error}")))?;
+        path.metadata()
+            .map_err(|error| wrong(format!("cannot use `{typed}` as `{key}`: {error}")))?;
         // A module keeps the name by which it was typed, also where that is a link.
-        Ok(if path.file_name().is_some() { path.components().collect() } else { path.canonicalize()? })
+        Ok(if path.file_name().is_some() {
+            path.components().collect()
+        } else {
+            path.canonicalize()?
+        })
     }
 
     /// Replaces a local path with the address that its package will have.
     fn upload(&mut self, key: &str, value: &mut Value) -> Result<()> {
-        let typed = value.as_str().ok_or_else(|| wrong(format!("`{key}` needs a path or a URL, not {value}")))?;
+        let typed = value
+            .as_str()
+            .ok_or_else(|| wrong(format!("`{key}` needs a path or a URL, not {value}")))?;
         if typed.contains("://") {
             return Ok(());
         }
@@ -93,14 +108,31 @@ impl Packer<'_> {
             // pip reads a wheel's name.
             Some("whl") if module => (path.file_name(), read_at_most(&path, MAX_BYTES)?),
             Some("zip") if !module => (None, read_at_most(&path, MAX_BYTES)?),
-            _ if module => return Err(wrong(format!("`{typed}` is not a directory, a .py file or a wheel"))),
-            _ => return Err(wrong(format!("`{typed}` is not a directory or a .zip file"))),
+            _ if module => {
+                return Err(wrong(format!(
+                    "`{typed}` is not a directory, a .py file or a wheel"
+                )));
+            }
+            _ => {
+                return Err(wrong(format!(
+                    "`{typed}` is not a directory or a .zip file"
+                )));
+            }
         };
         if contents.len() as u64 > MAX_BYTES {
-            return Err(wrong(format!("`{typed}` is larger than the {} MiB that Ray takes", MAX_BYTES >> 20)));
+            return Err(wrong(format!(
+                "`{typed}` is larger than the {} MiB that Ray takes",
+                MAX_BYTES >> 20
+            )));
         }
         let name = match name.map(|name| name.to_string_lossy().into_owned()) {
-            Some(name) if name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+".contains(c)) => name,
+            Some(name)
+                if name
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "._-+".contains(c)) =>
+            {
+                name
+            }
             Some(name) => return Err(wrong(format!("`{name}` is not a wheel's name"))),
             None => format!("_ray_pkg_{}.zip", &sha256_hex(&contents)[..32]),
         };
@@ -113,25 +145,35 @@ impl Packer<'_> {
         for (key, value) in runtime_env.iter_mut().filter(|(_, value)| !value.is_null()) {
             match (key.as_str(), value) {
                 ("working_dir", value) => self.upload(key, value)?,
-                ("py_modules", Value::Array(modules)) => {
-                    modules.iter_mut().try_for_each(|module| self.upload(key, module))?
-                }
+                ("py_modules", Value::Array(modules)) => modules
+                    .iter_mut()
+                    .try_for_each(|module| self.upload(key, module))?,
                 ("pip" | "uv", value) => {
-                    let list = if value.is_object() { value.get_mut("packages") } else { Some(value) };
-                    if let Some((typed, list)) = list.and_then(|list| Some((list.as_str()?.to_owned(), list))) {
+                    let list = if value.is_object() {
+                        value.get_mut("packages")
+                    } else {
+                        Some(value)
+                    };
+                    if let Some((typed, list)) =
+                        list.and_then(|list| Some((list.as_str()?.to_owned(), list)))
+                    {
                         *list = requirements(&self.path(key, &typed)?)?;
                     }
                 }
                 ("env_vars", Value::Object(variables)) => {
-                    if let Some((name, _)) = variables.iter().find(|(_, value)| !value.is_string()) {
-                        return Err(
-                            wrong(format!("in `env_vars`, the value of `{name}` is not text")).hint("put it in quotes")
-                        );
+                    if let Some((name, _)) = variables.iter().find(|(_, value)| !value.is_string())
+                    {
+                        return Err(wrong(format!(
+                            "in `env_vars`, the value of `{name}` is not text"
+                        ))
+                        .hint("put it in quotes"));
                     }
                 }
                 ("conda", value) => {
                     // Any other text is the name of an environment on the nodes.
-                    if let Some(typed) = value.as_str().filter(|text| text.ends_with(".yml") || text.ends_with(".yaml"))
+                    if let Some(typed) = value
+                        .as_str()
+                        .filter(|text| text.ends_with(".yml") || text.ends_with(".yaml"))
                     {
                         *value = read_yaml(&self.path(key, typed)?)?.into();
                     }
@@ -150,27 +192,50 @@ impl Submission {
 
     /// Reads and packs all that the job needs, so that a slip shows before any machine is made.
     pub async fn pack(user: &Arc<UserScope>, request: JobRequest) -> Result<Self> {
-        let JobRequest { entrypoint, id, mut runtime_env, fields: mut body, max_retries } = request;
+        let JobRequest {
+            entrypoint,
+            id,
+            mut runtime_env,
+            fields: mut body,
+            max_retries,
+        } = request;
         let id = id.unwrap_or_else(|| format!("raylift-{}", files::random_hex::<5>()));
         // Ray puts it into URLs and file names as it is.
         if !id.starts_with(char::is_alphanumeric)
             || id.len() > 200
             || !id.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
         {
-            return Err(wrong(format!("`{}` cannot be a job's id", id.escape_debug()))
-                .hint("start with a letter or digit, and use up to 200 of those, `.`, `_` and `-`"));
+            return Err(
+                wrong(format!("`{}` cannot be a job's id", id.escape_debug())).hint(
+                    "start with a letter or digit, and use up to 200 of those, `.`, `_` and `-`",
+                ),
+            );
         }
         if entrypoint.trim().is_empty() {
             return Err(wrong("the job has no command".into()));
         }
-        let excludes = serde_json::from_value::<Option<_>>(runtime_env.get("excludes").cloned().unwrap_or_default())
-            .map_err(|_| wrong("`excludes` must be a list of patterns".into()))?;
+        let excludes = serde_json::from_value::<Option<_>>(
+            runtime_env.get("excludes").cloned().unwrap_or_default(),
+        )
+        .map_err(|_| wrong("`excludes` must be a list of patterns".into()))?;
         let user = user.clone();
         files::in_background(move || {
-            let mut packer = Packer { env: &user, excludes: excludes.unwrap_or_default(), packages: Vec::new() };
+            let mut packer = Packer {
+                env: &user,
+                excludes: excludes.unwrap_or_default(),
+                packages: Vec::new(),
+            };
             packer.runtime_env(&mut runtime_env)?;
-            body.extend([("entrypoint".into(), entrypoint.into()), ("runtime_env".into(), runtime_env.into())]);
-            Ok(Submission { id, max_retries, body, packages: packer.packages })
+            body.extend([
+                ("entrypoint".into(), entrypoint.into()),
+                ("runtime_env".into(), runtime_env.into()),
+            ]);
+            Ok(Submission {
+                id,
+                max_retries,
+                body,
+                packages: packer.packages,
+            })
         })
         .await
     }

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use raylift_core::api::{DownRequest, Error, ErrorKind, Removal, Result, Status, Summary, UpRequest};
+use raylift_core::api::{
+    DownRequest, Error, ErrorKind, Removal, Result, Status, Summary, UpRequest,
+};
 use raylift_core::shell::quote;
 use raylift_core::text::{count, quoted};
 use raylift_plugin::provider::PluginProvider;
@@ -93,8 +95,10 @@ impl Backend {
         match self {
             Self::Machines(cluster) => require_controller(cluster, what).map(|()| cluster),
             Self::Managed(cluster) => {
-                let message =
-                    format!("{what} needs a controller, and `{}` scales its clusters itself", cluster.provider());
+                let message = format!(
+                    "{what} needs a controller, and `{}` scales its clusters itself",
+                    cluster.provider()
+                );
                 Err(Error::new(ErrorKind::Usage, message))
             }
         }
@@ -113,12 +117,23 @@ impl Backend {
         match self {
             Self::Machines(cluster) => {
                 let view = observe(cluster, &ObserveOptions::LIST).await?;
-                Ok(view.observed.nodes.into_iter().map(|node| node.name).collect())
+                Ok(view
+                    .observed
+                    .nodes
+                    .into_iter()
+                    .map(|node| node.name)
+                    .collect())
             }
             Self::Managed(cluster) => {
                 let seen = observe_managed(cluster).await?;
-                let whole = (seen.exists() && seen.nodes.is_empty()).then(|| cluster.name().to_string());
-                Ok(seen.nodes.into_iter().map(|node| node.id).chain(whole).collect())
+                let whole =
+                    (seen.exists() && seen.nodes.is_empty()).then(|| cluster.name().to_string());
+                Ok(seen
+                    .nodes
+                    .into_iter()
+                    .map(|node| node.id)
+                    .chain(whole)
+                    .collect())
             }
         }
     }
@@ -149,35 +164,54 @@ impl Backend {
                 continue;
             }
             let (name, location) = (self.name(), &there.spec().location);
-            let hint = format!("use another `--cluster-name`, or first remove it: `raylift down {name}`");
+            let hint =
+                format!("use another `--cluster-name`, or first remove it: `raylift down {name}`");
             let unknown = |error: Error| {
-                error.context(format!("cluster `{name}` may still be in {location}")).hint(format!("{hint} --forget"))
+                error
+                    .context(format!("cluster `{name}` may still be in {location}"))
+                    .hint(format!("{hint} --forget"))
             };
             if !there.machine_names().await.map_err(unknown)?.is_empty() {
-                let message = format!("cluster `{name}` is in {location}, but the file now puts it elsewhere");
+                let message = format!(
+                    "cluster `{name}` is in {location}, but the file now puts it elsewhere"
+                );
                 return Err(Error::conflict(message, &hint));
             }
         }
         Ok(())
     }
 
-    pub(crate) async fn up(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary> {
+    pub(crate) async fn up(
+        &self,
+        request: &UpRequest,
+        confirm: Option<&Confirm>,
+    ) -> Result<Summary> {
         let launch = async {
             self.refuse_if_moved().await?;
             match self {
-                Self::Machines(cluster) => Box::pin(reconcile::up::up(cluster, request, confirm)).await,
+                Self::Machines(cluster) => {
+                    Box::pin(reconcile::up::up(cluster, request, confirm)).await
+                }
                 Self::Managed(cluster) => Box::pin(managed_up(cluster, request, confirm)).await,
             }
         };
         let summary = launch.await;
         // What `prepare` has started is of no use without a node.
-        if summary.is_err() && !request.dry_run && self.spec().is_volatile() && !self.exists().await.unwrap_or(true) {
+        if summary.is_err()
+            && !request.dry_run
+            && self.spec().is_volatile()
+            && !self.exists().await.unwrap_or(true)
+        {
             either!(self, cluster => cluster.reporter.tolerate(cluster.location.capabilities.clear_trees().await));
         }
         summary
     }
 
-    pub(crate) async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+    pub(crate) async fn down(
+        &self,
+        request: &DownRequest,
+        confirm: Option<&Confirm>,
+    ) -> Result<Removal> {
         if let Some(run_id) = &request.made_for {
             self.require_made_for(run_id).await?;
         }
@@ -194,7 +228,9 @@ impl Backend {
     pub(crate) async fn require_made_for(&self, run_id: &str) -> Result<()> {
         match self {
             Self::Machines(cluster) => require_head_made_for(cluster, run_id).await,
-            Self::Managed(cluster) => check_is_managed_for(cluster, run_id, &locate(cluster).await?.1),
+            Self::Managed(cluster) => {
+                check_is_managed_for(cluster, run_id, &locate(cluster).await?.1)
+            }
         }
     }
 
@@ -208,16 +244,27 @@ impl Backend {
             }
             Self::Managed(cluster) => {
                 let (cluster, seen) = locate(cluster).await?;
-                (list_running_jobs(&cluster, &seen).await, Commands::default())
+                (
+                    list_running_jobs(&cluster, &seen).await,
+                    Commands::default(),
+                )
             }
         };
         let jobs = match own_job {
-            Some(own) => Ok(jobs.into_iter().flatten().filter(|job| job != own).collect()),
+            Some(own) => Ok(jobs
+                .into_iter()
+                .flatten()
+                .filter(|job| job != own)
+                .collect()),
             None => jobs,
         };
-        let unknown = (commands.is_incomplete && own_job.is_none()).then(|| "(a node does not answer)".to_owned());
+        let unknown = (commands.is_incomplete && own_job.is_none())
+            .then(|| "(a node does not answer)".to_owned());
         let reporter = either!(self, cluster => &cluster.reporter);
-        Ok(work_lines(reporter, jobs, commands.running).into_iter().chain(unknown).collect())
+        Ok(work_lines(reporter, jobs, commands.running)
+            .into_iter()
+            .chain(unknown)
+            .collect())
     }
 
     async fn require_idle(&self, own_job: Option<&str>) -> Result<()> {
@@ -225,8 +272,14 @@ impl Backend {
         while let work @ [_, ..] = &self.other_work(own_job).await?[..] {
             if Instant::now() > deadline {
                 let (name, jobs) = (self.name(), count(work.len(), "other job"));
-                let message = format!("cluster `{name}` is left running, since it has {jobs}: {}", quoted(work));
-                return Err(Error::conflict(message, &format!("remove it with `raylift down {}`", quote(name))));
+                let message = format!(
+                    "cluster `{name}` is left running, since it has {jobs}: {}",
+                    quoted(work)
+                );
+                return Err(Error::conflict(
+                    message,
+                    &format!("remove it with `raylift down {}`", quote(name)),
+                ));
             }
             sleep(SETTLES_WITHIN / 6).await;
         }

@@ -9,7 +9,9 @@ pub type Confirm = Arc<dyn Fn(&Question) -> Result<bool> + Send + Sync>;
 
 /// Anything but a yes is an error.
 pub(crate) async fn ask(confirm: Option<&Confirm>, question: Question) -> Result<()> {
-    let Some(confirm) = confirm.cloned() else { return Ok(()) };
+    let Some(confirm) = confirm.cloned() else {
+        return Ok(());
+    };
     match tokio::task::spawn_blocking(move || confirm(&question)).await {
         Ok(Ok(true)) => Ok(()),
         Ok(Err(error)) => Err(error),

@@ -40,15 +40,30 @@ impl Check {
     fn of(subject: &str, result: Result<String>) -> Self {
         let subject = subject.to_owned();
         match result {
-            Ok(message) => Self { subject, verdict: Verdict::Ok, message, hint: None },
-            Err(error) => {
-                Self { subject, verdict: Verdict::Error, message: error.message.clone(), hint: error.hint.clone() }
-            }
+            Ok(message) => Self {
+                subject,
+                verdict: Verdict::Ok,
+                message,
+                hint: None,
+            },
+            Err(error) => Self {
+                subject,
+                verdict: Verdict::Error,
+                message: error.message.clone(),
+                hint: error.hint.clone(),
+            },
         }
     }
 
     fn mild(self, mild: bool) -> Self {
-        Self { verdict: if mild && self.verdict == Verdict::Error { Verdict::Warning } else { self.verdict }, ..self }
+        Self {
+            verdict: if mild && self.verdict == Verdict::Error {
+                Verdict::Warning
+            } else {
+                self.verdict
+            },
+            ..self
+        }
     }
 }
 
@@ -61,55 +76,97 @@ struct Facts(String);
 
 impl Facts {
     fn all<'a>(&'a self, keyword: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0.lines().filter_map(move |line| line.strip_prefix(keyword)?.strip_prefix(' '))
+        self.0
+            .lines()
+            .filter_map(move |line| line.strip_prefix(keyword)?.strip_prefix(' '))
     }
 
     fn versions(&self) -> Option<String> {
-        Some(format!("Ray {} on Python {}", self.all("ray").next()?, self.all("python").next()?))
+        Some(format!(
+            "Ray {} on Python {}",
+            self.all("ray").next()?,
+            self.all("python").next()?
+        ))
     }
 
     fn check_ray(&self) -> Result<String> {
-        let versions = self.versions().ok_or_else(|| problem("Ray is not installed for `python`".into()))?;
+        let versions = self
+            .versions()
+            .ok_or_else(|| problem("Ray is not installed for `python`".into()))?;
         let (major, minor) = OLDEST_SUPPORTED;
-        match self.all("ray").any(|version| version_numbers(version) < vec![major, minor]) {
-            true => {
-                Err(problem(format!("{versions} is older than Ray {major}.{minor}, the oldest that raylift supports")))
-            }
+        match self
+            .all("ray")
+            .any(|version| version_numbers(version) < vec![major, minor])
+        {
+            true => Err(problem(format!(
+                "{versions} is older than Ray {major}.{minor}, the oldest that raylift supports"
+            ))),
             false => Ok(versions),
         }
     }
 }
 
 /// What a launch needs on this machine.
-async fn check_client<P>(cluster: &Cluster<P>, user: &UserScope, mounts: Option<Result<Vec<Mount>>>) -> Vec<Check> {
+async fn check_client<P>(
+    cluster: &Cluster<P>,
+    user: &UserScope,
+    mounts: Option<Result<Vec<Mount>>>,
+) -> Vec<Check> {
     let capabilities = &cluster.location.capabilities;
-    let (over_ssh, has_mounts) =
-        (cluster.location.manifest().reach == Reach::Ssh, !cluster.config().file_mounts.is_empty());
+    let (over_ssh, has_mounts) = (
+        cluster.location.manifest().reach == Reach::Ssh,
+        !cluster.config().file_mounts.is_empty(),
+    );
     let mut checks = Vec::new();
-    for (tool, _) in [("bash", cluster.is_local()), ("ssh", over_ssh), ("rsync", over_ssh && has_mounts)]
-        .into_iter()
-        .filter(|(_, needed)| *needed)
+    for (tool, _) in [
+        ("bash", cluster.is_local()),
+        ("ssh", over_ssh),
+        ("rsync", over_ssh && has_mounts),
+    ]
+    .into_iter()
+    .filter(|(_, needed)| *needed)
     {
-        let missing = || problem("it is not on PATH".into()).hint(format!("install `{tool}` on this machine"));
-        checks.push(Check::of(tool, user.which(tool).map(|path| path.display().to_string()).ok_or_else(missing)));
+        let missing = || {
+            problem("it is not on PATH".into()).hint(format!("install `{tool}` on this machine"))
+        };
+        checks.push(Check::of(
+            tool,
+            user.which(tool)
+                .map(|path| path.display().to_string())
+                .ok_or_else(missing),
+        ));
     }
     if let Some(key) = capabilities.login.key.as_ref().filter(|_| over_ssh) {
         checks.push(Check::of(
             "SSH key",
-            fs_err::File::open(key).map(|_| key.display().to_string()).map_err(Error::from),
+            fs_err::File::open(key)
+                .map(|_| key.display().to_string())
+                .map_err(Error::from),
         ));
     }
     if let Some(mounts) = mounts.filter(|_| has_mounts) {
-        checks.push(Check::of("file mounts", mounts.map(|mounts| count(mounts.len(), "path"))));
+        checks.push(Check::of(
+            "file mounts",
+            mounts.map(|mounts| count(mounts.len(), "path")),
+        ));
     }
     if !cluster.secret_names().is_empty() {
-        checks.push(Check::of("secrets", cluster.check_secrets().map(|()| quoted(cluster.secret_names()))));
+        checks.push(Check::of(
+            "secrets",
+            cluster
+                .check_secrets()
+                .map(|()| quoted(cluster.secret_names())),
+        ));
     }
     for name in cluster.location.manifest().requests.credentials.keys() {
         let found = async {
             Ok(format!(
                 "from {}",
-                capabilities.credentials.get(name, capabilities.grants.credential(name)?).await?.source
+                capabilities
+                    .credentials
+                    .get(name, capabilities.grants.credential(name)?)
+                    .await?
+                    .source
             ))
         };
         checks.push(Check::of(&format!("credential `{name}`"), found.await));
@@ -119,21 +176,40 @@ async fn check_client<P>(cluster: &Cluster<P>, user: &UserScope, mounts: Option<
 
 /// Changes nothing, here or on any host.
 pub(crate) async fn check_machines(cluster: &Cluster, user: &UserScope) -> Vec<Check> {
-    let (capabilities, over_ssh) = (&cluster.location.capabilities, cluster.location.manifest().reach == Reach::Ssh);
+    let (capabilities, over_ssh) = (
+        &cluster.location.capabilities,
+        cluster.location.manifest().reach == Reach::Ssh,
+    );
     let mut checks = check_client(cluster, user, Some(find_mounts(cluster))).await;
     let view = observe(cluster, &ObserveOptions::LIST).await;
     let listed = view.as_ref().map_err(Error::clone).and_then(|view| {
-        let failures: Option<Vec<_>> = view.machines.values().map(|found| found.machine.failure.as_ref()).collect();
+        let failures: Option<Vec<_>> = view
+            .machines
+            .values()
+            .map(|found| found.machine.failure.as_ref())
+            .collect();
         // A list in which nothing answered shows nothing. One of workers alone leaves out a free host, which did.
         match failures.as_deref() {
-            Some([first, ..]) if view.machines.values().any(|found| found.machine.is_head()) => Err((*first).clone()),
-            _ => Ok(format!("`{}` can list {}", cluster.provider(), cluster.location.spec.location)),
+            Some([first, ..]) if view.machines.values().any(|found| found.machine.is_head()) => {
+                Err((*first).clone())
+            }
+            _ => Ok(format!(
+                "`{}` can list {}",
+                cluster.provider(),
+                cluster.location.spec.location
+            )),
         }
     });
     checks.push(Check::of("provider", listed));
 
-    let named = capabilities.grants.ssh_hosts().iter().filter(|host| is_address(host));
-    let mut shells: BTreeMap<_, _> = named.map(|host| (host.clone(), cluster.location.bare_shell(host))).collect();
+    let named = capabilities
+        .grants
+        .ssh_hosts()
+        .iter()
+        .filter(|host| is_address(host));
+    let mut shells: BTreeMap<_, _> = named
+        .map(|host| (host.clone(), cluster.location.bare_shell(host)))
+        .collect();
     for (found, node) in view
         .iter()
         .flat_map(|view| view.machines.values().zip(&view.observed.nodes))
@@ -144,13 +220,19 @@ pub(crate) async fn check_machines(cluster: &Cluster, user: &UserScope) -> Vec<C
     // A host may have a second address that is only for the other nodes. The provider has just
     // logged in to each that is for this machine.
     shells.retain(|_, shell| {
-        capabilities.grants.ssh_hosts().is_empty() || shell.transport.as_ssh().is_none_or(Connection::was_tried)
+        capabilities.grants.ssh_hosts().is_empty()
+            || shell.transport.as_ssh().is_none_or(Connection::was_tried)
     });
     check_hosts(cluster, user, shells, &mut checks).await;
     checks
 }
 
-async fn check_hosts(cluster: &Cluster, user: &UserScope, shells: BTreeMap<String, Shell>, checks: &mut Vec<Check>) {
+async fn check_hosts(
+    cluster: &Cluster,
+    user: &UserScope,
+    shells: BTreeMap<String, Shell>,
+    checks: &mut Vec<Check>,
+) {
     let config = cluster.config();
     let recipe = config.recipe(true, &config.head_node_type);
     let mut tools = vec!["flock", "pgrep"];
@@ -159,25 +241,43 @@ async fn check_hosts(cluster: &Cluster, user: &UserScope, shells: BTreeMap<Strin
     let tools = &tools;
     let ask = |shell: Shell| async move {
         shell.transport.recall_failure()?;
-        let (mut session, mut text) =
-            (shell.session_in_login_shell(scripts::DOCTOR, tools, RunEnv::Host).await?, String::new());
+        let (mut session, mut text) = (
+            shell
+                .session_in_login_shell(scripts::DOCTOR, tools, RunEnv::Host)
+                .await?,
+            String::new(),
+        );
         let _ = tokio::time::timeout(
             shell.transport.time_limit(),
-            (&mut session.output).take(64 << 10).read_to_string(&mut text),
+            (&mut session.output)
+                .take(64 << 10)
+                .read_to_string(&mut text),
         )
         .await;
         Ok(Facts(cluster.reporter.clean(&text)))
     };
     let here = async {
-        let output = user.command("bash").args(["-c", scripts::DOCTOR]).output().await;
-        Facts(output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default())
+        let output = user
+            .command("bash")
+            .args(["-c", scripts::DOCTOR])
+            .output()
+            .await;
+        Facts(
+            output
+                .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
+                .unwrap_or_default(),
+        )
     };
-    let (answers, here): (Vec<Result<Facts>>, _) = tokio::join!(join_all(shells.values().cloned().map(ask)), here);
+    let (answers, here): (Vec<Result<Facts>>, _) =
+        tokio::join!(join_all(shells.values().cloned().map(ask)), here);
 
     // Any command may be the one that installs or activates what is missing now.
     let may_change = !recipe.setup.is_empty()
         || !recipe.initialization.is_empty()
-        || !config.head_start_ray_commands.iter().any(|command| command.trim_start().starts_with("ray "));
+        || !config
+            .head_start_ray_commands
+            .iter()
+            .any(|command| command.trim_start().starts_with("ray "));
     let mut versions = BTreeMap::<String, Vec<&str>>::new();
     for (host, answer) in shells.keys().zip(&answers) {
         let facts = match answer {
@@ -189,23 +289,36 @@ async fn check_hosts(cluster: &Cluster, user: &UserScope, shells: BTreeMap<Strin
         };
         if facts.all("missing").next().is_some() {
             checks.push(
-                Check::of(host, Err(problem(format!("it lacks {}", quoted(facts.all("missing"))))))
-                    .mild(!recipe.initialization.is_empty()),
+                Check::of(
+                    host,
+                    Err(problem(format!(
+                        "it lacks {}",
+                        quoted(facts.all("missing"))
+                    ))),
+                )
+                .mild(!recipe.initialization.is_empty()),
             );
         }
         if recipe.container.is_some() || !config.raylift.wait_for_ray {
             checks.push(Check::of(host, Ok("reachable".into())));
         } else {
             checks.push(Check::of(host, facts.check_ray()).mild(may_change));
-            facts.versions().into_iter().for_each(|found| versions.entry(found).or_default().push(host));
+            facts
+                .versions()
+                .into_iter()
+                .for_each(|found| versions.entry(found).or_default().push(host));
         }
     }
     if versions.len() > 1 {
-        let each: Vec<_> = versions.iter().map(|(found, hosts)| format!("{found} on {}", quoted(hosts))).collect();
+        let each: Vec<_> = versions
+            .iter()
+            .map(|(found, hosts)| format!("{found} on {}", quoted(hosts)))
+            .collect();
         checks.push(
             Check::of(
                 "versions",
-                Err(problem(each.join("; ")).hint("Ray refuses a worker whose Ray or Python differs from the head's")),
+                Err(problem(each.join("; "))
+                    .hint("Ray refuses a worker whose Ray or Python differs from the head's")),
             )
             .mild(may_change),
         );
@@ -216,9 +329,14 @@ async fn check_hosts(cluster: &Cluster, user: &UserScope, shells: BTreeMap<Strin
                 .hint("that matters only to a driver that runs on this machine");
             checks.push(Check::of("this machine", Err(differs)).mild(true));
         }
-        Some(_) => checks.push(Check::of("this machine", here.check_ray()).mild(!cluster.is_local())),
+        Some(_) => {
+            checks.push(Check::of("this machine", here.check_ray()).mild(!cluster.is_local()))
+        }
         None if cluster.is_local() && user.which("ray").is_none() => {
-            let python = here.all("python").next().map(|version| format!("Python {version}; `up` installs Ray"));
+            let python = here
+                .all("python")
+                .next()
+                .map(|version| format!("Python {version}; `up` installs Ray"));
             checks.push(Check::of(
                 "this machine",
                 python.ok_or_else(|| problem("neither Ray nor Python is on PATH".into())),
@@ -230,8 +348,15 @@ async fn check_hosts(cluster: &Cluster, user: &UserScope, shells: BTreeMap<Strin
 
 pub(crate) async fn check_managed(cluster: &ManagedCluster, user: &UserScope) -> Vec<Check> {
     let mut checks = check_client(cluster, user, None).await;
-    let found = cluster.location.provider.observe(ObservePurpose::Plan, false).await;
-    let fits = format!("{} has all that the file names", cluster.location.spec.location);
+    let found = cluster
+        .location
+        .provider
+        .observe(ObservePurpose::Plan, false)
+        .await;
+    let fits = format!(
+        "{} has all that the file names",
+        cluster.location.spec.location
+    );
     checks.push(Check::of("provider", found.map(|_| fits)));
     checks
 }

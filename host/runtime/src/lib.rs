@@ -36,5 +36,7 @@ pub use self::machines::dump::{DumpParts, dump_this_machine, write_dump};
 pub use self::machines::node::{Exec, Multiplexer, NodeHandle};
 pub use self::machines::nodes::Nodes;
 pub use self::machines::tunnel::ClientTunnel;
-pub use self::service::{ClusterService, Execution, LeftRunning, LocalCluster, LocalService, NodeAccess, Service};
+pub use self::service::{
+    ClusterService, Execution, LeftRunning, LocalCluster, LocalService, NodeAccess, Service,
+};
 pub use self::tenant::{TenantFactory, TenantRuntime};

@@ -80,17 +80,29 @@ impl HostAccess for PluginAccess {
         match &host.access {
             Access::Ssh { address, port } => {
                 // A mapped port belongs to the outer address.
-                let (address, port) = match host.ip.as_ref().filter(|ip| self.on_head && is_address(ip)) {
-                    Some(ip) if ip != address => (ip, None),
-                    _ => (address, *port),
-                };
+                let (address, port) =
+                    match host.ip.as_ref().filter(|ip| self.on_head && is_address(ip)) {
+                        Some(ip) if ip != address => (ip, None),
+                        _ => (address, *port),
+                    };
                 // A host that is known by its address shares the plugin's own connection to it.
-                let id = if machine.outlives { address.clone() } else { machine.instance_id(index) };
+                let id = if machine.outlives {
+                    address.clone()
+                } else {
+                    machine.instance_id(index)
+                };
                 Some(self.capabilities.connection(&id, address, port))
             }
             Access::Local { tree, env, .. } => {
-                let tree = self.capabilities.trees().and_then(|trees| trees.tree(tree)).ok()?;
-                Some(Arc::new(Local { tree, variables: env.clone() }))
+                let tree = self
+                    .capabilities
+                    .trees()
+                    .and_then(|trees| trees.tree(tree))
+                    .ok()?;
+                Some(Arc::new(Local {
+                    tree,
+                    variables: env.clone(),
+                }))
             }
             Access::None => None,
         }
@@ -103,16 +115,29 @@ impl HostAccess for PluginAccess {
 
 /// Tells a managed provider where the secrets are, so that it can keep them out of what others may read.
 pub(crate) fn list_secret_paths(config: &mut Value) {
-    let paths: Vec<_> = secrets_in(config, "").into_iter().map(|(path, _)| path).collect();
+    let paths: Vec<_> = secrets_in(config, "")
+        .into_iter()
+        .map(|(path, _)| path)
+        .collect();
     if !paths.is_empty() {
         config["raylift"]["secret_paths"] = paths.into();
     }
 }
 
 impl Connector {
-    pub(crate) fn for_user(env: Environment, builtins: &'static [&'static [u8]], reporter: Reporter) -> Result<Self> {
+    pub(crate) fn for_user(
+        env: Environment,
+        builtins: &'static [&'static [u8]],
+        reporter: Reporter,
+    ) -> Result<Self> {
         let settings = Settings::load(&env.dirs)?;
-        let plugins = Plugins::new(builtins, &env.dirs, &settings, Arc::new(Engine::new(&env, false)), None);
+        let plugins = Plugins::new(
+            builtins,
+            &env.dirs,
+            &settings,
+            Arc::new(Engine::new(&env, false)),
+            None,
+        );
         Ok(Self {
             store: Store::open(&env.dirs, false),
             env: Arc::new(env),
@@ -150,31 +175,46 @@ impl Connector {
     }
 
     pub(crate) fn plugin(&self, spec: &ClusterSpec) -> Result<Arc<Plugin>> {
-        self.plugins.load_version(&spec.plugin, spec.digest.as_deref())?.ok_or_else(|| {
-            let (cluster, plugin) = (&spec.config.cluster_name, &spec.plugin);
-            Error::new(
-                ErrorKind::Plugin,
-                format!("cluster `{cluster}` needs the plugin `{plugin}`, which is not installed"),
-            )
-        })
+        self.plugins
+            .load_version(&spec.plugin, spec.digest.as_deref())?
+            .ok_or_else(|| {
+                let (cluster, plugin) = (&spec.config.cluster_name, &spec.plugin);
+                Error::new(
+                    ErrorKind::Plugin,
+                    format!(
+                        "cluster `{cluster}` needs the plugin `{plugin}`, which is not installed"
+                    ),
+                )
+            })
     }
 
     fn ssh_login(&self, spec: &ClusterSpec) -> Result<SshLogin> {
         let auth = &spec.config.auth;
-        let made_key = spec.prepared.as_ref().and_then(|prepared| prepared.ssh_key.as_ref());
+        let made_key = spec
+            .prepared
+            .as_ref()
+            .and_then(|prepared| prepared.ssh_key.as_ref());
         let key = match (&spec.on_head, &auth.ssh_private_key) {
             (Some(head), _) => Some(head.key.clone()),
             (None, Some(typed)) => Some(spec.path(&self.env, typed)?),
             (None, None) => made_key.map(|name| key_pair::path(&self.env, &spec.plugin, name)),
         };
         // A proxy command is a program on this machine, and the head needs none.
-        let proxy_command = auth.ssh_proxy_command.as_ref().filter(|_| spec.on_head.is_none());
+        let proxy_command = auth
+            .ssh_proxy_command
+            .as_ref()
+            .filter(|_| spec.on_head.is_none());
         Ok(SshLogin {
             user: auth.ssh_user.clone(),
             port: auth.ssh_port,
             key,
-            cluster: self.env.tenant().map(|_| slug(spec.config.cluster_name.as_str(), 60)),
-            proxy_command: proxy_command.map(|command| self.env.local().map(|_| command.clone())).transpose()?,
+            cluster: self
+                .env
+                .tenant()
+                .map(|_| slug(spec.config.cluster_name.as_str(), 60)),
+            proxy_command: proxy_command
+                .map(|command| self.env.local().map(|_| command.clone()))
+                .transpose()?,
             proxy_takes_id: auth.ssh_proxy_use_node_id && spec.on_head.is_none(),
             timeout: spec.config.raylift.connect_timeout(),
         })
@@ -187,7 +227,15 @@ impl Connector {
         given: &InlineCredentials,
     ) -> Result<Arc<Capabilities>> {
         let (name, login) = (&spec.config.cluster_name, self.ssh_login(spec)?);
-        Capabilities::new(self.plugin_host(), plugin, name, spec.config.json(), login, given.clone(), spec.pins.clone())
+        Capabilities::new(
+            self.plugin_host(),
+            plugin,
+            name,
+            spec.config.json(),
+            login,
+            given.clone(),
+            spec.pins.clone(),
+        )
     }
 
     /// `trusted` is off for a spec that came from a head, which may not name this user's secrets.
@@ -200,7 +248,9 @@ impl Connector {
         let plugin = self.plugin(&spec)?;
         let prepared = spec.prepared.clone().unwrap_or_default();
         spec.location = prepared.location.unwrap_or(spec.location);
-        let config = spec.config.prepared(&prepared.node_types, &prepared.head_node_config);
+        let config = spec
+            .config
+            .prepared(&prepared.node_types, &prepared.head_node_config);
         let config = config.map_err(|problem| fault(&plugin.manifest, &problem))?;
         let mut json: Value = config.json().clone();
         if plugin.is_managed {
@@ -208,20 +258,42 @@ impl Connector {
         }
         if trusted {
             // Machines get their `node_config` one by one.
-            let expanded = if plugin.is_managed { &mut json } else { &mut json["provider"] };
+            let expanded = if plugin.is_managed {
+                &mut json
+            } else {
+                &mut json["provider"]
+            };
             let secrets = self.secrets();
-            expand_secrets_in(expanded, &|name| secrets.reveal(name)).map_err(|name| secrets::missing(&name))?;
+            expand_secrets_in(expanded, &|name| secrets.reveal(name))
+                .map_err(|name| secrets::missing(&name))?;
         }
-        if let Some(key) = spec.on_head.as_ref().and_then(|head| head.public_key.as_deref()) {
+        if let Some(key) = spec
+            .on_head
+            .as_ref()
+            .and_then(|head| head.public_key.as_deref())
+        {
             json["raylift"]["controller_public_key"] = key.into();
         }
-        let (capabilities, on_head) = (self.capabilities(&plugin, &spec, &given)?, spec.on_head.is_some());
-        let guest = Guest::new(&self.env, &self.reporter, &plugin, Some(&capabilities), &json, &prepared.data);
+        let (capabilities, on_head) = (
+            self.capabilities(&plugin, &spec, &given)?,
+            spec.on_head.is_some(),
+        );
+        let guest = Guest::new(
+            &self.env,
+            &self.reporter,
+            &plugin,
+            Some(&capabilities),
+            &json,
+            &prepared.data,
+        );
         Ok(Location {
             provider: PluginProvider::new(guest.on_head(on_head), config.raylift.boot_timeout()),
             provider_section: json["provider"].take(),
             plugin: plugin.details.clone(),
-            hosts: Arc::new(PluginAccess { capabilities: capabilities.clone(), on_head }),
+            hosts: Arc::new(PluginAccess {
+                capabilities: capabilities.clone(),
+                on_head,
+            }),
             vacated: false,
             spec,
             config,
@@ -233,7 +305,17 @@ impl Connector {
 
 impl Location<PluginProvider> {
     pub(crate) fn convert<P: From<PluginProvider>>(self) -> Location<P> {
-        let Self { spec, config, plugin, provider, provider_section, capabilities, hosts, given, vacated } = self;
+        let Self {
+            spec,
+            config,
+            plugin,
+            provider,
+            provider_section,
+            capabilities,
+            hosts,
+            given,
+            vacated,
+        } = self;
         Location {
             provider: provider.into(),
             spec,
@@ -262,7 +344,11 @@ impl Location {
     fn shell_on(&self, transport: Arc<dyn Transport>, container: Option<Container>) -> Shell {
         let PluginHost { env, reporter, .. } = &self.capabilities.host;
         let cluster_slug = slug(&env.platform_name(self.config.cluster_name.as_str()), 60);
-        Shell { container, cluster_slug, ..Shell::new(env, reporter, transport) }
+        Shell {
+            container,
+            cluster_slug,
+            ..Shell::new(env, reporter, transport)
+        }
     }
 
     /// Runs commands on a host that the file names, which may not be a node.
@@ -271,25 +357,45 @@ impl Location {
     }
 
     pub(crate) fn named_shells(&self, hosts: &[String]) -> Vec<Shell> {
-        hosts.iter().filter(|host| is_address(host)).take(10_000).map(|host| self.bare_shell(host)).collect()
+        hosts
+            .iter()
+            .filter(|host| is_address(host))
+            .take(10_000)
+            .map(|host| self.bare_shell(host))
+            .collect()
     }
 
     /// Runs commands on one of a machine's hosts, if that can be reached yet.
     pub(crate) fn shell(&self, machine: &Machine, host: usize) -> Option<Shell> {
         let transport = self.hosts.transport(machine, host)?;
-        let shell = self.shell_on(transport, self.config.recipe(machine.is_head(), machine.node_type()).container);
-        let node = format!("{}-{}", shell.cluster_slug, &sha256_hex(machine.instance_id(host))[..8]);
+        let shell = self.shell_on(
+            transport,
+            self.config
+                .recipe(machine.is_head(), machine.node_type())
+                .container,
+        );
+        let node = format!(
+            "{}-{}",
+            shell.cluster_slug,
+            &sha256_hex(machine.instance_id(host))[..8]
+        );
         Some(Shell { node, ..shell })
     }
 
     /// It ends the key's line. With the location in it, clusters of one name can share a home.
     pub(crate) fn key_mark(&self) -> String {
         let name = slug(self.config.cluster_name.as_str(), 60);
-        format!("raylift-controller-{name}-{}", &sha256_hex(&self.spec.location)[..8])
+        format!(
+            "raylift-controller-{name}-{}",
+            &sha256_hex(&self.spec.location)[..8]
+        )
     }
 
     /// Whether the provider puts the controller's key on the machines that the controller creates.
     pub(crate) fn installs_controller_key(&self) -> bool {
-        self.spec.prepared.as_ref().is_some_and(|prepared| prepared.data["installs_controller_key"] == true)
+        self.spec
+            .prepared
+            .as_ref()
+            .is_some_and(|prepared| prepared.data["installs_controller_key"] == true)
     }
 }

@@ -78,15 +78,28 @@ pub(crate) struct SavedFlags {
 impl SavedFlags {
     pub(crate) fn apply_to(self, request: UpRequest) -> UpRequest {
         let disable_usage_stats = self.disable_usage_stats || request.disable_usage_stats;
-        UpRequest { normal_shells: self.normal_shells, disable_usage_stats, ..request }
+        UpRequest {
+            normal_shells: self.normal_shells,
+            disable_usage_stats,
+            ..request
+        }
     }
 }
 
 impl ClusterSpec {
     /// Whether it came from the same file, with the same values for its variables.
     pub(crate) fn is_from(&self, origin: &FileOrigin) -> bool {
-        let path = self.origin.path.clone().or_else(|| Some(self.file.as_ref()?.display().to_string()));
-        let agrees = |(name, value)| self.origin.variables.get(name).is_none_or(|recorded| recorded == value);
+        let path = self
+            .origin
+            .path
+            .clone()
+            .or_else(|| Some(self.file.as_ref()?.display().to_string()));
+        let agrees = |(name, value)| {
+            self.origin
+                .variables
+                .get(name)
+                .is_none_or(|recorded| recorded == value)
+        };
         path.is_some() && path == origin.path && origin.variables.iter().all(agrees)
     }
 
@@ -100,7 +113,12 @@ impl ClusterSpec {
     /// the file's own directory is tried. For a tenant it can only be an upload.
     pub(crate) fn path(&self, env: &Environment, typed: &str) -> Result<PathBuf> {
         if let Some(digest) = self.uploads.get(typed) {
-            let gone = || Error::new(ErrorKind::InvalidConfig, format!("the mount `{typed}` has not been uploaded"));
+            let gone = || {
+                Error::new(
+                    ErrorKind::InvalidConfig,
+                    format!("the mount `{typed}` has not been uploaded"),
+                )
+            };
             return uploaded(env, digest).ok_or_else(gone);
         }
         let user = env.local()?;
@@ -108,8 +126,13 @@ impl ClusterSpec {
             return Ok(user.resolve(typed));
         }
         let here = self.working_dir.join(typed);
-        let beside = self.file.as_ref().and_then(|file| Some(file.parent()?.join(typed)));
-        Ok(beside.filter(|there| !here.exists() && there.exists()).unwrap_or(here))
+        let beside = self
+            .file
+            .as_ref()
+            .and_then(|file| Some(file.parent()?.join(typed)));
+        Ok(beside
+            .filter(|there| !here.exists() && there.exists())
+            .unwrap_or(here))
     }
 
     pub(crate) fn decrypt_credentials(&self, env: &Environment) -> Result<InlineCredentials> {
@@ -118,11 +141,16 @@ impl ClusterSpec {
         };
         let given: BTreeMap<String, String> =
             serde_json::from_str(&tenant.cipher.open(GIVEN, encrypted)?).unwrap_or_default();
-        Ok(given.into_iter().map(|(name, value)| (name, Secret::new(value))).collect())
+        Ok(given
+            .into_iter()
+            .map(|(name, value)| (name, Secret::new(value)))
+            .collect())
     }
 
     pub(crate) fn is_volatile(&self) -> bool {
-        self.prepared.as_ref().is_some_and(|prepared| prepared.volatile)
+        self.prepared
+            .as_ref()
+            .is_some_and(|prepared| prepared.volatile)
     }
 }
 
@@ -133,11 +161,24 @@ const GIVEN: &str = "the file's credentials";
 
 /// An upload holds one file or directory.
 pub(crate) fn uploaded(env: &Environment, digest: &str) -> Option<PathBuf> {
-    files::entries(&env.uploads().join(Some(digest).filter(|digest| is_digest(digest))?)).ok()?.pop()
+    files::entries(
+        &env.uploads()
+            .join(Some(digest).filter(|digest| is_digest(digest))?),
+    )
+    .ok()?
+    .pop()
 }
 
 /// A tenant's, as they are stored. A user's stay in the cluster file.
 pub(crate) fn encrypt_credentials(env: &Environment, given: &InlineCredentials) -> Option<String> {
-    let values: BTreeMap<_, _> = given.iter().map(|(name, value)| (name, value.expose())).collect();
-    Some(env.tenant().filter(|_| !given.is_empty())?.cipher.close(GIVEN, &json!(values).to_string()))
+    let values: BTreeMap<_, _> = given
+        .iter()
+        .map(|(name, value)| (name, value.expose()))
+        .collect();
+    Some(
+        env.tenant()
+            .filter(|_| !given.is_empty())?
+            .cipher
+            .close(GIVEN, &json!(values).to_string()),
+    )
 }

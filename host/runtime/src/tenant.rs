@@ -44,21 +44,50 @@ pub struct TenantFactory {
 
 impl TenantFactory {
     /// Tenants get the limits, signing keys and CA certificates of the operator's settings.
-    pub fn new(operator: Environment, builtins: &'static [&'static [u8]], cipher: Cipher) -> Result<Self> {
+    pub fn new(
+        operator: Environment,
+        builtins: &'static [&'static [u8]],
+        cipher: Cipher,
+    ) -> Result<Self> {
         let settings = Arc::new(Settings::load(&operator.dirs)?.for_tenants());
         let engine = Arc::new(Engine::new(&operator, true));
-        Ok(Self { operator, builtins, settings, engine, cipher, controllers: Arc::default() })
+        Ok(Self {
+            operator,
+            builtins,
+            settings,
+            engine,
+            cipher,
+            controllers: Arc::default(),
+        })
     }
 
-    pub fn tenant(&self, name: &str, root: &Path, policy: Policy, audit: AuditHook) -> Result<TenantRuntime> {
+    pub fn tenant(
+        &self,
+        name: &str,
+        root: &Path,
+        policy: Policy,
+        audit: AuditHook,
+    ) -> Result<TenantRuntime> {
         let [config, data, state, cache, system_settings] =
             ["config", "data", "state", "cache", "nowhere"].map(|part| root.join(part));
         let limiter = Arc::new(PluginLimiter::new(policy.limits.plugin_calls));
-        let scope = Arc::new(TenantScope::new(name, self.cipher.within(name), policy, self.operator.local()?));
+        let scope = Arc::new(TenantScope::new(
+            name,
+            self.cipher.within(name),
+            policy,
+            self.operator.local()?,
+        ));
         let env = Arc::new(Environment {
             user: name.to_owned(),
             hostname: "server".into(),
-            dirs: Dirs { config, data, state, cache, system_settings, runtime: self.operator.dirs.runtime.clone() },
+            dirs: Dirs {
+                config,
+                data,
+                state,
+                cache,
+                system_settings,
+                runtime: self.operator.dirs.runtime.clone(),
+            },
             program: self.operator.program.clone(),
             scope: Scope::Tenant(scope.clone()),
         });
@@ -70,8 +99,13 @@ impl TenantFactory {
             new_controller: controller_task,
             audit,
         });
-        let plugins =
-            Plugins::new(self.builtins, &env.dirs, &self.settings, self.engine.clone(), Some(limiter.clone()));
+        let plugins = Plugins::new(
+            self.builtins,
+            &env.dirs,
+            &self.settings,
+            self.engine.clone(),
+            Some(limiter.clone()),
+        );
         let connector = Connector {
             settings: self.settings.clone(),
             reporter: Reporter::silent(),
@@ -81,7 +115,12 @@ impl TenantFactory {
             store,
             env,
         };
-        Ok(TenantRuntime { scope, limiter, hosting, connector })
+        Ok(TenantRuntime {
+            scope,
+            limiter,
+            hosting,
+            connector,
+        })
     }
 
     /// How many controllers run, of all tenants.
@@ -102,8 +141,16 @@ pub struct TenantRuntime {
 impl TenantRuntime {
     /// For one request or operation.
     pub fn service(&self, reporter: Reporter) -> LocalService {
-        let connector = Connector { reporter, ..self.connector.clone() };
-        LocalService { opener: Opener { connector, hosting: Some(self.hosting.clone()) } }
+        let connector = Connector {
+            reporter,
+            ..self.connector.clone()
+        };
+        LocalService {
+            opener: Opener {
+                connector,
+                hosting: Some(self.hosting.clone()),
+            },
+        }
     }
 
     pub fn env(&self) -> &Environment {
@@ -118,7 +165,10 @@ impl TenantRuntime {
     pub async fn set_policy(&self, policy: Policy) {
         self.limiter.resize(policy.limits.plugin_calls);
         if self.scope.set_policy(policy).allow != self.policy().allow {
-            self.connector.shared_clients.iter().for_each(|clients| clients.clear());
+            self.connector
+                .shared_clients
+                .iter()
+                .for_each(|clients| clients.clear());
             self.connector.ssh.clear();
             self.hosting.controllers.halt_all().await;
             self.resume_controllers().await;
@@ -135,9 +185,14 @@ impl TenantRuntime {
         for name in self.hosting.quota.unseen_for(unseen_for) {
             let (opener, asked) = (self.service(Reporter::silent()).opener, Instant::now());
             match self.connector.store.record(&name) {
-                Ok(Some(record)) => drop(async { opener.open_recorded(record.spec).await?.status().await }.await),
+                Ok(Some(record)) => {
+                    drop(async { opener.open_recorded(record.spec).await?.status().await }.await)
+                }
                 // A record is written before any create, so there was none.
-                Ok(None) => self.hosting.quota.account(&name, Usage::default(), asked, unseen_for),
+                Ok(None) => self
+                    .hosting
+                    .quota
+                    .account(&name, Usage::default(), asked, unseen_for),
                 Err(_) => {}
             }
         }
@@ -160,8 +215,15 @@ impl TenantRuntime {
 
     fn controller_directories(&self) -> Result<Vec<PathBuf>> {
         let plugins = files::entries(&self.env().dirs.state.join("controllers"))?;
-        let all = plugins.iter().map(|plugin| files::entries(plugin)).collect::<Result<Vec<_>, _>>()?;
-        Ok(all.concat().into_iter().filter(|directory| directory.join("order.json").exists()).collect())
+        let all = plugins
+            .iter()
+            .map(|plugin| files::entries(plugin))
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok(all
+            .concat()
+            .into_iter()
+            .filter(|directory| directory.join("order.json").exists())
+            .collect())
     }
 
     pub fn uploads_in_use(&self) -> Result<BTreeSet<String>> {
@@ -174,7 +236,10 @@ impl TenantRuntime {
                 Err(_) => {}
             }
         }
-        Ok(specs.into_iter().flat_map(|spec| spec.uploads.into_values()).collect())
+        Ok(specs
+            .into_iter()
+            .flat_map(|spec| spec.uploads.into_values())
+            .collect())
     }
 
     /// Drops what is kept of clusters that were removed long ago.
@@ -182,7 +247,10 @@ impl TenantRuntime {
         let Connector { env, store, .. } = self.connector.clone();
         files::in_background(move || {
             for ClusterSpec { config, plugin, .. } in store.drop_removed(REMOVED_KEPT)? {
-                files::optional(fs_err::remove_dir_all(log::directory(&env.dirs, &config.cluster_name)))?;
+                files::optional(fs_err::remove_dir_all(log::directory(
+                    &env.dirs,
+                    &config.cluster_name,
+                )))?;
                 files::optional(fs_err::remove_dir_all(controller::local_directory(
                     &env.dirs,
                     &plugin,
@@ -207,7 +275,10 @@ impl TenantRuntime {
                 && !self.hosting.controllers.runs(&directory)
                 && let Err(error) = self.hosting.start_controller(&self.connector, &directory)
             {
-                files::write_cache(&directory.join("log"), error.message.replace('\n', " ").as_bytes());
+                files::write_cache(
+                    &directory.join("log"),
+                    error.message.replace('\n', " ").as_bytes(),
+                );
             }
             tokio::task::yield_now().await;
         }

@@ -27,9 +27,13 @@ impl Table {
     }
 
     fn evict(&mut self) -> Option<()> {
-        let (source, connections) = self.by_source.iter().max_by_key(|(_, connections)| connections.len())?;
+        let (source, connections) = self
+            .by_source
+            .iter()
+            .max_by_key(|(_, connections)| connections.len())?;
         let (source, oldest) = (*source, *connections.keys().next()?);
-        self.remove(source, oldest).map(|evicted| evicted.notify_one())
+        self.remove(source, oldest)
+            .map(|evicted| evicted.notify_one())
     }
 }
 
@@ -56,20 +60,36 @@ fn source_of(address: IpAddr) -> IpAddr {
 
 impl AnonymousConnections {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { table: Arc::default(), limit }
+        Self {
+            table: Arc::default(),
+            limit,
+        }
     }
 
     /// At the limit, the source with the most connections loses its oldest. That also works behind a
     /// proxy, where all have one source, because a client shows its token as soon as it has connected.
     pub(crate) fn add(&self, address: IpAddr) -> AnonymousConnection {
-        let (mut table, source, evicted) = (lock(&self.table), source_of(address), Arc::new(Notify::new()));
+        let (mut table, source, evicted) = (
+            lock(&self.table),
+            source_of(address),
+            Arc::new(Notify::new()),
+        );
         if table.count >= self.limit {
             table.evict();
         }
         let id = table.next_id;
         (table.next_id, table.count) = (id + 1, table.count + 1);
-        table.by_source.entry(source).or_default().insert(id, evicted.clone());
-        AnonymousConnection { table: self.table.clone(), source, id, evicted }
+        table
+            .by_source
+            .entry(source)
+            .or_default()
+            .insert(id, evicted.clone());
+        AnonymousConnection {
+            table: self.table.clone(),
+            source,
+            id,
+            evicted,
+        }
     }
 }
 

@@ -43,16 +43,35 @@ pub async fn serve(
     options.directory = fs_err::canonicalize(&options.directory)?;
     let only_one = File::open(&options.directory)?;
     only_one.try_lock().map_err(|_| {
-        Error::new(ErrorKind::Conflict, format!("another server uses `{}`", options.directory.display()))
+        Error::new(
+            ErrorKind::Conflict,
+            format!("another server uses `{}`", options.directory.display()),
+        )
     })?;
-    let tls = options.tls.as_ref().map(|(chain, key)| listen::tls(chain, key)).transpose()?;
-    let (own, rays) = (listen::bind(options.listen)?, listen::bind(options.ray_listen)?);
+    let tls = options
+        .tls
+        .as_ref()
+        .map(|(chain, key)| listen::tls(chain, key))
+        .transpose()?;
+    let (own, rays) = (
+        listen::bind(options.listen)?,
+        listen::bind(options.ray_listen)?,
+    );
     (options.listen, options.ray_listen) = (own.local_addr()?, rays.local_addr()?);
     let server = Server::open(options, env, builtins).await?;
 
-    let listeners = [(own, api::router(&server)), (rays, api::ray_router(&server))];
-    let listeners =
-        listeners.map(|(listener, router)| tokio::spawn(listen::accept(server.clone(), listener, tls.clone(), router)));
+    let listeners = [
+        (own, api::router(&server)),
+        (rays, api::ray_router(&server)),
+    ];
+    let listeners = listeners.map(|(listener, router)| {
+        tokio::spawn(listen::accept(
+            server.clone(),
+            listener,
+            tls.clone(),
+            router,
+        ))
+    });
     tracing::info!(
         url = format!("{}://{}", server.options.scheme(), server.options.listen),
         version = VERSION,

@@ -31,7 +31,9 @@ impl ServerOptions {
     }
 
     pub(crate) fn key_path(&self) -> PathBuf {
-        self.key_file.clone().unwrap_or_else(|| self.directory.join(KEY_FILE))
+        self.key_file
+            .clone()
+            .unwrap_or_else(|| self.directory.join(KEY_FILE))
     }
 }
 
@@ -41,15 +43,22 @@ pub(crate) fn key(path: &Path, is_new: bool) -> Result<Cipher> {
         files::write_private(path, format!("{}\n", random_hex::<32>()).as_bytes())?;
         File::open(path)?.sync_all()?;
     }
-    let wrong =
-        |why: String| Error::new(ErrorKind::Usage, format!("cannot use the server's key `{}`: {why}", path.display()));
-    let text = std::fs::read(path)
-        .map_err(|error| wrong(error.to_string()).hint("no backup has it: put your own copy there"))?;
+    let wrong = |why: String| {
+        Error::new(
+            ErrorKind::Usage,
+            format!("cannot use the server's key `{}`: {why}", path.display()),
+        )
+    };
+    let text = std::fs::read(path).map_err(|error| {
+        wrong(error.to_string()).hint("no backup has it: put your own copy there")
+    })?;
     let key = decode_text(&text)
         .ok()
         .and_then(|text| HEXLOWER.decode(text.trim().as_bytes()).ok())
         .and_then(|key| key.try_into().ok());
-    Ok(Cipher::new(&key.ok_or_else(|| wrong("it must be 64 hexadecimal digits".into()))?))
+    Ok(Cipher::new(&key.ok_or_else(|| {
+        wrong("it must be 64 hexadecimal digits".into())
+    })?))
 }
 
 /// An error as a tenant may see it.

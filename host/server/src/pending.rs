@@ -35,8 +35,18 @@ pub(crate) struct Live {
 impl Live {
     /// Events are numbered on from `last`.
     pub(crate) fn new(operation: Operation, last: u64, uploads: Vec<String>) -> Self {
-        let feed = watch::Sender::new(Feed { operation, events: VecDeque::new(), bytes: 0, last });
-        Self { feed, uploads, cancelled: watch::Sender::new(None), answer: Mutex::default() }
+        let feed = watch::Sender::new(Feed {
+            operation,
+            events: VecDeque::new(),
+            bytes: 0,
+            last,
+        });
+        Self {
+            feed,
+            uploads,
+            cancelled: watch::Sender::new(None),
+            answer: Mutex::default(),
+        }
     }
 
     pub(crate) fn operation(&self) -> Operation {
@@ -61,7 +71,11 @@ impl Live {
     pub(crate) fn enter(&self, state: OperationState, question: Option<&str>) {
         self.feed.send_if_modified(|Feed { operation, .. }| {
             let goes_on = operation.ended.is_none();
-            goes_on.then(|| (operation.state, operation.question) = (state, question.map(str::to_owned))).is_some()
+            goes_on
+                .then(|| {
+                    (operation.state, operation.question) = (state, question.map(str::to_owned))
+                })
+                .is_some()
         });
     }
 
@@ -77,20 +91,29 @@ impl Live {
     }
 
     pub(crate) fn question(&self) -> Option<Question> {
-        lock(&self.answer).as_ref().map(|(question, _)| question.clone())
+        lock(&self.answer)
+            .as_ref()
+            .map(|(question, _)| question.clone())
     }
 
     pub(crate) fn answer(&self, yes: bool) -> Result<()> {
-        let sent = lock(&self.answer).take().and_then(|(_, sender)| sender.send(yes).ok());
+        let sent = lock(&self.answer)
+            .take()
+            .and_then(|(_, sender)| sender.send(yes).ok());
         sent.ok_or_else(|| Error::new(ErrorKind::Conflict, "the operation waits for no answer"))
     }
 
     pub(crate) fn cancel(&self, why: String) {
-        self.cancelled.send_modify(|reason| _ = reason.get_or_insert(why));
+        self.cancelled
+            .send_modify(|reason| _ = reason.get_or_insert(why));
     }
 
     pub(crate) async fn ended(&self) {
-        let _ = self.feed.subscribe().wait_for(|feed| feed.operation.ended.is_some()).await;
+        let _ = self
+            .feed
+            .subscribe()
+            .wait_for(|feed| feed.operation.ended.is_some())
+            .await;
     }
 }
 
@@ -111,34 +134,52 @@ impl PendingOperations {
     }
 
     pub(crate) fn get(&self, id: &str) -> Option<Arc<Live>> {
-        lock(&self.0).iter().flatten().find(|live| live.feed.borrow().operation.id == id).cloned()
+        lock(&self.0)
+            .iter()
+            .flatten()
+            .find(|live| live.feed.borrow().operation.id == id)
+            .cloned()
     }
 
     pub(crate) fn uploads(&self) -> Vec<String> {
-        self.all().iter().flat_map(|live| live.uploads.clone()).collect()
+        self.all()
+            .iter()
+            .flat_map(|live| live.uploads.clone())
+            .collect()
     }
 
     pub(crate) fn close_if(&self, is_empty: impl FnOnce() -> bool) -> bool {
-        lock(&self.0).take_if(|pending| pending.is_empty() && is_empty()).is_some()
+        lock(&self.0)
+            .take_if(|pending| pending.is_empty() && is_empty())
+            .is_some()
     }
 
     /// Returns those that must end before it begins. A plan waits for none, and holds none up.
     pub(crate) fn add(&self, live: &Arc<Live>) -> Result<Vec<Arc<Live>>> {
         let (mut pending, own) = (lock(&self.0), live.operation());
-        let pending = pending.as_mut().ok_or_else(|| Error::new(ErrorKind::NotFound, "the tenant is being removed"))?;
+        let pending = pending
+            .as_mut()
+            .ok_or_else(|| Error::new(ErrorKind::NotFound, "the tenant is being removed"))?;
         if pending.len() >= MAX_PENDING {
             return Err(Error::new(
                 ErrorKind::Throttled,
                 format!("the tenant has its limit of {MAX_PENDING} operations under way"),
             ));
         }
-        let is_before = |other: &Operation| other.cluster == own.cluster && !other.dry_run && !own.dry_run;
-        let earlier = pending.iter().filter(|other| is_before(&other.feed.borrow().operation)).cloned().collect();
+        let is_before =
+            |other: &Operation| other.cluster == own.cluster && !other.dry_run && !own.dry_run;
+        let earlier = pending
+            .iter()
+            .filter(|other| is_before(&other.feed.borrow().operation))
+            .cloned()
+            .collect();
         pending.push(live.clone());
         Ok(earlier)
     }
 
     pub(crate) fn remove(&self, live: &Arc<Live>) {
-        lock(&self.0).iter_mut().for_each(|pending| pending.retain(|other| !Arc::ptr_eq(other, live)));
+        lock(&self.0)
+            .iter_mut()
+            .for_each(|pending| pending.retain(|other| !Arc::ptr_eq(other, live)));
     }
 }

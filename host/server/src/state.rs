@@ -38,7 +38,10 @@ impl Server {
         mut env: Environment,
         builtins: &'static [&'static [u8]],
     ) -> Result<Arc<Self>> {
-        let (directory, path) = (options.directory.clone(), options.directory.join(database::FILE));
+        let (directory, path) = (
+            options.directory.clone(),
+            options.directory.join(database::FILE),
+        );
         let cipher = key(&options.key_path(), !path.exists())?;
         let database = Database::open(&path, &cipher).await?;
         env.dirs.cache = directory.join("cache");
@@ -46,7 +49,11 @@ impl Server {
         let tokens = Tokens::load(&database).await?;
         tokens.ensure_operator(&options).await?;
         let tenants = Tenants::load(&database, factory, directory.join("tenants")).await?;
-        let operations = Arc::new(Operations { database: database.clone(), cipher: cipher.clone(), directory });
+        let operations = Arc::new(Operations {
+            database: database.clone(),
+            cipher: cipher.clone(),
+            directory,
+        });
         operations.resume(&tenants).await?;
         let server = Self {
             tickets: Tickets::default(),
@@ -61,7 +68,11 @@ impl Server {
             operations,
         };
         // Only now is it known which uploads are in use.
-        server.tenants.all().iter().for_each(|tenant| server.keep_tidy(tenant));
+        server
+            .tenants
+            .all()
+            .iter()
+            .for_each(|tenant| server.keep_tidy(tenant));
         Ok(Arc::new(server))
     }
 
@@ -70,7 +81,11 @@ impl Server {
     }
 
     pub(crate) async fn stopped(&self) {
-        let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
+        let _ = self
+            .stopping
+            .subscribe()
+            .wait_for(|stopping| *stopping)
+            .await;
     }
 }
 
@@ -78,7 +93,11 @@ async fn sweep(operations: Arc<Operations>, tenant: Weak<Tenant>) {
     while let Some(tenant) = tenant.upgrade() {
         tenant.runtime.resume_controllers().await;
         tenant.runtime.refresh_usage(SWEEP_EVERY).await;
-        let tidied = tenant.runtime.drop_old_records().await.and(tenant.drop_unused_uploads().await);
+        let tidied = tenant
+            .runtime
+            .drop_old_records()
+            .await
+            .and(tenant.drop_unused_uploads().await);
         if let Err(error) = tidied.and(operations.drop_old(&tenant.name).await) {
             tracing::warn!(tenant = tenant.name, "{error}");
         }

@@ -38,7 +38,12 @@ pub(crate) struct Principal {
 
 impl From<&Token> for Principal {
     fn from(token: &Token) -> Self {
-        Self { tenant: token.tenant.clone(), user: token.actor(), role: token.role, token_id: token.id.clone() }
+        Self {
+            tenant: token.tenant.clone(),
+            user: token.actor(),
+            role: token.role,
+            token_id: token.id.clone(),
+        }
     }
 }
 
@@ -55,12 +60,18 @@ impl Tokens {
     pub(crate) async fn load(database: &Database) -> Result<Self> {
         let long_ago = timestamp(SystemTime::now() - Duration::from_secs((30 * DAY_S).into()));
         let read = database.run(|db| {
-            db.execute("DELETE FROM tokens WHERE coalesce(token ->> 'revoked', token ->> 'expires') < ?", [long_ago])?;
+            db.execute(
+                "DELETE FROM tokens WHERE coalesce(token ->> 'revoked', token ->> 'expires') < ?",
+                [long_ago],
+            )?;
             db.prepare("SELECT hash, token FROM tokens")?
                 .query_map([], |row| Ok((row.get(0)?, from_json(row, 1)?)))?
                 .collect()
         });
-        Ok(Self { by_hash: Mutex::new(read.await?), database: database.clone() })
+        Ok(Self {
+            by_hash: Mutex::new(read.await?),
+            database: database.clone(),
+        })
     }
 
     /// The error has the token, where it is one that has ended.
@@ -68,30 +79,42 @@ impl Tokens {
         let found = lock(&self.by_hash).get(&sha256_hex(secret)).cloned();
         let why = match &found {
             Some(token) if is_live(token) => return Ok(token.clone()),
-            Some(Token { revoked: Some(time), .. }) => format!("the token was revoked at {time}"),
+            Some(Token {
+                revoked: Some(time),
+                ..
+            }) => format!("the token was revoked at {time}"),
             Some(token) => format!("the token expired at {}", token.expires),
             None => "the server knows no such token".into(),
         };
         Err((
-            Error::new(ErrorKind::Denied, why).hint("ask an admin for a token, and run `raylift login`"),
+            Error::new(ErrorKind::Denied, why)
+                .hint("ask an admin for a token, and run `raylift login`"),
             found.map(Box::new),
         ))
     }
 
     pub(crate) fn is_live(&self, id: &str) -> bool {
-        lock(&self.by_hash).values().any(|token| token.id == id && is_live(token))
+        lock(&self.by_hash)
+            .values()
+            .any(|token| token.id == id && is_live(token))
     }
 
     /// By id.
     pub(crate) fn of(&self, tenant: Option<&str>) -> Vec<Token> {
-        let mut tokens: Vec<_> =
-            lock(&self.by_hash).values().filter(|token| token.tenant.as_deref() == tenant).cloned().collect();
+        let mut tokens: Vec<_> = lock(&self.by_hash)
+            .values()
+            .filter(|token| token.tenant.as_deref() == tenant)
+            .cloned()
+            .collect();
         tokens.sort_by(|one, other| one.id.cmp(&other.id));
         tokens
     }
 
     pub(crate) fn get(&self, id: &str) -> Option<Token> {
-        lock(&self.by_hash).values().find(|token| token.id == id).cloned()
+        lock(&self.by_hash)
+            .values()
+            .find(|token| token.id == id)
+            .cloned()
     }
 
     pub(crate) fn forget(&self, tenant: &str) {
@@ -100,13 +123,20 @@ impl Tokens {
 
     async fn store_token(&self, hash: String, token: &Token) -> Result<()> {
         let row = [hash.clone(), json!(token).to_string()];
-        self.database.run(|db| db.execute("INSERT OR REPLACE INTO tokens VALUES (?, ?)", row)).await?;
+        self.database
+            .run(|db| db.execute("INSERT OR REPLACE INTO tokens VALUES (?, ?)", row))
+            .await?;
         lock(&self.by_hash).insert(hash, token.clone());
         Ok(())
     }
 
-    pub(crate) async fn make_token(&self, tenant: Option<&str>, request: TokenRequest) -> Result<NewToken> {
-        let (TokenRequest { name, role, .. }, lifetime) = (&request, request.lifetime_s.unwrap_or(90 * DAY_S));
+    pub(crate) async fn make_token(
+        &self,
+        tenant: Option<&str>,
+        request: TokenRequest,
+    ) -> Result<NewToken> {
+        let (TokenRequest { name, role, .. }, lifetime) =
+            (&request, request.lifetime_s.unwrap_or(90 * DAY_S));
         let problem = match () {
             () if !(1..=100).contains(&name.chars().count())
                 || *name != raylift_core::text::neutralise(name).replace('\n', "") =>
@@ -134,7 +164,10 @@ impl Tokens {
                     expires,
                     revoked: None,
                 };
-                return self.store_token(sha256_hex(&secret), &token).await.map(|()| NewToken { token, secret });
+                return self
+                    .store_token(sha256_hex(&secret), &token)
+                    .await
+                    .map(|()| NewToken { token, secret });
             }
         };
         Err(Error::new(ErrorKind::Usage, problem))
@@ -146,7 +179,8 @@ impl Tokens {
             .find(|(_, token)| token.id == id && token.tenant.as_deref() == tenant)
             .map(|(hash, token)| (hash.clone(), token.clone()));
         let (hash, mut token) = found.ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, "there is no token with that id").hint("`raylift token list` shows the ids")
+            Error::new(ErrorKind::NotFound, "there is no token with that id")
+                .hint("`raylift token list` shows the ids")
         })?;
         token.revoked.get_or_insert_with(now);
         self.store_token(hash, &token).await.map(|()| token)
@@ -159,14 +193,39 @@ impl Tokens {
             let made = self
                 .make_token(
                     None,
-                    TokenRequest { name: OWN_NAME.into(), role: Role::Operator, lifetime_s: Some(LONGEST_S) },
+                    TokenRequest {
+                        name: OWN_NAME.into(),
+                        role: Role::Operator,
+                        lifetime_s: Some(LONGEST_S),
+                    },
                 )
                 .await?;
             files::write_private(&path, format!("{}\n", made.secret).as_bytes())?;
-            self.database.audit(None, "the server", "token.create", &made.token.id, "done", "operator").await?;
-            for lost in tokens.iter().filter(|token| token.name == OWN_NAME && is_live(token)) {
+            self.database
+                .audit(
+                    None,
+                    "the server",
+                    "token.create",
+                    &made.token.id,
+                    "done",
+                    "operator",
+                )
+                .await?;
+            for lost in tokens
+                .iter()
+                .filter(|token| token.name == OWN_NAME && is_live(token))
+            {
                 self.revoke_token(None, &lost.id).await?;
-                self.database.audit(None, "the server", "token.revoke", &lost.id, "done", OWN_NAME).await?;
+                self.database
+                    .audit(
+                        None,
+                        "the server",
+                        "token.revoke",
+                        &lost.id,
+                        "done",
+                        OWN_NAME,
+                    )
+                    .await?;
             }
             tracing::info!(path = %path.display(), "wrote a token for the operator");
         }

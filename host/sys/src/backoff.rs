@@ -20,7 +20,10 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn new(first: Duration, ceiling: Duration) -> Self {
-        Self { next: first, ceiling }
+        Self {
+            next: first,
+            ceiling,
+        }
     }
 
     pub fn next_wait(&mut self) -> Duration {
@@ -39,32 +42,50 @@ pub struct Retries {
 
 impl Retries {
     pub fn new(left: u32) -> Self {
-        Self { left, backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(10)), doubts: 0 }
+        Self {
+            left,
+            backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(10)),
+            doubts: 0,
+        }
     }
 
     /// For a server that has just answered, and may have restarted since.
     pub fn doubting(left: u32) -> Self {
-        Self { doubts: DOUBTS, ..Self::new(left) }
+        Self {
+            doubts: DOUBTS,
+            ..Self::new(left)
+        }
     }
 
     /// Waits, and returns whether to try again.
     pub async fn allow(&mut self, error: &Error) -> bool {
-        let Some(wait) = self.wait_after(error) else { return false };
+        let Some(wait) = self.wait_after(error) else {
+            return false;
+        };
         tracing::debug!("trying again after: {error}");
         sleep(wait).await;
         true
     }
 
     fn wait_after(&mut self, error: &Error) -> Option<Duration> {
-        self.doubts = if error.kind == ErrorKind::Transient { DOUBTS } else { self.doubts };
+        self.doubts = if error.kind == ErrorKind::Transient {
+            DOUBTS
+        } else {
+            self.doubts
+        };
         let is_doubted = error.kind == ErrorKind::Denied && self.doubts > 0;
         if !(error.is_retryable() || is_doubted) || self.left == 0 {
             return None;
         }
         self.doubts -= u32::from(is_doubted);
         self.left -= 1;
-        let asked = Duration::from_millis(error.retry_after_ms.unwrap_or(0).into()).min(MAX_RETRY_AFTER);
-        Some(if is_doubted { BETWEEN_DOUBTS } else { self.backoff.next_wait().max(asked) })
+        let asked =
+            Duration::from_millis(error.retry_after_ms.unwrap_or(0).into()).min(MAX_RETRY_AFTER);
+        Some(if is_doubted {
+            BETWEEN_DOUBTS
+        } else {
+            self.backoff.next_wait().max(asked)
+        })
     }
 }
 
@@ -83,20 +104,32 @@ mod tests {
         let mut tries = Retries::new(MAX_RETRIES);
         let waits: Vec<_> = std::iter::from_fn(|| tries.wait_after(&throttled(None))).collect();
         assert_eq!(waits.len(), MAX_RETRIES as usize);
-        assert!(waits[..8].is_sorted() && waits[8] <= Duration::from_millis(12_500), "{waits:?}");
+        assert!(
+            waits[..8].is_sorted() && waits[8] <= Duration::from_millis(12_500),
+            "{waits:?}"
+        );
     }
 
     #[test]
     fn a_platforms_own_wait_is_kept_up_to_a_limit() {
         let wait = |asked| Retries::new(1).wait_after(&throttled(Some(asked)));
-        assert_eq!((wait(7000), wait(u32::MAX)), (Some(Duration::from_secs(7)), Some(MAX_RETRY_AFTER)));
+        assert_eq!(
+            (wait(7000), wait(u32::MAX)),
+            (Some(Duration::from_secs(7)), Some(MAX_RETRY_AFTER))
+        );
     }
 
     #[test]
     fn a_refusal_is_doubted_only_after_silence() {
-        let (mut tries, refusal) = (Retries::new(MAX_RETRIES), Error::new(ErrorKind::Denied, "no"));
+        let (mut tries, refusal) = (
+            Retries::new(MAX_RETRIES),
+            Error::new(ErrorKind::Denied, "no"),
+        );
         assert_eq!(tries.wait_after(&refusal), None);
         tries.wait_after(&Error::new(ErrorKind::Transient, "no answer"));
-        assert_eq!(std::iter::from_fn(|| tries.wait_after(&refusal)).count(), DOUBTS as usize);
+        assert_eq!(
+            std::iter::from_fn(|| tries.wait_after(&refusal)).count(),
+            DOUBTS as usize
+        );
     }
 }

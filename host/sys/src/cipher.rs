@@ -18,14 +18,23 @@ pub struct Cipher {
 
 impl Cipher {
     pub fn new(key: &[u8; 32]) -> Self {
-        let mark = raylift_core::hash::sha256_hex([b"the mark of a server", &key[..]].concat())[..12].into();
+        let mark = raylift_core::hash::sha256_hex([b"the mark of a server", &key[..]].concat())
+            [..12]
+            .into();
         let key = UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the right length");
-        Self { key: Arc::new(LessSafeKey::new(key)), mark, owner: String::new() }
+        Self {
+            key: Arc::new(LessSafeKey::new(key)),
+            mark,
+            owner: String::new(),
+        }
     }
 
     #[must_use]
     pub fn within(&self, owner: &str) -> Self {
-        Self { owner: owner.to_owned(), ..self.clone() }
+        Self {
+            owner: owner.to_owned(),
+            ..self.clone()
+        }
     }
 
     /// Tells this server from others, also after a restore. It is no secret.
@@ -39,15 +48,27 @@ impl Cipher {
 
     pub fn close_bytes(&self, label: &str, mut bytes: Vec<u8>) -> Vec<u8> {
         let nonce = files::random_bytes::<NONCE_LEN>();
-        let encrypted =
-            self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), self.context(label), &mut bytes);
+        let encrypted = self.key.seal_in_place_append_tag(
+            Nonce::assume_unique_for_key(nonce),
+            self.context(label),
+            &mut bytes,
+        );
         encrypted.expect("no text is too long for the cipher");
         [&nonce, &bytes[..]].concat()
     }
 
     pub fn open_bytes(&self, label: &str, mut encrypted: Vec<u8>) -> Option<Vec<u8>> {
         let (nonce, rest) = encrypted.split_first_chunk_mut()?;
-        Some(self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), self.context(label), rest).ok()?.to_vec())
+        Some(
+            self.key
+                .open_in_place(
+                    Nonce::assume_unique_for_key(*nonce),
+                    self.context(label),
+                    rest,
+                )
+                .ok()?
+                .to_vec(),
+        )
     }
 
     pub fn close(&self, label: &str, text: &str) -> String {
@@ -55,8 +76,16 @@ impl Cipher {
     }
 
     pub fn open(&self, label: &str, encrypted: &str) -> Result<String> {
-        let open = || String::from_utf8(self.open_bytes(label, BASE64.decode(encrypted.as_bytes()).ok()?)?).ok();
-        open().ok_or_else(|| Error::new(ErrorKind::Local, format!("the server's key does not open `{label}`")))
+        let open = || {
+            String::from_utf8(self.open_bytes(label, BASE64.decode(encrypted.as_bytes()).ok()?)?)
+                .ok()
+        };
+        open().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Local,
+                format!("the server's key does not open `{label}`"),
+            )
+        })
     }
 }
 
@@ -66,7 +95,11 @@ fn a_text_opens_only_in_its_own_place() {
     let encrypted = cipher.close("x", "é");
     assert_eq!(cipher.open("x", &encrypted).unwrap(), "é");
     assert_ne!(encrypted, cipher.close("x", "é"));
-    for (other, label) in [(cipher.within("b"), "x"), (cipher.clone(), "y"), (Cipher::new(&[2; 32]).within("a"), "x")] {
+    for (other, label) in [
+        (cipher.within("b"), "x"),
+        (cipher.clone(), "y"),
+        (Cipher::new(&[2; 32]).within("a"), "x"),
+    ] {
         assert!(other.open(label, &encrypted).is_err());
     }
 }

@@ -23,14 +23,22 @@ pub struct Database {
 
 impl Database {
     pub fn new(path: PathBuf, migrations: &'static [&'static str], logs_ahead: bool) -> Self {
-        Self { path, migrations, logs_ahead, connection: Mutex::default() }
+        Self {
+            path,
+            migrations,
+            logs_ahead,
+            connection: Mutex::default(),
+        }
     }
 
     /// One that ends with the process.
     pub fn in_memory(migrations: &'static [&'static str]) -> rusqlite::Result<Self> {
         let connection = Connection::open_in_memory()?;
         connection.execute_batch(&migrations.concat())?;
-        Ok(Self { connection: Mutex::new(Some(connection)), ..Self::new(PathBuf::new(), migrations, false) })
+        Ok(Self {
+            connection: Mutex::new(Some(connection)),
+            ..Self::new(PathBuf::new(), migrations, false)
+        })
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
@@ -38,8 +46,11 @@ impl Database {
         let connection = match &mut *slot {
             Some(connection) => connection,
             none => {
-                let pragmas =
-                    if self.logs_ahead { "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL" } else { "" };
+                let pragmas = if self.logs_ahead {
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+                } else {
+                    ""
+                };
                 none.insert(open(&self.path, self.migrations, pragmas)?)
             }
         };
@@ -47,7 +58,10 @@ impl Database {
     }
 
     /// Makes no database where there is none.
-    pub fn read<T: Default>(&self, query: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+    pub fn read<T: Default>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T> {
         if lock(&self.connection).is_some() || self.path.exists() {
             self.with(|connection| query(connection))
         } else {
@@ -57,7 +71,8 @@ impl Database {
 
     pub fn write<T>(&self, change: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
         self.with(|connection| {
-            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let result = change(&transaction)?;
             transaction.commit().map(|()| result)
         })
@@ -71,7 +86,10 @@ impl Database {
 }
 
 pub fn failure(path: &Path, is_servers: bool, error: &rusqlite::Error) -> Error {
-    let failure = Error::new(ErrorKind::Local, format!("cannot use the database `{}`: {error}", path.display()));
+    let failure = Error::new(
+        ErrorKind::Local,
+        format!("cannot use the database `{}`: {error}", path.display()),
+    );
     match error.sqlite_error_code() {
         Some(rusqlite::ErrorCode::NotADatabase | rusqlite::ErrorCode::DatabaseCorrupt) => {
             failure.hint(match is_servers {
@@ -90,17 +108,23 @@ pub fn failure(path: &Path, is_servers: bool, error: &rusqlite::Error) -> Error 
 pub fn open(path: &Path, migrations: &[&str], pragmas: &str) -> Result<Connection> {
     if !path.exists() {
         files::private_dir(path.parent().unwrap_or(path))?;
-        fs_err::OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
+        fs_err::OpenOptions::new()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(path)?;
     }
     let version = |db: &Connection| {
-        db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)).map(|found| found as usize)
+        db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
+            .map(|found| found as usize)
     };
     let migrate = || {
         let mut connection = Connection::open(path)?;
         connection.busy_timeout(Duration::from_secs(30))?;
         connection.execute_batch(pragmas)?;
         if version(&connection)? < migrations.len() {
-            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             // Another raylift may have got here first.
             for (number, migration) in (1..).zip(migrations).skip(version(&transaction)?) {
                 transaction.execute_batch(migration)?;
@@ -111,17 +135,19 @@ pub fn open(path: &Path, migrations: &[&str], pragmas: &str) -> Result<Connectio
         Ok((version(&connection)?, connection))
     };
     match migrate().map_err(|error| failure(path, !pragmas.is_empty(), &error))? {
-        (found, _) if found > migrations.len() => {
-            Err(Error::new(ErrorKind::Conflict, format!("`{}` was written by a newer raylift", path.display()))
-                .hint("upgrade raylift"))
-        }
+        (found, _) if found > migrations.len() => Err(Error::new(
+            ErrorKind::Conflict,
+            format!("`{}` was written by a newer raylift", path.display()),
+        )
+        .hint("upgrade raylift")),
         (_, connection) => Ok(connection),
     }
 }
 
 pub fn from_json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> rusqlite::Result<T> {
-    serde_json::from_str(&row.get::<_, String>(column)?)
-        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into()))
+    serde_json::from_str(&row.get::<_, String>(column)?).map_err(|error| {
+        rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into())
+    })
 }
 
 #[cfg(test)]
@@ -132,7 +158,13 @@ mod tests {
     fn only_a_users_damaged_database_may_be_moved_away() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "damaged ".repeat(100)).unwrap();
-        let hint = |pragmas| open(file.path(), &[], pragmas).unwrap_err().hint.clone().unwrap();
+        let hint = |pragmas| {
+            open(file.path(), &[], pragmas)
+                .unwrap_err()
+                .hint
+                .clone()
+                .unwrap()
+        };
         assert!(hint("").starts_with("move it away"));
         assert!(hint("PRAGMA journal_mode = WAL").starts_with("restore the server from a backup"));
     }
@@ -141,7 +173,15 @@ mod tests {
     fn a_newer_schema_is_refused() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("db");
-        open(&path, &[], "").unwrap().pragma_update(None, "user_version", 99).unwrap();
-        assert!(open(&path, &[], "").unwrap_err().message.contains("newer raylift"));
+        open(&path, &[], "")
+            .unwrap()
+            .pragma_update(None, "user_version", 99)
+            .unwrap();
+        assert!(
+            open(&path, &[], "")
+                .unwrap_err()
+                .message
+                .contains("newer raylift")
+        );
     }
 }

@@ -101,7 +101,10 @@ impl UserScope {
 
     pub fn lasting_command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().envs(&self.variables).stdin(Stdio::null());
+        command
+            .env_clear()
+            .envs(&self.variables)
+            .stdin(Stdio::null());
         command
     }
 
@@ -143,9 +146,10 @@ impl Environment {
     pub fn local(&self) -> Result<&Arc<UserScope>> {
         match &self.scope {
             Scope::User(user) => Ok(user),
-            Scope::Tenant(_) => {
-                Err(Error::new(ErrorKind::Denied, "a server reads no file of its own and runs no program for a tenant"))
-            }
+            Scope::Tenant(_) => Err(Error::new(
+                ErrorKind::Denied,
+                "a server reads no file of its own and runs no program for a tenant",
+            )),
         }
     }
 
@@ -163,7 +167,9 @@ impl Environment {
 
     /// A user's policy has no limits.
     pub fn policy(&self) -> Arc<Policy> {
-        self.tenant().map(|tenant| tenant.policy()).unwrap_or_default()
+        self.tenant()
+            .map(|tenant| tenant.policy())
+            .unwrap_or_default()
     }
 
     pub fn tool(&self, tool: Tool) -> Command {
@@ -176,7 +182,10 @@ impl Environment {
             Scope::User(user) => user.command(program),
             Scope::Tenant(tenant) => {
                 let mut command = Command::new(program);
-                command.env_clear().envs(tenant.tool_path.iter().map(|path| ("PATH", path))).stdin(Stdio::null());
+                command
+                    .env_clear()
+                    .envs(tenant.tool_path.iter().map(|path| ("PATH", path)))
+                    .stdin(Stdio::null());
                 bound_to_parent(command)
             }
         }
@@ -192,7 +201,9 @@ impl Environment {
 
     /// A cluster's name on its platform. Two tenants may share an account, and a cluster's name.
     pub fn platform_name(&self, cluster: &str) -> String {
-        self.tenant().map_or(cluster.to_owned(), |tenant| format!("{}-{cluster}", tenant.name))
+        self.tenant().map_or(cluster.to_owned(), |tenant| {
+            format!("{}-{cluster}", tenant.name)
+        })
     }
 
     /// A tenant's mounted files, each in a directory that is named for its digest.
@@ -210,18 +221,29 @@ impl Environment {
 
     /// A short path in the runtime directory that belongs to this state directory and `key`.
     pub fn runtime_path(&self, key: &str, length: usize) -> PathBuf {
-        self.dirs.runtime.join(&sha256_hex(format!("{}\n{key}", self.dirs.state.display()))[..length])
+        self.dirs
+            .runtime
+            .join(&sha256_hex(format!("{}\n{key}", self.dirs.state.display()))[..length])
     }
 
     /// The runtime directory is in a place where anyone could have made it first.
     pub fn check_runtime_dir(&self) -> Result<()> {
         files::private_dir(&self.dirs.runtime)?;
         let found = fs_err::symlink_metadata(&self.dirs.runtime)?;
-        if found.is_dir() && found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o022 == 0 {
+        if found.is_dir()
+            && found.uid() == rustix::process::geteuid().as_raw()
+            && found.mode() & 0o022 == 0
+        {
             return Ok(());
         }
-        Err(Error::new(ErrorKind::Local, format!("`{}` is not a directory of your own", self.dirs.runtime.display()))
-            .hint("remove it, or set RAYLIFT_RUNTIME_DIR to another short path"))
+        Err(Error::new(
+            ErrorKind::Local,
+            format!(
+                "`{}` is not a directory of your own",
+                self.dirs.runtime.display()
+            ),
+        )
+        .hint("remove it, or set RAYLIFT_RUNTIME_DIR to another short path"))
     }
 }
 
@@ -229,7 +251,9 @@ impl Environment {
 pub fn not_run(program: &str, error: &std::io::Error) -> Error {
     let failure = Error::new(ErrorKind::Local, format!("cannot run `{program}`: {error}"));
     match error.kind() {
-        std::io::ErrorKind::NotFound => failure.hint(format!("install `{program}` on this machine")),
+        std::io::ErrorKind::NotFound => {
+            failure.hint(format!("install `{program}` on this machine"))
+        }
         _ => failure,
     }
 }

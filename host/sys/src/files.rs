@@ -7,11 +7,18 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 fn naming(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot write `{}`: {error}", path.display()))
+    io::Error::new(
+        error.kind(),
+        format!("cannot write `{}`: {error}", path.display()),
+    )
 }
 
 pub fn private_dir(path: &Path) -> io::Result<()> {
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|error| naming(path, &error))
+    std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .map_err(|error| naming(path, &error))
 }
 
 pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
@@ -20,7 +27,10 @@ pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
     let write = || {
         let mut draft = tempfile::NamedTempFile::new_in(directory)?;
         draft.write_all(contents)?;
-        draft.persist(path).map(drop).map_err(|failure| failure.error)
+        draft
+            .persist(path)
+            .map(drop)
+            .map_err(|failure| failure.error)
     };
     write().map_err(|error| naming(path, &error))
 }
@@ -28,11 +38,20 @@ pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
 /// For a file of the user's project, which keeps its mode or gets the usual one.
 pub fn write_shared(path: &Path, contents: &[u8]) -> io::Result<()> {
     let path = &path.canonicalize().unwrap_or(path.to_owned());
-    let mode = path.metadata().map_or(PermissionsExt::from_mode(0o666), |found| found.permissions());
+    let mode = path
+        .metadata()
+        .map_or(PermissionsExt::from_mode(0o666), |found| {
+            found.permissions()
+        });
     let write = || {
-        let mut draft = tempfile::Builder::new().permissions(mode).tempfile_in(path.with_file_name("."))?;
+        let mut draft = tempfile::Builder::new()
+            .permissions(mode)
+            .tempfile_in(path.with_file_name("."))?;
         draft.write_all(contents)?;
-        draft.persist(path).map(drop).map_err(|failure| failure.error)
+        draft
+            .persist(path)
+            .map(drop)
+            .map_err(|failure| failure.error)
     };
     write().map_err(|error| naming(path, &error))
 }
@@ -47,7 +66,14 @@ pub fn write_cache(path: &Path, contents: &[u8]) {
 /// Turns "no such file" into nothing.
 pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+            ) =>
+        {
+            Ok(None)
+        }
         other => other.map(Some),
     }
 }
@@ -55,14 +81,20 @@ pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// The paths in a directory, in order. A missing one has none.
 pub fn entries(directory: &Path) -> io::Result<Vec<std::path::PathBuf>> {
     let listed = optional(fs_err::read_dir(directory))?.into_iter().flatten();
-    let mut paths = listed.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    let mut paths = listed
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
 }
 
 /// Removes the oldest of these files until the rest fit in so many bytes.
 pub fn keep_newest(paths: Vec<std::path::PathBuf>, mut room: u64) {
-    let dated = |path: std::path::PathBuf| path.metadata().ok().map(|found| (found.modified().ok(), found.len(), path));
+    let dated = |path: std::path::PathBuf| {
+        path.metadata()
+            .ok()
+            .map(|found| (found.modified().ok(), found.len(), path))
+    };
     let mut all: Vec<_> = paths.into_iter().filter_map(dated).collect();
     all.sort();
     for (_, bytes, path) in all.into_iter().rev() {
@@ -75,7 +107,9 @@ pub fn keep_newest(paths: Vec<std::path::PathBuf>, mut room: u64) {
 
 /// For work on files of any size, which must not hold up heartbeats or Ctrl-C.
 pub async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
 /// For work that blocks where it cannot be awaited. A server's other tasks go on meanwhile.
@@ -98,7 +132,9 @@ pub fn random_hex<const N: usize>() -> String {
 }
 
 pub fn random_uuid() -> String {
-    uuid::Builder::from_random_bytes(random_bytes()).into_uuid().to_string()
+    uuid::Builder::from_random_bytes(random_bytes())
+        .into_uuid()
+        .to_string()
 }
 
 pub fn sha256_of(mut from: impl io::Read) -> io::Result<String> {
@@ -117,8 +153,12 @@ fn the_oldest_files_make_room() {
     for (seconds, name) in [(3, "a"), (1, "b"), (2, "c")] {
         let mut file = std::fs::File::create(directory.path().join(name)).unwrap();
         file.write_all(b"12").unwrap();
-        file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds)).unwrap();
+        file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds))
+            .unwrap();
     }
     keep_newest(entries(directory.path()).unwrap(), 5);
-    assert_eq!(entries(directory.path()).unwrap(), ["a", "c"].map(|name| directory.path().join(name)));
+    assert_eq!(
+        entries(directory.path()).unwrap(),
+        ["a", "c"].map(|name| directory.path().join(name))
+    );
 }

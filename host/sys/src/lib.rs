@@ -26,5 +26,7 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Seconds since 1970.
 pub fn unix_time() -> u64 {
-    std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_secs())
+    std::time::SystemTime::now()
+        .duration_since(std::time::UNIX_EPOCH)
+        .map_or(0, |since| since.as_secs())
 }

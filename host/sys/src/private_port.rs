@@ -16,13 +16,19 @@ pub struct PrivatePort {
 impl PrivatePort {
     /// With 0, the system chooses the port.
     pub async fn bind(port: u16) -> io::Result<Self> {
-        Ok(Self { listener: TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?, checks_owner: true })
+        Ok(Self {
+            listener: TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?,
+            checks_owner: true,
+        })
     }
 
     /// For a service that asks each client for a secret, which the user may also give to a container.
     #[must_use]
     pub fn guarded_by_secret(self) -> Self {
-        Self { checks_owner: false, ..self }
+        Self {
+            checks_owner: false,
+            ..self
+        }
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -33,7 +39,9 @@ impl PrivatePort {
     pub async fn accept(&self) -> io::Result<TcpStream> {
         loop {
             let ((stream, peer), own) = (self.listener.accept().await?, self.address()?);
-            if !self.checks_owner || tokio::task::spawn_blocking(move || os::is_own_connection(peer, own)).await? {
+            if !self.checks_owner
+                || tokio::task::spawn_blocking(move || os::is_own_connection(peer, own)).await?
+            {
                 let _ = stream.set_nodelay(true);
                 return Ok(stream);
             }

@@ -22,7 +22,11 @@ struct State {
 
 impl Reporter {
     pub fn new(sink: Sink) -> Self {
-        Self(Arc::new(State { redactor: Mutex::default(), journal: Mutex::default(), sink }))
+        Self(Arc::new(State {
+            redactor: Mutex::default(),
+            journal: Mutex::default(),
+            sink,
+        }))
     }
 
     /// For work whose events nobody reads.
@@ -57,24 +61,36 @@ impl Reporter {
     }
 
     pub fn note(&self, message: impl AsRef<str>) {
-        self.emit(Event::Note { message: self.clean(message.as_ref()) });
+        self.emit(Event::Note {
+            message: self.clean(message.as_ref()),
+        });
     }
 
     pub fn warn(&self, message: impl AsRef<str>, hint: Option<&str>) {
-        self.emit(Event::Warning { message: self.clean(message.as_ref()), hint: hint.map(|hint| self.clean(hint)) });
+        self.emit(Event::Warning {
+            message: self.clean(message.as_ref()),
+            hint: hint.map(|hint| self.clean(hint)),
+        });
     }
 
     /// Reports an error that does not stop the command.
     pub fn tolerate<T>(&self, result: Result<T, Error>) -> Option<T> {
-        result.inspect_err(|error| self.warn(&error.message, error.hint.as_deref())).ok()
+        result
+            .inspect_err(|error| self.warn(&error.message, error.hint.as_deref()))
+            .ok()
     }
 
     pub fn trace(&self, plugin: &str, message: impl AsRef<str>) {
-        self.emit(Event::Trace { plugin: plugin.to_owned(), message: self.clean(message.as_ref()).replace('\n', " ") });
+        self.emit(Event::Trace {
+            plugin: plugin.to_owned(),
+            message: self.clean(message.as_ref()).replace('\n', " "),
+        });
     }
 
     pub fn waiting(&self, message: impl AsRef<str>) {
-        self.emit(Event::Waiting { message: self.clean(message.as_ref()) });
+        self.emit(Event::Waiting {
+            message: self.clean(message.as_ref()),
+        });
     }
 
     pub fn progress(&self, node: &str, phase: Phase, detail: impl AsRef<str>) {
@@ -82,7 +98,15 @@ impl Reporter {
     }
 
     pub fn step(&self, node: &str, phase: Phase, detail: &str, command: Option<&str>) {
-        let (detail, command) = (self.clean(detail), command.map(|command| self.clean(command)));
-        self.emit(Event::Node { node: node.to_owned(), phase, detail, command });
+        let (detail, command) = (
+            self.clean(detail),
+            command.map(|command| self.clean(command)),
+        );
+        self.emit(Event::Node {
+            node: node.to_owned(),
+            phase,
+            detail,
+            command,
+        });
     }
 }

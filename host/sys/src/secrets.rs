@@ -23,12 +23,19 @@ impl Secrets {
 
     pub fn new(env: &Environment, reporter: &Reporter) -> Self {
         let cipher = env.tenant().map(|tenant| tenant.cipher.clone());
-        Self { directory: env.dirs.config.join("secrets"), cipher, reporter: reporter.clone() }
+        Self {
+            directory: env.dirs.config.join("secrets"),
+            cipher,
+            reporter: reporter.clone(),
+        }
     }
 
     /// The value of a secret, which is hidden from here on.
     pub fn reveal(&self, name: &str) -> Option<String> {
-        let secret = self.get(name).inspect_err(|error| tracing::warn!("{error}")).ok()??;
+        let secret = self
+            .get(name)
+            .inspect_err(|error| tracing::warn!("{error}"))
+            .ok()??;
         self.reporter.hide(&secret);
         Some(secret.expose().to_owned())
     }
@@ -37,7 +44,11 @@ impl Secrets {
     /// may still have one that the file no longer names.
     pub fn reveal_all(&self) -> Result<Vec<(String, String)>> {
         let read = |name: String| Some((self.get(&name).ok()??, name));
-        let found = self.names()?.into_iter().filter_map(read).filter(|(secret, _)| secret.expose().len() >= 6);
+        let found = self
+            .names()?
+            .into_iter()
+            .filter_map(read)
+            .filter(|(secret, _)| secret.expose().len() >= 6);
         Ok(found
             .inspect(|(secret, _)| self.reporter.hide(secret))
             .map(|(secret, name)| (name, secret.expose().into()))
@@ -45,8 +56,13 @@ impl Secrets {
     }
 
     fn path(&self, name: &str) -> Result<PathBuf> {
-        let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
-        if !plain || name.len() > 100 || !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') {
+        let plain = name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+        if !plain
+            || name.len() > 100
+            || !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+        {
             // What follows `=` is probably the value.
             let shown = shorten(name.split('=').next().unwrap_or_default(), 40);
             return Err(Error::new(ErrorKind::Usage, format!("`{}` is not a valid name for a secret", shown.escape_debug()))
@@ -64,16 +80,28 @@ impl Secrets {
         if value.is_empty() || value.len() > Self::MAX_BYTES || value.contains('\0') {
             return Err(Error::new(
                 ErrorKind::Usage,
-                format!("a secret must be text of 1 byte to {} KiB", Self::MAX_BYTES >> 10),
+                format!(
+                    "a secret must be text of 1 byte to {} KiB",
+                    Self::MAX_BYTES >> 10
+                ),
             ));
         }
-        let stored = self.cipher.as_ref().map_or(value.to_owned(), |cipher| cipher.close(name, value));
+        let stored = self
+            .cipher
+            .as_ref()
+            .map_or(value.to_owned(), |cipher| cipher.close(name, value));
         Ok(files::write_private(&self.path(name)?, stored.as_bytes())?)
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Secret>> {
-        let Some(stored) = files::optional(fs_err::read_to_string(self.path(name)?))? else { return Ok(None) };
-        Ok(Some(Secret::new(self.cipher.as_ref().map_or(Ok(stored.clone()), |cipher| cipher.open(name, &stored))?)))
+        let Some(stored) = files::optional(fs_err::read_to_string(self.path(name)?))? else {
+            return Ok(None);
+        };
+        Ok(Some(Secret::new(
+            self.cipher
+                .as_ref()
+                .map_or(Ok(stored.clone()), |cipher| cipher.open(name, &stored))?,
+        )))
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
@@ -90,6 +118,9 @@ impl Secrets {
 }
 
 pub fn missing(name: &str) -> Error {
-    Error::new(ErrorKind::InvalidConfig, format!("the secret `{name}` is not set"))
-        .hint(format!("run `raylift secret set {name}`"))
+    Error::new(
+        ErrorKind::InvalidConfig,
+        format!("the secret `{name}` is not set"),
+    )
+    .hint(format!("run `raylift secret set {name}`"))
 }

@@ -47,7 +47,8 @@ pub struct OrganisationApproval {
 impl OrganisationApproval {
     pub fn covers(&self, name: &str, source: &ship::PluginSource, signers: &[Key]) -> bool {
         let home = self.registry.as_ref().map(|registry| registry.join(name));
-        let is_from_home = matches!(source, ship::PluginSource::Oci(place, _) if Some(place) == home.as_ref());
+        let is_from_home =
+            matches!(source, ship::PluginSource::Oci(place, _) if Some(place) == home.as_ref());
         self.names.iter().any(|known| known == name)
             && (is_from_home || self.keys.iter().any(|key| signers.contains(key)))
     }
@@ -61,8 +62,11 @@ fn registry<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Repository>, D:
 }
 
 fn proxy<'de, D: Deserializer<'de>>(from: D) -> Result<Option<url::Url>, D::Error> {
-    let url = url::Url::parse(&String::deserialize(from)?).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-    url.map(Some).ok_or_else(|| D::Error::custom("a proxy is `http://HOST:PORT`"))
+    let url = url::Url::parse(&String::deserialize(from)?)
+        .ok()
+        .filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.map(Some)
+        .ok_or_else(|| D::Error::custom("a proxy is `http://HOST:PORT`"))
 }
 
 #[derive(Default, Deserialize)]
@@ -98,7 +102,13 @@ pub struct PluginLimits {
 
 impl Default for PluginLimits {
     fn default() -> Self {
-        Self { compute_ms: 10_000, call_ms: 300_000, memory_mib: 256, log_kib: 256, reply_mib: 32 }
+        Self {
+            compute_ms: 10_000,
+            call_ms: 300_000,
+            memory_mib: 256,
+            log_kib: 256,
+            reply_mib: 32,
+        }
     }
 }
 
@@ -110,24 +120,52 @@ impl PluginLimits {
 
 impl Settings {
     fn read(path: &Path) -> Result<Self> {
-        let Some(bytes) = files::optional(fs_err::read(path))? else { return Ok(Self::default()) };
-        let mut settings: Self = yaml::from_bytes(&bytes)
-            .map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display())))?;
-        settings.ca_bundles.extend(settings.ca_bundle.take().map(|bundle| path.with_file_name("").join(bundle)));
+        let Some(bytes) = files::optional(fs_err::read(path))? else {
+            return Ok(Self::default());
+        };
+        let mut settings: Self = yaml::from_bytes(&bytes).map_err(|problem| {
+            Error::new(
+                ErrorKind::InvalidConfig,
+                format!("in `{}`, {problem}", path.display()),
+            )
+        })?;
+        settings.ca_bundles.extend(
+            settings
+                .ca_bundle
+                .take()
+                .map(|bundle| path.with_file_name("").join(bundle)),
+        );
         Ok(settings)
     }
 
     /// The user's beat the organisation's and add to its grants, but cannot change its keys.
     pub fn load(dirs: &Dirs) -> Result<Self> {
-        let (mut all, own) = (Self::read(&dirs.system_settings)?, Self::read(&dirs.config.join("settings.yaml"))?);
-        let names =
-            all.plugins.iter().filter(|(_, found)| found.allow.is_some()).map(|(name, _)| name.clone()).collect();
-        all.approval = OrganisationApproval { names, registry: all.registry.clone(), keys: all.signing_keys.clone() };
+        let (mut all, own) = (
+            Self::read(&dirs.system_settings)?,
+            Self::read(&dirs.config.join("settings.yaml"))?,
+        );
+        let names = all
+            .plugins
+            .iter()
+            .filter(|(_, found)| found.allow.is_some())
+            .map(|(name, _)| name.clone())
+            .collect();
+        all.approval = OrganisationApproval {
+            names,
+            registry: all.registry.clone(),
+            keys: all.signing_keys.clone(),
+        };
         for (name, own) in own.plugins {
             let both = all.plugins.entry(name).or_default();
             both.credentials.extend(own.credentials);
             if let Some(allow) = own.allow {
-                both.allow = Some(both.allow.iter().chain([&allow]).flat_map(Allow::permissions).collect());
+                both.allow = Some(
+                    both.allow
+                        .iter()
+                        .chain([&allow])
+                        .flat_map(Allow::permissions)
+                        .collect(),
+                );
             }
         }
         all.ca_bundles.extend(own.ca_bundles);
@@ -136,7 +174,11 @@ impl Settings {
             limits: own.limits.or(all.limits),
             registry: own.registry.or(all.registry),
             proxy: own.proxy.or(all.proxy),
-            signing_keys: if all.signing_keys.is_empty() { own.signing_keys } else { all.signing_keys },
+            signing_keys: if all.signing_keys.is_empty() {
+                own.signing_keys
+            } else {
+                all.signing_keys
+            },
             ..all
         })
     }

@@ -58,13 +58,22 @@ impl<'a> Api<'a> {
     }
 
     pub(crate) fn at(host: &'a dyn Host, base: &str) -> Self {
-        Self { host, base: base.to_owned() }
+        Self {
+            host,
+            base: base.to_owned(),
+        }
     }
 
     /// Each `{}` in the path takes the next of `ids`.
     pub(crate) fn request(&self, method: &str, path: &str, ids: &[&str]) -> Request {
         let mut ids = ids.iter();
-        let fill = |segment| if segment == "{}" { ids.next().copied().unwrap_or_default() } else { segment };
+        let fill = |segment| {
+            if segment == "{}" {
+                ids.next().copied().unwrap_or_default()
+            } else {
+                segment
+            }
+        };
         let segments: Vec<_> = path.split('/').skip(1).map(fill).collect();
         Request::new(method, url(&self.base, &segments)).credential(CREDENTIAL)
     }
@@ -98,9 +107,15 @@ impl<'a> Api<'a> {
     }
 
     /// The same, with what to say where there is none.
-    pub(crate) fn named<T: DeserializeOwned>(&self, request: Request, missing: String) -> Result<T> {
+    pub(crate) fn named<T: DeserializeOwned>(
+        &self,
+        request: Request,
+        missing: String,
+    ) -> Result<T> {
         self.one(request).map_err(|error| match error.kind {
-            ErrorKind::NotFound | ErrorKind::InvalidConfig => not_found(format!("{missing}: {}", error.message)),
+            ErrorKind::NotFound | ErrorKind::InvalidConfig => {
+                not_found(format!("{missing}: {}", error.message))
+            }
             _ => error,
         })
     }
@@ -109,7 +124,13 @@ impl<'a> Api<'a> {
     pub(crate) fn all<T: DeserializeOwned>(&self, request: Request) -> Result<Vec<T>> {
         raylift_sdk::http::follow(request.query("count", PAGE_SIZE), |request| {
             let page: Page<T> = self.send(request)?.json()?;
-            Ok((page.results, Next::query("paging_token", page.metadata.and_then(|paging| paging.next_paging_token))))
+            Ok((
+                page.results,
+                Next::query(
+                    "paging_token",
+                    page.metadata.and_then(|paging| paging.next_paging_token),
+                ),
+            ))
         })
     }
 }
@@ -119,11 +140,24 @@ pub(crate) fn essence(value: &Value) -> Value {
     match value {
         Value::Object(entries) => {
             // These are the user's own, where an empty value may mean something.
-            let is_opaque = |key: &str| key.ends_with("configurations_json") || key == "flags" || key == "env_vars";
-            let inner = |(key, value): (&String, &Value)| {
-                (key.clone(), if is_opaque(key) { value.clone() } else { essence(value) })
+            let is_opaque = |key: &str| {
+                key.ends_with("configurations_json") || key == "flags" || key == "env_vars"
             };
-            entries.iter().map(inner).filter(|(_, value)| !is_blank(value)).collect()
+            let inner = |(key, value): (&String, &Value)| {
+                (
+                    key.clone(),
+                    if is_opaque(key) {
+                        value.clone()
+                    } else {
+                        essence(value)
+                    },
+                )
+            };
+            entries
+                .iter()
+                .map(inner)
+                .filter(|(_, value)| !is_blank(value))
+                .collect()
         }
         Value::Array(items) => items.iter().map(essence).collect(),
         other => other.clone(),

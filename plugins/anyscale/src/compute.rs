@@ -30,7 +30,10 @@ pub(crate) fn by_name(api: &Api, typed: &str) -> Result<Compute> {
     match search(api, name, version)?.into_iter().next() {
         None => Err(not_found(format!("there is no compute config `{typed}`"))
             .hint("`anyscale compute-config list` shows yours")),
-        Some(Compute { archived_at: Some(_), .. }) => Err(not_found(format!("compute config `{typed}` is archived"))),
+        Some(Compute {
+            archived_at: Some(_),
+            ..
+        }) => Err(not_found(format!("compute config `{typed}` is archived"))),
         Some(found) => Ok(found),
     }
 }
@@ -39,7 +42,9 @@ fn node_type(cluster: &Cluster, name: &str) -> Value {
     let (of_type, mut resources) = (&cluster.node_types[name], json!({}));
     for (resource, amount) in &of_type.resources {
         let slot = match resource.as_str() {
-            "CPU" | "GPU" | "memory" | "object_store_memory" => &mut resources[resource.to_lowercase()],
+            "CPU" | "GPU" | "memory" | "object_store_memory" => {
+                &mut resources[resource.to_lowercase()]
+            }
             _ => &mut resources["custom_resources"][resource],
         };
         *slot = (*amount as u64).into();
@@ -56,7 +61,12 @@ fn from_node_types(cluster: &Cluster) -> Value {
         node["max_workers"] = limits.max_workers.into();
         node
     };
-    let workers: Vec<_> = cluster.node_types.iter().filter(|(_, limits)| limits.max_workers > 0).map(worker).collect();
+    let workers: Vec<_> = cluster
+        .node_types
+        .iter()
+        .filter(|(_, limits)| limits.max_workers > 0)
+        .map(worker)
+        .collect();
     let mut head = node_type(cluster, cluster.head_node_type());
     head["fallback_to_ondemand"] = Value::Null;
     json!({"head_node_type": head, "worker_node_types": workers, "max_workers": cluster.config["max_workers"]})
@@ -67,12 +77,27 @@ const WORKER: &str = "raylift-worker";
 
 /// Anyscale ignores a compute config's own `max_workers`. It obeys each type's, and `max_resources`.
 fn limit_workers(mut config: Value) -> Value {
-    let Some(limit) = config["max_workers"].as_u64() else { return config };
-    let Some(types) = config.get_mut("worker_node_types").and_then(Value::as_array_mut) else { return config };
-    let most = |of_type: &Value| of_type["max_workers"].as_u64().map_or(limit, |own| own.min(limit));
-    types.iter_mut().for_each(|of_type| of_type["max_workers"] = most(of_type).into());
+    let Some(limit) = config["max_workers"].as_u64() else {
+        return config;
+    };
+    let Some(types) = config
+        .get_mut("worker_node_types")
+        .and_then(Value::as_array_mut)
+    else {
+        return config;
+    };
+    let most = |of_type: &Value| {
+        of_type["max_workers"]
+            .as_u64()
+            .map_or(limit, |own| own.min(limit))
+    };
+    types
+        .iter_mut()
+        .for_each(|of_type| of_type["max_workers"] = most(of_type).into());
     if types.iter().map(most).sum::<u64>() > limit {
-        types.iter_mut().for_each(|of_type| of_type["resources"]["custom_resources"][WORKER] = 1.into());
+        types
+            .iter_mut()
+            .for_each(|of_type| of_type["resources"]["custom_resources"][WORKER] = 1.into());
         config["flags"]["max_resources"][WORKER] = limit.into();
     }
     config
@@ -85,7 +110,10 @@ pub(crate) fn described(cluster: &Cluster) -> Option<Value> {
 
 fn as_written(cluster: &Cluster) -> Option<Value> {
     // raylift gives two empty types to a file that has none.
-    let has_types = cluster.node_types.values().any(|of_type| of_type.node_config.instance_type.is_some());
+    let has_types = cluster
+        .node_types
+        .values()
+        .any(|of_type| of_type.node_config.instance_type.is_some());
     match &cluster.provider.compute {
         Some(NameOr::Inline(inline)) => Some(essence(&inline.clone().into())),
         None if has_types => Some(essence(&from_node_types(cluster))),
@@ -108,7 +136,12 @@ impl Compute {
         for (key, default) in [("cloud_id", cloud_id), ("region", "")] {
             config[key] = config.get(key).cloned().unwrap_or(default.into());
         }
-        Self { id: None, name: format!("raylift-{}", fingerprint(&config)), config, archived_at: None }
+        Self {
+            id: None,
+            name: format!("raylift-{}", fingerprint(&config)),
+            config,
+            archived_at: None,
+        }
     }
 
     pub(crate) fn get(api: &Api, id: &str) -> Result<Self> {
@@ -116,7 +149,10 @@ impl Compute {
     }
 
     pub(crate) fn default_of(api: &Api, cloud_id: &str) -> Result<Self> {
-        Ok(Self::new(essence(&api.one(api.get("/api/v2/compute_templates/default/{}", &[cloud_id]))?), cloud_id))
+        Ok(Self::new(
+            essence(&api.one(api.get("/api/v2/compute_templates/default/{}", &[cloud_id]))?),
+            cloud_id,
+        ))
     }
 
     pub(crate) fn cloud_id(&self) -> &str {
@@ -124,8 +160,13 @@ impl Compute {
     }
 
     pub(crate) fn least_workers(&self) -> u64 {
-        let types = self.config["worker_node_types"].as_array().into_iter().flatten();
-        types.filter_map(|of_type| of_type["min_workers"].as_u64()).sum()
+        let types = self.config["worker_node_types"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        types
+            .filter_map(|of_type| of_type["min_workers"].as_u64())
+            .sum()
     }
 
     pub(crate) fn ignores_max_workers(&self) -> bool {
@@ -134,7 +175,8 @@ impl Compute {
 
     /// Whether it has all that the file says, but nothing that enforces the file's `max_workers`.
     pub(crate) fn lacks_only_the_limit(&self, cluster: &Cluster) -> bool {
-        let unlimited = as_written(cluster).filter(|written| *written != limit_workers(written.clone()));
+        let unlimited =
+            as_written(cluster).filter(|written| *written != limit_workers(written.clone()));
         let unlimited = unlimited.map(|config| Self::new(config, self.cloud_id()));
         unlimited.is_some_and(|unlimited| self.beside(&unlimited) == unlimited.beside(&unlimited))
     }
@@ -148,8 +190,18 @@ impl Compute {
             "allowed_azs" => *value == json!(["any"]),
             _ => false,
         };
-        let entries = self.config.as_object().cloned().unwrap_or_default().into_iter();
-        essence(&entries.filter(|(key, value)| !is_filled_in(key, value)).collect::<Map<_, _>>().into())
+        let entries = self
+            .config
+            .as_object()
+            .cloned()
+            .unwrap_or_default()
+            .into_iter();
+        essence(
+            &entries
+                .filter(|(key, value)| !is_filled_in(key, value))
+                .collect::<Map<_, _>>()
+                .into(),
+        )
     }
 
     /// Gives its id, and registers it only if nobody has.
@@ -158,7 +210,8 @@ impl Compute {
             return Ok(id.clone());
         }
         let earlier = search(api, &self.name, None)?;
-        let fits = |found: &&Self| found.archived_at.is_none() && found.beside(self) == self.beside(self);
+        let fits =
+            |found: &&Self| found.archived_at.is_none() && found.beside(self) == self.beside(self);
         if let Some(id) = earlier.iter().find(fits).and_then(|found| found.id.clone()) {
             return Ok(id);
         }
@@ -166,6 +219,8 @@ impl Compute {
             "name": self.name, "project_id": project_id, "config": self.config,
             "anonymous": true, "new_version": !earlier.is_empty(),
         });
-        Ok(api.one::<Id>(api.post("/api/v2/compute_templates/", &[], &body))?.id)
+        Ok(api
+            .one::<Id>(api.post("/api/v2/compute_templates/", &[], &body))?
+            .id)
     }
 }

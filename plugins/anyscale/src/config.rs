@@ -22,7 +22,10 @@ pub struct Config {
     /// Anyscale's address, in place of `ANYSCALE_HOST`.
     pub(crate) host: Option<String>,
     /// An API token, in place of your own login.
-    #[allow(dead_code, reason = "the host reads it, and the plugin sees only a handle")]
+    #[allow(
+        dead_code,
+        reason = "the host reads it, and the plugin sees only a handle"
+    )]
     token: Option<String>,
     /// The domain of the clusters' own hosts, where it is not `anyscaleuserdata.com`.
     #[allow(dead_code, reason = "the manifest reads it")]
@@ -114,7 +117,9 @@ impl Config {
         match &self.autosuspend_minutes {
             // YAML reads a bare `off` as false.
             off if *off == false || off == "off" => Some(NEVER),
-            minutes => minutes.as_i64().filter(|minutes| (1..=i32::MAX.into()).contains(minutes)),
+            minutes => minutes
+                .as_i64()
+                .filter(|minutes| (1..=i32::MAX.into()).contains(minutes)),
         }
     }
 }
@@ -122,7 +127,10 @@ impl Config {
 /// Takes `NAME:NUMBER` apart. None where what follows the colon is no number from 1.
 pub(crate) fn numbered(typed: &str) -> Option<(&str, Option<u32>)> {
     match typed.rsplit_once(':') {
-        Some((name, number)) => Some((name, Some(number.parse().ok().filter(|number| *number > 0)?))),
+        Some((name, number)) => Some((
+            name,
+            Some(number.parse().ok().filter(|number| *number > 0)?),
+        )),
         None => Some((typed, None)),
     }
     .filter(|(name, _)| !name.trim().is_empty())
@@ -132,17 +140,40 @@ pub(crate) fn numbered(typed: &str) -> Option<(&str, Option<u32>)> {
 pub(crate) fn check(cluster: &Cluster) -> Normalized {
     let (config, mut found) = (&cluster.provider, Normalized::default());
     if cluster.name.contains(['*', '?', '[', ']', '%', '\\']) {
-        found.error("/cluster_name", "Anyscale would read this name as a pattern", "use letters, digits, `-` and `_`");
+        found.error(
+            "/cluster_name",
+            "Anyscale would read this name as a pattern",
+            "use letters, digits, `-` and `_`",
+        );
     }
-    if config.host.as_ref().is_some_and(|host| !host.starts_with("https://") && !host.starts_with("http://")) {
-        found.error("/provider/host", "this is not a URL", "start it with `https://`");
+    if config
+        .host
+        .as_ref()
+        .is_some_and(|host| !host.starts_with("https://") && !host.starts_with("http://"))
+    {
+        found.error(
+            "/provider/host",
+            "this is not a URL",
+            "start it with `https://`",
+        );
     }
     if !config.autosuspend_minutes.is_null() && config.autosuspend().is_none() {
-        found.error("/provider/autosuspend_minutes", "this is neither a whole number from 1 nor `off`", "");
+        found.error(
+            "/provider/autosuspend_minutes",
+            "this is neither a whole number from 1 nor `off`",
+            "",
+        );
     }
     for key in ["environment", "compute"] {
-        if cluster.config["provider"][key].as_str().is_some_and(|typed| numbered(typed).is_none()) {
-            found.error(&format!("/provider/{key}"), "this is neither `NAME` nor `NAME:NUMBER`", "numbers start at 1");
+        if cluster.config["provider"][key]
+            .as_str()
+            .is_some_and(|typed| numbered(typed).is_none())
+        {
+            found.error(
+                &format!("/provider/{key}"),
+                "this is neither `NAME` nor `NAME:NUMBER`",
+                "numbers start at 1",
+            );
         }
     }
     check_environment(config, &mut found);
@@ -156,17 +187,42 @@ fn check_environment(config: &Config, found: &mut Normalized) {
         ("ray_source", config.ray_source.is_some()),
         ("ray_version", config.ray_version.is_some()),
     ];
-    if let [(first, _), (second, _), ..] = ways.iter().filter(|(_, given)| *given).collect::<Vec<_>>()[..] {
-        found.error(&format!("/provider/{second}"), format!("`{first}` chooses the environment already"), "keep one");
+    if let [(first, _), (second, _), ..] =
+        ways.iter().filter(|(_, given)| *given).collect::<Vec<_>>()[..]
+    {
+        found.error(
+            &format!("/provider/{second}"),
+            format!("`{first}` chooses the environment already"),
+            "keep one",
+        );
     }
-    match (&config.python_version, &config.ray_version, &config.ray_source) {
-        (None, Some(_), _) => found.error("/provider/ray_version", "`ray_version` needs a `python_version`", ""),
-        (Some(_), None, None) => {
-            found.error("/provider/python_version", "`python_version` needs a `ray_version` or a `ray_source`", "")
-        }
-        (.., Some(RaySource { commit: None, pull_request: None, .. })) => {
-            found.error("/provider/ray_source", "`ray_source` needs a `commit` or a `pull_request`", "")
-        }
+    match (
+        &config.python_version,
+        &config.ray_version,
+        &config.ray_source,
+    ) {
+        (None, Some(_), _) => found.error(
+            "/provider/ray_version",
+            "`ray_version` needs a `python_version`",
+            "",
+        ),
+        (Some(_), None, None) => found.error(
+            "/provider/python_version",
+            "`python_version` needs a `ray_version` or a `ray_source`",
+            "",
+        ),
+        (
+            ..,
+            Some(RaySource {
+                commit: None,
+                pull_request: None,
+                ..
+            }),
+        ) => found.error(
+            "/provider/ray_source",
+            "`ray_source` needs a `commit` or a `pull_request`",
+            "",
+        ),
         _ => {}
     }
 }
@@ -176,10 +232,17 @@ fn check_compute(cluster: &Cluster, found: &mut Normalized) {
         && !inline.get("head_node_type").is_some_and(Value::is_object)
     {
         let hint = "write `head_node_type: {name: head, instance_type: m5.2xlarge}`";
-        found.error("/provider/compute", "a compute config needs a `head_node_type`", hint);
+        found.error(
+            "/provider/compute",
+            "a compute config needs a `head_node_type`",
+            hint,
+        );
     }
     if cluster.node_types.is_empty() {
-        for key in ["min_workers", "max_workers"].into_iter().filter(|key| !cluster.config[key].is_null()) {
+        for key in ["min_workers", "max_workers"]
+            .into_iter()
+            .filter(|key| !cluster.config[key].is_null())
+        {
             found.error(
                 &format!("/{key}"),
                 format!("`{key}` needs `available_node_types`"),
@@ -187,15 +250,27 @@ fn check_compute(cluster: &Cluster, found: &mut Normalized) {
             );
         }
     } else if cluster.provider.compute.is_some() {
-        found.error("/provider/compute", "`available_node_types` gives the compute config already", "keep one");
+        found.error(
+            "/provider/compute",
+            "`available_node_types` gives the compute config already",
+            "keep one",
+        );
     }
     for (name, node_type) in &cluster.node_types {
         let (config, at) = (&node_type.node_config, Normalized::node_type(name));
         if config.instance_type.is_none() {
-            found.error(&format!("{at}/node_config"), format!("`{name}` needs an `instance_type`"), "");
+            found.error(
+                &format!("{at}/node_config"),
+                format!("`{name}` needs an `instance_type`"),
+                "",
+            );
         }
         if name == cluster.head_node_type() && config.use_spot == Some(true) {
-            found.error(&format!("{at}/node_config/use_spot"), "Anyscale's heads cannot be spot instances", "");
+            found.error(
+                &format!("{at}/node_config/use_spot"),
+                "Anyscale's heads cannot be spot instances",
+                "",
+            );
         }
     }
 }

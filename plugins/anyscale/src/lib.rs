@@ -33,7 +33,13 @@ impl Provider for Anyscale {
 
     /// The host and the default project depend on the login, so `prepare` has the last word.
     fn location(cluster: &Cluster) -> String {
-        cluster.provider.project.as_ref().map_or("the default project".into(), |name| format!("project {name}"))
+        cluster
+            .provider
+            .project
+            .as_ref()
+            .map_or("the default project".into(), |name| {
+                format!("project {name}")
+            })
     }
 
     fn normalize(cluster: &Cluster) -> Normalized {

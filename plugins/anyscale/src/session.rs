@@ -71,7 +71,10 @@ pub(crate) enum Phase {
 impl Session {
     /// An archived cluster still holds its name, so it counts.
     pub(crate) fn find(api: &Api, place: &Place, name: &str) -> Result<Option<Self>> {
-        let request = api.get(LIST, &[]).query("project_id", &place.project_id).query("name_match", name);
+        let request = api
+            .get(LIST, &[])
+            .query("project_id", &place.project_id)
+            .query("name_match", name);
         let alike: Vec<Self> = api.all(request.query("archive_status", "ALL"))?;
         Ok(alike.into_iter().find(|session| session.name == name))
     }
@@ -84,7 +87,10 @@ impl Session {
             (None, "Terminating" | "Stopping") => Phase::Stopping,
             (None, "Terminated" | "Stopped") => Phase::Stopped,
             (None, errored) if errored.ends_with("Errored") => Phase::Failed,
-            (None, "Running" | "StartingUp" | "AwaitingStartup" | "AwaitingFileMounts" | "Updating") => Phase::Starting,
+            (
+                None,
+                "Running" | "StartingUp" | "AwaitingStartup" | "AwaitingFileMounts" | "Updating",
+            ) => Phase::Starting,
             (None, _) => Phase::Unknown,
         }
     }
@@ -97,10 +103,18 @@ impl Session {
     pub(crate) fn state(&self) -> (State, Option<String>) {
         let (state, detail) = match self.phase() {
             Phase::Running => return (State::Ready, None),
-            Phase::Starting => (State::Starting, &self.state_data["startup"]["startup_progress"]),
-            Phase::Stopping => (State::Stopped, &self.state_data["stopping"]["stop_progress"]),
+            Phase::Starting => (
+                State::Starting,
+                &self.state_data["startup"]["startup_progress"],
+            ),
+            Phase::Stopping => (
+                State::Stopped,
+                &self.state_data["stopping"]["stop_progress"],
+            ),
             Phase::Stopped => (State::Stopped, &Value::Null),
-            Phase::Failed if self.has_failed_to_stop() => (State::Failed, &self.state_data["stopping"]["stop_error"]),
+            Phase::Failed if self.has_failed_to_stop() => {
+                (State::Failed, &self.state_data["stopping"]["stop_error"])
+            }
             Phase::Failed => (State::Failed, &self.state_data["startup"]["startup_error"]),
             Phase::Unknown => (State::Unknown, &Value::Null),
         };
@@ -108,7 +122,9 @@ impl Session {
         (
             state,
             Some(
-                words.map_or(format!("Anyscale calls it {}", self.state), |words| format!("{words} ({})", self.state)),
+                words.map_or(format!("Anyscale calls it {}", self.state), |words| {
+                    format!("{words} ({})", self.state)
+                }),
             ),
         )
     }

@@ -8,7 +8,11 @@ use super::*;
 
 fn errors(mut config: Value) -> Vec<String> {
     config["head_node_type"] = "head".into();
-    Anyscale::normalize(&FakeHost::default().cluster(config)).errors().into_iter().map(str::to_owned).collect()
+    Anyscale::normalize(&FakeHost::default().cluster(config))
+        .errors()
+        .into_iter()
+        .map(str::to_owned)
+        .collect()
 }
 
 #[test]
@@ -18,13 +22,28 @@ fn what_contradicts_itself_is_refused() {
         provider(json!({"environment": "a:0", "compute": "b:new"})),
         ["/provider/environment", "/provider/compute"]
     );
-    assert_eq!(provider(json!({"environment": "a", "ray_source": {"commit": "abcd"}})), ["/provider/ray_source"]);
-    assert_eq!(provider(json!({"ray_version": "2.40.0"})), ["/provider/ray_version"]);
-    assert_eq!(provider(json!({"autosuspend_minutes": 0})), ["/provider/autosuspend_minutes"]);
-    assert_eq!(provider(json!({"autosuspend_minutes": false, "environment": "a:2"})), [""; 0]);
+    assert_eq!(
+        provider(json!({"environment": "a", "ray_source": {"commit": "abcd"}})),
+        ["/provider/ray_source"]
+    );
+    assert_eq!(
+        provider(json!({"ray_version": "2.40.0"})),
+        ["/provider/ray_version"]
+    );
+    assert_eq!(
+        provider(json!({"autosuspend_minutes": 0})),
+        ["/provider/autosuspend_minutes"]
+    );
+    assert_eq!(
+        provider(json!({"autosuspend_minutes": false, "environment": "a:2"})),
+        [""; 0]
+    );
     assert_eq!(errors(json!({"max_workers": 2})), ["/max_workers"]);
     let types = json!({"head": {"node_config": {"use_spot": true}}});
-    assert_eq!(errors(json!({"provider": {"compute": "a"}, "available_node_types": types})).len(), 3);
+    assert_eq!(
+        errors(json!({"provider": {"compute": "a"}, "available_node_types": types})).len(),
+        3
+    );
 }
 
 #[test]
@@ -41,22 +60,38 @@ fn node_types_become_a_compute_config() {
         }],
         "max_workers": 3,
     });
-    assert_eq!(compute::described(&FakeHost::default().cluster(config)), Some(wanted));
+    assert_eq!(
+        compute::described(&FakeHost::default().cluster(config)),
+        Some(wanted)
+    );
 }
 
 #[test]
 fn the_files_max_workers_limits_all_types_together() {
     let described = |limits: &[u32]| {
-        let types: Vec<_> = limits.iter().map(|most| json!({"max_workers": most})).collect();
-        let inline = json!({"head_node_type": {"name": "h"}, "worker_node_types": types, "max_workers": 4});
-        compute::described(&FakeHost::default().cluster(json!({"provider": {"compute": inline}}))).unwrap()
+        let types: Vec<_> = limits
+            .iter()
+            .map(|most| json!({"max_workers": most}))
+            .collect();
+        let inline =
+            json!({"head_node_type": {"name": "h"}, "worker_node_types": types, "max_workers": 4});
+        compute::described(&FakeHost::default().cluster(json!({"provider": {"compute": inline}})))
+            .unwrap()
     };
-    assert_eq!(described(&[9])["worker_node_types"], json!([{"max_workers": 4}]));
+    assert_eq!(
+        described(&[9])["worker_node_types"],
+        json!([{"max_workers": 4}])
+    );
     assert_eq!(described(&[1, 3])["flags"], Value::Null);
-    let (both, counted) =
-        (described(&[4, 4]), json!({"max_workers": 4, "resources": {"custom_resources": {"raylift-worker": 1}}}));
+    let (both, counted) = (
+        described(&[4, 4]),
+        json!({"max_workers": 4, "resources": {"custom_resources": {"raylift-worker": 1}}}),
+    );
     assert_eq!(both["worker_node_types"], json!([counted, counted]));
-    assert_eq!(both["flags"], json!({"max_resources": {"raylift-worker": 4}}));
+    assert_eq!(
+        both["flags"],
+        json!({"max_resources": {"raylift-worker": 4}})
+    );
 }
 
 #[test]
@@ -64,12 +99,28 @@ fn a_state_that_is_new_to_the_plugin_is_unknown_and_left_alone() {
     let host = FakeHost::default();
     let session = |name| json!({"id": "s", "name": name, "state": "Hibernating", "creator": {"email": "a"}, "cloud": {"id": "c", "name": "c"}});
     let list = "https://a.example/api/v2/decorated_sessions/?project_id=p&name_match=test&archive_status=ALL&count=50";
-    host.expect_http("GET", list, 200, json!({"results": [session("test-2")], "metadata": {"next_paging_token": "2"}}));
-    host.expect_http("GET", &format!("{list}&paging_token=2"), 200, json!({"results": [session("test")]}));
+    host.expect_http(
+        "GET",
+        list,
+        200,
+        json!({"results": [session("test-2")], "metadata": {"next_paging_token": "2"}}),
+    );
+    host.expect_http(
+        "GET",
+        &format!("{list}&paging_token=2"),
+        200,
+        json!({"results": [session("test")]}),
+    );
     let mut cluster = host.cluster::<Anyscale>(json!({}));
     cluster.data = json!({"host": "https://a.example", "project_id": "p", "project_name": "p", "cloud_id": "c"});
     let seen = Anyscale::observe(&cluster, Purpose::Plan).unwrap();
-    assert_eq!((seen.state, seen.reason.as_deref()), (State::Unknown, Some("Anyscale calls it Hibernating")));
+    assert_eq!(
+        (seen.state, seen.reason.as_deref()),
+        (State::Unknown, Some("Anyscale calls it Hibernating"))
+    );
     assert_eq!(Anyscale::diff(&cluster, &seen.snapshot).unwrap(), []);
-    assert_eq!(Anyscale::diff(&cluster, &Snapshot::default()).unwrap()[0].effect, Effect::Create);
+    assert_eq!(
+        Anyscale::diff(&cluster, &Snapshot::default()).unwrap()[0].effect,
+        Effect::Create
+    );
 }

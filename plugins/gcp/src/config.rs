@@ -83,38 +83,68 @@ pub(crate) fn is_tpu(node: &NodeConfig) -> bool {
 }
 
 pub(crate) fn has_tpus(cluster: &Cluster<Gcp>) -> bool {
-    cluster.node_types.values().any(|node_type| is_tpu(&node_type.node_config))
+    cluster
+        .node_types
+        .values()
+        .any(|node_type| is_tpu(&node_type.node_config))
 }
 
 pub(crate) fn head_type<'a>(cluster: &'a Cluster<Gcp>) -> &'a str {
-    cluster.config["head_node_type"].as_str().unwrap_or_default()
+    cluster.config["head_node_type"]
+        .as_str()
+        .unwrap_or_default()
 }
 
 /// Ray's examples write `scheduling` as a list of one-key mappings. The API has one object.
 pub(crate) fn scheduling(node: &NodeConfig) -> Map<String, Value> {
-    let typed = node.get(if is_tpu(node) { "schedulingConfig" } else { "scheduling" }).unwrap_or(&Value::Null);
-    let parts = typed.as_array().map_or(std::slice::from_ref(typed), Vec::as_slice);
-    parts.iter().filter_map(Value::as_object).flatten().map(|(key, value)| (key.clone(), value.clone())).collect()
+    let typed = node
+        .get(if is_tpu(node) {
+            "schedulingConfig"
+        } else {
+            "scheduling"
+        })
+        .unwrap_or(&Value::Null);
+    let parts = typed
+        .as_array()
+        .map_or(std::slice::from_ref(typed), Vec::as_slice);
+    parts
+        .iter()
+        .filter_map(Value::as_object)
+        .flatten()
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
 }
 
 pub(crate) fn is_spot(node: &NodeConfig) -> bool {
     let scheduling = Value::from(scheduling(node));
-    scheduling["preemptible"] == true || scheduling["spot"] == true || scheduling["provisioningModel"] == "SPOT"
+    scheduling["preemptible"] == true
+        || scheduling["spot"] == true
+        || scheduling["provisioningModel"] == "SPOT"
 }
 
 fn is_label(text: &str) -> bool {
     text.chars().count() <= 63
-        && text.chars().all(|c| c.is_ascii_digit() || "-_".contains(c) || (c.is_alphabetic() && !c.is_uppercase()))
+        && text.chars().all(|c| {
+            c.is_ascii_digit() || "-_".contains(c) || (c.is_alphabetic() && !c.is_uppercase())
+        })
 }
 
-const LABEL_RULE: &str = "it becomes a label, so use up to 63 lower-case letters, digits, `-` and `_`";
+const LABEL_RULE: &str =
+    "it becomes a label, so use up to 63 lower-case letters, digits, `-` and `_`";
 
 fn check_place(provider: &Config, found: &mut Normalized) {
     let is_plain = |text: &str, others: &str| {
-        !text.is_empty() && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-') || others.contains(c))
+        !text.is_empty()
+            && text
+                .chars()
+                .all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-') || others.contains(c))
     };
     match provider.project_id.as_deref() {
-        None => found.warning("/provider/project_id", "`project_id` is not set", "`up` needs it"),
+        None => found.warning(
+            "/provider/project_id",
+            "`project_id` is not set",
+            "`up` needs it",
+        ),
         Some(id) if !is_plain(id, ".:") => {
             found.error(
                 "/provider/project_id",
@@ -125,10 +155,17 @@ fn check_place(provider: &Config, found: &mut Normalized) {
         Some(_) => {}
     }
     let region = region_of(&provider.availability_zone);
-    let fallbacks =
-        provider.fallback_zones.iter().enumerate().map(|(at, zone)| (format!("/provider/fallback_zones/{at}"), zone));
-    for (path, zone) in
-        [("/provider/availability_zone".to_owned(), &provider.availability_zone)].into_iter().chain(fallbacks)
+    let fallbacks = provider
+        .fallback_zones
+        .iter()
+        .enumerate()
+        .map(|(at, zone)| (format!("/provider/fallback_zones/{at}"), zone));
+    for (path, zone) in [(
+        "/provider/availability_zone".to_owned(),
+        &provider.availability_zone,
+    )]
+    .into_iter()
+    .chain(fallbacks)
     {
         if !is_plain(zone, "") || zone.matches('-').count() < 2 {
             found.error(
@@ -144,14 +181,31 @@ fn check_place(provider: &Config, found: &mut Normalized) {
             );
         }
     }
-    if provider.region.as_ref().is_some_and(|typed| typed != region) {
-        found.warning("/provider/region", format!("the zone is in `{region}`, which is the region that is used"), "");
+    if provider
+        .region
+        .as_ref()
+        .is_some_and(|typed| typed != region)
+    {
+        found.warning(
+            "/provider/region",
+            format!("the zone is in `{region}`, which is the region that is used"),
+            "",
+        );
     }
 }
 
 fn check_node(node: &NodeConfig, path: &str, is_head: bool, found: &mut Normalized) {
-    for (key, value) in node.get("labels").and_then(Value::as_object).into_iter().flatten() {
-        if !is_label(key) || !value.as_str().is_some_and(|value| is_label(value) || value.contains("${secret:")) {
+    for (key, value) in node
+        .get("labels")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flatten()
+    {
+        if !is_label(key)
+            || !value
+                .as_str()
+                .is_some_and(|value| is_label(value) || value.contains("${secret:"))
+        {
             found.error(
                 &format!("{path}/labels"),
                 format!("the label `{key}` is not one that Google takes"),
@@ -163,23 +217,45 @@ fn check_node(node: &NodeConfig, path: &str, is_head: bool, found: &mut Normaliz
         .into_iter()
         .filter(|key| node.get(*key).is_some_and(|value| !value.is_object()))
     {
-        found.error(&format!("{path}/{key}"), format!("`{key}` must be a mapping"), "");
+        found.error(
+            &format!("{path}/{key}"),
+            format!("`{key}` must be a mapping"),
+            "",
+        );
     }
     if node.contains_key("name") {
-        found.warning(&format!("{path}/name"), "`name` has no effect, since each machine gets its own", "remove it");
+        found.warning(
+            &format!("{path}/name"),
+            "`name` has no effect, since each machine gets its own",
+            "remove it",
+        );
     }
     if !is_tpu(node) {
-        if !node.get("machineType").map_or(node.contains_key("sourceInstanceTemplate"), Value::is_string) {
+        if !node.get("machineType").map_or(
+            node.contains_key("sourceInstanceTemplate"),
+            Value::is_string,
+        ) {
             let hint = "an instance needs `machineType` or `sourceInstanceTemplate`, and a TPU `acceleratorType` or `acceleratorConfig`";
-            found.error(path, "this says neither which instance nor which TPU to make", hint);
+            found.error(
+                path,
+                "this says neither which instance nor which TPU to make",
+                hint,
+            );
         }
         return;
     }
     match Slice::of(node) {
         Err((key, problem)) => found.error(&format!("{path}/{key}"), problem, ""),
         Ok(slice) if is_head && slice.hosts > 1 => {
-            let message = format!("a `{}` has {} hosts, and a head must be one", slice.name, slice.hosts);
-            found.error(path, message, "give the head a type of its own, such as a small instance");
+            let message = format!(
+                "a `{}` has {} hosts, and a head must be one",
+                slice.name, slice.hosts
+            );
+            found.error(
+                path,
+                message,
+                "give the head a type of its own, such as a small instance",
+            );
         }
         Ok(slice) if !slice.is_whole => found.warning(
             path,
@@ -198,20 +274,44 @@ fn check_node(node: &NodeConfig, path: &str, is_head: bool, found: &mut Normaliz
 }
 
 /// Checks that autostop can do what the file asks of it.
-fn check_autostop(cluster: &Cluster<Gcp>, name: &str, node: &NodeConfig, path: &str, found: &mut Normalized) {
+fn check_autostop(
+    cluster: &Cluster<Gcp>,
+    name: &str,
+    node: &NodeConfig,
+    path: &str,
+    found: &mut Normalized,
+) {
     let options = &cluster.config["raylift"];
-    if options["autostop"]["action"] == "stop" && is_tpu(node) && Slice::of(node).is_ok_and(|slice| slice.hosts > 1) {
-        found.warning(path, "Google cannot stop a TPU slice of several hosts, so autostop will delete it", "");
+    if options["autostop"]["action"] == "stop"
+        && is_tpu(node)
+        && Slice::of(node).is_ok_and(|slice| slice.hosts > 1)
+    {
+        found.warning(
+            path,
+            "Google cannot stop a TPU slice of several hosts, so autostop will delete it",
+            "",
+        );
     }
-    if !cluster.provider.on_demand_fallback || !is_spot(node) || !options["on_demand_prices"][name].is_null() {
+    if !cluster.provider.on_demand_fallback
+        || !is_spot(node)
+        || !options["on_demand_prices"][name].is_null()
+    {
         return;
     }
     let problem = format!("`{name}` can fall back to on-demand machines, which have no price");
     let hint = "give their price for an hour in `raylift.on_demand_prices`";
     if !options["autostop"]["max_cost"].is_null() {
-        found.error("/raylift/autostop/max_cost", format!("{problem}, so nothing could enforce `max_cost`"), hint);
+        found.error(
+            "/raylift/autostop/max_cost",
+            format!("{problem}, so nothing could enforce `max_cost`"),
+            hint,
+        );
     } else if !options["prices"].is_null() {
-        found.warning("/raylift/prices", format!("{problem}, so the costs that are shown may be too low"), hint);
+        found.warning(
+            "/raylift/prices",
+            format!("{problem}, so the costs that are shown may be too low"),
+            hint,
+        );
     }
 }
 
@@ -219,17 +319,37 @@ pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
     let mut found = Normalized::default();
     check_place(&cluster.provider, &mut found);
     if !is_label(&cluster.name) {
-        found.error("/cluster_name", format!("`{}` cannot be a cluster's name here", cluster.name), LABEL_RULE);
+        found.error(
+            "/cluster_name",
+            format!("`{}` cannot be a cluster's name here", cluster.name),
+            LABEL_RULE,
+        );
     }
     if cluster.config["auth"]["ssh_user"].is_null() {
-        found.error("/auth", "`ssh_user` is missing", "name the user that the machines will have, such as `ubuntu`");
+        found.error(
+            "/auth",
+            "`ssh_user` is missing",
+            "name the user that the machines will have, such as `ubuntu`",
+        );
     }
     for (name, node_type) in &cluster.node_types {
-        let path = format!("/available_node_types/{}", name.replace('~', "~0").replace('/', "~1"));
+        let path = format!(
+            "/available_node_types/{}",
+            name.replace('~', "~0").replace('/', "~1")
+        );
         if !is_label(name) {
-            found.error(&path, format!("`{name}` cannot be a node type's name here"), LABEL_RULE);
+            found.error(
+                &path,
+                format!("`{name}` cannot be a node type's name here"),
+                LABEL_RULE,
+            );
         }
-        check_node(&node_type.node_config, &format!("{path}/node_config"), name == head_type(cluster), &mut found);
+        check_node(
+            &node_type.node_config,
+            &format!("{path}/node_config"),
+            name == head_type(cluster),
+            &mut found,
+        );
         check_autostop(cluster, name, &node_type.node_config, &path, &mut found);
     }
     found

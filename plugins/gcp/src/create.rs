@@ -18,35 +18,64 @@ fn reuse(api: &Api, cluster: &Cluster<Gcp>, parked: &Resource, unit: &Unit<NodeC
     let mut body = json!({"metadata": parked.body["metadata"]});
     keys::add_controller_key(cluster, &mut body, false);
     if body["metadata"] != parked.body["metadata"] {
-        return Next::Send(parked.request(api, "POST", Some("setMetadata")).json(&body["metadata"]), None);
+        return Next::Send(
+            parked
+                .request(api, "POST", Some("setMetadata"))
+                .json(&body["metadata"]),
+            None,
+        );
     }
     let mut labels = parked.labels();
     labels.retain(|key, _| key != PARKED && key != tag::START);
-    labels.extend(unit.tags.clone().into_iter().chain([(MARK.to_owned(), body::mark(unit))]));
+    labels.extend(
+        unit.tags
+            .clone()
+            .into_iter()
+            .chain([(MARK.to_owned(), body::mark(unit))]),
+    );
     Next::Send(parked.set_labels(api, &labels), None)
 }
 
-fn next(api: &Api, cluster: &Cluster<Gcp>, unit: &Unit<NodeConfig>, all: &mut Vec<Resource>, private: bool) -> Next {
+fn next(
+    api: &Api,
+    cluster: &Cluster<Gcp>,
+    unit: &Unit<NodeConfig>,
+    all: &mut Vec<Resource>,
+    private: bool,
+) -> Next {
     let provider = &cluster.provider;
     let has = |resource: &Resource, key: &str| resource.label(key).as_ref() == unit.tags.get(key);
     let is_sound = |resource: &Resource| !unit.avoid.contains(&resource.id());
-    let is_own =
-        |resource: &Resource| resource.label(tag::NAME).as_ref() == Some(&unit.name) && has(resource, tag::CLUSTER_ID);
+    let is_own = |resource: &Resource| {
+        resource.label(tag::NAME).as_ref() == Some(&unit.name) && has(resource, tag::CLUSTER_ID)
+    };
     let from_ray = |resource: &Resource| {
         resource.is_parked(provider)
             && resource.label(tag::CLUSTER_ID).is_none()
             && has(resource, tag::KIND)
             && has(resource, tag::NODE_TYPE)
     };
-    let Some(at) = all.iter().position(is_own).or_else(|| all.iter().position(from_ray)) else {
-        let (name, (zone, _)) = (name_for(&unit.name, config::is_tpu(&unit.node_config)), body::zone(cluster, unit));
-        return Next::Send(body::request(api, cluster, unit, private), Some(id_for(&name, zone, &body::mark(unit))));
+    let Some(at) = all
+        .iter()
+        .position(is_own)
+        .or_else(|| all.iter().position(from_ray))
+    else {
+        let (name, (zone, _)) = (
+            name_for(&unit.name, config::is_tpu(&unit.node_config)),
+            body::zone(cluster, unit),
+        );
+        return Next::Send(
+            body::request(api, cluster, unit, private),
+            Some(id_for(&name, zone, &body::mark(unit))),
+        );
     };
     let found = all.swap_remove(at);
     let is_alike = found.label(tag::LAUNCH).is_none() || has(&found, tag::LAUNCH);
     match (found.is_parked(provider), found.state().0) {
         (_, MachineState::Terminating) | (true, MachineState::Pending) => Next::Later,
-        (true, MachineState::Stopped) if provider.cache_stopped_nodes && is_alike && is_sound(&found) => {
+        (true, MachineState::Stopped)
+            if provider.cache_stopped_nodes && is_alike && is_sound(&found) =>
+        {
             reuse(api, cluster, &found, unit)
         }
         (true, _) => Next::Send(found.delete(api), None),
@@ -62,14 +91,20 @@ fn ended_badly(mut failure: Failure) -> Stage {
     if failure.status == 409 || failure.is_busy() {
         return Stage::Look;
     } else if failure.may_pass() {
-        failure.error.kind =
-            if failure.error.kind == ErrorKind::Throttled { ErrorKind::Quota } else { ErrorKind::Other };
+        failure.error.kind = if failure.error.kind == ErrorKind::Throttled {
+            ErrorKind::Quota
+        } else {
+            ErrorKind::Other
+        };
     }
     failure.error.into()
 }
 
 pub(crate) fn create(cluster: &Cluster<Gcp>, units: &[Unit<NodeConfig>]) -> Result<Step<Created>> {
-    let (api, mut progress) = (Api::of(cluster)?, Progress::resume(&cluster.resume, units.len())?);
+    let (api, mut progress) = (
+        Api::of(cluster)?,
+        Progress::resume(&cluster.resume, units.len())?,
+    );
     progress.poll(&api, ended_badly)?;
     let open = progress.open();
     if !open.is_empty() {
@@ -79,11 +114,23 @@ pub(crate) fn create(cluster: &Cluster<Gcp>, units: &[Unit<NodeConfig>]) -> Resu
         if let Some(subnet) = ChosenSubnet::of(cluster).filter(|_| private && all.is_empty()) {
             subnet.require_nat(&api, cluster)?;
         }
-        let steps = open.into_iter().map(|at| (at, next(&api, cluster, &units[at], &mut all, private))).collect();
-        progress.advance(&api, steps, |failure| if failure.is_busy() { Stage::Look } else { failure.error.into() });
+        let steps = open
+            .into_iter()
+            .map(|at| (at, next(&api, cluster, &units[at], &mut all, private)))
+            .collect();
+        progress.advance(&api, steps, |failure| {
+            if failure.is_busy() {
+                Stage::Look
+            } else {
+                failure.error.into()
+            }
+        });
     }
-    progress
-        .results()
-        .map(Step::Done)
-        .or_else(|left| pending(format!("Google is creating {left} of {}", units.len()), progress.round, &progress))
+    progress.results().map(Step::Done).or_else(|left| {
+        pending(
+            format!("Google is creating {left} of {}", units.len()),
+            progress.round,
+            &progress,
+        )
+    })
 }

@@ -11,7 +11,11 @@ use crate::inventory::Resource;
 /// Google names a boot disk after its instance, and attaches an existing disk of that name. Instance
 /// names are reused, so the disk's name gets the mark of this creation.
 pub(crate) fn name_boot_disk(instance: &mut Value, name: &str, mark: &str) {
-    let disks = instance.get_mut("disks").and_then(Value::as_array_mut).into_iter().flatten();
+    let disks = instance
+        .get_mut("disks")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten();
     for disk in disks.filter(|disk| disk["boot"] == true) {
         if disk["initializeParams"].is_object() && disk["initializeParams"]["diskName"].is_null() {
             let stem: String = name.chars().take(62 - mark.len()).collect();
@@ -24,8 +28,9 @@ pub(crate) fn name_boot_disk(instance: &mut Value, name: &str, mark: &str) {
 }
 
 pub(crate) fn warn_of_kept(host: &dyn Host, instance: &Resource) {
-    let is_kept =
-        |disk: &&Value| disk["autoDelete"] != true && disk["type"] != "SCRATCH" && disk["mode"] != "READ_ONLY";
+    let is_kept = |disk: &&Value| {
+        disk["autoDelete"] != true && disk["type"] != "SCRATCH" && disk["mode"] != "READ_ONLY"
+    };
     for disk in items(&instance.body["disks"]).iter().filter(is_kept) {
         let (disk, zone) = (last_part(&disk["source"]), &instance.zone);
         let message = format!(

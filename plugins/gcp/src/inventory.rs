@@ -1,7 +1,10 @@
 //! What exists: instances, TPU nodes and queued resources, and each as a machine.
 
 use raylift_sdk::http::Request;
-use raylift_sdk::{Access, Cluster, Computer, Error, ErrorKind, Machine, MachineState, Result, SshAccess, Tags, tag};
+use raylift_sdk::{
+    Access, Cluster, Computer, Error, ErrorKind, Machine, MachineState, Result, SshAccess, Tags,
+    tag,
+};
 use serde_json::{Value, json};
 
 use crate::Gcp;
@@ -34,11 +37,23 @@ pub(crate) struct Resource {
     pub(crate) queued: Value,
 }
 
-fn host(internal: &Value, external: &Value, provider: &Config, resources: Value) -> Option<Computer> {
-    let address = external.as_str().filter(|_| !provider.use_internal_ips).or(internal.as_str())?.to_owned();
+fn host(
+    internal: &Value,
+    external: &Value,
+    provider: &Config,
+    resources: Value,
+) -> Option<Computer> {
+    let address = external
+        .as_str()
+        .filter(|_| !provider.use_internal_ips)
+        .or(internal.as_str())?
+        .to_owned();
     Some(Computer {
         ip: Some(internal.as_str()?.to_owned()),
-        access: Access::Ssh(SshAccess { address, port: None }),
+        access: Access::Ssh(SshAccess {
+            address,
+            port: None,
+        }),
         start_env: Vec::new(),
         resources: resources.to_string(),
     })
@@ -55,22 +70,44 @@ impl Resource {
     }
 
     pub(crate) fn node(body: &Value) -> Self {
-        let zone = text(&body["name"]).split('/').nth(3).unwrap_or_default().to_owned();
-        Self { name: last_part(&body["name"]).into(), zone, tpu: true, body: body.clone(), queued: Value::Null }
+        let zone = text(&body["name"])
+            .split('/')
+            .nth(3)
+            .unwrap_or_default()
+            .to_owned();
+        Self {
+            name: last_part(&body["name"]).into(),
+            zone,
+            tpu: true,
+            body: body.clone(),
+            queued: Value::Null,
+        }
     }
 
     /// Joins each queued resource to its node, or adds it without one.
     pub(crate) fn add_queued(all: &mut Vec<Self>, queued: &Value) {
         let name = text(&queued["tpu"]["nodeSpec"][0]["nodeId"]).to_owned();
-        let waiting = Self { name, body: Value::Null, queued: queued.clone(), ..Self::node(queued) };
-        match all.iter_mut().find(|known| known.tpu && (&known.name, &known.zone) == (&waiting.name, &waiting.zone)) {
+        let waiting = Self {
+            name,
+            body: Value::Null,
+            queued: queued.clone(),
+            ..Self::node(queued)
+        };
+        match all
+            .iter_mut()
+            .find(|known| known.tpu && (&known.name, &known.zone) == (&waiting.name, &waiting.zone))
+        {
             Some(node) => node.queued = waiting.queued,
             None => all.push(waiting),
         }
     }
 
     pub(crate) fn labels(&self) -> Tags {
-        let node = if self.body.is_null() { &self.queued["tpu"]["nodeSpec"][0]["node"] } else { &self.body };
+        let node = if self.body.is_null() {
+            &self.queued["tpu"]["nodeSpec"][0]["node"]
+        } else {
+            &self.body
+        };
         serde_json::from_value(node["labels"].clone()).unwrap_or_default()
     }
 
@@ -93,7 +130,9 @@ impl Resource {
     pub(crate) fn state(&self) -> (MachineState, String) {
         let (status, queue) = (self.status(), text(&self.queued["state"]["state"]));
         let state = match (queue, status) {
-            ("CREATING" | "ACCEPTED" | "WAITING_FOR_RESOURCES", "") | (_, "PENDING") => MachineState::Queued,
+            ("CREATING" | "ACCEPTED" | "WAITING_FOR_RESOURCES", "") | (_, "PENDING") => {
+                MachineState::Queued
+            }
             ("DELETING", _) => MachineState::Terminating,
             ("FAILED" | "SUSPENDING" | "SUSPENDED", _) | (_, "PREEMPTED") => MachineState::Failed,
             ("PROVISIONING" | "ACTIVE", "") => MachineState::Pending,
@@ -102,10 +141,13 @@ impl Resource {
             // For an instance that is its word for stopped. A TPU in that state never comes back.
             (_, "TERMINATED") if self.tpu => MachineState::Failed,
             (_, "TERMINATED" | "STOPPED" | "SUSPENDED") => MachineState::Stopped,
-            (_, "PROVISIONING" | "STAGING" | "CREATING" | "STARTING" | "RESTARTING" | "REIMAGING") => {
+            (
+                _,
+                "PROVISIONING" | "STAGING" | "CREATING" | "STARTING" | "RESTARTING" | "REIMAGING",
+            ) => MachineState::Pending,
+            (_, "STOPPING" | "SUSPENDING" | "PENDING_STOP" | "DEPROVISIONING") => {
                 MachineState::Pending
             }
-            (_, "STOPPING" | "SUSPENDING" | "PENDING_STOP" | "DEPROVISIONING") => MachineState::Pending,
             _ => MachineState::Unknown,
         };
         let detail = [
@@ -113,7 +155,11 @@ impl Resource {
             &self.body["statusMessage"],
             &self.body["healthDescription"],
         ];
-        let detail = detail.into_iter().find_map(Value::as_str).map(|detail| format!(": {detail}")).unwrap_or_default();
+        let detail = detail
+            .into_iter()
+            .find_map(Value::as_str)
+            .map(|detail| format!(": {detail}"))
+            .unwrap_or_default();
         let subject = if queue.is_empty() || queue == "ACTIVE" && !status.is_empty() {
             format!("it is {status}")
         } else {
@@ -143,7 +189,9 @@ impl Resource {
         // With 0 for the others, in case the file gives every host the resource.
         let slice = Slice::of_type(text(&self.body["acceleratorType"])).ok();
         let each = |(index, endpoint): (usize, &Value)| {
-            let resources = slice.as_ref().map(|slice| json!({slice.head_resource(): u8::from(index == 0)}));
+            let resources = slice
+                .as_ref()
+                .map(|slice| json!({slice.head_resource(): u8::from(index == 0)}));
             host(
                 &endpoint["ipAddress"],
                 &endpoint["accessConfig"]["externalIp"],
@@ -151,51 +199,83 @@ impl Resource {
                 resources.unwrap_or_default(),
             )
         };
-        items(&self.body["networkEndpoints"]).iter().enumerate().map(each).collect()
+        items(&self.body["networkEndpoints"])
+            .iter()
+            .enumerate()
+            .map(each)
+            .collect()
     }
 
     /// Whether it is of a spot type, and was created on demand because no zone had spot capacity.
     fn fell_back(&self, cluster: &Cluster<Gcp>) -> bool {
-        let node_type = self.label(tag::NODE_TYPE).and_then(|name| cluster.node_types.get(&name));
+        let node_type = self
+            .label(tag::NODE_TYPE)
+            .and_then(|name| cluster.node_types.get(&name));
         node_type.is_some_and(|node_type| config::is_spot(&node_type.node_config))
             && self.queued["spot"].is_null()
-            && self.body.as_object().is_some_and(|body| !config::is_spot(body))
+            && self
+                .body
+                .as_object()
+                .is_some_and(|body| !config::is_spot(body))
     }
 
     pub(crate) fn machine(&self, cluster: &Cluster<Gcp>) -> Option<Machine> {
         let provider = &cluster.provider;
         let hosts = self.hosts(provider).unwrap_or_default();
         let (state, reason) = match self.state() {
-            (state, _) if !self.is_parked(provider) && state == MachineState::Running && hosts.is_empty() => {
+            (state, _)
+                if !self.is_parked(provider)
+                    && state == MachineState::Running
+                    && hosts.is_empty() =>
+            {
                 (MachineState::Pending, "it has no address yet".into())
             }
             state if !self.is_parked(provider) => state,
             (MachineState::Stopped, _) if provider.cache_stopped_nodes => return None,
-            (MachineState::Pending, reason) if provider.cache_stopped_nodes => (MachineState::Terminating, reason),
-            _ => (MachineState::Failed, "`cache_stopped_nodes` has kept it".into()),
+            (MachineState::Pending, reason) if provider.cache_stopped_nodes => {
+                (MachineState::Terminating, reason)
+            }
+            _ => (
+                MachineState::Failed,
+                "`cache_stopped_nodes` has kept it".into(),
+            ),
         };
         Some(Machine {
             // Google stops only a TPU that is a single host.
-            extra: json!({"cannot_stop": hosts.len() > 1, "on_demand": self.fell_back(cluster)}).to_string(),
+            extra: json!({"cannot_stop": hosts.len() > 1, "on_demand": self.fell_back(cluster)})
+                .to_string(),
             hosts,
-            ..Machine::new(&self.id(), None, Access::None).with_tags(self.labels()).with_state(state, reason)
+            ..Machine::new(&self.id(), None, Access::None)
+                .with_tags(self.labels())
+                .with_state(state, reason)
         })
     }
 
     /// A request about it. For a TPU the verb is a custom method.
     pub(crate) fn request(&self, api: &Api, method: &str, verb: Option<&str>) -> Request {
         match (self.tpu, verb) {
-            (true, Some(verb)) => api.tpu(method, &[&self.zone, "nodes", &format!("{}:{verb}", self.name)]),
+            (true, Some(verb)) => api.tpu(
+                method,
+                &[&self.zone, "nodes", &format!("{}:{verb}", self.name)],
+            ),
             (true, None) => api.tpu(method, &[&self.zone, "nodes", &self.name]),
-            (false, _) => {
-                api.compute(method, &[&["zones", &self.zone, "instances", &self.name], verb.as_slice()].concat())
-            }
+            (false, _) => api.compute(
+                method,
+                &[
+                    &["zones", &self.zone, "instances", &self.name],
+                    verb.as_slice(),
+                ]
+                .concat(),
+            ),
         }
     }
 
     pub(crate) fn set_labels(&self, api: &Api, labels: &Tags) -> Request {
         if self.tpu {
-            return self.request(api, "PATCH", None).query("updateMask", "labels").json(&json!({"labels": labels}));
+            return self
+                .request(api, "PATCH", None)
+                .query("updateMask", "labels")
+                .json(&json!({"labels": labels}));
         }
         self.request(api, "POST", Some("setLabels"))
             .json(&json!({"labels": labels, "labelFingerprint": self.body["labelFingerprint"]}))
@@ -205,7 +285,14 @@ impl Resource {
         match self.queued.is_null() {
             true => self.request(api, "DELETE", None),
             false => api
-                .tpu("DELETE", &[&self.zone, "queuedResources", last_part(&self.queued["name"])])
+                .tpu(
+                    "DELETE",
+                    &[
+                        &self.zone,
+                        "queuedResources",
+                        last_part(&self.queued["name"]),
+                    ],
+                )
                 .query("force", true),
         }
     }
@@ -213,48 +300,81 @@ impl Resource {
 
 /// A TPU's own instances carry its labels, and must not count a second time.
 pub(crate) fn instances(list: &Value) -> impl Iterator<Item = Resource> {
-    items(list).iter().filter(|instance| instance["labels"]["tpu_cores"].is_null()).map(Resource::instance)
+    items(list)
+        .iter()
+        .filter(|instance| instance["labels"]["tpu_cores"].is_null())
+        .map(Resource::instance)
 }
 
 /// Adds the nodes and the queued resources of these pages.
 pub(crate) fn add_tpus(all: &mut Vec<Resource>, pages: &[Value]) -> Result<()> {
-    if let Some(place) = pages.iter().flat_map(|page| items(&page["unreachable"])).next() {
+    if let Some(place) = pages
+        .iter()
+        .flat_map(|page| items(&page["unreachable"]))
+        .next()
+    {
         return Err(Error::new(
             ErrorKind::Transient,
             format!("the TPUs in `{}` cannot be listed just now", text(place)),
         ));
     }
-    all.extend(pages.iter().flat_map(|page| items(&page["nodes"])).map(Resource::node));
-    pages.iter().flat_map(|page| items(&page["queuedResources"])).for_each(|queued| Resource::add_queued(all, queued));
+    all.extend(
+        pages
+            .iter()
+            .flat_map(|page| items(&page["nodes"]))
+            .map(Resource::node),
+    );
+    pages
+        .iter()
+        .flat_map(|page| items(&page["queuedResources"]))
+        .for_each(|queued| Resource::add_queued(all, queued));
     Ok(())
 }
 
 pub(crate) fn instance_list(api: &Api, zone: &str, cluster: &str, head_only: bool) -> Request {
-    let head = if head_only { format!(" AND (labels.{} = \"head\")", tag::KIND) } else { String::new() };
-    api.compute("GET", &["zones", zone, "instances"])
-        .query("filter", format!("(labels.{} = \"{cluster}\"){head}", tag::CLUSTER))
+    let head = if head_only {
+        format!(" AND (labels.{} = \"head\")", tag::KIND)
+    } else {
+        String::new()
+    };
+    api.compute("GET", &["zones", zone, "instances"]).query(
+        "filter",
+        format!("(labels.{} = \"{cluster}\"){head}", tag::CLUSTER),
+    )
 }
 
 /// The cluster's resources in all its zones, the parked ones too.
 pub(crate) fn list(cluster: &Cluster<Gcp>, head_only: bool) -> Result<Vec<Resource>> {
     let (api, mut requests) = (Api::of(cluster)?, Vec::new());
-    let head_is_tpu =
-        cluster.node_types.get(config::head_type(cluster)).is_some_and(|head| config::is_tpu(&head.node_config));
+    let head_is_tpu = cluster
+        .node_types
+        .get(config::head_type(cluster))
+        .is_some_and(|head| config::is_tpu(&head.node_config));
     for zone in cluster.provider.zones() {
         requests.push(instance_list(&api, zone, &cluster.name, head_only));
-        if head_is_tpu || ((config::has_tpus(cluster) || cluster.provider.look_for_tpus) && !head_only) {
+        if head_is_tpu
+            || ((config::has_tpus(cluster) || cluster.provider.look_for_tpus) && !head_only)
+        {
             requests.extend(["nodes", "queuedResources"].map(|kind| api.tpu("GET", &[zone, kind])));
         }
     }
     // With the TPU API turned off there are no TPUs, and the instances must still be found.
     let tpus = api.tpu("GET", &[]).url;
-    let is_off = |request: &Request, failure: &Failure| failure.is_disabled() && request.url.starts_with(&tpus);
+    let is_off = |request: &Request, failure: &Failure| {
+        failure.is_disabled() && request.url.starts_with(&tpus)
+    };
     let lists = requests
         .iter()
         .zip(api.lists(&requests))
         .filter(|(request, list)| !list.as_ref().is_err_and(|failure| is_off(request, failure)));
-    let pages = lists.map(|(_, list)| list).collect::<Result<Vec<_>, _>>()?.concat();
-    let mut all: Vec<_> = pages.iter().flat_map(|page| instances(&page["items"])).collect();
+    let pages = lists
+        .map(|(_, list)| list)
+        .collect::<Result<Vec<_>, _>>()?
+        .concat();
+    let mut all: Vec<_> = pages
+        .iter()
+        .flat_map(|page| instances(&page["items"]))
+        .collect();
     add_tpus(&mut all, &pages)?;
     all.retain(|resource| resource.label(tag::CLUSTER).as_ref() == Some(&cluster.name));
     Ok(all)
@@ -267,13 +387,19 @@ pub(crate) fn find(cluster: &Cluster<Gcp>, ids: &[&String]) -> Result<Vec<Option
         [] => Vec::new(),
         [id] if id.matches('.').count() == 2 && id.contains("-compute.") => {
             let (api, parts) = (Api::of(cluster)?, id.split('.').collect::<Vec<_>>());
-            match api.all([api.compute("GET", &["zones", parts[1], "instances", parts[0]])]).remove(0) {
+            match api
+                .all([api.compute("GET", &["zones", parts[1], "instances", parts[0]])])
+                .remove(0)
+            {
                 Err(failure) if failure.status == 404 => Vec::new(),
                 reply => vec![Resource::instance(&reply?)],
             }
         }
         _ => list(cluster, false)?,
     };
-    let by_id: std::collections::BTreeMap<_, _> = all.into_iter().map(|resource| (resource.id(), resource)).collect();
+    let by_id: std::collections::BTreeMap<_, _> = all
+        .into_iter()
+        .map(|resource| (resource.id(), resource))
+        .collect();
     Ok(ids.iter().map(|id| by_id.get(*id).cloned()).collect())
 }

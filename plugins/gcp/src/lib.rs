@@ -16,8 +16,8 @@ mod tpu;
 mod track;
 
 use raylift_sdk::{
-    Cluster, Created, Discover, Found, Host, Machine, Machines, Normalized, Prepared, Provider, Result, Step, Suspend,
-    Tags, Unit,
+    Cluster, Created, Discover, Found, Host, Machine, Machines, Normalized, Prepared, Provider,
+    Result, Step, Suspend, Tags, Unit,
 };
 use serde_json::Value;
 
@@ -34,9 +34,20 @@ impl Provider for Gcp {
 
     /// TPUs are listed only for a file that has some, so one that drops them has moved.
     fn location(cluster: &Cluster<Self>) -> String {
-        let (project, zones) = (cluster.provider.project_id.as_deref().unwrap_or("unset"), cluster.provider.zones());
-        let tpus = if config::has_tpus(cluster) { ", with TPUs" } else { "" };
-        format!("project {project}, {} {}{tpus}", if zones.len() == 1 { "zone" } else { "zones" }, zones.join(" and "))
+        let (project, zones) = (
+            cluster.provider.project_id.as_deref().unwrap_or("unset"),
+            cluster.provider.zones(),
+        );
+        let tpus = if config::has_tpus(cluster) {
+            ", with TPUs"
+        } else {
+            ""
+        };
+        format!(
+            "project {project}, {} {}{tpus}",
+            if zones.len() == 1 { "zone" } else { "zones" },
+            zones.join(" and ")
+        )
     }
 
     fn normalize(cluster: &Cluster<Self>) -> Normalized {
@@ -51,7 +62,10 @@ impl Provider for Gcp {
 impl Machines for Gcp {
     fn list(cluster: &Cluster<Self>, head_only: bool) -> Result<Vec<Machine>> {
         let resources = inventory::list(cluster, head_only)?;
-        Ok(resources.iter().filter_map(|resource| resource.machine(cluster)).collect())
+        Ok(resources
+            .iter()
+            .filter_map(|resource| resource.machine(cluster))
+            .collect())
     }
 
     fn create(cluster: &Cluster<Self>, units: &[Unit<NodeConfig>]) -> Result<Step<Created>> {

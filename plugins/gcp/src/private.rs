@@ -34,7 +34,9 @@ impl ChosenSubnet {
             "LIST_OF_SUBNETWORKS" => items(&nat["subnetworks"]).iter().any(is_this),
             _ => true,
         };
-        let mut public = items(&router["nats"]).iter().filter(|nat| nat["type"] != "PRIVATE");
+        let mut public = items(&router["nats"])
+            .iter()
+            .filter(|nat| nat["type"] != "PRIVATE");
         last_part(&router["network"]) == self.network && public.any(covers)
     }
 
@@ -45,19 +47,33 @@ impl ChosenSubnet {
     /// Without NAT, setup commands download nothing and the autoscaler cannot reach Google's APIs.
     pub(crate) fn require_nat(&self, api: &Api, cluster: &Cluster<Gcp>) -> Result<()> {
         let region = config::region_of(&cluster.provider.availability_zone);
-        let pages = match api.lists(&[api.compute("GET", &["regions", region, "routers"])]).remove(0) {
+        let pages = match api
+            .lists(&[api.compute("GET", &["regions", region, "routers"])])
+            .remove(0)
+        {
             Err(failure) if failure.is_forbidden() => {
-                let message = format!("cannot check that `{}` has Cloud NAT: {}", self.name(), failure.error.message);
+                let message = format!(
+                    "cannot check that `{}` has Cloud NAT: {}",
+                    self.name(),
+                    failure.error.message
+                );
                 api.host.log(Level::Warning, &message);
                 return Ok(());
             }
             pages => pages?,
         };
-        if pages.iter().flat_map(|page| items(&page["items"])).any(|router| self.has_nat(router)) {
+        if pages
+            .iter()
+            .flat_map(|page| items(&page["items"]))
+            .any(|router| self.has_nat(router))
+        {
             return Ok(());
         }
-        let (name, network, place) =
-            (self.name(), &self.network, format!("--project {} --region {region}", api.project));
+        let (name, network, place) = (
+            self.name(),
+            &self.network,
+            format!("--project {} --region {region}", api.project),
+        );
         let message = format!(
             "with `use_internal_ips` the machines get no public address, and the subnet `{name}` has no Cloud NAT, so they could download nothing"
         );
@@ -69,16 +85,24 @@ impl ChosenSubnet {
 
 /// Whether new machines get no public address. A cluster that was given some keeps getting them
 /// until it is removed, because its subnet may have no NAT.
-pub(crate) fn is_private(cluster: &Cluster<Gcp>, existing: &[Resource], cluster_id: Option<&String>) -> bool {
+pub(crate) fn is_private(
+    cluster: &Cluster<Gcp>,
+    existing: &[Resource],
+    cluster_id: Option<&String>,
+) -> bool {
     let subnet = ChosenSubnet::of(cluster);
     let was_made_public = |resource: &Resource| {
         let node_type = resource.label(tag::NODE_TYPE).unwrap_or_default();
-        resource.label(tag::CLUSTER_ID).is_none_or(|id| Some(&id) == cluster_id)
+        resource
+            .label(tag::CLUSTER_ID)
+            .is_none_or(|id| Some(&id) == cluster_id)
             && match resource.tpu {
                 true => resource.body["networkConfig"]["enableExternalIps"] == true,
                 false => {
                     !items(&resource.body["networkInterfaces"][0]["accessConfigs"]).is_empty()
-                        && subnet.as_ref().is_some_and(|subnet| subnet.is_for(&node_type))
+                        && subnet
+                            .as_ref()
+                            .is_some_and(|subnet| subnet.is_for(&node_type))
                 }
             }
     };

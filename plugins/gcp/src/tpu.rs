@@ -3,8 +3,15 @@
 use serde_json::{Map, Value};
 
 /// Each with the cores of one chip, and the most chips that it has on a lone host.
-const GENERATIONS: [(&str, u32, u32); 7] =
-    [("v2", 2, 4), ("v3", 2, 4), ("v4", 2, 4), ("v5p", 2, 4), ("v5litepod", 1, 8), ("v6e", 1, 8), ("v7x", 2, 4)];
+const GENERATIONS: [(&str, u32, u32); 7] = [
+    ("v2", 2, 4),
+    ("v3", 2, 4),
+    ("v4", 2, 4),
+    ("v5p", 2, 4),
+    ("v5litepod", 1, 8),
+    ("v6e", 1, 8),
+    ("v7x", 2, 4),
+];
 /// In a slice of several hosts.
 const CHIPS_PER_HOST: u32 = 4;
 const MAX_CHIPS: u32 = 1 << 16;
@@ -23,23 +30,35 @@ type Problem = (&'static str, String);
 
 fn generation(key: &'static str, typed: &str) -> Result<(u32, u32), Problem> {
     let name = typed.replacen("tpu", "v", 1);
-    let known = GENERATIONS.iter().find(|(known, ..)| *known == name).map(|(_, cores, alone)| (*cores, *alone));
+    let known = GENERATIONS
+        .iter()
+        .find(|(known, ..)| *known == name)
+        .map(|(_, cores, alone)| (*cores, *alone));
     known.ok_or_else(|| {
-        (key, format!("`{typed}` is not a TPU generation; there are {}", GENERATIONS.map(|(name, ..)| name).join(", ")))
+        (
+            key,
+            format!(
+                "`{typed}` is not a TPU generation; there are {}",
+                GENERATIONS.map(|(name, ..)| name).join(", ")
+            ),
+        )
     })
 }
 
 fn number(text: &str) -> Option<u32> {
-    text.parse().ok().filter(|number| (1..=MAX_CHIPS).contains(number) && !text.starts_with('+'))
+    text.parse()
+        .ok()
+        .filter(|number| (1..=MAX_CHIPS).contains(number) && !text.starts_with('+'))
 }
 
 impl Slice {
     /// The error names the key that is wrong.
     pub(crate) fn of(node: &Map<String, Value>) -> Result<Self, Problem> {
         match (node.get("acceleratorType"), node.get("acceleratorConfig")) {
-            (Some(_), Some(_)) => {
-                Err(("acceleratorConfig", "give `acceleratorType` or `acceleratorConfig`, not both".into()))
-            }
+            (Some(_), Some(_)) => Err((
+                "acceleratorConfig",
+                "give `acceleratorType` or `acceleratorConfig`, not both".into(),
+            )),
             (Some(typed), None) => Self::of_type(typed.as_str().unwrap_or_default()),
             (None, config) => Self::of_config(config.unwrap_or(&Value::Null)),
         }
@@ -47,12 +66,23 @@ impl Slice {
 
     pub(crate) fn of_type(name: &str) -> Result<Self, Problem> {
         const KEY: &str = "acceleratorType";
-        let malformed = || (KEY, format!("`{name}` is not a generation and a size, such as `v4-8` or `v6e-16`"));
-        let (prefix, size) =
-            name.split_once('-').and_then(|(prefix, size)| Some((prefix, number(size)?))).ok_or_else(malformed)?;
+        let malformed = || {
+            (
+                KEY,
+                format!("`{name}` is not a generation and a size, such as `v4-8` or `v6e-16`"),
+            )
+        };
+        let (prefix, size) = name
+            .split_once('-')
+            .and_then(|(prefix, size)| Some((prefix, number(size)?)))
+            .ok_or_else(malformed)?;
         let (cores, alone) = generation(KEY, prefix)?;
         let chips = size.div_ceil(cores);
-        let chips_per_host = if chips <= alone { chips } else { CHIPS_PER_HOST };
+        let chips_per_host = if chips <= alone {
+            chips
+        } else {
+            CHIPS_PER_HOST
+        };
         Ok(Self {
             name: name.to_owned(),
             hosts: chips.div_ceil(chips_per_host),
@@ -63,22 +93,34 @@ impl Slice {
 
     fn of_config(config: &Value) -> Result<Self, Problem> {
         const KEY: &str = "acceleratorConfig";
-        let (Some(kind), Some(topology)) = (config["type"].as_str(), config["topology"].as_str()) else {
+        let (Some(kind), Some(topology)) = (config["type"].as_str(), config["topology"].as_str())
+        else {
             return Err((KEY, "it needs a `type` and a `topology`".into()));
         };
-        let prefix = if kind == "V5LITE_POD" { "v5litepod".to_owned() } else { kind.to_lowercase() };
+        let prefix = if kind == "V5LITE_POD" {
+            "v5litepod".to_owned()
+        } else {
+            kind.to_lowercase()
+        };
         if !kind.starts_with('V') {
-            return Err((KEY, format!("`{kind}` is not a type such as `V4` or `V5LITE_POD`")));
+            return Err((
+                KEY,
+                format!("`{kind}` is not a type such as `V4` or `V5LITE_POD`"),
+            ));
         } else if prefix == "v2" || prefix == "v3" {
-            return Err((KEY, format!("a {kind} takes `acceleratorType`, and no topology")));
+            return Err((
+                KEY,
+                format!("a {kind} takes `acceleratorType`, and no topology"),
+            ));
         }
         let sides: Option<Vec<_>> = topology.split('x').map(number).collect();
         let chips = sides
             .filter(|sides| matches!(sides.len(), 2 | 3))
             .and_then(|sides| sides.into_iter().try_fold(1u32, u32::checked_mul));
-        let chips = chips
-            .filter(|chips| *chips <= MAX_CHIPS / 2)
-            .ok_or((KEY, format!("`{topology}` is not a topology such as `2x4` or `2x2x2`")))?;
+        let chips = chips.filter(|chips| *chips <= MAX_CHIPS / 2).ok_or((
+            KEY,
+            format!("`{topology}` is not a topology such as `2x4` or `2x2x2`"),
+        ))?;
         Self::of_type(&format!("{prefix}-{}", chips * generation(KEY, &prefix)?.0))
     }
 

@@ -46,8 +46,20 @@ pub(crate) enum Next {
 }
 
 impl From<Error> for Stage {
-    fn from(Error { kind, message, hint, retry_after_ms }: Error) -> Self {
-        Self::Failed { kind: kind as usize, message, hint, retry_after_ms }
+    fn from(
+        Error {
+            kind,
+            message,
+            hint,
+            retry_after_ms,
+        }: Error,
+    ) -> Self {
+        Self::Failed {
+            kind: kind as usize,
+            message,
+            hint,
+            retry_after_ms,
+        }
     }
 }
 
@@ -59,17 +71,38 @@ pub(crate) struct Progress {
 
 impl Progress {
     pub(crate) fn resume(state: &Option<Value>, count: usize) -> Result<Self> {
-        let Some(state) = state else { return Ok(Self { round: 0, stages: vec![Stage::Look; count] }) };
+        let Some(state) = state else {
+            return Ok(Self {
+                round: 0,
+                stages: vec![Stage::Look; count],
+            });
+        };
         let earlier = Self::deserialize(state)?;
-        Ok(Self { round: earlier.round + 1, ..earlier })
+        Ok(Self {
+            round: earlier.round + 1,
+            ..earlier
+        })
     }
 
     /// `on_failure` judges an operation that has ended badly.
     pub(crate) fn poll(&mut self, api: &Api, on_failure: impl Fn(Failure) -> Stage) -> Result<()> {
-        let waiting = |stage: &Stage| if let Stage::Wait(operation, _) = stage { Some(operation.poll()) } else { None };
+        let waiting = |stage: &Stage| {
+            if let Stage::Wait(operation, _) = stage {
+                Some(operation.poll())
+            } else {
+                None
+            }
+        };
         let replies = api.all(self.stages.iter().filter_map(waiting));
-        for (stage, reply) in self.stages.iter_mut().filter(|stage| matches!(stage, Stage::Wait(..))).zip(replies) {
-            let Stage::Wait(_, result) = stage.clone() else { continue };
+        for (stage, reply) in self
+            .stages
+            .iter_mut()
+            .filter(|stage| matches!(stage, Stage::Wait(..)))
+            .zip(replies)
+        {
+            let Stage::Wait(_, result) = stage.clone() else {
+                continue;
+            };
             match reply.map(|operation| Operation::outcome(&operation)) {
                 Ok(None) => {}
                 Ok(Some(Ok(()))) => *stage = result.map_or(Stage::Look, Stage::Done),
@@ -77,7 +110,10 @@ impl Progress {
                 Err(failure) if failure.may_pass() => {}
                 // The work may well go on, so this is no refusal of it.
                 Err(failure) if failure.status != 404 => {
-                    return Err(Error { kind: ErrorKind::Transient, ..failure.error });
+                    return Err(Error {
+                        kind: ErrorKind::Transient,
+                        ..failure.error
+                    });
                 }
                 Err(_) => *stage = Stage::Look,
             }
@@ -87,8 +123,11 @@ impl Progress {
 
     /// The host tries a failed call again with the same state, which must not just repeat its failures.
     pub(crate) fn reopen(&mut self) {
-        let may_pass =
-            |kind: usize| [ErrorKind::Transient, ErrorKind::Throttled].iter().any(|passing| *passing as usize == kind);
+        let may_pass = |kind: usize| {
+            [ErrorKind::Transient, ErrorKind::Throttled]
+                .iter()
+                .any(|passing| *passing as usize == kind)
+        };
         self.stages
             .iter_mut()
             .filter(|stage| matches!(stage, Stage::Failed { kind, .. } if may_pass(*kind)))
@@ -97,13 +136,25 @@ impl Progress {
 
     /// The places of those whose next step is to be chosen.
     pub(crate) fn open(&self) -> Vec<usize> {
-        (0..self.stages.len()).filter(|at| matches!(self.stages[*at], Stage::Look)).collect()
+        (0..self.stages.len())
+            .filter(|at| matches!(self.stages[*at], Stage::Look))
+            .collect()
     }
 
     /// Sends all the steps at once. `on_failure` judges a request that is not accepted.
-    pub(crate) fn advance(&mut self, api: &Api, steps: Vec<(usize, Next)>, on_failure: impl Fn(Failure) -> Stage) {
-        let request =
-            |(_, next): &(usize, Next)| if let Next::Send(request, _) = next { Some(request.clone()) } else { None };
+    pub(crate) fn advance(
+        &mut self,
+        api: &Api,
+        steps: Vec<(usize, Next)>,
+        on_failure: impl Fn(Failure) -> Stage,
+    ) {
+        let request = |(_, next): &(usize, Next)| {
+            if let Next::Send(request, _) = next {
+                Some(request.clone())
+            } else {
+                None
+            }
+        };
         let mut replies = api.all(steps.iter().filter_map(request)).into_iter();
         for (at, next) in steps {
             self.stages[at] = match next {
@@ -123,13 +174,30 @@ impl Progress {
     pub(crate) fn results(&self) -> Result<Vec<Result<String>>, usize> {
         let result = |stage: &Stage| match stage.clone() {
             Stage::Done(result) => Some(Ok(result)),
-            Stage::Failed { kind, message, hint, retry_after_ms } => {
-                let kind = KINDS.into_iter().find(|known| *known as usize == kind).unwrap_or(ErrorKind::Other);
-                Some(Err(Error { kind, message, hint, retry_after_ms }))
+            Stage::Failed {
+                kind,
+                message,
+                hint,
+                retry_after_ms,
+            } => {
+                let kind = KINDS
+                    .into_iter()
+                    .find(|known| *known as usize == kind)
+                    .unwrap_or(ErrorKind::Other);
+                Some(Err(Error {
+                    kind,
+                    message,
+                    hint,
+                    retry_after_ms,
+                }))
             }
             Stage::Look | Stage::Wait(..) => None,
         };
         let results: Vec<_> = self.stages.iter().filter_map(result).collect();
-        if results.len() == self.stages.len() { Ok(results) } else { Err(self.stages.len() - results.len()) }
+        if results.len() == self.stages.len() {
+            Ok(results)
+        } else {
+            Err(self.stages.len() - results.len())
+        }
     }
 }

@@ -33,22 +33,50 @@ fn pending(message: &str, resume: Resume) -> Result<Step<()>> {
 
 fn explain(object: &Value, error: Error) -> Error {
     if error.message.contains(".authOptions: field not declared") {
-        let error = Error::new(ErrorKind::InvalidConfig, "this version of KubeRay cannot give Ray a token");
+        let error = Error::new(
+            ErrorKind::InvalidConfig,
+            "this version of KubeRay cannot give Ray a token",
+        );
         return error.hint(auth::NEEDS_PROTECTION);
     }
-    let kind = if error.kind == ErrorKind::NotFound { ErrorKind::InvalidConfig } else { error.kind };
-    Error { kind, message: format!("{} `{}`: {}", text(&object["kind"]), name(object), error.message), ..error }
+    let kind = if error.kind == ErrorKind::NotFound {
+        ErrorKind::InvalidConfig
+    } else {
+        error.kind
+    };
+    Error {
+        kind,
+        message: format!(
+            "{} `{}`: {}",
+            text(&object["kind"]),
+            name(object),
+            error.message
+        ),
+        ..error
+    }
 }
 
 /// Has the API server check each object, so that what it would refuse is named before anything is made.
 pub(crate) fn rehearse(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
     // Nothing checks what a wrapper holds until MCAD dispatches it.
     let mut inner = plan.merged.clone();
-    (inner["apiVersion"], inner["metadata"]["namespace"]) = (RAY_CLUSTER.version.into(), api.namespace.clone().into());
+    (inner["apiVersion"], inner["metadata"]["namespace"]) =
+        (RAY_CLUSTER.version.into(), api.namespace.clone().into());
     let is_wrapped = Kind::of(&plan.top) == WRAPPER;
-    let top = if is_wrapped { plan.top.clone() } else { with_live(plan.top.clone(), live) };
-    let objects: Vec<_> = [&top].into_iter().chain(is_wrapped.then_some(&inner)).chain(&plan.extras).collect();
-    let requests: Vec<_> = objects.iter().map(|object| api.applying(object).query("dryRun", "All")).collect();
+    let top = if is_wrapped {
+        plan.top.clone()
+    } else {
+        with_live(plan.top.clone(), live)
+    };
+    let objects: Vec<_> = [&top]
+        .into_iter()
+        .chain(is_wrapped.then_some(&inner))
+        .chain(&plan.extras)
+        .collect();
+    let requests: Vec<_> = objects
+        .iter()
+        .map(|object| api.applying(object).query("dryRun", "All"))
+        .collect();
     for (object, result) in objects.into_iter().zip(api.send_all(&requests)) {
         match result {
             Err(error) if error.kind == ErrorKind::Denied && std::ptr::eq(object, &inner) => {}
@@ -65,32 +93,55 @@ pub(crate) fn rehearse(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
 /// Adds to a `RayCluster` the fields that raylift sets at other times, which an apply would else remove.
 fn with_live(mut object: Value, live: &Live) -> Value {
     // Kueue's webhook would do it too. Without that, the cluster must still not jump the queue.
-    let waits = object["metadata"]["labels"][QUEUE].is_string().then_some(true);
-    if let Some(suspend) = if live.cluster.is_null() { waits } else { live.cluster["spec"]["suspend"].as_bool() } {
+    let waits = object["metadata"]["labels"][QUEUE]
+        .is_string()
+        .then_some(true);
+    if let Some(suspend) = if live.cluster.is_null() {
+        waits
+    } else {
+        live.cluster["spec"]["suspend"].as_bool()
+    } {
         object["spec"]["suspend"] = suspend.into();
     }
-    if let Some(mark) = live.cluster["spec"]["headGroupSpec"]["template"]["metadata"]["annotations"][RESTART].as_str() {
-        object["spec"]["headGroupSpec"]["template"]["metadata"]["annotations"][RESTART] = mark.into();
+    if let Some(mark) = live.cluster["spec"]["headGroupSpec"]["template"]["metadata"]["annotations"]
+        [RESTART]
+        .as_str()
+    {
+        object["spec"]["headGroupSpec"]["template"]["metadata"]["annotations"][RESTART] =
+            mark.into();
     }
     // The API server turns a mapping that an apply empties into null, and refuses that. So it gets KubeRay's default.
     let before = &live.cluster["spec"]["headGroupSpec"]["rayStartParams"];
     let params = &mut object["spec"]["headGroupSpec"]["rayStartParams"];
     if *params == json!({}) && before.as_object().is_some_and(|before| !before.is_empty()) {
-        params["dashboard-host"] = before.get("dashboard-host").cloned().unwrap_or("0.0.0.0".into());
+        params["dashboard-host"] = before
+            .get("dashboard-host")
+            .cloned()
+            .unwrap_or("0.0.0.0".into());
     }
     object
 }
 
 /// Marks the templates whose pods must be new. The mark outlasts a run that is killed before it ends them.
 fn mark(object: &mut Value, plan: &Plan, key: &str) {
-    let stamp = |group: &mut Value| group["template"]["metadata"]["annotations"][RESTART] = key.into();
+    let stamp =
+        |group: &mut Value| group["template"]["metadata"]["annotations"][RESTART] = key.into();
     let ends_all = plan.restarts.contains(&Scope::AllPods);
     if ends_all {
         stamp(&mut object["spec"]["headGroupSpec"]);
     }
-    let groups = object["spec"].get_mut("workerGroupSpecs").and_then(Value::as_array_mut).into_iter().flatten();
+    let groups = object["spec"]
+        .get_mut("workerGroupSpecs")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten();
     groups
-        .filter(|group| ends_all || plan.restarts.contains(&Scope::Group(text(&group["groupName"]).into())))
+        .filter(|group| {
+            ends_all
+                || plan
+                    .restarts
+                    .contains(&Scope::Group(text(&group["groupName"]).into()))
+        })
         .for_each(stamp);
 }
 
@@ -98,25 +149,48 @@ fn mark(object: &mut Value, plan: &Plan, key: &str) {
 fn resize(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
     let resized = |own: &Value| {
         let wanted = items(&plan.merged["spec"]["workerGroupSpecs"]).iter();
-        let (mut kept, wanted) = (own.clone(), wanted.filter(|group| group["groupName"] == own["groupName"]));
-        wanted.for_each(|group| SCALING.iter().for_each(|key| kept[key] = group[key].clone()));
+        let (mut kept, wanted) = (
+            own.clone(),
+            wanted.filter(|group| group["groupName"] == own["groupName"]),
+        );
+        wanted.for_each(|group| {
+            SCALING
+                .iter()
+                .for_each(|key| kept[key] = group[key].clone())
+        });
         kept
     };
-    let groups: Vec<_> = items(&live.cluster["spec"]["workerGroupSpecs"]).iter().map(resized).collect();
+    let groups: Vec<_> = items(&live.cluster["spec"]["workerGroupSpecs"])
+        .iter()
+        .map(resized)
+        .collect();
     let version = &live.cluster["metadata"]["resourceVersion"];
-    api.patch(&live.cluster, &json!({"metadata": {"resourceVersion": version}, "spec": {"workerGroupSpecs": groups}}))
+    api.patch(
+        &live.cluster,
+        &json!({"metadata": {"resourceVersion": version}, "spec": {"workerGroupSpecs": groups}}),
+    )
 }
 
 pub(crate) fn send(api: &Api, object: &Value) -> Result<()> {
-    api.send(api.applying(object)).map(drop).map_err(|error| explain(object, error))
+    api.send(api.applying(object))
+        .map(drop)
+        .map_err(|error| explain(object, error))
 }
 
 pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> {
     let (api, live) = (Api::of(cluster)?, &order.snapshot);
     let look = || Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some());
-    match cluster.resume.as_ref().map(Resume::deserialize).transpose()? {
+    match cluster
+        .resume
+        .as_ref()
+        .map(Resume::deserialize)
+        .transpose()?
+    {
         Some(Resume::Submit(objects)) if look()?.verdict().0 == State::Absent => {
-            return objects.iter().try_for_each(|object| send(&api, object)).map(Step::Done);
+            return objects
+                .iter()
+                .try_for_each(|object| send(&api, object))
+                .map(Step::Done);
         }
         Some(resume @ Resume::Submit(_)) => {
             return pending("waiting for the old AppWrapper and its pods to go", resume);
@@ -126,18 +200,30 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
     }
     let (mut plan, mut settling) = (plan::plan(cluster, live)?, Settling::default());
     let has_stale_pods = live.pods.iter().any(|pod| live.is_stale(pod));
-    if auth::has_token(&plan.merged) && !live.pods.is_empty() && (has_stale_pods || !plan.restarts.is_empty()) {
-        settling.held_back =
-            plan.extras.extract_if(.., |object| [INGRESS, ROUTE].contains(&Kind::of(object))).collect();
+    if auth::has_token(&plan.merged)
+        && !live.pods.is_empty()
+        && (has_stale_pods || !plan.restarts.is_empty())
+    {
+        settling.held_back = plan
+            .extras
+            .extract_if(.., |object| [INGRESS, ROUTE].contains(&Kind::of(object)))
+            .collect();
     }
-    let is_partial = !order.has(Effect::Restart) && plan.changes.iter().any(|change| change.effect == Effect::Restart);
+    let is_partial = !order.has(Effect::Restart)
+        && plan
+            .changes
+            .iter()
+            .any(|change| change.effect == Effect::Restart);
     if is_partial && !plan.restarts.is_empty() {
         settling.held_back.clear();
         resize(&api, live, &plan)?;
     } else if plan.writes {
         // An apply has no way to say "only if it is new".
         if live.top().is_null() && !look()?.top().is_null() {
-            return Err(Error::new(ErrorKind::Transient, "the cluster has been made since the plan was"));
+            return Err(Error::new(
+                ErrorKind::Transient,
+                "the cluster has been made since the plan was",
+            ));
         }
         let mut top = write_extras(cluster, &api, order, &plan)?;
         if plan.requeues {
@@ -147,18 +233,31 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
                 Resume::Submit([vec![top], settling.held_back].concat()),
             );
         }
-        fill(&mut top["metadata"], [("resourceVersion", live.top()["metadata"]["resourceVersion"].clone())]);
+        fill(
+            &mut top["metadata"],
+            [(
+                "resourceVersion",
+                live.top()["metadata"]["resourceVersion"].clone(),
+            )],
+        );
         send(&api, &top)?;
         settling.is_unconfirmed = live.refusals.is_some();
     } else if has_stale_pods && order.has(Effect::Restart) {
         // An earlier `up` may have left them because KubeRay refused its change.
-        api.patch(&live.cluster, &json!({"metadata": {"annotations": {CHECKED: order.key}}}))?;
+        api.patch(
+            &live.cluster,
+            &json!({"metadata": {"annotations": {CHECKED: order.key}}}),
+        )?;
         settling.is_unconfirmed = true;
     }
     if order.has(Effect::Start) {
         power::set(&api, live, true)?;
     }
-    if live.cluster.is_null() { Ok(Step::Done(())) } else { settle(&api, order, &look()?, settling) }
+    if live.cluster.is_null() {
+        Ok(Step::Done(()))
+    } else {
+        settle(&api, order, &look()?, settling)
+    }
 }
 
 /// These come first, since the pods need them and the cluster must name the old ones until they are gone.
@@ -193,12 +292,25 @@ pub(crate) fn delete(cluster: &Cluster) -> Result<()> {
     let mut live = Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some())?;
     let label = owner(&cluster.name, &api.namespace);
     live.require_free()?;
-    let read = live.read_extras(&api, &cluster.name, &manifest::wanted(cluster)?.extras, false);
-    let extras = api.delete_all(live.extras.iter().filter(|object| object["metadata"]["labels"][OWNER] == *label));
+    let read = live.read_extras(
+        &api,
+        &cluster.name,
+        &manifest::wanted(cluster)?.extras,
+        false,
+    );
+    let extras = api.delete_all(
+        live.extras
+            .iter()
+            .filter(|object| object["metadata"]["labels"][OWNER] == *label),
+    );
     let extras = read.and(extras);
     // The cluster names its other objects, so it stays for another try. For a refusal, its pods matter more.
-    if extras.as_ref().is_err_and(|error| error.kind != ErrorKind::Denied) {
+    if extras
+        .as_ref()
+        .is_err_and(|error| error.kind != ErrorKind::Denied)
+    {
         return extras;
     }
-    api.delete_all([live.top()].into_iter().filter(|top| !top.is_null())).and(extras)
+    api.delete_all([live.top()].into_iter().filter(|top| !top.is_null()))
+        .and(extras)
 }

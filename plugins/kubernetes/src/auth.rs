@@ -19,7 +19,10 @@ pub(crate) enum Token {
 
 /// The major and minor numbers at the start of a version or an image tag.
 pub(crate) fn version(text: &str) -> Option<[u32; 2]> {
-    let mut numbers = text.trim_start_matches('v').split(['.', '-']).map(str::parse);
+    let mut numbers = text
+        .trim_start_matches('v')
+        .split(['.', '-'])
+        .map(str::parse);
     Some([numbers.next()?.ok()?, numbers.next()?.ok()?])
 }
 
@@ -28,7 +31,9 @@ fn head_container(object: &Value) -> &Value {
 }
 
 fn variable<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
-    items(&head_container(object)["env"]).iter().find(|variable| variable["name"] == name)
+    items(&head_container(object)["env"])
+        .iter()
+        .find(|variable| variable["name"] == name)
 }
 
 pub(crate) fn has_token(object: &Value) -> bool {
@@ -47,9 +52,16 @@ pub(crate) fn needs_default(cluster: &Cluster, object: &Value) -> bool {
 /// Gives a `RayCluster` a token, if its Ray is known to take one. Ray's own images have the version as their tag.
 pub(crate) fn add_default(object: &mut Value) -> bool {
     let tag = text(&head_container(object)["image"]).rsplit_once(':');
-    let tag = tag.filter(|(image, _)| image.contains("rayproject/")).and_then(|(_, tag)| tag.split('-').next());
-    let known = object["spec"]["rayVersion"].as_str().or(tag).map(str::to_owned);
-    let Some(known) = known.filter(|known| version(known) >= Some(FIRST_VERSION)) else { return false };
+    let tag = tag
+        .filter(|(image, _)| image.contains("rayproject/"))
+        .and_then(|(_, tag)| tag.split('-').next());
+    let known = object["spec"]["rayVersion"]
+        .as_str()
+        .or(tag)
+        .map(str::to_owned);
+    let Some(known) = known.filter(|known| version(known) >= Some(FIRST_VERSION)) else {
+        return false;
+    };
     object["spec"]["rayVersion"] = known.into();
     object["spec"]["authOptions"] = json!({"mode": "token"});
     true
@@ -59,16 +71,29 @@ pub(crate) fn add_default(object: &mut Value) -> bool {
 pub(crate) fn token(api: &Api, object: &Value) -> Result<Option<Token>> {
     let options = &object["spec"]["authOptions"];
     let read = |secret: &str, key: &str| {
-        Ok(api.get(api::SECRET, secret)?.optional().and_then(|secret| tls::read(&secret, key)).map(Token::Value))
+        Ok(api
+            .get(api::SECRET, secret)?
+            .optional()
+            .and_then(|secret| tls::read(&secret, key))
+            .map(Token::Value))
     };
     if !has_token(object) {
         return Ok(None);
     }
     // The pod's own variable wins over KubeRay's.
-    match variable(object, "RAY_AUTH_TOKEN").map(|own| (own["value"].as_str(), &own["valueFrom"]["secretKeyRef"])) {
+    match variable(object, "RAY_AUTH_TOKEN")
+        .map(|own| (own["value"].as_str(), &own["valueFrom"]["secretKeyRef"]))
+    {
         Some((Some(value), _)) => Ok(Some(Token::Value(value.to_owned()))),
-        Some((None, source)) if source.is_object() => read(text(&source["name"]), text(&source["key"])),
+        Some((None, source)) if source.is_object() => {
+            read(text(&source["name"]), text(&source["key"]))
+        }
         _ if options["enableK8sTokenAuth"] == true => Ok(Some(Token::Login)),
-        _ => read(&options["secretName"].as_str().map_or(pods::short(name(object)), str::to_owned), "auth_token"),
+        _ => read(
+            &options["secretName"]
+                .as_str()
+                .map_or(pods::short(name(object)), str::to_owned),
+            "auth_token",
+        ),
     }
 }

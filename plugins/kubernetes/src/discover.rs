@@ -51,28 +51,41 @@ impl Brief {
         let is_short = self.workers() < self.status["desiredWorkerReplicas"].as_u64().unwrap_or(0);
         status::held(self.spec.suspend == Some(true), queue, workload).unwrap_or_else(|| {
             match (text(&self.status["state"]), status::failure(&self.status)) {
-                ("ready", failure) if is_short || failure.is_some() => {
-                    (State::Degraded, failure.or(Some("not all workers are ready".into())))
-                }
+                ("ready", failure) if is_short || failure.is_some() => (
+                    State::Degraded,
+                    failure.or(Some("not all workers are ready".into())),
+                ),
                 ("ready", _) => (State::Ready, None),
                 (_, Some(failure)) => (State::Failed, Some(failure)),
-                _ => (State::Starting, self.status.is_null().then(|| "pending".into())),
+                _ => (
+                    State::Starting,
+                    self.status.is_null().then(|| "pending".into()),
+                ),
             }
         })
     }
 
     fn workers(&self) -> u64 {
-        self.status["readyWorkerReplicas"].as_u64().or(self.status["availableWorkerReplicas"].as_u64()).unwrap_or(0)
+        self.status["readyWorkerReplicas"]
+            .as_u64()
+            .or(self.status["availableWorkerReplicas"].as_u64())
+            .unwrap_or(0)
     }
 }
 
 /// The way to the API server for a section that the user has typed, where `*` is every namespace.
 pub(crate) fn login<'a>(host: &'a dyn Host, section: &Value) -> Result<(Api<'a>, Config)> {
     let config: Config = provider_section(section)?;
-    let namespace = config.namespace.as_deref().map(|namespace| if namespace == "*" { "" } else { namespace });
-    if namespace.is_some_and(|namespace| !namespace.is_empty() && !crate::check::is_label(namespace)) {
+    let namespace = config
+        .namespace
+        .as_deref()
+        .map(|namespace| if namespace == "*" { "" } else { namespace });
+    if namespace
+        .is_some_and(|namespace| !namespace.is_empty() && !crate::check::is_label(namespace))
+    {
         return Err(
-            Error::new(ErrorKind::InvalidConfig, "that cannot be a namespace").hint("for all, write `namespace='*'`")
+            Error::new(ErrorKind::InvalidConfig, "that cannot be a namespace")
+                .hint("for all, write `namespace='*'`"),
         );
     }
     Ok((Api::login(host, namespace)?, config))
@@ -82,22 +95,51 @@ pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
     let (api, config) = login(host, section)?;
     let clusters: Vec<Brief> = api.list(RAY_CLUSTER, "")?.needed()?.unwrap_or_default();
     let wrappers: Vec<Value> = api.list(WRAPPER, "")?.optional().unwrap_or_default();
-    let has_queued =
-        clusters.iter().any(|one| one.metadata.labels.contains_key(QUEUE) && one.spec.suspend == Some(true));
-    let workloads: Vec<Value> =
-        if has_queued { api.list(WORKLOAD, "")?.optional().unwrap_or_default() } else { Vec::new() };
-    let workloads: HashMap<_, _> =
-        workloads.iter().map(|one| (text(&one["metadata"]["labels"]["kueue.x-k8s.io/job-uid"]), one)).collect();
-    let wrapped = wrappers.iter().filter_map(|wrapper| {
-        let template = &wrapper["spec"]["resources"]["GenericItems"][position_in(wrapper, None)?]["generictemplate"];
-        Some(((text(&wrapper["metadata"]["namespace"]), name(template)), wrapper))
-    });
+    let has_queued = clusters
+        .iter()
+        .any(|one| one.metadata.labels.contains_key(QUEUE) && one.spec.suspend == Some(true));
+    let workloads: Vec<Value> = if has_queued {
+        api.list(WORKLOAD, "")?.optional().unwrap_or_default()
+    } else {
+        Vec::new()
+    };
+    let workloads: HashMap<_, _> = workloads
+        .iter()
+        .map(|one| {
+            (
+                text(&one["metadata"]["labels"]["kueue.x-k8s.io/job-uid"]),
+                one,
+            )
+        })
+        .collect();
+    let wrapped =
+        wrappers.iter().filter_map(|wrapper| {
+            let template = &wrapper["spec"]["resources"]["GenericItems"]
+                [position_in(wrapper, None)?]["generictemplate"];
+            Some((
+                (text(&wrapper["metadata"]["namespace"]), name(template)),
+                wrapper,
+            ))
+        });
     let wrapped: HashMap<_, _> = wrapped.collect();
 
     let found = |(namespace, name): (&str, &str), (state, reason): Verdict, tags, machines| {
         let mut provider = json!({"namespace": namespace});
-        fill(&mut provider, [("context", json!(config.context)), ("kubeconfig", json!(config.kubeconfig))]);
-        Found { name: name.to_owned(), provider, state, reason, tags, machines }
+        fill(
+            &mut provider,
+            [
+                ("context", json!(config.context)),
+                ("kubeconfig", json!(config.kubeconfig)),
+            ],
+        );
+        Found {
+            name: name.to_owned(),
+            provider,
+            state,
+            reason,
+            tags,
+            machines,
+        }
     };
     let mut all = Vec::new();
     for one in &clusters {
@@ -105,20 +147,40 @@ pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
             (&*one.metadata.namespace, &*one.metadata.name),
             one.verdict(workloads.get(&*one.metadata.uid).unwrap_or(&&Value::Null)),
         );
-        let own =
-            || serde_json::from_str(one.metadata.annotations.tags.as_deref().unwrap_or_default()).unwrap_or_default();
+        let own = || {
+            serde_json::from_str(one.metadata.annotations.tags.as_deref().unwrap_or_default())
+                .unwrap_or_default()
+        };
         let machines = match verdict.0 {
             State::Ready | State::Degraded => Some(one.workers() as usize + 1),
-            _ => (one.status["state"] == "suspended" && one.spec.suspend == Some(true)).then_some(0),
+            _ => {
+                (one.status["state"] == "suspended" && one.spec.suspend == Some(true)).then_some(0)
+            }
         };
-        all.push(found(id, verdict, wrapped.get(&id).map_or_else(own, |wrapper| note(wrapper, TAGS)), machines));
+        all.push(found(
+            id,
+            verdict,
+            wrapped
+                .get(&id)
+                .map_or_else(own, |wrapper| note(wrapper, TAGS)),
+            machines,
+        ));
     }
-    let dispatched: HashSet<_> = clusters.iter().map(|one| (&*one.metadata.namespace, &*one.metadata.name)).collect();
+    let dispatched: HashSet<_> = clusters
+        .iter()
+        .map(|one| (&*one.metadata.namespace, &*one.metadata.name))
+        .collect();
     for (id, wrapper) in wrapped.iter().filter(|(id, _)| !dispatched.contains(id)) {
-        all.push(found(*id, status::of_wrapper(&wrapper["status"]), note(wrapper, TAGS), Some(0)));
+        all.push(found(
+            *id,
+            status::of_wrapper(&wrapper["status"]),
+            note(wrapper, TAGS),
+            Some(0),
+        ));
     }
     all.sort_by(|one, other| {
-        (text(&one.provider["namespace"]), &one.name).cmp(&(text(&other.provider["namespace"]), &other.name))
+        (text(&one.provider["namespace"]), &one.name)
+            .cmp(&(text(&other.provider["namespace"]), &other.name))
     });
     Ok(all)
 }

@@ -29,11 +29,24 @@ pub(crate) struct Edit {
 /// An update for each field that differs, under a short path.
 pub(crate) fn differences(path: &str, before: &Value, after: &Value) -> Vec<Change> {
     let tidy = |mut change: Change| {
-        change.path = change.path.replace(".template.spec.containers.", ".").replace(".template.spec.", ".");
-        let may_be_secret = change.path.split('.').any(|key| key == "env" || key.to_lowercase().contains("password"));
-        if may_be_secret { change.hidden() } else { change }
+        change.path = change
+            .path
+            .replace(".template.spec.containers.", ".")
+            .replace(".template.spec.", ".");
+        let may_be_secret = change
+            .path
+            .split('.')
+            .any(|key| key == "env" || key.to_lowercase().contains("password"));
+        if may_be_secret {
+            change.hidden()
+        } else {
+            change
+        }
     };
-    Change::between(Effect::Update, path, before, after).into_iter().map(tidy).collect()
+    Change::between(Effect::Update, path, before, after)
+        .into_iter()
+        .map(tidy)
+        .collect()
 }
 
 /// With this strategy KubeRay itself restarts all pods when the spec changes in anything but sizes.
@@ -43,20 +56,37 @@ fn recreates(object: &Value) -> bool {
 
 /// The pods that read a value of the cluster's `Secret`, which has changed.
 pub(crate) fn for_secret(object: &Value, key: &str) -> Edit {
-    let group = items(&object["spec"]["workerGroupSpecs"]).iter().find(|group| secrets::is_read_by(group, key));
-    let group = group.filter(|_| !recreates(object)).map(|group| text(&group["groupName"]).to_owned());
-    let change = Change::field(Effect::Update, &format!("secrets.env.{key}"), (), ()).because("its value has changed");
-    Edit { change, scope: group.map_or(Scope::AllPods, Scope::Group) }
+    let group = items(&object["spec"]["workerGroupSpecs"])
+        .iter()
+        .find(|group| secrets::is_read_by(group, key));
+    let group = group
+        .filter(|_| !recreates(object))
+        .map(|group| text(&group["groupName"]).to_owned());
+    let change = Change::field(Effect::Update, &format!("secrets.env.{key}"), (), ())
+        .because("its value has changed");
+    Edit {
+        change,
+        scope: group.map_or(Scope::AllPods, Scope::Group),
+    }
 }
 
 /// A `RayCluster` under the paths that a plan shows, and its worker groups by name.
 fn parts(object: &Value) -> (Value, Map<String, Value>) {
     let mut rest = object["spec"].as_object().cloned().unwrap_or_default();
-    let (head, workers) = (rest.shift_remove("headGroupSpec"), rest.shift_remove("workerGroupSpecs"));
+    let (head, workers) = (
+        rest.shift_remove("headGroupSpec"),
+        rest.shift_remove("workerGroupSpecs"),
+    );
     rest.insert("head".into(), head.into());
     rest.extend(["labels", "annotations"].map(|key| (key.into(), object["metadata"][key].clone())));
     let named = |group: &Value| (text(&group["groupName"]).to_owned(), group.clone());
-    (rest.into(), items(&workers.unwrap_or_default()).iter().map(named).collect())
+    (
+        rest.into(),
+        items(&workers.unwrap_or_default())
+            .iter()
+            .map(named)
+            .collect(),
+    )
 }
 
 pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
@@ -64,13 +94,20 @@ pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
     let ((mut before, mut old_groups), (mut after, new_groups)) = (parts(before), parts(after));
     let mut edits = Vec::new();
     let mut add = |scope: Scope, changes: Vec<Change>| {
-        edits.extend(changes.into_iter().map(|change| Edit { change, scope: scope.clone() }))
+        edits.extend(changes.into_iter().map(|change| Edit {
+            change,
+            scope: scope.clone(),
+        }))
     };
-    let whole =
-        |group: &str, how| vec![Change::field(Effect::Update, &format!("workers.{group}"), (), ()).because(how)];
+    let whole = |group: &str, how| {
+        vec![Change::field(Effect::Update, &format!("workers.{group}"), (), ()).because(how)]
+    };
 
     for key in HARMLESS {
-        add(Scope::NoPod, differences(key, &before[key].take(), &after[key].take()));
+        add(
+            Scope::NoPod,
+            differences(key, &before[key].take(), &after[key].take()),
+        );
     }
     add(Scope::AllPods, differences("", &before, &after));
     for (group, mut new) in new_groups {
@@ -80,13 +117,29 @@ pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
         };
         let path = format!("workers.{group}");
         for key in SCALING {
-            add(Scope::Size, differences(&format!("{path}.{key}"), &old[key].take(), &new[key].take()));
+            add(
+                Scope::Size,
+                differences(&format!("{path}.{key}"), &old[key].take(), &new[key].take()),
+            );
         }
         add(Scope::Group(group), differences(&path, &old, &new));
     }
-    old_groups.keys().for_each(|group| add(Scope::Group(group.clone()), whole(group, "removed, with its pods")));
-    let is_in_spec = |edit: &&mut Edit| !["labels", "annotations"].iter().any(|key| edit.change.path.starts_with(key));
-    for edit in edits.iter_mut().filter(is_in_spec).filter(|edit| recreates && edit.scope != Scope::Size) {
+    old_groups.keys().for_each(|group| {
+        add(
+            Scope::Group(group.clone()),
+            whole(group, "removed, with its pods"),
+        )
+    });
+    let is_in_spec = |edit: &&mut Edit| {
+        !["labels", "annotations"]
+            .iter()
+            .any(|key| edit.change.path.starts_with(key))
+    };
+    for edit in edits
+        .iter_mut()
+        .filter(is_in_spec)
+        .filter(|edit| recreates && edit.scope != Scope::Size)
+    {
         edit.scope = Scope::AllPods;
     }
     edits

@@ -32,7 +32,11 @@ pub(crate) fn owner(cluster: &str, namespace: &str) -> String {
 
 /// At most the 63 characters of a label, in a host name or on an object.
 fn label(text: &str) -> String {
-    if text.len() <= 63 { text.to_owned() } else { format!("{text:.54}0{:.8}", fingerprint(&text.into())) }
+    if text.len() <= 63 {
+        text.to_owned()
+    } else {
+        format!("{text:.54}0{:.8}", fingerprint(&text.into()))
+    }
 }
 
 /// Makes the objects of one cluster.
@@ -44,7 +48,11 @@ struct Maker<'a> {
 
 impl<'a> Maker<'a> {
     fn new(object: &'a Value, namespace: &'a str) -> Self {
-        Self { cluster: name(object), namespace, service: head_service(object) }
+        Self {
+            cluster: name(object),
+            namespace,
+            service: head_service(object),
+        }
     }
 
     fn object(&self, kind: Kind, name: &str) -> Value {
@@ -54,13 +62,29 @@ impl<'a> Maker<'a> {
     }
 
     fn host(&self, what: &str, domain: Option<&String>) -> Option<String> {
-        Some(format!("{}.{}", label(&format!("{what}-{}-{}", self.cluster, self.namespace)), domain?))
+        Some(format!(
+            "{}.{}",
+            label(&format!("{what}-{}-{}", self.cluster, self.namespace)),
+            domain?
+        ))
     }
 
     fn ingress(&self, what: &str, port: u16, options: &Ingress) -> Value {
-        let mut object = self.object(INGRESS, options.name.as_ref().unwrap_or(&format!("{what}-{}", self.cluster)));
-        fill(&mut object["metadata"], [("annotations", json!(options.annotations))]);
-        let host = options.host.clone().or(self.host(what, options.domain.as_ref()));
+        let mut object = self.object(
+            INGRESS,
+            options
+                .name
+                .as_ref()
+                .unwrap_or(&format!("{what}-{}", self.cluster)),
+        );
+        fill(
+            &mut object["metadata"],
+            [("annotations", json!(options.annotations))],
+        );
+        let host = options
+            .host
+            .clone()
+            .or(self.host(what, options.domain.as_ref()));
         let mut rule = json!({});
         fill(&mut rule, [("host", json!(host))]);
         rule["http"] = json!({"paths": [{
@@ -68,23 +92,39 @@ impl<'a> Maker<'a> {
             "pathType": options.path_type.as_deref().unwrap_or("Prefix"),
             "backend": {"service": {"name": self.service, "port": {"number": port}}},
         }]});
-        let tls =
-            options.tls_secret.as_ref().map(|secret| json!([{"hosts": Vec::from_iter(host), "secretName": secret}]));
+        let tls = options
+            .tls_secret
+            .as_ref()
+            .map(|secret| json!([{"hosts": Vec::from_iter(host), "secretName": secret}]));
         fill(
             &mut object["spec"],
-            [("ingressClassName", json!(options.class)), ("tls", json!(tls)), ("rules", json!([rule]))],
+            [
+                ("ingressClassName", json!(options.class)),
+                ("tls", json!(tls)),
+                ("rules", json!([rule])),
+            ],
         );
         object
     }
 
-    fn route(&self, what: &str, options: &Route, service: &str, port: Value, termination: &str) -> Value {
+    fn route(
+        &self,
+        what: &str,
+        options: &Route,
+        service: &str,
+        port: Value,
+        termination: &str,
+    ) -> Value {
         let mut object = self.object(ROUTE, &format!("{what}-{}", self.cluster));
         object["spec"] = json!({
             "to": {"kind": "Service", "name": service},
             "port": {"targetPort": port},
             "tls": {"termination": termination, "insecureEdgeTerminationPolicy": "Redirect"},
         });
-        fill(&mut object["spec"], [("host", json!(self.host(what, options.domain.as_ref())))]);
+        fill(
+            &mut object["spec"],
+            [("host", json!(self.host(what, options.domain.as_ref())))],
+        );
         object
     }
 
@@ -100,23 +140,36 @@ impl<'a> Maker<'a> {
 
     fn oauth(&self, options: &Route) -> [Value; 5] {
         let mut service = self.object(SERVICE, &format!("{}-oauth", self.cluster));
-        service["metadata"]["annotations"] =
-            json!({"service.beta.openshift.io/serving-cert-secret-name": self.serving_certificate()});
+        service["metadata"]["annotations"] = json!({"service.beta.openshift.io/serving-cert-secret-name": self.serving_certificate()});
         service["spec"] = json!({
             "selector": {"ray.io/cluster": self.cluster, "ray.io/node-type": "head"},
             "ports": [{"name": OAUTH_PORT, "protocol": "TCP", "port": 443, "targetPort": 8443}],
         });
-        let route = self.route("ray-dashboard", options, name(&service), OAUTH_PORT.into(), "reencrypt");
+        let route = self.route(
+            "ray-dashboard",
+            options,
+            name(&service),
+            OAUTH_PORT.into(),
+            "reencrypt",
+        );
         let reference = json!({"kind": "OAuthRedirectReference", "apiVersion": "v1", "reference": {"kind": "Route", "name": name(&route)}});
         let mut account = self.object(ACCOUNT, &self.proxy());
-        account["metadata"]["annotations"] =
-            json!({"serviceaccounts.openshift.io/oauth-redirectreference.first": reference.to_string()});
+        account["metadata"]["annotations"] = json!({"serviceaccounts.openshift.io/oauth-redirectreference.first": reference.to_string()});
         // It lets the proxy ask whose a token is. It has no namespace, so its name must.
-        let mut binding = self.object(BINDING, &format!("raylift.{}.{}", self.namespace, self.cluster));
-        binding["roleRef"] =
-            json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "system:auth-delegator"});
-        binding["subjects"] = json!([{"kind": "ServiceAccount", "name": self.proxy(), "namespace": self.namespace}]);
-        [account, binding, self.object(SECRET, &self.proxy()), service, route]
+        let mut binding = self.object(
+            BINDING,
+            &format!("raylift.{}.{}", self.namespace, self.cluster),
+        );
+        binding["roleRef"] = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "system:auth-delegator"});
+        binding["subjects"] =
+            json!([{"kind": "ServiceAccount", "name": self.proxy(), "namespace": self.namespace}]);
+        [
+            account,
+            binding,
+            self.object(SECRET, &self.proxy()),
+            service,
+            route,
+        ]
     }
 
     /// A part of the head's template.
@@ -153,7 +206,11 @@ impl<'a> Maker<'a> {
 
 impl Exposure {
     pub(crate) fn of(config: &Config) -> Self {
-        Self { ingress: config.ingress.clone(), route: config.route.clone(), expose_client: config.expose_client }
+        Self {
+            ingress: config.ingress.clone(),
+            route: config.route.clone(),
+            expose_client: config.expose_client,
+        }
     }
 
     pub(crate) fn is_none(&self) -> bool {
@@ -168,17 +225,25 @@ impl Exposure {
     /// As keys of `provider`.
     pub(crate) fn keys(&self) -> Value {
         let mut keys = json!(self);
-        for section in
-            keys.as_object_mut().into_iter().flat_map(|keys| keys.values_mut()).filter_map(Value::as_object_mut)
+        for section in keys
+            .as_object_mut()
+            .into_iter()
+            .flat_map(|keys| keys.values_mut())
+            .filter_map(Value::as_object_mut)
         {
             section.retain(|_, value| ![Value::Null, json!(false), json!({})].contains(value));
         }
-        keys.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| value.is_object() || *value == true));
+        keys.as_object_mut()
+            .into_iter()
+            .for_each(|keys| keys.retain(|_, value| value.is_object() || *value == true));
         keys
     }
 
     pub(crate) fn client_host(&self, object: &Value, namespace: &str) -> Option<String> {
-        let domain = self.ingress.as_ref().and_then(|ingress| ingress.domain.as_ref());
+        let domain = self
+            .ingress
+            .as_ref()
+            .and_then(|ingress| ingress.domain.as_ref());
         let domain = domain.or(self.route.as_ref().and_then(|route| route.domain.as_ref()));
         Maker::new(object, namespace).host("rayclient", domain.filter(|_| self.expose_client))
     }
@@ -197,7 +262,10 @@ impl Exposure {
     pub(crate) fn objects(&self, object: &Value, namespace: &str) -> Vec<Value> {
         let (maker, mut objects) = (Maker::new(object, namespace), Vec::new());
         if self.expose_client {
-            objects.push(maker.object(SECRET, &tls::authority_name(text(&object["metadata"]["name"]))));
+            objects.push(maker.object(
+                SECRET,
+                &tls::authority_name(text(&object["metadata"]["name"])),
+            ));
         }
         if let Some(options) = &self.ingress {
             objects.push(maker.ingress("ray-dashboard", DASHBOARD_PORT, options));
@@ -208,24 +276,33 @@ impl Exposure {
                 ("route.openshift.io/termination", "passthrough"),
             ];
             let client = Ingress {
-                annotations: passing.map(|(key, value)| (key.into(), value.into())).into(),
+                annotations: passing
+                    .map(|(key, value)| (key.into(), value.into()))
+                    .into(),
                 path: Some(String::new()),
                 path_type: Some("ImplementationSpecific".into()),
                 domain: options.domain.clone(),
                 class: options.class.clone(),
                 ..Ingress::default()
             };
-            objects.extend(self.expose_client.then(|| maker.ingress("rayclient", CLIENT_PORT, &client)));
+            objects.extend(
+                self.expose_client
+                    .then(|| maker.ingress("rayclient", CLIENT_PORT, &client)),
+            );
         }
         if let Some(options) = &self.route {
-            let to_head =
-                |what, port: u16, termination| maker.route(what, options, &maker.service, port.into(), termination);
+            let to_head = |what, port: u16, termination| {
+                maker.route(what, options, &maker.service, port.into(), termination)
+            };
             if options.oauth {
                 objects.extend(maker.oauth(options))
             } else {
                 objects.push(to_head("ray-dashboard", DASHBOARD_PORT, "edge"))
             }
-            objects.extend(self.expose_client.then(|| to_head("rayclient", CLIENT_PORT, "passthrough")));
+            objects.extend(
+                self.expose_client
+                    .then(|| to_head("rayclient", CLIENT_PORT, "passthrough")),
+            );
         }
         objects
     }
@@ -233,25 +310,42 @@ impl Exposure {
 
 /// The URL at which an `Ingress` or a `Route` has the dashboard, and whether OAuth guards it.
 pub(crate) fn dashboard_behind(door: &Value) -> Option<(String, bool)> {
-    let is_dashboard = |port: &Value| *port == DASHBOARD_PORT || *port == "dashboard" || *port == OAUTH_PORT;
+    let is_dashboard =
+        |port: &Value| *port == DASHBOARD_PORT || *port == "dashboard" || *port == OAUTH_PORT;
     let spec = &door["spec"];
     let (host, path, port) = match spec.get("to") {
         Some(_) => (
-            spec["host"].as_str().or(door["status"]["ingress"][0]["host"].as_str())?,
+            spec["host"]
+                .as_str()
+                .or(door["status"]["ingress"][0]["host"].as_str())?,
             &spec["path"],
             &spec["port"]["targetPort"],
         ),
         None => items(&spec["rules"]).iter().find_map(|rule| {
             items(&rule["http"]["paths"]).iter().find_map(|path| {
-                let port = path["backend"]["service"]["port"].as_object()?.values().find(|port| is_dashboard(port))?;
+                let port = path["backend"]["service"]["port"]
+                    .as_object()?
+                    .values()
+                    .find(|port| is_dashboard(port))?;
                 Some((rule["host"].as_str()?, &path["path"], port))
             })
         })?,
     };
-    let is_secure =
-        !spec["tls"].is_null() || door["metadata"]["annotations"]["route.openshift.io/termination"].is_string();
+    let is_secure = !spec["tls"].is_null()
+        || door["metadata"]["annotations"]["route.openshift.io/termination"].is_string();
     // A path may end in a pattern, for a rewrite.
-    let path = text(path).split('(').next().unwrap_or_default().trim_end_matches('/');
-    is_dashboard(port)
-        .then(|| (format!("{}://{host}{path}", if is_secure { "https" } else { "http" }), *port == OAUTH_PORT))
+    let path = text(path)
+        .split('(')
+        .next()
+        .unwrap_or_default()
+        .trim_end_matches('/');
+    is_dashboard(port).then(|| {
+        (
+            format!(
+                "{}://{host}{path}",
+                if is_secure { "https" } else { "http" }
+            ),
+            *port == OAUTH_PORT,
+        )
+    })
 }

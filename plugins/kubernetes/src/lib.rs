@@ -27,7 +27,9 @@ mod tests;
 mod tls;
 
 use raylift_sdk::managed::{Change, Managed, Observation, Order, Purpose};
-use raylift_sdk::{Discover, Found, Host, Import, Imported, Normalized, Prepared, Provider, Result, Step, Suspend};
+use raylift_sdk::{
+    Discover, Found, Host, Import, Imported, Normalized, Prepared, Provider, Result, Step, Suspend,
+};
 use serde_json::Value;
 
 use crate::live::Live;
@@ -44,7 +46,13 @@ impl Provider for Kubernetes {
 
     /// The server and the default namespace depend on the login, so `prepare` has the last word.
     fn location(cluster: &Cluster) -> String {
-        cluster.provider.namespace.as_ref().map_or("the default namespace".into(), |name| format!("namespace {name}"))
+        cluster
+            .provider
+            .namespace
+            .as_ref()
+            .map_or("the default namespace".into(), |name| {
+                format!("namespace {name}")
+            })
     }
 
     fn normalize(cluster: &Cluster) -> Normalized {

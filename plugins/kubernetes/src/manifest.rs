@@ -35,9 +35,15 @@ pub(crate) fn group(cluster: &Cluster, node_type: &str, is_head: bool) -> Value 
     let of_type = &cluster.node_types[node_type];
     let mut group = json!({});
     if !is_head {
-        let (min, max) = (of_type.min_workers.min(of_type.max_workers), of_type.max_workers);
+        let (min, max) = (
+            of_type.min_workers.min(of_type.max_workers),
+            of_type.max_workers,
+        );
         group = json!({"groupName": node_type, "replicas": min, "minReplicas": min, "maxReplicas": max});
-        fill(&mut group, [("numOfHosts", json!(of_type.node_config.hosts))]);
+        fill(
+            &mut group,
+            [("numOfHosts", json!(of_type.node_config.hosts))],
+        );
     }
     overlay(&mut group, &of_type.node_config.group.clone().into());
     group["rayStartParams"] = json!(pods::start_params(cluster, node_type));
@@ -50,15 +56,32 @@ pub(crate) fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
     let mut labels = config.labels.clone();
     if let Some(queue) = &config.queue {
         labels.insert(QUEUE.into(), queue.name.clone());
-        labels.extend(queue.priority_class.clone().map(|class| (PRIORITY.into(), class)));
+        labels.extend(
+            queue
+                .priority_class
+                .clone()
+                .map(|class| (PRIORITY.into(), class)),
+        );
     }
     let mut object = RAY_CLUSTER.object(&cluster.name, namespace);
-    fill(&mut object["metadata"], [("labels", json!(labels)), ("annotations", json!(config.annotations))]);
+    fill(
+        &mut object["metadata"],
+        [
+            ("labels", json!(labels)),
+            ("annotations", json!(config.annotations)),
+        ],
+    );
 
     // In the file's order, since the autoscaler and InstaScale go by position.
-    let names = cluster.config["available_node_types"].as_object().into_iter().flat_map(|types| types.keys());
+    let names = cluster.config["available_node_types"]
+        .as_object()
+        .into_iter()
+        .flat_map(|types| types.keys());
     let workers = names.filter(|name| *name != head || cluster.node_types[*name].max_workers > 0);
-    let has_range = cluster.node_types.values().any(|of_type| of_type.min_workers < of_type.max_workers);
+    let has_range = cluster
+        .node_types
+        .values()
+        .any(|of_type| of_type.min_workers < of_type.max_workers);
     let idle = cluster.config["idle_timeout_minutes"]
         .as_f64()
         .map(|minutes| json!({"idleTimeoutSeconds": (minutes * 60.0) as u32}));
@@ -67,14 +90,26 @@ pub(crate) fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
         &mut spec,
         [
             ("rayVersion", json!(config.ray_version)),
-            ("enableInTreeAutoscaling", json!(config.autoscaling.unwrap_or(has_range).then_some(true))),
+            (
+                "enableInTreeAutoscaling",
+                json!(config.autoscaling.unwrap_or(has_range).then_some(true)),
+            ),
             ("autoscalerOptions", json!(idle)),
-            ("authOptions", json!((cluster.config["auth_mode"] == "token").then(|| json!({"mode": "token"})))),
+            (
+                "authOptions",
+                json!((cluster.config["auth_mode"] == "token").then(|| json!({"mode": "token"}))),
+            ),
         ],
     );
     overlay(&mut spec, &config.spec.clone().into());
     spec["headGroupSpec"] = group(cluster, head, true);
-    fill(&mut spec, [("workerGroupSpecs", workers.map(|name| group(cluster, name, false)).collect())]);
+    fill(
+        &mut spec,
+        [(
+            "workerGroupSpecs",
+            workers.map(|name| group(cluster, name, false)).collect(),
+        )],
+    );
     object["spec"] = spec;
     object
 }
@@ -85,26 +120,53 @@ pub(crate) fn wanted(cluster: &Cluster) -> Result<Wanted> {
 }
 
 pub(crate) fn wanted_keeping(cluster: &Cluster, kept: &Kept) -> Result<Wanted> {
-    let namespace = cluster.provider.namespace.as_deref().or(cluster.data["namespace"].as_str());
-    let (mut object, exposure) = (ray_cluster(cluster, namespace), Exposure::of(&cluster.provider));
-    let is_unprotected = auth::needs_default(cluster, &object) && !kept.no_token && !auth::add_default(&mut object);
+    let namespace = cluster
+        .provider
+        .namespace
+        .as_deref()
+        .or(cluster.data["namespace"].as_str());
+    let (mut object, exposure) = (
+        ray_cluster(cluster, namespace),
+        Exposure::of(&cluster.provider),
+    );
+    let is_unprotected =
+        auth::needs_default(cluster, &object) && !kept.no_token && !auth::add_default(&mut object);
     let variables = secrets::extract(cluster, &mut object, &kept.plain_secrets);
     if exposure.is_none() && variables.is_empty() {
-        return Ok(Wanted { cluster: object, extras: Vec::new(), is_unprotected });
+        return Ok(Wanted {
+            cluster: object,
+            extras: Vec::new(),
+            is_unprotected,
+        });
     }
-    let namespace = namespace.ok_or_else(|| Error::new(ErrorKind::NotFound, "the namespace is not known"))?;
+    let namespace =
+        namespace.ok_or_else(|| Error::new(ErrorKind::NotFound, "the namespace is not known"))?;
     exposure.equip(&mut object, namespace);
-    let secret = (!variables.is_empty()).then(|| secrets::secret(&cluster.name, namespace, &variables));
-    let extras = secret.into_iter().chain(exposure.objects(&object, namespace)).collect();
-    Ok(Wanted { extras, cluster: object, is_unprotected })
+    let secret =
+        (!variables.is_empty()).then(|| secrets::secret(&cluster.name, namespace, &variables));
+    let extras = secret
+        .into_iter()
+        .chain(exposure.objects(&object, namespace))
+        .collect();
+    Ok(Wanted {
+        extras,
+        cluster: object,
+        is_unprotected,
+    })
 }
 
 /// The pods that KubeRay keeps for a worker group, or with `least` the fewest that it may.
 pub(crate) fn pods_of(group: &Value, least: bool) -> u64 {
     let number = |key: &str, default| group[key].as_u64().unwrap_or(default);
     let replicas = if least { 0 } else { number("replicas", 0) };
-    let workers = replicas.max(number("minReplicas", 0)).min(number("maxReplicas", u64::MAX));
-    if group["suspend"] == true { 0 } else { workers * number("numOfHosts", 1) }
+    let workers = replicas
+        .max(number("minReplicas", 0))
+        .min(number("maxReplicas", u64::MAX));
+    if group["suspend"] == true {
+        0
+    } else {
+        workers * number("numOfHosts", 1)
+    }
 }
 
 /// The item that holds a `RayCluster`, with what MCAD must find room for.
@@ -113,13 +175,24 @@ pub(crate) fn wrapped(object: &Value) -> Value {
         let resources = &pods::container(&group["template"])["resources"];
         // Where only a limit is set, Kubernetes requests as much.
         let mut room = json!({"replicas": pods, "requests": {}});
-        overlay(&mut room, &json!({"requests": resources["limits"].as_object().cloned().unwrap_or_default()}));
+        overlay(
+            &mut room,
+            &json!({"requests": resources["limits"].as_object().cloned().unwrap_or_default()}),
+        );
         fill(&mut room, [("limits", resources["limits"].clone())]);
-        overlay(&mut room, &json!({"requests": resources["requests"].as_object().cloned().unwrap_or_default()}));
+        overlay(
+            &mut room,
+            &json!({"requests": resources["requests"].as_object().cloned().unwrap_or_default()}),
+        );
         room
     };
-    let workers = items(&object["spec"]["workerGroupSpecs"]).iter().map(|group| room(group, pods_of(group, false)));
-    let rooms: Vec<_> = [room(&object["spec"]["headGroupSpec"], 1)].into_iter().chain(workers).collect();
+    let workers = items(&object["spec"]["workerGroupSpecs"])
+        .iter()
+        .map(|group| room(group, pods_of(group, false)));
+    let rooms: Vec<_> = [room(&object["spec"]["headGroupSpec"], 1)]
+        .into_iter()
+        .chain(workers)
+        .collect();
     json!({"replicas": 1, "custompodresources": rooms, "generictemplate": object})
 }
 
@@ -132,26 +205,43 @@ pub(crate) fn wrapper(cluster: &Cluster, object: &Value, priority: Option<i32>) 
     }
     wrapper["spec"] = json!({});
     overlay(&mut wrapper["spec"], &config.spec.clone().into());
-    fill(&mut wrapper["spec"], [("priority", json!(config.priority.or(priority)))]);
+    fill(
+        &mut wrapper["spec"],
+        [("priority", json!(config.priority.or(priority)))],
+    );
     Some(wrapper)
 }
 
 pub(crate) fn render(cluster: &Cluster) -> Result<Vec<Value>> {
-    let priority = Place::deserialize(&cluster.data).ok().and_then(|place| place.priority);
-    let config = cluster.provider.appwrapper.as_ref().filter(|config| config.priority.or(priority).is_none());
+    let priority = Place::deserialize(&cluster.data)
+        .ok()
+        .and_then(|place| place.priority);
+    let config = cluster
+        .provider
+        .appwrapper
+        .as_ref()
+        .filter(|config| config.priority.or(priority).is_none());
     if let Some(class) = config.and_then(|config| config.priority_class.as_ref()) {
-        let error = Error::new(ErrorKind::NotFound, format!("cannot read the value of the priority class `{class}`"));
+        let error = Error::new(
+            ErrorKind::NotFound,
+            format!("cannot read the value of the priority class `{class}`"),
+        );
         return Err(error.hint("give it as `appwrapper.priority`"));
     }
-    let Wanted { cluster: mut main, mut extras, is_unprotected } = wanted(cluster)?;
+    let Wanted {
+        cluster: mut main,
+        mut extras,
+        is_unprotected,
+    } = wanted(cluster)?;
     if is_unprotected {
         return Err(Error::new(ErrorKind::InvalidConfig, auth::NEEDS_PROTECTION));
     }
     for secret in extras.extract_if(.., |object| Kind::of(object) == SECRET) {
         let name = crate::api::name(&secret);
-        cluster
-            .host
-            .log(Level::Warning, &format!("the Secret `{name}` is left out; docs/kubernetes.md says how to make it"));
+        cluster.host.log(
+            Level::Warning,
+            &format!("the Secret `{name}` is left out; docs/kubernetes.md says how to make it"),
+        );
     }
     if let Some(mut wrapper) = wrapper(cluster, &main, priority) {
         wrapper["spec"]["resources"] = json!({"GenericItems": [wrapped(&main)]});

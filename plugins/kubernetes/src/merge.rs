@@ -14,7 +14,9 @@ fn key_of(lists: &[&[Value]]) -> Option<&'static str> {
         let is_new = |list: &[Value], at: usize| {
             list[at][key].is_string() && list[..at].iter().all(|item| item[key] != list[at][key])
         };
-        lists.iter().all(|list| (0..list.len()).all(|at| is_new(list, at)))
+        lists
+            .iter()
+            .all(|list| (0..list.len()).all(|at| is_new(list, at)))
     };
     ["groupName", "mountPath", "name"].into_iter().find(is_key)
 }
@@ -32,7 +34,9 @@ pub(crate) fn overlay(base: &mut Value, top: &Value) {
             }
         }
         (Value::Array(base), Value::Array(top)) => {
-            let Some(key) = key_of(&[base, top]) else { return base.clone_from(top) };
+            let Some(key) = key_of(&[base, top]) else {
+                return base.clone_from(top);
+            };
             for item in top {
                 match base.iter_mut().find(|known| known[key] == item[key]) {
                     // A variable has a `value` or a `valueFrom`, and a volume one source. Only a container has parts.
@@ -48,16 +52,22 @@ pub(crate) fn overlay(base: &mut Value, top: &Value) {
 
 /// The number that `500m` or `2Gi` stands for.
 pub(crate) fn quantity(value: &Value) -> Option<f64> {
-    let Some(text) = value.as_str() else { return value.as_f64() };
-    let binary =
-        ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..).map(|(unit, power)| (unit, 1024_f64.powi(power)));
+    let Some(text) = value.as_str() else {
+        return value.as_f64();
+    };
+    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
+        .into_iter()
+        .zip(1..)
+        .map(|(unit, power)| (unit, 1024_f64.powi(power)));
     let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]
         .into_iter()
         .zip(-3..)
         .map(|(unit, power)| (unit, 1000_f64.powi(power)));
-    let mut read =
-        binary.chain(decimal).filter_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
-    read.next().filter(|amount| amount.is_finite() && *amount >= 0.0)
+    let mut read = binary
+        .chain(decimal)
+        .filter_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
+    read.next()
+        .filter(|amount| amount.is_finite() && *amount >= 0.0)
 }
 
 fn is_blank(value: &Value) -> bool {
@@ -72,30 +82,44 @@ fn is_blank(value: &Value) -> bool {
 fn covers(live: &Value, wanted: &Value, within: &str) -> bool {
     match (live, wanted) {
         (Value::Null, wanted) => is_blank(wanted),
-        (Value::Object(_), Value::Object(wanted)) => {
-            wanted.iter().all(|(key, value)| covers(&live[key], value, inner(within, key)))
-        }
+        (Value::Object(_), Value::Object(wanted)) => wanted
+            .iter()
+            .all(|(key, value)| covers(&live[key], value, inner(within, key))),
         (Value::Array(live), Value::Array(wanted)) => {
-            live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| covers(live, wanted, within))
+            live.len() == wanted.len()
+                && live
+                    .iter()
+                    .zip(wanted)
+                    .all(|(live, wanted)| covers(live, wanted, within))
         }
-        _ if ["requests", "limits", "sizeLimit"].contains(&within) => {
-            quantity(live).zip(quantity(wanted)).is_some_and(|(one, other)| (one - other).abs() <= one * 1e-12)
-        }
+        _ if ["requests", "limits", "sizeLimit"].contains(&within) => quantity(live)
+            .zip(quantity(wanted))
+            .is_some_and(|(one, other)| (one - other).abs() <= one * 1e-12),
         _ => live == wanted,
     }
 }
 
 /// The key that says how the values under it compare.
 fn inner<'a>(within: &'a str, key: &'a str) -> &'a str {
-    if ["requests", "limits"].contains(&within) { within } else { key }
+    if ["requests", "limits"].contains(&within) {
+        within
+    } else {
+        key
+    }
 }
 
 /// Which fields a value sets, without what they hold.
 pub(crate) fn shape(value: &Value) -> Value {
     match value {
-        Value::Object(entries) => entries.iter().map(|(key, value)| (key.clone(), shape(value))).collect(),
+        Value::Object(entries) => entries
+            .iter()
+            .map(|(key, value)| (key.clone(), shape(value)))
+            .collect(),
         Value::Array(list) => match key_of(&[list]) {
-            Some(key) => list.iter().map(|item| (item[key].as_str().unwrap_or_default(), shape(item))).collect(),
+            Some(key) => list
+                .iter()
+                .map(|item| (item[key].as_str().unwrap_or_default(), shape(item)))
+                .collect(),
             None => list.iter().map(fingerprint).collect(),
         },
         _ => json!(0),
@@ -108,21 +132,37 @@ pub(crate) fn three_way(last: &Value, wanted: &Value, live: &Value, within: &str
         (Value::Object(_) | Value::Null, Value::Object(own))
             if !wanted.is_null() || last.as_object().is_some_and(|last| !last.is_empty()) =>
         {
-            let added = wanted.as_object().into_iter().flat_map(Map::keys).filter(|key| !own.contains_key(*key));
-            let merge =
-                |key: &String| (key.clone(), three_way(&last[key], &wanted[key], &live[key], inner(within, key)));
+            let added = wanted
+                .as_object()
+                .into_iter()
+                .flat_map(Map::keys)
+                .filter(|key| !own.contains_key(*key));
+            let merge = |key: &String| {
+                (
+                    key.clone(),
+                    three_way(&last[key], &wanted[key], &live[key], inner(within, key)),
+                )
+            };
             let merged: Map<_, _> = own
                 .keys()
                 .chain(added)
                 .map(merge)
                 .filter(|(key, value)| !value.is_null() || own.get(key) == Some(value))
                 .collect();
-            if wanted.is_null() && merged.is_empty() { Value::Null } else { merged.into() }
+            if wanted.is_null() && merged.is_empty() {
+                Value::Null
+            } else {
+                merged.into()
+            }
         }
         (Value::Null, _) if last.is_null() || *last == json!({}) => live.clone(),
         (Value::Array(_) | Value::Null, Value::Array(own)) => {
             let merged = lists(last, items(wanted), own, within);
-            if wanted.is_null() && merged.is_empty() { Value::Null } else { merged.into() }
+            if wanted.is_null() && merged.is_empty() {
+                Value::Null
+            } else {
+                merged.into()
+            }
         }
         (Value::Null, _) => Value::Null,
         _ if covers(live, wanted, within) => live.clone(),
@@ -134,29 +174,47 @@ fn lists(last: &Value, wanted: &[Value], live: &[Value], within: &str) -> Vec<Va
     let Some(key) = key_of(&[wanted, live]).filter(|_| !last.is_array()) else {
         return unnamed(last, wanted, live, within);
     };
-    let find = |list: &[Value], item: &Value| list.iter().find(|known| known[key] == item[key]).cloned();
+    let find =
+        |list: &[Value], item: &Value| list.iter().find(|known| known[key] == item[key]).cloned();
     let last = |item: &Value| &last[item[key].as_str().unwrap_or_default()];
     let merge = |item: &Value| match (find(wanted, item), find(live, item)) {
         // A variable or a volume is one thing, so another's source for it cannot stay beside the file's.
-        (Some(new), Some(old)) if ["env", "volumes"].contains(&within) && !covers(&old, &new, within) => Some(new),
+        (Some(new), Some(old))
+            if ["env", "volumes"].contains(&within) && !covers(&old, &new, within) =>
+        {
+            Some(new)
+        }
         (Some(new), Some(old)) => Some(three_way(last(item), &new, &old, within)),
         // The file says which groups there are.
         (None, old) => old.filter(|_| last(item).is_null() && key != "groupName"),
         (new, None) => new,
     };
     let shared = live.iter().filter(|item| find(wanted, item).is_some());
-    if shared.map(|item| &item[key]).eq(wanted.iter().map(|item| &item[key])) {
+    if shared
+        .map(|item| &item[key])
+        .eq(wanted.iter().map(|item| &item[key]))
+    {
         return live.iter().filter_map(merge).collect();
     }
-    wanted.iter().chain(live.iter().filter(|item| find(wanted, item).is_none())).filter_map(merge).collect()
+    wanted
+        .iter()
+        .chain(live.iter().filter(|item| find(wanted, item).is_none()))
+        .filter_map(merge)
+        .collect()
 }
 
 fn unnamed(last: &Value, wanted: &[Value], live: &[Value], within: &str) -> Vec<Value> {
-    let is_dropped = |item: &Value| items(last).contains(&fingerprint(item).into()) && !wanted.contains(item);
+    let is_dropped =
+        |item: &Value| items(last).contains(&fingerprint(item).into()) && !wanted.contains(item);
     if within == "tolerations" {
         // Kueue adds those of a flavour.
         let missing = wanted.iter().filter(|item| !live.contains(item));
-        return live.iter().filter(|item| !is_dropped(item)).chain(missing).cloned().collect();
+        return live
+            .iter()
+            .filter(|item| !is_dropped(item))
+            .chain(missing)
+            .cloned()
+            .collect();
     }
     let is_unedited = last.is_null() || *last == shape(&wanted.into());
     if live == wanted || (is_unedited && covers(&live.into(), &wanted.into(), within)) {
@@ -169,9 +227,10 @@ fn unnamed(last: &Value, wanted: &[Value], live: &[Value], within: &str) -> Vec<
 /// What to apply: the fields that are `wanted`, with each list as it was merged.
 pub(crate) fn narrow(wanted: &Value, merged: &Value) -> Value {
     match (wanted, merged) {
-        (Value::Object(wanted), Value::Object(merged)) => {
-            wanted.iter().filter_map(|(key, value)| Some((key.clone(), narrow(value, merged.get(key)?)))).collect()
-        }
+        (Value::Object(wanted), Value::Object(merged)) => wanted
+            .iter()
+            .filter_map(|(key, value)| Some((key.clone(), narrow(value, merged.get(key)?))))
+            .collect(),
         _ => merged.clone(),
     }
 }

@@ -13,7 +13,12 @@ use crate::manifest::{self, QUEUE};
 use crate::{Cluster, apply, plan, pods, secrets, tls};
 
 fn priority_class<'a>(cluster: &'a Cluster) -> Option<&'a String> {
-    cluster.provider.appwrapper.as_ref()?.priority_class.as_ref()
+    cluster
+        .provider
+        .appwrapper
+        .as_ref()?
+        .priority_class
+        .as_ref()
 }
 
 fn value_of(class: &Value) -> Option<i32> {
@@ -23,24 +28,42 @@ fn value_of(class: &Value) -> Option<i32> {
 pub(crate) fn prepare(cluster: &Cluster) -> Result<Prepared> {
     let api = Api::login(cluster.host, cluster.provider.namespace.as_deref())?;
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-    let request = Request::post(url(&api.server, &["apis", "authentication.k8s.io", "v1", "selfsubjectreviews"]));
+    let request = Request::post(url(
+        &api.server,
+        &["apis", "authentication.k8s.io", "v1", "selfsubjectreviews"],
+    ));
     // Kubernetes before 1.28 does not say who a user is.
-    let user = match cluster.host.send(&[request.credential(CREDENTIAL).json(&review)]).remove(0)? {
+    let user = match cluster
+        .host
+        .send(&[request.credential(CREDENTIAL).json(&review)])
+        .remove(0)?
+    {
         response if [403, 404].contains(&response.status) => Value::Null,
         response => api::checked(response)?.json()?,
     };
     // For `render`, which may ask nothing. A plan reads it afresh.
-    let class = priority_class(cluster).map(|class| api.get(api::POD_PRIORITY, class)).transpose()?;
+    let class = priority_class(cluster)
+        .map(|class| api.get(api::POD_PRIORITY, class))
+        .transpose()?;
     let priority = class.and_then(Reply::optional).as_ref().and_then(value_of);
     // Each pod of a worker is a node, and counts so against a tenant's limits.
     let pods = |(name, of_type): (&String, &raylift_sdk::NodeType<crate::config::NodeConfig>)| {
-        Some((name.clone(), json!({"host_resources": vec![json!({}); of_type.node_config.hosts? as usize]})))
+        Some((
+            name.clone(),
+            json!({"host_resources": vec![json!({}); of_type.node_config.hosts? as usize]}),
+        ))
     };
     Ok(Prepared {
         node_types: Value::Object(cluster.node_types.iter().filter_map(pods).collect()),
-        account: user["status"]["userInfo"]["username"].as_str().map(str::to_owned),
+        account: user["status"]["userInfo"]["username"]
+            .as_str()
+            .map(str::to_owned),
         location: Some(format!("namespace {} at {}", api.namespace, api.server)),
-        data: json!(Place { server: api.server, namespace: api.namespace, priority }),
+        data: json!(Place {
+            server: api.server,
+            namespace: api.namespace,
+            priority
+        }),
         ..Prepared::default()
     })
 }
@@ -52,7 +75,10 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
     if purpose != Purpose::Plan {
         return Ok(seen);
     } else if live.is_leaving() {
-        return Err(Error::new(ErrorKind::Transient, "the cluster is still being deleted"));
+        return Err(Error::new(
+            ErrorKind::Transient,
+            "the cluster is still being deleted",
+        ));
     }
     let wanted = manifest::wanted(cluster)?;
     live.read_extras(&api, &cluster.name, &wanted.extras, true)?;
@@ -72,16 +98,23 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
         require_own_address(&live, &plan.extras)?;
         apply::rehearse(&api, &live, &plan)?;
     }
-    Ok(Observation { snapshot: live, ..seen })
+    Ok(Observation {
+        snapshot: live,
+        ..seen
+    })
 }
 
 fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
     let warn = |message| cluster.host.log(Level::Warning, message);
     if auth::needs_default(cluster, planned) {
-        warn("whoever reaches the dashboard can run code on the cluster; `auth_mode: token` restarts it with a token");
+        warn(
+            "whoever reaches the dashboard can run code on the cluster; `auth_mode: token` restarts it with a token",
+        );
     }
     if !secrets::extract(cluster, &mut planned.clone(), &Default::default()).is_empty() {
-        warn("the `RayCluster` has a secret as plain text; `stop` and then `up` moves it into a Secret");
+        warn(
+            "the `RayCluster` has a secret as plain text; `stop` and then `up` moves it into a Secret",
+        );
     }
 }
 
@@ -89,9 +122,14 @@ fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
 fn require_own_address(live: &Live, wanted: &[Value]) -> Result<()> {
     let address = |door| Some(dashboard_behind(door)?.0.split_once("://")?.1.to_owned());
     for own in wanted.iter().filter_map(address) {
-        if let Some(other) = live.other_doors.iter().find(|other| address(other).as_ref() == Some(&own)) {
+        if let Some(other) = live
+            .other_doors
+            .iter()
+            .find(|other| address(other).as_ref() == Some(&own))
+        {
             let message = format!("`{}` has another cluster's dashboard at {own}", name(other));
-            return Err(Error::new(ErrorKind::InvalidConfig, message).hint("give this one another `host` or `path`"));
+            return Err(Error::new(ErrorKind::InvalidConfig, message)
+                .hint("give this one another `host` or `path`"));
         }
     }
     Ok(())
@@ -102,26 +140,51 @@ fn require_named(cluster: &Cluster, api: &Api, live: &mut Live) -> Result<()> {
     let (config, queue) = (&cluster.provider, cluster.provider.queue.as_ref());
     let named = [
         (api::LOCAL_QUEUE, queue.map(|queue| &queue.name)),
-        (api::QUEUE_PRIORITY, queue.and_then(|queue| queue.priority_class.as_ref())),
+        (
+            api::QUEUE_PRIORITY,
+            queue.and_then(|queue| queue.priority_class.as_ref()),
+        ),
         (api::POD_PRIORITY, priority_class(cluster)),
     ];
-    for (kind, name) in named.into_iter().filter_map(|(kind, name)| Some((kind, name?))) {
-        let needs_value =
-            kind == api::POD_PRIORITY && config.appwrapper.as_ref().is_some_and(|own| own.priority.is_none());
+    for (kind, name) in named
+        .into_iter()
+        .filter_map(|(kind, name)| Some((kind, name?)))
+    {
+        let needs_value = kind == api::POD_PRIORITY
+            && config
+                .appwrapper
+                .as_ref()
+                .is_some_and(|own| own.priority.is_none());
         let found = match api.get(kind, name)? {
             Reply::Forbidden(error) if !needs_value => {
-                cluster.host.log(Level::Info, &format!("cannot check that `{name}` exists: {}", error.message));
+                cluster.host.log(
+                    Level::Info,
+                    &format!("cannot check that `{name}` exists: {}", error.message),
+                );
                 continue;
             }
             reply => reply.needed()?,
         };
         let Some(found) = found else {
             let all: Vec<Value> = api.list(kind, "")?.optional().unwrap_or_default();
-            let all: Vec<_> = all.iter().map(|one| format!("`{}`", api::name(one))).collect();
-            let place =
-                if kind == api::LOCAL_QUEUE { format!(" in namespace {}", api.namespace) } else { String::new() };
-            let error = Error::new(ErrorKind::InvalidConfig, format!("there is no {} `{name}`{place}", kind.name));
-            return Err(if all.is_empty() { error } else { error.hint(format!("it has {}", all.join(", "))) });
+            let all: Vec<_> = all
+                .iter()
+                .map(|one| format!("`{}`", api::name(one)))
+                .collect();
+            let place = if kind == api::LOCAL_QUEUE {
+                format!(" in namespace {}", api.namespace)
+            } else {
+                String::new()
+            };
+            let error = Error::new(
+                ErrorKind::InvalidConfig,
+                format!("there is no {} `{name}`{place}", kind.name),
+            );
+            return Err(if all.is_empty() {
+                error
+            } else {
+                error.hint(format!("it has {}", all.join(", ")))
+            });
         };
         live.priority = value_of(&found).filter(|_| needs_value);
     }
@@ -129,20 +192,38 @@ fn require_named(cluster: &Cluster, api: &Api, live: &mut Live) -> Result<()> {
 }
 
 fn secret(api: &Api, name: &str) -> Result<Value> {
-    Ok(api.get(api::SECRET, name)?.known()?.unwrap_or(api::SECRET.object(name, None)))
+    Ok(api
+        .get(api::SECRET, name)?
+        .known()?
+        .unwrap_or(api::SECRET.object(name, None)))
 }
 
-fn describe(cluster: &Cluster, api: &Api, live: &Live, purpose: Purpose) -> Result<Observation<Live>> {
+fn describe(
+    cluster: &Cluster,
+    api: &Api,
+    live: &Live,
+    purpose: Purpose,
+) -> Result<Observation<Live>> {
     let (state, reason) = live.verdict();
-    let mut seen = Observation { tags: live.tags(), ..Observation::new(state, reason) };
+    let mut seen = Observation {
+        tags: live.tags(),
+        ..Observation::new(state, reason)
+    };
     if state == State::Absent {
         return Ok(seen);
     }
-    seen.nodes = live.pods.iter().map(|pod| pod.node(cluster.head_node_type())).collect();
+    seen.nodes = live
+        .pods
+        .iter()
+        .map(|pod| pod.node(cluster.head_node_type()))
+        .collect();
     seen.nodes.sort_by_key(|node| !node.head);
     seen.least_nodes = live.least_pods().try_into().unwrap_or(u32::MAX);
     seen.detail("Namespace", &api.namespace);
-    live.cluster["metadata"]["labels"][QUEUE].as_str().into_iter().for_each(|queue| seen.detail("Queue", queue));
+    live.cluster["metadata"]["labels"][QUEUE]
+        .as_str()
+        .into_iter()
+        .for_each(|queue| seen.detail("Queue", queue));
     if Kind::of(live.top()) == api::WRAPPER {
         seen.detail("AppWrapper", name(&live.wrapper));
     }
@@ -152,10 +233,21 @@ fn describe(cluster: &Cluster, api: &Api, live: &Live, purpose: Purpose) -> Resu
     Ok(seen)
 }
 
-fn ways_in(cluster: &Cluster, api: &Api, live: &Live, seen: &mut Observation<Live>, purpose: Purpose) -> Result<()> {
-    let (service, token) = (pods::head_service(&live.cluster), auth::token(api, &live.cluster)?);
+fn ways_in(
+    cluster: &Cluster,
+    api: &Api,
+    live: &Live,
+    seen: &mut Observation<Live>,
+    purpose: Purpose,
+) -> Result<()> {
+    let (service, token) = (
+        pods::head_service(&live.cluster),
+        auth::token(api, &live.cluster)?,
+    );
     let port = |name: &str, default: u16| {
-        let declared = items(&crate::pods::container(&live.cluster["spec"]["headGroupSpec"]["template"])["ports"]);
+        let declared = items(
+            &crate::pods::container(&live.cluster["spec"]["headGroupSpec"]["template"])["ports"],
+        );
         declared
             .iter()
             .find(|port| port["name"] == name)
@@ -165,36 +257,60 @@ fn ways_in(cluster: &Cluster, api: &Api, live: &Live, seen: &mut Observation<Liv
     // The API server's proxy drops `Authorization`.
     let with_token = |route: UrlRoute| match &token {
         Some(Token::Value(token)) => route.header("X-Ray-Authorization", format!("Bearer {token}")),
-        Some(Token::Login) => route.credential(CREDENTIAL).header("X-Ray-Authorization", "Bearer ${credential}"),
+        Some(Token::Login) => route
+            .credential(CREDENTIAL)
+            .header("X-Ray-Authorization", "Bearer ${credential}"),
         None => route,
     };
-    let client = |address| Endpoint { name: "client".into(), route: Route::Url(with_token(UrlRoute::new(address))) };
+    let client = |address| Endpoint {
+        name: "client".into(),
+        route: Route::Url(with_token(UrlRoute::new(address))),
+    };
     let inside = format!("{service}.{}.svc", api.namespace);
     let mut torchx = format!("{inside}:{}", port("dashboard", DASHBOARD_PORT));
     for (url, has_oauth) in live.doors.iter().filter_map(dashboard_behind) {
-        torchx = url.split_once("://").map_or("", |(_, rest)| rest).to_owned();
+        torchx = url
+            .split_once("://")
+            .map_or("", |(_, rest)| rest)
+            .to_owned();
         if has_oauth || token.is_some() {
             seen.detail("In a browser", &url);
         }
         // No token goes out in the clear where there is another way.
         if token.is_none() || url.starts_with("https:") {
             let route = with_token(UrlRoute::new(url));
-            seen.dashboard(if has_oauth { route.credential(CREDENTIAL) } else { route });
+            seen.dashboard(if has_oauth {
+                route.credential(CREDENTIAL)
+            } else {
+                route
+            });
         }
     }
-    let proxy = format!("{}:{}/proxy", api.url(api::SERVICE, &service), port("dashboard", DASHBOARD_PORT));
+    let proxy = format!(
+        "{}:{}/proxy",
+        api.url(api::SERVICE, &service),
+        port("dashboard", DASHBOARD_PORT)
+    );
     seen.dashboard(with_token(UrlRoute::new(proxy).credential(CREDENTIAL)));
-    seen.detail("TorchX", format!("cluster_name={},dashboard_address={torchx}", cluster.name));
+    seen.detail(
+        "TorchX",
+        format!("cluster_name={},dashboard_address={torchx}", cluster.name),
+    );
 
     let inside = format!("ray://{inside}:{}", port("client", CLIENT_PORT));
-    let Some(host) = note::<Exposure>(live.top(), EXPOSURE).client_host(&live.cluster, &api.namespace) else {
+    let Some(host) =
+        note::<Exposure>(live.top(), EXPOSURE).client_host(&live.cluster, &api.namespace)
+    else {
         seen.endpoints.push(client(inside));
         return Ok(());
     };
     seen.detail("From a pod", inside);
     seen.endpoints.push(client(format!("ray://{host}:443")));
     if purpose == Purpose::Client {
-        seen.client_tls = Some(tls::client(cluster.host, &secret(api, &tls::authority_name(&cluster.name))?)?);
+        seen.client_tls = Some(tls::client(
+            cluster.host,
+            &secret(api, &tls::authority_name(&cluster.name))?,
+        )?);
     }
     Ok(())
 }

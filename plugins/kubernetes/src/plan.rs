@@ -50,24 +50,39 @@ fn submission(is_wrapped: bool, object: &Value) -> String {
 
 /// What no `apply` can do.
 fn refusal(live: &Live, wanted: &Wanted, is_wrapped: bool, label: &str) -> Option<Change> {
-    let refuse = |path: &str, reason| Some(Change::field(Effect::Refused, path, (), ()).because(reason));
+    let refuse =
+        |path: &str, reason| Some(Change::field(Effect::Refused, path, (), ()).because(reason));
     if is_wrapped && live.extras.iter().any(|other| Kind::of(other) == WRAPPER) {
-        return refuse("appwrapper", "one of this name exists, and holds something else");
+        return refuse(
+            "appwrapper",
+            "one of this name exists, and holds something else",
+        );
     }
     if wanted.is_unprotected {
         return refuse("auth_mode", auth::NEEDS_PROTECTION);
     }
-    let mut foreign = live.extras.iter().filter(|object| object["metadata"]["labels"][OWNER] != label);
-    if let Some(taken) = foreign.find(|object| wanted.extras.iter().any(|own| is_same(own, object))) {
+    let mut foreign = live
+        .extras
+        .iter()
+        .filter(|object| object["metadata"]["labels"][OWNER] != label);
+    if let Some(taken) = foreign.find(|object| wanted.extras.iter().any(|own| is_same(own, object)))
+    {
         return refuse(&title(taken), "it exists, and raylift has not made it");
     }
     let was_wrapped = !live.wrapper.is_null();
-    let (before, after) = (submission(was_wrapped, &live.cluster), submission(is_wrapped, &wanted.cluster));
+    let (before, after) = (
+        submission(was_wrapped, &live.cluster),
+        submission(is_wrapped, &wanted.cluster),
+    );
     // Kueue labels a cluster by itself where the namespace has a queue named `default`.
-    let is_by_default = [&wanted.cluster, &note::<Value>(live.top(), FIELDS)["cluster"]]
-        .iter()
-        .all(|object| object["metadata"]["labels"][QUEUE].is_null());
-    let moves = !live.top().is_null() && before != after && !(is_by_default && was_wrapped == is_wrapped);
+    let is_by_default = [
+        &wanted.cluster,
+        &note::<Value>(live.top(), FIELDS)["cluster"],
+    ]
+    .iter()
+    .all(|object| object["metadata"]["labels"][QUEUE].is_null());
+    let moves =
+        !live.top().is_null() && before != after && !(is_by_default && was_wrapped == is_wrapped);
     let reason = "a cluster stays with the queue to which it was submitted";
     moves.then(|| Change::field(Effect::Refused, "queue", before, after).because(reason))
 }
@@ -75,25 +90,48 @@ fn refusal(live: &Live, wanted: &Wanted, is_wrapped: bool, label: &str) -> Optio
 /// An autoscaler, or a colleague, may have chosen another number within a group's range.
 fn keep_replicas(cluster: &Cluster, wanted: &mut Value, own: &Value) {
     let scales = wanted["spec"]["enableInTreeAutoscaling"] == true;
-    for group in wanted["spec"].get_mut("workerGroupSpecs").and_then(Value::as_array_mut).into_iter().flatten() {
+    for group in wanted["spec"]
+        .get_mut("workerGroupSpecs")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
         let is_typed = cluster
             .node_types
             .get(text(&group["groupName"]))
             .is_some_and(|one| one.node_config.group.contains_key("replicas"));
-        let live = items(&own["spec"]["workerGroupSpecs"]).iter().find(|live| live["groupName"] == group["groupName"]);
-        let Some(live) = live.filter(|_| scales || !is_typed) else { continue };
-        let [replicas, min, max] = [&live["replicas"], &group["minReplicas"], &group["maxReplicas"]]
-            .map(|number| number.as_u64().unwrap_or(0));
+        let live = items(&own["spec"]["workerGroupSpecs"])
+            .iter()
+            .find(|live| live["groupName"] == group["groupName"]);
+        let Some(live) = live.filter(|_| scales || !is_typed) else {
+            continue;
+        };
+        let [replicas, min, max] = [
+            &live["replicas"],
+            &group["minReplicas"],
+            &group["maxReplicas"],
+        ]
+        .map(|number| number.as_u64().unwrap_or(0));
         let is_same_range = SCALING[1..].iter().all(|key| live[key] == group[key]);
-        group["replicas"] = if is_same_range { live["replicas"].clone() } else { replicas.max(min).min(max).into() };
+        group["replicas"] = if is_same_range {
+            live["replicas"].clone()
+        } else {
+            replicas.max(min).min(max).into()
+        };
     }
 }
 
 /// Puts the cluster into its wrapper, whose other items stay.
 fn around(mut wrapper: Value, at: Option<usize>, object: &Value) -> Value {
-    let (all, item) = (&mut wrapper["spec"]["resources"]["GenericItems"], manifest::wrapped(object));
+    let (all, item) = (
+        &mut wrapper["spec"]["resources"]["GenericItems"],
+        manifest::wrapped(object),
+    );
     match at {
-        Some(at) => overlay(&mut all[at], &json!({"custompodresources": item["custompodresources"]})),
+        Some(at) => overlay(
+            &mut all[at],
+            &json!({"custompodresources": item["custompodresources"]}),
+        ),
         None => *all = json!([item]),
     }
     all[at.unwrap_or(0)]["generictemplate"] = object.clone();
@@ -114,14 +152,17 @@ impl Plan {
     fn compare_extras(&mut self, live: &Live, wanted: &[Value], label: &str) -> Vec<Change> {
         // An imported file names the cluster's own `Secret` itself.
         let cluster = self.merged.to_string();
-        let is_used = |object: &Value| Kind::of(object) == SECRET && cluster.contains(&json!(name(object)).to_string());
+        let is_used = |object: &Value| {
+            Kind::of(object) == SECRET && cluster.contains(&json!(name(object)).to_string())
+        };
         let is_dropped = |object: &&Value| {
             object["metadata"]["labels"][OWNER] == label
                 && !is_used(object)
                 && !wanted.iter().any(|kept| is_same(kept, object))
         };
         self.dropped = live.extras.iter().filter(is_dropped).cloned().collect();
-        let removed = |object| Change::field(Effect::Update, &title(object), (), ()).because("removed");
+        let removed =
+            |object| Change::field(Effect::Update, &title(object), (), ()).because("removed");
         let mut changes: Vec<_> = self.dropped.iter().map(removed).collect();
         for object in wanted {
             match live.extras.iter().find(|own| is_same(own, object)) {
@@ -131,19 +172,26 @@ impl Plan {
                         .filter_map(|one| one["data"].as_object())
                         .flat_map(|data| data.keys());
                     if object["data"].is_object() && keys.any(|key| own["data"][key] != true) {
-                        changes
-                            .push(Change::field(Effect::Update, &title(object), (), ()).because("its values differ"));
+                        changes.push(
+                            Change::field(Effect::Update, &title(object), (), ())
+                                .because("its values differ"),
+                        );
                         self.extras.push(object.clone());
                     }
                 }
                 Some(own) => {
                     let merged = three_way(&note(own, FIELDS), object, own, "");
                     let found = differences(&title(object), own, &merged);
-                    self.extras.extend((!found.is_empty()).then(|| with_fields(narrow(object, &merged), object)));
+                    self.extras.extend(
+                        (!found.is_empty()).then(|| with_fields(narrow(object, &merged), object)),
+                    );
                     changes.extend(found);
                 }
                 None => {
-                    changes.push(Change::field(Effect::Create, &title(object), (), ()).because("it does not exist"));
+                    changes.push(
+                        Change::field(Effect::Create, &title(object), (), ())
+                            .because("it does not exist"),
+                    );
                     self.extras.push(with_fields(object.clone(), object));
                 }
             }
@@ -154,41 +202,76 @@ impl Plan {
     /// What a change costs depends on whether there are pods, and on who has admitted them.
     fn weigh(&mut self, live: &Live, edits: Vec<Edit>, extras: Vec<Change>) -> Vec<Change> {
         let restarts = |scope: &Scope| matches!(scope, Scope::Group(_) | Scope::AllPods);
-        self.restarts = edits.iter().map(|edit| edit.scope.clone()).filter(restarts).collect();
+        self.restarts = edits
+            .iter()
+            .map(|edit| edit.scope.clone())
+            .filter(restarts)
+            .collect();
         let is_dispatched = !live.cluster.is_null() || live.wrapper["status"]["state"] == "Failed";
         self.requeues = !edits.is_empty() && !live.wrapper.is_null() && is_dispatched;
-        let is_rigid = live.is_queued() && self.merged["metadata"]["annotations"][ELASTIC] != "true";
-        let readmits = self.requeues || (is_rigid && edits.iter().any(|edit| edit.scope != Scope::NoPod));
+        let is_rigid =
+            live.is_queued() && self.merged["metadata"]["annotations"][ELASTIC] != "true";
+        let readmits =
+            self.requeues || (is_rigid && edits.iter().any(|edit| edit.scope != Scope::NoPod));
         let weigh = |Edit { change, scope }| {
             let why = match scope {
                 _ if live.pods.is_empty() => return change,
                 _ if readmits => "the cluster queues again, and all pods restart",
                 Scope::AllPods => "all pods restart",
                 Scope::Group(_) if change.path.split('.').count() == 2 => {
-                    return Change { effect: Effect::Restart, ..change };
+                    return Change {
+                        effect: Effect::Restart,
+                        ..change
+                    };
                 }
                 Scope::Group(_) => "its pods restart",
                 // With `--no-restart` only sizes are applied, so the rest waits too.
                 Scope::NoPod | Scope::NewGroup if !self.restarts.is_empty() => "with the restart",
                 Scope::NoPod | Scope::NewGroup | Scope::Size => return change,
             };
-            let reason = if change.reason.is_empty() { why.to_owned() } else { format!("{}; {why}", change.reason) };
-            Change { effect: Effect::Restart, reason, ..change }
+            let reason = if change.reason.is_empty() {
+                why.to_owned()
+            } else {
+                format!("{}; {why}", change.reason)
+            };
+            Change {
+                effect: Effect::Restart,
+                reason,
+                ..change
+            }
         };
-        let extras = extras.into_iter().map(|change| Edit { change, scope: Scope::NoPod });
+        let extras = extras.into_iter().map(|change| Edit {
+            change,
+            scope: Scope::NoPod,
+        });
         edits.into_iter().chain(extras).map(weigh).collect()
     }
 
     /// What is left of an earlier `up`, or of a `stop`.
     fn add_leftovers(&mut self, live: &Live) {
         let ends_all = self.requeues || self.restarts.contains(&Scope::AllPods);
-        for pod in live.pods.iter().filter(|pod| !ends_all && live.is_stale(pod) && !pod.is_leaving()) {
-            let effect = if live.group_of(pod).is_some() { Effect::Restart } else { Effect::Update };
+        for pod in live
+            .pods
+            .iter()
+            .filter(|pod| !ends_all && live.is_stale(pod) && !pod.is_leaving())
+        {
+            let effect = if live.group_of(pod).is_some() {
+                Effect::Restart
+            } else {
+                Effect::Update
+            };
             let change = Change::field(effect, &format!("Pod {}", pod.metadata.name), (), ());
-            self.changes.push(change.because("it is from an earlier config"));
+            self.changes
+                .push(change.because("it is from an earlier config"));
         }
         if let (State::Stopped, reason) = live.verdict() {
-            self.changes.insert(0, Change::whole(Effect::Start, format!("it is {}", reason.unwrap_or_default())));
+            self.changes.insert(
+                0,
+                Change::whole(
+                    Effect::Start,
+                    format!("it is {}", reason.unwrap_or_default()),
+                ),
+            );
         }
     }
 }
@@ -197,8 +280,19 @@ impl Plan {
 pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
     let own = live.submitted(&cluster.name);
     let no_token = live.is_open && !auth::has_token(own);
-    let keeping =
-        |plain_secrets| compare(cluster, live, manifest::wanted_keeping(cluster, &Kept { no_token, plain_secrets })?);
+    let keeping = |plain_secrets| {
+        compare(
+            cluster,
+            live,
+            manifest::wanted_keeping(
+                cluster,
+                &Kept {
+                    no_token,
+                    plain_secrets,
+                },
+            )?,
+        )
+    };
     let gentle = keeping(secrets::plain_values(own))?;
     let has_no_pods = live.pods.is_empty() && live.verdict().0 == State::Stopped;
     if has_no_pods || gentle.requeues || gentle.restarts.contains(&Scope::AllPods) {
@@ -210,41 +304,77 @@ pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
 
 fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
     let namespace = text(&cluster.data["namespace"]);
-    let (label, wrapper) =
-        (owner(&cluster.name, namespace), manifest::wrapper(cluster, &wanted.cluster, live.priority));
+    let (label, wrapper) = (
+        owner(&cluster.name, namespace),
+        manifest::wrapper(cluster, &wanted.cluster, live.priority),
+    );
     if let Some(refused) = refusal(live, &wanted, wrapper.is_some(), &label) {
-        return Ok(Plan { changes: vec![refused], ..Plan::default() });
+        return Ok(Plan {
+            changes: vec![refused],
+            ..Plan::default()
+        });
     }
-    let Wanted { cluster: mut wanted, extras, .. } = wanted;
-    let secret =
-        live.extras.iter().find(|own| Kind::of(own) == SECRET && name(own) == secrets::secret_name(&cluster.name));
-    let stored = secret.and_then(|secret| secret["data"].as_object()).into_iter().flatten();
-    let changed_secrets: Vec<_> =
-        stored.filter(|(key, is_same)| **is_same == false && secrets::is_read_by(&wanted, key)).collect();
-    let (mut plan, mut shell) = (Plan { merged: wanted.clone(), ..Plan::default() }, wrapper.clone());
+    let Wanted {
+        cluster: mut wanted,
+        extras,
+        ..
+    } = wanted;
+    let secret = live
+        .extras
+        .iter()
+        .find(|own| Kind::of(own) == SECRET && name(own) == secrets::secret_name(&cluster.name));
+    let stored = secret
+        .and_then(|secret| secret["data"].as_object())
+        .into_iter()
+        .flatten();
+    let changed_secrets: Vec<_> = stored
+        .filter(|(key, is_same)| **is_same == false && secrets::is_read_by(&wanted, key))
+        .collect();
+    let (mut plan, mut shell) = (
+        Plan {
+            merged: wanted.clone(),
+            ..Plan::default()
+        },
+        wrapper.clone(),
+    );
     let extras = plan.compare_extras(live, &extras, &label);
 
     let item = position_in(&live.wrapper, Some(&cluster.name));
     let own = live.submitted(&cluster.name);
     if own.is_null() {
-        let reason = format!("it does not exist; namespace {namespace}, {}", submission(wrapper.is_some(), &wanted));
-        plan.changes = [Change::whole(Effect::Create, reason)].into_iter().chain(extras).collect();
+        let reason = format!(
+            "it does not exist; namespace {namespace}, {}",
+            submission(wrapper.is_some(), &wanted)
+        );
+        plan.changes = [Change::whole(Effect::Create, reason)]
+            .into_iter()
+            .chain(extras)
+            .collect();
     } else {
         wanted["apiVersion"] = own["apiVersion"].clone();
         if own["metadata"]["namespace"].is_null() {
-            wanted["metadata"].as_object_mut().map(|metadata| metadata.remove("namespace"));
+            wanted["metadata"]
+                .as_object_mut()
+                .map(|metadata| metadata.remove("namespace"));
         }
         keep_replicas(cluster, &mut wanted, own);
         let last: Value = note(live.top(), FIELDS);
         plan.merged = three_way(&last["cluster"], &wanted, own, "");
         let mut edits = edits::between(own, &plan.merged);
-        edits.extend(changed_secrets.iter().map(|(key, _)| edits::for_secret(&plan.merged, key)));
+        edits.extend(
+            changed_secrets
+                .iter()
+                .map(|(key, _)| edits::for_secret(&plan.merged, key)),
+        );
         if let Some(shell) = &mut shell {
             shell["metadata"]["name"] = name(&live.wrapper).into();
             keep_backoff(shell, &live.wrapper);
             let merged = three_way(&last["wrapper"], shell, &live.wrapper, "");
             let changes = differences("appwrapper", &live.wrapper, &merged);
-            edits.extend(changes.into_iter().map(|change| Edit { change, scope: Scope::NoPod }));
+            edits.extend(changes.into_iter().map(|change| Edit {
+                change,
+                scope: Scope::NoPod,
+            }));
             shell["spec"] = merged["spec"].clone();
         }
         plan.changes = plan.weigh(live, edits, extras);
@@ -252,8 +382,14 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
     plan.writes = !plan.changes.is_empty();
     plan.add_leftovers(live);
 
-    let top = shell.map_or_else(|| narrow(&wanted, &plan.merged), |shell| around(shell, item, &plan.merged));
-    plan.top = with_fields(top, &json!({"cluster": wanted, "wrapper": wrapper.unwrap_or(json!({}))}));
+    let top = shell.map_or_else(
+        || narrow(&wanted, &plan.merged),
+        |shell| around(shell, item, &plan.merged),
+    );
+    plan.top = with_fields(
+        top,
+        &json!({"cluster": wanted, "wrapper": wrapper.unwrap_or(json!({}))}),
+    );
     let exposure = Exposure::of(&cluster.provider);
     if !exposure.is_none() {
         plan.top["metadata"]["annotations"][EXPOSURE] = exposure.keys().to_string().into();

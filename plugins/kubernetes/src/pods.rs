@@ -20,37 +20,59 @@ pub(crate) fn container_name(is_head: bool) -> &'static str {
 
 /// Sets the keys whose values are not empty.
 pub(crate) fn fill(object: &mut Value, fields: impl IntoIterator<Item = (&'static str, Value)>) {
-    for (key, value) in fields.into_iter().filter(|(_, value)| ![Value::Null, json!({}), json!([])].contains(value)) {
+    for (key, value) in fields
+        .into_iter()
+        .filter(|(_, value)| ![Value::Null, json!({}), json!([])].contains(value))
+    {
         object[key] = value;
     }
 }
 
-pub(crate) fn variables(env: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Vec<Value> {
-    env.into_iter().map(|(name, value)| json!({"name": name.into(), "value": value.into()})).collect()
+pub(crate) fn variables(
+    env: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+) -> Vec<Value> {
+    env.into_iter()
+        .map(|(name, value)| json!({"name": name.into(), "value": value.into()}))
+        .collect()
 }
 
 fn texts(values: &BTreeMap<String, Scalar>) -> Texts {
-    values.iter().map(|(key, value)| (key.clone(), value.text())).collect()
+    values
+        .iter()
+        .map(|(key, value)| (key.clone(), value.text()))
+        .collect()
 }
 
 /// What the node offers to Ray is also asked of Kubernetes, unless the file says otherwise.
 fn resources(cluster: &Cluster, node_type: &str) -> Value {
     let of_type = &cluster.node_types[node_type];
-    let (mut requests, mut limits) = (texts(&of_type.node_config.requests), texts(&of_type.node_config.limits));
-    for (resource, word, name) in
-        [("CPU", "cpu", "cpu"), ("GPU", "gpu", "nvidia.com/gpu"), ("TPU", "tpu", "google.com/tpu")]
-    {
+    let (mut requests, mut limits) = (
+        texts(&of_type.node_config.requests),
+        texts(&of_type.node_config.limits),
+    );
+    for (resource, word, name) in [
+        ("CPU", "cpu", "cpu"),
+        ("GPU", "gpu", "nvidia.com/gpu"),
+        ("TPU", "tpu", "google.com/tpu"),
+    ] {
         let is_named = requests
             .keys()
             .chain(limits.keys())
             .any(|key| key.contains(word) || (word == "gpu" && key.contains("/mig-")));
-        if let Some(amount) = of_type.resources.get(resource).filter(|amount| **amount > 0.0 && !is_named) {
+        if let Some(amount) = of_type
+            .resources
+            .get(resource)
+            .filter(|amount| **amount > 0.0 && !is_named)
+        {
             requests.insert(name.into(), amount.to_string());
             limits.insert(name.into(), amount.to_string());
         }
     }
     let mut resources = json!({});
-    fill(&mut resources, [("requests", json!(requests)), ("limits", json!(limits))]);
+    fill(
+        &mut resources,
+        [("requests", json!(requests)), ("limits", json!(limits))],
+    );
     resources
 }
 
@@ -72,7 +94,10 @@ pub(crate) fn start_params(cluster: &Cluster, node_type: &str) -> Texts {
     }
     if !custom.is_empty() {
         // In quotes, for the shell into which KubeRay pastes it.
-        params.insert("resources".into(), json!(Value::from(custom).to_string()).to_string());
+        params.insert(
+            "resources".into(),
+            json!(Value::from(custom).to_string()).to_string(),
+        );
     }
     params.extend(texts(&of_type.node_config.ray_start_params));
     params
@@ -80,13 +105,14 @@ pub(crate) fn start_params(cluster: &Cluster, node_type: &str) -> Texts {
 
 /// What MCAD and InstaScale need of each pod.
 fn dispatch(cluster: &Cluster, spec: &mut Value) {
-    let Some(wrapper) = &cluster.provider.appwrapper else { return };
+    let Some(wrapper) = &cluster.provider.appwrapper else {
+        return;
+    };
     fill(spec, [("priorityClassName", json!(wrapper.priority_class))]);
     if !wrapper.machine_types.is_empty() {
         // InstaScale labels the machines that it gets with the wrapper's name.
         let terms = json!([{"matchExpressions": [{"key": cluster.name, "operator": "In", "values": [cluster.name]}]}]);
-        spec["affinity"] =
-            json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
+        spec["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
     }
 }
 
@@ -96,29 +122,50 @@ pub(crate) fn add(template: &mut Value, addition: &Value) {
         template["spec"]["containers"][0]["name"] = name.into();
     }
     let mut addition = addition.clone();
-    if let Some(first) = addition.pointer_mut("/spec/containers/0").and_then(Value::as_object_mut) {
+    if let Some(first) = addition
+        .pointer_mut("/spec/containers/0")
+        .and_then(Value::as_object_mut)
+    {
         first.insert("name".into(), container(template)["name"].clone());
     }
     overlay(template, &addition);
 }
 
 pub(crate) fn template(cluster: &Cluster, node_type: &str, is_head: bool) -> Value {
-    let (all, own) = (&cluster.provider, &cluster.node_types[node_type].node_config);
+    let (all, own) = (
+        &cluster.provider,
+        &cluster.node_types[node_type].node_config,
+    );
     let both = |common: &[_], own: &[_]| json!(common.iter().chain(own).collect::<Vec<_>>());
     let image = own.image.as_ref().or(all.image.as_ref());
     let mut ray = json!({"name": container_name(is_head), "image": image});
-    let env: Texts = all.env.iter().chain(&own.env).map(|(name, value)| (name.clone(), value.clone())).collect();
+    let env: Texts = all
+        .env
+        .iter()
+        .chain(&own.env)
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect();
     let mounts = both(&all.volume_mounts, &own.volume_mounts);
     fill(
         &mut ray,
-        [("resources", resources(cluster, node_type)), ("env", variables(env).into()), ("volumeMounts", mounts)],
+        [
+            ("resources", resources(cluster, node_type)),
+            ("env", variables(env).into()),
+            ("volumeMounts", mounts),
+        ],
     );
 
     let mut spec = json!({"containers": [ray]});
     fill(
         &mut spec,
         [
-            ("imagePullSecrets", all.image_pull_secrets.iter().map(|name| json!({"name": name})).collect()),
+            (
+                "imagePullSecrets",
+                all.image_pull_secrets
+                    .iter()
+                    .map(|name| json!({"name": name}))
+                    .collect(),
+            ),
             ("volumes", both(&all.volumes, &own.volumes)),
             ("tolerations", both(&all.tolerations, &own.tolerations)),
             ("nodeSelector", json!(own.node_selector)),
@@ -135,9 +182,13 @@ pub(crate) fn template(cluster: &Cluster, node_type: &str, is_head: bool) -> Val
     let is_mergeable = ["", "/spec", "/spec/containers/0", "/metadata"]
         .iter()
         .all(|at| typed.pointer(at).is_none_or(Value::is_object))
-        && typed
-            .pointer("/spec/containers")
-            .is_none_or(|list| items(list).iter().skip(1).all(|one| !text(&one["name"]).is_empty()) && list.is_array());
+        && typed.pointer("/spec/containers").is_none_or(|list| {
+            items(list)
+                .iter()
+                .skip(1)
+                .all(|one| !text(&one["name"]).is_empty())
+                && list.is_array()
+        });
     if is_mergeable {
         add(&mut template, &typed)
     } else {

@@ -21,13 +21,22 @@ pub(crate) fn switch(cluster: &Cluster, on: bool) -> Result<Step<()>> {
     let live = Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some())?;
     live.require_free()?;
     if live.top().is_null() {
-        return Err(Error::new(ErrorKind::NotFound, "the cluster no longer exists"));
+        return Err(Error::new(
+            ErrorKind::NotFound,
+            "the cluster no longer exists",
+        ));
     } else if live.cluster.is_null() {
-        let error =
-            Error::new(ErrorKind::InvalidConfig, "MCAD has not dispatched the cluster, and cannot hold or retry it");
+        let error = Error::new(
+            ErrorKind::InvalidConfig,
+            "MCAD has not dispatched the cluster, and cannot hold or retry it",
+        );
         return Err(error.hint("`raylift down` takes it out of the queue"));
     } else if live.is_queued() && live.workload.is_null() {
-        return Ok(Step::pending("waiting for Kueue to make the cluster's workload", 500, Value::Null));
+        return Ok(Step::pending(
+            "waiting for Kueue to make the cluster's workload",
+            500,
+            Value::Null,
+        ));
     }
     set(&api, &live, on).map(Step::Done)
 }

@@ -19,8 +19,10 @@ pub(crate) struct Refusal {
 }
 
 pub(crate) fn request(api: &Api, cluster: &str) -> Request {
-    let selector = format!("involvedObject.kind=RayCluster,involvedObject.name={cluster},type=Warning");
-    api.request("GET", EVENT, "").query("fieldSelector", selector)
+    let selector =
+        format!("involvedObject.kind=RayCluster,involvedObject.name={cluster},type=Warning");
+    api.request("GET", EVENT, "")
+        .query("fieldSelector", selector)
 }
 
 pub(crate) fn among(events: &Value, cluster: &Value) -> Vec<Refusal> {
@@ -35,16 +37,26 @@ pub(crate) fn among(events: &Value, cluster: &Value) -> Vec<Refusal> {
         cluster_version: text(&event["involvedObject"]["resourceVersion"]).to_owned(),
         message: text(&event["message"]).to_owned(),
     };
-    items(&events["items"]).iter().filter(is_refusal).map(refusal).collect()
+    items(&events["items"])
+        .iter()
+        .filter(is_refusal)
+        .map(refusal)
+        .collect()
 }
 
 /// What KubeRay would refuse in the head's or a worker group's spec.
 pub(crate) fn of_group(group: &Value) -> Option<&'static str> {
     let params = &group["rayStartParams"];
-    let sets_resources = ["num-cpus", "num-gpus", "memory", "resources"].iter().any(|key| !params[key].is_null());
+    let sets_resources = ["num-cpus", "num-gpus", "memory", "resources"]
+        .iter()
+        .any(|key| !params[key].is_null());
     if !params["labels"].is_null() {
         Some("KubeRay refuses `labels` in `ray_start_params`; write them under `group.labels`")
-    } else if sets_resources && group["resources"].as_object().is_some_and(|own| !own.is_empty()) {
+    } else if sets_resources
+        && group["resources"]
+            .as_object()
+            .is_some_and(|own| !own.is_empty())
+    {
         Some("KubeRay refuses `group.resources` beside the node type's own `resources`; keep one")
     } else {
         None
@@ -53,15 +65,25 @@ pub(crate) fn of_group(group: &Value) -> Option<&'static str> {
 
 /// What KubeRay would refuse in the rest of a `RayCluster`'s spec.
 pub(crate) fn of_spec(spec: &Value) -> Option<&'static str> {
-    let (options, version) = (&spec["authOptions"], auth::version(text(&spec["rayVersion"])));
-    let (has_token, by_login) = (options["mode"] == "token", options["enableK8sTokenAuth"] == true);
+    let (options, version) = (
+        &spec["authOptions"],
+        auth::version(text(&spec["rayVersion"])),
+    );
+    let (has_token, by_login) = (
+        options["mode"] == "token",
+        options["enableK8sTokenAuth"] == true,
+    );
     let variables = items(&pods::container(&spec["headGroupSpec"]["template"])["env"]);
     let sets = |name: &str| variables.iter().any(|variable| variable["name"] == name);
     let has_redis_options = spec["gcsFaultToleranceOptions"].is_object();
     if has_token && version < Some(auth::FIRST_VERSION) {
         Some("KubeRay gives a token only to a cluster whose `ray_version` is 2.52.0 or newer")
-    } else if by_login && (!has_token || version < Some([2, 55]) || options["secretName"].is_string()) {
-        Some("`enableK8sTokenAuth` needs `auth_mode: token`, a `ray_version` of 2.55.0 or newer, and no `secretName`")
+    } else if by_login
+        && (!has_token || version < Some([2, 55]) || options["secretName"].is_string())
+    {
+        Some(
+            "`enableK8sTokenAuth` needs `auth_mode: token`, a `ray_version` of 2.55.0 or newer, and no `secretName`",
+        )
     } else if has_redis_options && (sets("REDIS_PASSWORD") || sets("RAY_REDIS_ADDRESS")) {
         Some(
             "with `gcsFaultToleranceOptions`, KubeRay refuses `REDIS_PASSWORD` and `RAY_REDIS_ADDRESS` in the head's `env`",

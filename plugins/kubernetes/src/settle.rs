@@ -26,14 +26,22 @@ pub(crate) struct Settling {
 impl Settling {
     fn confirm(&mut self, before: &Live, now: &Live) -> Result<bool> {
         let earlier = before.refusals.as_deref().unwrap_or_default();
-        if let Some(refusal) = now.refusals.iter().flatten().find(|refusal| !earlier.contains(refusal)) {
-            let error =
-                Error::new(ErrorKind::InvalidConfig, format!("KubeRay refuses the change: {}", refusal.message));
+        if let Some(refusal) = now
+            .refusals
+            .iter()
+            .flatten()
+            .find(|refusal| !earlier.contains(refusal))
+        {
+            let error = Error::new(
+                ErrorKind::InvalidConfig,
+                format!("KubeRay refuses the change: {}", refusal.message),
+            );
             return Err(
                 error.hint("no pod was ended, but KubeRay replaces none until you correct the file and run `up`")
             );
         }
-        let is_seen = now.cluster["status"]["observedGeneration"] == now.cluster["metadata"]["generation"];
+        let is_seen =
+            now.cluster["status"]["observedGeneration"] == now.cluster["metadata"]["generation"];
         self.looks += 1;
         if is_seen || self.looks > LOOKS_FOR_REFUSAL {
             (self.is_unconfirmed, self.looks) = (false, 0);
@@ -43,23 +51,36 @@ impl Settling {
 
     /// Takes the next step, and says what is being waited for. KubeRay may make more pods of the
     /// earlier config until it has seen the edit.
-    pub(crate) fn advance(&mut self, api: &Api, order: &Order<Live>, now: &Live) -> Result<Option<&'static str>> {
+    pub(crate) fn advance(
+        &mut self,
+        api: &Api,
+        order: &Order<Live>,
+        now: &Live,
+    ) -> Result<Option<&'static str>> {
         if self.is_unconfirmed && !self.confirm(&order.snapshot, now)? {
             return Ok(Some("waiting for KubeRay to accept the change"));
         }
         // Without permission to restart, only those of a group that is gone.
         let may_end = |pod: &&Pod| {
             now.is_stale(pod)
-                && (order.has(Effect::Restart) || order.snapshot.pods.is_empty() || now.group_of(pod).is_none())
+                && (order.has(Effect::Restart)
+                    || order.snapshot.pods.is_empty()
+                    || now.group_of(pod).is_none())
         };
         let stale: Vec<_> = now.pods.iter().filter(may_end).collect();
         if !stale.is_empty() {
-            let running: Vec<_> = stale.iter().filter(|pod| !pod.is_leaving()).map(|pod| pod.reference()).collect();
+            let running: Vec<_> = stale
+                .iter()
+                .filter(|pod| !pod.is_leaving())
+                .map(|pod| pod.reference())
+                .collect();
             api.delete_all(&running)?;
             return Ok(Some("ending the pods of the earlier config"));
         }
         if !now.pods.iter().any(|pod| now.is_stale(pod)) {
-            self.held_back.drain(..).try_for_each(|object| crate::apply::send(api, &object))?;
+            self.held_back
+                .drain(..)
+                .try_for_each(|object| crate::apply::send(api, &object))?;
         }
         let is_unmoved = now.pods.is_empty() && status::failure(&now.cluster["status"]).is_some();
         let is_inactive = order.has(Effect::Start) && now.workload["spec"]["active"] == false;

@@ -8,29 +8,67 @@ use super::*;
 use crate::merge::{quantity, shape, three_way};
 
 fn errors(provider: Value, worker: Value) -> Vec<String> {
-    let mut config =
-        json!({"provider": {"image": "i"}, "head_node_type": "h", "available_node_types": {"h": {}, "w": worker}});
+    let mut config = json!({"provider": {"image": "i"}, "head_node_type": "h", "available_node_types": {"h": {}, "w": worker}});
     merge::overlay(&mut config["provider"], &provider);
     let found = Kubernetes::normalize(&FakeHost::default().cluster(config));
-    found.errors().into_iter().map(|path| path.rsplit('/').next().unwrap().to_owned()).collect()
+    found
+        .errors()
+        .into_iter()
+        .map(|path| path.rsplit('/').next().unwrap().to_owned())
+        .collect()
 }
 
 #[test]
 fn what_cannot_work_is_refused() {
     let (none, range) = (json!({}), json!({"max_workers": 2}));
     assert_eq!(errors(none.clone(), range.clone()), [""; 0]);
-    assert_eq!(errors(json!({"image": null}), json!({"node_config": {"image": "i"}})), ["h"]);
+    assert_eq!(
+        errors(
+            json!({"image": null}),
+            json!({"node_config": {"image": "i"}})
+        ),
+        ["h"]
+    );
     assert_eq!(errors(json!({"queue": {"name": "q"}}), range), ["queue"]);
-    assert_eq!(errors(json!({"server": "https://a", "context": "b"}), none.clone()), ["context", "server"]);
-    assert_eq!(errors(json!({"ingress": {}, "expose_client": true}), none.clone()), ["ingress", "expose_client"]);
-    assert_eq!(errors(json!({"spec": {"suspend": true}}), json!({"resources": {"$(x)": 1}})), ["suspend", "resources"]);
-    assert_eq!(errors(none, json!({"node_config": {"limits": {"memory": "8 GB"}}})), ["limits"]);
+    assert_eq!(
+        errors(json!({"server": "https://a", "context": "b"}), none.clone()),
+        ["context", "server"]
+    );
+    assert_eq!(
+        errors(json!({"ingress": {}, "expose_client": true}), none.clone()),
+        ["ingress", "expose_client"]
+    );
+    assert_eq!(
+        errors(
+            json!({"spec": {"suspend": true}}),
+            json!({"resources": {"$(x)": 1}})
+        ),
+        ["suspend", "resources"]
+    );
+    assert_eq!(
+        errors(none, json!({"node_config": {"limits": {"memory": "8 GB"}}})),
+        ["limits"]
+    );
 }
 
 #[test]
 fn quantities_are_read_as_kubernetes_reads_them() {
-    let read = ["500m", "2Gi", "1e3", "1E", "1.5", "-1", "inf", "Gi", ""].map(|text| quantity(&text.into()));
-    assert_eq!(read, [Some(0.5), Some(2147483648.0), Some(1e3), Some(1e18), Some(1.5), None, None, None, None]);
+    let read = ["500m", "2Gi", "1e3", "1E", "1.5", "-1", "inf", "Gi", ""]
+        .map(|text| quantity(&text.into()));
+    assert_eq!(
+        read,
+        [
+            Some(0.5),
+            Some(2147483648.0),
+            Some(1e3),
+            Some(1e18),
+            Some(1.5),
+            None,
+            None,
+            None,
+            None
+        ]
+    );
 }
 
 #[test]
@@ -56,17 +94,39 @@ fn a_merge_keeps_what_others_have_added_and_drops_what_the_file_has() {
 #[test]
 fn a_cluster_that_says_ready_is_judged_by_its_pods() {
     let cluster = json!({"spec": {"headGroupSpec": {}}, "status": {"state": "ready"}});
-    assert_eq!(Live { cluster, ..Live::default() }.verdict().0, State::Starting);
+    assert_eq!(
+        Live {
+            cluster,
+            ..Live::default()
+        }
+        .verdict()
+        .0,
+        State::Starting
+    );
     let failed = json!({"spec": {}, "status": {"state": "failed", "reason": "exceeded quota"}});
     let reason = Some("KubeRay calls it failed: exceeded quota".to_owned());
-    assert_eq!(Live { cluster: failed, ..Live::default() }.verdict(), (State::Failed, reason));
+    assert_eq!(
+        Live {
+            cluster: failed,
+            ..Live::default()
+        }
+        .verdict(),
+        (State::Failed, reason)
+    );
 }
 
 #[test]
 fn a_long_clusters_service_is_named_as_kuberay_names_it() {
     let name = "a".repeat(53);
-    let service = |status: Value| pods::head_service(&json!({"metadata": {"name": name}, "status": status}));
-    assert_eq!(service(json!({"head": {"serviceName": "reported"}})), "reported");
-    assert_eq!(service(json!({"head": {}})), format!("{}-head-svc", &name[..41]));
+    let service =
+        |status: Value| pods::head_service(&json!({"metadata": {"name": name}, "status": status}));
+    assert_eq!(
+        service(json!({"head": {"serviceName": "reported"}})),
+        "reported"
+    );
+    assert_eq!(
+        service(json!({"head": {}})),
+        format!("{}-head-svc", &name[..41])
+    );
     assert_eq!(service(Value::Null), format!("{name}-head-svc"));
 }

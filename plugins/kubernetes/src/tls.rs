@@ -6,7 +6,9 @@ use p256::ecdsa::{DerSignature, SigningKey};
 use p256::pkcs8::{DecodePrivateKey, EncodePrivateKey, LineEnding};
 use raylift_sdk::managed::ClientTls;
 use raylift_sdk::{Error, ErrorKind, Host, Result};
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyIdMethod};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyIdMethod,
+};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -53,7 +55,11 @@ pub(crate) fn equip(object: &mut Value, namespace: &str, host: &str) {
     };
     let spec = &mut object["spec"];
     equip(&mut spec["headGroupSpec"]);
-    spec.get_mut("workerGroupSpecs").and_then(Value::as_array_mut).into_iter().flatten().for_each(equip);
+    spec.get_mut("workerGroupSpecs")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+        .for_each(equip);
     if spec["enableInTreeAutoscaling"] == true {
         overlay(&mut spec["autoscalerOptions"], &uses);
     }
@@ -76,33 +82,56 @@ impl rcgen::PublicKeyData for Key {
 
 impl rcgen::SigningKey for Key {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        Ok(Signer::<DerSignature>::sign(&self.private, message).as_bytes().to_vec())
+        Ok(Signer::<DerSignature>::sign(&self.private, message)
+            .as_bytes()
+            .to_vec())
     }
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Other, format!("cannot make a certificate: {error}"))
+    Error::new(
+        ErrorKind::Other,
+        format!("cannot make a certificate: {error}"),
+    )
 }
 
 impl Key {
     fn of(private: SigningKey) -> Self {
-        Self { public: private.verifying_key().to_sec1_point(false).as_bytes().into(), private }
+        Self {
+            public: private
+                .verifying_key()
+                .to_sec1_point(false)
+                .as_bytes()
+                .into(),
+            private,
+        }
     }
 
     fn new(host: &dyn Host) -> Result<Self> {
-        SigningKey::from_slice(&host.random(32)).map(Self::of).map_err(failed)
+        SigningKey::from_slice(&host.random(32))
+            .map(Self::of)
+            .map_err(failed)
     }
 
     fn pem(&self) -> Result<String> {
-        Ok(self.private.to_pkcs8_pem(LineEnding::LF).map_err(failed)?.to_string())
+        Ok(self
+            .private
+            .to_pkcs8_pem(LineEnding::LF)
+            .map_err(failed)?
+            .to_string())
     }
 
     /// It starts a day early, since the pods' clocks are not this computer's.
     fn params(&self, host: &dyn Host, subject: &str, days: u32) -> CertificateParams {
-        let (mut params, now) =
-            (CertificateParams::default(), rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(host.now_ms()));
-        (params.not_before, params.not_after, params.distinguished_name) =
-            (now - DAY, now + DAY * days, DistinguishedName::new());
+        let (mut params, now) = (
+            CertificateParams::default(),
+            rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(host.now_ms()),
+        );
+        (
+            params.not_before,
+            params.not_after,
+            params.distinguished_name,
+        ) = (now - DAY, now + DAY * days, DistinguishedName::new());
         params.distinguished_name.push(DnType::CommonName, subject);
         params.serial_number = Some(host.random(16).into());
         params.key_identifier_method = KeyIdMethod::PreSpecified(self.public[1..21].to_vec());
@@ -129,14 +158,33 @@ pub(crate) fn secret_data(host: &dyn Host, cluster: &str, secret: &str) -> Resul
 }
 
 pub(crate) fn read(secret: &Value, key: &str) -> Option<String> {
-    String::from_utf8(BASE64.decode(text(&secret["data"][key]).as_bytes()).ok()?).ok().filter(|text| !text.is_empty())
+    String::from_utf8(BASE64.decode(text(&secret["data"][key]).as_bytes()).ok()?)
+        .ok()
+        .filter(|text| !text.is_empty())
 }
 
 pub(crate) fn client(host: &dyn Host, secret: &Value) -> Result<ClientTls> {
-    let signer = read(secret, "ca.key").and_then(|pem| SigningKey::from_pkcs8_pem(&pem).ok()).map(Key::of);
-    let unfit = || failed(format!("the Secret `{}` has no P-256 key in PKCS #8", name(secret)));
+    let signer = read(secret, "ca.key")
+        .and_then(|pem| SigningKey::from_pkcs8_pem(&pem).ok())
+        .map(Key::of);
+    let unfit = || {
+        failed(format!(
+            "the Secret `{}` has no P-256 key in PKCS #8",
+            name(secret)
+        ))
+    };
     let (signer, own_certificate) = signer.zip(read(secret, "ca.crt")).ok_or_else(unfit)?;
-    let (key, issuer) = (Key::new(host)?, Issuer::new(authority(host, &signer), signer));
-    let certificate = key.params(host, "ray-client", CLIENT_DAYS).signed_by(&key, &issuer).map_err(failed)?;
-    Ok(ClientTls { authority: own_certificate, certificate: certificate.pem(), key: key.pem()? })
+    let (key, issuer) = (
+        Key::new(host)?,
+        Issuer::new(authority(host, &signer), signer),
+    );
+    let certificate = key
+        .params(host, "ray-client", CLIENT_DAYS)
+        .signed_by(&key, &issuer)
+        .map_err(failed)?;
+    Ok(ClientTls {
+        authority: own_certificate,
+        certificate: certificate.pem(),
+        key: key.pem()?,
+    })
 }

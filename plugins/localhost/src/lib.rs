@@ -7,7 +7,8 @@ mod tests;
 use std::collections::BTreeMap;
 
 use raylift_sdk::{
-    Cluster, Created, Error, ErrorKind, Machine, Machines, Normalized, Provider, Result, Step, Tags, Unit,
+    Cluster, Created, Error, ErrorKind, Machine, Machines, Normalized, Provider, Result, Step,
+    Tags, Unit,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -51,7 +52,9 @@ fn stops_ray(command: &str) -> bool {
         .split(|c: char| c.is_whitespace() || ";&|()`'\"".contains(c))
         .filter(|word| !word.is_empty() && !word.starts_with('-'))
         .collect();
-    words.windows(2).any(|pair| pair[0].rsplit('/').next() == Some("ray") && pair[1] == "stop")
+    words
+        .windows(2)
+        .any(|pair| pair[0].rsplit('/').next() == Some("ray") && pair[1] == "stop")
 }
 
 fn escape(key: &str) -> String {
@@ -68,10 +71,16 @@ impl Provider for Localhost {
 
     fn normalize(cluster: &Cluster<Self>) -> Normalized {
         let mut found = Normalized::default();
-        let types = cluster.node_types.keys().map(|name| format!("/available_node_types/{}", escape(name)));
+        let types = cluster
+            .node_types
+            .keys()
+            .map(|name| format!("/available_node_types/{}", escape(name)));
         for section in types.chain([String::new()]) {
             for list in COMMAND_LISTS.map(|list| format!("{section}/{list}")) {
-                let commands = cluster.config.pointer(&list).and_then(|list| list.as_array());
+                let commands = cluster
+                    .config
+                    .pointer(&list)
+                    .and_then(|list| list.as_array());
                 for (index, command) in commands.into_iter().flatten().enumerate() {
                     if command.as_str().is_some_and(stops_ray) {
                         found.error(
@@ -88,9 +97,17 @@ impl Provider for Localhost {
                 key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
                     && key.starts_with(|c: char| !c.is_ascii_digit())
             };
-            for (key, _) in node_type.node_config.env.iter().filter(|(key, value)| !valid(key) || value.contains('\0'))
+            for (key, _) in node_type
+                .node_config
+                .env
+                .iter()
+                .filter(|(key, value)| !valid(key) || value.contains('\0'))
             {
-                let path = format!("/available_node_types/{}/node_config/env/{}", escape(name), escape(key));
+                let path = format!(
+                    "/available_node_types/{}/node_config/env/{}",
+                    escape(name),
+                    escape(key)
+                );
                 found.error(
                     &path,
                     format!("`{key}` cannot be a variable"),
@@ -98,16 +115,37 @@ impl Provider for Localhost {
                 );
             }
         }
-        let version = cluster.provider.ray_version.iter().flat_map(|version| version.split('.').take(2));
-        if let [major, minor] = version.filter_map(|number| number.parse().ok()).collect::<Vec<u32>>()[..]
+        let version = cluster
+            .provider
+            .ray_version
+            .iter()
+            .flat_map(|version| version.split('.').take(2));
+        if let [major, minor] = version
+            .filter_map(|number| number.parse().ok())
+            .collect::<Vec<u32>>()[..]
             && (major, minor) < (2, 40)
         {
-            found.error("/provider/ray_version", "Ray 2.40 is the oldest that raylift supports", "");
+            found.error(
+                "/provider/ray_version",
+                "Ray 2.40 is the oldest that raylift supports",
+                "",
+            );
         }
-        if cluster.config["docker"]["container_name"].as_str().is_some_and(|name| !name.is_empty()) {
-            found.error("/docker", "`localhost` runs nodes as processes, not in containers", "remove `docker`");
+        if cluster.config["docker"]["container_name"]
+            .as_str()
+            .is_some_and(|name| !name.is_empty())
+        {
+            found.error(
+                "/docker",
+                "`localhost` runs nodes as processes, not in containers",
+                "remove `docker`",
+            );
         }
-        for target in cluster.config["file_mounts"].as_object().into_iter().flat_map(|mounts| mounts.keys()) {
+        for target in cluster.config["file_mounts"]
+            .as_object()
+            .into_iter()
+            .flat_map(|mounts| mounts.keys())
+        {
             if target.starts_with('/') || target.split('/').any(|part| part == "..") {
                 found.warning(
                     &format!("/file_mounts/{}", escape(target)),
@@ -124,9 +162,15 @@ impl Machines for Localhost {
     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
         let nodes = node::all(cluster)?;
         // A worker that outlived its head joins the next one, at that head's ports.
-        let ports = nodes.iter().find(|(_, note)| note.head).map(|(_, note)| note.shared.ports);
+        let ports = nodes
+            .iter()
+            .find(|(_, note)| note.head)
+            .map(|(_, note)| note.shared.ports);
         let paths = cluster.host.paths()?;
-        Ok(nodes.iter().map(|(tree, note)| note.machine(cluster, tree, ports, &paths)).collect())
+        Ok(nodes
+            .iter()
+            .map(|(tree, note)| note.machine(cluster, tree, ports, &paths))
+            .collect())
     }
 
     fn create(cluster: &Cluster<Self>, units: &[Unit<NodeConfig>]) -> Result<Step<Created>> {
@@ -136,22 +180,34 @@ impl Machines for Localhost {
             Some((_, head)) => head.shared.clone(),
             None => Shared::choose(cluster)?,
         };
-        let create = |unit: &Unit<NodeConfig>| match nodes.iter().find(|(tree, _)| tree.name == unit.name) {
-            Some((_, note)) => Ok(note.id.clone()),
-            None => Note::spawn(cluster, unit, &shared),
-        };
+        let create =
+            |unit: &Unit<NodeConfig>| match nodes.iter().find(|(tree, _)| tree.name == unit.name) {
+                Some((_, note)) => Ok(note.id.clone()),
+                None => Note::spawn(cluster, unit, &shared),
+            };
         Ok(Step::Done(units.iter().map(create).collect()))
     }
 
     fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>> {
-        let node = node::all(cluster)?.into_iter().find(|(_, note)| note.id == id);
-        let (tree, mut note) = node.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("node `{id}` is gone")))?;
+        let node = node::all(cluster)?
+            .into_iter()
+            .find(|(_, note)| note.id == id);
+        let (tree, mut note) =
+            node.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("node `{id}` is gone")))?;
         note.tags.extend(tags.clone());
-        cluster.host.set_note(&tree.name, &serde_json::to_string(&note)?).map(Step::Done)
+        cluster
+            .host
+            .set_note(&tree.name, &serde_json::to_string(&note)?)
+            .map(Step::Done)
     }
 
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
-        let nodes = node::all(cluster)?.into_iter().filter(|(_, note)| ids.contains(&note.id));
-        cluster.host.kill(&nodes.map(|(tree, _)| tree.name).collect::<Vec<_>>()).map(Step::Done)
+        let nodes = node::all(cluster)?
+            .into_iter()
+            .filter(|(_, note)| ids.contains(&note.id));
+        cluster
+            .host
+            .kill(&nodes.map(|(tree, _)| tree.name).collect::<Vec<_>>())
+            .map(Step::Done)
     }
 }

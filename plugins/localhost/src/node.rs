@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use raylift_sdk::process::{Command, Directories, Tree};
-use raylift_sdk::{Access, Cluster, Error, ErrorKind, LocalAccess, Machine, MachineState, Result, Tags, Unit, tag};
+use raylift_sdk::{
+    Access, Cluster, Error, ErrorKind, LocalAccess, Machine, MachineState, Result, Tags, Unit, tag,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Localhost, NodeConfig};
@@ -54,44 +56,91 @@ impl Shared {
         if let Some(port) = cluster.provider.dashboard_port
             && !cluster.host.is_port_free(port)?
         {
-            return Err(Error::new(ErrorKind::NoCapacity, format!("another program is using port {port}"))
-                .hint("change or remove `provider.dashboard_port`"));
+            return Err(Error::new(
+                ErrorKind::NoCapacity,
+                format!("another program is using port {port}"),
+            )
+            .hint("change or remove `provider.dashboard_port`"));
         }
         let free = cluster.host.free_ports(3)?;
-        let ports =
-            Ports { gcs: free[0], dashboard: cluster.provider.dashboard_port.unwrap_or(free[1]), metrics: free[2] };
+        let ports = Ports {
+            gcs: free[0],
+            dashboard: cluster.provider.dashboard_port.unwrap_or(free[1]),
+            metrics: free[2],
+        };
         let wanted = cluster.provider.ray_version.as_deref();
-        let python = cluster.host.variable("RAYLIFT_PYTHON").filter(|path| !path.is_empty());
+        let python = cluster
+            .host
+            .variable("RAYLIFT_PYTHON")
+            .filter(|path| !path.is_empty());
         if python.as_ref().is_some_and(|path| !path.starts_with('/')) {
-            return Err(Error::new(ErrorKind::InvalidConfig, "RAYLIFT_PYTHON must be an interpreter's whole path"));
+            return Err(Error::new(
+                ErrorKind::InvalidConfig,
+                "RAYLIFT_PYTHON must be an interpreter's whole path",
+            ));
         }
         if let (None, Some(program)) = (wanted, python.clone().or(cluster.host.which("ray")?)) {
-            let bin = program.rsplit_once('/').map_or("", |(directory, _)| directory).to_owned();
-            return Ok(Self { bin, install: None, python, ports });
+            let bin = program
+                .rsplit_once('/')
+                .map_or("", |(directory, _)| directory)
+                .to_owned();
+            return Ok(Self {
+                bin,
+                install: None,
+                python,
+                ports,
+            });
         }
         if cluster.host.which("python3")?.is_none() {
-            return Err(Error::new(ErrorKind::Other, "cannot install Ray: `python3` is not on PATH")
-                .hint("install Python 3.10 or newer, or activate an environment that has `ray[default]`"));
+            return Err(Error::new(
+                ErrorKind::Other,
+                "cannot install Ray: `python3` is not on PATH",
+            )
+            .hint(
+                "install Python 3.10 or newer, or activate an environment that has `ray[default]`",
+            ));
         }
         let version = wanted.unwrap_or(PINNED_RAY);
         let bin = format!("{}/ray-{version}/bin", cluster.host.paths()?.cache);
-        Ok(Self { bin, install: Some(version.to_owned()), python: None, ports })
+        Ok(Self {
+            bin,
+            install: Some(version.to_owned()),
+            python: None,
+            ports,
+        })
     }
 
     /// `python`, `python3` and `ray` for the chosen interpreter.
     fn launchers(&self) -> impl Iterator<Item = (String, String)> {
-        let programs = [("python", ""), ("python3", ""), ("ray", " -m ray.scripts.scripts")].into_iter();
+        let programs = [
+            ("python", ""),
+            ("python3", ""),
+            ("ray", " -m ray.scripts.scripts"),
+        ]
+        .into_iter();
         programs.filter_map(|(name, arguments)| {
             let python = self.python.as_ref()?.replace('\'', r"'\''");
-            Some((format!("{LAUNCHERS}/{name}"), format!("#!/bin/sh\nexec '{python}'{arguments} \"$@\"\n")))
+            Some((
+                format!("{LAUNCHERS}/{name}"),
+                format!("#!/bin/sh\nexec '{python}'{arguments} \"$@\"\n"),
+            ))
         })
     }
 }
 
 impl Note {
     fn damaged(tree: &Tree) -> Self {
-        let ports = Ports { gcs: 0, dashboard: 0, metrics: 0 };
-        let shared = Shared { bin: String::new(), install: None, python: None, ports };
+        let ports = Ports {
+            gcs: 0,
+            dashboard: 0,
+            metrics: 0,
+        };
+        let shared = Shared {
+            bin: String::new(),
+            install: None,
+            python: None,
+            ports,
+        };
         Self {
             id: tree.name.clone(),
             head: false,
@@ -102,7 +151,11 @@ impl Note {
     }
 
     /// Makes the node's tree, and gives its id.
-    pub(crate) fn spawn(cluster: &Cluster<Localhost>, unit: &Unit<NodeConfig>, shared: &Shared) -> Result<String> {
+    pub(crate) fn spawn(
+        cluster: &Cluster<Localhost>,
+        unit: &Unit<NodeConfig>,
+        shared: &Shared,
+    ) -> Result<String> {
         let note = Self {
             id: format!("{}-{}", unit.name, cluster.host.random_hex(2)),
             head: unit.head,
@@ -111,16 +164,31 @@ impl Note {
             env: unit.node_config.env.clone(),
         };
         let mut files = vec![
-            (".raylift/raylift_hook.py".to_owned(), include_str!("raylift_hook.py").to_owned()),
-            (".raylift/install_ray.py".to_owned(), include_str!("install_ray.py").to_owned()),
+            (
+                ".raylift/raylift_hook.py".to_owned(),
+                include_str!("raylift_hook.py").to_owned(),
+            ),
+            (
+                ".raylift/install_ray.py".to_owned(),
+                include_str!("install_ray.py").to_owned(),
+            ),
         ];
         files.extend(shared.launchers());
         let installer = shared.install.as_ref().map(|version| Command {
             program: "python3".into(),
-            args: vec![files[1].0.clone(), shared.bin.trim_end_matches("/bin").to_owned(), version.clone()],
+            args: vec![
+                files[1].0.clone(),
+                shared.bin.trim_end_matches("/bin").to_owned(),
+                version.clone(),
+            ],
             env: Vec::new(),
         });
-        cluster.host.spawn(&unit.name, &serde_json::to_string(&note)?, &files, installer.as_ref())?;
+        cluster.host.spawn(
+            &unit.name,
+            &serde_json::to_string(&note)?,
+            &files,
+            installer.as_ref(),
+        )?;
         Ok(note.id)
     }
 
@@ -136,8 +204,13 @@ impl Note {
         let mut env = client_env.clone();
         env.extend(self.node_env(cluster, tree, ports, paths));
         env.extend(self.env.clone());
-        let access = Access::Local(LocalAccess { tree: tree.name.clone(), env, client_env });
-        let mut machine = Machine::new(&self.id, Some("127.0.0.1"), access).with_tags(self.tags.clone());
+        let access = Access::Local(LocalAccess {
+            tree: tree.name.clone(),
+            env,
+            client_env,
+        });
+        let mut machine =
+            Machine::new(&self.id, Some("127.0.0.1"), access).with_tags(self.tags.clone());
         if self.head {
             machine = machine.with_ports(ports.gcs, ports.dashboard);
         }
@@ -154,15 +227,22 @@ impl Note {
         if let (Some(version), true) = (&self.shared.install, tree.exit_status != Some(0)) {
             let last_line = tree.output.lines().last().unwrap_or("starting");
             return Some(if tree.exit_status.is_none() && !tree.programs.is_empty() {
-                (MachineState::Pending, format!("installing Ray {version}: {last_line}"))
+                (
+                    MachineState::Pending,
+                    format!("installing Ray {version}: {last_line}"),
+                )
             } else {
                 (
                     MachineState::Failed,
-                    format!("could not install Ray {version}: {last_line}\n{}", tree.output.trim_end()),
+                    format!(
+                        "could not install Ray {version}: {last_line}\n{}",
+                        tree.output.trim_end()
+                    ),
                 )
             });
         }
-        tree.lost_ray(cluster, self.head, &self.tags).map(|reason| (MachineState::Failed, reason))
+        tree.lost_ray(cluster, self.head, &self.tags)
+            .map(|reason| (MachineState::Failed, reason))
     }
 
     fn client_env(&self, cluster: &Cluster<Localhost>, tree: &Tree) -> Vec<(String, String)> {
@@ -186,7 +266,13 @@ impl Note {
     ) -> Vec<(String, String)> {
         let variable = |name| cluster.host.variable(name);
         let mut env = vec![
-            ("PYTHONPATH", prepend(&format!("{}/.raylift", tree.directory), variable("PYTHONPATH"))),
+            (
+                "PYTHONPATH",
+                prepend(
+                    &format!("{}/.raylift", tree.directory),
+                    variable("PYTHONPATH"),
+                ),
+            ),
             ("RAY_START_HOOK", "raylift_hook.configure".into()),
             ("RAYLIFT_RAY_DIR", paths.cluster.clone()),
             ("RAY_GCS_PORT", ports.gcs.to_string()),
@@ -199,8 +285,16 @@ impl Note {
             ("RAY_health_check_initial_delay_ms", "1000".into()),
             ("RAY_health_check_period_ms", "400".into()),
         ];
-        env.extend(cluster.host.python_user_base().map(|base| ("PYTHONUSERBASE", base)));
-        let node_type = self.tags.get(tag::NODE_TYPE).and_then(|name| cluster.node_types.get(name));
+        env.extend(
+            cluster
+                .host
+                .python_user_base()
+                .map(|base| ("PYTHONUSERBASE", base)),
+        );
+        let node_type = self
+            .tags
+            .get(tag::NODE_TYPE)
+            .and_then(|name| cluster.node_types.get(name));
         if node_type.is_some_and(|node_type| node_type.resources.contains_key("TPU")) {
             // Ray asks Google's metadata server for each of these that is unset.
             let tpu = [
@@ -211,11 +305,20 @@ impl Note {
             ];
             env.extend(tpu.map(|(name, value)| (name, value.to_owned())));
         }
-        env.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        env.into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect()
     }
 }
 
 fn prepend(directory: &str, list: Option<String>) -> String {
-    let rest = list.iter().flat_map(|list| list.split(':')).filter(|entry| !entry.is_empty() && *entry != directory);
-    [directory].into_iter().chain(rest).collect::<Vec<_>>().join(":")
+    let rest = list
+        .iter()
+        .flat_map(|list| list.split(':'))
+        .filter(|entry| !entry.is_empty() && *entry != directory);
+    [directory]
+        .into_iter()
+        .chain(rest)
+        .collect::<Vec<_>>()
+        .join(":")
 }

@@ -48,27 +48,54 @@ pub(crate) struct Place<'a> {
 
 impl Place<'_> {
     pub(crate) fn fits(&self, cluster: &Cluster<Onprem>, head: bool, node_type: &str) -> bool {
-        let has_own_hosts = cluster.node_types.get(node_type).is_some_and(|found| !found.node_config.hosts.is_empty());
-        self.head == head && (head || self.node_type.map_or(!has_own_hosts, |own| own == node_type))
+        let has_own_hosts = cluster
+            .node_types
+            .get(node_type)
+            .is_some_and(|found| !found.node_config.hosts.is_empty());
+        self.head == head
+            && (head
+                || self
+                    .node_type
+                    .map_or(!has_own_hosts, |own| own == node_type))
     }
 }
 
 /// Each host once, the head first.
 pub(crate) fn places<'a>(cluster: &'a Cluster<Onprem>) -> Vec<Place<'a>> {
     let provider = &cluster.provider;
-    let external = provider.external_head_ip.as_deref().filter(|_| !provider.use_internal_ips && !cluster.on_head);
+    let external = provider
+        .external_head_ip
+        .as_deref()
+        .filter(|_| !provider.use_internal_ips && !cluster.on_head);
     let head = provider.head_ip.as_deref().map(|host| Place {
         host,
         address: external.unwrap_or(host),
         head: true,
         node_type: None,
     });
-    let worker = |host: &'a String, node_type| Place { host, address: host, head: false, node_type };
+    let worker = |host: &'a String, node_type| Place {
+        host,
+        address: host,
+        head: false,
+        node_type,
+    };
     let mut places = Vec::from_iter(head);
     for (name, node_type) in &cluster.node_types {
-        places.extend(node_type.node_config.hosts.iter().map(|host| worker(host, Some(name.as_str()))));
+        places.extend(
+            node_type
+                .node_config
+                .hosts
+                .iter()
+                .map(|host| worker(host, Some(name.as_str()))),
+        );
     }
-    places.extend(provider.worker_ips.iter().flatten().map(|host| worker(host, None)));
+    places.extend(
+        provider
+            .worker_ips
+            .iter()
+            .flatten()
+            .map(|host| worker(host, None)),
+    );
     let mut seen = BTreeSet::new();
     places.retain(|place| seen.insert(place.host));
     places
@@ -77,7 +104,10 @@ pub(crate) fn places<'a>(cluster: &'a Cluster<Onprem>) -> Vec<Place<'a>> {
 pub(crate) fn normalize(cluster: &Cluster<Onprem>) -> Normalized {
     let mut found = Normalized::default();
     let (provider, config) = (&cluster.provider, &cluster.config);
-    let (min, max) = (config["min_workers"].as_u64(), config["max_workers"].as_u64());
+    let (min, max) = (
+        config["min_workers"].as_u64(),
+        config["max_workers"].as_u64(),
+    );
     if provider.coordinator_address.is_some() {
         if cluster.node_types.is_empty() {
             if max.is_none() {
@@ -92,7 +122,11 @@ pub(crate) fn normalize(cluster: &Cluster<Onprem>) -> Normalized {
         return found;
     }
     if provider.head_ip.is_none() {
-        found.error("/provider", "`head_ip` is missing", "give `head_ip` and `worker_ips`, or a `coordinator_address`");
+        found.error(
+            "/provider",
+            "`head_ip` is missing",
+            "give `head_ip` and `worker_ips`, or a `coordinator_address`",
+        );
     }
     check_hosts(cluster, &mut found);
     if !cluster.node_types.is_empty() {
@@ -102,7 +136,8 @@ pub(crate) fn normalize(cluster: &Cluster<Onprem>) -> Normalized {
     let hosts = provider.worker_ips.as_ref().map_or(0, Vec::len) as u64;
     for (key, value) in [("min_workers", min), ("max_workers", max)] {
         if let Some(value) = value.filter(|value| *value > hosts) {
-            let message = format!("`{key}` is {value}, but `worker_ips` has only {hosts}: using {hosts}");
+            let message =
+                format!("`{key}` is {value}, but `worker_ips` has only {hosts}: using {hosts}");
             found.warning(&format!("/{key}"), message, "");
         }
     }
@@ -124,9 +159,14 @@ fn limits_from_hosts(cluster: &Cluster<Onprem>) -> Value {
     let places = places(cluster);
     let mut types = json!({});
     for name in cluster.node_types.keys() {
-        let hosts = places.iter().filter(|place| place.node_type == Some(name)).count() as u64;
+        let hosts = places
+            .iter()
+            .filter(|place| place.node_type == Some(name))
+            .count() as u64;
         if hosts > 0 {
-            let max = cluster.config["available_node_types"][name]["max_workers"].as_u64().unwrap_or(hosts);
+            let max = cluster.config["available_node_types"][name]["max_workers"]
+                .as_u64()
+                .unwrap_or(hosts);
             types[name] = json!({"min_workers": max.min(hosts), "max_workers": hosts});
         }
     }
@@ -135,26 +175,49 @@ fn limits_from_hosts(cluster: &Cluster<Onprem>) -> Value {
 
 fn check_hosts(cluster: &Cluster<Onprem>, found: &mut Normalized) {
     let provider = &cluster.provider;
-    let mut named = Vec::from_iter(provider.head_ip.iter().map(|host| ("/provider/head_ip".to_owned(), host)));
+    let mut named = Vec::from_iter(
+        provider
+            .head_ip
+            .iter()
+            .map(|host| ("/provider/head_ip".to_owned(), host)),
+    );
     let mut list = |path: String, hosts| {
         let hosts: &Vec<String> = hosts;
-        named.extend(hosts.iter().enumerate().map(|(index, host)| (format!("{path}/{index}"), host)));
+        named.extend(
+            hosts
+                .iter()
+                .enumerate()
+                .map(|(index, host)| (format!("{path}/{index}"), host)),
+        );
     };
     for (name, node_type) in &cluster.node_types {
         let name = name.replace('~', "~0").replace('/', "~1");
-        list(format!("/available_node_types/{name}/node_config/hosts"), &node_type.node_config.hosts);
+        list(
+            format!("/available_node_types/{name}/node_config/hosts"),
+            &node_type.node_config.hosts,
+        );
     }
     if let Some(hosts) = &provider.worker_ips {
         list("/provider/worker_ips".into(), hosts);
     }
     let mut seen = BTreeSet::new();
     for (path, host) in named {
-        let plain = host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
+        let plain = host
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
         if host.is_empty() || host.starts_with('-') || !plain || host.matches(':').count() == 1 {
             let hint = "the user and the port belong in `auth.ssh_user` and `auth.ssh_port`";
-            found.error(&path, format!("`{host}` is not a host name or an IP address"), hint);
+            found.error(
+                &path,
+                format!("`{host}` is not a host name or an IP address"),
+                hint,
+            );
         } else if !seen.insert(host) {
-            found.warning(&path, format!("`{host}` is listed twice, and can be only one node"), "remove it here");
+            found.warning(
+                &path,
+                format!("`{host}` is listed twice, and can be only one node"),
+                "remove it here",
+            );
         }
     }
 }

@@ -14,25 +14,44 @@ pub(crate) fn list(cluster: &Cluster<Onprem>, head_only: bool) -> Vec<Machine> {
         machine.hosts[0].ip = Some(place.host.to_owned());
         match found {
             Use::Free | Use::Taken(_) | Use::OtherRay(_) => None,
-            Use::Unknown(error) => Some(machine.with_tags(ray_tags(cluster, place)).with_failure(error)),
+            Use::Unknown(error) => Some(
+                machine
+                    .with_tags(ray_tags(cluster, place))
+                    .with_failure(error),
+            ),
             Use::Ours(tags) => {
                 let head = tags.get(tag::KIND).is_some_and(|kind| kind == "head");
-                machine.misplaced = !place.fits(cluster, head, tags.get(tag::NODE_TYPE).map_or("", String::as_str));
+                machine.misplaced = !place.fits(
+                    cluster,
+                    head,
+                    tags.get(tag::NODE_TYPE).map_or("", String::as_str),
+                );
                 Some(machine.with_tags(tags))
             }
         }
     };
-    places.iter().zip(survey(cluster, &places)).filter_map(machine).collect()
+    places
+        .iter()
+        .zip(survey(cluster, &places))
+        .filter_map(machine)
+        .collect()
 }
 
 fn id_of<'a>(place: &Place<'a>, found: &'a Use) -> &'a str {
-    if let Use::Ours(tags) = found { tags.get(ID_TAG).map_or(place.host, String::as_str) } else { place.host }
+    if let Use::Ours(tags) = found {
+        tags.get(ID_TAG).map_or(place.host, String::as_str)
+    } else {
+        place.host
+    }
 }
 
 /// The places of these machines. Only a host whose spelling has changed needs to be looked for.
 fn locate<'a>(cluster: &'a Cluster<Onprem>, ids: &[String]) -> Vec<Place<'a>> {
     let mut places = places(cluster);
-    if ids.iter().all(|id| places.iter().any(|place| place.host == id)) {
+    if ids
+        .iter()
+        .all(|id| places.iter().any(|place| place.host == id))
+    {
         places.retain(|place| ids.iter().any(|id| id == place.host));
         return places;
     }
@@ -46,7 +65,10 @@ fn locate<'a>(cluster: &'a Cluster<Onprem>, ids: &[String]) -> Vec<Place<'a>> {
 }
 
 fn claim_tags(tags: &Tags, head: &str, id: &str) -> Tags {
-    tags.clone().into_iter().chain([(HEAD_TAG.into(), head.into()), (ID_TAG.into(), id.into())]).collect()
+    tags.clone()
+        .into_iter()
+        .chain([(HEAD_TAG.into(), head.into()), (ID_TAG.into(), id.into())])
+        .collect()
 }
 
 fn is_named(found: &Use, unit: &Unit<NodeConfig>) -> bool {
@@ -75,10 +97,18 @@ pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> R
             free.min_by_key(|at| unit.avoid.iter().position(|id| id == places[*at].host))
         };
         let Some(at) = existing.or_else(free) else {
-            let refusal = no_host(unit, (0..places.len()).filter(fits).map(|at| (&places[at], &uses[at])));
+            let refusal = no_host(
+                unit,
+                (0..places.len())
+                    .filter(fits)
+                    .map(|at| (&places[at], &uses[at])),
+            );
             // Workers are of no use without their head.
             if unit.head {
-                return Err(Error { message: format!("the head cannot be placed: {}", refusal.message), ..refusal });
+                return Err(Error {
+                    message: format!("the head cannot be placed: {}", refusal.message),
+                    ..refusal
+                });
             }
             results.push(Err(refusal));
             continue;
@@ -93,14 +123,22 @@ pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> R
     let commands: Vec<_> = claims
         .iter()
         .map(|&(index, at)| {
-            command(cluster, &places[at], "claim", &claim_tags(&units[index].tags, &head, places[at].host))
+            command(
+                cluster,
+                &places[at],
+                "claim",
+                &claim_tags(&units[index].tags, &head, places[at].host),
+            )
         })
         .collect();
     for ((index, at), report) in claims.into_iter().zip(run(cluster, &commands)) {
         match report.map(|report| report.claim(cluster)) {
             Ok(Some(found)) if is_named(&found, &units[index]) => {}
             Ok(_) => {
-                results[index] = Err(Error::new(ErrorKind::Transient, format!("`{}` was just taken", places[at].host)))
+                results[index] = Err(Error::new(
+                    ErrorKind::Transient,
+                    format!("`{}` was just taken", places[at].host),
+                ))
             }
             Err(error) => results[index] = Err(error),
         }
@@ -108,7 +146,10 @@ pub(crate) fn create(cluster: &Cluster<Onprem>, units: &[Unit<NodeConfig>]) -> R
     Ok(results)
 }
 
-fn no_host<'a>(unit: &Unit<NodeConfig>, fitting: impl Iterator<Item = (&'a Place<'a>, &'a Use)>) -> Error {
+fn no_host<'a>(
+    unit: &Unit<NodeConfig>,
+    fitting: impl Iterator<Item = (&'a Place<'a>, &'a Use)>,
+) -> Error {
     let mut reasons = Vec::new();
     let mut hint = "list more hosts, or lower `min_workers`";
     for (place, found) in fitting {
@@ -118,34 +159,60 @@ fn no_host<'a>(unit: &Unit<NodeConfig>, fitting: impl Iterator<Item = (&'a Place
                 hint = "a host can be in one cluster only: take that cluster down, or list another host";
             }
             Use::OtherRay(gcs) => {
-                reasons.push(format!("`{}` belongs to the Ray cluster at {gcs}", place.host));
+                reasons.push(format!(
+                    "`{}` belongs to the Ray cluster at {gcs}",
+                    place.host
+                ));
                 hint = "a host can be in one cluster only: take that cluster down, or list another host";
             }
             Use::Unknown(error) => {
                 reasons.push(error.message.clone());
-                hint = error.hint.as_deref().unwrap_or("bring the host back, or remove it from the file");
+                hint = error
+                    .hint
+                    .as_deref()
+                    .unwrap_or("bring the host back, or remove it from the file");
             }
             Use::Free | Use::Ours(_) => {}
         }
     }
     if reasons.is_empty() {
-        reasons.push(format!("every host for `{}` is already a node", unit.node_type));
+        reasons.push(format!(
+            "every host for `{}` is already a node",
+            unit.node_type
+        ));
     }
     Error::new(ErrorKind::NoCapacity, reasons.join("; ")).hint(hint)
 }
 
 pub(crate) fn set_tags(cluster: &Cluster<Onprem>, id: &str, tags: &Tags) -> Result<()> {
-    let gone = || Error::new(ErrorKind::NotFound, format!("`{id}` is no longer a node of this cluster"));
+    let gone = || {
+        Error::new(
+            ErrorKind::NotFound,
+            format!("`{id}` is no longer a node of this cluster"),
+        )
+    };
     let place = locate(cluster, &[id.to_owned()]).pop().ok_or_else(gone)?;
     // With the cluster's name, these tags adopt the host.
-    let adopted = tags.contains_key(tag::CLUSTER).then(|| claim_tags(tags, head_key(&places(cluster), None), id));
+    let adopted = tags
+        .contains_key(tag::CLUSTER)
+        .then(|| claim_tags(tags, head_key(&places(cluster), None), id));
     let tags = adopted.as_ref().unwrap_or(tags);
-    let report = run(cluster, &[command(cluster, &place, "tag", tags)]).pop().ok_or_else(gone)??;
-    if report.says("gone") { Err(gone()) } else { Ok(()) }
+    let report = run(cluster, &[command(cluster, &place, "tag", tags)])
+        .pop()
+        .ok_or_else(gone)??;
+    if report.says("gone") {
+        Err(gone())
+    } else {
+        Ok(())
+    }
 }
 
 pub(crate) fn terminate(cluster: &Cluster<Onprem>, ids: &[String]) -> Result<()> {
     let places = locate(cluster, ids).into_iter();
-    let commands: Vec<_> = places.map(|place| command(cluster, &place, "release", &Tags::new())).collect();
-    run(cluster, &commands).into_iter().try_for_each(|report| report.map(drop))
+    let commands: Vec<_> = places
+        .map(|place| command(cluster, &place, "release", &Tags::new()))
+        .collect();
+    run(cluster, &commands)
+        .into_iter()
+        .try_for_each(|report| report.map(drop))
 }

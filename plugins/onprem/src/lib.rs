@@ -8,7 +8,9 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-use raylift_sdk::{Cluster, Created, Machine, Machines, Normalized, Provider, Result, Step, Tags, Unit};
+use raylift_sdk::{
+    Cluster, Created, Machine, Machines, Normalized, Provider, Result, Step, Tags, Unit,
+};
 
 use crate::config::{Config, NodeConfig};
 use crate::coordinator::Coordinator;
@@ -25,7 +27,10 @@ impl Provider for Onprem {
         if let Some(address) = &cluster.provider.coordinator_address {
             return format!("the coordinator at {address}");
         }
-        let hosts: Vec<_> = config::places(cluster).iter().map(|place| place.host).collect();
+        let hosts: Vec<_> = config::places(cluster)
+            .iter()
+            .map(|place| place.host)
+            .collect();
         format!("hosts {}", hosts.join(", "))
     }
 

@@ -88,7 +88,9 @@ impl Config {
     }
 
     pub(crate) fn master(&self) -> Option<String> {
-        self.master.clone().or_else(|| self.conf.get("spark.master").map(Setting::to_string))
+        self.master
+            .clone()
+            .or_else(|| self.conf.get("spark.master").map(Setting::to_string))
     }
 
     /// A resource of the head or a worker, by the name under which the user sets it.
@@ -105,24 +107,41 @@ impl Config {
     }
 }
 
-pub(crate) const MASTERS: &str = "use a standalone master (`spark://HOST:PORT`), `yarn` or `local[N]`";
+pub(crate) const MASTERS: &str =
+    "use a standalone master (`spark://HOST:PORT`), `yarn` or `local[N]`";
 
 pub(crate) fn is_local(master: &str) -> bool {
     master == "local" || master.starts_with("local[")
 }
 
 pub(crate) fn is_supported(master: &str) -> bool {
-    is_local(master) || master == "yarn" || master.starts_with("spark://") || master.starts_with("local-cluster[")
+    is_local(master)
+        || master == "yarn"
+        || master.starts_with("spark://")
+        || master.starts_with("local-cluster[")
 }
 
 /// Whether `spark-submit` reads it before the bridge runs, so that it must stand in the command line.
 fn is_for_submit(key: &str) -> bool {
-    ["spark.master", "spark.driver.", "spark.jars", "spark.files", "spark.archives", "spark.submit.", "spark.pyspark."]
-        .iter()
-        .any(|start| key.starts_with(start))
+    [
+        "spark.master",
+        "spark.driver.",
+        "spark.jars",
+        "spark.files",
+        "spark.archives",
+        "spark.submit.",
+        "spark.pyspark.",
+    ]
+    .iter()
+    .any(|start| key.starts_with(start))
 }
 
-const NAMING_FILES: [&str; 4] = ["spark.files", "spark.jars", "spark.archives", "spark.submit.pyFiles"];
+const NAMING_FILES: [&str; 4] = [
+    "spark.files",
+    "spark.jars",
+    "spark.archives",
+    "spark.submit.pyFiles",
+];
 
 fn is_relative(path: &str) -> bool {
     !path.is_empty() && !path.starts_with('/') && !path.contains(':')
@@ -138,14 +157,39 @@ fn under(parent: &str, key: &str) -> String {
 
 fn check_provider(config: &Config, found: &mut Normalized) {
     if let Some(master) = config.master().filter(|master| !is_supported(master)) {
-        let path = if config.master.is_some() { "/provider/master" } else { "/provider/conf/spark.master" };
-        found.error(path, format!("Ray cannot run on the master `{master}`"), MASTERS);
+        let path = if config.master.is_some() {
+            "/provider/master"
+        } else {
+            "/provider/conf/spark.master"
+        };
+        found.error(
+            path,
+            format!("Ray cannot run on the master `{master}`"),
+            MASTERS,
+        );
     }
-    let has_port = |master: &str| master.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok());
-    if config.master.as_ref().is_some_and(|master| master.starts_with("spark://") && !has_port(master)) {
-        found.error("/provider/master", "a standalone master needs its port", "Spark's default is `:7077`");
+    let has_port = |master: &str| {
+        master
+            .rsplit(':')
+            .next()
+            .is_some_and(|port| port.parse::<u16>().is_ok())
+    };
+    if config
+        .master
+        .as_ref()
+        .is_some_and(|master| master.starts_with("spark://") && !has_port(master))
+    {
+        found.error(
+            "/provider/master",
+            "a standalone master needs its port",
+            "Spark's default is `:7077`",
+        );
     }
-    for (key, value) in config.conf.iter().map(|(key, value)| (key, value.to_string())) {
+    for (key, value) in config
+        .conf
+        .iter()
+        .map(|(key, value)| (key, value.to_string()))
+    {
         let path = under("/provider/conf", key);
         if !key.starts_with("spark.") || key.contains(['=', '\0']) || value.contains('\0') {
             found.error(
@@ -154,29 +198,52 @@ fn check_provider(config: &Config, found: &mut Normalized) {
                 "a name starts with `spark.`, and has no `=`",
             );
         } else if key == "spark.submit.deployMode" && value != "client" {
-            found.error(&path, "the driver must run on this computer, beside Ray's head", "remove it");
-        } else if key == "spark.master" && config.master.as_ref().is_some_and(|master| *master != value) {
+            found.error(
+                &path,
+                "the driver must run on this computer, beside Ray's head",
+                "remove it",
+            );
+        } else if key == "spark.master"
+            && config
+                .master
+                .as_ref()
+                .is_some_and(|master| *master != value)
+        {
             found.error(&path, "`master` names another", "remove one of the two");
-        } else if NAMING_FILES.contains(&key.as_str()) && value.split(',').map(str::trim).any(is_relative) {
+        } else if NAMING_FILES.contains(&key.as_str())
+            && value.split(',').map(str::trim).any(is_relative)
+        {
             found.error(
                 &path,
                 format!("`{key}` needs whole paths or URLs"),
                 "the driver runs in a directory of its own",
             );
         } else if is_for_submit(key) && names_a_secret(&value) {
-            let message = format!("`{key}` stands in the command line of `spark-submit`, where others can read it");
+            let message = format!(
+                "`{key}` stands in the command line of `spark-submit`, where others can read it"
+            );
             found.error(&path, message, "put it in `spark-defaults.conf`");
         }
     }
-    for (key, path) in [("temp_root_dir", &config.temp_root_dir), ("collect_log_to_path", &config.collect_log_to_path)]
-    {
-        if path.as_ref().is_some_and(|path| !path.starts_with('/') || path.contains(char::is_control)) {
+    for (key, path) in [
+        ("temp_root_dir", &config.temp_root_dir),
+        ("collect_log_to_path", &config.collect_log_to_path),
+    ] {
+        if path
+            .as_ref()
+            .is_some_and(|path| !path.starts_with('/') || path.contains(char::is_control))
+        {
             let hint = "it is used on the executors too";
-            found.error(&under("/provider", key), format!("`{key}` must be a whole path, from `/`"), hint);
+            found.error(
+                &under("/provider", key),
+                format!("`{key}` must be a whole path, from `/`"),
+                hint,
+            );
         }
     }
     if config.global && config.temp_root_dir.is_some() {
-        let message = "a global cluster uses Ray's default directory, where `ray.init()` looks for it";
+        let message =
+            "a global cluster uses Ray's default directory, where `ray.init()` looks for it";
         found.error("/provider/temp_root_dir", message, "remove it");
     }
 }
@@ -197,22 +264,43 @@ fn owned(config: &Config, key: &str, head: bool) -> Option<String> {
     }
 }
 
-fn check_options(config: &Config, path: &str, options: &Map<String, Value>, head: bool, found: &mut Normalized) {
+fn check_options(
+    config: &Config,
+    path: &str,
+    options: &Map<String, Value>,
+    head: bool,
+    found: &mut Normalized,
+) {
     let node = if head { "the head" } else { "a worker" };
     for (key, value) in options {
         let path = under(&format!("{path}/node_config/options"), key);
         if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-            found.error(&path, format!("`{key}` cannot be an option of {node}"), "write `--foo-bar` as `foo_bar`");
+            found.error(
+                &path,
+                format!("`{key}` cannot be an option of {node}"),
+                "write `--foo-bar` as `foo_bar`",
+            );
         } else if let Some(hint) = owned(config, key, head) {
-            found.error(&path, format!("raylift sets the option `{key}` of {node}"), &hint);
-        } else if ["dashboard_port", "ray_client_server_port"].contains(&key.as_str()) && port(value).is_none() {
+            found.error(
+                &path,
+                format!("raylift sets the option `{key}` of {node}"),
+                &hint,
+            );
+        } else if ["dashboard_port", "ray_client_server_port"].contains(&key.as_str())
+            && port(value).is_none()
+        {
             found.error(&path, format!("`{key}` must be a port"), "");
         }
     }
 }
 
 pub(crate) fn port(value: &Value) -> Option<u16> {
-    value.as_str().map_or(value.to_string(), str::to_owned).parse().ok().filter(|port| *port > 0)
+    value
+        .as_str()
+        .map_or(value.to_string(), str::to_owned)
+        .parse()
+        .ok()
+        .filter(|port| *port > 0)
 }
 
 pub(crate) fn normalize(cluster: &Cluster<Spark>) -> Normalized {
@@ -220,27 +308,65 @@ pub(crate) fn normalize(cluster: &Cluster<Spark>) -> Normalized {
     check_provider(config, &mut found);
     let mut fillers = 0;
     for (name, node_type) in &cluster.node_types {
-        let (path, head) = (Normalized::node_type(name), name == cluster.head_node_type());
-        check_options(config, &path, &node_type.node_config.options, head, &mut found);
+        let (path, head) = (
+            Normalized::node_type(name),
+            name == cluster.head_node_type(),
+        );
+        check_options(
+            config,
+            &path,
+            &node_type.node_config.options,
+            head,
+            &mut found,
+        );
         let (resources, fills) = (&node_type.resources, node_type.node_config.every_slot);
         for resource in ["CPU", "GPU", "memory", "object_store_memory"] {
             let least = if resource == "CPU" && !head { 1.0 } else { 0.0 };
-            if resources.get(resource).is_some_and(|amount| *amount < least || amount.fract() != 0.0) {
-                let message = format!("{} must be a whole number from {least}", config.name_of(resource, head));
+            if resources
+                .get(resource)
+                .is_some_and(|amount| *amount < least || amount.fract() != 0.0)
+            {
+                let message = format!(
+                    "{} must be a whole number from {least}",
+                    config.name_of(resource, head)
+                );
                 found.error(&format!("{path}/resources/{resource}"), message, "");
             }
         }
         if !head && resources.contains_key("GPU") && !resources.contains_key("CPU") {
-            found.error(&format!("{path}/resources/GPU"), "a worker with a number of GPUs needs a `CPU` too", "");
+            found.error(
+                &format!("{path}/resources/GPU"),
+                "a worker with a number of GPUs needs a `CPU` too",
+                "",
+            );
         }
         fillers += u32::from(fills);
         if head && (fills || node_type.min_workers.max(node_type.max_workers) > 0) {
-            found.error(&path, "the head's type can have no workers", "give the workers a type of their own");
+            found.error(
+                &path,
+                "the head's type can have no workers",
+                "give the workers a type of their own",
+            );
         } else if fills && node_type.min_workers.max(node_type.max_workers) > 0 {
-            let message = "a type that takes every slot has a fixed size, so it can have no other limit";
-            found.error(&path, message, "remove `min_workers`, or give `max_workers` a number in place of -1");
-        } else if fills && (fillers > 1 || cluster.node_types.values().any(|other| other.min_workers > 0)) {
-            found.error(&path, "a type that takes every slot leaves none for another", "give it a number of workers");
+            let message =
+                "a type that takes every slot has a fixed size, so it can have no other limit";
+            found.error(
+                &path,
+                message,
+                "remove `min_workers`, or give `max_workers` a number in place of -1",
+            );
+        } else if fills
+            && (fillers > 1
+                || cluster
+                    .node_types
+                    .values()
+                    .any(|other| other.min_workers > 0))
+        {
+            found.error(
+                &path,
+                "a type that takes every slot leaves none for another",
+                "give it a number of workers",
+            );
         }
     }
     found

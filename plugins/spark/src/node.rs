@@ -32,11 +32,17 @@ fn join(parent: &str, name: &str) -> String {
 }
 
 pub(crate) fn directory(cluster: &Cluster<Spark>, name: &str) -> String {
-    join(cluster.provider.temp_root_dir.as_deref().unwrap_or("/tmp"), name)
+    join(
+        cluster.provider.temp_root_dir.as_deref().unwrap_or("/tmp"),
+        name,
+    )
 }
 
 pub(crate) fn variables(size: &Size) -> [(&'static str, String); 2] {
-    [("RAYLIFT_SIZE", json!(size).to_string()), ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1".into())]
+    [
+        ("RAYLIFT_SIZE", json!(size).to_string()),
+        ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1".into()),
+    ]
 }
 
 impl Node {
@@ -50,7 +56,11 @@ impl Node {
         Self {
             id: id.to_owned(),
             directory: directory.to_owned(),
-            logs: cluster.provider.collect_log_to_path.as_ref().map(|path| join(path, &format!("{prefix}-logs"))),
+            logs: cluster
+                .provider
+                .collect_log_to_path
+                .as_ref()
+                .map(|path| join(path, &format!("{prefix}-logs"))),
             options: unit.node_config.options.clone(),
             bridge: None,
             client_port: None,
@@ -60,6 +70,9 @@ impl Node {
     }
 
     pub(crate) fn files(&self) -> [(String, String); 2] {
-        [("node.py".into(), include_str!("node.py").into()), ("node.json".into(), json!(self).to_string())]
+        [
+            ("node.py".into(), include_str!("node.py").into()),
+            ("node.json".into(), json!(self).to_string()),
+        ]
     }
 }

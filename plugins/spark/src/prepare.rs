@@ -34,16 +34,27 @@ impl Data {
 fn check_ray(shape: &Shape) -> Result<()> {
     let (driver, worker) = (&shape.driver, &shape.worker);
     let fail = |message: String, hint: &str| Err(Error::new(ErrorKind::Other, message).hint(hint));
-    let on_executors = "install the driver's Ray there, or name a Python that has it in `spark.pyspark.python`";
+    let on_executors =
+        "install the driver's Ray there, or name a Python that has it in `spark.pyspark.python`";
     match (&driver.ray, &worker.ray) {
         (None, _) => fail(
             format!("the driver's Python `{}` has no Ray", driver.python),
             "install `ray[default]` there, or name another in PYSPARK_DRIVER_PYTHON",
         ),
-        (_, None) => fail(format!("the Python `{}` on `{}` has no Ray", worker.python, worker.host), on_executors),
-        (Some(ours), Some(theirs)) if ours != theirs => {
-            fail(format!("the driver has Ray {ours}, and `{}` has Ray {theirs}", worker.host), on_executors)
-        }
+        (_, None) => fail(
+            format!(
+                "the Python `{}` on `{}` has no Ray",
+                worker.python, worker.host
+            ),
+            on_executors,
+        ),
+        (Some(ours), Some(theirs)) if ours != theirs => fail(
+            format!(
+                "the driver has Ray {ours}, and `{}` has Ray {theirs}",
+                worker.host
+            ),
+            on_executors,
+        ),
         _ => Ok(()),
     }
 }
@@ -62,16 +73,26 @@ pub(crate) fn size(cluster: &Cluster<Spark>, shape: &Shape) -> Result<(Prepared,
         };
         let mut patch = json!({"resources": size});
         // The controller must know of these before it can launch a node for them.
-        let custom = node_type.node_config.options.get("resources").cloned().unwrap_or_default();
-        let custom = custom.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(custom);
+        let custom = node_type
+            .node_config
+            .options
+            .get("resources")
+            .cloned()
+            .unwrap_or_default();
+        let custom = custom
+            .as_str()
+            .and_then(|text| serde_json::from_str(text).ok())
+            .unwrap_or(custom);
         for (resource, amount) in custom.as_object().into_iter().flatten() {
             patch["resources"][resource] = amount.clone();
         }
         if node_type.node_config.every_slot {
             let slots = shape.slots(&size);
             if slots == 0 {
-                let error =
-                    Error::new(ErrorKind::NoCapacity, "the application has no executor, so it has no slot to take");
+                let error = Error::new(
+                    ErrorKind::NoCapacity,
+                    "the application has no executor, so it has no slot to take",
+                );
                 return Err(error.hint("give a number of workers"));
             }
             (patch["min_workers"], patch["max_workers"]) = (slots.into(), slots.into());
@@ -79,14 +100,37 @@ pub(crate) fn size(cluster: &Cluster<Spark>, shape: &Shape) -> Result<(Prepared,
         workers.extend((!is_head).then(|| (name.clone(), size)));
         node_types.insert(name.clone(), patch);
     }
-    let head = head.ok_or_else(|| Error::new(ErrorKind::InvalidConfig, "the file has no type for the head"))?;
+    let head = head.ok_or_else(|| {
+        Error::new(
+            ErrorKind::InvalidConfig,
+            "the file has no type for the head",
+        )
+    })?;
     let (ip, python) = (shape.driver.ip.clone(), shape.driver.python.clone());
-    let data = json!(Data { ip, python, stages: shape.lacks_stages().is_none(), head, workers });
-    Ok((Prepared { node_types: node_types.into(), data, volatile: true, ..Prepared::default() }, sizer.warnings))
+    let data = json!(Data {
+        ip,
+        python,
+        stages: shape.lacks_stages().is_none(),
+        head,
+        workers
+    });
+    Ok((
+        Prepared {
+            node_types: node_types.into(),
+            data,
+            volatile: true,
+            ..Prepared::default()
+        },
+        sizer.warnings,
+    ))
 }
 
 fn would(change: &str) -> Result<Step<Prepared>> {
-    Ok(Step::Done(Prepared { changes: vec![change.into()], volatile: true, ..Prepared::default() }))
+    Ok(Step::Done(Prepared {
+        changes: vec![change.into()],
+        volatile: true,
+        ..Prepared::default()
+    }))
 }
 
 fn wait(message: &str, wait_ms: u32) -> Result<Step<Prepared>> {
@@ -94,31 +138,56 @@ fn wait(message: &str, wait_ms: u32) -> Result<Step<Prepared>> {
 }
 
 fn when_ready(cluster: &Cluster<Spark>, read_only: bool) -> Result<Step<Prepared>> {
-    let (shape, limit) = (bridge::get::<Shape>(cluster, "shape")?, cluster.provider.slot_timeout());
+    let (shape, limit) = (
+        bridge::get::<Shape>(cluster, "shape")?,
+        cluster.provider.slot_timeout(),
+    );
     let is_own = cluster.provider.session.is_none();
     let shape = match shape {
         Some(shape) if !shape.master.is_empty() => shape,
         _ if read_only => return would("the sizes of the nodes, once Spark has an executor"),
         None => return wait("starting Spark's driver", if is_own { 100 } else { 10 }),
-        Some(Shape { error: Some(error), .. }) => {
-            return Err(Error::new(ErrorKind::Other, format!("cannot measure an executor\n{error}")));
+        Some(Shape {
+            error: Some(error), ..
+        }) => {
+            return Err(Error::new(
+                ErrorKind::Other,
+                format!("cannot measure an executor\n{error}"),
+            ));
         }
         Some(shape) if shape.age_s > limit => {
-            return Err(Error::new(ErrorKind::NoCapacity, format!("Spark has had no slot for a task in {limit} s"))
-                .hint("other applications may hold all the cores, which `spark.cores.max` limits"));
+            return Err(Error::new(
+                ErrorKind::NoCapacity,
+                format!("Spark has had no slot for a task in {limit} s"),
+            )
+            .hint("other applications may hold all the cores, which `spark.cores.max` limits"));
         }
-        Some(shape) => return wait("waiting for an executor", if shape.age_s < 1.0 { 20 } else { 100 }),
+        Some(shape) => {
+            return wait(
+                "waiting for an executor",
+                if shape.age_s < 1.0 { 20 } else { 100 },
+            );
+        }
     };
-    let fills = cluster.node_types.values().any(|node_type| node_type.node_config.every_slot);
+    let fills = cluster
+        .node_types
+        .values()
+        .any(|node_type| node_type.node_config.every_slot);
     if fills
         && !read_only
-        && shape.executors.iter().any(|found| found.age_s < EXECUTORS_SETTLE_S)
+        && shape
+            .executors
+            .iter()
+            .any(|found| found.age_s < EXECUTORS_SETTLE_S)
         && shape.age_s < limit
     {
         return wait("waiting for more executors", 100);
     }
     let (prepared, warnings) = size(cluster, &shape)?;
-    let news = warnings.iter().enumerate().filter(|(at, warning)| !read_only && !warnings[..*at].contains(warning));
+    let news = warnings
+        .iter()
+        .enumerate()
+        .filter(|(at, warning)| !read_only && !warnings[..*at].contains(warning));
     news.for_each(|(_, warning)| cluster.host.log(Level::Warning, warning));
     Ok(Step::Done(prepared))
 }
@@ -127,18 +196,23 @@ pub(crate) fn prepare(cluster: &Cluster<Spark>, read_only: bool) -> Result<Step<
     let trees = cluster.host.trees()?;
     let tree = trees.iter().find(|tree| tree.name == bridge::TREE);
     let is_unused = trees.len() == usize::from(tree.is_some());
-    let (runs, fits) =
-        (tree.is_some_and(bridge::runs), tree.is_some_and(|tree| tree.note == bridge::settings(cluster)));
+    let (runs, fits) = (
+        tree.is_some_and(bridge::runs),
+        tree.is_some_and(|tree| tree.note == bridge::settings(cluster)),
+    );
     let outcome = match tree {
         _ if runs && fits => when_ready(cluster, read_only),
-        _ if runs && !is_unused && read_only => would("nothing until a `down`, since `master` or `conf` has changed"),
+        _ if runs && !is_unused && read_only => {
+            would("nothing until a `down`, since `master` or `conf` has changed")
+        }
         _ if runs && !is_unused => {
-            let message =
-                "the cluster's Spark application runs with another `master` or `conf`, and cannot take new ones";
+            let message = "the cluster's Spark application runs with another `master` or `conf`, and cannot take new ones";
             Err(Error::new(ErrorKind::InvalidConfig, message)
                 .hint("remove the cluster with `raylift down`, or undo the edit"))
         }
-        _ if read_only => would("a Spark application, whose executors settle the workers' size and number"),
+        _ if read_only => {
+            would("a Spark application, whose executors settle the workers' size and number")
+        }
         Some(tree) if cluster.resume.is_some() => Err(bridge::failure(tree)),
         _ => {
             cluster.host.kill(&[bridge::TREE.into()])?;
@@ -147,7 +221,12 @@ pub(crate) fn prepare(cluster: &Cluster<Spark>, read_only: bool) -> Result<Step<
         }
     };
     // An application that will get no node must not hold cores.
-    if outcome.as_ref().is_err_and(|error| error.kind != ErrorKind::Transient) && is_unused && !read_only {
+    if outcome
+        .as_ref()
+        .is_err_and(|error| error.kind != ErrorKind::Transient)
+        && is_unused
+        && !read_only
+    {
         cluster.host.kill(&[bridge::TREE.into()])?;
     }
     outcome

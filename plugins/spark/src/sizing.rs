@@ -40,7 +40,9 @@ fn invalid(message: String, hint: impl Into<String>) -> Error {
 }
 
 fn version(text: &str) -> Vec<u32> {
-    text.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok()).collect()
+    text.split(|c: char| !c.is_ascii_digit())
+        .map_while(|number| number.parse().ok())
+        .collect()
 }
 
 fn gib(bytes: u64) -> String {
@@ -55,14 +57,22 @@ impl Shape {
     /// Why a task cannot ask for CPUs and GPUs of its own, if it cannot.
     pub(crate) fn lacks_stages(&self) -> Option<String> {
         let needs = |least: &[u32], words: &str| {
-            (version(&self.version).as_slice() < least).then(|| format!("{words}, and this is {}", self.version))
+            (version(&self.version).as_slice() < least)
+                .then(|| format!("{words}, and this is {}", self.version))
         };
         match () {
             () if is_local(&self.master) => Some("Spark has none in local mode".into()),
-            () if self.databricks.as_deref().is_some_and(|runtime| version(runtime) >= vec![12]) => None,
-            () if self.master == "yarn" && !self.dynamic => {
-                needs(&[3, 5, 1], "on YARN without dynamic allocation it takes Spark 3.5.1")
+            () if self
+                .databricks
+                .as_deref()
+                .is_some_and(|runtime| version(runtime) >= vec![12]) =>
+            {
+                None
             }
+            () if self.master == "yarn" && !self.dynamic => needs(
+                &[3, 5, 1],
+                "on YARN without dynamic allocation it takes Spark 3.5.1",
+            ),
             () => needs(&[3, 4], "it takes Spark 3.4"),
         }
     }
@@ -70,14 +80,24 @@ impl Shape {
     /// How many such workers the executors can run at once.
     pub(crate) fn slots(&self, size: &Size) -> u64 {
         let fractional = self.lacks_stages().is_some() && self.task_gpus > 0.0;
-        let gpus = if fractional { self.task_gpus } else { size.gpus as f64 };
+        let gpus = if fractional {
+            self.task_gpus
+        } else {
+            size.gpus as f64
+        };
         // With no GPU asked for, the quotient is infinite or not a number, and `min` passes over it.
-        self.executors.iter().map(|found| ((found.cpus / size.cpus) as f64).min(found.gpus as f64 / gpus) as u64).sum()
+        self.executors
+            .iter()
+            .map(|found| ((found.cpus / size.cpus) as f64).min(found.gpus as f64 / gpus) as u64)
+            .sum()
     }
 
     /// The CPUs and GPUs of the largest executor. With dynamic allocation there may be none just now.
     fn largest_executor(&self) -> Option<(u64, u64)> {
-        self.executors.iter().map(|found| (found.cpus, found.gpus)).max()
+        self.executors
+            .iter()
+            .map(|found| (found.cpus, found.gpus))
+            .max()
     }
 
     /// A discovery script may declare GPUs that `nvidia-smi` does not show.
@@ -90,20 +110,27 @@ impl Shape {
 impl<'a> Sizer<'a> {
     pub(crate) fn new(config: &'a Config, shape: &'a Shape) -> Result<Self> {
         if !is_supported(&shape.master) {
-            return Err(
-                Error::new(ErrorKind::Other, format!("Ray cannot run on the master `{}`", shape.master)).hint(MASTERS)
-            );
+            return Err(Error::new(
+                ErrorKind::Other,
+                format!("Ray cannot run on the master `{}`", shape.master),
+            )
+            .hint(MASTERS));
         }
         if version(&shape.version) < vec![3, 3] {
-            return Err(Error::new(ErrorKind::Other, format!("Ray needs Spark 3.3, and this is {}", shape.version)));
+            return Err(Error::new(
+                ErrorKind::Other,
+                format!("Ray needs Spark 3.3, and this is {}", shape.version),
+            ));
         }
         if shape.speculates {
-            let message =
-                "with `spark.speculation.task.duration.threshold`, Spark would end each worker as a slow task";
+            let message = "with `spark.speculation.task.duration.threshold`, Spark would end each worker as a slow task";
             return Err(Error::new(ErrorKind::Other, message).hint("make the session without it"));
         }
         let mut warnings = Vec::new();
-        if config.master().is_none() && config.session.is_none() && shape.master.starts_with("local") {
+        if config.master().is_none()
+            && config.session.is_none()
+            && shape.master.starts_with("local")
+        {
             warnings.push("no master is set, so Spark runs on this computer alone".into());
         }
         if shape.task_gpus > 0.0 && shape.lacks_stages().is_none() {
@@ -112,7 +139,11 @@ impl<'a> Sizer<'a> {
                 shape.task_gpus
             ));
         }
-        Ok(Self { config, shape, warnings })
+        Ok(Self {
+            config,
+            shape,
+            warnings,
+        })
     }
 
     /// The heap and the object store, out of a node's share of the memory and of `/dev/shm`.
@@ -126,46 +157,82 @@ impl<'a> Sizer<'a> {
         let name = self.config.name_of("object_store_memory", head);
         let asked = given(resources, "object_store_memory").filter(|bytes| *bytes > 0);
         let wanted = asked.map_or(share * STORE_BY_DEFAULT, |bytes| bytes as f64);
-        let fitted = if computer.slow_storage { wanted } else { wanted.min(shared) }.min(share * STORE_AT_MOST);
+        let fitted = if computer.slow_storage {
+            wanted
+        } else {
+            wanted.min(shared)
+        }
+        .min(share * STORE_AT_MOST);
         let store = (fitted as u64).max(SMALLEST_STORE);
         let advice = match () {
-            () if fitted == shared && (asked.is_some() || fitted < store as f64) => {
-                Some(format!("`/dev/shm` on `{}` is too small for more; enlarge it", computer.host))
+            () if fitted == shared && (asked.is_some() || fitted < store as f64) => Some(format!(
+                "`/dev/shm` on `{}` is too small for more; enlarge it",
+                computer.host
+            )),
+            () if fitted < wanted && asked.is_some() => Some(format!(
+                "it may have 80% of the node's memory; lower {name}"
+            )),
+            () if fitted < SMALLEST_STORE as f64 => {
+                Some(format!("Ray takes no less; raise {name}"))
             }
-            () if fitted < wanted && asked.is_some() => {
-                Some(format!("it may have 80% of the node's memory; lower {name}"))
-            }
-            () if fitted < SMALLEST_STORE as f64 => Some(format!("Ray takes no less; raise {name}")),
             () => None,
         };
         let node = if head { "the head" } else { "a worker" };
-        self.warnings
-            .extend(advice.map(|advice| format!("the object store of {node} has {} MiB: {advice}", store >> 20)));
-        (given(resources, "memory").unwrap_or((share - store as f64) as u64), store)
+        self.warnings.extend(advice.map(|advice| {
+            format!(
+                "the object store of {node} has {} MiB: {advice}",
+                store >> 20
+            )
+        }));
+        (
+            given(resources, "memory").unwrap_or((share - store as f64) as u64),
+            store,
+        )
     }
 
     pub(crate) fn head(&mut self, resources: &Resources) -> Size {
         let driver = &self.shape.driver;
-        let or_all = |name, all| given(resources, name).unwrap_or(if self.config.global { all } else { 0 });
+        let or_all =
+            |name, all| given(resources, name).unwrap_or(if self.config.global { all } else { 0 });
         let (cpus, gpus) = (or_all("CPU", driver.cpus), or_all("GPU", driver.gpus));
-        let (memory, object_store_memory) = if cpus + gpus == 0 && !resources.contains_key("object_store_memory") {
-            // No task runs there, and the driver needs its memory.
-            (given(resources, "memory").unwrap_or(GIB), GIB)
-        } else {
-            self.memory(driver, (driver.memory as f64 * USABLE, driver.shared_memory as f64 * USABLE), resources, true)
-        };
-        Size { cpus, gpus, memory, object_store_memory }
+        let (memory, object_store_memory) =
+            if cpus + gpus == 0 && !resources.contains_key("object_store_memory") {
+                // No task runs there, and the driver needs its memory.
+                (given(resources, "memory").unwrap_or(GIB), GIB)
+            } else {
+                self.memory(
+                    driver,
+                    (
+                        driver.memory as f64 * USABLE,
+                        driver.shared_memory as f64 * USABLE,
+                    ),
+                    resources,
+                    true,
+                )
+            };
+        Size {
+            cpus,
+            gpus,
+            memory,
+            object_store_memory,
+        }
     }
 
     fn cpus_and_gpus(&mut self, resources: &Resources) -> Result<(u64, u64)> {
-        let (shape, [cpu_name, gpu_name]) = (self.shape, ["CPU", "GPU"].map(|name| self.config.name_of(name, false)));
-        let asked = given(resources, "CPU").map(|cpus| (cpus, given(resources, "GPU").unwrap_or(0)));
+        let (shape, [cpu_name, gpu_name]) = (
+            self.shape,
+            ["CPU", "GPU"].map(|name| self.config.name_of(name, false)),
+        );
+        let asked =
+            given(resources, "CPU").map(|cpus| (cpus, given(resources, "GPU").unwrap_or(0)));
         if let Some(why) = shape.lacks_stages() {
             let task = ((shape.task_cpus as u64).max(1), shape.task_gpus as u64);
             return match asked.filter(|asked| *asked != task || self.config.session.is_some()) {
                 None => Ok(task),
                 Some(_) => Err(invalid(
-                    format!("a worker's CPUs and GPUs can be chosen only with stage-level scheduling: {why}"),
+                    format!(
+                        "a worker's CPUs and GPUs can be chosen only with stage-level scheduling: {why}"
+                    ),
                     format!(
                         "leave out {cpu_name} and {gpu_name}; a worker then has the {} of `spark.task.cpus` and the {} of `spark.task.resource.gpu.amount`",
                         task.0, task.1
@@ -175,14 +242,27 @@ impl<'a> Sizer<'a> {
         }
         let computer = (shape.worker.cpus, shape.gpus_of_a_computer());
         let executor = shape.largest_executor().unwrap_or(computer);
-        let (cpus, gpus) = asked.unwrap_or((computer.0.min(executor.0).max(1), computer.1.min(executor.1)));
+        let (cpus, gpus) = asked.unwrap_or((
+            computer.0.min(executor.0).max(1),
+            computer.1.min(executor.1),
+        ));
         for (what, name, wanted, has, setting) in [
             ("CPUs", &cpu_name, cpus, executor.0, "spark.executor.cores"),
-            ("GPUs", &gpu_name, gpus, executor.1, "spark.executor.resource.gpu.amount"),
+            (
+                "GPUs",
+                &gpu_name,
+                gpus,
+                executor.1,
+                "spark.executor.resource.gpu.amount",
+            ),
         ] {
             if wanted > has {
-                let message = format!("a worker asks for {wanted} {what}, and an executor has {has}");
-                return Err(invalid(message, format!("lower {name}, or raise `{setting}`")));
+                let message =
+                    format!("a worker asks for {wanted} {what}, and an executor has {has}");
+                return Err(invalid(
+                    message,
+                    format!("lower {name}, or raise `{setting}`"),
+                ));
             }
         }
         if asked.is_none() && (cpus, gpus) != computer {
@@ -197,13 +277,17 @@ impl<'a> Sizer<'a> {
     /// How many workers share the memory of one computer.
     fn sharers(&self, cpus: u64, gpus: u64) -> Result<u64> {
         let (computer, has_gpus) = (&self.shape.worker, self.shape.gpus_of_a_computer());
-        for (what, wanted, has, variable) in
-            [("CPU", cpus, computer.cpus, "CPU_CORES"), ("GPU", gpus, has_gpus, "GPU_NUM")]
-        {
+        for (what, wanted, has, variable) in [
+            ("CPU", cpus, computer.cpus, "CPU_CORES"),
+            ("GPU", gpus, has_gpus, "GPU_NUM"),
+        ] {
             if wanted > has {
                 let name = self.config.name_of(what, false);
                 return Err(invalid(
-                    format!("a worker asks for {wanted} {what}s, and `{}` has {has}", computer.host),
+                    format!(
+                        "a worker asks for {wanted} {what}s, and `{}` has {has}",
+                        computer.host
+                    ),
                     format!(
                         "lower {name}, or give the true number in `spark.executorEnv.RAY_ON_SPARK_WORKER_{variable}`"
                     ),
@@ -217,11 +301,17 @@ impl<'a> Sizer<'a> {
         let (cpus, gpus) = self.cpus_and_gpus(resources)?;
         let (computer, sharers) = (&self.shape.worker, self.sharers(cpus, gpus)?);
         let share = |bytes: u64| (bytes as f64 / sharers as f64 * USABLE).trunc();
-        let (memory, store) =
-            self.memory(computer, (share(computer.memory), share(computer.shared_memory)), resources, false);
+        let (memory, store) = self.memory(
+            computer,
+            (share(computer.memory), share(computer.shared_memory)),
+            resources,
+            false,
+        );
         let name = |resource| self.config.name_of(resource, false);
 
-        let needed = sharers.saturating_mul(memory.saturating_add(store)).saturating_add(self.shape.executor_memory);
+        let needed = sharers
+            .saturating_mul(memory.saturating_add(store))
+            .saturating_add(self.shape.executor_memory);
         if needed as f64 > computer.memory as f64 * USABLE {
             self.warnings.push(format!(
                 "an executor and its workers may take {} of the {} of `{}`; to stay under 80%, lower {} or {}",
@@ -232,7 +322,11 @@ impl<'a> Sizer<'a> {
                 name("object_store_memory")
             ));
         }
-        let more_cpus = if self.shape.lacks_stages().is_some() { "`spark.task.cpus`".into() } else { name("CPU") };
+        let more_cpus = if self.shape.lacks_stages().is_some() {
+            "`spark.task.cpus`".into()
+        } else {
+            name("CPU")
+        };
         let lacks = [
             (cpus < 4).then(|| format!("a worker has under 4 CPUs ({cpus}); raise {more_cpus}")),
             (memory < 10 * GIB).then(|| {
@@ -242,9 +336,17 @@ impl<'a> Sizer<'a> {
         ];
         let lacks: Vec<_> = lacks.into_iter().flatten().collect();
         if self.config.strict_mode && !lacks.is_empty() {
-            return Err(invalid(lacks.join("\n"), "without `strict_mode`, this is only a warning"));
+            return Err(invalid(
+                lacks.join("\n"),
+                "without `strict_mode`, this is only a warning",
+            ));
         }
         self.warnings.extend(lacks);
-        Ok(Size { cpus, gpus, memory, object_store_memory: store })
+        Ok(Size {
+            cpus,
+            gpus,
+            memory,
+            object_store_memory: store,
+        })
     }
 }

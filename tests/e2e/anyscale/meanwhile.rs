@@ -11,7 +11,9 @@ use super::{QUICK, actions, arrange, describe, only_cluster, person, start, up};
 fn during(user: &User, provider: Value, words: &str, meanwhile: impl FnOnce(u32)) -> Outcome {
     describe(user, provider);
     let mut child = user.spawn("up c.yaml -y --update --events-fd 1");
-    let mut events = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+    let mut events = BufReader::new(child.stdout.take().unwrap())
+        .lines()
+        .map_while(Result::ok);
     assert!(events.any(|event| event.contains(words)));
     meanwhile(child.id());
     events.for_each(drop);
@@ -28,7 +30,10 @@ fn a_build_ends_no_new_job_and_brings_no_removed_cluster_back() {
         let (anyscale, user) = start();
         arrange(&anyscale, "Running");
         let mut failing = needing("a");
-        (failing["environment"]["post_build_cmds"], failing["autosuspend_minutes"]) = (json!(["false"]), "off".into());
+        (
+            failing["environment"]["post_build_cmds"],
+            failing["autosuspend_minutes"],
+        ) = (json!(["false"]), "off".into());
         let before = only_cluster(&anyscale);
         up(&user, failing, "--update").exits(1).says("build");
         assert_eq!(only_cluster(&anyscale), before);
@@ -40,12 +45,20 @@ fn a_build_ends_no_new_job_and_brings_no_removed_cluster_back() {
                 anyscale.set(json!({"build_time": 0}));
             })
         };
-        build("b", &|| drop(anyscale.ask("add_job", json!({"entrypoint": "train"})))).exits(1).says("would end 1");
+        build("b", &|| {
+            drop(anyscale.ask("add_job", json!({"entrypoint": "train"})))
+        })
+        .exits(1)
+        .says("would end 1");
         assert_eq!(actions(&anyscale), "");
 
         anyscale.ask("reset", json!({}));
         arrange(&anyscale, "Running");
-        build("c", &|| drop(person(&anyscale, "first").run("down c.yaml -y").ok())).exits(1).says("stopped or removed");
+        build("c", &|| {
+            drop(person(&anyscale, "first").run("down c.yaml -y").ok())
+        })
+        .exits(1)
+        .says("stopped or removed");
         assert_eq!(anyscale.state()["clusters"], json!([]));
     });
 }
@@ -60,8 +73,15 @@ fn down_stop_and_start_wait_for_an_up_on_the_same_machine() {
             anyscale.set(json!({"build_time": 600}));
             during(&user, needing(command), "the build of", |up| {
                 let mut second = user.spawn(&format!("{command} c.yaml -y --events-fd 1"));
-                let first = BufReader::new(second.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-                assert!(first.contains("waiting") && actions(&anyscale).is_empty(), "{command}: {first}");
+                let first = BufReader::new(second.stdout.take().unwrap())
+                    .lines()
+                    .next()
+                    .unwrap()
+                    .unwrap();
+                assert!(
+                    first.contains("waiting") && actions(&anyscale).is_empty(),
+                    "{command}: {first}"
+                );
                 second.kill().and_then(|()| second.wait()).unwrap();
                 signal(up, "KILL");
             });
@@ -75,7 +95,10 @@ fn stop_reaches_a_start_that_does_not_show_yet() {
         let (anyscale, user) = start();
         arrange(&anyscale, "Terminated");
         anyscale.set(json!({"notice_time": 3}));
-        during(&user, json!({}), "asking Anyscale to start", |process| signal(process, "INT")).exits(130);
+        during(&user, json!({}), "asking Anyscale to start", |process| {
+            signal(process, "INT")
+        })
+        .exits(130);
         user.run("stop c -y").ok().says("is stopped");
         assert_eq!(actions(&anyscale), "start terminate");
     });

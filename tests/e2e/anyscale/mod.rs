@@ -49,5 +49,7 @@ fn only_cluster(anyscale: &Anyscale) -> Value {
 
 /// All that has been done to clusters.
 fn actions(anyscale: &Anyscale) -> String {
-    serde_json::from_value::<Vec<String>>(anyscale.state()["actions"].take()).unwrap().join(" ")
+    serde_json::from_value::<Vec<String>>(anyscale.state()["actions"].take())
+        .unwrap()
+        .join(" ")
 }

@@ -35,8 +35,16 @@ impl Machine {
     }
 
     pub(crate) fn state(&self) -> &'static str {
-        let by_age = if self.created.elapsed() < BOOTED_AFTER { "pending" } else { "running" };
-        if self.terminated.is_some() { "terminating" } else { self.state.unwrap_or(by_age) }
+        let by_age = if self.created.elapsed() < BOOTED_AFTER {
+            "pending"
+        } else {
+            "running"
+        };
+        if self.terminated.is_some() {
+            "terminating"
+        } else {
+            self.state.unwrap_or(by_age)
+        }
     }
 }
 
@@ -75,7 +83,11 @@ pub(crate) struct World {
 impl World {
     fn create(&mut self, index: usize, unit: &Value, zone: &Value) -> String {
         let name = unit["name"].as_str().unwrap();
-        if let Some(machine) = self.machines.iter().find(|machine| machine.name == name && machine.zone == *zone) {
+        if let Some(machine) = self
+            .machines
+            .iter()
+            .find(|machine| machine.name == name && machine.zone == *zone)
+        {
             return machine.id.clone();
         }
         if !self.is_kind && index % 2 == 1 && self.refused_once.insert(name.into()) {
@@ -84,15 +96,28 @@ impl World {
         if self.quota.is_some_and(|quota| self.machines.len() >= quota) {
             return "quota".into();
         }
-        let is_full = |name: &&str| unit["zone"] == *name || unit["tags"]["ray-user-node-type"] == *name;
-        if self.full.iter().any(is_full) || self.chaos.as_mut().is_some_and(|chaos| chaos.u8(..100) == 0) {
+        let is_full =
+            |name: &&str| unit["zone"] == *name || unit["tags"]["ray-user-node-type"] == *name;
+        if self.full.iter().any(is_full)
+            || self
+                .chaos
+                .as_mut()
+                .is_some_and(|chaos| chaos.u8(..100) == 0)
+        {
             return "full".into();
         }
         self.ever_created += 1;
-        let (id, addresses) =
-            (format!("i-{}", self.ever_created), if self.hosts.is_empty() { Vec::new() } else { self.hosts.remove(0) });
-        let token =
-            unit["boot"].as_str().and_then(|boot| Some(boot.split_once("RAY_AUTH_TOKEN=")?.1.get(..64)?.into()));
+        let (id, addresses) = (
+            format!("i-{}", self.ever_created),
+            if self.hosts.is_empty() {
+                Vec::new()
+            } else {
+                self.hosts.remove(0)
+            },
+        );
+        let token = unit["boot"]
+            .as_str()
+            .and_then(|boot| Some(boot.split_once("RAY_AUTH_TOKEN=")?.1.get(..64)?.into()));
         let (unit, zone, state) = (unit.clone(), zone.clone(), self.new_state);
         self.machines.push(Machine {
             id: id.clone(),
@@ -111,8 +136,15 @@ impl World {
 
     fn count(&mut self) {
         let mut now = BTreeMap::<_, usize>::new();
-        for name in self.machines.iter().map(Machine::node_type).filter(|name| *name != "head") {
-            [name, ""].into_iter().for_each(|name| *now.entry(name.to_owned()).or_default() += 1);
+        for name in self
+            .machines
+            .iter()
+            .map(Machine::node_type)
+            .filter(|name| *name != "head")
+        {
+            [name, ""]
+                .into_iter()
+                .for_each(|name| *now.entry(name.to_owned()).or_default() += 1);
         }
         for (name, count) in now {
             let peak = self.peaks.entry(name).or_default();
@@ -121,9 +153,14 @@ impl World {
     }
 
     fn apply(&mut self, method: &str, account: &str, body: &Value) -> Reply {
-        self.machines.retain(|machine| machine.terminated.is_none_or(|at| at.elapsed() < GONE_AFTER));
+        self.machines.retain(|machine| {
+            machine
+                .terminated
+                .is_none_or(|at| at.elapsed() < GONE_AFTER)
+        });
         let here = |machine: &Machine| {
-            machine.zone == body["zone"] && machine.unit["tags"]["ray-cluster-name"] == body["cluster"]
+            machine.zone == body["zone"]
+                && machine.unit["tags"]["ray-cluster-name"] == body["cluster"]
         };
         let result = match method {
             "prepare" => {
@@ -134,14 +171,18 @@ impl World {
                 json!({"data": {"subnet": self.subnet}, "account": account, "changes": changes, "ssh_key": key, "head_node_config": {"role": "admin"}, "node_types": self.node_types})
             }
             "list" => {
-                let shown =
-                    self.machines.iter().filter(|machine| here(machine) && machine.created.elapsed() > UNLISTED_FOR);
+                let shown = self
+                    .machines
+                    .iter()
+                    .filter(|machine| here(machine) && machine.created.elapsed() > UNLISTED_FOR);
                 let describe = |machine: &Machine| json!({"id": machine.id, "state": machine.state(), "tags": machine.unit["tags"], "addresses": machine.addresses});
                 let mut listed: Vec<_> = shown.map(describe).collect();
                 fastrand::Rng::with_seed(self.calls.len() as u64).shuffle(&mut listed);
                 listed.into()
             }
-            "create" if body["subnet"] != self.subnet => return reply("404 Not Found", "no such subnet"),
+            "create" if body["subnet"] != self.subnet => {
+                return reply("404 Not Found", "no such subnet");
+            }
             "create" => {
                 let ids = body["units"]
                     .as_array()
@@ -152,27 +193,50 @@ impl World {
                     .collect();
                 self.operations.push(ids);
                 self.count();
-                self.chaos.as_mut().is_none_or(|chaos| chaos.u8(..5) > 0).then_some(())?;
+                self.chaos
+                    .as_mut()
+                    .is_none_or(|chaos| chaos.u8(..5) > 0)
+                    .then_some(())?;
                 // The first reply is lost, after the machines were made.
-                (self.is_kind || self.operations.len() > 1).then_some(json!(self.operations.len() - 1))?
+                (self.is_kind || self.operations.len() > 1)
+                    .then_some(json!(self.operations.len() - 1))?
             }
             "operation" => self.operations[body["number"].as_u64().unwrap() as usize].clone(),
             "tag" => {
-                let Some(machine) = self.machines.iter_mut().find(|machine| machine.id == body["id"]) else {
+                let Some(machine) = self
+                    .machines
+                    .iter_mut()
+                    .find(|machine| machine.id == body["id"])
+                else {
                     return reply("404 Not Found", "gone");
                 };
-                machine.unit["tags"].as_object_mut().unwrap().extend(body["tags"].as_object().unwrap().clone());
+                machine.unit["tags"]
+                    .as_object_mut()
+                    .unwrap()
+                    .extend(body["tags"].as_object().unwrap().clone());
                 Value::Null
             }
             _ => {
-                let ids: HashSet<_> = body["ids"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
-                for machine in self.machines.iter_mut().filter(|machine| ids.contains(&*machine.id) && here(machine)) {
+                let ids: HashSet<_> = body["ids"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .filter_map(Value::as_str)
+                    .collect();
+                for machine in self
+                    .machines
+                    .iter_mut()
+                    .filter(|machine| ids.contains(&*machine.id) && here(machine))
+                {
                     match method {
                         "stop" => machine.state = Some("stopped"),
-                        "start" => (machine.state, machine.created) = (None, Instant::now() - UNLISTED_FOR),
+                        "start" => {
+                            (machine.state, machine.created) = (None, Instant::now() - UNLISTED_FOR)
+                        }
                         _ => {
                             self.undrained.extend(
-                                (machine.state() == "running" && !machine.ray_ended).then(|| machine.id.clone()),
+                                (machine.state() == "running" && !machine.ray_ended)
+                                    .then(|| machine.id.clone()),
                             );
                             machine.terminated = machine.terminated.or(Some(Instant::now()));
                         }
@@ -186,10 +250,15 @@ impl World {
 
     fn handle(&mut self, request: &Request) -> Reply {
         let method = &request.path[1..];
-        let Some(account) =
-            request.headers.lines().find_map(|line| line.strip_prefix("authorization: bearer token-of-"))
+        let Some(account) = request
+            .headers
+            .lines()
+            .find_map(|line| line.strip_prefix("authorization: bearer token-of-"))
         else {
-            return reply("401 Unauthorized", format!("bad token in {}", request.headers));
+            return reply(
+                "401 Unauthorized",
+                format!("bad token in {}", request.headers),
+            );
         };
         let body = serde_json::from_slice(&request.body).unwrap();
         self.calls.push(method.into());
@@ -234,7 +303,11 @@ impl Cloud {
     }
 
     pub(crate) fn calls(&self, method: &str) -> usize {
-        self.world().calls.iter().filter(|call| *call == method).count()
+        self.world()
+            .calls
+            .iter()
+            .filter(|call| *call == method)
+            .count()
     }
 
     pub(crate) fn cluster(&self, workers: u32) -> Value {
@@ -246,7 +319,8 @@ impl Cloud {
     }
 
     pub(crate) fn settings(&self) -> String {
-        let allow = json!({"http": [self.url, self.gcs], "credentials": {"api": [self.url]}, "ssh": true});
+        let allow =
+            json!({"http": [self.url, self.gcs], "credentials": {"api": [self.url]}, "ssh": true});
         json!({"plugins": {"fake": {"allow": allow}}}).to_string()
     }
 }

@@ -25,14 +25,30 @@ pub(crate) fn reply(status: &str, body: impl ToString) -> Reply {
 
 fn answer(mut stream: TcpStream, handle: &dyn Fn(Request) -> Reply) -> Option<()> {
     let mut reader = BufReader::new(&stream);
-    let head: Vec<_> = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let (path, headers) = (head.first()?.split(' ').nth(1)?.to_owned(), head[1..].join("\n").to_lowercase());
-    let length = headers.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let head: Vec<_> = (&mut reader)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let (path, headers) = (
+        head.first()?.split(' ').nth(1)?.to_owned(),
+        head[1..].join("\n").to_lowercase(),
+    );
+    let length = headers
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     reader.read_exact(&mut body).ok()?;
-    let (status, body) = handle(Request { path, headers, body })?;
-    let length =
-        if status.contains("content-length") { String::new() } else { format!("content-length: {}\r\n", body.len()) };
+    let (status, body) = handle(Request {
+        path,
+        headers,
+        body,
+    })?;
+    let length = if status.contains("content-length") {
+        String::new()
+    } else {
+        format!("content-length: {}\r\n", body.len())
+    };
     let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\n{length}\r\n");
     stream.write_all(&[head.as_bytes(), &body].concat()).ok()
 }
@@ -42,7 +58,10 @@ pub(crate) fn serve(handle: impl Fn(Request) -> Reply + Send + Sync + 'static) -
     serve_at("127.0.0.1:0", handle)
 }
 
-pub(crate) fn serve_at(address: &str, handle: impl Fn(Request) -> Reply + Send + Sync + 'static) -> String {
+pub(crate) fn serve_at(
+    address: &str,
+    handle: impl Fn(Request) -> Reply + Send + Sync + 'static,
+) -> String {
     let (listener, handle) = (TcpListener::bind(address).unwrap(), Arc::new(handle));
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {

@@ -11,7 +11,10 @@ fn throttling_outages_lost_replies_and_an_expired_token_make_no_duplicate() {
         let (google, user, mut cluster) = start(5, 2);
         cluster["available_node_types"]["tpu"] = slice(1);
         user.describe(&cluster);
-        google.fault("instances.insert", json!([429, "lose", 503, "expire", "lose"]));
+        google.fault(
+            "instances.insert",
+            json!([429, "lose", 503, "expire", "lose"]),
+        );
         google.fault("nodes.create", json!([503, "lose"]));
         google.fault("zoneOperations.get", json!([503, 429, "lose", "expire"]));
         google.fault("instances.list", json!(["none", 429, "none", 503]));
@@ -19,7 +22,10 @@ fn throttling_outages_lost_replies_and_an_expired_token_make_no_duplicate() {
         google.fault("setIamPolicy", json!(["lose"]));
         google.fault("setCommonInstanceMetadata", json!([503, "lose"]));
         user.up();
-        assert_eq!((made(&google), google.names().len(), user.up()), (4, 4, String::new()));
+        assert_eq!(
+            (made(&google), google.names().len(), user.up()),
+            (4, 4, String::new())
+        );
         google.fault("delete", json!(["lose", 429, 503, "expire"]));
         down_leaves_nothing(&google, &user);
     });
@@ -30,17 +36,22 @@ fn other_zones_are_tried_and_on_demand_only_on_request() {
     test(QUICK, || {
         let (google, user, mut cluster) = start(2, 1);
         cluster["provider"]["fallback_zones"] = json!(["us-west1-b"]);
-        cluster["available_node_types"]["vm"]["node_config"]["scheduling"] = json!([{"preemptible": true}]);
-        cluster["available_node_types"]["vm"]["node_config"]["guestAccelerators"] =
-            json!([{"acceleratorType": "zones/us-west1-a/acceleratorTypes/nvidia-l4", "acceleratorCount": 1}]);
+        cluster["available_node_types"]["vm"]["node_config"]["scheduling"] =
+            json!([{"preemptible": true}]);
+        cluster["available_node_types"]["vm"]["node_config"]["guestAccelerators"] = json!([{"acceleratorType": "zones/us-west1-a/acceleratorTypes/nvidia-l4", "acceleratorCount": 1}]);
         user.describe(&cluster);
         google.set(json!({"exhausted": ["us-west1-a", "us-west1-b spot"]}));
-        user.run("up c.yaml -y").exits(1).says("does not have enough resources");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("does not have enough resources");
         assert!(machine(&google, "/instances/").0.contains("us-west1-b"));
         cluster["provider"]["on_demand_fallback"] = json!(true);
         user.describe(&cluster);
         assert_eq!(user.up(), "create vm-1");
-        assert_eq!((made(&google), &machine(&google, "vm-1").1["scheduling"]), (2, &json!({})));
+        assert_eq!(
+            (made(&google), &machine(&google, "vm-1").1["scheduling"]),
+            (2, &json!({}))
+        );
         down_leaves_nothing(&google, &user);
     });
 }
@@ -71,7 +82,10 @@ fn a_launch_that_is_killed_in_a_create_is_finished_or_removed_even_from_an_edite
 }
 
 fn queued(google: &Google) -> bool {
-    google.names().iter().any(|name| name.contains("/queuedResources/"))
+    google
+        .names()
+        .iter()
+        .any(|name| name.contains("/queuedResources/"))
 }
 
 #[test]
@@ -80,7 +94,8 @@ fn a_queued_slice_joins_when_it_arrives_and_never_arrives_after_down() {
         let (google, user, mut cluster) = start(3, 0);
         cluster["available_node_types"]["tpu"] = slice(1);
         cluster["available_node_types"]["tpu"]["node_config"]["queuedResource"] = json!(true);
-        cluster["available_node_types"]["tpu"]["node_config"]["schedulingConfig"] = json!({"spot": true});
+        cluster["available_node_types"]["tpu"]["node_config"]["schedulingConfig"] =
+            json!({"spot": true});
         user.describe(&cluster);
         google.set(json!({"queue_is_open": false}));
         let mut up = user.spawn("up c.yaml -y");
@@ -89,7 +104,14 @@ fn a_queued_slice_joins_when_it_arrives_and_never_arrives_after_down() {
         user.run("status c").says("WAITING_FOR_RESOURCES");
         google.set(json!({"queue_is_open": true}));
         assert!(up.wait().unwrap().success());
-        assert_eq!(google.hosts.iter().map(|host| host.take_trace()).collect::<Vec<_>>(), ["setup start"; 3]);
+        assert_eq!(
+            google
+                .hosts
+                .iter()
+                .map(|host| host.take_trace())
+                .collect::<Vec<_>>(),
+            ["setup start"; 3]
+        );
         down_leaves_nothing(&google, &user);
 
         google.set(json!({"queue_is_open": false}));
@@ -99,7 +121,9 @@ fn a_queued_slice_joins_when_it_arrives_and_never_arrives_after_down() {
         // It arrives between the list and the request to delete it.
         google.fault("queuedResources.delete", json!([503, 503]));
         let down = user.spawn("down c.yaml -y");
-        until("it is being removed", || google.state()["faults"].as_array().unwrap().len() < 2);
+        until("it is being removed", || {
+            google.state()["faults"].as_array().unwrap().len() < 2
+        });
         google.set(json!({"queue_is_open": true}));
         assert!(down.wait_with_output().unwrap().status.success());
         assert_eq!(google.names(), [""; 0]);
@@ -114,9 +138,13 @@ fn a_slice_tries_other_zones_and_an_api_that_is_off_hides_no_instance() {
         cluster["available_node_types"]["tpu"] = slice(1);
         user.describe(&cluster);
         google.set(json!({"disabled": ["cloudresourcemanager"]}));
-        user.run("up c.yaml -y").exits(1).says("gcloud services enable");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("gcloud services enable");
         google.set(json!({"disabled": ["tpu"]}));
-        user.run("up c.yaml -y").exits(1).says("gcloud services enable");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("gcloud services enable");
         down_leaves_nothing(&google, &user);
 
         google.set(json!({"disabled": [], "exhausted": ["us-west1-a"]}));

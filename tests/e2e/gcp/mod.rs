@@ -36,9 +36,16 @@ fn slice(min_workers: usize) -> Value {
 /// The one whose name has this text.
 #[track_caller]
 fn machine(google: &Google, part: &str) -> (String, Value) {
-    let names: Vec<_> = google.names().into_iter().filter(|name| name.contains(part)).collect();
+    let names: Vec<_> = google
+        .names()
+        .into_iter()
+        .filter(|name| name.contains(part))
+        .collect();
     assert_eq!(names.len(), 1, "{part} in {:?}", google.names());
-    (names[0].clone(), google.state()["machines"][&names[0]].take())
+    (
+        names[0].clone(),
+        google.state()["machines"][&names[0]].take(),
+    )
 }
 
 fn made(google: &Google) -> usize {
@@ -48,10 +55,25 @@ fn made(google: &Google) -> usize {
 /// The last two words of the method of each request since the last look, where it may change something.
 fn writes(google: &Google) -> Vec<String> {
     let method = |call: &Value| call["method"].as_str().unwrap().to_owned();
-    let reads =
-        |method: &String| method.starts_with('/') || method.contains(".get") || method.to_lowercase().ends_with("list");
-    let short = |method: String| method.split('.').skip(method.matches('.').count() - 1).collect::<Vec<_>>().join(".");
-    let mut writes: Vec<_> = google.take_log().iter().map(method).filter(|method| !reads(method)).map(short).collect();
+    let reads = |method: &String| {
+        method.starts_with('/')
+            || method.contains(".get")
+            || method.to_lowercase().ends_with("list")
+    };
+    let short = |method: String| {
+        method
+            .split('.')
+            .skip(method.matches('.').count() - 1)
+            .collect::<Vec<_>>()
+            .join(".")
+    };
+    let mut writes: Vec<_> = google
+        .take_log()
+        .iter()
+        .map(method)
+        .filter(|method| !reads(method))
+        .map(short)
+        .collect();
     writes.sort();
     writes
 }

@@ -41,13 +41,19 @@ fn jobs_scale_up_instances_and_a_slice_which_is_healed_whole() {
         let (google, user, cluster) = start(5, 1);
         with_ray(&google, &user, cluster, 0);
         user.up();
-        user.run("job submit c -- python work.py spread").ok().says("types: vm vm");
-        user.run("job submit c -- python slice.py").ok().says("host 0 of 8.0 chips and 1.0 slice");
+        user.run("job submit c -- python work.py spread")
+            .ok()
+            .says("types: vm vm");
+        user.run("job submit c -- python slice.py")
+            .ok()
+            .says("host 0 of 8.0 chips and 1.0 slice");
         assert_eq!((made(&google), google.names().len()), (4, 4));
 
         google.ask("preempt", json!({"name": machine(&google, "/nodes/").0}));
         until_alive(&user, 3);
-        user.run("job submit c -- python slice.py").ok().says("host 0 of 8.0 chips and 1.0 slice");
+        user.run("job submit c -- python slice.py")
+            .ok()
+            .says("host 0 of 8.0 chips and 1.0 slice");
         assert_eq!((made(&google), google.names().len()), (5, 4));
         down_leaves_nothing(&google, &user);
     });
@@ -64,16 +70,40 @@ fn a_cluster_from_ray_up_is_taken_over_and_no_machine_is_replaced() {
         user.sh("ray up c.yaml -y --disable-usage-stats").ok();
         until_alive(&user, 4);
         let is_set_up = |one: &Value| one["labels"]["ray-node-status"] == "up-to-date";
-        until("Ray has recorded them", || google.state()["machines"].as_object().unwrap().values().all(is_set_up));
+        until("Ray has recorded them", || {
+            google.state()["machines"]
+                .as_object()
+                .unwrap()
+                .values()
+                .all(is_set_up)
+        });
         let names = google.names();
-        google.hosts.iter().for_each(|host| assert!(host.take_trace().starts_with("setup")));
+        google
+            .hosts
+            .iter()
+            .for_each(|host| assert!(host.take_trace().starts_with("setup")));
         google.set(json!({"page_size": 2}));
 
-        let plan = user.run("up c.yaml -y --json").ok().says("stop Ray's own autoscaler").plan();
-        assert!(plan.split(", ").all(|step| step.starts_with("adopt")), "{plan}");
-        user.run("job submit c -- python slice.py").ok().says("host 0 of 8.0 chips");
-        assert_eq!((google.names(), made(&google), user.up()), (names, 3, String::new()));
-        google.hosts.iter().for_each(|host| assert_eq!(host.take_trace(), ""));
+        let plan = user
+            .run("up c.yaml -y --json")
+            .ok()
+            .says("stop Ray's own autoscaler")
+            .plan();
+        assert!(
+            plan.split(", ").all(|step| step.starts_with("adopt")),
+            "{plan}"
+        );
+        user.run("job submit c -- python slice.py")
+            .ok()
+            .says("host 0 of 8.0 chips");
+        assert_eq!(
+            (google.names(), made(&google), user.up()),
+            (names, 3, String::new())
+        );
+        google
+            .hosts
+            .iter()
+            .for_each(|host| assert_eq!(host.take_trace(), ""));
         down_leaves_nothing(&google, &user);
     });
 }

@@ -14,14 +14,19 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
     test(&[], &[KUBERAY], |kube, user| {
         user.up();
         let status = |before: &str| {
-            user.sh(&format!("{before} raylift status c.yaml -vv")).never_says("-token").never_says("PRIVATE")
+            user.sh(&format!("{before} raylift status c.yaml -vv"))
+                .never_says("-token")
+                .never_says("PRIVATE")
         };
         let write = |config: &Value| user.write(".kube/config", config.to_string());
         let log_in = |entry| write(&Kubernetes::kubeconfig(entry));
         let data = |name: &str| kube.admin(&format!("base64 -w0 {FILES}/{name}"));
         let ready = |outcome: Outcome| drop(outcome.ok().says("is ready").says("2 live nodes"));
 
-        user.sh(&format!("cp {FILES}/dev.* .kube; echo dev-token >.kube/token")).ok();
+        user.sh(&format!(
+            "cp {FILES}/dev.* .kube; echo dev-token >.kube/token"
+        ))
+        .ok();
         // Its first token has run out.
         let script = r#"[[ $KUBERNETES_EXEC_INFO = *ExecCredential* ]] || exit 1; [ -e ran ] && token=$TOKEN; touch ran
             echo "{\"status\": {\"token\": \"${token:-old-token}\", \"expirationTimestamp\": \"2999-01-01T00:00:00Z\"}}""#;
@@ -39,32 +44,54 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
         log_in(json!({"token": "wrong-token"}));
         status("").exits(1).says("refuses your login");
         log_in(json!({"exec": {"command": "no-such-login", "installHint": "get it from IT"}}));
-        status("").exits(1).says("`no-such-login`").says("get it from IT");
+        status("")
+            .exits(1)
+            .says("`no-such-login`")
+            .says("get it from IT");
 
         let mut config = Kubernetes::kubeconfig(json!({"token": "dev-token"}));
         for (cluster, works) in [
             (json!({}), false),
             (json!({"insecure-skip-tls-verify": true}), true),
-            (json!({"certificate-authority-data": data("ca.crt"), "tls-server-name": "kube.test"}), true),
-            (json!({"certificate-authority-data": data("ca.crt"), "tls-server-name": "wrong.test"}), false),
+            (
+                json!({"certificate-authority-data": data("ca.crt"), "tls-server-name": "kube.test"}),
+                true,
+            ),
+            (
+                json!({"certificate-authority-data": data("ca.crt"), "tls-server-name": "wrong.test"}),
+                false,
+            ),
         ] {
             config["clusters"][0]["cluster"] = cluster;
             config["clusters"][0]["cluster"]["server"] = Kubernetes::URL.into();
             write(&config);
-            if works { ready(status("")) } else { drop(status("").exits(1).says("cannot trust")) }
+            if works {
+                ready(status(""))
+            } else {
+                drop(status("").exits(1).says("cannot trust"))
+            }
         }
 
         // The first file chooses the context. The cluster's name goes on meaning the one that it was launched with.
         kube.log_in(user, "dev");
         let context = json!({"name": "there", "context": {"cluster": "k", "user": "u", "namespace": "other"}});
-        user.write("first", format!("\u{feff}{}\r\n", json!({"current-context": "there", "contexts": [context]})));
+        user.write(
+            "first",
+            format!(
+                "\u{feff}{}\r\n",
+                json!({"current-context": "there", "contexts": [context]})
+            ),
+        );
         let two = "export KUBECONFIG=missing:first:.kube/config;";
         status(two).exits(1).says(r#"in the namespace "other""#);
         ready(user.sh(&format!("{two} raylift status c")));
         user.describe(&Kubernetes::cluster(json!({"context": "test"}), 1));
         ready(status(two));
         user.describe(&Kubernetes::cluster(json!({"context": "tset"}), 1));
-        status(two).exits(2).says("no context `tset`").says("`there`, `test`");
+        status(two)
+            .exits(2)
+            .says("no context `tset`")
+            .says("`there`, `test`");
 
         user.sh("rm -r .kube").ok();
         let direct = json!({"server": Kubernetes::URL, "token": "dev-token", "namespace": "lab", "certificate_authority": format!("{FILES}/ca.crt")});
@@ -72,7 +99,9 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
         ready(status(""));
 
         user.write("pod.yaml", Kubernetes::cluster(json!({}), 1).to_string());
-        user.run("status pod.yaml -n d").exits(1).says("not logged in");
+        user.run("status pod.yaml -n d")
+            .exits(1)
+            .says("not logged in");
         kube.admin(&format!(
             "kubectl create serviceaccount pod; kubectl create rolebinding pod --role raylift --serviceaccount lab:pod
             mkdir -p /var/run/secrets/kubernetes.io/serviceaccount; cd $_
@@ -86,11 +115,16 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
 #[test]
 fn conflicts_paging_a_restarted_server_and_an_expired_token_are_survived() {
     test(&[], &[KUBERAY], |kube, user| {
-        user.write(".kube/config", Kubernetes::kubeconfig(json!({"tokenFile": "token"})).to_string());
+        user.write(
+            ".kube/config",
+            Kubernetes::kubeconfig(json!({"tokenFile": "token"})).to_string(),
+        );
         user.write(".kube/token", "dev-token");
         kube.set(json!({"paused": true}));
         let mut waiting = user.spawn("up c.yaml -y --events-fd 1");
-        let mut events = BufReader::new(waiting.stdout.take().unwrap()).lines().map_while(Result::ok);
+        let mut events = BufReader::new(waiting.stdout.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
         assert!(events.any(|event| event.contains("no status yet")));
         kube.ask("stop_server", json!({}));
         user.write(".kube/token", "next-token");
@@ -102,23 +136,60 @@ fn conflicts_paging_a_restarted_server_and_an_expired_token_are_survived() {
 
         // Someone changes the cluster while the question is on the screen.
         user.describe(&Kubernetes::cluster(json!({}), 2));
-        let label = format!("{} --kubeconfig {FILES}/admin label raycluster c late=1", Kubernetes::kubectl().display());
-        let answer = format!("until grep -qs Apply screen; do sleep 0.05; done; {label} >&2; echo y");
-        user.sh(&format!("({answer}) | script -qefc 'raylift up c.yaml -v' screen"))
-            .ok()
-            .says("409 Conflict")
-            .says("3 nodes");
+        let label = format!(
+            "{} --kubeconfig {FILES}/admin label raycluster c late=1",
+            Kubernetes::kubectl().display()
+        );
+        let answer =
+            format!("until grep -qs Apply screen; do sleep 0.05; done; {label} >&2; echo y");
+        user.sh(&format!(
+            "({answer}) | script -qefc 'raylift up c.yaml -v' screen"
+        ))
+        .ok()
+        .says("409 Conflict")
+        .says("3 nodes");
         assert_eq!(kube.get("raycluster c")["metadata"]["labels"]["late"], "1");
 
         kube.set(json!({"paused": true}));
         let mut body = kube.get("raycluster c");
         body["metadata"] = json!({"name": "many"});
-        kube.ask("create_many", json!({"plural": "rayclusters", "namespace": "other", "body": body, "count": 510}));
-        let all = ["list", "--provider", "kubernetes", "--set", "namespace=*", "--json", "-v"];
-        user.run_args(&all).exits(1).says(r#"cannot list resource "rayclusters""#);
-        assert_eq!(user.run("list --provider kubernetes --json").json()[0]["nodes"], 3);
+        kube.ask(
+            "create_many",
+            json!({"plural": "rayclusters", "namespace": "other", "body": body, "count": 510}),
+        );
+        let all = [
+            "list",
+            "--provider",
+            "kubernetes",
+            "--set",
+            "namespace=*",
+            "--json",
+            "-v",
+        ];
+        user.run_args(&all)
+            .exits(1)
+            .says(r#"cannot list resource "rayclusters""#);
+        assert_eq!(
+            user.run("list --provider kubernetes --json").json()[0]["nodes"],
+            3
+        );
         kube.log_in(user, "admin");
-        assert_eq!(user.run_args(&all).ok().says("continue=").json().as_array().unwrap().len(), 511);
-        up(user, &Kubernetes::cluster(json!({"namespace": "other"}), 1), "").exits(1).says("is in namespace lab");
+        assert_eq!(
+            user.run_args(&all)
+                .ok()
+                .says("continue=")
+                .json()
+                .as_array()
+                .unwrap()
+                .len(),
+            511
+        );
+        up(
+            user,
+            &Kubernetes::cluster(json!({"namespace": "other"}), 1),
+            "",
+        )
+        .exits(1)
+        .says("is in namespace lab");
     });
 }

@@ -10,7 +10,10 @@ const HOST: &str = "ray-dashboard-c-lab.apps.test";
 #[test]
 fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_those() {
     test(&[], &[KUBERAY, "openshift"], |kube, user| {
-        user.variables.push(("SSL_CERT_FILE".into(), format!("{}/ca.crt", Kubernetes::DIRECTORY)));
+        user.variables.push((
+            "SSL_CERT_FILE".into(),
+            format!("{}/ca.crt", Kubernetes::DIRECTORY),
+        ));
         // CodeFlare would take the first that is listed, and one with this name for its own.
         kube.admin("for name in a ray-dashboard-c; do kubectl create ingress $name --rule \"$name.apps.test/*=c-head-svc:8265\"; done");
         let with = |provider, flags| {
@@ -21,10 +24,14 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
         let goes_through_the_door = || {
             kube.take_log();
             user.run("job list c").ok();
-            kube.take_log().contains(&format!("{HOST}/api/jobs/").into())
+            kube.take_log()
+                .contains(&format!("{HOST}/api/jobs/").into())
         };
-        with(json!({"ingress": {"domain": "apps.test"}}), "").exits(1).says("it exists, and raylift has not made it");
-        let ingress = json!({"ingress": {"domain": "apps.test", "name": "own", "annotations": {"a": "b"}}});
+        with(json!({"ingress": {"domain": "apps.test"}}), "")
+            .exits(1)
+            .says("it exists, and raylift has not made it");
+        let ingress =
+            json!({"ingress": {"domain": "apps.test", "name": "own", "annotations": {"a": "b"}}});
         with(ingress, "")
             .ok()
             .says(&format!("http://{HOST}"))
@@ -33,28 +40,51 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
         assert!(!goes_through_the_door(), "its name does not resolve yet");
         kube.resolve(HOST);
         assert!(goes_through_the_door() && user.up().is_empty());
-        with(json!({"ingress": {"host": HOST, "name": "own", "class": "nginx"}}), "").ok();
+        with(
+            json!({"ingress": {"host": HOST, "name": "own", "class": "nginx"}}),
+            "",
+        )
+        .ok();
         let own = kube.get("ingress own");
         assert_eq!(
-            (&own["spec"]["ingressClassName"], &own["metadata"]["annotations"]["a"]),
+            (
+                &own["spec"]["ingressClassName"],
+                &own["metadata"]["annotations"]["a"]
+            ),
             (&json!("nginx"), &json!(null))
         );
 
-        let mut file = Kubernetes::cluster(json!({"route": {"domain": "apps.test"}, "ray_version": "2.61.0"}), 1);
+        let mut file = Kubernetes::cluster(
+            json!({"route": {"domain": "apps.test"}, "ray_version": "2.61.0"}),
+            1,
+        );
         file["auth_mode"] = "token".into();
-        up(user, &file, "--update -vv").ok().says(&format!("https://{HOST}")).never_says("ray-token");
+        up(user, &file, "--update -vv")
+            .ok()
+            .says(&format!("https://{HOST}"))
+            .never_says("ray-token");
         assert!(goes_through_the_door() && names(kube, "ingresses") == "a ray-dashboard-c");
 
         let oauth = json!({"route": {"domain": "apps.test", "oauth": true}, "expose_client": true});
-        with(oauth.clone(), "--update").exits(1).says(r#"cannot get resource "clusterrolebindings""#);
+        with(oauth.clone(), "--update")
+            .exits(1)
+            .says(r#"cannot get resource "clusterrolebindings""#);
         kube.admin("kubectl create clusterrolebinding dev --clusterrole cluster-admin --user dev");
-        with(oauth, "--update").ok().says("ray://rayclient-c-lab.apps.test:443");
-        assert!(!goes_through_the_door(), "the file alone cannot send the user's token there");
-        user.run("plugin grant kubernetes credential:kube=https://*.apps.test").ok();
-        assert!(goes_through_the_door() && user.up().is_empty());
-        user.sh("raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y")
+        with(oauth, "--update")
             .ok()
-            .says("needed no change");
+            .says("ray://rayclient-c-lab.apps.test:443");
+        assert!(
+            !goes_through_the_door(),
+            "the file alone cannot send the user's token there"
+        );
+        user.run("plugin grant kubernetes credential:kube=https://*.apps.test")
+            .ok();
+        assert!(goes_through_the_door() && user.up().is_empty());
+        user.sh(
+            "raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y",
+        )
+        .ok()
+        .says("needed no change");
         let check = r#"eval "$(raylift env c)"; openssl verify -CAfile $RAY_TLS_CA_CERT $RAY_TLS_SERVER_CERT; stat -c %a $RAY_TLS_SERVER_KEY"#;
         user.sh(check).ok().says("tls.crt: OK\n600");
 
@@ -63,8 +93,16 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
         kube.log_in(&stranger, "dev");
         stranger.describe(&Kubernetes::cluster(json!({}), 1));
         stranger.run("down c.yaml -y").ok();
-        assert_eq!(names(kube, "routes,ingresses,serviceaccounts,clusterrolebindings -l raylift.dev/cluster"), "");
-        raylift_rig::until("Kubernetes has removed the rest", || names(kube, "secrets,services").is_empty());
+        assert_eq!(
+            names(
+                kube,
+                "routes,ingresses,serviceaccounts,clusterrolebindings -l raylift.dev/cluster"
+            ),
+            ""
+        );
+        raylift_rig::until("Kubernetes has removed the rest", || {
+            names(kube, "secrets,services").is_empty()
+        });
         assert_eq!(names(kube, "ingresses"), "a ray-dashboard-c");
     });
 }

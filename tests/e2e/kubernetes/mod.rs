@@ -39,29 +39,52 @@ fn up(user: &User, file: &Value, flags: &str) -> Outcome {
 fn comes_to_be(user: &User, state: &str, reason: &str) {
     until(&format!("it is {state}: {reason}"), || {
         let status = user.status("c.yaml");
-        status["state"] == state && status["reason"].as_str().unwrap_or_default().contains(reason)
+        status["state"] == state
+            && status["reason"]
+                .as_str()
+                .unwrap_or_default()
+                .contains(reason)
     });
 }
 
 /// Each pod's name and image, the head first.
 fn pods(kube: &Kubernetes) -> Vec<(String, String)> {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let pod = |pod: &Value| (text(&pod["metadata"]["name"]), text(&pod["spec"]["containers"][0]["image"]));
-    kube.get("pods")["items"].as_array().unwrap().iter().map(pod).collect()
+    let pod = |pod: &Value| {
+        (
+            text(&pod["metadata"]["name"]),
+            text(&pod["spec"]["containers"][0]["image"]),
+        )
+    };
+    kube.get("pods")["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(pod)
+        .collect()
 }
 
 fn images(kube: &Kubernetes) -> String {
-    pods(kube).into_iter().map(|(_, image)| image).collect::<Vec<_>>().join(" ")
+    pods(kube)
+        .into_iter()
+        .map(|(_, image)| image)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// What is left of these kinds.
 fn names(kube: &Kubernetes, kinds: &str) -> String {
-    kube.admin(&format!("kubectl get {kinds} -o name | sed 's|.*/||' | xargs")).trim().to_owned()
+    kube.admin(&format!(
+        "kubectl get {kinds} -o name | sed 's|.*/||' | xargs"
+    ))
+    .trim()
+    .to_owned()
 }
 
 fn add_queue(kube: &Kubernetes) {
     let queue = json!({"kind": "LocalQueue", "metadata": {"name": "team"}, "spec": {"clusterQueue": "all"}});
-    let class = json!({"kind": "WorkloadPriorityClass", "metadata": {"name": "urgent"}, "value": 9});
+    let class =
+        json!({"kind": "WorkloadPriorityClass", "metadata": {"name": "urgent"}, "value": 9});
     for mut object in [queue, class] {
         object["apiVersion"] = "kueue.x-k8s.io/v1beta2".into();
         kube.apply("", &object);

@@ -16,9 +16,15 @@ const LISTED: &[(&str, &str)] = &[
     ("/dashboard-host", "`dashboard-host`"),
     ("rayStartParams/block", "`block`"),
     ("/autoscalerOptions/", "`autoscalerOptions`"),
-    ("/enableInTreeAutoscaling: Some(\"false\") / None", "`enableInTreeAutoscaling`"),
+    (
+        "/enableInTreeAutoscaling: Some(\"false\") / None",
+        "`enableInTreeAutoscaling`",
+    ),
     ("nvidia.com/gpu: Some(\"0\") / None", "resources of zero"),
-    ("rayStartParams/resources: Some(\"\\\"{}", "resources of zero"),
+    (
+        "rayStartParams/resources: Some(\"\\\"{}",
+        "resources of zero",
+    ),
     ("/imagePullPolicy", "`imagePullPolicy`"),
     ("/lifecycle/", "`lifecycle`"),
     ("/rayVersion", "`rayVersion`"),
@@ -38,8 +44,14 @@ const LISTED: &[(&str, &str)] = &[
     ("/ingressClassName: Some(\"nginx\")", "`ingressClassName`"),
     ("rayclient-c/metadata/annotations/", "passes TLS through"),
     ("/RAY_TLS_", "TLS has other paths"),
-    ("/RAY_USE_TLS/name: Some(\"RAY_USE_TLS\") / None", "only where it is on"),
-    ("/RAY_USE_TLS/value: Some(\"0\") / None", "only where it is on"),
+    (
+        "/RAY_USE_TLS/name: Some(\"RAY_USE_TLS\") / None",
+        "only where it is on",
+    ),
+    (
+        "/RAY_USE_TLS/value: Some(\"0\") / None",
+        "only where it is on",
+    ),
     ("/ca-vol/", "TLS has other paths"),
     ("/server-cert/", "TLS has other paths"),
     ("/ray-tls/", "TLS has other paths"),
@@ -51,7 +63,10 @@ const LISTED: &[(&str, &str)] = &[
     ("cookie", "cookie's key is in a Secret"),
     ("/--openshift-sar", "browsers are checked like tokens"),
     ("/oauth-proxy/image", "by tag"),
-    ("ClusterRoleBinding/metadata/name", "the namespace in its name"),
+    (
+        "ClusterRoleBinding/metadata/name",
+        "the namespace in its name",
+    ),
     ("/spec/serviceAccount", "`serviceAccountName`"),
     ("Service/spec/selector/", "fewer labels"),
 ];
@@ -61,25 +76,44 @@ type Fields = BTreeMap<String, String>;
 /// Every value under its path. Items go by their names, but a pod's first container by its place.
 fn flatten(path: String, value: &Value, fields: &mut Fields) {
     match value {
-        Value::Object(entries) => {
-            entries.iter().for_each(|(key, value)| flatten(format!("{path}/{key}"), value, fields))
-        }
+        Value::Object(entries) => entries
+            .iter()
+            .for_each(|(key, value)| flatten(format!("{path}/{key}"), value, fields)),
         Value::Array(items) => {
             for (at, item) in items.iter().enumerate() {
-                let flag = item.as_str().filter(|_| path.ends_with("args")).and_then(|flag| flag.split('=').next());
-                let name = item["name"].as_str().filter(|_| at > 0 || !path.ends_with("/containers")).or(flag);
-                flatten(format!("{path}/{}", name.map_or(at.to_string(), str::to_owned)), item, fields);
+                let flag = item
+                    .as_str()
+                    .filter(|_| path.ends_with("args"))
+                    .and_then(|flag| flag.split('=').next());
+                let name = item["name"]
+                    .as_str()
+                    .filter(|_| at > 0 || !path.ends_with("/containers"))
+                    .or(flag);
+                flatten(
+                    format!("{path}/{}", name.map_or(at.to_string(), str::to_owned)),
+                    item,
+                    fields,
+                );
             }
         }
-        other => drop(fields.insert(path, other.as_str().map_or(other.to_string(), str::to_owned))),
+        other => drop(fields.insert(
+            path,
+            other.as_str().map_or(other.to_string(), str::to_owned),
+        )),
     }
 }
 
 /// With what a wrapper holds beside it.
 fn fields(objects: &Value) -> Fields {
     let (mut all, mut fields) = (objects.as_array().unwrap().clone(), Fields::new());
-    if let Some(items) = all[0].pointer_mut("/spec/resources/GenericItems").and_then(Value::as_array_mut) {
-        let held: Vec<_> = items.iter_mut().map(|item| item["generictemplate"].take()).collect();
+    if let Some(items) = all[0]
+        .pointer_mut("/spec/resources/GenericItems")
+        .and_then(Value::as_array_mut)
+    {
+        let held: Vec<_> = items
+            .iter_mut()
+            .map(|item| item["generictemplate"].take())
+            .collect();
         items.truncate(1);
         all.extend(held);
     }
@@ -89,7 +123,11 @@ fn fields(objects: &Value) -> Fields {
         } else {
             String::new()
         };
-        flatten(format!("{}{name}", object["kind"].take().as_str().unwrap()), &essence(&object), &mut fields);
+        flatten(
+            format!("{}{name}", object["kind"].take().as_str().unwrap()),
+            &essence(&object),
+            &mut fields,
+        );
     }
     fields
 }
@@ -117,8 +155,11 @@ fn ours(user: &User, mut provider: Value) -> Value {
 
 #[test]
 fn the_objects_agree_with_codeflare_s_apart_from_what_the_docs_list() {
-    let needs =
-        [Need::Full, Need::Variable("RAYLIFT_TEST_CODEFLARE_MCAD"), Need::Variable("RAYLIFT_TEST_CODEFLARE_KUEUE")];
+    let needs = [
+        Need::Full,
+        Need::Variable("RAYLIFT_TEST_CODEFLARE_MCAD"),
+        Need::Variable("RAYLIFT_TEST_CODEFLARE_KUEUE"),
+    ];
     test(&needs, &[KUBERAY, "kueue", "appwrapper"], |kube, user| {
         add_queue(kube);
         kube.admin("kubectl create priorityclass high --value 70");
@@ -135,7 +176,11 @@ fn the_objects_agree_with_codeflare_s_apart_from_what_the_docs_list() {
         let explicit = json!({"name": "n", "path": "/ray", "host": "h.test", "class": "k", "annotations": {"a": "b"}});
         let priority = json!({"kueue.x-k8s.io/priority-class": "urgent", "a": "b"});
         let cases = [
-            ("mcad", json!({"mcad": false}), json!({"ingress": by_domain})),
+            (
+                "mcad",
+                json!({"mcad": false}),
+                json!({"ingress": by_domain}),
+            ),
             (
                 "mcad",
                 json!({"ingress_options": {"ingresses": [option]}}),
@@ -146,7 +191,11 @@ fn the_objects_agree_with_codeflare_s_apart_from_what_the_docs_list() {
                 json!({"dispatch_priority": "high", "instascale": true, "machine_types": ["m5", "g4"], "local_interactive": true}),
                 json!({"appwrapper": {"priority_class": "high", "machine_types": ["m5", "g4"]}, "ingress": by_domain, "expose_client": true}),
             ),
-            ("mcad", json!({"openshift_oauth": true}), json!({"appwrapper": {}, "route": {"oauth": true}})),
+            (
+                "mcad",
+                json!({"openshift_oauth": true}),
+                json!({"appwrapper": {}, "route": {"oauth": true}}),
+            ),
             (
                 "kueue",
                 json!({"local_queue": "team", "labels": priority}),
@@ -162,7 +211,10 @@ fn the_objects_agree_with_codeflare_s_apart_from_what_the_docs_list() {
             let mut objects = theirs(user, version, &request);
             if request["openshift_oauth"] == true {
                 let sent =
-                    kube.get("serviceaccount/c-oauth-proxy service/c-oauth clusterrolebinding/c-rb")["items"].take();
+                    kube.get(
+                        "serviceaccount/c-oauth-proxy service/c-oauth clusterrolebinding/c-rb",
+                    )["items"]
+                        .take();
                 for mut object in sent.as_array().unwrap().clone() {
                     ["uid", "resourceVersion", "creationTimestamp"]
                         .iter()
@@ -172,11 +224,18 @@ fn the_objects_agree_with_codeflare_s_apart_from_what_the_docs_list() {
                 }
             }
             // What CodeFlare writes can be imported, wrapped or not.
-            user.sh("raylift import objects.json >imported.yaml && raylift validate imported.yaml").ok();
+            user.sh("raylift import objects.json >imported.yaml && raylift validate imported.yaml")
+                .ok();
             let (theirs, ours) = (fields(&objects), fields(&ours(user, provider)));
-            for path in theirs.keys().chain(ours.keys().filter(|path| !theirs.contains_key(*path))) {
+            for path in theirs
+                .keys()
+                .chain(ours.keys().filter(|path| !theirs.contains_key(*path)))
+            {
                 let line = format!("{path}: {:?} / {:?}", theirs.get(path), ours.get(path));
-                match LISTED.iter().find(|(part, words)| line.contains(part) && page.contains(words)) {
+                match LISTED
+                    .iter()
+                    .find(|(part, words)| line.contains(part) && page.contains(words))
+                {
                     _ if theirs.get(path) == ours.get(path) => agreed += 1,
                     Some(listed) => unused.retain(|other| other != listed),
                     None => unlisted.push(line),

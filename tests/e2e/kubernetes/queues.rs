@@ -9,28 +9,47 @@ use super::{KUBERAY, add_queue, comes_to_be, images, names, test, up};
 fn kueue_s_flavour_stays_and_a_missing_queue_is_named() {
     test(&[], &[KUBERAY, "kueue"], |kube, user| {
         add_queue(kube);
-        let with = |queue, flags| up(user, &Kubernetes::cluster(json!({"queue": queue}), 1), flags);
+        let with = |queue, flags| {
+            up(
+                user,
+                &Kubernetes::cluster(json!({"queue": queue}), 1),
+                flags,
+            )
+        };
         with(json!({"name": "tean"}), "")
             .exits(2)
             .says("there is no LocalQueue `tean` in namespace lab")
             .says("`team`");
         kube.log_in(user, "admin");
-        with(json!({"name": "team", "priority_class": "x"}), "").exits(2).says("there is no WorkloadPriorityClass `x`");
+        with(json!({"name": "team", "priority_class": "x"}), "")
+            .exits(2)
+            .says("there is no WorkloadPriorityClass `x`");
         kube.log_in(user, "dev");
         assert_eq!(names(kube, "rayclusters"), "");
 
         with(json!({"name": "team", "priority_class": "urgent"}), "").ok();
         assert_eq!(user.up(), "");
-        let mut file = Kubernetes::cluster(json!({"queue": {"name": "team", "priority_class": "urgent"}}), 1);
+        let mut file = Kubernetes::cluster(
+            json!({"queue": {"name": "team", "priority_class": "urgent"}}),
+            1,
+        );
         file["provider"]["labels"] = json!({"a": "b"});
         up(user, &file, "").ok().says("labels.a");
         let live = kube.get("raycluster c");
         assert_eq!(
-            (&live["spec"]["suspend"], &live["metadata"]["labels"]["kueue.x-k8s.io/priority-class"]),
+            (
+                &live["spec"]["suspend"],
+                &live["metadata"]["labels"]["kueue.x-k8s.io/priority-class"]
+            ),
             (&json!(false), &json!("urgent"))
         );
-        assert_eq!(live["spec"]["workerGroupSpecs"][0]["template"]["spec"]["nodeSelector"], json!({"flavour": "f"}));
-        up(user, &Kubernetes::cluster(json!({}), 1), "--update").exits(1).says("the queue team -> no queue");
+        assert_eq!(
+            live["spec"]["workerGroupSpecs"][0]["template"]["spec"]["nodeSelector"],
+            json!({"flavour": "f"})
+        );
+        up(user, &Kubernetes::cluster(json!({}), 1), "--update")
+            .exits(1)
+            .says("the queue team -> no queue");
 
         // An older Kueue has only the version before.
         kube.set(json!({"paused": true}));
@@ -45,42 +64,77 @@ fn kueue_s_flavour_stays_and_a_missing_queue_is_named() {
 fn a_wrapped_cluster_queues_and_is_made_anew_for_an_edit() {
     test(&[], &[KUBERAY, "appwrapper"], |kube, user| {
         kube.admin("kubectl create priorityclass high --value 70");
-        let mut file =
-            Kubernetes::cluster(json!({"appwrapper": {"priority_class": "high", "machine_types": ["m5", "g4"]}}), 1);
-        up(user, &file, "").exits(1).says(r#"cannot get resource "priorityclasses""#);
+        let mut file = Kubernetes::cluster(
+            json!({"appwrapper": {"priority_class": "high", "machine_types": ["m5", "g4"]}}),
+            1,
+        );
+        up(user, &file, "")
+            .exits(1)
+            .says(r#"cannot get resource "priorityclasses""#);
         kube.admin("kubectl create clusterrole classes --verb get --resource priorityclasses; kubectl create clusterrolebinding dev --clusterrole classes --user dev");
-        up(user, &Kubernetes::cluster(json!({"appwrapper": {"priority_class": "low"}}), 1), "")
-            .exits(2)
-            .says("there is no PriorityClass `low`");
-        up(user, &Kubernetes::cluster(json!({"appwrapper": {}, "spec": {"typo": 1}}), 1), "")
-            .exits(2)
-            .says(".spec.typo");
+        up(
+            user,
+            &Kubernetes::cluster(json!({"appwrapper": {"priority_class": "low"}}), 1),
+            "",
+        )
+        .exits(2)
+        .says("there is no PriorityClass `low`");
+        up(
+            user,
+            &Kubernetes::cluster(json!({"appwrapper": {}, "spec": {"typo": 1}}), 1),
+            "",
+        )
+        .exits(2)
+        .says(".spec.typo");
 
         kube.set(json!({"paused": true, "has_room": false}));
         up(user, &file, "--no-wait").ok().says("is queued");
         comes_to_be(user, "queued", "pending: MCAD has given it no status yet");
         kube.set(json!({"paused": false}));
-        comes_to_be(user, "queued", "Insufficient resources to dispatch AppWrapper");
-        user.run("list --provider kubernetes --queued").ok().says("Insufficient resources").says("dev");
+        comes_to_be(
+            user,
+            "queued",
+            "Insufficient resources to dispatch AppWrapper",
+        );
+        user.run("list --provider kubernetes --queued")
+            .ok()
+            .says("Insufficient resources")
+            .says("dev");
         user.run("stop c -y").exits(2).says("has not dispatched");
         file["provider"]["image"] = "ray:2".into();
-        up(user, &file, "--no-wait").ok().says("update").never_says("restart");
+        up(user, &file, "--no-wait")
+            .ok()
+            .says("update")
+            .never_says("restart");
         let wrapper = kube.get("appwrapper c");
         assert_eq!(
-            (&wrapper["spec"]["priority"], &wrapper["metadata"]["labels"]["orderedinstance"]),
+            (
+                &wrapper["spec"]["priority"],
+                &wrapper["metadata"]["labels"]["orderedinstance"]
+            ),
             (&json!(70), &json!("m5_g4"))
         );
 
         kube.set(json!({"has_room": true}));
         user.run("wait c").ok();
-        assert_eq!((images(kube), user.up()), ("ray:2 ray:2".into(), String::new()));
-        user.sh("raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y")
-            .ok()
-            .says("needed no change");
+        assert_eq!(
+            (images(kube), user.up()),
+            ("ray:2 ray:2".into(), String::new())
+        );
+        user.sh(
+            "raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y",
+        )
+        .ok()
+        .says("needed no change");
         file["available_node_types"]["w"]["min_workers"] = 2.into();
-        up(user, &file, "").exits(1).says("the cluster queues again");
+        up(user, &file, "")
+            .exits(1)
+            .says("the cluster queues again");
         up(user, &file, "--update").ok();
-        assert_eq!((images(kube), user.up()), ("ray:2 ray:2 ray:2".into(), String::new()));
+        assert_eq!(
+            (images(kube), user.up()),
+            ("ray:2 ray:2 ray:2".into(), String::new())
+        );
         user.run("down c -y").ok();
         assert_eq!(names(kube, "appwrappers,rayclusters,pods"), "");
     });
@@ -89,17 +143,34 @@ fn a_wrapped_cluster_queues_and_is_made_anew_for_an_edit() {
 #[test]
 fn a_wrapper_takes_more_fields_and_mcad_s_own_backoff_is_no_edit() {
     test(&[], &[KUBERAY, "appwrapper"], |kube, user| {
-        let with = |spec| up(user, &Kubernetes::cluster(json!({"appwrapper": {"spec": spec}}), 1), "");
+        let with = |spec| {
+            up(
+                user,
+                &Kubernetes::cluster(json!({"appwrapper": {"spec": spec}}), 1),
+                "",
+            )
+        };
         let waiting = |seconds| json!({"schedulingSpec": {"minAvailable": 2, "requeuing": {"timeInSeconds": seconds}}});
-        with(json!({"resources": {}})).exits(2).says("raylift sets `resources` itself");
-        with(json!({"schedulingSpec": {"typo": 1}})).exits(2).says(".typo");
+        with(json!({"resources": {}}))
+            .exits(2)
+            .says("raylift sets `resources` itself");
+        with(json!({"schedulingSpec": {"typo": 1}}))
+            .exits(2)
+            .says(".typo");
         with(waiting(60)).ok();
-        assert_eq!(kube.get("appwrapper c")["spec"]["schedulingSpec"]["minAvailable"], 2);
-        let grown =
-            json!({"spec": {"schedulingSpec": {"requeuing": {"initialTimeInSeconds": 60, "timeInSeconds": 120}}}});
-        kube.admin(&format!("kubectl patch appwrapper c --type merge --patch '{grown}'"));
+        assert_eq!(
+            kube.get("appwrapper c")["spec"]["schedulingSpec"]["minAvailable"],
+            2
+        );
+        let grown = json!({"spec": {"schedulingSpec": {"requeuing": {"initialTimeInSeconds": 60, "timeInSeconds": 120}}}});
+        kube.admin(&format!(
+            "kubectl patch appwrapper c --type merge --patch '{grown}'"
+        ));
         assert_eq!(user.up(), "");
-        with(waiting(30)).exits(1).says("timeInSeconds").says("the cluster queues again");
+        with(waiting(30))
+            .exits(1)
+            .says("timeInSeconds")
+            .says("the cluster queues again");
     });
 }
 
@@ -110,7 +181,10 @@ fn python_follows_a_cluster_through_its_queue() {
         let file = Kubernetes::cluster(json!({"queue": {"name": "team"}}), 1).to_string();
         for stage in ["queued", "admitted"] {
             kube.set(json!({"has_room": stage == "admitted"}));
-            raylift_rig::Outcome::of(crate::python::script(user, "on_kubernetes.py").args([stage, &file])).ok();
+            raylift_rig::Outcome::of(
+                crate::python::script(user, "on_kubernetes.py").args([stage, &file]),
+            )
+            .ok();
         }
     });
 }

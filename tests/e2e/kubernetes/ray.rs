@@ -5,8 +5,7 @@ use serde_json::json;
 
 use super::{KUBERAY, add_queue, comes_to_be, images, names, test, up};
 
-const COUNT: &str =
-    "import ray; ray.init(); print(sum(node['Alive'] for node in ray.nodes()), 'nodes,', ray.cluster_resources()['x'])";
+const COUNT: &str = "import ray; ray.init(); print(sum(node['Alive'] for node in ray.nodes()), 'nodes,', ray.cluster_resources()['x'])";
 
 #[test]
 fn queued_admitted_used_scaled_suspended_resumed_and_removed_with_only_the_role() {
@@ -17,14 +16,19 @@ fn queued_admitted_used_scaled_suspended_resumed_and_removed_with_only_the_role(
             json!({"queue": {"name": "team", "priority_class": "urgent"}, "ray_version": "2.61.0"}),
             0,
         );
-        (file["auth_mode"], file["available_node_types"]["head"]["resources"]["x"]) = ("token".into(), 3.into());
+        (
+            file["auth_mode"],
+            file["available_node_types"]["head"]["resources"]["x"],
+        ) = ("token".into(), 3.into());
         up(user, &file, "--no-wait").ok();
         comes_to_be(
             user,
             "queued",
             "queueing in `team`: couldn't assign flavors to pod set head: insufficient unused quota",
         );
-        user.run("list --provider kubernetes --queued").ok().says("insufficient unused quota");
+        user.run("list --provider kubernetes --queued")
+            .ok()
+            .says("insufficient unused quota");
         user.run("job list c").exits(1).says("is queued");
 
         kube.set(json!({"has_room": true}));
@@ -36,10 +40,16 @@ fn queued_admitted_used_scaled_suspended_resumed_and_removed_with_only_the_role(
             .never_says("-token");
 
         file["available_node_types"]["w"]["min_workers"] = 1.into();
-        up(user, &file, "--update").ok().says("the cluster queues again").says("ready with 2 nodes");
+        up(user, &file, "--update")
+            .ok()
+            .says("the cluster queues again")
+            .says("ready with 2 nodes");
         user.run("stop c -y").ok();
         assert_eq!(
-            (images(kube), &kube.get("workloads")["items"][0]["spec"]["active"]),
+            (
+                images(kube),
+                &kube.get("workloads")["items"][0]["spec"]["active"]
+            ),
             (String::new(), &json!(false))
         );
         comes_to_be(user, "stopped", "suspended");
@@ -55,11 +65,26 @@ fn a_client_connects_over_tls_and_jobs_go_through_the_ingress() {
     test(&[Need::Full, Need::Ray], &[KUBERAY], |kube, user| {
         kube.set(json!({"real_ray": true}));
         kube.resolve("ray-dashboard-c-lab.apps.test");
-        let mut file = Kubernetes::cluster(json!({"ingress": {"domain": "apps.test"}, "expose_client": true}), 1);
-        (file["auth_mode"], file["available_node_types"]["w"]["resources"]["x"]) = ("disabled".into(), 1.into());
+        let mut file = Kubernetes::cluster(
+            json!({"ingress": {"domain": "apps.test"}, "expose_client": true}),
+            1,
+        );
+        (
+            file["auth_mode"],
+            file["available_node_types"]["w"]["resources"]["x"],
+        ) = ("disabled".into(), 1.into());
         up(user, &file, "").ok();
-        assert_eq!(user.run_args(&["exec", "c", "echo $RAY_USE_TLS; exit 4"]).exits(4).stdout, "1\n");
-        assert!(kube.take_log().iter().any(|request| request.to_string().contains("/logs/tail")));
+        assert_eq!(
+            user.run_args(&["exec", "c", "echo $RAY_USE_TLS; exit 4"])
+                .exits(4)
+                .stdout,
+            "1\n"
+        );
+        assert!(
+            kube.take_log()
+                .iter()
+                .any(|request| request.to_string().contains("/logs/tail"))
+        );
 
         // By default it has a token, which the client needs too.
         file.as_object_mut().unwrap().remove("auth_mode");
@@ -68,12 +93,17 @@ fn a_client_connects_over_tls_and_jobs_go_through_the_ingress() {
         up(user, &file, "").ok();
         // No ingress controller passes TLS through here, so the client's host name leads to the head's own port.
         let head = user.status("c")["nodes"][0]["ip"].take();
-        kube.admin(&format!("echo {} rayclient-c-lab.apps.test >>/etc/hosts", head.as_str().unwrap()));
+        kube.admin(&format!(
+            "echo {} rayclient-c-lab.apps.test >>/etc/hosts",
+            head.as_str().unwrap()
+        ));
         user.write("count.py", COUNT);
         // Ray's server for a client now and then dies as it is forked.
-        user.sh(r#"eval "$(raylift env c)"; export RAY_ADDRESS=${RAY_ADDRESS%443}10001
-            python count.py || python count.py || python count.py"#)
-            .ok()
-            .says("2 nodes, 1.0");
+        user.sh(
+            r#"eval "$(raylift env c)"; export RAY_ADDRESS=${RAY_ADDRESS%443}10001
+            python count.py || python count.py || python count.py"#,
+        )
+        .ok()
+        .says("2 nodes, 1.0");
     });
 }

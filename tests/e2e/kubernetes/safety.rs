@@ -13,11 +13,16 @@ fn file(provider: Value) -> Value {
 fn a_spec_that_kuberay_refuses_ends_no_pod_and_recreate_counts_as_a_restart() {
     test(&[], &[KUBERAY], |kube, user| {
         let refused = file(json!({"image": "ray:2", "env": {"REDIS_USERNAME": "me"}}));
-        up(user, &refused, "").exits(1).says("cannot set redis username");
+        up(user, &refused, "")
+            .exits(1)
+            .says("cannot set redis username");
         up(user, &file(json!({})), "--update").ok();
         let before = pods(kube);
         for _ in 0..2 {
-            up(user, &refused, "--update").exits(2).says("cannot set redis username").says("no pod was ended");
+            up(user, &refused, "--update")
+                .exits(2)
+                .says("cannot set redis username")
+                .says("no pod was ended");
             assert_eq!(pods(kube), before);
         }
         comes_to_be(user, "degraded", "KubeRay refuses its spec");
@@ -27,13 +32,16 @@ fn a_spec_that_kuberay_refuses_ends_no_pod_and_recreate_counts_as_a_restart() {
         let before = pods(kube);
         kube.ask("add_job", json!({"entrypoint": "python train.py"}));
         recreate["available_node_types"]["w"]["min_workers"] = json!(2);
-        recreate["available_node_types"]["more"] = json!({"resources": {"CPU": 1}, "min_workers": 1});
+        recreate["available_node_types"]["more"] =
+            json!({"resources": {"CPU": 1}, "min_workers": 1});
         up(user, &recreate, "").exits(1).says("all pods restart");
         up(user, &recreate, "--no-restart").ok();
         assert!(pods(kube).len() == 3 && before.iter().all(|pod| pods(kube).contains(pod)));
 
         kube.admin(r#"kubectl get role raylift -o json | sed 's/"events"/"nothing"/' | kubectl replace -f -"#);
-        up(user, &recreate, "--update --interrupt-jobs").exits(1).says("`list` on `events`");
+        up(user, &recreate, "--update --interrupt-jobs")
+            .exits(1)
+            .says("`list` on `events`");
 
         let other = file(json!({"namespace": "other"}));
         kube.admin("kubectl create clusterrolebinding dev --clusterrole cluster-admin --user dev");
@@ -48,18 +56,37 @@ fn an_exposed_dashboard_gets_a_token_that_clients_are_given() {
     test(&[], &[KUBERAY], |kube, user| {
         let ingress = json!({"domain": "apps.test"});
         let mode = || kube.get("raycluster c")["spec"]["authOptions"]["mode"].take();
-        let client_token =
-            || user.sh(r#"eval "$(raylift env c)"; echo $RAY_AUTH_MODE $(cat $RAY_AUTH_TOKEN_PATH)"#).ok().stdout;
-        up(user, &file(json!({"ingress": ingress})), "").exits(1).says("auth_mode: disabled");
-        up(user, &file(json!({"ingress": ingress, "ray_version": "2.40.0"})), "").exits(1).says("Ray 2.52");
+        let client_token = || {
+            user.sh(r#"eval "$(raylift env c)"; echo $RAY_AUTH_MODE $(cat $RAY_AUTH_TOKEN_PATH)"#)
+                .ok()
+                .stdout
+        };
+        up(user, &file(json!({"ingress": ingress})), "")
+            .exits(1)
+            .says("auth_mode: disabled");
+        up(
+            user,
+            &file(json!({"ingress": ingress, "ray_version": "2.40.0"})),
+            "",
+        )
+        .exits(1)
+        .says("Ray 2.52");
 
         // One that is open already stays as it is.
         let mut open = file(json!({"ingress": ingress, "image": "rayproject/ray:2.61.0-py312"}));
         open["auth_mode"] = json!("disabled");
         up(user, &open, "").ok().never_says("whoever reaches");
         open.as_object_mut().unwrap().remove("auth_mode");
-        up(user, &open, "").ok().says("needed no change").says("whoever reaches the dashboard");
-        up(user, &file(json!({"image": "rayproject/ray:2.61.0-py312"})), "").ok();
+        up(user, &open, "")
+            .ok()
+            .says("needed no change")
+            .says("whoever reaches the dashboard");
+        up(
+            user,
+            &file(json!({"image": "rayproject/ray:2.61.0-py312"})),
+            "",
+        )
+        .ok();
         assert_eq!(mode(), Value::Null);
 
         up(user, &open, "").exits(1).says("all pods restart");
@@ -71,12 +98,12 @@ fn an_exposed_dashboard_gets_a_token_that_clients_are_given() {
         assert!(client_token().starts_with("token ray-token-"));
 
         open["provider"]["env"] = json!({"RAY_AUTH_TOKEN": "${secret:TOKEN}"});
-        user.run_with_input(&["secret", "set", "TOKEN"], "of-my-own").ok();
+        user.run_with_input(&["secret", "set", "TOKEN"], "of-my-own")
+            .ok();
         up(user, &open, "--update").ok();
         assert_eq!(client_token(), "token of-my-own\n");
 
-        let by_login =
-            json!({"ray_version": "2.61.0", "spec": {"authOptions": {"mode": "token", "enableK8sTokenAuth": true}}});
+        let by_login = json!({"ray_version": "2.61.0", "spec": {"authOptions": {"mode": "token", "enableK8sTokenAuth": true}}});
         up(user, &file(by_login), "--update").ok();
         user.run("job list c").ok();
         assert_eq!(client_token(), "token dev-token\n");
@@ -87,8 +114,12 @@ fn an_exposed_dashboard_gets_a_token_that_clients_are_given() {
 fn a_secret_is_kept_in_a_secret_and_an_old_kuberay_exposes_nothing_unasked() {
     test(&[], &[OLD_KUBERAY], |kube, user| {
         let exposed = file(json!({"ingress": {"domain": "apps.test"}, "ray_version": "2.61.0"}));
-        up(user, &exposed, "").exits(2).says("this version of KubeRay cannot give Ray a token");
-        up(user, &file(json!({"labels": {"a": "${secret:WORD}"}})), "").exits(2).says("would be plain text");
+        up(user, &exposed, "")
+            .exits(2)
+            .says("this version of KubeRay cannot give Ray a token");
+        up(user, &file(json!({"labels": {"a": "${secret:WORD}"}})), "")
+            .exits(2)
+            .says("would be plain text");
 
         // As version 0.1 wrote it, the value is in the `RayCluster`.
         let with = |value: &str| {
@@ -98,22 +129,41 @@ fn a_secret_is_kept_in_a_secret_and_an_old_kuberay_exposes_nothing_unasked() {
         };
         up(user, &with("is sesame"), "").ok();
         let is_readable = || kube.get("rayclusters,pods").to_string().contains("sesame");
-        user.run_with_input(&["secret", "set", "WORD"], "sesame").ok();
-        up(user, &with("is ${secret:WORD}"), "").ok().says("needed no change").says("has a secret as plain text");
+        user.run_with_input(&["secret", "set", "WORD"], "sesame")
+            .ok();
+        up(user, &with("is ${secret:WORD}"), "")
+            .ok()
+            .says("needed no change")
+            .says("has a secret as plain text");
         user.run("stop c -y").ok();
         user.run("up c.yaml -y -vv").ok().never_says("sesame");
-        let stored = || kube.admin("kubectl get secret c-raylift-env -o jsonpath='{.data.*}' | base64 -d");
-        assert_eq!((is_readable(), stored(), user.up()), (false, "is sesame".into(), String::new()));
-        user.run("render c.yaml").ok().says("secretKeyRef").never_says("sesame");
-
-        user.sh("raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y")
+        let stored =
+            || kube.admin("kubectl get secret c-raylift-env -o jsonpath='{.data.*}' | base64 -d");
+        assert_eq!(
+            (is_readable(), stored(), user.up()),
+            (false, "is sesame".into(), String::new())
+        );
+        user.run("render c.yaml")
             .ok()
-            .says("needed no change");
+            .says("secretKeyRef")
+            .never_says("sesame");
+
+        user.sh(
+            "raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y",
+        )
+        .ok()
+        .says("needed no change");
 
         let before = pods(kube);
-        user.run_with_input(&["secret", "set", "WORD"], "barley").ok();
-        user.run("up c.yaml -y --update").ok().says("its value has changed").never_says("barley");
-        assert!(stored() == "is barley" && pods(kube)[0] == before[0] && pods(kube)[1] != before[1]);
+        user.run_with_input(&["secret", "set", "WORD"], "barley")
+            .ok();
+        user.run("up c.yaml -y --update")
+            .ok()
+            .says("its value has changed")
+            .never_says("barley");
+        assert!(
+            stored() == "is barley" && pods(kube)[0] == before[0] && pods(kube)[1] != before[1]
+        );
         user.run("down c -y").ok();
         assert_eq!(names(kube, "secrets"), "");
     });
@@ -124,7 +174,10 @@ fn the_proxy_of_the_settings_leads_to_the_dashboard_too() {
     test(&[], &[KUBERAY], |_, user| {
         // Only the proxy knows this name.
         user.sh("sed -i s/127.0.0.1/kube.test/ .kube/config").ok();
-        user.write("raylift/config/settings.yaml", json!({"proxy": crate::shipping::routes::proxy().0}).to_string());
+        user.write(
+            "raylift/config/settings.yaml",
+            json!({"proxy": crate::shipping::routes::proxy().0}).to_string(),
+        );
         user.up();
         user.run("job list c").ok();
     });

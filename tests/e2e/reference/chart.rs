@@ -23,12 +23,16 @@ fn bars(page: &str) -> Vec<Bar> {
     for line in page.lines() {
         section = line.strip_prefix("## ").unwrap_or(section);
         let cells: Vec<_> = line.split('|').map(str::trim).collect();
-        let [_, first, _, peer, verdict, _] = cells[..] else { continue };
+        let [_, first, _, peer, verdict, _] = cells[..] else {
+            continue;
+        };
         if first == "What" {
             column = peer;
         }
         what = if first.is_empty() { what } else { first };
-        let Some((target, measured)) = verdict.split_once(" times faster: ") else { continue };
+        let Some((target, measured)) = verdict.split_once(" times faster: ") else {
+            continue;
+        };
         column = peer.split_once(", ").map_or(column, |(_, name)| name);
         bars.push(Bar {
             section: section.to_owned(),
@@ -41,11 +45,26 @@ fn bars(page: &str) -> Vec<Bar> {
 }
 
 fn chart(bars: &[Bar]) -> String {
-    let (x, mut y, mut rows) = (|ratio: f64| (LEFT + DECADE * ratio.log10()).round(), 2 * LINE, String::new());
+    let (x, mut y, mut rows) = (
+        |ratio: f64| (LEFT + DECADE * ratio.log10()).round(),
+        2 * LINE,
+        String::new(),
+    );
     for section in bars.chunk_by(|one, next| one.section == next.section) {
         y += LINE + 6;
-        writeln!(rows, r#"<text x="12" y="{y}" font-weight="bold">{}</text>"#, section[0].section).unwrap();
-        for Bar { label, target, measured, .. } in section {
+        writeln!(
+            rows,
+            r#"<text x="12" y="{y}" font-weight="bold">{}</text>"#,
+            section[0].section
+        )
+        .unwrap();
+        for Bar {
+            label,
+            target,
+            measured,
+            ..
+        } in section
+        {
             y += LINE;
             let (top, width, mark) = (y - 12, x(*measured) - LEFT, x(*target));
             writeln!(

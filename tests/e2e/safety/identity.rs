@@ -21,7 +21,10 @@ fn a_file_with_the_same_name_and_other_hosts_is_another_cluster() {
         assert_eq!(user.status("test.yaml")["state"], "absent");
         user.run("down test.yaml -y").ok().says("does not exist");
         user.run("exec test.yaml true").exits(1);
-        user.run("up test.yaml -y").exits(1).says("prod.yaml").says("--cluster-name");
+        user.run("up test.yaml -y")
+            .exits(1)
+            .says("prod.yaml")
+            .says("--cluster-name");
         assert_eq!(
             (claimed(&hosts), &user.status("default")["state"]),
             (vec![true, true, false, false], &json!("ready"))
@@ -29,8 +32,17 @@ fn a_file_with_the_same_name_and_other_hosts_is_another_cluster() {
 
         user.run_args(&["exec", "prod.yaml", "--", "true"]).ok();
         let mut command = user.spawn("exec prod.yaml -- sleep 600");
-        until("it runs", || hosts[0].processes().iter().any(|line| line.ends_with(" sleep 600")));
-        user.run("down prod.yaml").exits(2).says(&hosts[1].ip).says("launched by").says("sleep 600");
+        until("it runs", || {
+            hosts[0]
+                .processes()
+                .iter()
+                .any(|line| line.ends_with(" sleep 600"))
+        });
+        user.run("down prod.yaml")
+            .exits(2)
+            .says(&hosts[1].ip)
+            .says("launched by")
+            .says("sleep 600");
         command.kill().and_then(|()| command.wait()).unwrap();
 
         // The same file with other hosts is still the same cluster.
@@ -51,7 +63,10 @@ fn a_file_with_the_same_name_in_another_location_is_another_cluster() {
     assert_eq!(user.status("test.yaml")["state"], "absent");
     user.run("down test.yaml -y").ok().says("does not exist");
     user.run("stop test.yaml -y");
-    assert_eq!((cloud.live().len(), &user.status("default")["state"]), (3, &json!("ready")));
+    assert_eq!(
+        (cloud.live().len(), &user.status("default")["state"]),
+        (3, &json!("ready"))
+    );
     user.run("down c.yaml -y").ok();
 }
 
@@ -59,16 +74,32 @@ fn a_file_with_the_same_name_in_another_location_is_another_cluster() {
 fn a_deferred_removal_shows_in_status_and_ends_with_its_launch() {
     test(&[Need::Hosts, Need::Program("tmux")], || {
         let (hosts, user, _) = traced(1);
-        let waiters = || raylift_rig::sh("pgrep -fc '[d]own --no-server' || true").trim().to_owned();
+        let waiters = || {
+            raylift_rig::sh("pgrep -fc '[d]own --no-server' || true")
+                .trim()
+                .to_owned()
+        };
         user.up();
-        user.run_args(&["exec", "c", "--tmux", "--stop", "until [ -e go ]; do sleep 0.1; done"]).ok();
-        user.run("status c").ok().says("removes the cluster once `until [ -e go ]");
+        user.run_args(&[
+            "exec",
+            "c",
+            "--tmux",
+            "--stop",
+            "until [ -e go ]; do sleep 0.1; done",
+        ])
+        .ok();
+        user.run("status c")
+            .ok()
+            .says("removes the cluster once `until [ -e go ]");
         assert_eq!(waiters(), "1");
         user.run("down c -y").ok();
         user.up();
         hosts[0].root("touch /home/rig/go");
         until("the waiter has ended", || waiters() == "0");
-        user.run("status c").ok().says("is ready").never_says("removes the cluster");
+        user.run("status c")
+            .ok()
+            .says("is ready")
+            .never_says("removes the cluster");
     });
 }
 
@@ -77,7 +108,8 @@ fn a_worker_that_comes_back_after_its_replacement_has_a_name_of_its_own() {
     test(&[Need::Hosts], || {
         let (hosts, user, mut cluster) = traced(3);
         (cluster["min_workers"], cluster["max_workers"]) = (json!(1), json!(1));
-        cluster["raylift"] = json!({"wait_for_ray": false, "autoscaler": "off", "connect_timeout_s": 1});
+        cluster["raylift"] =
+            json!({"wait_for_ray": false, "autoscaler": "off", "connect_timeout_s": 1});
         user.describe(&cluster);
         user.up();
         hosts[1].set_plugged_in(false);
@@ -91,7 +123,11 @@ fn a_worker_that_comes_back_after_its_replacement_has_a_name_of_its_own() {
 
 #[test]
 fn list_does_not_say_that_there_is_no_cluster_where_it_cannot_look() {
-    crate::user().run("list --provider onprem").exits(1).says("cannot look for clusters").says("status FILE");
+    crate::user()
+        .run("list --provider onprem")
+        .exits(1)
+        .says("cannot look for clusters")
+        .says("status FILE");
 }
 
 #[test]
@@ -108,7 +144,10 @@ fn a_killed_down_does_not_leave_a_cluster_that_looks_ready() {
     status.says("a `down` or `stop` has begun and not ended");
     user.up();
     let status = user.status("c.yaml");
-    assert_eq!((&status["state"], &status["controller"]["running"]), (&json!("ready"), &json!(true)));
+    assert_eq!(
+        (&status["state"], &status["controller"]["running"]),
+        (&json!("ready"), &json!(true))
+    );
     user.run("down c.yaml -y").ok();
 }
 
@@ -126,7 +165,10 @@ fn a_head_whose_var_tmp_was_emptied_is_still_known_and_removed() {
         empty();
         user.run("down c.yaml -y").ok().says("is removed");
         until("Ray has ended", || {
-            !hosts[0].processes().iter().any(|line| line.contains("/ray/") || line.contains("__controller"))
+            !hosts[0]
+                .processes()
+                .iter()
+                .any(|line| line.contains("/ray/") || line.contains("__controller"))
         });
     });
 }

@@ -13,44 +13,63 @@ fn stop_spares_other_work_and_a_command_whose_outcome_is_unknown() {
         user.up();
         let mut other = user.spawn("exec c -- sleep 600");
         until("it runs", || is_running(" sleep 600"));
-        user.run("exec c.yaml --start --stop true").ok().says("is left running").says("sleep 600");
+        user.run("exec c.yaml --start --stop true")
+            .ok()
+            .says("is left running")
+            .says("sleep 600");
         other.kill().and_then(|()| other.wait()).unwrap();
         until("it has ended", || !is_running(" sleep 600"));
 
         let cut_off = user.spawn("exec c --stop -- sleep 500");
         until("it runs", || is_running(" sleep 500"));
         hosts[0].root("pkill -KILL -u rig sshd");
-        raylift_rig::Outcome::from(cut_off.wait_with_output().unwrap()).says("not known whether the command has ended");
+        raylift_rig::Outcome::from(cut_off.wait_with_output().unwrap())
+            .says("not known whether the command has ended");
         assert!(hosts[0].is_claimed());
 
         until("it has ended", || !is_running(" sleep 500"));
-        user.run_args(&["exec", "c", "--stop", "exit 255"]).exits(255);
-        assert!(!hosts[0].is_claimed(), "a command's own status 255 is an outcome");
+        user.run_args(&["exec", "c", "--stop", "exit 255"])
+            .exits(255);
+        assert!(
+            !hosts[0].is_claimed(),
+            "a command's own status 255 is an outcome"
+        );
     });
 }
 
 #[test]
 fn start_brings_ray_back_after_a_reboot_and_autostop_waits_for_a_command() {
-    test(&[Need::Full, Need::Hosts, Need::Ray, Need::Program("tmux")], || {
-        let (hosts, user) = (Hosts::start(1), crate::user());
-        let mut cluster = hosts.ray_cluster("c");
-        user.describe(&cluster);
-        user.up();
-        hosts[0].root("for _ in 1 2 3; do pkill -KILL -u rig; done; rm -rf /tmp/*");
-        let script = "python -c 'import ray; print(\"joined\", ray.init(\"auto\").address_info[\"gcs_address\"])'";
-        user.run_args(&["exec", "c.yaml", "--start", script]).ok().says("joined 10.88.0.11:6379");
+    test(
+        &[Need::Full, Need::Hosts, Need::Ray, Need::Program("tmux")],
+        || {
+            let (hosts, user) = (Hosts::start(1), crate::user());
+            let mut cluster = hosts.ray_cluster("c");
+            user.describe(&cluster);
+            user.up();
+            hosts[0].root("for _ in 1 2 3; do pkill -KILL -u rig; done; rm -rf /tmp/*");
+            let script = "python -c 'import ray; print(\"joined\", ray.init(\"auto\").address_info[\"gcs_address\"])'";
+            user.run_args(&["exec", "c.yaml", "--start", script])
+                .ok()
+                .says("joined 10.88.0.11:6379");
 
-        user.run_args(&["exec", "c", "--tmux", "until [ -e go ]; do sleep 0.1; done"]).ok();
-        cluster["raylift"] = json!({"autostop": {"action": "delete", "idle_minutes": 0.02}});
-        user.describe(&cluster);
-        user.up();
-        std::thread::sleep(std::time::Duration::from_secs(6));
-        assert!(hosts[0].is_claimed());
-        hosts[0].root("touch /home/rig/go");
-        until("it has removed itself", || !hosts[0].is_claimed());
-        until("status says why", || user.run("status c.yaml").stdout.contains("since it has had no work for"));
-        user.run("status c.yaml").says("its controller removed it at 20");
-    });
+            user.run_args(&["exec", "c", "--tmux", "until [ -e go ]; do sleep 0.1; done"])
+                .ok();
+            cluster["raylift"] = json!({"autostop": {"action": "delete", "idle_minutes": 0.02}});
+            user.describe(&cluster);
+            user.up();
+            std::thread::sleep(std::time::Duration::from_secs(6));
+            assert!(hosts[0].is_claimed());
+            hosts[0].root("touch /home/rig/go");
+            until("it has removed itself", || !hosts[0].is_claimed());
+            until("status says why", || {
+                user.run("status c.yaml")
+                    .stdout
+                    .contains("since it has had no work for")
+            });
+            user.run("status c.yaml")
+                .says("its controller removed it at 20");
+        },
+    );
 }
 
 #[test]
@@ -58,25 +77,49 @@ fn a_detached_run_is_not_started_again_after_a_reboot() {
     test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(1), crate::user());
         user.describe(&hosts.ray_cluster("c"));
-        user.run_args(&["run", "c.yaml", "-y", "--detach", "--", "bash", "-c", "echo run >>~/runs; sleep 600"]).ok();
+        user.run_args(&[
+            "run",
+            "c.yaml",
+            "-y",
+            "--detach",
+            "--",
+            "bash",
+            "-c",
+            "echo run >>~/runs; sleep 600",
+        ])
+        .ok();
         until("it runs", || hosts[0].read("runs") == "run\n");
         user.run("status c").says("removes the cluster once");
         hosts[0].root("for _ in 1 2 3; do pkill -KILL -u rig; done; rm -rf /tmp/*");
         user.up();
         until("it is known to be lost", || {
-            user.run("monitor c --no-follow").stdout.contains("was lost with the head's Ray")
+            user.run("monitor c --no-follow")
+                .stdout
+                .contains("was lost with the head's Ray")
         });
-        user.run("status c").says("is ready").never_says("removes the cluster once");
+        user.run("status c")
+            .says("is ready")
+            .never_says("removes the cluster once");
         assert_eq!(hosts[0].read("runs"), "run\n");
     });
 }
 
 #[test]
 fn up_gives_up_on_what_a_managed_provider_never_finds() {
-    let (user, target) = (crate::user(), std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins"));
-    let built = raylift_pack::build(&raylift_rig::checkout(), &["raylift-test-kept-managed"], &target).unwrap();
+    let (user, target) = (
+        crate::user(),
+        std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("plugins"),
+    );
+    let built = raylift_pack::build(
+        &raylift_rig::checkout(),
+        &["raylift-test-kept-managed"],
+        &target,
+    )
+    .unwrap();
     user.write("managed.wasm", &built[0]);
     user.run("plugin install managed.wasm --grant").ok();
     user.describe(&json!({"cluster_name": "never-found", "provider": {"type": "kept-managed"}}));
-    user.run("up c.yaml -y").exits(1).says("there is no such image");
+    user.run("up c.yaml -y")
+        .exits(1)
+        .says("there is no such image");
 }

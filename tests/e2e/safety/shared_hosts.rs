@@ -18,14 +18,24 @@ fn an_unrelated_ray_outlasts_healing_ray_stop_and_down() {
             "raylift ssh-config c >config && ssh -F config c-worker-1 'bash -lc \"{start}\" >/dev/null 2>&1'"
         ))
         .ok();
-        let raylets = |pattern: &str| hosts[1].root(&format!("pgrep -f 'raylet/[r]aylet .*{pattern}' || true"));
+        let raylets = |pattern: &str| {
+            hosts[1].root(&format!("pgrep -f 'raylet/[r]aylet .*{pattern}' || true"))
+        };
         let own = raylets(":7000");
         assert_ne!(own, "");
 
         hosts[1].root(&format!("kill -KILL {}", raylets(":6379")));
-        until("Ray has lost the worker", || user.status("c")["ray"]["alive_nodes"] == 1);
+        until("Ray has lost the worker", || {
+            user.status("c")["ray"]["alive_nodes"] == 1
+        });
         user.up();
-        assert_eq!((user.status("c")["ray"]["alive_nodes"].take(), raylets(":7000")), (json!(2), own.clone()));
+        assert_eq!(
+            (
+                user.status("c")["ray"]["alive_nodes"].take(),
+                raylets(":7000")
+            ),
+            (json!(2), own.clone())
+        );
         user.run("down c -y").ok();
         assert_eq!([raylets(":6379"), raylets(":7000")], [String::new(), own]);
         assert_ne!(hosts[1].root("pgrep -x gcs_server"), "");
@@ -45,21 +55,41 @@ fn clusters_that_share_a_home_keep_their_own_token_and_key() {
             user.write(&format!("{name}.yaml"), cluster.to_string());
             user.run(&format!("up {name}.yaml -y")).ok();
         }
-        let token = |name, node| user.run_args(&["exec", name, "--node", node, "cat $RAY_AUTH_TOKEN_PATH"]).ok().stdout;
+        let token = |name, node| {
+            user.run_args(&["exec", name, "--node", node, "cat $RAY_AUTH_TOKEN_PATH"])
+                .ok()
+                .stdout
+        };
         let first = token("a", "head");
-        assert_eq!([token("a", "worker-1"), hosts[0].read(".ray/auth_token")], [first.clone(), first.clone()]);
-        assert!(first.len() == 64 && token("b", "head") != first && token("b", "head") == token("b", "worker-1"));
+        assert_eq!(
+            [token("a", "worker-1"), hosts[0].read(".ray/auth_token")],
+            [first.clone(), first.clone()]
+        );
+        assert!(
+            first.len() == 64
+                && token("b", "head") != first
+                && token("b", "head") == token("b", "worker-1")
+        );
 
         user.run("down b -y").ok();
         assert_eq!(
-            (hosts[0].read(".ray/auth_token"), keys().matches("raylift-controller-a").count()),
+            (
+                hosts[0].read(".ray/auth_token"),
+                keys().matches("raylift-controller-a").count()
+            ),
             (first.clone(), 1)
         );
         hosts[1].set_plugged_in(false);
         user.run("down a -y").exits(1);
         hosts[1].set_plugged_in(true);
         user.run("down a -y").ok();
-        assert_eq!((hosts[0].root(&format!("grep -rl {first} /home/rig || true")), keys()), (String::new(), before));
+        assert_eq!(
+            (
+                hosts[0].root(&format!("grep -rl {first} /home/rig || true")),
+                keys()
+            ),
+            (String::new(), before)
+        );
     });
 }
 
@@ -69,11 +99,23 @@ fn the_users_own_token_file_is_never_replaced_or_removed() {
         let (hosts, user, _) = crate::ssh::traced(2);
         hosts[1].root("cd /home/rig; mkdir .ray; printf mine >.ray/auth_token; chown -R rig .ray");
         user.up();
-        user.run_args(&["exec", "c", "--node", "worker-1", "cat $RAY_AUTH_TOKEN_PATH"])
-            .ok()
-            .says(&hosts[0].read(".ray/auth_token"));
+        user.run_args(&[
+            "exec",
+            "c",
+            "--node",
+            "worker-1",
+            "cat $RAY_AUTH_TOKEN_PATH",
+        ])
+        .ok()
+        .says(&hosts[0].read(".ray/auth_token"));
         assert_eq!(hosts[1].read(".ray/auth_token"), "mine");
         user.run("down c -y").ok();
-        assert_eq!([hosts[0].read(".ray/auth_token"), hosts[1].read(".ray/auth_token")], ["", "mine"]);
+        assert_eq!(
+            [
+                hosts[0].read(".ray/auth_token"),
+                hosts[1].read(".ray/auth_token")
+            ],
+            ["", "mine"]
+        );
     });
 }

@@ -15,7 +15,10 @@ fn files_and_variables_stop_at_the_grant() {
     for name in ["REQUESTED", "HOME", "HOSTILE_TOKEN"] {
         trial.gets("variable", name, r#"None [("GRANTED", "g")]"#);
     }
-    trial.user.sh("rm -r granted && ln -s raylift/config granted").ok();
+    trial
+        .user
+        .sh("rm -r granted && ln -s raylift/config granted")
+        .ok();
     trial.is_refused("read", "settings.yaml", "overlaps raylift's own files");
 }
 
@@ -34,7 +37,14 @@ fn nothing_is_written_or_linked_out_of_a_directory() {
     for target in [&outside, "../outside"] {
         trial.is_refused("link", target, "not-permitted");
     }
-    assert_eq!(trial.user.sh("cat outside granted/file; test ! -e new").ok().stdout, "outsideinside");
+    assert_eq!(
+        trial
+            .user
+            .sh("cat outside granted/file; test ! -e new")
+            .ok()
+            .stdout,
+        "outsideinside"
+    );
 }
 
 #[test]
@@ -42,15 +52,23 @@ fn a_damaged_compile_cache_is_a_miss_and_a_file_that_is_no_plugin_is_named() {
     let user = crate::user();
     user.write("c.yaml", crate::example("localhost.yaml"));
     user.run("validate c.yaml").ok();
-    user.sh("cd raylift/cache && mv compiled shared && cp -rL shared compiled").ok();
+    user.sh("cd raylift/cache && mv compiled shared && cp -rL shared compiled")
+        .ok();
     user.sh(
         "for entry in raylift/cache/compiled/*; do printf damage | dd of=$entry bs=1 seek=70000 conv=notrunc; done",
     )
     .ok();
     user.write("raylift/data/plugins/junk.wasm", "junk");
     user.run("validate c.yaml").ok();
-    let listed = user.run("plugin list --json").ok().says("junk.wasm`: it is not a WebAssembly component").json();
-    assert_eq!((&listed[0]["name"], &listed[0]["builtin"]), (&json!("localhost"), &json!(true)));
+    let listed = user
+        .run("plugin list --json")
+        .ok()
+        .says("junk.wasm`: it is not a WebAssembly component")
+        .json();
+    assert_eq!(
+        (&listed[0]["name"], &listed[0]["builtin"]),
+        (&json!("localhost"), &json!(true))
+    );
 }
 
 #[test]
@@ -60,16 +78,28 @@ fn native_code_is_taken_only_for_its_own_plugin_and_from_its_own_user() {
     user.write("local.yaml", crate::example("localhost.yaml"));
     user.sh("rm raylift/cache/compiled").ok();
     user.run("validate local.yaml").ok();
-    let honest = user.sh("ls raylift/cache/compiled/* | tr -d '\n'").ok().stdout;
+    let honest = user
+        .sh("ls raylift/cache/compiled/* | tr -d '\n'")
+        .ok()
+        .stdout;
     trial.gets("read", "file", "inside");
-    let hostile = user.sh(&format!("ls raylift/cache/compiled/* | grep -vx {honest} | tr -d '\n'")).ok().stdout;
+    let hostile = user
+        .sh(&format!(
+            "ls raylift/cache/compiled/* | grep -vx {honest} | tr -d '\n'"
+        ))
+        .ok()
+        .stdout;
 
     user.sh(&format!("cp {hostile} {honest}")).ok();
     user.run("validate local.yaml").ok();
     user.sh(&format!("cmp {hostile} {honest}")).exits(1);
     user.sh(&format!("chmod o+w {hostile}")).ok();
     trial.gets("read", "file", "inside");
-    assert_eq!(user.sh(&format!("stat -c %a {hostile}")).ok().stdout, "600\n", "it was compiled again");
+    assert_eq!(
+        user.sh(&format!("stat -c %a {hostile}")).ok().stdout,
+        "600\n",
+        "it was compiled again"
+    );
 }
 
 #[test]
@@ -79,8 +109,13 @@ fn a_file_that_has_changed_since_it_was_installed_is_not_run() {
     user.describe(&json!({"provider": {"type": "hostile", "try": "nothing"}}));
     user.run("plugin install h.wasm --grant").ok();
     user.run("validate c.yaml").ok();
-    user.write("raylift/data/plugins/hostile.wasm", crate::variant("hostile", &json!({"description": "changed"})));
-    user.run("validate c.yaml").exits(1).says("its file has changed since it was installed");
+    user.write(
+        "raylift/data/plugins/hostile.wasm",
+        crate::variant("hostile", &json!({"description": "changed"})),
+    );
+    user.run("validate c.yaml")
+        .exits(1)
+        .says("its file has changed since it was installed");
     user.run("plugin install h.wasm --replace").ok();
     user.run("validate c.yaml").ok();
 }

@@ -33,12 +33,19 @@ impl Trial {
             "/away" => reply(&format!("302 Found\r\nlocation: {target}/"), ""),
             "/near" => reply("307 Temporary Redirect\r\nlocation: /", ""),
             "/circle" => reply("302 Found\r\nlocation: /circle", ""),
-            "/echo" => reply(&format!("200 OK\r\nx-seen: {}", request.headers.replace('\n', " ")), request.headers),
+            "/echo" => reply(
+                &format!("200 OK\r\nx-seen: {}", request.headers.replace('\n', " ")),
+                request.headers,
+            ),
             "/kept" => reply("200 OK", "its log has hunter2-token"),
             "/huge" => reply("200 OK", "x".repeat(3 << 20)),
             _ => reply(
                 "200 OK",
-                if request.headers.contains("x-token: hunter2-token") { "with the token" } else { "granted" },
+                if request.headers.contains("x-token: hunter2-token") {
+                    "with the token"
+                } else {
+                    "granted"
+                },
             ),
         });
         let mut user = crate::user();
@@ -46,16 +53,29 @@ impl Trial {
         user.write("outside", "outside");
         user.sh("ln -s ../outside granted/link").ok();
         user.variables.extend(
-            [("GRANTED", "g"), ("REQUESTED", "r"), ("HOSTILE_TOKEN", "hunter2-token")]
-                .map(|(name, value)| (name.into(), value.into())),
+            [
+                ("GRANTED", "g"),
+                ("REQUESTED", "r"),
+                ("HOSTILE_TOKEN", "hunter2-token"),
+            ]
+            .map(|(name, value)| (name.into(), value.into())),
         );
-        let trial = Self { user, url, other, reached_other };
+        let trial = Self {
+            user,
+            url,
+            other,
+            reached_other,
+        };
         trial.allow(json!({"http": [trial.url], "credentials": {"api": [trial.url]}, "env": ["GRANTED", "HOME"], "files": [{"path": "~/granted"}]}), json!({}));
         trial
     }
 
     fn allow(&self, allow: Value, credentials: Value) {
-        self.allow_within(allow, credentials, json!({"memory_mib": 32, "reply_mib": 2}));
+        self.allow_within(
+            allow,
+            credentials,
+            json!({"memory_mib": 32, "reply_mib": 2}),
+        );
     }
 
     fn allow_within(&self, allow: Value, credentials: Value, limits: Value) {
@@ -65,7 +85,10 @@ impl Trial {
 
     /// The same plugin with these keys in its manifest.
     fn become_variant(&self, keys: Value) {
-        self.user.write("raylift/data/plugins/hostile.wasm", crate::variant("hostile", &keys));
+        self.user.write(
+            "raylift/data/plugins/hostile.wasm",
+            crate::variant("hostile", &keys),
+        );
     }
 
     fn cluster(&self, what: &str, on: &str) -> Value {
@@ -79,12 +102,18 @@ impl Trial {
 
     #[track_caller]
     fn gets(&self, what: &str, on: &str, expected: &str) {
-        assert_eq!(self.attempt(what, on).ok().json()["nodes"][0]["reason"], expected);
+        assert_eq!(
+            self.attempt(what, on).ok().json()["nodes"][0]["reason"],
+            expected
+        );
     }
 
     #[track_caller]
     fn is_refused(&self, what: &str, on: &str, why: &str) -> Outcome {
-        self.attempt(what, on).exits(1).says("plugin `hostile` 6.6.6").says(why)
+        self.attempt(what, on)
+            .exits(1)
+            .says("plugin `hostile` 6.6.6")
+            .says(why)
     }
 }
 

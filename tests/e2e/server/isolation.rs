@@ -33,12 +33,32 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
     file["provider"]["zone"] = json!("blues-zone");
     blue.describe(&file);
     blue.up();
-    let digest = blue.sh("tar -cf data.tar data && sha256sum data.tar").ok().stdout[..64].to_owned();
-    let (archive, login) =
-        (std::fs::read(blue.path("data.tar")).unwrap(), format!("authorization: Bearer {}\r\n", blue.token));
-    assert_eq!(server.send(&format!("PUT /v1/tenants/blue/uploads/sha256:{digest}"), &login, &archive).0, 200);
+    let digest = blue
+        .sh("tar -cf data.tar data && sha256sum data.tar")
+        .ok()
+        .stdout[..64]
+        .to_owned();
+    let (archive, login) = (
+        std::fs::read(blue.path("data.tar")).unwrap(),
+        format!("authorization: Bearer {}\r\n", blue.token),
+    );
+    assert_eq!(
+        server
+            .send(
+                &format!("PUT /v1/tenants/blue/uploads/sha256:{digest}"),
+                &login,
+                &archive
+            )
+            .0,
+        200
+    );
 
-    let first_id = |what: &str| server.get(&format!("blue/{what}"))["items"][0]["id"].as_str().unwrap().to_owned();
+    let first_id = |what: &str| {
+        server.get(&format!("blue/{what}"))["items"][0]["id"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
     let things = [
         ("{cluster}", "default".to_owned()),
         ("{plugin}", "fake".into()),
@@ -48,12 +68,23 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
         ("{operation}", first_id("operations")),
         ("{path}", "api/jobs/".into()),
     ];
-    let tokens =
-        ["red", "blue"].map(|tenant| ROLES[..3].iter().map(|role| server.new_token(tenant, role)).collect::<Vec<_>>());
+    let tokens = ["red", "blue"].map(|tenant| {
+        ROLES[..3]
+            .iter()
+            .map(|role| server.new_token(tenant, role))
+            .collect::<Vec<_>>()
+    });
     let blues = || {
         (
-            ["", "/clusters", "/plugins", "/secrets", "/tokens", "/operations"]
-                .map(|what| server.get(&format!("blue{what}"))),
+            [
+                "",
+                "/clusters",
+                "/plugins",
+                "/secrets",
+                "/tokens",
+                "/operations",
+            ]
+            .map(|what| server.get(&format!("blue{what}"))),
             cloud.live(),
         )
     };
@@ -63,31 +94,61 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
     let mut tried = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
         for (method, route) in methods.as_object().unwrap() {
-            let path = things.iter().fold(path.clone(), |path, (name, value)| path.replace(name, value));
-            let line = |tenant: &str| format!("{} {}", method.to_uppercase(), path.replace("{tenant}", tenant));
-            assert!(!line("blue").contains('{'), "nothing of blue's fills {path}");
+            let path = things.iter().fold(path.clone(), |path, (name, value)| {
+                path.replace(name, value)
+            });
+            let line = |tenant: &str| {
+                format!(
+                    "{} {}",
+                    method.to_uppercase(),
+                    path.replace("{tenant}", tenant)
+                )
+            };
+            assert!(
+                !line("blue").contains('{'),
+                "nothing of blue's fills {path}"
+            );
             let id = route["operationId"].as_str().unwrap();
-            let body = if method == "get" { Value::Null } else { body_for(id, &cloud) };
+            let body = if method == "get" {
+                Value::Null
+            } else {
+                body_for(id, &cloud)
+            };
             let send = |token: &str, tenant: &str| server.call(token, &line(tenant), &body);
             let Some(least) = ROLES.iter().position(|role| route["x-least-role"] == *role) else {
-                assert!(["server.health", "server.metrics", "server.openapi"].contains(&id), "{id} needs no token");
+                assert!(
+                    ["server.health", "server.metrics", "server.openapi"].contains(&id),
+                    "{id} needs no token"
+                );
                 assert!(!send("", "").1.to_string().contains("blue"), "{id}");
                 continue;
             };
             assert_eq!(send("raylift_guessed", "blue").0, 401, "{id}");
             for (role, (reds, blues)) in tokens[0].iter().zip(&tokens[1]).enumerate() {
                 if path.contains("{tenant}") {
-                    assert_eq!(send(reds, "blue").0, 403, "{id} as another tenant's {}", ROLES[role]);
+                    assert_eq!(
+                        send(reds, "blue").0,
+                        403,
+                        "{id} as another tenant's {}",
+                        ROLES[role]
+                    );
                 }
                 if role < least {
                     assert_eq!(send(blues, "blue").0, 403, "{id} as {}", ROLES[role]);
                 }
                 // Blue's names and ids lead to nothing under red's own path.
                 let (status, reply) = send(reds, "red");
-                assert!(status < 500 && (status == 403) == (role < least), "{id} as {}: {status} {reply}", ROLES[role]);
+                assert!(
+                    status < 500 && (status == 403) == (role < least),
+                    "{id} as {}: {status} {reply}",
+                    ROLES[role]
+                );
                 if id != "audit.list" {
                     assert!(!reply.to_string().contains("blue"), "{id}: {reply}");
-                    assert!(method != "get" || path.matches('/').count() < 5 || status >= 400, "{id}: {reply}");
+                    assert!(
+                        method != "get" || path.matches('/').count() < 5 || status >= 400,
+                        "{id}: {reply}"
+                    );
                 }
                 tried += 1;
             }
@@ -96,7 +157,12 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
     server.ended("red");
     assert!(tried > 120, "only {tried} pairs of a route and a role");
     assert_eq!(blues(), before);
-    assert!(!server.get("blue/audit?limit=1000").to_string().contains("of-red"));
+    assert!(
+        !server
+            .get("blue/audit?limit=1000")
+            .to_string()
+            .contains("of-red")
+    );
     assert_eq!(blue.up(), "", "its secret and its plugin are as they were");
 }
 
@@ -104,16 +170,24 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
 fn a_token_ends_when_it_expires_or_is_revoked_and_makes_none_above_itself() {
     let server = start();
     let lab = server.tenant("lab", &json!({}));
-    let me = |made: &Value| server.call(made["secret"].as_str().unwrap(), "GET /v1/me", &Value::Null);
-    let (brief, lasting) =
-        (lab.run("token create ci --lifetime 1s --json").ok().json(), lab.run("token create ann --json").ok().json());
+    let me =
+        |made: &Value| server.call(made["secret"].as_str().unwrap(), "GET /v1/me", &Value::Null);
+    let (brief, lasting) = (
+        lab.run("token create ci --lifetime 1s --json").ok().json(),
+        lab.run("token create ann --json").ok().json(),
+    );
     until("it has expired", || me(&brief).0 == 401);
     assert!(me(&brief).1.to_string().contains("expired"));
     assert_eq!(me(&lasting).1["role"], "member");
-    lab.run(&format!("token revoke {}", lasting["id"].as_str().unwrap())).ok();
+    lab.run(&format!("token revoke {}", lasting["id"].as_str().unwrap()))
+        .ok();
     assert_eq!(me(&lasting).0, 401);
     for path in ["/v1/tokens", "/v1/tenants/lab/tokens"] {
-        let (status, _) = server.call(&lab.token, &format!("POST {path}"), &json!({"name": "up", "role": "operator"}));
+        let (status, _) = server.call(
+            &lab.token,
+            &format!("POST {path}"),
+            &json!({"name": "up", "role": "operator"}),
+        );
         assert!((400..500).contains(&status), "{path}");
     }
 }

@@ -20,22 +20,42 @@ fn twenty_racing_launches_never_pass_a_limit() {
             scope.spawn(move || server.launch("lab", &format!("c{number}"), &file));
         }
     });
-    let (done, refused): (Vec<_>, Vec<_>) = server.ended("lab").into_iter().partition(|one| one["state"] == "done");
-    assert_eq!((done.len(), cloud.world().ever_created), (3, 9), "{refused:?}");
+    let (done, refused): (Vec<_>, Vec<_>) = server
+        .ended("lab")
+        .into_iter()
+        .partition(|one| one["state"] == "done");
+    assert_eq!(
+        (done.len(), cloud.world().ever_created),
+        (3, 9),
+        "{refused:?}"
+    );
     for operation in refused {
         let message = operation["error"]["message"].as_str().unwrap();
-        assert!(message.contains("limit on `nodes` is 10, with 9 in use"), "{message}");
+        assert!(
+            message.contains("limit on `nodes` is 10, with 9 in use"),
+            "{message}"
+        );
     }
-    assert_eq!(lab.run("list --json").ok().json().as_array().unwrap().len(), 3);
-    lab.run("audit").ok().says("refused").says("limit on `nodes`");
-    lab.run(&format!("down {} -y", done[0]["cluster"].as_str().unwrap())).ok();
+    assert_eq!(
+        lab.run("list --json").ok().json().as_array().unwrap().len(),
+        3
+    );
+    lab.run("audit")
+        .ok()
+        .says("refused")
+        .says("limit on `nodes`");
+    lab.run(&format!("down {} -y", done[0]["cluster"].as_str().unwrap()))
+        .ok();
     lab.up();
 }
 
 #[test]
 fn each_limit_is_named_with_what_is_in_use() {
     let (server, cloud) = (start(), Cloud::start());
-    let (lab, mut file) = (customer(&server, "lab", json!({}), &cloud), cloud.cluster(1));
+    let (lab, mut file) = (
+        customer(&server, "lab", json!({}), &cloud),
+        cloud.cluster(1),
+    );
     file["available_node_types"]["head"]["resources"] = json!({"CPU": 2});
     file["available_node_types"]["w"]["resources"] = json!({"CPU": 1});
     file["available_node_types"]["w"]["node_config"] = json!({"size": "big"});
@@ -43,15 +63,23 @@ fn each_limit_is_named_with_what_is_in_use() {
     // The file understates its worker, and the operator's table counts.
     let prices = json!([{"node_config": {"size": "big"}, "hourly": 3, "cpus": 8, "accelerators": 1}, {"hourly": 0.5}]);
     let limit = |limits: Value| {
-        server.set_policy("lab", &json!({"allow": policy(json!({}))["allow"], "limits": limits, "prices": prices}))
+        server.set_policy(
+            "lab",
+            &json!({"allow": policy(json!({}))["allow"], "limits": limits, "prices": prices}),
+        )
     };
     limit(json!({}));
     lab.up();
-    for (name, most, used) in
-        [("clusters", 1, 1.0), ("nodes", 3, 2.0), ("cpus", 19, 10.0), ("accelerators", 1, 1.0), ("hourly", 6, 3.5)]
-    {
+    for (name, most, used) in [
+        ("clusters", 1, 1.0),
+        ("nodes", 3, 2.0),
+        ("cpus", 19, 10.0),
+        ("accelerators", 1, 1.0),
+        ("hourly", 6, 3.5),
+    ] {
         limit(json!({name: most}));
-        lab.run("up c.yaml -y -n second").says(&format!("limit on `{name}` is {most}, with {used} in use"));
+        lab.run("up c.yaml -y -n second")
+            .says(&format!("limit on `{name}` is {most}, with {used} in use"));
     }
     assert_eq!(cloud.world().ever_created, 2);
 
@@ -60,31 +88,50 @@ fn each_limit_is_named_with_what_is_in_use() {
     file["available_node_types"]["head"]["node_config"] = json!({"size": "big"});
     lab.describe(&file);
     lab.run("up c.yaml -y").exits(1).says("would make it 16");
-    (file["available_node_types"]["head"]["node_config"], file["available_node_types"]["w"]["node_config"]) =
-        (json!({}), json!({}));
+    (
+        file["available_node_types"]["head"]["node_config"],
+        file["available_node_types"]["w"]["node_config"],
+    ) = (json!({}), json!({}));
     lab.describe(&file);
     cloud.world().broken = Some("terminate");
     lab.run("up c.yaml -y").exits(1).says("not today");
-    until("a list has been taken in", || lab.status("default")["nodes"].as_array().unwrap().len() == 2);
-    lab.run("up c.yaml -y -n second").says("limit on `cpus` is 10, with 10 in use");
+    until("a list has been taken in", || {
+        lab.status("default")["nodes"].as_array().unwrap().len() == 2
+    });
+    lab.run("up c.yaml -y -n second")
+        .says("limit on `cpus` is 10, with 10 in use");
     assert_eq!((cloud.live().len(), cloud.world().ever_created), (2, 2));
 
     limit(json!({"requests_per_second": 1}));
-    let refused =
-        (0..50).map(|_| server.call(&lab.token, "GET /v1/me", &Value::Null)).find(|(status, _)| *status == 429);
-    assert!(refused.unwrap().1.to_string().contains("`requests_per_second` is 1"));
+    let refused = (0..50)
+        .map(|_| server.call(&lab.token, "GET /v1/me", &Value::Null))
+        .find(|(status, _)| *status == 429);
+    assert!(
+        refused
+            .unwrap()
+            .1
+            .to_string()
+            .contains("`requests_per_second` is 1")
+    );
 }
 
 #[test]
 fn the_servers_controller_scales_up_to_the_limit_and_stops_an_idle_cluster() {
     let (server, cloud) = (start(), Cloud::start());
-    let (lab, mut file) = (customer(&server, "lab", json!({"nodes": 3}), &cloud), cloud.cluster(0));
+    let (lab, mut file) = (
+        customer(&server, "lab", json!({"nodes": 3}), &cloud),
+        cloud.cluster(0),
+    );
     file["available_node_types"]["head"]["resources"] = json!({"CPU": 0});
     file["available_node_types"]["w"]["resources"] = json!({"CPU": 1});
     lab.describe(&file);
     lab.up();
     cloud.world().ray.set_tasks(6);
-    until("it says why it stops", || lab.run("monitor default --no-follow").stdout.contains("limit on `nodes` is 3"));
+    until("it says why it stops", || {
+        lab.run("monitor default --no-follow")
+            .stdout
+            .contains("limit on `nodes` is 3")
+    });
     until("it has used its room", || cloud.live().len() == 3);
     assert_eq!(cloud.world().ever_created, 3);
     server.set_policy("lab", &policy(json!({"nodes": 5})));
@@ -94,9 +141,15 @@ fn the_servers_controller_scales_up_to_the_limit_and_stops_an_idle_cluster() {
     file["raylift"] = json!({"autostop": {"idle_minutes": 0.02, "action": "delete"}});
     lab.describe(&file);
     lab.up();
-    until("it has ended", || cloud.live().is_empty() && server.get("lab")["usage"]["nodes"] == 0);
+    until("it has ended", || {
+        cloud.live().is_empty() && server.get("lab")["usage"]["nodes"] == 0
+    });
     assert_eq!(cloud.world().ever_created, 5);
-    lab.run("audit").ok().says("controller").says("create w-").says("the cluster is removed now");
+    lab.run("audit")
+        .ok()
+        .says("controller")
+        .says("create w-")
+        .says("the cluster is removed now");
 }
 
 #[test]
@@ -111,7 +164,8 @@ fn plugin_calls_past_the_limit_wait_their_turn() {
         until("it is let through", || shared.1.load(SeqCst) > number);
         reply("403 Forbidden", "not today")
     });
-    lab.run(&format!("plugin grant fake credential:api={url}")).ok();
+    lab.run(&format!("plugin grant fake credential:api={url}"))
+        .ok();
     let mut file = cloud.cluster(0);
     file["provider"]["url"] = json!(url);
     (0..6).for_each(|number| drop(server.launch("lab", &format!("c{number}"), &file)));
@@ -120,7 +174,12 @@ fn plugin_calls_past_the_limit_wait_their_turn() {
     customer(&server, "other", json!({}), &cloud).up();
     assert_eq!(gate.0.load(SeqCst), 2);
     gate.1.store(usize::MAX, SeqCst);
-    assert!(server.ended("lab").iter().all(|one| one["error"]["message"].as_str().unwrap().contains("not today")));
+    assert!(server.ended("lab").iter().all(|one| {
+        one["error"]["message"]
+            .as_str()
+            .unwrap()
+            .contains("not today")
+    }));
 }
 
 #[test]
@@ -132,8 +191,21 @@ fn uploads_have_a_limit_and_an_empty_policy_lifts_none() {
     lab.describe(&json!({"provider": provider, "auth": {"ssh_user": "ann"}, "file_mounts": {"~/data": "data"}}));
     for text in ["", "# limits: {}\n"] {
         server.operator.write("policy.yaml", text);
-        server.operator.run("tenant set lab policy.yaml").exits(2).says("is empty");
+        server
+            .operator
+            .run("tenant set lab policy.yaml")
+            .exits(2)
+            .says("is empty");
     }
-    lab.run("up c.yaml -y").exits(1).says("limit on `upload_mib` is 1, with 0 in use");
-    assert_eq!(server.operator.sh("find server/tenants -name big").ok().stdout, "");
+    lab.run("up c.yaml -y")
+        .exits(1)
+        .says("limit on `upload_mib` is 1, with 0 in use");
+    assert_eq!(
+        server
+            .operator
+            .sh("find server/tenants -name big")
+            .ok()
+            .stdout,
+        ""
+    );
 }

@@ -20,8 +20,13 @@ fn start() -> Server {
 }
 
 fn policy(limits: Value) -> Value {
-    let mut policy = json!({"allow": {"networks": ["127.0.0.1/32"], "plugins": true}, "limits": limits});
-    policy["limits"].as_object_mut().unwrap().entry("requests_per_second").or_insert(json!(10_000));
+    let mut policy =
+        json!({"allow": {"networks": ["127.0.0.1/32"], "plugins": true}, "limits": limits});
+    policy["limits"]
+        .as_object_mut()
+        .unwrap()
+        .entry("requests_per_second")
+        .or_insert(json!(10_000));
     policy
 }
 
@@ -35,8 +40,18 @@ fn customer(server: &Server, name: &str, limits: Value, cloud: &Cloud) -> Tenant
 fn enrol(tenant: &User, name: &str, cloud: &Cloud) {
     tenant.write("fake.wasm", crate::component("fake"));
     tenant.run("plugin install fake.wasm --grant").ok();
-    tenant.run_with_input(&["secret", "set", "FAKE_TOKEN"], &format!("token-of-{name}")).ok();
+    tenant
+        .run_with_input(
+            &["secret", "set", "FAKE_TOKEN"],
+            &format!("token-of-{name}"),
+        )
+        .ok();
     let url = cloud.cluster(0)["provider"]["url"].take();
-    tenant.run(&format!("plugin grant fake credential:api={}", url.as_str().unwrap())).ok();
+    tenant
+        .run(&format!(
+            "plugin grant fake credential:api={}",
+            url.as_str().unwrap()
+        ))
+        .ok();
     tenant.describe(&cloud.cluster(2));
 }

@@ -8,16 +8,30 @@ use crate::fake::Cloud;
 
 /// Lets the server log in to a host for a tenant.
 pub(super) fn trust(host: &Host, tenant: &User) {
-    let key = tenant.run("tenant show --json").ok().json()["ssh_key"].as_str().unwrap().to_owned();
+    let key = tenant.run("tenant show --json").ok().json()["ssh_key"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let path = host.home().join(".ssh/authorized_keys");
-    std::fs::write(&path, format!("{}\n{key}\n", std::fs::read_to_string(&path).unwrap_or_default())).unwrap();
+    std::fs::write(
+        &path,
+        format!(
+            "{}\n{key}\n",
+            std::fs::read_to_string(&path).unwrap_or_default()
+        ),
+    )
+    .unwrap();
 }
 
 #[test]
 fn two_tenants_run_clusters_of_one_name_at_once_each_with_its_own_plugin() {
     crate::component("fake");
     test(&[Need::Hosts, Need::Ray], || {
-        let (hosts, cloud, server) = (Hosts::start(2), Cloud::start(), Server::start(crate::user(), ""));
+        let (hosts, cloud, server) = (
+            Hosts::start(2),
+            Cloud::start(),
+            Server::start(crate::user(), ""),
+        );
         let tenants = [("red", &hosts[0], "1.0.0"), ("blue", &hosts[1], "2.0.0")].map(|(name, host, version)| {
             let networks = json!(["127.0.0.1/32", format!("{}/32", host.ip)]);
             let tenant = server.tenant(name, &json!({"allow": {"plugins": true, "ssh": true, "networks": networks}}));
@@ -46,32 +60,74 @@ fn two_tenants_run_clusters_of_one_name_at_once_each_with_its_own_plugin() {
             raylift_rig::until("it has its machine", || cloud.world().ever_created > made);
             (name, tenant, up)
         });
-        let tenants = tenants
-            .map(|(name, tenant, up)| (name, tenant, raylift_rig::Outcome::from(up.wait_with_output().unwrap()).ok()));
+        let tenants = tenants.map(|(name, tenant, up)| {
+            (
+                name,
+                tenant,
+                raylift_rig::Outcome::from(up.wait_with_output().unwrap()).ok(),
+            )
+        });
         for (name, tenant, _) in &tenants {
             assert_eq!(tenant.status("same")["ray"]["alive_nodes"], 1);
-            tenant.run_args(&["exec", "same", "cat ~/data/whose"]).ok().says(&format!("the mount of {name}"));
-            tenant.sh("raylift exec same 'gzip <data/whose' | gunzip").ok().says(&format!("the mount of {name}"));
-            tenant.run("logs same").ok().says(&format!("the mount of {name}"));
-            tenant.run("job submit same --working-dir work -- python job.py").ok().says(&format!("the job of {name}"));
-            assert_eq!(tenant.run("job list same --json").ok().json().as_array().unwrap().len(), 1);
+            tenant
+                .run_args(&["exec", "same", "cat ~/data/whose"])
+                .ok()
+                .says(&format!("the mount of {name}"));
+            tenant
+                .sh("raylift exec same 'gzip <data/whose' | gunzip")
+                .ok()
+                .says(&format!("the mount of {name}"));
+            tenant
+                .run("logs same")
+                .ok()
+                .says(&format!("the mount of {name}"));
+            tenant
+                .run("job submit same --working-dir work -- python job.py")
+                .ok()
+                .says(&format!("the job of {name}"));
+            assert_eq!(
+                tenant
+                    .run("job list same --json")
+                    .ok()
+                    .json()
+                    .as_array()
+                    .unwrap()
+                    .len(),
+                1
+            );
         }
 
         // Ray's pages have another origin, and under the API nothing is a page.
         let (red, blue) = (&tenants[0].1, &tenants[1].1);
-        let link =
-            server.call(&red.token, "POST /v1/tenants/red/clusters/same/dashboard", &Value::Null).1["url"].clone();
-        assert!(link.as_str().unwrap().starts_with("http://127.0.0.1:8471/"), "{link}");
+        let link = server
+            .call(
+                &red.token,
+                "POST /v1/tenants/red/clusters/same/dashboard",
+                &Value::Null,
+            )
+            .1["url"]
+            .clone();
+        assert!(
+            link.as_str().unwrap().starts_with("http://127.0.0.1:8471/"),
+            "{link}"
+        );
         let fetch = "import sys, urllib.request as u; r = u.urlopen(u.Request(sys.argv[1], headers={'authorization': 'Bearer ' + sys.argv[2]})); print(r.headers, r.read())";
-        let open = |url: &str, token: &str| red.sh(&format!("python3 -c \"{fetch}\" {url} {token}"));
+        let open =
+            |url: &str, token: &str| red.sh(&format!("python3 -c \"{fetch}\" {url} {token}"));
         open(&link.to_string(), "none").ok().says("Ray Dashboard");
-        open("http://127.0.0.1:8470/v1/tenants/red/clusters/same/ray/api/version", &red.token)
-            .ok()
-            .says("content-security-policy: sandbox");
+        open(
+            "http://127.0.0.1:8470/v1/tenants/red/clusters/same/ray/api/version",
+            &red.token,
+        )
+        .ok()
+        .says("content-security-policy: sandbox");
         open("http://127.0.0.1:8471/v1/me", &red.token).says("403");
 
         red.run("down same -y").ok();
-        assert_eq!((&blue.status("same")["state"], cloud.live().len()), (&json!("ready"), 1));
+        assert_eq!(
+            (&blue.status("same")["state"], cloud.live().len()),
+            (&json!("ready"), 1)
+        );
         blue.run("down same -y").ok();
         assert!(cloud.live().is_empty());
     });

@@ -12,10 +12,16 @@ fn a_bad_plugin_leaves_what_was_installed() {
         let (publisher, user) = (&organisation.publisher, organisation.colleague());
         let first = organisation.publish("1.0.0");
         user.run("plugin install fake").ok();
-        let kept = || user.sh("find raylift/data raylift/config -type f | sort | xargs sha256sum").ok().stdout;
+        let kept = || {
+            user.sh("find raylift/data raylift/config -type f | sort | xargs sha256sum")
+                .ok()
+                .stdout
+        };
         let before = kept();
         let refused = |source: &str, why: &str| {
-            user.run(&format!("plugin install {source} --grant --replace")).exits(1).says(why);
+            user.run(&format!("plugin install {source} --grant --replace"))
+                .exits(1)
+                .says(why);
             assert_eq!(kept(), before, "{source}");
         };
         // Someone who can write to the registry, and whom no settings hold back.
@@ -23,15 +29,25 @@ fn a_bad_plugin_leaves_what_was_installed() {
         organisation.registry.log_in(&intruder);
         let plant = |tag: &str, bytes: &[u8]| {
             intruder.write("f.wasm", bytes);
-            intruder.run(&format!("plugin push f.wasm oci://127.0.0.1:5000/tools/fake:{tag} --replace")).ok();
+            intruder
+                .run(&format!(
+                    "plugin push f.wasm oci://127.0.0.1:5000/tools/fake:{tag} --replace"
+                ))
+                .ok();
         };
         let signed = || std::fs::read(publisher.path("f.wasm")).unwrap();
         let old = signed();
 
         let digest = organisation.publish("1.1.0");
-        refused(&format!("fake@1.1 --digest {first}"), "its version is 1.0.0");
+        refused(
+            &format!("fake@1.1 --digest {first}"),
+            "its version is 1.0.0",
+        );
         let file = publisher.path("f.wasm").display().to_string();
-        refused(&format!("{file} --digest {first}"), &format!("its digest is {digest}, and should be {first}"));
+        refused(
+            &format!("{file} --digest {first}"),
+            &format!("its digest is {digest}, and should be {first}"),
+        );
         let (good, blob) = (signed(), organisation.registry.blob(&digest));
         let mut changed = good.clone();
         crate::overwrite(&mut changed, "FAKE_TOKEN", "AWS_SECRET");
@@ -54,10 +70,19 @@ fn a_bad_plugin_leaves_what_was_installed() {
             refused("bad.wasm", why);
         }
 
-        plant("1.2.0", &crate::variant("fake", &json!({"version": "1.2.0"})));
-        refused("fake", "it is not signed, and the settings require one of `SHA256:");
+        plant(
+            "1.2.0",
+            &crate::variant("fake", &json!({"version": "1.2.0"})),
+        );
+        refused(
+            "fake",
+            "it is not signed, and the settings require one of `SHA256:",
+        );
         organisation.sign("1.2.0", "other");
-        publisher.run("plugin push f.wasm").exits(1).says("signed only by");
+        publisher
+            .run("plugin push f.wasm")
+            .exits(1)
+            .says("signed only by");
         plant("1.2.0", &signed());
         user.write(
             "raylift/config/settings.yaml",
@@ -73,20 +98,36 @@ fn a_bad_plugin_leaves_what_was_installed() {
             .exits(2)
             .says("cannot be `1.2.0`");
         let tags = "cd registry/docker/registry/v2/repositories/tools/fake/_manifests/tags";
-        organisation.registry.keeper.sh(&format!("{tags} && cp old/current/link 1.2.0/current")).ok();
+        organisation
+            .registry
+            .keeper
+            .sh(&format!("{tags} && cp old/current/link 1.2.0/current"))
+            .ok();
         refused("fake", "its version is 1.0.0, and not `1.2.0`");
         organisation.sign("1.2.0", "key");
-        publisher.run("plugin push f.wasm").exits(1).says("--replace");
+        publisher
+            .run("plugin push f.wasm")
+            .exits(1)
+            .says("--replace");
 
         let cut = serve(move |request| match request.path.rsplit('/').nth(1) {
-            Some("manifests") => {
-                reply("200 OK", json!({"layers": [{"mediaType": "application/wasm", "digest": digest}]}))
-            }
-            Some("blobs") => Some((format!("200 OK\r\ncontent-length: {}", good.len()), good[..1000].to_vec())),
+            Some("manifests") => reply(
+                "200 OK",
+                json!({"layers": [{"mediaType": "application/wasm", "digest": digest}]}),
+            ),
+            Some("blobs") => Some((
+                format!("200 OK\r\ncontent-length: {}", good.len()),
+                good[..1000].to_vec(),
+            )),
             _ => reply("200 OK", "{}"),
         });
-        refused(&format!("{}/fake:1.1.0", cut.replace("http", "oci")), "the download broke off");
-        user.run("plugin install http://127.0.0.1:5000/f.wasm").exits(2).says("not `http://`");
+        refused(
+            &format!("{}/fake:1.1.0", cut.replace("http", "oci")),
+            "the download broke off",
+        );
+        user.run("plugin install http://127.0.0.1:5000/f.wasm")
+            .exits(2)
+            .says("not `http://`");
     });
 }
 
@@ -98,13 +139,25 @@ fn the_policy_also_holds_for_a_file_that_was_copied_in_or_installed_before() {
         user.write("raylift/data/plugins/fake.wasm", crate::component("fake"));
         user.run("validate c.yaml").ok();
         organisation.enrol(&user);
-        user.run("validate c.yaml").exits(1).says("it is not signed");
-        user.run("plugin inspect fake --timings").exits(1).says("it is not signed");
-        user.sh("RAYLIFT_SYSTEM_SETTINGS=sistem.yaml raylift validate c.yaml").exits(2).says("does not exist");
+        user.run("validate c.yaml")
+            .exits(1)
+            .says("it is not signed");
+        user.run("plugin inspect fake --timings")
+            .exits(1)
+            .says("it is not signed");
+        user.sh("RAYLIFT_SYSTEM_SETTINGS=sistem.yaml raylift validate c.yaml")
+            .exits(2)
+            .says("does not exist");
         user.write("c.yaml", crate::example("localhost.yaml"));
         user.run("validate c.yaml").ok();
 
-        user.write("system.yaml", json!({"signing_keys": [organisation.publisher.sh("cat key").stdout]}).to_string());
-        user.run("plugin list").exits(2).says("system.yaml`, line 1").never_says("PRIVATE KEY");
+        user.write(
+            "system.yaml",
+            json!({"signing_keys": [organisation.publisher.sh("cat key").stdout]}).to_string(),
+        );
+        user.run("plugin list")
+            .exits(2)
+            .says("system.yaml`, line 1")
+            .never_says("PRIVATE KEY");
     });
 }

@@ -16,9 +16,18 @@ fn on_spark(more: &[Need], body: impl FnOnce(&Spark, &User)) {
         let (spark, mut user) = (Spark::start(), crate::user());
         Spark::install(&mut user);
         body(&spark, &user);
-        assert_eq!((spark.leftovers(), user.node_processes()), (Vec::new(), Vec::new()));
+        assert_eq!(
+            (spark.leftovers(), user.node_processes()),
+            (Vec::new(), Vec::new())
+        );
         assert_eq!(user.run("list --json").stdout.trim(), "[]");
-        assert_eq!(user.sh("find $RAYLIFT_RUNTIME_DIR /tmp/spark-* /tmp/blockmgr-* -mindepth 1 -type d").stdout, "");
-        until("Spark has all its cores again", || spark.master()["coresused"] == 0);
+        assert_eq!(
+            user.sh("find $RAYLIFT_RUNTIME_DIR /tmp/spark-* /tmp/blockmgr-* -mindepth 1 -type d")
+                .stdout,
+            ""
+        );
+        until("Spark has all its cores again", || {
+            spark.master()["coresused"] == 0
+        });
     });
 }

@@ -9,13 +9,20 @@ use super::on_spark;
 fn script(user: &User, name: &str, part: &str) -> Command {
     let mut command = crate::python::script(user, name);
     let packages = std::env::var(Spark::VARIABLE).unwrap();
-    let path = [raylift_rig::checkout().join("python").display().to_string(), packages];
-    command.env("PYTHONPATH", path.join(":")).args([Spark::MASTER, part]);
+    let path = [
+        raylift_rig::checkout().join("python").display().to_string(),
+        packages,
+    ];
+    command
+        .env("PYTHONPATH", path.join(":"))
+        .args([Spark::MASTER, part]);
     command
 }
 
 fn run(user: &User, part: &str) -> Outcome {
-    Outcome::of(&mut script(user, "on_spark.py", part)).ok().says("all is well")
+    Outcome::of(&mut script(user, "on_spark.py", part))
+        .ok()
+        .says("all is well")
 }
 
 #[test]
@@ -36,14 +43,18 @@ fn hooks_tokens_and_global_mode_work() {
 #[test]
 fn local_mode_works() {
     on_spark(&[Need::Full], |_, user| {
-        Outcome::of(script(user, "on_spark.py", "local").env("RAY_AUTH_MODE", "disabled")).ok().says("all is well");
+        Outcome::of(script(user, "on_spark.py", "local").env("RAY_AUTH_MODE", "disabled"))
+            .ok()
+            .says("all is well");
     });
 }
 
 #[test]
 fn sizes_agree_with_ray_s() {
     on_spark(&[Need::Full], |_, user| {
-        Outcome::of(&mut script(user, "spark_sizes.py", "")).ok().says("20 agree, and both refuse 3");
+        Outcome::of(&mut script(user, "spark_sizes.py", ""))
+            .ok()
+            .says("20 agree, and both refuse 3");
     });
 }
 
@@ -51,10 +62,17 @@ fn sizes_agree_with_ray_s() {
 fn ray_ends_with_the_session() {
     on_spark(&[Need::Full], |spark, user| {
         for ending in ["TERM", "KILL", "USR1", "USR2"] {
-            let mut session = script(user, "on_spark.py", "linger").stdout(Stdio::null()).spawn().unwrap();
-            until("the cluster is up", || std::fs::remove_file(user.path("up")).is_ok());
+            let mut session = script(user, "on_spark.py", "linger")
+                .stdout(Stdio::null())
+                .spawn()
+                .unwrap();
+            until("the cluster is up", || {
+                std::fs::remove_file(user.path("up")).is_ok()
+            });
             signal(session.id(), ending);
-            until("Ray has ended", || spark.leftovers().is_empty() && spark.master()["coresused"] == 0);
+            until("Ray has ended", || {
+                spark.leftovers().is_empty() && spark.master()["coresused"] == 0
+            });
             session.kill().and_then(|()| session.wait()).unwrap();
         }
     });
@@ -62,11 +80,17 @@ fn ray_ends_with_the_session() {
 
 #[test]
 fn ray_ends_with_a_notebook() {
-    on_spark(&[Need::Full, Need::Variable("RAYLIFT_TEST_JUPYTER")], |spark, user| {
-        let mut command = script(user, "on_spark.py", "notebook");
-        Outcome::of(command.env("JUPYTER_PACKAGES", std::env::var("RAYLIFT_TEST_JUPYTER").unwrap()))
+    on_spark(
+        &[Need::Full, Need::Variable("RAYLIFT_TEST_JUPYTER")],
+        |spark, user| {
+            let mut command = script(user, "on_spark.py", "notebook");
+            Outcome::of(command.env(
+                "JUPYTER_PACKAGES",
+                std::env::var("RAYLIFT_TEST_JUPYTER").unwrap(),
+            ))
             .ok()
             .says("all is well");
-        until("Ray has ended", || spark.leftovers().is_empty());
-    });
+            until("Ray has ended", || spark.leftovers().is_empty());
+        },
+    );
 }

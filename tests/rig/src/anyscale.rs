@@ -27,19 +27,29 @@ impl Anyscale {
     pub const URL: &str = "http://127.0.0.1:8610";
 
     pub fn start() -> Self {
-        Self(StandIn::start("python3", "anyscale", &["8610", &tools(PACKAGES).to_string_lossy()]))
+        Self(StandIn::start(
+            "python3",
+            "anyscale",
+            &["8610", &tools(PACKAGES).to_string_lossy()],
+        ))
     }
 
     /// As `anyscale login` does, for `first` or `second`.
     pub fn log_in(&self, user: &mut User, name: &str) {
-        user.write(".anyscale/credentials.json", json!({"cli_token": format!("aph0_{name}")}).to_string());
-        user.variables.push(("ANYSCALE_HOST".into(), Self::URL.into()));
+        user.write(
+            ".anyscale/credentials.json",
+            json!({"cli_token": format!("aph0_{name}")}).to_string(),
+        );
+        user.variables
+            .push(("ANYSCALE_HOST".into(), Self::URL.into()));
     }
 
     /// Anyscale's own `PrepareClusterBlock`.
     pub fn client(user: &User) -> Command {
         let mut command = user.program(tools(CLIENT).join("bin/python"));
-        command.arg("-B").arg(checkout().join("tests/oracles/anyscale_prepare.py"));
+        command
+            .arg("-B")
+            .arg(checkout().join("tests/oracles/anyscale_prepare.py"));
         command
     }
 

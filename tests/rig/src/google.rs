@@ -39,13 +39,28 @@ impl Google {
 
     pub fn start(hosts: usize) -> Self {
         let hosts = Hosts::start(hosts);
-        let pool: Vec<_> = hosts.iter().map(|host| json!([host.ip, host.home().parent()])).collect();
-        Self { server: StandIn::start(venv().join("bin/python"), "gcp", &[ADDRESS, &json!(pool).to_string()]), hosts }
+        let pool: Vec<_> = hosts
+            .iter()
+            .map(|host| json!([host.ip, host.home().parent()]))
+            .collect();
+        Self {
+            server: StandIn::start(
+                venv().join("bin/python"),
+                "gcp",
+                &[ADDRESS, &json!(pool).to_string()],
+            ),
+            hosts,
+        }
     }
 
     /// The full names of its instances, TPU nodes and queued resources.
     pub fn names(&self) -> Vec<String> {
-        let mut names: Vec<_> = self.state()["machines"].as_object().unwrap().keys().cloned().collect();
+        let mut names: Vec<_> = self.state()["machines"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .cloned()
+            .collect();
         names.sort();
         names
     }
@@ -57,32 +72,50 @@ impl Google {
             "type": "authorized_user", "client_id": "client", "client_secret": "client-secret",
             "refresh_token": format!("refresh-{name}"),
         });
-        user.write(".config/gcloud/application_default_credentials.json", login.to_string());
-        user.variables.push(("RAYLIFT_GOOGLE_OAUTH_URL".into(), format!("{}/oauth", Self::url())));
-        user.run(&format!("plugin grant gcp credential:google={}", Self::url())).ok();
+        user.write(
+            ".config/gcloud/application_default_credentials.json",
+            login.to_string(),
+        );
+        user.variables.push((
+            "RAYLIFT_GOOGLE_OAUTH_URL".into(),
+            format!("{}/oauth", Self::url()),
+        ));
+        user.run(&format!(
+            "plugin grant gcp credential:google={}",
+            Self::url()
+        ))
+        .ok();
     }
 
     /// Leads Ray's own provider to the stand-in, for this user and on every host.
     pub fn redirect_ray(&self, user: &mut User) {
         let (packages, shim) = ("/run/rig/bin/packages", "/run/rig/bin/shim");
-        let variables =
-            [("PYTHONPATH", shim.into()), ("STAND_IN_PACKAGES", packages.into()), ("STAND_IN_URL", Self::url())];
+        let variables = [
+            ("PYTHONPATH", shim.into()),
+            ("STAND_IN_PACKAGES", packages.into()),
+            ("STAND_IN_URL", Self::url()),
+        ];
         sh(&format!(
             "mkdir {shim}; cp '{}'/tests/oracles/gcp/*.py {shim}; cp -r '{}'/lib/python*/site-packages {packages}",
             checkout().display(),
             venv().display()
         ));
         for (name, value) in variables {
-            self.hosts
-                .iter()
-                .for_each(|host| drop(host.root(&format!("echo export {name}={value} >>/etc/profile.d/rig.sh"))));
+            self.hosts.iter().for_each(|host| {
+                drop(host.root(&format!(
+                    "echo export {name}={value} >>/etc/profile.d/rig.sh"
+                )))
+            });
             user.variables.push((name.into(), value));
         }
         // Google's library sends a person's refresh token only to Google, so Ray gets a service account.
         let mut key = self.ask("login", json!({"email": "first@example.com"}))["key"].take();
         key["token_uri"] = format!("{}/oauth/token", Self::url()).into();
         user.write("key.json", key.to_string());
-        user.variables.push(("GOOGLE_APPLICATION_CREDENTIALS".into(), user.path("key.json").display().to_string()));
+        user.variables.push((
+            "GOOGLE_APPLICATION_CREDENTIALS".into(),
+            user.path("key.json").display().to_string(),
+        ));
     }
 
     pub fn provider() -> Value {
@@ -96,8 +129,7 @@ impl Google {
 
     /// A head and a type `vm`, with no controller, and with commands that only leave a line in `~/trace`.
     pub fn cluster(name: &str, workers: usize) -> Value {
-        let machine =
-            json!({"machineType": "n2-standard-2", "disks": [{"boot": true, "initializeParams": {"diskSizeGb": 50}}]});
+        let machine = json!({"machineType": "n2-standard-2", "disks": [{"boot": true, "initializeParams": {"diskSizeGb": 50}}]});
         json!({
             "cluster_name": name, "provider": Self::provider(), "auth": {"ssh_user": "rig"},
             "max_workers": workers + 3, "head_node_type": "head",

@@ -44,9 +44,19 @@ impl Hosts {
     }
 
     /// `also` is one more directory of this computer's that the hosts can read.
-    pub(crate) fn start_seeing(count: usize, venv: Option<&Path>, shared_home: bool, also: Option<&Path>) -> Self {
-        assert!(crate::is_isolated(), "hosts are made only inside private namespaces");
-        let names: String = (1..=count).map(|number| format!("{NETWORK}.{} host{number}\n", number + 10)).collect();
+    pub(crate) fn start_seeing(
+        count: usize,
+        venv: Option<&Path>,
+        shared_home: bool,
+        also: Option<&Path>,
+    ) -> Self {
+        assert!(
+            crate::is_isolated(),
+            "hosts are made only inside private namespaces"
+        );
+        let names: String = (1..=count)
+            .map(|number| format!("{NETWORK}.{} host{number}\n", number + 10))
+            .collect();
         // ssh takes its home from passwd, and with no route Ray finds its address by its host name.
         sh(&format!(
             "set -e; mkdir -p {ROOT}/{{bin,laptop/.ssh}} /run/sshd; cd {ROOT}
@@ -59,8 +69,16 @@ impl Hosts {
             ip link add rig address 02:88:00:00:00:01 type bridge; ip addr add {NETWORK}.1/24 dev rig; ip link set rig up
             for key in key colleague; do ssh-keygen -qt ed25519 -N '' -f $key; done"
         ));
-        let python =
-            venv.and_then(|venv| Some(venv.join("bin/python").canonicalize().ok()?.parent()?.parent()?.to_owned()));
+        let python = venv.and_then(|venv| {
+            Some(
+                venv.join("bin/python")
+                    .canonicalize()
+                    .ok()?
+                    .parent()?
+                    .parent()?
+                    .to_owned(),
+            )
+        });
         let launch = |number: usize| {
             let host = Host {
                 ip: format!("{NETWORK}.{}", number + 10),
@@ -98,13 +116,20 @@ impl Hosts {
                 .args(&python)
                 .args(also);
             #[allow(clippy::zombie_processes, reason = "it runs until the namespaces end")]
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(log)
+                .spawn()
+                .unwrap();
             host
         };
         let hosts = Self((1..=count).map(launch).collect());
-        hosts
-            .iter()
-            .for_each(|host| until("sshd listens", || host.sshd_log().matches("listening on 0.0.0.0").count() == 2));
+        hosts.iter().for_each(|host| {
+            until("sshd listens", || {
+                host.sshd_log().matches("listening on 0.0.0.0").count() == 2
+            })
+        });
         hosts
     }
 
@@ -124,10 +149,14 @@ impl Hosts {
         let mut cluster = self.cluster(name);
         cluster["head_start_ray_commands"] = json!([
             "ray stop",
-            format!("ray start --head --port=6379 {small} --autoscaling-config=~/ray_bootstrap_config.yaml")
+            format!(
+                "ray start --head --port=6379 {small} --autoscaling-config=~/ray_bootstrap_config.yaml"
+            )
         ]);
-        cluster["worker_start_ray_commands"] =
-            json!(["ray stop", format!("ray start --address=$RAY_HEAD_IP:6379 {small}")]);
+        cluster["worker_start_ray_commands"] = json!([
+            "ray stop",
+            format!("ray start --address=$RAY_HEAD_IP:6379 {small}")
+        ]);
         cluster
     }
 
@@ -158,20 +187,36 @@ impl Host {
 
     /// The words of `~/trace` since this was last called.
     pub fn take_trace(&self) -> String {
-        let trace = self.read("trace").split_whitespace().collect::<Vec<_>>().join(" ");
+        let trace = self
+            .read("trace")
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ");
         let _ = fs::remove_file(self.home().join("trace"));
         trace
     }
 
     /// A process in its namespaces.
     pub fn pid(&self) -> String {
-        fs::read_to_string(self.directory.join("pid")).unwrap().trim().to_owned()
+        fs::read_to_string(self.directory.join("pid"))
+            .unwrap()
+            .trim()
+            .to_owned()
     }
 
     /// Runs a script on the host as root, without SSH.
     #[track_caller]
     pub fn root(&self, script: &str) -> String {
-        Outcome::of(Command::new("nsenter").args(["--all", "--target", &self.pid(), "bash", "-c", script])).ok().stdout
+        Outcome::of(Command::new("nsenter").args([
+            "--all",
+            "--target",
+            &self.pid(),
+            "bash",
+            "-c",
+            script,
+        ]))
+        .ok()
+        .stdout
     }
 
     /// The command lines of what the login user has running, apart from SSH itself.

@@ -26,8 +26,12 @@ fn crds() -> PathBuf {
 }
 
 impl Kubernetes {
-    pub const NEEDS: [Need; 4] =
-        [Need::Shared("crds"), Need::Namespaces, Need::Variable(TOOLS), Need::Program("openssl")];
+    pub const NEEDS: [Need; 4] = [
+        Need::Shared("crds"),
+        Need::Namespaces,
+        Need::Variable(TOOLS),
+        Need::Program("openssl"),
+    ];
     pub const URL: &str = "https://127.0.0.1:6443";
     /// It has `ca.crt`, and `dev.crt` and `dev.key` for the user `dev`.
     pub const DIRECTORY: &str = "/tmp/kubernetes";
@@ -35,7 +39,11 @@ impl Kubernetes {
     /// With the namespaces `lab` and `other`, and no CRD. In `lab`, `dev` has the Role of docs/kubernetes.md.
     pub fn start() -> Self {
         std::fs::create_dir_all(Self::DIRECTORY).unwrap();
-        let this = Self(StandIn::start("python3", "kubernetes", &[&tools(TOOLS).to_string_lossy(), Self::DIRECTORY]));
+        let this = Self(StandIn::start(
+            "python3",
+            "kubernetes",
+            &[&tools(TOOLS).to_string_lossy(), Self::DIRECTORY],
+        ));
         std::fs::write(
             format!("{}/admin", Self::DIRECTORY),
             Self::kubeconfig(json!({"token": "admin-token"})).to_string(),
@@ -52,13 +60,23 @@ impl Kubernetes {
     /// The block of docs/kubernetes.md that has this text.
     pub fn from_docs(text: &str) -> String {
         let page = std::fs::read_to_string(checkout().join("docs/kubernetes.md")).unwrap();
-        let mut blocks = page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1);
-        blocks.find(|block| block.contains(text)).expect("the page has it").to_owned()
+        let mut blocks = page
+            .split("```")
+            .skip(1)
+            .step_by(2)
+            .map(|block| block.split_once('\n').unwrap().1);
+        blocks
+            .find(|block| block.contains(text))
+            .expect("the page has it")
+            .to_owned()
     }
 
     /// Those whose files start so, such as `raycluster-kuberay-1.7` or `kueue`.
     pub fn install(&self, names: &[&str]) {
-        let files: Vec<_> = names.iter().map(|name| format!("'{}'/{name}*", crds().display())).collect();
+        let files: Vec<_> = names
+            .iter()
+            .map(|name| format!("'{}'/{name}*", crds().display()))
+            .collect();
         self.admin(&format!(
             "for file in {}; do echo ---; gzip -dcf \"$file\"; done | kubectl apply --server-side --force-conflicts -f - && \
              until kubectl wait --for condition=established crd --all; do sleep 0.1; done",
@@ -70,9 +88,18 @@ impl Kubernetes {
     #[track_caller]
     pub fn admin(&self, script: &str) -> String {
         let mut command = Command::new("bash");
-        let path = format!("{}/bin:{}", tools(TOOLS).display(), std::env::var("PATH").unwrap());
-        command.env("PATH", path).env("HOME", Self::DIRECTORY).env("KUBECONFIG", format!("{}/admin", Self::DIRECTORY));
-        Outcome::of(command.args(["-eo", "pipefail", "-c", script])).ok().stdout
+        let path = format!(
+            "{}/bin:{}",
+            tools(TOOLS).display(),
+            std::env::var("PATH").unwrap()
+        );
+        command
+            .env("PATH", path)
+            .env("HOME", Self::DIRECTORY)
+            .env("KUBECONFIG", format!("{}/admin", Self::DIRECTORY));
+        Outcome::of(command.args(["-eo", "pipefail", "-c", script]))
+            .ok()
+            .stdout
     }
 
     #[track_caller]
@@ -82,7 +109,9 @@ impl Kubernetes {
 
     #[track_caller]
     pub fn apply(&self, flags: &str, objects: &Value) -> String {
-        self.admin(&format!("kubectl apply --server-side --validate=strict {flags} -f - <<'E'\n{objects}\nE"))
+        self.admin(&format!(
+            "kubectl apply --server-side --validate=strict {flags} -f - <<'E'\n{objects}\nE"
+        ))
     }
 
     pub fn kubectl() -> PathBuf {
@@ -101,12 +130,17 @@ impl Kubernetes {
 
     /// As `dev`, `other` or `admin`.
     pub fn log_in(&self, user: &User, name: &str) {
-        user.write(".kube/config", Self::kubeconfig(json!({"token": format!("{name}-token")})).to_string());
+        user.write(
+            ".kube/config",
+            Self::kubeconfig(json!({"token": format!("{name}-token")})).to_string(),
+        );
     }
 
     /// Makes these names lead to the ingress controller, in this test's mount namespace.
     pub fn resolve(&self, hosts: &str) {
-        sh(&format!("(cat /etc/hosts; echo 10.77.0.1 {hosts}) >/tmp/hosts && mount --bind /tmp/hosts /etc/hosts"));
+        sh(&format!(
+            "(cat /etc/hosts; echo 10.77.0.1 {hosts}) >/tmp/hosts && mount --bind /tmp/hosts /etc/hosts"
+        ));
     }
 
     /// A file for the cluster `c`, with a head and a type `w`, and these keys in `provider`.
@@ -119,9 +153,16 @@ impl Kubernetes {
 
     /// Runs `tests/oracles/codeflare.py` with that version of `codeflare-sdk`: `mcad` or `kueue`.
     pub fn codeflare(user: &User, version: &str) -> Command {
-        let mut command =
-            user.program(tools(&format!("RAYLIFT_TEST_CODEFLARE_{}", version.to_uppercase())).join("bin/python"));
-        command.arg("-B").arg(checkout().join("tests/oracles/codeflare.py"));
+        let mut command = user.program(
+            tools(&format!(
+                "RAYLIFT_TEST_CODEFLARE_{}",
+                version.to_uppercase()
+            ))
+            .join("bin/python"),
+        );
+        command
+            .arg("-B")
+            .arg(checkout().join("tests/oracles/codeflare.py"));
         command
     }
 }

@@ -61,15 +61,29 @@ pub fn checkout() -> PathBuf {
 }
 
 pub fn which(program: &str) -> Option<PathBuf> {
-    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
-    std::env::split_paths(&path).map(|directory| directory.join(program)).find(|path| path.is_file())
+    let path = format!(
+        "{}:/usr/sbin:/sbin",
+        std::env::var("PATH").unwrap_or_default()
+    );
+    std::env::split_paths(&path)
+        .map(|directory| directory.join(program))
+        .find(|path| path.is_file())
 }
 
 /// The virtual environment that holds Ray.
 pub fn ray_venv() -> Option<PathBuf> {
     std::env::var_os("RAYLIFT_TEST_RAY")
         .map(PathBuf::from)
-        .or_else(|| Some(which("ray")?.canonicalize().ok()?.parent()?.parent()?.to_owned()))
+        .or_else(|| {
+            Some(
+                which("ray")?
+                    .canonicalize()
+                    .ok()?
+                    .parent()?
+                    .parent()?
+                    .to_owned(),
+            )
+        })
 }
 
 pub fn is_isolated() -> bool {
@@ -82,28 +96,42 @@ fn is_root() -> bool {
 
 fn unshare(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("unshare");
-    command.args((!is_root()).then_some("--map-root-user")).args([
-        "--net",
-        "--pid",
-        "--mount",
-        "--uts",
-        "--fork",
-        "--kill-child",
-        "--mount-proc",
-    ]);
+    command
+        .args((!is_root()).then_some("--map-root-user"))
+        .args([
+            "--net",
+            "--pid",
+            "--mount",
+            "--uts",
+            "--fork",
+            "--kill-child",
+            "--mount-proc",
+        ]);
     command
         .args(["bash", "-c", include_str!("isolate.sh"), "isolate"])
         .arg(program)
         .env(INSIDE, if is_root() { "root" } else { "user" });
     // These stay in sight where they are under /tmp, which is replaced.
-    let own = std::env::current_exe()
-        .ok()
-        .and_then(|exe| Some(exe.ancestors().find(|path| path.join("CACHEDIR.TAG").exists())?.to_owned()));
-    let kept = [Some(checkout()), Some(checkout().join("../shared")), ray_venv(), own]
-        .into_iter()
-        .flatten()
-        .filter_map(|path| path.canonicalize().ok());
-    command.env("RAYLIFT_RIG_KEEP", std::env::join_paths(kept).expect("no path has a colon"));
+    let own = std::env::current_exe().ok().and_then(|exe| {
+        Some(
+            exe.ancestors()
+                .find(|path| path.join("CACHEDIR.TAG").exists())?
+                .to_owned(),
+        )
+    });
+    let kept = [
+        Some(checkout()),
+        Some(checkout().join("../shared")),
+        ray_venv(),
+        own,
+    ]
+    .into_iter()
+    .flatten()
+    .filter_map(|path| path.canonicalize().ok());
+    command.env(
+        "RAYLIFT_RIG_KEEP",
+        std::env::join_paths(kept).expect("no path has a colon"),
+    );
     command
 }
 
@@ -111,7 +139,11 @@ fn unshare(program: impl AsRef<OsStr>) -> Command {
 pub fn isolate(program: impl AsRef<OsStr>) -> Option<Command> {
     static ALLOWED: OnceLock<bool> = OnceLock::new();
     ALLOWED
-        .get_or_init(|| unshare("true").output().is_ok_and(|output| output.status.success()))
+        .get_or_init(|| {
+            unshare("true")
+                .output()
+                .is_ok_and(|output| output.status.success())
+        })
         .then(|| unshare(program))
 }
 
@@ -120,21 +152,35 @@ pub fn missing(need: Need) -> Option<String> {
     let program = |name: &str| which(name).is_none().then(|| format!("`{name}`"));
     match need {
         Need::Full => None,
-        Need::Ray => ray_venv().is_none().then(|| "Ray (run the tests with `cargo xtask test`)".into()),
-        Need::Namespaces => (!is_isolated() && isolate("true").is_none()).then(|| "private namespaces".into()),
+        Need::Ray => ray_venv()
+            .is_none()
+            .then(|| "Ray (run the tests with `cargo xtask test`)".into()),
+        Need::Namespaces => {
+            (!is_isolated() && isolate("true").is_none()).then(|| "private namespaces".into())
+        }
         Need::Hosts if !is_root() || std::env::var(INSIDE).is_ok_and(|kind| kind == "user") => {
             Some("root, for sshd in private namespaces".into())
         }
-        Need::Hosts => missing(Need::Namespaces)
-            .or_else(|| ["sshd", "ssh", "rsync", "ip", "nsenter", "pgrep"].into_iter().find_map(program)),
+        Need::Hosts => missing(Need::Namespaces).or_else(|| {
+            ["sshd", "ssh", "rsync", "ip", "nsenter", "pgrep"]
+                .into_iter()
+                .find_map(program)
+        }),
         Need::Program(name) => program(name),
-        Need::Shared(path) => (!checkout().join("../shared").join(path).is_dir()).then(|| format!("../shared/{path}")),
-        Need::Variable(name) => std::env::var_os(name).is_none().then(|| format!("the variable {name}")),
+        Need::Shared(path) => {
+            (!checkout().join("../shared").join(path).is_dir()).then(|| format!("../shared/{path}"))
+        }
+        Need::Variable(name) => std::env::var_os(name)
+            .is_none()
+            .then(|| format!("the variable {name}")),
     }
 }
 
 fn test_name() -> String {
-    std::thread::current().name().expect("a test's thread has its name").to_owned()
+    std::thread::current()
+        .name()
+        .expect("a test's thread has its name")
+        .to_owned()
 }
 
 /// Written past the test harness, which hides the output of a test that passes.
@@ -150,19 +196,38 @@ pub fn test(needs: &[Need], body: impl FnOnce()) {
     if needs.contains(&Need::Full) && std::env::var_os("RAYLIFT_TEST_FULL").is_none() {
         return skip("`cargo xtask test --full`");
     }
-    if let Some(what) = needs.iter().filter(|need| matches!(need, Need::Shared(_))).find_map(|need| missing(*need)) {
+    if let Some(what) = needs
+        .iter()
+        .filter(|need| matches!(need, Need::Shared(_)))
+        .find_map(|need| missing(*need))
+    {
         return skip(&what);
     }
     let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
-    if let Some(what) = needs.iter().chain(in_ci.then_some(&Need::Namespaces)).find_map(|need| missing(*need)) {
+    if let Some(what) = needs
+        .iter()
+        .chain(in_ci.then_some(&Need::Namespaces))
+        .find_map(|need| missing(*need))
+    {
         assert!(!in_ci, "CI lacks {what}");
         return skip(&what);
     }
-    let Some(mut inner) = isolate(std::env::current_exe().unwrap()) else { return body() };
-    let output = inner.args(["--exact", &test_name(), "--nocapture"]).output().unwrap();
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let Some(mut inner) = isolate(std::env::current_exe().unwrap()) else {
+        return body();
+    };
+    let output = inner
+        .args(["--exact", &test_name(), "--nocapture"])
+        .output()
+        .unwrap();
+    let (stdout, stderr) = (
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr),
+    );
     eprintln!("{stdout}{stderr}");
-    assert!(output.status.success() && stdout.contains("1 passed"), "the test failed in its namespaces");
+    assert!(
+        output.status.success() && stdout.contains("1 passed"),
+        "the test failed in its namespaces"
+    );
 }
 
 /// Waits for something that happens by itself. The limit only ends a hang.
@@ -178,7 +243,9 @@ pub fn until(what: &str, mut done: impl FnMut() -> bool) {
 /// The output of a bash script that must succeed.
 #[track_caller]
 pub fn sh(script: &str) -> String {
-    Outcome::of(Command::new("bash").args(["-c", script])).ok().stdout
+    Outcome::of(Command::new("bash").args(["-c", script]))
+        .ok()
+        .stdout
 }
 
 pub fn signal(pid: u32, name: &str) {

@@ -16,7 +16,11 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub const NEEDS: [Need; 3] = [Need::Namespaces, Need::Program("docker-registry"), Need::Program("ssh-keygen")];
+    pub const NEEDS: [Need; 3] = [
+        Need::Namespaces,
+        Need::Program("docker-registry"),
+        Need::Program("ssh-keygen"),
+    ];
     pub const PASSWORD: &str = "hunter2-registry";
 
     pub fn start(keeper: User) -> Self {
@@ -25,9 +29,9 @@ impl Registry {
 
     /// For the name `registry.test`, which does not resolve. Its authority is the keeper's `ca.pem`.
     pub fn with_tls(keeper: User) -> Self {
-        let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
-        let leaf =
-            "-addext subjectAltName=DNS:registry.test -addext basicConstraints=CA:FALSE -CA ca.pem -CAkey ca.key";
+        let request =
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        let leaf = "-addext subjectAltName=DNS:registry.test -addext basicConstraints=CA:FALSE -CA ca.pem -CAkey ca.key";
         keeper.sh(&format!("{request} -subj /CN=ca -keyout ca.key -out ca.pem && {request} -subj /CN=registry {leaf} -keyout tls.key -out tls.pem")).ok();
         Self::listen(
             keeper,
@@ -44,24 +48,39 @@ impl Registry {
             "registry.yaml",
             json!({"version": "0.1", "storage": storage, "http": http, "auth": auth}).to_string(),
         );
-        keeper.sh("docker-registry serve registry.yaml &>registry.log & echo $! >registry.pid").ok();
-        until("the registry listens", || std::net::TcpStream::connect("127.0.0.1:5000").is_ok());
-        Self { host: host.to_owned(), keeper }
+        keeper
+            .sh("docker-registry serve registry.yaml &>registry.log & echo $! >registry.pid")
+            .ok();
+        until("the registry listens", || {
+            std::net::TcpStream::connect("127.0.0.1:5000").is_ok()
+        });
+        Self {
+            host: host.to_owned(),
+            keeper,
+        }
     }
 
     /// Leaves what `docker login` does.
     pub fn log_in(&self, user: &User) {
-        user.write(".docker/config.json", json!({"auths": {&self.host: {"auth": PACKED_LOGIN}}}).to_string());
+        user.write(
+            ".docker/config.json",
+            json!({"auths": {&self.host: {"auth": PACKED_LOGIN}}}).to_string(),
+        );
     }
 
     /// The file in which it keeps the bytes of a digest.
     pub fn blob(&self, digest: &str) -> std::path::PathBuf {
         let hex = digest.trim_start_matches("sha256:");
-        self.keeper.path(&format!("registry/docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]))
+        self.keeper.path(&format!(
+            "registry/docker/registry/v2/blobs/sha256/{}/{hex}/data",
+            &hex[..2]
+        ))
     }
 
     pub fn stop(&self) {
         self.keeper.sh("kill $(cat registry.pid)").ok();
-        until("the registry has ended", || std::net::TcpStream::connect("127.0.0.1:5000").is_err());
+        until("the registry has ended", || {
+            std::net::TcpStream::connect("127.0.0.1:5000").is_err()
+        });
     }
 }

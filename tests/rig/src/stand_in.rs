@@ -11,7 +11,9 @@ use crate::{checkout, ray_venv};
 
 /// A directory that `cargo xtask test` has filled.
 pub(crate) fn tools(variable: &str) -> PathBuf {
-    std::env::var_os(variable).expect("the xtask has set it").into()
+    std::env::var_os(variable)
+        .expect("the xtask has set it")
+        .into()
 }
 
 /// A program that answers each line of JSON with another.
@@ -19,13 +21,21 @@ pub struct Dialogue(Mutex<Child>);
 
 impl Dialogue {
     pub fn start(command: &mut Command) -> Self {
-        Self(Mutex::new(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()))
+        Self(Mutex::new(
+            command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        ))
     }
 
     pub fn say(&self, words: &Value) -> Value {
         let (mut child, mut line) = (self.0.lock().unwrap(), String::new());
         writeln!(child.stdin.as_mut().unwrap(), "{words}").unwrap();
-        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        BufReader::new(child.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
         serde_json::from_str(&line).expect("the program has ended")
     }
 }
@@ -35,10 +45,19 @@ pub struct StandIn(Dialogue);
 impl StandIn {
     /// `name` is its directory under `tests/stand-ins`.
     pub(crate) fn start(python: impl AsRef<Path>, name: &str, args: &[&str]) -> Self {
-        let (all, mut command) = (checkout().join("tests/stand-ins"), Command::new(python.as_ref()));
-        let ray = ray_venv().map(|venv| format!("{}/bin:", venv.display())).unwrap_or_default();
-        command.env("PATH", ray + &std::env::var("PATH").unwrap()).env("PYTHONPATH", all.join("common"));
-        let stand_in = Self(Dialogue::start(command.arg("-B").arg(all.join(name)).args(args)));
+        let (all, mut command) = (
+            checkout().join("tests/stand-ins"),
+            Command::new(python.as_ref()),
+        );
+        let ray = ray_venv()
+            .map(|venv| format!("{}/bin:", venv.display()))
+            .unwrap_or_default();
+        command
+            .env("PATH", ray + &std::env::var("PATH").unwrap())
+            .env("PYTHONPATH", all.join("common"));
+        let stand_in = Self(Dialogue::start(
+            command.arg("-B").arg(all.join(name)).args(args),
+        ));
         stand_in.set(json!({}));
         stand_in
     }
@@ -73,7 +92,10 @@ impl Drop for StandIn {
         if std::thread::panicking() {
             eprintln!("the stand-in has refused {:#}", state["misuses"]);
         } else {
-            assert_eq!((&state["misuses"], &state["faults"]), (&json!([]), &json!([])));
+            assert_eq!(
+                (&state["misuses"], &state["faults"]),
+                (&json!([]), &json!([]))
+            );
         }
     }
 }

@@ -23,7 +23,10 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn of(command: &mut Command) -> Self {
-        command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")).into()
+        command
+            .output()
+            .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"))
+            .into()
     }
 
     #[track_caller]
@@ -33,7 +36,13 @@ impl Outcome {
 
     #[track_caller]
     pub fn exits(self, status: i32) -> Self {
-        assert_eq!(self.status, Some(status), "\nstdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
+        assert_eq!(
+            self.status,
+            Some(status),
+            "\nstdout:\n{}\nstderr:\n{}",
+            self.stdout,
+            self.stderr
+        );
         self
     }
 
@@ -70,8 +79,13 @@ impl Outcome {
     #[track_caller]
     pub fn plan(&self) -> String {
         let line = |line: &Value| {
-            let words = [&line["action"]].into_iter().chain(line["nodes"].as_array().unwrap());
-            words.map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+            let words = [&line["action"]]
+                .into_iter()
+                .chain(line["nodes"].as_array().unwrap());
+            words
+                .map(|word| word.as_str().unwrap())
+                .collect::<Vec<_>>()
+                .join(" ")
         };
         self.json()["plan"]
             .as_array()
@@ -86,18 +100,36 @@ impl Outcome {
 impl From<std::process::Output> for Outcome {
     fn from(output: std::process::Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self {
+            status: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 }
 
 impl User {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         // A short path, since Ray's sockets are under it.
-        let (binary, root) = (binary.into(), tempfile::Builder::new().prefix("rl").tempdir_in("/tmp").unwrap());
-        let ray = crate::ray_venv().map(|venv| format!("{}/bin:", venv.display())).unwrap_or_default();
+        let (binary, root) = (
+            binary.into(),
+            tempfile::Builder::new()
+                .prefix("rl")
+                .tempdir_in("/tmp")
+                .unwrap(),
+        );
+        let ray = crate::ray_venv()
+            .map(|venv| format!("{}/bin:", venv.display()))
+            .unwrap_or_default();
         let at = |path: &str| root.path().join(path).display().to_string();
         let variables = [
-            ("PATH", format!("{ray}{}:/usr/local/bin:/usr/bin:/bin", binary.parent().unwrap().display())),
+            (
+                "PATH",
+                format!(
+                    "{ray}{}:/usr/local/bin:/usr/bin:/bin",
+                    binary.parent().unwrap().display()
+                ),
+            ),
             ("HOME", at("home")),
             ("RAYLIFT_HOME", at("home/raylift")),
             ("RAYLIFT_RUNTIME_DIR", at("run")),
@@ -106,10 +138,18 @@ impl User {
         ];
         // Compiling the plugins takes seconds in a debug build, so all users share that cache.
         let compiled = binary.with_file_name("compiled-plugins");
-        fs::create_dir_all(&compiled).and_then(|()| fs::create_dir_all(at("home/raylift/cache"))).unwrap();
+        fs::create_dir_all(&compiled)
+            .and_then(|()| fs::create_dir_all(at("home/raylift/cache")))
+            .unwrap();
         fs::write(at("home/system.yaml"), "{}").unwrap();
         std::os::unix::fs::symlink(compiled, at("home/raylift/cache/compiled")).unwrap();
-        Self { binary, variables: variables.map(|(name, value)| (name.to_owned(), value)).into(), root }
+        Self {
+            binary,
+            variables: variables
+                .map(|(name, value)| (name.to_owned(), value))
+                .into(),
+            root,
+        }
     }
 
     /// A path in the user's home, which is also the working directory.
@@ -123,7 +163,9 @@ impl User {
 
     pub fn write(&self, relative: &str, contents: impl AsRef<[u8]>) {
         let path = self.path(relative);
-        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, contents)).unwrap();
+        fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| fs::write(path, contents))
+            .unwrap();
     }
 
     /// Writes `c.yaml`.
@@ -133,7 +175,11 @@ impl User {
 
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env_clear().envs(self.variables.iter().cloned()).current_dir(self.path("")).stdin(Stdio::null());
+        command
+            .env_clear()
+            .envs(self.variables.iter().cloned())
+            .current_dir(self.path(""))
+            .stdin(Stdio::null());
         command
     }
 
@@ -153,9 +199,19 @@ impl User {
     }
 
     pub fn run_with_input(&self, args: &[&str], input: &str) -> Outcome {
-        let mut child =
-            self.command(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        let mut child = self
+            .command(args)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(input.as_bytes())
+            .unwrap();
         child.wait_with_output().unwrap().into()
     }
 
@@ -185,8 +241,14 @@ impl User {
     /// Kills raylift as soon as it has reported this many events. False if it ended first.
     pub fn kill_after_events(&self, args: &str, events: usize) -> bool {
         let mut child = self.spawn(&format!("{args} --events-fd 1"));
-        let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
-        let reached = lines.filter(|line| line.starts_with("{\"event\"")).take(events).count() == events;
+        let lines = BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
+        let reached = lines
+            .filter(|line| line.starts_with("{\"event\""))
+            .take(events)
+            .count()
+            == events;
         child.kill().and_then(|()| child.wait()).unwrap();
         reached
     }
@@ -195,18 +257,33 @@ impl User {
     pub fn node_processes(&self) -> Vec<(u32, String)> {
         let directory = self.runtime_dir();
         let process = |entry: fs::DirEntry| {
-            let name = fs::read_to_string(entry.path().join("comm")).ok()?.trim().to_owned();
+            let name = fs::read_to_string(entry.path().join("comm"))
+                .ok()?
+                .trim()
+                .to_owned();
             fs::read_link(entry.path().join("cwd"))
                 .ok()?
                 .starts_with(&directory)
                 .then_some((entry.file_name().to_str()?.parse().ok()?, name))
         };
-        fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(process).collect()
+        fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(process)
+            .collect()
     }
 
     /// Whether any file that raylift keeps, apart from the secrets themselves, holds this text.
     pub fn has_stored(&self, text: &str) -> bool {
-        Outcome::of(self.program("grep").args(["-rqF", "--exclude-dir=secrets", "-e", text, "raylift"])).status
+        Outcome::of(self.program("grep").args([
+            "-rqF",
+            "--exclude-dir=secrets",
+            "-e",
+            text,
+            "raylift",
+        ]))
+        .status
             == Some(0)
     }
 }
@@ -216,7 +293,13 @@ impl Drop for User {
     fn drop(&mut self) {
         // A controller ends by itself once its directory is gone.
         if !crate::is_isolated() && !self.node_processes().is_empty() {
-            for cluster in self.run("list --json").json().as_array().into_iter().flatten() {
+            for cluster in self
+                .run("list --json")
+                .json()
+                .as_array()
+                .into_iter()
+                .flatten()
+            {
                 self.run_args(&["down", "-y", cluster["name"].as_str().unwrap_or_default()]);
             }
         }

@@ -25,23 +25,39 @@ fn is_preparing(call: &&Value) -> bool {
 /// The length of the longest chain of calls in which each began after the one before had ended.
 fn round_trips(log: &[Value]) -> f64 {
     let follow = |(count, end): (f64, f64), call: &Value| {
-        if time(call, "start") >= end { (count + 1.0, time(call, "end")) } else { (count, end) }
+        if time(call, "start") >= end {
+            (count + 1.0, time(call, "end"))
+        } else {
+            (count, end)
+        }
     };
     log.iter().filter(is_preparing).fold((0.0, 0.0), follow).0
 }
 
 /// From the first worker's insert, or the list that comes just before it, until each is known to be done.
 fn creating(log: &[Value]) -> Option<f64> {
-    let is_insert =
-        |call: &Value| call["body"]["labels"]["ray-node-type"] == "worker" && method(call).ends_with(".insert");
-    let first = log.iter().position(is_insert)?;
-    let list = log[..first].last().filter(|call| method(call).ends_with(".list"));
-    let operations: Vec<_> = log.iter().filter(|call| is_insert(call)).map(|call| &call["operation"]).collect();
-    let done_at = |name: &&Value| {
-        log.iter().find(|call| call["operation"] == **name && call["done"] == true).map(|call| time(call, "end"))
+    let is_insert = |call: &Value| {
+        call["body"]["labels"]["ray-node-type"] == "worker" && method(call).ends_with(".insert")
     };
-    let ends: Vec<_> =
-        operations.iter().map(done_at).collect::<Option<_>>().filter(|ends: &Vec<_>| ends.len() == WORKERS)?;
+    let first = log.iter().position(is_insert)?;
+    let list = log[..first]
+        .last()
+        .filter(|call| method(call).ends_with(".list"));
+    let operations: Vec<_> = log
+        .iter()
+        .filter(|call| is_insert(call))
+        .map(|call| &call["operation"])
+        .collect();
+    let done_at = |name: &&Value| {
+        log.iter()
+            .find(|call| call["operation"] == **name && call["done"] == true)
+            .map(|call| time(call, "end"))
+    };
+    let ends: Vec<_> = operations
+        .iter()
+        .map(done_at)
+        .collect::<Option<_>>()
+        .filter(|ends: &Vec<_>| ends.len() == WORKERS)?;
     Some(ends.into_iter().fold(0.0, f64::max) - time(list.unwrap_or(&log[first]), "start"))
 }
 
@@ -58,12 +74,15 @@ pub(super) fn gcp(mut user: User, table: &mut Table) -> Result<()> {
     };
     let [ours, theirs, our_trips, their_trips, cached] = medians(3, || {
         reset();
-        user.sh(&format!("python $PYTHONPATH/launch.py {WORKERS} c.yaml")).ok();
+        user.sh(&format!("python $PYTHONPATH/launch.py {WORKERS} c.yaml"))
+            .ok();
         let rays = google.take_log();
         reset();
         // The workers have no hosts, so the launch is ended once they exist.
         let (mut up, mut log) = (
-            user.command(&["up", "c.yaml", "-y", "--no-config-cache"]).stderr(std::process::Stdio::null()).spawn()?,
+            user.command(&["up", "c.yaml", "-y", "--no-config-cache"])
+                .stderr(std::process::Stdio::null())
+                .spawn()?,
             Vec::new(),
         );
         until("the workers exist", || {
@@ -75,14 +94,27 @@ pub(super) fn gcp(mut user: User, table: &mut Table) -> Result<()> {
         google.take_log();
         user.run("up c.yaml -y --max-workers 0 --min-workers 0");
         google.take_log();
-        user.run("up c.yaml -y --max-workers 0 --min-workers 0").ok();
+        user.run("up c.yaml -y --max-workers 0 --min-workers 0")
+            .ok();
         let cached = google.take_log().iter().filter(is_preparing).count();
         user.run("down c -y").ok();
         ensure!(google.names().is_empty(), "machines are left");
         let seconds = |log: &[Value]| creating(log).context("not all the workers were made");
-        Ok([seconds(&log)?, seconds(&rays)?, round_trips(&log), round_trips(&rays), cached as f64])
+        Ok([
+            seconds(&log)?,
+            seconds(&rays)?,
+            round_trips(&log),
+            round_trips(&rays),
+            cached as f64,
+        ])
     })?;
-    table.row("create 100 instances", "s", ours, ("Ray's provider", theirs), Target::Faster(3.0));
+    table.row(
+        "create 100 instances",
+        "s",
+        ours,
+        ("Ray's provider", theirs),
+        Target::Faster(3.0),
+    );
     table.row(
         "cold prepare: serial round trips",
         "",
@@ -90,6 +122,12 @@ pub(super) fn gcp(mut user: User, table: &mut Table) -> Result<()> {
         ("Ray's bootstrap", their_trips),
         Target::Under(their_trips),
     );
-    table.row("cached prepare: calls", "", cached, ("raylift's cold one", our_trips), Target::Under(1.0));
+    table.row(
+        "cached prepare: calls",
+        "",
+        cached,
+        ("raylift's cold one", our_trips),
+        Target::Under(1.0),
+    );
     Ok(())
 }

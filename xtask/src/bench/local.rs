@@ -11,7 +11,8 @@ use super::{Table, Target, line, medians, megabytes, seconds};
 pub(super) fn validate(user: &User, table: &mut Table) -> Result<()> {
     user.write(
         "c.yaml",
-        fs_err::read_to_string(checkout().join("examples/onprem.yaml"))?.replace("type: onprem", "type: local"),
+        fs_err::read_to_string(checkout().join("examples/onprem.yaml"))?
+            .replace("type: onprem", "type: local"),
     );
     user.write(
         "check.py",
@@ -28,8 +29,20 @@ pub(super) fn validate(user: &User, table: &mut Table) -> Result<()> {
         ])
     };
     let [time, peer_time, size, peer_size] = medians(9, round)?;
-    table.row("validate, warm cache", "ms", time * 1e3, ("Ray's own validation", peer_time * 1e3), Target::Under(50.0));
-    table.row("its peak memory", "MB", size, ("Ray's own validation", peer_size), Target::Under(30.0));
+    table.row(
+        "validate, warm cache",
+        "ms",
+        time * 1e3,
+        ("Ray's own validation", peer_time * 1e3),
+        Target::Under(50.0),
+    );
+    table.row(
+        "its peak memory",
+        "MB",
+        size,
+        ("Ray's own validation", peer_size),
+        Target::Under(30.0),
+    );
     Ok(())
 }
 
@@ -42,8 +55,20 @@ pub(super) fn plan(binary: &Path, table: &mut Table) -> Result<()> {
             .parse::<f64>()
     };
     let [small, large] = medians(15, || Ok([time("1000")?, time("10000")?]))?;
-    table.row("plan 10,000 nodes", "ms", large, ("1,000 nodes", small), Target::Under(50.0));
-    table.row("for each node", "us", large / 10.0, ("at 1,000 nodes", small), Target::Within(1.5));
+    table.row(
+        "plan 10,000 nodes",
+        "ms",
+        large,
+        ("1,000 nodes", small),
+        Target::Under(50.0),
+    );
+    table.row(
+        "for each node",
+        "us",
+        large / 10.0,
+        ("at 1,000 nodes", small),
+        Target::Within(1.5),
+    );
     Ok(())
 }
 
@@ -76,14 +101,24 @@ pub(super) fn up(user: &User, table: &mut Table) -> Result<()> {
         Ok([ours, theirs])
     };
     let [ours, theirs] = medians(5, round)?;
-    table.row("up, three nodes", "s", ours, ("a parallel script", theirs), Target::Within(1.15));
+    table.row(
+        "up, three nodes",
+        "s",
+        ours,
+        ("a parallel script", theirs),
+        Target::Within(1.15),
+    );
     Ok(())
 }
 
 /// Each load is the first in its process, so it includes starting the engine.
 pub(super) fn plugin(user: &User, table: &mut Table) -> Result<()> {
     let timings = || {
-        let timings = user.run("plugin inspect onprem --timings --json").ok().json()["timings"].clone();
+        let timings = user
+            .run("plugin inspect onprem --timings --json")
+            .ok()
+            .json()["timings"]
+            .clone();
         ["load_ms", "call_ms"].map(|key| timings[key].as_f64().unwrap_or(f64::INFINITY))
     };
     let [load, call, compile, process] = medians(15, || {
@@ -91,23 +126,66 @@ pub(super) fn plugin(user: &User, table: &mut Table) -> Result<()> {
         let ([compile, _], [load, call]) = (timings(), timings());
         Ok([load, call, compile, 1e3 * seconds(&mut line(user, "true"))?])
     })?;
-    table.row("load a cached plugin", "ms", load, ("load and compile it", compile), Target::Under(10.0));
-    table.row("a call in a fresh instance", "ms", call, ("start a process", process), Target::Under(0.2));
+    table.row(
+        "load a cached plugin",
+        "ms",
+        load,
+        ("load and compile it", compile),
+        Target::Under(10.0),
+    );
+    table.row(
+        "a call in a fresh instance",
+        "ms",
+        call,
+        ("start a process", process),
+        Target::Under(0.2),
+    );
     Ok(())
 }
 
 /// Each import is the first in a new interpreter, whose own start is not counted.
 pub(super) fn python(user: &User, table: &mut Table) -> Result<()> {
     let import = |statement: &str| {
-        let code = format!("import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)");
+        let code = format!(
+            "import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+        );
         let mut python = user.program("python");
-        python.args(["-c", &code]).env("PYTHONPATH", checkout().join("python"));
-        anyhow::Ok(1e3 * raylift_rig::Outcome::of(&mut python).ok().stdout.trim().parse::<f64>()?)
+        python
+            .args(["-c", &code])
+            .env("PYTHONPATH", checkout().join("python"));
+        anyhow::Ok(
+            1e3 * raylift_rig::Outcome::of(&mut python)
+                .ok()
+                .stdout
+                .trim()
+                .parse::<f64>()?,
+        )
     };
-    let statements = ["import raylift", "from raylift import Cluster", "import ray.autoscaler.sdk"];
-    let [bare, whole, theirs] =
-        medians(15, || Ok([import(statements[0])?, import(statements[1])?, import(statements[2])?]))?;
-    table.row(statements[0], "ms", bare, (statements[2], theirs), Target::Under(50.0));
-    table.row(statements[1], "ms", whole, (statements[2], theirs), Target::Within(1.0));
+    let statements = [
+        "import raylift",
+        "from raylift import Cluster",
+        "import ray.autoscaler.sdk",
+    ];
+    let [bare, whole, theirs] = medians(15, || {
+        Ok([
+            import(statements[0])?,
+            import(statements[1])?,
+            import(statements[2])?,
+        ])
+    })?;
+    table.row(
+        statements[0],
+        "ms",
+        bare,
+        (statements[2], theirs),
+        Target::Under(50.0),
+    );
+    table.row(
+        statements[1],
+        "ms",
+        whole,
+        (statements[2], theirs),
+        Target::Within(1.0),
+    );
     Ok(())
 }

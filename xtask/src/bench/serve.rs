@@ -27,21 +27,39 @@ struct Figures {
 
 fn tenant(server: &Server, name: &str, binary: &Path) -> Tenant {
     let allow = json!({"networks": ["127.0.0.1/32"], "plugins": true});
-    let tenant = server.tenant(name, &json!({"allow": allow, "limits": {"requests_per_second": 100_000}}));
+    let tenant = server.tenant(
+        name,
+        &json!({"allow": allow, "limits": {"requests_per_second": 100_000}}),
+    );
     tenant
-        .run_args(&["plugin", "install", "--grant", &binary.with_file_name(format!("{name}.wasm")).to_string_lossy()])
+        .run_args(&[
+            "plugin",
+            "install",
+            "--grant",
+            &binary
+                .with_file_name(format!("{name}.wasm"))
+                .to_string_lossy(),
+        ])
         .ok();
     tenant
 }
 
 fn processor_ms(server: &Server) -> Result<f64> {
     let stat = fs_err::read_to_string(format!("/proc/{}/stat", server.process.id()))?;
-    Ok(stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? * 10.0)
+    Ok(stat
+        .split(' ')
+        .skip(13)
+        .take(2)
+        .map(str::parse::<f64>)
+        .sum::<Result<f64, _>>()?
+        * 10.0)
 }
 
 fn peak_megabytes(server: &Server) -> Result<f64> {
     let status = fs_err::read_to_string(format!("/proc/{}/status", server.process.id()))?;
-    let size = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    let size = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
     Ok(size.context("no peak size")?.parse::<f64>()? * 1024.0 / 1e6)
 }
 
@@ -51,7 +69,10 @@ fn status_p99(server: &Server, clusters: usize) -> Result<f64> {
         let start = Instant::now();
         let status = server.get(&format!("fake/clusters/c{}", reading * 7 % clusters));
         times.push(start.elapsed().as_secs_f64() * 1e3);
-        ensure!(status["ray"]["alive_nodes"] == 10 && status["controller"]["running"] == true, "{status}");
+        ensure!(
+            status["ray"]["alive_nodes"] == 10 && status["controller"]["running"] == true,
+            "{status}"
+        );
         std::thread::sleep(Duration::from_millis(10));
     }
     times.sort_by(f64::total_cmp);
@@ -62,7 +83,9 @@ fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
     let clouds = Dialogue::start(&mut Command::new(binary.with_file_name(SIMULATOR)));
     let files = clouds.say(&json!(clusters / CLUSTERS_OF_A_CLOUD));
     let server = &Server::start(User::new(binary), "--listen 127.0.0.1:0");
-    tenant(server, "fake", binary).run_with_input(&["secret", "set", "FAKE_TOKEN"], "token-of-ann").ok();
+    tenant(server, "fake", binary)
+        .run_with_input(&["secret", "set", "FAKE_TOKEN"], "token-of-ann")
+        .ok();
     tenant(server, "hostile", binary);
 
     let (start, half) = (Instant::now(), clusters / 2);
@@ -81,18 +104,27 @@ fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
         });
     }
     let launch_ms = start.elapsed().as_secs_f64() * 1e3 / clusters as f64;
-    let failed = server.ended("fake").into_iter().find(|operation| operation["state"] != "done");
+    let failed = server
+        .ended("fake")
+        .into_iter()
+        .find(|operation| operation["state"] != "done");
     ensure!(failed.is_none(), "{}", Value::from(failed));
     ensure!(server.get("fake")["usage"]["nodes"] == clusters as f64 * 10.0);
 
     let before = processor_ms(server)?;
     std::thread::sleep(IDLE);
     let idle_ms = (processor_ms(server)? - before) / IDLE.as_secs_f64() / clusters as f64;
-    let (status_ms, megabytes, is_over) =
-        (status_p99(server, clusters)?, peak_megabytes(server)?, AtomicBool::new(false));
+    let (status_ms, megabytes, is_over) = (
+        status_p99(server, clusters)?,
+        peak_megabytes(server)?,
+        AtomicBool::new(false),
+    );
     let troubled_status_ms = std::thread::scope(|scope| {
         for (number, action) in ["loop", "allocate"].repeat(4).into_iter().enumerate() {
-            let (file, is_over) = (json!({"provider": {"type": "hostile", "try": action}}), &is_over);
+            let (file, is_over) = (
+                json!({"provider": {"type": "hostile", "try": action}}),
+                &is_over,
+            );
             scope.spawn(move || {
                 for round in (0..).take_while(|_| !is_over.load(Ordering::Relaxed)) {
                     let path = format!(
@@ -105,20 +137,64 @@ fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
                 }
             });
         }
-        (status_p99(server, clusters), is_over.store(true, Ordering::Relaxed)).0
+        (
+            status_p99(server, clusters),
+            is_over.store(true, Ordering::Relaxed),
+        )
+            .0
     })?;
     let troubles = server.get("hostile/operations")["items"].take();
-    let is_at_work = |one: &Value| one["state"] == "running" || one["error"].to_string().contains("limit of");
-    ensure!(troubles.as_array().is_some_and(|all| all.len() >= 8 && all.iter().all(is_at_work)), "{troubles}");
-    Ok(Figures { launch_ms, idle_ms, megabytes, status_ms, troubled_status_ms })
+    let is_at_work =
+        |one: &Value| one["state"] == "running" || one["error"].to_string().contains("limit of");
+    ensure!(
+        troubles
+            .as_array()
+            .is_some_and(|all| all.len() >= 8 && all.iter().all(is_at_work)),
+        "{troubles}"
+    );
+    Ok(Figures {
+        launch_ms,
+        idle_ms,
+        megabytes,
+        status_ms,
+        troubled_status_ms,
+    })
 }
 
 pub(super) fn serve(binary: &Path, table: &mut Table) -> Result<()> {
-    let (tenth, all, peer) = (measure(binary, 100)?, measure(binary, 1000)?, "with 100 clusters");
-    table.row("a launch, of 500 at once", "ms", all.launch_ms, ("of 50 at once", tenth.launch_ms), Target::Within(1.5));
-    table.row("a cluster's work in an idle second", "ms", all.idle_ms, (peer, tenth.idle_ms), Target::Within(1.5));
-    table.row("peak memory", "MB", all.megabytes, (peer, tenth.megabytes), Target::Under(1000.0));
-    table.row("status, p99", "ms", all.status_ms, (peer, tenth.status_ms), Target::Under(50.0));
+    let (tenth, all, peer) = (
+        measure(binary, 100)?,
+        measure(binary, 1000)?,
+        "with 100 clusters",
+    );
+    table.row(
+        "a launch, of 500 at once",
+        "ms",
+        all.launch_ms,
+        ("of 50 at once", tenth.launch_ms),
+        Target::Within(1.5),
+    );
+    table.row(
+        "a cluster's work in an idle second",
+        "ms",
+        all.idle_ms,
+        (peer, tenth.idle_ms),
+        Target::Within(1.5),
+    );
+    table.row(
+        "peak memory",
+        "MB",
+        all.megabytes,
+        (peer, tenth.megabytes),
+        Target::Under(1000.0),
+    );
+    table.row(
+        "status, p99",
+        "ms",
+        all.status_ms,
+        (peer, tenth.status_ms),
+        Target::Under(50.0),
+    );
     table.row(
         "beside a hostile plugin",
         "ms",

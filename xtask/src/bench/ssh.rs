@@ -14,12 +14,19 @@ const NODES: u64 = 4;
 /// is no monitor, and a worker runs `ray stop` at once and `ray start` as soon as the GCS listens.
 fn script(cluster: &Value, hosts: &Hosts) -> String {
     let on = |host: usize, list: &str| {
-        let commands = cluster[list].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let commands = cluster[list]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str);
         let commands = commands.map(|command| {
             format!(
                 "run {} '{}'",
                 hosts[host].ip,
-                command.replace("--autoscaling-config=~/ray_bootstrap_config.yaml", "--no-monitor")
+                command.replace(
+                    "--autoscaling-config=~/ray_bootstrap_config.yaml",
+                    "--no-monitor"
+                )
             )
         });
         commands.collect::<Vec<_>>().join(" && ")
@@ -27,7 +34,8 @@ fn script(cluster: &Value, hosts: &Hosts) -> String {
     let head = &hosts[0].ip;
     let wait = format!("until (: <>/dev/tcp/{head}/6379) 2>/dev/null; do sleep 0.1; done");
     let worker = |host: usize| {
-        let commands = on(host, "worker_start_ray_commands").replacen(" && ", &format!(" && {wait} && "), 1);
+        let commands =
+            on(host, "worker_start_ray_commands").replacen(" && ", &format!(" && {wait} && "), 1);
         format!("{{ {commands}; }} & nodes+=($!)\n")
     };
     let workers: String = (1..NODES as usize).map(worker).collect();
@@ -56,9 +64,19 @@ fn reset(hosts: &Hosts) {
 fn ray_up(user: &User) -> Result<f64> {
     let start = Instant::now();
     seconds(&mut line(user, "ray up ray.yaml -y --disable-usage-stats"))?;
-    let raylets = || sh("pgrep -cx raylet || true").trim().parse::<u64>().unwrap_or(0);
-    while raylets() < NODES || user.status("ray.yaml")["ray"]["alive_nodes"].as_u64() < Some(NODES) {
-        ensure!(start.elapsed() < Duration::from_secs(100), "Ray's workers did not join: {}", user.status("ray.yaml"));
+    let raylets = || {
+        sh("pgrep -cx raylet || true")
+            .trim()
+            .parse::<u64>()
+            .unwrap_or(0)
+    };
+    while raylets() < NODES || user.status("ray.yaml")["ray"]["alive_nodes"].as_u64() < Some(NODES)
+    {
+        ensure!(
+            start.elapsed() < Duration::from_secs(100),
+            "Ray's workers did not join: {}",
+            user.status("ray.yaml")
+        );
         std::thread::sleep(Duration::from_millis(250));
     }
     Ok(start.elapsed().as_secs_f64())
@@ -67,13 +85,21 @@ fn ray_up(user: &User) -> Result<f64> {
 pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
     let hosts = Hosts::start(100);
     let with_workers = |mut cluster: Value, workers: usize| {
-        cluster["provider"]["worker_ips"] = json!(hosts[1..=workers].iter().map(|host| &host.ip).collect::<Vec<_>>());
+        cluster["provider"]["worker_ips"] = json!(
+            hosts[1..=workers]
+                .iter()
+                .map(|host| &host.ip)
+                .collect::<Vec<_>>()
+        );
         cluster
     };
     let cluster = with_workers(hosts.ray_cluster("c"), NODES as usize - 1);
     user.describe(&cluster);
     // Ray's launcher leaves one of the listed workers out.
-    user.write("ray.yaml", with_workers(hosts.ray_cluster("r"), NODES as usize).to_string());
+    user.write(
+        "ray.yaml",
+        with_workers(hosts.ray_cluster("r"), NODES as usize).to_string(),
+    );
     let mut alone = cluster.clone();
     alone["raylift"] = json!({"autoscaler": "off"});
     user.write("alone.yaml", alone.to_string());
@@ -92,11 +118,25 @@ pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
         let by_script = seconds(user.program("bash").args(["-c", &script(&cluster, &hosts)]))?;
         // So that each launch follows a cluster that has gone.
         reset(&hosts);
-        eprintln!("  (a round: raylift {up:.1} s, with no controller {alone:.1} s, the script {by_script:.1} s)");
+        eprintln!(
+            "  (a round: raylift {up:.1} s, with no controller {alone:.1} s, the script {by_script:.1} s)"
+        );
         Ok([up, alone, by_script])
     })?;
-    table.row("up, until four nodes are alive", "s", up, ("a parallel script", by_script), Target::Within(1.1));
-    table.row("the same with no controller", "s", up_alone, ("a parallel script", by_script), Target::Within(1.1));
+    table.row(
+        "up, until four nodes are alive",
+        "s",
+        up,
+        ("a parallel script", by_script),
+        Target::Within(1.1),
+    );
+    table.row(
+        "the same with no controller",
+        "s",
+        up_alone,
+        ("a parallel script", by_script),
+        Target::Within(1.1),
+    );
 
     let round = || {
         reset(&hosts);
@@ -109,20 +149,75 @@ pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
         ];
         reset(&hosts);
         let (ray_first, ray_exec) = (ray_up(user)?, quick("ray exec ray.yaml true")?);
-        let (ray_kept, ray_size) =
-            (quick("ray up ray.yaml -y --no-restart")?, megabytes(user, "ray up ray.yaml -y --no-restart")?);
-        let (ray_again, ray_down) = (time("ray up ray.yaml -y --disable-usage-stats")?, time("ray down ray.yaml -y")?);
+        let (ray_kept, ray_size) = (
+            quick("ray up ray.yaml -y --no-restart")?,
+            megabytes(user, "ray up ray.yaml -y --no-restart")?,
+        );
+        let (ray_again, ray_down) = (
+            time("ray up ray.yaml -y --disable-usage-stats")?,
+            time("ray down ray.yaml -y")?,
+        );
         let [up, again, exec, size, down] = ours;
-        Ok([up, again, exec, size, down, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down])
+        Ok([
+            up, again, exec, size, down, ray_first, ray_exec, ray_kept, ray_size, ray_again,
+            ray_down,
+        ])
     };
-    let [up, again, exec, size, down, ray_first, ray_exec, ray_kept, ray_size, ray_again, ray_down] =
-        medians(3, round)?;
-    table.row("up, until four nodes are alive", "s", up, ("ray up", ray_first), Target::Faster(1.5));
-    table.row("up, with nothing to do", "s", again, ("ray up", ray_again), Target::Faster(50.0));
-    table.row("", "s", again, ("ray up --no-restart", ray_kept), Target::Faster(3.0));
-    table.row("its peak memory", "MB", size, ("ray up --no-restart", ray_size), Target::Within(0.5));
-    table.row("exec true", "s", exec, ("ray exec", ray_exec), Target::Faster(10.0));
-    table.row("down", "s", down, ("ray down", ray_down), Target::Faster(3.0));
+    let [
+        up,
+        again,
+        exec,
+        size,
+        down,
+        ray_first,
+        ray_exec,
+        ray_kept,
+        ray_size,
+        ray_again,
+        ray_down,
+    ] = medians(3, round)?;
+    table.row(
+        "up, until four nodes are alive",
+        "s",
+        up,
+        ("ray up", ray_first),
+        Target::Faster(1.5),
+    );
+    table.row(
+        "up, with nothing to do",
+        "s",
+        again,
+        ("ray up", ray_again),
+        Target::Faster(50.0),
+    );
+    table.row(
+        "",
+        "s",
+        again,
+        ("ray up --no-restart", ray_kept),
+        Target::Faster(3.0),
+    );
+    table.row(
+        "its peak memory",
+        "MB",
+        size,
+        ("ray up --no-restart", ray_size),
+        Target::Within(0.5),
+    );
+    table.row(
+        "exec true",
+        "s",
+        exec,
+        ("ray exec", ray_exec),
+        Target::Faster(10.0),
+    );
+    table.row(
+        "down",
+        "s",
+        down,
+        ("ray down", ray_down),
+        Target::Faster(3.0),
+    );
 
     reset(&hosts);
     let for_each_host = |count: usize| {
@@ -132,6 +227,12 @@ pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
         time("raylift down c.yaml -y").map(|_| up * 1e3 / count as f64)
     };
     let [few, many] = medians(3, || Ok([for_each_host(10)?, for_each_host(100)?]))?;
-    table.row("up without Ray, for each of 100", "ms", many, ("for each of 10 hosts", few), Target::Within(1.2));
+    table.row(
+        "up without Ray, for each of 100",
+        "ms",
+        many,
+        ("for each of 10 hosts", few),
+        Target::Within(1.2),
+    );
     Ok(())
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use raylift_core::api::server::{Match, Named, NodeLog};
 use raylift_core::api::{
-    ClusterFile, DownRequest, Error, ErrorCode, ErrorKind, ExecRequest, NodeKind, PowerRequest, Removal, Result,
-    Status, Summary, UpRequest, WaitOptions,
+    ClusterFile, DownRequest, Error, ErrorCode, ErrorKind, ExecRequest, NodeKind, PowerRequest,
+    Removal, Result, Status, Summary, UpRequest, WaitOptions,
 };
 use raylift_core::hash::sha256_hex;
 use raylift_core::plan::{ClusterState, MachineState};
@@ -18,8 +18,8 @@ use raylift_plugin::catalog::Catalog;
 use raylift_ray::dashboard::Dashboard;
 use raylift_ray::jobs::Jobs;
 use raylift_runtime::{
-    ClusterService, ClusterSource, ClusterUpload, Confirm, Execution, LeftRunning, LocalCluster, OpenOptions, Purpose,
-    read_for_server,
+    ClusterService, ClusterSource, ClusterUpload, Confirm, Execution, LeftRunning, LocalCluster,
+    OpenOptions, Purpose, read_for_server,
 };
 use raylift_sys::{files, lock};
 use reqwest::Method;
@@ -49,7 +49,11 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
-    pub(crate) async fn open(client: &Client, source: &ClusterSource, open: OpenOptions) -> Result<Remote> {
+    pub(crate) async fn open(
+        client: &Client,
+        source: &ClusterSource,
+        open: OpenOptions,
+    ) -> Result<Remote> {
         if open.locked {
             return Err(Error::new(
                 ErrorKind::Usage,
@@ -57,7 +61,9 @@ impl Remote {
             ));
         }
         let (name, file) = match source {
-            ClusterSource::Name(name) => open.check_fits_name(name).map(|()| (name.clone(), None))?,
+            ClusterSource::Name(name) => {
+                open.check_fits_name(name).map(|()| (name.clone(), None))?
+            }
             source => read_for_server(&client.catalog, source, &open.overrides)
                 .await
                 .map(|file| (file.name.clone(), Some(file)))?,
@@ -65,26 +71,45 @@ impl Remote {
         let is_unknown = match file.as_ref().filter(|_| open.purpose == Purpose::Use) {
             Some(file) => {
                 let path = format!("~/clusters/{}/match", escape(&name));
-                !client.call::<Match>(Method::POST, &path, &file.sent).await?.matches
+                !client
+                    .call::<Match>(Method::POST, &path, &file.sent)
+                    .await?
+                    .matches
             }
             None => false,
         };
-        Ok(Remote { client: client.clone(), name, file, is_unknown, open, operation: Mutex::default() })
+        Ok(Remote {
+            client: client.clone(),
+            name,
+            file,
+            is_unknown,
+            open,
+            operation: Mutex::default(),
+        })
     }
 
     /// A request's `ask` and `verbose`.
     fn options(&self, adopt: bool, confirm: Option<&Confirm>) -> Result<(bool, bool)> {
         if adopt {
-            let message = "a server adopts nothing, and all members may change the tenant's clusters";
+            let message =
+                "a server adopts nothing, and all members may change the tenant's clusters";
             return Err(Error::new(ErrorKind::Usage, message).hint("leave out `--adopt`"));
         }
         Ok((confirm.is_some(), self.client.verbose))
     }
 
-    async fn launch<T: DeserializeOwned>(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<T> {
+    async fn launch<T: DeserializeOwned>(
+        &self,
+        request: &UpRequest,
+        confirm: Option<&Confirm>,
+    ) -> Result<T> {
         let (ask, verbose) = self.options(request.adopt, confirm)?;
         let request = UpRequest {
-            file: if let Some(file) = &self.file { Some(self.uploaded(file).await?) } else { None },
+            file: if let Some(file) = &self.file {
+                Some(self.uploaded(file).await?)
+            } else {
+                None
+            },
             min_workers: self.open.overrides.min_workers,
             max_workers: self.open.overrides.max_workers,
             no_config_cache: self.open.no_config_cache,
@@ -101,7 +126,11 @@ impl Remote {
 
     /// Makes a request about the cluster, unless that would reach another one of its name.
     async fn if_known<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
-        if self.is_unknown { Err(Error::unknown_cluster(&self.name)) } else { request.await }
+        if self.is_unknown {
+            Err(Error::unknown_cluster(&self.name))
+        } else {
+            request.await
+        }
     }
 
     /// A file describes a cluster that does not exist yet, and a bare name is more likely a slip.
@@ -121,8 +150,11 @@ impl Remote {
 
     fn known<T>(&self, outcome: Result<T>) -> Result<T> {
         let absent = || {
-            Error::new(ErrorKind::NotFound, format!("cluster `{}` is not running", self.name))
-                .hint("start it with `raylift up`")
+            Error::new(
+                ErrorKind::NotFound,
+                format!("cluster `{}` is not running", self.name),
+            )
+            .hint("start it with `raylift up`")
         };
         self.unless_unknown(outcome)?.ok_or_else(absent)
     }
@@ -139,8 +171,13 @@ impl Remote {
             let path = format!("~/uploads/{digest}");
             match client.get::<Named>(&path).await {
                 Err(error) if error.kind == ErrorKind::NotFound => {
-                    client.catalog.reporter.waiting(format!("uploading `{typed}`"));
-                    let stored = client.json::<Named>(client.request(Method::PUT, &path).await?.body(archive)).await;
+                    client
+                        .catalog
+                        .reporter
+                        .waiting(format!("uploading `{typed}`"));
+                    let stored = client
+                        .json::<Named>(client.request(Method::PUT, &path).await?.body(archive))
+                        .await;
                     stored.map_err(|error| error.context(format!("cannot upload `{typed}`")))?
                 }
                 found => found?,
@@ -159,7 +196,11 @@ impl Remote {
         let path = self.client.catalog.env.dirs.state.join("copies").join(name);
         let earlier = files::optional(fs_err::read_to_string(&path))?.unwrap_or_default();
         let mut digests: Vec<_> = new.cloned().collect();
-        let earlier: Vec<_> = earlier.lines().map(str::to_owned).filter(|old| !digests.contains(old)).collect();
+        let earlier: Vec<_> = earlier
+            .lines()
+            .map(str::to_owned)
+            .filter(|old| !digests.contains(old))
+            .collect();
         digests.extend(earlier.into_iter().take(UPLOADS_REMEMBERED));
         files::write_private(&path, digests.join("\n").as_bytes())?;
         Ok(digests)
@@ -171,9 +212,18 @@ impl Remote {
         body: &impl Serialize,
         confirm: Option<&Confirm>,
     ) -> Result<T> {
-        let id = self.if_known(self.client.submit(&self.path(&format!("/{action}")), body)).await?.id;
+        let id = self
+            .if_known(self.client.submit(&self.path(&format!("/{action}")), body))
+            .await?
+            .id;
         *lock(&self.operation) = Some(id.clone());
-        result(self.client.follow(&id, confirm, |event| self.client.catalog.reporter.emit(event.clone())).await?)
+        result(
+            self.client
+                .follow(&id, confirm, |event| {
+                    self.client.catalog.reporter.emit(event.clone())
+                })
+                .await?,
+        )
     }
 
     fn removal(&self, outcome: Result<Removal>) -> Result<Removal> {
@@ -202,23 +252,60 @@ impl ClusterService for Remote {
         self.launch(request, confirm).await
     }
 
-    async fn start_for_command(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<()> {
+    async fn start_for_command(
+        &self,
+        request: &UpRequest,
+        confirm: Option<&Confirm>,
+    ) -> Result<()> {
         self.launch::<Value>(request, confirm).await.map(drop)
     }
 
     async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
         let (ask, verbose) = self.options(request.adopt, confirm)?;
-        self.removal(self.operate("down", &DownRequest { ask, verbose, ..request.clone() }, confirm).await)
+        self.removal(
+            self.operate(
+                "down",
+                &DownRequest {
+                    ask,
+                    verbose,
+                    ..request.clone()
+                },
+                confirm,
+            )
+            .await,
+        )
     }
 
     async fn stop(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Removal> {
         let (ask, verbose) = self.options(request.adopt, confirm)?;
-        self.removal(self.operate("stop", &PowerRequest { ask, verbose, ..request.clone() }, confirm).await)
+        self.removal(
+            self.operate(
+                "stop",
+                &PowerRequest {
+                    ask,
+                    verbose,
+                    ..request.clone()
+                },
+                confirm,
+            )
+            .await,
+        )
     }
 
     async fn start(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Summary> {
         let (ask, verbose) = self.options(request.adopt, confirm)?;
-        self.known(self.operate("start", &PowerRequest { ask, verbose, ..request.clone() }, confirm).await)
+        self.known(
+            self.operate(
+                "start",
+                &PowerRequest {
+                    ask,
+                    verbose,
+                    ..request.clone()
+                },
+                confirm,
+            )
+            .await,
+        )
     }
 
     async fn left_running(&self) -> LeftRunning {
@@ -226,34 +313,61 @@ impl ClusterService for Remote {
     }
 
     async fn require_made_for(&self, run_id: &str) -> Result<()> {
-        let request = DownRequest { dry_run: true, made_for: Some(run_id.to_owned()), ..DownRequest::default() };
+        let request = DownRequest {
+            dry_run: true,
+            made_for: Some(run_id.to_owned()),
+            ..DownRequest::default()
+        };
         let id = self.client.submit(&self.path("/down"), &request).await?.id;
-        self.removal(result(self.client.follow(&id, None, |_| {}).await?)).map(drop)
+        self.removal(result(self.client.follow(&id, None, |_| {}).await?))
+            .map(drop)
     }
 
     async fn status(&self) -> Result<Status> {
-        let absent =
-            || Status::bare(&self.name, self.file.as_ref().map_or("", |file| &file.provider), ClusterState::Absent);
-        Ok(self.unless_unknown(self.if_known(self.client.get(&self.path(""))).await)?.unwrap_or_else(absent))
+        let absent = || {
+            Status::bare(
+                &self.name,
+                self.file.as_ref().map_or("", |file| &file.provider),
+                ClusterState::Absent,
+            )
+        };
+        Ok(self
+            .unless_unknown(self.if_known(self.client.get(&self.path(""))).await)?
+            .unwrap_or_else(absent))
     }
 
     async fn wait(&self, options: WaitOptions) -> Result<Status> {
-        let (mut since, mut shown, limit) = (Instant::now(), String::new(), options.timeout.unwrap_or(WAIT));
+        let (mut since, mut shown, limit) = (
+            Instant::now(),
+            String::new(),
+            options.timeout.unwrap_or(WAIT),
+        );
         loop {
             let mut status = self.status().await?;
             if status.state == ClusterState::Ready {
-                let Some(Err(error)) = (if options.dashboard { Some(self.jobs().await) } else { None }) else {
+                let Some(Err(error)) = (if options.dashboard {
+                    Some(self.jobs().await)
+                } else {
+                    None
+                }) else {
                     return Ok(status);
                 };
-                (status.state, status.reason) = (ClusterState::Starting, Some(error.message.clone()));
+                (status.state, status.reason) =
+                    (ClusterState::Starting, Some(error.message.clone()));
                 // A viewer cannot ask the dashboard.
                 if error.kind == ErrorKind::Denied {
                     return Err(error.hint("`--no-dashboard` waits only for the nodes"));
                 }
             }
             status.check_on_its_way()?;
-            let words =
-                format!("{}{}", status.state, status.reason.map(|reason| format!(": {reason}")).unwrap_or_default());
+            let words = format!(
+                "{}{}",
+                status.state,
+                status
+                    .reason
+                    .map(|reason| format!(": {reason}"))
+                    .unwrap_or_default()
+            );
             if status.state == ClusterState::Queued && options.timeout.is_none() {
                 since = Instant::now();
             } else if since.elapsed() > limit {
@@ -270,13 +384,26 @@ impl ClusterService for Remote {
     }
 
     /// With `follow`, it asks again every second.
-    async fn monitor(&self, last: usize, follow: bool, on_event: &mut (dyn FnMut(Value) + Send)) -> Result<()> {
+    async fn monitor(
+        &self,
+        last: usize,
+        follow: bool,
+        on_event: &mut (dyn FnMut(Value) + Send),
+    ) -> Result<()> {
         let mut newest = None;
         loop {
             let events: Vec<Value> = self.get("/events?controller=true").await?;
-            let known =
-                newest.as_ref().map(|newest| events.iter().rposition(|event| event == newest).map_or(0, |at| at + 1));
-            events.iter().skip(known.unwrap_or(events.len().saturating_sub(last))).cloned().for_each(&mut *on_event);
+            let known = newest.as_ref().map(|newest| {
+                events
+                    .iter()
+                    .rposition(|event| event == newest)
+                    .map_or(0, |at| at + 1)
+            });
+            events
+                .iter()
+                .skip(known.unwrap_or(events.len().saturating_sub(last)))
+                .cloned()
+                .for_each(&mut *on_event);
             if !follow || (known.is_some() && events.is_empty()) {
                 return Ok(());
             }
@@ -287,13 +414,28 @@ impl ClusterService for Remote {
 
     /// They are the nodes' own, since this machine may not reach them.
     async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>> {
-        let running = self.status().await?.nodes.into_iter().filter(|node| node.state == MachineState::Running);
-        Ok(running.filter(|node| node.kind == kind).filter_map(|node| node.ip).collect())
+        let running = self
+            .status()
+            .await?
+            .nodes
+            .into_iter()
+            .filter(|node| node.state == MachineState::Running);
+        Ok(running
+            .filter(|node| node.kind == kind)
+            .filter_map(|node| node.ip)
+            .collect())
     }
 
     async fn logs(&self, node: Option<&str>) -> Result<Vec<(NodeLog, Option<PathBuf>)>> {
-        let query = node.map(|node| format!("?node={}", escape(node))).unwrap_or_default();
-        Ok(self.get::<Vec<_>>(&format!("/logs{query}")).await?.into_iter().map(|log| (log, None)).collect())
+        let query = node
+            .map(|node| format!("?node={}", escape(node)))
+            .unwrap_or_default();
+        Ok(self
+            .get::<Vec<_>>(&format!("/logs{query}"))
+            .await?
+            .into_iter()
+            .map(|log| (log, None))
+            .collect())
     }
 
     async fn events(&self) -> Result<Vec<Value>> {
@@ -303,9 +445,23 @@ impl ClusterService for Remote {
     async fn jobs(&self) -> Result<Jobs> {
         // Through the relay, a refusal of the server's would read as one of Ray's.
         self.get::<Value>("/ray/api/version").await?;
-        let url = format!("{}{}", self.client.url(), self.client.expand(&self.path("/ray")).await?);
-        let Catalog { env, reporter, network, .. } = &self.client.catalog;
-        let dashboard = Dashboard::at_url(env, network, url.parse().expect("it was checked"), self.client.token());
+        let url = format!(
+            "{}{}",
+            self.client.url(),
+            self.client.expand(&self.path("/ray")).await?
+        );
+        let Catalog {
+            env,
+            reporter,
+            network,
+            ..
+        } = &self.client.catalog;
+        let dashboard = Dashboard::at_url(
+            env,
+            network,
+            url.parse().expect("it was checked"),
+            self.client.token(),
+        );
         Ok(Jobs::new(env, reporter, dashboard))
     }
 
@@ -314,10 +470,18 @@ impl ClusterService for Remote {
     }
 
     async fn exec(&self, request: &ExecRequest) -> Result<Execution> {
-        let request = self.client.with_body(Method::POST, &self.path("/exec"), request).await?;
+        let request = self
+            .client
+            .with_body(Method::POST, &self.path("/exec"), request)
+            .await?;
         let lines = self.known(self.if_known(self.client.lines(request)).await)?;
-        let events = futures_util::stream::unfold(lines, |mut lines| async { Some((lines.next().await?, lines)) });
-        Ok(Execution { nodes: Vec::new(), events: Box::pin(events) })
+        let events = futures_util::stream::unfold(lines, |mut lines| async {
+            Some((lines.next().await?, lines))
+        });
+        Ok(Execution {
+            nodes: Vec::new(),
+            events: Box::pin(events),
+        })
     }
 
     /// The server sees for itself that a cluster is in use.

@@ -21,7 +21,11 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b':');
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b':');
 /// How long a server that asks for fewer requests is waited for.
 const THROTTLED_FOR: Duration = Duration::from_secs(60);
 /// A stream has a line every 15 s.
@@ -55,7 +59,10 @@ pub(crate) fn escape(text: &str) -> String {
 fn read<T: DeserializeOwned>(mut value: Value) -> Result<T> {
     map_texts(&mut value, &neutralise);
     serde_json::from_value(value).map_err(|error| {
-        Error::new(ErrorKind::Other, format!("the server's reply is not as raylift's would be: {error}"))
+        Error::new(
+            ErrorKind::Other,
+            format!("the server's reply is not as raylift's would be: {error}"),
+        )
     })
 }
 
@@ -75,57 +82,92 @@ impl EventStream {
             if let Some(end) = self.1.iter().position(|byte| *byte == b'\n') {
                 return serde_json::from_slice(self.1.drain(..=end).as_slice()).ok();
             }
-            self.1.extend(timeout(SILENT_FOR, self.0.chunk()).await.ok()?.ok()??);
+            self.1
+                .extend(timeout(SILENT_FOR, self.0.chunk()).await.ok()?.ok()??);
         }
     }
 }
 
 impl Client {
     pub(crate) fn new(catalog: &Catalog, mut login: ServerLogin) -> Result<Self> {
-        let url = Url::parse(&login.url)
-            .ok()
-            .filter(|url| url.username().is_empty() && url.password().is_none() && url.query().is_none());
-        let is_here = |url: &Url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
-        let url = url.filter(|url| url.scheme() == "https" || (url.scheme() == "http" && is_here(url)));
+        let url = Url::parse(&login.url).ok().filter(|url| {
+            url.username().is_empty() && url.password().is_none() && url.query().is_none()
+        });
+        let is_here =
+            |url: &Url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        let url =
+            url.filter(|url| url.scheme() == "https" || (url.scheme() == "http" && is_here(url)));
         let url = url.ok_or_else(|| {
             Error::new(
                 ErrorKind::Usage,
                 "a server's address is `https://HOST[:PORT]`, or `http://` only for this machine",
             )
         })?;
-        login.url = format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/'));
+        login.url = format!(
+            "{}{}",
+            url.origin().ascii_serialization(),
+            url.path().trim_end_matches('/')
+        );
         if login.token.is_empty() || !login.token.chars().all(|c| c.is_ascii_graphic()) {
-            return Err(Error::new(ErrorKind::Usage, "a token is one word, which starts with `rl_`"));
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "a token is one word, which starts with `rl_`",
+            ));
         }
-        Ok(Self { catalog: catalog.clone(), verbose: false, login, http: Arc::default(), tenant: Arc::default() })
+        Ok(Self {
+            catalog: catalog.clone(),
+            verbose: false,
+            login,
+            http: Arc::default(),
+            tenant: Arc::default(),
+        })
     }
 
     /// The variables beat `raylift login`, whose token never goes to another server.
-    pub(crate) fn find(catalog: &Catalog, tenant: Option<String>, verbose: bool) -> Result<Option<Self>> {
+    pub(crate) fn find(
+        catalog: &Catalog,
+        tenant: Option<String>,
+        verbose: bool,
+    ) -> Result<Option<Self>> {
         let (variable, path) = (
             |name: &str| catalog.env.variable(name).filter(|value| !value.is_empty()),
             ServerLogin::path(&catalog.env),
         );
-        let login = match (variable("RAYLIFT_SERVER"), files::optional(std::fs::read(&path))?) {
+        let login = match (
+            variable("RAYLIFT_SERVER"),
+            files::optional(std::fs::read(&path))?,
+        ) {
             (Some(url), _) => {
-                let token = variable("RAYLIFT_TOKEN")
-                    .ok_or_else(|| Error::new(ErrorKind::Usage, "RAYLIFT_SERVER needs RAYLIFT_TOKEN"))?;
-                ServerLogin { url, token: token.trim().to_owned(), tenant: None }
+                let token = variable("RAYLIFT_TOKEN").ok_or_else(|| {
+                    Error::new(ErrorKind::Usage, "RAYLIFT_SERVER needs RAYLIFT_TOKEN")
+                })?;
+                ServerLogin {
+                    url,
+                    token: token.trim().to_owned(),
+                    tenant: None,
+                }
             }
             (None, Some(bytes)) => serde_json::from_slice(&bytes).map_err(|_| {
-                Error::new(ErrorKind::InvalidConfig, format!("`{}` is damaged", path.display()))
-                    .hint("run `raylift login` again, or `raylift logout`")
+                Error::new(
+                    ErrorKind::InvalidConfig,
+                    format!("`{}` is damaged", path.display()),
+                )
+                .hint("run `raylift login` again, or `raylift logout`")
             })?,
             (None, None) if tenant.is_some() => {
-                return Err(
-                    Error::new(ErrorKind::Usage, "`--tenant` is for a server").hint("run `raylift login URL` first")
-                );
+                return Err(Error::new(ErrorKind::Usage, "`--tenant` is for a server")
+                    .hint("run `raylift login URL` first"));
             }
             (None, None) => return Ok(None),
         };
         Self::new(
             catalog,
-            ServerLogin { tenant: tenant.or(variable("RAYLIFT_TENANT")).or(login.tenant.clone()), ..login },
+            ServerLogin {
+                tenant: tenant
+                    .or(variable("RAYLIFT_TENANT"))
+                    .or(login.tenant.clone()),
+                ..login
+            },
         )
         .map(|client| Some(Self { verbose, ..client }))
     }
@@ -141,7 +183,10 @@ impl Client {
     /// None for an operator who has named none.
     pub(crate) async fn tenant(&self) -> Result<Option<String>> {
         let ask = async || match &self.login.tenant {
-            None => self.json::<Token>(self.at(Method::GET, "/v1/me").await?).await.map(|token| token.tenant),
+            None => self
+                .json::<Token>(self.at(Method::GET, "/v1/me").await?)
+                .await
+                .map(|token| token.tenant),
             named => Ok(named.clone()),
         };
         self.tenant.get_or_try_init(ask).await.cloned()
@@ -149,25 +194,36 @@ impl Client {
 
     /// `~` at the start of a path stands for the tenant.
     async fn expand(&self, path: &str) -> Result<String> {
-        let Some(rest) = path.strip_prefix('~') else { return Ok(path.to_owned()) };
+        let Some(rest) = path.strip_prefix('~') else {
+            return Ok(path.to_owned());
+        };
         let tenant = self.tenant().await?.ok_or_else(|| {
-            Error::new(ErrorKind::Usage, "an operator's token is of no tenant").hint("name one with `--tenant`")
+            Error::new(ErrorKind::Usage, "an operator's token is of no tenant")
+                .hint("name one with `--tenant`")
         })?;
         Ok(format!("/v1/tenants/{}{rest}", escape(&tenant)))
     }
 
     async fn at(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         // A URL takes these for steps up and down.
-        if path
-            .split('?')
-            .next()
-            .is_some_and(|path| path.split('/').skip(1).any(|part| ["", ".", ".."].contains(&part)))
-        {
-            return Err(Error::new(ErrorKind::Usage, "on a server, no name is empty, `.` or `..`"));
+        if path.split('?').next().is_some_and(|path| {
+            path.split('/')
+                .skip(1)
+                .any(|part| ["", ".", ".."].contains(&part))
+        }) {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "on a server, no name is empty, `.` or `..`",
+            ));
         }
         let build = async || {
-            let builder = self.catalog.network.client_builder(&self.login.url.parse().expect("it was checked"))?;
-            let builder = builder.timeout(Duration::from_secs(7 * 24 * 3600)).read_timeout(Duration::from_secs(900));
+            let builder = self
+                .catalog
+                .network
+                .client_builder(&self.login.url.parse().expect("it was checked"))?;
+            let builder = builder
+                .timeout(Duration::from_secs(7 * 24 * 3600))
+                .read_timeout(Duration::from_secs(900));
             // The server closes a connection that has been idle for 10 s.
             builder
                 .pool_idle_timeout(Duration::from_secs(5))
@@ -188,12 +244,16 @@ impl Client {
 
     pub(crate) fn silent(&self, error: reqwest::Error) -> Error {
         match chain(&error.without_url()) {
-            words if words.contains("invalid peer certificate") => {
-                Error::new(ErrorKind::Denied, format!("cannot trust `{}`: {words}", self.url()))
-                    .hint("name its CA certificate in `ca_bundle` in settings.yaml")
-            }
-            words => Error::new(ErrorKind::Transient, format!("no reply from `{}`: {words}", self.url()))
-                .hint("to work from this machine instead, pass `--no-server` or run `raylift logout`"),
+            words if words.contains("invalid peer certificate") => Error::new(
+                ErrorKind::Denied,
+                format!("cannot trust `{}`: {words}", self.url()),
+            )
+            .hint("name its CA certificate in `ca_bundle` in settings.yaml"),
+            words => Error::new(
+                ErrorKind::Transient,
+                format!("no reply from `{}`: {words}", self.url()),
+            )
+            .hint("to work from this machine instead, pass `--no-server` or run `raylift logout`"),
         }
     }
 
@@ -201,8 +261,12 @@ impl Client {
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let start = Instant::now();
         loop {
-            let response =
-                request.try_clone().expect("no body is a stream").send().await.map_err(|error| self.silent(error))?;
+            let response = request
+                .try_clone()
+                .expect("no body is a stream")
+                .send()
+                .await
+                .map_err(|error| self.silent(error))?;
             let status = response.status();
             if status.is_success() {
                 return Ok(response);
@@ -213,16 +277,30 @@ impl Client {
             let said = serde_json::from_slice(&response.bytes().await.unwrap_or_default())
                 .ok()
                 .and_then(|value| read::<Failed>(value).ok());
-            let kind = if status.is_server_error() { ErrorKind::Transient } else { ErrorKind::Other };
+            let kind = if status.is_server_error() {
+                ErrorKind::Transient
+            } else {
+                ErrorKind::Other
+            };
             return Err(said.map_or_else(
-                || Error::new(kind, format!("`{}` answers {status}, and not as raylift does", self.url())),
+                || {
+                    Error::new(
+                        kind,
+                        format!("`{}` answers {status}, and not as raylift does", self.url()),
+                    )
+                },
                 |said| said.error,
             ));
         }
     }
 
     pub(crate) async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let bytes = self.send(request).await?.bytes().await.map_err(|error| self.silent(error))?;
+        let bytes = self
+            .send(request)
+            .await?
+            .bytes()
+            .await
+            .map_err(|error| self.silent(error))?;
         read(serde_json::from_slice(&bytes).unwrap_or_default())
     }
 
@@ -234,8 +312,17 @@ impl Client {
         self.json(self.request(Method::DELETE, path).await?).await
     }
 
-    async fn with_body(&self, method: Method, path: &str, body: &impl Serialize) -> Result<RequestBuilder> {
-        Ok(self.request(method, path).await?.header("content-type", "application/json").body(json!(body).to_string()))
+    async fn with_body(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<RequestBuilder> {
+        Ok(self
+            .request(method, path)
+            .await?
+            .header("content-type", "application/json")
+            .body(json!(body).to_string()))
     }
 
     pub(crate) async fn call<T: DeserializeOwned>(
@@ -249,10 +336,18 @@ impl Client {
 
     /// Up to `most` items, through as many pages as that takes. `path` may have a query.
     pub(crate) async fn all<T: DeserializeOwned>(&self, path: &str, most: usize) -> Result<Vec<T>> {
-        let (mut items, mut after, mark) = (Vec::new(), String::new(), if path.contains('?') { '&' } else { '?' });
+        let (mut items, mut after, mark) = (
+            Vec::new(),
+            String::new(),
+            if path.contains('?') { '&' } else { '?' },
+        );
         while items.len() < most {
-            let page: Page<T> =
-                self.get(&format!("{path}{mark}limit={}{after}", (most - items.len()).min(100))).await?;
+            let page: Page<T> = self
+                .get(&format!(
+                    "{path}{mark}limit={}{after}",
+                    (most - items.len()).min(100)
+                ))
+                .await?;
             items.extend(page.items);
             let Some(next) = page.next else { break };
             after = format!("&after={}", escape(&next));

@@ -23,8 +23,17 @@ impl Client {
     pub(super) async fn submit(&self, path: &str, body: &impl Serialize) -> Result<Operation> {
         let (key, mut tries) = (random_hex::<16>(), 1);
         loop {
-            match self.json(self.with_body(Method::POST, path, body).await?.header("idempotency-key", &key)).await {
-                Err(error) if error.kind == ErrorKind::Transient && tries < TRIES => sleep(AGAIN_AFTER * tries).await,
+            match self
+                .json(
+                    self.with_body(Method::POST, path, body)
+                        .await?
+                        .header("idempotency-key", &key),
+                )
+                .await
+            {
+                Err(error) if error.kind == ErrorKind::Transient && tries < TRIES => {
+                    sleep(AGAIN_AFTER * tries).await
+                }
                 outcome => return outcome,
             }
             tries += 1;
@@ -32,27 +41,53 @@ impl Client {
     }
 
     pub(crate) async fn cancel(&self, id: &str) -> Result<Operation> {
-        self.call(Method::POST, &format!("~/operations/{}/cancel", escape(id)), &json!({})).await
+        self.call(
+            Method::POST,
+            &format!("~/operations/{}/cancel", escape(id)),
+            &json!({}),
+        )
+        .await
     }
 
     async fn answer(&self, id: &str, question: String, confirm: &Confirm) -> Result<()> {
         let confirm = confirm.clone();
-        let answer = files::in_background(move || confirm(&Question::new(QuestionKind::Other, question, []))).await;
+        let answer = files::in_background(move || {
+            confirm(&Question::new(QuestionKind::Other, question, []))
+        })
+        .await;
         let yes = *answer.as_ref().unwrap_or(&false);
-        let sent =
-            self.call::<Operation>(Method::POST, &format!("~/operations/{}/answer", escape(id)), &Answer { yes }).await;
+        let sent = self
+            .call::<Operation>(
+                Method::POST,
+                &format!("~/operations/{}/answer", escape(id)),
+                &Answer { yes },
+            )
+            .await;
         // Where it has ended meanwhile or will ask again, its events say so.
         answer.and(sent.map(drop).or_else(|error| {
-            if matches!(error.kind, ErrorKind::Conflict | ErrorKind::Transient) { Ok(()) } else { Err(error) }
+            if matches!(error.kind, ErrorKind::Conflict | ErrorKind::Transient) {
+                Ok(())
+            } else {
+                Err(error)
+            }
         }))
     }
 
     /// Gives it once it has ended. Without `confirm`, a question is left to someone else.
-    pub(crate) async fn follow(&self, id: &str, confirm: Option<&Confirm>, show: impl Fn(&Event)) -> Result<Operation> {
+    pub(crate) async fn follow(
+        &self,
+        id: &str,
+        confirm: Option<&Confirm>,
+        show: impl Fn(&Event),
+    ) -> Result<Operation> {
         let (mut after, mut heard) = (0, Instant::now());
         loop {
-            let request =
-                self.request(Method::GET, &format!("~/operations/{}/events?after={after}", escape(id))).await?;
+            let request = self
+                .request(
+                    Method::GET,
+                    &format!("~/operations/{}/events?after={after}", escape(id)),
+                )
+                .await?;
             let mut lines = match self.lines(request).await {
                 Ok(lines) => lines,
                 Err(error) if error.kind != ErrorKind::Transient => return Err(error),
@@ -62,7 +97,9 @@ impl Client {
                     )));
                 }
                 Err(_) => {
-                    show(&Event::Waiting { message: "waiting for the server".into() });
+                    show(&Event::Waiting {
+                        message: "waiting for the server".into(),
+                    });
                     sleep(heard.elapsed().clamp(AGAIN_AFTER, OUTAGE / 20)).await;
                     continue;
                 }
@@ -72,10 +109,14 @@ impl Client {
                 match (event["event"].as_str(), confirm) {
                     (Some("end"), _) => return read(event["operation"].take()),
                     (Some("question"), Some(confirm)) => {
-                        self.answer(id, read(event["question"].take())?, confirm).await?
+                        self.answer(id, read(event["question"].take())?, confirm)
+                            .await?
                     }
                     (Some("question"), None) => show(&Event::Waiting {
-                        message: format!("it has asked: {}", read::<String>(event["question"].take())?),
+                        message: format!(
+                            "it has asked: {}",
+                            read::<String>(event["question"].take())?
+                        ),
                     }),
                     // A newer server may have more kinds.
                     _ => read(event).iter().for_each(&show),
@@ -87,5 +128,8 @@ impl Client {
 }
 
 pub(crate) fn result<T: serde::de::DeserializeOwned>(operation: Operation) -> Result<T> {
-    operation.error.map_or(Ok(()), Err::<(), Error>).and_then(|()| read(operation.result.unwrap_or_default()))
+    operation
+        .error
+        .map_or(Ok(()), Err::<(), Error>)
+        .and_then(|()| read(operation.result.unwrap_or_default()))
 }

@@ -16,19 +16,37 @@ use super::{Client, escape};
 
 impl Client {
     async fn send_plugin(&self, candidate: &Candidate, query: &str) -> Result<InstallPlan> {
-        let request = self.request(Method::POST, &format!("~/plugins?{query}")).await?;
+        let request = self
+            .request(Method::POST, &format!("~/plugins?{query}"))
+            .await?;
         self.json(request.body(candidate.bytes().to_vec())).await
     }
 
-    async fn change_permissions(&self, plugin: &str, verb: &str, permissions: &[Permission]) -> Result<Inspection> {
+    async fn change_permissions(
+        &self,
+        plugin: &str,
+        verb: &str,
+        permissions: &[Permission],
+    ) -> Result<Inspection> {
         let path = format!("~/plugins/{}/{verb}", escape(plugin));
-        self.call(Method::POST, &path, &PermissionsRequest { permissions: permissions.to_vec() }).await
+        self.call(
+            Method::POST,
+            &path,
+            &PermissionsRequest {
+                permissions: permissions.to_vec(),
+            },
+        )
+        .await
     }
 }
 
 #[async_trait]
 impl Service for Client {
-    async fn open(&self, source: &ClusterSource, options: &OpenOptions) -> Result<Box<dyn ClusterService>> {
+    async fn open(
+        &self,
+        source: &ClusterSource,
+        options: &OpenOptions,
+    ) -> Result<Box<dyn ClusterService>> {
         Ok(Box::new(Remote::open(self, source, options.clone()).await?))
     }
 
@@ -52,18 +70,28 @@ impl Service for Client {
             Err(error) => error
                 .file
                 .clone()
-                .map(|file| Validation { file, config: None, diagnostics: error.diagnostics.clone() })
+                .map(|file| Validation {
+                    file,
+                    config: None,
+                    diagnostics: error.diagnostics.clone(),
+                })
                 .ok_or(error),
         }
     }
 
     async fn full_file(&self, source: &ClusterSource, options: &OpenOptions) -> Result<Value> {
         if let ClusterSource::Name(_) = source {
-            return Remote::open(self, source, options.clone()).await?.get("/config").await;
+            return Remote::open(self, source, options.clone())
+                .await?
+                .get("/config")
+                .await;
         }
         let found = self.validate(source).await?;
-        let mut file =
-            found.error().map_or(Ok(found.config), Err)?.map(|config| config.as_file(false)).unwrap_or_default();
+        let mut file = found
+            .error()
+            .map_or(Ok(found.config), Err)?
+            .map(|config| config.as_file(false))
+            .unwrap_or_default();
         if let Some(name) = &options.overrides.cluster_name {
             file["cluster_name"] = name.as_str().into();
         }
@@ -75,12 +103,18 @@ impl Service for Client {
     }
 
     async fn set_secret(&self, name: &str, value: &Secret) -> Result<()> {
-        let body = SecretValue { value: value.expose().into() };
-        self.call::<Named>(Method::PUT, &format!("~/secrets/{}", escape(name)), &body).await.map(drop)
+        let body = SecretValue {
+            value: value.expose().into(),
+        };
+        self.call::<Named>(Method::PUT, &format!("~/secrets/{}", escape(name)), &body)
+            .await
+            .map(drop)
     }
 
     async fn remove_secret(&self, name: &str) -> Result<()> {
-        self.delete::<Named>(&format!("~/secrets/{}", escape(name))).await.map(drop)
+        self.delete::<Named>(&format!("~/secrets/{}", escape(name)))
+            .await
+            .map(drop)
     }
 
     async fn list_plugins(&self) -> Result<Vec<PluginInfo>> {
@@ -97,11 +131,17 @@ impl Service for Client {
 
     /// A server grants all that its operator allows the tenant.
     async fn install_plugin(&self, candidate: &Candidate, _grant: bool) -> Result<Inspection> {
-        Ok(self.send_plugin(candidate, "replace=true").await?.inspection)
+        Ok(self
+            .send_plugin(candidate, "replace=true")
+            .await?
+            .inspection)
     }
 
     async fn remove_plugin(&self, name: &str, force: bool) -> Result<String> {
-        Ok(self.delete::<Named>(&format!("~/plugins/{}?force={force}", escape(name))).await?.name)
+        Ok(self
+            .delete::<Named>(&format!("~/plugins/{}?force={force}", escape(name)))
+            .await?
+            .name)
     }
 
     async fn grant(&self, plugin: &str, permissions: &[Permission]) -> Result<Inspection> {

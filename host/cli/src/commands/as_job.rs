@@ -12,16 +12,25 @@ use crate::output;
 
 /// `flags` are those that need that access, each with whether it was given.
 pub(super) fn refuse(cluster: &dyn ClusterService, flags: &[(&str, bool)]) -> Result<()> {
-    let Some((flag, _)) = flags.iter().find(|(_, given)| *given && cluster.node_access().is_none()) else {
+    let Some((flag, _)) = flags
+        .iter()
+        .find(|(_, given)| *given && cluster.node_access().is_none())
+    else {
         return Ok(());
     };
     Err(match cluster.local() {
         Some(cluster) => Error::new(
             ErrorKind::Usage,
-            format!("`{flag}` needs access to the nodes, and `{}` has none", cluster.provider()),
+            format!(
+                "`{flag}` needs access to the nodes, and `{}` has none",
+                cluster.provider()
+            ),
         )
         .hint("there, the command is a Ray job on the head"),
-        None => Error::new(ErrorKind::Usage, format!("`{flag}` does not work for this cluster through a server")),
+        None => Error::new(
+            ErrorKind::Usage,
+            format!("`{flag}` does not work for this cluster through a server"),
+        ),
     })
 }
 
@@ -31,7 +40,10 @@ pub(super) async fn run(
     command: &str,
     runtime_env: Map<String, Value>,
 ) -> Result<u8> {
-    let (job, mut whole) = (CommandJob::submit(cluster, &context.user, command, runtime_env).await?, String::new());
+    let (job, mut whole) = (
+        CommandJob::submit(cluster, &context.user, command, runtime_env).await?,
+        String::new(),
+    );
     let show = |text: &str| {
         if context.json {
             context.progress.pass_on_text("head", "stdout", text);
@@ -42,7 +54,10 @@ pub(super) async fn run(
     };
     let Some(ended) = unless_interrupted(job.follow(show)).await? else {
         job.stop().await?;
-        return Err(Error::new(ErrorKind::Interrupted, "interrupted; the command is told to stop"));
+        return Err(Error::new(
+            ErrorKind::Interrupted,
+            "interrupted; the command is told to stop",
+        ));
     };
     let (ended, text) = ended?;
     if ended.driver_exit_code.is_none() && ended.exit_status() != 0 {

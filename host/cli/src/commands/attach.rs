@@ -37,8 +37,16 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
     };
     let target = args.session.open(context, &args.cluster).await?;
     let cluster = target.local().expect("there is no server").node_access()?;
-    let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
+    let node = cluster
+        .node(&args.node.map_or(Nodes::Head, Nodes::One))
+        .await?;
     // A shell that is left open is no job for `down` to end.
-    let exec = Exec { id: None, ..args.session.exec(context, command.into(), RunEnv::Auto) };
-    cluster.while_in_use(attached(&node, &exec)).await.map(exit_code)
+    let exec = Exec {
+        id: None,
+        ..args.session.exec(context, command.into(), RunEnv::Auto)
+    };
+    cluster
+        .while_in_use(attached(&node, &exec))
+        .await
+        .map(exit_code)
 }

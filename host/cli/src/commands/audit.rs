@@ -15,7 +15,11 @@ pub(crate) struct AuditArgs {
 
 pub(super) async fn run(context: &Context, args: AuditArgs) -> Result<u8> {
     let server = context.require_server()?;
-    let path = if server.tenant().await?.is_some() { "~/audit" } else { "/v1/audit" };
+    let path = if server.tenant().await?.is_some() {
+        "~/audit"
+    } else {
+        "/v1/audit"
+    };
     let mut records: Vec<AuditRecord> = server.all(path, args.lines).await?;
     records.reverse();
     let row = |record: &AuditRecord| {
@@ -31,6 +35,9 @@ pub(super) async fn run(context: &Context, args: AuditArgs) -> Result<u8> {
         words.map(String::clone).into()
     };
     Ok(context.result(&records, || {
-        render::listing(&["TIME", "TENANT", "BY", "ACTION", "ON", "OUTCOME"], records.iter().map(row))
+        render::listing(
+            &["TIME", "TENANT", "BY", "ACTION", "ON", "OUTCOME"],
+            records.iter().map(row),
+        )
     }))
 }

@@ -21,22 +21,33 @@ pub(crate) struct DashboardArgs {
     remote_port: Option<u16>,
 }
 
-const STAYS_OPEN: &str = "the tunnel stays open until Ctrl-C, and other users of this machine cannot use it";
+const STAYS_OPEN: &str =
+    "the tunnel stays open until Ctrl-C, and other users of this machine cannot use it";
 
 async fn listen(port: u16) -> Result<PrivatePort> {
     PrivatePort::bind(port).await.map_err(|error| {
-        Error::new(ErrorKind::Local, format!("cannot listen on port {port}: {error}"))
-            .hint("choose another with `--port`")
+        Error::new(
+            ErrorKind::Local,
+            format!("cannot listen on port {port}: {error}"),
+        )
+        .hint("choose another with `--port`")
     })
 }
 
-async fn relay(context: &Context, cluster: &dyn ClusterService, args: &DashboardArgs) -> Result<u8> {
+async fn relay(
+    context: &Context,
+    cluster: &dyn ClusterService,
+    args: &DashboardArgs,
+) -> Result<u8> {
     as_job::refuse(cluster, &[("--remote-port", args.remote_port.is_some())])?;
     let (jobs, listener) = (cluster.jobs().await?, listen(args.port).await?);
     let url = format!("http://{}", listener.address()?);
     context.result(&serde_json::json!({"dashboard": url}), || url.clone());
     err(STAYS_OPEN);
-    unless_interrupted(jobs.relay(listener, String::new())).await?.transpose().map(|_| 0)
+    unless_interrupted(jobs.relay(listener, String::new()))
+        .await?
+        .transpose()
+        .map(|_| 0)
 }
 
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
@@ -46,8 +57,16 @@ pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
     };
     let head = cluster.node(&Nodes::Head).await?;
     let remote = args.remote_port.unwrap_or(head.dashboard_port);
-    let listener = if cluster.is_local() { None } else { Some(listen(args.port).await?) };
-    let port = listener.as_ref().map(PrivatePort::address).transpose()?.map_or(remote, |address| address.port());
+    let listener = if cluster.is_local() {
+        None
+    } else {
+        Some(listen(args.port).await?)
+    };
+    let port = listener
+        .as_ref()
+        .map(PrivatePort::address)
+        .transpose()?
+        .map_or(remote, |address| address.port());
     let url = format!("http://127.0.0.1:{port}");
     context.result(&serde_json::json!({"dashboard": url}), || url.clone());
     if head.uses_token() {
@@ -57,7 +76,12 @@ pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
             quote(cluster.name())
         ));
     }
-    let Some(listener) = listener else { return Ok(0) };
+    let Some(listener) = listener else {
+        return Ok(0);
+    };
     err(STAYS_OPEN);
-    unless_interrupted(cluster.forward(listener, remote)).await?.transpose().map(|_| 0)
+    unless_interrupted(cluster.forward(listener, remote))
+        .await?
+        .transpose()
+        .map(|_| 0)
 }

@@ -13,9 +13,26 @@ pub(super) async fn run(context: &Context) -> Result<u8> {
     fs_err::write(directory.path().join("cluster.yaml"), DEFAULT_FILE)?;
     fs_err::write(directory.path().join("where.py"), JOB)?;
     // A name of its own, so that it touches no cluster of the user's.
-    let (place, name) = (directory.path().display().to_string(), format!("demo-{:04x}", fastrand::u16(..)));
+    let (place, name) = (
+        directory.path().display().to_string(),
+        format!("demo-{:04x}", fastrand::u16(..)),
+    );
     let file = format!("{place}/cluster.yaml");
-    let words = ["run", &file, "--yes", "--cluster-name", &name, "--working-dir", &place, "--", "python where.py"];
+    let words = [
+        "run",
+        &file,
+        "--yes",
+        "--cluster-name",
+        &name,
+        "--working-dir",
+        &place,
+        "--",
+        "python where.py",
+    ];
     let parsed = RunArgs::augment_args(clap::Command::new("run")).get_matches_from(words);
-    run::run(context, RunArgs::from_arg_matches(&parsed).expect("the words are valid")).await
+    run::run(
+        context,
+        RunArgs::from_arg_matches(&parsed).expect("the words are valid"),
+    )
+    .await
 }

@@ -23,8 +23,18 @@ pub(crate) struct ConfigArgs {
 }
 
 pub(super) async fn config(context: &Context, args: ConfigArgs) -> Result<u8> {
-    let open = args.cluster.naming.open(context, if args.prepare { Purpose::Launch } else { Purpose::Use });
-    let file = context.service()?.full_file(&super::source(context, &args.cluster.cluster)?, &open).await?;
+    let open = args.cluster.naming.open(
+        context,
+        if args.prepare {
+            Purpose::Launch
+        } else {
+            Purpose::Use
+        },
+    );
+    let file = context
+        .service()?
+        .full_file(&super::source(context, &args.cluster.cluster)?, &open)
+        .await?;
     Ok(context.result(&file, || yaml::to_string(&file)))
 }
 

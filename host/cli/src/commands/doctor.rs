@@ -9,12 +9,22 @@ use crate::context::Context;
 use crate::render;
 
 pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let checks = cluster.open_local(context, Purpose::DryRun).await?.doctor().await?;
-    let failed: Vec<_> = checks.iter().filter(|check| check.verdict == Verdict::Error).collect();
+    let checks = cluster
+        .open_local(context, Purpose::DryRun)
+        .await?
+        .doctor()
+        .await?;
+    let failed: Vec<_> = checks
+        .iter()
+        .filter(|check| check.verdict == Verdict::Error)
+        .collect();
     let mut document = json!({"ok": failed.is_empty(), "checks": checks});
     if let Some(first) = failed.first() {
         let subjects = quoted(failed.iter().map(|check| &check.subject));
-        let mut error = Error::new(ErrorKind::Other, format!("{} failed: {subjects}", count(failed.len(), "check")));
+        let mut error = Error::new(
+            ErrorKind::Other,
+            format!("{} failed: {subjects}", count(failed.len(), "check")),
+        );
         error.hint.clone_from(&first.hint);
         document["error"] = json!(error);
     }
@@ -25,8 +35,17 @@ pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
             Verdict::Warning => style("warning").yellow(),
             Verdict::Error => style("error").red(),
         };
-        rows.push(vec![verdict.to_string(), check.subject.clone(), check.message.clone()]);
-        rows.extend(check.hint.iter().map(|hint| vec![String::new(), String::new(), format!("hint: {hint}")]));
+        rows.push(vec![
+            verdict.to_string(),
+            check.subject.clone(),
+            check.message.clone(),
+        ]);
+        rows.extend(
+            check
+                .hint
+                .iter()
+                .map(|hint| vec![String::new(), String::new(), format!("hint: {hint}")]),
+        );
     }
     context.result(&document, || render::table("", &rows));
     Ok(u8::from(!failed.is_empty()))

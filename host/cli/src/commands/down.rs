@@ -45,11 +45,26 @@ pub(crate) struct DownArgs {
 }
 
 pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
-    context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    let cluster = super::open(context, args.cluster.as_deref(), args.naming.open(context, Purpose::Use)).await?;
+    context
+        .progress
+        .plan_is_result
+        .store(args.dry_run && !context.json, Ordering::Relaxed);
+    let cluster = super::open(
+        context,
+        args.cluster.as_deref(),
+        args.naming.open(context, Purpose::Use),
+    )
+    .await?;
     if let Some((id, cluster)) = args.after.as_ref().zip(cluster.node_access()) {
-        let exec = Exec { id: Some(id.clone()), marks_end: true, ..Exec::default() };
-        return cluster.remove_after(id, &args.after_on.map_or(Nodes::Head, Nodes::One), &exec).await.map(|()| 0);
+        let exec = Exec {
+            id: Some(id.clone()),
+            marks_end: true,
+            ..Exec::default()
+        };
+        return cluster
+            .remove_after(id, &args.after_on.map_or(Nodes::Head, Nodes::One), &exec)
+            .await
+            .map(|()| 0);
     }
     let options = DownRequest {
         dry_run: args.dry_run,
@@ -60,7 +75,12 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
         made_for: args.made_for,
         ..DownRequest::default()
     };
-    let removal = interruptible(context, &*cluster, cluster.down(&options, context.confirm(args.yes).as_ref())).await?;
+    let removal = interruptible(
+        context,
+        &*cluster,
+        cluster.down(&options, context.confirm(args.yes).as_ref()),
+    )
+    .await?;
     Ok(context.result(&removal, || {
         let outcome = match (args.workers_only || args.keep_min_workers, removal.changed) {
             _ if args.dry_run && !removal.plan.is_empty() => return String::new(),
@@ -70,7 +90,11 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
             (false, true) => "is removed",
             (false, false) => "does not exist",
         };
-        let searched: String = removal.searched.iter().map(|location| format!("\n  searched: {location}")).collect();
+        let searched: String = removal
+            .searched
+            .iter()
+            .map(|location| format!("\n  searched: {location}"))
+            .collect();
         format!("cluster `{}` {outcome}{searched}", removal.name)
     }))
 }

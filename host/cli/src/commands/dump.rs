@@ -99,10 +99,16 @@ impl ArchiveArgs {
             (parts.logs, "Ray's logs, with what your programs printed"),
             (parts.debug_state, "Ray's debug state"),
             (parts.pip, "the installed Python packages"),
-            (parts.processes && parts.arguments, "Ray's processes, with their arguments"),
+            (
+                parts.processes && parts.arguments,
+                "Ray's processes, with their arguments",
+            ),
             (parts.processes && !parts.arguments, "Ray's processes"),
         ];
-        let held: Vec<_> = held.into_iter().filter_map(|(included, what)| included.then_some(what)).collect();
+        let held: Vec<_> = held
+            .into_iter()
+            .filter_map(|(included, what)| included.then_some(what))
+            .collect();
         context.progress.show(&Event::Warning {
             message: format!("the archive holds {}", held.join("; ")),
             hint: Some("look through it before you share it".into()),
@@ -112,24 +118,45 @@ impl ArchiveArgs {
 
     fn create(&self, name: &str) -> Result<fs_err::File> {
         let seconds = unix_time();
-        let path = self.output.clone().unwrap_or_else(|| format!("{}-{seconds}.tar.gz", slug(name, 60)).into());
-        Ok(fs_err::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)?)
+        let path = self
+            .output
+            .clone()
+            .unwrap_or_else(|| format!("{}-{seconds}.tar.gz", slug(name, 60)).into());
+        Ok(fs_err::OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(path)?)
     }
 }
 
 fn created(context: &Context, file: &fs_err::File) -> u8 {
     let path = file.path().display().to_string();
-    context.result(&serde_json::json!({"path": path}), || format!("created `{path}`"))
+    context.result(&serde_json::json!({"path": path}), || {
+        format!("created `{path}`")
+    })
 }
 
 pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<u8> {
     let (mut name, mut nodes) = ("ray-dump".to_owned(), Vec::new());
     if let Some(typed) = &args.cluster {
         context.require_no_server("`cluster-dump`")?;
-        let cluster =
-            context.local.open_local(&context.local.source(typed)?, &args.naming.open(context, Purpose::Use)).await?;
+        let cluster = context
+            .local
+            .open_local(
+                &context.local.source(typed)?,
+                &args.naming.open(context, Purpose::Use),
+            )
+            .await?;
         name = cluster.name().to_string();
-        for which in args.host.iter().cloned().map(Nodes::One).chain(args.host.is_empty().then_some(Nodes::All)) {
+        for which in args
+            .host
+            .iter()
+            .cloned()
+            .map(Nodes::One)
+            .chain(args.host.is_empty().then_some(Nodes::All))
+        {
             nodes.extend(cluster.node_access()?.nodes(&which).await?);
         }
     } else {
@@ -155,7 +182,11 @@ pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<
         0 => Ok(created(context, &file)),
         missing => Err(Error::new(
             ErrorKind::NodeFailed,
-            format!("created `{}`, but it lacks {}", file.path().display(), raylift_core::text::count(missing, "host")),
+            format!(
+                "created `{}`, but it lacks {}",
+                file.path().display(),
+                raylift_core::text::count(missing, "host")
+            ),
         )),
     }
 }

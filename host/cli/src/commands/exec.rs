@@ -81,39 +81,74 @@ fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
 }
 
 impl SessionArgs {
-    pub(super) async fn open(&self, context: &Context, typed: &ClusterArg) -> Result<Box<dyn ClusterService>> {
+    pub(super) async fn open(
+        &self,
+        context: &Context,
+        typed: &ClusterArg,
+    ) -> Result<Box<dyn ClusterService>> {
         if !self.start {
             return typed.open(context).await;
         }
-        let request =
-            UpRequest { disable_usage_stats: self.disable_usage_stats, for_command: true, ..UpRequest::default() };
-        let (source, for_use) = (super::source(context, &typed.cluster)?, typed.naming.open(context, Purpose::Use));
-        if let Some(cluster) = context.service()?.open_if_running(&source, &for_use, &request).await? {
+        let request = UpRequest {
+            disable_usage_stats: self.disable_usage_stats,
+            for_command: true,
+            ..UpRequest::default()
+        };
+        let (source, for_use) = (
+            super::source(context, &typed.cluster)?,
+            typed.naming.open(context, Purpose::Use),
+        );
+        if let Some(cluster) = context
+            .service()?
+            .open_if_running(&source, &for_use, &request)
+            .await?
+        {
             return Ok(cluster);
         }
-        let (cluster, confirm) = (typed.open_to_launch(context, self.yes).await?, context.confirm(self.yes));
-        interruptible(context, &*cluster, cluster.start_for_command(&request, confirm.as_ref())).await?;
+        let (cluster, confirm) = (
+            typed.open_to_launch(context, self.yes).await?,
+            context.confirm(self.yes),
+        );
+        interruptible(
+            context,
+            &*cluster,
+            cluster.start_for_command(&request, confirm.as_ref()),
+        )
+        .await?;
         context.progress.finish();
         Ok(cluster)
     }
 
     pub(super) fn exec(&self, context: &Context, command: String, run_env: RunEnv) -> Exec {
-        let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
+        let terminal =
+            std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
         let (id, forwards) = (Some(random_hex::<8>()), self.port_forward.clone());
-        Exec { command, id, marks_end: false, run_env, terminal, detach: None, forwards }
+        Exec {
+            command,
+            id,
+            marks_end: false,
+            run_env,
+            terminal,
+            detach: None,
+            forwards,
+        }
     }
 
     fn refuse_without_shell(&self, cluster: &dyn ClusterService) -> Result<()> {
         as_job::refuse(
             cluster,
-            &[("--screen", self.screen), ("--tmux", self.tmux), ("--port-forward", !self.port_forward.is_empty())],
+            &[
+                ("--screen", self.screen),
+                ("--tmux", self.tmux),
+                ("--port-forward", !self.port_forward.is_empty()),
+            ],
         )
     }
 
     pub(super) fn multiplexer(&self, screen_args: Option<String>) -> Option<Multiplexer> {
-        self.tmux
-            .then_some(Multiplexer::Tmux)
-            .or(self.screen.then(|| Multiplexer::Screen(screen_args.unwrap_or_default())))
+        self.tmux.then_some(Multiplexer::Tmux).or(self
+            .screen
+            .then(|| Multiplexer::Screen(screen_args.unwrap_or_default())))
     }
 }
 
@@ -128,25 +163,56 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
     let target = session.open(context, &args.cluster).await?;
     if target.node_access().is_none() && target.can_exec().await? {
         session.refuse_without_shell(&*target)?;
-        let request = ExecRequest { command, node: args.node, all_nodes: args.all_nodes, run_env };
+        let request = ExecRequest {
+            command,
+            node: args.node,
+            all_nodes: args.all_nodes,
+            run_env,
+        };
         let status = through_server(context, &*target, &request).await?;
-        return Ok(args.run.end(context, &*target, status, status != UNREACHABLE).await);
+        return Ok(args
+            .run
+            .end(context, &*target, status, status != UNREACHABLE)
+            .await);
     }
     let Some(cluster) = target.node_access() else {
-        let flags =
-            [("--all-nodes", args.all_nodes), ("--node", args.node.is_some()), ("--run-env", run_env != RunEnv::Auto)];
+        let flags = [
+            ("--all-nodes", args.all_nodes),
+            ("--node", args.node.is_some()),
+            ("--run-env", run_env != RunEnv::Auto),
+        ];
         as_job::refuse(&*target, &flags)?;
-        return args.run.as_job(context, &*target, &command, Map::new()).await;
+        return args
+            .run
+            .as_job(context, &*target, &command, Map::new())
+            .await;
     };
     // With no command, forwarded ports stay open until Ctrl-C.
-    let command = if command.is_empty() && session.port_forward.is_empty() { ":".into() } else { command };
-    let exec = Exec { detach: session.multiplexer(None), ..session.exec(context, command, run_env) };
+    let command = if command.is_empty() && session.port_forward.is_empty() {
+        ":".into()
+    } else {
+        command
+    };
+    let exec = Exec {
+        detach: session.multiplexer(None),
+        ..session.exec(context, command, run_env)
+    };
     if args.all_nodes {
-        let (nodes, exec) = (cluster.nodes(&Nodes::All).await?, Exec { terminal: false, ..exec });
+        let (nodes, exec) = (
+            cluster.nodes(&Nodes::All).await?,
+            Exec {
+                terminal: false,
+                ..exec
+            },
+        );
         return cluster.while_in_use(on_each(context, &nodes, &exec)).await;
     }
-    let node = cluster.node(&args.node.map_or(Nodes::Head, Nodes::One)).await?;
-    args.run.finish(context, &args.cluster, (&*target, &cluster), node, exec).await
+    let node = cluster
+        .node(&args.node.map_or(Nodes::Head, Nodes::One))
+        .await?;
+    args.run
+        .finish(context, &args.cluster, (&*target, &cluster), node, exec)
+        .await
 }
 
 impl CommandArgs {
@@ -175,7 +241,11 @@ impl CommandArgs {
             Some(multiplexer) if status == 0 => {
                 err(format!(
                     "it is running; see it with `{program} attach {name} --{}`",
-                    if *multiplexer == Multiplexer::Tmux { "tmux" } else { "screen" }
+                    if *multiplexer == Multiplexer::Tmux {
+                        "tmux"
+                    } else {
+                        "screen"
+                    }
                 ));
                 if self.stop {
                     let id = exec.id.as_deref().unwrap_or_default();
@@ -208,23 +278,39 @@ impl CommandArgs {
     }
 
     /// Does what `--stop` says. With `--json`, stdout has had its one document.
-    async fn end(&self, context: &Context, cluster: &dyn ClusterService, status: u8, has_ended: bool) -> u8 {
+    async fn end(
+        &self,
+        context: &Context,
+        cluster: &dyn ClusterService,
+        status: u8,
+        has_ended: bool,
+    ) -> u8 {
         if !self.stop {
             return status;
         } else if !has_ended {
             let (name, program) = (cluster.name(), context.program());
-            let message =
-                format!("cluster `{name}` is left running, since it is not known whether the command has ended");
+            let message = format!(
+                "cluster `{name}` is left running, since it is not known whether the command has ended"
+            );
             let hint = format!("remove it with `{program} down {}`", quote(name));
-            context.reporter.emit(Event::Warning { message, hint: Some(hint) });
+            context.reporter.emit(Event::Warning {
+                message,
+                hint: Some(hint),
+            });
             return status;
         }
-        let options = DownRequest { unless_busy: true, ..DownRequest::default() };
+        let options = DownRequest {
+            unless_busy: true,
+            ..DownRequest::default()
+        };
         let removal = interruptible(context, cluster, cluster.down(&options, None)).await;
         context.progress.finish();
         match removal {
             Err(error) if error.kind == ErrorKind::Conflict => {
-                context.reporter.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
+                context.reporter.emit(Event::Warning {
+                    message: error.message.clone(),
+                    hint: error.hint.clone(),
+                });
                 status
             }
             removal => removal.map_or_else(|error| output::explain(&error), |_| status),
@@ -234,12 +320,29 @@ impl CommandArgs {
 
 fn stop_later(context: &Context, typed: &ClusterArg, id: &str, node: &NodeHandle) -> Result<()> {
     let mut waiter = std::process::Command::new("nohup");
-    waiter.arg(&context.local.env().program).args(["down", "--no-server", "--yes", "--after", id]);
+    waiter
+        .arg(&context.local.env().program)
+        .args(["down", "--no-server", "--yes", "--after", id]);
     waiter.args((!node.head).then(|| format!("--after-on={}", node.name)));
     waiter
-        .args(typed.naming.cluster_name.iter().map(|name| format!("--cluster-name={name}")))
+        .args(
+            typed
+                .naming
+                .cluster_name
+                .iter()
+                .map(|name| format!("--cluster-name={name}")),
+        )
         .args(["--", &typed.cluster]);
-    let input = if context.local.source(&typed.cluster)?.is_input() { Stdio::inherit() } else { Stdio::null() };
-    waiter.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
+    let input = if context.local.source(&typed.cluster)?.is_input() {
+        Stdio::inherit()
+    } else {
+        Stdio::null()
+    };
+    waiter
+        .stdin(input)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0)
+        .spawn()?;
     Ok(())
 }

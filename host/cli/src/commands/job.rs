@@ -95,7 +95,12 @@ pub(crate) struct JobArgs {
 }
 
 fn object(flag: &str, text: Option<&String>) -> Result<Option<Map<String, Value>>> {
-    let wrong = |why: String| Error::new(ErrorKind::Usage, format!("`--{flag}` is not a JSON object: {why}"));
+    let wrong = |why: String| {
+        Error::new(
+            ErrorKind::Usage,
+            format!("`--{flag}` is not a JSON object: {why}"),
+        )
+    };
     match text.map(|text| serde_json::from_str(text)) {
         None => Ok(None),
         Some(Ok(Value::Object(entries))) => Ok(Some(entries)),
@@ -105,30 +110,58 @@ fn object(flag: &str, text: Option<&String>) -> Result<Option<Map<String, Value>
 }
 
 impl JobArgs {
-    pub(super) async fn submission(&self, context: &Context, max_retries: u32) -> Result<Submission> {
+    pub(super) async fn submission(
+        &self,
+        context: &Context,
+        max_retries: u32,
+    ) -> Result<Submission> {
         let mut runtime_env = match &self.runtime_env {
             Some(file) => Submission::read_runtime_env(&context.user, file)?,
             None => object("runtime-env-json", self.runtime_env_json.as_ref())?.unwrap_or_default(),
         };
-        runtime_env.extend(self.working_dir.clone().map(|path| ("working_dir".into(), path.into())));
+        runtime_env.extend(
+            self.working_dir
+                .clone()
+                .map(|path| ("working_dir".into(), path.into())),
+        );
         let fields = [
-            ("metadata", json!(object("metadata-json", self.metadata_json.as_ref())?)),
+            (
+                "metadata",
+                json!(object("metadata-json", self.metadata_json.as_ref())?),
+            ),
             ("entrypoint_num_cpus", json!(self.entrypoint_num_cpus)),
             ("entrypoint_num_gpus", json!(self.entrypoint_num_gpus)),
             ("entrypoint_memory", json!(self.entrypoint_memory)),
-            ("entrypoint_resources", json!(object("entrypoint-resources", self.entrypoint_resources.as_ref())?)),
+            (
+                "entrypoint_resources",
+                json!(object(
+                    "entrypoint-resources",
+                    self.entrypoint_resources.as_ref()
+                )?),
+            ),
             (
                 "entrypoint_label_selector",
-                json!(object("entrypoint-label-selector", self.entrypoint_label_selector.as_ref())?),
+                json!(object(
+                    "entrypoint-label-selector",
+                    self.entrypoint_label_selector.as_ref()
+                )?),
             ),
         ];
         // An older Ray refuses a field that it does not know, even an empty one.
-        let fields =
-            fields.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.to_owned(), value));
+        let fields = fields
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| (key.to_owned(), value));
         let (entrypoint, id) = (shell_command(&self.command), self.submission_id.clone());
         Submission::pack(
             &context.user,
-            JobRequest { entrypoint, id, runtime_env, fields: fields.collect(), max_retries },
+            JobRequest {
+                entrypoint,
+                id,
+                runtime_env,
+                fields: fields.collect(),
+                max_retries,
+            },
         )
         .await
     }
@@ -149,7 +182,10 @@ pub(super) fn outcome(job: &Job) -> String {
         ("STOPPED", _) => "was stopped".to_owned(),
         ("FAILED", Some(_)) => format!("failed with exit status {}", job.exit_status()),
         // It never started, so there is no output to say why.
-        ("FAILED", None) => format!("failed: {}", shorten(job.message.as_deref().unwrap_or_default().trim(), 4000)),
+        ("FAILED", None) => format!(
+            "failed: {}",
+            shorten(job.message.as_deref().unwrap_or_default().trim(), 4000)
+        ),
         ("PENDING", _) => format!("is pending: {}", job.message.as_deref().unwrap_or_default()),
         (other, _) => format!("is {}", other.to_lowercase()),
     };
@@ -158,22 +194,37 @@ pub(super) fn outcome(job: &Job) -> String {
 
 fn table(jobs: &[Job]) -> String {
     let row = |job: &Job| {
-        let started =
-            job.start_time.and_then(|ms| std::time::UNIX_EPOCH.checked_add(Duration::from_millis(ms.min(1 << 47))));
+        let started = job.start_time.and_then(|ms| {
+            std::time::UNIX_EPOCH.checked_add(Duration::from_millis(ms.min(1 << 47)))
+        });
         let took = job.end_time.zip(job.start_time).filter(|(end, _)| *end > 0);
         vec![
             job.id.clone(),
             job.status.to_lowercase(),
-            started.map(|time| humantime::format_rfc3339_seconds(time).to_string()).unwrap_or_default(),
-            took.map(|(end, start)| span(Duration::from_millis(end.saturating_sub(start)))).unwrap_or_default(),
+            started
+                .map(|time| humantime::format_rfc3339_seconds(time).to_string())
+                .unwrap_or_default(),
+            took.map(|(end, start)| span(Duration::from_millis(end.saturating_sub(start))))
+                .unwrap_or_default(),
             shorten(&job.entrypoint.replace('\n', " "), 80),
         ]
     };
     let heading = render::heading(&["ID", "STATUS", "STARTED", "TOOK", "COMMAND"]);
-    render::table("", &[heading].into_iter().chain(jobs.iter().map(row)).collect::<Vec<_>>())
+    render::table(
+        "",
+        &[heading]
+            .into_iter()
+            .chain(jobs.iter().map(row))
+            .collect::<Vec<_>>(),
+    )
 }
 
-async fn submit(context: &Context, typed: &ClusterArg, args: &JobArgs, no_wait: bool) -> Result<u8> {
+async fn submit(
+    context: &Context,
+    typed: &ClusterArg,
+    args: &JobArgs,
+    no_wait: bool,
+) -> Result<u8> {
     let submission = args.submission(context, 0).await?;
     let cluster = typed.open(context).await?;
     let jobs = cluster.jobs().await?;
@@ -184,9 +235,16 @@ async fn submit(context: &Context, typed: &ClusterArg, args: &JobArgs, no_wait: 
     if no_wait {
         return Ok(context.result(&job, || job.id.clone()));
     }
-    context.progress.note(format!("job `{}` is submitted", job.id));
-    let Some(ended) = unless_interrupted(jobs.follow(&job.id, |text| show_output(context, text))).await? else {
-        let (program, which) = (context.program(), format!("{} {}", quote(&typed.cluster), job.id));
+    context
+        .progress
+        .note(format!("job `{}` is submitted", job.id));
+    let Some(ended) =
+        unless_interrupted(jobs.follow(&job.id, |text| show_output(context, text))).await?
+    else {
+        let (program, which) = (
+            context.program(),
+            format!("{} {}", quote(&typed.cluster), job.id),
+        );
         return Err(Error::new(ErrorKind::Interrupted, format!("interrupted; job `{}` goes on", job.id)).hint(
             format!("follow it with `{program} job logs -f {which}`, or end it with `{program} job stop {which}`"),
         ));
@@ -200,17 +258,29 @@ async fn submit(context: &Context, typed: &ClusterArg, args: &JobArgs, no_wait: 
 pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
     let open = async |cluster: &ClusterArg| cluster.open(context).await?.jobs().await;
     match command {
-        JobCommand::Submit { cluster, no_wait, job } => submit(context, &cluster, &job, no_wait).await,
+        JobCommand::Submit {
+            cluster,
+            no_wait,
+            job,
+        } => submit(context, &cluster, &job, no_wait).await,
         JobCommand::List(cluster) => {
             let jobs = open(&cluster).await?.list().await?;
-            Ok(context
-                .result(&jobs, || if jobs.is_empty() { "the cluster has had no job".into() } else { table(&jobs) }))
+            Ok(context.result(&jobs, || {
+                if jobs.is_empty() {
+                    "the cluster has had no job".into()
+                } else {
+                    table(&jobs)
+                }
+            }))
         }
         JobCommand::Status(JobIdArgs { cluster, id }) => {
             let job = open(&cluster).await?.get(&id).await?;
             Ok(context.result(&job, || outcome(&job)))
         }
-        JobCommand::Logs { job: JobIdArgs { cluster, id }, follow } => {
+        JobCommand::Logs {
+            job: JobIdArgs { cluster, id },
+            follow,
+        } => {
             let (jobs, mut logs) = (open(&cluster).await?, String::new());
             let mut show = |text: &str| {
                 if context.json {
@@ -227,10 +297,17 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
             }
             Ok(context.result(&json!({"logs": logs}), String::new))
         }
-        JobCommand::Stop { job: JobIdArgs { cluster, id }, no_wait } => {
+        JobCommand::Stop {
+            job: JobIdArgs { cluster, id },
+            no_wait,
+        } => {
             let job = open(&cluster).await?.stop(&id, !no_wait).await?;
             Ok(context.result(&job, || {
-                if job.has_ended() { outcome(&job) } else { format!("job `{}` is told to stop", job.id) }
+                if job.has_ended() {
+                    outcome(&job)
+                } else {
+                    format!("job `{}` is told to stop", job.id)
+                }
             }))
         }
     }

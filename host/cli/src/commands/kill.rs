@@ -23,12 +23,26 @@ pub(crate) struct KillArgs {
 
 pub(super) async fn run(context: &Context, args: KillArgs) -> Result<u8> {
     let cluster = args.cluster.node_access(context).await?;
-    let workers: Vec<_> = cluster.nodes(&Nodes::Workers).await?.into_iter().filter(NodeHandle::is_available).collect();
-    let worker = fastrand::choice(&workers)
-        .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("cluster `{}` has no workers", cluster.name())))?;
-    context.require(args.yes, &format!("Kill `{}`, with any work on it?", worker.name), "-y")?;
+    let workers: Vec<_> = cluster
+        .nodes(&Nodes::Workers)
+        .await?
+        .into_iter()
+        .filter(NodeHandle::is_available)
+        .collect();
+    let worker = fastrand::choice(&workers).ok_or_else(|| {
+        Error::new(
+            ErrorKind::NotFound,
+            format!("cluster `{}` has no workers", cluster.name()),
+        )
+    })?;
+    context.require(
+        args.yes,
+        &format!("Kill `{}`, with any work on it?", worker.name),
+        "-y",
+    )?;
     cluster.kill(worker, args.hard, args.adopt).await?;
-    Ok(context.result(&serde_json::json!({"node": worker.name, "ip": worker.address}), || {
-        format!("killed node `{}` with IP {}", worker.name, worker.address)
-    }))
+    Ok(context.result(
+        &serde_json::json!({"node": worker.name, "ip": worker.address}),
+        || format!("killed node `{}` with IP {}", worker.name, worker.address),
+    ))
 }

@@ -25,24 +25,46 @@ pub(crate) struct ListArgs {
 /// The settings as one section. The last one wins.
 pub(super) fn section(settings: &[Value]) -> Value {
     let mut section = json!({});
-    settings.iter().rev().for_each(|setting| fill_in(&mut section, setting));
+    settings
+        .iter()
+        .rev()
+        .for_each(|setting| fill_in(&mut section, setting));
     section
 }
 
 /// A dot in the key leads into a mapping.
 pub(super) fn setting(text: &str) -> Result<Value, &'static str> {
-    let (path, value) = text.split_once('=').filter(|(path, _)| path.len() < 200).ok_or("write KEY=VALUE")?;
+    let (path, value) = text
+        .split_once('=')
+        .filter(|(path, _)| path.len() < 200)
+        .ok_or("write KEY=VALUE")?;
     let value = value.parse::<bool>().map_or(value.into(), Value::from);
-    Ok(path.rsplit('.').fold(value, |inner: Value, key| json!({key: inner})))
+    Ok(path
+        .rsplit('.')
+        .fold(value, |inner: Value, key| json!({key: inner})))
 }
 
 fn row(cluster: &Listing) -> Vec<String> {
     let nodes = cluster.nodes.map_or("?".into(), |nodes| nodes.to_string());
-    let mut row = vec![cluster.name.clone(), cluster.provider.clone(), render::state(cluster.state), nodes];
+    let mut row = vec![
+        cluster.name.clone(),
+        cluster.provider.clone(),
+        render::state(cluster.state),
+        nodes,
+    ];
     if let Some(location) = &cluster.location {
-        row.extend([cluster.creator.clone().unwrap_or("(not raylift)".into()), neutralise(&location.to_string())]);
+        row.extend([
+            cluster.creator.clone().unwrap_or("(not raylift)".into()),
+            neutralise(&location.to_string()),
+        ]);
     }
-    row.extend(cluster.reason.iter().flat_map(|reason| reason.lines().next()).map(str::to_owned));
+    row.extend(
+        cluster
+            .reason
+            .iter()
+            .flat_map(|reason| reason.lines().next())
+            .map(str::to_owned),
+    );
     row
 }
 
@@ -56,15 +78,31 @@ pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
     };
     clusters.retain(|cluster| !args.queued || cluster.state == ClusterState::Queued);
     if clusters.is_empty() && !context.json {
-        let kind = if args.queued { "queued cluster" } else { "cluster" };
+        let kind = if args.queued {
+            "queued cluster"
+        } else {
+            "cluster"
+        };
         let none = |name| format!("`{name}` has no {kind} there");
-        let who = if context.server()?.is_some() { "the tenant has" } else { "this machine knows" };
-        context.progress.note(args.provider.map_or(format!("{who} no {kind}"), none));
+        let who = if context.server()?.is_some() {
+            "the tenant has"
+        } else {
+            "this machine knows"
+        };
+        context
+            .progress
+            .note(args.provider.map_or(format!("{who} no {kind}"), none));
         return Ok(0);
     }
-    let found: &[&str] =
-        if clusters.iter().any(|cluster| cluster.location.is_some()) { &["CREATOR", "WHERE"] } else { &[] };
+    let found: &[&str] = if clusters.iter().any(|cluster| cluster.location.is_some()) {
+        &["CREATOR", "WHERE"]
+    } else {
+        &[]
+    };
     let heading = render::heading(&[&["NAME", "PROVIDER", "STATE", "NODES"], found].concat());
-    let rows: Vec<_> = [heading].into_iter().chain(clusters.iter().map(row)).collect();
+    let rows: Vec<_> = [heading]
+        .into_iter()
+        .chain(clusters.iter().map(row))
+        .collect();
     Ok(context.result(&clusters, || render::table("", &rows)))
 }

@@ -27,11 +27,13 @@ fn last<T>(items: &[T], wanted: Option<usize>) -> &[T] {
 }
 
 fn describe(event: &Value) -> String {
-    let steps = event["plan"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .map(|line| format!("{} {}", line["action"].as_str().unwrap_or_default(), line["count"]));
+    let steps = event["plan"].as_array().into_iter().flatten().map(|line| {
+        format!(
+            "{} {}",
+            line["action"].as_str().unwrap_or_default(),
+            line["count"]
+        )
+    });
     let words = ["time", "event", "node", "message", "detail"]
         .into_iter()
         .filter_map(|key| event[key].as_str().map(str::to_owned));
@@ -48,7 +50,11 @@ pub(super) async fn run(context: &Context, args: LogsArgs) -> Result<u8> {
     let (mut shown, mut text) = (Vec::new(), String::new());
     for (NodeLog { node, lines }, path) in target.logs(args.node.as_deref()).await? {
         let lines = last(&lines, args.lines);
-        let prefix = if args.node.is_some() { String::new() } else { format!("{node} | ") };
+        let prefix = if args.node.is_some() {
+            String::new()
+        } else {
+            format!("{node} | ")
+        };
         text.extend(lines.iter().map(|line| format!("{prefix}{line}\n")));
         shown.push(json!({"node": node, "path": path, "lines": lines}));
     }

@@ -37,23 +37,49 @@ pub(crate) struct ImportArgs {
 }
 
 pub(crate) async fn render(context: &Context, args: RenderArgs) -> Result<u8> {
-    let overrides = Overrides { cluster_name: args.cluster_name, ..Overrides::default() };
-    let open = OpenOptions { overrides, locked: args.locked, ..OpenOptions::default() };
-    let objects = context.local.render(&ClusterSource::File(args.file), &open).await?;
-    Ok(context.result(&objects, || objects.iter().map(yaml::to_string).collect::<Vec<_>>().join("---\n")))
+    let overrides = Overrides {
+        cluster_name: args.cluster_name,
+        ..Overrides::default()
+    };
+    let open = OpenOptions {
+        overrides,
+        locked: args.locked,
+        ..OpenOptions::default()
+    };
+    let objects = context
+        .local
+        .render(&ClusterSource::File(args.file), &open)
+        .await?;
+    Ok(context.result(&objects, || {
+        objects
+            .iter()
+            .map(yaml::to_string)
+            .collect::<Vec<_>>()
+            .join("---\n")
+    }))
 }
 
 pub(super) async fn import(context: &Context, args: ImportArgs) -> Result<u8> {
     let (local, provider) = (&context.local, args.provider.as_deref());
     let path = context.user.working_dir.join(&args.subject);
     let imported = if path.exists() && !path.is_dir() && args.set.is_empty() {
-        local.import_manifest(provider, &ClusterSource::File(args.subject.into())).await?
+        local
+            .import_manifest(provider, &ClusterSource::File(args.subject.into()))
+            .await?
     } else if provider.is_some() {
-        local.import_cluster(provider, &args.subject, &section(&args.set)).await?
+        local
+            .import_cluster(provider, &args.subject, &section(&args.set))
+            .await?
     } else {
-        let error = Error::new(ErrorKind::Usage, format!("`{}` is not a file", args.subject.escape_debug()));
+        let error = Error::new(
+            ErrorKind::Usage,
+            format!("`{}` is not a file", args.subject.escape_debug()),
+        );
         return Err(error.hint("for a live cluster of that name, add `--provider`"));
     };
-    imported.skipped.iter().for_each(|what| context.progress.note(format!("skipped: {what}")));
+    imported
+        .skipped
+        .iter()
+        .for_each(|what| context.progress.note(format!("skipped: {what}")));
     Ok(context.result(&imported, || yaml::to_string(&imported.config)))
 }

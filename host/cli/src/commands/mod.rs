@@ -46,7 +46,9 @@ use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Overrides;
 use raylift_core::shell::quote;
 use raylift_core::text::quoted;
-use raylift_runtime::{ClusterService, ClusterSource, LeftRunning, LocalCluster, NodeAccess, OpenOptions, Purpose};
+use raylift_runtime::{
+    ClusterService, ClusterSource, LeftRunning, LocalCluster, NodeAccess, OpenOptions, Purpose,
+};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::submit::sort_words;
@@ -231,12 +233,16 @@ impl Naming {
     fn open(&self, context: &Context, purpose: Purpose) -> OpenOptions {
         OpenOptions {
             purpose,
-            overrides: Overrides { cluster_name: self.cluster_name.clone(), ..Overrides::default() },
+            overrides: Overrides {
+                cluster_name: self.cluster_name.clone(),
+                ..Overrides::default()
+            },
             no_config_cache: self.no_config_cache,
             quiet: false,
             locked: self.locked,
             confirm: None,
-            consent: (purpose != Purpose::Use && context.can_ask()).then(|| plugin::consent_to_file(context)),
+            consent: (purpose != Purpose::Use && context.can_ask())
+                .then(|| plugin::consent_to_file(context)),
         }
     }
 }
@@ -245,54 +251,94 @@ impl ClusterArg {
     /// For a command that a server cannot run.
     async fn open_local(&self, context: &Context, purpose: Purpose) -> Result<LocalCluster> {
         context.require_no_server("this command")?;
-        context.local.open_local(&context.local.source(&self.cluster)?, &self.naming.open(context, purpose)).await
+        context
+            .local
+            .open_local(
+                &context.local.source(&self.cluster)?,
+                &self.naming.open(context, purpose),
+            )
+            .await
     }
 
     async fn node_access(&self, context: &Context) -> Result<NodeAccess> {
         self.open_local(context, Purpose::Use).await?.node_access()
     }
 
-    async fn open_to_launch(&self, context: &Context, yes: bool) -> Result<Box<dyn ClusterService>> {
-        let options = OpenOptions { confirm: context.confirm(yes), ..self.naming.open(context, Purpose::Launch) };
+    async fn open_to_launch(
+        &self,
+        context: &Context,
+        yes: bool,
+    ) -> Result<Box<dyn ClusterService>> {
+        let options = OpenOptions {
+            confirm: context.confirm(yes),
+            ..self.naming.open(context, Purpose::Launch)
+        };
         open(context, Some(&self.cluster), options).await
     }
 
     async fn open(&self, context: &Context) -> Result<Box<dyn ClusterService>> {
-        open(context, Some(&self.cluster), self.naming.open(context, Purpose::Use)).await
+        open(
+            context,
+            Some(&self.cluster),
+            self.naming.open(context, Purpose::Use),
+        )
+        .await
     }
 }
 
 /// On a server, any word that is no file may be a cluster's name.
 fn source(context: &Context, typed: &str) -> Result<ClusterSource> {
     let found = context.local.source(typed);
-    if context.server()?.is_some() { Ok(found.unwrap_or(ClusterSource::Name(typed.to_owned()))) } else { found }
+    if context.server()?.is_some() {
+        Ok(found.unwrap_or(ClusterSource::Name(typed.to_owned())))
+    } else {
+        found
+    }
 }
 
-async fn open(context: &Context, typed: Option<&str>, options: OpenOptions) -> Result<Box<dyn ClusterService>> {
+async fn open(
+    context: &Context,
+    typed: Option<&str>,
+    options: OpenOptions,
+) -> Result<Box<dyn ClusterService>> {
     let source = typed.map_or(Ok(ClusterSource::Default), |typed| source(context, typed))?;
     context.service()?.open(&source, &options).await
 }
 
 /// Seconds, or a time with its unit. It is capped, so that a deadline cannot overflow.
 fn duration(typed: &str) -> Result<Duration, &'static str> {
-    let read = typed.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(typed));
-    read.map(|time| time.min(Duration::from_secs(u32::MAX.into()))).or(Err("give seconds, or a time such as 5m or 30d"))
+    let read = typed
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(typed));
+    read.map(|time| time.min(Duration::from_secs(u32::MAX.into())))
+        .or(Err("give seconds, or a time such as 5m or 30d"))
 }
 
 /// Words after `--` as one shell command. A single word is one already.
 fn shell_command(words: &[String]) -> String {
     match words {
         [command] => command.clone(),
-        words => words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "),
+        words => words
+            .iter()
+            .map(|word| quote(word))
+            .collect::<Vec<_>>()
+            .join(" "),
     }
 }
 
 /// None where Ctrl-C, or a signal to end, came first.
 async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
     // Under `nohup`, which leaves no terminal, a hang-up must stay ignored.
-    let mut hangup =
-        signal(if std::io::stderr().is_terminal() { SignalKind::hangup() } else { SignalKind::terminate() })?;
+    let mut hangup = signal(if std::io::stderr().is_terminal() {
+        SignalKind::hangup()
+    } else {
+        SignalKind::terminate()
+    })?;
     Ok(tokio::select! {
         outcome = work => Some(outcome),
         _ = hangup.recv() => None,
@@ -311,16 +357,22 @@ async fn interruptible<T>(
         return outcome;
     }
     let left = match unless_interrupted(cluster.left_running()).await? {
-        Some(LeftRunning::Operation(id)) => return Err(operation::left_running(context, id.as_deref())),
+        Some(LeftRunning::Operation(id)) => {
+            return Err(operation::left_running(context, id.as_deref()));
+        }
         Some(LeftRunning::Nodes(nodes)) => nodes,
         None => None,
     };
     let (program, name) = (context.program(), quote(cluster.name()));
     let message = match left.as_deref() {
         Some([]) => "interrupted; the provider lists no node so far".to_owned(),
-        Some(nodes) => format!("interrupted; these nodes are left running: {}", quoted(nodes)),
+        Some(nodes) => format!(
+            "interrupted; these nodes are left running: {}",
+            quoted(nodes)
+        ),
         None => "interrupted; the provider could not be asked what is left running".to_owned(),
     };
-    Err(Error::new(ErrorKind::Interrupted, message)
-        .hint(format!("run the command again to go on, or `{program} down {name}` to remove the cluster")))
+    Err(Error::new(ErrorKind::Interrupted, message).hint(format!(
+        "run the command again to go on, or `{program} down {name}` to remove the cluster"
+    )))
 }

@@ -26,17 +26,44 @@ pub(crate) struct MonitorArgs {
 fn describe(event: &Value) -> Vec<String> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let step = |step: &Value| {
-        let nodes: Vec<_> = step["nodes"].as_array().into_iter().flatten().map(text).collect();
+        let nodes: Vec<_> = step["nodes"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(text)
+            .collect();
         let nodes = render::nodes(&nodes, step["count"].as_u64().unwrap_or(0) as usize);
-        format!("{} {nodes}: {}", style(text(&step["action"])).bold(), text(&step["reason"]))
+        format!(
+            "{} {nodes}: {}",
+            style(text(&step["action"])).bold(),
+            text(&step["reason"])
+        )
     };
     match event["event"].as_str() {
-        Some("decision") => event["plan"].as_array().into_iter().flatten().map(step).collect(),
+        Some("decision") => event["plan"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(step)
+            .collect(),
         Some("node") if event["phase"] == "failed" => {
-            vec![format!("  {}: {} {}", text(&event["node"]), style("failed:").red(), text(&event["detail"]))]
+            vec![format!(
+                "  {}: {} {}",
+                text(&event["node"]),
+                style("failed:").red(),
+                text(&event["detail"])
+            )]
         }
-        Some("node") => vec![format!("  {}: {}", text(&event["node"]), text(&event["detail"]))],
-        Some("warning") => vec![format!("{} {}", style("warning:").yellow(), text(&event["message"]))],
+        Some("node") => vec![format!(
+            "  {}: {}",
+            text(&event["node"]),
+            text(&event["detail"])
+        )],
+        Some("warning") => vec![format!(
+            "{} {}",
+            style("warning:").yellow(),
+            text(&event["message"])
+        )],
         _ => vec![text(&event["message"])],
     }
 }
@@ -49,14 +76,26 @@ pub(super) async fn run(context: &Context, args: MonitorArgs) -> Result<u8> {
         if context.json {
             return events.push(event);
         }
-        let time = event["time"].as_str().and_then(|time| time.get(..19)).unwrap_or_default().replace('T', " ");
+        let time = event["time"]
+            .as_str()
+            .and_then(|time| time.get(..19))
+            .unwrap_or_default()
+            .replace('T', " ");
         for line in describe(&event) {
-            if !output::write(format!("{}  {}\n", style(&time).dim(), line.lines().next().unwrap_or_default())) {
+            if !output::write(format!(
+                "{}  {}\n",
+                style(&time).dim(),
+                line.lines().next().unwrap_or_default()
+            )) {
                 unread.notify_one();
             }
         }
     };
-    let follow = cluster.monitor(args.lines as usize, !args.no_follow && !context.json, &mut show);
+    let follow = cluster.monitor(
+        args.lines as usize,
+        !args.no_follow && !context.json,
+        &mut show,
+    );
     tokio::select! {
         outcome = unless_interrupted(follow) => outcome?.transpose().map(drop)?,
         () = unread.notified() => {}

@@ -40,28 +40,60 @@ pub(super) fn left_running(context: &Context, id: Option<&str>) -> Error {
 fn outcome(operation: &Operation) -> String {
     let state = render::word(operation.state);
     let verb = if state == "failed" { "has" } else { "is" };
-    format!("the `{}` of cluster `{}` {verb} {state}", operation.action, operation.cluster)
+    format!(
+        "the `{}` of cluster `{}` {verb} {state}",
+        operation.action, operation.cluster
+    )
 }
 
 fn row(operation: &Operation) -> Vec<String> {
-    let Operation { id, created, cluster, actor, .. } = operation.clone();
-    let action = format!("{}{}", operation.action, if operation.dry_run { " (plan)" } else { "" });
-    let why = operation.error.as_ref().and_then(|error| error.message.lines().next()).unwrap_or_default();
-    vec![id, created, action, cluster, actor, render::word(operation.state), why.into()]
+    let Operation {
+        id,
+        created,
+        cluster,
+        actor,
+        ..
+    } = operation.clone();
+    let action = format!(
+        "{}{}",
+        operation.action,
+        if operation.dry_run { " (plan)" } else { "" }
+    );
+    let why = operation
+        .error
+        .as_ref()
+        .and_then(|error| error.message.lines().next())
+        .unwrap_or_default();
+    vec![
+        id,
+        created,
+        action,
+        cluster,
+        actor,
+        render::word(operation.state),
+        why.into(),
+    ]
 }
 
 pub(super) async fn run(context: &Context, command: OperationCommand) -> Result<u8> {
     let server = context.require_server()?;
     let operation = match command {
         OperationCommand::List { cluster, lines } => {
-            let query = cluster.map(|name| format!("?cluster={}", escape(&name))).unwrap_or_default();
+            let query = cluster
+                .map(|name| format!("?cluster={}", escape(&name)))
+                .unwrap_or_default();
             let found: Vec<Operation> = server.all(&format!("~/operations{query}"), lines).await?;
             return Ok(context.result(&found, || {
-                render::listing(&["ID", "STARTED", "ACTION", "CLUSTER", "BY", "STATE"], found.iter().map(row))
+                render::listing(
+                    &["ID", "STARTED", "ACTION", "CLUSTER", "BY", "STATE"],
+                    found.iter().map(row),
+                )
             }));
         }
         OperationCommand::Follow { id } => {
-            let ended = unless_interrupted(server.follow(&id, None, |event| context.progress.show(event))).await?;
+            let ended =
+                unless_interrupted(server.follow(&id, None, |event| context.progress.show(event)))
+                    .await?;
             let ended = ended.ok_or_else(|| left_running(context, Some(&id)))??;
             ended.error.clone().map_or(Ok(ended), Err)?
         }

@@ -25,10 +25,18 @@ pub(crate) struct PowerArgs {
 }
 
 pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
-    context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
+    context
+        .progress
+        .plan_is_result
+        .store(args.dry_run && !context.json, Ordering::Relaxed);
     let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
-    let options = PowerRequest { dry_run: args.dry_run, adopt: args.adopt, ..PowerRequest::default() };
-    let stopped = interruptible(context, &*cluster, cluster.stop(&options, confirm.as_ref())).await?;
+    let options = PowerRequest {
+        dry_run: args.dry_run,
+        adopt: args.adopt,
+        ..PowerRequest::default()
+    };
+    let stopped =
+        interruptible(context, &*cluster, cluster.stop(&options, confirm.as_ref())).await?;
     let (program, name) = (context.program(), quote(&stopped.name));
     let kept = if cluster.local().is_some_and(|cluster| cluster.is_managed()) {
         ""
@@ -46,10 +54,27 @@ pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
 }
 
 pub(super) async fn start(context: &Context, args: PowerArgs) -> Result<u8> {
-    context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
+    context
+        .progress
+        .plan_is_result
+        .store(args.dry_run && !context.json, Ordering::Relaxed);
     let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
-    let options = PowerRequest { dry_run: args.dry_run, adopt: args.adopt, ..PowerRequest::default() };
-    let summary = interruptible(context, &*cluster, cluster.start(&options, confirm.as_ref())).await?;
-    Ok(context
-        .result(&summary, || if args.dry_run { String::new() } else { up::closing(context, &*cluster, &summary) }))
+    let options = PowerRequest {
+        dry_run: args.dry_run,
+        adopt: args.adopt,
+        ..PowerRequest::default()
+    };
+    let summary = interruptible(
+        context,
+        &*cluster,
+        cluster.start(&options, confirm.as_ref()),
+    )
+    .await?;
+    Ok(context.result(&summary, || {
+        if args.dry_run {
+            String::new()
+        } else {
+            up::closing(context, &*cluster, &summary)
+        }
+    }))
 }

@@ -34,7 +34,10 @@ struct Bundles(Vec<Resources>);
 
 fn bundles(text: &str) -> Result<Bundles, String> {
     let bundles: Vec<Resources> = serde_json::from_str(text).map_err(|error| error.to_string())?;
-    match bundles.iter().position(|bundle| bundle.is_empty() || bundle.values().any(|amount| *amount <= 0.0)) {
+    match bundles
+        .iter()
+        .position(|bundle| bundle.is_empty() || bundle.values().any(|amount| *amount <= 0.0))
+    {
         Some(at) => Err(format!("bundle {} needs amounts that are above 0", at + 1)),
         None => Ok(Bundles(bundles)),
     }
@@ -42,22 +45,45 @@ fn bundles(text: &str) -> Result<Bundles, String> {
 
 pub(super) async fn run(context: &Context, args: RequestArgs) -> Result<u8> {
     let singles = [("CPU", args.num_cpus), ("GPU", args.num_gpus)].into_iter();
-    let singles = singles
-        .filter_map(|(name, count)| Some(([(name.to_owned(), 1.0)].into(), count.filter(|count| *count > 0)?.into())));
+    let singles = singles.filter_map(|(name, count)| {
+        Some((
+            [(name.to_owned(), 1.0)].into(),
+            count.filter(|count| *count > 0)?.into(),
+        ))
+    });
     let listed = args.bundles.map(|bundles| bundles.0).unwrap_or_default();
-    let runs = listed.chunk_by(|one, other| one == other).map(|run| (run[0].clone(), run.len() as u64));
+    let runs = listed
+        .chunk_by(|one, other| one == other)
+        .map(|run| (run[0].clone(), run.len() as u64));
     let wanted: Vec<(Resources, u64)> = singles.chain(runs).collect();
     let cluster = args.cluster.open_local(context, Purpose::Use).await?;
     cluster.request_resources(wanted.clone()).await?;
 
-    let bundles: Vec<_> =
-        wanted.iter().map(|(resources, count)| json!({"resources": resources, "count": count})).collect();
-    let requests: Vec<_> =
-        wanted.into_iter().map(|(resources, count)| (Request { resources, ..Request::default() }, count)).collect();
+    let bundles: Vec<_> = wanted
+        .iter()
+        .map(|(resources, count)| json!({"resources": resources, "count": count}))
+        .collect();
+    let requests: Vec<_> = wanted
+        .into_iter()
+        .map(|(resources, count)| {
+            (
+                Request {
+                    resources,
+                    ..Request::default()
+                },
+                count,
+            )
+        })
+        .collect();
     Ok(context.result(&json!({"bundles": bundles}), || {
         match describe(requests.iter().map(|(request, count)| (request, *count))) {
-            none if none.is_empty() => format!("cluster `{}` has no standing request", cluster.name()),
-            some => format!("cluster `{}` is asked to have capacity for {some}", cluster.name()),
+            none if none.is_empty() => {
+                format!("cluster `{}` has no standing request", cluster.name())
+            }
+            some => format!(
+                "cluster `{}` is asked to have capacity for {some}",
+                cluster.name()
+            ),
         }
     }))
 }

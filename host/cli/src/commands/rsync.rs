@@ -47,32 +47,63 @@ impl RsyncArgs {
 }
 
 fn listed(heading: &str, lines: Vec<String>) -> String {
-    let named: String = lines.iter().take(FILES_NAMED).map(|line| format!("  {line}\n")).collect();
-    let more =
-        if lines.len() > FILES_NAMED { format!("  and {} more\n", lines.len() - FILES_NAMED) } else { String::new() };
+    let named: String = lines
+        .iter()
+        .take(FILES_NAMED)
+        .map(|line| format!("  {line}\n"))
+        .collect();
+    let more = if lines.len() > FILES_NAMED {
+        format!("  and {} more\n", lines.len() - FILES_NAMED)
+    } else {
+        String::new()
+    };
     format!("{heading} {}\n{named}{more}", count(lines.len(), "file"))
 }
 
 pub(super) async fn up(context: &Context, args: RsyncArgs) -> Result<u8> {
     let cluster = args.cluster.node_access(context).await?;
     let uploaded = match args.paths() {
-        Some((local, remote)) => cluster.upload_path(&args.nodes(false), local, remote).await?,
-        None => cluster.upload_mounts(&args.nodes(true), args.overwrite).await?,
+        Some((local, remote)) => {
+            cluster
+                .upload_path(&args.nodes(false), local, remote)
+                .await?
+        }
+        None => {
+            cluster
+                .upload_mounts(&args.nodes(true), args.overwrite)
+                .await?
+        }
     };
-    context.progress.note(format!("uploaded to {}", count(uploaded.nodes.len(), "node")));
-    let kept = uploaded.files.iter().filter(|change| change.action == FileAction::Keep);
-    let kept: Vec<_> = kept.map(|change| raylift_core::text::neutralise(&change.path)).collect();
+    context.progress.note(format!(
+        "uploaded to {}",
+        count(uploaded.nodes.len(), "node")
+    ));
+    let kept = uploaded
+        .files
+        .iter()
+        .filter(|change| change.action == FileAction::Keep);
+    let kept: Vec<_> = kept
+        .map(|change| raylift_core::text::neutralise(&change.path))
+        .collect();
     Ok(context.result(&uploaded, || match kept.is_empty() {
         true => String::new(),
-        false => listed("kept the nodes' own version of", kept) + "`--overwrite` replaces those that you have too",
+        false => {
+            listed("kept the nodes' own version of", kept)
+                + "`--overwrite` replaces those that you have too"
+        }
     }))
 }
 
 fn report(Downloaded { copied, skipped }: &Downloaded) -> String {
     let mut text = listed("copied", copied.clone());
     if !skipped.is_empty() {
-        text +=
-            &listed("skipped", skipped.iter().map(|one| format!("{}: {}", one.path, one.reason.explain())).collect());
+        text += &listed(
+            "skipped",
+            skipped
+                .iter()
+                .map(|one| format!("{}: {}", one.path, one.reason.explain()))
+                .collect(),
+        );
         text += "`--overwrite` replaces local changes with the node's version";
     }
     text
@@ -80,19 +111,27 @@ fn report(Downloaded { copied, skipped }: &Downloaded) -> String {
 
 pub(super) async fn down(context: &Context, args: RsyncArgs) -> Result<u8> {
     if args.all_nodes && args.source.is_none() {
-        return Err(Error::new(ErrorKind::Usage, "the nodes' mounts would overwrite each other")
-            .hint("give a source and a target, or one node"));
+        return Err(Error::new(
+            ErrorKind::Usage,
+            "the nodes' mounts would overwrite each other",
+        )
+        .hint("give a source and a target, or one node"));
     }
     let cluster = args.cluster.node_access(context).await?;
     let nodes = cluster.nodes(&args.nodes(false)).await?;
     let download = async {
         match args.paths() {
-            Some(paths) => cluster.download_path(&nodes, paths, args.all_nodes, args.overwrite).await,
+            Some(paths) => {
+                cluster
+                    .download_path(&nodes, paths, args.all_nodes, args.overwrite)
+                    .await
+            }
             None => cluster.download_mounts(&nodes[0], args.overwrite).await,
         }
     };
     let downloaded = download.await?;
     let names: Vec<_> = nodes.iter().map(|node| &node.name).collect();
-    let document = json!({"nodes": names, "copied": downloaded.copied, "skipped": downloaded.skipped});
+    let document =
+        json!({"nodes": names, "copied": downloaded.copied, "skipped": downloaded.skipped});
     Ok(context.result(&document, || report(&downloaded)))
 }

@@ -34,16 +34,22 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     let cluster = args.cluster.open_to_launch(context, args.yes).await?;
     if args.detach {
         context.require_no_server("`--detach`")?;
-        cluster.local().map(|cluster| cluster.require_controller("`--detach`")).transpose()?;
+        cluster
+            .local()
+            .map(|cluster| cluster.require_controller("`--detach`"))
+            .transpose()?;
     }
     let one_job = OneJob::new(&*cluster, submission).await?;
     let report = |progress: JobProgress<'_>| match progress {
         JobProgress::ClusterReady => context.progress.finish(),
-        JobProgress::Submitted(job) => context.progress.note(format!("job `{}` is submitted", job.id)),
+        JobProgress::Submitted(job) => context
+            .progress
+            .note(format!("job `{}` is submitted", job.id)),
         JobProgress::Output(text) => show_output(context, text),
         JobProgress::Ended(job) => context.progress.note(outcome(job)),
     };
-    let job = unless_interrupted(one_job.run(context.confirm(args.yes), args.detach, report)).await?;
+    let job =
+        unless_interrupted(one_job.run(context.confirm(args.yes), args.detach, report)).await?;
     let job = job.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "interrupted")));
     if let (Ok(job), true) = (&job, args.detach) {
         let (program, name) = (context.program(), quote(cluster.name()));
@@ -62,9 +68,14 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     let removal = interruptible(context, &*cluster, one_job.remove_cluster()).await;
     context.progress.finish();
     match &removal {
-        Ok(_) => context.progress.note(format!("cluster `{}` is removed", cluster.name())),
+        Ok(_) => context
+            .progress
+            .note(format!("cluster `{}` is removed", cluster.name())),
         Err(error) if error.kind == ErrorKind::Conflict => {
-            context.reporter.emit(Event::Warning { message: error.message.clone(), hint: error.hint.clone() });
+            context.reporter.emit(Event::Warning {
+                message: error.message.clone(),
+                hint: error.hint.clone(),
+            });
         }
         Err(error) => {
             job.as_ref().err().map(output::explain);
@@ -72,6 +83,9 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
         }
     }
     let job = job?;
-    context.result(&json!({"name": cluster.name(), "job": job, "removed": removal.is_ok()}), String::new);
+    context.result(
+        &json!({"name": cluster.name(), "job": job, "removed": removal.is_ok()}),
+        String::new,
+    );
     Ok(job.exit_status())
 }

@@ -32,7 +32,8 @@ pub(super) fn read_value(prompt: &str) -> Result<Secret> {
         terminal.write_str(prompt)?;
         return Ok(Secret::new(terminal.read_secure_line()?));
     }
-    let unreadable = |why: String| Error::new(ErrorKind::Usage, format!("cannot read the secret: {why}"));
+    let unreadable =
+        |why: String| Error::new(ErrorKind::Usage, format!("cannot read the secret: {why}"));
     let mut bytes = Vec::new();
     std::io::stdin()
         .take(2 * Secrets::MAX_BYTES as u64 + 8)
@@ -40,7 +41,10 @@ pub(super) fn read_value(prompt: &str) -> Result<Secret> {
         .map_err(|error| unreadable(error.to_string()))?;
     let text = decode_text(&bytes).map_err(|_| unreadable("it is not valid UTF-8".into()))?;
     // `echo` and editors add a final line break, and no token has one.
-    Ok(Secret::new(text.strip_suffix('\n').map_or(&*text, |line| line.strip_suffix('\r').unwrap_or(line))))
+    Ok(Secret::new(
+        text.strip_suffix('\n')
+            .map_or(&*text, |line| line.strip_suffix('\r').unwrap_or(line)),
+    ))
 }
 
 pub(super) async fn run(context: &Context, command: SecretCommand) -> Result<u8> {
@@ -53,12 +57,15 @@ pub(super) async fn run(context: &Context, command: SecretCommand) -> Result<u8>
                     ErrorKind::Usage,
                     "a secret on the command line would show in process lists and in your history",
                 )
-                .hint(format!("run `raylift secret set {name}` and type it, or pipe it in")));
+                .hint(format!(
+                    "run `raylift secret set {name}` and type it, or pipe it in"
+                )));
             }
             let value = read_value(&format!("Value of `{name}`: "))?;
             service.set_secret(&name, &value).await?;
-            Ok(context
-                .result(&json!({"name": name}), || format!("stored; a cluster file uses it as `${{secret:{name}}}`")))
+            Ok(context.result(&json!({"name": name}), || {
+                format!("stored; a cluster file uses it as `${{secret:{name}}}`")
+            }))
         }
         SecretCommand::List => {
             let names = service.secret_names().await?;

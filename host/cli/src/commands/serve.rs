@@ -67,12 +67,21 @@ pub(super) async fn run(context: &Context, args: ServeArgs) -> Result<u8> {
         crate::output::json(&raylift_server::openapi());
         return Ok(0);
     } else if !args.listen.ip().is_loopback() && args.tls_cert.is_none() && !args.behind_proxy {
-        let error =
-            Error::new(ErrorKind::Usage, format!("on {}, tokens would cross the network in the clear", args.listen));
+        let error = Error::new(
+            ErrorKind::Usage,
+            format!(
+                "on {}, tokens would cross the network in the clear",
+                args.listen
+            ),
+        );
         return Err(error.hint("give `--tls-cert` and `--tls-key`, or `--behind-proxy`"));
     }
     let env = Environment::clone(context.local.env());
-    let next_port = if args.listen.port() == 0 { 0 } else { args.listen.port().wrapping_add(1) };
+    let next_port = if args.listen.port() == 0 {
+        0
+    } else {
+        args.listen.port().wrapping_add(1)
+    };
     let options = ServerOptions {
         directory: args.directory.unwrap_or(env.dirs.state.join("server")),
         key_file: args.key_file,
@@ -87,14 +96,23 @@ pub(super) async fn run(context: &Context, args: ServeArgs) -> Result<u8> {
     }
     raise_descriptor_limit(DESCRIPTORS);
     // With `-vv` there is one already.
-    let _ =
-        tracing_subscriber::fmt().json().flatten_event(true).with_target(false).with_writer(std::io::stderr).try_init();
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let _ = tracing_subscriber::fmt()
+        .json()
+        .flatten_event(true)
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .try_init();
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
     let shutdown = async {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
     };
-    raylift_server::serve(options, env, BUILTINS, shutdown).await.map(|()| 0)
+    raylift_server::serve(options, env, BUILTINS, shutdown)
+        .await
+        .map(|()| 0)
 }

@@ -25,13 +25,14 @@ pub(crate) struct StatusArgs {
 
 pub(super) async fn run(context: &Context, args: StatusArgs) -> Result<u8> {
     if args.watch && context.json {
-        return Err(
-            Error::new(ErrorKind::Usage, "`--watch` has no JSON form").hint("run `status --json` as often as you need")
-        );
+        return Err(Error::new(ErrorKind::Usage, "`--watch` has no JSON form")
+            .hint("run `status --json` as often as you need"));
     }
     let cluster = args.cluster.open(context).await?;
     if args.watch {
-        return unless_interrupted(watch(&*cluster, args.interval)).await?.unwrap_or(Ok(0));
+        return unless_interrupted(watch(&*cluster, args.interval))
+            .await?
+            .unwrap_or(Ok(0));
     }
     let status = cluster.status().await?;
     Ok(context.result(&status, || render::status(&status)))
@@ -43,7 +44,11 @@ async fn watch(cluster: &dyn ClusterService, interval: u32) -> Result<u8> {
         let status = cluster.status().await?;
         let text = render::status(&status);
         if text != shown {
-            let clear = if std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
+            let clear = if std::io::stdout().is_terminal() {
+                "\x1b[H\x1b[2J"
+            } else {
+                ""
+            };
             if !output::write(format!("{clear}{}\n\n", text.trim_end())) {
                 return Ok(0);
             }

@@ -59,55 +59,143 @@ fn describe(tenant: &TenantInfo) -> String {
         .chain(allow.networks.iter().map(ToString::to_string))
         .collect();
     let facts = [
-        ("requests_per_second", limits.requests_per_second.to_string()),
+        (
+            "requests_per_second",
+            limits.requests_per_second.to_string(),
+        ),
         ("plugin_calls", limits.plugin_calls.to_string()),
         ("upload_mib", limits.upload_mib.to_string()),
-        ("may reach", if reach.is_empty() { "no address".into() } else { reach.join(", ") }),
-        ("own plugins", if allow.plugins { "allowed" } else { "not allowed" }.into()),
-        ("SSH key", tenant.ssh_key.clone().unwrap_or("none, since SSH is not allowed".into())),
+        (
+            "may reach",
+            if reach.is_empty() {
+                "no address".into()
+            } else {
+                reach.join(", ")
+            },
+        ),
+        (
+            "own plugins",
+            if allow.plugins {
+                "allowed"
+            } else {
+                "not allowed"
+            }
+            .into(),
+        ),
+        (
+            "SSH key",
+            tenant
+                .ssh_key
+                .clone()
+                .unwrap_or("none, since SSH is not allowed".into()),
+        ),
     ];
-    let rows: Vec<_> =
-        Usage::NAMES.into_iter().zip(used(tenant)).chain(facts).map(|(label, fact)| vec![label.into(), fact]).collect();
+    let rows: Vec<_> = Usage::NAMES
+        .into_iter()
+        .zip(used(tenant))
+        .chain(facts)
+        .map(|(label, fact)| vec![label.into(), fact])
+        .collect();
     let price = |price: &Price| {
-        let (provider, kind) = (price.provider.clone().unwrap_or("any provider".into()), json!(price.node_config));
-        vec![neutralise(&provider), neutralise(&kind.to_string()), format!("{} an hour", price.hourly)]
+        let (provider, kind) = (
+            price.provider.clone().unwrap_or("any provider".into()),
+            json!(price.node_config),
+        );
+        vec![
+            neutralise(&provider),
+            neutralise(&kind.to_string()),
+            format!("{} an hour", price.hourly),
+        ]
     };
     let prices: Vec<_> = tenant.policy.prices.iter().map(price).collect();
-    let prices = if prices.is_empty() { String::new() } else { format!("\nprices\n{}", render::table("  ", &prices)) };
-    format!("tenant `{}`\n{}{prices}", tenant.name, render::table("  ", &rows))
+    let prices = if prices.is_empty() {
+        String::new()
+    } else {
+        format!("\nprices\n{}", render::table("  ", &prices))
+    };
+    format!(
+        "tenant `{}`\n{}{prices}",
+        tenant.name,
+        render::table("  ", &rows)
+    )
 }
 
 /// What is allowed, and is more likely a slip.
 fn warn_of_slips(context: &Context, policy: &Policy) -> Result<()> {
-    let warn = |message| context.progress.show(&Event::Warning { message, hint: None });
+    let warn = |message| {
+        context.progress.show(&Event::Warning {
+            message,
+            hint: None,
+        })
+    };
     if policy.limits.hourly.is_some() && policy.prices.is_empty() {
         warn("with a limit on `hourly` and no `prices`, every launch is refused".into());
     }
-    let built_in = context.local.catalog().plugins.list()?.into_iter().flatten().filter(|plugin| plugin.builtin);
-    let names: Vec<_> = built_in.flat_map(|plugin| plugin.aliases.into_iter().chain([plugin.name])).collect();
-    for name in policy.prices.iter().filter_map(|price| price.provider.as_ref()).filter(|name| !names.contains(name)) {
-        warn(format!("no provider `{}` is built in, so its price is only for an uploaded one", neutralise(name)));
+    let built_in = context
+        .local
+        .catalog()
+        .plugins
+        .list()?
+        .into_iter()
+        .flatten()
+        .filter(|plugin| plugin.builtin);
+    let names: Vec<_> = built_in
+        .flat_map(|plugin| plugin.aliases.into_iter().chain([plugin.name]))
+        .collect();
+    for name in policy
+        .prices
+        .iter()
+        .filter_map(|price| price.provider.as_ref())
+        .filter(|name| !names.contains(name))
+    {
+        warn(format!(
+            "no provider `{}` is built in, so its price is only for an uploaded one",
+            neutralise(name)
+        ));
     }
     Ok(())
 }
 
 fn read_policy(path: &PathBuf) -> Result<Policy> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{}`: {error}", path.display())))?;
+    let read = std::fs::File::open(path).and_then(|file| {
+        file.take(yaml::MAX_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)
+    });
+    read.map_err(|error| {
+        Error::new(
+            ErrorKind::Usage,
+            format!("cannot read `{}`: {error}", path.display()),
+        )
+    })?;
     // More likely a redirection that failed than a wish to lift every limit.
     if yaml::Document::parse(&bytes).is_ok_and(|document| document.to_value().is_null()) {
-        let error = Error::new(ErrorKind::InvalidConfig, format!("`{}` is empty", path.display()));
+        let error = Error::new(
+            ErrorKind::InvalidConfig,
+            format!("`{}` is empty", path.display()),
+        );
         return Err(error.hint("for a tenant that may reach nothing and has no limits, write `{}`"));
     }
-    let policy = yaml::from_bytes::<Policy>(&bytes).and_then(|policy| policy.check().map(|()| policy));
-    policy.map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display())))
+    let policy =
+        yaml::from_bytes::<Policy>(&bytes).and_then(|policy| policy.check().map(|()| policy));
+    policy.map_err(|problem| {
+        Error::new(
+            ErrorKind::InvalidConfig,
+            format!("in `{}`, {problem}", path.display()),
+        )
+    })
 }
 
 pub(super) async fn run(context: &Context, command: TenantCommand) -> Result<u8> {
-    let (server, path) = (context.require_server()?, |name: &str| format!("/v1/tenants/{}", escape(name)));
+    let (server, path) = (context.require_server()?, |name: &str| {
+        format!("/v1/tenants/{}", escape(name))
+    });
     let tenant: TenantInfo = match command {
-        TenantCommand::Show { name } => server.get(&name.map_or("~".into(), |name| path(&name))).await?,
+        TenantCommand::Show { name } => {
+            server
+                .get(&name.map_or("~".into(), |name| path(&name)))
+                .await?
+        }
         TenantCommand::Set { name, policy } => {
             let policy = read_policy(&policy)?;
             warn_of_slips(context, &policy)?;
@@ -115,13 +203,32 @@ pub(super) async fn run(context: &Context, command: TenantCommand) -> Result<u8>
         }
         TenantCommand::List => {
             let all: Vec<TenantInfo> = server.all("/v1/tenants", usize::MAX).await?;
-            let rows = all.iter().map(|tenant| [tenant.name.clone()].into_iter().chain(used(tenant)).collect());
+            let rows = all.iter().map(|tenant| {
+                [tenant.name.clone()]
+                    .into_iter()
+                    .chain(used(tenant))
+                    .collect()
+            });
             return Ok(context.result(&all, || {
-                render::listing(&["NAME", "CLUSTERS", "NODES", "CPUS", "ACCELERATORS", "HOURLY"], rows)
+                render::listing(
+                    &[
+                        "NAME",
+                        "CLUSTERS",
+                        "NODES",
+                        "CPUS",
+                        "ACCELERATORS",
+                        "HOURLY",
+                    ],
+                    rows,
+                )
             }));
         }
         TenantCommand::Remove { name, yes } => {
-            context.require(yes, &format!("Remove tenant `{name}`, with its tokens, secrets and plugins?"), "-y")?;
+            context.require(
+                yes,
+                &format!("Remove tenant `{name}`, with its tokens, secrets and plugins?"),
+                "-y",
+            )?;
             let removed: Named = server.delete(&path(&name)).await?;
             return Ok(context.result(&removed, || format!("tenant `{name}` is removed")));
         }

@@ -35,17 +35,36 @@ fn role() -> impl TypedValueParser<Value = Role> {
 }
 
 fn row(token: &Token) -> Vec<String> {
-    let revoked = token.revoked.as_ref().map(|time| format!("revoked at {time}"));
-    vec![token.id.clone(), token.name.clone(), token.role.to_string(), revoked.unwrap_or(token.expires.clone())]
+    let revoked = token
+        .revoked
+        .as_ref()
+        .map(|time| format!("revoked at {time}"));
+    vec![
+        token.id.clone(),
+        token.name.clone(),
+        token.role.to_string(),
+        revoked.unwrap_or(token.expires.clone()),
+    ]
 }
 
 pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<u8> {
     let server = context.require_server()?;
-    let path = if server.tenant().await?.is_some() { "~/tokens" } else { "/v1/tokens" };
+    let path = if server.tenant().await?.is_some() {
+        "~/tokens"
+    } else {
+        "/v1/tokens"
+    };
     Ok(match command {
-        TokenCommand::Create { name, role, lifetime } => {
-            let request =
-                TokenRequest { name, role, lifetime_s: Some(lifetime.as_secs().try_into().unwrap_or(u32::MAX)) };
+        TokenCommand::Create {
+            name,
+            role,
+            lifetime,
+        } => {
+            let request = TokenRequest {
+                name,
+                role,
+                lifetime_s: Some(lifetime.as_secs().try_into().unwrap_or(u32::MAX)),
+            };
             let made: NewToken = server.call(Method::POST, path, &request).await?;
             context.progress.note(format!(
                 "token {} is for `{}`, as {}, until {}",
@@ -55,11 +74,15 @@ pub(super) async fn run(context: &Context, command: TokenCommand) -> Result<u8> 
         }
         TokenCommand::List => {
             let tokens: Vec<Token> = server.all(path, usize::MAX).await?;
-            context.result(&tokens, || render::listing(&["ID", "NAME", "ROLE", "EXPIRES"], tokens.iter().map(row)))
+            context.result(&tokens, || {
+                render::listing(&["ID", "NAME", "ROLE", "EXPIRES"], tokens.iter().map(row))
+            })
         }
         TokenCommand::Revoke { id } => {
             let token: Token = server.delete(&format!("{path}/{}", escape(&id))).await?;
-            context.result(&token, || format!("the token of `{}` is revoked", token.name))
+            context.result(&token, || {
+                format!("the token of `{}` is revoked", token.name)
+            })
         }
     })
 }

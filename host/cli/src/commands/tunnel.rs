@@ -26,18 +26,33 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
         context.require_no_server("`--client`, and so `ray.init()`,")?;
     }
     let (jobs, listener) = (cluster.jobs().await?, PrivatePort::bind(0).await?);
-    let listener = if args.open { listener } else { listener.guarded_by_secret() };
-    let prefix = if args.open { String::new() } else { format!("/{}", random_hex::<16>()) };
+    let listener = if args.open {
+        listener
+    } else {
+        listener.guarded_by_secret()
+    };
+    let prefix = if args.open {
+        String::new()
+    } else {
+        format!("/{}", random_hex::<16>())
+    };
     let url = format!("http://{}{prefix}", listener.address()?);
     let client = match cluster.local().filter(|_| args.client) {
         Some(cluster) => Some(cluster.client_tunnel().await?),
         None => None,
     };
     // A Ray with no dashboard still takes clients, and checks their versions itself.
-    let versions = if args.client { jobs.versions().await.ok() } else { None };
+    let versions = if args.client {
+        jobs.versions().await.ok()
+    } else {
+        None
+    };
     let for_jobs = [("RAY_API_SERVER_ADDRESS".to_owned(), url.clone())].into_iter();
     let variables = for_jobs.chain(client.iter().flat_map(|client| client.variables.clone()));
-    let object: Map<_, _> = variables.clone().map(|(name, value)| (name, Value::from(value))).collect();
+    let object: Map<_, _> = variables
+        .clone()
+        .map(|(name, value)| (name, Value::from(value)))
+        .collect();
     context
         .result(&json!({"name": cluster.name(), "dashboard": url, "variables": object, "versions": versions}), || {
             variables.map(|(name, value)| format!("export {name}={}\n", quote(&value))).collect()
@@ -49,5 +64,7 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
         }
     };
     // Stdout has had its one document.
-    Ok(unless_interrupted(serve).await?.map_or(0, |error| crate::output::explain(&error)))
+    Ok(unless_interrupted(serve)
+        .await?
+        .map_or(0, |error| crate::output::explain(&error)))
 }

@@ -83,11 +83,24 @@ pub(crate) struct UpArgs {
 
 pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     *lock(&context.progress.timings) = args.timings.then(Timings::new);
-    let mut open = args.naming.open(context, if args.dry_run { Purpose::DryRun } else { Purpose::Launch });
+    let mut open = args.naming.open(
+        context,
+        if args.dry_run {
+            Purpose::DryRun
+        } else {
+            Purpose::Launch
+        },
+    );
     (open.overrides.min_workers, open.overrides.max_workers) = (args.min_workers, args.max_workers);
     open.confirm = context.confirm(args.yes);
-    context.progress.plan_is_result.store(args.dry_run && !context.json, Ordering::Relaxed);
-    context.progress.shows_output.fetch_and(!args.redirect_command_output, Ordering::Relaxed);
+    context
+        .progress
+        .plan_is_result
+        .store(args.dry_run && !context.json, Ordering::Relaxed);
+    context
+        .progress
+        .shows_output
+        .fetch_and(!args.redirect_command_output, Ordering::Relaxed);
     let options = UpRequest {
         dry_run: args.dry_run,
         restart: match (args.no_restart, args.restart_only) {
@@ -114,7 +127,10 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
             .await
             .map(|summary| (cluster, summary))
     };
-    let (outcome, spans) = (launch.await, lock(&context.progress.timings).take().map(Timings::finish));
+    let (outcome, spans) = (
+        launch.await,
+        lock(&context.progress.timings).take().map(Timings::finish),
+    );
     if let Some(spans) = &spans {
         context.progress.finish();
         context.progress.note(timings::table(spans));
@@ -124,26 +140,49 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     }
     let (cluster, summary) = outcome?;
     let mut document = json!(summary);
-    spans.into_iter().for_each(|spans| document["timings"] = json!(spans));
-    Ok(context.result(&document, || match (args.dry_run, summary.plan.is_empty()) {
-        (true, true) => format!("cluster `{}` needs no change", summary.name),
-        (true, false) => String::new(),
-        (false, _) => closing(context, &*cluster, &summary),
+    spans
+        .into_iter()
+        .for_each(|spans| document["timings"] = json!(spans));
+    Ok(context.result(&document, || {
+        match (args.dry_run, summary.plan.is_empty()) {
+            (true, true) => format!("cluster `{}` needs no change", summary.name),
+            (true, false) => String::new(),
+            (false, _) => closing(context, &*cluster, &summary),
+        }
     }))
 }
 
-pub(super) fn closing(context: &Context, cluster: &dyn ClusterService, summary: &Summary) -> String {
+pub(super) fn closing(
+    context: &Context,
+    cluster: &dyn ClusterService,
+    summary: &Summary,
+) -> String {
     let (program, name, status) = (context.program(), quote(&summary.name), &summary.status);
     let is_local = cluster.local().is_some_and(LocalCluster::is_local);
-    let unchanged = if summary.changed { "" } else { ", and needed no change" };
+    let unchanged = if summary.changed {
+        ""
+    } else {
+        ", and needed no change"
+    };
     let nodes = count(
-        status.nodes.iter().filter(|node| node.state == raylift_core::plan::MachineState::Running).count(),
+        status
+            .nodes
+            .iter()
+            .filter(|node| node.state == raylift_core::plan::MachineState::Running)
+            .count(),
         "node",
     );
-    let mut text = format!("cluster `{}` is {} with {nodes}{unchanged}\n", summary.name, render::state(status.state));
+    let mut text = format!(
+        "cluster `{}` is {} with {nodes}{unchanged}\n",
+        summary.name,
+        render::state(status.state)
+    );
     let mut links = render::links(status);
     if status.address.is_some() && status.dashboard.is_none() && !is_local {
-        links.push(vec!["Dashboard".into(), format!("through a tunnel: {program} dashboard {name}")]);
+        links.push(vec![
+            "Dashboard".into(),
+            format!("through a tunnel: {program} dashboard {name}"),
+        ]);
     }
     if !links.is_empty() {
         text += &format!("\n{}", render::table("  ", &links));
@@ -153,14 +192,24 @@ pub(super) fn closing(context: &Context, cluster: &dyn ClusterService, summary: 
         text += "  python3 -c 'import ray; ray.init(); print(ray.cluster_resources())'\n";
     }
     let next = [
-        (status.state != ClusterState::Ready).then(|| (format!("wait {name}"), "wait until it is ready")),
-        Some((format!("job submit {name} --working-dir . -- python script.py"), "run a job")),
-        cluster.node_access().is_some().then(|| (format!("attach {name}"), "open a shell on the head")),
+        (status.state != ClusterState::Ready)
+            .then(|| (format!("wait {name}"), "wait until it is ready")),
+        Some((
+            format!("job submit {name} --working-dir . -- python script.py"),
+            "run a job",
+        )),
+        cluster
+            .node_access()
+            .is_some()
+            .then(|| (format!("attach {name}"), "open a shell on the head")),
         Some((format!("status {name}"), "see what is running")),
         Some((format!("down {name}"), "remove the cluster")),
     ];
     let row = |(command, what): (String, &str)| {
-        vec![format!("{program} {command}"), console::style(format!("# {what}")).dim().to_string()]
+        vec![
+            format!("{program} {command}"),
+            console::style(format!("# {what}")).dim().to_string(),
+        ]
     };
     let rows: Vec<_> = next.into_iter().flatten().map(row).collect();
     format!("{text}\nNext:\n{}", render::table("  ", &rows))

@@ -21,15 +21,21 @@ pub(crate) struct ValidateArgs {
 pub(super) async fn run(context: &Context, args: ValidateArgs) -> Result<u8> {
     let source = ClusterSource::File(args.file);
     let service = context.service()?;
-    let found =
-        if args.locked { context.local.validate_file(&source, true).await? } else { service.validate(&source).await? };
-    let mut document =
-        json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});
+    let found = if args.locked {
+        context.local.validate_file(&source, true).await?
+    } else {
+        service.validate(&source).await?
+    };
+    let mut document = json!({"valid": found.config.is_some(), "diagnostics": found.diagnostics, "config": found.config});
     if let Some(error) = found.error() {
-        document["error"] = json!({"kind": error.kind, "message": error.message, "hint": error.hint});
+        document["error"] =
+            json!({"kind": error.kind, "message": error.message, "hint": error.hint});
         return Ok(context.failure(&error, &document));
     }
-    found.diagnostics.iter().for_each(|warning| output::err(render::diagnostic(&found.file, warning)));
+    found
+        .diagnostics
+        .iter()
+        .for_each(|warning| output::err(render::diagnostic(&found.file, warning)));
     let warnings = if found.diagnostics.is_empty() {
         String::new()
     } else {

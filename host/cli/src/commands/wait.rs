@@ -21,7 +21,10 @@ pub(crate) struct WaitArgs {
 }
 
 pub(super) async fn run(context: &Context, args: WaitArgs) -> Result<u8> {
-    let options = WaitOptions { timeout: args.timeout, dashboard: !args.no_dashboard };
+    let options = WaitOptions {
+        timeout: args.timeout,
+        dashboard: !args.no_dashboard,
+    };
     let status = args.cluster.open(context).await?.wait(options).await?;
     Ok(context.result(&status, || render::status(&status)))
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use raylift_core::api::{ControllerStatus, Countdown, DemandKind, Pending, RecentFailure, ResourceUsage, Status};
+use raylift_core::api::{
+    ControllerStatus, Countdown, DemandKind, Pending, RecentFailure, ResourceUsage, Status,
+};
 use raylift_core::config::controller::{Autoscaler, Ending};
 use raylift_core::plan::ClusterState;
 use raylift_core::text::{count, span};
@@ -17,7 +19,11 @@ fn usage(usage: &ResourceUsage) -> String {
     let gib = |bytes: f64| bytes / f64::from(1 << 30);
     match usage.resource.as_str() {
         "memory" => format!("{:.1}/{:.1} GiB memory", gib(usage.used), gib(usage.total)),
-        "object_store_memory" => format!("{:.1}/{:.1} GiB object store", gib(usage.used), gib(usage.total)),
+        "object_store_memory" => format!(
+            "{:.1}/{:.1} GiB object store",
+            gib(usage.used),
+            gib(usage.total)
+        ),
         name => format!("{}/{} {name}", usage.used, usage.total),
     }
 }
@@ -26,7 +32,10 @@ fn pending(pending: &Pending) -> String {
     format!(
         "{}{}",
         pending.demand,
-        pending.obstacle.map(|obstacle| format!(" ({})", obstacle.explain())).unwrap_or_default()
+        pending
+            .obstacle
+            .map(|obstacle| format!(" ({})", obstacle.explain()))
+            .unwrap_or_default()
     )
 }
 
@@ -40,7 +49,9 @@ fn controller(controller: &ControllerStatus) -> String {
     match (controller.running, trouble) {
         (Some(true), None) => format!("running {place}"),
         (Some(true), Some(trouble)) => format!("running {place}, but held back: {trouble}"),
-        _ if controller.place == Autoscaler::Off => "off, so nothing scales or heals the cluster".into(),
+        _ if controller.place == Autoscaler::Off => {
+            "off, so nothing scales or heals the cluster".into()
+        }
         (Some(false), _) => {
             let said = trouble.map(|said| format!(" ({said})")).unwrap_or_default();
             format!(
@@ -53,22 +64,50 @@ fn controller(controller: &ControllerStatus) -> String {
 }
 
 fn autostop(autostop: &Countdown) -> String {
-    let minutes = |minutes: f64| span(Duration::try_from_secs_f64(minutes * 60.0).unwrap_or_default());
-    let idle = autostop.idle_minutes.map(|limit| format!("after {} without work", minutes(limit)));
-    let age = autostop.max_age_minutes.map(|limit| format!("at an age of {}", minutes(limit)));
-    let cost = autostop.max_cost.map(|limit| format!("at a cost of {}", money(limit)));
-    let left = autostop.seconds_left.map(|left| format!("; {} left", span(Duration::from_secs(left))));
-    let verb = if autostop.action == Ending::Stop { "stops" } else { "removes" };
+    let minutes =
+        |minutes: f64| span(Duration::try_from_secs_f64(minutes * 60.0).unwrap_or_default());
+    let idle = autostop
+        .idle_minutes
+        .map(|limit| format!("after {} without work", minutes(limit)));
+    let age = autostop
+        .max_age_minutes
+        .map(|limit| format!("at an age of {}", minutes(limit)));
+    let cost = autostop
+        .max_cost
+        .map(|limit| format!("at a cost of {}", money(limit)));
+    let left = autostop
+        .seconds_left
+        .map(|left| format!("; {} left", span(Duration::from_secs(left))));
+    let verb = if autostop.action == Ending::Stop {
+        "stops"
+    } else {
+        "removes"
+    };
     format!(
         "{verb} the cluster {}{}",
-        idle.into_iter().chain(age).chain(cost).collect::<Vec<_>>().join(" or "),
+        idle.into_iter()
+            .chain(age)
+            .chain(cost)
+            .collect::<Vec<_>>()
+            .join(" or "),
         left.unwrap_or_default()
     )
 }
 
 pub(crate) fn status(status: &Status) -> String {
-    let mut text = format!("cluster `{}` (provider `{}`) is {}\n", status.name, status.provider, state(status.state));
-    text.extend(status.reason.iter().flat_map(|reason| reason.lines()).map(|line| format!("  {line}\n")));
+    let mut text = format!(
+        "cluster `{}` (provider `{}`) is {}\n",
+        status.name,
+        status.provider,
+        state(status.state)
+    );
+    text.extend(
+        status
+            .reason
+            .iter()
+            .flat_map(|reason| reason.lines())
+            .map(|line| format!("  {line}\n")),
+    );
     match (status.nodes.is_empty(), status.details.is_empty()) {
         (true, true) => return text,
         (true, false) => return format!("{text}\n{}", table("  ", &links(status))),
@@ -76,8 +115,10 @@ pub(crate) fn status(status: &Status) -> String {
     }
     let mut rows = vec![heading(&["NODE", "TYPE", "MACHINE", "RAY", "IP"])];
     for node in &status.nodes {
-        let (ip, reason) =
-            (node.ip.clone().unwrap_or_default(), first_line(node.reason.as_deref().unwrap_or_default()));
+        let (ip, reason) = (
+            node.ip.clone().unwrap_or_default(),
+            first_line(node.reason.as_deref().unwrap_or_default()),
+        );
         rows.push(vec![
             node.name.clone(),
             node.node_type.clone(),
@@ -91,25 +132,60 @@ pub(crate) fn status(status: &Status) -> String {
     let mut facts = Vec::new();
     let mut add = |label: &str, lines: Vec<String>| {
         let labels = std::iter::once(label).chain(std::iter::repeat(""));
-        facts.extend(labels.zip(lines).map(|(label, line)| vec![label.to_owned(), line]));
+        facts.extend(
+            labels
+                .zip(lines)
+                .map(|(label, line)| vec![label.to_owned(), line]),
+        );
     };
     let (ray, own) = (&status.ray, status.controller.as_ref());
     let pending = |standing: bool| {
-        ray.pending.iter().filter(|one| (one.kind == DemandKind::Request) == standing).take(20).map(pending).collect()
+        ray.pending
+            .iter()
+            .filter(|one| (one.kind == DemandKind::Request) == standing)
+            .take(20)
+            .map(pending)
+            .collect()
     };
-    add("Ray lists", ray.alive_nodes.map(|alive| count(alive, "live node")).into_iter().collect());
-    add("In use", ray.usage.chunks(4).map(|some| some.iter().map(usage).collect::<Vec<_>>().join(", ")).collect());
+    add(
+        "Ray lists",
+        ray.alive_nodes
+            .map(|alive| count(alive, "live node"))
+            .into_iter()
+            .collect(),
+    );
+    add(
+        "In use",
+        ray.usage
+            .chunks(4)
+            .map(|some| some.iter().map(usage).collect::<Vec<_>>().join(", "))
+            .collect(),
+    );
     add("Waiting", pending(false));
     add("Keeping capacity for", pending(true));
     if status.state != ClusterState::Stopped {
         add("Controller", own.into_iter().map(controller).collect());
     }
-    let spent = |spent: Option<f64>| spent.map(|spent| format!(", {} so far", money(spent))).unwrap_or_default();
+    let spent = |spent: Option<f64>| {
+        spent
+            .map(|spent| format!(", {} so far", money(spent)))
+            .unwrap_or_default()
+    };
     add(
         "Cost",
-        status.cost.iter().map(|cost| format!("{} an hour{}", money(cost.hourly), spent(cost.spent))).collect(),
+        status
+            .cost
+            .iter()
+            .map(|cost| format!("{} an hour{}", money(cost.hourly), spent(cost.spent)))
+            .collect(),
     );
-    add("Autostop", own.into_iter().flat_map(|own| &own.autostop).map(autostop).collect());
+    add(
+        "Autostop",
+        own.into_iter()
+            .flat_map(|own| &own.autostop)
+            .map(autostop)
+            .collect(),
+    );
     add("Deferred", status.deferred.clone());
     let failure = |failure: &RecentFailure| {
         format!(
@@ -119,7 +195,15 @@ pub(crate) fn status(status: &Status) -> String {
             first_line(&failure.message)
         )
     };
-    add("Failures", own.into_iter().flat_map(|own| &own.failures).rev().take(5).map(failure).collect());
+    add(
+        "Failures",
+        own.into_iter()
+            .flat_map(|own| &own.failures)
+            .rev()
+            .take(5)
+            .map(failure)
+            .collect(),
+    );
     facts.extend(links(status));
     format!("{text}\n{}\n{}", table("  ", &rows), table("  ", &facts))
 }

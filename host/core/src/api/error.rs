@@ -97,8 +97,11 @@ impl Error {
     }
 
     pub fn not_running(name: &str) -> Self {
-        Self::new(ErrorKind::NotFound, format!("cluster `{name}` is not running"))
-            .hint("start it with `raylift up`, given the same file or name")
+        Self::new(
+            ErrorKind::NotFound,
+            format!("cluster `{name}` is not running"),
+        )
+        .hint("start it with `raylift up`, given the same file or name")
     }
 
     pub fn conflict(message: String, hint: &str) -> Self {
@@ -169,14 +172,18 @@ impl From<std::io::Error> for Error {
 
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
-        refusal.hint.into_iter().fold(Self::new(ErrorKind::Denied, refusal.message), Self::hint)
+        refusal
+            .hint
+            .into_iter()
+            .fold(Self::new(ErrorKind::Denied, refusal.message), Self::hint)
     }
 }
 
 /// An error and all its sources on one line.
 pub fn chain(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut messages: Vec<_> =
-        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+    let mut messages: Vec<_> = std::iter::successors(Some(error), |error| error.source())
+        .map(ToString::to_string)
+        .collect();
     messages.dedup();
     messages.join(": ")
 }

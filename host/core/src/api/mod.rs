@@ -13,9 +13,11 @@ mod status;
 pub use self::error::{Error, ErrorCode, ErrorKind, Result, chain};
 pub use self::event::{Estimate, Event, Phase, Proposal};
 pub use self::question::{Question, QuestionKind};
-pub use self::requests::{ClusterFile, DownRequest, ExecRequest, PowerRequest, RunEnv, UpRequest, WaitOptions};
+pub use self::requests::{
+    ClusterFile, DownRequest, ExecRequest, PowerRequest, RunEnv, UpRequest, WaitOptions,
+};
 pub use self::results::{Listing, Removal, Summary, Validation};
 pub use self::status::{
-    ControllerStatus, Cost, Countdown, DemandKind, NodeKind, NodeStatus, Pending, RayState, RayStatus, RecentFailure,
-    ResourceUsage, Status,
+    ControllerStatus, Cost, Countdown, DemandKind, NodeKind, NodeStatus, Pending, RayState,
+    RayStatus, RecentFailure, ResourceUsage, Status,
 };

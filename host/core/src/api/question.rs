@@ -27,19 +27,30 @@ pub struct Question {
 }
 
 impl Question {
-    pub fn new(kind: QuestionKind, text: impl Into<String>, changes: impl IntoIterator<Item = String>) -> Self {
-        Self { kind, text: text.into(), changes: changes.into_iter().collect() }
+    pub fn new(
+        kind: QuestionKind,
+        text: impl Into<String>,
+        changes: impl IntoIterator<Item = String>,
+    ) -> Self {
+        Self {
+            kind,
+            text: text.into(),
+            changes: changes.into_iter().collect(),
+        }
     }
 
     /// Whether a yes to this question also answers the other, as when an interrupted operation is repeated.
     pub fn covers(&self, other: &Self) -> bool {
-        self.kind == other.kind && self.kind != QuestionKind::Other && other.changes.is_subset(&self.changes)
+        self.kind == other.kind
+            && self.kind != QuestionKind::Other
+            && other.changes.is_subset(&self.changes)
     }
 }
 
 #[test]
 fn a_yes_covers_only_the_same_question_about_the_same_changes() {
-    let question = |kind, changes: &[&str]| Question::new(kind, "?", changes.iter().map(ToString::to_string));
+    let question =
+        |kind, changes: &[&str]| Question::new(kind, "?", changes.iter().map(ToString::to_string));
     let agreed = question(QuestionKind::Apply, &["replace a", "replace b"]);
     assert!(agreed.covers(&question(QuestionKind::Apply, &["replace b"])));
     assert!(!agreed.covers(&question(QuestionKind::Apply, &["replace c"])));

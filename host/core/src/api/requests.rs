@@ -147,13 +147,21 @@ pub struct ExecRequest {
 
 impl From<&PowerRequest> for UpRequest {
     fn from(&PowerRequest { dry_run, adopt, .. }: &PowerRequest) -> Self {
-        Self { dry_run, adopt, ..Self::default() }
+        Self {
+            dry_run,
+            adopt,
+            ..Self::default()
+        }
     }
 }
 
 impl From<&PowerRequest> for DownRequest {
     fn from(&PowerRequest { dry_run, adopt, .. }: &PowerRequest) -> Self {
-        Self { dry_run, adopt, ..Self::default() }
+        Self {
+            dry_run,
+            adopt,
+            ..Self::default()
+        }
     }
 }
 
@@ -165,6 +173,8 @@ impl DownRequest {
 
     /// `forget` does not override a no to the question, or a mistake in the command.
     pub fn gives_up_after(&self, error: &Error) -> bool {
-        self.forget && !self.dry_run && !matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Usage)
+        self.forget
+            && !self.dry_run
+            && !matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Usage)
     }
 }

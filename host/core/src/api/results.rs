@@ -24,8 +24,19 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(changed: bool, plan: Vec<Line>, status: Status) -> Self {
-        let (name, address, dashboard) = (status.name.clone(), status.address.clone(), status.dashboard.clone());
-        Self { name, changed, plan, address, dashboard, status }
+        let (name, address, dashboard) = (
+            status.name.clone(),
+            status.address.clone(),
+            status.dashboard.clone(),
+        );
+        Self {
+            name,
+            changed,
+            plan,
+            address,
+            dashboard,
+            status,
+        }
     }
 }
 
@@ -68,15 +79,30 @@ pub struct Validation {
 impl Validation {
     /// The error that these diagnostics amount to, if any is one.
     pub fn error(&self) -> Option<Error> {
-        let errors: Vec<_> = self.diagnostics.iter().filter(|found| found.is_error()).collect();
+        let errors: Vec<_> = self
+            .diagnostics
+            .iter()
+            .filter(|found| found.is_error())
+            .collect();
         let first = errors.first()?;
-        let place = first.line.map(|line| format!("line {line}: ")).unwrap_or_default();
+        let place = first
+            .line
+            .map(|line| format!("line {line}: "))
+            .unwrap_or_default();
         let mut error = Error::new(
             ErrorKind::InvalidConfig,
-            format!("`{}` has {}\n{place}{}", self.file, count(errors.len(), "error"), first.message),
+            format!(
+                "`{}` has {}\n{place}{}",
+                self.file,
+                count(errors.len(), "error"),
+                first.message
+            ),
         );
-        (error.hint, error.file, error.diagnostics) =
-            (first.hint.clone(), Some(self.file.clone()), self.diagnostics.clone());
+        (error.hint, error.file, error.diagnostics) = (
+            first.hint.clone(),
+            Some(self.file.clone()),
+            self.diagnostics.clone(),
+        );
         Some(error)
     }
 }

@@ -26,12 +26,17 @@ impl<T> Page<T> {
     pub fn of(mut items: Vec<(String, T)>, limit: u32) -> Self {
         let next = (items.len() > limit as usize).then(|| items[limit as usize - 1].0.clone());
         items.truncate(limit as usize);
-        Self { items: items.into_iter().map(|(_, item)| item).collect(), next }
+        Self {
+            items: items.into_iter().map(|(_, item)| item).collect(),
+            next,
+        }
     }
 }
 
 /// Each may do all that those before it may.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Viewer,

@@ -77,7 +77,8 @@ pub struct NodeStatus {
 
 impl Status {
     pub fn bare(name: &str, provider: &str, state: ClusterState) -> Self {
-        let (reason, nodes, ray, controller, cost, address, dashboard, details) = Default::default();
+        let (reason, nodes, ray, controller, cost, address, dashboard, details) =
+            Default::default();
         Self {
             name: name.into(),
             provider: provider.into(),
@@ -143,7 +144,13 @@ pub struct Countdown {
 
 impl ControllerStatus {
     pub fn unknown(place: Autoscaler) -> Self {
-        Self { place, running: None, trouble: None, autostop: None, failures: Vec::new() }
+        Self {
+            place,
+            running: None,
+            trouble: None,
+            autostop: None,
+            failures: Vec::new(),
+        }
     }
 }
 

@@ -53,7 +53,9 @@ impl Autostop {
 
 fn resolve(typed: Option<Autoscaler>, starts_ray: bool, reach: Reach, hosted: bool) -> Autoscaler {
     match (typed, reach) {
-        _ if hosted && typed.map_or(starts_ray, |typed| typed != Autoscaler::Off) => Autoscaler::Server,
+        _ if hosted && typed.map_or(starts_ray, |typed| typed != Autoscaler::Off) => {
+            Autoscaler::Server
+        }
         // The head of a cluster on this machine is here.
         (Some(Autoscaler::Head), Reach::Local) => Autoscaler::Here,
         (Some(typed), _) => typed,
@@ -65,36 +67,65 @@ fn resolve(typed: Option<Autoscaler>, starts_ray: bool, reach: Reach, hosted: bo
 
 impl Config {
     pub fn autoscaler(&self, manifest: &Manifest, hosted: bool) -> Autoscaler {
-        resolve(self.raylift.autoscaler, self.raylift.wait_for_ray, manifest.reach, hosted)
+        resolve(
+            self.raylift.autoscaler,
+            self.raylift.wait_for_ray,
+            manifest.reach,
+            hosted,
+        )
     }
 
     pub fn offer(&self, node_type: &str) -> Offer {
         let of_type = &self.available_node_types[node_type];
         let host = |own: &Map<String, Value>| -> Resources {
             let all = of_type.resources.iter().chain(own);
-            all.filter_map(|(name, amount)| Some((name.clone(), amount.as_f64()?))).collect()
+            all.filter_map(|(name, amount)| Some((name.clone(), amount.as_f64()?)))
+                .collect()
         };
-        let labels = of_type.labels.iter().filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned())));
+        let labels = of_type
+            .labels
+            .iter()
+            .filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned())));
         Offer {
             hosts: match of_type.host_resources.as_slice() {
                 [] => vec![host(&Map::new())],
                 hosts => hosts.iter().map(host).collect(),
             },
             labels: labels.collect(),
-            idle_timeout: seconds(of_type.idle_timeout_s.unwrap_or(self.idle_timeout_minutes * 60.0)),
+            idle_timeout: seconds(
+                of_type
+                    .idle_timeout_s
+                    .unwrap_or(self.idle_timeout_minutes * 60.0),
+            ),
             priority: of_type.priority as i64,
         }
     }
 }
 
 /// Refuses what nothing would carry out. It tolerates values of the wrong type.
-pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool, hosted: bool) -> Vec<Diagnostic> {
+pub fn check(
+    config: &Value,
+    manifest: &Manifest,
+    can_suspend: bool,
+    hosted: bool,
+) -> Vec<Diagnostic> {
     let (options, provider, mut found) = (&config["raylift"], &manifest.name, Vec::new());
-    let (typed, starts_ray) = (Autoscaler::deserialize(&options["autoscaler"]).ok(), options["wait_for_ray"] != false);
+    let (typed, starts_ray) = (
+        Autoscaler::deserialize(&options["autoscaler"]).ok(),
+        options["wait_for_ray"] != false,
+    );
     let place = resolve(typed, starts_ray, manifest.reach, hosted);
-    let turn_on = format!("set `raylift.autoscaler: {}`", if manifest.reach == Reach::Ssh { "head" } else { "here" });
+    let turn_on = format!(
+        "set `raylift.autoscaler: {}`",
+        if manifest.reach == Reach::Ssh {
+            "head"
+        } else {
+            "here"
+        }
+    );
     if place == Autoscaler::Head && manifest.reach == Reach::None {
-        let message = format!("`{provider}` gives no access to the head, so no controller can run there");
+        let message =
+            format!("`{provider}` gives no access to the head, so no controller can run there");
         found.push(Diagnostic::error("/raylift/autoscaler", message).hint("use `here` or `off`"));
     }
     if place == Autoscaler::Off && config["file_mounts_sync_continuously"] == true {
@@ -106,18 +137,29 @@ pub fn check(config: &Value, manifest: &Manifest, can_suspend: bool, hosted: boo
     if !autostop.is_object() {
         return found;
     }
-    if ["idle_minutes", "max_age_minutes", "max_cost"].iter().all(|key| autostop[key].is_null()) {
-        found.push(Diagnostic::error(at, "`autostop` needs `idle_minutes`, `max_age_minutes` or `max_cost`"));
+    if ["idle_minutes", "max_age_minutes", "max_cost"]
+        .iter()
+        .all(|key| autostop[key].is_null())
+    {
+        found.push(Diagnostic::error(
+            at,
+            "`autostop` needs `idle_minutes`, `max_age_minutes` or `max_cost`",
+        ));
     }
     if place == Autoscaler::Off {
         let message = "nothing would enforce `autostop`, since the cluster has no controller";
         found.push(Diagnostic::error(at, message).hint(turn_on));
     } else if place == Autoscaler::Here && manifest.reach != Reach::Local {
-        found.push(Diagnostic::warning(at, "`autostop` is enforced only while this machine is awake and connected"));
+        found.push(Diagnostic::warning(
+            at,
+            "`autostop` is enforced only while this machine is awake and connected",
+        ));
     }
     if !starts_ray && !autostop["idle_minutes"].is_null() {
         let message = "without Ray, nothing can tell whether the cluster is idle";
-        found.push(Diagnostic::error(&child(at, "idle_minutes"), message).hint("use `max_age_minutes`"));
+        found.push(
+            Diagnostic::error(&child(at, "idle_minutes"), message).hint("use `max_age_minutes`"),
+        );
     }
     if autostop["action"] == "stop" && !can_suspend {
         let message = format!("`{provider}` cannot stop machines and keep their disks");

@@ -75,7 +75,10 @@ impl TryFrom<Value> for Config {
     type Error = serde_json::Error;
 
     fn try_from(json: Value) -> Result<Self, Self::Error> {
-        Ok(Self { fields: Fields::deserialize(&json)?, json })
+        Ok(Self {
+            fields: Fields::deserialize(&json)?,
+            json,
+        })
     }
 }
 
@@ -213,8 +216,10 @@ impl Default for Options {
 impl Options {
     /// None where the file has no prices.
     pub fn prices(&self) -> Option<crate::cost::Prices<'_>> {
-        (!self.prices.is_empty())
-            .then_some(crate::cost::Prices { usual: &self.prices, on_demand: &self.on_demand_prices })
+        (!self.prices.is_empty()).then_some(crate::cost::Prices {
+            usual: &self.prices,
+            on_demand: &self.on_demand_prices,
+        })
     }
 
     /// For one SSH connection.

@@ -43,23 +43,48 @@ impl Config {
             )
         } else {
             (
-                own.worker_setup_commands.as_ref().unwrap_or(&self.worker_setup_commands),
+                own.worker_setup_commands
+                    .as_ref()
+                    .unwrap_or(&self.worker_setup_commands),
                 &self.worker_start_ray_commands,
-                own.docker.worker_image.as_ref().or(docker.worker_image.as_ref()),
-                own.docker.worker_run_options.as_ref().or(docker.worker_run_options.as_ref()),
+                own.docker
+                    .worker_image
+                    .as_ref()
+                    .or(docker.worker_image.as_ref()),
+                own.docker
+                    .worker_run_options
+                    .as_ref()
+                    .or(docker.worker_run_options.as_ref()),
             )
         };
         let container = (!docker.container_name.is_empty()).then(|| Container {
-            engine: if docker.use_podman { "podman" } else { "docker" },
+            engine: if docker.use_podman {
+                "podman"
+            } else {
+                "docker"
+            },
             name: docker.container_name.clone(),
             image: image.unwrap_or(&docker.image).clone(),
-            pull: own.docker.pull_before_run.or(docker.pull_before_run).unwrap_or(true),
-            run_options: docker.run_options.iter().chain(run_options.into_iter().flatten()).cloned().collect(),
+            pull: own
+                .docker
+                .pull_before_run
+                .or(docker.pull_before_run)
+                .unwrap_or(true),
+            run_options: docker
+                .run_options
+                .iter()
+                .chain(run_options.into_iter().flatten())
+                .cloned()
+                .collect(),
             detect_runtime: !docker.disable_automatic_runtime_detection,
             detect_shm_size: !docker.disable_shm_size_detection,
         });
         Recipe {
-            initialization: own.initialization_commands.as_ref().unwrap_or(&self.initialization_commands).clone(),
+            initialization: own
+                .initialization_commands
+                .as_ref()
+                .unwrap_or(&self.initialization_commands)
+                .clone(),
             container,
             setup: setup.clone(),
             start: start.clone(),

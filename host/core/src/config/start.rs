@@ -6,7 +6,8 @@ use regex_lite::Regex;
 
 use super::Config;
 
-static RAY_START: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\bray\s+start\b").expect("the pattern is valid"));
+static RAY_START: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\bray\s+start\b").expect("the pattern is valid"));
 
 /// The first `ray start` in a list of commands.
 pub struct RayStart<'a> {
@@ -16,31 +17,44 @@ pub struct RayStart<'a> {
 
 impl<'a> RayStart<'a> {
     pub fn find(commands: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        commands.into_iter().enumerate().find_map(|(index, command)| {
-            let arguments = &command[RAY_START.find(command)?.end()..];
-            Some(Self {
-                index,
-                words: arguments
-                    .split(|c: char| c.is_whitespace() || c == ';')
-                    .filter(|word| !word.is_empty())
-                    .collect(),
+        commands
+            .into_iter()
+            .enumerate()
+            .find_map(|(index, command)| {
+                let arguments = &command[RAY_START.find(command)?.end()..];
+                Some(Self {
+                    index,
+                    words: arguments
+                        .split(|c: char| c.is_whitespace() || c == ';')
+                        .filter(|word| !word.is_empty())
+                        .collect(),
+                })
             })
-        })
     }
 
     pub fn has(&self, flag: &str) -> bool {
-        self.words.iter().any(|word| word.split('=').next() == Some(flag))
+        self.words
+            .iter()
+            .any(|word| word.split('=').next() == Some(flag))
     }
 
     /// The value of `--flag=value` or `--flag value`.
     pub fn value(&self, flag: &str) -> Option<&'a str> {
-        let at = self.words.iter().position(|word| word.split('=').next() == Some(flag))?;
-        let value = self.words[at].split_once('=').map(|(_, value)| value).or_else(|| self.words.get(at + 1).copied());
+        let at = self
+            .words
+            .iter()
+            .position(|word| word.split('=').next() == Some(flag))?;
+        let value = self.words[at]
+            .split_once('=')
+            .map(|(_, value)| value)
+            .or_else(|| self.words.get(at + 1).copied());
         value.map(|value| value.trim_matches(['"', '\'', ')']))
     }
 
     pub fn in_background(&self) -> bool {
-        self.words.iter().any(|word| word.ends_with('&') && !word.ends_with("&&"))
+        self.words
+            .iter()
+            .any(|word| word.ends_with('&') && !word.ends_with("&&"))
     }
 }
 
@@ -50,7 +64,9 @@ pub fn without_monitor(commands: &[String]) -> Vec<String> {
         .filter(|start| start.has("--head") && !start.has("--no-monitor"));
     let mut commands = commands.to_vec();
     if let Some(start) = start {
-        commands[start.index] = RAY_START.replace(&commands[start.index], "$0 --no-monitor").into_owned();
+        commands[start.index] = RAY_START
+            .replace(&commands[start.index], "$0 --no-monitor")
+            .into_owned();
     }
     commands
 }
@@ -58,12 +74,19 @@ pub fn without_monitor(commands: &[String]) -> Vec<String> {
 /// The command with `replacement` in the place of each `ray stop`, which would end every Ray of the user.
 pub fn replace_ray_stop(command: &str, replacement: &str) -> String {
     static RAY_STOP: LazyLock<Regex> = LazyLock::new(|| {
-        let program = r#""[^"\s]*/ray"|(?:"[^"\s]*")?[^\s;&|()'"]*/ray|\$\((?:which|command -v) ray\)|ray"#;
-        Regex::new(&format!(r#"(^|[\s;&|('"])(?:{program})(?:\s+--\S+)*\s+stop\b"#)).expect("the pattern is valid")
+        let program =
+            r#""[^"\s]*/ray"|(?:"[^"\s]*")?[^\s;&|()'"]*/ray|\$\((?:which|command -v) ray\)|ray"#;
+        Regex::new(&format!(
+            r#"(^|[\s;&|('"])(?:{program})(?:\s+--\S+)*\s+stop\b"#
+        ))
+        .expect("the pattern is valid")
     });
     let replace = |found: &regex_lite::Captures<'_>| {
         let before = &command[..found.get(1).map_or(0, |boundary| boundary.end())];
-        let program = before.rsplit([';', '&', '|', '(', '\n']).next().and_then(|rest| rest.split_whitespace().next());
+        let program = before
+            .rsplit([';', '&', '|', '(', '\n'])
+            .next()
+            .and_then(|rest| rest.split_whitespace().next());
         match program {
             Some("echo" | "printf") => found[0].to_owned(),
             _ => format!("{}{replacement}", &found[1]),
@@ -86,13 +109,19 @@ impl Config {
 
     /// The provider's ports count only where the command does not settle the matter.
     pub fn ports(&self, provider_gcs: Option<u16>, provider_dashboard: Option<u16>) -> Ports {
-        let port = |flag, provided: Option<u16>, default| match self.head_start().map(|start| start.value(flag)) {
+        let port = |flag, provided: Option<u16>, default| match self
+            .head_start()
+            .map(|start| start.value(flag))
+        {
             Some(None) => default,
             Some(Some(value)) => value.parse().ok().or(provided).unwrap_or(default),
             None => provided.unwrap_or(default),
         };
         Ports {
-            gcs: self.raylift.gcs_port.unwrap_or_else(|| port("--port", provider_gcs, 6379)),
+            gcs: self
+                .raylift
+                .gcs_port
+                .unwrap_or_else(|| port("--port", provider_gcs, 6379)),
             dashboard: port("--dashboard-port", provider_dashboard, 8265),
         }
     }
@@ -102,10 +131,22 @@ impl Config {
 fn ray_stop_is_replaced_however_ray_is_named() {
     for (typed, expected) in [
         ("ray stop", "X"),
-        ("ulimit -n 9; ray stop --force && ray start", "ulimit -n 9; X --force && ray start"),
-        ("~/venv/bin/ray stop;\"$V\"/bin/ray  stop;\"$V/bin/ray\" stop", "X;X;X"),
-        ("conda run -n a ray --logging-level=info stop", "conda run -n a X"),
-        ("bash -c 'ray stop' || $(which ray) stop", "bash -c 'X' || X"),
+        (
+            "ulimit -n 9; ray stop --force && ray start",
+            "ulimit -n 9; X --force && ray start",
+        ),
+        (
+            "~/venv/bin/ray stop;\"$V\"/bin/ray  stop;\"$V/bin/ray\" stop",
+            "X;X;X",
+        ),
+        (
+            "conda run -n a ray --logging-level=info stop",
+            "conda run -n a X",
+        ),
+        (
+            "bash -c 'ray stop' || $(which ray) stop",
+            "bash -c 'X' || X",
+        ),
         (
             "echo 'ray stop'; array stop; ray stopped; ray job stop 1",
             "echo 'ray stop'; array stop; ray stopped; ray job stop 1",

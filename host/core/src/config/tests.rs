@@ -14,7 +14,8 @@ defaults:
   worker_start_ray_commands: ['ray start --address=$RAY_HEAD_IP:6379']
 ";
 
-const TYPES: &str = "head_node_type: h\navailable_node_types:\n  h: {}\n  w: {min_workers: 2, max_workers: 3}\n";
+const TYPES: &str =
+    "head_node_type: h\navailable_node_types:\n  h: {}\n  w: {min_workers: 2, max_workers: 3}\n";
 
 fn read_with(yaml: &str, overrides: &Overrides) -> Report {
     let variable = |name: &str| {
@@ -23,29 +24,48 @@ fn read_with(yaml: &str, overrides: &Overrides) -> Report {
             .find(|pair| pair.0 == name)
             .map(|pair| pair.1.to_owned())
     };
-    let yaml = if yaml.contains("provider:") { yaml.to_owned() } else { format!("{yaml}\nprovider: {{type: acme}}") };
+    let yaml = if yaml.contains("provider:") {
+        yaml.to_owned()
+    } else {
+        format!("{yaml}\nprovider: {{type: acme}}")
+    };
     let mut draft = Draft::parse(yaml.as_bytes(), overrides, &variable).unwrap();
     if draft.provider_type() != Some("acme") {
         return draft.without_provider(&["acme".into()]);
     }
     draft.merge(&Manifest::parse(MANIFEST.as_bytes()).unwrap());
     let provider = json!({"properties": {"zone": {"type": "string"}, "key": {"type": "string"}}});
-    draft.check_sections(provider, json!({"additionalProperties": false})).unwrap();
+    draft
+        .check_sections(provider, json!({"additionalProperties": false}))
+        .unwrap();
     draft.finish()
 }
 
 fn config(yaml: &str) -> Config {
     let report = read_with(yaml, &Overrides::default());
-    report.config.unwrap_or_else(|| panic!("{:#?}", report.diagnostics))
+    report
+        .config
+        .unwrap_or_else(|| panic!("{:#?}", report.diagnostics))
 }
 
 #[track_caller]
 fn check(yaml: &str, expected: &[&str]) {
     let line = |found: &crate::diagnostic::Diagnostic| {
-        let hint = found.hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default();
+        let hint = found
+            .hint
+            .as_ref()
+            .map(|hint| format!(" ({hint})"))
+            .unwrap_or_default();
         format!("{}: {}{hint}", found.line.unwrap(), found.message)
     };
-    assert_eq!(read_with(yaml, &Overrides::default()).diagnostics.iter().map(line).collect::<Vec<_>>(), expected);
+    assert_eq!(
+        read_with(yaml, &Overrides::default())
+            .diagnostics
+            .iter()
+            .map(line)
+            .collect::<Vec<_>>(),
+        expected
+    );
 }
 
 #[test]
@@ -105,7 +125,10 @@ fn start_commands_that_cannot_work_get_a_warning() {
 #[test]
 fn only_the_heads_ray_start_loses_its_monitor() {
     let commands = ["ray stop", "ulimit -c 0; /v/ray start --head"].map(String::from);
-    assert_eq!(start::without_monitor(&commands), ["ray stop", "ulimit -c 0; /v/ray start --no-monitor --head"]);
+    assert_eq!(
+        start::without_monitor(&commands),
+        ["ray stop", "ulimit -c 0; /v/ray start --no-monitor --head"]
+    );
     assert_eq!(start::without_monitor(&commands[..1]), ["ray stop"]);
 }
 
@@ -138,7 +161,13 @@ fn limits_default_as_in_ray() {
 
 #[test]
 fn a_flag_beats_the_file_and_says_so() {
-    let report = read_with(TYPES, &Overrides { min_workers: Some(5), ..Overrides::default() });
+    let report = read_with(
+        TYPES,
+        &Overrides {
+            min_workers: Some(5),
+            ..Overrides::default()
+        },
+    );
     assert_eq!(
         report.overridden[0],
         "using 5 for `available_node_types.w.min_workers` from the command line; the file has 2"
@@ -146,9 +175,25 @@ fn a_flag_beats_the_file_and_says_so() {
     let worker = &report.config.unwrap().available_node_types["w"];
     assert_eq!((worker.min_workers, worker.max_workers), (5, 5));
 
-    let report = read_with(TYPES, &Overrides { max_workers: Some(1), ..Overrides::default() });
-    let error = report.diagnostics.iter().find(|found| found.is_error()).unwrap();
-    assert!(error.message.starts_with("with `--max-workers`, `max_workers` is 1"), "{}", error.message);
+    let report = read_with(
+        TYPES,
+        &Overrides {
+            max_workers: Some(1),
+            ..Overrides::default()
+        },
+    );
+    let error = report
+        .diagnostics
+        .iter()
+        .find(|found| found.is_error())
+        .unwrap();
+    assert!(
+        error
+            .message
+            .starts_with("with `--max-workers`, `max_workers` is 1"),
+        "{}",
+        error.message
+    );
 }
 
 #[test]
@@ -167,8 +212,14 @@ fn variables_are_expanded_and_the_shells_own_are_not() {
         "cluster_name: ${env:N}\nmax_workers: ${env:N}\nsetup_commands:\n- echo $N ${N} $${env:N} ${env:ODD} ${env:NONE:-d} ${secret:S}\n- ${env:REF}",
     );
     assert_eq!((config.cluster_name.as_str(), config.max_workers), ("3", 3));
-    assert_eq!(config.head_setup_commands[0], r"echo $N ${N} ${env:N} 'a '\''b'\'' $c' d ${secret:S}");
-    assert_eq!(expand_secrets(&config.head_setup_commands[1], Syntax::Shell, |_| None).unwrap(), "'${secret:X}'");
+    assert_eq!(
+        config.head_setup_commands[0],
+        r"echo $N ${N} ${env:N} 'a '\''b'\'' $c' d ${secret:S}"
+    );
+    assert_eq!(
+        expand_secrets(&config.head_setup_commands[1], Syntax::Shell, |_| None).unwrap(),
+        "'${secret:X}'"
+    );
     check(
         "max_workers: ${env:NONE}",
         &["1: the variable `NONE` is not set (set it, or give a default: `${env:NONE:-VALUE}`)"],
@@ -177,23 +228,39 @@ fn variables_are_expanded_and_the_shells_own_are_not() {
 
 #[test]
 fn a_value_reaches_bash_unchanged_in_any_quoting() {
-    let pieces = ["'", "\"", "$x", "`", "\\", " ", "\n", ";", "é", "#", "(", "*", "~", "!"];
+    let pieces = [
+        "'", "\"", "$x", "`", "\\", " ", "\n", ";", "é", "#", "(", "*", "~", "!",
+    ];
     let mut random = fastrand::Rng::with_seed(2);
     for _ in 0..20 {
-        let value: String = (0..6).map(|_| pieces[random.usize(..pieces.len())]).chain(["."]).collect();
+        let value: String = (0..6)
+            .map(|_| pieces[random.usize(..pieces.len())])
+            .chain(["."])
+            .collect();
         let script = "echo ${secret:V}\necho \"it's ${secret:V}\" # don't\necho '\"${secret:V}'\necho \"$(echo ${secret:V})\"\n\
                       cat <<E\n'${secret:V}\nE\ncat <<'E'\n${secret:V}\nE\necho \\\"${secret:V}";
         let script = expand_secrets(script, Syntax::Shell, |_| Some(value.clone())).unwrap();
-        let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
-        let expected: String =
-            ["", "it's ", "\"", "", "'", "", "\""].map(|before| format!("{before}{value}\n")).concat();
-        assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{script}");
+        let output = std::process::Command::new("bash")
+            .args(["-c", &script])
+            .output()
+            .unwrap();
+        let expected: String = ["", "it's ", "\"", "", "'", "", "\""]
+            .map(|before| format!("{before}{value}\n"))
+            .concat();
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout),
+            expected,
+            "{script}"
+        );
     }
 }
 
 #[test]
 fn a_credential_in_the_file_is_in_no_config_or_excerpt() {
-    let report = read_with("provider: {type: acme, key: hunter2, zon: a}", &Overrides::default());
+    let report = read_with(
+        "provider: {type: acme, key: hunter2, zon: a}",
+        &Overrides::default(),
+    );
     assert_eq!(report.credentials["api"].expose(), "hunter2");
     assert_eq!(report.diagnostics.len(), 1);
     assert!(!format!("{report:?}").contains("hunter2"));
@@ -202,19 +269,41 @@ fn a_credential_in_the_file_is_in_no_config_or_excerpt() {
 #[test]
 fn prepare_can_fill_in_but_not_command() {
     let config = config(&TYPES.replace("h: {}", "h: {resources: {CPU: 1}}"));
-    let prepared = config.prepared(&json!({"h": {"resources": {"CPU": 8, "GPU": 1}}}), &json!(null)).unwrap();
-    assert_eq!(json!(prepared.available_node_types["h"].resources), json!({"CPU": 1, "GPU": 1}));
+    let prepared = config
+        .prepared(
+            &json!({"h": {"resources": {"CPU": 8, "GPU": 1}}}),
+            &json!(null),
+        )
+        .unwrap();
+    assert_eq!(
+        json!(prepared.available_node_types["h"].resources),
+        json!({"CPU": 1, "GPU": 1})
+    );
     let error = |patch| config.prepared(&patch, &json!(null)).unwrap_err();
-    assert_eq!(error(json!({"w": {"worker_setup_commands": ["x"]}})), "a plugin may not set `worker_setup_commands`");
+    assert_eq!(
+        error(json!({"w": {"worker_setup_commands": ["x"]}})),
+        "a plugin may not set `worker_setup_commands`"
+    );
     assert!(error(json!({"w": {"node_config": {"a": "${secret:X}"}}})).contains("secrets"));
 }
 
 #[test]
 fn references_cannot_make_a_small_file_huge() {
     let errors = |reference: &str, times| {
-        let file = format!("provider: {{type: a}}\nmetadata: {{a: '{}'}}", reference.repeat(times));
-        let draft = Draft::parse(file.as_bytes(), &Overrides::default(), &|_| Some("x".repeat(1 << 19))).unwrap();
-        draft.without_provider(&[]).diagnostics.into_iter().map(|found| found.message).collect::<String>()
+        let file = format!(
+            "provider: {{type: a}}\nmetadata: {{a: '{}'}}",
+            reference.repeat(times)
+        );
+        let draft = Draft::parse(file.as_bytes(), &Overrides::default(), &|_| {
+            Some("x".repeat(1 << 19))
+        })
+        .unwrap();
+        draft
+            .without_provider(&[])
+            .diagnostics
+            .into_iter()
+            .map(|found| found.message)
+            .collect::<String>()
     };
     assert!(errors("${env:X}", 100_000).contains("more than the limit of 1 MiB"));
     assert!(errors("${secret:X}", 1001).contains("more than 1000 times"));

@@ -53,7 +53,12 @@ impl Refusal {
     /// It does not say what the name resolves to, which a tenant has no business knowing.
     pub fn restricted(host: &str) -> Self {
         let hint = Some("the operator can add its range to the tenant's `allow.networks`".into());
-        Self { message: format!("may not connect to `{host}`, whose address the operator has not allowed"), hint }
+        Self {
+            message: format!(
+                "may not connect to `{host}`, whose address the operator has not allowed"
+            ),
+            hint,
+        }
     }
 }
 
@@ -81,7 +86,10 @@ impl Permitted {
             return address_policy.admits(address);
         }
         scope_of(address) <= self.widest
-            || self.networks.iter().any(|network| network.contains(&address.to_canonical()))
+            || self
+                .networks
+                .iter()
+                .any(|network| network.contains(&address.to_canonical()))
     }
 }
 
@@ -105,22 +113,43 @@ pub struct Grants {
 }
 
 fn both<T: Clone + PartialEq>(requested: &[T], allowed: &[T]) -> Vec<T> {
-    requested.iter().filter(|item| allowed.contains(item)).cloned().collect()
+    requested
+        .iter()
+        .filter(|item| allowed.contains(item))
+        .cloned()
+        .collect()
 }
 
 /// A request that points into the config is allowed by its own text, or by the origin that it gives.
-fn origins(requested: &[String], allowed: &[String], config: &Value, servers: &Servers) -> Vec<OriginPattern> {
-    let fixed: Vec<_> = allowed.iter().filter_map(|text| OriginPattern::parse(text)).collect();
+fn origins(
+    requested: &[String],
+    allowed: &[String],
+    config: &Value,
+    servers: &Servers,
+) -> Vec<OriginPattern> {
+    let fixed: Vec<_> = allowed
+        .iter()
+        .filter_map(|text| OriginPattern::parse(text))
+        .collect();
     let mut granted = Vec::new();
-    for (text, origin) in
-        requested.iter().filter_map(|text| Some((text, OriginPattern::expand(text, config, servers)?)))
+    for (text, origin) in requested
+        .iter()
+        .filter_map(|text| Some((text, OriginPattern::expand(text, config, servers)?)))
     {
         if fixed.iter().any(|wider| wider.covers(&origin)) {
-            granted.push(OriginPattern { chosen_by_file: false, ..origin });
+            granted.push(OriginPattern {
+                chosen_by_file: false,
+                ..origin
+            });
         } else if allowed.contains(text) {
             granted.push(origin);
         } else {
-            granted.extend(fixed.iter().filter(|narrower| origin.covers(narrower)).cloned());
+            granted.extend(
+                fixed
+                    .iter()
+                    .filter(|narrower| origin.covers(narrower))
+                    .cloned(),
+            );
         }
     }
     granted
@@ -130,10 +159,19 @@ impl Grants {
     pub fn resolve(manifest: &Manifest, allow: &Allow, config: &Value, servers: &Servers) -> Self {
         let requests = &manifest.requests;
         let credential = |(name, request): (&String, &CredentialRequest)| {
-            let hosts = origins(&request.hosts, allow.credentials.get(name)?, config, servers);
+            let hosts = origins(
+                &request.hosts,
+                allow.credentials.get(name)?,
+                config,
+                servers,
+            );
             Some((name.clone(), (request.clone(), hosts)))
         };
-        let hosts = requests.ssh.iter().flat_map(|path| select(config, path)).filter_map(Value::as_str);
+        let hosts = requests
+            .ssh
+            .iter()
+            .flat_map(|path| select(config, path))
+            .filter_map(Value::as_str);
         Self {
             plugin: manifest.name.clone(),
             requested_http: requests
@@ -142,10 +180,14 @@ impl Grants {
                 .filter_map(|text| OriginPattern::expand(text, config, servers))
                 .collect(),
             http: origins(&requests.http, &allow.http, config, servers),
-            trees: both(&requests.http, &allow.http).iter().filter_map(|text| Some(tree_of(text)?.0.into())).collect(),
+            trees: both(&requests.http, &allow.http)
+                .iter()
+                .filter_map(|text| Some(tree_of(text)?.0.into()))
+                .collect(),
             networks: allow.networks.clone(),
             credentials: requests.credentials.iter().filter_map(credential).collect(),
-            ssh_hosts: (manifest.wants_ssh() && allow.ssh).then(|| hosts.map(str::to_owned).collect()),
+            ssh_hosts: (manifest.wants_ssh() && allow.ssh)
+                .then(|| hosts.map(str::to_owned).collect()),
             programs: both(&requests.process, &allow.process),
             address_policy: None,
             variables: both(&requests.env, &allow.env),
@@ -154,27 +196,51 @@ impl Grants {
     }
 
     fn refuse(&self, action: String, permission: Option<Permission>) -> Refusal {
-        let permission =
-            permission.map(|permission| format!(" {}", quote(&permission.to_string()))).unwrap_or_default();
-        let hint = format!("to permit it, run `raylift plugin grant {}{permission}`", self.plugin);
-        Refusal { message: format!("may not {action}"), hint: Some(hint) }
+        let permission = permission
+            .map(|permission| format!(" {}", quote(&permission.to_string())))
+            .unwrap_or_default();
+        let hint = format!(
+            "to permit it, run `raylift plugin grant {}{permission}`",
+            self.plugin
+        );
+        Refusal {
+            message: format!("may not {action}"),
+            hint: Some(hint),
+        }
     }
 
     pub fn permit(&self, url: &str) -> Result<Permitted, Refusal> {
-        let plain = |message: String| Refusal { message, hint: None };
-        let url = Url::parse(url).map_err(|error| plain(format!("may not fetch an invalid URL: {error}")))?;
+        let plain = |message: String| Refusal {
+            message,
+            hint: None,
+        };
+        let url = Url::parse(url)
+            .map_err(|error| plain(format!("may not fetch an invalid URL: {error}")))?;
         if !url.username().is_empty() || url.password().is_some() {
             return Err(plain("may not put a user or password in a URL".into()));
         }
-        let Some(origin) = self.http.iter().filter(|origin| origin.matches(&url)).max_by_key(|origin| origin.widest)
+        let Some(origin) = self
+            .http
+            .iter()
+            .filter(|origin| origin.matches(&url))
+            .max_by_key(|origin| origin.widest)
         else {
             let origin = url.origin().ascii_serialization();
-            let refusal = self.refuse(format!("connect to `{origin}`"), Some(Permission::Http(origin)));
-            let requested = self.requested_http.iter().any(|origin| origin.matches(&url));
+            let refusal = self.refuse(
+                format!("connect to `{origin}`"),
+                Some(Permission::Http(origin)),
+            );
+            let requested = self
+                .requested_http
+                .iter()
+                .any(|origin| origin.matches(&url));
             return Err(if requested {
                 refusal
             } else {
-                Refusal { hint: Some("its manifest does not request that host".into()), ..refusal }
+                Refusal {
+                    hint: Some("its manifest does not request that host".into()),
+                    ..refusal
+                }
             });
         };
         let permitted = Permitted {
@@ -190,7 +256,9 @@ impl Grants {
             _ => None,
         };
         match literal {
-            Some(address) if !permitted.admits(address) => Err(self.refuse_address(&permitted, address)),
+            Some(address) if !permitted.admits(address) => {
+                Err(self.refuse_address(&permitted, address))
+            }
             _ => Ok(permitted),
         }
     }
@@ -208,26 +276,43 @@ impl Grants {
         self.permit_process(None)?;
         if !self.may_call_tree(name) {
             return Err(self
-                .refuse(format!("call the tree `{name}`"), Some(Permission::Http(format!("tree://{name}"))))
+                .refuse(
+                    format!("call the tree `{name}`"),
+                    Some(Permission::Http(format!("tree://{name}"))),
+                )
                 .into());
         }
-        let url = Url::parse(&format!("http://127.0.0.1:{}/{path}", port()?))
-            .map_err(|error| Refusal { message: format!("may not fetch an invalid URL: {error}"), hint: None })?;
-        Ok(Permitted { url, widest: Scope::Private, networks: Vec::new(), address_policy: None })
+        let url = Url::parse(&format!("http://127.0.0.1:{}/{path}", port()?)).map_err(|error| {
+            Refusal {
+                message: format!("may not fetch an invalid URL: {error}"),
+                hint: None,
+            }
+        })?;
+        Ok(Permitted {
+            url,
+            widest: Scope::Private,
+            networks: Vec::new(),
+            address_policy: None,
+        })
     }
 
     pub fn refuse_address(&self, permitted: &Permitted, address: IpAddr) -> Refusal {
         if self.address_policy.is_some() {
             return Refusal::restricted(permitted.url.host_str().unwrap_or_default());
         }
-        let action =
-            format!("connect to `{}` at the non-public address {address}", permitted.url.host_str().unwrap_or(""));
+        let action = format!(
+            "connect to `{}` at the non-public address {address}",
+            permitted.url.host_str().unwrap_or("")
+        );
         self.refuse(action, Some(Permission::Network(address.into())))
     }
 
     pub fn credential(&self, name: &str) -> Result<&CredentialRequest, Refusal> {
         let refusal = || self.refuse(format!("use the credential `{name}`"), None);
-        self.credentials.get(name).map(|(request, _)| request).ok_or_else(refusal)
+        self.credentials
+            .get(name)
+            .map(|(request, _)| request)
+            .ok_or_else(refusal)
     }
 
     pub fn credential_names(&self) -> impl Iterator<Item = &str> {
@@ -235,9 +320,20 @@ impl Grants {
     }
 
     /// A host that a cluster file chose gets only a credential that the same file gave.
-    pub fn bind(&self, name: &str, permitted: &Permitted, given_by_file: bool) -> Result<(), Refusal> {
-        let mut origins = self.credentials.get(name).into_iter().flat_map(|(_, origins)| origins);
-        if origins.any(|origin| origin.matches(&permitted.url) && (given_by_file || !origin.chosen_by_file)) {
+    pub fn bind(
+        &self,
+        name: &str,
+        permitted: &Permitted,
+        given_by_file: bool,
+    ) -> Result<(), Refusal> {
+        let mut origins = self
+            .credentials
+            .get(name)
+            .into_iter()
+            .flat_map(|(_, origins)| origins);
+        if origins.any(|origin| {
+            origin.matches(&permitted.url) && (given_by_file || !origin.chosen_by_file)
+        }) {
             return Ok(());
         }
         let origin = permitted.url.origin().ascii_serialization();
@@ -254,14 +350,26 @@ impl Grants {
 
     /// With no host, whether it may use SSH at all.
     pub fn permit_ssh(&self, host: Option<&str>) -> Result<(), Refusal> {
-        if self.address_policy.as_ref().is_some_and(|allowed| !allowed.ssh) {
+        if self
+            .address_policy
+            .as_ref()
+            .is_some_and(|allowed| !allowed.ssh)
+        {
             let hint = "the operator can permit it, with `allow.ssh` in the tenant's policy".into();
-            return Err(Refusal { message: "may not use SSH".into(), hint: Some(hint) });
+            return Err(Refusal {
+                message: "may not use SSH".into(),
+                hint: Some(hint),
+            });
         }
-        let hosts = self.ssh_hosts.as_ref().ok_or_else(|| self.refuse("use SSH".into(), Some(Permission::Ssh)))?;
+        let hosts = self
+            .ssh_hosts
+            .as_ref()
+            .ok_or_else(|| self.refuse("use SSH".into(), Some(Permission::Ssh)))?;
         match host {
             Some(host) if !hosts.iter().any(|named| named == host) => Err(Refusal {
-                message: format!("may not run commands on `{host}`, which the cluster file does not name"),
+                message: format!(
+                    "may not run commands on `{host}`, which the cluster file does not name"
+                ),
                 hint: None,
             }),
             _ => Ok(()),
@@ -271,10 +379,14 @@ impl Grants {
     /// With no program, whether it may use this machine's processes at all.
     pub fn permit_process(&self, program: Option<&str>) -> Result<(), Refusal> {
         match program {
-            None if self.programs.is_empty() => Err(self.refuse("run programs on this machine".into(), None)),
-            Some(program) if !self.programs.iter().any(|granted| granted == program) => {
-                Err(self.refuse(format!("run `{program}`"), Some(Permission::Process(program.to_owned()))))
+            None if self.programs.is_empty() => {
+                Err(self.refuse("run programs on this machine".into(), None))
             }
+            Some(program) if !self.programs.iter().any(|granted| granted == program) => Err(self
+                .refuse(
+                    format!("run `{program}`"),
+                    Some(Permission::Process(program.to_owned())),
+                )),
             _ => Ok(()),
         }
     }
@@ -284,7 +396,9 @@ impl Allow {
     pub fn add(&mut self, permission: Permission) {
         match permission {
             Permission::Http(origin) => self.http.push(origin),
-            Permission::Credential(name, origin) => self.credentials.entry(name).or_default().push(origin),
+            Permission::Credential(name, origin) => {
+                self.credentials.entry(name).or_default().push(origin)
+            }
             Permission::Network(network) => self.networks.push(network),
             Permission::Ssh => self.ssh = true,
             Permission::Process(program) => self.process.push(program),
@@ -294,23 +408,39 @@ impl Allow {
     }
 
     pub fn permissions(&self) -> Vec<Permission> {
-        let Self { http, networks, credentials, ssh, process, env, files } = self.clone();
+        let Self {
+            http,
+            networks,
+            credentials,
+            ssh,
+            process,
+            env,
+            files,
+        } = self.clone();
         let credentials = credentials.into_iter().flat_map(|(name, origins)| {
-            origins.into_iter().map(move |origin| Permission::Credential(name.clone(), origin))
+            origins
+                .into_iter()
+                .map(move |origin| Permission::Credential(name.clone(), origin))
         });
-        (http.into_iter().map(Permission::Http).chain(credentials).chain(networks.into_iter().map(Permission::Network)))
-            .chain(ssh.then_some(Permission::Ssh))
-            .chain(process.into_iter().map(Permission::Process))
-            .chain(env.into_iter().map(Permission::Env))
-            .chain(files.into_iter().map(Permission::Files))
-            .collect()
+        (http
+            .into_iter()
+            .map(Permission::Http)
+            .chain(credentials)
+            .chain(networks.into_iter().map(Permission::Network)))
+        .chain(ssh.then_some(Permission::Ssh))
+        .chain(process.into_iter().map(Permission::Process))
+        .chain(env.into_iter().map(Permission::Env))
+        .chain(files.into_iter().map(Permission::Files))
+        .collect()
     }
 }
 
 impl FromIterator<Permission> for Allow {
     fn from_iter<I: IntoIterator<Item = Permission>>(permissions: I) -> Self {
         let mut allow = Self::default();
-        permissions.into_iter().for_each(|permission| allow.add(permission));
+        permissions
+            .into_iter()
+            .for_each(|permission| allow.add(permission));
         allow
     }
 }

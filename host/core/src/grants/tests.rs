@@ -3,8 +3,15 @@ use serde_json::json;
 use super::*;
 
 fn grants(requests: &str, allow: &str, config: Value) -> Grants {
-    let manifest = Manifest::parse(format!("name: acme\nversion: 1.0.0\nrequests: {requests}").as_bytes()).unwrap();
-    Grants::resolve(&manifest, &crate::yaml::from_bytes(allow.as_bytes()).unwrap(), &config, &Servers::new())
+    let manifest =
+        Manifest::parse(format!("name: acme\nversion: 1.0.0\nrequests: {requests}").as_bytes())
+            .unwrap();
+    Grants::resolve(
+        &manifest,
+        &crate::yaml::from_bytes(allow.as_bytes()).unwrap(),
+        &config,
+        &Servers::new(),
+    )
 }
 
 #[test]
@@ -27,13 +34,23 @@ fn a_host_must_be_both_requested_and_allowed() {
         assert!(grants.permit(url).is_err(), "{url}");
     }
     let hint = |url| grants.permit(url).unwrap_err().hint.unwrap();
-    assert_eq!(hint("https://b.test"), "to permit it, run `raylift plugin grant acme http:https://b.test`");
-    assert_eq!(hint("https://c.test"), "its manifest does not request that host");
+    assert_eq!(
+        hint("https://b.test"),
+        "to permit it, run `raylift plugin grant acme http:https://b.test`"
+    );
+    assert_eq!(
+        hint("https://c.test"),
+        "its manifest does not request that host"
+    );
 }
 
 #[test]
 fn a_public_name_may_not_resolve_inward() {
-    let grants = grants("{http: ['https://a.test']}", "{http: ['https://a.test'], networks: [10.1.0.0/16]}", json!({}));
+    let grants = grants(
+        "{http: ['https://a.test']}",
+        "{http: ['https://a.test'], networks: [10.1.0.0/16]}",
+        json!({}),
+    );
     let permitted = grants.permit("https://a.test").unwrap();
     for (address, admitted) in [
         ("93.184.216.34", true),
@@ -45,7 +62,11 @@ fn a_public_name_may_not_resolve_inward() {
         ("0.0.0.0", false),
         ("fe80::1", false),
     ] {
-        assert_eq!(permitted.admits(address.parse().unwrap()), admitted, "{address}");
+        assert_eq!(
+            permitted.admits(address.parse().unwrap()),
+            admitted,
+            "{address}"
+        );
     }
 }
 
@@ -60,7 +81,11 @@ fn a_host_from_the_file_may_be_private_but_not_a_metadata_server() {
         .permit(url)
     };
     assert!(permit("http://10.0.0.5:8080/api").is_ok());
-    for url in ["http://169.254.169.254", "http://0xa9fea9fe", "http://[::ffff:169.254.169.254]"] {
+    for url in [
+        "http://169.254.169.254",
+        "http://0xa9fea9fe",
+        "http://[::ffff:169.254.169.254]",
+    ] {
         assert!(permit(url).is_err(), "{url}");
     }
 }
@@ -69,9 +94,20 @@ fn a_host_from_the_file_may_be_private_but_not_a_metadata_server() {
 fn a_file_alone_cannot_send_the_users_credential_to_a_new_host() {
     let bind = |allowed: &str, given_by_file| {
         let requests = "{http: ['${config:provider.url}'], credentials: {api: {hosts: ['${config:provider.url}']}}}";
-        let allow = format!("{{http: ['${{config:provider.url}}'], credentials: {{api: ['{allowed}']}}}}");
-        let grants = grants(requests, &allow, json!({"provider": {"url": "https://new.test"}}));
-        grants.bind("api", &grants.permit("https://new.test").unwrap(), given_by_file).is_ok()
+        let allow =
+            format!("{{http: ['${{config:provider.url}}'], credentials: {{api: ['{allowed}']}}}}");
+        let grants = grants(
+            requests,
+            &allow,
+            json!({"provider": {"url": "https://new.test"}}),
+        );
+        grants
+            .bind(
+                "api",
+                &grants.permit("https://new.test").unwrap(),
+                given_by_file,
+            )
+            .is_ok()
     };
     assert!(!bind("${config:provider.url}", false));
     assert!(bind("${config:provider.url}", true));
@@ -84,5 +120,9 @@ fn ssh_reaches_only_the_hosts_that_the_file_names() {
     let granted = grants("{ssh: ['types.*.hosts']}", "ssh: true", config.clone());
     assert!(granted.permit_ssh(Some("h2")).is_ok());
     assert!(granted.permit_ssh(Some("h3")).is_err());
-    assert!(grants("{ssh: ['types.*.hosts']}", "", config).permit_ssh(Some("h2")).is_err());
+    assert!(
+        grants("{ssh: ['types.*.hosts']}", "", config)
+            .permit_ssh(Some("h2"))
+            .is_err()
+    );
 }

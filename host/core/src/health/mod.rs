@@ -79,7 +79,10 @@ fn backoff(failures: u32) -> Duration {
 
 impl Health {
     pub fn new(recent_failures: Vec<NodeFailure>) -> Self {
-        Self { recent_failures, ..Self::default() }
+        Self {
+            recent_failures,
+            ..Self::default()
+        }
     }
 
     pub fn recent_failures(&self) -> &[NodeFailure] {
@@ -92,11 +95,22 @@ impl Health {
     }
 
     fn record(&mut self, node: &str, node_type: &str, message: &str, now: Now) {
-        let (node, node_type, message) = (node.to_owned(), node_type.to_owned(), shorten(message, 1500));
+        let (node, node_type, message) = (
+            node.to_owned(),
+            node_type.to_owned(),
+            shorten(message, 1500),
+        );
         // A batch that fails for one reason must not push out all the others.
-        self.recent_failures.retain(|earlier| (&earlier.node_type, &earlier.message) != (&node_type, &message));
-        self.recent_failures.push(NodeFailure { time: now.unix, node, node_type, message });
-        self.recent_failures.drain(..self.recent_failures.len().saturating_sub(FAILURES_KEPT));
+        self.recent_failures
+            .retain(|earlier| (&earlier.node_type, &earlier.message) != (&node_type, &message));
+        self.recent_failures.push(NodeFailure {
+            time: now.unix,
+            node,
+            node_type,
+            message,
+        });
+        self.recent_failures
+            .drain(..self.recent_failures.len().saturating_sub(FAILURES_KEPT));
     }
 
     fn back_off(&mut self, node_type: &str, now: Now, reactions: &mut Reactions) {
@@ -105,7 +119,9 @@ impl Health {
             *failures += 1;
             *until = now.uptime + backoff(*failures);
             let time = span(backoff(*failures));
-            reactions.notes.push(format!("no `{node_type}` is launched for {time}, since one has failed"));
+            reactions.notes.push(format!(
+                "no `{node_type}` is launched for {time}, since one has failed"
+            ));
         }
     }
 
@@ -117,7 +133,8 @@ impl Health {
                 self.back_off(&step.node_type, now, reactions);
                 reactions.failed_ids.push(id.clone());
                 let cause = message.lines().next().unwrap_or_default();
-                self.failed.insert((id.clone(), step.name.clone()), cause.to_owned());
+                self.failed
+                    .insert((id.clone(), step.name.clone()), cause.to_owned());
             }
             _ => {}
         }
@@ -126,12 +143,22 @@ impl Health {
     fn died(&mut self, node: &Node, cause: &str, now: Now, reactions: &mut Reactions) {
         self.record(&node.name, &node.node_type, cause, now);
         reactions.failed_ids.push(node.id.clone());
-        let Some(&joined) = self.joined.get(&key(node)) else { return self.back_off(&node.node_type, now, reactions) };
+        let Some(&joined) = self.joined.get(&key(node)) else {
+            return self.back_off(&node.node_type, now, reactions);
+        };
         let deaths = self.deaths.entry(node.name.clone()).or_default();
-        *deaths = if now.since(joined) < SOUND_AFTER { *deaths + 1 } else { 0 };
+        *deaths = if now.since(joined) < SOUND_AFTER {
+            *deaths + 1
+        } else {
+            0
+        };
         if *deaths > 1 {
             let delay = backoff(*deaths - 1);
-            reactions.notes.push(format!("`{}` keeps dying, so its successor waits {}", node.name, span(delay)));
+            reactions.notes.push(format!(
+                "`{}` keeps dying, so its successor waits {}",
+                node.name,
+                span(delay)
+            ));
             reactions.delays.push((node.name.clone(), delay));
         }
     }
@@ -147,31 +174,47 @@ impl Health {
         now: Now,
         reactions: &mut Reactions,
     ) {
-        let present: HashSet<_> =
-            nodes.iter().filter(|node| node.state != MachineState::Terminating).map(key).collect();
+        let present: HashSet<_> = nodes
+            .iter()
+            .filter(|node| node.state != MachineState::Terminating)
+            .map(key)
+            .collect();
         self.joined.retain(|key, _| present.contains(key));
-        self.failed.retain(|key, _| present.contains(key) && !is_kept(&key.0));
-        for node in nodes.iter_mut().filter(|node| !node.head && node.counts() && !is_leaving(&node.id)) {
+        self.failed
+            .retain(|key, _| present.contains(key) && !is_kept(&key.0));
+        for node in nodes
+            .iter_mut()
+            .filter(|node| !node.head && node.counts() && !is_leaving(&node.id))
+        {
             let key = key(node);
             let cause = match (node.state, node.ray) {
                 (MachineState::Terminating, _) => continue,
-                (MachineState::Failed, _) => Some(node.reason.as_deref().unwrap_or("it has failed")),
+                (MachineState::Failed, _) => {
+                    Some(node.reason.as_deref().unwrap_or("it has failed"))
+                }
                 (_, Presence::Alive) => {
                     self.failed.remove(&key);
                     if !self.joined.contains_key(&key) {
-                        self.types.get_mut(&node.node_type).into_iter().for_each(|(failures, _)| *failures = 0);
+                        self.types
+                            .get_mut(&node.node_type)
+                            .into_iter()
+                            .for_each(|(failures, _)| *failures = 0);
                         self.joined.insert(key, now.uptime);
                     }
                     continue;
                 }
                 (MachineState::Running | MachineState::Unknown, Presence::Missing) => {
-                    (self.joined.contains_key(&key) && !node.applied.start.is_empty()).then_some("Ray has lost it")
+                    (self.joined.contains_key(&key) && !node.applied.start.is_empty())
+                        .then_some("Ray has lost it")
                 }
                 // It is started again, and then joins again.
                 (MachineState::Stopped, _) => self.joined.remove(&key).and(None),
                 _ => None,
             };
-            if let Some(cause) = cause.filter(|_| !self.failed.contains_key(&key)).map(str::to_owned) {
+            if let Some(cause) = cause
+                .filter(|_| !self.failed.contains_key(&key))
+                .map(str::to_owned)
+            {
                 self.died(node, &cause, now, reactions);
                 self.failed.insert(key.clone(), cause);
             }
@@ -186,7 +229,10 @@ impl Health {
         let seen = self.seen.entry(node_type.to_owned()).or_default();
         seen.resize_with(seen.len().max(hosts.len()), HostResources::default);
         for (seen, host) in seen.iter_mut().zip(hosts) {
-            for (name, amount) in host.total.iter().filter(|(name, _)| !name.starts_with("node:") && !is_of_group(name))
+            for (name, amount) in host
+                .total
+                .iter()
+                .filter(|(name, _)| !name.starts_with("node:") && !is_of_group(name))
             {
                 let most = seen.total.entry(name.clone()).or_default();
                 *most = most.max(*amount);
@@ -198,21 +244,51 @@ impl Health {
 
     /// Completes Ray's demand with what is known of its nodes, and drops the work that has not been pending for long
     /// enough to count. Also returns whether there is any such work.
-    pub fn steady_demand(&mut self, mut demand: Demand, live: Vec<LiveNode<'_>>, now: Now) -> (Demand, bool) {
-        if self.candidate.as_ref().is_none_or(|(at, _)| now.since(*at) >= STEADY_AFTER) {
+    pub fn steady_demand(
+        &mut self,
+        mut demand: Demand,
+        live: Vec<LiveNode<'_>>,
+        now: Now,
+    ) -> (Demand, bool) {
+        if self
+            .candidate
+            .as_ref()
+            .is_none_or(|(at, _)| now.since(*at) >= STEADY_AFTER)
+        {
             let latest = (now.uptime, (demand.requests.clone(), demand.groups.clone()));
-            self.baseline = self.candidate.replace(latest).map(|(_, pending)| pending).unwrap_or_default();
+            self.baseline = self
+                .candidate
+                .replace(latest)
+                .map(|(_, pending)| pending)
+                .unwrap_or_default();
         }
         let size = |demand: &Demand| {
-            demand.requests.iter().fold(demand.groups.len() as u64, |sum, (_, count)| sum.saturating_add(*count))
+            demand
+                .requests
+                .iter()
+                .fold(demand.groups.len() as u64, |sum, (_, count)| {
+                    sum.saturating_add(*count)
+                })
         };
         let all = size(&demand);
         demand.keep_steady(&self.baseline.0, &self.baseline.1);
 
-        for LiveNode { node, mut hosts, is_draining } in live {
-            if !node.head && self.joined.get(&key(node)).is_none_or(|at| now.since(*at) < NEW_FOR) {
+        for LiveNode {
+            node,
+            mut hosts,
+            is_draining,
+        } in live
+        {
+            if !node.head
+                && self
+                    .joined
+                    .get(&key(node))
+                    .is_none_or(|at| now.since(*at) < NEW_FOR)
+            {
                 self.learn(&node.node_type, &hosts);
-                hosts.iter_mut().for_each(|host| (host.available, host.idle) = (host.total.clone(), None));
+                hosts
+                    .iter_mut()
+                    .for_each(|host| (host.available, host.idle) = (host.total.clone(), None));
             }
             if is_draining {
                 hosts.clear();
@@ -220,7 +296,10 @@ impl Health {
             demand.hosts.insert(node.id.clone(), hosts);
         }
         demand.seen = self.seen.clone();
-        let backing_off = self.types.iter().filter(|(_, (_, until))| now.uptime < *until);
+        let backing_off = self
+            .types
+            .iter()
+            .filter(|(_, (_, until))| now.uptime < *until);
         demand.backing_off = backing_off.map(|(name, _)| name.clone()).collect();
         let is_unsteady = size(&demand) < all;
         (demand, is_unsteady)

@@ -103,10 +103,18 @@ pub struct Requests {
 impl Requests {
     /// The config paths at which a cluster file chooses an origin or a login.
     fn choosing_paths(&self) -> impl Iterator<Item = &str> {
-        let origins = self.http.iter().chain(self.credentials.values().flat_map(|request| &request.hosts));
-        let logins = self.credentials.values().flat_map(|request| request.config.iter().chain(&request.section));
+        let origins = self
+            .http
+            .iter()
+            .chain(self.credentials.values().flat_map(|request| &request.hosts));
+        let logins = self
+            .credentials
+            .values()
+            .flat_map(|request| request.config.iter().chain(&request.section));
         let references = origins.flat_map(|origin| origin.split("${config:").skip(1));
-        references.map(|rest| rest.split('}').next().unwrap_or(rest)).chain(logins.map(String::as_str))
+        references
+            .map(|rest| rest.split('}').next().unwrap_or(rest))
+            .chain(logins.map(String::as_str))
     }
 }
 
@@ -179,52 +187,108 @@ pub const NAME_RULE: &str = "start with a letter, and use up to 40 of `a-z`, `0-
 pub fn is_name(text: &str) -> bool {
     text.len() <= 40
         && text.starts_with(|c: char| c.is_ascii_lowercase())
-        && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '_'))
+        && text
+            .chars()
+            .all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '_'))
 }
 
 impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let manifest: Self = yaml::from_bytes(bytes)?;
-        let names = manifest.names().chain(manifest.requests.credentials.keys().map(String::as_str));
+        let names = manifest
+            .names()
+            .chain(manifest.requests.credentials.keys().map(String::as_str));
         if let Some(name) = names.into_iter().find(|name| !is_name(name)) {
-            return Err(format!("`{}` cannot be a name: {NAME_RULE}", shorten(&name.escape_debug().to_string(), 60)));
+            return Err(format!(
+                "`{}` cannot be a name: {NAME_RULE}",
+                shorten(&name.escape_debug().to_string(), 60)
+            ));
         }
         if manifest.version.len() > 40 || semver::Version::parse(&manifest.version).is_err() {
             return Err("its version must be like `1.2.0`".into());
         }
-        let top = manifest.defaults.keys().filter(|key| !DEFAULTABLE.contains(&key.as_str())).cloned();
-        let auth = manifest.defaults.get("auth").and_then(Value::as_object).into_iter().flat_map(Map::keys);
-        if let Some(key) = top.chain(auth.filter(|key| *key != "ssh_user").map(|key| format!("auth.{key}"))).next() {
-            return Err(format!("a plugin may not give a default for `{}`", key.escape_debug()));
+        let top = manifest
+            .defaults
+            .keys()
+            .filter(|key| !DEFAULTABLE.contains(&key.as_str()))
+            .cloned();
+        let auth = manifest
+            .defaults
+            .get("auth")
+            .and_then(Value::as_object)
+            .into_iter()
+            .flat_map(Map::keys);
+        if let Some(key) = top
+            .chain(
+                auth.filter(|key| *key != "ssh_user")
+                    .map(|key| format!("auth.{key}")),
+            )
+            .next()
+        {
+            return Err(format!(
+                "a plugin may not give a default for `{}`",
+                key.escape_debug()
+            ));
         }
-        if serde_json::json!(manifest.defaults).to_string().contains("${secret:") {
+        if serde_json::json!(manifest.defaults)
+            .to_string()
+            .contains("${secret:")
+        {
             return Err("a plugin's defaults may not name the user's secrets".into());
         }
         // A proxy command gets it as `%r`, in a shell on this machine.
-        let is_plain = |user: &str| user.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        if manifest.defaults.get("auth").and_then(|auth| auth["ssh_user"].as_str()).is_some_and(|user| !is_plain(user))
+        let is_plain = |user: &str| {
+            user.chars()
+                .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        };
+        if manifest
+            .defaults
+            .get("auth")
+            .and_then(|auth| auth["ssh_user"].as_str())
+            .is_some_and(|user| !is_plain(user))
         {
-            return Err("a default for `auth.ssh_user` may have only letters, digits, `.`, `_` and `-`".into());
+            return Err(
+                "a default for `auth.ssh_user` may have only letters, digits, `.`, `_` and `-`"
+                    .into(),
+            );
         }
-        let is_sound =
-            |permission: &Permission| Permission::try_from(permission.to_string()).as_ref() == Ok(permission);
-        if let Some(permission) = Permission::requested(&manifest).iter().find(|permission| !is_sound(permission)) {
-            return Err(format!("it requests `{}` with no value", shorten(&permission.to_string(), 60)));
+        let is_sound = |permission: &Permission| {
+            Permission::try_from(permission.to_string()).as_ref() == Ok(permission)
+        };
+        if let Some(permission) = Permission::requested(&manifest)
+            .iter()
+            .find(|permission| !is_sound(permission))
+        {
+            return Err(format!(
+                "it requests `{}` with no value",
+                shorten(&permission.to_string(), 60)
+            ));
         }
         // That is the one section which neither defaults nor replies can fill in.
-        if let Some(path) = manifest.requests.choosing_paths().find(|path| path.split('.').next() != Some("provider")) {
+        if let Some(path) = manifest
+            .requests
+            .choosing_paths()
+            .find(|path| path.split('.').next() != Some("provider"))
+        {
             let path = shorten(&path.escape_debug().to_string(), 60);
-            return Err(format!("only keys under `provider` may choose a host or a login, and not `{path}`"));
+            return Err(format!(
+                "only keys under `provider` may choose a host or a login, and not `{path}`"
+            ));
         }
         Ok(manifest)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+        std::iter::once(&self.name)
+            .chain(&self.aliases)
+            .map(String::as_str)
     }
 
     pub(crate) fn wants_ssh(&self) -> bool {
-        !self.requests.ssh.is_empty() || [true, false].iter().any(|head| self.reach_of(*head) == Reach::Ssh)
+        !self.requests.ssh.is_empty()
+            || [true, false]
+                .iter()
+                .any(|head| self.reach_of(*head) == Reach::Ssh)
     }
 
     pub fn reach_of(&self, head: bool) -> Reach {
@@ -236,10 +300,20 @@ impl Manifest {
 pub fn select<'a>(config: &'a Value, path: &str) -> Vec<&'a Value> {
     let step = |values: Vec<&'a Value>, key: &str| {
         let entries = values.into_iter().filter_map(Value::as_object).flatten();
-        entries.filter(|(name, _)| key == "*" || *name == key).map(|(_, value)| value).collect()
+        entries
+            .filter(|(name, _)| key == "*" || *name == key)
+            .map(|(_, value)| value)
+            .collect()
     };
     let found = path.split('.').fold(vec![config], step);
-    found.into_iter().flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)).collect()
+    found
+        .into_iter()
+        .flat_map(|value| {
+            value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice)
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -249,9 +323,13 @@ mod tests {
     #[test]
     fn defaults_cannot_reach_this_computer() {
         let error = |defaults: &str| {
-            Manifest::parse(format!("name: a\nversion: 1.0.0\ndefaults: {defaults}").as_bytes()).unwrap_err()
+            Manifest::parse(format!("name: a\nversion: 1.0.0\ndefaults: {defaults}").as_bytes())
+                .unwrap_err()
         };
-        assert_eq!(error("{file_mounts: {/x: ~/.ssh}}"), "a plugin may not give a default for `file_mounts`");
+        assert_eq!(
+            error("{file_mounts: {/x: ~/.ssh}}"),
+            "a plugin may not give a default for `file_mounts`"
+        );
         assert_eq!(
             error("{auth: {ssh_proxy_command: x}}"),
             "a plugin may not give a default for `auth.ssh_proxy_command`"
@@ -262,6 +340,9 @@ mod tests {
     #[test]
     fn a_slip_is_reported_with_its_line() {
         let error = Manifest::parse(b"name: a\nversion: 1.0.0\nrequests:\n  htp: []").unwrap_err();
-        assert!(error.starts_with("line 4: requests.htp: unknown field"), "{error}");
+        assert!(
+            error.starts_with("line 4: requests.htp: unknown field"),
+            "{error}"
+        );
     }
 }

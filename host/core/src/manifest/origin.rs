@@ -25,12 +25,17 @@ pub(crate) enum Scope {
 pub(crate) fn scope_of(address: IpAddr) -> Scope {
     match address.to_canonical() {
         IpAddr::V4(v4) => match v4.octets() {
-            [0, ..] | [169, 254, ..] | [100, 100, 100, 200] | [168, 63, 129, 16] | [192, 0, 0, _] | [224..=255, ..] => {
-                Scope::Special
-            }
-            [10 | 127, ..] | [172, 16..32, ..] | [192, 168, ..] | [100, 64..128, ..] | [198, 18..20, ..] => {
-                Scope::Private
-            }
+            [0, ..]
+            | [169, 254, ..]
+            | [100, 100, 100, 200]
+            | [168, 63, 129, 16]
+            | [192, 0, 0, _]
+            | [224..=255, ..] => Scope::Special,
+            [10 | 127, ..]
+            | [172, 16..32, ..]
+            | [192, 168, ..]
+            | [100, 64..128, ..]
+            | [198, 18..20, ..] => Scope::Private,
             _ => Scope::Public,
         },
         IpAddr::V6(v6) if v6.is_loopback() => Scope::Private,
@@ -62,27 +67,48 @@ impl OriginPattern {
     /// `https://api.example.com`, `https://*.example.com` or `http://10.0.0.5:8080`.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let wildcard = text.contains("://*.");
-        let url = Url::parse(&text.replacen("://*.", "://", 1)).ok().filter(|_| !text.contains("${"))?;
+        let url = Url::parse(&text.replacen("://*.", "://", 1))
+            .ok()
+            .filter(|_| !text.contains("${"))?;
         let widest = match url.host()? {
             Host::Domain("localhost") => Scope::Private,
             Host::Domain(_) => Scope::Public,
             Host::Ipv4(_) | Host::Ipv6(_) => Scope::Special,
         };
         let host = format!("{}{}", if wildcard { "." } else { "" }, url.host_str()?);
-        let scheme = Some(url.scheme().to_owned()).filter(|scheme| scheme == "http" || scheme == "https")?;
-        Some(Self { scheme, host, port: url.port_or_known_default()?, widest, chosen_by_file: false })
+        let scheme =
+            Some(url.scheme().to_owned()).filter(|scheme| scheme == "http" || scheme == "https")?;
+        Some(Self {
+            scheme,
+            host,
+            port: url.port_or_known_default()?,
+            widest,
+            chosen_by_file: false,
+        })
     }
 
     /// Fills in a reference. A host that the user typed may be private, but not special.
     pub(crate) fn expand(template: &str, config: &Value, servers: &Servers) -> Option<Self> {
         if let Some(name) = server_of(template) {
             let server = servers.get(name).filter(|server| !server.contains('*'))?;
-            return Some(Self { widest: Scope::Private, ..Self::parse(server)? });
+            return Some(Self {
+                widest: Scope::Private,
+                ..Self::parse(server)?
+            });
         }
-        let Some((before, rest)) = template.split_once("${config:") else { return Self::parse(template) };
+        let Some((before, rest)) = template.split_once("${config:") else {
+            return Self::parse(template);
+        };
         let (path, after) = rest.split_once('}')?;
-        let value = select(config, path).first()?.as_str().filter(|value| !value.contains('*'))?;
-        Some(Self { widest: Scope::Private, chosen_by_file: true, ..Self::parse(&format!("{before}{value}{after}"))? })
+        let value = select(config, path)
+            .first()?
+            .as_str()
+            .filter(|value| !value.contains('*'))?;
+        Some(Self {
+            widest: Scope::Private,
+            chosen_by_file: true,
+            ..Self::parse(&format!("{before}{value}{after}"))?
+        })
     }
 
     fn has(&self, scheme: &str, host: &str, port: u16) -> bool {
@@ -96,7 +122,9 @@ impl OriginPattern {
     }
 
     pub(crate) fn matches(&self, url: &Url) -> bool {
-        url.host_str().zip(url.port_or_known_default()).is_some_and(|(host, port)| self.has(url.scheme(), host, port))
+        url.host_str()
+            .zip(url.port_or_known_default())
+            .is_some_and(|(host, port)| self.has(url.scheme(), host, port))
     }
 }
 

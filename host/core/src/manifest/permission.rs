@@ -63,11 +63,16 @@ impl TryFrom<String> for Permission {
             "ssh" if value.is_empty() => Some(Self::Ssh),
             _ if value.is_empty() => None,
             "http" => Some(Self::Http(value.into())),
-            "credential" => value.split_once('=').map(|(name, origin)| Self::Credential(name.into(), origin.into())),
+            "credential" => value
+                .split_once('=')
+                .map(|(name, origin)| Self::Credential(name.into(), origin.into())),
             "network" => value.parse().ok().map(Self::Network),
             "process" => Some(Self::Process(value.into())),
             "env" => Some(Self::Env(value.into())),
-            "read" | "write" => Some(Self::Files(Directory { path: value.into(), writable: kind == "write" })),
+            "read" | "write" => Some(Self::Files(Directory {
+                path: value.into(),
+                writable: kind == "write",
+            })),
             _ => None,
         };
         read.ok_or_else(|| format!("`{}` is not a permission", neutralise(&text)))
@@ -84,13 +89,25 @@ fn place(origin: &str, manifest: &Manifest) -> String {
         return format!("its own program `{name}` on this machine, at a port that raylift chooses");
     }
     if let Some(name) = server_of(origin) {
-        return match manifest.requests.credentials.get(name).and_then(|request| request.server.as_ref()) {
-            Some(CredentialServer { env, default }) => format!("`{default}`, or the address in your variable `{env}`"),
+        return match manifest
+            .requests
+            .credentials
+            .get(name)
+            .and_then(|request| request.server.as_ref())
+        {
+            Some(CredentialServer { env, default }) => {
+                format!("`{default}`, or the address in your variable `{env}`")
+            }
             None => format!("the server of the login `{name}`"),
         };
     }
-    match origin.split_once("${config:").and_then(|(_, rest)| rest.split_once('}')) {
-        Some((path, "")) if origin.starts_with('$') => format!("the address that a cluster file gives in `{path}`"),
+    match origin
+        .split_once("${config:")
+        .and_then(|(_, rest)| rest.split_once('}'))
+    {
+        Some((path, "")) if origin.starts_with('$') => {
+            format!("the address that a cluster file gives in `{path}`")
+        }
         Some((path, _)) => format!("`{origin}`, as a cluster file fills it in from `{path}`"),
         None => format!("`{origin}`"),
     }
@@ -99,9 +116,15 @@ fn place(origin: &str, manifest: &Manifest) -> String {
 impl Permission {
     pub fn requested(manifest: &Manifest) -> Vec<Self> {
         let requests = manifest.requests.clone();
-        let credentials = requests.credentials.into_iter().flat_map(|(name, request)| {
-            request.hosts.into_iter().map(move |origin| Self::Credential(name.clone(), origin))
-        });
+        let credentials = requests
+            .credentials
+            .into_iter()
+            .flat_map(|(name, request)| {
+                request
+                    .hosts
+                    .into_iter()
+                    .map(move |origin| Self::Credential(name.clone(), origin))
+            });
         (requests.http.into_iter().map(Self::Http).chain(credentials))
             .chain(manifest.wants_ssh().then_some(Self::Ssh))
             .chain(requests.process.into_iter().map(Self::Process))
@@ -116,7 +139,8 @@ impl Permission {
         let narrows = |origin: &str, requested: &[String]| {
             let fits = |origin: OriginPattern| {
                 requested.iter().any(|text| {
-                    OriginPattern::parse(text).is_none_or(|wanted| wanted.covers(&origin) || origin.covers(&wanted))
+                    OriginPattern::parse(text)
+                        .is_none_or(|wanted| wanted.covers(&origin) || origin.covers(&wanted))
                 })
             };
             OriginPattern::parse(origin).is_some_and(fits)
@@ -124,9 +148,10 @@ impl Permission {
         Self::requested(manifest).contains(self)
             || match self {
                 Self::Http(origin) => narrows(origin, &requests.http),
-                Self::Credential(name, origin) => {
-                    requests.credentials.get(name).is_some_and(|wanted| narrows(origin, &wanted.hosts))
-                }
+                Self::Credential(name, origin) => requests
+                    .credentials
+                    .get(name)
+                    .is_some_and(|wanted| narrows(origin, &wanted.hosts)),
                 Self::Network(_) => !requests.http.is_empty(),
                 _ => false,
             }
@@ -142,8 +167,9 @@ impl Permission {
                 let in_file = request
                     .and_then(|request| request.config.as_ref())
                     .map(|path| format!("`{path}` in a cluster file"));
-                let variable =
-                    request.and_then(|request| request.env.as_ref()).map(|name| format!("your variable `{name}`"));
+                let variable = request
+                    .and_then(|request| request.env.as_ref())
+                    .map(|name| format!("your variable `{name}`"));
                 let file = request
                     .and_then(|request| request.file.as_ref())
                     .map(|file| format!("`{}` in your file `{}`", file.key, file.path));
@@ -153,7 +179,10 @@ impl Permission {
                     CredentialKind::Kubeconfig => Some("your Kubernetes login".to_owned()),
                 });
                 let sources: Vec<_> =
-                    [in_file, variable, file, login, Some("your settings".into())].into_iter().flatten().collect();
+                    [in_file, variable, file, login, Some("your settings".into())]
+                        .into_iter()
+                        .flatten()
+                        .collect();
                 let header = request.map_or("", |request| &request.header);
                 format!(
                     "have the credential `{name}` (from {}) sent as `{header}` to {}",
@@ -161,22 +190,36 @@ impl Permission {
                     place(origin, manifest)
                 )
             }
-            Self::Network(network) => format!("reach its hosts also at private addresses in {network}"),
+            Self::Network(network) => {
+                format!("reach its hosts also at private addresses in {network}")
+            }
             Self::Ssh => {
-                let listed = [true, false].map(|head| manifest.reach_of(head)).contains(&Reach::Ssh);
+                let listed = [true, false]
+                    .map(|head| manifest.reach_of(head))
+                    .contains(&Reach::Ssh);
                 let named = (!manifest.requests.ssh.is_empty()).then(|| {
                     format!(
                         "run commands as you on the hosts that a cluster file names in {}",
                         quoted(&manifest.requests.ssh)
                     )
                 });
-                let listed = listed.then(|| "have raylift log in as you to the machines that it lists".to_owned());
-                named.into_iter().chain(listed).collect::<Vec<_>>().join(", and ")
+                let listed = listed
+                    .then(|| "have raylift log in as you to the machines that it lists".to_owned());
+                named
+                    .into_iter()
+                    .chain(listed)
+                    .collect::<Vec<_>>()
+                    .join(", and ")
             }
-            Self::Process(program) => format!("run `{program}` on this machine as you, which is full trust"),
+            Self::Process(program) => {
+                format!("run `{program}` on this machine as you, which is full trust")
+            }
             Self::Env(name) => format!("read your variable `{name}`"),
             Self::Files(Directory { path, writable }) => {
-                format!("{} the files under `{path}`", if *writable { "read and change" } else { "read" })
+                format!(
+                    "{} the files under `{path}`",
+                    if *writable { "read and change" } else { "read" }
+                )
             }
         })
     }
@@ -185,11 +228,20 @@ impl Permission {
 /// The commands, machines and limits of a file that gives none of its own, each after its key.
 pub fn defaults(manifest: &Manifest) -> Vec<String> {
     let lines = |(key, value): (&String, &Value)| match value {
-        Value::Array(commands) => {
-            commands.iter().map(|command| format!("{key}: {}", command.as_str().unwrap_or_default())).collect()
-        }
-        Value::Object(entries) => entries.iter().map(|(name, entry)| format!("{key}.{name}: {entry}")).collect(),
+        Value::Array(commands) => commands
+            .iter()
+            .map(|command| format!("{key}: {}", command.as_str().unwrap_or_default()))
+            .collect(),
+        Value::Object(entries) => entries
+            .iter()
+            .map(|(name, entry)| format!("{key}.{name}: {entry}"))
+            .collect(),
         other => vec![format!("{key}: {other}")],
     };
-    manifest.defaults.iter().flat_map(lines).map(|line| plain(&line)).collect()
+    manifest
+        .defaults
+        .iter()
+        .flat_map(lines)
+        .map(|line| plain(&line))
+        .collect()
 }

@@ -46,52 +46,105 @@ fn of_node(node: &Node, desired: &Desired, observed: &Observed) -> (ClusterState
         (_, Presence::Alive) => (ClusterState::Ready, ""),
         _ if !started => (ClusterState::Starting, "it is not set up yet"),
         _ if !desired.expects_ray => (ClusterState::Ready, ""),
-        (_, Presence::Unknown) => {
-            (ClusterState::Unknown, observed.ray_trouble.as_deref().unwrap_or("Ray does not answer"))
-        }
+        (_, Presence::Unknown) => (
+            ClusterState::Unknown,
+            observed
+                .ray_trouble
+                .as_deref()
+                .unwrap_or("Ray does not answer"),
+        ),
         (_, Presence::Missing) if self_starting => (ClusterState::Starting, "Ray does not list it"),
         (_, Presence::Missing) => (ClusterState::Failed, "Ray is not running on it"),
     };
-    (state, format!("`{}`: {}", node.name, node.reason.as_deref().unwrap_or(words)))
+    (
+        state,
+        format!(
+            "`{}`: {}",
+            node.name,
+            node.reason.as_deref().unwrap_or(words)
+        ),
+    )
 }
 
 /// A cluster's state, and the reason for any but `ready` and `absent`.
 pub fn health(desired: &Desired, observed: &Observed) -> (ClusterState, Option<String>) {
     let known = |node: &&Node| node.counts();
-    let Some(head) = observed.nodes.iter().filter(|node| node.head).min_by_key(|node| node.ray != Presence::Alive)
+    let Some(head) = observed
+        .nodes
+        .iter()
+        .filter(|node| node.head)
+        .min_by_key(|node| node.ray != Presence::Alive)
     else {
-        return match (observed.nodes.iter().filter(known).count(), observed.nodes.first()) {
+        return match (
+            observed.nodes.iter().filter(known).count(),
+            observed.nodes.first(),
+        ) {
             (0, None) => (ClusterState::Absent, None),
-            (0, Some(unreached)) => (ClusterState::Unknown, Some(of_node(unreached, desired, observed).1)),
-            (workers, _) => (ClusterState::Failed, Some(format!("it has {} but no head", count(workers, "worker")))),
+            (0, Some(unreached)) => (
+                ClusterState::Unknown,
+                Some(of_node(unreached, desired, observed).1),
+            ),
+            (workers, _) => (
+                ClusterState::Failed,
+                Some(format!("it has {} but no head", count(workers, "worker"))),
+            ),
         };
     };
     let (state, reason) = of_node(head, desired, observed);
     if state != ClusterState::Ready {
         return (state, Some(reason));
     }
-    let mut workers: Vec<_> = observed.nodes.iter().filter(|node| !node.head).filter(known).collect();
+    let mut workers: Vec<_> = observed
+        .nodes
+        .iter()
+        .filter(|node| !node.head)
+        .filter(known)
+        .collect();
     // Workers come and go above the minimums, and a controller sees to those that fail.
     let is_ready = |node: &Node| of_node(node, desired, observed).0 == ClusterState::Ready;
     for role in desired.workers.iter().filter(|_| observed.controller_runs) {
-        if workers.iter().filter(|node| node.node_type == role.node_type && is_ready(node)).count() >= role.min as usize
+        if workers
+            .iter()
+            .filter(|node| node.node_type == role.node_type && is_ready(node))
+            .count()
+            >= role.min as usize
         {
             workers.retain(|node| node.node_type != role.node_type || is_ready(node));
         }
     }
-    let states: Vec<_> = workers.iter().map(|node| of_node(node, desired, observed)).collect();
-    let on_its_way = |state: &ClusterState| matches!(state, ClusterState::Queued | ClusterState::Starting);
-    if let Some((_, reason)) = states.iter().find(|(state, _)| *state != ClusterState::Ready && !on_its_way(state)) {
+    let states: Vec<_> = workers
+        .iter()
+        .map(|node| of_node(node, desired, observed))
+        .collect();
+    let on_its_way =
+        |state: &ClusterState| matches!(state, ClusterState::Queued | ClusterState::Starting);
+    if let Some((_, reason)) = states
+        .iter()
+        .find(|(state, _)| *state != ClusterState::Ready && !on_its_way(state))
+    {
         return (ClusterState::Degraded, Some(reason.clone()));
     }
     for role in &desired.workers {
-        let present = workers.iter().filter(|node| node.node_type == role.node_type).count();
+        let present = workers
+            .iter()
+            .filter(|node| node.node_type == role.node_type)
+            .count();
         if present < role.min as usize {
-            let unreached = observed.nodes.iter().find(|node| !known(node)).and_then(|node| node.reason.as_ref());
-            let why = unreached.map(|reason| format!("; {reason}")).unwrap_or_default();
+            let unreached = observed
+                .nodes
+                .iter()
+                .find(|node| !known(node))
+                .and_then(|node| node.reason.as_ref());
+            let why = unreached
+                .map(|reason| format!("; {reason}"))
+                .unwrap_or_default();
             return (
                 ClusterState::Degraded,
-                Some(format!("`{}` has {present} of {}{why}", role.node_type, count(role.min as usize, "worker"))),
+                Some(format!(
+                    "`{}` has {present} of {}{why}",
+                    role.node_type,
+                    count(role.min as usize, "worker")
+                )),
             );
         }
     }

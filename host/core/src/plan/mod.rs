@@ -155,7 +155,11 @@ impl Node {
 
     /// Whether it may be running someone's work.
     pub fn serves(&self, desired: &Desired) -> bool {
-        if desired.expects_ray { self.ray != Presence::Missing } else { !self.applied.start.is_empty() }
+        if desired.expects_ray {
+            self.ray != Presence::Missing
+        } else {
+            !self.applied.start.is_empty()
+        }
     }
 }
 

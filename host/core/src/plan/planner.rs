@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    Action, Awaiting, Desired, Goal, MachineState, Node, NodeRole, Observed, Origin, Plan, Presence, Restart, Step,
-    Touched, Work,
+    Action, Awaiting, Desired, Goal, MachineState, Node, NodeRole, Observed, Origin, Plan,
+    Presence, Restart, Step, Touched, Work,
 };
 use crate::scale::{Decision, Demand, Need, decide};
 use crate::text::span;
@@ -13,14 +13,19 @@ use crate::text::span;
 /// Without `demand`, no worker is added beyond the minimums and none is removed for being idle.
 pub fn plan(desired: &Desired, observed: &Observed, demand: Option<&Demand>) -> Plan {
     let (restart, rerun_setup) = match desired.goal {
-        Goal::Up { restart, rerun_setup } => (restart, rerun_setup),
+        Goal::Up {
+            restart,
+            rerun_setup,
+        } => (restart, rerun_setup),
         _ => (Restart::AsNeeded, false),
     };
     let mut planner = Planner {
         desired,
         observed,
         demand,
-        decision: demand.map(|demand| decide(desired, observed, demand)).unwrap_or_default(),
+        decision: demand
+            .map(|demand| decide(desired, observed, demand))
+            .unwrap_or_default(),
         restart,
         rerun_setup,
         head_starts: false,
@@ -34,7 +39,10 @@ pub fn plan(desired: &Desired, observed: &Observed, demand: Option<&Demand>) -> 
         Goal::Stop | Goal::Down => planner.end(),
     }
     planner.plan.steps.sort_by_key(|step| !step.head);
-    Plan { unmet: planner.decision.unmet, ..planner.plan }
+    Plan {
+        unmet: planner.decision.unmet,
+        ..planner.plan
+    }
 }
 
 pub(super) struct Planner<'a> {
@@ -53,14 +61,21 @@ pub(super) struct Planner<'a> {
 
 /// Orders nodes from the one most worth keeping.
 fn worth(node: &Node) -> impl Ord + use<> {
-    (node.state != MachineState::Running, Reverse(node.ray == Presence::Alive), node.slot)
+    (
+        node.state != MachineState::Running,
+        Reverse(node.ray == Presence::Alive),
+        node.slot,
+    )
 }
 
 impl<'a> Planner<'a> {
     pub(super) fn push(&mut self, node: &Node, action: Action, reason: &str) {
         let ends_ray = matches!(
             action,
-            Action::Replace | Action::Terminate | Action::Suspend | Action::Update(Work { start: true, .. })
+            Action::Replace
+                | Action::Terminate
+                | Action::Suspend
+                | Action::Update(Work { start: true, .. })
         );
         self.plan.steps.push(Step {
             action,
@@ -70,12 +85,16 @@ impl<'a> Planner<'a> {
             head: node.head,
             node_type: node.node_type.clone(),
             slot: node.slot,
-            interrupts: ends_ray && node.ray != Presence::Missing && node.state != MachineState::Failed,
+            interrupts: ends_ray
+                && node.ray != Presence::Missing
+                && node.state != MachineState::Failed,
         });
     }
 
     fn create(&mut self, role: &NodeRole, head: bool, slot: u32, reason: String) {
-        self.plan.steps.push(Step::create(head, &role.node_type, slot, reason));
+        self.plan
+            .steps
+            .push(Step::create(head, &role.node_type, slot, reason));
     }
 
     fn defer(&mut self, what: &str) {
@@ -87,9 +106,14 @@ impl<'a> Planner<'a> {
     pub(super) fn workers_by_type(&self) -> HashMap<&'a str, Vec<&'a Node>> {
         let mut groups = HashMap::<_, Vec<_>>::new();
         for node in self.observed.nodes.iter().filter(|node| !node.head) {
-            groups.entry(node.node_type.as_str()).or_default().push(node);
+            groups
+                .entry(node.node_type.as_str())
+                .or_default()
+                .push(node);
         }
-        groups.values_mut().for_each(|group| group.sort_by_key(|node| worth(node)));
+        groups
+            .values_mut()
+            .for_each(|group| group.sort_by_key(|node| worth(node)));
         groups
     }
 
@@ -99,7 +123,12 @@ impl<'a> Planner<'a> {
         }
         self.all_workers();
         // Last, since its proof needs the workers.
-        let head = self.observed.nodes.iter().find(|node| node.head).filter(|_| self.plan.steps.is_empty());
+        let head = self
+            .observed
+            .nodes
+            .iter()
+            .find(|node| node.head)
+            .filter(|_| self.plan.steps.is_empty());
         if let Some((head, reason)) = head.zip(self.observed.controller_due) {
             self.push(head, Action::Control, reason);
         }
@@ -107,26 +136,51 @@ impl<'a> Planner<'a> {
 
     /// The head is never the controller's to change.
     fn keep(&mut self) {
-        if let Some(head) = self.observed.nodes.iter().find(|node| node.head && node.behind) {
+        if let Some(head) = self
+            .observed
+            .nodes
+            .iter()
+            .find(|node| node.head && node.behind)
+        {
             self.push(head, Action::Refresh, "the files changed");
         }
         self.all_workers();
         // What is on its way out may still be billed, so its successor waits until it is gone.
         let mut present = HashMap::<&str, u32>::new();
-        for node in self.observed.nodes.iter().filter(|node| !node.head && node.counts()) {
+        for node in self
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| !node.head && node.counts())
+        {
             *present.entry(&node.node_type).or_default() += 1;
         }
-        let mut room = self.desired.max_workers.saturating_sub(present.values().sum());
-        let mut rooms: HashMap<_, _> = self.desired.workers.iter().map(|role| (&role.node_type, role.max)).collect();
-        rooms.iter_mut().for_each(|(name, max)| *max = max.saturating_sub(*present.get(name.as_str()).unwrap_or(&0)));
-        self.plan.steps.retain(|step| match rooms.get_mut(&step.node_type).filter(|_| step.action == Action::Create) {
-            Some(0) => false,
-            Some(_) if room == 0 => false,
-            Some(of_type) => {
-                (*of_type, room) = (*of_type - 1, room - 1);
-                true
+        let mut room = self
+            .desired
+            .max_workers
+            .saturating_sub(present.values().sum());
+        let mut rooms: HashMap<_, _> = self
+            .desired
+            .workers
+            .iter()
+            .map(|role| (&role.node_type, role.max))
+            .collect();
+        rooms.iter_mut().for_each(|(name, max)| {
+            *max = max.saturating_sub(*present.get(name.as_str()).unwrap_or(&0))
+        });
+        self.plan.steps.retain(|step| {
+            match rooms
+                .get_mut(&step.node_type)
+                .filter(|_| step.action == Action::Create)
+            {
+                Some(0) => false,
+                Some(_) if room == 0 => false,
+                Some(of_type) => {
+                    (*of_type, room) = (*of_type - 1, room - 1);
+                    true
+                }
+                None => true,
             }
-            None => true,
         });
     }
 
@@ -134,19 +188,24 @@ impl<'a> Planner<'a> {
         let desired = self.desired;
         let mut groups = self.workers_by_type();
         // Places beyond the minimums go to the workers that are already there.
-        let mut spare =
-            (desired.max_workers as usize).saturating_sub(desired.workers.iter().map(|role| role.min as usize).sum());
+        let mut spare = (desired.max_workers as usize)
+            .saturating_sub(desired.workers.iter().map(|role| role.min as usize).sum());
         let mut added = vec![Vec::new(); desired.workers.len()];
-        self.decision.launch.iter().for_each(|(role, need)| added[*role].push(*need));
-        for (role, added) in desired.workers.iter().zip(added) {
-            self.workers(role, &groups.remove(role.node_type.as_str()).unwrap_or_default(), &added, &mut spare);
-        }
-        for node in self
-            .observed
-            .nodes
+        self.decision
+            .launch
             .iter()
-            .filter(|node| !node.head && groups.contains_key(node.node_type.as_str()) && node.counts())
-        {
+            .for_each(|(role, need)| added[*role].push(*need));
+        for (role, added) in desired.workers.iter().zip(added) {
+            self.workers(
+                role,
+                &groups.remove(role.node_type.as_str()).unwrap_or_default(),
+                &added,
+                &mut spare,
+            );
+        }
+        for node in self.observed.nodes.iter().filter(|node| {
+            !node.head && groups.contains_key(node.node_type.as_str()) && node.counts()
+        }) {
             self.remove(node, "its type is no longer in the file");
         }
     }
@@ -154,10 +213,22 @@ impl<'a> Planner<'a> {
     /// Returns whether there is any use in going on to the workers.
     fn head(&mut self) -> bool {
         let role = &self.desired.head;
-        let mut heads: Vec<_> = self.observed.nodes.iter().filter(|node| node.head).collect();
+        let mut heads: Vec<_> = self
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| node.head)
+            .collect();
         heads.sort_by_key(|node| (worth(node), &node.id));
-        if let Some(moved) = heads.iter().find(|node| node.misplaced && node.state != MachineState::Terminating) {
-            self.push(moved, Action::Refuse, "the file now puts the head somewhere else");
+        if let Some(moved) = heads
+            .iter()
+            .find(|node| node.misplaced && node.state != MachineState::Terminating)
+        {
+            self.push(
+                moved,
+                Action::Refuse,
+                "the file now puts the head somewhere else",
+            );
             return false;
         }
         match heads.first() {
@@ -168,14 +239,21 @@ impl<'a> Planner<'a> {
         self.head_starts = match action {
             Some(Action::Create | Action::Replace | Action::Wait(Awaiting::Removal)) => true,
             Some(Action::Update(work)) => work.start,
-            Some(Action::Resume | Action::Wait(Awaiting::Queue | Awaiting::Machine)) => !role.self_starting,
+            Some(Action::Resume | Action::Wait(Awaiting::Queue | Awaiting::Machine)) => {
+                !role.self_starting
+            }
             Some(Action::Stuck | Action::Refuse) => return false,
             _ => false,
         };
-        let writes =
-            matches!(action, Some(Action::Create | Action::Replace | Action::Update(Work { setup: true, .. })));
+        let writes = matches!(
+            action,
+            Some(Action::Create | Action::Replace | Action::Update(Work { setup: true, .. }))
+        );
         self.head_writes = self.desired.copies_from_head && writes;
-        heads.iter().skip(1).for_each(|extra| self.remove(extra, "the cluster has another head"));
+        heads
+            .iter()
+            .skip(1)
+            .for_each(|extra| self.remove(extra, "the cluster has another head"));
         true
     }
 
@@ -186,15 +264,25 @@ impl<'a> Planner<'a> {
         for node in nodes.iter().filter(|node| node.counts()) {
             let twin = !slots.insert(node.slot);
             if let Some(timeout) = self.decision.idle.get(&node.id) {
-                self.push(node, Action::Retire, &format!("it has been idle for more than {}", span(*timeout)));
+                self.push(
+                    node,
+                    Action::Retire,
+                    &format!("it has been idle for more than {}", span(*timeout)),
+                );
                 continue;
             }
             let leaving = match node.state {
                 MachineState::Terminating => Some(""),
                 _ if node.misplaced => Some("its place is no longer in the file"),
-                _ if twin && node.state != MachineState::Unknown && held >= min => Some("another machine has its name"),
-                _ if held >= max || (held >= min && *spare == 0) => Some("it is over `max_workers`"),
-                MachineState::Failed if held >= min => Some(node.reason.as_deref().unwrap_or("it has failed")),
+                _ if twin && node.state != MachineState::Unknown && held >= min => {
+                    Some("another machine has its name")
+                }
+                _ if held >= max || (held >= min && *spare == 0) => {
+                    Some("it is over `max_workers`")
+                }
+                MachineState::Failed if held >= min => {
+                    Some(node.reason.as_deref().unwrap_or("it has failed"))
+                }
                 _ => None,
             };
             match leaving {
@@ -210,7 +298,9 @@ impl<'a> Planner<'a> {
             held += usize::from(leaving.is_none() || node.state == MachineState::Terminating);
         }
         if self.desired.controller_creates
-            || self.demand.is_some_and(|demand| demand.backing_off.contains(&role.node_type))
+            || self
+                .demand
+                .is_some_and(|demand| demand.backing_off.contains(&role.node_type))
         {
             return;
         }
@@ -221,20 +311,26 @@ impl<'a> Planner<'a> {
         let Some(demand) = self.demand else { return };
         for same in added.chunk_by(|one, other| one == other) {
             let reason = format!("for {}", same[0].describe(demand));
-            free.by_ref().take(same.len()).for_each(|slot| self.create(role, false, slot, reason.clone()));
+            free.by_ref()
+                .take(same.len())
+                .for_each(|slot| self.create(role, false, slot, reason.clone()));
         }
     }
 
     /// `up` neither waits for a worker that the controller is adding, nor does its work a second time.
     fn is_left_to_controller(&self, node: &Node, above_min: bool) -> bool {
-        let rejoins = self.head_starts || node.touched != Touched::No || node.state == MachineState::Stopped;
+        let rejoins =
+            self.head_starts || node.touched != Touched::No || node.state == MachineState::Stopped;
         self.desired.goal != Goal::Autoscale
             && !node.serves(self.desired)
             && (self.desired.no_wait || (above_min && self.observed.controller_runs && !rejoins))
     }
 
     fn converge(&mut self, node: &Node, role: &NodeRole) {
-        if self.desired.goal == Goal::Autoscale && node.state == MachineState::Running && node.serves(self.desired) {
+        if self.desired.goal == Goal::Autoscale
+            && node.state == MachineState::Running
+            && node.serves(self.desired)
+        {
             if node.behind {
                 self.push(node, Action::Refresh, "the files changed");
             }
@@ -248,7 +344,11 @@ impl<'a> Planner<'a> {
             MachineState::Unknown if node.origin == Origin::Unconfirmed => {
                 self.push(node, Action::Stuck, said("it cannot be reached"))
             }
-            MachineState::Unknown => self.push(node, Action::Wait(Awaiting::Machine), said("its state is unknown")),
+            MachineState::Unknown => self.push(
+                node,
+                Action::Wait(Awaiting::Machine),
+                said("its state is unknown"),
+            ),
             MachineState::Failed => self.push(node, Action::Replace, said("it has failed")),
             _ if outdated && node.node_type != role.node_type => {
                 self.disrupt(node, Action::Replace, "`head_node_type` changed")
@@ -258,13 +358,17 @@ impl<'a> Planner<'a> {
             _ if role.self_starting && self.head_starts && node.touched != Touched::Started => {
                 self.push(node, Action::Replace, "Ray must restart on it")
             }
-            MachineState::Stopped if self.desired.can_suspend => self.push(node, Action::Resume, "it is stopped"),
+            MachineState::Stopped if self.desired.can_suspend => {
+                self.push(node, Action::Resume, "it is stopped")
+            }
             MachineState::Stopped if self.desired.goal == Goal::Autoscale => {
                 self.push(node, Action::Replace, said("it is stopped"))
             }
             MachineState::Stopped => self.push(node, Action::Stuck, said("it is stopped")),
             MachineState::Queued => self.push(node, Action::Wait(Awaiting::Queue), said("queued")),
-            MachineState::Pending => self.push(node, Action::Wait(Awaiting::Machine), said("starting")),
+            MachineState::Pending => {
+                self.push(node, Action::Wait(Awaiting::Machine), said("starting"))
+            }
             MachineState::Running if role.self_starting => self.self_starting(node, role),
             MachineState::Running => self.update(node, role),
         }
@@ -273,7 +377,11 @@ impl<'a> Planner<'a> {
     /// For an edit that cannot be applied while Ray runs.
     fn disrupt(&mut self, node: &Node, action: Action, reason: &str) {
         if self.restart == Restart::Never && node.ray != Presence::Missing {
-            self.push(node, Action::Refuse, &format!("{reason}, which needs the restart that `--no-restart` forbids"));
+            self.push(
+                node,
+                Action::Refuse,
+                &format!("{reason}, which needs the restart that `--no-restart` forbids"),
+            );
         } else {
             self.push(node, action, reason);
         }
@@ -281,12 +389,20 @@ impl<'a> Planner<'a> {
 
     fn self_starting(&mut self, node: &Node, role: &NodeRole) {
         let fresh = node.touched == Touched::Started;
-        if (&node.applied.setup, &node.applied.start) != (&role.digests.setup, &role.digests.start) {
+        if (&node.applied.setup, &node.applied.start) != (&role.digests.setup, &role.digests.start)
+        {
             self.disrupt(node, Action::Replace, "its commands changed");
         } else if !fresh && self.restart == Restart::Only {
             self.push(node, Action::Replace, "Ray must restart on it");
         } else if node.origin == Origin::Foreign {
-            self.push(node, Action::Update(Work { adopt: true, ..Work::default() }), "take it over");
+            self.push(
+                node,
+                Action::Update(Work {
+                    adopt: true,
+                    ..Work::default()
+                }),
+                "take it over",
+            );
         } else {
             self.await_ray(node);
         }
@@ -295,7 +411,11 @@ impl<'a> Planner<'a> {
     fn await_ray(&mut self, node: &Node) {
         if self.desired.expects_ray && node.ray != Presence::Alive {
             let trouble = self.observed.ray_trouble.as_deref();
-            self.push(node, Action::Wait(Awaiting::Ray), trouble.unwrap_or("Ray does not list it"));
+            self.push(
+                node,
+                Action::Wait(Awaiting::Ray),
+                trouble.unwrap_or("Ray does not list it"),
+            );
         }
     }
 
@@ -303,17 +423,42 @@ impl<'a> Planner<'a> {
         let (applied, wanted) = (&node.applied, &role.digests);
         let first_visit = node.touched == Touched::No;
         let files = applied.files != wanted.files || (node.behind && first_visit);
-        let mut work = Work { adopt: node.origin == Origin::Foreign, files, ..Work::default() };
+        let mut work = Work {
+            adopt: node.origin == Origin::Foreign,
+            files,
+            ..Work::default()
+        };
         let mut reasons = Vec::new();
         if work.adopt {
-            reasons.push(if node.head { "take it over, and stop Ray's own autoscaler" } else { "take it over" });
+            reasons.push(if node.head {
+                "take it over, and stop Ray's own autoscaler"
+            } else {
+                "take it over"
+            });
         }
-        let new =
-            [&applied.files, &applied.container, &applied.setup, &applied.start].iter().all(|digest| digest.is_empty());
+        let new = [
+            &applied.files,
+            &applied.container,
+            &applied.setup,
+            &applied.start,
+        ]
+        .iter()
+        .all(|digest| digest.is_empty());
         let container = applied.container != wanted.container;
         if new || container {
-            reasons.push(if new { "it is not set up yet" } else { "its container changed" });
-            let all = Work { first: new, files: true, container, setup: true, start: true, ..work };
+            reasons.push(if new {
+                "it is not set up yet"
+            } else {
+                "its container changed"
+            });
+            let all = Work {
+                first: new,
+                files: true,
+                container,
+                setup: true,
+                start: true,
+                ..work
+            };
             return self.disrupt(node, Action::Update(all), &reasons.join("; "));
         }
         if work.files && !work.adopt {
@@ -338,7 +483,9 @@ impl<'a> Planner<'a> {
         let lost = self.desired.expects_ray && node.ray == Presence::Missing;
         let start = match () {
             () if node.touched == Touched::Started => None,
-            () if applied.start.is_empty() && (lost || self.restart != Restart::Never) => Some("Ray is not started"),
+            () if applied.start.is_empty() && (lost || self.restart != Restart::Never) => {
+                Some("Ray is not started")
+            }
             () if self.restart == Restart::Only => Some("`--restart-only`"),
             () if lost => Some("Ray is not running on it"),
             () if applied.start != wanted.start && self.restart != Restart::Never => {

@@ -9,9 +9,11 @@ impl Planner<'_> {
     pub(super) fn remove(&mut self, node: &Node, reason: &str) {
         let said = node.reason.as_deref();
         match node.state {
-            MachineState::Terminating => {
-                self.push(node, Action::Wait(Awaiting::Removal), said.unwrap_or("being removed"))
-            }
+            MachineState::Terminating => self.push(
+                node,
+                Action::Wait(Awaiting::Removal),
+                said.unwrap_or("being removed"),
+            ),
             _ if node.origin == Origin::Unconfirmed => {
                 self.push(node, Action::Stuck, said.unwrap_or("it cannot be reached"))
             }
@@ -39,21 +41,42 @@ impl Planner<'_> {
     pub(super) fn end(&mut self) {
         let stops = self.desired.goal == Goal::Stop;
         let remains = |node: &Node| {
-            !node.head && node.origin != Origin::Unconfirmed && !(stops && node.state == MachineState::Stopped)
+            !node.head
+                && node.origin != Origin::Unconfirmed
+                && !(stops && node.state == MachineState::Stopped)
         };
         let head_waits = self.desired.head_last && self.observed.nodes.iter().any(remains);
-        for node in self.observed.nodes.iter().filter(|node| !(node.head && head_waits)) {
-            if stops { self.suspend(node) } else { self.remove(node, "the cluster is being removed") }
+        for node in self
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| !(node.head && head_waits))
+        {
+            if stops {
+                self.suspend(node)
+            } else {
+                self.remove(node, "the cluster is being removed")
+            }
         }
     }
 
     pub(super) fn shrink(&mut self, keep_min: bool) {
         let groups = self.workers_by_type();
         let roles = self.desired.workers.iter().filter(|_| keep_min);
-        let kept =
-            roles.flat_map(|role| groups.get(role.node_type.as_str()).into_iter().flatten().take(role.min as usize));
+        let kept = roles.flat_map(|role| {
+            groups
+                .get(role.node_type.as_str())
+                .into_iter()
+                .flatten()
+                .take(role.min as usize)
+        });
         let kept: HashSet<_> = kept.map(|node| node.id.as_str()).collect();
-        for node in self.observed.nodes.iter().filter(|node| !node.head && !kept.contains(node.id.as_str())) {
+        for node in self
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| !node.head && !kept.contains(node.id.as_str()))
+        {
             self.remove(node, "the workers are being removed");
         }
     }

@@ -70,7 +70,16 @@ pub struct Step {
 impl Step {
     pub fn create(head: bool, node_type: &str, slot: u32, reason: String) -> Self {
         let (name, node_type) = (node_name(head, node_type, slot), node_type.to_owned());
-        Self { action: Action::Create, reason, id: None, name, head, node_type, slot, interrupts: false }
+        Self {
+            action: Action::Create,
+            reason,
+            id: None,
+            name,
+            head,
+            node_type,
+            slot,
+            interrupts: false,
+        }
     }
 }
 
@@ -84,7 +93,11 @@ impl Step {
             Action::Suspend => Verb::PowerOff,
             Action::Resume => Verb::PowerOn,
             Action::Control => Verb::Controller,
-            Action::Update(Work { container: true, first: false, .. }) => Verb::RecreateContainer,
+            Action::Update(Work {
+                container: true,
+                first: false,
+                ..
+            }) => Verb::RecreateContainer,
             Action::Update(Work { start: true, .. }) if self.interrupts => Verb::Restart,
             Action::Update(Work { adopt: true, .. }) => Verb::Adopt,
             Action::Update(Work { setup: true, .. }) => Verb::Setup,
@@ -97,7 +110,10 @@ impl Step {
     }
 
     pub fn changes(&self) -> bool {
-        !matches!(self.action, Action::Wait(_) | Action::Stuck | Action::Refuse)
+        !matches!(
+            self.action,
+            Action::Wait(_) | Action::Stuck | Action::Refuse
+        )
     }
 }
 
@@ -158,14 +174,22 @@ impl Line {
     pub fn explanation(&self) -> String {
         let show = |value: &serde_json::Value| match value {
             serde_json::Value::Null => "(none)".to_owned(),
-            serde_json::Value::String(text) if !text.is_empty() && !text.contains('\n') => shorten(text, 120),
+            serde_json::Value::String(text) if !text.is_empty() && !text.contains('\n') => {
+                shorten(text, 120)
+            }
             other => shorten(&other.to_string(), 120),
         };
-        match self.field.as_ref().filter(|field| field.before != field.after) {
+        match self
+            .field
+            .as_ref()
+            .filter(|field| field.before != field.after)
+        {
             Some(Field { before, after, .. }) if self.reason.is_empty() => {
                 format!("{} -> {}", show(before), show(after))
             }
-            Some(Field { before, after, .. }) => format!("{} -> {} ({})", show(before), show(after), self.reason),
+            Some(Field { before, after, .. }) => {
+                format!("{} -> {} ({})", show(before), show(after), self.reason)
+            }
             None => self.reason.clone(),
         }
     }
@@ -173,7 +197,9 @@ impl Line {
 
 impl std::fmt::Display for Line {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.field.iter().try_for_each(|field| write!(f, "`{}`: ", field.path))?;
+        self.field
+            .iter()
+            .try_for_each(|field| write!(f, "`{}`: ", field.path))?;
         f.write_str(&self.explanation())
     }
 }
@@ -192,7 +218,10 @@ impl Line {
     pub fn all<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Vec<Self> {
         let mut groups = IndexMap::<_, Vec<String>>::new();
         for step in steps {
-            groups.entry((step.verb(), &step.node_type, &step.reason)).or_default().push(step.name.clone());
+            groups
+                .entry((step.verb(), &step.node_type, &step.reason))
+                .or_default()
+                .push(step.name.clone());
         }
         let line = |((action, node_type, reason), nodes): ((_, &String, &String), Vec<_>)| Self {
             action,

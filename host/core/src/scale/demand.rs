@@ -12,8 +12,18 @@ pub type Resources = BTreeMap<String, f64>;
 pub type Labels = BTreeMap<String, String>;
 
 /// The accelerators that Ray knows. A node with one is kept for work that asks for it.
-pub const ACCELERATORS: [&str; 10] =
-    ["GPU", "TPU", "HPU", "NPU", "MLU", "RBLN", "MBLT", "TTNPU", "FURIOSA", "neuron_cores"];
+pub const ACCELERATORS: [&str; 10] = [
+    "GPU",
+    "TPU",
+    "HPU",
+    "NPU",
+    "MLU",
+    "RBLN",
+    "MBLT",
+    "TTNPU",
+    "FURIOSA",
+    "neuron_cores",
+];
 
 /// A task, an actor or a placement group's bundle: what one machine must have capacity for.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -71,9 +81,15 @@ impl Request {
     /// 0 where no selector fits these labels, and more the more preferred the one that does.
     pub(super) fn preference(&self, labels: &Labels) -> usize {
         let holds = |condition: &Condition| {
-            labels.get(&condition.label).is_some_and(|value| condition.values.contains(value)) != condition.negated
+            labels
+                .get(&condition.label)
+                .is_some_and(|value| condition.values.contains(value))
+                != condition.negated
         };
-        self.selectors.iter().position(|selector| selector.iter().all(holds)).map_or(0, |at| self.selectors.len() - at)
+        self.selectors
+            .iter()
+            .position(|selector| selector.iter().all(holds))
+            .map_or(0, |at| self.selectors.len() - at)
     }
 
     /// It waits for capacity inside a placement group, which no new node would give it.
@@ -85,18 +101,38 @@ impl Request {
 /// Ray names a placement group's share of a resource `NAME_group_ID` or `NAME_group_INDEX_ID`.
 pub fn is_of_group(resource: &str) -> bool {
     let id = resource.rsplit('_').next().unwrap_or_default();
-    resource.contains("_group_") && id.len() >= 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit())
+    resource.contains("_group_")
+        && id.len() >= 32
+        && id.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let amounts: Vec<_> = self.resources.iter().map(|(name, amount)| format!("{name}: {amount}")).collect();
+        let amounts: Vec<_> = self
+            .resources
+            .iter()
+            .map(|(name, amount)| format!("{name}: {amount}"))
+            .collect();
         let condition = |condition: &Condition| {
-            format!(" {}{}{}", condition.label, if condition.negated { "!=" } else { "=" }, condition.values.join("|"))
+            format!(
+                " {}{}{}",
+                condition.label,
+                if condition.negated { "!=" } else { "=" },
+                condition.values.join("|")
+            )
         };
-        let conditions: String = self.selectors.iter().take(1).flatten().map(condition).collect();
+        let conditions: String = self
+            .selectors
+            .iter()
+            .take(1)
+            .flatten()
+            .map(condition)
+            .collect();
         // Any program on the cluster chooses these names.
-        f.write_str(&shorten(&neutralise(&format!("{{{}}}{conditions}", amounts.join(", "))).replace('\n', " "), 200))
+        f.write_str(&shorten(
+            &neutralise(&format!("{{{}}}{conditions}", amounts.join(", "))).replace('\n', " "),
+            200,
+        ))
     }
 }
 
@@ -108,7 +144,11 @@ pub fn describe<'a>(requests: impl IntoIterator<Item = (&'a Request, u64)>) -> S
         let total = kinds.entry(request.to_string()).or_default();
         *total = total.saturating_add(number);
     }
-    let shown: Vec<_> = kinds.iter().take(SHOWN).map(|(kind, number)| format!("{number} × {kind}")).collect();
+    let shown: Vec<_> = kinds
+        .iter()
+        .take(SHOWN)
+        .map(|(kind, number)| format!("{number} × {kind}"))
+        .collect();
     match kinds.len().saturating_sub(SHOWN) {
         0 => shown.join(", "),
         more => format!("{} and {}", shown.join(", "), count(more, "other kind")),
@@ -118,10 +158,15 @@ pub fn describe<'a>(requests: impl IntoIterator<Item = (&'a Request, u64)>) -> S
 pub(crate) fn describe_group(group: &[Request]) -> String {
     let strategy = match group.first() {
         Some(Request { apart: Some(_), .. }) => "STRICT_SPREAD",
-        Some(Request { together: Some(_), .. }) => "STRICT_PACK",
+        Some(Request {
+            together: Some(_), ..
+        }) => "STRICT_PACK",
         _ => "placement",
     };
-    format!("a {strategy} group of {}", describe(group.iter().map(|request| (request, 1))))
+    format!(
+        "a {strategy} group of {}",
+        describe(group.iter().map(|request| (request, 1)))
+    )
 }
 
 impl Demand {
@@ -134,7 +179,9 @@ impl Demand {
                 *before.entry(format!("{request:?}")).or_default() += number;
             }
             self.requests.retain_mut(|(request, number)| {
-                *number = before.get(&format!("{request:?}")).map_or(0, |earlier| *earlier.min(number));
+                *number = before
+                    .get(&format!("{request:?}"))
+                    .map_or(0, |earlier| *earlier.min(number));
                 *number > 0
             });
         }

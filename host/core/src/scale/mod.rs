@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use self::demand::describe_group;
 pub use self::demand::{
-    ACCELERATORS, Condition, Demand, HostResources, Labels, Request, Resources, describe, is_of_group,
+    ACCELERATORS, Condition, Demand, HostResources, Labels, Request, Resources, describe,
+    is_of_group,
 };
 use self::pack::{Bin, Fill, Kind, Names, all_placed, place};
 use crate::plan::{Desired, MachineState, Node, NodeRole, Observed};
@@ -91,7 +92,10 @@ impl Need {
 
     pub fn describe(self, demand: &Demand) -> String {
         match self {
-            Self::Request(index) => format!("{} × {}", demand.requests[index].1, demand.requests[index].0),
+            Self::Request(index) => format!(
+                "{} × {}",
+                demand.requests[index].1, demand.requests[index].0
+            ),
             Self::Group(index) => describe_group(&demand.groups[index]),
             Self::Floor => format!("the request for {}", describe(counted(&demand.floor))),
         }
@@ -121,22 +125,52 @@ struct Scaler<'a> {
 
 /// A machine of this type that is not running yet.
 fn empty_bin<'a>(role: &'a NodeRole, demand: &Demand, names: &Names<'a>) -> Bin<'a> {
-    let (offer, seen) = (&role.offer, demand.seen.get(&role.node_type).map_or(&[][..], Vec::as_slice));
+    let (offer, seen) = (
+        &role.offer,
+        demand
+            .seen
+            .get(&role.node_type)
+            .map_or(&[][..], Vec::as_slice),
+    );
     let host = |index: usize| {
         let mut learned = seen.get(index).cloned().unwrap_or_default();
-        learned.total.extend(offer.hosts.get(index).or(offer.hosts.first()).cloned().unwrap_or_default());
+        learned.total.extend(
+            offer
+                .hosts
+                .get(index)
+                .or(offer.hosts.first())
+                .cloned()
+                .unwrap_or_default(),
+        );
         learned.labels.extend(offer.labels.clone());
-        learned.labels.entry("ray.io/node-group".into()).or_insert_with(|| role.node_type.clone());
+        learned
+            .labels
+            .entry("ray.io/node-group".into())
+            .or_insert_with(|| role.node_type.clone());
         // One machine of a type that nobody has seen is taken to hold all such work. What it has is
         // known once it joins, and the rest is launched then.
         let mut unknown = Vec::new();
         if seen.is_empty() {
-            unknown.extend(DETECTED.iter().filter(|name| !learned.total.contains_key(**name)));
+            unknown.extend(
+                DETECTED
+                    .iter()
+                    .filter(|name| !learned.total.contains_key(**name)),
+            );
             unknown.extend(learned.total.is_empty().then_some("GPU"));
         }
-        names.host(&learned.total, &learned.total, &unknown, Cow::Owned(learned.labels), &[])
+        names.host(
+            &learned.total,
+            &learned.total,
+            &unknown,
+            Cow::Owned(learned.labels),
+            &[],
+        )
     };
-    Bin::new((0..offer.hosts.len().max(seen.len()).max(1)).map(host).collect())
+    Bin::new(
+        (0..offer.hosts.len().max(seen.len()).max(1))
+            .map(host)
+            .collect(),
+    )
 }
 
 impl<'a> Scaler<'a> {
@@ -159,23 +193,47 @@ impl<'a> Scaler<'a> {
     }
 
     fn launch(&mut self, kinds: &mut [Kind<'a>]) {
-        let try_on =
-            |source: &CapacitySource<'a>, kinds: &[Kind]| source.empty.fill(kinds).map(|fill| (fill.score(), fill));
-        let mut fills: Vec<Option<(_, Fill)>> = self.sources.iter().map(|source| try_on(source, kinds)).collect();
+        let try_on = |source: &CapacitySource<'a>, kinds: &[Kind]| {
+            source.empty.fill(kinds).map(|fill| (fill.score(), fill))
+        };
+        let mut fills: Vec<Option<(_, Fill)>> = self
+            .sources
+            .iter()
+            .map(|source| try_on(source, kinds))
+            .collect();
         // Types that tie take turns, which spreads a launch over their pools of capacity.
         let mut last_used = vec![0; fills.len()];
         while self.room > 0 {
-            let open = || fills.iter().zip(&self.sources).enumerate().filter(|(_, (_, source))| source.room > 0);
+            let open = || {
+                fills
+                    .iter()
+                    .zip(&self.sources)
+                    .enumerate()
+                    .filter(|(_, (_, source))| source.room > 0)
+            };
             // Plain work waits out a plain type's pause, and does not take an accelerator meanwhile.
             let plain_paused = open().any(|(_, (fill, source))| {
-                source.backing_off && fill.as_ref().is_some_and(|(score, _)| score.spares_accelerators)
+                source.backing_off
+                    && fill
+                        .as_ref()
+                        .is_some_and(|(score, _)| score.spares_accelerators)
             });
             let ranks = open().filter_map(|(at, (fill, source))| {
-                let (score, _) = fill.as_ref().filter(|(score, _)| score.spares_accelerators || !plain_paused)?;
-                (!source.backing_off).then_some((*score, source.role.offer.priority, Reverse((last_used[at], at))))
+                let (score, _) = fill
+                    .as_ref()
+                    .filter(|(score, _)| score.spares_accelerators || !plain_paused)?;
+                (!source.backing_off).then_some((
+                    *score,
+                    source.role.offer.priority,
+                    Reverse((last_used[at], at)),
+                ))
             });
-            let Some((_, _, Reverse((_, best)))) = ranks.max() else { return };
-            let Some((_, fill)) = fills[best].clone() else { return };
+            let Some((_, _, Reverse((_, best)))) = ranks.max() else {
+                return;
+            };
+            let Some((_, fill)) = fills[best].clone() else {
+                return;
+            };
             self.launched.push((best, kinds[fill.taken[0].0].request));
             self.bins.push(fill.commit(kinds));
             (self.room, self.sources[best].room) = (self.room - 1, self.sources[best].room - 1);
@@ -191,14 +249,24 @@ impl<'a> Scaler<'a> {
     /// `emptied` are the cluster's machines with no work on them.
     fn obstacle(&self, kinds: &[Kind], emptied: &[Bin]) -> Obstacle {
         let suited = |kind: &Kind| -> Vec<&CapacitySource> {
-            self.sources.iter().filter(|source| source.role.max > 0 && source.empty.has_capacity_for(kind)).collect()
+            self.sources
+                .iter()
+                .filter(|source| source.role.max > 0 && source.empty.has_capacity_for(kind))
+                .collect()
         };
         let mut waiting = kinds.iter().filter(|kind| kind.left > 0);
-        if waiting.clone().any(|kind| suited(kind).is_empty() && !emptied.iter().any(|bin| bin.has_capacity_for(kind)))
-        {
+        if waiting.clone().any(|kind| {
+            suited(kind).is_empty() && !emptied.iter().any(|bin| bin.has_capacity_for(kind))
+        }) {
             Obstacle::NoType
-        } else if self.room > 0 && waiting.any(|kind| suited(kind).iter().any(|source| source.room > 0)) {
-            if self.sources.iter().any(|source| source.backing_off) { Obstacle::SetAside } else { Obstacle::Maximum }
+        } else if self.room > 0
+            && waiting.any(|kind| suited(kind).iter().any(|source| source.room > 0))
+        {
+            if self.sources.iter().any(|source| source.backing_off) {
+                Obstacle::SetAside
+            } else {
+                Obstacle::Maximum
+            }
         } else {
             Obstacle::Maximum
         }
@@ -207,14 +275,27 @@ impl<'a> Scaler<'a> {
 
 /// Whether it runs Ray, or will.
 fn is_capacity(node: &Node) -> bool {
-    matches!(node.state, MachineState::Queued | MachineState::Pending | MachineState::Running | MachineState::Unknown)
+    matches!(
+        node.state,
+        MachineState::Queued
+            | MachineState::Pending
+            | MachineState::Running
+            | MachineState::Unknown
+    )
 }
 
 pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decision {
     let mut names = Names::default();
-    desired.workers.iter().flat_map(|role| &role.offer.hosts).for_each(|resources| names.add(resources));
+    desired
+        .workers
+        .iter()
+        .flat_map(|role| &role.offer.hosts)
+        .for_each(|resources| names.add(resources));
     let singles = || counted(&demand.requests).filter(|(request, _)| !request.is_inside_group());
-    let all = singles().chain(counted(&demand.floor)).map(|(request, _)| request).chain(demand.groups.iter().flatten());
+    let all = singles()
+        .chain(counted(&demand.floor))
+        .map(|(request, _)| request)
+        .chain(demand.groups.iter().flatten());
     all.for_each(|request| names.add_request(request));
 
     let source = |role| CapacitySource {
@@ -229,7 +310,12 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         bins: Vec::new(),
         launched: Vec::new(),
     };
-    let by_type: HashMap<_, _> = desired.workers.iter().zip(0..).map(|(role, at)| (&role.node_type, at)).collect();
+    let by_type: HashMap<_, _> = desired
+        .workers
+        .iter()
+        .zip(0..)
+        .map(|(role, at)| (&role.node_type, at))
+        .collect();
     let mut joined = Vec::new();
     // The machines that are on their way, by source.
     let mut coming = vec![0; desired.workers.len()];
@@ -242,9 +328,17 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         match (demand.hosts.get(&node.id), source) {
             _ if !is_capacity(node) => {}
             (Some(live), _) => {
-                let hosts = live.iter().map(|HostResources { total, available, labels, marks, .. }| {
-                    names.host(total, available, &[], Cow::Borrowed(labels), marks)
-                });
+                let hosts = live.iter().map(
+                    |HostResources {
+                         total,
+                         available,
+                         labels,
+                         marks,
+                         ..
+                     }| {
+                        names.host(total, available, &[], Cow::Borrowed(labels), marks)
+                    },
+                );
                 scaler.bins.push(Bin::new(hosts.collect()));
                 joined.push((node, source, live));
             }
@@ -258,7 +352,9 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         source.room = source.room.saturating_sub(present[at] + missing);
         scaler.room = scaler.room.saturating_sub(missing);
         let expected = coming[at] + if source.backing_off { 0 } else { missing };
-        scaler.bins.extend(std::iter::repeat_n(&source.empty, expected).cloned());
+        scaler
+            .bins
+            .extend(std::iter::repeat_n(&source.empty, expected).cloned());
     }
 
     let mut short = Vec::new();
@@ -274,7 +370,10 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
     let mut groups: Vec<_> = demand.groups.iter().enumerate().collect();
     groups.sort_by_cached_key(|(_, group)| {
         Reverse((
-            group.iter().filter(|request| request.apart.is_some() || request.together.is_some()).count(),
+            group
+                .iter()
+                .filter(|request| request.apart.is_some() || request.together.is_some())
+                .count(),
             group.len(),
         ))
     });
@@ -288,14 +387,31 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
 
     let mut kinds = names.kinds(singles());
     scaler.meet(&mut kinds, false);
-    let index_of: HashMap<_, _> =
-        demand.requests.iter().enumerate().map(|(index, (request, _))| (std::ptr::from_ref(request), index)).collect();
+    let index_of: HashMap<_, _> = demand
+        .requests
+        .iter()
+        .enumerate()
+        .map(|(index, (request, _))| (std::ptr::from_ref(request), index))
+        .collect();
     let need = |request: &Request| Need::Request(index_of[&std::ptr::from_ref(request)]);
-    causes.extend(scaler.launched[causes.len()..].iter().map(|(_, request)| need(request)));
-    short
-        .extend(kinds.into_iter().filter(|kind| kind.left > 0).map(|kind| (need(kind.request), kind.left, vec![kind])));
+    causes.extend(
+        scaler.launched[causes.len()..]
+            .iter()
+            .map(|(_, request)| need(request)),
+    );
+    short.extend(
+        kinds
+            .into_iter()
+            .filter(|kind| kind.left > 0)
+            .map(|kind| (need(kind.request), kind.left, vec![kind])),
+    );
 
-    let mut launch: Vec<_> = scaler.launched.iter().map(|(source, _)| *source).zip(causes).collect();
+    let mut launch: Vec<_> = scaler
+        .launched
+        .iter()
+        .map(|(source, _)| *source)
+        .zip(causes)
+        .collect();
     let at_once = ((desired.upscaling_speed * joined.len() as f64) as usize).max(LEAST_AT_ONCE);
     launch.truncate(for_floor.max(at_once.saturating_sub(on_their_way)));
 
@@ -308,7 +424,11 @@ pub fn decide(desired: &Desired, observed: &Observed, demand: &Demand) -> Decisi
         count: *count,
         obstacle: scaler.obstacle(kinds, &emptied),
     });
-    Decision { launch, idle, unmet: unmet.collect() }
+    Decision {
+        launch,
+        idle,
+        unmet: unmet.collect(),
+    }
 }
 
 /// `joined` are the first of `bins`. The longest idle go first, for as long as the minimum allows.
@@ -320,7 +440,9 @@ fn idle(
     let mut serving = vec![0; desired.workers.len()];
     let mut candidates = Vec::new();
     for ((node, source, hosts), bin) in joined.iter().zip(bins) {
-        let Some(source) = source.filter(|_| !hosts.is_empty()) else { continue };
+        let Some(source) = source.filter(|_| !hosts.is_empty()) else {
+            continue;
+        };
         serving[source] += 1;
         let idle = hosts.iter().map(|host| host.idle).min().flatten();
         let overdue = idle.filter(|idle| *idle > desired.workers[source].offer.idle_timeout);

@@ -43,22 +43,39 @@ impl<'a> Names<'a> {
     pub(super) fn add_request(&mut self, request: &'a Request) {
         self.add(&request.resources);
         let next = self.marks.len() as u32;
-        request.apart.iter().for_each(|mark| _ = self.marks.entry(mark).or_insert(next));
+        request
+            .apart
+            .iter()
+            .for_each(|mark| _ = self.marks.entry(mark).or_insert(next));
     }
 
     /// In the order in which they are placed: the hardest to place first.
-    pub(super) fn kinds(&self, requests: impl IntoIterator<Item = (&'a Request, u64)>) -> Vec<Kind<'a>> {
+    pub(super) fn kinds(
+        &self,
+        requests: impl IntoIterator<Item = (&'a Request, u64)>,
+    ) -> Vec<Kind<'a>> {
         let mut kinds = Vec::<Kind>::new();
         for (request, left) in requests.into_iter().filter(|(_, number)| *number > 0) {
-            let needs = request.resources.iter().map(|(name, amount)| (self.resources[name.as_str()], steps(*amount)));
+            let needs = request
+                .resources
+                .iter()
+                .map(|(name, amount)| (self.resources[name.as_str()], steps(*amount)));
             let needs = needs.filter(|(_, amount)| *amount > 0);
             let joins = |kind: &&mut Kind| {
                 request.together.is_some()
-                    && (&kind.request.together, &kind.request.selectors) == (&request.together, &request.selectors)
+                    && (&kind.request.together, &kind.request.selectors)
+                        == (&request.together, &request.selectors)
             };
-            if let Some(last) = kinds.last_mut().filter(|last| last.request == request && request.together.is_none()) {
+            if let Some(last) = kinds
+                .last_mut()
+                .filter(|last| last.request == request && request.together.is_none())
+            {
                 last.left = last.left.saturating_add(left);
-            } else if let Some(kind) = kinds.iter_mut().filter(|_| request.together.is_some()).find(joins) {
+            } else if let Some(kind) = kinds
+                .iter_mut()
+                .filter(|_| request.together.is_some())
+                .find(joins)
+            {
                 for (resource, amount) in needs {
                     match kind.needs.iter_mut().find(|(known, _)| *known == resource) {
                         Some((_, sum)) => *sum = (*sum + amount).min(PLENTY),
@@ -67,17 +84,28 @@ impl<'a> Names<'a> {
                 }
             } else {
                 let apart = request.apart.as_deref().map(|mark| self.marks[mark]);
-                kinds.push(Kind { request, needs: needs.collect(), apart, left });
+                kinds.push(Kind {
+                    request,
+                    needs: needs.collect(),
+                    apart,
+                    left,
+                });
             }
         }
         kinds.sort_by_cached_key(|kind| {
             let request = kind.request;
-            let amounts: Vec<_> = request.resources.iter().map(|(name, amount)| (name, steps(*amount))).collect();
+            let amounts: Vec<_> = request
+                .resources
+                .iter()
+                .map(|(name, amount)| (name, steps(*amount)))
+                .collect();
             Reverse((
                 request.apart.is_some() || request.together.is_some(),
                 request.selectors.first().map_or(0, Vec::len),
                 kind.needs.len(),
-                kind.needs.iter().fold(0, |sum: i64, (_, amount)| sum.saturating_add(*amount)),
+                kind.needs
+                    .iter()
+                    .fold(0, |sum: i64, (_, amount)| sum.saturating_add(*amount)),
                 amounts,
             ))
         });
@@ -106,17 +134,33 @@ impl<'a> Names<'a> {
             let number = self.resources.get(name.as_str()).copied();
             if number.is_some() || ACCELERATORS.contains(&name.as_str()) {
                 let available = available.get(name).map_or(0, |amount| steps(*amount));
-                stocks.push(stock(number.unwrap_or(u32::MAX), name, steps(*amount), available));
+                stocks.push(stock(
+                    number.unwrap_or(u32::MAX),
+                    name,
+                    steps(*amount),
+                    available,
+                ));
             }
         }
-        let assumed = unknown.iter().filter_map(|name| Some((*self.resources.get(name)?, PLENTY)));
-        for (resource, amount) in assumed.chain(self.implicit.iter().map(|resource| (*resource, steps(1.0)))) {
+        let assumed = unknown
+            .iter()
+            .filter_map(|name| Some((*self.resources.get(name)?, PLENTY)));
+        for (resource, amount) in
+            assumed.chain(self.implicit.iter().map(|resource| (*resource, steps(1.0))))
+        {
             if stocks.iter().all(|known| known.resource != resource) {
                 stocks.push(stock(resource, "", amount, amount));
             }
         }
-        let marks = marks.iter().filter_map(|mark| self.marks.get(mark.as_str()).copied()).collect();
-        PackedHost { stocks, labels, marks }
+        let marks = marks
+            .iter()
+            .filter_map(|mark| self.marks.get(mark.as_str()).copied())
+            .collect();
+        PackedHost {
+            stocks,
+            labels,
+            marks,
+        }
     }
 }
 
@@ -150,10 +194,16 @@ pub(super) struct PackedHost<'a> {
 
 impl PackedHost<'_> {
     fn capacity_for(&self, kind: &Kind) -> u64 {
-        let mut room = if kind.apart.is_some() { kind.left.min(1) } else { kind.left };
+        let mut room = if kind.apart.is_some() {
+            kind.left.min(1)
+        } else {
+            kind.left
+        };
         for (resource, amount) in &kind.needs {
             match self.stocks.iter().find(|stock| stock.resource == *resource) {
-                Some(stock) if room > 0 && stock.free >= *amount => room = room.min((stock.free / amount) as u64),
+                Some(stock) if room > 0 && stock.free >= *amount => {
+                    room = room.min((stock.free / amount) as u64)
+                }
                 _ => return 0,
             }
         }
@@ -193,7 +243,10 @@ pub(super) struct Score {
 
 impl<'a> Bin<'a> {
     pub(super) fn new(hosts: Vec<PackedHost<'a>>) -> Self {
-        Self { hosts, ..Self::default() }
+        Self {
+            hosts,
+            ..Self::default()
+        }
     }
 
     fn stocks(&self) -> impl Iterator<Item = &Stock> {
@@ -211,7 +264,9 @@ impl<'a> Bin<'a> {
     /// As it would be with no work on it.
     pub(super) fn empty(&mut self) {
         for host in &mut self.hosts {
-            host.stocks.iter_mut().for_each(|stock| stock.free = stock.total);
+            host.stocks
+                .iter_mut()
+                .for_each(|stock| stock.free = stock.total);
             host.marks.clear();
         }
     }
@@ -227,7 +282,13 @@ impl<'a> Bin<'a> {
     /// None where nothing fits. `kinds` is left as it was.
     pub(super) fn fill(&self, kinds: &[Kind]) -> Option<Fill<'a>> {
         let first = kinds.iter().position(|kind| self.has_capacity_for(kind))?;
-        let (mut bin, mut taken) = (Self { needed: true, ..self.clone() }, Vec::new());
+        let (mut bin, mut taken) = (
+            Self {
+                needed: true,
+                ..self.clone()
+            },
+            Vec::new(),
+        );
         for (index, kind) in kinds.iter().enumerate().skip(first) {
             let mut left = kind.left;
             for host in &mut bin.hosts {
@@ -238,7 +299,11 @@ impl<'a> Bin<'a> {
                 left -= number;
                 host.marks.extend(kind.apart);
                 for stock in &mut host.stocks {
-                    if let Some((_, amount)) = kind.needs.iter().find(|(resource, _)| *resource == stock.resource) {
+                    if let Some((_, amount)) = kind
+                        .needs
+                        .iter()
+                        .find(|(resource, _)| *resource == stock.resource)
+                    {
                         (stock.free, stock.asked) = (stock.free - amount * number as i64, true);
                     }
                 }
@@ -257,20 +322,28 @@ impl<'a> Fill<'a> {
         // By resource, so that a machine of many hosts scores as one large host.
         let mut sums = Vec::<(u32, f64, f64, bool)>::new();
         for stock in self.bin.stocks().filter(|stock| stock.total != PLENTY) {
-            let at = sums.iter().position(|sum| sum.0 == stock.resource).unwrap_or_else(|| {
-                sums.push((stock.resource, 0.0, 0.0, false));
-                sums.len() - 1
-            });
+            let at = sums
+                .iter()
+                .position(|sum| sum.0 == stock.resource)
+                .unwrap_or_else(|| {
+                    sums.push((stock.resource, 0.0, 0.0, false));
+                    sums.len() - 1
+                });
             sums[at].1 += stock.total as f64 / STEPS;
             sums[at].2 += (stock.total - stock.free).max(0) as f64 / STEPS;
             sums[at].3 |= stock.asked;
         }
         // The cube favours a full small machine over a half-used large one.
-        let uses = sums.iter().map(|(_, total, used, _)| total * (used / total).powi(3));
+        let uses = sums
+            .iter()
+            .map(|(_, total, used, _)| total * (used / total).powi(3));
         Score {
             label_preference: self.bin.preference,
             spares_accelerators: !self.bin.has_accelerator()
-                || self.bin.stocks().any(|stock| stock.accelerator && stock.asked),
+                || self
+                    .bin
+                    .stocks()
+                    .any(|stock| stock.accelerator && stock.asked),
             resources_used: sums.iter().filter(|sum| sum.3).count(),
             least_use: uses.clone().reduce(f64::min).unwrap_or(0.0).to_bits(),
             mean_use: (uses.fold(0.0, |sum, one| sum + one) / sums.len().max(1) as f64).to_bits(),
@@ -279,11 +352,15 @@ impl<'a> Fill<'a> {
 
     /// A fill is the same again for as long as enough is left of each kind that it took.
     pub(super) fn holds(&self, kinds: &[Kind]) -> bool {
-        self.taken.iter().all(|(index, number)| kinds[*index].left >= *number)
+        self.taken
+            .iter()
+            .all(|(index, number)| kinds[*index].left >= *number)
     }
 
     pub(super) fn commit(self, kinds: &mut [Kind]) -> Bin<'a> {
-        self.taken.iter().for_each(|(index, number)| kinds[*index].left -= number);
+        self.taken
+            .iter()
+            .for_each(|(index, number)| kinds[*index].left -= number);
         self.bin
     }
 }
@@ -295,13 +372,16 @@ pub(super) fn all_placed(kinds: &[Kind]) -> bool {
 /// Places what fits on machines that exist. Returns those that it changed as they were before.
 pub(super) fn place<'a>(bins: &mut [Bin<'a>], kinds: &mut [Kind]) -> Vec<(usize, Bin<'a>)> {
     let mut before = Vec::new();
-    let mut roomy: Vec<_> =
-        (0..bins.len()).filter(|at| kinds.iter().any(|kind| bins[*at].has_capacity_for(kind))).collect();
+    let mut roomy: Vec<_> = (0..bins.len())
+        .filter(|at| kinds.iter().any(|kind| bins[*at].has_capacity_for(kind)))
+        .collect();
     if roomy.len() > RANKED_UP_TO {
         roomy.sort_by_cached_key(|at| bins[*at].has_accelerator());
         for at in roomy {
             match bins[at].fill(kinds) {
-                Some(fill) => before.push((at, std::mem::replace(&mut bins[at], fill.commit(kinds)))),
+                Some(fill) => {
+                    before.push((at, std::mem::replace(&mut bins[at], fill.commit(kinds))))
+                }
                 None if all_placed(kinds) => break,
                 None => {}
             }
@@ -309,8 +389,12 @@ pub(super) fn place<'a>(bins: &mut [Bin<'a>], kinds: &mut [Kind]) -> Vec<(usize,
         return before;
     }
     loop {
-        let fills = roomy.iter().filter_map(|at| Some((*at, bins[*at].fill(kinds)?)));
-        let Some((at, fill)) = fills.max_by_key(|(at, fill)| (fill.score(), Reverse(*at))) else { return before };
+        let fills = roomy
+            .iter()
+            .filter_map(|at| Some((*at, bins[*at].fill(kinds)?)));
+        let Some((at, fill)) = fills.max_by_key(|(at, fill)| (fill.score(), Reverse(*at))) else {
+            return before;
+        };
         before.push((at, std::mem::replace(&mut bins[at], fill.commit(kinds))));
         roomy.retain(|other| *other != at);
     }

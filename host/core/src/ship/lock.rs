@@ -32,12 +32,22 @@ pub struct PluginLock {
 
 impl Pin {
     pub fn new(wanted: &Wanted, version: &str, digest: &str) -> Self {
-        let (name, source) = (wanted.name.clone().unwrap_or_default(), wanted.source.as_ref().map(ToString::to_string));
-        Self { name, source, asked: wanted.version.to_string(), version: version.to_owned(), digest: digest.to_owned() }
+        let (name, source) = (
+            wanted.name.clone().unwrap_or_default(),
+            wanted.source.as_ref().map(ToString::to_string),
+        );
+        Self {
+            name,
+            source,
+            asked: wanted.version.to_string(),
+            version: version.to_owned(),
+            digest: digest.to_owned(),
+        }
     }
 
     fn serves(&self, wanted: &Wanted) -> bool {
-        *self == Self::new(wanted, &self.version, &self.digest) && wanted.version.admits(&self.version)
+        *self == Self::new(wanted, &self.version, &self.digest)
+            && wanted.version.admits(&self.version)
     }
 }
 
@@ -48,9 +58,13 @@ impl PluginLock {
             return Err("its format is that of a newer raylift".into());
         }
         let lock: Self = yaml::from_bytes(bytes)?;
-        let is_sound = |pin: &Pin| is_digest(&pin.digest) && semver::Version::parse(&pin.version).is_ok();
+        let is_sound =
+            |pin: &Pin| is_digest(&pin.digest) && semver::Version::parse(&pin.version).is_ok();
         match lock.plugins.iter().position(|pin| !is_sound(pin)) {
-            Some(index) => Err(format!("entry {} needs a version such as `1.2.3` and a `sha256:` digest", index + 1)),
+            Some(index) => Err(format!(
+                "entry {} needs a version such as `1.2.3` and a `sha256:` digest",
+                index + 1
+            )),
             None => Ok(lock),
         }
     }
@@ -68,6 +82,9 @@ impl PluginLock {
 
     pub fn to_text(&self) -> String {
         let text = yaml::to_string(&json!({"format": FORMAT, "plugins": self.plugins}));
-        format!("# Commit this file. `raylift plugin update FILE` renews it.\n{}\n", text.trim_end())
+        format!(
+            "# Commit this file. `raylift plugin update FILE` renews it.\n{}\n",
+            text.trim_end()
+        )
     }
 }

@@ -9,7 +9,8 @@ const SECTION: &[u8] = b"\x11raylift:signature";
 pub const NAMESPACE: &str = "raylift-plugin";
 const HEADER_BYTES: usize = 8;
 const MAX_SIGNATURES: usize = 16;
-const KINDS: &str = "raylift verifies Ed25519 and ECDSA P-256 keys, such as `ssh-keygen -t ed25519` makes";
+const KINDS: &str =
+    "raylift verifies Ed25519 and ECDSA P-256 keys, such as `ssh-keygen -t ed25519` makes";
 
 /// A public key, as a line of a `.pub` file.
 #[derive(Debug, Clone, Deserialize)]
@@ -21,7 +22,10 @@ impl TryFrom<String> for Key {
 
     fn try_from(line: String) -> Result<Self, String> {
         // It may be the private half by mistake, so it is not repeated.
-        Self::new(PublicKey::from_openssh(line.trim()).map_err(|_| "this is not a line of an SSH `.pub` file")?)
+        Self::new(
+            PublicKey::from_openssh(line.trim())
+                .map_err(|_| "this is not a line of an SSH `.pub` file")?,
+        )
     }
 }
 
@@ -31,7 +35,9 @@ impl Key {
             Algorithm::Ed25519
             | Algorithm::SkEd25519
             | Algorithm::SkEcdsaSha2NistP256
-            | Algorithm::Ecdsa { curve: EcdsaCurve::NistP256 } => Ok(Self(key)),
+            | Algorithm::Ecdsa {
+                curve: EcdsaCurve::NistP256,
+            } => Ok(Self(key)),
             _ => Err(KINDS.into()),
         }
     }
@@ -65,7 +71,10 @@ pub struct Signed<'a> {
 impl<'a> Signed<'a> {
     pub fn parse(component: &'a [u8]) -> Result<Self, String> {
         let mut rest = component.get(HEADER_BYTES..).ok_or("it is cut short")?;
-        let mut found = Self { body: component, signatures: Vec::new() };
+        let mut found = Self {
+            body: component,
+            signatures: Vec::new(),
+        };
         while !rest.is_empty() {
             let (id, contents, after) = section(rest).ok_or("it is cut short")?;
             match contents.strip_prefix(SECTION).filter(|_| id == 0) {
@@ -85,27 +94,40 @@ impl<'a> Signed<'a> {
     }
 
     fn verify(&self, signature: &[u8]) -> Result<Key, String> {
-        let signature =
-            SshSig::from_pem(signature).map_err(|_| format!("a signature on it cannot be read: {KINDS}"))?;
+        let signature = SshSig::from_pem(signature)
+            .map_err(|_| format!("a signature on it cannot be read: {KINDS}"))?;
         let key = Key::new(signature.public_key().clone().into())?;
-        key.0.verify(NAMESPACE, self.body, &signature).map_err(|_| "it has changed since it was signed")?;
+        key.0
+            .verify(NAMESPACE, self.body, &signature)
+            .map_err(|_| "it has changed since it was signed")?;
         Ok(key)
     }
 
     /// Fails where any signature does not hold, whoever made it.
     pub fn signers(&self) -> Result<Vec<Key>, String> {
-        self.signatures.iter().map(|signature| self.verify(signature)).collect()
+        self.signatures
+            .iter()
+            .map(|signature| self.verify(signature))
+            .collect()
     }
 
     /// The component with this signature in place of the same key's, and that key.
     pub fn with(&self, signature: &[u8]) -> Result<(Vec<u8>, Key), String> {
         let (key, mut component) = (self.verify(signature)?, self.body.to_vec());
-        let others = self.signatures.iter().filter(|other| self.verify(other).is_ok_and(|other| other != key));
+        let others = self
+            .signatures
+            .iter()
+            .filter(|other| self.verify(other).is_ok_and(|other| other != key));
         for signature in others.copied().chain([signature]) {
             // A size may be padded to five digits.
             let size = SECTION.len() + signature.len();
-            let digits = leb128fmt::encode_fixed_u32(size as u32).expect("five digits hold any size");
-            component.extend([0].into_iter().chain(digits).chain([SECTION, signature].concat()));
+            let digits =
+                leb128fmt::encode_fixed_u32(size as u32).expect("five digits hold any size");
+            component.extend(
+                [0].into_iter()
+                    .chain(digits)
+                    .chain([SECTION, signature].concat()),
+            );
         }
         Signed::parse(&component)?;
         Ok((component, key))

@@ -51,8 +51,12 @@ pub struct Download {
 impl DownloadInput<'_> {
     /// The node's `.git` directories that have files.
     pub fn repositories(node: &Contents) -> BTreeSet<&Path> {
-        let files = node.iter().filter(|(_, content)| **content != Content::Directory);
-        files.filter_map(|(path, _)| repository_of(path).filter(|root| root != path)).collect()
+        let files = node
+            .iter()
+            .filter(|(_, content)| **content != Content::Directory);
+        files
+            .filter_map(|(path, _)| repository_of(path).filter(|root| root != path))
+            .collect()
     }
 
     /// Whether this local version is only a copy of one that a node was given or has made.
@@ -70,7 +74,9 @@ impl DownloadInput<'_> {
             let (here, is_directory) = (self.local.get(path), *there == Content::Directory);
             let is_upload = self.record.has(path, there) && !self.overwrites;
             let skip = match here {
-                Some(here) if is_directory != (*here == Content::Directory) => Some(SkipReason::DifferentKind),
+                Some(here) if is_directory != (*here == Content::Directory) => {
+                    Some(SkipReason::DifferentKind)
+                }
                 _ if repositories.contains(path.as_path()) => {
                     self.plan_repository(path, &mut download);
                     blocked.insert(path.as_path());
@@ -90,7 +96,9 @@ impl DownloadInput<'_> {
                 blocked.insert(path.as_path());
             } else {
                 download.fetch.push(path.clone());
-                download.copied.extend((!is_directory).then(|| path.clone()));
+                download
+                    .copied
+                    .extend((!is_directory).then(|| path.clone()));
             }
         }
         download
@@ -98,7 +106,9 @@ impl DownloadInput<'_> {
 
     /// A repository is kept or replaced as a whole, since a mixture of two is neither.
     fn plan_repository(&self, root: &Path, download: &mut Download) {
-        let counts = |(path, content): &(&PathBuf, &Content)| **content != Content::Directory && !is_git_index(path);
+        let counts = |(path, content): &(&PathBuf, &Content)| {
+            **content != Content::Directory && !is_git_index(path)
+        };
         let files = |side| below(side, root).filter(counts);
         if files(self.local).eq(files(self.node)) {
             return;
@@ -115,8 +125,11 @@ impl DownloadInput<'_> {
         if let Some(reason) = skip {
             return download.skipped.push((root.to_owned(), reason));
         }
-        let differing = below(self.node, root).filter(|(path, there)| self.local.get(*path) != Some(there));
-        download.fetch.extend(differing.map(|(path, _)| path.clone()));
+        let differing =
+            below(self.node, root).filter(|(path, there)| self.local.get(*path) != Some(there));
+        download
+            .fetch
+            .extend(differing.map(|(path, _)| path.clone()));
         let extra = files(self.local).filter(|(path, _)| !self.node.contains_key(*path));
         download.remove.extend(extra.map(|(path, _)| path.clone()));
         download.copied.push(root.to_owned());

@@ -34,7 +34,9 @@ pub struct FileChange {
     pub path: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum FileAction {
     /// Both sides changed it. The node's version goes to the trash, and the local one replaces it.
@@ -58,7 +60,9 @@ impl FileAction {
 
 /// The `.git` directory that holds this path, or that it is.
 fn repository_of(path: &Path) -> Option<&Path> {
-    path.ancestors().filter(|above| above.ends_with(".git")).last()
+    path.ancestors()
+        .filter(|above| above.ends_with(".git"))
+        .last()
 }
 
 /// Git rewrites its index even for `git status`. Staging a change also adds an object, which does count.
@@ -68,10 +72,16 @@ fn is_git_index(path: &Path) -> bool {
 
 /// What `git fetch` writes. A commit also changes a branch or `HEAD`.
 fn is_fetched(in_repository: &Path) -> bool {
-    ["FETCH_HEAD", "objects", "refs/remotes", "logs"].iter().any(|part| in_repository.starts_with(part))
+    ["FETCH_HEAD", "objects", "refs/remotes", "logs"]
+        .iter()
+        .any(|part| in_repository.starts_with(part))
 }
 
 /// The entries at and below `root`.
-fn below<'a, T>(map: &'a BTreeMap<PathBuf, T>, root: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a T)> {
-    map.range(root.to_owned()..).take_while(move |(path, _)| path.starts_with(root))
+fn below<'a, T>(
+    map: &'a BTreeMap<PathBuf, T>,
+    root: &'a Path,
+) -> impl Iterator<Item = (&'a PathBuf, &'a T)> {
+    map.range(root.to_owned()..)
+        .take_while(move |(path, _)| path.starts_with(root))
 }

@@ -34,7 +34,8 @@ pub struct UploadRecord {
 
 /// Whether a path that a node has named stays inside the directory that is copied.
 pub fn is_inside(path: &Path) -> bool {
-    path.components().all(|part| matches!(part, Component::Normal(_)))
+    path.components()
+        .all(|part| matches!(part, Component::Normal(_)))
 }
 
 impl Content {
@@ -62,12 +63,25 @@ impl UploadRecord {
     /// What cannot be read is left out, since a file with no entry is never lost.
     pub fn parse(bytes: &[u8]) -> Self {
         let mut record = Self::default();
-        let mut fields = bytes.split_inclusive(|byte| *byte == 0).map_while(|field| field.strip_suffix(b"\0"));
+        let mut fields = bytes
+            .split_inclusive(|byte| *byte == 0)
+            .map_while(|field| field.strip_suffix(b"\0"));
         while let Some((entry, path)) = fields.next().zip(fields.next()) {
-            let (entry, path) = (String::from_utf8_lossy(entry), Path::new(OsStr::from_bytes(path)));
-            let Some((mode, content)) = entry.split_once(' ') else { continue };
+            let (entry, path) = (
+                String::from_utf8_lossy(entry),
+                Path::new(OsStr::from_bytes(path)),
+            );
+            let Some((mode, content)) = entry.split_once(' ') else {
+                continue;
+            };
             match u32::from_str_radix(mode, 8) {
-                Ok(mode) if is_inside(path) => record.add(path, Entry { content: Content::parse(content), mode }),
+                Ok(mode) if is_inside(path) => record.add(
+                    path,
+                    Entry {
+                        content: Content::parse(content),
+                        mode,
+                    },
+                ),
                 Err(_) if mode == "cluster" => record.cluster = content.to_owned(),
                 _ => {}
             }
@@ -105,7 +119,9 @@ impl UploadRecord {
 
     /// Whether the last upload ended well, with this version.
     pub fn has_only(&self, path: &Path, content: &Content) -> bool {
-        self.entries.get(path).is_some_and(|entries| entries.iter().all(|entry| entry.content == *content))
+        self.entries
+            .get(path)
+            .is_some_and(|entries| entries.iter().all(|entry| entry.content == *content))
     }
 
     /// The part that is about `root`, with paths relative to it.
@@ -114,11 +130,19 @@ impl UploadRecord {
         let relative = |(path, entries): (&PathBuf, &Vec<Entry>)| {
             Some((path.strip_prefix(root).ok()?.to_owned(), entries.clone()))
         };
-        Self { cluster: self.cluster.clone(), entries: below(&self.entries, root).filter_map(relative).collect() }
+        Self {
+            cluster: self.cluster.clone(),
+            entries: below(&self.entries, root).filter_map(relative).collect(),
+        }
     }
 
     /// Whether a repository holds nothing but what was uploaded.
-    pub(super) fn has_repository<'a>(&self, mut files: impl Iterator<Item = (&'a PathBuf, &'a Content)>) -> bool {
-        files.all(|(path, content)| *content == Content::Directory || is_git_index(path) || self.has(path, content))
+    pub(super) fn has_repository<'a>(
+        &self,
+        mut files: impl Iterator<Item = (&'a PathBuf, &'a Content)>,
+    ) -> bool {
+        files.all(|(path, content)| {
+            *content == Content::Directory || is_git_index(path) || self.has(path, content)
+        })
     }
 }

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::{Content, Contents, Entry, FileAction, UploadRecord, below, is_fetched, is_git_index, repository_of};
+use super::{
+    Content, Contents, Entry, FileAction, UploadRecord, below, is_fetched, is_git_index,
+    repository_of,
+};
 
 pub struct UploadInput<'a> {
     pub cluster: &'a str,
@@ -41,51 +44,86 @@ impl UploadInput<'_> {
 
     /// An empty mount is more likely a disk that is not mounted than a wish to remove everything.
     fn may_remove(&self) -> bool {
-        let has_files = self.local.values().any(|entry| entry.content != Content::Directory);
+        let has_files = self
+            .local
+            .values()
+            .any(|entry| entry.content != Content::Directory);
         self.removes && has_files && self.record.cluster == self.cluster
     }
 
     /// The `.git` directories that have files here, or had them at the last upload.
     fn repositories(&self) -> BTreeSet<&Path> {
-        let local = self.local.iter().map(|(path, entry)| (path, &entry.content));
-        let recorded = self.record.entries.iter().filter_map(|(path, entries)| Some((path, &entries.first()?.content)));
-        let files = local.chain(recorded).filter(|(_, content)| **content != Content::Directory);
-        files.filter_map(|(path, _)| repository_of(path).filter(|root| root != path)).collect()
+        let local = self
+            .local
+            .iter()
+            .map(|(path, entry)| (path, &entry.content));
+        let recorded = self
+            .record
+            .entries
+            .iter()
+            .filter_map(|(path, entries)| Some((path, &entries.first()?.content)));
+        let files = local
+            .chain(recorded)
+            .filter(|(_, content)| **content != Content::Directory);
+        files
+            .filter_map(|(path, _)| repository_of(path).filter(|root| root != path))
+            .collect()
     }
 
     fn has_changed_repository(&self, root: &Path) -> bool {
         let mut files = below(self.local, root).filter(|(path, _)| !is_git_index(path));
-        files.any(|(path, entry)| entry.content != Content::Directory && !self.record.has_only(path, &entry.content))
-            || below(&self.record.entries, root).any(|(path, _)| self.is_deleted(path))
+        files.any(|(path, entry)| {
+            entry.content != Content::Directory && !self.record.has_only(path, &entry.content)
+        }) || below(&self.record.entries, root).any(|(path, _)| self.is_deleted(path))
     }
 
     /// The paths to look at on the node, each with whether the decision depends on its contents.
     pub fn paths_to_inspect(&self) -> Vec<(&Path, bool)> {
-        let local = self
-            .local
-            .iter()
-            .map(|(path, entry)| (path.as_path(), self.overwrites || !self.record.has_only(path, &entry.content)));
+        let local = self.local.iter().map(|(path, entry)| {
+            (
+                path.as_path(),
+                self.overwrites || !self.record.has_only(path, &entry.content),
+            )
+        });
         let may_remove = self.may_remove();
-        let deleted = self.record.entries.keys().filter(|path| may_remove && self.is_deleted(path));
-        local.chain(deleted.map(|path| (path.as_path(), true))).collect()
+        let deleted = self
+            .record
+            .entries
+            .keys()
+            .filter(|path| may_remove && self.is_deleted(path));
+        local
+            .chain(deleted.map(|path| (path.as_path(), true)))
+            .collect()
     }
 
     /// The repositories that must be listed whole, since they may be replaced.
     pub fn repositories_to_inspect(&self) -> Vec<&Path> {
-        self.repositories().into_iter().filter(|root| self.overwrites || self.has_changed_repository(root)).collect()
+        self.repositories()
+            .into_iter()
+            .filter(|root| self.overwrites || self.has_changed_repository(root))
+            .collect()
     }
 
     pub fn plan(&self, node: &Contents) -> Upload {
-        let mut upload = Upload { record: self.record.clone(), ..Upload::default() };
+        let mut upload = Upload {
+            record: self.record.clone(),
+            ..Upload::default()
+        };
         if self.record.cluster != self.cluster {
-            upload.record.entries.retain(|path, _| self.local.contains_key(path));
+            upload
+                .record
+                .entries
+                .retain(|path, _| self.local.contains_key(path));
             upload.record.cluster = self.cluster.to_owned();
         }
         let (repositories, may_remove) = (self.repositories(), self.may_remove());
-        let is_plain = |path: &Path| repository_of(path).is_none_or(|root| !repositories.contains(root));
+        let is_plain =
+            |path: &Path| repository_of(path).is_none_or(|root| !repositories.contains(root));
         let mut displaced = BTreeSet::new();
         for (path, entry) in self.local.iter().filter(|(path, _)| is_plain(path)) {
-            let there = node.get(path).filter(|_| !path.ancestors().any(|above| displaced.contains(above)));
+            let there = node
+                .get(path)
+                .filter(|_| !path.ancestors().any(|above| displaced.contains(above)));
             if self.plan_file(path, entry, there, &mut upload) {
                 displaced.insert(path.as_path());
             }
@@ -93,9 +131,17 @@ impl UploadInput<'_> {
         for root in &repositories {
             self.plan_repository(root, node, may_remove, &mut upload);
         }
-        for path in self.record.entries.keys().filter(|path| may_remove && is_plain(path) && self.is_deleted(path)) {
+        for path in self
+            .record
+            .entries
+            .keys()
+            .filter(|path| may_remove && is_plain(path) && self.is_deleted(path))
+        {
             upload.record.entries.remove(path);
-            match node.get(path).filter(|_| !path.ancestors().any(|above| displaced.contains(above))) {
+            match node
+                .get(path)
+                .filter(|_| !path.ancestors().any(|above| displaced.contains(above)))
+            {
                 Some(Content::Directory) => upload.empty_directories.push(path.clone()),
                 Some(there) if self.record.has(path, there) => {
                     upload.trash.push(path.clone());
@@ -105,12 +151,20 @@ impl UploadInput<'_> {
                 None => {}
             }
         }
-        upload.empty_directories.sort_by(|one, other| other.cmp(one));
+        upload
+            .empty_directories
+            .sort_by(|one, other| other.cmp(one));
         upload
     }
 
     /// Returns whether what the node has at this path is moved away.
-    fn plan_file(&self, path: &Path, entry: &Entry, there: Option<&Content>, upload: &mut Upload) -> bool {
+    fn plan_file(
+        &self,
+        path: &Path,
+        entry: &Entry,
+        there: Option<&Content>,
+        upload: &mut Upload,
+    ) -> bool {
         let content = &entry.content;
         let Some(there) = there else {
             upload.send(path, entry);
@@ -119,20 +173,28 @@ impl UploadInput<'_> {
         let is_directory = *content == Content::Directory;
         if there == content {
             let recorded = self.record.entries.get(path);
-            if !is_directory && recorded.is_none_or(|entries| entries.iter().any(|old| old.mode != entry.mode)) {
+            if !is_directory
+                && recorded.is_none_or(|entries| entries.iter().any(|old| old.mode != entry.mode))
+            {
                 upload.send.push(path.to_owned());
             }
-            upload.record.entries.insert(path.to_owned(), vec![entry.clone()]);
+            upload
+                .record
+                .entries
+                .insert(path.to_owned(), vec![entry.clone()]);
             return false;
         }
         let node_changed = !self.record.has(path, there);
-        let local_changed = !self.record.has_only(path, content) && self.downloaded.get(path) != Some(content);
+        let local_changed =
+            !self.record.has_only(path, content) && self.downloaded.get(path) != Some(content);
         if is_directory && node_changed && matches!(there, Content::Link(_)) {
             // Someone has linked the directory to another disk, and the files go through the link.
             return false;
         }
         if node_changed && !local_changed && !is_directory && !self.overwrites {
-            upload.changes.extend((*there != Content::Unread).then(|| (FileAction::Keep, path.to_owned())));
+            upload
+                .changes
+                .extend((*there != Content::Unread).then(|| (FileAction::Keep, path.to_owned())));
             return false;
         }
         let displaces = is_directory || *there == Content::Directory;
@@ -144,7 +206,14 @@ impl UploadInput<'_> {
         if node_changed || displaces {
             // A directory may hold files that only the node has.
             let is_nodes_own = node_changed || *there == Content::Directory;
-            upload.changes.push((if is_nodes_own { FileAction::Save } else { FileAction::Trash }, path.to_owned()));
+            upload.changes.push((
+                if is_nodes_own {
+                    FileAction::Save
+                } else {
+                    FileAction::Trash
+                },
+                path.to_owned(),
+            ));
         }
         upload.send(path, entry);
         displaces
@@ -153,11 +222,17 @@ impl UploadInput<'_> {
     /// A repository is kept or replaced as a whole, since a mixture of two is neither.
     fn plan_repository(&self, root: &Path, node: &Contents, may_remove: bool, upload: &mut Upload) {
         let local = || below(self.local, root);
-        let on_node = || below(node, root).filter(|(path, _)| self.local.contains_key(*path) || self.is_deleted(path));
+        let on_node = || {
+            below(node, root)
+                .filter(|(path, _)| self.local.contains_key(*path) || self.is_deleted(path))
+        };
         let node_changed = || !self.record.has_repository(on_node());
         if local().all(|(_, entry)| entry.content == Content::Directory) {
             if may_remove && self.is_deleted(root) {
-                upload.record.entries.retain(|path, _| !path.starts_with(root));
+                upload
+                    .record
+                    .entries
+                    .retain(|path, _| !path.starts_with(root));
                 if node.contains_key(root) && !node_changed() {
                     upload.trash.push(root.to_owned());
                     upload.changes.push((FileAction::Trash, root.to_owned()));
@@ -189,19 +264,32 @@ impl UploadInput<'_> {
             upload.save.push(root.to_owned());
             upload.changes.push((FileAction::Save, root.to_owned()));
         }
-        if node.get(root).is_some_and(|there| *there != Content::Directory) {
+        if node
+            .get(root)
+            .is_some_and(|there| *there != Content::Directory)
+        {
             upload.trash.push(root.to_owned());
         }
-        upload.record.entries.retain(|path, _| !path.starts_with(root));
+        upload
+            .record
+            .entries
+            .retain(|path, _| !path.starts_with(root));
         for (path, there) in on_node().filter(|(path, _)| !self.local.contains_key(*path)) {
-            let list = if *there == Content::Directory { &mut upload.empty_directories } else { &mut upload.trash };
+            let list = if *there == Content::Directory {
+                &mut upload.empty_directories
+            } else {
+                &mut upload.trash
+            };
             list.push(path.clone());
         }
         for (path, entry) in local() {
             if node.get(path) != Some(&entry.content) {
                 upload.send.push(path.clone());
             }
-            upload.record.entries.insert(path.clone(), vec![entry.clone()]);
+            upload
+                .record
+                .entries
+                .insert(path.clone(), vec![entry.clone()]);
         }
     }
 
@@ -209,28 +297,49 @@ impl UploadInput<'_> {
     /// that this upload would replace or put back.
     pub fn reverted(&self, own: &UploadRecord) -> Vec<PathBuf> {
         let is_stale = |(path, entry): &(&PathBuf, &Entry)| {
-            let mut theirs = self.record.entries.get(*path).into_iter().flatten().map(|entry| &entry.content);
-            let is_unseen = theirs.any(|theirs| !own.has(path, theirs) && self.downloaded.get(*path) != Some(theirs));
+            let mut theirs = self
+                .record
+                .entries
+                .get(*path)
+                .into_iter()
+                .flatten()
+                .map(|entry| &entry.content);
+            let is_unseen = theirs
+                .any(|theirs| !own.has(path, theirs) && self.downloaded.get(*path) != Some(theirs));
             entry.content != Content::Directory
                 && (is_unseen || own.has(path, &entry.content))
                 && !self.record.has(path, &entry.content)
         };
         let is_unknown = |(path, entries): &(&PathBuf, &Vec<Entry>)| {
-            entries.iter().any(|entry| entry.content != Content::Directory)
+            entries
+                .iter()
+                .any(|entry| entry.content != Content::Directory)
                 && !own.entries.contains_key(*path)
                 && self.is_deleted(path)
         };
         let stale = self.local.iter().filter(is_stale).map(|(path, _)| path);
-        let unknown = self.record.entries.iter().filter(is_unknown).map(|(path, _)| path);
+        let unknown = self
+            .record
+            .entries
+            .iter()
+            .filter(is_unknown)
+            .map(|(path, _)| path);
         // Two clones of one repository always differ.
-        let paths = stale.chain(unknown).filter(|path| repository_of(path).is_none());
-        paths.filter(|_| !self.record.entries.is_empty()).cloned().collect()
+        let paths = stale
+            .chain(unknown)
+            .filter(|path| repository_of(path).is_none());
+        paths
+            .filter(|_| !self.record.entries.is_empty())
+            .cloned()
+            .collect()
     }
 }
 
 impl Upload {
     fn send(&mut self, path: &Path, entry: &Entry) {
         self.send.push(path.to_owned());
-        self.record.entries.insert(path.to_owned(), vec![entry.clone()]);
+        self.record
+            .entries
+            .insert(path.to_owned(), vec![entry.clone()]);
     }
 }

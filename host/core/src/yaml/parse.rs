@@ -51,13 +51,24 @@ pub(super) fn parse(text: &str, several: bool) -> Parsed<(Vec<YamlNode>, Vec<Dia
         let event = builder.next()?;
         match event.data {
             EventData::StreamEnd => break,
-            EventData::StreamStart { .. } | EventData::DocumentStart { .. } | EventData::DocumentEnd { .. } => {}
+            EventData::StreamStart { .. }
+            | EventData::DocumentStart { .. }
+            | EventData::DocumentEnd { .. } => {}
             _ => {
                 let node = builder.node(event, 0)?;
-                if matches!(node.content, YamlContent::Scalar { value: Value::Null, .. }) {
+                if matches!(
+                    node.content,
+                    YamlContent::Scalar {
+                        value: Value::Null,
+                        ..
+                    }
+                ) {
                     continue;
                 } else if !several && !roots.is_empty() {
-                    return Err(error(node.place, "a second YAML document starts here, and there may be only one"));
+                    return Err(error(
+                        node.place,
+                        "a second YAML document starts here, and there may be only one",
+                    ));
                 }
                 roots.push(node);
             }
@@ -68,10 +79,14 @@ pub(super) fn parse(text: &str, several: bool) -> Parsed<(Vec<YamlNode>, Vec<Dia
 
 fn refuse_control_characters(text: &str) -> Parsed<()> {
     for (line, content) in text.lines().enumerate() {
-        let forbidden =
-            |c: char| (c.is_control() && c != '\t' && c != '\u{85}') || matches!(c, '\u{fffe}' | '\u{ffff}');
+        let forbidden = |c: char| {
+            (c.is_control() && c != '\t' && c != '\u{85}') || matches!(c, '\u{fffe}' | '\u{ffff}')
+        };
         if let Some((column, c)) = content.chars().enumerate().find(|(_, c)| forbidden(*c)) {
-            return Err(error((line + 1, column + 1), format!("YAML does not allow the character U+{:04X}", c as u32)));
+            return Err(error(
+                (line + 1, column + 1),
+                format!("YAML does not allow the character U+{:04X}", c as u32),
+            ));
         }
     }
     Ok(())
@@ -82,7 +97,11 @@ fn place(mark: Mark) -> Position {
 }
 
 fn error((line, column): Position, message: impl Into<String>) -> Box<Diagnostic> {
-    Box::new(Diagnostic { line: Some(line), column: Some(column), ..Diagnostic::error("", message) })
+    Box::new(Diagnostic {
+        line: Some(line),
+        column: Some(column),
+        ..Diagnostic::error("", message)
+    })
 }
 
 impl Builder<'_> {
@@ -123,13 +142,22 @@ impl Builder<'_> {
     }
 
     fn grow(&mut self, size: Size, depth: usize, at: Position) -> Parsed<()> {
-        self.size = Size { values: self.size.values + size.values, bytes: self.size.bytes + size.bytes };
+        self.size = Size {
+            values: self.size.values + size.values,
+            bytes: self.size.bytes + size.bytes,
+        };
         self.deepest = self.deepest.max(depth);
         if depth > MAX_DEPTH {
-            Err(error(at, format!("values are nested deeper than the limit of {MAX_DEPTH}")))
+            Err(error(
+                at,
+                format!("values are nested deeper than the limit of {MAX_DEPTH}"),
+            ))
         } else if self.size.values > MAX_VALUES || self.size.bytes > MAX_EXPANDED_BYTES {
             let limits = format!("{MAX_VALUES} values or {} MiB", MAX_EXPANDED_BYTES >> 20);
-            Err(error(at, format!("with its aliases expanded, the file passes the limit of {limits}")))
+            Err(error(
+                at,
+                format!("with its aliases expanded, the file passes the limit of {limits}"),
+            ))
         } else {
             Ok(())
         }
@@ -138,16 +166,44 @@ impl Builder<'_> {
     fn node(&mut self, event: Event, depth: usize) -> Parsed<YamlNode> {
         let at = place(event.start_mark);
         let (before, deepest_before) = (self.size, std::mem::replace(&mut self.deepest, depth));
-        self.grow(Size { values: 1, bytes: 0 }, depth, at)?;
+        self.grow(
+            Size {
+                values: 1,
+                bytes: 0,
+            },
+            depth,
+            at,
+        )?;
         let (anchor, content) = match event.data {
             EventData::Alias { anchor } => {
-                let unknown = || error(at, format!("the alias `*{}` has no anchor before it", shorten(&anchor, 40)));
+                let unknown = || {
+                    error(
+                        at,
+                        format!(
+                            "the alias `*{}` has no anchor before it",
+                            shorten(&anchor, 40)
+                        ),
+                    )
+                };
                 let &(_, size, within) = self.anchors.get(&anchor).ok_or_else(unknown)?;
                 self.grow(size, depth + within, at)?;
                 (None, self.anchors[&anchor].0.content.clone())
             }
-            EventData::Scalar { anchor, tag, value, style, .. } => {
-                self.grow(Size { values: 0, bytes: value.len() }, depth, at)?;
+            EventData::Scalar {
+                anchor,
+                tag,
+                value,
+                style,
+                ..
+            } => {
+                self.grow(
+                    Size {
+                        values: 0,
+                        bytes: value.len(),
+                    },
+                    depth,
+                    at,
+                )?;
                 (anchor, scalar(value, tag.as_deref(), style, at)?)
             }
             EventData::SequenceStart { anchor, .. } => (anchor, self.list(depth)?),
@@ -156,8 +212,12 @@ impl Builder<'_> {
         };
         let node = YamlNode { content, place: at };
         if let Some(anchor) = anchor {
-            let size = Size { values: self.size.values - before.values, bytes: self.size.bytes - before.bytes };
-            self.anchors.insert(anchor, (node.clone(), size, self.deepest - depth));
+            let size = Size {
+                values: self.size.values - before.values,
+                bytes: self.size.bytes - before.bytes,
+            };
+            self.anchors
+                .insert(anchor, (node.clone(), size, self.deepest - depth));
         }
         self.deepest = self.deepest.max(deepest_before);
         Ok(node)
@@ -167,7 +227,10 @@ impl Builder<'_> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
-                Event { data: EventData::SequenceEnd, .. } => return Ok(YamlContent::List(items)),
+                Event {
+                    data: EventData::SequenceEnd,
+                    ..
+                } => return Ok(YamlContent::List(items)),
                 event => items.push(self.node(event, depth + 1)?),
             }
         }
@@ -177,21 +240,34 @@ impl Builder<'_> {
         let (mut own, mut merged) = (IndexMap::<String, YamlNode>::new(), IndexMap::new());
         loop {
             let key = match self.next()? {
-                Event { data: EventData::MappingEnd, .. } => break,
+                Event {
+                    data: EventData::MappingEnd,
+                    ..
+                } => break,
                 event => self.node(event, depth + 1)?,
             };
             let event = self.next()?;
-            let value = YamlNode { place: key.place, ..self.node(event, depth + 1)? };
+            let value = YamlNode {
+                place: key.place,
+                ..self.node(event, depth + 1)?
+            };
             let name = match key.content {
-                YamlContent::Scalar { value: name, plain: true } if name == "<<" => {
+                YamlContent::Scalar {
+                    value: name,
+                    plain: true,
+                } if name == "<<" => {
                     merge_into(&mut merged, value)?;
                     continue;
                 }
-                YamlContent::Scalar { value: Value::String(name), .. } => name,
+                YamlContent::Scalar {
+                    value: Value::String(name),
+                    ..
+                } => name,
                 YamlContent::Scalar { value, .. } => value.to_string(),
                 _ => {
                     return Err(Box::new(
-                        error(key.place, "a key must be text").hint("fill in this placeholder, or put it in quotes"),
+                        error(key.place, "a key must be text")
+                            .hint("fill in this placeholder, or put it in quotes"),
                     ));
                 }
             };
@@ -215,7 +291,11 @@ impl Builder<'_> {
 
 fn merge_into(merged: &mut IndexMap<String, YamlNode>, value: YamlNode) -> Parsed<()> {
     let at = value.place;
-    let sources = if let YamlContent::List(items) = value.content { items } else { vec![value] };
+    let sources = if let YamlContent::List(items) = value.content {
+        items
+    } else {
+        vec![value]
+    };
     // The first in a list wins.
     for source in sources.into_iter().rev() {
         let YamlContent::Map(entries) = source.content else {
@@ -226,16 +306,25 @@ fn merge_into(merged: &mut IndexMap<String, YamlNode>, value: YamlNode) -> Parse
     Ok(())
 }
 
-fn scalar(text: String, tag: Option<&str>, style: ScalarStyle, at: Position) -> Parsed<YamlContent> {
+fn scalar(
+    text: String,
+    tag: Option<&str>,
+    style: ScalarStyle,
+    at: Position,
+) -> Parsed<YamlContent> {
     let plain = style == ScalarStyle::Plain && tag.is_none();
     let value = match tag.map(|tag| tag.strip_prefix("tag:yaml.org,2002:").unwrap_or(tag)) {
         None if plain => resolve(&text),
         None | Some("str") => text.into(),
         Some("int" | "bool" | "null") => resolve(&text),
-        Some("float") => text.parse::<f64>().map_or_else(|_| resolve(&text), Value::from),
+        Some("float") => text
+            .parse::<f64>()
+            .map_or_else(|_| resolve(&text), Value::from),
         Some(other) => {
             let message = format!("the YAML tag `{}` is not supported", shorten(other, 60));
-            return Err(Box::new(error(at, message).hint("put a value that starts with `!` in quotes")));
+            return Err(Box::new(
+                error(at, message).hint("put a value that starts with `!` in quotes"),
+            ));
         }
     };
     Ok(YamlContent::Scalar { value, plain })

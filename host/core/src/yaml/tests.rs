@@ -15,19 +15,30 @@ fn refused(yaml: &[u8], line: Option<usize>, message: &str) {
 
 #[test]
 fn scalars_have_pyyamls_types() {
-    assert_eq!(value("[yes, Off, y, tRUE, ~, '1']"), json!([true, false, "y", "tRUE", null, "1"]));
-    assert_eq!(value("[010, 0o7, 0x1f, -0b11, 1_0, 1:30, 08, 0]"), json!([8, "0o7", 31, -3, 10, 90, "08", 0]));
+    assert_eq!(
+        value("[yes, Off, y, tRUE, ~, '1']"),
+        json!([true, false, "y", "tRUE", null, "1"])
+    );
+    assert_eq!(
+        value("[010, 0o7, 0x1f, -0b11, 1_0, 1:30, 08, 0]"),
+        json!([8, "0o7", 31, -3, 10, 90, "08", 0])
+    );
     assert_eq!(
         value("[1e3, 1.0e3, 1.0e+3, .5, -.5, 1., 1:30.5]"),
         json!(["1e3", "1.0e3", 1000.0, 0.5, "-.5", 1.0, 90.5])
     );
-    assert_eq!(value("[10.0.0.1, 2020-01-02, !!str 5]"), json!(["10.0.0.1", "2020-01-02", "5"]));
+    assert_eq!(
+        value("[10.0.0.1, 2020-01-02, !!str 5]"),
+        json!(["10.0.0.1", "2020-01-02", "5"])
+    );
 }
 
 #[test]
 fn own_keys_beat_merged_ones_and_the_last_repeat_wins() {
-    let document =
-        Document::parse(b"a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n  y: 0\n  <<: [*a, *b]\n  y: 3").unwrap();
+    let document = Document::parse(
+        b"a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n  y: 0\n  <<: [*a, *b]\n  y: 3",
+    )
+    .unwrap();
     assert_eq!(document.to_value()["c"], json!({"x": 1, "y": 3, "z": 2}));
     assert_eq!(document.warnings[0].line, Some(6));
 }
@@ -37,10 +48,16 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let clean = "a: |\n  é\n  日本\nb: 1\n";
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for saved in
-        [windows.as_bytes(), &utf16, clean.replace('\n', "\r").as_bytes(), format!("---\n{clean}---\n").as_bytes()]
-    {
-        assert_eq!(Document::parse(saved).unwrap().to_value(), json!({"a": "é\n日本\n", "b": 1}));
+    for saved in [
+        windows.as_bytes(),
+        &utf16,
+        clean.replace('\n', "\r").as_bytes(),
+        format!("---\n{clean}---\n").as_bytes(),
+    ] {
+        assert_eq!(
+            Document::parse(saved).unwrap().to_value(),
+            json!({"a": "é\n日本\n", "b": 1})
+        );
     }
 }
 
@@ -56,9 +73,19 @@ fn bad_input_is_refused_with_its_line() {
 
 #[test]
 fn what_pasting_leaves_behind_is_named() {
-    for (yaml, hint) in [("a:\u{a0}1\nb: 2", "no-break space"), ("```yaml\na: 1\n```", "fence"), ("a:\n\tb: 1", "tabs")]
-    {
-        assert!(Document::parse(yaml.as_bytes()).unwrap_err().hint.unwrap().contains(hint), "{yaml}");
+    for (yaml, hint) in [
+        ("a:\u{a0}1\nb: 2", "no-break space"),
+        ("```yaml\na: 1\n```", "fence"),
+        ("a:\n\tb: 1", "tabs"),
+    ] {
+        assert!(
+            Document::parse(yaml.as_bytes())
+                .unwrap_err()
+                .hint
+                .unwrap()
+                .contains(hint),
+            "{yaml}"
+        );
     }
 }
 
@@ -76,16 +103,26 @@ fn input_past_a_limit_is_refused() {
 
 #[test]
 fn an_excerpt_hides_what_looks_secret() {
-    let excerpt = |yaml: &str| Document::parse(yaml.as_bytes()).unwrap_err().excerpt.unwrap();
+    let excerpt = |yaml: &str| {
+        Document::parse(yaml.as_bytes())
+            .unwrap_err()
+            .excerpt
+            .unwrap()
+    };
     assert_eq!(excerpt("api_token: abc: def"), "api_token: ***");
-    assert_eq!(excerpt("a: export HF_TOKEN=abc: x"), "a: export HF_TOKEN=***");
+    assert_eq!(
+        excerpt("a: export HF_TOKEN=abc: x"),
+        "a: export HF_TOKEN=***"
+    );
     assert_eq!(excerpt("a: ${secret:X}: y"), "a: ${secret:X}: y");
 }
 
 #[test]
 fn no_edit_of_a_file_panics() {
     let sample = "a: &x {b: [1, 'c', \"d\\n\"], é: ~}\nf: |+\n  g\n? h\n: >-\n  i\nj:\n- *x\n- !!str k # l\n";
-    let pieces: Vec<char> = "[]{}:,-?&*!|>'\"%@#\\ \t\n0é\u{85}\u{2028}\u{feff}ux".chars().collect();
+    let pieces: Vec<char> = "[]{}:,-?&*!|>'\"%@#\\ \t\n0é\u{85}\u{2028}\u{feff}ux"
+        .chars()
+        .collect();
     let mut random = fastrand::Rng::with_seed(1);
     let mut read = 0;
     for _ in 0..20_000 {

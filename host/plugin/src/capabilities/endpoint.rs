@@ -25,10 +25,19 @@ const CREDENTIAL: &str = "${credential}";
 impl Capabilities {
     /// The token in a route's `X-Ray-Authorization` header.
     pub async fn ray_token(&self, route: &UrlRoute) -> Result<Option<Secret>> {
-        let header = route.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case("x-ray-authorization"));
-        match (header.and_then(|(_, value)| value.expose().strip_prefix("Bearer ")), &route.credential) {
+        let header = route
+            .headers
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case("x-ray-authorization"));
+        match (
+            header.and_then(|(_, value)| value.expose().strip_prefix("Bearer ")),
+            &route.credential,
+        ) {
             (Some(CREDENTIAL), Some(name)) => {
-                let login = self.credentials.get(name, self.grants.credential(name)?).await?;
+                let login = self
+                    .credentials
+                    .get(name, self.grants.credential(name)?)
+                    .await?;
                 Ok(Some(login.value.clone()).filter(|token| !token.expose().is_empty()))
             }
             (token, _) => Ok(token.map(Secret::new)),
@@ -36,26 +45,53 @@ impl Capabilities {
     }
 
     /// With `renew`, the credential is one that has just been refused.
-    pub async fn connect(&self, route: &UrlRoute, renew: bool, time_limit: Duration) -> Result<Endpoint> {
+    pub async fn connect(
+        &self,
+        route: &UrlRoute,
+        renew: bool,
+        time_limit: Duration,
+    ) -> Result<Endpoint> {
         let permitted = self.permit(&route.url, route.credential.as_deref())?;
         let (url, name) = (permitted.url(), route.credential.as_deref());
-        let own: Vec<_> = route.headers.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect();
+        let own: Vec<_> = route
+            .headers
+            .iter()
+            .map(|(name, value)| (name.clone(), value.expose().to_owned()))
+            .collect();
         let authorized = || self.request((reqwest::Method::GET, &permitted), &own, b"", name);
         let (mut request, mut credential) = authorized().await?;
-        if let Some((name, stale)) = name.zip(credential.as_ref()).filter(|(_, stale)| renew && stale.renewable) {
+        if let Some((name, stale)) = name
+            .zip(credential.as_ref())
+            .filter(|(_, stale)| renew && stale.renewable)
+        {
             self.credentials.discard(name, &stale.value).await;
             (request, credential) = authorized().await?;
         }
         let mut headers = std::mem::take(request.headers_mut());
         for (name, value) in own.iter().filter(|(_, value)| value.contains(CREDENTIAL)) {
-            let login = credential.as_ref().map_or("", |credential| credential.value.expose());
+            let login = credential
+                .as_ref()
+                .map_or("", |credential| credential.value.expose());
             let (name, value) = header(name, &value.replace(CREDENTIAL, login))?;
             headers.insert(name, value);
         }
-        let tls = credential.as_ref().and_then(|credential| credential.tls_for(url)).cloned().unwrap_or_default();
-        let stream = timeout(time_limit, self.host.network().connect(url, Some(&permitted), &tls)).await;
-        let stream =
-            stream.unwrap_or_else(|late| Err(late.into())).map_err(|error| self.failure(&permitted, &*error))?;
-        Ok(Endpoint { stream, url: url.clone(), headers })
+        let tls = credential
+            .as_ref()
+            .and_then(|credential| credential.tls_for(url))
+            .cloned()
+            .unwrap_or_default();
+        let stream = timeout(
+            time_limit,
+            self.host.network().connect(url, Some(&permitted), &tls),
+        )
+        .await;
+        let stream = stream
+            .unwrap_or_else(|late| Err(late.into()))
+            .map_err(|error| self.failure(&permitted, &*error))?;
+        Ok(Endpoint {
+            stream,
+            url: url.clone(),
+            headers,
+        })
     }
 }

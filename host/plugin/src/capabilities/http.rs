@@ -35,7 +35,10 @@ impl Clients {
 
     fn get(&self, network: &Network, permitted: &Permitted, tls: Option<&Tls>) -> Result<Client> {
         let (mut clients, origin) = (lock(&self.0), permitted.url().origin());
-        if let Some((_, client)) = clients.get(&origin).filter(|(made_with, _)| made_with.as_ref() == tls) {
+        if let Some((_, client)) = clients
+            .get(&origin)
+            .filter(|(made_with, _)| made_with.as_ref() == tls)
+        {
             return Ok(client.clone());
         }
         let client = network.granted_client(permitted, tls)?;
@@ -53,10 +56,21 @@ fn without(mut response: http::Response, credential: &str) -> http::Response {
     if credential.len() < HIDDEN_FROM_BYTES {
         return response;
     }
-    response.headers.iter_mut().for_each(|(_, value)| *value = value.replace(credential, MASK));
-    let clean =
-        |chunk: std::str::Utf8Chunk<'_>| [chunk.valid().replace(credential, MASK).as_bytes(), chunk.invalid()].concat();
-    http::Response { body: response.body.utf8_chunks().flat_map(clean).collect(), ..response }
+    response
+        .headers
+        .iter_mut()
+        .for_each(|(_, value)| *value = value.replace(credential, MASK));
+    let clean = |chunk: std::str::Utf8Chunk<'_>| {
+        [
+            chunk.valid().replace(credential, MASK).as_bytes(),
+            chunk.invalid(),
+        ]
+        .concat()
+    };
+    http::Response {
+        body: response.body.utf8_chunks().flat_map(clean).collect(),
+        ..response
+    }
 }
 
 impl Capabilities {
@@ -69,30 +83,49 @@ impl Capabilities {
         credential: Option<&str>,
     ) -> Result<(reqwest::Request, Option<Credential>)> {
         let mut request = reqwest::Request::new(method, permitted.url().clone());
-        *request.headers_mut() = own.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?;
+        *request.headers_mut() = own
+            .iter()
+            .map(|(name, value)| header(name, value))
+            .collect::<Result<HeaderMap>>()?;
         *request.body_mut() = Some(body.to_vec().into());
-        let Some(name) = credential else { return Ok((request, None)) };
+        let Some(name) = credential else {
+            return Ok((request, None));
+        };
         let wanted = self.grants.credential(name)?;
-        self.grants.bind(name, permitted, self.credentials.is_given(name))?;
+        self.grants
+            .bind(name, permitted, self.credentials.is_given(name))?;
         let credential = self.credentials.get(name, wanted).await?;
         credential.authorize(wanted, &mut request)?;
         Ok((request, Some(credential)))
     }
 
-    pub(super) fn failure(&self, permitted: &Permitted, error: &(dyn std::error::Error + 'static)) -> Error {
+    pub(super) fn failure(
+        &self,
+        permitted: &Permitted,
+        error: &(dyn std::error::Error + 'static),
+    ) -> Error {
         let (origin, words) = (permitted.url().origin().ascii_serialization(), chain(error));
         let mut sources = std::iter::successors(Some(error), |error| error.source());
-        if let Some(refusal) = sources.clone().find_map(|source| source.downcast_ref::<Error>()) {
+        if let Some(refusal) = sources
+            .clone()
+            .find_map(|source| source.downcast_ref::<Error>())
+        {
             return refusal.clone();
         }
         match sources.find_map(|source| source.downcast_ref::<UngrantedAddress>()) {
-            Some(UngrantedAddress(address)) => self.grants.refuse_address(permitted, *address).into(),
-            // `io::Error` hides rustls's type from `source`. Trying again would change nothing.
-            None if words.contains("invalid peer certificate") => {
-                Error::new(ErrorKind::Denied, format!("cannot trust `{origin}`: {words}"))
-                    .hint("check the address, and the certificate authority of your login")
+            Some(UngrantedAddress(address)) => {
+                self.grants.refuse_address(permitted, *address).into()
             }
-            None => Error::new(ErrorKind::Transient, format!("no reply from `{origin}`: {words}")),
+            // `io::Error` hides rustls's type from `source`. Trying again would change nothing.
+            None if words.contains("invalid peer certificate") => Error::new(
+                ErrorKind::Denied,
+                format!("cannot trust `{origin}`: {words}"),
+            )
+            .hint("check the address, and the certificate authority of your login"),
+            None => Error::new(
+                ErrorKind::Transient,
+                format!("no reply from `{origin}`: {words}"),
+            ),
         }
     }
 
@@ -106,14 +139,25 @@ impl Capabilities {
         start: Instant,
     ) {
         // Decoded, so that a secret in it is known for one.
-        let target = percent_decode_str(&url[url::Position::BeforePath..url::Position::AfterQuery]).decode_utf8_lossy();
-        let (origin, target) = (url.origin().ascii_serialization(), shorten(&self.host.reporter.clean(&target), 500));
-        let with = credential.map(|name| format!(" with the credential `{name}`")).unwrap_or_default();
-        let outcome =
-            outcome.as_ref().map_or_else(|error| error.message.clone(), |response| response.status().to_string());
+        let target = percent_decode_str(&url[url::Position::BeforePath..url::Position::AfterQuery])
+            .decode_utf8_lossy();
+        let (origin, target) = (
+            url.origin().ascii_serialization(),
+            shorten(&self.host.reporter.clean(&target), 500),
+        );
+        let with = credential
+            .map(|name| format!(" with the credential `{name}`"))
+            .unwrap_or_default();
+        let outcome = outcome.as_ref().map_or_else(
+            |error| error.message.clone(),
+            |response| response.status().to_string(),
+        );
         self.host.reporter.trace(
             &self.plugin,
-            format!("{method} {origin}{target}{with}: {outcome} ({} ms)", start.elapsed().as_millis()),
+            format!(
+                "{method} {origin}{target}{with}: {outcome} ({} ms)",
+                start.elapsed().as_millis()
+            ),
         );
     }
 
@@ -122,10 +166,16 @@ impl Capabilities {
         request: http::Request,
         received: &AtomicUsize,
     ) -> Result<http::Response> {
-        match self.strike(|fault| fault != Fault::LostReply || !["GET", "HEAD"].contains(&request.method.as_str())) {
+        match self.strike(|fault| {
+            fault != Fault::LostReply || !["GET", "HEAD"].contains(&request.method.as_str())
+        }) {
             None => return self.fetch(request, received).await,
             Some(Fault::Status(status)) => {
-                return Ok(http::Response { status, headers: Vec::new(), body: b"a test".to_vec() });
+                return Ok(http::Response {
+                    status,
+                    headers: Vec::new(),
+                    body: b"a test".to_vec(),
+                });
             }
             Some(Fault::LostReply) => drop(self.fetch(request, received).await?),
             Some(Fault::Silence) => {}
@@ -143,13 +193,30 @@ impl Capabilities {
     ) -> Result<http::Response> {
         let mut token = String::new();
         let permitted = self.grants.permit_tree(target, || {
-            let silent = || Error::new(ErrorKind::NotFound, format!("the tree `{}` is not listening", target.0));
+            let silent = || {
+                Error::new(
+                    ErrorKind::NotFound,
+                    format!("the tree `{}` is not listening", target.0),
+                )
+            };
             let api = Api::listening(&self.trees()?.tree(target.0)?.home())?.ok_or_else(silent)?;
             token = api.token;
             Ok::<_, Error>(api.port)
         })?;
-        let (url, client) = (permitted.url(), self.host.clients.get(&self.host.network(), &permitted, None)?);
-        let (call, _) = self.request((method.clone(), &permitted), &request.headers, &request.body, None).await?;
+        let (url, client) = (
+            permitted.url(),
+            self.host
+                .clients
+                .get(&self.host.network(), &permitted, None)?,
+        );
+        let (call, _) = self
+            .request(
+                (method.clone(), &permitted),
+                &request.headers,
+                &request.body,
+                None,
+            )
+            .await?;
         let call = reqwest::RequestBuilder::from_parts(client, call).bearer_auth(token);
         let (start, response) = (Instant::now(), call.send().await);
         let response = response.map_err(|error| self.failure(&permitted, &error.without_url()));
@@ -158,20 +225,35 @@ impl Capabilities {
     }
 
     /// `received` counts the bytes of the whole batch.
-    async fn fetch(&self, mut request: http::Request, received: &AtomicUsize) -> Result<http::Response> {
+    async fn fetch(
+        &self,
+        mut request: http::Request,
+        received: &AtomicUsize,
+    ) -> Result<http::Response> {
         let method = Method::try_from(request.method.as_str())
             .ok()
             .filter(|method| ![Method::CONNECT, Method::TRACE].contains(method));
-        let mut method = method
-            .ok_or_else(|| Error::new(ErrorKind::Denied, format!("may not use the method `{}`", request.method)))?;
+        let mut method = method.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Denied,
+                format!("may not use the method `{}`", request.method),
+            )
+        })?;
         if let Some(target) = tree_of(&request.url) {
             return self.call_tree(method, target, &request, received).await;
         }
         let (mut renewed, mut sent_values) = (false, Vec::new());
         for hop in 0..=MAX_REDIRECTS {
-            let redirected =
-                |error: Error| if hop == usize::from(renewed) { error } else { error.context("after a redirect") };
-            let permitted = self.permit(&request.url, request.credential.as_deref()).map_err(redirected)?;
+            let redirected = |error: Error| {
+                if hop == usize::from(renewed) {
+                    error
+                } else {
+                    error.context("after a redirect")
+                }
+            };
+            let permitted = self
+                .permit(&request.url, request.credential.as_deref())
+                .map_err(redirected)?;
             let url = permitted.url();
             let built = self.request(
                 (method.clone(), &permitted),
@@ -181,28 +263,48 @@ impl Capabilities {
             );
             let (call, credential) = built.await.map_err(redirected)?;
             sent_values.extend(credential.iter().map(|credential| credential.value.clone()));
-            let tls = credential.as_ref().and_then(|credential| credential.tls_for(url));
-            let sent = self.host.clients.get(&self.host.network(), &permitted, tls)?.execute(call);
+            let tls = credential
+                .as_ref()
+                .and_then(|credential| credential.tls_for(url));
+            let sent = self
+                .host
+                .clients
+                .get(&self.host.network(), &permitted, tls)?
+                .execute(call);
             let (start, response) = (Instant::now(), sent.await);
-            let response = response.map_err(|error| redirected(self.failure(&permitted, &error.without_url())));
-            self.trace(&method, url, request.credential.as_deref(), &response, start);
+            let response = response
+                .map_err(|error| redirected(self.failure(&permitted, &error.without_url())));
+            self.trace(
+                &method,
+                url,
+                request.credential.as_deref(),
+                &response,
+                start,
+            );
             let response = response?;
             let status = response.status();
             // A token may be revoked early, or have run out while this machine slept.
-            let stale =
-                credential.as_ref().filter(|credential| credential.renewable && status == StatusCode::UNAUTHORIZED);
+            let stale = credential
+                .as_ref()
+                .filter(|credential| credential.renewable && status == StatusCode::UNAUTHORIZED);
             if let (Some(stale), Some(name), false) = (stale, &request.credential, renewed) {
                 self.credentials.discard(name, &stale.value).await;
                 renewed = true;
                 continue;
             }
-            let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
+            let location = response
+                .headers()
+                .get(LOCATION)
+                .and_then(|location| url.join(location.to_str().ok()?).ok());
             let Some(next) = location.filter(|_| status.is_redirection()) else {
                 let response = self.read(response, &permitted, received).await?;
                 sent_values.extend(self.credentials.known());
-                return Ok(sent_values.iter().fold(response, |response, value| without(response, value.expose())));
+                return Ok(sent_values.iter().fold(response, |response, value| {
+                    without(response, value.expose())
+                }));
             };
-            if status == StatusCode::SEE_OTHER || (method == Method::POST && status.as_u16() <= 302) {
+            if status == StatusCode::SEE_OTHER || (method == Method::POST && status.as_u16() <= 302)
+            {
                 (method, request.body) = (Method::GET, Vec::new());
             }
             if next.origin() != url.origin() {
@@ -211,7 +313,10 @@ impl Capabilities {
             }
             request.url = next.into();
         }
-        Err(Error::new(ErrorKind::Other, format!("gave up after {MAX_REDIRECTS} redirects")))
+        Err(Error::new(
+            ErrorKind::Other,
+            format!("gave up after {MAX_REDIRECTS} redirects"),
+        ))
     }
 
     async fn read(
@@ -221,7 +326,9 @@ impl Capabilities {
         received: &AtomicUsize,
     ) -> Result<http::Response> {
         let limits = self.host.settings.limits();
-        let charge = |bytes: usize| match received.fetch_add(bytes, Ordering::Relaxed) + bytes > limits.reply_bytes() {
+        let charge = |bytes: usize| match received.fetch_add(bytes, Ordering::Relaxed) + bytes
+            > limits.reply_bytes()
+        {
             true => Err(Error::new(
                 ErrorKind::Denied,
                 format!("may not receive more than {} MiB at once", limits.reply_mib),
@@ -229,15 +336,31 @@ impl Capabilities {
             false => Ok(()),
         };
         let text = |(name, value): (&HeaderName, &HeaderValue)| {
-            (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned())
+            (
+                name.to_string(),
+                String::from_utf8_lossy(value.as_bytes()).into_owned(),
+            )
         };
         let headers: Vec<_> = response.headers().iter().map(text).collect();
-        charge(headers.iter().map(|(name, value)| name.len() + value.len()).sum())?;
+        charge(
+            headers
+                .iter()
+                .map(|(name, value)| name.len() + value.len())
+                .sum(),
+        )?;
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.failure(permitted, &error.without_url()))? {
+        while let Some(chunk) = response
+            .chunk()
+            .await
+            .map_err(|error| self.failure(permitted, &error.without_url()))?
+        {
             charge(chunk.len())?;
             body.extend_from_slice(&chunk);
         }
-        Ok(http::Response { status: response.status().as_u16(), headers, body })
+        Ok(http::Response {
+            status: response.status().as_u16(),
+            headers,
+            body,
+        })
     }
 }

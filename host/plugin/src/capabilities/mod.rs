@@ -45,8 +45,18 @@ impl PluginHost {
     }
 
     fn login_sources(&self) -> LoginSources {
-        let (env, settings, reporter) = (self.env.clone(), self.settings.clone(), self.reporter.clone());
-        LoginSources { network: self.network(), secrets: self.secrets(), env, settings, reporter }
+        let (env, settings, reporter) = (
+            self.env.clone(),
+            self.settings.clone(),
+            self.reporter.clone(),
+        );
+        LoginSources {
+            network: self.network(),
+            secrets: self.secrets(),
+            env,
+            settings,
+            reporter,
+        }
     }
 }
 
@@ -93,17 +103,27 @@ impl Capabilities {
         pins: Pins,
     ) -> Result<Arc<Self>> {
         let manifest = &plugin.manifest;
-        let allow = Permissions { env: &host.env, settings: &host.settings }.allowed(plugin)?;
+        let allow = Permissions {
+            env: &host.env,
+            settings: &host.settings,
+        }
+        .allowed(plugin)?;
         let credentials = Credentials::new(host.login_sources(), manifest, config, given, pins);
         let mut grants = Grants::resolve(manifest, &allow, config, &credentials.servers);
-        grants.address_policy = host.env.tenant().map(|tenant| tenant.policy().allow.clone());
+        grants.address_policy = host
+            .env
+            .tenant()
+            .map(|tenant| tenant.policy().allow.clone());
         Ok(Arc::new(Self {
             plugin: manifest.name.clone(),
             cluster: cluster.clone(),
             grants,
             credentials,
             trees: ProcessTrees::new(&host.env, &manifest.name, cluster),
-            provider_secrets: secrets_in(&config["provider"], "").into_iter().map(|(_, name)| name).collect(),
+            provider_secrets: secrets_in(&config["provider"], "")
+                .into_iter()
+                .map(|(_, name)| name)
+                .collect(),
             fault: Mutex::default(),
             login,
             host,
@@ -113,7 +133,9 @@ impl Capabilities {
     /// Where a refusal only follows from a login that cannot be read, that is the error.
     fn permit(&self, url: &str, credential: Option<&str>) -> Result<Permitted> {
         self.grants.permit(url).or_else(|refusal| {
-            if let Some((name, Ok(request))) = credential.map(|name| (name, self.grants.credential(name))) {
+            if let Some((name, Ok(request))) =
+                credential.map(|name| (name, self.grants.credential(name)))
+            {
                 self.credentials.check(name, request)?;
             }
             Err(refusal.into())
@@ -133,17 +155,34 @@ impl Capabilities {
 impl Capabilities {
     /// A plugin can have only those secrets filled in that the file's `provider` section names.
     pub fn job(&self, command: process::Command) -> Result<TreeCommand> {
-        let lookup = |name: &str| self.provider_secrets.contains(name).then(|| self.host.secrets().reveal(name))?;
+        let lookup = |name: &str| {
+            self.provider_secrets
+                .contains(name)
+                .then(|| self.host.secrets().reveal(name))?
+        };
         let expand = |(name, value): (String, String)| {
-            Ok((name, expand_secrets(&value, Syntax::Text, lookup).map_err(|name| secrets::missing(&name))?))
+            Ok((
+                name,
+                expand_secrets(&value, Syntax::Text, lookup)
+                    .map_err(|name| secrets::missing(&name))?,
+            ))
         };
         let env = command.env.into_iter().map(expand).collect::<Result<_>>()?;
-        Ok(TreeCommand { program: command.program, args: command.args, env })
+        Ok(TreeCommand {
+            program: command.program,
+            args: command.args,
+            env,
+        })
     }
 
     /// Fails for a tenant.
     pub fn trees(&self) -> Result<&ProcessTrees> {
-        self.trees.as_ref().ok_or_else(|| Error::new(ErrorKind::Denied, "a tenant may run no program on the server"))
+        self.trees.as_ref().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Denied,
+                "a tenant may run no program on the server",
+            )
+        })
     }
 
     /// Ends the processes that the plugin has started on this machine.
@@ -156,6 +195,8 @@ impl Capabilities {
 
     /// The shared SSH connection to a host, which is known by `id`.
     pub fn connection(&self, id: &str, address: &str, port: Option<u16>) -> Arc<Connection> {
-        self.host.ssh.connection(&self.host.env, &self.login, &self.plugin, id, address, port)
+        self.host
+            .ssh
+            .connection(&self.host.env, &self.login, &self.plugin, id, address, port)
     }
 }

@@ -10,8 +10,17 @@ use crate::bindings::raylift::provider::ssh;
 impl Capabilities {
     pub async fn run(&self, command: ssh::Command) -> Result<ssh::Output> {
         self.grants.permit_ssh(Some(&command.host))?;
-        if !is_address(&command.host) || command.args.iter().chain([&command.script]).any(|text| text.contains('\0')) {
-            return Err(Error::new(ErrorKind::InvalidConfig, format!("cannot run that command on `{}`", command.host)));
+        if !is_address(&command.host)
+            || command
+                .args
+                .iter()
+                .chain([&command.script])
+                .any(|text| text.contains('\0'))
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidConfig,
+                format!("cannot run that command on `{}`", command.host),
+            ));
         }
         if self.strike(|fault| fault == Fault::Silence).is_some() {
             return Err(Error::new(ErrorKind::Transient, "no answer, as a test"));
@@ -21,7 +30,11 @@ impl Capabilities {
         if let Some(error) = connection.recent_failure() {
             if connection.is_due_for_a_try() {
                 tokio::spawn(async move {
-                    if (&*connection as &dyn Transport).script(":", &[], b"").await.is_ok() {
+                    if (&*connection as &dyn Transport)
+                        .script(":", &[], b"")
+                        .await
+                        .is_ok()
+                    {
                         connection.forget_failure();
                     }
                 });
@@ -29,7 +42,13 @@ impl Capabilities {
             return Err(error);
         }
         let args: Vec<_> = command.args.iter().map(String::as_str).collect();
-        let output = (&*connection as &dyn Transport).script(&command.script, &args, b"").await?;
-        Ok(ssh::Output { status: output.status, stdout: output.stdout, stderr: output.stderr })
+        let output = (&*connection as &dyn Transport)
+            .script(&command.script, &args, b"")
+            .await?;
+        Ok(ssh::Output {
+            status: output.status,
+            stdout: output.stdout,
+            stderr: output.stderr,
+        })
     }
 }

@@ -107,11 +107,17 @@ impl InstallPlan {
 
     pub fn is_upgrade(&self) -> bool {
         let version = &self.inspection.info.version;
-        self.signed_anew || self.replaces.as_ref().is_some_and(|old| is_newer(version, &old.version))
+        self.signed_anew
+            || self
+                .replaces
+                .as_ref()
+                .is_some_and(|old| is_newer(version, &old.version))
     }
 
     pub fn is_installed(&self) -> bool {
-        self.replaces.as_ref().is_some_and(|old| old.digest == self.inspection.info.digest)
+        self.replaces
+            .as_ref()
+            .is_some_and(|old| old.digest == self.inspection.info.digest)
     }
 }
 
@@ -134,22 +140,33 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn permissions(&self) -> Permissions<'_> {
-        Permissions { env: &self.env, settings: &self.settings }
+        Permissions {
+            env: &self.env,
+            settings: &self.settings,
+        }
     }
 
     /// The same as [`candidate`](Self::candidate), for a file that a tenant has sent.
     pub fn uploaded_candidate(&self, bytes: Vec<u8>) -> Result<Candidate> {
         if !self.env.policy().allow.plugins {
-            return Err(Error::new(ErrorKind::Denied, "the operator does not allow this tenant plugins of its own"));
+            return Err(Error::new(
+                ErrorKind::Denied,
+                "the operator does not allow this tenant plugins of its own",
+            ));
         }
         let component = Component::from_bytes(bytes, &"the upload")?;
-        self.permissions().admit(&component.manifest).and_then(|()| self.plugins.check_signature(&component))?;
+        self.permissions()
+            .admit(&component.manifest)
+            .and_then(|()| self.plugins.check_signature(&component))?;
         self.candidate_of(component)
     }
 
     fn inspection(&self, found: &Component, granted: &[Permission]) -> Inspection {
         let mut permissions = Permission::requested(&found.manifest);
-        for permission in granted.iter().filter(|permission| permission.suits(&found.manifest)) {
+        for permission in granted
+            .iter()
+            .filter(|permission| permission.suits(&found.manifest))
+        {
             if !permissions.contains(permission) {
                 permissions.push(permission.clone());
             }
@@ -177,9 +194,15 @@ impl Catalog {
             return Ok(found);
         }
         let names = self.plugins.names()?;
-        let hint = closest(name, names.iter().map(String::as_str))
-            .map_or_else(|| format!("the plugins are {}", quoted(&names)), |meant| format!("did you mean `{meant}`?"));
-        Err(Error::new(ErrorKind::NotFound, format!("there is no plugin `{}`", neutralise(name))).hint(hint))
+        let hint = closest(name, names.iter().map(String::as_str)).map_or_else(
+            || format!("the plugins are {}", quoted(&names)),
+            |meant| format!("did you mean `{meant}`?"),
+        );
+        Err(Error::new(
+            ErrorKind::NotFound,
+            format!("there is no plugin `{}`", neutralise(name)),
+        )
+        .hint(hint))
     }
 
     /// By its name, or the path of its file.
@@ -191,16 +214,34 @@ impl Catalog {
     }
 
     pub(super) fn inspect_component(&self, found: &Component) -> Result<Inspection> {
-        let others =
-            self.plugins.versions(&found.manifest.name, None)?.into_iter().filter(|other| other.bytes != found.bytes);
+        let others = self
+            .plugins
+            .versions(&found.manifest.name, None)?
+            .into_iter()
+            .filter(|other| other.bytes != found.bytes);
         let words = |other: Component| {
-            let source = self.plugins.source_of(&other).map(|source| format!(" from {source}"));
-            neutralise(&format!("{} ({}){}", other.manifest.version, &other.digest()[..19], source.unwrap_or_default()))
+            let source = self
+                .plugins
+                .source_of(&other)
+                .map(|source| format!(" from {source}"));
+            neutralise(&format!(
+                "{} ({}){}",
+                other.manifest.version,
+                &other.digest()[..19],
+                source.unwrap_or_default()
+            ))
         };
-        let also_kept = others.map(words).collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+        let also_kept = others
+            .map(words)
+            .collect::<std::collections::BTreeSet<_>>()
+            .into_iter()
+            .collect();
         Ok(Inspection {
             also_kept,
-            ..self.inspection(found, &self.permissions().granted(&found.manifest, found.builtin)?)
+            ..self.inspection(
+                found,
+                &self.permissions().granted(&found.manifest, found.builtin)?,
+            )
         })
     }
 
@@ -213,10 +254,19 @@ impl Catalog {
         let (manifest, mut old) = (&component.manifest, None);
         for other in self.plugins.all(&manifest.name)?.flatten() {
             match manifest.names().find(|name| other.answers_to(name)) {
-                Some(_) if other.path.is_some() && other.manifest.name == manifest.name => old = old.or(Some(other)),
+                Some(_) if other.path.is_some() && other.manifest.name == manifest.name => {
+                    old = old.or(Some(other))
+                }
                 Some(name) => {
-                    let kind = if other.path.is_some() { "installed" } else { "built-in" };
-                    let message = format!("the name `{name}` belongs to the {kind} plugin `{}`", other.manifest.name);
+                    let kind = if other.path.is_some() {
+                        "installed"
+                    } else {
+                        "built-in"
+                    };
+                    let message = format!(
+                        "the name `{name}` belongs to the {kind} plugin `{}`",
+                        other.manifest.name
+                    );
                     return Err(Error::new(ErrorKind::Conflict, message)
                         .hint("give this one another name in its `plugin.yaml`"));
                 }
@@ -224,14 +274,25 @@ impl Catalog {
             }
         }
         let words = |manifest| {
-            Permission::requested(manifest).iter().map(|permission| permission.describe(manifest)).collect::<Vec<_>>()
+            Permission::requested(manifest)
+                .iter()
+                .map(|permission| permission.describe(manifest))
+                .collect::<Vec<_>>()
         };
-        let (agreed, commands) =
-            old.as_ref().map(|old| (words(&old.manifest), defaults(&old.manifest))).unwrap_or_default();
+        let (agreed, commands) = old
+            .as_ref()
+            .map(|old| (words(&old.manifest), defaults(&old.manifest)))
+            .unwrap_or_default();
         let inspection = self.inspection(&component, &[]);
-        let granted =
-            old.as_ref().map(|old| self.permissions().granted(&old.manifest, false)).transpose()?.unwrap_or_default();
-        let own_file = self.plugins.directory.join(format!("{}.wasm", manifest.name));
+        let granted = old
+            .as_ref()
+            .map(|old| self.permissions().granted(&old.manifest, false))
+            .transpose()?
+            .unwrap_or_default();
+        let own_file = self
+            .plugins
+            .directory
+            .join(format!("{}.wasm", manifest.name));
         let offer = InstallPlan {
             revoked: old
                 .iter()
@@ -239,54 +300,94 @@ impl Catalog {
                 .filter(|permission| !granted.contains(permission))
                 .collect(),
             unreadable: (old.is_none() && own_file.exists()).then(|| {
-                Component::read(&own_file)
-                    .map_or_else(|error| error.message.clone(), |other| format!("it holds `{}`", other.manifest.name))
+                Component::read(&own_file).map_or_else(
+                    |error| error.message.clone(),
+                    |other| format!("it holds `{}`", other.manifest.name),
+                )
             }),
             new_permissions: Permission::requested(manifest)
                 .into_iter()
                 .filter(|permission| !agreed.contains(&permission.describe(manifest)))
                 .collect(),
-            new_defaults: inspection.defaults.iter().filter(|command| !commands.contains(command)).cloned().collect(),
+            new_defaults: inspection
+                .defaults
+                .iter()
+                .filter(|command| !commands.contains(command))
+                .cloned()
+                .collect(),
             replaces: old.as_ref().map(Component::info),
             approved: false,
             beside: false,
             signed_anew: old.as_ref().is_some_and(|old| {
-                old.signers != component.signers && !component.signers.is_empty() && old.has_code_of(&component)
+                old.signers != component.signers
+                    && !component.signers.is_empty()
+                    && old.has_code_of(&component)
             }),
             inspection,
         };
-        Ok(Candidate { component, offer, old })
+        Ok(Candidate {
+            component,
+            offer,
+            old,
+        })
     }
 
     /// Installs it, to which the user must have agreed. With `grant` it gets its new permissions, and
     /// without only those of the settings. What the user took from an earlier version stays taken.
     /// A tenant's older versions are removed as they pile up, except for those with a digest in `pinned`.
-    pub fn install_plugin(&self, candidate: &Candidate, grant: bool, pinned: &[String]) -> Result<Inspection> {
+    pub fn install_plugin(
+        &self,
+        candidate: &Candidate,
+        grant: bool,
+        pinned: &[String],
+    ) -> Result<Inspection> {
         let (component, manifest) = (&candidate.component, &candidate.component.manifest);
         self.plugins.check_signature(component)?;
         self.plugins.compile(component)?;
-        let mut granted =
-            if candidate.old.is_some() { self.permissions().own_grants(manifest, false)? } else { Vec::new() };
+        let mut granted = if candidate.old.is_some() {
+            self.permissions().own_grants(manifest, false)?
+        } else {
+            Vec::new()
+        };
         granted.retain(|permission| !candidate.new_permissions.contains(permission));
         granted.extend(candidate.new_permissions.iter().filter(|_| grant).cloned());
         // Grants first, so that no file ever has those of a plugin that had its name before.
         self.permissions().record_grants(&manifest.name, &granted)?;
-        if let Some(old) = candidate.old.as_ref().filter(|old| self.plugins.check_installed(old).is_ok()) {
+        if let Some(old) = candidate
+            .old
+            .as_ref()
+            .filter(|old| self.plugins.check_installed(old).is_ok())
+        {
             self.plugins.keep_version(old, None)?;
         }
         if self.env.tenant().is_some() {
             self.plugins.drop_old_versions(&manifest.name, pinned)?;
         }
-        self.plugins.keep_version(component, candidate.inspection.source.as_deref())?;
+        self.plugins
+            .keep_version(component, candidate.inspection.source.as_deref())?;
         if !candidate.beside {
-            let path = self.plugins.directory.join(format!("{}.wasm", manifest.name));
+            let path = self
+                .plugins
+                .directory
+                .join(format!("{}.wasm", manifest.name));
             files::write_private(&path, &component.bytes)?;
-            if let Some(old) = candidate.old.as_ref().and_then(|old| old.path.as_ref()).filter(|old| **old != path) {
+            if let Some(old) = candidate
+                .old
+                .as_ref()
+                .and_then(|old| old.path.as_ref())
+                .filter(|old| **old != path)
+            {
                 fs_err::remove_file(old)?;
             }
         }
-        self.plugins.loaded().retain(|plugin| plugin.manifest.name != manifest.name);
-        if candidate.beside { self.inspect_component(component) } else { self.inspect_plugin(&manifest.name) }
+        self.plugins
+            .loaded()
+            .retain(|plugin| plugin.manifest.name != manifest.name);
+        if candidate.beside {
+            self.inspect_component(component)
+        } else {
+            self.inspect_plugin(&manifest.name)
+        }
     }
 
     /// For this process alone, the candidate stands for its name with all that it requests.
@@ -305,14 +406,21 @@ impl Catalog {
             Err(_) if is_name(name) && own_file.exists() => (name.to_owned(), Some(own_file)),
             Err(error) => return Err(error),
         };
-        let built_in = || Error::new(ErrorKind::Usage, format!("`{name}` is built in, and cannot be removed"));
+        let built_in = || {
+            Error::new(
+                ErrorKind::Usage,
+                format!("`{name}` is built in, and cannot be removed"),
+            )
+        };
         Ok((name.clone(), path.ok_or_else(built_in)?))
     }
 
     /// Takes what [`Self::removable`] has returned.
     pub fn remove_plugin(&self, name: &str, path: &Path) -> Result<()> {
         fs_err::remove_file(path)?;
-        self.plugins.loaded().retain(|plugin| plugin.manifest.name != name);
+        self.plugins
+            .loaded()
+            .retain(|plugin| plugin.manifest.name != name);
         files::optional(fs_err::remove_dir_all(self.plugins.directory.join(name)))?;
         files::optional(fs_err::remove_file(self.permissions().grants_path(name)))?;
         Ok(())
@@ -325,12 +433,23 @@ impl Catalog {
             .into_iter()
             .filter(|permission| self.permissions().may_have(permission))
             .collect();
-        let permissions = if permissions.is_empty() { &requested } else { permissions };
-        let mut granted = self.permissions().own_grants(&found.manifest, found.builtin)?;
+        let permissions = if permissions.is_empty() {
+            &requested
+        } else {
+            permissions
+        };
+        let mut granted = self
+            .permissions()
+            .own_grants(&found.manifest, found.builtin)?;
         for permission in permissions {
             if !permission.suits(&found.manifest) {
-                return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not request `{permission}`"))
-                    .hint(format!("`raylift plugin inspect {name}` shows what it requests")));
+                return Err(Error::new(
+                    ErrorKind::Usage,
+                    format!("`{name}` does not request `{permission}`"),
+                )
+                .hint(format!(
+                    "`raylift plugin inspect {name}` shows what it requests"
+                )));
             }
             if !self.permissions().may_have(permission) {
                 return Err(Error::new(
@@ -340,7 +459,8 @@ impl Catalog {
             }
             granted.extend((!granted.contains(permission)).then(|| permission.clone()));
         }
-        self.permissions().record_grants(&found.manifest.name, &granted)?;
+        self.permissions()
+            .record_grants(&found.manifest.name, &granted)?;
         self.inspect_plugin(name)
     }
 
@@ -354,25 +474,48 @@ impl Catalog {
         let found = self.named_plugin(name)?;
         let (manifest, builtin) = (&found.manifest, found.builtin);
         if let Some(permission) = permissions.iter().find(|permission| {
-            !self.permissions().granted(manifest, builtin).is_ok_and(|granted| granted.contains(permission))
+            !self
+                .permissions()
+                .granted(manifest, builtin)
+                .is_ok_and(|granted| granted.contains(permission))
         }) {
-            return Err(Error::new(ErrorKind::Usage, format!("`{name}` does not have `{permission}`"))
-                .hint(format!("`raylift plugin inspect {name}` shows what it has")));
+            return Err(Error::new(
+                ErrorKind::Usage,
+                format!("`{name}` does not have `{permission}`"),
+            )
+            .hint(format!("`raylift plugin inspect {name}` shows what it has")));
         }
-        let is_taken = |permission: &Permission| permissions.is_empty() || permissions.contains(permission);
+        let is_taken =
+            |permission: &Permission| permissions.is_empty() || permissions.contains(permission);
         let mut granted = self.permissions().own_grants(manifest, builtin)?;
         granted.retain(|permission| !is_taken(permission));
         self.permissions().record_grants(&manifest.name, &granted)?;
         let clusters = clusters(&manifest.name)?;
         if !clusters.is_empty() {
-            self.reporter
-                .warn(format!("a controller of {} keeps its permissions until the next `up`", quoted(clusters)), None);
+            self.reporter.warn(
+                format!(
+                    "a controller of {} keeps its permissions until the next `up`",
+                    quoted(clusters)
+                ),
+                None,
+            );
         }
-        let kept: Vec<_> =
-            self.permissions().set_in_settings(&manifest.name).into_iter().flatten().filter(is_taken).collect();
+        let kept: Vec<_> = self
+            .permissions()
+            .set_in_settings(&manifest.name)
+            .into_iter()
+            .flatten()
+            .filter(is_taken)
+            .collect();
         if !kept.is_empty() {
-            return Err(Error::new(ErrorKind::Conflict, format!("the settings still allow `{name}` {}", quoted(kept)))
-                .hint(format!("edit `plugins.{}.allow` in settings.yaml", manifest.name)));
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("the settings still allow `{name}` {}", quoted(kept)),
+            )
+            .hint(format!(
+                "edit `plugins.{}.allow` in settings.yaml",
+                manifest.name
+            )));
         }
         self.inspect_plugin(name)
     }
@@ -388,14 +531,26 @@ impl Catalog {
         self.plugins.check_signature(&found)?;
         let plugin = Arc::new(self.plugins.compile(&found)?);
         let load_ms = start.elapsed().as_secs_f64() * 1e3;
-        let (guest, mut calls) =
-            (Guest::new(&self.env, &self.reporter, &plugin, None, &Value::Null, &Value::Null), Vec::new());
+        let (guest, mut calls) = (
+            Guest::new(
+                &self.env,
+                &self.reporter,
+                &plugin,
+                None,
+                &Value::Null,
+                &Value::Null,
+            ),
+            Vec::new(),
+        );
         while calls.len() < 201 {
             let start = Instant::now();
             guest.schemas().await?;
             calls.push(start.elapsed());
         }
         calls.sort();
-        Ok(PluginTimings { load_ms, call_ms: calls[100].as_secs_f64() * 1e3 })
+        Ok(PluginTimings {
+            load_ms,
+            call_ms: calls[100].as_secs_f64() * 1e3,
+        })
     }
 }

@@ -27,16 +27,26 @@ pub struct PluginRequest {
 }
 
 fn read_lock(path: &Path) -> Result<PluginLock> {
-    let Some(bytes) = files::optional(fs_err::read(path))? else { return Ok(PluginLock::default()) };
+    let Some(bytes) = files::optional(fs_err::read(path))? else {
+        return Ok(PluginLock::default());
+    };
     PluginLock::parse(&bytes).map_err(|problem| {
-        Error::new(ErrorKind::InvalidConfig, format!("in `{}`, {problem}", path.display()))
-            .hint("restore it from version control")
+        Error::new(
+            ErrorKind::InvalidConfig,
+            format!("in `{}`, {problem}", path.display()),
+        )
+        .hint("restore it from version control")
     })
 }
 
 impl PluginRequest {
     pub fn new(wanted: Wanted, file: Option<PathBuf>, locked: bool) -> Self {
-        Self { wanted, file, locked, renew: false }
+        Self {
+            wanted,
+            file,
+            locked,
+            renew: false,
+        }
     }
 
     fn name(&self) -> &str {
@@ -44,18 +54,27 @@ impl PluginRequest {
     }
 
     fn lock_path(&self) -> Option<PathBuf> {
-        self.file.as_ref().map(|file| file.with_file_name(LOCK_FILE))
+        self.file
+            .as_ref()
+            .map(|file| file.with_file_name(LOCK_FILE))
     }
 
     fn install_hint(&self) -> String {
         match &self.file {
-            Some(file) => format!("run `raylift plugin install {}`", quote(&file.display().to_string())),
+            Some(file) => format!(
+                "run `raylift plugin install {}`",
+                quote(&file.display().to_string())
+            ),
             None => "install it with `raylift plugin install`".into(),
         }
     }
 
     fn pin(&self) -> Result<Option<Pin>> {
-        let lock = self.lock_path().map(|path| read_lock(&path)).transpose()?.unwrap_or_default();
+        let lock = self
+            .lock_path()
+            .map(|path| read_lock(&path))
+            .transpose()?
+            .unwrap_or_default();
         let pin = lock.find(&self.wanted).filter(|_| !self.renew).cloned();
         if pin.is_none() && self.locked {
             let message = format!(
@@ -63,9 +82,8 @@ impl PluginRequest {
                 self.name(),
                 self.wanted.version
             );
-            return Err(
-                Error::new(ErrorKind::InvalidConfig, message).hint(self.install_hint() + ", and commit the lock")
-            );
+            return Err(Error::new(ErrorKind::InvalidConfig, message)
+                .hint(self.install_hint() + ", and commit the lock"));
         }
         Ok(pin)
     }
@@ -78,36 +96,67 @@ impl Catalog {
     }
 
     /// Without a pin, only what came from the file's own source: another file may have installed other bytes under the name.
-    fn installed_for(&self, request: &PluginRequest, pin: Option<&Pin>) -> Result<Option<Component>> {
-        if self.plugins.find(request.name()).is_ok_and(|found| found.is_some_and(|found| found.builtin)) {
-            let message =
-                format!("`{}` is built into raylift, so it has no source or version to choose", request.name());
-            return Err(Error::new(ErrorKind::InvalidConfig, message).hint("remove `raylift.plugin`"));
+    fn installed_for(
+        &self,
+        request: &PluginRequest,
+        pin: Option<&Pin>,
+    ) -> Result<Option<Component>> {
+        if self
+            .plugins
+            .find(request.name())
+            .is_ok_and(|found| found.is_some_and(|found| found.builtin))
+        {
+            let message = format!(
+                "`{}` is built into raylift, so it has no source or version to choose",
+                request.name()
+            );
+            return Err(
+                Error::new(ErrorKind::InvalidConfig, message).hint("remove `raylift.plugin`")
+            );
         }
-        let mut versions = self.plugins.versions(request.name(), pin.map(|pin| &*pin.digest))?;
-        let source = self.directory_of(request).and_then(|directory| self.source_of(&request.wanted, &directory)).ok();
+        let mut versions = self
+            .plugins
+            .versions(request.name(), pin.map(|pin| &*pin.digest))?;
+        let source = self
+            .directory_of(request)
+            .and_then(|directory| self.source_of(&request.wanted, &directory))
+            .ok();
         // A tenant's plugins are all its admins' own uploads.
         if let Some(source) = source.filter(|_| pin.is_none()) {
             versions.retain(|found| self.plugins.source_of(found) == Some(source.to_string()));
         }
         // Of two of one version the last is taken, and a key may have been retired.
         versions.sort_by_key(|found| self.plugins.check_signature(found).is_ok());
-        Ok(request.wanted.version.best(versions, |found| found.manifest.version.clone()).filter(|_| !request.renew))
+        Ok(request
+            .wanted
+            .version
+            .best(versions, |found| found.manifest.version.clone())
+            .filter(|_| !request.renew))
     }
 
-    async fn install_for(&self, request: &PluginRequest, pin: Option<&Pin>, consent: &Consent) -> Result<Component> {
+    async fn install_for(
+        &self,
+        request: &PluginRequest,
+        pin: Option<&Pin>,
+        consent: &Consent,
+    ) -> Result<Component> {
         let digest = pin.map(|pin| &*pin.digest);
-        let mut candidate = self.fetch_plugin(&request.wanted, &self.directory_of(request)?, digest).await.map_err(
-            |error| match pin {
+        let mut candidate = self
+            .fetch_plugin(&request.wanted, &self.directory_of(request)?, digest)
+            .await
+            .map_err(|error| match pin {
                 Some(pin) if matches!(error.kind, ErrorKind::Plugin | ErrorKind::NotFound) => {
                     error.context(format!("`{LOCK_FILE}` pins `{}` {}", pin.name, pin.version))
                 }
                 _ => error,
-            },
-        )?;
-        let is_known = !self.plugins.versions(request.name(), Some(&candidate.inspection.info.digest))?.is_empty();
+            })?;
+        let is_known = !self
+            .plugins
+            .versions(request.name(), Some(&candidate.inspection.info.digest))?
+            .is_empty();
         if is_known {
-            self.plugins.keep_version(&candidate.component, candidate.inspection.source.as_deref())?;
+            self.plugins
+                .keep_version(&candidate.component, candidate.inspection.source.as_deref())?;
         } else {
             candidate.offer.beside = candidate.replaces.is_some();
             self.install_plugin(&candidate, consent(&candidate)?, &[])?;
@@ -116,8 +165,13 @@ impl Catalog {
     }
 
     fn write_pin(&self, request: &PluginRequest, found: &Component) -> Result<()> {
-        let Some(path) = request.lock_path() else { return Ok(()) };
-        let (mut lock, pin) = (read_lock(&path)?, Pin::new(&request.wanted, &found.manifest.version, &found.digest()));
+        let Some(path) = request.lock_path() else {
+            return Ok(());
+        };
+        let (mut lock, pin) = (
+            read_lock(&path)?,
+            Pin::new(&request.wanted, &found.manifest.version, &found.digest()),
+        );
         if lock.find(&request.wanted) != Some(&pin) {
             lock.set(&request.wanted, pin);
             files::write_shared(&path, lock.to_text().as_bytes())?;
@@ -132,7 +186,12 @@ impl Catalog {
     }
 
     /// Nothing is fetched where it is installed, or where there is nobody to ask.
-    async fn settle(&self, request: &PluginRequest, consent: Option<&Consent>, to_pin: bool) -> Result<Component> {
+    async fn settle(
+        &self,
+        request: &PluginRequest,
+        consent: Option<&Consent>,
+        to_pin: bool,
+    ) -> Result<Component> {
         let pin = request.pin()?;
         let found = match (self.installed_for(request, pin.as_ref())?, consent) {
             (Some(found), _) => found,
@@ -140,10 +199,15 @@ impl Catalog {
             (None, None) => {
                 let version = match pin {
                     Some(pin) => format!(" {} ({})", pin.version, &pin.digest[..19]),
-                    None => format!(" {}", request.wanted.version).trim_end_matches(" *").to_owned(),
+                    None => format!(" {}", request.wanted.version)
+                        .trim_end_matches(" *")
+                        .to_owned(),
                 };
                 let (from, hint) = match self.env.tenant().is_some() {
-                    true => ("", "a tenant's admin uploads it, with `raylift plugin install SOURCE`".into()),
+                    true => (
+                        "",
+                        "a tenant's admin uploads it, with `raylift plugin install SOURCE`".into(),
+                    ),
                     false => (" from its source", request.install_hint()),
                 };
                 let message = format!(
@@ -161,7 +225,11 @@ impl Catalog {
     }
 
     /// Installs and pins what a cluster file asks for.
-    pub async fn install_requested(&self, request: &PluginRequest, consent: &Consent) -> Result<Inspection> {
+    pub async fn install_requested(
+        &self,
+        request: &PluginRequest,
+        consent: &Consent,
+    ) -> Result<Inspection> {
         self.inspect_component(&self.settle(request, Some(consent), true).await?)
     }
 
@@ -173,7 +241,9 @@ impl Catalog {
     ) -> Result<Arc<Plugin>> {
         match self.plugins.loaded_version(request.name(), None) {
             Some(on_trial) => Ok(on_trial),
-            None => self.plugins.load_pinned(&self.settle(request, consent, to_pin).await?),
+            None => self
+                .plugins
+                .load_pinned(&self.settle(request, consent, to_pin).await?),
         }
     }
 }

@@ -26,7 +26,12 @@ impl Catalog {
     /// may have a passphrase, or be in an agent or a token.
     pub async fn sign_plugin(&self, path: &Path, key: &Path) -> Result<String> {
         let path = self.env.local()?.working_dir.join(path);
-        let unsigned = |why: &str| Error::new(ErrorKind::Usage, format!("cannot sign `{}`: {why}", path.display()));
+        let unsigned = |why: &str| {
+            Error::new(
+                ErrorKind::Usage,
+                format!("cannot sign `{}`: {why}", path.display()),
+            )
+        };
         let component = Component::read(&path)?;
         let signed = Signed::parse(&component.bytes).map_err(|why| unsigned(&why))?;
         let scratch = tempfile::tempdir()?;
@@ -36,18 +41,27 @@ impl Catalog {
             .args(["-q", "-Y", "sign", "-n", NAMESPACE, "-f"])
             .arg(self.env.local()?.working_dir.join(key))
             .arg(scratch.path().join("body"));
-        let output = command.output().await.map_err(|error| not_run("ssh-keygen", &error))?;
+        let output = command
+            .output()
+            .await
+            .map_err(|error| not_run("ssh-keygen", &error))?;
         if !output.status.success() {
             return Err(unsigned(String::from_utf8_lossy(&output.stderr).trim()));
         }
-        let (bytes, key) =
-            signed.with(&fs_err::read(scratch.path().join("body.sig"))?).map_err(|why| unsigned(&why))?;
+        let (bytes, key) = signed
+            .with(&fs_err::read(scratch.path().join("body.sig"))?)
+            .map_err(|why| unsigned(&why))?;
         files::write_shared(&path, &bytes)?;
         Ok(key.fingerprint())
     }
 
     /// By default to its name in the registry of the settings, with its version as the tag.
-    pub async fn push_plugin(&self, path: &Path, place: Option<&str>, replace: bool) -> Result<Published> {
+    pub async fn push_plugin(
+        &self,
+        path: &Path,
+        place: Option<&str>,
+        replace: bool,
+    ) -> Result<Published> {
         let component = Component::read(&self.env.local()?.working_dir.join(path))?;
         let (name, version) = (&component.manifest.name, &component.manifest.version);
         self.plugins.check_signature(&component)?;
@@ -58,32 +72,52 @@ impl Catalog {
             Some((_, Some(digest))) if digest.contains(':') => {
                 return Err(usage("a plugin is pushed to a tag, not a digest".into()));
             }
-            Some((registry, tag)) if registry.path.is_empty() || self.settings.registry.as_ref() == Some(&registry) => {
+            Some((registry, tag))
+                if registry.path.is_empty()
+                    || self.settings.registry.as_ref() == Some(&registry) =>
+            {
                 (registry.join(name), tag)
             }
             Some(place) => place,
         };
         let (tag, mut registry) = (
             tag.unwrap_or_else(|| tag_of(version)),
-            Registry::new(self.env.local()?, &self.network, &self.reporter, &repository).await,
+            Registry::new(
+                self.env.local()?,
+                &self.network,
+                &self.reporter,
+                &repository,
+            )
+            .await,
         );
         let source = format!("{repository}:{tag}");
         // Installing by name goes by the tags, and would find this one and refuse it.
         if tag != tag_of(version) && Requirement::default().admits(&tag.replace('_', "+")) {
-            return Err(usage(format!("the plugin's version is {version}, so its tag cannot be `{tag}`")));
+            return Err(usage(format!(
+                "the plugin's version is {version}, so its tag cannot be `{tag}`"
+            )));
         }
         let changed = match registry.resolve(&tag).await {
             Ok(digest) if digest == component.digest() => false,
             Ok(digest) if !replace => {
-                return Err(Error::new(ErrorKind::Conflict, format!("`{source}` is published already, as {digest}"))
-                    .hint("raise the version in `plugin.yaml`, or pass `--replace`"));
+                return Err(Error::new(
+                    ErrorKind::Conflict,
+                    format!("`{source}` is published already, as {digest}"),
+                )
+                .hint("raise the version in `plugin.yaml`, or pass `--replace`"));
             }
             // A registry may refuse to say that a repository is new.
-            Err(error) if !replace && ![ErrorKind::NotFound, ErrorKind::Denied].contains(&error.kind) => {
+            Err(error)
+                if !replace && ![ErrorKind::NotFound, ErrorKind::Denied].contains(&error.kind) =>
+            {
                 return Err(error);
             }
             _ => registry.push(&component, &tag).await.map(|()| true)?,
         };
-        Ok(Published { info: component.info(), source, changed })
+        Ok(Published {
+            info: component.info(),
+            source,
+            changed,
+        })
     }
 }

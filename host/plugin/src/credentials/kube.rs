@@ -56,10 +56,18 @@ impl KubeconfigEntry {
 
     /// From `KEY-data`, or else from the file at `KEY`.
     fn pem(&self, env: &Environment, key: &str) -> Result<Option<String>> {
-        let Some(data) = text(&self.keys[format!("{key}-data")]) else { return self.file(env, key) };
-        let bytes = BASE64.decode(data.split_whitespace().collect::<String>().as_bytes()).ok();
+        let Some(data) = text(&self.keys[format!("{key}-data")]) else {
+            return self.file(env, key);
+        };
+        let bytes = BASE64
+            .decode(data.split_whitespace().collect::<String>().as_bytes())
+            .ok();
         let pem = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-        pem.map(Some).ok_or_else(|| invalid(format!("`{key}-data` in the kubeconfig is not PEM in base64")))
+        pem.map(Some).ok_or_else(|| {
+            invalid(format!(
+                "`{key}-data` in the kubeconfig is not PEM in base64"
+            ))
+        })
     }
 }
 
@@ -68,7 +76,10 @@ struct Kubeconfig(Vec<(PathBuf, Value)>);
 
 impl Kubeconfig {
     fn of_tenant(sources: &LoginSources) -> Result<Self> {
-        let stored = sources.secrets.get("KUBECONFIG")?.ok_or_else(|| secrets::missing("KUBECONFIG"))?;
+        let stored = sources
+            .secrets
+            .get("KUBECONFIG")?
+            .ok_or_else(|| secrets::missing("KUBECONFIG"))?;
         let file = yaml::from_bytes(stored.expose().as_bytes())
             .map_err(|why| invalid(format!("in the secret `KUBECONFIG`, {why}")))?;
         Ok(Self(vec![(PathBuf::new(), file)]))
@@ -80,10 +91,23 @@ impl Kubeconfig {
             Scope::Tenant(_) => return Self::of_tenant(sources),
         };
         let listed = env.variable("KUBECONFIG").filter(|paths| !paths.is_empty());
-        let listed = listed.as_deref().unwrap_or("~/.kube/config").split(':').filter(|path| !path.is_empty());
+        let listed = listed
+            .as_deref()
+            .unwrap_or("~/.kube/config")
+            .split(':')
+            .filter(|path| !path.is_empty());
         let mut found = Vec::new();
-        for path in named.map_or(listed.collect(), |path| vec![path]).into_iter().map(|path| env.resolve(path)) {
-            let wrong = |why: String| invalid(format!("cannot read the kubeconfig `{}`: {why}", path.display()));
+        for path in named
+            .map_or(listed.collect(), |path| vec![path])
+            .into_iter()
+            .map(|path| env.resolve(path))
+        {
+            let wrong = |why: String| {
+                invalid(format!(
+                    "cannot read the kubeconfig `{}`: {why}",
+                    path.display()
+                ))
+            };
             match files::optional(std::fs::read(&path)).map_err(|error| wrong(error.to_string()))? {
                 Some(bytes) => found.push((path.clone(), yaml::from_bytes(&bytes).map_err(wrong)?)),
                 None if named.is_some() => return Err(wrong("there is no such file".into())),
@@ -94,17 +118,31 @@ impl Kubeconfig {
     }
 
     fn all(&self, kind: &str) -> impl Iterator<Item = (&Path, &Value)> {
-        let lists = self.0.iter().map(move |(path, file)| (path, file[format!("{kind}s")].as_array()));
-        lists.flat_map(|(path, list)| list.into_iter().flatten().map(move |item| (path.as_path(), item)))
+        let lists = self
+            .0
+            .iter()
+            .map(move |(path, file)| (path, file[format!("{kind}s")].as_array()));
+        lists.flat_map(|(path, list)| {
+            list.into_iter()
+                .flatten()
+                .map(move |item| (path.as_path(), item))
+        })
     }
 
     fn entry(&self, kind: &str, name: &str) -> Result<KubeconfigEntry> {
         let Some((path, item)) = self.all(kind).find(|(_, item)| item["name"] == name) else {
             let known = quoted(self.all(kind).filter_map(|(_, item)| item["name"].as_str()));
-            let hint = if known.is_empty() { "it has none".into() } else { format!("it has {}", neutralise(&known)) };
+            let hint = if known.is_empty() {
+                "it has none".into()
+            } else {
+                format!("it has {}", neutralise(&known))
+            };
             return Err(invalid(format!("the kubeconfig has no {kind} `{name}`")).hint(hint));
         };
-        Ok(KubeconfigEntry { keys: item[kind].clone(), directory: path.parent().unwrap_or(path).to_owned() })
+        Ok(KubeconfigEntry {
+            keys: item[kind].clone(),
+            directory: path.parent().unwrap_or(path).to_owned(),
+        })
     }
 }
 
@@ -117,20 +155,34 @@ impl KubeLogin {
         pinned: Option<&str>,
     ) -> Result<Self> {
         let env = &sources.env;
-        let here = |keys| KubeconfigEntry { keys, directory: PathBuf::new() };
+        let here = |keys| KubeconfigEntry {
+            keys,
+            directory: PathBuf::new(),
+        };
         let mut login = match (text(&section["server"]), &token) {
             // The user's own login never goes to a server that a file has chosen.
-            (Some(_), None) => return Err(invalid("a `server` in the cluster file needs a `token` there".into())),
+            (Some(_), None) => {
+                return Err(invalid(
+                    "a `server` in the cluster file needs a `token` there".into(),
+                ));
+            }
             (Some(server), Some(_)) => {
                 // A tenant's is refused below.
-                let resolve = |path| env.local().map_or(PathBuf::from(path), |user| user.resolve(path));
+                let resolve = |path| {
+                    env.local()
+                        .map_or(PathBuf::from(path), |user| user.resolve(path))
+                };
                 let authority = text(&section["certificate_authority"]).map(resolve);
                 let cluster = json!({
                     "server": server,
                     "certificate-authority": authority,
                     "insecure-skip-tls-verify": section["insecure_skip_tls_verify"],
                 });
-                Self::new("the cluster file".into(), here(cluster), KubeconfigEntry::default())?
+                Self::new(
+                    "the cluster file".into(),
+                    here(cluster),
+                    KubeconfigEntry::default(),
+                )?
             }
             (None, _) => Self::ambient(sources, section, pinned)?,
         };
@@ -146,7 +198,13 @@ impl KubeLogin {
     }
 
     fn without_files_or_programs(self) -> Result<Self> {
-        let keys = ["certificate-authority", "exec", "tokenFile", "client-certificate", "client-key"];
+        let keys = [
+            "certificate-authority",
+            "exec",
+            "tokenFile",
+            "client-certificate",
+            "client-key",
+        ];
         match keys.iter().find(|key| !self.cluster.keys[key].is_null() || !self.user.keys[key].is_null()) {
             Some(key) => Err(Error::new(ErrorKind::Denied, format!("{} has `{key}`, and a server reads no file and runs no program for a tenant", self.origin))
                 .hint("store a kubeconfig with a token or a certificate: `kubectl config view --minify --flatten | raylift secret set KUBECONFIG`")),
@@ -157,10 +215,18 @@ impl KubeLogin {
     fn ambient(sources: &LoginSources, section: &Value, pinned: Option<&str>) -> Result<Self> {
         let env = &sources.env;
         let file = Kubeconfig::read(sources, text(&section["kubeconfig"]))?;
-        let current = file.0.iter().find_map(|(_, file)| text(&file["current-context"]));
-        let Some(name) = text(&section["context"]).or(pinned).or(current) else { return Self::of_pod(env) };
+        let current = file
+            .0
+            .iter()
+            .find_map(|(_, file)| text(&file["current-context"]));
+        let Some(name) = text(&section["context"]).or(pinned).or(current) else {
+            return Self::of_pod(env);
+        };
         let context = file.entry("context", name)?.keys;
-        let user = text(&context["user"]).map(|user| file.entry("user", user)).transpose()?.unwrap_or_default();
+        let user = text(&context["user"])
+            .map(|user| file.entry("user", user))
+            .transpose()?
+            .unwrap_or_default();
         let cluster = file.entry("cluster", text(&context["cluster"]).unwrap_or_default())?;
         Ok(Self {
             namespace: text(&context["namespace"]).map(str::to_owned),
@@ -170,27 +236,56 @@ impl KubeLogin {
     }
 
     fn of_pod(env: &Environment) -> Result<Self> {
-        let address = env.variable("KUBERNETES_SERVICE_HOST").zip(env.variable("KUBERNETES_SERVICE_PORT"));
+        let address = env
+            .variable("KUBERNETES_SERVICE_HOST")
+            .zip(env.variable("KUBERNETES_SERVICE_PORT"));
         let Some((host, port)) = address else {
             return Err(Error::new(ErrorKind::NotFound, "you are not logged in to Kubernetes")
                 .hint("choose a context in your kubeconfig, or give `server` and `token` in the cluster file"));
         };
-        let server =
-            if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
-        let entry = |keys| KubeconfigEntry { keys, directory: POD_ACCOUNT.into() };
+        let server = if host.contains(':') {
+            format!("https://[{host}]:{port}")
+        } else {
+            format!("https://{host}:{port}")
+        };
+        let entry = |keys| KubeconfigEntry {
+            keys,
+            directory: POD_ACCOUNT.into(),
+        };
         let cluster = entry(json!({"server": server, "certificate-authority": "ca.crt"}));
-        Self::new("the pod's own account".into(), cluster, entry(json!({"tokenFile": "token"})))
+        Self::new(
+            "the pod's own account".into(),
+            cluster,
+            entry(json!({"tokenFile": "token"})),
+        )
     }
 
     fn new(origin: String, cluster: KubeconfigEntry, user: KubeconfigEntry) -> Result<Self> {
         let unsupported = [(&cluster, "proxy-url"), (&user, "username")];
-        if let Some((_, key)) = unsupported.iter().find(|(entry, key)| text(&entry.keys[key]).is_some()) {
-            return Err(invalid(format!("{origin} has `{key}`, which raylift does not support")));
+        if let Some((_, key)) = unsupported
+            .iter()
+            .find(|(entry, key)| text(&entry.keys[key]).is_some())
+        {
+            return Err(invalid(format!(
+                "{origin} has `{key}`, which raylift does not support"
+            )));
         }
         let typed = text(&cluster.keys["server"]).unwrap_or_default();
-        let server = super::address(&if typed.contains("://") { typed.to_owned() } else { format!("https://{typed}") });
-        let server = server.ok_or_else(|| invalid(format!("the server of {origin} is not an address")))?;
-        Ok(Self { server, namespace: None, context: None, origin, cluster, user })
+        let server = super::address(&if typed.contains("://") {
+            typed.to_owned()
+        } else {
+            format!("https://{typed}")
+        });
+        let server =
+            server.ok_or_else(|| invalid(format!("the server of {origin} is not an address")))?;
+        Ok(Self {
+            server,
+            namespace: None,
+            context: None,
+            origin,
+            cluster,
+            user,
+        })
     }
 
     /// Tells one login from another, and runs nothing.
@@ -201,19 +296,27 @@ impl KubeLogin {
     /// Runs the user's login program, and gives the `status` that it prints.
     async fn execute(&self, env: &Environment, authority: Option<&str>) -> Result<Value> {
         let exec = &self.user.keys["exec"];
-        let Some(program) = text(&exec["command"]) else { return Ok(Value::Null) };
-        let mut request =
-            json!({"apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false}});
+        let Some(program) = text(&exec["command"]) else {
+            return Ok(Value::Null);
+        };
+        let mut request = json!({"apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false}});
         if exec["provideClusterInfo"] == true {
             let authority = authority.map(|pem| BASE64.encode(pem.as_bytes()));
-            request["spec"]["cluster"] = json!({"server": self.server, "certificate-authority-data": authority});
+            request["spec"]["cluster"] =
+                json!({"server": self.server, "certificate-authority-data": authority});
         }
         let mut command = env.local()?.command(if program.contains('/') {
             self.user.directory.join(program)
         } else {
             program.into()
         });
-        command.args(exec["args"].as_array().into_iter().flatten().filter_map(Value::as_str));
+        command.args(
+            exec["args"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str),
+        );
         let variables = exec["env"].as_array().into_iter().flatten();
         command.envs(variables.filter_map(|one| one["name"].as_str().zip(one["value"].as_str())));
         command.env("KUBERNETES_EXEC_INFO", request.to_string());
@@ -221,24 +324,51 @@ impl KubeLogin {
             error.hint = text(&exec["installHint"]).map(neutralise);
             error
         })?;
-        let status = serde_json::from_str::<Value>(&printed).ok().and_then(|reply| reply.get("status").cloned());
-        status.ok_or_else(|| Error::new(ErrorKind::Denied, format!("`{program}` printed no `ExecCredential`")))
+        let status = serde_json::from_str::<Value>(&printed)
+            .ok()
+            .and_then(|reply| reply.get("status").cloned());
+        status.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Denied,
+                format!("`{program}` printed no `ExecCredential`"),
+            )
+        })
     }
 
     pub(super) async fn credential(&self, env: &Environment) -> Result<Credential> {
-        let (user, authority) = (&self.user.keys, self.cluster.pem(env, "certificate-authority")?);
+        let (user, authority) = (
+            &self.user.keys,
+            self.cluster.pem(env, "certificate-authority")?,
+        );
         let issued = self.execute(env, authority.as_deref()).await?;
         let from_file = self.user.file(env, "tokenFile")?;
-        let token = (text(&issued["token"]).or(from_file.as_deref()).or(text(&user["token"])))
-            .or(text(&user["auth-provider"]["config"]["id-token"]));
-        let identity = match text(&issued["clientCertificateData"]).zip(text(&issued["clientKeyData"])) {
-            Some((certificate, key)) => Some((certificate.to_owned(), key.to_owned())),
-            None => self.user.pem(env, "client-certificate")?.zip(self.user.pem(env, "client-key")?),
-        };
-        let expiry = text(&issued["expirationTimestamp"]).and_then(|time| humantime::parse_rfc3339_weak(time).ok());
-        let left = expiry.map(|time| time.duration_since(SystemTime::now() + MARGIN).unwrap_or_default());
-        let groups = user["as-groups"].as_array().into_iter().flatten().map(|group| ("impersonate-group", group));
-        let headers = groups.chain([("impersonate-user", &user["as"]), ("impersonate-uid", &user["as-uid"])]);
+        let token = (text(&issued["token"])
+            .or(from_file.as_deref())
+            .or(text(&user["token"])))
+        .or(text(&user["auth-provider"]["config"]["id-token"]));
+        let identity =
+            match text(&issued["clientCertificateData"]).zip(text(&issued["clientKeyData"])) {
+                Some((certificate, key)) => Some((certificate.to_owned(), key.to_owned())),
+                None => self
+                    .user
+                    .pem(env, "client-certificate")?
+                    .zip(self.user.pem(env, "client-key")?),
+            };
+        let expiry = text(&issued["expirationTimestamp"])
+            .and_then(|time| humantime::parse_rfc3339_weak(time).ok());
+        let left = expiry.map(|time| {
+            time.duration_since(SystemTime::now() + MARGIN)
+                .unwrap_or_default()
+        });
+        let groups = user["as-groups"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|group| ("impersonate-group", group));
+        let headers = groups.chain([
+            ("impersonate-user", &user["as"]),
+            ("impersonate-uid", &user["as-uid"]),
+        ]);
         let tls = Tls {
             authority,
             identity: identity.map(|(certificate, key)| (certificate, Secret::new(key))),
@@ -249,9 +379,17 @@ impl KubeLogin {
             value: Secret::new(token.unwrap_or_default().trim()),
             source: self.origin.clone(),
             // A clock that is ahead must not run the program for each request.
-            lasts: left.unwrap_or(if from_file.is_some() { REREAD_AFTER } else { REUSE_FOR }).max(MARGIN),
+            lasts: left
+                .unwrap_or(if from_file.is_some() {
+                    REREAD_AFTER
+                } else {
+                    REUSE_FOR
+                })
+                .max(MARGIN),
             renewable: true,
-            headers: headers.filter_map(|(name, value)| Some((name, text(value)?.to_owned()))).collect(),
+            headers: headers
+                .filter_map(|(name, value)| Some((name, text(value)?.to_owned())))
+                .collect(),
             tls: Some((self.server.clone(), tls)),
         })
     }

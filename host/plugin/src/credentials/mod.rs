@@ -61,20 +61,32 @@ pub struct LoginSources {
 
 impl Credential {
     /// Called for each hop and each retry. It sees the method, the URL, the headers and the body, so it can also sign.
-    pub fn authorize(&self, wanted: &CredentialRequest, request: &mut reqwest::Request) -> Result<()> {
+    pub fn authorize(
+        &self,
+        wanted: &CredentialRequest,
+        request: &mut reqwest::Request,
+    ) -> Result<()> {
         if !self.value.expose().is_empty() {
-            let (name, mut value) = header(&wanted.header, &format!("{}{}", wanted.prefix, self.value.expose()))?;
+            let (name, mut value) = header(
+                &wanted.header,
+                &format!("{}{}", wanted.prefix, self.value.expose()),
+            )?;
             value.set_sensitive(true);
             request.headers_mut().insert(name, value);
         }
-        let more = self.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<HeaderMap>>()?;
+        let more = self
+            .headers
+            .iter()
+            .map(|(name, value)| header(name, value))
+            .collect::<Result<HeaderMap>>()?;
         request.headers_mut().extend(more);
         Ok(())
     }
 
     pub(crate) fn tls_for(&self, url: &url::Url) -> Option<&Tls> {
         let (server, tls) = self.tls.as_ref()?;
-        (url.scheme() == "https" && url::Url::parse(server).ok()?.origin() == url.origin()).then_some(tls)
+        (url.scheme() == "https" && url::Url::parse(server).ok()?.origin() == url.origin())
+            .then_some(tls)
     }
 }
 
@@ -90,7 +102,9 @@ pub struct Description {
 pub fn expand(secrets: &Secrets, given: &Secret) -> Result<String> {
     let lookup = |name: &str| secrets.reveal(name);
     let expanded = match serde_json::from_str(given.expose()) {
-        Ok(mut mapping @ Value::Object(_)) => expand_secrets_in(&mut mapping, &lookup).map(|()| mapping.to_string()),
+        Ok(mut mapping @ Value::Object(_)) => {
+            expand_secrets_in(&mut mapping, &lookup).map(|()| mapping.to_string())
+        }
         _ => expand_secrets(given.expose(), Syntax::Text, lookup),
     };
     expanded.map_err(|name| secrets::missing(&name))
@@ -98,17 +112,34 @@ pub fn expand(secrets: &Secrets, given: &Secret) -> Result<String> {
 
 /// A server's URL, with nothing in it that could be secret.
 fn address(typed: &str) -> Option<String> {
-    let url = url::Url::parse(typed.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
-    Some(format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/')))
+    let url = url::Url::parse(typed.trim())
+        .ok()
+        .filter(|url| ["http", "https"].contains(&url.scheme()))?;
+    Some(format!(
+        "{}{}",
+        url.origin().ascii_serialization(),
+        url.path().trim_end_matches('/')
+    ))
 }
 
 async fn output_of(program: &str, mut command: Command) -> Result<String> {
-    let failed =
-        |why: String| Error::new(ErrorKind::Denied, neutralise(&format!("cannot get a token from `{program}`: {why}")));
+    let failed = |why: String| {
+        Error::new(
+            ErrorKind::Denied,
+            neutralise(&format!("cannot get a token from `{program}`: {why}")),
+        )
+    };
     let output = timeout(COMMAND_TIMEOUT, command.output()).await;
-    match output.map_err(|_| failed("it did not end".into()))?.map_err(|error| failed(error.to_string()))? {
-        output if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        output => Err(failed(String::from_utf8_lossy(&output.stderr).trim().to_owned())),
+    match output
+        .map_err(|_| failed("it did not end".into()))?
+        .map_err(|error| failed(error.to_string()))?
+    {
+        output if output.status.success() => {
+            Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        }
+        output => Err(failed(
+            String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        )),
     }
 }
 
@@ -157,7 +188,8 @@ impl Credentials {
                 && let Ok(Login::Kube(login)) = new.login(name, request)
             {
                 new.servers.insert(name.clone(), login.server);
-                new.pins.extend(login.context.map(|context| (name.clone(), context)));
+                new.pins
+                    .extend(login.context.map(|context| (name.clone(), context)));
             } else if let Ok(Some(server)) = new.server(request) {
                 new.servers.insert(name.clone(), server);
             }
@@ -174,38 +206,73 @@ impl Credentials {
     }
 
     fn server(&self, request: &CredentialRequest) -> Result<Option<String>> {
-        let Some(server) = &request.server else { return Ok(None) };
+        let Some(server) = &request.server else {
+            return Ok(None);
+        };
         let typed = match &self.sources.env.scope {
-            Scope::Tenant(_) => self.sources.secrets.get(&server.env)?.map(|typed| typed.expose().to_owned()),
+            Scope::Tenant(_) => self
+                .sources
+                .secrets
+                .get(&server.env)?
+                .map(|typed| typed.expose().to_owned()),
             Scope::User(user) => user.variable(&server.env).filter(|typed| !typed.is_empty()),
         };
-        let wrong = || Error::new(ErrorKind::Usage, format!("the variable `{}` is not a URL", server.env));
-        address(typed.as_ref().unwrap_or(&server.default)).map(Some).ok_or_else(wrong)
+        let wrong = || {
+            Error::new(
+                ErrorKind::Usage,
+                format!("the variable `{}` is not a URL", server.env),
+            )
+        };
+        address(typed.as_ref().unwrap_or(&server.default))
+            .map(Some)
+            .ok_or_else(wrong)
     }
 
     /// The cluster file beats the settings, which beat the manifest's variable. A tenant has a secret of that name in its place.
     fn source(&self, name: &str, request: &CredentialRequest) -> Option<CredentialSource> {
-        let configured =
-            self.sources.settings.plugins.get(&self.plugin).and_then(|settings| settings.credentials.get(name));
+        let configured = self
+            .sources
+            .settings
+            .plugins
+            .get(&self.plugin)
+            .and_then(|settings| settings.credentials.get(name));
         configured.cloned().or_else(|| {
-            request.env.clone().map(if self.sources.env.tenant().is_some() {
-                CredentialSource::Secret
-            } else {
-                CredentialSource::Env
-            })
+            request
+                .env
+                .clone()
+                .map(if self.sources.env.tenant().is_some() {
+                    CredentialSource::Secret
+                } else {
+                    CredentialSource::Env
+                })
         })
     }
 
     fn login(&self, name: &str, request: &CredentialRequest) -> Result<Login> {
-        let given = self.given.get(name).map(|given| expand(&self.sources.secrets, given)).transpose()?;
+        let given = self
+            .given
+            .get(name)
+            .map(|given| expand(&self.sources.secrets, given))
+            .transpose()?;
         Ok(match request.kind {
             CredentialKind::Google if given.is_some() || self.source(name, request).is_none() => {
                 Login::Google(google::GoogleLogin::find(&self.sources, given.as_deref())?)
             }
             CredentialKind::Kubeconfig => {
-                let section = request.section.as_ref().and_then(|path| select(&self.config, path).pop());
-                let (section, pinned) = (section.unwrap_or(&Value::Null), self.pins.get(name).map(String::as_str));
-                Login::Kube(kube::KubeLogin::find(&self.sources, section, given, pinned)?)
+                let section = request
+                    .section
+                    .as_ref()
+                    .and_then(|path| select(&self.config, path).pop());
+                let (section, pinned) = (
+                    section.unwrap_or(&Value::Null),
+                    self.pins.get(name).map(String::as_str),
+                );
+                Login::Kube(kube::KubeLogin::find(
+                    &self.sources,
+                    section,
+                    given,
+                    pinned,
+                )?)
             }
             _ => Login::Token,
         })
@@ -213,7 +280,9 @@ impl Credentials {
 
     /// Fails where the login cannot be read, and so names no server.
     pub fn check(&self, name: &str, request: &CredentialRequest) -> Result<()> {
-        self.login(name, request).and_then(|_| self.server(request)).map(drop)
+        self.login(name, request)
+            .and_then(|_| self.server(request))
+            .map(drop)
     }
 
     /// Tells one user's credential from another's, and is no secret.
@@ -223,7 +292,10 @@ impl Credentials {
             Login::Kube(login) => login.identity(),
             Login::Token => {
                 let server = self.servers.get(name).map_or("", String::as_str);
-                sha256_hex(format!("{server}{}", self.get(name, request).await?.value.expose()))
+                sha256_hex(format!(
+                    "{server}{}",
+                    self.get(name, request).await?.value.expose()
+                ))
             }
         })
     }
@@ -235,23 +307,44 @@ impl Credentials {
             Login::Token if request.kind == CredentialKind::Google => {
                 google::GoogleLogin::of_token(&self.sources, &token)
             }
-            Login::Token => return Ok(Description { server: self.server(request)?, ..Description::default() }),
-            Login::Kube(kube::KubeLogin { server, namespace, .. }) => {
-                return Ok(Description { server: Some(server), namespace, account: None });
+            Login::Token => {
+                return Ok(Description {
+                    server: self.server(request)?,
+                    ..Description::default()
+                });
+            }
+            Login::Kube(kube::KubeLogin {
+                server, namespace, ..
+            }) => {
+                return Ok(Description {
+                    server: Some(server),
+                    namespace,
+                    account: None,
+                });
             }
         };
         let (account, namespace) = google.describe(&token).await?;
-        Ok(Description { server: None, namespace, account })
+        Ok(Description {
+            server: None,
+            namespace,
+            account,
+        })
     }
 
     /// For a value that a server has refused. One that has been renewed since stays.
     pub(crate) async fn discard(&self, name: &str, refused: &Secret) {
-        self.found.lock().await.retain(|known, (_, credential)| known != name || credential.value != *refused);
+        self.found
+            .lock()
+            .await
+            .retain(|known, (_, credential)| known != name || credential.value != *refused);
     }
 
     pub async fn get(&self, name: &str, request: &CredentialRequest) -> Result<Credential> {
         let mut found = self.found.lock().await;
-        if let Some((_, credential)) = found.get(name).filter(|(at, credential)| at.elapsed() < credential.lasts) {
+        if let Some((_, credential)) = found
+            .get(name)
+            .filter(|(at, credential)| at.elapsed() < credential.lasts)
+        {
             return Ok(credential.clone());
         }
         let credential = match self.login(name, request)? {
@@ -266,54 +359,93 @@ impl Credentials {
     }
 
     async fn token(&self, name: &str, request: &CredentialRequest) -> Result<Credential> {
-        let renewable =
-            !self.is_given(name) && matches!(self.source(name, request), Some(CredentialSource::Command(_)));
+        let renewable = !self.is_given(name)
+            && matches!(
+                self.source(name, request),
+                Some(CredentialSource::Command(_))
+            );
         let (mut value, mut source) = match (self.given.get(name), self.source(name, request)) {
-            (Some(given), _) => (Some(expand(&self.sources.secrets, given)?), "the cluster file".to_owned()),
-            (None, Some(CredentialSource::Env(variable))) => {
-                (self.sources.env.variable(&variable), format!("the variable `{variable}`"))
+            (Some(given), _) => (
+                Some(expand(&self.sources.secrets, given)?),
+                "the cluster file".to_owned(),
+            ),
+            (None, Some(CredentialSource::Env(variable))) => (
+                self.sources.env.variable(&variable),
+                format!("the variable `{variable}`"),
+            ),
+            (None, Some(CredentialSource::Secret(secret))) => (
+                self.sources.secrets.reveal(&secret),
+                format!("the secret `{secret}`"),
+            ),
+            (None, Some(CredentialSource::Command(words))) => {
+                (Some(self.run(&words).await?), "a command".to_owned())
             }
-            (None, Some(CredentialSource::Secret(secret))) => {
-                (self.sources.secrets.reveal(&secret), format!("the secret `{secret}`"))
+            (None, None) if self.sources.env.tenant().is_some() => {
+                (None, "the cluster file".to_owned())
             }
-            (None, Some(CredentialSource::Command(words))) => (Some(self.run(&words).await?), "a command".to_owned()),
-            (None, None) if self.sources.env.tenant().is_some() => (None, "the cluster file".to_owned()),
-            (None, None) => (None, format!("`plugins.{}.credentials.{name}` in settings.yaml", self.plugin)),
+            (None, None) => (
+                None,
+                format!(
+                    "`plugins.{}.credentials.{name}` in settings.yaml",
+                    self.plugin
+                ),
+            ),
         };
-        if let Some(file) = request
-            .file
-            .as_ref()
-            .filter(|_| value.as_ref().is_none_or(String::is_empty) && self.sources.env.local().is_ok())
-        {
+        if let Some(file) = request.file.as_ref().filter(|_| {
+            value.as_ref().is_none_or(String::is_empty) && self.sources.env.local().is_ok()
+        }) {
             value = self.read(file)?;
-            source =
-                if value.is_some() { format!("`{}`", file.path) } else { format!("{source}, or else `{}`", file.path) };
+            source = if value.is_some() {
+                format!("`{}`", file.path)
+            } else {
+                format!("{source}, or else `{}`", file.path)
+            };
         }
         let missing = || {
-            Error::new(ErrorKind::NotFound, format!("the credential `{name}` is not set"))
-                .hint(format!("it is read from {source}"))
+            Error::new(
+                ErrorKind::NotFound,
+                format!("the credential `{name}` is not set"),
+            )
+            .hint(format!("it is read from {source}"))
         };
         let value = value
             .map(|value| Secret::new(value.trim()))
             .filter(|value| !value.expose().is_empty())
             .ok_or_else(missing)?;
-        Ok(Credential { value, source, lasts: REUSE_FOR, renewable, headers: Vec::new(), tls: None })
+        Ok(Credential {
+            value,
+            source,
+            lasts: REUSE_FOR,
+            renewable,
+            headers: Vec::new(),
+            tls: None,
+        })
     }
 
     fn read(&self, TokenFile { path, key }: &TokenFile) -> Result<Option<String>> {
-        let Some(bytes) = files::optional(fs_err::read(self.sources.env.local()?.resolve(path)))? else {
+        let Some(bytes) = files::optional(fs_err::read(self.sources.env.local()?.resolve(path)))?
+        else {
             return Ok(None);
         };
-        let file = yaml::decode(&bytes).ok().and_then(|text| serde_json::from_str::<Value>(&text).ok());
-        let wrong =
-            || Error::new(ErrorKind::Denied, format!("`{path}` is not JSON with a `{key}`")).hint("log in again");
-        file.and_then(|file| file[key].as_str().map(str::to_owned)).map(Some).ok_or_else(wrong)
+        let file = yaml::decode(&bytes)
+            .ok()
+            .and_then(|text| serde_json::from_str::<Value>(&text).ok());
+        let wrong = || {
+            Error::new(
+                ErrorKind::Denied,
+                format!("`{path}` is not JSON with a `{key}`"),
+            )
+            .hint("log in again")
+        };
+        file.and_then(|file| file[key].as_str().map(str::to_owned))
+            .map(Some)
+            .ok_or_else(wrong)
     }
 
     async fn run(&self, words: &[String]) -> Result<String> {
-        let (program, args) = words
-            .split_first()
-            .ok_or_else(|| Error::new(ErrorKind::InvalidConfig, "a credential's command is empty"))?;
+        let (program, args) = words.split_first().ok_or_else(|| {
+            Error::new(ErrorKind::InvalidConfig, "a credential's command is empty")
+        })?;
         let mut command = self.sources.env.local()?.command(program);
         command.args(args);
         output_of(program, command).await
@@ -321,11 +453,26 @@ impl Credentials {
 }
 
 /// With these a request could speak to another host, or be read as two.
-const HOST_HEADERS: [&str; 6] =
-    ["host", "content-length", "transfer-encoding", "connection", "upgrade", "proxy-authorization"];
+const HOST_HEADERS: [&str; 6] = [
+    "host",
+    "content-length",
+    "transfer-encoding",
+    "connection",
+    "upgrade",
+    "proxy-authorization",
+];
 
 pub fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
-    let refused = || Error::new(ErrorKind::Denied, format!("may not send the header `{name}` with that value"));
-    let parsed = HeaderName::try_from(name).ok().filter(|name| !HOST_HEADERS.contains(&name.as_str()));
-    parsed.zip(HeaderValue::try_from(value).ok()).ok_or_else(refused)
+    let refused = || {
+        Error::new(
+            ErrorKind::Denied,
+            format!("may not send the header `{name}` with that value"),
+        )
+    };
+    let parsed = HeaderName::try_from(name)
+        .ok()
+        .filter(|name| !HOST_HEADERS.contains(&name.as_str()));
+    parsed
+        .zip(HeaderValue::try_from(value).ok())
+        .ok_or_else(refused)
 }

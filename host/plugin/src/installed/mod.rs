@@ -38,21 +38,33 @@ impl Plugins {
             builtins,
             keys: settings.signing_keys.clone(),
             directory: dirs.data.join("plugins"),
-            runner: Arc::new(Runner { engine, limits: settings.limits(), limiter }),
+            runner: Arc::new(Runner {
+                engine,
+                limits: settings.limits(),
+                limiter,
+            }),
             loaded: Mutex::default(),
         }
     }
 
     /// Whoever holds it may be compiling.
     pub(crate) fn loaded(&self) -> MutexGuard<'_, Vec<Arc<Plugin>>> {
-        self.loaded.try_lock().unwrap_or_else(|_| files::aside(|| lock(&self.loaded)))
+        self.loaded
+            .try_lock()
+            .unwrap_or_else(|_| files::aside(|| lock(&self.loaded)))
     }
 
     /// Reads each only when it is reached. The built-ins come first, so no file can stand in for one,
     /// and then the file that is named for `wanted`.
-    pub(crate) fn all(&self, wanted: &str) -> Result<impl Iterator<Item = Result<Component>> + use<>> {
+    pub(crate) fn all(
+        &self,
+        wanted: &str,
+    ) -> Result<impl Iterator<Item = Result<Component>> + use<>> {
         let mut paths = files::entries(&self.directory)?;
-        paths.retain(|path| path.extension().is_some_and(|extension| extension == "wasm"));
+        paths.retain(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == "wasm")
+        });
         paths.sort_by_key(|path| path.file_stem().is_none_or(|stem| stem != wanted));
         let builtins = self.builtins.iter().map(|bytes| Component::builtin(bytes));
         Ok(builtins.chain(paths.into_iter().map(|path| Component::read(&path))))
@@ -60,7 +72,10 @@ impl Plugins {
 
     /// The plugin with this name or alias. A broken file matters only if it is named for that.
     pub(crate) fn find(&self, name: &str) -> Result<Option<Component>> {
-        let found = self.all(name)?.flatten().find(|found| found.answers_to(name));
+        let found = self
+            .all(name)?
+            .flatten()
+            .find(|found| found.answers_to(name));
         let own_file = self.directory.join(format!("{name}.wasm"));
         if found.is_none() && is_name(name) && own_file.exists() {
             Component::read(&own_file)?;
@@ -74,19 +89,33 @@ impl Plugins {
     }
 
     pub fn component(&self, plugin: &PluginDetails) -> Result<Vec<u8>> {
-        let found = self.versions(&plugin.manifest.name, Some(&plugin.digest))?.pop();
-        Ok(found.ok_or_else(|| fault(&plugin.manifest, "its file has just changed"))?.bytes.into_owned())
+        let found = self
+            .versions(&plugin.manifest.name, Some(&plugin.digest))?
+            .pop();
+        Ok(found
+            .ok_or_else(|| fault(&plugin.manifest, "its file has just changed"))?
+            .bytes
+            .into_owned())
     }
 
     /// Every value that `provider.type` may have.
     pub fn names(&self) -> Result<Vec<String>> {
-        let names = |found: Component| found.manifest.names().map(str::to_owned).collect::<Vec<_>>();
+        let names = |found: Component| {
+            found
+                .manifest
+                .names()
+                .map(str::to_owned)
+                .collect::<Vec<_>>()
+        };
         Ok(self.all("")?.flatten().flat_map(names).collect())
     }
 
     /// The names of those that export this interface.
     pub fn exporting(&self, interface: &str) -> Result<Vec<String>> {
-        let found = self.all("")?.flatten().filter(|found| found.exports.iter().any(|name| name == interface));
+        let found = self
+            .all("")?
+            .flatten()
+            .filter(|found| found.exports.iter().any(|name| name == interface));
         Ok(found.map(|found| found.manifest.name).collect())
     }
 
@@ -96,12 +125,15 @@ impl Plugins {
 
     pub fn load(&self, name: &str) -> Result<Option<Arc<Plugin>>> {
         let mut loaded = self.loaded();
-        if let Some(plugin) =
-            loaded.iter().find(|plugin| !plugin.pinned && plugin.manifest.names().any(|known| known == name))
+        if let Some(plugin) = loaded
+            .iter()
+            .find(|plugin| !plugin.pinned && plugin.manifest.names().any(|known| known == name))
         {
             return Ok(Some(plugin.clone()));
         }
-        let Some(found) = self.find(name)? else { return Ok(None) };
+        let Some(found) = self.find(name)? else {
+            return Ok(None);
+        };
         self.check_installed(&found)?;
         self.check_signature(&found)?;
         loaded.push(Arc::new(self.compile(&found)?));

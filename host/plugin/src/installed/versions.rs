@@ -28,7 +28,9 @@ impl Plugins {
 
     pub(crate) fn keep_version(&self, found: &Component, source: Option<&str>) -> Result<()> {
         let path = self.version_path(found);
-        source.map_or(Ok(()), |source| files::write_private(&path.with_extension("source"), source.as_bytes()))?;
+        source.map_or(Ok(()), |source| {
+            files::write_private(&path.with_extension("source"), source.as_bytes())
+        })?;
         Ok(files::write_private(&path, &found.bytes)?)
     }
 
@@ -38,34 +40,53 @@ impl Plugins {
 
     /// Those of a name or an alias, with only this digest where one is given. One that has changed is left out.
     pub(crate) fn versions(&self, name: &str, digest: Option<&str>) -> Result<Vec<Component>> {
-        let usual = self.find(name).ok().flatten().filter(|found| !found.builtin);
+        let usual = self
+            .find(name)
+            .ok()
+            .flatten()
+            .filter(|found| !found.builtin);
         let name = usual.as_ref().map_or(name, |found| &found.manifest.name);
         if !is_name(name) || digest.is_some_and(|digest| !is_digest(digest)) {
             return Ok(Vec::new());
         }
         let mut paths = files::entries(&self.directory.join(name))?;
         paths.retain(|path| {
-            path.extension().is_some_and(|extension| extension == "wasm")
-                && digest.is_none_or(|digest| path.with_extension("").ends_with(digest.trim_start_matches("sha256:")))
+            path.extension()
+                .is_some_and(|extension| extension == "wasm")
+                && digest.is_none_or(|digest| {
+                    path.with_extension("")
+                        .ends_with(digest.trim_start_matches("sha256:"))
+                })
         });
-        let kept = paths
-            .iter()
-            .filter_map(|path| Component::read(path).ok().filter(|found| self.version_path(found) == *path));
-        let usual =
-            usual.filter(|found| digest.map_or_else(|| self.is_as_installed(found), |digest| digest == found.digest()));
+        let kept = paths.iter().filter_map(|path| {
+            Component::read(path)
+                .ok()
+                .filter(|found| self.version_path(found) == *path)
+        });
+        let usual = usual.filter(|found| {
+            digest.map_or_else(
+                || self.is_as_installed(found),
+                |digest| digest == found.digest(),
+            )
+        });
         Ok(kept.chain(usual).collect())
     }
 
     /// A file that was only copied into the directory has no record to differ from.
     fn is_as_installed(&self, found: &Component) -> bool {
-        found.builtin || !self.directory.join(&found.manifest.name).exists() || self.version_path(found).exists()
+        found.builtin
+            || !self.directory.join(&found.manifest.name).exists()
+            || self.version_path(found).exists()
     }
 
     pub(crate) fn check_installed(&self, found: &Component) -> Result<()> {
         match self.is_as_installed(found) {
             true => Ok(()),
-            false => Err(fault(&found.manifest, "its file has changed since it was installed")
-                .hint("install it again, with `raylift plugin install --replace`")),
+            false => Err(fault(
+                &found.manifest,
+                "its file has changed since it was installed",
+            )
+            .hint("install it again, with `raylift plugin install --replace`")),
         }
     }
 
@@ -77,10 +98,15 @@ impl Plugins {
         }
         let has = match found.signers.as_slice() {
             [] => "it is not signed".to_owned(),
-            signers => format!("it is signed only by {}", quoted(signers.iter().map(Key::fingerprint))),
+            signers => format!(
+                "it is signed only by {}",
+                quoted(signers.iter().map(Key::fingerprint))
+            ),
         };
-        let message =
-            format!("{has}, and the settings require one of {}", quoted(self.keys.iter().map(Key::fingerprint)));
+        let message = format!(
+            "{has}, and the settings require one of {}",
+            quoted(self.keys.iter().map(Key::fingerprint))
+        );
         Err(Error::new(ErrorKind::Denied, message)
             .context(label(&found.manifest))
             .hint("once its publisher has signed it with such a key, `raylift plugin update` gets that file"))
@@ -89,7 +115,8 @@ impl Plugins {
     /// One that is being tried stands for every version of its name.
     pub(crate) fn loaded_version(&self, name: &str, digest: Option<&str>) -> Option<Arc<Plugin>> {
         let fits = |plugin: &&Arc<Plugin>| {
-            plugin.manifest.names().any(|known| known == name) && (plugin.on_trial || Some(&*plugin.digest) == digest)
+            plugin.manifest.names().any(|known| known == name)
+                && (plugin.on_trial || Some(&*plugin.digest) == digest)
         };
         self.loaded().iter().find(fits).cloned()
     }
@@ -111,16 +138,26 @@ impl Plugins {
         if let Some(plugin) = self.loaded_version(name, digest) {
             return Ok(Some(plugin));
         }
-        match digest.map(|digest| self.versions(name, Some(digest))).transpose()?.unwrap_or_default().first() {
+        match digest
+            .map(|digest| self.versions(name, Some(digest)))
+            .transpose()?
+            .unwrap_or_default()
+            .first()
+        {
             Some(found) => {
                 let usable = || {
-                    self.versions(name, None)
-                        .ok()?
-                        .into_iter()
-                        .find(|other| other.has_code_of(found) && self.check_signature(other).is_ok())
+                    self.versions(name, None).ok()?.into_iter().find(|other| {
+                        other.has_code_of(found) && self.check_signature(other).is_ok()
+                    })
                 };
-                self.load_pinned(self.check_signature(found).err().and_then(|_| usable()).as_ref().unwrap_or(found))
-                    .map(Some)
+                self.load_pinned(
+                    self.check_signature(found)
+                        .err()
+                        .and_then(|_| usable())
+                        .as_ref()
+                        .unwrap_or(found),
+                )
+                .map(Some)
             }
             None => self.load(name),
         }
@@ -131,7 +168,12 @@ impl Plugins {
     /// Those with a digest in `pinned` stay, since clusters were launched with them.
     pub(crate) fn drop_old_versions(&self, name: &str, pinned: &[String]) -> Result<()> {
         let mut paths = files::entries(&self.directory.join(name))?;
-        paths.retain(|path| !pinned.contains(&format!("sha256:{}", path.file_stem().unwrap_or_default().display())));
+        paths.retain(|path| {
+            !pinned.contains(&format!(
+                "sha256:{}",
+                path.file_stem().unwrap_or_default().display()
+            ))
+        });
         files::keep_newest(paths, TENANTS_OLD_BYTES);
         Ok(())
     }

@@ -42,7 +42,9 @@ impl Sandbox {
     /// Also gives back the tick that passes while the plugin waits for the host.
     pub(crate) fn capabilities(&mut self) -> Result<Arc<Capabilities>> {
         self.ticks = self.ticks.saturating_sub(1);
-        self.capabilities.clone().ok_or_else(|| Error::new(ErrorKind::Denied, "this call has no capabilities"))
+        self.capabilities
+            .clone()
+            .ok_or_else(|| Error::new(ErrorKind::Denied, "this call has no capabilities"))
     }
 
     pub(crate) fn charge_log(&mut self, message: &str) -> wasmtime::Result<()> {
@@ -57,12 +59,18 @@ impl Sandbox {
     fn grow(&mut self, bytes: usize) -> wasmtime::Result<bool> {
         let limit = usize::from(self.limits.memory_mib) << 20;
         if self.memory_bytes.saturating_add(bytes) > limit {
-            bail!("it passed its memory limit of {} MiB", self.limits.memory_mib);
+            bail!(
+                "it passed its memory limit of {} MiB",
+                self.limits.memory_mib
+            );
         }
         self.memory_bytes += bytes;
         let limiter = self.plugin.runner.limiter.as_ref();
         if limiter.is_some_and(|limiter| limiter.grow(bytes) > FULL_CALLS * limit) {
-            bail!("the tenant's plugins together passed their memory limit of {} MiB", (FULL_CALLS * limit) >> 20);
+            bail!(
+                "the tenant's plugins together passed their memory limit of {} MiB",
+                (FULL_CALLS * limit) >> 20
+            );
         }
         Ok(true)
     }
@@ -78,11 +86,21 @@ impl Drop for Sandbox {
 
 /// Counts all of an instance's memories and tables together.
 impl ResourceLimiter for Sandbox {
-    fn memory_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
         self.grow(desired - current)
     }
 
-    fn table_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
+    fn table_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
         Ok(desired <= MAX_TABLE_ELEMENTS && self.grow((desired - current) * size_of::<usize>())?)
     }
 
@@ -97,17 +115,29 @@ impl ResourceLimiter for Sandbox {
 
 impl WasiView for Sandbox {
     fn ctx(&mut self) -> WasiCtxView<'_> {
-        WasiCtxView { ctx: &mut self.wasi, table: &mut self.handles }
+        WasiCtxView {
+            ctx: &mut self.wasi,
+            table: &mut self.handles,
+        }
     }
 }
 
 fn wasi(capabilities: Option<&Capabilities>, output: &MemoryOutputPipe) -> Result<WasiCtx> {
     let mut wasi = WasiCtx::builder();
-    wasi.stdout(output.clone()).stderr(output.clone()).max_random_size(MAX_RANDOM_BYTES.into());
-    wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
-    let Some(capabilities) = capabilities else { return Ok(wasi.build()) };
-    for (name, value) in
-        capabilities.grants.variables.iter().filter_map(|name| Some((name, capabilities.host.env.variable(name)?)))
+    wasi.stdout(output.clone())
+        .stderr(output.clone())
+        .max_random_size(MAX_RANDOM_BYTES.into());
+    wasi.allow_tcp(false)
+        .allow_udp(false)
+        .allow_ip_name_lookup(false);
+    let Some(capabilities) = capabilities else {
+        return Ok(wasi.build());
+    };
+    for (name, value) in capabilities
+        .grants
+        .variables
+        .iter()
+        .filter_map(|name| Some((name, capabilities.host.env.variable(name)?)))
     {
         wasi.env(name, value);
     }
@@ -115,17 +145,38 @@ fn wasi(capabilities: Option<&Capabilities>, output: &MemoryOutputPipe) -> Resul
     for directory in &capabilities.grants.directories {
         let path = fs_err::canonicalize(capabilities.host.env.local()?.resolve(&directory.path))?;
         // These hold secrets, grants and native code.
-        let own = [&dirs.config, &dirs.data, &dirs.state, &dirs.cache, &dirs.runtime]
-            .map(|own| own.canonicalize().unwrap_or(own.clone()));
-        if own.iter().any(|own| own.starts_with(&path) || path.starts_with(own)) {
+        let own = [
+            &dirs.config,
+            &dirs.data,
+            &dirs.state,
+            &dirs.cache,
+            &dirs.runtime,
+        ]
+        .map(|own| own.canonicalize().unwrap_or(own.clone()));
+        if own
+            .iter()
+            .any(|own| own.starts_with(&path) || path.starts_with(own))
+        {
             return Err(Error::new(
                 ErrorKind::Denied,
-                format!("may not open `{}`, which overlaps raylift's own files", directory.path),
+                format!(
+                    "may not open `{}`, which overlaps raylift's own files",
+                    directory.path
+                ),
             ));
         }
-        let access = if directory.writable { FsPerms::ReadWrite } else { FsPerms::ReadOnly };
+        let access = if directory.writable {
+            FsPerms::ReadWrite
+        } else {
+            FsPerms::ReadOnly
+        };
         wasi.preopened_dir(&path, &directory.path, access)
-            .map_err(|error| Error::new(ErrorKind::Local, format!("cannot open `{}`: {error}", path.display())))?;
+            .map_err(|error| {
+                Error::new(
+                    ErrorKind::Local,
+                    format!("cannot open `{}`: {error}", path.display()),
+                )
+            })?;
     }
     Ok(wasi.build())
 }
@@ -145,8 +196,8 @@ impl PluginCall {
     ) -> Result<Self> {
         let limits = plugin.runner.limits;
         let output = MemoryOutputPipe::new(usize::from(limits.log_kib) << 10);
-        let wasi =
-            wasi(capabilities.map(Arc::as_ref), &output).map_err(|error| error.context(label(&plugin.manifest)))?;
+        let wasi = wasi(capabilities.map(Arc::as_ref), &output)
+            .map_err(|error| error.context(label(&plugin.manifest)))?;
         let mut handles = ResourceTable::new();
         handles.set_max_capacity(MAX_HANDLES);
         let (reporter, capabilities) = (reporter.clone(), capabilities.cloned());
@@ -171,7 +222,10 @@ impl PluginCall {
         store.epoch_deadline_callback(move |mut store| {
             store.data_mut().ticks += 1;
             if TICK * store.data().ticks > Duration::from_millis(limits.compute_ms.into()) {
-                bail!("it computed past its time limit of {} ms", limits.compute_ms);
+                bail!(
+                    "it computed past its time limit of {} ms",
+                    limits.compute_ms
+                );
             }
             Ok(UpdateDeadline::Yield(1))
         });
@@ -185,28 +239,52 @@ impl PluginCall {
     /// Turns a trap, or no answer in time, into an error that names the plugin.
     pub(super) fn finish<T>(self, outcome: Option<wasmtime::Result<T>>) -> Result<T> {
         let sandbox = self.store.data();
-        let printed = sandbox.reporter.clean(&String::from_utf8_lossy(&sandbox.output.contents()));
-        printed.lines().for_each(|line| tracing::debug!(plugin = sandbox.plugin.manifest.name, "{line}"));
+        let printed = sandbox
+            .reporter
+            .clean(&String::from_utf8_lossy(&sandbox.output.contents()));
+        printed
+            .lines()
+            .for_each(|line| tracing::debug!(plugin = sandbox.plugin.manifest.name, "{line}"));
         let problem = match outcome {
             Some(Ok(value)) => return Ok(value),
-            Some(Err(error)) if error.is::<Error>() => return Err(error.downcast().expect("the type was checked")),
-            None => format!("it gave no answer within its time limit of {} ms", sandbox.limits.call_ms),
+            Some(Err(error)) if error.is::<Error>() => {
+                return Err(error.downcast().expect("the type was checked"));
+            }
+            None => format!(
+                "it gave no answer within its time limit of {} ms",
+                sandbox.limits.call_ms
+            ),
             Some(Err(error)) => match (&sandbox.panic, error.downcast_ref::<Trap>()) {
                 (Some(panic), _) => format!("it {}", panic.replacen('\n', " ", 1)),
                 // Other languages print their stack before they trap.
                 (None, Some(trap)) => {
-                    let last: Vec<_> = printed.lines().rev().take(20).map(|line| shorten(line, 300)).collect();
-                    format!("it crashed: {trap}\n{}", last.into_iter().rev().collect::<Vec<_>>().join("\n"))
+                    let last: Vec<_> = printed
+                        .lines()
+                        .rev()
+                        .take(20)
+                        .map(|line| shorten(line, 300))
+                        .collect();
+                    format!(
+                        "it crashed: {trap}\n{}",
+                        last.into_iter().rev().collect::<Vec<_>>().join("\n")
+                    )
                 }
                 (None, None) if error.root_cause().to_string().contains("fuel") => {
-                    format!("it handed over more than its limit of {} MiB", sandbox.limits.reply_mib)
+                    format!(
+                        "it handed over more than its limit of {} MiB",
+                        sandbox.limits.reply_mib
+                    )
                 }
                 (None, None) => error.root_cause().to_string(),
             },
         };
         Err(fault(
             &sandbox.plugin.manifest,
-            &format!("`{}` failed: {}", self.name, sandbox.reporter.clean(problem.trim_end())),
+            &format!(
+                "`{}` failed: {}",
+                self.name,
+                sandbox.reporter.clean(problem.trim_end())
+            ),
         ))
     }
 }

@@ -43,9 +43,14 @@ impl Plugin {
     pub fn compile(runner: &Arc<Runner>, found: &Component) -> Result<Self> {
         let (digest, manifest) = (found.digest(), found.manifest.clone());
         let link = |(component, path)| Ok((v1::Exports::link(&component)?, path));
-        let compiled = files::aside(|| runner.engine.compile(&found.bytes, &digest, found.builtin).and_then(link));
-        let (exports, compiled) =
-            compiled.map_err(|error| fault(&manifest, &format!("it cannot be loaded: {error:#}")))?;
+        let compiled = files::aside(|| {
+            runner
+                .engine
+                .compile(&found.bytes, &digest, found.builtin)
+                .and_then(link)
+        });
+        let (exports, compiled) = compiled
+            .map_err(|error| fault(&manifest, &format!("it cannot be loaded: {error:#}")))?;
         let details = PluginDetails {
             manifest,
             digest,
@@ -56,6 +61,10 @@ impl Plugin {
             is_managed: exports.is_managed(),
             can_suspend: exports.can_suspend(),
         };
-        Ok(Self { details, runner: runner.clone(), exports })
+        Ok(Self {
+            details,
+            runner: runner.clone(),
+            exports,
+        })
     }
 }

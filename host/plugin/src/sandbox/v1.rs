@@ -13,7 +13,9 @@ use self::replies::Reader;
 use super::Plugin;
 use super::call::{PluginCall, Sandbox};
 use crate::bindings;
-use crate::bindings::exports::raylift::provider::{self as exports, discovery, machines, provider, suspend};
+use crate::bindings::exports::raylift::provider::{
+    self as exports, discovery, machines, provider, suspend,
+};
 use crate::bindings::raylift::provider::types;
 use crate::capabilities::Capabilities;
 use crate::machine::{CallProgress, Discovered, Machine, Machines, Normalized, Prepared, Unit};
@@ -33,7 +35,10 @@ impl Exports {
         let mut linker = Linker::new(component.engine());
         bindings::Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let shape = component.component_type();
-        if shape.imports(component.engine()).any(|(name, _)| name.starts_with("wasi:")) {
+        if shape
+            .imports(component.engine())
+            .any(|(name, _)| name.starts_with("wasi:"))
+        {
             wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
         }
         let exports = |interface: &str| {
@@ -47,11 +52,21 @@ impl Exports {
         let instance = linker.instantiate_pre(component)?;
         Ok(Self {
             provider: provider::GuestIndices::new(&instance)?,
-            machines: exports("machines").then(|| machines::GuestIndices::new(&instance)).transpose()?,
-            managed: exports("managed").then(|| exports::managed::GuestIndices::new(&instance)).transpose()?,
-            importing: exports("importing").then(|| exports::importing::GuestIndices::new(&instance)).transpose()?,
-            suspend: exports("suspend").then(|| suspend::GuestIndices::new(&instance)).transpose()?,
-            discovery: exports("discovery").then(|| discovery::GuestIndices::new(&instance)).transpose()?,
+            machines: exports("machines")
+                .then(|| machines::GuestIndices::new(&instance))
+                .transpose()?,
+            managed: exports("managed")
+                .then(|| exports::managed::GuestIndices::new(&instance))
+                .transpose()?,
+            importing: exports("importing")
+                .then(|| exports::importing::GuestIndices::new(&instance))
+                .transpose()?,
+            suspend: exports("suspend")
+                .then(|| suspend::GuestIndices::new(&instance))
+                .transpose()?,
+            discovery: exports("discovery")
+                .then(|| discovery::GuestIndices::new(&instance))
+                .transpose()?,
             instance,
         })
     }
@@ -109,9 +124,12 @@ impl Guest {
         config: &Value,
         data: &Value,
     ) -> Self {
-        let name = config["cluster_name"].as_str().map(|name| env.platform_name(name));
+        let name = config["cluster_name"]
+            .as_str()
+            .map(|name| env.platform_name(name));
         let mut config = config.clone();
-        name.iter().for_each(|name| config["cluster_name"] = json!(name));
+        name.iter()
+            .for_each(|name| config["cluster_name"] = json!(name));
         let name = name.unwrap_or_default();
         let cluster = types::Cluster {
             name,
@@ -135,34 +153,63 @@ impl Guest {
     }
 
     fn reader(&self) -> Reader<'_> {
-        Reader { reporter: &self.reporter, plugin: &self.plugin, capabilities: self.capabilities.as_deref() }
+        Reader {
+            reporter: &self.reporter,
+            plugin: &self.plugin,
+            capabilities: self.capabilities.as_deref(),
+        }
     }
 
     fn machines(&self) -> Result<&machines::GuestIndices> {
         self.plugin.exports.machines.as_ref().ok_or_else(|| {
-            let message = format!("`{}` runs the nodes itself, and gives no access to them", self.plugin.manifest.name);
-            Error::new(ErrorKind::Usage, message)
-                .hint("`exec`, `submit`, `job`, `status` and `dashboard` work, through Ray's dashboard")
+            let message = format!(
+                "`{}` runs the nodes itself, and gives no access to them",
+                self.plugin.manifest.name
+            );
+            Error::new(ErrorKind::Usage, message).hint(
+                "`exec`, `submit`, `job`, `status` and `dashboard` work, through Ray's dashboard",
+            )
         })
     }
 
     /// The schemas of `provider` and of `node_config`.
     pub async fn schemas(&self) -> Result<(Value, Value)> {
-        let schemas = call!(self, "config-schemas", self.plugin.exports.provider, call_config_schemas());
-        let read =
-            |json: &str| self.reader().json(json).map(|schema| if schema.is_null() { true.into() } else { schema });
+        let schemas = call!(
+            self,
+            "config-schemas",
+            self.plugin.exports.provider,
+            call_config_schemas()
+        );
+        let read = |json: &str| {
+            self.reader().json(json).map(|schema| {
+                if schema.is_null() {
+                    true.into()
+                } else {
+                    schema
+                }
+            })
+        };
         Ok((read(&schemas.provider)?, read(&schemas.node_config)?))
     }
 
     pub async fn normalize(&self) -> Result<Normalized> {
-        let reply = call!(self, "normalize", self.plugin.exports.provider, call_normalize(&self.cluster));
+        let reply = call!(
+            self,
+            "normalize",
+            self.plugin.exports.provider,
+            call_normalize(&self.cluster)
+        );
         self.reader().normalized(reply)
     }
 }
 
 #[async_trait]
 impl Machines for Guest {
-    async fn prepare(&self, read_only: bool, resume: Option<String>) -> Result<CallProgress<Prepared>> {
+    async fn prepare(
+        &self,
+        read_only: bool,
+        resume: Option<String>,
+    ) -> Result<CallProgress<Prepared>> {
         let reply = call!(
             self,
             "prepare",
@@ -173,11 +220,20 @@ impl Machines for Guest {
     }
 
     async fn list(&self, head_only: bool) -> Result<Vec<Machine>> {
-        let reply = call!(self, "list", self.machines()?, call_list(&self.cluster, head_only));
+        let reply = call!(
+            self,
+            "list",
+            self.machines()?,
+            call_list(&self.cluster, head_only)
+        );
         self.reader().machines(reply)
     }
 
-    async fn create(&self, units: &[Unit], resume: Option<String>) -> Result<CallProgress<Vec<Result<String>>>> {
+    async fn create(
+        &self,
+        units: &[Unit],
+        resume: Option<String>,
+    ) -> Result<CallProgress<Vec<Result<String>>>> {
         let lower = |unit: &Unit| machines::Unit {
             name: unit.name.clone(),
             key: unit.key.clone(),
@@ -191,28 +247,63 @@ impl Machines for Guest {
             extra: String::new(),
         };
         let units: Vec<_> = units.iter().map(lower).collect();
-        let reply = call!(self, "create", self.machines()?, call_create(&self.cluster, &units, resume.as_ref()));
+        let reply = call!(
+            self,
+            "create",
+            self.machines()?,
+            call_create(&self.cluster, &units, resume.as_ref())
+        );
         self.reader().created(reply, units.len())
     }
 
-    async fn set_tags(&self, id: &str, tags: &Tags, resume: Option<String>) -> Result<CallProgress<()>> {
+    async fn set_tags(
+        &self,
+        id: &str,
+        tags: &Tags,
+        resume: Option<String>,
+    ) -> Result<CallProgress<()>> {
         let tags = tags.clone().into_iter().collect();
-        let reply = call!(self, "set-tags", self.machines()?, call_set_tags(&self.cluster, id, &tags, resume.as_ref()));
+        let reply = call!(
+            self,
+            "set-tags",
+            self.machines()?,
+            call_set_tags(&self.cluster, id, &tags, resume.as_ref())
+        );
         self.reader().progress(reply)
     }
 
     async fn terminate(&self, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>> {
-        let reply = call!(self, "terminate", self.machines()?, call_terminate(&self.cluster, ids, resume.as_ref()));
+        let reply = call!(
+            self,
+            "terminate",
+            self.machines()?,
+            call_terminate(&self.cluster, ids, resume.as_ref())
+        );
         self.reader().progress(reply)
     }
 
-    async fn power(&self, on: bool, ids: &[String], resume: Option<String>) -> Result<CallProgress<()>> {
+    async fn power(
+        &self,
+        on: bool,
+        ids: &[String],
+        resume: Option<String>,
+    ) -> Result<CallProgress<()>> {
         let unable = || super::fault(&self.plugin.manifest, "it cannot stop or start machines");
         let suspend = self.plugin.exports.suspend.as_ref().ok_or_else(unable)?;
         let reply = if on {
-            call!(self, "start", suspend, call_start(&self.cluster, ids, resume.as_ref()))
+            call!(
+                self,
+                "start",
+                suspend,
+                call_start(&self.cluster, ids, resume.as_ref())
+            )
         } else {
-            call!(self, "stop", suspend, call_stop(&self.cluster, ids, resume.as_ref()))
+            call!(
+                self,
+                "stop",
+                suspend,
+                call_stop(&self.cluster, ids, resume.as_ref())
+            )
         };
         self.reader().progress(reply)
     }
@@ -222,10 +313,16 @@ impl Machines for Guest {
         provider: &Value,
         cursor: Option<String>,
     ) -> Result<Option<(Vec<Discovered>, Option<String>)>> {
-        let (Some(discovery), provider) = (&self.plugin.exports.discovery, provider.to_string()) else {
+        let (Some(discovery), provider) = (&self.plugin.exports.discovery, provider.to_string())
+        else {
             return Ok(None);
         };
-        let reply = call!(self, "list-clusters", discovery, call_list_clusters(&provider, cursor.as_ref()));
+        let reply = call!(
+            self,
+            "list-clusters",
+            discovery,
+            call_list_clusters(&provider, cursor.as_ref())
+        );
         self.reader().discovered(reply).map(Some)
     }
 }
@@ -239,6 +336,11 @@ impl From<Error> for types::Error {
             ErrorKind::Transient | ErrorKind::Timeout => types::ErrorKind::Transient,
             _ => types::ErrorKind::Other,
         };
-        Self { kind, message: error.message.clone(), hint: error.hint.clone(), retry_after_ms: None }
+        Self {
+            kind,
+            message: error.message.clone(),
+            hint: error.hint.clone(),
+            retry_after_ms: None,
+        }
     }
 }

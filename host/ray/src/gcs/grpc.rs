@@ -30,15 +30,30 @@ pub(super) struct Grpc {
 }
 
 impl Grpc {
-    pub(super) async fn connect(stream: Box<dyn Stream>, token: Option<Secret>, env: &Environment) -> Result<Self> {
+    pub(super) async fn connect(
+        stream: Box<dyn Stream>,
+        token: Option<Secret>,
+        env: &Environment,
+    ) -> Result<Self> {
         const GET_CLUSTER_ID: &str = "NodeInfoGcsService/GetClusterId";
         let mut stream = Some(TokioIo::new(stream));
         let once = tower::service_fn(move |_| {
-            std::future::ready(stream.take().ok_or_else(|| std::io::Error::other("the connection was closed")))
+            std::future::ready(
+                stream
+                    .take()
+                    .ok_or_else(|| std::io::Error::other("the connection was closed")),
+            )
         });
-        let channel = Endpoint::from_static("http://gcs").connect_with_connector(once).await;
+        let channel = Endpoint::from_static("http://gcs")
+            .connect_with_connector(once)
+            .await;
         let channel = channel.map_err(|error| silent(&chain(&error)))?;
-        let mut grpc = Self { channel, token, cluster_id: None, max_reply_bytes: env.byte_limit(MAX_REPLY_BYTES) };
+        let mut grpc = Self {
+            channel,
+            token,
+            cluster_id: None,
+            max_reply_bytes: env.byte_limit(MAX_REPLY_BYTES),
+        };
         let reply: proto::GetClusterIdReply = match call(&grpc, GET_CLUSTER_ID, ()).await {
             // A Ray that has tokens turned off may refuse to be sent one.
             Err(error) if error.kind == ErrorKind::Denied && grpc.token.take().is_some() => {
@@ -47,7 +62,8 @@ impl Grpc {
             other => other?,
         };
         checked(reply.status)?;
-        grpc.cluster_id = Some(data_encoding::HEXLOWER.encode(&reply.cluster_id)).filter(|id| !id.is_empty());
+        grpc.cluster_id =
+            Some(data_encoding::HEXLOWER.encode(&reply.cluster_id)).filter(|id| !id.is_empty());
         Ok(grpc)
     }
 }
@@ -56,23 +72,39 @@ impl Grpc {
 impl Rpc for Grpc {
     async fn call(&self, method: &str, message: Vec<u8>) -> Result<Vec<u8>> {
         let mut request = Request::new(message);
-        let bearer = self.token.as_ref().map(|token| format!("Bearer {}", token.expose()));
-        for (name, value) in [("authorization", bearer), ("ray_cluster_id", self.cluster_id.clone())] {
+        let bearer = self
+            .token
+            .as_ref()
+            .map(|token| format!("Bearer {}", token.expose()));
+        for (name, value) in [
+            ("authorization", bearer),
+            ("ray_cluster_id", self.cluster_id.clone()),
+        ] {
             if let Some(value) = value.and_then(|value| value.parse().ok()) {
                 request.metadata_mut().insert(name, value);
             }
         }
-        let mut client = tonic::client::Grpc::new(self.channel.clone()).max_decoding_message_size(self.max_reply_bytes);
+        let mut client = tonic::client::Grpc::new(self.channel.clone())
+            .max_decoding_message_size(self.max_reply_bytes);
         let exchange = async {
-            client.ready().await.map_err(|error| Status::unavailable(chain(&error)))?;
-            let path = format!("/ray.rpc.{method}").parse().expect("the path is valid");
+            client
+                .ready()
+                .await
+                .map_err(|error| Status::unavailable(chain(&error)))?;
+            let path = format!("/ray.rpc.{method}")
+                .parse()
+                .expect("the path is valid");
             client.unary(request, path, Encoded).await
         };
-        match timeout(TIMEOUT, exchange).await.map_err(|_| silent("no reply in time"))? {
+        match timeout(TIMEOUT, exchange)
+            .await
+            .map_err(|_| silent("no reply in time"))?
+        {
             Ok(reply) => Ok(reply.into_inner()),
-            Err(status) if status.code() == Code::Unauthenticated => {
-                Err(Error::new(ErrorKind::Denied, "Ray does not accept the token that the head holds"))
-            }
+            Err(status) if status.code() == Code::Unauthenticated => Err(Error::new(
+                ErrorKind::Denied,
+                "Ray does not accept the token that the head holds",
+            )),
             Err(status) => Err(silent(status.message())),
         }
     }

@@ -42,10 +42,17 @@ pub trait Rpc: Send + Sync {
 pub struct Gcs(Arc<dyn Rpc>);
 
 fn silent(why: &str) -> Error {
-    Error::new(ErrorKind::Transient, format!("Ray does not answer: {}", shorten(&neutralise(why), 200)))
+    Error::new(
+        ErrorKind::Transient,
+        format!("Ray does not answer: {}", shorten(&neutralise(why), 200)),
+    )
 }
 
-async fn call<R: prost::Message + Default>(rpc: &dyn Rpc, method: &str, message: impl prost::Message) -> Result<R> {
+async fn call<R: prost::Message + Default>(
+    rpc: &dyn Rpc,
+    method: &str,
+    message: impl prost::Message,
+) -> Result<R> {
     let reply = rpc.call(method, message.encode_to_vec()).await?;
     R::decode(reply.as_slice()).map_err(|error| silent(&error.to_string()))
 }
@@ -63,35 +70,66 @@ impl Gcs {
     }
 
     /// Speaks gRPC over the stream.
-    pub async fn connect(stream: Box<dyn Stream>, token: Option<Secret>, env: &Environment) -> Result<Self> {
-        Ok(Self(Arc::new(grpc::Grpc::connect(stream, token, env).await?)))
+    pub async fn connect(
+        stream: Box<dyn Stream>,
+        token: Option<Secret>,
+        env: &Environment,
+    ) -> Result<Self> {
+        Ok(Self(Arc::new(
+            grpc::Grpc::connect(stream, token, env).await?,
+        )))
     }
 
-    async fn call<R: prost::Message + Default>(&self, method: &str, message: impl prost::Message) -> Result<R> {
+    async fn call<R: prost::Message + Default>(
+        &self,
+        method: &str,
+        message: impl prost::Message,
+    ) -> Result<R> {
         call(&*self.0, method, message).await
     }
 
     pub async fn alive_nodes(&self) -> Result<Vec<AliveNode>> {
-        let reply: proto::GetAllNodeInfoReply = self.call("NodeInfoGcsService/GetAllNodeInfo", ()).await?;
+        let reply: proto::GetAllNodeInfoReply =
+            self.call("NodeInfoGcsService/GetAllNodeInfo", ()).await?;
         checked(reply.status)?;
-        let alive = reply.node_info_list.into_iter().filter(|node| node.state == proto::ALIVE);
+        let alive = reply
+            .node_info_list
+            .into_iter()
+            .filter(|node| node.state == proto::ALIVE);
         Ok(alive
-            .map(|node| AliveNode { id: node.node_id, instance_id: node.instance_id, ip: node.node_manager_address })
+            .map(|node| AliveNode {
+                id: node.node_id,
+                instance_id: node.instance_id,
+                ip: node.node_manager_address,
+            })
             .collect())
     }
 
     async fn values(&self, namespace: &str, keys: Vec<Vec<u8>>) -> Result<Vec<serde_json::Value>> {
-        let request = proto::InternalKVMultiGetRequest { namespace: namespace.into(), keys };
-        let records: proto::InternalKVMultiGetReply =
-            self.call("InternalKVGcsService/InternalKVMultiGet", request).await?;
+        let request = proto::InternalKVMultiGetRequest {
+            namespace: namespace.into(),
+            keys,
+        };
+        let records: proto::InternalKVMultiGetReply = self
+            .call("InternalKVGcsService/InternalKVMultiGet", request)
+            .await?;
         checked(records.status)?;
-        Ok(records.results.iter().filter_map(|entry| serde_json::from_slice(&entry.value).ok()).collect())
+        Ok(records
+            .results
+            .iter()
+            .filter_map(|entry| serde_json::from_slice(&entry.value).ok())
+            .collect())
     }
 
     /// Fails for a Ray that is known to be older than the oldest that is supported.
     pub async fn check_version(&self) -> Result<()> {
-        let metadata = self.values("cluster", vec![b"CLUSTER_METADATA".to_vec()]).await?;
-        let Some(version) = metadata.first().and_then(|metadata| metadata["ray_version"].as_str()) else {
+        let metadata = self
+            .values("cluster", vec![b"CLUSTER_METADATA".to_vec()])
+            .await?;
+        let Some(version) = metadata
+            .first()
+            .and_then(|metadata| metadata["ray_version"].as_str())
+        else {
             return Ok(());
         };
         let (major, minor) = OLDEST_SUPPORTED;
@@ -112,7 +150,9 @@ impl Gcs {
             skip_submission_job_info_field: Some(true),
             skip_is_running_tasks_field: Some(true),
         };
-        let drivers: proto::GetAllJobInfoReply = self.call("JobInfoGcsService/GetAllJobInfo", request).await?;
+        let drivers: proto::GetAllJobInfoReply = self
+            .call("JobInfoGcsService/GetAllJobInfo", request)
+            .await?;
         checked(drivers.status)?;
         let users_own = |job: &proto::JobTableData| {
             job.config.as_ref().is_none_or(|config| {
@@ -120,7 +160,11 @@ impl Gcs {
                     && !config.metadata.contains_key("job_submission_id")
             })
         };
-        let mut ever = drivers.job_info_list.iter().filter(|job| users_own(job)).count();
+        let mut ever = drivers
+            .job_info_list
+            .iter()
+            .filter(|job| users_own(job))
+            .count();
         let mut jobs: Vec<_> = drivers
             .job_info_list
             .into_iter()
@@ -129,16 +173,26 @@ impl Gcs {
             .collect();
 
         // A submitted job need not have a driver, so those are read from the Jobs API's own records.
-        let request =
-            proto::InternalKVKeysRequest { namespace: b"job".to_vec(), prefix: b"_ray_internal_job_info_".to_vec() };
-        let keys: proto::InternalKVKeysReply = self.call("InternalKVGcsService/InternalKVKeys", request).await?;
+        let request = proto::InternalKVKeysRequest {
+            namespace: b"job".to_vec(),
+            prefix: b"_ray_internal_job_info_".to_vec(),
+        };
+        let keys: proto::InternalKVKeysReply = self
+            .call("InternalKVGcsService/InternalKVKeys", request)
+            .await?;
         checked(keys.status)?;
         ever += keys.results.len();
         if !keys.results.is_empty() {
             let records = self.values("job", keys.results).await?.into_iter();
-            let running = records.filter(|job| job["status"] == "RUNNING" || job["status"] == "PENDING");
-            jobs.extend(running.map(|job| job["entrypoint"].as_str().unwrap_or_default().to_owned()));
+            let running =
+                records.filter(|job| job["status"] == "RUNNING" || job["status"] == "PENDING");
+            jobs.extend(
+                running.map(|job| job["entrypoint"].as_str().unwrap_or_default().to_owned()),
+            );
         }
-        Ok(Activity { running: jobs, ever })
+        Ok(Activity {
+            running: jobs,
+            ever,
+        })
     }
 }

@@ -83,30 +83,48 @@ impl Jobs {
     pub const TIMEOUT: Duration = Duration::from_secs(60);
 
     pub fn new(env: &Environment, reporter: &Reporter, dashboard: Dashboard) -> Self {
-        Self { reporter: reporter.clone(), is_for_tenant: env.tenant().is_some(), dashboard, time_limit: Self::TIMEOUT }
+        Self {
+            reporter: reporter.clone(),
+            is_for_tenant: env.tenant().is_some(),
+            dashboard,
+            time_limit: Self::TIMEOUT,
+        }
     }
 
     /// Tries again for as long as the error can be retried.
-    async fn with_retries<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Result<T> {
+    async fn with_retries<T, F: Future<Output = Result<T>>>(
+        &self,
+        call: impl Fn() -> F,
+    ) -> Result<T> {
         let deadline = Instant::now() + self.time_limit;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
         loop {
             match call().await {
-                Err(error) if error.is_retryable() && Instant::now() < deadline => sleep(backoff.next_wait()).await,
+                Err(error) if error.is_retryable() && Instant::now() < deadline => {
+                    sleep(backoff.next_wait()).await
+                }
                 outcome => return outcome,
             }
         }
     }
 
     /// None where the dashboard has no such thing.
-    async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Option<T>> {
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> Result<Option<T>> {
         let (status, reply) = self.dashboard.send(method, path, body).await?;
         let kind = match status {
             StatusCode::NOT_FOUND => return Ok(None),
             _ if status.is_success() => {
                 let read = serde_json::from_slice(if reply.is_empty() { b"null" } else { &reply });
                 return read.map(Some).map_err(|error| {
-                    Error::new(ErrorKind::Other, format!("the dashboard's reply is not as Ray's would be: {error}"))
+                    Error::new(
+                        ErrorKind::Other,
+                        format!("the dashboard's reply is not as Ray's would be: {error}"),
+                    )
                 });
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => ErrorKind::Denied,
@@ -118,41 +136,78 @@ impl Jobs {
         };
         // The reply is a Python traceback, which ends with the cause.
         let text = self.reporter.clean(&String::from_utf8_lossy(&reply));
-        let cause = text.lines().rev().find(|line| line.contains(char::is_alphabetic)).unwrap_or_default();
-        Err(Error::new(kind, format!("Ray refused ({status}): {}", shorten(cause.trim(), 600))))
+        let cause = text
+            .lines()
+            .rev()
+            .find(|line| line.contains(char::is_alphabetic))
+            .unwrap_or_default();
+        Err(Error::new(
+            kind,
+            format!("Ray refused ({status}): {}", shorten(cause.trim(), 600)),
+        ))
     }
 
     fn tidy(&self, mut job: Job) -> Job {
-        job.id = job.submission_id.clone().or(job.job_id.clone()).unwrap_or_default();
+        job.id = job
+            .submission_id
+            .clone()
+            .or(job.job_id.clone())
+            .unwrap_or_default();
         job.entrypoint = self.reporter.clean(&job.entrypoint);
         job.message = job.message.map(|message| self.reporter.clean(&message));
         job
     }
 
     pub async fn find(&self, id: &str) -> Result<Option<Job>> {
-        Ok(self.call(Method::GET, &path(id, ""), Vec::new()).await?.map(|job| self.tidy(job)))
+        Ok(self
+            .call(Method::GET, &path(id, ""), Vec::new())
+            .await?
+            .map(|job| self.tidy(job)))
     }
 
     fn missing(&self, id: &str) -> Error {
-        Error::new(ErrorKind::NotFound, format!("the cluster has no job `{}`", self.reporter.clean(id)))
-            .hint("`raylift job list` shows its jobs, which Ray forgets when the head restarts")
+        Error::new(
+            ErrorKind::NotFound,
+            format!("the cluster has no job `{}`", self.reporter.clean(id)),
+        )
+        .hint("`raylift job list` shows its jobs, which Ray forgets when the head restarts")
     }
 
     pub async fn versions(&self) -> Result<Versions> {
-        let reply: Value = self.call(Method::GET, "/api/v0/cluster_metadata", Vec::new()).await?.unwrap_or_default();
-        let version = |key: &str| reply["data"][key].as_str().map(|text| shorten(&self.reporter.clean(text), 60));
-        Ok(Versions { ray: version("rayVersion"), python: version("pythonVersion") })
+        let reply: Value = self
+            .call(Method::GET, "/api/v0/cluster_metadata", Vec::new())
+            .await?
+            .unwrap_or_default();
+        let version = |key: &str| {
+            reply["data"][key]
+                .as_str()
+                .map(|text| shorten(&self.reporter.clean(text), 60))
+        };
+        Ok(Versions {
+            ray: version("rayVersion"),
+            python: version("pythonVersion"),
+        })
     }
 
     pub async fn get(&self, id: &str) -> Result<Job> {
-        let found = if id.is_empty() { None } else { self.with_retries(|| self.find(id)).await? };
+        let found = if id.is_empty() {
+            None
+        } else {
+            self.with_retries(|| self.find(id)).await?
+        };
         found.ok_or_else(|| self.missing(id))
     }
 
     /// The oldest first.
     pub async fn list(&self) -> Result<Vec<Job>> {
-        let listed: Option<Vec<Job>> = self.with_retries(|| self.call(Method::GET, "/api/jobs/", Vec::new())).await?;
-        let mut jobs: Vec<_> = listed.into_iter().flatten().map(|job| self.tidy(job)).collect();
+        let listed: Option<Vec<Job>> = self
+            .with_retries(|| self.call(Method::GET, "/api/jobs/", Vec::new()))
+            .await?;
+        let mut jobs: Vec<_> = listed
+            .into_iter()
+            .flatten()
+            .map(|job| self.tidy(job))
+            .collect();
         jobs.sort_by_key(|job| job.start_time);
         Ok(jobs)
     }
@@ -164,20 +219,42 @@ impl Jobs {
         }
         for (name, contents) in &submission.packages {
             let path = format!("/api/packages/gcs/{name}");
-            if self.call::<Value>(Method::GET, &path, Vec::new()).await?.is_none() {
-                self.call::<Value>(Method::PUT, &path, contents.clone()).await?;
+            if self
+                .call::<Value>(Method::GET, &path, Vec::new())
+                .await?
+                .is_none()
+            {
+                self.call::<Value>(Method::PUT, &path, contents.clone())
+                    .await?;
             }
         }
         let mut body = submission.body.clone();
         body.insert("submission_id".into(), id.into());
-        self.call::<Value>(Method::POST, "/api/jobs/", Value::Object(body).to_string().into_bytes()).await?;
-        self.find(id).await?.ok_or_else(|| Error::new(ErrorKind::Transient, "Ray took the job, but does not list it"))
+        self.call::<Value>(
+            Method::POST,
+            "/api/jobs/",
+            Value::Object(body).to_string().into_bytes(),
+        )
+        .await?;
+        self.find(id).await?.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Transient,
+                "Ray took the job, but does not list it",
+            )
+        })
     }
 
     pub async fn submit(&self, submission: &Submission) -> Result<Job> {
-        if self.with_retries(|| self.find(&submission.id)).await?.is_some() {
-            return Err(Error::new(ErrorKind::Conflict, format!("the cluster already has a job `{}`", submission.id))
-                .hint("choose another `--submission-id`"));
+        if self
+            .with_retries(|| self.find(&submission.id))
+            .await?
+            .is_some()
+        {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("the cluster already has a job `{}`", submission.id),
+            )
+            .hint("choose another `--submission-id`"));
         }
         self.current_try(submission).await
     }
@@ -187,7 +264,11 @@ impl Jobs {
     pub async fn current_try(&self, submission: &Submission) -> Result<Job> {
         let mut retries = 0;
         loop {
-            let id = if retries == 0 { submission.id.clone() } else { format!("{}-retry{retries}", submission.id) };
+            let id = if retries == 0 {
+                submission.id.clone()
+            } else {
+                format!("{}-retry{retries}", submission.id)
+            };
             let job = self.with_retries(|| self.ensure(submission, &id)).await?;
             if job.status != "FAILED" || retries == submission.max_retries {
                 return Ok(job);
@@ -198,9 +279,13 @@ impl Jobs {
 
     /// All that the job has printed so far.
     pub async fn logs(&self, id: &str) -> Result<String> {
-        let reply: Option<Value> =
-            self.with_retries(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await }).await?;
-        Ok(reply.ok_or_else(|| self.missing(id))?["logs"].as_str().unwrap_or_default().to_owned())
+        let reply: Option<Value> = self
+            .with_retries(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await })
+            .await?;
+        Ok(reply.ok_or_else(|| self.missing(id))?["logs"]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned())
     }
 
     /// Passes on what the job prints, from its start, and gives the job once it has ended.
@@ -209,10 +294,14 @@ impl Jobs {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
         loop {
             if self.get(id).await?.submission_id.is_none() {
-                return Err(Error::new(ErrorKind::Usage, "Ray keeps logs only for jobs that were submitted"));
+                return Err(Error::new(
+                    ErrorKind::Usage,
+                    "Ray keeps logs only for jobs that were submitted",
+                ));
             }
-            let mut socket =
-                self.with_retries(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await }).await?;
+            let mut socket = self
+                .with_retries(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await })
+                .await?;
             // Each connection starts from the beginning of the log.
             let (mut read, mut closed) = (0, false);
             while let Some(Ok(message)) = socket.next().await {
@@ -242,7 +331,11 @@ impl Jobs {
     /// With `wait`, gives the job once it has ended.
     pub async fn stop(&self, id: &str, wait: bool) -> Result<Job> {
         self.get(id).await?;
-        self.with_retries(|| async { self.call::<Value>(Method::POST, &path(id, "/stop"), Vec::new()).await }).await?;
+        self.with_retries(|| async {
+            self.call::<Value>(Method::POST, &path(id, "/stop"), Vec::new())
+                .await
+        })
+        .await?;
         let deadline = Instant::now() + STOP_TIMEOUT;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         loop {
@@ -267,14 +360,30 @@ mod tests {
     #[test]
     fn a_bad_end_never_gives_status_zero() {
         let status = |status: &str, driver_exit_code| {
-            Job { status: status.into(), driver_exit_code, ..Job::default() }.exit_status()
+            Job {
+                status: status.into(),
+                driver_exit_code,
+                ..Job::default()
+            }
+            .exit_status()
         };
-        let failed = [Some(7), Some(-9), Some(0), Some(256), None].map(|code| status("FAILED", code));
-        assert_eq!((failed, status("STOPPED", Some(0)), status("SUCCEEDED", None)), ([7, 137, 1, 1, 1], 1, 0));
+        let failed =
+            [Some(7), Some(-9), Some(0), Some(256), None].map(|code| status("FAILED", code));
+        assert_eq!(
+            (
+                failed,
+                status("STOPPED", Some(0)),
+                status("SUCCEEDED", None)
+            ),
+            ([7, 137, 1, 1, 1], 1, 0)
+        );
     }
 
     #[test]
     fn an_id_stays_one_part_of_the_path() {
-        assert_eq!(path("a b/../c?d+é", "/logs"), "/api/jobs/a%20b%2F..%2Fc%3Fd%2B%C3%A9/logs");
+        assert_eq!(
+            path("a b/../c?d+é", "/logs"),
+            "/api/jobs/a%20b%2F..%2Fc%3Fd%2B%C3%A9/logs"
+        );
     }
 }

@@ -21,9 +21,19 @@ pub fn directory(dirs: &Dirs, cluster: &ClusterName) -> PathBuf {
 }
 
 pub fn file_name(node: &str) -> String {
-    let plain =
-        node.len() <= 100 && !node.starts_with('.') && node.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
-    format!("{}.log", if plain { node.to_owned() } else { slug(node, 100) })
+    let plain = node.len() <= 100
+        && !node.starts_with('.')
+        && node
+            .chars()
+            .all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    format!(
+        "{}.log",
+        if plain {
+            node.to_owned()
+        } else {
+            slug(node, 100)
+        }
+    )
 }
 
 pub struct SetupLog {
@@ -47,12 +57,23 @@ impl SetupLog {
         let path = directory.join(file_name(node));
         let open = || {
             files::private_dir(&directory)?;
-            if path.metadata().is_ok_and(|found| found.len() > ROTATE_AT_BYTES) {
+            if path
+                .metadata()
+                .is_ok_and(|found| found.len() > ROTATE_AT_BYTES)
+            {
                 fs_err::rename(&path, path.with_extension("old"))?;
             }
-            Ok(fs_err::OpenOptions::new().create(true).append(true).mode(0o600).open(&path)?)
+            Ok(fs_err::OpenOptions::new()
+                .create(true)
+                .append(true)
+                .mode(0o600)
+                .open(&path)?)
         };
-        let state = State { file: reporter.tolerate(open()), written: 0, tail: VecDeque::new() };
+        let state = State {
+            file: reporter.tolerate(open()),
+            written: 0,
+            tail: VecDeque::new(),
+        };
         Self {
             reporter: reporter.clone(),
             max_bytes: env.byte_limit(MAX_BYTES_PER_RUN),
@@ -68,7 +89,17 @@ impl SetupLog {
         state.written += text.len();
         let full = state.written > self.max_bytes;
         state.file.take_if(|file| {
-            writeln!(file, "{}", if full { "(the rest is not logged)" } else { text }).is_err() || full
+            writeln!(
+                file,
+                "{}",
+                if full {
+                    "(the rest is not logged)"
+                } else {
+                    text
+                }
+            )
+            .is_err()
+                || full
         });
     }
 
@@ -78,7 +109,12 @@ impl SetupLog {
         let detail = self.reporter.clean(&detail);
         lock(&self.state).tail.clear();
         self.write(&format!("==> {detail}"));
-        self.reporter.step(&self.node, phase, &shorten(detail.lines().next().unwrap_or_default(), 200), command);
+        self.reporter.step(
+            &self.node,
+            phase,
+            &shorten(detail.lines().next().unwrap_or_default(), 200),
+            command,
+        );
     }
 
     pub fn output(&self, line: &str) {
@@ -90,7 +126,10 @@ impl SetupLog {
         }
         state.tail.push_back(shorten(&line, 400));
         drop(state);
-        self.reporter.emit(Event::Output { node: self.node.clone(), line });
+        self.reporter.emit(Event::Output {
+            node: self.node.clone(),
+            line,
+        });
     }
 
     /// The end of the present step's output.

@@ -53,36 +53,69 @@ pub(crate) fn is_for_repositories(pattern: &str) -> bool {
 }
 
 fn slashed(path: &Path) -> String {
-    if path.as_os_str().is_empty() { String::new() } else { format!("/{}", path.to_string_lossy()) }
+    if path.as_os_str().is_empty() {
+        String::new()
+    } else {
+        format!("/{}", path.to_string_lossy())
+    }
 }
 
 impl Filters {
     fn new(excludes: &[String], file_names: &[String]) -> Self {
-        let for_repositories = excludes.iter().filter(|pattern| is_for_repositories(pattern));
-        let for_repositories = for_repositories.filter_map(|pattern| Exclude::parse(pattern)).collect();
-        let excludes = excludes.iter().filter_map(|pattern| Exclude::parse(pattern)).map(|exclude| (0, exclude));
-        Self { excludes: excludes.collect(), file_names: file_names.to_vec(), for_repositories }
+        let for_repositories = excludes
+            .iter()
+            .filter(|pattern| is_for_repositories(pattern));
+        let for_repositories = for_repositories
+            .filter_map(|pattern| Exclude::parse(pattern))
+            .collect();
+        let excludes = excludes
+            .iter()
+            .filter_map(|pattern| Exclude::parse(pattern))
+            .map(|exclude| (0, exclude));
+        Self {
+            excludes: excludes.collect(),
+            file_names: file_names.to_vec(),
+            for_repositories,
+        }
     }
 
     /// Adds the patterns of a directory's own filter files.
     fn enter(mut self, root: &Path, directory: &Path) -> io::Result<Self> {
         for name in &self.file_names {
-            let text = files::optional(fs_err::read(root.join(directory).join(name)))?.unwrap_or_default();
+            let text =
+                files::optional(fs_err::read(root.join(directory).join(name)))?.unwrap_or_default();
             let own = Exclude::parse_file(&String::from_utf8_lossy(&text));
-            self.excludes.extend(own.into_iter().map(|exclude| (slashed(directory).len(), exclude)));
+            self.excludes.extend(
+                own.into_iter()
+                    .map(|exclude| (slashed(directory).len(), exclude)),
+            );
         }
         Ok(self)
     }
 
     fn exclude(&self, path: &Path, is_directory: bool) -> bool {
         let text = slashed(path);
-        if path.ancestors().skip(1).any(|above| above.ends_with(".git")) {
-            return self.for_repositories.iter().any(|exclude| exclude.matches(&text, is_directory));
+        if path
+            .ancestors()
+            .skip(1)
+            .any(|above| above.ends_with(".git"))
+        {
+            return self
+                .for_repositories
+                .iter()
+                .any(|exclude| exclude.matches(&text, is_directory));
         }
-        self.excludes.iter().any(|(start, exclude)| exclude.matches(&text[*start..], is_directory))
+        self.excludes
+            .iter()
+            .any(|(start, exclude)| exclude.matches(&text[*start..], is_directory))
     }
 
-    fn walk(self, root: &Path, below: &Path, found: &mut BTreeMap<PathBuf, std::fs::Metadata>) -> io::Result<()> {
+    fn walk(
+        self,
+        root: &Path,
+        below: &Path,
+        found: &mut BTreeMap<PathBuf, std::fs::Metadata>,
+    ) -> io::Result<()> {
         let filters = self.enter(root, below)?;
         for path in files::entries(&root.join(below))? {
             let relative = below.join(path.file_name().unwrap_or_default());
@@ -117,19 +150,32 @@ pub fn scan(config: &Config, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<Mo
 
 /// A tar archive with one entry at its top, whose bytes depend only on the names, contents and modes.
 pub fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<Vec<u8>> {
-    let (source, name) = (path.canonicalize()?, Path::new(path.file_name().unwrap_or("files".as_ref())));
+    let (source, name) = (
+        path.canonicalize()?,
+        Path::new(path.file_name().unwrap_or("files".as_ref())),
+    );
     let mut entries = BTreeMap::from([(PathBuf::new(), fs_err::metadata(&source)?)]);
     if source.is_dir() {
         Filters::new(excludes, filters).walk(&source, Path::new(""), &mut entries)?;
     }
-    if entries.values().map(|found| found.len() + 1024).sum::<u64>() > MAX_UPLOAD_BYTES {
-        return Err(io::Error::other(format!("a server takes up to {} MiB for one mount", MAX_UPLOAD_BYTES >> 20)));
+    if entries
+        .values()
+        .map(|found| found.len() + 1024)
+        .sum::<u64>()
+        > MAX_UPLOAD_BYTES
+    {
+        return Err(io::Error::other(format!(
+            "a server takes up to {} MiB for one mount",
+            MAX_UPLOAD_BYTES >> 20
+        )));
     }
     let mut archive = tar::Builder::new(Vec::new());
     archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
     archive.sparse(false);
-    entries.keys().try_for_each(|below| archive.append_path_with_name(join(&source, below), join(name, below)))?;
+    entries.keys().try_for_each(|below| {
+        archive.append_path_with_name(join(&source, below), join(name, below))
+    })?;
     archive.into_inner()
 }
 
@@ -138,15 +184,24 @@ pub fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<
 pub fn read_all(mounts: &mut [Mount], dirs: &Dirs) -> Result<String> {
     let mut digests = BTreeMap::new();
     for mount in mounts.iter_mut() {
-        digests.insert(mount.target.trim_end_matches('/').to_owned(), mount.read(dirs)?);
+        digests.insert(
+            mount.target.trim_end_matches('/').to_owned(),
+            mount.read(dirs)?,
+        );
     }
     // Where two mounts have a file at one path, the later one's is copied.
     for later in 1..mounts.len() {
         let (before, after) = mounts.split_at_mut(later);
         for earlier in before {
-            after[0].of_others.extend(earlier.paths_below(&after[0].target));
+            after[0]
+                .of_others
+                .extend(earlier.paths_below(&after[0].target));
             for path in after[0].paths_below(&earlier.target) {
-                if earlier.files.get(&path).is_some_and(|entry| entry.content != Content::Directory) {
+                if earlier
+                    .files
+                    .get(&path)
+                    .is_some_and(|entry| entry.content != Content::Directory)
+                {
                     Arc::make_mut(&mut earlier.files).remove(&path);
                 }
                 earlier.of_others.insert(path);
@@ -159,7 +214,9 @@ pub fn read_all(mounts: &mut [Mount], dirs: &Dirs) -> Result<String> {
 pub(super) fn content_of(path: &Path) -> io::Result<Content> {
     Ok(match fs_err::symlink_metadata(path)? {
         found if found.is_dir() => Content::Directory,
-        found if found.is_symlink() => Content::Link(fs_err::read_link(path)?.display().to_string()),
+        found if found.is_symlink() => {
+            Content::Link(fs_err::read_link(path)?.display().to_string())
+        }
         found if found.is_file() => Content::File(files::sha256_of(fs_err::File::open(path)?)?),
         _ => Content::Unread,
     })
@@ -167,36 +224,62 @@ pub(super) fn content_of(path: &Path) -> io::Result<Content> {
 
 /// It differs after any change of the file.
 fn fingerprint(found: &std::fs::Metadata) -> String {
-    format!("{} {} {} {}.{}", found.dev(), found.ino(), found.len(), found.ctime(), found.ctime_nsec())
+    format!(
+        "{} {} {} {}.{}",
+        found.dev(),
+        found.ino(),
+        found.len(),
+        found.ctime(),
+        found.ctime_nsec()
+    )
 }
 
 impl Mount {
     /// `source` is `typed` with its links resolved. A file that is put into a directory keeps the
     /// name by which it was typed.
     pub fn of(config: &Config, target: &str, source: PathBuf, typed: &Path) -> Result<Self> {
-        let (metadata, filters) =
-            (fs_err::metadata(&source)?, Filters::new(&config.rsync_exclude, &config.rsync_filter));
-        let file_name = (!metadata.is_dir()).then(|| typed.file_name().unwrap_or_default().display().to_string());
+        let (metadata, filters) = (
+            fs_err::metadata(&source)?,
+            Filters::new(&config.rsync_exclude, &config.rsync_filter),
+        );
+        let file_name = (!metadata.is_dir())
+            .then(|| typed.file_name().unwrap_or_default().display().to_string());
         let (mode, mut entries) = (metadata.mode(), BTreeMap::new());
         match file_name {
             None => filters.clone().walk(&source, Path::new(""), &mut entries)?,
             Some(_) => drop(entries.insert(PathBuf::new(), metadata)),
         }
-        let target = match file_name.as_ref().filter(|_| target.ends_with('/') || target == "~") {
+        let target = match file_name
+            .as_ref()
+            .filter(|_| target.ends_with('/') || target == "~")
+        {
             Some(name) => format!("{}/{name}", target.trim_end_matches('/')),
             None => target.to_owned(),
         };
         let (files, downloaded, of_others) = Default::default();
-        Ok(Self { target, source, file_name, mode, filters, entries: Arc::new(entries), files, downloaded, of_others })
+        Ok(Self {
+            target,
+            source,
+            file_name,
+            mode,
+            filters,
+            entries: Arc::new(entries),
+            files,
+            downloaded,
+            of_others,
+        })
     }
 
     /// One of its directories, to send files from.
     pub fn part(&self, directory: &Path) -> Self {
-        let below = self
-            .entries
-            .iter()
-            .filter_map(|(path, found)| Some((path.strip_prefix(directory).ok()?.to_owned(), found.clone())));
-        Self { source: self.source.join(directory), entries: Arc::new(below.collect()), ..self.clone() }
+        let below = self.entries.iter().filter_map(|(path, found)| {
+            Some((path.strip_prefix(directory).ok()?.to_owned(), found.clone()))
+        });
+        Self {
+            source: self.source.join(directory),
+            entries: Arc::new(below.collect()),
+            ..self.clone()
+        }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -206,8 +289,13 @@ impl Mount {
     /// Its paths that land below another target, relative to that.
     fn paths_below(&self, other: &str) -> Vec<PathBuf> {
         let (own, other) = (plain(&self.target), plain(other));
-        let paths = self.entries.keys().take_while(|_| own.starts_with(&other) || other.starts_with(&own));
-        paths.filter_map(|path| Some(relative_to(&join(&own, path), &other)?.to_owned())).collect()
+        let paths = self
+            .entries
+            .keys()
+            .take_while(|_| own.starts_with(&other) || other.starts_with(&own));
+        paths
+            .filter_map(|path| Some(relative_to(&join(&own, path), &other)?.to_owned()))
+            .collect()
     }
 
     /// Whether a path is missing from the mount for another reason than that it was deleted.
@@ -217,9 +305,14 @@ impl Mount {
 
     fn read(&mut self, dirs: &Dirs) -> Result<String> {
         // A file is read again only when the system says that it changed.
-        let cache = dirs.cache.join("mounts").join(sha256_hex(self.source.as_os_str().as_encoded_bytes()));
-        let known: BTreeMap<String, String> =
-            std::fs::read(&cache).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+        let cache = dirs
+            .cache
+            .join("mounts")
+            .join(sha256_hex(self.source.as_os_str().as_encoded_bytes()));
+        let known: BTreeMap<String, String> = std::fs::read(&cache)
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+            .unwrap_or_default();
         let (mut settled, mut all, mut files) = (BTreeMap::new(), Sha256::new(), BTreeMap::new());
         for (relative, found) in self.entries.iter() {
             let version = fingerprint(found);
@@ -229,22 +322,37 @@ impl Mount {
             };
             let executable = found.mode() & 0o100;
             match &content {
-                Content::File(hash) => all.update(format!("{}\0{executable}\0{hash}\0", relative.display())),
-                Content::Link(to) => all.update(format!("{}\0{executable}\0link {to}\0", relative.display())),
+                Content::File(hash) => {
+                    all.update(format!("{}\0{executable}\0{hash}\0", relative.display()))
+                }
+                Content::Link(to) => {
+                    all.update(format!("{}\0{executable}\0link {to}\0", relative.display()))
+                }
                 Content::Directory | Content::Unread => {}
             }
             // A file that was just written could change again within the clock's resolution.
             if let Content::File(hash) = &content
-                && found.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(2)))
+                && found
+                    .modified()
+                    .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(2)))
             {
                 settled.insert(version, hash.clone());
             }
-            files.insert(relative.clone(), Entry { content, mode: found.mode() & 0o7777 });
+            files.insert(
+                relative.clone(),
+                Entry {
+                    content,
+                    mode: found.mode() & 0o7777,
+                },
+            );
         }
         if settled != known {
             files::write_cache(&cache, json!(settled).to_string().as_bytes());
         }
-        (self.files, self.downloaded) = (Arc::new(files), Arc::new(history::downloaded(dirs, &self.source, None)?));
+        (self.files, self.downloaded) = (
+            Arc::new(files),
+            Arc::new(history::downloaded(dirs, &self.source, None)?),
+        );
         Ok(data_encoding::HEXLOWER.encode(&all.finalize()))
     }
 
@@ -264,10 +372,17 @@ impl Mount {
 
     /// Copies to a node on this machine, which so needs no rsync.
     pub(crate) fn copy_to(&self, target: &Path, paths: &[PathBuf]) -> io::Result<()> {
-        fs_err::create_dir_all(target.parent().filter(|_| self.file_name.is_some()).unwrap_or(target))?;
+        fs_err::create_dir_all(
+            target
+                .parent()
+                .filter(|_| self.file_name.is_some())
+                .unwrap_or(target),
+        )?;
         for relative in paths {
             let (from, to) = (join(&self.source, relative), join(target, relative));
-            let Some(found) = files::optional(fs_err::symlink_metadata(&from))? else { continue };
+            let Some(found) = files::optional(fs_err::symlink_metadata(&from))? else {
+                continue;
+            };
             if found.is_dir() {
                 fs_err::create_dir_all(&to)?;
                 continue;
@@ -290,7 +405,9 @@ fn is_excluded(filters: &Filters, root: &Path, path: &Path) -> bool {
     let (mut filters, mut below) = (filters.clone(), PathBuf::new());
     for part in path {
         // With a filter file that cannot be read, nothing is certain.
-        let Ok(entered) = filters.enter(root, &below) else { return true };
+        let Ok(entered) = filters.enter(root, &below) else {
+            return true;
+        };
         filters = entered;
         below.push(part);
         if filters.exclude(&below, true) || filters.exclude(&below, false) {

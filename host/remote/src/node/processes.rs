@@ -60,8 +60,15 @@ impl Shell {
             (true, false) => "head",
             (false, _) => "worker",
         };
-        let gcs = ray.gcs.iter().flat_map(|(host, port)| [host.clone(), port.to_string()]);
-        [what, &self.command_mark(), &ray.instance_id, role].map(str::to_owned).into_iter().chain(gcs).collect()
+        let gcs = ray
+            .gcs
+            .iter()
+            .flat_map(|(host, port)| [host.clone(), port.to_string()]);
+        [what, &self.command_mark(), &ray.instance_id, role]
+            .map(str::to_owned)
+            .into_iter()
+            .chain(gcs)
+            .collect()
     }
 
     pub async fn stop(&self, what: Stop, ray: &RayIdentity, place: RunEnv) -> Result<()> {
@@ -74,7 +81,10 @@ impl Shell {
         };
         let args = self.stop_arguments(what, ray);
         let args: Vec<_> = args.iter().map(String::as_str).collect();
-        self.node_script(scripts::STOP, &args, b"", place).await?.or_fail(doing).map(drop)
+        self.node_script(scripts::STOP, &args, b"", place)
+            .await?
+            .or_fail(doing)
+            .map(drop)
     }
 
     /// The script that a start command runs in place of `ray stop`.
@@ -82,30 +92,64 @@ impl Shell {
         if self.transport.is_local() {
             return String::new();
         }
-        let args: Vec<_> = self.stop_arguments(Stop::Ray, ray).iter().map(|arg| quote(arg)).collect();
-        format!("set -- {} {}\n{}{}", quote(&self.node), args.join(" "), scripts::NODE_DIR, scripts::STOP)
+        let args: Vec<_> = self
+            .stop_arguments(Stop::Ray, ray)
+            .iter()
+            .map(|arg| quote(arg))
+            .collect();
+        format!(
+            "set -- {} {}\n{}{}",
+            quote(&self.node),
+            args.join(" "),
+            scripts::NODE_DIR,
+            scripts::STOP
+        )
     }
 
     /// Local nodes of one name may belong to clusters of different state directories.
     fn command_mark(&self) -> String {
-        let home = self.transport.as_local().map(|local| local.tree.home()).unwrap_or_default();
+        let home = self
+            .transport
+            .as_local()
+            .map(|local| local.tree.home())
+            .unwrap_or_default();
         raylift_core::hash::sha256_hex(format!("{} {}", self.node, home.display()))[..16].to_owned()
     }
 
     /// Shell text that does nothing, and by which [`Self::running_commands`] finds the shell that has it.
     pub fn command_label(&self, id: &str, command: &str) -> String {
-        let text = HEXLOWER.encode(shorten(command.trim_start_matches(":\n").trim(), 100).as_bytes());
+        let text =
+            HEXLOWER.encode(shorten(command.trim_start_matches(":\n").trim(), 100).as_bytes());
         format!(": raylift-command:{}:{id}:{text}; ", self.command_mark())
     }
 
     pub async fn running_commands(&self) -> Result<Vec<RunningCommand>> {
-        let args = [&*self.command_mark(), if self.container.is_some() { "any-user" } else { "" }];
-        let output = tokio::time::timeout(LIST_TIMEOUT, self.transport.script(scripts::COMMANDS, &args, b"")).await;
-        let labels = output.map_err(|_| self.transport.lost("it does not answer"))??.or_fail("list its commands")?;
+        let args = [
+            &*self.command_mark(),
+            if self.container.is_some() {
+                "any-user"
+            } else {
+                ""
+            },
+        ];
+        let output = tokio::time::timeout(
+            LIST_TIMEOUT,
+            self.transport.script(scripts::COMMANDS, &args, b""),
+        )
+        .await;
+        let labels = output
+            .map_err(|_| self.transport.lost("it does not answer"))??
+            .or_fail("list its commands")?;
         let parse = |label: &str| {
             let mut parts = label.split(':').skip(2);
-            let (id, text) = (parts.next()?.to_owned(), HEXLOWER.decode(parts.next()?.as_bytes()).ok()?);
-            Some(RunningCommand { id, text: String::from_utf8_lossy(&text).into_owned() })
+            let (id, text) = (
+                parts.next()?.to_owned(),
+                HEXLOWER.decode(parts.next()?.as_bytes()).ok()?,
+            );
+            Some(RunningCommand {
+                id,
+                text: String::from_utf8_lossy(&text).into_owned(),
+            })
         };
         Ok(labels.lines().filter_map(parse).collect())
     }

@@ -37,7 +37,8 @@ pub struct Setup<'a, G> {
 
 /// A shell function that gives `ray stop` its meaning in the bash scripts that a start command runs.
 fn ray_function(stop: &str) -> String {
-    let body = format!(r#"if [ "${{1-}}" = stop ]; then {stop}; else (unset -f ray; ray "$@"); fi"#);
+    let body =
+        format!(r#"if [ "${{1-}}" = stop ]; then {stop}; else (unset -f ray; ray "$@"); fi"#);
     format!("declare -F ray >/dev/null || {{ function ray {{ {body}; }}; export -f ray; }}; ")
 }
 
@@ -53,7 +54,12 @@ fn inert_bootstrap_config(config: &Config) -> serde_json::Value {
         "auth": {},
         "file_mounts": {},
     });
-    for list in ["cluster_synced_files", "setup_commands", "head_setup_commands", "worker_setup_commands"] {
+    for list in [
+        "cluster_synced_files",
+        "setup_commands",
+        "head_setup_commands",
+        "worker_setup_commands",
+    ] {
         inert[list] = json!([]);
     }
     inert
@@ -72,7 +78,8 @@ impl<G: Guard> Setup<'_, G> {
     fn scoped(&self, phase: Phase, command: &str) -> String {
         match phase {
             Phase::StartingRay
-                if self.shell.container.is_some() && self.shell.container_for(command, RunEnv::Auto).is_none() =>
+                if self.shell.container.is_some()
+                    && self.shell.container_for(command, RunEnv::Auto).is_none() =>
             {
                 command.to_owned()
             }
@@ -84,12 +91,31 @@ impl<G: Guard> Setup<'_, G> {
         }
     }
 
-    async fn command(&self, phase: Phase, step: &str, command: &str, env: &Variables, place: RunEnv) -> Result<()> {
+    async fn command(
+        &self,
+        phase: Phase,
+        step: &str,
+        command: &str,
+        env: &Variables,
+        place: RunEnv,
+    ) -> Result<()> {
         self.guard.confirm().await?;
         self.log.step(phase, step, Some(command));
         let in_container = self.shell.container_for(command, place).is_some();
-        let (line, place) = (self.scoped(phase, command), if in_container { RunEnv::Container } else { RunEnv::Host });
-        let outcome = timeout(self.limit(), self.shell.run(&line, env, place, &|line| self.log.output(line))).await;
+        let (line, place) = (
+            self.scoped(phase, command),
+            if in_container {
+                RunEnv::Container
+            } else {
+                RunEnv::Host
+            },
+        );
+        let outcome = timeout(
+            self.limit(),
+            self.shell
+                .run(&line, env, place, &|line| self.log.output(line)),
+        )
+        .await;
         let (what, hint) = match outcome {
             Ok(Ok(0)) => return Ok(()),
             Ok(Ok(status)) => (format!("exited with status {status}"), None),
@@ -111,9 +137,9 @@ impl<G: Guard> Setup<'_, G> {
         }
         let mut error = Error::new(ErrorKind::NodeFailed, message);
         let differs = error.message.contains("Version mismatch");
-        error.hint = hint
-            .or(differs
-                .then(|| "every node needs the head's Ray and Python; `raylift doctor` lists each node's".into()));
+        error.hint = hint.or(differs.then(|| {
+            "every node needs the head's Ray and Python; `raylift doctor` lists each node's".into()
+        }));
         Err(error)
     }
 
@@ -127,7 +153,8 @@ impl<G: Guard> Setup<'_, G> {
             let step = format!("{kind} command {} of {}", index + 1, commands.len());
             self.command(phase, &step, command, env, place).await?;
             // Such a command often adds the user to a group, which takes a new login.
-            if let (Phase::Initializing, Some(connection)) = (phase, self.shell.transport.as_ssh()) {
+            if let (Phase::Initializing, Some(connection)) = (phase, self.shell.transport.as_ssh())
+            {
                 connection.retire().await?;
             }
         }
@@ -136,10 +163,14 @@ impl<G: Guard> Setup<'_, G> {
 
     async fn transfer(&self, what: &str, copy: impl Future<Output = Result<()>>) -> Result<()> {
         self.guard.confirm().await?;
-        self.log.step(Phase::SyncingFiles, &format!("copying {what}"), None);
-        timeout(self.limit(), copy)
-            .await
-            .map_err(|_| Error::new(ErrorKind::Timeout, format!("copying {what} {}", self.too_long())))?
+        self.log
+            .step(Phase::SyncingFiles, &format!("copying {what}"), None);
+        timeout(self.limit(), copy).await.map_err(|_| {
+            Error::new(
+                ErrorKind::Timeout,
+                format!("copying {what} {}", self.too_long()),
+            )
+        })?
     }
 
     /// With `keeps_pristine_copy`, the node also gets the copy from which its autoscaler sets up workers.
@@ -150,12 +181,21 @@ impl<G: Guard> Setup<'_, G> {
         keeps_pristine_copy: bool,
         head: Option<&Shell>,
     ) -> Result<()> {
-        let transfer = Transfer { shell: &self.shell, config: self.config };
+        let transfer = Transfer {
+            shell: &self.shell,
+            config: self.config,
+        };
         // One after another, since a mount may lie inside an earlier one.
         for mount in mounts {
             let copy = async {
-                transfer.upload(&self.log.node, mount, options, head).await?;
-                if keeps_pristine_copy { transfer.update_pristine_copy(mount).await } else { Ok(()) }
+                transfer
+                    .upload(&self.log.node, mount, options, head)
+                    .await?;
+                if keeps_pristine_copy {
+                    transfer.update_pristine_copy(mount).await
+                } else {
+                    Ok(())
+                }
             };
             self.transfer(&format!("`{}`", mount.target), copy).await?;
         }
@@ -166,45 +206,76 @@ impl<G: Guard> Setup<'_, G> {
     /// As in Ray, a path that the head lacks is skipped.
     pub async fn copy_from(&self, head: &Shell) -> Result<()> {
         for path in &self.config.cluster_synced_files {
-            let (root, relative) = under_home(path).map_or(("/", path.trim_start_matches('/')), |rest| ("", rest));
+            let (root, relative) =
+                under_home(path).map_or(("/", path.trim_start_matches('/')), |rest| ("", rest));
             let relative = format!("./{}", relative.trim_end_matches('/'));
             let anchored = |pattern: &str| {
-                if pattern.starts_with('/') { format!("{relative}{pattern}") } else { pattern.to_owned() }
+                if pattern.starts_with('/') {
+                    format!("{relative}{pattern}")
+                } else {
+                    pattern.to_owned()
+                }
             };
-            let excludes = self
-                .config
-                .rsync_exclude
-                .iter()
-                .map(|pattern| format!("--exclude={}", anchored(pattern).trim_end_matches('/')));
+            let excludes =
+                self.config.rsync_exclude.iter().map(|pattern| {
+                    format!("--exclude={}", anchored(pattern).trim_end_matches('/'))
+                });
             let filters: Vec<_> = excludes
-                .chain(self.config.rsync_filter.iter().map(|file| format!("--exclude-ignore-recursive={file}")))
+                .chain(
+                    self.config
+                        .rsync_filter
+                        .iter()
+                        .map(|file| format!("--exclude-ignore-recursive={file}")),
+                )
                 .collect();
-            let args: Vec<_> = [root, &relative].into_iter().chain(filters.iter().map(String::as_str)).collect();
-            let pack =
-                r#"cd "${1:-$HOME}" && [ -e "$2" ] || { echo absent; exit; }; echo present; tar -cf - "${@:3}" "$2""#;
+            let args: Vec<_> = [root, &relative]
+                .into_iter()
+                .chain(filters.iter().map(String::as_str))
+                .collect();
+            let pack = r#"cd "${1:-$HOME}" && [ -e "$2" ] || { echo absent; exit; }; echo present; tar -cf - "${@:3}" "$2""#;
             let unpack = format!("{}{}", scripts::NODE_DIR, scripts::UNPACK_SYNCED);
             let copy = async {
                 let mut from = head.session(pack, &args, RunEnv::Container).await?;
                 match from.line().await.as_deref() {
                     Some("present") => {}
                     Some("absent") => return Ok(()),
-                    _ => return Err(head.transport.lost(&format!("it did not say whether it has `{path}`"))),
+                    _ => {
+                        return Err(head
+                            .transport
+                            .lost(&format!("it did not say whether it has `{path}`")));
+                    }
                 }
-                let mut to =
-                    self.shell.session(&unpack, &[&self.shell.node, root, &relative], RunEnv::Container).await?;
-                let sent = tokio::io::copy_buf(&mut from.output, &mut to.input).await.and(to.input.flush().await);
+                let mut to = self
+                    .shell
+                    .session(
+                        &unpack,
+                        &[&self.shell.node, root, &relative],
+                        RunEnv::Container,
+                    )
+                    .await?;
+                let sent = tokio::io::copy_buf(&mut from.output, &mut to.input)
+                    .await
+                    .and(to.input.flush().await);
                 drop(to.input);
                 let mut said = String::new();
                 tokio::io::AsyncReadExt::read_to_string(&mut to.output, &mut said).await?;
                 // tar's status 1 says only that a file changed as it was read.
                 match (sent, from.status.await?, to.status.await?) {
                     (Ok(_), 0 | 1, 0) => {
-                        if let Some(trash) = said.lines().last().filter(|line| line.starts_with('/')) {
+                        if let Some(trash) =
+                            said.lines().last().filter(|line| line.starts_with('/'))
+                        {
                             let node = &self.log.node;
-                            let kept = format!("are kept in `{}` for {TRASH_DAYS} days", shorten(trash, 300));
-                            self.shell
-                                .reporter
-                                .warn(format!("node `{node}` had changed files in `{path}`, which {kept}"), None);
+                            let kept = format!(
+                                "are kept in `{}` for {TRASH_DAYS} days",
+                                shorten(trash, 300)
+                            );
+                            self.shell.reporter.warn(
+                                format!(
+                                    "node `{node}` had changed files in `{path}`, which {kept}"
+                                ),
+                                None,
+                            );
                         }
                         Ok(())
                     }
@@ -217,23 +288,30 @@ impl<G: Guard> Setup<'_, G> {
                     )),
                 }
             };
-            self.transfer(&format!("`{path}` from the head"), copy).await?;
+            self.transfer(&format!("`{path}` from the head"), copy)
+                .await?;
         }
         Ok(())
     }
 
     pub async fn initialize(&self, env: &Variables) -> Result<()> {
-        self.commands(Phase::Initializing, &self.recipe.initialization, env).await
+        self.commands(Phase::Initializing, &self.recipe.initialization, env)
+            .await
     }
 
     fn docker(&self) -> Option<Docker<'_>> {
-        self.recipe.container.as_ref().map(|container| Docker { shell: &self.shell, container })
+        self.recipe.container.as_ref().map(|container| Docker {
+            shell: &self.shell,
+            container,
+        })
     }
 
     /// A container does not outlast a reboot, and its setup goes with it. An engine that is silent may need
     /// the initialization commands again, but that is no reason to end a Ray that was to stay.
     pub async fn has_lost_container(&self, restarts_ray: bool) -> Result<bool> {
-        let Some(docker) = self.docker() else { return Ok(false) };
+        let Some(docker) = self.docker() else {
+            return Ok(false);
+        };
         match docker.is_running().await {
             Err(error) if restarts_ray && error.kind == ErrorKind::NodeFailed => Ok(true),
             runs => Ok(!runs?),
@@ -245,14 +323,23 @@ impl<G: Guard> Setup<'_, G> {
         let no_env = Variables::new();
         if let Some(docker) = self.docker() {
             docker.check_installed().await?;
-            self.command(Phase::Container, "pulling the image", &docker.pull_command(), &no_env, RunEnv::Host).await?;
+            self.command(
+                Phase::Container,
+                "pulling the image",
+                &docker.pull_command(),
+                &no_env,
+                RunEnv::Host,
+            )
+            .await?;
         }
         if self.docker().is_some() || used_before {
             self.guard.confirm().await?;
             docker::remove_container(&self.shell).await?;
             self.shell.stop(Stop::Node, &self.ray, RunEnv::Host).await?;
         }
-        let Some(docker) = self.docker() else { return Ok(()) };
+        let Some(docker) = self.docker() else {
+            return Ok(());
+        };
 
         docker.remember().await?;
         self.command(
@@ -266,19 +353,30 @@ impl<G: Guard> Setup<'_, G> {
     }
 
     pub async fn set_up(&self, env: &Variables) -> Result<()> {
-        self.commands(Phase::SettingUp, &self.recipe.setup, env).await
+        self.commands(Phase::SettingUp, &self.recipe.setup, env)
+            .await
     }
 
     /// Stops an earlier Ray and puts the token in place. Returns the token in force, which on a head
     /// is the one that it had, if any.
-    pub async fn before_start(&self, head: bool, token: Option<&Secret>, used_before: bool) -> Result<Option<Secret>> {
+    pub async fn before_start(
+        &self,
+        head: bool,
+        token: Option<&Secret>,
+        used_before: bool,
+    ) -> Result<Option<Secret>> {
         self.guard.confirm().await?;
         if used_before {
-            self.shell.stop(Stop::Node, &self.ray, RunEnv::Container).await?;
+            self.shell
+                .stop(Stop::Node, &self.ray, RunEnv::Container)
+                .await?;
         }
         let earlier = if head && used_before {
             let script = r#"cat "$state/token" 2>/dev/null; exit 0"#;
-            self.shell.state_script(script, &[], b"").await?.or_fail("read Ray's token")?
+            self.shell
+                .state_script(script, &[], b"")
+                .await?
+                .or_fail("read Ray's token")?
         } else {
             String::new()
         };
@@ -290,14 +388,25 @@ impl<G: Guard> Setup<'_, G> {
             &self.shell.stop_script(&self.ray),
         ];
         let (args, input) = ([if head { "head" } else { "worker" }], input.join("\n"));
-        let output = self.shell.node_script(scripts::BEFORE_START, &args, input.as_bytes(), RunEnv::Container).await?;
+        let output = self
+            .shell
+            .node_script(
+                scripts::BEFORE_START,
+                &args,
+                input.as_bytes(),
+                RunEnv::Container,
+            )
+            .await?;
         let in_force = Secret::new(output.or_fail("write Ray's token")?.trim());
         self.shell.reporter.hide(&in_force);
         if head {
             // The host needs it too where Ray is in a container. The marks of the last cluster's end are outdated.
             let script = r#"umask 077; rm -rf "$state"/{ended,controller.removing}
                 mkdir -p "$node" && tee "$node/auth_token" >"$state/token""#;
-            let saved = self.shell.state_script(script, &[], in_force.expose().as_bytes()).await?;
+            let saved = self
+                .shell
+                .state_script(script, &[], in_force.expose().as_bytes())
+                .await?;
             saved.or_fail("record Ray's token")?;
         }
         Ok(token.map(|_| in_force))
@@ -306,6 +415,11 @@ impl<G: Guard> Setup<'_, G> {
     pub async fn start(&self, mut env: Variables) -> Result<()> {
         env.push((os::INSTANCE_VARIABLE.into(), self.ray.instance_id.clone()));
         env.push((NODE_VARIABLE.into(), self.shell.node.clone()));
-        self.commands(Phase::StartingRay, &without_monitor(&self.recipe.start), &env).await
+        self.commands(
+            Phase::StartingRay,
+            &without_monitor(&self.recipe.start),
+            &env,
+        )
+        .await
     }
 }

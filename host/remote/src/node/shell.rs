@@ -13,7 +13,9 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::process::TreeCommand;
 use crate::process::supervisor::{STATUS_MARK, SupervisorRequest};
 use crate::scripts;
-use crate::transport::{Local, MAX_BULK_BYTES, Output, Process, SSH_FAILED, Session, Terminal, Transport, script_line};
+use crate::transport::{
+    Local, MAX_BULK_BYTES, Output, Process, SSH_FAILED, Session, Terminal, Transport, script_line,
+};
 
 /// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 128 << 10;
@@ -22,7 +24,8 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// With no terminal, nothing ends a command whose connection is gone. This does: the writing end of a
 /// pipe turns ready once sshd has closed the other.
-const HANG_UP: &str = "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
+const HANG_UP: &str =
+    "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
 
 #[derive(Clone)]
 pub struct Shell {
@@ -74,12 +77,18 @@ impl Shell {
             (true, _) => format!("[ ! -f ~/.bashrc ] || source ~/.bashrc; :; {command}\n"),
             _ if !self.login => format!("bash -c {}", quote(command)),
             (_, Terminal::Yes) => {
-                format!("bash --login -i -c {}", quote(&format!("source ~/.bashrc 2>/dev/null; {body}")))
+                format!(
+                    "bash --login -i -c {}",
+                    quote(&format!("source ~/.bashrc 2>/dev/null; {body}"))
+                )
             }
             // Without a terminal, bash complains about job control as it starts.
             (_, Terminal::No) => {
                 let inner = quote(&format!("source ~/.bashrc; exec 2>&3 3>&-; {body}"));
-                format!("bash -c {}", quote(&format!("exec bash --login -i -c {inner} 3>&2 2>/dev/null")))
+                format!(
+                    "bash -c {}",
+                    quote(&format!("exec bash --login -i -c {inner} 3>&2 2>/dev/null"))
+                )
             }
         }
     }
@@ -93,19 +102,41 @@ impl Shell {
     }
 
     fn in_container(container: &Container, line: &str, terminal: Terminal) -> String {
-        let flags = if terminal == Terminal::Yes { "-it" } else { "-i" };
-        format!("{} exec {flags} {} /bin/bash -c {}", container.engine, quote(&container.name), quote(line))
+        let flags = if terminal == Terminal::Yes {
+            "-it"
+        } else {
+            "-i"
+        };
+        format!(
+            "{} exec {flags} {} /bin/bash -c {}",
+            container.engine,
+            quote(&container.name),
+            quote(line)
+        )
     }
 
     /// The line for ssh that runs `command` with these variables.
-    pub fn line(&self, command: &str, env: &[(String, String)], place: RunEnv, terminal: Terminal) -> String {
-        let line = self.in_login_shell(&format!("{}{}{command}", self.export_token_path(), exports(env)), terminal);
+    pub fn line(
+        &self,
+        command: &str,
+        env: &[(String, String)],
+        place: RunEnv,
+        terminal: Terminal,
+    ) -> String {
+        let line = self.in_login_shell(
+            &format!("{}{}{command}", self.export_token_path(), exports(env)),
+            terminal,
+        );
         let line = match self.container_for(command, place) {
-            Some(container) => self.in_login_shell(&Self::in_container(container, &line, terminal), terminal),
+            Some(container) => {
+                self.in_login_shell(&Self::in_container(container, &line, terminal), terminal)
+            }
             None => line,
         };
         match (self.transport.is_local(), terminal) {
-            (false, Terminal::No) => format!("{HANG_UP} & {line}; status=$?; kill $! 2>/dev/null; exit $status"),
+            (false, Terminal::No) => {
+                format!("{HANG_UP} & {line}; status=$?; kill $! 2>/dev/null; exit $status")
+            }
             _ => line,
         }
     }
@@ -116,25 +147,45 @@ impl Shell {
         match (&self.container, place) {
             (None, _) => line,
             (Some(_), RunEnv::Host) => self.in_login_shell(&line, Terminal::No),
-            (Some(container), _) => {
-                self.in_login_shell(&Self::in_container(container, &line, Terminal::No), Terminal::No)
-            }
+            (Some(container), _) => self.in_login_shell(
+                &Self::in_container(container, &line, Terminal::No),
+                Terminal::No,
+            ),
         }
     }
 
-    pub async fn script(&self, script: &str, args: &[&str], input: &[u8], place: RunEnv) -> Result<Output> {
+    pub async fn script(
+        &self,
+        script: &str,
+        args: &[&str],
+        input: &[u8],
+        place: RunEnv,
+    ) -> Result<Output> {
         let limit = if self.container.is_some() {
             ENGINE_TIMEOUT
         } else {
             self.transport.time_limit().max(Duration::from_secs(20))
         };
-        self.transport.capture(&self.helper_line(script, args, place), input, limit).await
+        self.transport
+            .capture(&self.helper_line(script, args, place), input, limit)
+            .await
     }
 
     /// A script with `$node` set.
-    pub(crate) async fn node_script(&self, script: &str, args: &[&str], input: &[u8], place: RunEnv) -> Result<Output> {
-        self.script(&format!("{}{script}", scripts::NODE_DIR), &[&[self.node.as_str()], args].concat(), input, place)
-            .await
+    pub(crate) async fn node_script(
+        &self,
+        script: &str,
+        args: &[&str],
+        input: &[u8],
+        place: RunEnv,
+    ) -> Result<Output> {
+        self.script(
+            &format!("{}{script}", scripts::NODE_DIR),
+            &[&[self.node.as_str()], args].concat(),
+            input,
+            place,
+        )
+        .await
     }
 
     /// A script on files, which may take long and print much. On the host it needs no container engine.
@@ -146,25 +197,50 @@ impl Shell {
         place: RunEnv,
         limit: Duration,
     ) -> Result<Vec<u8>> {
-        let line =
-            if place == RunEnv::Host { script_line(script, args) } else { self.helper_line(script, args, place) };
-        let max_bytes = if self.env.tenant().is_some() { MAX_BULK_BYTES / 16 } else { MAX_BULK_BYTES };
-        self.transport.capture_bytes(&line, input, limit, max_bytes).await?.or_fail("compare or move its files")
+        let line = if place == RunEnv::Host {
+            script_line(script, args)
+        } else {
+            self.helper_line(script, args, place)
+        };
+        let max_bytes = if self.env.tenant().is_some() {
+            MAX_BULK_BYTES / 16
+        } else {
+            MAX_BULK_BYTES
+        };
+        self.transport
+            .capture_bytes(&line, input, limit, max_bytes)
+            .await?
+            .or_fail("compare or move its files")
     }
 
     pub async fn session(&self, script: &str, args: &[&str], place: RunEnv) -> Result<Session> {
-        self.transport.start(&self.helper_line(script, args, place)).await
+        self.transport
+            .start(&self.helper_line(script, args, place))
+            .await
     }
 
     /// A script that sees what the user's commands see.
-    pub async fn session_in_login_shell(&self, script: &str, args: &[&str], place: RunEnv) -> Result<Session> {
-        self.transport.start(&self.line(&script_line(script, args), &[], place, Terminal::No)).await
+    pub async fn session_in_login_shell(
+        &self,
+        script: &str,
+        args: &[&str],
+        place: RunEnv,
+    ) -> Result<Session> {
+        self.transport
+            .start(&self.line(&script_line(script, args), &[], place, Terminal::No))
+            .await
     }
 
     /// A script on the host, with `$state` and `$node` set.
     pub async fn state_script(&self, script: &str, args: &[&str], input: &[u8]) -> Result<Output> {
         let script = format!("{}{}{script}", scripts::STATE_DIR, scripts::NODE_DIR);
-        self.transport.script(&script, &[&[self.cluster_slug.as_str(), &self.node], args].concat(), input).await
+        self.transport
+            .script(
+                &script,
+                &[&[self.cluster_slug.as_str(), &self.node], args].concat(),
+                input,
+            )
+            .await
     }
 
     /// Keeps a command that has secrets out of the process lists: it travels on standard input to a
@@ -172,12 +248,16 @@ impl Shell {
     async fn with_secrets(&self, command: &str, place: RunEnv) -> Result<String> {
         let mut any = false;
         let lookup = |name: &str| self.secrets.reveal(name).inspect(|_| any = true);
-        let expanded = expand_secrets(command, Syntax::Shell, lookup).map_err(|name| secrets::missing(&name))?;
+        let expanded = expand_secrets(command, Syntax::Shell, lookup)
+            .map_err(|name| secrets::missing(&name))?;
         if !any {
             return Ok(expanded);
         }
         let write = r#"file=$(mktemp) && { printf 'rm -f %q\n' "$file"; cat; } >"$file" && printf %s "$file""#;
-        let file = self.script(write, &[], expanded.as_bytes(), place).await?.or_fail("hand over a secret")?;
+        let file = self
+            .script(write, &[], expanded.as_bytes(), place)
+            .await?
+            .or_fail("hand over a secret")?;
         Ok(format!("source {}", quote(&file)))
     }
 
@@ -189,32 +269,69 @@ impl Shell {
         place: RunEnv,
         on_line: &(dyn Fn(&str) + Sync),
     ) -> Result<i32> {
-        let place = if self.container_for(command, place).is_some() { RunEnv::Container } else { RunEnv::Host };
+        let place = if self.container_for(command, place).is_some() {
+            RunEnv::Container
+        } else {
+            RunEnv::Host
+        };
         let command = self.with_secrets(command, place).await?;
         self.transport.open().await?;
         if let Some(Local { tree, variables }) = self.transport.as_local() {
             let command = format!("{}{command}", self.export_token_path());
             let args = vec!["-c".into(), self.in_login_shell(&command, Terminal::No)];
-            let job = TreeCommand { program: "bash".into(), args, env: Vec::new() };
+            let job = TreeCommand {
+                program: "bash".into(),
+                args,
+                env: Vec::new(),
+            };
             // The supervisor has the variables too, so that it is known by the same marks as its job.
             let variables = [variables.as_slice(), env].concat();
-            let mut supervisor = tree.supervise(&SupervisorRequest { job, detached: false }, Some(&variables)).await?;
-            let status = read_lines(supervisor.stdout.take().expect("the output is piped"), on_line).await;
+            let mut supervisor = tree
+                .supervise(
+                    &SupervisorRequest {
+                        job,
+                        detached: false,
+                    },
+                    Some(&variables),
+                )
+                .await?;
+            let status = read_lines(
+                supervisor.stdout.take().expect("the output is piped"),
+                on_line,
+            )
+            .await;
             return status.ok_or_else(|| self.transport.lost("its supervisor was killed"));
         }
         // As with Ray, a terminal comes with the login shell. Its hang-up ends an abandoned command.
-        let terminal = if self.login { Terminal::Yes } else { Terminal::No };
+        let terminal = if self.login {
+            Terminal::Yes
+        } else {
+            Terminal::No
+        };
         let _turn = self.transport.turn().await;
-        let shared = self.transport.as_ssh().and_then(|connection| Some((connection, connection.shared_since()?)));
-        let Process { input, output, errors, status } =
-            self.transport.run(&self.line(&command, env, place, terminal), terminal)?;
+        let shared = self
+            .transport
+            .as_ssh()
+            .and_then(|connection| Some((connection, connection.shared_since()?)));
+        let Process {
+            input,
+            output,
+            errors,
+            status,
+        } = self
+            .transport
+            .run(&self.line(&command, env, place, terminal), terminal)?;
         drop(input);
         let on_stderr = |line: &str| {
             if !line.contains("onnection to ") || !line.ends_with(" closed.") {
                 on_line(line);
             }
         };
-        let (_, _, status) = tokio::join!(read_lines(output, on_line), read_lines(errors, &on_stderr), status);
+        let (_, _, status) = tokio::join!(
+            read_lines(output, on_line),
+            read_lines(errors, &on_stderr),
+            status
+        );
         let status = status?;
         if status == SSH_FAILED {
             // A command may exit with that status too.
@@ -224,7 +341,8 @@ impl Shell {
                 shared.filter(|(connection, since)| connection.shared_since() != Some(*since))
             {
                 let lost = format!("the SSH connection to `{}` was lost", connection.address);
-                return Err(Error::new(ErrorKind::Transient, lost).hint("run `up` again; it repeats this step"));
+                return Err(Error::new(ErrorKind::Transient, lost)
+                    .hint("run `up` again; it repeats this step"));
             }
         }
         Ok(status)
@@ -232,14 +350,19 @@ impl Shell {
 }
 
 /// Passes on each line until the output ends, or a supervisor reports a status.
-async fn read_lines(mut from: impl AsyncRead + Unpin, on_line: &(dyn Fn(&str) + Sync)) -> Option<i32> {
+async fn read_lines(
+    mut from: impl AsyncRead + Unpin,
+    on_line: &(dyn Fn(&str) + Sync),
+) -> Option<i32> {
     /// Passes on the last, unended line also when the command is given up: it may be a prompt.
     struct Pending<'a>(Vec<u8>, &'a (dyn Fn(&str) + Sync));
 
     impl Pending<'_> {
         fn flush(&mut self) -> Option<i32> {
             let line = String::from_utf8_lossy(&std::mem::take(&mut self.0)).into_owned();
-            let status = line.strip_prefix(STATUS_MARK).and_then(|status| status.parse().ok());
+            let status = line
+                .strip_prefix(STATUS_MARK)
+                .and_then(|status| status.parse().ok());
             if status.is_none() && !line.trim().is_empty() {
                 (self.1)(&line);
             }

@@ -28,8 +28,13 @@ use self::supervisor::{SUPERVISE, SupervisorRequest};
 const GRACE: Duration = Duration::from_secs(1);
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 /// They would lead a node to some other Ray.
-const NOT_INHERITED: [&str; 5] =
-    ["RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", os::INSTANCE_VARIABLE];
+const NOT_INHERITED: [&str; 5] = [
+    "RAY_ADDRESS",
+    "RAY_AUTH_MODE",
+    "RAY_AUTH_TOKEN",
+    "RAY_AUTH_TOKEN_PATH",
+    os::INSTANCE_VARIABLE,
+];
 
 #[derive(Serialize, Deserialize)]
 pub struct TreeCommand {
@@ -39,7 +44,10 @@ pub struct TreeCommand {
 }
 
 pub fn is_tree_name(name: &str) -> bool {
-    (1..=64).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
+    (1..=64).contains(&name.len())
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
 }
 
 /// The trees of one plugin and cluster.
@@ -65,12 +73,19 @@ impl ProcessTrees {
     pub fn new(env: &Environment, plugin: &str, cluster: &ClusterName) -> Option<Self> {
         // Ray's sockets leave 32 bytes for this path.
         let directory = env.runtime_path(&format!("trees\n{plugin}\n{cluster}"), 8);
-        Some(Self { user: env.local().ok()?.clone(), program: env.program.clone(), directory })
+        Some(Self {
+            user: env.local().ok()?.clone(),
+            program: env.program.clone(),
+            directory,
+        })
     }
 
     pub fn tree(&self, name: &str) -> Result<ProcessTree> {
         if !is_tree_name(name) {
-            return Err(Error::new(ErrorKind::Denied, format!("may not name a tree `{name}`")));
+            return Err(Error::new(
+                ErrorKind::Denied,
+                format!("may not name a tree `{name}`"),
+            ));
         }
         Ok(ProcessTree {
             user: self.user.clone(),
@@ -93,23 +108,35 @@ impl ProcessTrees {
         let running = members()?;
         // A tree whose directory was swept away may still have processes.
         let nodes = self.directory.join("nodes");
-        let homeless =
-            running.iter().filter_map(|process| Path::new(process.tree.as_ref()?).strip_prefix(&nodes).ok()?.to_str());
-        let names: std::collections::BTreeSet<_> =
-            self.names()?.into_iter().chain(homeless.map(str::to_owned)).collect();
+        let homeless = running.iter().filter_map(|process| {
+            Path::new(process.tree.as_ref()?)
+                .strip_prefix(&nodes)
+                .ok()?
+                .to_str()
+        });
+        let names: std::collections::BTreeSet<_> = self
+            .names()?
+            .into_iter()
+            .chain(homeless.map(str::to_owned))
+            .collect();
         let list = |name: String| {
             let tree = self.tree(&name)?;
             let read = |file| {
                 Ok::<_, Error>(
                     String::from_utf8_lossy(
-                        &files::optional(fs_err::read(tree.directory.join(file)))?.unwrap_or_default(),
+                        &files::optional(fs_err::read(tree.directory.join(file)))?
+                            .unwrap_or_default(),
                     )
                     .into_owned(),
                 )
             };
             let output = read(supervisor::OUTPUT_FILE)?;
-            let last_lines: Vec<_> =
-                output.lines().rev().take(12).map(|line| raylift_core::text::shorten(line, 300)).collect();
+            let last_lines: Vec<_> = output
+                .lines()
+                .rev()
+                .take(12)
+                .map(|line| raylift_core::text::shorten(line, 300))
+                .collect();
             Ok(ListedTree {
                 programs: running
                     .iter()
@@ -135,12 +162,19 @@ impl ProcessTrees {
     }
 
     pub async fn remove(&self, names: &[String]) -> Result<()> {
-        let trees = names.iter().map(|name| self.tree(name)).collect::<Result<Vec<_>>>()?;
+        let trees = names
+            .iter()
+            .map(|name| self.tree(name))
+            .collect::<Result<Vec<_>>>()?;
         end(|process| trees.iter().any(|tree| tree.owns(process))).await?;
         for tree in &trees {
             remove_directory(&tree.directory)?;
         }
-        if self.names()?.is_empty() { remove_directory(&self.directory) } else { Ok(()) }
+        if self.names()?.is_empty() {
+            remove_directory(&self.directory)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -148,7 +182,11 @@ fn remove_directory(directory: &Path) -> Result<()> {
     use std::os::unix::fs::PermissionsExt;
     if files::optional(std::fs::remove_dir_all(directory)).is_err() {
         // Some tools leave read-only directories in a home.
-        for entry in walkdir::WalkDir::new(directory).into_iter().flatten().filter(|entry| entry.file_type().is_dir()) {
+        for entry in walkdir::WalkDir::new(directory)
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry.file_type().is_dir())
+        {
             fs_err::set_permissions(entry.path(), std::fs::Permissions::from_mode(0o700))?;
         }
         fs_err::remove_dir_all(directory)?;
@@ -174,7 +212,12 @@ impl ProcessTree {
     }
 
     /// Makes the tree whole or not at all, and starts `job` in it.
-    pub async fn plant(&self, note: &str, contents: &[(String, String)], job: Option<TreeCommand>) -> Result<()> {
+    pub async fn plant(
+        &self,
+        note: &str,
+        contents: &[(String, String)],
+        job: Option<TreeCommand>,
+    ) -> Result<()> {
         if self.directory.exists() {
             return Ok(());
         }
@@ -182,7 +225,10 @@ impl ProcessTree {
         files::private_dir(&draft.join("home"))?;
         files::write_private(&draft.join("note"), note.as_bytes())?;
         for (path, text) in contents {
-            if !Path::new(path).components().all(|part| matches!(part, Component::Normal(_))) {
+            if !Path::new(path)
+                .components()
+                .all(|part| matches!(part, Component::Normal(_)))
+            {
                 remove_directory(&draft)?;
                 return Err(Error::new(
                     ErrorKind::Denied,
@@ -197,16 +243,31 @@ impl ProcessTree {
         }
         fs_err::rename(&draft, &self.directory)?;
         match job {
-            Some(job) => self.supervise(&SupervisorRequest { job, detached: true }, None).await.map(drop),
+            Some(job) => self
+                .supervise(
+                    &SupervisorRequest {
+                        job,
+                        detached: true,
+                    },
+                    None,
+                )
+                .await
+                .map(drop),
             None => Ok(()),
         }
     }
 
     pub fn set_note(&self, note: &str) -> Result<()> {
         if !self.directory.exists() {
-            return Err(Error::new(ErrorKind::NotFound, format!("`{}` is gone", self.directory.display())));
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("`{}` is gone", self.directory.display()),
+            ));
         }
-        Ok(files::write_private(&self.directory.join("note"), note.as_bytes())?)
+        Ok(files::write_private(
+            &self.directory.join("note"),
+            note.as_bytes(),
+        )?)
     }
 
     /// Makes a command part of this tree. With `node_env` the tree's directory is its home too.
@@ -215,9 +276,13 @@ impl ProcessTree {
             command.env_remove(name);
         }
         if let Some(variables) = node_env {
-            command.env("HOME", self.home()).envs(variables.iter().cloned());
+            command
+                .env("HOME", self.home())
+                .envs(variables.iter().cloned());
         }
-        command.current_dir(self.home()).env(os::TREE_VARIABLE, &self.directory);
+        command
+            .current_dir(self.home())
+            .env(os::TREE_VARIABLE, &self.directory);
     }
 
     pub fn user(&self) -> &UserScope {
@@ -225,13 +290,30 @@ impl ProcessTree {
     }
 
     /// Starts a supervisor. Unless it is detached, closing its input ends the job.
-    pub async fn supervise(&self, order: &SupervisorRequest, node_env: Option<&[(String, String)]>) -> Result<Child> {
+    pub async fn supervise(
+        &self,
+        order: &SupervisorRequest,
+        node_env: Option<&[(String, String)]>,
+    ) -> Result<Child> {
         let mut command = self.user.lasting_command(&self.program);
         self.enter(command.arg(SUPERVISE), node_env);
-        let output = if order.detached { Stdio::null() } else { Stdio::piped() };
-        let mut child = command.stdin(Stdio::piped()).stdout(output).stderr(Stdio::null()).spawn()?;
+        let output = if order.detached {
+            Stdio::null()
+        } else {
+            Stdio::piped()
+        };
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(output)
+            .stderr(Stdio::null())
+            .spawn()?;
         let line = format!("{}\n", serde_json::json!(order));
-        child.stdin.as_mut().expect("the input is piped").write_all(line.as_bytes()).await?;
+        child
+            .stdin
+            .as_mut()
+            .expect("the input is piped")
+            .write_all(line.as_bytes())
+            .await?;
         Ok(child)
     }
 
@@ -243,15 +325,30 @@ impl ProcessTree {
 
 /// Every process that is in a tree, with the marks of its nearest marked ancestor.
 fn members() -> Result<Vec<Process>> {
-    let all: HashMap<_, _> = os::processes()?.into_iter().map(|process| (process.pid, process)).collect();
-    let line = |pid: i32| std::iter::successors(all.get(&pid), |process| all.get(&process.parent)).take(all.len());
+    let all: HashMap<_, _> = os::processes()?
+        .into_iter()
+        .map(|process| (process.pid, process))
+        .collect();
+    let line = |pid: i32| {
+        std::iter::successors(all.get(&pid), |process| all.get(&process.parent)).take(all.len())
+    };
     // `raylift down` may be run from a shell on a node, and must live to finish.
-    let spared: Vec<_> = line(std::process::id().cast_signed()).map(|process| process.pid).collect();
+    let spared: Vec<_> = line(std::process::id().cast_signed())
+        .map(|process| process.pid)
+        .collect();
     let member = |process: &Process| {
         let marked = line(process.pid).find(|ancestor| ancestor.tree.is_some())?;
-        Some(Process { tree: marked.tree.clone(), from_start_command: marked.from_start_command, ..process.clone() })
+        Some(Process {
+            tree: marked.tree.clone(),
+            from_start_command: marked.from_start_command,
+            ..process.clone()
+        })
     };
-    Ok(all.values().filter(|process| !spared.contains(&process.pid)).filter_map(member).collect())
+    Ok(all
+        .values()
+        .filter(|process| !spared.contains(&process.pid))
+        .filter_map(member)
+        .collect())
 }
 
 fn signal(process: &Process, signal: Signal) {
@@ -262,7 +359,9 @@ fn signal(process: &Process, signal: Signal) {
 async fn end(chosen: impl Fn(&Process) -> bool) -> Result<()> {
     let start = Instant::now();
     let left = || Ok::<_, Error>(members()?.into_iter().filter(&chosen).collect::<Vec<_>>());
-    left()?.iter().for_each(|process| signal(process, Signal::TERM));
+    left()?
+        .iter()
+        .for_each(|process| signal(process, Signal::TERM));
     loop {
         let left = left()?;
         match left.first() {
@@ -277,7 +376,8 @@ async fn end(chosen: impl Fn(&Process) -> bool) -> Result<()> {
             Some(_) if start.elapsed() > GRACE => {
                 left.iter()
                     .filter(|process| {
-                        start.elapsed() > 2 * GRACE || left.iter().all(|other| other.parent != process.pid)
+                        start.elapsed() > 2 * GRACE
+                            || left.iter().all(|other| other.parent != process.pid)
                     })
                     .for_each(|process| signal(process, Signal::KILL));
             }

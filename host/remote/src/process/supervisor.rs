@@ -34,7 +34,9 @@ pub struct SupervisorRequest {
 }
 
 pub fn exit_code(status: ExitStatus) -> i32 {
-    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+    status
+        .code()
+        .unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
 /// Signals all that is below this process.
@@ -64,7 +66,10 @@ fn close_inherited_descriptors() -> io::Result<()> {
     let open = files::entries(Path::new("/dev/fd"))?;
     // The listing's own descriptor is in the list, and is closed by now.
     for path in open.iter().filter(|path| path.symlink_metadata().is_ok()) {
-        if let Some(descriptor @ 3..) = path.file_name().and_then(|name| name.to_str()?.parse().ok()) {
+        if let Some(descriptor @ 3..) = path
+            .file_name()
+            .and_then(|name| name.to_str()?.parse().ok())
+        {
             // SAFETY: this process has one thread and has opened nothing, so nothing owns it.
             unsafe { rustix::io::close(descriptor) };
         }
@@ -73,7 +78,9 @@ fn close_inherited_descriptors() -> io::Result<()> {
 }
 
 fn end_on_sigterm() -> io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?;
     let mut terminate = runtime.block_on(async { signal(SignalKind::terminate()) })?;
     std::thread::spawn(move || {
         runtime.block_on(terminate.recv());
@@ -133,7 +140,10 @@ pub fn supervise() -> io::Result<()> {
     let mut report = |code: i32| {
         finished.store(true, Ordering::SeqCst);
         if detached {
-            files::write_private(&Path::new("..").join(STATUS_FILE), code.to_string().as_bytes())
+            files::write_private(
+                &Path::new("..").join(STATUS_FILE),
+                code.to_string().as_bytes(),
+            )
         } else {
             writeln!(writer, "\n{STATUS_MARK}{code}")
         }
@@ -151,5 +161,7 @@ pub fn supervise() -> io::Result<()> {
         }
     }
     drop(writer);
-    relay.join().map_err(|_| io::Error::other("the relay panicked"))
+    relay
+        .join()
+        .map_err(|_| io::Error::other("the relay panicked"))
 }

@@ -19,21 +19,40 @@ pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
             true => "raylift down --forget".to_owned(),
             false => format!("rm {}", quote(&connection.pin.display().to_string())),
         };
-        return Error::new(ErrorKind::Conflict, format!("the host key of `{host}` has changed"))
-            .hint(format!("if the host was reinstalled, accept its new key with `{forget}`"));
+        return Error::new(
+            ErrorKind::Conflict,
+            format!("the host key of `{host}` has changed"),
+        )
+        .hint(format!(
+            "if the host was reinstalled, accept its new key with `{forget}`"
+        ));
     }
-    if printed.contains("Permission denied (") || printed.contains("Too many authentication failures") {
-        let user = connection.login.user.as_ref().map(|user| format!(" as `{user}`")).unwrap_or_default();
+    if printed.contains("Permission denied (")
+        || printed.contains("Too many authentication failures")
+    {
+        let user = connection
+            .login
+            .user
+            .as_ref()
+            .map(|user| format!(" as `{user}`"))
+            .unwrap_or_default();
         let hint = match &connection.login.key {
             _ if connection.login.cluster.is_some() => "check `auth.ssh_user`, and that the host accepts the key that `raylift tenant show` prints".into(),
             Some(key) if !key.exists() => format!("the key file `{}` does not exist", key.display()),
             Some(key) if printed.contains("bad permissions") => format!("run `chmod 600 {}`", quote(&key.display().to_string())),
             _ => "check `auth.ssh_user` and `auth.ssh_private_key`; a key with a passphrase must be in the agent (`ssh-add`)".into(),
         };
-        return Error::new(ErrorKind::Denied, format!("`{host}` refused the login{user}")).hint(hint);
+        return Error::new(
+            ErrorKind::Denied,
+            format!("`{host}` refused the login{user}"),
+        )
+        .hint(hint);
     }
-    let mut lines: Vec<_> =
-        printed.lines().map(|line| line.trim().trim_start_matches("ssh: ")).filter(|line| !line.is_empty()).collect();
+    let mut lines: Vec<_> = printed
+        .lines()
+        .map(|line| line.trim().trim_start_matches("ssh: "))
+        .filter(|line| !line.is_empty())
+        .collect();
     if !lines.iter().all(|line| ended_early(line)) {
         lines.retain(|line| !ended_early(line));
     }
@@ -42,5 +61,8 @@ pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
     } else {
         lines[lines.len().saturating_sub(2)..].join("; ")
     };
-    Error::new(ErrorKind::Transient, format!("cannot reach `{host}` over SSH: {}", shorten(&reason, 300)))
+    Error::new(
+        ErrorKind::Transient,
+        format!("cannot reach `{host}` over SSH: {}", shorten(&reason, 300)),
+    )
 }

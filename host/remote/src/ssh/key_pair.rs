@@ -30,25 +30,39 @@ pub fn path(env: &Environment, plugin: &str, name: &str) -> PathBuf {
     if env.tenant().is_some() {
         return tenant_keys::plain_copy(env, &directory);
     }
-    from_ray(env, plugin, name).filter(|_| !directory.join("key").exists()).unwrap_or(directory.join("key"))
+    from_ray(env, plugin, name)
+        .filter(|_| !directory.join("key").exists())
+        .unwrap_or(directory.join("key"))
 }
 
 /// The pair appears whole, and of two that race the first stays.
 async fn generate(env: &Environment, directory: &Path) -> Result<()> {
     if files::entries(&directory.with_file_name(""))?.len() >= MAX_PAIRS {
-        return Err(Error::new(ErrorKind::Denied, format!("it has its limit of {MAX_PAIRS} SSH keys")));
+        return Err(Error::new(
+            ErrorKind::Denied,
+            format!("it has its limit of {MAX_PAIRS} SSH keys"),
+        ));
     }
     env.check_runtime_dir()?;
     let scratch = tempfile::tempdir_in(&env.dirs.runtime)?;
     let mut keygen = env.tool(Tool::SshKeygen);
-    keygen.args(["-q", "-t", "ed25519", "-N", "", "-C", "raylift", "-f"]).arg(scratch.path().join("key"));
-    let output = keygen.output().await.map_err(|error| not_run("ssh-keygen", &error))?;
+    keygen
+        .args(["-q", "-t", "ed25519", "-N", "", "-C", "raylift", "-f"])
+        .arg(scratch.path().join("key"));
+    let output = keygen
+        .output()
+        .await
+        .map_err(|error| not_run("ssh-keygen", &error))?;
     if !output.status.success() {
-        let message = format!("cannot make an SSH key: {}", String::from_utf8_lossy(&output.stderr).trim());
+        let message = format!(
+            "cannot make an SSH key: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
         return Err(Error::new(ErrorKind::Local, message));
     }
-    let (draft, read) =
-        (directory.with_extension(files::random_hex::<4>()), |name| fs_err::read_to_string(scratch.path().join(name)));
+    let (draft, read) = (directory.with_extension(files::random_hex::<4>()), |name| {
+        fs_err::read_to_string(scratch.path().join(name))
+    });
     files::write_private(&draft.join("key.pub"), read("key.pub")?.as_bytes())?;
     match env.tenant() {
         Some(tenant) => tenant_keys::store(&tenant.cipher, directory, &draft, &read("key")?)?,
@@ -63,20 +77,38 @@ async fn generate(env: &Environment, directory: &Path) -> Result<()> {
 pub async fn public_half(env: &Environment, plugin: &str, name: &str) -> Result<String> {
     let key = path(env, plugin, name);
     if Some(&key) == from_ray(env, plugin, name).as_ref() {
-        let derived = env.tool(Tool::SshKeygen).args(["-y", "-P", "", "-f"]).arg(&key).output().await;
+        let derived = env
+            .tool(Tool::SshKeygen)
+            .args(["-y", "-P", "", "-f"])
+            .arg(&key)
+            .output()
+            .await;
         let output = derived.map_err(|error| not_run("ssh-keygen", &error))?;
         let said = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
         let unusable = || {
-            Error::new(ErrorKind::Local, format!("cannot use Ray's key `{}`: {}", key.display(), said(&output.stderr)))
+            Error::new(
+                ErrorKind::Local,
+                format!(
+                    "cannot use Ray's key `{}`: {}",
+                    key.display(),
+                    said(&output.stderr)
+                ),
+            )
         };
-        return output.status.success().then(|| said(&output.stdout)).ok_or_else(unusable);
+        return output
+            .status
+            .success()
+            .then(|| said(&output.stdout))
+            .ok_or_else(unusable);
     }
     let directory = directory(env, plugin, name);
     if !directory.join("key.pub").exists() {
         generate(env, &directory).await?;
     }
     tenant_keys::unlock(env)?;
-    Ok(fs_err::read_to_string(directory.join("key.pub"))?.trim().to_owned())
+    Ok(fs_err::read_to_string(directory.join("key.pub"))?
+        .trim()
+        .to_owned())
 }
 
 /// No plugin can have this name, so none can ask for the tenant's key.

@@ -62,7 +62,9 @@ pub struct SshLogin {
 pub fn is_address(text: &str) -> bool {
     (1..=253).contains(&text.len())
         && !text.starts_with('-')
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c))
 }
 
 pub struct Pool {
@@ -81,13 +83,20 @@ impl Default for Pool {
             handshakes: Semaphore::new(HANDSHAKES_AT_ONCE as usize),
             sessions: Semaphore::new(SESSIONS_AT_ONCE),
         };
-        Self { connections: Mutex::default(), limits: Arc::new(limits) }
+        Self {
+            connections: Mutex::default(),
+            limits: Arc::new(limits),
+        }
     }
 }
 
 /// Where host keys are pinned, each in a file that is named for its machine.
 pub fn pins(env: &Environment, plugin: &str, login: &SshLogin) -> PathBuf {
-    env.dirs.state.join("host-keys").join(plugin).join(login.cluster.as_deref().unwrap_or_default())
+    env.dirs
+        .state
+        .join("host-keys")
+        .join(plugin)
+        .join(login.cluster.as_deref().unwrap_or_default())
 }
 
 impl Pool {
@@ -100,15 +109,34 @@ impl Pool {
         address: &str,
         port: Option<u16>,
     ) -> Arc<Connection> {
-        let key = login.key.clone().or_else(|| env.tenant().map(|_| key_pair::tenant_key(env)));
-        let login = SshLogin { port: login.port.or(port), key, ..login.clone() };
-        let address = if login.proxy_takes_id && is_address(id) { id } else { address };
-        let socket = env.runtime_path(&format!("{plugin} {id} {address} {login:?}"), 16).with_extension("ssh");
+        let key = login
+            .key
+            .clone()
+            .or_else(|| env.tenant().map(|_| key_pair::tenant_key(env)));
+        let login = SshLogin {
+            port: login.port.or(port),
+            key,
+            ..login.clone()
+        };
+        let address = if login.proxy_takes_id && is_address(id) {
+            id
+        } else {
+            address
+        };
+        let socket = env
+            .runtime_path(&format!("{plugin} {id} {address} {login:?}"), 16)
+            .with_extension("ssh");
         let mut connections = lock(&self.connections);
         let connection = connections.entry(socket.clone()).or_insert_with(|| {
             Arc::new(Connection {
-                pin: pins(env, plugin, &login).join(format!("{}.{}", slug(id, 80), login.port.unwrap_or(22))),
-                address_policy: env.tenant().map(|tenancy| (tenancy.policy(), Mutex::default())),
+                pin: pins(env, plugin, &login).join(format!(
+                    "{}.{}",
+                    slug(id, 80),
+                    login.port.unwrap_or(22)
+                )),
+                address_policy: env
+                    .tenant()
+                    .map(|tenancy| (tenancy.policy(), Mutex::default())),
                 env: env.clone(),
                 address: address.to_owned(),
                 limits: self.limits.clone(),
@@ -156,8 +184,13 @@ pub struct Connection {
 /// sshd hands the line to the user's login shell, which may be tcsh or fish. They all read single
 /// quotes alike, once nothing in them is a quote, a backslash, a `!` or a line break.
 fn for_any_shell(line: &str) -> String {
-    let escape =
-        |c: char| if c.is_ascii_control() || "'\\!".contains(c) { format!("\\x{:02x}", c as u32) } else { c.into() };
+    let escape = |c: char| {
+        if c.is_ascii_control() || "'\\!".contains(c) {
+            format!("\\x{:02x}", c as u32)
+        } else {
+            c.into()
+        }
+    };
     format!(
         r#"exec bash --norc -c 'exec bash --norc -c "$(printf %b "$0")"' '{}'"#,
         line.chars().map(escape).collect::<String>()
@@ -166,7 +199,14 @@ fn for_any_shell(line: &str) -> String {
 
 /// A path as a value in ssh's own syntax.
 fn config_path(path: &std::path::Path) -> String {
-    format!("\"{}\"", path.display().to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
+    format!(
+        "\"{}\"",
+        path.display()
+            .to_string()
+            .replace('\\', "\\\\")
+            .replace('"', "\\\"")
+            .replace('%', "%%")
+    )
 }
 
 impl Connection {
@@ -174,21 +214,34 @@ impl Connection {
     pub fn settings(&self) -> Vec<(&'static str, String)> {
         let login = &self.login;
         let mut settings = Vec::new();
+        settings.extend(login.user.as_ref().map(|user| {
+            (
+                "User",
+                format!("\"{}\"", user.replace('\\', "\\\\").replace('"', "\\\"")),
+            )
+        }));
+        settings.extend(login.port.map(|port| ("Port", port.to_string())));
+        settings.extend(login.key.iter().flat_map(|key| {
+            [
+                ("IdentityFile", config_path(key)),
+                ("IdentitiesOnly", "yes".into()),
+            ]
+        }));
         settings.extend(
             login
-                .user
+                .proxy_command
                 .as_ref()
-                .map(|user| ("User", format!("\"{}\"", user.replace('\\', "\\\\").replace('"', "\\\"")))),
+                .map(|command| ("ProxyCommand", command.trim().replace('\n', " "))),
         );
-        settings.extend(login.port.map(|port| ("Port", port.to_string())));
-        settings.extend(
-            login.key.iter().flat_map(|key| [("IdentityFile", config_path(key)), ("IdentitiesOnly", "yes".into())]),
-        );
-        settings
-            .extend(login.proxy_command.as_ref().map(|command| ("ProxyCommand", command.trim().replace('\n', " "))));
         // Clouds reuse addresses, so the key is pinned to the machine's id, in a file of its own.
-        settings.extend([("HostKeyAlias", "raylift-node".into()), ("UserKnownHostsFile", config_path(&self.pin))]);
-        settings.extend([("StrictHostKeyChecking", "accept-new".into()), ("CheckHostIP", "no".into())]);
+        settings.extend([
+            ("HostKeyAlias", "raylift-node".into()),
+            ("UserKnownHostsFile", config_path(&self.pin)),
+        ]);
+        settings.extend([
+            ("StrictHostKeyChecking", "accept-new".into()),
+            ("CheckHostIP", "no".into()),
+        ]);
         settings
     }
 
@@ -205,14 +258,27 @@ impl Connection {
             ("ControlMaster", "no".into()),
             ("ControlPath", config_path(&self.socket)),
         ];
-        let options = self.settings().into_iter().chain(own).map(|(name, value)| format!("-o{name}={value}"));
-        options.chain(FOR_TENANTS.iter().filter(|_| self.env.tenant().is_some()).map(ToString::to_string)).collect()
+        let options = self
+            .settings()
+            .into_iter()
+            .chain(own)
+            .map(|(name, value)| format!("-o{name}={value}"));
+        options
+            .chain(
+                FOR_TENANTS
+                    .iter()
+                    .filter(|_| self.env.tenant().is_some())
+                    .map(ToString::to_string),
+            )
+            .collect()
     }
 
     /// What ssh is given. For a tenant that is never a name, which could resolve to another address.
     pub(crate) fn destination(&self) -> String {
         match &self.address_policy {
-            Some((_, checked)) => lock(checked).map_or("unchecked.invalid".into(), |address| address.to_string()),
+            Some((_, checked)) => {
+                lock(checked).map_or("unchecked.invalid".into(), |address| address.to_string())
+            }
             None => self.address.clone(),
         }
     }
@@ -229,19 +295,30 @@ impl Connection {
     }
 
     pub(crate) async fn session_permit(&self) -> SemaphorePermit<'_> {
-        self.limits.sessions.acquire().await.expect("the semaphore is never closed")
+        self.limits
+            .sessions
+            .acquire()
+            .await
+            .expect("the semaphore is never closed")
     }
 
     /// The error, where the host has just failed to answer.
     pub fn recent_failure(&self) -> Option<Error> {
         let failure = lock(&self.failure);
-        failure.as_ref().filter(|(at, _)| at.elapsed() < FAILURE_REMEMBERED_FOR).map(|(_, error)| error.clone())
+        failure
+            .as_ref()
+            .filter(|(at, _)| at.elapsed() < FAILURE_REMEMBERED_FOR)
+            .map(|(_, error)| error.clone())
     }
 
     /// Whether it is time to see, in the background, if a host that failed is back.
     pub fn is_due_for_a_try(&self) -> bool {
         let mut failure = lock(&self.failure);
-        failure.as_mut().filter(|(at, _)| at.elapsed() > TRY_AGAIN_AFTER).map(|(at, _)| *at = Instant::now()).is_some()
+        failure
+            .as_mut()
+            .filter(|(at, _)| at.elapsed() > TRY_AGAIN_AFTER)
+            .map(|(at, _)| *at = Instant::now())
+            .is_some()
     }
 
     pub fn forget_failure(&self) {
@@ -261,7 +338,10 @@ impl Connection {
 
     /// Tells one shared connection from the next. None where there is none.
     pub(crate) fn shared_since(&self) -> Option<SystemTime> {
-        self.socket.metadata().and_then(|socket| socket.modified()).ok()
+        self.socket
+            .metadata()
+            .and_then(|socket| socket.modified())
+            .ok()
     }
 
     /// Makes sure that the shared connection is there.
@@ -270,8 +350,10 @@ impl Connection {
         self.tried.store(true, Ordering::Relaxed);
         self.env.check_runtime_dir()?;
         let is_open = UnixStream::connect(&self.socket).is_ok();
-        if let Some((policy, checked)) =
-            self.address_policy.as_ref().filter(|(_, checked)| !is_open || lock(checked).is_none())
+        if let Some((policy, checked)) = self
+            .address_policy
+            .as_ref()
+            .filter(|(_, checked)| !is_open || lock(checked).is_none())
         {
             let addresses = resolve_allowed(policy, &self.address).await?;
             *lock(checked) = addresses.into_iter().min();
@@ -283,8 +365,11 @@ impl Connection {
         if self.login.key.as_ref().is_some_and(|key| !key.exists()) {
             tenant_keys::unlock(&self.env)?;
         }
-        let weight =
-            if self.login.proxy_command.is_some() { HANDSHAKES_AT_ONCE / PROXIED_HANDSHAKES_AT_ONCE } else { 1 };
+        let weight = if self.login.proxy_command.is_some() {
+            HANDSHAKES_AT_ONCE / PROXIED_HANDSHAKES_AT_ONCE
+        } else {
+            1
+        };
         let _turn = self.limits.handshakes.acquire_many(weight).await;
         if let Err(error) = files::private_dir(self.pin.parent().unwrap_or(&self.pin)) {
             tracing::debug!("{error}");
@@ -294,22 +379,35 @@ impl Connection {
             .filter(|path| path.extension().is_some_and(|extension| extension == "ssh"))
             .count();
         let persist = format!("-oControlPersist={KEPT_FOR}");
-        let flags: &[&str] = if kept < MAX_KEPT { &["-T", "-oControlMaster=auto", &persist] } else { &["-T"] };
+        let flags: &[&str] = if kept < MAX_KEPT {
+            &["-T", "-oControlMaster=auto", &persist]
+        } else {
+            &["-T"]
+        };
         let mut complaint = self.log_in(flags).await?;
         // For a connection that is to be kept, ssh drops what a proxy command says.
         if complaint.as_deref().is_some_and(failure::ended_early) {
             complaint = self.log_in(&["-T"]).await?;
         }
-        complaint.map_or(Ok(()), |printed| Err(self.failed(&printed))).inspect(|()| self.forget_failure())
+        complaint
+            .map_or(Ok(()), |printed| Err(self.failed(&printed)))
+            .inspect(|()| self.forget_failure())
     }
 
     /// Returns what ssh printed, where it failed.
     async fn log_in(&self, flags: &[&str]) -> Result<Option<String>> {
         // A file and not a pipe, which a proxy command would hold open for the connection's life.
         let mut printed = tempfile::tempfile_in(&self.env.dirs.runtime)?;
-        let run = self.ssh(flags, "exit").stdout(Stdio::null()).stderr(printed.try_clone()?).status();
+        let run = self
+            .ssh(flags, "exit")
+            .stdout(Stdio::null())
+            .stderr(printed.try_clone()?)
+            .status();
         let flood = async {
-            while printed.metadata().is_ok_and(|found| found.len() <= MAX_PRINTED_BYTES) {
+            while printed
+                .metadata()
+                .is_ok_and(|found| found.len() <= MAX_PRINTED_BYTES)
+            {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
@@ -323,7 +421,9 @@ impl Connection {
             Ok(Ok(status)) if status.success() => Ok(None),
             Ok(Ok(_)) => {
                 let mut bytes = Vec::new();
-                printed.rewind().and_then(|()| printed.take(64 << 10).read_to_end(&mut bytes))?;
+                printed
+                    .rewind()
+                    .and_then(|()| printed.take(64 << 10).read_to_end(&mut bytes))?;
                 Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
             }
         }
@@ -331,7 +431,11 @@ impl Connection {
 
     /// Makes the next command log in afresh. Those that are running go on.
     pub async fn retire(&self) -> Result<()> {
-        self.ssh(&["-O", "stop"], "").stdout(Stdio::null()).stderr(Stdio::null()).status().await?;
+        self.ssh(&["-O", "stop"], "")
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .status()
+            .await?;
         Ok(())
     }
 }

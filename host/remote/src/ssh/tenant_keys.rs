@@ -15,8 +15,17 @@ fn plain_copies(env: &Environment) -> PathBuf {
 
 /// `pair` is a key pair's directory, `keys/OWNER/NAME`.
 fn label(pair: &Path) -> String {
-    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    format!("ssh-key.{}.{}", name(pair.parent().unwrap_or(pair)), name(pair))
+    let name = |path: &Path| {
+        path.file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
+    };
+    format!(
+        "ssh-key.{}.{}",
+        name(pair.parent().unwrap_or(pair)),
+        name(pair)
+    )
 }
 
 pub(crate) fn plain_copy(env: &Environment, pair: &Path) -> PathBuf {
@@ -27,12 +36,16 @@ pub(crate) fn plain_copy(env: &Environment, pair: &Path) -> PathBuf {
 pub fn store(cipher: &Cipher, pair: &Path, directory: &Path, private: &str) -> Result<()> {
     let path = directory.join(ENCRYPTED);
     files::write_private(&path, cipher.close(&label(pair), private).as_bytes())?;
-    Ok([&path, directory].iter().try_for_each(|written| fs_err::File::open(written)?.sync_all())?)
+    Ok([&path, directory]
+        .iter()
+        .try_for_each(|written| fs_err::File::open(written)?.sync_all())?)
 }
 
 /// Makes the plain copies. A key that was stored as plain text, as in version 0.1, is encrypted first.
 pub fn unlock(env: &Environment) -> Result<()> {
-    let Some(TenantScope { cipher, .. }) = env.tenant().map(Arc::as_ref) else { return Ok(()) };
+    let Some(TenantScope { cipher, .. }) = env.tenant().map(Arc::as_ref) else {
+        return Ok(());
+    };
     for owner in files::entries(&env.dirs.data.join("keys"))? {
         for pair in files::entries(&owner)? {
             if let Some(private) = files::optional(fs_err::read_to_string(pair.join("key")))? {
@@ -41,7 +54,9 @@ pub fn unlock(env: &Environment) -> Result<()> {
             }
             if let Some(stored) = files::optional(fs_err::read_to_string(pair.join(ENCRYPTED)))? {
                 // One that does not open is an interrupted draft, or damaged. Only its own logins fail.
-                let Ok(private) = cipher.open(&label(&pair), &stored) else { continue };
+                let Ok(private) = cipher.open(&label(&pair), &stored) else {
+                    continue;
+                };
                 env.check_runtime_dir()?;
                 files::write_private(&plain_copy(env, &pair), private.as_bytes())?;
             }

@@ -23,9 +23,14 @@ pub struct Local {
 
 /// Connects to a port of the machine on which this process runs.
 pub async fn dial_this_host(ip: Option<&str>, port: u16, limit: Duration) -> Result<Dialed> {
-    let own = ip.and_then(|ip| ip.parse::<IpAddr>().ok()).filter(|ip| *ip != Ipv4Addr::LOCALHOST);
-    let addresses: Vec<SocketAddr> =
-        [Ipv4Addr::LOCALHOST.into()].into_iter().chain(own).map(|ip| (ip, port).into()).collect();
+    let own = ip
+        .and_then(|ip| ip.parse::<IpAddr>().ok())
+        .filter(|ip| *ip != Ipv4Addr::LOCALHOST);
+    let addresses: Vec<SocketAddr> = [Ipv4Addr::LOCALHOST.into()]
+        .into_iter()
+        .chain(own)
+        .map(|ip| (ip, port).into())
+        .collect();
     Dialed::connect(&addresses, limit).await
 }
 
@@ -48,16 +53,22 @@ impl Transport for Local {
     async fn open(&self) -> Result<()> {
         match self.tree.home() {
             home if home.is_dir() => Ok(()),
-            home => Err(Error::new(ErrorKind::NotFound, format!("`{}` is gone", home.display()))),
+            home => Err(Error::new(
+                ErrorKind::NotFound,
+                format!("`{}` is gone", home.display()),
+            )),
         }
     }
 
     fn command(&self, line: &str, _: Terminal, _: &[(u16, u16)]) -> Command {
         let mut command = self.tree.user().command("bash");
-        self.tree.enter(command.args(["--norc", "-c", line]), Some(&self.variables));
+        self.tree
+            .enter(command.args(["--norc", "-c", line]), Some(&self.variables));
         // Each node has its own tmux and screen, which `down` ends.
         command.env_remove("TMUX");
-        command.env("TMUX_TMPDIR", self.tree.home().join("..")).env("SCREENDIR", self.tree.home().join("../screen"));
+        command
+            .env("TMUX_TMPDIR", self.tree.home().join(".."))
+            .env("SCREENDIR", self.tree.home().join("../screen"));
         command
     }
 
@@ -74,7 +85,10 @@ impl Transport for Local {
     }
 
     fn lost(&self, printed: &str) -> Error {
-        Error::new(ErrorKind::NodeFailed, format!("a command on this machine failed: {}", printed.trim()))
+        Error::new(
+            ErrorKind::NodeFailed,
+            format!("a command on this machine failed: {}", printed.trim()),
+        )
     }
 
     fn as_local(&self) -> Option<&Local> {

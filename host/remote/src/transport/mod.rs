@@ -47,8 +47,13 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(mut command: Command) -> Result<Self> {
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = spawned.map_err(|error| not_run(&command.as_std().get_program().to_string_lossy(), &error))?;
+        let spawned = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
+        let mut child = spawned
+            .map_err(|error| not_run(&command.as_std().get_program().to_string_lossy(), &error))?;
         Ok(Self {
             input: Box::new(child.stdin.take().expect("the input is piped")),
             output: Box::new(child.stdout.take().expect("the output is piped")),

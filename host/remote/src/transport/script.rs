@@ -32,7 +32,11 @@ impl<T> Output<T> {
         let said = raylift_core::text::neutralise(self.stderr.trim());
         Err(Error::new(
             ErrorKind::NodeFailed,
-            format!("cannot {doing} (status {}): {}", self.status, raylift_core::text::shorten(&said, 1000)),
+            format!(
+                "cannot {doing} (status {}): {}",
+                self.status,
+                raylift_core::text::shorten(&said, 1000)
+            ),
         ))
     }
 }
@@ -46,8 +50,19 @@ pub struct Session {
 }
 
 impl From<Process> for Session {
-    fn from(Process { input, output, status, .. }: Process) -> Self {
-        Self { input, output: BufReader::new(output), status }
+    fn from(
+        Process {
+            input,
+            output,
+            status,
+            ..
+        }: Process,
+    ) -> Self {
+        Self {
+            input,
+            output: BufReader::new(output),
+            status,
+        }
     }
 }
 
@@ -55,7 +70,11 @@ impl Session {
     /// None at the end of the output.
     pub async fn line(&mut self) -> Option<String> {
         let mut line = Vec::new();
-        let read = (&mut self.output).take(4096).read_until(b'\n', &mut line).await.ok()?;
+        let read = (&mut self.output)
+            .take(4096)
+            .read_until(b'\n', &mut line)
+            .await
+            .ok()?;
         (read > 0).then(|| String::from_utf8_lossy(&line).trim_end().to_owned())
     }
 }
@@ -72,31 +91,55 @@ async fn read_all(from: impl AsyncRead + Unpin) -> String {
 }
 
 /// Gives a process its input, and returns its status, up to `limit` bytes of its output, and its errors.
-pub(crate) async fn communicate(process: Process, input: &[u8], limit: u64) -> Result<(i32, Vec<u8>, String)> {
-    let Process { input: mut stdin, output, errors, status } = process;
+pub(crate) async fn communicate(
+    process: Process,
+    input: &[u8],
+    limit: u64,
+) -> Result<(i32, Vec<u8>, String)> {
+    let Process {
+        input: mut stdin,
+        output,
+        errors,
+        status,
+    } = process;
     let write = async move {
         // A script need not read its input.
         let _ = stdin.write_all(input).await;
     };
-    let ((), stdout, stderr, status) = tokio::join!(write, read_bytes(output, limit), read_all(errors), status);
+    let ((), stdout, stderr, status) =
+        tokio::join!(write, read_bytes(output, limit), read_all(errors), status);
     Ok((status?, stdout, stderr))
 }
 
 /// The shell line that runs a bash script with these arguments.
 pub(crate) fn script_line(script: &str, args: &[&str]) -> String {
     let args: String = args.iter().map(|arg| format!(" {}", quote(arg))).collect();
-    format!("bash -c {} raylift{args}", quote(&format!("echo; echo {MARK}\n{script}")))
+    format!(
+        "bash -c {} raylift{args}",
+        quote(&format!("echo; echo {MARK}\n{script}"))
+    )
 }
 
 impl dyn Transport {
     pub async fn script(&self, script: &str, args: &[&str], input: &[u8]) -> Result<Output> {
-        self.capture(&script_line(script, args), input, self.time_limit()).await
+        self.capture(&script_line(script, args), input, self.time_limit())
+            .await
     }
 
     /// Runs a line that has a [`script_line`] in it.
     pub async fn capture(&self, line: &str, input: &[u8], limit: Duration) -> Result<Output> {
-        let Output { status, stdout, stderr } = self.capture_bytes(line, input, limit, MAX_OUTPUT_BYTES).await?;
-        Ok(Output { status, stdout: String::from_utf8_lossy(&stdout).into_owned(), stderr })
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self
+            .capture_bytes(line, input, limit, MAX_OUTPUT_BYTES)
+            .await?;
+        Ok(Output {
+            status,
+            stdout: String::from_utf8_lossy(&stdout).into_owned(),
+            stderr,
+        })
     }
 
     pub(crate) async fn capture_bytes(
@@ -109,15 +152,28 @@ impl dyn Transport {
         self.open().await?;
         let _turn = self.turn().await;
         let run = communicate(self.run(line, Terminal::No)?, input, max_bytes);
-        let (status, mut stdout, stderr) = timeout(limit, run).await.map_err(|_| self.lost("it does not answer"))??;
+        let (status, mut stdout, stderr) = timeout(limit, run)
+            .await
+            .map_err(|_| self.lost("it does not answer"))??;
         let mark = format!("\n{MARK}\n");
-        match stdout.windows(mark.len()).position(|window| window == mark.as_bytes()) {
+        match stdout
+            .windows(mark.len())
+            .position(|window| window == mark.as_bytes())
+        {
             _ if status == SSH_FAILED => Err(self.lost(&stderr)),
-            Some(at) => Ok(Output { status, stdout: stdout.split_off(at + mark.len()), stderr }),
+            Some(at) => Ok(Output {
+                status,
+                stdout: stdout.split_off(at + mark.len()),
+                stderr,
+            }),
             // The script never started, which must not read as a success with no output.
             None => {
                 let stderr = format!("{}{stderr}", String::from_utf8_lossy(&stdout));
-                Ok(Output { status: status.max(1), stdout: Vec::new(), stderr })
+                Ok(Output {
+                    status: status.max(1),
+                    stdout: Vec::new(),
+                    stderr,
+                })
             }
         }
     }
@@ -129,9 +185,18 @@ impl dyn Transport {
     /// Starts a line that has a [`script_line`] in it.
     pub async fn start(&self, line: &str) -> Result<Session> {
         self.open().await?;
-        let Process { input, output, errors, status } = self.run(line, Terminal::No)?;
+        let Process {
+            input,
+            output,
+            errors,
+            status,
+        } = self.run(line, Terminal::No)?;
         let stderr = tokio::spawn(read_all(errors));
-        let mut session = Session { input, output: BufReader::new(output), status };
+        let mut session = Session {
+            input,
+            output: BufReader::new(output),
+            status,
+        };
         let started = async {
             while let Some(line) = session.line().await {
                 if line == MARK {

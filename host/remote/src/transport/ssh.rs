@@ -33,30 +33,55 @@ impl Transport for Connection {
         let mut flags = vec![mode.to_owned()];
         if !forwards.is_empty() {
             // On the shared connection a forward would outlive the command.
-            flags.extend(["-oControlPath=none".into(), "-oExitOnForwardFailure=yes".into()]);
-            flags.extend(forwards.iter().map(|(local, remote)| format!("-L127.0.0.1:{local}:localhost:{remote}")));
+            flags.extend([
+                "-oControlPath=none".into(),
+                "-oExitOnForwardFailure=yes".into(),
+            ]);
+            flags.extend(
+                forwards
+                    .iter()
+                    .map(|(local, remote)| format!("-L127.0.0.1:{local}:localhost:{remote}")),
+            );
         }
         self.ssh(&flags.iter().map(String::as_str).collect::<Vec<_>>(), line)
     }
 
     async fn dial(&self, ip: Option<&str>, port: u16, _: Duration) -> Result<Dialed> {
         let args = [ip.unwrap_or("127.0.0.1"), &port.to_string()];
-        let mut session = (self as &dyn Transport).session(scripts::DIAL, &args).await?;
-        Ok(match timeout(self.time_limit(), session.line()).await.ok().flatten().as_deref() {
-            Some("open") => Dialed::Open(Box::new(Tunnel(session))),
-            Some("refused") => Dialed::Refused,
-            other => Dialed::Failed(other.unwrap_or("no answer").to_owned()),
-        })
+        let mut session = (self as &dyn Transport)
+            .session(scripts::DIAL, &args)
+            .await?;
+        Ok(
+            match timeout(self.time_limit(), session.line())
+                .await
+                .ok()
+                .flatten()
+                .as_deref()
+            {
+                Some("open") => Dialed::Open(Box::new(Tunnel(session))),
+                Some("refused") => Dialed::Refused,
+                other => Dialed::Failed(other.unwrap_or("no answer").to_owned()),
+            },
+        )
     }
 
     async fn copy(&self, rsync: &mut Command, target: CopyTarget<'_>) -> Result<OsString> {
         self.connect().await?;
         // rsync splits this itself, and takes a doubled quote for one.
-        let options: String =
-            self.options().iter().map(|option| format!(" '{}'", option.replace('\'', "''"))).collect();
-        rsync.arg(format!("--rsh=ssh -T{options}")).arg(format!("--rsync-path={}", target.server));
+        let options: String = self
+            .options()
+            .iter()
+            .map(|option| format!(" '{}'", option.replace('\'', "''")))
+            .collect();
+        rsync
+            .arg(format!("--rsh=ssh -T{options}"))
+            .arg(format!("--rsync-path={}", target.server));
         let host = self.destination();
-        let host = if host.contains(':') { format!("[{host}]") } else { host };
+        let host = if host.contains(':') {
+            format!("[{host}]")
+        } else {
+            host
+        };
         Ok(format!("{host}:./{}", target.name).into())
     }
 
@@ -95,7 +120,11 @@ impl AsyncRead for Tunnel {
 }
 
 impl AsyncWrite for Tunnel {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0.input).poll_write(context, bytes)
     }
 

@@ -45,12 +45,19 @@ async fn follow(cluster: Cluster, directory: PathBuf) -> Option<String> {
     let attempt = async || {
         let mut submission: Submission = read_json(&directory.join("job.json"))?;
         for path in files::entries(&directory.join("job"))? {
-            submission
-                .packages
-                .push((path.file_name().unwrap_or_default().display().to_string(), fs_err::read(&path)?));
+            submission.packages.push((
+                path.file_name().unwrap_or_default().display().to_string(),
+                fs_err::read(&path)?,
+            ));
         }
-        let (jobs, mut last) =
-            (Jobs::new(&cluster.env, &cluster.reporter, head_dashboard(&cluster).await?), submission.id.clone());
+        let (jobs, mut last) = (
+            Jobs::new(
+                &cluster.env,
+                &cluster.reporter,
+                head_dashboard(&cluster).await?,
+            ),
+            submission.id.clone(),
+        );
         loop {
             // It was submitted before it was handed over, so Ray has been restarted since.
             if jobs.find(&submission.id).await?.is_none() {
@@ -63,9 +70,15 @@ async fn follow(cluster: Cluster, directory: PathBuf) -> Option<String> {
             }
             let job = jobs.current_try(&submission).await?;
             if job.has_ended() {
-                return Result::Ok(Some(format!("its job `{}` has ended as {}", job.id, job.status)));
+                return Result::Ok(Some(format!(
+                    "its job `{}` has ended as {}",
+                    job.id, job.status
+                )));
             } else if job.id != last {
-                cluster.reporter.note(format!("job `{last}` has failed, and is tried again as `{}`", job.id));
+                cluster.reporter.note(format!(
+                    "job `{last}` has failed, and is tried again as `{}`",
+                    job.id
+                ));
                 last = job.id;
             }
             sleep(JOB_POLL).await;
@@ -79,7 +92,9 @@ async fn follow(cluster: Cluster, directory: PathBuf) -> Option<String> {
                 return Some(format!("its job cannot run: {error}"));
             }
             Err(error) if error.message != told => {
-                cluster.reporter.warn(format!("cannot follow the job: {error}"), None);
+                cluster
+                    .reporter
+                    .warn(format!("cannot follow the job: {error}"), None);
                 told = error.message.clone();
             }
             Err(_) => {}
@@ -100,30 +115,47 @@ pub(crate) enum DetachedJob {
 impl ActivityWatch {
     pub(crate) fn new(directory: &Path) -> Self {
         let directory = directory.to_owned();
-        Self { directory, used: None, jobs: None, job: None, job_ended: None, commands: None, is_finished: false }
+        Self {
+            directory,
+            used: None,
+            jobs: None,
+            job: None,
+            job_ended: None,
+            commands: None,
+            is_finished: false,
+        }
     }
 
     async fn has_job(&mut self, gcs: &Gcs, idle: Duration, limit: Duration) -> bool {
-        let is_fresh = |at: &Instant| at.elapsed() < (limit / 10).min(Duration::from_secs(10)) && idle < limit;
+        let is_fresh =
+            |at: &Instant| at.elapsed() < (limit / 10).min(Duration::from_secs(10)) && idle < limit;
         if let Some((.., running)) = self.jobs.filter(|(at, ..)| is_fresh(at)) {
             return running;
         }
-        let Ok(jobs) = gcs.jobs().await else { return true };
-        let before = self.jobs.replace((Instant::now(), jobs.ever, !jobs.running.is_empty()));
+        let Ok(jobs) = gcs.jobs().await else {
+            return true;
+        };
+        let before = self
+            .jobs
+            .replace((Instant::now(), jobs.ever, !jobs.running.is_empty()));
         !jobs.running.is_empty() || before.is_some_and(|(_, ever, _)| ever != jobs.ever)
     }
 
     /// A command that has ended since the last check was work until now.
     async fn has_command(&mut self, view: &View, idle: Duration, limit: Duration) -> bool {
         let is_due = idle >= limit;
-        if let Some((_, running)) =
-            self.commands.filter(|(at, _)| at.elapsed() < (limit / 4).min(COMMAND_POLL) && !is_due)
+        if let Some((_, running)) = self
+            .commands
+            .filter(|(at, _)| at.elapsed() < (limit / 4).min(COMMAND_POLL) && !is_due)
         {
             return running;
         }
         let machines: Vec<_> = view.machines.values().collect();
         let running = commands_on(machines).await.may_be_running();
-        self.commands.replace((Instant::now(), running)).is_some_and(|(_, before)| before) || running
+        self.commands
+            .replace((Instant::now(), running))
+            .is_some_and(|(_, before)| before)
+            || running
     }
 
     /// What `status` says of the job that it follows.
@@ -137,12 +169,20 @@ impl ActivityWatch {
     }
 
     /// Follows the job of `run --detach`, if there is one. `idle` is how long the cluster has had no work.
-    pub(crate) async fn check_job(&mut self, cluster: &Cluster, view: &View, idle: Duration) -> DetachedJob {
+    pub(crate) async fn check_job(
+        &mut self,
+        cluster: &Cluster,
+        view: &View,
+        idle: Duration,
+    ) -> DetachedJob {
         match self.job.take_if(|job| job.is_finished()) {
             Some(job) => self.job_ended = job.await.ok().flatten(),
             None if self.job.is_none() && self.job_ended.is_none() => {
                 if self.directory.join("job.json").exists() {
-                    self.job = Some(tokio::spawn(follow(cluster.clone(), self.directory.clone())));
+                    self.job = Some(tokio::spawn(follow(
+                        cluster.clone(),
+                        self.directory.clone(),
+                    )));
                 }
                 return DetachedJob::Unfinished;
             }
@@ -156,10 +196,18 @@ impl ActivityWatch {
             let _ = fs_err::remove_dir_all(self.directory.join("job"));
             return DetachedJob::Lost;
         };
-        let limit = if self.is_finished { Duration::ZERO } else { 4 * JOB_POLL };
-        self.is_finished =
-            view.running_jobs().await.is_ok_and(|jobs| jobs.is_empty()) && !self.has_command(view, idle, limit).await;
-        if self.is_finished { DetachedJob::Finished(ending) } else { DetachedJob::Unfinished }
+        let limit = if self.is_finished {
+            Duration::ZERO
+        } else {
+            4 * JOB_POLL
+        };
+        self.is_finished = view.running_jobs().await.is_ok_and(|jobs| jobs.is_empty())
+            && !self.has_command(view, idle, limit).await;
+        if self.is_finished {
+            DetachedJob::Finished(ending)
+        } else {
+            DetachedJob::Unfinished
+        }
     }
 
     /// Whether the cluster has had work since the last call. `ray` is none where Ray is certainly not running, and an
@@ -171,13 +219,20 @@ impl ActivityWatch {
         unmet: &BTreeMap<String, Obstacle>,
         (idle, limit): (Duration, Duration),
     ) -> bool {
-        let used = self.directory.join("used").metadata().and_then(|found| found.modified()).ok();
+        let used = self
+            .directory
+            .join("used")
+            .metadata()
+            .and_then(|found| found.modified())
+            .ok();
         if std::mem::replace(&mut self.used, used) != used {
             return true;
         }
         let ray_has_work = match ray {
             Ok(Some((gcs, state))) => {
-                state.is_in_use() || may_yet_run(&state.demand(), unmet) || self.has_job(gcs, idle, limit).await
+                state.is_in_use()
+                    || may_yet_run(&state.demand(), unmet)
+                    || self.has_job(gcs, idle, limit).await
             }
             Ok(None) => false,
             Err(_) => true,

@@ -33,7 +33,9 @@ use crate::controller::{ControllerConfig, ControllerReport, FALLBACK, keys, read
 use crate::machines::activity::commands_on;
 use crate::machines::head::{HeadFiles, connect_to_head, dial_head, read_head, running_ports};
 use crate::machines::mounts::{MountScan, find_mounts, scan_mounts};
-use crate::machines::observe::{LocatedMachine, MachineList, ObserveOptions, View, identify_nodes, list_machines};
+use crate::machines::observe::{
+    LocatedMachine, MachineList, ObserveOptions, View, identify_nodes, list_machines,
+};
 use crate::machines::presence::match_ray;
 use crate::machines::probe::controlling_machine;
 use crate::machines::status::has_machines;
@@ -86,7 +88,11 @@ fn live_nodes<'a>(view: &'a View, state: &ResourceState) -> Vec<LiveNode<'a>> {
     let live = |(node, found): (&'a Node, &LocatedMachine)| {
         let hosts = || found.ray_ids.iter().filter_map(|id| by_id.get(id).copied());
         let is_draining = hosts().any(|host| host.status == proto::DRAINING);
-        LiveNode { node, hosts: hosts().map(host_resources).collect(), is_draining }
+        LiveNode {
+            node,
+            hosts: hosts().map(host_resources).collect(),
+            is_draining,
+        }
     };
     view.observed
         .nodes
@@ -108,19 +114,29 @@ fn polling() -> Backoff {
 
 impl Controller {
     pub(crate) fn new(cluster: &Cluster, config: ControllerConfig, directory: &Path) -> Self {
-        let (desired, options) =
-            (cluster.desired(Goal::Autoscale, &config.files), config.spec.flags.apply_to(UpRequest::default()));
+        let (desired, options) = (
+            cluster.desired(Goal::Autoscale, &config.files),
+            config.spec.flags.apply_to(UpRequest::default()),
+        );
         let run = Reconciliation::new(cluster, desired, options, None, MountScan::default());
-        let earlier = read_json::<ControllerReport>(&directory.join("notes.json")).unwrap_or_default();
-        let born = fs_err::read_to_string(directory.join("born")).ok().and_then(|text| text.trim().parse().ok());
-        let rule = config.autostop.or(directory.join("one-job").exists().then_some(FALLBACK));
+        let earlier =
+            read_json::<ControllerReport>(&directory.join("notes.json")).unwrap_or_default();
+        let born = fs_err::read_to_string(directory.join("born"))
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
+        let rule = config
+            .autostop
+            .or(directory.join("one-job").exists().then_some(FALLBACK));
         Self {
             autoscale: Autoscale::new(&run),
             health: Health::new(earlier.failures),
             timer: AutostopTimer::new(rule, born.unwrap_or_else(unix_time), earlier.meter),
             activity: ActivityWatch::new(directory),
             started: Instant::now(),
-            report: ControllerReport { autostop: rule, ..ControllerReport::default() },
+            report: ControllerReport {
+                autostop: rule,
+                ..ControllerReport::default()
+            },
             directory: directory.to_owned(),
             listed: None,
             list_error: None,
@@ -141,12 +157,19 @@ impl Controller {
     }
 
     fn now(&self) -> Now {
-        Now { uptime: self.started.elapsed(), unix: unix_time() }
+        Now {
+            uptime: self.started.elapsed(),
+            unix: unix_time(),
+        }
     }
 
     pub(crate) async fn run(mut self) {
         let reporter = self.run.cluster.reporter.clone();
-        reporter.note(format!("the controller has started (raylift {}, process {})", VERSION, std::process::id()));
+        reporter.note(format!(
+            "the controller has started (raylift {}, process {})",
+            VERSION,
+            std::process::id()
+        ));
         while self.directory.join("order.json").exists() {
             let pause = match self.round().await {
                 Ok(Flow::Finished) => return self.clean_up().await,
@@ -173,7 +196,11 @@ impl Controller {
                 .as_ref()
                 .filter(|_| pause >= TICK)
                 .map(|hosting| hosting.controllers.shortest_pause());
-            match self.autoscale.pause(Instant::now() + pause.max(shortest.unwrap_or_default())).await {
+            match self
+                .autoscale
+                .pause(Instant::now() + pause.max(shortest.unwrap_or_default()))
+                .await
+            {
                 Ok(false) => {}
                 Ok(true) => (self.next_list, self.polling) = (Instant::now(), polling()),
                 Err(error) => {
@@ -210,7 +237,10 @@ impl Controller {
         (self.report.autostop, self.report.deferred) = (self.timer.rule, self.activity.deferred());
         self.report.ends_at = self.timer.ends_at(self.report.ends_at, self.now());
         if self.written.as_ref() != Some(&self.report) && self.directory.exists() {
-            files::write_cache(&self.directory.join("notes.json"), json!(self.report).to_string().as_bytes());
+            files::write_cache(
+                &self.directory.join("notes.json"),
+                json!(self.report).to_string().as_bytes(),
+            );
             self.written = Some(self.report.clone());
         }
     }
@@ -218,23 +248,41 @@ impl Controller {
     /// The cluster by the last list, which is made anew when that is due, and by Ray at this moment.
     async fn observe(&mut self) -> Result<(View, Result<Option<(Gcs, ResourceState)>>)> {
         let run = self.run.clone();
-        let (cluster, observe_options) =
-            (&run.cluster, ObserveOptions { pending: Some(&run.pending), ..ObserveOptions::default() });
+        let (cluster, observe_options) = (
+            &run.cluster,
+            ObserveOptions {
+                pending: Some(&run.pending),
+                ..ObserveOptions::default()
+            },
+        );
         let is_due = Instant::now() >= self.next_list;
         if is_due {
-            self.list_error =
-                list_machines(cluster, &observe_options).await.map(|listed| self.listed = Some(listed)).err();
+            self.list_error = list_machines(cluster, &observe_options)
+                .await
+                .map(|listed| self.listed = Some(listed))
+                .err();
             self.next_list = Instant::now() + LIST_EVERY;
         }
-        let never =
-            || self.list_error.clone().unwrap_or_else(|| Error::new(ErrorKind::Transient, "nothing is listed yet"));
-        let mut view = identify_nodes(cluster, self.listed.clone().ok_or_else(never)?, &observe_options)?;
+        let never = || {
+            self.list_error
+                .clone()
+                .unwrap_or_else(|| Error::new(ErrorKind::Transient, "nothing is listed yet"))
+        };
+        let mut view = identify_nodes(
+            cluster,
+            self.listed.clone().ok_or_else(never)?,
+            &observe_options,
+        )?;
         let ray = self.read_ray(&view, is_due).await;
         if ray.is_err() && self.gcs.take().is_some() {
             self.list_within(TICK);
         }
-        let alive =
-            ray.as_ref().map(|ray| ray.iter().flat_map(|(_, reading)| reading.alive()).map(AliveNode::from).collect());
+        let alive = ray.as_ref().map(|ray| {
+            ray.iter()
+                .flat_map(|(_, reading)| reading.alive())
+                .map(AliveNode::from)
+                .collect()
+        });
         (view.head_files, view.gcs) = (self.head_files.clone(), self.gcs.clone());
         match_ray(cluster, &mut view, alive.map_err(Error::clone));
         if is_due {
@@ -243,7 +291,11 @@ impl Controller {
         Ok((view, ray))
     }
 
-    async fn read_ray(&mut self, view: &View, just_listed: bool) -> Result<Option<(Gcs, ResourceState)>> {
+    async fn read_ray(
+        &mut self,
+        view: &View,
+        just_listed: bool,
+    ) -> Result<Option<(Gcs, ResourceState)>> {
         let cluster = &self.run.cluster;
         let head = match view.head() {
             Some((node, found)) if node.state == MachineState::Running => found,
@@ -260,11 +312,20 @@ impl Controller {
         let may_listen = async || {
             let port = running_ports(cluster.config(), &head.machine).gcs;
             !matches!(
-                dial_head(cluster, &head.machine, shell.as_ref(), port, head.machine.gcs.as_ref()).await,
+                dial_head(
+                    cluster,
+                    &head.machine,
+                    shell.as_ref(),
+                    port,
+                    head.machine.gcs.as_ref()
+                )
+                .await,
                 Ok(None)
             )
         };
-        if self.gcs.is_none() && (just_listed || (self.run.desired.expects_ray && may_listen().await)) {
+        if self.gcs.is_none()
+            && (just_listed || (self.run.desired.expects_ray && may_listen().await))
+        {
             let (files, gcs) = connect_to_head(cluster, &head.machine, shell.as_ref(), false).await;
             (self.head_files, self.gcs) = (files, gcs?);
             if let Some(gcs) = &self.gcs {
@@ -275,17 +336,28 @@ impl Controller {
         } else if just_listed && !self.autoscale.is_busy() {
             self.head_files = read_head(cluster, shell.as_ref(), false).await?;
         }
-        let Some(gcs) = self.gcs.clone() else { return Ok(None) };
+        let Some(gcs) = self.gcs.clone() else {
+            return Ok(None);
+        };
         Ok(Some((gcs.clone(), gcs.read().await?)))
     }
 
     /// Why it must change nothing. What it does not know for certain is such a reason.
     fn reason_to_wait(&self, view: &View) -> Option<Trouble> {
         let (head, desired) = (view.head().map(|(node, _)| node), &self.run.desired);
-        if let Some(why) = self.list_error.as_ref().map(|error| &error.message).or(view.observed.ray_trouble.as_ref()) {
+        if let Some(why) = self
+            .list_error
+            .as_ref()
+            .map(|error| &error.message)
+            .or(view.observed.ray_trouble.as_ref())
+        {
             return Some(Trouble::Other(why.clone()));
         }
-        let is_outdated = view.head_files.applied.as_ref().is_some_and(|applied| applied.digest != self.run.digest());
+        let is_outdated = view
+            .head_files
+            .applied
+            .as_ref()
+            .is_some_and(|applied| applied.digest != self.run.digest());
         Some(match head {
             _ if is_outdated => Trouble::Other("an `up` has begun to apply another config".into()),
             None => Trouble::Other("the provider does not list a head yet".into()),
@@ -293,10 +365,15 @@ impl Controller {
             Some(head) if head.state != MachineState::Running || !head.serves(desired) => {
                 Trouble::HeadNotReady("Ray is not running on the head")
             }
-            Some(head) if head.applied.start.is_empty() || head.applied.files != desired.head.digests.files => {
+            Some(head)
+                if head.applied.start.is_empty()
+                    || head.applied.files != desired.head.digests.files =>
+            {
                 Trouble::HeadNotReady("the head is not set up")
             }
-            Some(_) if self.directory.join("pause").exists() => Trouble::Other("it is paused".into()),
+            Some(_) if self.directory.join("pause").exists() => {
+                Trouble::Other("it is paused".into())
+            }
             Some(_) => return None,
         })
     }
@@ -304,15 +381,27 @@ impl Controller {
     /// Whether the cluster has gone without a `down` from this machine, or has another controller.
     async fn is_obsolete(&mut self, view: &View) -> Result<bool> {
         let cluster = self.run.cluster.clone();
-        if view.head_files.applied.as_ref().is_some_and(|applied| applied.controller != controlling_machine(&cluster)) {
+        if view
+            .head_files
+            .applied
+            .as_ref()
+            .is_some_and(|applied| applied.controller != controlling_machine(&cluster))
+        {
             return Ok(self.config.dirs.is_some());
         }
-        if view.head().is_some() || view.observed.nodes.iter().any(Node::counts) || self.list_error.is_some() {
+        if view.head().is_some()
+            || view.observed.nodes.iter().any(Node::counts)
+            || self.list_error.is_some()
+        {
             self.empty_since = None;
             return Ok(false);
         }
         // A head that is not in its own provider's list is more likely a slip of the list.
-        let time_limit = if self.config.dirs.is_some() { RETRY_EVERY / 2 } else { LIST_EVERY } + cluster.list_lag();
+        let time_limit = if self.config.dirs.is_some() {
+            RETRY_EVERY / 2
+        } else {
+            LIST_EVERY
+        } + cluster.list_lag();
         let is_sure = view.asked > *self.empty_since.get_or_insert(view.asked) + time_limit;
         // An `up` that is about to make the head holds the lock.
         if is_sure && self.autoscale.take_lock(view).await? {
@@ -329,22 +418,49 @@ impl Controller {
             && !(config.file_mounts.is_empty() && config.cluster_synced_files.is_empty());
         let may_copy = syncs || self.autoscale.holds_lock() || self.lacks_files;
         // Reading every file is slow, but a mount that has gone must be seen before a machine is made.
-        if may_copy && (self.last_scan.is_none_or(|at| at.elapsed() >= RETRY_EVERY) || find_mounts(cluster).is_err()) {
+        if may_copy
+            && (self.last_scan.is_none_or(|at| at.elapsed() >= RETRY_EVERY)
+                || find_mounts(cluster).is_err())
+        {
             let mut scan = scan_mounts(cluster).await?;
-            if let Some(head) = view.head_shell().filter(|_| syncs && !config.cluster_synced_files.is_empty()) {
+            if let Some(head) = view
+                .head_shell()
+                .filter(|_| syncs && !config.cluster_synced_files.is_empty())
+            {
                 let script = r#"cd; set -- "${@/#\~/.}"; { ls -lRA --full-time -- "$@" || ls -lRAT -- "$@"; } 2>/dev/null | cksum"#;
-                let paths: Vec<_> = config.cluster_synced_files.iter().map(String::as_str).collect();
-                scan.digest += &head.script(script, &paths, b"", RunEnv::Container).await?.stdout;
+                let paths: Vec<_> = config
+                    .cluster_synced_files
+                    .iter()
+                    .map(String::as_str)
+                    .collect();
+                scan.digest += &head
+                    .script(script, &paths, b"", RunEnv::Container)
+                    .await?
+                    .stdout;
             }
             (*lock(&self.run.scan), self.last_scan) = (Arc::new(scan), Some(Instant::now()));
         }
         let (pending, scan) = (lock(&self.run.pending), self.run.scan());
-        for node in view.observed.nodes.iter_mut().filter(|node| syncs && (!node.head || self.config.dirs.is_some())) {
+        for node in view
+            .observed
+            .nodes
+            .iter_mut()
+            .filter(|node| syncs && (!node.head || self.config.dirs.is_some()))
+        {
             node.behind = pending.files.get(&node.id) != Some(&scan.digest);
         }
         // A worker that was off during an `rsync-up` gets the files as it starts.
-        if view.head_files.applied.as_ref().is_some_and(|applied| applied.synced.is_some()) {
-            let starting = view.observed.nodes.iter_mut().filter(|node| !node.serves(&self.run.desired));
+        if view
+            .head_files
+            .applied
+            .as_ref()
+            .is_some_and(|applied| applied.synced.is_some())
+        {
+            let starting = view
+                .observed
+                .nodes
+                .iter_mut()
+                .filter(|node| !node.serves(&self.run.desired));
             starting.for_each(|node| node.behind = true);
         }
         Ok(())
@@ -352,13 +468,22 @@ impl Controller {
 
     /// Keeps the workers that are running a command from counting as idle.
     async fn keep_busy_workers(&mut self, view: &View, demand: &mut Demand) {
-        let busy: Vec<_> = lock(&self.run.pending).running_commands.iter().cloned().collect();
+        let busy: Vec<_> = lock(&self.run.pending)
+            .running_commands
+            .iter()
+            .cloned()
+            .collect();
         let is_due = self.last_command_check.elapsed() >= RETRY_EVERY;
         for id in busy {
             if is_due && !commands_on(view.machines.get(&id)).await.may_be_running() {
                 lock(&self.run.pending).running_commands.remove(&id);
             }
-            demand.hosts.get_mut(&id).into_iter().flatten().for_each(|host_resources| host_resources.idle = None);
+            demand
+                .hosts
+                .get_mut(&id)
+                .into_iter()
+                .flatten()
+                .for_each(|host_resources| host_resources.idle = None);
         }
         if is_due {
             self.last_command_check = Instant::now();
@@ -368,16 +493,31 @@ impl Controller {
     fn check_health(&mut self, view: &mut View) {
         let (now, mut reactions) = (self.now(), Reactions::default());
         for (step, error) in self.autoscale.take_failed() {
-            self.health.step_failed(&step, &error.message, now, &mut reactions);
+            self.health
+                .step_failed(&step, &error.message, now, &mut reactions);
         }
         let is_kept = |id: &str| {
             let machine = view.machines.get(id).map(|found| &found.machine);
-            machine.is_some_and(|machine| machine.state == MachineState::Stopped && machine.tag(tags::KEPT).is_some())
+            machine.is_some_and(|machine| {
+                machine.state == MachineState::Stopped && machine.tag(tags::KEPT).is_some()
+            })
         };
-        self.health.judge(&mut view.observed.nodes, |id| self.autoscale.is_removing(id), is_kept, now, &mut reactions);
+        self.health.judge(
+            &mut view.observed.nodes,
+            |id| self.autoscale.is_removing(id),
+            is_kept,
+            now,
+            &mut reactions,
+        );
 
-        reactions.notes.iter().for_each(|note| self.run.cluster.reporter.note(note));
-        reactions.delays.iter().for_each(|(name, delay)| self.autoscale.delay_create(name, *delay));
+        reactions
+            .notes
+            .iter()
+            .for_each(|note| self.run.cluster.reporter.note(note));
+        reactions
+            .delays
+            .iter()
+            .for_each(|(name, delay)| self.autoscale.delay_create(name, *delay));
         let mut pending = lock(&self.run.pending);
         for id in reactions.failed_ids {
             pending.avoid.retain(|earlier| *earlier != id);
@@ -388,10 +528,15 @@ impl Controller {
         pending.retain(|id| view.machines.contains_key(id));
     }
 
-    async fn check_autostop(&mut self, view: &View, ray: &Result<Option<(Gcs, ResourceState)>>) -> Option<Cause> {
+    async fn check_autostop(
+        &mut self,
+        view: &View,
+        ray: &Result<Option<(Gcs, ResourceState)>>,
+    ) -> Option<Cause> {
         let (cluster, idle) = (&self.run.cluster, self.timer.idle_for(self.now()));
         if let Some(prices) = cluster.config().raylift.prices() {
-            self.timer.set_rate(cost::hourly(prices, &view.observed), self.now());
+            self.timer
+                .set_rate(cost::hourly(prices, &view.observed), self.now());
         }
         match self.activity.check_job(cluster, view, idle).await {
             DetachedJob::Finished(reason) => return Some(Cause::job_ended(reason)),
@@ -400,7 +545,15 @@ impl Controller {
         }
         let checked_at = self.now();
         if let Some(limit) = self.timer.idle_limit()
-            && self.activity.has_work(view, ray, &self.report.unmet, (self.timer.idle_for(checked_at), limit)).await
+            && self
+                .activity
+                .has_work(
+                    view,
+                    ray,
+                    &self.report.unmet,
+                    (self.timer.idle_for(checked_at), limit),
+                )
+                .await
         {
             self.timer.saw_work(self.now());
         }
@@ -414,7 +567,10 @@ impl Controller {
             self.last_change = Instant::now();
         } else if self.autoscale.holds_lock() {
             let settled = self.last_change + self.run.cluster.list_lag();
-            let caught_up = self.listed.as_ref().is_some_and(|listed| listed.asked >= settled);
+            let caught_up = self
+                .listed
+                .as_ref()
+                .is_some_and(|listed| listed.asked >= settled);
             // A provider that cannot be listed must not keep everyone else out.
             if (caught_up && !lock(&self.run.pending).awaits_the_list())
                 || (self.list_error.is_some() && Instant::now() >= settled)
@@ -426,21 +582,44 @@ impl Controller {
         }
     }
 
-    async fn report_to_ray(&mut self, view: &View, reading: &ResourceState, demand: &Demand, plan: &Plan) {
-        let unmet = plan.unmet.iter().take(50).map(|unmet| (unmet, unmet.need.name(demand)));
-        for (unmet, _) in unmet.clone().filter(|(unmet, name)| self.report.unmet.get(name) != Some(&unmet.obstacle)) {
-            let message =
-                format!("nothing more is launched for {}: {}", unmet.need.describe(demand), unmet.obstacle.explain());
+    async fn report_to_ray(
+        &mut self,
+        view: &View,
+        reading: &ResourceState,
+        demand: &Demand,
+        plan: &Plan,
+    ) {
+        let unmet = plan
+            .unmet
+            .iter()
+            .take(50)
+            .map(|unmet| (unmet, unmet.need.name(demand)));
+        for (unmet, _) in unmet
+            .clone()
+            .filter(|(unmet, name)| self.report.unmet.get(name) != Some(&unmet.obstacle))
+        {
+            let message = format!(
+                "nothing more is launched for {}: {}",
+                unmet.need.describe(demand),
+                unmet.obstacle.explain()
+            );
             self.run.cluster.reporter.note(message);
         }
         self.report.unmet = unmet.map(|(unmet, name)| (name, unmet.obstacle)).collect();
         let state = report::state(view, reading, demand, plan, self.health.recent_failures());
         if let Some(gcs) = &self.gcs
-            && self.reported.as_ref().is_none_or(|(at, before)| *before != state || at.elapsed() >= RETRY_EVERY)
+            && self
+                .reported
+                .as_ref()
+                .is_none_or(|(at, before)| *before != state || at.elapsed() >= RETRY_EVERY)
         {
             let last_seen_cluster_resource_state_version = reading.0.cluster_resource_state_version;
-            let sent =
-                gcs.report(proto::AutoscalingState { last_seen_cluster_resource_state_version, ..state.clone() }).await;
+            let sent = gcs
+                .report(proto::AutoscalingState {
+                    last_seen_cluster_resource_state_version,
+                    ..state.clone()
+                })
+                .await;
             self.reported = sent.ok().map(|()| (Instant::now(), state));
         }
     }
@@ -464,21 +643,39 @@ impl Controller {
         }
 
         self.check_health(&mut view);
-        let unreadable =
-            self.scan(&mut view).await.err().map(|error| format!("it can only remove workers, since {error}"));
+        let unreadable = self
+            .scan(&mut view)
+            .await
+            .err()
+            .map(|error| format!("it can only remove workers, since {error}"));
         self.lacks_files = unreadable.is_some();
-        let reading = ray.ok().flatten().map(|(_, reading)| reading).unwrap_or_default();
+        let reading = ray
+            .ok()
+            .flatten()
+            .map(|(_, reading)| reading)
+            .unwrap_or_default();
         let (mut demand, unsteady) =
-            self.health.steady_demand(reading.demand(), live_nodes(&view, &reading), self.now());
+            self.health
+                .steady_demand(reading.demand(), live_nodes(&view, &reading), self.now());
         self.keep_busy_workers(&view, &mut demand).await;
-        let Some(round) = self.autoscale.round(&view, &demand, !self.lacks_files).await? else {
+        let Some(round) = self
+            .autoscale
+            .round(&view, &demand, !self.lacks_files)
+            .await?
+        else {
             (self.next_list, self.last_scan) = (Instant::now(), None);
             return Ok(Flow::After(Duration::ZERO));
         };
         self.set_trouble(unreadable.or(round.held_back).map(Trouble::Other));
-        self.report_to_ray(&view, &reading, &demand, &round.plan).await;
-        let waits_for_provider = |action| matches!(action, Action::Wait(what) if what != Awaiting::Ray);
-        if round.plan.steps.iter().any(|step| waits_for_provider(step.action))
+        self.report_to_ray(&view, &reading, &demand, &round.plan)
+            .await;
+        let waits_for_provider =
+            |action| matches!(action, Action::Wait(what) if what != Awaiting::Ray);
+        if round
+            .plan
+            .steps
+            .iter()
+            .any(|step| waits_for_provider(step.action))
             && self.next_list > Instant::now() + 2 * RETRY_EVERY
         {
             let wait = self.polling.next_wait();
@@ -491,7 +688,11 @@ impl Controller {
             () if unsteady => STEADY_AFTER + Duration::from_millis(10),
             () => {
                 TICK + Duration::from_millis(
-                    view.observed.nodes.iter().filter(|node| node.ray == Presence::Alive).count() as u64,
+                    view.observed
+                        .nodes
+                        .iter()
+                        .filter(|node| node.ray == Presence::Alive)
+                        .count() as u64,
                 )
             }
         }))
@@ -504,7 +705,11 @@ impl Controller {
             self.next_list = Instant::now();
             return Ok(Flow::After(Duration::ZERO));
         }
-        let (goal, done) = if cause.action == Ending::Stop { (Goal::Stop, "stopped") } else { (Goal::Down, "removed") };
+        let (goal, done) = if cause.action == Ending::Stop {
+            (Goal::Stop, "stopped")
+        } else {
+            (Goal::Down, "removed")
+        };
         let words = format!("the cluster is {done} now, since {}", cause.reason);
         cluster.reporter.note(&words);
         if let Some(hosting) = &cluster.hosting {
@@ -512,11 +717,17 @@ impl Controller {
         }
         self.autoscale.wind_down().await;
         // A create that is still on its way must show before the head goes.
-        sleep((self.last_change + cluster.list_lag()).saturating_duration_since(Instant::now())).await;
+        sleep((self.last_change + cluster.list_lag()).saturating_duration_since(Instant::now()))
+            .await;
         // A controller on the head ends with it, so only the machine can tell of this afterwards.
         if let Some((_, head)) = view.head().filter(|_| goal == Goal::Stop) {
             let tag = tags::from([(tags::AUTOSTOPPED, &cause.tag(self.now()))]);
-            cluster.reporter.tolerate(head.location.provider.set_tags(&head.machine.id, &tag).await);
+            cluster.reporter.tolerate(
+                head.location
+                    .provider
+                    .set_tags(&head.machine.id, &tag)
+                    .await,
+            );
         }
         if let Err(error) = self.autoscale.end_cluster(goal).await {
             // A named host that does not answer may be no node at all, and must not keep this alive for ever.
@@ -537,15 +748,23 @@ impl Controller {
         let cluster = self.run.cluster.clone();
         if self.config.dirs.is_none() {
             let directory = self.directory.clone();
-            self.report
-                .ended
-                .iter()
-                .for_each(|why| files::write_cache(&directory.with_file_name("ended"), why.as_bytes()));
-            let key = cluster.location.spec.on_head.as_ref().and_then(|head| head.public_key.as_deref());
+            self.report.ended.iter().for_each(|why| {
+                files::write_cache(&directory.with_file_name("ended"), why.as_bytes())
+            });
+            let key = cluster
+                .location
+                .spec
+                .on_head
+                .as_ref()
+                .and_then(|head| head.public_key.as_deref());
             keys::revoke(cluster.location.named_shells(&self.config.hosts), key, &[]).await;
             if let Ok(user) = cluster.env.local().cloned() {
-                let own =
-                    ControllerChannel::Local { user, reporter: cluster.reporter.clone(), directory, program: None };
+                let own = ControllerChannel::Local {
+                    user,
+                    reporter: cluster.reporter.clone(),
+                    directory,
+                    program: None,
+                };
                 cluster.reporter.tolerate(own.call("clean").await);
             }
             return;
@@ -553,7 +772,11 @@ impl Controller {
         cluster.reporter.note("the controller has ended");
         self.write_report();
         let kept = |path: &PathBuf| path.ends_with("events.jsonl") || path.ends_with("notes.json");
-        for path in files::entries(&self.directory).unwrap_or_default().iter().filter(|path| !kept(path)) {
+        for path in files::entries(&self.directory)
+            .unwrap_or_default()
+            .iter()
+            .filter(|path| !kept(path))
+        {
             let _ = fs_err::remove_file(path).or_else(|_| fs_err::remove_dir_all(path));
         }
     }

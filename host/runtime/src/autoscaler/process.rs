@@ -39,15 +39,31 @@ fn event_log(path: PathBuf) -> Sink {
             other => json!(other),
         };
         let steps = line["plan"].as_array_mut().into_iter().flatten();
-        steps.filter_map(|step| step["nodes"].as_array_mut()).for_each(|nodes| nodes.truncate(NODES_NAMED));
-        line.as_object_mut().into_iter().for_each(|line| line.retain(|_, value| !value.is_null()));
-        line["time"] = humantime::format_rfc3339_millis(SystemTime::now()).to_string().into();
+        steps
+            .filter_map(|step| step["nodes"].as_array_mut())
+            .for_each(|nodes| nodes.truncate(NODES_NAMED));
+        line.as_object_mut()
+            .into_iter()
+            .for_each(|line| line.retain(|_, value| !value.is_null()));
+        line["time"] = humantime::format_rfc3339_millis(SystemTime::now())
+            .to_string()
+            .into();
         let mut log = lock(&log);
-        if path.metadata().is_ok_and(|found| found.len() > ROTATE_AT_BYTES) {
-            *log = fs_err::rename(&path, path.with_extension("old")).ok().and(None);
+        if path
+            .metadata()
+            .is_ok_and(|found| found.len() > ROTATE_AT_BYTES)
+        {
+            *log = fs_err::rename(&path, path.with_extension("old"))
+                .ok()
+                .and(None);
         }
         if log.is_none() {
-            *log = fs_err::OpenOptions::new().create(true).append(true).mode(0o600).open(&path).ok();
+            *log = fs_err::OpenOptions::new()
+                .create(true)
+                .append(true)
+                .mode(0o600)
+                .open(&path)
+                .ok();
         }
         log.take_if(|file| file.write_all(format!("{line}\n").as_bytes()).is_err());
     })
@@ -60,7 +76,15 @@ fn controlled(
     given: InlineCredentials,
 ) -> Result<Cluster> {
     let location = connector.connect(spec, given, true)?.convert();
-    Ok(Cluster::new(connector, hosting, location, Opened { is_controller: true, ..Opened::default() }))
+    Ok(Cluster::new(
+        connector,
+        hosting,
+        location,
+        Opened {
+            is_controller: true,
+            ..Opened::default()
+        },
+    ))
 }
 
 /// A tenant's controller, to be run as a task of the server.
@@ -69,11 +93,21 @@ pub(crate) fn controller_task(
     hosting: &Arc<Hosting>,
     directory: &Path,
 ) -> Result<BoxFuture<'static, ()>> {
-    let connector = Connector { reporter: Reporter::new(event_log(directory.join("events.jsonl"))), ..tenant.clone() };
+    let connector = Connector {
+        reporter: Reporter::new(event_log(directory.join("events.jsonl"))),
+        ..tenant.clone()
+    };
     let controller_config = ControllerConfig::read(directory)?;
     let given = controller_config.spec.decrypt_credentials(&connector.env)?;
-    let cluster = controlled(&connector, Some(hosting), controller_config.spec.clone(), given)?;
-    Ok(Box::pin(Controller::new(&cluster, controller_config, directory).run()))
+    let cluster = controlled(
+        &connector,
+        Some(hosting),
+        controller_config.spec.clone(),
+        given,
+    )?;
+    Ok(Box::pin(
+        Controller::new(&cluster, controller_config, directory).run(),
+    ))
 }
 
 fn open(
@@ -93,15 +127,33 @@ fn open(
     };
     env.dirs = controller_config.dirs.clone().unwrap_or_else(own);
     let mut spec = controller_config.spec.clone();
-    let key = Some(directory.join("secrets/key")).filter(|key| key.exists()).unwrap_or_else(|| directory.join("key"));
-    let public_key = fs_err::read_to_string(key.with_extension("pub")).ok().and_then(|line| keys::parse_key(&line));
-    let (mounts, pristine) = (controller_config.mounts.clone(), controller_config.pristine.clone());
-    spec.on_head = controller_config.dirs.is_none().then_some(OnHead { key, mounts, pristine, public_key });
+    let key = Some(directory.join("secrets/key"))
+        .filter(|key| key.exists())
+        .unwrap_or_else(|| directory.join("key"));
+    let public_key = fs_err::read_to_string(key.with_extension("pub"))
+        .ok()
+        .and_then(|line| keys::parse_key(&line));
+    let (mounts, pristine) = (
+        controller_config.mounts.clone(),
+        controller_config.pristine.clone(),
+    );
+    spec.on_head = controller_config.dirs.is_none().then_some(OnHead {
+        key,
+        mounts,
+        pristine,
+        public_key,
+    });
 
     let connector = Connector::for_user(env, builtins, Reporter::new(sink))?;
     let given: BTreeMap<String, String> = read_json(&directory.join(CREDENTIALS))?;
-    let given = given.into_iter().map(|(name, value)| (name, Secret::new(value))).collect();
-    Ok((controlled(&connector, None, spec, given)?, controller_config))
+    let given = given
+        .into_iter()
+        .map(|(name, value)| (name, Secret::new(value)))
+        .collect();
+    Ok((
+        controlled(&connector, None, spec, given)?,
+        controller_config,
+    ))
 }
 
 /// Does from the head all that scaling will need: list, log in, and read Ray's demand.
@@ -111,12 +163,18 @@ async fn verify(cluster: &Cluster, controller_config: &ControllerConfig) -> Resu
         error.hint = Some(error.hint.take().into_iter().chain([hint.into()]).collect::<Vec<_>>().join("; "));
         error
     })?;
-    let named = controller_config.hosts.iter().map(|host| cluster.location.bare_shell(host));
+    let named = controller_config
+        .hosts
+        .iter()
+        .map(|host| cluster.location.bare_shell(host));
     let named = named.filter(|shell| shell.transport.as_ssh().is_some_and(Connection::was_tried));
     let serving = view.observed.nodes.iter().zip(view.machines.values());
-    let serving = serving.filter(|(node, _)| node.state == MachineState::Running && !node.applied.start.is_empty());
+    let serving = serving
+        .filter(|(node, _)| node.state == MachineState::Running && !node.applied.start.is_empty());
     // A few of each type stand for the rest.
-    let nodes = serving.filter(|(node, _)| node.slot <= 4).filter_map(|(_, found)| found.shell(0));
+    let nodes = serving
+        .filter(|(node, _)| node.slot <= 4)
+        .filter_map(|(_, found)| found.shell(0));
     try_join_all(named.chain(nodes).map(|shell| async move {
         shell.transport.open().await.map_err(|error| match error.kind {
             ErrorKind::Denied => {
@@ -128,10 +186,17 @@ async fn verify(cluster: &Cluster, controller_config: &ControllerConfig) -> Resu
     .await?;
     let problem = |message: &str| Err(Error::new(ErrorKind::NodeFailed, message));
     match (view.head(), &view.gcs) {
-        (None, _) => problem("the provider does not list the head there, so it may see another account"),
+        (None, _) => {
+            problem("the provider does not list the head there, so it may see another account")
+        }
         _ if !cluster.config().raylift.wait_for_ray => Ok(()),
         (Some((head, _)), Some(gcs)) if head.ray == Presence::Alive => gcs.read().await.map(drop),
-        _ => problem(view.observed.ray_trouble.as_deref().unwrap_or("Ray cannot be reached")),
+        _ => problem(
+            view.observed
+                .ray_trouble
+                .as_deref()
+                .unwrap_or("Ray cannot be reached"),
+        ),
     }
 }
 
@@ -145,17 +210,32 @@ pub async fn control(
 ) -> Result<()> {
     if action != "run" {
         let (cluster, controller_config) = open(env, builtins, directory, Box::new(|_| {}))?;
-        return if action == "prove" { verify(&cluster, &controller_config).await } else { Ok(()) };
+        return if action == "prove" {
+            verify(&cluster, &controller_config).await
+        } else {
+            Ok(())
+        };
     }
     // There is only ever one. The locks also keep systemd's sweep of /var/tmp out of the directories.
     let (own, parent) = (File::open(directory)?, File::open(directory.join(".."))?);
     if matches!(own.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
-        return Err(Error::new(ErrorKind::Conflict, "another controller is running"));
+        return Err(Error::new(
+            ErrorKind::Conflict,
+            "another controller is running",
+        ));
     }
     let _ = parent.try_lock_shared();
-    let (cluster, controller_config) = open(env, builtins, directory, event_log(directory.join("events.jsonl")))?;
+    let (cluster, controller_config) = open(
+        env,
+        builtins,
+        directory,
+        event_log(directory.join("events.jsonl")),
+    )?;
     let controller = Controller::new(&cluster, controller_config, directory);
-    files::write_private(&directory.join("pid"), format!("{}\n", std::process::id()).as_bytes())?;
+    files::write_private(
+        &directory.join("pid"),
+        format!("{}\n", std::process::id()).as_bytes(),
+    )?;
     controller.run().await;
     Ok(())
 }

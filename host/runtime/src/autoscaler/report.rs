@@ -42,36 +42,59 @@ pub(crate) fn state(
             details: details.to_owned(),
         });
     }
-    let request =
-        |(name, count): (&str, i32)| proto::PendingInstanceRequest { ray_node_type_name: name.to_owned(), count };
+    let request = |(name, count): (&str, i32)| proto::PendingInstanceRequest {
+        ray_node_type_name: name.to_owned(),
+        count,
+    };
     state.pending_instance_requests = asked_for.into_iter().map(request).collect();
 
-    let recent = failures.iter().filter(|failure| unix_time().saturating_sub(failure.time) < FAILURES_SHOWN_FOR_S);
-    state.failed_instance_requests.extend(recent.map(|failure| proto::FailedInstanceRequest {
-        ray_node_type_name: failure.node_type.clone(),
-        count: 1,
-        reason: failure.message.lines().next().unwrap_or_default().to_owned(),
-        start_ts: failure.time.cast_signed(),
-        failed_ts: failure.time.cast_signed(),
+    let recent = failures
+        .iter()
+        .filter(|failure| unix_time().saturating_sub(failure.time) < FAILURES_SHOWN_FOR_S);
+    state.failed_instance_requests.extend(recent.map(|failure| {
+        proto::FailedInstanceRequest {
+            ray_node_type_name: failure.node_type.clone(),
+            count: 1,
+            reason: failure
+                .message
+                .lines()
+                .next()
+                .unwrap_or_default()
+                .to_owned(),
+            start_ts: failure.time.cast_signed(),
+            failed_ts: failure.time.cast_signed(),
+        }
     }));
 
     // Ray may fail work that is called infeasible, so what only waits for capacity is not.
     let (all, raw) = (reading.demand(), &reading.0);
-    for unmet in plan.unmet.iter().filter(|unmet| unmet.obstacle == Obstacle::NoType) {
+    for unmet in plan
+        .unmet
+        .iter()
+        .filter(|unmet| unmet.obstacle == Obstacle::NoType)
+    {
         match unmet.need {
             Need::Request(index) => {
-                let at = all.requests.iter().position(|(request, _)| *request == demand.requests[index].0);
+                let at = all
+                    .requests
+                    .iter()
+                    .position(|(request, _)| *request == demand.requests[index].0);
                 state
                     .infeasible_resource_requests
                     .extend(at.and_then(|at| raw.pending_resource_requests[at].request.clone()));
             }
             Need::Group(index) => {
-                let at = all.groups.iter().position(|group| *group == demand.groups[index]);
+                let at = all
+                    .groups
+                    .iter()
+                    .position(|group| *group == demand.groups[index]);
                 state
                     .infeasible_gang_resource_requests
                     .extend(at.map(|at| raw.pending_gang_resource_requests[at].clone()));
             }
-            Need::Floor => state.infeasible_cluster_resource_constraints.clone_from(&raw.cluster_resource_constraints),
+            Need::Floor => state
+                .infeasible_cluster_resource_constraints
+                .clone_from(&raw.cluster_resource_constraints),
         }
     }
     state

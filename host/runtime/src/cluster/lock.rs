@@ -50,18 +50,30 @@ impl Lease {
             let asked = Instant::now();
             if confirmed > wanted && !about_queue {
                 *line = Some((session, confirmed));
-            } else if let Ok(Some(answer)) = timeout(LAPSES_AFTER / 2, ask(&mut session, about_queue)).await {
+            } else if let Ok(Some(answer)) =
+                timeout(LAPSES_AFTER / 2, ask(&mut session, about_queue)).await
+            {
                 (*line, queued) = (Some((session, asked)), answer);
             }
         }
-        line.as_ref().map(|_| queued).ok_or_else(|| Error::new(ErrorKind::LockLost, "the cluster's lock was lost"))
+        line.as_ref()
+            .map(|_| queued)
+            .ok_or_else(|| Error::new(ErrorKind::LockLost, "the cluster's lock was lost"))
     }
 }
 
 /// None where the lock is no longer held.
 async fn ask(session: &mut Session, about_queue: bool) -> Option<bool> {
-    session.input.write_all(if about_queue { b"?\n" } else { b"\n" }).await.ok()?;
-    session.line().await.filter(|answer| answer == "held" || answer == "wanted").map(|answer| answer == "wanted")
+    session
+        .input
+        .write_all(if about_queue { b"?\n" } else { b"\n" })
+        .await
+        .ok()?;
+    session
+        .line()
+        .await
+        .filter(|answer| answer == "held" || answer == "wanted")
+        .map(|answer| answer == "wanted")
 }
 
 async fn beat(lease: Weak<Lease>) {
@@ -76,7 +88,9 @@ async fn beat(lease: Weak<Lease>) {
 
 impl Guard for ClusterLock {
     async fn confirm(&self) -> Result<()> {
-        let Self::Lease(lease) = self else { return Ok(()) };
+        let Self::Lease(lease) = self else {
+            return Ok(());
+        };
         // On a task of its own, so that a cancelled caller does not lose the lease for the others.
         let lease = lease.clone();
         tokio::spawn(async move { lease.confirm(false).await.map(drop) })
@@ -101,22 +115,46 @@ impl ClusterLock {
 }
 
 fn holder<P>(cluster: &Cluster<P>) -> String {
-    let who = if cluster.opened.is_controller { "the controller".to_owned() } else { cluster.actor() };
+    let who = if cluster.opened.is_controller {
+        "the controller".to_owned()
+    } else {
+        cluster.actor()
+    };
     format!("{who} (process {})", std::process::id())
 }
 
 fn announce_wait<P>(cluster: &Cluster<P>, holder: &str) {
-    let holder = raylift_core::text::shorten(if holder.is_empty() { "another raylift" } else { holder }, 100);
-    cluster.reporter.waiting(format!("waiting for {holder}, which is changing the cluster"));
+    let holder = raylift_core::text::shorten(
+        if holder.is_empty() {
+            "another raylift"
+        } else {
+            holder
+        },
+        100,
+    );
+    cluster.reporter.waiting(format!(
+        "waiting for {holder}, which is changing the cluster"
+    ));
 }
 
 pub(crate) async fn lock_locally<P>(cluster: &Cluster<P>) -> Result<ClusterLock> {
     let env = &cluster.env;
     env.check_runtime_dir()?;
-    let path = env.runtime_path(cluster.name().as_str(), 16).with_extension("lock");
-    let open = |path| fs_err::OpenOptions::new().create(true).append(true).open(path).map(File::from);
+    let path = env
+        .runtime_path(cluster.name().as_str(), 16)
+        .with_extension("lock");
+    let open = |path| {
+        fs_err::OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(path)
+            .map(File::from)
+    };
     let (mut file, queue) = (open(path.clone())?, open(path.with_extension("queue"))?);
-    let (mut backoff, mut announced) = (Backoff::new(Duration::from_millis(10), Duration::from_millis(200)), false);
+    let (mut backoff, mut announced) = (
+        Backoff::new(Duration::from_millis(10), Duration::from_millis(200)),
+        false,
+    );
     loop {
         match file.try_lock() {
             Ok(()) => break,
@@ -126,29 +164,50 @@ pub(crate) async fn lock_locally<P>(cluster: &Cluster<P>) -> Result<ClusterLock>
                 let _ = queue.try_lock_shared();
                 sleep(backoff.next_wait()).await;
             }
-            Err(TryLockError::WouldBlock) => announce_wait(cluster, &fs_err::read_to_string(&path).unwrap_or_default()),
+            Err(TryLockError::WouldBlock) => {
+                announce_wait(cluster, &fs_err::read_to_string(&path).unwrap_or_default())
+            }
         }
     }
     // A full disk must not keep anyone from removing a cluster.
-    let _ = file.set_len(0).and_then(|()| file.write_all(holder(cluster).as_bytes()));
+    let _ = file
+        .set_len(0)
+        .and_then(|()| file.write_all(holder(cluster).as_bytes()));
     queue.unlock()?;
-    Ok(ClusterLock::Local { _file: Arc::new(file), queue: Arc::new(queue) })
+    Ok(ClusterLock::Local {
+        _file: Arc::new(file),
+        queue: Arc::new(queue),
+    })
 }
 
 /// A dry run holds nobody up.
 pub(crate) async fn lock_unless<P>(cluster: &Cluster<P>, dry_run: bool) -> Result<ClusterLock> {
-    if dry_run { Ok(ClusterLock::None) } else { lock_locally(cluster).await }
+    if dry_run {
+        Ok(ClusterLock::None)
+    } else {
+        lock_locally(cluster).await
+    }
 }
 
 pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<ClusterLock> {
     let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
     let mut session = head
         .transport
-        .session(&script, &[&head.cluster_slug, &holder(cluster), &LAPSES_AFTER.as_secs().to_string()])
+        .session(
+            &script,
+            &[
+                &head.cluster_slug,
+                &holder(cluster),
+                &LAPSES_AFTER.as_secs().to_string(),
+            ],
+        )
         .await?;
     loop {
         let line = session.line().await.ok_or_else(|| {
-            Error::new(ErrorKind::Transient, "the head closed the connection while its lock was taken")
+            Error::new(
+                ErrorKind::Transient,
+                "the head closed the connection while its lock was taken",
+            )
         })?;
         match line.split_once(' ').unwrap_or((&line, "")) {
             ("granted", _) => break,
@@ -161,7 +220,9 @@ pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<Clust
             }
         }
     }
-    let lease = Arc::new(Lease { line: Mutex::new(Some((session, Instant::now()))) });
+    let lease = Arc::new(Lease {
+        line: Mutex::new(Some((session, Instant::now()))),
+    });
     tokio::spawn(beat(Arc::downgrade(&lease)));
     Ok(ClusterLock::Lease(lease))
 }

@@ -84,15 +84,28 @@ impl<P> Cluster<P> {
             &self.connector,
             self.hosting.as_ref(),
             location,
-            Opened { cache_entry: None, ..self.opened.clone() },
+            Opened {
+                cache_entry: None,
+                ..self.opened.clone()
+            },
         )
     }
 
     /// Connects to another of its locations.
-    pub(crate) fn location_at(&self, spec: ClusterSpec, vacated: bool) -> Result<Location<PluginProvider>> {
-        let given =
-            if spec.plugin == self.location.spec.plugin { self.location.given.clone() } else { BTreeMap::new() };
-        Ok(Location { vacated, ..self.connector.connect(spec, given, true)? })
+    pub(crate) fn location_at(
+        &self,
+        spec: ClusterSpec,
+        vacated: bool,
+    ) -> Result<Location<PluginProvider>> {
+        let given = if spec.plugin == self.location.spec.plugin {
+            self.location.given.clone()
+        } else {
+            BTreeMap::new()
+        };
+        Ok(Location {
+            vacated,
+            ..self.connector.connect(spec, given, true)?
+        })
     }
 
     pub(crate) fn name(&self) -> &ClusterName {
@@ -123,18 +136,37 @@ impl<P> Cluster<P> {
         if let Some(tenant) = self.env.tenant() {
             return format!("{}-{}", tenant.name, tenant.cipher.mark());
         }
-        let account = self.location.spec.prepared.as_ref().and_then(|prepared| prepared.account.as_ref());
-        let ssh_user = self.config().auth.ssh_user.as_ref().filter(|_| !self.is_local());
+        let account = self
+            .location
+            .spec
+            .prepared
+            .as_ref()
+            .and_then(|prepared| prepared.account.as_ref());
+        let ssh_user = self
+            .config()
+            .auth
+            .ssh_user
+            .as_ref()
+            .filter(|_| !self.is_local());
         slug(account.or(ssh_user).unwrap_or(&self.env.user), 63)
     }
 
     pub(crate) fn role(&self, head: bool, node_type: &str, mounts: &str) -> NodeRole {
-        let (limits, manifest) = (&self.config().available_node_types[node_type], self.location.manifest());
+        let (limits, manifest) = (
+            &self.config().available_node_types[node_type],
+            self.location.manifest(),
+        );
         NodeRole {
             node_type: node_type.to_owned(),
             min: limits.min_workers.min(limits.max_workers),
             max: limits.max_workers,
-            digests: StepDigests::wanted(&self.location.spec.config, head, node_type, mounts, manifest),
+            digests: StepDigests::wanted(
+                &self.location.spec.config,
+                head,
+                node_type,
+                mounts,
+                manifest,
+            ),
             self_starting: manifest.reach_of(head) == raylift_core::manifest::Reach::None,
             offer: self.config().offer(node_type),
         }
@@ -146,7 +178,11 @@ impl<P> Cluster<P> {
         Desired {
             goal,
             head: self.role(true, &config.head_node_type, mounts),
-            workers: config.available_node_types.keys().map(|name| self.role(false, name, mounts)).collect(),
+            workers: config
+                .available_node_types
+                .keys()
+                .map(|name| self.role(false, name, mounts))
+                .collect(),
             max_workers: config.max_workers,
             expects_ray: config.raylift.wait_for_ray,
             copies_from_head: !config.cluster_synced_files.is_empty(),
@@ -182,24 +218,39 @@ impl<P> Cluster<P> {
     }
 
     pub(crate) fn secret_names(&self) -> BTreeSet<String> {
-        secrets_in(self.config().json(), "").into_iter().map(|(_, name)| name).collect()
+        secrets_in(self.config().json(), "")
+            .into_iter()
+            .map(|(_, name)| name)
+            .collect()
     }
 
     /// Fails before anything is made, and not halfway through a node's set-up.
     pub(crate) fn check_secrets(&self) -> Result<()> {
-        self.secret_names()
-            .iter()
-            .try_for_each(|name| self.secrets.reveal(name).map(drop).ok_or_else(|| secrets::missing(name)))
+        self.secret_names().iter().try_for_each(|name| {
+            self.secrets
+                .reveal(name)
+                .map(drop)
+                .ok_or_else(|| secrets::missing(name))
+        })
     }
 
     /// The variables and secrets that the file uses.
     pub(crate) fn references(&self) -> impl Iterator<Item = String> {
-        let variables = self.opened.variables.iter().map(|name| format!("the variable `{name}`"));
-        variables.chain(self.secret_names().into_iter().map(|name| format!("the secret `{name}`")))
+        let variables = self
+            .opened
+            .variables
+            .iter()
+            .map(|name| format!("the variable `{name}`"));
+        variables.chain(
+            self.secret_names()
+                .into_iter()
+                .map(|name| format!("the secret `{name}`")),
+        )
     }
 
     pub(crate) fn autoscaler(&self) -> Autoscaler {
-        self.config().autoscaler(self.location.manifest(), self.is_hosted())
+        self.config()
+            .autoscaler(self.location.manifest(), self.is_hosted())
     }
 
     pub(crate) fn not_running(&self) -> Error {
@@ -207,15 +258,23 @@ impl<P> Cluster<P> {
     }
 
     pub(crate) fn bare_status(&self, state: ClusterState, reason: Option<String>) -> Status {
-        let controller = (!self.location.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler()));
-        Status { reason, controller, ..Status::bare(self.name().as_str(), self.provider(), state) }
+        let controller =
+            (!self.location.is_managed()).then(|| ControllerStatus::unknown(self.autoscaler()));
+        Status {
+            reason,
+            controller,
+            ..Status::bare(self.name().as_str(), self.provider(), state)
+        }
     }
 
     pub(crate) fn check_can_suspend(&self) -> Result<()> {
         if self.location.plugin.can_suspend {
             return Ok(());
         }
-        let message = format!("`{}` cannot stop machines and keep their disks", self.provider());
+        let message = format!(
+            "`{}` cannot stop machines and keep their disks",
+            self.provider()
+        );
         Err(Error::new(ErrorKind::Usage, message)
             .hint("`raylift down` removes the cluster, and `raylift up` makes it again"))
     }

@@ -21,20 +21,40 @@ pub(crate) struct Poller<'a> {
 }
 
 impl<'a> Poller<'a> {
-    pub(crate) fn new(reporter: &'a Reporter, config: &'a Config, timeout: Option<Duration>) -> Self {
+    pub(crate) fn new(
+        reporter: &'a Reporter,
+        config: &'a Config,
+        timeout: Option<Duration>,
+    ) -> Self {
         let backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
-        Self { reporter, config, timeout, since: Instant::now(), backoff, shown: String::new() }
+        Self {
+            reporter,
+            config,
+            timeout,
+            since: Instant::now(),
+            backoff,
+            shown: String::new(),
+        }
     }
 
     /// Says how things stand where that is news, and waits for the next check.
     pub(crate) async fn rest(&mut self, state: ClusterState, reason: Option<&str>) -> Result<()> {
-        let words = format!("{state}{}", reason.map(|reason| format!(": {reason}")).unwrap_or_default());
+        let words = format!(
+            "{state}{}",
+            reason
+                .map(|reason| format!(": {reason}"))
+                .unwrap_or_default()
+        );
         if state == ClusterState::Queued && self.timeout.is_none() {
             self.since = Instant::now();
         }
         let limit = self.timeout.unwrap_or(self.config.raylift.boot_timeout());
         let Some(left) = limit.checked_sub(self.since.elapsed()) else {
-            let message = format!("after {}, cluster `{}` is {words}", span(limit), self.config.cluster_name);
+            let message = format!(
+                "after {}, cluster `{}` is {words}",
+                span(limit),
+                self.config.cluster_name
+            );
             return Err(Error::new(ErrorKind::Timeout, message));
         };
         if words != self.shown {

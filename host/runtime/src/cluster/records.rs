@@ -14,17 +14,30 @@ impl<P> Cluster<P> {
         let record = self.store.record(self.name().as_str()).ok().flatten();
         record
             .filter(|record| {
-                record.spec.plugin == self.provider() && !record.removed && self.opened.same_name_record.is_none()
+                record.spec.plugin == self.provider()
+                    && !record.removed
+                    && self.opened.same_name_record.is_none()
             })
             .map(|record| record.spec)
     }
 
     /// Each with whether it has been seen empty.
-    pub(crate) fn other_locations(&self, any_plugin: bool, with_vacated: bool) -> Result<Vec<(ClusterSpec, bool)>> {
-        let (own, mut places) = (&self.location.spec, self.store.locations(self.name().as_str())?);
+    pub(crate) fn other_locations(
+        &self,
+        any_plugin: bool,
+        with_vacated: bool,
+    ) -> Result<Vec<(ClusterSpec, bool)>> {
+        let (own, mut places) = (
+            &self.location.spec,
+            self.store.locations(self.name().as_str())?,
+        );
         places.retain(|(spec, vacated)| {
             self.opened.same_name_record.is_none()
-                && (if spec.plugin == own.plugin { spec.location != own.location } else { any_plugin })
+                && (if spec.plugin == own.plugin {
+                    spec.location != own.location
+                } else {
+                    any_plugin
+                })
                 && (with_vacated || !vacated)
         });
         Ok(places)
@@ -67,10 +80,18 @@ impl<P> Cluster<P> {
 
     /// Adds this command's events to the cluster's log. That is a convenience, and `down` must work on a full disk.
     pub(crate) fn keep_journal(&self) {
-        let _ = self.store.append_events(self.name().as_str(), &self.reporter.take_journal());
+        let _ = self
+            .store
+            .append_events(self.name().as_str(), &self.reporter.take_journal());
     }
 
     pub(crate) fn give_up_record(&self, error: &Error) {
-        self.reporter.warn(format!("the record is dropped, but {}", error.clone().may_be_running().message), None);
+        self.reporter.warn(
+            format!(
+                "the record is dropped, but {}",
+                error.clone().may_be_running().message
+            ),
+            None,
+        );
     }
 }

@@ -82,7 +82,10 @@ fn broken<T>(message: impl Into<String>) -> Result<T> {
 }
 
 fn kind(error: &Error) -> String {
-    json!(error.kind).as_str().unwrap_or_default().replace('_', "-")
+    json!(error.kind)
+        .as_str()
+        .unwrap_or_default()
+        .replace('_', "-")
 }
 
 /// Why the rule does not apply, where it does not.
@@ -104,7 +107,11 @@ type ManagedTestCluster = TestCluster<PluginProvider>;
 
 impl<C: std::ops::Deref<Target: Machines>> TestCluster<Provider<C>> {
     fn new(cluster: Cluster<Provider<C>>) -> Arc<Self> {
-        Arc::new(Self { cluster, made: Arc::default(), creating: Arc::default() })
+        Arc::new(Self {
+            cluster,
+            made: Arc::default(),
+            creating: Arc::default(),
+        })
     }
 
     fn cluster(&self) -> &Cluster<Provider<C>> {
@@ -116,16 +123,29 @@ impl<C: std::ops::Deref<Target: Machines>> TestCluster<Provider<C>> {
     }
 
     /// None where the plugin did nothing that the fault could strike.
-    async fn under<T>(&self, fault: Fault, spares: usize, call: impl Future<Output = T>) -> Option<T> {
+    async fn under<T>(
+        &self,
+        fault: Fault,
+        spares: usize,
+        call: impl Future<Output = T>,
+    ) -> Option<T> {
         let slot = &self.cluster().location.capabilities.fault;
-        *lock(slot) = Some(InjectedFault { fault, spares, struck: false });
+        *lock(slot) = Some(InjectedFault {
+            fault,
+            spares,
+            struck: false,
+        });
         let outcome = call.await;
-        lock(slot).take().is_some_and(|trap| trap.struck).then_some(outcome)
+        lock(slot)
+            .take()
+            .is_some_and(|trap| trap.struck)
+            .then_some(outcome)
     }
 
     async fn prepare_repeats(&self) -> Result<()> {
         for read_only in [true, false] {
-            if let changes @ [_, ..] = self.provider().prepare(read_only).await?.changes.as_slice() {
+            if let changes @ [_, ..] = self.provider().prepare(read_only).await?.changes.as_slice()
+            {
                 return broken(format!("it still reports {}", quoted(changes)));
             }
         }
@@ -133,7 +153,10 @@ impl<C: std::ops::Deref<Target: Machines>> TestCluster<Provider<C>> {
     }
 
     /// On a task of its own, so that the clean-up after Ctrl-C can wait for what it makes.
-    async fn to_its_end<T: Send + 'static>(&self, create: impl Future<Output = T> + Send + 'static) -> T {
+    async fn to_its_end<T: Send + 'static>(
+        &self,
+        create: impl Future<Output = T> + Send + 'static,
+    ) -> T {
         let mut creating = self.creating.clone().lock_owned().await;
         let task = tokio::spawn(async move {
             *creating = true;
@@ -141,7 +164,8 @@ impl<C: std::ops::Deref<Target: Machines>> TestCluster<Provider<C>> {
             drop(creating);
             outcome
         });
-        task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        task.await
+            .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
     /// Returns whether anything may have been created.
@@ -170,7 +194,12 @@ impl TestCluster {
         );
         let unit = run.unit(&step, &cluster.name().id(&cluster.creator()), None)?;
         let boot = unit.boot.as_ref().map(|_| "#!/bin/bash\n".to_owned());
-        Ok(Unit { key: random_uuid(), zone: run.zone(&unit.node_type, &[]), boot, ..unit })
+        Ok(Unit {
+            key: random_uuid(),
+            zone: run.zone(&unit.node_type, &[]),
+            boot,
+            ..unit
+        })
     }
 
     async fn create(&self, units: &[Unit]) -> Result<Vec<String>> {
@@ -186,7 +215,9 @@ impl TestCluster {
     /// Without the hosts that could not be asked, which need not be machines at all.
     async fn list(&self) -> Result<Vec<Machine>> {
         let mut machines = self.provider().list(false, true).await?;
-        machines.retain(|machine| machine.state != MachineState::Unknown || machine.tag(tags::CLUSTER_ID).is_some());
+        machines.retain(|machine| {
+            machine.state != MachineState::Unknown || machine.tag(tags::CLUSTER_ID).is_some()
+        });
         Ok(machines)
     }
 
@@ -197,19 +228,34 @@ impl TestCluster {
     }
 
     /// Lists until `is_done`, for as long as a machine may take to come or go.
-    async fn until(&self, what: &str, is_done: impl Fn(&[Machine]) -> Result<bool>) -> Result<Vec<Machine>> {
-        let (limit, mut start) = (self.cluster().config().raylift.boot_timeout(), Instant::now());
+    async fn until(
+        &self,
+        what: &str,
+        is_done: impl Fn(&[Machine]) -> Result<bool>,
+    ) -> Result<Vec<Machine>> {
+        let (limit, mut start) = (
+            self.cluster().config().raylift.boot_timeout(),
+            Instant::now(),
+        );
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(3));
         loop {
             let machines = self.list().await?;
             if is_done(&machines)? {
                 return Ok(machines);
-            } else if machines.iter().any(|machine| machine.state == MachineState::Queued) {
+            } else if machines
+                .iter()
+                .any(|machine| machine.state == MachineState::Queued)
+            {
                 start = Instant::now();
             } else if start.elapsed() > limit {
-                let states =
-                    machines.iter().map(|machine| format!("{} {}", machine.id, json!(machine.state)).replace('"', ""));
-                return broken(format!("after {} s {what}; the list has {}", limit.as_secs(), quoted(states)));
+                let states = machines.iter().map(|machine| {
+                    format!("{} {}", machine.id, json!(machine.state)).replace('"', "")
+                });
+                return broken(format!(
+                    "after {} s {what}; the list has {}",
+                    limit.as_secs(),
+                    quoted(states)
+                ));
             }
             sleep(backoff.next_wait()).await;
         }
@@ -217,7 +263,9 @@ impl TestCluster {
 
     fn is_own(&self, machine: &Machine) -> bool {
         let by_name = |name| name == self.cluster().name().as_str();
-        machine.tag(tags::CLUSTER).map_or_else(|| lock(&self.made).contains(&machine.id), by_name)
+        machine
+            .tag(tags::CLUSTER)
+            .map_or_else(|| lock(&self.made).contains(&machine.id), by_name)
     }
 
     async fn clean_up(&self) -> Result<()> {
@@ -237,15 +285,25 @@ impl TestCluster {
         let mut refusal = None;
         for id in &all {
             let result = self.provider().terminate(std::slice::from_ref(id)).await;
-            refusal = result.err().filter(|error| error.kind != ErrorKind::NotFound).or(refusal);
+            refusal = result
+                .err()
+                .filter(|error| error.kind != ErrorKind::NotFound)
+                .or(refusal);
         }
-        let is_empty = |machines: &[Machine]| match (machines.iter().any(|machine| self.is_own(machine)), &refusal) {
+        let is_empty = |machines: &[Machine]| match (
+            machines.iter().any(|machine| self.is_own(machine)),
+            &refusal,
+        ) {
             (true, Some(error)) => Err(error.clone()),
             (remains, _) => Ok(!remains),
         };
         let gone = self.until("not all are gone", is_empty).await;
         gone.map_err(|error| {
-            error.context(format!("cluster `{}` may still have {}", self.cluster().name(), quoted(&all)))
+            error.context(format!(
+                "cluster `{}` may still have {}",
+                self.cluster().name(),
+                quoted(&all)
+            ))
         })?;
         self.cluster.location.capabilities.clear_trees().await?;
         self.cluster().forget_local_token()?;
@@ -269,19 +327,28 @@ impl Suite {
         };
         let cluster = suite.open(&name, Purpose::Use).await?;
         cluster.check_secrets()?;
-        (suite.provider, suite.location) = (cluster.spec().plugin.clone(), cluster.spec().location.clone());
+        (suite.provider, suite.location) = (
+            cluster.spec().plugin.clone(),
+            cluster.spec().location.clone(),
+        );
         suite.is_managed = matches!(cluster, Backend::Managed(_));
         Ok(suite)
     }
 
     async fn open(&self, name: &str, purpose: Purpose) -> Result<Backend> {
-        let mut open = OpenOptions { purpose, no_config_cache: true, quiet: true, ..OpenOptions::default() };
+        let mut open = OpenOptions {
+            purpose,
+            no_config_cache: true,
+            quiet: true,
+            ..OpenOptions::default()
+        };
         open.overrides.cluster_name = Some(name.to_owned());
         self.opener.open(&self.source, &open).await
     }
 
     async fn subject(&self, which: usize) -> Result<Arc<TestCluster>> {
-        let Backend::Machines(cluster) = self.open(&self.names[which], Purpose::Launch).await? else {
+        let Backend::Machines(cluster) = self.open(&self.names[which], Purpose::Launch).await?
+        else {
             return broken("the plugin has changed during the test");
         };
         let subject = TestCluster::new(cluster);
@@ -304,9 +371,16 @@ impl Suite {
     /// Checks every rule but the last, and stops at the first that fails. However it ends, call
     /// [`clean_up`](Self::clean_up).
     pub async fn check(&self, mut on_finding: impl FnMut(Finding)) {
-        let (mut machines, mut whole, mut failed) =
-            (rules::MachineRules::new(self), managed::ManagedRules::new(self), false);
-        for &(rule, requirement) in if self.is_managed { &managed::RULES[..] } else { &rules::RULES[..] } {
+        let (mut machines, mut whole, mut failed) = (
+            rules::MachineRules::new(self),
+            managed::ManagedRules::new(self),
+            false,
+        );
+        for &(rule, requirement) in if self.is_managed {
+            &managed::RULES[..]
+        } else {
+            &rules::RULES[..]
+        } {
             let checked = match (failed, self.is_managed) {
                 (true, _) => Ok(Some("an earlier rule has not passed")),
                 (_, true) => whole.check(rule).await,
@@ -317,7 +391,9 @@ impl Suite {
                 Ok(Some(why)) => (RuleVerdict::Skipped, Some(why.to_owned())),
                 Err(error) => (
                     match error.kind {
-                        ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => RuleVerdict::Blocked,
+                        ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => {
+                            RuleVerdict::Blocked
+                        }
                         _ => RuleVerdict::Failed,
                     },
                     Some(
@@ -330,23 +406,44 @@ impl Suite {
                 ),
             };
             failed |= matches!(verdict, RuleVerdict::Failed | RuleVerdict::Blocked);
-            on_finding(Finding { rule, requirement, verdict, message });
+            on_finding(Finding {
+                rule,
+                requirement,
+                verdict,
+                message,
+            });
         }
     }
 
     pub async fn clean_up(&self) -> Finding {
         let (subjects, mut problems) = (lock(&self.subjects).clone(), Vec::new());
         for subject in subjects {
-            problems.extend(subject.clean_up().await.err().map(|error| error.message.clone()));
+            problems.extend(
+                subject
+                    .clean_up()
+                    .await
+                    .err()
+                    .map(|error| error.message.clone()),
+            );
         }
         let managed = lock(&self.managed_subject).clone();
         if let Some(subject) = managed {
-            problems.extend(subject.clean_up_managed().await.err().map(|error| error.message.clone()));
+            problems.extend(
+                subject
+                    .clean_up_managed()
+                    .await
+                    .err()
+                    .map(|error| error.message.clone()),
+            );
         }
         Finding {
             rule: "clean-up",
             requirement: "Nothing that the suite made is left",
-            verdict: if problems.is_empty() { RuleVerdict::Passed } else { RuleVerdict::Failed },
+            verdict: if problems.is_empty() {
+                RuleVerdict::Passed
+            } else {
+                RuleVerdict::Failed
+            },
             message: Some(problems.join("\n")).filter(|message| !message.is_empty()),
         }
     }

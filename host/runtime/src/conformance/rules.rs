@@ -15,23 +15,65 @@ use super::{FAULTS, RuleResult, Suite, TestCluster, broken, ids, kind};
 use crate::reconcile::create::may_yet_arrive;
 
 pub(crate) const RULES: [(&str, &str); 17] = [
-    ("prepare-repeats", "A second `prepare` finds nothing to change"),
+    (
+        "prepare-repeats",
+        "A second `prepare` finds nothing to change",
+    ),
     ("list-starts-empty", "A new cluster has no machines"),
-    ("lost-reply", "A `create` whose reply is lost is `transient`, and no refusal"),
-    ("create-is-listed", "Each unit becomes one machine, listed within `list_lag_ms`"),
-    ("create-repeats", "A repeated `create` gives the same machines"),
+    (
+        "lost-reply",
+        "A `create` whose reply is lost is `transient`, and no refusal",
+    ),
+    (
+        "create-is-listed",
+        "Each unit becomes one machine, listed within `list_lag_ms`",
+    ),
+    (
+        "create-repeats",
+        "A repeated `create` gives the same machines",
+    ),
     ("create-tags", "A machine has the tags of its unit"),
-    ("machines-run", "Machines come to run, with an address and the manifest's `reach`"),
+    (
+        "machines-run",
+        "Machines come to run, with an address and the manifest's `reach`",
+    ),
     ("head-only", "A list of the head alone has the head"),
-    ("set-tags", "`set-tags` changes the named tags of one machine, and keeps the others"),
-    ("list-is-whole", "Where the platform fails, `list` fails or says `unknown`"),
-    ("typed-errors", "HTTP 401 is `denied`, 429 `throttled`, and 503 or no reply `transient`"),
-    ("suspend", "Stopped machines stay listed, and start again with their tags"),
-    ("terminate", "`terminate` removes the named machines, and no other"),
-    ("terminate-repeats", "Terminating what is gone is no error, and tagging it is `not-found`"),
-    ("name-is-reusable", "A terminated machine's name can be created again"),
-    ("isolation", "Clusters with like names see and remove only their own machines"),
-    ("terminate-batch", "One `terminate` removes all its machines, also after one that is gone"),
+    (
+        "set-tags",
+        "`set-tags` changes the named tags of one machine, and keeps the others",
+    ),
+    (
+        "list-is-whole",
+        "Where the platform fails, `list` fails or says `unknown`",
+    ),
+    (
+        "typed-errors",
+        "HTTP 401 is `denied`, 429 `throttled`, and 503 or no reply `transient`",
+    ),
+    (
+        "suspend",
+        "Stopped machines stay listed, and start again with their tags",
+    ),
+    (
+        "terminate",
+        "`terminate` removes the named machines, and no other",
+    ),
+    (
+        "terminate-repeats",
+        "Terminating what is gone is no error, and tagging it is `not-found`",
+    ),
+    (
+        "name-is-reusable",
+        "A terminated machine's name can be created again",
+    ),
+    (
+        "isolation",
+        "Clusters with like names see and remove only their own machines",
+    ),
+    (
+        "terminate-batch",
+        "One `terminate` removes all its machines, also after one that is gone",
+    ),
 ];
 
 pub(crate) struct MachineRules<'a> {
@@ -44,14 +86,25 @@ pub(crate) struct MachineRules<'a> {
 }
 
 fn find<'a>(machines: &'a [Machine], id: &str) -> Result<&'a Machine> {
-    machines.iter().find(|machine| machine.id == id).map_or_else(|| broken(format!("`{id}` is not listed")), Ok)
+    machines
+        .iter()
+        .find(|machine| machine.id == id)
+        .map_or_else(|| broken(format!("`{id}` is not listed")), Ok)
 }
 
 fn has_tags(machine: &Machine, wanted: &Tags) -> Result<()> {
-    match wanted.iter().find(|(key, value)| machine.tag(key).unwrap_or_default() != *value) {
+    match wanted
+        .iter()
+        .find(|(key, value)| machine.tag(key).unwrap_or_default() != *value)
+    {
         Some((key, value)) => {
-            let found = machine.tag(key).map_or("missing".to_owned(), |found| format!("`{found}`"));
-            broken(format!("the tag `{key}` of `{}` should be `{value}`, and is {found}", machine.id))
+            let found = machine
+                .tag(key)
+                .map_or("missing".to_owned(), |found| format!("`{found}`"));
+            broken(format!(
+                "the tag `{key}` of `{}` should be `{value}`, and is {found}",
+                machine.id
+            ))
         }
         None => Ok(()),
     }
@@ -59,11 +112,21 @@ fn has_tags(machine: &Machine, wanted: &Tags) -> Result<()> {
 
 /// Those that are on their way out may linger.
 fn exactly(machines: &[Machine], wanted: &[String]) -> Result<()> {
-    let live: Vec<_> = machines.iter().filter(|machine| machine.state != MachineState::Terminating).cloned().collect();
+    let live: Vec<_> = machines
+        .iter()
+        .filter(|machine| machine.state != MachineState::Terminating)
+        .cloned()
+        .collect();
     if live.len() == wanted.len() && ids(&live) == wanted.iter().map(String::as_str).collect() {
         return Ok(());
     }
-    let names = |names: String| if names.is_empty() { "nothing".to_owned() } else { names };
+    let names = |names: String| {
+        if names.is_empty() {
+            "nothing".to_owned()
+        } else {
+            names
+        }
+    };
     broken(format!(
         "the list should have {}, and has {}",
         names(quoted(wanted)),
@@ -72,20 +135,32 @@ fn exactly(machines: &[Machine], wanted: &[String]) -> Result<()> {
 }
 
 impl TestCluster {
-    async fn until_state(&self, ids: &[String], state: MachineState, what: &str) -> Result<Vec<Machine>> {
+    async fn until_state(
+        &self,
+        ids: &[String],
+        state: MachineState,
+        what: &str,
+    ) -> Result<Vec<Machine>> {
         let has_state = |machines: &[Machine], id: &String| match find(machines, id)? {
-            failed if failed.state == MachineState::Failed => {
-                broken(format!("`{id}` has failed: {}", failed.reason.as_deref().unwrap_or_default()))
-            }
+            failed if failed.state == MachineState::Failed => broken(format!(
+                "`{id}` has failed: {}",
+                failed.reason.as_deref().unwrap_or_default()
+            )),
             machine => Ok(machine.state == state),
         };
-        self.until(what, |machines| ids.iter().try_fold(true, |all, id| Ok(has_state(machines, id)? && all))).await
+        self.until(what, |machines| {
+            ids.iter()
+                .try_fold(true, |all, id| Ok(has_state(machines, id)? && all))
+        })
+        .await
     }
 
     async fn remove(&self, gone: &[String]) -> Result<Vec<Machine>> {
         self.provider().terminate(gone).await?;
         let left = self
-            .until("not all are gone", |machines| Ok(!machines.iter().any(|machine| gone.contains(&machine.id))))
+            .until("not all are gone", |machines| {
+                Ok(!machines.iter().any(|machine| gone.contains(&machine.id)))
+            })
             .await?;
         lock(&self.made).retain(|id| !gone.contains(id));
         Ok(left)
@@ -94,7 +169,13 @@ impl TestCluster {
 
 impl<'a> MachineRules<'a> {
     pub(crate) fn new(suite: &'a Suite) -> Self {
-        Self { suite, main: None, units: Vec::new(), ids: Vec::new(), gone: Vec::new() }
+        Self {
+            suite,
+            main: None,
+            units: Vec::new(),
+            ids: Vec::new(),
+            gone: Vec::new(),
+        }
     }
 
     pub(crate) async fn check(&mut self, rule: &str) -> RuleResult {
@@ -104,7 +185,9 @@ impl<'a> MachineRules<'a> {
         };
         match rule {
             "lost-reply" => return self.lost_reply(&main).await,
-            "list-is-whole" | "typed-errors" => return self.failing_lists(&main, rule == "typed-errors").await,
+            "list-is-whole" | "typed-errors" => {
+                return self.failing_lists(&main, rule == "typed-errors").await;
+            }
             "isolation" => return self.isolation(&main).await,
             "suspend" => return self.suspend(&main).await,
             "prepare-repeats" => self.prepare_repeats(&main).await,
@@ -115,7 +198,10 @@ impl<'a> MachineRules<'a> {
             "machines-run" => self.machines_run(&main).await,
             "head-only" => find(&main.provider().list(true, true).await?, &self.ids[0]).map(drop),
             "set-tags" => self.set_tags(&main).await,
-            "terminate" => exactly(&main.remove(self.last()).await?, &self.ids[..self.ids.len() - 1]),
+            "terminate" => exactly(
+                &main.remove(self.last()).await?,
+                &self.ids[..self.ids.len() - 1],
+            ),
             "terminate-repeats" => self.terminate_repeats(&main).await,
             "name-is-reusable" => self.name_is_reusable(&main).await,
             _ => self.terminate_batch(&main).await,
@@ -129,8 +215,15 @@ impl<'a> MachineRules<'a> {
 
     async fn prepare_repeats(&mut self, main: &TestCluster) -> Result<()> {
         let types = &main.cluster().config().available_node_types;
-        let worker = types.iter().find(|(_, limits)| limits.max_workers > 0).map(|(name, _)| name.as_str());
-        self.units = [None].into_iter().chain(worker.map(Some)).map(|of| main.unit(of)).collect::<Result<_>>()?;
+        let worker = types
+            .iter()
+            .find(|(_, limits)| limits.max_workers > 0)
+            .map(|(name, _)| name.as_str());
+        self.units = [None]
+            .into_iter()
+            .chain(worker.map(Some))
+            .map(|of| main.unit(of))
+            .collect::<Result<_>>()?;
         main.prepare_repeats().await
     }
 
@@ -145,10 +238,15 @@ impl<'a> MachineRules<'a> {
             let create = main.to_its_end(async move { guest.create(&units, None).await });
             let errors = match main.under(Fault::LostReply, spares, create).await {
                 None => break,
-                Some(Ok(CallProgress::Done(results))) => results.into_iter().filter_map(Result::err).collect(),
+                Some(Ok(CallProgress::Done(results))) => {
+                    results.into_iter().filter_map(Result::err).collect()
+                }
                 Some(other) => Vec::from_iter(other.err()),
             };
-            if let Some(error) = errors.iter().find(|error| !may_yet_arrive(error) || error.kind == ErrorKind::Plugin) {
+            if let Some(error) = errors
+                .iter()
+                .find(|error| !may_yet_arrive(error) || error.kind == ErrorKind::Plugin)
+            {
                 return if error.kind == ErrorKind::Denied {
                     Err(error.clone())
                 } else {
@@ -164,36 +262,76 @@ impl<'a> MachineRules<'a> {
     async fn create_is_listed(&mut self, main: &TestCluster) -> Result<()> {
         self.ids = main.create(&self.units).await?;
         let machines = main.settled().await?;
-        self.ids.iter().try_for_each(|id| find(&machines, id).map(drop)).map_err(|error| {
-            error.hint("if the platform lists new machines late, set `list_lag_ms` in the manifest")
-        })?;
-        let twins =
-            "after a lost reply the host sends `create` again, which must find the first machine: see `create-repeats`";
+        self.ids
+            .iter()
+            .try_for_each(|id| find(&machines, id).map(drop))
+            .map_err(|error| {
+                error.hint(
+                    "if the platform lists new machines late, set `list_lag_ms` in the manifest",
+                )
+            })?;
+        let twins = "after a lost reply the host sends `create` again, which must find the first machine: see `create-repeats`";
         exactly(&machines, &self.ids).map_err(|error| error.hint(twins))
     }
 
     async fn create_repeats(&self, main: &TestCluster) -> Result<()> {
         // Another machine has no record of the keys.
-        let rekeyed: Vec<_> = self.units.iter().map(|unit| Unit { key: random_uuid(), ..unit.clone() }).collect();
-        for (units, how) in [(&self.units, "the same key"), (&rekeyed, "the same name and a new key")] {
-            let again = main.create(units).await.map_err(|error| error.context(format!("with {how}")))?;
+        let rekeyed: Vec<_> = self
+            .units
+            .iter()
+            .map(|unit| Unit {
+                key: random_uuid(),
+                ..unit.clone()
+            })
+            .collect();
+        for (units, how) in [
+            (&self.units, "the same key"),
+            (&rekeyed, "the same name and a new key"),
+        ] {
+            let again = main
+                .create(units)
+                .await
+                .map_err(|error| error.context(format!("with {how}")))?;
             if again != self.ids {
-                return broken(format!("with {how} it gives {} in place of {}", quoted(again), quoted(&self.ids)));
+                return broken(format!(
+                    "with {how} it gives {} in place of {}",
+                    quoted(again),
+                    quoted(&self.ids)
+                ));
             }
         }
         exactly(&main.settled().await?, &self.ids)
     }
 
     fn have_their_tags(&self, machines: &[Machine]) -> Result<()> {
-        self.ids.iter().zip(&self.units).try_for_each(|(id, unit)| has_tags(find(machines, id)?, &unit.tags))
+        self.ids
+            .iter()
+            .zip(&self.units)
+            .try_for_each(|(id, unit)| has_tags(find(machines, id)?, &unit.tags))
     }
 
     async fn machines_run(&self, main: &TestCluster) -> Result<()> {
-        for machine in main.until_state(&self.ids, MachineState::Running, "not all are running").await? {
-            let needs_way_in = main.cluster().location.manifest().reach_of(machine.is_head()) != Reach::None;
+        for machine in main
+            .until_state(&self.ids, MachineState::Running, "not all are running")
+            .await?
+        {
+            let needs_way_in = main
+                .cluster()
+                .location
+                .manifest()
+                .reach_of(machine.is_head())
+                != Reach::None;
             if machine.ip().is_none() {
-                return broken(format!("`{}` is running, but has no host with an `ip`", machine.id));
-            } else if needs_way_in && machine.hosts.iter().any(|host| matches!(host.access, Access::None)) {
+                return broken(format!(
+                    "`{}` is running, but has no host with an `ip`",
+                    machine.id
+                ));
+            } else if needs_way_in
+                && machine
+                    .hosts
+                    .iter()
+                    .any(|host| matches!(host.access, Access::None))
+            {
                 return broken(format!("`{}` is running, but has no `access`", machine.id));
             }
         }
@@ -217,12 +355,23 @@ impl<'a> MachineRules<'a> {
     async fn failing_lists(&self, main: &TestCluster, by_kind: bool) -> RuleResult {
         let mut skipped = Some("its `list` uses neither HTTP nor SSH");
         // From the first request on, and from the second, as for a later page.
-        for ((fault, words, wanted), spares) in FAULTS.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
-            let Some(outcome) = main.under(fault, spares, main.provider().guest.list(false)).await else { continue };
+        for ((fault, words, wanted), spares) in FAULTS
+            .into_iter()
+            .flat_map(|fault| [(fault, 0), (fault, 1)])
+        {
+            let Some(outcome) = main
+                .under(fault, spares, main.provider().guest.list(false))
+                .await
+            else {
+                continue;
+            };
             skipped = None;
             match outcome {
                 Err(error) if by_kind && error.kind != wanted => {
-                    return broken(format!("for {words} it answers `{}`: {error}", kind(&error)));
+                    return broken(format!(
+                        "for {words} it answers `{}`: {error}",
+                        kind(&error)
+                    ));
                 }
                 Ok(machines) if machines.len() < self.ids.len() => {
                     return broken(format!(
@@ -239,19 +388,28 @@ impl<'a> MachineRules<'a> {
 
     async fn isolation(&self, main: &TestCluster) -> RuleResult {
         let other = self.suite.subject(1).await?;
-        let about =
-            |subject: &TestCluster, error: Error| error.context(format!("for cluster `{}`", subject.cluster().name()));
+        let about = |subject: &TestCluster, error: Error| {
+            error.context(format!("for cluster `{}`", subject.cluster().name()))
+        };
         exactly(&other.list().await?, &[]).map_err(|error| about(&other, error))?;
         // Where the head has one place, the second cluster can have only a worker.
-        for worker_type in self.units.iter().map(|unit| (!unit.head).then_some(unit.node_type.as_str())) {
+        for worker_type in self
+            .units
+            .iter()
+            .map(|unit| (!unit.head).then_some(unit.node_type.as_str()))
+        {
             let made = match other.create(&[other.unit(worker_type)?]).await {
-                Err(error) if matches!(error.kind, ErrorKind::NoCapacity | ErrorKind::Quota) => continue,
+                Err(error) if matches!(error.kind, ErrorKind::NoCapacity | ErrorKind::Quota) => {
+                    continue;
+                }
                 made => made?,
             };
             exactly(&other.settled().await?, &made).map_err(|error| about(&other, error))?;
             exactly(&main.list().await?, &self.ids).map_err(|error| about(main, error))?;
             other.remove(&made).await?;
-            return exactly(&main.list().await?, &self.ids).map(|()| None).map_err(|error| about(main, error));
+            return exactly(&main.list().await?, &self.ids)
+                .map(|()| None)
+                .map_err(|error| about(main, error));
         }
         Ok(Some("there is no capacity for a second cluster's machine"))
     }
@@ -266,15 +424,25 @@ impl<'a> MachineRules<'a> {
         ] {
             main.provider().power(on, self.last()).await?;
             main.until_state(self.last(), state, what).await?;
-            main.provider().power(on, self.last()).await.map_err(|error| error.context("when it is repeated"))?;
+            main.provider()
+                .power(on, self.last())
+                .await
+                .map_err(|error| error.context("when it is repeated"))?;
             self.have_their_tags(&main.settled().await?)?;
         }
         Ok(None)
     }
 
     async fn terminate_repeats(&self, main: &TestCluster) -> Result<()> {
-        main.provider().terminate(self.last()).await.map_err(|error| error.context("for a machine that is gone"))?;
-        match main.provider().set_tags(&self.last()[0], &tags::from([(tags::FILES, "four")])).await {
+        main.provider()
+            .terminate(self.last())
+            .await
+            .map_err(|error| error.context("for a machine that is gone"))?;
+        match main
+            .provider()
+            .set_tags(&self.last()[0], &tags::from([(tags::FILES, "four")]))
+            .await
+        {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
             Err(error) => broken(format!("`set-tags` answers `{}`: {error}", kind(&error))),
             Ok(()) => broken("`set-tags` succeeds for a machine that is gone"),
@@ -284,12 +452,21 @@ impl<'a> MachineRules<'a> {
     async fn terminate_batch(&self, main: &TestCluster) -> Result<()> {
         let mut all = self.gone.clone();
         all.retain(|id| !self.ids.contains(id));
-        main.remove(&[all, self.ids.clone()].concat()).await.map(drop)
+        main.remove(&[all, self.ids.clone()].concat())
+            .await
+            .map(drop)
     }
 
     async fn name_is_reusable(&mut self, main: &TestCluster) -> Result<()> {
-        let again: Vec<_> =
-            self.units.last().into_iter().map(|unit| Unit { key: random_uuid(), ..unit.clone() }).collect();
+        let again: Vec<_> = self
+            .units
+            .last()
+            .into_iter()
+            .map(|unit| Unit {
+                key: random_uuid(),
+                ..unit.clone()
+            })
+            .collect();
         self.gone.extend(self.ids.pop());
         self.ids.extend(main.create(&again).await?);
         exactly(&main.settled().await?, &self.ids)

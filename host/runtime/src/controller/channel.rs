@@ -83,7 +83,9 @@ impl ControllerProbe {
                 ("has", "removing") => seen.removing = true,
                 ("has", "secrets/key") => seen.has_sent_key = true,
                 ("key", line) => seen.key = super::keys::parse_key(line),
-                ("armed", json) => seen.installed_versions = serde_json::from_str(json).unwrap_or_default(),
+                ("armed", json) => {
+                    seen.installed_versions = serde_json::from_str(json).unwrap_or_default()
+                }
                 ("notes", json) => seen.notes = serde_json::from_str(json).unwrap_or_default(),
                 _ => {}
             }
@@ -92,7 +94,10 @@ impl ControllerProbe {
     }
 
     pub(crate) fn spent(&self) -> Option<f64> {
-        self.notes.meter.filter(|_| self.runs).map(|meter| meter.spent(self.now))
+        self.notes
+            .meter
+            .filter(|_| self.runs)
+            .map(|meter| meter.spent(self.now))
     }
 
     pub(crate) fn is_at_work(&self) -> bool {
@@ -110,40 +115,98 @@ impl ControllerChannel {
 
     /// Starts a function of `controller.sh`. The last line of its output has its status.
     pub(crate) async fn start(&self, function: &str, args: &[&str]) -> Result<Session> {
-        let call = format!("{}\n{function} \"$@\" 2>&1; printf '\\n%s\\n' $?", scripts::CONTROLLER);
+        let call = format!(
+            "{}\n{function} \"$@\" 2>&1; printf '\\n%s\\n' $?",
+            scripts::CONTROLLER
+        );
         match self {
             Self::Head(shell) => {
                 let args = [&[shell.cluster_slug.as_str()], args].concat();
-                shell.transport.session(&format!("{}{ON_HEAD}{call}", scripts::STATE_DIR), &args).await
+                shell
+                    .transport
+                    .session(&format!("{}{ON_HEAD}{call}", scripts::STATE_DIR), &args)
+                    .await
             }
-            Self::Local { user, directory, program, .. } => {
-                let program = program.as_ref().map(|path| path.display().to_string()).unwrap_or_default();
-                let script =
-                    format!("dir={} program={}\n{call}", quote(&directory.display().to_string()), quote(&program));
+            Self::Local {
+                user,
+                directory,
+                program,
+                ..
+            } => {
+                let program = program
+                    .as_ref()
+                    .map(|path| path.display().to_string())
+                    .unwrap_or_default();
+                let script = format!(
+                    "dir={} program={}\n{call}",
+                    quote(&directory.display().to_string()),
+                    quote(&program)
+                );
                 let mut command = user.command("bash");
-                command.args(["--norc", "-c", &script, "raylift"]).args(args);
-                let Process { input, output, mut errors, status } = Process::spawn(command)?;
-                tokio::spawn(async move { tokio::io::copy(&mut errors, &mut tokio::io::sink()).await });
-                Ok(Session { input, output: BufReader::new(output), status })
+                command
+                    .args(["--norc", "-c", &script, "raylift"])
+                    .args(args);
+                let Process {
+                    input,
+                    output,
+                    mut errors,
+                    status,
+                } = Process::spawn(command)?;
+                tokio::spawn(
+                    async move { tokio::io::copy(&mut errors, &mut tokio::io::sink()).await },
+                );
+                Ok(Session {
+                    input,
+                    output: BufReader::new(output),
+                    status,
+                })
             }
-            Self::Task { .. } => Err(Error::new(ErrorKind::Usage, "a server's controller does not do that")),
+            Self::Task { .. } => Err(Error::new(
+                ErrorKind::Usage,
+                "a server's controller does not do that",
+            )),
         }
     }
 
-    pub(crate) async fn send(&self, function: &str, args: &[&str], input: &[u8], limit: Duration) -> Result<String> {
+    pub(crate) async fn send(
+        &self,
+        function: &str,
+        args: &[&str],
+        input: &[u8],
+        limit: Duration,
+    ) -> Result<String> {
         match self {
-            Self::Task { connector, hosting, directory } if function == "start" => {
-                hosting.start_controller(connector, directory).map(|()| String::new())
+            Self::Task {
+                connector,
+                hosting,
+                directory,
+            } if function == "start" => hosting
+                .start_controller(connector, directory)
+                .map(|()| String::new()),
+            Self::Task {
+                hosting, directory, ..
+            } => {
+                hosting
+                    .controllers
+                    .call(directory, function, args, input)
+                    .await
             }
-            Self::Task { hosting, directory, .. } => hosting.controllers.call(directory, function, args, input).await,
             _ => self.stream(function, args, input, limit).await,
         }
     }
 
-    pub(crate) async fn send_file(&self, file: fs_err::File, name: &str, limit: Duration) -> Result<()> {
+    pub(crate) async fn send_file(
+        &self,
+        file: fs_err::File,
+        name: &str,
+        limit: Duration,
+    ) -> Result<()> {
         let size = file.metadata()?.len().to_string();
-        let input = BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file.into_parts().0));
-        self.stream("receive", &[&size, name], input, limit).await.map(drop)
+        let input =
+            BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file.into_parts().0));
+        self.stream("receive", &[&size, name], input, limit)
+            .await
+            .map(drop)
     }
 
     async fn stream(
@@ -153,22 +216,36 @@ impl ControllerChannel {
         mut input: impl AsyncBufRead + Unpin,
         limit: Duration,
     ) -> Result<String> {
-        let Session { status: _process, input: mut to, output } = self.start(function, args).await?;
+        let Session {
+            status: _process,
+            input: mut to,
+            output,
+        } = self.start(function, args).await?;
         let (mut bytes, mut output) = (Vec::new(), output.take(4 << 20));
         let write = async move {
             // It says why it has stopped reading.
             let _ = tokio::io::copy_buf(&mut input, &mut to).await;
         };
-        let ended = tokio::time::timeout(limit, async { tokio::join!(write, output.read_to_end(&mut bytes)) }).await;
+        let ended = tokio::time::timeout(limit, async {
+            tokio::join!(write, output.read_to_end(&mut bytes))
+        })
+        .await;
         let text = String::from_utf8_lossy(&bytes);
         let (said, status) = text.trim_end().rsplit_once('\n').unwrap_or_default();
         match (ended, status.parse::<u8>()) {
             (Ok(_), Ok(0)) => Ok(said.to_owned()),
-            (Ok(_), Ok(_)) => {
-                Err(Error::new(ErrorKind::NodeFailed, shorten(&self.reporter().clean(said.trim()), 2000)))
-            }
-            (Ok(_), Err(_)) => Err(Error::new(ErrorKind::Transient, "the connection was closed")),
-            (Err(_), _) => Err(Error::new(ErrorKind::Timeout, format!("no answer within {} s", limit.as_secs()))),
+            (Ok(_), Ok(_)) => Err(Error::new(
+                ErrorKind::NodeFailed,
+                shorten(&self.reporter().clean(said.trim()), 2000),
+            )),
+            (Ok(_), Err(_)) => Err(Error::new(
+                ErrorKind::Transient,
+                "the connection was closed",
+            )),
+            (Err(_), _) => Err(Error::new(
+                ErrorKind::Timeout,
+                format!("no answer within {} s", limit.as_secs()),
+            )),
         }
     }
 

@@ -47,7 +47,10 @@ impl ControllerConfig {
         // The format first, since a newer config may not have this one's fields.
         let path = directory.join("order.json");
         let controller_config: Value = read_json(&path)?;
-        if controller_config["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {
+        if controller_config["format"]
+            .as_u64()
+            .is_some_and(|format| format > FORMAT.into())
+        {
             let message = "the controller is older than the raylift that configured it";
             let hint = "upgrade the server, or on a head `raylift.controller_binary`";
             return Err(Error::new(ErrorKind::Conflict, message).hint(hint));
@@ -96,8 +99,12 @@ pub(crate) struct ControllerReport {
 pub(crate) const CREDENTIALS: &str = "secrets/credentials.json";
 
 /// For a cluster that is made for one job, in case nothing else removes it.
-pub(crate) const FALLBACK: Autostop =
-    Autostop { action: Ending::Delete, idle_minutes: Some(10.0), max_age_minutes: None, max_cost: None };
+pub(crate) const FALLBACK: Autostop = Autostop {
+    action: Ending::Delete,
+    idle_minutes: Some(10.0),
+    max_age_minutes: None,
+    max_cost: None,
+};
 
 /// A tar archive.
 pub(crate) struct Bundle(tar::Builder<Vec<u8>>);
@@ -127,11 +134,17 @@ impl Bundle {
 
 /// A controller's directory on this machine.
 pub(crate) fn local_directory(dirs: &Dirs, plugin: &str, cluster: &ClusterName) -> PathBuf {
-    dirs.state.join("controllers").join(plugin).join(slug(cluster.as_str(), 60))
+    dirs.state
+        .join("controllers")
+        .join(plugin)
+        .join(slug(cluster.as_str(), 60))
 }
 
 fn unreadable(path: &Path, error: &serde_json::Error) -> Error {
-    Error::new(ErrorKind::Local, format!("cannot read `{}`: {error}", path.display()))
+    Error::new(
+        ErrorKind::Local,
+        format!("cannot read `{}`: {error}", path.display()),
+    )
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -142,5 +155,8 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 fn an_order_of_a_newer_format_is_refused() {
     let directory = tempfile::tempdir().unwrap();
     std::fs::write(directory.path().join("order.json"), r#"{"format": 2}"#).unwrap();
-    assert_eq!(ControllerConfig::read(directory.path()).err().unwrap().kind, ErrorKind::Conflict);
+    assert_eq!(
+        ControllerConfig::read(directory.path()).err().unwrap().kind,
+        ErrorKind::Conflict
+    );
 }

@@ -17,7 +17,8 @@ use crate::location::Connector;
 pub type AuditHook = Box<dyn Fn(&str, Result<String, &Error>) + Send + Sync>;
 
 /// Makes the controller whose files are in a directory.
-pub(crate) type ControllerFactory = fn(&Connector, &Arc<Hosting>, &Path) -> Result<BoxFuture<'static, ()>>;
+pub(crate) type ControllerFactory =
+    fn(&Connector, &Arc<Hosting>, &Path) -> Result<BoxFuture<'static, ()>>;
 
 pub(crate) struct Hosting {
     pub(crate) quota: Arc<QuotaTracker>,
@@ -27,8 +28,15 @@ pub(crate) struct Hosting {
 }
 
 impl Hosting {
-    pub(crate) fn start_controller(self: &Arc<Self>, connector: &Connector, directory: &Path) -> Result<()> {
-        self.controllers.spawn(directory, (self.new_controller)(connector, self, directory)?);
+    pub(crate) fn start_controller(
+        self: &Arc<Self>,
+        connector: &Connector,
+        directory: &Path,
+    ) -> Result<()> {
+        self.controllers.spawn(
+            directory,
+            (self.new_controller)(connector, self, directory)?,
+        );
         Ok(())
     }
 }

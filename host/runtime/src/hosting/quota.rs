@@ -37,25 +37,46 @@ pub(crate) struct Reservation {
 
 impl Reserved {
     fn new(usage: Usage) -> Self {
-        Self { usage, reservations: 0, since: Instant::now(), seen: Instant::now() }
+        Self {
+            usage,
+            reservations: 0,
+            since: Instant::now(),
+            seen: Instant::now(),
+        }
     }
 }
 
 impl QuotaTracker {
     pub(crate) fn load(tenant: Arc<TenantScope>, store: Store) -> Result<Self> {
-        let clusters = store.reserved_usage()?.into_iter().map(|(name, usage)| (name, Reserved::new(usage))).collect();
-        Ok(Self { tenant, store, clusters: Mutex::new(clusters) })
+        let clusters = store
+            .reserved_usage()?
+            .into_iter()
+            .map(|(name, usage)| (name, Reserved::new(usage)))
+            .collect();
+        Ok(Self {
+            tenant,
+            store,
+            clusters: Mutex::new(clusters),
+        })
     }
 
     pub(crate) fn all(&self) -> Vec<(String, Usage)> {
-        lock(&self.clusters).iter().map(|(name, reserved)| (name.clone(), reserved.usage)).collect()
+        lock(&self.clusters)
+            .iter()
+            .map(|(name, reserved)| (name.clone(), reserved.usage))
+            .collect()
     }
 
     /// The clusters that nothing has listed or changed for this long.
     pub(crate) fn unseen_for(&self, time: Duration) -> Vec<String> {
-        let is_due =
-            |reserved: &Reserved| reserved.reservations == 0 && reserved.seen.max(reserved.since).elapsed() > time;
-        lock(&self.clusters).iter().filter(|(_, reserved)| is_due(reserved)).map(|(name, _)| name.clone()).collect()
+        let is_due = |reserved: &Reserved| {
+            reserved.reservations == 0 && reserved.seen.max(reserved.since).elapsed() > time
+        };
+        lock(&self.clusters)
+            .iter()
+            .filter(|(_, reserved)| is_due(reserved))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     /// Reserves quota for a cluster to be this large, or with `dry` only sees whether there is any.
@@ -66,13 +87,22 @@ impl QuotaTracker {
         dry: bool,
     ) -> Result<Option<Reservation>> {
         let mut all = lock(&self.clusters);
-        let held = all.get(cluster).map(|reserved| reserved.usage).unwrap_or_default();
-        let others =
-            all.iter().filter(|(name, _)| *name != cluster).fold(Usage::default(), |sum, (_, other)| sum + other.usage);
-        self.tenant.policy().limits.check(others, held, wanted).map_err(|why| {
-            Error::new(ErrorKind::Quota, why)
-                .hint("`raylift tenant show` lists the limits; the operator can raise them")
-        })?;
+        let held = all
+            .get(cluster)
+            .map(|reserved| reserved.usage)
+            .unwrap_or_default();
+        let others = all
+            .iter()
+            .filter(|(name, _)| *name != cluster)
+            .fold(Usage::default(), |sum, (_, other)| sum + other.usage);
+        self.tenant
+            .policy()
+            .limits
+            .check(others, held, wanted)
+            .map_err(|why| {
+                Error::new(ErrorKind::Quota, why)
+                    .hint("`raylift tenant show` lists the limits; the operator can raise them")
+            })?;
         if dry {
             return Ok(None);
         } else if held.max(wanted) != held {
@@ -80,28 +110,45 @@ impl QuotaTracker {
         }
         let reserved = all.entry(cluster.to_owned()).or_insert(Reserved::new(held));
         (reserved.usage, reserved.reservations) = (held.max(wanted), reserved.reservations + 1);
-        Ok(Some(Reservation { quota: self.clone(), cluster: cluster.to_owned() }))
+        Ok(Some(Reservation {
+            quota: self.clone(),
+            cluster: cluster.to_owned(),
+        }))
     }
 
     /// Of this much that a cluster may still have, the part that it is counted as already.
     pub(crate) fn counted_part(&self, cluster: &str, possible: Usage) -> Usage {
-        let held = lock(&self.clusters).get(cluster).map(|reserved| reserved.usage);
+        let held = lock(&self.clusters)
+            .get(cluster)
+            .map(|reserved| reserved.usage);
         held.unwrap_or_default().min(possible)
     }
 
     /// Takes in what a list has shown that was `asked` for then, and may `lag`.
     pub(crate) fn account(&self, cluster: &str, seen: Usage, asked: Instant, lag: Duration) {
         let mut all = lock(&self.clusters);
-        all.get_mut(cluster).into_iter().for_each(|reserved| reserved.seen = Instant::now());
+        all.get_mut(cluster)
+            .into_iter()
+            .for_each(|reserved| reserved.seen = Instant::now());
         let (held, usage) = match all.get(cluster) {
-            Some(reserved) if reserved.reservations == 0 && asked >= reserved.since + lag => (reserved.usage, seen),
+            Some(reserved) if reserved.reservations == 0 && asked >= reserved.since + lag => {
+                (reserved.usage, seen)
+            }
             Some(reserved) => (reserved.usage, reserved.usage.max(seen)),
             // The list may be older than the cluster's removal.
-            None if self.store.record(cluster).is_ok_and(|record| record.is_none_or(|record| record.removed)) => return,
+            None if self
+                .store
+                .record(cluster)
+                .is_ok_and(|record| record.is_none_or(|record| record.removed)) =>
+            {
+                return;
+            }
             None => (Usage::default(), seen),
         };
         if usage != held && self.store.hold(cluster, usage).is_ok() {
-            all.entry(cluster.to_owned()).or_insert(Reserved::new(usage)).usage = usage;
+            all.entry(cluster.to_owned())
+                .or_insert(Reserved::new(usage))
+                .usage = usage;
             all.retain(|_, reserved| reserved.usage != Usage::default());
         }
     }
@@ -118,7 +165,8 @@ impl QuotaTracker {
 impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(reserved) = lock(&self.quota.clusters).get_mut(&self.cluster) {
-            (reserved.reservations, reserved.since) = (reserved.reservations.saturating_sub(1), Instant::now());
+            (reserved.reservations, reserved.since) =
+                (reserved.reservations.saturating_sub(1), Instant::now());
         }
     }
 }

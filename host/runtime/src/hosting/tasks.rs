@@ -30,12 +30,17 @@ impl Drop for Counted {
 }
 
 fn remove(directory: &Path, names: &[&str]) -> Result<()> {
-    Ok(names.iter().try_for_each(|name| files::optional(fs_err::remove_file(directory.join(name))).map(drop))?)
+    Ok(names.iter().try_for_each(|name| {
+        files::optional(fs_err::remove_file(directory.join(name))).map(drop)
+    })?)
 }
 
 impl ControllerTasks {
     pub(crate) fn new(running: Arc<AtomicUsize>) -> Self {
-        Self { tasks: Mutex::default(), running }
+        Self {
+            tasks: Mutex::default(),
+            running,
+        }
     }
 
     pub(crate) fn shortest_pause(&self) -> Duration {
@@ -43,7 +48,9 @@ impl ControllerTasks {
     }
 
     pub(crate) fn runs(&self, directory: &Path) -> bool {
-        lock(&self.tasks).get(directory).is_some_and(|task| !task.is_finished())
+        lock(&self.tasks)
+            .get(directory)
+            .is_some_and(|task| !task.is_finished())
     }
 
     async fn halt(&self, directory: &Path) {
@@ -61,7 +68,9 @@ impl ControllerTasks {
             controller.await;
             drop(counted);
         });
-        lock(&self.tasks).insert(directory.to_owned(), task).inspect(JoinHandle::abort);
+        lock(&self.tasks)
+            .insert(directory.to_owned(), task)
+            .inspect(JoinHandle::abort);
     }
 
     pub(crate) async fn halt_all(&self) {
@@ -74,31 +83,58 @@ impl ControllerTasks {
     fn show(&self, directory: &Path) -> String {
         let mut lines = vec![format!("now {}", unix_time())];
         lines.extend(self.runs(directory).then(|| "kept\nruns".to_owned()));
-        let present =
-            ["order.json", "proven", "pause", "removing"].into_iter().filter(|name| directory.join(name).exists());
+        let present = ["order.json", "proven", "pause", "removing"]
+            .into_iter()
+            .filter(|name| directory.join(name).exists());
         lines.extend(present.map(|name| format!("has {name}")));
-        let file = |(run_id, name)| Some(format!("{run_id} {}", std::fs::read_to_string(directory.join(name)).ok()?));
-        lines.extend([("armed", "armed.json"), ("notes", "notes.json"), ("said", "log")].into_iter().filter_map(file));
+        let file = |(run_id, name)| {
+            Some(format!(
+                "{run_id} {}",
+                std::fs::read_to_string(directory.join(name)).ok()?
+            ))
+        };
+        lines.extend(
+            [
+                ("armed", "armed.json"),
+                ("notes", "notes.json"),
+                ("said", "log"),
+            ]
+            .into_iter()
+            .filter_map(file),
+        );
         lines.join("\n")
     }
 
     /// `born` is there for as long as the controller should run.
-    pub(crate) async fn call(&self, directory: &Path, function: &str, args: &[&str], input: &[u8]) -> Result<String> {
+    pub(crate) async fn call(
+        &self,
+        directory: &Path,
+        function: &str,
+        args: &[&str],
+        input: &[u8],
+    ) -> Result<String> {
         match function {
             "show" => return Ok(self.show(directory)),
-            "pause" => {
-                args.iter().chain([&function]).try_for_each(|name| files::write_private(&directory.join(name), b""))?
-            }
+            "pause" => args
+                .iter()
+                .chain([&function])
+                .try_for_each(|name| files::write_private(&directory.join(name), b""))?,
             "install" => {
                 self.halt(directory).await;
                 remove(directory, &["armed.json", "pause", "removing", "log"])?;
                 if args.contains(&"new") {
-                    remove(directory, &["born", "one-job", "notes.json", "events.jsonl"])?;
+                    remove(
+                        directory,
+                        &["born", "one-job", "notes.json", "events.jsonl"],
+                    )?;
                 }
                 files::private_dir(directory)?;
                 tar::Archive::new(input).unpack(directory)?;
                 if !directory.join("born").exists() {
-                    files::write_private(&directory.join("born"), unix_time().to_string().as_bytes())?;
+                    files::write_private(
+                        &directory.join("born"),
+                        unix_time().to_string().as_bytes(),
+                    )?;
                 }
             }
             "stop" | "remove" => {
@@ -109,7 +145,12 @@ impl ControllerTasks {
                     files::optional(fs_err::remove_dir_all(directory))?;
                 }
             }
-            _ => return Err(Error::new(ErrorKind::Usage, "a server's controller does not do that")),
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::Usage,
+                    "a server's controller does not do that",
+                ));
+            }
         }
         Ok(String::new())
     }

@@ -37,28 +37,44 @@ pub(crate) struct CheckedFile {
 }
 
 fn needing_a_way_in(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
-    let used = |key: &&str| config[key].as_object().is_some_and(|map| !map.is_empty()) || config[key].get(0).is_some();
+    let used = |key: &&str| {
+        config[key].as_object().is_some_and(|map| !map.is_empty()) || config[key].get(0).is_some()
+    };
     let refuse = |key| {
-        let message = format!("`{key}` needs access to the nodes, and `{}` has none", manifest.name);
+        let message = format!(
+            "`{key}` needs access to the nodes, and `{}` has none",
+            manifest.name
+        );
         Diagnostic::error(&format!("/{key}"), message)
     };
     let keys = ["file_mounts", "cluster_synced_files", "docker"].into_iter();
-    keys.filter(|_| manifest.reach_of(false) == Reach::None).filter(used).map(refuse).collect()
+    keys.filter(|_| manifest.reach_of(false) == Reach::None)
+        .filter(used)
+        .map(refuse)
+        .collect()
 }
 
 /// What a cluster file's `raylift.plugin` asks for. It fails for a file that asks for nothing.
 pub async fn plugin_request(catalog: &Catalog, source: &ClusterSource) -> Result<PluginRequest> {
-    let mut draft =
-        Draft::parse(&read_source(catalog, source).await?, &Overrides::default(), &|name| catalog.env.variable(name));
+    let mut draft = Draft::parse(
+        &read_source(catalog, source).await?,
+        &Overrides::default(),
+        &|name| catalog.env.variable(name),
+    );
     if let Some(wanted) = draft.as_mut().ok().and_then(Draft::wanted_plugin) {
         return Ok(PluginRequest::new(wanted, source.file(&catalog.env), false));
     }
     let validation = validate(catalog, source, false).await?;
     let is_about_it = |found: &Diagnostic| found.path.starts_with("raylift");
-    let error = validation.error().filter(|_| draft.is_err() || validation.diagnostics.iter().any(is_about_it));
+    let error = validation
+        .error()
+        .filter(|_| draft.is_err() || validation.diagnostics.iter().any(is_about_it));
     Err(error.unwrap_or_else(|| {
-        Error::new(ErrorKind::Usage, format!("`{}` asks for no plugin", source.label()))
-            .hint("name its version or its source under `raylift.plugin`")
+        Error::new(
+            ErrorKind::Usage,
+            format!("`{}` asks for no plugin", source.label()),
+        )
+        .hint("name its version or its source under `raylift.plugin`")
     }))
 }
 
@@ -71,21 +87,37 @@ async fn plugin_for(
     if let Some(wanted) = draft.wanted_plugin() {
         let request = PluginRequest::new(wanted, source.file(&catalog.env), open.locked);
         return catalog
-            .load_requested(&request, open.consent.as_ref(), open.purpose == Purpose::Launch)
+            .load_requested(
+                &request,
+                open.consent.as_ref(),
+                open.purpose == Purpose::Launch,
+            )
             .await
             .map(Some);
     }
-    match draft.provider_type().map(|name| catalog.plugins.load(name)).transpose()?.flatten() {
+    match draft
+        .provider_type()
+        .map(|name| catalog.plugins.load(name))
+        .transpose()?
+        .flatten()
+    {
         Some(plugin) if open.locked && !plugin.builtin => {
-            let message =
-                format!("`{}` asks for no version of `{}`, so nothing pins it", source.label(), plugin.manifest.name);
+            let message = format!(
+                "`{}` asks for no version of `{}`, so nothing pins it",
+                source.label(),
+                plugin.manifest.name
+            );
             Err(Error::new(ErrorKind::InvalidConfig, message).hint("set `raylift.plugin.version`"))
         }
         found => Ok(found),
     }
 }
 
-async fn load_file(catalog: &Catalog, source: &ClusterSource, open: &OpenOptions) -> Result<Loaded> {
+async fn load_file(
+    catalog: &Catalog,
+    source: &ClusterSource,
+    open: &OpenOptions,
+) -> Result<Loaded> {
     load_with(catalog, source, open, None).await
 }
 
@@ -96,18 +128,34 @@ pub(crate) async fn load_with(
     open: &OpenOptions,
     launched: Option<Arc<Plugin>>,
 ) -> Result<Loaded> {
-    let failed = |report| Ok(Loaded { report, plugin: None, location: String::new(), needs_name: false });
+    let failed = |report| {
+        Ok(Loaded {
+            report,
+            plugin: None,
+            location: String::new(),
+            needs_name: false,
+        })
+    };
     let variable = |name: &str| source.variable(&catalog.env, name);
     let bytes = read_source(catalog, source).await?;
     let mut draft = match Draft::parse(&bytes, &open.overrides, &variable) {
         Ok(draft) => draft,
-        Err(problem) => return failed(Report { diagnostics: vec![*problem], ..Report::default() }),
+        Err(problem) => {
+            return failed(Report {
+                diagnostics: vec![*problem],
+                ..Report::default()
+            });
+        }
     };
     if catalog.env.tenant().is_some() {
         draft.confine();
     }
-    let plugin = match launched.filter(|plugin| plugin.manifest.names().any(|name| Some(name) == draft.provider_type()))
-    {
+    let plugin = match launched.filter(|plugin| {
+        plugin
+            .manifest
+            .names()
+            .any(|name| Some(name) == draft.provider_type())
+    }) {
         None => plugin_for(catalog, &mut draft, source, open).await?,
         launched => launched,
     };
@@ -121,18 +169,29 @@ pub(crate) async fn load_with(
     } else {
         draft.merge(manifest)
     }
-    let guest = Guest::new(&catalog.env, &catalog.reporter, &plugin, None, draft.json(), &Value::Null);
+    let guest = Guest::new(
+        &catalog.env,
+        &catalog.reporter,
+        &plugin,
+        None,
+        draft.json(),
+        &Value::Null,
+    );
     let (provider, node_config) = guest.schemas().await?;
     let mut location = String::new();
-    if draft.check_sections(provider, node_config).map_err(|problem| fault(manifest, &problem))? {
+    if draft
+        .check_sections(provider, node_config)
+        .map_err(|problem| fault(manifest, &problem))?
+    {
         let (mut diagnostics, node_types) = match guest.normalize().await {
             Ok(found) => {
                 location = found.location;
                 (found.diagnostics, found.node_types)
             }
-            Err(error) if error.kind == ErrorKind::InvalidConfig => {
-                (vec![Diagnostic::error("/provider", &error.message)], Value::Null)
-            }
+            Err(error) if error.kind == ErrorKind::InvalidConfig => (
+                vec![Diagnostic::error("/provider", &error.message)],
+                Value::Null,
+            ),
             Err(error) => return Err(error),
         };
         if !plugin.is_managed {
@@ -144,26 +203,79 @@ pub(crate) async fn load_with(
                 catalog.env.tenant().is_some(),
             ));
         }
-        draft.normalize(diagnostics, &node_types).map_err(|problem| fault(manifest, &problem))?;
+        draft
+            .normalize(diagnostics, &node_types)
+            .map_err(|problem| fault(manifest, &problem))?;
     }
     let report = draft.finish();
-    let needs_name = plugin.is_managed && manifest.numbered_names && !report.named && catalog.env.tenant().is_none();
-    Ok(Loaded { report, plugin: Some(plugin), location, needs_name })
+    let needs_name = plugin.is_managed
+        && manifest.numbered_names
+        && !report.named
+        && catalog.env.tenant().is_none();
+    Ok(Loaded {
+        report,
+        plugin: Some(plugin),
+        location,
+        needs_name,
+    })
 }
 
 /// Checks a file without the network, and without reading its keys or mounts.
-pub(crate) async fn validate(catalog: &Catalog, source: &ClusterSource, locked: bool) -> Result<Validation> {
-    let Report { config, diagnostics, .. } =
-        load_file(catalog, source, &OpenOptions { locked, ..OpenOptions::default() }).await?.report;
-    Ok(Validation { file: source.label(), config, diagnostics })
+pub(crate) async fn validate(
+    catalog: &Catalog,
+    source: &ClusterSource,
+    locked: bool,
+) -> Result<Validation> {
+    let Report {
+        config,
+        diagnostics,
+        ..
+    } = load_file(
+        catalog,
+        source,
+        &OpenOptions {
+            locked,
+            ..OpenOptions::default()
+        },
+    )
+    .await?
+    .report;
+    Ok(Validation {
+        file: source.label(),
+        config,
+        diagnostics,
+    })
 }
 
-pub(crate) async fn check_file(catalog: &Catalog, source: &ClusterSource, open: &OpenOptions) -> Result<CheckedFile> {
-    let Loaded { mut report, plugin, location, needs_name } = load_file(catalog, source, open).await?;
-    let validation = Validation { file: source.label(), config: None, diagnostics: report.diagnostics.clone() };
+pub(crate) async fn check_file(
+    catalog: &Catalog,
+    source: &ClusterSource,
+    open: &OpenOptions,
+) -> Result<CheckedFile> {
+    let Loaded {
+        mut report,
+        plugin,
+        location,
+        needs_name,
+    } = load_file(catalog, source, open).await?;
+    let validation = Validation {
+        file: source.label(),
+        config: None,
+        diagnostics: report.diagnostics.clone(),
+    };
     validation.error().map_or(Ok(()), Err)?;
-    let (config, plugin) = report.config.take().zip(plugin).expect("a file with no error has both");
-    Ok(CheckedFile { config, plugin, location, needs_name, report })
+    let (config, plugin) = report
+        .config
+        .take()
+        .zip(plugin)
+        .expect("a file with no error has both");
+    Ok(CheckedFile {
+        config,
+        plugin,
+        location,
+        needs_name,
+        report,
+    })
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -193,10 +305,16 @@ pub struct OpenOptions {
 impl OpenOptions {
     /// Fails for flags that need a file, where the cluster is given by its name.
     pub fn check_fits_name(&self, name: &str) -> Result<()> {
-        if self.overrides.cluster_name.as_ref().is_none_or(|other| other == name) {
+        if self
+            .overrides
+            .cluster_name
+            .as_ref()
+            .is_none_or(|other| other == name)
+        {
             return Ok(());
         }
-        let message = format!("`{name}` is a cluster's name already, so `--cluster-name` has no use");
+        let message =
+            format!("`{name}` is a cluster's name already, so `--cluster-name` has no use");
         Err(Error::new(ErrorKind::Usage, message).hint("give its file"))
     }
 }

@@ -34,7 +34,9 @@ struct CacheEntry {
 async fn identity(capabilities: &Capabilities) -> Vec<Option<String>> {
     let mut identity = Vec::new();
     for name in capabilities.grants.credential_names() {
-        let Ok(request) = capabilities.grants.credential(name) else { continue };
+        let Ok(request) = capabilities.grants.credential(name) else {
+            continue;
+        };
         identity.push(capabilities.credentials.identity(name, request).await.ok());
     }
     identity
@@ -50,8 +52,18 @@ pub(crate) async fn prepare(
     let plugin = connector.plugin(&spec)?;
     let capabilities = connector.capabilities(&plugin, &spec, &given)?;
     spec.pins = capabilities.credentials.pins.clone();
-    let key = digest(&json!([FORMAT, spec.config, plugin.digest, identity(&capabilities).await]));
-    let path = connector.env.dirs.cache.join("configs").join(format!("{key}.json"));
+    let key = digest(&json!([
+        FORMAT,
+        spec.config,
+        plugin.digest,
+        identity(&capabilities).await
+    ]));
+    let path = connector
+        .env
+        .dirs
+        .cache
+        .join("configs")
+        .join(format!("{key}.json"));
 
     let entry = std::fs::read(&path)
         .ok()
@@ -59,29 +71,51 @@ pub(crate) async fn prepare(
         .and_then(|bytes| serde_json::from_slice::<CacheEntry>(&bytes).ok());
     let has_key = |name: &String| key_pair::path(&connector.env, &spec.plugin, name).exists();
     if let Some(entry) = entry.filter(|entry| {
-        entry.digest == digest(&json!(entry.prepared)) && entry.prepared.ssh_key.as_ref().is_none_or(has_key)
+        entry.digest == digest(&json!(entry.prepared))
+            && entry.prepared.ssh_key.as_ref().is_none_or(has_key)
     }) {
-        tracing::debug!("using the cached result of `prepare` in `{}`", path.display());
+        tracing::debug!(
+            "using the cached result of `prepare` in `{}`",
+            path.display()
+        );
         spec.prepared = Some(entry.prepared);
         return Ok((connector.connect(spec, given, true)?, Some(path)));
     }
 
-    let guest =
-        Guest::new(&connector.env, &connector.reporter, &plugin, Some(&capabilities), spec.config.json(), &Value::Null);
+    let guest = Guest::new(
+        &connector.env,
+        &connector.reporter,
+        &plugin,
+        Some(&capabilities),
+        spec.config.json(),
+        &Value::Null,
+    );
     let provider = PluginProvider::new(guest, spec.config.raylift.boot_timeout());
     let read_only = open.purpose != Purpose::Launch;
     // What a provider starts on this machine ends with the cluster.
-    let asks = !read_only && open.confirm.is_some() && plugin.manifest.reach_of(true) != Reach::Local;
+    let asks =
+        !read_only && open.confirm.is_some() && plugin.manifest.reach_of(true) != Reach::Local;
     let mut outcome = provider.prepare(read_only || asks).await;
-    if let Some(needed) = outcome.as_ref().ok().filter(|found| asks && (found.volatile || !found.changes.is_empty())) {
-        needed.changes.iter().for_each(|change| connector.reporter.note(format!("would prepare: {change}")));
+    if let Some(needed) = outcome
+        .as_ref()
+        .ok()
+        .filter(|found| asks && (found.volatile || !found.changes.is_empty()))
+    {
+        needed
+            .changes
+            .iter()
+            .for_each(|change| connector.reporter.note(format!("would prepare: {change}")));
         // It comes before the plan, which depends on the result.
         let question = Question::new(
             QuestionKind::Prepare,
             "Make these changes, which outlast the cluster?",
             needed.changes.clone(),
         );
-        ask(open.confirm.as_ref().filter(|_| !needed.changes.is_empty()), question).await?;
+        ask(
+            open.confirm.as_ref().filter(|_| !needed.changes.is_empty()),
+            question,
+        )
+        .await?;
         outcome = provider.prepare(false).await;
     }
     let prepared = match outcome {
@@ -94,7 +128,9 @@ pub(crate) async fn prepare(
                 .ok()
                 .flatten()
                 .filter(|record| record.spec.plugin == spec.plugin);
-            spec.prepared = record.and_then(|record| record.spec.prepared).filter(|_| open.purpose == Purpose::Use);
+            spec.prepared = record
+                .and_then(|record| record.spec.prepared)
+                .filter(|_| open.purpose == Purpose::Use);
             return if spec.prepared.is_some() {
                 Ok((connector.connect(spec, given, true)?, None))
             } else {
@@ -102,12 +138,27 @@ pub(crate) async fn prepare(
             };
         }
     };
-    for change in prepared.changes.iter().filter(|_| open.purpose != Purpose::Use) {
-        connector.reporter.note(format!("{}: {change}", if read_only { "would prepare" } else { "prepared" }));
+    for change in prepared
+        .changes
+        .iter()
+        .filter(|_| open.purpose != Purpose::Use)
+    {
+        connector.reporter.note(format!(
+            "{}: {change}",
+            if read_only {
+                "would prepare"
+            } else {
+                "prepared"
+            }
+        ));
     }
     // A read-only result that leaves changes undone must not spare a later `up` from making them.
     let complete = !prepared.volatile && (!read_only || prepared.changes.is_empty());
-    let entry = json!(CacheEntry { digest: digest(&json!(prepared)), prepared: prepared.clone() }).to_string();
+    let entry = json!(CacheEntry {
+        digest: digest(&json!(prepared)),
+        prepared: prepared.clone()
+    })
+    .to_string();
     spec.prepared = Some(prepared);
     let location = connector.connect(spec, given, true)?;
     if complete && connector.reporter.clean(&entry) == entry {
@@ -123,13 +174,25 @@ pub(crate) async fn prepare_again<P: From<PluginProvider>>(
     confirm: Option<Confirm>,
 ) -> Result<Option<Cluster<P>>> {
     if let Some(entry) = &cluster.opened.cache_entry {
-        cluster.reporter.note("the provider contradicts the config cache, so the cluster is prepared again");
+        cluster
+            .reporter
+            .note("the provider contradicts the config cache, so the cluster is prepared again");
         files::optional(fs_err::remove_file(entry))?;
     } else if !cluster.location.spec.is_volatile() {
         return Ok(None);
     }
-    let open = OpenOptions { purpose, confirm, no_config_cache: true, ..OpenOptions::default() };
-    let (location, _) =
-        prepare(&cluster.connector, cluster.location.spec.clone(), cluster.location.given.clone(), &open).await?;
+    let open = OpenOptions {
+        purpose,
+        confirm,
+        no_config_cache: true,
+        ..OpenOptions::default()
+    };
+    let (location, _) = prepare(
+        &cluster.connector,
+        cluster.location.spec.clone(),
+        cluster.location.given.clone(),
+        &open,
+    )
+    .await?;
     Ok(Some(cluster.at(location.convert())))
 }

@@ -32,11 +32,17 @@ pub(crate) fn received_uploads(
     source: &ClusterSource,
     config: &Config,
 ) -> Result<BTreeMap<String, String>> {
-    let ClusterSource::Uploaded(sent) = source else { return Ok(BTreeMap::new()) };
+    let ClusterSource::Uploaded(sent) = source else {
+        return Ok(BTreeMap::new());
+    };
     let wrong = |message| Error::new(ErrorKind::InvalidConfig, message);
     ClusterName::parse(&env.platform_name(config.cluster_name.as_str()))
         .map_err(|why| wrong(why + ", with the tenant's name"))?;
-    let upload = |typed: &String| match sent.uploads.get(typed).filter(|digest| uploaded(env, digest).is_some()) {
+    let upload = |typed: &String| match sent
+        .uploads
+        .get(typed)
+        .filter(|digest| uploaded(env, digest).is_some())
+    {
         Some(digest) => Ok((typed.clone(), digest.clone())),
         None => Err(wrong(format!("the mount `{typed}` has not been uploaded"))),
     };
@@ -49,14 +55,25 @@ pub async fn read_for_server(
     source: &ClusterSource,
     overrides: &Overrides,
 ) -> Result<ClusterUpload> {
-    let (bytes, variables) = (read_source(catalog, source).await?, RefCell::new(BTreeMap::new()));
+    let (bytes, variables) = (
+        read_source(catalog, source).await?,
+        RefCell::new(BTreeMap::new()),
+    );
     let variable = |name: &str| {
-        catalog.env.variable(name).inspect(|value| drop(variables.borrow_mut().insert(name.into(), value.clone())))
+        catalog
+            .env
+            .variable(name)
+            .inspect(|value| drop(variables.borrow_mut().insert(name.into(), value.clone())))
     };
-    let read =
-        Draft::parse(&bytes, overrides, &variable).and_then(|draft| Ok((draft.json().clone(), yaml::decode(&bytes)?)));
+    let read = Draft::parse(&bytes, overrides, &variable)
+        .and_then(|draft| Ok((draft.json().clone(), yaml::decode(&bytes)?)));
     let (json, text) = read.map_err(|problem| {
-        let error = Validation { file: source.label(), config: None, diagnostics: vec![*problem] }.error();
+        let error = Validation {
+            file: source.label(),
+            config: None,
+            diagnostics: vec![*problem],
+        }
+        .error();
         error.expect("what ends the reading is an error")
     })?;
     Ok(ClusterUpload {
@@ -68,25 +85,51 @@ pub async fn read_for_server(
             variables: variables.into_inner(),
             uploads: BTreeMap::new(),
         },
-        name: json["cluster_name"].as_str().unwrap_or("default").to_owned(),
-        provider: json["provider"]["type"].as_str().unwrap_or_default().to_owned(),
-        directory: source.file(&catalog.env).and_then(|file| Some(file.parent()?.to_owned())),
+        name: json["cluster_name"]
+            .as_str()
+            .unwrap_or("default")
+            .to_owned(),
+        provider: json["provider"]["type"]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned(),
+        directory: source
+            .file(&catalog.env)
+            .and_then(|file| Some(file.parent()?.to_owned())),
         json,
     })
 }
 
 impl ClusterUpload {
     /// Each local path of `file_mounts`, as it was typed and as a tar archive of what the filters let through.
-    pub fn mounts<'a>(&'a self, env: &'a UserScope) -> impl Iterator<Item = Result<(String, Vec<u8>)>> + 'a {
+    pub fn mounts<'a>(
+        &'a self,
+        env: &'a UserScope,
+    ) -> impl Iterator<Item = Result<(String, Vec<u8>)>> + 'a {
         let texts = |key: &str| Vec::<String>::deserialize(&self.json[key]).unwrap_or_default();
         let (excludes, filters) = (texts("rsync_exclude"), texts("rsync_filter"));
-        let typed = self.json["file_mounts"].as_object().into_iter().flatten().filter_map(|(_, typed)| typed.as_str());
+        let typed = self.json["file_mounts"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter_map(|(_, typed)| typed.as_str());
         typed.filter(|typed| !typed.is_empty()).map(move |typed| {
-            let (here, beside) = (env.resolve(typed), self.directory.as_ref().map(|directory| directory.join(typed)));
-            let path = beside.filter(|there| !here.exists() && there.exists()).unwrap_or(here);
+            let (here, beside) = (
+                env.resolve(typed),
+                self.directory
+                    .as_ref()
+                    .map(|directory| directory.join(typed)),
+            );
+            let path = beside
+                .filter(|there| !here.exists() && there.exists())
+                .unwrap_or(here);
             let packed = mounts::pack(&path, &excludes, &filters);
-            let wrong =
-                |error| Error::new(ErrorKind::InvalidConfig, format!("cannot mount `{}`: {error}", path.display()));
+            let wrong = |error| {
+                Error::new(
+                    ErrorKind::InvalidConfig,
+                    format!("cannot mount `{}`: {error}", path.display()),
+                )
+            };
             Ok((typed.to_owned(), packed.map_err(wrong)?))
         })
     }

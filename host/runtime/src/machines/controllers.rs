@@ -17,7 +17,8 @@ use tokio::time::sleep;
 
 use super::observe::{ObserveOptions, View, observe};
 use super::probe::{
-    answering_hosts, has_local_controller, installed_controllers, local_channel, local_controller_directory,
+    answering_hosts, has_local_controller, installed_controllers, local_channel,
+    local_controller_directory,
 };
 use super::work::running_head;
 use crate::cluster::Cluster;
@@ -31,35 +32,58 @@ const MAX_EVENT_BYTES: u64 = 1 << 20;
 
 pub(crate) fn require_controller(cluster: &Cluster, what: &str) -> Result<()> {
     match cluster.autoscaler() {
-        Autoscaler::Off => {
-            Err(Error::new(ErrorKind::Usage, format!("{what} needs a controller, and the cluster has none"))
-                .hint("set `raylift.autoscaler` to `head` or `here`"))
-        }
+        Autoscaler::Off => Err(Error::new(
+            ErrorKind::Usage,
+            format!("{what} needs a controller, and the cluster has none"),
+        )
+        .hint("set `raylift.autoscaler` to `head` or `here`")),
         _ => Ok(()),
     }
 }
 
-pub(crate) fn controller_status(cluster: &Cluster, view: &View, is_ready: bool) -> ControllerStatus {
+pub(crate) fn controller_status(
+    cluster: &Cluster,
+    view: &View,
+    is_ready: bool,
+) -> ControllerStatus {
     let clean = |text: &str| shorten(&cluster.reporter.clean(text), 2000);
     let unknown = ControllerStatus::unknown(cluster.autoscaler());
     let Some((place, _, seen)) = installed_controllers(cluster, view).into_iter().next() else {
-        let in_charge = view.head_files.applied.as_ref().and_then(|applied| applied.controller.rsplit_once(' '));
+        let in_charge = view
+            .head_files
+            .applied
+            .as_ref()
+            .and_then(|applied| applied.controller.rsplit_once(' '));
         let head_is_silent = view.head_files.controller.system.is_empty()
-            && view.head().is_some_and(|(head, _)| matches!(head.state, MachineState::Running | MachineState::Unknown));
+            && view.head().is_some_and(|(head, _)| {
+                matches!(head.state, MachineState::Running | MachineState::Unknown)
+            });
         return match in_charge.filter(|_| !cluster.is_local()) {
             Some((computer, _)) => {
-                let trouble = Some(clean(&format!("it was started by {computer}, and can be seen only there")));
-                ControllerStatus { place: Autoscaler::Here, trouble, ..unknown }
+                let trouble = Some(clean(&format!(
+                    "it was started by {computer}, and can be seen only there"
+                )));
+                ControllerStatus {
+                    place: Autoscaler::Here,
+                    trouble,
+                    ..unknown
+                }
             }
             None if unknown.place == Autoscaler::Head && head_is_silent => unknown,
-            None => ControllerStatus { running: Some(false), ..unknown },
+            None => ControllerStatus {
+                running: Some(false),
+                ..unknown
+            },
         };
     };
     let notes = &seen.notes;
     let trouble = match () {
         () if !seen.runs => Some(seen.said.as_str()).filter(|said| !said.is_empty()),
         () if seen.paused => Some("a `down` has paused it until the next `up`"),
-        () => notes.trouble.as_deref().filter(|_| !(is_ready && notes.awaits_head)),
+        () => notes
+            .trouble
+            .as_deref()
+            .filter(|_| !(is_ready && notes.awaits_head)),
     };
     let failures = notes.failures.iter().map(|failure| RecentFailure {
         seconds_ago: seen.now.saturating_sub(failure.time),
@@ -88,25 +112,41 @@ pub(crate) async fn remove_controller(
     channel: &ControllerChannel,
     seen: &ControllerProbe,
 ) -> Result<()> {
-    let mut hosts = cluster.location.named_shells(&seen.installed_versions.hosts);
-    hosts.extend(if let ControllerChannel::Head(shell) = channel { Some(shell.clone()) } else { None });
+    let mut hosts = cluster
+        .location
+        .named_shells(&seen.installed_versions.hosts);
+    hosts.extend(if let ControllerChannel::Head(shell) = channel {
+        Some(shell.clone())
+    } else {
+        None
+    });
     let (key, marks) = (seen.key.as_deref(), [cluster.location.key_mark()]);
-    tokio::join!(channel.call("remove"), keys::revoke(hosts, key, &marks)).0.map(drop)
+    tokio::join!(channel.call("remove"), keys::revoke(hosts, key, &marks))
+        .0
+        .map(drop)
 }
 
 /// For a head that stays on after `down`.
 pub(crate) async fn remove_controller_from(cluster: &Cluster, head: &Shell) -> Result<()> {
-    let removed = ControllerChannel::Head(head.clone()).call_with("remove", &["removing"]).await;
+    let removed = ControllerChannel::Head(head.clone())
+        .call_with("remove", &["removing"])
+        .await;
     // Named hosts are cleaned together, at the end.
     if cluster.location.capabilities.grants.ssh_hosts().is_empty() {
         keys::revoke(vec![head.clone()], None, &[cluster.location.key_mark()]).await;
     }
-    removed.map(drop).map_err(|error| error.context("cannot end the controller"))
+    removed
+        .map(drop)
+        .map_err(|error| error.context("cannot end the controller"))
 }
 
 /// For a cluster that has been stopped. One on the head has ended with that.
 pub(crate) async fn stop_local_controller(cluster: &Cluster) -> Result<()> {
-    if has_local_controller(cluster) { local_channel(cluster)?.call("stop").await.map(drop) } else { Ok(()) }
+    if has_local_controller(cluster) {
+        local_channel(cluster)?.call("stop").await.map(drop)
+    } else {
+        Ok(())
+    }
 }
 
 pub(crate) async fn remove_local_controller(cluster: &Cluster) -> Result<()> {
@@ -120,10 +160,20 @@ pub(crate) async fn remove_local_controller(cluster: &Cluster) -> Result<()> {
 /// Keeps the controller from bringing back what is about to be removed or stopped. Its autostop still
 /// covers a command that fails or is killed. Returns whether there is one.
 pub(crate) async fn pause_controller(cluster: &Cluster, view: &View, goal: Goal) -> bool {
-    let (channels, ends_cluster) = (installed_controllers(cluster, view), matches!(goal, Goal::Down | Goal::Stop));
-    for (_, channel, _) in channels.iter().filter(|(.., seen)| !seen.paused || (ends_cluster && !seen.removing)) {
-        let paused = channel.call_with("pause", if ends_cluster { &["removing"] } else { &[] }).await;
-        cluster.reporter.tolerate(paused.map_err(|error| error.context("cannot pause the controller")));
+    let (channels, ends_cluster) = (
+        installed_controllers(cluster, view),
+        matches!(goal, Goal::Down | Goal::Stop),
+    );
+    for (_, channel, _) in channels
+        .iter()
+        .filter(|(.., seen)| !seen.paused || (ends_cluster && !seen.removing))
+    {
+        let paused = channel
+            .call_with("pause", if ends_cluster { &["removing"] } else { &[] })
+            .await;
+        cluster
+            .reporter
+            .tolerate(paused.map_err(|error| error.context("cannot pause the controller")));
     }
     !channels.is_empty()
 }
@@ -136,9 +186,17 @@ pub(crate) async fn why_it_ended(cluster: &Cluster, view: &View) -> Option<Strin
     }
     let hosts = cluster.location.named_shells(&answering_hosts(cluster));
     let script = r#"cat "/var/tmp/raylift-$UID/$1/ended" 2>/dev/null"#;
-    let read = |host: Shell| async move { host.transport.script(script, &[&host.cluster_slug], b"").await };
+    let read = |host: Shell| async move {
+        host.transport
+            .script(script, &[&host.cluster_slug], b"")
+            .await
+    };
     let texts = futures_util::future::join_all(hosts.into_iter().map(read)).await;
-    texts.into_iter().flatten().map(|output| shorten(output.stdout.trim(), 500)).find(|text| !text.is_empty())
+    texts
+        .into_iter()
+        .flatten()
+        .map(|output| shorten(output.stdout.trim(), 500))
+        .find(|text| !text.is_empty())
 }
 
 async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
@@ -146,7 +204,10 @@ async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
         return local_channel(cluster);
     }
     let view = observe(cluster, &ObserveOptions::HEAD).await?;
-    running_head(cluster, &view)?.shell(0).map(ControllerChannel::Head).ok_or_else(|| cluster.not_running())
+    running_head(cluster, &view)?
+        .shell(0)
+        .map(ControllerChannel::Head)
+        .ok_or_else(|| cluster.not_running())
 }
 
 async fn beat(cluster: &Cluster) -> Result<Infallible> {
@@ -154,7 +215,10 @@ async fn beat(cluster: &Cluster) -> Result<Infallible> {
         let _ = std::fs::write(local_controller_directory(cluster).join("used"), "\n");
         sleep(BEAT).await;
     }
-    let mut session = controller_channel(cluster).await?.start("beat", &[]).await?;
+    let mut session = controller_channel(cluster)
+        .await?
+        .start("beat", &[])
+        .await?;
     loop {
         session.input.write_all(b"\n").await?;
         sleep(BEAT).await;
@@ -163,7 +227,11 @@ async fn beat(cluster: &Cluster) -> Result<Infallible> {
 
 /// While this runs, autostop does not take the cluster for idle.
 pub(crate) async fn keep_in_use(cluster: &Cluster) -> Infallible {
-    let idle_limit = cluster.config().raylift.autostop.and_then(|rule| rule.idle());
+    let idle_limit = cluster
+        .config()
+        .raylift
+        .autostop
+        .and_then(|rule| rule.idle());
     if cluster.autoscaler() == Autoscaler::Off {
         return std::future::pending().await;
     } else if idle_limit.is_none() {
@@ -172,7 +240,10 @@ pub(crate) async fn keep_in_use(cluster: &Cluster) -> Infallible {
     loop {
         let Err(error) = beat(cluster).await;
         tracing::debug!("cannot mark the cluster as used: {error}");
-        sleep(idle_limit.map_or(FIRST_BEAT_AFTER, |limit| (limit / 4).clamp(BEAT / 4, FIRST_BEAT_AFTER))).await;
+        sleep(idle_limit.map_or(FIRST_BEAT_AFTER, |limit| {
+            (limit / 4).clamp(BEAT / 4, FIRST_BEAT_AFTER)
+        }))
+        .await;
     }
 }
 
@@ -188,14 +259,30 @@ pub(crate) async fn monitor(
     let channel = controller_channel(cluster).await?;
     let seen = ControllerProbe::parse(channel.call("show").await?.lines());
     if !seen.installed && seen.notes.ended.is_none() {
-        let message = format!("cluster `{}` has no controller that can be seen from here", cluster.name());
+        let message = format!(
+            "cluster `{}` has no controller that can be seen from here",
+            cluster.name()
+        );
         return Err(Error::new(ErrorKind::NotFound, message).hint("`raylift up` starts one"));
     } else if seen.installed && !seen.runs {
-        cluster.reporter.warn("the controller is not running", Some("`raylift up` starts it"));
+        cluster.reporter.warn(
+            "the controller is not running",
+            Some("`raylift up` starts it"),
+        );
     }
-    let mut session = channel.start("events", &[&last.to_string(), if follow { "follow" } else { "" }]).await?;
+    let mut session = channel
+        .start(
+            "events",
+            &[&last.to_string(), if follow { "follow" } else { "" }],
+        )
+        .await?;
     let mut line = Vec::new();
-    while (&mut session.output).take(MAX_EVENT_BYTES).read_until(b'\n', &mut line).await? > 0 {
+    while (&mut session.output)
+        .take(MAX_EVENT_BYTES)
+        .read_until(b'\n', &mut line)
+        .await?
+        > 0
+    {
         match serde_json::from_slice(&std::mem::take(&mut line)) {
             Ok(mut event @ Value::Object(_)) => {
                 cluster.reporter.clean_all(&mut event);
@@ -205,7 +292,10 @@ pub(crate) async fn monitor(
             _ => {}
         }
     }
-    Err(Error::new(ErrorKind::Transient, "the connection to the controller was closed"))
+    Err(Error::new(
+        ErrorKind::Transient,
+        "the connection to the controller was closed",
+    ))
 }
 
 /// Leaves a job to the controller, which retries it and then removes the cluster.
@@ -216,6 +306,10 @@ pub(crate) async fn hand_over(cluster: &Cluster, submission: &Submission) -> Res
     }
     bundle.add_json("job.json", json!(submission))?;
     let (bundle, limit) = (bundle.finish()?, cluster.config().raylift.command_timeout());
-    let sent = controller_channel(cluster).await?.send("add", &[&bundle.len().to_string()], &bundle, limit).await;
-    sent.map(drop).map_err(|error| error.context("cannot hand the job to the controller"))
+    let sent = controller_channel(cluster)
+        .await?
+        .send("add", &[&bundle.len().to_string()], &bundle, limit)
+        .await;
+    sent.map(drop)
+        .map_err(|error| error.context("cannot hand the job to the controller"))
 }

@@ -24,7 +24,10 @@ pub(crate) fn describe(line: &str) -> Option<String> {
     let (seconds, text) = line.strip_prefix("deferred ")?.split_once(' ')?;
     let silent_for = Duration::from_secs(seconds.parse().unwrap_or(0));
     Some(match silent_for > SILENT_AFTER {
-        true => format!("{text}, but has not been heard from for {}", span(silent_for)),
+        true => format!(
+            "{text}, but has not been heard from for {}",
+            span(silent_for)
+        ),
         false => text.to_owned(),
     })
 }
@@ -32,23 +35,45 @@ pub(crate) fn describe(line: &str) -> Option<String> {
 /// Returns whether the request still stands, and marks it as being waited on.
 pub(crate) async fn renew(head: &Shell, id: &str) -> Result<bool> {
     let script = r#"touch -c "$deferred/$1"; [ ! -e "$deferred/$1" ] || echo yes"#;
-    Ok(!head.state_script(script, &[id], b"").await?.or_fail("read the head's files")?.is_empty())
+    Ok(!head
+        .state_script(script, &[id], b"")
+        .await?
+        .or_fail("read the head's files")?
+        .is_empty())
 }
 
 /// Records the request. The caller then starts a process for the waiting.
 pub(crate) async fn defer_removal(cluster: &Cluster, id: &str, command: &str) -> Result<()> {
     let command = shorten(&command.trim().replace('\n', " "), 100);
-    let text = format!("{} removes the cluster once `{command}` and all other work have ended", cluster.actor());
+    let text = format!(
+        "{} removes the cluster once `{command}` and all other work have ended",
+        cluster.actor()
+    );
     let script = r#"mkdir -p "$deferred" && cat >"$deferred/$1""#;
     let head = select_node(cluster, &Nodes::Head).await?;
-    head.shell()?.state_script(script, &[id], text.as_bytes()).await?.or_fail("record `--stop`").map(drop)
+    head.shell()?
+        .state_script(script, &[id], text.as_bytes())
+        .await?
+        .or_fail("record `--stop`")
+        .map(drop)
 }
 
 /// Returns whether the command has come to its end. It returns false once the request has lapsed.
-pub(crate) async fn await_command(head: &Shell, node: &NodeHandle, exec: &Exec, id: &str) -> Result<bool> {
+pub(crate) async fn await_command(
+    head: &Shell,
+    node: &NodeHandle,
+    exec: &Exec,
+    id: &str,
+) -> Result<bool> {
     let mut misses = 0;
     while misses < MISSES_UNTIL_LOST && renew(head, id).await? {
-        if node.shell()?.running_commands().await?.iter().any(|command| command.id == id) {
+        if node
+            .shell()?
+            .running_commands()
+            .await?
+            .iter()
+            .any(|command| command.id == id)
+        {
             misses = 0;
         } else if node.has_ended(exec).await? {
             return Ok(true);

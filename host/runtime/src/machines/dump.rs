@@ -30,7 +30,9 @@ impl DumpParts {
             (self.processes, "processes"),
             (self.arguments, "arguments"),
         ];
-        all.into_iter().filter_map(|(wanted, name)| wanted.then_some(name)).collect()
+        all.into_iter()
+            .filter_map(|(wanted, name)| wanted.then_some(name))
+            .collect()
     }
 }
 
@@ -49,15 +51,26 @@ pub async fn dump_this_machine(user: &UserScope, parts: DumpParts) -> Result<std
         .status()
         .await?;
     file.rewind()?;
-    if status.success() { Ok(file) } else { Err(failed()) }
+    if status.success() {
+        Ok(file)
+    } else {
+        Err(failed())
+    }
 }
 
 async fn dump_node(node: &NodeHandle, parts: DumpParts) -> Result<std::fs::File> {
-    let mut session = node.shell()?.session_in_login_shell(scripts::DUMP, &parts.names(), RunEnv::Auto).await?;
+    let mut session = node
+        .shell()?
+        .session_in_login_shell(scripts::DUMP, &parts.names(), RunEnv::Auto)
+        .await?;
     let mut file = tokio::fs::File::from_std(tempfile::tempfile()?);
     tokio::io::copy_buf(&mut session.output, &mut file).await?;
     file.flush().await?;
-    if session.status.await? == 0 { Ok(file.into_std().await) } else { Err(failed()) }
+    if session.status.await? == 0 {
+        Ok(file.into_std().await)
+    } else {
+        Err(failed())
+    }
 }
 
 /// Writes a `.tar.gz` that holds one archive for each node, and gives how many it lacks.
@@ -77,12 +90,15 @@ pub async fn write_dump(
     if let Some(user) = this_machine {
         dumps.push(("this-computer", dump_this_machine(user, parts).await));
     }
-    let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(to, flate2::Compression::none()));
+    let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(
+        to,
+        flate2::Compression::none(),
+    ));
     let mut missing = dumps.len();
     for (name, dump) in dumps {
-        let Some(mut file) =
-            reporter.tolerate(dump.map_err(|error| error.context(format!("`{name}` is not in the archive"))))
-        else {
+        let Some(mut file) = reporter.tolerate(
+            dump.map_err(|error| error.context(format!("`{name}` is not in the archive"))),
+        ) else {
             continue;
         };
         file.rewind()?;

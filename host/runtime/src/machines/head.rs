@@ -58,17 +58,28 @@ pub(crate) struct AppliedLocation {
 
 impl AppliedConfig {
     /// The one that follows this.
-    pub(crate) fn next(&self, generation: u32, digest: &str, cluster: &Cluster, specs: &[&ClusterSpec]) -> Self {
+    pub(crate) fn next(
+        &self,
+        generation: u32,
+        digest: &str,
+        cluster: &Cluster,
+        specs: &[&ClusterSpec],
+    ) -> Self {
         let places = specs
             .iter()
-            .map(|spec| AppliedLocation { location: spec.location.clone(), config: spec.config.json().clone() })
+            .map(|spec| AppliedLocation {
+                location: spec.location.clone(),
+                config: spec.config.json().clone(),
+            })
             .collect();
         Self {
             format: FORMAT,
             generation,
             digest: digest.to_owned(),
             by: cluster.actor(),
-            launched_by: self.first_launcher().map_or_else(|| cluster.actor(), str::to_owned),
+            launched_by: self
+                .first_launcher()
+                .map_or_else(|| cluster.actor(), str::to_owned),
             synced: self.synced.clone(),
             controller: controlling_machine(cluster),
             places,
@@ -77,7 +88,10 @@ impl AppliedConfig {
 
     /// raylift 0.1 recorded only who applied the config last.
     pub(crate) fn first_launcher(&self) -> Option<&str> {
-        [&self.launched_by, &self.by].into_iter().map(String::as_str).find(|name| !name.is_empty())
+        [&self.launched_by, &self.by]
+            .into_iter()
+            .map(String::as_str)
+            .find(|name| !name.is_empty())
     }
 
     pub(crate) fn with_synced(self, synced: Option<Synced>) -> Self {
@@ -110,7 +124,11 @@ pub(crate) struct HeadFiles {
 }
 
 fn port_of(route: Option<&Route>) -> Option<u16> {
-    if let Some(Route::Port(port)) = route { Some(*port) } else { None }
+    if let Some(Route::Port(port)) = route {
+        Some(*port)
+    } else {
+        None
+    }
 }
 
 /// The ports on which this config would start the head's Ray.
@@ -123,15 +141,27 @@ pub(crate) fn running_ports(config: &Config, head: &Machine) -> Ports {
     let wanted = wanted_ports(config, head);
     let tagged = |key| head.tag(key).and_then(|port| port.parse().ok());
     Ports {
-        gcs: config.raylift.gcs_port.or(tagged(tags::GCS_PORT)).unwrap_or(wanted.gcs),
+        gcs: config
+            .raylift
+            .gcs_port
+            .or(tagged(tags::GCS_PORT))
+            .unwrap_or(wanted.gcs),
         dashboard: tagged(tags::DASHBOARD_PORT).unwrap_or(wanted.dashboard),
     }
 }
 
-pub(crate) async fn read_head(cluster: &Cluster, shell: Option<&Shell>, adopting: bool) -> Result<HeadFiles> {
+pub(crate) async fn read_head(
+    cluster: &Cluster,
+    shell: Option<&Shell>,
+    adopting: bool,
+) -> Result<HeadFiles> {
     let Some(shell) = shell else {
         return Ok(HeadFiles {
-            token: cluster.token_path().exists().then(|| cluster.local_token()).transpose()?,
+            token: cluster
+                .token_path()
+                .exists()
+                .then(|| cluster.local_token())
+                .transpose()?,
             ..HeadFiles::default()
         });
     };
@@ -142,13 +172,26 @@ pub(crate) async fn read_head(cluster: &Cluster, shell: Option<&Shell>, adopting
         .await?
         .or_fail("read the head's files")?;
     let mut lines = text.lines().map(str::trim);
-    let token =
-        lines.next().filter(|token| !token.is_empty()).map(Secret::new).inspect(|token| cluster.reporter.hide(token));
-    let applied = lines.next().and_then(|line| serde_json::from_str(line).ok());
-    let from_ray = lines.next().and_then(|line| serde_json::from_str::<Value>(line).ok());
+    let token = lines
+        .next()
+        .filter(|token| !token.is_empty())
+        .map(Secret::new)
+        .inspect(|token| cluster.reporter.hide(token));
+    let applied = lines
+        .next()
+        .and_then(|line| serde_json::from_str(line).ok());
+    let from_ray = lines
+        .next()
+        .and_then(|line| serde_json::from_str::<Value>(line).ok());
     let from_ray = from_ray.filter(|config| config["provider"]["type"] != "readonly");
     let deferred = lines.clone().filter_map(deferred::describe).collect();
-    Ok(HeadFiles { token, applied, from_ray, deferred, controller: ControllerProbe::parse(lines) })
+    Ok(HeadFiles {
+        token,
+        applied,
+        from_ray,
+        deferred,
+        controller: ControllerProbe::parse(lines),
+    })
 }
 
 /// None means for certain that nothing listens on the port.
@@ -161,11 +204,15 @@ pub(crate) async fn dial_head(
 ) -> Result<Option<Box<dyn Stream>>> {
     let limit = cluster.config().raylift.connect_timeout();
     let dialed = match (route, shell) {
-        (Some(Route::Url(url)), _) => match resolve_granted(&cluster.location.capabilities.grants.permit(url)?).await {
-            Ok(addresses) => Dialed::connect(&addresses, limit).await?,
-            Err(error) => Dialed::Failed(error.to_string()),
-        },
-        (_, Some(_)) if cluster.location.spec.on_head.is_some() => dial_this_host(head.ip(), port, limit).await?,
+        (Some(Route::Url(url)), _) => {
+            match resolve_granted(&cluster.location.capabilities.grants.permit(url)?).await {
+                Ok(addresses) => Dialed::connect(&addresses, limit).await?,
+                Err(error) => Dialed::Failed(error.to_string()),
+            }
+        }
+        (_, Some(_)) if cluster.location.spec.on_head.is_some() => {
+            dial_this_host(head.ip(), port, limit).await?
+        }
         (_, Some(shell)) => shell.transport.dial(head.ip(), port, limit).await?,
         (_, None) => Dialed::Failed("the provider gives no way to it".into()),
     };
@@ -174,21 +221,35 @@ pub(crate) async fn dial_head(
         Dialed::Refused => Ok(None),
         Dialed::Failed(why) => Err(Error::new(
             ErrorKind::Transient,
-            format!("cannot reach Ray on the head: {}", cluster.reporter.clean(&why)),
+            format!(
+                "cannot reach Ray on the head: {}",
+                cluster.reporter.clean(&why)
+            ),
         )),
     }
 }
 
 pub(crate) async fn await_port(cluster: &Cluster, head: &Machine, shell: &Shell, port: u16) {
     if shell.transport.is_local() {
-        while !matches!(dial_head(cluster, head, Some(shell), port, None).await, Ok(Some(_))) {
+        while !matches!(
+            dial_head(cluster, head, Some(shell), port, None).await,
+            Ok(Some(_))
+        ) {
             sleep(Duration::from_millis(50)).await;
         }
         return;
     }
     // The head does the waiting, since each try from here would cost a session.
     let args = [head.ip().unwrap_or("127.0.0.1"), &port.to_string()];
-    let said = async || shell.transport.session(scripts::AWAIT_PORT, &args).await.ok()?.line().await;
+    let said = async || {
+        shell
+            .transport
+            .session(scripts::AWAIT_PORT, &args)
+            .await
+            .ok()?
+            .line()
+            .await
+    };
     while said().await.as_deref() != Some("open") {
         sleep(Duration::from_secs(1)).await;
     }
@@ -203,22 +264,42 @@ pub(crate) async fn connect_to_head(
 ) -> (HeadFiles, Result<Option<Gcs>>) {
     let dial_gcs = |config| async move {
         match cluster.config().raylift.wait_for_ray {
-            true => dial_head(cluster, head, shell, running_ports(config, head).gcs, head.gcs.as_ref()).await,
+            true => {
+                dial_head(
+                    cluster,
+                    head,
+                    shell,
+                    running_ports(config, head).gcs,
+                    head.gcs.as_ref(),
+                )
+                .await
+            }
             false => Ok(None),
         }
     };
-    let (files, mut stream) = tokio::join!(read_head(cluster, shell, adopting), dial_gcs(cluster.config()));
+    let (files, mut stream) = tokio::join!(
+        read_head(cluster, shell, adopting),
+        dial_gcs(cluster.config())
+    );
     let files = match files {
         Ok(files) => files,
         Err(error) => return (HeadFiles::default(), Err(error)),
     };
     // The file may have been edited since `ray up` started the head.
-    let launched = files.from_ray.clone().and_then(|json| Config::try_from(json).ok());
+    let launched = files
+        .from_ray
+        .clone()
+        .and_then(|json| Config::try_from(json).ok());
     if let (Ok(None), Some(launched)) = (&stream, &launched) {
         stream = dial_gcs(launched).await;
     }
     let gcs = match stream {
-        Ok(Some(stream)) => cluster.location.hosts.gcs(stream, files.token.clone()).await.map(Some),
+        Ok(Some(stream)) => cluster
+            .location
+            .hosts
+            .gcs(stream, files.token.clone())
+            .await
+            .map(Some),
         other => other.map(|_| None),
     };
     (files, gcs)

@@ -24,23 +24,43 @@ pub(crate) struct MountScan {
 /// a request for the head's own edits.
 pub(crate) fn keeps_pristine_copies(cluster: &Cluster) -> bool {
     let config = cluster.config();
-    cluster.autoscaler() == Autoscaler::Head && config.max_workers > 0 && !config.file_mounts_sync_continuously
+    cluster.autoscaler() == Autoscaler::Head
+        && config.max_workers > 0
+        && !config.file_mounts_sync_continuously
 }
 
 pub(crate) fn find_mounts(cluster: &Cluster) -> Result<Vec<Mount>> {
     let (config, env) = (cluster.config(), &cluster.env);
     let Some(head) = &cluster.location.spec.on_head else {
         let source = |typed: &String| Ok((typed.clone(), cluster.location.spec.path(env, typed)?));
-        let sources = config.file_mounts.values().map(source).collect::<Result<HashMap<_, _>>>()?;
+        let sources = config
+            .file_mounts
+            .values()
+            .map(source)
+            .collect::<Result<HashMap<_, _>>>()?;
         return mounts::scan(config, |typed| sources[typed].clone());
     };
     let user = env.local()?;
-    let in_container = config.recipe(true, &config.head_node_type).container.is_some();
+    let in_container = config
+        .recipe(true, &config.head_node_type)
+        .container
+        .is_some();
     let mount = |target: &String| {
-        let pristine = head.pristine.as_ref().map(|node| user.resolve(&pristine_directory(node, target)));
-        let single = pristine.as_ref().map(|directory| files::entries(&directory.with_added_extension("file")));
+        let pristine = head
+            .pristine
+            .as_ref()
+            .map(|node| user.resolve(&pristine_directory(node, target)));
+        let single = pristine
+            .as_ref()
+            .map(|directory| files::entries(&directory.with_added_extension("file")));
         let path = match under_home(target) {
-            _ if let Some(path) = single.transpose()?.and_then(|mut files| files.pop()).or(pristine) => path,
+            _ if let Some(path) = single
+                .transpose()?
+                .and_then(|mut files| files.pop())
+                .or(pristine) =>
+            {
+                path
+            }
             _ if in_container => docker::staging_path(config, target).into(),
             Some(rest) => user.home.join(rest),
             None => PathBuf::from(target),
@@ -54,7 +74,10 @@ pub(crate) async fn scan_mounts(cluster: &Cluster) -> Result<MountScan> {
     let cluster = cluster.clone();
     files::in_background(move || {
         let mut mounts = find_mounts(&cluster)?;
-        Ok(MountScan { digest: mounts::read_all(&mut mounts, &cluster.env.dirs)?, mounts })
+        Ok(MountScan {
+            digest: mounts::read_all(&mut mounts, &cluster.env.dirs)?,
+            mounts,
+        })
     })
     .await
 }

@@ -40,7 +40,10 @@ pub struct Exec {
 
 impl Exec {
     fn end_file(&self) -> Option<String> {
-        self.id.as_ref().filter(|_| self.marks_end).map(|id| format!("/tmp/raylift-done-{id}"))
+        self.id
+            .as_ref()
+            .filter(|_| self.marks_end)
+            .map(|id| format!("/tmp/raylift-done-{id}"))
     }
 }
 
@@ -62,9 +65,15 @@ impl NodeHandle {
         match &self.found {
             Some((found, _)) => Error::new(
                 ErrorKind::Usage,
-                format!("`{}` gives no way to run commands on node `{}`", found.location.spec.plugin, self.name),
+                format!(
+                    "`{}` gives no way to run commands on node `{}`",
+                    found.location.spec.plugin, self.name
+                ),
             ),
-            None => Error::new(ErrorKind::NodeFailed, format!("node `{}` is not available", self.name)),
+            None => Error::new(
+                ErrorKind::NodeFailed,
+                format!("node `{}` is not available", self.name),
+            ),
         }
     }
 
@@ -83,16 +92,28 @@ impl NodeHandle {
     /// A node whose set-up failed may have no container, and is most in need of a shell.
     async fn place(&self, wanted: RunEnv) -> Result<RunEnv> {
         let shell = self.shell()?;
-        let status = self.found.as_ref().and_then(|(found, _)| found.machine.tag(tags::STATUS));
+        let status = self
+            .found
+            .as_ref()
+            .and_then(|(found, _)| found.machine.tag(tags::STATUS));
         if status.is_none_or(|status| status == tags::UP_TO_DATE) {
             return Ok(wanted);
         }
-        shell.reporter.warn(format!("the set-up of node `{}` is not finished", self.name), None);
+        shell.reporter.warn(
+            format!("the set-up of node `{}` is not finished", self.name),
+            None,
+        );
         match &shell.container {
             Some(container)
-                if wanted == RunEnv::Auto && !(Docker { shell, container }).is_running().await.unwrap_or(false) =>
+                if wanted == RunEnv::Auto
+                    && !(Docker { shell, container })
+                        .is_running()
+                        .await
+                        .unwrap_or(false) =>
             {
-                shell.reporter.note("its container is not running, so this runs on the host");
+                shell
+                    .reporter
+                    .note("its container is not running, so this runs on the host");
                 Ok(RunEnv::Host)
             }
             _ => Ok(wanted),
@@ -103,31 +124,59 @@ impl NodeHandle {
     pub async fn command(&self, exec: &Exec) -> Result<Command> {
         let shell = self.shell()?;
         shell.transport.open().await?;
-        let place = if shell.container_for(&exec.command, self.place(exec.run_env).await?).is_some() {
+        let place = if shell
+            .container_for(&exec.command, self.place(exec.run_env).await?)
+            .is_some()
+        {
             RunEnv::Container
         } else {
             RunEnv::Host
         };
         let id = exec.id.as_ref().filter(|_| !exec.command.is_empty());
-        let label = id.map(|id| shell.command_label(id, &exec.command)).unwrap_or_default();
-        let mark_end = exec.end_file().map_or(":".into(), |file| format!(": >{file}"));
+        let label = id
+            .map(|id| shell.command_label(id, &exec.command))
+            .unwrap_or_default();
+        let mark_end = exec
+            .end_file()
+            .map_or(":".into(), |file| format!(": >{file}"));
         // A multiplexer's server may be older than this shell, with other variables.
         let exports = shell.export_token_path() + &raylift_core::shell::exports(&self.env);
-        let then_shell = quote(&format!("{label}{exports}(:; {}\n); {mark_end}; exec bash", exec.command));
+        let then_shell = quote(&format!(
+            "{label}{exports}(:; {}\n); {mark_end}; exec bash",
+            exec.command
+        ));
         let command = match &exec.detach {
             None if id.is_none() => exec.command.clone(),
             // The command takes the shell's place, so that signals reach it. A shell beside it has the label.
             None if shell.transport.is_local() => {
-                let watch = quote(&format!("{label}exec 3<> <(:); while kill -0 $1; do read -t 0.3 -u 3; done"));
-                format!("(bash -c {watch} raylift-watches $$ &>/dev/null </dev/null &); {}", exec.command)
+                let watch = quote(&format!(
+                    "{label}exec 3<> <(:); while kill -0 $1; do read -t 0.3 -u 3; done"
+                ));
+                format!(
+                    "(bash -c {watch} raylift-watches $$ &>/dev/null </dev/null &); {}",
+                    exec.command
+                )
             }
             // ssh has that status for a lost connection too.
-            None => format!("{label}(:; {}\n); set -- $?; [ $1 != 255 ] || {mark_end}; exit $1", exec.command),
+            None => format!(
+                "{label}(:; {}\n); set -- $?; [ $1 != 255 ] || {mark_end}; exit $1",
+                exec.command
+            ),
             Some(Multiplexer::Tmux) => format!("tmux new -d bash -c {then_shell}"),
-            Some(Multiplexer::Screen(extra)) => format!("screen -L -dm {extra} bash -c {then_shell}"),
+            Some(Multiplexer::Screen(extra)) => {
+                format!("screen -L -dm {extra} bash -c {then_shell}")
+            }
         };
-        let terminal = if exec.terminal { Terminal::Yes } else { Terminal::No };
-        let line = if command.is_empty() { String::new() } else { shell.line(&command, &self.env, place, terminal) };
+        let terminal = if exec.terminal {
+            Terminal::Yes
+        } else {
+            Terminal::No
+        };
+        let line = if command.is_empty() {
+            String::new()
+        } else {
+            shell.line(&command, &self.env, place, terminal)
+        };
         let mut command = shell.transport.command(&line, terminal, &exec.forwards);
         command.stdin(Stdio::null());
         Ok(command)
@@ -135,10 +184,24 @@ impl NodeHandle {
 
     /// Whether a command that [marks its end](Exec::marks_end) has done so. The mark is then removed.
     pub async fn has_ended(&self, exec: &Exec) -> Result<bool> {
-        let (shell, Some(file)) = (self.shell()?, exec.end_file()) else { return Ok(false) };
-        let place = if exec.run_env == RunEnv::Host { RunEnv::Host } else { RunEnv::Container };
-        for place in [place].into_iter().chain(shell.container.as_ref().map(|_| RunEnv::Host)) {
-            if shell.script(r#"rm "$1""#, &[&file], b"", place).await?.status == 0 {
+        let (shell, Some(file)) = (self.shell()?, exec.end_file()) else {
+            return Ok(false);
+        };
+        let place = if exec.run_env == RunEnv::Host {
+            RunEnv::Host
+        } else {
+            RunEnv::Container
+        };
+        for place in [place]
+            .into_iter()
+            .chain(shell.container.as_ref().map(|_| RunEnv::Host))
+        {
+            if shell
+                .script(r#"rm "$1""#, &[&file], b"", place)
+                .await?
+                .status
+                == 0
+            {
                 return Ok(true);
             }
         }
@@ -147,7 +210,10 @@ impl NodeHandle {
 
     /// Whether a command's process ended with the command's own status, and not that of a lost connection.
     pub async fn is_status_certain(&self, exec: &Exec, status: std::process::ExitStatus) -> bool {
-        match (self.shell().map(|shell| shell.transport.is_local()), status.code()) {
+        match (
+            self.shell().map(|shell| shell.transport.is_local()),
+            status.code(),
+        ) {
             (Ok(true), _) => true,
             (_, None | Some(255)) => self.has_ended(exec).await.unwrap_or(false),
             _ => true,
@@ -158,14 +224,22 @@ impl NodeHandle {
     pub fn ssh_config(&self) -> Result<Vec<(&'static str, String)>> {
         let transport = &self.shell()?.transport;
         let Some(connection) = transport.as_ssh() else {
-            let home =
-                transport.as_local().map(|local| format!(": it is the directory `{}`", local.tree.home().display()));
+            let home = transport
+                .as_local()
+                .map(|local| format!(": it is the directory `{}`", local.tree.home().display()));
             return Err(Error::new(
                 ErrorKind::Usage,
-                format!("node `{}` has no SSH{}", self.name, home.unwrap_or_default()),
+                format!(
+                    "node `{}` has no SSH{}",
+                    self.name,
+                    home.unwrap_or_default()
+                ),
             ));
         };
-        Ok([("HostName", connection.address.clone())].into_iter().chain(connection.settings()).collect())
+        Ok([("HostName", connection.address.clone())]
+            .into_iter()
+            .chain(connection.settings())
+            .collect())
     }
 
     pub fn uses_token(&self) -> bool {
@@ -182,10 +256,16 @@ pub(crate) fn bare_host(
     container: Option<String>,
 ) -> Result<NodeHandle> {
     if !is_address(address) {
-        let message = format!("`{}` is not a host name or an IP address", address.escape_debug());
+        let message = format!(
+            "`{}` is not a host name or an IP address",
+            address.escape_debug()
+        );
         return Err(Error::new(ErrorKind::Usage, message));
     }
-    let transport = connector.ssh.connection(&connector.env, &login, provider, address, address, None);
+    let transport =
+        connector
+            .ssh
+            .connection(&connector.env, &login, provider, address, address, None);
     let container = container.map(|name| Container {
         engine: "docker",
         name,
@@ -195,7 +275,10 @@ pub(crate) fn bare_host(
         detect_runtime: false,
         detect_shm_size: false,
     });
-    let shell = Shell { container, ..Shell::new(&connector.env, &connector.reporter, transport) };
+    let shell = Shell {
+        container,
+        ..Shell::new(&connector.env, &connector.reporter, transport)
+    };
     Ok(NodeHandle {
         name: address.to_owned(),
         head: false,

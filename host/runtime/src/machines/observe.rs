@@ -47,7 +47,12 @@ pub(crate) struct MachineList {
 
 impl LocatedMachine {
     fn new(machine: Machine, location: &Arc<Location>) -> Self {
-        Self { machine, location: location.clone(), ray_ids: Vec::new(), gcs: None }
+        Self {
+            machine,
+            location: location.clone(),
+            ray_ids: Vec::new(),
+            gcs: None,
+        }
     }
 
     /// `ray up` started it, and raylift has not taken it over.
@@ -56,15 +61,32 @@ impl LocatedMachine {
     }
 
     pub(crate) fn ray_identity(&self, host: usize) -> RayIdentity {
-        let (instance_id, head) = (self.machine.instance_id(host), self.machine.is_head() && host == 0);
+        let (instance_id, head) = (
+            self.machine.instance_id(host),
+            self.machine.is_head() && host == 0,
+        );
         let started = self.machine.tag(tags::START).is_some();
-        RayIdentity { instance_id, head, started, unmarked: self.is_from_ray(), gcs: self.gcs.clone() }
+        RayIdentity {
+            instance_id,
+            head,
+            started,
+            unmarked: self.is_from_ray(),
+            gcs: self.gcs.clone(),
+        }
     }
 
     /// The connection to each of its hosts that has one, with that host's name.
     pub(crate) fn named_shells(&self, name: &str) -> Vec<(String, Shell)> {
-        let named =
-            |host| Some((if host == 0 { name.to_owned() } else { format!("{name}.{host}") }, self.shell(host)?));
+        let named = |host| {
+            Some((
+                if host == 0 {
+                    name.to_owned()
+                } else {
+                    format!("{name}.{host}")
+                },
+                self.shell(host)?,
+            ))
+        };
         (0..self.machine.hosts.len()).filter_map(named).collect()
     }
 
@@ -92,10 +114,19 @@ pub(crate) struct ObserveOptions<'a> {
 
 impl ObserveOptions<'_> {
     /// Only lists the machines.
-    pub(crate) const LIST: Self =
-        Self { elsewhere: &[], pending: None, head_only: false, skip_ray: true, adopt: false, sweep: false };
+    pub(crate) const LIST: Self = Self {
+        elsewhere: &[],
+        pending: None,
+        head_only: false,
+        skip_ray: true,
+        adopt: false,
+        sweep: false,
+    };
     /// Only lists the head.
-    pub(crate) const HEAD: Self = Self { head_only: true, ..Self::LIST };
+    pub(crate) const HEAD: Self = Self {
+        head_only: true,
+        ..Self::LIST
+    };
 }
 
 pub(crate) struct View {
@@ -118,13 +149,27 @@ pub(crate) struct View {
 
 impl View {
     pub(crate) fn head(&self) -> Option<(&Node, &LocatedMachine)> {
-        let heads = self.observed.nodes.iter().zip(self.machines.values()).filter(|(node, _)| node.head);
-        heads.min_by_key(|(node, _)| (node.state != MachineState::Running, node.ray != Presence::Alive, &node.id))
+        let heads = self
+            .observed
+            .nodes
+            .iter()
+            .zip(self.machines.values())
+            .filter(|(node, _)| node.head);
+        heads.min_by_key(|(node, _)| {
+            (
+                node.state != MachineState::Running,
+                node.ray != Presence::Alive,
+                &node.id,
+            )
+        })
     }
 
     /// The connection to run commands on the head, once it has one.
     pub(crate) fn head_shell(&self) -> Option<Shell> {
-        self.head().filter(|(node, _)| node.state == MachineState::Running)?.1.shell(0)
+        self.head()
+            .filter(|(node, _)| node.state == MachineState::Running)?
+            .1
+            .shell(0)
     }
 
     pub(crate) fn node(&self, id: &str) -> Option<(&Node, &LocatedMachine)> {
@@ -135,8 +180,17 @@ impl View {
 
 /// A host that was replaced while it could not be reached comes back with its successor's name.
 fn make_names_unique(nodes: &mut [Node]) {
-    let mut present: Vec<_> = nodes.iter_mut().filter(|node| node.state != MachineState::Terminating).collect();
-    present.sort_by_key(|node| (!node.head, node.state != MachineState::Running, node.applied.start.is_empty()));
+    let mut present: Vec<_> = nodes
+        .iter_mut()
+        .filter(|node| node.state != MachineState::Terminating)
+        .collect();
+    present.sort_by_key(|node| {
+        (
+            !node.head,
+            node.state != MachineState::Running,
+            node.applied.start.is_empty(),
+        )
+    });
     let mut taken = HashSet::new();
     for node in present {
         if !taken.insert(node.name.clone()) {
@@ -159,19 +213,26 @@ pub(crate) fn recorded_locations(
     Ok(locations)
 }
 
-pub(crate) async fn list_machines(cluster: &Cluster, observe_options: &ObserveOptions<'_>) -> Result<MachineList> {
+pub(crate) async fn list_machines(
+    cluster: &Cluster,
+    observe_options: &ObserveOptions<'_>,
+) -> Result<MachineList> {
     let (asked, mut unreached) = (Instant::now(), Vec::new());
-    let locations: Vec<_> = std::iter::once(&cluster.location).chain(observe_options.elsewhere).collect();
-    let lists = try_join_all(
-        locations
-            .iter()
-            .map(|location| location.provider.list(observe_options.head_only, observe_options.pending.is_some())),
-    )
+    let locations: Vec<_> = std::iter::once(&cluster.location)
+        .chain(observe_options.elsewhere)
+        .collect();
+    let lists = try_join_all(locations.iter().map(|location| {
+        location
+            .provider
+            .list(observe_options.head_only, observe_options.pending.is_some())
+    }))
     .await?;
     let (mut machines, own) = (IndexMap::new(), cluster.platform_name());
     for (index, (location, list)) in locations.into_iter().zip(lists).enumerate() {
         let ours = |machine: &Machine| {
-            machine.tag(tags::CLUSTER).is_none_or(|name| name == own.as_str())
+            machine
+                .tag(tags::CLUSTER)
+                .is_none_or(|name| name == own.as_str())
                 && machine.tag(tags::KIND) != Some("unmanaged")
         };
         for machine in list.into_iter().filter(ours) {
@@ -179,14 +240,21 @@ pub(crate) async fn list_machines(cluster: &Cluster, observe_options: &ObserveOp
             found.machine.misplaced |= index > 0;
             match machines.entry(found.machine.id.clone()) {
                 indexmap::map::Entry::Occupied(_) => {}
-                _ if index > 0 && found.is_unconfirmed() && (location.vacated || !observe_options.sweep) => {
+                _ if index > 0
+                    && found.is_unconfirmed()
+                    && (location.vacated || !observe_options.sweep) =>
+                {
                     unreached.extend(found.machine.reason)
                 }
                 vacant => drop(vacant.or_insert(found)),
             }
         }
     }
-    Ok(MachineList { machines, unreached, asked })
+    Ok(MachineList {
+        machines,
+        unreached,
+        asked,
+    })
 }
 
 /// Many people call their cluster `default`. This user's own comes first, and else the only one.
@@ -198,14 +266,22 @@ fn choose_cluster(
     let me = cluster.creator();
     let mut creators = BTreeMap::<String, String>::new();
     for machine in machines.values().map(|found| &found.machine) {
-        let Some(id) = machine.tag(tags::CLUSTER_ID) else { continue };
+        let Some(id) = machine.tag(tags::CLUSTER_ID) else {
+            continue;
+        };
         // An interrupted `--adopt` leaves both names, and has made it this user's.
         if creators.get(id) != Some(&me) {
-            creators.insert(id.to_owned(), machine.tag(tags::CREATOR).unwrap_or("unknown").to_owned());
+            creators.insert(
+                id.to_owned(),
+                machine.tag(tags::CREATOR).unwrap_or("unknown").to_owned(),
+            );
         }
     }
     // Once the run's cluster is gone, another of its name must not take its place.
-    if let Some(chosen) = observe_options.pending.and_then(|pending| lock(pending).cluster_id.clone()) {
+    if let Some(chosen) = observe_options
+        .pending
+        .and_then(|pending| lock(pending).cluster_id.clone())
+    {
         creators.retain(|id, creator| *id == chosen || *creator == me);
     }
     let (id, creator) = match creators
@@ -216,24 +292,43 @@ fn choose_cluster(
         Some((id, creator)) => (id.clone(), creator.clone()),
         None if creators.is_empty() => (cluster.platform_name().id(&me), me.clone()),
         None => {
-            let message = format!("several users have a cluster `{}`: {}", cluster.name(), quoted(creators.values()));
-            return Err(Error::new(ErrorKind::Conflict, message).hint("choose another name with `--cluster-name`"));
+            let message = format!(
+                "several users have a cluster `{}`: {}",
+                cluster.name(),
+                quoted(creators.values())
+            );
+            return Err(Error::new(ErrorKind::Conflict, message)
+                .hint("choose another name with `--cluster-name`"));
         }
     };
     if let Some(pending) = observe_options.pending.filter(|_| !creators.is_empty()) {
         lock(pending).cluster_id = Some(id.clone());
     }
-    machines.retain(|_, found| found.machine.tag(tags::CLUSTER_ID).is_none_or(|other| other == id));
+    machines.retain(|_, found| {
+        found
+            .machine
+            .tag(tags::CLUSTER_ID)
+            .is_none_or(|other| other == id)
+    });
     Ok((id, Some(creator).filter(|creator| *creator != me)))
 }
 
-pub(crate) async fn observe(cluster: &Cluster, observe_options: &ObserveOptions<'_>) -> Result<View> {
-    let mut view = identify_nodes(cluster, list_machines(cluster, observe_options).await?, observe_options)?;
+pub(crate) async fn observe(
+    cluster: &Cluster,
+    observe_options: &ObserveOptions<'_>,
+) -> Result<View> {
+    let mut view = identify_nodes(
+        cluster,
+        list_machines(cluster, observe_options).await?,
+        observe_options,
+    )?;
     if !observe_options.skip_ray {
-        let (asked, here) = tokio::join!(ask_ray(cluster, &mut view), probe_local_controller(cluster));
+        let (asked, here) =
+            tokio::join!(ask_ray(cluster, &mut view), probe_local_controller(cluster));
         asked?;
         view.local_controller = here?;
-        view.observed.controller_runs = controller_probe(cluster, &view).is_some_and(ControllerProbe::is_at_work);
+        view.observed.controller_runs =
+            controller_probe(cluster, &view).is_some_and(ControllerProbe::is_at_work);
     }
     Ok(view)
 }
@@ -244,23 +339,45 @@ pub(crate) fn identify_nodes(
     listed: MachineList,
     observe_options: &ObserveOptions<'_>,
 ) -> Result<View> {
-    let MachineList { mut machines, unreached, asked } = listed;
+    let MachineList {
+        mut machines,
+        unreached,
+        asked,
+    } = listed;
     if let Some(pending) = observe_options.pending {
-        let unlisted =
-            lock(pending).correct(machines.values_mut().map(|found| &mut found.machine), asked, cluster.list_lag());
-        machines.extend(
-            unlisted.into_iter().map(|machine| (machine.id.clone(), LocatedMachine::new(machine, &cluster.location))),
+        let unlisted = lock(pending).correct(
+            machines.values_mut().map(|found| &mut found.machine),
+            asked,
+            cluster.list_lag(),
         );
+        machines.extend(unlisted.into_iter().map(|machine| {
+            (
+                machine.id.clone(),
+                LocatedMachine::new(machine, &cluster.location),
+            )
+        }));
     }
     let (cluster_id, owner) = choose_cluster(cluster, &mut machines, observe_options)?;
-    let slot = |found: &LocatedMachine| found.machine.tag(tags::SLOT).and_then(|slot| slot.parse::<u32>().ok());
+    let slot = |found: &LocatedMachine| {
+        found
+            .machine
+            .tag(tags::SLOT)
+            .and_then(|slot| slot.parse::<u32>().ok())
+    };
     machines.sort_by_cached_key(|id, found| {
-        (!found.machine.is_head(), found.machine.node_type().to_owned(), slot(found).unwrap_or(u32::MAX), id.clone())
+        (
+            !found.machine.is_head(),
+            found.machine.node_type().to_owned(),
+            slot(found).unwrap_or(u32::MAX),
+            id.clone(),
+        )
     });
 
     // A machine that `ray up` made has no slot, and gets the lowest that is free.
-    let mut taken: HashSet<_> =
-        machines.values().filter_map(|found| Some((found.machine.node_type(), slot(found)?))).collect();
+    let mut taken: HashSet<_> = machines
+        .values()
+        .filter_map(|found| Some((found.machine.node_type(), slot(found)?)))
+        .collect();
     let me = cluster.creator();
     let mut nodes = Vec::with_capacity(machines.len());
     for found in machines.values() {
@@ -268,20 +385,34 @@ pub(crate) fn identify_nodes(
         let (head, node_type) = (machine.is_head(), machine.node_type());
         let origin = match machine.tag(tags::CLUSTER_ID) {
             _ if found.is_unconfirmed() => Origin::Unconfirmed,
-            Some(_) if !observe_options.adopt || machine.tag(tags::CREATOR) == Some(&me) => Origin::Ours,
+            Some(_) if !observe_options.adopt || machine.tag(tags::CREATOR) == Some(&me) => {
+                Origin::Ours
+            }
             _ => Origin::Foreign,
         };
         let unnamed = origin == Origin::Unconfirmed;
         let slot = slot(found)
-            .or_else(|| (1..).take_while(|_| !head && !unnamed).find(|slot| taken.insert((node_type, *slot))))
+            .or_else(|| {
+                (1..)
+                    .take_while(|_| !head && !unnamed)
+                    .find(|slot| taken.insert((node_type, *slot)))
+            })
             .unwrap_or(0);
-        let failed = machine.tag(tags::STATUS) == Some(tags::UPDATE_FAILED) && machine.state == MachineState::Running;
+        let failed = machine.tag(tags::STATUS) == Some(tags::UPDATE_FAILED)
+            && machine.state == MachineState::Running;
         nodes.push(Node {
             id: machine.id.clone(),
-            name: if unnamed && !head { machine.id.clone() } else { node_name(head, node_type, slot) },
+            name: if unnamed && !head {
+                machine.id.clone()
+            } else {
+                node_name(head, node_type, slot)
+            },
             node_type: node_type.to_owned(),
             state: machine.state,
-            reason: machine.reason.clone().or(failed.then(|| "its last set-up failed".into())),
+            reason: machine
+                .reason
+                .clone()
+                .or(failed.then(|| "its last set-up failed".into())),
             misplaced: machine.misplaced,
             cannot_stop: machine.cannot_stop,
             on_demand: machine.on_demand,
@@ -298,15 +429,28 @@ pub(crate) fn identify_nodes(
         });
     }
     make_names_unique(&mut nodes);
-    let head = machines.values().map(|found| &found.machine).find(|machine| machine.is_head());
-    let port = head.map_or(cluster.config().ports(None, None).gcs, |head| running_ports(cluster.config(), head).gcs);
+    let head = machines
+        .values()
+        .map(|found| &found.machine)
+        .find(|machine| machine.is_head());
+    let port = head.map_or(cluster.config().ports(None, None).gcs, |head| {
+        running_ports(cluster.config(), head).gcs
+    });
     let address = head.and_then(Machine::ip).map(str::to_owned);
     for found in machines.values_mut() {
-        found.gcs = found.machine.tag(tags::JOINED).map(str::to_owned).or(address.clone()).map(|host| (host, port));
+        found.gcs = found
+            .machine
+            .tag(tags::JOINED)
+            .map(str::to_owned)
+            .or(address.clone())
+            .map(|host| (host, port));
     }
     Ok(View {
         machines,
-        observed: Observed { nodes, ..Observed::default() },
+        observed: Observed {
+            nodes,
+            ..Observed::default()
+        },
         cluster_id,
         owner,
         head_files: HeadFiles::default(),

@@ -69,11 +69,15 @@ impl PendingChanges {
         self.tags.remove(id);
         self.terminated.remove(id);
         self.created.insert(id.to_owned());
-        self.unlisted.insert(id.to_owned(), (Instant::now(), tags.clone()));
+        self.unlisted
+            .insert(id.to_owned(), (Instant::now(), tags.clone()));
     }
 
     pub(crate) fn tag(&mut self, id: &str, tags: &Tags) {
-        self.tags.entry(id.to_owned()).or_default().extend(tags.clone());
+        self.tags
+            .entry(id.to_owned())
+            .or_default()
+            .extend(tags.clone());
     }
 
     pub(crate) fn terminate(&mut self, id: &str) {
@@ -81,7 +85,11 @@ impl PendingChanges {
     }
 
     pub(crate) fn switch(&mut self, id: &str, on: bool) {
-        let from = if on { MachineState::Stopped } else { MachineState::Running };
+        let from = if on {
+            MachineState::Stopped
+        } else {
+            MachineState::Running
+        };
         self.switched.insert(id.to_owned(), (Instant::now(), from));
         self.touched.remove(id);
         self.created.extend(on.then(|| id.to_owned()));
@@ -121,27 +129,54 @@ impl PendingChanges {
         self.switched.retain(|_, (at, _)| is_recent(at));
         let mut places = HashSet::new();
         for machine in listed {
-            self.settled.extend(self.unlisted.remove(&machine.id).and_then(|(_, tags)| unit(&tags)));
-            machine.tags.extend(self.tags.get(&machine.id).cloned().unwrap_or_default());
+            self.settled.extend(
+                self.unlisted
+                    .remove(&machine.id)
+                    .and_then(|(_, tags)| unit(&tags)),
+            );
+            machine
+                .tags
+                .extend(self.tags.get(&machine.id).cloned().unwrap_or_default());
             if self.terminated.contains_key(&machine.id) {
                 machine.state = MachineState::Terminating;
-            } else if self.switched.get(&machine.id).is_some_and(|(_, from)| *from == machine.state) {
+            } else if self
+                .switched
+                .get(&machine.id)
+                .is_some_and(|(_, from)| *from == machine.state)
+            {
                 machine.state = MachineState::Pending;
             }
             places.insert(place(&machine.tags));
         }
         let vanished = self.unlisted.extract_if(|_, (at, _)| asked > *at + lag);
-        self.settled.extend(vanished.filter_map(|(_, (_, tags))| unit(&tags)));
+        self.settled
+            .extend(vanished.filter_map(|(_, (_, tags))| unit(&tags)));
         places.extend(self.unlisted.values().map(|(_, tags)| place(tags)));
-        self.asked_for
-            .retain(|_, (ended, tags)| !places.contains(&place(tags)) && ended.is_none_or(|at| asked <= at + lag));
+        self.asked_for.retain(|_, (ended, tags)| {
+            !places.contains(&place(tags)) && ended.is_none_or(|at| asked <= at + lag)
+        });
 
-        let machine = |id, state, tags: &Tags| Machine { id, state, tags: tags.clone(), ..Machine::default() };
-        let state =
-            |id| if self.terminated.contains_key(id) { MachineState::Terminating } else { MachineState::Pending };
-        let made = self.unlisted.iter().map(|(id, (_, tags))| machine(id.clone(), state(id), tags));
+        let machine = |id, state, tags: &Tags| Machine {
+            id,
+            state,
+            tags: tags.clone(),
+            ..Machine::default()
+        };
+        let state = |id| {
+            if self.terminated.contains_key(id) {
+                MachineState::Terminating
+            } else {
+                MachineState::Pending
+            }
+        };
+        let made = self
+            .unlisted
+            .iter()
+            .map(|(id, (_, tags))| machine(id.clone(), state(id), tags));
         let asked_for = self.asked_for.iter();
-        made.chain(asked_for.map(|(name, (_, tags))| machine(format!("{ASKED_FOR}{name}"), MachineState::Queued, tags)))
-            .collect()
+        made.chain(asked_for.map(|(name, (_, tags))| {
+            machine(format!("{ASKED_FOR}{name}"), MachineState::Queued, tags)
+        }))
+        .collect()
     }
 }

@@ -27,7 +27,11 @@ pub(crate) async fn ask_ray(cluster: &Cluster, view: &mut View) -> Result<()> {
             view.head_files = files;
             async {
                 view.gcs = gcs?;
-                if let Some(gcs) = &view.gcs { gcs.alive_nodes().await } else { Ok(Vec::new()) }
+                if let Some(gcs) = &view.gcs {
+                    gcs.alive_nodes().await
+                } else {
+                    Ok(Vec::new())
+                }
             }
             .await
         }
@@ -44,25 +48,51 @@ pub(crate) async fn ask_ray(cluster: &Cluster, view: &mut View) -> Result<()> {
 }
 
 pub(crate) fn match_ray(cluster: &Cluster, view: &mut View, alive: Result<Vec<AliveNode>>) {
-    let alive = alive.inspect_err(|error| view.observed.ray_trouble = Some(error.message.clone())).ok();
+    let alive = alive
+        .inspect_err(|error| view.observed.ray_trouble = Some(error.message.clone()))
+        .ok();
     view.alive_nodes = alive.as_ref().map(Vec::len);
     // An older `ray up` gave its nodes no ids, and any gives all the hosts of a slice the same one.
     let named = |node: AliveNode| match node.instance_id.is_empty() {
         true => vec![(node.ip, node.id)],
         false => {
-            vec![(format!("{} at {}", node.instance_id, node.ip), node.id.clone()), (node.instance_id, node.id)]
+            vec![
+                (
+                    format!("{} at {}", node.instance_id, node.ip),
+                    node.id.clone(),
+                ),
+                (node.instance_id, node.id),
+            ]
         }
     };
-    let alive: Option<HashMap<_, _>> = alive.map(|nodes| nodes.into_iter().flat_map(named).collect());
+    let alive: Option<HashMap<_, _>> =
+        alive.map(|nodes| nodes.into_iter().flat_map(named).collect());
     let (mut launched, mut digests) = (None, HashMap::new());
-    for (node, found) in view.observed.nodes.iter_mut().zip(view.machines.values_mut()) {
+    for (node, found) in view
+        .observed
+        .nodes
+        .iter_mut()
+        .zip(view.machines.values_mut())
+    {
         let (machine, from_ray) = (&found.machine, found.is_from_ray());
         let id = |(index, host): (usize, &Host)| {
             let (alive, ip) = (alive.as_ref()?, host.ip.as_ref());
-            let by_both = || alive.get(&format!("{} at {}", machine.id, ip.filter(|_| machine.hosts.len() > 1)?));
+            let by_both = || {
+                alive.get(&format!(
+                    "{} at {}",
+                    machine.id,
+                    ip.filter(|_| machine.hosts.len() > 1)?
+                ))
+            };
             let by_address = || alive.get(ip.filter(|_| from_ray || machine.outlives)?);
             let own = || alive.get(&machine.instance_id(index));
-            if index == 0 { by_both().or_else(own) } else { own().or_else(by_both) }.or_else(by_address).cloned()
+            if index == 0 {
+                by_both().or_else(own)
+            } else {
+                own().or_else(by_both)
+            }
+            .or_else(by_address)
+            .cloned()
         };
         let ids: Vec<_> = machine.hosts.iter().enumerate().filter_map(id).collect();
         node.ray = match &alive {
@@ -72,15 +102,28 @@ pub(crate) fn match_ray(cluster: &Cluster, view: &mut View, alive: Result<Vec<Al
         };
         found.ray_ids = ids;
         if from_ray && node.ray != Presence::Missing {
-            let launched = launched.get_or_insert_with(|| launched_by_ray(cluster, view.head_files.from_ray.as_ref()));
+            let launched = launched
+                .get_or_insert_with(|| launched_by_ray(cluster, view.head_files.from_ray.as_ref()));
             let of_ray = || StepDigests {
                 launch: String::new(),
                 files: String::new(),
-                ..StepDigests::wanted(launched, node.head, &node.node_type, "", cluster.location.manifest())
+                ..StepDigests::wanted(
+                    launched,
+                    node.head,
+                    &node.node_type,
+                    "",
+                    cluster.location.manifest(),
+                )
             };
-            node.applied = digests.entry((node.head, node.node_type.clone())).or_insert_with(of_ray).clone();
+            node.applied = digests
+                .entry((node.head, node.node_type.clone()))
+                .or_insert_with(of_ray)
+                .clone();
             // The file may have been edited since.
-            found.gcs.iter_mut().for_each(|(_, port)| *port = launched.ports(None, None).gcs);
+            found
+                .gcs
+                .iter_mut()
+                .for_each(|(_, port)| *port = launched.ports(None, None).gcs);
         }
     }
 }
@@ -89,21 +132,38 @@ pub(crate) fn match_ray(cluster: &Cluster, view: &mut View, alive: Result<Vec<Al
 /// be this one, since a wrong guess the other way would end running jobs.
 fn launched_by_ray(cluster: &Cluster, from_ray: Option<&Value>) -> Config {
     let own = &cluster.location.spec.config;
-    let Some(mut json) = from_ray.filter(|json| json.is_object()).cloned() else { return own.clone() };
+    let Some(mut json) = from_ray.filter(|json| json.is_object()).cloned() else {
+        return own.clone();
+    };
     // Where the file is silent, Ray's defaults and the plugin's differ in words but not in effect.
-    for (key, _) in cluster.location.manifest().defaults.iter().filter(|(key, default)| own.json()[key] == **default) {
+    for (key, _) in cluster
+        .location
+        .manifest()
+        .defaults
+        .iter()
+        .filter(|(key, default)| own.json()[key] == **default)
+    {
         json[key] = own.json()[key].clone();
     }
     // Ray writes in the resources that its provider finds.
-    for (name, node_type) in json["available_node_types"].as_object_mut().into_iter().flatten() {
-        if let (Some(resources), Some(own)) =
-            (node_type.get_mut("resources").and_then(Value::as_object_mut), own.available_node_types.get(name))
-        {
+    for (name, node_type) in json["available_node_types"]
+        .as_object_mut()
+        .into_iter()
+        .flatten()
+    {
+        if let (Some(resources), Some(own)) = (
+            node_type
+                .get_mut("resources")
+                .and_then(Value::as_object_mut),
+            own.available_node_types.get(name),
+        ) {
             resources.retain(|key, _| own.resources.contains_key(key) || !key.ends_with("-head"));
         }
     }
     if let Some(mounts) = json["file_mounts"].as_object_mut() {
-        mounts.retain(|target, _| own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token"));
+        mounts.retain(|target, _| {
+            own.file_mounts.contains_key(target) || !target.ends_with("/.ray/auth_token")
+        });
     }
     Config::try_from(json).unwrap_or_else(|_| own.clone())
 }

@@ -2,7 +2,8 @@
 
 use indexmap::IndexMap;
 use raylift_core::api::{
-    Cost, DemandKind, ErrorKind, NodeKind, NodeStatus, Pending, RayState, RayStatus, ResourceUsage, Result, Status,
+    Cost, DemandKind, ErrorKind, NodeKind, NodeStatus, Pending, RayState, RayStatus, ResourceUsage,
+    Result, Status,
 };
 use raylift_core::cost;
 use raylift_core::plan::{ClusterState, Goal, MachineState, Node, Origin, Presence, health};
@@ -21,9 +22,19 @@ pub(crate) async fn machines_status(cluster: &Cluster) -> Result<Status> {
     let mut view = observe(cluster, &ObserveOptions::default()).await;
     // The file may have been edited to point away from a cluster that is still running.
     if view.as_ref().is_ok_and(|view| view.head().is_none()) {
-        let elsewhere = cluster.reporter.tolerate(recorded_locations(cluster, false, false)).unwrap_or_default();
+        let elsewhere = cluster
+            .reporter
+            .tolerate(recorded_locations(cluster, false, false))
+            .unwrap_or_default();
         if !elsewhere.is_empty() {
-            view = observe(cluster, &ObserveOptions { elsewhere: &elsewhere, ..ObserveOptions::default() }).await;
+            view = observe(
+                cluster,
+                &ObserveOptions {
+                    elsewhere: &elsewhere,
+                    ..ObserveOptions::default()
+                },
+            )
+            .await;
         }
     }
     Ok(status_of(cluster, &view?).await)
@@ -33,35 +44,59 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
     account(cluster, view);
     let (mut state, mut reason) = health(&cluster.desired(Goal::Down, ""), &view.observed);
     if matches!(state, ClusterState::Absent | ClusterState::Stopped) {
-        reason = why_it_ended(cluster, view).await.map(|why| cluster.reporter.clean(&why)).or(reason);
-    } else if state == ClusterState::Ready && (view.head_files.controller.removing || view.local_controller.removing) {
-        let why =
-            "a `down` or `stop` has begun and not ended, so nothing scales it; run that again, or `up` to keep it";
+        reason = why_it_ended(cluster, view)
+            .await
+            .map(|why| cluster.reporter.clean(&why))
+            .or(reason);
+    } else if state == ClusterState::Ready
+        && (view.head_files.controller.removing || view.local_controller.removing)
+    {
+        let why = "a `down` or `stop` has begun and not ended, so nothing scales it; run that again, or `up` to keep it";
         (state, reason) = (ClusterState::Degraded, Some(why.into()));
     }
-    let of_controller =
-        controller_probe(cluster, view).filter(|seen| seen.runs).and_then(|seen| seen.notes.deferred.as_ref());
-    let deferred = view.head_files.deferred.iter().chain(of_controller).map(|text| cluster.reporter.clean(text));
+    let of_controller = controller_probe(cluster, view)
+        .filter(|seen| seen.runs)
+        .and_then(|seen| seen.notes.deferred.as_ref());
+    let deferred = view
+        .head_files
+        .deferred
+        .iter()
+        .chain(of_controller)
+        .map(|text| cluster.reporter.clean(text));
     // Only a running head's Ray is asked. Parts of a failed one's may live on.
-    let asked =
-        cluster.config().raylift.wait_for_ray && view.head().is_none_or(|(head, _)| head.state != MachineState::Failed);
-    let nodes = view.observed.nodes.iter().zip(view.machines.values()).map(|(node, found)| NodeStatus {
-        id: node.id.clone(),
-        name: node.name.clone(),
-        kind: NodeKind::of(node.head),
-        node_type: node.node_type.clone(),
-        state: node.state,
-        ip: found.machine.ip().map(str::to_owned),
-        ray: match node.ray {
-            _ if node.state == MachineState::Failed => RayState::Missing,
-            Presence::Alive => RayState::Alive,
-            Presence::Missing if asked => RayState::Missing,
-            _ => RayState::Unknown,
-        },
-        reason: node.reason.clone().or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
-    });
-    let ((address, dashboard), ray) = tokio::join!(head_links(cluster, view), ray_load(cluster, view));
-    let ray = RayStatus { alive_nodes: view.alive_nodes.filter(|_| asked), ..ray.unwrap_or_default() };
+    let asked = cluster.config().raylift.wait_for_ray
+        && view
+            .head()
+            .is_none_or(|(head, _)| head.state != MachineState::Failed);
+    let nodes = view
+        .observed
+        .nodes
+        .iter()
+        .zip(view.machines.values())
+        .map(|(node, found)| NodeStatus {
+            id: node.id.clone(),
+            name: node.name.clone(),
+            kind: NodeKind::of(node.head),
+            node_type: node.node_type.clone(),
+            state: node.state,
+            ip: found.machine.ip().map(str::to_owned),
+            ray: match node.ray {
+                _ if node.state == MachineState::Failed => RayState::Missing,
+                Presence::Alive => RayState::Alive,
+                Presence::Missing if asked => RayState::Missing,
+                _ => RayState::Unknown,
+            },
+            reason: node
+                .reason
+                .clone()
+                .or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
+        });
+    let ((address, dashboard), ray) =
+        tokio::join!(head_links(cluster, view), ray_load(cluster, view));
+    let ray = RayStatus {
+        alive_nodes: view.alive_nodes.filter(|_| asked),
+        ..ray.unwrap_or_default()
+    };
     Status {
         name: cluster.name().to_string(),
         provider: cluster.provider().to_owned(),
@@ -69,7 +104,11 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         reason,
         nodes: nodes.collect(),
         ray,
-        controller: Some(controller_status(cluster, view, state == ClusterState::Ready)),
+        controller: Some(controller_status(
+            cluster,
+            view,
+            state == ClusterState::Ready,
+        )),
         cost: cluster.config().raylift.prices().map(|prices| Cost {
             hourly: cost::hourly(prices, &view.observed),
             spent: controller_probe(cluster, view).and_then(ControllerProbe::spent),
@@ -83,45 +122,76 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
 
 async fn ray_load(cluster: &Cluster, view: &View) -> Option<RayStatus> {
     let reading = view.gcs.as_ref()?.read().await.ok()?;
-    let (demand, notes) =
-        (reading.demand(), controller_probe(cluster, view).filter(|seen| seen.runs).map(|seen| &seen.notes));
+    let (demand, notes) = (
+        reading.demand(),
+        controller_probe(cluster, view)
+            .filter(|seen| seen.runs)
+            .map(|seen| &seen.notes),
+    );
     let tasks = (0..demand.requests.len()).map(|index| (DemandKind::Tasks, Need::Request(index)));
     let groups = (0..demand.groups.len()).map(|index| (DemandKind::Group, Need::Group(index)));
-    let needs = tasks.chain(groups).chain((!demand.floor.is_empty()).then_some((DemandKind::Request, Need::Floor)));
+    let needs = tasks
+        .chain(groups)
+        .chain((!demand.floor.is_empty()).then_some((DemandKind::Request, Need::Floor)));
     let pending = |(kind, need): (_, Need)| Pending {
         kind,
         demand: need.describe(&demand),
         obstacle: notes.and_then(|notes| notes.unmet.get(&need.name(&demand)).copied()),
     };
-    let usage = reading
-        .usage()
-        .into_iter()
-        .map(|usage| ResourceUsage { resource: cluster.reporter.clean(&usage.resource), ..usage });
-    Some(RayStatus { alive_nodes: None, usage: usage.collect(), pending: needs.map(pending).collect() })
+    let usage = reading.usage().into_iter().map(|usage| ResourceUsage {
+        resource: cluster.reporter.clean(&usage.resource),
+        ..usage
+    });
+    Some(RayStatus {
+        alive_nodes: None,
+        usage: usage.collect(),
+        pending: needs.map(pending).collect(),
+    })
 }
 
 async fn head_links(cluster: &Cluster, view: &View) -> (Option<String>, Option<String>) {
-    let Some((_, found)) = view.head().filter(|(node, _)| node.ray == Presence::Alive) else { return (None, None) };
-    let (machine, ports) = (&found.machine, running_ports(cluster.config(), &found.machine));
+    let Some((_, found)) = view.head().filter(|(node, _)| node.ray == Presence::Alive) else {
+        return (None, None);
+    };
+    let (machine, ports) = (
+        &found.machine,
+        running_ports(cluster.config(), &found.machine),
+    );
     let at = |host: &str, port: u16| {
-        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+        if host.contains(':') {
+            format!("[{host}]:{port}")
+        } else {
+            format!("{host}:{port}")
+        }
     };
     let exposed = cluster
         .config()
         .head_start()
         .and_then(|start| start.value("--dashboard-host"))
         .is_some_and(|host| !["127.0.0.1", "localhost"].contains(&host));
-    let dashboard = match (&machine.dashboard, machine.hosts.first().map(|host| &host.access)) {
+    let dashboard = match (
+        &machine.dashboard,
+        machine.hosts.first().map(|host| &host.access),
+    ) {
         (Some(Route::Url(url)), _) => Some(url.clone()),
         // A Ray without its `default` extra has no dashboard.
         (_, Some(Access::Local { .. })) => {
             let answers = matches!(
-                dial_head(cluster, machine, found.shell(0).as_ref(), ports.dashboard, None).await,
+                dial_head(
+                    cluster,
+                    machine,
+                    found.shell(0).as_ref(),
+                    ports.dashboard,
+                    None
+                )
+                .await,
                 Ok(Some(_))
             );
             answers.then(|| format!("http://{}", at("127.0.0.1", ports.dashboard)))
         }
-        (_, Some(Access::Ssh { address, .. })) if exposed => Some(format!("http://{}", at(address, ports.dashboard))),
+        (_, Some(Access::Ssh { address, .. })) if exposed => {
+            Some(format!("http://{}", at(address, ports.dashboard)))
+        }
         _ => None,
     };
     (machine.ip().map(|ip| at(ip, ports.gcs)), dashboard)
@@ -140,6 +210,13 @@ pub(crate) fn or_unknown<P>(cluster: &Cluster<P>, status: Result<Status>) -> Res
 /// Whether it has a machine, in the file's location or in one that this machine has on record.
 pub(crate) async fn has_machines(cluster: &Cluster) -> Result<bool> {
     let elsewhere = recorded_locations(cluster, true, false)?;
-    let view = observe(cluster, &ObserveOptions { elsewhere: &elsewhere, ..ObserveOptions::LIST }).await?;
+    let view = observe(
+        cluster,
+        &ObserveOptions {
+            elsewhere: &elsewhere,
+            ..ObserveOptions::LIST
+        },
+    )
+    .await?;
     Ok(view.observed.nodes.iter().any(Node::counts))
 }

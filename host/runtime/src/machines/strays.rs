@@ -31,15 +31,25 @@ fn location_for(cluster: &Cluster, found: &Discovered) -> Result<Arc<Location>> 
     for (key, value) in found.provider.as_object().into_iter().flatten() {
         json["provider"][key] = value.clone();
     }
-    let config = Config::try_from(json).map_err(|error| Error::new(ErrorKind::Plugin, error.to_string()))?;
-    let spec = ClusterSpec { config, location: found.provider.to_string(), ..cluster.location.spec.clone() };
+    let config =
+        Config::try_from(json).map_err(|error| Error::new(ErrorKind::Plugin, error.to_string()))?;
+    let spec = ClusterSpec {
+        config,
+        location: found.provider.to_string(),
+        ..cluster.location.spec.clone()
+    };
     Ok(Arc::new(cluster.location_at(spec, false)?.convert()))
 }
 
 /// Asks a provider that can discover clusters. `known` are the other locations that will be searched anyway.
 pub(crate) async fn find_strays(cluster: &Cluster, known: &[Arc<Location>]) -> Result<Strays> {
     let (name, mut strays) = (cluster.platform_name(), Strays::default());
-    let mut found = cluster.location.provider.discover(&cluster.location.provider_section).await?.unwrap_or_default();
+    let mut found = cluster
+        .location
+        .provider
+        .discover(&cluster.location.provider_section)
+        .await?
+        .unwrap_or_default();
     found.retain(|found| found.name == name.as_str());
     if found.is_empty() {
         return Ok(strays);
@@ -57,11 +67,15 @@ pub(crate) async fn find_strays(cluster: &Cluster, known: &[Arc<Location>]) -> R
         if there.is_subset(&ids(&seen)) {
             continue;
         }
-        let has_other_head = machines.iter().any(|machine| machine.is_head() && !ids(&seen).contains(&machine.id));
+        let has_other_head = machines
+            .iter()
+            .any(|machine| machine.is_head() && !ids(&seen).contains(&machine.id));
         if !has_other_head && (is_mine || !there.is_disjoint(&ids(&seen))) {
             strays.locations.push(location);
         } else if is_mine {
-            strays.same_name_locations.push(location.spec.location.clone());
+            strays
+                .same_name_locations
+                .push(location.spec.location.clone());
         }
     }
     Ok(strays)

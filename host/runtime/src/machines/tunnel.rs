@@ -37,31 +37,71 @@ pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
     }
     let view = observe(cluster, &ObserveOptions::HEAD).await?;
     let head = running_head(cluster, &view)?.clone();
-    let typed = cluster.config().head_start().and_then(|start| start.value("--ray-client-server-port")?.parse().ok());
+    let typed = cluster
+        .config()
+        .head_start()
+        .and_then(|start| start.value("--ray-client-server-port")?.parse().ok());
     let (port, shell) = (typed.unwrap_or(DEFAULT_CLIENT_PORT), head.shell(0));
-    if dial_head(cluster, &head.machine, shell.as_ref(), port, None).await?.is_none() {
+    if dial_head(cluster, &head.machine, shell.as_ref(), port, None)
+        .await?
+        .is_none()
+    {
         let message = format!("Ray's client server is not listening on port {port} of the head");
         return Err(Error::new(ErrorKind::NotFound, message).hint("it needs `ray[client]` there"));
     }
-    let token = read_head(cluster, shell.as_ref(), false).await?.token.filter(|_| cluster.config().uses_token());
-    let token = token.map(|token| lend_token(cluster, token.expose())).transpose()?;
+    let token = read_head(cluster, shell.as_ref(), false)
+        .await?
+        .token
+        .filter(|_| cluster.config().uses_token());
+    let token = token
+        .map(|token| lend_token(cluster, token.expose()))
+        .transpose()?;
     let listener = PrivatePort::bind(0).await?;
     let mut variables = vec![
-        ("RAY_ADDRESS".to_owned(), format!("ray://{}", listener.address()?)),
-        ("RAY_AUTH_MODE".to_owned(), if token.is_some() { "token" } else { "disabled" }.to_owned()),
+        (
+            "RAY_ADDRESS".to_owned(),
+            format!("ray://{}", listener.address()?),
+        ),
+        (
+            "RAY_AUTH_MODE".to_owned(),
+            if token.is_some() { "token" } else { "disabled" }.to_owned(),
+        ),
     ];
-    variables.extend(token.iter().map(|file| ("RAY_AUTH_TOKEN_PATH".into(), file.path().display().to_string())));
-    let over_ssh = OverSsh { cluster: cluster.clone(), head, port, listener, _token: token };
-    Ok(ClientTunnel { variables, over_ssh: Some(over_ssh) })
+    variables.extend(token.iter().map(|file| {
+        (
+            "RAY_AUTH_TOKEN_PATH".into(),
+            file.path().display().to_string(),
+        )
+    }));
+    let over_ssh = OverSsh {
+        cluster: cluster.clone(),
+        head,
+        port,
+        listener,
+        _token: token,
+    };
+    Ok(ClientTunnel {
+        variables,
+        over_ssh: Some(over_ssh),
+    })
 }
 
 /// Leads the connections to `listener` to a port of the head, until the listener fails.
-pub(crate) async fn forward_port(cluster: &Cluster, listener: PrivatePort, port: u16) -> Result<Infallible> {
+pub(crate) async fn forward_port(
+    cluster: &Cluster,
+    listener: PrivatePort,
+    port: u16,
+) -> Result<Infallible> {
     let view = observe(cluster, &ObserveOptions::HEAD).await?;
     forward_to(cluster, running_head(cluster, &view)?, &listener, port).await
 }
 
-async fn forward_to(cluster: &Cluster, head: &LocatedMachine, listener: &PrivatePort, port: u16) -> Result<Infallible> {
+async fn forward_to(
+    cluster: &Cluster,
+    head: &LocatedMachine,
+    listener: &PrivatePort,
+    port: u16,
+) -> Result<Infallible> {
     loop {
         let (mut near, cluster, head) = (listener.accept().await?, cluster.clone(), head.clone());
         tokio::spawn(async move {
@@ -88,12 +128,17 @@ fn lend_token(cluster: &Cluster, token: &str) -> Result<NamedTempFile> {
 impl ClientTunnel {
     /// For a cluster that is reached without a tunnel.
     pub(crate) fn direct(variables: Vec<(String, String)>) -> Self {
-        Self { variables, over_ssh: None }
+        Self {
+            variables,
+            over_ssh: None,
+        }
     }
 
     /// Ends only where the listener fails.
     pub async fn serve(self) -> Result<Infallible> {
-        let Some(tunnel) = &self.over_ssh else { return std::future::pending().await };
+        let Some(tunnel) = &self.over_ssh else {
+            return std::future::pending().await;
+        };
         forward_to(&tunnel.cluster, &tunnel.head, &tunnel.listener, tunnel.port).await
     }
 }

@@ -15,7 +15,11 @@ pub(crate) fn adds_a_machine(step: &Step) -> bool {
 }
 
 fn tagged_size(found: &LocatedMachine) -> Usage {
-    found.machine.tag(tags::SIZE).and_then(Usage::from_tag).unwrap_or_default()
+    found
+        .machine
+        .tag(tags::SIZE)
+        .and_then(Usage::from_tag)
+        .unwrap_or_default()
 }
 
 fn unmeasured(why: String) -> Error {
@@ -23,7 +27,12 @@ fn unmeasured(why: String) -> Error {
 }
 
 pub(crate) fn check_is_own(cluster: &Cluster, view: &View) -> Result<()> {
-    let is_foreign = view.owner.is_some() || view.observed.nodes.iter().any(|node| node.origin == Origin::Foreign);
+    let is_foreign = view.owner.is_some()
+        || view
+            .observed
+            .nodes
+            .iter()
+            .any(|node| node.origin == Origin::Foreign);
     // Its controller goes on with the others.
     if cluster.is_hosted() && is_foreign && !cluster.opened.is_controller {
         Err(not_adopted(&cluster.platform_name()))
@@ -33,22 +42,39 @@ pub(crate) fn check_is_own(cluster: &Cluster, view: &View) -> Result<()> {
 }
 
 fn node_size(cluster: &Cluster, node_type: &str) -> Result<Usage> {
-    cluster.env.policy().size(cluster.location.manifest(), cluster.config(), node_type).map_err(unmeasured)
+    cluster
+        .env
+        .policy()
+        .size(cluster.location.manifest(), cluster.config(), node_type)
+        .map_err(unmeasured)
 }
 
 /// So that no later edit of the file makes the machine count as less.
 pub(crate) fn size_tag(cluster: &Cluster, node_type: &str) -> Option<(String, String)> {
-    Some((tags::SIZE.to_owned(), cluster.is_hosted().then(|| node_size(cluster, node_type).ok())??.to_tag()))
+    Some((
+        tags::SIZE.to_owned(),
+        cluster
+            .is_hosted()
+            .then(|| node_size(cluster, node_type).ok())??
+            .to_tag(),
+    ))
 }
 
 fn usage_of(cluster: &Cluster, view: &View) -> Usage {
-    let nodes = view.observed.nodes.iter().zip(view.machines.values()).filter(|(node, _)| node.counts());
+    let nodes = view
+        .observed
+        .nodes
+        .iter()
+        .zip(view.machines.values())
+        .filter(|(node, _)| node.counts());
     nodes.fold(Usage::default(), |usage, (node, found)| match node.state {
         MachineState::Terminating => usage,
         MachineState::Stopped => usage.max(Usage::CLUSTER),
         _ => {
             usage.max(Usage::CLUSTER)
-                + node_size(cluster, &node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found))
+                + node_size(cluster, &node.node_type)
+                    .unwrap_or(Usage::NODE)
+                    .max(tagged_size(found))
         }
     })
 }
@@ -60,12 +86,16 @@ pub(crate) fn reserve_quota<'a>(
     steps: impl IntoIterator<Item = &'a Step>,
     dry: bool,
 ) -> Result<Option<Reservation>> {
-    let Some(hosting) = &cluster.hosting else { return Ok(None) };
+    let Some(hosting) = &cluster.hosting else {
+        return Ok(None);
+    };
     let (mut wanted, mut adds) = (usage_of(cluster, view).max(Usage::CLUSTER), false);
     for step in steps {
         if adds_a_machine(step) {
             let found = step.id.as_ref().and_then(|id| view.node(id));
-            let was = found.map(|(_, found)| tagged_size(found)).unwrap_or_default();
+            let was = found
+                .map(|(_, found)| tagged_size(found))
+                .unwrap_or_default();
             (wanted, adds) = (wanted + node_size(cluster, &step.node_type)?.max(was), true);
         } else if step.action == Action::Replace && !cluster.opened.is_controller {
             // Before the old machine goes. It counts at the larger of the two sizes already.
@@ -73,7 +103,9 @@ pub(crate) fn reserve_quota<'a>(
         }
     }
     if adds || !cluster.opened.is_controller {
-        hosting.quota.reserve_quota(cluster.name().as_str(), wanted, dry)
+        hosting
+            .quota
+            .reserve_quota(cluster.name().as_str(), wanted, dry)
     } else {
         Ok(None)
     }
@@ -83,13 +115,18 @@ pub(crate) fn account(cluster: &Cluster, view: &View) {
     if let Some(hosting) = cluster.hosting.as_ref().filter(|_| view.owner.is_none()) {
         // A host that cannot be asked may still be a node, and one that is being removed is still billed.
         let nodes = view.observed.nodes.iter().zip(view.machines.values());
-        let unsure = nodes.filter(|(node, _)| !node.counts() || node.state == MachineState::Terminating);
+        let unsure =
+            nodes.filter(|(node, _)| !node.counts() || node.state == MachineState::Terminating);
         let (name, certain) = (cluster.name().as_str(), usage_of(cluster, view));
         let possible = unsure.fold(certain, |usage, (node, found)| {
             usage.max(Usage::CLUSTER)
-                + node_size(cluster, &node.node_type).unwrap_or(Usage::NODE).max(tagged_size(found))
+                + node_size(cluster, &node.node_type)
+                    .unwrap_or(Usage::NODE)
+                    .max(tagged_size(found))
         });
         let seen = certain.max(hosting.quota.counted_part(name, possible));
-        hosting.quota.account(name, seen, view.asked, cluster.list_lag());
+        hosting
+            .quota
+            .account(name, seen, view.asked, cluster.list_lag());
     }
 }

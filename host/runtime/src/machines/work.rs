@@ -18,7 +18,10 @@ pub(crate) fn running_head<'a>(cluster: &Cluster, view: &'a View) -> Result<&'a 
         (node, found) if node.state == MachineState::Running => Ok(found),
         (node, _) => {
             let why = node.reason.as_deref().unwrap_or("it is not running");
-            Err(Error::new(ErrorKind::NodeFailed, format!("node `head` is not available: {why}")))
+            Err(Error::new(
+                ErrorKind::NodeFailed,
+                format!("node `head` is not available: {why}"),
+            ))
         }
     }
 }
@@ -26,7 +29,9 @@ pub(crate) fn running_head<'a>(cluster: &Cluster, view: &'a View) -> Result<&'a 
 /// Fails where the head is not the one that was made for this job.
 pub(crate) fn check_is_for(cluster: &Cluster, run_id: Option<&str>, view: &View) -> Result<()> {
     match run_id.zip(view.head().filter(|(node, _)| node.counts())) {
-        Some((run_id, (_, head))) if head.machine.tag(tags::RUN) != Some(run_id) => Err(not_for_run(cluster.name())),
+        Some((run_id, (_, head))) if head.machine.tag(tags::RUN) != Some(run_id) => {
+            Err(not_for_run(cluster.name()))
+        }
         _ => Ok(()),
     }
 }
@@ -37,36 +42,79 @@ pub(crate) async fn require_head_made_for(cluster: &Cluster, run_id: &str) -> Re
     check_is_for(
         cluster,
         Some(run_id),
-        &observe(cluster, &ObserveOptions { elsewhere: &elsewhere, skip_ray: true, ..ObserveOptions::default() })
-            .await?,
+        &observe(
+            cluster,
+            &ObserveOptions {
+                elsewhere: &elsewhere,
+                skip_ray: true,
+                ..ObserveOptions::default()
+            },
+        )
+        .await?,
     )
 }
 
 pub(crate) async fn head_dashboard(cluster: &Cluster) -> Result<Dashboard> {
     let view = observe(cluster, &ObserveOptions::HEAD).await?;
     let head = running_head(cluster, &view)?.clone();
-    let (cluster, token) = (cluster.clone(), read_head(cluster, head.shell(0).as_ref(), false).await?.token);
+    let (cluster, token) = (
+        cluster.clone(),
+        read_head(cluster, head.shell(0).as_ref(), false)
+            .await?
+            .token,
+    );
     Ok(Dashboard(Box::new(move |_| {
         let (cluster, head, token) = (cluster.clone(), head.clone(), token.clone());
         Box::pin(async move {
-            let (machine, port) = (&head.machine, running_ports(cluster.config(), &head.machine).dashboard);
-            let stream = dial_head(&cluster, machine, head.shell(0).as_ref(), port, machine.dashboard.as_ref()).await?;
+            let (machine, port) = (
+                &head.machine,
+                running_ports(cluster.config(), &head.machine).dashboard,
+            );
+            let stream = dial_head(
+                &cluster,
+                machine,
+                head.shell(0).as_ref(),
+                port,
+                machine.dashboard.as_ref(),
+            )
+            .await?;
             Ok(stream.map(|stream| HttpConnection::direct(stream, token.as_ref(), &cluster.env)))
         })
     })))
 }
 
 /// Keeps the cluster large enough for these bundles, each so many times, until the next request.
-pub(crate) async fn request_resources(cluster: &Cluster, bundles: Vec<(Resources, u64)>) -> Result<()> {
-    let view = observe(cluster, &ObserveOptions { head_only: true, ..ObserveOptions::default() }).await?;
+pub(crate) async fn request_resources(
+    cluster: &Cluster,
+    bundles: Vec<(Resources, u64)>,
+) -> Result<()> {
+    let view = observe(
+        cluster,
+        &ObserveOptions {
+            head_only: true,
+            ..ObserveOptions::default()
+        },
+    )
+    .await?;
     running_head(cluster, &view)?;
     let silent = || {
-        let why = view.observed.ray_trouble.as_deref().unwrap_or("Ray is not running on the head");
+        let why = view
+            .observed
+            .ray_trouble
+            .as_deref()
+            .unwrap_or("Ray is not running on the head");
         Error::new(ErrorKind::NodeFailed, why)
     };
-    view.gcs.as_ref().ok_or_else(silent)?.set_floor(bundles).await?;
+    view.gcs
+        .as_ref()
+        .ok_or_else(silent)?
+        .set_floor(bundles)
+        .await?;
     if !view.observed.controller_runs {
-        cluster.reporter.warn("no controller is running, so nothing acts on the request", Some("see `raylift status`"));
+        cluster.reporter.warn(
+            "no controller is running, so nothing acts on the request",
+            Some("see `raylift status`"),
+        );
     }
     Ok(())
 }
@@ -76,14 +124,23 @@ pub(crate) async fn wait_until_ready(cluster: &Cluster, options: WaitOptions) ->
     let mut poller = Poller::new(&cluster.reporter, cluster.config(), options.timeout);
     loop {
         let mut status = or_unknown(cluster, machines_status(cluster).await)?;
-        cluster.bare_status(status.state, status.reason.clone()).check_on_its_way()?;
+        cluster
+            .bare_status(status.state, status.reason.clone())
+            .check_on_its_way()?;
         if status.state == ClusterState::Ready {
             let time_limit = cluster.config().raylift.connect_timeout();
             let answer = async { head_dashboard(cluster).await?.alive_nodes(time_limit).await };
-            let Some(Err(error)) = (if options.dashboard { Some(answer.await) } else { None }) else {
+            let Some(Err(error)) = (if options.dashboard {
+                Some(answer.await)
+            } else {
+                None
+            }) else {
                 return Ok(status);
             };
-            (status.state, status.reason) = (ClusterState::Starting, Some(cluster.reporter.clean(&error.message)));
+            (status.state, status.reason) = (
+                ClusterState::Starting,
+                Some(cluster.reporter.clean(&error.message)),
+            );
         }
         poller.rest(status.state, status.reason.as_deref()).await?;
     }

@@ -14,39 +14,70 @@ use crate::spec::ClusterSpec;
 
 /// At its largest, by its file or by one that the platform may still have.
 fn largest(env: &Environment, location: &Location<PluginProvider>) -> Result<Usage> {
-    let most =
-        env.policy().most(location.manifest(), &location.config).map_err(|why| Error::new(ErrorKind::Quota, why))?;
+    let most = env
+        .policy()
+        .most(location.manifest(), &location.config)
+        .map_err(|why| Error::new(ErrorKind::Quota, why))?;
     Ok(most.max(location.spec.was.unwrap_or_default()))
 }
 
 /// The record for a cluster that may not have all of its file yet.
 pub(crate) fn unsettled_spec(cluster: &ManagedCluster) -> Result<ClusterSpec> {
-    let recorded =
-        cluster.store.record(cluster.name().as_str())?.filter(|record| !record.removed && cluster.is_hosted());
-    let recorded = recorded.and_then(|record| cluster.connector.connect(record.spec, Default::default(), false).ok());
+    let recorded = cluster
+        .store
+        .record(cluster.name().as_str())?
+        .filter(|record| !record.removed && cluster.is_hosted());
+    let recorded = recorded.and_then(|record| {
+        cluster
+            .connector
+            .connect(record.spec, Default::default(), false)
+            .ok()
+    });
     let was = recorded.and_then(|location| largest(&cluster.env, &location).ok());
-    Ok(ClusterSpec { was, ..cluster.location.spec.clone() })
+    Ok(ClusterSpec {
+        was,
+        ..cluster.location.spec.clone()
+    })
 }
 
 /// Reserves quota for the cluster at its largest. With `dry`, it only checks that there is enough.
 pub(crate) fn reserve_largest(cluster: &ManagedCluster, dry: bool) -> Result<Option<Reservation>> {
-    let Some(hosting) = &cluster.hosting else { return Ok(None) };
-    let sized_by = cluster.location.spec.prepared.as_ref().and_then(|prepared| prepared.sized_by.as_ref());
+    let Some(hosting) = &cluster.hosting else {
+        return Ok(None);
+    };
+    let sized_by = cluster
+        .location
+        .spec
+        .prepared
+        .as_ref()
+        .and_then(|prepared| prepared.sized_by.as_ref());
     if let Some((what, limit)) = sized_by.zip(cluster.env.policy().limits.on_size()) {
-        let why = format!("the tenant has a limit on `{limit}`, and this cluster's size is left to {what}");
-        return Err(Error::new(ErrorKind::Quota, why).hint("describe it with `available_node_types`"));
+        let why = format!(
+            "the tenant has a limit on `{limit}`, and this cluster's size is left to {what}"
+        );
+        return Err(
+            Error::new(ErrorKind::Quota, why).hint("describe it with `available_node_types`")
+        );
     }
-    hosting.quota.reserve_quota(cluster.name().as_str(), largest(&cluster.env, &cluster.location)?, dry)
+    hosting.quota.reserve_quota(
+        cluster.name().as_str(),
+        largest(&cluster.env, &cluster.location)?,
+        dry,
+    )
 }
 
 pub(crate) fn account_managed(cluster: &ManagedCluster, state: ClusterState, asked: Instant) {
-    let Some(hosting) = &cluster.hosting else { return };
+    let Some(hosting) = &cluster.hosting else {
+        return;
+    };
     let usage = match state {
         ClusterState::Absent => Ok(Usage::default()),
         ClusterState::Stopped => Ok(Usage::CLUSTER),
         _ => largest(&cluster.env, &cluster.location),
     };
     if let Ok(usage) = usage {
-        hosting.quota.account(cluster.name().as_str(), usage, asked, cluster.list_lag());
+        hosting
+            .quota
+            .account(cluster.name().as_str(), usage, asked, cluster.list_lag());
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use raylift_core::api::{Error, ErrorKind, NodeKind, NodeStatus, RayState, Result, Status, WaitOptions};
+use raylift_core::api::{
+    Error, ErrorKind, NodeKind, NodeStatus, RayState, Result, Status, WaitOptions,
+};
 use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::text::count;
 use raylift_plugin::capabilities::endpoint::Endpoint;
@@ -25,31 +27,52 @@ const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
 
 fn through(cluster: &ManagedCluster, route: &UrlRoute) -> Dashboard {
     let env = cluster.env.clone();
-    let (capabilities, route, time_limit) =
-        (cluster.location.capabilities.clone(), route.clone(), cluster.config().raylift.connect_timeout());
+    let (capabilities, route, time_limit) = (
+        cluster.location.capabilities.clone(),
+        route.clone(),
+        cluster.config().raylift.connect_timeout(),
+    );
     Dashboard(Box::new(move |renew| {
         let (env, capabilities, route) = (env.clone(), capabilities.clone(), route.clone());
         Box::pin(async move {
-            let Endpoint { stream, url, headers } = capabilities.connect(&route, renew, time_limit).await?;
-            Ok(Some(HttpConnection { headers, ..HttpConnection::direct(stream, None, &env).at(&url) }))
+            let Endpoint {
+                stream,
+                url,
+                headers,
+            } = capabilities.connect(&route, renew, time_limit).await?;
+            Ok(Some(HttpConnection {
+                headers,
+                ..HttpConnection::direct(stream, None, &env).at(&url)
+            }))
         })
     }))
 }
 
 /// The first way to the dashboard that answers, and the nodes that Ray lists. Of the errors, one
 /// that can be retried counts most.
-async fn find_dashboard(cluster: &ManagedCluster, seen: &Observation) -> Result<(Dashboard, Vec<DashboardNode>)> {
-    let mut failure =
-        Error::new(ErrorKind::NotFound, format!("`{}` gives no way to Ray's dashboard", cluster.provider()));
+async fn find_dashboard(
+    cluster: &ManagedCluster,
+    seen: &Observation,
+) -> Result<(Dashboard, Vec<DashboardNode>)> {
+    let mut failure = Error::new(
+        ErrorKind::NotFound,
+        format!("`{}` gives no way to Ray's dashboard", cluster.provider()),
+    );
     for (index, route) in seen.dashboards.iter().enumerate() {
         let is_last = index + 1 == seen.dashboards.len();
-        let time_limit = if is_last { cluster.config().raylift.connect_timeout() } else { SHORT_TIMEOUT };
+        let time_limit = if is_last {
+            cluster.config().raylift.connect_timeout()
+        } else {
+            SHORT_TIMEOUT
+        };
         let dashboard = through(cluster, route);
         match dashboard.alive_nodes(time_limit).await {
             Ok(nodes) => return Ok((dashboard, nodes)),
             Err(mut error) => {
                 error.message = cluster.reporter.clean(&error.message);
-                cluster.reporter.trace(cluster.provider(), format!("{}: {error}", route.url));
+                cluster
+                    .reporter
+                    .trace(cluster.provider(), format!("{}: {error}", route.url));
                 failure = if failure.is_retryable() && !error.is_retryable() {
                     failure.hint(format!("another way to it is closed: {error}"))
                 } else {
@@ -62,11 +85,18 @@ async fn find_dashboard(cluster: &ManagedCluster, seen: &Observation) -> Result<
 }
 
 fn require_running(cluster: &ManagedCluster, seen: &Observation) -> Result<()> {
-    cluster.bare_status(seen.state, seen.reason.clone()).check_on_its_way()?;
+    cluster
+        .bare_status(seen.state, seen.reason.clone())
+        .check_on_its_way()?;
     if seen.dashboards.is_empty() && !seen.is_running() {
-        let why = seen.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        let why = seen
+            .reason
+            .as_ref()
+            .map(|reason| format!(": {reason}"))
+            .unwrap_or_default();
         let message = format!("cluster `{}` is {}{why}", cluster.name(), seen.state);
-        return Err(Error::new(ErrorKind::NodeFailed, message).hint("`raylift wait` returns once it is ready"));
+        return Err(Error::new(ErrorKind::NodeFailed, message)
+            .hint("`raylift wait` returns once it is ready"));
     }
     Ok(())
 }
@@ -86,7 +116,10 @@ pub(crate) async fn running_jobs(cluster: &ManagedCluster, seen: &Observation) -
 }
 
 /// Their entry points, or why they are not known.
-pub(crate) async fn list_running_jobs(cluster: &ManagedCluster, seen: &Observation) -> Result<Vec<String>, String> {
+pub(crate) async fn list_running_jobs(
+    cluster: &ManagedCluster,
+    seen: &Observation,
+) -> Result<Vec<String>, String> {
     if !cluster.config().raylift.wait_for_ray || seen.dashboards.is_empty() {
         return Ok(Vec::new());
     }
@@ -95,21 +128,38 @@ pub(crate) async fn list_running_jobs(cluster: &ManagedCluster, seen: &Observati
         let mut api = Jobs::new(&cluster.env, &cluster.reporter, dashboard);
         api.time_limit = SHORT_TIMEOUT;
         let jobs = api.list().await?;
-        Ok(jobs.into_iter().filter(|job| !job.has_ended()).map(|job| job.entrypoint).collect())
+        Ok(jobs
+            .into_iter()
+            .filter(|job| !job.has_ended())
+            .map(|job| job.entrypoint)
+            .collect())
     };
     match list.await {
         // An edit may be what repairs a cluster that has never come up.
         Err::<_, Error>(_) if !seen.is_running() => Ok(Vec::new()),
         // One that has gone since it was seen has no jobs.
-        Err(_) if observe_managed(cluster).await.is_ok_and(|now| !now.is_running()) => Ok(Vec::new()),
+        Err(_)
+            if observe_managed(cluster)
+                .await
+                .is_ok_and(|now| !now.is_running()) =>
+        {
+            Ok(Vec::new())
+        }
         jobs => jobs.map_err(|error| error.message.clone()),
     }
 }
 
 /// None where Ray is not to be asked.
-async fn ask_nodes(cluster: &ManagedCluster, seen: &Observation) -> Option<Result<Vec<DashboardNode>>> {
+async fn ask_nodes(
+    cluster: &ManagedCluster,
+    seen: &Observation,
+) -> Option<Result<Vec<DashboardNode>>> {
     let asked = cluster.config().raylift.wait_for_ray && seen.is_running();
-    if asked { Some(find_dashboard(cluster, seen).await.map(|(_, nodes)| nodes)) } else { None }
+    if asked {
+        Some(find_dashboard(cluster, seen).await.map(|(_, nodes)| nodes))
+    } else {
+        None
+    }
 }
 
 pub(crate) async fn with_ray(cluster: &ManagedCluster, seen: &Observation) -> Status {
@@ -130,16 +180,26 @@ pub(crate) fn managed_status_of(
         listed => listed.and_then(Result::ok),
     };
     status.ray.alive_nodes = alive.as_ref().map(Vec::len);
-    if let Some(listed) = status.ray.alive_nodes.filter(|listed| *listed < seen.least_nodes) {
+    if let Some(listed) = status
+        .ray
+        .alive_nodes
+        .filter(|listed| *listed < seen.least_nodes)
+    {
         status.state = ClusterState::Degraded;
-        status.reason.get_or_insert(format!("Ray lists {listed} of {}", count(seen.least_nodes, "node")));
+        status.reason.get_or_insert(format!(
+            "Ray lists {listed} of {}",
+            count(seen.least_nodes, "node")
+        ));
     }
     for node in &seen.nodes {
         // A platform may know its head by another address than Ray does.
         let is_it = |listed: &DashboardNode| {
-            listed.is_head_node == node.head && (node.head || node.ip.as_ref() == Some(&listed.node_ip))
+            listed.is_head_node == node.head
+                && (node.head || node.ip.as_ref() == Some(&listed.node_ip))
         };
-        let found = alive.as_mut().map(|alive| alive.iter().position(is_it).map(|at| alive.remove(at)));
+        let found = alive
+            .as_mut()
+            .map(|alive| alive.iter().position(is_it).map(|at| alive.remove(at)));
         status.nodes.push(NodeStatus {
             id: node.id.clone(),
             name: node.id.clone(),
@@ -147,23 +207,40 @@ pub(crate) fn managed_status_of(
             node_type: node.node_type.clone(),
             state: node.state,
             ip: node.ip.clone(),
-            ray: found
-                .map_or(RayState::Unknown, |found| if found.is_some() { RayState::Alive } else { RayState::Missing }),
+            ray: found.map_or(RayState::Unknown, |found| {
+                if found.is_some() {
+                    RayState::Alive
+                } else {
+                    RayState::Missing
+                }
+            }),
             reason: node.reason.clone(),
         });
     }
-    let clean = |text: &str| cluster.reporter.clean(text).chars().take(64).collect::<String>();
-    status.nodes.extend(alive.into_iter().flatten().map(|listed| NodeStatus {
-        id: clean(&listed.node_id),
-        name: clean(&listed.node_id).chars().take(12).collect(),
-        kind: NodeKind::of(listed.is_head_node),
-        node_type: String::new(),
-        state: MachineState::Running,
-        ip: Some(clean(&listed.node_ip)),
-        ray: RayState::Alive,
-        reason: None,
-    }));
-    let open = seen.dashboards.iter().find(|route| route.credential.is_none() && route.headers.is_empty());
+    let clean = |text: &str| {
+        cluster
+            .reporter
+            .clean(text)
+            .chars()
+            .take(64)
+            .collect::<String>()
+    };
+    status
+        .nodes
+        .extend(alive.into_iter().flatten().map(|listed| NodeStatus {
+            id: clean(&listed.node_id),
+            name: clean(&listed.node_id).chars().take(12).collect(),
+            kind: NodeKind::of(listed.is_head_node),
+            node_type: String::new(),
+            state: MachineState::Running,
+            ip: Some(clean(&listed.node_ip)),
+            ray: RayState::Alive,
+            reason: None,
+        }));
+    let open = seen
+        .dashboards
+        .iter()
+        .find(|route| route.credential.is_none() && route.headers.is_empty());
     Status {
         address: seen.client.clone(),
         dashboard: open.map(|route| cluster.reporter.clean(&route.url)),
@@ -179,20 +256,26 @@ pub(crate) async fn until_ready(
 ) -> Result<Status> {
     let mut poller = Poller::new(&cluster.reporter, cluster.config(), options.timeout);
     loop {
-        cluster.bare_status(seen.state, seen.reason.clone()).check_on_its_way()?;
+        cluster
+            .bare_status(seen.state, seen.reason.clone())
+            .check_on_its_way()?;
         if seen.state != ClusterState::Ready {
             poller.rest(seen.state, seen.reason.as_deref()).await?;
         } else if !options.dashboard {
             return Ok(managed_status_of(cluster, &seen, None));
         } else {
-            let next_look = Instant::now() + options.timeout.unwrap_or(BETWEEN_LOOKS).min(BETWEEN_LOOKS);
+            let next_look =
+                Instant::now() + options.timeout.unwrap_or(BETWEEN_LOOKS).min(BETWEEN_LOOKS);
             let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
             let reason = loop {
                 let ray = match ask_nodes(cluster, &seen).await {
                     Some(Err(error)) if !error.is_retryable() => return Err(error),
                     ray => ray,
                 };
-                let (is_silent, status) = (matches!(ray, Some(Err(_))), managed_status_of(cluster, &seen, ray));
+                let (is_silent, status) = (
+                    matches!(ray, Some(Err(_))),
+                    managed_status_of(cluster, &seen, ray),
+                );
                 if !is_silent && status.state == ClusterState::Ready {
                     return Ok(status);
                 } else if Instant::now() > next_look {
@@ -200,7 +283,9 @@ pub(crate) async fn until_ready(
                 }
                 sleep(backoff.next_wait()).await;
             };
-            poller.rest(ClusterState::Starting, reason.as_deref()).await?;
+            poller
+                .rest(ClusterState::Starting, reason.as_deref())
+                .await?;
         }
         seen = cluster.location.provider.observe_again().await?;
     }
@@ -219,14 +304,31 @@ pub(crate) fn forget_client(cluster: &ManagedCluster) -> Result<()> {
 
 pub(crate) async fn managed_client_env(cluster: &ManagedCluster) -> Result<Vec<(String, String)>> {
     let location = locate(cluster).await?.0.location;
-    let seen = location.provider.observe(ObservePurpose::Client, false).await?;
+    let seen = location
+        .provider
+        .observe(ObservePurpose::Client, false)
+        .await?;
     require_running(cluster, &seen)?;
-    let missing =
-        || Error::new(ErrorKind::NotFound, format!("`{}` gives no address for a Ray client", cluster.provider()));
+    let missing = || {
+        Error::new(
+            ErrorKind::NotFound,
+            format!("`{}` gives no address for a Ray client", cluster.provider()),
+        )
+    };
     let mut variables = vec![("RAY_ADDRESS".to_owned(), seen.client.ok_or_else(missing)?)];
-    variables.push(("RAY_USE_TLS".into(), u8::from(seen.client_tls.is_some()).to_string()));
-    let places = [("RAY_TLS_CA_CERT", "ca.crt"), ("RAY_TLS_SERVER_CERT", "tls.crt"), ("RAY_TLS_SERVER_KEY", "tls.key")];
-    for ((variable, name), pem) in places.into_iter().zip(seen.client_tls.into_iter().flatten()) {
+    variables.push((
+        "RAY_USE_TLS".into(),
+        u8::from(seen.client_tls.is_some()).to_string(),
+    ));
+    let places = [
+        ("RAY_TLS_CA_CERT", "ca.crt"),
+        ("RAY_TLS_SERVER_CERT", "tls.crt"),
+        ("RAY_TLS_SERVER_KEY", "tls.key"),
+    ];
+    for ((variable, name), pem) in places
+        .into_iter()
+        .zip(seen.client_tls.into_iter().flatten())
+    {
         let path = client_directory(cluster).join(name);
         files::write_private(&path, pem.expose().as_bytes())?;
         variables.push((variable.into(), path.display().to_string()));

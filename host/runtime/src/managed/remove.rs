@@ -1,6 +1,8 @@
 //! `down` and `stop` for a managed cluster.
 
-use raylift_core::api::{DownRequest, Error, ErrorKind, Event, Question, QuestionKind, Removal, Result};
+use raylift_core::api::{
+    DownRequest, Error, ErrorKind, Event, Question, QuestionKind, Removal, Result,
+};
 use raylift_core::plan::{ClusterState, Line, Verb};
 use raylift_plugin::managed::Observation;
 
@@ -32,18 +34,38 @@ async fn may_end(
     kind: QuestionKind,
 ) -> Result<bool> {
     let interrupted_jobs = running_jobs(cluster, seen).await;
-    cluster.reporter.emit(Event::Plan(destructive_proposal(cluster, plan, seen, interrupted_jobs)));
+    cluster.reporter.emit(Event::Plan(destructive_proposal(
+        cluster,
+        plan,
+        seen,
+        interrupted_jobs,
+    )));
     if options.dry_run {
-        cluster.reporter.tolerate(check_present_owner(cluster, seen, options.adopt).await);
+        cluster
+            .reporter
+            .tolerate(check_present_owner(cluster, seen, options.adopt).await);
         return Ok(false);
     }
     check_present_owner(cluster, seen, options.adopt).await?;
-    let verb = if kind == QuestionKind::Stop { "Stop" } else { "Remove" };
-    ask(confirm, Question::new(kind, format!("{verb} cluster `{}`?", cluster.name()), [])).await.map(|()| true)
+    let verb = if kind == QuestionKind::Stop {
+        "Stop"
+    } else {
+        "Remove"
+    };
+    ask(
+        confirm,
+        Question::new(kind, format!("{verb} cluster `{}`?", cluster.name()), []),
+    )
+    .await
+    .map(|()| true)
 }
 
 pub(crate) async fn until_state(cluster: &ManagedCluster, wanted: ClusterState) -> Result<()> {
-    let mut poller = Poller::new(&cluster.reporter, cluster.config(), Some(cluster.config().raylift.boot_timeout()));
+    let mut poller = Poller::new(
+        &cluster.reporter,
+        cluster.config(),
+        Some(cluster.config().raylift.boot_timeout()),
+    );
     loop {
         let seen = cluster.location.provider.observe_again().await?;
         // A stopped one may still have nodes on their way out.
@@ -62,30 +84,59 @@ pub(crate) async fn managed_stop(
     let _lock = lock_unless(cluster, options.dry_run).await?;
     let (cluster, seen) = locate(cluster).await?;
     // The platform may not yet show the start that an interrupted `up` has asked for.
-    let is_settled = cluster.store.intents(cluster.name().as_str()).unwrap_or_default().is_empty();
-    if !seen.exists() || (seen.state == ClusterState::Stopped && seen.nodes.is_empty() && is_settled) {
+    let is_settled = cluster
+        .store
+        .intents(cluster.name().as_str())
+        .unwrap_or_default()
+        .is_empty();
+    if !seen.exists()
+        || (seen.state == ClusterState::Stopped && seen.nodes.is_empty() && is_settled)
+    {
         return Ok(removal(&cluster, Vec::new(), false, true));
     }
-    let plan = vec![whole_cluster_line(&cluster, Verb::PowerOff, "its nodes end, and its settings are kept")];
+    let plan = vec![whole_cluster_line(
+        &cluster,
+        Verb::PowerOff,
+        "its nodes end, and its settings are kept",
+    )];
     let goes_on = may_end(&cluster, &plan, &seen, options, confirm, QuestionKind::Stop).await?;
     if goes_on {
         cluster.location.provider.power(false, &[]).await?;
         until_state(&cluster, ClusterState::Stopped).await?;
-        cluster.reporter.tolerate(cluster.store.settle(cluster.name().as_str(), &[UNIT.into()]));
+        cluster.reporter.tolerate(
+            cluster
+                .store
+                .settle(cluster.name().as_str(), &[UNIT.into()]),
+        );
         cluster.keep_journal();
     }
     Ok(removal(&cluster, plan, goes_on, true))
 }
 
-async fn remove_whole(cluster: &ManagedCluster, options: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+async fn remove_whole(
+    cluster: &ManagedCluster,
+    options: &DownRequest,
+    confirm: Option<&Confirm>,
+) -> Result<Removal> {
     let _lock = lock_unless(cluster, options.dry_run).await?;
     let (cluster, seen) = locate(cluster).await?;
-    let plan = Vec::from_iter(
-        seen.exists()
-            .then(|| whole_cluster_line(&cluster, Verb::Terminate, format!("in {}", cluster.location.spec.location))),
-    );
+    let plan = Vec::from_iter(seen.exists().then(|| {
+        whole_cluster_line(
+            &cluster,
+            Verb::Terminate,
+            format!("in {}", cluster.location.spec.location),
+        )
+    }));
     let goes_on = if seen.exists() {
-        may_end(&cluster, &plan, &seen, options, confirm, QuestionKind::Remove).await?
+        may_end(
+            &cluster,
+            &plan,
+            &seen,
+            options,
+            confirm,
+            QuestionKind::Remove,
+        )
+        .await?
     } else {
         !options.dry_run
     };
@@ -97,10 +148,12 @@ async fn remove_whole(cluster: &ManagedCluster, options: &DownRequest, confirm: 
         gone.await.map_err(|error| error.may_be_running())?;
         // The record may be of another cluster of this name, which is still in its own place.
         let record = cluster.store.record(cluster.name().as_str()).ok().flatten();
-        let is_own =
-            !seen.exists() || record.is_none_or(|record| record.spec.location == cluster.location.spec.location);
+        let is_own = !seen.exists()
+            || record.is_none_or(|record| record.spec.location == cluster.location.spec.location);
         if is_own {
-            cluster.reporter.tolerate(cluster.forget().and_then(|()| forget_client(&cluster)));
+            cluster
+                .reporter
+                .tolerate(cluster.forget().and_then(|()| forget_client(&cluster)));
         }
         if seen.exists() {
             cluster.keep_journal();
@@ -115,12 +168,18 @@ pub(crate) async fn managed_down(
     confirm: Option<&Confirm>,
 ) -> Result<Removal> {
     if options.keeps_head() {
-        let message = format!("`{}` keeps the workers that the file asks for", cluster.provider());
-        return Err(Error::new(ErrorKind::Usage, message).hint("lower `min_workers` and `max_workers`, and run `up`"));
+        let message = format!(
+            "`{}` keeps the workers that the file asks for",
+            cluster.provider()
+        );
+        return Err(Error::new(ErrorKind::Usage, message)
+            .hint("lower `min_workers` and `max_workers`, and run `up`"));
     }
     match remove_whole(cluster, options, confirm).await {
         Err(error) if options.gives_up_after(&error) => {
-            cluster.reporter.tolerate(cluster.forget().and_then(|()| forget_client(cluster)));
+            cluster
+                .reporter
+                .tolerate(cluster.forget().and_then(|()| forget_client(cluster)));
             cluster.give_up_record(&error);
             Ok(removal(cluster, Vec::new(), false, false))
         }

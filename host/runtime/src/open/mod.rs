@@ -34,29 +34,70 @@ impl Opener {
 
     pub(crate) async fn open(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Backend> {
         let ClusterSource::Name(name) = source else {
-            let working_dir = self.connector.env.local().map_or(Path::new("/"), |user| &user.working_dir);
+            let working_dir = self
+                .connector
+                .env
+                .local()
+                .map_or(Path::new("/"), |user| &user.working_dir);
             return self.open_file(source, open, working_dir).await;
         };
-        let spec = self.connector.store.record(name)?.ok_or_else(|| Error::unknown_cluster(name))?.spec;
+        let spec = self
+            .connector
+            .store
+            .record(name)?
+            .ok_or_else(|| Error::unknown_cluster(name))?
+            .spec;
         open.check_fits_name(name)?;
-        let overrides = Overrides { cluster_name: Some(name.clone()), ..open.overrides.clone() };
-        let file = spec.file.clone().filter(|file| file.is_file()).map(ClusterSource::File);
+        let overrides = Overrides {
+            cluster_name: Some(name.clone()),
+            ..open.overrides.clone()
+        };
+        let file = spec
+            .file
+            .clone()
+            .filter(|file| file.is_file())
+            .map(ClusterSource::File);
         match file {
             Some(file) if open.purpose != Purpose::Use => {
-                self.connector.reporter.note(format!("using `{}`", file.label()));
-                self.open_file(&file, &OpenOptions { overrides, ..open.clone() }, &spec.working_dir).await
+                self.connector
+                    .reporter
+                    .note(format!("using `{}`", file.label()));
+                self.open_file(
+                    &file,
+                    &OpenOptions {
+                        overrides,
+                        ..open.clone()
+                    },
+                    &spec.working_dir,
+                )
+                .await
             }
-            None if open.overrides.min_workers.or(open.overrides.max_workers).is_some() => Err(Error::new(
-                ErrorKind::Usage,
-                format!("cluster `{name}` has no file to which the flags could apply"),
-            )
-            .hint("give a cluster file; with none, `raylift up` uses the default one")),
+            None if open
+                .overrides
+                .min_workers
+                .or(open.overrides.max_workers)
+                .is_some() =>
+            {
+                Err(Error::new(
+                    ErrorKind::Usage,
+                    format!("cluster `{name}` has no file to which the flags could apply"),
+                )
+                .hint("give a cluster file; with none, `raylift up` uses the default one"))
+            }
             _ if open.locked && spec.digest.is_none() && !self.connector.plugin(&spec)?.builtin => {
-                let message = format!("cluster `{name}` asks for no version of `{}`, so nothing pins it", spec.plugin);
-                Err(Error::new(ErrorKind::InvalidConfig, message).hint("set `raylift.plugin.version` in its file"))
+                let message = format!(
+                    "cluster `{name}` asks for no version of `{}`, so nothing pins it",
+                    spec.plugin
+                );
+                Err(Error::new(ErrorKind::InvalidConfig, message)
+                    .hint("set `raylift.plugin.version` in its file"))
             }
-            _ if open.purpose != Purpose::Use && spec.is_volatile() => Ok(self
-                .backend(prepare(&self.connector, spec, InlineCredentials::new(), open).await?.0, Opened::default())),
+            _ if open.purpose != Purpose::Use && spec.is_volatile() => Ok(self.backend(
+                prepare(&self.connector, spec, InlineCredentials::new(), open)
+                    .await?
+                    .0,
+                Opened::default(),
+            )),
             _ => self.open_recorded(spec).await,
         }
     }
@@ -64,9 +105,9 @@ impl Opener {
     pub(crate) async fn open_recorded(&self, spec: ClusterSpec) -> Result<Backend> {
         // A credential that the file gave is in no record.
         let mut given = spec.decrypt_credentials(&self.connector.env)?;
-        if let Some(file) =
-            spec.file.clone().filter(|file| file.is_file() && spec.config.json().to_string().contains("${credential:"))
-        {
+        if let Some(file) = spec.file.clone().filter(|file| {
+            file.is_file() && spec.config.json().to_string().contains("${credential:")
+        }) {
             given = load_with(
                 &self.connector.catalog(),
                 &ClusterSource::File(file),
@@ -77,7 +118,10 @@ impl Opener {
             .report
             .credentials;
         }
-        Ok(self.backend(self.connector.connect(spec, given, true)?, Opened::default()))
+        Ok(self.backend(
+            self.connector.connect(spec, given, true)?,
+            Opened::default(),
+        ))
     }
 
     pub(crate) async fn open_file(
@@ -95,13 +139,26 @@ impl Opener {
         };
         launched.retain(|spec| {
             spec.file == file
-                && open.overrides.cluster_name.as_ref().is_none_or(|name| name == spec.config.cluster_name.as_str())
+                && open
+                    .overrides
+                    .cluster_name
+                    .as_ref()
+                    .is_none_or(|name| name == spec.config.cluster_name.as_str())
         });
         let checked = check_file(&self.connector.catalog(), source, open).await;
-        let CheckedFile { config, plugin, location, needs_name, report } = match (checked, launched.as_slice()) {
+        let CheckedFile {
+            config,
+            plugin,
+            location,
+            needs_name,
+            report,
+        } = match (checked, launched.as_slice()) {
             (Err(error), [spec]) if !open.locked => {
                 let why = error.message.replace('\n', ": ");
-                self.connector.reporter.warn(format!("{why}; using the config that was last applied from it"), None);
+                self.connector.reporter.warn(
+                    format!("{why}; using the config that was last applied from it"),
+                    None,
+                );
                 return self.open_recorded(spec.clone()).await;
             }
             (checked, _) => checked?,
@@ -109,23 +166,40 @@ impl Opener {
         if needs_name {
             return Box::pin(self.open_nameless(source, open, working_dir, file.as_deref())).await;
         }
-        let names: Vec<_> = launched.iter().map(|spec| &spec.config.cluster_name).collect();
+        let names: Vec<_> = launched
+            .iter()
+            .map(|spec| &spec.config.cluster_name)
+            .collect();
         if !names.is_empty() && !names.contains(&&config.cluster_name) {
             self.connector.reporter.warn(
-                format!("this file was launched as {}, which is not its name now", quoted(names)),
+                format!(
+                    "this file was launched as {}, which is not its name now",
+                    quoted(names)
+                ),
                 Some("give that name in place of the file"),
             );
         }
         if open.purpose != Purpose::Use && !open.quiet {
-            report.overridden.iter().for_each(|message| self.connector.reporter.note(message));
+            report
+                .overridden
+                .iter()
+                .for_each(|message| self.connector.reporter.note(message));
             for found in &report.diagnostics {
                 self.connector.reporter.warn(
-                    format!("{}:{}: {}", source.label(), found.line.unwrap_or(1), found.message),
+                    format!(
+                        "{}:{}: {}",
+                        source.label(),
+                        found.line.unwrap_or(1),
+                        found.message
+                    ),
                     found.hint.as_deref(),
                 );
             }
         }
-        let (plugin, digest) = (plugin.manifest.name.clone(), plugin.pinned.then(|| plugin.digest.clone()));
+        let (plugin, digest) = (
+            plugin.manifest.name.clone(),
+            plugin.pinned.then(|| plugin.digest.clone()),
+        );
         let (working_dir, pins) = (working_dir.to_owned(), Default::default());
         let (uploads, encrypted) = (
             received_uploads(&self.connector.env, source, &config)?,
@@ -147,9 +221,17 @@ impl Opener {
             flags: SavedFlags::default(),
             on_head: None,
         };
-        let (location, cache_entry) = prepare(&self.connector, spec, report.credentials, open).await?;
+        let (location, cache_entry) =
+            prepare(&self.connector, spec, report.credentials, open).await?;
         let variables = report.variables.into_iter().collect();
-        Box::pin(self.check_record(self.backend(location, Opened { variables, cache_entry, ..Opened::default() })))
-            .await
+        Box::pin(self.check_record(self.backend(
+            location,
+            Opened {
+                variables,
+                cache_entry,
+                ..Opened::default()
+            },
+        )))
+        .await
     }
 }

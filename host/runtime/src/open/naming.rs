@@ -34,8 +34,10 @@ impl Opener {
             .into_iter()
             .partition(|spec| file.is_some() && spec.file.as_deref() == file);
         let nameless = |what: String| {
-            let message =
-                format!("`{}` has no `cluster_name`, and this machine has launched {what} from it", source.label());
+            let message = format!(
+                "`{}` has no `cluster_name`, and this machine has launched {what} from it",
+                source.label()
+            );
             Error::new(ErrorKind::Usage, message)
                 .hint("name one with `--cluster-name`; `raylift list --provider` finds them")
         };
@@ -43,34 +45,54 @@ impl Opener {
             [only] => return open_as(only.config.cluster_name.as_str(), open.clone()).await,
             [] if open.purpose == Purpose::Use => return Err(nameless("no cluster".into())),
             [] => {}
-            several => return Err(nameless(quoted(several.iter().map(|spec| &spec.config.cluster_name)))),
+            several => {
+                return Err(nameless(quoted(
+                    several.iter().map(|spec| &spec.config.cluster_name),
+                )));
+            }
         }
         let Backend::Managed(first) = open_as("cluster-0", open.clone()).await? else {
             unreachable!("only a managed provider numbers its clusters");
         };
-        let found = first.location.provider.discover(&first.config().json()["provider"]).await?.unwrap_or_default();
+        let found = first
+            .location
+            .provider
+            .discover(&first.config().json()["provider"])
+            .await?
+            .unwrap_or_default();
         let is_free = |name: &String| {
             found.iter().all(|found| found.name != *name)
-                && others.iter().all(|spec| spec.config.cluster_name.as_str() != name)
+                && others
+                    .iter()
+                    .all(|spec| spec.config.cluster_name.as_str() != name)
         };
-        let numbered = (0..NUMBERED).map(|number| format!("cluster-{number}")).find(is_free);
+        let numbered = (0..NUMBERED)
+            .map(|number| format!("cluster-{number}"))
+            .find(is_free);
         // A list may leave out a cluster that still holds its name, such as an archived one.
-        let random = std::iter::repeat_with(|| format!("cluster-{}", files::random_hex::<3>())).take(3);
+        let random =
+            std::iter::repeat_with(|| format!("cluster-{}", files::random_hex::<3>())).take(3);
         for name in numbered.into_iter().chain(random) {
-            let quietly = OpenOptions { quiet: true, ..open.clone() };
+            let quietly = OpenOptions {
+                quiet: true,
+                ..open.clone()
+            };
             let mut cluster = if name == first.name().as_str() {
                 Backend::Managed(first.clone())
             } else {
                 open_as(&name, quietly).await?
             };
             if cluster.machine_names().await?.is_empty() {
-                self.connector
-                    .reporter
-                    .note(format!("the file has no `cluster_name`, so the cluster is named `{name}`"));
+                self.connector.reporter.note(format!(
+                    "the file has no `cluster_name`, so the cluster is named `{name}`"
+                ));
                 cluster.opened_mut().is_new = true;
                 return Ok(cluster);
             }
         }
-        Err(Error::new(ErrorKind::Conflict, "found no free name for the cluster").hint("give it a `cluster_name`"))
+        Err(
+            Error::new(ErrorKind::Conflict, "found no free name for the cluster")
+                .hint("give it a `cluster_name`"),
+        )
     }
 }

@@ -6,7 +6,9 @@ use futures_util::future::join_all;
 use raylift_core::api::{Error, Estimate, Event, Proposal, Question, QuestionKind, Result};
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::hash::digest;
-use raylift_core::plan::{Action, Goal, MachineState, NodeRole, Plan, Presence, Restart, Step, Work};
+use raylift_core::plan::{
+    Action, Goal, MachineState, NodeRole, Plan, Presence, Restart, Step, Work,
+};
 use raylift_core::scale::ACCELERATORS;
 use raylift_core::text::{quoted, shorten};
 use raylift_core::{cost, tags};
@@ -42,7 +44,11 @@ fn ends_commands(step: &Step) -> bool {
         Action::Replace
             | Action::Terminate
             | Action::Suspend
-            | Action::Update(Work { container: true, first: false, .. })
+            | Action::Update(Work {
+                container: true,
+                first: false,
+                ..
+            })
     )
 }
 
@@ -55,14 +61,21 @@ impl Reconciliation {
             .iter()
             .chain([&self.desired.head])
             .map(|role| json!([role.node_type, role.min, role.max, role.digests]));
-        digest(&json!([roles.collect::<Vec<_>>(), self.desired.max_workers]))
+        digest(&json!([
+            roles.collect::<Vec<_>>(),
+            self.desired.max_workers
+        ]))
     }
 
     /// Refuses a destructive plan unless a flag allows it.
     fn check(&self, plan: &Plan, view: &View) -> Result<()> {
         let (name, options) = (self.cluster.name(), &self.options);
         if let Some(step) = plan.steps.iter().find(|step| step.action == Action::Refuse) {
-            let moved = step.id.as_ref().and_then(|id| view.node(id)).filter(|(node, _)| node.head && node.misplaced);
+            let moved = step
+                .id
+                .as_ref()
+                .and_then(|id| view.node(id))
+                .filter(|(node, _)| node.head && node.misplaced);
             return Err(match moved {
                 Some((node, found)) => Error::conflict(
                     format!(
@@ -77,9 +90,13 @@ impl Reconciliation {
                 ),
             });
         }
-        let newer_tags = view.machines.values().any(|found| tags::is_newer(&found.machine.tags));
+        let newer_tags = view
+            .machines
+            .values()
+            .any(|found| tags::is_newer(&found.machine.tags));
         let applied = view.head_files.applied.as_ref();
-        if self.is_up() && (newer_tags || applied.is_some_and(|applied| applied.is_newer_format())) {
+        if self.is_up() && (newer_tags || applied.is_some_and(|applied| applied.is_newer_format()))
+        {
             return Err(too_new(self.cluster.name()));
         }
         if let Some(owner) = view.owner.as_ref().filter(|_| !options.adopt) {
@@ -90,9 +107,19 @@ impl Reconciliation {
 
     async fn interrupted_jobs(&self, steps: &[&Step], view: &View) -> Vec<String> {
         let ends_jobs = self.desired.expects_ray && steps.iter().any(|step| step.interrupts);
-        let jobs = async { if ends_jobs { view.running_jobs().await } else { Ok(Vec::new()) } };
-        let ending = steps.iter().filter(|step| ends_commands(step) && !self.cluster.opened.is_controller);
-        let machines: Vec<_> = ending.filter_map(|step| Some(view.node(step.id.as_ref()?)?.1)).collect();
+        let jobs = async {
+            if ends_jobs {
+                view.running_jobs().await
+            } else {
+                Ok(Vec::new())
+            }
+        };
+        let ending = steps
+            .iter()
+            .filter(|step| ends_commands(step) && !self.cluster.opened.is_controller);
+        let machines: Vec<_> = ending
+            .filter_map(|step| Some(view.node(step.id.as_ref()?)?.1))
+            .collect();
         let (jobs, commands) = tokio::join!(jobs, async { commands_on(machines).await.running });
         work_lines(&self.cluster.reporter, jobs, commands)
     }
@@ -101,17 +128,34 @@ impl Reconciliation {
     /// asked now tells of them when it gets its files.
     async fn preview_files(&self, steps: &[&Step], view: &View) {
         let (scan, mut shells) = (self.scan(), Vec::new());
-        for step in steps.iter().filter(|step| matches!(step.action, Action::Update(Work { files: true, .. }))) {
-            let found = step.id.as_ref().and_then(|id| view.node(id)).filter(|_| !scan.mounts.is_empty());
-            let hosts = found.into_iter().flat_map(|(_, found)| found.named_shells(&step.name));
+        for step in steps
+            .iter()
+            .filter(|step| matches!(step.action, Action::Update(Work { files: true, .. })))
+        {
+            let found = step
+                .id
+                .as_ref()
+                .and_then(|id| view.node(id))
+                .filter(|_| !scan.mounts.is_empty());
+            let hosts = found
+                .into_iter()
+                .flat_map(|(_, found)| found.named_shells(&step.name));
             shells.extend(hosts.map(|(_, shell)| (step.name.clone(), shell)));
         }
         let scan = &scan;
         let previews = shells.into_iter().map(|(node, shell)| async move {
             for mount in &scan.mounts {
-                let transfer = Transfer { shell: &shell, config: self.cluster.config() };
-                let Ok(changes) = transfer.preview(mount, self.upload_options()).await else { return };
-                lock(&self.file_changes).entry(node.clone()).or_default().extend(changes);
+                let transfer = Transfer {
+                    shell: &shell,
+                    config: self.cluster.config(),
+                };
+                let Ok(changes) = transfer.preview(mount, self.upload_options()).await else {
+                    return;
+                };
+                lock(&self.file_changes)
+                    .entry(node.clone())
+                    .or_default()
+                    .extend(changes);
             }
         });
         join_all(previews).await;
@@ -119,28 +163,48 @@ impl Reconciliation {
 
     /// Where the cluster's machines are, and who launched it.
     fn locations_and_launcher(&self, view: &View) -> (String, Option<String>) {
-        let locations: BTreeSet<_> =
-            view.machines.values().map(|found| found.location.spec.location.as_str()).collect();
-        let creator = view.machines.values().find_map(|found| found.machine.tag(tags::CREATOR));
-        let launched_by = match (view.head_files.applied.as_ref().and_then(|applied| applied.first_launcher()), creator)
-        {
-            (Some(user), Some(creator)) if !user.starts_with(creator) => Some(format!("{user} as {creator}")),
-            (None, None) if view.machines.values().any(LocatedMachine::is_from_ray) => Some("`ray up`".to_owned()),
+        let locations: BTreeSet<_> = view
+            .machines
+            .values()
+            .map(|found| found.location.spec.location.as_str())
+            .collect();
+        let creator = view
+            .machines
+            .values()
+            .find_map(|found| found.machine.tag(tags::CREATOR));
+        let launched_by = match (
+            view.head_files
+                .applied
+                .as_ref()
+                .and_then(|applied| applied.first_launcher()),
+            creator,
+        ) {
+            (Some(user), Some(creator)) if !user.starts_with(creator) => {
+                Some(format!("{user} as {creator}"))
+            }
+            (None, None) if view.machines.values().any(LocatedMachine::is_from_ray) => {
+                Some("`ray up`".to_owned())
+            }
             (user, creator) => user.or(creator).map(str::to_owned),
         };
         let clean = |text: &str| shorten(&self.cluster.reporter.clean(text), 2000);
-        (clean(&Vec::from_iter(locations).join("; ")), launched_by.as_deref().map(clean))
+        (
+            clean(&Vec::from_iter(locations).join("; ")),
+            launched_by.as_deref().map(clean),
+        )
     }
 
     fn sends(&self, view: &View) -> Vec<String> {
         let cluster = &self.cluster;
         let scan = self.scan();
-        let paths = scan.mounts.iter().zip(cluster.config().file_mounts.values()).map(|(mount, typed)| {
-            match cluster.is_hosted() {
+        let paths = scan
+            .mounts
+            .iter()
+            .zip(cluster.config().file_mounts.values())
+            .map(|(mount, typed)| match cluster.is_hosted() {
                 true => format!("`{typed}`"),
                 false => format!("`{}`", mount.source.display()),
-            }
-        });
+            });
         cluster
             .references()
             .chain(paths)
@@ -150,10 +214,22 @@ impl Reconciliation {
     }
 
     fn estimate(&self, plan: &Plan, view: &View) -> Option<Estimate> {
-        let prices = self.cluster.config().raylift.prices().filter(|_| self.is_up())?;
+        let prices = self
+            .cluster
+            .config()
+            .raylift
+            .prices()
+            .filter(|_| self.is_up())?;
         let hourly = cost::planned(prices, &view.observed, plan);
         let scales = self.cluster.autoscaler() != Autoscaler::Off;
-        Some(Estimate { hourly, most: if scales { cost::most(prices, &self.desired).max(hourly) } else { hourly } })
+        Some(Estimate {
+            hourly,
+            most: if scales {
+                cost::most(prices, &self.desired).max(hourly)
+            } else {
+                hourly
+            },
+        })
     }
 
     fn warn_of_accelerators(&self) {
@@ -161,35 +237,69 @@ impl Reconciliation {
         let options = &cluster.config().raylift;
         let billed = cluster.location.manifest().billed || options.prices().is_some();
         let has_one = |role: &&NodeRole| {
-            role.offer
-                .hosts
-                .iter()
-                .any(|computer| ACCELERATORS.iter().any(|name| computer.get(*name).is_some_and(|count| *count > 0.0)))
+            role.offer.hosts.iter().any(|computer| {
+                ACCELERATORS
+                    .iter()
+                    .any(|name| computer.get(*name).is_some_and(|count| *count > 0.0))
+            })
         };
-        let roles = desired.workers.iter().filter(|role| role.max > 0).chain([&desired.head]).filter(has_one);
+        let roles = desired
+            .workers
+            .iter()
+            .filter(|role| role.max > 0)
+            .chain([&desired.head])
+            .filter(has_one);
         let types: BTreeSet<_> = roles.map(|role| &role.node_type).collect();
-        if self.is_up() && billed && options.autostop.is_none() && !self.options.one_job && !types.is_empty() {
-            let message =
-                format!("the cluster has accelerators ({}), and nothing ends it if it is forgotten", quoted(types));
-            cluster.reporter.warn(message, Some("add `raylift: {autostop: {action: delete, idle_minutes: 30}}`"));
+        if self.is_up()
+            && billed
+            && options.autostop.is_none()
+            && !self.options.one_job
+            && !types.is_empty()
+        {
+            let message = format!(
+                "the cluster has accelerators ({}), and nothing ends it if it is forgotten",
+                quoted(types)
+            );
+            cluster.reporter.warn(
+                message,
+                Some("add `raylift: {autostop: {action: delete, idle_minutes: 30}}`"),
+            );
         }
     }
 
     fn warn_of_a_lost_head(&self, plan: &Plan, view: &View) {
-        let Some((head, _)) =
-            view.head().filter(|(head, _)| self.desired.expects_ray && !head.applied.start.is_empty())
+        let Some((head, _)) = view
+            .head()
+            .filter(|(head, _)| self.desired.expects_ray && !head.applied.start.is_empty())
         else {
             return;
         };
-        let lost = match plan.steps.iter().find(|step| step.head && !step.interrupts).map(|step| step.action) {
-            Some(Action::Replace) if head.state == MachineState::Failed => "jobs, actors, objects and files",
-            Some(Action::Update(work)) if work.start && head.ray == Presence::Missing => "jobs, actors and objects",
+        let lost = match plan
+            .steps
+            .iter()
+            .find(|step| step.head && !step.interrupts)
+            .map(|step| step.action)
+        {
+            Some(Action::Replace) if head.state == MachineState::Failed => {
+                "jobs, actors, objects and files"
+            }
+            Some(Action::Update(work)) if work.start && head.ray == Presence::Missing => {
+                "jobs, actors and objects"
+            }
             _ => return,
         };
-        self.cluster.reporter.warn(format!("Ray has ended on the head, and its {lost} are lost"), None);
+        self.cluster.reporter.warn(
+            format!("Ray has ended on the head, and its {lost} are lost"),
+            None,
+        );
     }
 
-    async fn ask(&self, kind: QuestionKind, text: &str, changes: impl IntoIterator<Item = String>) -> Result<()> {
+    async fn ask(
+        &self,
+        kind: QuestionKind,
+        text: &str,
+        changes: impl IntoIterator<Item = String>,
+    ) -> Result<()> {
         ask(self.confirm.as_ref(), Question::new(kind, text, changes)).await
     }
 }
@@ -212,11 +322,17 @@ impl Approval {
             pending.created.contains(id) && !(ends_commands(step) && pending.resumed.contains(id))
         };
         let change = |step: &Step| {
-            let id = step.id.as_ref().filter(|id| disrupts(step) && !is_own(step, id))?;
+            let id = step
+                .id
+                .as_ref()
+                .filter(|id| disrupts(step) && !is_own(step, id))?;
             Some(format!("{} {id}", step.verb()))
         };
         let disruptive: BTreeSet<_> = open.iter().filter_map(|step| change(step)).collect();
-        let unasked = self.agreed.as_ref().is_none_or(|agreed| run.is_up() && !disruptive.is_subset(agreed));
+        let unasked = self
+            .agreed
+            .as_ref()
+            .is_none_or(|agreed| run.is_up() && !disruptive.is_subset(agreed));
         // A job may have started while the user thought, or while the lock was awaited.
         let jobs = if unasked || (run.is_up() && !disruptive.is_empty()) {
             run.interrupted_jobs(open, view).await
@@ -228,8 +344,9 @@ impl Approval {
                 run.preview_files(open, view).await;
             }
             let (name, provider) = (cluster.name().to_string(), cluster.provider().to_owned());
-            let (location, launched_by) =
-                (!disruptive.is_empty() || run.removes()).then(|| run.locations_and_launcher(view)).unzip();
+            let (location, launched_by) = (!disruptive.is_empty() || run.removes())
+                .then(|| run.locations_and_launcher(view))
+                .unzip();
             cluster.reporter.emit(Event::Plan(Proposal {
                 cluster: name,
                 provider,
@@ -246,18 +363,31 @@ impl Approval {
             run.tell_of_usage_reports(plan);
         }
         let mut checked = run.check(plan, view);
-        if checked.is_ok() && run.is_up() && !std::mem::replace(&mut self.has_checked_colleagues, is_locked) {
+        if checked.is_ok()
+            && run.is_up()
+            && !std::mem::replace(&mut self.has_checked_colleagues, is_locked)
+        {
             checked = run.check_colleagues(plan, view).await;
         }
         if run.is_up() {
-            checked = checked.and_then(|()| cluster.check_secrets()).and_then(|()| check_controller(cluster, view));
-            checked = checked.and_then(|()| reserve_quota(cluster, view, &plan.steps, true).map(drop));
+            checked = checked
+                .and_then(|()| cluster.check_secrets())
+                .and_then(|()| check_controller(cluster, view));
+            checked =
+                checked.and_then(|()| reserve_quota(cluster, view, &plan.steps, true).map(drop));
             // Before anything is changed, so Ray's own autoscaler keeps a cluster that raylift cannot.
-            if let (Ok(()), Some(gcs), false) =
-                (&checked, &view.gcs, open.iter().any(|step| step.head && step.interrupts))
-            {
-                checked =
-                    gcs.check_version().await.or_else(|error| if error.is_retryable() { Ok(()) } else { Err(error) });
+            if let (Ok(()), Some(gcs), false) = (
+                &checked,
+                &view.gcs,
+                open.iter().any(|step| step.head && step.interrupts),
+            ) {
+                checked = gcs.check_version().await.or_else(|error| {
+                    if error.is_retryable() {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    }
+                });
             }
         }
         if options.dry_run && !plan.steps.iter().any(|step| step.action == Action::Refuse) {
@@ -265,26 +395,46 @@ impl Approval {
             return Ok(());
         }
         checked?;
-        if run.is_up() && !jobs.is_empty() && !options.interrupt_jobs && options.restart != Restart::Only {
+        if run.is_up()
+            && !jobs.is_empty()
+            && !options.interrupt_jobs
+            && options.restart != Restart::Only
+        {
             return Err(would_end(&jobs, options.restart));
         }
         if !unasked {
             return Ok(());
         }
         let (kind, text) = match run.desired.goal {
-            Goal::Up { .. } | Goal::Autoscale => (QuestionKind::Apply, "Apply this plan?".to_owned()),
-            Goal::Shrink { .. } => {
-                (QuestionKind::Remove, format!("Remove these workers of cluster `{}`?", cluster.name()))
+            Goal::Up { .. } | Goal::Autoscale => {
+                (QuestionKind::Apply, "Apply this plan?".to_owned())
             }
-            Goal::Stop => (QuestionKind::Stop, format!("Stop cluster `{}`?", cluster.name())),
-            Goal::Down => (QuestionKind::Remove, format!("Remove cluster `{}`?", cluster.name())),
+            Goal::Shrink { .. } => (
+                QuestionKind::Remove,
+                format!("Remove these workers of cluster `{}`?", cluster.name()),
+            ),
+            Goal::Stop => (
+                QuestionKind::Stop,
+                format!("Stop cluster `{}`?", cluster.name()),
+            ),
+            Goal::Down => (
+                QuestionKind::Remove,
+                format!("Remove cluster `{}`?", cluster.name()),
+            ),
         };
         if !options.for_command || !disruptive.is_empty() {
             run.ask(kind, &text, disruptive.clone()).await?;
         }
-        let replaced_head = open.iter().find(|step| step.head && step.action == Action::Replace);
+        let replaced_head = open
+            .iter()
+            .find(|step| step.head && step.action == Action::Replace);
         if let Some(replacement) = replaced_head.and_then(|step| change(step)) {
-            run.ask(QuestionKind::ReplaceHead, "Replace the head? Everything on it is lost.", [replacement]).await?;
+            run.ask(
+                QuestionKind::ReplaceHead,
+                "Replace the head? Everything on it is lost.",
+                [replacement],
+            )
+            .await?;
         }
         self.agreed.get_or_insert_default().extend(disruptive);
         Ok(())

@@ -59,17 +59,29 @@ impl Autoscale {
 
     /// Plans, and starts the steps that can start. Without the mounted files, no node can be set up.
     /// None where it has just taken the lock or lost a race for quota, and must observe again.
-    pub(crate) async fn round(&mut self, view: &View, demand: &Demand, has_files: bool) -> Result<Option<Decided>> {
+    pub(crate) async fn round(
+        &mut self,
+        view: &View,
+        demand: &Demand,
+        has_files: bool,
+    ) -> Result<Option<Decided>> {
         let yielded = self.executor.lock.is_wanted().await?;
         let plan = raylift_core::plan::plan(&self.run.desired, &view.observed, Some(demand));
-        self.run.settle_intents(view, !self.has_acted && self.holds_lock());
+        self.run
+            .settle_intents(view, !self.has_acted && self.holds_lock());
         self.delayed.retain(|_, until| Instant::now() < *until);
         self.executor.review(&plan, view);
 
         let mut open = self.executor.open_steps(&plan);
         open.retain(|step| !self.delayed.contains_key(&(key(step), step.verb())));
-        let needs_files = |step: &Step| matches!(step.action, Action::Create | Action::Update(_) | Action::Refresh);
-        let may_start = |step: &&Step| step.changes() && !yielded && (has_files || !needs_files(step));
+        let needs_files = |step: &Step| {
+            matches!(
+                step.action,
+                Action::Create | Action::Update(_) | Action::Refresh
+            )
+        };
+        let may_start =
+            |step: &&Step| step.changes() && !yielded && (has_files || !needs_files(step));
         let changes = self.within_quota(open.iter().copied().filter(may_start).collect(), view);
         if !changes.is_empty() {
             if self.executor.take_lock(view).await? {
@@ -84,21 +96,34 @@ impl Autoscale {
             self.has_acted |= !changes.is_empty();
             self.executor.start(&changes, view);
         }
-        self.executor.waits.retain(&open.iter().map(|step| key(step)).collect());
+        self.executor
+            .waits
+            .retain(&open.iter().map(|step| key(step)).collect());
         for (step, error) in self.executor.track_waits(&open).1 {
             self.fail(step, error);
         }
-        Ok(Some(Decided { plan, yielded, held_back: self.held_back.clone() }))
+        Ok(Some(Decided {
+            plan,
+            yielded,
+            held_back: self.held_back.clone(),
+        }))
     }
 
     /// The changes without the machines for which the tenant has no quota.
     fn within_quota<'a>(&mut self, changes: Vec<&'a Step>, view: &View) -> Vec<&'a Step> {
         let cluster = &self.run.cluster;
-        let Some(hosting) = &cluster.hosting else { return changes };
-        let (mut added, others): (Vec<_>, Vec<_>) = changes.into_iter().partition(|step| adds_a_machine(step));
-        let refusal = |count: usize| reserve_quota(cluster, view, added[..count].iter().copied(), true).err();
-        let fitting = Vec::from_iter(1..=added.len()).partition_point(|count| refusal(*count).is_none());
-        let refusal = (fitting < added.len()).then(|| refusal(fitting + 1)).flatten();
+        let Some(hosting) = &cluster.hosting else {
+            return changes;
+        };
+        let (mut added, others): (Vec<_>, Vec<_>) =
+            changes.into_iter().partition(|step| adds_a_machine(step));
+        let refusal =
+            |count: usize| reserve_quota(cluster, view, added[..count].iter().copied(), true).err();
+        let fitting =
+            Vec::from_iter(1..=added.len()).partition_point(|count| refusal(*count).is_none());
+        let refusal = (fitting < added.len())
+            .then(|| refusal(fitting + 1))
+            .flatten();
         if let Some(error) = refusal.as_ref().filter(|_| self.held_back.is_none()) {
             (hosting.audit)(cluster.name().as_str(), Err(error));
         }
@@ -109,14 +134,20 @@ impl Autoscale {
 
     fn announce(&self, steps: &[&Step]) {
         // Setting up a new worker is no decision of its own.
-        let is_decision = |step: &&Step| !matches!(step.action, Action::Update(Work { first: true, .. }));
-        let (cluster, plan) = (&self.run.cluster, Line::all(steps.iter().copied().filter(is_decision)));
+        let is_decision =
+            |step: &&Step| !matches!(step.action, Action::Update(Work { first: true, .. }));
+        let (cluster, plan) = (
+            &self.run.cluster,
+            Line::all(steps.iter().copied().filter(is_decision)),
+        );
         if plan.is_empty() {
             return;
         }
         if let Some(hosting) = &cluster.hosting {
-            let lines: Vec<_> =
-                plan.iter().map(|line| format!("{} {}: {line}", line.action, line.nodes.join(" "))).collect();
+            let lines: Vec<_> = plan
+                .iter()
+                .map(|line| format!("{} {}: {line}", line.action, line.nodes.join(" ")))
+                .collect();
             (hosting.audit)(cluster.name().as_str(), Ok(lines.join("; ")));
         }
         cluster.reporter.emit(Event::Decision { plan });
@@ -125,9 +156,22 @@ impl Autoscale {
     fn fail(&mut self, step: Step, error: Error) {
         // A worker that Ray will not give up stays as it is.
         let is_cancelled = error.kind == ErrorKind::Cancelled;
-        self.executor.report_failure(&step, if is_cancelled { Phase::Ready } else { Phase::Failed }, &error);
-        let delay = if step.action == Action::Resume { RETRY_POWER_ON_AFTER } else { RETRY_STEP_AFTER };
-        self.delayed.insert((key(&step), step.verb()), Instant::now() + delay);
+        self.executor.report_failure(
+            &step,
+            if is_cancelled {
+                Phase::Ready
+            } else {
+                Phase::Failed
+            },
+            &error,
+        );
+        let delay = if step.action == Action::Resume {
+            RETRY_POWER_ON_AFTER
+        } else {
+            RETRY_STEP_AFTER
+        };
+        self.delayed
+            .insert((key(&step), step.verb()), Instant::now() + delay);
         if !is_cancelled {
             self.failed.push((step, error));
         }
@@ -139,7 +183,10 @@ impl Autoscale {
 
     /// Keeps a node of this name from being created for a while.
     pub(crate) fn delay_create(&mut self, name: &str, delay: Duration) {
-        self.delayed.insert((format!("new {name}"), Verb::Create), Instant::now() + delay);
+        self.delayed.insert(
+            (format!("new {name}"), Verb::Create),
+            Instant::now() + delay,
+        );
     }
 
     /// Returns at `until`, or once the steps have ended. The result returns whether the provider must be listed again.
@@ -147,8 +194,14 @@ impl Autoscale {
         if !self.is_busy() {
             sleep_until(until).await;
         }
-        while let Some(Ended { failures, changed_the_list }) = self.executor.next_ended(until).await? {
-            failures.into_iter().for_each(|(step, error)| self.fail(step, error));
+        while let Some(Ended {
+            failures,
+            changed_the_list,
+        }) = self.executor.next_ended(until).await?
+        {
+            failures
+                .into_iter()
+                .for_each(|(step, error)| self.fail(step, error));
             if !self.holds_lock() {
                 self.reservation = None;
             }
@@ -174,8 +227,14 @@ impl Autoscale {
 
     /// Whether a step is taking this machine away.
     pub(crate) fn is_removing(&self, id: &str) -> bool {
-        let action = self.executor.running(&format!("id {id}")).map(|step| step.action);
-        matches!(action, Some(Action::Terminate | Action::Retire | Action::Replace))
+        let action = self
+            .executor
+            .running(&format!("id {id}"))
+            .map(|step| step.action);
+        matches!(
+            action,
+            Some(Action::Terminate | Action::Retire | Action::Replace)
+        )
     }
 
     pub(crate) fn holds_lock(&self) -> bool {

@@ -34,27 +34,41 @@ fn can_use_own_key(cluster: &Cluster, seen: &ControllerProbe) -> bool {
 
 /// The private key that goes to the head, if one does.
 fn key_to_send(cluster: &Cluster, seen: &ControllerProbe) -> Option<PathBuf> {
-    let (capabilities, typed) = (&cluster.location.capabilities, cluster.config().raylift.controller_key.as_ref());
+    let (capabilities, typed) = (
+        &cluster.location.capabilities,
+        cluster.config().raylift.controller_key.as_ref(),
+    );
     let own = || {
-        capabilities.login.key.clone().filter(|_| !can_use_own_key(cluster, seen) && cluster.config().max_workers > 0)
+        capabilities
+            .login
+            .key
+            .clone()
+            .filter(|_| !can_use_own_key(cluster, seen) && cluster.config().max_workers > 0)
     };
-    typed.map_or_else(own, |typed| cluster.location.spec.path(&cluster.env, typed).ok())
+    typed.map_or_else(own, |typed| {
+        cluster.location.spec.path(&cluster.env, typed).ok()
+    })
 }
 
 fn secret_values(cluster: &Cluster) -> Result<BTreeMap<String, String>> {
-    let value =
-        |name: String| Ok((name.clone(), cluster.secrets.reveal(&name).ok_or_else(|| secrets::missing(&name))?));
+    let value = |name: String| {
+        Ok((
+            name.clone(),
+            cluster
+                .secrets
+                .reveal(&name)
+                .ok_or_else(|| secrets::missing(&name))?,
+        ))
+    };
     cluster.secret_names().into_iter().map(value).collect()
 }
 
 /// Only those that the file gives. The user's own never leave this machine, and a head is better
 /// served by its own account than by a token that runs out.
 fn credentials_to_send(cluster: &Cluster) -> impl Iterator<Item = (&String, &Secret)> {
-    cluster
-        .location
-        .given
-        .iter()
-        .filter(|(_, given)| cluster.autoscaler() != Autoscaler::Head || !credentials::soon_expires(given))
+    cluster.location.given.iter().filter(|(_, given)| {
+        cluster.autoscaler() != Autoscaler::Head || !credentials::soon_expires(given)
+    })
 }
 
 fn credential_values(cluster: &Cluster) -> Result<BTreeMap<&String, String>> {
@@ -66,13 +80,26 @@ fn credential_values(cluster: &Cluster) -> Result<BTreeMap<&String, String>> {
 /// None for a colleague who has not set them. It is kept only beside the values themselves.
 pub(crate) fn secrets_digest(cluster: &Cluster) -> Option<String> {
     let on_head = cluster.autoscaler() == Autoscaler::Head;
-    let secrets = if on_head { secret_values(cluster).ok()? } else { BTreeMap::new() };
+    let secrets = if on_head {
+        secret_values(cluster).ok()?
+    } else {
+        BTreeMap::new()
+    };
     Some(digest(&json!([secrets, credential_values(cluster).ok()?])))
 }
 
 pub(crate) fn grants_digest(cluster: &Cluster) -> String {
-    let allowed = cluster.connector.catalog().permissions().allowed(&cluster.location.plugin).unwrap_or_default();
-    let permissions: BTreeSet<_> = allowed.permissions().iter().map(ToString::to_string).collect();
+    let allowed = cluster
+        .connector
+        .catalog()
+        .permissions()
+        .allowed(&cluster.location.plugin)
+        .unwrap_or_default();
+    let permissions: BTreeSet<_> = allowed
+        .permissions()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
     digest(&json!(permissions))
 }
 
@@ -85,14 +112,28 @@ fn controller_binary(cluster: &Cluster, system: &str) -> Result<PathBuf> {
         return Ok(cluster.env.program.clone());
     }
     // The packages for macOS carry these. Before there is a head, its processor is not known.
-    let fits = |arch: &&str| system == "linux" || (system.starts_with("linux") && system.ends_with(arch));
-    let beside = |arch| cluster.env.program.with_file_name(format!("raylift-linux-{arch}"));
-    if let Some(carried) = ["x86_64", "aarch64"].into_iter().filter(fits).map(beside).find(|path| path.is_file()) {
+    let fits =
+        |arch: &&str| system == "linux" || (system.starts_with("linux") && system.ends_with(arch));
+    let beside = |arch| {
+        cluster
+            .env
+            .program
+            .with_file_name(format!("raylift-linux-{arch}"))
+    };
+    if let Some(carried) = ["x86_64", "aarch64"]
+        .into_iter()
+        .filter(fits)
+        .map(beside)
+        .find(|path| path.is_file())
+    {
         return Ok(carried);
     }
     let system = raylift_core::text::shorten(&cluster.reporter.clean(system), 60);
-    Err(Error::new(ErrorKind::InvalidConfig, format!("this raylift is for {os} {arch}, and the head is {system}"))
-        .hint("give a build for the head in `raylift.controller_binary`"))
+    Err(Error::new(
+        ErrorKind::InvalidConfig,
+        format!("this raylift is for {os} {arch}, and the head is {system}"),
+    )
+    .hint("give a build for the head in `raylift.controller_binary`"))
 }
 
 /// Fails before anything is changed, where no controller could be put on the head.
@@ -102,18 +143,38 @@ pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
     }
     let without = "or set `raylift.autoscaler` to `here` or `off`";
     let key = key_to_send(cluster, &view.head_files.controller);
-    if key.is_none() && !can_use_own_key(cluster, &view.head_files.controller) && cluster.config().max_workers > 0 {
-        return Err(Error::new(ErrorKind::InvalidConfig, "the controller on the head needs a key for the workers")
-            .hint(format!("name one in `raylift.controller_key`, {without}")));
+    if key.is_none()
+        && !can_use_own_key(cluster, &view.head_files.controller)
+        && cluster.config().max_workers > 0
+    {
+        return Err(Error::new(
+            ErrorKind::InvalidConfig,
+            "the controller on the head needs a key for the workers",
+        )
+        .hint(format!("name one in `raylift.controller_key`, {without}")));
     }
     let system = &view.head_files.controller.system;
-    let binary =
-        controller_binary(cluster, if system.is_empty() && !cfg!(target_os = "linux") { "linux" } else { system });
-    let binary = binary
-        .map_err(|error| error.clone().hint(format!("{}, {without}", error.hint.as_deref().unwrap_or_default())))?;
+    let binary = controller_binary(
+        cluster,
+        if system.is_empty() && !cfg!(target_os = "linux") {
+            "linux"
+        } else {
+            system
+        },
+    );
+    let binary = binary.map_err(|error| {
+        error.clone().hint(format!(
+            "{}, {without}",
+            error.hint.as_deref().unwrap_or_default()
+        ))
+    })?;
     for path in key.iter().chain([&binary]) {
-        let unreadable =
-            |error| Error::new(ErrorKind::InvalidConfig, format!("the controller needs `{}`: {error}", path.display()));
+        let unreadable = |error| {
+            Error::new(
+                ErrorKind::InvalidConfig,
+                format!("the controller needs `{}`: {error}", path.display()),
+            )
+        };
         std::fs::File::open(path).map_err(unreadable)?;
     }
     Ok(())
@@ -122,8 +183,12 @@ pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
 /// What goes to the head for its controller, in words.
 pub(crate) fn sent_to_controller(cluster: &Cluster, seen: &ControllerProbe) -> Vec<String> {
     let key = key_to_send(cluster, seen).map(|key| format!("the SSH key `{}`", key.display()));
-    let credentials = credentials_to_send(cluster).map(|(name, _)| format!("the file's credential `{name}`"));
-    key.into_iter().chain(credentials).filter(|_| cluster.autoscaler() == Autoscaler::Head).collect()
+    let credentials =
+        credentials_to_send(cluster).map(|(name, _)| format!("the file's credential `{name}`"));
+    key.into_iter()
+        .chain(credentials)
+        .filter(|_| cluster.autoscaler() == Autoscaler::Head)
+        .collect()
 }
 
 impl Reconciliation {
@@ -135,7 +200,14 @@ impl Reconciliation {
         if let Some(options) = config["raylift"].as_object_mut() {
             options.retain(|key, _| key != "controller_binary" && key != "controller_key");
         }
-        if let Some(prepared) = self.cluster.location.spec.prepared.as_ref().filter(|prepared| prepared.volatile) {
+        if let Some(prepared) = self
+            .cluster
+            .location
+            .spec
+            .prepared
+            .as_ref()
+            .filter(|prepared| prepared.volatile)
+        {
             config["prepared"] = json!(prepared);
         }
         digest(&json!([self.digest(), config]))
@@ -145,7 +217,10 @@ impl Reconciliation {
         let (cluster, scan) = (&self.cluster, self.scan());
         let (mut spec, on_head) = (self.spec(), cluster.autoscaler() == Autoscaler::Head);
         // Its machines are this user's, whoever it is to the platform.
-        spec.prepared = Some(Prepared { account: Some(cluster.creator()), ..spec.prepared.unwrap_or_default() });
+        spec.prepared = Some(Prepared {
+            account: Some(cluster.creator()),
+            ..spec.prepared.unwrap_or_default()
+        });
         if on_head {
             (spec.file, spec.working_dir, spec.origin) = (None, "/".into(), Default::default());
         }
@@ -154,8 +229,14 @@ impl Reconciliation {
             spec,
             dirs: (!on_head).then(|| cluster.env.dirs.clone()),
             files: scan.digest.clone(),
-            mounts: scan.mounts.iter().map(|mount| mount.target.clone()).collect(),
-            pristine: head.filter(|_| keeps_pristine_copies(cluster)).map(Shell::node_directory),
+            mounts: scan
+                .mounts
+                .iter()
+                .map(|mount| mount.target.clone())
+                .collect(),
+            pristine: head
+                .filter(|_| keeps_pristine_copies(cluster))
+                .map(Shell::node_directory),
             hosts: hosts.to_vec(),
             autostop: cluster.config().raylift.autostop,
         }
@@ -169,7 +250,8 @@ impl Reconciliation {
     ) -> Result<Option<File>> {
         let before = &seen.installed_versions;
         if is_newer(&before.version, VERSION) {
-            (installed_versions.version, installed_versions.binary) = (before.version.clone(), before.binary.clone());
+            (installed_versions.version, installed_versions.binary) =
+                (before.version.clone(), before.binary.clone());
             return Ok(None);
         }
         let mut binary = File::open(controller_binary(&self.cluster, &seen.system)?)?;
@@ -195,9 +277,15 @@ impl Reconciliation {
                 let path = format!("home/data/plugins/{}.wasm", cluster.provider());
                 bundle.add(&path, &cluster.connector.plugins.component(plugin)?)?;
             }
-            let is_small = plugin.compiled.metadata().is_ok_and(|found| found.len() <= MAX_COMPILED_BYTES);
+            let is_small = plugin
+                .compiled
+                .metadata()
+                .is_ok_and(|found| found.len() <= MAX_COMPILED_BYTES);
             if let Some(name) = plugin.compiled.file_name().filter(|_| is_small) {
-                bundle.add(&format!("home/cache/compiled/{}", name.display()), &fs_err::read(&plugin.compiled)?)?;
+                bundle.add(
+                    &format!("home/cache/compiled/{}", name.display()),
+                    &fs_err::read(&plugin.compiled)?,
+                )?;
             }
         }
         Ok(())
@@ -235,11 +323,21 @@ impl Reconciliation {
             bundle.add("proven", b"")?;
         } else {
             binary = self.binary_to_send(seen, &mut installed_versions)?;
-            self.add_plugin(&mut bundle, &seen.installed_versions, &mut installed_versions)?;
-            let plugins =
-                json!({cluster.provider(): {"allow": cluster.connector.catalog().permissions().allowed(plugin)?}});
-            let mut settings = json!({"plugins": plugins, "limits": cluster.connector.settings.limits()});
-            if let ca_certificates @ [_, ..] = cluster.connector.catalog().network.ca_certificates()?.as_slice() {
+            self.add_plugin(
+                &mut bundle,
+                &seen.installed_versions,
+                &mut installed_versions,
+            )?;
+            let plugins = json!({cluster.provider(): {"allow": cluster.connector.catalog().permissions().allowed(plugin)?}});
+            let mut settings =
+                json!({"plugins": plugins, "limits": cluster.connector.settings.limits()});
+            if let ca_certificates @ [_, ..] = cluster
+                .connector
+                .catalog()
+                .network
+                .ca_certificates()?
+                .as_slice()
+            {
                 bundle.add("home/config/ca.pem", ca_certificates)?;
                 settings["ca_bundle"] = "ca.pem".into();
             }

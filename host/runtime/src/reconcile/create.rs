@@ -25,7 +25,11 @@ const ZONE_RESTS: Duration = Duration::from_secs(300);
 
 impl Reconciliation {
     pub(crate) fn role(&self, step: &Step) -> &NodeRole {
-        let worker = self.desired.workers.iter().find(|role| !step.head && role.node_type == step.node_type);
+        let worker = self
+            .desired
+            .workers
+            .iter()
+            .find(|role| !step.head && role.node_type == step.node_type);
         worker.unwrap_or(&self.desired.head)
     }
 
@@ -54,46 +58,89 @@ impl Reconciliation {
         let recipe = cluster.config().recipe(step.head, &step.node_type);
         let mut env = self.start_env(step, &recipe, None, join_info.filter(|_| !step.head));
         let token = if step.head {
-            cluster.config().uses_token().then(|| cluster.local_token()).transpose()?
+            cluster
+                .config()
+                .uses_token()
+                .then(|| cluster.local_token())
+                .transpose()?
         } else {
             join_info.and_then(|join_info| join_info.token.clone())
         };
         env.extend(token.map(|token| ("RAY_AUTH_TOKEN".to_owned(), token.expose().to_owned())));
         let mut script = format!("#!/bin/bash\n{}\n", exports(&env));
-        for command in recipe.initialization.iter().chain(&recipe.setup).chain(&recipe.start) {
-            let command = expand_secrets(command, Syntax::Shell, |name| cluster.secrets.reveal(name))
-                .map_err(|name| secrets::missing(&name))?;
+        for command in recipe
+            .initialization
+            .iter()
+            .chain(&recipe.setup)
+            .chain(&recipe.start)
+        {
+            let command =
+                expand_secrets(command, Syntax::Shell, |name| cluster.secrets.reveal(name))
+                    .map_err(|name| secrets::missing(&name))?;
             script += &format!("(:; {command}\n) || exit\n");
         }
         Ok(script)
     }
 
-    pub(crate) fn unit(&self, step: &Step, cluster_id: &str, join_info: Option<&JoinInfo>) -> Result<Unit> {
+    pub(crate) fn unit(
+        &self,
+        step: &Step,
+        cluster_id: &str,
+        join_info: Option<&JoinInfo>,
+    ) -> Result<Unit> {
         let (cluster, role) = (&self.cluster, self.role(step));
         let (config, spec) = (cluster.config(), &cluster.location.spec);
-        let mut node_config = Value::Object(config.available_node_types[&step.node_type].node_config.clone());
+        let mut node_config = Value::Object(
+            config.available_node_types[&step.node_type]
+                .node_config
+                .clone(),
+        );
         if let Some(prepared) = spec.prepared.as_ref().filter(|_| step.head) {
             fill_in(&mut node_config, &prepared.head_node_config);
         }
         // With Ray's own hash on the machine, a user can go back to `ray up`.
         let read_key = |typed: &str| {
             let path = spec.path(&cluster.env, typed).ok();
-            path.and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default()
+            path.and_then(|path| std::fs::read_to_string(path).ok())
+                .unwrap_or_default()
         };
         let ray_hash = ray_launch_hash(&node_config, &config.json()["auth"], read_key);
         expand_secrets_in(&mut node_config, &|name| cluster.secrets.reveal(name))
             .map_err(|name| secrets::missing(&name))?;
 
-        let name = unit_name(&cluster.platform_name(), cluster_id, step.head, &step.node_type, step.slot);
+        let name = unit_name(
+            &cluster.platform_name(),
+            cluster_id,
+            step.head,
+            &step.node_type,
+            step.slot,
+        );
         let mut tags = self.identity_tags(step, cluster_id);
-        let status = if role.self_starting { tags::UP_TO_DATE } else { tags::UNINITIALIZED };
-        tags.extend(tags::from([(tags::NAME, &name), (tags::RAY_LAUNCH, &ray_hash), (tags::STATUS, status)]));
+        let status = if role.self_starting {
+            tags::UP_TO_DATE
+        } else {
+            tags::UNINITIALIZED
+        };
+        tags.extend(tags::from([
+            (tags::NAME, &name),
+            (tags::RAY_LAUNCH, &ray_hash),
+            (tags::STATUS, status),
+        ]));
         tags.extend(size_tag(cluster, &step.node_type));
-        tags.extend(self.options.made_for.clone().filter(|_| step.head).map(|run_id| (tags::RUN.to_owned(), run_id)));
+        tags.extend(
+            self.options
+                .made_for
+                .clone()
+                .filter(|_| step.head)
+                .map(|run_id| (tags::RUN.to_owned(), run_id)),
+        );
         if role.self_starting {
             tags.extend(role.digests.to_tags());
         }
-        let boot = role.self_starting.then(|| self.boot_script(step, join_info)).transpose()?;
+        let boot = role
+            .self_starting
+            .then(|| self.boot_script(step, join_info))
+            .transpose()?;
         Ok(Unit {
             name,
             key: String::new(),
@@ -117,15 +164,23 @@ impl Reconciliation {
                 .copied()
                 .filter(|at| at.elapsed() < ZONE_RESTS)
         };
-        let zones = self.cluster.config().available_node_types[node_type].zones.iter();
-        zones.filter(|zone| !tried.contains(zone)).min_by_key(refused).cloned()
+        let zones = self.cluster.config().available_node_types[node_type]
+            .zones
+            .iter();
+        zones
+            .filter(|zone| !tried.contains(zone))
+            .min_by_key(refused)
+            .cloned()
     }
 
     async fn send(&self, units: &mut [Unit]) -> Result<Vec<Result<String>>> {
         let (cluster, name) = (&self.cluster, self.cluster.name().as_str());
         // Record the keys first: after a crash, the next try must be known for the same request.
         let names: Vec<_> = units.iter().map(|unit| unit.name.clone()).collect();
-        for (unit, key) in units.iter_mut().zip(cluster.store.intend(name, &names, random_uuid)?) {
+        for (unit, key) in units
+            .iter_mut()
+            .zip(cluster.store.intend(name, &names, random_uuid)?)
+        {
             unit.key = key;
         }
         let results = cluster.location.provider.create(units).await;
@@ -134,13 +189,17 @@ impl Reconciliation {
             match result {
                 Ok(id) => {
                     pending.create(id, &unit.tags);
-                    pending.touched.extend(unit.boot.is_some().then(|| (id.clone(), Touched::Started)));
+                    pending
+                        .touched
+                        .extend(unit.boot.is_some().then(|| (id.clone(), Touched::Started)));
                 }
                 Err(error) if may_yet_arrive(error) => {}
                 Err(_) => refused.push(unit.name.clone()),
             }
         }
-        cluster.reporter.tolerate(cluster.store.settle(name, &refused));
+        cluster
+            .reporter
+            .tolerate(cluster.store.settle(name, &refused));
         Ok(results)
     }
 
@@ -152,19 +211,27 @@ impl Reconciliation {
         cluster_id: &str,
         join_info: Option<&JoinInfo>,
     ) -> Result<Vec<Result<String>>> {
-        let unit =
-            |step: &Step| Ok(Unit { zone: self.zone(&step.node_type, &[]), ..self.unit(step, cluster_id, join_info)? });
+        let unit = |step: &Step| {
+            Ok(Unit {
+                zone: self.zone(&step.node_type, &[]),
+                ..self.unit(step, cluster_id, join_info)?
+            })
+        };
         let mut units = steps.iter().map(unit).collect::<Result<Vec<_>>>()?;
         let mut results = self.send(&mut units).await?;
         let mut tried = vec![Vec::new(); units.len()];
         loop {
             let (mut moved, mut notes) = (Vec::new(), BTreeSet::new());
             for (at, unit) in units.iter_mut().enumerate() {
-                let (Err(error), Some(zone)) = (&results[at], unit.zone.take()) else { continue };
+                let (Err(error), Some(zone)) = (&results[at], unit.zone.take()) else {
+                    continue;
+                };
                 if !matches!(error.kind, ErrorKind::NoCapacity | ErrorKind::Quota) {
                     continue;
                 }
-                lock(&self.pending).full_zones.insert((unit.node_type.clone(), zone.clone()), Instant::now());
+                lock(&self.pending)
+                    .full_zones
+                    .insert((unit.node_type.clone(), zone.clone()), Instant::now());
                 tried[at].push(zone.clone());
                 unit.zone = self.zone(&unit.node_type, &tried[at]);
                 if let Some(next) = &unit.zone {
@@ -178,13 +245,21 @@ impl Reconciliation {
             if moved.is_empty() {
                 return Ok(results);
             }
-            notes.iter().for_each(|note| self.cluster.reporter.note(note));
+            notes
+                .iter()
+                .for_each(|note| self.cluster.reporter.note(note));
             let (places, mut again): (Vec<_>, Vec<_>) = moved.into_iter().unzip();
-            places.into_iter().zip(self.send(&mut again).await?).for_each(|(at, result)| results[at] = result);
+            places
+                .into_iter()
+                .zip(self.send(&mut again).await?)
+                .for_each(|(at, result)| results[at] = result);
         }
     }
 }
 
 pub(crate) fn may_yet_arrive(error: &Error) -> bool {
-    matches!(error.kind, ErrorKind::Transient | ErrorKind::Timeout | ErrorKind::Plugin)
+    matches!(
+        error.kind,
+        ErrorKind::Transient | ErrorKind::Timeout | ErrorKind::Plugin
+    )
 }

@@ -26,22 +26,41 @@ impl Failures {
     /// Nodes that failed in the same way are told of once.
     pub(crate) fn error(&self) -> Option<Error> {
         let mut alike = IndexMap::<&str, (Vec<&str>, &Error)>::new();
-        for (name, error) in self.nodes.values().filter_map(|(name, error)| Some((name, error.as_ref()?))) {
-            alike.entry(error.message.lines().next().unwrap_or_default()).or_insert((Vec::new(), error)).0.push(name);
+        for (name, error) in self
+            .nodes
+            .values()
+            .filter_map(|(name, error)| Some((name, error.as_ref()?)))
+        {
+            alike
+                .entry(error.message.lines().next().unwrap_or_default())
+                .or_insert((Vec::new(), error))
+                .0
+                .push(name);
         }
         let report_to_ray = |(names, error): &(Vec<&str>, &Error)| {
-            format!("{} {}: {error}", if names.len() == 1 { "node" } else { "nodes" }, quoted(names))
+            format!(
+                "{} {}: {error}",
+                if names.len() == 1 { "node" } else { "nodes" },
+                quoted(names)
+            )
         };
         let first = alike.first()?.1;
         let mut error = match alike.len() {
             1 => Error::new(first.1.kind, report_to_ray(first)),
             _ => {
                 let failed = count(alike.values().map(|(names, _)| names.len()).sum(), "node");
-                let each: Vec<_> =
-                    alike.values().take(10).map(|group| report_to_ray(group).replace('\n', "\n  ")).collect();
+                let each: Vec<_> = alike
+                    .values()
+                    .take(10)
+                    .map(|group| report_to_ray(group).replace('\n', "\n  "))
+                    .collect();
                 let agree = alike.values().all(|(_, error)| error.kind == first.1.kind);
                 Error::new(
-                    if agree { first.1.kind } else { ErrorKind::NodeFailed },
+                    if agree {
+                        first.1.kind
+                    } else {
+                        ErrorKind::NodeFailed
+                    },
                     format!("{failed} failed\n{}", each.join("\n")),
                 )
             }

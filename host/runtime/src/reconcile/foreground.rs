@@ -53,11 +53,18 @@ pub(super) struct Foreground {
 
 /// A list costs little on this machine.
 fn polling(cluster: &Cluster) -> Backoff {
-    Backoff::new(Duration::from_millis(30), Duration::from_millis(if cluster.is_local() { 250 } else { 2000 }))
+    Backoff::new(
+        Duration::from_millis(30),
+        Duration::from_millis(if cluster.is_local() { 250 } else { 2000 }),
+    )
 }
 
 impl Foreground {
-    pub(super) fn new(run: &Arc<Reconciliation>, elsewhere: Vec<Arc<Location>>, held: ClusterLock) -> Self {
+    pub(super) fn new(
+        run: &Arc<Reconciliation>,
+        elsewhere: Vec<Arc<Location>>,
+        held: ClusterLock,
+    ) -> Self {
         Self {
             run: run.clone(),
             executor: Executor::new(run, held),
@@ -92,9 +99,16 @@ impl Foreground {
             if let Some(key) = &view.head_files.controller.key {
                 *lock(&run.controller_key) = Some(key.clone());
             }
-            let synced = view.head_files.applied.as_ref().and_then(|applied| applied.synced.as_ref());
+            let synced = view
+                .head_files
+                .applied
+                .as_ref()
+                .and_then(|applied| applied.synced.as_ref());
             if synced.is_some_and(|synced| synced.digest != run.scan().digest) {
-                view.observed.nodes.iter_mut().for_each(|node| node.behind = true);
+                view.observed
+                    .nodes
+                    .iter_mut()
+                    .for_each(|node| node.behind = true);
             }
             if !self.locations.learn_locations(&run.cluster, &view) {
                 return Ok(view);
@@ -126,11 +140,15 @@ impl Foreground {
             (Action::Stuck, Some((_, found))) => Some(found.machine.unavailable(&step.reason)),
             (Action::Stuck, None) => Some(Error::new(ErrorKind::Transient, &step.reason)),
             // The successor of a machine that this run has made would most likely fail in the same way.
-            (Action::Replace, Some((node, _))) if lock(&self.run.pending).created.contains(&node.id) => {
+            (Action::Replace, Some((node, _)))
+                if lock(&self.run.pending).created.contains(&node.id) =>
+            {
                 // One that starts by itself has its digests from the first.
-                let was_set_up = !self.run.role(step).self_starting && !node.applied.start.is_empty();
+                let was_set_up =
+                    !self.run.role(step).self_starting && !node.applied.start.is_empty();
                 let creates = self.tries.get(&(step.name.clone(), Verb::Create))?;
-                (*creates >= 2 || !was_set_up).then(|| Error::new(ErrorKind::NodeFailed, &step.reason))
+                (*creates >= 2 || !was_set_up)
+                    .then(|| Error::new(ErrorKind::NodeFailed, &step.reason))
             }
             _ => None,
         }
@@ -144,20 +162,33 @@ impl Foreground {
     }
 
     /// Fails unless the changes are allowed, and the user agrees to them.
-    pub(super) async fn approve(&mut self, plan: &Plan, changes: &[&Step], view: &View) -> Result<()> {
+    pub(super) async fn approve(
+        &mut self,
+        plan: &Plan,
+        changes: &[&Step],
+        view: &View,
+    ) -> Result<()> {
         let is_refused = plan.steps.iter().any(|step| step.action == Action::Refuse);
         if changes.is_empty() && !is_refused {
             return Ok(());
         }
-        self.approval.require(&self.run, plan, changes, view, self.executor.lock.is_held()).await
+        self.approval
+            .require(&self.run, plan, changes, view, self.executor.lock.is_held())
+            .await
     }
 
     /// Shows the first plan, and changes nothing.
     pub(super) async fn dry_run(&mut self) -> Result<View> {
         let (view, plan) = self.next_plan().await?;
         if !plan.steps.is_empty() {
-            let changes: Vec<_> = self.open_steps(&plan).into_iter().filter(|step| step.changes()).collect();
-            self.approval.require(&self.run, &plan, &changes, &view, false).await?;
+            let changes: Vec<_> = self
+                .open_steps(&plan)
+                .into_iter()
+                .filter(|step| step.changes())
+                .collect();
+            self.approval
+                .require(&self.run, &plan, &changes, &view, false)
+                .await?;
         }
         self.first_plan = Some(self.run.lines(&plan));
         self.warn_of_leftovers(&plan, &view);
@@ -166,21 +197,36 @@ impl Foreground {
 
     /// Ray's own autoscaler must not act on a cluster that raylift is changing.
     pub(super) async fn stop_rays_autoscaler(&self, view: &View) -> Result<()> {
-        let head = view.head().map(|(_, found)| found).filter(|found| found.is_from_ray());
-        let Some((shell, head)) = view.head_shell().zip(head) else { return Ok(()) };
-        self.run.cluster.reporter.progress("head", Phase::SettingUp, "stopping Ray's own autoscaler");
-        shell.stop(Stop::Monitor, &head.ray_identity(0), RunEnv::Container).await
+        let head = view
+            .head()
+            .map(|(_, found)| found)
+            .filter(|found| found.is_from_ray());
+        let Some((shell, head)) = view.head_shell().zip(head) else {
+            return Ok(());
+        };
+        self.run.cluster.reporter.progress(
+            "head",
+            Phase::SettingUp,
+            "stopping Ray's own autoscaler",
+        );
+        shell
+            .stop(Stop::Monitor, &head.ray_identity(0), RunEnv::Container)
+            .await
     }
 
     pub(super) fn start(&mut self, plan: &Plan, mut steps: Vec<&Step>, view: &View) {
         self.first_plan.get_or_insert_with(|| self.run.lines(plan));
         steps.retain(|step| {
-            let gives_up = self.is_exhausted(step) && !matches!(step.action, Action::Terminate | Action::Suspend);
+            let gives_up = self.is_exhausted(step)
+                && !matches!(step.action, Action::Terminate | Action::Suspend);
             if gives_up {
                 let message = format!("`{}` does not last: {}", step.verb(), step.reason);
                 self.fail(step, Error::new(ErrorKind::NodeFailed, message));
             } else {
-                *self.tries.entry((step.name.clone(), step.verb())).or_default() += 1;
+                *self
+                    .tries
+                    .entry((step.name.clone(), step.verb()))
+                    .or_default() += 1;
             }
             !gives_up
         });
@@ -188,36 +234,57 @@ impl Foreground {
     }
 
     fn is_exhausted(&self, step: &Step) -> bool {
-        self.tries.get(&(step.name.clone(), step.verb())).is_some_and(|tries| *tries >= MAX_TRIES)
+        self.tries
+            .get(&(step.name.clone(), step.verb()))
+            .is_some_and(|tries| *tries >= MAX_TRIES)
     }
 
     fn fail(&mut self, step: &Step, error: Error) {
         self.executor.report_failure(step, Phase::Failed, &error);
-        self.failures.insert(&key(step), &step.name, (error.kind != ErrorKind::Cancelled).then_some(error));
+        self.failures.insert(
+            &key(step),
+            &step.name,
+            (error.kind != ErrorKind::Cancelled).then_some(error),
+        );
     }
 
     /// Returns whether any of these steps is still worth waiting for.
     pub(super) fn track_waits(&mut self, open: &[&Step]) -> bool {
         let (awaiting, overdue) = self.executor.track_waits(open);
-        overdue.into_iter().for_each(|(step, error)| self.fail(&step, error));
+        overdue
+            .into_iter()
+            .for_each(|(step, error)| self.fail(&step, error));
         awaiting
     }
 
     /// Returns when it is time for a new plan. That is soon while something is `awaited`.
     pub(super) async fn pause(&mut self, awaited: bool) -> Result<()> {
-        let until = Instant::now() + if awaited { self.backoff.next_wait() } else { CHECK_EVERY };
+        let until = Instant::now()
+            + if awaited {
+                self.backoff.next_wait()
+            } else {
+                CHECK_EVERY
+            };
         if !self.executor.has_tasks() {
             sleep_until(until).await;
         }
-        while let Some(Ended { failures, mut changed_the_list }) = self.executor.next_ended(until).await? {
+        while let Some(Ended {
+            failures,
+            mut changed_the_list,
+        }) = self.executor.next_ended(until).await?
+        {
             self.backoff = polling(&self.run.cluster);
             for (step, error) in failures {
                 // The machine has vanished, and the next plan makes another.
-                if error.kind == ErrorKind::NotFound && step.id.is_some() && !self.is_exhausted(&step) {
+                if error.kind == ErrorKind::NotFound
+                    && step.id.is_some()
+                    && !self.is_exhausted(&step)
+                {
                     changed_the_list = true;
                     continue;
                 }
-                let is_about_config = matches!(error.kind, ErrorKind::NotFound | ErrorKind::InvalidConfig);
+                let is_about_config =
+                    matches!(error.kind, ErrorKind::NotFound | ErrorKind::InvalidConfig);
                 self.contradicted |= step.action == Action::Create && is_about_config;
                 self.fail(&step, error);
             }
@@ -230,13 +297,23 @@ impl Foreground {
 
     pub(crate) fn warn_of_leftovers(&self, plan: &Plan, view: &View) {
         let reporter = &self.run.cluster.reporter;
-        plan.deferred.iter().for_each(|edit| reporter.warn(edit, None));
+        plan.deferred
+            .iter()
+            .for_each(|edit| reporter.warn(edit, None));
         for reason in &view.unreached {
-            reporter.warn(format!("a host that the file no longer names may still be running Ray: {reason}"), None);
+            reporter.warn(
+                format!("a host that the file no longer names may still be running Ray: {reason}"),
+                None,
+            );
         }
-        let unreached =
-            view.observed.nodes.iter().filter(|node| node.state == MachineState::Unknown && self.run.is_up());
-        unreached.filter_map(|node| node.reason.as_ref()).for_each(|reason| reporter.warn(reason, None));
+        let unreached = view
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| node.state == MachineState::Unknown && self.run.is_up());
+        unreached
+            .filter_map(|node| node.reason.as_ref())
+            .for_each(|reason| reporter.warn(reason, None));
     }
 
     /// The executor's tasks must have ended.
@@ -248,7 +325,15 @@ impl Foreground {
             cluster.reporter.take_journal();
         }
         let locations = std::iter::once(&cluster.location).chain(&self.locations.elsewhere);
-        let searched = locations.map(|location| location.spec.location.clone()).collect();
-        Outcome { view, plan: self.first_plan.unwrap_or_default(), changed, contradicted: self.contradicted, searched }
+        let searched = locations
+            .map(|location| location.spec.location.clone())
+            .collect();
+        Outcome {
+            view,
+            plan: self.first_plan.unwrap_or_default(),
+            changed,
+            contradicted: self.contradicted,
+            searched,
+        }
     }
 }

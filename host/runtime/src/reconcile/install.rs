@@ -20,10 +20,13 @@ use crate::controller::keys::{self, parse_key};
 use crate::machines::controllers::remove_controller;
 use crate::machines::copy::update_pristine_copies;
 use crate::machines::observe::View;
-use crate::machines::probe::{answering_hosts, controlling_machine, installed_controllers, local_channel};
+use crate::machines::probe::{
+    answering_hosts, controlling_machine, installed_controllers, local_channel,
+};
 
 const NEW_BINARY: &str = "raylift.new";
-const OR_ELSE: &str = "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
+const OR_ELSE: &str =
+    "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
 
 impl Reconciliation {
     /// Why `up` must start, update or remove a controller.
@@ -33,7 +36,11 @@ impl Reconciliation {
         }
         let (cluster, channels) = (&self.cluster, installed_controllers(&self.cluster, view));
         let (wanted, plugin) = (cluster.autoscaler(), &cluster.location.plugin);
-        let in_charge = view.head_files.applied.as_ref().map(|applied| &applied.controller);
+        let in_charge = view
+            .head_files
+            .applied
+            .as_ref()
+            .map(|applied| &applied.controller);
         if channels.iter().any(|(place, ..)| *place != wanted)
             || in_charge.is_some_and(|computer| *computer != controlling_machine(cluster))
         {
@@ -51,19 +58,30 @@ impl Reconciliation {
         match () {
             () if !seen.runs || !seen.kept => Some("none is running"),
             () if seen.paused => Some("it is paused"),
-            () if installed_versions.config != self.controller_digest() => Some("its config changed"),
-            () if secrets_digest(cluster).is_some_and(|now| installed_versions.secrets != Some(now)) => {
+            () if installed_versions.config != self.controller_digest() => {
+                Some("its config changed")
+            }
+            () if secrets_digest(cluster)
+                .is_some_and(|now| installed_versions.secrets != Some(now)) =>
+            {
                 Some("a secret changed")
             }
             () if is_newer(VERSION, &installed_versions.version) => Some("this raylift is newer"),
-            () if is_newer(&plugin.manifest.version, &installed_versions.plugin_version) => Some("the plugin is newer"),
+            () if is_newer(&plugin.manifest.version, &installed_versions.plugin_version) => {
+                Some("the plugin is newer")
+            }
             () if same_version && !plugin.builtin && installed_versions.plugin != plugin.digest => {
                 Some("the plugin changed")
             }
-            () if installed_versions.plugin == plugin.digest && installed_versions.grants != grants_digest(cluster) => {
+            () if installed_versions.plugin == plugin.digest
+                && installed_versions.grants != grants_digest(cluster) =>
+            {
                 Some("the grants changed")
             }
-            () if answering_hosts(cluster).iter().any(|host| !installed_versions.hosts.contains(host)) => {
+            () if answering_hosts(cluster)
+                .iter()
+                .any(|host| !installed_versions.hosts.contains(host)) =>
+            {
                 Some("a host is back")
             }
             () if !seen.verified => Some("it has not been checked yet"),
@@ -89,10 +107,16 @@ impl ControllerInstaller {
         let is_old = |(head, _): (&raylift_core::plan::Node, _)| {
             head.state == MachineState::Running && !lock(&run.pending).created.contains(&head.id)
         };
-        let workers = view.machines.values().filter(|found| !found.machine.is_head());
+        let workers = view
+            .machines
+            .values()
+            .filter(|found| !found.machine.is_head());
         let workers = workers.filter(|found| found.machine.state == MachineState::Running);
         Self {
-            workers: workers.flat_map(|found| found.named_shells("")).map(|(_, shell)| shell).collect(),
+            workers: workers
+                .flat_map(|found| found.named_shells(""))
+                .map(|(_, shell)| shell)
+                .collect(),
             run: run.clone(),
             lock: held.clone(),
             head: view.head_shell(),
@@ -106,9 +130,16 @@ impl ControllerInstaller {
     }
 
     fn channel(&self) -> Result<Option<ControllerChannel>> {
-        let no_way = || Error::new(ErrorKind::Plugin, "the provider gives no access to the head");
+        let no_way = || {
+            Error::new(
+                ErrorKind::Plugin,
+                "the provider gives no access to the head",
+            )
+        };
         Ok(match self.run.cluster.autoscaler() {
-            Autoscaler::Head => Some(ControllerChannel::Head(self.head.clone().ok_or_else(no_way)?)),
+            Autoscaler::Head => Some(ControllerChannel::Head(
+                self.head.clone().ok_or_else(no_way)?,
+            )),
             Autoscaler::Here | Autoscaler::Server => Some(local_channel(&self.run.cluster)?),
             Autoscaler::Off => None,
         })
@@ -116,9 +147,15 @@ impl ControllerInstaller {
 
     /// Puts the controller in place and starts it, and removes one that is in another place.
     pub(crate) async fn install(&self) -> Result<()> {
-        let (cluster, limit) = (&self.run.cluster, self.run.cluster.config().raylift.command_timeout());
+        let (cluster, limit) = (
+            &self.run.cluster,
+            self.run.cluster.config().raylift.command_timeout(),
+        );
         self.lock.confirm().await?;
-        let mut seen = ControllerProbe { system: self.system.clone(), ..ControllerProbe::default() };
+        let mut seen = ControllerProbe {
+            system: self.system.clone(),
+            ..ControllerProbe::default()
+        };
         for (place, channel, found) in &self.channels {
             if *place == cluster.autoscaler() {
                 seen = found.clone();
@@ -126,10 +163,16 @@ impl ControllerInstaller {
                 remove_controller(cluster, channel, found).await?;
             }
         }
-        let Some(channel) = self.channel()? else { return Ok(()) };
-        let (hosts, before) = (answering_hosts(cluster), seen.installed_versions.hosts.clone());
+        let Some(channel) = self.channel()? else {
+            return Ok(());
+        };
+        let (hosts, before) = (
+            answering_hosts(cluster),
+            seen.installed_versions.hosts.clone(),
+        );
         let (run, sent, head) = (self.run.clone(), hosts.clone(), self.head.clone());
-        let (bundle, binary) = files::in_background(move || run.bundle(&seen, &sent, head.as_ref())).await?;
+        let (bundle, binary) =
+            files::in_background(move || run.bundle(&seen, &sent, head.as_ref())).await?;
         let size = bundle.len().to_string();
         let mut args = vec![size.as_str(), if self.is_new { "new" } else { "old" }];
         if let Some(binary) = binary {
@@ -138,16 +181,31 @@ impl ControllerInstaller {
         }
         let said = channel.send("install", &args, &bundle, limit).await?;
 
-        if let Some(key) = said.lines().find_map(|line| parse_key(line.strip_prefix("key ")?)) {
+        if let Some(key) = said
+            .lines()
+            .find_map(|line| parse_key(line.strip_prefix("key ")?))
+        {
             *lock(&self.run.controller_key) = Some(key.clone());
-            let (key, mark, named) =
-                (&key, &cluster.location.key_mark(), cluster.location.capabilities.grants.ssh_hosts());
-            let gone: Vec<_> = before.into_iter().filter(|host| !named.contains(host)).collect();
+            let (key, mark, named) = (
+                &key,
+                &cluster.location.key_mark(),
+                cluster.location.capabilities.grants.ssh_hosts(),
+            );
+            let gone: Vec<_> = before
+                .into_iter()
+                .filter(|host| !named.contains(host))
+                .collect();
             keys::revoke(cluster.location.named_shells(&gone), Some(key), &[]).await;
             // The head first, since the others may share its home.
-            try_join_all(self.head.iter().map(|head| keys::authorize(head, key, mark))).await?;
+            try_join_all(
+                self.head
+                    .iter()
+                    .map(|head| keys::authorize(head, key, mark)),
+            )
+            .await?;
             try_join_all(hosts.iter().map(|host| async move {
-                let authorized = keys::authorize(&cluster.location.bare_shell(host), key, mark).await;
+                let authorized =
+                    keys::authorize(&cluster.location.bare_shell(host), key, mark).await;
                 authorized.map_err(|error| error.context(format!("host `{host}`")))
             }))
             .await?;
@@ -164,20 +222,38 @@ impl ControllerInstaller {
             if let Some((message, hint)) = error.message.clone().rsplit_once("\nhint: ") {
                 (error.message, error.hint) = (message.to_owned(), Some(hint.to_owned()));
             }
-            let hints: Vec<_> = error.hint.take().into_iter().chain(on_head.then(|| OR_ELSE.to_owned())).collect();
+            let hints: Vec<_> = error
+                .hint
+                .take()
+                .into_iter()
+                .chain(on_head.then(|| OR_ELSE.to_owned()))
+                .collect();
             error.hint = Some(hints.join("\n")).filter(|hint| !hint.is_empty());
             error.context(doing)
         };
         reporter.progress("head", Phase::SettingUp, "installing the controller");
-        if let Some(head) = self.head.as_ref().filter(|_| !self.run.has_pristine_copies.load(Ordering::Relaxed)) {
+        if let Some(head) = self
+            .head
+            .as_ref()
+            .filter(|_| !self.run.has_pristine_copies.load(Ordering::Relaxed))
+        {
             update_pristine_copies(cluster, head, &self.run.scan()).await?;
         }
         if !std::mem::take(&mut *self.run.installing.lock().await) {
-            self.install().await.map_err(|error| failed("cannot start the controller", error))?;
+            self.install()
+                .await
+                .map_err(|error| failed("cannot start the controller", error))?;
         }
-        try_join_all(self.workers.iter().map(|worker| self.run.admit_controller(worker))).await?;
+        try_join_all(
+            self.workers
+                .iter()
+                .map(|worker| self.run.admit_controller(worker)),
+        )
+        .await?;
         if let Some(channel) = self.channel()?.filter(|_| on_head) {
-            let proof = channel.send("prove", &[], b"", cluster.config().raylift.boot_timeout()).await;
+            let proof = channel
+                .send("prove", &[], b"", cluster.config().raylift.boot_timeout())
+                .await;
             proof.map_err(|error| failed("the controller cannot work from the head", error))?;
         }
         Ok(())

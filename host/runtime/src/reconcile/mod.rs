@@ -87,15 +87,30 @@ impl Reconciliation {
     pub(crate) fn lines(&self, plan: &Plan) -> Vec<Line> {
         let (mut lines, changes) = (plan.lines(), lock(&self.file_changes));
         for line in &mut lines {
-            let files: BTreeSet<_> = line.nodes.iter().filter_map(|node| changes.get(node)).flatten().collect();
+            let files: BTreeSet<_> = line
+                .nodes
+                .iter()
+                .filter_map(|node| changes.get(node))
+                .flatten()
+                .collect();
             line.files = files.into_iter().cloned().collect();
         }
         lines
     }
 
     pub(crate) fn upload_options(&self) -> UploadOptions {
-        let from_head = self.cluster.location.spec.on_head.as_ref().is_some_and(|head| head.pristine.is_none());
-        UploadOptions { removes: true, overwrites: false, from_head }
+        let from_head = self
+            .cluster
+            .location
+            .spec
+            .on_head
+            .as_ref()
+            .is_some_and(|head| head.pristine.is_none());
+        UploadOptions {
+            removes: true,
+            overwrites: false,
+            from_head,
+        }
     }
 
     pub(crate) fn is_up(&self) -> bool {
@@ -113,8 +128,18 @@ impl Reconciliation {
 
     /// What is kept of it for later commands.
     pub(crate) fn spec(&self) -> ClusterSpec {
-        let UpRequest { normal_shells, disable_usage_stats, .. } = self.options;
-        ClusterSpec { flags: SavedFlags { normal_shells, disable_usage_stats }, ..self.cluster.location.spec.clone() }
+        let UpRequest {
+            normal_shells,
+            disable_usage_stats,
+            ..
+        } = self.options;
+        ClusterSpec {
+            flags: SavedFlags {
+                normal_shells,
+                disable_usage_stats,
+            },
+            ..self.cluster.location.spec.clone()
+        }
     }
 
     pub(crate) fn scan(&self) -> Arc<MountScan> {

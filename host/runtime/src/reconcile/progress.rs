@@ -28,10 +28,14 @@ pub(crate) struct SetupProgress {
 }
 
 /// Tells those that share a home with these hosts to go on, however their setup ends.
-pub(crate) struct PastSetup<'a>(pub(crate) &'a watch::Sender<SetupProgress>, pub(crate) Vec<String>);
+pub(crate) struct PastSetup<'a>(
+    pub(crate) &'a watch::Sender<SetupProgress>,
+    pub(crate) Vec<String>,
+);
 
 impl Drop for PastSetup<'_> {
     fn drop(&mut self) {
-        self.0.send_modify(|progress| progress.past_setup.extend(self.1.drain(..)));
+        self.0
+            .send_modify(|progress| progress.past_setup.extend(self.1.drain(..)));
     }
 }

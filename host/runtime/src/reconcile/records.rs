@@ -39,21 +39,46 @@ fn location_of(cluster: &Cluster, place: &AppliedLocation) -> Option<Location> {
     }
     let names_secret = json["provider"].to_string().contains("${secret:");
     let config = Config::try_from(json).ok().filter(|_| !names_secret)?;
-    let prepared =
-        cluster.location.spec.prepared.clone().map(|prepared| Prepared { node_types: Value::Null, ..prepared });
-    let spec = ClusterSpec { config, location: place.location.clone(), prepared, ..cluster.location.spec.clone() };
-    cluster.connector.connect(spec, Default::default(), false).ok().map(Location::convert)
+    let prepared = cluster
+        .location
+        .spec
+        .prepared
+        .clone()
+        .map(|prepared| Prepared {
+            node_types: Value::Null,
+            ..prepared
+        });
+    let spec = ClusterSpec {
+        config,
+        location: place.location.clone(),
+        prepared,
+        ..cluster.location.spec.clone()
+    };
+    cluster
+        .connector
+        .connect(spec, Default::default(), false)
+        .ok()
+        .map(Location::convert)
 }
 
 impl OtherLocations {
     pub(crate) fn new(elsewhere: Vec<Arc<Location>>) -> Self {
-        Self { elsewhere, out_of_reach: HashSet::new() }
+        Self {
+            elsewhere,
+            out_of_reach: HashSet::new(),
+        }
     }
 
     /// Takes in the locations that the head knows and this machine does not. Returns whether there were any.
     pub(crate) fn learn_locations(&mut self, cluster: &Cluster, view: &View) -> bool {
         let before = self.elsewhere.len();
-        for place in view.head_files.applied.iter().flat_map(|applied| &applied.places).take(16) {
+        for place in view
+            .head_files
+            .applied
+            .iter()
+            .flat_map(|applied| &applied.places)
+            .take(16)
+        {
             let mut known = std::iter::once(&cluster.location).chain(&self.elsewhere);
             if known.any(|location| location.spec.location == place.location)
                 || self.out_of_reach.contains(&place.location)
@@ -68,15 +93,20 @@ impl OtherLocations {
             let message = format!(
                 "the head says that the cluster has also been in {location}, which cannot be searched from here"
             );
-            cluster
-                .reporter
-                .warn(message, Some("`raylift status` with the file of that time shows what is left there"));
+            cluster.reporter.warn(
+                message,
+                Some("`raylift status` with the file of that time shows what is left there"),
+            );
         }
         self.elsewhere.len() > before
     }
 
     pub(crate) fn former_locations(&self) -> Vec<&ClusterSpec> {
-        self.elsewhere.iter().filter(|location| !location.vacated).map(|location| &location.spec).collect()
+        self.elsewhere
+            .iter()
+            .filter(|location| !location.vacated)
+            .map(|location| &location.spec)
+            .collect()
     }
 }
 
@@ -90,7 +120,9 @@ impl Reconciliation {
         is_done: bool,
     ) -> Result<()> {
         let (cluster, digest) = (&self.cluster, self.digest());
-        let Some(shell) = view.head_shell() else { return Ok(()) };
+        let Some(shell) = view.head_shell() else {
+            return Ok(());
+        };
         let previous = view.head_files.applied.clone().unwrap_or_default();
         let specs: Vec<_> = former
             .iter()
@@ -98,21 +130,38 @@ impl Reconciliation {
             .filter(|spec| spec.plugin == cluster.provider())
             .chain([&cluster.location.spec])
             .collect();
-        let generation = previous.generation.saturating_add((previous.digest != digest).into());
+        let generation = previous
+            .generation
+            .saturating_add((previous.digest != digest).into());
         let synced = previous.synced.clone().filter(|_| !is_done);
         if generation != previous.generation
             || synced.is_some() != previous.synced.is_some()
             || previous.controller != controlling_machine(cluster)
-            || !previous.places.iter().map(|place| &place.location).eq(specs.iter().map(|spec| &spec.location))
+            || !previous
+                .places
+                .iter()
+                .map(|place| &place.location)
+                .eq(specs.iter().map(|spec| &spec.location))
         {
             held.confirm().await?;
-            previous.next(generation, &digest, cluster, &specs).with_synced(synced).write(&shell).await?;
+            previous
+                .next(generation, &digest, cluster, &specs)
+                .with_synced(synced)
+                .write(&shell)
+                .await?;
         }
-        cluster.store.set_generation(cluster.name().as_str(), generation, &digest)
+        cluster
+            .store
+            .set_generation(cluster.name().as_str(), generation, &digest)
     }
 
     /// Remembers a cluster that is as it should be, so that its name works on this machine too.
-    pub(crate) async fn record_success(&self, held: &ClusterLock, has_moved: bool, view: &View) -> Result<()> {
+    pub(crate) async fn record_success(
+        &self,
+        held: &ClusterLock,
+        has_moved: bool,
+        view: &View,
+    ) -> Result<()> {
         let (cluster, store) = (&self.cluster, &self.cluster.store);
         // An edit that has changed no machine may still change what each counts as.
         reserve_quota(cluster, view, [], false)?;
@@ -120,15 +169,24 @@ impl Reconciliation {
         let scan = self.scan();
         // The nodes that this run has created have their records.
         if lock(&self.pending).created.is_empty() && may_lack_records(cluster, &scan.mounts) {
-            cluster.reporter.tolerate(record_earlier_upload(cluster, view, &scan).await);
+            cluster
+                .reporter
+                .tolerate(record_earlier_upload(cluster, view, &scan).await);
         }
         remember_upload(cluster, &scan);
         if has_moved {
             store.vacate_all_but(cluster.name().as_str(), &cluster.location.spec.location)?;
         }
-        match view.head_files.applied.as_ref().filter(|applied| applied.digest == self.digest()) {
+        match view
+            .head_files
+            .applied
+            .as_ref()
+            .filter(|applied| applied.digest == self.digest())
+        {
             _ if held.is_held() => self.record_on_head(held, view, &[], true).await,
-            Some(applied) => store.set_generation(cluster.name().as_str(), applied.generation, &applied.digest),
+            Some(applied) => {
+                store.set_generation(cluster.name().as_str(), applied.generation, &applied.digest)
+            }
             None => Ok(()),
         }
     }
@@ -139,9 +197,17 @@ impl Reconciliation {
         let mut settled = std::mem::take(&mut lock(&self.pending).settled);
         // An earlier run may have been killed before it saw its machines.
         if of_earlier_runs {
-            let listed: HashSet<_> = view.machines.values().filter_map(|found| found.machine.tag(tags::NAME)).collect();
+            let listed: HashSet<_> = view
+                .machines
+                .values()
+                .filter_map(|found| found.machine.tag(tags::NAME))
+                .collect();
             settled.extend(
-                store.intents(name).unwrap_or_default().into_iter().filter(|unit| listed.contains(unit.as_str())),
+                store
+                    .intents(name)
+                    .unwrap_or_default()
+                    .into_iter()
+                    .filter(|unit| listed.contains(unit.as_str())),
             );
         }
         if let Err(error) = store.settle(name, &settled) {

@@ -37,29 +37,44 @@ async fn unpin(found: &LocatedMachine) -> Result<()> {
 impl Reconciliation {
     /// Leaves a host that stays on with nothing of the cluster's running, and without its token.
     async fn vacate(&self, found: &LocatedMachine, host: usize) -> Result<()> {
-        let Some(shell) = found.shell(host) else { return Ok(()) };
+        let Some(shell) = found.shell(host) else {
+            return Ok(());
+        };
         docker::remove_container(&shell).await?;
-        shell.stop(Stop::Everything, &found.ray_identity(host), RunEnv::Host).await?;
+        shell
+            .stop(Stop::Everything, &found.ray_identity(host), RunEnv::Host)
+            .await?;
         let mut script = String::new();
         if found.machine.is_head() {
             // Only now, so that its autostop still covers a `down` that is killed while Ray runs.
             if self.desired.goal == Goal::Down && !self.cluster.opened.is_controller {
-                self.cluster.reporter.tolerate(remove_controller_from(&self.cluster, &shell).await);
+                self.cluster
+                    .reporter
+                    .tolerate(remove_controller_from(&self.cluster, &shell).await);
             }
             // A controller that never arrived whole has nobody else to remove it.
             script += r#"[ -e "$state/controller/order.json" ] || rm -rf "$state/controller"
                 rm -rf "$state"/{token,applied.json,deferred}
                 "#;
         }
-        shell.state_script(&(script + scripts::LEAVE), &[], b"").await?.or_fail("remove Ray's token").map(drop)
+        shell
+            .state_script(&(script + scripts::LEAVE), &[], b"")
+            .await?
+            .or_fail("remove Ray's token")
+            .map(drop)
     }
 
     /// Tells Ray that the machine goes, so that it places no more work there and retries what is lost.
     async fn drain(&self, gcs: Option<&Gcs>, step: &Step, found: &LocatedMachine) -> Result<()> {
         let forced = step.action != Action::Retire;
         if !forced && commands_on([found]).await.may_be_running() {
-            lock(&self.pending).running_commands.insert(found.machine.id.clone());
-            return Err(Error::new(ErrorKind::Cancelled, "a command is still running on it, so it stays"));
+            lock(&self.pending)
+                .running_commands
+                .insert(found.machine.id.clone());
+            return Err(Error::new(
+                ErrorKind::Cancelled,
+                "a command is still running on it, so it stays",
+            ));
         }
         let Some(gcs) = gcs else { return Ok(()) };
         for id in &found.ray_ids {
@@ -67,7 +82,10 @@ impl Reconciliation {
                 _ if forced => {}
                 Ok(true) => {}
                 Ok(false) => {
-                    return Err(Error::new(ErrorKind::Cancelled, "Ray has work for it after all, so it stays"));
+                    return Err(Error::new(
+                        ErrorKind::Cancelled,
+                        "Ray has work for it after all, so it stays",
+                    ));
                 }
                 Err(error) => return Err(error.context("cannot drain it")),
             }
@@ -76,13 +94,25 @@ impl Reconciliation {
     }
 
     /// Drains and terminates. One result for each machine.
-    pub(crate) async fn remove(&self, removals: &[(Step, LocatedMachine)], gcs: Option<&Gcs>) -> Vec<Result<()>> {
+    pub(crate) async fn remove(
+        &self,
+        removals: &[(Step, LocatedMachine)],
+        gcs: Option<&Gcs>,
+    ) -> Vec<Result<()>> {
         let mut results = Vec::new();
         for some in removals.chunks(DRAINS_AT_ONCE) {
-            results.extend(join_all(some.iter().map(|(step, found)| self.drain(gcs, step, found))).await);
+            results.extend(
+                join_all(
+                    some.iter()
+                        .map(|(step, found)| self.drain(gcs, step, found)),
+                )
+                .await,
+            );
         }
-        let machines: Vec<_> =
-            (0..removals.len()).filter(|at| results[*at].is_ok()).map(|at| removals[at].1.clone()).collect();
+        let machines: Vec<_> = (0..removals.len())
+            .filter(|at| results[*at].is_ok())
+            .map(|at| removals[at].1.clone())
+            .collect();
         let outcomes = self.terminate(&machines).await;
         results
             .iter_mut()
@@ -111,10 +141,17 @@ impl Reconciliation {
         };
         let mut results = join_all(machines.iter().map(clean)).await;
 
-        let mut waiting: Vec<_> = (0..machines.len()).filter(|at| results[*at].is_ok()).collect();
+        let mut waiting: Vec<_> = (0..machines.len())
+            .filter(|at| results[*at].is_ok())
+            .collect();
         while let Some(location) = waiting.first().map(|at| machines[*at].location.clone()) {
-            let batch: Vec<_> = waiting.extract_if(.., |at| Arc::ptr_eq(&machines[*at].location, &location)).collect();
-            let ids: Vec<_> = batch.iter().map(|at| machines[*at].machine.id.clone()).collect();
+            let batch: Vec<_> = waiting
+                .extract_if(.., |at| Arc::ptr_eq(&machines[*at].location, &location))
+                .collect();
+            let ids: Vec<_> = batch
+                .iter()
+                .map(|at| machines[*at].machine.id.clone())
+                .collect();
             let outcome = location.provider.terminate(&ids).await;
             for at in batch {
                 let found = &machines[at];
@@ -132,11 +169,23 @@ impl Reconciliation {
 }
 
 /// Stops Ray on a worker, or with `hard` terminates its machine.
-pub(crate) async fn kill(cluster: &Cluster, node: &NodeHandle, hard: bool, adopt: bool) -> Result<()> {
+pub(crate) async fn kill(
+    cluster: &Cluster,
+    node: &NodeHandle,
+    hard: bool,
+    adopt: bool,
+) -> Result<()> {
     let (found, host) = node.found.as_ref().ok_or_else(|| node.unavailable())?;
-    if let Some(owner) = found.machine.tag(tags::CREATOR).filter(|creator| !adopt && *creator != cluster.creator()) {
-        return Err(Error::new(ErrorKind::Conflict, format!("cluster `{}` was made by `{owner}`", cluster.name()))
-            .hint("allow it with `--adopt`"));
+    if let Some(owner) = found
+        .machine
+        .tag(tags::CREATOR)
+        .filter(|creator| !adopt && *creator != cluster.creator())
+    {
+        return Err(Error::new(
+            ErrorKind::Conflict,
+            format!("cluster `{}` was made by `{owner}`", cluster.name()),
+        )
+        .hint("allow it with `--adopt`"));
     }
     if hard {
         let run = Reconciliation::new(
@@ -146,7 +195,13 @@ pub(crate) async fn kill(cluster: &Cluster, node: &NodeHandle, hard: bool, adopt
             None,
             Default::default(),
         );
-        return run.terminate(std::slice::from_ref(found)).await.into_iter().collect();
+        return run
+            .terminate(std::slice::from_ref(found))
+            .await
+            .into_iter()
+            .collect();
     }
-    node.shell()?.stop(Stop::Node, &found.ray_identity(*host), RunEnv::Container).await
+    node.shell()?
+        .stop(Stop::Node, &found.ray_identity(*host), RunEnv::Container)
+        .await
 }

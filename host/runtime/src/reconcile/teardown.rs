@@ -12,30 +12,51 @@ use super::foreground::{Foreground, Outcome};
 use crate::cluster::Cluster;
 use crate::cluster::lock::ClusterLock;
 use crate::confirm::Confirm;
-use crate::machines::controllers::{pause_controller, remove_local_controller, stop_local_controller};
+use crate::machines::controllers::{
+    pause_controller, remove_local_controller, stop_local_controller,
+};
 use crate::machines::mounts::MountScan;
 use crate::machines::observe::View;
 use crate::machines::strays::{Strays, find_strays};
 
 /// Removes the cluster from every location in which it has been. It needs no local write.
-pub(crate) async fn down(cluster: &Cluster, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
+pub(crate) async fn down(
+    cluster: &Cluster,
+    request: &DownRequest,
+    confirm: Option<&Confirm>,
+) -> Result<Removal> {
     let reporter = &cluster.reporter;
-    let goal = if request.keeps_head() { Goal::Shrink { keep_min: request.keep_min_workers } } else { Goal::Down };
-    let mut teardown = Teardown::new(cluster, goal, request, confirm, ClusterLock::None);
-    let strays = find_strays(cluster, &teardown.foreground.locations.elsewhere).await.unwrap_or_else(|error| {
-        let error = error.context("cannot look for the cluster's machines in other locations");
-        if error.is_retryable() && goal == Goal::Down && !request.dry_run {
-            teardown.unsearched = Some(error);
-        } else {
-            reporter.warn(&error.message, None);
+    let goal = if request.keeps_head() {
+        Goal::Shrink {
+            keep_min: request.keep_min_workers,
         }
-        Strays::default()
-    });
-    teardown.foreground.locations.elsewhere.extend(strays.locations);
+    } else {
+        Goal::Down
+    };
+    let mut teardown = Teardown::new(cluster, goal, request, confirm, ClusterLock::None);
+    let strays = find_strays(cluster, &teardown.foreground.locations.elsewhere)
+        .await
+        .unwrap_or_else(|error| {
+            let error = error.context("cannot look for the cluster's machines in other locations");
+            if error.is_retryable() && goal == Goal::Down && !request.dry_run {
+                teardown.unsearched = Some(error);
+            } else {
+                reporter.warn(&error.message, None);
+            }
+            Strays::default()
+        });
+    teardown
+        .foreground
+        .locations
+        .elsewhere
+        .extend(strays.locations);
     let outcome = teardown.finish().await;
 
     if let (Some(location), Ok(_)) = (strays.same_name_locations.first(), &outcome.view) {
-        let message = format!("you have a cluster `{}` at {location}, where this file does not look", cluster.name());
+        let message = format!(
+            "you have a cluster `{}` at {location}, where this file does not look",
+            cluster.name()
+        );
         let hint = "it was left running; to remove it, put those settings under `provider` and run `down` again";
         if !strays.has_head {
             return Err(Error::conflict(message, hint));
@@ -43,14 +64,17 @@ pub(crate) async fn down(cluster: &Cluster, request: &DownRequest, confirm: Opti
         reporter.warn(message, Some(hint));
     }
     let failure = outcome.view.as_ref().err();
-    if let Some(error) = failure.filter(|error| goal != Goal::Down || !request.gives_up_after(error)) {
+    if let Some(error) =
+        failure.filter(|error| goal != Goal::Down || !request.gives_up_after(error))
+    {
         return Err(error.clone());
     }
     if goal == Goal::Down && !request.dry_run {
         reporter.tolerate(remove_local_controller(cluster).await);
         reporter.tolerate(cluster.forget());
     }
-    if let (Ok(view), Goal::Shrink { keep_min: false }, false) = (&outcome.view, goal, request.dry_run)
+    if let (Ok(view), Goal::Shrink { keep_min: false }, false) =
+        (&outcome.view, goal, request.dry_run)
         && pause_controller(cluster, view, goal).await
     {
         reporter.note("the controller adds no worker until the next `up`");
@@ -62,22 +86,49 @@ pub(crate) async fn down(cluster: &Cluster, request: &DownRequest, confirm: Opti
 }
 
 /// Powers every machine off, and keeps its disks.
-pub(crate) async fn stop(cluster: &Cluster, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
-    let outcome = Teardown::new(cluster, Goal::Stop, request, confirm, ClusterLock::None).finish().await;
+pub(crate) async fn stop(
+    cluster: &Cluster,
+    request: &DownRequest,
+    confirm: Option<&Confirm>,
+) -> Result<Removal> {
+    let outcome = Teardown::new(cluster, Goal::Stop, request, confirm, ClusterLock::None)
+        .finish()
+        .await;
     outcome.view.as_ref().map_err(Error::clone)?;
     if !request.dry_run {
-        cluster.reporter.tolerate(stop_local_controller(cluster).await);
+        cluster
+            .reporter
+            .tolerate(stop_local_controller(cluster).await);
     }
     Ok(removal(cluster.name(), outcome))
 }
 
 /// For a controller that ends its own cluster, under the lock that it holds.
 pub(crate) async fn end_under_lock(cluster: &Cluster, goal: Goal, held: ClusterLock) -> Result<()> {
-    Teardown::new(cluster, goal, &DownRequest::default(), None, held).finish().await.view.map(drop)
+    Teardown::new(cluster, goal, &DownRequest::default(), None, held)
+        .finish()
+        .await
+        .view
+        .map(drop)
 }
 
-fn removal(name: &ClusterName, Outcome { changed, plan, searched, view, .. }: Outcome) -> Removal {
-    Removal { name: name.to_string(), changed, plan, complete: view.is_ok(), searched }
+fn removal(
+    name: &ClusterName,
+    Outcome {
+        changed,
+        plan,
+        searched,
+        view,
+        ..
+    }: Outcome,
+) -> Removal {
+    Removal {
+        name: name.to_string(),
+        changed,
+        plan,
+        complete: view.is_ok(),
+        searched,
+    }
 }
 
 struct Teardown {
@@ -90,22 +141,57 @@ struct Teardown {
 }
 
 impl Teardown {
-    fn new(cluster: &Cluster, goal: Goal, request: &DownRequest, confirm: Option<&Confirm>, held: ClusterLock) -> Self {
-        let places = if goal == Goal::Stop { Ok(Vec::new()) } else { cluster.other_locations(false, true) };
+    fn new(
+        cluster: &Cluster,
+        goal: Goal,
+        request: &DownRequest,
+        confirm: Option<&Confirm>,
+        held: ClusterLock,
+    ) -> Self {
+        let places = if goal == Goal::Stop {
+            Ok(Vec::new())
+        } else {
+            cluster.other_locations(false, true)
+        };
         let (mut elsewhere, mut unsearched) = (Vec::new(), None);
         for (spec, vacated) in cluster.reporter.tolerate(places).unwrap_or_default() {
-            let context = format!("cannot search {}, where the cluster was before", spec.location);
-            match cluster.location_at(spec, vacated).map_err(|error| error.context(context)) {
-                Ok(location) => elsewhere.extend((!location.is_managed()).then(|| Arc::new(location.convert()))),
-                Err(error) if goal == Goal::Down && !vacated && !request.dry_run => unsearched = Some(error),
+            let context = format!(
+                "cannot search {}, where the cluster was before",
+                spec.location
+            );
+            match cluster
+                .location_at(spec, vacated)
+                .map_err(|error| error.context(context))
+            {
+                Ok(location) => {
+                    elsewhere.extend((!location.is_managed()).then(|| Arc::new(location.convert())))
+                }
+                Err(error) if goal == Goal::Down && !vacated && !request.dry_run => {
+                    unsearched = Some(error)
+                }
                 Err(error) => cluster.reporter.warn(&error.message, None),
             }
         }
-        let options = UpRequest { dry_run: request.dry_run, adopt: request.adopt, ..UpRequest::default() };
-        let run =
-            Reconciliation::new(cluster, cluster.desired(goal, ""), options, confirm.cloned(), MountScan::default());
+        let options = UpRequest {
+            dry_run: request.dry_run,
+            adopt: request.adopt,
+            ..UpRequest::default()
+        };
+        let run = Reconciliation::new(
+            cluster,
+            cluster.desired(goal, ""),
+            options,
+            confirm.cloned(),
+            MountScan::default(),
+        );
         let foreground = Foreground::new(&run, elsewhere, held);
-        Self { run, foreground, unsearched, has_paused_before_lock: false, has_paused_under_lock: false }
+        Self {
+            run,
+            foreground,
+            unsearched,
+            has_paused_before_lock: false,
+            has_paused_under_lock: false,
+        }
     }
 
     fn removes_all(&self) -> bool {
@@ -120,7 +206,9 @@ impl Teardown {
         let view = self.rounds().await;
         self.foreground.executor.abort_all().await;
         if self.removes_all() && (view.is_ok() || self.foreground.has_acted()) {
-            self.run.clean_named_hosts(&self.foreground.locations.elsewhere).await;
+            self.run
+                .clean_named_hosts(&self.foreground.locations.elsewhere)
+                .await;
         }
         self.foreground.into_outcome(view)
     }
@@ -152,13 +240,19 @@ impl Teardown {
                 self.run.cluster.location.capabilities.clear_trees().await?;
             }
             self.foreground.warn_of_leftovers(&plan, &view);
-            return self.unsearched.take().map_or(Ok(view), |error| Err(self.with_leftovers(error)));
+            return self
+                .unsearched
+                .take()
+                .map_or(Ok(view), |error| Err(self.with_leftovers(error)));
         }
     }
 
     /// Returns whether the lock has just been taken, which makes the plan stale.
     async fn act(&mut self, plan: &Plan, open: &[&Step], view: &View) -> Result<bool> {
-        let (run, changes) = (self.run.clone(), Vec::from_iter(open.iter().copied().filter(|step| step.changes())));
+        let (run, changes) = (
+            self.run.clone(),
+            Vec::from_iter(open.iter().copied().filter(|step| step.changes())),
+        );
         let (cluster, goal) = (&run.cluster, run.desired.goal);
         self.foreground.approve(plan, &changes, view).await?;
         if changes.is_empty() {
@@ -179,7 +273,10 @@ impl Teardown {
         // A `down` that fails leaves a record to come back to, but does not depend on one.
         let record = cluster.store.record(cluster.name().as_str());
         if record.is_ok_and(|record| record.is_none_or(|record| record.removed)) {
-            let _ = cluster.store.save(&cluster.location.spec, &self.foreground.locations.former_locations());
+            let _ = cluster.store.save(
+                &cluster.location.spec,
+                &self.foreground.locations.former_locations(),
+            );
         }
         // Again, since an `up` that held the lock may have installed another.
         if ends_scaling && !std::mem::replace(&mut self.has_paused_under_lock, true) {
@@ -198,6 +295,8 @@ impl Teardown {
         if !self.removes_all() {
             return error.context("some nodes may still be running");
         }
-        error.may_be_running().also_hint("run `down` again once the cause is fixed, or give up on it with `--forget`")
+        error
+            .may_be_running()
+            .also_hint("run `down` again once the cause is fixed, or give up on it with `--forget`")
     }
 }

@@ -26,7 +26,11 @@ use crate::machines::status::status_of;
 use crate::machines::usage::reserve_quota;
 
 /// Makes the cluster match its file. On one that does, it changes nothing.
-pub(crate) async fn up(cluster: &Cluster, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary> {
+pub(crate) async fn up(
+    cluster: &Cluster,
+    request: &UpRequest,
+    confirm: Option<&Confirm>,
+) -> Result<Summary> {
     if request.no_wait {
         require_controller(cluster, "`--no-wait`")?;
     }
@@ -35,40 +39,94 @@ pub(crate) async fn up(cluster: &Cluster, request: &UpRequest, confirm: Option<&
         && let Some(prepared) = prepare_again(cluster, Purpose::Launch, confirm.cloned()).await?
     {
         // What is not destructive has been agreed to already.
-        let again = converge(&prepared, UpRequest { for_command: true, ..request.clone() }, confirm).await?;
-        outcome = Outcome { plan: outcome.plan, changed: true, ..again };
+        let again = converge(
+            &prepared,
+            UpRequest {
+                for_command: true,
+                ..request.clone()
+            },
+            confirm,
+        )
+        .await?;
+        outcome = Outcome {
+            plan: outcome.plan,
+            changed: true,
+            ..again
+        };
     }
-    Ok(Summary::new(outcome.changed, outcome.plan, status_of(cluster, &outcome.view?).await))
+    Ok(Summary::new(
+        outcome.changed,
+        outcome.plan,
+        status_of(cluster, &outcome.view?).await,
+    ))
 }
 
 /// The cluster and the flags with which `start` runs `up`: as it was launched from this machine, or else as its file says.
-pub(crate) async fn as_launched(cluster: &Cluster, request: UpRequest) -> Result<(Cluster, UpRequest)> {
-    if observe(cluster, &ObserveOptions::LIST).await?.head().is_none() {
+pub(crate) async fn as_launched(
+    cluster: &Cluster,
+    request: UpRequest,
+) -> Result<(Cluster, UpRequest)> {
+    if observe(cluster, &ObserveOptions::LIST)
+        .await?
+        .head()
+        .is_none()
+    {
         let message = format!("cluster `{}` has no head to start", cluster.name());
         return Err(Error::new(ErrorKind::NotFound, message).hint("make it with `raylift up`"));
     }
-    let Some(spec) = cluster.recorded().filter(|spec| spec.location == cluster.location.spec.location) else {
+    let Some(spec) = cluster
+        .recorded()
+        .filter(|spec| spec.location == cluster.location.spec.location)
+    else {
         return Ok((cluster.clone(), request));
     };
     if spec.config.json() != cluster.location.spec.config.json() {
-        cluster.reporter.note("the file has changed since the launch; `up` applies that");
+        cluster
+            .reporter
+            .note("the file has changed since the launch; `up` applies that");
     }
     let request = spec.flags.apply_to(request);
-    Ok((cluster.at(cluster.location_at(spec, false)?.convert()), request))
+    Ok((
+        cluster.at(cluster.location_at(spec, false)?.convert()),
+        request,
+    ))
 }
 
-async fn converge(cluster: &Cluster, mut request: UpRequest, confirm: Option<&Confirm>) -> Result<Outcome> {
-    request.disable_usage_stats |= cluster.recorded().is_some_and(|spec| spec.flags.disable_usage_stats);
+async fn converge(
+    cluster: &Cluster,
+    mut request: UpRequest,
+    confirm: Option<&Confirm>,
+) -> Result<Outcome> {
+    request.disable_usage_stats |= cluster
+        .recorded()
+        .is_some_and(|spec| spec.flags.disable_usage_stats);
     let scan = scan_mounts(cluster).await?;
-    let goal = Goal::Up { restart: request.restart, rerun_setup: request.rerun_setup };
+    let goal = Goal::Up {
+        restart: request.restart,
+        rerun_setup: request.rerun_setup,
+    };
     // Before it is set up, a worker has the controller's own key only if the controller has created it.
-    let controller_creates =
-        request.no_wait && cluster.location.installs_controller_key() && cluster.autoscaler() == Autoscaler::Head;
+    let controller_creates = request.no_wait
+        && cluster.location.installs_controller_key()
+        && cluster.autoscaler() == Autoscaler::Head;
     let no_wait = request.no_wait && !controller_creates;
-    let desired = Desired { no_wait, controller_creates, ..cluster.desired(goal, &scan.digest) };
+    let desired = Desired {
+        no_wait,
+        controller_creates,
+        ..cluster.desired(goal, &scan.digest)
+    };
     let run = Reconciliation::new(cluster, desired, request, confirm.cloned(), scan);
-    let foreground = Foreground::new(&run, recorded_locations(cluster, true, false)?, ClusterLock::None);
-    let up = Up { run, foreground, reservation: None, has_installed_controller: false };
+    let foreground = Foreground::new(
+        &run,
+        recorded_locations(cluster, true, false)?,
+        ClusterLock::None,
+    );
+    let up = Up {
+        run,
+        foreground,
+        reservation: None,
+        has_installed_controller: false,
+    };
     tokio::select! {
         outcome = up.finish() => Ok(outcome),
         never = keep_in_use(cluster) => match never {},
@@ -94,7 +152,11 @@ enum Round {
 
 impl Up {
     async fn finish(mut self) -> Outcome {
-        let view = if self.run.options.dry_run { self.foreground.dry_run().await } else { self.rounds().await };
+        let view = if self.run.options.dry_run {
+            self.foreground.dry_run().await
+        } else {
+            self.rounds().await
+        };
         self.foreground.executor.abort_all().await;
         self.foreground.into_outcome(view)
     }
@@ -110,15 +172,24 @@ impl Up {
             };
             let awaiting = self.foreground.track_waits(&open) || awaits_head;
 
-            let Foreground { executor, failures, .. } = &self.foreground;
-            let head_failed = plan.steps.iter().any(|step| step.head && failures.contains(&key(step)));
-            executor
-                .progress
-                .send_if_modified(|progress| head_failed && !std::mem::replace(&mut progress.head_failed, true));
+            let Foreground {
+                executor, failures, ..
+            } = &self.foreground;
+            let head_failed = plan
+                .steps
+                .iter()
+                .any(|step| step.head && failures.contains(&key(step)));
+            executor.progress.send_if_modified(|progress| {
+                head_failed && !std::mem::replace(&mut progress.head_failed, true)
+            });
             if !executor.has_steps() && (head_failed || !awaiting) {
                 return self.conclude(&plan, view).await;
             }
-            let needs_head = !executor.knows_head() && plan.steps.iter().any(|step| self.run.is_made_for_head(step));
+            let needs_head = !executor.knows_head()
+                && plan
+                    .steps
+                    .iter()
+                    .any(|step| self.run.is_made_for_head(step));
             let mut progress = executor.progress.subscribe();
             tokio::select! {
                 outcome = self.foreground.pause(awaiting) => outcome?,
@@ -136,7 +207,9 @@ impl Up {
         }
         self.foreground.warn_of_leftovers(plan, &view);
         let has_moved = !self.foreground.locations.elsewhere.is_empty();
-        self.run.record_success(&self.foreground.executor.lock, has_moved, &view).await?;
+        self.run
+            .record_success(&self.foreground.executor.lock, has_moved, &view)
+            .await?;
         Ok(view)
     }
 
@@ -145,7 +218,9 @@ impl Up {
         // A worker that the controller has joined before its digest is written is not one to restart, but to wait for.
         let is_joining = |step: &&Step| {
             let node = step.id.as_ref().and_then(|id| view.node(id));
-            step.interrupts && !step.head && node.is_some_and(|(node, _)| node.applied.start.is_empty())
+            step.interrupts
+                && !step.head
+                && node.is_some_and(|(node, _)| node.applied.start.is_empty())
         };
         let overlaps = view.observed.controller_runs && changes.iter().any(is_joining);
         if overlaps && let Round::Stale = self.take_lock(view).await? {
@@ -159,11 +234,13 @@ impl Up {
         if let Round::Stale = round {
             return Ok(round);
         }
-        self.reservation = reserve_quota(&self.run.cluster, view, &plan.steps, false)?.or(self.reservation.take());
+        self.reservation =
+            reserve_quota(&self.run.cluster, view, &plan.steps, false)?.or(self.reservation.take());
 
         // Until there is a head to hold the lock, the names of machines make these safe.
         let needs_no_lock = |step: &Step| {
-            matches!(step.action, Action::Create | Action::Resume) || (step.head && step.action == Action::Replace)
+            matches!(step.action, Action::Create | Action::Resume)
+                || (step.head && step.action == Action::Replace)
         };
         let changes = self.foreground.executor.startable(&changes, needs_no_lock);
         if changes.is_empty() {
@@ -186,9 +263,20 @@ impl Up {
             Ok(true) => Ok(Round::Stale),
             Ok(false) => Ok(Round::Started),
             Err(error) if !executor.leases() => Err(error),
-            Err(error) if view.head().is_some_and(|(_, head)| is_booting(head, &error)) => {
-                if executor.waits.check("lease", Awaiting::Machine, &error.message, &cluster.config().raylift)? {
-                    cluster.reporter.progress("head", Phase::Connecting, &error.message);
+            Err(error)
+                if view
+                    .head()
+                    .is_some_and(|(_, head)| is_booting(head, &error)) =>
+            {
+                if executor.waits.check(
+                    "lease",
+                    Awaiting::Machine,
+                    &error.message,
+                    &cluster.config().raylift,
+                )? {
+                    cluster
+                        .reporter
+                        .progress("head", Phase::Connecting, &error.message);
                 }
                 Ok(Round::AwaitsHead)
             }
@@ -211,13 +299,19 @@ impl Up {
         run.record_on_head(&held, view, &former, false).await?;
 
         // At once, so that autostop covers a run that is killed. The last step tells of any failure.
-        let is_due =
-            view.observed.controller_due.is_some() && !std::mem::replace(&mut self.has_installed_controller, true);
+        let is_due = view.observed.controller_due.is_some()
+            && !std::mem::replace(&mut self.has_installed_controller, true);
         if is_due && changes.iter().all(|step| step.action != Action::Control) {
-            let (installer, mut installed) =
-                (ControllerInstaller::new(run, view, &held), run.installing.clone().lock_owned().await);
+            let (installer, mut installed) = (
+                ControllerInstaller::new(run, view, &held),
+                run.installing.clone().lock_owned().await,
+            );
             self.foreground.executor.start_aside(async move {
-                *installed = installer.install().await.inspect_err(|error| tracing::debug!("{error}")).is_ok();
+                *installed = installer
+                    .install()
+                    .await
+                    .inspect_err(|error| tracing::debug!("{error}"))
+                    .is_ok();
             });
         }
         Ok(())
@@ -225,7 +319,12 @@ impl Up {
 
     /// No failure may leave the user thinking that nothing is running. A cluster for one job is removed next.
     fn with_leftovers(&self, error: Error, view: &View) -> Error {
-        let left = view.observed.nodes.iter().filter(|node| node.origin != Origin::Unconfirmed).count();
+        let left = view
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| node.origin != Origin::Unconfirmed)
+            .count();
         if left == 0 || self.run.options.one_job {
             return error;
         }

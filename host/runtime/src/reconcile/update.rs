@@ -51,13 +51,22 @@ impl Update {
 
     /// Records the digests, which are all that a later run knows of this one.
     async fn record(&self, digests: &StepDigests, status: &str, mut more: Tags) -> Result<()> {
-        more.extend(digests.to_tags().into_iter().filter(|(key, _)| key != tags::LAUNCH));
+        more.extend(
+            digests
+                .to_tags()
+                .into_iter()
+                .filter(|(key, _)| key != tags::LAUNCH),
+        );
         more.insert(tags::STATUS.into(), status.into());
         self.tag(more).await
     }
 
     /// The error has the kind `Cancelled`, since the head's own failure says all that there is to say.
-    async fn await_head<T>(&self, log: &SetupLog, part: impl Fn(&SetupProgress) -> Option<T>) -> Result<T> {
+    async fn await_head<T>(
+        &self,
+        log: &SetupLog,
+        part: impl Fn(&SetupProgress) -> Option<T>,
+    ) -> Result<T> {
         if part(&self.progress.borrow()).is_none() {
             log.step(Phase::Waiting, "waiting for the head", None);
         }
@@ -77,7 +86,11 @@ impl Update {
         loop {
             match setup.shell.transport.open().await {
                 Err(error) if is_booting(&self.found, &error) && Instant::now() < deadline => {
-                    self.run.cluster.reporter.progress(&setup.log.node, Phase::Connecting, &error.message);
+                    self.run.cluster.reporter.progress(
+                        &setup.log.node,
+                        Phase::Connecting,
+                        &error.message,
+                    );
                     sleep(backoff.next_wait()).await;
                 }
                 outcome => return outcome,
@@ -87,22 +100,41 @@ impl Update {
 
     /// Two installs into one shared home would ruin each other, so one host goes first.
     async fn await_first_in_home(&self, setup: &Setup<'_, ClusterLock>) -> Result<()> {
-        let args = [&setup.shell.cluster_slug, &self.run.nonce, &setup.log.node].map(String::as_str);
-        let first = setup.shell.transport.script(scripts::FIRST_IN_HOME, &args, b"").await?.stdout;
+        let args =
+            [&setup.shell.cluster_slug, &self.run.nonce, &setup.log.node].map(String::as_str);
+        let first = setup
+            .shell
+            .transport
+            .script(scripts::FIRST_IN_HOME, &args, b"")
+            .await?
+            .stdout;
         let first = first.trim_end_matches('\n');
-        if !first.is_empty() && first != setup.log.node && !self.progress.borrow().past_setup.contains(first) {
-            setup.log.step(Phase::Waiting, &format!("waiting for `{first}`, which has the same home directory"), None);
+        if !first.is_empty()
+            && first != setup.log.node
+            && !self.progress.borrow().past_setup.contains(first)
+        {
+            setup.log.step(
+                Phase::Waiting,
+                &format!("waiting for `{first}`, which has the same home directory"),
+                None,
+            );
             let mut progress = self.progress.subscribe();
-            let _ = tokio::time::timeout(self.run.cluster.config().raylift.command_timeout(), async {
-                progress.wait_for(|progress| progress.past_setup.contains(first)).await.is_ok()
-            })
-            .await;
+            let _ =
+                tokio::time::timeout(self.run.cluster.config().raylift.command_timeout(), async {
+                    progress
+                        .wait_for(|progress| progress.past_setup.contains(first))
+                        .await
+                        .is_ok()
+                })
+                .await;
         }
         Ok(())
     }
 
     fn used_before(&self) -> bool {
-        !lock(&self.run.pending).created.contains(&self.found.machine.id)
+        !lock(&self.run.pending)
+            .created
+            .contains(&self.found.machine.id)
             || self.found.machine.tag(tags::STATUS) != Some(tags::UNINITIALIZED)
     }
 
@@ -115,14 +147,28 @@ impl Update {
 
     /// Waits until this machine may be changed. Returns the variables for its commands, and the head
     /// where files are to be copied from there.
-    async fn await_turn(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<(Variables, Option<Shell>)> {
+    async fn await_turn(
+        &self,
+        setup: &Setup<'_, ClusterLock>,
+        work: Work,
+    ) -> Result<(Variables, Option<Shell>)> {
         let (mut env, mut from_head) = (Variables::new(), None);
         if !self.step.head && work.setup {
-            env.push(("RAY_HEAD_IP".into(), self.await_head(&setup.log, |progress| progress.head_ip.clone()).await?));
+            env.push((
+                "RAY_HEAD_IP".into(),
+                self.await_head(&setup.log, |progress| progress.head_ip.clone())
+                    .await?,
+            ));
         }
         // Before a turn in a shared home is taken, since the head may need that turn first.
-        if !self.step.head && work.files && !self.run.cluster.config().cluster_synced_files.is_empty() {
-            from_head = Some(self.await_head(&setup.log, |progress| progress.head_shell.clone()).await?);
+        if !self.step.head
+            && work.files
+            && !self.run.cluster.config().cluster_synced_files.is_empty()
+        {
+            from_head = Some(
+                self.await_head(&setup.log, |progress| progress.head_shell.clone())
+                    .await?,
+            );
         }
         if !setup.shell.transport.is_local()
             && (work.files || work.setup)
@@ -139,11 +185,29 @@ impl Update {
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
             let pristine = setup.ray.head && keeps_pristine_copies(&self.run.cluster);
-            let ready_head = self.progress.borrow().head_shell.clone().filter(|_| !setup.ray.head);
-            setup.mount(&self.scan.mounts, self.run.upload_options(), pristine, ready_head.as_ref()).await?;
-            self.run.has_pristine_copies.fetch_or(pristine, std::sync::atomic::Ordering::Relaxed);
+            let ready_head = self
+                .progress
+                .borrow()
+                .head_shell
+                .clone()
+                .filter(|_| !setup.ray.head);
+            setup
+                .mount(
+                    &self.scan.mounts,
+                    self.run.upload_options(),
+                    pristine,
+                    ready_head.as_ref(),
+                )
+                .await?;
+            self.run
+                .has_pristine_copies
+                .fetch_or(pristine, std::sync::atomic::Ordering::Relaxed);
         }
-        let (on_host, in_container) = if setup.recipe.container.is_some() { (None, head) } else { (head, None) };
+        let (on_host, in_container) = if setup.recipe.container.is_some() {
+            (None, head)
+        } else {
+            (head, None)
+        };
         if let Some(head) = on_host {
             setup.copy_from(&head).await?;
         }
@@ -151,7 +215,9 @@ impl Update {
             setup.initialize(&env).await?;
         }
         if work.container {
-            setup.replace_container(&self.scan.mounts, self.used_before()).await?;
+            setup
+                .replace_container(&self.scan.mounts, self.used_before())
+                .await?;
         }
         if let Some(head) = in_container {
             setup.copy_from(&head).await?;
@@ -163,25 +229,44 @@ impl Update {
         let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
         let leads = self.step.head && index == 0;
 
-        let join_info =
-            if leads { None } else { Some(self.await_head(&setup.log, |progress| progress.join_info.clone()).await?) };
-        let token = join_info
-            .as_ref()
-            .map_or_else(|| Some(Secret::new(files::random_hex::<32>())), |join_info| join_info.token.clone());
-        let token =
-            setup.before_start(leads, token.as_ref().filter(|_| config.uses_token()), self.used_before()).await?;
-        let env = self.run.start_env(&self.step, setup.recipe, Some(host), join_info.as_ref());
+        let join_info = if leads {
+            None
+        } else {
+            Some(
+                self.await_head(&setup.log, |progress| progress.join_info.clone())
+                    .await?,
+            )
+        };
+        let token = join_info.as_ref().map_or_else(
+            || Some(Secret::new(files::random_hex::<32>())),
+            |join_info| join_info.token.clone(),
+        );
+        let token = setup
+            .before_start(
+                leads,
+                token.as_ref().filter(|_| config.uses_token()),
+                self.used_before(),
+            )
+            .await?;
+        let env = self
+            .run
+            .start_env(&self.step, setup.recipe, Some(host), join_info.as_ref());
         if !leads {
             self.run.admit_controller(&setup.shell).await?;
             return setup.start(env).await;
         }
 
-        let ip =
-            host.ip.clone().ok_or_else(|| Error::new(ErrorKind::Plugin, "the provider gives the head no address"))?;
+        let ip = host.ip.clone().ok_or_else(|| {
+            Error::new(ErrorKind::Plugin, "the provider gives the head no address")
+        })?;
         let port = wanted_ports(config, &self.found.machine).gcs;
         let open = || {
             self.progress.send_modify(|progress| {
-                progress.join_info = Some(JoinInfo { ip: ip.clone(), port, token: token.clone() })
+                progress.join_info = Some(JoinInfo {
+                    ip: ip.clone(),
+                    port,
+                    token: token.clone(),
+                })
             })
         };
         let start = setup.start(env);
@@ -197,8 +282,14 @@ impl Update {
         open();
         // A script may start Ray where `--no-monitor` could not be added.
         if config.raylift.wait_for_ray {
-            let ray = RayIdentity { gcs: Some((ip, port)), ..setup.ray.clone() };
-            setup.shell.stop(Stop::Monitor, &ray, RunEnv::Container).await?;
+            let ray = RayIdentity {
+                gcs: Some((ip, port)),
+                ..setup.ray.clone()
+            };
+            setup
+                .shell
+                .stop(Stop::Monitor, &ray, RunEnv::Container)
+                .await?;
         }
         Ok(())
     }
@@ -211,13 +302,28 @@ impl Update {
         digests: &mut StepDigests,
     ) -> Result<Touched> {
         let (mut work, wanted) = (self.work, &self.run.role(&self.step).digests);
-        let past_setup = PastSetup(&self.progress, setups.iter().map(|setup| setup.log.node.clone()).collect());
+        let past_setup = PastSetup(
+            &self.progress,
+            setups.iter().map(|setup| setup.log.node.clone()).collect(),
+        );
         try_join_all(setups.iter().map(|setup| self.connect(setup))).await?;
         if !work.container
             && (work.setup || work.start)
-            && try_join_all(setups.iter().map(|setup| setup.has_lost_container(work.start))).await?.contains(&true)
+            && try_join_all(
+                setups
+                    .iter()
+                    .map(|setup| setup.has_lost_container(work.start)),
+            )
+            .await?
+            .contains(&true)
         {
-            work = Work { files: true, container: true, setup: true, start: true, ..work };
+            work = Work {
+                files: true,
+                container: true,
+                setup: true,
+                start: true,
+                ..work
+            };
         }
 
         // What is about to be redone counts as undone until it has ended well.
@@ -236,21 +342,36 @@ impl Update {
             start: pick(work.start, &applied.start),
         };
         if work.adopt
-            || applied.to_tags().iter().any(|(key, digest)| *digest != digests.to_tags()[key] && !digest.is_empty())
+            || applied
+                .to_tags()
+                .iter()
+                .any(|(key, digest)| *digest != digests.to_tags()[key] && !digest.is_empty())
         {
-            let identity = if work.adopt { self.run.identity_tags(&self.step, &self.cluster_id) } else { Tags::new() };
+            let identity = if work.adopt {
+                self.run.identity_tags(&self.step, &self.cluster_id)
+            } else {
+                Tags::new()
+            };
             self.record(digests, tags::SETTING_UP, identity).await?;
         }
 
         let envs = try_join_all(setups.iter().map(|setup| self.prepare_host(setup, work))).await?;
         (digests.files, digests.container) = (wanted.files.clone(), wanted.container.clone());
         if work.setup {
-            try_join_all(setups.iter().zip(&envs).map(|(setup, env)| setup.set_up(env))).await?;
+            try_join_all(
+                setups
+                    .iter()
+                    .zip(&envs)
+                    .map(|(setup, env)| setup.set_up(env)),
+            )
+            .await?;
             digests.setup = wanted.setup.clone();
         }
         drop(past_setup);
         if self.step.head {
-            self.progress.send_modify(|progress| progress.head_shell = setups.first().map(|setup| setup.shell.clone()));
+            self.progress.send_modify(|progress| {
+                progress.head_shell = setups.first().map(|setup| setup.shell.clone())
+            });
         }
 
         let mut ports = Tags::new();
@@ -258,7 +379,13 @@ impl Update {
             if (work.files || work.setup) && self.has_setup(recipe) {
                 self.record(digests, tags::SETTING_UP, Tags::new()).await?;
             }
-            try_join_all(setups.iter().enumerate().map(|(index, setup)| self.start_host(setup, index))).await?;
+            try_join_all(
+                setups
+                    .iter()
+                    .enumerate()
+                    .map(|(index, setup)| self.start_host(setup, index)),
+            )
+            .await?;
             digests.start = wanted.start.clone();
             if self.step.head {
                 let wanted = wanted_ports(self.run.cluster.config(), &self.found.machine);
@@ -269,20 +396,38 @@ impl Update {
             }
         }
         self.record(digests, tags::UP_TO_DATE, ports).await?;
-        Ok(if work.start { Touched::Started } else { Touched::Updated })
+        Ok(if work.start {
+            Touched::Started
+        } else {
+            Touched::Updated
+        })
     }
 
     pub(crate) async fn apply(self) -> Result<()> {
         let (cluster, machine, step) = (&self.run.cluster, &self.found.machine, &self.step);
         if self.run.role(step).self_starting {
-            return self.tag(self.run.identity_tags(step, &self.cluster_id)).await;
+            return self
+                .tag(self.run.identity_tags(step, &self.cluster_id))
+                .await;
         }
         let recipe = cluster.config().recipe(step.head, &step.node_type);
         let setup = |index: usize| {
-            let name = if index == 0 { step.name.clone() } else { format!("{}.{index}", step.name) };
-            let shell = Shell { login: !self.run.options.normal_shells, ..self.found.shell(index)? };
+            let name = if index == 0 {
+                step.name.clone()
+            } else {
+                format!("{}.{index}", step.name)
+            };
+            let shell = Shell {
+                login: !self.run.options.normal_shells,
+                ..self.found.shell(index)?
+            };
             let log = SetupLog::open(&cluster.env, &cluster.reporter, cluster.name(), &name);
-            log.write(&format!("=== {} on {}: {}", step.verb(), machine.instance_id(index), step.reason));
+            log.write(&format!(
+                "=== {} on {}: {}",
+                step.verb(),
+                machine.instance_id(index),
+                step.reason
+            ));
             Some(Setup {
                 shell,
                 log,
@@ -292,31 +437,52 @@ impl Update {
                 ray: self.found.ray_identity(index),
             })
         };
-        let setups = (0..machine.hosts.len().max(1)).map(setup).collect::<Option<Vec<_>>>();
+        let setups = (0..machine.hosts.len().max(1))
+            .map(setup)
+            .collect::<Option<Vec<_>>>();
         let setups = setups.ok_or_else(|| {
-            Error::new(ErrorKind::Plugin, "the provider lists it as running, but gives no way to reach it")
+            Error::new(
+                ErrorKind::Plugin,
+                "the provider lists it as running, but gives no way to reach it",
+            )
         })?;
 
-        let has_files = || lock(&self.run.pending).files.insert(machine.id.clone(), self.scan.digest.clone());
+        let has_files = || {
+            lock(&self.run.pending)
+                .files
+                .insert(machine.id.clone(), self.scan.digest.clone())
+        };
         // The digests stay, since they tell what `up` applied.
         if step.action == Action::Refresh {
-            try_join_all(setups.iter().map(|setup| self.prepare_host(setup, self.work))).await?;
+            try_join_all(
+                setups
+                    .iter()
+                    .map(|setup| self.prepare_host(setup, self.work)),
+            )
+            .await?;
             has_files();
             return Ok(());
         }
         let mut digests = self.applied.clone();
         let mut error = match self.steps(&setups, &recipe, &mut digests).await {
             Ok(touched) => {
-                lock(&self.run.pending).touched.insert(machine.id.clone(), touched);
+                lock(&self.run.pending)
+                    .touched
+                    .insert(machine.id.clone(), touched);
                 self.work.files.then(has_files);
                 return Ok(());
             }
             Err(error) => error,
         };
-        setups[0].log.write(&format!("=== failed: {}", error.message.lines().next().unwrap_or_default()));
+        setups[0].log.write(&format!(
+            "=== failed: {}",
+            error.message.lines().next().unwrap_or_default()
+        ));
         if error.kind == ErrorKind::NodeFailed {
             // The error in hand matters more than one from marking it.
-            let _ = self.record(&digests, tags::UPDATE_FAILED, Tags::new()).await;
+            let _ = self
+                .record(&digests, tags::UPDATE_FAILED, Tags::new())
+                .await;
             error.message += &format!("\nfull log: {}", setups[0].log.path.display());
         }
         Err(error)

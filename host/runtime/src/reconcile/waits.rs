@@ -16,25 +16,37 @@ impl Waits {
     }
 
     /// Fails once the wait is too long. Until then it returns whether the reason is news.
-    pub(crate) fn check(&mut self, key: &str, what: Awaiting, reason: &str, options: &Options) -> Result<bool> {
-        let wait = self.0.entry(key.to_owned()).or_insert_with(|| (what, Instant::now(), String::new()));
+    pub(crate) fn check(
+        &mut self,
+        key: &str,
+        what: Awaiting,
+        reason: &str,
+        options: &Options,
+    ) -> Result<bool> {
+        let wait = self
+            .0
+            .entry(key.to_owned())
+            .or_insert_with(|| (what, Instant::now(), String::new()));
         if wait.0 != what {
             *wait = (what, Instant::now(), String::new());
         }
         let (limit, hint) = match what {
             Awaiting::Queue => (None, ""),
-            Awaiting::Machine | Awaiting::Removal => {
-                (Some(options.boot_timeout()), "if it is only slow, raise `raylift.boot_timeout_s`")
-            }
+            Awaiting::Machine | Awaiting::Removal => (
+                Some(options.boot_timeout()),
+                "if it is only slow, raise `raylift.boot_timeout_s`",
+            ),
             Awaiting::Ray => (
                 Some(options.join_timeout()),
                 "check the start commands, and that the workers can reach the head; `raylift logs` has their output",
             ),
         };
         match limit.filter(|limit| wait.1.elapsed() > *limit) {
-            Some(limit) => {
-                Err(Error::new(ErrorKind::Timeout, format!("gave up after {} s: {reason}", limit.as_secs())).hint(hint))
-            }
+            Some(limit) => Err(Error::new(
+                ErrorKind::Timeout,
+                format!("gave up after {} s: {reason}", limit.as_secs()),
+            )
+            .hint(hint)),
             None => Ok(std::mem::replace(&mut wait.2, reason.to_owned()) != reason),
         }
     }

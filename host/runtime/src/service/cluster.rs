@@ -7,7 +7,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use raylift_core::api::server::NodeLog;
 use raylift_core::api::{
-    DownRequest, ExecRequest, NodeKind, PowerRequest, Removal, Result, Status, Summary, UpRequest, WaitOptions,
+    DownRequest, ExecRequest, NodeKind, PowerRequest, Removal, Result, Status, Summary, UpRequest,
+    WaitOptions,
 };
 use raylift_core::plan::Restart;
 use raylift_core::scale::Resources;
@@ -90,7 +91,9 @@ impl LocalCluster {
     pub async fn client_tunnel(&self) -> Result<ClientTunnel> {
         match &self.backend {
             Backend::Machines(cluster) => client_tunnel(cluster).await,
-            Backend::Managed(cluster) => managed_client_env(cluster).await.map(ClientTunnel::direct),
+            Backend::Managed(cluster) => {
+                managed_client_env(cluster).await.map(ClientTunnel::direct)
+            }
         }
     }
 
@@ -103,17 +106,32 @@ impl LocalCluster {
         })
     }
 
-    async fn launch(&self, backend: Backend, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary> {
-        self.opener.take_name(backend, request.dry_run).await?.up(request, confirm).await
+    async fn launch(
+        &self,
+        backend: Backend,
+        request: &UpRequest,
+        confirm: Option<&Confirm>,
+    ) -> Result<Summary> {
+        self.opener
+            .take_name(backend, request.dry_run)
+            .await?
+            .up(request, confirm)
+            .await
     }
 
     /// Brings a running cluster's mounts up to date, and applies no other edit. Returns false if it is not running.
-    pub(super) async fn refresh_if_running(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<bool> {
+    pub(super) async fn refresh_if_running(
+        &self,
+        request: &UpRequest,
+        confirm: Option<&Confirm>,
+    ) -> Result<bool> {
         let cluster = match &self.backend {
             Backend::Machines(cluster) => cluster,
             Backend::Managed(cluster) => return Ok(observe_managed(cluster).await?.is_running()),
         };
-        let Some(view) = serving(cluster).await? else { return Ok(false) };
+        let Some(view) = serving(cluster).await? else {
+            return Ok(false);
+        };
         if cluster.config().file_mounts.is_empty() {
             return Ok(true);
         }
@@ -123,12 +141,32 @@ impl LocalCluster {
         // The server's autoscaler reads the uploads that the record names.
         let mut uploads = recorded.uploads.clone();
         uploads.extend(
-            cluster.location.spec.uploads.clone().into_iter().filter(|(typed, _)| recorded.uploads.contains_key(typed)),
+            cluster
+                .location
+                .spec
+                .uploads
+                .clone()
+                .into_iter()
+                .filter(|(typed, _)| recorded.uploads.contains_key(typed)),
         );
         if uploads != recorded.uploads {
-            let request = UpRequest { restart: Restart::Never, ..recorded.flags.apply_to(request.clone()) };
-            let location = cluster.location_at(ClusterSpec { uploads, ..recorded }, false)?;
-            self.launch(Backend::Machines(cluster.at(location.convert())), &request, confirm).await?;
+            let request = UpRequest {
+                restart: Restart::Never,
+                ..recorded.flags.apply_to(request.clone())
+            };
+            let location = cluster.location_at(
+                ClusterSpec {
+                    uploads,
+                    ..recorded
+                },
+                false,
+            )?;
+            self.launch(
+                Backend::Machines(cluster.at(location.convert())),
+                &request,
+                confirm,
+            )
+            .await?;
         }
         Ok(true)
     }
@@ -148,7 +186,11 @@ impl ClusterService for LocalCluster {
         self.launch(self.backend.clone(), request, confirm).await
     }
 
-    async fn start_for_command(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<()> {
+    async fn start_for_command(
+        &self,
+        request: &UpRequest,
+        confirm: Option<&Confirm>,
+    ) -> Result<()> {
         if self.refresh_if_running(request, confirm).await? {
             Ok(())
         } else {
@@ -173,7 +215,8 @@ impl ClusterService for LocalCluster {
         match &self.backend {
             Backend::Machines(cluster) => {
                 let (cluster, request) = as_launched(cluster, request.into()).await?;
-                self.launch(Backend::Machines(cluster), &request, confirm).await
+                self.launch(Backend::Machines(cluster), &request, confirm)
+                    .await
             }
             Backend::Managed(cluster) => managed_start(cluster, &request.into(), confirm).await,
         }
@@ -181,7 +224,10 @@ impl ClusterService for LocalCluster {
 
     async fn left_running(&self) -> LeftRunning {
         LeftRunning::Nodes(
-            timeout(Duration::from_secs(5), self.backend.machine_names()).await.ok().and_then(Result::ok),
+            timeout(Duration::from_secs(5), self.backend.machine_names())
+                .await
+                .ok()
+                .and_then(Result::ok),
         )
     }
 
@@ -204,14 +250,27 @@ impl ClusterService for LocalCluster {
     }
 
     async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>> {
-        let nodes =
-            self.node_access()?.nodes(if kind == NodeKind::Head { &Nodes::Head } else { &Nodes::Workers }).await?;
-        Ok(nodes.into_iter().filter(NodeHandle::is_available).map(|node| node.address).collect())
+        let nodes = self
+            .node_access()?
+            .nodes(if kind == NodeKind::Head {
+                &Nodes::Head
+            } else {
+                &Nodes::Workers
+            })
+            .await?;
+        Ok(nodes
+            .into_iter()
+            .filter(NodeHandle::is_available)
+            .map(|node| node.address)
+            .collect())
     }
 
     async fn logs(&self, node: Option<&str>) -> Result<Vec<(NodeLog, Option<PathBuf>)>> {
         let read = |(node, path): (String, PathBuf)| {
-            let lines = String::from_utf8_lossy(&fs_err::read(&path)?).lines().map(str::to_owned).collect();
+            let lines = String::from_utf8_lossy(&fs_err::read(&path)?)
+                .lines()
+                .map(str::to_owned)
+                .collect();
             Ok((NodeLog { node, lines }, Some(path)))
         };
         self.log_files(node)?.into_iter().map(read).collect()
@@ -222,8 +281,19 @@ impl ClusterService for LocalCluster {
         files::in_background(move || store.events(&name)).await
     }
 
-    async fn monitor(&self, last: usize, follow: bool, on_event: &mut (dyn FnMut(Value) + Send)) -> Result<()> {
-        monitor(self.backend.with_controller("`monitor`")?, last, follow, on_event).await
+    async fn monitor(
+        &self,
+        last: usize,
+        follow: bool,
+        on_event: &mut (dyn FnMut(Value) + Send),
+    ) -> Result<()> {
+        monitor(
+            self.backend.with_controller("`monitor`")?,
+            last,
+            follow,
+            on_event,
+        )
+        .await
     }
 
     async fn jobs(&self) -> Result<Jobs> {
@@ -231,7 +301,11 @@ impl ClusterService for LocalCluster {
             Backend::Machines(cluster) => head_dashboard(cluster).await?,
             Backend::Managed(cluster) => managed_dashboard(cluster).await?,
         };
-        Ok(Jobs::new(&self.opener.connector.env, &self.opener.connector.reporter, dashboard))
+        Ok(Jobs::new(
+            &self.opener.connector.env,
+            &self.opener.connector.reporter,
+            dashboard,
+        ))
     }
 
     async fn can_exec(&self) -> Result<bool> {

@@ -15,11 +15,22 @@ use crate::location::list_secret_paths;
 impl LocalService {
     /// A cluster file that means the same as `source`. A file is read offline, unless the purpose is a
     /// launch: then the provider makes what it must, and the file names the SSH key.
-    pub(super) async fn full_file_local(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Value> {
+    pub(super) async fn full_file_local(
+        &self,
+        source: &ClusterSource,
+        open: &OpenOptions,
+    ) -> Result<Value> {
         if open.purpose == Purpose::Use && !matches!(source, ClusterSource::Name(_)) {
-            let quiet = OpenOptions { overrides: open.overrides.clone(), ..OpenOptions::default() };
-            let CheckedFile { config, plugin, needs_name, .. } =
-                check_file(&self.opener.connector.catalog(), source, &quiet).await?;
+            let quiet = OpenOptions {
+                overrides: open.overrides.clone(),
+                ..OpenOptions::default()
+            };
+            let CheckedFile {
+                config,
+                plugin,
+                needs_name,
+                ..
+            } = check_file(&self.opener.connector.catalog(), source, &quiet).await?;
             let mut file = config.as_file(plugin.is_managed);
             file.as_object_mut()
                 .into_iter()
@@ -27,8 +38,14 @@ impl LocalService {
             return Ok(file);
         }
         let backend = self.opener.open(source, open).await?;
-        let mut file = backend.spec().config.as_file(matches!(backend, Backend::Managed(_)));
-        if let Some(key) = backend.ssh_key().filter(|_| backend.spec().config.auth.ssh_private_key.is_none()) {
+        let mut file = backend
+            .spec()
+            .config
+            .as_file(matches!(backend, Backend::Managed(_)));
+        if let Some(key) = backend
+            .ssh_key()
+            .filter(|_| backend.spec().config.auth.ssh_private_key.is_none())
+        {
             file["auth"]["ssh_private_key"] = key.to_string_lossy().into();
         }
         Ok(file)
@@ -50,7 +67,11 @@ impl LocalService {
                 )
                 .schemas()
                 .await?;
-                Ok(Sections { manifest: plugin.manifest.clone(), provider, node_config })
+                Ok(Sections {
+                    manifest: plugin.manifest.clone(),
+                    provider,
+                    node_config,
+                })
             };
             providers.extend(self.opener.connector.reporter.tolerate(sections.await));
         }
@@ -62,11 +83,13 @@ impl LocalService {
     /// What a managed provider would send for a new cluster. Secrets stay references. It asks the
     /// platform only where the plugin says that it must.
     pub async fn render(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Vec<Value>> {
-        let CheckedFile { config, plugin, .. } = check_file(&self.opener.connector.catalog(), source, open).await?;
+        let CheckedFile { config, plugin, .. } =
+            check_file(&self.opener.connector.catalog(), source, open).await?;
         let mut json = config.json().clone();
         list_secret_paths(&mut json);
         // This only undoes the escapes, as `up` does.
-        expand_secrets_in(&mut json, &|name| Some(format!("${{secret:{name}}}"))).expect("each has a value");
+        expand_secrets_in(&mut json, &|name| Some(format!("${{secret:{name}}}")))
+            .expect("each has a value");
         match Guest::new(
             &self.opener.connector.env,
             &self.opener.connector.reporter,
@@ -81,9 +104,16 @@ impl LocalService {
             Err(error) if error.kind == ErrorKind::NotFound => {
                 let cluster = self.opener.open(source, open).await?;
                 let data = cluster.spec().prepared.clone().unwrap_or_default().data;
-                Guest::new(&self.opener.connector.env, &self.opener.connector.reporter, &plugin, None, &json, &data)
-                    .render()
-                    .await
+                Guest::new(
+                    &self.opener.connector.env,
+                    &self.opener.connector.reporter,
+                    &plugin,
+                    None,
+                    &json,
+                    &data,
+                )
+                .render()
+                .await
             }
             rendered => rendered,
         }

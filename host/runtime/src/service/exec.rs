@@ -26,16 +26,27 @@ const MAX_OUTPUT_BYTES: u64 = 256 << 20;
 const UNREACHABLE: i32 = 255;
 
 /// Returns whether it has stopped at the limit.
-async fn pass_on(from: Option<impl AsyncRead + Unpin>, node: &str, stream: &str, events: &Sender<Value>) -> bool {
-    let (mut from, mut bytes) = (from.expect("the output is piped").take(MAX_OUTPUT_BYTES), Vec::new());
+async fn pass_on(
+    from: Option<impl AsyncRead + Unpin>,
+    node: &str,
+    stream: &str,
+    events: &Sender<Value>,
+) -> bool {
+    let (mut from, mut bytes) = (
+        from.expect("the output is piped").take(MAX_OUTPUT_BYTES),
+        Vec::new(),
+    );
     loop {
         bytes.reserve(1 << 14);
         let more = matches!(from.read_buf(&mut bytes).await, Ok(1..));
         // The rest of a character may be yet to come.
-        let cut = bytes.utf8_chunks().last().filter(|_| more).map_or(0, |chunk| chunk.invalid().len());
+        let cut = bytes
+            .utf8_chunks()
+            .last()
+            .filter(|_| more)
+            .map_or(0, |chunk| chunk.invalid().len());
         let piece: Vec<_> = bytes.drain(..bytes.len() - cut).collect();
-        let mut event =
-            json!({"event": "text", "node": node, "stream": stream, "text": String::from_utf8_lossy(&piece)});
+        let mut event = json!({"event": "text", "node": node, "stream": stream, "text": String::from_utf8_lossy(&piece)});
         if str::from_utf8(&piece).is_err() {
             event["base64"] = BASE64.encode(&piece).into();
         }
@@ -48,27 +59,42 @@ async fn pass_on(from: Option<impl AsyncRead + Unpin>, node: &str, stream: &str,
 fn run(node: NodeHandle, exec: Exec, events: Sender<Value>) -> BoxFuture<'static, ()> {
     async move {
         let status = async {
-            let mut child = node.command(&exec).await?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+            let mut child = node
+                .command(&exec)
+                .await?
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()?;
             let (stdout, stderr) = (
                 pass_on(child.stdout.take(), &node.name, "stdout", &events),
                 pass_on(child.stderr.take(), &node.name, "stderr", &events),
             );
             let (stdout_is_cut, stderr_is_cut, status) = tokio::join!(stdout, stderr, child.wait());
             if stdout_is_cut || stderr_is_cut {
-                let message = format!("its output was cut off at the server's limit of {} MiB", MAX_OUTPUT_BYTES >> 20);
+                let message = format!(
+                    "its output was cut off at the server's limit of {} MiB",
+                    MAX_OUTPUT_BYTES >> 20
+                );
                 return Err(Error::new(ErrorKind::Quota, message));
             }
             Result::Ok(status?.code().unwrap_or(UNREACHABLE))
         };
-        let (status, error): (_, Option<Error>) =
-            status.await.map_or_else(|error| (UNREACHABLE, Some(error)), |status| (status, None));
-        let _ = events.send(json!({"event": "exit", "node": node.name, "status": status, "error": error})).await;
+        let (status, error): (_, Option<Error>) = status
+            .await
+            .map_or_else(|error| (UNREACHABLE, Some(error)), |status| (status, None));
+        let _ = events
+            .send(json!({"event": "exit", "node": node.name, "status": status, "error": error}))
+            .await;
     }
     .boxed()
 }
 
 pub(super) async fn start(cluster: Cluster, request: &ExecRequest) -> Result<Execution> {
-    let which = if request.all_nodes { Nodes::All } else { request.node.clone().map_or(Nodes::Head, Nodes::One) };
+    let which = if request.all_nodes {
+        Nodes::All
+    } else {
+        request.node.clone().map_or(Nodes::Head, Nodes::One)
+    };
     let nodes = select_nodes(&cluster, &which).await?;
     let names = nodes.iter().map(|node| node.name.clone()).collect();
     let exec = Exec {
@@ -78,7 +104,10 @@ pub(super) async fn start(cluster: Cluster, request: &ExecRequest) -> Result<Exe
         ..Exec::default()
     };
     let (events, mut receiver) = mpsc::channel(16);
-    let runs: Vec<_> = nodes.into_iter().map(|node| run(node, exec.clone(), events.clone())).collect();
+    let runs: Vec<_> = nodes
+        .into_iter()
+        .map(|node| run(node, exec.clone(), events.clone()))
+        .collect();
     let work = async move {
         tokio::select! {
             _ = stream::iter(runs).buffer_unordered(NODES_AT_ONCE).count() => drop(events.send(json!({"event": "end"})).await),
@@ -86,6 +115,12 @@ pub(super) async fn start(cluster: Cluster, request: &ExecRequest) -> Result<Exe
         }
         stream::empty()
     };
-    let events = stream::select(stream::poll_fn(move |context| receiver.poll_recv(context)), work.flatten_stream());
-    Ok(Execution { nodes: names, events: events.boxed() })
+    let events = stream::select(
+        stream::poll_fn(move |context| receiver.poll_recv(context)),
+        work.flatten_stream(),
+    );
+    Ok(Execution {
+        nodes: names,
+        events: events.boxed(),
+    })
 }

@@ -28,8 +28,17 @@ pub struct LocalService {
 }
 
 impl LocalService {
-    pub fn for_user(env: Environment, builtins: &'static [&'static [u8]], reporter: Reporter) -> Result<Self> {
-        Ok(Self { opener: Opener { connector: Connector::for_user(env, builtins, reporter)?, hosting: None } })
+    pub fn for_user(
+        env: Environment,
+        builtins: &'static [&'static [u8]],
+        reporter: Reporter,
+    ) -> Result<Self> {
+        Ok(Self {
+            opener: Opener {
+                connector: Connector::for_user(env, builtins, reporter)?,
+                hosting: None,
+            },
+        })
     }
 
     pub fn env(&self) -> &Arc<Environment> {
@@ -45,8 +54,15 @@ impl LocalService {
         parse_source(self.env().local()?, &self.opener.connector.store, typed)
     }
 
-    pub async fn open_local(&self, source: &ClusterSource, options: &OpenOptions) -> Result<LocalCluster> {
-        Ok(LocalCluster { backend: Box::pin(self.opener.open(source, options)).await?, opener: self.opener.clone() })
+    pub async fn open_local(
+        &self,
+        source: &ClusterSource,
+        options: &OpenOptions,
+    ) -> Result<LocalCluster> {
+        Ok(LocalCluster {
+            backend: Box::pin(self.opener.open(source, options)).await?,
+            opener: self.opener.clone(),
+        })
     }
 
     /// Whether the recorded cluster of this name is the one that a file describes.
@@ -73,14 +89,23 @@ impl LocalService {
         container: Option<String>,
     ) -> Result<NodeHandle> {
         let (local, timeout) = (self.env().local()?, Options::default().connect_timeout());
-        let login = SshLogin { user, key: key.map(|key| local.resolve(key)), timeout, ..SshLogin::default() };
+        let login = SshLogin {
+            user,
+            key: key.map(|key| local.resolve(key)),
+            timeout,
+            ..SshLogin::default()
+        };
         bare_host(&self.opener.connector, "onprem", address, login, container)
     }
 }
 
 #[async_trait]
 impl Service for LocalService {
-    async fn open(&self, source: &ClusterSource, options: &OpenOptions) -> Result<Box<dyn ClusterService>> {
+    async fn open(
+        &self,
+        source: &ClusterSource,
+        options: &OpenOptions,
+    ) -> Result<Box<dyn ClusterService>> {
         Ok(Box::new(self.open_local(source, options).await?))
     }
 
@@ -95,8 +120,13 @@ impl Service for LocalService {
             return Ok(None);
         }
         // A file that does not open for use may still open for a launch, which can fetch its plugin.
-        let Ok(cluster) = self.open_local(source, options).await else { return Ok(None) };
-        Ok(cluster.refresh_if_running(request, options.confirm.as_ref()).await?.then(|| Box::new(cluster) as _))
+        let Ok(cluster) = self.open_local(source, options).await else {
+            return Ok(None);
+        };
+        Ok(cluster
+            .refresh_if_running(request, options.confirm.as_ref())
+            .await?
+            .then(|| Box::new(cluster) as _))
     }
 
     async fn list(&self) -> Result<Vec<Listing>> {
@@ -124,9 +154,15 @@ impl Service for LocalService {
     }
 
     async fn list_plugins(&self) -> Result<Vec<PluginInfo>> {
-        let Connector { plugins, reporter, .. } = &self.opener.connector;
+        let Connector {
+            plugins, reporter, ..
+        } = &self.opener.connector;
         let warn = |error: Error| reporter.warn(&error.message, None);
-        Ok(plugins.list()?.into_iter().filter_map(|plugin| plugin.map_err(warn).ok()).collect())
+        Ok(plugins
+            .list()?
+            .into_iter()
+            .filter_map(|plugin| plugin.map_err(warn).ok())
+            .collect())
     }
 
     async fn inspect_plugin(&self, name: &str) -> Result<Inspection> {
@@ -151,13 +187,19 @@ impl Service for LocalService {
     }
 
     async fn grant(&self, plugin: &str, permissions: &[Permission]) -> Result<Inspection> {
-        let (catalog, plugin, permissions) = (self.catalog(), plugin.to_owned(), permissions.to_vec());
+        let (catalog, plugin, permissions) =
+            (self.catalog(), plugin.to_owned(), permissions.to_vec());
         files::in_background(move || catalog.grant(&plugin, &permissions)).await
     }
 
     async fn revoke(&self, plugin: &str, permissions: &[Permission]) -> Result<Inspection> {
-        let (service, plugin, permissions) = (self.clone(), plugin.to_owned(), permissions.to_vec());
-        files::in_background(move || service.catalog().revoke(&plugin, &permissions, |name| service.clusters_of(name)))
-            .await
+        let (service, plugin, permissions) =
+            (self.clone(), plugin.to_owned(), permissions.to_vec());
+        files::in_background(move || {
+            service
+                .catalog()
+                .revoke(&plugin, &permissions, |name| service.clusters_of(name))
+        })
+        .await
     }
 }

@@ -20,8 +20,8 @@ use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use raylift_core::api::server::NodeLog;
 use raylift_core::api::{
-    DownRequest, ExecRequest, Listing, NodeKind, PowerRequest, Removal, Result, Status, Summary, UpRequest, Validation,
-    WaitOptions,
+    DownRequest, ExecRequest, Listing, NodeKind, PowerRequest, Removal, Result, Status, Summary,
+    UpRequest, Validation, WaitOptions,
 };
 use raylift_core::manifest::Permission;
 use raylift_core::text::Secret;
@@ -39,7 +39,11 @@ use crate::load::source::ClusterSource;
 
 #[async_trait]
 pub trait Service: Send + Sync {
-    async fn open(&self, source: &ClusterSource, options: &OpenOptions) -> Result<Box<dyn ClusterService>>;
+    async fn open(
+        &self,
+        source: &ClusterSource,
+        options: &OpenOptions,
+    ) -> Result<Box<dyn ClusterService>>;
 
     /// For `--start`: the cluster, with its mounts brought up to date, if it is running and that can be told without
     /// opening it for a launch.
@@ -95,7 +99,8 @@ pub trait ClusterService: Send + Sync {
     async fn up(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<Summary>;
 
     /// For `--start`: a running cluster only gets its mounts, and any other is brought up.
-    async fn start_for_command(&self, request: &UpRequest, confirm: Option<&Confirm>) -> Result<()>;
+    async fn start_for_command(&self, request: &UpRequest, confirm: Option<&Confirm>)
+    -> Result<()>;
 
     async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal>;
 
@@ -125,7 +130,12 @@ pub trait ClusterService: Send + Sync {
     async fn events(&self) -> Result<Vec<Value>>;
 
     /// Passes on the controller's last events. With `follow`, it goes on for as long as there is a controller.
-    async fn monitor(&self, last: usize, follow: bool, on_event: &mut (dyn FnMut(Value) + Send)) -> Result<()>;
+    async fn monitor(
+        &self,
+        last: usize,
+        follow: bool,
+        on_event: &mut (dyn FnMut(Value) + Send),
+    ) -> Result<()>;
 
     async fn jobs(&self) -> Result<Jobs>;
 

@@ -52,7 +52,8 @@ impl NodeAccess {
     }
 
     pub async fn upload_mounts(&self, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
-        self.while_in_use(upload_mounts(&self.0, which, overwrite)).await
+        self.while_in_use(upload_mounts(&self.0, which, overwrite))
+            .await
     }
 
     /// `paths` are the remote and the local one. With `gathers`, each node gets a local directory of its name.
@@ -63,11 +64,13 @@ impl NodeAccess {
         gathers: bool,
         overwrite: bool,
     ) -> Result<Downloaded> {
-        self.while_in_use(download_path(&self.0, nodes, paths, gathers, overwrite)).await
+        self.while_in_use(download_path(&self.0, nodes, paths, gathers, overwrite))
+            .await
     }
 
     pub async fn download_mounts(&self, node: &NodeHandle, overwrite: bool) -> Result<Downloaded> {
-        self.while_in_use(download_mounts(&self.0, node, overwrite)).await
+        self.while_in_use(download_mounts(&self.0, node, overwrite))
+            .await
     }
 
     /// Forwards the connections to `listener` to a port of the head, until the listener fails.
@@ -101,15 +104,25 @@ impl NodeAccess {
                     node => await_command(&head, &node?, exec, id).await?,
                 };
                 if has_ended && renew(&head, id).await? {
-                    let request = DownRequest { unless_busy: true, ..DownRequest::default() };
-                    return Backend::Machines(self.0.clone()).down(&request, None).await.map(drop);
+                    let request = DownRequest {
+                        unless_busy: true,
+                        ..DownRequest::default()
+                    };
+                    return Backend::Machines(self.0.clone())
+                        .down(&request, None)
+                        .await
+                        .map(drop);
                 }
-                head.state_script(r#"rm -f "$deferred/$1""#, &[id], b"").await.map(drop)
+                head.state_script(r#"rm -f "$deferred/$1""#, &[id], b"")
+                    .await
+                    .map(drop)
             };
             match attempt.await {
                 Err(error) if error.kind == ErrorKind::Conflict => sleep(CHECK_EVERY).await,
                 // A head that is gone, stopped or failed has ended the command with it.
-                Err(error) if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::NodeFailed) => {
+                Err(error)
+                    if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::NodeFailed) =>
+                {
                     sleep(RETRY_AFTER).await
                 }
                 outcome => return outcome,

@@ -30,8 +30,16 @@ struct FakeHost {
 #[async_trait]
 impl HostAccess for SharedWorld {
     fn transport(&self, machine: &Machine, host: usize) -> Option<Arc<dyn Transport>> {
-        let is_reachable = !matches!(machine.hosts.get(host)?.access, raylift_plugin::machine::Access::None);
-        is_reachable.then(|| Arc::new(FakeHost { world: self.clone(), id: machine.id.clone() }) as _)
+        let is_reachable = !matches!(
+            machine.hosts.get(host)?.access,
+            raylift_plugin::machine::Access::None
+        );
+        is_reachable.then(|| {
+            Arc::new(FakeHost {
+                world: self.clone(),
+                id: machine.id.clone(),
+            }) as _
+        })
     }
 
     async fn gcs(&self, _: Box<dyn Stream>, _: Option<Secret>) -> Result<Gcs> {
@@ -46,22 +54,38 @@ fn runs(line: &str, script: &str) -> bool {
 
 /// The effect and the output of a command that ends by itself. None where it fails.
 fn execute(world: &mut World, id: &str, line: &str, input: String) -> Option<&'static str> {
-    let (joined, next_start, never_join) = (world.join(line), world.ray_starts + 1, world.workers_never_join);
+    let (joined, next_start, never_join) = (
+        world.join(line),
+        world.ray_starts + 1,
+        world.workers_never_join,
+    );
     let machine = world.machine(id)?;
     match () {
         () if line.contains("fake-setup") => machine.is_set_up = true,
         () if line.contains("fake-start") => {
-            let (is_head, is_sound) = (machine.is_head(), machine.is_set_up && machine.ray.is_none());
-            machine.ray = if is_head { Some((next_start, Instant::now())) } else { joined };
+            let (is_head, is_sound) = (
+                machine.is_head(),
+                machine.is_set_up && machine.ray.is_none(),
+            );
+            machine.ray = if is_head {
+                Some((next_start, Instant::now()))
+            } else {
+                joined
+            };
             world.ray_starts += u32::from(is_head);
-            world.check(is_sound, || format!("Ray was started on `{id}` without its set-up, or beside another Ray"));
+            world.check(is_sound, || {
+                format!("Ray was started on `{id}` without its set-up, or beside another Ray")
+            });
             return (is_head || never_join || joined.is_some()).then_some("");
         }
         () if runs(line, scripts::BEFORE_START) => return Some("the-token"),
-        () if runs(line, scripts::STOP) && line.rsplit_once(" raylift ")?.1.contains(" monitor ") => {}
+        () if runs(line, scripts::STOP)
+            && line.rsplit_once(" raylift ")?.1.contains(" monitor ") => {}
         () if runs(line, scripts::STOP) => machine.ray = None,
         () if line.contains("applied.new") => machine.applied = input,
-        () if [scripts::FIRST_IN_HOME, scripts::COMMANDS].iter().any(|script| runs(line, script)) => {}
+        () if [scripts::FIRST_IN_HOME, scripts::COMMANDS]
+            .iter()
+            .any(|script| runs(line, script)) => {}
         () if line.contains("$state/token") || line.ends_with(":' raylift") => {}
         () => panic!("the fake host does not know this command: {line}"),
     }
@@ -70,11 +94,17 @@ fn execute(world: &mut World, id: &str, line: &str, input: String) -> Option<&'s
 
 impl FakeHost {
     fn is_up(&self) -> bool {
-        self.world.lock().machine(&self.id).is_some_and(|machine| machine.state == MachineState::Running)
+        self.world
+            .lock()
+            .machine(&self.id)
+            .is_some_and(|machine| machine.state == MachineState::Running)
     }
 
     fn has_ray(&self) -> bool {
-        self.world.lock().ray_head().is_some_and(|head| head.id == self.id)
+        self.world
+            .lock()
+            .ray_head()
+            .is_some_and(|head| head.id == self.id)
     }
 
     fn loses_connection(&self) -> bool {
@@ -92,13 +122,22 @@ impl FakeHost {
         while !self.loses_connection() {
             output.write_all(reply.as_bytes()).await.ok()?;
             let asks_about_queue = lines.next_line().await.ok()?? == "?";
-            reply = if asks_about_queue && Arc::strong_count(&lease) > 2 { "wanted\n" } else { "held\n" };
+            reply = if asks_about_queue && Arc::strong_count(&lease) > 2 {
+                "wanted\n"
+            } else {
+                "held\n"
+            };
         }
         None
     }
 
     /// The exit status, or none where the connection is lost.
-    async fn serve(self, line: String, mut input: DuplexStream, mut output: DuplexStream) -> Option<i32> {
+    async fn serve(
+        self,
+        line: String,
+        mut input: DuplexStream,
+        mut output: DuplexStream,
+    ) -> Option<i32> {
         self.world.step().await;
         if self.loses_connection() {
             return None;
@@ -109,7 +148,10 @@ impl FakeHost {
         let printed = if runs(&line, scripts::LEASE) {
             return self.hold_lease(input, &mut output).await.map(|()| 0);
         } else if runs(&line, scripts::READ_HEAD) {
-            Some(format!("the-token\n{}\n\n", self.world.lock().machine(&self.id)?.applied))
+            Some(format!(
+                "the-token\n{}\n\n",
+                self.world.lock().machine(&self.id)?.applied
+            ))
         } else if runs(&line, scripts::AWAIT_PORT) {
             while !self.has_ray() {
                 sleep(Duration::from_millis(50)).await;
@@ -121,7 +163,10 @@ impl FakeHost {
             execute(&mut self.world.lock(), &self.id, &line, text).map(str::to_owned)
         };
         self.world.step().await;
-        output.write_all(printed.as_deref().unwrap_or_default().as_bytes()).await.ok()?;
+        output
+            .write_all(printed.as_deref().unwrap_or_default().as_bytes())
+            .await
+            .ok()?;
         (!self.loses_connection()).then_some(printed.is_none().into())
     }
 }
@@ -129,7 +174,11 @@ impl FakeHost {
 #[async_trait]
 impl Transport for FakeHost {
     async fn open(&self) -> Result<()> {
-        if self.is_up() { Ok(()) } else { Err(self.lost("")) }
+        if self.is_up() {
+            Ok(())
+        } else {
+            Err(self.lost(""))
+        }
     }
 
     fn run(&self, line: &str, _: Terminal) -> Result<Process> {
@@ -137,8 +186,17 @@ impl Transport for FakeHost {
         let mut task = JoinSet::new();
         task.spawn(self.clone().serve(line.to_owned(), its_input, its_output));
         let status = async move { Ok(task.join_all().await[0].unwrap_or(SSH_FAILED)) };
-        let (input, output, errors) = (Box::new(input), Box::new(output), Box::new(tokio::io::empty()));
-        Ok(Process { input, output, errors, status: Box::pin(status) })
+        let (input, output, errors) = (
+            Box::new(input),
+            Box::new(output),
+            Box::new(tokio::io::empty()),
+        );
+        Ok(Process {
+            input,
+            output,
+            errors,
+            status: Box::pin(status),
+        })
     }
 
     async fn dial(&self, _: Option<&str>, _: u16, _: Duration) -> Result<Dialed> {
@@ -162,6 +220,9 @@ impl Transport for FakeHost {
     }
 
     fn lost(&self, _: &str) -> Error {
-        Error::new(ErrorKind::Transient, format!("the connection to `{}` was lost", self.id))
+        Error::new(
+            ErrorKind::Transient,
+            format!("the connection to `{}` was lost", self.id),
+        )
     }
 }

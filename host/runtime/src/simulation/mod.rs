@@ -54,7 +54,10 @@ raylift: {autoscaler: off, join_timeout_s: 10}
 ";
 
 static MANIFEST: LazyLock<Manifest> = LazyLock::new(|| {
-    let text = format!("{{name: fake, version: 1.0.0, reach: ssh, list_lag_ms: {}}}", LIST_LAG.as_millis());
+    let text = format!(
+        "{{name: fake, version: 1.0.0, reach: ssh, list_lag_ms: {}}}",
+        LIST_LAG.as_millis()
+    );
     Manifest::parse(text.as_bytes()).unwrap()
 });
 
@@ -62,16 +65,23 @@ static CONFIG: LazyLock<Config> = LazyLock::new(|| {
     let mut draft = Draft::parse(FILE.as_bytes(), &Overrides::default(), &|_| None).unwrap();
     draft.merge(&MANIFEST);
     let report = draft.finish();
-    report.config.unwrap_or_else(|| panic!("{:?}", report.diagnostics))
+    report
+        .config
+        .unwrap_or_else(|| panic!("{:?}", report.diagnostics))
 });
 
 /// Runs a test with a paused clock, and fails it if the world has seen a rule broken.
 fn simulate(seed: u64, test: impl AsyncFnOnce(User)) {
     fastrand::seed(seed);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
     runtime.block_on(async {
         let world = SharedWorld::new(seed);
-        let finished = tokio::time::timeout(Duration::from_secs(7200), test(User::new(&world))).await;
+        let finished =
+            tokio::time::timeout(Duration::from_secs(7200), test(User::new(&world))).await;
         assert!(finished.is_ok(), "it hangs");
         assert_eq!(world.lock().violations, [""; 0]);
     });
@@ -92,11 +102,22 @@ impl User {
         let home = TempDir::new().unwrap();
         let [config, data, state, cache, runtime, system_settings] =
             ["config", "data", "state", "cache", "run", "none"].map(|name| home.path().join(name));
-        let scope = UserScope { variables: [].into(), home: home.path().into(), working_dir: home.path().into() };
+        let scope = UserScope {
+            variables: [].into(),
+            home: home.path().into(),
+            working_dir: home.path().into(),
+        };
         let env = Environment {
             user: "ann".into(),
             hostname: "laptop".into(),
-            dirs: Dirs { config, data, state, cache, runtime, system_settings },
+            dirs: Dirs {
+                config,
+                data,
+                state,
+                cache,
+                runtime,
+                system_settings,
+            },
             program: "raylift".into(),
             scope: Scope::User(Arc::new(scope)),
         };
@@ -104,13 +125,25 @@ impl User {
         let sink = events.clone();
         let reporter = Reporter::new(Box::new(move |event| lock(&sink).push(event.clone())));
         let store = Store(Arc::new(Database::in_memory(&MIGRATIONS).unwrap()));
-        let connector = Connector { store, ..Connector::for_user(env, &[], reporter).unwrap() };
-        Self { world: world.clone(), file: CONFIG.json().clone(), connector, events, home }
+        let connector = Connector {
+            store,
+            ..Connector::for_user(env, &[], reporter).unwrap()
+        };
+        Self {
+            world: world.clone(),
+            file: CONFIG.json().clone(),
+            connector,
+            events,
+            home,
+        }
     }
 
     /// The same person with the same file, on a machine that has no record of the cluster.
     fn elsewhere(&self) -> Self {
-        Self { file: self.file.clone(), ..Self::new(&self.world) }
+        Self {
+            file: self.file.clone(),
+            ..Self::new(&self.world)
+        }
     }
 
     fn workers(&mut self) -> &mut Value {
@@ -122,9 +155,16 @@ impl User {
         let spec = json!({"config": self.file, "plugin": "fake", "location": "zone a", "working_dir": "/"});
         let spec: ClusterSpec = serde_json::from_value(spec).unwrap();
         self.world.lock().allow(&spec.config);
-        let worker_reach = self.world.lock().workers_start_themselves.then_some(Reach::None);
+        let worker_reach = self
+            .world
+            .lock()
+            .workers_start_themselves
+            .then_some(Reach::None);
         let plugin = PluginDetails {
-            manifest: Manifest { worker_reach, ..MANIFEST.clone() },
+            manifest: Manifest {
+                worker_reach,
+                ..MANIFEST.clone()
+            },
             digest: String::new(),
             builtin: true,
             on_trial: false,
@@ -133,10 +173,21 @@ impl User {
             is_managed: false,
             can_suspend: true,
         };
-        let (reporter, time_limit) = (self.connector.reporter.clone(), spec.config.raylift.boot_timeout());
+        let (reporter, time_limit) = (
+            self.connector.reporter.clone(),
+            spec.config.raylift.boot_timeout(),
+        );
         let location = Location {
-            provider: Provider { guest: Arc::new(self.world.clone()) as _, reporter, label: "fake".into(), time_limit },
-            capabilities: self.connector.capabilities(&plugin, &spec, &[].into()).unwrap(),
+            provider: Provider {
+                guest: Arc::new(self.world.clone()) as _,
+                reporter,
+                label: "fake".into(),
+                time_limit,
+            },
+            capabilities: self
+                .connector
+                .capabilities(&plugin, &spec, &[].into())
+                .unwrap(),
             hosts: Arc::new(self.world.clone()),
             provider_section: Value::Null,
             config: spec.config.clone(),
@@ -157,7 +208,9 @@ impl User {
     }
 
     async fn down(&self) -> Result<Removal> {
-        Backend::Machines(self.cluster()).down(&DownRequest::default(), None).await
+        Backend::Machines(self.cluster())
+            .down(&DownRequest::default(), None)
+            .await
     }
 
     async fn stop(&self) -> Result<Removal> {
@@ -204,7 +257,11 @@ impl User {
     async fn until(&self, what: &str, is_done: impl Fn(&world::World) -> bool) {
         let deadline = Instant::now() + Duration::from_secs(900);
         while !is_done(&self.world.lock()) {
-            assert!(Instant::now() < deadline, "gave up waiting until {what}:\n{:#?}", self.world.lock().machines);
+            assert!(
+                Instant::now() < deadline,
+                "gave up waiting until {what}:\n{:#?}",
+                self.world.lock().machines
+            );
             sleep(Duration::from_millis(100)).await;
         }
     }
@@ -212,16 +269,32 @@ impl User {
     /// Checks that the cluster is ready with so many workers, that the provider has no other machine, and that the
     /// next plan is empty.
     async fn assert_converged(&self, workers: std::ops::RangeInclusive<usize>) {
-        let again = self.up_with(UpRequest { dry_run: true, ..UpRequest::default() }).await.unwrap();
-        assert_eq!((plan(&again).as_str(), again.status.state), ("", ClusterState::Ready));
+        let again = self
+            .up_with(UpRequest {
+                dry_run: true,
+                ..UpRequest::default()
+            })
+            .await
+            .unwrap();
+        assert_eq!(
+            (plan(&again).as_str(), again.status.state),
+            ("", ClusterState::Ready)
+        );
         let world = self.world.lock();
         assert!(workers.contains(&world.workers()), "{:#?}", world.machines);
-        assert_eq!((world.live().count(), world.ray_nodes().count()), (world.workers() + 1, world.workers() + 1));
+        assert_eq!(
+            (world.live().count(), world.ray_nodes().count()),
+            (world.workers() + 1, world.workers() + 1)
+        );
     }
 }
 
 /// Such as `create head, create w-1 w-2`.
 fn plan(summary: &Summary) -> String {
-    let lines: Vec<_> = summary.plan.iter().map(|line| format!("{} {}", line.action, line.nodes.join(" "))).collect();
+    let lines: Vec<_> = summary
+        .plan
+        .iter()
+        .map(|line| format!("{} {}", line.action, line.nodes.join(" ")))
+        .collect();
     lines.join(", ")
 }

@@ -18,7 +18,10 @@ struct FakeGcs {
 
 pub(super) fn connect(world: &SharedWorld) -> Gcs {
     let start = world.lock().ray_starts;
-    Gcs::new(Arc::new(FakeGcs { world: world.clone(), start }))
+    Gcs::new(Arc::new(FakeGcs {
+        world: world.clone(),
+        start,
+    }))
 }
 
 fn resource_state(world: &World) -> proto::ClusterResourceState {
@@ -36,16 +39,26 @@ fn resource_state(world: &World) -> proto::ClusterResourceState {
         }
     };
     let node_states: Vec<_> = world.ray_nodes().enumerate().map(node).collect();
-    let request = Some(proto::ResourceRequest { resources_bundle: cpus(1.0), ..Default::default() });
+    let request = Some(proto::ResourceRequest {
+        resources_bundle: cpus(1.0),
+        ..Default::default()
+    });
     let count = world.tasks.saturating_sub(node_states.len() - 1) as i64;
     let pending_resource_requests =
         Vec::from_iter((count > 0).then_some(proto::ResourceRequestByCount { request, count }));
-    proto::ClusterResourceState { node_states, pending_resource_requests, ..Default::default() }
+    proto::ClusterResourceState {
+        node_states,
+        pending_resource_requests,
+        ..Default::default()
+    }
 }
 
 fn drain(world: &mut World, request: &proto::DrainNodeRequest) -> bool {
     let id = str::from_utf8(&request.node_id).unwrap();
-    let is_busy = world.ray_nodes().take(world.tasks + 1).any(|machine| machine.id == id);
+    let is_busy = world
+        .ray_nodes()
+        .take(world.tasks + 1)
+        .any(|machine| machine.id == id);
     let is_accepted = request.reason == proto::PREEMPTION || !(is_busy || world.ray_refuses_drains);
     if let Some(machine) = world.machine(id).filter(|_| is_accepted) {
         machine.ray = None;
@@ -68,16 +81,30 @@ impl Rpc for FakeGcs {
                     ..Default::default()
                 };
                 let node_info_list = world.ray_nodes().map(node).collect();
-                proto::GetAllNodeInfoReply { status: None, node_info_list }.encode_to_vec()
+                proto::GetAllNodeInfoReply {
+                    status: None,
+                    node_info_list,
+                }
+                .encode_to_vec()
             }
             "GetAllJobInfo" => {
-                let job = |command: &&str| proto::JobTableData { entrypoint: (*command).into(), ..Default::default() };
+                let job = |command: &&str| proto::JobTableData {
+                    entrypoint: (*command).into(),
+                    ..Default::default()
+                };
                 let job_info_list = world.jobs.iter().map(job).collect();
-                proto::GetAllJobInfoReply { status: None, job_info_list }.encode_to_vec()
+                proto::GetAllJobInfoReply {
+                    status: None,
+                    job_info_list,
+                }
+                .encode_to_vec()
             }
             "GetClusterResourceState" => {
                 let cluster_resource_state = Some(resource_state(&world));
-                proto::GetClusterResourceStateReply { cluster_resource_state }.encode_to_vec()
+                proto::GetClusterResourceStateReply {
+                    cluster_resource_state,
+                }
+                .encode_to_vec()
             }
             "ReportAutoscalingState" => {
                 let request = proto::ReportAutoscalingStateRequest::decode(&request[..]).unwrap();
@@ -85,7 +112,10 @@ impl Rpc for FakeGcs {
                 Vec::new()
             }
             "DrainNode" => {
-                let is_accepted = drain(&mut world, &proto::DrainNodeRequest::decode(&request[..]).unwrap());
+                let is_accepted = drain(
+                    &mut world,
+                    &proto::DrainNodeRequest::decode(&request[..]).unwrap(),
+                );
                 proto::DrainNodeReply { is_accepted }.encode_to_vec()
             }
             _ => Vec::new(),

@@ -20,15 +20,26 @@ fn run_all(seeds: Range<u64>, schedule: impl AsyncFn(User, Rng)) {
         let (from, to) = range.split_once("..").expect("write FROM..TO");
         from.parse().unwrap()..to.parse().unwrap()
     });
-    let run = |seed: u64| simulate(seed, async |user| schedule(user, Rng::with_seed(!seed)).await);
-    let failed: Vec<_> =
-        chosen.unwrap_or(seeds).filter(|seed| catch_unwind(AssertUnwindSafe(|| run(*seed))).is_err()).take(5).collect();
+    let run = |seed: u64| {
+        simulate(seed, async |user| {
+            schedule(user, Rng::with_seed(!seed)).await
+        })
+    };
+    let failed: Vec<_> = chosen
+        .unwrap_or(seeds)
+        .filter(|seed| catch_unwind(AssertUnwindSafe(|| run(*seed))).is_err())
+        .take(5)
+        .collect();
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
 }
 
 fn random_faults(random: &mut Rng) -> Faults {
     let mut sometimes = |probability: f64| if random.bool() { probability } else { 0.0 };
-    Faults { errors: sometimes(0.15), lost_connections: sometimes(0.02), deaths: sometimes(0.02) }
+    Faults {
+        errors: sometimes(0.15),
+        lost_connections: sometimes(0.02),
+        deaths: sometimes(0.02),
+    }
 }
 
 fn edit(user: &mut User, random: &mut Rng) {
@@ -39,7 +50,8 @@ fn edit(user: &mut User, random: &mut Rng) {
         2 => user.file["setup_commands"] = json!([format!("fake-setup {version}")]),
         3 => user.file["head_start_ray_commands"] = json!([format!("fake-start-head {version}")]),
         4 | 5 => {
-            (user.workers()["min_workers"], user.workers()["max_workers"]) = (random.u64(..=max).into(), max.into())
+            (user.workers()["min_workers"], user.workers()["max_workers"]) =
+                (random.u64(..=max).into(), max.into())
         }
         _ => {}
     }
@@ -52,7 +64,11 @@ fn limits(user: &mut User) -> [usize; 2] {
 async fn assert_down_leaves_nothing(user: &User) {
     user.down().await.unwrap();
     sleep(LIST_LAG).await;
-    assert_eq!(user.world.lock().ids(), [""; 0], "`down` has leaked machines");
+    assert_eq!(
+        user.world.lock().ids(),
+        [""; 0],
+        "`down` has leaked machines"
+    );
 }
 
 /// Runs a few commands, any of which may fail or be killed.
@@ -62,7 +78,14 @@ async fn commands(mut user: User, mut random: Rng) {
     world.lock().faults = random_faults(&mut random);
     for turn in 0..random.usize(1..=3) {
         edit(&mut user, &mut random);
-        let (steps, choice) = (if random.bool() { random.usize(1..70) } else { 1 << 30 }, random.u8(..8));
+        let (steps, choice) = (
+            if random.bool() {
+                random.usize(1..70)
+            } else {
+                1 << 30
+            },
+            random.u8(..8),
+        );
         let command = async {
             match choice {
                 0 if turn > 0 => drop(user.down().await),
@@ -87,7 +110,12 @@ async fn commands(mut user: User, mut random: Rng) {
         return assert_down_leaves_nothing(&user.elsewhere()).await;
     }
     sleep(LIST_LAG).await;
-    user.up_with(raylift_core::api::UpRequest { overwrite: true, ..Default::default() }).await.unwrap();
+    user.up_with(raylift_core::api::UpRequest {
+        overwrite: true,
+        ..Default::default()
+    })
+    .await
+    .unwrap();
     let [min, max] = limits(&mut user);
     user.assert_converged(min..=max).await;
     assert_down_leaves_nothing(&user).await;
@@ -104,7 +132,11 @@ async fn autoscaling(mut user: User, mut random: Rng) {
     for _ in 0..random.usize(1..=3) {
         world.set_tasks(random.usize(1..7));
         let time = sleep(Duration::from_millis(random.u64(..5000)));
-        if world.interrupt_after(random.usize(1..80), time).await.is_none() {
+        if world
+            .interrupt_after(random.usize(1..80), time)
+            .await
+            .is_none()
+        {
             controller.shutdown().await;
             sleep(LIST_LAG).await;
             controller = user.controller(Value::Null).await;
@@ -112,11 +144,15 @@ async fn autoscaling(mut user: User, mut random: Rng) {
     }
     world.lock().faults = Faults::default();
     let wanted = world.lock().tasks.clamp(min, max);
-    user.until("it fits the demand", |world| world.workers() == wanted && world.ray_nodes().count() == wanted + 1)
-        .await;
+    user.until("it fits the demand", |world| {
+        world.workers() == wanted && world.ray_nodes().count() == wanted + 1
+    })
+    .await;
     world.set_tasks(0);
-    user.until("the minimum is left", |world| world.machines.len() == min + 1 && world.ray_nodes().count() == min + 1)
-        .await;
+    user.until("the minimum is left", |world| {
+        world.machines.len() == min + 1 && world.ray_nodes().count() == min + 1
+    })
+    .await;
     controller.shutdown().await;
     user.up().await.unwrap();
     user.assert_converged(min..=min).await;

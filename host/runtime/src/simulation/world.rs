@@ -114,27 +114,37 @@ impl World {
 
     /// The head, while Ray runs on it.
     pub(super) fn ray_head(&self) -> Option<&FakeMachine> {
-        self.live().find(|machine| machine.is_head() && machine.ray.is_some())
+        self.live()
+            .find(|machine| machine.is_head() && machine.ray.is_some())
     }
 
     /// The head comes first.
     pub(super) fn ray_nodes(&self) -> impl Iterator<Item = &FakeMachine> {
         let start = |machine: &FakeMachine| machine.ray.map(|(start, _)| start);
         let current = self.ray_head().and_then(start);
-        let workers = self.live().filter(move |one| !one.is_head() && current.is_some() && start(one) == current);
+        let workers = self
+            .live()
+            .filter(move |one| !one.is_head() && current.is_some() && start(one) == current);
         self.ray_head().into_iter().chain(workers)
     }
 
     /// What a worker's Ray becomes when a command or a boot script with this text starts it.
     pub(super) fn join(&self, script: &str) -> Option<(u32, Instant)> {
-        let head = self.ray_head().filter(|head| script.contains(&head.ip) && !self.workers_never_join)?;
+        let head = self
+            .ray_head()
+            .filter(|head| script.contains(&head.ip) && !self.workers_never_join)?;
         head.ray.map(|(start, _)| (start, Instant::now()))
     }
 
     /// Takes the maximums of the file that a command is about to apply.
     pub(super) fn allow(&mut self, config: &Config) {
-        let types = config.available_node_types.iter().map(|(name, one)| (name.clone(), one.max_workers as usize));
-        self.maximums = types.chain([(String::new(), config.max_workers as usize)]).collect();
+        let types = config
+            .available_node_types
+            .iter()
+            .map(|(name, one)| (name.clone(), one.max_workers as usize));
+        self.maximums = types
+            .chain([(String::new(), config.max_workers as usize)])
+            .collect();
     }
 
     pub(super) fn check(&mut self, holds: bool, rule: impl FnOnce() -> String) {
@@ -154,15 +164,22 @@ impl World {
     /// Lets happen what is due by now.
     fn advance(&mut self) {
         let now = Instant::now();
-        self.machines.retain(|machine| machine.is_live() || machine.settles_at > now);
+        self.machines
+            .retain(|machine| machine.is_live() || machine.settles_at > now);
         for index in 0..self.machines.len() {
-            let joined = self.machines[index].booting.as_deref().and_then(|script| self.join(script));
+            let joined = self.machines[index]
+                .booting
+                .as_deref()
+                .and_then(|script| self.join(script));
             let machine = &mut self.machines[index];
             match machine.state {
                 MachineState::Pending if machine.settles_at <= now => {
-                    (machine.state, machine.booting) = (MachineState::Running, machine.boot_script.clone());
+                    (machine.state, machine.booting) =
+                        (MachineState::Running, machine.boot_script.clone());
                 }
-                MachineState::Running if joined.is_some() => (machine.ray, machine.booting) = (joined, None),
+                MachineState::Running if joined.is_some() => {
+                    (machine.ray, machine.booting) = (joined, None)
+                }
                 MachineState::Running => {}
                 _ => (machine.ray, machine.booting) = (None, None),
             }
@@ -172,7 +189,11 @@ impl World {
     /// Preempts a machine, or ends its Ray.
     fn kill_a_node(&mut self, spares_head: bool) {
         let is_preemption = self.random.bool();
-        let mut running: Vec<_> = self.machines.iter_mut().filter(|one| one.state == MachineState::Running).collect();
+        let mut running: Vec<_> = self
+            .machines
+            .iter_mut()
+            .filter(|one| one.state == MachineState::Running)
+            .collect();
         running.retain(|machine| !(spares_head && machine.is_head()));
         if let Some(machine) = self.random.choice(running) {
             machine.ray = None;
@@ -236,14 +257,22 @@ impl SharedWorld {
                 let spares_head = world.tasks > 0 || world.chance(0.7);
                 world.kill_a_node(spares_head);
             }
-            world.interrupt.iter().filter(|(step, _)| *step == world.steps).for_each(|(_, signal)| signal.notify_one());
+            world
+                .interrupt
+                .iter()
+                .filter(|(step, _)| *step == world.steps)
+                .for_each(|(_, signal)| signal.notify_one());
             Duration::from_millis(1) + world.delay(Duration::from_millis(150))
         };
         sleep(delay).await;
     }
 
     /// Drops a command after so many steps, as a kill would. None if that has happened.
-    pub(super) async fn interrupt_after<T>(&self, steps: usize, command: impl Future<Output = T>) -> Option<T> {
+    pub(super) async fn interrupt_after<T>(
+        &self,
+        steps: usize,
+        command: impl Future<Output = T>,
+    ) -> Option<T> {
         let signal = Arc::new(Notify::new());
         {
             let mut world = self.lock();

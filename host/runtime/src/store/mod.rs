@@ -28,7 +28,11 @@ pub(crate) struct ClusterRecord {
 impl Store {
     /// A server's logs ahead.
     pub(crate) fn open(dirs: &Dirs, logs_ahead: bool) -> Self {
-        Self(Arc::new(Database::new(dirs.state.join("raylift.db"), &MIGRATIONS, logs_ahead)))
+        Self(Arc::new(Database::new(
+            dirs.state.join("raylift.db"),
+            &MIGRATIONS,
+            logs_ahead,
+        )))
     }
 
     /// The clusters that may exist.
@@ -42,22 +46,34 @@ impl Store {
 
     /// The names of those, in order.
     pub(crate) fn names(&self, after: &str, limit: u32) -> Result<Vec<String>> {
-        let query = "SELECT name FROM clusters WHERE NOT removed AND name > ? ORDER BY name LIMIT ?";
-        self.0.read(|db| db.prepare(query)?.query_map(params![after, limit], |row| row.get(0))?.collect())
+        let query =
+            "SELECT name FROM clusters WHERE NOT removed AND name > ? ORDER BY name LIMIT ?";
+        self.0.read(|db| {
+            db.prepare(query)?
+                .query_map(params![after, limit], |row| row.get(0))?
+                .collect()
+        })
     }
 
     pub(crate) fn reserved_usage(&self) -> Result<Vec<(String, Usage)>> {
         self.0.read(|db| {
-            db.prepare("SELECT * FROM holdings")?.query_map([], |row| Ok((row.get(0)?, from_json(row, 1)?)))?.collect()
+            db.prepare("SELECT * FROM holdings")?
+                .query_map([], |row| Ok((row.get(0)?, from_json(row, 1)?)))?
+                .collect()
         })
     }
 
     pub(crate) fn hold(&self, name: &str, usage: Usage) -> Result<()> {
         self.0.write(|db| match usage == Usage::default() {
-            true => db.execute("DELETE FROM holdings WHERE cluster = ?", [name]).map(drop),
-            false => {
-                db.execute("INSERT OR REPLACE INTO holdings VALUES (?, ?)", [name, &json!(usage).to_string()]).map(drop)
-            }
+            true => db
+                .execute("DELETE FROM holdings WHERE cluster = ?", [name])
+                .map(drop),
+            false => db
+                .execute(
+                    "INSERT OR REPLACE INTO holdings VALUES (?, ?)",
+                    [name, &json!(usage).to_string()],
+                )
+                .map(drop),
         })
     }
 
@@ -121,8 +137,11 @@ impl Store {
 
     pub(crate) fn vacate_all_but(&self, name: &str, location: &str) -> Result<()> {
         self.0.write(|db| {
-            db.execute("UPDATE locations SET vacated = 1 WHERE cluster = ? AND location != ?", [name, location])
-                .map(drop)
+            db.execute(
+                "UPDATE locations SET vacated = 1 WHERE cluster = ? AND location != ?",
+                [name, location],
+            )
+            .map(drop)
         })
     }
 
@@ -141,17 +160,27 @@ impl Store {
         let delete = "DELETE FROM clusters WHERE name IN (SELECT name FROM clusters WHERE removed
             ORDER BY (SELECT max(id) FROM events WHERE cluster = name) DESC LIMIT -1 OFFSET ?) RETURNING spec";
         self.0.write(|db| {
-            let gone: Vec<ClusterSpec> =
-                db.prepare(delete)?.query_map([kept], |row| from_json(row, 0))?.collect::<Result<_, _>>()?;
+            let gone: Vec<ClusterSpec> = db
+                .prepare(delete)?
+                .query_map([kept], |row| from_json(row, 0))?
+                .collect::<Result<_, _>>()?;
             for spec in &gone {
-                db.execute("DELETE FROM events WHERE cluster = ?", [spec.config.cluster_name.as_str()])?;
+                db.execute(
+                    "DELETE FROM events WHERE cluster = ?",
+                    [spec.config.cluster_name.as_str()],
+                )?;
             }
             Ok(gone)
         })
     }
 
     /// The idempotency key for each unit: that of an earlier try where there was one.
-    pub(crate) fn intend(&self, name: &str, units: &[String], new_key: impl Fn() -> String) -> Result<Vec<String>> {
+    pub(crate) fn intend(
+        &self,
+        name: &str,
+        units: &[String],
+        new_key: impl Fn() -> String,
+    ) -> Result<Vec<String>> {
         self.0.write(|db| {
             let mut upsert =
                 db.prepare("INSERT INTO intents VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET key = key RETURNING key")?;
@@ -161,7 +190,9 @@ impl Store {
 
     pub(crate) fn intents(&self, name: &str) -> Result<Vec<String>> {
         self.0.read(|db| {
-            db.prepare("SELECT unit FROM intents WHERE cluster = ?")?.query_map([name], |row| row.get(0))?.collect()
+            db.prepare("SELECT unit FROM intents WHERE cluster = ?")?
+                .query_map([name], |row| row.get(0))?
+                .collect()
         })
     }
 
@@ -172,7 +203,11 @@ impl Store {
         }
         self.0.write(|db| {
             units.iter().try_for_each(|unit| {
-                db.execute("DELETE FROM intents WHERE cluster = ? AND unit = ?", [name, unit]).map(drop)
+                db.execute(
+                    "DELETE FROM intents WHERE cluster = ? AND unit = ?",
+                    [name, unit],
+                )
+                .map(drop)
             })
         })
     }
@@ -180,8 +215,11 @@ impl Store {
     pub(crate) fn append_events(&self, name: &str, events: &[Event]) -> Result<()> {
         self.0.write(|db| {
             let mut insert = db.prepare("INSERT INTO events (cluster, event) VALUES (?, ?)")?;
-            events.iter().try_for_each(|event| insert.execute([name, &json!(event).to_string()]).map(drop))?;
-            let oldest_kept = "SELECT id FROM events WHERE cluster = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2";
+            events.iter().try_for_each(|event| {
+                insert.execute([name, &json!(event).to_string()]).map(drop)
+            })?;
+            let oldest_kept =
+                "SELECT id FROM events WHERE cluster = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2";
             db.execute(
                 &format!("DELETE FROM events WHERE cluster = ?1 AND id <= ({oldest_kept})"),
                 params![name, EVENTS_KEPT],
@@ -192,7 +230,12 @@ impl Store {
 
     /// Each with its `time`, the oldest first.
     pub(crate) fn events(&self, name: &str) -> Result<Vec<Value>> {
-        let query = "SELECT json_insert(event, '$.time', time) FROM events WHERE cluster = ? ORDER BY id";
-        self.0.read(|db| db.prepare(query)?.query_map([name], |row| from_json(row, 0))?.collect())
+        let query =
+            "SELECT json_insert(event, '$.time', time) FROM events WHERE cluster = ? ORDER BY id";
+        self.0.read(|db| {
+            db.prepare(query)?
+                .query_map([name], |row| from_json(row, 0))?
+                .collect()
+        })
     }
 }

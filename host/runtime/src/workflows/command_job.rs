@@ -32,16 +32,33 @@ impl CommandJob {
         let script = match command.contains(['\n', '\r']) {
             true => format!(
                 "\"$(printf %b {})\"",
-                quote(&command.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r"))
+                quote(
+                    &command
+                        .replace('\\', "\\\\")
+                        .replace('\n', "\\n")
+                        .replace('\r', "\\r")
+                )
             ),
             false => quote(command),
         };
         let entrypoint = format!("echo raylift: 'begin'; exec bash -c {script}");
-        let request =
-            JobRequest { entrypoint: entrypoint.clone(), id: None, runtime_env, fields: Map::new(), max_retries: 0 };
-        let (submission, jobs) = (Submission::pack(user, request).await?, cluster.jobs().await?);
+        let request = JobRequest {
+            entrypoint: entrypoint.clone(),
+            id: None,
+            runtime_env,
+            fields: Map::new(),
+            max_retries: 0,
+        };
+        let (submission, jobs) = (
+            Submission::pack(user, request).await?,
+            cluster.jobs().await?,
+        );
         let id = jobs.submit(&submission).await?.id;
-        Ok(Self { echo: format!("Running entrypoint for job {id}: {entrypoint}\n"), jobs, id })
+        Ok(Self {
+            echo: format!("Running entrypoint for job {id}: {entrypoint}\n"),
+            jobs,
+            id,
+        })
     }
 
     /// Passes on the command's own output, until it ends. If it never began, it also returns what Ray printed.

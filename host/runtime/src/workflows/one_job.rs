@@ -37,18 +37,32 @@ impl<'a> OneJob<'a> {
     pub async fn new(cluster: &'a dyn ClusterService, submission: Submission) -> Result<Self> {
         let run_id = random_hex::<8>();
         cluster.require_made_for(&run_id).await?;
-        Ok(Self { cluster, submission, run_id, has_agreed: Arc::default() })
+        Ok(Self {
+            cluster,
+            submission,
+            run_id,
+            has_agreed: Arc::default(),
+        })
     }
 
     /// Creates the cluster, and runs the job with its retries. With `detach`, it leaves the job to the controller.
-    pub async fn run(&self, confirm: Option<Confirm>, detach: bool, report: impl Fn(JobProgress<'_>)) -> Result<Job> {
+    pub async fn run(
+        &self,
+        confirm: Option<Confirm>,
+        detach: bool,
+        report: impl Fn(JobProgress<'_>),
+    ) -> Result<Job> {
         let has_agreed = self.has_agreed.clone();
         let confirm: Confirm = Arc::new(move |question| {
             let yes = confirm.as_ref().map_or(Ok(true), |ask| ask(question))?;
             has_agreed.fetch_or(yes, Ordering::Relaxed);
             Ok(yes)
         });
-        let request = UpRequest { made_for: Some(self.run_id.clone()), one_job: true, ..UpRequest::default() };
+        let request = UpRequest {
+            made_for: Some(self.run_id.clone()),
+            one_job: true,
+            ..UpRequest::default()
+        };
         self.cluster.up(&request, Some(&confirm)).await?;
         report(JobProgress::ClusterReady);
 
@@ -60,7 +74,9 @@ impl<'a> OneJob<'a> {
         }
         loop {
             report(JobProgress::Submitted(&job));
-            let ended = jobs.follow(&job.id, |text| report(JobProgress::Output(text))).await?;
+            let ended = jobs
+                .follow(&job.id, |text| report(JobProgress::Output(text)))
+                .await?;
             report(JobProgress::Ended(&ended));
             job = jobs.current_try(&self.submission).await?;
             if job.id == ended.id {
@@ -72,12 +88,25 @@ impl<'a> OneJob<'a> {
     /// Whether this run may have created the cluster, and nobody else has.
     pub async fn owns_cluster(&self) -> bool {
         self.has_agreed.load(Ordering::Relaxed)
-            && !self.cluster.require_made_for(&self.run_id).await.is_err_and(|error| error.kind == ErrorKind::Conflict)
+            && !self
+                .cluster
+                .require_made_for(&self.run_id)
+                .await
+                .is_err_and(|error| error.kind == ErrorKind::Conflict)
     }
 
     /// Fails with a conflict if the cluster has other work.
     pub async fn remove_cluster(&self) -> Result<Removal> {
         let own_job = Some(self.submission.entrypoint().to_owned());
-        self.cluster.down(&DownRequest { unless_busy: true, own_job, ..DownRequest::default() }, None).await
+        self.cluster
+            .down(
+                &DownRequest {
+                    unless_busy: true,
+                    own_job,
+                    ..DownRequest::default()
+                },
+                None,
+            )
+            .await
     }
 }

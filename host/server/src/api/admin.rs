@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use raylift_core::api::server::{AuditRecord, Named, NewToken, Page, SecretValue, TenantInfo, Token, TokenRequest};
+use raylift_core::api::server::{
+    AuditRecord, Named, NewToken, Page, SecretValue, TenantInfo, Token, TokenRequest,
+};
 use raylift_core::api::{Error, ErrorKind};
 use raylift_core::tenancy::Policy;
 use raylift_core::text::Secret;
@@ -20,13 +22,19 @@ use super::io::{ApiResult, Json, Paging, Query};
 const MAX_SECRETS: usize = 1000;
 
 pub(super) async fn health(call: Call, (): ()) -> ApiResult<Json<Value>> {
-    call.server.database.run(|db| db.query_row("SELECT count(*) FROM key_check", [], |_| Ok(()))).await?;
+    call.server
+        .database
+        .run(|db| db.query_row("SELECT count(*) FROM key_check", [], |_| Ok(())))
+        .await?;
     Ok(Json(json!({"version": VERSION})))
 }
 
 pub(super) async fn metrics(call: Call, (): ()) -> ApiResult<Response> {
     Ok((
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        [(
+            header::CONTENT_TYPE,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        )],
         call.server.metrics.text(&call.server.tenants),
     )
         .into_response())
@@ -39,49 +47,102 @@ pub(super) async fn openapi(_: Call, (): ()) -> ApiResult<Json<&'static Value>> 
 
 pub(super) async fn me(call: Call, (): ()) -> ApiResult<Json<Token>> {
     let token = call.server.tokens.get(&call.principal().token_id);
-    Ok(Json(token.ok_or_else(|| Error::new(ErrorKind::Denied, "the server knows no such token"))?))
+    Ok(Json(token.ok_or_else(|| {
+        Error::new(ErrorKind::Denied, "the server knows no such token")
+    })?))
 }
 
 pub(super) async fn backup(call: Call, (): ()) -> ApiResult<Response> {
-    let file =
-        files::in_background(move || crate::backup::make(&call.server.options.directory, &call.server.cipher)).await?;
+    let file = files::in_background(move || {
+        crate::backup::make(&call.server.options.directory, &call.server.cipher)
+    })
+    .await?;
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
     ];
-    let chunks = futures_util::stream::try_unfold(tokio::fs::File::from_std(file), |mut file| async {
-        let mut chunk = Vec::with_capacity(1 << 16);
-        std::io::Result::Ok((file.read_buf(&mut chunk).await? > 0).then_some((chunk, file)))
-    });
+    let chunks =
+        futures_util::stream::try_unfold(tokio::fs::File::from_std(file), |mut file| async {
+            let mut chunk = Vec::with_capacity(1 << 16);
+            std::io::Result::Ok((file.read_buf(&mut chunk).await? > 0).then_some((chunk, file)))
+        });
     Ok((headers, Body::from_stream(chunks)).into_response())
 }
 
-pub(super) async fn audit(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<AuditRecord>>> {
+pub(super) async fn audit(
+    call: Call,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Json<Page<AuditRecord>>> {
     let records = call
         .server
         .database
-        .audit_records(call.scope()?.map(str::to_owned), paging.before()?, paging.limit()? + 1)
+        .audit_records(
+            call.scope()?.map(str::to_owned),
+            paging.before()?,
+            paging.limit()? + 1,
+        )
         .await?;
-    Ok(Json(Page::of(records.into_iter().map(|record| (record.id.to_string(), record)).collect(), paging.limit()?)))
+    Ok(Json(Page::of(
+        records
+            .into_iter()
+            .map(|record| (record.id.to_string(), record))
+            .collect(),
+        paging.limit()?,
+    )))
 }
 
-pub(super) async fn tokens(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Token>>> {
-    paging.of(call.server.tokens.of(call.scope()?), |token| token.id.clone()).map(Json)
+pub(super) async fn tokens(
+    call: Call,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Json<Page<Token>>> {
+    paging
+        .of(call.server.tokens.of(call.scope()?), |token| {
+            token.id.clone()
+        })
+        .map(Json)
 }
 
-pub(super) async fn make_token(call: Call, Json(request): Json<TokenRequest>) -> ApiResult<Json<NewToken>> {
-    let made = call.server.tokens.make_token(call.scope()?, request).await?;
-    call.note(format!("{} as {}, until {}", made.token.actor(), made.token.role, made.token.expires));
+pub(super) async fn make_token(
+    call: Call,
+    Json(request): Json<TokenRequest>,
+) -> ApiResult<Json<NewToken>> {
+    let made = call
+        .server
+        .tokens
+        .make_token(call.scope()?, request)
+        .await?;
+    call.note(format!(
+        "{} as {}, until {}",
+        made.token.actor(),
+        made.token.role,
+        made.token.expires
+    ));
     Ok(Json(made))
 }
 
 pub(super) async fn revoke_token(call: Call, (): ()) -> ApiResult<Json<Token>> {
-    Ok(Json(call.server.tokens.revoke_token(call.scope()?, call.param("token")).await?))
+    Ok(Json(
+        call.server
+            .tokens
+            .revoke_token(call.scope()?, call.param("token"))
+            .await?,
+    ))
 }
 
-pub(super) async fn tenants(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<TenantInfo>>> {
-    let (Page { items: tenants, next }, mut items) =
-        (paging.of(call.server.tenants.all(), |tenant| tenant.name.clone())?, Vec::new());
+pub(super) async fn tenants(
+    call: Call,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Json<Page<TenantInfo>>> {
+    let (
+        Page {
+            items: tenants,
+            next,
+        },
+        mut items,
+    ) = (
+        paging.of(call.server.tenants.all(), |tenant| tenant.name.clone())?,
+        Vec::new(),
+    );
     for tenant in tenants {
         items.push(tenant.describe().await?);
     }
@@ -92,12 +153,17 @@ pub(super) async fn tenant(call: Call, (): ()) -> ApiResult<Json<TenantInfo>> {
     Ok(Json(call.tenant()?.describe().await?))
 }
 
-pub(super) async fn set_tenant(call: Call, Json(policy): Json<Policy>) -> ApiResult<Json<TenantInfo>> {
+pub(super) async fn set_tenant(
+    call: Call,
+    Json(policy): Json<Policy>,
+) -> ApiResult<Json<TenantInfo>> {
     call.note(json!(policy).to_string());
     Ok(Json(
         call.server
             .tenants
-            .set(call.param("tenant"), policy, |tenant| call.server.keep_tidy(tenant))
+            .set(call.param("tenant"), policy, |tenant| {
+                call.server.keep_tidy(tenant)
+            })
             .await?
             .describe()
             .await?,
@@ -106,25 +172,61 @@ pub(super) async fn set_tenant(call: Call, Json(policy): Json<Policy>) -> ApiRes
 
 pub(super) async fn remove_tenant(call: Call, (): ()) -> ApiResult<Json<Named>> {
     let tenant = call.tenant()?;
-    call.server.tenants.remove(&tenant, &call.server.tokens).await?;
-    Ok(Json(Named { name: tenant.name.clone() }))
+    call.server
+        .tenants
+        .remove(&tenant, &call.server.tokens)
+        .await?;
+    Ok(Json(Named {
+        name: tenant.name.clone(),
+    }))
 }
 
-pub(super) async fn secrets(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<String>>> {
-    paging.of(call.tenant()?.service().secret_names().await?, String::clone).map(Json)
+pub(super) async fn secrets(
+    call: Call,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Json<Page<String>>> {
+    paging
+        .of(
+            call.tenant()?.service().secret_names().await?,
+            String::clone,
+        )
+        .map(Json)
 }
 
-pub(super) async fn set_secret(call: Call, Json(SecretValue { value }): Json<SecretValue>) -> ApiResult<Json<Named>> {
+pub(super) async fn set_secret(
+    call: Call,
+    Json(SecretValue { value }): Json<SecretValue>,
+) -> ApiResult<Json<Named>> {
     let (tenant, name) = (call.tenant()?, call.param("secret").to_owned());
-    if tenant.service().secret_names().await?.iter().filter(|other| **other != name).count() >= MAX_SECRETS {
-        return Err(Error::new(ErrorKind::Quota, format!("the tenant has its limit of {MAX_SECRETS} secrets")).into());
+    if tenant
+        .service()
+        .secret_names()
+        .await?
+        .iter()
+        .filter(|other| **other != name)
+        .count()
+        >= MAX_SECRETS
+    {
+        return Err(Error::new(
+            ErrorKind::Quota,
+            format!("the tenant has its limit of {MAX_SECRETS} secrets"),
+        )
+        .into());
     }
-    tenant.service().set_secret(&name, &Secret::new(value)).await?;
+    tenant
+        .service()
+        .set_secret(&name, &Secret::new(value))
+        .await?;
     tenant.dashboards.clear();
     Ok(Json(Named { name }))
 }
 
 pub(super) async fn remove_secret(call: Call, (): ()) -> ApiResult<Json<Named>> {
-    call.tenant()?.service().remove_secret(call.param("secret")).await?;
-    Ok(Json(Named { name: call.param("secret").into() }))
+    call.tenant()?
+        .service()
+        .remove_secret(call.param("secret"))
+        .await?;
+    Ok(Json(Named {
+        name: call.param("secret").into(),
+    }))
 }

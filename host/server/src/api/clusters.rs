@@ -23,34 +23,66 @@ use crate::listen::TIMEOUT;
 /// For all the logs of one reply.
 const MAX_LOG_BYTES: u64 = 16 << 20;
 
-pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Listing>>> {
+pub(super) async fn list(
+    call: Call,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Json<Page<Listing>>> {
     let tenant = call.tenant()?;
-    let names = tenant.runtime.cluster_names(paging.after.as_deref().unwrap_or_default(), paging.limit()? + 1)?;
+    let names = tenant.runtime.cluster_names(
+        paging.after.as_deref().unwrap_or_default(),
+        paging.limit()? + 1,
+    )?;
     let Page { items, next } = paging.of(names, String::clone)?;
-    Ok(Json(Page { items: tenant.service().list_named(&items).await?, next }))
+    Ok(Json(Page {
+        items: tenant.service().list_named(&items).await?,
+        next,
+    }))
 }
 
 pub(super) async fn status(call: Call, (): ()) -> ApiResult<Json<Status>> {
-    Ok(Json(call.tenant()?.cluster(call.param("cluster")).await?.status().await?))
+    Ok(Json(
+        call.tenant()?
+            .cluster(call.param("cluster"))
+            .await?
+            .status()
+            .await?,
+    ))
 }
 
 pub(super) async fn config(call: Call, (): ()) -> ApiResult<Json<Value>> {
     let mut file = call
         .tenant()?
         .service()
-        .full_file(&ClusterSource::Name(call.param("cluster").into()), &Default::default())
+        .full_file(
+            &ClusterSource::Name(call.param("cluster").into()),
+            &Default::default(),
+        )
         .await?;
-    file["auth"].as_object_mut().map(|auth| auth.remove("ssh_private_key"));
+    file["auth"]
+        .as_object_mut()
+        .map(|auth| auth.remove("ssh_private_key"));
     Ok(Json(file))
 }
 
 pub(super) async fn matches(call: Call, Json(file): Json<ClusterFile>) -> ApiResult<Json<Match>> {
-    let matches = call.tenant()?.service().is_recorded(call.param("cluster"), file).await?;
+    let matches = call
+        .tenant()?
+        .service()
+        .is_recorded(call.param("cluster"), file)
+        .await?;
     Ok(Json(Match { matches }))
 }
 
-pub(super) async fn validate(call: Call, Json(file): Json<ClusterFile>) -> ApiResult<Json<Validation>> {
-    Ok(Json(call.tenant()?.service().validate(&ClusterSource::Uploaded(Arc::new(file))).await?))
+pub(super) async fn validate(
+    call: Call,
+    Json(file): Json<ClusterFile>,
+) -> ApiResult<Json<Validation>> {
+    Ok(Json(
+        call.tenant()?
+            .service()
+            .validate(&ClusterSource::Uploaded(Arc::new(file)))
+            .await?,
+    ))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -63,18 +95,34 @@ pub(super) struct Logs {
 
 fn tail(path: &Path, bytes: u64, lines: Option<u32>) -> std::io::Result<Vec<String>> {
     let (mut file, mut text) = (std::fs::File::open(path)?, Vec::new());
-    let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(bytes)))?;
+    let start = file.seek(SeekFrom::Start(
+        file.metadata()?.len().saturating_sub(bytes),
+    ))?;
     file.take(bytes).read_to_end(&mut text)?;
-    let all: Vec<_> = String::from_utf8_lossy(&text).lines().skip((start > 0).into()).map(str::to_owned).collect();
+    let all: Vec<_> = String::from_utf8_lossy(&text)
+        .lines()
+        .skip((start > 0).into())
+        .map(str::to_owned)
+        .collect();
     Ok(all[all.len().saturating_sub(lines.unwrap_or(u32::MAX) as usize)..].to_vec())
 }
 
 pub(super) async fn logs(call: Call, Query(asked): Query<Logs>) -> ApiResult<Json<Vec<NodeLog>>> {
-    let paths = call.tenant()?.cluster(call.param("cluster")).await?.log_files(asked.node.as_deref())?;
+    let paths = call
+        .tenant()?
+        .cluster(call.param("cluster"))
+        .await?
+        .log_files(asked.node.as_deref())?;
     let each = MAX_LOG_BYTES / paths.len().max(1) as u64;
-    let read =
-        move |(node, path): (String, std::path::PathBuf)| Ok(NodeLog { node, lines: tail(&path, each, asked.lines)? });
-    files::in_background(move || paths.into_iter().map(read).collect::<ApiResult<_>>()).await.map(Json)
+    let read = move |(node, path): (String, std::path::PathBuf)| {
+        Ok(NodeLog {
+            node,
+            lines: tail(&path, each, asked.lines)?,
+        })
+    };
+    files::in_background(move || paths.into_iter().map(read).collect::<ApiResult<_>>())
+        .await
+        .map(Json)
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -84,17 +132,24 @@ pub(super) struct Events {
     controller: bool,
 }
 
-pub(super) async fn events(call: Call, Query(Events { controller }): Query<Events>) -> ApiResult<Json<Vec<Value>>> {
+pub(super) async fn events(
+    call: Call,
+    Query(Events { controller }): Query<Events>,
+) -> ApiResult<Json<Vec<Value>>> {
     let cluster = call.tenant()?.cluster(call.param("cluster")).await?;
     if controller {
-        return Ok(Json(files::in_background(move || cluster.controller_events(1000)).await?));
+        return Ok(Json(
+            files::in_background(move || cluster.controller_events(1000)).await?,
+        ));
     }
     Ok(Json(cluster.events().await?))
 }
 
 pub(super) async fn has_upload(call: Call, (): ()) -> ApiResult<Json<Named>> {
     match call.tenant()?.has_upload(call.param("digest")).await? {
-        true => Ok(Json(Named { name: call.param("digest").into() })),
+        true => Ok(Json(Named {
+            name: call.param("digest").into(),
+        })),
         false => Err(Error::new(ErrorKind::NotFound, "there is no such upload").into()),
     }
 }
@@ -102,20 +157,35 @@ pub(super) async fn has_upload(call: Call, (): ()) -> ApiResult<Json<Named>> {
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct NoQuery {}
 
-pub(super) async fn upload(call: Call, UploadBody(_, body): UploadBody<NoQuery>) -> ApiResult<Json<Named>> {
+pub(super) async fn upload(
+    call: Call,
+    UploadBody(_, body): UploadBody<NoQuery>,
+) -> ApiResult<Json<Named>> {
     let (tenant, digest) = (call.tenant()?, call.param("digest"));
     let _turn = (tenant.stream()?, tenant.uploads.lock().await);
     files::private_dir(&tenant.runtime.env().uploads())?;
-    let mut archive = tokio::fs::File::from_std(tempfile::tempfile_in(tenant.runtime.env().uploads())?);
+    let mut archive =
+        tokio::fs::File::from_std(tempfile::tempfile_in(tenant.runtime.env().uploads())?);
     let (mut chunks, mut hasher) = (steady(body, MAX_UPLOAD_BYTES, TIMEOUT), Sha256::new());
     while let Some(chunk) = chunks.try_next().await? {
         hasher.update(&chunk);
         archive.write_all(&chunk).await?;
     }
     archive.flush().await?;
-    if digest != format!("sha256:{}", data_encoding::HEXLOWER.encode(&hasher.finalize())) {
-        return Err(ApiError::usage("an upload's name must be `sha256:` and the digest of its bytes"));
+    if digest
+        != format!(
+            "sha256:{}",
+            data_encoding::HEXLOWER.encode(&hasher.finalize())
+        )
+    {
+        return Err(ApiError::usage(
+            "an upload's name must be `sha256:` and the digest of its bytes",
+        ));
     }
-    tenant.store_upload(digest, archive.into_std().await).await?;
-    Ok(Json(Named { name: digest.into() }))
+    tenant
+        .store_upload(digest, archive.into_std().await)
+        .await?;
+    Ok(Json(Named {
+        name: digest.into(),
+    }))
 }

@@ -18,11 +18,20 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) async fn exec(call: Call, Json(request): Json<ExecRequest>) -> ApiResult<Lines> {
     if request.command.len() > MAX_COMMAND_BYTES || request.command.contains('\0') {
-        return Err(ApiError::usage(format!("a command is text of up to {} KiB", MAX_COMMAND_BYTES >> 10)));
+        return Err(ApiError::usage(format!(
+            "a command is text of up to {} KiB",
+            MAX_COMMAND_BYTES >> 10
+        )));
     }
     let tenant = call.tenant()?;
-    let (place, cluster) = (tenant.stream()?, tenant.cluster(call.param("cluster")).await?);
-    let Execution { nodes, events: mut output } = cluster.exec(&request).await?;
+    let (place, cluster) = (
+        tenant.stream()?,
+        tenant.cluster(call.param("cluster")).await?,
+    );
+    let Execution {
+        nodes,
+        events: mut output,
+    } = cluster.exec(&request).await?;
     // The command may hold a secret, so the audit log has only where it ran.
     call.note(format!("on {}", quoted(nodes)));
     let (events, mut receiver) = mpsc::channel(16);
@@ -46,5 +55,7 @@ pub(super) async fn exec(call: Call, Json(request): Json<ExecRequest>) -> ApiRes
         }
         drop(place);
     });
-    Ok(Lines::of(stream::poll_fn(move |context| receiver.poll_recv(context)).map(|event| event.to_string())))
+    Ok(Lines::of(
+        stream::poll_fn(move |context| receiver.poll_recv(context)).map(|event| event.to_string()),
+    ))
 }

@@ -49,30 +49,74 @@ pub(super) struct ApiRoute<H = (Handle, [Describe; 2])> {
 }
 
 impl ApiRoute<()> {
-    pub(super) fn builder(line: &str, access: RouteAccess, id: &'static str, summary: &'static str) -> Self {
-        let (method, path) = line.split_once(' ').expect("a route is a method and a path");
-        let (method, path) = (method.parse().expect("the method is valid"), path.replace('~', "/v1/tenants/{tenant}"));
-        Self { audited: method != Method::GET, method, path, access, id, summary, handler: () }
+    pub(super) fn builder(
+        line: &str,
+        access: RouteAccess,
+        id: &'static str,
+        summary: &'static str,
+    ) -> Self {
+        let (method, path) = line
+            .split_once(' ')
+            .expect("a route is a method and a path");
+        let (method, path) = (
+            method.parse().expect("the method is valid"),
+            path.replace('~', "/v1/tenants/{tenant}"),
+        );
+        Self {
+            audited: method != Method::GET,
+            method,
+            path,
+            access,
+            id,
+            summary,
+            handler: (),
+        }
     }
 
     pub(super) fn audited(self) -> Self {
-        Self { audited: true, ..self }
+        Self {
+            audited: true,
+            ..self
+        }
     }
 
     /// For a POST that only reads.
     pub(super) fn unaudited(self) -> Self {
-        Self { audited: false, ..self }
+        Self {
+            audited: false,
+            ..self
+        }
     }
 
-    pub(super) fn to<I: Input, O: Responder + 'static, F: Future<Output = ApiResult<O>> + Send + 'static>(
+    pub(super) fn to<
+        I: Input,
+        O: Responder + 'static,
+        F: Future<Output = ApiResult<O>> + Send + 'static,
+    >(
         self,
         handler: fn(Call, I) -> F,
     ) -> ApiRoute {
         let handle: Handle = Box::new(move |call, request| {
             async move { Ok(handler(call, I::read(request).await?).await?.respond()) }.boxed()
         });
-        let Self { method, path, access, id, summary, audited, .. } = self;
-        ApiRoute { method, path, access, id, summary, audited, handler: (handle, [I::describe, O::describe]) }
+        let Self {
+            method,
+            path,
+            access,
+            id,
+            summary,
+            audited,
+            ..
+        } = self;
+        ApiRoute {
+            method,
+            path,
+            access,
+            id,
+            summary,
+            audited,
+            handler: (handle, [I::describe, O::describe]),
+        }
     }
 }
 
@@ -95,7 +139,10 @@ impl Call {
     }
 
     pub(super) fn optional(&self, name: &str) -> Option<&str> {
-        self.params.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+        self.params
+            .iter()
+            .find(|(known, _)| known == name)
+            .map(|(_, value)| value.as_str())
     }
 
     pub(super) fn param(&self, name: &str) -> &str {
@@ -108,7 +155,9 @@ impl Call {
 
     /// The tenant of a route that is there for tenants and for the whole server.
     pub(super) fn scope(&self) -> ApiResult<Option<&str>> {
-        self.optional("tenant").map(|name| self.tenant().map(|_| name)).transpose()
+        self.optional("tenant")
+            .map(|name| self.tenant().map(|_| name))
+            .transpose()
     }
 
     pub(super) fn note(&self, detail: String) {
@@ -116,27 +165,49 @@ impl Call {
     }
 
     fn own_tenant(&self) -> Option<Arc<Tenant>> {
-        self.server.tenants.get(self.principal.as_ref()?.tenant.as_ref()?).ok()
+        self.server
+            .tenants
+            .get(self.principal.as_ref()?.tenant.as_ref()?)
+            .ok()
     }
 
     fn admit(&mut self, role: Role) -> ApiResult<()> {
-        let given = self.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let secret = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret.trim());
+        let given = self
+            .headers
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.split_once(' '));
+        let secret = given
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .map(|(_, secret)| secret.trim());
         let secret = secret.ok_or_else(|| {
-            ApiError::new(StatusCode::UNAUTHORIZED, ErrorKind::Denied, "this needs `Authorization: Bearer TOKEN`")
+            ApiError::new(
+                StatusCode::UNAUTHORIZED,
+                ErrorKind::Denied,
+                "this needs `Authorization: Bearer TOKEN`",
+            )
         })?;
         let token = self.server.tokens.check(secret).map_err(|(error, ended)| {
             self.principal = ended.as_deref().map(Principal::from);
-            ApiError { status: StatusCode::UNAUTHORIZED, error }
+            ApiError {
+                status: StatusCode::UNAUTHORIZED,
+                error,
+            }
         })?;
         self.principal = Some(Principal::from(&token));
-        self.place = self.own_tenant().map(|tenant| tenant.count_request()).transpose()?.map(Arc::new);
+        self.place = self
+            .own_tenant()
+            .map(|tenant| tenant.count_request())
+            .transpose()?
+            .map(Arc::new);
         let denied = |message: String| Err(Error::new(ErrorKind::Denied, message).into());
         match (self.optional("tenant"), &token.tenant) {
-            (Some(asked), Some(own)) if asked != own => denied(format!("the token is only for tenant `{own}`")),
-            _ if token.role < role => {
-                denied(format!("this takes the role `{role}`, and the token has `{}`", token.role))
+            (Some(asked), Some(own)) if asked != own => {
+                denied(format!("the token is only for tenant `{own}`"))
             }
+            _ if token.role < role => denied(format!(
+                "this takes the role `{role}`, and the token has `{}`",
+                token.role
+            )),
             _ => Ok(()),
         }
     }
@@ -145,38 +216,69 @@ impl Call {
     async fn record(&self, route: &ApiRoute, outcome: Result<StatusCode, &ApiError>) -> Result<()> {
         let (outcome, detail) = match outcome {
             // An operation makes its own records.
-            Ok(status) if route.audited && status != StatusCode::ACCEPTED => ("done", lock(&self.detail).clone()),
-            Err(ApiError { status: StatusCode::UNAUTHORIZED, .. })
-                if !self.server.anonymous.take(FLOOD_RECORDS * 5.0) =>
+            Ok(status) if route.audited && status != StatusCode::ACCEPTED => {
+                ("done", lock(&self.detail).clone())
+            }
+            Err(ApiError {
+                status: StatusCode::UNAUTHORIZED,
+                ..
+            }) if !self.server.anonymous.take(FLOOD_RECORDS * 5.0) => {
+                return Ok(());
+            }
+            Err(ApiError {
+                status: StatusCode::TOO_MANY_REQUESTS,
+                ..
+            }) if self
+                .own_tenant()
+                .is_some_and(|tenant| !tenant.floods.take(FLOOD_RECORDS)) =>
             {
                 return Ok(());
             }
-            Err(ApiError { status: StatusCode::TOO_MANY_REQUESTS, .. })
-                if self.own_tenant().is_some_and(|tenant| !tenant.floods.take(FLOOD_RECORDS)) =>
+            Err(ApiError { status, error })
+                if route.audited || [401, 403, 429].contains(&status.as_u16()) =>
             {
-                return Ok(());
-            }
-            Err(ApiError { status, error }) if route.audited || [401, 403, 429].contains(&status.as_u16()) => {
                 (audit::outcome_of(error), error.message.clone())
             }
             _ => return Ok(()),
         };
-        let tenant = self.principal.as_ref().and_then(|token| token.tenant.as_deref().or(self.scope().ok()?));
+        let tenant = self
+            .principal
+            .as_ref()
+            .and_then(|token| token.tenant.as_deref().or(self.scope().ok()?));
         let subject: Vec<_> = self
             .params
             .iter()
             .filter(|(name, value)| name != "tenant" || Some(&**value) != tenant)
             .map(|(_, value)| &**value)
             .collect();
-        let actor = self.principal.as_ref().map_or("unknown".into(), |principal| principal.user.clone());
-        self.server.database.audit(tenant, &actor, route.id, &subject.join(" "), outcome, &detail).await
+        let actor = self
+            .principal
+            .as_ref()
+            .map_or("unknown".into(), |principal| principal.user.clone());
+        self.server
+            .database
+            .audit(
+                tenant,
+                &actor,
+                route.id,
+                &subject.join(" "),
+                outcome,
+                &detail,
+            )
+            .await
     }
 }
 
 async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Response {
     let (start, (mut parts, body)) = (Instant::now(), request.into_parts());
-    let params = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
-    let owned = params.iter().flatten().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let params = RawPathParams::from_request_parts(&mut parts, &())
+        .await
+        .ok();
+    let owned = params
+        .iter()
+        .flatten()
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect();
     let mut call = Call {
         server: server.clone(),
         headers: parts.headers.clone(),
@@ -189,12 +291,15 @@ async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Re
         RouteAccess::Anyone => Ok(()),
         RouteAccess::Token(role) => call.admit(role),
     };
-    if let (Ok(()), Some(_), Some(connection)) =
-        (&admitted, &call.principal, parts.extensions.get::<Arc<AnonymousConnection>>())
-    {
+    if let (Ok(()), Some(_), Some(connection)) = (
+        &admitted,
+        &call.principal,
+        parts.extensions.get::<Arc<AnonymousConnection>>(),
+    ) {
         connection.trust();
     }
-    let outcome = match admitted.and(params.ok_or_else(|| ApiError::usage("the path is not UTF-8"))) {
+    let outcome = match admitted.and(params.ok_or_else(|| ApiError::usage("the path is not UTF-8")))
+    {
         Ok(_) => (route.handler.0)(call.clone(), Request::from_parts(parts, body)).await,
         Err(failure) => Err(failure),
     };
@@ -206,9 +311,17 @@ async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Re
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!(route = route.id, "{error}");
         }
-        ApiError { status, error: without_paths(&server.options.directory, error) }.into_response()
+        ApiError {
+            status,
+            error: without_paths(&server.options.directory, error),
+        }
+        .into_response()
     });
-    let (status, took, token) = (response.status().as_u16(), start.elapsed(), call.principal.as_ref());
+    let (status, took, token) = (
+        response.status().as_u16(),
+        start.elapsed(),
+        call.principal.as_ref(),
+    );
     server.metrics.count(route.id, status, took);
     tracing::info!(
         route = route.id,
@@ -222,18 +335,30 @@ async fn pass(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Re
 }
 
 /// On a task of its own, so that a client that leaves cannot stop a change halfway.
-pub(super) async fn answer(server: Arc<Server>, route: Arc<ApiRoute>, request: Request) -> Response {
+pub(super) async fn answer(
+    server: Arc<Server>,
+    route: Arc<ApiRoute>,
+    request: Request,
+) -> Response {
     let bug = |_| {
-        ApiError::from(Error::new(ErrorKind::Local, "the server has met a bug, which its log shows")).into_response()
+        ApiError::from(Error::new(
+            ErrorKind::Local,
+            "the server has met a bug, which its log shows",
+        ))
+        .into_response()
     };
-    let mut response = tokio::spawn(pass(server, route, request)).await.unwrap_or_else(bug);
+    let mut response = tokio::spawn(pass(server, route, request))
+        .await
+        .unwrap_or_else(bug);
     // Much of what the API gives is a tenant's, and none of it is a page.
     for (name, value) in [
         (header::CONTENT_SECURITY_POLICY, "sandbox"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ] {
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(value));
     }
     response
 }

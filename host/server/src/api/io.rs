@@ -31,7 +31,10 @@ pub(super) type ApiResult<T> = Result<T, ApiError>;
 
 impl ApiError {
     pub(super) fn new(status: StatusCode, kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { status, error: Error::new(kind, message) }
+        Self {
+            status,
+            error: Error::new(kind, message),
+        }
     }
 
     pub(super) fn usage(message: impl Into<String>) -> Self {
@@ -68,12 +71,21 @@ impl IntoResponse for ApiError {
             StatusCode::TOO_MANY_REQUESTS => Some([(header::RETRY_AFTER, "1")]),
             _ => None,
         };
-        (self.status, more, Json(Failed { error: self.error }).respond()).into_response()
+        (
+            self.status,
+            more,
+            Json(Failed { error: self.error }).respond(),
+        )
+            .into_response()
     }
 }
 
 /// A body of at most `limit` bytes that keeps coming, once it has had `grace`.
-pub(super) fn steady(body: Body, limit: u64, grace: Duration) -> impl Stream<Item = ApiResult<Bytes>> + Send + Unpin {
+pub(super) fn steady(
+    body: Body,
+    limit: u64,
+    grace: Duration,
+) -> impl Stream<Item = ApiResult<Bytes>> + Send + Unpin {
     let announced = hyper::body::Body::size_hint(&body).lower();
     let next = move |(mut body, start, bytes): (axum::body::BodyDataStream, Instant, u64)| async move {
         let large = || {
@@ -86,21 +98,37 @@ pub(super) fn steady(body: Body, limit: u64, grace: Duration) -> impl Stream<Ite
         if announced > limit {
             return Err(large());
         }
-        match timeout_at(start + grace + Duration::from_secs_f64(bytes as f64 / SLOWEST_BYTES_A_SECOND), body.next())
-            .await
+        match timeout_at(
+            start + grace + Duration::from_secs_f64(bytes as f64 / SLOWEST_BYTES_A_SECOND),
+            body.next(),
+        )
+        .await
         {
-            Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, ErrorKind::Usage, "the body comes too slowly")),
+            Err(_) => Err(ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                ErrorKind::Usage,
+                "the body comes too slowly",
+            )),
             Ok(None) => Ok(None),
             Ok(Some(Err(_))) => Err(ApiError::usage("the body broke off")),
             Ok(Some(Ok(chunk))) if bytes + chunk.len() as u64 > limit => Err(large()),
-            Ok(Some(Ok(chunk))) => Ok(Some((chunk.clone(), (body, start, bytes + chunk.len() as u64)))),
+            Ok(Some(Ok(chunk))) => Ok(Some((
+                chunk.clone(),
+                (body, start, bytes + chunk.len() as u64),
+            ))),
         }
     };
-    Box::pin(stream::try_unfold((body.into_data_stream(), Instant::now(), 0), next))
+    Box::pin(stream::try_unfold(
+        (body.into_data_stream(), Instant::now(), 0),
+        next,
+    ))
 }
 
 pub(super) async fn whole(body: Body, limit: u64) -> ApiResult<Vec<u8>> {
-    steady(body, limit, TIMEOUT).map_ok(Vec::from).try_concat().await
+    steady(body, limit, TIMEOUT)
+        .map_ok(Vec::from)
+        .try_concat()
+        .await
 }
 
 pub(super) trait Input: Sized + Send + 'static {
@@ -132,7 +160,8 @@ pub(super) struct Query<T>(pub(super) T);
 impl<T: DeserializeOwned> Query<T> {
     fn of(request: &Request) -> ApiResult<Self> {
         let read = serde_urlencoded::from_str(request.uri().query().unwrap_or_default());
-        read.map(Self).map_err(|error| ApiError::usage(format!("the query is wrong: {error}")))
+        read.map(Self)
+            .map_err(|error| ApiError::usage(format!("the query is wrong: {error}")))
     }
 }
 
@@ -179,21 +208,28 @@ pub(super) struct Json<T>(pub(super) T);
 impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Json<T> {
     async fn read(request: Request) -> ApiResult<Self> {
         let bytes = whole(request.into_body(), MAX_JSON_BYTES).await?;
-        let value: Value = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes }).map_err(|error| {
-            ApiError::usage(format!("the body is not JSON, at line {} column {}", error.line(), error.column()))
-        })?;
-        serde_path_to_error::deserialize(value).map(Self).map_err(|error| {
-            // A value may be a secret in the wrong place, so only what was expected is said.
-            let said = error.inner().to_string();
-            let said = said
-                .split_once(", expected")
-                .filter(|_| said.starts_with("invalid"))
-                .map_or(said.clone(), |(_, wanted)| format!("expected{wanted}"));
-            ApiError::usage(raylift_core::text::shorten(
-                &format!("the body is wrong at `{}`: {said}", error.path()),
-                500,
-            ))
-        })
+        let value: Value = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes })
+            .map_err(|error| {
+                ApiError::usage(format!(
+                    "the body is not JSON, at line {} column {}",
+                    error.line(),
+                    error.column()
+                ))
+            })?;
+        serde_path_to_error::deserialize(value)
+            .map(Self)
+            .map_err(|error| {
+                // A value may be a secret in the wrong place, so only what was expected is said.
+                let said = error.inner().to_string();
+                let said = said
+                    .split_once(", expected")
+                    .filter(|_| said.starts_with("invalid"))
+                    .map_or(said.clone(), |(_, wanted)| format!("expected{wanted}"));
+                ApiError::usage(raylift_core::text::shorten(
+                    &format!("the body is wrong at `{}`: {said}", error.path()),
+                    500,
+                ))
+            })
     }
 
     fn describe(schemas: &mut SchemaGenerator) -> Value {
@@ -223,7 +259,11 @@ impl Responder for Accepted {
     }
 
     fn describe(schemas: &mut SchemaGenerator) -> Value {
-        described("202", "application/json", schemas.subschema_for::<Operation>())
+        described(
+            "202",
+            "application/json",
+            schemas.subschema_for::<Operation>(),
+        )
     }
 }
 
@@ -232,14 +272,23 @@ pub(super) struct Lines(Body);
 
 impl Lines {
     pub(super) fn of(lines: impl Stream<Item = String> + Send + 'static) -> Self {
-        Self(Body::from_stream(lines.map(|line| Ok::<_, std::convert::Infallible>(line + "\n"))))
+        Self(Body::from_stream(
+            lines.map(|line| Ok::<_, std::convert::Infallible>(line + "\n")),
+        ))
     }
 }
 
 impl Responder for Lines {
     fn respond(self) -> Response {
         // The last is for nginx, which would hold the lines back.
-        ([("content-type", "application/x-ndjson"), ("x-accel-buffering", "no")], self.0).into_response()
+        (
+            [
+                ("content-type", "application/x-ndjson"),
+                ("x-accel-buffering", "no"),
+            ],
+            self.0,
+        )
+            .into_response()
     }
 
     fn describe(_: &mut SchemaGenerator) -> Value {
@@ -277,16 +326,25 @@ impl Paging {
     /// For a list that goes by falling numbers.
     pub(super) fn before(&self) -> ApiResult<i64> {
         self.after.as_ref().map_or(Ok(i64::MAX), |after| {
-            after.parse().map_err(|_| ApiError::usage("`after` must be the `next` of a page"))
+            after
+                .parse()
+                .map_err(|_| ApiError::usage("`after` must be the `next` of a page"))
         })
     }
 
     /// A page of what is in the order of its keys.
-    pub(super) fn of<T>(&self, all: impl IntoIterator<Item = T>, key: impl Fn(&T) -> String) -> ApiResult<Page<T>> {
+    pub(super) fn of<T>(
+        &self,
+        all: impl IntoIterator<Item = T>,
+        key: impl Fn(&T) -> String,
+    ) -> ApiResult<Page<T>> {
         let rest = all
             .into_iter()
             .map(|item| (key(&item), item))
             .filter(|(key, _)| self.after.as_ref().is_none_or(|after| key > after));
-        Ok(Page::of(rest.take(self.limit()? as usize + 1).collect(), self.limit()?))
+        Ok(Page::of(
+            rest.take(self.limit()? as usize + 1).collect(),
+            self.limit()?,
+        ))
     }
 }

@@ -87,14 +87,34 @@ fn routes() -> Vec<ApiRoute> {
 
 pub(crate) fn router(server: &Arc<Server>) -> Router {
     let add = |router: Router, route: ApiRoute| {
-        let (path, filter) = (route.path.clone(), route.method.clone().try_into().expect("the method is a usual one"));
+        let (path, filter) = (
+            route.path.clone(),
+            route
+                .method
+                .clone()
+                .try_into()
+                .expect("the method is a usual one"),
+        );
         let (server, route) = (server.clone(), Arc::new(route));
-        router.route(&path, axum::routing::on(filter, move |request: Request| guard::answer(server, route, request)))
+        router.route(
+            &path,
+            axum::routing::on(filter, move |request: Request| {
+                guard::answer(server, route, request)
+            }),
+        )
     };
     let refusal = |status, message| {
-        move |_: Method| std::future::ready(ApiError::new(status, ErrorKind::Usage, message).into_response())
+        move |_: Method| {
+            std::future::ready(ApiError::new(status, ErrorKind::Usage, message).into_response())
+        }
     };
     (routes().into_iter().fold(pages::router(), add))
-        .fallback(refusal(StatusCode::NOT_FOUND, "the API has no such path; `/v1/openapi.json` lists them"))
-        .method_not_allowed_fallback(refusal(StatusCode::METHOD_NOT_ALLOWED, "that path takes other methods"))
+        .fallback(refusal(
+            StatusCode::NOT_FOUND,
+            "the API has no such path; `/v1/openapi.json` lists them",
+        ))
+        .method_not_allowed_fallback(refusal(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "that path takes other methods",
+        ))
 }

@@ -9,22 +9,51 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 
 const FILES: [(&str, &str, &str); 6] = [
     ("/", "text/html", include_str!("../../web/index.html")),
-    ("/style.css", "text/css", include_str!("../../web/style.css")),
-    ("/app.js", "text/javascript", include_str!("../../web/app.js")),
-    ("/parts.js", "text/javascript", include_str!("../../web/parts.js")),
-    ("/views.js", "text/javascript", include_str!("../../web/views.js")),
-    ("/icon.svg", "image/svg+xml", include_str!("../../web/icon.svg")),
+    (
+        "/style.css",
+        "text/css",
+        include_str!("../../web/style.css"),
+    ),
+    (
+        "/app.js",
+        "text/javascript",
+        include_str!("../../web/app.js"),
+    ),
+    (
+        "/parts.js",
+        "text/javascript",
+        include_str!("../../web/parts.js"),
+    ),
+    (
+        "/views.js",
+        "text/javascript",
+        include_str!("../../web/views.js"),
+    ),
+    (
+        "/icon.svg",
+        "image/svg+xml",
+        include_str!("../../web/icon.svg"),
+    ),
 ];
 
 pub(super) fn router() -> Router {
-    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
-        let headers = [
-            ("content-security-policy", POLICY),
-            ("x-content-type-options", "nosniff"),
-            ("referrer-policy", "no-referrer"),
-            ("cross-origin-opener-policy", "same-origin"),
-            ("cache-control", "no-cache"),
-        ];
-        router.route(path, get(([("content-type", format!("{kind}; charset=utf-8"))], headers, text)))
-    })
+    FILES
+        .into_iter()
+        .fold(Router::new(), |router, (path, kind, text)| {
+            let headers = [
+                ("content-security-policy", POLICY),
+                ("x-content-type-options", "nosniff"),
+                ("referrer-policy", "no-referrer"),
+                ("cross-origin-opener-policy", "same-origin"),
+                ("cache-control", "no-cache"),
+            ];
+            router.route(
+                path,
+                get((
+                    [("content-type", format!("{kind}; charset=utf-8"))],
+                    headers,
+                    text,
+                )),
+            )
+        })
 }

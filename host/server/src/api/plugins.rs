@@ -27,15 +27,31 @@ async fn aside<T: Send + 'static>(
 }
 
 fn shown(inspection: Inspection) -> Inspection {
-    Inspection { path: None, ..inspection }
+    Inspection {
+        path: None,
+        ..inspection
+    }
 }
 
-pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Inspection>>> {
+pub(super) async fn list(
+    call: Call,
+    Query(paging): Query<Paging>,
+) -> ApiResult<Json<Page<Inspection>>> {
     let all = aside(&call, |service| {
-        let mut names: Vec<_> = service.catalog().plugins.list()?.into_iter().flatten().map(|info| info.name).collect();
+        let mut names: Vec<_> = service
+            .catalog()
+            .plugins
+            .list()?
+            .into_iter()
+            .flatten()
+            .map(|info| info.name)
+            .collect();
         names.sort();
         let is_usable = |plugin: &Inspection| {
-            !plugin.permissions.iter().any(|one| matches!(one.permission, Permission::Process(_)))
+            !plugin
+                .permissions
+                .iter()
+                .any(|one| matches!(one.permission, Permission::Process(_)))
         };
         Ok(names
             .iter()
@@ -44,12 +60,18 @@ pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<
             .map(shown)
             .collect::<Vec<_>>())
     });
-    paging.of(all.await?, |inspection| inspection.info.name.clone()).map(Json)
+    paging
+        .of(all.await?, |inspection| inspection.info.name.clone())
+        .map(Json)
 }
 
 pub(super) async fn inspect(call: Call, (): ()) -> ApiResult<Json<Inspection>> {
     let name = call.param("plugin").to_owned();
-    aside(&call, move |service| service.catalog().inspect_plugin(&name).map(shown)).await.map(Json)
+    aside(&call, move |service| {
+        service.catalog().inspect_plugin(&name).map(shown)
+    })
+    .await
+    .map(Json)
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -71,19 +93,40 @@ pub(super) async fn install(
     let dry_run = asked.dry_run;
     let offer = aside(&call, move |service| {
         let mut candidate = service.catalog().uploaded_candidate(bytes)?;
-        let installed = service.catalog().plugins.list()?.into_iter().flatten().filter(|info| !info.builtin).count();
+        let installed = service
+            .catalog()
+            .plugins
+            .list()?
+            .into_iter()
+            .flatten()
+            .filter(|info| !info.builtin)
+            .count();
         if candidate.replaces.is_none() && installed >= MAX_PLUGINS {
-            return Err(Error::new(ErrorKind::Quota, format!("the tenant has its limit of {MAX_PLUGINS} plugins")));
+            return Err(Error::new(
+                ErrorKind::Quota,
+                format!("the tenant has its limit of {MAX_PLUGINS} plugins"),
+            ));
         } else if asked.dry_run {
             return Ok(candidate.offer);
-        } else if candidate.replaces.is_some() && !(asked.replace || candidate.is_upgrade() || candidate.is_installed())
+        } else if candidate.replaces.is_some()
+            && !(asked.replace || candidate.is_upgrade() || candidate.is_installed())
         {
-            return Err(Error::new(ErrorKind::Conflict, "the installed version is not older").hint("pass `--replace`"));
+            return Err(
+                Error::new(ErrorKind::Conflict, "the installed version is not older")
+                    .hint("pass `--replace`"),
+            );
         }
         candidate.offer.inspection = shown(service.install_now(&candidate, true)?);
         Ok(candidate.offer)
     });
-    let (offer, done) = (offer.await?, if dry_run { "only inspected" } else { "installed" });
+    let (offer, done) = (
+        offer.await?,
+        if dry_run {
+            "only inspected"
+        } else {
+            "installed"
+        },
+    );
     call.note(format!(
         "{done} {} {} {}",
         offer.inspection.info.name, offer.inspection.info.version, offer.inspection.info.digest
@@ -98,16 +141,32 @@ pub(super) struct Removing {
     force: bool,
 }
 
-pub(super) async fn remove(call: Call, Query(Removing { force }): Query<Removing>) -> ApiResult<Json<Named>> {
+pub(super) async fn remove(
+    call: Call,
+    Query(Removing { force }): Query<Removing>,
+) -> ApiResult<Json<Named>> {
     let tenant = call.tenant()?;
     let _turn = tenant.plugins.lock().await;
-    Ok(Json(Named { name: tenant.service().remove_plugin(call.param("plugin"), force).await? }))
+    Ok(Json(Named {
+        name: tenant
+            .service()
+            .remove_plugin(call.param("plugin"), force)
+            .await?,
+    }))
 }
 
-async fn change(call: Call, permissions: PermissionsRequest, is_granted: bool) -> ApiResult<Json<Inspection>> {
+async fn change(
+    call: Call,
+    permissions: PermissionsRequest,
+    is_granted: bool,
+) -> ApiResult<Json<Inspection>> {
     let (tenant, name) = (call.tenant()?, call.param("plugin").to_owned());
     let _turn = tenant.plugins.lock().await;
-    call.note(if permissions.permissions.is_empty() { "all".into() } else { quoted(&permissions.permissions) });
+    call.note(if permissions.permissions.is_empty() {
+        "all".into()
+    } else {
+        quoted(&permissions.permissions)
+    });
     let service = tenant.service();
     let changed = if is_granted {
         service.grant(&name, &permissions.permissions)
@@ -117,10 +176,16 @@ async fn change(call: Call, permissions: PermissionsRequest, is_granted: bool) -
     Ok(Json(shown(changed.await?)))
 }
 
-pub(super) async fn grant(call: Call, Json(permissions): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
+pub(super) async fn grant(
+    call: Call,
+    Json(permissions): Json<PermissionsRequest>,
+) -> ApiResult<Json<Inspection>> {
     change(call, permissions, true).await
 }
 
-pub(super) async fn revoke(call: Call, Json(permissions): Json<PermissionsRequest>) -> ApiResult<Json<Inspection>> {
+pub(super) async fn revoke(
+    call: Call,
+    Json(permissions): Json<PermissionsRequest>,
+) -> ApiResult<Json<Inspection>> {
     change(call, permissions, false).await
 }

@@ -51,7 +51,10 @@ async fn dashboard_of(tenant: &Tenant, name: &str) -> Result<Arc<DashboardHandle
         return Ok(handle);
     }
     let cluster = tenant.cluster(name).await?;
-    let handle = Arc::new(DashboardHandle { jobs: cluster.jobs().await?, cluster });
+    let handle = Arc::new(DashboardHandle {
+        jobs: cluster.jobs().await?,
+        cluster,
+    });
     tenant.dashboards.insert(name, handle.clone());
     Ok(handle)
 }
@@ -66,17 +69,35 @@ async fn pass_on(
 ) -> ApiResult<Response> {
     // It would see the links of other tenants' dashboards, which share the origin.
     if request.headers().contains_key("service-worker") {
-        return Err(Error::new(ErrorKind::Denied, "a cluster's dashboard may have no service worker").into());
+        return Err(Error::new(
+            ErrorKind::Denied,
+            "a cluster's dashboard may have no service worker",
+        )
+        .into());
     }
-    let (place, dashboard) = (Arc::new(tenant.stream()?), dashboard_of(tenant, cluster).await?);
-    let whole = request.uri().path_and_query().map_or("", |whole| whole.as_str());
+    let (place, dashboard) = (
+        Arc::new(tenant.stream()?),
+        dashboard_of(tenant, cluster).await?,
+    );
+    let whole = request
+        .uri()
+        .path_and_query()
+        .map_or("", |whole| whole.as_str());
     let (target, changes) = (
-        format!("/{}", whole.splitn(skipped + 2, '/').nth(skipped + 1).unwrap_or_default()),
+        format!(
+            "/{}",
+            whole
+                .splitn(skipped + 2, '/')
+                .nth(skipped + 1)
+                .unwrap_or_default()
+        ),
         request.method() != Method::GET,
     );
     let request = request.map(|body| match hyper::body::Body::is_end_stream(&body) {
         true => Body::empty(),
-        false => Body::from_stream(steady(body, MAX_UPLOAD_BYTES, TIMEOUT).map_err(|failure| failure.error)),
+        false => Body::from_stream(
+            steady(body, MAX_UPLOAD_BYTES, TIMEOUT).map_err(|failure| failure.error),
+        ),
     });
     let (server, id, kept) = (server.clone(), principal.token_id.clone(), place.clone());
     let socket_ends = tokio::time::timeout(SOCKET_LASTS, async move {
@@ -85,23 +106,40 @@ async fn pass_on(
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     });
-    let sent = tokio::time::timeout(REPLY_WITHIN, dashboard.jobs.pass_on(request, &target, false, socket_ends));
+    let sent = tokio::time::timeout(
+        REPLY_WITHIN,
+        dashboard.jobs.pass_on(request, &target, false, socket_ends),
+    );
     // Only watching a cluster does not keep it from its autostop.
     let sent = if changes {
         tokio::select! { sent = sent => sent, never = dashboard.cluster.keep_in_use() => match never {} }
     } else {
         sent.await
     };
-    let reply = sent.unwrap_or_else(|_| Err(Error::new(ErrorKind::Timeout, "Ray's dashboard does not answer")));
-    if !reply.as_ref().is_ok_and(|reply| reply.status() != StatusCode::UNAUTHORIZED) {
+    let reply = sent.unwrap_or_else(|_| {
+        Err(Error::new(
+            ErrorKind::Timeout,
+            "Ray's dashboard does not answer",
+        ))
+    });
+    if !reply
+        .as_ref()
+        .is_ok_and(|reply| reply.status() != StatusCode::UNAUTHORIZED)
+    {
         tenant.dashboards.forget(cluster);
     }
     let (parts, body) = reply?.into_parts();
-    let body =
-        steady(Body::new(body), MAX_UPLOAD_BYTES, REPLY_WITHIN).map_err(move |failure| (&place, failure.error).1);
-    let mut response =
-        (parts.status, if parts.status.is_informational() { Body::empty() } else { Body::from_stream(body) })
-            .into_response();
+    let body = steady(Body::new(body), MAX_UPLOAD_BYTES, REPLY_WITHIN)
+        .map_err(move |failure| (&place, failure.error).1);
+    let mut response = (
+        parts.status,
+        if parts.status.is_informational() {
+            Body::empty()
+        } else {
+            Body::from_stream(body)
+        },
+    )
+        .into_response();
     response.headers_mut().extend(
         parts
             .headers
@@ -126,13 +164,32 @@ pub(super) async fn relay(call: Call, request: Request) -> ApiResult<Response> {
 pub(super) async fn link(call: Call, (): ()) -> ApiResult<Json<DashboardLink>> {
     let (tenant, cluster, server) = (call.tenant()?, call.param("cluster"), &call.server);
     dashboard_of(&tenant, cluster).await?;
-    let host = call.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let own =
-        host.map(|host| format!("{}://{}:{}", server.options.scheme(), host.host(), server.options.ray_listen.port()));
-    let root = server.options.ray_url.clone().or(own).ok_or_else(|| ApiError::usage("the request has no `Host`"))?;
+    let host = call
+        .headers
+        .get(header::HOST)
+        .and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let own = host.map(|host| {
+        format!(
+            "{}://{}:{}",
+            server.options.scheme(),
+            host.host(),
+            server.options.ray_listen.port()
+        )
+    });
+    let root = server
+        .options
+        .ray_url
+        .clone()
+        .or(own)
+        .ok_or_else(|| ApiError::usage("the request has no `Host`"))?;
     let (mut tickets, secret) = (lock(&server.tickets.0), random_hex::<16>());
     tickets.retain(|_, ticket| ticket.made.elapsed() < TICKET_LASTS);
-    if tickets.values().filter(|ticket| ticket.tenant == tenant.name).count() >= MAX_TICKETS_OF_A_TENANT {
+    if tickets
+        .values()
+        .filter(|ticket| ticket.tenant == tenant.name)
+        .count()
+        >= MAX_TICKETS_OF_A_TENANT
+    {
         return Err(Error::new(ErrorKind::Throttled, "the tenant has too many links").into());
     }
     tickets.insert(
@@ -144,30 +201,61 @@ pub(super) async fn link(call: Call, (): ()) -> ApiResult<Json<DashboardLink>> {
             cluster: cluster.to_owned(),
         },
     );
-    Ok(Json(DashboardLink { url: format!("{}/{secret}/", root.trim_end_matches('/')) }))
+    Ok(Json(DashboardLink {
+        url: format!("{}/{secret}/", root.trim_end_matches('/')),
+    }))
 }
 
 async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response> {
-    let secret = request.uri().path().trim_start_matches('/').split_once('/').map(|(secret, _)| secret);
+    let secret = request
+        .uri()
+        .path()
+        .trim_start_matches('/')
+        .split_once('/')
+        .map(|(secret, _)| secret);
     let ticket = secret.and_then(|secret| lock(&server.tickets.0).get(secret).cloned());
-    let ticket = ticket
-        .filter(|ticket| ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.principal.token_id));
+    let ticket = ticket.filter(|ticket| {
+        ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.principal.token_id)
+    });
     let action = format!("ray.{}", request.method().as_str().to_lowercase());
-    let Some(Ticket { principal, tenant, cluster, .. }) = ticket else {
-        let error = Error::new(ErrorKind::Denied, "this link has ended")
-            .hint("this port is only for links to Ray's dashboards; the cluster's page has a new one");
+    let Some(Ticket {
+        principal,
+        tenant,
+        cluster,
+        ..
+    }) = ticket
+    else {
+        let error = Error::new(ErrorKind::Denied, "this link has ended").hint(
+            "this port is only for links to Ray's dashboards; the cluster's page has a new one",
+        );
         if server.anonymous.take(FLOOD_RECORDS * 5.0) {
-            server.database.audit(None, "unknown", &action, "", "refused", &error.message).await?;
+            server
+                .database
+                .audit(None, "unknown", &action, "", "refused", &error.message)
+                .await?;
         }
         return Err(error.into());
     };
-    request.extensions().get::<Arc<AnonymousConnection>>().inspect(|connection| connection.trust());
+    request
+        .extensions()
+        .get::<Arc<AnonymousConnection>>()
+        .inspect(|connection| connection.trust());
     let (tenant, actor) = (server.tenants.get(&tenant)?, principal.user.clone());
-    let record =
-        |outcome, detail| server.database.audit(Some(&tenant.name), &actor, &action, &cluster, outcome, detail);
+    let record = |outcome, detail| {
+        server.database.audit(
+            Some(&tenant.name),
+            &actor,
+            &action,
+            &cluster,
+            outcome,
+            detail,
+        )
+    };
     let counted = tenant.count_request();
     match &counted {
-        Err(error) if tenant.floods.take(FLOOD_RECORDS) => record("refused", &error.message).await?,
+        Err(error) if tenant.floods.take(FLOOD_RECORDS) => {
+            record("refused", &error.message).await?
+        }
         Ok(_) if request.method() != Method::GET => record("accepted", "through a link").await?,
         _ => {}
     }
@@ -180,7 +268,10 @@ pub(crate) fn router(server: &Arc<Server>) -> Router {
     Router::new().fallback(move |request: Request| async move {
         let mut response = by_ticket(&server, request)
             .await
-            .map_err(|failure| ApiError { error: without_paths(&server.options.directory, failure.error), ..failure })
+            .map_err(|failure| ApiError {
+                error: without_paths(&server.options.directory, failure.error),
+                ..failure
+            })
             .into_response();
         // The link is a secret, and all dashboards share this origin.
         for (name, value) in [
@@ -188,7 +279,9 @@ pub(crate) fn router(server: &Arc<Server>) -> Router {
             ("cross-origin-opener-policy", "same-origin"),
             ("cache-control", "no-store"),
         ] {
-            response.headers_mut().insert(name, HeaderValue::from_static(value));
+            response
+                .headers_mut()
+                .insert(name, HeaderValue::from_static(value));
         }
         response
     })

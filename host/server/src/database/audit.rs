@@ -22,7 +22,11 @@ pub(crate) fn outcome_of(error: &Error) -> &'static str {
 }
 
 /// `words` are the actor, the action, the subject, the outcome and the detail.
-pub(crate) fn append(db: &Connection, tenant: Option<&str>, words: [&str; 5]) -> rusqlite::Result<()> {
+pub(crate) fn append(
+    db: &Connection,
+    tenant: Option<&str>,
+    words: [&str; 5],
+) -> rusqlite::Result<()> {
     let [actor, action, subject, outcome, detail] =
         words.map(|text| shorten(&neutralise(text), 500).replace('\n', " "));
     db.execute(
@@ -42,8 +46,12 @@ impl Database {
         outcome: &str,
         detail: &str,
     ) -> Result<()> {
-        let (tenant, words) = (tenant.map(str::to_owned), [actor, action, subject, outcome, detail].map(str::to_owned));
-        self.run(move |db| append(db, tenant.as_deref(), words.each_ref().map(String::as_str))).await
+        let (tenant, words) = (
+            tenant.map(str::to_owned),
+            [actor, action, subject, outcome, detail].map(str::to_owned),
+        );
+        self.run(move |db| append(db, tenant.as_deref(), words.each_ref().map(String::as_str)))
+            .await
     }
 
     /// The newest first, of one tenant or of all.
@@ -60,9 +68,23 @@ impl Database {
         };
         let record = |row: &rusqlite::Row<'_>| {
             let (id, time, tenant, actor, action, subject, outcome, detail) = row.try_into()?;
-            Ok(AuditRecord { id, time, tenant, actor, action, subject, outcome, detail })
+            Ok(AuditRecord {
+                id,
+                time,
+                tenant,
+                actor,
+                action,
+                subject,
+                outcome,
+                detail,
+            })
         };
         let query = format!("SELECT * FROM audit WHERE {of} AND id < ?2 ORDER BY id DESC LIMIT ?3");
-        self.run(move |db| db.prepare(&query)?.query_map(params![tenant, before, limit], record)?.collect()).await
+        self.run(move |db| {
+            db.prepare(&query)?
+                .query_map(params![tenant, before, limit], record)?
+                .collect()
+        })
+        .await
     }
 }

@@ -19,19 +19,34 @@ const PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
 pub(crate) struct Database(Arc<Mutex<Connection>>);
 
 pub(crate) fn failure(error: rusqlite::Error) -> Error {
-    Error::new(ErrorKind::Local, format!("cannot use the server's database: {error}"))
+    Error::new(
+        ErrorKind::Local,
+        format!("cannot use the server's database: {error}"),
+    )
 }
 
 impl Database {
     pub(crate) async fn open(path: &Path, cipher: &Cipher) -> Result<Self> {
         let opened = raylift_sys::database::open(path, &MIGRATIONS, PRAGMAS);
         let opened = opened.map_err(|error| {
-            if error.kind == ErrorKind::Local { error.hint("`--restore` takes a backup") } else { error }
+            if error.kind == ErrorKind::Local {
+                error.hint("`--restore` takes a backup")
+            } else {
+                error
+            }
         })?;
-        let (database, encrypted) = (Self(Arc::new(Mutex::new(opened))), cipher.close("the database", ""));
+        let (database, encrypted) = (
+            Self(Arc::new(Mutex::new(opened))),
+            cipher.close("the database", ""),
+        );
         let stored = database.run(move |db| {
-            db.execute("INSERT INTO key_check SELECT ? WHERE NOT EXISTS (SELECT * FROM key_check)", [encrypted])?;
-            db.query_row("SELECT sealed FROM key_check", [], |row| row.get::<_, String>(0))
+            db.execute(
+                "INSERT INTO key_check SELECT ? WHERE NOT EXISTS (SELECT * FROM key_check)",
+                [encrypted],
+            )?;
+            db.query_row("SELECT sealed FROM key_check", [], |row| {
+                row.get::<_, String>(0)
+            })
         });
         cipher
             .open("the database", &stored.await?)

@@ -50,7 +50,13 @@ fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>, agreed: Vec<Question>) -> Con
         if agreed.iter().any(|earlier| earlier.covers(question)) {
             return Ok(true);
         }
-        match tenant.operations.all().iter().filter(|other| other.operation().state == OperationState::Asking).count() {
+        match tenant
+            .operations
+            .all()
+            .iter()
+            .filter(|other| other.operation().state == OperationState::Asking)
+            .count()
+        {
             MAX_ASKING.. => Err(Error::new(
                 ErrorKind::Throttled,
                 format!("the tenant has {MAX_ASKING} questions that nobody has answered"),
@@ -60,7 +66,12 @@ fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>, agreed: Vec<Question>) -> Con
     })
 }
 
-async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, stored: Stored, earlier: Vec<Arc<Live>>) -> Result<Value> {
+async fn work(
+    tenant: &Arc<Tenant>,
+    live: &Arc<Live>,
+    stored: Stored,
+    earlier: Vec<Arc<Live>>,
+) -> Result<Value> {
     let Stored { order, agreed } = stored;
     let (own, options, listener) = (live.operation(), order.common(), live.clone());
     let reporter = Reporter::new(Box::new(move |event| {
@@ -69,18 +80,33 @@ async fn work(tenant: &Arc<Tenant>, live: &Arc<Live>, stored: Stored, earlier: V
         }
     }));
     for other in earlier {
-        let Operation { id, action, actor, state, .. } = other.operation();
+        let Operation {
+            id,
+            action,
+            actor,
+            state,
+            ..
+        } = other.operation();
         // Whoever left a question open must not keep the others out.
         if state == OperationState::Asking {
-            other.cancel(format!("{} began another operation on the cluster before there was an answer", own.actor));
+            other.cancel(format!(
+                "{} began another operation on the cluster before there was an answer",
+                own.actor
+            ));
         }
-        reporter.waiting(format!("waiting for the `{action}` of {actor}, which is operation {id}"));
+        reporter.waiting(format!(
+            "waiting for the `{action}` of {actor}, which is operation {id}"
+        ));
         other.ended().await;
     }
     live.enter(OperationState::Running, None);
     tenant.runtime.forget_host_failures(&own.cluster);
     order
-        .perform(&tenant.runtime.service(reporter), &own.cluster, options.ask.then(|| confirm(tenant, live, agreed)))
+        .perform(
+            &tenant.runtime.service(reporter),
+            &own.cluster,
+            options.ask.then(|| confirm(tenant, live, agreed)),
+        )
         .await
 }
 
@@ -92,7 +118,13 @@ pub(crate) struct Operations {
 }
 
 impl Operations {
-    async fn run(self: Arc<Self>, tenant: Arc<Tenant>, live: Arc<Live>, order: Stored, earlier: Vec<Arc<Live>>) {
+    async fn run(
+        self: Arc<Self>,
+        tenant: Arc<Tenant>,
+        live: Arc<Live>,
+        order: Stored,
+        earlier: Vec<Arc<Live>>,
+    ) {
         let mut cancelled = live.cancelled.subscribe();
         let outcome = tokio::select! {
             biased;
@@ -104,21 +136,44 @@ impl Operations {
             }
         };
         lock(&live.answer).take();
-        let mut operation = Operation { ended: Some(now()), question: None, ..live.operation() };
-        (operation.state, operation.result, operation.error) = match tenant.runtime.sync().await.and(outcome) {
-            Ok(result) => (OperationState::Done, Some(result), None),
-            Err(error) if error.kind == ErrorKind::Cancelled => (OperationState::Cancelled, None, Some(error)),
-            Err(error) => (OperationState::Failed, None, Some(without_paths(&self.directory, error))),
+        let mut operation = Operation {
+            ended: Some(now()),
+            question: None,
+            ..live.operation()
         };
-        let (name, ended, events) =
-            (tenant.name.clone(), operation.clone(), json!(live.feed.borrow().events).to_string());
+        (operation.state, operation.result, operation.error) =
+            match tenant.runtime.sync().await.and(outcome) {
+                Ok(result) => (OperationState::Done, Some(result), None),
+                Err(error) if error.kind == ErrorKind::Cancelled => {
+                    (OperationState::Cancelled, None, Some(error))
+                }
+                Err(error) => (
+                    OperationState::Failed,
+                    None,
+                    Some(without_paths(&self.directory, error)),
+                ),
+            };
+        let (name, ended, events) = (
+            tenant.name.clone(),
+            operation.clone(),
+            json!(live.feed.borrow().events).to_string(),
+        );
         let stored = self.database.run(move |db| {
-            let update = "UPDATE operations SET request = NULL, operation = ?, events = ? WHERE id = ?";
+            let update =
+                "UPDATE operations SET request = NULL, operation = ?, events = ? WHERE id = ?";
             db.execute(update, params![json!(ended).to_string(), events, ended.id])?;
-            let (outcome, detail) =
-                ended.error.as_ref().map_or(("done", &ended.id), |error| (audit::outcome_of(error), &error.message));
-            let action = format!("cluster.{}", if ended.dry_run { "plan" } else { &ended.action });
-            audit::append(db, Some(&name), [&ended.actor, &action, &ended.cluster, outcome, detail])
+            let (outcome, detail) = ended.error.as_ref().map_or(("done", &ended.id), |error| {
+                (audit::outcome_of(error), &error.message)
+            });
+            let action = format!(
+                "cluster.{}",
+                if ended.dry_run { "plan" } else { &ended.action }
+            );
+            audit::append(
+                db,
+                Some(&name),
+                [&ended.actor, &action, &ended.cluster, outcome, detail],
+            )
         });
         if let Err(error) = stored.await {
             tracing::error!(operation = operation.id, "{error}");
@@ -152,7 +207,10 @@ impl Operations {
             actor: principal.user.clone(),
         };
         let live = Arc::new(Live::new(operation.clone(), 0, order.uploads()));
-        let (earlier, own) = (tenant.operations.add(&live)?, digest(&json!([cluster, order])));
+        let (earlier, own) = (
+            tenant.operations.add(&live)?,
+            digest(&json!([cluster, order])),
+        );
         let (name, new, digest, encrypted) = (
             tenant.name.clone(),
             operation.clone(),
@@ -169,19 +227,35 @@ impl Operations {
             audit::append(db, Some(&name), [&new.actor, &action, &new.cluster, "accepted", &new.id]).map(|()| None)
         });
         let Some(first) = first.await.transpose() else {
-            tokio::spawn(self.clone().run(tenant.clone(), live, Stored { order, agreed: Vec::new() }, earlier));
+            tokio::spawn(self.clone().run(
+                tenant.clone(),
+                live,
+                Stored {
+                    order,
+                    agreed: Vec::new(),
+                },
+                earlier,
+            ));
             return Ok(operation);
         };
         tenant.operations.remove(&live);
-        live.feed.send_modify(|feed| feed.operation.ended = Some(now()));
+        live.feed
+            .send_modify(|feed| feed.operation.ended = Some(now()));
         match first? {
             (id, digest) if digest == own => Ok(self.get(tenant, &id).await?.0),
-            _ => Err(Error::new(ErrorKind::Conflict, "that idempotency key was used for another request")),
+            _ => Err(Error::new(
+                ErrorKind::Conflict,
+                "that idempotency key was used for another request",
+            )),
         }
     }
 
     /// With its events, where it has ended.
-    pub(crate) async fn get(&self, tenant: &Tenant, id: &str) -> Result<(Operation, Vec<(u64, String)>)> {
+    pub(crate) async fn get(
+        &self,
+        tenant: &Tenant,
+        id: &str,
+    ) -> Result<(Operation, Vec<(u64, String)>)> {
         if let Some(live) = tenant.operations.get(id) {
             return Ok((live.operation(), Vec::new()));
         }
@@ -189,11 +263,15 @@ impl Operations {
             "SELECT operation, events FROM operations WHERE tenant = ? AND id = ?",
             [tenant.name.clone(), id.to_owned()],
         );
-        let found = self
-            .database
-            .run(move |db| db.query_row(query, key, |row| Ok((from_json(row, 0)?, from_json(row, 1)?))).optional());
+        let found = self.database.run(move |db| {
+            db.query_row(query, key, |row| {
+                Ok((from_json(row, 0)?, from_json(row, 1)?))
+            })
+            .optional()
+        });
         found.await?.ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, "there is no such operation").hint("`raylift operation list` shows the ids")
+            Error::new(ErrorKind::NotFound, "there is no such operation")
+                .hint("`raylift operation list` shows the ids")
         })
     }
 
@@ -210,7 +288,9 @@ impl Operations {
         let name = tenant.name.clone();
         let stored = self.database.run(move |db| {
             db.prepare(query)?
-                .query_map(params![name, cluster, before, limit], |row| Ok((row.get(0)?, from_json(row, 1)?)))?
+                .query_map(params![name, cluster, before, limit], |row| {
+                    Ok((row.get(0)?, from_json(row, 1)?))
+                })?
                 .collect()
         });
         let stored: Vec<(i64, Operation)> = stored.await?;
@@ -222,18 +302,24 @@ impl Operations {
                 .flatten()
                 .map_or(stored, |live| live.operation())
         };
-        Ok(stored.into_iter().map(|(number, stored)| (number, present(stored))).collect())
+        Ok(stored
+            .into_iter()
+            .map(|(number, stored)| (number, present(stored)))
+            .collect())
     }
 
     /// So that the next server does not ask again.
     pub(crate) async fn record_agreement(&self, id: &str, question: Question) -> Result<()> {
         let (cipher, id) = (self.cipher.clone(), id.to_owned());
         let agree = self.database.run(move |db| {
-            let encrypted: Option<String> =
-                db.query_row("SELECT request FROM operations WHERE id = ?", [&id], |row| row.get(0))?;
-            let Some(mut order) = encrypted
-                .and_then(|encrypted| serde_json::from_str::<Stored>(&cipher.open(&id, &encrypted).ok()?).ok())
-            else {
+            let encrypted: Option<String> = db.query_row(
+                "SELECT request FROM operations WHERE id = ?",
+                [&id],
+                |row| row.get(0),
+            )?;
+            let Some(mut order) = encrypted.and_then(|encrypted| {
+                serde_json::from_str::<Stored>(&cipher.open(&id, &encrypted).ok()?).ok()
+            }) else {
                 return Ok(0);
             };
             order.agreed.push(question);
@@ -257,15 +343,30 @@ impl Operations {
         });
         let stored: Vec<(String, String, u32, Operation)> = stored.await?;
         for (tenant, encrypted, starts, operation) in stored {
-            let order = serde_json::from_str::<Stored>(&self.cipher.open(&operation.id, &encrypted)?);
             let order =
-                order.map_err(|_| Error::new(ErrorKind::Local, format!("cannot read operation {}", operation.id)))?;
+                serde_json::from_str::<Stored>(&self.cipher.open(&operation.id, &encrypted)?);
+            let order = order.map_err(|_| {
+                Error::new(
+                    ErrorKind::Local,
+                    format!("cannot read operation {}", operation.id),
+                )
+            })?;
             // Past any number that a client has had from an earlier server.
-            let (tenant, live) =
-                (tenants.get(&tenant)?, Arc::new(Live::new(operation, u64::from(starts) << 32, order.order.uploads())));
-            live.push(json!(Event::Note { message: "the server has restarted, and the operation goes on".into() }));
+            let (tenant, live) = (
+                tenants.get(&tenant)?,
+                Arc::new(Live::new(
+                    operation,
+                    u64::from(starts) << 32,
+                    order.order.uploads(),
+                )),
+            );
+            live.push(json!(Event::Note {
+                message: "the server has restarted, and the operation goes on".into()
+            }));
             if starts > MAX_RESTARTS {
-                live.cancel(format!("the server has restarted {starts} times during this operation"));
+                live.cancel(format!(
+                    "the server has restarted {starts} times during this operation"
+                ));
             }
             let earlier = tenant.operations.add(&live)?;
             tokio::spawn(self.clone().run(tenant, live, order, earlier));

@@ -17,11 +17,30 @@ pub(crate) enum OperationRequest {
     Start(PowerRequest),
 }
 
-async fn up(service: &LocalService, name: &str, mut request: UpRequest, confirm: Option<Confirm>) -> Result<Value> {
-    let UpRequest { min_workers, max_workers, no_config_cache, dry_run, .. } = request;
+async fn up(
+    service: &LocalService,
+    name: &str,
+    mut request: UpRequest,
+    confirm: Option<Confirm>,
+) -> Result<Value> {
+    let UpRequest {
+        min_workers,
+        max_workers,
+        no_config_cache,
+        dry_run,
+        ..
+    } = request;
     let open = OpenOptions {
-        purpose: if dry_run { Purpose::DryRun } else { Purpose::Launch },
-        overrides: Overrides { cluster_name: Some(name.to_owned()), min_workers, max_workers },
+        purpose: if dry_run {
+            Purpose::DryRun
+        } else {
+            Purpose::Launch
+        },
+        overrides: Overrides {
+            cluster_name: Some(name.to_owned()),
+            min_workers,
+            max_workers,
+        },
         no_config_cache,
         confirm,
         ..OpenOptions::default()
@@ -30,12 +49,28 @@ async fn up(service: &LocalService, name: &str, mut request: UpRequest, confirm:
     if let Some(file) = file.as_ref().filter(|_| !request.overwrite && !dry_run) {
         service.check_uploads_are_current(name, file)?;
     }
-    let source = file.map_or(ClusterSource::Name(name.to_owned()), |file| ClusterSource::Uploaded(Arc::new(file)));
-    let for_use = OpenOptions { purpose: Purpose::Use, ..open.clone() };
-    if request.for_command && service.open_if_running(&source, &for_use, &request).await?.is_some() {
+    let source = file.map_or(ClusterSource::Name(name.to_owned()), |file| {
+        ClusterSource::Uploaded(Arc::new(file))
+    });
+    let for_use = OpenOptions {
+        purpose: Purpose::Use,
+        ..open.clone()
+    };
+    if request.for_command
+        && service
+            .open_if_running(&source, &for_use, &request)
+            .await?
+            .is_some()
+    {
         return Ok(json!({"name": name}));
     }
-    Ok(json!(service.open(&source, &open).await?.up(&request, open.confirm.as_ref()).await?))
+    Ok(json!(
+        service
+            .open(&source, &open)
+            .await?
+            .up(&request, open.confirm.as_ref())
+            .await?
+    ))
 }
 
 impl OperationRequest {
@@ -53,23 +88,47 @@ impl OperationRequest {
         let (dry_run, ask, verbose) = match self {
             Self::Up(request) => (request.dry_run, request.ask, request.verbose),
             Self::Down(request) => (request.dry_run, request.ask, request.verbose),
-            Self::Stop(request) | Self::Start(request) => (request.dry_run, request.ask, request.verbose),
+            Self::Stop(request) | Self::Start(request) => {
+                (request.dry_run, request.ask, request.verbose)
+            }
         };
-        PowerRequest { dry_run, ask, verbose, adopt: false }
+        PowerRequest {
+            dry_run,
+            ask,
+            verbose,
+            adopt: false,
+        }
     }
 
     pub(super) fn uploads(&self) -> Vec<String> {
-        let Self::Up(request) = self else { return Vec::new() };
-        request.file.iter().flat_map(|file| file.uploads.values().cloned()).collect()
+        let Self::Up(request) = self else {
+            return Vec::new();
+        };
+        request
+            .file
+            .iter()
+            .flat_map(|file| file.uploads.values().cloned())
+            .collect()
     }
 
     /// It may be repeated, as after a kill.
-    pub(super) async fn perform(self, service: &LocalService, name: &str, confirm: Option<Confirm>) -> Result<Value> {
+    pub(super) async fn perform(
+        self,
+        service: &LocalService,
+        name: &str,
+        confirm: Option<Confirm>,
+    ) -> Result<Value> {
         let (source, options) = (ClusterSource::Name(name.to_owned()), OpenOptions::default());
         let (cluster, removal) = match self {
             Self::Up(request) => return up(service, name, *request, confirm).await,
             Self::Start(request) => {
-                return Ok(json!(service.open(&source, &options).await?.start(&request, confirm.as_ref()).await?));
+                return Ok(json!(
+                    service
+                        .open(&source, &options)
+                        .await?
+                        .start(&request, confirm.as_ref())
+                        .await?
+                ));
             }
             Self::Stop(request) => {
                 let cluster = service.open(&source, &options).await?;

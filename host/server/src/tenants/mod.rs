@@ -10,7 +10,9 @@ use std::time::Instant;
 use raylift_core::api::server::TenantInfo;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::tenancy::{Policy, Usage};
-use raylift_runtime::{ClusterSource, LocalCluster, LocalService, OpenOptions, TenantFactory, TenantRuntime};
+use raylift_runtime::{
+    ClusterSource, LocalCluster, LocalService, OpenOptions, TenantFactory, TenantRuntime,
+};
 use raylift_sys::database::from_json;
 use raylift_sys::{Reporter, files, lock};
 use serde_json::json;
@@ -33,7 +35,9 @@ pub(crate) struct Bucket(Mutex<Option<(Instant, f64)>>);
 impl Bucket {
     pub(crate) fn take(&self, per_second: f64) -> bool {
         let (mut state, most) = (lock(&self.0), (2.0 * per_second).max(1.0));
-        let left = state.map_or(most, |(at, left)| (left + at.elapsed().as_secs_f64() * per_second).min(most));
+        let left = state.map_or(most, |(at, left)| {
+            (left + at.elapsed().as_secs_f64() * per_second).min(most)
+        });
         *state = Some((Instant::now(), if left >= 1.0 { left - 1.0 } else { left }));
         left >= 1.0
     }
@@ -67,15 +71,28 @@ impl Tenants {
         let (database, owner) = (self.database.clone(), name.to_owned());
         let audit = Box::new(move |cluster: &str, outcome: Result<String, &Error>| {
             let (database, owner, cluster) = (database.clone(), owner.clone(), cluster.to_owned());
-            let (outcome, detail) =
-                outcome.map_or_else(|error| ("refused", error.message.clone()), |plan| ("accepted", plan));
+            let (outcome, detail) = outcome.map_or_else(
+                |error| ("refused", error.message.clone()),
+                |plan| ("accepted", plan),
+            );
             tokio::spawn(async move {
-                database.audit(Some(&owner), "controller", "cluster.scale", &cluster, outcome, &detail).await
+                database
+                    .audit(
+                        Some(&owner),
+                        "controller",
+                        "cluster.scale",
+                        &cluster,
+                        outcome,
+                        &detail,
+                    )
+                    .await
             });
         });
         let tenant = Arc::new(Tenant {
             name: name.to_owned(),
-            runtime: self.factory.tenant(name, &self.directory.join(name), policy, audit)?,
+            runtime: self
+                .factory
+                .tenant(name, &self.directory.join(name), policy, audit)?,
             requests: Bucket::default(),
             under_way: Arc::new(Semaphore::new(MAX_REQUESTS)),
             floods: Bucket::default(),
@@ -89,7 +106,11 @@ impl Tenants {
         Ok(tenant)
     }
 
-    pub(crate) async fn load(database: &Database, factory: TenantFactory, directory: PathBuf) -> Result<Self> {
+    pub(crate) async fn load(
+        database: &Database,
+        factory: TenantFactory,
+        directory: PathBuf,
+    ) -> Result<Self> {
         let tenants = Self {
             factory,
             directory,
@@ -103,7 +124,9 @@ impl Tenants {
                 .collect()
         });
         let stored: Vec<(String, Policy)> = stored.await?;
-        stored.into_iter().try_for_each(|(name, policy)| tenants.admit(&name, policy).map(drop))?;
+        stored
+            .into_iter()
+            .try_for_each(|(name, policy)| tenants.admit(&name, policy).map(drop))?;
         Ok(tenants)
     }
 
@@ -124,7 +147,9 @@ impl Tenants {
             );
             return Err(error.hint("it starts the name of each of its machines"));
         }
-        policy.check().map_err(|why| Error::new(ErrorKind::Usage, why))?;
+        policy
+            .check()
+            .map_err(|why| Error::new(ErrorKind::Usage, why))?;
         let _alone = self.changing.lock().await;
         let (known, row) = (self.get(name), [name.to_owned(), json!(policy).to_string()]);
         if known.is_err() {
@@ -133,7 +158,9 @@ impl Tenants {
         }
         let upsert = "INSERT INTO tenants VALUES (?1, ?2, (SELECT coalesce(max(id), 0) FROM audit)) ON CONFLICT DO UPDATE SET policy = ?2";
         self.database.run(move |db| db.execute(upsert, row)).await?;
-        let Ok(tenant) = known else { return self.admit(name, policy).inspect(on_new) };
+        let Ok(tenant) = known else {
+            return self.admit(name, policy).inspect(on_new);
+        };
         tenant.runtime.set_policy(policy).await;
         tenant.dashboards.clear();
         Ok(tenant)
@@ -142,7 +169,12 @@ impl Tenants {
     pub(crate) async fn remove(&self, tenant: &Tenant, tokens: &Tokens) -> Result<()> {
         let (_alone, name) = (self.changing.lock().await, tenant.name.clone());
         // Closed first, so that no launch can begin once it has been found empty.
-        if !tenant.operations.close_if(|| tenant.runtime.cluster_names("", 1).is_ok_and(|names| names.is_empty())) {
+        if !tenant.operations.close_if(|| {
+            tenant
+                .runtime
+                .cluster_names("", 1)
+                .is_ok_and(|names| names.is_empty())
+        }) {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 format!("tenant `{name}` has clusters, or operations that have not ended"),
@@ -155,7 +187,11 @@ impl Tenants {
             "DELETE FROM tokens WHERE token ->> 'tenant' = ?",
         ];
         self.database
-            .run(move |db| statements.iter().try_for_each(|statement| db.execute(statement, [&name]).map(drop)))
+            .run(move |db| {
+                statements
+                    .iter()
+                    .try_for_each(|statement| db.execute(statement, [&name]).map(drop))
+            })
             .await?;
         tokens.forget(&tenant.name);
         lock(&self.by_name).remove(&tenant.name);
@@ -182,35 +218,61 @@ impl Tenant {
     }
 
     pub(crate) async fn cluster(&self, name: &str) -> Result<LocalCluster> {
-        self.service().open_local(&ClusterSource::Name(name.to_owned()), &OpenOptions::default()).await
+        self.service()
+            .open_local(
+                &ClusterSource::Name(name.to_owned()),
+                &OpenOptions::default(),
+            )
+            .await
     }
 
     /// The request counts as under way while the permit lives.
     pub(crate) fn count_request(&self) -> Result<OwnedSemaphorePermit> {
-        let (limit, refusal) =
-            (self.runtime.policy().limits.requests_per_second, |why| Error::new(ErrorKind::Throttled, why));
+        let (limit, refusal) = (self.runtime.policy().limits.requests_per_second, |why| {
+            Error::new(ErrorKind::Throttled, why)
+        });
         if !self.requests.take(limit.into()) {
             return Err(refusal(format!(
                 "the tenant's limit on `requests_per_second` is {limit}, and all of it is in use"
             )));
         }
         let place = self.under_way.clone().try_acquire_owned();
-        place.map_err(|_| refusal(format!("the tenant has its limit of {MAX_REQUESTS} requests under way")))
+        place.map_err(|_| {
+            refusal(format!(
+                "the tenant has its limit of {MAX_REQUESTS} requests under way"
+            ))
+        })
     }
 
     pub(crate) fn stream(&self) -> Result<OwnedSemaphorePermit> {
-        let full =
-            |_| Error::new(ErrorKind::Throttled, format!("the tenant has its limit of {MAX_STREAMS} open streams"));
+        let full = |_| {
+            Error::new(
+                ErrorKind::Throttled,
+                format!("the tenant has its limit of {MAX_STREAMS} open streams"),
+            )
+        };
         self.streams.clone().try_acquire_owned().map_err(full)
     }
 
     pub(crate) fn usage(&self) -> Usage {
-        self.runtime.usage().into_iter().fold(Usage::default(), |total, (_, usage)| total + usage)
+        self.runtime
+            .usage()
+            .into_iter()
+            .fold(Usage::default(), |total, (_, usage)| total + usage)
     }
 
     pub(crate) async fn describe(&self) -> Result<TenantInfo> {
         let policy = Policy::clone(&self.runtime.policy());
-        let ssh_key = if policy.allow.ssh { Some(self.runtime.public_key().await?) } else { None };
-        Ok(TenantInfo { name: self.name.clone(), usage: self.usage(), policy, ssh_key })
+        let ssh_key = if policy.allow.ssh {
+            Some(self.runtime.public_key().await?)
+        } else {
+            None
+        };
+        Ok(TenantInfo {
+            name: self.name.clone(),
+            usage: self.usage(),
+            policy,
+            ssh_key,
+        })
     }
 }

@@ -28,7 +28,9 @@ fn unpack(archive: File, root: &Path, room: u64) -> io::Result<u64> {
     for (number, entry) in archive.entries()?.enumerate() {
         let mut entry = entry?;
         let path: PathBuf = entry.path()?.components().collect();
-        let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
+        let is_plain = path
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)));
         let depth = path.components().count();
         if number == MAX_ENTRIES || depth > MAX_DEPTH {
             return Err(io::Error::other(format!(
@@ -38,22 +40,38 @@ fn unpack(archive: File, root: &Path, room: u64) -> io::Result<u64> {
             || !(if number == 0 {
                 depth == 1
             } else {
-                path.parent().is_some_and(|parent| directories.contains(parent))
+                path.parent()
+                    .is_some_and(|parent| directories.contains(parent))
             })
         {
-            return Err(io::Error::other("it must have one entry at its top, and each other after its directory"));
+            return Err(io::Error::other(
+                "it must have one entry at its top, and each other after its directory",
+            ));
         }
-        bytes += entry.size().saturating_add(BLOCK_BYTES).min(room.saturating_add(1));
+        bytes += entry
+            .size()
+            .saturating_add(BLOCK_BYTES)
+            .min(room.saturating_add(1));
         if bytes > room {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
         match entry.header().entry_type() {
-            EntryType::Directory => std::fs::create_dir(root.join(&path)).map(|()| _ = directories.insert(path))?,
+            EntryType::Directory => {
+                std::fs::create_dir(root.join(&path)).map(|()| _ = directories.insert(path))?
+            }
             EntryType::Regular => {
-                let mode = if entry.header().mode()? & 0o100 == 0 { 0o644 } else { 0o755 };
+                let mode = if entry.header().mode()? & 0o100 == 0 {
+                    0o644
+                } else {
+                    0o755
+                };
                 io::copy(
                     &mut entry,
-                    &mut File::options().write(true).create_new(true).mode(mode).open(root.join(path))?,
+                    &mut File::options()
+                        .write(true)
+                        .create_new(true)
+                        .mode(mode)
+                        .open(root.join(path))?,
                 )?;
             }
             // It is copied to the nodes as a link, and never followed here.
@@ -67,27 +85,42 @@ fn unpack(archive: File, root: &Path, room: u64) -> io::Result<u64> {
             }
         }
     }
-    if bytes == 0 { Err(io::Error::other("it is empty")) } else { Ok(bytes) }
+    if bytes == 0 {
+        Err(io::Error::other("it is empty"))
+    } else {
+        Ok(bytes)
+    }
 }
 
 impl Tenant {
     fn upload_path(&self, digest: &str) -> Result<PathBuf> {
-        let wrong = || Error::new(ErrorKind::Usage, "an upload's name is `sha256:` and 64 hexadecimal digits");
-        is_digest(digest).then(|| self.runtime.env().uploads().join(digest)).ok_or_else(wrong)
+        let wrong = || {
+            Error::new(
+                ErrorKind::Usage,
+                "an upload's name is `sha256:` and 64 hexadecimal digits",
+            )
+        };
+        is_digest(digest)
+            .then(|| self.runtime.env().uploads().join(digest))
+            .ok_or_else(wrong)
     }
 
     /// Also keeps it for another while.
     pub(crate) async fn has_upload(&self, digest: &str) -> Result<bool> {
         let (_alone, path) = (self.uploads.lock().await, self.upload_path(digest)?);
         Ok(path.exists()
-            && File::open(path.with_extension("bytes")).and_then(|size| size.set_modified(SystemTime::now())).is_ok())
+            && File::open(path.with_extension("bytes"))
+                .and_then(|size| size.set_modified(SystemTime::now()))
+                .is_ok())
     }
 
     fn unused_upload_quota(&self) -> Result<u64> {
         let sizes = files::entries(&self.runtime.env().uploads())?
             .into_iter()
             .filter(|path| path.extension().is_some_and(|ending| ending == "bytes"));
-        let used: u64 = sizes.filter_map(|path| std::fs::read_to_string(path).ok()?.parse::<u64>().ok()).sum();
+        let used: u64 = sizes
+            .filter_map(|path| std::fs::read_to_string(path).ok()?.parse::<u64>().ok())
+            .sum();
         Ok((u64::from(self.runtime.policy().limits.upload_mib) << 20).saturating_sub(used))
     }
 
@@ -104,23 +137,34 @@ impl Tenant {
         let (path, full) = (self.upload_path(digest)?, self.out_of_room(room));
         files::in_background(move || {
             let draft = tempfile::tempdir_in(path.with_file_name(""))?;
-            let bytes =
-                archive.rewind().and_then(|()| unpack(archive, draft.path(), room)).map_err(|error| {
-                    match error.kind() {
-                        io::ErrorKind::QuotaExceeded => full,
-                        io::ErrorKind::StorageFull => error.into(),
-                        _ => Error::new(ErrorKind::Usage, format!("cannot unpack the upload: {error}")),
-                    }
+            let bytes = archive
+                .rewind()
+                .and_then(|()| unpack(archive, draft.path(), room))
+                .map_err(|error| match error.kind() {
+                    io::ErrorKind::QuotaExceeded => full,
+                    io::ErrorKind::StorageFull => error.into(),
+                    _ => Error::new(
+                        ErrorKind::Usage,
+                        format!("cannot unpack the upload: {error}"),
+                    ),
                 })?;
             files::write_private(&path.with_extension("bytes"), bytes.to_string().as_bytes())?;
-            Ok(if path.exists() { Ok(()) } else { fs_err::rename(draft.path(), path) }?)
+            Ok(if path.exists() {
+                Ok(())
+            } else {
+                fs_err::rename(draft.path(), path)
+            }?)
         })
         .await
     }
 
     pub(crate) async fn drop_unused_uploads(&self) -> Result<()> {
         // In this order, since an operation hands its uploads on to a record.
-        let (_alone, pending, runtime) = (self.uploads.lock().await, self.operations.uploads(), self.runtime.clone());
+        let (_alone, pending, runtime) = (
+            self.uploads.lock().await,
+            self.operations.uploads(),
+            self.runtime.clone(),
+        );
         files::in_background(move || {
             let is_fresh = |path: &PathBuf| {
                 path.with_extension("bytes")
@@ -128,18 +172,29 @@ impl Tenant {
                     .and_then(|found| found.modified())
                     .is_ok_and(|time| time.elapsed().unwrap_or_default() < UNUSED_FOR)
             };
-            let old: Vec<_> =
-                files::entries(&runtime.env().uploads())?.into_iter().filter(|path| !is_fresh(path)).collect();
+            let old: Vec<_> = files::entries(&runtime.env().uploads())?
+                .into_iter()
+                .filter(|path| !is_fresh(path))
+                .collect();
             let used: HashSet<_> = if old.is_empty() {
                 HashSet::new()
             } else {
-                runtime.uploads_in_use()?.into_iter().chain(pending).collect()
+                runtime
+                    .uploads_in_use()?
+                    .into_iter()
+                    .chain(pending)
+                    .collect()
             };
-            let unused = old
-                .iter()
-                .filter(|path| path.file_stem().is_none_or(|digest| !used.contains(&*digest.to_string_lossy())));
+            let unused = old.iter().filter(|path| {
+                path.file_stem()
+                    .is_none_or(|digest| !used.contains(&*digest.to_string_lossy()))
+            });
             Ok(unused.into_iter().try_for_each(|path| {
-                if path.is_dir() { fs_err::remove_dir_all(path) } else { fs_err::remove_file(path) }
+                if path.is_dir() {
+                    fs_err::remove_dir_all(path)
+                } else {
+                    fs_err::remove_file(path)
+                }
             })?)
         })
         .await
@@ -165,7 +220,9 @@ mod tests {
             header.set_cksum();
             archive.write_all(header.as_bytes())?;
         }
-        archive.rewind().and_then(|()| unpack(archive, root.path(), 3 * BLOCK_BYTES))
+        archive
+            .rewind()
+            .and_then(|()| unpack(archive, root.path(), 3 * BLOCK_BYTES))
     }
 
     #[test]
@@ -175,7 +232,10 @@ mod tests {
             |path| (EntryType::Regular, path, ""),
             |path| (EntryType::Symlink, path, "/tmp"),
         );
-        assert_eq!(unpacked(&[top, file("a/b"), link("a/c")]).unwrap(), 3 * BLOCK_BYTES);
+        assert_eq!(
+            unpacked(&[top, file("a/b"), link("a/c")]).unwrap(),
+            3 * BLOCK_BYTES
+        );
         let refused: [&[_]; 11] = [
             &[],
             &[link("a")],
@@ -189,6 +249,8 @@ mod tests {
             &[top, (EntryType::Fifo, "a/b", "")],
             &[top, file("a/b"), file("a/c"), file("a/d")],
         ];
-        refused.iter().for_each(|entries| assert!(unpacked(entries).is_err(), "{entries:?}"));
+        refused
+            .iter()
+            .for_each(|entries| assert!(unpacked(entries).is_err(), "{entries:?}"));
     }
 }

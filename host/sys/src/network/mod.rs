@@ -52,7 +52,10 @@ pub struct Reply {
 }
 
 fn intercept(proxy: &str, exceptions: &str, url: &Url) -> Option<Intercept> {
-    let matcher = Matcher::builder().https(proxy).no(format!("{LOOPBACK},{exceptions}")).build();
+    let matcher = Matcher::builder()
+        .https(proxy)
+        .no(format!("{LOOPBACK},{exceptions}"))
+        .build();
     matcher.intercept(&url.origin().ascii_serialization().parse().ok()?)
 }
 
@@ -68,27 +71,44 @@ pub struct Network {
 
 impl Network {
     pub fn new(env: &Arc<Environment>, settings: &Arc<Settings>) -> Self {
-        Self { env: env.clone(), settings: settings.clone() }
+        Self {
+            env: env.clone(),
+            settings: settings.clone(),
+        }
     }
 
     /// Connects to the host of `url` through the proxy, to an address that is allowed, and with TLS for https.
     /// `grant` is the plugin's, where a plugin has named the URL.
-    pub async fn connect(&self, url: &Url, grant: Option<&Permitted>, tls: &Tls) -> Result<Box<dyn Stream>, BoxError> {
-        let config = (url.scheme() == "https").then(|| tls.config(&self.ca_certificates()?)).transpose()?;
+    pub async fn connect(
+        &self,
+        url: &Url,
+        grant: Option<&Permitted>,
+        tls: &Tls,
+    ) -> Result<Box<dyn Stream>, BoxError> {
+        let config = (url.scheme() == "https")
+            .then(|| tls.config(&self.ca_certificates()?))
+            .transpose()?;
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let port = url.port_or_known_default().unwrap_or_default();
         let stream = match (self.connect_by_proxy(url).await?, grant, self.env.tenant()) {
             (Some(tunnel), ..) => tunnel,
             (None, Some(grant), _) => TcpStream::connect(&*resolve_granted(grant).await?).await?,
             (None, None, Some(tenant)) => {
-                TcpStream::connect((resolve_allowed(&tenant.policy(), host).await?[0], port)).await?
+                TcpStream::connect((resolve_allowed(&tenant.policy(), host).await?[0], port))
+                    .await?
             }
             (None, None, None) => TcpStream::connect((host, port)).await?,
         };
         stream.set_nodelay(true)?;
-        let Some(config) = config else { return Ok(Box::new(stream)) };
+        let Some(config) = config else {
+            return Ok(Box::new(stream));
+        };
         let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
-        Ok(Box::new(connector.connect(host.to_owned().try_into()?, stream).await?))
+        Ok(Box::new(
+            connector
+                .connect(host.to_owned().try_into()?, stream)
+                .await?,
+        ))
     }
 
     /// An HTTP client for a plugin, which reaches only the origin and the addresses that are granted.
@@ -98,55 +118,95 @@ impl Network {
         if self.proxy_for(grant.url()).is_none() && self.env.tenant().is_none() {
             builder = builder.dns_resolver(Arc::new(GrantResolver(grant.clone())));
         }
-        if let Some(mut config) = tls.map(|tls| tls.config(&self.ca_certificates()?)).transpose()? {
+        if let Some(mut config) = tls
+            .map(|tls| tls.config(&self.ca_certificates()?))
+            .transpose()?
+        {
             config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
             builder = builder.tls_backend_preconfigured(config);
         }
-        builder.build().map_err(|error| Error::new(ErrorKind::Local, chain(&error)))
+        builder
+            .build()
+            .map_err(|error| Error::new(ErrorKind::Local, chain(&error)))
     }
 
     /// The settings' certificates, as PEM.
     pub fn ca_certificates(&self) -> Result<Vec<u8>> {
         let read = |path: &std::path::PathBuf| {
             let wrong = |why: String| {
-                Error::new(ErrorKind::InvalidConfig, format!("the `ca_bundle` `{}` {why}", path.display()))
+                Error::new(
+                    ErrorKind::InvalidConfig,
+                    format!("the `ca_bundle` `{}` {why}", path.display()),
+                )
             };
-            let text = std::fs::read(path).map_err(|error| wrong(format!("cannot be read: {error}")))?;
+            let text =
+                std::fs::read(path).map_err(|error| wrong(format!("cannot be read: {error}")))?;
             let text = decode_text(&text).unwrap_or_default();
             match Certificate::from_pem_bundle(text.as_bytes()) {
                 Ok(found) if !found.is_empty() => Ok((text + "\n").into_bytes()),
                 _ => Err(wrong("has no certificate in PEM".into())),
             }
         };
-        Ok(self.settings.ca_bundles.iter().map(read).collect::<Result<Vec<_>>>()?.concat())
+        Ok(self
+            .settings
+            .ca_bundles
+            .iter()
+            .map(read)
+            .collect::<Result<Vec<_>>>()?
+            .concat())
     }
 
     /// That of the settings, which is only for https. No variable can put one in a plugin's way.
     fn proxy_for(&self, url: &Url) -> Option<Proxy> {
-        through(self.settings.proxy.as_ref()?.as_str(), &self.settings.no_proxy.join(","), url)
+        through(
+            self.settings.proxy.as_ref()?.as_str(),
+            &self.settings.no_proxy.join(","),
+            url,
+        )
     }
 
     /// A tunnel to the host of `url`. None where the settings have no proxy for it.
     async fn connect_by_proxy(&self, url: &Url) -> std::io::Result<Option<TcpStream>> {
         let proxy = self.settings.proxy.as_ref();
-        let Some(proxy) = proxy.and_then(|proxy| intercept(proxy.as_str(), &self.settings.no_proxy.join(","), url))
+        let Some(proxy) = proxy
+            .and_then(|proxy| intercept(proxy.as_str(), &self.settings.no_proxy.join(","), url))
         else {
             return Ok(None);
         };
         let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
-        let mut tunnel = proxy.basic_auth().into_iter().fold(tunnel, |tunnel, login| tunnel.with_auth(login.clone()));
-        let target = url.origin().ascii_serialization().parse().map_err(std::io::Error::other)?;
-        Ok(Some(tunnel.call(target).await.map_err(std::io::Error::other)?.into_inner()))
+        let mut tunnel = proxy
+            .basic_auth()
+            .into_iter()
+            .fold(tunnel, |tunnel, login| tunnel.with_auth(login.clone()));
+        let target = url
+            .origin()
+            .ascii_serialization()
+            .parse()
+            .map_err(std::io::Error::other)?;
+        Ok(Some(
+            tunnel
+                .call(target)
+                .await
+                .map_err(std::io::Error::other)?
+                .into_inner(),
+        ))
     }
 
     /// For this URL's origin alone, so it follows no redirect.
     pub fn client_builder(&self, url: &Url) -> Result<ClientBuilder> {
         // It fails only when it was done before.
-        #[allow(deprecated, reason = "`ring` has no post-quantum key exchange, but builds with any C compiler")]
+        #[allow(
+            deprecated,
+            reason = "`ring` has no post-quantum key exchange, but builds with any C compiler"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let builder = Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).timeout(REQUEST_TIMEOUT);
-        let builder =
-            builder.user_agent(concat!("raylift/", env!("CARGO_PKG_VERSION"))).redirect(redirect::Policy::none());
+        let builder = Client::builder()
+            .no_proxy()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .timeout(REQUEST_TIMEOUT);
+        let builder = builder
+            .user_agent(concat!("raylift/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none());
         let builder = match self.env.tenant() {
             Some(tenancy) => builder.dns_resolver(Arc::new(PolicyResolver(tenancy.policy()))),
             None => builder,
@@ -155,19 +215,34 @@ impl Network {
             // Reading the system's certificates takes longer than a plain request.
             return Ok(builder.tls_certs_only([]));
         }
-        let builder =
-            builder.tls_certs_merge(Certificate::from_pem_bundle(&self.ca_certificates()?).unwrap_or_default());
-        Ok(self.proxy_for(url).into_iter().fold(builder, ClientBuilder::proxy))
+        let builder = builder.tls_certs_merge(
+            Certificate::from_pem_bundle(&self.ca_certificates()?).unwrap_or_default(),
+        );
+        Ok(self
+            .proxy_for(url)
+            .into_iter()
+            .fold(builder, ClientBuilder::proxy))
     }
 
     /// A download also takes the proxy of the user's variables.
     fn transfer_client(&self, url: &Url) -> Result<Client> {
-        let variable = |name: &str| self.env.variable(name).or_else(|| self.env.variable(&name.to_uppercase()));
+        let variable = |name: &str| {
+            self.env
+                .variable(name)
+                .or_else(|| self.env.variable(&name.to_uppercase()))
+        };
         let ambient = variable("https_proxy").filter(|_| self.settings.proxy.is_none());
-        let ambient = ambient.and_then(|proxy| through(&proxy, &variable("no_proxy").unwrap_or_default(), url));
-        let builder = ambient.into_iter().fold(self.client_builder(url)?, ClientBuilder::proxy);
-        let builder = builder.timeout(TRANSFER_TIMEOUT).read_timeout(REQUEST_TIMEOUT);
-        builder.build().map_err(|error| Error::new(ErrorKind::Local, chain(&error)))
+        let ambient = ambient
+            .and_then(|proxy| through(&proxy, &variable("no_proxy").unwrap_or_default(), url));
+        let builder = ambient
+            .into_iter()
+            .fold(self.client_builder(url)?, ClientBuilder::proxy);
+        let builder = builder
+            .timeout(TRANSFER_TIMEOUT)
+            .read_timeout(REQUEST_TIMEOUT);
+        builder
+            .build()
+            .map_err(|error| Error::new(ErrorKind::Local, chain(&error)))
     }
 
     /// Follows the redirects of a GET, but not out of https, and takes no header to another origin.
@@ -182,24 +257,52 @@ impl Network {
             let failed = |doing: &str, error: reqwest::Error| {
                 let words = chain(&error.without_url());
                 match words.contains("invalid peer certificate") {
-                    true => Error::new(ErrorKind::Denied, format!("cannot trust `{}`: {words}", label(&url)))
-                        .hint("name your organisation's CA certificate in `ca_bundle` in settings.yaml"),
-                    false => Error::new(ErrorKind::Transient, format!("{doing} `{}`: {words}", label(&url))),
+                    true => Error::new(
+                        ErrorKind::Denied,
+                        format!("cannot trust `{}`: {words}", label(&url)),
+                    )
+                    .hint(
+                        "name your organisation's CA certificate in `ca_bundle` in settings.yaml",
+                    ),
+                    false => Error::new(
+                        ErrorKind::Transient,
+                        format!("{doing} `{}`: {words}", label(&url)),
+                    ),
                 }
             };
-            let request = self.transfer_client(&url)?.request(method.clone(), url.clone()).headers(headers.clone());
+            let request = self
+                .transfer_client(&url)?
+                .request(method.clone(), url.clone())
+                .headers(headers.clone());
             let request = if method == Method::GET {
                 request
             } else {
-                request.header("content-length", body.len()).body(body.to_vec())
+                request
+                    .header("content-length", body.len())
+                    .body(body.to_vec())
             };
-            let mut response = request.send().await.map_err(|error| failed("no reply from", error))?;
-            let next = response.headers().get(LOCATION).and_then(|next| url.join(next.to_str().ok()?).ok());
-            if let Some(next) = next.filter(|_| response.status().is_redirection() && method == Method::GET) {
+            let mut response = request
+                .send()
+                .await
+                .map_err(|error| failed("no reply from", error))?;
+            let next = response
+                .headers()
+                .get(LOCATION)
+                .and_then(|next| url.join(next.to_str().ok()?).ok());
+            if let Some(next) =
+                next.filter(|_| response.status().is_redirection() && method == Method::GET)
+            {
                 if next.scheme() != "https" && next.scheme() != url.scheme() {
-                    return Err(Error::new(ErrorKind::Denied, format!("`{}` redirects out of https", label(&url))));
+                    return Err(Error::new(
+                        ErrorKind::Denied,
+                        format!("`{}` redirects out of https", label(&url)),
+                    ));
                 }
-                headers = if next.origin() == url.origin() { headers } else { HeaderMap::new() };
+                headers = if next.origin() == url.origin() {
+                    headers
+                } else {
+                    HeaderMap::new()
+                };
                 url = next;
                 continue;
             }
@@ -210,26 +313,36 @@ impl Network {
                 body: Vec::new(),
             };
             while reply.body.len() <= limit
-                && let Some(chunk) =
-                    response.chunk().await.map_err(|error| failed("the download broke off from", error))?
+                && let Some(chunk) = response
+                    .chunk()
+                    .await
+                    .map_err(|error| failed("the download broke off from", error))?
             {
                 reply.body.extend_from_slice(&chunk);
             }
             reply.body.truncate(limit + 1);
             return Ok(reply);
         }
-        Err(Error::new(ErrorKind::Other, format!("gave up after {MAX_REDIRECTS} redirects")))
+        Err(Error::new(
+            ErrorKind::Other,
+            format!("gave up after {MAX_REDIRECTS} redirects"),
+        ))
     }
 
     /// What is larger than `limit` is cut off one byte past it.
     pub async fn download(&self, url: &Url, limit: usize) -> Result<Vec<u8>> {
-        let reply = self.transfer((Method::GET, url.clone()), HeaderMap::new(), &[], limit).await?;
+        let reply = self
+            .transfer((Method::GET, url.clone()), HeaderMap::new(), &[], limit)
+            .await?;
         let kind = match reply.status.as_u16() {
             200 => return Ok(reply.body),
             401 | 403 => ErrorKind::Denied,
             404 | 410 => ErrorKind::NotFound,
             _ => ErrorKind::Other,
         };
-        Err(Error::new(kind, format!("`{}` answers {}", label(url), reply.status)))
+        Err(Error::new(
+            kind,
+            format!("`{}` answers {}", label(url), reply.status),
+        ))
     }
 }

@@ -23,30 +23,49 @@ pub struct Tls {
 }
 
 fn unusable(what: &str, why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidConfig, format!("cannot use the login's {what}: {why}"))
+    Error::new(
+        ErrorKind::InvalidConfig,
+        format!("cannot use the login's {what}: {why}"),
+    )
 }
 
 fn certificates(what: &str, pem: &str) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Option<Vec<_>> = CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::ok).collect();
-    found.filter(|found| !found.is_empty()).ok_or_else(|| unusable(what, "it is not a certificate in PEM"))
+    let found: Option<Vec<_>> = CertificateDer::pem_slice_iter(pem.as_bytes())
+        .map(Result::ok)
+        .collect();
+    found
+        .filter(|found| !found.is_empty())
+        .ok_or_else(|| unusable(what, "it is not a certificate in PEM"))
 }
 
 impl Tls {
-    fn trust(&self, provider: &Arc<CryptoProvider>, more: &[u8]) -> Result<Option<Arc<dyn ServerCertVerifier>>> {
+    fn trust(
+        &self,
+        provider: &Arc<CryptoProvider>,
+        more: &[u8],
+    ) -> Result<Option<Arc<dyn ServerCertVerifier>>> {
         let what = "certificate authority";
         Ok(match &self.authority {
             _ if self.insecure => None,
             Some(pem) => {
                 let mut roots = RootCertStore::empty();
                 roots.add_parsable_certificates(certificates(what, pem)?);
-                let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
+                let verifier =
+                    WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone())
+                        .build();
                 Some(verifier.map_err(|error| unusable(what, error))?)
             }
             None => {
                 let more = CertificateDer::pem_slice_iter(more).flatten();
-                let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(more, provider.clone());
+                let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(
+                    more,
+                    provider.clone(),
+                );
                 Some(Arc::new(verifier.map_err(|error| {
-                    Error::new(ErrorKind::Local, format!("cannot read the system's certificates: {error}"))
+                    Error::new(
+                        ErrorKind::Local,
+                        format!("cannot read the system's certificates: {error}"),
+                    )
                 })?))
             }
         })
@@ -54,20 +73,38 @@ impl Tls {
 
     /// `more` are CA certificates in PEM, to trust beside the system's.
     pub fn config(&self, more: &[u8]) -> Result<ClientConfig> {
-        #[allow(deprecated, reason = "`ring` has no post-quantum key exchange, but builds with any C compiler")]
+        #[allow(
+            deprecated,
+            reason = "`ring` has no post-quantum key exchange, but builds with any C compiler"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let name = self.server_name.clone().map(ServerName::try_from).transpose();
+        let name = self
+            .server_name
+            .clone()
+            .map(ServerName::try_from)
+            .transpose();
         let name = name.map_err(|error| unusable("server name", error))?;
-        let verifier = Verifier { trust: self.trust(&provider, more)?, name, provider: provider.clone() };
-        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let verifier = Verifier {
+            trust: self.trust(&provider, more)?,
+            name,
+            provider: provider.clone(),
+        };
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let builder = builder.map_err(|error| unusable("TLS", error))?;
-        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-        let Some((certificate, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
+        let builder = builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        let Some((certificate, key)) = &self.identity else {
+            return Ok(builder.with_no_client_auth());
+        };
         // The parser's own error could quote the key.
         let key = PrivateKeyDer::from_pem_slice(key.expose().as_bytes())
             .map_err(|_| unusable("client key", "it is not an unencrypted private key in PEM"))?;
         let chain = certificates("client certificate", certificate)?;
-        builder.with_client_auth_cert(chain, key).map_err(|error| unusable("client certificate", error))
+        builder
+            .with_client_auth_cert(chain, key)
+            .map_err(|error| unusable("client certificate", error))
     }
 }
 
@@ -88,8 +125,16 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let Some(trust) = &self.trust else { return Ok(ServerCertVerified::assertion()) };
-        trust.verify_server_cert(own, intermediates, self.name.as_ref().unwrap_or(host), ocsp, now)
+        let Some(trust) = &self.trust else {
+            return Ok(ServerCertVerified::assertion());
+        };
+        trust.verify_server_cert(
+            own,
+            intermediates,
+            self.name.as_ref().unwrap_or(host),
+            ocsp,
+            now,
+        )
     }
 
     fn verify_tls12_signature(
@@ -98,7 +143,12 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signed, &self.provider.signature_verification_algorithms)
+        verify_tls12_signature(
+            message,
+            certificate,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn verify_tls13_signature(
@@ -107,10 +157,17 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signed, &self.provider.signature_verification_algorithms)
+        verify_tls13_signature(
+            message,
+            certificate,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
+        self.provider
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }

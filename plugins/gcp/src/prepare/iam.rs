@@ -9,9 +9,14 @@ use crate::api::{Api, Reply, items};
 use crate::{Gcp, config};
 
 const ID: &str = "ray-autoscaler-sa-v1";
-pub(super) const USE_ANOTHER: &str = "name an account that exists under `serviceAccounts` in the head's `node_config`";
-const ROLES: [&str; 4] =
-    ["roles/storage.objectAdmin", "roles/compute.admin", "roles/iam.serviceAccountUser", "roles/iam.roleViewer"];
+pub(super) const USE_ANOTHER: &str =
+    "name an account that exists under `serviceAccounts` in the head's `node_config`";
+const ROLES: [&str; 4] = [
+    "roles/storage.objectAdmin",
+    "roles/compute.admin",
+    "roles/iam.serviceAccountUser",
+    "roles/iam.roleViewer",
+];
 /// In any lower version the conditions are lost.
 const POLICY_VERSION: u8 = 3;
 
@@ -21,23 +26,37 @@ pub(crate) struct Account {
 }
 
 pub(super) fn get_policy(api: &Api) -> Request {
-    let request = api.manager("POST", &["projects", &format!("{}:getIamPolicy", api.project)]);
+    let request = api.manager(
+        "POST",
+        &["projects", &format!("{}:getIamPolicy", api.project)],
+    );
     request.json(&json!({"options": {"requestedPolicyVersion": POLICY_VERSION}}))
 }
 
 /// Adds the member wherever it lacks a role, and gives those roles. A binding with a condition is
 /// someone else's rule: it neither counts nor is touched.
-pub(crate) fn add_member(policy: &mut Value, member: &str, roles: &[&'static str]) -> Vec<&'static str> {
+pub(crate) fn add_member(
+    policy: &mut Value,
+    member: &str,
+    roles: &[&'static str],
+) -> Vec<&'static str> {
     let (mut bindings, mut added) = (items(&policy["bindings"]).to_vec(), Vec::new());
     for role in roles {
         let is_plain = |binding: &Value| binding["role"] == *role && binding["condition"].is_null();
-        if bindings.iter().any(|binding| is_plain(binding) && items(&binding["members"]).contains(&member.into())) {
+        if bindings
+            .iter()
+            .any(|binding| is_plain(binding) && items(&binding["members"]).contains(&member.into()))
+        {
             continue;
         }
         added.push(*role);
         match bindings.iter_mut().find(|binding| is_plain(binding)) {
             Some(binding) => {
-                binding["members"] = items(&binding["members"]).iter().cloned().chain([member.into()]).collect()
+                binding["members"] = items(&binding["members"])
+                    .iter()
+                    .cloned()
+                    .chain([member.into()])
+                    .collect()
             }
             None => bindings.push(json!({"role": role, "members": [member]})),
         }
@@ -49,13 +68,24 @@ pub(crate) fn add_member(policy: &mut Value, member: &str, roles: &[&'static str
 impl Account {
     /// None where the file gives the head an account.
     pub(super) fn wanted(cluster: &Cluster<Gcp>, api: &Api) -> Option<Self> {
-        let head = &cluster.node_types.get(config::head_type(cluster))?.node_config;
-        let roles = ROLES.into_iter().chain(config::has_tpus(cluster).then_some("roles/tpu.admin")).collect();
+        let head = &cluster
+            .node_types
+            .get(config::head_type(cluster))?
+            .node_config;
+        let roles = ROLES
+            .into_iter()
+            .chain(config::has_tpus(cluster).then_some("roles/tpu.admin"))
+            .collect();
         // An id with a domain, `example.com:lab`, is turned round in addresses.
-        let domain =
-            api.project.split_once(':').map_or(api.project.to_owned(), |(domain, name)| format!("{name}.{domain}"));
+        let domain = api
+            .project
+            .split_once(':')
+            .map_or(api.project.to_owned(), |(domain, name)| {
+                format!("{name}.{domain}")
+            });
         let email = format!("{ID}@{domain}.iam.gserviceaccount.com");
-        (!head.contains_key("serviceAccounts") && !head.contains_key("serviceAccount")).then_some(Self { email, roles })
+        (!head.contains_key("serviceAccounts") && !head.contains_key("serviceAccount"))
+            .then_some(Self { email, roles })
     }
 
     pub(super) fn get(&self, api: &Api) -> Request {
@@ -73,11 +103,23 @@ impl Account {
 
     /// The policy carries its etag, so a change that came between is never overwritten.
     pub(super) fn grant(&self, api: &Api, mut policy: Value) -> Wanted {
-        let added = add_member(&mut policy, &format!("serviceAccount:{}", self.email), &self.roles);
+        let added = add_member(
+            &mut policy,
+            &format!("serviceAccount:{}", self.email),
+            &self.roles,
+        );
         let request = api
-            .manager("POST", &["projects", &format!("{}:setIamPolicy", api.project)])
+            .manager(
+                "POST",
+                &["projects", &format!("{}:setIamPolicy", api.project)],
+            )
             .json(&json!({"policy": policy}));
-        write(What::Policy, format!("give `{ID}` {}", added.join(", ")), request).filter(|_| !added.is_empty())
+        write(
+            What::Policy,
+            format!("give `{ID}` {}", added.join(", ")),
+            request,
+        )
+        .filter(|_| !added.is_empty())
     }
 
     /// What a user may not read is taken to be in order, as an administrator has left it.
@@ -90,11 +132,15 @@ impl Account {
     ) -> Result<Vec<(Write, Request)>> {
         let create = match existing {
             Err(failure) if failure.status == 404 => self.create(api),
-            Err(failure) if !failure.is_forbidden() || failure.is_disabled() => return Err(failure.into()),
+            Err(failure) if !failure.is_forbidden() || failure.is_disabled() => {
+                return Err(failure.into());
+            }
             _ => None,
         };
         let grant = match policy {
-            Ok(policy) => self.grant(api, policy).filter(|_| create.is_none() || read_only),
+            Ok(policy) => self
+                .grant(api, policy)
+                .filter(|_| create.is_none() || read_only),
             Err(failure) if failure.is_forbidden() && !failure.is_disabled() => match create {
                 // It would be left with no roles.
                 Some(_) => return Err(failure.error.hint(USE_ANOTHER)),

@@ -55,7 +55,10 @@ fn project(api: &Api, cluster: &Cluster<Gcp>, record: Reply, compute: &Reply) ->
     let failure = match record {
         Ok(record) if record["lifecycleState"] == "ACTIVE" => return Ok(None),
         Ok(record) => {
-            let message = format!("project `{id}` is {}, and not ACTIVE", text(&record["lifecycleState"]));
+            let message = format!(
+                "project `{id}` is {}, and not ACTIVE",
+                text(&record["lifecycleState"])
+            );
             return Err(Error::new(ErrorKind::InvalidConfig, message)
                 .hint("restore it with `gcloud projects undelete`, or use another"));
         }
@@ -79,9 +82,15 @@ fn project(api: &Api, cluster: &Cluster<Gcp>, record: Reply, compute: &Reply) ->
 
 impl State {
     /// Takes in how a change has ended. One that another writer got ahead of is simply made again.
-    fn settle(&mut self, cluster: &Cluster<Gcp>, write: Write, outcome: Result<(), Failure>) -> Result<()> {
+    fn settle(
+        &mut self,
+        cluster: &Cluster<Gcp>,
+        write: Write,
+        outcome: Result<(), Failure>,
+    ) -> Result<()> {
         let Err(failure) = outcome else {
-            self.changes.extend((!self.changes.contains(&write.words)).then_some(write.words));
+            self.changes
+                .extend((!self.changes.contains(&write.words)).then_some(write.words));
             return Ok(());
         };
         let cannot = |hint: &str| {
@@ -89,26 +98,43 @@ impl State {
                 message: format!("cannot {}: {}", write.words, failure.error.message),
                 ..failure.error.clone()
             };
-            Err(if hint.is_empty() { error } else { Error { kind: ErrorKind::Denied, ..error }.hint(hint) })
+            Err(if hint.is_empty() {
+                error
+            } else {
+                Error {
+                    kind: ErrorKind::Denied,
+                    ..error
+                }
+                .hint(hint)
+            })
         };
         match (write.what, failure.status) {
-            (What::Project, 409) => cannot("the id is taken, by a project to which you have no access"),
+            (What::Project, 409) => {
+                cannot("the id is taken, by a project to which you have no access")
+            }
             (What::Account | What::Policy, 409) | (What::Key, 412) => Ok(()),
             // A new account takes a while to be known everywhere.
             (What::Policy, 400) if failure.error.message.contains("does not exist") => Ok(()),
             (What::Policy, 403) if failure.is_forbidden() => {
                 cluster.host.log(
                     Level::Warning,
-                    &format!("you may not {}, so the head may not be able to scale or stop the cluster", write.words),
+                    &format!(
+                        "you may not {}, so the head may not be able to scale or stop the cluster",
+                        write.words
+                    ),
                 );
                 self.policy_refused = true;
                 Ok(())
             }
             (What::Account, 403) if failure.is_forbidden() => cannot(iam::USE_ANOTHER),
-            (What::Key, 403) if failure.is_forbidden() => {
-                cannot("give `auth.ssh_private_key`, and its public half in each `node_config`'s `metadata`")
+            (What::Key, 403) if failure.is_forbidden() => cannot(
+                "give `auth.ssh_private_key`, and its public half in each `node_config`'s `metadata`",
+            ),
+            (What::Key, 413)
+                if keys::may_trim(cluster) && !std::mem::replace(&mut self.must_trim, true) =>
+            {
+                Ok(())
             }
-            (What::Key, 413) if keys::may_trim(cluster) && !std::mem::replace(&mut self.must_trim, true) => Ok(()),
             (What::Key, 413) => cannot(
                 "remove old SSH keys from the project's metadata; `trim_ssh_keys: true` drops the older half of the launchers' own",
             ),
@@ -121,12 +147,24 @@ impl State {
 fn warn_of_old_limits(cluster: &Cluster<Gcp>, page: &Value) {
     let wanted = config::longest_run(cluster).unwrap_or(u64::MAX);
     let is_own = |instance: &Value| {
-        let node_type = cluster.node_types.get(text(&instance["labels"][raylift_sdk::tag::NODE_TYPE]));
-        node_type.is_some_and(|node_type| !config::scheduling(&node_type.node_config).contains_key("maxRunDuration"))
+        let node_type = cluster
+            .node_types
+            .get(text(&instance["labels"][raylift_sdk::tag::NODE_TYPE]));
+        node_type.is_some_and(|node_type| {
+            !config::scheduling(&node_type.node_config).contains_key("maxRunDuration")
+        })
     };
-    let limit = |instance: &Value| text(&instance["scheduling"]["maxRunDuration"]["seconds"]).parse::<u64>().ok();
-    if let Some(seconds) =
-        items(&page["items"]).iter().filter(|one| is_own(one)).filter_map(limit).min().filter(|limit| *limit < wanted)
+    let limit = |instance: &Value| {
+        text(&instance["scheduling"]["maxRunDuration"]["seconds"])
+            .parse::<u64>()
+            .ok()
+    };
+    if let Some(seconds) = items(&page["items"])
+        .iter()
+        .filter(|one| is_own(one))
+        .filter_map(limit)
+        .min()
+        .filter(|limit| *limit < wanted)
     {
         let message = format!(
             "Google still ends this cluster's present instances {} minutes after their start, by an earlier `max_age_minutes`",
@@ -138,20 +176,43 @@ fn warn_of_old_limits(cluster: &Cluster<Gcp>, page: &Value) {
 
 pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Prepared>> {
     let api = Api::of(cluster)?;
-    let mut state = cluster.resume.as_ref().map(State::deserialize).transpose()?.unwrap_or_default();
-    let (account, key, zone) =
-        (Account::wanted(cluster, &api), Key::wanted(cluster, &api)?, &cluster.provider.availability_zone);
+    let mut state = cluster
+        .resume
+        .as_ref()
+        .map(State::deserialize)
+        .transpose()?
+        .unwrap_or_default();
+    let (account, key, zone) = (
+        Account::wanted(cluster, &api),
+        Key::wanted(cluster, &api)?,
+        &cluster.provider.availability_zone,
+    );
     let subnets = api.compute("GET", &["regions", config::region_of(zone), "subnetworks"]);
-    let [operation, record, compute, existing, policy, first_subnets, instances] = api.some([
-        state.operation.as_ref().map(|(operation, _)| operation.poll()),
+    let [
+        operation,
+        record,
+        compute,
+        existing,
+        policy,
+        first_subnets,
+        instances,
+    ] = api.some([
+        state
+            .operation
+            .as_ref()
+            .map(|(operation, _)| operation.poll()),
         Some(api.manager("GET", &["projects", api.project])),
         Some(api.compute("GET", &[])),
         account.as_ref().map(|account| account.get(&api)),
         account.as_ref().map(|_| iam::get_policy(&api)),
         node_types::needs_subnet(cluster).then(|| subnets.clone()),
-        (!read_only && state.round == 0).then(|| inventory::instance_list(&api, zone, &cluster.name, false)),
+        (!read_only && state.round == 0)
+            .then(|| inventory::instance_list(&api, zone, &cluster.name, false)),
     ]);
-    instances.into_iter().flatten().for_each(|page| warn_of_old_limits(cluster, &page));
+    instances
+        .into_iter()
+        .flatten()
+        .for_each(|page| warn_of_old_limits(cluster, &page));
     state.round += 1;
     let mut just_done = None;
     if let Some(outcome) = operation.transpose()?.as_ref().and_then(Operation::outcome)
@@ -168,20 +229,27 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
 
     let compute = compute.unwrap_or(Ok(Value::Null));
     let new_project = project(&api, cluster, record.unwrap_or(Ok(Value::Null)), &compute)?;
-    let installs_controller_key = compute
-        .as_ref()
-        .is_ok_and(|project| keys::can_install_controller_key(cluster, &project["commonInstanceMetadata"]));
+    let installs_controller_key = compute.as_ref().is_ok_and(|project| {
+        keys::can_install_controller_key(cluster, &project["commonInstanceMetadata"])
+    });
     let mut writes = Vec::new();
     if new_project.is_some() && read_only {
         writes.extend(new_project.clone());
         writes.extend(
-            account.iter().flat_map(|account| [account.create(&api), account.grant(&api, json!({}))]).flatten(),
+            account
+                .iter()
+                .flat_map(|account| [account.create(&api), account.grant(&api, json!({}))])
+                .flatten(),
         );
-        writes.extend(key.as_ref().and_then(|key| key.add(&api, &Value::Null, false)));
+        writes.extend(
+            key.as_ref()
+                .and_then(|key| key.add(&api, &Value::Null, false)),
+        );
     } else if new_project.is_some() {
         writes.extend(new_project.clone());
     } else {
-        if let (Some(account), Some(existing), Some(policy), false) = (&account, existing, policy, state.policy_refused)
+        if let (Some(account), Some(existing), Some(policy), false) =
+            (&account, existing, policy, state.policy_refused)
         {
             writes.extend(account.missing(&api, existing, policy, read_only)?);
         }
@@ -189,7 +257,8 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
             let metadata = &compute?["commonInstanceMetadata"];
             keys::check_logins(cluster, metadata)?;
             writes.extend(
-                key.add(&api, metadata, state.must_trim).filter(|_| busy_with.is_none() && just_done.is_none()),
+                key.add(&api, metadata, state.must_trim)
+                    .filter(|_| busy_with.is_none() && just_done.is_none()),
             );
         }
     }
@@ -210,7 +279,11 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
             }
         }
         if again || state.operation.is_some() {
-            return pending(format!("preparing project `{}`", api.project), state.round, &state);
+            return pending(
+                format!("preparing project `{}`", api.project),
+                state.round,
+                &state,
+            );
         }
     }
     let subnet = first_subnets
@@ -218,9 +291,14 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
         .map(|first| node_types::subnet(&api, cluster, subnets, first?))
         .transpose()?;
     Ok(Step::Done(Prepared {
-        node_types: node_types::patches(cluster, subnet.as_ref().map(|subnet| subnet.link.as_str())),
+        node_types: node_types::patches(
+            cluster,
+            subnet.as_ref().map(|subnet| subnet.link.as_str()),
+        ),
         data: json!({"subnet": subnet, "installs_controller_key": installs_controller_key}),
-        head_node_config: account.map(|account| account.for_head()).unwrap_or_default(),
+        head_node_config: account
+            .map(|account| account.for_head())
+            .unwrap_or_default(),
         account: cluster.host.credential("google")?.account,
         ssh_key: key.map(|key| key.name),
         changes: state.changes,

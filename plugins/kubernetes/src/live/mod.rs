@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::{
-    Api, EVENT, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, Reply, SECRET, WORKLOAD, WRAPPER, items, name, text,
+    Api, EVENT, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, Reply, SECRET, WORKLOAD, WRAPPER, items,
+    name, text,
 };
 use crate::expose::dashboard_behind;
 use crate::expose::{Exposure, OWNER, owner};
@@ -69,11 +70,17 @@ pub(crate) struct PodMetadata {
 
 impl Pod {
     pub(crate) fn is_head(&self) -> bool {
-        self.metadata.labels.get("ray.io/node-type").is_some_and(|kind| kind == "head")
+        self.metadata
+            .labels
+            .get("ray.io/node-type")
+            .is_some_and(|kind| kind == "head")
     }
 
     pub(crate) fn group(&self) -> &str {
-        self.metadata.labels.get("ray.io/group").map_or("", String::as_str)
+        self.metadata
+            .labels
+            .get("ray.io/group")
+            .map_or("", String::as_str)
     }
 
     pub(crate) fn is_leaving(&self) -> bool {
@@ -93,9 +100,12 @@ pub(crate) fn note<T: DeserializeOwned + Default>(object: &Value, key: &str) -> 
 
 /// Where among a wrapper's items the `RayCluster` is. With no name, any will do.
 pub(crate) fn position_in(wrapper: &Value, cluster: Option<&str>) -> Option<usize> {
-    let is_it =
-        |template: &Value| template["kind"] == RAY_CLUSTER.name && cluster.is_none_or(|own| name(template) == own);
-    items(&wrapper["spec"]["resources"]["GenericItems"]).iter().position(|item| is_it(&item["generictemplate"]))
+    let is_it = |template: &Value| {
+        template["kind"] == RAY_CLUSTER.name && cluster.is_none_or(|own| name(template) == own)
+    };
+    items(&wrapper["spec"]["resources"]["GenericItems"])
+        .iter()
+        .position(|item| is_it(&item["generictemplate"]))
 }
 
 pub(crate) fn pod_selector(cluster: &str) -> String {
@@ -105,52 +115,98 @@ pub(crate) fn pod_selector(cluster: &str) -> String {
 impl Live {
     /// With `is_wrapped`, not being allowed to see wrappers is an error.
     pub(crate) fn read(api: &Api, cluster: &str, is_wrapped: bool) -> Result<Self> {
-        let (gets, lists) =
-            ([RAY_CLUSTER, WRAPPER], [(POD, pod_selector(cluster)), (INGRESS, String::new()), (ROUTE, String::new())]);
+        let (gets, lists) = (
+            [RAY_CLUSTER, WRAPPER],
+            [
+                (POD, pod_selector(cluster)),
+                (INGRESS, String::new()),
+                (ROUTE, String::new()),
+            ],
+        );
         let gets = gets.map(|kind| (kind, api.request("GET", kind, cluster)));
         let requests: Vec<_> = gets
             .into_iter()
-            .chain(lists.iter().map(|(kind, selector)| (*kind, api.listing(*kind, selector))))
+            .chain(
+                lists
+                    .iter()
+                    .map(|(kind, selector)| (*kind, api.listing(*kind, selector))),
+            )
             .chain([(EVENT, refusals::request(api, cluster))])
             .collect();
         let mut replies = api.read_all(&requests)?.into_iter();
         let mut next = || replies.next().expect("each request has a reply");
 
-        let mut live =
-            Self { cluster: next().then(|found| found.json())?.known()?.unwrap_or_default(), ..Self::default() };
+        let mut live = Self {
+            cluster: next()
+                .then(|found| found.json())?
+                .known()?
+                .unwrap_or_default(),
+            ..Self::default()
+        };
         let namesake = next().then(|found| found.json::<Value>())?;
-        live.pods = next().then(|first| api.pages(POD, &lists[0].1, first))?.known()?.unwrap_or_default();
+        live.pods = next()
+            .then(|first| api.pages(POD, &lists[0].1, first))?
+            .known()?
+            .unwrap_or_default();
         live.find_wrapper(api, cluster, namesake, is_wrapped)?;
         for kind in [INGRESS, ROUTE] {
-            let all: Vec<Value> = next().then(|first| api.pages(kind, "", first))?.optional().unwrap_or_default();
+            let all: Vec<Value> = next()
+                .then(|first| api.pages(kind, "", first))?
+                .optional()
+                .unwrap_or_default();
             let label = owner(cluster, &api.namespace);
-            let (own, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|door| live.owns(door, &label));
+            let (own, others): (Vec<_>, Vec<_>) =
+                all.into_iter().partition(|door| live.owns(door, &label));
             live.doors.extend(own);
             live.other_doors.extend(others);
         }
         live.is_open = note::<Exposure>(live.top(), EXPOSURE).is_open()
-            || live.doors.iter().filter_map(dashboard_behind).any(|(_, has_oauth)| !has_oauth);
+            || live
+                .doors
+                .iter()
+                .filter_map(dashboard_behind)
+                .any(|(_, has_oauth)| !has_oauth);
         let events = next().then(|found| found.json::<Value>())?.optional();
         live.refusals = events.map(|events| refusals::among(&events, &live.cluster));
         if live.is_queued() {
-            let selector = format!("kueue.x-k8s.io/job-uid={}", text(&live.cluster["metadata"]["uid"]));
-            let mut workloads: Vec<Value> = api.list(WORKLOAD, &selector)?.known()?.unwrap_or_default();
-            workloads.sort_by_key(|workload| text(&workload["metadata"]["creationTimestamp"]).to_owned());
+            let selector = format!(
+                "kueue.x-k8s.io/job-uid={}",
+                text(&live.cluster["metadata"]["uid"])
+            );
+            let mut workloads: Vec<Value> =
+                api.list(WORKLOAD, &selector)?.known()?.unwrap_or_default();
+            workloads.sort_by_key(|workload| {
+                text(&workload["metadata"]["creationTimestamp"]).to_owned()
+            });
             live.workload = workloads.pop().unwrap_or_default();
         }
         Ok(live)
     }
 
     /// raylift names a wrapper for its cluster. Another tool may not have.
-    fn find_wrapper(&mut self, api: &Api, cluster: &str, namesake: Reply<Value>, is_wrapped: bool) -> Result<()> {
+    fn find_wrapper(
+        &mut self,
+        api: &Api,
+        cluster: &str,
+        namesake: Reply<Value>,
+        is_wrapped: bool,
+    ) -> Result<()> {
         let holds_it = |wrapper: &Value| position_in(wrapper, Some(cluster)).is_some();
-        match if is_wrapped { namesake.known()? } else { namesake.optional() } {
+        match if is_wrapped {
+            namesake.known()?
+        } else {
+            namesake.optional()
+        } {
             Some(wrapper) if holds_it(&wrapper) => self.wrapper = wrapper,
             other => self.extras.extend(other),
         }
-        let is_held = self.owners().any(|one| one["kind"] == WRAPPER.name && one["apiVersion"] == WRAPPER.version);
+        let is_held = self
+            .owners()
+            .any(|one| one["kind"] == WRAPPER.name && one["apiVersion"] == WRAPPER.version);
         if self.wrapper.is_null() && (is_held || (is_wrapped && self.cluster.is_null())) {
-            let Some(all) = api.list::<Value>(WRAPPER, "")?.optional() else { return Ok(()) };
+            let Some(all) = api.list::<Value>(WRAPPER, "")?.optional() else {
+                return Ok(());
+            };
             self.wrapper = all.into_iter().find(holds_it).unwrap_or_default();
             self.is_orphan = is_held && self.wrapper.is_null();
         }
@@ -164,21 +220,36 @@ impl Live {
     /// Fails for a cluster that its owner, such as a `RayService`, would put back as it was.
     pub(crate) fn require_free(&self) -> Result<()> {
         let is_keeper = |one: &&Value| one["controller"] == true || one["kind"] == WRAPPER.name;
-        let Some(keeper) = self.owners().find(is_keeper).filter(|_| self.wrapper.is_null() && !self.is_orphan) else {
+        let Some(keeper) = self
+            .owners()
+            .find(is_keeper)
+            .filter(|_| self.wrapper.is_null() && !self.is_orphan)
+        else {
             return Ok(());
         };
-        let message = format!("the cluster belongs to {} `{}`", text(&keeper["kind"]), text(&keeper["name"]));
-        Err(Error::new(ErrorKind::Denied, message).hint("change or delete that with the tool that made it"))
+        let message = format!(
+            "the cluster belongs to {} `{}`",
+            text(&keeper["kind"]),
+            text(&keeper["name"])
+        );
+        Err(Error::new(ErrorKind::Denied, message)
+            .hint("change or delete that with the tool that made it"))
     }
 
     /// One that raylift has never written is another tool's, which the API server names.
     pub(crate) fn tags(&self) -> Tags {
         let (mut tags, top): (Tags, _) = (note(self.top(), TAGS), self.top());
         if !top.is_null() && !self.is_orphan {
-            let mut managers =
-                items(&top["metadata"]["managedFields"]).iter().filter(|one| one["subresource"].is_null());
-            let tool = managers.find_map(|one| one["manager"].as_str().filter(|tool| !tool.starts_with("raylift")));
-            tags.entry(tag::CREATOR.into()).or_insert_with(|| tool.unwrap_or("another tool").into());
+            let mut managers = items(&top["metadata"]["managedFields"])
+                .iter()
+                .filter(|one| one["subresource"].is_null());
+            let tool = managers.find_map(|one| {
+                one["manager"]
+                    .as_str()
+                    .filter(|tool| !tool.starts_with("raylift"))
+            });
+            tags.entry(tag::CREATOR.into())
+                .or_insert_with(|| tool.unwrap_or("another tool").into());
         }
         tags
     }
@@ -191,26 +262,48 @@ impl Live {
                 .any(|own| !own.is_null() && own["metadata"]["uid"] == reference["uid"])
         };
         object["metadata"]["labels"][OWNER] == label
-            || items(&object["metadata"]["ownerReferences"]).iter().any(is_ours)
+            || items(&object["metadata"]["ownerReferences"])
+                .iter()
+                .any(is_ours)
     }
 
     /// Adds to `extras` what has the names of these objects, or of those that the cluster was last given.
     /// It reads all that it may before it reports a refusal. Without `needs_wanted`, only one for the latter counts.
-    pub(crate) fn read_extras(&mut self, api: &Api, cluster: &str, wanted: &[Value], needs_wanted: bool) -> Result<()> {
-        let mut former =
-            note::<Exposure>(self.top(), EXPOSURE).objects(&RAY_CLUSTER.object(cluster, None), &api.namespace);
+    pub(crate) fn read_extras(
+        &mut self,
+        api: &Api,
+        cluster: &str,
+        wanted: &[Value],
+        needs_wanted: bool,
+    ) -> Result<()> {
+        let mut former = note::<Exposure>(self.top(), EXPOSURE)
+            .objects(&RAY_CLUSTER.object(cluster, None), &api.namespace);
         let variables = secrets::secret_name(cluster);
         former.extend(
-            self.top().to_string().contains(&format!("\"{variables}\"")).then(|| SECRET.object(&variables, None)),
+            self.top()
+                .to_string()
+                .contains(&format!("\"{variables}\""))
+                .then(|| SECRET.object(&variables, None)),
         );
         let is_new = |object: &&Value| !former.iter().any(|known| is_same(known, object));
-        let request = |object: &Value| (Kind::of(object), api.request("GET", Kind::of(object), name(object)));
-        let requests: Vec<_> = former.iter().chain(wanted.iter().filter(is_new)).map(request).collect();
+        let request = |object: &Value| {
+            (
+                Kind::of(object),
+                api.request("GET", Kind::of(object), name(object)),
+            )
+        };
+        let requests: Vec<_> = former
+            .iter()
+            .chain(wanted.iter().filter(is_new))
+            .map(request)
+            .collect();
         let mut refusal = Ok(());
         for (at, reply) in api.read_all(&requests)?.into_iter().enumerate() {
             match reply.then(|found| found.json::<Value>())?.known() {
                 Ok(mut found) => {
-                    found.iter_mut().for_each(|found| forget_data(found, wanted));
+                    found
+                        .iter_mut()
+                        .for_each(|found| forget_data(found, wanted));
                     self.extras.extend(found);
                 }
                 Err(error) if needs_wanted || at < former.len() => refusal = Err(error),
@@ -222,19 +315,30 @@ impl Live {
 
     /// The `RayCluster` as it was submitted, which for an `AppWrapper` is the one inside it.
     pub(crate) fn submitted(&self, cluster: &str) -> &Value {
-        let inside = |at: usize| &self.wrapper["spec"]["resources"]["GenericItems"][at]["generictemplate"];
+        let inside =
+            |at: usize| &self.wrapper["spec"]["resources"]["GenericItems"][at]["generictemplate"];
         position_in(&self.wrapper, Some(cluster)).map_or(&self.cluster, inside)
     }
 
     /// Why KubeRay refuses the spec as it is now.
     pub(crate) fn refusal(&self) -> Option<&str> {
-        let is_current = |refusal: &&Refusal| self.cluster["metadata"]["resourceVersion"] == *refusal.cluster_version;
-        self.refusals.iter().flatten().find(is_current).map(|refusal| refusal.message.as_str())
+        let is_current = |refusal: &&Refusal| {
+            self.cluster["metadata"]["resourceVersion"] == *refusal.cluster_version
+        };
+        self.refusals
+            .iter()
+            .flatten()
+            .find(is_current)
+            .map(|refusal| refusal.message.as_str())
     }
 
     /// The object that the user has submitted.
     pub(crate) fn top(&self) -> &Value {
-        if self.wrapper.is_null() { &self.cluster } else { &self.wrapper }
+        if self.wrapper.is_null() {
+            &self.cluster
+        } else {
+            &self.wrapper
+        }
     }
 
     pub(crate) fn is_queued(&self) -> bool {
@@ -253,7 +357,9 @@ impl Live {
         if pod.is_head() {
             spec.get("headGroupSpec")
         } else {
-            items(&spec["workerGroupSpecs"]).iter().find(|group| group["groupName"] == pod.group())
+            items(&spec["workerGroupSpecs"])
+                .iter()
+                .find(|group| group["groupName"] == pod.group())
         }
     }
 
@@ -268,8 +374,16 @@ impl Live {
 
 /// A snapshot holds no secret. Each value of a `Secret` is replaced by whether it is the wanted one, if one is wanted.
 fn forget_data(found: &mut Value, wanted: &[Value]) {
-    let wanted = wanted.iter().find(|wanted| is_same(wanted, found)).map_or(&Value::Null, |wanted| &wanted["data"]);
-    for (key, value) in found.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
+    let wanted = wanted
+        .iter()
+        .find(|wanted| is_same(wanted, found))
+        .map_or(&Value::Null, |wanted| &wanted["data"]);
+    for (key, value) in found
+        .get_mut("data")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flatten()
+    {
         *value = wanted.get(key).map(|wanted| value == wanted).into();
     }
 }

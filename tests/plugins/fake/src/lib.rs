@@ -2,8 +2,8 @@
 
 use raylift_sdk::http::Request;
 use raylift_sdk::{
-    Access, Cluster, Created, Endpoint, Error, ErrorKind, Machine, MachineState, Machines, Prepared, Provider, Result,
-    Route, Step, Suspend, Tags, Unit, UrlRoute,
+    Access, Cluster, Created, Endpoint, Error, ErrorKind, Machine, MachineState, Machines,
+    Prepared, Provider, Result, Route, Step, Suspend, Tags, Unit, UrlRoute,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -38,32 +38,53 @@ raylift_sdk::export!(Fake: Machines, Suspend);
 
 fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Value) -> Result<T> {
     let bug = cluster.provider.bug.as_str();
-    let name =
-        if bug == "lists by prefix" && method == "list" { cluster.name.trim_end_matches("-b") } else { &cluster.name };
+    let name = if bug == "lists by prefix" && method == "list" {
+        cluster.name.trim_end_matches("-b")
+    } else {
+        &cluster.name
+    };
     (body["cluster"], body["zone"]) = (json!(name), json!(cluster.provider.zone));
-    let request = Request::post(format!("{}/{method}", cluster.provider.url)).credential("api").json(&body);
-    cluster.host.call(request).or_else(|error| match (bug, method, error.kind) {
-        ("hides errors", "list", ErrorKind::Denied) => Ok(serde_json::from_str("[]")?),
-        ("has one kind of error", _, ErrorKind::Denied) => Err(Error::new(ErrorKind::Other, error.message)),
-        ("gives up on silence", "create", ErrorKind::Transient) => {
-            Err(Error::new(ErrorKind::NoCapacity, error.message))
-        }
-        ("tags the dead", "tag", ErrorKind::NotFound) => Ok(serde_json::from_str("null")?),
-        _ => Err(error),
-    })
+    let request = Request::post(format!("{}/{method}", cluster.provider.url))
+        .credential("api")
+        .json(&body);
+    cluster
+        .host
+        .call(request)
+        .or_else(|error| match (bug, method, error.kind) {
+            ("hides errors", "list", ErrorKind::Denied) => Ok(serde_json::from_str("[]")?),
+            ("has one kind of error", _, ErrorKind::Denied) => {
+                Err(Error::new(ErrorKind::Other, error.message))
+            }
+            ("gives up on silence", "create", ErrorKind::Transient) => {
+                Err(Error::new(ErrorKind::NoCapacity, error.message))
+            }
+            ("tags the dead", "tag", ErrorKind::NotFound) => Ok(serde_json::from_str("null")?),
+            _ => Err(error),
+        })
 }
 
 impl Listed {
     fn machine(self, cluster: &Cluster<Fake>) -> Machine {
-        let mut machine = Machine::new(&self.id, Some("10.0.0.1"), Access::None).with_tags(self.tags);
-        machine.tags.retain(|(key, _)| cluster.provider.bug != "loses tags" || key != "raylift-slot");
+        let mut machine =
+            Machine::new(&self.id, Some("10.0.0.1"), Access::None).with_tags(self.tags);
+        machine
+            .tags
+            .retain(|(key, _)| cluster.provider.bug != "loses tags" || key != "raylift-slot");
         if !self.addresses.is_empty() {
-            machine.hosts = self.addresses.iter().flat_map(|address| Machine::over_ssh("", address).hosts).collect();
+            machine.hosts = self
+                .addresses
+                .iter()
+                .flat_map(|address| Machine::over_ssh("", address).hosts)
+                .collect();
         }
-        for (name, url) in [("gcs", &cluster.provider.gcs), ("dashboard", &cluster.provider.dashboard)] {
-            machine
-                .endpoints
-                .extend(url.iter().map(|url| Endpoint { name: name.into(), route: Route::Url(UrlRoute::new(url)) }));
+        for (name, url) in [
+            ("gcs", &cluster.provider.gcs),
+            ("dashboard", &cluster.provider.dashboard),
+        ] {
+            machine.endpoints.extend(url.iter().map(|url| Endpoint {
+                name: name.into(),
+                route: Route::Url(UrlRoute::new(url)),
+            }));
         }
         let state = match self.state.as_str() {
             "running" => return machine,
@@ -87,14 +108,26 @@ impl Provider for Fake {
     }
 
     fn prepare(cluster: &Cluster<Self>, read_only: bool) -> Result<Step<Prepared>> {
-        let key = cluster.provider.make_key.then(|| cluster.host.key_pair("main")).transpose()?;
-        call(cluster, "prepare", json!({"read_only": read_only, "key": key})).map(Step::Done)
+        let key = cluster
+            .provider
+            .make_key
+            .then(|| cluster.host.key_pair("main"))
+            .transpose()?;
+        call(
+            cluster,
+            "prepare",
+            json!({"read_only": read_only, "key": key}),
+        )
+        .map(Step::Done)
     }
 }
 
 impl Machines for Fake {
     fn list(cluster: &Cluster<Self>, _: bool) -> Result<Vec<Machine>> {
-        Ok(call::<Vec<Listed>>(cluster, "list", json!({}))?.into_iter().map(|listed| listed.machine(cluster)).collect())
+        Ok(call::<Vec<Listed>>(cluster, "list", json!({}))?
+            .into_iter()
+            .map(|listed| listed.machine(cluster))
+            .collect())
     }
 
     /// The cloud answers with an operation, whose result takes a second call.
@@ -106,16 +139,30 @@ impl Machines for Fake {
                 "create",
                 json!({"units": units.iter().map(unit).collect::<Vec<_>>(), "subnet": cluster.data["subnet"]}),
             )?;
-            return Ok(Step::Pending { message: "the operation is running".into(), wait_ms: 0, state, queued: false });
+            return Ok(Step::Pending {
+                message: "the operation is running".into(),
+                wait_ms: 0,
+                state,
+                queued: false,
+            });
         };
         let result = |id: String| match id.as_str() {
             "throttled" => Err(Error::new(ErrorKind::Throttled, "slow down")),
-            "full" => Err(Error::new(ErrorKind::NoCapacity, "the zone has no such machine left")),
-            "quota" => Err(Error::new(ErrorKind::Quota, "quota exceeded: 16 asked for, 8 left").hint("ask for more")),
+            "full" => Err(Error::new(
+                ErrorKind::NoCapacity,
+                "the zone has no such machine left",
+            )),
+            "quota" => Err(
+                Error::new(ErrorKind::Quota, "quota exceeded: 16 asked for, 8 left")
+                    .hint("ask for more"),
+            ),
             _ => Ok(id),
         };
         Ok(Step::Done(
-            call::<Vec<String>>(cluster, "operation", json!({"number": operation}))?.into_iter().map(result).collect(),
+            call::<Vec<String>>(cluster, "operation", json!({"number": operation}))?
+                .into_iter()
+                .map(result)
+                .collect(),
         ))
     }
 
@@ -129,8 +176,14 @@ impl Machines for Fake {
     }
 
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
-        let listed =
-            || Ok::<_, Error>(Self::list(cluster, false)?.into_iter().map(|machine| machine.id).collect::<Vec<_>>());
+        let listed = || {
+            Ok::<_, Error>(
+                Self::list(cluster, false)?
+                    .into_iter()
+                    .map(|machine| machine.id)
+                    .collect::<Vec<_>>(),
+            )
+        };
         let ids = match cluster.provider.bug.as_str() {
             "terminates all" => listed()?,
             "terminates one" => ids[..1].to_vec(),

@@ -1,7 +1,10 @@
 //! A provider that calls every import of the interface while it prepares, and logs each result.
 
 use raylift_sdk::http::Request;
-use raylift_sdk::{Cluster, Created, Level, Machine, Machines, NoConfig, Prepared, Provider, Result, Step, Tags, Unit};
+use raylift_sdk::{
+    Cluster, Created, Level, Machine, Machines, NoConfig, Prepared, Provider, Result, Step, Tags,
+    Unit,
+};
 use raylift_sdk::{process, ssh};
 use serde_json::{Map, Value};
 
@@ -19,9 +22,16 @@ impl Provider for Imports {
 
     fn prepare(cluster: &Cluster<Self>, _: bool) -> Result<Step<Prepared>> {
         let host = cluster.host;
-        let report =
-            |name: &str, result: &dyn std::fmt::Debug| host.log(Level::Warning, &format!("{name}: {result:?}"));
-        let setting = |key: &str| cluster.provider.get(key).and_then(Value::as_str).unwrap_or_default();
+        let report = |name: &str, result: &dyn std::fmt::Debug| {
+            host.log(Level::Warning, &format!("{name}: {result:?}"))
+        };
+        let setting = |key: &str| {
+            cluster
+                .provider
+                .get(key)
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+        };
         assert!(setting("panic").is_empty(), "{}", setting("panic"));
 
         report("now-ms", &(host.now_ms() > 1_700_000_000_000));
@@ -31,11 +41,25 @@ impl Provider for Imports {
         report("get-state", &host.state("key"));
 
         let response = host.send_one(Request::get(setting("url")).credential("api"))?;
-        report("send", &(response.status, String::from_utf8_lossy(&response.body)));
+        report(
+            "send",
+            &(response.status, String::from_utf8_lossy(&response.body)),
+        );
         report("describe", &host.credential("api")?.account);
 
-        let command = ssh::Command { host: "not-granted".into(), script: "true".into(), args: Vec::new() };
-        report("run", &host.ssh(&[command]).remove(0).map(drop).map_err(|error| error.kind));
+        let command = ssh::Command {
+            host: "not-granted".into(),
+            script: "true".into(),
+            args: Vec::new(),
+        };
+        report(
+            "run",
+            &host
+                .ssh(&[command])
+                .remove(0)
+                .map(drop)
+                .map_err(|error| error.kind),
+        );
         report("key-pair", &host.key_pair("main")?.split(' ').next());
 
         report("paths", &host.paths()?.cache.ends_with("kept-imports"));
@@ -43,10 +67,21 @@ impl Provider for Imports {
         let ports = host.free_ports(2)?;
         report("free-ports", &ports.len());
         report("is-port-free", &host.is_port_free(ports[0]).is_ok());
-        let command = process::Command { program: "sh".into(), args: vec!["-c".into(), ":".into()], env: Vec::new() };
+        let command = process::Command {
+            program: "sh".into(),
+            args: vec!["-c".into(), ":".into()],
+            env: Vec::new(),
+        };
         host.spawn("tree", "1", &[], Some(&command))?;
         host.set_note("tree", "2")?;
-        report("trees", &host.trees()?.iter().map(|tree| (&tree.name, &tree.note)).collect::<Vec<_>>());
+        report(
+            "trees",
+            &host
+                .trees()?
+                .iter()
+                .map(|tree| (&tree.name, &tree.note))
+                .collect::<Vec<_>>(),
+        );
         host.kill(&["tree".into()])?;
         report("kill", &host.trees()?.len());
         Ok(Step::Done(Prepared::default()))

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use raylift_sdk::managed::State;
 use raylift_sdk::{
-    Access, Cluster, Created, Discover, Found, Host, Import, Imported, Machine, MachineState, Machines, NoConfig,
-    Prepared, Provider, Result, Step, Suspend, Tags, Unit,
+    Access, Cluster, Created, Discover, Found, Host, Import, Imported, Machine, MachineState,
+    Machines, NoConfig, Prepared, Provider, Result, Step, Suspend, Tags, Unit,
 };
 use serde_json::{Value, json};
 
@@ -25,11 +25,19 @@ fn world(cluster: &Cluster<Kept>) -> Result<World> {
 fn change(cluster: &Cluster<Kept>, edit: impl FnOnce(&mut World)) -> Result<Step<()>> {
     let mut world = world(cluster)?;
     edit(&mut world);
-    cluster.host.set_state("world", Some(&json!(world).to_string())).map(Step::Done)
+    cluster
+        .host
+        .set_state("world", Some(&json!(world).to_string()))
+        .map(Step::Done)
 }
 
 fn switch(cluster: &Cluster<Kept>, ids: &[String], on: bool) -> Result<Step<()>> {
-    change(cluster, |world| world.iter_mut().filter(|(id, _)| ids.contains(id)).for_each(|(_, one)| one.0 = on))
+    change(cluster, |world| {
+        world
+            .iter_mut()
+            .filter(|(id, _)| ids.contains(id))
+            .for_each(|(_, one)| one.0 = on)
+    })
 }
 
 impl Provider for Kept {
@@ -43,7 +51,10 @@ impl Provider for Kept {
     fn prepare(cluster: &Cluster<Self>, _: bool) -> Result<Step<Prepared>> {
         Ok(match cluster.resume {
             None => Step::pending("once more", 0, json!(1)),
-            Some(_) => Step::Done(Prepared { account: Some("keeper".into()), ..Prepared::default() }),
+            Some(_) => Step::Done(Prepared {
+                account: Some("keeper".into()),
+                ..Prepared::default()
+            }),
         })
     }
 }
@@ -52,18 +63,35 @@ impl Machines for Kept {
     fn list(cluster: &Cluster<Self>, _: bool) -> Result<Vec<Machine>> {
         let machine = |(id, (runs, tags)): (String, (bool, Tags))| {
             let machine = Machine::new(&id, Some("192.0.2.1"), Access::None).with_tags(tags);
-            if runs { machine } else { machine.with_state(MachineState::Stopped, "it is off") }
+            if runs {
+                machine
+            } else {
+                machine.with_state(MachineState::Stopped, "it is off")
+            }
         };
         Ok(world(cluster)?.into_iter().map(machine).collect())
     }
 
     fn create(cluster: &Cluster<Self>, units: &[Unit<NoConfig>]) -> Result<Step<Created>> {
-        change(cluster, |world| world.extend(units.iter().map(|unit| (unit.name.clone(), (true, unit.tags.clone())))))?;
-        Ok(Step::Done(units.iter().map(|unit| Ok(unit.name.clone())).collect()))
+        change(cluster, |world| {
+            world.extend(
+                units
+                    .iter()
+                    .map(|unit| (unit.name.clone(), (true, unit.tags.clone()))),
+            )
+        })?;
+        Ok(Step::Done(
+            units.iter().map(|unit| Ok(unit.name.clone())).collect(),
+        ))
     }
 
     fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>> {
-        change(cluster, |world| world.get_mut(id).into_iter().for_each(|one| one.1.extend(tags.clone())))
+        change(cluster, |world| {
+            world
+                .get_mut(id)
+                .into_iter()
+                .for_each(|one| one.1.extend(tags.clone()))
+        })
     }
 
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
@@ -101,7 +129,11 @@ impl Import for Kept {
     }
 
     fn from_objects(objects: Vec<Value>) -> Result<Imported> {
-        let config = json!({"cluster_name": objects[0]["name"], "provider": {"type": "kept-machines"}});
-        Ok(Imported { config, skipped: vec!["all the rest".into()] })
+        let config =
+            json!({"cluster_name": objects[0]["name"], "provider": {"type": "kept-machines"}});
+        Ok(Imported {
+            config,
+            skipped: vec!["all the rest".into()],
+        })
     }
 }

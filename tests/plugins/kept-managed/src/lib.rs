@@ -1,7 +1,9 @@
 //! A managed provider whose cluster is only a note in the host's database.
 
 use raylift_sdk::managed::{Change, Effect, Managed, Node, Observation, Order, Purpose, State};
-use raylift_sdk::{Cluster, Error, ErrorKind, MachineState, NoConfig, Prepared, Provider, Result, Step, Tags};
+use raylift_sdk::{
+    Cluster, Error, ErrorKind, MachineState, NoConfig, Prepared, Provider, Result, Step, Tags,
+};
 use serde_json::{Value, json};
 
 /// A cluster of this name is prepared for every command, and what it needs is never found.
@@ -20,7 +22,10 @@ impl Provider for Kept {
     }
 
     fn prepare(cluster: &Cluster<Self>, _: bool) -> Result<Step<Prepared>> {
-        Ok(Step::Done(Prepared { volatile: cluster.name == NEVER_FOUND, ..Prepared::default() }))
+        Ok(Step::Done(Prepared {
+            volatile: cluster.name == NEVER_FOUND,
+            ..Prepared::default()
+        }))
     }
 }
 
@@ -32,11 +37,25 @@ impl Managed for Kept {
         if cluster.name == NEVER_FOUND {
             return Err(Error::new(ErrorKind::NotFound, "there is no such image"));
         }
-        let Some(note) = cluster.host.state("cluster") else { return Ok(Observation::absent()) };
+        let Some(note) = cluster.host.state("cluster") else {
+            return Ok(Observation::absent());
+        };
         let (snapshot, tags): (Value, Tags) = serde_json::from_str(&note)?;
         let (id, node_type) = ("head".into(), "head".into());
-        let head = Node { id, head: true, node_type, state: MachineState::Running, reason: None, ip: None };
-        Ok(Observation { tags, snapshot, nodes: vec![head], ..Observation::new(State::Ready, None) })
+        let head = Node {
+            id,
+            head: true,
+            node_type,
+            state: MachineState::Running,
+            reason: None,
+            ip: None,
+        };
+        Ok(Observation {
+            tags,
+            snapshot,
+            nodes: vec![head],
+            ..Observation::new(State::Ready, None)
+        })
     }
 
     fn diff(cluster: &Cluster<Self>, size: &Value) -> Result<Vec<Change>> {
@@ -52,7 +71,10 @@ impl Managed for Kept {
 
     fn apply(cluster: &Cluster<Self>, order: &Order<Value>) -> Result<Step<()>> {
         let note = json!([cluster.config["max_workers"], order.tags]).to_string();
-        cluster.host.set_state("cluster", Some(&note)).map(Step::Done)
+        cluster
+            .host
+            .set_state("cluster", Some(&note))
+            .map(Step::Done)
     }
 
     fn delete(cluster: &Cluster<Self>) -> Result<Step<()>> {

@@ -89,14 +89,24 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
         PluginCommand::Update(args) => return install::update(context, &args).await,
         PluginCommand::Sign { file, key } => {
             let key = catalog.sign_plugin(&file, &key).await?;
-            let inspection = catalog.inspect_plugin(&context.user.working_dir.join(&file).to_string_lossy())?;
+            let inspection =
+                catalog.inspect_plugin(&context.user.working_dir.join(&file).to_string_lossy())?;
             let digest = &inspection.info.digest;
-            return Ok(
-                context.result(&inspection, || format!("`{}` is signed by {key}, and is now {digest}", file.display()))
-            );
+            return Ok(context.result(&inspection, || {
+                format!(
+                    "`{}` is signed by {key}, and is now {digest}",
+                    file.display()
+                )
+            }));
         }
-        PluginCommand::Push { file, place, replace } => {
-            let pushed = catalog.push_plugin(&file, place.as_deref(), replace).await?;
+        PluginCommand::Push {
+            file,
+            place,
+            replace,
+        } => {
+            let pushed = catalog
+                .push_plugin(&file, place.as_deref(), replace)
+                .await?;
             let (info, already) = (&pushed.info, if pushed.changed { "" } else { " already" });
             let text = format!(
                 "plugin `{}` {} is published{already} at {}\n  {}",
@@ -104,14 +114,27 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
             );
             return Ok(context.result(&pushed, || text));
         }
-        PluginCommand::Inspect { plugin, timings } => return show::inspect(context, &plugin, timings).await,
+        PluginCommand::Inspect { plugin, timings } => {
+            return show::inspect(context, &plugin, timings).await;
+        }
         PluginCommand::Remove { name, force } => {
             let name = context.service()?.remove_plugin(&name, force).await?;
-            return Ok(context.result(&json!({"name": name}), || format!("plugin `{name}` is removed")));
+            return Ok(context.result(&json!({"name": name}), || {
+                format!("plugin `{name}` is removed")
+            }));
         }
-        PluginCommand::Grant { name, permissions } => context.service()?.grant(&name, &permissions).await?,
-        PluginCommand::Revoke { name, permissions } => context.service()?.revoke(&name, &permissions).await?,
+        PluginCommand::Grant { name, permissions } => {
+            context.service()?.grant(&name, &permissions).await?
+        }
+        PluginCommand::Revoke { name, permissions } => {
+            context.service()?.revoke(&name, &permissions).await?
+        }
     };
-    Ok(context
-        .result(&inspection, || format!("{}\n{}", show::title(&inspection.info), show::permissions(&inspection, true))))
+    Ok(context.result(&inspection, || {
+        format!(
+            "{}\n{}",
+            show::title(&inspection.info),
+            show::permissions(&inspection, true)
+        )
+    }))
 }

@@ -19,8 +19,7 @@ macro_rules! example {
 }
 const SHARED: &[(&str, &str)] = example!("inventory": "plugin.yaml", "cluster.yaml", "service.py");
 const RUST: &[(&str, &str)] = example!("inventory": "Cargo.toml", "src/lib.rs", "src/tests.rs");
-const MANAGED: &[(&str, &str)] =
-    example!("platform": "plugin.yaml", "cluster.yaml", "service.py", "Cargo.toml", "src/lib.rs", "src/tests.rs");
+const MANAGED: &[(&str, &str)] = example!("platform": "plugin.yaml", "cluster.yaml", "service.py", "Cargo.toml", "src/lib.rs", "src/tests.rs");
 const PYTHON: &[(&str, &str)] = example!("inventory-python": "app.py", "api.py", "test_api.py");
 
 /// Start a provider in a new directory: a working one, with tests, the SDK and a service to try it on
@@ -57,9 +56,11 @@ pub(super) fn write(directory: &Path, path: &str, text: &str) -> Result<()> {
 pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
     let (name, rust) = (&args.name, args.language == Language::Rust);
     if !is_name(name) {
-        return Err(
-            Error::new(ErrorKind::Usage, format!("`{}` cannot be a plugin's name", neutralise(name))).hint(NAME_RULE)
-        );
+        return Err(Error::new(
+            ErrorKind::Usage,
+            format!("`{}` cannot be a plugin's name", neutralise(name)),
+        )
+        .hint(NAME_RULE));
     }
     let (example, files) = match (args.kind, args.language) {
         (ProviderKind::Machines, Language::Rust) => ("inventory", [SHARED, RUST].concat()),
@@ -70,15 +71,32 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
                 .hint("build a component for the world `managed-plugin`, and give it to `plugin build --component`"));
         }
     };
-    let plugins = context.local.catalog().plugins.list()?.into_iter().flatten();
-    if plugins.filter(|plugin| plugin.builtin).any(|plugin| plugin.name == *name || plugin.aliases.contains(name)) {
-        return Err(Error::new(ErrorKind::Usage, format!("the name `{name}` belongs to a built-in plugin")));
+    let plugins = context
+        .local
+        .catalog()
+        .plugins
+        .list()?
+        .into_iter()
+        .flatten();
+    if plugins
+        .filter(|plugin| plugin.builtin)
+        .any(|plugin| plugin.name == *name || plugin.aliases.contains(name))
+    {
+        return Err(Error::new(
+            ErrorKind::Usage,
+            format!("the name `{name}` belongs to a built-in plugin"),
+        ));
     }
     let directory = context.user.working_dir.join(name);
-    if directory.symlink_metadata().is_ok() && directory.read_dir().map_or(true, |mut entries| entries.next().is_some())
+    if directory.symlink_metadata().is_ok()
+        && directory
+            .read_dir()
+            .map_or(true, |mut entries| entries.next().is_some())
     {
-        return Err(Error::new(ErrorKind::Conflict, format!("`{name}` exists already"))
-            .hint("choose another name or directory"));
+        return Err(
+            Error::new(ErrorKind::Conflict, format!("`{name}` exists already"))
+                .hint("choose another name or directory"),
+        );
     }
     for (path, text) in files {
         // In quotes, since YAML would read a name such as `no` as something else.
@@ -86,20 +104,36 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
         let text = text.replace(&format!(": {example}\n"), &format!(": \"{name}\"\n"));
         write(&directory, path, &text.replace("../../sdk", "raylift/sdk"))?;
     }
-    for (path, text) in KIT.iter().filter(|(path, _)| rust || !path.starts_with("sdk/")) {
+    for (path, text) in KIT
+        .iter()
+        .filter(|(path, _)| rust || !path.starts_with("sdk/"))
+    {
         write(&directory.join("raylift"), path, text)?;
     }
     write(&directory, ".gitignore", "/target\n/*.wasm\n__pycache__\n")?;
 
-    let (source, tests) = if rust { ("src/lib.rs", "cargo test") } else { ("app.py", "python3 -m unittest") };
+    let (source, tests) = if rust {
+        ("src/lib.rs", "cargo test")
+    } else {
+        ("app.py", "python3 -m unittest")
+    };
     let program = context.program();
     let steps = [
         (tests.to_owned(), "its own tests"),
         (format!("{program} plugin build"), "make the component"),
-        (format!("{program} plugin test"), "test it against the service that cluster.yaml names"),
-        (format!("{program} plugin install {name}.wasm"), "let cluster files use it"),
+        (
+            format!("{program} plugin test"),
+            "test it against the service that cluster.yaml names",
+        ),
+        (
+            format!("{program} plugin install {name}.wasm"),
+            "let cluster files use it",
+        ),
     ];
-    let steps = crate::render::table("  ", &steps.map(|(command, what)| vec![command, format!("# {what}")]));
+    let steps = crate::render::table(
+        "  ",
+        &steps.map(|(command, what)| vec![command, format!("# {what}")]),
+    );
     Ok(context.result(&json!({"path": directory.to_string_lossy()}), || {
         format!("`{name}/` has a provider for the small service in its `service.py`. Edit `{source}` and `plugin.yaml` for yours.\n\nThere:\n{steps}")
     }))

@@ -41,21 +41,45 @@ fn line(finding: &Finding) -> String {
     };
     let detail = finding.message.iter().flat_map(|message| message.lines());
     match finding.verdict {
-        RuleVerdict::Skipped => format!("  {mark}  {:<18} {}", finding.rule, detail.collect::<String>()),
+        RuleVerdict::Skipped => format!(
+            "  {mark}  {:<18} {}",
+            finding.rule,
+            detail.collect::<String>()
+        ),
         _ => format!(
             "  {mark}  {:<18} {}{}",
             finding.rule,
             finding.requirement,
-            detail.map(|line| format!("\n{:30}{line}", "")).collect::<String>()
+            detail
+                .map(|line| format!("\n{:30}{line}", ""))
+                .collect::<String>()
         ),
     }
 }
 
 pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
     let catalog = &context.local.catalog();
-    let project = if args.file.is_some() && args.plugin.is_some() { None } else { Project::find(context)? };
-    let file = args.file.or_else(|| Some(project.as_ref()?.directory.join("cluster.yaml").display().to_string()));
-    let missing = || Error::new(ErrorKind::Usage, "give a cluster file, which says where to make the machines");
+    let project = if args.file.is_some() && args.plugin.is_some() {
+        None
+    } else {
+        Project::find(context)?
+    };
+    let file = args.file.or_else(|| {
+        Some(
+            project
+                .as_ref()?
+                .directory
+                .join("cluster.yaml")
+                .display()
+                .to_string(),
+        )
+    });
+    let missing = || {
+        Error::new(
+            ErrorKind::Usage,
+            "give a cluster file, which says where to make the machines",
+        )
+    };
     let source = context.local.source(&file.ok_or_else(missing)?)?;
     let component = match (args.plugin, &project) {
         (None, Some(project)) => Some(project.build(context, None)?),
@@ -68,18 +92,28 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
         catalog.try_plugin(candidate)?;
     }
     let suite = Suite::new(&context.local, source).await?;
-    if let Some(name) =
-        candidate.map(|candidate| candidate.offer.inspection.info.name).filter(|name| *name != suite.provider)
+    if let Some(name) = candidate
+        .map(|candidate| candidate.offer.inspection.info.name)
+        .filter(|name| *name != suite.provider)
     {
         return Err(Error::new(
             ErrorKind::Usage,
-            format!("the cluster file is for `{}`, and the plugin is `{name}`", suite.provider),
+            format!(
+                "the cluster file is for `{}`, and the plugin is `{name}`",
+                suite.provider
+            ),
         ));
     }
     let [first, second] = &suite.names;
     let (what, names) = match suite.is_managed {
-        true => ("one cluster as the file describes it".to_owned(), format!("`{first}`")),
-        false => (format!("up to {MACHINES} machines at a time"), format!("`{first}` and `{second}`")),
+        true => (
+            "one cluster as the file describes it".to_owned(),
+            format!("`{first}`"),
+        ),
+        false => (
+            format!("up to {MACHINES} machines at a time"),
+            format!("`{first}` and `{second}`"),
+        ),
     };
     context.progress.note(format!(
         "This creates {what}, which may be billed, and then removes what it made.\n  where: {}\n  named: {names}; if this is killed, run `down FILE -n NAME`\n",
@@ -104,22 +138,51 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
             format!("interrupted; the clusters `{first}` and `{second}` may still have machines"),
         )
     };
-    note(unless_interrupted(suite.clean_up()).await?.ok_or_else(left)?);
+    note(
+        unless_interrupted(suite.clean_up())
+            .await?
+            .ok_or_else(left)?,
+    );
 
     let with = |verdict| -> Vec<_> {
-        findings.iter().filter(|finding| finding.verdict == verdict).map(|finding| finding.rule).collect()
+        findings
+            .iter()
+            .filter(|finding| finding.verdict == verdict)
+            .map(|finding| finding.rule)
+            .collect()
     };
-    let [passed, failed, blocked, skipped] =
-        [RuleVerdict::Passed, RuleVerdict::Failed, RuleVerdict::Blocked, RuleVerdict::Skipped].map(with);
+    let [passed, failed, blocked, skipped] = [
+        RuleVerdict::Passed,
+        RuleVerdict::Failed,
+        RuleVerdict::Blocked,
+        RuleVerdict::Skipped,
+    ]
+    .map(with);
     let (name, is_sound) = (&suite.provider, failed.is_empty() && blocked.is_empty());
-    context.result(&json!({"plugin": name, "passed": is_sound && !interrupted, "rules": findings}), || match () {
-        () if !failed.is_empty() => format!("\nplugin `{name}` breaks {}", quoted(failed)),
-        () if !blocked.is_empty() => {
-            format!("\nplugin `{name}` is not fully tested: the platform's refusal blocks {}", quoted(blocked))
-        }
-        () if interrupted => String::new(),
-        () if skipped.is_empty() => format!("\nplugin `{name}` passes {}", count(passed.len(), "rule")),
-        () => format!("\nplugin `{name}` passes {}, and skips {}", count(passed.len(), "rule"), quoted(skipped)),
-    });
-    Ok(if interrupted { output::INTERRUPTED } else { (!is_sound).into() })
+    context.result(
+        &json!({"plugin": name, "passed": is_sound && !interrupted, "rules": findings}),
+        || match () {
+            () if !failed.is_empty() => format!("\nplugin `{name}` breaks {}", quoted(failed)),
+            () if !blocked.is_empty() => {
+                format!(
+                    "\nplugin `{name}` is not fully tested: the platform's refusal blocks {}",
+                    quoted(blocked)
+                )
+            }
+            () if interrupted => String::new(),
+            () if skipped.is_empty() => {
+                format!("\nplugin `{name}` passes {}", count(passed.len(), "rule"))
+            }
+            () => format!(
+                "\nplugin `{name}` passes {}, and skips {}",
+                count(passed.len(), "rule"),
+                quoted(skipped)
+            ),
+        },
+    );
+    Ok(if interrupted {
+        output::INTERRUPTED
+    } else {
+        (!is_sound).into()
+    })
 }

@@ -33,20 +33,45 @@ impl http::Host for Sandbox {
     ) -> wasmtime::Result<Vec<Result<http::Response, types::Error>>> {
         let (capabilities, received) = (&self.capabilities(), &AtomicUsize::new(0));
         let fetch = |request| async move {
-            answer(async { capabilities.clone()?.fetch_or_fault(request, received).await }.await)
+            answer(
+                async {
+                    capabilities
+                        .clone()?
+                        .fetch_or_fault(request, received)
+                        .await
+                }
+                .await,
+            )
         };
-        stream::iter(requests).map(fetch).buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
+        stream::iter(requests)
+            .map(fetch)
+            .buffered(AT_ONCE)
+            .collect::<Vec<_>>()
+            .await
+            .into_iter()
+            .collect()
     }
 }
 
 const AT_ONCE: usize = 64;
 
 impl ssh::Host for Sandbox {
-    async fn run(&mut self, commands: Vec<ssh::Command>) -> wasmtime::Result<Vec<Result<ssh::Output, types::Error>>> {
-        wasmtime::ensure!(commands.len() <= MAX_COMMANDS, "it ran more than {MAX_COMMANDS} commands at once");
+    async fn run(
+        &mut self,
+        commands: Vec<ssh::Command>,
+    ) -> wasmtime::Result<Vec<Result<ssh::Output, types::Error>>> {
+        wasmtime::ensure!(
+            commands.len() <= MAX_COMMANDS,
+            "it ran more than {MAX_COMMANDS} commands at once"
+        );
         let capabilities = &self.capabilities();
-        let run = |command| async move { answer(async { capabilities.clone()?.run(command).await }.await) };
-        join_all(commands.into_iter().map(run)).await.into_iter().collect()
+        let run = |command| async move {
+            answer(async { capabilities.clone()?.run(command).await }.await)
+        };
+        join_all(commands.into_iter().map(run))
+            .await
+            .into_iter()
+            .collect()
     }
 
     async fn key_pair(&mut self, name: String) -> ImportResult<String> {

@@ -42,7 +42,18 @@ impl process::Host for Sandbox {
 
     async fn which(&mut self, program: String) -> ImportResult<Option<String>> {
         let found = |capabilities: Arc<Capabilities>| {
-            Some(capabilities.host.env.local().ok()?.which(&program)?.canonicalize().ok()?.display().to_string())
+            Some(
+                capabilities
+                    .host
+                    .env
+                    .local()
+                    .ok()?
+                    .which(&program)?
+                    .canonicalize()
+                    .ok()?
+                    .display()
+                    .to_string(),
+            )
         };
         answer(self.trusted(Some(&program)).map(found))
     }
@@ -52,7 +63,10 @@ impl process::Host for Sandbox {
     }
 
     async fn is_port_free(&mut self, port: u16) -> ImportResult<bool> {
-        answer(self.trusted(None).map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()))
+        answer(
+            self.trusted(None)
+                .map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()),
+        )
     }
 
     async fn spawn(
@@ -63,18 +77,28 @@ impl process::Host for Sandbox {
         command: Option<process::Command>,
     ) -> ImportResult<()> {
         let spawn = async {
-            let capabilities = self.trusted(command.as_ref().map(|command| command.program.as_str()))?;
-            let job = command.map(|command| capabilities.job(command)).transpose()?;
+            let capabilities =
+                self.trusted(command.as_ref().map(|command| command.program.as_str()))?;
+            let job = command
+                .map(|command| capabilities.job(command))
+                .transpose()?;
             if capabilities.grants.may_call_tree(&name) {
                 files.push((api::FILE.into(), serde_json::json!(Api::new()?).to_string()));
             }
-            capabilities.trees()?.tree(&name)?.plant(&note, &files, job).await
+            capabilities
+                .trees()?
+                .tree(&name)?
+                .plant(&note, &files, job)
+                .await
         };
         answer(spawn.await)
     }
 
     async fn set_note(&mut self, name: String, note: String) -> ImportResult<()> {
-        answer(self.trusted(None).and_then(|capabilities| capabilities.trees()?.tree(&name)?.set_note(&note)))
+        answer(
+            self.trusted(None)
+                .and_then(|capabilities| capabilities.trees()?.tree(&name)?.set_note(&note)),
+        )
     }
 
     async fn trees(&mut self) -> ImportResult<Vec<process::Tree>> {
@@ -86,10 +110,14 @@ impl process::Host for Sandbox {
             exit_status: found.exit_status,
             output: found.output,
         };
-        answer(
-            self.trusted(None)
-                .and_then(|capabilities| Ok(capabilities.trees()?.list()?.into_iter().map(lower).collect())),
-        )
+        answer(self.trusted(None).and_then(|capabilities| {
+            Ok(capabilities
+                .trees()?
+                .list()?
+                .into_iter()
+                .map(lower)
+                .collect())
+        }))
     }
 
     async fn kill(&mut self, names: Vec<String>) -> ImportResult<()> {

@@ -17,7 +17,11 @@ const MAX_STATE_BYTES: usize = 64 << 10;
 impl system::Host for Sandbox {
     async fn log(&mut self, level: system::Level, message: String) -> wasmtime::Result<()> {
         self.charge_log(&message)?;
-        let line = format!("{}: {}", label(&self.plugin.manifest), self.reporter.clean(&message));
+        let line = format!(
+            "{}: {}",
+            label(&self.plugin.manifest),
+            self.reporter.clean(&message)
+        );
         match level {
             system::Level::Warning => self.reporter.warn(line, None),
             system::Level::Info => self.reporter.trace(&self.plugin.manifest.name, message),
@@ -32,26 +36,41 @@ impl system::Host for Sandbox {
     }
 
     async fn now_ms(&mut self) -> wasmtime::Result<u64> {
-        Ok(SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?)
+        Ok(SystemTime::now()
+            .duration_since(UNIX_EPOCH)?
+            .as_millis()
+            .try_into()?)
     }
 
     async fn random(&mut self, length: u32) -> wasmtime::Result<Vec<u8>> {
-        wasmtime::ensure!(length <= MAX_RANDOM_BYTES, "it asked for more than {MAX_RANDOM_BYTES} random bytes");
+        wasmtime::ensure!(
+            length <= MAX_RANDOM_BYTES,
+            "it asked for more than {MAX_RANDOM_BYTES} random bytes"
+        );
         let mut bytes = vec![0; length as usize];
         getrandom::fill(&mut bytes).map_err(wasmtime::Error::msg)?;
         Ok(bytes)
     }
 
     async fn variable(&mut self, name: String) -> wasmtime::Result<Option<String>> {
-        let capabilities =
-            self.capabilities().ok().filter(|capabilities| capabilities.grants.variables.contains(&name));
+        let capabilities = self
+            .capabilities()
+            .ok()
+            .filter(|capabilities| capabilities.grants.variables.contains(&name));
         Ok(capabilities.and_then(|capabilities| capabilities.host.env.variable(&name)))
     }
 
     async fn get_state(&mut self, key: String) -> wasmtime::Result<Option<String>> {
-        let Ok(capabilities) = self.capabilities() else { return Ok(None) };
-        Ok(state::plugin_state(&capabilities.host.database, capabilities.cluster.as_str(), &capabilities.plugin, &key)
-            .unwrap_or_default())
+        let Ok(capabilities) = self.capabilities() else {
+            return Ok(None);
+        };
+        Ok(state::plugin_state(
+            &capabilities.host.database,
+            capabilities.cluster.as_str(),
+            &capabilities.plugin,
+            &key,
+        )
+        .unwrap_or_default())
     }
 
     async fn set_state(&mut self, key: String, value: Option<String>) -> ImportResult<()> {
@@ -65,7 +84,13 @@ impl system::Host for Sandbox {
                 MAX_STATE_BYTES,
             )?;
             fitted.then_some(()).ok_or_else(|| {
-                Error::new(ErrorKind::Denied, format!("may not keep more than {} KiB of state", MAX_STATE_BYTES >> 10))
+                Error::new(
+                    ErrorKind::Denied,
+                    format!(
+                        "may not keep more than {} KiB of state",
+                        MAX_STATE_BYTES >> 10
+                    ),
+                )
             })
         }))
     }
@@ -76,8 +101,17 @@ impl credentials::Host for Sandbox {
         let describe = async {
             let capabilities = self.capabilities()?;
             let request = capabilities.grants.credential(&name)?;
-            let Description { server, namespace, account } = capabilities.credentials.describe(&name, request).await?;
-            Ok(credentials::Description { server, namespace, account, extra: String::new() })
+            let Description {
+                server,
+                namespace,
+                account,
+            } = capabilities.credentials.describe(&name, request).await?;
+            Ok(credentials::Description {
+                server,
+                namespace,
+                account,
+                extra: String::new(),
+            })
         };
         answer(describe.await)
     }

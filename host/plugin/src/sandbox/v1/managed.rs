@@ -13,20 +13,34 @@ use super::replies::Reader;
 use crate::bindings::exports::raylift::provider::{importing, managed as wit};
 use crate::bindings::raylift::provider::types;
 use crate::machine::CallProgress;
-use crate::managed::{Change, Effect, Imported, ManagedNode, Observation, ObservePurpose, UrlRoute};
+use crate::managed::{
+    Change, Effect, Imported, ManagedNode, Observation, ObservePurpose, UrlRoute,
+};
 use crate::sandbox::call::PluginCall;
 
 const MAX_DETAILS: usize = 50;
 
 impl Guest {
     fn managed(&self) -> Result<&wit::GuestIndices> {
-        let message = || format!("`{}` provides machines, and has no manifests", self.plugin.manifest.name);
-        self.plugin.exports.managed.as_ref().ok_or_else(|| Error::new(ErrorKind::Usage, message()))
+        let message = || {
+            format!(
+                "`{}` provides machines, and has no manifests",
+                self.plugin.manifest.name
+            )
+        };
+        self.plugin
+            .exports
+            .managed
+            .as_ref()
+            .ok_or_else(|| Error::new(ErrorKind::Usage, message()))
     }
 
     /// With no permissions, as the interface promises for the calls that decide.
     fn offline(&self) -> Self {
-        Self { capabilities: None, ..self.clone() }
+        Self {
+            capabilities: None,
+            ..self.clone()
+        }
     }
 
     pub async fn observe(&self, purpose: ObservePurpose) -> Result<Observation> {
@@ -36,14 +50,23 @@ impl Guest {
             ObservePurpose::Client => wit::Purpose::Client,
         };
         let managed = self.managed()?;
-        let reply = call!(self, "observe", managed, call_observe(&self.cluster, purpose));
+        let reply = call!(
+            self,
+            "observe",
+            managed,
+            call_observe(&self.cluster, purpose)
+        );
         self.reader().observation(self.reader().ok(reply)?)
     }
 
     pub async fn diff(&self, seen: &Observation) -> Result<Vec<Change>> {
         let (guest, managed) = (self.offline(), self.managed()?);
         let reply = call!(guest, "diff", managed, call_diff(&self.cluster, &seen.raw));
-        self.reader().ok(reply)?.into_iter().map(|change| self.reader().change(change)).collect()
+        self.reader()
+            .ok(reply)?
+            .into_iter()
+            .map(|change| self.reader().change(change))
+            .collect()
     }
 
     pub async fn render(&self) -> Result<Vec<Value>> {
@@ -65,31 +88,70 @@ impl Guest {
     ) -> Result<CallProgress<()>> {
         let changes: Vec<_> = changes.iter().map(|change| change.raw.clone()).collect();
         let (tags, managed) = (tags.clone().into_iter().collect(), self.managed()?);
-        let reply =
-            call!(self, "apply", managed, call_apply(&self.cluster, &seen.raw, &changes, &tags, key, resume.as_ref()));
+        let reply = call!(
+            self,
+            "apply",
+            managed,
+            call_apply(
+                &self.cluster,
+                &seen.raw,
+                &changes,
+                &tags,
+                key,
+                resume.as_ref()
+            )
+        );
         self.reader().progress(reply)
     }
 
     pub async fn delete(&self, resume: Option<String>) -> Result<CallProgress<()>> {
         let managed = self.managed()?;
-        let reply = call!(self, "delete", managed, call_delete(&self.cluster, resume.as_ref()));
+        let reply = call!(
+            self,
+            "delete",
+            managed,
+            call_delete(&self.cluster, resume.as_ref())
+        );
         self.reader().progress(reply)
     }
 
     fn importing(&self) -> Result<&importing::GuestIndices> {
-        let message = || format!("`{}` cannot write a cluster file for what exists", self.plugin.manifest.name);
-        self.plugin.exports.importing.as_ref().ok_or_else(|| Error::new(ErrorKind::Usage, message()))
+        let message = || {
+            format!(
+                "`{}` cannot write a cluster file for what exists",
+                self.plugin.manifest.name
+            )
+        };
+        self.plugin
+            .exports
+            .importing
+            .as_ref()
+            .ok_or_else(|| Error::new(ErrorKind::Usage, message()))
     }
 
     pub async fn import_cluster(&self, name: &str, provider: &Value) -> Result<Imported> {
         let (importing, provider) = (self.importing()?, provider.to_string());
-        let reply = call!(self, "import-cluster", importing, call_import_cluster(name, &provider));
+        let reply = call!(
+            self,
+            "import-cluster",
+            importing,
+            call_import_cluster(name, &provider)
+        );
         self.reader().imported(self.reader().ok(reply)?)
     }
 
     pub async fn import_objects(&self, objects: Vec<Value>) -> Result<Imported> {
-        let (guest, importing, objects) = (self.offline(), self.importing()?, Value::from(objects).to_string());
-        let reply = call!(guest, "import-objects", importing, call_import_objects(&objects));
+        let (guest, importing, objects) = (
+            self.offline(),
+            self.importing()?,
+            Value::from(objects).to_string(),
+        );
+        let reply = call!(
+            guest,
+            "import-objects",
+            importing,
+            call_import_objects(&objects)
+        );
         self.reader().imported(self.reader().ok(reply)?)
     }
 }
@@ -104,13 +166,24 @@ impl Reader<'_> {
             raw.endpoints
                 .iter()
                 .filter(move |endpoint| endpoint.name == name)
-                .filter_map(|endpoint| if let types::Route::Url(route) = &endpoint.route { Some(route) } else { None })
+                .filter_map(|endpoint| {
+                    if let types::Route::Url(route) = &endpoint.route {
+                        Some(route)
+                    } else {
+                        None
+                    }
+                })
         };
-        let secret = |text: &String| Some(Secret::new(text)).inspect(|secret| self.reporter.hide(secret));
+        let secret =
+            |text: &String| Some(Secret::new(text)).inspect(|secret| self.reporter.hide(secret));
         let route = |route: &types::UrlRoute| UrlRoute {
             url: route.url.clone(),
             credential: route.credential.clone(),
-            headers: route.headers.iter().filter_map(|(name, value)| Some((name.clone(), secret(value)?))).collect(),
+            headers: route
+                .headers
+                .iter()
+                .filter_map(|(name, value)| Some((name.clone(), secret(value)?)))
+                .collect(),
         };
         // First, so that their secrets are hidden in all the rest.
         let dashboards = routes("dashboard").take(8).map(route).collect();
@@ -129,7 +202,10 @@ impl Reader<'_> {
             tags: raw.tags.iter().map(detail).collect(),
             nodes: raw.nodes.iter().map(node).collect(),
             least_nodes: raw.least_nodes.max(1) as usize,
-            client: routes("client").next().map(|route| self.exact("address", route.url.clone())).transpose()?,
+            client: routes("client")
+                .next()
+                .map(|route| self.exact("address", route.url.clone()))
+                .transpose()?,
             client_tls: raw
                 .client_tls
                 .as_ref()
@@ -157,12 +233,22 @@ impl Reader<'_> {
         if !before.is_null() && after.to_string().contains(MASK) {
             before = MASK.into();
         }
-        Ok(Change { path: self.line(&raw.path), reason: self.text(&raw.reason), effect, before, after, raw })
+        Ok(Change {
+            path: self.line(&raw.path),
+            reason: self.text(&raw.reason),
+            effect,
+            before,
+            after,
+            raw,
+        })
     }
 
     fn imported(&self, raw: importing::Imported) -> Result<Imported> {
         let mut config = self.json(&raw.config)?;
         escape_in(&mut config);
-        Ok(Imported { config, skipped: raw.skipped.iter().map(|what| self.line(what)).collect() })
+        Ok(Imported {
+            config,
+            skipped: raw.skipped.iter().map(|what| self.line(what)).collect(),
+        })
     }
 }

@@ -17,7 +17,9 @@ use crate::bindings::exports::raylift::provider::{discovery, machines, provider}
 use crate::bindings::raylift::provider::types;
 use crate::capabilities::Capabilities;
 use crate::component::{fault, label};
-use crate::machine::{Access, CallProgress, Discovered, Host, Machine, Normalized, Prepared, Route};
+use crate::machine::{
+    Access, CallProgress, Discovered, Host, Machine, Normalized, Prepared, Route,
+};
 use crate::sandbox::Plugin;
 
 const MAX_MESSAGE_CHARACTERS: usize = 4000;
@@ -68,20 +70,28 @@ impl Reader<'_> {
     pub(super) fn invalid(&self, what: &str, value: &str) -> Error {
         fault(
             &self.plugin.manifest,
-            &format!("its reply has an invalid {what}: `{}`", shorten(&self.reporter.clean(value), 60)),
+            &format!(
+                "its reply has an invalid {what}: `{}`",
+                shorten(&self.reporter.clean(value), 60)
+            ),
         )
     }
 
     /// Text that is used as it is, and so cannot be cleaned.
     pub(super) fn exact(&self, what: &str, value: String) -> Result<String> {
-        if value.len() > 512 || value.contains(char::is_control) { Err(self.invalid(what, &value)) } else { Ok(value) }
+        if value.len() > 512 || value.contains(char::is_control) {
+            Err(self.invalid(what, &value))
+        } else {
+            Ok(value)
+        }
     }
 
     pub(super) fn json(&self, json: &str) -> Result<Value> {
         if json.is_empty() {
             Ok(Value::Null)
         } else {
-            serde_json::from_str(json).map_err(|error| self.invalid("JSON document", &error.to_string()))
+            serde_json::from_str(json)
+                .map_err(|error| self.invalid("JSON document", &error.to_string()))
         }
     }
 
@@ -97,7 +107,10 @@ impl Reader<'_> {
             types::ErrorKind::Other => ErrorKind::Other,
         };
         let mut read = Error::new(kind, self.text(&error.message));
-        (read.hint, read.retry_after_ms) = (error.hint.map(|hint| self.text(&hint)), error.retry_after_ms);
+        (read.hint, read.retry_after_ms) = (
+            error.hint.map(|hint| self.text(&hint)),
+            error.retry_after_ms,
+        );
         read
     }
 
@@ -122,7 +135,10 @@ impl Reader<'_> {
         })
     }
 
-    pub(super) fn normalized(&self, reply: PluginReply<provider::Normalized>) -> Result<Normalized> {
+    pub(super) fn normalized(
+        &self,
+        reply: PluginReply<provider::Normalized>,
+    ) -> Result<Normalized> {
         let reply = self.ok(reply)?;
         let diagnostic = |found: provider::Diagnostic| {
             let (path, message) = (self.text(&found.path), self.text(&found.message));
@@ -135,25 +151,41 @@ impl Reader<'_> {
             read
         };
         Ok(Normalized {
-            diagnostics: reply.diagnostics.into_iter().take(MAX_DIAGNOSTICS).map(diagnostic).collect(),
+            diagnostics: reply
+                .diagnostics
+                .into_iter()
+                .take(MAX_DIAGNOSTICS)
+                .map(diagnostic)
+                .collect(),
             node_types: self.json(&reply.node_types)?,
             location: self.reporter.clean(&reply.location),
         })
     }
 
-    pub(super) fn prepared(&self, reply: PluginReply<provider::PrepareProgress>) -> Result<CallProgress<Prepared>> {
+    pub(super) fn prepared(
+        &self,
+        reply: PluginReply<provider::PrepareProgress>,
+    ) -> Result<CallProgress<Prepared>> {
         Ok(match self.ok(reply)? {
             provider::PrepareProgress::Pending(pending) => self.pending(pending),
             provider::PrepareProgress::Done(prepared) => CallProgress::Done(Prepared {
                 node_types: self.json(&prepared.node_types)?,
                 head_node_config: self.json(&prepared.head_node_config)?,
                 data: self.json(&prepared.data)?,
-                account: prepared.account.map(|account| self.exact("account", account)).transpose()?,
+                account: prepared
+                    .account
+                    .map(|account| self.exact("account", account))
+                    .transpose()?,
                 ssh_key: prepared.ssh_key,
                 location: prepared.location.map(|location| self.text(&location)),
                 volatile: prepared.volatile,
                 sized_by: prepared.sized_by.map(|what| self.text(&what)),
-                changes: prepared.changes.iter().take(MAX_DIAGNOSTICS).map(|change| self.text(change)).collect(),
+                changes: prepared
+                    .changes
+                    .iter()
+                    .take(MAX_DIAGNOSTICS)
+                    .map(|change| self.text(change))
+                    .collect(),
             }),
         })
     }
@@ -168,54 +200,98 @@ impl Reader<'_> {
             machines::CreateProgress::Done(results) if results.len() != units => {
                 Err(self.invalid("number of results", &results.len().to_string()))
             }
-            machines::CreateProgress::Done(results) => {
-                Ok(CallProgress::Done(results.into_iter().map(|id| self.exact("id", self.ok(id)?)).collect()))
-            }
+            machines::CreateProgress::Done(results) => Ok(CallProgress::Done(
+                results
+                    .into_iter()
+                    .map(|id| self.exact("id", self.ok(id)?))
+                    .collect(),
+            )),
         }
     }
 
-    pub(super) fn discovered(&self, reply: PluginReply<discovery::Page>) -> Result<(Vec<Discovered>, Option<String>)> {
+    pub(super) fn discovered(
+        &self,
+        reply: PluginReply<discovery::Page>,
+    ) -> Result<(Vec<Discovered>, Option<String>)> {
         let page = self.ok(reply)?;
         let read = |found: discovery::Found| {
             Ok(Discovered {
                 name: self.exact("name", found.name)?,
                 provider: self.json(&found.provider)?,
                 state: found.state.into(),
-                creator: found.tags.iter().find(|(key, _)| key == tags::CREATOR).map(|(_, creator)| self.text(creator)),
+                creator: found
+                    .tags
+                    .iter()
+                    .find(|(key, _)| key == tags::CREATOR)
+                    .map(|(_, creator)| self.text(creator)),
                 machines: found.machines.map(|count| count as usize),
                 reason: found.reason.map(|reason| self.text(&reason)),
             })
         };
-        Ok((page.clusters.into_iter().map(read).collect::<Result<_>>()?, page.next))
+        Ok((
+            page.clusters.into_iter().map(read).collect::<Result<_>>()?,
+            page.next,
+        ))
     }
 
-    pub(super) fn machines(&self, reply: PluginReply<Vec<machines::Machine>>) -> Result<Vec<Machine>> {
-        self.ok(reply)?.into_iter().map(|machine| self.machine(machine)).collect()
+    pub(super) fn machines(
+        &self,
+        reply: PluginReply<Vec<machines::Machine>>,
+    ) -> Result<Vec<Machine>> {
+        self.ok(reply)?
+            .into_iter()
+            .map(|machine| self.machine(machine))
+            .collect()
     }
 
     fn machine(&self, machine: machines::Machine) -> Result<Machine> {
         let state = machine.state.into();
-        let route = |name: &str| match &machine.endpoints.iter().find(|endpoint| endpoint.name == name)?.route {
+        let route = |name: &str| match &machine
+            .endpoints
+            .iter()
+            .find(|endpoint| endpoint.name == name)?
+            .route
+        {
             types::Route::Port(port) => Some(Route::Port(*port)),
             types::Route::Url(route) => Some(Route::Url(self.text(&route.url))),
             types::Route::Other(_) => None,
         };
-        let tags: tags::Tags =
-            machine.tags.into_iter().map(|(key, value)| (key, raylift_core::text::neutralise(&value))).collect();
-        let reach = self.plugin.manifest.reach_of(tags.get(tags::KIND).is_some_and(|kind| kind == "head"));
-        let hosts = machine.hosts.into_iter().map(|host| self.host(host, reach)).collect::<Result<Vec<_>>>()?;
+        let tags: tags::Tags = machine
+            .tags
+            .into_iter()
+            .map(|(key, value)| (key, raylift_core::text::neutralise(&value)))
+            .collect();
+        let reach = self
+            .plugin
+            .manifest
+            .reach_of(tags.get(tags::KIND).is_some_and(|kind| kind == "head"));
+        let hosts = machine
+            .hosts
+            .into_iter()
+            .map(|host| self.host(host, reach))
+            .collect::<Result<Vec<_>>>()?;
         // One machine with a bad address or variable must not keep `down` from all the others.
-        let (hosts, state, reason, failure) = match hosts.iter().try_for_each(|host| self.check(host)) {
-            Ok(()) => (
-                hosts,
-                state,
-                machine.reason.filter(|_| state != MachineState::Running).map(|reason| self.text(&reason)),
-                machine.failure.filter(|_| state == MachineState::Unknown).map(|error| self.error(error)),
-            ),
-            Err(error) => (Vec::new(), MachineState::Unknown, None, Some(error)),
+        let (hosts, state, reason, failure) =
+            match hosts.iter().try_for_each(|host| self.check(host)) {
+                Ok(()) => (
+                    hosts,
+                    state,
+                    machine
+                        .reason
+                        .filter(|_| state != MachineState::Running)
+                        .map(|reason| self.text(&reason)),
+                    machine
+                        .failure
+                        .filter(|_| state == MachineState::Unknown)
+                        .map(|error| self.error(error)),
+                ),
+                Err(error) => (Vec::new(), MachineState::Unknown, None, Some(error)),
+            };
+        let in_words = |error: &Error| {
+            error.hint.iter().fold(error.message.clone(), |said, hint| {
+                format!("{said}; {hint}")
+            })
         };
-        let in_words =
-            |error: &Error| error.hint.iter().fold(error.message.clone(), |said, hint| format!("{said}; {hint}"));
         let extra = self.json(&machine.extra)?;
         Ok(Machine {
             cannot_stop: extra["cannot_stop"] == true,
@@ -236,11 +312,20 @@ impl Reader<'_> {
     fn check(&self, host: &Host) -> Result<()> {
         let (address, node_env): (_, Vec<_>) = match &host.access {
             Access::Ssh { address, .. } => (Some(address), Vec::new()),
-            Access::Local { tree, .. } if !process::is_tree_name(tree) => return Err(self.invalid("tree", tree)),
-            Access::Local { env, client_env, .. } => (None, env.iter().chain(client_env).collect()),
+            Access::Local { tree, .. } if !process::is_tree_name(tree) => {
+                return Err(self.invalid("tree", tree));
+            }
+            Access::Local {
+                env, client_env, ..
+            } => (None, env.iter().chain(client_env).collect()),
             Access::None => (None, Vec::new()),
         };
-        if let Some(address) = host.ip.iter().chain(address).find(|address| !ssh::is_address(address)) {
+        if let Some(address) = host
+            .ip
+            .iter()
+            .chain(address)
+            .find(|address| !ssh::is_address(address))
+        {
             return Err(self.invalid("address", address));
         }
         match host
@@ -263,11 +348,18 @@ impl Reader<'_> {
         let access = match (host.access, reach) {
             (machines::Access::Ssh(ssh), Reach::Ssh) => {
                 grants.permit_ssh(None).map_err(denied)?;
-                Access::Ssh { address: ssh.address, port: ssh.port }
+                Access::Ssh {
+                    address: ssh.address,
+                    port: ssh.port,
+                }
             }
             (machines::Access::Local(local), Reach::Local) => {
                 grants.permit_process(None).map_err(denied)?;
-                Access::Local { tree: local.tree, env: local.env, client_env: local.client_env }
+                Access::Local {
+                    tree: local.tree,
+                    env: local.env,
+                    client_env: local.client_env,
+                }
             }
             (machines::Access::None | machines::Access::Other(_), _) => Access::None,
             _ => {
@@ -280,7 +372,11 @@ impl Reader<'_> {
         Ok(Host {
             ip: host.ip,
             start_env: host.start_env,
-            resources: self.json(&host.resources)?.as_object().cloned().unwrap_or_default(),
+            resources: self
+                .json(&host.resources)?
+                .as_object()
+                .cloned()
+                .unwrap_or_default(),
             access,
         })
     }

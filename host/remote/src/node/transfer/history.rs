@@ -16,7 +16,9 @@ fn directory(dirs: &Dirs) -> PathBuf {
 }
 
 fn read(path: &Path) -> Result<UploadRecord> {
-    Ok(UploadRecord::parse(&files::optional(fs_err::read(path))?.unwrap_or_default()))
+    Ok(UploadRecord::parse(
+        &files::optional(fs_err::read(path))?.unwrap_or_default(),
+    ))
 }
 
 /// A record's paths are relative, so these start at the root directory.
@@ -31,14 +33,24 @@ fn source_number(node: &str) -> u32 {
 
 /// The version that a download last put at each path below `root`, from one node or from any.
 pub fn downloaded(dirs: &Dirs, root: &Path, node: Option<&str>) -> Result<Contents> {
-    let mut entries = read(&directory(dirs).join("downloads"))?.within(key(root)).entries;
+    let mut entries = read(&directory(dirs).join("downloads"))?
+        .within(key(root))
+        .entries;
     if let Some(source) = node.map(source_number) {
         entries.retain(|_, versions| versions.iter().all(|version| version.mode == source));
     }
-    Ok(entries.into_iter().filter_map(|(path, mut versions)| Some((path, versions.pop()?.content))).collect())
+    Ok(entries
+        .into_iter()
+        .filter_map(|(path, mut versions)| Some((path, versions.pop()?.content)))
+        .collect())
 }
 
-pub(super) fn add_downloaded(dirs: &Dirs, root: &Path, node: &str, mut contents: Contents) -> Result<()> {
+pub(super) fn add_downloaded(
+    dirs: &Dirs,
+    root: &Path,
+    node: &str,
+    mut contents: Contents,
+) -> Result<()> {
     contents.retain(|_, content| !matches!(content, Content::Directory | Content::Unread));
     if contents.is_empty() {
         return Ok(());
@@ -48,9 +60,17 @@ pub(super) fn add_downloaded(dirs: &Dirs, root: &Path, node: &str, mut contents:
     let lock = std::fs::File::create(path.with_extension("lock"))?;
     lock.lock()?;
     let mut record = read(&path)?;
-    record.entries.retain(|path, _| Path::new("/").join(path).symlink_metadata().is_ok());
+    record
+        .entries
+        .retain(|path, _| Path::new("/").join(path).symlink_metadata().is_ok());
     for (path, content) in contents {
-        record.entries.insert(key(&join(root, &path)).to_owned(), vec![Entry { content, mode: source_number(node) }]);
+        record.entries.insert(
+            key(&join(root, &path)).to_owned(),
+            vec![Entry {
+                content,
+                mode: source_number(node),
+            }],
+        );
     }
     Ok(files::write_private(&path, &record.to_bytes())?)
 }
@@ -70,8 +90,15 @@ pub fn set_uploaded(dirs: &Dirs, cluster: &str, mount: &Mount, digest: &str) {
     record.cluster = digest.to_owned();
     let header = record.to_bytes();
     let mut found = vec![0; header.len()];
-    if std::fs::File::open(&path).and_then(|mut file| file.read_exact(&mut found)).is_err() || found != header {
-        mount.files.iter().for_each(|(path, entry)| record.add(path, entry.clone()));
+    if std::fs::File::open(&path)
+        .and_then(|mut file| file.read_exact(&mut found))
+        .is_err()
+        || found != header
+    {
+        mount
+            .files
+            .iter()
+            .for_each(|(path, entry)| record.add(path, entry.clone()));
         files::write_cache(&path, &record.to_bytes());
     }
 }

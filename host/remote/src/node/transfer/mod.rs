@@ -26,12 +26,19 @@ pub struct Transfer<'a> {
 
 /// Where the empty path stands for `root` itself.
 pub fn join(root: &Path, relative: &Path) -> PathBuf {
-    if relative.as_os_str().is_empty() { root.to_owned() } else { root.join(relative) }
+    if relative.as_os_str().is_empty() {
+        root.to_owned()
+    } else {
+        root.join(relative)
+    }
 }
 
 /// A node's path without `~` or a final slash, so that two spellings can be compared.
 pub fn plain(path: &str) -> PathBuf {
-    Path::new(under_home(path).unwrap_or(path)).components().filter(|part| part.as_os_str() != ".").collect()
+    Path::new(under_home(path).unwrap_or(path))
+        .components()
+        .filter(|part| part.as_os_str() != ".")
+        .collect()
 }
 
 /// The part of `path` that is below `root`. Both are plain.
@@ -43,22 +50,29 @@ impl Transfer<'_> {
     /// The innermost mount that holds this path, and the rest of the path.
     fn mount_of(&self, remote: &str) -> Option<(&str, PathBuf)> {
         let path = plain(remote);
-        let holding = self
-            .config
-            .file_mounts
-            .keys()
-            .filter_map(|target| relative_to(&path, &plain(target)).map(|rest| (target.as_str(), rest.to_owned())));
+        let holding = self.config.file_mounts.keys().filter_map(|target| {
+            relative_to(&path, &plain(target)).map(|rest| (target.as_str(), rest.to_owned()))
+        });
         holding.min_by_key(|(_, rest)| rest.components().count())
     }
 
     /// The path for a script, and where that runs. A mount is copied on the host, where the container sees it.
     fn locate(&self, remote: &str) -> (String, RunEnv) {
-        match self.mount_of(remote).filter(|_| self.shell.container.is_some()) {
+        match self
+            .mount_of(remote)
+            .filter(|_| self.shell.container.is_some())
+        {
             Some((target, rest)) => {
                 let staged = docker::staging_path(self.config, target);
-                (join(staged.as_ref(), &rest).display().to_string(), RunEnv::Host)
+                (
+                    join(staged.as_ref(), &rest).display().to_string(),
+                    RunEnv::Host,
+                )
             }
-            None => (under_home(remote).map_or(remote.to_owned(), |rest| format!("./{rest}")), RunEnv::Container),
+            None => (
+                under_home(remote).map_or(remote.to_owned(), |rest| format!("./{rest}")),
+                RunEnv::Container,
+            ),
         }
     }
 }

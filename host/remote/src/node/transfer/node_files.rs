@@ -44,8 +44,16 @@ pub(super) struct NodeInspection {
 
 /// Takes the next NUL-ended field off the front.
 fn field<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8]> {
-    let cut_short = || Error::new(ErrorKind::NodeFailed, "the node's list of files is incomplete or too long");
-    let end = bytes.iter().position(|byte| *byte == 0).ok_or_else(cut_short)?;
+    let cut_short = || {
+        Error::new(
+            ErrorKind::NodeFailed,
+            "the node's list of files is incomplete or too long",
+        )
+    };
+    let end = bytes
+        .iter()
+        .position(|byte| *byte == 0)
+        .ok_or_else(cut_short)?;
     let found = &bytes[..end];
     *bytes = &bytes[end + 1..];
     Ok(found)
@@ -67,19 +75,41 @@ fn escaped(name: &[u8]) -> Vec<u8> {
 }
 
 impl<'a> Transfer<'a> {
-    async fn call(&self, place: RunEnv, path: &str, args: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+    async fn call(
+        &self,
+        place: RunEnv,
+        path: &str,
+        args: &[&str],
+        input: &[u8],
+    ) -> Result<Vec<u8>> {
         // A local node's home goes with the cluster, and files outside it are the user's own.
         let store = match self.shell.transport.as_local() {
-            Some(Local { tree, .. }) if Path::new(path).is_absolute() && !Path::new(path).starts_with(tree.home()) => {
+            Some(Local { tree, .. })
+                if Path::new(path).is_absolute() && !Path::new(path).starts_with(tree.home()) =>
+            {
                 self.shell.env.dirs.state.display().to_string()
             }
             _ => String::new(),
         };
         let is_local = self.shell.transport.is_local();
-        let trash =
-            if is_local { self.shell.env.dirs.state.join("trash").display().to_string() } else { String::new() };
-        let (args, limit) = ([&[store.as_str(), &trash], args].concat(), self.config.raylift.command_timeout());
-        self.shell.bulk_script(scripts::TRANSFER, &args, input, place, limit).await
+        let trash = if is_local {
+            self.shell
+                .env
+                .dirs
+                .state
+                .join("trash")
+                .display()
+                .to_string()
+        } else {
+            String::new()
+        };
+        let (args, limit) = (
+            [&[store.as_str(), &trash], args].concat(),
+            self.config.raylift.command_timeout(),
+        );
+        self.shell
+            .bulk_script(scripts::TRANSFER, &args, input, place, limit)
+            .await
     }
 
     /// `file_name` is that of a single file that is to be uploaded. Each `sender` has a record of its own.
@@ -89,19 +119,44 @@ impl<'a> Transfer<'a> {
         sender: &str,
         file_name: Option<&str>,
     ) -> Result<NodeFiles<'a>> {
-        let output = self.call(place, path, &["open_target", path, sender, file_name.unwrap_or_default()], b"").await?;
+        let output = self
+            .call(
+                place,
+                path,
+                &["open_target", path, sender, file_name.unwrap_or_default()],
+                b"",
+            )
+            .await?;
         let mut rest = output.as_slice();
-        let (path, kind, record_path) = (text_field(&mut rest)?, text_field(&mut rest)?, text_field(&mut rest)?);
-        let (directory, file_name) = match path.rsplit_once('/').filter(|_| file_name.is_some() || kind == "f") {
+        let (path, kind, record_path) = (
+            text_field(&mut rest)?,
+            text_field(&mut rest)?,
+            text_field(&mut rest)?,
+        );
+        let (directory, file_name) = match path
+            .rsplit_once('/')
+            .filter(|_| file_name.is_some() || kind == "f")
+        {
             Some((parent, name)) => (format!("{parent}/"), Some(name.to_owned())),
             None => (path, None),
         };
         let (exists, record) = (!kind.is_empty(), UploadRecord::parse(rest));
-        Ok(NodeFiles { transfer: *self, place, directory, file_name, exists, record, record_path })
+        Ok(NodeFiles {
+            transfer: *self,
+            place,
+            directory,
+            file_name,
+            exists,
+            record,
+            record_path,
+        })
     }
 
     /// Each path that `path` names or matches, with the full path that it leads to.
-    pub(super) async fn find_sources(&self, (path, place): (&str, RunEnv)) -> Result<Vec<(String, String)>> {
+    pub(super) async fn find_sources(
+        &self,
+        (path, place): (&str, RunEnv),
+    ) -> Result<Vec<(String, String)>> {
         let output = self.call(place, path, &["find_sources", path], b"").await?;
         let (mut rest, mut found) = (output.as_slice(), Vec::new());
         while !rest.is_empty() {
@@ -114,16 +169,24 @@ impl<'a> Transfer<'a> {
 impl NodeFiles<'_> {
     /// The full path on the node.
     pub(super) fn root(&self) -> PathBuf {
-        join(self.directory.as_ref(), self.file_name.as_deref().unwrap_or_default().as_ref())
+        join(
+            self.directory.as_ref(),
+            self.file_name.as_deref().unwrap_or_default().as_ref(),
+        )
     }
 
     fn push(&self, input: &mut Vec<u8>, word: &str, path: &Path) {
-        let name = self.file_name.as_ref().map_or(path.as_os_str().as_bytes(), String::as_bytes);
+        let name = self
+            .file_name
+            .as_ref()
+            .map_or(path.as_os_str().as_bytes(), String::as_bytes);
         input.extend([word.as_bytes(), b"\0./", name, b"\0"].concat());
     }
 
     async fn call(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>> {
-        self.transfer.call(self.place, &self.directory, args, input).await
+        self.transfer
+            .call(self.place, &self.directory, args, input)
+            .await
     }
 
     pub(super) async fn inspect(
@@ -148,38 +211,64 @@ impl NodeFiles<'_> {
         while let kind @ [_, ..] = field(&mut rest)? {
             listed.push((String::from_utf8_lossy(kind), field(&mut rest)?));
         }
-        let lines = rest.split(|byte| *byte == b'\n').map(|line| line.strip_prefix(b"\\").unwrap_or(line));
-        let hashes: HashMap<_, _> = lines.filter_map(|line| Some((line.get(66..)?, &line[..64]))).collect();
+        let lines = rest
+            .split(|byte| *byte == b'\n')
+            .map(|line| line.strip_prefix(b"\\").unwrap_or(line));
+        let hashes: HashMap<_, _> = lines
+            .filter_map(|line| Some((line.get(66..)?, &line[..64])))
+            .collect();
         for (kind, name) in listed {
-            let below = name.strip_prefix(b"./").filter(|_| self.file_name.is_none()).unwrap_or_default();
+            let below = name
+                .strip_prefix(b"./")
+                .filter(|_| self.file_name.is_none())
+                .unwrap_or_default();
             let path = PathBuf::from(OsStr::from_bytes(below));
-            let hash = hashes.get(escaped(name).as_slice()).map(|hash| String::from_utf8_lossy(hash).into_owned());
+            let hash = hashes
+                .get(escaped(name).as_slice())
+                .map(|hash| String::from_utf8_lossy(hash).into_owned());
             if kind == "=" {
                 found.unchanged.push(path);
             } else if is_inside(&path) {
-                found.contents.insert(path, hash.map_or_else(|| Content::parse(&kind), Content::File));
+                found.contents.insert(
+                    path,
+                    hash.map_or_else(|| Content::parse(&kind), Content::File),
+                );
             }
         }
         Ok(found)
     }
 
     /// Moves to the trash what is in an upload's way, and adds `intended` to the record. Returns where that trash is.
-    pub(super) async fn make_room(&self, upload: &Upload, intended: &UploadRecord) -> Result<String> {
+    pub(super) async fn make_room(
+        &self,
+        upload: &Upload,
+        intended: &UploadRecord,
+    ) -> Result<String> {
         let mut input = Vec::new();
-        for (action, paths) in [("save", &upload.save), ("trash", &upload.trash), ("rmdir", &upload.empty_directories)]
-        {
-            paths.iter().for_each(|path| self.push(&mut input, action, path));
+        for (action, paths) in [
+            ("save", &upload.save),
+            ("trash", &upload.trash),
+            ("rmdir", &upload.empty_directories),
+        ] {
+            paths
+                .iter()
+                .for_each(|path| self.push(&mut input, action, path));
         }
         input.push(0);
         input.extend(intended.to_bytes());
-        let trash = self.call(&["make_room", &self.directory, &self.record_path], &input).await?;
+        let trash = self
+            .call(&["make_room", &self.directory, &self.record_path], &input)
+            .await?;
         Ok(String::from_utf8_lossy(&trash).into_owned())
     }
 
     /// Whether `other`, on another node, is this very directory.
     pub(super) async fn is_shared_with(&self, other: &NodeFiles<'_>) -> Result<bool> {
         let name = format!("/.raylift-probe-{}", raylift_sys::files::random_hex::<8>());
-        let (own, theirs) = (self.directory.clone() + &name, other.directory.clone() + &name);
+        let (own, theirs) = (
+            self.directory.clone() + &name,
+            other.directory.clone() + &name,
+        );
         if !self.exists || self.call(&["put_probe", &own], b"").await.is_err() {
             return Ok(false);
         }
@@ -190,7 +279,12 @@ impl NodeFiles<'_> {
 
     pub(super) async fn commit(&self, record: &UploadRecord) -> Result<()> {
         let bytes = record.to_bytes();
-        let args = ["commit", &self.record_path, &bytes.len().to_string(), &TRASH_DAYS.to_string()];
+        let args = [
+            "commit",
+            &self.record_path,
+            &bytes.len().to_string(),
+            &TRASH_DAYS.to_string(),
+        ];
         self.call(&args, &bytes).await.map(drop)
     }
 }

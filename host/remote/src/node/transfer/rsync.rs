@@ -26,12 +26,22 @@ pub(super) struct Rsync<'a> {
 }
 
 pub(super) fn filter_flags(config: &Config) -> impl Iterator<Item = String> {
-    let (first, others): (Vec<_>, Vec<_>) =
-        config.rsync_exclude.iter().partition(|pattern| is_for_repositories(pattern));
+    let (first, others): (Vec<_>, Vec<_>) = config
+        .rsync_exclude
+        .iter()
+        .partition(|pattern| is_for_repositories(pattern));
     let exclude = |pattern| format!("--exclude={pattern}");
-    let excludes =
-        first.into_iter().map(exclude).chain(["--include=.git/**".to_owned()]).chain(others.into_iter().map(exclude));
-    excludes.chain(config.rsync_filter.iter().map(|file| format!("--filter=dir-merge,- {file}")))
+    let excludes = first
+        .into_iter()
+        .map(exclude)
+        .chain(["--include=.git/**".to_owned()])
+        .chain(others.into_iter().map(exclude));
+    excludes.chain(
+        config
+            .rsync_filter
+            .iter()
+            .map(|file| format!("--filter=dir-merge,- {file}")),
+    )
 }
 
 /// To rsync, a final slash means a directory's contents.
@@ -42,43 +52,87 @@ pub(super) fn contents_of(directory: &Path) -> OsString {
 impl Rsync<'_> {
     /// `name` is empty for the directory itself, which is made with `mode` if it is missing.
     pub(super) async fn send(self, local: &OsStr, name: &str, mode: u32) -> Result<()> {
-        let prepare = format!("mkdir -p -m {:o} {} && ", mode & 0o777 | 0o700, quote_path(self.directory));
-        self.run(&prepare, name, |remote| [local.to_owned(), remote]).await.map(drop)
+        let prepare = format!(
+            "mkdir -p -m {:o} {} && ",
+            mode & 0o777 | 0o700,
+            quote_path(self.directory)
+        );
+        self.run(&prepare, name, |remote| [local.to_owned(), remote])
+            .await
+            .map(drop)
     }
 
     /// Returns what rsync printed.
     pub(super) async fn fetch(self, name: &str, local: &OsStr) -> Result<Vec<u8>> {
         let is_pattern = name.contains(['*', '?', '[']) && !self.shell.transport.is_local();
-        let escape = |c: char| (is_pattern && "*?[\\".contains(c)).then_some('\\').into_iter().chain([c]);
-        self.run("", &name.chars().flat_map(escape).collect::<String>(), |remote| [remote, local.to_owned()]).await
+        let escape = |c: char| {
+            (is_pattern && "*?[\\".contains(c))
+                .then_some('\\')
+                .into_iter()
+                .chain([c])
+        };
+        self.run(
+            "",
+            &name.chars().flat_map(escape).collect::<String>(),
+            |remote| [remote, local.to_owned()],
+        )
+        .await
     }
 
-    async fn run(self, prepare: &str, name: &str, ends: impl FnOnce(OsString) -> [OsString; 2]) -> Result<Vec<u8>> {
+    async fn run(
+        self,
+        prepare: &str,
+        name: &str,
+        ends: impl FnOnce(OsString) -> [OsString; 2],
+    ) -> Result<Vec<u8>> {
         let mut command = self.shell.env.tool(Tool::Rsync);
         // Owners and groups mean nothing on another machine.
         command.args(["-lptz", "--protect-args"]).args(&self.flags);
-        command.args(self.only.into_iter().flat_map(|_| ["--files-from=-", "--from0", "--no-implied-dirs"]));
+        command.args(
+            self.only
+                .into_iter()
+                .flat_map(|_| ["--files-from=-", "--from0", "--no-implied-dirs"]),
+        );
         // Without the `./`, rsync takes a name that starts with `#` for a comment.
-        let list = self.only.into_iter().flatten().map(|path| [b"./", path.as_os_str().as_bytes(), b"\0"].concat());
+        let list = self
+            .only
+            .into_iter()
+            .flatten()
+            .map(|path| [b"./", path.as_os_str().as_bytes(), b"\0"].concat());
 
-        let script = format!("{prepare}cd {} && exec rsync \"$@\"", quote_path(self.directory));
+        let script = format!(
+            "{prepare}cd {} && exec rsync \"$@\"",
+            quote_path(self.directory)
+        );
         let mut server = format!("bash -c {} rsync", quote(&script));
         if let Some(container) = self.shell.container_for("", self.place) {
-            server = format!("{} exec -i {} {server}", container.engine, quote(&container.name));
+            server = format!(
+                "{} exec -i {} {server}",
+                container.engine,
+                quote(&container.name)
+            );
         }
-        let target = CopyTarget { server: &server, directory: self.directory, name };
+        let target = CopyTarget {
+            server: &server,
+            directory: self.directory,
+            name,
+        };
         let remote = self.shell.transport.copy(&mut command, target).await?;
         command.arg("--").args(ends(remote));
         let _turn = self.shell.transport.turn().await;
         let input: Vec<_> = list.flatten().collect();
-        let (status, printed, said) = communicate(Process::spawn(command)?, &input, MAX_BULK_BYTES).await?;
+        let (status, printed, said) =
+            communicate(Process::spawn(command)?, &input, MAX_BULK_BYTES).await?;
         if status == 0 {
             return Ok(printed);
         }
         let said = self.shell.reporter.clean(said.trim());
         let path = Path::new(self.directory).join(name);
-        let message =
-            format!("cannot copy `{}` (rsync exit status: {status})\n{}", path.display(), shorten(&said, 2000));
+        let message = format!(
+            "cannot copy `{}` (rsync exit status: {status})\n{}",
+            path.display(),
+            shorten(&said, 2000)
+        );
         let error = Error::new(ErrorKind::NodeFailed, message);
         Err(if said.contains("rsync: not found") {
             error.hint("install rsync on the node, and in its container")

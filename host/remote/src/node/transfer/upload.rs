@@ -45,10 +45,18 @@ fn changes(mount: &Mount, upload: &Upload) -> Vec<FileChange> {
 
 impl<'a> Transfer<'a> {
     async fn open_mount(&self, mount: &Mount, options: UploadOptions) -> Result<NodeFiles<'a>> {
-        let ((path, place), sender) = (self.locate(&mount.target), if options.from_head { "head" } else { "" });
-        let files = self.open((&path, place), sender, mount.file_name.as_deref()).await?;
+        let ((path, place), sender) = (
+            self.locate(&mount.target),
+            if options.from_head { "head" } else { "" },
+        );
+        let files = self
+            .open((&path, place), sender, mount.file_name.as_deref())
+            .await?;
         if mount.file_name.is_none() && files.file_name.is_some() {
-            let message = format!("cannot copy a directory to `{}`, which is a file on the node", mount.target);
+            let message = format!(
+                "cannot copy a directory to `{}`, which is a file on the node",
+                mount.target
+            );
             return Err(Error::new(ErrorKind::NodeFailed, message));
         }
         Ok(files)
@@ -72,18 +80,42 @@ impl<'a> Transfer<'a> {
         })
     }
 
-    async fn plan(&self, mount: &Mount, files: &NodeFiles<'_>, options: UploadOptions) -> Result<(Upload, Contents)> {
+    async fn plan(
+        &self,
+        mount: &Mount,
+        files: &NodeFiles<'_>,
+        options: UploadOptions,
+    ) -> Result<(Upload, Contents)> {
         let reads_all = mount.bytes() <= READ_ALL_UP_TO_BYTES;
         let requests: Vec<_> = self.with_input(mount, &files.record, options, |input| {
             let paths = input.paths_to_inspect().into_iter();
             let paths = paths.map(|(path, read)| {
-                (path, if read || reads_all { InspectOptions::Read } else { InspectOptions::Exists })
+                (
+                    path,
+                    if read || reads_all {
+                        InspectOptions::Read
+                    } else {
+                        InspectOptions::Exists
+                    },
+                )
             });
-            let repositories = input.repositories_to_inspect().into_iter().map(|root| (root, InspectOptions::Tree));
-            paths.chain(repositories).map(|(path, look)| (path.to_owned(), look)).collect()
+            let repositories = input
+                .repositories_to_inspect()
+                .into_iter()
+                .map(|root| (root, InspectOptions::Tree));
+            paths
+                .chain(repositories)
+                .map(|(path, look)| (path.to_owned(), look))
+                .collect()
         });
-        let node = files.inspect(requests.iter().map(|(path, look)| (path.as_path(), *look))).await?.contents;
-        Ok((self.with_input(mount, &files.record, options, |input| input.plan(&node)), node))
+        let node = files
+            .inspect(requests.iter().map(|(path, look)| (path.as_path(), *look)))
+            .await?
+            .contents;
+        Ok((
+            self.with_input(mount, &files.record, options, |input| input.plan(&node)),
+            node,
+        ))
     }
 
     /// What an upload would save, move to the trash or keep.
@@ -97,7 +129,10 @@ impl<'a> Transfer<'a> {
         let options = UploadOptions::default();
         let record = self.open_mount(mount, options).await?.record;
         let paths = self.with_input(mount, &record, options, |input| input.reverted(own));
-        Ok(paths.iter().map(|path| join(mount.target.as_ref(), path).display().to_string()).collect())
+        Ok(paths
+            .iter()
+            .map(|path| join(mount.target.as_ref(), path).display().to_string())
+            .collect())
     }
 
     /// `node` is the name for messages. A directory that it shares with `head`, which has its files already, is left alone.
@@ -109,7 +144,11 @@ impl<'a> Transfer<'a> {
         head: Option<&Shell>,
     ) -> Result<Vec<FileChange>> {
         let is_local = self.shell.transport.is_local();
-        let _turn = if is_local { Some(LOCAL_UPLOAD.lock().await) } else { None };
+        let _turn = if is_local {
+            Some(LOCAL_UPLOAD.lock().await)
+        } else {
+            None
+        };
         let files = self.open_mount(mount, options).await?;
         if is_local && files.root() == mount.source {
             return Ok(Vec::new());
@@ -121,9 +160,16 @@ impl<'a> Transfer<'a> {
         let (source, sent) = (mount.clone(), upload.send.clone());
         let intended = files::in_background(move || source.reread(&sent)).await?;
         upload.record.entries.extend(intended.entries.clone());
-        let is_idle = upload.send.is_empty() && upload.trash.is_empty() && upload.empty_directories.is_empty();
+        let is_idle = upload.send.is_empty()
+            && upload.trash.is_empty()
+            && upload.empty_directories.is_empty();
         if let Some(shell) = head.filter(|_| files.exists && !is_idle) {
-            let heads = Transfer { shell, config: self.config }.open_mount(mount, options).await?;
+            let heads = Transfer {
+                shell,
+                config: self.config,
+            }
+            .open_mount(mount, options)
+            .await?;
             if heads.is_shared_with(&files).await? {
                 return files.commit(&heads.record).await.map(|()| Vec::new());
             }
@@ -135,14 +181,28 @@ impl<'a> Transfer<'a> {
         // rsync does not write through a link on the node, so what is behind one is sent to its real path.
         let is_linked = |path: &&PathBuf| {
             matches!(there[*path], Content::Link(_))
-                && mount.files.get(*path).is_some_and(|entry| entry.content == Content::Directory)
+                && mount
+                    .files
+                    .get(*path)
+                    .is_some_and(|entry| entry.content == Content::Directory)
                 && !upload.trash.contains(path)
         };
-        for link in Vec::from_iter(there.keys().filter(is_linked)).into_iter().rev() {
+        for link in Vec::from_iter(there.keys().filter(is_linked))
+            .into_iter()
+            .rev()
+        {
             let behind = upload.send.extract_if(.., |path| path.starts_with(link));
-            let paths: Vec<_> = behind.filter_map(|path| Some(path.strip_prefix(link).ok()?.to_owned())).collect();
+            let paths: Vec<_> = behind
+                .filter_map(|path| Some(path.strip_prefix(link).ok()?.to_owned()))
+                .collect();
             if !paths.is_empty() {
-                let real = self.open((&files.root().join(link).display().to_string(), files.place), "", None).await?;
+                let real = self
+                    .open(
+                        (&files.root().join(link).display().to_string(), files.place),
+                        "",
+                        None,
+                    )
+                    .await?;
                 self.send(&mount.part(link), &real, paths).await?;
             }
         }
@@ -150,8 +210,15 @@ impl<'a> Transfer<'a> {
             // With its directories listed too, rsync can write into those that are read-only.
             let parents = upload.send.iter().flat_map(|path| path.ancestors().skip(1));
             let parents = parents.filter(|parent| there.get(*parent) == Some(&Content::Directory));
-            let paths: BTreeSet<_> = parents.chain(upload.send.iter().map(PathBuf::as_path)).collect();
-            self.send(mount, &files, paths.into_iter().map(Path::to_owned).collect()).await?;
+            let paths: BTreeSet<_> = parents
+                .chain(upload.send.iter().map(PathBuf::as_path))
+                .collect();
+            self.send(
+                mount,
+                &files,
+                paths.into_iter().map(Path::to_owned).collect(),
+            )
+            .await?;
         }
         if upload.record != files.record || !is_idle {
             files.commit(&upload.record).await?;
@@ -162,27 +229,51 @@ impl<'a> Transfer<'a> {
     /// For a node that is known to have been sent these very files, by a version that kept no record.
     pub async fn record_as_uploaded(&self, mount: &Mount) -> Result<()> {
         let files = self.open_mount(mount, UploadOptions::default()).await?;
-        let mut record = UploadRecord { cluster: self.shell.cluster_slug.clone(), ..UploadRecord::default() };
-        mount.files.iter().for_each(|(path, entry)| record.add(path, entry.clone()));
-        if files.exists && files.record.entries.is_empty() { files.commit(&record).await } else { Ok(()) }
+        let mut record = UploadRecord {
+            cluster: self.shell.cluster_slug.clone(),
+            ..UploadRecord::default()
+        };
+        mount
+            .files
+            .iter()
+            .for_each(|(path, entry)| record.add(path, entry.clone()));
+        if files.exists && files.record.entries.is_empty() {
+            files.commit(&record).await
+        } else {
+            Ok(())
+        }
     }
 
     /// After a path inside a mount was uploaded by name, the mount's record must not take it for the node's own edit.
     pub async fn record_in_enclosing_mount(&self, named: &Mount) -> Result<()> {
-        let Some((target, _)) = self.mount_of(&named.target) else { return Ok(()) };
-        let ((path, place), own) = (self.locate(target), self.open_mount(named, UploadOptions::default()).await?);
-        let mount = self.open((&path, place), "", None).await?;
-        let (Ok(inside), mut record) =
-            (own.root().strip_prefix(mount.root()).map(Path::to_owned), mount.record.clone())
-        else {
+        let Some((target, _)) = self.mount_of(&named.target) else {
             return Ok(());
         };
-        for (path, entry) in named.files.iter().map(|(path, entry)| (join(&inside, path), entry)) {
+        let ((path, place), own) = (
+            self.locate(target),
+            self.open_mount(named, UploadOptions::default()).await?,
+        );
+        let mount = self.open((&path, place), "", None).await?;
+        let (Ok(inside), mut record) = (
+            own.root().strip_prefix(mount.root()).map(Path::to_owned),
+            mount.record.clone(),
+        ) else {
+            return Ok(());
+        };
+        for (path, entry) in named
+            .files
+            .iter()
+            .map(|(path, entry)| (join(&inside, path), entry))
+        {
             if record.entries.contains_key(&path) {
                 record.entries.insert(path, vec![entry.clone()]);
             }
         }
-        if record == mount.record { Ok(()) } else { mount.commit(&record).await }
+        if record == mount.record {
+            Ok(())
+        } else {
+            mount.commit(&record).await
+        }
     }
 
     async fn send(&self, mount: &Mount, files: &NodeFiles<'_>, paths: Vec<PathBuf>) -> Result<()> {
@@ -191,32 +282,63 @@ impl<'a> Transfer<'a> {
             return Ok(files::in_background(move || mount.copy_to(&root, &paths)).await?);
         }
         // An editor's temporary file may be gone since the scan.
-        let flags = ["--checksum", "--ignore-missing-args"].map(str::to_owned).to_vec();
-        let mut rsync = Rsync { shell: self.shell, place: files.place, directory: &files.directory, flags, only: None };
+        let flags = ["--checksum", "--ignore-missing-args"]
+            .map(str::to_owned)
+            .to_vec();
+        let mut rsync = Rsync {
+            shell: self.shell,
+            place: files.place,
+            directory: &files.directory,
+            flags,
+            only: None,
+        };
         match &files.file_name {
             Some(name) => {
                 // A container holds a mounted file by its inode.
-                rsync.flags.extend((files.place == RunEnv::Host).then(|| "--inplace".to_owned()));
+                rsync
+                    .flags
+                    .extend((files.place == RunEnv::Host).then(|| "--inplace".to_owned()));
                 rsync.send(mount.source.as_os_str(), name, 0o755).await
             }
-            None => Rsync { only: Some(&paths), ..rsync }.send(&contents_of(&mount.source), "", mount.mode).await,
+            None => {
+                Rsync {
+                    only: Some(&paths),
+                    ..rsync
+                }
+                .send(&contents_of(&mount.source), "", mount.mode)
+                .await
+            }
         }
     }
 
     fn tell_of_trash(&self, node: &str, changes: &[FileChange], trash: &str) {
         let reporter = &self.shell.reporter;
         let list = |action| {
-            let paths: Vec<_> = changes.iter().filter(|one| one.action == action).map(|one| &one.path).collect();
+            let paths: Vec<_> = changes
+                .iter()
+                .filter(|one| one.action == action)
+                .map(|one| &one.path)
+                .collect();
             let more = paths.len().saturating_sub(FILES_NAMED);
-            let more = if more > 0 { format!(" and {}", count(more, "more file")) } else { String::new() };
-            (!paths.is_empty()).then(|| raylift_core::text::quoted(paths.iter().take(FILES_NAMED)) + &more)
+            let more = if more > 0 {
+                format!(" and {}", count(more, "more file"))
+            } else {
+                String::new()
+            };
+            (!paths.is_empty())
+                .then(|| raylift_core::text::quoted(paths.iter().take(FILES_NAMED)) + &more)
         };
         let place = format!("`{trash}` for {TRASH_DAYS} days");
         if let Some(saved) = list(FileAction::Save) {
-            reporter.warn(format!("node `{node}` keeps its own version of {saved} in {place}"), None);
+            reporter.warn(
+                format!("node `{node}` keeps its own version of {saved} in {place}"),
+                None,
+            );
         }
         if let Some(deleted) = list(FileAction::Trash) {
-            reporter.note(format!("node `{node}` keeps the deleted {deleted} in {place}"));
+            reporter.note(format!(
+                "node `{node}` keeps the deleted {deleted} in {place}"
+            ));
         }
     }
 
@@ -225,17 +347,43 @@ impl<'a> Transfer<'a> {
     pub async fn update_pristine_copy(&self, mount: &Mount) -> Result<()> {
         let files = self.open_mount(mount, UploadOptions::default()).await?;
         let directory = pristine_directory(&self.shell.node_directory(), &mount.target);
-        let mut flags = ["-r", "--delete", "--delete-excluded", "--ignore-missing-args"].map(str::to_owned).to_vec();
+        let mut flags = [
+            "-r",
+            "--delete",
+            "--delete-excluded",
+            "--ignore-missing-args",
+        ]
+        .map(str::to_owned)
+        .to_vec();
         flags.extend((mount.bytes() <= READ_ALL_UP_TO_BYTES).then(|| "--checksum".to_owned()));
-        flags.extend(files.exists.then(|| format!("--copy-dest={}", files.directory)));
+        flags.extend(
+            files
+                .exists
+                .then(|| format!("--copy-dest={}", files.directory)),
+        );
         flags.extend(filter_flags(self.config).filter(|_| files.file_name.is_none()));
-        let rsync = Rsync { shell: self.shell, place: RunEnv::Host, directory: &directory, flags, only: None };
+        let rsync = Rsync {
+            shell: self.shell,
+            place: RunEnv::Host,
+            directory: &directory,
+            flags,
+            only: None,
+        };
         match &files.file_name {
             Some(name) => {
                 let directory = format!("{directory}.file");
-                Rsync { directory: &directory, ..rsync }.send(mount.source.as_os_str(), name, 0o700).await
+                Rsync {
+                    directory: &directory,
+                    ..rsync
+                }
+                .send(mount.source.as_os_str(), name, 0o700)
+                .await
             }
-            None => rsync.send(&contents_of(&mount.source), "", mount.mode).await,
+            None => {
+                rsync
+                    .send(&contents_of(&mount.source), "", mount.mode)
+                    .await
+            }
         }
     }
 }

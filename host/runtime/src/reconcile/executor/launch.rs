@@ -16,7 +16,11 @@ fn steps_of(batch: &[(Step, LocatedMachine)]) -> Vec<Step> {
 }
 
 impl Executor {
-    fn spawn(&mut self, steps: Vec<Step>, task: impl Future<Output = Result<Vec<Result<()>>>> + Send + 'static) {
+    fn spawn(
+        &mut self,
+        steps: Vec<Step>,
+        task: impl Future<Output = Result<Vec<Result<()>>>> + Send + 'static,
+    ) {
         let (lock, ended) = (self.lock.clone(), steps.clone());
         let handle = self.tasks.spawn(async move {
             let results = async { lock.confirm().await.and(Ok(task))?.await }
@@ -31,7 +35,9 @@ impl Executor {
     }
 
     fn update(&mut self, step: &Step, work: Work, view: &View) {
-        let Some((node, found)) = step.id.as_ref().and_then(|id| view.node(id)) else { return };
+        let Some((node, found)) = step.id.as_ref().and_then(|id| view.node(id)) else {
+            return;
+        };
         if step.head && work.start {
             // Workers that joined the Ray that this replaces must join again.
             lock(&self.run.pending).touched.clear();
@@ -47,27 +53,43 @@ impl Executor {
             cluster_id: view.cluster_id.clone(),
             scan: self.run.scan(),
         };
-        self.spawn(vec![step.clone()], async move { Ok(vec![update.apply().await]) });
+        self.spawn(
+            vec![step.clone()],
+            async move { Ok(vec![update.apply().await]) },
+        );
     }
 
     fn create(&mut self, steps: Vec<Step>, view: &View) {
-        let (run, cluster_id, join_info) =
-            (self.run.clone(), view.cluster_id.clone(), self.progress.borrow().join_info.clone());
+        let (run, cluster_id, join_info) = (
+            self.run.clone(),
+            view.cluster_id.clone(),
+            self.progress.borrow().join_info.clone(),
+        );
         for step in steps.iter().filter(|_| run.is_autoscaling()) {
             lock(&run.pending).ask_for(&step.name, run.identity_tags(step, &cluster_id));
         }
         self.spawn(steps.clone(), async move {
-            Ok(run.create(&steps, &cluster_id, join_info.as_ref()).await?.into_iter().map(|id| id.map(drop)).collect())
+            Ok(run
+                .create(&steps, &cluster_id, join_info.as_ref())
+                .await?
+                .into_iter()
+                .map(|id| id.map(drop))
+                .collect())
         });
     }
 
     /// Starts the steps that the provider takes as one batch.
     fn batch(&mut self, action: Action, batch: Vec<(Step, LocatedMachine)>, view: &View) {
         let head = view.head().map(|(node, _)| &node.id);
-        let loses_head = action != Action::Resume && batch.iter().any(|(step, _)| step.id.as_ref() == head);
+        let loses_head =
+            action != Action::Resume && batch.iter().any(|(step, _)| step.id.as_ref() == head);
         // There is nobody to tell when all of Ray goes.
-        let (run, gcs) =
-            (self.run.clone(), view.gcs.clone().filter(|_| !loses_head && self.run.desired.goal != Goal::Down));
+        let (run, gcs) = (
+            self.run.clone(),
+            view.gcs
+                .clone()
+                .filter(|_| !loses_head && self.run.desired.goal != Goal::Down),
+        );
         self.spawn(steps_of(&batch), async move {
             match action {
                 Action::Terminate => Ok(run.remove(&batch, gcs.as_ref()).await),
@@ -81,32 +103,51 @@ impl Executor {
     }
 
     /// The steps that can start now. Without the lock, those are only the ones that `needs_no_lock` allows.
-    pub(crate) fn startable<'a>(&self, steps: &[&'a Step], needs_no_lock: impl Fn(&Step) -> bool) -> Vec<&'a Step> {
+    pub(crate) fn startable<'a>(
+        &self,
+        steps: &[&'a Step],
+        needs_no_lock: impl Fn(&Step) -> bool,
+    ) -> Vec<&'a Step> {
         let has_head = self.knows_head();
         let can_start = |step: &&Step| {
-            (self.lock.is_held() || needs_no_lock(step)) && (has_head || !self.run.is_made_for_head(step))
+            (self.lock.is_held() || needs_no_lock(step))
+                && (has_head || !self.run.is_made_for_head(step))
         };
         steps.iter().copied().filter(can_start).collect()
     }
 
     pub(crate) fn start(&mut self, steps: &[&Step], view: &View) {
         let (run, mut creates) = (self.run.clone(), Vec::new());
-        let mut batches = [Action::Terminate, Action::Suspend, Action::Resume].map(|action| (action, Vec::new()));
+        let mut batches =
+            [Action::Terminate, Action::Suspend, Action::Resume].map(|action| (action, Vec::new()));
         for &step in steps {
             let mut add = |batch: usize, phase, doing| {
                 run.cluster.reporter.progress(&step.name, phase, doing);
                 let found = step.id.as_ref().and_then(|id| view.node(id));
-                batches[batch].1.extend(found.map(|(_, found)| (step.clone(), found.clone())));
+                batches[batch]
+                    .1
+                    .extend(found.map(|(_, found)| (step.clone(), found.clone())));
             };
             match step.action {
                 Action::Update(work) => self.update(step, work, view),
-                Action::Refresh => self.update(step, Work { files: true, ..Work::default() }, view),
+                Action::Refresh => self.update(
+                    step,
+                    Work {
+                        files: true,
+                        ..Work::default()
+                    },
+                    view,
+                ),
                 Action::Control => {
                     let installer = ControllerInstaller::new(&run, view, &self.lock);
-                    self.spawn(vec![step.clone()], async move { Ok(vec![installer.finish().await]) });
+                    self.spawn(vec![step.clone()], async move {
+                        Ok(vec![installer.finish().await])
+                    });
                 }
                 Action::Create => {
-                    run.cluster.reporter.progress(&step.name, Phase::Creating, "creating");
+                    run.cluster
+                        .reporter
+                        .progress(&step.name, Phase::Creating, "creating");
                     creates.push(step.clone());
                 }
                 Action::Suspend => add(1, Phase::Stopping, "powering off"),

@@ -24,7 +24,9 @@ use crate::reconcile::create::may_yet_arrive;
 
 /// Names a step's node: by its machine, or by its name while it has none.
 pub(crate) fn key(step: &Step) -> String {
-    step.id.as_ref().map_or_else(|| format!("new {}", step.name), |id| format!("id {id}"))
+    step.id
+        .as_ref()
+        .map_or_else(|| format!("new {}", step.name), |id| format!("id {id}"))
 }
 
 pub(crate) struct Executor {
@@ -80,8 +82,10 @@ impl Executor {
 
     /// The steps that no task is working on. A machine that is only asked for can be neither waited for nor removed.
     pub(crate) fn open_steps<'a>(&self, plan: &'a Plan) -> Vec<&'a Step> {
-        let is_open =
-            |step: &&Step| !self.busy.contains_key(&key(step)) && !step.id.as_deref().is_some_and(is_only_asked_for);
+        let is_open = |step: &&Step| {
+            !self.busy.contains_key(&key(step))
+                && !step.id.as_deref().is_some_and(is_only_asked_for)
+        };
         plan.steps.iter().filter(is_open).collect()
     }
 
@@ -105,7 +109,10 @@ impl Executor {
     }
 
     pub(crate) async fn lose_lock(&mut self) {
-        self.run.cluster.reporter.warn("the cluster's lock was lost, so the plan is made again", None);
+        self.run.cluster.reporter.warn(
+            "the cluster's lock was lost, so the plan is made again",
+            None,
+        );
         self.abort_all().await;
         self.lock = ClusterLock::None;
         // Someone else may have changed anything since.
@@ -119,27 +126,41 @@ impl Executor {
 
     /// Gives up the set-up of nodes. Calls to the provider go on.
     pub(crate) fn abort_setups(&self) {
-        let setups = self.busy.values().filter(|(step, _)| matches!(step.action, Action::Update(_) | Action::Refresh));
+        let setups = self
+            .busy
+            .values()
+            .filter(|(step, _)| matches!(step.action, Action::Update(_) | Action::Refresh));
         setups.for_each(|(_, task)| task.abort());
     }
 
     /// Tells the user that a step has ended without doing its work.
     pub(crate) fn report_failure(&mut self, step: &Step, phase: Phase, error: &Error) {
         self.unfinished.remove(&step.name);
-        self.run.cluster.reporter.progress(&step.name, phase, error.message.lines().next().unwrap_or_default());
+        self.run.cluster.reporter.progress(
+            &step.name,
+            phase,
+            error.message.lines().next().unwrap_or_default(),
+        );
     }
 
     /// Returns whether any of these steps is still worth waiting for, and those that have waited too long.
     pub(crate) fn track_waits(&mut self, open: &[&Step]) -> (bool, Vec<(Step, Error)>) {
         let (cluster, mut awaiting, mut overdue) = (&self.run.cluster, false, Vec::new());
         for &step in open {
-            let Action::Wait(what) = step.action else { continue };
-            match self.waits.check(&key(step), what, &step.reason, &cluster.config().raylift) {
+            let Action::Wait(what) = step.action else {
+                continue;
+            };
+            match self
+                .waits
+                .check(&key(step), what, &step.reason, &cluster.config().raylift)
+            {
                 Ok(is_news) => {
                     awaiting = true;
                     if is_news {
                         self.unfinished.insert(step.name.clone(), key(step));
-                        cluster.reporter.progress(&step.name, Phase::Waiting, &step.reason);
+                        cluster
+                            .reporter
+                            .progress(&step.name, Phase::Waiting, &step.reason);
                     }
                 }
                 Err(error) => overdue.push((step.clone(), error)),
@@ -150,16 +171,27 @@ impl Executor {
 
     /// The next task to end. None at `until`, or at once if none is running. A fault of this machine is an error.
     pub(crate) async fn next_ended(&mut self, until: Instant) -> Result<Option<Ended>> {
-        let Ok(Some(joined)) = timeout_at(until, self.tasks.join_next_with_id()).await else { return Ok(None) };
+        let Ok(Some(joined)) = timeout_at(until, self.tasks.join_next_with_id()).await else {
+            return Ok(None);
+        };
         let id = joined.as_ref().map_or_else(JoinError::id, |(id, _)| *id);
         self.busy.retain(|_, (_, task)| task.id() != id);
         let results = match joined {
             Ok((_, results)) => results,
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-            Err(_) => return Ok(Some(Ended { changed_the_list: true, ..Ended::default() })),
+            Err(_) => {
+                return Ok(Some(Ended {
+                    changed_the_list: true,
+                    ..Ended::default()
+                }));
+            }
         };
-        for (step, result) in results.iter().filter(|(step, _)| step.action == Action::Create) {
-            lock(&self.run.pending).answered(&step.name, result.as_ref().is_err_and(may_yet_arrive));
+        for (step, result) in results
+            .iter()
+            .filter(|(step, _)| step.action == Action::Create)
+        {
+            lock(&self.run.pending)
+                .answered(&step.name, result.as_ref().is_err_and(may_yet_arrive));
         }
         let mut ended = Ended::default();
         for (step, result) in results {
@@ -171,7 +203,10 @@ impl Executor {
                 Err(error) if error.kind == ErrorKind::Local => return Err(error),
                 Err(error) if error.kind == ErrorKind::LockLost => {
                     self.lose_lock().await;
-                    return Ok(Some(Ended { changed_the_list: true, ..ended }));
+                    return Ok(Some(Ended {
+                        changed_the_list: true,
+                        ..ended
+                    }));
                 }
                 Err(error) => ended.failures.push((step, error)),
             }

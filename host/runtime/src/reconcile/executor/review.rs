@@ -17,18 +17,36 @@ impl Executor {
         let reporter = self.run.cluster.reporter.clone();
         let planned: HashSet<_> = plan.steps.iter().map(key).collect();
         // There is no use in waiting for a connection to a machine that has died.
-        for (step, task) in self.busy.values().filter(|(step, _)| matches!(step.action, Action::Update(_))) {
-            let state = step.id.as_ref().and_then(|id| view.node(id)).map(|(node, _)| node.state);
-            if matches!(state, None | Some(MachineState::Failed | MachineState::Terminating | MachineState::Stopped)) {
+        for (step, task) in self
+            .busy
+            .values()
+            .filter(|(step, _)| matches!(step.action, Action::Update(_)))
+        {
+            let state = step
+                .id
+                .as_ref()
+                .and_then(|id| view.node(id))
+                .map(|(node, _)| node.state);
+            if matches!(
+                state,
+                None | Some(
+                    MachineState::Failed | MachineState::Terminating | MachineState::Stopped
+                )
+            ) {
                 task.abort();
             }
         }
-        let real =
-            view.observed.nodes.iter().filter(|node| !self.unfinished.is_empty() && !is_only_asked_for(&node.id));
+        let real = view
+            .observed
+            .nodes
+            .iter()
+            .filter(|node| !self.unfinished.is_empty() && !is_only_asked_for(&node.id));
         let ids: HashMap<_, _> = real.map(|node| (&node.name, &node.id)).collect();
         for (name, key) in std::mem::take(&mut self.unfinished) {
             match key.strip_prefix("id ").and_then(|id| view.node(id)) {
-                _ if planned.contains(&key) || self.busy.contains_key(&key) => drop(self.unfinished.insert(name, key)),
+                _ if planned.contains(&key) || self.busy.contains_key(&key) => {
+                    drop(self.unfinished.insert(name, key))
+                }
                 Some((node, _)) if node.state == MachineState::Stopped => {
                     reporter.progress(&name, Phase::Stopped, "stopped")
                 }
@@ -36,8 +54,12 @@ impl Executor {
                     reporter.progress(&name, Phase::Ready, "left to the controller")
                 }
                 Some(_) => reporter.progress(&name, Phase::Ready, "ready"),
-                None if key.starts_with("id ") => reporter.progress(&name, Phase::Removed, "removed"),
-                None => self.unfinished.extend(ids.get(&name).map(|id| (name, format!("id {id}")))),
+                None if key.starts_with("id ") => {
+                    reporter.progress(&name, Phase::Removed, "removed")
+                }
+                None => self
+                    .unfinished
+                    .extend(ids.get(&name).map(|id| (name, format!("id {id}")))),
             }
         }
         self.update_progress(plan, view);
@@ -45,28 +67,42 @@ impl Executor {
 
     /// Tells waiting workers what the head can give them, unless its own task is doing that.
     fn update_progress(&self, plan: &Plan, view: &View) {
-        if self.busy.values().any(|(step, _)| step.head && matches!(step.action, Action::Update(_))) {
+        if self
+            .busy
+            .values()
+            .any(|(step, _)| step.head && matches!(step.action, Action::Update(_)))
+        {
             return;
         }
-        let head = view.head().filter(|(node, _)| node.state == MachineState::Running);
-        let action =
-            plan.steps.iter().find(|step| step.id.as_ref() == head.map(|(node, _)| &node.id)).map(|step| step.action);
+        let head = view
+            .head()
+            .filter(|(node, _)| node.state == MachineState::Running);
+        let action = plan
+            .steps
+            .iter()
+            .find(|step| step.id.as_ref() == head.map(|(node, _)| &node.id))
+            .map(|step| step.action);
         let (set_up, started) = match action {
             None | Some(Action::Wait(_) | Action::Refresh | Action::Control) => (true, true),
             Some(Action::Update(work)) => (!work.files && !work.setup, !work.start),
             Some(_) => (false, false),
         };
-        let running = head.is_some_and(|(node, _)| node.ray == Presence::Alive || !self.run.desired.expects_ray);
+        let running = head
+            .is_some_and(|(node, _)| node.ray == Presence::Alive || !self.run.desired.expects_ray);
         let ip = head
             .filter(|_| action != Some(Action::Replace))
             .and_then(|(_, found)| found.machine.ip())
             .map(str::to_owned);
-        let port = head.map(|(_, found)| running_ports(self.run.cluster.config(), &found.machine).gcs);
+        let port =
+            head.map(|(_, found)| running_ports(self.run.cluster.config(), &found.machine).gcs);
         let token = view.head_files.token.clone();
         self.progress.send_modify(|progress| {
             progress.head_shell = view.head_shell().filter(|_| set_up);
-            progress.join_info =
-                ip.clone().zip(port).filter(|_| started && running).map(|(ip, port)| JoinInfo { ip, port, token });
+            progress.join_info = ip
+                .clone()
+                .zip(port)
+                .filter(|_| started && running)
+                .map(|(ip, port)| JoinInfo { ip, port, token });
             progress.head_ip = ip;
         });
     }
