@@ -261,15 +261,12 @@ fn a_new_managed_project_passes_and_its_faults_are_caught() {
                 "s/ if error.kind == ErrorKind::NotFound//; s/Err(error) => return Ok(Obs/Err(_) => return Ok(Obs/",
                 "observe-is-whole",
             ),
-            (
-                "s/ErrorKind::Transient, .the cluster has just/ErrorKind::Other, \"it has just/",
-                "apply-repeats",
-            ),
+            ("s/ErrorKind::Transient/ErrorKind::Other/", "apply-repeats"),
             (
                 "s/json!(wanted.workers)/json!(wanted.workers + 1)/",
                 "diff-is-empty",
             ),
-            ("s/tags: live.tags.clone(), //", "creator"),
+            ("/tags: live.tags.clone(),/d", "creator"),
             ("s/&cluster.name\\]/\\&cluster.name[..12]]/", "isolation"),
             ("s/.or_else(Error::allow_not_found)//", "isolation"),
         ];

@@ -76,6 +76,11 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
     command
         .args(["test", "--workspace", "--no-fail-fast", "--"])
         .args(harness_args);
+    // Most end-to-end tests spend much of their time waiting.
+    if std::env::var_os("RUST_TEST_THREADS").is_none() {
+        let threads = 2 * std::thread::available_parallelism()?.get();
+        command.env("RUST_TEST_THREADS", threads.to_string());
+    }
     let venvs = [
         ("RAYLIFT_TEST_RAY", tools::ray(tools::pinned_ray())),
         (

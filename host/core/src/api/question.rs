@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum QuestionKind {
     /// Whether to make changes that outlast the cluster, such as a firewall rule.
@@ -14,12 +14,14 @@ pub enum QuestionKind {
     Restart,
     Stop,
     Remove,
-    /// One whose answer is never stored.
+    /// A yes to one of these answers no other.
+    #[default]
     Other,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Question {
+    #[serde(default)]
     pub kind: QuestionKind,
     pub text: String,
     /// The destructive or shared changes that a yes allows.

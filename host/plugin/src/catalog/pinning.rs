@@ -121,7 +121,7 @@ impl Catalog {
             .directory_of(request)
             .and_then(|directory| self.source_of(&request.wanted, &directory))
             .ok();
-        // A tenant's plugins are all its admins' own uploads.
+        // A tenant has no directory, and so no source: its plugins are all its admins' own uploads.
         if let Some(source) = source.filter(|_| pin.is_none()) {
             versions.retain(|found| self.plugins.source_of(found) == Some(source.to_string()));
         }

@@ -101,6 +101,11 @@ impl PendingChanges {
         (self.tags, self.terminated, self.switched) = Default::default();
     }
 
+    /// For a run that has just got the lock. Whoever held it may have changed the tags that this run set before.
+    pub(crate) fn forget_tags(&mut self) {
+        self.tags.clear();
+    }
+
     pub(crate) fn awaits_the_list(&self) -> bool {
         !self.unlisted.is_empty() || !self.asked_for.is_empty()
     }

@@ -97,6 +97,25 @@ struct User {
     home: TempDir,
 }
 
+impl Drop for User {
+    #[allow(
+        clippy::print_stderr,
+        reason = "the test harness shows it after a failure"
+    )]
+    fn drop(&mut self) {
+        if std::thread::panicking() || !self.world.lock().violations.is_empty() {
+            lock(&self.events)
+                .iter()
+                .for_each(|event| eprintln!("{}", json!(event)));
+            self.world
+                .lock()
+                .machines
+                .iter()
+                .for_each(|machine| eprintln!("{machine:?}"));
+        }
+    }
+}
+
 impl User {
     fn new(world: &SharedWorld) -> Self {
         let home = TempDir::new().unwrap();
@@ -140,10 +159,9 @@ impl User {
 
     /// The same person with the same file, on a machine that has no record of the cluster.
     fn elsewhere(&self) -> Self {
-        Self {
-            file: self.file.clone(),
-            ..Self::new(&self.world)
-        }
+        let mut other = Self::new(&self.world);
+        other.file = self.file.clone();
+        other
     }
 
     fn workers(&mut self) -> &mut Value {

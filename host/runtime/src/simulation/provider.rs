@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::world::{FakeMachine, LIST_LAG, SharedWorld, World};
 
 /// The longest that a machine takes to boot or to go.
-const SETTLES_WITHIN: Duration = Duration::from_secs(3);
+const SETTLES_WITHIN: Duration = Duration::from_secs(1);
 
 impl SharedWorld {
     /// A call that may be throttled, fail before its effect, or lose its reply.

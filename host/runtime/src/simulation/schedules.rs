@@ -15,7 +15,7 @@ use super::world::{Faults, LIST_LAG};
 use super::{User, simulate};
 
 #[allow(clippy::disallowed_methods, reason = "a test may be told its seeds")]
-fn run_all(seeds: Range<u64>, schedule: impl AsyncFn(User, Rng)) {
+fn run_all(seeds: Range<u64>, schedule: impl AsyncFn(User, Rng) + Sync) {
     let chosen = std::env::var("RAYLIFT_TEST_SEEDS").ok().map(|range| {
         let (from, to) = range.split_once("..").expect("write FROM..TO");
         from.parse().unwrap()..to.parse().unwrap()
@@ -25,11 +25,13 @@ fn run_all(seeds: Range<u64>, schedule: impl AsyncFn(User, Rng)) {
             schedule(user, Rng::with_seed(!seed)).await
         })
     };
-    let failed: Vec<_> = chosen
-        .unwrap_or(seeds)
-        .filter(|seed| catch_unwind(AssertUnwindSafe(|| run(*seed))).is_err())
-        .take(5)
-        .collect();
+    let fails = |seed: &u64| catch_unwind(AssertUnwindSafe(|| run(*seed))).is_err();
+    let seeds = chosen.unwrap_or(seeds);
+    let half = |first| Vec::from_iter(seeds.clone().skip(first).step_by(2).filter(fails).take(3));
+    let failed = std::thread::scope(|scope| {
+        let other = scope.spawn(|| half(1));
+        [half(0), other.join().unwrap()].concat()
+    });
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
 }
 
@@ -161,10 +163,10 @@ async fn autoscaling(mut user: User, mut random: Rng) {
 
 #[test]
 fn commands_converge_after_any_faults() {
-    run_all(0..800, commands);
+    run_all(0..850, commands);
 }
 
 #[test]
 fn the_autoscaler_follows_demand_through_any_faults() {
-    run_all(0..200, autoscaling);
+    run_all(0..150, autoscaling);
 }

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 /// The longest that a new machine is missing from the list.
-pub(super) const LIST_LAG: Duration = Duration::from_secs(2);
+pub(super) const LIST_LAG: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct FakeMachine {
@@ -171,6 +171,9 @@ impl World {
                 .booting
                 .as_deref()
                 .and_then(|script| self.join(script));
+            let is_listed = self
+                .ray_nodes()
+                .any(|node| node.id == self.machines[index].id);
             let machine = &mut self.machines[index];
             match machine.state {
                 MachineState::Pending if machine.settles_at <= now => {
@@ -179,6 +182,12 @@ impl World {
                 }
                 MachineState::Running if joined.is_some() => {
                     (machine.ray, machine.booting) = (joined, None)
+                }
+                // As on Spark, a machine that starts by itself ends with its Ray.
+                MachineState::Running
+                    if machine.boot_script.is_some() && machine.booting.is_none() && !is_listed =>
+                {
+                    machine.state = MachineState::Failed;
                 }
                 MachineState::Running => {}
                 _ => (machine.ray, machine.booting) = (None, None),
@@ -262,7 +271,7 @@ impl SharedWorld {
                 .iter()
                 .filter(|(step, _)| *step == world.steps)
                 .for_each(|(_, signal)| signal.notify_one());
-            Duration::from_millis(1) + world.delay(Duration::from_millis(150))
+            Duration::from_millis(1) + world.delay(Duration::from_millis(80))
         };
         sleep(delay).await;
     }

@@ -105,6 +105,7 @@ impl Executor {
             Some(head) => lease(&self.run.cluster, &head).await?,
             None => return Ok(false),
         };
+        lock(&self.run.pending).forget_tags();
         Ok(true)
     }
 
