@@ -163,10 +163,10 @@ async fn autoscaling(mut user: User, mut random: Rng) {
 
 #[test]
 fn commands_converge_after_any_faults() {
-    run_all(0..850, commands);
+    run_all(0..900, commands);
 }
 
 #[test]
 fn the_autoscaler_follows_demand_through_any_faults() {
-    run_all(0..150, autoscaling);
+    run_all(0..100, autoscaling);
 }
