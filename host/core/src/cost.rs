@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::Options;
 use crate::plan::{Action, Desired, MachineState, Node, Observed, Plan};
 
 /// What one machine costs in an hour, by node type.
@@ -14,7 +15,15 @@ pub struct Prices<'a> {
     pub on_demand: &'a BTreeMap<String, f64>,
 }
 
-impl Prices<'_> {
+impl<'a> Prices<'a> {
+    /// None for a cluster file that has no prices.
+    pub fn from_file(options: &'a Options) -> Option<Self> {
+        (!options.prices.is_empty()).then_some(Self {
+            usual: &options.prices,
+            on_demand: &options.on_demand_prices,
+        })
+    }
+
     fn of_type(self, node_type: &str, on_demand: bool) -> f64 {
         let fallback = self.on_demand.get(node_type).filter(|_| on_demand);
         fallback

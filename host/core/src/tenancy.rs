@@ -1,17 +1,14 @@
 //! What a server's operator allows a tenant, and how clusters count against that.
 
-use std::net::IpAddr;
 use std::ops::{Add, Mul};
 
-use ipnet::IpNet;
 use schemars::JsonSchema;
-use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::Config;
-use crate::grants::is_public;
-use crate::manifest::{Manifest, Permission};
+use crate::grants::Allowance;
+use crate::manifest::Manifest;
 use crate::scale::ACCELERATORS;
 
 /// The most that a tenant may upload, or receive over one WebSocket.
@@ -24,35 +21,6 @@ pub struct Policy {
     pub limits: Limits,
     /// The first that fits a node type is its price.
     pub prices: Vec<Price>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Allowance {
-    /// Every public address.
-    pub internet: bool,
-    /// Other addresses, or ranges such as `10.20.0.0/16`.
-    #[serde(deserialize_with = "networks")]
-    #[schemars(with = "Vec<String>")]
-    pub networks: Vec<IpNet>,
-    /// Logging in to machines at those addresses.
-    pub ssh: bool,
-    /// Uploading plugins.
-    pub plugins: bool,
-}
-
-fn networks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
-    let read = |text: String| {
-        let network = text
-            .parse()
-            .or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-        network.map_err(|_| {
-            D::Error::custom(format!(
-                "`{text}` is neither an IP address nor a range of them"
-            ))
-        })
-    };
-    Vec::deserialize(from)?.into_iter().map(read).collect()
 }
 
 /// Of the first five, one that is null does not apply.
@@ -242,28 +210,6 @@ impl Limits {
             "the tenant's limit on `{name}` is {limit}, with {} in use, and this would make it {}",
             now[at], then[at]
         ))
-    }
-}
-
-impl Allowance {
-    pub fn admits(&self, address: IpAddr) -> bool {
-        (self.internet && is_public(address))
-            || self
-                .networks
-                .iter()
-                .any(|network| network.contains(&address.to_canonical()))
-    }
-
-    /// No tenant's plugin gets anything of the server's own.
-    pub fn lets_grant(&self, permission: &Permission) -> bool {
-        match permission {
-            Permission::Http(_) | Permission::Credential(..) => true,
-            Permission::Ssh => self.ssh,
-            Permission::Network(_)
-            | Permission::Process(_)
-            | Permission::Env(_)
-            | Permission::Files(_) => false,
-        }
     }
 }
 

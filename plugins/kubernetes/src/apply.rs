@@ -12,7 +12,7 @@ use crate::live::{Live, RESTART, TAGS};
 use crate::manifest::{self, QUEUE};
 use crate::plan::{self, Plan};
 use crate::pods::fill;
-use crate::settle::Settling;
+use crate::settle::{Settling, explain, send};
 use crate::{Cluster, auth, power, tls};
 
 const WAIT_MS: u32 = 250;
@@ -29,31 +29,6 @@ enum Resume {
 
 fn pending(message: &str, resume: Resume) -> Result<Step<()>> {
     Ok(Step::pending(message, WAIT_MS, json!(resume)))
-}
-
-fn explain(object: &Value, error: Error) -> Error {
-    if error.message.contains(".authOptions: field not declared") {
-        let error = Error::new(
-            ErrorKind::InvalidConfig,
-            "this version of KubeRay cannot give Ray a token",
-        );
-        return error.hint(auth::NEEDS_PROTECTION);
-    }
-    let kind = if error.kind == ErrorKind::NotFound {
-        ErrorKind::InvalidConfig
-    } else {
-        error.kind
-    };
-    Error {
-        kind,
-        message: format!(
-            "{} `{}`: {}",
-            text(&object["kind"]),
-            name(object),
-            error.message
-        ),
-        ..error
-    }
 }
 
 /// Has the API server check each object, so that what it would refuse is named before anything is made.
@@ -169,12 +144,6 @@ fn resize(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
         &live.cluster,
         &json!({"metadata": {"resourceVersion": version}, "spec": {"workerGroupSpecs": groups}}),
     )
-}
-
-pub(crate) fn send(api: &Api, object: &Value) -> Result<()> {
-    api.send(api.applying(object))
-        .map(drop)
-        .map_err(|error| explain(object, error))
 }
 
 pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> {

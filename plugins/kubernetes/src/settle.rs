@@ -5,9 +5,9 @@ use raylift_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::Api;
-use crate::live::status;
-use crate::live::{Live, Pod};
+use crate::api::{Api, name, text};
+use crate::auth;
+use crate::live::{Live, Pod, status};
 
 /// How often to look for a refusal. KubeRay reports an accepted spec only if the status also changes.
 const LOOKS_FOR_REFUSAL: u32 = 12;
@@ -80,12 +80,43 @@ impl Settling {
         if !now.pods.iter().any(|pod| now.is_stale(pod)) {
             self.held_back
                 .drain(..)
-                .try_for_each(|object| crate::apply::send(api, &object))?;
+                .try_for_each(|object| send(api, &object))?;
         }
         let is_unmoved = now.pods.is_empty() && status::failure(&now.cluster["status"]).is_some();
         let is_inactive = order.has(Effect::Start) && now.workload["spec"]["active"] == false;
         self.looks += 1;
         let waits = (is_unmoved || is_inactive) && self.looks <= LOOKS_AFTER_FAILURE;
         Ok(waits.then_some("waiting for KubeRay to see the change"))
+    }
+}
+
+pub(crate) fn send(api: &Api, object: &Value) -> Result<()> {
+    api.send(api.applying(object))
+        .map(drop)
+        .map_err(|error| explain(object, error))
+}
+
+pub(crate) fn explain(object: &Value, error: Error) -> Error {
+    if error.message.contains(".authOptions: field not declared") {
+        let error = Error::new(
+            ErrorKind::InvalidConfig,
+            "this version of KubeRay cannot give Ray a token",
+        );
+        return error.hint(auth::NEEDS_PROTECTION);
+    }
+    let kind = if error.kind == ErrorKind::NotFound {
+        ErrorKind::InvalidConfig
+    } else {
+        error.kind
+    };
+    Error {
+        kind,
+        message: format!(
+            "{} `{}`: {}",
+            text(&object["kind"]),
+            name(object),
+            error.message
+        ),
+        ..error
     }
 }

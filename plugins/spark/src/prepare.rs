@@ -6,9 +6,8 @@ use raylift_sdk::{Cluster, Error, ErrorKind, Level, Prepared, Result, Step};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 
-use crate::Spark;
-use crate::bridge::{self, Shape};
-use crate::sizing::{Size, Sizer};
+use crate::sizing::{Shape, Size, Sizer};
+use crate::{Spark, bridge};
 
 /// Spark does not say how many executors it has granted, and they register one by one.
 const EXECUTORS_SETTLE_S: f64 = 3.0;

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use raylift_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::bridge::{Computer, Shape};
 use crate::config::{Config, MASTERS, is_local, is_supported};
 
 const GIB: u64 = 1 << 30;
@@ -51,6 +50,52 @@ fn gib(bytes: u64) -> String {
 
 fn given(resources: &Resources, name: &str) -> Option<u64> {
     resources.get(name).map(|amount| *amount as u64)
+}
+
+/// The driver's computer, or an executor's.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Computer {
+    pub(crate) host: String,
+    /// Only of the driver, as executors reach it.
+    pub(crate) ip: String,
+    pub(crate) python: String,
+    pub(crate) ray: Option<String>,
+    pub(crate) cpus: u64,
+    pub(crate) gpus: u64,
+    /// A variable gave `gpus`.
+    pub(crate) gpus_told: bool,
+    pub(crate) memory: u64,
+    pub(crate) shared_memory: u64,
+    /// The object store may be larger than `/dev/shm`.
+    pub(crate) slow_storage: bool,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub(crate) struct Executor {
+    pub(crate) cpus: u64,
+    pub(crate) gpus: u64,
+    pub(crate) age_s: f64,
+}
+
+/// Until an executor has been measured, it has only `age_s` and perhaps `error`.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Shape {
+    pub(crate) age_s: f64,
+    pub(crate) error: Option<String>,
+    pub(crate) master: String,
+    pub(crate) version: String,
+    pub(crate) databricks: Option<String>,
+    pub(crate) dynamic: bool,
+    /// Spark would copy a long task, and kill the first once the copy has ended.
+    pub(crate) speculates: bool,
+    pub(crate) task_cpus: f64,
+    pub(crate) task_gpus: f64,
+    pub(crate) executor_memory: u64,
+    pub(crate) driver: Computer,
+    pub(crate) worker: Computer,
+    pub(crate) executors: Vec<Executor>,
 }
 
 impl Shape {

@@ -2,7 +2,7 @@ use raylift_sdk::testing::FakeHost;
 use raylift_sdk::{Host, MachineState};
 
 use super::*;
-use crate::bridge::Shape;
+use crate::sizing::Shape;
 
 const GIB: u64 = 1 << 30;
 

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::Config;
 use crate::diagnostic::{Diagnostic, child};
 use crate::manifest::{Manifest, Reach};
-use crate::scale::{Offer, Resources};
+use crate::resources::{Offer, Resources};
 
 /// Where the controller runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

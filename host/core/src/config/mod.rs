@@ -185,9 +185,9 @@ pub struct Options {
     pub controller_key: Option<String>,
     pub autostop: Option<Autostop>,
     /// By node type, what one machine costs in an hour, in any one currency.
-    prices: BTreeMap<String, f64>,
+    pub(crate) prices: BTreeMap<String, f64>,
     /// The same for spot types whose machines the provider may create on demand instead.
-    on_demand_prices: BTreeMap<String, f64>,
+    pub(crate) on_demand_prices: BTreeMap<String, f64>,
     connect_timeout_s: u64,
     boot_timeout_s: u64,
     command_timeout_s: u64,
@@ -214,14 +214,6 @@ impl Default for Options {
 }
 
 impl Options {
-    /// None where the file has no prices.
-    pub fn prices(&self) -> Option<crate::cost::Prices<'_>> {
-        (!self.prices.is_empty()).then_some(crate::cost::Prices {
-            usual: &self.prices,
-            on_demand: &self.on_demand_prices,
-        })
-    }
-
     /// For one SSH connection.
     pub fn connect_timeout(&self) -> Duration {
         Duration::from_secs(self.connect_timeout_s)

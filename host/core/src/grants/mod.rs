@@ -1,9 +1,9 @@
-//! Which powers a plugin has: those that its manifest requests and the operator allows.
+//! Which permissions a plugin has: those that its manifest requests and the operator allows.
 
+mod allowance;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use indexmap::IndexMap;
@@ -12,13 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::{Host, Url};
 
+pub use self::allowance::Allowance;
 use crate::manifest::origin::{OriginPattern, Scope, scope_of};
-use crate::manifest::{CredentialRequest, Directory, Manifest, Permission, select, tree_of};
+use crate::manifest::{
+    CredentialRequest, Directory, Manifest, Permission, Servers, select, tree_of,
+};
 use crate::shell::quote;
-use crate::tenancy::Allowance;
-
-/// By credential, the server that the user's login is for.
-pub type Servers = BTreeMap<String, String>;
 
 /// What the operator allows one plugin, by `plugin grant` or under `plugins.NAME.allow` in the settings.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, Serialize)]

@@ -3,6 +3,7 @@
 pub(crate) mod origin;
 mod permission;
 
+pub use self::origin::Servers;
 pub use self::origin::tree_of;
 pub use self::permission::{Permission, defaults};
 

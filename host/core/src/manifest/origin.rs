@@ -1,12 +1,12 @@
 //! Patterns of scheme, host and port, and how far inward each may lead.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde_json::Value;
 use url::{Host, Url};
 
 use super::select;
-use crate::grants::Servers;
 
 /// The credential that `${server:NAME}` names.
 pub(crate) fn server_of(template: &str) -> Option<&str> {
@@ -133,3 +133,6 @@ pub fn tree_of(url: &str) -> Option<(&str, &str)> {
     let rest = url.strip_prefix("tree://")?;
     Some(rest.split_once('/').unwrap_or((rest, "")))
 }
+
+/// By credential, the server that the user's login is for.
+pub type Servers = BTreeMap<String, String>;

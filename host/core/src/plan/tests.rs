@@ -1,4 +1,5 @@
 use super::*;
+use crate::digests::StepDigests;
 use crate::names::node_name;
 
 fn digests() -> StepDigests {

@@ -1,15 +1,13 @@
 //! What Ray wants, and what its nodes have to spare.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::resources::{Labels, Resources};
 use crate::text::{count, neutralise, shorten};
-
-pub type Resources = BTreeMap<String, f64>;
-pub type Labels = BTreeMap<String, String>;
 
 /// The accelerators that Ray knows. A node with one is kept for work that asks for it.
 pub const ACCELERATORS: [&str; 10] = [

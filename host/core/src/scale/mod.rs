@@ -15,27 +15,16 @@ use serde::{Deserialize, Serialize};
 
 use self::demand::describe_group;
 pub use self::demand::{
-    ACCELERATORS, Condition, Demand, HostResources, Labels, Request, Resources, describe,
-    is_of_group,
+    ACCELERATORS, Condition, Demand, HostResources, Request, describe, is_of_group,
 };
 use self::pack::{Bin, Fill, Kind, Names, all_placed, place};
-use crate::plan::{Desired, MachineState, Node, NodeRole, Observed};
+use crate::nodes::{Desired, MachineState, Node, NodeRole, Observed};
+pub use crate::resources::{Labels, Offer, Resources};
 
 /// However small the cluster, `upscaling_speed` lets this many nodes be on their way.
 const LEAST_AT_ONCE: usize = 5;
 /// What Ray finds on any host by itself.
 const DETECTED: [&str; 3] = ["CPU", "memory", "object_store_memory"];
-
-/// What the file says of a type's machines, for scaling.
-#[derive(Debug, Clone, Default)]
-pub struct Offer {
-    /// The resources of each of a machine's hosts.
-    pub hosts: Vec<Resources>,
-    pub labels: Labels,
-    pub idle_timeout: Duration,
-    /// Of two types that suit the work equally, the higher is launched.
-    pub priority: i64,
-}
 
 /// A part of the [`Demand`], by its index there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,8 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use super::demand::{ACCELERATORS, Labels, Request, Resources};
+use super::demand::{ACCELERATORS, Request};
+use crate::resources::{Labels, Resources};
 
 /// Ray counts resources in these steps.
 const STEPS: f64 = 10_000.0;

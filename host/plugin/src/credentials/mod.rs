@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
-use raylift_core::grants::Servers;
 use raylift_core::hash::sha256_hex;
-use raylift_core::manifest::{CredentialKind, CredentialRequest, Manifest, TokenFile, select};
+use raylift_core::manifest::{
+    CredentialKind, CredentialRequest, Manifest, Servers, TokenFile, select,
+};
 use raylift_core::text::{Secret, neutralise};
 use raylift_core::yaml;
 use raylift_sys::network::{Network, Tls};

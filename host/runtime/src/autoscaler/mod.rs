@@ -13,11 +13,12 @@ use std::time::Duration;
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv, UpRequest};
 use raylift_core::autostop::{AutostopTimer, Cause};
 use raylift_core::config::controller::Ending;
+use raylift_core::cost::{self, Prices};
 use raylift_core::health::{Health, LiveNode, Reactions, STEADY_AFTER};
 use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Presence};
 use raylift_core::scale::Demand;
+use raylift_core::tags;
 use raylift_core::time::Now;
-use raylift_core::{cost, tags};
 use raylift_ray::gcs::autoscaler::{ResourceState, host_resources};
 use raylift_ray::gcs::{AliveNode, Gcs};
 use raylift_ray::proto;
@@ -534,7 +535,7 @@ impl Controller {
         ray: &Result<Option<(Gcs, ResourceState)>>,
     ) -> Option<Cause> {
         let (cluster, idle) = (&self.run.cluster, self.timer.idle_for(self.now()));
-        if let Some(prices) = cluster.config().raylift.prices() {
+        if let Some(prices) = Prices::from_file(&cluster.config().raylift) {
             self.timer
                 .set_rate(cost::hourly(prices, &view.observed), self.now());
         }

@@ -5,7 +5,7 @@ use raylift_core::api::{
     Cost, DemandKind, ErrorKind, NodeKind, NodeStatus, Pending, RayState, RayStatus, ResourceUsage,
     Result, Status,
 };
-use raylift_core::cost;
+use raylift_core::cost::{self, Prices};
 use raylift_core::plan::{ClusterState, Goal, MachineState, Node, Origin, Presence, health};
 use raylift_core::scale::Need;
 use raylift_plugin::machine::{Access, Route};
@@ -109,7 +109,7 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
             view,
             state == ClusterState::Ready,
         )),
-        cost: cluster.config().raylift.prices().map(|prices| Cost {
+        cost: Prices::from_file(&cluster.config().raylift).map(|prices| Cost {
             hourly: cost::hourly(prices, &view.observed),
             spent: controller_probe(cluster, view).and_then(ControllerProbe::spent),
         }),

@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use raylift_core::api::{Error, Estimate, Event, Proposal, Question, QuestionKind, Result};
 use raylift_core::config::controller::Autoscaler;
+use raylift_core::cost::{self, Prices};
 use raylift_core::hash::digest;
 use raylift_core::plan::{
     Action, Goal, MachineState, NodeRole, Plan, Presence, Restart, Step, Work,
 };
 use raylift_core::scale::ACCELERATORS;
+use raylift_core::tags;
 use raylift_core::text::{quoted, shorten};
-use raylift_core::{cost, tags};
 use raylift_remote::node::transfer::Transfer;
 use raylift_sys::lock;
 use serde_json::json;
@@ -214,12 +215,7 @@ impl Reconciliation {
     }
 
     fn estimate(&self, plan: &Plan, view: &View) -> Option<Estimate> {
-        let prices = self
-            .cluster
-            .config()
-            .raylift
-            .prices()
-            .filter(|_| self.is_up())?;
+        let prices = Prices::from_file(&self.cluster.config().raylift).filter(|_| self.is_up())?;
         let hourly = cost::planned(prices, &view.observed, plan);
         let scales = self.cluster.autoscaler() != Autoscaler::Off;
         Some(Estimate {
@@ -235,7 +231,7 @@ impl Reconciliation {
     fn warn_of_accelerators(&self) {
         let (cluster, desired) = (&self.cluster, &self.desired);
         let options = &cluster.config().raylift;
-        let billed = cluster.location.manifest().billed || options.prices().is_some();
+        let billed = cluster.location.manifest().billed || Prices::from_file(options).is_some();
         let has_one = |role: &&NodeRole| {
             role.offer.hosts.iter().any(|computer| {
                 ACCELERATORS
