@@ -163,7 +163,7 @@ impl Rig {
 
         user.run("request-resources c --num-cpus 2")
             .ok()
-            .says("room for 2 × {CPU: 1}");
+            .says("capacity for 2 × {CPU: 1}");
         until("the request is met", || {
             user.status("c")["ray"]["usage"][0]
                 == json!({"resource": "CPU", "used": 0.0, "total": 2.0})
