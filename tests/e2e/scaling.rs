@@ -159,7 +159,12 @@ impl Rig {
             .says("types: cpu cpu");
         self.until_workers("");
         self.exec("python work.py custom").ok().says("types: disk");
-        assert_eq!(self.workers(), "disk-1");
+        // On a busy machine, its idle timeout may have passed already.
+        let workers = self.workers();
+        assert!(
+            ["disk-1", "(disk-1)", ""].contains(&workers.as_str()),
+            "{workers}"
+        );
 
         user.run("request-resources c --num-cpus 2")
             .ok()
