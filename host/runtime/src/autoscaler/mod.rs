@@ -2,6 +2,8 @@
 //! now and then. It holds the cluster's lock only while it changes something.
 
 mod activity;
+mod ending;
+mod observe;
 pub(crate) mod process;
 mod report;
 
@@ -10,37 +12,28 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use raylift_core::api::{Error, ErrorKind, Result, RunEnv, UpRequest};
-use raylift_core::autostop::{AutostopTimer, Cause};
-use raylift_core::config::controller::Ending;
-use raylift_core::cost::{self, Prices};
+use raylift_core::api::{Error, ErrorKind, Result, UpRequest};
+use raylift_core::autostop::AutostopTimer;
 use raylift_core::health::{Health, LiveNode, Reactions, STEADY_AFTER};
 use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Presence};
 use raylift_core::scale::Demand;
 use raylift_core::tags;
 use raylift_core::time::Now;
+use raylift_ray::gcs::Gcs;
 use raylift_ray::gcs::autoscaler::{ResourceState, host_resources};
-use raylift_ray::gcs::{AliveNode, Gcs};
 use raylift_ray::proto;
 use raylift_sys::backoff::Backoff;
 use raylift_sys::{VERSION, files, lock, unix_time};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use self::activity::{ActivityWatch, DetachedJob};
+use self::activity::ActivityWatch;
 use crate::cluster::Cluster;
-use crate::controller::channel::ControllerChannel;
-use crate::controller::{ControllerConfig, ControllerReport, FALLBACK, keys, read_json};
+use crate::controller::{ControllerConfig, ControllerReport, FALLBACK, read_json};
 use crate::machines::activity::commands_on;
-use crate::machines::head::{HeadFiles, connect_to_head, dial_head, read_head, running_ports};
-use crate::machines::mounts::{MountScan, find_mounts, scan_mounts};
-use crate::machines::observe::{
-    LocatedMachine, MachineList, ObserveOptions, View, identify_nodes, list_machines,
-};
-use crate::machines::presence::match_ray;
-use crate::machines::probe::controlling_machine;
-use crate::machines::status::has_machines;
-use crate::machines::usage::account;
+use crate::machines::head::HeadFiles;
+use crate::machines::mounts::MountScan;
+use crate::machines::observe::{LocatedMachine, MachineList, View};
 use crate::reconcile::Reconciliation;
 use crate::reconcile::autoscale::Autoscale;
 
@@ -246,227 +239,6 @@ impl Controller {
         }
     }
 
-    /// The cluster by the last list, which is made anew when that is due, and by Ray at this moment.
-    async fn observe(&mut self) -> Result<(View, Result<Option<(Gcs, ResourceState)>>)> {
-        let run = self.run.clone();
-        let (cluster, observe_options) = (
-            &run.cluster,
-            ObserveOptions {
-                pending: Some(&run.pending),
-                ..ObserveOptions::default()
-            },
-        );
-        let is_due = Instant::now() >= self.next_list;
-        if is_due {
-            self.list_error = list_machines(cluster, &observe_options)
-                .await
-                .map(|listed| self.listed = Some(listed))
-                .err();
-            self.next_list = Instant::now() + LIST_EVERY;
-        }
-        let never = || {
-            self.list_error
-                .clone()
-                .unwrap_or_else(|| Error::new(ErrorKind::Transient, "nothing is listed yet"))
-        };
-        let mut view = identify_nodes(
-            cluster,
-            self.listed.clone().ok_or_else(never)?,
-            &observe_options,
-        )?;
-        let ray = self.read_ray(&view, is_due).await;
-        if ray.is_err() && self.gcs.take().is_some() {
-            self.list_within(TICK);
-        }
-        let alive = ray.as_ref().map(|ray| {
-            ray.iter()
-                .flat_map(|(_, reading)| reading.alive())
-                .map(AliveNode::from)
-                .collect()
-        });
-        (view.head_files, view.gcs) = (self.head_files.clone(), self.gcs.clone());
-        match_ray(cluster, &mut view, alive.map_err(Error::clone));
-        if is_due {
-            account(cluster, &view);
-        }
-        Ok((view, ray))
-    }
-
-    async fn read_ray(
-        &mut self,
-        view: &View,
-        just_listed: bool,
-    ) -> Result<Option<(Gcs, ResourceState)>> {
-        let cluster = &self.run.cluster;
-        let head = match view.head() {
-            Some((node, found)) if node.state == MachineState::Running => found,
-            Some((node, _)) if node.state == MachineState::Unknown => {
-                return Err(Error::new(
-                    ErrorKind::Transient,
-                    node.reason.as_deref().unwrap_or("the head cannot be asked"),
-                ));
-            }
-            _ => return Ok(self.gcs.take().and(None)),
-        };
-        let shell = head.shell(0);
-        // A head's set-up may take minutes, and reading its files costs more than a refusal.
-        let may_listen = async || {
-            let port = running_ports(cluster.config(), &head.machine).gcs;
-            !matches!(
-                dial_head(
-                    cluster,
-                    &head.machine,
-                    shell.as_ref(),
-                    port,
-                    head.machine.gcs.as_ref()
-                )
-                .await,
-                Ok(None)
-            )
-        };
-        if self.gcs.is_none()
-            && (just_listed || (self.run.desired.expects_ray && may_listen().await))
-        {
-            let (files, gcs) = connect_to_head(cluster, &head.machine, shell.as_ref(), false).await;
-            (self.head_files, self.gcs) = (files, gcs?);
-            if let Some(gcs) = &self.gcs {
-                gcs.take_over().await?;
-                self.health.forget_nodes();
-                (self.reported, self.next_list) = (None, Instant::now());
-            }
-        } else if just_listed && !self.autoscale.is_busy() {
-            self.head_files = read_head(cluster, shell.as_ref(), false).await?;
-        }
-        let Some(gcs) = self.gcs.clone() else {
-            return Ok(None);
-        };
-        Ok(Some((gcs.clone(), gcs.read().await?)))
-    }
-
-    /// Why it must change nothing. What it does not know for certain is such a reason.
-    fn reason_to_wait(&self, view: &View) -> Option<Trouble> {
-        let (head, desired) = (view.head().map(|(node, _)| node), &self.run.desired);
-        if let Some(why) = self
-            .list_error
-            .as_ref()
-            .map(|error| &error.message)
-            .or(view.observed.ray_trouble.as_ref())
-        {
-            return Some(Trouble::Other(why.clone()));
-        }
-        let is_outdated = view
-            .head_files
-            .applied
-            .as_ref()
-            .is_some_and(|applied| applied.digest != self.run.digest());
-        Some(match head {
-            _ if is_outdated => Trouble::Other("an `up` has begun to apply another config".into()),
-            None => Trouble::Other("the provider does not list a head yet".into()),
-            // Version 0.1 compares these two texts, so they must not change.
-            Some(head) if head.state != MachineState::Running || !head.serves(desired) => {
-                Trouble::HeadNotReady("Ray is not running on the head")
-            }
-            Some(head)
-                if head.applied.start.is_empty()
-                    || head.applied.files != desired.head.digests.files =>
-            {
-                Trouble::HeadNotReady("the head is not set up")
-            }
-            Some(_) if self.directory.join("pause").exists() => {
-                Trouble::Other("it is paused".into())
-            }
-            Some(_) => return None,
-        })
-    }
-
-    /// Whether the cluster has gone without a `down` from this machine, or has another controller.
-    async fn is_obsolete(&mut self, view: &View) -> Result<bool> {
-        let cluster = self.run.cluster.clone();
-        if view
-            .head_files
-            .applied
-            .as_ref()
-            .is_some_and(|applied| applied.controller != controlling_machine(&cluster))
-        {
-            return Ok(self.config.dirs.is_some());
-        }
-        if view.head().is_some()
-            || view.observed.nodes.iter().any(Node::counts)
-            || self.list_error.is_some()
-        {
-            self.empty_since = None;
-            return Ok(false);
-        }
-        // A head that is not in its own provider's list is more likely a slip of the list.
-        let time_limit = if self.config.dirs.is_some() {
-            RETRY_EVERY / 2
-        } else {
-            LIST_EVERY
-        } + cluster.list_lag();
-        let is_sure = view.asked > *self.empty_since.get_or_insert(view.asked) + time_limit;
-        // An `up` that is about to make the head holds the lock.
-        if is_sure && self.autoscale.take_lock(view).await? {
-            self.next_list = Instant::now();
-            return Ok(false);
-        }
-        Ok(is_sure)
-    }
-
-    /// Finds the mounted files. With `file_mounts_sync_continuously`, it marks the nodes that lack the latest.
-    async fn scan(&mut self, view: &mut View) -> Result<()> {
-        let (cluster, config) = (&self.run.cluster, self.run.cluster.config());
-        let syncs = config.file_mounts_sync_continuously
-            && !(config.file_mounts.is_empty() && config.cluster_synced_files.is_empty());
-        let may_copy = syncs || self.autoscale.holds_lock() || self.lacks_files;
-        // Reading every file is slow, but a mount that has gone must be seen before a machine is made.
-        if may_copy
-            && (self.last_scan.is_none_or(|at| at.elapsed() >= RETRY_EVERY)
-                || find_mounts(cluster).is_err())
-        {
-            let mut scan = scan_mounts(cluster).await?;
-            if let Some(head) = view
-                .head_shell()
-                .filter(|_| syncs && !config.cluster_synced_files.is_empty())
-            {
-                let script = r#"cd; set -- "${@/#\~/.}"; { ls -lRA --full-time -- "$@" || ls -lRAT -- "$@"; } 2>/dev/null | cksum"#;
-                let paths: Vec<_> = config
-                    .cluster_synced_files
-                    .iter()
-                    .map(String::as_str)
-                    .collect();
-                scan.digest += &head
-                    .script(script, &paths, b"", RunEnv::Container)
-                    .await?
-                    .stdout;
-            }
-            (*lock(&self.run.scan), self.last_scan) = (Arc::new(scan), Some(Instant::now()));
-        }
-        let (pending, scan) = (lock(&self.run.pending), self.run.scan());
-        for node in view
-            .observed
-            .nodes
-            .iter_mut()
-            .filter(|node| syncs && (!node.head || self.config.dirs.is_some()))
-        {
-            node.behind = pending.files.get(&node.id) != Some(&scan.digest);
-        }
-        // A worker that was off during an `rsync-up` gets the files as it starts.
-        if view
-            .head_files
-            .applied
-            .as_ref()
-            .is_some_and(|applied| applied.synced.is_some())
-        {
-            let starting = view
-                .observed
-                .nodes
-                .iter_mut()
-                .filter(|node| !node.serves(&self.run.desired));
-            starting.for_each(|node| node.behind = true);
-        }
-        Ok(())
-    }
-
     /// Keeps the workers that are running a command from counting as idle.
     async fn keep_busy_workers(&mut self, view: &View, demand: &mut Demand) {
         let busy: Vec<_> = lock(&self.run.pending)
@@ -527,39 +299,6 @@ impl Controller {
         let excess = pending.avoid.len().saturating_sub(MAX_AVOIDED);
         pending.avoid.drain(..excess);
         pending.retain(|id| view.machines.contains_key(id));
-    }
-
-    async fn check_autostop(
-        &mut self,
-        view: &View,
-        ray: &Result<Option<(Gcs, ResourceState)>>,
-    ) -> Option<Cause> {
-        let (cluster, idle) = (&self.run.cluster, self.timer.idle_for(self.now()));
-        if let Some(prices) = Prices::from_file(&cluster.config().raylift) {
-            self.timer
-                .set_rate(cost::hourly(prices, &view.observed), self.now());
-        }
-        match self.activity.check_job(cluster, view, idle).await {
-            DetachedJob::Finished(reason) => return Some(Cause::job_ended(reason)),
-            DetachedJob::Lost => self.timer.rule = cluster.config().raylift.autostop,
-            DetachedJob::Unfinished => {}
-        }
-        let checked_at = self.now();
-        if let Some(limit) = self.timer.idle_limit()
-            && self
-                .activity
-                .has_work(
-                    view,
-                    ray,
-                    &self.report.unmet,
-                    (self.timer.idle_for(checked_at), limit),
-                )
-                .await
-        {
-            self.timer.saw_work(self.now());
-        }
-        // Not the time after the check, which asks afresh only once the limit is reached.
-        self.timer.due(checked_at)
     }
 
     /// Lets the lock go once no step runs, and the provider's list shows all that was done.
@@ -697,88 +436,5 @@ impl Controller {
                 )
             }
         }))
-    }
-
-    async fn end(&mut self, view: &View, cause: Cause) -> Result<Flow> {
-        let cluster = self.run.cluster.clone();
-        // Whoever held the lock may have used the cluster meanwhile. A head that is gone has no lock.
-        if self.autoscale.take_lock(view).await.unwrap_or(false) {
-            self.next_list = Instant::now();
-            return Ok(Flow::After(Duration::ZERO));
-        }
-        let (goal, done) = if cause.action == Ending::Stop {
-            (Goal::Stop, "stopped")
-        } else {
-            (Goal::Down, "removed")
-        };
-        let words = format!("the cluster is {done} now, since {}", cause.reason);
-        cluster.reporter.note(&words);
-        if let Some(hosting) = &cluster.hosting {
-            (hosting.audit)(cluster.name().as_str(), Ok(words));
-        }
-        self.autoscale.wind_down().await;
-        // A create that is still on its way must show before the head goes.
-        sleep((self.last_change + cluster.list_lag()).saturating_duration_since(Instant::now()))
-            .await;
-        // A controller on the head ends with it, so only the machine can tell of this afterwards.
-        if let Some((_, head)) = view.head().filter(|_| goal == Goal::Stop) {
-            let tag = tags::from([(tags::AUTOSTOPPED, &cause.tag(self.now()))]);
-            cluster.reporter.tolerate(
-                head.location
-                    .provider
-                    .set_tags(&head.machine.id, &tag)
-                    .await,
-            );
-        }
-        if let Err(error) = self.autoscale.end_cluster(goal).await {
-            // A named host that does not answer may be no node at all, and must not keep this alive for ever.
-            if has_machines(&cluster).await? {
-                return Err(error);
-            }
-            cluster.reporter.warn(&error.message, None);
-        }
-        self.report.ended = Some(cause.record(self.now()));
-        if goal == Goal::Down && self.config.dirs.is_some() {
-            cluster.reporter.tolerate(cluster.forget());
-        }
-        Ok(Flow::Finished)
-    }
-
-    /// Leaves only the reason on a head. On this machine the events and the last note stay, for the user to read.
-    async fn clean_up(mut self) {
-        let cluster = self.run.cluster.clone();
-        if self.config.dirs.is_none() {
-            let directory = self.directory.clone();
-            self.report.ended.iter().for_each(|why| {
-                files::write_cache(&directory.with_file_name("ended"), why.as_bytes())
-            });
-            let key = cluster
-                .location
-                .spec
-                .on_head
-                .as_ref()
-                .and_then(|head| head.public_key.as_deref());
-            keys::revoke(cluster.location.named_shells(&self.config.hosts), key, &[]).await;
-            if let Ok(user) = cluster.env.local().cloned() {
-                let own = ControllerChannel::Local {
-                    user,
-                    reporter: cluster.reporter.clone(),
-                    directory,
-                    program: None,
-                };
-                cluster.reporter.tolerate(own.call("clean").await);
-            }
-            return;
-        }
-        cluster.reporter.note("the controller has ended");
-        self.write_report();
-        let kept = |path: &PathBuf| path.ends_with("events.jsonl") || path.ends_with("notes.json");
-        for path in files::entries(&self.directory)
-            .unwrap_or_default()
-            .iter()
-            .filter(|path| !kept(path))
-        {
-            let _ = fs_err::remove_file(path).or_else(|_| fs_err::remove_dir_all(path));
-        }
     }
 }

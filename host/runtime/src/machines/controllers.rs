@@ -313,3 +313,11 @@ pub(crate) async fn hand_over(cluster: &Cluster, submission: &Submission) -> Res
     sent.map(drop)
         .map_err(|error| error.context("cannot hand the job to the controller"))
 }
+
+/// While `work` runs, autostop does not take the cluster for idle.
+pub(crate) async fn while_in_use<T>(cluster: &Cluster, work: impl Future<Output = T>) -> T {
+    tokio::select! {
+        outcome = work => outcome,
+        never = keep_in_use(cluster) => match never {},
+    }
+}

@@ -19,7 +19,7 @@ use crate::confirm::Confirm;
 use crate::hosting::quota::Reservation;
 use crate::load::Purpose;
 use crate::load::prepare::prepare_again;
-use crate::machines::controllers::{keep_in_use, require_controller};
+use crate::machines::controllers::{require_controller, while_in_use};
 use crate::machines::mounts::scan_mounts;
 use crate::machines::observe::{ObserveOptions, View, observe, recorded_locations};
 use crate::machines::status::status_of;
@@ -127,10 +127,7 @@ async fn converge(
         reservation: None,
         has_installed_controller: false,
     };
-    tokio::select! {
-        outcome = up.finish() => Ok(outcome),
-        never = keep_in_use(cluster) => match never {},
-    }
+    Ok(while_in_use(cluster, up.finish()).await)
 }
 
 struct Up {

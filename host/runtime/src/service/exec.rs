@@ -13,7 +13,7 @@ use tokio::sync::mpsc::{self, Sender};
 
 use super::Execution;
 use crate::cluster::Cluster;
-use crate::machines::controllers::keep_in_use;
+use crate::machines::controllers::while_in_use;
 use crate::machines::node::{Exec, NodeHandle};
 use crate::machines::nodes::{Nodes, select_nodes};
 
@@ -109,10 +109,12 @@ pub(super) async fn start(cluster: Cluster, request: &ExecRequest) -> Result<Exe
         .map(|node| run(node, exec.clone(), events.clone()))
         .collect();
     let work = async move {
-        tokio::select! {
-            _ = stream::iter(runs).buffer_unordered(NODES_AT_ONCE).count() => drop(events.send(json!({"event": "end"})).await),
-            never = keep_in_use(&cluster) => match never {},
-        }
+        while_in_use(
+            &cluster,
+            stream::iter(runs).buffer_unordered(NODES_AT_ONCE).count(),
+        )
+        .await;
+        let _ = events.send(json!({"event": "end"})).await;
         stream::empty()
     };
     let events = stream::select(

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use crate::backend::Backend;
 use crate::cluster::Cluster;
-use crate::machines::controllers::keep_in_use;
+use crate::machines::controllers::while_in_use;
 use crate::machines::copy::{Uploaded, download_mounts, download_path, upload_mounts, upload_path};
 use crate::machines::deferred::{CHECK_EVERY, await_command, defer_removal, renew};
 use crate::machines::node::{Exec, NodeHandle};
@@ -80,10 +80,7 @@ impl NodeAccess {
 
     /// While `work` runs, autostop does not take the cluster for idle.
     pub async fn while_in_use<T>(&self, work: impl Future<Output = T>) -> T {
-        tokio::select! {
-            outcome = work => outcome,
-            never = keep_in_use(&self.0) => match never {},
-        }
+        while_in_use(&self.0, work).await
     }
 
     /// Records that the cluster is to be removed after a command. The caller then runs [`Self::remove_after`] in a
