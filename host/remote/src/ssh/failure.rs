@@ -7,8 +7,11 @@ use raylift_core::text::{neutralise, shorten};
 use super::Connection;
 
 /// Whether ssh says that the far end, which may be a proxy command, closed before it said anything.
+/// ssh prints nothing if that was even before its own greeting.
 pub(super) fn ended_early(printed: &str) -> bool {
-    printed.contains("kex_exchange_identification") || printed.contains("UNKNOWN port 65535")
+    printed.trim().is_empty()
+        || printed.contains("kex_exchange_identification")
+        || printed.contains("UNKNOWN port 65535")
 }
 
 pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
@@ -65,4 +68,15 @@ pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
         ErrorKind::Transient,
         format!("cannot reach `{host}` over SSH: {}", shorten(&reason, 300)),
     )
+}
+
+#[test]
+fn a_silent_failure_counts_as_an_early_end() {
+    assert!(ended_early(""));
+    assert!(ended_early(
+        "kex_exchange_identification: Connection closed by remote host\n"
+    ));
+    assert!(!ended_early(
+        "ssh: connect to host a port 22: Connection refused\n"
+    ));
 }
