@@ -44,7 +44,7 @@ fn control(action: &str, directory: &std::path::Path) -> ExitCode {
         .hint
         .iter()
         .filter(|_| action != "run")
-        .for_each(|hint| output::err(format!("hint: {hint}")));
+        .for_each(|hint| output::err(format!("{}{hint}", raylift_runtime::HINT_FIELD)));
     ExitCode::FAILURE
 }
 

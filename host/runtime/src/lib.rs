@@ -26,6 +26,7 @@ pub mod workflows;
 
 pub use self::autoscaler::process::{CONTROL, control};
 pub use self::confirm::Confirm;
+pub use self::controller::channel::HINT_FIELD;
 pub use self::doctor::{Check, Verdict};
 pub use self::hosting::AuditHook;
 pub use self::load::source::ClusterSource;

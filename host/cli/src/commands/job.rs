@@ -228,10 +228,7 @@ async fn submit(
     let submission = args.submission(context, 0).await?;
     let cluster = typed.open(context).await?;
     let jobs = cluster.jobs().await?;
-    let job = tokio::select! {
-    job = jobs.submit(&submission) => job?,
-    never = cluster.keep_in_use() => match never {},
-    };
+    let job = cluster.while_in_use(jobs.submit(&submission)).await?;
     if no_wait {
         return Ok(context.result(&job, || job.id.clone()));
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use clap::Args;
 use raylift_core::api::{PowerRequest, Result};
 use raylift_core::shell::quote;
+use raylift_runtime::{ClusterService, Confirm};
 
 use super::{ClusterArg, interruptible, up};
 use crate::context::Context;
@@ -24,17 +25,30 @@ pub(crate) struct PowerArgs {
     adopt: bool,
 }
 
+impl PowerArgs {
+    async fn open(
+        &self,
+        context: &Context,
+    ) -> Result<(Box<dyn ClusterService>, PowerRequest, Option<Confirm>)> {
+        context
+            .progress
+            .plan_is_result
+            .store(self.dry_run && !context.json, Ordering::Relaxed);
+        let request = PowerRequest {
+            dry_run: self.dry_run,
+            adopt: self.adopt,
+            ..PowerRequest::default()
+        };
+        Ok((
+            self.cluster.open(context).await?,
+            request,
+            context.confirm(self.yes),
+        ))
+    }
+}
+
 pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
-    context
-        .progress
-        .plan_is_result
-        .store(args.dry_run && !context.json, Ordering::Relaxed);
-    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
-    let options = PowerRequest {
-        dry_run: args.dry_run,
-        adopt: args.adopt,
-        ..PowerRequest::default()
-    };
+    let (cluster, options, confirm) = args.open(context).await?;
     let stopped =
         interruptible(context, &*cluster, cluster.stop(&options, confirm.as_ref())).await?;
     let (program, name) = (context.program(), quote(&stopped.name));
@@ -54,16 +68,7 @@ pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
 }
 
 pub(super) async fn start(context: &Context, args: PowerArgs) -> Result<u8> {
-    context
-        .progress
-        .plan_is_result
-        .store(args.dry_run && !context.json, Ordering::Relaxed);
-    let (cluster, confirm) = (args.cluster.open(context).await?, context.confirm(args.yes));
-    let options = PowerRequest {
-        dry_run: args.dry_run,
-        adopt: args.adopt,
-        ..PowerRequest::default()
-    };
+    let (cluster, options, confirm) = args.open(context).await?;
     let summary = interruptible(
         context,
         &*cluster,

@@ -18,6 +18,8 @@ use crate::hosting::Hosting;
 use crate::location::Connector;
 
 const ON_HEAD: &str = "dir=$state/controller program=\n";
+/// Starts the last field of a controller's error. Controllers and commands of different versions share this format.
+pub const HINT_FIELD: &str = "hint: ";
 /// For all but an upload.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -234,10 +236,13 @@ impl ControllerChannel {
         let (said, status) = text.trim_end().rsplit_once('\n').unwrap_or_default();
         match (ended, status.parse::<u8>()) {
             (Ok(_), Ok(0)) => Ok(said.to_owned()),
-            (Ok(_), Ok(_)) => Err(Error::new(
-                ErrorKind::NodeFailed,
-                shorten(&self.reporter().clean(said.trim()), 2000),
-            )),
+            (Ok(_), Ok(_)) => {
+                let said = shorten(&self.reporter().clean(said.trim()), 2000);
+                Err(match said.rsplit_once(&format!("\n{HINT_FIELD}")) {
+                    Some((message, hint)) => Error::new(ErrorKind::NodeFailed, message).hint(hint),
+                    None => Error::new(ErrorKind::NodeFailed, said),
+                })
+            }
             (Ok(_), Err(_)) => Err(Error::new(
                 ErrorKind::Transient,
                 "the connection was closed",

@@ -218,10 +218,6 @@ impl ControllerInstaller {
         let (cluster, reporter) = (&self.run.cluster, &self.run.cluster.reporter);
         let on_head = cluster.autoscaler() == Autoscaler::Head;
         let failed = |doing: &str, mut error: Error| {
-            // The controller's own hint is the last line of what it said.
-            if let Some((message, hint)) = error.message.clone().rsplit_once("\nhint: ") {
-                (error.message, error.hint) = (message.to_owned(), Some(hint.to_owned()));
-            }
             let hints: Vec<_> = error
                 .hint
                 .take()

@@ -165,6 +165,14 @@ pub struct Execution {
 }
 
 impl dyn ClusterService + '_ {
+    /// While `work` runs, autostop does not take the cluster for idle.
+    pub async fn while_in_use<T>(&self, work: impl Future<Output = T>) -> T {
+        tokio::select! {
+            outcome = work => outcome,
+            never = self.keep_in_use() => match never {},
+        }
+    }
+
     /// None for a managed cluster, and for one that a server looks after.
     pub fn node_access(&self) -> Option<NodeAccess> {
         self.local()?.node_access().ok()

@@ -112,7 +112,7 @@ async fn pass_on(
     );
     // Only watching a cluster does not keep it from its autostop.
     let sent = if changes {
-        tokio::select! { sent = sent => sent, never = dashboard.cluster.keep_in_use() => match never {} }
+        <dyn ClusterService>::while_in_use(&dashboard.cluster, sent).await
     } else {
         sent.await
     };
