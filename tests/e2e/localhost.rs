@@ -304,21 +304,23 @@ fn a_failing_setup_command_is_named_and_only_it_is_run_again() {
 
 #[test]
 fn a_kill_after_every_event_leaves_no_duplicate_and_no_leak() {
-    let (user, _) = without_ray();
-    for events in 1.. {
-        let killed_up = user.kill_after_events("up c.yaml -y", events);
-        user.up();
-        until("a killed run's commands have ended", || {
-            count(&user, "sleep") == 3
-        });
-        assert_eq!(ids(&user.status("c")).len(), 3, "event {events}");
-        user.kill_after_events("down c.yaml -y", events);
-        user.run("down c.yaml -y").ok();
-        assert_eq!(user.node_processes(), [], "event {events}");
-        if !killed_up {
-            return assert!(events > 10);
+    test(&[Need::Full], || {
+        let (user, _) = without_ray();
+        for events in 1.. {
+            let killed_up = user.kill_after_events("up c.yaml -y", events);
+            user.up();
+            until("a killed run's commands have ended", || {
+                count(&user, "sleep") == 3
+            });
+            assert_eq!(ids(&user.status("c")).len(), 3, "event {events}");
+            user.kill_after_events("down c.yaml -y", events);
+            user.run("down c.yaml -y").ok();
+            assert_eq!(user.node_processes(), [], "event {events}");
+            if !killed_up {
+                return assert!(events > 10);
+            }
         }
-    }
+    });
 }
 
 #[test]

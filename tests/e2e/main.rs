@@ -25,7 +25,9 @@ mod server;
 mod shipping;
 mod spark;
 mod ssh;
+mod ssh_clouds;
 mod ssh_commands;
+mod ssh_logins;
 mod ssh_ray;
 
 use std::path::Path;

@@ -98,35 +98,38 @@ fn the_tutorial_works_word_for_word() {
 
 #[test]
 fn the_rust_example_builds_outside_the_workspace_and_passes() {
-    test(&[Need::Namespaces, Need::Program("python3")], || {
-        let (user, root) = (with_service(), checkout().display().to_string());
-        user.sh(&format!(
+    test(
+        &[Need::Full, Need::Namespaces, Need::Program("python3")],
+        || {
+            let (user, root) = (with_service(), checkout().display().to_string());
+            user.sh(&format!(
             "cp -r '{root}/examples/inventory' . && sed -i 's|\\.\\./\\.\\.|{root}|' inventory/Cargo.toml"
         ))
         .ok();
-        let built = user
-            .sh("cd inventory/src && raylift plugin build --json")
-            .ok()
-            .json();
-        assert_eq!(built["path"], json!(user.path("inventory/inventory.wasm")));
-        user.sh("cd inventory && raylift plugin test --grant -y -v")
-            .ok()
-            .says("passes 17 rules")
-            .says("GET http://127.0.0.1:8700/leases?cluster=test-")
-            .never_says("hunter2");
-        let lines = std::fs::read_to_string(user.path("inventory/src/lib.rs"))
-            .unwrap()
-            .lines()
-            .count();
-        assert!(
-            lines < 200,
-            "a provider for a simple service has {lines} lines"
-        );
+            let built = user
+                .sh("cd inventory/src && raylift plugin build --json")
+                .ok()
+                .json();
+            assert_eq!(built["path"], json!(user.path("inventory/inventory.wasm")));
+            user.sh("cd inventory && raylift plugin test --grant -y -v")
+                .ok()
+                .says("passes 17 rules")
+                .says("GET http://127.0.0.1:8700/leases?cluster=test-")
+                .never_says("hunter2");
+            let lines = std::fs::read_to_string(user.path("inventory/src/lib.rs"))
+                .unwrap()
+                .lines()
+                .count();
+            assert!(
+                lines < 200,
+                "a provider for a simple service has {lines} lines"
+            );
 
-        user.sh("cd inventory && echo 'reqests: {}' >>plugin.yaml && raylift plugin build")
-            .exits(2)
-            .says("plugin.yaml`, line 18");
-    });
+            user.sh("cd inventory && echo 'reqests: {}' >>plugin.yaml && raylift plugin build")
+                .exits(2)
+                .says("plugin.yaml`, line 18");
+        },
+    );
 }
 
 #[test]

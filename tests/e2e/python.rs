@@ -130,7 +130,7 @@ fn expected() -> Value {
 
 #[test]
 fn a_script_for_ray_s_sdk_runs_with_its_import_changed() {
-    test(&[Need::Hosts, Need::Ray], || {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
         assert_eq!(
             seen_with("from raylift import sdk"),
             (expected(), json!(["10.88.0.12"]))
@@ -148,7 +148,7 @@ fn ray_s_own_sdk_sees_the_same() {
 
 #[test]
 fn the_example_notebook_runs_and_shows_tables() {
-    test(&[Need::Ray, Need::Variable(JUPYTER)], || {
+    test(&[Need::Full, Need::Ray, Need::Variable(JUPYTER)], || {
         let user = user();
         ["notebook.ipynb", "where.py"]
             .iter()

@@ -180,7 +180,7 @@ impl Rig {
 
 #[test]
 fn on_this_computer_a_burst_scales_from_zero_to_the_maximum_and_back() {
-    test(&[Need::Ray], || {
+    test(&[Need::Full, Need::Ray], || {
         let rig = Rig::new(None);
         rig.burst();
         rig.down();
@@ -331,7 +331,7 @@ fn no_wait_leaves_the_workers_to_the_controller_and_up_mends_a_rebooted_head() {
 /// No Ray is needed for these.
 #[test]
 fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
-    test(&[Need::Hosts], || {
+    test(&[Need::Full, Need::Hosts], || {
         let (hosts, user, colleague) = (Hosts::start(2), user(), user());
         let mut cluster = hosts.traced_cluster("c");
         (

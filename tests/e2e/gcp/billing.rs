@@ -1,6 +1,6 @@
 //! What is billed, public or destroyed without the user's knowledge.
 
-use raylift_rig::{Google, test, until};
+use raylift_rig::{Google, Need, test, until};
 use serde_json::{Value, json};
 
 use super::{QUICK, down_leaves_nothing, machine, made, person, slice, start};
@@ -183,7 +183,7 @@ fn internal_addresses_mean_no_public_ones_and_need_nat() {
 
 #[test]
 fn the_head_logs_in_to_workers_with_a_key_of_its_own() {
-    test(QUICK, || {
+    test(&[QUICK, &[Need::Full]].concat(), || {
         let (google, user, mut cluster) = start(2, 1);
         cluster["raylift"]["autoscaler"] = json!("head");
         user.describe(&cluster);

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 
-use raylift_rig::{Kubernetes, Outcome};
+use raylift_rig::{Kubernetes, Need, Outcome};
 use serde_json::{Value, json};
 
 use super::{KUBERAY, test, up};
@@ -114,7 +114,7 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
 
 #[test]
 fn conflicts_paging_a_restarted_server_and_an_expired_token_are_survived() {
-    test(&[], &[KUBERAY], |kube, user| {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
         user.write(
             ".kube/config",
             Kubernetes::kubeconfig(json!({"tokenFile": "token"})).to_string(),

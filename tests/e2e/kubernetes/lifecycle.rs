@@ -128,7 +128,7 @@ fn the_same_holds_on_the_oldest_kuberay() {
 
 #[test]
 fn what_is_missing_is_named_first_and_what_is_wrong_is_the_reason() {
-    test(&[], &[], |kube, user| {
+    test(&[Need::Full], &[], |kube, user| {
         let with = |provider| up(user, &Kubernetes::cluster(provider, 1), "");
         with(json!({}))
             .exits(2)

@@ -29,7 +29,7 @@ fn everything(mut provider: Value) -> Value {
 
 #[test]
 fn every_object_passes_strict_validation_on_both_versions_of_kuberay() {
-    test(&[], &["appwrapper", "openshift"], |kube, user| {
+    test(&[Need::Full], &["appwrapper", "openshift"], |kube, user| {
         kube.set(json!({"paused": true}));
         kube.admin("kubectl create priorityclass high --value 70");
         kube.log_in(user, "admin");
@@ -157,7 +157,7 @@ pub(super) fn essence(value: &Value) -> Value {
 #[test]
 fn kuberay_s_samples_come_back_whole_and_are_left_alone() {
     test(
-        &[Need::Shared("corpus/kuberay")],
+        &[Need::Full, Need::Shared("corpus/kuberay")],
         &[KUBERAY],
         |kube, user| {
             kube.set(json!({"paused": true}));

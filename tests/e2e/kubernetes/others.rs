@@ -1,13 +1,13 @@
 //! What belongs to other clusters and other tools, and what must not be shown.
 
-use raylift_rig::Kubernetes;
+use raylift_rig::{Kubernetes, Need};
 use serde_json::json;
 
 use super::{KUBERAY, images, names, test, up};
 
 #[test]
 fn another_s_address_wrapper_and_cluster_are_respected() {
-    test(&[], &[KUBERAY, "appwrapper"], |kube, user| {
+    test(&[Need::Full], &[KUBERAY, "appwrapper"], |kube, user| {
         let mut file = Kubernetes::cluster(
             json!({"ingress": {"host": "ray.apps.test"}, "ray_version": "2.61.0"}),
             0,
@@ -53,7 +53,7 @@ fn another_s_address_wrapper_and_cluster_are_respected() {
 
 #[test]
 fn secrets_stay_hidden_and_a_job_outlasts_edits_that_lack_leave() {
-    test(&[], &[KUBERAY], |kube, user| {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
         user.run_with_input(&["secret", "set", "PW"], "hunter2")
             .ok();
         let mut file = Kubernetes::cluster(json!({"annotations": {"a": "is hunter2"}}), 1);

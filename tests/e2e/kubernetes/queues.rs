@@ -1,6 +1,6 @@
 //! Kueue and MCAD.
 
-use raylift_rig::Kubernetes;
+use raylift_rig::{Kubernetes, Need};
 use serde_json::json;
 
 use super::{KUBERAY, add_queue, comes_to_be, images, names, test, up};
@@ -62,7 +62,7 @@ fn kueue_s_flavour_stays_and_a_missing_queue_is_named() {
 
 #[test]
 fn a_wrapped_cluster_queues_and_is_made_anew_for_an_edit() {
-    test(&[], &[KUBERAY, "appwrapper"], |kube, user| {
+    test(&[Need::Full], &[KUBERAY, "appwrapper"], |kube, user| {
         kube.admin("kubectl create priorityclass high --value 70");
         let mut file = Kubernetes::cluster(
             json!({"appwrapper": {"priority_class": "high", "machine_types": ["m5", "g4"]}}),
@@ -142,7 +142,7 @@ fn a_wrapped_cluster_queues_and_is_made_anew_for_an_edit() {
 
 #[test]
 fn a_wrapper_takes_more_fields_and_mcad_s_own_backoff_is_no_edit() {
-    test(&[], &[KUBERAY, "appwrapper"], |kube, user| {
+    test(&[Need::Full], &[KUBERAY, "appwrapper"], |kube, user| {
         let with = |spec| {
             up(
                 user,
@@ -176,7 +176,7 @@ fn a_wrapper_takes_more_fields_and_mcad_s_own_backoff_is_no_edit() {
 
 #[test]
 fn python_follows_a_cluster_through_its_queue() {
-    test(&[], &[KUBERAY, "kueue"], |kube, user| {
+    test(&[Need::Full], &[KUBERAY, "kueue"], |kube, user| {
         add_queue(kube);
         let file = Kubernetes::cluster(json!({"queue": {"name": "team"}}), 1).to_string();
         for stage in ["queued", "admitted"] {

@@ -9,55 +9,59 @@ const COUNT: &str = "import ray; ray.init(); print(sum(node['Alive'] for node in
 
 #[test]
 fn queued_admitted_used_scaled_suspended_resumed_and_removed_with_only_the_role() {
-    test(&[Need::Ray], &[KUBERAY, "kueue"], |kube, user| {
-        add_queue(kube);
-        kube.set(json!({"real_ray": true, "has_room": false}));
-        let mut file = Kubernetes::cluster(
-            json!({"queue": {"name": "team", "priority_class": "urgent"}, "ray_version": "2.61.0"}),
-            0,
-        );
-        (
-            file["auth_mode"],
-            file["available_node_types"]["head"]["resources"]["x"],
-        ) = ("token".into(), 3.into());
-        up(user, &file, "--no-wait").ok();
-        comes_to_be(
-            user,
-            "queued",
-            "queueing in `team`: couldn't assign flavors to pod set head: insufficient unused quota",
-        );
-        user.run("list --provider kubernetes --queued")
-            .ok()
-            .says("insufficient unused quota");
-        user.run("job list c").exits(1).says("is queued");
-
-        kube.set(json!({"has_room": true}));
-        user.run("wait c").ok().says("1 live node");
-        user.write("work/count.py", COUNT);
-        user.run("job submit c --working-dir work -v -- python count.py")
-            .ok()
-            .says("1 nodes, 3.0")
-            .never_says("-token");
-
-        file["available_node_types"]["w"]["min_workers"] = 1.into();
-        up(user, &file, "--update")
-            .ok()
-            .says("the cluster queues again")
-            .says("ready with 2 nodes");
-        user.run("stop c -y").ok();
-        assert_eq!(
+    test(
+        &[Need::Full, Need::Ray],
+        &[KUBERAY, "kueue"],
+        |kube, user| {
+            add_queue(kube);
+            kube.set(json!({"real_ray": true, "has_room": false}));
+            let mut file = Kubernetes::cluster(
+                json!({"queue": {"name": "team", "priority_class": "urgent"}, "ray_version": "2.61.0"}),
+                0,
+            );
             (
-                images(kube),
-                &kube.get("workloads")["items"][0]["spec"]["active"]
-            ),
-            (String::new(), &json!(false))
-        );
-        comes_to_be(user, "stopped", "suspended");
-        user.run("start c -y").ok().says("ready with 2 nodes");
-        user.run("submit c work/count.py").ok().says("2 nodes, 3.0");
-        user.run("down c -y").ok();
-        assert_eq!(names(kube, "rayclusters,pods,workloads"), "");
-    });
+                file["auth_mode"],
+                file["available_node_types"]["head"]["resources"]["x"],
+            ) = ("token".into(), 3.into());
+            up(user, &file, "--no-wait").ok();
+            comes_to_be(
+                user,
+                "queued",
+                "queueing in `team`: couldn't assign flavors to pod set head: insufficient unused quota",
+            );
+            user.run("list --provider kubernetes --queued")
+                .ok()
+                .says("insufficient unused quota");
+            user.run("job list c").exits(1).says("is queued");
+
+            kube.set(json!({"has_room": true}));
+            user.run("wait c").ok().says("1 live node");
+            user.write("work/count.py", COUNT);
+            user.run("job submit c --working-dir work -v -- python count.py")
+                .ok()
+                .says("1 nodes, 3.0")
+                .never_says("-token");
+
+            file["available_node_types"]["w"]["min_workers"] = 1.into();
+            up(user, &file, "--update")
+                .ok()
+                .says("the cluster queues again")
+                .says("ready with 2 nodes");
+            user.run("stop c -y").ok();
+            assert_eq!(
+                (
+                    images(kube),
+                    &kube.get("workloads")["items"][0]["spec"]["active"]
+                ),
+                (String::new(), &json!(false))
+            );
+            comes_to_be(user, "stopped", "suspended");
+            user.run("start c -y").ok().says("ready with 2 nodes");
+            user.run("submit c work/count.py").ok().says("2 nodes, 3.0");
+            user.run("down c -y").ok();
+            assert_eq!(names(kube, "rayclusters,pods,workloads"), "");
+        },
+    );
 }
 
 #[test]

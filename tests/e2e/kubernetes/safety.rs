@@ -1,6 +1,6 @@
 //! Edits that would end a working cluster, and who can get in or read a secret.
 
-use raylift_rig::Kubernetes;
+use raylift_rig::{Kubernetes, Need};
 use serde_json::{Value, json};
 
 use super::{KUBERAY, OLD_KUBERAY, comes_to_be, names, pods, test, up};
@@ -11,7 +11,7 @@ fn file(provider: Value) -> Value {
 
 #[test]
 fn a_spec_that_kuberay_refuses_ends_no_pod_and_recreate_counts_as_a_restart() {
-    test(&[], &[KUBERAY], |kube, user| {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
         let refused = file(json!({"image": "ray:2", "env": {"REDIS_USERNAME": "me"}}));
         up(user, &refused, "")
             .exits(1)
@@ -53,7 +53,7 @@ fn a_spec_that_kuberay_refuses_ends_no_pod_and_recreate_counts_as_a_restart() {
 
 #[test]
 fn an_exposed_dashboard_gets_a_token_that_clients_are_given() {
-    test(&[], &[KUBERAY], |kube, user| {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
         let ingress = json!({"domain": "apps.test"});
         let mode = || kube.get("raycluster c")["spec"]["authOptions"]["mode"].take();
         let client_token = || {
@@ -171,7 +171,7 @@ fn a_secret_is_kept_in_a_secret_and_an_old_kuberay_exposes_nothing_unasked() {
 
 #[test]
 fn the_proxy_of_the_settings_leads_to_the_dashboard_too() {
-    test(&[], &[KUBERAY], |_, user| {
+    test(&[Need::Full], &[KUBERAY], |_, user| {
         // Only the proxy knows this name.
         user.sh("sed -i s/127.0.0.1/kube.test/ .kube/config").ok();
         user.write(

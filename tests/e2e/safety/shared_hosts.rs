@@ -7,7 +7,7 @@ use crate::user;
 
 #[test]
 fn an_unrelated_ray_outlasts_healing_ray_stop_and_down() {
-    test(&[Need::Hosts, Need::Ray], || {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(2), user());
         let mut cluster = hosts.ray_cluster("c");
         cluster["raylift"] = json!({"autoscaler": "off"});
@@ -44,7 +44,7 @@ fn an_unrelated_ray_outlasts_healing_ray_stop_and_down() {
 
 #[test]
 fn clusters_that_share_a_home_keep_their_own_token_and_key() {
-    test(&[Need::Hosts], || {
+    test(&[Need::Full, Need::Hosts], || {
         let (hosts, user) = (Hosts::start_with(4, None, true), user());
         let keys = || hosts[0].read(".ssh/authorized_keys");
         let before = keys();

@@ -26,7 +26,7 @@ pub(super) fn trust(host: &Host, tenant: &User) {
 #[test]
 fn two_tenants_run_clusters_of_one_name_at_once_each_with_its_own_plugin() {
     crate::component("fake");
-    test(&[Need::Hosts, Need::Ray], || {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, cloud, server) = (
             Hosts::start(2),
             Cloud::start(),

@@ -47,7 +47,7 @@ fn survey(user: &User, cluster: &str) -> Vec<Value> {
 
 #[test]
 fn a_cluster_comes_up_scales_outlives_an_executor_and_goes() {
-    on_spark(&[], |spark, user| {
+    on_spark(&[Need::Full], |spark, user| {
         let mut file = cluster(
             "c",
             json!({"resources": {"CPU": 2, "GPU": 1}, "min_workers": 2, "max_workers": 3}),

@@ -5,13 +5,14 @@ mod session;
 
 use std::sync::{Mutex, PoisonError};
 
-use raylift_rig::{Need, Spark, User, test, until};
+use raylift_rig::{Need, Spark, User, is_skipped_as_slow, test, until};
 
 /// Runs the body beside a Spark, and then checks that nothing of Ray or of an application is left.
 fn on_spark(more: &[Need], body: impl FnOnce(&Spark, &User)) {
     // Ray gives a raylet 30 s to start, which is too little where several Sparks share two cores.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = (!is_skipped_as_slow(more))
+        .then(|| ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner));
     test(&[&Spark::NEEDS[..], more].concat(), || {
         let (spark, mut user) = (Spark::start(), crate::user());
         Spark::install(&mut user);

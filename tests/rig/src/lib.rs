@@ -188,12 +188,16 @@ pub fn skip(why: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: it needs {why}", test_name());
 }
 
+pub fn is_skipped_as_slow(needs: &[Need]) -> bool {
+    needs.contains(&Need::Full) && std::env::var_os("RAYLIFT_TEST_FULL").is_none()
+}
+
 /// Runs a test's body in namespaces of its own, by running that one test again inside them.
 pub fn test(needs: &[Need], body: impl FnOnce()) {
     if is_isolated() {
         return body();
     }
-    if needs.contains(&Need::Full) && std::env::var_os("RAYLIFT_TEST_FULL").is_none() {
+    if is_skipped_as_slow(needs) {
         return skip("`cargo xtask test --full`");
     }
     if let Some(what) = needs
