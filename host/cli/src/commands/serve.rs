@@ -58,6 +58,8 @@ pub(crate) fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
         .worker_threads(threads)
         .thread_stack_size(8 << 20)
         .max_blocking_threads(4096)
+        // Linux ends an `ssh` with the thread that started it, and `block_in_place` may leave any thread idle.
+        .thread_keep_alive(std::time::Duration::MAX)
         .enable_all()
         .build()
 }
@@ -115,4 +117,29 @@ pub(super) async fn run(context: &Context, args: ServeArgs) -> Result<u8> {
     raylift_server::serve(options, env, BUILTINS, shutdown)
         .await
         .map(|()| 0)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+#[test]
+fn a_program_outlasts_the_idleness_of_the_thread_that_started_it() {
+    use std::time::Duration;
+
+    let outlasts = |runtime: tokio::runtime::Runtime| {
+        let task = runtime.spawn(async {
+            // Tokio's default is to end a thread after 10 s.
+            let mut sleep = tokio::process::Command::new("sleep");
+            raylift_sys::os::end_with_parent(sleep.arg("12"));
+            let mut child = sleep.spawn().unwrap();
+            tokio::task::block_in_place(|| std::thread::sleep(Duration::from_millis(500)));
+            child.wait().await.unwrap().success()
+        });
+        runtime.block_on(task).unwrap()
+    };
+    let mut impatient = tokio::runtime::Builder::new_multi_thread();
+    impatient
+        .worker_threads(1)
+        .thread_keep_alive(Duration::from_millis(10))
+        .enable_all();
+    assert!(!outlasts(impatient.build().unwrap()));
+    assert!(outlasts(runtime().unwrap()));
 }
