@@ -22,9 +22,8 @@ available_node_types:
       <<: *machine
       scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE}
 head_node_type: head
-setup_commands:
-  - sudo apt-get update && sudo apt-get install --yes python3-venv
-  - python3 -m venv ~/ray && ~/ray/bin/pip install 'ray[default]==2.61.0'
-  - grep -q ray/bin ~/.bashrc || echo 'source ~/ray/bin/activate' >>~/.bashrc
 raylift:
+  # Every node gets the same Python, Ray and packages. The versions default to those on your machine.
+  environment:
+    requirements: []
   autostop: {action: delete, idle_minutes: 30}

@@ -1,4 +1,4 @@
-# A head and two workers, on hosts that you can reach with SSH.
+# A head and two workers, on hosts that you can reach with SSH. They need neither Python nor Ray.
 cluster_name: rack
 provider:
   type: onprem
@@ -8,7 +8,15 @@ auth:
   ssh_user: ubuntu
   # Without this, ssh uses your agent and ~/.ssh/config.
   # ssh_private_key: ~/.ssh/id_ed25519
-setup_commands:
-  - test -x ~/ray/bin/python || python3 -m venv ~/ray
-  - ~/ray/bin/pip install --quiet 'ray[default]==2.61.0'
-  - grep -qs ray/bin ~/.bashrc || echo 'export PATH=~/ray/bin:$PATH' >> ~/.bashrc
+
+# The second worker joins when there is work for it, and leaves when it has been idle.
+min_workers: 1
+max_workers: 2
+idle_timeout_minutes: 5
+
+raylift:
+  # Every node gets the same Python, Ray and packages. The versions default to those on your machine.
+  environment:
+    requirements: []
+  # Give the hosts back after two hours without work.
+  autostop: {action: delete, idle_minutes: 120}

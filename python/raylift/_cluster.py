@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -13,7 +15,7 @@ from raylift import _tunnel
 from raylift._commands import Command, copy, execute
 from raylift._errors import ConflictError, InvalidConfigError, UsageError
 from raylift._jobs import Jobs
-from raylift._process import Event, Listener, call, show_text
+from raylift._process import Event, Listener, Run, call, show_text
 from raylift._results import Change, Completed, Copied, Details, Listing, Plan, Status, Table
 from raylift._source import Config, Source, flags
 from raylift._tunnel import Tunnel
@@ -51,6 +53,7 @@ class Cluster:
         # For each open block, the word that is on the cluster if that block has made it.
         self._blocks: list[str | None] = []
         self._tunnels: list[Tunnel] = []
+        self._watcher: Run | None = None
         self._reusable: dict[tuple[str, ...], Tunnel] = {}
 
     @classmethod
@@ -228,12 +231,13 @@ class Cluster:
         node: str | None = None,
         all_nodes: bool = False,
         run_env: Literal["auto", "host", "docker"] = "auto",
+        sync: bool = False,
         check: bool = True,
         quiet: bool = False,
         timeout: float | None = None,
     ) -> Completed:
         """Runs a shell command, or a list of words, on the head. It prints unless `quiet`."""
-        options = flags(node=node, all_nodes=all_nodes, run_env=run_env)
+        options = flags(node=node, all_nodes=all_nodes, run_env=run_env, sync=sync)
         listener = None if quiet else lambda event: show_text(event, with_node=all_nodes)
         return execute(self._source, command, options, listener, check, timeout)
 
@@ -253,6 +257,35 @@ class Cluster:
         """
         options = flags(node=node, all_nodes=all_nodes, overwrite=overwrite)
         return copy(self._source, source, target, down, options)
+
+    def sync(self, *, watch: bool = False) -> None:
+        """Copies the mounts to every node. With `watch` it returns, and copies until `close`."""
+        if not watch:
+            call("sync", self._source)
+        elif self._watcher is None or self._watcher.process.poll() is not None:
+            self._watcher = Run("sync", self._source, ["--watch"])
+            self._watcher.result(goes_on=True)
+
+    def request_resources(
+        self,
+        *,
+        num_cpus: int | None = None,
+        num_gpus: int | None = None,
+        bundles: Sequence[Mapping[str, float]] | None = None,
+    ) -> None:
+        """Keeps it large enough for these until the next request. With none, it clears that."""
+        listed = json.dumps([dict(bundle) for bundle in bundles]) if bundles else None
+        options = flags(num_cpus=num_cpus, num_gpus=num_gpus, bundles=listed)
+        call("request-resources", self._source, *(options or ["--clear"]))
+
+    def logs(self, node: str | None = None, *, lines: int | None = None) -> dict[str, str]:
+        """The output of each node's setup, or of one's, by the node's name."""
+        found = call("logs", self._source, *flags(node=node, lines=lines))
+        return {log["node"]: "".join(f"{line}\n" for line in log["lines"]) for log in found}
+
+    def forward(self, port: int, local_port: int = 0) -> int:
+        """Forwards a local port to one of the head's until `close`, and gives the local one."""
+        return self._tunnel(f"--port-forward={local_port}:{port}").ports[port]
 
     @property
     def jobs(self) -> Jobs:
@@ -292,7 +325,11 @@ class Cluster:
         return _tunnel.connect(self._tunnel("--client"), options)
 
     def close(self) -> None:
-        """Ends this object's connection and tunnels. The cluster goes on."""
+        """Ends this object's connection, tunnels and watching. The cluster goes on."""
+        if self._watcher:
+            self._watcher.leash.close()
+            self._watcher.process.wait()
+            self._watcher = None
         while self._tunnels:
             self._tunnels.pop().close()
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from raylift._commands import Command, shell_text
-from raylift._errors import JobError, TimedOutError
+from raylift._errors import Error, JobError, TimedOutError, UsageError
 from raylift._process import Run, call, show_text
 from raylift._progress import view
-from raylift._results import Job, Table
+from raylift._results import Copied, Job, Table
 from raylift._source import Source, flags, to_yaml
 
 
@@ -19,8 +20,12 @@ def _id(job: Job | str) -> str:
     return job.id if isinstance(job, Job) else job
 
 
+def _or_latest(job: Job | str | None) -> list[str]:
+    return [] if job is None else ["--", _id(job)]
+
+
 class Jobs:
-    """The jobs of a cluster. Each method takes a job or its id."""
+    """The jobs of a cluster. Each method takes a job or its id, and some default to the latest."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -38,12 +43,22 @@ class Jobs:
         memory: int | None = None,
         resources: Mapping[str, float] | None = None,
         label_selector: Mapping[str, str] | None = None,
+        sync: bool = False,
+        download: Sequence[str] | str = (),
         wait: bool = True,
         check: bool = True,
         timeout: float | None = None,
     ) -> Job:
-        """Submits a shell command, or a list of words. Unless `wait` is false, it then waits."""
+        """Submits a shell command, or a list of words. Unless `wait` is false, it then waits.
+
+        `sync` first copies the mounts. `download` names what to fetch into `working_dir`.
+        """
+        paths = [download] if isinstance(download, str) else list(download)
+        if paths and not wait:
+            raise UsageError("`download` needs `wait`", "call `jobs.download()` later")
         options = flags(
+            sync=sync,
+            own_directory=bool(paths),
             no_wait=True,
             working_dir=working_dir,
             submission_id=submission_id,
@@ -63,7 +78,33 @@ class Jobs:
                 "job submit", self._source, options, descriptors=[file.fileno()], has_paths=True
             )
             job = Job.from_json(run.result())
-        return self.wait(job, check=check, timeout=timeout) if wait else job
+        if not wait:
+            return job
+        to = working_dir if working_dir and os.path.isdir(working_dir) else "."
+        try:
+            ended = self.wait(job, check=check, timeout=timeout)
+        except JobError:
+            # What a failed job has written may show why it failed.
+            with suppress(Error):
+                if paths:
+                    self.download(job, paths, to=to)
+            raise
+        if paths:
+            self.download(job, paths, to=to)
+        return ended
+
+    def download(
+        self,
+        job: Job | str | None = None,
+        paths: Sequence[str] | str = (),
+        *,
+        to: str | os.PathLike[str] = ".",
+        overwrite: bool = False,
+    ) -> Copied:
+        """Fetches what a job has written in its working directory, from every node."""
+        chosen = [f"--path={path}" for path in ([paths] if isinstance(paths, str) else paths)]
+        options = [*chosen, *flags(to=os.path.abspath(to), overwrite=overwrite), *_or_latest(job)]
+        return Copied.from_json(call("job download", self._source, *options))
 
     def wait(self, job: Job | str, *, check: bool = True, timeout: float | None = None) -> Job:
         """Prints a job's output until it ends. Ctrl-C or the timeout leaves the job running."""
@@ -87,12 +128,12 @@ class Jobs:
         """The oldest first."""
         return Table(map(Job.from_json, call("job list", self._source)))
 
-    def status(self, job: Job | str) -> Job:
-        return Job.from_json(call("job status", self._source, "--", _id(job)))
+    def status(self, job: Job | str | None = None) -> Job:
+        return Job.from_json(call("job status", self._source, *_or_latest(job)))
 
-    def logs(self, job: Job | str) -> str:
+    def logs(self, job: Job | str | None = None) -> str:
         """Its output so far."""
-        return str(call("job logs", self._source, "--", _id(job))["logs"])
+        return str(call("job logs", self._source, *_or_latest(job))["logs"])
 
     def stop(self, job: Job | str, *, wait: bool = True) -> Job:
         options = [*flags(no_wait=not wait), "--", _id(job)]

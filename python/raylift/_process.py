@@ -31,8 +31,13 @@ class Run:
         listener: Listener | None = None,
         descriptors: Sequence[int] = (),
         has_paths: bool = False,
+        on_interrupt: str | None = None,
     ) -> None:
-        """`has_paths` says that `rest` has paths that start from the present directory."""
+        """`has_paths` says that `rest` has paths that start from the present directory.
+
+        `on_interrupt` replaces what it says after Ctrl-C, for a caller that then cleans up.
+        """
+        self._on_interrupt = on_interrupt
         self._listener, self._view, self._output = listener, _progress.view(), bytearray()
         self._text = source.text if source else None
         directory = source.directory if source and not has_paths else ""
@@ -125,6 +130,8 @@ class Run:
             self._signal(self._stop)
             self._pump(lambda: False)
             self.process.wait()
+            if self._on_interrupt:
+                return self._view.last_words(self._on_interrupt)
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 self._view.last_words(str(_errors.from_json(json.loads(self._output)["error"])))
         finally:

@@ -80,6 +80,7 @@ class Status(Record):
     controller: dict[str, Any] | None = field(repr=False)
     cost: dict[str, Any] | None = field(repr=False)
     details: dict[str, str] = field(repr=False)
+    applications: list[dict[str, Any]] = field(repr=False, default_factory=list)
 
     @classmethod
     def from_json(cls, json: Mapping[str, Any]) -> Status:
@@ -99,6 +100,7 @@ class Status(Record):
             ("Dashboard", self.dashboard),
             ("In use", ", ".join(use for use in used if not use.endswith("memory"))),
             ("Waiting", "; ".join(pending["demand"] for pending in self.ray["pending"])),
+            ("Serve", ", ".join(f"{app['name']}: {app['status']}" for app in self.applications)),
             ("Cost an hour", self.cost and f"{self.cost['hourly']:.2f}"),
             *self.details.items(),
         ]
@@ -166,6 +168,7 @@ class Job(Record):
     start_time: int | None
     end_time: int | None
     metadata: dict[str, str] | None
+    submitted_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -181,13 +184,17 @@ class Output(Record):
 
 @dataclass(frozen=True)
 class Copied(Record):
-    """For a download, the local paths that were written, and those that were left as they are."""
+    """For a download, the local paths that were written, and those that were left as they are.
+
+    `lost` says what may be missing of a job's files.
+    """
 
     _columns = ("nodes", "copied", "skipped")
 
     nodes: list[str]
     copied: list[str]
     skipped: list[str]
+    lost: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, json: Mapping[str, Any]) -> Copied:
@@ -195,6 +202,7 @@ class Copied(Record):
             json["nodes"],
             json.get("copied", []),
             [each["path"] for each in json.get("skipped", [])],
+            json.get("lost", []),
         )
 
 

@@ -9,11 +9,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from raylift import _progress
 from raylift._errors import ConflictError, LocalError, NotFoundError, VersionMismatchError
 from raylift._process import Run
 from raylift._source import Source
 
-_NOT_SET = ("PATH", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+_NOT_SET = ("PATH", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_DASHBOARD_ADDRESS")
 
 # A client outlives the `Cluster` that made it, so its tunnel must too.
 _open: set[Tunnel] = set()
@@ -33,6 +34,7 @@ class Tunnel:
         self.dashboard: str = document["dashboard"]
         self.variables: dict[str, str] = document["variables"]
         self.versions: dict[str, str | None] = document["versions"] or {}
+        self.ports = {int(remote): int(local) for remote, local in document["ports"].items()}
         _open.add(self)
 
     def is_open(self) -> bool:
@@ -143,6 +145,9 @@ def _init(address: str, options: dict[str, Any], tries: int = 3) -> Any:
         signs = ("Starting Ray client server failed", "Proxy failed to Connect to backend")
         if tries == 1 or not any(sign in str(error) for sign in signs):
             raise
+    _progress.view().last_words(
+        f"Ray's client server did not start; trying again ({tries - 1} more at most)"
+    )
     import_ray().shutdown()
     return _init(address, options, tries - 1)
 

@@ -24,7 +24,7 @@ pub(crate) fn exercise(user: &User) {
     assert!(
         failed
             .stdout
-            .contains("grüße fast ['a b', '$HOME'] ['.gitignore', 'main.py']"),
+            .contains("grüße fast ['a b', '$HOME'] ['.gitignore', '.raylift', 'main.py']"),
         "{failed:?}"
     );
     user.run_args(&args)

@@ -3,6 +3,7 @@
 mod anyscale;
 mod cli;
 mod controller;
+mod daily;
 mod describe;
 mod docker;
 mod fake;

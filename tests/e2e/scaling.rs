@@ -268,6 +268,7 @@ fn autostop(mut rig: Rig) {
         .ok()
         .says("removes the cluster after 6 s without work");
     until("it has removed itself", is_gone);
+    assert_eq!(user.run("list --json").ok().json(), json!([]));
     rig.assert_nothing_is_left();
 
     rig.cluster["head_setup_commands"] = json!(["sleep 600"]);

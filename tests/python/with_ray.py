@@ -1,8 +1,11 @@
 """Jobs and clients, on the cluster that the first argument describes."""
 
+import contextlib
+import io
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -83,8 +86,12 @@ def connection():
         named = r"has Ray 2\.\d+\.\d+ and this has 2.0.0; it has Python 3\..* and this has 3.1.4"
         check.assertRaisesRegex(raylift.VersionMismatchError, named, cluster.connect)
     race = ConnectionAbortedError("Starting Ray client server failed.")
-    with patch.object(ray, "init", wraps=ray.init, side_effect=[race, DEFAULT, DEFAULT]):
+    with (
+        patch.object(ray, "init", wraps=ray.init, side_effect=[race, DEFAULT, DEFAULT]),
+        contextlib.redirect_stderr(io.StringIO()) as said,
+    ):
         cluster.connect(namespace="mine")
+    check.assertIn("client server did not start; trying again", said.getvalue())
     check.assertEqual(ray.get(ray.remote(lambda: sys.prefix).remote()), sys.prefix)
     check.assertEqual(ray.get_runtime_context().namespace, "mine")
     check.assertRaises(raylift.ConflictError, cluster.connect)
@@ -94,11 +101,28 @@ def connection():
     check.assertEqual(cluster.client_address().startswith("ray://"), "auth" in config)
 
 
+def daily():
+    cluster.jobs.submit("mkdir out; echo 1 >out/a; echo 2 >b", working_dir="work", download="out")
+    check.assertEqual((Path("work/out/a").read_text(), Path("work/b").exists()), ("1\n", False))
+    check.assertEqual(len(cluster.jobs.download(to="all").copied), 2)
+    check.assertIn("@", cluster.jobs.status().submitted_by)
+    check.assertIn("Ray runtime started", cluster.logs("head")["head"])
+    cluster.request_resources(num_cpus=1)
+    check.assertEqual([pending["kind"] for pending in cluster.status().ray["pending"]], ["request"])
+    cluster.request_resources()
+    check.assertEqual(cluster.status().ray["pending"], [])
+    port = cluster.forward(int(cluster.status().address.rpartition(":")[2]))
+    with socket.create_connection(("127.0.0.1", port)) as gcs:
+        check.assertTrue(gcs.recv(1))
+    check.assertRaisesRegex(raylift.UsageError, "no `file_mounts`", cluster.sync, watch=True)
+
+
 before = dict(os.environ)
 with cluster:
     jobs()
     clients()
     connection()
+    daily()
 check.assertFalse(ray.is_initialized())
 check.assertEqual(raylift.list_clusters(), [])
 for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):

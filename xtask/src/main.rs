@@ -90,6 +90,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
         ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
         ("RAYLIFT_TEST_JUPYTER", tools::jupyter()),
+        ("RAYLIFT_TEST_UV", tools::uv_wheel()),
         (raylift_rig::Spark::VARIABLE, tools::pyspark()),
     ];
     for (variable, venv) in venvs {
@@ -117,6 +118,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
             .env("RAYLIFT_TEST_NEWER", tools::newer_build()?)
             .env("RAYLIFT_TEST_RELEASED", tools::released_build()?)
+            .env("RAYLIFT_TEST_LIBRARY_WHEELS", tools::library_wheels()?)
             .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
         for (variable, package) in tools::CODEFLARE {
             command.env(variable, tools::python_tools(&[package])?);

@@ -147,6 +147,39 @@ pub(crate) fn ray_wheels() -> Result<PathBuf> {
     Ok(directory)
 }
 
+const UV: &str = "uv==0.14.0";
+
+fn download(directory: &Path, arguments: &[&str]) -> Result<()> {
+    let pip = ray(pinned_ray())?.join("bin/pip");
+    run(outside_cargo(pip)
+        .args(["download", "--quiet", "--dest"])
+        .arg(directory)
+        .args(arguments))
+}
+
+/// The wheel of the uv that raylift installs on nodes.
+pub(crate) fn uv_wheel() -> Result<PathBuf> {
+    let platform = format!("--platform=musllinux_1_1_{}", std::env::consts::ARCH);
+    cached(&format!("wheel-{UV}"), |directory| {
+        download(directory, &["--only-binary=:all:", &platform, UV])
+    })
+}
+
+/// All that Tune and Serve need, for the pinned Ray and the oldest.
+pub(crate) fn library_wheels() -> Result<PathBuf> {
+    cached(
+        &format!("wheels-tune-serve-{}", pinned_ray()),
+        |directory| {
+            [pinned_ray(), "2.40.0"].iter().try_for_each(|version| {
+                download(
+                    directory,
+                    &[&format!("ray[default,tune,serve]=={version}"), "pip"],
+                )
+            })
+        },
+    )
+}
+
 /// A directory in the cache, which `fill` makes unless an earlier run has.
 fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let directory = toolchain::cache_dir().join(name.replace("==", "-").replace('=', "-"));

@@ -16,6 +16,7 @@ use crate::environment::{DESCRIPTORS, environment, inherited, raise_descriptor_l
 use crate::options::{Global, LogColor};
 use crate::output;
 use crate::progress::Progress;
+use crate::spool::Spool;
 
 pub(crate) static BUILTINS: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtins.rs"));
 
@@ -175,6 +176,15 @@ impl Context {
             })
         };
         Arc::new(ask)
+    }
+
+    pub(crate) fn spool(&self) -> Spool {
+        Spool::new(&self.local.env().dirs.cache)
+    }
+
+    /// Who this is, for the record of a job.
+    pub(crate) fn submitter(&self) -> String {
+        format!("{}@{}", self.local.env().user, self.local.env().hostname)
     }
 
     /// This program as the user can type it.

@@ -8,6 +8,7 @@ mod options;
 mod output;
 mod progress;
 mod render;
+mod spool;
 mod timings;
 mod usage;
 

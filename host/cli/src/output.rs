@@ -30,7 +30,9 @@ pub(crate) fn err(text: impl Display) {
 }
 
 pub(crate) fn json(value: &impl Serialize) {
-    out(serde_json::to_string_pretty(value).expect("results have only text keys"));
+    let mut stdout = std::io::BufWriter::new(std::io::stdout().lock());
+    let _ = serde_json::to_writer_pretty(&mut stdout, value);
+    let _ = writeln!(stdout).and_then(|()| stdout.flush());
 }
 
 /// Reports an error, and gives the exit status.

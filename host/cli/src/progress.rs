@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use console::{Style, style};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use raylift_core::api::{Event, Phase};
+use raylift_core::api::{Event, Phase, Proposal};
 use raylift_sys::lock;
 
 use crate::options::{Global, LogStyle};
@@ -27,6 +27,8 @@ pub(crate) struct Progress {
     pub(crate) shows_output: AtomicBool,
     /// For a dry run, whose plan is its result.
     pub(crate) plan_is_result: AtomicBool,
+    /// The plan only copies files, so nothing of it stays on the screen.
+    is_brief: AtomicBool,
     /// None unless the user has asked for them.
     pub(crate) timings: Mutex<Option<Timings>>,
 }
@@ -63,6 +65,7 @@ impl Progress {
             shows_output,
             plan_is_result,
             timings: Mutex::default(),
+            is_brief: AtomicBool::new(false),
         }
     }
 
@@ -113,10 +116,15 @@ impl Progress {
             Event::Plan(plan) if self.plan_is_result.load(Ordering::Relaxed) => {
                 out(render::proposal(plan, &Style::new()))
             }
-            Event::Plan(plan) => self.note(format!(
-                "{}\n",
-                render::proposal(plan, &Style::new().for_stderr())
-            )),
+            Event::Plan(plan) if plan.only_copies_files() && !self.verbose => {
+                self.is_brief.store(true, Ordering::Relaxed)
+            }
+            Event::Node { phase, .. }
+                if self.is_brief.load(Ordering::Relaxed)
+                    && self.live.is_none()
+                    && *phase != Phase::Failed => {}
+            Event::Plan(plan) => self.show_plan(plan),
+
             Event::Trace { plugin, message } if self.verbose => {
                 self.note(format!("plugin {plugin} | {message}"))
             }
@@ -141,6 +149,14 @@ impl Progress {
             }
             _ => {}
         }
+    }
+
+    fn show_plan(&self, plan: &Proposal) {
+        self.is_brief.store(false, Ordering::Relaxed);
+        self.note(format!(
+            "{}\n",
+            render::proposal(plan, &Style::new().for_stderr())
+        ));
     }
 
     /// Begins a step that has no event.
@@ -218,14 +234,15 @@ impl Progress {
     /// Leaves the last state of each node on the screen.
     pub(crate) fn finish(&self) {
         let rows = std::mem::take(&mut *lock(&self.rows));
+        let is_brief = self.is_brief.swap(false, Ordering::Relaxed);
         for (node, row) in &rows {
-            if node == GENERAL {
+            if node == GENERAL || is_brief {
                 row.bar.finish_and_clear()
             } else {
                 row.bar.abandon()
             }
         }
-        if rows.keys().any(|node| node != GENERAL) {
+        if !is_brief && rows.keys().any(|node| node != GENERAL) {
             drop(rows);
             err("\n");
         }

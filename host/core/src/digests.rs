@@ -76,6 +76,21 @@ impl StepDigests {
         }
     }
 
+    /// A new Python environment needs the setup commands again, and a restart. Its digest is appended to theirs, so that
+    /// a cluster without one keeps its digests.
+    #[must_use]
+    pub fn with_environment(mut self, digest: &str) -> Self {
+        if !digest.is_empty() {
+            self.setup += &format!("-{digest}");
+            self.start += &format!("-{digest}");
+        }
+        self
+    }
+
+    pub fn environment(&self) -> &str {
+        self.start.split_once('-').unwrap_or_default().1
+    }
+
     pub fn from_tags(tags: &Tags) -> Self {
         let digest = |key| tags.get(key).cloned().unwrap_or_default();
         Self {

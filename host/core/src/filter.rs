@@ -7,6 +7,8 @@ use regex_lite::Regex;
 pub struct Exclude {
     regex: Regex,
     directories_only: bool,
+    /// It takes back what an earlier line has left out.
+    pub is_negated: bool,
 }
 
 impl Exclude {
@@ -51,14 +53,22 @@ impl Exclude {
         Some(Self {
             regex: Regex::new(&format!("{regex}$")).ok()?,
             directories_only,
+            is_negated: false,
         })
     }
 
-    /// The patterns of a file such as `.gitignore`. As for rsync, `!` has no meaning there.
-    pub fn parse_file(text: &str) -> Vec<Self> {
+    /// The patterns of a filter file. As for rsync, `!` has no meaning there, except in git's own file.
+    pub fn parse_file(name: &str, text: &str) -> Vec<Self> {
+        let parse = |line: &str| match line.strip_prefix('!').filter(|_| name == ".gitignore") {
+            Some(pattern) => Some(Self {
+                is_negated: true,
+                ..Self::parse(pattern)?
+            }),
+            None => Self::parse(line),
+        };
         text.lines()
             .filter(|line| !line.is_empty() && !line.starts_with(['#', ';']))
-            .filter_map(Self::parse)
+            .filter_map(parse)
             .collect()
     }
 

@@ -15,7 +15,7 @@ use zip::write::SimpleFileOptions;
 pub(super) const MAX_BYTES: u64 = 100 << 20;
 /// Past this, no directory is worth compressing to find out.
 const MAX_UNPACKED_BYTES: u64 = 500 << 20;
-const ALWAYS_LEFT_OUT: [&str; 4] = [".git", ".venv", "venv", "__pycache__"];
+const ALWAYS_LEFT_OUT: [&str; 5] = ["/.raylift", ".git", ".venv", "venv", "__pycache__"];
 
 fn unreadable(root: &Path, error: impl std::fmt::Display) -> Error {
     Error::new(
@@ -93,8 +93,13 @@ fn entries(root: &Path, excludes: &[String]) -> Result<Vec<(u64, PathBuf)>, igno
 }
 
 /// The same files give the same bytes, so Ray is sent them once. With `named`, the zip holds `root`
-/// itself and not only what is in it.
-pub(super) fn pack(root: &Path, named: bool, excludes: &[String]) -> Result<Vec<u8>> {
+/// itself and not only what is in it. `last_directory` is added as an empty one, after all else.
+pub(super) fn pack(
+    root: &Path,
+    named: bool,
+    excludes: &[String],
+    last_directory: Option<&str>,
+) -> Result<Vec<u8>> {
     let found = entries(root, excludes).map_err(|error| unreadable(root, error))?;
     if found.iter().map(|(size, _)| size).sum::<u64>() > MAX_UNPACKED_BYTES {
         return Err(too_large(root, found));
@@ -124,6 +129,9 @@ pub(super) fn pack(root: &Path, named: bool, excludes: &[String]) -> Result<Vec<
                 )?;
                 io::copy(&mut fs_err::File::open(path)?, &mut zip)?;
             }
+        }
+        if let Some(name) = last_directory {
+            zip.add_directory(name, SimpleFileOptions::DEFAULT.unix_permissions(0o755))?;
         }
         Ok(zip.finish()?.into_inner())
     };

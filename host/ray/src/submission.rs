@@ -14,6 +14,9 @@ use serde_json::{Map, Value};
 
 use crate::package::{self, MAX_BYTES};
 
+/// A key of a job's metadata.
+pub(crate) const SUBMITTED_BY: &str = "raylift.submitted_by";
+
 #[derive(Debug, Clone, Default)]
 pub struct JobRequest {
     /// A shell command.
@@ -23,6 +26,8 @@ pub struct JobRequest {
     pub runtime_env: Map<String, Value>,
     /// The other fields of Ray's request, such as `metadata` and `entrypoint_num_cpus`.
     pub fields: Map<String, Value>,
+    /// Ray gives jobs with the same files the same working directory, unless this is set.
+    pub has_own_directory: bool,
     pub max_retries: u32,
 }
 
@@ -38,6 +43,13 @@ pub struct Submission {
 }
 
 impl Submission {
+    /// Records who submits the job.
+    #[must_use]
+    pub fn by(mut self, submitter: &str) -> Self {
+        self.body.entry("metadata").or_insert(Map::new().into())[SUBMITTED_BY] = submitter.into();
+        self
+    }
+
     pub fn entrypoint(&self) -> &str {
         self.body
             .get("entrypoint")
@@ -77,6 +89,8 @@ fn requirements(path: &Path) -> Result<Value> {
 struct Packer<'a> {
     env: &'a UserScope,
     excludes: Vec<String>,
+    /// The last entry of a working directory. Whatever is newer on a node was written by a job.
+    end_mark: String,
     packages: Vec<(String, Vec<u8>)>,
 }
 
@@ -103,8 +117,16 @@ impl Packer<'_> {
         }
         let (path, module) = (self.path(key, typed)?, key == "py_modules");
         let (name, contents) = match path.extension().and_then(|extension| extension.to_str()) {
-            _ if path.is_dir() => (None, package::pack(&path, module, &self.excludes)?),
-            Some("py") if module => (None, package::pack(&path, true, &[])?),
+            _ if path.is_dir() => (
+                None,
+                package::pack(
+                    &path,
+                    module,
+                    &self.excludes,
+                    (!module).then_some(&self.end_mark),
+                )?,
+            ),
+            Some("py") if module => (None, package::pack(&path, true, &[], None)?),
             // pip reads a wheel's name.
             Some("whl") if module => (path.file_name(), read_at_most(&path, MAX_BYTES)?),
             Some("zip") if !module => (None, read_at_most(&path, MAX_BYTES)?),
@@ -197,6 +219,7 @@ impl Submission {
             id,
             mut runtime_env,
             fields: mut body,
+            has_own_directory,
             max_retries,
         } = request;
         let id = id.unwrap_or_else(|| format!("raylift-{}", files::random_hex::<5>()));
@@ -223,6 +246,11 @@ impl Submission {
             let mut packer = Packer {
                 env: &user,
                 excludes: excludes.unwrap_or_default(),
+                end_mark: if has_own_directory {
+                    format!(".raylift/{id}")
+                } else {
+                    ".raylift".to_owned()
+                },
                 packages: Vec::new(),
             };
             packer.runtime_env(&mut runtime_env)?;

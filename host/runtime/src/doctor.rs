@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
+use raylift_core::config::environment::EnvironmentUse;
 use raylift_core::manifest::Reach;
 use raylift_core::text::{count, quoted, version_numbers};
 use raylift_plugin::managed::ObservePurpose;
@@ -301,6 +302,15 @@ async fn check_hosts(
         }
         if recipe.container.is_some() || !config.raylift.wait_for_ray {
             checks.push(Check::of(host, Ok("reachable".into())));
+        } else if match cluster.environment_use() {
+            EnvironmentUse::Always(_) => true,
+            EnvironmentUse::WhereRayIsMissing => facts.versions().is_none(),
+            EnvironmentUse::Never => false,
+        } {
+            checks.push(Check::of(
+                host,
+                Ok("reachable; `up` installs Python and Ray".into()),
+            ));
         } else {
             checks.push(Check::of(host, facts.check_ray()).mild(may_change));
             facts

@@ -15,6 +15,7 @@ mod location;
 mod machines;
 mod managed;
 mod open;
+mod python;
 mod reconcile;
 mod service;
 #[cfg(test)]
@@ -34,6 +35,7 @@ pub use self::load::upload::{ClusterUpload, read_for_server};
 pub use self::load::{OpenOptions, Purpose, plugin_request};
 pub use self::machines::copy::Uploaded;
 pub use self::machines::dump::{DumpParts, dump_this_machine, write_dump};
+pub use self::machines::job_files::{JobDownload, JobDownloaded};
 pub use self::machines::node::{Exec, Multiplexer, NodeHandle};
 pub use self::machines::nodes::Nodes;
 pub use self::machines::tunnel::ClientTunnel;

@@ -217,6 +217,11 @@ impl Connector {
                 .transpose()?,
             proxy_takes_id: auth.ssh_proxy_use_node_id && spec.on_head.is_none(),
             timeout: spec.config.raylift.connect_timeout(),
+            routes: spec
+                .on_head
+                .as_ref()
+                .map(|head| head.routes.clone())
+                .unwrap_or_default(),
         })
     }
 

@@ -2,16 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use raylift_core::api::{Error, ErrorKind, Result, UpRequest};
 use raylift_core::config::Config;
+use raylift_core::config::controller::Ending;
+use raylift_core::config::environment::EnvironmentUse;
 use raylift_core::ship::is_digest;
 use raylift_core::text::Secret;
 use raylift_plugin::credentials::Pins;
 use raylift_plugin::machine::Prepared;
+use raylift_remote::ssh::Route;
 use raylift_sys::{Environment, files};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+
+use crate::python::{RequirementFiles, environment_digest};
 
 /// All that is needed to find a cluster again without its file. It holds no secret.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -41,6 +47,9 @@ pub(crate) struct ClusterSpec {
     pub(crate) was: Option<raylift_core::tenancy::Usage>,
     #[serde(default)]
     pub(crate) flags: SavedFlags,
+    /// Of the file's Python environment, with the requirement files as they were read.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(crate) environment: String,
     #[serde(skip)]
     pub(crate) on_head: Option<OnHead>,
 }
@@ -65,6 +74,7 @@ pub(crate) struct OnHead {
     pub(crate) pristine: Option<String>,
     /// The public half of `key`, for a provider that installs it on new machines.
     pub(crate) public_key: Option<String>,
+    pub(crate) routes: Arc<BTreeMap<String, Route>>,
 }
 
 /// The flags of `up` that `start` and the controller go by too.
@@ -73,6 +83,9 @@ pub(crate) struct OnHead {
 pub(crate) struct SavedFlags {
     pub(crate) normal_shells: bool,
     pub(crate) disable_usage_stats: bool,
+    /// It was made for one job, and removes itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) one_job: bool,
 }
 
 impl SavedFlags {
@@ -133,6 +146,28 @@ impl ClusterSpec {
         Ok(beside
             .filter(|there| !here.exists() && there.exists())
             .unwrap_or(here))
+    }
+
+    /// Reads the requirement files again.
+    pub(crate) fn environment_digest(&self, env: &Environment) -> Result<String> {
+        let EnvironmentUse::Always(wanted) = self.config.environment_use() else {
+            return Ok(String::new());
+        };
+        Ok(environment_digest(
+            wanted,
+            &RequirementFiles::read(wanted, env.local().ok().map(|user| &**user), |typed| {
+                self.path(env, typed)
+            })?,
+        ))
+    }
+
+    pub(crate) fn removes_itself(&self) -> bool {
+        self.flags.one_job
+            || self
+                .config
+                .raylift
+                .autostop
+                .is_some_and(|rule| rule.action == Ending::Delete)
     }
 
     pub(crate) fn decrypt_credentials(&self, env: &Environment) -> Result<InlineCredentials> {

@@ -1,6 +1,7 @@
 //! The events of one command, with secrets and control characters taken out.
 
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use raylift_core::api::{Error, Event, Phase, Result};
 use raylift_core::text::{Redactor, Secret, map_texts, neutralise};
@@ -17,7 +18,7 @@ struct State {
     redactor: Mutex<Redactor>,
     sink: Sink,
     /// Events that are not in the database yet.
-    journal: Mutex<Vec<Event>>,
+    journal: Mutex<Vec<(SystemTime, Event)>>,
 }
 
 impl Reporter {
@@ -52,11 +53,11 @@ impl Reporter {
     pub fn emit(&self, event: Event) {
         (self.0.sink)(&event);
         if !matches!(event, Event::Output { .. } | Event::Trace { .. }) {
-            lock(&self.0.journal).push(event);
+            lock(&self.0.journal).push((SystemTime::now(), event));
         }
     }
 
-    pub fn take_journal(&self) -> Vec<Event> {
+    pub fn take_journal(&self) -> Vec<(SystemTime, Event)> {
         std::mem::take(&mut lock(&self.0.journal))
     }
 

@@ -97,7 +97,9 @@ pub(crate) fn places<'a>(cluster: &'a Cluster<Onprem>) -> Vec<Place<'a>> {
             .map(|host| worker(host, None)),
     );
     let mut seen = BTreeSet::new();
-    places.retain(|place| seen.insert(place.host));
+    let is_heads_other_name =
+        |place: &Place| !place.head && provider.external_head_ip.as_deref() == Some(place.host);
+    places.retain(|place| !is_heads_other_name(place) && seen.insert(place.host));
     places
 }
 
@@ -133,7 +135,7 @@ pub(crate) fn normalize(cluster: &Cluster<Onprem>) -> Normalized {
         found.node_types = limits_from_hosts(cluster);
         return found;
     }
-    let hosts = provider.worker_ips.as_ref().map_or(0, Vec::len) as u64;
+    let hosts = places(cluster).iter().filter(|place| !place.head).count() as u64;
     for (key, value) in [("min_workers", min), ("max_workers", max)] {
         if let Some(value) = value.filter(|value| *value > hosts) {
             let message =

@@ -1,6 +1,6 @@
 //! Ingresses, Routes, OAuth and Ray's token.
 
-use raylift_rig::Kubernetes;
+use raylift_rig::{Kubernetes, Need};
 use serde_json::json;
 
 use super::{KUBERAY, names, test, up};
@@ -9,7 +9,7 @@ const HOST: &str = "ray-dashboard-c-lab.apps.test";
 
 #[test]
 fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_those() {
-    test(&[], &[KUBERAY, "openshift"], |kube, user| {
+    test(&[Need::Full], &[KUBERAY, "openshift"], |kube, user| {
         user.variables.push((
             "SSL_CERT_FILE".into(),
             format!("{}/ca.crt", Kubernetes::DIRECTORY),

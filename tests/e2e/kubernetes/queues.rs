@@ -7,7 +7,7 @@ use super::{KUBERAY, add_queue, comes_to_be, images, names, test, up};
 
 #[test]
 fn kueue_s_flavour_stays_and_a_missing_queue_is_named() {
-    test(&[], &[KUBERAY, "kueue"], |kube, user| {
+    test(&[Need::Full], &[KUBERAY, "kueue"], |kube, user| {
         add_queue(kube);
         let with = |queue, flags| {
             up(

@@ -147,7 +147,7 @@ fn words(input: &[u8]) {
         slug.len() <= 40 && slug.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'),
         "{slug}"
     );
-    Exclude::parse_file(text)
+    Exclude::parse_file(".gitignore", text)
         .iter()
         .for_each(|pattern| _ = pattern.matches("/a/b.c", false));
     let _ = expand_secrets(text, Syntax::Shell, |_| Some("a'\"$b".into()));

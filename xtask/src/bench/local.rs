@@ -9,11 +9,10 @@ use raylift_rig::{Outcome, User, checkout, sh};
 use super::{Table, Target, line, medians, megabytes, seconds};
 
 pub(super) fn validate(user: &User, table: &mut Table) -> Result<()> {
-    user.write(
-        "c.yaml",
-        fs_err::read_to_string(checkout().join("examples/onprem.yaml"))?
-            .replace("type: onprem", "type: local"),
-    );
+    let example = fs_err::read_to_string(checkout().join("examples/onprem.yaml"))?;
+    // Ray refuses raylift's own section.
+    let (for_both, _) = example.split_once("\nraylift:").unwrap_or((&example, ""));
+    user.write("c.yaml", for_both.replace("type: onprem", "type: local"));
     user.write(
         "check.py",
         "import yaml\nfrom ray.autoscaler._private import util\nutil.validate_config(util.prepare_config(yaml.safe_load(open('c.yaml'))))",

@@ -228,6 +228,7 @@ impl Remote {
 
     fn removal(&self, outcome: Result<Removal>) -> Result<Removal> {
         let none = Removal {
+            left: Vec::new(),
             name: self.name.clone(),
             changed: false,
             plan: Vec::new(),

@@ -3,9 +3,10 @@
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_runtime::ClusterService;
 use raylift_runtime::workflows::CommandJob;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::job::outcome;
+use super::remote::{Captured, document};
 use super::unless_interrupted;
 use crate::context::Context;
 use crate::output;
@@ -41,13 +42,20 @@ pub(super) async fn run(
     runtime_env: Map<String, Value>,
 ) -> Result<u8> {
     let (job, mut whole) = (
-        CommandJob::submit(cluster, &context.user, command, runtime_env).await?,
-        String::new(),
+        CommandJob::submit(
+            cluster,
+            &context.user,
+            &context.submitter(),
+            command,
+            runtime_env,
+        )
+        .await?,
+        context.spool(),
     );
     let show = |text: &str| {
         if context.json {
             context.progress.pass_on_text("head", "stdout", text);
-            whole += text;
+            whole.push(text);
         } else {
             output::write(text);
         }
@@ -63,8 +71,9 @@ pub(super) async fn run(
     if ended.driver_exit_code.is_none() && ended.exit_status() != 0 {
         context.progress.note(outcome(&ended));
     }
-    let status = ended.exit_status();
-    let head = json!({"node": "head", "status": status, "stdout": whole + &text, "stderr": ""});
-    context.result(&json!({"status": status, "nodes": [head]}), String::new);
-    Ok(status)
+    whole.push(&text);
+    document(
+        context,
+        &[Captured::of_job(context, ended.exit_status(), whole)],
+    )
 }

@@ -4,6 +4,7 @@ use raylift_runtime::{Exec, Nodes};
 
 use super::ClusterArg;
 use super::exec::SessionArgs;
+use super::ports::while_forwarding;
 use super::remote::{attached, exit_code};
 use crate::context::Context;
 
@@ -29,8 +30,11 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
     }
     context.require_no_server("`attach`")?;
     let command = match (args.session.tmux, args.session.screen, args.new) {
-        (true, _, true) => "tmux new",
-        (true, _, false) => "tmux attach 2>/dev/null || tmux new",
+        // By default tmux starts a login shell, which would reset `PATH` and so leave the Python environment.
+        (true, _, true) => r#"tmux new ${VIRTUAL_ENV:+"${SHELL:-bash}"}"#,
+        (true, _, false) => {
+            r#"tmux attach 2>/dev/null || tmux new ${VIRTUAL_ENV:+"${SHELL:-bash}"}"#
+        }
         (_, true, true) => "screen -L",
         (_, true, false) => "screen -L -xRR",
         _ => "\"${SHELL:-bash}\"",
@@ -46,7 +50,11 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
         ..args.session.exec(context, command.into(), RunEnv::Auto)
     };
     cluster
-        .while_in_use(attached(&node, &exec))
+        .while_in_use(while_forwarding(
+            &node,
+            &args.session.port_forward,
+            attached(&node, &exec),
+        ))
         .await
         .map(exit_code)
 }

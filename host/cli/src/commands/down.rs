@@ -95,6 +95,11 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
             .iter()
             .map(|location| format!("\n  searched: {location}"))
             .collect();
-        format!("cluster `{}` {outcome}{searched}", removal.name)
+        let left: String = removal
+            .left
+            .iter()
+            .map(|what| format!("\n  left on the hosts: {what}"))
+            .collect();
+        format!("cluster `{}` {outcome}{searched}{left}", removal.name)
     }))
 }

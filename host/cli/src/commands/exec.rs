@@ -3,14 +3,18 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ExitStatus, Stdio};
 
 use clap::{Args, ValueEnum};
-use raylift_core::api::{DownRequest, ErrorKind, Event, ExecRequest, Result, RunEnv, UpRequest};
+use raylift_core::api::{
+    DownRequest, Error, ErrorKind, Event, ExecRequest, Result, RunEnv, UpRequest,
+};
 use raylift_core::shell::quote;
 use raylift_runtime::{ClusterService, Exec, Multiplexer, NodeAccess, NodeHandle, Nodes, Purpose};
 use raylift_sys::random_hex;
 use serde_json::{Map, Value};
 
+use super::failures::while_watching;
+use super::ports::{port_pair, while_forwarding};
 use super::remote::{UNREACHABLE, attached, exit_code, on_each, through_server};
-use super::{ClusterArg, as_job, interruptible, shell_command};
+use super::{ClusterArg, as_job, interruptible, shell_command, sync, unless_interrupted};
 use crate::context::Context;
 use crate::output::{self, err};
 
@@ -25,7 +29,7 @@ pub(crate) struct ExecArgs {
     /// Where on the node to run it
     #[arg(long, value_name = "WHERE", default_value = "auto")]
     run_env: Where,
-    /// Run it on every node at once, with each line marked by its node
+    /// Run it on every node at once, with no input, and with each line marked by its node
     #[arg(short = 'A', long, conflicts_with_all = ["node", "port_forward", "stop"])]
     all_nodes: bool,
     /// Run it on the node with this name or address
@@ -49,6 +53,9 @@ pub(super) struct SessionArgs {
     /// First bring the cluster up if Ray is not running, and copy the mounts if they have changed
     #[arg(long)]
     start: bool,
+    /// First copy the mounts to every node, if they have changed
+    #[arg(long)]
+    sync: bool,
     /// With --start, do not ask before a destructive or project-wide change
     #[arg(short, long, requires = "start")]
     yes: bool,
@@ -59,8 +66,8 @@ pub(super) struct SessionArgs {
     #[arg(long)]
     pub(super) tmux: bool,
     /// Forward this port from this machine to the node, or LOCAL:REMOTE; may be repeated
-    #[arg(short, long, value_name = "PORT", value_parser = ports)]
-    port_forward: Vec<(u16, u16)>,
+    #[arg(short, long, value_name = "PORT", value_parser = port_pair)]
+    pub(super) port_forward: Vec<(u16, u16)>,
     /// With --start, turn off Ray's usage reports
     #[arg(long)]
     disable_usage_stats: bool,
@@ -75,18 +82,15 @@ pub(super) struct CommandArgs {
     stop: bool,
 }
 
-fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
-    let (local, remote) = text.split_once(':').unwrap_or((text, text));
-    Ok((local.parse()?, remote.parse()?))
-}
-
 impl SessionArgs {
     pub(super) async fn open(
         &self,
         context: &Context,
         typed: &ClusterArg,
     ) -> Result<Box<dyn ClusterService>> {
-        if !self.start {
+        if self.sync && !self.start {
+            return sync::open_synced(context, typed).await;
+        } else if !self.start {
             return typed.open(context).await;
         }
         let request = UpRequest {
@@ -122,7 +126,7 @@ impl SessionArgs {
     pub(super) fn exec(&self, context: &Context, command: String, run_env: RunEnv) -> Exec {
         let terminal =
             std::io::stdin().is_terminal() && std::io::stdout().is_terminal() && !context.json;
-        let (id, forwards) = (Some(random_hex::<8>()), self.port_forward.clone());
+        let id = Some(random_hex::<8>());
         Exec {
             command,
             id,
@@ -130,7 +134,6 @@ impl SessionArgs {
             run_env,
             terminal,
             detach: None,
-            forwards,
         }
     }
 
@@ -153,6 +156,13 @@ impl SessionArgs {
 }
 
 pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
+    if args.run.stop && args.command.len() > 1 && !std::env::args_os().any(|word| word == "--") {
+        return Err(Error::new(
+            ErrorKind::Usage,
+            "it is not clear whether `--stop` is for raylift or for the command",
+        )
+        .hint("put the command in quotes, or after `--`"));
+    }
     let command = shell_command(&args.command);
     let run_env = match args.run_env {
         Where::Auto => RunEnv::Auto,
@@ -187,8 +197,8 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
             .as_job(context, &*target, &command, Map::new())
             .await;
     };
-    // With no command, forwarded ports stay open until Ctrl-C.
-    let command = if command.is_empty() && session.port_forward.is_empty() {
+    let only_forwards = command.is_empty() && !session.port_forward.is_empty();
+    let command = if command.is_empty() {
         ":".into()
     } else {
         command
@@ -210,6 +220,12 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
     let node = cluster
         .node(&args.node.map_or(Nodes::Head, Nodes::One))
         .await?;
+    if only_forwards {
+        let forward = while_forwarding(&node, &session.port_forward, std::future::pending());
+        return unless_interrupted(cluster.while_in_use(forward))
+            .await?
+            .unwrap_or(Ok(0));
+    }
     args.run
         .finish(context, &args.cluster, (&*target, &cluster), node, exec)
         .await
@@ -234,7 +250,16 @@ impl CommandArgs {
                 false => attached(&node, &exec).await,
             }
         };
-        let outcome = cluster.while_in_use(run).await?;
+        let run = while_forwarding(&node, &self.session.port_forward, run);
+        // A warning would garble a program that has the terminal.
+        let outcome = match exec.terminal {
+            true => cluster.while_in_use(run).await?,
+            false => {
+                cluster
+                    .while_in_use(while_watching(context, target, run))
+                    .await?
+            }
+        };
         let status = exit_code(outcome);
         let (program, name) = (context.program(), quote(cluster.name()));
         match &exec.detach {

@@ -5,6 +5,8 @@ use clap::{Args, ValueEnum};
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::shell::quote;
 
+use raylift_sys::UserScope;
+
 use crate::context::Context;
 
 /// Write a cluster file to start from
@@ -26,6 +28,44 @@ enum TemplateProvider {
     Anyscale,
     Kubernetes,
     Spark,
+}
+
+const ON_THIS_MACHINE: &str = "idle_timeout_minutes: 5
+
+# raylift:
+#   # Without this, the nodes use the Python and the Ray on your PATH.
+#   environment:
+#     requirements: requirements.txt
+#   autostop: {action: delete, idle_minutes: 120}
+";
+
+fn mounts(is_on: bool) -> String {
+    let prefix = if is_on { "" } else { "# " };
+    format!(
+        "
+# Every node gets this directory, without `.git` and what `.gitignore` lists. `raylift sync --watch` keeps it current.
+{prefix}file_mounts:
+{prefix}  ~/project: .
+{prefix}rsync_exclude: [.git, .venv]
+{prefix}rsync_filter: [.gitignore]
+"
+    )
+}
+
+/// Only a project is mounted without the user's say, since any other directory may hold anything.
+fn for_project(template: &str, user: &UserScope) -> String {
+    let has = |name: &&str| user.working_dir != user.home && user.working_dir.join(name).exists();
+    let requirements = ["uv.lock", "requirements.txt"].into_iter().find(has);
+    let template = template.replace(
+        "requirements: []",
+        &format!("requirements: {}", requirements.unwrap_or("[]")),
+    );
+    template
+        + &mounts(
+            [".git", "pyproject.toml", "requirements.txt"]
+                .iter()
+                .any(has),
+        )
 }
 
 pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
@@ -51,6 +91,11 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
             include_str!("../../../../examples/spark.yaml"),
             "fill in your master, then run",
         ),
+    };
+    let text = match args.provider {
+        TemplateProvider::Localhost => format!("{text}{ON_THIS_MACHINE}{}", mounts(false)),
+        TemplateProvider::Onprem | TemplateProvider::Gcp => for_project(text, &context.user),
+        _ => text.to_owned(),
     };
     let path = args.file.display().to_string();
     let mut file = fs_err::OpenOptions::new()

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
@@ -6,9 +7,11 @@ use raylift_core::shell::quote;
 use raylift_core::text::{shorten, span};
 use raylift_ray::jobs::Job;
 use raylift_ray::submission::{JobRequest, Submission};
+use raylift_runtime::JobDownload;
 use serde_json::{Map, Value, json};
 
-use super::{ClusterArg, shell_command, unless_interrupted};
+use super::failures::while_watching;
+use super::{ClusterArg, job_files, shell_command, sync, unless_interrupted};
 use crate::context::Context;
 use crate::{output, render};
 
@@ -20,8 +23,11 @@ pub(crate) enum JobCommand {
         #[command(flatten)]
         cluster: ClusterArg,
         /// Print the job's id, and do not wait for it
-        #[arg(long)]
+        #[arg(long, conflicts_with = "download")]
         no_wait: bool,
+        /// First copy the mounts to every node, if they have changed
+        #[arg(long)]
+        sync: bool,
         #[command(flatten)]
         job: Box<JobArgs>,
     },
@@ -37,10 +43,14 @@ pub(crate) enum JobCommand {
         #[arg(short, long)]
         follow: bool,
     },
+    /// Fetch what a job has written in its working directory, from every node
+    Download(job_files::DownloadArgs),
     /// Stop a job
     Stop {
         #[command(flatten)]
-        job: JobIdArgs,
+        cluster: ClusterArg,
+        /// The job's id
+        id: String,
         /// Do not wait for it to end
         #[arg(long)]
         no_wait: bool,
@@ -51,8 +61,8 @@ pub(crate) enum JobCommand {
 pub(crate) struct JobIdArgs {
     #[command(flatten)]
     cluster: ClusterArg,
-    /// The job's id
-    id: String,
+    /// The job's id [default: the latest job]
+    id: Option<String>,
 }
 
 /// What `job submit` and `run` share.
@@ -61,6 +71,12 @@ pub(crate) struct JobArgs {
     /// Upload this directory or .zip file, and run the job in it; or the URL of one
     #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::DirPath)]
     working_dir: Option<String>,
+    /// When the job has ended, fetch what it wrote at this path of its working directory; may be repeated
+    #[arg(long, value_name = "PATH")]
+    download: Vec<String>,
+    /// Give the job a working directory that no other job shares, as `--download` does
+    #[arg(long, hide = true)]
+    own_directory: bool,
     /// A YAML file with the job's runtime environment
     #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
     runtime_env: Option<String>,
@@ -110,6 +126,18 @@ fn object(flag: &str, text: Option<&String>) -> Result<Option<Map<String, Value>
 }
 
 impl JobArgs {
+    /// What `--download` asks for, if it is given. It goes into the local working directory, where there is one.
+    pub(super) fn download(&self, context: &Context) -> Result<Option<JobDownload>> {
+        let directory = self
+            .working_dir
+            .as_deref()
+            .filter(|path| context.user.resolve(path).is_dir())
+            .unwrap_or(".");
+        (!self.download.is_empty())
+            .then(|| JobDownload::new(&self.download, directory, false))
+            .transpose()
+    }
+
     pub(super) async fn submission(
         &self,
         context: &Context,
@@ -161,9 +189,11 @@ impl JobArgs {
                 runtime_env,
                 fields: fields.collect(),
                 max_retries,
+                has_own_directory: self.own_directory || !self.download.is_empty(),
             },
         )
         .await
+        .map(|submission| submission.by(&context.submitter()))
     }
 }
 
@@ -206,10 +236,11 @@ fn table(jobs: &[Job]) -> String {
                 .unwrap_or_default(),
             took.map(|(end, start)| span(Duration::from_millis(end.saturating_sub(start))))
                 .unwrap_or_default(),
+            job.submitted_by.clone().unwrap_or_default(),
             shorten(&job.entrypoint.replace('\n', " "), 80),
         ]
     };
-    let heading = render::heading(&["ID", "STATUS", "STARTED", "TOOK", "COMMAND"]);
+    let heading = render::heading(&["ID", "STATUS", "STARTED", "TOOK", "BY", "COMMAND"]);
     render::table(
         "",
         &[heading]
@@ -224,9 +255,17 @@ async fn submit(
     typed: &ClusterArg,
     args: &JobArgs,
     no_wait: bool,
+    syncs: bool,
 ) -> Result<u8> {
-    let submission = args.submission(context, 0).await?;
-    let cluster = typed.open(context).await?;
+    let (submission, download) = (args.submission(context, 0).await?, args.download(context)?);
+    let cluster = if syncs {
+        sync::open_synced(context, typed).await?
+    } else {
+        typed.open(context).await?
+    };
+    if download.is_some() {
+        job_files::node_access(&*cluster, "--download")?;
+    }
     let jobs = cluster.jobs().await?;
     let job = cluster.while_in_use(jobs.submit(&submission)).await?;
     if no_wait {
@@ -235,8 +274,12 @@ async fn submit(
     context
         .progress
         .note(format!("job `{}` is submitted", job.id));
-    let Some(ended) =
-        unless_interrupted(jobs.follow(&job.id, |text| show_output(context, text))).await?
+    let Some(ended) = unless_interrupted(while_watching(
+        context,
+        &*cluster,
+        jobs.follow(&job.id, |text| show_output(context, text)),
+    ))
+    .await?
     else {
         let (program, which) = (
             context.program(),
@@ -248,7 +291,19 @@ async fn submit(
     };
     let ended = ended?;
     context.progress.note(outcome(&ended));
-    context.result(&ended, String::new);
+    let mut document = json!(ended);
+    if let Some(wanted) = &download {
+        let fetched = job_files::fetch(context, &*cluster, &ended, wanted).await;
+        match fetched.and_then(|downloaded| downloaded.require_found(&ended).map(|()| downloaded)) {
+            Ok(downloaded) => document["downloaded"] = json!(downloaded),
+            // The job's own failure is the one to report.
+            Err(error) if ended.exit_status() != 0 => {
+                context.reporter.warn(&error.message, error.hint.as_deref())
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    context.result(&document, String::new);
     Ok(ended.exit_status())
 }
 
@@ -258,8 +313,10 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
         JobCommand::Submit {
             cluster,
             no_wait,
+            sync,
             job,
-        } => submit(context, &cluster, &job, no_wait).await,
+        } => submit(context, &cluster, &job, no_wait, sync).await,
+        JobCommand::Download(args) => job_files::run(context, args).await,
         JobCommand::List(cluster) => {
             let jobs = open(&cluster).await?.list().await?;
             Ok(context.result(&jobs, || {
@@ -271,31 +328,46 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
             }))
         }
         JobCommand::Status(JobIdArgs { cluster, id }) => {
-            let job = open(&cluster).await?.get(&id).await?;
+            let job = open(&cluster).await?.get_or_latest(id.as_deref()).await?;
             Ok(context.result(&job, || outcome(&job)))
         }
         JobCommand::Logs {
             job: JobIdArgs { cluster, id },
             follow,
         } => {
-            let (jobs, mut logs) = (open(&cluster).await?, String::new());
+            let cluster = cluster.open(context).await?;
+            let (jobs, mut logs) = (cluster.jobs().await?, context.spool());
+            let id = match id {
+                Some(id) => id,
+                None => {
+                    let latest = jobs.get_or_latest(None).await?.id;
+                    context
+                        .progress
+                        .note(format!("the latest job is `{latest}`"));
+                    latest
+                }
+            };
             let mut show = |text: &str| {
                 if context.json {
                     context.progress.pass_on_text("head", "stdout", text);
-                    logs += text
+                    logs.push(text)
                 } else {
                     output::write(text);
                 }
             };
             if follow {
-                jobs.follow(&id, show).await.map(drop)?
+                while_watching(context, &*cluster, jobs.follow(&id, show))
+                    .await
+                    .map(drop)?
             } else {
                 show(&jobs.logs(&id).await?)
             }
-            Ok(context.result(&json!({"logs": logs}), String::new))
+            logs.check()?;
+            Ok(context.result(&BTreeMap::from([("logs", logs)]), String::new))
         }
         JobCommand::Stop {
-            job: JobIdArgs { cluster, id },
+            cluster,
+            id,
             no_wait,
         } => {
             let job = open(&cluster).await?.stop(&id, !no_wait).await?;

@@ -11,9 +11,11 @@ mod doctor;
 mod down;
 mod dump;
 mod exec;
+mod failures;
 mod init;
 mod inspect;
 mod job;
+mod job_files;
 mod kill;
 mod list;
 mod login;
@@ -22,6 +24,7 @@ pub(crate) mod manifests;
 mod monitor;
 mod operation;
 mod plugin;
+mod ports;
 mod power;
 mod remote;
 mod request;
@@ -31,6 +34,7 @@ mod secret;
 pub(crate) mod serve;
 mod status;
 mod submit;
+mod sync;
 mod tenant;
 mod token;
 mod tunnel;
@@ -90,6 +94,7 @@ pub(crate) enum Command {
     Exec(exec::ExecArgs),
     Submit(submit::SubmitArgs),
     Attach(attach::AttachArgs),
+    Sync(sync::SyncArgs),
     /// Copy the mounts to every node, or a path to the head or to other nodes
     #[command(alias = "rsync_up")]
     RsyncUp(rsync::RsyncArgs),
@@ -173,6 +178,7 @@ impl Command {
             Self::Exec(args) => exec::run(context, args).await,
             Self::Submit(args) => submit::run(context, args).await,
             Self::Attach(args) => attach::run(context, args).await,
+            Self::Sync(args) => sync::run(context, args).await,
             Self::RsyncUp(args) => rsync::up(context, args).await,
             Self::RsyncDown(args) => rsync::down(context, args).await,
             Self::Dashboard(args) => dashboard::run(context, args).await,

@@ -1,10 +1,9 @@
 //! A user's command on nodes: with this process's terminal, or with its output gathered.
 
 use std::collections::BTreeMap;
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
-use std::time::Duration;
 
 use data_encoding::BASE64;
 use futures_util::StreamExt;
@@ -12,14 +11,16 @@ use raylift_core::api::{Error, ErrorKind, ExecRequest, Result};
 use raylift_core::text::neutralise;
 use raylift_runtime::{ClusterService, Exec, NodeHandle};
 use serde::Serialize;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, duplex};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 
 use crate::context::Context;
-use crate::output::{err, out};
+use crate::output::{self, err};
+use crate::spool::{Spool, take_text};
 
 const NODES_AT_ONCE: usize = 128;
+/// A longer line is printed in pieces.
+const MAX_LINE_BYTES: usize = 64 << 10;
 /// What ssh exits with where it cannot reach a host.
 pub(super) const UNREACHABLE: u8 = 255;
 
@@ -31,14 +32,17 @@ pub(super) fn exit_code(status: ExitStatus) -> u8 {
         .unwrap_or(1)
 }
 
-/// Runs a command with this process's own input and output.
-pub(super) async fn attached(node: &NodeHandle, exec: &Exec) -> Result<ExitStatus> {
-    let mut child = node.command(exec).await?.stdin(Stdio::inherit()).spawn()?;
+async fn with_own_streams(node: &NodeHandle, exec: &Exec) -> Result<ExitStatus> {
+    let mut command = node.command(exec).await?;
+    let (connection, mut child) = (
+        node.shared_connection(),
+        command.stdin(Stdio::inherit()).spawn()?,
+    );
     // Ctrl-C is for the command, which gets it from the terminal too.
     let mut interrupt = signal(SignalKind::interrupt())?;
-    loop {
+    let status = loop {
         tokio::select! {
-            status = child.wait() => return Ok(status?),
+            status = child.wait() => break status?,
             _ = interrupt.recv() => {
                 let pid = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid.cast_signed()));
                 if let Some(pid) = pid.filter(|_| !std::io::stdin().is_terminal()) {
@@ -46,106 +50,164 @@ pub(super) async fn attached(node: &NodeHandle, exec: &Exec) -> Result<ExitStatu
                 }
             }
         }
+    };
+    node.check_connection(status, connection)
+        .await
+        .map(|()| status)
+}
+
+/// Runs a command with this process's own input and output.
+pub(super) async fn attached(node: &NodeHandle, exec: &Exec) -> Result<ExitStatus> {
+    let outcome = if exec.terminal || node.is_local() {
+        with_own_streams(node, exec).await
+    } else {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        tokio::select! {
+            biased;
+            _ = interrupt.recv() => Ok(ExitStatus::from_raw(SignalKind::interrupt().as_raw_value())),
+            outcome = node.run(exec, Stdio::inherit(), tokio::io::stdout(), tokio::io::stderr()) => outcome,
+        }
+    };
+    match outcome {
+        Err(error) if error.is_retryable() => {
+            output::explain(&error);
+            Ok(ExitStatus::from_raw(i32::from(UNREACHABLE) << 8))
+        }
+        outcome => outcome,
     }
 }
 
-#[derive(Default, Serialize)]
-struct Captured {
-    node: String,
-    status: u8,
-    stdout: String,
-    stderr: String,
+/// One stream of one node's command. It is printed line by line, or with `--json` kept whole.
+#[derive(Serialize)]
+#[serde(transparent)]
+struct Gathered {
+    kept: Spool,
+    #[serde(skip)]
+    name: &'static str,
+    #[serde(skip)]
+    unended: String,
 }
 
-/// Prints each line as it comes, or with `--json` keeps them all.
-pub(crate) async fn follow(
-    context: &Context,
-    from: Option<impl AsyncRead + Unpin>,
-    node: &str,
-    (stream, print): (&str, fn(String)),
-    ended: watch::Receiver<bool>,
-) -> String {
-    let (mut from, mut pending, mut kept) = (
-        from.expect("the output is piped"),
-        Vec::new(),
-        String::new(),
-    );
-    // A progress bar redraws itself after a carriage return.
-    let ends_piece = |byte: &u8| *byte == b'\n' || (context.json && *byte == b'\r');
-    // What the command left in the background may hold the pipe open for ever.
-    let given_up = async {
-        let _ = ended.clone().wait_for(|ended| *ended).await;
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    };
-    tokio::pin!(given_up);
-    loop {
-        let seen = pending.len();
-        pending.reserve(1 << 14);
-        let more = tokio::select! {
-            biased;
-            read = from.read_buf(&mut pending) => matches!(read, Ok(1..)),
-            () = &mut given_up => false,
+impl Gathered {
+    fn new(context: &Context, name: &'static str) -> Self {
+        Self {
+            kept: context.spool(),
+            name,
+            unended: String::new(),
+        }
+    }
+
+    /// Returns whether anyone is still reading.
+    fn print(&self, text: &str) -> bool {
+        match self.name {
+            "stdout" => output::write(text),
+            _ => std::io::stderr().write_all(text.as_bytes()).is_ok(),
+        }
+    }
+
+    /// `is_last` also passes on a line that has no end. Returns whether anyone is still reading.
+    fn push(&mut self, context: &Context, node: &str, text: &str, is_last: bool) -> bool {
+        self.unended += text;
+        // A progress bar redraws itself after a carriage return.
+        let ends: &[char] = if context.json { &['\n', '\r'] } else { &['\n'] };
+        let whole = match self.unended.rfind(ends) {
+            Some(at) if !is_last => at + 1,
+            None if !is_last && self.unended.len() < MAX_LINE_BYTES => 0,
+            _ => self.unended.len(),
         };
-        let whole = pending[seen..]
-            .iter()
-            .rposition(ends_piece)
-            .map_or(0, |at| seen + at + 1);
-        let piece: Vec<_> = pending
-            .drain(..if more { whole } else { pending.len() })
-            .collect();
-        let text = String::from_utf8_lossy(&piece);
+        let piece: String = self.unended.drain(..whole).collect();
         if context.json {
-            context.progress.pass_on_text(node, stream, &text);
-            kept += &text;
-        } else {
-            text.lines()
-                .for_each(|line| print(format!("{node} | {}", line.trim_end_matches('\r'))));
+            context.progress.pass_on_text(node, self.name, &piece);
+            self.kept.push(&piece);
+            return true;
         }
-        if !more {
-            return kept;
+        self.print(
+            &piece
+                .lines()
+                .map(|line| format!("{node} | {}\n", line.trim_end_matches('\r')))
+                .collect::<String>(),
+        )
+    }
+
+    async fn read(&mut self, context: &Context, node: &str, mut from: impl AsyncRead + Unpin) {
+        let mut pending = Vec::new();
+        loop {
+            pending.reserve(MAX_LINE_BYTES);
+            if !matches!(from.read_buf(&mut pending).await, Ok(1..)) {
+                self.push(context, node, &String::from_utf8_lossy(&pending), true);
+                return;
+            } else if !self.push(context, node, &take_text(&mut pending), false) {
+                return;
+            }
         }
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct Captured {
+    node: String,
+    status: u8,
+    stdout: Gathered,
+    stderr: Gathered,
+    /// Why the command has no status of its own.
+    #[serde(skip)]
+    error: Option<String>,
+}
+
+impl Captured {
+    fn new(context: &Context, node: &str) -> Self {
+        let (stdout, stderr) = (
+            Gathered::new(context, "stdout"),
+            Gathered::new(context, "stderr"),
+        );
+        Self {
+            node: node.to_owned(),
+            status: UNREACHABLE,
+            stdout,
+            stderr,
+            error: None,
+        }
+    }
+
+    /// Of a command that ran as a job, whose streams Ray merges.
+    pub(super) fn of_job(context: &Context, status: u8, output: Spool) -> Self {
+        let mut captured = Self {
+            status,
+            ..Self::new(context, "head")
+        };
+        captured.stdout.kept = output;
+        captured
+    }
+
+    fn fail(&mut self, message: String) {
+        self.stderr.kept.push(&message);
+        self.error = Some(message);
     }
 }
 
 /// The status is that of the first node on which the command failed.
 pub(super) async fn on_each(context: &Context, nodes: &[NodeHandle], exec: &Exec) -> Result<u8> {
     let capture = async |node: &NodeHandle| {
-        let name = node.name.clone();
-        let run = async {
-            let mut child = node
-                .command(exec)
-                .await?
-                .stdout(Stdio::piped())
-                .stderr(Stdio::piped())
-                .spawn()?;
-            let (stdout, stderr, ended) = (
-                child.stdout.take(),
-                child.stderr.take(),
-                watch::Sender::new(false),
-            );
-            let (stdout, stderr, status) = tokio::join!(
-                follow(context, stdout, &name, ("stdout", out), ended.subscribe()),
-                follow(context, stderr, &name, ("stderr", err), ended.subscribe()),
-                async { (child.wait().await, ended.send_replace(true)).0 }
-            );
-            Ok((exit_code(status?), stdout, stderr))
-        };
-        let outcome: Result<_> = run.await;
-        let (status, stdout, stderr) =
-            outcome.unwrap_or_else(|error| (UNREACHABLE, String::new(), error.message.clone()));
-        Captured {
-            node: name,
-            status,
-            stdout,
-            stderr,
+        let mut captured = Captured::new(context, &node.name);
+        let ((to_stdout, stdout), (to_stderr, stderr)) =
+            (duplex(MAX_LINE_BYTES), duplex(MAX_LINE_BYTES));
+        let (outcome, (), ()) = tokio::join!(
+            node.run(exec, Stdio::null(), to_stdout, to_stderr),
+            captured.stdout.read(context, &node.name, stdout),
+            captured.stderr.read(context, &node.name, stderr),
+        );
+        match outcome {
+            Ok(status) => captured.status = exit_code(status),
+            Err(error) => captured.fail(error.message.clone()),
         }
+        captured
     };
     let results: Vec<_> = futures_util::stream::iter(nodes)
         .map(capture)
         .buffered(NODES_AT_ONCE)
         .collect()
         .await;
-    Ok(conclude(context, &results))
+    conclude(context, &results)
 }
 
 /// The same through a server. One node's output is passed on as it is.
@@ -154,82 +216,56 @@ pub(super) async fn through_server(
     remote: &dyn ClusterService,
     request: &ExecRequest,
 ) -> Result<u8> {
-    let (mut events, mut results) = (
-        remote.exec(request).await?.events,
-        BTreeMap::<String, Captured>::new(),
-    );
+    let (mut events, mut results) = (remote.exec(request).await?.events, BTreeMap::new());
+    let is_plain = !request.all_nodes && !context.json;
     while let Some(event) = events.next().await {
-        let (name, is_error) = (
+        let (name, text) = (
             neutralise(event["node"].as_str().unwrap_or_default()),
-            event["stream"] == "stderr",
-        );
-        let (kind, text) = (
-            event["event"].as_str().unwrap_or_default(),
             event["text"].as_str().unwrap_or_default(),
         );
-        if kind == "end" {
-            let results: Vec<_> = results.into_values().collect();
-            let is_plain = !request.all_nodes
-                && !context.json
-                && results.iter().all(|result| result.stderr.is_empty());
-            return Ok(if is_plain {
-                results.first().map_or(0, |result| result.status)
-            } else {
-                conclude(context, &results)
-            });
-        } else if !["text", "exit"].contains(&kind) {
-            continue;
-        }
-        let result = results.entry(name.clone()).or_insert(Captured {
-            node: name.clone(),
-            ..Captured::default()
-        });
-        result.status = event["status"]
-            .as_u64()
-            .and_then(|status| status.try_into().ok())
-            .unwrap_or(UNREACHABLE);
-        let exact = event["base64"]
-            .as_str()
-            .and_then(|encoded| BASE64.decode(encoded.as_bytes()).ok());
-        if let Some(bytes) = exact.filter(|_| !context.json && !request.all_nodes && !is_error) {
-            if !crate::output::write(bytes) {
-                return Ok(0);
+        match event["event"].as_str() {
+            Some("text" | "exit") => {}
+            Some("end") => {
+                let results: Vec<Captured> = results.into_values().collect();
+                return match &results[..] {
+                    [only] if is_plain && only.error.is_none() => Ok(only.status),
+                    _ => conclude(context, &results),
+                };
             }
+            _ => continue,
+        }
+        let result = results
+            .entry(name.clone())
+            .or_insert_with(|| Captured::new(context, &name));
+        if event["event"] == "exit" {
+            result.stdout.push(context, &name, "", true);
+            result.stderr.push(context, &name, "", true);
+            result.status = event["status"]
+                .as_u64()
+                .and_then(|status| status.try_into().ok())
+                .unwrap_or(UNREACHABLE);
+            event["error"]["message"]
+                .as_str()
+                .into_iter()
+                .for_each(|message| result.fail(neutralise(message)));
             continue;
         }
-        *(if is_error {
+        let stream = if event["stream"] == "stderr" {
             &mut result.stderr
         } else {
             &mut result.stdout
-        }) += text;
-        if context.json {
-            context
-                .progress
-                .pass_on_text(&name, if is_error { "stderr" } else { "stdout" }, text);
-        } else {
-            for (kept, is_error) in [(&mut result.stdout, false), (&mut result.stderr, true)] {
-                let whole = if request.all_nodes && kind == "text" {
-                    kept.rfind('\n').map_or(0, |at| at + 1)
-                } else {
-                    kept.len()
-                };
-                let piece: String = kept.drain(..whole).collect();
-                let piece = if request.all_nodes {
-                    piece
-                        .lines()
-                        .map(|line| format!("{name} | {line}\n"))
-                        .collect()
-                } else {
-                    piece
-                };
-                if is_error {
-                    let _ = std::io::Write::write_all(&mut std::io::stderr(), piece.as_bytes());
-                } else if !crate::output::write(&piece) {
-                    return Ok(0);
-                }
-            }
+        };
+        let is_read = match event["base64"]
+            .as_str()
+            .and_then(|encoded| BASE64.decode(encoded.as_bytes()).ok())
+        {
+            Some(bytes) if is_plain && stream.name == "stdout" => output::write(bytes),
+            _ if is_plain => stream.print(text),
+            _ => stream.push(context, &name, text, false),
+        };
+        if !is_read {
+            return Ok(0);
         }
-        result.stderr += &neutralise(event["error"]["message"].as_str().unwrap_or_default());
     }
     Err(Error::new(
         ErrorKind::Transient,
@@ -237,25 +273,34 @@ pub(super) async fn through_server(
     ))
 }
 
-fn conclude(context: &Context, results: &[Captured]) -> u8 {
-    let status = results
+/// With `--json`, writes the document. Returns the status of the first node on which the command failed.
+pub(super) fn document(context: &Context, nodes: &[Captured]) -> Result<u8> {
+    #[derive(Serialize)]
+    struct Document<'a> {
+        status: u8,
+        nodes: &'a [Captured],
+    }
+    nodes
         .iter()
-        .map(|result| result.status)
+        .try_for_each(|node| node.stdout.kept.check().and(node.stderr.kept.check()))?;
+    let status = nodes
+        .iter()
+        .map(|node| node.status)
         .find(|status| *status != 0)
         .unwrap_or(0);
-    context.result(
-        &serde_json::json!({"status": status, "nodes": results}),
-        String::new,
-    );
+    context.result(&Document { status, nodes }, String::new);
+    Ok(status)
+}
+
+fn conclude(context: &Context, results: &[Captured]) -> Result<u8> {
     for failed in results
         .iter()
         .filter(|result| result.status != 0 && !context.json)
     {
-        err(if failed.stderr.is_empty() {
-            format!("node `{}`: exit status {}", failed.node, failed.status)
-        } else {
-            failed.stderr.clone()
-        });
+        err(failed
+            .error
+            .clone()
+            .unwrap_or_else(|| format!("node `{}`: exit status {}", failed.node, failed.status)));
     }
-    status
+    document(context, results)
 }

@@ -3,7 +3,7 @@ use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::text::count;
 use raylift_core::transfer::FileAction;
 use raylift_remote::node::transfer::Downloaded;
-use raylift_runtime::Nodes;
+use raylift_runtime::{Nodes, Uploaded};
 use serde_json::json;
 
 use super::ClusterArg;
@@ -78,6 +78,10 @@ pub(super) async fn up(context: &Context, args: RsyncArgs) -> Result<u8> {
         "uploaded to {}",
         count(uploaded.nodes.len(), "node")
     ));
+    Ok(context.result(&uploaded, || kept_files(&uploaded)))
+}
+
+pub(super) fn kept_files(uploaded: &Uploaded) -> String {
     let kept = uploaded
         .files
         .iter()
@@ -85,16 +89,16 @@ pub(super) async fn up(context: &Context, args: RsyncArgs) -> Result<u8> {
     let kept: Vec<_> = kept
         .map(|change| raylift_core::text::neutralise(&change.path))
         .collect();
-    Ok(context.result(&uploaded, || match kept.is_empty() {
+    match kept.is_empty() {
         true => String::new(),
         false => {
             listed("kept the nodes' own version of", kept)
-                + "`--overwrite` replaces those that you have too"
+                + "`rsync-up --overwrite` replaces those that you have too"
         }
-    }))
+    }
 }
 
-fn report(Downloaded { copied, skipped }: &Downloaded) -> String {
+pub(super) fn report(Downloaded { copied, skipped }: &Downloaded) -> String {
     let mut text = listed("copied", copied.clone());
     if !skipped.is_empty() {
         text += &listed(

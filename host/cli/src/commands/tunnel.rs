@@ -1,17 +1,25 @@
+use std::collections::BTreeMap;
+
 use clap::Args;
 use raylift_core::api::Result;
 use raylift_core::shell::quote;
+use raylift_ray::jobs::STAND_IN_TOKEN;
+use raylift_runtime::NodeAccess;
 use raylift_sys::{PrivatePort, random_hex};
 use serde_json::{Map, Value, json};
 
-use super::{ClusterArg, unless_interrupted};
+use super::ports::{first_error, listen, port_pair};
+use super::{ClusterArg, as_job, unless_interrupted};
 use crate::context::Context;
 
-/// Let Ray's own clients on this machine reach a cluster, until Ctrl-C
+/// Let Ray's own clients on this machine reach a cluster, and forward other ports, until Ctrl-C
 #[derive(Args)]
 pub(crate) struct TunnelArgs {
     #[command(flatten)]
     cluster: ClusterArg,
+    /// Also forward this port from this machine to the head, or LOCAL:REMOTE, where 0 picks a free one; may be repeated
+    #[arg(short, long, value_name = "PORT", value_parser = port_pair)]
+    port_forward: Vec<(u16, u16)>,
     /// Also open a way for `ray.init()`, and ask for the cluster's versions
     #[arg(long)]
     client: bool,
@@ -24,6 +32,24 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
     let cluster = args.cluster.open(context).await?;
     if args.client {
         context.require_no_server("`--client`, and so `ray.init()`,")?;
+    }
+    as_job::refuse(
+        &*cluster,
+        &[("--port-forward", !args.port_forward.is_empty())],
+    )?;
+    let nodes = cluster.node_access();
+    let listeners = listen(
+        &args.port_forward,
+        nodes.as_ref().is_some_and(NodeAccess::is_local),
+    )
+    .await?;
+    let mut ports = BTreeMap::from_iter(
+        args.port_forward
+            .iter()
+            .map(|(local, remote)| (*remote, *local)),
+    );
+    for (listener, remote) in &listeners {
+        ports.insert(*remote, listener.address()?.port());
     }
     let (jobs, listener) = (cluster.jobs().await?, PrivatePort::bind(0).await?);
     let listener = if args.open {
@@ -47,18 +73,37 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
     } else {
         None
     };
-    let for_jobs = [("RAY_API_SERVER_ADDRESS".to_owned(), url.clone())].into_iter();
+    let for_jobs = [
+        ("RAY_API_SERVER_ADDRESS", url.as_str()),
+        ("RAY_DASHBOARD_ADDRESS", &url),
+    ]
+    .into_iter();
+    let for_jobs = for_jobs.chain(
+        client
+            .is_none()
+            .then_some(("RAY_AUTH_TOKEN", STAND_IN_TOKEN)),
+    );
+    let for_jobs = for_jobs.map(|(name, value)| (name.to_owned(), value.to_owned()));
     let variables = for_jobs.chain(client.iter().flat_map(|client| client.variables.clone()));
     let object: Map<_, _> = variables
         .clone()
         .map(|(name, value)| (name, Value::from(value)))
         .collect();
     context
-        .result(&json!({"name": cluster.name(), "dashboard": url, "variables": object, "versions": versions}), || {
+        .result(&json!({"name": cluster.name(), "dashboard": url, "variables": object, "versions": versions, "ports": ports}), || {
             variables.map(|(name, value)| format!("export {name}={}\n", quote(&value))).collect()
         });
+    for (remote, local) in ports.iter().filter(|_| !context.json) {
+        context.progress.note(format!(
+            "127.0.0.1:{local} leads to port {remote} of the head"
+        ));
+    }
+    let forwards = listeners
+        .into_iter()
+        .filter_map(|(listener, port)| Some(nodes.as_ref()?.forward(listener, port)));
     let serve = async {
         tokio::select! {
+            error = first_error(forwards) => error,
             Err(error) = jobs.relay(listener, prefix) => error,
             Some(Err(error)) = async { Some(client?.serve().await) } => error,
         }

@@ -2,7 +2,7 @@ use std::sync::atomic::Ordering;
 
 use clap::Args;
 use raylift_core::api::{Result, Summary, UpRequest};
-use raylift_core::plan::{ClusterState, Restart};
+use raylift_core::plan::{ClusterState, Restart, Verb};
 use raylift_core::shell::quote;
 use raylift_core::text::count;
 use raylift_runtime::{ClusterService, LocalCluster, Purpose};
@@ -147,6 +147,19 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
         match (args.dry_run, summary.plan.is_empty()) {
             (true, true) => format!("cluster `{}` needs no change", summary.name),
             (true, false) => String::new(),
+            (false, false)
+                if summary
+                    .plan
+                    .iter()
+                    .all(|line| line.action == Verb::SyncFiles) =>
+            {
+                let nodes = count(summary.plan.iter().map(|line| line.count).sum(), "node");
+                format!(
+                    "cluster `{}` is {}; copied the changed files to {nodes}",
+                    summary.name,
+                    render::state(summary.status.state)
+                )
+            }
             (false, _) => closing(context, &*cluster, &summary),
         }
     }))

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use raylift_core::api::{
-    ControllerStatus, Countdown, DemandKind, Pending, RecentFailure, ResourceUsage, Status,
+    Application, ControllerStatus, Countdown, DemandKind, Pending, RecentFailure, ResourceUsage,
+    Status,
 };
 use raylift_core::config::controller::{Autoscaler, Ending};
 use raylift_core::plan::ClusterState;
@@ -83,15 +84,51 @@ fn autostop(autostop: &Countdown) -> String {
     } else {
         "removes"
     };
+    let kept = autostop
+        .kept_by
+        .as_ref()
+        .map(|work| format!("; it is not idle, because of {work}"));
     format!(
-        "{verb} the cluster {}{}",
+        "{verb} the cluster {}{}{}",
         idle.into_iter()
             .chain(age)
             .chain(cost)
             .collect::<Vec<_>>()
             .join(" or "),
-        left.unwrap_or_default()
+        left.unwrap_or_default(),
+        kept.unwrap_or_default()
     )
+}
+
+fn application(application: &Application) -> String {
+    let route = application
+        .route_prefix
+        .as_ref()
+        .zip(application.port)
+        .map(|(route, port)| format!(" at {route} on port {port}"));
+    format!(
+        "`{}` is {}{}",
+        application.name,
+        application.status.to_lowercase().replace('_', " "),
+        route.unwrap_or_default()
+    )
+}
+
+/// Only the latest has its command and output.
+fn failure(failure: &RecentFailure, is_latest: bool) -> Vec<String> {
+    let headline = format!(
+        "{} ago, `{}`: {}",
+        span(Duration::from_secs(failure.seconds_ago)),
+        failure.node,
+        first_line(&failure.message)
+    );
+    let details = failure
+        .message
+        .lines()
+        .skip(1)
+        .filter(|_| is_latest)
+        .map(|line| format!("  {line}"));
+    [headline].into_iter().chain(details).collect()
 }
 
 pub(crate) fn status(status: &Status) -> String {
@@ -187,21 +224,16 @@ pub(crate) fn status(status: &Status) -> String {
             .collect(),
     );
     add("Deferred", status.deferred.clone());
-    let failure = |failure: &RecentFailure| {
-        format!(
-            "{} ago, `{}`: {}",
-            span(Duration::from_secs(failure.seconds_ago)),
-            failure.node,
-            first_line(&failure.message)
-        )
-    };
+    add(
+        "Serve",
+        status.applications.iter().map(application).collect(),
+    );
+    let failures = own.into_iter().flat_map(|own| &own.failures).rev().take(5);
     add(
         "Failures",
-        own.into_iter()
-            .flat_map(|own| &own.failures)
-            .rev()
-            .take(5)
-            .map(failure)
+        failures
+            .enumerate()
+            .flat_map(|(index, one)| failure(one, index == 0))
             .collect(),
     );
     facts.extend(links(status));

@@ -67,6 +67,13 @@ pub struct Proposal {
     pub cost: Option<Estimate>,
 }
 
+impl Proposal {
+    /// Whether it only replaces files that raylift itself has uploaded.
+    pub fn only_copies_files(&self) -> bool {
+        !self.plan.is_empty() && self.plan.iter().all(Line::only_copies_files)
+    }
+}
+
 /// For an hour, in the currency of the file's prices.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct Estimate {

@@ -18,6 +18,6 @@ pub use self::requests::{
 };
 pub use self::results::{Listing, Removal, Summary, Validation};
 pub use self::status::{
-    ControllerStatus, Cost, Countdown, DemandKind, NodeKind, NodeStatus, Pending, RayState,
-    RayStatus, RecentFailure, ResourceUsage, Status,
+    Application, ControllerStatus, Cost, Countdown, DemandKind, NodeKind, NodeStatus, Pending,
+    RayState, RayStatus, RecentFailure, ResourceUsage, Status,
 };

@@ -50,6 +50,9 @@ pub struct Removal {
     pub complete: bool,
     /// Every location that was searched.
     pub searched: Vec<String>,
+    /// What stays on hosts that stay on.
+    #[serde(default)]
+    pub left: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -29,6 +29,9 @@ pub struct Status {
     /// What is to happen to it once a command or a job has ended.
     #[serde(default)]
     pub deferred: Vec<String>,
+    /// Ray Serve's applications.
+    #[serde(default)]
+    pub applications: Vec<Application>,
     /// What a managed platform adds, by label.
     pub details: IndexMap<String, String>,
 }
@@ -38,6 +41,16 @@ pub struct Cost {
     pub hourly: f64,
     /// Since the head was made or last started. Only a running controller knows it.
     pub spent: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Application {
+    pub name: String,
+    /// As Ray Serve says it, such as `RUNNING` or `DEPLOY_FAILED`.
+    pub status: String,
+    pub route_prefix: Option<String>,
+    /// Of Serve's HTTP proxy.
+    pub port: Option<u16>,
 }
 
 /// Work that waits for capacity, or a standing `request_resources`.
@@ -91,6 +104,7 @@ impl Status {
             address,
             dashboard,
             deferred: Vec::new(),
+            applications: Vec::new(),
             details,
         }
     }
@@ -140,6 +154,9 @@ pub struct Countdown {
     pub max_cost: Option<f64>,
     /// None while there is work and no maximum age.
     pub seconds_left: Option<u64>,
+    /// The work that keeps the cluster from counting as idle.
+    #[serde(default)]
+    pub kept_by: Option<String>,
 }
 
 impl ControllerStatus {

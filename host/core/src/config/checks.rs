@@ -21,6 +21,7 @@ pub(super) fn all(config: &Value, managed: bool) -> Vec<Diagnostic> {
     prices(config, &mut found);
     docker(&config["docker"], &mut found);
     auth(&config["auth"], &mut found);
+    super::environment::check(config, &mut found);
     paths_and_secrets(config, &mut found);
     if !managed && config["raylift"]["wait_for_ray"] != false {
         start_commands(config, &mut found);

@@ -54,7 +54,8 @@ pub(super) fn unread(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
             .as_object()
             .into_iter()
             .flatten()
-            .filter(|(_, value)| !is_empty(value))
+            // An empty `environment` asks for the default one.
+            .filter(|(key, value)| !is_empty(value) || (*key == "environment" && value.is_object()))
         {
             if !used.contains(&key.as_str()) && !manifest.reads.contains(key) {
                 let message = format!(

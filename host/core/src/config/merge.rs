@@ -53,6 +53,19 @@ pub(super) fn add_defaults(
         .filter(|value| **value == false)
         .into_iter()
         .for_each(|value| *value = json!("off"));
+    // Its keys are all optional, and may all be commented out.
+    let environment = config
+        .get_mut("raylift")
+        .and_then(|section| section.get_mut("environment"));
+    if let Some(environment) = environment.filter(|value| value.is_null() || **value == true) {
+        *environment = json!({});
+    }
+    if let Some(section) = config
+        .get_mut("raylift")
+        .and_then(|section| section.get_mut("environment")?.as_object_mut())
+    {
+        section.retain(|_, value| !value.is_null());
+    }
     for (key, value) in defaults {
         config.entry(key).or_insert_with(|| value.clone());
     }

@@ -7,6 +7,7 @@ mod checks;
 pub mod controller;
 mod draft;
 mod editor;
+pub mod environment;
 mod hosted;
 mod legacy;
 mod managed;
@@ -179,6 +180,7 @@ pub struct Options {
     /// For start commands that do not spell it out.
     pub gcs_port: Option<u16>,
     autoscaler: Option<Autoscaler>,
+    environment: Option<environment::EnvironmentSetting>,
     /// A Linux build of raylift for the head, where this one would not run there.
     pub controller_binary: Option<String>,
     /// A private key that the machines accept, for a controller on the head.
@@ -200,6 +202,7 @@ impl Default for Options {
             wait_for_ray: true,
             gcs_port: None,
             autoscaler: None,
+            environment: None,
             controller_binary: None,
             controller_key: None,
             autostop: None,

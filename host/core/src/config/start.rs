@@ -71,6 +71,32 @@ pub fn without_monitor(commands: &[String]) -> Vec<String> {
     commands
 }
 
+/// Start commands for a node whose address, or whose head's, is an IPv6 one. Ray would take the host's IPv4 address for
+/// its own, and needs brackets around the head's.
+pub fn for_ipv6(
+    mut commands: Vec<String>,
+    own_ip: Option<&str>,
+    head_ip: Option<&str>,
+) -> Vec<String> {
+    static HEAD_AND_PORT: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"("?\$(?:RAY_HEAD_IP|\{RAY_HEAD_IP\})"?):"#).expect("the pattern is valid")
+    });
+    let is_ipv6 = |ip: &&str| ip.parse::<std::net::Ipv6Addr>().is_ok();
+    let start = RayStart::find(commands.iter().map(String::as_str))
+        .filter(|start| !start.has("--node-ip-address"));
+    if let Some((index, ip)) = start.map(|start| start.index).zip(own_ip.filter(is_ipv6)) {
+        commands[index] = RAY_START
+            .replace(&commands[index], format!("$0 --node-ip-address={ip}"))
+            .into_owned();
+    }
+    if head_ip.as_ref().is_some_and(is_ipv6) {
+        commands.iter_mut().for_each(|command| {
+            *command = HEAD_AND_PORT.replace_all(command, "[$1]:").into_owned()
+        });
+    }
+    commands
+}
+
 /// The command with `replacement` in the place of each `ray stop`, which would end every Ray of the user.
 pub fn replace_ray_stop(command: &str, replacement: &str) -> String {
     static RAY_STOP: LazyLock<Regex> = LazyLock::new(|| {
@@ -105,6 +131,13 @@ pub struct Ports {
 impl Config {
     pub fn head_start(&self) -> Option<RayStart<'_>> {
         RayStart::find(self.head_start_ray_commands.iter().map(String::as_str))
+    }
+
+    /// The shell word after the head's `--temp-dir`, which its workers use too, or an empty one.
+    pub fn ray_temp_dir(&self) -> &str {
+        self.head_start()
+            .and_then(|start| start.value("--temp-dir"))
+            .unwrap_or_default()
     }
 
     /// The provider's ports count only where the command does not settle the matter.
@@ -154,4 +187,17 @@ fn ray_stop_is_replaced_however_ray_is_named() {
     ] {
         assert_eq!(replace_ray_stop(typed, "X"), expected);
     }
+}
+
+#[test]
+fn ipv6_addresses_are_given_to_ray_as_it_needs_them() {
+    let of = |command: &str, ip| for_ipv6(vec![command.into()], Some(ip), Some(ip)).remove(0);
+    let usual = r#"ray start --address="$RAY_HEAD_IP:6379""#;
+    assert_eq!(of(usual, "10.0.0.1"), usual);
+    assert_eq!(
+        of(usual, "fd00::1"),
+        r#"ray start --node-ip-address=fd00::1 --address=["$RAY_HEAD_IP]:6379""#
+    );
+    let spelled_out = "ray start --address=[${RAY_HEAD_IP}]:6379 --node-ip-address=$OWN";
+    assert_eq!(of(spelled_out, "fd00::1"), spelled_out);
 }

@@ -20,6 +20,8 @@ const SOUND_AFTER: Duration = Duration::from_secs(300);
 pub const STEADY_AFTER: Duration = Duration::from_millis(140);
 /// Ray goes on reporting work as pending for up to a second after a new node has taken it.
 const NEW_FOR: Duration = Duration::from_secs(2);
+/// Enough for a command, and the last lines that it printed.
+pub const MAX_MESSAGE_CHARS: usize = 7000;
 const FAILURES_KEPT: usize = 10;
 
 /// A machine's id and its node's name. An id alone may come again, on a host that is used anew.
@@ -98,7 +100,7 @@ impl Health {
         let (node, node_type, message) = (
             node.to_owned(),
             node_type.to_owned(),
-            shorten(message, 1500),
+            shorten(message, MAX_MESSAGE_CHARS),
         );
         // A batch that fails for one reason must not push out all the others.
         self.recent_failures

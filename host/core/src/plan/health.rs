@@ -100,7 +100,11 @@ pub fn health(desired: &Desired, observed: &Observed) -> (ClusterState, Option<S
         .filter(|node| !node.head)
         .filter(known)
         .collect();
-    // Workers come and go above the minimums, and a controller sees to those that fail.
+    // Workers come and go above the minimums. One that has died is never passed over.
+    let has_died = |node: &Node| {
+        node.state != MachineState::Terminating
+            && of_node(node, desired, observed).0 == ClusterState::Failed
+    };
     let is_ready = |node: &Node| of_node(node, desired, observed).0 == ClusterState::Ready;
     for role in desired.workers.iter().filter(|_| observed.controller_runs) {
         if workers
@@ -109,7 +113,9 @@ pub fn health(desired: &Desired, observed: &Observed) -> (ClusterState, Option<S
             .count()
             >= role.min as usize
         {
-            workers.retain(|node| node.node_type != role.node_type || is_ready(node));
+            workers.retain(|node| {
+                node.node_type != role.node_type || is_ready(node) || has_died(node)
+            });
         }
     }
     let states: Vec<_> = workers

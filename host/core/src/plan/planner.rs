@@ -461,6 +461,18 @@ impl<'a> Planner<'a> {
             };
             return self.disrupt(node, Action::Update(all), &reasons.join("; "));
         }
+        if !applied.start.is_empty() && applied.environment() != wanted.environment() {
+            reasons.push("its Python environment changed");
+            return self.disrupt(
+                node,
+                Action::Update(Work {
+                    setup: true,
+                    start: true,
+                    ..work
+                }),
+                &reasons.join("; "),
+            );
+        }
         if work.files && !work.adopt {
             reasons.push("the mounted files changed");
         } else if self.head_writes && first_visit {

@@ -170,6 +170,10 @@ pub struct Field {
 }
 
 impl Line {
+    pub fn only_copies_files(&self) -> bool {
+        self.action == Verb::SyncFiles && self.files.is_empty()
+    }
+
     /// The reason, after the two values where it is about a field.
     pub fn explanation(&self) -> String {
         let show = |value: &serde_json::Value| match value {

@@ -543,3 +543,31 @@ fn a_worker_that_starts_by_itself_is_replaced_with_its_head_even_while_it_is_not
         assert_eq!(actions, [Action::Replace, Action::Replace], "{state:?}");
     }
 }
+
+#[test]
+fn a_dead_worker_above_the_minimum_degrades_the_cluster_too() {
+    let mut observed = Observed {
+        controller_runs: true,
+        ..cluster(2)
+    };
+    observed.nodes[2].ray = Presence::Missing;
+    assert_eq!(health(&desired(1, 2), &observed).0, ClusterState::Degraded);
+    observed.nodes[2].applied = StepDigests::default();
+    assert_eq!(health(&desired(1, 2), &observed).0, ClusterState::Ready);
+}
+
+#[test]
+fn a_changed_environment_restarts_ray_unless_that_is_forbidden() {
+    let mut wanted = desired(0, 0);
+    wanted.head.digests = digests().with_environment("e");
+    let step = plan(&wanted, &cluster(0), None).steps.remove(0);
+    assert_eq!(
+        (step.verb(), &*step.reason),
+        (Verb::Restart, "its Python environment changed")
+    );
+    wanted.goal = up(Restart::Never);
+    assert_eq!(
+        plan(&wanted, &cluster(0), None).steps[0].action,
+        Action::Refuse
+    );
+}

@@ -429,13 +429,16 @@ fn idle(
     let mut serving = vec![0; desired.workers.len()];
     let mut candidates = Vec::new();
     for ((node, source, hosts), bin) in joined.iter().zip(bins) {
-        let Some(source) = source.filter(|_| !hosts.is_empty()) else {
+        // A machine that cannot be asked may be dead, and must not stand in for one that works.
+        let Some(source) =
+            source.filter(|_| !hosts.is_empty() && node.state == MachineState::Running)
+        else {
             continue;
         };
         serving[source] += 1;
         let idle = hosts.iter().map(|host| host.idle).min().flatten();
         let overdue = idle.filter(|idle| *idle > desired.workers[source].offer.idle_timeout);
-        if let Some(idle) = overdue.filter(|_| !bin.needed && node.state == MachineState::Running) {
+        if let Some(idle) = overdue.filter(|_| !bin.needed) {
             candidates.push((Reverse((idle, node.slot)), source, &node.id));
         }
     }

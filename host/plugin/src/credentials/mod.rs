@@ -275,7 +275,7 @@ impl Credentials {
                     pinned,
                 )?)
             }
-            _ => Login::Token,
+            CredentialKind::Token | CredentialKind::Google => Login::Token,
         })
     }
 

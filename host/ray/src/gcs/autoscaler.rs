@@ -1,6 +1,6 @@
 //! The GCS's autoscaler service: what Ray wants, and what it is told in return.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use raylift_core::api::{ResourceUsage, Result};
@@ -164,9 +164,11 @@ impl ResourceState {
     }
 
     /// Ray calls a node busy for any actor, its own detached ones too, so resources are the measure.
-    pub fn is_in_use(&self) -> bool {
-        self.amounts()
-            .any(|(name, used, _)| used > 0.0 && name != "object_store_memory")
+    pub fn resources_in_use(&self) -> BTreeSet<&String> {
+        let in_use = self
+            .amounts()
+            .filter(|(name, used, _)| *used > 0.0 && *name != "object_store_memory");
+        in_use.map(|(name, ..)| name).collect()
     }
 }
 

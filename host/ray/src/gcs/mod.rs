@@ -144,6 +144,18 @@ impl Gcs {
         .hint("take the cluster down, and launch it again with a newer Ray"))
     }
 
+    /// Whether Ray Serve has stored anything, which it does as it starts.
+    pub async fn has_serve(&self) -> Result<bool> {
+        let request = proto::InternalKVKeysRequest {
+            namespace: b"serve".to_vec(),
+            prefix: Vec::new(),
+        };
+        let keys: proto::InternalKVKeysReply = self
+            .call("InternalKVGcsService/InternalKVKeys", request)
+            .await?;
+        Ok(!keys.results.is_empty())
+    }
+
     pub async fn jobs(&self) -> Result<Activity> {
         // Asking for these fields makes the GCS call every driver.
         let request = proto::GetAllJobInfoRequest {

@@ -1,13 +1,13 @@
 //! Ray's Jobs API.
 
+mod logs;
 mod relay;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use http::{Method, StatusCode};
-use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::api::{Application, Error, ErrorKind, Result};
 use raylift_core::text::shorten;
 use raylift_sys::backoff::Backoff;
 use raylift_sys::{Environment, Reporter};
@@ -15,10 +15,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
-use tokio_tungstenite::tungstenite::Message;
 
+pub use self::relay::STAND_IN_TOKEN;
 use crate::dashboard::Dashboard;
-use crate::submission::Submission;
+use crate::submission::{SUBMITTED_BY, Submission};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -48,9 +48,32 @@ pub struct Job {
     pub start_time: Option<u64>,
     pub end_time: Option<u64>,
     pub metadata: Option<BTreeMap<String, String>>,
+    /// `user@host`, for a job that raylift has submitted.
+    pub submitted_by: Option<String>,
+    #[serde(skip_serializing)]
+    runtime_env: Option<RuntimeEnv>,
+    #[serde(skip_serializing)]
+    driver_node_id: Option<String>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+struct RuntimeEnv {
+    working_dir: Option<String>,
 }
 
 impl Job {
+    /// The name that Ray gives to the job's working directory on each node, if it has one.
+    pub fn package(&self) -> Option<String> {
+        let uri = self.runtime_env.as_ref()?.working_dir.as_deref()?;
+        let (scheme, rest) = uri.strip_suffix(".zip").unwrap_or(uri).split_once("://")?;
+        let plain = rest.replace(['/', ':', '@', '+', '.', ' ', '(', ')'], "_");
+        Some(if scheme == "gcs" {
+            plain
+        } else {
+            format!("{scheme}_{plain}")
+        })
+    }
+
     pub fn has_ended(&self) -> bool {
         ["SUCCEEDED", "FAILED", "STOPPED"].contains(&self.status.as_str())
     }
@@ -154,6 +177,11 @@ impl Jobs {
             .or(job.job_id.clone())
             .unwrap_or_default();
         job.entrypoint = self.reporter.clean(&job.entrypoint);
+        let submitter = job
+            .metadata
+            .as_mut()
+            .and_then(|metadata| metadata.remove(SUBMITTED_BY));
+        job.submitted_by = submitter.map(|name| shorten(&self.reporter.clean(&name), 100));
         job.message = job.message.map(|message| self.reporter.clean(&message));
         job
     }
@@ -210,6 +238,53 @@ impl Jobs {
             .collect();
         jobs.sort_by_key(|job| job.start_time);
         Ok(jobs)
+    }
+
+    /// The job with this id, or else the one that was submitted last.
+    pub async fn get_or_latest(&self, id: Option<&str>) -> Result<Job> {
+        if let Some(id) = id {
+            return self.get(id).await;
+        }
+        let latest = self
+            .list()
+            .await?
+            .into_iter()
+            .rfind(|job| job.submission_id.is_some());
+        latest.ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                "no job has been submitted to the cluster",
+            )
+            .hint("submit one with `raylift job submit`")
+        })
+    }
+
+    /// Ray Serve's applications. Asking makes the dashboard connect to Ray as a driver, so do that only if Serve runs.
+    pub async fn applications(&self) -> Result<Vec<Application>> {
+        let reply: Value = self
+            .call(Method::GET, "/api/serve/applications/", Vec::new())
+            .await?
+            .unwrap_or_default();
+        let text = |value: &Value| {
+            value
+                .as_str()
+                .map(|text| shorten(&self.reporter.clean(text), 200))
+        };
+        let application = |(name, found): (&String, &Value)| Application {
+            name: shorten(&self.reporter.clean(name), 200),
+            status: text(&found["status"]).unwrap_or_default(),
+            route_prefix: text(&found["route_prefix"]),
+            // Serve leaves out the options that have their defaults.
+            port: u16::deserialize(&reply["http_options"]["port"])
+                .ok()
+                .or(Some(8000)),
+        };
+        Ok(reply["applications"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(application)
+            .collect())
     }
 
     /// Makes sure that there is a job with this id, so a repeat after a lost reply makes no second one.
@@ -274,57 +349,6 @@ impl Jobs {
                 return Ok(job);
             }
             retries += 1;
-        }
-    }
-
-    /// All that the job has printed so far.
-    pub async fn logs(&self, id: &str) -> Result<String> {
-        let reply: Option<Value> = self
-            .with_retries(|| async { self.call(Method::GET, &path(id, "/logs"), Vec::new()).await })
-            .await?;
-        Ok(reply.ok_or_else(|| self.missing(id))?["logs"]
-            .as_str()
-            .unwrap_or_default()
-            .to_owned())
-    }
-
-    /// Passes on what the job prints, from its start, and gives the job once it has ended.
-    pub async fn follow(&self, id: &str, mut on_text: impl FnMut(&str)) -> Result<Job> {
-        let mut shown = 0;
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-        loop {
-            if self.get(id).await?.submission_id.is_none() {
-                return Err(Error::new(
-                    ErrorKind::Usage,
-                    "Ray keeps logs only for jobs that were submitted",
-                ));
-            }
-            let mut socket = self
-                .with_retries(|| async { self.dashboard.socket(&path(id, "/logs/tail")).await })
-                .await?;
-            // Each connection starts from the beginning of the log.
-            let (mut read, mut closed) = (0, false);
-            while let Some(Ok(message)) = socket.next().await {
-                closed = message.is_close();
-                match message {
-                    Message::Text(text) => {
-                        on_text(text.get(shown.max(read) - read..).unwrap_or_default());
-                        read += text.len();
-                        shown = shown.max(read);
-                    }
-                    Message::Close(_) => break,
-                    _ => {}
-                }
-            }
-            let job = self.get(id).await?;
-            if job.has_ended() {
-                // A connection that broke may have missed the last lines.
-                if !closed {
-                    on_text(self.logs(id).await?.get(shown..).unwrap_or_default());
-                }
-                return Ok(job);
-            }
-            sleep(backoff.next_wait()).await;
         }
     }
 

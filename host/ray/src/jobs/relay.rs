@@ -18,6 +18,9 @@ use tokio::io::AsyncReadExt;
 use super::Jobs;
 use crate::dashboard::silent;
 
+/// Ray's own clients refuse to run without a token. They can be given this one, which the relay leaves out.
+pub const STAND_IN_TOKEN: &str = "supplied-by-raylift-tunnel";
+
 struct Relay {
     jobs: Jobs,
     /// What every path must start with.
@@ -67,7 +70,11 @@ impl Jobs {
             .map_err(|error| silent(&error))?;
         // Cookies for `localhost` are of other programs, and a token for a server is not Ray's to see.
         request.headers_mut().remove(header::COOKIE);
-        if self.is_for_tenant {
+        let authorization = request.headers().get(header::AUTHORIZATION);
+        if self.is_for_tenant
+            || authorization
+                .is_some_and(|value| value.as_bytes().ends_with(STAND_IN_TOKEN.as_bytes()))
+        {
             request.headers_mut().remove(header::AUTHORIZATION);
         }
         way.identify(request.headers_mut());

@@ -1,11 +1,16 @@
 //! Working on one machine of a cluster: commands, files, containers and Ray.
 
 pub mod docker;
+pub mod environment;
+pub mod framing;
+pub mod job_files;
 pub mod log;
+mod login;
 pub mod mounts;
 pub mod processes;
 pub mod setup;
 mod shell;
 pub mod transfer;
 
+pub use self::login::READ_PROFILE;
 pub use self::shell::Shell;

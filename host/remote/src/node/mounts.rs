@@ -30,6 +30,8 @@ pub struct Mount {
     filters: Filters,
     /// What the filters let through, relative to `source`.
     entries: Arc<BTreeMap<PathBuf, std::fs::Metadata>>,
+    /// Those of them that a `!` line takes back, which rsync's own filters would leave out.
+    pub(super) taken_back: Arc<Vec<PathBuf>>,
     /// Those that are to be copied. This and the next two are empty until [`read_all`] has run.
     pub files: Arc<BTreeMap<PathBuf, Entry>>,
     /// The version that a download last put at each of them.
@@ -41,8 +43,9 @@ pub struct Mount {
 /// `rsync_exclude` and `rsync_filter`, as they apply in one directory.
 #[derive(Clone)]
 struct Filters {
-    /// Each comes with the length of the path of the directory that it belongs to.
-    excludes: Vec<(usize, Exclude)>,
+    excludes: Vec<Exclude>,
+    /// Each comes with the length of the path of the directory that it belongs to. The last that matches decides.
+    from_files: Vec<(usize, Exclude)>,
     file_names: Vec<String>,
     /// The only patterns that apply inside a `.git` directory, which a pattern such as `build/` would break.
     for_repositories: Vec<Exclude>,
@@ -70,9 +73,9 @@ impl Filters {
             .collect();
         let excludes = excludes
             .iter()
-            .filter_map(|pattern| Exclude::parse(pattern))
-            .map(|exclude| (0, exclude));
+            .filter_map(|pattern| Exclude::parse(pattern));
         Self {
+            from_files: Vec::new(),
             excludes: excludes.collect(),
             file_names: file_names.to_vec(),
             for_repositories,
@@ -84,8 +87,8 @@ impl Filters {
         for name in &self.file_names {
             let text =
                 files::optional(fs_err::read(root.join(directory).join(name)))?.unwrap_or_default();
-            let own = Exclude::parse_file(&String::from_utf8_lossy(&text));
-            self.excludes.extend(
+            let own = Exclude::parse_file(name, &String::from_utf8_lossy(&text));
+            self.from_files.extend(
                 own.into_iter()
                     .map(|exclude| (slashed(directory).len(), exclude)),
             );
@@ -107,7 +110,17 @@ impl Filters {
         }
         self.excludes
             .iter()
-            .any(|(start, exclude)| exclude.matches(&text[*start..], is_directory))
+            .any(|exclude| exclude.matches(&text, is_directory))
+            || self
+                .deciding_line(&text, is_directory)
+                .is_some_and(|line| !line.is_negated)
+    }
+
+    fn deciding_line(&self, path: &str, is_directory: bool) -> Option<&Exclude> {
+        let mut lines = self.from_files.iter().rev();
+        lines
+            .find(|(start, line)| line.matches(&path[*start..], is_directory))
+            .map(|(_, line)| line)
     }
 
     fn walk(
@@ -115,8 +128,10 @@ impl Filters {
         root: &Path,
         below: &Path,
         found: &mut BTreeMap<PathBuf, std::fs::Metadata>,
+        taken_back: &mut Vec<PathBuf>,
     ) -> io::Result<()> {
         let filters = self.enter(root, below)?;
+        let negates = filters.from_files.iter().any(|(_, line)| line.is_negated);
         for path in files::entries(&root.join(below))? {
             let relative = below.join(path.file_name().unwrap_or_default());
             let metadata = fs_err::symlink_metadata(&path)?;
@@ -127,8 +142,15 @@ impl Filters {
                 continue;
             }
             found.insert(relative.clone(), metadata);
+            if negates
+                && filters
+                    .deciding_line(&slashed(&relative), is_directory)
+                    .is_some()
+            {
+                taken_back.push(relative.clone());
+            }
             if is_directory {
-                filters.clone().walk(root, &relative, found)?;
+                filters.clone().walk(root, &relative, found, taken_back)?;
             }
         }
         Ok(())
@@ -156,7 +178,12 @@ pub fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<
     );
     let mut entries = BTreeMap::from([(PathBuf::new(), fs_err::metadata(&source)?)]);
     if source.is_dir() {
-        Filters::new(excludes, filters).walk(&source, Path::new(""), &mut entries)?;
+        Filters::new(excludes, filters).walk(
+            &source,
+            Path::new(""),
+            &mut entries,
+            &mut Vec::new(),
+        )?;
     }
     if entries
         .values()
@@ -244,9 +271,11 @@ impl Mount {
         );
         let file_name = (!metadata.is_dir())
             .then(|| typed.file_name().unwrap_or_default().display().to_string());
-        let (mode, mut entries) = (metadata.mode(), BTreeMap::new());
+        let (mode, mut entries, mut taken_back) = (metadata.mode(), BTreeMap::new(), Vec::new());
         match file_name {
-            None => filters.clone().walk(&source, Path::new(""), &mut entries)?,
+            None => filters
+                .clone()
+                .walk(&source, Path::new(""), &mut entries, &mut taken_back)?,
             Some(_) => drop(entries.insert(PathBuf::new(), metadata)),
         }
         let target = match file_name
@@ -264,6 +293,7 @@ impl Mount {
             mode,
             filters,
             entries: Arc::new(entries),
+            taken_back: Arc::new(taken_back),
             files,
             downloaded,
             of_others,

@@ -87,6 +87,18 @@ impl Shell {
             .map(drop)
     }
 
+    /// Whether the raylet that was found after the node's start has ended. Ray itself takes a quarter of a minute to find that out.
+    pub async fn has_lost_raylet(&self) -> Result<bool> {
+        let script = format!(
+            r#"{}[ ! -e "$node/session" ] || find_raylet || echo lost"#,
+            scripts::FIND_RAY
+        );
+        let output = self
+            .node_script(&script, &[], b"", RunEnv::Container)
+            .await?;
+        Ok(output.or_fail("look for its raylet")?.trim() == "lost")
+    }
+
     /// The script that a start command runs in place of `ray stop`.
     pub(super) fn stop_script(&self, ray: &RayIdentity) -> String {
         if self.transport.is_local() {

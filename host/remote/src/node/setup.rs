@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
-use raylift_core::config::start::{replace_ray_stop, without_monitor};
+use raylift_core::config::start::{for_ipv6, replace_ray_stop, without_monitor};
 use raylift_core::config::{Config, Recipe};
 use raylift_core::shell::{Variables, under_home};
 use raylift_core::text::{Secret, shorten};
@@ -91,14 +91,15 @@ impl<G: Guard> Setup<'_, G> {
         }
     }
 
-    async fn command(
+    /// Runs one step, and returns its exit status.
+    pub(super) async fn status_of(
         &self,
         phase: Phase,
         step: &str,
         command: &str,
         env: &Variables,
         place: RunEnv,
-    ) -> Result<()> {
+    ) -> Result<i32> {
         self.guard.confirm().await?;
         self.log.step(phase, step, Some(command));
         let in_container = self.shell.container_for(command, place).is_some();
@@ -116,31 +117,51 @@ impl<G: Guard> Setup<'_, G> {
                 .run(&line, env, place, &|line| self.log.output(line)),
         )
         .await;
-        let (what, hint) = match outcome {
-            Ok(Ok(0)) => return Ok(()),
-            Ok(Ok(status)) => (format!("exited with status {status}"), None),
-            Ok(Err(error)) => return Err(error.context(step)),
-            Err(_) => (
-                self.too_long(),
-                Some(
-                    "nothing can answer a prompt there; if it is only slow, raise `raylift.command_timeout_s`"
-                        .to_owned(),
-                ),
-            ),
-        };
-        let mut message = format!(
-            "{step} {what}\ncommand: {}",
-            shorten(&self.shell.reporter.clean(command.trim()), 400).replace('\n', "\n  ")
-        );
+        match outcome {
+            Ok(status) => status.map_err(|error| error.context(step)),
+            Err(_) => Err(self.failure(step, &self.too_long(), Some(command))
+                .hint("nothing can answer a prompt there; if it is only slow, raise `raylift.command_timeout_s`")),
+        }
+    }
+
+    /// The error of the present step, with the end of its output.
+    pub(super) fn failure(&self, step: &str, what: &str, command: Option<&str>) -> Error {
+        let mut message = format!("{step} {what}");
+        if let Some(command) = command {
+            message += &format!(
+                "\ncommand: {}",
+                shorten(&self.shell.reporter.clean(command.trim()), 400).replace('\n', "\n  ")
+            );
+        }
         if let tail @ [_, ..] = self.log.tail().as_slice() {
             message += &format!("\nlast output:\n  {}", tail.join("\n  "));
         }
-        let mut error = Error::new(ErrorKind::NodeFailed, message);
-        let differs = error.message.contains("Version mismatch");
-        error.hint = hint.or(differs.then(|| {
-            "every node needs the head's Ray and Python; `raylift doctor` lists each node's".into()
-        }));
-        Err(error)
+        Error::new(ErrorKind::NodeFailed, message)
+    }
+
+    async fn command(
+        &self,
+        phase: Phase,
+        step: &str,
+        command: &str,
+        env: &Variables,
+        place: RunEnv,
+    ) -> Result<()> {
+        let status = self.status_of(phase, step, command, env, place).await?;
+        if status == 0 {
+            return Ok(());
+        }
+        let error = self.failure(step, &format!("exited with status {status}"), Some(command));
+        let has_printed = |text| self.log.tail().iter().any(|line| line.contains(text));
+        Err(if has_printed("Version mismatch") {
+            error.hint(
+                "every node needs the head's Ray and Python; `raylift doctor` lists each node's",
+            )
+        } else if has_printed("ray: command not found") && self.shell.container.is_none() {
+            error.hint("install Ray in `setup_commands`, or have raylift install it with `raylift: {environment: {}}`")
+        } else {
+            error
+        })
     }
 
     async fn commands(&self, phase: Phase, commands: &[String], env: &Variables) -> Result<()> {
@@ -161,7 +182,11 @@ impl<G: Guard> Setup<'_, G> {
         Ok(())
     }
 
-    async fn transfer(&self, what: &str, copy: impl Future<Output = Result<()>>) -> Result<()> {
+    pub(super) async fn transfer(
+        &self,
+        what: &str,
+        copy: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         self.guard.confirm().await?;
         self.log
             .step(Phase::SyncingFiles, &format!("copying {what}"), None);
@@ -401,7 +426,7 @@ impl<G: Guard> Setup<'_, G> {
         self.shell.reporter.hide(&in_force);
         if head {
             // The host needs it too where Ray is in a container. The marks of the last cluster's end are outdated.
-            let script = r#"umask 077; rm -rf "$state"/{ended,controller.removing}
+            let script = r#"umask 077; rm -rf "$state"/{ended,controller.removing} "$node"/{own_token,tls}
                 mkdir -p "$node" && tee "$node/auth_token" >"$state/token""#;
             let saved = self
                 .shell
@@ -412,14 +437,42 @@ impl<G: Guard> Setup<'_, G> {
         Ok(token.map(|_| in_force))
     }
 
-    pub async fn start(&self, mut env: Variables) -> Result<()> {
+    /// Keeps the token, the TLS files and the directory that the start commands gave Ray. Returns that token.
+    pub async fn record_ray_settings(&self) -> Result<Option<Secret>> {
+        let script = [scripts::FIND_RAY, scripts::RAY_SETTINGS].concat();
+        let printed = self
+            .shell
+            .node_script(&script, &[], b"", RunEnv::Container)
+            .await?
+            .or_fail("read Ray's token and TLS files")?;
+        let token = printed
+            .lines()
+            .next()
+            .filter(|token| !token.is_empty())
+            .map(Secret::new);
+        token
+            .iter()
+            .for_each(|token| self.shell.reporter.hide(token));
+        if self.ray.head && !printed.trim().is_empty() {
+            // On the host, where every command reads them without a container engine.
+            let script = r#"umask 077; mkdir -p "$node" && IFS= read -r token && printf %s "$token" >"$node/own_token" && cat >"$node/tls""#;
+            self.shell
+                .node_script(script, &[], printed.as_bytes(), RunEnv::Host)
+                .await?
+                .or_fail("record Ray's token and TLS files")?;
+        }
+        Ok(token)
+    }
+
+    /// `own_ip` is the node's address, as the provider gives it.
+    pub async fn start(&self, mut env: Variables, own_ip: Option<&str>) -> Result<()> {
+        let head_ip = env
+            .iter()
+            .find(|(name, _)| name == "RAY_HEAD_IP")
+            .map(|(_, ip)| ip.as_str());
+        let commands = for_ipv6(without_monitor(&self.recipe.start), own_ip, head_ip);
         env.push((os::INSTANCE_VARIABLE.into(), self.ray.instance_id.clone()));
         env.push((NODE_VARIABLE.into(), self.shell.node.clone()));
-        self.commands(
-            Phase::StartingRay,
-            &without_monitor(&self.recipe.start),
-            &env,
-        )
-        .await
+        self.commands(Phase::StartingRay, &commands, &env).await
     }
 }

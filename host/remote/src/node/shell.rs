@@ -1,7 +1,7 @@
 //! Running the user's commands as Ray does: in a login shell, and in the container if there is one.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::config::Container;
@@ -10,6 +10,8 @@ use raylift_core::shell::{Variables, exports, quote};
 use raylift_sys::{Environment, Reporter, Secrets, secrets};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::framing::{Framing, HANG_UP};
+use super::login::in_login_shell;
 use crate::process::TreeCommand;
 use crate::process::supervisor::{STATUS_MARK, SupervisorRequest};
 use crate::scripts;
@@ -19,13 +21,8 @@ use crate::transport::{
 
 /// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 128 << 10;
-/// For a script that waits for a container engine.
+/// For a script that waits for a container engine, or for the user's startup files.
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// With no terminal, nothing ends a command whose connection is gone. This does: the writing end of a
-/// pipe turns ready once sshd has closed the other.
-const HANG_UP: &str =
-    "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
 
 #[derive(Clone)]
 pub struct Shell {
@@ -62,34 +59,24 @@ impl Shell {
         format!("~/.local/state/raylift/nodes/{}", self.node)
     }
 
-    /// Shell text that leads Ray to this cluster's token. A node that raylift 0.1 started has it where Ray looks anyway.
-    pub fn export_token_path(&self) -> String {
-        let path = format!("{}/auth_token", self.node_directory());
+    /// Shell text that enters the node's Python environment, and leads Ray to this cluster's token and TLS files. A node
+    /// that raylift 0.1 started has its token where Ray looks anyway.
+    pub fn enter_node(&self) -> String {
+        let node = self.node_directory();
         let usual = r#"[ -s ~/.ray/auth_token ]; then export RAY_AUTH_TOKEN_PATH="${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}""#;
-        format!("if [ -s {path} ]; then export RAY_AUTH_TOKEN_PATH={path}; elif {usual}; fi; ")
+        format!(
+            "if [ -s {node}/auth_token ]; then export RAY_AUTH_TOKEN_PATH={node}/auth_token; elif {usual}; fi; \
+             if [ -s {node}/ray-variables ]; then . {node}/ray-variables; fi; \
+             if [ -s {node}/environment ]; then read -r VIRTUAL_ENV <{node}/environment; export VIRTUAL_ENV PATH=\"$VIRTUAL_ENV/bin:$PATH\"; fi; "
+        )
     }
 
-    /// Most `.bashrc` files set up conda and the like only for an interactive shell.
     fn in_login_shell(&self, command: &str, terminal: Terminal) -> String {
-        let body = format!("export OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore; (:; {command}\n)");
-        match (self.transport.is_local(), terminal) {
+        match self.transport.is_local() {
             // A login shell would reset PATH, which is what gives a local node its Ray.
-            (true, _) => format!("[ ! -f ~/.bashrc ] || source ~/.bashrc; :; {command}\n"),
-            _ if !self.login => format!("bash -c {}", quote(command)),
-            (_, Terminal::Yes) => {
-                format!(
-                    "bash --login -i -c {}",
-                    quote(&format!("source ~/.bashrc 2>/dev/null; {body}"))
-                )
-            }
-            // Without a terminal, bash complains about job control as it starts.
-            (_, Terminal::No) => {
-                let inner = quote(&format!("source ~/.bashrc; exec 2>&3 3>&-; {body}"));
-                format!(
-                    "bash -c {}",
-                    quote(&format!("exec bash --login -i -c {inner} 3>&2 2>/dev/null"))
-                )
-            }
+            true => format!("[ ! -f ~/.bashrc ] || source ~/.bashrc; :; {command}\n"),
+            false if self.login => in_login_shell(command, terminal),
+            false => format!("bash -c {}", quote(command)),
         }
     }
 
@@ -115,6 +102,25 @@ impl Shell {
         )
     }
 
+    fn bare_line(
+        &self,
+        command: &str,
+        env: &[(String, String)],
+        place: RunEnv,
+        terminal: Terminal,
+    ) -> String {
+        let line = self.in_login_shell(
+            &format!("{}{}{command}", self.enter_node(), exports(env)),
+            terminal,
+        );
+        match self.container_for(command, place) {
+            Some(container) => {
+                self.in_login_shell(&Self::in_container(container, &line, terminal), terminal)
+            }
+            None => line,
+        }
+    }
+
     /// The line for ssh that runs `command` with these variables.
     pub fn line(
         &self,
@@ -123,22 +129,24 @@ impl Shell {
         place: RunEnv,
         terminal: Terminal,
     ) -> String {
-        let line = self.in_login_shell(
-            &format!("{}{}{command}", self.export_token_path(), exports(env)),
-            terminal,
-        );
-        let line = match self.container_for(command, place) {
-            Some(container) => {
-                self.in_login_shell(&Self::in_container(container, &line, terminal), terminal)
-            }
-            None => line,
-        };
+        let line = self.bare_line(command, env, place, terminal);
         match (self.transport.is_local(), terminal) {
             (false, Terminal::No) => {
                 format!("{HANG_UP} & {line}; status=$?; kill $! 2>/dev/null; exit $status")
             }
             _ => line,
         }
+    }
+
+    /// The same for a command with no terminal, whose output gets marks around it.
+    pub fn framed_line(
+        &self,
+        command: &str,
+        env: &[(String, String)],
+        place: RunEnv,
+        framing: &Framing,
+    ) -> String {
+        framing.wrap(&self.bare_line(command, env, place, Terminal::No))
     }
 
     /// The host's own scripts need a login shell only to find the container engine.
@@ -186,6 +194,18 @@ impl Shell {
             place,
         )
         .await
+    }
+
+    /// A script with `$node` set, which sees what the user's commands see on the host.
+    pub(super) async fn login_script(&self, script: &str) -> Result<Output> {
+        let line = script_line(&format!("{}{script}", scripts::NODE_DIR), &[&self.node]);
+        self.transport
+            .capture(
+                &self.line(&line, &[], RunEnv::Host, Terminal::No),
+                b"",
+                ENGINE_TIMEOUT,
+            )
+            .await
     }
 
     /// A script on files, which may take long and print much. On the host it needs no container engine.
@@ -277,7 +297,7 @@ impl Shell {
         let command = self.with_secrets(command, place).await?;
         self.transport.open().await?;
         if let Some(Local { tree, variables }) = self.transport.as_local() {
-            let command = format!("{}{command}", self.export_token_path());
+            let command = format!("{}{command}", self.enter_node());
             let args = vec!["-c".into(), self.in_login_shell(&command, Terminal::No)];
             let job = TreeCommand {
                 program: "bash".into(),
@@ -309,10 +329,7 @@ impl Shell {
             Terminal::No
         };
         let _turn = self.transport.turn().await;
-        let shared = self
-            .transport
-            .as_ssh()
-            .and_then(|connection| Some((connection, connection.shared_since()?)));
+        let shared = self.shared_connection();
         let Process {
             input,
             output,
@@ -334,18 +351,35 @@ impl Shell {
         );
         let status = status?;
         if status == SSH_FAILED {
-            // A command may exit with that status too.
-            self.transport.script(":", &[], b"").await?;
-            // A shared connection ends silently.
-            if let Some((connection, _)) =
-                shared.filter(|(connection, since)| connection.shared_since() != Some(*since))
-            {
-                let lost = format!("the SSH connection to `{}` was lost", connection.address);
-                return Err(Error::new(ErrorKind::Transient, lost)
-                    .hint("run `up` again; it repeats this step"));
-            }
+            let checked = self.check_connection(shared).await;
+            checked.map_err(|error| match error.hint {
+                None => error.hint("run `up` again; it repeats this step"),
+                Some(_) => error,
+            })?;
         }
         Ok(status)
+    }
+
+    /// Tells the shared SSH connection of this moment from a later one.
+    pub fn shared_connection(&self) -> Option<SystemTime> {
+        self.transport.as_ssh()?.shared_since()
+    }
+
+    /// Fails if the connection has been lost. ssh then exits with a status that a command may have too, and a shared
+    /// connection ends silently.
+    pub async fn check_connection(&self, before: Option<SystemTime>) -> Result<()> {
+        self.transport.script(":", &[], b"").await?;
+        match self
+            .transport
+            .as_ssh()
+            .filter(|_| before.is_some() && before != self.shared_connection())
+        {
+            Some(connection) => Err(Error::new(
+                ErrorKind::Transient,
+                format!("the SSH connection to `{}` was lost", connection.address),
+            )),
+            None => Ok(()),
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 umask 077
 IFS= read -r earlier && IFS= read -r token && IFS= read -r config && mkdir -p "$node" || exit
 cat >"$node/stop-ray" || exit
+rm -f "$node"/{ray-variables,own_token,tls,session}
 adopted=
 [ -e "$node/gcs" ] && adopted=yes && rm "$node/gcs"
 

@@ -1,4 +1,5 @@
 # Functions on the controller whose files are in $dir. $program is raylift, and is empty on a head.
+# There $read_profile is the shell text that reads the user's startup files.
 
 is_running() { # PID_FILE
   local pid word words=
@@ -17,7 +18,7 @@ find_program() {
   [ -z "$program" ] || return 0
   run=${dir%/*/controller}/.run-$(printf %s "$dir" | cksum | cut -d ' ' -f 1)
   # The head's own profile may hold its credentials. A forwarded agent is not its own.
-  raylift=(env -u SSH_AUTH_SOCK "RAYLIFT_RUNTIME_DIR=$run" bash --login -c 'exec "$0" "$@"' "$dir/raylift")
+  raylift=(env -u SSH_AUTH_SOCK "RAYLIFT_RUNTIME_DIR=$run" bash --login --noprofile -c "$read_profile"'exec "$0" "$@"' "$dir/raylift")
 }
 
 show() {
@@ -58,13 +59,25 @@ add() { # BYTES
   receive "$1" && tar -xf bundle.tar && rm bundle.tar
 }
 
+# Where nothing can be run from /var/tmp, the binary and its compiled plugins are links to the home directory.
+place_binary() { # RECEIVED_BINARY
+  local elsewhere
+  chmod 700 "$1" || return
+  [ -x "$1" ] && { mv -f "$1" raylift; return; }
+  elsewhere=$(readlink raylift) || elsewhere=$HOME/.local/state/raylift/controllers/$HOSTNAME-$(printf %s "$dir" | cksum | cut -d ' ' -f 1)/raylift
+  elsewhere=${elsewhere%/*}
+  mkdir -p "$elsewhere/cache" home && mv -f "$1" "$elsewhere/raylift" || return
+  [ -x "$elsewhere/raylift" ] || { echo "both /var/tmp and the home directory are mounted noexec"; return 1; }
+  rm -rf raylift home/cache && ln -s "$elsewhere/raylift" raylift && ln -s "$elsewhere/cache" home/cache
+}
+
 install() { # BYTES (new | old) [RECEIVED_BINARY]
   local mask
   mask=$(umask)
   receive "$1" && halt || return
   rm -rf armed.json proven pause "$dir.removing" secrets home/config
   [ "$2" = old ] || rm -rf born one-job job job.json notes.json events.jsonl
-  [ -z "${3-}" ] || { chmod 700 "$3" && mv -f "$3" raylift; } || return
+  [ -z "${3-}" ] || place_binary "$3" || return
   tar -xf bundle.tar && rm bundle.tar || return
   [ -s born ] || date +%s >born
   if [ -z "$program" ] && [ ! -e secrets/key ]; then
@@ -113,6 +126,7 @@ clean() {
     for socket in "$run"/*.ssh; do ssh -O exit -S "$socket" none; done 2>/dev/null
     rm -rf "$run"
   fi
+  if [ -L "$dir/raylift" ]; then rm -rf "$(dirname "$(readlink "$dir/raylift")")"; fi
   rm -rf "$dir"
 }
 
@@ -131,6 +145,16 @@ events() { # LINES [follow]
   while [ -e "$dir/order.json" ] && kill -0 "$follower" 2>/dev/null; do sleep 1; done
   sleep 1
   kill "$follower" 2>/dev/null
+  return 0
+}
+
+# Prints the end of each log of a set-up that it has done, with the file's name before each line.
+logs() { # BYTES [FILE]
+  local file
+  for file in "$dir"/home/state/logs/*/*.log; do
+    [ -e "$file" ] && [[ -z ${2-} || ${file##*/} == "$2" ]] || continue
+    tail -c "$1" "$file" | name=${file##*/} awk '{print ENVIRON["name"] "/" $0}'
+  done
   return 0
 }
 

@@ -1,6 +1,7 @@
-# Usage: PART...   from logs, debug-state, pip, processes and arguments
+# Usage: TEMP_DIR PART...   from logs, debug-state, pip, processes and arguments
 # Writes a .tar.gz of this node's Ray session.
-session=${RAYLIFT_RAY_DIR:-${RAY_TMPDIR:-/tmp}/ray}/session_latest
+find_session "$1"
+shift
 work=$(mktemp -d) || exit
 trap 'rm -rf "$work"' EXIT
 columns=pid,stat,comm

@@ -3,7 +3,7 @@
 /// Sets `$state`, the directory for raylift's own files on a node. The others may need it first.
 pub const STATE_DIR: &str = include_str!("state_dir.sh");
 /// Sets `$node`, the directory for one node's token and other files. The others may need it first too.
-pub(crate) const NODE_DIR: &str = include_str!("node_dir.sh");
+pub const NODE_DIR: &str = include_str!("node_dir.sh");
 pub(crate) const TRANSFER: &str = include_str!("transfer.sh");
 pub(crate) const UNPACK_SYNCED: &str = include_str!("unpack_synced.sh");
 pub const COMMANDS: &str = include_str!("commands.sh");
@@ -20,3 +20,12 @@ pub const AWAIT_PORT: &str = include_str!("await_port.sh");
 pub const FIRST_IN_HOME: &str = include_str!("first_in_home.sh");
 pub const DUMP: &str = include_str!("dump.sh");
 pub const DOCTOR: &str = include_str!("doctor.sh");
+/// Functions that find the node's raylet and session directory. It needs [`NODE_DIR`] first.
+pub const FIND_RAY: &str = include_str!("find_ray.sh");
+pub const RAY_SETTINGS: &str = include_str!("ray_settings.sh");
+pub const LEFT_BEHIND: &str = include_str!("left_behind.sh");
+pub const JOB_FILES: &str = include_str!("job_files.sh");
+pub(crate) const OWN_ADDRESS: &str = include_str!("own_address.sh");
+pub(crate) const ENVIRONMENT: &str = include_str!("environment.sh");
+pub(crate) const INSTALLED_RAY: &str = include_str!("installed_ray.sh");
+pub const LEAVE_ENVIRONMENT: &str = r#"rm -rf "$node"/{environment,lock}"#;

@@ -14,6 +14,11 @@ pub(super) fn ended_early(printed: &str) -> bool {
         || printed.contains("UNKNOWN port 65535")
 }
 
+pub(super) fn runs_no_command(connection: &Connection) -> Error {
+    Error::new(ErrorKind::NodeFailed, format!("the login shell of `{}` does not run the commands that ssh gives it", connection.address))
+        .hint("if its ~/.bashrc starts another shell, let it do so only in an interactive one: `[[ $- == *i* ]] && exec zsh`")
+}
+
 pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
     let host = &connection.address;
     let printed = neutralise(printed);

@@ -2,9 +2,10 @@
 
 mod failure;
 pub mod key_pair;
+mod route;
 pub mod tenant_keys;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{Read, Seek};
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
@@ -23,6 +24,8 @@ use tokio::process::Command;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
+pub use self::route::Route;
+
 /// How long an idle connection stays for the next command.
 const KEPT_FOR: &str = "180";
 /// Each is a process. Hosts beyond these get a new connection for each command.
@@ -33,6 +36,10 @@ const PROXIED_HANDSHAKES_AT_ONCE: u32 = 8;
 const SESSIONS_AT_ONCE: usize = 256;
 const MAX_PRINTED_BYTES: u64 = 1 << 20;
 const FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(120);
+/// Running commands outlast a network cut of this many half `connect_timeout`s, which is 90 s by default.
+const KEEPALIVES_MISSED: &str = "18";
+/// The status of the first command, which shows that the login shell has run it.
+const HAS_RUN: i32 = 42;
 const TRY_AGAIN_AFTER: Duration = Duration::from_secs(4);
 
 /// Nothing of the server's own account or machine is used to log in.
@@ -56,6 +63,8 @@ pub struct SshLogin {
     pub timeout: Duration,
     /// A tenant's clusters share no connection and no host key.
     pub cluster: Option<String>,
+    /// For a controller on the head, which does not have the user's ssh config. By the hosts' names.
+    pub routes: Arc<BTreeMap<String, Route>>,
 }
 
 /// Whether text can only be read as a host, by ssh and by the shell of a proxy command.
@@ -113,8 +122,12 @@ impl Pool {
             .key
             .clone()
             .or_else(|| env.tenant().map(|_| key_pair::tenant_key(env)));
+        let route = login.routes.get(address);
+        let host_name = route.and_then(|route| route.address.clone());
         let login = SshLogin {
-            port: login.port.or(port),
+            port: login.port.or(port).or(route.map(|route| route.port)),
+            user: login.user.clone().or(route.map(|route| route.user.clone())),
+            routes: Arc::default(),
             key,
             ..login.clone()
         };
@@ -139,6 +152,7 @@ impl Pool {
                     .map(|tenancy| (tenancy.policy(), Mutex::default())),
                 env: env.clone(),
                 address: address.to_owned(),
+                host_name,
                 limits: self.limits.clone(),
                 opening: tokio::sync::Mutex::default(),
                 tried: AtomicBool::new(false),
@@ -170,6 +184,8 @@ impl Pool {
 pub struct Connection {
     pub env: Arc<Environment>,
     pub address: String,
+    /// Where the address is an alias, what it stands for.
+    host_name: Option<String>,
     pub login: SshLogin,
     pub pin: PathBuf,
     /// A tenant's policy, and the address that has passed it.
@@ -254,7 +270,10 @@ impl Connection {
             ("RemoteCommand", "none".into()),
             ("ConnectTimeout", seconds.to_string()),
             ("ServerAliveInterval", (seconds / 2).max(2).to_string()),
-            ("ServerAliveCountMax", "3".into()),
+            ("ServerAliveCountMax", KEEPALIVES_MISSED.into()),
+            // These are for the user's own sessions, and would fail or print in each of raylift's.
+            ("ClearAllForwardings", "yes".into()),
+            ("PermitLocalCommand", "no".into()),
             ("ControlMaster", "no".into()),
             ("ControlPath", config_path(&self.socket)),
         ];
@@ -279,7 +298,7 @@ impl Connection {
             Some((_, checked)) => {
                 lock(checked).map_or("unchecked.invalid".into(), |address| address.to_string())
             }
-            None => self.address.clone(),
+            None => self.host_name.as_ref().unwrap_or(&self.address).clone(),
         }
     }
 
@@ -399,7 +418,7 @@ impl Connection {
         // A file and not a pipe, which a proxy command would hold open for the connection's life.
         let mut printed = tempfile::tempfile_in(&self.env.dirs.runtime)?;
         let run = self
-            .ssh(flags, "exit")
+            .ssh(flags, &format!("exit {HAS_RUN}"))
             .stdout(Stdio::null())
             .stderr(printed.try_clone()?)
             .status();
@@ -418,7 +437,12 @@ impl Connection {
         match ended {
             Err(_) => Ok(Some("it does not answer".into())),
             Ok(Err(error)) => Err(not_run("ssh", &error)),
-            Ok(Ok(status)) if status.success() => Ok(None),
+            Ok(Ok(status)) if status.code() == Some(HAS_RUN) => Ok(None),
+            Ok(Ok(status)) if status.success() => {
+                // The next try must not take the connection that this has left for a sound one.
+                self.retire().await?;
+                Err(failure::runs_no_command(self))
+            }
             Ok(Ok(_)) => {
                 let mut bytes = Vec::new();
                 printed

@@ -60,7 +60,7 @@ impl Transport for Local {
         }
     }
 
-    fn command(&self, line: &str, _: Terminal, _: &[(u16, u16)]) -> Command {
+    fn command(&self, line: &str, _: Terminal) -> Command {
         let mut command = self.tree.user().command("bash");
         self.tree
             .enter(command.args(["--norc", "-c", line]), Some(&self.variables));

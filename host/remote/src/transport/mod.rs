@@ -85,12 +85,11 @@ pub trait Transport: Send + Sync {
     async fn open(&self) -> Result<()>;
 
     /// A local process that runs a shell line on the host, for a caller that gives it a terminal's input and output.
-    /// Each of `forwards` is a local port and the host's port that it leads to. An empty line only keeps those open.
-    fn command(&self, line: &str, terminal: Terminal, forwards: &[(u16, u16)]) -> Command;
+    fn command(&self, line: &str, terminal: Terminal) -> Command;
 
     /// Starts a shell line on the host.
     fn run(&self, line: &str, terminal: Terminal) -> Result<Process> {
-        Process::spawn(self.command(line, terminal, &[]))
+        Process::spawn(self.command(line, terminal))
     }
 
     /// Connects to a port on the host's loopback address, or else on its own address `ip`.
@@ -104,6 +103,11 @@ pub trait Transport: Send + Sync {
 
     /// The error for a host that does not answer as it should.
     fn lost(&self, printed: &str) -> Error;
+
+    /// The error for a host that has not answered in time. The next command does not use the same connection.
+    async fn timed_out(&self) -> Error {
+        self.lost("it does not answer")
+    }
 
     /// Fails at once if the host has just failed to answer, so that it does not cost another timeout.
     fn recall_failure(&self) -> Result<()> {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::{Exit, Process, Reader, Terminal, Transport, Writer};
 
 /// Printed before a script's own output, since start-up files may print too.
-const MARK: &str = "raylift-output";
+pub(super) const MARK: &str = "raylift-output";
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 /// For a list of files, which takes about 150 bytes for each.
 pub(crate) const MAX_BULK_BYTES: u64 = 512 << 20;
@@ -152,9 +152,10 @@ impl dyn Transport {
         self.open().await?;
         let _turn = self.turn().await;
         let run = communicate(self.run(line, Terminal::No)?, input, max_bytes);
-        let (status, mut stdout, stderr) = timeout(limit, run)
-            .await
-            .map_err(|_| self.lost("it does not answer"))??;
+        let Ok(ended) = timeout(limit, run).await else {
+            return Err(self.timed_out().await);
+        };
+        let (status, mut stdout, stderr) = ended?;
         let mark = format!("\n{MARK}\n");
         match stdout
             .windows(mark.len())
@@ -208,7 +209,7 @@ impl dyn Transport {
         match timeout(self.time_limit(), started).await {
             Ok(Ok(())) => Ok(session),
             Ok(Err(printed)) => Err(self.lost(&printed)),
-            Err(_) => Err(self.lost("it does not answer")),
+            Err(_) => Err(self.timed_out().await),
         }
     }
 }

@@ -13,7 +13,7 @@ use tokio::process::Command;
 use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
-use super::script::Session;
+use super::script::{MARK, Session};
 use super::{CopyTarget, Dialed, Terminal, Transport};
 use crate::scripts;
 use crate::ssh::Connection;
@@ -24,26 +24,15 @@ impl Transport for Connection {
         self.connect().await
     }
 
-    fn command(&self, line: &str, terminal: Terminal, forwards: &[(u16, u16)]) -> Command {
-        let mode = match terminal {
-            _ if line.is_empty() => "-N",
-            Terminal::Yes => "-tt",
-            Terminal::No => "-T",
-        };
-        let mut flags = vec![mode.to_owned()];
-        if !forwards.is_empty() {
-            // On the shared connection a forward would outlive the command.
-            flags.extend([
-                "-oControlPath=none".into(),
-                "-oExitOnForwardFailure=yes".into(),
-            ]);
-            flags.extend(
-                forwards
-                    .iter()
-                    .map(|(local, remote)| format!("-L127.0.0.1:{local}:localhost:{remote}")),
-            );
-        }
-        self.ssh(&flags.iter().map(String::as_str).collect::<Vec<_>>(), line)
+    fn command(&self, line: &str, terminal: Terminal) -> Command {
+        self.ssh(
+            &[if terminal == Terminal::Yes {
+                "-tt"
+            } else {
+                "-T"
+            }],
+            line,
+        )
     }
 
     async fn dial(&self, ip: Option<&str>, port: u16, _: Duration) -> Result<Dialed> {
@@ -73,9 +62,14 @@ impl Transport for Connection {
             .iter()
             .map(|option| format!(" '{}'", option.replace('\'', "''")))
             .collect();
+        // What the user's startup files print would break rsync's protocol.
+        let filter = format!(
+            r#"set -o pipefail; ssh "$@" | {{ while read -r line && [ "$line" != {MARK} ]; do :; done; exec cat; }}"#
+        );
         rsync
-            .arg(format!("--rsh=ssh -T{options}"))
-            .arg(format!("--rsync-path={}", target.server));
+            .arg("--blocking-io")
+            .arg(format!("--rsh=bash --norc -c '{filter}' ssh -T{options}"))
+            .arg(format!("--rsync-path=echo; echo {MARK}; {}", target.server));
         let host = self.destination();
         let host = if host.contains(':') {
             format!("[{host}]")
@@ -91,6 +85,12 @@ impl Transport for Connection {
 
     fn lost(&self, printed: &str) -> Error {
         self.failed(printed)
+    }
+
+    async fn timed_out(&self) -> Error {
+        // A shared connection outlasts a network cut, and after one may take as long again to go on.
+        let _ = timeout(Duration::from_secs(1), self.retire()).await;
+        self.failed("it does not answer")
     }
 
     fn recall_failure(&self) -> Result<()> {

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::autostop::may_yet_run;
 use raylift_core::scale::Obstacle;
+use raylift_core::text::quoted;
 use raylift_ray::gcs::Gcs;
 use raylift_ray::gcs::autoscaler::ResourceState;
 use raylift_ray::jobs::Jobs;
@@ -210,33 +211,44 @@ impl ActivityWatch {
         }
     }
 
-    /// Whether the cluster has had work since the last call. `ray` is none where Ray is certainly not running, and an
+    /// The work that the cluster has had since the last call, in words. `ray` is none where Ray is certainly not running, and an
     /// error counts as work. The nearer `idle` is to its `limit`, the more often it asks.
-    pub(crate) async fn has_work(
+    pub(crate) async fn find_work(
         &mut self,
         view: &View,
         ray: &Result<Option<(Gcs, ResourceState)>>,
         unmet: &BTreeMap<String, Obstacle>,
         (idle, limit): (Duration, Duration),
-    ) -> bool {
+    ) -> Option<String> {
         let used = self
             .directory
             .join("used")
             .metadata()
             .and_then(|found| found.modified())
             .ok();
-        if std::mem::replace(&mut self.used, used) != used {
-            return true;
-        }
-        let ray_has_work = match ray {
-            Ok(Some((gcs, state))) => {
-                state.is_in_use()
-                    || may_yet_run(&state.demand(), unmet)
-                    || self.has_job(gcs, idle, limit).await
+        let is_used = std::mem::replace(&mut self.used, used) != used;
+        let work = match ray {
+            Err(_) => "a Ray that does not answer",
+            Ok(Some((_, state)))
+                if let used @ [_, ..] = &Vec::from_iter(state.resources_in_use())[..] =>
+            {
+                return Some(format!(
+                    "tasks or actors that hold {}",
+                    quoted(used.iter().take(5))
+                ));
             }
-            Ok(None) => false,
-            Err(_) => true,
+            Ok(Some((_, state))) if may_yet_run(&state.demand(), unmet) => {
+                "work that waits for capacity"
+            }
+            _ if is_used => "a raylift command, such as `attach` or a copy",
+            Ok(Some((gcs, _))) if self.has_job(gcs, idle, limit).await => {
+                "a job or a driver; see `raylift job list`"
+            }
+            _ if self.has_command(view, idle, limit).await => {
+                "a command that `exec` or `submit` started"
+            }
+            _ => return None,
         };
-        ray_has_work || self.has_command(view, idle, limit).await
+        Some(work.to_owned())
     }
 }

@@ -38,18 +38,21 @@ impl Controller {
             DetachedJob::Unfinished => {}
         }
         let checked_at = self.now();
-        if let Some(limit) = self.timer.idle_limit()
-            && self
+        if let Some(limit) = self.timer.idle_limit() {
+            let idle = self.timer.idle_for(checked_at);
+            match self
                 .activity
-                .has_work(
-                    view,
-                    ray,
-                    &self.report.unmet,
-                    (self.timer.idle_for(checked_at), limit),
-                )
+                .find_work(view, ray, &self.report.unmet, (idle, limit))
                 .await
-        {
-            self.timer.saw_work(self.now());
+            {
+                Some(work) => {
+                    self.timer.saw_work(self.now());
+                    self.report.kept_by = Some(work);
+                }
+                // Commands mark the cluster as used only once a second.
+                None if idle > Duration::from_secs(2) => self.report.kept_by = None,
+                None => {}
+            }
         }
         // Not the time after the check, which asks afresh only once the limit is reached.
         self.timer.due(checked_at)

@@ -7,16 +7,17 @@ mod observe;
 pub(crate) mod process;
 mod report;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use raylift_core::api::{Error, ErrorKind, Result, UpRequest};
 use raylift_core::autostop::AutostopTimer;
 use raylift_core::health::{Health, LiveNode, Reactions, STEADY_AFTER};
-use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Presence};
-use raylift_core::scale::Demand;
+use raylift_core::plan::{Action, Awaiting, Goal, MachineState, Node, Plan, Presence, plan};
+use raylift_core::scale::{Demand, HostResources};
 use raylift_core::tags;
 use raylift_core::time::Now;
 use raylift_ray::gcs::Gcs;
@@ -95,6 +96,16 @@ fn live_nodes<'a>(view: &'a View, state: &ResourceState) -> Vec<LiveNode<'a>> {
         .filter(|(node, _)| node.ray == Presence::Alive)
         .map(live)
         .collect()
+}
+
+async fn may_be_dead(found: &LocatedMachine) -> bool {
+    match found.shell(0) {
+        Some(shell) => {
+            shell.transport.recall_failure().is_err()
+                || shell.has_lost_raylet().await.unwrap_or(true)
+        }
+        None => false,
+    }
 }
 
 enum Flow {
@@ -263,6 +274,53 @@ impl Controller {
         }
     }
 
+    /// Ray goes on listing a dead worker for a while, as an idle one. Before a type with a minimum is scaled down, its
+    /// workers are asked whether they still run, so that the dead are not kept in place of the living.
+    async fn discount_dead_workers(&self, view: &View, demand: &mut Demand) {
+        let desired = &self.run.desired;
+        let keeps_some = |node_type: &String| {
+            desired
+                .workers
+                .iter()
+                .any(|role| role.min > 0 && role.node_type == *node_type)
+        };
+        // Planning twice in every round would double an idle controller's work.
+        let is_overdue = |host: &HostResources| {
+            desired
+                .workers
+                .iter()
+                .any(|role| role.min > 0 && host.idle > Some(role.offer.idle_timeout))
+        };
+        if !demand.hosts.values().flatten().any(is_overdue) {
+            return;
+        }
+        let steps = plan(desired, &view.observed, Some(demand)).steps;
+        let retired = steps
+            .into_iter()
+            .filter(|step| step.action == Action::Retire)
+            .map(|step| step.node_type);
+        let shrinking: HashSet<_> = retired.filter(keeps_some).collect();
+        let asked: Vec<_> = view
+            .observed
+            .nodes
+            .iter()
+            .zip(view.machines.values())
+            .filter(|(node, _)| {
+                !node.head
+                    && shrinking.contains(&node.node_type)
+                    && !self.autoscale.is_removing(&node.id)
+                    && demand
+                        .hosts
+                        .get(&node.id)
+                        .is_some_and(|hosts| !hosts.is_empty())
+            })
+            .collect();
+        let dead = join_all(asked.iter().map(|(_, found)| may_be_dead(found))).await;
+        for ((node, _), _) in asked.iter().zip(dead).filter(|(_, is_dead)| *is_dead) {
+            demand.hosts.insert(node.id.clone(), Vec::new());
+        }
+    }
+
     fn check_health(&mut self, view: &mut View) {
         let (now, mut reactions) = (self.now(), Reactions::default());
         for (step, error) in self.autoscale.take_failed() {
@@ -398,6 +456,7 @@ impl Controller {
             self.health
                 .steady_demand(reading.demand(), live_nodes(&view, &reading), self.now());
         self.keep_busy_workers(&view, &mut demand).await;
+        self.discount_dead_workers(&view, &mut demand).await;
         let Some(round) = self
             .autoscale
             .round(&view, &demand, !self.lacks_files)

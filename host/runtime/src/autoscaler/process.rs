@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -137,7 +138,15 @@ fn open(
         controller_config.mounts.clone(),
         controller_config.pristine.clone(),
     );
+    let mut routes = controller_config.routes.clone();
+    // A name that the head can look up may lead over a better network than the user's own logins do.
+    for (name, route) in &mut routes {
+        route.address.take_if(|_| {
+            name.parse::<IpAddr>().is_err() && (name.as_str(), 0).to_socket_addrs().is_ok()
+        });
+    }
     spec.on_head = controller_config.dirs.is_none().then_some(OnHead {
+        routes: Arc::new(routes),
         key,
         mounts,
         pristine,

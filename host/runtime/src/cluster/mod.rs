@@ -13,6 +13,7 @@ use std::time::Duration;
 use raylift_core::api::{ControllerStatus, Error, ErrorKind, Result, Status};
 use raylift_core::config::Config;
 use raylift_core::config::controller::Autoscaler;
+use raylift_core::config::environment::EnvironmentUse;
 use raylift_core::config::references::secrets_in;
 use raylift_core::digests::StepDigests;
 use raylift_core::hash::sha256_hex;
@@ -166,7 +167,8 @@ impl<P> Cluster<P> {
                 node_type,
                 mounts,
                 manifest,
-            ),
+            )
+            .with_environment(&self.location.spec.environment),
             self_starting: manifest.reach_of(head) == raylift_core::manifest::Reach::None,
             offer: self.config().offer(node_type),
         }
@@ -191,6 +193,16 @@ impl<P> Cluster<P> {
             head_last: self.location.spec.on_head.is_some(),
             no_wait: false,
             controller_creates: false,
+        }
+    }
+
+    /// A provider on this machine sees to its own Ray, and nothing can be installed on a node that starts by itself.
+    pub(crate) fn environment_use(&self) -> EnvironmentUse<'_> {
+        let has_ssh = [true, false].map(|head| self.location.manifest().reach_of(head))
+            == [raylift_core::manifest::Reach::Ssh; 2];
+        match self.config().environment_use() {
+            EnvironmentUse::WhereRayIsMissing if !has_ssh => EnvironmentUse::Never,
+            other => other,
         }
     }
 

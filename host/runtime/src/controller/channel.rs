@@ -7,7 +7,7 @@ use std::time::Duration;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::shell::quote;
 use raylift_core::text::shorten;
-use raylift_remote::node::Shell;
+use raylift_remote::node::{READ_PROFILE, Shell};
 use raylift_remote::scripts;
 use raylift_remote::transport::{Process, Session};
 use raylift_sys::{Reporter, UserScope};
@@ -126,7 +126,14 @@ impl ControllerChannel {
                 let args = [&[shell.cluster_slug.as_str()], args].concat();
                 shell
                     .transport
-                    .session(&format!("{}{ON_HEAD}{call}", scripts::STATE_DIR), &args)
+                    .session(
+                        &format!(
+                            "{}{ON_HEAD}read_profile={}\n{call}",
+                            scripts::STATE_DIR,
+                            quote(READ_PROFILE)
+                        ),
+                        &args,
+                    )
                     .await
             }
             Self::Local {

@@ -14,6 +14,7 @@ use raylift_core::cost::Meter;
 use raylift_core::health::NodeFailure;
 use raylift_core::names::{ClusterName, slug};
 use raylift_core::scale::Obstacle;
+use raylift_remote::ssh::Route;
 use raylift_sys::{Dirs, unix_time};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,9 @@ pub(crate) struct ControllerConfig {
     pub(crate) pristine: Option<String>,
     /// The named hosts that `up` could reach.
     pub(crate) hosts: Vec<String>,
+    /// For those that the user's ssh config has a part in reaching.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) routes: BTreeMap<String, Route>,
     pub(crate) autostop: Option<Autostop>,
 }
 
@@ -90,6 +94,9 @@ pub(crate) struct ControllerReport {
     pub(crate) meter: Option<Meter>,
     /// When autostop acts, unless work arrives first.
     pub(crate) ends_at: Option<u64>,
+    /// The work that keeps autostop from counting the cluster as idle.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) kept_by: Option<String>,
     /// Why it has removed or stopped the cluster.
     pub(crate) ended: Option<String>,
     /// What it does once its job has ended.

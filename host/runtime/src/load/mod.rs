@@ -40,16 +40,21 @@ fn needing_a_way_in(config: &Value, manifest: &Manifest) -> Vec<Diagnostic> {
     let used = |key: &&str| {
         config[key].as_object().is_some_and(|map| !map.is_empty()) || config[key].get(0).is_some()
     };
-    let refuse = |key| {
+    let refuse = |key: &str| {
         let message = format!(
             "`{key}` needs access to the nodes, and `{}` has none",
             manifest.name
         );
-        Diagnostic::error(&format!("/{key}"), message)
+        Diagnostic::error(&format!("/{}", key.replace('.', "/")), message)
     };
     let keys = ["file_mounts", "cluster_synced_files", "docker"].into_iter();
-    keys.filter(|_| manifest.reach_of(false) == Reach::None)
-        .filter(used)
+    keys.filter(used)
+        .chain(
+            config["raylift"]["environment"]
+                .is_object()
+                .then_some("raylift.environment"),
+        )
+        .filter(|_| manifest.reach_of(false) == Reach::None)
         .map(refuse)
         .collect()
 }

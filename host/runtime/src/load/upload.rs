@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use raylift_core::api::{ClusterFile, Error, ErrorKind, Result, Validation};
+use raylift_core::config::environment::{EnvironmentUse, PythonEnvironment, Requirements};
 use raylift_core::config::{Config, Draft, Overrides};
 use raylift_core::names::ClusterName;
 use raylift_core::yaml;
@@ -15,6 +16,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::source::{ClusterSource, read_source};
+use crate::python::RequirementFiles;
 use crate::spec::uploaded;
 
 /// All that a client knows of a file without its plugin.
@@ -46,7 +48,19 @@ pub(crate) fn received_uploads(
         Some(digest) => Ok((typed.clone(), digest.clone())),
         None => Err(wrong(format!("the mount `{typed}` has not been uploaded"))),
     };
-    config.file_mounts.values().map(upload).collect()
+    let requirements = match config.environment_use() {
+        EnvironmentUse::Always(PythonEnvironment {
+            requirements: Some(Requirements::Path(typed)),
+            ..
+        }) => Some(typed),
+        _ => None,
+    };
+    config
+        .file_mounts
+        .values()
+        .chain(requirements)
+        .map(upload)
+        .collect()
 }
 
 /// Reads a file for a server, with only the variables that it names.
@@ -101,7 +115,46 @@ pub async fn read_for_server(
 }
 
 impl ClusterUpload {
-    /// Each local path of `file_mounts`, as it was typed and as a tar archive of what the filters let through.
+    fn find(&self, env: &UserScope, typed: &str) -> PathBuf {
+        let (here, beside) = (
+            env.resolve(typed),
+            self.directory
+                .as_ref()
+                .map(|directory| directory.join(typed)),
+        );
+        beside
+            .filter(|there| !here.exists() && there.exists())
+            .unwrap_or(here)
+    }
+
+    /// The files of the Python environment, unless they are part of a mount of the same name.
+    fn requirements(&self, env: &UserScope) -> Option<Result<(String, Vec<u8>)>> {
+        let typed = self.json["raylift"]["environment"]["requirements"].as_str()?;
+        if self.json["file_mounts"]
+            .as_object()
+            .is_some_and(|mounts| mounts.values().any(|mounted| mounted == typed))
+        {
+            return None;
+        }
+        let wanted = PythonEnvironment {
+            requirements: Some(Requirements::Path(typed.into())),
+            ..PythonEnvironment::default()
+        };
+        let pack = || {
+            let directory = tempfile::tempdir()?;
+            let files =
+                RequirementFiles::read(&wanted, Some(env), |typed| Ok(self.find(env, typed)))?;
+            Ok((
+                typed.to_owned(),
+                mounts::pack(&files.save(directory.path())?, &[], &[])
+                    .map_err(|error| Error::new(ErrorKind::Local, error.to_string()))?,
+            ))
+        };
+        Some(pack())
+    }
+
+    /// Each local path of `file_mounts` and of the requirements, as it was typed and as a tar archive of what the
+    /// filters let through.
     pub fn mounts<'a>(
         &'a self,
         env: &'a UserScope,
@@ -113,24 +166,19 @@ impl ClusterUpload {
             .into_iter()
             .flatten()
             .filter_map(|(_, typed)| typed.as_str());
-        typed.filter(|typed| !typed.is_empty()).map(move |typed| {
-            let (here, beside) = (
-                env.resolve(typed),
-                self.directory
-                    .as_ref()
-                    .map(|directory| directory.join(typed)),
-            );
-            let path = beside
-                .filter(|there| !here.exists() && there.exists())
-                .unwrap_or(here);
-            let packed = mounts::pack(&path, &excludes, &filters);
-            let wrong = |error| {
-                Error::new(
-                    ErrorKind::InvalidConfig,
-                    format!("cannot mount `{}`: {error}", path.display()),
-                )
-            };
-            Ok((typed.to_owned(), packed.map_err(wrong)?))
-        })
+        typed
+            .filter(|typed| !typed.is_empty())
+            .map(move |typed| {
+                let path = self.find(env, typed);
+                let packed = mounts::pack(&path, &excludes, &filters);
+                let wrong = |error| {
+                    Error::new(
+                        ErrorKind::InvalidConfig,
+                        format!("cannot mount `{}`: {error}", path.display()),
+                    )
+                };
+                Ok((typed.to_owned(), packed.map_err(wrong)?))
+            })
+            .chain(self.requirements(env))
     }
 }

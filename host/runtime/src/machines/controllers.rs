@@ -1,16 +1,18 @@
 //! What other commands ask of a controller, and tell it.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use raylift_core::api::{ControllerStatus, Countdown, Error, ErrorKind, RecentFailure, Result};
 use raylift_core::autostop::explain_tag;
 use raylift_core::config::controller::Autoscaler;
+use raylift_core::health::MAX_MESSAGE_CHARS;
 use raylift_core::plan::{Goal, MachineState};
 use raylift_core::tags;
 use raylift_core::text::shorten;
 use raylift_ray::submission::Submission;
-use raylift_remote::node::Shell;
+use raylift_remote::node::{Shell, log};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
@@ -85,25 +87,67 @@ pub(crate) fn controller_status(
             .as_deref()
             .filter(|_| !(is_ready && notes.awaits_head)),
     };
-    let failures = notes.failures.iter().map(|failure| RecentFailure {
-        seconds_ago: seen.now.saturating_sub(failure.time),
-        node: clean(&failure.node),
-        message: clean(&failure.message),
-    });
+
     let autostop = notes.autostop.filter(|_| seen.runs).map(|rule| Countdown {
         action: rule.action,
         idle_minutes: rule.idle_minutes,
         max_age_minutes: rule.max_age_minutes,
         max_cost: rule.max_cost,
         seconds_left: notes.ends_at.map(|at| at.saturating_sub(seen.now)),
+        kept_by: notes.kept_by.as_deref().map(clean),
     });
     ControllerStatus {
         place,
         running: Some(seen.runs),
         trouble: trouble.map(clean),
         autostop,
-        failures: failures.collect(),
+        failures: recent_failures(cluster, seen),
     }
+}
+
+fn recent_failures(cluster: &Cluster, seen: &ControllerProbe) -> Vec<RecentFailure> {
+    let clean = |text: &str| shorten(&cluster.reporter.clean(text), MAX_MESSAGE_CHARS);
+    let failures = seen.notes.failures.iter().map(|failure| RecentFailure {
+        seconds_ago: seen.now.saturating_sub(failure.time),
+        node: clean(&failure.node),
+        message: clean(&failure.message),
+    });
+    failures.collect()
+}
+
+/// The controller's recent failures, without asking for the rest of the status.
+pub(crate) async fn controller_failures(cluster: &Cluster) -> Result<Vec<RecentFailure>> {
+    if cluster.autoscaler() == Autoscaler::Off {
+        return Ok(Vec::new());
+    }
+    let shown = controller_channel(cluster).await?.call("show").await?;
+    Ok(recent_failures(
+        cluster,
+        &ControllerProbe::parse(shown.lines()),
+    ))
+}
+
+/// The end of each log of a set-up that a controller on the head has done, by node.
+pub(crate) async fn logs_on_head(
+    cluster: &Cluster,
+    node: Option<&str>,
+) -> Result<BTreeMap<String, Vec<String>>> {
+    let mut logs = BTreeMap::<_, Vec<_>>::new();
+    if cluster.autoscaler() == Autoscaler::Head {
+        let (bytes, file) = node.map_or(("20000", String::new()), |node| {
+            ("2000000", log::file_name(node))
+        });
+        let printed = controller_channel(cluster)
+            .await?
+            .call_with("logs", &[bytes, &file])
+            .await?;
+        for (name, line) in printed.lines().filter_map(|line| line.split_once(".log/")) {
+            logs.entry(cluster.reporter.clean(name))
+                .or_default()
+                .push(cluster.reporter.clean(line));
+        }
+    }
+    Ok(logs)
 }
 
 /// Ends a controller, and removes its files and its logins.

@@ -4,6 +4,7 @@ use std::io::{Seek, Write};
 
 use futures_util::future::join_all;
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
+use raylift_core::config::Config;
 use raylift_remote::node::log;
 use raylift_remote::scripts;
 use raylift_sys::{Reporter, UserScope};
@@ -36,6 +37,10 @@ impl DumpParts {
     }
 }
 
+fn script() -> String {
+    [scripts::NODE_DIR, scripts::FIND_RAY, scripts::DUMP].concat()
+}
+
 fn failed() -> Error {
     Error::new(ErrorKind::NodeFailed, "`tar` could not write the archive")
 }
@@ -45,7 +50,7 @@ pub async fn dump_this_machine(user: &UserScope, parts: DumpParts) -> Result<std
     let mut file = tempfile::tempfile()?;
     let status = user
         .command("bash")
-        .args(["-c", scripts::DUMP, "raylift-output"])
+        .args(["-c", &script(), "raylift-output", "", ""])
         .args(parts.names())
         .stdout(file.try_clone()?)
         .status()
@@ -59,9 +64,13 @@ pub async fn dump_this_machine(user: &UserScope, parts: DumpParts) -> Result<std
 }
 
 async fn dump_node(node: &NodeHandle, parts: DumpParts) -> Result<std::fs::File> {
-    let mut session = node
-        .shell()?
-        .session_in_login_shell(scripts::DUMP, &parts.names(), RunEnv::Auto)
+    let (shell, temp_dir) = (
+        node.shell()?,
+        node.config().map_or("", Config::ray_temp_dir),
+    );
+    let args = [vec![shell.node.as_str(), temp_dir], parts.names()].concat();
+    let mut session = shell
+        .session_in_login_shell(&script(), &args, RunEnv::Auto)
         .await?;
     let mut file = tokio::fs::File::from_std(tempfile::tempfile()?);
     tokio::io::copy_buf(&mut session.output, &mut file).await?;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use data_encoding::BASE64;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Config;
 use raylift_core::config::start::Ports;
@@ -12,10 +13,10 @@ use raylift_ray::gcs::Gcs;
 use raylift_remote::node::{Shell, docker};
 use raylift_remote::scripts;
 use raylift_remote::transport::{Dialed, dial_this_host};
-use raylift_sys::network::{Stream, resolve_granted};
+use raylift_sys::network::{Stream, Tls, resolve_granted};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::deferred;
 use super::probe::controlling_machine;
@@ -115,12 +116,28 @@ impl AppliedConfig {
 #[derive(Clone, Default)]
 pub(crate) struct HeadFiles {
     pub(crate) token: Option<Secret>,
+    /// Where the start commands have turned on TLS.
+    pub(crate) tls: Option<Tls>,
     pub(crate) applied: Option<AppliedConfig>,
     /// What `ray up` applied, for a cluster that it started.
     pub(crate) from_ray: Option<Value>,
     pub(crate) controller: ControllerProbe,
     /// What is to happen once a command has ended, in words.
     pub(crate) deferred: Vec<String>,
+}
+
+/// Reads Ray's certificate, key and authority.
+fn parse_tls(line: &str) -> Option<Tls> {
+    let mut files = line
+        .split(' ')
+        .map(|file| String::from_utf8(BASE64.decode(file.as_bytes()).ok()?).ok());
+    Some(Tls {
+        identity: Some((files.next()??, Secret::new(files.next()??))),
+        authority: files.next()?,
+        // The stream leads to the head's own loopback, over a connection whose host key is checked.
+        insecure: true,
+        server_name: None,
+    })
 }
 
 fn port_of(route: Option<&Route>) -> Option<u16> {
@@ -184,9 +201,13 @@ pub(crate) async fn read_head(
         .next()
         .and_then(|line| serde_json::from_str::<Value>(line).ok());
     let from_ray = from_ray.filter(|config| config["provider"]["type"] != "readonly");
+    let tls = lines
+        .clone()
+        .find_map(|line| parse_tls(line.strip_prefix("tls ")?));
     let deferred = lines.clone().filter_map(deferred::describe).collect();
     Ok(HeadFiles {
         token,
+        tls,
         applied,
         from_ray,
         deferred,
@@ -210,8 +231,14 @@ pub(crate) async fn dial_head(
                 Err(error) => Dialed::Failed(error.to_string()),
             }
         }
-        (_, Some(_)) if cluster.location.spec.on_head.is_some() => {
-            dial_this_host(head.ip(), port, limit).await?
+        (_, Some(shell)) if cluster.location.spec.on_head.is_some() => {
+            match dial_this_host(head.ip(), port, limit).await? {
+                // The dashboard may listen on only one of the host's other addresses.
+                Dialed::Refused if port != running_ports(cluster.config(), head).gcs => {
+                    shell.transport.dial(head.ip(), port, limit).await?
+                }
+                dialed => dialed,
+            }
         }
         (_, Some(shell)) => shell.transport.dial(head.ip(), port, limit).await?,
         (_, None) => Dialed::Failed("the provider gives no way to it".into()),
@@ -293,6 +320,19 @@ pub(crate) async fn connect_to_head(
     if let (Ok(None), Some(launched)) = (&stream, &launched) {
         stream = dial_gcs(launched).await;
     }
+    let stream = match (stream, &files.tls) {
+        (Ok(Some(stream)), Some(tls)) => {
+            let secured = timeout(
+                cluster.config().raylift.connect_timeout(),
+                tls.for_grpc(stream),
+            )
+            .await;
+            secured
+                .unwrap_or_else(|_| Err(Error::new(ErrorKind::Transient, "Ray does not answer")))
+                .map(Some)
+        }
+        (stream, _) => stream,
+    };
     let gcs = match stream {
         Ok(Some(stream)) => cluster
             .location

@@ -8,6 +8,7 @@ use raylift_core::shell::{Variables, quote};
 use raylift_core::tags;
 use raylift_remote::node::Shell;
 use raylift_remote::node::docker::Docker;
+use raylift_remote::node::framing::Framing;
 use raylift_remote::ssh::{SshLogin, is_address};
 use raylift_remote::transport::Terminal;
 use tokio::process::Command;
@@ -34,8 +35,6 @@ pub struct Exec {
     pub terminal: bool,
     /// Start it in a new detached session.
     pub detach: Option<Multiplexer>,
-    /// A port on this machine, and the one on the node that it leads to.
-    pub forwards: Vec<(u16, u16)>,
 }
 
 impl Exec {
@@ -85,7 +84,7 @@ impl NodeHandle {
         self.shell.as_ref().ok_or_else(|| self.unavailable())
     }
 
-    fn config(&self) -> Option<&Config> {
+    pub(super) fn config(&self) -> Option<&Config> {
         self.found.as_ref().map(|(found, _)| &found.location.config)
     }
 
@@ -122,6 +121,14 @@ impl NodeHandle {
 
     /// The process that runs a command on the node. The caller sets its input and output, and starts it.
     pub async fn command(&self, exec: &Exec) -> Result<Command> {
+        self.command_with(exec, None).await
+    }
+
+    pub(super) async fn command_with(
+        &self,
+        exec: &Exec,
+        framing: Option<&Framing>,
+    ) -> Result<Command> {
         let shell = self.shell()?;
         shell.transport.open().await?;
         let place = if shell
@@ -132,7 +139,7 @@ impl NodeHandle {
         } else {
             RunEnv::Host
         };
-        let id = exec.id.as_ref().filter(|_| !exec.command.is_empty());
+        let id = exec.id.as_ref();
         let label = id
             .map(|id| shell.command_label(id, &exec.command))
             .unwrap_or_default();
@@ -140,7 +147,7 @@ impl NodeHandle {
             .end_file()
             .map_or(":".into(), |file| format!(": >{file}"));
         // A multiplexer's server may be older than this shell, with other variables.
-        let exports = shell.export_token_path() + &raylift_core::shell::exports(&self.env);
+        let exports = shell.enter_node() + &raylift_core::shell::exports(&self.env);
         let then_shell = quote(&format!(
             "{label}{exports}(:; {}\n); {mark_end}; exec bash",
             exec.command
@@ -172,12 +179,11 @@ impl NodeHandle {
         } else {
             Terminal::No
         };
-        let line = if command.is_empty() {
-            String::new()
-        } else {
-            shell.line(&command, &self.env, place, terminal)
+        let line = match framing {
+            Some(framing) => shell.framed_line(&command, &self.env, place, framing),
+            None => shell.line(&command, &self.env, place, terminal),
         };
-        let mut command = shell.transport.command(&line, terminal, &exec.forwards);
+        let mut command = shell.transport.command(&line, terminal);
         command.stdin(Stdio::null());
         Ok(command)
     }
@@ -240,6 +246,13 @@ impl NodeHandle {
             .into_iter()
             .chain(connection.settings())
             .collect())
+    }
+
+    /// Whether it is on this machine, so that its ports need no forwarding.
+    pub fn is_local(&self) -> bool {
+        self.shell
+            .as_ref()
+            .is_some_and(|shell| shell.transport.is_local())
     }
 
     pub fn uses_token(&self) -> bool {

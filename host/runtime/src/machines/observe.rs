@@ -60,6 +60,14 @@ impl LocatedMachine {
         self.machine.tag(tags::CLUSTER_ID).is_none() && !self.is_unconfirmed()
     }
 
+    pub(crate) fn has_run_ray(&self) -> bool {
+        self.machine
+            .tag(tags::START)
+            .is_some_and(|digest| !digest.is_empty())
+            || !self.ray_ids.is_empty()
+            || self.is_from_ray()
+    }
+
     pub(crate) fn ray_identity(&self, host: usize) -> RayIdentity {
         let (instance_id, head) = (
             self.machine.instance_id(host),

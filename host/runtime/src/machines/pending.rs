@@ -17,6 +17,8 @@ const ASKED_FOR: &str = "asked for ";
 pub(crate) struct PendingChanges {
     /// The cluster that it acts on, of those with this name.
     pub(crate) cluster_id: Option<String>,
+    /// The names of the workers that start by themselves, and were last created while the head was still starting.
+    pub(crate) created_early: HashSet<String>,
     /// All by machine id.
     pub(crate) touched: HashMap<String, Touched>,
     /// Made or powered on by this run, so no work can have been on it before.

@@ -1,14 +1,22 @@
-//! `--start`: making a cluster ready for a command, without applying anything destructive unasked.
+//! Keeping a running cluster's mounts current, for `--start`, `--sync` and `sync --watch`. No other edit is applied.
+
+use std::convert::Infallible;
+use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::plan::{MachineState, Presence};
+use tokio::time::{Instant, sleep};
 
-use super::copy::sync_mounts;
+use super::controllers::while_in_use;
+use super::copy::{Uploaded, sync_mounts};
 use super::mounts::scan_mounts;
 use super::nodes::Nodes;
 use super::observe::{ObserveOptions, View, observe};
 use super::uploads::has_files;
 use crate::cluster::Cluster;
+
+const LOOK_EVERY: Duration = Duration::from_millis(300);
+const RETRY_AFTER: Duration = Duration::from_secs(3);
 
 /// The view of a cluster whose head can be given work. What cannot be found out is an error, and never a no.
 pub(crate) async fn serving(cluster: &Cluster) -> Result<Option<View>> {
@@ -47,6 +55,50 @@ pub(crate) async fn serving(cluster: &Cluster) -> Result<Option<View>> {
         (state, ray) => state == MachineState::Running && ray == Presence::Alive,
     };
     Ok(is_serving.then_some(view))
+}
+
+/// Copies the mounts whenever they change, and passes on each outcome. A failure is tried again.
+pub(crate) async fn watch_mounts(
+    cluster: &Cluster,
+    mut report: impl FnMut(Result<Uploaded>),
+) -> Infallible {
+    let mut synced = None;
+    loop {
+        let started = Instant::now();
+        let scan = scan_mounts(cluster).await;
+        // Looking takes at most a fifth of the time.
+        let mut pause = (4 * started.elapsed()).max(LOOK_EVERY);
+        let outcome = match scan {
+            Ok(scan) if synced.as_ref() == Some(&scan.digest) => None,
+            Ok(scan) => {
+                let copy = async {
+                    sync_mounts(
+                        cluster,
+                        &observe(cluster, &ObserveOptions::HEAD).await?,
+                        &scan,
+                        &Nodes::All,
+                        false,
+                    )
+                    .await
+                };
+                let outcome = while_in_use(cluster, copy).await;
+                // A journal that nothing stores would grow for ever.
+                cluster.reporter.take_journal();
+                synced = outcome.is_ok().then(|| scan.digest.clone());
+                Some(outcome)
+            }
+            Err(error) => Some(Err(error)),
+        };
+        if let Some(outcome) = outcome {
+            pause = if outcome.is_ok() {
+                pause
+            } else {
+                pause.max(RETRY_AFTER)
+            };
+            report(outcome);
+        }
+        sleep(pause).await;
+    }
 }
 
 /// Copies the mounts to a running cluster if they have changed, and applies no other edit.

@@ -2,8 +2,8 @@
 
 use indexmap::IndexMap;
 use raylift_core::api::{
-    Cost, DemandKind, ErrorKind, NodeKind, NodeStatus, Pending, RayState, RayStatus, ResourceUsage,
-    Result, Status,
+    Application, Cost, DemandKind, Error, ErrorKind, NodeKind, NodeStatus, Pending, RayState,
+    RayStatus, ResourceUsage, Result, Status,
 };
 use raylift_core::cost::{self, Prices};
 use raylift_core::plan::{ClusterState, Goal, MachineState, Node, Origin, Presence, health};
@@ -15,8 +15,10 @@ use super::head::{dial_head, running_ports};
 use super::observe::{ObserveOptions, View, observe, recorded_locations};
 use super::probe::controller_probe;
 use super::usage::account;
+use super::work::dashboard_of;
 use crate::cluster::Cluster;
 use crate::controller::channel::ControllerProbe;
+use raylift_ray::jobs::Jobs;
 
 pub(crate) async fn machines_status(cluster: &Cluster) -> Result<Status> {
     let mut view = observe(cluster, &ObserveOptions::default()).await;
@@ -91,8 +93,11 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
                 .clone()
                 .or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
         });
-    let ((address, dashboard), ray) =
-        tokio::join!(head_links(cluster, view), ray_load(cluster, view));
+    let ((address, dashboard), ray, applications) = tokio::join!(
+        head_links(cluster, view),
+        ray_load(cluster, view),
+        applications(cluster, view)
+    );
     let ray = RayStatus {
         alive_nodes: view.alive_nodes.filter(|_| asked),
         ..ray.unwrap_or_default()
@@ -116,8 +121,37 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         address,
         dashboard,
         deferred: deferred.collect(),
+        applications: applications.unwrap_or_default(),
         details: IndexMap::new(),
     }
+}
+
+async fn applications(cluster: &Cluster, view: &View) -> Option<Vec<Application>> {
+    view.gcs
+        .as_ref()?
+        .has_serve()
+        .await
+        .ok()
+        .filter(|has_serve| *has_serve)?;
+    let dashboard = dashboard_of(
+        cluster,
+        view.head()?.1.clone(),
+        view.head_files.token.clone(),
+    );
+    let (jobs, limit) = (
+        Jobs::new(&cluster.env, &cluster.reporter, dashboard),
+        cluster.config().raylift.connect_timeout(),
+    );
+    let listed = tokio::time::timeout(limit, jobs.applications()).await;
+    let listed = listed.unwrap_or_else(|_| {
+        Err(Error::new(
+            ErrorKind::Timeout,
+            "the dashboard does not answer",
+        ))
+    });
+    cluster
+        .reporter
+        .tolerate(listed.map_err(|error| error.context("cannot list Serve's applications")))
 }
 
 async fn ray_load(cluster: &Cluster, view: &View) -> Option<RayStatus> {

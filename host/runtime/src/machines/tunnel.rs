@@ -1,18 +1,26 @@
-//! The way from a Python on this machine into a cluster's Ray.
+//! Ports on this machine that lead to a node's, such as that of Ray's client server.
 
 use std::convert::Infallible;
 use std::io::Write;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
-use raylift_sys::{PrivatePort, files};
+use raylift_remote::transport::Dialed;
+use raylift_sys::network::{Stream, Tls};
+use raylift_sys::{PrivatePort, Reporter, files, lock};
 use tempfile::NamedTempFile;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep};
 
-use super::head::{dial_head, read_head};
+use super::head::{HeadFiles, dial_head, read_head};
+use super::node::NodeHandle;
 use super::nodes::client_env;
 use super::observe::{LocatedMachine, ObserveOptions, observe};
 use super::work::running_head;
 use crate::cluster::Cluster;
 
+const RECONNECTS_FOR: Duration = Duration::from_secs(60);
 const DEFAULT_CLIENT_PORT: u16 = 10001;
 
 /// Leads to the head's Ray Client server, where there is no other way to it.
@@ -27,8 +35,8 @@ struct OverSsh {
     head: LocatedMachine,
     port: u16,
     listener: PrivatePort,
-    /// It is removed with the tunnel.
-    _token: Option<NamedTempFile>,
+    /// The token and the TLS files, which are removed with the tunnel.
+    _lent: Vec<NamedTempFile>,
 }
 
 pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
@@ -49,13 +57,8 @@ pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
         let message = format!("Ray's client server is not listening on port {port} of the head");
         return Err(Error::new(ErrorKind::NotFound, message).hint("it needs `ray[client]` there"));
     }
-    let token = read_head(cluster, shell.as_ref(), false)
-        .await?
-        .token
-        .filter(|_| cluster.config().uses_token());
-    let token = token
-        .map(|token| lend_token(cluster, token.expose()))
-        .transpose()?;
+    let HeadFiles { token, tls, .. } = read_head(cluster, shell.as_ref(), false).await?;
+    let token = token.filter(|_| cluster.config().uses_token());
     let listener = PrivatePort::bind(0).await?;
     let mut variables = vec![
         (
@@ -67,23 +70,101 @@ pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
             if token.is_some() { "token" } else { "disabled" }.to_owned(),
         ),
     ];
-    variables.extend(token.iter().map(|file| {
-        (
-            "RAY_AUTH_TOKEN_PATH".into(),
-            file.path().display().to_string(),
-        )
-    }));
+    let mut needed = Vec::from_iter(
+        token
+            .as_ref()
+            .map(|token| ("RAY_AUTH_TOKEN_PATH", token.expose())),
+    );
+    if let Some(Tls {
+        identity: Some((certificate, key)),
+        authority: Some(authority),
+        ..
+    }) = &tls
+    {
+        variables.push(("RAY_USE_TLS".to_owned(), "1".to_owned()));
+        needed.extend([
+            ("RAY_TLS_SERVER_CERT", certificate.as_str()),
+            ("RAY_TLS_SERVER_KEY", key.expose()),
+            ("RAY_TLS_CA_CERT", authority),
+        ]);
+    }
+    let mut lent = Vec::new();
+    for (name, contents) in needed {
+        let file = lend(cluster, contents)?;
+        variables.push((name.to_owned(), file.path().display().to_string()));
+        lent.push(file);
+    }
     let over_ssh = OverSsh {
         cluster: cluster.clone(),
         head,
         port,
         listener,
-        _token: token,
+        _lent: lent,
     };
     Ok(ClientTunnel {
         variables,
         over_ssh: Some(over_ssh),
     })
+}
+
+async fn join_streams(mut near: TcpStream, far: Box<dyn Stream>) {
+    let ((mut from_node, mut to_node), (mut from_client, mut to_client)) =
+        (tokio::io::split(far), near.split());
+    // An SSH session cannot be closed in one direction, and would stay after its client has gone.
+    tokio::select! {
+        _ = tokio::io::copy(&mut from_client, &mut to_node) => {}
+        _ = tokio::io::copy(&mut from_node, &mut to_client) => {}
+    }
+}
+
+/// Each connection is dialed afresh, and waits out an outage, so the port outlasts a lost connection.
+async fn forward<F>(
+    reporter: &Reporter,
+    listener: &PrivatePort,
+    port: u16,
+    dial: impl Fn(bool) -> F + Clone + Send + 'static,
+) -> Result<Infallible>
+where
+    F: Future<Output = Result<Option<Box<dyn Stream>>>> + Send,
+{
+    let last_trouble = Arc::new(Mutex::new(None));
+    loop {
+        let (near, reporter, dial, last_trouble) = (
+            listener.accept().await?,
+            reporter.clone(),
+            dial.clone(),
+            last_trouble.clone(),
+        );
+        let report = move |trouble: Option<String>| {
+            match (
+                std::mem::replace(&mut *lock(&last_trouble), trouble.clone()),
+                trouble,
+            ) {
+                (before, now) if before == now => {}
+                (_, Some(trouble)) => reporter.warn(trouble, None),
+                (_, None) => reporter.note(format!("port {port} answers again")),
+            };
+        };
+        tokio::spawn(async move {
+            let (deadline, mut is_retry) = (Instant::now() + RECONNECTS_FOR, false);
+            loop {
+                match dial(std::mem::replace(&mut is_retry, true)).await {
+                    Ok(Some(far)) => {
+                        report(None);
+                        return join_streams(near, far).await;
+                    }
+                    Ok(None) => {
+                        return report(Some(format!("nothing listens on port {port} of the node")));
+                    }
+                    Err(error) if error.is_retryable() && Instant::now() < deadline => {
+                        report(Some(format!("reconnecting: {error}")))
+                    }
+                    Err(error) => return report(Some(error.message.clone())),
+                }
+                sleep(Duration::from_secs(1)).await;
+            }
+        });
+    }
 }
 
 /// Leads the connections to `listener` to a port of the head, until the listener fails.
@@ -102,26 +183,57 @@ async fn forward_to(
     listener: &PrivatePort,
     port: u16,
 ) -> Result<Infallible> {
-    loop {
-        let (mut near, cluster, head) = (listener.accept().await?, cluster.clone(), head.clone());
-        tokio::spawn(async move {
-            let far = dial_head(&cluster, &head.machine, head.shell(0).as_ref(), port, None).await;
-            let (mut from_head, mut to_head) = tokio::io::split(cluster.reporter.tolerate(far)??);
-            let (mut from_client, mut to_client) = near.split();
-            // An SSH session cannot be closed in one direction, and would stay after its client has gone.
-            tokio::select! {
-            copied = tokio::io::copy(&mut from_client, &mut to_head) => copied.ok(),
-            copied = tokio::io::copy(&mut from_head, &mut to_client) => copied.ok(),
+    let shared = Arc::new((cluster.clone(), Mutex::new(head.clone())));
+    let dial = move |is_retry: bool| {
+        let shared = shared.clone();
+        async move {
+            let (cluster, head) = &*shared;
+            // It may have been replaced, or have started again with another address.
+            if is_retry
+                && let Ok(view) = observe(cluster, &ObserveOptions::HEAD).await
+                && let Ok(found) = running_head(cluster, &view)
+            {
+                *lock(head) = found.clone();
             }
-        });
+            let head = lock(head).clone();
+            dial_head(cluster, &head.machine, head.shell(0).as_ref(), port, None).await
+        }
+    };
+    forward(&cluster.reporter, listener, port, dial).await
+}
+
+impl NodeHandle {
+    /// Leads the connections to `listener` to a port of this node, until the listener fails.
+    pub async fn forward(&self, listener: PrivatePort, port: u16) -> Result<Infallible> {
+        let (shell, ip) = (
+            self.shell()?,
+            self.found
+                .as_ref()
+                .and_then(|(found, host)| found.machine.hosts[*host].ip.clone()),
+        );
+        let transport = shell.transport.clone();
+        let dial = move |_| {
+            let (transport, ip) = (transport.clone(), ip.clone());
+            async move {
+                match transport
+                    .dial(ip.as_deref(), port, transport.time_limit())
+                    .await?
+                {
+                    Dialed::Open(stream) => Ok(Some(stream)),
+                    Dialed::Refused => Ok(None),
+                    Dialed::Failed(why) => Err(Error::new(ErrorKind::Transient, why)),
+                }
+            }
+        };
+        forward(&shell.reporter, &listener, port, dial).await
     }
 }
 
-fn lend_token(cluster: &Cluster, token: &str) -> Result<NamedTempFile> {
+fn lend(cluster: &Cluster, contents: &str) -> Result<NamedTempFile> {
     let directory = cluster.env.dirs.state.join("clients");
     files::private_dir(&directory)?;
     let mut file = NamedTempFile::new_in(directory)?;
-    file.write_all(token.as_bytes())?;
+    file.write_all(contents.as_bytes())?;
     Ok(file)
 }
 

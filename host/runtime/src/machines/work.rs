@@ -6,12 +6,13 @@ use raylift_core::scale::Resources;
 use raylift_core::tags;
 use raylift_ray::dashboard::{Dashboard, HttpConnection};
 
-use super::head::{dial_head, read_head, running_ports};
+use super::head::{connect_to_head, dial_head, running_ports};
 use super::observe::{LocatedMachine, ObserveOptions, View, observe, recorded_locations};
 use super::status::{machines_status, or_unknown};
 use crate::cluster::Cluster;
 use crate::cluster::messages::not_for_run;
 use crate::cluster::poller::Poller;
+use raylift_core::text::Secret;
 
 pub(crate) fn running_head<'a>(cluster: &Cluster, view: &'a View) -> Result<&'a LocatedMachine> {
     match view.head().ok_or_else(|| cluster.not_running())? {
@@ -57,13 +58,36 @@ pub(crate) async fn require_head_made_for(cluster: &Cluster, run_id: &str) -> Re
 pub(crate) async fn head_dashboard(cluster: &Cluster) -> Result<Dashboard> {
     let view = observe(cluster, &ObserveOptions::HEAD).await?;
     let head = running_head(cluster, &view)?.clone();
-    let (cluster, token) = (
-        cluster.clone(),
-        read_head(cluster, head.shell(0).as_ref(), false)
-            .await?
-            .token,
-    );
-    Ok(Dashboard(Box::new(move |_| {
+    let (files, gcs) = connect_to_head(
+        cluster,
+        &head.machine,
+        head.shell(0).as_ref(),
+        head.is_from_ray(),
+    )
+    .await;
+    match gcs {
+        // The dashboard may outlive the GCS, and then answers nothing.
+        Ok(None) if cluster.config().raylift.wait_for_ray => {
+            let hint = "`raylift up` starts it again, but Ray forgets its jobs when it restarts";
+            return Err(
+                Error::new(ErrorKind::NotFound, "Ray is not running on the head").hint(hint),
+            );
+        }
+        Err(error) if files.controller.system.is_empty() && head.shell(0).is_some() => {
+            return Err(error);
+        }
+        _ => {}
+    }
+    Ok(dashboard_of(cluster, head, files.token))
+}
+
+pub(crate) fn dashboard_of(
+    cluster: &Cluster,
+    head: LocatedMachine,
+    token: Option<Secret>,
+) -> Dashboard {
+    let cluster = cluster.clone();
+    Dashboard(Box::new(move |_| {
         let (cluster, head, token) = (cluster.clone(), head.clone(), token.clone());
         Box::pin(async move {
             let (machine, port) = (
@@ -80,7 +104,7 @@ pub(crate) async fn head_dashboard(cluster: &Cluster) -> Result<Dashboard> {
             .await?;
             Ok(stream.map(|stream| HttpConnection::direct(stream, token.as_ref(), &cluster.env)))
         })
-    })))
+    }))
 }
 
 /// Keeps the cluster large enough for these bundles, each so many times, until the next request.

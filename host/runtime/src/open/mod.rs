@@ -205,7 +205,8 @@ impl Opener {
             received_uploads(&self.connector.env, source, &config)?,
             encrypt_credentials(&self.connector.env, &report.credentials),
         );
-        let spec = ClusterSpec {
+        let mut spec = ClusterSpec {
+            environment: String::new(),
             origin: source.origin(&self.connector.env, &report.variables),
             config,
             plugin,
@@ -220,6 +221,14 @@ impl Opener {
             was: None,
             flags: SavedFlags::default(),
             on_head: None,
+        };
+        // A cluster whose requirements file is gone must still be usable and removable.
+        spec.environment = match spec.environment_digest(&self.connector.env) {
+            Err(_) if open.purpose == Purpose::Use => launched
+                .first()
+                .map(|spec| spec.environment.clone())
+                .unwrap_or_default(),
+            digest => digest?,
         };
         let (location, cache_entry) =
             prepare(&self.connector, spec, report.credentials, open).await?;

@@ -8,7 +8,7 @@ use raylift_core::config::controller::Autoscaler;
 use raylift_core::cost::{self, Prices};
 use raylift_core::hash::digest;
 use raylift_core::plan::{
-    Action, Goal, MachineState, NodeRole, Plan, Presence, Restart, Step, Work,
+    Action, Goal, Line, MachineState, NodeRole, Plan, Presence, Restart, Step, Work,
 };
 use raylift_core::scale::ACCELERATORS;
 use raylift_core::tags;
@@ -24,6 +24,8 @@ use crate::confirm::ask;
 use crate::machines::activity::commands_on;
 use crate::machines::observe::{LocatedMachine, View};
 use crate::machines::usage::reserve_quota;
+use crate::python::index_variables;
+use raylift_core::config::environment::EnvironmentUse;
 
 /// What the user has agreed to in this run.
 #[derive(Default)]
@@ -197,6 +199,10 @@ impl Reconciliation {
 
     fn sends(&self, view: &View) -> Vec<String> {
         let cluster = &self.cluster;
+        let for_uv = index_variables(&cluster.env)
+            .into_iter()
+            .filter(|_| cluster.environment_use() != EnvironmentUse::Never);
+        let for_uv = for_uv.map(|(name, _)| format!("the variable `{name}`"));
         let scan = self.scan();
         let paths = scan
             .mounts
@@ -209,6 +215,7 @@ impl Reconciliation {
         cluster
             .references()
             .chain(paths)
+            .chain(for_uv)
             .chain(sent_to_controller(cluster, &view.head_files.controller))
             .filter(|_| self.is_up() && !cluster.is_local())
             .collect()
@@ -418,7 +425,9 @@ impl Approval {
                 format!("Remove cluster `{}`?", cluster.name()),
             ),
         };
-        if !options.for_command || !disruptive.is_empty() {
+        // There is nothing to lose by a plain copy, so it is not even shown.
+        let only_copies = run.is_up() && run.lines(plan).iter().all(Line::only_copies_files);
+        if (!options.for_command && !only_copies) || !disruptive.is_empty() {
             run.ask(kind, &text, disruptive.clone()).await?;
         }
         let replaced_head = open

@@ -12,6 +12,7 @@ use raylift_core::text::{Secret, is_newer};
 use raylift_plugin::credentials;
 use raylift_plugin::machine::Prepared;
 use raylift_remote::node::Shell;
+use raylift_remote::ssh::Route;
 use raylift_sys::{VERSION, files, secrets};
 use serde_json::{Value, json};
 
@@ -213,7 +214,12 @@ impl Reconciliation {
         digest(&json!([self.digest(), config]))
     }
 
-    fn controller_config(&self, hosts: &[String], head: Option<&Shell>) -> ControllerConfig {
+    fn controller_config(
+        &self,
+        hosts: &[String],
+        routes: BTreeMap<String, Route>,
+        head: Option<&Shell>,
+    ) -> ControllerConfig {
         let (cluster, scan) = (&self.cluster, self.scan());
         let (mut spec, on_head) = (self.spec(), cluster.autoscaler() == Autoscaler::Head);
         // Its machines are this user's, whoever it is to the platform.
@@ -237,6 +243,7 @@ impl Reconciliation {
             pristine: head
                 .filter(|_| keeps_pristine_copies(cluster))
                 .map(Shell::node_directory),
+            routes,
             hosts: hosts.to_vec(),
             autostop: cluster.config().raylift.autostop,
         }
@@ -296,6 +303,7 @@ impl Reconciliation {
         &self,
         seen: &ControllerProbe,
         hosts: &[String],
+        routes: BTreeMap<String, Route>,
         head: Option<&Shell>,
     ) -> Result<(Vec<u8>, Option<File>)> {
         let (cluster, mut bundle, mut binary) = (&self.cluster, Bundle::new(), None);
@@ -310,7 +318,10 @@ impl Reconciliation {
             grants: grants_digest(cluster),
             hosts: hosts.to_vec(),
         };
-        bundle.add_json("order.json", json!(self.controller_config(hosts, head)))?;
+        bundle.add_json(
+            "order.json",
+            json!(self.controller_config(hosts, routes, head)),
+        )?;
         // A tenant's are in the config, encrypted.
         if !cluster.is_hosted() {
             bundle.add_json(CREDENTIALS, json!(credential_values(cluster)?))?;

@@ -1,5 +1,6 @@
 //! Creating machines.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use raylift_core::shell::exports;
 use raylift_core::tags::{self, Tags};
 use raylift_plugin::machine::Unit;
 use raylift_sys::{lock, random_uuid, secrets};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::Reconciliation;
@@ -67,19 +68,33 @@ impl Reconciliation {
             join_info.and_then(|join_info| join_info.token.clone())
         };
         env.extend(token.map(|token| ("RAY_AUTH_TOKEN".to_owned(), token.expose().to_owned())));
-        let mut script = format!("#!/bin/bash\n{}\n", exports(&env));
+        let (mut script, revealed) = (
+            format!("{}\n", exports(&env)),
+            RefCell::new(BTreeSet::new()),
+        );
+        let reveal = |name: &str| {
+            cluster.secrets.reveal(name).inspect(|secret| {
+                revealed.borrow_mut().insert(secret.clone());
+            })
+        };
         for command in recipe
             .initialization
             .iter()
             .chain(&recipe.setup)
             .chain(&recipe.start)
         {
-            let command =
-                expand_secrets(command, Syntax::Shell, |name| cluster.secrets.reveal(name))
-                    .map_err(|name| secrets::missing(&name))?;
+            let command = expand_secrets(command, Syntax::Shell, reveal)
+                .map_err(|name| secrets::missing(&name))?;
             script += &format!("(:; {command}\n) || exit\n");
         }
-        Ok(script)
+        // For a provider that keeps the script's output, and must take these out of it.
+        let revealed = revealed.into_inner();
+        let listed = if revealed.is_empty() {
+            String::new()
+        } else {
+            format!("# secrets: {}\n", json!(revealed))
+        };
+        Ok(format!("#!/bin/bash\n{listed}{script}"))
     }
 
     pub(crate) fn unit(

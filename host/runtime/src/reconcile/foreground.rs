@@ -36,6 +36,7 @@ pub(crate) struct Outcome {
     /// A create failed in a way that a stale config cache would explain.
     pub(crate) contradicted: bool,
     pub(crate) searched: Vec<String>,
+    pub(crate) left: Vec<String>,
 }
 
 pub(super) struct Foreground {
@@ -139,6 +140,9 @@ impl Foreground {
         match (step.action, found) {
             (Action::Stuck, Some((_, found))) => Some(found.machine.unavailable(&step.reason)),
             (Action::Stuck, None) => Some(Error::new(ErrorKind::Transient, &step.reason)),
+            (Action::Replace, _) if lock(&self.run.pending).created_early.contains(&step.name) => {
+                None
+            }
             // The successor of a machine that this run has made would most likely fail in the same way.
             (Action::Replace, Some((node, _)))
                 if lock(&self.run.pending).created.contains(&node.id) =>
@@ -333,6 +337,7 @@ impl Foreground {
             plan: self.first_plan.unwrap_or_default(),
             changed,
             contradicted: self.contradicted,
+            left: lock(&self.run.left_behind).iter().cloned().collect(),
             searched,
         }
     }

@@ -1,5 +1,6 @@
 //! Making the controller as the file wants it, and checking that it works.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -24,6 +25,7 @@ use crate::machines::probe::{
     answering_hosts, controlling_machine, installed_controllers, local_channel,
 };
 
+const ROUTES_AT_ONCE: usize = 32;
 const NEW_BINARY: &str = "raylift.new";
 const OR_ELSE: &str =
     "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
@@ -170,9 +172,32 @@ impl ControllerInstaller {
             answering_hosts(cluster),
             seen.installed_versions.hosts.clone(),
         );
+        let mut routes = BTreeMap::new();
+        for some in hosts.chunks(ROUTES_AT_ONCE) {
+            let route = |host: &String| {
+                let (host, connection) = (
+                    host.clone(),
+                    cluster.location.capabilities.connection(host, host, None),
+                );
+                async move {
+                    Result::<_>::Ok(
+                        connection
+                            .route_without_ssh_config()
+                            .await?
+                            .map(|route| (host, route)),
+                    )
+                }
+            };
+            routes.extend(
+                try_join_all(some.iter().map(route))
+                    .await?
+                    .into_iter()
+                    .flatten(),
+            );
+        }
         let (run, sent, head) = (self.run.clone(), hosts.clone(), self.head.clone());
         let (bundle, binary) =
-            files::in_background(move || run.bundle(&seen, &sent, head.as_ref())).await?;
+            files::in_background(move || run.bundle(&seen, &sent, routes, head.as_ref())).await?;
         let size = bundle.len().to_string();
         let mut args = vec![size.as_str(), if self.is_new { "new" } else { "old" }];
         if let Some(binary) = binary {

@@ -9,6 +9,7 @@ mod bundle;
 mod colleagues;
 mod controller_key;
 pub(crate) mod create;
+mod environment;
 pub(crate) mod executor;
 mod failures;
 mod foreground;
@@ -17,6 +18,7 @@ mod power;
 mod progress;
 mod records;
 pub(crate) mod remove;
+mod start;
 mod start_env;
 pub(crate) mod teardown;
 pub(crate) mod up;
@@ -33,10 +35,12 @@ use raylift_core::transfer::FileChange;
 use raylift_remote::node::transfer::UploadOptions;
 use raylift_sys::{files, lock};
 
+use self::environment::SharedEnvironment;
 use crate::cluster::Cluster;
 use crate::confirm::Confirm;
 use crate::machines::mounts::MountScan;
 use crate::machines::pending::PendingChanges;
+use crate::python::UvFinder;
 use crate::spec::{ClusterSpec, SavedFlags};
 
 /// What the loop and its tasks share.
@@ -58,6 +62,9 @@ pub(crate) struct Reconciliation {
     pub(crate) has_pristine_copies: AtomicBool,
     /// The public key of the controller on the head, once it has been seen.
     pub(crate) controller_key: Mutex<Option<String>>,
+    environment: SharedEnvironment,
+    /// What stays on the hosts that this run has given back.
+    pub(crate) left_behind: Mutex<BTreeSet<String>>,
 }
 
 impl Reconciliation {
@@ -80,6 +87,8 @@ impl Reconciliation {
             file_changes: Mutex::default(),
             has_pristine_copies: AtomicBool::new(false),
             controller_key: Mutex::default(),
+            environment: SharedEnvironment::new(UvFinder::new(&cluster.connector)),
+            left_behind: Mutex::default(),
         })
     }
 
@@ -130,11 +139,13 @@ impl Reconciliation {
     pub(crate) fn spec(&self) -> ClusterSpec {
         let UpRequest {
             normal_shells,
+            one_job,
             disable_usage_stats,
             ..
         } = self.options;
         ClusterSpec {
             flags: SavedFlags {
+                one_job,
                 normal_shells,
                 disable_usage_stats,
             },

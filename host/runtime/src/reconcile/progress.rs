@@ -12,12 +12,18 @@ pub(crate) struct JoinInfo {
     pub(crate) ip: String,
     pub(crate) port: u16,
     pub(crate) token: Option<Secret>,
+    /// Its GCS listens, but its start commands have not ended.
+    pub(crate) is_starting: bool,
 }
 
 /// How far the other nodes have got.
 #[derive(Clone, Default)]
 pub(crate) struct SetupProgress {
     pub(crate) head_ip: Option<String>,
+    /// As soon as the head's machine runs.
+    pub(crate) head_connection: Option<Shell>,
+    /// The versions of its Python environment are final.
+    pub(crate) head_has_resolved: bool,
     /// Once the head is set up, so that files can be copied from it.
     pub(crate) head_shell: Option<Shell>,
     /// Once its Ray runs.

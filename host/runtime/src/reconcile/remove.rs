@@ -7,8 +7,8 @@ use raylift_core::api::{Error, ErrorKind, Result, RunEnv, UpRequest};
 use raylift_core::plan::{Action, Goal, MachineState, Step};
 use raylift_core::tags;
 use raylift_ray::gcs::Gcs;
-use raylift_remote::node::docker;
 use raylift_remote::node::processes::Stop;
+use raylift_remote::node::{Shell, docker};
 use raylift_remote::scripts;
 use raylift_sys::{files, lock};
 
@@ -16,6 +16,8 @@ use super::Reconciliation;
 use crate::cluster::Cluster;
 use crate::machines::activity::commands_on;
 use crate::machines::controllers::remove_controller_from;
+use crate::machines::job_files::keep_job_files;
+use crate::machines::left_behind::left_behind;
 use crate::machines::node::NodeHandle;
 use crate::machines::observe::LocatedMachine;
 
@@ -44,6 +46,10 @@ impl Reconciliation {
         shell
             .stop(Stop::Everything, &found.ray_identity(host), RunEnv::Host)
             .await?;
+        if self.desired.goal == Goal::Down && !shell.transport.is_local() {
+            let left = left_behind(&shell, &found.location.config).await?;
+            lock(&self.left_behind).extend(left);
+        }
         let mut script = String::new();
         if found.machine.is_head() {
             // Only now, so that its autostop still covers a `down` that is killed while Ray runs.
@@ -93,18 +99,33 @@ impl Reconciliation {
         Ok(())
     }
 
-    /// Drains and terminates. One result for each machine.
+    async fn drain_and_keep_files(
+        &self,
+        gcs: Option<&Gcs>,
+        head: Option<&Shell>,
+        step: &Step,
+        found: &LocatedMachine,
+    ) -> Result<()> {
+        self.drain(gcs, step, found).await?;
+        if let Some(head) = head.filter(|_| found.has_run_ray()) {
+            keep_job_files(&self.cluster, head, &step.name, found).await;
+        }
+        Ok(())
+    }
+
+    /// Drains and terminates. `head` is there if it stays, and keeps what jobs have written. One result for each machine.
     pub(crate) async fn remove(
         &self,
         removals: &[(Step, LocatedMachine)],
         gcs: Option<&Gcs>,
+        head: Option<&Shell>,
     ) -> Vec<Result<()>> {
         let mut results = Vec::new();
         for some in removals.chunks(DRAINS_AT_ONCE) {
             results.extend(
                 join_all(
                     some.iter()
-                        .map(|(step, found)| self.drain(gcs, step, found)),
+                        .map(|(step, found)| self.drain_and_keep_files(gcs, head, step, found)),
                 )
                 .await,
             );

@@ -118,6 +118,7 @@ fn removal(
         changed,
         plan,
         searched,
+        left,
         view,
         ..
     }: Outcome,
@@ -127,6 +128,7 @@ fn removal(
         changed,
         plan,
         complete: view.is_ok(),
+        left,
         searched,
     }
 }

@@ -4,27 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
+use raylift_core::api::{Error, ErrorKind, Phase, Result};
 use raylift_core::config::Recipe;
 use raylift_core::digests::StepDigests;
 use raylift_core::plan::{Action, Step, Touched, Work};
 use raylift_core::shell::Variables;
 use raylift_core::tags::{self, Tags};
-use raylift_core::text::Secret;
+
 use raylift_remote::node::Shell;
 use raylift_remote::node::log::SetupLog;
-use raylift_remote::node::processes::{RayIdentity, Stop};
+
 use raylift_remote::node::setup::{Guard, Setup};
 use raylift_remote::scripts;
 use raylift_sys::backoff::Backoff;
-use raylift_sys::{files, lock};
+use raylift_sys::lock;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::Reconciliation;
-use super::progress::{JoinInfo, PastSetup, SetupProgress};
+use super::progress::{PastSetup, SetupProgress};
 use crate::cluster::lock::ClusterLock;
-use crate::machines::head::{await_port, wanted_ports};
+use crate::machines::head::wanted_ports;
 use crate::machines::mounts::{MountScan, keeps_pristine_copies};
 use crate::machines::observe::LocatedMachine;
 
@@ -62,7 +62,7 @@ impl Update {
     }
 
     /// The error has the kind `Cancelled`, since the head's own failure says all that there is to say.
-    async fn await_head<T>(
+    pub(super) async fn await_head<T>(
         &self,
         log: &SetupLog,
         part: impl Fn(&SetupProgress) -> Option<T>,
@@ -131,7 +131,7 @@ impl Update {
         Ok(())
     }
 
-    fn used_before(&self) -> bool {
+    pub(super) fn used_before(&self) -> bool {
         !lock(&self.run.pending)
             .created
             .contains(&self.found.machine.id)
@@ -142,7 +142,8 @@ impl Update {
         !(recipe.initialization.is_empty()
             && recipe.setup.is_empty()
             && recipe.container.is_none()
-            && self.scan.mounts.is_empty())
+            && self.scan.mounts.is_empty()
+            && self.run.cluster.location.spec.environment.is_empty())
     }
 
     /// Waits until this machine may be changed. Returns the variables for its commands, and the head
@@ -154,10 +155,12 @@ impl Update {
     ) -> Result<(Variables, Option<Shell>)> {
         let (mut env, mut from_head) = (Variables::new(), None);
         if !self.step.head && work.setup {
+            let address = self
+                .await_head(&setup.log, |progress| progress.head_ip.clone())
+                .await?;
             env.push((
                 "RAY_HEAD_IP".into(),
-                self.await_head(&setup.log, |progress| progress.head_ip.clone())
-                    .await?,
+                self.head_address_for(setup, address).await?,
             ));
         }
         // Before a turn in a shared home is taken, since the head may need that turn first.
@@ -182,6 +185,7 @@ impl Update {
 
     /// Everything before the setup commands.
     async fn prepare_host(&self, setup: &Setup<'_, ClusterLock>, work: Work) -> Result<Variables> {
+        let has_resolved = work.start && self.begin_environment(setup).await?;
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
             let pristine = setup.ray.head && keeps_pristine_copies(&self.run.cluster);
@@ -222,76 +226,18 @@ impl Update {
         if let Some(head) = in_container {
             setup.copy_from(&head).await?;
         }
+        if work.start {
+            self.finish_environment(setup, has_resolved).await?;
+        }
         Ok(env)
     }
 
     async fn start_host(&self, setup: &Setup<'_, ClusterLock>, index: usize) -> Result<()> {
-        let (config, host) = (self.run.cluster.config(), &self.found.machine.hosts[index]);
-        let leads = self.step.head && index == 0;
-
-        let join_info = if leads {
-            None
-        } else {
-            Some(
-                self.await_head(&setup.log, |progress| progress.join_info.clone())
-                    .await?,
-            )
-        };
-        let token = join_info.as_ref().map_or_else(
-            || Some(Secret::new(files::random_hex::<32>())),
-            |join_info| join_info.token.clone(),
-        );
-        let token = setup
-            .before_start(
-                leads,
-                token.as_ref().filter(|_| config.uses_token()),
-                self.used_before(),
-            )
-            .await?;
-        let env = self
-            .run
-            .start_env(&self.step, setup.recipe, Some(host), join_info.as_ref());
-        if !leads {
-            self.run.admit_controller(&setup.shell).await?;
-            return setup.start(env).await;
+        let host = &self.found.machine.hosts[index];
+        match self.step.head && index == 0 {
+            true => self.start_head(setup, host).await,
+            false => self.start_worker(setup, host).await,
         }
-
-        let ip = host.ip.clone().ok_or_else(|| {
-            Error::new(ErrorKind::Plugin, "the provider gives the head no address")
-        })?;
-        let port = wanted_ports(config, &self.found.machine).gcs;
-        let open = || {
-            self.progress.send_modify(|progress| {
-                progress.join_info = Some(JoinInfo {
-                    ip: ip.clone(),
-                    port,
-                    token: token.clone(),
-                })
-            })
-        };
-        let start = setup.start(env);
-        tokio::pin!(start);
-        // Workers take seconds to reach the point where they need more of the head than its GCS.
-        tokio::select! {
-            outcome = &mut start => outcome?,
-            () = await_port(&self.run.cluster, &self.found.machine, &setup.shell, port), if config.raylift.wait_for_ray && config.head_start().is_some_and(|found| found.index + 1 == setup.recipe.start.len()) => {
-                open();
-                start.await?;
-            }
-        }
-        open();
-        // A script may start Ray where `--no-monitor` could not be added.
-        if config.raylift.wait_for_ray {
-            let ray = RayIdentity {
-                gcs: Some((ip, port)),
-                ..setup.ray.clone()
-            };
-            setup
-                .shell
-                .stop(Stop::Monitor, &ray, RunEnv::Container)
-                .await?;
-        }
-        Ok(())
     }
 
     /// Keeps `digests` true as it goes, so that after a failure only what is missing is done again.
@@ -374,6 +320,9 @@ impl Update {
             });
         }
 
+        if work.adopt && !work.start && self.step.head && self.run.desired.expects_ray {
+            setups[0].record_ray_settings().await?;
+        }
         let mut ports = Tags::new();
         if work.start {
             if (work.files || work.setup) && self.has_setup(recipe) {

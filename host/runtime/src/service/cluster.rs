@@ -7,8 +7,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use raylift_core::api::server::NodeLog;
 use raylift_core::api::{
-    DownRequest, ExecRequest, NodeKind, PowerRequest, Removal, Result, Status, Summary, UpRequest,
-    WaitOptions,
+    DownRequest, ExecRequest, NodeKind, PowerRequest, RecentFailure, Removal, Result, Status,
+    Summary, UpRequest, WaitOptions,
 };
 use raylift_core::plan::Restart;
 use raylift_core::scale::Resources;
@@ -23,7 +23,7 @@ use super::{ClusterService, Execution, LeftRunning, exec};
 use crate::backend::Backend;
 use crate::confirm::Confirm;
 use crate::doctor::{Check, check_machines, check_managed};
-use crate::machines::controllers::{hand_over, keep_in_use, monitor};
+use crate::machines::controllers::{controller_failures, hand_over, keep_in_use, monitor};
 use crate::machines::node::NodeHandle;
 use crate::machines::nodes::{Nodes, client_env};
 use crate::machines::refresh::{refresh_mounts, serving};
@@ -249,6 +249,13 @@ impl ClusterService for LocalCluster {
         }
     }
 
+    async fn failures(&self) -> Result<Vec<RecentFailure>> {
+        match &self.backend {
+            Backend::Machines(cluster) => controller_failures(cluster).await,
+            Backend::Managed(_) => Ok(Vec::new()),
+        }
+    }
+
     async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>> {
         let nodes = self
             .node_access()?
@@ -266,14 +273,7 @@ impl ClusterService for LocalCluster {
     }
 
     async fn logs(&self, node: Option<&str>) -> Result<Vec<(NodeLog, Option<PathBuf>)>> {
-        let read = |(node, path): (String, PathBuf)| {
-            let lines = String::from_utf8_lossy(&fs_err::read(&path)?)
-                .lines()
-                .map(str::to_owned)
-                .collect();
-            Ok((NodeLog { node, lines }, Some(path)))
-        };
-        self.log_files(node)?.into_iter().map(read).collect()
+        self.read_logs(node).await
     }
 
     async fn events(&self) -> Result<Vec<Value>> {

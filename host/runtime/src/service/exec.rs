@@ -8,7 +8,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use raylift_core::api::{Error, ErrorKind, ExecRequest, Result};
 use raylift_sys::random_hex;
 use serde_json::{Value, json};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, duplex};
 use tokio::sync::mpsc::{self, Sender};
 
 use super::Execution;
@@ -27,15 +27,12 @@ const UNREACHABLE: i32 = 255;
 
 /// Returns whether it has stopped at the limit.
 async fn pass_on(
-    from: Option<impl AsyncRead + Unpin>,
+    from: impl AsyncRead + Unpin,
     node: &str,
     stream: &str,
     events: &Sender<Value>,
 ) -> bool {
-    let (mut from, mut bytes) = (
-        from.expect("the output is piped").take(MAX_OUTPUT_BYTES),
-        Vec::new(),
-    );
+    let (mut from, mut bytes) = (from.take(MAX_OUTPUT_BYTES), Vec::new());
     loop {
         bytes.reserve(1 << 14);
         let more = matches!(from.read_buf(&mut bytes).await, Ok(1..));
@@ -59,17 +56,12 @@ async fn pass_on(
 fn run(node: NodeHandle, exec: Exec, events: Sender<Value>) -> BoxFuture<'static, ()> {
     async move {
         let status = async {
-            let mut child = node
-                .command(&exec)
-                .await?
-                .stdout(Stdio::piped())
-                .stderr(Stdio::piped())
-                .spawn()?;
-            let (stdout, stderr) = (
-                pass_on(child.stdout.take(), &node.name, "stdout", &events),
-                pass_on(child.stderr.take(), &node.name, "stderr", &events),
+            let ((to_stdout, stdout), (to_stderr, stderr)) = (duplex(1 << 16), duplex(1 << 16));
+            let (stdout_is_cut, stderr_is_cut, status) = tokio::join!(
+                pass_on(stdout, &node.name, "stdout", &events),
+                pass_on(stderr, &node.name, "stderr", &events),
+                node.run(&exec, Stdio::null(), to_stdout, to_stderr)
             );
-            let (stdout_is_cut, stderr_is_cut, status) = tokio::join!(stdout, stderr, child.wait());
             if stdout_is_cut || stderr_is_cut {
                 let message = format!(
                     "its output was cut off at the server's limit of {} MiB",

@@ -56,9 +56,20 @@ impl LocalService {
             .await)
     }
 
-    /// Every cluster that this machine knows, as its provider sees it now.
+    /// Every cluster that this machine knows, as its provider sees it now, except for those that have removed themselves.
+    /// Their records stay, since the provider may only have been asked with another account.
     pub(super) async fn list_local(&self) -> Result<Vec<Listing>> {
-        Ok(self.listings(self.opener.connector.store.clusters()?).await)
+        let specs = self.opener.connector.store.clusters()?;
+        let remove_themselves: Vec<_> = specs.iter().map(ClusterSpec::removes_itself).collect();
+        let listed = self
+            .listings(specs)
+            .await
+            .into_iter()
+            .zip(remove_themselves);
+        let kept = listed.filter(|(listing, removes_itself)| {
+            !(*removes_itself && listing.state == ClusterState::Absent)
+        });
+        Ok(kept.map(|(listing, _)| listing).collect())
     }
 
     pub(crate) fn named(&self, name: &str) -> Result<Arc<Plugin>> {

@@ -20,8 +20,8 @@ use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use raylift_core::api::server::NodeLog;
 use raylift_core::api::{
-    DownRequest, ExecRequest, Listing, NodeKind, PowerRequest, Removal, Result, Status, Summary,
-    UpRequest, Validation, WaitOptions,
+    DownRequest, ExecRequest, Listing, NodeKind, PowerRequest, RecentFailure, Removal, Result,
+    Status, Summary, UpRequest, Validation, WaitOptions,
 };
 use raylift_core::manifest::Permission;
 use raylift_core::text::Secret;
@@ -119,6 +119,16 @@ pub trait ClusterService: Send + Sync {
     async fn status(&self) -> Result<Status>;
 
     async fn wait(&self, options: WaitOptions) -> Result<Status>;
+
+    /// The nodes that the controller has lately failed to add or has lost, the latest last.
+    async fn failures(&self) -> Result<Vec<RecentFailure>> {
+        Ok(self
+            .status()
+            .await?
+            .controller
+            .map(|controller| controller.failures)
+            .unwrap_or_default())
+    }
 
     /// The addresses of the running heads or workers.
     async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>>;

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use raylift_core::api::{DownRequest, ErrorKind, Result};
+use raylift_ray::jobs::Job;
 use raylift_remote::node::transfer::Downloaded;
 use raylift_sys::PrivatePort;
 use tokio::time::sleep;
@@ -13,8 +14,10 @@ use crate::cluster::Cluster;
 use crate::machines::controllers::while_in_use;
 use crate::machines::copy::{Uploaded, download_mounts, download_path, upload_mounts, upload_path};
 use crate::machines::deferred::{CHECK_EVERY, await_command, defer_removal, renew};
+use crate::machines::job_files::{JobDownload, JobDownloaded, download_job_files};
 use crate::machines::node::{Exec, NodeHandle};
 use crate::machines::nodes::{Nodes, select_node, select_nodes};
+use crate::machines::refresh::watch_mounts;
 use crate::machines::tunnel::forward_port;
 use crate::reconcile::remove::kill;
 
@@ -53,6 +56,24 @@ impl NodeAccess {
 
     pub async fn upload_mounts(&self, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
         self.while_in_use(upload_mounts(&self.0, which, overwrite))
+            .await
+    }
+
+    pub fn has_mounts(&self) -> bool {
+        !self.0.config().file_mounts.is_empty()
+    }
+
+    /// Copies the mounts now and whenever they change, and passes on each outcome.
+    pub async fn watch_mounts(&self, report: impl FnMut(Result<Uploaded>)) -> Infallible {
+        watch_mounts(&self.0, report).await
+    }
+
+    pub async fn download_job_files(
+        &self,
+        job: &Job,
+        wanted: &JobDownload,
+    ) -> Result<JobDownloaded> {
+        self.while_in_use(download_job_files(&self.0, job, wanted))
             .await
     }
 

@@ -83,9 +83,14 @@ fn execute(world: &mut World, id: &str, line: &str, input: String) -> Option<&'s
             && line.rsplit_once(" raylift ")?.1.contains(" monitor ") => {}
         () if runs(line, scripts::STOP) => machine.ray = None,
         () if line.contains("applied.new") => machine.applied = input,
-        () if [scripts::FIRST_IN_HOME, scripts::COMMANDS]
-            .iter()
-            .any(|script| runs(line, script)) => {}
+        () if [
+            scripts::FIRST_IN_HOME,
+            scripts::COMMANDS,
+            scripts::LEAVE_ENVIRONMENT,
+            scripts::FIND_RAY,
+        ]
+        .iter()
+        .any(|script| runs(line, script)) => {}
         () if line.contains("$state/token") || line.ends_with(":' raylift") => {}
         () => panic!("the fake host does not know this command: {line}"),
     }
@@ -152,6 +157,8 @@ impl FakeHost {
                 "the-token\n{}\n\n",
                 self.world.lock().machine(&self.id)?.applied
             ))
+        } else if runs(&line, scripts::JOB_FILES) {
+            Some("0\n".to_owned())
         } else if runs(&line, scripts::AWAIT_PORT) {
             while !self.has_ray() {
                 sleep(Duration::from_millis(50)).await;
@@ -207,7 +214,7 @@ impl Transport for FakeHost {
         })
     }
 
-    fn command(&self, _: &str, _: Terminal, _: &[(u16, u16)]) -> Command {
+    fn command(&self, _: &str, _: Terminal) -> Command {
         unreachable!("the life cycle needs no terminal")
     }
 

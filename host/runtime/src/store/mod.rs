@@ -1,6 +1,7 @@
 //! The local database: a cache of what the providers know, and a log of intent.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use raylift_core::api::{Event, Result};
 use raylift_core::tenancy::Usage;
@@ -212,11 +213,15 @@ impl Store {
         })
     }
 
-    pub(crate) fn append_events(&self, name: &str, events: &[Event]) -> Result<()> {
+    pub(crate) fn append_events(&self, name: &str, events: &[(SystemTime, Event)]) -> Result<()> {
         self.0.write(|db| {
-            let mut insert = db.prepare("INSERT INTO events (cluster, event) VALUES (?, ?)")?;
-            events.iter().try_for_each(|event| {
-                insert.execute([name, &json!(event).to_string()]).map(drop)
+            let mut insert =
+                db.prepare("INSERT INTO events (cluster, time, event) VALUES (?, ?, ?)")?;
+            events.iter().try_for_each(|(time, event)| {
+                let time = humantime::format_rfc3339_seconds(*time).to_string();
+                insert
+                    .execute([name, &time, &json!(event).to_string()])
+                    .map(drop)
             })?;
             let oldest_kept =
                 "SELECT id FROM events WHERE cluster = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2";

@@ -25,6 +25,7 @@ impl CommandJob {
     pub async fn submit(
         cluster: &dyn ClusterService,
         user: &Arc<UserScope>,
+        submitter: &str,
         command: &str,
         runtime_env: Map<String, Value>,
     ) -> Result<Self> {
@@ -48,9 +49,10 @@ impl CommandJob {
             runtime_env,
             fields: Map::new(),
             max_retries: 0,
+            has_own_directory: false,
         };
         let (submission, jobs) = (
-            Submission::pack(user, request).await?,
+            Submission::pack(user, request).await?.by(submitter),
             cluster.jobs().await?,
         );
         let id = jobs.submit(&submission).await?.id;

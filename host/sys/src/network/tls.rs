@@ -71,6 +71,22 @@ impl Tls {
         })
     }
 
+    /// Starts TLS for gRPC on a stream to `localhost`.
+    pub async fn for_grpc(&self, stream: Box<dyn super::Stream>) -> Result<Box<dyn super::Stream>> {
+        let mut config = self.config(&[])?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        let name = ServerName::try_from("localhost").expect("the name is valid");
+        let secured = tokio_rustls::TlsConnector::from(Arc::new(config))
+            .connect(name, stream)
+            .await;
+        Ok(Box::new(secured.map_err(|error| {
+            Error::new(
+                ErrorKind::Transient,
+                format!("the TLS handshake failed: {error}"),
+            )
+        })?))
+    }
+
     /// `more` are CA certificates in PEM, to trust beside the system's.
     pub fn config(&self, more: &[u8]) -> Result<ClientConfig> {
         #[allow(

@@ -40,6 +40,24 @@ impl Downloaded {
         self.copied.extend(other.copied);
         self.skipped.extend(other.skipped);
     }
+
+    /// A path that the user has named is copied, or it is an error.
+    pub fn require_all(&self) -> Result<()> {
+        let [Skipped { path, reason }, others @ ..] = &self.skipped[..] else {
+            return Ok(());
+        };
+        let others = match others.len() {
+            0 => String::new(),
+            more => format!(", and so {}", count(more, "more file")),
+        };
+        let copied = count(self.copied.len(), "file");
+        let message = format!(
+            "`{path}` is kept, since {}{others}; copied {copied}",
+            reason.explain()
+        );
+        Err(Error::new(ErrorKind::Conflict, message)
+            .hint("download to another path, or replace your version with `--overwrite`"))
+    }
 }
 
 /// rsync prints a control character as `\#` and three octal digits.
@@ -241,7 +259,28 @@ impl Transfer<'_> {
             &files.record,
             source,
             respects_deletions,
-            overwrites,
+            (&self.shell.node, overwrites),
+        )
+        .await
+    }
+
+    /// Downloads all that is in a directory. It replaces earlier downloads of the same `origin`, from whichever node.
+    pub async fn download_contents(
+        &self,
+        remote: &str,
+        local: &Path,
+        origin: &str,
+        overwrites: bool,
+    ) -> Result<Downloaded> {
+        let (path, place) = self.locate(remote);
+        let files = self.open((&path, place), "", None).await?;
+        self.download(
+            &files,
+            files.list(false).await?,
+            &files.record,
+            local,
+            false,
+            (origin, overwrites),
         )
         .await
     }
@@ -296,28 +335,18 @@ impl Transfer<'_> {
             }
             let to = join(&destination, name.as_ref());
             all.extend(
-                self.download(&files, listed, &record, &to, false, overwrites)
-                    .await?,
+                self.download(
+                    &files,
+                    listed,
+                    &record,
+                    &to,
+                    false,
+                    (&self.shell.node, overwrites),
+                )
+                .await?,
             );
         }
-        if let [Skipped { path, reason }, others @ ..] = &all.skipped[..] {
-            let others = if others.is_empty() {
-                String::new()
-            } else {
-                format!(", and so {}", count(others.len(), "more file"))
-            };
-            let copied = count(all.copied.len(), "file");
-            let error = Error::new(
-                ErrorKind::Conflict,
-                format!(
-                    "`{path}` is kept, since {}{others}; copied {copied}",
-                    reason.explain()
-                ),
-            );
-            return Err(
-                error.hint("download to another path, or replace your version with `--overwrite`")
-            );
-        }
+        all.require_all()?;
         if sources.is_empty() {
             Err(missing(remote))
         } else {
@@ -332,7 +361,7 @@ impl Transfer<'_> {
         record: &UploadRecord,
         local: &Path,
         respects_deletions: bool,
-        overwrites: bool,
+        (origin, overwrites): (&str, bool),
     ) -> Result<Downloaded> {
         let (parent, name) = match files.file_name {
             Some(_) => (
@@ -349,7 +378,7 @@ impl Transfer<'_> {
 
         let (dirs, record, local_root) =
             (self.shell.env.dirs.clone(), record.clone(), root.clone());
-        let (config, source) = (self.config.clone(), self.shell.node.clone());
+        let (config, source) = (self.config.clone(), origin.to_owned());
         let (plan, same) = files::in_background(move || {
             // What came from another node may be the only version that is left of it.
             let downloaded = history::downloaded(&dirs, &local_root, Some(&source))?;
@@ -386,7 +415,7 @@ impl Transfer<'_> {
             plan.fetch.clone(),
             root.clone(),
         );
-        let source = self.shell.node.clone();
+        let source = origin.to_owned();
         files::in_background(move || {
             let read = |path: PathBuf| Some((content_of(&join(&local_root, &path)).ok()?, path));
             let fetched = fetched

@@ -9,6 +9,7 @@ use raylift_core::config::Config;
 use raylift_core::shell::{quote, quote_path};
 use raylift_core::text::shorten;
 use raylift_sys::Tool;
+use tempfile::NamedTempFile;
 
 use crate::node::mounts::is_for_repositories;
 use crate::node::shell::Shell;
@@ -42,6 +43,26 @@ pub(super) fn filter_flags(config: &Config) -> impl Iterator<Item = String> {
             .iter()
             .map(|file| format!("--filter=dir-merge,- {file}")),
     )
+}
+
+/// A file for `--include-from` that names just these paths.
+pub(super) fn include_list(paths: &[PathBuf]) -> std::io::Result<NamedTempFile> {
+    let mut text = Vec::new();
+    for path in paths.iter().map(|path| path.as_os_str().as_bytes()) {
+        // A backslash escapes only in a pattern that has a wildcard.
+        let is_pattern = path.iter().any(|byte| b"*?[\r\n".contains(byte));
+        text.push(b'/');
+        for &byte in path {
+            match byte {
+                b'\r' | b'\n' => text.push(b'?'),
+                b'*' | b'?' | b'[' | b'\\' if is_pattern => text.extend([b'\\', byte]),
+                _ => text.push(byte),
+            }
+        }
+        text.push(b'\n');
+    }
+    let file = NamedTempFile::new()?;
+    fs_err::write(file.path(), text).map(|()| file)
 }
 
 /// To rsync, a final slash means a directory's contents.
@@ -104,7 +125,8 @@ impl Rsync<'_> {
             "{prepare}cd {} && exec rsync \"$@\"",
             quote_path(self.directory)
         );
-        let mut server = format!("bash -c {} rsync", quote(&script));
+        // Under sshd, bash would read ~/.bashrc once more.
+        let mut server = format!("bash --norc -c {} rsync", quote(&script));
         if let Some(container) = self.shell.container_for("", self.place) {
             server = format!(
                 "{} exec -i {} {server}",

@@ -12,7 +12,7 @@ use raylift_core::transfer::{
 use raylift_sys::files;
 
 use super::node_files::{InspectOptions, NodeFiles};
-use super::rsync::{Rsync, contents_of, filter_flags};
+use super::rsync::{Rsync, contents_of, filter_flags, include_list};
 use super::{Transfer, join};
 use crate::node::mounts::Mount;
 use crate::node::shell::Shell;
@@ -361,6 +361,8 @@ impl<'a> Transfer<'a> {
                 .exists
                 .then(|| format!("--copy-dest={}", files.directory)),
         );
+        let taken_back = include_list(&mount.taken_back)?;
+        flags.push(format!("--include-from={}", taken_back.path().display()));
         flags.extend(filter_flags(self.config).filter(|_| files.file_name.is_none()));
         let rsync = Rsync {
             shell: self.shell,

@@ -65,6 +65,13 @@ impl Executor {
             view.cluster_id.clone(),
             self.progress.borrow().join_info.clone(),
         );
+        for step in steps.iter().filter(|step| run.is_made_for_head(step)) {
+            let early = &mut lock(&run.pending).created_early;
+            match join_info.as_ref().is_some_and(|head| head.is_starting) {
+                true => early.insert(step.name.clone()),
+                false => early.remove(&step.name),
+            };
+        }
         for step in steps.iter().filter(|_| run.is_autoscaling()) {
             lock(&run.pending).ask_for(&step.name, run.identity_tags(step, &cluster_id));
         }
@@ -90,9 +97,10 @@ impl Executor {
                 .clone()
                 .filter(|_| !loses_head && self.run.desired.goal != Goal::Down),
         );
+        let head = view.head_shell().filter(|_| gcs.is_some());
         self.spawn(steps_of(&batch), async move {
             match action {
-                Action::Terminate => Ok(run.remove(&batch, gcs.as_ref()).await),
+                Action::Terminate => Ok(run.remove(&batch, gcs.as_ref(), head.as_ref()).await),
                 _ => run.power(action == Action::Resume, &batch).await,
             }
         });
@@ -108,10 +116,16 @@ impl Executor {
         steps: &[&'a Step],
         needs_no_lock: impl Fn(&Step) -> bool,
     ) -> Vec<&'a Step> {
-        let has_head = self.knows_head();
+        let head = self.progress.borrow().join_info.clone();
+        // A worker that has given up on a slow head is created again only once that has started.
+        let has_head = |step: &Step| {
+            head.as_ref().is_some_and(|head| {
+                !head.is_starting || !lock(&self.run.pending).created_early.contains(&step.name)
+            })
+        };
         let can_start = |step: &&Step| {
             (self.lock.is_held() || needs_no_lock(step))
-                && (has_head || !self.run.is_made_for_head(step))
+                && (has_head(step) || !self.run.is_made_for_head(step))
         };
         steps.iter().copied().filter(can_start).collect()
     }

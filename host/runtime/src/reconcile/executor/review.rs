@@ -98,11 +98,18 @@ impl Executor {
         let token = view.head_files.token.clone();
         self.progress.send_modify(|progress| {
             progress.head_shell = view.head_shell().filter(|_| set_up);
-            progress.join_info = ip
-                .clone()
-                .zip(port)
-                .filter(|_| started && running)
-                .map(|(ip, port)| JoinInfo { ip, port, token });
+            progress.join_info =
+                ip.clone()
+                    .zip(port)
+                    .filter(|_| started && running)
+                    .map(|(ip, port)| JoinInfo {
+                        ip,
+                        port,
+                        token,
+                        is_starting: false,
+                    });
+            progress.head_connection = view.head_shell().filter(|_| ip.is_some());
+            progress.head_has_resolved = false;
             progress.head_ip = ip;
         });
     }
