@@ -26,7 +26,7 @@ from raylift._errors import (
     QuotaError,
     UsageError,
 )
-from raylift._process import Event, call
+from raylift._process import Event, Run, call
 from raylift._source import Source
 from raylift._spark_file import MAX_NUM_WORKER_NODES, cluster_file, rename
 from raylift._spark_session import Session
@@ -39,6 +39,7 @@ __all__ = [
 ]
 
 _RAYS_MODULE = "ray.util.spark.cluster_init"
+_INTERRUPTED = "interrupted; Ray is being shut down, and Spark gets its cores back"
 _logger = logging.getLogger(__name__)
 _lock = threading.RLock()
 _active: _Cluster | None = None
@@ -85,7 +86,7 @@ def _log_unshown(event: Event) -> None:
 
 
 class _Cluster:
-    """With the attributes that a start hook finds on Ray's own."""
+    """With the methods and attributes that a start hook finds on Ray's own."""
 
     def __init__(self, arguments: dict[str, Any], is_global: bool) -> None:
         file = cluster_file(arguments, is_global)
@@ -102,10 +103,55 @@ class _Cluster:
         self.cluster_unique_id: str = file["cluster_name"]
         self.start_hook, self.is_shutdown = hook, False
         self.address = self.client_address = ""
+        self.max_worker_nodes: int = arguments["max_worker_nodes"]
+        least = arguments["min_worker_nodes"]
+        self.min_worker_nodes: int = self.max_worker_nodes if least is None else least
+        self.ray_ctx: Any = None
+        # Ray's own autoscaler and head process have no counterpart here.
+        self.head_proc = self.spark_job_server = self.global_cluster_lock_fd = None
+
+    @property
+    def spark_job_is_canceled(self) -> bool:
+        return self.is_shutdown
+
+    @property
+    def background_job_exception(self) -> BaseException | None:
+        return self.session.error
+
+    def wait_until_ready(self) -> None:
+        """Waits until it has its minimum of workers."""
+        if self.is_shutdown:
+            raise RuntimeError("the Ray cluster has been shut down")
+        call("wait", self._source, "--no-dashboard")
+
+    def connect(self) -> None:
+        ray = _tunnel.import_ray()
+        if ray.is_initialized():
+            raise ConflictError("this process is connected to Ray already", "call `ray.shutdown()`")
+        self.ray_ctx = ray.init(address=self.address)
+
+    def disconnect(self) -> None:
+        _tunnel.import_ray().shutdown()
+        self.ray_ctx = None
+
+    def __enter__(self) -> _Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _tell_of_token(self, variables: dict[str, str]) -> None:
+        if variables.get("RAY_AUTH_MODE") == "token" and _progress.is_shown():
+            _progress.view().last_words(
+                f"note: a client on another machine connects to {self.client_address} with "
+                "RAY_AUTH_MODE=token, and with RAY_AUTH_TOKEN set to the text of "
+                f"{variables['RAY_AUTH_TOKEN_PATH']} on this one"
+            )
 
     def _up(self) -> dict[str, Any]:
         try:
-            return dict(call("up", self._source, "--yes", listener=_log_unshown)["status"])
+            run = Run("up", self._source, ["--yes"], _log_unshown, on_interrupt=_INTERRUPTED)
+            return dict(run.result()["status"])
         except QuotaError as error:
             raise UsageError(error.message, error.hint) from None
         except NodeFailedError as error:
@@ -127,9 +173,12 @@ class _Cluster:
             int(variables["RAY_DASHBOARD_PORT"]) if status["dashboard"] else None
         )
         self.temp_dir = variables.get("RAYLIFT_RAY_DIR")
+        self._tell_of_token(variables)
         os.environ["RAY_ADDRESS"] = self.address
         threading.Thread(target=self._forget_address, daemon=True).start()
         _tunnel.read_token_again()
+        if self.max_worker_nodes == MAX_NUM_WORKER_NODES:
+            self.min_worker_nodes = self.max_worker_nodes = len(status["nodes"]) - 1
         if self.start_hook:
             # Databricks' hook ends an idle cluster through this.
             vars(_tunnel.import_ray(_RAYS_MODULE))["_active_ray_cluster"] = self

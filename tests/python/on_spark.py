@@ -3,7 +3,9 @@
 import contextlib
 import glob
 import inspect
+import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +22,7 @@ from pyspark.sql import SparkSession
 from ray.util.spark.start_hook_base import RayOnSparkStartHook
 from spark_survey import survey
 
+import raylift
 from raylift import spark as ours
 from raylift.spark import setup_global_ray_cluster, setup_ray_cluster, shutdown_ray_cluster
 
@@ -46,6 +49,12 @@ def workers():
     return sum(node["Alive"] for node in ray.nodes()) - 1
 
 
+def on_gcs(action):
+    """Waits until a head is halfway through its start."""
+    until(lambda: subprocess.run(["pgrep", "-x", "gcs_server"], capture_output=True).stdout)
+    action()
+
+
 def is_free(spark):
     """No job is left, and a barrier stage gets every slot at once."""
     context = spark.sparkContext
@@ -55,8 +64,13 @@ def is_free(spark):
     check.assertNotIn("RAY_ADDRESS", os.environ)
 
 
+def mark():
+    print("=== mark", file=sys.stderr, flush=True)
+
+
 def life():
     spark = session()
+    mark()
     address, client = setup_ray_cluster(
         min_worker_nodes=1,
         max_worker_nodes=3,
@@ -70,6 +84,11 @@ def life():
     check.assertRegex(f"{address} {client}", r"^10.88.0.1:\d+ ray://10.88.0.1:\d+$")
     ray.init()
     check.assertEqual(workers(), 1)
+    cluster = raylift.Cluster(raylift.list_clusters()[0].name)
+    worker = cluster.status().nodes[1].name
+    until(
+        lambda: re.search("(?s)Ray runtime started.*==> raylet.out", cluster.logs(worker)[worker])
+    )
     ray.autoscaler.sdk.request_resources(num_cpus=6)
     until(lambda: workers() == 3)
     found = survey()
@@ -79,6 +98,7 @@ def life():
         check.assertEqual(
             (worker["gpus"], {key: worker["resources"][key] for key in wanted}), ("", wanted)
         )
+    mark()
     # Ctrl-C ends the user's own job, and no worker.
     jobs = spark.sparkContext.statusTracker().getActiveJobsIds
     of_workers = set(jobs())
@@ -93,11 +113,15 @@ def life():
         with check.assertRaises((KeyboardInterrupt, Py4JError)):
             spark.sparkContext.parallelize([300], 1).map(time.sleep).collect()
         until(has_only_workers)
+    executors = spark.sparkContext._jsc.sc().statusTracker().getExecutorInfos
+    until(lambda: sum(executor.numRunningTasks() for executor in executors()) == 3)
     check.assertCountEqual(survey(), found)
+    mark()
     ray.autoscaler.sdk.request_resources(num_cpus=0)
     until(lambda: workers() == 1)
     check.assertEqual(spark.range(10).count(), 10)
     shutdown_ray_cluster()
+    mark()
     check.assertFalse(ray.is_initialized())
     is_free(spark)
     spark.stop()
@@ -155,6 +179,13 @@ def arguments():
     check.assertRaisesRegex(RuntimeError, "already", setup_ray_cluster, max_worker_nodes=1)
     shutdown_ray_cluster()
 
+    threading.Thread(target=on_gcs, args=[lambda: os.kill(os.getpid(), signal.SIGINT)]).start()
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        check.assertRaises(KeyboardInterrupt, setup_ray_cluster, max_worker_nodes=1)
+    check.assertIn("interrupted; Ray is being shut down", said.getvalue())
+    check.assertNotIn("left running", said.getvalue())
+    check.assertEqual(raylift.list_clusters(), [])
+
     setup_ray_cluster(max_worker_nodes=ours.MAX_NUM_WORKER_NODES, **TWO_CPUS)
     ray.init()
     check.assertEqual(len(survey()), 4)
@@ -201,7 +232,14 @@ def modes():
         )
         job, handler, port = Hook.calls
         check.assertEqual((job, handler.address, port), ("job", address, 8300))
-        ray.init()
+        rays = ray.util.spark.cluster_init.RayClusterOnSpark(*[None] * 11)
+        check.assertEqual([name for name in dir(rays) if not hasattr(handler, name)], [])
+        check.assertEqual((handler.min_worker_nodes, handler.max_worker_nodes), (1, 1))
+        handler.wait_until_ready()
+        handler.connect()
+        handler.disconnect()
+        check.assertFalse(ray.is_initialized())
+        handler.connect()
         [worker] = survey()
         check.assertEqual(
             (worker["word"], worker["directory"][:19]), ("sesame", "/var/tmp/it's here/")
@@ -277,6 +315,24 @@ def local():
         spark.stop()
         until(lambda: "RAY_ADDRESS" not in os.environ)
         spark = session("local[2]")
+    shutdown_ray_cluster()
+    spark.stop()
+
+
+def slow_head():
+    def pause():
+        head = ["-f", "bin/ray start.* --head"]
+        subprocess.run(["pkill", "-STOP", *head], check=True)
+        time.sleep(50)
+        subprocess.run(["pkill", "-CONT", *head], check=True)
+
+    spark = session()
+    pausing = threading.Thread(target=on_gcs, args=[pause])
+    pausing.start()
+    setup_ray_cluster(max_worker_nodes=2, **TWO_CPUS)
+    pausing.join()
+    ray.init()
+    check.assertEqual(workers(), 2)
     shutdown_ray_cluster()
     spark.stop()
 

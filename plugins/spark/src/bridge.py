@@ -29,6 +29,9 @@ LEAVING_SECONDS = 30
 # A cancelled task cannot say what became of its logs, so it first gets this long to end by itself.
 COLLECTING_SECONDS = 15
 
+# Spark warns of each task that it cancels, and a drained worker ends by itself within this time.
+DRAINING_SECONDS = 4
+
 Json = dict[str, Any]
 
 
@@ -173,6 +176,10 @@ class Worker:
     def is_collecting(self) -> bool:
         in_time = self.left is not None and time.monotonic() < self.left + COLLECTING_SECONDS
         return bool(self.collects_logs and self.has_job and self.host and in_time)
+
+    def may_end_by_itself(self) -> bool:
+        in_time = self.left is not None and time.monotonic() < self.left + DRAINING_SECONDS
+        return self.is_collecting() or bool(self.has_job and self.host and in_time)
 
 
 class Bridge:
@@ -321,7 +328,7 @@ class Bridge:
         now = time.monotonic()
         for worker in list(self._workers.values()):
             holds_slot = self._follow(worker)
-            if worker.left is None or worker.is_collecting():
+            if worker.left is None or worker.may_end_by_itself():
                 continue
             if worker.has_job:
                 if worker.collects_logs and worker.host:

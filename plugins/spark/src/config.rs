@@ -24,7 +24,7 @@ pub struct Config {
     /// Let a plain `ray.init()` on this computer find the cluster. There can be only one.
     #[serde(default)]
     pub(crate) global: bool,
-    /// Refuse workers with under 4 CPUs or 10 GiB of heap, in place of a warning.
+    /// Refuse workers with under 4 CPUs or 10 GiB of heap, in place of a note.
     #[serde(default)]
     pub(crate) strict_mode: bool,
     /// How long to wait for an executor, or for the next worker to get a slot. By default 120.

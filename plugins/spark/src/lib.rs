@@ -5,6 +5,7 @@ mod config;
 mod head;
 mod node;
 mod prepare;
+mod share;
 mod sizing;
 #[cfg(test)]
 mod tests;

@@ -242,6 +242,14 @@ def meet(address: list[str]) -> socket.socket | None:
         return None
 
 
+def without_secrets(text: str) -> str:
+    """The boot script's second line lists those that its commands hold."""
+    _, is_listed, listed = (HOME / "boot.sh").read_text().split("\n")[1].partition("# secrets: ")
+    for secret in sorted(filter(None, json.loads(listed) if is_listed else []), key=len)[::-1]:
+        text = text.replace(secret, "***")
+    return text
+
+
 def keep_worker(is_told_to_end: Callable[[], bool]) -> str:
     """It runs the worker's commands, and lasts as long as its task, its raylet and its head."""
     (HOME / "bin").mkdir()
@@ -263,13 +271,18 @@ def keep_worker(is_told_to_end: Callable[[], bool]) -> str:
     while boot.poll() is None:
         if is_cancelled():
             return "its task was cancelled"
+    printed = without_secrets((HOME / "boot.log").read_text(errors="replace"))
     (HOME / "boot.sh").unlink()
     if boot.returncode:
-        lines = (HOME / "boot.log").read_text(errors="replace").splitlines()
+        lines = printed.splitlines()
         tail = "".join(f"\n  {line[:300]}" for line in [*filter(str.strip, lines)][-12:])
         return (
             f"its commands exited with status {boot.returncode} on `{socket.gethostname()}`{tail}"
         )
+
+    with contextlib.suppress(OSError, KeyError):
+        # Ray's dashboard passes on the files there, and `raylift logs` asks it.
+        Path(started()["session"], "logs/raylift-setup.log").write_text(printed)
 
     gcs, head = started().get("gcs"), None
     raylets = [process for process in processes() if gcs and is_alive(process, "raylet")]

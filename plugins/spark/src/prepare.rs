@@ -6,6 +6,7 @@ use raylift_sdk::{Cluster, Error, ErrorKind, Level, Prepared, Result, Step};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 
+use crate::share::share;
 use crate::sizing::{Shape, Size, Sizer};
 use crate::{Spark, bridge};
 
@@ -117,6 +118,11 @@ pub(crate) fn size(cluster: &Cluster<Spark>, shape: &Shape) -> Result<(Prepared,
         Prepared {
             node_types: node_types.into(),
             data,
+            changes: sizer
+                .notes
+                .iter()
+                .map(|note| format!("sizes where {note}"))
+                .collect(),
             volatile: true,
             ..Prepared::default()
         },
@@ -182,7 +188,19 @@ fn when_ready(cluster: &Cluster<Spark>, read_only: bool) -> Result<Step<Prepared
     {
         return wait("waiting for more executors", 100);
     }
-    let (prepared, warnings) = size(cluster, &shape)?;
+    let (mut prepared, warnings) = size(cluster, &shape)?;
+    let has_head = cluster
+        .host
+        .trees()?
+        .iter()
+        .any(|tree| tree.name != bridge::TREE);
+    // Only the call that has started the application says what it takes.
+    if read_only || has_head || cluster.resume.is_none() {
+        prepared.changes.clear();
+    } else {
+        prepared.changes.dedup();
+        prepared.changes.push(share(cluster, &shape, &prepared));
+    }
     let news = warnings
         .iter()
         .enumerate()

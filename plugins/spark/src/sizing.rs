@@ -32,6 +32,8 @@ pub(crate) struct Sizer<'a> {
     shape: &'a Shape,
     /// Each with its hint.
     pub(crate) warnings: Vec<String>,
+    /// Advice on sizes that work, but could be better.
+    pub(crate) notes: Vec<String>,
 }
 
 fn invalid(message: String, hint: impl Into<String>) -> Error {
@@ -188,6 +190,7 @@ impl<'a> Sizer<'a> {
             config,
             shape,
             warnings,
+            notes: Vec::new(),
         })
     }
 
@@ -311,8 +314,7 @@ impl<'a> Sizer<'a> {
             }
         }
         if asked.is_none() && (cpus, gpus) != computer {
-            self.warnings.push(format!(
-                "a worker gets {cpus} of the {} CPUs and {gpus} of the {} GPUs of `{}`, as an executor has; to use them all, raise `spark.executor.cores` and `spark.executor.resource.gpu.amount`",
+            self.notes.push(format!("a worker gets {cpus} of the {} CPUs and {gpus} of the {} GPUs of `{}`, as an executor has; to use them all, raise `spark.executor.cores` and `spark.executor.resource.gpu.amount`",
                 computer.0, computer.1, shape.worker.host
             ));
         }
@@ -358,8 +360,13 @@ impl<'a> Sizer<'a> {
             .saturating_mul(memory.saturating_add(store))
             .saturating_add(self.shape.executor_memory);
         if needed as f64 > computer.memory as f64 * USABLE {
-            self.warnings.push(format!(
-                "an executor and its workers may take {} of the {} of `{}`; to stay under 80%, lower {} or {}",
+            // Ray's own default sizes pass 80% too.
+            let list = if needed > computer.memory {
+                &mut self.warnings
+            } else {
+                &mut self.notes
+            };
+            list.push(format!("an executor and its workers may take {} of the {} of `{}`; to stay under 80%, lower {} or {}",
                 gib(needed),
                 gib(computer.memory),
                 computer.host,
@@ -383,10 +390,10 @@ impl<'a> Sizer<'a> {
         if self.config.strict_mode && !lacks.is_empty() {
             return Err(invalid(
                 lacks.join("\n"),
-                "without `strict_mode`, this is only a warning",
+                "without `strict_mode`, this is only a note",
             ));
         }
-        self.warnings.extend(lacks);
+        self.notes.extend(lacks);
         Ok(Size {
             cpus,
             gpus,

@@ -44,7 +44,7 @@ fn sized(resources: Value, edit: Value) -> String {
                 worker["max_workers"],
                 size["CPU"],
                 size["GPU"],
-                warnings.join("; ")
+                [warnings, prepared.changes.clone()].concat().join("; ")
             )
         }
         Err(error) => format!("{}; {}", error.message, error.hint.unwrap_or_default()),
@@ -84,7 +84,7 @@ fn a_worker_is_as_large_as_spark_can_make_it() {
         (
             json!({}),
             json!({"version": "3.3.4"}),
-            "8 of 2+0; a worker has under 4 CPUs (2); raise `spark.task.cpus`",
+            "8 of 2+0; sizes where a worker has under 4 CPUs (2); raise `spark.task.cpus`",
         ),
         (
             json!({}),

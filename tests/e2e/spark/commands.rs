@@ -54,6 +54,7 @@ fn a_cluster_comes_up_scales_outlives_an_executor_and_goes() {
         );
         file["provider"]["conf"]["spark.executor.resource.gpu.amount"] = json!(2);
         file["provider"]["conf"]["spark.executorEnv.WORD"] = json!("it's ${secret:WORD}");
+        file["worker_setup_commands"] = json!(["echo word: ${secret:WORD}"]);
         (
             file["provider"]["collect_log_to_path"],
             file["idle_timeout_minutes"],
@@ -71,6 +72,11 @@ fn a_cluster_comes_up_scales_outlives_an_executor_and_goes() {
             .says("a worker has under 4 CPUs (2)");
         assert_eq!(user.up(), "");
         assert!(!user.has_stored("sesame") && !sh("ps -ewwo args").contains("sesame"));
+        until("the worker's log is there, without the secret", || {
+            user.run("logs c --node worker-1")
+                .stdout
+                .contains("word: ***")
+        });
 
         user.run_args(&[
             "exec",

@@ -27,7 +27,20 @@ fn run(user: &User, part: &str) -> Outcome {
 
 #[test]
 fn a_cluster_scales_and_goes_and_the_session_is_still_of_use() {
-    on_spark(&[], |_, user| drop(run(user, "life")));
+    on_spark(&[], |_, user| {
+        let life = run(user, "life")
+            .says("2 to 6 of the session's 8 cores for Ray's workers")
+            .says("with RAY_AUTH_TOKEN set to the text of")
+            .never_says("warning:");
+        // Spark also warns as it starts, and of the jobs that the test itself cancels.
+        let parts: Vec<_> = life.stderr.split("=== mark").collect();
+        for healthy in [parts[1], parts[3]] {
+            assert!(
+                !healthy.contains(" WARN ") && !healthy.contains(" ERROR "),
+                "{healthy}"
+            );
+        }
+    });
 }
 
 #[test]
@@ -38,6 +51,11 @@ fn arguments_are_taken_and_refused_as_by_ray() {
 #[test]
 fn hooks_tokens_and_global_mode_work() {
     on_spark(&[Need::Full], |_, user| drop(run(user, "modes")));
+}
+
+#[test]
+fn workers_outlast_a_head_that_is_slow_to_start() {
+    on_spark(&[Need::Full], |_, user| drop(run(user, "slow_head")));
 }
 
 #[test]
