@@ -2,6 +2,7 @@
 //!
 //! Nothing here prints, or looks for a variable or a home directory by itself.
 
+mod archive;
 mod autoscaler;
 mod backend;
 pub mod cluster;

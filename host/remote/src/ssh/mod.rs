@@ -2,7 +2,7 @@
 
 mod failure;
 pub mod key_pair;
-mod route;
+
 pub mod tenant_keys;
 
 use std::collections::{BTreeMap, HashMap};
@@ -20,11 +20,10 @@ use raylift_core::names::slug;
 use raylift_core::tenancy::Policy;
 use raylift_sys::network::resolve_allowed;
 use raylift_sys::{Environment, Tool, files, lock, not_run};
+use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
-
-pub use self::route::Route;
 
 /// How long an idle connection stays for the next command.
 const KEPT_FOR: &str = "180";
@@ -65,6 +64,15 @@ pub struct SshLogin {
     pub cluster: Option<String>,
     /// For a controller on the head, which does not have the user's ssh config. By the hosts' names.
     pub routes: Arc<BTreeMap<String, Route>>,
+}
+
+/// How a host is reached from its own network.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    /// None where its name does.
+    pub address: Option<String>,
+    pub port: u16,
+    pub user: String,
 }
 
 /// Whether text can only be read as a host, by ssh and by the shell of a proxy command.

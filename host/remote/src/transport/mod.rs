@@ -1,6 +1,7 @@
 //! How commands, ports and files reach one host.
 
 mod local;
+pub mod route;
 mod script;
 mod ssh;
 

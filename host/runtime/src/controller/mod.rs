@@ -15,7 +15,7 @@ use raylift_core::health::NodeFailure;
 use raylift_core::names::{ClusterName, slug};
 use raylift_core::scale::Obstacle;
 use raylift_remote::ssh::Route;
-use raylift_sys::{Dirs, unix_time};
+use raylift_sys::Dirs;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -112,32 +112,6 @@ pub(crate) const FALLBACK: Autostop = Autostop {
     max_age_minutes: None,
     max_cost: None,
 };
-
-/// A tar archive.
-pub(crate) struct Bundle(tar::Builder<Vec<u8>>);
-
-impl Bundle {
-    pub(crate) fn new() -> Self {
-        Self(tar::Builder::new(Vec::new()))
-    }
-
-    pub(crate) fn add(&mut self, path: &str, contents: &[u8]) -> Result<()> {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(contents.len() as u64);
-        header.set_mode(0o600);
-        // Sweeps of temporary files go by age, and a date ahead of the head's clock makes tar complain.
-        header.set_mtime(unix_time().saturating_sub(24 * 3600));
-        Ok(self.0.append_data(&mut header, path, contents)?)
-    }
-
-    pub(crate) fn add_json(&mut self, path: &str, value: Value) -> Result<()> {
-        self.add(path, value.to_string().as_bytes())
-    }
-
-    pub(crate) fn finish(self) -> Result<Vec<u8>> {
-        Ok(self.0.into_inner()?)
-    }
-}
 
 /// A controller's directory on this machine.
 pub(crate) fn local_directory(dirs: &Dirs, plugin: &str, cluster: &ClusterName) -> PathBuf {

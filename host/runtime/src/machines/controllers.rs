@@ -23,9 +23,10 @@ use super::probe::{
     local_controller_directory,
 };
 use super::work::running_head;
+use crate::archive::Archive;
 use crate::cluster::Cluster;
 use crate::controller::channel::{ControllerChannel, ControllerProbe};
-use crate::controller::{Bundle, keys};
+use crate::controller::keys;
 
 const BEAT: Duration = Duration::from_secs(1);
 /// Where the file has no idle limit of its own, a command that ends sooner makes no connection for this.
@@ -344,7 +345,7 @@ pub(crate) async fn monitor(
 
 /// Leaves a job to the controller, which retries it and then removes the cluster.
 pub(crate) async fn hand_over(cluster: &Cluster, submission: &Submission) -> Result<()> {
-    let mut bundle = Bundle::new();
+    let mut bundle = Archive::new();
     for (name, contents) in &submission.packages {
         bundle.add(&format!("job/{name}"), contents)?;
     }

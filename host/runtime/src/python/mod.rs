@@ -15,7 +15,7 @@ use serde_json::json;
 
 pub(crate) use self::requirements::RequirementFiles;
 pub(crate) use self::uv::UvFinder;
-use crate::controller::Bundle;
+use crate::archive::Archive;
 
 /// Ray has no wheels for a Python before this one.
 const OLDEST_PYTHON: [u32; 2] = [3, 9];
@@ -118,7 +118,7 @@ pub(crate) fn request(
             preferred_ray.collect::<String>() + &preferred.packages,
         ),
     ];
-    let mut archive = Bundle::new();
+    let mut archive = Archive::new();
     for (name, text) in &own {
         archive.add(name, text.as_bytes())?;
     }

@@ -2,20 +2,20 @@
 
 use std::io::{Cursor, Read};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::hash::sha256_hex;
 use raylift_remote::node::environment::{UV_VERSION, UV_WHEELS, UvSource, UvWheel};
-use raylift_sys::files;
-use raylift_sys::network::label;
+use raylift_sys::network::{Network, label};
+use raylift_sys::{Environment, files};
 use url::Url;
-
-use crate::location::Connector;
 
 const MAX_BYTES: usize = 64 << 20;
 
 pub(crate) struct UvFinder {
-    connector: Connector,
+    env: Arc<Environment>,
+    network: Network,
     /// Many nodes may ask at once, and one download serves them all.
     turn: tokio::sync::Mutex<()>,
 }
@@ -33,15 +33,16 @@ fn extract(wheel: &[u8]) -> zip::result::ZipResult<Vec<u8>> {
 }
 
 impl UvFinder {
-    pub(crate) fn new(connector: &Connector) -> Self {
+    pub(crate) fn new(env: Arc<Environment>, network: Network) -> Self {
         Self {
-            connector: connector.clone(),
+            env,
+            network,
             turn: tokio::sync::Mutex::default(),
         }
     }
 
     async fn download(&self, wheel: &UvWheel) -> Result<Vec<u8>> {
-        let (env, network) = (&self.connector.env, self.connector.catalog().network);
+        let (env, network) = (&self.env, &self.network);
         if env
             .variable("UV_OFFLINE")
             .is_some_and(|value| !["", "0", "false"].contains(&value.as_str()))
@@ -87,7 +88,7 @@ impl UvFinder {
 
 impl UvSource for UvFinder {
     async fn find(&self, system: &str) -> Result<PathBuf> {
-        let (_turn, env) = (self.turn.lock().await, &self.connector.env);
+        let (_turn, env) = (self.turn.lock().await, &self.env);
         let failed = |why: &str| {
             Error::new(ErrorKind::NodeFailed, format!("the node has no uv, and neither it nor this machine can download it: {why}"))
                 .hint("install uv on the node or on this machine, or name a package index in `UV_DEFAULT_INDEX`")

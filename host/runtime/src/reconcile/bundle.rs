@@ -17,9 +17,10 @@ use raylift_sys::{VERSION, files, secrets};
 use serde_json::{Value, json};
 
 use super::Reconciliation;
+use crate::archive::Archive;
 use crate::cluster::Cluster;
 use crate::controller::channel::ControllerProbe;
-use crate::controller::{Bundle, CREDENTIALS, ControllerConfig, FORMAT, InstalledVersions};
+use crate::controller::{CREDENTIALS, ControllerConfig, FORMAT, InstalledVersions};
 use crate::machines::mounts::keeps_pristine_copies;
 use crate::machines::observe::View;
 
@@ -270,7 +271,7 @@ impl Reconciliation {
     /// A newer plugin that the head has already stays.
     fn add_plugin(
         &self,
-        bundle: &mut Bundle,
+        bundle: &mut Archive,
         before: &InstalledVersions,
         installed_versions: &mut InstalledVersions,
     ) -> Result<()> {
@@ -306,7 +307,7 @@ impl Reconciliation {
         routes: BTreeMap<String, Route>,
         head: Option<&Shell>,
     ) -> Result<(Vec<u8>, Option<File>)> {
-        let (cluster, mut bundle, mut binary) = (&self.cluster, Bundle::new(), None);
+        let (cluster, mut bundle, mut binary) = (&self.cluster, Archive::new(), None);
         let plugin = &cluster.location.plugin;
         let mut installed_versions = InstalledVersions {
             config: self.controller_digest(),

@@ -11,6 +11,7 @@ use raylift_core::plan::MachineState;
 use raylift_core::text::is_newer;
 use raylift_remote::node::Shell;
 use raylift_remote::node::setup::Guard;
+use raylift_remote::transport::route::route_without_ssh_config;
 use raylift_sys::{VERSION, files, lock};
 
 use super::Reconciliation;
@@ -181,8 +182,7 @@ impl ControllerInstaller {
                 );
                 async move {
                     Result::<_>::Ok(
-                        connection
-                            .route_without_ssh_config()
+                        route_without_ssh_config(&connection)
                             .await?
                             .map(|route| (host, route)),
                     )

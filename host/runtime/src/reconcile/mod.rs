@@ -87,7 +87,10 @@ impl Reconciliation {
             file_changes: Mutex::default(),
             has_pristine_copies: AtomicBool::new(false),
             controller_key: Mutex::default(),
-            environment: SharedEnvironment::new(UvFinder::new(&cluster.connector)),
+            environment: SharedEnvironment::new(UvFinder::new(
+                cluster.env.clone(),
+                cluster.connector.catalog().network,
+            )),
             left_behind: Mutex::default(),
         })
     }

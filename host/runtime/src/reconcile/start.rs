@@ -7,6 +7,7 @@ use raylift_core::text::Secret;
 use raylift_plugin::machine::Host;
 use raylift_remote::node::processes::{RayIdentity, Stop};
 use raylift_remote::node::setup::Setup;
+use raylift_remote::transport::route::own_route;
 use raylift_sys::files;
 
 use super::progress::JoinInfo;
@@ -40,7 +41,7 @@ impl Update {
         {
             return Ok(address);
         }
-        Ok(head.own_route().await?.address.unwrap_or(address))
+        Ok(own_route(head).await?.address.unwrap_or(address))
     }
 
     async fn join(
