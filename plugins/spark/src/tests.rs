@@ -58,7 +58,7 @@ fn a_worker_is_as_large_as_spark_can_make_it() {
         (
             json!({}),
             json!({}),
-            "2 of 8+2; a worker gets 8 of the 16 CPUs and 2 of the 4 GPUs",
+            "2 of 8+2; sizes where a worker gets 8 of the 16 CPUs and 2 of the 4 GPUs",
         ),
         (
             json!({}),
