@@ -6,9 +6,10 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const PLUGINS: [&str; 6] = [
+const PLUGINS: [&str; 7] = [
     "raylift-plugin-localhost",
     "raylift-plugin-onprem",
+    "raylift-plugin-aws",
     "raylift-plugin-gcp",
     "raylift-plugin-anyscale",
     "raylift-plugin-kubernetes",

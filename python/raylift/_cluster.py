@@ -211,15 +211,16 @@ class Cluster:
         *,
         workers_only: bool = False,
         keep_min_workers: bool = False,
+        delete: bool = False,
         adopt: bool = False,
         forget: bool = False,
     ) -> Plan:
-        """Removes it, and gives what was done."""
+        """Removes it, and gives what was done. `delete` overrides `cache_stopped_nodes`."""
         keeps_head = workers_only or keep_min_workers
         if not keeps_head:
             self.close()
         kept = {"workers_only": workers_only, "keep_min_workers": keep_min_workers}
-        document = self._change("down", yes=True, adopt=adopt, forget=forget, **kept)
+        document = self._change("down", yes=True, delete=delete, adopt=adopt, forget=forget, **kept)
         if not keeps_head:
             _tunnel.close_all(document["name"])
         return _plan(document)

@@ -10,12 +10,15 @@ use crate::provider::section;
 use crate::wit::exports::raylift::provider::provider;
 use crate::wit::raylift::provider::{system, types};
 use crate::wit_discovery::exports::raylift::provider::discovery;
+use crate::wit_doctor::exports::raylift::provider::doctor;
 use crate::wit_importing::exports::raylift::provider::importing;
+use crate::wit_infrastructure::exports::raylift::provider::infrastructure;
 use crate::wit_machines::exports::raylift::provider::machines;
 use crate::wit_managed::exports::raylift::provider::managed;
 use crate::wit_suspend::exports::raylift::provider::suspend;
 use crate::{
-    Cluster, Discover, Found, Import, Machine, Machines, Provider, Result, Step, Suspend, Unit,
+    Check, Cluster, Discover, Doctor, Found, Import, Infrastructure, Machine, Machines, Provider,
+    Result, Step, Suspend, Unit,
 };
 
 pub struct Exported<P>(PhantomData<P>);
@@ -258,6 +261,29 @@ impl<P: Suspend> suspend::Guest for Exported<P> {
         resume: Option<String>,
     ) -> Result<types::Progress> {
         P::start(&enter(cluster, resume)?, &ids).map(progress)
+    }
+}
+
+impl<P: Infrastructure> infrastructure::Guest for Exported<P> {
+    fn is_current(cluster: types::Cluster) -> Result<bool> {
+        P::is_current(&enter(cluster, None)?)
+    }
+
+    fn clean_up(
+        cluster: types::Cluster,
+        resume: Option<String>,
+    ) -> Result<infrastructure::CleanUpProgress> {
+        Ok(answer(
+            P::clean_up(&enter(cluster, resume)?)?,
+            infrastructure::CleanUpProgress::Done,
+            infrastructure::CleanUpProgress::Pending,
+        ))
+    }
+}
+
+impl<P: Doctor> doctor::Guest for Exported<P> {
+    fn run_checks(cluster: types::Cluster) -> Result<Vec<Check>> {
+        P::checks(&enter(cluster, None)?)
     }
 }
 

@@ -207,6 +207,17 @@ impl Request {
         }
     }
 
+    /// Sends these names and values as an HTML form does.
+    #[must_use]
+    pub fn form(self, fields: &[(impl AsRef<str>, impl AsRef<str>)]) -> Self {
+        let fields: Vec<_> = fields
+            .iter()
+            .map(|(name, value)| format!("{}={}", encode(name.as_ref()), encode(value.as_ref())))
+            .collect();
+        let body = fields.join("&").replace("%20", "+").into_bytes();
+        Self { body, ..self }.header("content-type", "application/x-www-form-urlencoded")
+    }
+
     /// # Panics
     ///
     /// Where `body` has no JSON form, as for a map whose keys are not text.

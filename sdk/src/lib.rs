@@ -80,8 +80,8 @@ pub mod wit {
     wit_bindgen::generate!({
         path: "../wit",
         inline: "package raylift:sdk; world base {
-            include raylift:provider/capabilities@1.0.0;
-            export raylift:provider/provider@1.0.0;
+            include raylift:provider/capabilities@1.1.0;
+            export raylift:provider/provider@1.1.0;
         }",
         generate_all,
         pub_export_macro: true,
@@ -98,8 +98,8 @@ pub mod wit {
 pub mod wit_machines {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-machines; world only-machines { export raylift:provider/machines@1.0.0; }",
-        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-machines; world only-machines { export raylift:provider/machines@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_machines_bindings",
@@ -112,8 +112,8 @@ pub mod wit_machines {
 pub mod wit_managed {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-managed; world only-managed { export raylift:provider/managed@1.0.0; }",
-        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-managed; world only-managed { export raylift:provider/managed@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_managed_bindings",
@@ -126,8 +126,8 @@ pub mod wit_managed {
 pub mod wit_suspend {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-suspend; world only-suspend { export raylift:provider/suspend@1.0.0; }",
-        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-suspend; world only-suspend { export raylift:provider/suspend@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_suspend_bindings",
@@ -140,8 +140,8 @@ pub mod wit_suspend {
 pub mod wit_discovery {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-discovery; world only-discovery { export raylift:provider/discovery@1.0.0; }",
-        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-discovery; world only-discovery { export raylift:provider/discovery@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_discovery_bindings",
@@ -154,8 +154,8 @@ pub mod wit_discovery {
 pub mod wit_importing {
     wit_bindgen::generate!({
         path: "../wit",
-        inline: "package raylift:sdk-importing; world only-importing { export raylift:provider/importing@1.0.0; }",
-        with: { "raylift:provider/types@1.0.0": crate::wit::raylift::provider::types },
+        inline: "package raylift:sdk-importing; world only-importing { export raylift:provider/importing@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
         generate_all,
         pub_export_macro: true,
         export_macro_name: "export_importing_bindings",
@@ -163,10 +163,38 @@ pub mod wit_importing {
     });
 }
 
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_infrastructure {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-infrastructure; world only-infrastructure { export raylift:provider/infrastructure@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_infrastructure_bindings",
+        default_bindings_module: "raylift_sdk::wit_infrastructure",
+    });
+}
+
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_doctor {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-doctor; world only-doctor { export raylift:provider/doctor@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_doctor_bindings",
+        default_bindings_module: "raylift_sdk::wit_doctor",
+    });
+}
+
 pub use error::Result;
 pub use host::Host;
 pub use machine::{Created, Machines, Tags, Unit, tag};
-pub use optional::{Discover, Found, Import, Imported, Suspend};
+pub use optional::{Discover, Doctor, Found, Import, Imported, Infrastructure, Suspend};
 pub use provider::{
     Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section,
 };
@@ -175,6 +203,7 @@ pub use wit::raylift::provider::system::Level;
 pub use wit::raylift::provider::types::{
     Endpoint, Error, ErrorKind, MachineState, Route, UrlRoute,
 };
+pub use wit_doctor::exports::raylift::provider::doctor::{Check, Verdict};
 pub use wit_machines::exports::raylift::provider::machines::{
     Access, Host as Computer, LocalAccess, Machine, SshAccess,
 };
@@ -202,6 +231,12 @@ macro_rules! export {
     };
     (@Import) => {
         $crate::wit_importing::export_importing_bindings!(RayliftPlugin);
+    };
+    (@Infrastructure) => {
+        $crate::wit_infrastructure::export_infrastructure_bindings!(RayliftPlugin);
+    };
+    (@Doctor) => {
+        $crate::wit_doctor::export_doctor_bindings!(RayliftPlugin);
     };
     ($provider:ty: $($interface:ident),+) => {
         #[doc(hidden)]

@@ -44,6 +44,10 @@ pub mod tag {
     pub const CREATOR: &str = "raylift-creator";
     /// A digest of the `node_config`. Machines with the same one are alike.
     pub const LAUNCH: &str = "raylift-launch";
+    /// Which of its type's workers it is, counted from 1.
+    pub const SLOT: &str = "raylift-slot";
+    /// On a worker that the host has stopped in place of terminating it. Clear it to use the machine again.
+    pub const CACHED: &str = "raylift-cached";
     /// Empty until Ray has been started.
     pub const START: &str = "raylift-start";
 }

@@ -3,7 +3,47 @@
 use serde_json::Value;
 
 use crate::managed::State;
-use crate::{Cluster, Host, Provider, Result, Step, Tags};
+use crate::{Check, Cluster, Host, Provider, Result, Step, Tags, Verdict};
+
+/// For a provider of machines whose `prepare` makes things for one cluster, such as a firewall.
+pub trait Infrastructure: Provider {
+    /// Whether the platform still matches [`Cluster::data`]. If it does not, a launch prepares again.
+    fn is_current(cluster: &Cluster<Self>) -> Result<bool>;
+
+    /// Removes those things, unless a machine still uses them. Describes what remains and is billed.
+    fn clean_up(cluster: &Cluster<Self>) -> Result<Step<Vec<String>>>;
+}
+
+/// For a provider that adds its own checks to `raylift doctor`.
+pub trait Doctor: Provider {
+    /// Checks what a launch will need, and changes nothing.
+    fn checks(cluster: &Cluster<Self>) -> Result<Vec<Check>>;
+}
+
+impl Check {
+    /// A check that passes with a message, or fails with an error and its hint.
+    pub fn new(subject: impl Into<String>, result: Result<String>) -> Self {
+        let (verdict, message, hint) = match result {
+            Ok(message) => (Verdict::Ok, message, None),
+            Err(error) => (Verdict::Error, error.message, error.hint),
+        };
+        Self {
+            subject: subject.into(),
+            verdict,
+            message,
+            hint,
+        }
+    }
+
+    /// Makes a failure a warning, which does not fail `doctor`.
+    #[must_use]
+    pub fn only_warns(mut self) -> Self {
+        if self.verdict == Verdict::Error {
+            self.verdict = Verdict::Warning;
+        }
+        self
+    }
+}
 
 /// For a provider whose machines can be powered off with their disks kept. It gives users `raylift
 /// stop` and `start`. For a managed cluster, `ids` is empty.

@@ -1,6 +1,7 @@
 //! The `raylift` binary, from the outside.
 
 mod anyscale;
+mod aws;
 mod cli;
 mod controller;
 mod daily;

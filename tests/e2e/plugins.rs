@@ -221,10 +221,10 @@ fn what_is_not_a_plugin_for_this_raylift_is_refused_with_the_reason() {
     refused(b"#!/bin/sh".into()).says("not a WebAssembly component");
     refused(component("fake")[..5000].into()).says("it is damaged");
 
-    refused(edited(&[("@1.0.0", "@0.1.0")]))
+    refused(edited(&[("@1.1.0", "@0.1.0")]))
         .says("built for interface 0.1.0")
         .says("plugin build");
-    let mut future = edited(&[("/machines@1.0.0", "/machines@1.3.0")]);
+    let mut future = edited(&[("/machines@1.1.0", "/machines@1.3.0")]);
     refused(future.clone())
         .says("built for interface 1.3.0")
         .says("shows interface 1.3.0 or newer");

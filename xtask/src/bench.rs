@@ -1,6 +1,7 @@
 //! Benchmarks. Each figure is the median of runs that are interleaved with its peer's.
 
 mod anyscale;
+mod aws;
 mod gcp;
 mod kubernetes;
 mod local;
@@ -18,7 +19,7 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 13] = [
     "validate",
     "plan",
     "plugin",
@@ -26,6 +27,7 @@ const NAMES: [&str; 12] = [
     "up",
     "ssh",
     "scale",
+    "aws",
     "gcp",
     "anyscale",
     "kubernetes",
@@ -48,7 +50,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
     let mut missed = Vec::new();
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
-            "ssh" | "scale" | "gcp" => missing(Need::Hosts),
+            "ssh" | "scale" | "aws" | "gcp" => missing(Need::Hosts),
             "spark" => missing(Need::Hosts).or(missing(Need::Program("java"))),
             "up" | "anyscale" => missing(Need::Namespaces),
             "kubernetes" => missing(Need::Shared("crds")).or(missing(Need::Namespaces)),
@@ -64,6 +66,12 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
             inner.env(
                 "RAYLIFT_TEST_GOOGLE",
                 tools::python_tools(&tools::GOOGLE_CLIENT)?,
+            );
+        }
+        if *name == "aws" {
+            inner.env(
+                raylift_rig::Aws::VARIABLE,
+                tools::python_tools(&tools::MOTO)?,
             );
         }
         if *name == "spark" {
@@ -113,6 +121,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "plugin" => local::plugin(&user, &mut table),
         "python" => local::python(&user, &mut table),
         "scale" => scale::scale(user, binary, &mut table),
+        "aws" => aws::aws(user, &mut table),
         "gcp" => gcp::gcp(user, &mut table),
         "anyscale" => anyscale::anyscale(user, &mut table),
         "kubernetes" => kubernetes::kubernetes(&user, &mut table),

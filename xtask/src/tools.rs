@@ -11,6 +11,7 @@ const OLDEST_RAY: &str = "2.40.0";
 pub(crate) const TOO_OLD_RAY: &str = "2.20.0";
 pub(crate) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
 pub(crate) const SCHEMATHESIS: &str = "schemathesis==4.32.5";
+pub(crate) const MOTO: [&str; 2] = ["moto[server]==5.2.7", "boto3==1.45.9"];
 pub(crate) const GOOGLE_CLIENT: [&str; 2] =
     ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
 /// The version that the reference implementation comes from, and the newest.

@@ -26,6 +26,8 @@ pub struct Desired {
     pub no_wait: bool,
     /// The controller creates the workers that are missing.
     pub controller_creates: bool,
+    /// A machine that is no longer needed is only stopped, where its provider asks for that.
+    pub caches_machines: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -125,6 +127,8 @@ pub struct Node {
     pub misplaced: bool,
     /// The platform cannot stop it, so stopping the cluster deletes it.
     pub cannot_stop: bool,
+    /// Its provider would rather stop it than delete it, and use it again later.
+    pub cacheable: bool,
     /// It is of a spot type, but was created on demand.
     pub on_demand: bool,
     pub applied: StepDigests,

@@ -30,6 +30,8 @@ pub const SLOT: &str = "raylift-slot";
 pub const SIZE: &str = "raylift-size";
 /// From `stop` until it runs again. One that the platform has stopped does not have it.
 pub const KEPT: &str = "raylift-kept";
+/// On a worker that was stopped in place of being deleted, for its provider to use again.
+pub const CACHED: &str = "raylift-cached";
 /// On a head that autostop has powered off: the cause and the time, as in `idle-1798700000`.
 pub const AUTOSTOPPED: &str = "raylift-autostopped";
 /// From a provider, on a worker that `ray up` started: the address of the head that it has joined.

@@ -5,10 +5,12 @@
 wasmtime::component::bindgen!({
     path: "../../wit",
     inline: "package raylift:host; world plugin {
-        include raylift:provider/suspending-machines-plugin@1.0.0;
-        export raylift:provider/managed@1.0.0;
-        export raylift:provider/discovery@1.0.0;
-        export raylift:provider/importing@1.0.0;
+        include raylift:provider/suspending-machines-plugin@1.1.0;
+        export raylift:provider/managed@1.1.0;
+        export raylift:provider/discovery@1.1.0;
+        export raylift:provider/importing@1.1.0;
+        export raylift:provider/infrastructure@1.1.0;
+        export raylift:provider/doctor@1.1.0;
     }",
     imports: { default: async | trappable },
     exports: { default: async },

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use wasmparser::{Parser, Payload};
 
 /// The newest version of `raylift:provider` that this raylift has.
-const INTERFACE: &str = "1.0.0";
+const INTERFACE: &str = "1.1.0";
 /// Compiling is not sandboxed, so its input is bounded. A Python plugin takes about 20 MiB.
 pub(crate) const MAX_BYTES: usize = 128 << 20;
 

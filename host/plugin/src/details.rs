@@ -19,4 +19,6 @@ pub struct PluginDetails {
     /// Its platform starts and scales Ray itself.
     pub is_managed: bool,
     pub can_suspend: bool,
+    /// Its `prepare` makes things for one cluster, which it can check and remove.
+    pub has_infrastructure: bool,
 }

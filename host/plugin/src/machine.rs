@@ -7,6 +7,7 @@ use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::plan::MachineState;
 use raylift_core::shell::Variables;
 use raylift_core::tags::{self, Tags};
+use raylift_core::text::{neutralise, shorten};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -25,6 +26,10 @@ pub struct Machine {
     pub misplaced: bool,
     /// The platform cannot stop it, so stopping the cluster deletes it.
     pub cannot_stop: bool,
+    /// Its provider would rather stop it than delete it, and use it again later.
+    pub cacheable: bool,
+    /// It is stopped and kept for a later `create`, so it is not one of the cluster's nodes.
+    pub cached: bool,
     /// It is of a spot type, but was created on demand.
     pub on_demand: bool,
 }
@@ -129,6 +134,58 @@ pub struct Prepared {
     pub changes: Vec<String>,
 }
 
+impl Prepared {
+    /// Why no machine can be created with this result. The cluster can still be used and removed.
+    pub fn launch_error(&self) -> Option<Error> {
+        let problem = &self.data["cannot_launch"];
+        let text = |key: &str| Some(shorten(&neutralise(problem[key].as_str()?), 4000));
+        let mut error = Error::new(ErrorKind::InvalidConfig, text("message")?);
+        error.hint = text("hint");
+        Some(error)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Warning,
+    Error,
+}
+
+/// One line of `raylift doctor`.
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub subject: String,
+    pub verdict: Verdict,
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+impl Check {
+    pub fn of(subject: &str, result: Result<String>) -> Self {
+        let (verdict, message, hint) = match result {
+            Ok(message) => (Verdict::Ok, message, None),
+            Err(error) => (Verdict::Error, error.message.clone(), error.hint.clone()),
+        };
+        Self {
+            subject: subject.to_owned(),
+            verdict,
+            message,
+            hint,
+        }
+    }
+
+    /// With `mild`, an error becomes a warning.
+    #[must_use]
+    pub fn mild(mut self, mild: bool) -> Self {
+        if mild && self.verdict == Verdict::Error {
+            self.verdict = Verdict::Warning;
+        }
+        self
+    }
+}
+
 pub struct Discovered {
     pub name: String,
     pub provider: Value,
@@ -194,4 +251,18 @@ pub trait Machines: Send + Sync {
         provider: &Value,
         cursor: Option<String>,
     ) -> Result<Option<(Vec<Discovered>, Option<String>)>>;
+
+    /// Whether the platform still matches the result of `prepare`.
+    async fn is_current(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Removes what `prepare` made for this cluster. Returns what remains and is billed.
+    async fn clean_up(&self, _resume: Option<String>) -> Result<CallProgress<Vec<String>>> {
+        Ok(CallProgress::Done(Vec::new()))
+    }
+
+    async fn checks(&self) -> Result<Vec<Check>> {
+        Ok(Vec::new())
+    }
 }

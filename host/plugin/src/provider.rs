@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::component::label;
-use crate::machine::{CallProgress, Discovered, Machine, Machines, Prepared, Unit};
+use crate::machine::{CallProgress, Check, Discovered, Machine, Machines, Prepared, Unit};
 use crate::managed::{Change, Imported, Observation, ObservePurpose};
 use crate::sandbox::Guest;
 
@@ -159,6 +159,25 @@ impl<C: std::ops::Deref<Target: Machines>> Provider<C> {
     pub async fn terminate(&self, ids: &[String]) -> Result<()> {
         self.finish(MAX_RETRIES, |resume| self.guest.terminate(ids, resume))
             .await
+    }
+
+    pub async fn is_current(&self) -> Result<bool> {
+        self.finish(MAX_RETRIES, |_| async {
+            self.guest.is_current().await.map(CallProgress::Done)
+        })
+        .await
+    }
+
+    pub async fn clean_up(&self) -> Result<Vec<String>> {
+        self.finish(MAX_RETRIES, |resume| self.guest.clean_up(resume))
+            .await
+    }
+
+    pub async fn checks(&self) -> Result<Vec<Check>> {
+        self.finish(4, |_| async {
+            self.guest.checks().await.map(CallProgress::Done)
+        })
+        .await
     }
 }
 

@@ -7,6 +7,7 @@ use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::config::environment::EnvironmentUse;
 use raylift_core::manifest::Reach;
 use raylift_core::text::{count, quoted, version_numbers};
+use raylift_plugin::machine::{Check, Prepared};
 use raylift_plugin::managed::ObservePurpose;
 use raylift_ray::gcs::OLDEST_SUPPORTED;
 use raylift_remote::node::Shell;
@@ -14,58 +15,14 @@ use raylift_remote::node::mounts::Mount;
 use raylift_remote::scripts;
 use raylift_remote::ssh::{Connection, is_address};
 use raylift_sys::UserScope;
-use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
 use crate::cluster::{Cluster, ManagedCluster};
 use crate::machines::mounts::find_mounts;
 use crate::machines::observe::{ObserveOptions, observe};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    Ok,
-    Warning,
-    Error,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Check {
-    pub subject: String,
-    pub verdict: Verdict,
-    pub message: String,
-    pub hint: Option<String>,
-}
-
-impl Check {
-    fn of(subject: &str, result: Result<String>) -> Self {
-        let subject = subject.to_owned();
-        match result {
-            Ok(message) => Self {
-                subject,
-                verdict: Verdict::Ok,
-                message,
-                hint: None,
-            },
-            Err(error) => Self {
-                subject,
-                verdict: Verdict::Error,
-                message: error.message.clone(),
-                hint: error.hint.clone(),
-            },
-        }
-    }
-
-    fn mild(self, mild: bool) -> Self {
-        Self {
-            verdict: if mild && self.verdict == Verdict::Error {
-                Verdict::Warning
-            } else {
-                self.verdict
-            },
-            ..self
-        }
-    }
+fn or_failure(checks: Result<Vec<Check>>) -> Vec<Check> {
+    checks.unwrap_or_else(|error| vec![Check::of("provider's checks", Err(error))])
 }
 
 fn problem(message: String) -> Error {
@@ -202,6 +159,11 @@ pub(crate) async fn check_machines(cluster: &Cluster, user: &UserScope) -> Vec<C
         }
     });
     checks.push(Check::of("provider", listed));
+    let prepared = cluster.location.spec.prepared.as_ref();
+    if let Some(error) = prepared.and_then(Prepared::launch_error) {
+        checks.push(Check::of("cluster file", Err(error)));
+    }
+    checks.extend(or_failure(cluster.location.provider.checks().await));
 
     let named = capabilities
         .grants
@@ -368,5 +330,6 @@ pub(crate) async fn check_managed(cluster: &ManagedCluster, user: &UserScope) ->
         cluster.location.spec.location
     );
     checks.push(Check::of("provider", found.map(|_| fits)));
+    checks.extend(or_failure(cluster.location.provider.checks().await));
     checks
 }

@@ -29,7 +29,6 @@ pub mod workflows;
 pub use self::autoscaler::process::{CONTROL, control};
 pub use self::confirm::Confirm;
 pub use self::controller::channel::HINT_FIELD;
-pub use self::doctor::{Check, Verdict};
 pub use self::hosting::AuditHook;
 pub use self::load::source::ClusterSource;
 pub use self::load::upload::{ClusterUpload, read_for_server};
@@ -44,3 +43,4 @@ pub use self::service::{
     ClusterService, Execution, LeftRunning, LocalCluster, LocalService, NodeAccess, Service,
 };
 pub use self::tenant::{TenantFactory, TenantRuntime};
+pub use raylift_plugin::machine::{Check, Verdict};

@@ -6,6 +6,7 @@
 #![allow(clippy::print_stderr, reason = "a skipped test says so")]
 
 mod anyscale;
+mod aws;
 mod google;
 mod hosts;
 mod kubernetes;
@@ -23,6 +24,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 pub use anyscale::Anyscale;
+pub use aws::Aws;
 pub use google::Google;
 pub use hosts::{Host, Hosts};
 pub use kubernetes::Kubernetes;

@@ -228,12 +228,10 @@ impl Remote {
 
     fn removal(&self, outcome: Result<Removal>) -> Result<Removal> {
         let none = Removal {
-            left: Vec::new(),
             name: self.name.clone(),
-            changed: false,
-            plan: Vec::new(),
             complete: true,
             searched: vec!["the server's records".into()],
+            ..Removal::default()
         };
         Ok(self.unless_unknown(outcome)?.unwrap_or(none))
     }

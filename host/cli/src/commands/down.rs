@@ -1,7 +1,7 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
-use raylift_core::api::{DownRequest, Result};
+use raylift_core::api::{DownRequest, Removal, Result};
 use raylift_runtime::{Exec, Nodes, Purpose};
 
 use super::{Naming, interruptible};
@@ -27,6 +27,9 @@ pub(crate) struct DownArgs {
     /// Keep the head, and each type's `min_workers`
     #[arg(long)]
     keep_min_workers: bool,
+    /// Also delete the machines that `cache_stopped_nodes` would keep, with their disks
+    #[arg(long)]
+    delete: bool,
     /// Allow removing a cluster that another user made
     #[arg(long)]
     adopt: bool,
@@ -70,6 +73,7 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
         dry_run: args.dry_run,
         workers_only: args.workers_only,
         keep_min_workers: args.keep_min_workers,
+        delete: args.delete,
         adopt: args.adopt,
         forget: args.forget,
         made_for: args.made_for,
@@ -81,25 +85,27 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
         cluster.down(&options, context.confirm(args.yes).as_ref()),
     )
     .await?;
-    Ok(context.result(&removal, || {
-        let outcome = match (args.workers_only || args.keep_min_workers, removal.changed) {
-            _ if args.dry_run && !removal.plan.is_empty() => return String::new(),
-            _ if !removal.complete => "is forgotten",
-            (true, true) => "has lost those workers, and its head is still running",
-            (true, false) => "has no worker to remove",
-            (false, true) => "is removed",
-            (false, false) => "does not exist",
-        };
-        let searched: String = removal
-            .searched
-            .iter()
-            .map(|location| format!("\n  searched: {location}"))
-            .collect();
-        let left: String = removal
-            .left
-            .iter()
-            .map(|what| format!("\n  left on the hosts: {what}"))
-            .collect();
-        format!("cluster `{}` {outcome}{searched}{left}", removal.name)
-    }))
+    Ok(context.result(&removal, || describe(&removal, &options)))
+}
+
+fn describe(removal: &Removal, request: &DownRequest) -> String {
+    let outcome = match (request.keeps_head(), removal.changed) {
+        _ if request.dry_run && !removal.plan.is_empty() => return String::new(),
+        _ if !removal.complete => "is forgotten",
+        (true, true) => "has lost those workers, and its head is still running",
+        (true, false) => "has no worker to remove",
+        (false, _) if !removal.stopped.is_empty() => "is stopped",
+        (false, true) => "is removed",
+        (false, false) => "does not exist",
+    };
+    let mut text = format!("cluster `{}` {outcome}", removal.name);
+    for (label, items) in [
+        ("searched", &removal.searched),
+        ("left on the hosts", &removal.left),
+        ("stopped", &removal.stopped),
+        ("still billed", &removal.billed),
+    ] {
+        text.extend(items.iter().map(|item| format!("\n  {label}: {item}")));
+    }
+    text
 }

@@ -24,6 +24,7 @@ enum TemplateProvider {
     Localhost,
     #[value(alias = "local")]
     Onprem,
+    Aws,
     Gcp,
     Anyscale,
     Kubernetes,
@@ -75,6 +76,10 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
             include_str!("../../../../examples/onprem.yaml"),
             "fill in your hosts and user, then run",
         ),
+        TemplateProvider::Aws => (
+            include_str!("../../../../examples/aws.yaml"),
+            "check the region, then run",
+        ),
         TemplateProvider::Gcp => (
             include_str!("../../../../examples/gcp.yaml"),
             "fill in your project and zone, then run",
@@ -94,7 +99,9 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
     };
     let text = match args.provider {
         TemplateProvider::Localhost => format!("{text}{ON_THIS_MACHINE}{}", mounts(false)),
-        TemplateProvider::Onprem | TemplateProvider::Gcp => for_project(text, &context.user),
+        TemplateProvider::Onprem | TemplateProvider::Aws | TemplateProvider::Gcp => {
+            for_project(text, &context.user)
+        }
         _ => text.to_owned(),
     };
     let path = args.file.display().to_string();

@@ -106,6 +106,9 @@ pub struct DownRequest {
     pub adopt: bool,
     pub workers_only: bool,
     pub keep_min_workers: bool,
+    /// Also delete the machines that `cache_stopped_nodes` would stop, or has stopped.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub delete: bool,
     /// For the operator: drop the record even if something could not be removed.
     pub forget: bool,
     /// It fails for a cluster that was not made for this run id.

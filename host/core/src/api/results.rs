@@ -41,7 +41,7 @@ impl Summary {
 }
 
 /// What `down` or `stop` did.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Removal {
     pub name: String,
     pub changed: bool,
@@ -53,6 +53,12 @@ pub struct Removal {
     /// What stays on hosts that stay on.
     #[serde(default)]
     pub left: Vec<String>,
+    /// The ids of the machines that `cache_stopped_nodes` keeps. Their disks are still billed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stopped: Vec<String>,
+    /// What else remains on the platform and is still billed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub billed: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

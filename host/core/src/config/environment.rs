@@ -84,12 +84,17 @@ fn starts_ray_from_path(commands: &[String]) -> bool {
 
 impl Config {
     pub fn environment_use(&self) -> EnvironmentUse<'_> {
+        self.environment_use_on(false)
+    }
+
+    /// `needs_python` says that the provider's image may have no Python in which setup commands could install Ray.
+    pub fn environment_use_on(&self, needs_python: bool) -> EnvironmentUse<'_> {
         let has_own_setup = |(head, node_type): (bool, &String)| {
             let recipe = self.recipe(head, node_type);
-            !recipe.initialization.is_empty()
+            let has_commands = !recipe.initialization.is_empty()
                 || !recipe.setup.is_empty()
-                || recipe.container.is_some()
-                || !starts_ray_from_path(&recipe.start)
+                || !starts_ray_from_path(&recipe.start);
+            recipe.container.is_some() || (has_commands && !needs_python)
         };
         let workers = self
             .available_node_types

@@ -36,8 +36,7 @@ pub(super) fn unknown_provider(name: &str, installed: &[String]) -> Diagnostic {
         )),
         "kuberay" => error("Ray's `kuberay` provider is for the autoscaler inside a pod".into())
             .hint("to launch a KubeRay cluster, use `kubernetes`"),
-        "aws"
-        | "azure"
+        "azure"
         | "aliyun"
         | "vsphere"
         | "fake_multinode"

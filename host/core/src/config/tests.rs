@@ -105,8 +105,8 @@ fn a_missing_provider_is_named_plainly() {
         ],
     );
     check(
-        "provider: {type: aws}",
-        &["1: Ray's `aws` provider is not supported yet (the installed providers are `acme`)"],
+        "provider: {type: azure}",
+        &["1: Ray's `azure` provider is not supported yet (the installed providers are `acme`)"],
     );
     check("provider: {}", &["1: `provider` needs `type`"]);
 }

@@ -1,6 +1,7 @@
 //! Which permissions a plugin has: those that its manifest requests and the operator allows.
 
 mod allowance;
+mod services;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +16,7 @@ use url::{Host, Url};
 pub use self::allowance::Allowance;
 use crate::manifest::origin::{OriginPattern, Scope, scope_of};
 use crate::manifest::{
-    CredentialRequest, Directory, Manifest, Permission, Servers, select, tree_of,
+    CredentialRequest, Directory, Manifest, Permission, Servers, select, service_of, tree_of,
 };
 use crate::shell::quote;
 
@@ -61,7 +62,7 @@ impl Refusal {
     }
 }
 
-/// A URL that a plugin may fetch. Only [`Grants::permit`] makes one.
+/// A URL that a plugin may fetch. Only [`Grants`] makes one.
 #[derive(Debug, Clone)]
 pub struct Permitted {
     url: Url,
@@ -100,6 +101,10 @@ pub struct Grants {
     http: Vec<OriginPattern>,
     /// The process trees whose loopback API it may call.
     trees: Vec<String>,
+    /// Each as `aws://SERVICE`.
+    services: Vec<String>,
+    /// The credentials that it may use for those.
+    signed_services: Vec<Permission>,
     networks: Vec<IpNet>,
     credentials: IndexMap<String, (CredentialRequest, Vec<OriginPattern>)>,
     /// None without the `ssh` grant.
@@ -109,6 +114,8 @@ pub struct Grants {
     pub address_policy: Option<Allowance>,
     pub variables: Vec<String>,
     pub directories: Vec<Directory>,
+    /// The config paths at which a cluster file may name a JSON file for the plugin.
+    pub json_files: Vec<String>,
 }
 
 fn both<T: Clone + PartialEq>(requested: &[T], allowed: &[T]) -> Vec<T> {
@@ -171,7 +178,18 @@ impl Grants {
             .iter()
             .flat_map(|path| select(config, path))
             .filter_map(Value::as_str);
+        let mut services = both(&requests.http, &allow.http);
+        services.retain(|origin| service_of(origin).is_some());
+        let mut signed_services = both(&Permission::requested(manifest), &allow.permissions());
+        signed_services.retain(
+            |permission| matches!(permission, Permission::Credential(_, origin) if services.contains(origin)),
+        );
+        let (named, directories): (Vec<_>, _) = both(&requests.files, &allow.files)
+            .into_iter()
+            .partition(|files| files.config_path().is_some());
         Self {
+            services,
+            signed_services,
             plugin: manifest.name.clone(),
             requested_http: requests
                 .http
@@ -190,7 +208,11 @@ impl Grants {
             programs: both(&requests.process, &allow.process),
             address_policy: None,
             variables: both(&requests.env, &allow.env),
-            directories: both(&requests.files, &allow.files),
+            directories,
+            json_files: named
+                .iter()
+                .filter_map(|file| file.config_path().map(str::to_owned))
+                .collect(),
         }
     }
 
@@ -242,8 +264,12 @@ impl Grants {
                 }
             });
         };
+        self.permit_within(url, origin.widest)
+    }
+
+    fn permit_within(&self, url: Url, widest: Scope) -> Result<Permitted, Refusal> {
         let permitted = Permitted {
-            widest: origin.widest,
+            widest,
             networks: self.networks.clone(),
             address_policy: self.address_policy.clone(),
             url,

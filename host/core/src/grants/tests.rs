@@ -45,6 +45,35 @@ fn a_host_must_be_both_requested_and_allowed() {
 }
 
 #[test]
+fn a_service_needs_both_its_host_and_its_credential() {
+    let grants = grants(
+        "{http: &all ['aws://ec2', 'aws://iam', 'aws://ssm'], credentials: {aws: {kind: aws, hosts: *all}}}",
+        "{http: ['aws://ec2', 'aws://iam', 'aws://s3'], credentials: {aws: ['aws://ec2', 'aws://ssm', 'aws://s3']}}",
+        json!({}),
+    );
+    assert!(grants.permit_service("ec2", "aws").is_ok());
+    for (service, credential) in [
+        ("ec2", "other"),
+        ("iam", "aws"),
+        ("ssm", "aws"),
+        ("s3", "aws"),
+    ] {
+        assert!(
+            grants.permit_service(service, credential).is_err(),
+            "{service}"
+        );
+    }
+    assert!(
+        grants
+            .permit("https://ec2.us-west-2.amazonaws.com")
+            .is_err()
+    );
+    let endpoint = |url: &str| grants.permit_endpoint(url.parse().unwrap());
+    assert!(endpoint("http://10.0.0.1:5000").is_ok());
+    assert!(endpoint("http://169.254.169.254").is_err());
+}
+
+#[test]
 fn a_public_name_may_not_resolve_inward() {
     let grants = grants(
         "{http: ['https://a.test']}",

@@ -2,10 +2,12 @@
 
 pub(crate) mod origin;
 mod permission;
+mod service;
 
 pub use self::origin::Servers;
 pub use self::origin::tree_of;
 pub use self::permission::{Permission, defaults};
+pub use self::service::service_of;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -91,7 +93,7 @@ pub enum Reach {
 #[derive(Debug, Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Requests {
-    /// Origins, which may hold `${config:PATH}`, or be `${server:CREDENTIAL}` or `tree://NAME`.
+    /// Origins, which may hold `${config:PATH}`, or be `${server:CREDENTIAL}`, `tree://NAME` or `aws://SERVICE`.
     pub http: Vec<String>,
     pub credentials: IndexMap<String, CredentialRequest>,
     /// Config paths at which the cluster's hosts are named.
@@ -102,7 +104,7 @@ pub struct Requests {
 }
 
 impl Requests {
-    /// The config paths at which a cluster file chooses an origin or a login.
+    /// The config paths at which a cluster file chooses an origin, a login or a file.
     fn choosing_paths(&self) -> impl Iterator<Item = &str> {
         let origins = self
             .http
@@ -116,6 +118,7 @@ impl Requests {
         references
             .map(|rest| rest.split('}').next().unwrap_or(rest))
             .chain(logins.map(String::as_str))
+            .chain(self.files.iter().filter_map(Directory::config_path))
     }
 }
 
@@ -169,6 +172,8 @@ pub enum CredentialKind {
     Google,
     /// The server, certificates and token of a Kubernetes context.
     Kubeconfig,
+    /// The user's AWS login, with which the host signs each request.
+    Aws,
 }
 
 fn authorization() -> String {
@@ -181,6 +186,13 @@ pub struct Directory {
     pub path: String,
     #[serde(default)]
     pub writable: bool,
+}
+
+impl Directory {
+    /// For `${config:PATH}`, which stands for the JSON file that a cluster file names there.
+    pub fn config_path(&self) -> Option<&str> {
+        self.path.strip_prefix("${config:")?.strip_suffix('}')
+    }
 }
 
 pub const NAME_RULE: &str = "start with a letter, and use up to 40 of `a-z`, `0-9`, `-` and `_`";
@@ -265,6 +277,14 @@ impl Manifest {
                 shorten(&permission.to_string(), 60)
             ));
         }
+        for (name, request) in &manifest.requests.credentials {
+            let is_aws = request.kind == CredentialKind::Aws;
+            if (request.hosts.iter()).any(|host| service::is_service(host) != is_aws) {
+                return Err(format!(
+                    "in the credential `{name}`, the kind `aws` and hosts like `aws://ec2` go only with each other"
+                ));
+            }
+        }
         // That is the one section which neither defaults nor replies can fill in.
         if let Some(path) = manifest
             .requests
@@ -336,6 +356,22 @@ mod tests {
             "a plugin may not give a default for `auth.ssh_proxy_command`"
         );
         assert!(error("{setup_commands: ['echo ${secret:X}']}").contains("secrets"));
+    }
+
+    #[test]
+    fn an_aws_login_is_only_for_aws_services() {
+        let parse = |credential: &str| {
+            let requests = format!("requests: {{credentials: {{c: {credential}}}}}");
+            Manifest::parse(format!("name: a\nversion: 1.0.0\n{requests}").as_bytes())
+        };
+        assert!(parse("{kind: aws, hosts: ['aws://ec2']}").is_ok());
+        for credential in [
+            "{kind: aws, hosts: ['https://*.amazonaws.com']}",
+            "{kind: aws, hosts: ['aws://bucket.s3']}",
+            "{kind: google, hosts: ['aws://ec2']}",
+        ] {
+            assert!(parse(credential).is_err(), "{credential}");
+        }
     }
 
     #[test]

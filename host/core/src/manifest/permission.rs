@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use super::origin::{OriginPattern, server_of, tree_of};
-use super::{CredentialKind, CredentialServer, Directory, Manifest, Reach};
+use super::{CredentialKind, CredentialServer, Directory, Manifest, Reach, service_of};
 use crate::text::{neutralise, quoted};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -87,6 +87,9 @@ fn plain(text: &str) -> String {
 fn place(origin: &str, manifest: &Manifest) -> String {
     if let Some((name, _)) = tree_of(origin) {
         return format!("its own program `{name}` on this machine, at a port that raylift chooses");
+    }
+    if let Some((service, _)) = service_of(origin) {
+        return format!("the AWS service `{service}`, at AWS or at your `AWS_ENDPOINT_URL`");
     }
     if let Some(name) = server_of(origin) {
         return match manifest
@@ -177,6 +180,7 @@ impl Permission {
                     CredentialKind::Token => None,
                     CredentialKind::Google => Some("your Google login".to_owned()),
                     CredentialKind::Kubeconfig => Some("your Kubernetes login".to_owned()),
+                    CredentialKind::Aws => Some("your AWS login".to_owned()),
                 });
                 let sources: Vec<_> =
                     [in_file, variable, file, login, Some("your settings".into())]
@@ -215,6 +219,9 @@ impl Permission {
                 format!("run `{program}` on this machine as you, which is full trust")
             }
             Self::Env(name) => format!("read your variable `{name}`"),
+            Self::Files(named) if let Some(path) = named.config_path() => {
+                format!("read the JSON file that a cluster file names in `{path}`")
+            }
             Self::Files(Directory { path, writable }) => {
                 format!(
                     "{} the files under `{path}`",

@@ -206,7 +206,7 @@ impl<'a> Planner<'a> {
         for node in self.observed.nodes.iter().filter(|node| {
             !node.head && groups.contains_key(node.node_type.as_str()) && node.counts()
         }) {
-            self.remove(node, "its type is no longer in the file");
+            self.release(node, "its type is no longer in the file");
         }
     }
 
@@ -286,7 +286,9 @@ impl<'a> Planner<'a> {
                 _ => None,
             };
             match leaving {
-                Some(reason) => self.remove(node, reason),
+                // Two machines of one name must not both be kept.
+                Some(reason) if twin => self.remove(node, reason),
+                Some(reason) => self.release(node, reason),
                 None => {
                     *spare -= usize::from(held >= min);
                     if !self.is_left_to_controller(node, held >= min) {

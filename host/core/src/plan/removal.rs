@@ -21,6 +21,25 @@ impl Planner<'_> {
         }
     }
 
+    fn is_cached(&self, node: &Node) -> bool {
+        self.desired.caches_machines && node.cacheable
+    }
+
+    /// Takes away a machine that is not needed, though nothing is wrong with it.
+    pub(super) fn release(&mut self, node: &Node, reason: &str) {
+        match node.state {
+            _ if !self.is_cached(node) => self.remove(node, reason),
+            MachineState::Stopped if node.head => {}
+            MachineState::Running | MachineState::Stopped => self.push(
+                node,
+                Action::Suspend,
+                &format!("{reason}, and `cache_stopped_nodes` keeps its disks"),
+            ),
+            MachineState::Pending | MachineState::Unknown => self.suspend(node),
+            _ => self.remove(node, reason),
+        }
+    }
+
     fn suspend(&mut self, node: &Node) {
         let said = |otherwise| node.reason.as_deref().unwrap_or(otherwise);
         match node.state {
@@ -55,7 +74,7 @@ impl Planner<'_> {
             if stops {
                 self.suspend(node)
             } else {
-                self.remove(node, "the cluster is being removed")
+                self.release(node, "the cluster is being removed")
             }
         }
     }
@@ -77,7 +96,7 @@ impl Planner<'_> {
             .iter()
             .filter(|node| !node.head && !kept.contains(node.id.as_str()))
         {
-            self.remove(node, "the workers are being removed");
+            self.release(node, "the workers are being removed");
         }
     }
 }

@@ -8,8 +8,8 @@ use std::time::Instant;
 use percent_encoding::percent_decode_str;
 use raylift_core::api::{Error, ErrorKind, Result, chain};
 use raylift_core::grants::Permitted;
-use raylift_core::manifest::tree_of;
-use raylift_core::text::{MASK, shorten};
+use raylift_core::manifest::{service_of, tree_of};
+use raylift_core::text::{MASK, Secret, shorten};
 use raylift_remote::process::api::Api;
 use raylift_sys::lock;
 use raylift_sys::network::{MAX_REDIRECTS, Network, Tls, UngrantedAddress};
@@ -33,7 +33,12 @@ impl Clients {
         lock(&self.0).clear();
     }
 
-    fn get(&self, network: &Network, permitted: &Permitted, tls: Option<&Tls>) -> Result<Client> {
+    pub(super) fn get(
+        &self,
+        network: &Network,
+        permitted: &Permitted,
+        tls: Option<&Tls>,
+    ) -> Result<Client> {
         let (mut clients, origin) = (lock(&self.0), permitted.url().origin());
         if let Some((_, client)) = clients
             .get(&origin)
@@ -130,7 +135,7 @@ impl Capabilities {
     }
 
     /// Headers and bodies stay out, since they may hold what is secret.
-    fn trace(
+    pub(super) fn trace(
         &self,
         method: &Method,
         url: &url::Url,
@@ -242,6 +247,9 @@ impl Capabilities {
         if let Some(target) = tree_of(&request.url) {
             return self.call_tree(method, target, &request, received).await;
         }
+        if let Some(target) = service_of(&request.url) {
+            return self.call_service(method, target, &request, received).await;
+        }
         let (mut renewed, mut sent_values) = (false, Vec::new());
         for hop in 0..=MAX_REDIRECTS {
             let redirected = |error: Error| {
@@ -298,10 +306,7 @@ impl Capabilities {
                 .and_then(|location| url.join(location.to_str().ok()?).ok());
             let Some(next) = location.filter(|_| status.is_redirection()) else {
                 let response = self.read(response, &permitted, received).await?;
-                sent_values.extend(self.credentials.known());
-                return Ok(sent_values.iter().fold(response, |response, value| {
-                    without(response, value.expose())
-                }));
+                return Ok(self.without_credentials(response, sent_values));
             };
             if status == StatusCode::SEE_OTHER || (method == Method::POST && status.as_u16() <= 302)
             {
@@ -319,7 +324,18 @@ impl Capabilities {
         ))
     }
 
-    async fn read(
+    pub(super) fn without_credentials(
+        &self,
+        response: http::Response,
+        mut sent: Vec<Secret>,
+    ) -> http::Response {
+        sent.extend(self.credentials.known());
+        sent.iter().fold(response, |response, value| {
+            without(response, value.expose())
+        })
+    }
+
+    pub(super) async fn read(
         &self,
         mut response: reqwest::Response,
         permitted: &Permitted,

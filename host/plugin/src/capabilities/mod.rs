@@ -2,6 +2,7 @@
 
 pub mod endpoint;
 pub mod http;
+mod service;
 mod ssh;
 
 use std::collections::{BTreeMap, BTreeSet};

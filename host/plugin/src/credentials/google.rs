@@ -73,12 +73,6 @@ fn form(request: RequestBuilder, pairs: &[(&str, &str)]) -> RequestBuilder {
         .body(body)
 }
 
-/// A bare token lasts about an hour, which is too short for a controller to end a cluster with.
-pub fn soon_expires(given: &Secret) -> bool {
-    serde_json::from_str::<Value>(given.expose())
-        .is_ok_and(|given| given["type"] == "credentials_token")
-}
-
 impl GoogleLogin {
     /// `given` is the cluster file's `gcp_credentials`. Without it, the order is Google's own.
     pub(super) fn find(sources: &LoginSources, given: Option<&str>) -> Result<Self> {
@@ -438,6 +432,7 @@ impl GoogleLogin {
                 .into_iter()
                 .collect(),
             tls: None,
+            aws: None,
         })
     }
 

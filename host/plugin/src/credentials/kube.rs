@@ -391,6 +391,7 @@ impl KubeLogin {
                 .filter_map(|(name, value)| Some((name, text(value)?.to_owned())))
                 .collect(),
             tls: Some((self.server.clone(), tls)),
+            aws: None,
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Finding the credentials that plugins name. This is the only module that may know a platform,
 //! and only how to log in to it.
 
+mod aws;
 pub mod docker;
 pub(crate) mod google;
 mod kube;
@@ -26,8 +27,6 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-pub use self::google::soon_expires;
-
 /// A command's token may expire, so it is asked for again after this long.
 const REUSE_FOR: Duration = Duration::from_secs(300);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
@@ -48,6 +47,15 @@ pub struct Credential {
     pub headers: Vec<(&'static str, String)>,
     /// Its own server, and how to connect to that.
     tls: Option<(String, Tls)>,
+    /// An AWS login has no value to attach. It signs.
+    pub(crate) aws: Option<aws::Signer>,
+}
+
+/// Whether a cluster file's credential lasts only hours, which is too short for a controller to end a cluster with.
+pub fn soon_expires(given: &Secret) -> bool {
+    serde_json::from_str::<Value>(given.expose()).is_ok_and(|given| {
+        given["type"] == "credentials_token" || given["aws_session_token"].is_string()
+    })
 }
 
 /// Where logins are found. A user's are in files, variables and programs, and a tenant's only in its secrets.
@@ -61,7 +69,7 @@ pub struct LoginSources {
 }
 
 impl Credential {
-    /// Called for each hop and each retry. It sees the method, the URL, the headers and the body, so it can also sign.
+    /// Called for each hop and each retry.
     pub fn authorize(
         &self,
         wanted: &CredentialRequest,
@@ -149,6 +157,7 @@ enum Login {
     Token,
     Google(google::GoogleLogin),
     Kube(kube::KubeLogin),
+    Aws(Box<aws::AwsLogin>),
 }
 
 pub struct Credentials {
@@ -275,6 +284,11 @@ impl Credentials {
                     pinned,
                 )?)
             }
+            CredentialKind::Aws => {
+                let region = self.config["provider"]["region"].as_str();
+                let login = aws::AwsLogin::find(&self.sources, given.as_deref(), region)?;
+                Login::Aws(Box::new(login))
+            }
             CredentialKind::Token | CredentialKind::Google => Login::Token,
         })
     }
@@ -291,6 +305,7 @@ impl Credentials {
         Ok(match self.login(name, request)? {
             Login::Google(login) => login.identity(),
             Login::Kube(login) => login.identity(),
+            Login::Aws(login) => login.identity(),
             Login::Token => {
                 let server = self.servers.get(name).map_or("", String::as_str);
                 sha256_hex(format!(
@@ -311,6 +326,12 @@ impl Credentials {
             Login::Token => {
                 return Ok(Description {
                     server: self.server(request)?,
+                    ..Description::default()
+                });
+            }
+            Login::Aws(login) => {
+                return Ok(Description {
+                    namespace: login.region,
                     ..Description::default()
                 });
             }
@@ -345,16 +366,28 @@ impl Credentials {
         if let Some((_, credential)) = found
             .get(name)
             .filter(|(at, credential)| at.elapsed() < credential.lasts)
+            .filter(|(_, credential)| {
+                credential
+                    .aws
+                    .as_ref()
+                    .is_none_or(|aws| aws.keys.are_fresh())
+            })
         {
             return Ok(credential.clone());
         }
         let credential = match self.login(name, request)? {
             Login::Google(login) => login.token().await?,
             Login::Kube(login) => login.credential(&self.sources.env).await?,
+            Login::Aws(login) => Box::pin(login.credential()).await?,
             Login::Token => self.token(name, request).await?,
         };
         self.sources.reporter.hide(&credential.value);
-        lock(&self.known).insert(name.to_owned(), credential.value.clone());
+        let session_token = credential
+            .aws
+            .as_ref()
+            .and_then(|aws| aws.keys.session_token.as_ref());
+        let sent = session_token.unwrap_or(&credential.value);
+        lock(&self.known).insert(name.to_owned(), sent.clone());
         found.insert(name.to_owned(), (Instant::now(), credential.clone()));
         Ok(credential)
     }
@@ -420,6 +453,7 @@ impl Credentials {
             renewable,
             headers: Vec::new(),
             tls: None,
+            aws: None,
         })
     }
 

@@ -29,6 +29,8 @@ pub(crate) struct Sandbox {
     /// None for the calls that have no capabilities.
     capabilities: Option<Arc<Capabilities>>,
     pub panic: Option<String>,
+    /// Those of this call, so that each is shown once.
+    pub warnings: std::collections::HashSet<String>,
     limits: PluginLimits,
     memory_bytes: usize,
     log_bytes: usize,
@@ -206,6 +208,7 @@ impl PluginCall {
             plugin: plugin.clone(),
             capabilities,
             panic: None,
+            warnings: Default::default(),
             limits,
             memory_bytes: 0,
             log_bytes: 0,

@@ -60,6 +60,7 @@ impl Plugin {
             pinned: false,
             is_managed: exports.is_managed(),
             can_suspend: exports.can_suspend(),
+            has_infrastructure: exports.has_infrastructure(),
         };
         Ok(Self {
             details,

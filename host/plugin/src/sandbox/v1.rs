@@ -14,11 +14,13 @@ use super::Plugin;
 use super::call::{PluginCall, Sandbox};
 use crate::bindings;
 use crate::bindings::exports::raylift::provider::{
-    self as exports, discovery, machines, provider, suspend,
+    self as exports, discovery, doctor, infrastructure, machines, provider, suspend,
 };
 use crate::bindings::raylift::provider::types;
 use crate::capabilities::Capabilities;
-use crate::machine::{CallProgress, Discovered, Machine, Machines, Normalized, Prepared, Unit};
+use crate::machine::{
+    CallProgress, Check, Discovered, Machine, Machines, Normalized, Prepared, Unit,
+};
 
 pub(super) struct Exports {
     instance: InstancePre<Sandbox>,
@@ -28,6 +30,8 @@ pub(super) struct Exports {
     suspend: Option<suspend::GuestIndices>,
     discovery: Option<discovery::GuestIndices>,
     importing: Option<exports::importing::GuestIndices>,
+    infrastructure: Option<infrastructure::GuestIndices>,
+    doctor: Option<doctor::GuestIndices>,
 }
 
 impl Exports {
@@ -67,6 +71,12 @@ impl Exports {
             discovery: exports("discovery")
                 .then(|| discovery::GuestIndices::new(&instance))
                 .transpose()?,
+            infrastructure: exports("infrastructure")
+                .then(|| infrastructure::GuestIndices::new(&instance))
+                .transpose()?,
+            doctor: exports("doctor")
+                .then(|| doctor::GuestIndices::new(&instance))
+                .transpose()?,
             instance,
         })
     }
@@ -77,6 +87,10 @@ impl Exports {
 
     pub(super) fn can_suspend(&self) -> bool {
         self.suspend.is_some()
+    }
+
+    pub(super) fn has_infrastructure(&self) -> bool {
+        self.infrastructure.is_some()
     }
 
     pub(super) fn engine(&self) -> &wasmtime::Engine {
@@ -324,6 +338,35 @@ impl Machines for Guest {
             call_list_clusters(&provider, cursor.as_ref())
         );
         self.reader().discovered(reply).map(Some)
+    }
+
+    async fn is_current(&self) -> Result<bool> {
+        let Some(exports) = &self.plugin.exports.infrastructure else {
+            return Ok(true);
+        };
+        let reply = call!(self, "is-current", exports, call_is_current(&self.cluster));
+        self.reader().ok(reply)
+    }
+
+    async fn clean_up(&self, resume: Option<String>) -> Result<CallProgress<Vec<String>>> {
+        let Some(exports) = &self.plugin.exports.infrastructure else {
+            return Ok(CallProgress::Done(Vec::new()));
+        };
+        let reply = call!(
+            self,
+            "clean-up",
+            exports,
+            call_clean_up(&self.cluster, resume.as_ref())
+        );
+        self.reader().cleaned_up(reply)
+    }
+
+    async fn checks(&self) -> Result<Vec<Check>> {
+        let Some(exports) = &self.plugin.exports.doctor else {
+            return Ok(Vec::new());
+        };
+        let reply = call!(self, "run-checks", exports, call_run_checks(&self.cluster));
+        self.reader().checks(reply)
     }
 }
 

@@ -9,15 +9,22 @@ use raylift_sys::{Environment, Tool, files, not_run};
 use super::tenant_keys;
 
 const MAX_PAIRS: usize = 200;
+/// A name that starts with this is only looked for, and never generated.
+const ONLY_FROM_RAY: &str = "ray:";
 
 /// Where `ray up` has left a key of this name for this provider. Older versions add `.pem`.
 fn from_ray(env: &Environment, plugin: &str, name: &str) -> Option<PathBuf> {
     let home = &env.local().ok()?.home;
-    let is_rays = name.starts_with(&format!("ray-autoscaler_{plugin}_")) && !name.contains('/');
-    ["", ".pem"]
-        .map(|extension| home.join(format!(".ssh/{name}{extension}")))
-        .into_iter()
-        .find(|path| is_rays && path.is_file())
+    let name = name.strip_prefix(ONLY_FROM_RAY).unwrap_or(name);
+    let extensions: &[&str] = match plugin {
+        _ if name.contains('/') => &[],
+        _ if name.starts_with(&format!("ray-autoscaler_{plugin}_")) => &["", ".pem"],
+        // Ray's first provider names the file for the key pair alone, which a cluster file may choose.
+        "aws" => &[".pem"],
+        _ => &[],
+    };
+    let path = |extension| home.join(format!(".ssh/{name}{extension}"));
+    extensions.iter().map(path).find(|path| path.is_file())
 }
 
 fn directory(env: &Environment, plugin: &str, name: &str) -> PathBuf {
@@ -100,6 +107,10 @@ pub async fn public_half(env: &Environment, plugin: &str, name: &str) -> Result<
             .success()
             .then(|| said(&output.stdout))
             .ok_or_else(unusable);
+    }
+    if let Some(name) = name.strip_prefix(ONLY_FROM_RAY) {
+        let message = format!("`ray up` has left no key `{name}` on this machine");
+        return Err(Error::new(ErrorKind::NotFound, message));
     }
     let directory = directory(env, plugin, name);
     if !directory.join("key.pub").exists() {

@@ -193,6 +193,7 @@ impl<P> Cluster<P> {
             head_last: self.location.spec.on_head.is_some(),
             no_wait: false,
             controller_creates: false,
+            caches_machines: !self.location.spec.flags.one_job,
         }
     }
 
@@ -200,7 +201,9 @@ impl<P> Cluster<P> {
     pub(crate) fn environment_use(&self) -> EnvironmentUse<'_> {
         let has_ssh = [true, false].map(|head| self.location.manifest().reach_of(head))
             == [raylift_core::manifest::Reach::Ssh; 2];
-        match self.config().environment_use() {
+        let prepared = self.location.spec.prepared.as_ref();
+        let needs_python = prepared.is_some_and(|prepared| prepared.data["needs_python"] == true);
+        match self.config().environment_use_on(needs_python) {
             EnvironmentUse::WhereRayIsMissing if !has_ssh => EnvironmentUse::Never,
             other => other,
         }

@@ -269,9 +269,13 @@ impl TestCluster {
     }
 
     async fn clean_up(&self) -> Result<()> {
-        if !self.begin_clean_up().await? {
-            return Ok(());
+        if self.begin_clean_up().await? {
+            self.terminate_all().await?;
         }
+        self.provider().clean_up().await.map(drop)
+    }
+
+    async fn terminate_all(&self) -> Result<()> {
         let listed = self.settled().await;
         let mut all = lock(&self.made).clone();
         for machine in listed.iter().flatten() {

@@ -1,5 +1,6 @@
 //! Taking a cluster file through every offline stage.
 
+mod named_files;
 pub(crate) mod prepare;
 pub(crate) mod source;
 pub(crate) mod upload;

@@ -14,6 +14,7 @@ use raylift_sys::files;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::named_files::with_named_files;
 use super::{OpenOptions, Purpose};
 use crate::cluster::Cluster;
 use crate::confirm::{Confirm, ask};
@@ -52,9 +53,10 @@ pub(crate) async fn prepare(
     let plugin = connector.plugin(&spec)?;
     let capabilities = connector.capabilities(&plugin, &spec, &given)?;
     spec.pins = capabilities.credentials.pins.clone();
+    let config = with_named_files(connector, &capabilities, &spec, open.purpose)?;
     let key = digest(&json!([
         FORMAT,
-        spec.config,
+        config,
         plugin.digest,
         identity(&capabilities).await
     ]));
@@ -78,8 +80,14 @@ pub(crate) async fn prepare(
             "using the cached result of `prepare` in `{}`",
             path.display()
         );
-        spec.prepared = Some(entry.prepared);
-        return Ok((connector.connect(spec, given, true)?, Some(path)));
+        let cached = ClusterSpec {
+            prepared: Some(entry.prepared),
+            ..spec.clone()
+        };
+        let location = connector.connect(cached, given.clone(), true)?;
+        if open.purpose == Purpose::Use || location.provider.is_current().await? {
+            return Ok((location, Some(path)));
+        }
     }
 
     let guest = Guest::new(
@@ -87,7 +95,7 @@ pub(crate) async fn prepare(
         &connector.reporter,
         &plugin,
         Some(&capabilities),
-        spec.config.json(),
+        &config,
         &Value::Null,
     );
     let provider = PluginProvider::new(guest, spec.config.raylift.boot_timeout());
@@ -153,7 +161,9 @@ pub(crate) async fn prepare(
         ));
     }
     // A read-only result that leaves changes undone must not spare a later `up` from making them.
-    let complete = !prepared.volatile && (!read_only || prepared.changes.is_empty());
+    let complete = !prepared.volatile
+        && prepared.launch_error().is_none()
+        && (!read_only || prepared.changes.is_empty());
     let entry = json!(CacheEntry {
         digest: digest(&json!(prepared)),
         prepared: prepared.clone()
@@ -178,7 +188,7 @@ pub(crate) async fn prepare_again<P: From<PluginProvider>>(
             .reporter
             .note("the provider contradicts the config cache, so the cluster is prepared again");
         files::optional(fs_err::remove_file(entry))?;
-    } else if !cluster.location.spec.is_volatile() {
+    } else if !cluster.location.spec.is_volatile() && !cluster.location.plugin.has_infrastructure {
         return Ok(None);
     }
     let open = OpenOptions {

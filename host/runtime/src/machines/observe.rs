@@ -118,6 +118,8 @@ pub(crate) struct ObserveOptions<'a> {
     pub(crate) adopt: bool,
     /// Hosts that cannot be asked count also where the file no longer names them.
     pub(crate) sweep: bool,
+    /// The machines that `cache_stopped_nodes` keeps count as nodes.
+    pub(crate) with_cached: bool,
 }
 
 impl ObserveOptions<'_> {
@@ -129,6 +131,7 @@ impl ObserveOptions<'_> {
         skip_ray: true,
         adopt: false,
         sweep: false,
+        with_cached: false,
     };
     /// Only lists the head.
     pub(crate) const HEAD: Self = Self {
@@ -141,6 +144,8 @@ pub(crate) struct View {
     /// By id, in the order of `observed.nodes`.
     pub(crate) machines: IndexMap<String, LocatedMachine>,
     pub(crate) observed: Observed,
+    /// Stopped machines that are kept for later use, and are not nodes.
+    pub(crate) cached: Vec<Machine>,
     pub(crate) cluster_id: String,
     /// The creator, where that is another user.
     pub(crate) owner: Option<String>,
@@ -352,6 +357,18 @@ pub(crate) fn identify_nodes(
         unreached,
         asked,
     } = listed;
+    let is_removed = |machine: &Machine| match machine.tag(tags::CLUSTER_ID) {
+        // Also where the file no longer asks to keep it.
+        Some(_) => observe_options.with_cached || (observe_options.sweep && !machine.cacheable),
+        // Ray has stopped it, so only the user may delete it.
+        None => observe_options.with_cached && !cluster.opened.is_controller,
+    };
+    let mut cached: Vec<_> = machines
+        .extract_if(.., |_, found| {
+            found.machine.cached && !is_removed(&found.machine)
+        })
+        .map(|(_, found)| found.machine)
+        .collect();
     if let Some(pending) = observe_options.pending {
         let unlisted = lock(pending).correct(
             machines.values_mut().map(|found| &mut found.machine),
@@ -366,6 +383,11 @@ pub(crate) fn identify_nodes(
         }));
     }
     let (cluster_id, owner) = choose_cluster(cluster, &mut machines, observe_options)?;
+    cached.retain(|machine| {
+        // One that this run has just started again may still be listed as stopped.
+        !machines.contains_key(&machine.id)
+            && (machine.tag(tags::CLUSTER_ID)).is_none_or(|id| id == cluster_id)
+    });
     let slot = |found: &LocatedMachine| {
         found
             .machine
@@ -423,6 +445,7 @@ pub(crate) fn identify_nodes(
                 .or(failed.then(|| "its last set-up failed".into())),
             misplaced: machine.misplaced,
             cannot_stop: machine.cannot_stop,
+            cacheable: machine.cacheable,
             on_demand: machine.on_demand,
             applied: StepDigests::from_tags(&machine.tags),
             touched: observe_options
@@ -459,6 +482,7 @@ pub(crate) fn identify_nodes(
             nodes,
             ..Observed::default()
         },
+        cached,
         cluster_id,
         owner,
         head_files: HeadFiles::default(),

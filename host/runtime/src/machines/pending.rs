@@ -70,6 +70,7 @@ impl PendingChanges {
         self.touched.remove(id);
         self.tags.remove(id);
         self.terminated.remove(id);
+        self.switched.remove(id);
         self.created.insert(id.to_owned());
         self.unlisted
             .insert(id.to_owned(), (Instant::now(), tags.clone()));

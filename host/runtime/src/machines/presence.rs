@@ -157,7 +157,11 @@ fn launched_by_ray(cluster: &Cluster, from_ray: Option<&Value>) -> Config {
                 .and_then(Value::as_object_mut),
             own.available_node_types.get(name),
         ) {
-            resources.retain(|key, _| own.resources.contains_key(key) || !key.ends_with("-head"));
+            let prepared = &cluster.config().available_node_types[name].resources;
+            resources.retain(|key, _| {
+                own.resources.contains_key(key)
+                    || !(key.ends_with("-head") || prepared.contains_key(key))
+            });
         }
     }
     if let Some(mounts) = json["file_mounts"].as_object_mut() {

@@ -8,7 +8,7 @@ use raylift_core::api::{
 use raylift_core::cost::{self, Prices};
 use raylift_core::plan::{ClusterState, Goal, MachineState, Node, Origin, Presence, health};
 use raylift_core::scale::Need;
-use raylift_plugin::machine::{Access, Route};
+use raylift_plugin::machine::{Access, CallProgress, Machine, Route};
 
 use super::controllers::{controller_status, why_it_ended};
 use super::head::{dial_head, running_ports};
@@ -39,12 +39,51 @@ pub(crate) async fn machines_status(cluster: &Cluster) -> Result<Status> {
             .await;
         }
     }
-    Ok(status_of(cluster, &view?).await)
+    let status = status_of(cluster, &view?).await;
+    if status.state == ClusterState::Absent {
+        clean_up_after_autostop(cluster).await;
+    }
+    Ok(status)
+}
+
+/// A head that removes itself cannot remove what it still uses, such as its security group.
+async fn clean_up_after_autostop(cluster: &Cluster) {
+    let intents = || cluster.store.intents(cluster.name().as_str());
+    if cluster.location.plugin.has_infrastructure
+        && cluster.recorded().is_some()
+        && intents().is_ok_and(|creating| creating.is_empty())
+    {
+        // With no waiting. What is still in use goes at a later command.
+        let outcome = cluster.location.provider.guest.clean_up(None).await;
+        if let Some(CallProgress::Done(billed)) = cluster.reporter.tolerate(outcome) {
+            for what in billed {
+                let name = cluster.name();
+                let message = format!("cluster `{name}` is gone, but this is still billed: {what}");
+                cluster.reporter.warn(message, None);
+            }
+        }
+    }
+}
+
+fn cached_status(machine: &Machine) -> NodeStatus {
+    NodeStatus {
+        id: machine.id.clone(),
+        name: machine.id.clone(),
+        kind: NodeKind::of(machine.is_head()),
+        node_type: machine.node_type().to_owned(),
+        state: MachineState::Stopped,
+        ip: None,
+        ray: RayState::Missing,
+        reason: Some("it is kept by `cache_stopped_nodes`, and its disks are billed".into()),
+    }
 }
 
 pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
     account(cluster, view);
     let (mut state, mut reason) = health(&cluster.desired(Goal::Down, ""), &view.observed);
+    if state == ClusterState::Absent && !view.cached.is_empty() {
+        state = ClusterState::Stopped;
+    }
     if matches!(state, ClusterState::Absent | ClusterState::Stopped) {
         reason = why_it_ended(cluster, view)
             .await
@@ -107,7 +146,7 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         provider: cluster.provider().to_owned(),
         state,
         reason,
-        nodes: nodes.collect(),
+        nodes: nodes.chain(view.cached.iter().map(cached_status)).collect(),
         ray,
         controller: Some(controller_status(
             cluster,
@@ -252,5 +291,5 @@ pub(crate) async fn has_machines(cluster: &Cluster) -> Result<bool> {
         },
     )
     .await?;
-    Ok(view.observed.nodes.iter().any(Node::counts))
+    Ok(view.observed.nodes.iter().any(Node::counts) || !view.cached.is_empty())
 }

@@ -33,6 +33,8 @@ pub(crate) fn check_is_for(cluster: &Cluster, run_id: Option<&str>, view: &View)
         Some((run_id, (_, head))) if head.machine.tag(tags::RUN) != Some(run_id) => {
             Err(not_for_run(cluster.name()))
         }
+        // The run would start them, and delete them at its end.
+        _ if run_id.is_some() && !view.cached.is_empty() => Err(not_for_run(cluster.name())),
         _ => Ok(()),
     }
 }

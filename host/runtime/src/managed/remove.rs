@@ -18,10 +18,10 @@ fn removal(cluster: &ManagedCluster, plan: Vec<Line>, changed: bool, complete: b
     Removal {
         name: cluster.name().to_string(),
         changed,
-        left: Vec::new(),
         plan,
         complete,
         searched: vec![cluster.location.spec.location.clone()],
+        ..Removal::default()
     }
 }
 

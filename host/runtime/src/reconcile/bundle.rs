@@ -202,15 +202,12 @@ impl Reconciliation {
         if let Some(options) = config["raylift"].as_object_mut() {
             options.retain(|key, _| key != "controller_binary" && key != "controller_key");
         }
-        if let Some(prepared) = self
-            .cluster
-            .location
-            .spec
-            .prepared
-            .as_ref()
-            .filter(|prepared| prepared.volatile)
-        {
-            config["prepared"] = json!(prepared);
+        match &self.cluster.location.spec.prepared {
+            Some(prepared) if prepared.volatile => config["prepared"] = json!(prepared),
+            Some(prepared) if prepared.data["revision"].is_string() => {
+                config["prepared"] = prepared.data["revision"].clone();
+            }
+            _ => {}
         }
         digest(&json!([self.digest(), config]))
     }

@@ -93,6 +93,7 @@ impl Foreground {
                 skip_ray: matches!(run.desired.goal, Goal::Down | Goal::Stop) && self.has_acted(),
                 adopt: run.options.adopt,
                 sweep: run.removes(),
+                with_cached: run.removes() && !run.desired.caches_machines,
                 head_only: false,
             };
             let mut view = observe(&run.cluster, &options).await?;

@@ -1,4 +1,6 @@
-//! `stop` and `start`: powering machines off and on, with their disks kept.
+//! Powering machines off and on, with their disks kept.
+
+use std::sync::Arc;
 
 use futures_util::future::{join_all, try_join_all};
 use raylift_core::api::{Error, Result};
@@ -10,6 +12,26 @@ use super::Reconciliation;
 use crate::machines::observe::LocatedMachine;
 
 impl Reconciliation {
+    /// Stops workers that are no longer needed, and marks them for their provider to use again. One result for each.
+    pub(super) async fn cache(&self, machines: Vec<&LocatedMachine>) -> Vec<Result<()>> {
+        let mark = &tags::from([(tags::CACHED, "yes")]);
+        let mut results = Vec::new();
+        for batch in machines.chunk_by(|one, other| Arc::ptr_eq(&one.location, &other.location)) {
+            let provider = &batch[0].location.provider;
+            let ids: Vec<_> = batch.iter().map(|found| found.machine.id.clone()).collect();
+            let marked = join_all(ids.iter().map(|id| provider.set_tags(id, mark))).await;
+            // A tag that fails must not keep a machine running.
+            let stopped = provider.power(false, &ids).await;
+            for (id, marked) in ids.iter().zip(marked) {
+                if stopped.is_ok() {
+                    lock(&self.pending).switch(id, false);
+                }
+                results.push(stopped.clone().and(marked));
+            }
+        }
+        results
+    }
+
     pub(crate) async fn power(
         &self,
         on: bool,

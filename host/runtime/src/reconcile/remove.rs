@@ -113,7 +113,7 @@ impl Reconciliation {
         Ok(())
     }
 
-    /// Drains and terminates. `head` is there if it stays, and keeps what jobs have written. One result for each machine.
+    /// Drains, and then terminates or stops. `head` is there if it stays, and keeps what jobs have written. One result for each machine.
     pub(crate) async fn remove(
         &self,
         removals: &[(Step, LocatedMachine)],
@@ -130,17 +130,27 @@ impl Reconciliation {
                 .await,
             );
         }
-        let machines: Vec<_> = (0..removals.len())
+        let (cached, terminated): (Vec<_>, Vec<_>) = (0..removals.len())
             .filter(|at| results[*at].is_ok())
-            .map(|at| removals[at].1.clone())
+            .partition(|at| self.caches(&removals[*at]));
+        let machines: Vec<_> = terminated
+            .iter()
+            .map(|at| removals[*at].1.clone())
             .collect();
-        let outcomes = self.terminate(&machines).await;
+        let (cache_outcomes, outcomes) = tokio::join!(
+            self.cache(cached.iter().map(|at| &removals[*at].1).collect()),
+            self.terminate(&machines)
+        );
+        let places = cached.into_iter().chain(terminated);
+        for (at, outcome) in places.zip(cache_outcomes.into_iter().chain(outcomes)) {
+            results[at] = outcome;
+        }
         results
-            .iter_mut()
-            .filter(|result| result.is_ok())
-            .zip(outcomes)
-            .for_each(|(result, outcome)| *result = outcome);
-        results
+    }
+
+    fn caches(&self, (step, found): &(Step, LocatedMachine)) -> bool {
+        let is_cacheable = self.desired.caches_machines && found.machine.cacheable;
+        step.action == Action::Suspend || (step.action == Action::Retire && is_cacheable)
     }
 
     /// One result for each machine. One that could not be cleaned is kept, so that it is not lost.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use raylift_core::api::{DownRequest, Error, ErrorKind, Removal, Result, UpRequest};
 use raylift_core::names::ClusterName;
-use raylift_core::plan::{Goal, Plan, Step};
+use raylift_core::plan::{Goal, MachineState, Plan, Step};
+use raylift_core::shell::quote;
+use raylift_core::text::count;
 use tokio::time::{Instant, sleep_until};
 
 use super::Reconciliation;
@@ -12,6 +14,7 @@ use super::foreground::{Foreground, Outcome};
 use crate::cluster::Cluster;
 use crate::cluster::lock::ClusterLock;
 use crate::confirm::Confirm;
+use crate::location::Location;
 use crate::machines::controllers::{
     pause_controller, remove_local_controller, stop_local_controller,
 };
@@ -50,6 +53,7 @@ pub(crate) async fn down(
         .locations
         .elsewhere
         .extend(strays.locations);
+    let elsewhere = teardown.foreground.locations.elsewhere.clone();
     let outcome = teardown.finish().await;
 
     if let (Some(location), Ok(_)) = (strays.same_name_locations.first(), &outcome.view) {
@@ -69,9 +73,23 @@ pub(crate) async fn down(
     {
         return Err(error.clone());
     }
+    let stopped = outcome.view.as_ref().map(stopped_ids).unwrap_or_default();
+    let mut billed = Vec::new();
     if goal == Goal::Down && !request.dry_run {
-        reporter.tolerate(remove_local_controller(cluster).await);
-        reporter.tolerate(cluster.forget());
+        if failure.is_none() {
+            billed = clean_up(cluster, &elsewhere).await;
+        }
+        if stopped.is_empty() {
+            reporter.tolerate(remove_local_controller(cluster).await);
+        } else {
+            reporter.tolerate(stop_local_controller(cluster).await);
+        }
+        if stopped.is_empty() || request.forget {
+            reporter.tolerate(cluster.forget());
+        }
+    }
+    if !stopped.is_empty() && !request.dry_run {
+        warn_of_stopped(cluster, request, stopped.len());
     }
     if let (Ok(view), Goal::Shrink { keep_min: false }, false) =
         (&outcome.view, goal, request.dry_run)
@@ -82,7 +100,49 @@ pub(crate) async fn down(
     if let Some(error) = failure {
         cluster.give_up_record(error);
     }
-    Ok(removal(cluster.name(), outcome))
+    Ok(Removal {
+        stopped,
+        billed,
+        ..removal(cluster.name(), outcome)
+    })
+}
+
+/// The machines that `cache_stopped_nodes` keeps.
+fn stopped_ids(view: &View) -> Vec<String> {
+    let nodes = view.machines.values().map(|found| &found.machine);
+    let stopped =
+        nodes.filter(|machine| machine.cacheable && machine.state == MachineState::Stopped);
+    stopped
+        .chain(&view.cached)
+        .map(|machine| machine.id.clone())
+        .collect()
+}
+
+fn warn_of_stopped(cluster: &Cluster, request: &DownRequest, stopped: usize) {
+    let machines = count(stopped, "stopped machine");
+    let flags = match request.keeps_head() {
+        true if request.keep_min_workers => " --keep-min-workers",
+        true => " --workers-only",
+        false => "",
+    };
+    let name = quote(cluster.name().as_str());
+    cluster.reporter.warn(
+        format!("`cache_stopped_nodes` keeps {machines}, whose disks are still billed"),
+        Some(&format!(
+            "`raylift down {name}{flags} --delete` deletes them"
+        )),
+    );
+}
+
+/// Removes what the provider made for the cluster. Returns what remains and is billed.
+async fn clean_up(cluster: &Cluster, elsewhere: &[Arc<Location>]) -> Vec<String> {
+    let mut billed = Vec::new();
+    for location in std::iter::once(&cluster.location).chain(elsewhere) {
+        let outcome = location.provider.clean_up().await;
+        let outcome = outcome.map_err(|error| error.context("cannot clean up after the cluster"));
+        billed.extend(cluster.reporter.tolerate(outcome).unwrap_or_default());
+    }
+    billed
 }
 
 /// Powers every machine off, and keeps its disks.
@@ -105,11 +165,20 @@ pub(crate) async fn stop(
 
 /// For a controller that ends its own cluster, under the lock that it holds.
 pub(crate) async fn end_under_lock(cluster: &Cluster, goal: Goal, held: ClusterLock) -> Result<()> {
-    Teardown::new(cluster, goal, &DownRequest::default(), None, held)
-        .finish()
-        .await
-        .view
-        .map(drop)
+    let request = DownRequest {
+        delete: goal == Goal::Down,
+        ..DownRequest::default()
+    };
+    let teardown = Teardown::new(cluster, goal, &request, None, held);
+    teardown.finish().await.view?;
+    if goal == Goal::Down {
+        for what in clean_up(cluster, &[]).await {
+            cluster
+                .reporter
+                .warn(format!("this is still billed: {what}"), None);
+        }
+    }
+    Ok(())
 }
 
 fn removal(
@@ -130,6 +199,7 @@ fn removal(
         complete: view.is_ok(),
         left,
         searched,
+        ..Removal::default()
     }
 }
 
@@ -179,9 +249,12 @@ impl Teardown {
             adopt: request.adopt,
             ..UpRequest::default()
         };
+        let mut desired = cluster.desired(goal, "");
+        desired.caches_machines =
+            goal == Goal::Stop || (desired.caches_machines && !request.delete);
         let run = Reconciliation::new(
             cluster,
-            cluster.desired(goal, ""),
+            desired,
             options,
             confirm.cloned(),
             MountScan::default(),

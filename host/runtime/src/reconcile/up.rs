@@ -7,6 +7,7 @@ use raylift_core::config::controller::Autoscaler;
 use raylift_core::plan::{Action, Awaiting, Desired, Goal, Origin, Plan, Step};
 use raylift_core::shell::quote;
 use raylift_core::text::count;
+use raylift_plugin::machine::Prepared;
 
 use super::Reconciliation;
 use super::executor::key;
@@ -97,6 +98,10 @@ async fn converge(
     mut request: UpRequest,
     confirm: Option<&Confirm>,
 ) -> Result<Outcome> {
+    let prepared = cluster.location.spec.prepared.as_ref();
+    if let Some(error) = prepared.and_then(Prepared::launch_error) {
+        return Err(error.context(&cluster.location.provider.label));
+    }
     request.disable_usage_stats |= cluster
         .recorded()
         .is_some_and(|spec| spec.flags.disable_usage_stats);

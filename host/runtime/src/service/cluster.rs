@@ -12,6 +12,7 @@ use raylift_core::api::{
 };
 use raylift_core::plan::Restart;
 use raylift_core::scale::Resources;
+use raylift_plugin::machine::Check;
 use raylift_ray::jobs::Jobs;
 use raylift_ray::submission::Submission;
 use raylift_sys::files;
@@ -22,7 +23,7 @@ use super::nodes::NodeAccess;
 use super::{ClusterService, Execution, LeftRunning, exec};
 use crate::backend::Backend;
 use crate::confirm::Confirm;
-use crate::doctor::{Check, check_machines, check_managed};
+use crate::doctor::{check_machines, check_managed};
 use crate::machines::controllers::{controller_failures, hand_over, keep_in_use, monitor};
 use crate::machines::node::NodeHandle;
 use crate::machines::nodes::{Nodes, client_env};

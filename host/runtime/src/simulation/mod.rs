@@ -190,6 +190,7 @@ impl User {
             compiled: "".into(),
             is_managed: false,
             can_suspend: true,
+            has_infrastructure: false,
         };
         let (reporter, time_limit) = (
             self.connector.reporter.clone(),

@@ -101,6 +101,7 @@ impl<'a> OneJob<'a> {
         self.cluster
             .down(
                 &DownRequest {
+                    delete: true,
                     unless_busy: true,
                     own_job,
                     ..DownRequest::default()

@@ -23,6 +23,7 @@ impl system::Host for Sandbox {
             self.reporter.clean(&message)
         );
         match level {
+            system::Level::Warning if !self.warnings.insert(line.clone()) => {}
             system::Level::Warning => self.reporter.warn(line, None),
             system::Level::Info => self.reporter.trace(&self.plugin.manifest.name, message),
             system::Level::Debug | system::Level::Other => tracing::debug!("{line}"),

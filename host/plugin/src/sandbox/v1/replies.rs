@@ -13,12 +13,14 @@ use raylift_remote::{process, ssh};
 use raylift_sys::Reporter;
 use serde_json::Value;
 
-use crate::bindings::exports::raylift::provider::{discovery, machines, provider};
+use crate::bindings::exports::raylift::provider::{
+    discovery, doctor, infrastructure, machines, provider,
+};
 use crate::bindings::raylift::provider::types;
 use crate::capabilities::Capabilities;
 use crate::component::{fault, label};
 use crate::machine::{
-    Access, CallProgress, Discovered, Host, Machine, Normalized, Prepared, Route,
+    Access, CallProgress, Check, Discovered, Host, Machine, Normalized, Prepared, Route, Verdict,
 };
 use crate::sandbox::Plugin;
 
@@ -209,6 +211,34 @@ impl Reader<'_> {
         }
     }
 
+    pub(super) fn cleaned_up(
+        &self,
+        reply: PluginReply<infrastructure::CleanUpProgress>,
+    ) -> Result<CallProgress<Vec<String>>> {
+        Ok(match self.ok(reply)? {
+            infrastructure::CleanUpProgress::Pending(pending) => self.pending(pending),
+            infrastructure::CleanUpProgress::Done(left) => {
+                let left = left.iter().take(MAX_DIAGNOSTICS);
+                CallProgress::Done(left.map(|what| self.text(what)).collect())
+            }
+        })
+    }
+
+    pub(super) fn checks(&self, reply: PluginReply<Vec<doctor::Check>>) -> Result<Vec<Check>> {
+        let read = |check: doctor::Check| Check {
+            subject: self.text(&check.subject),
+            verdict: match check.verdict {
+                doctor::Verdict::Ok => Verdict::Ok,
+                doctor::Verdict::Warning | doctor::Verdict::Other => Verdict::Warning,
+                doctor::Verdict::Error => Verdict::Error,
+            },
+            message: self.text(&check.message),
+            hint: check.hint.map(|hint| self.text(&hint)),
+        };
+        let checks = self.ok(reply)?.into_iter().take(MAX_DIAGNOSTICS);
+        Ok(checks.map(read).collect())
+    }
+
     pub(super) fn discovered(
         &self,
         reply: PluginReply<discovery::Page>,
@@ -295,6 +325,8 @@ impl Reader<'_> {
         let extra = self.json(&machine.extra)?;
         Ok(Machine {
             cannot_stop: extra["cannot_stop"] == true,
+            cacheable: self.plugin.can_suspend && extra["cacheable"] == true,
+            cached: extra["cached"] == true,
             on_demand: extra["on_demand"] == true,
             gcs: route("gcs"),
             dashboard: route("dashboard"),

@@ -164,6 +164,10 @@ impl Executor {
                         .progress(&step.name, Phase::Creating, "creating");
                     creates.push(step.clone());
                 }
+                // A worker that leaves the cluster is drained like one that is terminated.
+                Action::Suspend if !step.head && run.desired.goal != Goal::Stop => {
+                    add(0, Phase::Stopping, "powering off")
+                }
                 Action::Suspend => add(1, Phase::Stopping, "powering off"),
                 Action::Resume => add(2, Phase::Creating, "powering on"),
                 _ => add(0, Phase::Removing, "removing"),

@@ -54,6 +54,13 @@ impl Executor {
                     reporter.progress(&name, Phase::Ready, "left to the controller")
                 }
                 Some(_) => reporter.progress(&name, Phase::Ready, "ready"),
+                None if view
+                    .cached
+                    .iter()
+                    .any(|kept| key == format!("id {}", kept.id)) =>
+                {
+                    reporter.progress(&name, Phase::Stopped, "stopped")
+                }
                 None if key.starts_with("id ") => {
                     reporter.progress(&name, Phase::Removed, "removed")
                 }

@@ -1,4 +1,4 @@
-"""The rig's SSH hosts, as the computers behind instances and TPUs."""
+"""The rig's SSH hosts, as the computers behind a cloud's machines."""
 
 import itertools
 import shutil
@@ -20,6 +20,7 @@ class Host:
             subprocess.run(["nsenter", "--all", "--target", pid, "bash", "-ec", script], check=True)
 
     def accept(self, keys):
+        """Each key has the name of its user and a colon before it."""
         if self.directory:
             own = [key.split(":", 1)[1] for key in keys if key.startswith(f"{USER}:")]
             (self.directory / "home/.ssh/authorized_keys").write_text("\n".join([*own, ""]))
