@@ -6,10 +6,11 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const PLUGINS: [&str; 7] = [
+const PLUGINS: [&str; 8] = [
     "raylift-plugin-localhost",
     "raylift-plugin-onprem",
     "raylift-plugin-aws",
+    "raylift-plugin-slurm",
     "raylift-plugin-gcp",
     "raylift-plugin-anyscale",
     "raylift-plugin-kubernetes",

@@ -193,7 +193,7 @@ pub mod wit_doctor {
 
 pub use error::Result;
 pub use host::Host;
-pub use machine::{Created, Machines, Tags, Unit, tag};
+pub use machine::{Carried, Created, Machines, Tags, Unit, tag};
 pub use optional::{Discover, Doctor, Found, Import, Imported, Infrastructure, Suspend};
 pub use provider::{
     Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section,

@@ -71,6 +71,25 @@ pub struct Unit<N> {
     pub avoid: Vec<String>,
 }
 
+/// An SSH server that is reached through the input and output of a bash command. `wit/machines.wit` has the contract.
+#[derive(Debug, Clone, Default, serde::Serialize)]
+pub struct Carried {
+    /// The host on which the command runs, or none for this computer.
+    pub gateway: Option<String>,
+    pub command: String,
+    pub user: String,
+    /// What messages call the computer.
+    pub name: String,
+    /// The server cannot allocate one.
+    pub no_terminal: bool,
+}
+
+impl From<Carried> for Access {
+    fn from(carried: Carried) -> Self {
+        Self::Other(serde_json::json!({"carried": carried}).to_string())
+    }
+}
+
 impl Machine {
     /// A running machine of one computer.
     pub fn new(id: &str, ip: Option<&str>, access: Access) -> Self {

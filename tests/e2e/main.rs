@@ -25,6 +25,7 @@ mod sandbox;
 mod scaling;
 mod server;
 mod shipping;
+mod slurm;
 mod spark;
 mod ssh;
 mod ssh_clouds;

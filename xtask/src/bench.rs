@@ -7,6 +7,7 @@ mod kubernetes;
 mod local;
 mod scale;
 mod serve;
+mod slurm;
 mod spark;
 mod ssh;
 
@@ -19,7 +20,7 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 13] = [
+const NAMES: [&str; 14] = [
     "validate",
     "plan",
     "plugin",
@@ -31,6 +32,7 @@ const NAMES: [&str; 13] = [
     "gcp",
     "anyscale",
     "kubernetes",
+    "slurm",
     "spark",
     "serve",
 ];
@@ -51,6 +53,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
             "ssh" | "scale" | "aws" | "gcp" => missing(Need::Hosts),
+            "slurm" => missing(Need::Hosts).or(missing(raylift_rig::Slurm::NEED)),
             "spark" => missing(Need::Hosts).or(missing(Need::Program("java"))),
             "up" | "anyscale" => missing(Need::Namespaces),
             "kubernetes" => missing(Need::Shared("crds")).or(missing(Need::Namespaces)),
@@ -125,6 +128,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "gcp" => gcp::gcp(user, &mut table),
         "anyscale" => anyscale::anyscale(user, &mut table),
         "kubernetes" => kubernetes::kubernetes(&user, &mut table),
+        "slurm" => slurm::slurm(&user, &mut table),
         "spark" => spark::spark(user, &mut table),
         "serve" => serve::serve(binary, &mut table),
         "up" => local::up(&user, &mut table),

@@ -28,7 +28,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   build                 Leave the optimised binary at target/release/raylift
   dist [BINARY...]      Leave a wheel, a source distribution and an archive in dist/, carrying these Linux builds
   dist --check          Install those and the last commit as users do, and run the main job from each
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, aws, gcp, anyscale, kubernetes, spark, python or serve";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, aws, gcp, anyscale, kubernetes, slurm, spark, python or serve";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -120,6 +120,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
                 tools::python_tools(&[tools::SCHEMATHESIS])?,
             )
             .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
+            .env(raylift_rig::Slurm::NEWER, tools::newer_slurm()?)
             .env("RAYLIFT_TEST_NEWER", tools::newer_build()?)
             .env("RAYLIFT_TEST_RELEASED", tools::released_build()?)
             .env("RAYLIFT_TEST_LIBRARY_WHEELS", tools::library_wheels()?)

@@ -249,6 +249,13 @@ fn python_path(packages: &[&str]) -> Result<PathBuf> {
     })
 }
 
+pub(crate) fn newer_slurm() -> Result<PathBuf> {
+    cached("slurm-24.11", |directory| {
+        let script = ["-c", include_str!("unpack_slurm.sh"), "unpack"];
+        run(Command::new("bash").args(script).arg(directory))
+    })
+}
+
 /// What runs a notebook.
 pub(crate) fn jupyter() -> Result<PathBuf> {
     python_path(&JUPYTER)

@@ -113,6 +113,20 @@ impl Progress {
                 ));
                 hint.iter().for_each(|hint| self.note(render::hint(hint)));
             }
+            Event::Login { host, asking: true } => {
+                self.note(format!(
+                    "`{host}` asks for more than a key. You need to answer only once."
+                ));
+                if let Some(live) = &self.live {
+                    let _ = live.clear();
+                    live.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+                }
+            }
+            Event::Login { asking: false, .. } => {
+                if let Some(live) = &self.live {
+                    live.set_draw_target(indicatif::ProgressDrawTarget::stderr());
+                }
+            }
             Event::Plan(plan) if self.plan_is_result.load(Ordering::Relaxed) => {
                 out(render::proposal(plan, &Style::new()))
             }

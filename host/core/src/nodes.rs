@@ -1,5 +1,7 @@
 //! The nodes that a cluster should have, and those that it has.
 
+use std::borrow::Cow;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -129,6 +131,8 @@ pub struct Node {
     pub cannot_stop: bool,
     /// Its provider would rather stop it than delete it, and use it again later.
     pub cacheable: bool,
+    /// It is a worker that the platform will soon end, so it takes no new work and is replaced.
+    pub expiring: bool,
     /// It is of a spot type, but was created on demand.
     pub on_demand: bool,
     pub applied: StepDigests,
@@ -162,4 +166,14 @@ pub struct Observed {
     pub controller_runs: bool,
     /// Why the controller must be started, updated or stopped.
     pub controller_due: Option<&'static str>,
+}
+
+impl Observed {
+    pub(crate) fn without_expiring(&self) -> Cow<'_, Self> {
+        let mut observed = Cow::Borrowed(self);
+        if self.nodes.iter().any(|node| node.expiring) {
+            observed.to_mut().nodes.retain(|node| !node.expiring);
+        }
+        observed
+    }
 }

@@ -22,6 +22,9 @@ pub struct Machine {
     pub hosts: Vec<Host>,
     pub gcs: Option<Route>,
     pub dashboard: Option<Route>,
+    pub client: Option<Route>,
+    /// As of the list.
+    pub time_limit: Option<TimeLimit>,
     pub outlives: bool,
     pub misplaced: bool,
     /// The platform cannot stop it, so stopping the cluster deletes it.
@@ -32,6 +35,14 @@ pub struct Machine {
     pub cached: bool,
     /// It is of a spot type, but was created on demand.
     pub on_demand: bool,
+}
+
+/// For a machine that the platform will end.
+#[derive(Debug, Clone, Copy, Deserialize)]
+pub struct TimeLimit {
+    pub seconds_left: u64,
+    /// A worker is replaced when it has only this long left.
+    pub notice_seconds: u64,
 }
 
 impl Machine {
@@ -95,7 +106,21 @@ pub enum Access {
         env: Variables,
         client_env: Variables,
     },
+    Carried(Carried),
     None,
+}
+
+/// An SSH server that is reached through the input and output of a command.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Carried {
+    /// The host on which the command runs, or none for this machine.
+    pub gateway: Option<String>,
+    pub command: String,
+    pub user: String,
+    /// What messages call the computer.
+    pub name: String,
+    #[serde(default)]
+    pub no_terminal: bool,
 }
 
 #[derive(Debug, Clone)]

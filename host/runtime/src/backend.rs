@@ -121,7 +121,12 @@ impl Backend {
                     .observed
                     .nodes
                     .into_iter()
-                    .map(|node| node.name)
+                    .map(|node| match node.state {
+                        raylift_core::plan::MachineState::Queued => {
+                            format!("{} (queued)", node.name)
+                        }
+                        _ => node.name,
+                    })
                     .collect())
             }
             Self::Managed(cluster) => {

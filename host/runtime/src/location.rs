@@ -104,6 +104,7 @@ impl HostAccess for PluginAccess {
                     variables: env.clone(),
                 }))
             }
+            Access::Carried(carried) => Some(self.capabilities.carried_connection(carried)),
             Access::None => None,
         }
     }
@@ -142,9 +143,9 @@ impl Connector {
             store: Store::open(&env.dirs, false),
             env: Arc::new(env),
             settings: Arc::new(settings),
+            ssh: Arc::new(Pool::new(Some(reporter.clone()))),
             reporter,
             plugins: Arc::new(plugins),
-            ssh: Arc::default(),
             shared_clients: None,
         })
     }
@@ -188,16 +189,21 @@ impl Connector {
             })
     }
 
-    fn ssh_login(&self, spec: &ClusterSpec) -> Result<SshLogin> {
+    fn ssh_login(&self, spec: &ClusterSpec, manifest: &Manifest) -> Result<SshLogin> {
         let auth = &spec.config.auth;
         let made_key = spec
             .prepared
             .as_ref()
             .and_then(|prepared| prepared.ssh_key.as_ref());
+        let made_key = made_key.map(|name| key_pair::path(&self.env, &spec.plugin, name));
+        // The file's login is then for the gateway alone.
+        let has_gateway = !manifest.requests.gateways.is_empty();
+        let head_key = spec.on_head.as_ref().map(|head| head.key.clone());
+        let carried_key = head_key.or(made_key.clone()).filter(|_| has_gateway);
         let key = match (&spec.on_head, &auth.ssh_private_key) {
             (Some(head), _) => Some(head.key.clone()),
             (None, Some(typed)) => Some(spec.path(&self.env, typed)?),
-            (None, None) => made_key.map(|name| key_pair::path(&self.env, &spec.plugin, name)),
+            (None, None) => made_key.filter(|_| !has_gateway),
         };
         // A proxy command is a program on this machine, and the head needs none.
         let proxy_command = auth
@@ -208,6 +214,7 @@ impl Connector {
             user: auth.ssh_user.clone(),
             port: auth.ssh_port,
             key,
+            carried_key,
             cluster: self
                 .env
                 .tenant()
@@ -231,7 +238,10 @@ impl Connector {
         spec: &ClusterSpec,
         given: &InlineCredentials,
     ) -> Result<Arc<Capabilities>> {
-        let (name, login) = (&spec.config.cluster_name, self.ssh_login(spec)?);
+        let (name, login) = (
+            &spec.config.cluster_name,
+            self.ssh_login(spec, &plugin.manifest)?,
+        );
         Capabilities::new(
             self.plugin_host(),
             plugin,

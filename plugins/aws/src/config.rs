@@ -26,8 +26,11 @@ pub struct Config {
     /// `aws_access_key_id`, `aws_secret_access_key` and `aws_session_token`. The plugin gets only a handle.
     #[allow(dead_code, reason = "it is here for the schema")]
     aws_credentials: Option<Value>,
+    /// Its `key_name` names the key pair that raylift finds or imports.
     key_pair: Option<KeyPair>,
+    /// The `GroupName` of the cluster's security group, and more inbound rules in `IpPermissions`.
     security_group: Option<SecurityGroup>,
+    /// The `agent`, `dashboard` and `alarm` to set up in CloudWatch.
     pub(crate) cloudwatch: Option<CloudWatch>,
 }
 
@@ -56,14 +59,20 @@ struct SecurityGroup {
 pub(crate) struct Permission {
     /// `tcp`, `udp`, `icmp`, a protocol's number, or `-1` for all.
     pub(crate) ip_protocol: Value,
+    /// The first port of the range.
     pub(crate) from_port: Option<i64>,
+    /// The last port of the range.
     pub(crate) to_port: Option<i64>,
+    /// Each has a `CidrIp`.
     #[serde(default)]
     pub(crate) ip_ranges: Vec<Map<String, Value>>,
+    /// Each has a `CidrIpv6`.
     #[serde(default)]
     pub(crate) ipv6_ranges: Vec<Map<String, Value>>,
+    /// Each has a `PrefixListId`.
     #[serde(default)]
     pub(crate) prefix_list_ids: Vec<Map<String, Value>>,
+    /// Each has a `GroupId`.
     #[serde(default)]
     pub(crate) user_id_group_pairs: Vec<Map<String, Value>>,
 }
@@ -71,8 +80,11 @@ pub(crate) struct Permission {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct CloudWatch {
+    /// The settings of the CloudWatch agent on each node.
     pub(crate) agent: Option<CloudWatchPart>,
+    /// The widgets of the cluster's dashboard.
     pub(crate) dashboard: Option<CloudWatchPart>,
+    /// The alarms of each node.
     pub(crate) alarm: Option<CloudWatchPart>,
 }
 
@@ -91,7 +103,9 @@ pub(crate) struct CloudWatchPart {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Retryer {
+    /// By default, 24.
     pub(crate) max_attempts: Option<u32>,
+    /// Between attempts. By default, 5.
     pub(crate) delay_seconds: Option<f64>,
 }
 
@@ -150,7 +164,31 @@ const PASSED_ON: &str = "AdditionalInfo CapacityReservationSpecification CpuOpti
     DisableApiStop DisableApiTermination EbsOptimized ElasticGpuSpecification ElasticInferenceAccelerators \
     EnablePrimaryIpv6 EnclaveOptions HibernationOptions InstanceInitiatedShutdownBehavior Ipv6AddressCount \
     Ipv6Addresses KernelId LicenseSpecifications MaintenanceOptions Monitoring NetworkPerformanceOptions \
-    Operator PrivateDnsNameOptions PrivateIpAddress RamdiskId SecondaryInterfaces SecurityGroups";
+    Operator PrivateDnsNameOptions PrivateIpAddress RamdiskId SecondaryInterfaces SecurityGroups \
+    ClientToken DryRun MaxCount MinCount";
+const OF_A_VOLUME: &str = "AvailabilityZone AvailabilityZoneId EbsCardIndex KmsKeyId MultiAvailabilityZoneConfiguration \
+    OutpostArn SnapshotId VolumeInitializationRate VolumePlacement VolumeType";
+
+/// An object with no other members than these. As boto3 does, it refuses a misspelt one.
+fn only(mut members: Value, untyped: &str) -> Value {
+    for name in untyped.split_whitespace() {
+        members[name] = json!({});
+    }
+    json!({"type": "object", "properties": members, "additionalProperties": false})
+}
+
+/// AWS documents the members, so each only points there.
+fn described(mut schema: Value) -> Value {
+    let members = schema.get_mut("properties").and_then(Value::as_object_mut);
+    for (name, member) in members.into_iter().flatten() {
+        *member = described(member.take());
+        member["description"] = match name.as_str() {
+            "SubnetIds" => "The subnets to try, in order.".into(),
+            _ => "As in `RunInstances`.".into(),
+        };
+    }
+    schema
+}
 
 impl JsonSchema for NodeConfig {
     fn schema_name() -> Cow<'static, str> {
@@ -161,7 +199,14 @@ impl JsonSchema for NodeConfig {
         let (text, object) = (json!({"type": "string"}), json!({"type": "object"}));
         let list = |item: &Value| json!({"type": "array", "items": item});
         let with = |members: Value| json!({"type": "object", "properties": members});
-        let mut members = json!({
+        let (number, flag) = (json!({"type": "integer"}), json!({"type": "boolean"}));
+        let volume = json!({
+            "VolumeSize": number, "Iops": number, "Throughput": number, "Encrypted": flag, "DeleteOnTermination": flag,
+        });
+        let mapping = json!({"DeviceName": text, "Ebs": only(volume, OF_A_VOLUME)});
+        let metadata =
+            "HttpEndpoint HttpProtocolIpv6 HttpPutResponseHopLimit HttpTokens InstanceMetadataTags";
+        let members = json!({
             "InstanceType": text,
             "ImageId": text,
             "KeyName": text,
@@ -170,21 +215,19 @@ impl JsonSchema for NodeConfig {
             "SubnetIds": list(&text),
             "SecurityGroupIds": list(&text),
             "NetworkInterfaces": list(&with(json!({"SubnetId": text, "Groups": list(&text)}))),
-            "BlockDeviceMappings": list(&with(json!({"DeviceName": text, "Ebs": object}))),
+            "BlockDeviceMappings": list(&only(mapping, "NoDevice VirtualName")),
             "TagSpecifications": list(&with(json!({"ResourceType": text, "Tags": list(&object)}))),
-            "InstanceMarketOptions": with(json!({"SpotOptions": object})),
+            "InstanceMarketOptions": only(json!({"SpotOptions": object}), "MarketType"),
             "IamInstanceProfile": object,
             "LaunchTemplate": object,
-            "MetadataOptions": object,
+            "MetadataOptions": only(json!({}), metadata),
             "Placement": object,
         });
-        for name in PASSED_ON.split_whitespace() {
-            members[name] = json!({});
-        }
         json_schema!({
             "description": "The input of EC2's `RunInstances` in boto3's names, and `SubnetIds`.",
             "type": "object",
-            "properties": members,
+            "properties": described(only(members, PASSED_ON))["properties"],
+            "additionalProperties": false,
         })
     }
 }

@@ -17,6 +17,10 @@ pub(crate) fn normalize(cluster: &Cluster<Aws>) -> Normalized {
     let mut found = Normalized::default();
     check_place(&cluster.provider, &mut found);
     check_rules(&cluster.provider, &mut found);
+    if cluster.config["provider"].get("profile").is_some() {
+        let message = "`profile` is ignored, as it is by Ray";
+        found.warning("/provider/profile", message, "set `AWS_PROFILE`");
+    }
     for (name, node_type) in &cluster.node_types {
         let path = format!("{}/node_config", Normalized::node_type(name));
         check_node(&node_type.node_config, &path, &mut found);
@@ -85,7 +89,7 @@ fn check_node(node: &Value, path: &str, found: &mut Normalized) {
         |key: &str| format!("{path}/{key}"),
     );
     if !has("InstanceType") && !has("LaunchTemplate") {
-        let message = "it needs an `InstanceType`, or a `LaunchTemplate` that has one";
+        let message = "a `node_config` needs an `InstanceType`, or a `LaunchTemplate` that has one";
         found.error(path, message, "");
     }
     for key in ["SubnetId", "SubnetIds", "SecurityGroupIds"] {
@@ -143,7 +147,7 @@ fn check_logins(cluster: &Cluster<Aws>, name: &str, path: &str, found: &mut Norm
     if prepare::has_own_key(cluster) && installs_key.iter().all(Option::is_none) {
         found.warning(
             path,
-            "nothing here puts the key of `auth.ssh_private_key` on the instances",
+            format!("nothing puts the key of `auth.ssh_private_key` on the instances of `{name}`"),
             "add the name of its key pair as `KeyName`",
         );
     }

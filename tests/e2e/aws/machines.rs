@@ -30,6 +30,39 @@ fn the_file_that_init_writes_passes_doctor_and_plans_a_head() {
 }
 
 #[test]
+fn a_launch_that_reaches_no_head_says_what_is_billed_and_is_stopped_after_a_region_edit() {
+    test(QUICK, || {
+        let (aws, user, mut cluster) = start(0, 0);
+        cluster["provider"]["cache_stopped_nodes"] = json!(true);
+        cluster["raylift"] =
+            json!({"boot_timeout_s": 3, "connect_timeout_s": 1, "autoscaler": "off"});
+        let mut misspelt = cluster.clone();
+        node_config(&mut misspelt, "vm")["InstanceMarketOption"] = json!({"MarketType": "spot"});
+        node_config(&mut misspelt, "head")["BlockDeviceMappings"] =
+            json!([{"Ebs": {"Volumesize": 9}}]);
+        user.describe(&misspelt);
+        user.run("validate c.yaml")
+            .exits(2)
+            .says("`InstanceMarketOptions`")
+            .says("`VolumeSize`");
+
+        user.describe(&cluster);
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("1 node left running")
+            .says("down c --delete");
+        user.run("up c.yaml -y")
+            .exits(1)
+            .says("over SSH")
+            .never_says("running job");
+        cluster["provider"] = json!({"type": "aws", "region": "us-east-1"});
+        user.describe(&cluster);
+        user.run("stop c.yaml -y").ok().says("down c --delete");
+        assert_eq!(each(&aws, "state"), ["stopped"]);
+    });
+}
+
+#[test]
 fn a_second_computer_is_told_which_key_to_copy() {
     test(QUICK, || {
         let (aws, laptop, cluster) = start(2, 0);

@@ -28,6 +28,7 @@ enum TemplateProvider {
     Gcp,
     Anyscale,
     Kubernetes,
+    Slurm,
     Spark,
 }
 
@@ -92,6 +93,10 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
             include_str!("../../../../examples/kubernetes.yaml"),
             "check the image, then run",
         ),
+        TemplateProvider::Slurm => (
+            include_str!("../../../../examples/slurm.yaml"),
+            "fill in your login node and partitions, then run",
+        ),
         TemplateProvider::Spark => (
             include_str!("../../../../examples/spark.yaml"),
             "fill in your master, then run",
@@ -99,9 +104,10 @@ pub(super) fn run(context: &Context, args: InitArgs) -> Result<u8> {
     };
     let text = match args.provider {
         TemplateProvider::Localhost => format!("{text}{ON_THIS_MACHINE}{}", mounts(false)),
-        TemplateProvider::Onprem | TemplateProvider::Aws | TemplateProvider::Gcp => {
-            for_project(text, &context.user)
-        }
+        TemplateProvider::Onprem
+        | TemplateProvider::Aws
+        | TemplateProvider::Gcp
+        | TemplateProvider::Slurm => for_project(text, &context.user),
         _ => text.to_owned(),
     };
     let path = args.file.display().to_string();

@@ -57,11 +57,16 @@ pub(super) async fn stop(context: &Context, args: PowerArgs) -> Result<u8> {
     } else {
         "; its disks are kept, and may still be billed"
     };
+    let delete = if stopped.stopped.is_empty() {
+        ""
+    } else {
+        " --delete"
+    };
     Ok(context.result(&stopped, || match (stopped.plan.is_empty(), args.dry_run) {
         (true, _) => format!("cluster `{}` has no running nodes", stopped.name),
         (false, true) => String::new(),
         (false, false) => format!(
-            "cluster `{}` is stopped{kept}\n`{program} start {name}` starts it again, and `{program} down {name}` removes it",
+            "cluster `{}` is stopped{kept}\n`{program} start {name}` starts it again, and `{program} down {name}{delete}` removes it",
             stopped.name
         ),
     }))

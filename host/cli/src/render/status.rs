@@ -156,13 +156,15 @@ pub(crate) fn status(status: &Status) -> String {
             node.ip.clone().unwrap_or_default(),
             first_line(node.reason.as_deref().unwrap_or_default()),
         );
+        let time_left = node.seconds_left.filter(|_| reason.is_empty());
+        let time_left = time_left.map(|left| format!("{} left", span(Duration::from_secs(left))));
         rows.push(vec![
             node.name.clone(),
             node.node_type.clone(),
             word(node.state),
             node.ray.to_string(),
             ip,
-            reason.into(),
+            time_left.unwrap_or(reason.into()),
         ]);
     }
 

@@ -16,6 +16,11 @@ pub enum Event {
         message: String,
         hint: Option<String>,
     },
+    /// `ssh` begins or ends asking on the terminal for a host's password or second factor.
+    Login {
+        host: String,
+        asking: bool,
+    },
     Plan(Proposal),
     /// What the controller is about to do, and why.
     Decision {

@@ -86,6 +86,9 @@ pub struct NodeStatus {
     #[schemars(with = "String")]
     pub ray: RayState,
     pub reason: Option<String>,
+    /// How long it has until the platform ends it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds_left: Option<u64>,
 }
 
 impl Status {

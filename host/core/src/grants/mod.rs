@@ -109,6 +109,7 @@ pub struct Grants {
     credentials: IndexMap<String, (CredentialRequest, Vec<OriginPattern>)>,
     /// None without the `ssh` grant.
     ssh_hosts: Option<Vec<String>>,
+    gateways: Vec<String>,
     programs: Vec<String>,
     /// On a server, it alone decides which addresses may be reached.
     pub address_policy: Option<Allowance>,
@@ -205,6 +206,10 @@ impl Grants {
             credentials: requests.credentials.iter().filter_map(credential).collect(),
             ssh_hosts: (manifest.wants_ssh() && allow.ssh)
                 .then(|| hosts.map(str::to_owned).collect()),
+            gateways: (requests.gateways.iter())
+                .flat_map(|path| select(config, path))
+                .filter_map(|host| Some(host.as_str()?.to_owned()))
+                .collect(),
             programs: both(&requests.process, &allow.process),
             address_policy: None,
             variables: both(&requests.env, &allow.env),
@@ -391,14 +396,33 @@ impl Grants {
             .as_ref()
             .ok_or_else(|| self.refuse("use SSH".into(), Some(Permission::Ssh)))?;
         match host {
-            Some(host) if !hosts.iter().any(|named| named == host) => Err(Refusal {
-                message: format!(
-                    "may not run commands on `{host}`, which the cluster file does not name"
-                ),
-                hint: None,
-            }),
+            Some(host)
+                if !hosts
+                    .iter()
+                    .chain(&self.gateways)
+                    .any(|named| named == host) =>
+            {
+                Err(Refusal {
+                    message: format!(
+                        "may not run commands on `{host}`, which the cluster file does not name"
+                    ),
+                    hint: None,
+                })
+            }
             _ => Ok(()),
         }
+    }
+
+    /// Whether a command may carry a connection to a node. With no gateway, it runs on this machine.
+    pub fn permit_carrier(&self, gateway: Option<&str>) -> Result<(), Refusal> {
+        if self.address_policy.is_some() {
+            return Err(Refusal {
+                message: "may not reach a node through a command, since it runs on a server".into(),
+                hint: None,
+            });
+        }
+        self.permit_ssh(gateway)?;
+        gateway.map_or_else(|| self.permit_process(Some("bash")), |_| Ok(()))
     }
 
     /// With no program, whether it may use this machine's processes at all.

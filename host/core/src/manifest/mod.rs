@@ -57,6 +57,9 @@ pub struct Manifest {
     /// The longest that a machine can be missing from `list` after its `create` was sent.
     #[serde(default)]
     pub list_lag_ms: u32,
+    /// For a platform that many people share: while nothing changes, the wait between lists grows to this.
+    #[serde(default)]
+    pub quiet_list_interval_s: u32,
     /// Keys of `node_config` that say where nodes may go. Editing one replaces no node.
     #[serde(default)]
     pub placement_keys: Vec<String>,
@@ -98,6 +101,8 @@ pub struct Requests {
     pub credentials: IndexMap<String, CredentialRequest>,
     /// Config paths at which the cluster's hosts are named.
     pub ssh: Vec<String>,
+    /// Config paths that name hosts which are no nodes, and through which the nodes are reached.
+    pub gateways: Vec<String>,
     pub process: Vec<String>,
     pub env: Vec<String>,
     pub files: Vec<Directory>,
@@ -307,6 +312,7 @@ impl Manifest {
 
     pub(crate) fn wants_ssh(&self) -> bool {
         !self.requests.ssh.is_empty()
+            || !self.requests.gateways.is_empty()
             || [true, false]
                 .iter()
                 .any(|head| self.reach_of(*head) == Reach::Ssh)

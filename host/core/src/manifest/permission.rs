@@ -201,10 +201,11 @@ impl Permission {
                 let listed = [true, false]
                     .map(|head| manifest.reach_of(head))
                     .contains(&Reach::Ssh);
-                let named = (!manifest.requests.ssh.is_empty()).then(|| {
+                let paths = [&manifest.requests.ssh[..], &manifest.requests.gateways].concat();
+                let named = (!paths.is_empty()).then(|| {
                     format!(
                         "run commands as you on the hosts that a cluster file names in {}",
-                        quoted(&manifest.requests.ssh)
+                        quoted(&paths)
                     )
                 });
                 let listed = listed

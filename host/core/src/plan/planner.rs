@@ -24,7 +24,7 @@ pub fn plan(desired: &Desired, observed: &Observed, demand: Option<&Demand>) -> 
         observed,
         demand,
         decision: demand
-            .map(|demand| decide(desired, observed, demand))
+            .map(|demand| decide(desired, &observed.without_expiring(), demand))
             .unwrap_or_default(),
         restart,
         rerun_setup,
@@ -151,7 +151,7 @@ impl<'a> Planner<'a> {
             .observed
             .nodes
             .iter()
-            .filter(|node| !node.head && node.counts())
+            .filter(|node| !node.head && node.counts() && !node.expiring)
         {
             *present.entry(&node.node_type).or_default() += 1;
         }
@@ -263,6 +263,13 @@ impl<'a> Planner<'a> {
         let mut held = 0;
         for node in nodes.iter().filter(|node| node.counts()) {
             let twin = !slots.insert(node.slot);
+            // It finishes its work beside its successor.
+            if node.expiring {
+                if self.head_starts || max == 0 || !node.serves(self.desired) {
+                    self.remove(node, "its time is nearly up");
+                }
+                continue;
+            }
             if let Some(timeout) = self.decision.idle.get(&node.id) {
                 self.push(
                     node,
@@ -355,6 +362,11 @@ impl<'a> Planner<'a> {
             _ if outdated && node.node_type != role.node_type => {
                 self.disrupt(node, Action::Replace, "`head_node_type` changed")
             }
+            MachineState::Stopped if outdated && node.cacheable => self.disrupt(
+                node,
+                Action::Replace,
+                "its `node_config` changed, so it is deleted with its disks",
+            ),
             _ if outdated => self.disrupt(node, Action::Replace, "its `node_config` changed"),
             // This cannot wait until it runs, because by then nothing shows that the head is new.
             _ if role.self_starting && self.head_starts && node.touched != Touched::Started => {

@@ -11,10 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 const SEPARATOR: u8 = 0x1e;
 const MAX_PREAMBLE_BYTES: usize = 4096;
 
-/// With no terminal, nothing ends a command whose connection is gone. This does: the writing end of a
-/// pipe turns ready once sshd has closed the other.
-pub(super) const HANG_UP: &str =
-    "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
+use crate::scripts::HANG_UP;
 
 /// The second `cat` takes what a background process prints once the connection is closed. A subshell would keep the
 /// command's label, and so count as the command.

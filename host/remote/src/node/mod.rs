@@ -1,5 +1,6 @@
 //! Working on one machine of a cluster: commands, files, containers and Ray.
 
+mod allocation;
 pub mod docker;
 pub mod environment;
 pub mod framing;

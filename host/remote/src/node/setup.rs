@@ -13,6 +13,7 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
+use super::allocation;
 use super::docker::{self, Docker};
 use super::log::SetupLog;
 use super::mounts::Mount;
@@ -104,7 +105,7 @@ impl<G: Guard> Setup<'_, G> {
         self.log.step(phase, step, Some(command));
         let in_container = self.shell.container_for(command, place).is_some();
         let (line, place) = (
-            self.scoped(phase, command),
+            allocation::prelude(env).to_owned() + &self.scoped(phase, command),
             if in_container {
                 RunEnv::Container
             } else {
@@ -139,7 +140,7 @@ impl<G: Guard> Setup<'_, G> {
         Error::new(ErrorKind::NodeFailed, message)
     }
 
-    async fn command(
+    pub(super) async fn command(
         &self,
         phase: Phase,
         step: &str,
@@ -377,7 +378,11 @@ impl<G: Guard> Setup<'_, G> {
         .await
     }
 
-    pub async fn set_up(&self, env: &Variables) -> Result<()> {
+    /// In allocations that share a home, what has been done for one `revision` is not done again.
+    pub async fn set_up(&self, env: &Variables, revision: &str) -> Result<()> {
+        if self.shell.is_allocation() {
+            return self.set_up_allocation(env, revision).await;
+        }
         self.commands(Phase::SettingUp, &self.recipe.setup, env)
             .await
     }

@@ -10,11 +10,11 @@ use raylift_core::shell::{Variables, exports, quote};
 use raylift_sys::{Environment, Reporter, Secrets, secrets};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::framing::{Framing, HANG_UP};
+use super::framing::Framing;
 use super::login::in_login_shell;
 use crate::process::TreeCommand;
 use crate::process::supervisor::{STATUS_MARK, SupervisorRequest};
-use crate::scripts;
+use crate::scripts::{self, HANG_UP};
 use crate::transport::{
     Local, MAX_BULK_BYTES, Output, Process, SSH_FAILED, Session, Terminal, Transport, script_line,
 };
@@ -64,10 +64,15 @@ impl Shell {
     pub fn enter_node(&self) -> String {
         let node = self.node_directory();
         let usual = r#"[ -s ~/.ray/auth_token ]; then export RAY_AUTH_TOKEN_PATH="${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}""#;
+        let of_allocation = if self.is_allocation() {
+            super::allocation::ENTER
+        } else {
+            ""
+        };
         format!(
             "if [ -s {node}/auth_token ]; then export RAY_AUTH_TOKEN_PATH={node}/auth_token; elif {usual}; fi; \
              if [ -s {node}/ray-variables ]; then . {node}/ray-variables; fi; \
-             if [ -s {node}/environment ]; then read -r VIRTUAL_ENV <{node}/environment; export VIRTUAL_ENV PATH=\"$VIRTUAL_ENV/bin:$PATH\"; fi; "
+             if [ -s {node}/environment ]; then read -r VIRTUAL_ENV <{node}/environment; export VIRTUAL_ENV PATH=\"$VIRTUAL_ENV/bin:$PATH\"; fi; {of_allocation}"
         )
     }
 

@@ -18,6 +18,7 @@ pub const AUTHORIZE: &str = include_str!("authorize.sh");
 pub(crate) const DIAL: &str = include_str!("dial.sh");
 pub const AWAIT_PORT: &str = include_str!("await_port.sh");
 pub const FIRST_IN_HOME: &str = include_str!("first_in_home.sh");
+pub(crate) const SETUP_STEP: &str = include_str!("setup_step.sh");
 pub const DUMP: &str = include_str!("dump.sh");
 pub const DOCTOR: &str = include_str!("doctor.sh");
 /// Functions that find the node's raylet and session directory. It needs [`NODE_DIR`] first.
@@ -29,3 +30,7 @@ pub(crate) const OWN_ADDRESS: &str = include_str!("own_address.sh");
 pub(crate) const ENVIRONMENT: &str = include_str!("environment.sh");
 pub(crate) const INSTALLED_RAY: &str = include_str!("installed_ray.sh");
 pub const LEAVE_ENVIRONMENT: &str = r#"rm -rf "$node"/{environment,lock}"#;
+/// With no terminal, nothing ends a command whose connection is gone. This does: the writing end of a
+/// pipe turns ready once sshd has closed the other.
+pub(crate) const HANG_UP: &str =
+    "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";

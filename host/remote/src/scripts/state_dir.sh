@@ -1,6 +1,8 @@
 # Takes the cluster's slug from $1. A home may be shared between hosts, so this is on local disk.
 if [ -n "${RAYLIFT_TREE-}" ]; then
   state=$RAYLIFT_TREE/state
+elif [ -n "${RAYLIFT_SCRATCH-}" ]; then
+  state=$RAYLIFT_SCRATCH/state
 else
   [ -d "/var/tmp/raylift-$UID" ] || mkdir -p -m 700 "/var/tmp/raylift-$UID" || exit
   [ -O "/var/tmp/raylift-$UID" ] && [ ! -L "/var/tmp/raylift-$UID" ] ||

@@ -14,6 +14,13 @@ pub(super) fn ended_early(printed: &str) -> bool {
         || printed.contains("UNKNOWN port 65535")
 }
 
+/// Whether the host would go on with a password or a one-time code.
+pub(super) fn wants_an_answer(printed: &str) -> bool {
+    let methods = printed.split_once("Permission denied (");
+    methods
+        .is_some_and(|(_, rest)| rest.contains("keyboard-interactive") || rest.contains("password"))
+}
+
 pub(super) fn runs_no_command(connection: &Connection) -> Error {
     Error::new(ErrorKind::NodeFailed, format!("the login shell of `{}` does not run the commands that ssh gives it", connection.address))
         .hint("if its ~/.bashrc starts another shell, let it do so only in an interactive one: `[[ $- == *i* ]] && exec zsh`")
@@ -46,6 +53,9 @@ pub(super) fn explain(connection: &Connection, printed: &str) -> Error {
             .unwrap_or_default();
         let hint = match &connection.login.key {
             _ if connection.login.cluster.is_some() => "check `auth.ssh_user`, and that the host accepts the key that `raylift tenant show` prints".into(),
+            _ if connection.is_named && wants_an_answer(&printed) && !printed.contains("(publickey") => {
+                "it asks for a second factor: run raylift in a terminal, or first open a connection with ssh's `ControlMaster`".into()
+            }
             Some(key) if !key.exists() => format!("the key file `{}` does not exist", key.display()),
             Some(key) if printed.contains("bad permissions") => format!("run `chmod 600 {}`", quote(&key.display().to_string())),
             _ => "check `auth.ssh_user` and `auth.ssh_private_key`; a key with a passphrase must be in the agent (`ssh-add`)".into(),

@@ -1,8 +1,9 @@
 //! The system's OpenSSH client, with one shared connection to each host.
 
+mod carrier;
 mod failure;
 pub mod key_pair;
-
+mod second_factor;
 pub mod tenant_keys;
 
 use std::collections::{BTreeMap, HashMap};
@@ -19,11 +20,13 @@ use raylift_core::api::{Error, Result};
 use raylift_core::names::slug;
 use raylift_core::tenancy::Policy;
 use raylift_sys::network::resolve_allowed;
-use raylift_sys::{Environment, Tool, files, lock, not_run};
+use raylift_sys::{Environment, Reporter, Tool, files, lock, not_run};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
+
+pub use self::carrier::Carrier;
 
 /// How long an idle connection stays for the next command.
 const KEPT_FOR: &str = "180";
@@ -57,6 +60,8 @@ pub struct SshLogin {
     pub user: Option<String>,
     pub port: Option<u16>,
     pub key: Option<PathBuf>,
+    /// For the nodes behind a gateway, whose own key is `key`.
+    pub carried_key: Option<PathBuf>,
     pub proxy_command: Option<String>,
     pub proxy_takes_id: bool,
     pub timeout: Duration,
@@ -92,11 +97,21 @@ pub struct Pool {
 struct SshLimits {
     handshakes: Semaphore,
     sessions: Semaphore,
+    /// Held while a host asks for a second factor. It is empty where nobody could answer.
+    terminal: tokio::sync::Mutex<Option<Reporter>>,
 }
 
 impl Default for Pool {
     fn default() -> Self {
+        Self::new(None)
+    }
+}
+
+impl Pool {
+    /// With a reporter, a host may ask on the terminal for a password or a second factor.
+    pub fn new(reporter: Option<Reporter>) -> Self {
         let limits = SshLimits {
+            terminal: reporter.into(),
             handshakes: Semaphore::new(HANDSHAKES_AT_ONCE as usize),
             sessions: Semaphore::new(SESSIONS_AT_ONCE),
         };
@@ -126,6 +141,19 @@ impl Pool {
         address: &str,
         port: Option<u16>,
     ) -> Arc<Connection> {
+        self.connection_by(env, login, plugin, id, (address, port), None)
+    }
+
+    fn connection_by(
+        &self,
+        env: &Arc<Environment>,
+        login: &SshLogin,
+        plugin: &str,
+        id: &str,
+        (address, port): (&str, Option<u16>),
+        carrier: Option<Carrier>,
+    ) -> Arc<Connection> {
+        let is_named = id == address;
         let key = login
             .key
             .clone()
@@ -136,6 +164,7 @@ impl Pool {
             port: login.port.or(port).or(route.map(|route| route.port)),
             user: login.user.clone().or(route.map(|route| route.user.clone())),
             routes: Arc::default(),
+            carried_key: None,
             key,
             ..login.clone()
         };
@@ -161,6 +190,9 @@ impl Pool {
                 env: env.clone(),
                 address: address.to_owned(),
                 host_name,
+                carrier,
+                is_named,
+                has_asked: AtomicBool::new(false),
                 limits: self.limits.clone(),
                 opening: tokio::sync::Mutex::default(),
                 tried: AtomicBool::new(false),
@@ -194,6 +226,10 @@ pub struct Connection {
     pub address: String,
     /// Where the address is an alias, what it stands for.
     host_name: Option<String>,
+    carrier: Option<Carrier>,
+    /// The cluster file names it, so it is no new machine that refuses logins while it boots.
+    is_named: bool,
+    has_asked: AtomicBool,
     pub login: SshLogin,
     pub pin: PathBuf,
     /// A tenant's policy, and the address that has passed it.
@@ -256,6 +292,13 @@ impl Connection {
                 .proxy_command
                 .as_ref()
                 .map(|command| ("ProxyCommand", command.trim().replace('\n', " "))),
+        );
+        settings.extend(
+            (self.carrier.as_ref()).map(|carrier| ("ProxyCommand", carrier.proxy_command())),
+        );
+        settings.extend(
+            self.is_carried()
+                .then(|| ("SendEnv", "LC_RAYLIFT_TERMINAL".into())),
         );
         // Clouds reuse addresses, so the key is pinned to the machine's id, in a file of its own.
         settings.extend([
@@ -388,16 +431,20 @@ impl Connection {
         if is_open {
             return Ok(());
         }
+        self.forget_lasting_connection()?;
+        if let Some(gateway) = self.carrier.as_ref().and_then(|it| it.gateway.as_ref()) {
+            Box::pin(gateway.connect()).await?;
+        }
         // The system may have cleaned up the runtime directory.
         if self.login.key.as_ref().is_some_and(|key| !key.exists()) {
             tenant_keys::unlock(&self.env)?;
         }
-        let weight = if self.login.proxy_command.is_some() {
+        let weight = if self.login.proxy_command.is_some() || self.is_carried() {
             HANDSHAKES_AT_ONCE / PROXIED_HANDSHAKES_AT_ONCE
         } else {
             1
         };
-        let _turn = self.limits.handshakes.acquire_many(weight).await;
+        let turn = self.limits.handshakes.acquire_many(weight).await;
         if let Err(error) = files::private_dir(self.pin.parent().unwrap_or(&self.pin)) {
             tracing::debug!("{error}");
         }
@@ -405,7 +452,12 @@ impl Connection {
             .iter()
             .filter(|path| path.extension().is_some_and(|extension| extension == "ssh"))
             .count();
-        let persist = format!("-oControlPersist={KEPT_FOR}");
+        let seconds = if self.is_carried() {
+            carrier::KEPT_FOR
+        } else {
+            KEPT_FOR
+        };
+        let persist = format!("-oControlPersist={seconds}");
         let flags: &[&str] = if kept < MAX_KEPT {
             &["-T", "-oControlMaster=auto", &persist]
         } else {
@@ -415,6 +467,12 @@ impl Connection {
         // For a connection that is to be kept, ssh drops what a proxy command says.
         if complaint.as_deref().is_some_and(failure::ended_early) {
             complaint = self.log_in(&["-T"]).await?;
+        }
+        drop(turn);
+        if complaint.as_deref().is_some_and(failure::wants_an_answer)
+            && self.log_in_with_second_factor().await?
+        {
+            complaint = None;
         }
         complaint
             .map_or(Ok(()), |printed| Err(self.failed(&printed)))
@@ -463,6 +521,9 @@ impl Connection {
 
     /// Makes the next command log in afresh. Those that are running go on.
     pub async fn retire(&self) -> Result<()> {
+        if self.is_lasting() {
+            return Ok(());
+        }
         self.ssh(&["-O", "stop"], "")
             .stdout(Stdio::null())
             .stderr(Stdio::null())

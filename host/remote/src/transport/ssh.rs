@@ -25,14 +25,12 @@ impl Transport for Connection {
     }
 
     fn command(&self, line: &str, terminal: Terminal) -> Command {
-        self.ssh(
-            &[if terminal == Terminal::Yes {
-                "-tt"
-            } else {
-                "-T"
-            }],
-            line,
-        )
+        match terminal {
+            Terminal::Yes => self
+                .with_own_terminal(line)
+                .unwrap_or_else(|| self.ssh(&["-tt"], line)),
+            Terminal::No => self.ssh(&["-T"], line),
+        }
     }
 
     async fn dial(&self, ip: Option<&str>, port: u16, _: Duration) -> Result<Dialed> {

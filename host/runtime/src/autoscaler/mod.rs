@@ -62,6 +62,8 @@ pub(crate) struct Controller {
     head_files: HeadFiles,
     gcs: Option<Gcs>,
     last_change: Instant,
+    /// The expiring workers of which Ray has been told.
+    drained: HashSet<String>,
     last_scan: Option<Instant>,
     /// The mounts cannot be read, so no node can be set up.
     lacks_files: bool,
@@ -150,6 +152,7 @@ impl Controller {
             head_files: HeadFiles::default(),
             gcs: None,
             last_change: Instant::now(),
+            drained: HashSet::new(),
             last_scan: None,
             lacks_files: false,
             last_command_check: Instant::now(),
@@ -186,7 +189,7 @@ impl Controller {
                 }
                 Err(error) => {
                     self.set_trouble(Some(Trouble::Other(error.message.clone())));
-                    self.list_within(RETRY_EVERY);
+                    self.poll_within(RETRY_EVERY);
                     self.release_when_settled();
                     RETRY_EVERY / 2
                 }
@@ -219,6 +222,42 @@ impl Controller {
 
     fn list_within(&mut self, wait: Duration) {
         self.next_list = self.next_list.min(Instant::now() + wait);
+    }
+
+    /// For a wait that may go on for long.
+    fn poll_within(&mut self, wait: Duration) {
+        self.list_within(
+            self.run
+                .cluster
+                .polite_wait(wait, self.last_change.elapsed()),
+        );
+    }
+
+    /// Ray then places no more work on them, and ends each once it is idle.
+    async fn drain_expiring(&mut self, view: &View) {
+        self.drained.retain(|id| view.machines.contains_key(id));
+        let Some(gcs) = &self.gcs else { return };
+        for (node, found) in view.observed.nodes.iter().zip(view.machines.values()) {
+            if !node.expiring || node.ray != Presence::Alive || self.drained.contains(&node.id) {
+                continue;
+            }
+            let drain = |id: &'_ Vec<u8>| {
+                let id = id.clone();
+                async move { gcs.drain(&id, true, "its time is nearly up").await }
+            };
+            if join_all(found.ray_ids.iter().map(drain))
+                .await
+                .iter()
+                .all(Result::is_ok)
+            {
+                let note = format!(
+                    "`{}` takes no new work, since its time is nearly up",
+                    node.name
+                );
+                self.run.cluster.reporter.note(note);
+                self.drained.insert(node.id.clone());
+            }
+        }
     }
 
     fn set_trouble(&mut self, trouble: Option<Trouble>) {
@@ -335,7 +374,7 @@ impl Controller {
         };
         self.health.judge(
             &mut view.observed.nodes,
-            |id| self.autoscale.is_removing(id),
+            |id| self.autoscale.is_removing(id) || self.drained.contains(id),
             is_kept,
             now,
             &mut reactions,
@@ -435,11 +474,12 @@ impl Controller {
             if self.directory.join("pause").exists() {
                 self.autoscale.wind_down().await;
             }
-            self.list_within(RETRY_EVERY);
+            self.poll_within(RETRY_EVERY);
             self.release_when_settled();
             return Ok(Flow::After(2 * TICK));
         }
 
+        self.drain_expiring(&view).await;
         self.check_health(&mut view);
         let unreadable = self
             .scan(&mut view)
@@ -478,7 +518,7 @@ impl Controller {
             && self.next_list > Instant::now() + 2 * RETRY_EVERY
         {
             let wait = self.polling.next_wait();
-            self.list_within(wait);
+            self.poll_within(wait);
         }
         self.release_when_settled();
         Ok(Flow::After(match () {

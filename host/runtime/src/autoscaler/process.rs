@@ -13,6 +13,7 @@ use futures_util::future::{BoxFuture, try_join_all};
 use raylift_core::api::{Error, ErrorKind, Event, Result};
 use raylift_core::plan::{MachineState, Presence};
 use raylift_core::text::Secret;
+use raylift_plugin::machine::Verdict;
 use raylift_remote::ssh::Connection;
 use raylift_sys::{Dirs, Environment, Reporter, Sink, files, lock};
 use serde_json::json;
@@ -172,6 +173,13 @@ async fn verify(cluster: &Cluster, controller_config: &ControllerConfig) -> Resu
         error.hint = Some(error.hint.take().into_iter().chain([hint.into()]).collect::<Vec<_>>().join("; "));
         error
     })?;
+    let prepared = cluster.location.spec.prepared.as_ref();
+    if prepared.is_some_and(|prepared| prepared.data["checks_on_head"] == true) {
+        let checks = cluster.location.provider.checks().await?;
+        if let Some(failed) = checks.into_iter().find(|it| it.verdict == Verdict::Error) {
+            return Err(Error::new(ErrorKind::Denied, failed.message));
+        }
+    }
     let named = controller_config
         .hosts
         .iter()

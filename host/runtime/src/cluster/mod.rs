@@ -228,6 +228,12 @@ impl<P> Cluster<P> {
         format!("{} {}", self.actor(), &home[..8])
     }
 
+    /// `wait`, or longer where nothing has changed for a while and the provider asks for that.
+    pub(crate) fn polite_wait(&self, wait: Duration, quiet_for: Duration) -> Duration {
+        let longest = Duration::from_secs(self.location.manifest().quiet_list_interval_s.into());
+        wait.max(longest.min(quiet_for / 4))
+    }
+
     pub(crate) fn list_lag(&self) -> Duration {
         Duration::from_millis(self.location.manifest().list_lag_ms.into())
     }

@@ -140,7 +140,7 @@ fn parse_tls(line: &str) -> Option<Tls> {
     })
 }
 
-fn port_of(route: Option<&Route>) -> Option<u16> {
+pub(super) fn port_of(route: Option<&Route>) -> Option<u16> {
     if let Some(Route::Port(port)) = route {
         Some(*port)
     } else {

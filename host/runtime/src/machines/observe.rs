@@ -446,6 +446,10 @@ pub(crate) fn identify_nodes(
             misplaced: machine.misplaced,
             cannot_stop: machine.cannot_stop,
             cacheable: machine.cacheable,
+            expiring: machine.time_limit.is_some_and(|limit| {
+                !machine.is_head()
+                    && limit.seconds_left <= limit.notice_seconds + asked.elapsed().as_secs()
+            }),
             on_demand: machine.on_demand,
             applied: StepDigests::from_tags(&machine.tags),
             touched: observe_options

@@ -6,6 +6,7 @@ use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Config;
 use raylift_core::digests::StepDigests;
 use raylift_core::plan::{MachineState, Presence};
+use raylift_core::tags;
 use raylift_plugin::machine::Host;
 use raylift_ray::gcs::AliveNode;
 use serde_json::Value;
@@ -95,9 +96,16 @@ pub(crate) fn match_ray(cluster: &Cluster, view: &mut View, alive: Result<Vec<Al
             .cloned()
         };
         let ids: Vec<_> = machine.hosts.iter().enumerate().filter_map(id).collect();
+        let is_new = !from_ray && machine.tag(tags::STATUS) == Some(tags::UNINITIALIZED);
         node.ray = match &alive {
+            // Nobody can have given work to a head that has never been reached.
+            None if node.head && is_new && machine.state == MachineState::Running => {
+                Presence::Missing
+            }
             None => Presence::Unknown,
             Some(_) if !ids.is_empty() && ids.len() == machine.hosts.len() => Presence::Alive,
+            // Its idle hosts have left already, and the others are finishing their work.
+            Some(_) if node.expiring && !ids.is_empty() => Presence::Alive,
             Some(_) => Presence::Missing,
         };
         found.ray_ids = ids;

@@ -73,6 +73,7 @@ fn cached_status(machine: &Machine) -> NodeStatus {
         node_type: machine.node_type().to_owned(),
         state: MachineState::Stopped,
         ip: None,
+        seconds_left: None,
         ray: RayState::Missing,
         reason: Some("it is kept by `cache_stopped_nodes`, and its disks are billed".into()),
     }
@@ -121,6 +122,7 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
             node_type: node.node_type.clone(),
             state: node.state,
             ip: found.machine.ip().map(str::to_owned),
+            seconds_left: found.machine.time_limit.map(|limit| limit.seconds_left),
             ray: match node.ray {
                 _ if node.state == MachineState::Failed => RayState::Missing,
                 Presence::Alive => RayState::Alive,

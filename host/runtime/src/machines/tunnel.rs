@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
-use super::head::{HeadFiles, dial_head, read_head};
+use super::head::{HeadFiles, dial_head, port_of, read_head};
 use super::node::NodeHandle;
 use super::nodes::client_env;
 use super::observe::{LocatedMachine, ObserveOptions, observe};
@@ -49,7 +49,8 @@ pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
         .config()
         .head_start()
         .and_then(|start| start.value("--ray-client-server-port")?.parse().ok());
-    let (port, shell) = (typed.unwrap_or(DEFAULT_CLIENT_PORT), head.shell(0));
+    let port = typed.or(port_of(head.machine.client.as_ref()));
+    let (port, shell) = (port.unwrap_or(DEFAULT_CLIENT_PORT), head.shell(0));
     if dial_head(cluster, &head.machine, shell.as_ref(), port, None)
         .await?
         .is_none()

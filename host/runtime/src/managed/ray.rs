@@ -201,6 +201,7 @@ pub(crate) fn managed_status_of(
             .as_mut()
             .map(|alive| alive.iter().position(is_it).map(|at| alive.remove(at)));
         status.nodes.push(NodeStatus {
+            seconds_left: None,
             id: node.id.clone(),
             name: node.id.clone(),
             kind: NodeKind::of(node.head),
@@ -228,6 +229,7 @@ pub(crate) fn managed_status_of(
     status
         .nodes
         .extend(alive.into_iter().flatten().map(|listed| NodeStatus {
+            seconds_left: None,
             id: clean(&listed.node_id),
             name: clean(&listed.node_id).chars().take(12).collect(),
             kind: NodeKind::of(listed.is_head_node),

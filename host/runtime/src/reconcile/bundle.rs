@@ -40,6 +40,10 @@ fn key_to_send(cluster: &Cluster, seen: &ControllerProbe) -> Option<PathBuf> {
         &cluster.location.capabilities,
         cluster.config().raylift.controller_key.as_ref(),
     );
+    // It opens nothing but the nodes, and the controller needs it also for the head.
+    if let Some(key) = &capabilities.login.carried_key {
+        return Some(key.clone());
+    }
     let own = || {
         capabilities
             .login

@@ -48,15 +48,17 @@ pub(super) struct Foreground {
     /// By node name and verb.
     tries: HashMap<(String, Verb), u32>,
     backoff: Backoff,
+    last_change: Instant,
     first_plan: Option<Vec<Line>>,
     contradicted: bool,
 }
 
-/// A list costs little on this machine.
+/// A list costs little on this machine. A provider with a quiet interval has its waits lengthened by that.
 fn polling(cluster: &Cluster) -> Backoff {
+    let is_quick = cluster.is_local() || cluster.location.manifest().quiet_list_interval_s > 0;
     Backoff::new(
         Duration::from_millis(30),
-        Duration::from_millis(if cluster.is_local() { 250 } else { 2000 }),
+        Duration::from_millis(if is_quick { 250 } else { 2000 }),
     )
 }
 
@@ -74,6 +76,7 @@ impl Foreground {
             approval: Approval::default(),
             tries: HashMap::new(),
             backoff: polling(&run.cluster),
+            last_change: Instant::now(),
             first_plan: None,
             contradicted: false,
         }
@@ -264,12 +267,16 @@ impl Foreground {
 
     /// Returns when it is time for a new plan. That is soon while something is `awaited`.
     pub(super) async fn pause(&mut self, awaited: bool) -> Result<()> {
+        let wait = if awaited {
+            self.backoff.next_wait()
+        } else {
+            CHECK_EVERY
+        };
         let until = Instant::now()
-            + if awaited {
-                self.backoff.next_wait()
-            } else {
-                CHECK_EVERY
-            };
+            + self
+                .run
+                .cluster
+                .polite_wait(wait, self.last_change.elapsed());
         if !self.executor.has_tasks() {
             sleep_until(until).await;
         }
@@ -278,7 +285,7 @@ impl Foreground {
             mut changed_the_list,
         }) = self.executor.next_ended(until).await?
         {
-            self.backoff = polling(&self.run.cluster);
+            (self.backoff, self.last_change) = (polling(&self.run.cluster), Instant::now());
             for (step, error) in failures {
                 // The machine has vanished, and the next plan makes another.
                 if error.kind == ErrorKind::NotFound

@@ -37,7 +37,19 @@ impl Reconciliation {
         on: bool,
         machines: &[(Step, LocatedMachine)],
     ) -> Result<Vec<Result<()>>> {
-        let provider = &self.cluster.location.provider;
+        let groups =
+            machines.chunk_by(|one, other| Arc::ptr_eq(&one.1.location, &other.1.location));
+        let outcomes = join_all(groups.map(|group| self.power_in_one_location(on, group))).await;
+        outcomes.into_iter().try_for_each(|outcome| outcome)?;
+        Ok(vec![Ok(()); machines.len()])
+    }
+
+    async fn power_in_one_location(
+        &self,
+        on: bool,
+        machines: &[(Step, LocatedMachine)],
+    ) -> Result<()> {
+        let provider = &machines[0].1.location.provider;
         // It boots like a new machine, and has no Ray until it is given one.
         let afresh = &tags::from([
             (tags::STATUS, tags::UNINITIALIZED),
@@ -72,6 +84,6 @@ impl Reconciliation {
             provider.power(false, &ids).await?;
         }
         ids.iter().for_each(|id| lock(&self.pending).switch(id, on));
-        Ok(vec![Ok(()); ids.len()])
+        Ok(())
     }
 }

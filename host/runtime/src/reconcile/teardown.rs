@@ -160,7 +160,10 @@ pub(crate) async fn stop(
             .reporter
             .tolerate(stop_local_controller(cluster).await);
     }
-    Ok(removal(cluster.name(), outcome))
+    Ok(Removal {
+        stopped: outcome.view.as_ref().map(stopped_ids).unwrap_or_default(),
+        ..removal(cluster.name(), outcome)
+    })
 }
 
 /// For a controller that ends its own cluster, under the lock that it holds.
@@ -220,11 +223,7 @@ impl Teardown {
         confirm: Option<&Confirm>,
         held: ClusterLock,
     ) -> Self {
-        let places = if goal == Goal::Stop {
-            Ok(Vec::new())
-        } else {
-            cluster.other_locations(false, true)
-        };
+        let places = cluster.other_locations(false, true);
         let (mut elsewhere, mut unsearched) = (Vec::new(), None);
         for (spec, vacated) in cluster.reporter.tolerate(places).unwrap_or_default() {
             let context = format!(

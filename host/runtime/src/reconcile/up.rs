@@ -167,7 +167,8 @@ impl Up {
         loop {
             let (view, plan) = self.foreground.next_plan().await?;
             let open = self.foreground.open_steps(&plan);
-            let awaits_head = match self.act(&plan, &open, &view).await? {
+            let round = self.act(&plan, &open, &view).await;
+            let awaits_head = match round.map_err(|error| self.after_acting(error, &view))? {
                 Round::Stale => continue,
                 Round::AwaitsHead => true,
                 Round::Started => false,
@@ -320,6 +321,13 @@ impl Up {
     }
 
     /// No failure may leave the user thinking that nothing is running. A cluster for one job is removed next.
+    fn after_acting(&self, error: Error, view: &View) -> Error {
+        match self.foreground.has_acted() {
+            true => self.with_leftovers(error, view),
+            false => error,
+        }
+    }
+
     fn with_leftovers(&self, error: Error, view: &View) -> Error {
         let left = view
             .observed
@@ -331,8 +339,10 @@ impl Up {
             return error;
         }
         let (nodes, name) = (count(left, "node"), quote(self.run.cluster.name().as_str()));
+        let keeps_any = view.observed.nodes.iter().any(|node| node.cacheable);
+        let delete = if keeps_any { " --delete" } else { "" };
         error.also_hint(&format!(
-            "{nodes} left running: `up` again does only what is missing, and `raylift down {name}` removes the cluster"
+            "{nodes} left running: `up` again does only what is missing, and `raylift down {name}{delete}` removes the cluster"
         ))
     }
 }

@@ -1,5 +1,6 @@
 //! Bringing one machine up to date. The head and all workers do this at once.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use futures_util::future::try_join_all;
 use raylift_core::api::{Error, ErrorKind, Phase, Result};
 use raylift_core::config::Recipe;
 use raylift_core::digests::StepDigests;
+use raylift_core::hash::digest;
 use raylift_core::plan::{Action, Step, Touched, Work};
 use raylift_core::shell::Variables;
 use raylift_core::tags::{self, Tags};
@@ -98,6 +100,32 @@ impl Update {
         }
     }
 
+    /// A directory's name and the start of a file's, which change when the setup is to be run again.
+    fn setup_revision(&self) -> String {
+        let desired = &self.run.desired;
+        let roles = desired.workers.iter().chain([&desired.head]);
+        let digests: BTreeSet<_> = roles
+            .map(|role| (&role.digests.setup, &role.digests.files))
+            .collect();
+        let rerun = if self.run.options.rerun_setup {
+            self.run.nonce.as_str()
+        } else {
+            ""
+        };
+        format!("{}/{rerun}", digest(&serde_json::json!(digests)))
+    }
+
+    /// The hosts of one machine take each step together, so one cannot wait for another's setup.
+    fn is_own_host(&self, name: &str) -> bool {
+        let index = name.strip_prefix(&self.step.name);
+        index.is_some_and(|rest| {
+            rest.is_empty()
+                || rest
+                    .strip_prefix('.')
+                    .is_some_and(|it| it.parse::<u32>().is_ok())
+        })
+    }
+
     /// Two installs into one shared home would ruin each other, so one host goes first.
     async fn await_first_in_home(&self, setup: &Setup<'_, ClusterLock>) -> Result<()> {
         let args =
@@ -110,7 +138,7 @@ impl Update {
             .stdout;
         let first = first.trim_end_matches('\n');
         if !first.is_empty()
-            && first != setup.log.node
+            && !self.is_own_host(first)
             && !self.progress.borrow().past_setup.contains(first)
         {
             setup.log.step(
@@ -253,6 +281,7 @@ impl Update {
             setups.iter().map(|setup| setup.log.node.clone()).collect(),
         );
         try_join_all(setups.iter().map(|setup| self.connect(setup))).await?;
+        try_join_all(setups.iter().map(|setup| setup.shell.furnish_allocation())).await?;
         if !work.container
             && (work.setup || work.start)
             && try_join_all(
@@ -301,14 +330,22 @@ impl Update {
             self.record(digests, tags::SETTING_UP, identity).await?;
         }
 
-        let envs = try_join_all(setups.iter().map(|setup| self.prepare_host(setup, work))).await?;
+        let mut envs = Vec::new();
+        // The hosts of an allocation have one home, so the first copies the files for all.
+        let (first, rest) = setups.split_at(usize::from(setups[0].shell.is_allocation()));
+        for some in [first, rest] {
+            envs.extend(
+                try_join_all(some.iter().map(|setup| self.prepare_host(setup, work))).await?,
+            );
+        }
         (digests.files, digests.container) = (wanted.files.clone(), wanted.container.clone());
         if work.setup {
+            let revision = self.setup_revision();
             try_join_all(
                 setups
                     .iter()
                     .zip(&envs)
-                    .map(|(setup, env)| setup.set_up(env)),
+                    .map(|(setup, env)| setup.set_up(env, &revision)),
             )
             .await?;
             digests.setup = wanted.setup.clone();

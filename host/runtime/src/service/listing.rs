@@ -107,7 +107,12 @@ impl LocalService {
             return Err(error.hint("leave it out, and your own login is used"));
         }
         let nameless = ClusterName::parse("(any)").expect("the name is valid");
-        let (login, given, pins) = Default::default();
+        let (given, pins) = Default::default();
+        // With no cluster file, the rest comes from the user's ssh config.
+        let login = raylift_remote::ssh::SshLogin {
+            timeout: std::time::Duration::from_secs(10),
+            ..Default::default()
+        };
         let capabilities = Capabilities::new(
             self.opener.connector.plugin_host(),
             &plugin,

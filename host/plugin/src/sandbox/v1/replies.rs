@@ -330,6 +330,8 @@ impl Reader<'_> {
             on_demand: extra["on_demand"] == true,
             gcs: route("gcs"),
             dashboard: route("dashboard"),
+            client: route("client"),
+            time_limit: serde_json::from_value(extra["time_limit"].clone()).ok(),
             id: self.exact("id", machine.id)?,
             reason: reason.or_else(|| failure.as_ref().map(in_words)),
             failure,
@@ -344,6 +346,13 @@ impl Reader<'_> {
     fn check(&self, host: &Host) -> Result<()> {
         let (address, node_env): (_, Vec<_>) = match &host.access {
             Access::Ssh { address, .. } => (Some(address), Vec::new()),
+            Access::Carried(carried) if !is_user_name(&carried.user) => {
+                return Err(self.invalid("user", &carried.user));
+            }
+            Access::Carried(carried) if carried.command.contains('\0') => {
+                return Err(self.invalid("command", &carried.command));
+            }
+            Access::Carried(carried) => (Some(&carried.name), Vec::new()),
             Access::Local { tree, .. } if !process::is_tree_name(tree) => {
                 return Err(self.invalid("tree", tree));
             }
@@ -393,6 +402,18 @@ impl Reader<'_> {
                     client_env: local.client_env,
                 }
             }
+            (machines::Access::Other(other), Reach::Ssh)
+                if let Ok(carried) = serde_json::from_value::<crate::machine::Carried>(
+                    self.json(&other)?["carried"].take(),
+                ) =>
+            {
+                let gateway = carried.gateway.as_deref();
+                grants.permit_carrier(gateway).map_err(denied)?;
+                if let Some(gateway) = gateway.filter(|gateway| !ssh::is_address(gateway)) {
+                    return Err(self.invalid("gateway", gateway));
+                }
+                Access::Carried(carried)
+            }
             (machines::Access::None | machines::Access::Other(_), _) => Access::None,
             _ => {
                 return Err(fault(
@@ -412,4 +433,10 @@ impl Reader<'_> {
             access,
         })
     }
+}
+
+/// ssh may put it into a command of the user's own ssh config.
+fn is_user_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
+    !name.is_empty() && !name.starts_with('-') && name.chars().all(is_plain)
 }
