@@ -40,7 +40,9 @@ class Instances:
             raise Refusal(400, "FilterLimitExceeded", words)
         if call.action == "DescribeInstances":
             with self.lagging(backend):
-                return forward(MaxResults=min(given.get("MaxResults", 1000), self.settings.page_size))
+                return forward(
+                    MaxResults=min(given.get("MaxResults", 1000), self.settings.page_size)
+                )
         if call.action in ["StartInstances", "StopInstances", "TerminateInstances"]:
             return self.switch(call, forward)
         if call.action == "DeleteSecurityGroup":
@@ -133,7 +135,9 @@ class Instances:
             [host] = self.pool.take(instance.id, 1, is_real)
             instance.nics[0].private_ip_address = host.ip
             self.is_public[instance.id] = is_public and len(interfaces) < 2
-            self.visible_at[instance.id] = time.monotonic() + self.settings.lag * (1 + index % 2) / 2
+            self.visible_at[instance.id] = (
+                time.monotonic() + self.settings.lag * (1 + index % 2) / 2
+            )
             self.begin(instance, "pending", "running")
         self.made += count
         if token:
@@ -217,7 +221,9 @@ class Instances:
 
     def role_of(self, region, ip):
         """The role of the instance at this address."""
-        association = self.moto.ec2(region).iam_instance_profile_associations.get(self.pool.owner(ip))
+        association = self.moto.ec2(region).iam_instance_profile_associations.get(
+            self.pool.owner(ip)
+        )
         if association is None:
             return None
         name = association.iam_instance_profile.name

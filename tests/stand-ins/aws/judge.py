@@ -37,7 +37,9 @@ class Moto:
         """Returns the status, the type and the body of the reply."""
         if isinstance(body, dict):
             body = urlencode(body)
-        headers = {name: value for name, value in headers.items() if name.lower() != "content-length"}
+        headers = {
+            name: value for name, value in headers.items() if name.lower() != "content-length"
+        }
         connection = http.client.HTTPConnection(self.host, self.port)
         try:
             connection.request(method, path, body.encode(), headers)

@@ -114,7 +114,9 @@ def authorize(moto, key, call):
     wanted = list(needs(moto, call))
     for action, resource, context in wanted:
         if not any(allows(statement, action, resource, context) for statement in statements):
-            words = f"User: {key.arn} is not authorized to perform: {action} on resource: {resource}"
+            words = (
+                f"User: {key.arn} is not authorized to perform: {action} on resource: {resource}"
+            )
             if call.service == "ec2":
                 words += ". Encoded authorization failure message: " + "x" * 600
                 raise Refusal(403, "UnauthorizedOperation", words)
