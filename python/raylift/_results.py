@@ -63,6 +63,7 @@ class Node(Record):
     ip: str | None
     ray: str
     reason: str | None
+    seconds_left: int | None = None
 
 
 @dataclass(frozen=True)

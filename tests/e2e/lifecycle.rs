@@ -259,7 +259,7 @@ fn a_queue_has_no_deadline_and_ctrl_c_says_what_is_left() {
     signal(up.id(), "INT");
     Outcome::from(up.wait_with_output().unwrap())
         .exits(130)
-        .says("left running: `head`")
+        .says("left running: `head (queued)`")
         .says("raylift down default");
     assert_eq!(user.status("default")["state"], "queued");
 }

@@ -60,6 +60,8 @@ fn commands_run_inside_the_jobs_and_the_home_is_set_up_once(slurm: &Slurm) {
     user.run_args(&["exec", "c", "head -c 3000000 /dev/urandom >result"])
         .ok();
     user.run("rsync-down c ~/result result").ok();
+    user.run("rsync-up c result ~/back").ok();
+    slurm.as_user("cmp result back");
     assert_eq!(
         std::fs::read(user.path("result")).unwrap(),
         std::fs::read(slurm.login_node().home().join("result")).unwrap()

@@ -1,5 +1,6 @@
 //! Real Ray in jobs.
 
+use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 use raylift_rig::{Outcome, Slurm, User, sh, until};
@@ -61,6 +62,21 @@ fn a_cluster_scales_for_jobs_and_survives_preemption(slurm: &Slurm) {
         now.len() == 2 && now.iter().all(|id| !before.contains(id))
     });
     user.run("logs c").ok().says("Ray runtime started");
+    let mut tunnel = user.spawn("tunnel c");
+    let lines = BufReader::new(tunnel.stdout.take().unwrap()).lines();
+    let exports: Vec<_> = lines.take(3).map(Result::unwrap).collect();
+    user.sh(&format!("{}; ray job list", exports.join("; ")))
+        .ok()
+        .says("python gpu.py");
+    tunnel.kill().and_then(|()| tunnel.wait()).unwrap();
+    let mut dashboard = user.spawn("dashboard c --json");
+    let mut documents =
+        serde_json::Deserializer::from_reader(dashboard.stdout.take().unwrap()).into_iter();
+    let document: Value = documents.next().unwrap().unwrap();
+    user.sh(&format!("curl -sSf {}", document["dashboard"]))
+        .ok()
+        .says("Ray Dashboard");
+    dashboard.kill().and_then(|()| dashboard.wait()).unwrap();
     Outcome::of(&mut crate::python::script(&user, "on_slurm.py"))
         .ok()
         .says("sum 2");

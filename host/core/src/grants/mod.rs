@@ -110,6 +110,7 @@ pub struct Grants {
     /// None without the `ssh` grant.
     ssh_hosts: Option<Vec<String>>,
     gateways: Vec<String>,
+    pub requests_gateways: bool,
     programs: Vec<String>,
     /// On a server, it alone decides which addresses may be reached.
     pub address_policy: Option<Allowance>,
@@ -206,6 +207,7 @@ impl Grants {
             credentials: requests.credentials.iter().filter_map(credential).collect(),
             ssh_hosts: (manifest.wants_ssh() && allow.ssh)
                 .then(|| hosts.map(str::to_owned).collect()),
+            requests_gateways: !requests.gateways.is_empty(),
             gateways: (requests.gateways.iter())
                 .flat_map(|path| select(config, path))
                 .filter_map(|host| Some(host.as_str()?.to_owned()))

@@ -52,7 +52,7 @@ impl Capabilities {
     }
 
     pub async fn run(&self, command: ssh::Command) -> Result<ssh::Output> {
-        if command.host.is_empty() {
+        if command.host.is_empty() && self.grants.requests_gateways {
             return self.run_here(command).await;
         }
         self.grants.permit_ssh(Some(&command.host))?;
