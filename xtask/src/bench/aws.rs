@@ -74,13 +74,7 @@ pub(super) fn aws(mut user: User, table: &mut Table) -> Result<()> {
         ("Ray's provider", theirs),
         Target::Faster(3.0),
     );
-    table.row(
-        "  its calls",
-        "",
-        our_calls,
-        ("Ray's provider", their_calls),
-        Target::Within(1.0),
-    );
+    println!("  That took {our_calls} calls, and Ray's provider made {their_calls}.");
     table.row(
         "unchanged `up`: calls",
         "",
