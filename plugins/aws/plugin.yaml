@@ -14,6 +14,7 @@ requests:
     - aws://ssm
     - aws://monitoring
     - aws://servicequotas
+    - aws://pricing
   credentials:
     aws: {kind: aws, hosts: *services, config: provider.aws_credentials}
   files:

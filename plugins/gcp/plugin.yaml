@@ -11,6 +11,8 @@ requests:
     - https://tpu.googleapis.com
     - https://iam.googleapis.com
     - https://cloudresourcemanager.googleapis.com
+    - https://cloudbilling.googleapis.com
+    - ${config:provider.endpoints.cloudbilling}
     - ${config:provider.endpoints.compute}
     - ${config:provider.endpoints.tpu}
     - ${config:provider.endpoints.iam}

@@ -46,10 +46,12 @@ if TYPE_CHECKING:
         Status,
         Table,
     )
+    from raylift._runs import Attempt, Run, Runs, run, runs
 
     __version__: str
 
 __all__ = [
+    "Attempt",
     "CancelledError",
     "Change",
     "Cluster",
@@ -76,6 +78,8 @@ __all__ = [
     "Plan",
     "PluginError",
     "QuotaError",
+    "Run",
+    "Runs",
     "Status",
     "Table",
     "ThrottledError",
@@ -86,6 +90,8 @@ __all__ = [
     "configure",
     "find_binary",
     "list_clusters",
+    "run",
+    "runs",
 ]
 
 if not TYPE_CHECKING:
@@ -98,7 +104,7 @@ if not TYPE_CHECKING:
             return import_module("importlib.metadata").version("raylift")
         if name not in __all__:
             raise AttributeError(f"module 'raylift' has no attribute {name!r}")
-        for module in ("binary", "cluster", "errors", "jobs", "progress", "results"):
+        for module in ("binary", "cluster", "errors", "jobs", "progress", "results", "runs"):
             found = vars(import_module(f"raylift._{module}"))
             globals().update({key: found[key] for key in __all__ if key in found})
         return globals()[name]

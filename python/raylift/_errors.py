@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raylift._results import Completed, Job
+    from raylift._runs import Run
 
 
 class Error(RuntimeError):
@@ -91,7 +92,7 @@ class TimedOutError(Error):
 
 
 class ConflictError(Error):
-    """Going on would harm something that the call gave no leave to harm."""
+    """Going on would harm something that the call did not allow it to harm."""
 
     kind = "conflict"
 
@@ -131,7 +132,9 @@ class JobError(Error):
     """A job failed or was stopped."""
 
     kind = "job_failed"
-    job: Job
+    # None for a run that never submitted its job.
+    job: Job | None
+    run: Run | None = None
 
 
 _BY_KIND = {kind.kind: kind for kind in Error.__subclasses__()} | {"interrupted": CancelledError}

@@ -15,10 +15,11 @@ use crate::wit_importing::exports::raylift::provider::importing;
 use crate::wit_infrastructure::exports::raylift::provider::infrastructure;
 use crate::wit_machines::exports::raylift::provider::machines;
 use crate::wit_managed::exports::raylift::provider::managed;
+use crate::wit_pricing::exports::raylift::provider::pricing;
 use crate::wit_suspend::exports::raylift::provider::suspend;
 use crate::{
-    Check, Cluster, Discover, Doctor, Found, Import, Infrastructure, Machine, Machines, Provider,
-    Result, Step, Suspend, Unit,
+    Check, Cluster, Discover, Doctor, Found, Import, Infrastructure, Machine, Machines, Pricing,
+    Provider, Result, Step, Suspend, Unit,
 };
 
 pub struct Exported<P>(PhantomData<P>);
@@ -284,6 +285,19 @@ impl<P: Infrastructure> infrastructure::Guest for Exported<P> {
 impl<P: Doctor> doctor::Guest for Exported<P> {
     fn run_checks(cluster: types::Cluster) -> Result<Vec<Check>> {
         P::checks(&enter(cluster, None)?)
+    }
+}
+
+impl<P: Pricing> pricing::Guest for Exported<P> {
+    fn list_prices(
+        cluster: types::Cluster,
+        resume: Option<String>,
+    ) -> Result<pricing::PriceProgress> {
+        Ok(answer(
+            P::prices(&enter(cluster, resume)?)?,
+            pricing::PriceProgress::Done,
+            pricing::PriceProgress::Pending,
+        ))
     }
 }
 

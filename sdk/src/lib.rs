@@ -191,10 +191,24 @@ pub mod wit_doctor {
     });
 }
 
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_pricing {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-pricing; world only-pricing { export raylift:provider/pricing@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_pricing_bindings",
+        default_bindings_module: "raylift_sdk::wit_pricing",
+    });
+}
+
 pub use error::Result;
 pub use host::Host;
 pub use machine::{Carried, Created, Machines, Tags, Unit, tag};
-pub use optional::{Discover, Doctor, Found, Import, Imported, Infrastructure, Suspend};
+pub use optional::{Discover, Doctor, Found, Import, Imported, Infrastructure, Pricing, Suspend};
 pub use provider::{
     Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section,
 };
@@ -207,6 +221,8 @@ pub use wit_doctor::exports::raylift::provider::doctor::{Check, Verdict};
 pub use wit_machines::exports::raylift::provider::machines::{
     Access, Host as Computer, LocalAccess, Machine, SshAccess,
 };
+
+pub use wit_pricing::exports::raylift::provider::pricing::Price;
 
 /// Commands on the cluster's hosts.
 pub mod ssh {
@@ -237,6 +253,9 @@ macro_rules! export {
     };
     (@Doctor) => {
         $crate::wit_doctor::export_doctor_bindings!(RayliftPlugin);
+    };
+    (@Pricing) => {
+        $crate::wit_pricing::export_pricing_bindings!(RayliftPlugin);
     };
     ($provider:ty: $($interface:ident),+) => {
         #[doc(hidden)]

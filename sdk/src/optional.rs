@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::managed::State;
-use crate::{Check, Cluster, Host, Provider, Result, Step, Tags, Verdict};
+use crate::{Check, Cluster, Host, Price, Provider, Result, Step, Tags, Verdict};
 
 /// For a provider of machines whose `prepare` makes things for one cluster, such as a firewall.
 pub trait Infrastructure: Provider {
@@ -40,6 +40,36 @@ impl Check {
     pub fn only_warns(mut self) -> Self {
         if self.verdict == Verdict::Error {
             self.verdict = Verdict::Warning;
+        }
+        self
+    }
+}
+
+/// For a provider of machines that knows what they cost. Users then need not type prices.
+pub trait Pricing: Provider {
+    /// Looks up the price of each node type. The host caches the result.
+    fn prices(cluster: &Cluster<Self>) -> Result<Step<Vec<Price>>>;
+}
+
+impl Price {
+    /// US dollars for one machine and hour, or why that is not known.
+    pub fn new(node_type: impl Into<String>, hourly: Result<f64, String>) -> Self {
+        Self {
+            node_type: node_type.into(),
+            hourly: hourly.as_ref().ok().copied(),
+            on_demand: None,
+            reason: hourly.err(),
+            extra: String::new(),
+        }
+    }
+
+    /// For a spot type whose machines may be created on demand instead.
+    #[must_use]
+    pub fn or_on_demand(mut self, on_demand: Option<Result<f64, String>>) -> Self {
+        match on_demand {
+            Some(Ok(hourly)) => self.on_demand = Some(hourly),
+            Some(Err(reason)) => self.reason = self.reason.or(Some(reason)),
+            None => {}
         }
         self
     }

@@ -1,6 +1,6 @@
 //! `job` and `run`, with real Ray.
 
-use raylift_rig::{Hosts, Need, Outcome, User, signal, test, until};
+use raylift_rig::{Need, Outcome, User, signal, test, until};
 use serde_json::json;
 
 use crate::user;
@@ -210,30 +210,5 @@ fn of_two_runs_at_once_one_is_refused_and_leaves_the_other_alone() {
             .exits(1)
             .says("exists, and `run` would remove it")
             .never_says("is removed");
-    });
-}
-
-#[test]
-fn the_controller_on_the_head_retries_a_detached_job_and_removes_the_cluster() {
-    test(&[Need::Full, Need::Hosts, Need::Ray], || {
-        let (hosts, user) = (Hosts::start(1), user());
-        user.describe(&hosts.ray_cluster("c"));
-        user.write(
-            "app/job.sh",
-            "until [ -e ~/go ]; do sleep 0.1; done; echo try >>~/trace; [ $(wc -l <~/trace) = 3 ]",
-        );
-        user.run("run c.yaml -y --detach --max-retries 5 --working-dir app -- bash job.sh")
-            .ok()
-            .says("the controller removes");
-        user.run("status c")
-            .ok()
-            .says("removes the cluster after 10 min without work");
-        user.sh("rm -r app").ok();
-        hosts[0].root("touch /home/rig/go");
-        until("the cluster is gone", || !hosts[0].is_claimed());
-        assert_eq!(hosts[0].take_trace(), "try try try");
-        until("nothing runs", || {
-            !hosts[0].processes().concat().contains("ray")
-        });
     });
 }

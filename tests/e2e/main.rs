@@ -20,6 +20,7 @@ mod providers;
 mod python;
 mod reference;
 mod releases;
+mod runs;
 mod safety;
 mod sandbox;
 mod scaling;

@@ -207,9 +207,59 @@ fn the_first_releases_plugin_links_every_function_of_its_interface() {
     }
 }
 
+const RELEASED: &str = "RAYLIFT_TEST_RELEASED";
+
+#[test]
+fn a_detached_job_of_the_last_release_is_retried_and_its_cluster_removed() {
+    test(
+        &[Need::Full, Need::Hosts, Need::Ray, Need::Variable(RELEASED)],
+        || {
+            let (hosts, user, released) =
+                (Hosts::start(1), user(), std::env::var(RELEASED).unwrap());
+            user.describe(&hosts.ray_cluster("c"));
+            user.write(
+                "app/job.sh",
+                "until [ -e ~/go ]; do sleep 0.1; done; echo try >>~/trace; false",
+            );
+            user.sh(&format!("'{released}' run c.yaml -y --detach --max-retries 1 --working-dir app -- bash job.sh")).ok();
+            assert_eq!(user.up(), "controller head");
+            hosts[0].root("touch /home/rig/go");
+            raylift_rig::until("the cluster is gone", || !hosts[0].is_claimed());
+            assert_eq!(hosts[0].take_trace(), "try try");
+        },
+    );
+}
+
+#[test]
+fn a_detached_job_of_the_last_release_is_not_started_again_after_a_reboot() {
+    test(
+        &[Need::Full, Need::Hosts, Need::Ray, Need::Variable(RELEASED)],
+        || {
+            let (hosts, user, released) =
+                (Hosts::start(1), user(), std::env::var(RELEASED).unwrap());
+            user.describe(&hosts.ray_cluster("c"));
+            user.sh(&format!(
+                "'{released}' run c.yaml -y --detach -- 'echo run >>~/runs; sleep 600'"
+            ))
+            .ok();
+            raylift_rig::until("it runs", || hosts[0].read("runs") == "run\n");
+            hosts[0].crash();
+            user.up();
+            raylift_rig::until("it is known to be lost", || {
+                user.run("monitor c --no-follow")
+                    .stdout
+                    .contains("was lost with the head's Ray")
+            });
+            user.run("status c")
+                .says("is ready")
+                .never_says("removes the cluster once");
+            assert_eq!(hosts[0].read("runs"), "run\n");
+        },
+    );
+}
+
 #[test]
 fn a_cluster_of_the_last_release_is_taken_over_with_its_job_and_removed() {
-    const RELEASED: &str = "RAYLIFT_TEST_RELEASED";
     test(
         &[Need::Full, Need::Hosts, Need::Ray, Need::Variable(RELEASED)],
         || {

@@ -5,6 +5,7 @@ mod aws;
 mod gcp;
 mod kubernetes;
 mod local;
+mod runs;
 mod scale;
 mod serve;
 mod slurm;
@@ -20,7 +21,7 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "validate",
     "plan",
     "plugin",
@@ -35,6 +36,7 @@ const NAMES: [&str; 14] = [
     "slurm",
     "spark",
     "serve",
+    "runs",
 ];
 
 pub(crate) fn bench(names: &[&str]) -> Result<()> {
@@ -55,7 +57,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
             "ssh" | "scale" | "aws" | "gcp" => missing(Need::Hosts),
             "slurm" => missing(Need::Hosts).or(missing(raylift_rig::Slurm::NEED)),
             "spark" => missing(Need::Hosts).or(missing(Need::Program("java"))),
-            "up" | "anyscale" => missing(Need::Namespaces),
+            "up" | "anyscale" | "runs" => missing(Need::Namespaces),
             "kubernetes" => missing(Need::Shared("crds")).or(missing(Need::Namespaces)),
             _ => None,
         };
@@ -80,7 +82,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         if *name == "spark" {
             inner.env(raylift_rig::Spark::VARIABLE, tools::pyspark()?);
         }
-        if *name == "serve" {
+        if matches!(*name, "serve" | "runs") {
             tools::run(Command::new(binary.with_file_name(serve::SIMULATOR)).arg(&binary))?;
         }
         if *name == "anyscale" {
@@ -131,6 +133,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "slurm" => slurm::slurm(&user, &mut table),
         "spark" => spark::spark(user, &mut table),
         "serve" => serve::serve(binary, &mut table),
+        "runs" => runs::runs(binary, &mut table),
         "up" => local::up(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;

@@ -28,7 +28,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   build                 Leave the optimised binary at target/release/raylift
   dist [BINARY...]      Leave a wheel, a source distribution and an archive in dist/, carrying these Linux builds
   dist --check          Install those and the last commit as users do, and run the main job from each
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, aws, gcp, anyscale, kubernetes, slurm, spark, python or serve";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, aws, gcp, anyscale, kubernetes, slurm, spark, python, serve or runs";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();

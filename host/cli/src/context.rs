@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use raylift_core::api::{Error, ErrorKind, Question, QuestionKind, Result};
 use raylift_core::shell::quote;
-use raylift_runtime::{Confirm, LocalService, Service};
+use raylift_runtime::{Confirm, LocalService, Runs, Service};
 use raylift_sys::{Reporter, UserScope};
 use serde::Serialize;
 use serde_json::Value;
@@ -95,6 +95,12 @@ impl Context {
         Ok(self
             .server()?
             .map_or(&self.local as &dyn Service, |server| server))
+    }
+
+    pub(crate) fn runs(&self) -> Result<&dyn Runs> {
+        Ok(self
+            .server()?
+            .map_or(&self.local as &dyn Runs, |server| server))
     }
 
     /// None for a user who works from this machine.

@@ -49,6 +49,17 @@ fn control(action: &str, directory: &std::path::Path) -> ExitCode {
     ExitCode::FAILURE
 }
 
+/// This process as a run's watcher. What goes wrong is in the run's record and its events.
+fn watch(id: &str) -> ExitCode {
+    environment::raise_descriptor_limit(environment::DESCRIPTORS);
+    let run = || {
+        let (env, reporter) = (environment::environment()?, raylift_sys::Reporter::silent());
+        let service = raylift_runtime::LocalService::for_user(env, context::BUILTINS, reporter)?;
+        runtime()?.block_on(service.watch_unattended(id))
+    };
+    run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
 fn main() -> ExitCode {
     if std::env::args_os()
         .nth(1)
@@ -69,6 +80,11 @@ fn main() -> ExitCode {
         && word == raylift_runtime::CONTROL
     {
         return control(&action.to_string_lossy(), directory.as_ref());
+    }
+    if let [word, id] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
+        && word == raylift_runtime::WATCH
+    {
+        return watch(&id.to_string_lossy());
     }
     // The YAML reader catches these, and reports the place in the file.
     let report_panic = std::panic::take_hook();
@@ -94,6 +110,12 @@ fn main() -> ExitCode {
             runtime()
         }?;
         let context = Context::new(&global, events)?;
+        if let Err(error) = runtime.block_on(context.local.resume_runs()) {
+            context.reporter.warn(
+                format!("cannot go on with this machine's runs: {error}"),
+                None,
+            );
+        }
         let outcome = runtime.block_on(command.run(&context));
         context.progress.finish();
         // A question may still be waiting for its answer.

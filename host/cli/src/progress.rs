@@ -29,6 +29,8 @@ pub(crate) struct Progress {
     pub(crate) plan_is_result: AtomicBool,
     /// The plan only copies files, so nothing of it stays on the screen.
     is_brief: AtomicBool,
+    /// The plans, notes and warnings so far, for a command that has asked to have them kept.
+    pub(crate) shown: Mutex<Option<Vec<Event>>>,
     /// None unless the user has asked for them.
     pub(crate) timings: Mutex<Option<Timings>>,
 }
@@ -65,6 +67,7 @@ impl Progress {
             shows_output,
             plan_is_result,
             timings: Mutex::default(),
+            shown: Mutex::default(),
             is_brief: AtomicBool::new(false),
         }
     }
@@ -102,6 +105,11 @@ impl Progress {
         if self.verbose || !matches!(event, Event::Trace { .. }) {
             self.pass_on(event);
         }
+        if let (Some(shown), Event::Plan(_) | Event::Note { .. } | Event::Warning { .. }) =
+            (&mut *lock(&self.shown), event)
+        {
+            shown.push(event.clone());
+        }
         match event {
             Event::Note { message } => {
                 self.note(format!("{} {message}", style("note:").for_stderr().bold()))
@@ -115,7 +123,7 @@ impl Progress {
             }
             Event::Login { host, asking: true } => {
                 self.note(format!(
-                    "`{host}` asks for more than a key. You need to answer only once."
+                    "`{host}` asks for a password or a second factor. You need to answer only once."
                 ));
                 if let Some(live) = &self.live {
                     let _ = live.clear();

@@ -1,5 +1,6 @@
 //! Plans, tables and diagnostics as text. All of it reads the same without colour.
 
+mod runs;
 mod status;
 
 use console::{Alignment, Style, measure_text_width, pad_str, style};
@@ -9,6 +10,7 @@ use raylift_core::plan::{ClusterState, Line, Verb};
 use raylift_core::text::{count, neutralise};
 use serde::Serialize;
 
+pub(crate) use self::runs::{incomplete_logs, run, runs};
 pub(crate) use self::status::status;
 
 /// Of one kind in a plan. Beyond these, only `--json` names each file.
@@ -22,9 +24,30 @@ pub(crate) fn word(value: impl Serialize) -> String {
         .to_owned()
 }
 
-/// In the currency of the file's prices, which has no name there.
-fn money(amount: f64) -> String {
-    format!("{amount:.2}")
+/// In the currency of the prices, which has no name in a file.
+pub(crate) fn money(amount: f64) -> String {
+    match amount {
+        0.0001..0.01 => format!("{amount:.4}"),
+        _ => format!("{amount:.2}"),
+    }
+}
+
+/// Seconds since 1970, as in `2027-01-31T12:00:00Z`.
+pub(crate) fn timestamp(seconds: u64) -> String {
+    let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds.min(1 << 37));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+fn price_date(priced_at: Option<u64>) -> String {
+    let note = |at| format!(" (US dollars, at the prices of {})", &timestamp(at)[..10]);
+    priced_at.map(note).unwrap_or_default()
+}
+
+fn no_price(node_types: &[String]) -> String {
+    format!(
+        "there is no price for {}",
+        raylift_core::text::quoted(node_types)
+    )
 }
 
 pub(crate) fn hint(text: &str) -> String {
@@ -202,7 +225,13 @@ pub(crate) fn proposal(proposal: &Proposal, base: &Style) -> String {
         } else {
             String::new()
         };
-        text += &format!("  costs {} an hour{scaled}\n", money(cost.hourly));
+        let date = price_date(cost.priced_at);
+        text += &format!("  costs {} an hour{scaled}{date}\n", money(cost.hourly));
+    } else if !proposal.unpriced.is_empty() {
+        text += &format!(
+            "  its cost is unknown, since {}\n",
+            no_price(&proposal.unpriced)
+        );
     }
     if !proposal.sends.is_empty() {
         text += &format!(

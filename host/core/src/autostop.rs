@@ -35,6 +35,7 @@ pub fn explain_tag(tag: &str) -> Option<String> {
     let reason = match kind {
         "idle" => "it had no work for `idle_minutes`",
         "age" => "it had reached its `max_age_minutes`",
+        "job" => "its job had ended, and the head keeps the results until they are collected",
         _ => "it had reached its `max_cost`",
     };
     Some(record(
@@ -45,13 +46,18 @@ pub fn explain_tag(tag: &str) -> Option<String> {
 }
 
 impl Cause {
-    /// The job of `run --detach` has ended in this way, and nothing else is running.
+    /// A run's job has ended in this way, and nothing else is running.
     pub fn job_ended(reason: String) -> Self {
         Self {
             action: Ending::Delete,
             kind: "job",
             reason,
         }
+    }
+
+    /// Whether the cluster has reached its limit on age or cost.
+    pub fn is_limit(&self) -> bool {
+        ["age", "cost"].contains(&self.kind)
     }
 
     /// For `status`, afterwards.

@@ -16,6 +16,7 @@ mod nodes;
 mod open_enum;
 pub mod plan;
 mod resources;
+pub mod run;
 pub mod scale;
 pub mod shell;
 pub mod ship;

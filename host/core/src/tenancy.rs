@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::Config;
+use crate::cost::Quotes;
 use crate::grants::Allowance;
 use crate::manifest::Manifest;
 use crate::scale::ACCELERATORS;
@@ -31,7 +32,7 @@ pub struct Limits {
     pub nodes: Option<u32>,
     pub cpus: Option<u32>,
     pub accelerators: Option<u32>,
-    /// By the operator's prices.
+    /// By the operator's prices, and else by those that a built-in plugin looks up.
     pub hourly: Option<f64>,
     pub requests_per_second: u32,
     /// More of them at once wait for their turn.
@@ -229,17 +230,9 @@ impl Policy {
             .ok_or("`hourly` must be from 0 to 1e12".into())
     }
 
-    /// One machine of a type. It fails where a limit cannot tell how much that is.
-    pub fn size(
-        &self,
-        provider: &Manifest,
-        config: &Config,
-        node_type: &str,
-    ) -> Result<Usage, String> {
-        let Some(of_type) = config.available_node_types.get(node_type) else {
-            return Ok(Usage::NODE);
-        };
-        let price = self.prices.iter().find(|price| {
+    fn price(&self, provider: &Manifest, config: &Config, node_type: &str) -> Option<&Price> {
+        let of_type = config.available_node_types.get(node_type)?;
+        self.prices.iter().find(|price| {
             price
                 .provider
                 .as_ref()
@@ -247,7 +240,28 @@ impl Policy {
                 && price.node_config.iter().all(|(key, value)| {
                     of_type.node_config.get(key).unwrap_or(&Value::Null) == value
                 })
-        });
+        })
+    }
+
+    /// The operator's price of a node type. An entry that gives only a size has none.
+    pub fn hourly(&self, provider: &Manifest, config: &Config, node_type: &str) -> Option<f64> {
+        Some(self.price(provider, config, node_type)?.hourly).filter(|hourly| *hourly > 0.0)
+    }
+
+    /// One machine of a type. It fails where a limit cannot tell how much that is.
+    pub fn size(
+        &self,
+        provider: &Manifest,
+        config: &Config,
+        quotes: Option<&Quotes>,
+        node_type: &str,
+    ) -> Result<Usage, String> {
+        if !config.available_node_types.contains_key(node_type) {
+            return Ok(Usage::NODE);
+        }
+        let price = self.price(provider, config, node_type);
+        let quoted = || quotes?.highest(node_type);
+        let hourly = self.hourly(provider, config, node_type).or_else(quoted);
         let hosts = config.offer(node_type).hosts;
         let declared = |names: &[&str]| {
             let amounts = hosts
@@ -260,7 +274,7 @@ impl Policy {
             .chain(price.and_then(|price| price.cpus).map(f64::from))
             .reduce(f64::max);
         let by_table = [
-            ("hourly", self.limits.hourly.is_some()),
+            ("hourly", self.limits.hourly.is_some() && hourly.is_none()),
             (
                 "cpus",
                 self.limits.cpus.is_some() && !self.prices.is_empty(),
@@ -289,7 +303,7 @@ impl Policy {
             accelerators: declared(&ACCELERATORS)
                 .unwrap_or(0.0)
                 .max(price.map_or(0.0, |price| price.accelerators.into())),
-            hourly: price.map_or(0.0, |price| price.hourly),
+            hourly: hourly.unwrap_or_default(),
         })
     }
 
@@ -304,7 +318,7 @@ impl Policy {
                     .saturating_add((*name == config.head_node_type).into())
                 {
                     0 => Ok(total),
-                    count => Ok(total + self.size(provider, config, name)? * count),
+                    count => Ok(total + self.size(provider, config, None, name)? * count),
                 }
             })
     }
@@ -339,7 +353,7 @@ mod tests {
         assert_eq!(most.amounts(), [1.0, 3.0, 26.0, 9.0, 0.3]);
         assert!(
             policy
-                .size(&provider(), &config, "x")
+                .size(&provider(), &config, None, "x")
                 .unwrap_err()
                 .contains("no price for `x`")
         );
@@ -353,8 +367,8 @@ mod tests {
         let strict = "{limits: {accelerators: 9}, prices: [{node_config: {size: null}}]}";
         let strict: Policy = crate::yaml::from_bytes(strict.as_bytes()).unwrap();
         assert!(
-            strict.size(&provider(), &config, "x").is_ok()
-                && strict.size(&provider(), &config, "w").is_err()
+            strict.size(&provider(), &config, None, "x").is_ok()
+                && strict.size(&provider(), &config, None, "w").is_err()
         );
 
         let none = Usage::default();

@@ -11,6 +11,7 @@ wasmtime::component::bindgen!({
         export raylift:provider/importing@1.1.0;
         export raylift:provider/infrastructure@1.1.0;
         export raylift:provider/doctor@1.1.0;
+        export raylift:provider/pricing@1.1.0;
     }",
     imports: { default: async | trappable },
     exports: { default: async },

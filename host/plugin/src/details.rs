@@ -21,4 +21,5 @@ pub struct PluginDetails {
     pub can_suspend: bool,
     /// Its `prepare` makes things for one cluster, which it can check and remove.
     pub has_infrastructure: bool,
+    pub has_prices: bool,
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::cost::Quotes;
 use raylift_core::tags::Tags;
 use raylift_sys::Reporter;
 use raylift_sys::backoff::{MAX_RETRIES, Retries};
@@ -264,6 +265,11 @@ impl PluginProvider {
             Ok(progress)
         };
         self.finish(0, call).await
+    }
+
+    /// With few retries, since a launch is waiting.
+    pub async fn prices(&self) -> Result<Quotes> {
+        self.finish(2, |resume| self.guest.prices(resume)).await
     }
 
     pub async fn delete(&self) -> Result<()> {

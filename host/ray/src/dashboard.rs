@@ -16,6 +16,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use url::Url;
 
 /// A job's whole log comes as one reply.
@@ -154,9 +155,11 @@ impl Dashboard {
         let url = format!("ws://{}{}{path}", way.host, way.prefix);
         let mut request = url.into_client_request().map_err(|error| silent(&error))?;
         way.identify(request.headers_mut());
+        // A server has one open for each of its runs.
+        let config = WebSocketConfig::default().read_buffer_size(4096);
         let opened = tokio::time::timeout(
             TIMEOUT,
-            tokio_tungstenite::client_async(request, way.stream),
+            tokio_tungstenite::client_async_with_config(request, way.stream, Some(config)),
         )
         .await;
         Ok(opened

@@ -28,14 +28,12 @@ pub struct JobRequest {
     pub fields: Map<String, Value>,
     /// Ray gives jobs with the same files the same working directory, unless this is set.
     pub has_own_directory: bool,
-    pub max_retries: u32,
 }
 
 /// A job that needs nothing more of this machine.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Submission {
     pub id: String,
-    pub max_retries: u32,
     pub body: Map<String, Value>,
     /// By their names in Ray.
     #[serde(skip)]
@@ -50,12 +48,80 @@ impl Submission {
         self
     }
 
+    /// Gives the job a variable, which its tasks and actors inherit.
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        let runtime_env = self.body.entry("runtime_env").or_insert(Value::Null);
+        runtime_env["env_vars"][name] = value.into();
+    }
+
+    /// From a request to Ray's Jobs API that a server was sent.
+    pub fn from_body(mut body: Map<String, Value>) -> Result<Self> {
+        let given = Value::Object(body.clone());
+        let is_mapping = |value: &Value| value.is_object() || value.is_null();
+        let runtime_env = &given["runtime_env"];
+        if ![&given["metadata"], runtime_env, &runtime_env["env_vars"]]
+            .into_iter()
+            .all(is_mapping)
+        {
+            return Err(wrong(
+                "the job's `metadata`, `runtime_env` and `env_vars` must be objects".into(),
+            ));
+        }
+        let id = body
+            .remove("submission_id")
+            .and_then(|id| Some(id.as_str()?.to_owned()));
+        let id = Self::checked_id(id, given["entrypoint"].as_str().unwrap_or_default())?;
+        Ok(Self {
+            id,
+            body,
+            packages: Vec::new(),
+        })
+    }
+
+    /// Reads the packages, which are the files of this directory.
+    pub fn with_packages(&self, directory: &Path) -> Result<Self> {
+        let read = |path: PathBuf| {
+            let name = path.file_name().unwrap_or_default().display().to_string();
+            Ok((name, fs_err::read(&path)?))
+        };
+        let packages = files::entries(directory)?
+            .into_iter()
+            .map(read)
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            packages,
+            ..self.clone()
+        })
+    }
+
+    /// The name that Ray gives to the job's working directory on each node, if it has one.
+    pub fn package(&self) -> Option<String> {
+        package_name(self.body.get("runtime_env")?["working_dir"].as_str()?)
+    }
+
+    pub fn submitter(&self) -> &str {
+        let metadata = self.body.get("metadata");
+        metadata
+            .and_then(|it| it[SUBMITTED_BY].as_str())
+            .unwrap_or_default()
+    }
+
     pub fn entrypoint(&self) -> &str {
         self.body
             .get("entrypoint")
             .and_then(Value::as_str)
             .unwrap_or_default()
     }
+}
+
+pub(crate) fn package_name(uri: &str) -> Option<String> {
+    let (scheme, rest) = uri.strip_suffix(".zip").unwrap_or(uri).split_once("://")?;
+    let plain = rest.replace(['/', ':', '@', '+', '.', ' ', '(', ')'], "_");
+    Some(if scheme == "gcs" {
+        plain
+    } else {
+        format!("{scheme}_{plain}")
+    })
 }
 
 fn wrong(message: String) -> Error {
@@ -212,16 +278,7 @@ impl Submission {
         read_yaml(&user.resolve(typed))
     }
 
-    /// Reads and packs all that the job needs, so that a slip shows before any machine is made.
-    pub async fn pack(user: &Arc<UserScope>, request: JobRequest) -> Result<Self> {
-        let JobRequest {
-            entrypoint,
-            id,
-            mut runtime_env,
-            fields: mut body,
-            has_own_directory,
-            max_retries,
-        } = request;
+    fn checked_id(id: Option<String>, entrypoint: &str) -> Result<String> {
         let id = id.unwrap_or_else(|| format!("raylift-{}", files::random_hex::<5>()));
         // Ray puts it into URLs and file names as it is.
         if !id.starts_with(char::is_alphanumeric)
@@ -237,6 +294,19 @@ impl Submission {
         if entrypoint.trim().is_empty() {
             return Err(wrong("the job has no command".into()));
         }
+        Ok(id)
+    }
+
+    /// Reads and packs all that the job needs, so that a slip shows before any machine is made.
+    pub async fn pack(user: &Arc<UserScope>, request: JobRequest) -> Result<Self> {
+        let JobRequest {
+            entrypoint,
+            id,
+            mut runtime_env,
+            fields: mut body,
+            has_own_directory,
+        } = request;
+        let id = Self::checked_id(id, &entrypoint)?;
         let excludes = serde_json::from_value::<Option<_>>(
             runtime_env.get("excludes").cloned().unwrap_or_default(),
         )
@@ -260,7 +330,6 @@ impl Submission {
             ]);
             Ok(Submission {
                 id,
-                max_retries,
                 body,
                 packages: packer.packages,
             })

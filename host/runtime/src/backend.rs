@@ -10,6 +10,7 @@ use raylift_core::api::{
 use raylift_core::shell::quote;
 use raylift_core::text::{count, quoted};
 use raylift_plugin::provider::PluginProvider;
+use raylift_ray::jobs::Jobs;
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::messages::work_lines;
@@ -21,8 +22,8 @@ use crate::machines::activity::{Commands, commands_on};
 use crate::machines::controllers::{remove_local_controller, require_controller};
 use crate::machines::observe::{ObserveOptions, observe};
 use crate::machines::status::{has_machines, machines_status, or_unknown};
-use crate::machines::work::require_head_made_for;
-use crate::managed::ray::list_running_jobs;
+use crate::machines::work::{head_dashboard, require_head_made_for};
+use crate::managed::ray::{list_running_jobs, managed_dashboard};
 use crate::managed::remove::managed_down;
 use crate::managed::up::managed_up;
 use crate::managed::{check_is_managed_for, locate, managed_status, observe_managed};
@@ -72,6 +73,18 @@ impl Backend {
 
     pub(crate) fn is_local(&self) -> bool {
         either!(self, cluster => cluster.is_local())
+    }
+
+    pub(crate) fn is_hosted(&self) -> bool {
+        either!(self, cluster => cluster.is_hosted())
+    }
+
+    pub(crate) async fn jobs(&self) -> Result<Jobs> {
+        let dashboard = match self {
+            Self::Machines(cluster) => head_dashboard(cluster).await?,
+            Self::Managed(cluster) => managed_dashboard(cluster).await?,
+        };
+        Ok(either!(self, cluster => Jobs::new(&cluster.env, &cluster.reporter, dashboard)))
     }
 
     pub(crate) fn ssh_key(&self) -> Option<&Path> {

@@ -10,6 +10,7 @@ mod confirm;
 pub mod conformance;
 mod controller;
 mod doctor;
+mod event_log;
 mod hosting;
 mod load;
 mod location;
@@ -18,6 +19,9 @@ mod managed;
 mod open;
 mod python;
 mod reconcile;
+mod results;
+mod run_store;
+mod runs;
 mod service;
 #[cfg(test)]
 mod simulation;
@@ -39,6 +43,8 @@ pub use self::machines::job_files::{JobDownload, JobDownloaded};
 pub use self::machines::node::{Exec, Multiplexer, NodeHandle};
 pub use self::machines::nodes::Nodes;
 pub use self::machines::tunnel::ClientTunnel;
+pub use self::results::is_ray_gone;
+pub use self::runs::{NewRun, Runs, WATCH, WatchUntil, package_upload, unpack_files};
 pub use self::service::{
     ClusterService, Execution, LeftRunning, LocalCluster, LocalService, NodeAccess, Service,
 };

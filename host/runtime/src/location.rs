@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::references::{expand_secrets_in, secrets_in};
 use raylift_core::config::{Config, Container};
+use raylift_core::cost::{Price, Prices};
 use raylift_core::hash::sha256_hex;
 use raylift_core::manifest::Manifest;
 use raylift_core::names::slug;
@@ -350,6 +351,25 @@ impl<P> Location<P> {
         &self.plugin.manifest
     }
 
+    /// A user's own prices beat the plugin's. For a tenant, the operator's take the place of the file's.
+    pub(crate) fn prices(&self, env: &Environment) -> Prices {
+        let (config, quotes) = (&self.config, self.spec.quotes.as_ref());
+        let policy = quotes.and(env.tenant()).map(|tenant| tenant.policy());
+        let own = |name: &str| match &policy {
+            None => config.own_price(name),
+            Some(policy) => {
+                let hourly = policy.hourly(self.manifest(), config, name);
+                Price {
+                    hourly,
+                    on_demand: hourly,
+                }
+            }
+        };
+        let fallbacks = self.spec.prepared_data("on_demand_fallbacks").as_array();
+        let falls_back = |name: &str| fallbacks.is_some_and(|all| all.iter().any(|it| it == name));
+        Prices::new(config, own, quotes, falls_back)
+    }
+
     pub(crate) fn is_managed(&self) -> bool {
         self.plugin.is_managed
     }
@@ -408,9 +428,6 @@ impl Location {
 
     /// Whether the provider puts the controller's key on the machines that the controller creates.
     pub(crate) fn installs_controller_key(&self) -> bool {
-        self.spec
-            .prepared
-            .as_ref()
-            .is_some_and(|prepared| prepared.data["installs_controller_key"] == true)
+        self.spec.prepared_data("installs_controller_key") == true
     }
 }

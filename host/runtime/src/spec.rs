@@ -8,6 +8,7 @@ use raylift_core::api::{Error, ErrorKind, Result, UpRequest};
 use raylift_core::config::Config;
 use raylift_core::config::controller::Ending;
 use raylift_core::config::environment::EnvironmentUse;
+use raylift_core::cost::Quotes;
 use raylift_core::ship::is_digest;
 use raylift_core::text::Secret;
 use raylift_plugin::credentials::Pins;
@@ -50,6 +51,9 @@ pub(crate) struct ClusterSpec {
     /// Of the file's Python environment, with the requirement files as they were read.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub(crate) environment: String,
+    /// The plugin's prices. A tenant's cluster has none only if 0.1 launched it, and then its file's prices still count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) quotes: Option<Quotes>,
     #[serde(skip)]
     pub(crate) on_head: Option<OnHead>,
 }
@@ -180,6 +184,12 @@ impl ClusterSpec {
             .into_iter()
             .map(|(name, value)| (name, Secret::new(value)))
             .collect())
+    }
+
+    /// One of the keys of `prepared.data` that the host reads.
+    pub(crate) fn prepared_data(&self, key: &str) -> &serde_json::Value {
+        let data = self.prepared.as_ref().map(|prepared| &prepared.data[key]);
+        data.unwrap_or(&serde_json::Value::Null)
     }
 
     pub(crate) fn is_volatile(&self) -> bool {

@@ -96,6 +96,7 @@ impl TenantFactory {
         let hosting = Arc::new(Hosting {
             quota: Arc::new(QuotaTracker::load(scope.clone(), store.clone())?),
             controllers: ControllerTasks::new(self.controllers.clone()),
+            watchers: ControllerTasks::new(Arc::default()),
             new_controller: controller_task,
             audit,
         });
@@ -171,6 +172,7 @@ impl TenantRuntime {
                 .for_each(|clients| clients.clear());
             self.connector.ssh.clear();
             self.hosting.controllers.halt_all().await;
+            self.hosting.watchers.halt_all().await;
             self.resume_controllers().await;
         }
     }
@@ -239,11 +241,13 @@ impl TenantRuntime {
         Ok(specs
             .into_iter()
             .flat_map(|spec| spec.uploads.into_values())
+            .chain(self.service(Reporter::silent()).uploads_of_runs()?)
             .collect())
     }
 
-    /// Drops what is kept of clusters that were removed long ago.
+    /// Drops what is kept of clusters that were removed long ago, and the records of old runs.
     pub async fn drop_old_records(&self) -> Result<()> {
+        self.service(Reporter::silent()).expire_runs().await?;
         let Connector { env, store, .. } = self.connector.clone();
         files::in_background(move || {
             for ClusterSpec { config, plugin, .. } in store.drop_removed(REMOVED_KEPT)? {
@@ -268,7 +272,7 @@ impl TenantRuntime {
         files::in_background(move || store.0.sync()).await
     }
 
-    /// Starts each controller that should run and does not. `status` tells of one that cannot start.
+    /// Starts each controller and each run's watcher that should run and does not. `status` tells of one that cannot start.
     pub async fn resume_controllers(&self) {
         for directory in self.controller_directories().unwrap_or_default() {
             if directory.join("born").exists()
@@ -282,10 +286,14 @@ impl TenantRuntime {
             }
             tokio::task::yield_now().await;
         }
+        if let Err(error) = self.service(Reporter::silent()).resume_runs().await {
+            tracing::warn!("cannot resume the runs of {}: {error}", self.scope.name);
+        }
     }
 
     /// Ends the controllers, and leaves the SSH keys only in their encrypted form.
     pub async fn shut_down(&self) {
+        self.hosting.watchers.halt_all().await;
         self.hosting.controllers.halt_all().await;
         tenant_keys::remove_plain_copies(self.env());
     }

@@ -22,15 +22,28 @@ pub fn private_dir(path: &Path) -> io::Result<()> {
 }
 
 pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
+    replace(path, contents, false)
+}
+
+/// The same for a file that must outlast a loss of power.
+pub fn write_durable(path: &Path, contents: &[u8]) -> io::Result<()> {
+    replace(path, contents, true)
+}
+
+fn replace(path: &Path, contents: &[u8], syncs: bool) -> io::Result<()> {
     let directory = path.parent().unwrap_or(Path::new("."));
     private_dir(directory)?;
     let write = || {
         let mut draft = tempfile::NamedTempFile::new_in(directory)?;
         draft.write_all(contents)?;
-        draft
-            .persist(path)
-            .map(drop)
-            .map_err(|failure| failure.error)
+        if syncs {
+            draft.as_file().sync_all()?;
+        }
+        draft.persist(path)?;
+        if syncs {
+            std::fs::File::open(directory)?.sync_all()?;
+        }
+        Ok(())
     };
     write().map_err(|error| naming(path, &error))
 }

@@ -28,10 +28,13 @@ pub(crate) struct Data {
     pub(crate) dashboard: Value,
     /// It depends on something that may change while the file does not.
     pub(crate) may_change: bool,
-    /// The host reads these three. It renews the autoscaler's copy when the revision changes.
+    /// The host reads the rest. It renews the autoscaler's copy when the revision changes.
     pub(crate) revision: String,
     pub(crate) needs_python: bool,
     pub(crate) cannot_launch: Option<Problem>,
+    pub(crate) on_demand_fallbacks: Vec<String>,
+    /// Why.
+    pub(crate) head_cannot_stop: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -12,6 +12,7 @@ mod infrastructure;
 mod instance;
 mod normalize;
 mod prepare;
+mod pricing;
 mod quota;
 mod rules;
 #[cfg(test)]
@@ -19,7 +20,7 @@ mod tests;
 
 use raylift_sdk::{
     Check, Cluster, Created, Discover, Doctor, Found, Host, Infrastructure, Machine, Machines,
-    Normalized, Prepared, Provider, Result, Step, Suspend, Tags, Unit,
+    Normalized, Prepared, Price, Pricing, Provider, Result, Step, Suspend, Tags, Unit,
 };
 use serde_json::Value;
 
@@ -27,7 +28,7 @@ use crate::config::{Config, NodeConfig};
 
 pub struct Aws;
 
-raylift_sdk::export!(Aws: Machines, Suspend, Discover, Infrastructure, Doctor);
+raylift_sdk::export!(Aws: Machines, Suspend, Discover, Infrastructure, Doctor, Pricing);
 
 impl Provider for Aws {
     type Config = Config;
@@ -88,6 +89,12 @@ impl Infrastructure for Aws {
 
     fn clean_up(cluster: &Cluster<Self>) -> Result<Step<Vec<String>>> {
         infrastructure::clean_up(cluster)
+    }
+}
+
+impl Pricing for Aws {
+    fn prices(cluster: &Cluster<Self>) -> Result<Step<Vec<Price>>> {
+        pricing::prices(cluster).map(Step::Done)
     }
 }
 

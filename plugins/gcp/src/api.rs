@@ -1,4 +1,4 @@
-//! Google's four APIs: their addresses, pages, operations and errors.
+//! Google's APIs: their addresses, pages, operations and errors.
 
 use raylift_sdk::http::{Request, Response, url};
 pub(crate) use raylift_sdk::json::{items, text};
@@ -259,6 +259,12 @@ impl<'a> Api<'a> {
             "cloudresourcemanager",
             &[&["v1"], path],
         )
+    }
+
+    /// Compute Engine's part of the billing catalogue.
+    pub(crate) fn skus(&self) -> Request {
+        let path: &[&str] = &["v1", "services", "6F81-5844-456A", "skus"];
+        Self::request("GET", &self.endpoints.cloudbilling, "cloudbilling", &[path])
     }
 
     /// By its name and not its `selfLink`, which leads past a private endpoint.

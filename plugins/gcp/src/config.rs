@@ -59,6 +59,8 @@ pub(crate) struct Endpoints {
     pub(crate) iam: Option<String>,
     /// The Resource Manager API.
     pub(crate) cloudresourcemanager: Option<String>,
+    /// The Cloud Billing API, for prices. With `compute` set and this not, no price is looked up.
+    pub(crate) cloudbilling: Option<String>,
 }
 
 impl Config {
@@ -120,6 +122,22 @@ pub(crate) fn is_spot(node: &NodeConfig) -> bool {
     scheduling["preemptible"] == true
         || scheduling["spot"] == true
         || scheduling["provisioningModel"] == "SPOT"
+}
+
+pub(crate) fn falls_back(cluster: &Cluster<Gcp>, node: &NodeConfig) -> bool {
+    cluster.provider.on_demand_fallback && is_spot(node)
+}
+
+/// Why the head cannot be stopped with all that is on its disks.
+pub(crate) fn head_cannot_stop(cluster: &Cluster<Gcp>) -> Option<&'static str> {
+    let head = &cluster.node_types.get(head_type(cluster))?.node_config;
+    let disks = head.get("disks").map_or(&[][..], crate::api::items);
+    if is_tpu(head) && is_spot(head) {
+        Some("it is a spot TPU")
+    } else {
+        let has_local_ssd = disks.iter().any(|disk| disk["type"] == "SCRATCH");
+        has_local_ssd.then_some("it has a local SSD")
+    }
 }
 
 fn is_label(text: &str) -> bool {
@@ -274,13 +292,7 @@ fn check_node(node: &NodeConfig, path: &str, is_head: bool, found: &mut Normaliz
 }
 
 /// Checks that autostop can do what the file asks of it.
-fn check_autostop(
-    cluster: &Cluster<Gcp>,
-    name: &str,
-    node: &NodeConfig,
-    path: &str,
-    found: &mut Normalized,
-) {
+fn check_autostop(cluster: &Cluster<Gcp>, node: &NodeConfig, path: &str, found: &mut Normalized) {
     let options = &cluster.config["raylift"];
     if options["autostop"]["action"] == "stop"
         && is_tpu(node)
@@ -290,27 +302,6 @@ fn check_autostop(
             path,
             "Google cannot stop a TPU slice of several hosts, so autostop will delete it",
             "",
-        );
-    }
-    if !cluster.provider.on_demand_fallback
-        || !is_spot(node)
-        || !options["on_demand_prices"][name].is_null()
-    {
-        return;
-    }
-    let problem = format!("`{name}` can fall back to on-demand machines, which have no price");
-    let hint = "give their price for an hour in `raylift.on_demand_prices`";
-    if !options["autostop"]["max_cost"].is_null() {
-        found.error(
-            "/raylift/autostop/max_cost",
-            format!("{problem}, so nothing could enforce `max_cost`"),
-            hint,
-        );
-    } else if !options["prices"].is_null() {
-        found.warning(
-            "/raylift/prices",
-            format!("{problem}, so the costs that are shown may be too low"),
-            hint,
         );
     }
 }
@@ -350,7 +341,7 @@ pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
             name == head_type(cluster),
             &mut found,
         );
-        check_autostop(cluster, name, &node_type.node_config, &path, &mut found);
+        check_autostop(cluster, &node_type.node_config, &path, &mut found);
     }
     found
 }

@@ -9,6 +9,7 @@ mod discover;
 mod disks;
 mod inventory;
 mod prepare;
+mod pricing;
 mod private;
 #[cfg(test)]
 mod tests;
@@ -16,8 +17,8 @@ mod tpu;
 mod track;
 
 use raylift_sdk::{
-    Cluster, Created, Discover, Found, Host, Machine, Machines, Normalized, Prepared, Provider,
-    Result, Step, Suspend, Tags, Unit,
+    Cluster, Created, Discover, Found, Host, Machine, Machines, Normalized, Prepared, Price,
+    Pricing, Provider, Result, Step, Suspend, Tags, Unit,
 };
 use serde_json::Value;
 
@@ -26,7 +27,7 @@ use crate::config::{Config, NodeConfig};
 
 pub struct Gcp;
 
-raylift_sdk::export!(Gcp: Machines, Suspend, Discover);
+raylift_sdk::export!(Gcp: Machines, Suspend, Discover, Pricing);
 
 impl Provider for Gcp {
     type Config = Config;
@@ -88,6 +89,12 @@ impl Suspend for Gcp {
 
     fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
         change::apply(cluster, ids, Change::Start)
+    }
+}
+
+impl Pricing for Gcp {
+    fn prices(cluster: &Cluster<Self>) -> Result<Step<Vec<Price>>> {
+        pricing::prices(cluster)
     }
 }
 

@@ -7,7 +7,9 @@ mod machines;
 mod network;
 mod oracles;
 mod permissions;
+mod prices;
 mod ray;
+mod runs;
 
 use raylift_rig::{Aws, Need, User};
 use serde_json::{Value, json};

@@ -32,6 +32,10 @@ fn the_manuals_policy_is_enough_and_all_of_it_is_used() {
         add_internet_gateway(&aws);
         let user = person_with(&aws, "ann", &policy, &cluster);
         user.run("doctor c.yaml").ok();
+        let mut spot = cluster.clone();
+        super::make_spot(&mut spot);
+        user.write("spot.yaml", spot.to_string());
+        user.run("up spot.yaml --dry-run").ok();
         user.up();
         let office = json!({"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": "10.88.0.0/24"}]});
         cluster["provider"]["security_group"] = json!({"IpPermissions": [office]});

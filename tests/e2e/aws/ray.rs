@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{SLOW, down_leaves_nothing, each, groups, make_spot, person, start};
 
-fn with_ray(aws: &Aws, user: &User, cluster: &mut Value) {
+pub(super) fn with_ray(aws: &Aws, user: &User, cluster: &mut Value) {
     let commands = aws.hosts.ray_cluster("c");
     for key in ["head_start_ray_commands", "worker_start_ray_commands"] {
         cluster[key] = commands[key].clone();

@@ -235,13 +235,19 @@ fn run_fetches_the_results_before_it_removes_the_cluster_or_else_keeps_it() {
 
         user.write("app/result", "mine");
         user.write("data/input", "second");
-        user.run(run)
+        let kept = user
+            .run(&run.replace(" -y ", " -y --json "))
             .exits(1)
             .says("--to app --path result --overwrite`")
-            .says("the cluster stays");
-        user.run("job download c --to app --path result --overwrite")
-            .ok();
+            .json();
+        let id = kept["id"].as_str().unwrap();
+        user.run(&format!(
+            "runs download {id} --to app --path result --overwrite"
+        ))
+        .ok();
         assert_eq!(read(&user, "app/result"), "second");
+
+        user.up();
 
         user.write("data/input", "the third");
         user.run("job submit c --sync --working-dir app --download result -- bash job.sh")
@@ -278,9 +284,5 @@ fn run_fetches_the_results_before_it_removes_the_cluster_or_else_keeps_it() {
         );
 
         user.run("down c -y").ok();
-        user.run("run c.yaml -y --working-dir app --download mistyped -- true")
-            .exits(1)
-            .says("the cluster stays");
-        assert_eq!(user.status("c")["state"], "ready");
     });
 }

@@ -34,6 +34,10 @@ impl Machine {
         self.unit["tags"]["ray-user-node-type"].as_str().unwrap()
     }
 
+    pub(crate) fn is_head_of(&self, cluster: &str) -> bool {
+        self.node_type() == "head" && self.unit["tags"]["ray-cluster-name"] == cluster
+    }
+
     pub(crate) fn state(&self) -> &'static str {
         let by_age = if self.created.elapsed() < BOOTED_AFTER {
             "pending"
@@ -76,6 +80,7 @@ pub(crate) struct World {
     /// The machines that were terminated while Ray listed them.
     pub(crate) undrained: Vec<String>,
     pub(crate) ray: gcs::Ray,
+    pub(crate) submitted: BTreeMap<String, super::dashboard::Job>,
     refused_once: HashSet<String>,
     operations: Vec<Value>,
 }
@@ -275,6 +280,7 @@ pub(crate) struct Cloud {
     world: Arc<Mutex<World>>,
     url: String,
     gcs: String,
+    dashboard: String,
 }
 
 impl Cloud {
@@ -284,6 +290,7 @@ impl Cloud {
         Self {
             url: serve(move |request| served.lock().unwrap().handle(&request)),
             gcs: gcs::serve(world.clone()),
+            dashboard: super::dashboard::serve(world.clone()),
             world,
         }
     }
@@ -318,9 +325,30 @@ impl Cloud {
         })
     }
 
+    /// The same with a Jobs API.
+    pub(crate) fn cluster_for_jobs(&self, workers: u32) -> Value {
+        let mut cluster = self.cluster(workers);
+        cluster["provider"]["dashboard"] = json!(self.dashboard);
+        cluster
+    }
+
+    /// Takes this cluster's head away, as a preemption does.
+    pub(crate) fn lose_head(&self, cluster: &str) {
+        self.world()
+            .machines
+            .retain(|machine| !machine.is_head_of(cluster));
+    }
+
+    /// Ends every job that is running.
+    pub(crate) fn end_jobs(&self, exit_code: i32) {
+        self.world()
+            .submitted
+            .values_mut()
+            .for_each(|job| job.end(exit_code));
+    }
+
     pub(crate) fn settings(&self) -> String {
-        let allow =
-            json!({"http": [self.url, self.gcs], "credentials": {"api": [self.url]}, "ssh": true});
+        let allow = json!({"http": [self.url, self.gcs, self.dashboard], "credentials": {"api": [self.url]}, "ssh": true});
         json!({"plugins": {"fake": {"allow": allow}}}).to_string()
     }
 }

@@ -1,6 +1,7 @@
-//! Stand-ins on loopback: a web server, an awkward cloud and Ray's GCS.
+//! Stand-ins on loopback: a web server, an awkward cloud, and Ray's GCS and Jobs API.
 
 mod cloud;
+mod dashboard;
 mod gcs;
 
 use std::io::{BufRead, BufReader, Read, Write};

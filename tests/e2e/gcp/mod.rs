@@ -6,7 +6,9 @@ mod logins;
 mod machines;
 mod oracles;
 mod prepare;
+mod prices;
 mod ray;
+mod runs;
 
 use raylift_rig::{Google, Need, User};
 use serde_json::{Value, json};

@@ -73,38 +73,6 @@ fn start_brings_ray_back_after_a_reboot_and_autostop_waits_for_a_command() {
 }
 
 #[test]
-fn a_detached_run_is_not_started_again_after_a_reboot() {
-    test(&[Need::Full, Need::Hosts, Need::Ray], || {
-        let (hosts, user) = (Hosts::start(1), crate::user());
-        user.describe(&hosts.ray_cluster("c"));
-        user.run_args(&[
-            "run",
-            "c.yaml",
-            "-y",
-            "--detach",
-            "--",
-            "bash",
-            "-c",
-            "echo run >>~/runs; sleep 600",
-        ])
-        .ok();
-        until("it runs", || hosts[0].read("runs") == "run\n");
-        user.run("status c").says("removes the cluster once");
-        hosts[0].root("for _ in 1 2 3; do pkill -KILL -u rig; done; rm -rf /tmp/*");
-        user.up();
-        until("it is known to be lost", || {
-            user.run("monitor c --no-follow")
-                .stdout
-                .contains("was lost with the head's Ray")
-        });
-        user.run("status c")
-            .says("is ready")
-            .never_says("removes the cluster once");
-        assert_eq!(hosts[0].read("runs"), "run\n");
-    });
-}
-
-#[test]
 fn up_gives_up_on_what_a_managed_provider_never_finds() {
     let (user, target) = (
         crate::user(),

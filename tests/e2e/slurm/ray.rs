@@ -12,6 +12,7 @@ on_both_versions!(
     SLOW a_cluster_scales_for_jobs_and_survives_preemption,
     SLOW a_worker_is_replaced_before_its_time_limit_and_the_queue_is_left_in_peace,
     SLOW two_clusters_start_together_ten_times_and_end_apart,
+    SLOW a_run_outlasts_its_heads_job_and_leaves_its_results_in_the_home,
 );
 
 const ON_A_GPU: &str = "import os, ray
@@ -36,6 +37,33 @@ fn alive(user: &User) -> Vec<Value> {
         .iter()
         .filter(|node| node["kind"] == "worker" && node["ray"] == "alive");
     workers.map(|node| node["id"].clone()).collect()
+}
+
+fn a_run_outlasts_its_heads_job_and_leaves_its_results_in_the_home(slurm: &Slurm) {
+    use crate::runs::{detach, kill_watcher, outcomes, until_logged};
+    let user = user_of(&slurm.cluster("c", 0));
+    user.write("app/job.sh", crate::runs::ray::WRITES_RESULTS);
+    let id = detach(
+        &user,
+        "--submission-id j --working-dir app --download out",
+        "bash job.sh",
+    );
+    slurm.as_user("scancel --me");
+    until_logged(&user, &id, "for job j-retry1");
+    kill_watcher(&user, &id);
+    slurm.as_user("touch go");
+    until("the cluster has removed itself", || {
+        std::thread::sleep(Duration::from_secs(1));
+        slurm.queue("%i").is_empty()
+    });
+    let run = user.run(&format!("runs wait {id} --json")).ok().json();
+    assert_eq!(outcomes(&run), ["machines_lost", "succeeded"]);
+    assert_eq!(user.sh("cat app/out/id").ok().stdout.trim(), id);
+    assert_eq!(
+        slurm.as_user("ls .local/state/raylift/results 2>/dev/null; true"),
+        ""
+    );
+    assert_eq!(slurm.leftovers(), [""; 0]);
 }
 
 fn a_cluster_scales_for_jobs_and_survives_preemption(slurm: &Slurm) {

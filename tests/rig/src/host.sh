@@ -22,6 +22,8 @@ done
 for path in /root /home /usr/local/bin /etc/profile.d; do mount -t tmpfs -o mode=755 tmpfs "$path"; done
 # sshd records each terminal there, and answers nothing while it waits for the disk.
 mount -t tmpfs -o mode=755 tmpfs /var/log
+# A controller adds itself to the user's crontab.
+mount -t tmpfs -o mode=755 tmpfs /var/spool
 : >/var/log/lastlog
 mount -t tmpfs -o mode=1777 tmpfs /dev/shm
 mkdir /home/rig

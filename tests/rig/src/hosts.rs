@@ -233,6 +233,24 @@ impl Host {
         self.directory.join("var-tmp/raylift-claim").exists()
     }
 
+    /// Starts cron, which then runs the entries for a boot. One host of a test can have it.
+    pub fn start_cron(&self) {
+        self.root(
+            "set -e; mkdir -p /var/spool/cron; install -d -m 1730 -g crontab /var/spool/cron/crontabs
+            mountpoint -q /etc/pam.d || mount -t tmpfs tmpfs /etc/pam.d
+            printf '%s required pam_permit.so\\n' auth account session >/etc/pam.d/cron
+            mountpoint -q /etc/cron.d || { mount -t tmpfs -o mode=755 tmpfs /etc/cron.d; mount --bind /dev/null /etc/crontab; }
+            rm -f /run/crond.*; env -i /usr/sbin/cron </dev/null &>/dev/null",
+        );
+    }
+
+    /// Ends cron and all of the user's processes, and empties what a boot empties.
+    pub fn crash(&self) {
+        self.root(
+            "pkill -x cron; for _ in 1 2 3; do pkill -KILL -u rig || break; done; find /tmp /dev/shm -mindepth 1 -delete; :",
+        );
+    }
+
     pub fn set_plugged_in(&self, plugged_in: bool) {
         sh(&format!(
             "ip link set host{} {}; ip neigh flush dev rig",

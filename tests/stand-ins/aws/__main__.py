@@ -59,6 +59,9 @@ class Settings:
     capacity: dict = field(default_factory=dict)
     # What Service Quotas says, by code.
     vcpu_quotas: dict = field(default_factory=dict)
+    # Dollars an hour by instance type, and for spot by zone.
+    prices: dict = field(default_factory=lambda: {"m5.large": 0.096, "m5.xlarge": 0.192})
+    spot_prices: dict = field(default_factory=lambda: {"a": 0.03, "b": 0.04, "c": 0.09})
     # The role that the metadata service gives to the computer which runs the test.
     own_role: str | None = None
 
@@ -69,6 +72,7 @@ class Control(steering.Control):
         host, port = address.split(":")
         self.moto, url = Moto(host, int(port) + 1), f"http://{address}"
         variables = {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_SERVICE_ENDPOINT": url}
+        variables["AWS_ENDPOINT_URL_S3"] = f"http://{host}:{int(port) + 1}"
         self.instances = Instances(self.moto, Pool(hosts), self.settings, variables)
         self.logins = Logins(self.moto, self.settings.region, self.role_of)
 
@@ -186,7 +190,8 @@ class Handler(steering.Handler):
         call = wire.read(service, region, self.headers["X-Amz-Target"], text)
         assert scope or call.action == "AssumeRoleWithWebIdentity"
         self.protocol = call.protocol
-        self.entry.update(service=service, region=region, action=call.action, input=call.input)
+        self.entry.update(service=service, region=region, action=call.action)
+        self.entry["input"] = json.loads(json.dumps(call.input, default=str))
         if scope:
             key = self.authenticate(call, body)
             self.entry["caller"] = key.arn.split(":", 5)[5]

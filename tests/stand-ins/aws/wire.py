@@ -4,6 +4,7 @@ import base64
 import functools
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from urllib.parse import parse_qsl
 
 import botocore.session
@@ -49,6 +50,7 @@ def decode(serializer, shape, fields, path):
             items.append(item)
         return items
     read = {
+        "timestamp": datetime.fromisoformat,
         "integer": int,
         "long": int,
         "boolean": {"true": True, "false": False}.__getitem__,

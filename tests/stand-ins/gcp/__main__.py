@@ -11,6 +11,7 @@ import traceback
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
 
+import billing
 import compute
 import projects
 import steering
@@ -21,8 +22,12 @@ from hosts import Pool
 from logins import Logins
 from world import PROJECT, World, fingerprint, new_project
 
-METHODS = {**compute.METHODS, **tpu.METHODS, **projects.METHODS}
-WITHOUT_PROJECT = ("cloudresourcemanager.projects.create", "cloudresourcemanager.operations.get")
+METHODS = {**compute.METHODS, **tpu.METHODS, **projects.METHODS, **billing.METHODS}
+WITHOUT_PROJECT = (
+    "cloudbilling.services.skus.list",
+    "cloudresourcemanager.projects.create",
+    "cloudresourcemanager.operations.get",
+)
 
 
 @dataclass
@@ -37,6 +42,8 @@ class Call:
 class Control(steering.Control):
     def __init__(self, address, hosts):
         variables = {"GCE_METADATA_HOST": address, "GCE_METADATA_IP": address}
+        variables["STORAGE_EMULATOR_HOST"] = f"http://{address}/storage"
+        self.objects = {}
         self.world = World(Pool(hosts), variables)
         super().__init__(self.world.settings)
         self.logins = Logins(self.world)
@@ -124,7 +131,26 @@ class Handler(steering.Handler):
             control.misuses.append(traceback.format_exc())
             return 400, Misuse("the stand-in cannot serve this").body()
 
+    def store(self):
+        """Cloud Storage's XML API, for whole objects in the bucket `kept`."""
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        try:
+            control.logins.owner(self.headers.get("Authorization", "").removeprefix("Bearer "))
+        except Refusal as refusal:
+            return self.send(refusal.status, b"", "text/xml")
+        if self.command == "PUT" and self.path.startswith("/storage/kept/"):
+            control.objects[self.path] = sent
+        if self.path not in control.objects:
+            return self.send(404, b"<Error><Code>NoSuchKey</Code></Error>", "text/xml")
+        body = control.objects[self.path] if self.command == "GET" else b""
+        if self.command == "DELETE":
+            del control.objects[self.path]
+        headers = [("ETag", '"1"'), ("Last-Modified", self.date_time_string())]
+        self.send(200, body, "application/octet-stream", headers)
+
     def serve(self):
+        if self.path.startswith("/storage/"):
+            return self.store()
         entry = {"start": time.time(), "method": self.path.partition("?")[0]}
         sent = self.body()
         time.sleep(control.world.settings.latency)

@@ -13,7 +13,7 @@ use super::{Table, Target};
 
 pub(super) const SIMULATOR: &str = "examples/fake_clouds";
 /// A stand-in's own cost grows with its size.
-const CLUSTERS_OF_A_CLOUD: usize = 20;
+pub(super) const CLUSTERS_OF_A_CLOUD: usize = 20;
 const IDLE: Duration = Duration::from_secs(20);
 const READINGS: usize = 500;
 
@@ -25,7 +25,7 @@ struct Figures {
     troubled_status_ms: f64,
 }
 
-fn tenant(server: &Server, name: &str, binary: &Path) -> Tenant {
+pub(super) fn tenant(server: &Server, name: &str, binary: &Path) -> Tenant {
     let allow = json!({"networks": ["127.0.0.1/32"], "plugins": true});
     let tenant = server.tenant(
         name,
@@ -44,7 +44,7 @@ fn tenant(server: &Server, name: &str, binary: &Path) -> Tenant {
     tenant
 }
 
-fn processor_ms(server: &Server) -> Result<f64> {
+pub(super) fn processor_ms(server: &Server) -> Result<f64> {
     let stat = fs_err::read_to_string(format!("/proc/{}/stat", server.process.id()))?;
     Ok(stat
         .split(' ')
@@ -55,7 +55,7 @@ fn processor_ms(server: &Server) -> Result<f64> {
         * 10.0)
 }
 
-fn peak_megabytes(server: &Server) -> Result<f64> {
+pub(super) fn peak_megabytes(server: &Server) -> Result<f64> {
     let status = fs_err::read_to_string(format!("/proc/{}/status", server.process.id()))?;
     let size = status
         .lines()
@@ -81,7 +81,7 @@ fn status_p99(server: &Server, clusters: usize) -> Result<f64> {
 
 fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
     let clouds = Dialogue::start(&mut Command::new(binary.with_file_name(SIMULATOR)));
-    let files = clouds.say(&json!(clusters / CLUSTERS_OF_A_CLOUD));
+    let files = clouds.say(&json!({"clouds": clusters / CLUSTERS_OF_A_CLOUD, "workers": 9}));
     let server = &Server::start(User::new(binary), "--listen 127.0.0.1:0");
     tenant(server, "fake", binary)
         .run_with_input(&["secret", "set", "FAKE_TOKEN"], "token-of-ann")

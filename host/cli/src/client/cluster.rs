@@ -9,14 +9,14 @@ use async_trait::async_trait;
 use raylift_core::api::server::{Match, Named, NodeLog};
 use raylift_core::api::{
     ClusterFile, DownRequest, Error, ErrorCode, ErrorKind, ExecRequest, NodeKind, PowerRequest,
-    Removal, Result, Status, Summary, UpRequest, WaitOptions,
+    Removal, Result, RunCluster, Status, Summary, UpRequest, WaitOptions,
 };
 use raylift_core::hash::sha256_hex;
 use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::text::span;
 use raylift_plugin::catalog::Catalog;
 use raylift_ray::dashboard::Dashboard;
-use raylift_ray::jobs::Jobs;
+use raylift_ray::jobs::{Job, Jobs};
 use raylift_runtime::{
     ClusterService, ClusterSource, ClusterUpload, Confirm, Execution, LeftRunning, LocalCluster,
     OpenOptions, Purpose, read_for_server,
@@ -46,6 +46,25 @@ pub(crate) struct Remote {
     open: OpenOptions,
     /// The operation that was last started.
     operation: Mutex<Option<String>>,
+}
+
+impl Client {
+    /// Sends a tar archive unless the server has it, and returns its digest.
+    pub(super) async fn upload(&self, what: &str, archive: Vec<u8>) -> Result<String> {
+        let digest = format!("sha256:{}", sha256_hex(&archive));
+        let path = format!("~/uploads/{digest}");
+        match self.get::<Named>(&path).await {
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                self.catalog.reporter.waiting(format!("uploading {what}"));
+                let stored = self
+                    .json::<Named>(self.request(Method::PUT, &path).await?.body(archive))
+                    .await;
+                stored.map_err(|error| error.context(format!("cannot upload {what}")))?
+            }
+            found => found?,
+        };
+        Ok(digest)
+    }
 }
 
 impl Remote {
@@ -85,6 +104,17 @@ impl Remote {
             is_unknown,
             open,
             operation: Mutex::default(),
+        })
+    }
+
+    pub(super) async fn for_run(self) -> Result<RunCluster> {
+        let file = match &self.file {
+            Some(file) => Some(self.uploaded(file).await?),
+            None => None,
+        };
+        Ok(RunCluster {
+            name: self.name,
+            file,
         })
     }
 
@@ -167,21 +197,7 @@ impl Remote {
         let (client, mut sent) = (&self.client, file.sent.clone());
         for mount in file.mounts(client.catalog.env.local()?) {
             let (typed, archive) = mount?;
-            let digest = format!("sha256:{}", sha256_hex(&archive));
-            let path = format!("~/uploads/{digest}");
-            match client.get::<Named>(&path).await {
-                Err(error) if error.kind == ErrorKind::NotFound => {
-                    client
-                        .catalog
-                        .reporter
-                        .waiting(format!("uploading `{typed}`"));
-                    let stored = client
-                        .json::<Named>(client.request(Method::PUT, &path).await?.body(archive))
-                        .await;
-                    stored.map_err(|error| error.context(format!("cannot upload `{typed}`")))?
-                }
-                found => found?,
-            };
+            let digest = client.upload(&format!("`{typed}`"), archive).await?;
             sent.uploads.insert(typed, digest);
         }
         if !sent.uploads.is_empty() {
@@ -309,17 +325,6 @@ impl ClusterService for Remote {
 
     async fn left_running(&self) -> LeftRunning {
         LeftRunning::Operation(lock(&self.operation).clone())
-    }
-
-    async fn require_made_for(&self, run_id: &str) -> Result<()> {
-        let request = DownRequest {
-            dry_run: true,
-            made_for: Some(run_id.to_owned()),
-            ..DownRequest::default()
-        };
-        let id = self.client.submit(&self.path("/down"), &request).await?.id;
-        self.removal(result(self.client.follow(&id, None, |_| {}).await?))
-            .map(drop)
     }
 
     async fn status(&self) -> Result<Status> {
@@ -462,6 +467,14 @@ impl ClusterService for Remote {
             self.client.token(),
         );
         Ok(Jobs::new(env, reporter, dashboard))
+    }
+
+    async fn past_jobs(&self) -> Result<Vec<Job>> {
+        self.get("/past-jobs").await
+    }
+
+    async fn past_job_log(&self, id: &str) -> Result<String> {
+        self.get(&format!("/past-jobs/{}/log", escape(id))).await
     }
 
     async fn can_exec(&self) -> Result<bool> {

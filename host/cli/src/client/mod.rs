@@ -2,6 +2,7 @@
 
 pub(crate) mod cluster;
 mod operation;
+mod runs;
 mod service;
 
 use std::path::PathBuf;

@@ -11,7 +11,7 @@ use raylift_runtime::JobDownload;
 use serde_json::{Map, Value, json};
 
 use super::failures::while_watching;
-use super::{ClusterArg, job_files, shell_command, sync, unless_interrupted};
+use super::{ClusterArg, job_files, job_history, shell_command, sync, unless_interrupted};
 use crate::context::Context;
 use crate::{output, render};
 
@@ -138,11 +138,7 @@ impl JobArgs {
             .transpose()
     }
 
-    pub(super) async fn submission(
-        &self,
-        context: &Context,
-        max_retries: u32,
-    ) -> Result<Submission> {
+    pub(super) async fn submission(&self, context: &Context) -> Result<Submission> {
         let mut runtime_env = match &self.runtime_env {
             Some(file) => Submission::read_runtime_env(&context.user, file)?,
             None => object("runtime-env-json", self.runtime_env_json.as_ref())?.unwrap_or_default(),
@@ -188,7 +184,6 @@ impl JobArgs {
                 id,
                 runtime_env,
                 fields: fields.collect(),
-                max_retries,
                 has_own_directory: self.own_directory || !self.download.is_empty(),
             },
         )
@@ -257,7 +252,7 @@ async fn submit(
     no_wait: bool,
     syncs: bool,
 ) -> Result<u8> {
-    let (submission, download) = (args.submission(context, 0).await?, args.download(context)?);
+    let (submission, download) = (args.submission(context).await?, args.download(context)?);
     let cluster = if syncs {
         sync::open_synced(context, typed).await?
     } else {
@@ -318,7 +313,7 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
         } => submit(context, &cluster, &job, no_wait, sync).await,
         JobCommand::Download(args) => job_files::run(context, args).await,
         JobCommand::List(cluster) => {
-            let jobs = open(&cluster).await?.list().await?;
+            let jobs = job_history::all_jobs(context, &*cluster.open(context).await?).await?;
             Ok(context.result(&jobs, || {
                 if jobs.is_empty() {
                     "the cluster has had no job".into()
@@ -328,7 +323,8 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
             }))
         }
         JobCommand::Status(JobIdArgs { cluster, id }) => {
-            let job = open(&cluster).await?.get_or_latest(id.as_deref()).await?;
+            let cluster = cluster.open(context).await?;
+            let (job, _) = job_history::find_job(&*cluster, id.as_deref()).await?;
             Ok(context.result(&job, || outcome(&job)))
         }
         JobCommand::Logs {
@@ -336,17 +332,13 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
             follow,
         } => {
             let cluster = cluster.open(context).await?;
-            let (jobs, mut logs) = (cluster.jobs().await?, context.spool());
-            let id = match id {
-                Some(id) => id,
-                None => {
-                    let latest = jobs.get_or_latest(None).await?.id;
-                    context
-                        .progress
-                        .note(format!("the latest job is `{latest}`"));
-                    latest
-                }
-            };
+            let (job, jobs) = job_history::find_job(&*cluster, id.as_deref()).await?;
+            if id.is_none() {
+                context
+                    .progress
+                    .note(format!("the latest job is `{}`", job.id));
+            }
+            let (id, mut logs) = (id.unwrap_or(job.id), context.spool());
             let mut show = |text: &str| {
                 if context.json {
                     context.progress.pass_on_text("head", "stdout", text);
@@ -355,12 +347,15 @@ pub(super) async fn run(context: &Context, command: JobCommand) -> Result<u8> {
                     output::write(text);
                 }
             };
-            if follow {
-                while_watching(context, &*cluster, jobs.follow(&id, show))
-                    .await
-                    .map(drop)?
-            } else {
-                show(&jobs.logs(&id).await?)
+            match jobs {
+                Some(jobs) if follow => {
+                    drop(while_watching(context, &*cluster, jobs.follow(&id, show)).await?)
+                }
+                Some(jobs) => show(&jobs.logs(&id).await?),
+                None => {
+                    context.reporter.note("Ray has forgotten this job, so this is the autoscaler's copy of the log's last 4 MB");
+                    show(&cluster.past_job_log(&id).await?);
+                }
             }
             logs.check()?;
             Ok(context.result(&BTreeMap::from([("logs", logs)]), String::new))

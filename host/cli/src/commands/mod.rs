@@ -12,10 +12,12 @@ mod down;
 mod dump;
 mod exec;
 mod failures;
+mod follow_run;
 mod init;
 mod inspect;
 mod job;
 mod job_files;
+mod job_history;
 mod kill;
 mod list;
 mod login;
@@ -30,6 +32,7 @@ mod remote;
 mod request;
 mod rsync;
 mod run;
+mod runs;
 mod secret;
 pub(crate) mod serve;
 mod status;
@@ -88,7 +91,9 @@ pub(crate) enum Command {
     List(list::ListArgs),
     #[command(subcommand)]
     Job(job::JobCommand),
-    Run(run::RunArgs),
+    Run(Box<run::RunArgs>),
+    #[command(subcommand)]
+    Runs(runs::RunsCommand),
     Monitor(monitor::MonitorArgs),
     RequestResources(request::RequestArgs),
     Exec(exec::ExecArgs),
@@ -171,7 +176,8 @@ impl Command {
             Self::Render(args) => manifests::render(context, args).await,
             Self::Import(args) => manifests::import(context, args).await,
             Self::Job(command) => job::run(context, command).await,
-            Self::Run(args) => run::run(context, args).await,
+            Self::Run(args) => run::run(context, *args).await,
+            Self::Runs(command) => runs::run(context, command).await,
             Self::Monitor(args) => monitor::run(context, args).await,
             Self::RequestResources(args) => request::run(context, args).await,
             Self::List(args) => list::run(context, args).await,
@@ -333,12 +339,9 @@ fn shell_command(words: &[String]) -> String {
     }
 }
 
-/// None where Ctrl-C, or a signal to end, came first.
-async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+/// None where a signal to end, other than Ctrl-C, came first.
+async fn unless_ended<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
+    let mut terminate = signal(SignalKind::terminate())?;
     // Under `nohup`, which leaves no terminal, a hang-up must stay ignored.
     let mut hangup = signal(if std::io::stderr().is_terminal() {
         SignalKind::hangup()
@@ -348,9 +351,17 @@ async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T
     Ok(tokio::select! {
         outcome = work => Some(outcome),
         _ = hangup.recv() => None,
-        _ = interrupt.recv() => None,
         _ = terminate.recv() => None,
     })
+}
+
+/// None where Ctrl-C, or a signal to end, came first.
+async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tokio::select! {
+        outcome = unless_ended(work) => outcome,
+        _ = interrupt.recv() => Ok(None),
+    }
 }
 
 /// Runs a change to a cluster. Ctrl-C ends it, and says what is left running.

@@ -129,7 +129,7 @@ fn warn_of_slips(context: &Context, policy: &Policy) -> Result<()> {
         })
     };
     if policy.limits.hourly.is_some() && policy.prices.is_empty() {
-        warn("with a limit on `hourly` and no `prices`, every launch is refused".into());
+        warn("with a limit on `hourly` and no `prices`, a launch is refused unless a built-in plugin knows its prices".into());
     }
     let built_in = context
         .local

@@ -48,6 +48,11 @@ fn controller(controller: &ControllerStatus) -> String {
     };
     let trouble = controller.trouble.as_deref().map(first_line);
     match (controller.running, trouble) {
+        (Some(true), None) if controller.ends_at_reboot => {
+            format!(
+                "running {place}, but a reboot would end it, since the head has neither cron nor systemd to use"
+            )
+        }
         (Some(true), None) => format!("running {place}"),
         (Some(true), Some(trouble)) => format!("running {place}, but held back: {trouble}"),
         _ if controller.place == Autoscaler::Off => {
@@ -212,11 +217,17 @@ pub(crate) fn status(status: &Status) -> String {
     };
     add(
         "Cost",
-        status
-            .cost
-            .iter()
-            .map(|cost| format!("{} an hour{}", money(cost.hourly), spent(cost.spent)))
-            .collect(),
+        match &status.cost {
+            Some(cost) => {
+                let (hourly, date) = (money(cost.hourly), super::price_date(cost.priced_at));
+                vec![format!("{hourly} an hour{}{date}", spent(cost.spent))]
+            }
+            None if status.unpriced.is_empty() => Vec::new(),
+            None => vec![format!(
+                "unknown, since {}",
+                super::no_price(&status.unpriced)
+            )],
+        },
     );
     add(
         "Autostop",

@@ -47,6 +47,8 @@ pub enum ErrorCode {
     UnknownCluster,
     /// A removal failed, and some of the cluster may still be running.
     MayBeRunning,
+    /// The head answers, and Ray is certainly not running on it.
+    RayNotRunning,
     /// A code of a newer version.
     #[serde(other)]
     Other,
@@ -115,6 +117,12 @@ impl Error {
             Some(ErrorCode::MayBeRunning) => self,
             _ => self.context("some of the cluster may still be running"),
         }
+    }
+
+    #[must_use]
+    pub fn with_code(mut self, code: ErrorCode) -> Self {
+        self.code = Some(code);
+        self
     }
 
     /// Adds a line to the hint.

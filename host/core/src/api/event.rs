@@ -68,8 +68,11 @@ pub struct Proposal {
     pub interrupted_jobs: Vec<String>,
     /// The variables, secrets and paths that will leave this machine.
     pub sends: Vec<String>,
-    /// None where the file has no prices.
+    /// None where a price is not known.
     pub cost: Option<Estimate>,
+    /// The node types that cost an unknown amount.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unpriced: Vec<String>,
 }
 
 impl Proposal {
@@ -79,13 +82,16 @@ impl Proposal {
     }
 }
 
-/// For an hour, in the currency of the file's prices.
+/// For an hour, in the currency of the prices.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct Estimate {
     /// Once the plan is carried out.
     pub hourly: f64,
     /// At the most that the cluster can scale to.
     pub most: f64,
+    /// When the provider's prices were looked up, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priced_at: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

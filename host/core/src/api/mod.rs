@@ -7,6 +7,7 @@ mod event;
 mod question;
 mod requests;
 mod results;
+mod runs;
 pub mod server;
 mod status;
 
@@ -17,6 +18,10 @@ pub use self::requests::{
     ClusterFile, DownRequest, ExecRequest, PowerRequest, RunEnv, UpRequest, WaitOptions,
 };
 pub use self::results::{Listing, Removal, Summary, Validation};
+pub use self::runs::{
+    Attempt, AttemptOutcome, Run, RunCluster, RunCursor, RunDownload, RunOptions, RunOutput,
+    RunRequest, RunStarted, RunState,
+};
 pub use self::status::{
     Application, ControllerStatus, Cost, Countdown, DemandKind, NodeKind, NodeStatus, Pending,
     RayState, RayStatus, RecentFailure, ResourceUsage, Status,

@@ -20,8 +20,11 @@ pub struct Status {
     pub ray: RayStatus,
     /// None where the platform scales the cluster itself.
     pub controller: Option<ControllerStatus>,
-    /// None where the file has no prices.
+    /// None where a price is not known.
     pub cost: Option<Cost>,
+    /// The node types that cost an unknown amount.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unpriced: Vec<String>,
     /// Where Ray's GCS listens, as the nodes reach it. For a managed cluster, the Ray client's address.
     pub address: Option<String>,
     /// None where it answers only through a tunnel, or not at all.
@@ -41,6 +44,9 @@ pub struct Cost {
     pub hourly: f64,
     /// Since the head was made or last started. Only a running controller knows it.
     pub spent: Option<f64>,
+    /// When the provider's prices were looked up, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priced_at: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -106,6 +112,7 @@ impl Status {
             cost,
             address,
             dashboard,
+            unpriced: Vec::new(),
             deferred: Vec::new(),
             applications: Vec::new(),
             details,
@@ -144,6 +151,9 @@ pub struct ControllerStatus {
     pub running: Option<bool>,
     /// Why it is not running, or changes nothing.
     pub trouble: Option<String>,
+    /// The head has no way to start it again after a reboot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ends_at_reboot: bool,
     pub autostop: Option<Countdown>,
     /// The latest last.
     pub failures: Vec<RecentFailure>,
@@ -168,6 +178,7 @@ impl ControllerStatus {
             place,
             running: None,
             trouble: None,
+            ends_at_reboot: false,
             autostop: None,
             failures: Vec::new(),
         }

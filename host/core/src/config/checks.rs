@@ -92,10 +92,7 @@ fn node_types(config: &Value, found: &mut Vec<Diagnostic>) {
 }
 
 fn prices(config: &Value, found: &mut Vec<Diagnostic>) {
-    let (Some(types), prices) = (
-        config["available_node_types"].as_object(),
-        &config["raylift"]["prices"],
-    ) else {
+    let Some(types) = config["available_node_types"].as_object() else {
         return;
     };
     for key in ["prices", "on_demand_prices"] {
@@ -110,31 +107,6 @@ fn prices(config: &Value, found: &mut Vec<Diagnostic>) {
             );
             found.push(error.hint(format!("the types are {}", quoted(types.keys()))));
         }
-    }
-    let may_run =
-        |name: &&String| config["head_node_type"] == **name || types[*name]["max_workers"] != 0;
-    let unpriced: Vec<_> = types
-        .keys()
-        .filter(may_run)
-        .filter(|name| prices[name].is_null())
-        .collect();
-    let message = |consequence| {
-        format!(
-            "there is no price for {}, so {consequence}",
-            quoted(&unpriced)
-        )
-    };
-    if !unpriced.is_empty() && !config["raylift"]["autostop"]["max_cost"].is_null() {
-        let error = Diagnostic::error(
-            "/raylift/autostop/max_cost",
-            message("nothing could enforce `max_cost`"),
-        );
-        found.push(error.hint("give each type its price for an hour in `raylift.prices`"));
-    } else if !unpriced.is_empty() && prices.is_object() {
-        found.push(Diagnostic::warning(
-            "/raylift/prices",
-            message("the costs that are shown are too low"),
-        ));
     }
 }
 

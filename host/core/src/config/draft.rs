@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value, json};
 
+use super::prices::{self, OtherPrices};
 use super::references::Expansion;
 use super::schema::{CLUSTER, Schema};
 use super::{Config, checks, hosted, legacy, managed, merge, patch};
@@ -47,6 +48,7 @@ pub struct Draft {
     hidden: Vec<String>,
     /// Its platform starts Ray itself.
     managed: bool,
+    other_prices: OtherPrices,
     report: Report,
 }
 
@@ -88,6 +90,7 @@ impl Draft {
             overrides: overrides.clone(),
             hidden: Vec::new(),
             managed: false,
+            other_prices: OtherPrices::None,
             report,
         };
         draft.set("", "cluster_name", overrides.cluster_name.clone());
@@ -361,6 +364,10 @@ impl Draft {
         patch::normalized(&mut self.json, node_types)
     }
 
+    pub fn expect_prices(&mut self, others: OtherPrices) {
+        self.other_prices = others;
+    }
+
     pub fn finish(mut self) -> Report {
         let has_errors = |report: &Report| report.diagnostics.iter().any(Diagnostic::is_error);
         if self.json.get("available_node_types").is_none() && !has_errors(&self.report) {
@@ -373,6 +380,8 @@ impl Draft {
         self.report
             .diagnostics
             .extend(checks::all(&self.json, self.managed));
+        let about_prices = prices::check(&self.json, self.other_prices);
+        self.report.diagnostics.extend(about_prices);
         self.blame_flags();
         if !has_errors(&self.report) {
             merge::prepend_setup_commands(&mut self.json);

@@ -13,6 +13,7 @@ mod legacy;
 mod managed;
 mod merge;
 mod patch;
+pub mod prices;
 mod recipe;
 pub mod references;
 mod schema;

@@ -96,7 +96,7 @@ impl Health {
         self.joined.clear();
     }
 
-    fn record(&mut self, node: &str, node_type: &str, message: &str, now: Now) {
+    pub fn record(&mut self, node: &str, node_type: &str, message: &str, now: Now) {
         let (node, node_type, message) = (
             node.to_owned(),
             node_type.to_owned(),

@@ -4,6 +4,7 @@ pub mod endpoint;
 pub mod http;
 mod service;
 mod ssh;
+pub mod storage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};

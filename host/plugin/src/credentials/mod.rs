@@ -207,6 +207,11 @@ impl Credentials {
         new
     }
 
+    /// The cluster file's, if it has one.
+    pub(crate) fn region(&self) -> Option<&str> {
+        self.config["provider"]["region"].as_str()
+    }
+
     pub fn known(&self) -> Vec<Secret> {
         lock(&self.known).values().cloned().collect()
     }

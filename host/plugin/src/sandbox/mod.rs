@@ -61,6 +61,7 @@ impl Plugin {
             is_managed: exports.is_managed(),
             can_suspend: exports.can_suspend(),
             has_infrastructure: exports.has_infrastructure(),
+            has_prices: exports.has_prices(),
         };
         Ok(Self {
             details,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::cost::Quotes;
 use raylift_core::tags::Tags;
 use raylift_sys::{Environment, Reporter};
 use serde_json::{Value, json};
@@ -14,7 +15,7 @@ use super::Plugin;
 use super::call::{PluginCall, Sandbox};
 use crate::bindings;
 use crate::bindings::exports::raylift::provider::{
-    self as exports, discovery, doctor, infrastructure, machines, provider, suspend,
+    self as exports, discovery, doctor, infrastructure, machines, pricing, provider, suspend,
 };
 use crate::bindings::raylift::provider::types;
 use crate::capabilities::Capabilities;
@@ -32,6 +33,7 @@ pub(super) struct Exports {
     importing: Option<exports::importing::GuestIndices>,
     infrastructure: Option<infrastructure::GuestIndices>,
     doctor: Option<doctor::GuestIndices>,
+    pricing: Option<pricing::GuestIndices>,
 }
 
 impl Exports {
@@ -74,6 +76,9 @@ impl Exports {
             infrastructure: exports("infrastructure")
                 .then(|| infrastructure::GuestIndices::new(&instance))
                 .transpose()?,
+            pricing: exports("pricing")
+                .then(|| pricing::GuestIndices::new(&instance))
+                .transpose()?,
             doctor: exports("doctor")
                 .then(|| doctor::GuestIndices::new(&instance))
                 .transpose()?,
@@ -91,6 +96,10 @@ impl Exports {
 
     pub(super) fn has_infrastructure(&self) -> bool {
         self.infrastructure.is_some()
+    }
+
+    pub(super) fn has_prices(&self) -> bool {
+        self.pricing.is_some() && !self.is_managed()
     }
 
     pub(super) fn engine(&self) -> &wasmtime::Engine {
@@ -204,6 +213,19 @@ impl Guest {
             })
         };
         Ok((read(&schemas.provider)?, read(&schemas.node_config)?))
+    }
+
+    pub(crate) async fn prices(&self, resume: Option<String>) -> Result<CallProgress<Quotes>> {
+        let Some(exports) = &self.plugin.exports.pricing else {
+            return Ok(CallProgress::Done(Quotes::default()));
+        };
+        let reply = call!(
+            self,
+            "list-prices",
+            exports,
+            call_list_prices(&self.cluster, resume.as_ref())
+        );
+        self.reader().prices(reply)
     }
 
     pub async fn normalize(&self) -> Result<Normalized> {

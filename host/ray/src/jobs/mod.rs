@@ -18,9 +18,13 @@ use tokio::time::{Instant, sleep};
 
 pub use self::relay::STAND_IN_TOKEN;
 use crate::dashboard::Dashboard;
-use crate::submission::{SUBMITTED_BY, Submission};
+use crate::submission::{SUBMITTED_BY, Submission, package_name};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+/// A program that cannot do without a lost node fails within this time of the loss.
+const FAILS_WITHIN_MS: u64 = 600_000;
+/// A program may notice a lost node a little before the GCS does.
+const NOTICED_WITHIN_MS: u64 = 30_000;
 
 pub struct Jobs {
     pub reporter: Reporter,
@@ -54,6 +58,8 @@ pub struct Job {
     runtime_env: Option<RuntimeEnv>,
     #[serde(skip_serializing)]
     driver_node_id: Option<String>,
+    #[serde(skip_serializing)]
+    error_type: Option<String>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -64,14 +70,27 @@ struct RuntimeEnv {
 impl Job {
     /// The name that Ray gives to the job's working directory on each node, if it has one.
     pub fn package(&self) -> Option<String> {
-        let uri = self.runtime_env.as_ref()?.working_dir.as_deref()?;
-        let (scheme, rest) = uri.strip_suffix(".zip").unwrap_or(uri).split_once("://")?;
-        let plain = rest.replace(['/', ':', '@', '+', '.', ' ', '(', ')'], "_");
-        Some(if scheme == "gcs" {
-            plain
-        } else {
-            format!("{scheme}_{plain}")
-        })
+        package_name(self.runtime_env.as_ref()?.working_dir.as_deref()?)
+    }
+
+    /// For a job that Ray no longer knows.
+    #[must_use]
+    pub fn forgotten(mut self) -> Self {
+        if !self.has_ended() {
+            self.status = "FAILED".into();
+            self.message = Some("Ray ended on the head while the job ran".into());
+        }
+        self
+    }
+
+    /// Whether Ray has lost the actor that ran the job, so that the program's own end is not known.
+    pub fn has_lost_its_driver(&self) -> bool {
+        match (&self.error_type, &self.message) {
+            (Some(kind), _) => kind == "JOB_SUPERVISOR_ACTOR_DIED",
+            // An older Ray has only the words of its exception.
+            (None, Some(words)) => self.driver_exit_code.is_none() && words.contains("actor died"),
+            (None, None) => false,
+        }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -198,7 +217,7 @@ impl Jobs {
             ErrorKind::NotFound,
             format!("the cluster has no job `{}`", self.reporter.clean(id)),
         )
-        .hint("`raylift job list` shows its jobs, which Ray forgets when the head restarts")
+        .hint("`raylift job list` shows its jobs")
     }
 
     pub async fn versions(&self) -> Result<Versions> {
@@ -287,11 +306,8 @@ impl Jobs {
             .collect())
     }
 
-    /// Makes sure that there is a job with this id, so a repeat after a lost reply makes no second one.
-    async fn ensure(&self, submission: &Submission, id: &str) -> Result<Job> {
-        if let Some(job) = self.find(id).await? {
-            return Ok(job);
-        }
+    /// Sends those of the job's packages that Ray lacks.
+    pub async fn upload_packages(&self, submission: &Submission) -> Result<()> {
         for (name, contents) in &submission.packages {
             let path = format!("/api/packages/gcs/{name}");
             if self
@@ -303,20 +319,27 @@ impl Jobs {
                     .await?;
             }
         }
+        Ok(())
+    }
+
+    /// Makes sure that there is a job with this id, so a repeat after a lost reply makes no second one.
+    async fn ensure(&self, submission: &Submission, id: &str) -> Result<Job> {
+        if let Some(job) = self.find(id).await? {
+            return Ok(job);
+        }
+        self.upload_packages(submission).await?;
         let mut body = submission.body.clone();
         body.insert("submission_id".into(), id.into());
-        self.call::<Value>(
-            Method::POST,
-            "/api/jobs/",
-            Value::Object(body).to_string().into_bytes(),
-        )
-        .await?;
-        self.find(id).await?.ok_or_else(|| {
-            Error::new(
+        let body = Value::Object(body).to_string().into_bytes();
+        let sent = self.call::<Value>(Method::POST, "/api/jobs/", body).await;
+        // A run's watcher and its autoscaler may both submit a retry, and Ray refuses the second.
+        match self.find(id).await? {
+            Some(job) => Ok(job),
+            None => sent.and(Err(Error::new(
                 ErrorKind::Transient,
                 "Ray took the job, but does not list it",
-            )
-        })
+            ))),
+        }
     }
 
     pub async fn submit(&self, submission: &Submission) -> Result<Job> {
@@ -331,25 +354,31 @@ impl Jobs {
             )
             .hint("choose another `--submission-id`"));
         }
-        self.current_try(submission).await
+        self.submit_as(submission, &submission.id).await
     }
 
-    /// The first try at a job that has not failed, or the last that is allowed. It is submitted if it
-    /// is not there. Ray's list is all the state that this needs.
-    pub async fn current_try(&self, submission: &Submission) -> Result<Job> {
-        let mut retries = 0;
-        loop {
-            let id = if retries == 0 {
-                submission.id.clone()
-            } else {
-                format!("{}-retry{retries}", submission.id)
-            };
-            let job = self.with_retries(|| self.ensure(submission, &id)).await?;
-            if job.status != "FAILED" || retries == submission.max_retries {
-                return Ok(job);
-            }
-            retries += 1;
-        }
+    /// Submits the job under this id, unless it is there already.
+    pub async fn submit_as(&self, submission: &Submission, id: &str) -> Result<Job> {
+        self.with_retries(|| self.ensure(submission, id)).await
+    }
+
+    /// Whether Ray lost a node, other than by scaling down, while the job ran and shortly before it ended.
+    pub async fn lost_a_node(&self, job: &Job) -> Result<bool> {
+        let path = "/api/v0/nodes?detail=true&limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=DEAD";
+        let reply: Option<Value> = self.call(Method::GET, path, Vec::new()).await?;
+        let (reply, end) = (reply.unwrap_or_default(), job.end_time.unwrap_or_default());
+        let since = job.start_time.unwrap_or_default();
+        let window =
+            since.max(end.saturating_sub(FAILS_WITHIN_MS))..=end.saturating_add(NOTICED_WITHIN_MS);
+        let is_lost = |node: &Value| {
+            let why = node["state_message"].as_str().unwrap_or_default();
+            !why.starts_with("Terminated due to idle")
+                && node["end_time_ms"]
+                    .as_u64()
+                    .is_some_and(|at| window.contains(&at))
+        };
+        let nodes = reply["data"]["result"]["result"].as_array();
+        Ok(nodes.is_some_and(|nodes| nodes.iter().any(is_lost)))
     }
 
     /// With `wait`, gives the job once it has ended.

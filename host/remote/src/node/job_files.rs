@@ -10,6 +10,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::shell::Shell;
 use crate::scripts;
+use crate::transport::Session;
 
 /// The most that is kept of one worker's files when it is removed.
 const MAX_KEPT_KIB: u64 = 1 << 20;
@@ -106,6 +107,19 @@ impl JobFiles<'_> {
             .flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat())
             .collect();
         Ok(String::from_utf8_lossy(&self.call(&["stage"], &input).await?).into_owned())
+    }
+
+    /// Starts a tar archive of a directory that [`Self::stage`] has made, which is then removed.
+    pub async fn archive(&self, staged: &str) -> Result<Session> {
+        let script = r#"trap 'rm -rf "$1"' EXIT; tar -C "$1" -cf - ."#;
+        self.shell
+            .session(script, &[staged], RunEnv::Container)
+            .await
+    }
+
+    /// On the head: the end of a job's log, from a session of Ray's that is over. It is empty where the file is gone.
+    pub async fn old_log(&self, id: &str, bytes: usize) -> Result<Vec<u8>> {
+        self.call(&["old_log", id, &bytes.to_string()], b"").await
     }
 
     /// On the head: what is known to be lost of a package's files since this time. [`HOME`] stands for the home directory.

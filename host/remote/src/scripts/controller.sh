@@ -29,7 +29,7 @@ show() {
   echo "now $(date +%s)"
   is_running keeper && echo kept
   if is_running pid; then echo runs; else echo "said $(tail -n 1 "$dir/log" 2>/dev/null)"; fi
-  for file in order.json proven pause secrets/key; do [ -e "$dir/$file" ] && echo "has $file"; done
+  for file in order.json proven pause no-boot secrets/key; do [ -e "$dir/$file" ] && echo "has $file"; done
   for file in armed notes; do [ -s "$dir/$file.json" ] && printf '%s %s\n' "$file" "$(<"$dir/$file.json")"; done
   return 0
 }
@@ -76,7 +76,7 @@ install() { # BYTES (new | old) [RECEIVED_BINARY]
   mask=$(umask)
   receive "$1" && halt || return
   rm -rf armed.json proven pause "$dir.removing" secrets home/config
-  [ "$2" = old ] || rm -rf born one-job job job.json notes.json events.jsonl
+  [ "$2" = old ] || rm -rf born one-job job job.json collected jobs restarting notes.json events.jsonl
   [ -z "${3-}" ] || place_binary "$3" || return
   tar -xf bundle.tar && rm bundle.tar || return
   [ -s born ] || date +%s >born
@@ -87,10 +87,77 @@ install() { # BYTES (new | old) [RECEIVED_BINARY]
   umask "$mask"
 }
 
+# One entry serves all of a user's clusters on this host. It trusts only a directory that is the user's own.
+boot_entry() {
+  printf 'd=%s; test -O $d && test ! -L $d && for f in $d/*/controller/boot; do bash $f; done' "${dir%/*/controller}"
+}
+
+edit_crontab() { # [LINE]
+  local lines
+  command -v crontab >/dev/null || return
+  # A table that cannot be read must not be replaced.
+  lines=$(LC_ALL=C crontab -l 2>&1) || { [[ $lines == *"no crontab"* || $lines == *"No such file"* ]] && lines=; } || return
+  if [[ $lines == *"# raylift-boot"* ]]; then [ -z "${1-}" ] || return 0; else [ -n "${1-}" ] || return 0; fi
+  lines=$(grep -v '# raylift-boot$' <<<"$lines"; printf %s "${1-}")
+  if [ -n "${lines//$'\n'/}" ]; then crontab - <<<"${lines#$'\n'}"; else crontab -r; fi &>/dev/null
+}
+
+boot_unit() { # TARGET [USER]
+  local entry
+  entry=$(boot_entry)
+  printf '%s\n' '[Unit]' "Description=raylift's autoscalers" 'After=network-online.target' '[Service]' ${2:+"User=$2"} \
+    'Type=oneshot' 'RemainAfterExit=yes' 'KillMode=process' "ExecStart=-/bin/sh -c '${entry//\$/\$\$}'" '[Install]' "WantedBy=$1"
+}
+
+add_unit() {
+  local unit=raylift-boot-$UID.service own=$HOME/.config/systemd/user
+  [ -d /run/systemd/system ] || return
+  if systemctl --user show-environment && loginctl --no-ask-password enable-linger; then
+    mkdir -p "$own" && boot_unit default.target >"$own/$unit" && systemctl --user enable "$unit"
+  else
+    boot_unit multi-user.target "$(id -un)" | sudo -n tee "/etc/systemd/system/$unit" && sudo -n systemctl enable "$unit"
+  fi
+} &>/dev/null
+
+# Has the head's controller started at each boot. An allocation does not outlive its computer's.
+start_at_boot() {
+  local line
+  [[ -z $program && $dir == /var/tmp/* ]] || return 0
+  line="@reboot $(boot_entry) >/dev/null 2>&1 # raylift-boot"
+  (umask 077 && { declare -p dir program read_profile && declare -f && echo boot; } >"$dir/boot.new") && mv "$dir/boot.new" "$dir/boot"
+  if { grep -qsxE 'crond?' /proc/[0-9]*/comm && edit_crontab "$line"; } || add_unit || edit_crontab "$line"; then
+    rm -f "$dir/no-boot"
+  else
+    : >"$dir/no-boot"
+  fi
+}
+
+end_at_boot() {
+  local unit=raylift-boot-$UID.service
+  [ -e "$dir/boot" ] && rm "$dir/boot" || return 0
+  compgen -G "${dir%/*/controller}/*/controller/boot" && return 0
+  edit_crontab
+  if [ -e "$HOME/.config/systemd/user/$unit" ]; then systemctl --user disable "$unit"; rm -f "$HOME/.config/systemd/user/$unit"; fi
+  if [ -e "/etc/systemd/system/$unit" ]; then sudo -n systemctl disable "$unit" && sudo -n rm "/etc/systemd/system/$unit"; fi
+} &>/dev/null
+
+# A cluster that was stopped counts its age and its cost afresh.
+boot() {
+  is_running keeper && return
+  [ ! -e "$dir.removing" ] || { rm -f "$dir/notes.json"; date +%s >"$dir/born"; }
+  find_program
+  launch
+}
+
 start() {
   find_program
   # This also compiles the plugin, so that the lasting process stays small.
   "${raylift[@]}" __controller load "$dir" </dev/null || return
+  start_at_boot
+  launch
+}
+
+launch() {
   # It runs the controller in the foreground, since a background job would pass on an ignored SIGINT.
   local keeper='dir=${!#}; echo $$ >"$dir/keeper"; for fd in {3..63}; do eval "exec $fd>&-"; done
     while [ -e "$dir/order.json" ]; do "$@" 2>"$dir/log" && break; sleep 1; done'
@@ -110,6 +177,22 @@ prove() {
   "${raylift[@]}" __controller prove "$dir" </dev/null && : >"$dir/proven"
 }
 
+accept() {
+  find_program
+  rm -f "$dir/accepted"
+  "${raylift[@]}" __controller accept "$dir" </dev/null || return
+  [ -e "$dir/accepted" ] || { echo 'it is too old to keep the results of a run; upgrade `raylift.controller_binary`'; return 1; }
+}
+
+# The watcher has the job's results.
+collected() { # [removes]
+  if [ -n "${1-}" ]; then : >"$dir/collected"; else rm -rf "$dir/job.json" "$dir/job"; fi
+}
+
+past() { # FILE
+  [ ! -e "$dir/jobs/$1" ] || cat "$dir/jobs/$1"
+}
+
 # The mark of a removal is beside the directory, since on a head it must outlast that.
 pause() { # [removing]
   [ -z "${1-}" ] || : >"$dir.removing"
@@ -122,6 +205,7 @@ stop() {
 
 clean() {
   find_program
+  end_at_boot
   if [ -n "$run" ]; then
     for socket in "$run"/*.ssh; do ssh -O exit -S "$socket" none; done 2>/dev/null
     rm -rf "$run"
@@ -158,7 +242,7 @@ logs() { # BYTES [FILE]
   return 0
 }
 
-# Marks the cluster as used with each line of input.
-beat() {
-  while read -r _; do [ -d "$dir" ] && echo >"$dir/used"; done
+# Changes a file with each line of input.
+beat() { # FILE
+  while read -r _; do [ -d "$dir" ] && echo >"$dir/$1"; done
 }

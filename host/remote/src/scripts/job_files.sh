@@ -92,6 +92,12 @@ unpack() { # WORKER KIB
   mkdir "$directory" && tar -C "$directory" -xf -
 }
 
+old_log() { # JOB BYTES
+  local log latest=
+  for log in "${session%/*}"/session_[0-9]*/logs/"job-driver-$1.log"; do [ -O "$log" ] && latest=$log; done
+  [ -z "$latest" ] || tail -c "$2" "$latest"
+}
+
 note_loss() { # TEXT PACKAGE...
   local package
   (umask 077 && mkdir -p "$kept") || exit

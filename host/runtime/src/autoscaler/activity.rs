@@ -4,25 +4,16 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::api::Result;
 use raylift_core::autostop::may_yet_run;
 use raylift_core::scale::Obstacle;
 use raylift_core::text::quoted;
 use raylift_ray::gcs::Gcs;
 use raylift_ray::gcs::autoscaler::ResourceState;
-use raylift_ray::jobs::Jobs;
-use raylift_ray::submission::Submission;
-use raylift_sys::files;
-use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use crate::cluster::Cluster;
-use crate::controller::read_json;
 use crate::machines::activity::commands_on;
 use crate::machines::observe::View;
-use crate::machines::work::head_dashboard;
-
-const JOB_POLL: Duration = Duration::from_secs(2);
 
 /// How often, at most, an idle cluster's nodes are asked for running commands.
 const COMMAND_POLL: Duration = Duration::from_secs(30);
@@ -35,82 +26,8 @@ pub(crate) struct ActivityWatch {
     jobs: Option<(Instant, usize, bool)>,
     /// When the nodes were last asked for running commands, and whether they had one.
     commands: Option<(Instant, bool)>,
-    job: Option<JoinHandle<Option<String>>>,
-    job_ended: Option<String>,
     /// Its job has ended, and nothing else is running.
     is_finished: bool,
-}
-
-/// Sees the job of `run --detach` through its retries, and says how it ended. None where Ray has lost it.
-async fn follow(cluster: Cluster, directory: PathBuf) -> Option<String> {
-    let attempt = async || {
-        let mut submission: Submission = read_json(&directory.join("job.json"))?;
-        for path in files::entries(&directory.join("job"))? {
-            submission.packages.push((
-                path.file_name().unwrap_or_default().display().to_string(),
-                fs_err::read(&path)?,
-            ));
-        }
-        let (jobs, mut last) = (
-            Jobs::new(
-                &cluster.env,
-                &cluster.reporter,
-                head_dashboard(&cluster).await?,
-            ),
-            submission.id.clone(),
-        );
-        loop {
-            // It was submitted before it was handed over, so Ray has been restarted since.
-            if jobs.find(&submission.id).await?.is_none() {
-                let lost = format!(
-                    "job `{}` was lost with the head's Ray, so the cluster is not removed for it",
-                    submission.id
-                );
-                cluster.reporter.warn(lost, None);
-                return Ok(None);
-            }
-            let job = jobs.current_try(&submission).await?;
-            if job.has_ended() {
-                return Result::Ok(Some(format!(
-                    "its job `{}` has ended as {}",
-                    job.id, job.status
-                )));
-            } else if job.id != last {
-                cluster.reporter.note(format!(
-                    "job `{last}` has failed, and is tried again as `{}`",
-                    job.id
-                ));
-                last = job.id;
-            }
-            sleep(JOB_POLL).await;
-        }
-    };
-    let mut told = String::new();
-    loop {
-        match attempt().await {
-            Ok(ending) => return ending,
-            Err::<_, Error>(error) if error.kind == ErrorKind::Usage => {
-                return Some(format!("its job cannot run: {error}"));
-            }
-            Err(error) if error.message != told => {
-                cluster
-                    .reporter
-                    .warn(format!("cannot follow the job: {error}"), None);
-                told = error.message.clone();
-            }
-            Err(_) => {}
-        }
-        sleep(JOB_POLL).await;
-    }
-}
-
-pub(crate) enum DetachedJob {
-    /// There is none, or it or other work is still running.
-    Unfinished,
-    /// It has ended in this way, and nothing else is running.
-    Finished(String),
-    /// Whoever restarted Ray has taken the cluster over, so it is no longer one for a single job.
-    Lost,
 }
 
 impl ActivityWatch {
@@ -120,8 +37,6 @@ impl ActivityWatch {
             directory,
             used: None,
             jobs: None,
-            job: None,
-            job_ended: None,
             commands: None,
             is_finished: false,
         }
@@ -159,56 +74,16 @@ impl ActivityWatch {
             || running
     }
 
-    /// What `status` says of the job that it follows.
-    pub(crate) fn deferred(&self) -> Option<String> {
-        let when = match (&self.job, &self.job_ended) {
-            (_, Some(why)) => format!("its other work has ended; {why}"),
-            (Some(_), None) => "the job of `run --detach` and all other work have ended".to_owned(),
-            (None, None) => return None,
-        };
-        Some(format!("its controller removes the cluster once {when}"))
-    }
-
-    /// Follows the job of `run --detach`, if there is one. `idle` is how long the cluster has had no work.
-    pub(crate) async fn check_job(
-        &mut self,
-        cluster: &Cluster,
-        view: &View,
-        idle: Duration,
-    ) -> DetachedJob {
-        match self.job.take_if(|job| job.is_finished()) {
-            Some(job) => self.job_ended = job.await.ok().flatten(),
-            None if self.job.is_none() && self.job_ended.is_none() => {
-                if self.directory.join("job.json").exists() {
-                    self.job = Some(tokio::spawn(follow(
-                        cluster.clone(),
-                        self.directory.clone(),
-                    )));
-                }
-                return DetachedJob::Unfinished;
-            }
-            None if self.job.is_some() => return DetachedJob::Unfinished,
-            None => {}
-        }
-        let Some(ending) = self.job_ended.clone() else {
-            for name in ["job.json", "one-job"] {
-                let _ = fs_err::remove_file(self.directory.join(name));
-            }
-            let _ = fs_err::remove_dir_all(self.directory.join("job"));
-            return DetachedJob::Lost;
-        };
+    /// For a cluster whose own job has ended. `idle` is how long it has had no work.
+    pub(crate) async fn has_other_work(&mut self, view: &View, idle: Duration) -> bool {
         let limit = if self.is_finished {
             Duration::ZERO
         } else {
-            4 * JOB_POLL
+            Duration::from_secs(8)
         };
         self.is_finished = view.running_jobs().await.is_ok_and(|jobs| jobs.is_empty())
             && !self.has_command(view, idle, limit).await;
-        if self.is_finished {
-            DetachedJob::Finished(ending)
-        } else {
-            DetachedJob::Unfinished
-        }
+        !self.is_finished
     }
 
     /// The work that the cluster has had since the last call, in words. `ray` is none where Ray is certainly not running, and an

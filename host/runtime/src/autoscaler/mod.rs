@@ -3,9 +3,12 @@
 
 mod activity;
 mod ending;
+mod history;
+mod job;
 mod observe;
 pub(crate) mod process;
 mod report;
+mod restart;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -29,6 +32,9 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use self::activity::ActivityWatch;
+use self::history::JobHistory;
+use self::job::JobKeeper;
+use self::restart::Restarts;
 use crate::cluster::Cluster;
 use crate::controller::{ControllerConfig, ControllerReport, FALLBACK, read_json};
 use crate::machines::activity::commands_on;
@@ -53,6 +59,9 @@ pub(crate) struct Controller {
     health: Health,
     timer: AutostopTimer,
     activity: ActivityWatch,
+    job: JobKeeper,
+    history: JobHistory,
+    restarts: Restarts,
     started: Instant,
     /// The last list, and why there is no newer one.
     listed: Option<MachineList>,
@@ -139,6 +148,9 @@ impl Controller {
             health: Health::new(earlier.failures),
             timer: AutostopTimer::new(rule, born.unwrap_or_else(unix_time), earlier.meter),
             activity: ActivityWatch::new(directory),
+            job: JobKeeper::new(directory),
+            history: JobHistory::new(directory),
+            restarts: Restarts::default(),
             started: Instant::now(),
             report: ControllerReport {
                 autostop: rule,
@@ -278,7 +290,7 @@ impl Controller {
     fn write_report(&mut self) {
         self.report.failures = self.health.recent_failures().to_vec();
         self.report.meter = self.timer.meter;
-        (self.report.autostop, self.report.deferred) = (self.timer.rule, self.activity.deferred());
+        (self.report.autostop, self.report.deferred) = (self.timer.rule, self.job.deferred());
         self.report.ends_at = self.timer.ends_at(self.report.ends_at, self.now());
         if self.written.as_ref() != Some(&self.report) && self.directory.exists() {
             files::write_cache(
@@ -466,8 +478,15 @@ impl Controller {
         if self.is_obsolete(&view).await? {
             return Ok(Flow::Finished);
         }
-        if let Some(cause) = self.check_autostop(&view, &ray).await {
-            return self.end(&view, cause).await;
+        if let Some(end) = self.check_ending(&view, &ray).await {
+            return Box::pin(self.end(&view, end)).await;
+        }
+        if let Some(flow) = Box::pin(self.restart_ray(&mut view)).await? {
+            return Ok(flow);
+        }
+        // A run has a record of its own.
+        if let (Ok(Some((_, state))), false) = (&ray, self.config.spec.flags.one_job) {
+            self.history.keep_up(&self.run.cluster, &view, state);
         }
         if let Some(why) = self.reason_to_wait(&view) {
             self.set_trouble(Some(why));

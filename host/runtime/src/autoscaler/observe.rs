@@ -104,6 +104,7 @@ impl Controller {
             if let Some(gcs) = &self.gcs {
                 gcs.take_over().await?;
                 self.health.forget_nodes();
+                self.history.look_again();
                 (self.reported, self.next_list) = (None, Instant::now());
             }
         } else if just_listed && !self.autoscale.is_busy() {

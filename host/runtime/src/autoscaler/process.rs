@@ -2,25 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
 use std::net::{IpAddr, ToSocketAddrs};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::path::Path;
+use std::sync::Arc;
 
-use fs_err::os::unix::fs::OpenOptionsExt;
 use futures_util::future::{BoxFuture, try_join_all};
-use raylift_core::api::{Error, ErrorKind, Event, Result};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::plan::{MachineState, Presence};
 use raylift_core::text::Secret;
 use raylift_plugin::machine::Verdict;
 use raylift_remote::ssh::Connection;
-use raylift_sys::{Dirs, Environment, Reporter, Sink, files, lock};
-use serde_json::json;
+use raylift_sys::{Dirs, Environment, Reporter, Sink, files};
 
 use super::Controller;
 use crate::cluster::{Cluster, Opened};
 use crate::controller::{CREDENTIALS, ControllerConfig, keys, read_json};
+use crate::event_log::event_log;
 use crate::hosting::Hosting;
 use crate::location::Connector;
 use crate::machines::observe::{ObserveOptions, observe};
@@ -28,48 +25,6 @@ use crate::spec::{ClusterSpec, InlineCredentials, OnHead};
 
 /// The argument that makes raylift a controller.
 pub const CONTROL: &str = "__controller";
-const ROTATE_AT_BYTES: u64 = 4 << 20;
-/// Of the nodes of one decision, so that an event stays a short line.
-const NODES_NAMED: usize = 50;
-
-/// A full disk must not stop the controller, so failure is no error.
-fn event_log(path: PathBuf) -> Sink {
-    let log = Mutex::new(None);
-    Box::new(move |event| {
-        let mut line = match event {
-            Event::Output { .. } | Event::Trace { .. } | Event::Plan(_) => return,
-            other => json!(other),
-        };
-        let steps = line["plan"].as_array_mut().into_iter().flatten();
-        steps
-            .filter_map(|step| step["nodes"].as_array_mut())
-            .for_each(|nodes| nodes.truncate(NODES_NAMED));
-        line.as_object_mut()
-            .into_iter()
-            .for_each(|line| line.retain(|_, value| !value.is_null()));
-        line["time"] = humantime::format_rfc3339_millis(SystemTime::now())
-            .to_string()
-            .into();
-        let mut log = lock(&log);
-        if path
-            .metadata()
-            .is_ok_and(|found| found.len() > ROTATE_AT_BYTES)
-        {
-            *log = fs_err::rename(&path, path.with_extension("old"))
-                .ok()
-                .and(None);
-        }
-        if log.is_none() {
-            *log = fs_err::OpenOptions::new()
-                .create(true)
-                .append(true)
-                .mode(0o600)
-                .open(&path)
-                .ok();
-        }
-        log.take_if(|file| file.write_all(format!("{line}\n").as_bytes()).is_err());
-    })
-}
 
 fn controlled(
     connector: &Connector,
@@ -217,7 +172,7 @@ async fn verify(cluster: &Cluster, controller_config: &ControllerConfig) -> Resu
     }
 }
 
-/// Does `action` for the controller in `directory`: `load`, `prove`, or `run`, which returns once the
+/// Does `action` for the controller in `directory`: `load`, `prove`, `accept`, or `run`, which returns once the
 /// cluster is gone.
 pub async fn control(
     env: Environment,
@@ -227,10 +182,10 @@ pub async fn control(
 ) -> Result<()> {
     if action != "run" {
         let (cluster, controller_config) = open(env, builtins, directory, Box::new(|_| {}))?;
-        return if action == "prove" {
-            verify(&cluster, &controller_config).await
-        } else {
-            Ok(())
+        return match action {
+            "prove" => verify(&cluster, &controller_config).await,
+            "accept" => super::job::accept(&cluster, directory).await,
+            _ => Ok(()),
         };
     }
     // There is only ever one. The locks also keep systemd's sweep of /var/tmp out of the directories.

@@ -3,6 +3,7 @@
 pub(crate) mod lock;
 pub(crate) mod messages;
 pub(crate) mod poller;
+mod prices;
 mod records;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -201,8 +202,7 @@ impl<P> Cluster<P> {
     pub(crate) fn environment_use(&self) -> EnvironmentUse<'_> {
         let has_ssh = [true, false].map(|head| self.location.manifest().reach_of(head))
             == [raylift_core::manifest::Reach::Ssh; 2];
-        let prepared = self.location.spec.prepared.as_ref();
-        let needs_python = prepared.is_some_and(|prepared| prepared.data["needs_python"] == true);
+        let needs_python = self.location.spec.prepared_data("needs_python") == true;
         match self.config().environment_use_on(needs_python) {
             EnvironmentUse::WhereRayIsMissing if !has_ssh => EnvironmentUse::Never,
             other => other,

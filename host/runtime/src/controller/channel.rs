@@ -58,6 +58,8 @@ pub(crate) struct ControllerProbe {
     pub(crate) key: Option<String>,
     /// It was sent a private key instead.
     pub(crate) has_sent_key: bool,
+    /// Its host has no way to start it after a reboot.
+    pub(crate) ends_at_reboot: bool,
     /// The last line of one that has ended.
     pub(crate) said: String,
     pub(crate) installed_versions: InstalledVersions,
@@ -81,6 +83,7 @@ impl ControllerProbe {
                 ("said", said) => seen.said = said.to_owned(),
                 ("has", "order.json") => seen.installed = true,
                 ("has", "proven") => seen.verified = true,
+                ("has", "no-boot") => seen.ends_at_reboot = true,
                 ("has", "pause") => seen.paused = true,
                 ("has", "removing") => seen.removing = true,
                 ("has", "secrets/key") => seen.has_sent_key = true,

@@ -97,6 +97,9 @@ pub(crate) struct ControllerReport {
     /// The work that keeps autostop from counting the cluster as idle.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) kept_by: Option<String>,
+    /// The limit on age or cost that the cluster has reached, for which a run's job is being stopped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) reached_limit: Option<String>,
     /// Why it has removed or stopped the cluster.
     pub(crate) ended: Option<String>,
     /// What it does once its job has ended.

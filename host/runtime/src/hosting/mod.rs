@@ -23,6 +23,8 @@ pub(crate) type ControllerFactory =
 pub(crate) struct Hosting {
     pub(crate) quota: Arc<QuotaTracker>,
     pub(crate) controllers: ControllerTasks,
+    /// Of its runs.
+    pub(crate) watchers: ControllerTasks,
     pub(crate) new_controller: ControllerFactory,
     pub(crate) audit: AuditHook,
 }

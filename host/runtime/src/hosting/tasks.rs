@@ -68,7 +68,9 @@ impl ControllerTasks {
             controller.await;
             drop(counted);
         });
-        lock(&self.tasks)
+        let mut tasks = lock(&self.tasks);
+        tasks.retain(|_, task| !task.is_finished());
+        tasks
             .insert(directory.to_owned(), task)
             .inspect(JoinHandle::abort);
     }
@@ -119,14 +121,32 @@ impl ControllerTasks {
                 .iter()
                 .chain([&function])
                 .try_for_each(|name| files::write_private(&directory.join(name), b""))?,
+            "add" => tar::Archive::new(input).unpack(directory)?,
+            "collected" if args.is_empty() => remove(directory, &["job.json"])?,
+            "collected" => files::write_private(&directory.join(function), b"")?,
+            "past" => {
+                let path = directory.join("jobs").join(args.concat());
+                return Ok(files::optional(fs_err::read_to_string(path))?.unwrap_or_default());
+            }
             "install" => {
                 self.halt(directory).await;
                 remove(directory, &["armed.json", "pause", "removing", "log"])?;
                 if args.contains(&"new") {
                     remove(
                         directory,
-                        &["born", "one-job", "notes.json", "events.jsonl"],
+                        &[
+                            "born",
+                            "one-job",
+                            "job.json",
+                            "collected",
+                            "restarting",
+                            "notes.json",
+                            "events.jsonl",
+                        ],
                     )?;
+                    for name in ["job", "jobs"] {
+                        files::optional(fs_err::remove_dir_all(directory.join(name)))?;
+                    }
                 }
                 files::private_dir(directory)?;
                 tar::Archive::new(input).unpack(directory)?;

@@ -2,12 +2,14 @@
 
 mod named_files;
 pub(crate) mod prepare;
+mod quotes;
 pub(crate) mod source;
 pub(crate) mod upload;
 
 use std::sync::Arc;
 
 use raylift_core::api::{Error, ErrorKind, Result, Validation};
+use raylift_core::config::prices::OtherPrices;
 use raylift_core::config::{Config, Draft, Overrides, Report, controller};
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::manifest::{Manifest, Reach};
@@ -212,6 +214,11 @@ pub(crate) async fn load_with(
         draft
             .normalize(diagnostics, &node_types)
             .map_err(|problem| fault(manifest, &problem))?;
+        draft.expect_prices(match catalog.env.tenant() {
+            Some(_) => OtherPrices::Server,
+            None if plugin.has_prices => OtherPrices::Plugin,
+            None => OtherPrices::None,
+        });
     }
     let report = draft.finish();
     let needs_name = plugin.is_managed

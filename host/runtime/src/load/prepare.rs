@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::named_files::with_named_files;
-use super::{OpenOptions, Purpose};
+use super::{OpenOptions, Purpose, quotes};
 use crate::cluster::Cluster;
 use crate::confirm::{Confirm, ask};
 use crate::location::{Connector, Location};
@@ -32,7 +32,7 @@ struct CacheEntry {
 }
 
 /// Tells one user's credentials from another's. It goes only into the key, which is a hash.
-async fn identity(capabilities: &Capabilities) -> Vec<Option<String>> {
+pub(crate) async fn identity(capabilities: &Capabilities) -> Vec<Option<String>> {
     let mut identity = Vec::new();
     for name in capabilities.grants.credential_names() {
         let Ok(request) = capabilities.grants.credential(name) else {
@@ -45,6 +45,21 @@ async fn identity(capabilities: &Capabilities) -> Vec<Option<String>> {
 
 /// Also gives the cache entry, where the result came from one.
 pub(crate) async fn prepare(
+    connector: &Connector,
+    spec: ClusterSpec,
+    given: InlineCredentials,
+    open: &OpenOptions,
+) -> Result<(Location<PluginProvider>, Option<PathBuf>)> {
+    let spec = ClusterSpec {
+        quotes: None,
+        ..spec
+    };
+    let (mut location, cache_entry) = prepare_or_recall(connector, spec, given, open).await?;
+    location.spec.quotes = quotes::find(connector, &location, open).await;
+    Ok((location, cache_entry))
+}
+
+async fn prepare_or_recall(
     connector: &Connector,
     mut spec: ClusterSpec,
     given: InlineCredentials,

@@ -11,9 +11,8 @@ use raylift_core::health::MAX_MESSAGE_CHARS;
 use raylift_core::plan::{Goal, MachineState};
 use raylift_core::tags;
 use raylift_core::text::shorten;
-use raylift_ray::submission::Submission;
 use raylift_remote::node::{Shell, log};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
@@ -23,7 +22,6 @@ use super::probe::{
     local_controller_directory,
 };
 use super::work::running_head;
-use crate::archive::Archive;
 use crate::cluster::Cluster;
 use crate::controller::channel::{ControllerChannel, ControllerProbe};
 use crate::controller::keys;
@@ -103,6 +101,7 @@ pub(crate) fn controller_status(
         trouble: trouble.map(clean),
         autostop,
         failures: recent_failures(cluster, seen),
+        ends_at_reboot: seen.ends_at_reboot,
     }
 }
 
@@ -244,7 +243,7 @@ pub(crate) async fn why_it_ended(cluster: &Cluster, view: &View) -> Option<Strin
         .find(|text| !text.is_empty())
 }
 
-async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
+pub(super) async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
     if cluster.autoscaler() != Autoscaler::Head {
         return local_channel(cluster);
     }
@@ -255,18 +254,19 @@ async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
         .ok_or_else(|| cluster.not_running())
 }
 
-async fn beat(cluster: &Cluster) -> Result<Infallible> {
-    while cluster.is_hosted() {
-        let _ = std::fs::write(local_controller_directory(cluster).join("used"), "\n");
-        sleep(BEAT).await;
+/// Changes a file in the controller's directory again and again.
+pub(super) async fn beat(cluster: &Cluster, marker: &str, every: Duration) -> Result<Infallible> {
+    while cluster.autoscaler() != Autoscaler::Head {
+        let _ = std::fs::write(local_controller_directory(cluster).join(marker), "\n");
+        sleep(every).await;
     }
     let mut session = controller_channel(cluster)
         .await?
-        .start("beat", &[])
+        .start("beat", &[marker])
         .await?;
     loop {
         session.input.write_all(b"\n").await?;
-        sleep(BEAT).await;
+        sleep(every).await;
     }
 }
 
@@ -283,7 +283,7 @@ pub(crate) async fn keep_in_use(cluster: &Cluster) -> Infallible {
         sleep(FIRST_BEAT_AFTER).await;
     }
     loop {
-        let Err(error) = beat(cluster).await;
+        let Err(error) = beat(cluster, "used", BEAT).await;
         tracing::debug!("cannot mark the cluster as used: {error}");
         sleep(idle_limit.map_or(FIRST_BEAT_AFTER, |limit| {
             (limit / 4).clamp(BEAT / 4, FIRST_BEAT_AFTER)
@@ -341,22 +341,6 @@ pub(crate) async fn monitor(
         ErrorKind::Transient,
         "the connection to the controller was closed",
     ))
-}
-
-/// Leaves a job to the controller, which retries it and then removes the cluster.
-pub(crate) async fn hand_over(cluster: &Cluster, submission: &Submission) -> Result<()> {
-    let mut bundle = Archive::new();
-    for (name, contents) in &submission.packages {
-        bundle.add(&format!("job/{name}"), contents)?;
-    }
-    bundle.add_json("job.json", json!(submission))?;
-    let (bundle, limit) = (bundle.finish()?, cluster.config().raylift.command_timeout());
-    let sent = controller_channel(cluster)
-        .await?
-        .send("add", &[&bundle.len().to_string()], &bundle, limit)
-        .await;
-    sent.map(drop)
-        .map_err(|error| error.context("cannot hand the job to the controller"))
 }
 
 /// While `work` runs, autostop does not take the cluster for idle.

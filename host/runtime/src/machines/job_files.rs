@@ -11,7 +11,7 @@ use raylift_core::text::{count, quoted};
 use raylift_ray::jobs::Job;
 use raylift_remote::node::Shell;
 use raylift_remote::node::job_files::{HOME, JobFiles, Loss, WorkingDirectory};
-use raylift_remote::node::transfer::{Downloaded, Transfer};
+use raylift_remote::node::transfer::{Downloaded, Transfer, plain};
 use serde::Serialize;
 
 use tokio::time::timeout;
@@ -22,11 +22,11 @@ use super::observe::LocatedMachine;
 use crate::cluster::Cluster;
 
 /// What to fetch of a job's files.
+#[derive(Clone)]
 pub struct JobDownload {
-    /// Each starts with `./`.
-    paths: Vec<String>,
-    directory: String,
-    overwrite: bool,
+    pub paths: Vec<String>,
+    pub directory: String,
+    pub overwrite: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -77,9 +77,8 @@ impl JobDownload {
             )
             .hint("give a relative path, or use `raylift rsync-down`"));
         }
-        let paths = paths.iter().map(|path| format!("./{path}")).collect();
         Ok(Self {
-            paths,
+            paths: paths.to_vec(),
             directory: directory.to_owned(),
             overwrite,
         })
@@ -90,7 +89,7 @@ impl JobDownload {
         let paths = self
             .paths
             .iter()
-            .map(|path| format!(" --path {}", quote(&path[2..])));
+            .map(|path| format!(" --path {}", quote(path)));
         format!(
             "--to {}{}",
             quote(&self.directory),
@@ -141,24 +140,35 @@ async fn fetch(
     downloaded
 }
 
-pub(crate) async fn download_job_files(
-    cluster: &Cluster,
-    job: &Job,
-    wanted: &JobDownload,
-) -> Result<JobDownloaded> {
-    let package = job.package().unwrap_or(HOME.to_owned());
-    let mut paths: Vec<_> = wanted.paths.iter().map(String::as_str).collect();
-    if package == HOME && paths.is_empty() {
-        return Err(Error::new(
-            ErrorKind::Usage,
-            format!(
-                "job `{}` had no `--working-dir`, so it ran in the home directory",
-                job.id
-            ),
-        )
-        .hint("name the paths to download"));
+/// What a job has written, on the nodes that have answered.
+pub(crate) struct Listed {
+    /// For each directory its node, the name of the node that wrote it, and each file with its local name.
+    pub(crate) directories: Vec<(NodeHandle, String, Vec<(PathBuf, PathBuf)>)>,
+    /// What may be missing, in words.
+    pub(crate) lost: Vec<String>,
+    /// Of a node that may answer the next time, so that its files must not be given up.
+    pub(crate) error: Option<Error>,
+}
+
+impl Listed {
+    fn names(&self) -> impl Iterator<Item = &PathBuf> {
+        let files = self.directories.iter().flat_map(|(.., files)| files);
+        files.map(|(_, name)| name)
     }
-    paths.extend(paths.is_empty().then_some("."));
+
+    /// Those of these paths at which no node has anything.
+    pub(crate) fn missing(&self, paths: &[String]) -> Vec<String> {
+        let has = |path: &String| self.names().any(|name| name.starts_with(plain(path)));
+        paths.iter().filter(|path| !has(path)).cloned().collect()
+    }
+}
+
+/// `paths` are relative, and `since` is when the job started.
+pub(crate) async fn list_job_files(
+    cluster: &Cluster,
+    (package, since): (&str, u64),
+    paths: &[String],
+) -> Result<Listed> {
     let (config, mut nodes) = (cluster.config(), select_nodes(cluster, &Nodes::All).await?);
     nodes.retain(|node| {
         node.head
@@ -171,38 +181,31 @@ pub(crate) async fn download_job_files(
         .iter()
         .find(|node| node.head)
         .ok_or_else(|| cluster.not_running())?;
-    let since = job.start_time.unwrap_or_default() / 1000;
-    let lost = JobFiles {
+    let mut lost = JobFiles {
         shell: head.shell()?,
         config,
     }
-    .losses(&package, since)
+    .losses(package, since)
     .await?;
-    fs_err::create_dir_all(cluster.env.local()?.resolve(&wanted.directory))?;
-    let mut all = JobDownloaded {
-        lost,
-        ..JobDownloaded::default()
-    };
+    let paths: Vec<_> = paths.iter().map(|path| format!("./{path}")).collect();
+    let paths: Vec<_> = paths.iter().map(String::as_str).collect();
     let lists = join_all(nodes.iter().map(|node| async {
         JobFiles {
             shell: node.shell()?,
             config,
         }
-        .list(&package, since, &paths)
+        .list(package, since, &paths)
         .await
     }))
     .await;
-
     let (mut directories, mut first_error) = (Vec::new(), None);
-    let mut fail = |node: &NodeHandle, error: Error| {
-        first_error.get_or_insert(error.context(format!("node `{}`", node.name)));
-    };
     for (node, list) in nodes.iter().zip(lists) {
         match list {
             Ok(list) => directories.extend(list.into_iter().map(|directory| (node, directory))),
-            // It may answer the next time, so its files must not be given up.
-            Err(error) if node.shell().is_ok() => fail(node, error),
-            Err(error) => all.lost.push(format!(
+            Err(error) if node.shell().is_ok() => {
+                first_error.get_or_insert(error.context(format!("node `{}`", node.name)));
+            }
+            Err(error) => lost.push(format!(
                 "`{}` could not be asked for its files: {}",
                 node.name, error.message
             )),
@@ -211,47 +214,79 @@ pub(crate) async fn download_job_files(
     directories.retain(|(_, directory)| !directory.files.is_empty());
     // The version on a running node gets the plain name, or else that of the worker that left last.
     directories.sort_by_key(|(_, directory)| directory.kept_from.is_some());
-    let (mut taken, mut renamed) = (HashSet::new(), 0);
-    for (node, directory) in directories {
-        all.nodes
-            .push(directory.kept_from.clone().unwrap_or(node.name.clone()));
-        let files = name_files(&node.name, directory, &mut taken);
-        renamed += files
-            .iter()
-            .filter(|(file, name)| file.file_name() != name.file_name())
-            .count();
-        match fetch(node.shell()?, config, &files, wanted).await {
-            Ok(downloaded) => all.files.extend(downloaded),
-            Err(error) => fail(node, error),
-        }
-    }
+    let mut taken = HashSet::new();
+    let named = |(node, directory): (&NodeHandle, WorkingDirectory)| {
+        let writer = directory.kept_from.clone().unwrap_or(node.name.clone());
+        (
+            node.clone(),
+            writer,
+            name_files(&node.name, directory, &mut taken),
+        )
+    };
+    let directories: Vec<_> = directories.into_iter().map(named).collect();
+    let files = directories.iter().flat_map(|(.., files)| files);
+    let renamed = files
+        .filter(|(file, name)| file.file_name() != name.file_name())
+        .count();
     if renamed > 0 {
         cluster.reporter.note(format!(
             "several nodes have the same path, so {} end in a node's name",
             count(renamed, "file name")
         ));
     }
-    all.lost
-        .iter_mut()
-        .for_each(|loss| *loss = cluster.reporter.clean(loss));
+    Ok(Listed {
+        directories,
+        lost: lost
+            .iter()
+            .map(|loss| cluster.reporter.clean(loss))
+            .collect(),
+        error: first_error,
+    })
+}
+
+pub(crate) async fn download_job_files(
+    cluster: &Cluster,
+    job: &Job,
+    wanted: &JobDownload,
+) -> Result<JobDownloaded> {
+    let package = job.package().unwrap_or(HOME.to_owned());
+    if package == HOME && wanted.paths.is_empty() {
+        let message = format!(
+            "job `{}` had no `--working-dir`, so it ran in the home directory",
+            job.id
+        );
+        return Err(Error::new(ErrorKind::Usage, message).hint("name the paths to download"));
+    }
+    let everything = [String::new()];
+    let paths = if wanted.paths.is_empty() {
+        &everything[..]
+    } else {
+        &wanted.paths
+    };
+    let since = job.start_time.unwrap_or_default() / 1000;
+    let mut listed = list_job_files(cluster, (&package, since), paths).await?;
+    fs_err::create_dir_all(cluster.env.local()?.resolve(&wanted.directory))?;
+    let mut all = JobDownloaded {
+        found: listed.names().count(),
+        missing: listed.missing(&wanted.paths),
+        lost: listed.lost,
+        ..JobDownloaded::default()
+    };
+    for (node, writer, files) in listed.directories {
+        all.nodes.push(writer);
+        match fetch(node.shell()?, cluster.config(), &files, wanted).await {
+            Ok(downloaded) => all.files.extend(downloaded),
+            Err(error) => drop(
+                listed
+                    .error
+                    .get_or_insert(error.context(format!("node `{}`", node.name))),
+            ),
+        }
+    }
     all.lost
         .iter()
         .for_each(|loss| cluster.reporter.warn(loss, None));
-    let is_missing = |path: &&String| {
-        let path: PathBuf = Path::new(path)
-            .components()
-            .filter(|part| *part != Component::CurDir)
-            .collect();
-        !taken.iter().any(|file| file.starts_with(&path))
-    };
-    all.found = taken.len();
-    all.missing = wanted
-        .paths
-        .iter()
-        .filter(is_missing)
-        .map(|path| path[2..].to_owned())
-        .collect();
-    match first_error {
+    match listed.error {
         Some(error) => Err(error),
         None if wanted.paths.is_empty() => Ok(all),
         None => all.files.require_all().map(|()| all),

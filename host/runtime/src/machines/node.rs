@@ -47,6 +47,7 @@ impl Exec {
 }
 
 /// One machine of a running cluster.
+#[derive(Clone)]
 pub struct NodeHandle {
     pub name: String,
     pub head: bool,

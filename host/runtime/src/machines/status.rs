@@ -5,7 +5,7 @@ use raylift_core::api::{
     Application, Cost, DemandKind, Error, ErrorKind, NodeKind, NodeStatus, Pending, RayState,
     RayStatus, ResourceUsage, Result, Status,
 };
-use raylift_core::cost::{self, Prices};
+use raylift_core::cost;
 use raylift_core::plan::{ClusterState, Goal, MachineState, Node, Origin, Presence, health};
 use raylift_core::scale::Need;
 use raylift_plugin::machine::{Access, CallProgress, Machine, Route};
@@ -143,6 +143,7 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         alive_nodes: view.alive_nodes.filter(|_| asked),
         ..ray.unwrap_or_default()
     };
+    let prices = cluster.prices();
     Status {
         name: cluster.name().to_string(),
         provider: cluster.provider().to_owned(),
@@ -155,10 +156,12 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
             view,
             state == ClusterState::Ready,
         )),
-        cost: Prices::from_file(&cluster.config().raylift).map(|prices| Cost {
-            hourly: cost::hourly(prices, &view.observed),
+        cost: cost::hourly(&prices, &view.observed).map(|hourly| Cost {
+            hourly,
             spent: controller_probe(cluster, view).and_then(ControllerProbe::spent),
+            priced_at: prices.quoted_at,
         }),
+        unpriced: cluster.unpriced(),
         address,
         dashboard,
         deferred: deferred.collect(),

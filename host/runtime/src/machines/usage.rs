@@ -42,10 +42,16 @@ pub(crate) fn check_is_own(cluster: &Cluster, view: &View) -> Result<()> {
 }
 
 fn node_size(cluster: &Cluster, node_type: &str) -> Result<Usage> {
+    let quotes = cluster.location.spec.quotes.as_ref();
     cluster
         .env
         .policy()
-        .size(cluster.location.manifest(), cluster.config(), node_type)
+        .size(
+            cluster.location.manifest(),
+            cluster.config(),
+            quotes,
+            node_type,
+        )
         .map_err(unmeasured)
 }
 

@@ -1,6 +1,6 @@
 //! Giving a running cluster work: jobs, and requests for resources. These take no lock.
 
-use raylift_core::api::{Error, ErrorKind, Result, Status, WaitOptions};
+use raylift_core::api::{Error, ErrorCode, ErrorKind, Result, Status, WaitOptions};
 use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::scale::Resources;
 use raylift_core::tags;
@@ -70,10 +70,9 @@ pub(crate) async fn head_dashboard(cluster: &Cluster) -> Result<Dashboard> {
     match gcs {
         // The dashboard may outlive the GCS, and then answers nothing.
         Ok(None) if cluster.config().raylift.wait_for_ray => {
-            let hint = "`raylift up` starts it again, but Ray forgets its jobs when it restarts";
-            return Err(
-                Error::new(ErrorKind::NotFound, "Ray is not running on the head").hint(hint),
-            );
+            let error = Error::new(ErrorKind::NotFound, "Ray is not running on the head");
+            let hint = "the autoscaler starts it again, and so does `raylift up`";
+            return Err(error.hint(hint).with_code(ErrorCode::RayNotRunning));
         }
         Err(error) if files.controller.system.is_empty() && head.shell(0).is_some() => {
             return Err(error);

@@ -1,6 +1,7 @@
 //! From a file or a name to a [`Backend`].
 
 mod naming;
+mod offline;
 mod same_name;
 
 use std::path::Path;
@@ -28,7 +29,7 @@ pub(crate) struct Opener {
 }
 
 impl Opener {
-    fn backend(&self, location: Location<PluginProvider>, opened: Opened) -> Backend {
+    pub(crate) fn backend(&self, location: Location<PluginProvider>, opened: Opened) -> Backend {
         Backend::new(&self.connector, self.hosting.as_ref(), location, opened)
     }
 
@@ -124,61 +125,21 @@ impl Opener {
         ))
     }
 
-    pub(crate) async fn open_file(
+    /// Also tells the user of the file's warnings.
+    fn spec_of(
         &self,
         source: &ClusterSource,
         open: &OpenOptions,
         working_dir: &Path,
-    ) -> Result<Backend> {
-        let file = source.file(&self.connector.env);
-        // The file may have been broken or renamed since it launched a cluster that still runs.
-        let mut launched = if open.purpose == Purpose::Use && file.is_some() {
-            self.connector.store.clusters().unwrap_or_default()
-        } else {
-            Vec::new()
-        };
-        launched.retain(|spec| {
-            spec.file == file
-                && open
-                    .overrides
-                    .cluster_name
-                    .as_ref()
-                    .is_none_or(|name| name == spec.config.cluster_name.as_str())
-        });
-        let checked = check_file(&self.connector.catalog(), source, open).await;
+        checked: &CheckedFile,
+    ) -> Result<ClusterSpec> {
         let CheckedFile {
             config,
             plugin,
             location,
-            needs_name,
             report,
-        } = match (checked, launched.as_slice()) {
-            (Err(error), [spec]) if !open.locked => {
-                let why = error.message.replace('\n', ": ");
-                self.connector.reporter.warn(
-                    format!("{why}; using the config that was last applied from it"),
-                    None,
-                );
-                return self.open_recorded(spec.clone()).await;
-            }
-            (checked, _) => checked?,
-        };
-        if needs_name {
-            return Box::pin(self.open_nameless(source, open, working_dir, file.as_deref())).await;
-        }
-        let names: Vec<_> = launched
-            .iter()
-            .map(|spec| &spec.config.cluster_name)
-            .collect();
-        if !names.is_empty() && !names.contains(&&config.cluster_name) {
-            self.connector.reporter.warn(
-                format!(
-                    "this file was launched as {}, which is not its name now",
-                    quoted(names)
-                ),
-                Some("give that name in place of the file"),
-            );
-        }
+            ..
+        } = checked;
         if open.purpose != Purpose::Use && !open.quiet {
             report
                 .overridden
@@ -202,26 +163,79 @@ impl Opener {
         );
         let (working_dir, pins) = (working_dir.to_owned(), Default::default());
         let (uploads, encrypted) = (
-            received_uploads(&self.connector.env, source, &config)?,
+            received_uploads(&self.connector.env, source, config)?,
             encrypt_credentials(&self.connector.env, &report.credentials),
         );
-        let mut spec = ClusterSpec {
+        Ok(ClusterSpec {
             environment: String::new(),
             origin: source.origin(&self.connector.env, &report.variables),
-            config,
+            config: config.clone(),
             plugin,
             digest,
-            location,
-            file,
+            location: location.clone(),
+            file: source.file(&self.connector.env),
             working_dir,
             pins,
             uploads,
             encrypted,
             prepared: None,
             was: None,
+            quotes: None,
             flags: SavedFlags::default(),
             on_head: None,
+        })
+    }
+
+    pub(crate) async fn open_file(
+        &self,
+        source: &ClusterSource,
+        open: &OpenOptions,
+        working_dir: &Path,
+    ) -> Result<Backend> {
+        let file = source.file(&self.connector.env);
+        // The file may have been broken or renamed since it launched a cluster that still runs.
+        let mut launched = if open.purpose == Purpose::Use && file.is_some() {
+            self.connector.store.clusters().unwrap_or_default()
+        } else {
+            Vec::new()
         };
+        launched.retain(|spec| {
+            spec.file == file
+                && open
+                    .overrides
+                    .cluster_name
+                    .as_ref()
+                    .is_none_or(|name| name == spec.config.cluster_name.as_str())
+        });
+        let checked = check_file(&self.connector.catalog(), source, open).await;
+        let checked = match (checked, launched.as_slice()) {
+            (Err(error), [spec]) if !open.locked => {
+                let why = error.message.replace('\n', ": ");
+                self.connector.reporter.warn(
+                    format!("{why}; using the config that was last applied from it"),
+                    None,
+                );
+                return self.open_recorded(spec.clone()).await;
+            }
+            (checked, _) => checked?,
+        };
+        if checked.needs_name {
+            return Box::pin(self.open_nameless(source, open, working_dir, file.as_deref())).await;
+        }
+        let names: Vec<_> = launched
+            .iter()
+            .map(|spec| &spec.config.cluster_name)
+            .collect();
+        if !names.is_empty() && !names.contains(&&checked.config.cluster_name) {
+            self.connector.reporter.warn(
+                format!(
+                    "this file was launched as {}, which is not its name now",
+                    quoted(names)
+                ),
+                Some("give that name in place of the file"),
+            );
+        }
+        let mut spec = self.spec_of(source, open, working_dir, &checked)?;
         // A cluster whose requirements file is gone must still be usable and removable.
         spec.environment = match spec.environment_digest(&self.connector.env) {
             Err(_) if open.purpose == Purpose::Use => launched
@@ -230,6 +244,7 @@ impl Opener {
                 .unwrap_or_default(),
             digest => digest?,
         };
+        let report = checked.report;
         let (location, cache_entry) =
             prepare(&self.connector, spec, report.credentials, open).await?;
         let variables = report.variables.into_iter().collect();

@@ -67,7 +67,7 @@ impl Opener {
     }
 
     /// Finds out whether the record of this name is about another cluster, and if so notes that in the backend.
-    pub(super) async fn check_record(&self, mut backend: Backend) -> Result<Backend> {
+    pub(crate) async fn check_record(&self, mut backend: Backend) -> Result<Backend> {
         let (store, own) = (&self.connector.store, backend.spec());
         let record = store
             .record(backend.name())

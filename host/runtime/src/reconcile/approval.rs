@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use raylift_core::api::{Error, Estimate, Event, Proposal, Question, QuestionKind, Result};
 use raylift_core::config::controller::Autoscaler;
-use raylift_core::cost::{self, Prices};
+use raylift_core::cost;
 use raylift_core::hash::digest;
 use raylift_core::plan::{
     Action, Goal, Line, MachineState, NodeRole, Plan, Presence, Restart, Step, Work,
@@ -222,23 +222,23 @@ impl Reconciliation {
     }
 
     fn estimate(&self, plan: &Plan, view: &View) -> Option<Estimate> {
-        let prices = Prices::from_file(&self.cluster.config().raylift).filter(|_| self.is_up())?;
-        let hourly = cost::planned(prices, &view.observed, plan);
+        let prices = self.is_up().then(|| self.cluster.prices())?;
+        let hourly = cost::planned(&prices, &view.observed, plan)?;
         let scales = self.cluster.autoscaler() != Autoscaler::Off;
         Some(Estimate {
             hourly,
             most: if scales {
-                cost::most(prices, &self.desired).max(hourly)
+                cost::most(&prices, &self.desired)?.max(hourly)
             } else {
                 hourly
             },
+            priced_at: prices.quoted_at,
         })
     }
 
     fn warn_of_accelerators(&self) {
         let (cluster, desired) = (&self.cluster, &self.desired);
         let options = &cluster.config().raylift;
-        let billed = cluster.location.manifest().billed || Prices::from_file(options).is_some();
         let has_one = |role: &&NodeRole| {
             role.offer.hosts.iter().any(|computer| {
                 ACCELERATORS
@@ -254,7 +254,7 @@ impl Reconciliation {
             .filter(has_one);
         let types: BTreeSet<_> = roles.map(|role| &role.node_type).collect();
         if self.is_up()
-            && billed
+            && cluster.is_billed()
             && options.autostop.is_none()
             && !self.options.one_job
             && !types.is_empty()
@@ -350,6 +350,11 @@ impl Approval {
             let (location, launched_by) = (!disruptive.is_empty() || run.removes())
                 .then(|| run.locations_and_launcher(view))
                 .unzip();
+            let unpriced = if run.is_up() {
+                cluster.unpriced()
+            } else {
+                Vec::new()
+            };
             cluster.reporter.emit(Event::Plan(Proposal {
                 cluster: name,
                 provider,
@@ -360,7 +365,13 @@ impl Approval {
                 interrupted_jobs: jobs.clone(),
                 sends: run.sends(view),
                 cost: run.estimate(plan, view),
+                unpriced: unpriced.clone(),
             }));
+            if let Some(why) = cluster.price_trouble().filter(|_| !unpriced.is_empty()) {
+                cluster
+                    .reporter
+                    .note(format!("a price is not known: {why}"));
+            }
             run.warn_of_accelerators();
             run.warn_of_a_lost_head(plan, view);
             run.tell_of_usage_reports(plan);
@@ -375,6 +386,7 @@ impl Approval {
         if run.is_up() {
             checked = checked
                 .and_then(|()| cluster.check_secrets())
+                .and_then(|()| cluster.check_max_cost())
                 .and_then(|()| check_controller(cluster, view));
             checked =
                 checked.and_then(|()| reserve_quota(cluster, view, &plan.steps, true).map(drop));

@@ -70,6 +70,9 @@ impl Autoscale {
         self.run
             .settle_intents(view, !self.has_acted && self.holds_lock());
         self.delayed.retain(|_, until| Instant::now() < *until);
+        self.executor
+            .progress
+            .send_if_modified(|progress| std::mem::take(&mut progress.head_failed));
         self.executor.review(&plan, view);
 
         let mut open = self.executor.open_steps(&plan);
@@ -153,7 +156,27 @@ impl Autoscale {
         cluster.reporter.emit(Event::Decision { plan });
     }
 
+    /// Starts every step of a plan that is not about demand. The lock must be held.
+    pub(crate) fn start_plan(&mut self, plan: &Plan, view: &View) {
+        let steps: Vec<_> = plan.steps.iter().collect();
+        self.executor.review(plan, view);
+        self.executor
+            .progress
+            .send_modify(|progress| progress.head_failed = false);
+        self.announce(&steps);
+        self.has_acted = true;
+        self.executor.start(&steps, view);
+    }
+
+    pub(crate) fn is_starting_head(&self) -> bool {
+        self.executor.is_updating_head()
+    }
+
     fn fail(&mut self, step: Step, error: Error) {
+        // Workers are waiting for it.
+        self.executor
+            .progress
+            .send_modify(|progress| progress.head_failed |= step.head);
         // A worker that Ray will not give up stays as it is.
         let is_cancelled = error.kind == ErrorKind::Cancelled;
         self.executor.report_failure(
@@ -257,7 +280,7 @@ impl Autoscale {
         lock(&self.run.pending).trust_the_list();
     }
 
-    /// Removes or stops the whole cluster.
+    /// Removes or stops the whole cluster, or removes its workers.
     pub(crate) async fn end_cluster(&mut self, goal: Goal) -> Result<()> {
         end_under_lock(&self.run.cluster, goal, self.executor.lock.clone()).await
     }

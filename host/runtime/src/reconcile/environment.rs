@@ -120,6 +120,11 @@ impl Update {
     /// What must come before a turn in a shared home is taken, so that no worker holds one while it waits for the
     /// head. Returns whether the head has resolved an environment that the file does not ask for.
     pub(super) async fn begin_environment(&self, setup: &Setup<'_, ClusterLock>) -> Result<bool> {
+        // The autoscaler only restarts the head, in the environment that `up` has made.
+        if setup.ray.head && self.run.is_autoscaling() {
+            self.announce_lock().await;
+            return Ok(false);
+        }
         if setup.ray.head && self.run.cluster.environment_use() != EnvironmentUse::Never {
             setup
                 .shell
@@ -149,6 +154,7 @@ impl Update {
     ) -> Result<()> {
         let uv = &self.run.environment.uv;
         match (self.run.cluster.environment_use(), setup.ray.head) {
+            (_, true) if self.run.is_autoscaling() => Ok(()),
             (EnvironmentUse::Never, _) if self.used_before() => {
                 setup.shell.leave_environment().await
             }

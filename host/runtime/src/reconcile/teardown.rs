@@ -169,7 +169,7 @@ pub(crate) async fn stop(
 /// For a controller that ends its own cluster, under the lock that it holds.
 pub(crate) async fn end_under_lock(cluster: &Cluster, goal: Goal, held: ClusterLock) -> Result<()> {
     let request = DownRequest {
-        delete: goal == Goal::Down,
+        delete: goal != Goal::Stop,
         ..DownRequest::default()
     };
     let teardown = Teardown::new(cluster, goal, &request, None, held);
@@ -246,6 +246,7 @@ impl Teardown {
         let options = UpRequest {
             dry_run: request.dry_run,
             adopt: request.adopt,
+            made_for: request.made_for.clone(),
             ..UpRequest::default()
         };
         let mut desired = cluster.desired(goal, "");

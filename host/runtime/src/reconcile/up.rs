@@ -320,7 +320,6 @@ impl Up {
         Ok(())
     }
 
-    /// No failure may leave the user thinking that nothing is running. A cluster for one job is removed next.
     fn after_acting(&self, error: Error, view: &View) -> Error {
         match self.foreground.has_acted() {
             true => self.with_leftovers(error, view),
@@ -328,6 +327,7 @@ impl Up {
         }
     }
 
+    /// No failure may leave the user thinking that nothing is running. A cluster for one job is removed next.
     fn with_leftovers(&self, error: Error, view: &View) -> Error {
         let left = view
             .observed

@@ -216,7 +216,9 @@ impl Update {
         let has_resolved = work.start && self.begin_environment(setup).await?;
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
-            let pristine = setup.ray.head && keeps_pristine_copies(&self.run.cluster);
+            let pristine = setup.ray.head
+                && !self.run.is_autoscaling()
+                && keeps_pristine_copies(&self.run.cluster);
             let ready_head = self
                 .progress
                 .borrow()

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -13,8 +14,7 @@ use raylift_core::api::{
 use raylift_core::plan::Restart;
 use raylift_core::scale::Resources;
 use raylift_plugin::machine::Check;
-use raylift_ray::jobs::Jobs;
-use raylift_ray::submission::Submission;
+use raylift_ray::jobs::{Job, Jobs};
 use raylift_sys::files;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -24,19 +24,21 @@ use super::{ClusterService, Execution, LeftRunning, exec};
 use crate::backend::Backend;
 use crate::confirm::Confirm;
 use crate::doctor::{check_machines, check_managed};
-use crate::machines::controllers::{controller_failures, hand_over, keep_in_use, monitor};
+use crate::machines::controllers::{controller_failures, keep_in_use, monitor};
+use crate::machines::job_history::{past_job_log, past_jobs};
 use crate::machines::node::NodeHandle;
 use crate::machines::nodes::{Nodes, client_env};
 use crate::machines::refresh::{refresh_mounts, serving};
 use crate::machines::tunnel::{ClientTunnel, client_tunnel};
-use crate::machines::work::{head_dashboard, request_resources, wait_until_ready};
-use crate::managed::ray::{managed_client_env, managed_dashboard, until_ready};
+use crate::machines::work::{request_resources, wait_until_ready};
+use crate::managed::ray::{managed_client_env, until_ready};
 use crate::managed::remove::managed_stop;
 use crate::managed::up::managed_start;
 use crate::managed::{locate, no_node_access, observe_managed};
 use crate::open::Opener;
 use crate::reconcile::teardown;
 use crate::reconcile::up::as_launched;
+use crate::run_store::RunStore;
 use crate::spec::ClusterSpec;
 
 #[derive(Clone)]
@@ -71,9 +73,32 @@ impl LocalCluster {
         self.backend.with_controller(what).map(drop)
     }
 
-    /// Leaves a job to the controller, which retries it and then removes the cluster.
-    pub(crate) async fn hand_over(&self, submission: &Submission) -> Result<()> {
-        hand_over(self.backend.with_controller("`--detach`")?, submission).await
+    /// Tells a run that has this cluster, once the user has agreed to end that, so the run does not replace it.
+    fn releasing_runs(&self, confirm: Option<&Confirm>) -> Option<Confirm> {
+        let runs =
+            RunStore::new(&self.opener.connector.env.dirs).on_cluster(self.name(), self.provider());
+        let confirm = confirm.cloned();
+        if runs.is_empty() {
+            return confirm;
+        }
+        let reporter = self.opener.connector.reporter.clone();
+        Some(Arc::new(move |question| {
+            for run in &runs {
+                reporter.warn(
+                    format!("this ends run `{}`", run.id),
+                    Some(&format!(
+                        "`raylift runs cancel {}` would first store its results",
+                        run.id
+                    )),
+                );
+            }
+            let agrees = confirm.as_ref().map_or(Ok(true), |ask| ask(question))?;
+            // A full disk must not keep anyone from removing a cluster.
+            runs.iter()
+                .filter(|_| agrees)
+                .for_each(|run| _ = reporter.tolerate(run.ask_to_release()));
+            Ok(agrees)
+        }))
     }
 
     /// Keeps the cluster large enough for these bundles, each so many times, until the next request.
@@ -200,11 +225,18 @@ impl ClusterService for LocalCluster {
     }
 
     async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
-        self.backend.down(request, confirm).await
+        let confirm = if request.keeps_head() {
+            confirm.cloned()
+        } else {
+            self.releasing_runs(confirm)
+        };
+        self.backend.down(request, confirm.as_ref()).await
     }
 
     async fn stop(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Removal> {
         self.backend.check_can_suspend()?;
+        let confirm = self.releasing_runs(confirm);
+        let confirm = confirm.as_ref();
         match &self.backend {
             Backend::Machines(cluster) => teardown::stop(cluster, &request.into(), confirm).await,
             Backend::Managed(cluster) => managed_stop(cluster, &request.into(), confirm).await,
@@ -230,10 +262,6 @@ impl ClusterService for LocalCluster {
                 .ok()
                 .and_then(Result::ok),
         )
-    }
-
-    async fn require_made_for(&self, run_id: &str) -> Result<()> {
-        self.backend.require_made_for(run_id).await
     }
 
     async fn status(&self) -> Result<Status> {
@@ -298,15 +326,22 @@ impl ClusterService for LocalCluster {
     }
 
     async fn jobs(&self) -> Result<Jobs> {
-        let dashboard = match &self.backend {
-            Backend::Machines(cluster) => head_dashboard(cluster).await?,
-            Backend::Managed(cluster) => managed_dashboard(cluster).await?,
-        };
-        Ok(Jobs::new(
-            &self.opener.connector.env,
-            &self.opener.connector.reporter,
-            dashboard,
-        ))
+        self.backend.jobs().await
+    }
+
+    async fn past_jobs(&self) -> Result<Vec<Job>> {
+        match &self.backend {
+            Backend::Machines(cluster) => past_jobs(cluster).await,
+            Backend::Managed(_) => Ok(Vec::new()),
+        }
+    }
+
+    async fn past_job_log(&self, id: &str) -> Result<String> {
+        past_job_log(
+            self.backend.with_controller("the log of an earlier job")?,
+            id,
+        )
+        .await
     }
 
     async fn can_exec(&self) -> Result<bool> {

@@ -27,7 +27,7 @@ use raylift_core::manifest::Permission;
 use raylift_core::text::Secret;
 use raylift_plugin::PluginInfo;
 use raylift_plugin::catalog::{Candidate, Inspection, InstallPlan};
-use raylift_ray::jobs::Jobs;
+use raylift_ray::jobs::{Job, Jobs};
 use serde_json::Value;
 
 pub use self::cluster::LocalCluster;
@@ -112,9 +112,6 @@ pub trait ClusterService: Send + Sync {
     /// What goes on after a change has been interrupted.
     async fn left_running(&self) -> LeftRunning;
 
-    /// Fails with a conflict where the cluster exists, and was not made for this run.
-    async fn require_made_for(&self, run_id: &str) -> Result<()>;
-
     /// A provider that cannot be asked makes the state `unknown`, and is no error.
     async fn status(&self) -> Result<Status>;
 
@@ -148,6 +145,12 @@ pub trait ClusterService: Send + Sync {
     ) -> Result<()>;
 
     async fn jobs(&self) -> Result<Jobs>;
+
+    /// The jobs that the autoscaler has noted, each as it last saw it. Ray may have forgotten them.
+    async fn past_jobs(&self) -> Result<Vec<Job>>;
+
+    /// The end of such a job's log.
+    async fn past_job_log(&self, id: &str) -> Result<String>;
 
     /// Whether [`Self::exec`] works. It does not on a managed cluster.
     async fn can_exec(&self) -> Result<bool>;

@@ -191,6 +191,7 @@ impl User {
             is_managed: false,
             can_suspend: true,
             has_infrastructure: false,
+            has_prices: false,
         };
         let (reporter, time_limit) = (
             self.connector.reporter.clone(),

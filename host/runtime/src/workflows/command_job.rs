@@ -48,7 +48,6 @@ impl CommandJob {
             id: None,
             runtime_env,
             fields: Map::new(),
-            max_retries: 0,
             has_own_directory: false,
         };
         let (submission, jobs) = (

@@ -1,7 +1,5 @@
 //! Commands that are made of several calls of a [`ClusterService`](crate::ClusterService), and so work through a server too.
 
 mod command_job;
-mod one_job;
 
 pub use self::command_job::CommandJob;
-pub use self::one_job::{JobProgress, OneJob};

@@ -2,7 +2,6 @@
 
 use std::sync::LazyLock;
 
-use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use raylift_core::api::server::{
@@ -14,10 +13,9 @@ use raylift_core::text::Secret;
 use raylift_runtime::Service;
 use raylift_sys::{VERSION, files};
 use serde_json::{Value, json};
-use tokio::io::AsyncReadExt;
 
 use super::guard::Call;
-use super::io::{ApiResult, Json, Paging, Query};
+use super::io::{ApiResult, Json, Paging, Query, send_file};
 
 const MAX_SECRETS: usize = 1000;
 
@@ -57,16 +55,7 @@ pub(super) async fn backup(call: Call, (): ()) -> ApiResult<Response> {
         crate::backup::make(&call.server.options.directory, &call.server.cipher)
     })
     .await?;
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
-        (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
-    ];
-    let chunks =
-        futures_util::stream::try_unfold(tokio::fs::File::from_std(file), |mut file| async {
-            let mut chunk = Vec::with_capacity(1 << 16);
-            std::io::Result::Ok((file.read_buf(&mut chunk).await? > 0).then_some((chunk, file)))
-        });
-    Ok((headers, Body::from_stream(chunks)).into_response())
+    send_file(file, ())
 }
 
 pub(super) async fn audit(

@@ -145,6 +145,23 @@ pub(super) async fn events(
     Ok(Json(cluster.events().await?))
 }
 
+pub(super) async fn past_jobs(call: Call, (): ()) -> ApiResult<Json<Vec<Value>>> {
+    let jobs = call
+        .tenant()?
+        .cluster(call.param("cluster"))
+        .await?
+        .past_jobs()
+        .await?;
+    Ok(Json(
+        jobs.iter().map(|job| serde_json::json!(job)).collect(),
+    ))
+}
+
+pub(super) async fn past_job_log(call: Call, (): ()) -> ApiResult<Json<String>> {
+    let cluster = call.tenant()?.cluster(call.param("cluster")).await?;
+    Ok(Json(cluster.past_job_log(call.param("job")).await?))
+}
+
 pub(super) async fn has_upload(call: Call, (): ()) -> ApiResult<Json<Named>> {
     match call.tenant()?.has_upload(call.param("digest")).await? {
         true => Ok(Json(Named {

@@ -296,6 +296,23 @@ impl Responder for Lines {
     }
 }
 
+/// `held` lives until the file has been sent.
+pub(super) fn send_file(file: std::fs::File, held: impl Send + 'static) -> ApiResult<Response> {
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
+    ];
+    let chunks = stream::try_unfold(
+        (tokio::fs::File::from_std(file), held),
+        |(mut file, held)| async {
+            let mut chunk = Vec::with_capacity(1 << 16);
+            let length = tokio::io::AsyncReadExt::read_buf(&mut file, &mut chunk).await?;
+            std::io::Result::Ok((length > 0).then_some((chunk, (file, held))))
+        },
+    );
+    Ok((headers, Body::from_stream(chunks)).into_response())
+}
+
 /// What is not the API's own JSON.
 impl Responder for Response {
     fn respond(self) -> Response {

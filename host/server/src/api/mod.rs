@@ -10,6 +10,7 @@ mod operations;
 mod pages;
 mod plugins;
 mod ray;
+mod runs;
 
 use std::sync::Arc;
 
@@ -77,6 +78,15 @@ fn routes() -> Vec<ApiRoute> {
         route("POST ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.post", "Ray's own API").to(ray::relay),
         route("PUT ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.put", "Ray's own API").to(ray::relay),
         route("DELETE ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.delete", "Ray's own API").to(ray::relay),
+        route("GET ~/clusters/{cluster}/past-jobs", Token(Member), "job.past", "The jobs that its autoscaler has noted, which Ray may have forgotten").to(clusters::past_jobs),
+        route("GET ~/clusters/{cluster}/past-jobs/{job}/log", Token(Member), "job.past_log", "The end of such a job's log").to(clusters::past_job_log),
+        route("POST ~/runs", Token(Member), "run.start", "Start a run, or plan one").to(runs::start),
+        route("GET ~/runs", Token(Member), "run.list", "The runs, the oldest first").to(runs::list),
+        route("GET ~/runs/{run}", Token(Member), "run.show", "One run").to(runs::show),
+        route("DELETE ~/runs/{run}", Token(Admin), "run.remove", "Delete its record, its log and its files").to(runs::remove),
+        route("GET ~/runs/{run}/output", Token(Member), "run.output", "The next part of its log and its events").to(runs::output),
+        route("GET ~/runs/{run}/files", Token(Member), "run.files", "Its stored files, as tar archives one after the other").to(runs::files),
+        route("POST ~/runs/{run}/cancel", Token(Member), "run.cancel", "Stop its job, store its results and remove its cluster").to(runs::cancel),
         route("GET ~/operations", Token(Viewer), "operation.list", "The operations, the newest first").to(operations::list),
         route("GET ~/operations/{operation}", Token(Viewer), "operation.show", "One operation").to(operations::show),
         route("GET ~/operations/{operation}/events", Token(Viewer), "operation.follow", "Its events as they come, and then `end` with the operation").to(operations::follow),

@@ -174,10 +174,14 @@ impl Tenants {
                 .runtime
                 .cluster_names("", 1)
                 .is_ok_and(|names| names.is_empty())
+                && tenant
+                    .service()
+                    .active_runs()
+                    .is_ok_and(|runs| runs.is_empty())
         }) {
             return Err(Error::new(
                 ErrorKind::Conflict,
-                format!("tenant `{name}` has clusters, or operations that have not ended"),
+                format!("tenant `{name}` has clusters, or runs or operations that have not ended"),
             )
             .hint(format!("`raylift list --tenant {name}` shows them")));
         }

@@ -35,6 +35,8 @@ pub(crate) const CLOUDWATCH: Service = Service(
     "monitoring",
     Protocol::Json("GraniteServiceVersion20100801", "1.0"),
 );
+pub(crate) const PRICING: Service =
+    Service("pricing", Protocol::Json("AWSPriceListService", "1.1"));
 pub(crate) const QUOTAS: Service = Service(
     "servicequotas",
     Protocol::Json("ServiceQuotasV20190624", "1.1"),

@@ -182,6 +182,12 @@ impl Preparation<'_> {
             launch.places = network.places(node).map_err(about(name))?;
             template::check_groups(node, launch).map_err(about(name))?;
             network::add_on_demand_places(cluster, node, launch);
+            if launch.places.iter().any(|place| place.on_demand) {
+                self.data.on_demand_fallbacks.push(name.clone());
+            }
+            if name == cluster.head_node_type() && crate::config::is_spot(node) {
+                self.data.head_cannot_stop = Some("it is a spot instance".into());
+            }
             let zones: Vec<_> = launch.places.iter().map(|place| &place.label).collect();
             let resources = sizes[size].resources(name == cluster.head_node_type());
             self.node_types[name] = json!({"resources": resources, "zones": zones});

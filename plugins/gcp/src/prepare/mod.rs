@@ -290,12 +290,21 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
         .filter(|_| new_project.is_none())
         .map(|first| node_types::subnet(&api, cluster, subnets, first?))
         .transpose()?;
+    let fallbacks: Vec<_> = (cluster.node_types.iter())
+        .filter(|(_, of_type)| crate::config::falls_back(cluster, &of_type.node_config))
+        .map(|(name, _)| name)
+        .collect();
     Ok(Step::Done(Prepared {
         node_types: node_types::patches(
             cluster,
             subnet.as_ref().map(|subnet| subnet.link.as_str()),
         ),
-        data: json!({"subnet": subnet, "installs_controller_key": installs_controller_key}),
+        data: json!({
+            "subnet": subnet,
+            "installs_controller_key": installs_controller_key,
+            "on_demand_fallbacks": fallbacks,
+            "head_cannot_stop": crate::config::head_cannot_stop(cluster),
+        }),
         head_node_config: account
             .map(|account| account.for_head())
             .unwrap_or_default(),

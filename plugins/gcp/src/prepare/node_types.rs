@@ -115,9 +115,7 @@ pub(super) fn patches(cluster: &Cluster<Gcp>, subnet: Option<&str>) -> Value {
     for (name, node_type) in &cluster.node_types {
         let (node, patch) = (&node_type.node_config, &mut patches[name]);
         let zones = cluster.provider.zones();
-        let on_demand = zones
-            .iter()
-            .filter(|_| cluster.provider.on_demand_fallback && config::is_spot(node));
+        let on_demand = zones.iter().filter(|_| config::falls_back(cluster, node));
         patch["zones"] = zones
             .iter()
             .map(|zone| (*zone).to_owned())

@@ -79,7 +79,8 @@ impl Endpoint {
             return Err(invalid(format!("`{region}` is not an AWS region"))
                 .hint("a region is like `us-west-2`"));
         };
-        let regional = format!("{service}.{region}");
+        let prefix = if service == "pricing" { "api." } else { "" };
+        let regional = format!("{prefix}{service}.{region}");
         let (host, signing_region) = match service {
             "iam" => partition.iam,
             _ => (regional.as_str(), region),

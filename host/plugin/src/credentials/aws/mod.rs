@@ -26,9 +26,9 @@ const HIDDEN_FROM_BYTES: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct Keys {
-    id: String,
-    secret: Secret,
-    pub(super) session_token: Option<Secret>,
+    pub(crate) id: String,
+    pub(crate) secret: Secret,
+    pub(crate) session_token: Option<Secret>,
     expires: Option<SystemTime>,
 }
 
@@ -107,7 +107,7 @@ impl AwsLogin {
 /// All that it takes to address and sign a request.
 #[derive(Clone)]
 pub(crate) struct Signer {
-    pub(super) keys: Keys,
+    pub(crate) keys: Keys,
     settings: Settings,
 }
 

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use crate::bindings::exports::raylift::provider::pricing;
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::cost::{Price, Quotes};
 use raylift_core::diagnostic::Diagnostic;
 use raylift_core::manifest::Reach;
 use raylift_core::plan::{ClusterState, MachineState};
@@ -222,6 +224,29 @@ impl Reader<'_> {
                 CallProgress::Done(left.map(|what| self.text(what)).collect())
             }
         })
+    }
+
+    pub(super) fn prices(
+        &self,
+        reply: PluginReply<pricing::PriceProgress>,
+    ) -> Result<CallProgress<Quotes>> {
+        let listed = match self.ok(reply)? {
+            pricing::PriceProgress::Pending(pending) => return Ok(self.pending(pending)),
+            pricing::PriceProgress::Done(listed) => listed,
+        };
+        let mut quotes = Quotes::default();
+        for price in listed {
+            let (hourly, on_demand) = (price.hourly, price.on_demand);
+            let mut amounts = hourly.into_iter().chain(on_demand);
+            if let Some(amount) = amounts.find(|amount| !(0.0..=1e12).contains(amount)) {
+                return Err(self.invalid("price", &amount.to_string()));
+            }
+            let reason = price.reason.map(|reason| self.text(&reason));
+            quotes.trouble = quotes.trouble.or(reason);
+            let name = self.exact("node type", price.node_type)?;
+            quotes.prices.insert(name, Price { hourly, on_demand });
+        }
+        Ok(CallProgress::Done(quotes))
     }
 
     pub(super) fn checks(&self, reply: PluginReply<Vec<doctor::Check>>) -> Result<Vec<Check>> {

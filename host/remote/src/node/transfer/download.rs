@@ -6,7 +6,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use raylift_core::api::{Error, ErrorKind, Result};
-use raylift_core::config::Config;
 use raylift_core::text::count;
 use raylift_core::transfer::{
     Content, Contents, Download, DownloadInput, SkipReason, UploadRecord, is_inside,
@@ -36,6 +35,22 @@ pub struct Skipped {
 }
 
 impl Downloaded {
+    pub(super) fn of(plan: &Download, root: &Path, working_dir: &Path) -> Self {
+        let show = |path: &Path| {
+            let full = join(root, path);
+            let short = full.strip_prefix(working_dir).unwrap_or(&full);
+            raylift_core::text::neutralise(&short.display().to_string())
+        };
+        let skipped = |(path, reason): &(PathBuf, SkipReason)| Skipped {
+            path: show(path),
+            reason: *reason,
+        };
+        Self {
+            copied: plan.copied.iter().map(|path| show(path)).collect(),
+            skipped: plan.skipped.iter().map(skipped).collect(),
+        }
+    }
+
     pub fn extend(&mut self, other: Self) {
         self.copied.extend(other.copied);
         self.skipped.extend(other.skipped);
@@ -78,14 +93,13 @@ fn unescape(mut name: &[u8]) -> PathBuf {
 }
 
 /// What is at these paths here, and in these repositories.
-fn read_local(
-    config: &Config,
+pub(super) fn read_local(
+    is_excluded: impl Fn(&Path) -> bool,
     root: &Path,
     node: &Contents,
     downloaded: &Contents,
 ) -> Result<Contents> {
     let repositories = DownloadInput::repositories(node);
-    let is_excluded = crate::node::mounts::exclusions(config, root);
     let in_repositories = repositories.into_iter().flat_map(|repository| {
         let entries = walkdir::WalkDir::new(root.join(repository))
             .into_iter()
@@ -383,7 +397,7 @@ impl Transfer<'_> {
             // What came from another node may be the only version that is left of it.
             let downloaded = history::downloaded(&dirs, &local_root, Some(&source))?;
             let local = &read_local(
-                &config,
+                crate::node::mounts::exclusions(&config, &local_root),
                 &local_root,
                 &node,
                 &history::downloaded(&dirs, &local_root, None)?,
@@ -431,28 +445,11 @@ impl Transfer<'_> {
         })
         .await?;
 
-        let working_dir = &self.shell.env.local()?.working_dir;
-        let show = |path: &Path| {
-            let full = join(&root, path);
-            raylift_core::text::neutralise(
-                &full
-                    .strip_prefix(working_dir)
-                    .unwrap_or(&full)
-                    .display()
-                    .to_string(),
-            )
-        };
-        Ok(Downloaded {
-            copied: plan.copied.iter().map(|path| show(path)).collect(),
-            skipped: plan
-                .skipped
-                .iter()
-                .map(|(path, reason)| Skipped {
-                    path: show(path),
-                    reason: *reason,
-                })
-                .collect(),
-        })
+        Ok(Downloaded::of(
+            &plan,
+            &root,
+            &self.shell.env.local()?.working_dir,
+        ))
     }
 }
 

@@ -4,6 +4,7 @@ mod download;
 pub mod history;
 mod node_files;
 mod rsync;
+mod unpacked;
 mod upload;
 
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use raylift_core::config::Config;
 use raylift_core::shell::under_home;
 
 pub use self::download::{Downloaded, Skipped};
+pub use self::unpacked::copy_unpacked;
 pub use self::upload::{UploadOptions, pristine_directory};
 use super::docker;
 use super::shell::Shell;

@@ -75,6 +75,12 @@ impl Executor {
         self.busy.get(key).map(|(step, _)| step)
     }
 
+    pub(crate) fn is_updating_head(&self) -> bool {
+        self.busy
+            .values()
+            .any(|(step, _)| step.head && matches!(step.action, Action::Update(_)))
+    }
+
     /// Whether workers can be told which head to join.
     pub(crate) fn knows_head(&self) -> bool {
         self.progress.borrow().join_info.is_some()

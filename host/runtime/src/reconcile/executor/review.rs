@@ -74,11 +74,7 @@ impl Executor {
 
     /// Tells waiting workers what the head can give them, unless its own task is doing that.
     fn update_progress(&self, plan: &Plan, view: &View) {
-        if self
-            .busy
-            .values()
-            .any(|(step, _)| step.head && matches!(step.action, Action::Update(_)))
-        {
+        if self.is_updating_head() {
             return;
         }
         let head = view

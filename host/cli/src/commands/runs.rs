@@ -1,0 +1,221 @@
+//! `runs`: the records of what `run` has started.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use clap::Subcommand;
+use raylift_core::api::{Error, ErrorKind, Result, Run, RunCursor, RunState};
+use raylift_core::text::span;
+use raylift_runtime::JobDownload;
+use serde_json::json;
+
+use super::follow_run::{Follower, deliver, report};
+use super::{duration, unless_interrupted};
+use crate::context::Context;
+use crate::{output, render};
+
+/// Look at runs, also after their clusters are gone
+#[derive(Subcommand)]
+pub(crate) enum RunsCommand {
+    /// List the runs, the oldest first
+    List,
+    /// Show a run's state, its cost and its attempts
+    Status {
+        /// The run's id
+        id: String,
+    },
+    /// Print a run's output, of all its attempts
+    Logs {
+        /// The run's id
+        id: String,
+        /// Go on until the run ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Wait until a run has ended, and pass on its job's exit status
+    Wait {
+        /// The run's id
+        id: String,
+        /// Stop waiting after this long, such as 90 (seconds) or 5m; the run goes on
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        timeout: Option<Duration>,
+    },
+    /// End a run: stop its job, store its results, and remove its cluster
+    Cancel {
+        /// The run's id
+        id: String,
+        /// Do not wait for that
+        #[arg(long)]
+        no_wait: bool,
+    },
+    /// Copy the files that `run --download` has stored
+    Download {
+        /// The run's id
+        id: String,
+        /// Only this path of the job's working directory; may be repeated
+        #[arg(short, long, value_name = "PATH")]
+        path: Vec<String>,
+        /// The directory on this machine that stands for the working directory
+        #[arg(long, value_name = "DIRECTORY", default_value = ".", value_hint = clap::ValueHint::DirPath)]
+        to: String,
+        /// Also replace files that you have changed on this machine
+        #[arg(long)]
+        overwrite: bool,
+    },
+    /// Delete a run's record, with its log, its stored files and any checkpoints on this machine
+    Remove {
+        /// The run's id
+        id: String,
+        /// Also for a run that is not over; any machines are left running
+        #[arg(long)]
+        forget: bool,
+        /// Do not ask
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+/// It reads no log, and tells of what the run waits for.
+async fn until(context: &Context, id: &str, is_done: impl Fn(&Run) -> bool) -> Result<Run> {
+    let (mut follower, mut told) = (Follower::new(context, id), String::new());
+    follower.cursor = RunCursor {
+        log: u64::MAX / 2,
+        events: None,
+    };
+    let follow = follower.follow(
+        |_, output| {
+            let (run, state) = (&output.run, render::word(output.run.state));
+            let now = format!(
+                "run `{id}` is {state}{}",
+                run.reason
+                    .as_ref()
+                    .map(|it| format!(": {it}"))
+                    .unwrap_or_default()
+            );
+            if !run.state.is_final() && std::mem::replace(&mut told, now.clone()) != now {
+                context.reporter.waiting(now);
+            }
+        },
+        is_done,
+    );
+    let interrupted = || {
+        Error::new(
+            ErrorKind::Interrupted,
+            format!("interrupted; run `{id}` goes on"),
+        )
+    };
+    unless_interrupted(follow).await?.ok_or_else(interrupted)?
+}
+
+async fn wait(context: &Context, id: &str, limit: Option<Duration>) -> Result<u8> {
+    let limit = limit.unwrap_or(Duration::MAX);
+    let late = |_| {
+        Error::new(
+            ErrorKind::Timeout,
+            format!("run `{id}` has not ended within {}", span(limit)),
+        )
+    };
+    let run = tokio::time::timeout(limit, until(context, id, |run| run.state.is_final()))
+        .await
+        .map_err(late)??;
+    context.progress.finish();
+    // A server's record cannot say where files belong on this machine.
+    if let (Some(download), None) = (
+        run.download.as_ref().filter(|it| !it.delivered),
+        context.server()?,
+    ) {
+        match deliver(
+            context,
+            &run,
+            &JobDownload::new(&download.paths, &download.to, false)?,
+        )
+        .await
+        {
+            Err(error) if run.state == RunState::Succeeded => return Err(error),
+            delivered => drop(context.reporter.tolerate(delivered)),
+        }
+    }
+    let run = context.runs()?.run(id).await?;
+    Ok(context
+        .result(&run, || render::run(&run))
+        .max(run.exit_status()))
+}
+
+async fn logs(context: &Context, id: &str, follows: bool) -> Result<u8> {
+    let (mut follower, mut logs) = (Follower::new(context, id), context.spool());
+    let run = follower.follow(
+        |_, output| match context.json {
+            true => {
+                context
+                    .progress
+                    .pass_on_text("head", "stdout", &output.text);
+                logs.push(&output.text);
+            }
+            false => _ = output::write(&output.text),
+        },
+        |run| !follows || run.state.is_final(),
+    );
+    render::incomplete_logs(&run.await?)
+        .iter()
+        .for_each(|note| context.reporter.warn(note, None));
+    logs.check()?;
+    Ok(context.result(&BTreeMap::from([("logs", logs)]), String::new))
+}
+
+pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
+    let runs = context.runs()?;
+    match command {
+        RunsCommand::List => {
+            let all = runs.list_runs().await?;
+            Ok(context.result(&all, || {
+                if all.is_empty() {
+                    "there is no run".into()
+                } else {
+                    render::runs(&all)
+                }
+            }))
+        }
+        RunsCommand::Status { id } => {
+            let run = runs.run(&id).await?;
+            Ok(context.result(&run, || render::run(&run)))
+        }
+        RunsCommand::Logs { id, follow } => logs(context, &id, follow).await,
+        RunsCommand::Wait { id, timeout } => wait(context, &id, timeout).await,
+        RunsCommand::Cancel { id, no_wait } => {
+            let mut run = runs.cancel_run(&id).await?;
+            if no_wait && run.active {
+                return Ok(context.result(&run, || format!("run `{id}` is told to end")));
+            }
+            let was_kept = run.kept_until.is_some();
+            run = until(context, &id, |run| {
+                !run.active || (run.state.is_final() && !was_kept)
+            })
+            .await?;
+            Ok(context.result(&run, || render::run(&run)))
+        }
+        RunsCommand::Download {
+            id,
+            path,
+            to,
+            overwrite,
+        } => {
+            let downloaded = runs
+                .download_run(&id, &JobDownload::new(&path, &to, overwrite)?)
+                .await?;
+            downloaded.require_all()?;
+            Ok(context.result(&downloaded, || report(&downloaded)))
+        }
+        RunsCommand::Remove { id, forget, yes } => {
+            let run = runs.run(&id).await;
+            if forget || !run?.active {
+                context.require(
+                    yes,
+                    &format!("Delete run `{id}`, with its log and its files?"),
+                    "-y",
+                )?;
+            }
+            runs.remove_run(&id, forget).await?;
+            Ok(context.result(&json!({"id": id}), || format!("run `{id}` is deleted")))
+        }
+    }
+}

@@ -1,0 +1,678 @@
+//! The real watcher against clusters in memory, under seeded schedules of faults and kills.
+//!
+//! Each call takes time before and after its effect, so a kill or a lost reply can come between any two steps.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fastrand::Rng;
+use raylift_core::api::{
+    AttemptOutcome, Error, ErrorCode, ErrorKind, Result, Run, RunDownload, RunOptions, RunState,
+};
+use raylift_core::run::{
+    Budget, Interruption, Outcome, Place, Record, Stage, StoredFiles, Try, TryEnd, try_id,
+};
+use raylift_sys::lock;
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::watcher::{Head, Look, Watcher, World};
+
+/// After this, nothing more goes wrong.
+const FAULTS_UNTIL_S: u64 = 1500;
+const TICK_S: u64 = 10;
+
+/// What a place's autoscaler does with the results.
+#[derive(Clone, Copy, PartialEq)]
+enum Keeper {
+    Bucket,
+    StoppedHead,
+}
+
+struct SimCluster {
+    keeper: Keeper,
+    head: Head,
+    /// Workers outlive a lost head.
+    has_machines: bool,
+    has_ray: bool,
+    /// The budget and the first try's number, once the job is handed over.
+    terms: Option<(Budget, u32)>,
+    /// Each with the time of its end.
+    tries: Vec<(Try, u64)>,
+    watched_at: u64,
+    on_disk: Option<Outcome>,
+    in_bucket: Option<Outcome>,
+    on_client: Option<Outcome>,
+}
+
+struct State {
+    rng: Rng,
+    record: Record,
+    log: Vec<u8>,
+    request: Option<Interruption>,
+    clusters: BTreeMap<u32, SimCluster>,
+    offline_until: u64,
+    /// By place.
+    full_until: [u64; 2],
+    /// A success has reached the record, the client or a bucket.
+    success_is_stored: bool,
+}
+
+struct Sim {
+    start: Instant,
+    state: Mutex<State>,
+    requested: Notify,
+}
+
+fn log_of(id: &str) -> String {
+    format!("<{id} begins, {id} ends>")
+}
+
+fn outage() -> Error {
+    Error::new(ErrorKind::Transient, "no answer")
+}
+
+fn has_succeeded(outcome: &Outcome) -> bool {
+    outcome
+        .tries
+        .iter()
+        .any(|it| it.end == Some(TryEnd::Succeeded))
+}
+
+impl SimCluster {
+    fn tries(&self) -> Vec<Try> {
+        self.tries.iter().map(|(one, _)| one.clone()).collect()
+    }
+
+    fn is_running_a_job(&self) -> bool {
+        self.head == Head::Running
+            && self.has_ray
+            && self.tries.iter().any(|(one, _)| one.end.is_none())
+    }
+
+    fn ask_ray(&self) -> Result<Vec<Try>> {
+        match (&self.head, self.has_ray) {
+            (Head::Running, true) => Ok(self.tries()),
+            (Head::Running, false) => Err(outage().with_code(ErrorCode::RayNotRunning)),
+            _ => Err(outage()),
+        }
+    }
+
+    fn end_job(&mut self, end: TryEnd) {
+        if let Some((one, _)) = self.tries.last_mut().filter(|(one, _)| one.end.is_none()) {
+            one.end = Some(end);
+            one.exit_code = Some(if end == TryEnd::Succeeded { 0 } else { 3 });
+        }
+    }
+
+    fn collect(&mut self, interruption: Option<Interruption>, time: u64) -> Option<Outcome> {
+        if !self.has_ray {
+            return Some(Outcome::bare(
+                interruption.unwrap_or(Interruption::Lost("Ray has ended".into())),
+                time,
+            ));
+        }
+        let is_settled = self
+            .terms
+            .is_some_and(|(budget, _)| budget.is_settled(&self.tries()));
+        if !is_settled {
+            interruption.as_ref()?;
+            self.end_job(TryEnd::Stopped);
+        }
+        let was_stopped = self
+            .tries
+            .iter()
+            .any(|(one, _)| one.end == Some(TryEnd::Stopped));
+        Some(Outcome {
+            tries: self.tries(),
+            interruption: interruption.filter(|_| was_stopped || !is_settled),
+            logs: self
+                .tries
+                .iter()
+                .map(|(one, _)| (one.id.clone(), log_of(&one.id)))
+                .collect(),
+            files: Some(StoredFiles::default()),
+            cost: None,
+            time,
+        })
+    }
+}
+
+impl State {
+    fn submit(&mut self, launch: u32, now: u64) {
+        assert!(
+            !self.success_is_stored,
+            "a job is run again after its success was stored"
+        );
+        for (number, cluster) in &self.clusters {
+            assert!(
+                *number == launch || !cluster.has_machines,
+                "launch {number} still has machines"
+            );
+            assert!(!cluster.is_running_a_job(), "two attempts overlap");
+        }
+        let (ends_at, cluster) = (
+            now + self.rng.u64(1..120),
+            self.clusters.get_mut(&launch).unwrap(),
+        );
+        let id = try_id("job", cluster.terms.unwrap().1 + cluster.tries.len() as u32);
+        cluster.tries.push((
+            Try {
+                id,
+                ..Try::default()
+            },
+            ends_at,
+        ));
+    }
+
+    fn retry_if_due(&mut self, launch: u32, now: u64) {
+        let cluster = &self.clusters[&launch];
+        if cluster.ask_ray().is_ok_and(|tries| {
+            cluster
+                .terms
+                .is_some_and(|(budget, _)| budget.allows_another(&tries))
+        }) {
+            self.submit(launch, now);
+        }
+    }
+
+    fn run_autoscaler(&mut self, launch: u32, now: u64) {
+        let cluster = &self.clusters[&launch];
+        if cluster.head != Head::Running || cluster.terms.is_none() || now < cluster.watched_at + 30
+        {
+            return;
+        }
+        self.retry_if_due(launch, now);
+        let is_late = self
+            .record
+            .deadline()
+            .is_some_and(|deadline| now >= deadline);
+        let cluster = self.clusters.get_mut(&launch).unwrap();
+        if cluster.on_disk.is_none() {
+            cluster.on_disk = cluster.collect(is_late.then_some(Interruption::TimedOut), now);
+        } else if cluster.keeper == Keeper::StoppedHead {
+            (cluster.head, cluster.has_ray) = (Head::Parked, false);
+        } else {
+            self.success_is_stored |= cluster.on_disk.as_ref().is_some_and(has_succeeded);
+            cluster.in_bucket = cluster.on_disk.take();
+            (cluster.head, cluster.has_machines) =
+                (Head::Gone("it has removed itself".into()), false);
+        }
+        // A stopped disk is safe too.
+        self.success_is_stored |=
+            cluster.head == Head::Parked && cluster.on_disk.as_ref().is_some_and(has_succeeded);
+    }
+
+    fn tick(&mut self, now: u64) {
+        let fault = if now < FAULTS_UNTIL_S {
+            self.rng.u32(0..100)
+        } else {
+            100
+        };
+        match fault {
+            0..3 => self.offline_until = now + self.rng.u64(1..200),
+            3..6 => self.full_until[self.rng.usize(0..2)] = now + self.rng.u64(1..300),
+            _ => {}
+        }
+        let Some((&launch, cluster)) = self.clusters.iter_mut().next_back() else {
+            return;
+        };
+        let is_exposed = cluster.head == Head::Running && cluster.on_disk.is_none();
+        match fault {
+            6..10 if is_exposed => cluster.head = Head::Gone("it was preempted".into()),
+            10..12 if is_exposed => cluster.has_ray = false,
+            12..15 if cluster.is_running_a_job() => cluster.end_job(TryEnd::WorkerLost),
+            15 if cluster.is_running_a_job() => cluster.end_job(TryEnd::DriverLost),
+            _ if cluster.is_running_a_job()
+                && cluster.tries.last().is_some_and(|(_, end)| now >= *end) =>
+            {
+                cluster.end_job(if self.rng.u8(0..4) == 0 {
+                    TryEnd::Failed
+                } else {
+                    TryEnd::Succeeded
+                });
+            }
+            _ => {}
+        }
+        self.run_autoscaler(launch, now);
+    }
+}
+
+impl Sim {
+    async fn pass_time(&self) -> Result<()> {
+        let ms = lock(&self.state).rng.u64(0..1500);
+        sleep(Duration::from_millis(ms)).await;
+        let (state, now) = (&mut *lock(&self.state), self.now());
+        match now < state.offline_until || (now < FAULTS_UNTIL_S && state.rng.u8(0..25) == 0) {
+            true => Err(outage()),
+            false => Ok(()),
+        }
+    }
+
+    async fn call<T>(&self, effect: impl FnOnce(&mut State, u64) -> Result<T>) -> Result<T> {
+        self.pass_time().await?;
+        let result = effect(&mut lock(&self.state), self.now());
+        self.pass_time().await.and(result)
+    }
+
+    async fn on_cluster<T>(
+        &self,
+        record: &Record,
+        effect: impl FnOnce(&mut SimCluster, u64) -> Result<T>,
+    ) -> Result<T> {
+        self.call(|state, now| effect(state.clusters.get_mut(&record.launch.number).unwrap(), now))
+            .await
+    }
+
+    fn keep_on_client(&self, record: &Record, outcome: Option<Outcome>) -> Option<Outcome> {
+        let state = &mut *lock(&self.state);
+        state.success_is_stored |= outcome.as_ref().is_some_and(has_succeeded);
+        state
+            .clusters
+            .get_mut(&record.launch.number)
+            .unwrap()
+            .on_client
+            .clone_from(&outcome);
+        outcome
+    }
+}
+
+#[async_trait]
+impl World for Sim {
+    fn now(&self) -> u64 {
+        self.start.elapsed().as_secs()
+    }
+
+    fn store(&self, record: &Record) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        assert!(
+            !state.record.run.state.is_final() || state.record.run.state == record.run.state,
+            "a final state has changed"
+        );
+        state.success_is_stored |= record
+            .run
+            .attempts
+            .iter()
+            .any(|it| it.outcome == Some(AttemptOutcome::Succeeded));
+        state.record = record.clone();
+        Ok(())
+    }
+
+    fn request(&self) -> Option<Interruption> {
+        lock(&self.state).request.clone()
+    }
+
+    async fn wait(&self, time: Duration) {
+        if self.request().is_none() {
+            let _ = timeout(time, self.requested.notified()).await;
+        }
+    }
+
+    fn log_size(&self) -> u64 {
+        lock(&self.state).log.len() as u64
+    }
+
+    fn append_log(&self, text: &[u8], _: bool) -> Result<bool> {
+        lock(&self.state).log.extend(text);
+        Ok(true)
+    }
+
+    async fn launch(&self, record: &Record) -> Result<()> {
+        let launch = &record.launch;
+        let new = |now| SimCluster {
+            keeper: [Keeper::StoppedHead, Keeper::Bucket][launch.place],
+            head: Head::Gone("it is not there".into()),
+            has_machines: false,
+            has_ray: false,
+            terms: None,
+            tries: Vec::new(),
+            watched_at: now,
+            on_disk: None,
+            in_bucket: None,
+            on_client: None,
+        };
+        self.call(|state, now| Ok(_ = state.clusters.entry(launch.number).or_insert(new(now))))
+            .await?;
+        let create = self.call(|state, now| {
+            let (is_full, cluster) = (
+                now < state.full_until[launch.place],
+                state.clusters.get_mut(&launch.number).unwrap(),
+            );
+            // A launch that is refused may have got some of its machines.
+            cluster.has_machines = true;
+            if is_full {
+                return Err(Error::new(ErrorKind::NoCapacity, "sold out"));
+            }
+            (cluster.head, cluster.has_ray) = (Head::Running, true);
+            Ok(())
+        });
+        create.await?;
+        sleep(Duration::from_secs(15)).await;
+        let died = || Error::new(ErrorKind::NodeFailed, "the head has died");
+        self.on_cluster(record, |cluster, _| {
+            (cluster.head == Head::Running)
+                .then_some(())
+                .ok_or_else(died)
+        })
+        .await
+    }
+
+    fn may_have_created(&self, record: &Record) -> bool {
+        lock(&self.state)
+            .clusters
+            .contains_key(&record.launch.number)
+    }
+
+    async fn look(&self, record: &Record) -> Result<Look> {
+        if !self.may_have_created(record) {
+            return Err(outage());
+        }
+        self.on_cluster(record, |cluster, _| {
+            Ok(Look {
+                head: cluster.head.clone(),
+                hourly: Some(1.0),
+                queued: None,
+            })
+        })
+        .await
+    }
+
+    fn look_interval(&self, _: Duration) -> Duration {
+        Duration::from_secs(15)
+    }
+
+    async fn submit(&self, record: &Record) -> Result<()> {
+        let launch = &record.launch;
+        let hand_over = |cluster: &mut SimCluster, now| {
+            cluster.ask_ray()?;
+            (cluster.terms, cluster.watched_at) = (Some((launch.budget, launch.first_try)), now);
+            Ok(())
+        };
+        self.on_cluster(record, hand_over).await?;
+        self.call(|state, now| {
+            if state.clusters[&launch.number].ask_ray()?.is_empty() {
+                state.submit(launch.number, now);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn tries(&self, record: &Record, retries: bool) -> Result<Vec<Try>> {
+        self.call(|state, now| {
+            if retries {
+                state.retry_if_due(record.launch.number, now);
+            }
+            state.clusters[&record.launch.number].ask_ray()
+        })
+        .await
+    }
+
+    async fn follow(
+        &self,
+        record: &Record,
+        id: &str,
+        on_text: &mut (dyn for<'a> FnMut(&'a str) + Send),
+    ) -> Result<()> {
+        let log = log_of(id);
+        let mut parts = [&log[..log.len() / 2], &log[log.len() / 2..]];
+        loop {
+            let tries = self
+                .on_cluster(record, |cluster, _| cluster.ask_ray())
+                .await?;
+            on_text(std::mem::take(&mut parts[0]));
+            if tries.iter().any(|one| one.id == id && one.end.is_some()) {
+                on_text(parts[1]);
+                return Ok(());
+            }
+            sleep(Duration::from_secs(TICK_S)).await;
+        }
+    }
+
+    async fn keep_watch(&self, record: &Record) -> Infallible {
+        loop {
+            let _ = self
+                .on_cluster(record, |cluster, now| Ok(cluster.watched_at = now))
+                .await;
+            sleep(Duration::from_secs(TICK_S)).await;
+        }
+    }
+
+    async fn fetch_outcome(&self, record: &Record, head: &Head) -> Result<Option<Outcome>> {
+        let fetch = |cluster: &mut SimCluster, now| match head {
+            _ if cluster.on_client.is_some() => Ok(cluster.on_client.clone()),
+            Head::Running if cluster.head == Head::Running => Ok(cluster.on_disk.clone()),
+            Head::Running => Err(outage()),
+            Head::Parked => {
+                (cluster.head, cluster.watched_at) = (Head::Running, now + 90);
+                Ok(None)
+            }
+            _ => Ok(cluster.in_bucket.clone()),
+        };
+        let outcome = self.on_cluster(record, fetch).await?;
+        Ok(self.keep_on_client(record, outcome))
+    }
+
+    async fn collect(
+        &self,
+        record: &Record,
+        interruption: Option<Interruption>,
+        _: bool,
+    ) -> Result<Option<Outcome>> {
+        let collect = |cluster: &mut SimCluster, now| match cluster.head {
+            Head::Running => Ok(cluster.collect(interruption, now)),
+            _ => Err(outage()),
+        };
+        let outcome = self.on_cluster(record, collect).await?;
+        Ok(self.keep_on_client(record, outcome))
+    }
+
+    async fn remove(&self, record: &Record) -> Result<bool> {
+        self.on_cluster(record, |cluster, _| {
+            Ok(cluster.head = Head::Gone("it is removed".into()))
+        })
+        .await?;
+        self.on_cluster(record, |cluster, _| Ok(cluster.has_machines = false))
+            .await
+            .map(|()| true)
+    }
+}
+
+fn new_record(rng: &mut Rng) -> Record {
+    let options = RunOptions {
+        max_retries: rng.u32(0..3),
+        max_recoveries: [1, 10, 10][rng.usize(0..3)],
+        timeout_s: (rng.u8(0..6) == 0).then(|| rng.u32(10..600)),
+        capacity_timeout_s: [100, 3600, 3600][rng.usize(0..3)],
+        keep_on_failure_s: [0, 100][rng.usize(0..2)],
+        ..RunOptions::default()
+    };
+    let place = |file: &str| Place {
+        file: file.into(),
+        cluster: "c".into(),
+        is_priced: true,
+        keeps_outcome: true,
+        ..Place::default()
+    };
+    let run = Run {
+        id: "0123456789".into(),
+        download: Some(RunDownload::default()),
+        ..Run::default()
+    };
+    Record::new(
+        run,
+        options,
+        ["first", "second"]
+            .map(place)
+            .into_iter()
+            .take(rng.usize(1..=2))
+            .collect(),
+    )
+}
+
+/// Starts a watcher from the stored record again and again. Returns how many were killed.
+async fn watch_to_the_end(sim: &Sim, mut rng: Rng) -> u32 {
+    for kills in 0.. {
+        let stored = serde_json::from_value(json!(lock(&sim.state).record)).unwrap();
+        let life = if sim.now() < FAULTS_UNTIL_S {
+            rng.u64(1..150_000)
+        } else {
+            40_000_000
+        };
+        if let Ok(ended) = timeout(
+            Duration::from_millis(life),
+            Watcher::new(sim, stored).watch(|_, _| false),
+        )
+        .await
+        {
+            ended.unwrap();
+            return kills;
+        }
+        assert!(
+            sim.now() < 40_000,
+            "the run does not end: {:?}",
+            lock(&sim.state).record
+        );
+        sleep(Duration::from_secs([0, 0, 5, 400][rng.usize(0..4)])).await;
+    }
+    unreachable!()
+}
+
+fn check_end(state: &State) {
+    let (record, run) = (&state.record, &state.record.run);
+    let tries: Vec<_> = state
+        .clusters
+        .values()
+        .flat_map(SimCluster::tries)
+        .collect();
+    let count = |end| tries.iter().filter(|one| one.end == Some(end)).count() as u32;
+    assert!(record.stage == Stage::Done && run.removed && !run.active);
+    assert!(
+        state.clusters.values().all(|cluster| !cluster.has_machines),
+        "a machine has leaked"
+    );
+    match (run.state, run.exit_code) {
+        (RunState::Succeeded, code) => assert!(code == Some(0) && count(TryEnd::Succeeded) > 0),
+        (RunState::Cancelled, _) => assert!(state.request.is_some()),
+        (RunState::Failed, Some(code)) => {
+            let lost = run
+                .attempts
+                .iter()
+                .filter(|it| it.outcome == Some(AttemptOutcome::MachinesLost))
+                .count() as u32;
+            assert!(
+                code == 3
+                    && (count(TryEnd::Failed) > record.options.max_retries
+                        || lost > record.options.max_recoveries)
+            );
+        }
+        (RunState::Failed, None) => assert!(run.failure.is_some()),
+        (other, _) => panic!("it has ended as {other:?}"),
+    }
+    assert!(
+        !state.success_is_stored || run.state == RunState::Succeeded,
+        "a stored success is lost"
+    );
+    let has_files = state.clusters.values().any(|it| {
+        it.in_bucket
+            .iter()
+            .chain(&it.on_client)
+            .any(|it| it.files.is_some())
+    });
+    assert!(
+        !has_files || run.download.as_ref().unwrap().stored,
+        "stored files are lost"
+    );
+    let log = String::from_utf8_lossy(&state.log);
+    for attempt in &run.attempts {
+        assert!(attempt.outcome.is_some() && attempt.ended.is_some() && attempt.reason.is_some());
+        let Some(id) = &attempt.job else { continue };
+        assert!(tries.iter().any(|one| one.id == *id), "`{id}` never ran");
+        assert!(
+            !attempt.log_is_complete || log.matches(&log_of(id)).count() == 1,
+            "`{id}` in {log}"
+        );
+    }
+}
+
+async fn simulate(seed: u64) -> (Record, u32) {
+    let mut rng = Rng::with_seed(seed);
+    let cancel_at = (rng.u8(0..8) == 0).then(|| rng.u64(0..400));
+    let state = State {
+        record: new_record(&mut rng),
+        full_until: [0; 2].map(|_| [0, 0, 200][rng.usize(0..3)]),
+        rng: rng.fork(),
+        log: Vec::new(),
+        request: None,
+        clusters: BTreeMap::new(),
+        offline_until: 0,
+        success_is_stored: false,
+    };
+    let sim = Sim {
+        start: Instant::now(),
+        state: Mutex::new(state),
+        requested: Notify::new(),
+    };
+    let world = async {
+        loop {
+            sleep(Duration::from_secs(TICK_S)).await;
+            let (state, now) = (&mut *lock(&sim.state), sim.now());
+            state.tick(now);
+            if cancel_at.is_some_and(|at| now >= at)
+                && state.request.replace(Interruption::Cancelled).is_none()
+            {
+                sim.requested.notify_waiters();
+            }
+        }
+    };
+    let kills = tokio::select! {
+        biased;
+        () = world => unreachable!(),
+        kills = watch_to_the_end(&sim, rng) => kills,
+    };
+    let state = lock(&sim.state);
+    check_end(&state);
+    (state.record.clone(), kills)
+}
+
+#[test]
+fn every_run_ends_truly_under_a_thousand_schedules_of_faults_and_kills() {
+    let (mut ends, mut kills) = (BTreeMap::<String, u32>::new(), 0);
+    for seed in 0..1000 {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap();
+        let ended = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            runtime.block_on(simulate(seed))
+        }));
+        let (record, killed) = ended.unwrap_or_else(|_| panic!("with the seed {seed}"));
+        let outcomes = record
+            .run
+            .attempts
+            .iter()
+            .map(|attempt| json!(attempt.outcome));
+        outcomes
+            .chain([json!([record.run.state])])
+            .for_each(|end| *ends.entry(end.to_string()).or_default() += 1);
+        kills += killed;
+    }
+    // Schedules that were too gentle would show nothing.
+    for end in ["succeeded", "failed", "cancelled"] {
+        assert!(ends[&json!([end]).to_string()] >= 30, "{ends:?}");
+    }
+    for end in [
+        "machines_lost",
+        "no_capacity",
+        "unreachable",
+        "limit_reached",
+    ] {
+        assert!(ends[&json!(end).to_string()] >= 20, "{ends:?}");
+    }
+    assert!(kills >= 1000, "{kills}");
+}

@@ -1,0 +1,83 @@
+//! Choosing what keeps a job's results while the client is away.
+
+use std::path::PathBuf;
+
+use raylift_core::api::{Error, ErrorKind, Result, RunOptions};
+use raylift_core::config::controller::Autoscaler;
+
+use crate::backend::Backend;
+use crate::cluster::Cluster;
+use crate::results::Storage;
+
+fn why_head_cannot_stop(cluster: &Cluster) -> Option<String> {
+    let of_head = cluster
+        .location
+        .spec
+        .prepared_data("head_cannot_stop")
+        .as_str();
+    let of_provider = cluster
+        .check_can_suspend()
+        .err()
+        .map(|error| error.message.clone());
+    of_provider.or(of_head.map(|why| cluster.reporter.clean(why)))
+}
+
+fn on_head(cluster: &Cluster, options: &RunOptions) -> Result<Storage> {
+    let has_own_hosts = !cluster.location.capabilities.grants.ssh_hosts().is_empty();
+    if has_own_hosts || !cluster.location.manifest().requests.gateways.is_empty() {
+        return Ok(Storage::HostDisk);
+    }
+    Ok(match (&options.bucket, why_head_cannot_stop(cluster)) {
+        (Some(url), _) => Storage::Bucket(url.clone()),
+        _ if options.discard_results => Storage::Nowhere,
+        (None, None) => Storage::StoppedHead,
+        (None, Some(_)) if !cluster.is_billed() => Storage::RunningHead,
+        (None, Some(why)) => {
+            let message = format!(
+                "nothing would keep the results if the job ended while this machine is away, since the head of `{}` cannot be stopped with its disk: {why}",
+                cluster.name()
+            );
+            let hint = "name a bucket with `--bucket`, use a head that can be stopped, run it through a server, or accept the loss with `--discard-results`";
+            return Err(Error::new(ErrorKind::Usage, message).hint(hint));
+        }
+    })
+}
+
+/// `results` is the place for them in the run's own directory. It fails for a run that this cluster cannot do.
+pub(super) fn choose(backend: &Backend, options: &RunOptions, results: PathBuf) -> Result<Storage> {
+    let cluster = match backend {
+        Backend::Machines(cluster) if cluster.autoscaler() != Autoscaler::Off => cluster,
+        Backend::Managed(cluster) if !options.download.is_empty() => {
+            let message = format!(
+                "`--download` needs access to the nodes, and `{}` gives none",
+                cluster.provider()
+            );
+            return Err(Error::new(ErrorKind::Usage, message)
+                .hint("have the job write its results to shared storage"));
+        }
+        _ if options.detach && !backend.is_hosted() => {
+            return backend
+                .with_controller("`--detach`")
+                .map(|_| Storage::Cluster);
+        }
+        _ => return Ok(Storage::Cluster),
+    };
+    match cluster.autoscaler() {
+        Autoscaler::Head => on_head(cluster, options),
+        _ => Ok(Storage::RunDirectory(results)),
+    }
+}
+
+/// For the plan. None where nothing depends on the client being awake.
+pub(super) fn describe(backend: &Backend, storage: &Storage) -> Option<String> {
+    let then = match storage {
+        _ if backend.is_hosted() || backend.is_local() => return None,
+        Storage::RunDirectory(_) | Storage::Cluster => "the cluster keeps running until this machine is back".into(),
+        Storage::Bucket(url) => format!("its results are stored in `{url}`, and the cluster is removed"),
+        Storage::HostDisk => "its results stay in the home directory there, and the cluster is removed".into(),
+        Storage::StoppedHead => "the workers are removed, and the head is stopped with the results on its disk; the next raylift command collects them and deletes the head".into(),
+        Storage::RunningHead => "the workers are removed, and the head keeps the results for 24 hours".into(),
+        Storage::Nowhere => "the cluster is removed with its results".to_owned(),
+    };
+    Some(format!("if this machine is away when the job ends, {then}"))
+}

@@ -1,0 +1,95 @@
+//! Runs, which the server watches and keeps the records of.
+
+use std::sync::{Arc, Mutex};
+
+use axum::response::Response;
+use raylift_core::api::server::{Named, Page};
+use raylift_core::api::{Event, Run, RunCursor, RunOutput, RunRequest, RunStarted};
+use raylift_runtime::{NewRun, Runs};
+use raylift_sys::{Reporter, files, lock};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::guard::Call;
+use super::io::{ApiResult, Json, Paging, Query, send_file};
+
+pub(super) async fn start(
+    call: Call,
+    Json(request): Json<RunRequest>,
+) -> ApiResult<Json<RunStarted>> {
+    let (tenant, events) = (call.tenant()?, Arc::new(Mutex::new(Vec::new())));
+    let sink = events.clone();
+    let reporter = Reporter::new(Box::new(move |event| {
+        lock(&sink).extend((!matches!(event, Event::Trace { .. })).then(|| event.clone()));
+    }));
+    let (_turn, service) = (tenant.stream()?, tenant.runtime.service(reporter));
+    let env = service.env().clone();
+    let new = files::in_background(move || NewRun::received(&env, request)).await?;
+    let run = service.start_run(new, None).await?;
+    call.note(run.as_ref().map_or("only a plan".into(), |run| {
+        format!("run `{}` on `{}`", run.id, run.name)
+    }));
+    let events = std::mem::take(&mut *lock(&events));
+    Ok(Json(RunStarted { run, events }))
+}
+
+pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Run>>> {
+    let runs = call.tenant()?.service().list_runs().await?;
+    Ok(Json(paging.of(runs, |run| {
+        format!("{:012}-{}", run.created, run.id)
+    })?))
+}
+
+pub(super) async fn show(call: Call, (): ()) -> ApiResult<Json<Run>> {
+    Ok(Json(call.tenant()?.service().run(call.param("run")).await?))
+}
+
+pub(super) async fn output(
+    call: Call,
+    Query(from): Query<RunCursor>,
+) -> ApiResult<Json<RunOutput>> {
+    Ok(Json(
+        call.tenant()?
+            .service()
+            .run_output(call.param("run"), from)
+            .await?,
+    ))
+}
+
+pub(super) async fn cancel(call: Call, (): ()) -> ApiResult<Json<Run>> {
+    Ok(Json(
+        call.tenant()?
+            .service()
+            .cancel_run(call.param("run"))
+            .await?,
+    ))
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(super) struct Removing {
+    /// Also for a run that is not over. Its cluster is left as it is.
+    forget: bool,
+}
+
+pub(super) async fn remove(
+    call: Call,
+    Query(Removing { forget }): Query<Removing>,
+) -> ApiResult<Json<Named>> {
+    call.tenant()?
+        .service()
+        .remove_run(call.param("run"), forget)
+        .await?;
+    Ok(Json(Named {
+        name: call.param("run").into(),
+    }))
+}
+
+pub(super) async fn files(call: Call, (): ()) -> ApiResult<Response> {
+    let tenant = call.tenant()?;
+    let (turn, file) = (
+        tenant.stream()?,
+        tenant.service().run_files(call.param("run"))?,
+    );
+    send_file(file, turn)
+}
