@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use raylift_core::api::{Error, ErrorKind, Question, QuestionKind, Result};
 use raylift_core::shell::quote;
-use raylift_runtime::{Confirm, LocalService, Runs, Service};
+use raylift_runtime::{Confirm, LocalRuns, LocalService, Runs, Service};
 use raylift_sys::{Reporter, UserScope};
 use serde::Serialize;
 use serde_json::Value;
@@ -26,6 +26,9 @@ pub(crate) struct Context {
     pub(crate) reporter: Reporter,
     /// For what is done from this machine even while the user is logged in to a server.
     pub(crate) local: LocalService,
+    pub(crate) local_runs: LocalRuns,
+    /// The runs that had no watcher until this command began.
+    pub(crate) resumed_runs: Vec<String>,
     pub(crate) progress: Arc<Progress>,
     pub(crate) json: bool,
     pub(crate) quiet_failure: bool,
@@ -63,6 +66,8 @@ impl Context {
         Ok(Self {
             user: local.env().local()?.clone(),
             reporter,
+            local_runs: LocalRuns::of(&local),
+            resumed_runs: Vec::new(),
             local,
             progress,
             json: global.json,
@@ -100,7 +105,7 @@ impl Context {
     pub(crate) fn runs(&self) -> Result<&dyn Runs> {
         Ok(self
             .server()?
-            .map_or(&self.local as &dyn Runs, |server| server))
+            .map_or(&self.local_runs as &dyn Runs, |server| server))
     }
 
     /// None for a user who works from this machine.

@@ -55,7 +55,7 @@ fn watch(id: &str) -> ExitCode {
     let run = || {
         let (env, reporter) = (environment::environment()?, raylift_sys::Reporter::silent());
         let service = raylift_runtime::LocalService::for_user(env, context::BUILTINS, reporter)?;
-        runtime()?.block_on(service.watch_unattended(id))
+        runtime()?.block_on(raylift_runtime::LocalRuns::of(&service).watch_unattended(id))
     };
     run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
@@ -109,13 +109,11 @@ fn main() -> ExitCode {
         } else {
             runtime()
         }?;
-        let context = Context::new(&global, events)?;
-        if let Err(error) = runtime.block_on(context.local.resume_runs()) {
-            context.reporter.warn(
-                format!("cannot go on with this machine's runs: {error}"),
-                None,
-            );
-        }
+        let mut context = Context::new(&global, events)?;
+        let resumed = runtime.block_on(context.local_runs.resume_runs());
+        let resumed =
+            resumed.map_err(|error| error.context("cannot go on with this machine's runs"));
+        context.resumed_runs = context.reporter.tolerate(resumed).unwrap_or_default();
         let outcome = runtime.block_on(command.run(&context));
         context.progress.finish();
         // A question may still be waiting for its answer.

@@ -15,6 +15,15 @@ pub struct Price {
     pub on_demand: Option<f64>,
 }
 
+impl Price {
+    pub fn in_file(config: &Config, node_type: &str) -> Self {
+        Self {
+            hourly: config.raylift.prices.get(node_type).copied(),
+            on_demand: config.raylift.on_demand_prices.get(node_type).copied(),
+        }
+    }
+}
+
 /// The prices that a plugin has looked up.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

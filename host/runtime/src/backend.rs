@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use raylift_core::api::{
     DownRequest, Error, ErrorKind, Removal, Result, Status, Summary, UpRequest,
 };
@@ -199,47 +200,53 @@ impl Backend {
         Ok(())
     }
 
-    pub(crate) async fn up(
-        &self,
-        request: &UpRequest,
-        confirm: Option<&Confirm>,
-    ) -> Result<Summary> {
-        let launch = async {
-            self.refuse_if_moved().await?;
-            match self {
-                Self::Machines(cluster) => {
-                    Box::pin(reconcile::up::up(cluster, request, confirm)).await
+    pub(crate) fn up<'a>(
+        &'a self,
+        request: &'a UpRequest,
+        confirm: Option<&'a Confirm>,
+    ) -> BoxFuture<'a, Result<Summary>> {
+        Box::pin(async move {
+            let launch = async {
+                self.refuse_if_moved().await?;
+                match self {
+                    Self::Machines(cluster) => {
+                        Box::pin(reconcile::up::up(cluster, request, confirm)).await
+                    }
+                    Self::Managed(cluster) => Box::pin(managed_up(cluster, request, confirm)).await,
                 }
-                Self::Managed(cluster) => Box::pin(managed_up(cluster, request, confirm)).await,
+            };
+            let summary = launch.await;
+            // What `prepare` has started is of no use without a node.
+            if summary.is_err()
+                && !request.dry_run
+                && self.spec().is_volatile()
+                && !self.exists().await.unwrap_or(true)
+            {
+                either!(self, cluster => cluster.reporter.tolerate(cluster.location.capabilities.clear_trees().await));
             }
-        };
-        let summary = launch.await;
-        // What `prepare` has started is of no use without a node.
-        if summary.is_err()
-            && !request.dry_run
-            && self.spec().is_volatile()
-            && !self.exists().await.unwrap_or(true)
-        {
-            either!(self, cluster => cluster.reporter.tolerate(cluster.location.capabilities.clear_trees().await));
-        }
-        summary
+            summary
+        })
     }
 
-    pub(crate) async fn down(
-        &self,
-        request: &DownRequest,
-        confirm: Option<&Confirm>,
-    ) -> Result<Removal> {
-        if let Some(run_id) = &request.made_for {
-            self.require_made_for(run_id).await?;
-        }
-        if request.unless_busy {
-            self.require_idle(request.own_job.as_deref()).await?;
-        }
-        match self {
-            Self::Machines(cluster) => Box::pin(teardown::down(cluster, request, confirm)).await,
-            Self::Managed(cluster) => Box::pin(managed_down(cluster, request, confirm)).await,
-        }
+    pub(crate) fn down<'a>(
+        &'a self,
+        request: &'a DownRequest,
+        confirm: Option<&'a Confirm>,
+    ) -> BoxFuture<'a, Result<Removal>> {
+        Box::pin(async move {
+            if let Some(run_id) = &request.made_for {
+                self.require_made_for(run_id).await?;
+            }
+            if request.unless_busy {
+                self.require_idle(request.own_job.as_deref()).await?;
+            }
+            match self {
+                Self::Machines(cluster) => {
+                    Box::pin(teardown::down(cluster, request, confirm)).await
+                }
+                Self::Managed(cluster) => Box::pin(managed_down(cluster, request, confirm)).await,
+            }
+        })
     }
 
     /// Fails with a conflict where the cluster exists, and was not made for this run.

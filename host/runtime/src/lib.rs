@@ -44,7 +44,7 @@ pub use self::machines::node::{Exec, Multiplexer, NodeHandle};
 pub use self::machines::nodes::Nodes;
 pub use self::machines::tunnel::ClientTunnel;
 pub use self::results::is_ray_gone;
-pub use self::runs::{NewRun, Runs, WATCH, WatchUntil, package_upload, unpack_files};
+pub use self::runs::{LocalRuns, NewRun, Runs, WATCH, WatchUntil, package_upload, unpack_files};
 pub use self::service::{
     ClusterService, Execution, LeftRunning, LocalCluster, LocalService, NodeAccess, Service,
 };

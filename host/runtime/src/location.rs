@@ -356,7 +356,7 @@ impl<P> Location<P> {
         let (config, quotes) = (&self.config, self.spec.quotes.as_ref());
         let policy = quotes.and(env.tenant()).map(|tenant| tenant.policy());
         let own = |name: &str| match &policy {
-            None => config.own_price(name),
+            None => Price::in_file(config, name),
             Some(policy) => {
                 let hourly = policy.hourly(self.manifest(), config, name);
                 Price {

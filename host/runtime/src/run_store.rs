@@ -295,7 +295,9 @@ mod tests {
         let recent: Vec<_> = (0..1002).map(|number| make(number, number)).collect();
         let (old, active) = (make(2000, KEPT_FOR_S + 1), make(2001, KEPT_FOR_S + 1));
         drop(active.try_lock().unwrap());
-        [&recent[1001], &old].map(|run| std::fs::write(run.files(), "").unwrap());
+        for run in [&recent[1001], &old] {
+            std::fs::write(run.files(), "").unwrap();
+        }
         store.expire(now).unwrap();
         let stays = [&recent[999], &recent[1000], &recent[1001], &old, &active]
             .map(|run| run.path.exists());

@@ -25,6 +25,7 @@ use crate::hosting::tasks::ControllerTasks;
 use crate::hosting::{AuditHook, Hosting};
 use crate::location::Connector;
 use crate::open::Opener;
+use crate::runs::LocalRuns;
 use crate::service::LocalService;
 use crate::spec::ClusterSpec;
 use crate::store::Store;
@@ -154,6 +155,11 @@ impl TenantRuntime {
         }
     }
 
+    /// For calls whose events nobody reads.
+    pub fn runs(&self) -> LocalRuns {
+        LocalRuns::of(&self.service(Reporter::silent()))
+    }
+
     pub fn env(&self) -> &Environment {
         &self.connector.env
     }
@@ -241,13 +247,13 @@ impl TenantRuntime {
         Ok(specs
             .into_iter()
             .flat_map(|spec| spec.uploads.into_values())
-            .chain(self.service(Reporter::silent()).uploads_of_runs()?)
+            .chain(self.runs().uploads_of_runs()?)
             .collect())
     }
 
     /// Drops what is kept of clusters that were removed long ago, and the records of old runs.
     pub async fn drop_old_records(&self) -> Result<()> {
-        self.service(Reporter::silent()).expire_runs().await?;
+        self.runs().expire_runs().await?;
         let Connector { env, store, .. } = self.connector.clone();
         files::in_background(move || {
             for ClusterSpec { config, plugin, .. } in store.drop_removed(REMOVED_KEPT)? {
@@ -286,7 +292,7 @@ impl TenantRuntime {
             }
             tokio::task::yield_now().await;
         }
-        if let Err(error) = self.service(Reporter::silent()).resume_runs().await {
+        if let Err(error) = self.runs().resume_runs().await {
             tracing::warn!("cannot resume the runs of {}: {error}", self.scope.name);
         }
     }

@@ -131,11 +131,14 @@ pub(crate) fn falls_back(cluster: &Cluster<Gcp>, node: &NodeConfig) -> bool {
 /// Why the head cannot be stopped with all that is on its disks.
 pub(crate) fn head_cannot_stop(cluster: &Cluster<Gcp>) -> Option<&'static str> {
     let head = &cluster.node_types.get(head_type(cluster))?.node_config;
-    let disks = head.get("disks").map_or(&[][..], crate::api::items);
+    let disks = head.get("disks").and_then(Value::as_array);
     if is_tpu(head) && is_spot(head) {
         Some("it is a spot TPU")
     } else {
-        let has_local_ssd = disks.iter().any(|disk| disk["type"] == "SCRATCH");
+        let has_local_ssd = disks
+            .into_iter()
+            .flatten()
+            .any(|disk| disk["type"] == "SCRATCH");
         has_local_ssd.then_some("it has a local SSD")
     }
 }

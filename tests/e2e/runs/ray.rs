@@ -40,6 +40,16 @@ fn the_hosts_disk_keeps_the_results_of_a_job_that_ends_while_the_laptop_is_off()
         });
         assert_eq!(hosts[0].take_trace(), "try try");
 
+        // It is too late to cancel, though nothing can tell yet.
+        hosts[0].set_plugged_in(false);
+        user.run(&format!("runs cancel {id} --no-wait")).ok();
+        until("it says what it waits for", || {
+            user.run(&format!("runs status {id}"))
+                .stdout
+                .contains("cannot be collected yet")
+        });
+        hosts[0].set_plugged_in(true);
+
         let run = user.run(&format!("runs wait {id} --json")).ok().json();
         assert_eq!(
             (outcomes(&run), &run["download"]["delivered"]),
@@ -87,5 +97,27 @@ fn a_rebooted_head_gives_a_new_attempt_and_a_mistyped_path_loses_nothing() {
         user.run(&format!("runs download {id} --to results --overwrite"))
             .ok();
         assert_eq!(user.sh("cat results/out/id").ok().stdout.trim(), id);
+        user.run(&format!("runs wait {id}")).exits(1);
+    });
+}
+
+#[test]
+fn the_log_is_saved_from_the_heads_disk_when_ray_dies_unwatched() {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+        let (hosts, user) = (Hosts::start(1), user());
+        user.describe(&hosts.ray_cluster("c"));
+        let id = detach(
+            &user,
+            "--max-recoveries 0",
+            "until [ -e ~/go ]; do sleep 0.1; done; echo late$((1+1)); touch ~/said; sleep 600",
+        );
+        kill_watcher(&user, &id);
+        hosts[0].root("touch /home/rig/go; until [ -e /home/rig/said ]; do sleep 0.1; done; pkill -KILL -x gcs_server");
+        // The first command after the watcher's absence already knows.
+        user.run(&format!("runs logs {id}")).ok().says("late2");
+        user.run(&format!("runs wait {id}"))
+            .exits(1)
+            .says("no recovery left");
+        assert!(!hosts[0].is_claimed());
     });
 }

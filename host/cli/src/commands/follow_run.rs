@@ -5,7 +5,7 @@ use std::time::Duration;
 use raylift_core::api::{
     AttemptOutcome, Error, ErrorKind, Result, Run, RunCursor, RunOutput, RunState,
 };
-use raylift_core::text::{count, quoted};
+use raylift_core::text::quoted;
 use raylift_remote::node::transfer::Downloaded;
 use raylift_runtime::JobDownload;
 use tokio::time::{Instant, sleep};
@@ -113,7 +113,7 @@ impl<'a> Follower<'a> {
                 Err(error) => return Err(error),
             }
             if is_local && checked.elapsed() >= CHECK_WATCHER_EVERY {
-                context.local.start_watcher(self.id).await?;
+                context.local_runs.start_watcher(self.id).await?;
                 checked = Instant::now();
             }
             sleep(Duration::from_millis(if is_local { 100 } else { 500 })).await;
@@ -128,46 +128,63 @@ pub(super) fn report(downloaded: &Downloaded) -> String {
     }
 }
 
-/// Copies the paths of `--download`. It fails where one of them has not arrived, and says how to get what is stored.
-pub(super) async fn deliver(context: &Context, run: &Run, wanted: &JobDownload) -> Result<()> {
+async fn copy(context: &Context, run: &Run, wanted: &JobDownload) -> Result<()> {
+    let again = format!(
+        "{} runs download {} {}",
+        context.program(),
+        run.id,
+        wanted.flags()
+    );
+    let downloaded = context.runs()?.download_run(&run.id, wanted).await;
+    let downloaded =
+        downloaded.map_err(|error| error.also_hint(&format!("`{again}` tries again")))?;
+    downloaded
+        .require_all()
+        .map_err(|error| error.hint(format!("`{again} --overwrite` replaces your version")))?;
+    context.progress.note(report(&downloaded).trim_end());
+    Ok(())
+}
+
+/// Copies the paths of `--download` to where they are `wanted`. Even without that, it fails where the record lacks
+/// some of them.
+pub(super) async fn deliver(
+    context: &Context,
+    run: &Run,
+    wanted: Option<&JobDownload>,
+) -> Result<()> {
+    let has_succeeded = run.state == RunState::Succeeded;
     let Some(download) = run
         .download
         .as_ref()
-        .filter(|it| it.stored || run.state == RunState::Succeeded)
+        .filter(|it| it.stored || has_succeeded)
     else {
         return Ok(());
     };
-    let again = format!("{} runs download {}", context.program(), run.id);
-    let downloaded = context.runs()?.download_run(&run.id, wanted).await;
-    let downloaded = downloaded.map_err(|error| match download.stored {
-        true => error.also_hint(&format!("`{again} {}` tries again", wanted.flags())),
-        false => error,
-    })?;
     download
         .lost
         .iter()
         .for_each(|loss| context.reporter.warn(loss, None));
-    let kept = |error: Error| {
-        error.hint(format!(
-            "`{again} {} --overwrite` replaces your version",
-            wanted.flags()
-        ))
-    };
-    downloaded.require_all().map_err(kept)?;
-    if download.missing.is_empty() {
-        context.progress.note(report(&downloaded).trim_end());
+    if let Some(wanted) = wanted.filter(|_| download.stored) {
+        copy(context, run, wanted).await?;
+    }
+    let lacks = |message: String| Error::new(ErrorKind::NotFound, message);
+    if !download.stored || download.incomplete {
+        return Err(lacks(format!(
+            "not all of the job's files at {} could be stored",
+            quoted(&download.paths)
+        )));
+    } else if download.missing.is_empty() {
         return Ok(());
     }
-    let (missing, copied) = (
-        quoted(&download.missing),
-        count(downloaded.copied.len(), "file"),
-    );
-    let error = Error::new(
-        ErrorKind::NotFound,
-        format!("the job wrote nothing at {missing} on any node; copied {copied}"),
-    );
-    Err(match run.state {
-        RunState::Succeeded => error.hint(format!("a path is not a pattern; `{again}` copies all that the job wrote in its `--working-dir`")),
-        _ => error,
+    let error = lacks(format!(
+        "the job wrote nothing at {} on any node",
+        quoted(&download.missing)
+    ));
+    let all = format!("{} runs download {}", context.program(), run.id);
+    Err(match has_succeeded {
+        true => error.hint(format!(
+            "a path is not a pattern; `{all}` copies all that the job wrote in its `--working-dir`"
+        )),
+        false => error,
     })
 }

@@ -171,9 +171,12 @@ async fn attend(
             } else {
                 WatchUntil::Ended
             };
-            context
-                .reporter
-                .tolerate(context.local.watch_run(id, reporter.clone(), until).await);
+            context.reporter.tolerate(
+                context
+                    .local_runs
+                    .watch_run(id, reporter.clone(), until)
+                    .await,
+            );
             is_watching.store(false, Ordering::Relaxed);
         }
         std::future::pending::<Infallible>().await
@@ -266,10 +269,7 @@ fn tell_of_cluster(context: &Context, run: &Run) -> Result<()> {
 
 /// Fails where the run has ended for another reason than the job's own exit, or has left something undone.
 async fn finish(context: &Context, run: &Run, download: Option<&JobDownload>) -> Result<()> {
-    let delivered = match download {
-        Some(wanted) => deliver(context, run, wanted).await,
-        None => Ok(()),
-    };
+    let delivered = deliver(context, run, download).await;
     let removed = tell_of_cluster(context, run);
     let (problems, mut errors) = ([delivered, removed], Vec::from_iter(run.failure.clone()));
     match problems {
@@ -322,7 +322,7 @@ pub(super) async fn run(context: &Context, args: RunArgs) -> Result<u8> {
     };
     context.progress.finish();
     if context.server()?.is_none() {
-        context.local.start_watcher(&id).await?;
+        context.local_runs.start_watcher(&id).await?;
     }
     let how = format!(
         "`{program} runs logs -f {id}` follows it, and `{program} runs cancel {id}` ends it"

@@ -7,12 +7,17 @@ use clap::Subcommand;
 use raylift_core::api::{Error, ErrorKind, Result, Run, RunCursor, RunState};
 use raylift_core::text::span;
 use raylift_runtime::JobDownload;
+use raylift_runtime::Runs;
+use raylift_sys::unix_time;
 use serde_json::json;
+use tokio::time::{Instant, sleep};
 
 use super::follow_run::{Follower, deliver, report};
 use super::{duration, unless_interrupted};
 use crate::context::Context;
 use crate::{output, render};
+
+const CATCHES_UP_WITHIN: Duration = Duration::from_secs(15);
 
 /// Look at runs, also after their clusters are gone
 #[derive(Subcommand)]
@@ -107,6 +112,41 @@ async fn until(context: &Context, id: &str, is_done: impl Fn(&Run) -> bool) -> R
     unless_interrupted(follow).await?.ok_or_else(interrupted)?
 }
 
+/// A run that had no watcher may have ended long ago, so its new one gets a moment to find out.
+async fn catch_up(context: &Context, only: Option<&String>) -> Result<()> {
+    let (since, deadline) = (
+        unix_time().saturating_sub(1),
+        Instant::now() + CATCHES_UP_WITHIN,
+    );
+    let is_local = context.server()?.is_none();
+    for id in context
+        .resumed_runs
+        .iter()
+        .filter(|id| is_local && only.is_none_or(|only| only == *id))
+    {
+        let is_stale = |run: Run| {
+            run.state == RunState::Running && run.checked < Some(since) && run.reason.is_none()
+        };
+        while context.local_runs.run(id).await.is_ok_and(is_stale) {
+            if Instant::now() >= deadline {
+                let message = format!(
+                    "run `{id}` had no watcher until now, and its record has not caught up yet"
+                );
+                context.reporter.warn(
+                    message,
+                    Some(&format!(
+                        "`{} runs wait {id}` waits for its end",
+                        context.program()
+                    )),
+                );
+                break;
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+    Ok(())
+}
+
 async fn wait(context: &Context, id: &str, limit: Option<Duration>) -> Result<u8> {
     let limit = limit.unwrap_or(Duration::MAX);
     let late = |_| {
@@ -120,17 +160,10 @@ async fn wait(context: &Context, id: &str, limit: Option<Duration>) -> Result<u8
         .map_err(late)??;
     context.progress.finish();
     // A server's record cannot say where files belong on this machine.
-    if let (Some(download), None) = (
-        run.download.as_ref().filter(|it| !it.delivered),
-        context.server()?,
-    ) {
-        match deliver(
-            context,
-            &run,
-            &JobDownload::new(&download.paths, &download.to, false)?,
-        )
-        .await
-        {
+    if let Some(download) = &run.download {
+        let wanted = JobDownload::new(&download.paths, &download.to, false)?;
+        let is_due = context.server()?.is_none() && !download.delivered;
+        match deliver(context, &run, is_due.then_some(&wanted)).await {
             Err(error) if run.state == RunState::Succeeded => return Err(error),
             delivered => drop(context.reporter.tolerate(delivered)),
         }
@@ -164,6 +197,15 @@ async fn logs(context: &Context, id: &str, follows: bool) -> Result<u8> {
 
 pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
     let runs = context.runs()?;
+    match &command {
+        RunsCommand::List => catch_up(context, None).await?,
+        RunsCommand::Status { id }
+        | RunsCommand::Logs { id, follow: false }
+        | RunsCommand::Download { id, .. } => {
+            catch_up(context, Some(id)).await?;
+        }
+        _ => {}
+    }
     match command {
         RunsCommand::List => {
             let all = runs.list_runs().await?;

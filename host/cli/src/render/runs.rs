@@ -80,19 +80,25 @@ pub(crate) fn incomplete_logs(run: &Run) -> Vec<String> {
 
 fn files(run: &Run) -> Option<String> {
     let download = run.download.as_ref()?;
-    let place = match (download.delivered, download.stored, run.state.is_final()) {
-        (true, ..) => "have been downloaded".to_owned(),
-        (_, true, _) => format!("are stored; `raylift runs download {}` copies them", run.id),
-        (.., true) => "could not be stored".to_owned(),
-        _ => "will be stored when the job ends".to_owned(),
-    };
-    let missing = (!download.missing.is_empty())
-        .then(|| format!("; the job wrote nothing at {}", quoted(&download.missing)));
-    Some(format!(
-        "The files at {} {place}{}",
+    let (paths, command) = (
         quoted(&download.paths),
-        missing.unwrap_or_default()
-    ))
+        format!("`raylift runs download {}`", run.id),
+    );
+    Some(match () {
+        () if !download.missing.is_empty() => {
+            format!(
+                "the job wrote nothing at {}; {command} copies what is stored",
+                quoted(&download.missing)
+            )
+        }
+        () if download.incomplete => {
+            format!("only part of {paths} is stored; {command} copies that")
+        }
+        () if download.delivered => format!("{paths}, downloaded"),
+        () if download.stored => format!("{paths}, stored; {command} copies them"),
+        () if run.state.is_final() => format!("{paths} could not be stored"),
+        () => format!("{paths}, to be stored when the job ends"),
+    })
 }
 
 fn cluster(run: &Run) -> String {
@@ -109,7 +115,10 @@ fn cluster(run: &Run) -> String {
             "`{}` is not removed yet, and raylift keeps trying",
             run.name
         ),
-        _ => format!("`{}` was left to its other users", run.name),
+        _ => format!(
+            "`{}` was left to its users, who may have removed it",
+            run.name
+        ),
     }
 }
 

@@ -127,6 +127,8 @@ pub struct RunDownload {
     pub delivered: bool,
     /// The paths at which the job wrote nothing. After a success, all that it did write is stored instead.
     pub missing: Vec<String>,
+    /// Some of what the job wrote at the paths could not be stored.
+    pub incomplete: bool,
     /// What else may be missing, in words.
     pub lost: Vec<String>,
 }

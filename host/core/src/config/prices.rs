@@ -2,8 +2,6 @@
 
 use serde_json::Value;
 
-use super::Config;
-use crate::cost::Price;
 use crate::diagnostic::Diagnostic;
 use crate::text::quoted;
 
@@ -14,15 +12,6 @@ pub enum OtherPrices {
     Plugin,
     /// The file's own do not count.
     Server,
-}
-
-impl Config {
-    pub fn own_price(&self, node_type: &str) -> Price {
-        Price {
-            hourly: self.raylift.prices.get(node_type).copied(),
-            on_demand: self.raylift.on_demand_prices.get(node_type).copied(),
-        }
-    }
 }
 
 /// What can be told offline. A launch checks `max_cost` against the other prices.

@@ -41,7 +41,7 @@ impl Record {
             (&attempts[*at].file, &attempts[*at].location) == (&place.file, &place.location)
         });
         let earlier = earlier.and_then(|at| attempts.remove(at).cost);
-        let spent_before = attempts.iter().filter_map(|it| it.cost).sum();
+        let spent_before = attempts.iter().filter_map(|it| it.cost).sum::<f64>() + self.unmetered;
         attempts.push(Attempt {
             file: place.file.clone(),
             provider: place.provider.clone(),
@@ -62,6 +62,8 @@ impl Record {
                 recoveries: left(self.options.max_recoveries, AttemptOutcome::MachinesLost),
             },
             was_ready: false,
+            was_parked: false,
+            unmetered: 0.0,
             spent_before,
             first_attempt: self.run.attempts.len() - 1,
         };

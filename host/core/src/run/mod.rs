@@ -70,7 +70,11 @@ pub struct Launch {
     pub budget: Budget,
     /// The launch has ended well, so its machines certainly existed.
     pub was_ready: bool,
-    /// What the earlier clusters have cost.
+    /// Its autoscaler has stopped the head with the results.
+    pub was_parked: bool,
+    /// The most that it has cost in a time for which its machines are not known.
+    unmetered: f64,
+    /// The most that the earlier clusters have cost.
     pub spent_before: f64,
     /// The index of its first attempt.
     first_attempt: usize,
@@ -83,6 +87,8 @@ struct Verdict {
     reason: Option<String>,
     exit_code: Option<u8>,
     failure: Option<Error>,
+    /// Of the job's own end, which may be long before the watcher learns of it.
+    time: Option<u64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -104,6 +110,8 @@ pub struct Record {
     pub failing_for_s: u64,
     /// When the provider last listed the cluster, and what that cost in an hour.
     listed: Option<(u64, Option<f64>)>,
+    /// The most that the attempts with an unknown cost have cost.
+    unmetered: f64,
     /// The job has not been seen since a time in which nobody watched.
     pub was_unwatched: bool,
     /// The try whose log is being written, and where in the file it starts.
@@ -128,6 +136,7 @@ impl Record {
             queued_since: None,
             failing_for_s: 0,
             listed: None,
+            unmetered: 0.0,
             was_unwatched: false,
             log_position: None,
             uploads: Vec::new(),
@@ -180,6 +189,7 @@ impl Record {
             reason: Some(error.message.clone()),
             exit_code: None,
             failure: Some(error),
+            time: None,
         });
     }
 
@@ -189,14 +199,16 @@ impl Record {
         }
     }
 
-    /// Takes in a list of the cluster's machines. Time before a list that lacks the head is not counted, since
-    /// nothing tells when the machines went.
+    /// Takes in a list of the cluster's machines. Before a list that lacks the head, nothing tells when the machines went.
     pub fn saw_machines(&mut self, has_head: bool, hourly: Option<f64>, now: u64) {
         if let Some((then, rate)) = self.listed {
             let seconds = now.saturating_sub(then);
             self.was_unwatched |= seconds > AWAY_AFTER_S;
+            let amount = rate.map(|rate| rate * seconds as f64 / 3600.0);
             if has_head {
-                self.add_cost(rate.map(|rate| rate * seconds as f64 / 3600.0));
+                self.add_cost(amount);
+            } else if seconds > AWAY_AFTER_S {
+                self.launch.unmetered += amount.unwrap_or_default();
             }
         }
         self.listed = Some((now, hourly));
@@ -220,7 +232,8 @@ impl Record {
     pub fn announce_end(&mut self, now: u64) {
         let run = &mut self.run;
         if let Some(verdict) = self.verdict.clone().filter(|_| !run.state.is_final()) {
-            (run.state, run.reason, run.ended) = (verdict.state, verdict.reason, Some(now));
+            (run.state, run.reason, run.ended) =
+                (verdict.state, verdict.reason, verdict.time.or(Some(now)));
             (run.exit_code, run.failure) = (verdict.exit_code, verdict.failure);
         }
     }

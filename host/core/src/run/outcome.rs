@@ -29,6 +29,7 @@ pub enum Interruption {
 #[serde(default)]
 pub struct StoredFiles {
     pub missing: Vec<String>,
+    pub incomplete: bool,
     pub lost: Vec<String>,
 }
 
@@ -166,6 +167,7 @@ impl Record {
             state,
             reason: last.reason.clone().filter(|_| state == RunState::Failed),
             exit_code: last.exit_code.or(Some(1)),
+            time: last.ended,
             failure: None,
         });
         Some(())
@@ -176,6 +178,7 @@ impl Record {
         self.verdict.get_or_insert(Verdict {
             state: RunState::Cancelled,
             reason: Some(reason),
+            time: None,
             exit_code: None,
             failure: None,
         });
@@ -183,7 +186,7 @@ impl Record {
 
     fn apply(&mut self, interruption: &Interruption, now: u64) {
         let (outcome, kind, reason) = match interruption {
-            Interruption::Cancelled => return self.cancel("it was cancelled".into(), now),
+            Interruption::Cancelled => return self.cancel("the user has ended it".into(), now),
             Interruption::Released => {
                 return self.cancel("its cluster was removed or stopped".into(), now);
             }
@@ -232,6 +235,34 @@ impl Record {
         }
     }
 
+    /// `metered` is the autoscaler's count for the present cluster.
+    fn settle_cost(&mut self, metered: Option<f64>) {
+        let counted: f64 = self.attempts_here().iter().filter_map(|it| it.cost).sum();
+        match (metered, self.run.attempts.last_mut()) {
+            (Some(cost), _) => self.add_cost(Some((cost - counted).max(0.0))),
+            (None, Some(last)) if self.launch.unmetered > 0.0 => {
+                self.unmetered += self.launch.unmetered + last.cost.take().unwrap_or_default();
+            }
+            _ => {}
+        }
+    }
+
+    fn settle_files(&mut self, files: Option<StoredFiles>) {
+        let has_run = self.attempts_here().iter().any(|it| it.job.is_some());
+        match (&mut self.run.download, files) {
+            (Some(download), Some(files)) => {
+                (download.stored, download.incomplete) = (true, files.incomplete);
+                (download.missing, download.lost) = (files.missing, files.lost);
+            }
+            (Some(download), None) if has_run && download.stored => {
+                (download.stored, download.missing) = (false, Vec::new());
+                download.lost =
+                    vec!["`raylift runs download` has only the files of an earlier attempt".into()];
+            }
+            _ => {}
+        }
+    }
+
     /// Takes in how the job has ended on the present cluster. `is_running` says whether its head still runs.
     pub fn conclude(&mut self, outcome: &Outcome, is_running: bool, now: u64) {
         let asked = match &self.stage {
@@ -239,13 +270,8 @@ impl Record {
             _ => None,
         };
         self.record_tries(&outcome.tries, now);
-        let counted: f64 = self.attempts_here().iter().filter_map(|it| it.cost).sum();
-        if let Some(cost) = outcome.cost.filter(|cost| *cost > counted) {
-            self.add_cost(Some(cost - counted));
-        }
-        if let Some((download, files)) = self.run.download.as_mut().zip(outcome.files.clone()) {
-            (download.stored, download.missing, download.lost) = (true, files.missing, files.lost);
-        }
+        self.settle_cost(outcome.cost);
+        self.settle_files(outcome.files.clone());
         let last = outcome.tries.last();
         if self.follow_last_attempt().is_none() {
             match outcome.interruption.as_ref().or(asked.as_ref()) {

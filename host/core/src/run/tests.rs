@@ -173,3 +173,36 @@ fn time_after_the_cluster_has_gone_costs_nothing() {
     );
     assert_eq!(record.run.cost, Some(3.0));
 }
+
+#[test]
+fn a_head_that_was_lost_unwatched_has_an_unknown_cost_that_counts_in_full_against_a_cap() {
+    let mut record = running(RunOptions::default());
+    record.saw_machines(true, Some(2.0), 0);
+    record.saw_machines(true, Some(2.0), 1800);
+    record.saw_machines(false, Some(0.0), 1800 + 36_000);
+    assert_eq!(
+        (end(&mut record, lost()), record.run.cost),
+        (RunState::Recovering, None)
+    );
+    record.begin_launch(40_000);
+    assert_eq!(record.launch.spent_before, 21.0);
+}
+
+#[test]
+fn an_earlier_attempts_files_are_not_taken_for_the_results() {
+    let mut record = running(RunOptions::default());
+    record.run.download = Some(Default::default());
+    end(
+        &mut record,
+        Outcome {
+            files: Some(StoredFiles::default()),
+            ..lost()
+        },
+    );
+    assert!(record.run.download.as_ref().unwrap().stored);
+    record.begin_launch(200);
+    record.launched();
+    record.saw_tries(&tries(&[Some(TryEnd::Succeeded)]), 200);
+    assert_eq!(end(&mut record, lost()), RunState::Succeeded);
+    assert!(!record.run.download.unwrap().stored);
+}

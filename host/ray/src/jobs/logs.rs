@@ -15,7 +15,7 @@ use tokio_tungstenite::tungstenite::Message;
 use super::{Job, Jobs, path};
 
 /// The line ends as Python reads them, so that both APIs count the same bytes.
-fn as_text(bytes: &[u8]) -> String {
+pub fn log_as_text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes)
         .replace("\r\n", "\n")
         .replace('\r', "\n")
@@ -44,7 +44,7 @@ impl Jobs {
             .await
             .ok()?;
         // An older Ray reports its errors in the body.
-        (status.is_success() && !bytes.starts_with(b"[get_logs]")).then(|| as_text(&bytes))
+        (status.is_success() && !bytes.starts_with(b"[get_logs]")).then(|| log_as_text(&bytes))
     }
 
     async fn raw_log(&self, id: &str) -> Option<String> {

@@ -1,6 +1,7 @@
 //! Ray's Jobs API.
 
 mod logs;
+mod lost_nodes;
 mod relay;
 
 use std::collections::BTreeMap;
@@ -16,15 +17,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
+pub use self::logs::log_as_text;
 pub use self::relay::STAND_IN_TOKEN;
 use crate::dashboard::Dashboard;
 use crate::submission::{SUBMITTED_BY, Submission, package_name};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
-/// A program that cannot do without a lost node fails within this time of the loss.
-const FAILS_WITHIN_MS: u64 = 600_000;
-/// A program may notice a lost node a little before the GCS does.
-const NOTICED_WITHIN_MS: u64 = 30_000;
 
 pub struct Jobs {
     pub reporter: Reporter,
@@ -360,25 +358,6 @@ impl Jobs {
     /// Submits the job under this id, unless it is there already.
     pub async fn submit_as(&self, submission: &Submission, id: &str) -> Result<Job> {
         self.with_retries(|| self.ensure(submission, id)).await
-    }
-
-    /// Whether Ray lost a node, other than by scaling down, while the job ran and shortly before it ended.
-    pub async fn lost_a_node(&self, job: &Job) -> Result<bool> {
-        let path = "/api/v0/nodes?detail=true&limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=DEAD";
-        let reply: Option<Value> = self.call(Method::GET, path, Vec::new()).await?;
-        let (reply, end) = (reply.unwrap_or_default(), job.end_time.unwrap_or_default());
-        let since = job.start_time.unwrap_or_default();
-        let window =
-            since.max(end.saturating_sub(FAILS_WITHIN_MS))..=end.saturating_add(NOTICED_WITHIN_MS);
-        let is_lost = |node: &Value| {
-            let why = node["state_message"].as_str().unwrap_or_default();
-            !why.starts_with("Terminated due to idle")
-                && node["end_time_ms"]
-                    .as_u64()
-                    .is_some_and(|at| window.contains(&at))
-        };
-        let nodes = reply["data"]["result"]["result"].as_array();
-        Ok(nodes.is_some_and(|nodes| nodes.iter().any(is_lost)))
     }
 
     /// With `wait`, gives the job once it has ended.

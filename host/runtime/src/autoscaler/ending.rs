@@ -57,7 +57,7 @@ impl Controller {
         if ended.may_stop_head && can_stop {
             cause.action = Ending::Stop;
             Some(End::StopHead(cause))
-        } else if self.now().unix >= since + HOLDS_RESULTS_FOR_S {
+        } else if !ended.awaits_upload && self.now().unix >= since + HOLDS_RESULTS_FOR_S {
             Some(End::Whole(cause))
         } else {
             (!self.directory.join("pause").exists()).then_some(End::Workers)

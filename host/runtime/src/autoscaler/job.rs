@@ -37,6 +37,8 @@ pub(super) struct Ended {
     /// When the results were stored, where only the head's disk has them.
     pub(super) on_head_since: Option<u64>,
     pub(super) may_stop_head: bool,
+    /// They belong in a bucket, and the upload is tried again from time to time.
+    pub(super) awaits_upload: bool,
 }
 
 pub(super) enum JobState {
@@ -75,6 +77,7 @@ fn ended(how: String) -> Ended {
         keep_until: 0,
         on_head_since: None,
         may_stop_head: false,
+        awaits_upload: false,
     }
 }
 
@@ -160,6 +163,7 @@ impl Step {
             },
             on_head_since: is_on_head.then_some(outcome.time),
             may_stop_head: run.storage != Storage::RunningHead,
+            awaits_upload: is_on_head && matches!(run.storage, Storage::Bucket(_)),
         }))
     }
 
@@ -343,7 +347,7 @@ impl JobKeeper {
         };
         (self.failing, self.is_busy) = (None, matches!(state, JobState::Busy));
         if let JobState::Ended(ended) = &state {
-            self.ended = Some(ended.clone());
+            (self.ended, self.next_step) = (Some(ended.clone()), Instant::now() + SETTLE_AFTER);
         }
         matches!(state, JobState::Lost)
     }
@@ -388,8 +392,8 @@ impl JobKeeper {
             {
                 return JobState::Busy;
             }
-            Some(ended) => return JobState::Ended(ended.clone()),
-            None => {}
+            Some(ended) if !ended.awaits_upload => return JobState::Ended(ended.clone()),
+            _ => {}
         }
         let deadline = assignment.run.as_ref().and_then(|run| run.deadline);
         let is_late = deadline.is_some_and(|deadline| unix_time() >= deadline);
@@ -398,10 +402,11 @@ impl JobKeeper {
                 cluster: cluster.clone(),
                 directory: self.directory.clone(),
                 interruption: is_late.then_some(Interruption::TimedOut).or(ending),
-                is_last_try: self
-                    .failing
-                    .as_ref()
-                    .is_some_and(|(since, _)| since.elapsed() >= SETTLE_AFTER),
+                is_last_try: self.ended.is_some()
+                    || self
+                        .failing
+                        .as_ref()
+                        .is_some_and(|(since, _)| since.elapsed() >= SETTLE_AFTER),
                 assignment,
                 cost,
             };
@@ -411,10 +416,10 @@ impl JobKeeper {
                 (tries, state)
             });
         }
-        if self.is_busy {
-            JobState::Busy
-        } else {
-            JobState::Absent
+        match &self.ended {
+            Some(ended) => JobState::Ended(ended.clone()),
+            None if self.is_busy => JobState::Busy,
+            None => JobState::Absent,
         }
     }
 }

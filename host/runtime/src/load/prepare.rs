@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use futures_util::future::BoxFuture;
 use raylift_core::api::{Question, QuestionKind, Result};
 use raylift_core::hash::digest;
 use raylift_core::manifest::Reach;
@@ -44,19 +45,21 @@ pub(crate) async fn identity(capabilities: &Capabilities) -> Vec<Option<String>>
 }
 
 /// Also gives the cache entry, where the result came from one.
-pub(crate) async fn prepare(
-    connector: &Connector,
+pub(crate) fn prepare<'a>(
+    connector: &'a Connector,
     spec: ClusterSpec,
     given: InlineCredentials,
-    open: &OpenOptions,
-) -> Result<(Location<PluginProvider>, Option<PathBuf>)> {
-    let spec = ClusterSpec {
-        quotes: None,
-        ..spec
-    };
-    let (mut location, cache_entry) = prepare_or_recall(connector, spec, given, open).await?;
-    location.spec.quotes = quotes::find(connector, &location, open).await;
-    Ok((location, cache_entry))
+    open: &'a OpenOptions,
+) -> BoxFuture<'a, Result<(Location<PluginProvider>, Option<PathBuf>)>> {
+    Box::pin(async move {
+        let spec = ClusterSpec {
+            quotes: None,
+            ..spec
+        };
+        let (mut location, cache_entry) = prepare_or_recall(connector, spec, given, open).await?;
+        location.spec.quotes = quotes::find(connector, &location, open).await;
+        Ok((location, cache_entry))
+    })
 }
 
 async fn prepare_or_recall(

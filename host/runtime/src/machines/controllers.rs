@@ -243,7 +243,7 @@ pub(crate) async fn why_it_ended(cluster: &Cluster, view: &View) -> Option<Strin
         .find(|text| !text.is_empty())
 }
 
-pub(super) async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
+pub(crate) async fn controller_channel(cluster: &Cluster) -> Result<ControllerChannel> {
     if cluster.autoscaler() != Autoscaler::Head {
         return local_channel(cluster);
     }
@@ -255,7 +255,7 @@ pub(super) async fn controller_channel(cluster: &Cluster) -> Result<ControllerCh
 }
 
 /// Changes a file in the controller's directory again and again.
-pub(super) async fn beat(cluster: &Cluster, marker: &str, every: Duration) -> Result<Infallible> {
+pub(crate) async fn beat(cluster: &Cluster, marker: &str, every: Duration) -> Result<Infallible> {
     while cluster.autoscaler() != Autoscaler::Head {
         let _ = std::fs::write(local_controller_directory(cluster).join(marker), "\n");
         sleep(every).await;

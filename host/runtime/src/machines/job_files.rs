@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
+use futures_util::future::BoxFuture;
 use futures_util::future::join_all;
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::config::Config;
@@ -140,10 +141,13 @@ async fn fetch(
     downloaded
 }
 
+/// Each file on a node, with its local name.
+type NamedFiles = Vec<(PathBuf, PathBuf)>;
+
 /// What a job has written, on the nodes that have answered.
 pub(crate) struct Listed {
-    /// For each directory its node, the name of the node that wrote it, and each file with its local name.
-    pub(crate) directories: Vec<(NodeHandle, String, Vec<(PathBuf, PathBuf)>)>,
+    /// For each directory its node, the name of the node that wrote it, and its files.
+    pub(crate) directories: Vec<(NodeHandle, String, NamedFiles)>,
     /// What may be missing, in words.
     pub(crate) lost: Vec<String>,
     /// Of a node that may answer the next time, so that its files must not be given up.
@@ -164,83 +168,85 @@ impl Listed {
 }
 
 /// `paths` are relative, and `since` is when the job started.
-pub(crate) async fn list_job_files(
-    cluster: &Cluster,
-    (package, since): (&str, u64),
-    paths: &[String],
-) -> Result<Listed> {
-    let (config, mut nodes) = (cluster.config(), select_nodes(cluster, &Nodes::All).await?);
-    nodes.retain(|node| {
-        node.head
-            || node
-                .found
-                .as_ref()
-                .is_some_and(|(found, _)| found.has_run_ray())
-    });
-    let head = nodes
-        .iter()
-        .find(|node| node.head)
-        .ok_or_else(|| cluster.not_running())?;
-    let mut lost = JobFiles {
-        shell: head.shell()?,
-        config,
-    }
-    .losses(package, since)
-    .await?;
-    let paths: Vec<_> = paths.iter().map(|path| format!("./{path}")).collect();
-    let paths: Vec<_> = paths.iter().map(String::as_str).collect();
-    let lists = join_all(nodes.iter().map(|node| async {
-        JobFiles {
-            shell: node.shell()?,
+pub(crate) fn list_job_files<'a>(
+    cluster: &'a Cluster,
+    (package, since): (&'a str, u64),
+    paths: &'a [String],
+) -> BoxFuture<'a, Result<Listed>> {
+    Box::pin(async move {
+        let (config, mut nodes) = (cluster.config(), select_nodes(cluster, &Nodes::All).await?);
+        nodes.retain(|node| {
+            node.head
+                || node
+                    .found
+                    .as_ref()
+                    .is_some_and(|(found, _)| found.has_run_ray())
+        });
+        let head = nodes
+            .iter()
+            .find(|node| node.head)
+            .ok_or_else(|| cluster.not_running())?;
+        let mut lost = JobFiles {
+            shell: head.shell()?,
             config,
         }
-        .list(package, since, &paths)
-        .await
-    }))
-    .await;
-    let (mut directories, mut first_error) = (Vec::new(), None);
-    for (node, list) in nodes.iter().zip(lists) {
-        match list {
-            Ok(list) => directories.extend(list.into_iter().map(|directory| (node, directory))),
-            Err(error) if node.shell().is_ok() => {
-                first_error.get_or_insert(error.context(format!("node `{}`", node.name)));
+        .losses(package, since)
+        .await?;
+        let paths: Vec<_> = paths.iter().map(|path| format!("./{path}")).collect();
+        let paths: Vec<_> = paths.iter().map(String::as_str).collect();
+        let lists = join_all(nodes.iter().map(|node| async {
+            JobFiles {
+                shell: node.shell()?,
+                config,
             }
-            Err(error) => lost.push(format!(
-                "`{}` could not be asked for its files: {}",
-                node.name, error.message
-            )),
+            .list(package, since, &paths)
+            .await
+        }))
+        .await;
+        let (mut directories, mut first_error) = (Vec::new(), None);
+        for (node, list) in nodes.iter().zip(lists) {
+            match list {
+                Ok(list) => directories.extend(list.into_iter().map(|directory| (node, directory))),
+                Err(error) if node.shell().is_ok() => {
+                    first_error.get_or_insert(error.context(format!("node `{}`", node.name)));
+                }
+                Err(error) => lost.push(format!(
+                    "`{}` could not be asked for its files: {}",
+                    node.name, error.message
+                )),
+            }
         }
-    }
-    directories.retain(|(_, directory)| !directory.files.is_empty());
-    // The version on a running node gets the plain name, or else that of the worker that left last.
-    directories.sort_by_key(|(_, directory)| directory.kept_from.is_some());
-    let mut taken = HashSet::new();
-    let named = |(node, directory): (&NodeHandle, WorkingDirectory)| {
-        let writer = directory.kept_from.clone().unwrap_or(node.name.clone());
-        (
-            node.clone(),
-            writer,
-            name_files(&node.name, directory, &mut taken),
-        )
-    };
-    let directories: Vec<_> = directories.into_iter().map(named).collect();
-    let files = directories.iter().flat_map(|(.., files)| files);
-    let renamed = files
-        .filter(|(file, name)| file.file_name() != name.file_name())
-        .count();
-    if renamed > 0 {
-        cluster.reporter.note(format!(
-            "several nodes have the same path, so {} end in a node's name",
-            count(renamed, "file name")
-        ));
-    }
-    Ok(Listed {
-        directories,
-        lost: lost
-            .iter()
-            .map(|loss| cluster.reporter.clean(loss))
-            .collect(),
-        error: first_error,
+        directories.retain(|(_, directory)| !directory.files.is_empty());
+        // The version on a running node gets the plain name, or else that of the worker that left last.
+        directories.sort_by_key(|(_, directory)| directory.kept_from.is_some());
+        let mut taken = HashSet::new();
+        let named = |(node, directory): (&NodeHandle, WorkingDirectory)| {
+            let writer = directory.kept_from.clone().unwrap_or(node.name.clone());
+            (
+                node.clone(),
+                writer,
+                name_files(&node.name, directory, &mut taken),
+            )
+        };
+        let directories: Vec<_> = directories.into_iter().map(named).collect();
+        let files = directories.iter().flat_map(|(.., files)| files);
+        let renamed = files
+            .filter(|(file, name)| file.file_name() != name.file_name())
+            .count();
+        if renamed > 0 {
+            cluster.reporter.note(format!(
+                "several nodes have the same path, so {} end in a node's name",
+                count(renamed, "file name")
+            ));
+        }
+        Ok(Listed {
+            directories,
+            lost: lost
+                .iter()
+                .map(|loss| cluster.reporter.clean(loss))
+                .collect(),
+            error: first_error,
+        })
     })
 }
 

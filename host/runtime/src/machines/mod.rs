@@ -5,7 +5,6 @@ pub(crate) mod controllers;
 pub(crate) mod copy;
 pub(crate) mod deferred;
 pub(crate) mod dump;
-pub(crate) mod handover;
 pub(crate) mod head;
 pub(crate) mod job_files;
 pub(crate) mod job_history;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
+use futures_util::future::BoxFuture;
 use futures_util::future::try_join_all;
 use indexmap::IndexMap;
 use raylift_core::api::{Error, ErrorKind, Result};
@@ -326,24 +327,28 @@ fn choose_cluster(
     Ok((id, Some(creator).filter(|creator| *creator != me)))
 }
 
-pub(crate) async fn observe(
-    cluster: &Cluster,
-    observe_options: &ObserveOptions<'_>,
-) -> Result<View> {
-    let mut view = identify_nodes(
-        cluster,
-        list_machines(cluster, observe_options).await?,
-        observe_options,
-    )?;
-    if !observe_options.skip_ray {
-        let (asked, here) =
-            tokio::join!(ask_ray(cluster, &mut view), probe_local_controller(cluster));
-        asked?;
-        view.local_controller = here?;
-        view.observed.controller_runs =
-            controller_probe(cluster, &view).is_some_and(ControllerProbe::is_at_work);
-    }
-    Ok(view)
+/// Its future is boxed, as are the other large ones that many callers await. Otherwise the compiler proves anew for each
+/// caller that all of it is `Send`, which takes minutes.
+pub(crate) fn observe<'a>(
+    cluster: &'a Cluster,
+    observe_options: &'a ObserveOptions<'a>,
+) -> BoxFuture<'a, Result<View>> {
+    Box::pin(async move {
+        let mut view = identify_nodes(
+            cluster,
+            list_machines(cluster, observe_options).await?,
+            observe_options,
+        )?;
+        if !observe_options.skip_ray {
+            let (asked, here) =
+                tokio::join!(ask_ray(cluster, &mut view), probe_local_controller(cluster));
+            asked?;
+            view.local_controller = here?;
+            view.observed.controller_runs =
+                controller_probe(cluster, &view).is_some_and(ControllerProbe::is_at_work);
+        }
+        Ok(view)
+    })
 }
 
 /// Says which node each machine is. Ray is yet to be asked.

@@ -1,5 +1,6 @@
 //! Giving a running cluster work: jobs, and requests for resources. These take no lock.
 
+use futures_util::future::BoxFuture;
 use raylift_core::api::{Error, ErrorCode, ErrorKind, Result, Status, WaitOptions};
 use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::scale::Resources;
@@ -57,29 +58,31 @@ pub(crate) async fn require_head_made_for(cluster: &Cluster, run_id: &str) -> Re
     )
 }
 
-pub(crate) async fn head_dashboard(cluster: &Cluster) -> Result<Dashboard> {
-    let view = observe(cluster, &ObserveOptions::HEAD).await?;
-    let head = running_head(cluster, &view)?.clone();
-    let (files, gcs) = connect_to_head(
-        cluster,
-        &head.machine,
-        head.shell(0).as_ref(),
-        head.is_from_ray(),
-    )
-    .await;
-    match gcs {
-        // The dashboard may outlive the GCS, and then answers nothing.
-        Ok(None) if cluster.config().raylift.wait_for_ray => {
-            let error = Error::new(ErrorKind::NotFound, "Ray is not running on the head");
-            let hint = "the autoscaler starts it again, and so does `raylift up`";
-            return Err(error.hint(hint).with_code(ErrorCode::RayNotRunning));
+pub(crate) fn head_dashboard<'a>(cluster: &'a Cluster) -> BoxFuture<'a, Result<Dashboard>> {
+    Box::pin(async move {
+        let view = observe(cluster, &ObserveOptions::HEAD).await?;
+        let head = running_head(cluster, &view)?.clone();
+        let (files, gcs) = connect_to_head(
+            cluster,
+            &head.machine,
+            head.shell(0).as_ref(),
+            head.is_from_ray(),
+        )
+        .await;
+        match gcs {
+            // The dashboard may outlive the GCS, and then answers nothing.
+            Ok(None) if cluster.config().raylift.wait_for_ray => {
+                let error = Error::new(ErrorKind::NotFound, "Ray is not running on the head");
+                let hint = "the autoscaler starts it again, and so does `raylift up`";
+                return Err(error.hint(hint).with_code(ErrorCode::RayNotRunning));
+            }
+            Err(error) if files.controller.system.is_empty() && head.shell(0).is_some() => {
+                return Err(error);
+            }
+            _ => {}
         }
-        Err(error) if files.controller.system.is_empty() && head.shell(0).is_some() => {
-            return Err(error);
-        }
-        _ => {}
-    }
-    Ok(dashboard_of(cluster, head, files.token))
+        Ok(dashboard_of(cluster, head, files.token))
+    })
 }
 
 pub(crate) fn dashboard_of(

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
-use raylift_core::run::{Outcome, StoredFiles, TryEnd};
+use raylift_core::run::{Outcome, StoredFiles, Try, TryEnd};
+use raylift_ray::jobs::log_as_text;
 use raylift_remote::node::job_files::{HOME, JobFiles};
 use raylift_remote::transport::Session;
 use raylift_sys::files::private_dir;
@@ -14,7 +15,9 @@ use tokio::time::timeout;
 use super::{Collector, FILES};
 use crate::cluster::Cluster;
 use crate::machines::job_files::list_job_files;
+use crate::machines::observe::{ObserveOptions, observe};
 
+const MAX_SALVAGED_BYTES: usize = 8 << 20;
 const STALLED_AFTER: Duration = Duration::from_secs(120);
 
 /// Copies a script's output, and takes its size from `room`. Returns the script's status.
@@ -61,6 +64,35 @@ async fn append(
 }
 
 impl Collector<'_> {
+    /// For a Ray that has ended: the logs that are still on the head's disk.
+    pub(super) async fn salvage_logs(
+        &self,
+        cluster: &Cluster,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let shell = observe(cluster, &ObserveOptions::HEAD).await?.head_shell();
+        let head = JobFiles {
+            shell: &shell.ok_or_else(|| cluster.not_running())?,
+            config: cluster.config(),
+        };
+        for index in 0..outcome.tries.len().max(1) {
+            let id = self.assignment.job_id(index);
+            // Only a whole log can be joined to the part that the record has.
+            if let log @ [_, ..] = &head.old_log(&id, MAX_SALVAGED_BYTES).await?[..]
+                && log.len() < MAX_SALVAGED_BYTES
+            {
+                outcome
+                    .tries
+                    .resize_with(outcome.tries.len().max(1), || Try {
+                        id: id.clone(),
+                        ..Try::default()
+                    });
+                outcome.logs.insert(id, log_as_text(log));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn store_files(
         &self,
         cluster: &Cluster,
@@ -86,7 +118,7 @@ impl Collector<'_> {
         if !missing.is_empty() && has_succeeded && package != HOME {
             listed = list_job_files(cluster, job, &[String::new()]).await?;
         }
-        let mut lost = listed.lost;
+        let (known_losses, mut lost) = (listed.lost.len(), listed.lost);
         let mut give_up = |error: Error| match self.is_last_try || error.kind == ErrorKind::Quota {
             true if error.kind != ErrorKind::Local => {
                 lost.push(format!("some files were not stored: {error}"));
@@ -125,6 +157,10 @@ impl Collector<'_> {
         draft
             .persist(self.directory.join(FILES))
             .map_err(|failure| failure.error)?;
-        Ok(StoredFiles { missing, lost })
+        Ok(StoredFiles {
+            missing,
+            incomplete: lost.len() > known_losses,
+            lost,
+        })
     }
 }

@@ -4,6 +4,7 @@
 pub(crate) mod bucket;
 pub(crate) mod fetch;
 mod files;
+pub(crate) mod handover;
 mod tries;
 
 use std::path::{Path, PathBuf};
@@ -180,6 +181,11 @@ impl Collector<'_> {
             Err(error) if is_ray_gone(&error) => {
                 let lost = Interruption::Lost(error.message.clone());
                 outcome.interruption.get_or_insert(lost);
+                if let Some(cluster) = self.nodes {
+                    cluster
+                        .reporter
+                        .tolerate(self.salvage_logs(cluster, &mut outcome).await);
+                }
             }
             Err(_) if self.is_last_try && outcome.interruption.is_some() => {}
             Err(error) => return Err(error),

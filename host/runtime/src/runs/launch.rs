@@ -134,7 +134,7 @@ pub(super) async fn launch(
         disable_usage_stats: record.options.disable_usage_stats,
         ..UpRequest::default()
     };
-    Box::pin(backend.up(&request, Some(&confirm))).await?;
+    backend.up(&request, Some(&confirm)).await?;
     // `up` may have prepared it again.
     file.spec = connector
         .store
@@ -318,7 +318,7 @@ impl Launched {
             own_job: Some(command.to_owned()),
             ..DownRequest::default()
         };
-        match Box::pin(backend.down(&request, None)).await {
+        match backend.down(&request, None).await {
             // It may be about a cluster of the same name somewhere else.
             Err(error) if is_conflict(&error) && backend.machine_names().await?.is_empty() => {
                 backend.forget().await.map(|()| true)

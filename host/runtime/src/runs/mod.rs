@@ -16,12 +16,13 @@ mod storage;
 mod watcher;
 
 use std::fs::File;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use raylift_core::api::{Error, ErrorKind, Result, Run, RunCursor, RunOptions, RunOutput};
 use raylift_ray::submission::Submission;
 use raylift_remote::node::transfer::Downloaded;
-use raylift_sys::{files, unix_time};
+use raylift_sys::{Environment, files, unix_time};
 
 pub use self::deliver::unpack_files;
 pub use self::process::{WATCH, WatchUntil};
@@ -30,6 +31,7 @@ use crate::confirm::Confirm;
 use crate::load::OpenOptions;
 use crate::load::source::ClusterSource;
 use crate::machines::job_files::JobDownload;
+use crate::open::Opener;
 use crate::run_store::{RunDirectory, RunStore};
 use crate::service::LocalService;
 
@@ -79,7 +81,23 @@ fn whole_characters(bytes: &[u8]) -> &[u8] {
     }
 }
 
-impl LocalService {
+/// The runs of a user on this machine, or of a server's tenant.
+#[derive(Clone)]
+pub struct LocalRuns {
+    opener: Opener,
+}
+
+impl LocalRuns {
+    pub fn of(service: &LocalService) -> Self {
+        Self {
+            opener: service.opener.clone(),
+        }
+    }
+
+    fn env(&self) -> &Arc<Environment> {
+        &self.opener.connector.env
+    }
+
     fn run_store(&self) -> RunStore {
         RunStore::new(&self.env().dirs)
     }
@@ -124,7 +142,7 @@ impl LocalService {
 }
 
 #[async_trait]
-impl Runs for LocalService {
+impl Runs for LocalRuns {
     async fn start_run(&self, new: NewRun, confirm: Option<&Confirm>) -> Result<Option<Run>> {
         let run = start::start(&self.opener, new, confirm).await?;
         if let Some(run) = run.as_ref().filter(|_| self.opener.hosting.is_some()) {

@@ -8,13 +8,12 @@ use raylift_core::run::{Record, Stage};
 use raylift_sys::Reporter;
 use tokio::time::sleep;
 
-use super::Runs;
 use super::real::RealWorld;
 use super::watcher::Watcher;
+use super::{LocalRuns, Runs};
 use crate::event_log::event_log;
 use crate::machines::job_files::JobDownload;
 use crate::run_store::RunDirectory;
-use crate::service::LocalService;
 
 /// The argument that makes raylift a run's watcher.
 pub const WATCH: &str = "__watch";
@@ -55,7 +54,7 @@ async fn take_lock(run: &RunDirectory) -> Result<Option<std::fs::File>> {
     Ok(None)
 }
 
-impl LocalService {
+impl LocalRuns {
     /// Watches a run from this process, with its events going to `reporter`. Returns false at once where the run has
     /// another watcher.
     pub async fn watch_run(&self, id: &str, reporter: Reporter, until: WatchUntil) -> Result<bool> {
@@ -116,9 +115,9 @@ impl LocalService {
         let run = self.run_store().directory(id)?;
         match &self.opener.hosting {
             Some(hosting) if !hosting.watchers.runs(&run.path) && run.is_active() => {
-                let (service, id) = (self.clone(), id.to_owned());
+                let (runs, id) = (self.clone(), id.to_owned());
                 let watch = async move {
-                    if let Err(error) = service.watch_unattended(&id).await {
+                    if let Err(error) = runs.watch_unattended(&id).await {
                         tracing::warn!("cannot watch run {id}: {error}");
                     }
                 };
@@ -139,11 +138,13 @@ impl LocalService {
         Ok(())
     }
 
-    /// Picks up every run whose watcher has gone.
-    pub async fn resume_runs(&self) -> Result<()> {
-        for id in self.active_runs()? {
-            self.start_watcher(&id).await?;
+    /// Picks up every run whose watcher has gone, and returns their ids.
+    pub async fn resume_runs(&self) -> Result<Vec<String>> {
+        let mut runs = self.run_store().active()?;
+        runs.retain(RunDirectory::needs_watcher);
+        for run in &runs {
+            self.start_watcher(&run.id).await?;
         }
-        Ok(())
+        Ok(runs.into_iter().map(|run| run.id).collect())
     }
 }

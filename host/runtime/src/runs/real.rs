@@ -16,14 +16,15 @@ use super::launch::{LaunchFile, Launched, launch};
 use super::request::StoredRequest;
 use super::watcher::{Head, LOOK_EVERY, Look, World};
 use crate::cluster::Cluster;
-use crate::machines::handover::{hand_over, keep_watch, reached_limit, take_back};
 use crate::machines::observe::{ObserveOptions, observe};
 use crate::machines::work::running_head;
 use crate::open::Opener;
 use crate::results::bucket::Bucket;
 use crate::results::fetch::Source;
+use crate::results::handover::{hand_over, keep_watch, reached_limit, take_back};
 use crate::results::{
-    self, Assignment, Collector, FILES, MAX_TENANT_LOG_BYTES, RunTerms, Storage, read_outcome,
+    self, Assignment, Collector, FILES, MAX_TENANT_LOG_BYTES, OUTCOME, RunTerms, Storage,
+    read_outcome,
 };
 use crate::run_store::RunDirectory;
 
@@ -402,7 +403,13 @@ impl World for RealWorld {
         {
             take_back(cluster, record.options.detach).await?;
         }
-        if let Some(home) = current.cluster.home()? {
+        // What could not be collected stays where it is.
+        let is_collected = self
+            .run
+            .results(record.launch.number)
+            .join(OUTCOME)
+            .exists();
+        if let Some(home) = current.cluster.home()?.filter(|_| is_collected) {
             reporter.tolerate(home.clear(&current.terms).await);
         }
         Ok(is_gone)

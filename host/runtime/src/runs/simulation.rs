@@ -44,6 +44,8 @@ struct SimCluster {
     /// Each with the time of its end.
     tries: Vec<(Try, u64)>,
     watched_at: u64,
+    /// For a stopped head.
+    cannot_start_until: u64,
     on_disk: Option<Outcome>,
     in_bucket: Option<Outcome>,
     on_client: Option<Outcome>,
@@ -221,6 +223,9 @@ impl State {
         let Some((&launch, cluster)) = self.clusters.iter_mut().next_back() else {
             return;
         };
+        if matches!(cluster.head, Head::Unsettled(_)) && now >= cluster.watched_at + 20 {
+            (cluster.head, cluster.watched_at) = (Head::Running, now + 90);
+        }
         let is_exposed = cluster.head == Head::Running && cluster.on_disk.is_none();
         match fault {
             6..10 if is_exposed => cluster.head = Head::Gone("it was preempted".into()),
@@ -331,12 +336,16 @@ impl World for Sim {
             terms: None,
             tries: Vec::new(),
             watched_at: now,
+            cannot_start_until: [0, 0, 4000][now as usize % 3],
             on_disk: None,
             in_bucket: None,
             on_client: None,
         };
-        self.call(|state, now| Ok(_ = state.clusters.entry(launch.number).or_insert(new(now))))
-            .await?;
+        self.call(|state, now| {
+            state.clusters.entry(launch.number).or_insert(new(now));
+            Ok(())
+        })
+        .await?;
         let create = self.call(|state, now| {
             let (is_full, cluster) = (
                 now < state.full_until[launch.place],
@@ -436,7 +445,10 @@ impl World for Sim {
     async fn keep_watch(&self, record: &Record) -> Infallible {
         loop {
             let _ = self
-                .on_cluster(record, |cluster, now| Ok(cluster.watched_at = now))
+                .on_cluster(record, |cluster, now| {
+                    cluster.watched_at = now;
+                    Ok(())
+                })
                 .await;
             sleep(Duration::from_secs(TICK_S)).await;
         }
@@ -447,8 +459,12 @@ impl World for Sim {
             _ if cluster.on_client.is_some() => Ok(cluster.on_client.clone()),
             Head::Running if cluster.head == Head::Running => Ok(cluster.on_disk.clone()),
             Head::Running => Err(outage()),
+            Head::Unsettled(_) => Ok(None),
+            Head::Parked if now < cluster.cannot_start_until => {
+                Err(Error::new(ErrorKind::NoCapacity, "sold out"))
+            }
             Head::Parked => {
-                (cluster.head, cluster.watched_at) = (Head::Running, now + 90);
+                (cluster.head, cluster.watched_at) = (Head::Unsettled("it boots".into()), now);
                 Ok(None)
             }
             _ => Ok(cluster.in_bucket.clone()),
@@ -473,12 +489,16 @@ impl World for Sim {
 
     async fn remove(&self, record: &Record) -> Result<bool> {
         self.on_cluster(record, |cluster, _| {
-            Ok(cluster.head = Head::Gone("it is removed".into()))
+            cluster.head = Head::Gone("it is removed".into());
+            Ok(())
         })
         .await?;
-        self.on_cluster(record, |cluster, _| Ok(cluster.has_machines = false))
-            .await
-            .map(|()| true)
+        self.on_cluster(record, |cluster, _| {
+            cluster.has_machines = false;
+            Ok(())
+        })
+        .await
+        .map(|()| true)
     }
 }
 

@@ -176,7 +176,11 @@ impl Starter<'_> {
             provider: backend.spec().plugin.clone(),
             location: backend.spec().location.clone(),
             is_priced: hourly.is_some(),
-            keeps_outcome: !matches!(storage, Storage::Nowhere | Storage::Cluster),
+            // A running head gives its results up after a day.
+            keeps_outcome: !matches!(
+                storage,
+                Storage::Nowhere | Storage::Cluster | Storage::RunningHead
+            ),
             ..place
         };
         Ok(Candidate {
@@ -274,6 +278,8 @@ fn check(new: &NewRun) -> Result<()> {
     };
     if !(1..=MOST_FILES).contains(&new.clusters.len()) {
         wrong(format!("a run has from 1 to {MOST_FILES} cluster files"))
+    } else if options.timeout_s == Some(0) {
+        wrong("a `--timeout` of 0 would end the run at once; leave it out for no limit".into())
     } else if !options.checkpoints.iter().all(is_place) {
         wrong("`--checkpoints` needs a URL, or a whole path on the nodes".into())
     } else if new.submission.package().is_none() && options.download.iter().any(is_everything) {

@@ -88,6 +88,8 @@ pub(super) trait World: Send + Sync {
 
 pub(super) struct Watcher<'a, W> {
     world: &'a W,
+    /// When an earlier watcher last saw the job.
+    checked_before: u64,
     /// With the time at which it was last stored.
     record: Mutex<(Record, Instant)>,
 }
@@ -96,8 +98,22 @@ fn is_outage(error: &Error) -> bool {
     error.is_retryable() || error.kind == ErrorKind::Timeout
 }
 
-/// What is stored as soon as it changes.
-fn essence(record: &Record) -> impl PartialEq + use<> {
+/// For how long collecting may fail before the cluster is removed without its results.
+fn patience_s(record: &Record, asked: &Option<Interruption>, head: &Head) -> u64 {
+    // An autoscaler that had stored results would not have left its head running.
+    let may_hold_results = record.launch.was_parked
+        || (*head != Head::Running && record.places[record.launch.place].keeps_outcome);
+    match asked {
+        Some(Interruption::Released) => 0,
+        _ if may_hold_results => 7 * DAY_S,
+        Some(Interruption::Cancelled) => 120,
+        Some(Interruption::TimedOut) => 2 * SETTLE_AFTER_S,
+        _ => DAY_S,
+    }
+}
+
+/// What is stored as soon as it changes. That includes the first sight of the job since `started`.
+fn essence(record: &Record, started: u64) -> impl PartialEq + use<> {
     let attempts = record.run.attempts.iter();
     let attempts: Vec<_> = attempts
         .map(|it| (it.job.is_some(), it.outcome, it.log_is_complete))
@@ -113,7 +129,8 @@ fn essence(record: &Record) -> impl PartialEq + use<> {
         record.stage.clone(),
         record.log_position,
         record.failing_for_s,
-        record.was_unwatched,
+        (record.was_unwatched, record.launch.was_parked),
+        record.run.checked > Some(started),
     )
 }
 
@@ -121,6 +138,7 @@ impl<'a, W: World> Watcher<'a, W> {
     pub(super) fn new(world: &'a W, record: Record) -> Self {
         Self {
             world,
+            checked_before: record.run.checked.unwrap_or_default(),
             record: Mutex::new((record, Instant::now())),
         }
     }
@@ -135,7 +153,9 @@ impl<'a, W: World> Watcher<'a, W> {
         let mut changed = record.clone();
         let result = change(&mut changed, self.world.now());
         changed.publish();
-        if essence(&changed) != essence(record) || stored.elapsed() >= STORE_EVERY {
+        if essence(&changed, self.checked_before) != essence(record, self.checked_before)
+            || stored.elapsed() >= STORE_EVERY
+        {
             self.world.store(&changed)?;
             *stored = Instant::now();
         }
@@ -505,17 +525,18 @@ impl<'a, W: World> Watcher<'a, W> {
             Err(error) if is_released => Head::Unsettled(error.message.clone()),
             head => head?,
         };
-        let give_up_after = match (&asked, &head) {
-            _ if is_released => 0,
-            (Some(Interruption::Cancelled), _) => 120,
-            (_, Head::Parked) => 7 * DAY_S,
-            _ => DAY_S,
-        };
+        self.change(|record, _| record.launch.was_parked |= head == Head::Parked)?;
+        let give_up_after = patience_s(&self.record(), &asked, &head);
         let outcome = match self.watching(self.find_outcome(&head, &asked)).await {
             Ok(Some(outcome)) => outcome,
             Ok(None) => return self.change(|record, _| record.resume_running()),
             Err(error) if self.record().failing_for_s < give_up_after => {
-                return Err(error.context("its results cannot be collected yet"));
+                return Err(error.context(match asked {
+                    Some(Interruption::TimedOut) => {
+                        "its timeout has passed, but its outcome cannot be collected yet"
+                    }
+                    _ => "its results cannot be collected yet",
+                }));
             }
             Err(error) => {
                 let unknown = Interruption::Unknown(error.message.clone());
@@ -577,7 +598,8 @@ impl<'a, W: World> Watcher<'a, W> {
         } else {
             failures.min(30)
         }
-        .clamp(1, 300);
+        // A head that has been started for its results stops again after two minutes.
+        .clamp(1, if record.launch.was_parked { 45 } else { 300 });
         self.change(|record, _| record.failing_for_s += if counts { pause } else { 0 })?;
         self.explain(Some(error.message.clone()))?;
         match self.world.request() {
@@ -619,4 +641,24 @@ impl<'a, W: World> Watcher<'a, W> {
             }
         }
     }
+}
+
+#[test]
+fn neither_a_cancel_nor_the_timeout_gives_up_soon_on_a_head_that_may_hold_results() {
+    let place = raylift_core::run::Place {
+        keeps_outcome: true,
+        ..Default::default()
+    };
+    let mut record = Record::new(Default::default(), Default::default(), vec![place]);
+    let each = |record: &Record, head: Head| {
+        [Interruption::Cancelled, Interruption::TimedOut]
+            .map(|asked| patience_s(record, &Some(asked), &head))
+    };
+    assert_eq!(each(&record, Head::Running), [120, 1200]);
+    assert_eq!(
+        each(&record, Head::Unsettled("no route".into())),
+        [7 * DAY_S; 2]
+    );
+    record.launch.was_parked = true;
+    assert_eq!(each(&record, Head::Running), [7 * DAY_S; 2]);
 }

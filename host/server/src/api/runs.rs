@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use axum::response::Response;
 use raylift_core::api::server::{Named, Page};
 use raylift_core::api::{Event, Run, RunCursor, RunOutput, RunRequest, RunStarted};
-use raylift_runtime::{NewRun, Runs};
+use raylift_runtime::{LocalRuns, NewRun, Runs};
 use raylift_sys::{Reporter, files, lock};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -25,7 +25,7 @@ pub(super) async fn start(
     let (_turn, service) = (tenant.stream()?, tenant.runtime.service(reporter));
     let env = service.env().clone();
     let new = files::in_background(move || NewRun::received(&env, request)).await?;
-    let run = service.start_run(new, None).await?;
+    let run = LocalRuns::of(&service).start_run(new, None).await?;
     call.note(run.as_ref().map_or("only a plan".into(), |run| {
         format!("run `{}` on `{}`", run.id, run.name)
     }));
@@ -34,14 +34,16 @@ pub(super) async fn start(
 }
 
 pub(super) async fn list(call: Call, Query(paging): Query<Paging>) -> ApiResult<Json<Page<Run>>> {
-    let runs = call.tenant()?.service().list_runs().await?;
+    let runs = call.tenant()?.runtime.runs().list_runs().await?;
     Ok(Json(paging.of(runs, |run| {
         format!("{:012}-{}", run.created, run.id)
     })?))
 }
 
 pub(super) async fn show(call: Call, (): ()) -> ApiResult<Json<Run>> {
-    Ok(Json(call.tenant()?.service().run(call.param("run")).await?))
+    Ok(Json(
+        call.tenant()?.runtime.runs().run(call.param("run")).await?,
+    ))
 }
 
 pub(super) async fn output(
@@ -50,7 +52,8 @@ pub(super) async fn output(
 ) -> ApiResult<Json<RunOutput>> {
     Ok(Json(
         call.tenant()?
-            .service()
+            .runtime
+            .runs()
             .run_output(call.param("run"), from)
             .await?,
     ))
@@ -59,7 +62,8 @@ pub(super) async fn output(
 pub(super) async fn cancel(call: Call, (): ()) -> ApiResult<Json<Run>> {
     Ok(Json(
         call.tenant()?
-            .service()
+            .runtime
+            .runs()
             .cancel_run(call.param("run"))
             .await?,
     ))
@@ -77,7 +81,8 @@ pub(super) async fn remove(
     Query(Removing { forget }): Query<Removing>,
 ) -> ApiResult<Json<Named>> {
     call.tenant()?
-        .service()
+        .runtime
+        .runs()
         .remove_run(call.param("run"), forget)
         .await?;
     Ok(Json(Named {
@@ -89,7 +94,7 @@ pub(super) async fn files(call: Call, (): ()) -> ApiResult<Response> {
     let tenant = call.tenant()?;
     let (turn, file) = (
         tenant.stream()?,
-        tenant.service().run_files(call.param("run"))?,
+        tenant.runtime.runs().run_files(call.param("run"))?,
     );
     send_file(file, turn)
 }

@@ -175,7 +175,8 @@ impl Tenants {
                 .cluster_names("", 1)
                 .is_ok_and(|names| names.is_empty())
                 && tenant
-                    .service()
+                    .runtime
+                    .runs()
                     .active_runs()
                     .is_ok_and(|runs| runs.is_empty())
         }) {

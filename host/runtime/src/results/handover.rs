@@ -7,11 +7,11 @@ use raylift_core::api::Result;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::controllers::{beat, controller_channel};
+use super::Assignment;
 use crate::archive::Archive;
 use crate::cluster::Cluster;
 use crate::controller::channel::{ControllerChannel, ControllerProbe};
-use crate::results::Assignment;
+use crate::machines::controllers::{beat, controller_channel};
 
 const BEAT: Duration = Duration::from_secs(5);
 
