@@ -1,4 +1,4 @@
-"""Counts to nine with Ray Tune. After steps 3 and 6 it waits, and the test takes its machine away."""
+"""Counts to nine with Ray Tune. After steps 3 and 6 it waits for the test to take a machine."""
 
 import os
 import sys

@@ -1,11 +1,15 @@
 //! raylift beside hand-written `sbatch` scripts, on a real Slurm.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use raylift_rig::{Hosts, Slurm, User, until};
 
 use super::{Table, Target, line, medians, seconds};
+
+const STARTED: &str = "Ray runtime started";
 
 /// A head and two workers, of the size that raylift's nodes have.
 fn script(after_head: &str, after_worker: &str) -> String {
@@ -40,11 +44,7 @@ fn by_hand(slurm: &Slurm, user: &User, script: &str) -> Result<f64> {
     let start = Instant::now();
     seconds(&mut line(user, &submit))?;
     until("three nodes have started", || {
-        login
-            .read("peer.log")
-            .matches("Ray runtime started")
-            .count()
-            == 3
+        login.read("peer.log").matches(STARTED).count() == 3
     });
     let elapsed = start.elapsed().as_secs_f64();
     slurm.as_user("scancel --me");
@@ -56,6 +56,28 @@ fn by_hand(slurm: &Slurm, user: &User, script: &str) -> Result<f64> {
     Ok(elapsed)
 }
 
+/// The seconds until the third `ray start` reports success, as for a script, and until `up` has ended.
+fn with_raylift(user: &User) -> Result<(f64, f64)> {
+    let start = Instant::now();
+    let mut up = line(user, "raylift up c.yaml -y -v")
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let (mut printed, mut started) = (String::new(), Vec::new());
+    for line in BufReader::new(up.stderr.take().context("it is piped")?).lines() {
+        let (line, elapsed) = (line?, start.elapsed().as_secs_f64());
+        started.extend(line.contains(STARTED).then_some(elapsed));
+        printed += &format!("{elapsed:.2} {line}\n");
+    }
+    ensure!(up.wait()?.success() && started.len() == 3, "{printed}");
+    let ended = start.elapsed().as_secs_f64();
+    if std::env::var_os("RAYLIFT_BENCH_TRACE").is_some() {
+        println!("{printed}");
+    }
+    seconds(&mut line(user, "raylift down c -y"))?;
+    Ok((started[2], ended))
+}
+
 pub(super) fn slurm(user: &User, table: &mut Table) -> Result<()> {
     let slurm = Slurm::start(None);
     user.describe(&slurm.cluster("c", 2));
@@ -65,11 +87,11 @@ pub(super) fn slurm(user: &User, table: &mut Table) -> Result<()> {
     );
     // The pauses of the script in Ray's documentation.
     let sleeping = script("sleep 10", "sleep 5");
-    let [ours, polls, sleeps] = medians(3, || {
-        let ours = seconds(&mut line(user, "raylift up c.yaml -y"))?;
-        seconds(&mut line(user, "raylift down c -y"))?;
+    let [ours, to_the_end, polls, sleeps] = medians(3, || {
+        let (ours, to_the_end) = with_raylift(user)?;
         Ok([
             ours,
+            to_the_end,
             by_hand(&slurm, user, &polling)?,
             by_hand(&slurm, user, &sleeping)?,
         ])
@@ -89,5 +111,6 @@ pub(super) fn slurm(user: &User, table: &mut Table) -> Result<()> {
         ("a script with fixed sleeps", sleeps),
         Target::Faster(1.0),
     );
+    println!("  `up` ends after {to_the_end:.2} s, once its autoscaler works");
     Ok(())
 }
