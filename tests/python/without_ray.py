@@ -50,7 +50,9 @@ class Package(unittest.TestCase):
             "import raylift, raylift.sdk, sys; raylift.list_clusters(); exit('ray' in sys.modules)"
         )
         self.assertEqual(python(code).wait(), 0)
-        self.assertEqual([getattr(raylift, name).__name__ for name in dir(raylift)], dir(raylift))
+        names = [name for name in dir(raylift) if name != "runs"]
+        self.assertEqual([getattr(raylift, name).__name__ for name in names], names)
+        self.assertIsInstance(raylift.runs, raylift.Runs)
 
     def test_the_sdk_has_the_signatures_of_ray_s(self):
         from ray.autoscaler import sdk as theirs

@@ -341,6 +341,8 @@ fn plain_moto_runs_a_cluster_and_accepts_the_signatures() {
         let subnet = json!({"VpcId": vpc["Vpc"]["VpcId"], "CidrBlock": "10.88.0.0/24", "AvailabilityZone": "us-west-2a"});
         let subnet = &aws.call("ec2", "CreateSubnet", subnet)["Subnet"]["SubnetId"];
         let mut cluster = Aws::cluster("c", 0);
+        // moto has no Price List API.
+        cluster["raylift"]["prices"] = json!({"head": 1, "vm": 1});
         cluster["provider"]["use_internal_ips"] = json!(true);
         cluster["auth"]["ssh_private_key"] = json!(Hosts::KEY);
         *node_config(&mut cluster, "head") = json!({

@@ -111,8 +111,9 @@ fn a_jobs_files_are_fetched_also_from_a_worker_that_has_left() {
         tunnel.kill().and_then(|()| tunnel.wait()).unwrap();
 
         hosts[0].root("pkill -9 gcs_server");
-        user.run("job status c")
-            .exits(1)
+        user.run("job list c")
+            .ok()
+            .says("python job.py")
             .says("Ray is not running on the head");
         let events = user.run("logs c --events --json").ok().json();
         assert_ne!(

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::{Reply, Request, gcs, reply, serve};
+use super::{Reply, Request, gcs, reply};
 
 const UNLISTED_FOR: Duration = Duration::from_millis(50);
 const BOOTED_AFTER: Duration = Duration::from_millis(80);
@@ -253,7 +253,7 @@ impl World {
         reply("200 OK", result)
     }
 
-    fn handle(&mut self, request: &Request) -> Reply {
+    pub(super) fn handle(&mut self, request: &Request) -> Reply {
         let method = &request.path[1..];
         let Some(account) = request
             .headers
@@ -280,17 +280,14 @@ pub(crate) struct Cloud {
     world: Arc<Mutex<World>>,
     url: String,
     gcs: String,
-    dashboard: String,
 }
 
 impl Cloud {
     pub(crate) fn start() -> Self {
         let world = Arc::new(Mutex::new(World::default()));
-        let served = world.clone();
         Self {
-            url: serve(move |request| served.lock().unwrap().handle(&request)),
+            url: super::dashboard::serve(world.clone()),
             gcs: gcs::serve(world.clone()),
-            dashboard: super::dashboard::serve(world.clone()),
             world,
         }
     }
@@ -328,7 +325,7 @@ impl Cloud {
     /// The same with a Jobs API.
     pub(crate) fn cluster_for_jobs(&self, workers: u32) -> Value {
         let mut cluster = self.cluster(workers);
-        cluster["provider"]["dashboard"] = json!(self.dashboard);
+        cluster["provider"]["dashboard"] = json!(self.url);
         cluster
     }
 
@@ -348,7 +345,8 @@ impl Cloud {
     }
 
     pub(crate) fn settings(&self) -> String {
-        let allow = json!({"http": [self.url, self.gcs, self.dashboard], "credentials": {"api": [self.url]}, "ssh": true});
+        let allow =
+            json!({"http": [self.url, self.gcs], "credentials": {"api": [self.url]}, "ssh": true});
         json!({"plugins": {"fake": {"allow": allow}}}).to_string()
     }
 }

@@ -114,12 +114,14 @@ fn connection(stream: TcpStream, world: &Mutex<World>) -> Option<()> {
         .and_then(|rest| rest.split_once("/logs/tail "))
     {
         Some((id, _)) => tail(stream, id, world),
-        None => answer(stream, &|request| {
-            handle(&mut world.lock().unwrap(), &request)
+        None => answer(stream, &|request| match request.path.starts_with("/api/") {
+            true => handle(&mut world.lock().unwrap(), &request),
+            false => world.lock().unwrap().handle(&request),
         }),
     }
 }
 
+/// The cloud's own API is on the same port, so the plugin needs no further grant.
 pub(super) fn serve(world: Arc<Mutex<World>>) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

@@ -10,7 +10,15 @@ use serde_json::Value;
 
 use crate::{source, user};
 
-const GROUPS: [&str; 6] = ["job", "plugin", "secret", "operation", "tenant", "token"];
+const GROUPS: [&str; 7] = [
+    "runs",
+    "job",
+    "plugin",
+    "secret",
+    "operation",
+    "tenant",
+    "token",
+];
 const MARK: &str = "<!-- Written by `cargo xtask docs`. -->";
 
 #[track_caller]

@@ -14,6 +14,10 @@ fn body_for(id: &str, cloud: &Cloud) -> Value {
         "cluster.up" => json!({"file": {"text": cloud.cluster(5).to_string()}}),
         "cluster.validate" => json!({"text": cloud.cluster(1).to_string()}),
         "cluster.exec" => json!({"command": "true"}),
+        "run.start" => json!({
+            "clusters": [{"name": "batch", "file": {"text": cloud.cluster(0).to_string()}}],
+            "job": {"entrypoint": "true"},
+        }),
         "secret.set" => json!({"value": "overwritten"}),
         "token.create" => json!({"name": "intruder", "role": "admin"}),
         "operator.create" => json!({"name": "intruder", "role": "operator"}),
@@ -33,6 +37,10 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
     file["provider"]["zone"] = json!("blues-zone");
     blue.describe(&file);
     blue.up();
+    let mut batch = cloud.cluster_for_jobs(0);
+    batch["cluster_name"] = json!("batch");
+    blue.write("batch.yaml", batch.to_string());
+    blue.run("run batch.yaml -y -- exit 0").ok();
     let digest = blue
         .sh("tar -cf data.tar data && sha256sum data.tar")
         .ok()
@@ -66,6 +74,8 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
         ("{digest}", format!("sha256:{digest}")),
         ("{token}", first_id("tokens")),
         ("{operation}", first_id("operations")),
+        ("{run}", first_id("runs")),
+        ("{job}", "raysubmit_1".into()),
         ("{path}", "api/jobs/".into()),
     ];
     let tokens = ["red", "blue"].map(|tenant| {
@@ -83,6 +93,7 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
                 "/secrets",
                 "/tokens",
                 "/operations",
+                "/runs",
             ]
             .map(|what| server.get(&format!("blue{what}"))),
             cloud.live(),

@@ -189,7 +189,7 @@ fn slips_are_refused_or_named_and_a_files_plugin_is_the_uploaded_one() {
         .exits(2)
         .says("`--tenant`");
     for (policy, words) in [
-        ("limits: {hourly: 5}", "every launch is refused"),
+        ("limits: {hourly: 5}", "a launch is refused unless"),
         ("prices: [{provider: gpc, hourly: 2}]", "no provider `gpc`"),
     ] {
         server.operator.write("other.yaml", policy);

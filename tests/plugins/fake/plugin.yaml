@@ -3,7 +3,7 @@ version: 1.0.0
 reach: none
 list_lag_ms: 150
 requests:
-  http: ["${config:provider.url}", "${config:provider.gcs}", "${config:provider.dashboard}"]
+  http: ["${config:provider.url}", "${config:provider.gcs}"]
   credentials:
     api: {hosts: ["${config:provider.url}"], prefix: "Bearer ", config: provider.token, env: FAKE_TOKEN}
 defaults:

@@ -597,16 +597,18 @@ fn check_end(state: &State) {
         !state.success_is_stored || run.state == RunState::Succeeded,
         "a stored success is lost"
     );
-    let has_files = state.clusters.values().any(|it| {
-        it.in_bucket
-            .iter()
-            .chain(&it.on_client)
-            .any(|it| it.files.is_some())
-    });
-    assert!(
-        !has_files || run.download.as_ref().unwrap().stored,
-        "stored files are lost"
-    );
+    let has_files = |cluster: &SimCluster| {
+        let mut outcomes = cluster.in_bucket.iter().chain(&cluster.on_client);
+        outcomes.any(|it| it.files.is_some())
+    };
+    let download = run.download.as_ref().unwrap();
+    let last = state.clusters.values().rfind(|it| !it.tries.is_empty());
+    if last.is_some_and(has_files) {
+        assert!(download.stored, "the last attempt's files are lost");
+    } else if state.clusters.values().any(has_files) {
+        let are_named = download.lost.concat().contains("an earlier attempt");
+        assert!(download.stored || are_named, "earlier files are lost");
+    }
     let log = String::from_utf8_lossy(&state.log);
     for attempt in &run.attempts {
         assert!(attempt.outcome.is_some() && attempt.ended.is_some() && attempt.reason.is_some());
