@@ -1,7 +1,7 @@
 name: kubernetes
 version: 0.2.0
 description: KubeRay clusters on Kubernetes and OpenShift
-reads: [auth_mode, idle_timeout_minutes]
+reads: [auth_mode, idle_timeout_minutes, idle_timeout_s, labels, autostop]
 requests:
   http:
     - ${server:kube}

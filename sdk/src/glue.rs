@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::host::Imported;
 use crate::managed::{Change, Managed, Order};
+use crate::nodes::NodeAccess;
 use crate::provider::section;
 use crate::wit::exports::raylift::provider::provider;
 use crate::wit::raylift::provider::{system, types};
@@ -15,11 +16,13 @@ use crate::wit_importing::exports::raylift::provider::importing;
 use crate::wit_infrastructure::exports::raylift::provider::infrastructure;
 use crate::wit_machines::exports::raylift::provider::machines;
 use crate::wit_managed::exports::raylift::provider::managed;
+use crate::wit_node_access::exports::raylift::provider::node_access;
 use crate::wit_pricing::exports::raylift::provider::pricing;
+use crate::wit_stored_jobs::exports::raylift::provider::stored_jobs;
 use crate::wit_suspend::exports::raylift::provider::suspend;
 use crate::{
     Check, Cluster, Discover, Doctor, Found, Import, Infrastructure, Machine, Machines, Pricing,
-    Provider, Result, Step, Suspend, Unit,
+    Provider, Result, Step, StoredJobs, Suspend, Unit,
 };
 
 pub struct Exported<P>(PhantomData<P>);
@@ -339,5 +342,44 @@ impl<P: Import> importing::Guest for Exported<P> {
     fn import_objects(objects: String) -> Result<importing::Imported> {
         report_panics();
         P::from_objects(serde_json::from_str(&objects)?).map(imported)
+    }
+}
+
+impl<P: NodeAccess> node_access::Guest for Exported<P> {
+    fn list_nodes(cluster: types::Cluster) -> Result<node_access::NodeList> {
+        P::list_nodes(&enter(cluster, None)?)
+    }
+
+    fn exec(
+        cluster: types::Cluster,
+        node: node_access::Node,
+        command: Vec<String>,
+        terminal: bool,
+    ) -> Result<node_access::Socket> {
+        P::exec(&enter(cluster, None)?, &node, &command, terminal)
+    }
+
+    fn forward(cluster: types::Cluster, node_id: String, port: u16) -> Result<node_access::Socket> {
+        P::forward(&enter(cluster, None)?, &node_id, port)
+    }
+
+    fn read_ending(ending: Vec<u8>) -> Result<u8> {
+        report_panics();
+        P::read_ending(&ending)
+    }
+
+    fn resize(columns: u16, rows: u16) -> Vec<u8> {
+        report_panics();
+        P::resize(columns, rows)
+    }
+
+    fn read_log(cluster: types::Cluster, node: node_access::Node) -> Result<String> {
+        P::read_log(&enter(cluster, None)?, &node)
+    }
+}
+
+impl<P: StoredJobs> stored_jobs::Guest for Exported<P> {
+    fn read_stored_jobs(cluster: types::Cluster) -> Result<Option<stored_jobs::Stored>> {
+        P::stored_jobs(&enter(cluster, None)?)
     }
 }

@@ -68,6 +68,7 @@ pub mod http;
 pub mod json;
 mod machine;
 pub mod managed;
+pub mod nodes;
 mod optional;
 pub mod process;
 mod provider;
@@ -205,10 +206,40 @@ pub mod wit_pricing {
     });
 }
 
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_node_access {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-node-access; world only-node-access { export raylift:provider/node-access@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_node_access_bindings",
+        default_bindings_module: "raylift_sdk::wit_node_access",
+    });
+}
+
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_stored_jobs {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-stored-jobs; world only-stored-jobs { export raylift:provider/stored-jobs@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_stored_jobs_bindings",
+        default_bindings_module: "raylift_sdk::wit_stored_jobs",
+    });
+}
+
 pub use error::Result;
 pub use host::Host;
 pub use machine::{Carried, Created, Machines, Tags, Unit, tag};
-pub use optional::{Discover, Doctor, Found, Import, Imported, Infrastructure, Pricing, Suspend};
+pub use optional::{
+    Discover, Doctor, Found, Import, Imported, Infrastructure, Pricing, StoredJobs, Suspend,
+};
 pub use provider::{
     Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section,
 };
@@ -223,6 +254,7 @@ pub use wit_machines::exports::raylift::provider::machines::{
 };
 
 pub use wit_pricing::exports::raylift::provider::pricing::Price;
+pub use wit_stored_jobs::exports::raylift::provider::stored_jobs::{Job as StoredJob, Stored};
 
 /// Commands on the cluster's hosts.
 pub mod ssh {
@@ -256,6 +288,12 @@ macro_rules! export {
     };
     (@Pricing) => {
         $crate::wit_pricing::export_pricing_bindings!(RayliftPlugin);
+    };
+    (@NodeAccess) => {
+        $crate::wit_node_access::export_node_access_bindings!(RayliftPlugin);
+    };
+    (@StoredJobs) => {
+        $crate::wit_stored_jobs::export_stored_jobs_bindings!(RayliftPlugin);
     };
     ($provider:ty: $($interface:ident),+) => {
         #[doc(hidden)]

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::managed::State;
-use crate::{Check, Cluster, Host, Price, Provider, Result, Step, Tags, Verdict};
+use crate::{Check, Cluster, Host, Price, Provider, Result, Step, Stored, Tags, Verdict};
 
 /// For a provider of machines whose `prepare` makes things for one cluster, such as a firewall.
 pub trait Infrastructure: Provider {
@@ -83,6 +83,12 @@ pub trait Suspend: Provider {
 
     /// Starts them again. A failure must remove nothing.
     fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>>;
+}
+
+/// For a managed platform on which a run's cluster removes itself while the client is away.
+pub trait StoredJobs: Provider {
+    /// The jobs that the cluster stored as it ended, if it has.
+    fn stored_jobs(cluster: &Cluster<Self>) -> Result<Option<Stored>>;
 }
 
 /// For a provider that can find clusters of which a computer has no record. It gives users

@@ -171,5 +171,20 @@ fn podman_and_a_types_own_settings_are_used() {
             );
             user.run("down c -y").ok();
         }
+
+        sh(&format!("ln -s /bin/true {}/nvidia-smi", Hosts::BIN));
+        cluster["setup_commands"] = json!([r#"echo --out=~/a "~/b" >~/expanded"#]);
+        user.describe(&cluster);
+        user.run("up c.yaml -y")
+            .ok()
+            .says("a GPU that `podman` is not set up for");
+        user.run("exec c -- cat expanded")
+            .ok()
+            .says("--out=/home/ray/a /home/ray/b");
+        user.run("down c -y").ok();
+        hosts[1]
+            .root("mkdir -p /var/run/cdi; echo 'kind: nvidia.com/gpu' >/var/run/cdi/nvidia.yaml");
+        user.up();
+        assert!(calls(&hosts[1]).ends_with("--device=nvidia.com/gpu=all --net=host own:1 bash\n"));
     });
 }

@@ -17,7 +17,7 @@ if sys.argv[1] == "queued":
 else:
     check.assertTrue(cluster.wait_ready().ready)
     check.assertEqual(raylift.list_clusters("kubernetes", queued=True), [])
-    check.assertEqual(cluster.client_address(), "ray://c-head-svc.lab.svc:10001")
+    check.assertRegex(cluster.client_address(), r"^ray://127.0.0.1:\d+$")
     with raylift.Cluster.find("c", "kubernetes", namespace="lab") as found:
         check.assertIn("TorchX", str(found.details()))
     moved = json.loads(sys.argv[2])

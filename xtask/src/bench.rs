@@ -57,8 +57,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
             "ssh" | "scale" | "aws" | "gcp" => missing(Need::Hosts),
             "slurm" => missing(Need::Hosts).or(missing(raylift_rig::Slurm::NEED)),
             "spark" => missing(Need::Hosts).or(missing(Need::Program("java"))),
-            "up" | "anyscale" | "runs" => missing(Need::Namespaces),
-            "kubernetes" => missing(Need::Shared("crds")).or(missing(Need::Namespaces)),
+            "up" | "anyscale" | "runs" | "kubernetes" => missing(Need::Namespaces),
             _ => None,
         };
         if let Some(what) = lacking {
@@ -91,6 +90,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
         }
         if *name == "kubernetes" {
             inner.env("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()?);
+            inner.env(raylift_rig::Kubernetes::CRDS, crate::crds::directory()?);
             inner.env(
                 tools::CODEFLARE[1].0,
                 tools::python_tools(&[tools::CODEFLARE[1].1])?,

@@ -3,6 +3,7 @@
 #![allow(clippy::print_stdout, clippy::print_stderr, reason = "it is a command")]
 
 mod bench;
+mod crds;
 mod demo;
 mod dist;
 mod fuzz;
@@ -23,6 +24,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test --unit [ARGS]    Run only the unit tests and the simulations, which need no root, Ray or network
   lint [--layers]       Check formatting, lints, types, licences and layers, or only the layers
   docs                  Write the schema, the chart and the pages of docs/reference
+  crds                  Download the definitions of KubeRay's, Kueue's and other resources, which the Kubernetes tests need
   fixtures NAME         Keep this version's plugins and stored files in tests/fixtures/NAME, for all later ones to open
   fuzz [NAME]           Fuzz the parsers, for ten minutes each: yaml, cluster, plugin or words
   build                 Leave the optimised binary at target/release/raylift
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
         ["lint", "--layers"] => layers::check(),
         ["docs"] => only("_current", ("RAYLIFT_TEST_REWRITE", "1")),
         ["fixtures", name] => only("releases::every_", ("RAYLIFT_TEST_NEW_FIXTURE", name)),
+        ["crds"] => crds::download().map(|directory| println!("{}", directory.display())),
         ["fuzz", names @ ..] => fuzz::fuzz(names),
         ["build"] => build(),
         ["dist", "--check"] => dist::check(),
@@ -93,6 +96,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         ),
         ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
         ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
+        (raylift_rig::Kubernetes::CRDS, crds::directory()),
         ("RAYLIFT_TEST_JUPYTER", tools::jupyter()),
         ("RAYLIFT_TEST_UV", tools::uv_wheel()),
         (raylift_rig::Spark::VARIABLE, tools::pyspark()),

@@ -182,7 +182,7 @@ pub(crate) fn library_wheels() -> Result<PathBuf> {
 }
 
 /// A directory in the cache, which `fill` makes unless an earlier run has.
-fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub(crate) fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let directory = toolchain::cache_dir().join(name.replace("==", "-").replace('=', "-"));
     if !directory.join("complete").exists() {
         if directory.exists() {

@@ -12,6 +12,8 @@ wasmtime::component::bindgen!({
         export raylift:provider/infrastructure@1.1.0;
         export raylift:provider/doctor@1.1.0;
         export raylift:provider/pricing@1.1.0;
+        export raylift:provider/node-access@1.1.0;
+        export raylift:provider/stored-jobs@1.1.0;
     }",
     imports: { default: async | trappable },
     exports: { default: async },

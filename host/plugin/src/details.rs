@@ -22,4 +22,6 @@ pub struct PluginDetails {
     /// Its `prepare` makes things for one cluster, which it can check and remove.
     pub has_infrastructure: bool,
     pub has_prices: bool,
+    /// It is managed, and describes streams to its nodes.
+    pub has_node_access: bool,
 }

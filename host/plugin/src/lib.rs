@@ -17,6 +17,7 @@ pub mod provider;
 mod registry;
 mod sandbox;
 mod state;
+pub mod streams;
 
 pub use self::component::{PluginInfo, fault, label};
 pub use self::details::PluginDetails;

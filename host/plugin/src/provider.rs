@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::component::label;
 use crate::machine::{CallProgress, Check, Discovered, Machine, Machines, Prepared, Unit};
-use crate::managed::{Change, Imported, Observation, ObservePurpose};
+use crate::managed::{Change, Imported, NodeList, Observation, ObservePurpose};
 use crate::sandbox::Guest;
 
 const MAX_PAGES: usize = 1000;
@@ -227,6 +227,13 @@ impl PluginProvider {
         let retries = if persist { MAX_RETRIES } else { 4 };
         self.finish(retries, |_| async {
             self.guest.observe(purpose).await.map(CallProgress::Done)
+        })
+        .await
+    }
+
+    pub async fn list_nodes(&self) -> Result<NodeList> {
+        self.finish(4, |_| async {
+            self.guest.list_nodes().await.map(CallProgress::Done)
         })
         .await
     }

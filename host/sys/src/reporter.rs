@@ -67,6 +67,13 @@ impl Reporter {
         });
     }
 
+    /// A note that is not kept in the cluster's events, since it may have a code that is only for the user.
+    pub fn tell(&self, message: impl AsRef<str>) {
+        (self.0.sink)(&Event::Note {
+            message: self.clean(message.as_ref()),
+        });
+    }
+
     pub fn warn(&self, message: impl AsRef<str>, hint: Option<&str>) {
         self.emit(Event::Warning {
             message: self.clean(message.as_ref()),

@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Cluster;
+use crate::config::WrapperVersion;
 
 pub(crate) const CREDENTIAL: &str = "kube";
+pub(crate) const SEE_DOCTOR: &str =
+    "`raylift doctor` prints a Role with the permissions that you lack";
 const MANAGER: &str = "raylift";
 const PAGE_SIZE: u32 = 500;
 
@@ -17,8 +20,8 @@ const PAGE_SIZE: u32 = 500;
 pub(crate) struct Kind {
     pub(crate) name: &'static str,
     pub(crate) version: &'static str,
-    plural: &'static str,
-    is_namespaced: bool,
+    pub(crate) plural: &'static str,
+    pub(crate) is_namespaced: bool,
     /// What installs it.
     source: &'static str,
 }
@@ -60,8 +63,18 @@ pub(crate) const WRAPPER: Kind = kind(
     "AppWrapper",
     "workload.codeflare.dev/v1beta1",
     "appwrappers",
-    "MCAD",
+    "MCAD; today's AppWrapper has `version: v1beta2`",
 );
+pub(crate) const WRAPPER_V2: Kind = kind(
+    "AppWrapper",
+    "workload.codeflare.dev/v1beta2",
+    "appwrappers",
+    "the AppWrapper controller",
+);
+pub(crate) const CONFIG_MAP: Kind = kind("ConfigMap", "v1", "configmaps", "Kubernetes");
+pub(crate) const ROLE: Kind = kind("Role", BINDING.version, "roles", "Kubernetes");
+pub(crate) const ROLE_BINDING: Kind =
+    kind("RoleBinding", BINDING.version, "rolebindings", "Kubernetes");
 pub(crate) const WORKLOAD: Kind = kind("Workload", KUEUE[0], "workloads", "Kueue");
 pub(crate) const LOCAL_QUEUE: Kind = kind("LocalQueue", KUEUE[0], "localqueues", "Kueue");
 pub(crate) const QUEUE_PRIORITY: Kind = global(
@@ -95,8 +108,22 @@ const KUEUE: [&str; 2] = ["kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1"];
 impl Kind {
     /// Of an object that raylift has made, or read by its kind.
     pub(crate) fn of(object: &Value) -> Self {
+        if object["apiVersion"] == WRAPPER_V2.version {
+            return WRAPPER_V2;
+        }
         let all = [
-            WRAPPER, WORKLOAD, ROUTE, INGRESS, POD, SECRET, SERVICE, ACCOUNT, BINDING,
+            WRAPPER,
+            WORKLOAD,
+            ROUTE,
+            INGRESS,
+            POD,
+            SECRET,
+            SERVICE,
+            ACCOUNT,
+            BINDING,
+            CONFIG_MAP,
+            ROLE,
+            ROLE_BINDING,
         ];
         all.into_iter()
             .find(|kind| object["kind"] == kind.name)
@@ -111,6 +138,10 @@ impl Kind {
             object["metadata"]["namespace"] = namespace.into();
         }
         object
+    }
+
+    pub(crate) fn group(self) -> &'static str {
+        self.version.split_once('/').map_or("", |(group, _)| group)
     }
 
     fn missing(self) -> Error {
@@ -134,6 +165,11 @@ pub(crate) struct Place {
     pub(crate) namespace: String,
     /// The value of the wrapper's priority class.
     pub(crate) priority: Option<i32>,
+    /// The kind of `AppWrapper` that the API server has, where the file asks for one.
+    pub(crate) wrapper_version: Option<WrapperVersion>,
+    /// The cluster is a run's, and can end by itself.
+    #[serde(default)]
+    pub(crate) stores_jobs: bool,
 }
 
 pub(crate) struct Api<'a> {
@@ -202,7 +238,7 @@ pub(crate) fn checked(response: Response) -> Result<Response> {
                 403 if error.message.contains(" cannot ")
                     && error.message.contains(" in the namespace ") =>
                 {
-                    error.hint("docs/kubernetes.md has a Role with all that raylift needs")
+                    error.hint(SEE_DOCTOR)
                 }
                 // Another has just changed it, or a list has outlived its token. The host looks again.
                 409 | 410 => Error {
@@ -406,6 +442,27 @@ impl<'a> Api<'a> {
     pub(crate) fn patch(&self, object: &Value, body: &Value) -> Result<()> {
         self.send(self.patching(object, body, "merge-patch+json"))
             .map(drop)
+    }
+
+    /// With an owner, Kubernetes deletes these objects once that is gone. With none, they have no owner any more.
+    pub(crate) fn set_owner<'v>(
+        &self,
+        objects: impl IntoIterator<Item = &'v Value>,
+        owner: Option<&Value>,
+    ) -> Result<()> {
+        let references = owner.map(|owner| {
+            json!([{"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name(owner), "uid": owner["metadata"]["uid"]}])
+        });
+        let body = json!({"metadata": {"ownerReferences": references}});
+        let objects = objects
+            .into_iter()
+            .filter(|object| Kind::of(object).is_namespaced);
+        let requests: Vec<_> = objects
+            .map(|object| self.patching(object, &body, "merge-patch+json"))
+            .collect();
+        self.send_all(&requests)
+            .into_iter()
+            .try_for_each(|result| result.map(drop).or_else(Error::allow_not_found))
     }
 
     /// Deletes these very objects, and no later ones of their names. It tries all before it reports an error.

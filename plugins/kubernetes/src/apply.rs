@@ -5,15 +5,17 @@ use raylift_sdk::{Error, ErrorKind, Result, Step};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Api, INGRESS, Kind, RAY_CLUSTER, ROUTE, SECRET, WRAPPER, items, name, text};
+use crate::api::{
+    Api, INGRESS, Kind, RAY_CLUSTER, ROLE_BINDING, ROUTE, SECRET, WORKLOAD, items, name, text,
+};
 use crate::edits::{SCALING, Scope};
 use crate::expose::{OWNER, owner};
-use crate::live::{Live, RESTART, TAGS};
+use crate::live::{Live, OUTDATED, RESTART, TAGS};
 use crate::manifest::{self, QUEUE};
 use crate::plan::{self, Plan};
 use crate::pods::fill;
 use crate::settle::{Settling, explain, send};
-use crate::{Cluster, auth, power, tls};
+use crate::{Cluster, auth, autostop, power, tls, wrapper};
 
 const WAIT_MS: u32 = 250;
 /// Changing it makes KubeRay check the spec again.
@@ -22,8 +24,10 @@ const CHECKED: &str = "raylift.dev/checked";
 /// What an earlier call has left to do.
 #[derive(Deserialize, Serialize)]
 enum Resume {
-    /// Once the old wrapper and its cluster are gone, send these.
-    Submit(Vec<Value>),
+    /// Once the old wrapper and its cluster are gone, send the new one, and then what was held back.
+    Submit(Value, Vec<Value>),
+    /// Once Kueue has suspended the cluster, write the edit.
+    Write,
     Settle(Settling),
 }
 
@@ -37,8 +41,13 @@ pub(crate) fn rehearse(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
     let mut inner = plan.merged.clone();
     (inner["apiVersion"], inner["metadata"]["namespace"]) =
         (RAY_CLUSTER.version.into(), api.namespace.clone().into());
-    let is_wrapped = Kind::of(&plan.top) == WRAPPER;
-    let top = if is_wrapped {
+    let is_wrapped = wrapper::is_wrapper(&plan.top);
+    let top = if plan.requeues {
+        // The old one may refuse every edit.
+        let mut new = wrapper::as_new(plan.top.clone());
+        new["metadata"]["name"] = format!("{}-dry-run", name(&new)).into();
+        new
+    } else if is_wrapped {
         plan.top.clone()
     } else {
         with_live(plan.top.clone(), live)
@@ -55,12 +64,23 @@ pub(crate) fn rehearse(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
     for (object, result) in objects.into_iter().zip(api.send_all(&requests)) {
         match result {
             Err(error) if error.kind == ErrorKind::Denied && std::ptr::eq(object, &inner) => {}
+            // Its Role does not exist yet.
+            Err(error) if error.kind == ErrorKind::NotFound && Kind::of(object) == ROLE_BINDING => {
+            }
             Err(error) if error.kind == ErrorKind::NotFound => {
                 api.get(Kind::of(object), name(object))?.needed()?;
                 return Err(explain(object, error));
             }
             other => drop(other.map_err(|error| explain(object, error))?),
         }
+    }
+    if let Some(workload) = live.workloads.first().filter(|_| plan.replaces_workload) {
+        let deletion = api
+            .request("DELETE", WORKLOAD, name(workload))
+            .query("dryRun", "All");
+        api.send(deletion)
+            .map(drop)
+            .or_else(Error::allow_not_found)?;
     }
     Ok(())
 }
@@ -84,6 +104,14 @@ fn with_live(mut object: Value, live: &Live) -> Value {
     {
         object["spec"]["headGroupSpec"]["template"]["metadata"]["annotations"][RESTART] =
             mark.into();
+    }
+    let outdated = text(&live.cluster["metadata"]["annotations"][OUTDATED]);
+    if live
+        .workloads
+        .iter()
+        .any(|workload| outdated.contains(text(&workload["metadata"]["uid"])))
+    {
+        object["metadata"]["annotations"][OUTDATED] = outdated.into();
     }
     // The API server turns a mapping that an apply empties into null, and refuses that. So it gets KubeRay's default.
     let before = &live.cluster["spec"]["headGroupSpec"]["rayStartParams"];
@@ -147,7 +175,7 @@ fn resize(api: &Api, live: &Live, plan: &Plan) -> Result<()> {
 }
 
 pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> {
-    let (api, live) = (Api::of(cluster)?, &order.snapshot);
+    let api = Api::of(cluster)?;
     let look = || Live::read(&api, &cluster.name, cluster.provider.appwrapper.is_some());
     match cluster
         .resume
@@ -155,18 +183,60 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
         .map(Resume::deserialize)
         .transpose()?
     {
-        Some(Resume::Submit(objects)) if look()?.verdict().0 == State::Absent => {
-            return objects
+        Some(Resume::Submit(top, held_back)) if look()?.verdict().0 == State::Absent => {
+            let top = send(&api, &top)?;
+            held_back
                 .iter()
-                .try_for_each(|object| send(&api, object))
-                .map(Step::Done);
+                .try_for_each(|object| send(&api, object).map(drop))?;
+            tie_extras(
+                cluster,
+                &api,
+                &manifest::wanted(cluster)?.extras,
+                Some(&top),
+            )
+            .map(Step::Done)
         }
-        Some(resume @ Resume::Submit(_)) => {
-            return pending("waiting for the old AppWrapper and its pods to go", resume);
+        Some(resume @ Resume::Submit(..)) => {
+            pending("waiting for the old AppWrapper and its pods to go", resume)
         }
-        Some(Resume::Settle(settling)) => return settle(&api, order, &look()?, settling),
-        None => {}
+        Some(Resume::Settle(settling)) => settle(&api, order, &look()?, settling),
+        Some(Resume::Write) => {
+            let mut now = look()?;
+            if now.cluster["metadata"]["uid"] != order.snapshot.cluster["metadata"]["uid"] {
+                return Err(Error::new(
+                    ErrorKind::Transient,
+                    "the cluster has been removed since the plan was made",
+                ));
+            }
+            now.read_extras(
+                &api,
+                &cluster.name,
+                &manifest::wanted(cluster)?.extras,
+                true,
+            )?;
+            write(cluster, &api, order, &now, true)
+        }
+        None => write(cluster, &api, order, &order.snapshot, false),
     }
+}
+
+/// A cluster that removes itself takes its other objects along, apart from what it has stored for a run.
+fn tie_extras(cluster: &Cluster, api: &Api, extras: &[Value], top: Option<&Value>) -> Result<()> {
+    let is_tied = |object: &&Value| {
+        autostop::is_wanted(cluster) && name(object) != autostop::jobs_name(&cluster.name)
+    };
+    api.set_owner(extras.iter().filter(is_tied), top)
+}
+
+/// With `is_withdrawn`, an earlier call has deactivated the cluster's Workload.
+fn write(
+    cluster: &Cluster,
+    api: &Api,
+    order: &Order<Live>,
+    live: &Live,
+    is_withdrawn: bool,
+) -> Result<Step<()>> {
+    let look = || Live::read(api, &cluster.name, cluster.provider.appwrapper.is_some());
     let (mut plan, mut settling) = (plan::plan(cluster, live)?, Settling::default());
     let has_stale_pods = live.pods.iter().any(|pod| live.is_stale(pod));
     if auth::has_token(&plan.merged)
@@ -185,7 +255,10 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
             .any(|change| change.effect == Effect::Restart);
     if is_partial && !plan.restarts.is_empty() {
         settling.held_back.clear();
-        resize(&api, live, &plan)?;
+        resize(api, live, &plan)?;
+    } else if (plan.replaces_workload || is_withdrawn) && !live.has_left_queue() {
+        power::set(api, live, false)?;
+        return pending("waiting for Kueue to suspend the cluster", Resume::Write);
     } else if plan.writes {
         // An apply has no way to say "only if it is new".
         if live.top().is_null() && !look()?.top().is_null() {
@@ -194,12 +267,13 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
                 "the cluster has been made since the plan was",
             ));
         }
-        let mut top = write_extras(cluster, &api, order, &plan)?;
+        let mut top = write_extras(cluster, api, order, live, &plan)?;
         if plan.requeues {
+            tie_extras(cluster, api, &plan.all_extras, None)?;
             api.delete_all([&live.wrapper])?;
             return pending(
                 "waiting for the old AppWrapper and its pods to go",
-                Resume::Submit([vec![top], settling.held_back].concat()),
+                Resume::Submit(top, settling.held_back),
             );
         }
         fill(
@@ -209,7 +283,7 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
                 live.top()["metadata"]["resourceVersion"].clone(),
             )],
         );
-        send(&api, &top)?;
+        tie_extras(cluster, api, &plan.all_extras, Some(&send(api, &top)?))?;
         settling.is_unconfirmed = live.refusals.is_some();
     } else if has_stale_pods && order.has(Effect::Restart) {
         // An earlier `up` may have left them because KubeRay refused its change.
@@ -219,22 +293,29 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> 
         )?;
         settling.is_unconfirmed = true;
     }
-    if order.has(Effect::Start) {
-        power::set(&api, live, true)?;
+    if order.has(Effect::Start) || is_withdrawn {
+        power::set(api, &look()?, true)?;
     }
     if live.cluster.is_null() {
         Ok(Step::Done(()))
     } else {
-        settle(&api, order, &look()?, settling)
+        settle(api, order, &look()?, settling)
     }
 }
 
 /// These come first, since the pods need them and the cluster must name the old ones until they are gone.
 /// Gives the cluster or its wrapper, ready to send.
-fn write_extras(cluster: &Cluster, api: &Api, order: &Order<Live>, plan: &Plan) -> Result<Value> {
+fn write_extras(
+    cluster: &Cluster,
+    api: &Api,
+    order: &Order<Live>,
+    live: &Live,
+    plan: &Plan,
+) -> Result<Value> {
     for mut object in plan.extras.iter().cloned() {
         if Kind::of(&object) == SECRET && object["data"].is_null() {
-            object["data"] = tls::secret_data(cluster.host, &cluster.name, name(&object))?;
+            let data = tls::secret_data(cluster.host, &cluster.name, name(&object))?;
+            fill(&mut object, [("data", data)]);
         }
         send(api, &object)?;
     }
@@ -242,8 +323,18 @@ fn write_extras(cluster: &Cluster, api: &Api, order: &Order<Live>, plan: &Plan) 
     let mut top = plan.top.clone();
     top["metadata"]["annotations"][TAGS] = json!(order.tags).to_string().into();
     if Kind::of(&top) == RAY_CLUSTER {
-        top = with_live(top, &order.snapshot);
+        top = with_live(top, live);
         mark(&mut top, plan, &order.key);
+    } else if plan.requeues || live.wrapper.is_null() {
+        top = wrapper::as_new(top);
+    }
+    if plan.replaces_workload {
+        let ids: Vec<_> = live
+            .workloads
+            .iter()
+            .map(|workload| text(&workload["metadata"]["uid"]))
+            .collect();
+        top["metadata"]["annotations"][OUTDATED] = ids.join(",").into();
     }
     Ok(top)
 }
@@ -267,12 +358,19 @@ pub(crate) fn delete(cluster: &Cluster) -> Result<()> {
         &manifest::wanted(cluster)?.extras,
         false,
     );
-    let extras = api.delete_all(
-        live.extras
-            .iter()
-            .filter(|object| object["metadata"]["labels"][OWNER] == *label),
-    );
-    let extras = read.and(extras);
+    let own = live
+        .extras
+        .iter()
+        .filter(|object| object["metadata"]["labels"][OWNER] == *label);
+    // The pod that cleans Redis mounts what the head does, so those objects go after the cluster.
+    let is_mounted = |object: &&Value| {
+        live.cleans_redis()
+            && [SECRET, crate::api::CONFIG_MAP, crate::api::ACCOUNT].contains(&Kind::of(object))
+    };
+    let (later, now): (Vec<_>, Vec<_>) = own.partition(is_mounted);
+    let extras = read
+        .and(api.delete_all(now))
+        .and(api.set_owner(later, Some(&live.cluster)));
     // The cluster names its other objects, so it stays for another try. For a refusal, its pods matter more.
     if extras
         .as_ref()

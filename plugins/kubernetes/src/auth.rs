@@ -67,6 +67,19 @@ pub(crate) fn add_default(object: &mut Value) -> bool {
     true
 }
 
+/// The variable that gives another container of the head Ray's token.
+pub(crate) fn token_variable(object: &Value) -> Option<Value> {
+    let secret = object["spec"]["authOptions"]["secretName"]
+        .as_str()
+        .map_or(pods::short(name(object)), str::to_owned);
+    let of_kuberay = json!({"name": "RAY_AUTH_TOKEN", "valueFrom": {"secretKeyRef": {"name": secret, "key": "auth_token"}}});
+    has_token(object).then(|| {
+        variable(object, "RAY_AUTH_TOKEN")
+            .cloned()
+            .unwrap_or(of_kuberay)
+    })
+}
+
 /// None where the cluster has no token, or the user may not read it. Ray's refusal then says so.
 pub(crate) fn token(api: &Api, object: &Value) -> Result<Option<Token>> {
     let options = &object["spec"]["authOptions"];
@@ -77,23 +90,16 @@ pub(crate) fn token(api: &Api, object: &Value) -> Result<Option<Token>> {
             .and_then(|secret| tls::read(&secret, key))
             .map(Token::Value))
     };
-    if !has_token(object) {
+    let Some(own) = token_variable(object) else {
         return Ok(None);
-    }
+    };
     // The pod's own variable wins over KubeRay's.
-    match variable(object, "RAY_AUTH_TOKEN")
-        .map(|own| (own["value"].as_str(), &own["valueFrom"]["secretKeyRef"]))
-    {
-        Some((Some(value), _)) => Ok(Some(Token::Value(value.to_owned()))),
-        Some((None, source)) if source.is_object() => {
-            read(text(&source["name"]), text(&source["key"]))
-        }
-        _ if options["enableK8sTokenAuth"] == true => Ok(Some(Token::Login)),
-        _ => read(
-            &options["secretName"]
-                .as_str()
-                .map_or(pods::short(name(object)), str::to_owned),
-            "auth_token",
-        ),
+    if options["enableK8sTokenAuth"] == true && variable(object, "RAY_AUTH_TOKEN").is_none() {
+        return Ok(Some(Token::Login));
+    }
+    match (own["value"].as_str(), &own["valueFrom"]["secretKeyRef"]) {
+        (Some(value), _) => Ok(Some(Token::Value(value.to_owned()))),
+        (None, Value::Null) => Ok(None),
+        (None, source) => read(text(&source["name"]), text(&source["key"])),
     }
 }

@@ -1,12 +1,11 @@
 //! `normalize`: what a schema cannot say.
 
 use raylift_sdk::Normalized;
-use serde_json::Value;
 
 use crate::config::{Config, Raw, Wrapper};
-use crate::manifest::{self, ELASTIC, PRIORITY, QUEUE};
+use crate::manifest::{self, PRIORITY, QUEUE};
 use crate::merge::quantity;
-use crate::{Cluster, auth, pods, refusals, secrets};
+use crate::{Cluster, auth, autostop, pods, refusals, scaling, secrets};
 
 /// KubeRay's limit, which leaves room for the names that it derives.
 const MAX_NAME: usize = 53;
@@ -90,7 +89,8 @@ pub(crate) fn check(cluster: &Cluster) -> Normalized {
     secrets(cluster, &mut found);
     login(config, &mut found);
     node_types(cluster, &mut found);
-    scaling(cluster, &mut found);
+    scaling::check(cluster, &mut found);
+    autostop::check(cluster, &mut found);
     exposure(cluster, &mut found);
     found
 }
@@ -194,6 +194,30 @@ fn node_types(cluster: &Cluster, found: &mut Normalized) {
                 "use letters, digits and `-`",
             );
         }
+        let has_workers = !is_head || node_type.max_workers > 0;
+        if has_workers
+            && cluster.provider.queue.is_some()
+            && cluster.provider.appwrapper.is_none()
+            && name.contains('.')
+        {
+            found.error(
+                &at,
+                "Kueue never admits a worker type with a dot in its name",
+                "use `-` in its place",
+            );
+        }
+        for (resource, _) in node_type
+            .resources
+            .iter()
+            .filter(|(_, amount)| amount.fract() != 0.0)
+        {
+            let message = format!("Ray on Kubernetes takes only a whole amount of `{resource}`");
+            found.error(
+                &format!("{at}/resources"),
+                message,
+                "`requests` and `limits` take fractions of a CPU",
+            );
+        }
         if is_head && config.hosts.is_some_and(|hosts| hosts > 1) {
             found.error(
                 &format!("{at}/node_config/hosts"),
@@ -272,69 +296,6 @@ fn node_types(cluster: &Cluster, found: &mut Normalized) {
                 "",
             );
         }
-    }
-}
-
-fn scaling(cluster: &Cluster, found: &mut Normalized) {
-    let (config, total) = (&cluster.provider, cluster.config["max_workers"].as_f64());
-    // The host has not yet filled in the limits that the file leaves out.
-    let range = |(name, typed): (&String, &Value)| {
-        let min = typed["min_workers"].as_f64().unwrap_or(0.0);
-        let default = total.map_or(min, |total| {
-            if name == cluster.head_node_type() {
-                0.0
-            } else {
-                total
-            }
-        });
-        (min, typed["max_workers"].as_f64().unwrap_or(default))
-    };
-    let ranges: Vec<_> = match cluster.config["available_node_types"].as_object() {
-        Some(types) => types.iter().map(range).collect(),
-        None => vec![range((&"worker".into(), &cluster.config))],
-    };
-    let most: f64 = ranges.iter().map(|(_, max)| max).sum();
-    if total.is_some_and(|total| total < most) {
-        let message =
-            format!("KubeRay has no limit on the total, and the types allow {most} workers");
-        found.error(
-            "/max_workers",
-            message,
-            "give each type its own `max_workers`",
-        );
-    }
-    let scales = config
-        .autoscaling
-        .unwrap_or(ranges.iter().any(|(min, max)| min < max));
-    if !scales && !cluster.config["idle_timeout_minutes"].is_null() {
-        found.error(
-            "/idle_timeout_minutes",
-            "the cluster has no autoscaler to remove idle workers",
-            "",
-        );
-    }
-    match (&config.queue, &config.appwrapper) {
-        (Some(_), Some(_)) => found.error(
-            "/provider/appwrapper",
-            "a cluster goes either to Kueue or to MCAD",
-            "keep one",
-        ),
-        (Some(_), None) if scales && !config.annotations.contains_key(ELASTIC) => {
-            let hint = format!(
-                "make `min_workers` and `max_workers` equal, or add the annotation `{ELASTIC}: \"true\"`"
-            );
-            found.error(
-                "/provider/queue",
-                "Kueue refuses a cluster that scales, unless it is elastic",
-                &hint,
-            );
-        }
-        (None, Some(_)) if scales => found.warning(
-            "/provider/appwrapper",
-            "MCAD reserves room only for `min_workers`",
-            "",
-        ),
-        _ => {}
     }
 }
 

@@ -49,12 +49,14 @@ pub struct Config {
     pub(crate) annotations: Texts,
     /// Whether KubeRay's autoscaler runs. By default it does where a node type has a range.
     pub(crate) autoscaling: Option<bool>,
+    /// Keep the GCS's state in Redis, so that the cluster outlasts its head.
+    pub(crate) gcs_fault_tolerance: Option<FaultTolerance>,
     /// More fields of the `RayCluster`'s `spec`.
     pub(crate) spec: Raw,
 
     /// Submit the cluster to Kueue.
     pub(crate) queue: Option<Queue>,
-    /// Submit the cluster to MCAD, inside an `AppWrapper`.
+    /// Submit the cluster inside an `AppWrapper`.
     pub(crate) appwrapper: Option<Wrapper>,
     /// Expose the dashboard by an `Ingress`.
     pub(crate) ingress: Option<Ingress>,
@@ -73,9 +75,31 @@ pub(crate) struct Queue {
     pub(crate) priority_class: Option<String>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FaultTolerance {
+    /// Such as `redis:6379`, or with TLS `rediss://redis:6379`.
+    pub(crate) redis_address: String,
+    /// The user in Redis.
+    pub(crate) redis_username: Option<String>,
+    /// Write `${secret:NAME}`, and it is kept in a `Secret`.
+    pub(crate) redis_password: Option<String>,
+    /// The name of the cluster's data in Redis. By default, each new `RayCluster` has its own.
+    pub(crate) storage_namespace: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum WrapperVersion {
+    V1beta1,
+    V1beta2,
+}
+
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Wrapper {
+    /// `v1beta1` is MCAD's. By default, the one that the API server has.
+    pub(crate) version: Option<WrapperVersion>,
     /// A `PriorityClass`, for the pods and for the order of dispatch.
     pub(crate) priority_class: Option<String>,
     /// The priority of dispatch, in place of that class's value.
@@ -88,7 +112,7 @@ pub(crate) struct Wrapper {
 
 impl Wrapper {
     /// The fields of its `spec` that raylift sets.
-    pub(crate) const OWNED: [&str; 2] = ["resources", "priority"];
+    pub(crate) const OWNED: [&str; 4] = ["resources", "priority", "components", "suspend"];
 }
 
 #[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]

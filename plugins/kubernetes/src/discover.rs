@@ -7,12 +7,13 @@ use raylift_sdk::{Error, ErrorKind, Found, Host, Result, Tags, provider_section}
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::api::{Api, RAY_CLUSTER, WORKLOAD, WRAPPER, name, text};
+use crate::api::{Api, RAY_CLUSTER, Reply, WORKLOAD, WRAPPER, WRAPPER_V2, name, text};
 use crate::config::Config;
 use crate::live::status::{self, Verdict};
-use crate::live::{TAGS, note, position_in};
+use crate::live::{TAGS, note};
 use crate::manifest::QUEUE;
 use crate::pods::fill;
+use crate::wrapper;
 
 /// Only what a list shows, since there may be thousands.
 #[derive(Deserialize)]
@@ -46,10 +47,10 @@ struct Spec {
 
 impl Brief {
     /// As KubeRay reports it. Only `status` looks at the pods.
-    fn verdict(&self, workload: &Value) -> Verdict {
+    fn verdict(&self, workloads: &[Value]) -> Verdict {
         let queue = self.metadata.labels.get(QUEUE).map(String::as_str);
         let is_short = self.workers() < self.status["desiredWorkerReplicas"].as_u64().unwrap_or(0);
-        status::held(self.spec.suspend == Some(true), queue, workload).unwrap_or_else(|| {
+        status::held(self.spec.suspend == Some(true), queue, workloads).unwrap_or_else(|| {
             match (text(&self.status["state"]), status::failure(&self.status)) {
                 ("ready", failure) if is_short || failure.is_some() => (
                     State::Degraded,
@@ -94,33 +95,35 @@ pub(crate) fn login<'a>(host: &'a dyn Host, section: &Value) -> Result<(Api<'a>,
 pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
     let (api, config) = login(host, section)?;
     let clusters: Vec<Brief> = api.list(RAY_CLUSTER, "")?.needed()?.unwrap_or_default();
-    let wrappers: Vec<Value> = api.list(WRAPPER, "")?.optional().unwrap_or_default();
-    let has_queued = clusters
-        .iter()
-        .any(|one| one.metadata.labels.contains_key(QUEUE) && one.spec.suspend == Some(true));
+    let wrappers = match api.list(WRAPPER_V2, "")? {
+        Reply::NoKind(_) => api.list(WRAPPER, "")?,
+        current => current,
+    };
+    let wrappers: Vec<Value> = wrappers.optional().unwrap_or_default();
+    let has_queued = wrappers.iter().any(|one| one["spec"]["suspend"] == true)
+        || clusters
+            .iter()
+            .any(|one| one.metadata.labels.contains_key(QUEUE) && one.spec.suspend == Some(true));
     let workloads: Vec<Value> = if has_queued {
         api.list(WORKLOAD, "")?.optional().unwrap_or_default()
     } else {
         Vec::new()
     };
-    let workloads: HashMap<_, _> = workloads
-        .iter()
-        .map(|one| {
-            (
-                text(&one["metadata"]["labels"]["kueue.x-k8s.io/job-uid"]),
-                one,
-            )
-        })
-        .collect();
-    let wrapped =
-        wrappers.iter().filter_map(|wrapper| {
-            let template = &wrapper["spec"]["resources"]["GenericItems"]
-                [position_in(wrapper, None)?]["generictemplate"];
-            Some((
-                (text(&wrapper["metadata"]["namespace"]), name(template)),
-                wrapper,
-            ))
-        });
+    let mut by_owner = HashMap::<_, Vec<_>>::new();
+    for one in status::unfinished(workloads) {
+        by_owner
+            .entry(text(&one["metadata"]["labels"]["kueue.x-k8s.io/job-uid"]).to_owned())
+            .or_default()
+            .push(one);
+    }
+    let workloads_of = |uid: &str| by_owner.get(uid).map_or(&[][..], Vec::as_slice);
+    let wrapped = wrappers.iter().filter_map(|wrapper| {
+        let template = wrapper::held(wrapper, None)?;
+        Some((
+            (text(&wrapper["metadata"]["namespace"]), name(template)),
+            wrapper,
+        ))
+    });
     let wrapped: HashMap<_, _> = wrapped.collect();
 
     let found = |(namespace, name): (&str, &str), (state, reason): Verdict, tags, machines| {
@@ -145,7 +148,7 @@ pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
     for one in &clusters {
         let (id, verdict) = (
             (&*one.metadata.namespace, &*one.metadata.name),
-            one.verdict(workloads.get(&*one.metadata.uid).unwrap_or(&&Value::Null)),
+            one.verdict(workloads_of(&one.metadata.uid)),
         );
         let own = || {
             serde_json::from_str(one.metadata.annotations.tags.as_deref().unwrap_or_default())
@@ -173,7 +176,7 @@ pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
     for (id, wrapper) in wrapped.iter().filter(|(id, _)| !dispatched.contains(id)) {
         all.push(found(
             *id,
-            status::of_wrapper(&wrapper["status"]),
+            status::of_wrapper(wrapper, workloads_of(text(&wrapper["metadata"]["uid"]))),
             note(wrapper, TAGS),
             Some(0),
         ));

@@ -37,7 +37,7 @@ pub(crate) fn differences(path: &str, before: &Value, after: &Value) -> Vec<Chan
             .path
             .split('.')
             .any(|key| key == "env" || key.to_lowercase().contains("password"));
-        if may_be_secret {
+        if may_be_secret || change.path.ends_with(".py") {
             change.hidden()
         } else {
             change
@@ -122,6 +122,12 @@ pub(crate) fn between(before: &Value, after: &Value) -> Vec<Edit> {
                 differences(&format!("{path}.{key}"), &old[key].take(), &new[key].take()),
             );
         }
+        // The autoscaler reads it from the `RayCluster` each time.
+        let key = "idleTimeoutSeconds";
+        add(
+            Scope::NoPod,
+            differences(&format!("{path}.{key}"), &old[key].take(), &new[key].take()),
+        );
         add(Scope::Group(group), differences(&path, &old, &new));
     }
     old_groups.keys().for_each(|group| {

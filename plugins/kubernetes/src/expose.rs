@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use crate::api::{ACCOUNT, BINDING, INGRESS, Kind, ROUTE, SECRET, SERVICE, items, name, text};
 use crate::config::{Config, Ingress, Route};
-use crate::pods::{self, fill, head_service};
+use crate::pods::{self, CLIENT_PORT, DASHBOARD_PORT, fill, head_service};
 use crate::tls;
 
 /// On each such object, with the cluster as its value. `down` deletes no other.
 pub(crate) const OWNER: &str = "raylift.dev/cluster";
-pub(crate) const DASHBOARD_PORT: u16 = 8265;
-pub(crate) const CLIENT_PORT: u16 = 10001;
+/// ingress-nginx takes 1 MB by default, and Ray a working directory of 100 MiB.
+const BODY_SIZE: (&str, &str) = ("nginx.ingress.kubernetes.io/proxy-body-size", "100m");
 pub(crate) const OAUTH_PORT: &str = "oauth-proxy";
 const OAUTH_IMAGE: &str = "registry.redhat.io/openshift4/ose-oauth-proxy:v4.14";
 
@@ -43,7 +43,7 @@ fn label(text: &str) -> String {
 struct Maker<'a> {
     cluster: &'a str,
     namespace: &'a str,
-    service: String,
+    ray_cluster: &'a Value,
 }
 
 impl<'a> Maker<'a> {
@@ -51,7 +51,7 @@ impl<'a> Maker<'a> {
         Self {
             cluster: name(object),
             namespace,
-            service: head_service(object),
+            ray_cluster: object,
         }
     }
 
@@ -69,7 +69,26 @@ impl<'a> Maker<'a> {
         ))
     }
 
-    fn ingress(&self, what: &str, port: u16, options: &Ingress) -> Value {
+    /// KubeRay's Service, if that has the head's port under its default number.
+    fn head_service_with(&self, port: u16, default: u16) -> Option<String> {
+        (port == default && pods::is_on_head_service(self.ray_cluster, port))
+            .then(|| head_service(self.ray_cluster))
+    }
+
+    fn own_service(&self) -> Value {
+        let port = |name, port: u16, target: u16| json!({"name": name, "protocol": "TCP", "port": port, "targetPort": target});
+        let mut service = self.object(SERVICE, &format!("{}-raylift", self.cluster));
+        service["spec"] = json!({
+            "selector": {"ray.io/cluster": self.cluster, "ray.io/node-type": "head"},
+            "ports": [
+                port("dashboard", DASHBOARD_PORT, pods::dashboard_port(self.ray_cluster)),
+                port("client", CLIENT_PORT, pods::client_port(self.ray_cluster)),
+            ],
+        });
+        service
+    }
+
+    fn ingress(&self, what: &str, service: &str, port: u16, options: &Ingress) -> Value {
         let mut object = self.object(
             INGRESS,
             options
@@ -90,7 +109,7 @@ impl<'a> Maker<'a> {
         rule["http"] = json!({"paths": [{
             "path": options.path.as_deref().unwrap_or("/"),
             "pathType": options.path_type.as_deref().unwrap_or("Prefix"),
-            "backend": {"service": {"name": self.service, "port": {"number": port}}},
+            "backend": {"service": {"name": service, "port": {"number": port}}},
         }]});
         let tls = options
             .tls_secret
@@ -179,7 +198,10 @@ impl<'a> Maker<'a> {
             "--https-address=:8443".to_owned(),
             "--provider=openshift".into(),
             format!("--openshift-service-account={}", self.proxy()),
-            format!("--upstream=http://localhost:{DASHBOARD_PORT}"),
+            format!(
+                "--upstream=http://localhost:{}",
+                pods::dashboard_port(self.ray_cluster)
+            ),
             "--tls-cert=/etc/tls/private/tls.crt".into(),
             "--tls-key=/etc/tls/private/tls.key".into(),
             "--cookie-secret-file=/etc/oauth/cookie".into(),
@@ -267,8 +289,23 @@ impl Exposure {
                 &tls::authority_name(text(&object["metadata"]["name"])),
             ));
         }
+        let own = maker.own_service();
+        let dashboard = maker.head_service_with(pods::dashboard_port(object), DASHBOARD_PORT);
+        // KubeRay's Service is headless, and ingress-nginx passes TLS through only to a cluster IP.
+        let client = maker
+            .head_service_with(pods::client_port(object), CLIENT_PORT)
+            .filter(|_| self.ingress.is_none());
+        if (self.is_open() && dashboard.is_none()) || (self.expose_client && client.is_none()) {
+            objects.push(own.clone());
+        }
         if let Some(options) = &self.ingress {
-            objects.push(maker.ingress("ray-dashboard", DASHBOARD_PORT, options));
+            let mut for_uploads = options.clone();
+            for_uploads
+                .annotations
+                .entry(BODY_SIZE.0.into())
+                .or_insert(BODY_SIZE.1.into());
+            let service = dashboard.as_deref().unwrap_or(name(&own));
+            objects.push(maker.ingress("ray-dashboard", service, DASHBOARD_PORT, &for_uploads));
             // Ray checks the client's certificate itself, so TLS must reach it untouched.
             let passing = [
                 ("nginx.ingress.kubernetes.io/ssl-passthrough", "true"),
@@ -287,22 +324,32 @@ impl Exposure {
             };
             objects.extend(
                 self.expose_client
-                    .then(|| maker.ingress("rayclient", CLIENT_PORT, &client)),
+                    .then(|| maker.ingress("rayclient", name(&own), CLIENT_PORT, &client)),
             );
         }
         if let Some(options) = &self.route {
-            let to_head = |what, port: u16, termination| {
-                maker.route(what, options, &maker.service, port.into(), termination)
+            // A Route's number is the pod's port, and a name is the Service's.
+            let to_head = |what,
+                           service: &Option<String>,
+                           (port_name, port): (&str, u16),
+                           termination| match service {
+                Some(service) => maker.route(what, options, service, port.into(), termination),
+                None => maker.route(what, options, name(&own), port_name.into(), termination),
             };
             if options.oauth {
                 objects.extend(maker.oauth(options))
             } else {
-                objects.push(to_head("ray-dashboard", DASHBOARD_PORT, "edge"))
+                objects.push(to_head(
+                    "ray-dashboard",
+                    &dashboard,
+                    ("dashboard", DASHBOARD_PORT),
+                    "edge",
+                ))
             }
-            objects.extend(
-                self.expose_client
-                    .then(|| to_head("rayclient", CLIENT_PORT, "passthrough")),
-            );
+            objects
+                .extend(self.expose_client.then(|| {
+                    to_head("rayclient", &client, ("client", CLIENT_PORT), "passthrough")
+                }));
         }
         objects
     }

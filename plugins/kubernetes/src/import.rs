@@ -3,11 +3,12 @@
 use raylift_sdk::{Error, ErrorKind, Host, Imported, Result};
 use serde_json::{Map, Value, json};
 
-use crate::api::{RAY_CLUSTER, WRAPPER, items, name, text};
+use crate::api::{RAY_CLUSTER, items, name, text};
 use crate::config::Wrapper;
-use crate::live::{EXPOSURE, Live, RESTART, note, position_in};
-use crate::manifest::{MACHINE_TYPES, PRIORITY, QUEUE};
+use crate::live::{AUTOSTOP, EXPOSURE, Live, RESTART, note};
+use crate::manifest::{PRIORITY, QUEUE};
 use crate::pods::{container, container_name, fill};
+use crate::wrapper::{self, MACHINE_TYPES};
 
 /// Takes a value out, and with it each mapping around it that it leaves empty.
 fn take(object: &mut Value, path: &[&str]) -> Value {
@@ -106,9 +107,7 @@ fn wrapper_section(wrapper: &Value, object: &Value, skipped: &mut Vec<String>) -
             title(wrapper)
         ));
     }
-    let others = items(&wrapper["spec"]["resources"]["GenericItems"])
-        .iter()
-        .map(|item| &item["generictemplate"]);
+    let others = wrapper::contents(wrapper);
     skipped.extend(
         others
             .filter(|other| *other != object)
@@ -128,6 +127,10 @@ fn wrapper_section(wrapper: &Value, object: &Value, skipped: &mut Vec<String>) -
     fill(
         &mut section,
         [
+            (
+                "version",
+                json!(wrapper::is_current(wrapper).then_some("v1beta2")),
+            ),
             ("priority", wrapper["spec"]["priority"].clone()),
             ("machine_types", json!(types)),
         ],
@@ -137,8 +140,7 @@ fn wrapper_section(wrapper: &Value, object: &Value, skipped: &mut Vec<String>) -
 
 /// `top` is a `RayCluster`, or a wrapper that holds one.
 fn convert(top: &Value, mut skipped: Vec<String>) -> Result<Imported> {
-    let held = position_in(top, None)
-        .map(|at| &top["spec"]["resources"]["GenericItems"][at]["generictemplate"]);
+    let held = wrapper::held(top, None);
     let mut object = held.unwrap_or(top).clone();
     let mut provider = json!({"type": "kubernetes"});
     let namespace = [&object, top]
@@ -149,6 +151,10 @@ fn convert(top: &Value, mut skipped: Vec<String>) -> Result<Imported> {
     fill(&mut provider, [("namespace", json!(namespace))]);
     if held.is_some() {
         provider["appwrapper"] = wrapper_section(top, &object, &mut skipped);
+    }
+    let autostop: Value = note(top, AUTOSTOP);
+    if autostop.is_object() {
+        crate::autostop::remove_from(&mut object);
     }
     let (head, groups) = (
         take(&mut object, &["spec", "headGroupSpec"]),
@@ -182,7 +188,13 @@ fn convert(top: &Value, mut skipped: Vec<String>) -> Result<Imported> {
         take(&mut object, &["spec", "enableInTreeAutoscaling"]);
     }
     let mut queue = json!({});
-    if object["metadata"]["labels"][QUEUE].is_string() {
+    if wrapper::is_current(top) && top["metadata"]["labels"][QUEUE].is_string() {
+        fill(
+            &mut queue,
+            [("name", QUEUE), ("priority_class", PRIORITY)]
+                .map(|(key, label)| (key, top["metadata"]["labels"][label].clone())),
+        );
+    } else if object["metadata"]["labels"][QUEUE].is_string() {
         fill(
             &mut queue,
             [("name", QUEUE), ("priority_class", PRIORITY)]
@@ -242,7 +254,10 @@ fn convert(top: &Value, mut skipped: Vec<String>) -> Result<Imported> {
             ));
         }
     }
-    let config = json!({"cluster_name": name(&object), "provider": provider, "available_node_types": types, "head_node_type": head_name});
+    let mut config = json!({"cluster_name": name(&object), "provider": provider, "available_node_types": types, "head_node_type": head_name});
+    if autostop.is_object() {
+        config["raylift"] = json!({"autostop": autostop});
+    }
     Ok(Imported { config, skipped })
 }
 
@@ -257,10 +272,8 @@ pub(crate) fn from_objects(objects: Vec<Value>) -> Result<Imported> {
                 .map_or(std::slice::from_ref(one), Vec::as_slice)
         })
         .collect();
-    let is_cluster = |one: &&Value| {
-        one["kind"] == RAY_CLUSTER.name
-            || (one["kind"] == WRAPPER.name && position_in(one, None).is_some())
-    };
+    let is_cluster =
+        |one: &&Value| one["kind"] == RAY_CLUSTER.name || wrapper::held(one, None).is_some();
     let none = || {
         Error::new(
             ErrorKind::InvalidConfig,

@@ -2,33 +2,43 @@
 //!
 //! `pods`, `manifest`, `expose` and `tls` turn a file into objects. `live` reads what is there, `status`
 //! puts that into words, `plan` compares the two by way of `merge` and `edits`, and `apply` and `power` act.
+//! `streams` and `logs` lead into the pods.
 
 mod api;
 mod apply;
 mod auth;
+mod autostop;
 mod check;
 mod config;
 mod discover;
 mod edits;
 mod expose;
 mod import;
+mod kueue;
 mod live;
+mod logs;
 mod manifest;
 mod merge;
 mod observe;
+mod permissions;
 mod plan;
 mod pods;
 mod power;
 mod refusals;
+mod scaling;
 mod secrets;
 mod settle;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod wrapper;
 
 use raylift_sdk::managed::{Change, Managed, Observation, Order, Purpose};
+use raylift_sdk::nodes::{Node, NodeAccess, NodeList, Socket};
 use raylift_sdk::{
-    Discover, Found, Host, Import, Imported, Normalized, Prepared, Provider, Result, Step, Suspend,
+    Check, Discover, Doctor, Found, Host, Import, Imported, Normalized, Prepared, Provider, Result,
+    Step, Stored, StoredJobs, Suspend,
 };
 use serde_json::Value;
 
@@ -38,7 +48,7 @@ pub struct Kubernetes;
 
 type Cluster<'a> = raylift_sdk::Cluster<'a, Kubernetes>;
 
-raylift_sdk::export!(Kubernetes: Managed, Suspend, Discover, Import);
+raylift_sdk::export!(Kubernetes: Managed, Suspend, Discover, Import, NodeAccess, StoredJobs, Doctor);
 
 impl Provider for Kubernetes {
     type Config = config::Config;
@@ -95,6 +105,44 @@ impl Suspend for Kubernetes {
 
     fn start(cluster: &Cluster, _: &[String]) -> Result<Step<()>> {
         power::switch(cluster, true)
+    }
+}
+
+impl NodeAccess for Kubernetes {
+    fn list_nodes(cluster: &Cluster) -> Result<NodeList> {
+        streams::list(cluster)
+    }
+
+    fn exec(cluster: &Cluster, node: &Node, command: &[String], terminal: bool) -> Result<Socket> {
+        streams::exec(cluster, node, command, terminal)
+    }
+
+    fn forward(cluster: &Cluster, node_id: &str, port: u16) -> Result<Socket> {
+        streams::forward(cluster, node_id, port)
+    }
+
+    fn read_ending(ending: &[u8]) -> Result<u8> {
+        streams::read_ending(ending)
+    }
+
+    fn resize(columns: u16, rows: u16) -> Vec<u8> {
+        streams::resize(columns, rows)
+    }
+
+    fn read_log(cluster: &Cluster, node: &Node) -> Result<String> {
+        logs::read(cluster, &node.id)
+    }
+}
+
+impl StoredJobs for Kubernetes {
+    fn stored_jobs(cluster: &Cluster) -> Result<Option<Stored>> {
+        autostop::stored_jobs(cluster)
+    }
+}
+
+impl Doctor for Kubernetes {
+    fn checks(cluster: &Cluster) -> Result<Vec<Check>> {
+        Ok(vec![permissions::check(cluster)?])
     }
 }
 

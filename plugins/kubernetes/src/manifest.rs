@@ -1,19 +1,19 @@
-//! The `RayCluster` of a file, and the `AppWrapper` around it.
+//! The `RayCluster` of a file, and the objects that go with it.
 
 use raylift_sdk::{Error, ErrorKind, Level, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::api::{Kind, Place, RAY_CLUSTER, SECRET, WRAPPER, items};
+use crate::api::{Kind, Place, RAY_CLUSTER, SECRET, items};
+use crate::config::{Config, Texts, WrapperVersion};
 use crate::expose::Exposure;
 use crate::merge::overlay;
 use crate::pods::{self, fill};
-use crate::{Cluster, auth, secrets};
+use crate::{Cluster, auth, autostop, secrets, wrapper};
 
 pub(crate) const QUEUE: &str = "kueue.x-k8s.io/queue-name";
 pub(crate) const PRIORITY: &str = "kueue.x-k8s.io/priority-class";
 pub(crate) const ELASTIC: &str = "kueue.x-k8s.io/elastic-job";
-pub(crate) const MACHINE_TYPES: &str = "orderedinstance";
 
 /// A file's objects.
 pub(crate) struct Wanted {
@@ -33,7 +33,10 @@ pub(crate) struct Kept {
 
 pub(crate) fn group(cluster: &Cluster, node_type: &str, is_head: bool) -> Value {
     let of_type = &cluster.node_types[node_type];
-    let mut group = json!({});
+    let (mut group, typed) = (
+        json!({}),
+        &cluster.config["available_node_types"][node_type],
+    );
     if !is_head {
         let (min, max) = (
             of_type.min_workers.min(of_type.max_workers),
@@ -42,26 +45,80 @@ pub(crate) fn group(cluster: &Cluster, node_type: &str, is_head: bool) -> Value 
         group = json!({"groupName": node_type, "replicas": min, "minReplicas": min, "maxReplicas": max});
         fill(
             &mut group,
-            [("numOfHosts", json!(of_type.node_config.hosts))],
+            [
+                ("numOfHosts", json!(of_type.node_config.hosts)),
+                (
+                    "idleTimeoutSeconds",
+                    json!(
+                        typed["idle_timeout_s"]
+                            .as_f64()
+                            .map(|seconds| seconds as i32)
+                    ),
+                ),
+            ],
         );
     }
+    fill(&mut group, [("labels", typed["labels"].clone())]);
     overlay(&mut group, &of_type.node_config.group.clone().into());
     group["rayStartParams"] = json!(pods::start_params(cluster, node_type));
     group["template"] = pods::template(cluster, node_type, is_head);
     group
 }
 
+/// They go on the wrapper, where there is one.
+pub(crate) fn queue_labels(config: &Config) -> Texts {
+    let queue = config.queue.iter();
+    let labels = queue.flat_map(|queue| {
+        [
+            (QUEUE, Some(&queue.name)),
+            (PRIORITY, queue.priority_class.as_ref()),
+        ]
+    });
+    labels
+        .filter_map(|(key, value)| Some((key.to_owned(), value?.clone())))
+        .collect()
+}
+
+fn fault_tolerance(config: &Config) -> Value {
+    let mut options = json!({});
+    if let Some(typed) = &config.gcs_fault_tolerance {
+        let value = |text: &Option<String>| json!(text.as_ref().map(|text| json!({"value": text})));
+        fill(
+            &mut options,
+            [
+                ("redisAddress", json!(typed.redis_address)),
+                ("redisUsername", value(&typed.redis_username)),
+                ("redisPassword", value(&typed.redis_password)),
+                ("externalStorageNamespace", json!(typed.storage_namespace)),
+            ],
+        );
+    }
+    options
+}
+
+/// KubeRay takes a group's own idle timeout only with that version, which a variable of the head's may also choose.
+fn choose_autoscaler_v2(cluster: &Cluster, spec: &mut Value) {
+    let mut types = cluster.config["available_node_types"]
+        .as_object()
+        .into_iter()
+        .flatten();
+    let variables = items(&pods::container(&spec["headGroupSpec"]["template"])["env"]);
+    let is_chosen = variables
+        .iter()
+        .any(|variable| variable["name"] == "RAY_enable_autoscaler_v2");
+    if types.any(|(_, typed)| typed["idle_timeout_s"].is_number())
+        && !is_chosen
+        && spec["autoscalerOptions"]["version"].is_null()
+    {
+        spec["autoscalerOptions"]["version"] = "v2".into();
+    }
+}
+
 pub(crate) fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
     let (config, head) = (&cluster.provider, cluster.head_node_type());
     let mut labels = config.labels.clone();
-    if let Some(queue) = &config.queue {
-        labels.insert(QUEUE.into(), queue.name.clone());
-        labels.extend(
-            queue
-                .priority_class
-                .clone()
-                .map(|class| (PRIORITY.into(), class)),
-        );
+    if config.appwrapper.is_none() {
+        labels.extend(queue_labels(config));
     }
     let mut object = RAY_CLUSTER.object(&cluster.name, namespace);
     fill(
@@ -95,6 +152,7 @@ pub(crate) fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
                 json!(config.autoscaling.unwrap_or(has_range).then_some(true)),
             ),
             ("autoscalerOptions", json!(idle)),
+            ("gcsFaultToleranceOptions", fault_tolerance(config)),
             (
                 "authOptions",
                 json!((cluster.config["auth_mode"] == "token").then(|| json!({"mode": "token"}))),
@@ -110,6 +168,7 @@ pub(crate) fn ray_cluster(cluster: &Cluster, namespace: Option<&str>) -> Value {
             workers.map(|name| group(cluster, name, false)).collect(),
         )],
     );
+    choose_autoscaler_v2(cluster, &mut spec);
     object["spec"] = spec;
     object
 }
@@ -132,7 +191,7 @@ pub(crate) fn wanted_keeping(cluster: &Cluster, kept: &Kept) -> Result<Wanted> {
     let is_unprotected =
         auth::needs_default(cluster, &object) && !kept.no_token && !auth::add_default(&mut object);
     let variables = secrets::extract(cluster, &mut object, &kept.plain_secrets);
-    if exposure.is_none() && variables.is_empty() {
+    if exposure.is_none() && variables.is_empty() && !autostop::is_wanted(cluster) {
         return Ok(Wanted {
             cluster: object,
             extras: Vec::new(),
@@ -144,10 +203,14 @@ pub(crate) fn wanted_keeping(cluster: &Cluster, kept: &Kept) -> Result<Wanted> {
     exposure.equip(&mut object, namespace);
     let secret =
         (!variables.is_empty()).then(|| secrets::secret(&cluster.name, namespace, &variables));
-    let extras = secret
+    let mut extras: Vec<_> = secret
         .into_iter()
         .chain(exposure.objects(&object, namespace))
         .collect();
+    if autostop::is_wanted(cluster) {
+        autostop::equip(&mut object);
+        extras.extend(autostop::objects(cluster, namespace));
+    }
     Ok(Wanted {
         extras,
         cluster: object,
@@ -169,49 +232,6 @@ pub(crate) fn pods_of(group: &Value, least: bool) -> u64 {
     }
 }
 
-/// The item that holds a `RayCluster`, with what MCAD must find room for.
-pub(crate) fn wrapped(object: &Value) -> Value {
-    let room = |group: &Value, pods: u64| {
-        let resources = &pods::container(&group["template"])["resources"];
-        // Where only a limit is set, Kubernetes requests as much.
-        let mut room = json!({"replicas": pods, "requests": {}});
-        overlay(
-            &mut room,
-            &json!({"requests": resources["limits"].as_object().cloned().unwrap_or_default()}),
-        );
-        fill(&mut room, [("limits", resources["limits"].clone())]);
-        overlay(
-            &mut room,
-            &json!({"requests": resources["requests"].as_object().cloned().unwrap_or_default()}),
-        );
-        room
-    };
-    let workers = items(&object["spec"]["workerGroupSpecs"])
-        .iter()
-        .map(|group| room(group, pods_of(group, false)));
-    let rooms: Vec<_> = [room(&object["spec"]["headGroupSpec"], 1)]
-        .into_iter()
-        .chain(workers)
-        .collect();
-    json!({"replicas": 1, "custompodresources": rooms, "generictemplate": object})
-}
-
-/// The wrapper without its items. `priority` is its class's value.
-pub(crate) fn wrapper(cluster: &Cluster, object: &Value, priority: Option<i32>) -> Option<Value> {
-    let config = cluster.provider.appwrapper.as_ref()?;
-    let mut wrapper = WRAPPER.object(&cluster.name, object["metadata"]["namespace"].as_str());
-    if !config.machine_types.is_empty() {
-        wrapper["metadata"]["labels"] = json!({MACHINE_TYPES: config.machine_types.join("_")});
-    }
-    wrapper["spec"] = json!({});
-    overlay(&mut wrapper["spec"], &config.spec.clone().into());
-    fill(
-        &mut wrapper["spec"],
-        [("priority", json!(config.priority.or(priority)))],
-    );
-    Some(wrapper)
-}
-
 pub(crate) fn render(cluster: &Cluster) -> Result<Vec<Value>> {
     let priority = Place::deserialize(&cluster.data)
         .ok()
@@ -220,6 +240,7 @@ pub(crate) fn render(cluster: &Cluster) -> Result<Vec<Value>> {
         .provider
         .appwrapper
         .as_ref()
+        .filter(|_| WrapperVersion::wanted(cluster) == Some(WrapperVersion::V1beta1))
         .filter(|config| config.priority.or(priority).is_none());
     if let Some(class) = config.and_then(|config| config.priority_class.as_ref()) {
         let error = Error::new(
@@ -236,16 +257,17 @@ pub(crate) fn render(cluster: &Cluster) -> Result<Vec<Value>> {
     if is_unprotected {
         return Err(Error::new(ErrorKind::InvalidConfig, auth::NEEDS_PROTECTION));
     }
-    for secret in extras.extract_if(.., |object| Kind::of(object) == SECRET) {
+    for secret in extras.extract_if(.., |object| {
+        Kind::of(object) == SECRET && object["type"].is_null()
+    }) {
         let name = crate::api::name(&secret);
         cluster.host.log(
             Level::Warning,
             &format!("the Secret `{name}` is left out; docs/kubernetes.md says how to make it"),
         );
     }
-    if let Some(mut wrapper) = wrapper(cluster, &main, priority) {
-        wrapper["spec"]["resources"] = json!({"GenericItems": [wrapped(&main)]});
-        main = wrapper;
+    if let Some(empty) = wrapper::empty(cluster, &main, priority) {
+        main = wrapper::around(empty, &main);
     }
     Ok([main].into_iter().chain(extras).collect())
 }

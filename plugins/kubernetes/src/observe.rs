@@ -5,12 +5,13 @@ use raylift_sdk::managed::{Effect, Observation, Purpose, State};
 use raylift_sdk::{Endpoint, Error, ErrorKind, Level, Prepared, Result, Route, UrlRoute};
 use serde_json::{Value, json};
 
-use crate::api::{self, Api, CREDENTIAL, Kind, Place, Reply, items, name};
+use crate::api::{self, Api, CREDENTIAL, Place, Reply, name};
 use crate::auth::{self, Token};
-use crate::expose::{CLIENT_PORT, DASHBOARD_PORT, Exposure, dashboard_behind};
-use crate::live::{EXPOSURE, Live, note};
+use crate::config::WrapperVersion;
+use crate::expose::{Exposure, dashboard_behind};
+use crate::live::{EXPOSURE, Live, note, served_wrapper};
 use crate::manifest::{self, QUEUE};
-use crate::{Cluster, apply, plan, pods, secrets, tls};
+use crate::{Cluster, apply, autostop, permissions, plan, pods, secrets, tls};
 
 fn priority_class<'a>(cluster: &'a Cluster) -> Option<&'a String> {
     cluster
@@ -46,6 +47,17 @@ pub(crate) fn prepare(cluster: &Cluster) -> Result<Prepared> {
         .map(|class| api.get(api::POD_PRIORITY, class))
         .transpose()?;
     let priority = class.and_then(Reply::optional).as_ref().and_then(value_of);
+    let mut wrapper_version = None;
+    if cluster.provider.appwrapper.is_some() {
+        wrapper_version = served_wrapper([
+            api.get(api::WRAPPER, &cluster.name)?,
+            api.get(api::WRAPPER_V2, &cluster.name)?,
+        ])
+        .0;
+    }
+    let stores_jobs = autostop::is_for_run(cluster)
+        && autostop::can_ask_ray(cluster)
+        && permissions::may_manage(&api, &autostop::KINDS)?;
     // Each pod of a worker is a node, and counts so against a tenant's limits.
     let pods = |(name, of_type): (&String, &raylift_sdk::NodeType<crate::config::NodeConfig>)| {
         Some((
@@ -62,7 +74,9 @@ pub(crate) fn prepare(cluster: &Cluster) -> Result<Prepared> {
         data: json!(Place {
             server: api.server,
             namespace: api.namespace,
-            priority
+            priority,
+            wrapper_version,
+            stores_jobs
         }),
         ..Prepared::default()
     })
@@ -78,6 +92,18 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
         return Err(Error::new(
             ErrorKind::Transient,
             "the cluster is still being deleted",
+        ));
+    }
+    let (served, version) = (live.wrapper_version, WrapperVersion::wanted(cluster));
+    if WrapperVersion::typed(cluster).is_none()
+        && served
+            .zip(version)
+            .is_some_and(|(served, version)| served != version)
+    {
+        // The host then prepares again.
+        return Err(Error::new(
+            ErrorKind::NotFound,
+            "the API server has another kind of AppWrapper now",
         ));
     }
     let wanted = manifest::wanted(cluster)?;
@@ -106,6 +132,11 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
 
 fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
     let warn = |message| cluster.host.log(Level::Warning, message);
+    if autostop::is_for_run(cluster) && !autostop::is_in(planned) {
+        warn(
+            "this cluster cannot remove itself while this machine is away; docs/kubernetes.md lists the permissions for autostop",
+        );
+    }
     if auth::needs_default(cluster, planned) {
         warn(
             "whoever reaches the dashboard can run code on the cluster; `auth_mode: token` restarts it with a token",
@@ -151,6 +182,7 @@ fn require_named(cluster: &Cluster, api: &Api, live: &mut Live) -> Result<()> {
         .filter_map(|(kind, name)| Some((kind, name?)))
     {
         let needs_value = kind == api::POD_PRIORITY
+            && WrapperVersion::wanted(cluster) == Some(WrapperVersion::V1beta1)
             && config
                 .appwrapper
                 .as_ref()
@@ -220,12 +252,22 @@ fn describe(
     seen.nodes.sort_by_key(|node| !node.head);
     seen.least_nodes = live.least_pods().try_into().unwrap_or(u32::MAX);
     seen.detail("Namespace", &api.namespace);
-    live.cluster["metadata"]["labels"][QUEUE]
+    live.suspendable()["metadata"]["labels"][QUEUE]
         .as_str()
         .into_iter()
         .for_each(|queue| seen.detail("Queue", queue));
-    if Kind::of(live.top()) == api::WRAPPER {
+    if !live.wrapper.is_null() {
         seen.detail("AppWrapper", name(&live.wrapper));
+    }
+    if let Some(rule) = autostop::describe(&note(live.top(), crate::live::AUTOSTOP)) {
+        seen.detail("Autostop", rule);
+    }
+    if let Some((pod, crash)) = live
+        .pods
+        .iter()
+        .find_map(|pod| Some((&pod.metadata.name, pod.last_crash()?)))
+    {
+        seen.detail("Crashed", format!("pod `{pod}`: {crash}"));
     }
     if live.has_head() {
         ways_in(cluster, api, live, &mut seen, purpose)?;
@@ -244,16 +286,17 @@ fn ways_in(
         pods::head_service(&live.cluster),
         auth::token(api, &live.cluster)?,
     );
-    let port = |name: &str, default: u16| {
-        let declared = items(
-            &crate::pods::container(&live.cluster["spec"]["headGroupSpec"]["template"])["ports"],
-        );
-        declared
-            .iter()
-            .find(|port| port["name"] == name)
-            .and_then(|port| port["containerPort"].as_u64())
-            .unwrap_or(default.into())
-    };
+    let (dashboard_port, client_port) = (
+        pods::dashboard_port(&live.cluster),
+        pods::client_port(&live.cluster),
+    );
+    // Port-forward needs only the kubelet's port, which the API server can reach on every cluster.
+    for (name, port) in [("dashboard", dashboard_port), ("client", client_port)] {
+        seen.endpoints.push(Endpoint {
+            name: name.into(),
+            route: Route::Port(port),
+        });
+    }
     // The API server's proxy drops `Authorization`.
     let with_token = |route: UrlRoute| match &token {
         Some(Token::Value(token)) => route.header("X-Ray-Authorization", format!("Bearer {token}")),
@@ -267,7 +310,7 @@ fn ways_in(
         route: Route::Url(with_token(UrlRoute::new(address))),
     };
     let inside = format!("{service}.{}.svc", api.namespace);
-    let mut torchx = format!("{inside}:{}", port("dashboard", DASHBOARD_PORT));
+    let mut torchx = format!("{inside}:{dashboard_port}");
     for (url, has_oauth) in live.doors.iter().filter_map(dashboard_behind) {
         torchx = url
             .split_once("://")
@@ -286,18 +329,16 @@ fn ways_in(
             });
         }
     }
-    let proxy = format!(
-        "{}:{}/proxy",
-        api.url(api::SERVICE, &service),
-        port("dashboard", DASHBOARD_PORT)
-    );
-    seen.dashboard(with_token(UrlRoute::new(proxy).credential(CREDENTIAL)));
+    if pods::is_on_head_service(&live.cluster, dashboard_port) {
+        let proxy = format!("{}:{dashboard_port}/proxy", api.url(api::SERVICE, &service));
+        seen.dashboard(with_token(UrlRoute::new(proxy).credential(CREDENTIAL)));
+    }
     seen.detail(
         "TorchX",
         format!("cluster_name={},dashboard_address={torchx}", cluster.name),
     );
 
-    let inside = format!("ray://{inside}:{}", port("client", CLIENT_PORT));
+    let inside = format!("ray://{inside}:{client_port}");
     let Some(host) =
         note::<Exposure>(live.top(), EXPOSURE).client_host(&live.cluster, &api.namespace)
     else {

@@ -4,13 +4,13 @@ use raylift_sdk::Result;
 use raylift_sdk::managed::{Change, Effect, State};
 use serde_json::{Value, json};
 
-use crate::api::{Kind, SECRET, WRAPPER, items, name, text};
+use crate::api::{Kind, SECRET, items, name, text};
 use crate::edits::{self, Edit, SCALING, Scope, differences};
 use crate::expose::{Exposure, OWNER, owner};
-use crate::live::{EXPOSURE, FIELDS, Live, is_same, note, position_in};
-use crate::manifest::{self, ELASTIC, Kept, QUEUE, Wanted};
-use crate::merge::{narrow, overlay, shape, three_way};
-use crate::{Cluster, auth, secrets};
+use crate::live::{AUTOSTOP, EXPOSURE, FIELDS, Live, is_same, note};
+use crate::manifest::{self, Kept, QUEUE, Wanted};
+use crate::merge::{narrow, shape, three_way};
+use crate::{Cluster, auth, autostop, kueue, secrets, wrapper};
 
 #[derive(Default)]
 pub(crate) struct Plan {
@@ -23,8 +23,12 @@ pub(crate) struct Plan {
     pub(crate) merged: Value,
     /// The pods that must be new.
     pub(crate) restarts: Vec<Scope>,
-    /// MCAD applies an edit only when it dispatches, so the wrapper is made anew.
+    /// MCAD applies an edit only when it dispatches, and today's wrapper takes none, so the wrapper is made anew.
     pub(crate) requeues: bool,
+    /// Kueue would undo the edit, so it is written while the cluster is out of the queue.
+    pub(crate) replaces_workload: bool,
+    /// Every object of the file's but the cluster and its wrapper.
+    pub(crate) all_extras: Vec<Value>,
     pub(crate) extras: Vec<Value>,
     pub(crate) dropped: Vec<Value>,
 }
@@ -52,7 +56,7 @@ fn submission(is_wrapped: bool, object: &Value) -> String {
 fn refusal(live: &Live, wanted: &Wanted, is_wrapped: bool, label: &str) -> Option<Change> {
     let refuse =
         |path: &str, reason| Some(Change::field(Effect::Refused, path, (), ()).because(reason));
-    if is_wrapped && live.extras.iter().any(|other| Kind::of(other) == WRAPPER) {
+    if is_wrapped && live.extras.iter().any(wrapper::is_wrapper) {
         return refuse(
             "appwrapper",
             "one of this name exists, and holds something else",
@@ -121,32 +125,6 @@ fn keep_replicas(cluster: &Cluster, wanted: &mut Value, own: &Value) {
     }
 }
 
-/// Puts the cluster into its wrapper, whose other items stay.
-fn around(mut wrapper: Value, at: Option<usize>, object: &Value) -> Value {
-    let (all, item) = (
-        &mut wrapper["spec"]["resources"]["GenericItems"],
-        manifest::wrapped(object),
-    );
-    match at {
-        Some(at) => overlay(
-            &mut all[at],
-            &json!({"custompodresources": item["custompodresources"]}),
-        ),
-        None => *all = json!([item]),
-    }
-    all[at.unwrap_or(0)]["generictemplate"] = object.clone();
-    wrapper
-}
-
-/// MCAD lengthens this wait in the `spec` itself, which is no edit of the file.
-fn keep_backoff(wanted: &mut Value, live: &Value) {
-    let requeuing = &live["spec"]["schedulingSpec"]["requeuing"];
-    let wait = wanted.pointer_mut("/spec/schedulingSpec/requeuing/timeInSeconds");
-    if let Some(wait) = wait.filter(|wait| **wait == requeuing["initialTimeInSeconds"]) {
-        *wait = requeuing["timeInSeconds"].clone();
-    }
-}
-
 impl Plan {
     /// The objects that expose the cluster.
     fn compare_extras(&mut self, live: &Live, wanted: &[Value], label: &str) -> Vec<Change> {
@@ -208,11 +186,16 @@ impl Plan {
             .filter(restarts)
             .collect();
         let is_dispatched = !live.cluster.is_null() || live.wrapper["status"]["state"] == "Failed";
-        self.requeues = !edits.is_empty() && !live.wrapper.is_null() && is_dispatched;
-        let is_rigid =
-            live.is_queued() && self.merged["metadata"]["annotations"][ELASTIC] != "true";
-        let readmits =
-            self.requeues || (is_rigid && edits.iter().any(|edit| edit.scope != Scope::NoPod));
+        let is_sealed = wrapper::is_current(&live.wrapper);
+        self.requeues =
+            !edits.is_empty() && !live.wrapper.is_null() && (is_dispatched || is_sealed);
+        let is_queued = live.is_queued() && live.wrapper.is_null();
+        self.replaces_workload = is_queued
+            && !live.workloads.is_empty()
+            && kueue::would_undo(&live.cluster, &self.merged);
+        let readmits = self.requeues
+            || self.replaces_workload
+            || (is_queued && kueue::requeues(&live.cluster, &self.merged));
         let weigh = |Edit { change, scope }| {
             let why = match scope {
                 _ if live.pods.is_empty() => return change,
@@ -306,7 +289,7 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
     let namespace = text(&cluster.data["namespace"]);
     let (label, wrapper) = (
         owner(&cluster.name, namespace),
-        manifest::wrapper(cluster, &wanted.cluster, live.priority),
+        wrapper::empty(cluster, &wanted.cluster, live.priority),
     );
     if let Some(refused) = refusal(live, &wanted, wrapper.is_some(), &label) {
         return Ok(Plan {
@@ -333,13 +316,13 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
     let (mut plan, mut shell) = (
         Plan {
             merged: wanted.clone(),
+            all_extras: extras.clone(),
             ..Plan::default()
         },
         wrapper.clone(),
     );
     let extras = plan.compare_extras(live, &extras, &label);
 
-    let item = position_in(&live.wrapper, Some(&cluster.name));
     let own = live.submitted(&cluster.name);
     if own.is_null() {
         let reason = format!(
@@ -360,6 +343,7 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
         keep_replicas(cluster, &mut wanted, own);
         let last: Value = note(live.top(), FIELDS);
         plan.merged = three_way(&last["cluster"], &wanted, own, "");
+        kueue::gate_new_groups(&mut plan.merged);
         let mut edits = edits::between(own, &plan.merged);
         edits.extend(
             changed_secrets
@@ -368,7 +352,7 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
         );
         if let Some(shell) = &mut shell {
             shell["metadata"]["name"] = name(&live.wrapper).into();
-            keep_backoff(shell, &live.wrapper);
+            wrapper::keep_backoff(shell, &live.wrapper);
             let merged = three_way(&last["wrapper"], shell, &live.wrapper, "");
             let changes = differences("appwrapper", &live.wrapper, &merged);
             edits.extend(changes.into_iter().map(|change| Edit {
@@ -384,12 +368,15 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
 
     let top = shell.map_or_else(
         || narrow(&wanted, &plan.merged),
-        |shell| around(shell, item, &plan.merged),
+        |shell| wrapper::around(shell, &plan.merged),
     );
     plan.top = with_fields(
         top,
         &json!({"cluster": wanted, "wrapper": wrapper.unwrap_or(json!({}))}),
     );
+    if let rule @ Value::Object(_) = autostop::typed(cluster) {
+        plan.top["metadata"]["annotations"][AUTOSTOP] = rule.to_string().into();
+    }
     let exposure = Exposure::of(&cluster.provider);
     if !exposure.is_none() {
         plan.top["metadata"]["annotations"][EXPOSURE] = exposure.keys().to_string().into();

@@ -9,9 +9,55 @@ use crate::api::{items, name, text};
 use crate::config::{Scalar, Texts};
 use crate::merge::overlay;
 
+pub(crate) const DASHBOARD_PORT: u16 = 8265;
+pub(crate) const CLIENT_PORT: u16 = 10001;
+
 /// KubeRay takes a pod's first container for Ray's.
 pub(crate) fn container(template: &Value) -> &Value {
     &template["spec"]["containers"][0]
+}
+
+/// The head's spec, and then each worker group of a `RayCluster`.
+pub(crate) fn groups(object: &Value) -> impl Iterator<Item = &Value> {
+    [&object["spec"]["headGroupSpec"]]
+        .into_iter()
+        .chain(items(&object["spec"]["workerGroupSpecs"]))
+}
+
+fn declared_ports(object: &Value) -> &[Value] {
+    items(&container(&object["spec"]["headGroupSpec"]["template"])["ports"])
+}
+
+/// Where the head listens: by the flag of `ray start`, or else by the container's port of this name.
+fn head_port(object: &Value, flag: &str, name: &str) -> Option<u16> {
+    let declared = || {
+        declared_ports(object)
+            .iter()
+            .find(|port| port["name"] == name)?["containerPort"]
+            .as_u64()?
+            .try_into()
+            .ok()
+    };
+    text(&object["spec"]["headGroupSpec"]["rayStartParams"][flag])
+        .parse()
+        .ok()
+        .or_else(declared)
+}
+
+pub(crate) fn dashboard_port(object: &Value) -> u16 {
+    head_port(object, "dashboard-port", "dashboard").unwrap_or(DASHBOARD_PORT)
+}
+
+pub(crate) fn client_port(object: &Value) -> u16 {
+    head_port(object, "ray-client-server-port", "client").unwrap_or(CLIENT_PORT)
+}
+
+/// KubeRay's Service has Ray's default ports only while the head declares none.
+pub(crate) fn is_on_head_service(object: &Value, port: u16) -> bool {
+    match declared_ports(object) {
+        [] => [DASHBOARD_PORT, CLIENT_PORT].contains(&port),
+        declared => declared.iter().any(|one| one["containerPort"] == port),
+    }
 }
 
 pub(crate) fn container_name(is_head: bool) -> &'static str {

@@ -51,7 +51,9 @@ pub(crate) fn of_group(group: &Value) -> Option<&'static str> {
         .iter()
         .any(|key| !params[key].is_null());
     if !params["labels"].is_null() {
-        Some("KubeRay refuses `labels` in `ray_start_params`; write them under `group.labels`")
+        Some(
+            "KubeRay refuses `labels` in `ray_start_params`; write them under the node type's `labels`",
+        )
     } else if sets_resources
         && group["resources"]
             .as_object()
@@ -75,6 +77,9 @@ pub(crate) fn of_spec(spec: &Value) -> Option<&'static str> {
     );
     let variables = items(&pods::container(&spec["headGroupSpec"]["template"])["env"]);
     let sets = |name: &str| variables.iter().any(|variable| variable["name"] == name);
+    let has_own_timeouts = items(&spec["workerGroupSpecs"])
+        .iter()
+        .any(|group| group["idleTimeoutSeconds"].is_number());
     let has_redis_options = spec["gcsFaultToleranceOptions"].is_object();
     if has_token && version < Some(auth::FIRST_VERSION) {
         Some("KubeRay gives a token only to a cluster whose `ray_version` is 2.52.0 or newer")
@@ -83,6 +88,13 @@ pub(crate) fn of_spec(spec: &Value) -> Option<&'static str> {
     {
         Some(
             "`enableK8sTokenAuth` needs `auth_mode: token`, a `ray_version` of 2.55.0 or newer, and no `secretName`",
+        )
+    } else if has_own_timeouts
+        && spec["autoscalerOptions"]["version"] != "v2"
+        && !sets("RAY_enable_autoscaler_v2")
+    {
+        Some(
+            "KubeRay takes a worker type's own idle timeout only with `autoscalerOptions.version: v2`",
         )
     } else if has_redis_options && (sets("REDIS_PASSWORD") || sets("RAY_REDIS_ADDRESS")) {
         Some(

@@ -97,7 +97,13 @@ pub(crate) fn misplaced(value: &Value, pointer: &str) -> Vec<String> {
     let last: Vec<_> = pointer.rsplit('/').take(3).collect();
     let is_variable = matches!(
         last[..],
-        [_, "env", ..] | ["value", _, "env"] | ["value", "redisUsername" | "redisPassword", ..]
+        [
+            "redis_username" | "redis_password",
+            "gcs_fault_tolerance",
+            ..
+        ] | [_, "env", ..]
+            | ["value", _, "env"]
+            | ["value", "redisUsername" | "redisPassword", ..]
     );
     let inner = |key: &str, value| {
         misplaced(

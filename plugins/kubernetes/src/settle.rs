@@ -1,6 +1,6 @@
 //! After a write: waiting for KubeRay to accept it, and only then ending the pods of the earlier config.
 
-use raylift_sdk::managed::{Effect, Order};
+use raylift_sdk::managed::{Effect, Order, State};
 use raylift_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -80,19 +80,23 @@ impl Settling {
         if !now.pods.iter().any(|pod| now.is_stale(pod)) {
             self.held_back
                 .drain(..)
-                .try_for_each(|object| send(api, &object))?;
+                .try_for_each(|object| send(api, &object).map(drop))?;
         }
-        let is_unmoved = now.pods.is_empty() && status::failure(&now.cluster["status"]).is_some();
-        let is_inactive = order.has(Effect::Start) && now.workload["spec"]["active"] == false;
+        let state = now.verdict().0;
+        let has_failed = status::failure(&now.cluster["status"]).is_some()
+            || (now.is_queued() && state == State::Failed);
+        let is_unmoved = now.pods.is_empty() && has_failed;
+        let is_inactive = order.has(Effect::Start) && state == State::Stopped;
         self.looks += 1;
         let waits = (is_unmoved || is_inactive) && self.looks <= LOOKS_AFTER_FAILURE;
         Ok(waits.then_some("waiting for KubeRay to see the change"))
     }
 }
 
-pub(crate) fn send(api: &Api, object: &Value) -> Result<()> {
+/// Returns the object as the API server has stored it.
+pub(crate) fn send(api: &Api, object: &Value) -> Result<Value> {
     api.send(api.applying(object))
-        .map(drop)
+        .and_then(|stored| stored.json())
         .map_err(|error| explain(object, error))
 }
 

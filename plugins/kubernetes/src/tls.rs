@@ -146,11 +146,13 @@ fn authority(host: &dyn Host, key: &Key) -> CertificateParams {
     params
 }
 
-/// The `data` for a new `Secret` of this cluster's.
+/// The `data` for a new `Secret` of this cluster's. It is null for one that something else fills.
 pub(crate) fn secret_data(host: &dyn Host, cluster: &str, secret: &str) -> Result<Value> {
     let encode = |text: String| BASE64.encode(text.as_bytes());
-    if secret != authority_name(cluster) {
+    if secret == format!("{cluster}-oauth-proxy") {
         return Ok(json!({"cookie": encode(BASE64.encode(&host.random(24)))}));
+    } else if secret != authority_name(cluster) {
+        return Ok(Value::Null);
     }
     let key = Key::new(host)?;
     let certificate = authority(host, &key).self_signed(&key).map_err(failed)?;

@@ -27,6 +27,10 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
             "cp {FILES}/dev.* .kube; echo dev-token >.kube/token"
         ))
         .ok();
+        // MicroK8s issues certificates of X.509 version 1.
+        kube.admin(&format!(
+            "cd {FILES}; /usr/bin/openssl req -new -key dev.key -subj /CN=dev | /usr/bin/openssl x509 -req -CA ca.crt -CAkey ca.key -out old.crt"
+        ));
         // Its first token has run out.
         let script = r#"[[ $KUBERNETES_EXEC_INFO = *ExecCredential* ]] || exit 1; [ -e ran ] && token=$TOKEN; touch ran
             echo "{\"status\": {\"token\": \"${token:-old-token}\", \"expirationTimestamp\": \"2999-01-01T00:00:00Z\"}}""#;
@@ -34,6 +38,7 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
         for entry in [
             json!({"tokenFile": "token"}),
             json!({"client-certificate": "dev.crt", "client-key": "dev.key"}),
+            json!({"client-certificate": format!("{FILES}/old.crt"), "client-key": "dev.key"}),
             json!({"client-certificate-data": data("dev.crt"), "client-key-data": data("dev.key")}),
             json!({"token": "admin-token", "as": "dev"}),
             json!({"exec": exec}),
@@ -41,6 +46,12 @@ fn every_kind_of_login_works_and_no_token_is_shown() {
             log_in(entry);
             ready(status(""));
         }
+        let asks = r#"echo open https://login.test >&2; until grep -qs 'open https' screen; do sleep 0.05; done
+            [[ $KUBERNETES_EXEC_INFO = *'"interactive":true'* ]] && read -r word && echo "{\"status\": {\"token\": \"$word\"}}""#;
+        log_in(json!({"exec": {"command": "bash", "args": ["-c", asks]}}));
+        user.sh("echo dev-token | script -qefc 'raylift status c.yaml' screen && rm screen")
+            .ok()
+            .says("is ready");
         log_in(json!({"token": "wrong-token"}));
         status("").exits(1).says("refuses your login");
         log_in(json!({"exec": {"command": "no-such-login", "installHint": "get it from IT"}}));

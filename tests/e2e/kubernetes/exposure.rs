@@ -14,6 +14,7 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
             "SSL_CERT_FILE".into(),
             format!("{}/ca.crt", Kubernetes::DIRECTORY),
         ));
+        super::allow_only_proxy(kube);
         // CodeFlare would take the first that is listed, and one with this name for its own.
         kube.admin("for name in a ray-dashboard-c; do kubectl create ingress $name --rule \"$name.apps.test/*=c-head-svc:8265\"; done");
         let with = |provider, flags| {
@@ -69,7 +70,10 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
         with(oauth.clone(), "--update")
             .exits(1)
             .says(r#"cannot get resource "clusterrolebindings""#);
-        kube.admin("kubectl create clusterrolebinding dev --clusterrole cluster-admin --user dev");
+        kube.admin(
+            "kubectl create clusterrole binder --verb '*' --resource clusterrolebindings,clusterroles
+            kubectl create clusterrolebinding dev --clusterrole binder --user dev",
+        );
         with(oauth, "--update")
             .ok()
             .says("ray://rayclient-c-lab.apps.test:443");
@@ -104,5 +108,42 @@ fn the_dashboard_is_reached_by_the_cluster_s_own_door_and_down_removes_only_thos
             names(kube, "secrets,services").is_empty()
         });
         assert_eq!(names(kube, "ingresses"), "a ray-dashboard-c");
+    });
+}
+
+#[test]
+fn an_ingress_takes_uploads_and_leads_to_ports_that_kuberay_s_service_lacks() {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
+        let mut file = Kubernetes::cluster(
+            json!({"ingress": {"domain": "apps.test"}, "expose_client": true}),
+            0,
+        );
+        file["auth_mode"] = "disabled".into();
+        let serve = json!({"name": "serve", "containerPort": 8000});
+        file["available_node_types"]["head"]["node_config"] =
+            json!({"template": {"spec": {"containers": [{"ports": [serve]}]}}});
+        up(user, &file, "").ok();
+        let (dashboard, client) = (
+            kube.get("ingress ray-dashboard-c"),
+            kube.get("ingress rayclient-c"),
+        );
+        assert_eq!(
+            dashboard["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-body-size"],
+            "100m"
+        );
+        let service = client["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]["name"]
+            .as_str()
+            .unwrap();
+        assert_ne!(
+            kube.get(&format!("service {service}"))["spec"]["clusterIP"],
+            "None"
+        );
+        kube.resolve(HOST);
+        super::withdraw(kube, "pods/portforward");
+        user.run("job list c").ok();
+        user.run("down c -y").ok();
+        raylift_rig::until("its Services are gone", || {
+            names(kube, "services").is_empty()
+        });
     });
 }

@@ -82,8 +82,7 @@ fn edits(kube: &Kubernetes, user: &mut User) {
     );
 
     // An autoscaler's choice stands, and a group that is gone takes its pods along.
-    file["available_node_types"] =
-        json!({"head": {}, "v": {"min_workers": 1, "max_workers": 3, "node_config": {"hosts": 2}}});
+    file["available_node_types"] = json!({"head": {"resources": {"CPU": 0}}, "v": {"resources": {"CPU": 1}, "min_workers": 1, "max_workers": 3, "node_config": {"hosts": 2}}});
     up(user, &file, "--update")
         .ok()
         .says("enableInTreeAutoscaling")
@@ -175,7 +174,7 @@ fn what_is_missing_is_named_first_and_what_is_wrong_is_the_reason() {
         comes_to_be(
             user,
             "starting",
-            "ImagePullBackOff: Back-off pulling image missing",
+            r#"Back-off pulling image missing; Failed: Failed to pull image "missing": manifest unknown"#,
         );
         user.run("wait c --timeout 1")
             .exits(1)
@@ -190,8 +189,15 @@ fn what_is_missing_is_named_first_and_what_is_wrong_is_the_reason() {
         comes_to_be(
             user,
             "degraded",
-            "Unschedulable: 0/3 nodes are available: 3 Insufficient cpu",
+            "Unschedulable: 0/3 nodes are available: 3 Insufficient cpu; NotTriggerScaleUp: pod didn't trigger scale-up",
         );
+        user.run("down c -y").ok();
+        let volumes = json!({"volumes": [{"name": "absent", "secret": {"secretName": "s"}}]});
+        up(user, &Kubernetes::cluster(volumes, 0), "--no-wait").ok();
+        comes_to_be(user, "starting", "FailedMount: MountVolume.SetUp failed");
+        user.run("logs c")
+            .ok()
+            .says("head | --- warning FailedMount");
         user.run("down c -y").ok();
 
         // The API server's own admission refuses the pods.

@@ -21,7 +21,7 @@ fn everything(mut provider: Value) -> Value {
         "requests": {"cpu": 0.5, "memory": "1Gi"}, "limits": {"memory": "2G"}, "labels": {"b": "2"}, "ray_start_params": {"verbose": true},
         "template": {"spec": {"containers": [{"name": "main", "env": [{"name": "A", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}]}, {"name": "side", "image": "s"}]}},
     }});
-    file["available_node_types"]["tpu"] = json!({"resources": {"TPU": 4}, "min_workers": 1, "node_config": {"hosts": 2, "node_selector": {"t": "2x2x2"}}});
+    file["available_node_types"]["tpu"] = json!({"resources": {"CPU": 4, "TPU": 4}, "min_workers": 1, "node_config": {"hosts": 2, "node_selector": {"t": "2x2x2"}}});
     // The oldest KubeRay has no token.
     file["auth_mode"] = "disabled".into();
     file
@@ -117,7 +117,7 @@ fn node_types_become_groups_with_no_login() {
     );
     assert_eq!(
         (&tpu["numOfHosts"], tpu.pointer(limits)),
-        (&json!(2), Some(&json!({"google.com/tpu": "4"})))
+        (&json!(2), Some(&json!({"cpu": "4", "google.com/tpu": "4"})))
     );
     assert_eq!(
         (

@@ -1,6 +1,8 @@
 //! The `kubernetes` provider, on a real API server. Each test starts one, so each shows several things.
 
 mod access;
+mod autoscaler;
+mod autostop;
 mod exposure;
 mod lifecycle;
 mod manifests;
@@ -9,6 +11,7 @@ mod others;
 mod queues;
 mod ray;
 mod safety;
+mod streams;
 
 use raylift_rig::{Kubernetes, Need, Outcome, User, until};
 use serde_json::{Value, json};
@@ -79,6 +82,19 @@ fn names(kube: &Kubernetes, kinds: &str) -> String {
     ))
     .trim()
     .to_owned()
+}
+
+/// Takes a resource out of the Role of `dev`.
+fn withdraw(kube: &Kubernetes, resource: &str) {
+    kube.admin(&format!(r#"kubectl get role raylift -o json | sed 's|"{resource}"|"nothing"|' | kubectl replace -f -"#));
+}
+
+/// Gives `dev` the Role of raylift 0.1, which has the API server's proxy and no stream.
+fn allow_only_proxy(kube: &Kubernetes) {
+    ["pods/portforward", "pods/exec", "pods/log"]
+        .iter()
+        .for_each(|resource| withdraw(kube, resource));
+    kube.admin("kubectl create role proxy --verb get,create,update --resource services/proxy; kubectl create rolebinding proxy --role proxy --user dev");
 }
 
 fn add_queue(kube: &Kubernetes) {

@@ -188,3 +188,131 @@ fn python_follows_a_cluster_through_its_queue() {
         }
     });
 }
+
+#[test]
+fn kueue_undoes_no_edit_and_nothing_waits_for_ever() {
+    test(&[Need::Full], &[KUBERAY, "kueue"], |kube, user| {
+        add_queue(kube);
+        let mut file = Kubernetes::cluster(json!({"queue": {"name": "team"}}), 1);
+        let selector =
+            || kube.get("pods -l ray.io/group=w")["items"][0]["spec"]["nodeSelector"].take();
+        up(user, &file, "").ok();
+        // Alone, and beside an edit for which Kueue itself suspends the cluster.
+        for (pool, image) in [("a", "ray:1"), ("b", "ray:2")] {
+            file["available_node_types"]["w"]["node_config"] =
+                json!({"node_selector": {"pool": pool}, "image": image});
+            up(user, &file, "--update")
+                .ok()
+                .says("the cluster queues again");
+            assert_eq!(selector(), json!({"flavour": "f", "pool": pool}));
+            user.sh("raylift stop c -y && raylift start c -y").ok();
+            assert_eq!(
+                (selector(), user.up()),
+                (json!({"flavour": "f", "pool": pool}), String::new())
+            );
+        }
+
+        kube.set(json!({"deactivated_for": ["DeactivatedDueToMaximumExecutionTimeExceeded", "it ran for too long"]}));
+        kube.admin(r#"kubectl patch $(kubectl get workloads -o name) --type merge -p '{"spec": {"active": false}}'"#);
+        comes_to_be(user, "stopped", "it ran for too long");
+        kube.set(json!({"deactivated_for": null}));
+
+        file["available_node_types"]["w"]["resources"]["CPU"] = 90.into();
+        up(user, &file, "--update")
+            .exits(1)
+            .says("cannot admit it")
+            .says("maximum capacity (8)");
+        file["available_node_types"]["w"]["resources"]["CPU"] = 2.into();
+        up(user, &file, "--update").ok();
+
+        user.run("down c -y").ok();
+        kube.set(json!({"paused": true}));
+        file["raylift"] = json!({"boot_timeout_s": 30});
+        up(user, &file, "--no-wait").ok();
+        comes_to_be(user, "starting", "Kueue has made no Workload");
+        user.run("stop c -y").exits(2).says("none to deactivate");
+    });
+}
+
+#[test]
+fn an_elastic_cluster_stops_while_it_waits_to_grow_and_takes_a_new_group() {
+    test(&[Need::Full], &[KUBERAY, "kueue"], |kube, user| {
+        add_queue(kube);
+        kube.ask("install_webhooks", json!({"wrapper_version": "v1beta1"}));
+        let mut file = Kubernetes::cluster(
+            json!({"queue": {"name": "team"}, "annotations": {"kueue.x-k8s.io/elastic-job": "true"}}),
+            1,
+        );
+        up(user, &file, "").ok();
+        file["available_node_types"]["more"] = json!({"resources": {"CPU": 1}, "min_workers": 1});
+        up(user, &file, "")
+            .exits(1)
+            .says("the cluster queues again");
+        up(user, &file, "--update").ok().says("3 nodes");
+        assert_eq!(user.up(), "");
+
+        kube.set(json!({"has_room": false}));
+        file["available_node_types"]["w"]["min_workers"] = 2.into();
+        up(user, &file, "--no-wait").ok();
+        raylift_rig::until("it has a second Workload", || {
+            names(kube, "workloads").contains(' ')
+        });
+        user.run("stop c -y").ok();
+        kube.set(json!({"has_room": true}));
+        comes_to_be(user, "stopped", "not active");
+        assert_eq!(images(kube), "");
+        user.run("start c -y").ok().says("4 nodes");
+    });
+}
+
+#[test]
+fn today_s_appwrapper_queues_stops_and_is_made_anew_for_an_edit() {
+    test(
+        &[Need::Full],
+        &[KUBERAY, "kueue", "codeflare-appwrapper"],
+        |kube, user| {
+            add_queue(kube);
+            kube.ask("install_webhooks", json!({"wrapper_version": "v1beta2"}));
+            up(
+                user,
+                &Kubernetes::cluster(json!({"appwrapper": {"machine_types": ["m5"]}}), 1),
+                "",
+            )
+            .exits(2)
+            .says("`version: v1beta2`");
+            let mut file =
+                Kubernetes::cluster(json!({"appwrapper": {}, "queue": {"name": "team"}}), 1);
+            file["raylift"] = json!({"autostop": {"action": "delete", "idle_minutes": 30}});
+            kube.set(json!({"has_room": false}));
+            up(user, &file, "--no-wait").ok();
+            comes_to_be(user, "queued", "insufficient unused quota");
+            user.run("list --provider kubernetes --queued")
+                .ok()
+                .says("insufficient unused quota");
+            file["provider"]["image"] = "ray:2".into();
+            up(user, &file, "--no-wait").ok().never_says("restart");
+            kube.set(json!({"has_room": true}));
+            user.run("wait c").ok();
+            assert_eq!(
+                (images(kube), user.up()),
+                ("ray:2 ray:2".into(), String::new())
+            );
+            user.sh("raylift import c --provider kubernetes >imported.yaml && raylift up imported.yaml -y").ok().says("needed no change");
+
+            file["provider"]["image"] = "ray:3".into();
+            up(user, &file, "--update")
+                .ok()
+                .says("the cluster queues again");
+            user.run("stop c -y").ok();
+            assert_eq!(names(kube, "appwrappers,rayclusters,pods"), "c");
+            user.run("start c -y").ok();
+            assert_eq!(images(kube), "ray:3 ray:3");
+            user.run("down c -y").ok();
+
+            // With no queue, the API server's kind is used.
+            user.describe(&Kubernetes::cluster(json!({"appwrapper": {}}), 1));
+            user.run("plugin test c.yaml -y").ok().never_says("skip");
+            assert_eq!(names(kube, "appwrappers,rayclusters,pods,secrets"), "");
+        },
+    );
+}

@@ -58,6 +58,7 @@ fn queued_admitted_used_scaled_suspended_resumed_and_removed_with_only_the_role(
             comes_to_be(user, "stopped", "suspended");
             user.run("start c -y").ok().says("ready with 2 nodes");
             user.run("submit c work/count.py").ok().says("2 nodes, 3.0");
+            user.run("exec c -- ray status").ok().says("Node status");
             user.run("down c -y").ok();
             assert_eq!(names(kube, "rayclusters,pods,workloads"), "");
         },
@@ -65,10 +66,39 @@ fn queued_admitted_used_scaled_suspended_resumed_and_removed_with_only_the_role(
 }
 
 #[test]
+fn the_main_job_and_a_client_need_only_port_forward_and_outlast_a_dropped_stream() {
+    test(&[Need::Ray], &[KUBERAY], |kube, user| {
+        kube.set(json!({"real_ray": true}));
+        assert_eq!(
+            kube.admin("kubectl auth can-i get services --subresource proxy --as dev || :"),
+            "no\n"
+        );
+        let mut file = Kubernetes::cluster(json!({"ray_version": "2.61.0"}), 1);
+        (
+            file["auth_mode"],
+            file["available_node_types"]["w"]["resources"]["x"],
+        ) = ("token".into(), 1.into());
+        up(user, &file, "").ok();
+        user.write("work/count.py", COUNT);
+        user.write("work/data", vec![b'x'; 3 << 20]);
+        user.run("job submit c --working-dir work -- python count.py")
+            .ok()
+            .says("2 nodes, 1.0");
+
+        let mut client = crate::python::script(user, "connect_on_kubernetes.py");
+        let client = raylift_rig::Dialogue::start(&mut client);
+        assert_eq!(client.say(&json!("before")), "before");
+        kube.ask("drop_streams", json!({}));
+        assert_eq!(client.say(&json!("after")), "after");
+    });
+}
+
+#[test]
 fn a_client_connects_over_tls_and_jobs_go_through_the_ingress() {
     test(&[Need::Full, Need::Ray], &[KUBERAY], |kube, user| {
         kube.set(json!({"real_ray": true}));
         kube.resolve("ray-dashboard-c-lab.apps.test");
+        super::allow_only_proxy(kube);
         let mut file = Kubernetes::cluster(
             json!({"ingress": {"domain": "apps.test"}, "expose_client": true}),
             1,

@@ -38,7 +38,7 @@ fn a_spec_that_kuberay_refuses_ends_no_pod_and_recreate_counts_as_a_restart() {
         up(user, &recreate, "--no-restart").ok();
         assert!(pods(kube).len() == 3 && before.iter().all(|pod| pods(kube).contains(pod)));
 
-        kube.admin(r#"kubectl get role raylift -o json | sed 's/"events"/"nothing"/' | kubectl replace -f -"#);
+        super::withdraw(kube, "events");
         up(user, &recreate, "--update --interrupt-jobs")
             .exits(1)
             .says("`list` on `events`");
@@ -169,8 +169,39 @@ fn a_secret_is_kept_in_a_secret_and_an_old_kuberay_exposes_nothing_unasked() {
     });
 }
 
+/// It takes only a name, as `ssh -D` can, and leads to the API server.
+fn socks_proxy() -> String {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("socks5://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let mut request = [0; 16];
+            client
+                .read_exact(&mut request[..3])
+                .and_then(|()| client.write_all(&[5, 0]))
+                .unwrap();
+            client
+                .read_exact(&mut request)
+                .and_then(|()| client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]))
+                .unwrap();
+            assert_eq!(&request[5..14], b"kube.test");
+            let server = TcpStream::connect("127.0.0.1:6443").unwrap();
+            for (mut from, mut to) in [
+                (client.try_clone().unwrap(), server.try_clone().unwrap()),
+                (server, client),
+            ] {
+                std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    url
+}
+
 #[test]
-fn the_proxy_of_the_settings_leads_to_the_dashboard_too() {
+fn each_kind_of_proxy_leads_to_the_dashboard_too() {
     test(&[Need::Full], &[KUBERAY], |_, user| {
         // Only the proxy knows this name.
         user.sh("sed -i s/127.0.0.1/kube.test/ .kube/config").ok();
@@ -180,5 +211,48 @@ fn the_proxy_of_the_settings_leads_to_the_dashboard_too() {
         );
         user.up();
         user.run("job list c").ok();
+
+        user.sh("rm raylift/config/settings.yaml").ok();
+        let proxy = crate::shipping::routes::proxy().0;
+        user.sh(&format!("HTTPS_PROXY={proxy} raylift job list c"))
+            .ok();
+        user.sh(&format!(
+            "HTTPS_PROXY={proxy} NO_PROXY=.test raylift job list c"
+        ))
+        .exits(1);
+        for proxy in [proxy, socks_proxy()] {
+            let mut config = Kubernetes::kubeconfig(json!({"token": "dev-token"}));
+            config["clusters"][0]["cluster"]["server"] = "https://kube.test:6443".into();
+            config["clusters"][0]["cluster"]["proxy-url"] = proxy.into();
+            user.write(".kube/config", config.to_string());
+            user.run("job list c").ok();
+        }
+    });
+}
+
+#[test]
+fn redis_s_password_stays_secret_and_lasts_until_kuberay_has_cleaned_up() {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
+        user.run_with_input(&["secret", "set", "REDIS"], "sesame")
+            .ok();
+        let options = json!({"redis_address": "redis:6379", "redis_password": "${secret:REDIS}"});
+        let mut file = file(json!({"gcs_fault_tolerance": options}));
+        file["available_node_types"]["w"] = json!({"resources": {"CPU": 1}, "min_workers": 1, "max_workers": 2, "labels": {"a": "b"}, "idle_timeout_s": 30});
+        up(user, &file, "").ok();
+        let live = kube.get("raycluster c");
+        assert_eq!(
+            live["spec"]["gcsFaultToleranceOptions"]["redisAddress"],
+            "redis:6379"
+        );
+        assert!(!live.to_string().contains("sesame"));
+        file["available_node_types"]["w"]["idle_timeout_s"] = 60.into();
+        up(user, &file, "")
+            .ok()
+            .says("idleTimeoutSeconds")
+            .never_says("restart");
+        user.run("down c -y").ok();
+        raylift_rig::until("the Secret has followed", || {
+            names(kube, "secrets").is_empty()
+        });
     });
 }

@@ -21,17 +21,14 @@ impl Deref for Kubernetes {
     }
 }
 
-fn crds() -> PathBuf {
-    checkout().join("../shared/crds")
-}
-
 impl Kubernetes {
     pub const NEEDS: [Need; 4] = [
-        Need::Shared("crds"),
+        Need::Variable(Self::CRDS),
         Need::Namespaces,
         Need::Variable(TOOLS),
         Need::Program("openssl"),
     ];
+    pub const CRDS: &str = "RAYLIFT_TEST_CRDS";
     pub const URL: &str = "https://127.0.0.1:6443";
     /// It has `ca.crt`, and `dev.crt` and `dev.key` for the user `dev`.
     pub const DIRECTORY: &str = "/tmp/kubernetes";
@@ -75,7 +72,7 @@ impl Kubernetes {
     pub fn install(&self, names: &[&str]) {
         let files: Vec<_> = names
             .iter()
-            .map(|name| format!("'{}'/{name}*", crds().display()))
+            .map(|name| format!("'{}'/{name}*", tools(Self::CRDS).display()))
             .collect();
         self.admin(&format!(
             "for file in {}; do echo ---; gzip -dcf \"$file\"; done | kubectl apply --server-side --force-conflicts -f - && \

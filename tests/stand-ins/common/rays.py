@@ -84,10 +84,13 @@ class FakeNode:
 class FakeDashboard(Handler):
     def serve(self):
         node, self.close_connection = self.server.node, True
-        if node.token and self.headers["X-Ray-Authorization"] != f"Bearer {node.token}":
+        given = self.headers["X-Ray-Authorization"] or self.headers["Authorization"]
+        if node.token and given != f"Bearer {node.token}":
             self.reply(401, "Unauthorized: Missing authentication token")
         elif self.path.startswith("/api/v0/nodes?"):
             self.reply(200, {"data": {"result": {"result": node.nodes}}})
+        elif self.path.startswith("/api/v0/actors?"):
+            self.reply(200, {"data": {"result": {"result": []}}})
         elif self.path == "/api/jobs/":
             self.reply(200, node.jobs)
         else:

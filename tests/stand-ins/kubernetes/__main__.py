@@ -1,9 +1,12 @@
 """Plays the controllers of a Kubernetes cluster. Usage: kubernetes TOOLS DIRECTORY
 
-etcd and the API server are real, from TOOLS. KubeRay, Kueue, MCAD, the kubelet, the garbage
-collector and the ingress controller are played here. Certificates and logs go to DIRECTORY.
+etcd and the API server are real, from TOOLS. KubeRay, Kueue, both AppWrappers, the kubelet, the
+garbage collector, the token controller and the ingress controller are played here. Certificates and
+logs go to DIRECTORY.
 """
 
+import base64
+import contextlib
 import http.client
 import ssl
 import sys
@@ -13,22 +16,54 @@ import kuberay
 import queues
 import steering
 from kubelet import Kubelet
-from server import ADDRESS, Refused, Server
+from server import ADDRESS, PATHS, Refused, Server
+from streams import Streams
 
 KINDS = ["rayclusters", "appwrappers", "workloads", "pods", "services", "secrets"]
 
 
+# These are watched only while a cluster has autostop.
+OF_AUTOSTOP = ["serviceaccounts", "roles", "rolebindings", "configmaps", "ingresses"]
+
+
 class Control(steering.Control):
     def __init__(self, tools, directory):
-        super().__init__(SimpleNamespace(paused=False, has_room=True, real_ray=False, old=False))
+        switches = {"paused": False, "has_room": True, "real_ray": False, "old": False}
+        super().__init__(SimpleNamespace(**switches, deactivated_for=None))
         self.server = Server(tools, directory)
-        self.kubelet = Kubelet(self.server)
+        self.kubelet, self.has_autostop = Kubelet(self.server), False
+        self.streams = Streams(self.kubelet, self.server.directory, self.server.tools / "kubectl")
+
+    def install_webhooks(self, wrapper_version):
+        PATHS["appwrappers"] = f"apis/workload.codeflare.dev/{wrapper_version}"
+        queues.install_webhooks(self.server)
+
+    def take_streams(self):
+        """The kinds of stream that the API server has opened since this was last called."""
+        log, self.kubelet.log = self.kubelet.log, []
+        return sorted(set(log))
+
+    def drop_streams(self):
+        self.streams.drop_all()
+
+    def crash(self, kind, **how):
+        for pod in self.kubelet.running.values():
+            if pod.meta["labels"]["ray.io/node-type"] == kind:
+                pod.crash = how or None
+
+    def stop_ray(self):
+        for pod in self.kubelet.running.values():
+            pod.node.is_ready = lambda: False
+
+    def refresh_volumes(self):
+        for pod in self.kubelet.running.values():
+            pod.mount()
 
     def stop_server(self):
         self.server.stop()
 
-    def start_server(self, token):
-        self.server.start(token)
+    def start_server(self, token, flags=""):
+        self.server.start(token, flags)
 
     def create_many(self, plural, namespace, body, count):
         for number in range(count):
@@ -36,8 +71,26 @@ class Control(steering.Control):
             self.server.create(plural, namespace, {**body, "metadata": meta})
 
     def add_job(self, entrypoint):
-        for node in self.kubelet.nodes.values():
-            node.jobs.append({"status": "RUNNING", "entrypoint": entrypoint})
+        for pod in self.kubelet.running.values():
+            pod.node.jobs.append({"status": "RUNNING", "entrypoint": entrypoint})
+
+    def end_jobs(self):
+        for job in (job for pod in self.kubelet.running.values() for job in pod.node.jobs):
+            job["status"] = "SUCCEEDED"
+
+    def issue_tokens(self, secrets):
+        for secret in (
+            one for one in secrets if "service-account" in one["type"] and "data" not in one
+        ):
+            meta, self.has_autostop = secret["metadata"], True
+            account = f"/{meta['annotations']['kubernetes.io/service-account.name']}/token"
+            issued = self.server.call(
+                "POST", "serviceaccounts", meta["namespace"], account, {"spec": {}}
+            )
+            data = {"token": issued["status"]["token"].encode()}
+            data["ca.crt"] = (self.server.directory / "ca.crt").read_bytes()
+            data = {key: base64.b64encode(value).decode() for key, value in data.items()}
+            self.server.patch("secrets", secret, {"data": data})
 
     def collect_garbage(self, world):
         uids = {one["metadata"]["uid"] for objects in world.values() for one in objects}
@@ -45,18 +98,25 @@ class Control(steering.Control):
             for one in objects:
                 owners = [owner["uid"] for owner in one["metadata"].get("ownerReferences", [])]
                 if owners and not uids.intersection(owners):
-                    self.server.delete(plural, one)
+                    with contextlib.suppress(Refused):
+                        self.server.delete(plural, one)
 
     def round(self):
         server, settings = self.server, self.settings
         # Owners last, so that no object is seen without the one that made it.
-        world = {plural: server.list(plural) for plural in reversed(KINDS)}
+        kinds = [*KINDS, *(OF_AUTOSTOP if self.has_autostop else [])]
+        world = {plural: server.list(plural) for plural in reversed(kinds)}
         self.collect_garbage(world)
+        self.issue_tokens(world["secrets"])
+        for job in world["appwrappers"] + world["rayclusters"]:
+            if queues.QUEUE in job["metadata"].get("labels", {}):
+                queues.kueue(server, job, world, settings)
         for wrapper in world["appwrappers"]:
-            queues.mcad(server, wrapper, settings.has_room)
+            if "components" in wrapper["spec"]:
+                queues.appwrapper(server, wrapper, world)
+            else:
+                queues.mcad(server, wrapper, settings.has_room)
         for cluster in world["rayclusters"]:
-            if "kueue.x-k8s.io/queue-name" in cluster["metadata"].get("labels", {}):
-                queues.kueue(server, cluster, world, settings.has_room)
             kuberay.reconcile(server, cluster, world, settings.old)
         self.kubelet.run(world, settings.real_ray)
 
@@ -80,6 +140,8 @@ class Control(steering.Control):
                     service = rule.get("to") or rule["http"]["paths"][0]["backend"]["service"]
                     namespace = door["metadata"]["namespace"]
                     found = self.server.call("GET", "services", namespace, f"/{service['name']}")
+                    if not any(port["port"] in (8265, 443) for port in found["spec"]["ports"]):
+                        return None, False
                     labels = ",".join(map("=".join, found["spec"]["selector"].items()))
                     pods = self.server.call("GET", "pods", namespace, f"?labelSelector={labels}")
                     return (pods["items"][0]["status"]["podIP"], 8265), service["name"].endswith(

@@ -1,119 +1,101 @@
-"""Runs a pod's Ray as a process with an address of its own. No container is made.
+"""Schedules and runs pods, each with an address of its own.
 
-An image that has `missing` in its name cannot be pulled, and no node has over 100 CPUs.
+An image that has `missing` in its name cannot be pulled, no node has over 100 CPUs, and a volume
+named `absent` cannot be mounted. As on a real cluster, only an Event has the whole cause of each.
 """
 
-import base64
 import itertools
-import shlex
-import subprocess
-import tempfile
-from pathlib import Path
 
 from kuberay import is_ready
-from rays import FakeNode, RealNode
-from server import condition, owned
+from pod import Pod
+from server import ADDRESS, Refused, condition, owned
+from streams import PORT
 
 ADDRESSES = (f"10.77.0.{number}" for number in itertools.cycle(range(2, 250)))
 
 
 def obstacle(pod):
+    """The pod's status, and the type, reason and message of its Event."""
     ray = pod["spec"]["containers"][0]
     cpus = ray.get("resources", {}).get("requests", {}).get("cpu", "0")
+
+    def waiting(**state):
+        names = {"name": ray["name"], "image": ray["image"], "imageID": ""}
+        status = {**names, "ready": False, "restartCount": 0, "state": {"waiting": state}}
+        return {"containerStatuses": [status]}
+
     if cpus.isdigit() and int(cpus) > 100:
         words = "0/3 nodes are available: 3 Insufficient cpu."
-        return {"conditions": [condition("PodScheduled", False, "Unschedulable", words)]}
+        event = (
+            "Normal",
+            "NotTriggerScaleUp",
+            "pod didn't trigger scale-up: 1 max node group size reached",
+        )
+        return {"conditions": [condition("PodScheduled", False, "Unschedulable", words)]}, event
     if "missing" in ray["image"]:
-        waiting = {
-            "reason": "ImagePullBackOff",
-            "message": f"Back-off pulling image {ray['image']}",
-        }
-        status = {"name": ray["name"], "image": ray["image"], "imageID": "", "ready": False}
-        return {"containerStatuses": [{**status, "restartCount": 0, "state": {"waiting": waiting}}]}
+        event = "Warning", "Failed", f'Failed to pull image "{ray["image"]}": manifest unknown'
+        back_off = f"Back-off pulling image {ray['image']}"
+        return waiting(reason="ImagePullBackOff", message=back_off), event
+    if any(volume["name"] == "absent" for volume in pod["spec"].get("volumes", [])):
+        event = "Warning", "FailedMount", 'MountVolume.SetUp failed for volume "absent": not found'
+        return waiting(reason="ContainerCreating"), event
+    return None, None
 
 
 class Kubelet:
     def __init__(self, server):
-        self.server, self.nodes = server, {}
-
-    def start(self, pod, head, world, real):
-        """Mounts are directories elsewhere, whose paths replace those in commands and variables."""
-        ip, root, spec = next(ADDRESSES), Path(tempfile.mkdtemp()), pod["spec"]
-        namespace = pod["metadata"]["namespace"]
-        secrets = {
-            s["metadata"]["name"]: s
-            for s in world["secrets"]
-            if s["metadata"]["namespace"] == namespace
+        self.server, self.running, self.reported, self.log = server, {}, {}, []
+        status = {
+            "addresses": [{"type": "InternalIP", "address": ADDRESS}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": PORT}},
         }
+        server.create("nodes", "", {"metadata": {"name": "node"}, "status": status})
 
-        def read(name):
-            return {
-                key: base64.b64decode(data).decode() for key, data in secrets[name]["data"].items()
-            }
+    def report(self, pod, status, event=None):
+        if self.reported.get(pod["metadata"]["uid"]) != status:
+            self.server.patch("pods", pod, {"status": status}, "/status")
+            self.reported[pod["metadata"]["uid"]] = status
+            if event:
+                self.server.add_event({**pod, "kind": "Pod"}, *event)
 
-        def value(variable):
-            source = variable.get("valueFrom", {})
-            if reference := source.get("secretKeyRef"):
-                return read(reference["name"])[reference["key"]]
-            return ip if source else variable.get("value", "").replace("/etc/ray", str(root))
-
-        def variables(container):
-            return {variable["name"]: value(variable) for variable in container.get("env", [])}
-
-        for signer in (c for c in spec.get("initContainers", []) if c["name"] == "create-cert"):
-            for mount in signer["volumeMounts"]:
-                directory = Path(mount["mountPath"].replace("/etc/ray", str(root)))
-                directory.mkdir()
-                source = next(v for v in spec["volumes"] if v["name"] == mount["name"]).get(
-                    "secret"
-                )
-                for key, text in (read(source["secretName"]) if source else {}).items():
-                    (directory / key).write_text(text)
-            words = [word.replace("/etc/ray", str(root)) for word in signer["command"]]
-            subprocess.run(
-                words,
-                env={"PATH": "/usr/bin:/bin", **variables(signer)},
-                check=True,
-                capture_output=True,
-            )
-        ray = spec["containers"][0]
-        return (RealNode if real else FakeNode)(
-            head, ip, 8265, shlex.split(ray["args"][0]), variables(ray)
-        )
+    def start(self, key, pod, head, real):
+        try:
+            started = Pod(self.server, pod, next(ADDRESSES))
+        except (Refused, KeyError):
+            return
+        started.start(head, real)
+        self.running[key], started.head = started, head
 
     def run(self, world, real):
-        pods = {pod["metadata"]["uid"]: pod for pod in world["pods"]}
-        for uid, node in [*self.nodes.items()]:
+        pods = {
+            (pod["metadata"]["namespace"], pod["metadata"]["name"]): pod for pod in world["pods"]
+        }
+        for key, own in [*self.running.items()]:
             # A worker that loses its head starts again, and joins the new one.
-            if uid not in pods or (node.head and node.head not in self.nodes.values()):
-                self.nodes.pop(uid).end()
+            if key not in pods or (own.head and own.head not in self.running.values()):
+                self.running.pop(key).end()
         heads = {}
-        for uid, pod in sorted(
+        for key, pod in sorted(
             pods.items(), key=lambda item: item[1]["metadata"]["labels"]["ray.io/node-type"]
         ):
-            labels, status = pod["metadata"]["labels"], obstacle(pod)
-            is_head, cluster = (
-                labels["ray.io/node-type"] == "head",
-                pod["metadata"]["ownerReferences"][0]["uid"],
-            )
-            if not status and uid not in self.nodes and (is_head or cluster in heads):
-                self.nodes[uid] = self.start(pod, heads.get(cluster), world, real)
-            node = self.nodes.get(uid)
-            ready = bool(node and node.is_ready())
-            if node:
-                status = {"phase": "Running", "podIP": node.ip, "podIPs": [{"ip": node.ip}]}
+            is_head = pod["metadata"]["labels"]["ray.io/node-type"] == "head"
+            cluster, (status, event) = pod["metadata"]["ownerReferences"][0]["uid"], obstacle(pod)
+            if not status and key not in self.running and (is_head or cluster in heads):
+                self.start(key, pod, heads.get(cluster), real)
+            if not (own := self.running.get(key)):
+                if status or is_ready(pod):
+                    self.report(
+                        pod, status or {"conditions": None, "containerStatuses": None}, event
+                    )
+                continue
+            ready = own.node.is_ready() and not (own.crash and own.crash["stays_down"])
             if is_head and ready:
-                heads[cluster] = node
-            if node and (ready != is_ready(pod) or pod["status"].get("podIP") != node.ip):
-                if is_head and ready:
-                    self.publish(pod, node, world)
-                self.server.set_status(
-                    "pods", pod, {**status, "conditions": [condition("Ready", ready, "Probed")]}
-                )
-            elif not node and (is_ready(pod) or (status and status.keys() - pod["status"].keys())):
-                self.server.patch(
-                    "pods", pod, {"status": status or {"conditions": None}}, "/status"
-                )
+                heads[cluster] = own
+                if not is_ready(pod):
+                    self.publish(pod, own, world)
+            status = {"phase": "Running", "podIP": own.ip, "podIPs": [{"ip": own.ip}]}
+            status["conditions"] = [condition("Ready", ready, "Probed")]
+            self.report(pod, {**status, "containerStatuses": own.container_statuses(ready)})
 
     def publish(self, pod, node, world):
         """What the API server's proxy needs of a service."""

@@ -15,6 +15,7 @@ from server import Refused, children, condition, owned
 
 DEFAULT_PORTS = {"gcs-server": 6379, "dashboard": 8265, "client": 10001, "serve": 8000}
 HASH = "ray.io/upgrade-strategy-recreate-hash"
+CLEANS_REDIS = "ray.io/gcs-ft-redis-cleanup-finalizer"
 # The versions of clusters for which an Event was sent.
 reported = set()
 
@@ -42,20 +43,16 @@ def problem(spec):
         return "cannot set redis username in rayStartParams or environment variables"
     if "labels" in head.get("rayStartParams", {}):
         return "rayStartParams['labels'] is not supported for Head group"
+    has_own_timeout = any("idleTimeoutSeconds" in one for one in spec.get("workerGroupSpecs", []))
+    if has_own_timeout and spec.get("autoscalerOptions", {}).get("version") != "v2":
+        return "idleTimeoutSeconds is set, but autoscaler v2 is not enabled"
 
 
 def refuse(server, cluster, why):
     meta = cluster["metadata"]
     if meta["resourceVersion"] not in reported:
-        about = {key: meta[key] for key in ("name", "namespace", "uid", "resourceVersion")}
-        event = {
-            "metadata": {"generateName": f"{meta['name']}."},
-            "involvedObject": {"kind": "RayCluster", **about},
-            "type": "Warning",
-            "reason": "InvalidRayClusterSpec",
-            "message": f"The RayCluster spec is invalid {meta['namespace']}/{meta['name']}: {why}",
-        }
-        server.create("events", meta["namespace"], event)
+        message = f"The RayCluster spec is invalid {meta['namespace']}/{meta['name']}: {why}"
+        server.add_event(cluster, "Warning", "InvalidRayClusterSpec", message)
         reported.add(meta["resourceVersion"])
 
 
@@ -76,6 +73,8 @@ def create_pod(server, cluster, group):
     own_name = f"{name}-{group_name.lower()}-{uuid.uuid4().hex[:5]}"
     pod["metadata"] = {**pod.get("metadata", {}), **owned(cluster, own_name, labels)}
     pod["metadata"].setdefault("annotations", {})[HASH] = spec_hash(cluster["spec"])
+    # It is bound at once, and has no grace period, since no kubelet would confirm its end.
+    pod["spec"].update(nodeName="node", terminationGracePeriodSeconds=0, schedulingGates=None)
     ray = pod["spec"]["containers"][0]
     ray["args"] = [
         " ".join(f"--{key}={value}" for key, value in group.get("rayStartParams", {}).items())
@@ -111,7 +110,19 @@ def create_surroundings(server, cluster, world):
         server.create("secrets", namespace, {"metadata": owned(cluster, name), "data": data})
 
 
+def finalize(server, cluster, world):
+    """The pod that cleans Redis starts only if the Secret with the password is still there."""
+    source = cluster["spec"]["gcsFaultToleranceOptions"].get("redisPassword", {}).get("valueFrom")
+    names = [secret["metadata"]["name"] for secret in world["secrets"]]
+    if not source or source["secretKeyRef"]["name"] in names:
+        server.patch("rayclusters", cluster, {"metadata": {"finalizers": None}})
+
+
 def reconcile(server, cluster, world, is_old):
+    if "deletionTimestamp" in cluster["metadata"]:
+        return finalize(server, cluster, world)
+    if "gcsFaultToleranceOptions" in cluster["spec"] and "finalizers" not in cluster["metadata"]:
+        server.patch("rayclusters", cluster, {"metadata": {"finalizers": [CLEANS_REDIS]}})
     spec, pods, failure = cluster["spec"], children(cluster, world["pods"]), None
     if why := not is_old and problem(spec):
         return refuse(server, cluster, why)

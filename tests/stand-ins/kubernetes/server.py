@@ -15,6 +15,10 @@ PATHS = {
     "localqueues": "apis/kueue.x-k8s.io/v1beta2",
     "ingresses": "apis/networking.k8s.io/v1",
     "routes": "apis/route.openshift.io/v1",
+    "roles": "apis/rbac.authorization.k8s.io/v1",
+    "rolebindings": "apis/rbac.authorization.k8s.io/v1",
+    "validatingadmissionpolicies": "apis/admissionregistration.k8s.io/v1",
+    "validatingadmissionpolicybindings": "apis/admissionregistration.k8s.io/v1",
 }
 
 
@@ -52,7 +56,7 @@ class Server:
         quiet = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         return subprocess.Popen(words, cwd=self.directory, **quiet)
 
-    def start(self, token):
+    def start(self, token, flags=""):
         """`token` is that of the user `dev`."""
         users = f'admin-token,admin,1,"system:masters"\n{token},dev,2\nother-token,other,3\n'
         (self.directory / "tokens.csv").write_text(users)
@@ -63,7 +67,8 @@ class Server:
             --tls-cert-file=server.crt --tls-private-key-file=server.key --client-ca-file=ca.crt
             --token-auth-file=tokens.csv --authorization-mode=RBAC --anonymous-auth=false
             --disable-admission-plugins=ServiceAccount --service-account-issuer=https://test
-            --service-account-key-file=sa.key --service-account-signing-key-file=sa.key""",
+            --service-account-key-file=sa.key --service-account-signing-key-file=sa.key
+            --kubelet-preferred-address-types=InternalIP {flags}""",
         )
         while True:
             assert self.process.poll() is None, (self.directory / "kube-apiserver.log").read_text()
@@ -121,6 +126,13 @@ class Server:
 
     def delete(self, plural, of):
         self.call("DELETE", plural, of["metadata"]["namespace"], f"/{of['metadata']['name']}")
+
+    def add_event(self, about, kind, reason, message):
+        meta = about["metadata"]
+        reference = {key: meta[key] for key in ("name", "namespace", "uid", "resourceVersion")}
+        event = {"type": kind, "reason": reason, "message": message}
+        event["involvedObject"] = {"kind": about["kind"], **reference}
+        self.create("events", meta["namespace"], {"metadata": {"generateName": "e."}, **event})
 
     def set_status(self, plural, of, status):
         """Writes it only where it differs. None removes a key."""

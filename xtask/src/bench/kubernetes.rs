@@ -1,6 +1,11 @@
 //! The `kubernetes` provider beside `codeflare-sdk` and kubectl, on a real API server.
 
-use anyhow::{Result, ensure};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Stdio;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
 use raylift_rig::{Kubernetes, User};
 use serde_json::json;
 
@@ -8,6 +13,73 @@ use super::{Table, Target, line, medians, seconds};
 
 const PEER: &str = "codeflare-sdk";
 const LISTED: usize = 1000;
+
+const UPLOAD_BYTES: usize = 50_000_000;
+
+/// Sends the bytes to a local port, and waits until the far end has them all.
+fn upload_seconds(port: u16) -> Result<f64> {
+    let (bytes, start) = (vec![b'x'; UPLOAD_BYTES], Instant::now());
+    let mut stream = TcpStream::connect(("127.0.0.1", port))?;
+    stream.write_all(&bytes)?;
+    stream.read_exact(&mut [0])?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+fn streams(kube: &Kubernetes, user: &User, table: &mut Table) -> Result<()> {
+    let head = kube.get("pods -l ray.io/node-type=head")["items"][0].take();
+    let (name, ip) = head["metadata"]["name"]
+        .as_str()
+        .zip(head["status"]["podIP"].as_str())
+        .context("no head")?;
+    let [ours, theirs] = medians(21, || {
+        let kubectl = seconds(
+            user.program(Kubernetes::kubectl())
+                .args(["exec", name, "--", "true"]),
+        )?;
+        Ok([seconds(&mut user.command(&["exec", "c", "true"]))?, kubectl])
+    })?;
+    table.row(
+        "exec true",
+        "s",
+        ours,
+        ("kubectl exec", theirs),
+        Target::Within(1.0),
+    );
+
+    let sink = TcpListener::bind((ip, 8000))?;
+    std::thread::spawn(move || {
+        for mut stream in sink.incoming().flatten() {
+            let _ = stream
+                .read_exact(&mut vec![0; UPLOAD_BYTES])
+                .and_then(|()| stream.write_all(b"."));
+            let _ = stream.read(&mut [0]);
+        }
+    });
+    let mut kubectl = user.program(Kubernetes::kubectl());
+    let kubectl = kubectl
+        .args(["port-forward", name, "18001:8000"])
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut tunnels = [user.spawn("tunnel c -p 18000:8000"), kubectl];
+    for tunnel in &mut tunnels {
+        tunnel
+            .stdout
+            .as_mut()
+            .context("the output is piped")?
+            .read_exact(&mut [0])?;
+    }
+    let [ours, theirs] = medians(9, || Ok([upload_seconds(18000)?, upload_seconds(18001)?]))?;
+    table.row(
+        "50 MB through the tunnel",
+        "s",
+        ours,
+        ("kubectl port-forward", theirs),
+        Target::Within(1.2),
+    );
+    Ok(tunnels
+        .iter_mut()
+        .try_for_each(|tunnel| tunnel.kill().and_then(|()| tunnel.wait().map(drop)))?)
+}
 
 pub(super) fn kubernetes(user: &User, table: &mut Table) -> Result<()> {
     let kube = Kubernetes::start();
@@ -59,6 +131,8 @@ pub(super) fn kubernetes(user: &User, table: &mut Table) -> Result<()> {
     kube.set(json!({"paused": true}));
     let [ours, theirs] = medians(9, || Ok([raylift("status c.yaml")?, codeflare("status")?]))?;
     table.row("status", "s", ours, (PEER, theirs), Target::Faster(5.0));
+
+    streams(&kube, user, table)?;
 
     let mut body = kube.get("raycluster c");
     body["metadata"] = json!({"name": "many"});

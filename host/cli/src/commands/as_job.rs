@@ -1,8 +1,8 @@
 //! `exec` and `submit` where there is no access to the nodes: the command is a Ray job.
 
 use raylift_core::api::{Error, ErrorKind, Result};
-use raylift_runtime::ClusterService;
 use raylift_runtime::workflows::CommandJob;
+use raylift_runtime::{ClusterService, NodeAccess};
 use serde_json::{Map, Value};
 
 use super::job::outcome;
@@ -10,6 +10,27 @@ use super::remote::{Captured, document};
 use super::unless_interrupted;
 use crate::context::Context;
 use crate::output;
+
+/// The way to run a command on the nodes. None where it must be a job instead, which `needs_nodes` rules out.
+pub(super) async fn node_access(
+    context: &Context,
+    cluster: &dyn ClusterService,
+    needs_nodes: bool,
+) -> Result<Option<NodeAccess>> {
+    let Some(nodes) = cluster.node_access() else {
+        return Ok(None);
+    };
+    match nodes.exec_denied().await? {
+        None => Ok(Some(nodes)),
+        Some(error) if needs_nodes => Err(error),
+        Some(error) => {
+            context.progress.note(format!(
+                "the command runs as a Ray job, with no input: {error}"
+            ));
+            Ok(None)
+        }
+    }
+}
 
 /// `flags` are those that need that access, each with whether it was given.
 pub(super) fn refuse(cluster: &dyn ClusterService, flags: &[(&str, bool)]) -> Result<()> {

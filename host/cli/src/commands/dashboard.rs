@@ -52,7 +52,12 @@ async fn relay(
 
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
     let target = args.cluster.open(context).await?;
-    let Some(cluster) = target.node_access() else {
+    // The relay adds the user's login and Ray's token, which a managed cluster's user may not have at hand.
+    let is_managed = target.local().is_some_and(|cluster| cluster.is_managed());
+    let Some(cluster) = target
+        .node_access()
+        .filter(|_| !is_managed || args.remote_port.is_some())
+    else {
         return relay(context, &*target, &args).await;
     };
     let head = cluster.node(&Nodes::Head).await?;

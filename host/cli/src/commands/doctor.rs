@@ -28,7 +28,7 @@ pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
         error.hint.clone_from(&first.hint);
         document["error"] = json!(error);
     }
-    let mut rows = Vec::new();
+    let (mut rows, mut below) = (Vec::new(), String::new());
     for check in &checks {
         let verdict = match check.verdict {
             Verdict::Ok => style("ok").green(),
@@ -40,13 +40,13 @@ pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
             check.subject.clone(),
             check.message.clone(),
         ]);
-        rows.extend(
-            check
-                .hint
-                .iter()
-                .map(|hint| vec![String::new(), String::new(), format!("hint: {hint}")]),
-        );
+        // The later lines of a hint may be a file to copy, so they are not indented.
+        if let Some(hint) = &check.hint {
+            let (first, rest) = hint.split_once('\n').unwrap_or((hint, ""));
+            rows.push(vec![String::new(), String::new(), format!("hint: {first}")]);
+            below.extend((!rest.is_empty()).then(|| format!("\n{rest}")));
+        }
     }
-    context.result(&document, || render::table("", &rows));
+    context.result(&document, || render::table("", &rows) + &below);
     Ok(u8::from(!failed.is_empty()))
 }

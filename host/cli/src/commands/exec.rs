@@ -137,6 +137,10 @@ impl SessionArgs {
         }
     }
 
+    pub(super) fn needs_shell(&self) -> bool {
+        self.screen || self.tmux || !self.port_forward.is_empty()
+    }
+
     fn refuse_without_shell(&self, cluster: &dyn ClusterService) -> Result<()> {
         as_job::refuse(
             cluster,
@@ -185,7 +189,8 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
             .end(context, &*target, status, status != UNREACHABLE)
             .await);
     }
-    let Some(cluster) = target.node_access() else {
+    let needs_nodes = args.all_nodes || args.node.is_some() || session.needs_shell();
+    let Some(cluster) = as_job::node_access(context, &*target, needs_nodes).await? else {
         let flags = [
             ("--all-nodes", args.all_nodes),
             ("--node", args.node.is_some()),
@@ -242,6 +247,10 @@ impl CommandArgs {
         mut exec: Exec,
     ) -> Result<u8> {
         exec.marks_end = self.stop;
+        if self.stop && exec.detach.is_some() {
+            let refusal = cluster.require_machines("`--stop` with `--tmux` or `--screen`");
+            refusal.map_err(|error| error.hint("use `raylift run`, or `raylift.autostop`"))?;
+        }
         let run = async {
             match context.json {
                 true => Ok(ExitStatus::from_raw(

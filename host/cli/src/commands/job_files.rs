@@ -31,9 +31,12 @@ pub(crate) struct DownloadArgs {
 pub(super) fn node_access(cluster: &dyn ClusterService, what: &str) -> Result<NodeAccess> {
     as_job::refuse(cluster, &[(what, true)])
         .map_err(|error| error.hint("have the job write its results to shared storage"))?;
-    Ok(cluster
+    let nodes = cluster
         .node_access()
-        .expect("a cluster without it is refused"))
+        .expect("a cluster without it is refused");
+    let refusal = nodes.require_machines(&format!("`{what}`"));
+    refusal.map_err(|error| error.hint("copy the files with `raylift rsync-down`"))?;
+    Ok(nodes)
 }
 
 fn report(downloaded: &JobDownloaded) -> String {

@@ -23,6 +23,7 @@ pub(crate) struct KillArgs {
 
 pub(super) async fn run(context: &Context, args: KillArgs) -> Result<u8> {
     let cluster = args.cluster.node_access(context).await?;
+    cluster.require_machines("`kill-random-node`")?;
     let workers: Vec<_> = cluster
         .nodes(&Nodes::Workers)
         .await?

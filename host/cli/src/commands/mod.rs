@@ -39,6 +39,7 @@ mod status;
 mod submit;
 mod sync;
 mod tenant;
+mod terminal;
 mod token;
 mod tunnel;
 mod up;

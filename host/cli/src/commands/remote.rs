@@ -58,14 +58,26 @@ async fn with_own_streams(node: &NodeHandle, exec: &Exec) -> Result<ExitStatus> 
 
 /// Runs a command with this process's own input and output.
 pub(super) async fn attached(node: &NodeHandle, exec: &Exec) -> Result<ExitStatus> {
-    let outcome = if exec.terminal || node.is_local() {
+    let outcome = if exec.terminal && node.is_streamed() {
+        super::terminal::run(node, exec).await
+    } else if exec.terminal || node.is_local() {
         with_own_streams(node, exec).await
     } else {
+        let (stdout, stderr) = (tokio::io::stdout(), tokio::io::stderr());
+        let run = async {
+            match node.is_streamed() {
+                true => {
+                    node.run_with_input(exec, tokio::io::stdin(), stdout, stderr)
+                        .await
+                }
+                false => node.run(exec, Stdio::inherit(), stdout, stderr).await,
+            }
+        };
         let mut interrupt = signal(SignalKind::interrupt())?;
         tokio::select! {
             biased;
             _ = interrupt.recv() => Ok(ExitStatus::from_raw(SignalKind::interrupt().as_raw_value())),
-            outcome = node.run(exec, Stdio::inherit(), tokio::io::stdout(), tokio::io::stderr()) => outcome,
+            outcome = run => outcome,
         }
     };
     match outcome {

@@ -72,6 +72,7 @@ pub(super) async fn run(context: &Context, args: SyncArgs) -> Result<u8> {
         return Ok(context.result(&Uploaded::default(), || "the mounts are current".into()));
     }
     let cluster = args.cluster.node_access(context).await?;
+    cluster.require_machines("`sync`")?;
     if !cluster.has_mounts() {
         return Err(Error::new(
             ErrorKind::Usage,

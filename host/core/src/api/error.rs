@@ -174,7 +174,9 @@ impl std::error::Error for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::new(ErrorKind::Local, error.to_string())
+        error
+            .downcast()
+            .unwrap_or_else(|error| Self::new(ErrorKind::Local, error.to_string()))
     }
 }
 

@@ -102,6 +102,20 @@ impl Config {
     }
 }
 
+/// Refuses an `autostop` that has no limit.
+pub fn check_limits(config: &Value) -> Option<Diagnostic> {
+    let autostop = &config["raylift"]["autostop"];
+    let has_none = ["idle_minutes", "max_age_minutes", "max_cost"]
+        .iter()
+        .all(|key| autostop[key].is_null());
+    (autostop.is_object() && has_none).then(|| {
+        Diagnostic::error(
+            "/raylift/autostop",
+            "`autostop` needs `idle_minutes`, `max_age_minutes` or `max_cost`",
+        )
+    })
+}
+
 /// Refuses what nothing would carry out. It tolerates values of the wrong type.
 pub fn check(
     config: &Value,
@@ -137,15 +151,7 @@ pub fn check(
     if !autostop.is_object() {
         return found;
     }
-    if ["idle_minutes", "max_age_minutes", "max_cost"]
-        .iter()
-        .all(|key| autostop[key].is_null())
-    {
-        found.push(Diagnostic::error(
-            at,
-            "`autostop` needs `idle_minutes`, `max_age_minutes` or `max_cost`",
-        ));
-    }
+    found.extend(check_limits(config));
     if place == Autoscaler::Off {
         let message = "nothing would enforce `autostop`, since the cluster has no controller";
         found.push(Diagnostic::error(at, message).hint(turn_on));

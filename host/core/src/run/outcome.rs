@@ -41,6 +41,9 @@ pub struct Outcome {
     pub interruption: Option<Interruption>,
     /// By the job's id.
     pub logs: BTreeMap<String, String>,
+    /// For a log of which only the end is kept: how many bytes came before that.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub log_offsets: BTreeMap<String, u64>,
     /// Set where `files.tar` is beside it.
     pub files: Option<StoredFiles>,
     /// What the cluster has cost, by its autoscaler's count.

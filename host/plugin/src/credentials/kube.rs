@@ -12,7 +12,8 @@ use raylift_sys::network::Tls;
 use raylift_sys::{Environment, Scope, files, secrets};
 use serde_json::{Value, json};
 
-use super::{Credential, LoginSources, REUSE_FOR, output_of};
+use super::program::{can_ask, output_of};
+use super::{Credential, LoginSources, REUSE_FOR};
 
 const POD_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// The kubelet replaces a pod's token well before it runs out.
@@ -204,9 +205,10 @@ impl KubeLogin {
             "tokenFile",
             "client-certificate",
             "client-key",
+            "proxy-url",
         ];
         match keys.iter().find(|key| !self.cluster.keys[key].is_null() || !self.user.keys[key].is_null()) {
-            Some(key) => Err(Error::new(ErrorKind::Denied, format!("{} has `{key}`, and a server reads no file and runs no program for a tenant", self.origin))
+            Some(key) => Err(Error::new(ErrorKind::Denied, format!("{} has `{key}`, and a server reads no file, runs no program and takes no proxy for a tenant", self.origin))
                 .hint("store a kubeconfig with a token or a certificate: `kubectl config view --minify --flatten | raylift secret set KUBECONFIG`")),
             None => Ok(self),
         }
@@ -261,13 +263,18 @@ impl KubeLogin {
     }
 
     fn new(origin: String, cluster: KubeconfigEntry, user: KubeconfigEntry) -> Result<Self> {
-        let unsupported = [(&cluster, "proxy-url"), (&user, "username")];
-        if let Some((_, key)) = unsupported
-            .iter()
-            .find(|(entry, key)| text(&entry.keys[key]).is_some())
-        {
+        let is_known = |proxy: &str| {
+            ["http://", "socks5://"]
+                .iter()
+                .any(|scheme| proxy.starts_with(scheme))
+        };
+        if text(&user.keys["username"]).is_some() {
             return Err(invalid(format!(
-                "{origin} has `{key}`, which raylift does not support"
+                "{origin} has `username`, which raylift does not support"
+            )));
+        } else if !text(&cluster.keys["proxy-url"]).is_none_or(is_known) {
+            return Err(invalid(format!(
+                "the `proxy-url` of {origin} must start with `http://` or `socks5://`"
             )));
         }
         let typed = text(&cluster.keys["server"]).unwrap_or_default();
@@ -294,12 +301,15 @@ impl KubeLogin {
     }
 
     /// Runs the user's login program, and gives the `status` that it prints.
-    async fn execute(&self, env: &Environment, authority: Option<&str>) -> Result<Value> {
-        let exec = &self.user.keys["exec"];
+    async fn execute(&self, sources: &LoginSources, authority: Option<&str>) -> Result<Value> {
+        let (env, exec) = (&sources.env, &self.user.keys["exec"]);
         let Some(program) = text(&exec["command"]) else {
             return Ok(Value::Null);
         };
-        let mut request = json!({"apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false}});
+        let terminal = can_ask().filter(|_| exec["interactiveMode"] != "Never");
+        let spec = json!({"interactive": terminal.is_some()});
+        let mut request =
+            json!({"apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": spec});
         if exec["provideClusterInfo"] == true {
             let authority = authority.map(|pem| BASE64.encode(pem.as_bytes()));
             request["spec"]["cluster"] =
@@ -320,10 +330,15 @@ impl KubeLogin {
         let variables = exec["env"].as_array().into_iter().flatten();
         command.envs(variables.filter_map(|one| one["name"].as_str().zip(one["value"].as_str())));
         command.env("KUBERNETES_EXEC_INFO", request.to_string());
-        let printed = output_of(program, command).await.map_err(|mut error| {
-            error.hint = text(&exec["installHint"]).map(neutralise);
-            error
-        })?;
+        if let Some(terminal) = terminal {
+            command.stdin(terminal);
+        }
+        let printed = output_of(&sources.reporter, program, command)
+            .await
+            .map_err(|mut error| {
+                error.hint = text(&exec["installHint"]).map(neutralise);
+                error
+            })?;
         let status = serde_json::from_str::<Value>(&printed)
             .ok()
             .and_then(|reply| reply.get("status").cloned());
@@ -335,12 +350,26 @@ impl KubeLogin {
         })
     }
 
-    pub(super) async fn credential(&self, env: &Environment) -> Result<Credential> {
+    /// As for kubectl, which also leaves it to a SOCKS proxy to resolve the server's name.
+    fn proxy(&self, sources: &LoginSources) -> Option<Secret> {
+        let of_variables = || {
+            sources
+                .network
+                .proxy_of_variables(&self.server.parse().ok()?)
+        };
+        let proxy = text(&self.cluster.keys["proxy-url"])
+            .map(str::to_owned)
+            .or_else(of_variables)?;
+        Some(Secret::new(proxy.replacen("socks5://", "socks5h://", 1)))
+    }
+
+    pub(super) async fn credential(&self, sources: &LoginSources) -> Result<Credential> {
+        let env = &sources.env;
         let (user, authority) = (
             &self.user.keys,
             self.cluster.pem(env, "certificate-authority")?,
         );
-        let issued = self.execute(env, authority.as_deref()).await?;
+        let issued = self.execute(sources, authority.as_deref()).await?;
         let from_file = self.user.file(env, "tokenFile")?;
         let token = (text(&issued["token"])
             .or(from_file.as_deref())
@@ -374,6 +403,7 @@ impl KubeLogin {
             identity: identity.map(|(certificate, key)| (certificate, Secret::new(key))),
             server_name: text(&self.cluster.keys["tls-server-name"]).map(str::to_owned),
             insecure: self.cluster.keys["insecure-skip-tls-verify"] == true,
+            proxy: self.proxy(sources),
         };
         Ok(Credential {
             value: Secret::new(token.unwrap_or_default().trim()),

@@ -5,6 +5,7 @@ mod aws;
 pub mod docker;
 pub(crate) mod google;
 mod kube;
+mod program;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,16 +17,15 @@ use raylift_core::hash::sha256_hex;
 use raylift_core::manifest::{
     CredentialKind, CredentialRequest, Manifest, Servers, TokenFile, select,
 };
-use raylift_core::text::{Secret, neutralise};
+use raylift_core::text::Secret;
 use raylift_core::yaml;
 use raylift_sys::network::{Network, Tls};
 use raylift_sys::settings::{CredentialSource, Settings};
 use raylift_sys::{Environment, Reporter, Scope, Secrets, files, lock, secrets};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
-use tokio::process::Command;
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 /// A command's token may expire, so it is asked for again after this long.
 const REUSE_FOR: Duration = Duration::from_secs(300);
@@ -129,27 +129,6 @@ fn address(typed: &str) -> Option<String> {
         url.origin().ascii_serialization(),
         url.path().trim_end_matches('/')
     ))
-}
-
-async fn output_of(program: &str, mut command: Command) -> Result<String> {
-    let failed = |why: String| {
-        Error::new(
-            ErrorKind::Denied,
-            neutralise(&format!("cannot get a token from `{program}`: {why}")),
-        )
-    };
-    let output = timeout(COMMAND_TIMEOUT, command.output()).await;
-    match output
-        .map_err(|_| failed("it did not end".into()))?
-        .map_err(|error| failed(error.to_string()))?
-    {
-        output if output.status.success() => {
-            Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-        }
-        output => Err(failed(
-            String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-        )),
-    }
 }
 
 enum Login {
@@ -382,7 +361,7 @@ impl Credentials {
         }
         let credential = match self.login(name, request)? {
             Login::Google(login) => login.token().await?,
-            Login::Kube(login) => login.credential(&self.sources.env).await?,
+            Login::Kube(login) => login.credential(&self.sources).await?,
             Login::Aws(login) => Box::pin(login.credential()).await?,
             Login::Token => self.token(name, request).await?,
         };
@@ -488,7 +467,7 @@ impl Credentials {
         })?;
         let mut command = self.sources.env.local()?.command(program);
         command.args(args);
-        output_of(program, command).await
+        program::output_of(&self.sources.reporter, program, command).await
     }
 }
 

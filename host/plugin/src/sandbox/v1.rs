@@ -34,6 +34,8 @@ pub(super) struct Exports {
     infrastructure: Option<infrastructure::GuestIndices>,
     doctor: Option<doctor::GuestIndices>,
     pricing: Option<pricing::GuestIndices>,
+    node_access: Option<exports::node_access::GuestIndices>,
+    stored_jobs: Option<exports::stored_jobs::GuestIndices>,
 }
 
 impl Exports {
@@ -79,6 +81,12 @@ impl Exports {
             pricing: exports("pricing")
                 .then(|| pricing::GuestIndices::new(&instance))
                 .transpose()?,
+            node_access: exports("node-access")
+                .then(|| exports::node_access::GuestIndices::new(&instance))
+                .transpose()?,
+            stored_jobs: exports("stored-jobs")
+                .then(|| exports::stored_jobs::GuestIndices::new(&instance))
+                .transpose()?,
             doctor: exports("doctor")
                 .then(|| doctor::GuestIndices::new(&instance))
                 .transpose()?,
@@ -100,6 +108,10 @@ impl Exports {
 
     pub(super) fn has_prices(&self) -> bool {
         self.pricing.is_some() && !self.is_managed()
+    }
+
+    pub(super) fn has_node_access(&self) -> bool {
+        self.node_access.is_some() && self.is_managed()
     }
 
     pub(super) fn engine(&self) -> &wasmtime::Engine {
@@ -127,6 +139,7 @@ macro_rules! call {
 }
 
 mod managed;
+mod nodes;
 mod replies;
 
 /// A plugin with the arguments that all its calls share. Each method is one call, with no retry.

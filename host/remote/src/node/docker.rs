@@ -86,7 +86,13 @@ impl Docker<'_> {
         let container = self.container;
         let probe = r#"
             "$1" image inspect -f '{{json .Config.Env}}' "$2" || exit
-            "$1" info -f '{{.Runtimes}}' 2>/dev/null | grep -q nvidia-container-runtime && nvidia-smi >/dev/null 2>&1 && echo gpu
+            if nvidia-smi >/dev/null 2>&1; then
+              if [ "$1" = podman ]; then
+                grep -qsr nvidia.com/gpu /etc/cdi /var/run/cdi && echo gpu=device
+              else
+                "$1" info -f '{{.Runtimes}}' | grep -q nvidia-container-runtime && echo gpu=runtime
+              fi || echo gpu=unusable
+            fi
             grep MemAvailable: /proc/meminfo || true"#;
         let facts = self
             .ask(probe, &container.image)
@@ -138,8 +144,21 @@ impl Docker<'_> {
                 (free_kib * 1024.0 * SHM_SHARE).min(MAX_SHM_BYTES)
             ));
         }
-        if container.detect_runtime && facts.lines().any(|line| line == "gpu") {
-            words.push("--runtime=nvidia".into());
+        let names_gpus = |option: &String| {
+            ["--gpus", "nvidia"]
+                .iter()
+                .any(|word| option.contains(word))
+        };
+        let gpu = facts.lines().find_map(|line| line.strip_prefix("gpu="));
+        match gpu.filter(|_| container.detect_runtime) {
+            Some("runtime") => words.push("--runtime=nvidia".into()),
+            _ if container.run_options.iter().any(names_gpus) => {}
+            Some("device") => words.push("--device=nvidia.com/gpu=all".into()),
+            Some(_) => self.shell.reporter.warn(
+                format!("a host has a GPU that `{}` is not set up for, so its container gets none", container.engine),
+                Some("install the NVIDIA Container Toolkit there; podman also needs `nvidia-ctk cdi generate`"),
+            ),
+            None => {}
         }
         words.push(format!("--net=host {} bash", quote(&container.image)));
         Ok(words.join(" "))

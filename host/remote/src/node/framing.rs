@@ -38,10 +38,18 @@ impl Framing {
         Self { id }
     }
 
-    pub fn wrap(&self, line: &str) -> String {
+    /// With `hangs_up`, the line also ends once nothing reads its output.
+    pub fn wrap(&self, line: &str, hangs_up: bool) -> String {
+        let (watch, unwatch) = match hangs_up {
+            true => (
+                format!("{HANG_UP} & watcher=$!"),
+                "{ kill $watcher; wait $watcher; } 2>/dev/null; ",
+            ),
+            false => Default::default(),
+        };
         format!(
-            r#"mark() {{ printf '\036%s:%s\036' {} $1; printf '\036%s:%s\036' {0} $1 >&2; }}; {HANG_UP} & watcher=$!
-{{ mark begin; {line}; status=$?; {{ kill $watcher; wait $watcher; }} 2>/dev/null; mark $status; }} > >({RELAY}) 2> >({RELAY} >&2); exit $status"#,
+            r#"mark() {{ printf '\036%s:%s\036' {} $1; printf '\036%s:%s\036' {0} $1 >&2; }}; {watch}
+{{ mark begin; {line}; status=$?; {unwatch}mark $status; }} > >({RELAY}) 2> >({RELAY} >&2); exit $status"#,
             self.id
         )
     }

@@ -135,7 +135,10 @@ impl Shell {
         terminal: Terminal,
     ) -> String {
         let line = self.bare_line(command, env, place, terminal);
-        match (self.transport.is_local(), terminal) {
+        match (
+            self.transport.is_local() || self.transport.is_streamed(),
+            terminal,
+        ) {
             (false, Terminal::No) => {
                 format!("{HANG_UP} & {line}; status=$?; kill $! 2>/dev/null; exit $status")
             }
@@ -151,7 +154,8 @@ impl Shell {
         place: RunEnv,
         framing: &Framing,
     ) -> String {
-        framing.wrap(&self.bare_line(command, env, place, Terminal::No))
+        let line = self.bare_line(command, env, place, Terminal::No);
+        framing.wrap(&line, !self.transport.is_streamed())
     }
 
     /// The host's own scripts need a login shell only to find the container engine.
@@ -286,6 +290,21 @@ impl Shell {
         Ok(format!("source {}", quote(&file)))
     }
 
+    /// Ray puts the container's home in place of every `~/`, also where a shell would leave it alone.
+    async fn with_container_home(&self, command: &str, place: RunEnv) -> Result<String> {
+        let mut before = command.match_indices("~/").map(|(at, _)| &command[..at]);
+        let is_left_to_shell =
+            |before: &str| before.ends_with(' ') && !before.contains(['\'', '"', '<']);
+        if place == RunEnv::Host || before.all(is_left_to_shell) {
+            return Ok(command.to_owned());
+        }
+        let home = self.script(r#"printf %s "$HOME""#, &[], b"", place).await?;
+        Ok(command.replace(
+            "~/",
+            &format!("{}/", home.or_fail("find the container's home")?),
+        ))
+    }
+
     /// Runs one of the file's commands, and gives its exit status. Dropping the future ends it.
     pub async fn run(
         &self,
@@ -299,7 +318,8 @@ impl Shell {
         } else {
             RunEnv::Host
         };
-        let command = self.with_secrets(command, place).await?;
+        let command = self.with_container_home(command, place).await?;
+        let command = self.with_secrets(&command, place).await?;
         self.transport.open().await?;
         if let Some(Local { tree, variables }) = self.transport.as_local() {
             let command = format!("{}{command}", self.enter_node());

@@ -29,6 +29,7 @@ pub const JOB_FILES: &str = include_str!("job_files.sh");
 pub(crate) const OWN_ADDRESS: &str = include_str!("own_address.sh");
 pub(crate) const ENVIRONMENT: &str = include_str!("environment.sh");
 pub(crate) const INSTALLED_RAY: &str = include_str!("installed_ray.sh");
+pub const STREAM: &str = include_str!("stream.sh");
 pub const LEAVE_ENVIRONMENT: &str = r#"rm -rf "$node"/{environment,lock}"#;
 /// With no terminal, nothing ends a command whose connection is gone. This does: the writing end of a
 /// pipe turns ready once sshd has closed the other.

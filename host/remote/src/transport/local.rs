@@ -60,7 +60,7 @@ impl Transport for Local {
         }
     }
 
-    fn command(&self, line: &str, _: Terminal) -> Command {
+    fn command(&self, line: &str, _: Terminal) -> Result<Command> {
         let mut command = self.tree.user().command("bash");
         self.tree
             .enter(command.args(["--norc", "-c", line]), Some(&self.variables));
@@ -69,7 +69,7 @@ impl Transport for Local {
         command
             .env("TMUX_TMPDIR", self.tree.home().join(".."))
             .env("SCREENDIR", self.tree.home().join("../screen"));
-        command
+        Ok(command)
     }
 
     async fn dial(&self, ip: Option<&str>, port: u16, limit: Duration) -> Result<Dialed> {

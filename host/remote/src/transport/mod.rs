@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use raylift_core::api::{Error, Result};
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_sys::network::Stream;
 use raylift_sys::not_run;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::Command;
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{SemaphorePermit, watch};
 
 pub use self::local::{Local, dial_this_host};
 pub use self::script::SSH_FAILED;
@@ -35,6 +35,12 @@ pub type Exit = BoxFuture<'static, io::Result<i32>>;
 pub enum Terminal {
     Yes,
     No,
+}
+
+#[derive(Clone, Copy)]
+pub struct TerminalSize {
+    pub columns: u16,
+    pub rows: u16,
 }
 
 /// A command that is running on a host.
@@ -80,24 +86,49 @@ pub struct CopyTarget<'a> {
     pub name: &'a str,
 }
 
+fn no_program() -> Error {
+    Error::new(
+        ErrorKind::Usage,
+        "no program on this machine can reach the node",
+    )
+}
+
 #[async_trait]
 pub trait Transport: Send + Sync {
     /// Makes sure that the host can be reached.
     async fn open(&self) -> Result<()>;
 
     /// A local process that runs a shell line on the host, for a caller that gives it a terminal's input and output.
-    fn command(&self, line: &str, terminal: Terminal) -> Command;
+    fn command(&self, _line: &str, _terminal: Terminal) -> Result<Command> {
+        Err(no_program())
+    }
 
     /// Starts a shell line on the host.
     fn run(&self, line: &str, terminal: Terminal) -> Result<Process> {
-        Process::spawn(self.command(line, terminal))
+        Process::spawn(self.command(line, terminal)?)
+    }
+
+    /// The same in a terminal whose size the caller knows. All that it prints is its output.
+    fn run_in_terminal(
+        &self,
+        line: &str,
+        _sizes: watch::Receiver<TerminalSize>,
+    ) -> Result<Process> {
+        self.run(line, Terminal::Yes)
     }
 
     /// Connects to a port on the host's loopback address, or else on its own address `ip`.
     async fn dial(&self, ip: Option<&str>, port: u16, limit: Duration) -> Result<Dialed>;
 
     /// Adds the options with which rsync reaches the host, and returns rsync's name for the target.
-    async fn copy(&self, rsync: &mut Command, target: CopyTarget<'_>) -> Result<OsString>;
+    async fn copy(&self, _rsync: &mut Command, _target: CopyTarget<'_>) -> Result<OsString> {
+        Err(no_program())
+    }
+
+    /// Whether this process itself carries the streams, so that [`Self::command`] and [`Self::copy`] fail.
+    fn is_streamed(&self) -> bool {
+        false
+    }
 
     /// How long a script that does little may take.
     fn time_limit(&self) -> Duration;

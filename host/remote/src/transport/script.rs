@@ -5,6 +5,7 @@ use std::time::Duration;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::shell::quote;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::{Exit, Process, Reader, Terminal, Transport, Writer};
@@ -185,6 +186,14 @@ impl dyn Transport {
 
     /// Starts a line that has a [`script_line`] in it.
     pub async fn start(&self, line: &str) -> Result<Session> {
+        Ok(self.start_with_errors(line).await?.0)
+    }
+
+    /// Also returns what it prints as errors, once it has ended.
+    pub(crate) async fn start_with_errors(
+        &self,
+        line: &str,
+    ) -> Result<(Session, JoinHandle<String>)> {
         self.open().await?;
         let Process {
             input,
@@ -201,14 +210,17 @@ impl dyn Transport {
         let started = async {
             while let Some(line) = session.line().await {
                 if line == MARK {
-                    return Ok(());
+                    return Ok(stderr);
                 }
             }
-            Err(stderr.await.unwrap_or_default())
+            let printed = stderr.await.unwrap_or_default();
+            if self.is_streamed() {
+                (&mut session.status).await?;
+            }
+            Err(self.lost(&printed))
         };
         match timeout(self.time_limit(), started).await {
-            Ok(Ok(())) => Ok(session),
-            Ok(Err(printed)) => Err(self.lost(&printed)),
+            Ok(stderr) => stderr.map(|stderr| (session, stderr)),
             Err(_) => Err(self.timed_out().await),
         }
     }

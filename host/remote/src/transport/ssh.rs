@@ -24,13 +24,13 @@ impl Transport for Connection {
         self.connect().await
     }
 
-    fn command(&self, line: &str, terminal: Terminal) -> Command {
-        match terminal {
+    fn command(&self, line: &str, terminal: Terminal) -> Result<Command> {
+        Ok(match terminal {
             Terminal::Yes => self
                 .with_own_terminal(line)
                 .unwrap_or_else(|| self.ssh(&["-tt"], line)),
             Terminal::No => self.ssh(&["-T"], line),
-        }
+        })
     }
 
     async fn dial(&self, ip: Option<&str>, port: u16, _: Duration) -> Result<Dialed> {

@@ -108,10 +108,11 @@ pub(crate) struct ControllerReport {
 
 pub(crate) const CREDENTIALS: &str = "secrets/credentials.json";
 
+pub(crate) const RUN_IDLE_MINUTES: f64 = 10.0;
 /// For a cluster that is made for one job, in case nothing else removes it.
 pub(crate) const FALLBACK: Autostop = Autostop {
     action: Ending::Delete,
-    idle_minutes: Some(10.0),
+    idle_minutes: Some(RUN_IDLE_MINUTES),
     max_age_minutes: None,
     max_cost: None,
 };

@@ -202,7 +202,9 @@ pub(crate) async fn load_with(
             ),
             Err(error) => return Err(error),
         };
-        if !plugin.is_managed {
+        if plugin.is_managed {
+            diagnostics.extend(controller::check_limits(draft.json()));
+        } else {
             diagnostics.extend(needing_a_way_in(draft.json(), manifest));
             diagnostics.extend(controller::check(
                 draft.json(),

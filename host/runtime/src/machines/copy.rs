@@ -47,7 +47,7 @@ fn all_or_first<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
     }
 }
 
-fn transfer_on<'a>(cluster: &'a Cluster, shell: &'a Shell) -> Transfer<'a> {
+fn transfer_on<'a, P>(cluster: &'a Cluster<P>, shell: &'a Shell) -> Transfer<'a> {
     Transfer {
         shell,
         config: cluster.config(),
@@ -55,8 +55,8 @@ fn transfer_on<'a>(cluster: &'a Cluster, shell: &'a Shell) -> Transfer<'a> {
 }
 
 /// The first node goes alone, since the others may share its disk.
-async fn upload_to(
-    cluster: &Cluster,
+async fn upload_to<P>(
+    cluster: &Cluster<P>,
     nodes: &[(String, Shell)],
     mounts: &[Mount],
     options: UploadOptions,
@@ -96,9 +96,8 @@ async fn upload_to(
     })
 }
 
-async fn shells_of(cluster: &Cluster, which: &Nodes) -> Result<Vec<(String, Shell)>> {
-    select_nodes(cluster, which)
-        .await?
+fn shells_of(nodes: &[NodeHandle]) -> Result<Vec<(String, Shell)>> {
+    nodes
         .iter()
         .map(|node| Ok((node.name.clone(), node.shell()?.clone())))
         .collect()
@@ -106,13 +105,13 @@ async fn shells_of(cluster: &Cluster, which: &Nodes) -> Result<Vec<(String, Shel
 
 /// As for rsync, a directory goes into `remote`, and with a final slash only its contents do. What
 /// the node has changed is replaced, since the user has named it, and saved in the node's trash.
-pub(crate) async fn upload_path(
-    cluster: &Cluster,
-    which: &Nodes,
+pub(crate) async fn upload_path<P>(
+    cluster: &Cluster<P>,
+    nodes: &[NodeHandle],
     local: &str,
     remote: &str,
 ) -> Result<Uploaded> {
-    let nodes = shells_of(cluster, which).await?;
+    let nodes = shells_of(nodes)?;
     let source = cluster.env.local()?.resolve(local).canonicalize();
     let source = source
         .map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{local}`: {error}")))?;
@@ -121,10 +120,14 @@ pub(crate) async fn upload_path(
         Some(name) => format!("{}/{}", remote.trim_end_matches('/'), name.display()),
         None => remote.to_owned(),
     };
-    let (owned, local) = (cluster.clone(), local.to_owned());
+    let (config, env, local) = (
+        cluster.config().clone(),
+        cluster.env.clone(),
+        local.to_owned(),
+    );
     let mounts = files::in_background(move || {
-        let mut mounts = [Mount::of(owned.config(), &target, source, local.as_ref())?];
-        mounts::read_all(&mut mounts, &owned.env.dirs).map(|_| mounts)
+        let mut mounts = [Mount::of(&config, &target, source, local.as_ref())?];
+        mounts::read_all(&mut mounts, &env.dirs).map(|_| mounts)
     });
     upload_to(
         cluster,
@@ -203,7 +206,7 @@ pub(crate) async fn sync_mounts(
     let nodes = if is_all {
         running_shells(cluster, &view)?
     } else {
-        shells_of(cluster, which).await?
+        shells_of(&select_nodes(cluster, which).await?)?
     };
     // The nodes' tags tell of the last `up`, so the next one must know that they are outdated.
     let record = async |digest: &str| match view
@@ -259,7 +262,7 @@ pub(crate) async fn update_pristine_copies(
 }
 
 /// Without a record, a download would take every local file that differs for an edit.
-async fn record_before_download(cluster: &Cluster) -> Result<()> {
+pub(crate) async fn record_before_download(cluster: &Cluster) -> Result<()> {
     if find_mounts(cluster).is_ok_and(|mounts| may_lack_records(cluster, &mounts)) {
         let view = observe(cluster, &ObserveOptions::default()).await?;
         record_earlier_upload(cluster, &view, &scan_mounts(cluster).await?).await?;
@@ -287,16 +290,13 @@ pub(crate) async fn download_mounts(
 }
 
 /// With `gathers`, each node gets a directory of its name under `local`, and only one needs to have the path.
-pub(crate) async fn download_path(
-    cluster: &Cluster,
+pub(crate) async fn download_path<P>(
+    cluster: &Cluster<P>,
     nodes: &[NodeHandle],
     (remote, local): (&str, &str),
     gathers: bool,
     overwrite: bool,
 ) -> Result<Downloaded> {
-    cluster
-        .reporter
-        .tolerate(record_before_download(cluster).await);
     let download = async |node: &NodeHandle| {
         let own = if gathers {
             format!("{local}/{}/", node.name.replace('/', "_"))

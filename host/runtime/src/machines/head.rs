@@ -136,7 +136,7 @@ fn parse_tls(line: &str) -> Option<Tls> {
         authority: files.next()?,
         // The stream leads to the head's own loopback, over a connection whose host key is checked.
         insecure: true,
-        server_name: None,
+        ..Tls::default()
     })
 }
 

@@ -78,7 +78,14 @@ impl NodeHandle {
     }
 
     pub fn is_available(&self) -> bool {
-        self.found.is_some()
+        self.found.is_some() || self.shell.is_some()
+    }
+
+    /// Whether this process carries its commands' streams, so that [`Self::command`] fails.
+    pub fn is_streamed(&self) -> bool {
+        self.shell
+            .as_ref()
+            .is_some_and(|shell| shell.transport.is_streamed())
     }
 
     pub(crate) fn shell(&self) -> Result<&Shell> {
@@ -130,6 +137,18 @@ impl NodeHandle {
         exec: &Exec,
         framing: Option<&Framing>,
     ) -> Result<Command> {
+        let (line, terminal) = self.line(exec, framing).await?;
+        let mut command = self.shell()?.transport.command(&line, terminal)?;
+        command.stdin(Stdio::null());
+        Ok(command)
+    }
+
+    /// The shell line that runs a command on the node.
+    pub(super) async fn line(
+        &self,
+        exec: &Exec,
+        framing: Option<&Framing>,
+    ) -> Result<(String, Terminal)> {
         let shell = self.shell()?;
         shell.transport.open().await?;
         let place = if shell
@@ -184,9 +203,7 @@ impl NodeHandle {
             Some(framing) => shell.framed_line(&command, &self.env, place, framing),
             None => shell.line(&command, &self.env, place, terminal),
         };
-        let mut command = shell.transport.command(&line, terminal);
-        command.stdin(Stdio::null());
-        Ok(command)
+        Ok((line, terminal))
     }
 
     /// Whether a command that [marks its end](Exec::marks_end) has done so. The mark is then removed.

@@ -1,4 +1,4 @@
-//! Running the user's command with no terminal, and passing on its output.
+//! Running the user's command, and passing on its output.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::text::shorten;
 use raylift_remote::node::framing::{Ending, Framing};
-use raylift_remote::transport::SSH_FAILED;
+use raylift_remote::transport::{Process, SSH_FAILED, TerminalSize, Writer};
 use raylift_sys::random_hex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::watch;
@@ -56,8 +56,91 @@ async fn copy_until_ended(
     }
 }
 
+/// Passes on the input and then its end, while `work` runs.
+async fn while_feeding<T>(
+    mut from: impl AsyncRead + Unpin,
+    mut to: Writer,
+    work: impl Future<Output = T>,
+) -> T {
+    let feed = async move {
+        // A command need not read its input.
+        let _ = tokio::io::copy_buf(
+            &mut tokio::io::BufReader::with_capacity(1 << 18, &mut from),
+            &mut to,
+        )
+        .await;
+        drop(to);
+        std::future::pending().await
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        never = feed => never,
+    }
+}
+
 impl NodeHandle {
+    /// For a [streamed](Self::is_streamed) node: runs a command in a terminal of these sizes.
+    pub async fn run_in_terminal(
+        &self,
+        exec: &Exec,
+        sizes: watch::Receiver<TerminalSize>,
+        stdin: impl AsyncRead + Unpin,
+        mut stdout: impl AsyncWrite + Unpin,
+    ) -> Result<ExitStatus> {
+        let (line, _) = self.line(exec, None).await?;
+        let Process {
+            input,
+            mut output,
+            status,
+            ..
+        } = self.shell()?.transport.run_in_terminal(&line, sizes)?;
+        match while_feeding(stdin, input, tokio::io::copy(&mut output, &mut stdout)).await {
+            Ok(_) => Ok(exited(status.await?)),
+            Err(error) => unwritten(&error),
+        }
+    }
+
+    /// [`Self::run`] for a [streamed](Self::is_streamed) node, with input.
+    pub async fn run_with_input(
+        &self,
+        exec: &Exec,
+        stdin: impl AsyncRead + Unpin,
+        stdout: impl AsyncWrite + Unpin,
+        stderr: impl AsyncWrite + Unpin,
+    ) -> Result<ExitStatus> {
+        let (shell, framing) = (self.shell()?, Framing::new(random_hex::<8>()));
+        let (line, terminal) = self.line(exec, Some(&framing)).await?;
+        let Process {
+            input,
+            output,
+            errors,
+            status,
+        } = shell.transport.run(&line, terminal)?;
+        let copies =
+            async { tokio::try_join!(framing.copy(output, stdout), framing.copy(errors, stderr)) };
+        match while_feeding(stdin, input, copies).await {
+            Err(error) => unwritten(&error),
+            Ok((Ending::Exited(status), _) | (_, Ending::Exited(status))) => {
+                Ok(exited(status.into()))
+            }
+            Ok((_, Ending::NeverBegan(printed))) => {
+                let (status, printed) = (
+                    status.await?,
+                    shorten(&shell.reporter.clean(printed.trim()), 1000),
+                );
+                let message = format!(
+                    "node `{}` did not run the command (status {status}): {printed}",
+                    self.name
+                );
+                Err(Error::new(ErrorKind::NodeFailed, message))
+            }
+            // The shell around the command was killed.
+            Ok(_) => Ok(exited(status.await?.max(1))),
+        }
+    }
+
     /// Returns once the command has ended, whatever it has left in the background. Dropping the future ends it.
+    /// `stdin` is for the local program that reaches the node, so a streamed node gets no input.
     pub async fn run(
         &self,
         exec: &Exec,
@@ -66,6 +149,11 @@ impl NodeHandle {
         stderr: impl AsyncWrite + Unpin,
     ) -> Result<ExitStatus> {
         let shell = self.shell()?;
+        if shell.transport.is_streamed() {
+            return self
+                .run_with_input(exec, tokio::io::empty(), stdout, stderr)
+                .await;
+        }
         let framing = (!shell.transport.is_local()).then(|| Framing::new(random_hex::<8>()));
         let mut command = self.command_with(exec, framing.as_ref()).await?;
         let connection = shell.shared_connection();

@@ -5,11 +5,13 @@ use std::io::Write;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_remote::transport::Dialed;
 use raylift_sys::network::{Stream, Tls};
 use raylift_sys::{PrivatePort, Reporter, files, lock};
 use tempfile::NamedTempFile;
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
@@ -21,22 +23,14 @@ use super::work::running_head;
 use crate::cluster::Cluster;
 
 const RECONNECTS_FOR: Duration = Duration::from_secs(60);
+const BUFFER_BYTES: usize = 128 << 10;
 const DEFAULT_CLIENT_PORT: u16 = 10001;
 
 /// Leads to the head's Ray Client server, where there is no other way to it.
 pub struct ClientTunnel {
     /// What `ray.init()` needs in its environment, `RAY_ADDRESS` included.
     pub variables: Vec<(String, String)>,
-    over_ssh: Option<OverSsh>,
-}
-
-struct OverSsh {
-    cluster: Cluster,
-    head: LocatedMachine,
-    port: u16,
-    listener: PrivatePort,
-    /// The token and the TLS files, which are removed with the tunnel.
-    _lent: Vec<NamedTempFile>,
+    serving: BoxFuture<'static, Result<Infallible>>,
 }
 
 pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
@@ -95,31 +89,32 @@ pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
         variables.push((name.to_owned(), file.path().display().to_string()));
         lent.push(file);
     }
-    let over_ssh = OverSsh {
-        cluster: cluster.clone(),
-        head,
-        port,
-        listener,
-        _lent: lent,
-    };
-    Ok(ClientTunnel {
-        variables,
-        over_ssh: Some(over_ssh),
-    })
+    let cluster = cluster.clone();
+    Ok(ClientTunnel::served_by(variables, async move {
+        // The token and the TLS files are removed with the tunnel.
+        let _lent = lent;
+        forward_to(&cluster, &head, &listener, port).await
+    }))
 }
 
-async fn join_streams(mut near: TcpStream, far: Box<dyn Stream>) {
-    let ((mut from_node, mut to_node), (mut from_client, mut to_client)) =
+/// Returns whether the node has refused the connection, which a stream may say only once it is read.
+async fn join_streams(mut near: TcpStream, far: Box<dyn Stream>) -> bool {
+    let buffered = |from| BufReader::with_capacity(BUFFER_BYTES, from);
+    let ((mut from_node, mut to_node), (from_client, mut to_client)) =
         (tokio::io::split(far), near.split());
+    let mut from_client = buffered(from_client);
     // An SSH session cannot be closed in one direction, and would stay after its client has gone.
     tokio::select! {
-        _ = tokio::io::copy(&mut from_client, &mut to_node) => {}
-        _ = tokio::io::copy(&mut from_node, &mut to_client) => {}
+        biased;
+        copied = tokio::io::copy(&mut from_node, &mut to_client) => {
+            copied.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+        }
+        _ = tokio::io::copy_buf(&mut from_client, &mut to_node) => false,
     }
 }
 
 /// Each connection is dialed afresh, and waits out an outage, so the port outlasts a lost connection.
-async fn forward<F>(
+pub(crate) async fn forward<F>(
     reporter: &Reporter,
     listener: &PrivatePort,
     port: u16,
@@ -152,11 +147,12 @@ where
                 match dial(std::mem::replace(&mut is_retry, true)).await {
                     Ok(Some(far)) => {
                         report(None);
-                        return join_streams(near, far).await;
+                        if !join_streams(near, far).await {
+                            return;
+                        }
+                        break;
                     }
-                    Ok(None) => {
-                        return report(Some(format!("nothing listens on port {port} of the node")));
-                    }
+                    Ok(None) => break,
                     Err(error) if error.is_retryable() && Instant::now() < deadline => {
                         report(Some(format!("reconnecting: {error}")))
                     }
@@ -164,6 +160,7 @@ where
                 }
                 sleep(Duration::from_secs(1)).await;
             }
+            report(Some(format!("nothing listens on port {port} of the node")));
         });
     }
 }
@@ -241,17 +238,21 @@ fn lend(cluster: &Cluster, contents: &str) -> Result<NamedTempFile> {
 impl ClientTunnel {
     /// For a cluster that is reached without a tunnel.
     pub(crate) fn direct(variables: Vec<(String, String)>) -> Self {
+        Self::served_by(variables, std::future::pending())
+    }
+
+    pub(crate) fn served_by(
+        variables: Vec<(String, String)>,
+        serving: impl Future<Output = Result<Infallible>> + Send + 'static,
+    ) -> Self {
         Self {
             variables,
-            over_ssh: None,
+            serving: Box::pin(serving),
         }
     }
 
     /// Ends only where the listener fails.
     pub async fn serve(self) -> Result<Infallible> {
-        let Some(tunnel) = &self.over_ssh else {
-            return std::future::pending().await;
-        };
-        forward_to(&tunnel.cluster, &tunnel.head, &tunnel.listener, tunnel.port).await
+        self.serving.await
     }
 }

@@ -3,6 +3,8 @@
 //! The plugin says what is there and what differs. The host gets the user's permission, retries, waits,
 //! and asks Ray whether it is true.
 
+pub(crate) mod client;
+pub(crate) mod nodes;
 pub(crate) mod quota;
 pub(crate) mod ray;
 pub(crate) mod remove;
@@ -63,6 +65,27 @@ pub(crate) async fn managed_status(cluster: &ManagedCluster) -> Result<Status> {
     let (asked, (cluster, seen)) = (tokio::time::Instant::now(), locate(cluster).await?);
     account_managed(&cluster, seen.state, asked);
     Ok(with_ray(&cluster, &seen).await)
+}
+
+fn not_ready(cluster: &ManagedCluster, seen: &Observation) -> Error {
+    let why = seen.reason.as_ref().map(|reason| format!(": {reason}"));
+    let message = format!(
+        "cluster `{}` is {}{}",
+        cluster.name(),
+        seen.state,
+        why.unwrap_or_default()
+    );
+    Error::new(ErrorKind::NodeFailed, message).hint("`raylift wait` returns once it is ready")
+}
+
+fn require_running(cluster: &ManagedCluster, seen: &Observation) -> Result<()> {
+    cluster
+        .bare_status(seen.state, seen.reason.clone())
+        .check_on_its_way()?;
+    if seen.dashboards.is_empty() && !seen.is_running() {
+        return Err(not_ready(cluster, seen));
+    }
+    Ok(())
 }
 
 fn check_owner(cluster: &ManagedCluster, seen: &Observation, adopt: bool) -> Result<()> {

@@ -8,14 +8,14 @@ use raylift_core::api::{
 use raylift_core::plan::{ClusterState, MachineState};
 use raylift_core::text::count;
 use raylift_plugin::capabilities::endpoint::Endpoint;
-use raylift_plugin::managed::{Observation, ObservePurpose, UrlRoute};
+use raylift_plugin::managed::{DashboardRoute, Observation, UrlRoute};
 use raylift_ray::dashboard::{Dashboard, DashboardNode, HttpConnection};
 use raylift_ray::jobs::Jobs;
 use raylift_sys::backoff::Backoff;
-use raylift_sys::files;
 use tokio::time::{Instant, sleep};
 
-use super::{locate, observe_managed};
+use super::nodes::HeadPort;
+use super::{locate, observe_managed, require_running};
 use crate::cluster::ManagedCluster;
 use crate::cluster::messages::job_lines;
 use crate::cluster::poller::Poller;
@@ -25,7 +25,37 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Once the platform is done, only Ray is asked for this long at a time.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
 
-fn through(cluster: &ManagedCluster, route: &UrlRoute) -> Dashboard {
+fn through(cluster: &ManagedCluster, seen: &Observation, route: &DashboardRoute) -> Dashboard {
+    match route {
+        DashboardRoute::Url(route) => through_url(cluster, route),
+        DashboardRoute::Port(port) => through_stream(cluster, seen, *port),
+    }
+}
+
+fn through_stream(cluster: &ManagedCluster, seen: &Observation, port: u16) -> Dashboard {
+    let port = HeadPort::new(cluster, seen.head_id().unwrap_or_default(), port);
+    let shared = std::sync::Arc::new((cluster.clone(), port, seen.client_route.clone()));
+    Dashboard(Box::new(move |_| {
+        let shared = shared.clone();
+        Box::pin(async move {
+            let (cluster, port, client_route) = &*shared;
+            let (stream, token) = (
+                port.connect().await?,
+                match client_route {
+                    Some(route) => cluster.location.capabilities.ray_token(route).await?,
+                    None => None,
+                },
+            );
+            Ok(Some(HttpConnection::direct(
+                stream,
+                token.as_ref(),
+                &cluster.env,
+            )))
+        })
+    }))
+}
+
+fn through_url(cluster: &ManagedCluster, route: &UrlRoute) -> Dashboard {
     let env = cluster.env.clone();
     let (capabilities, route, time_limit) = (
         cluster.location.capabilities.clone(),
@@ -60,21 +90,27 @@ async fn find_dashboard(
     );
     for (index, route) in seen.dashboards.iter().enumerate() {
         let is_last = index + 1 == seen.dashboards.len();
-        let time_limit = if is_last {
+        let time_limit = if is_last || matches!(route, DashboardRoute::Port(_)) {
             cluster.config().raylift.connect_timeout()
         } else {
             SHORT_TIMEOUT
         };
-        let dashboard = through(cluster, route);
+        let dashboard = through(cluster, seen, route);
         match dashboard.alive_nodes(time_limit).await {
             Ok(nodes) => return Ok((dashboard, nodes)),
             Err(mut error) => {
                 error.message = cluster.reporter.clean(&error.message);
+                let way = match route {
+                    DashboardRoute::Url(route) => route.url.clone(),
+                    DashboardRoute::Port(port) => format!("port {port} of the head"),
+                };
                 cluster
                     .reporter
-                    .trace(cluster.provider(), format!("{}: {error}", route.url));
+                    .trace(cluster.provider(), format!("{way}: {error}"));
                 failure = if failure.is_retryable() && !error.is_retryable() {
                     failure.hint(format!("another way to it is closed: {error}"))
+                } else if failure.kind == ErrorKind::Denied {
+                    error.hint(format!("another way to it is closed: {failure}"))
                 } else {
                     error
                 };
@@ -84,28 +120,11 @@ async fn find_dashboard(
     Err(failure)
 }
 
-fn require_running(cluster: &ManagedCluster, seen: &Observation) -> Result<()> {
-    cluster
-        .bare_status(seen.state, seen.reason.clone())
-        .check_on_its_way()?;
-    if seen.dashboards.is_empty() && !seen.is_running() {
-        let why = seen
-            .reason
-            .as_ref()
-            .map(|reason| format!(": {reason}"))
-            .unwrap_or_default();
-        let message = format!("cluster `{}` is {}{why}", cluster.name(), seen.state);
-        return Err(Error::new(ErrorKind::NodeFailed, message)
-            .hint("`raylift wait` returns once it is ready"));
-    }
-    Ok(())
-}
-
 pub(crate) async fn managed_dashboard(cluster: &ManagedCluster) -> Result<Dashboard> {
     let (cluster, seen) = locate(cluster).await?;
     require_running(&cluster, &seen)?;
     match &seen.dashboards[..] {
-        [only] => Ok(through(&cluster, only)),
+        [only] => Ok(through(&cluster, &seen, only)),
         _ => Ok(find_dashboard(&cluster, &seen).await?.0),
     }
 }
@@ -239,10 +258,12 @@ pub(crate) fn managed_status_of(
             ray: RayState::Alive,
             reason: None,
         }));
-    let open = seen
-        .dashboards
-        .iter()
-        .find(|route| route.credential.is_none() && route.headers.is_empty());
+    let open = seen.dashboards.iter().find_map(|route| match route {
+        DashboardRoute::Url(route) if route.credential.is_none() && route.headers.is_empty() => {
+            Some(route)
+        }
+        _ => None,
+    });
     Status {
         address: seen.client.clone(),
         dashboard: open.map(|route| cluster.reporter.clean(&route.url)),
@@ -291,57 +312,4 @@ pub(crate) async fn until_ready(
         }
         seen = cluster.location.provider.observe_again().await?;
     }
-}
-
-fn client_directory(cluster: &ManagedCluster) -> std::path::PathBuf {
-    cluster.env.dirs.state.join("clients").join(cluster.slug())
-}
-
-pub(crate) fn forget_client(cluster: &ManagedCluster) -> Result<()> {
-    if cluster.opened.same_name_record.is_some() {
-        return Ok(());
-    }
-    Ok(files::optional(fs_err::remove_dir_all(client_directory(cluster))).map(drop)?)
-}
-
-pub(crate) async fn managed_client_env(cluster: &ManagedCluster) -> Result<Vec<(String, String)>> {
-    let location = locate(cluster).await?.0.location;
-    let seen = location
-        .provider
-        .observe(ObservePurpose::Client, false)
-        .await?;
-    require_running(cluster, &seen)?;
-    let missing = || {
-        Error::new(
-            ErrorKind::NotFound,
-            format!("`{}` gives no address for a Ray client", cluster.provider()),
-        )
-    };
-    let mut variables = vec![("RAY_ADDRESS".to_owned(), seen.client.ok_or_else(missing)?)];
-    variables.push((
-        "RAY_USE_TLS".into(),
-        u8::from(seen.client_tls.is_some()).to_string(),
-    ));
-    let places = [
-        ("RAY_TLS_CA_CERT", "ca.crt"),
-        ("RAY_TLS_SERVER_CERT", "tls.crt"),
-        ("RAY_TLS_SERVER_KEY", "tls.key"),
-    ];
-    for ((variable, name), pem) in places
-        .into_iter()
-        .zip(seen.client_tls.into_iter().flatten())
-    {
-        let path = client_directory(cluster).join(name);
-        files::write_private(&path, pem.expose().as_bytes())?;
-        variables.push((variable.into(), path.display().to_string()));
-    }
-    if let Some(route) = &seen.client_route
-        && let Some(token) = location.capabilities.ray_token(route).await?
-    {
-        let path = client_directory(cluster).join("auth_token");
-        files::write_private(&path, token.expose().as_bytes())?;
-        variables.push(("RAY_AUTH_MODE".into(), "token".into()));
-        variables.push(("RAY_AUTH_TOKEN_PATH".into(), path.display().to_string()));
-    }
-    Ok(variables)
 }

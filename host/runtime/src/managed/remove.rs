@@ -6,7 +6,8 @@ use raylift_core::api::{
 use raylift_core::plan::{ClusterState, Line, Verb};
 use raylift_plugin::managed::Observation;
 
-use super::ray::{forget_client, running_jobs};
+use super::client::forget_client;
+use super::ray::running_jobs;
 use super::up::UNIT;
 use super::{check_present_owner, destructive_proposal, locate, whole_cluster_line};
 use crate::cluster::ManagedCluster;

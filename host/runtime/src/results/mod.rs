@@ -5,6 +5,7 @@ pub(crate) mod bucket;
 pub(crate) mod fetch;
 mod files;
 pub(crate) mod handover;
+pub(crate) mod stored;
 mod tries;
 
 use std::path::{Path, PathBuf};

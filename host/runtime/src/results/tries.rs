@@ -17,27 +17,35 @@ pub(super) fn forgotten() -> Error {
     .with_code(ErrorCode::RayNotRunning)
 }
 
-async fn end_of(jobs: &Jobs, job: &Job) -> Result<Option<TryEnd>> {
-    Ok(Some(match job.status.as_str() {
+/// Without asking whether a worker was lost.
+pub(super) fn plain_end(job: &Job) -> Option<TryEnd> {
+    Some(match job.status.as_str() {
         "SUCCEEDED" => TryEnd::Succeeded,
         "STOPPED" => TryEnd::Stopped,
         "FAILED" if job.has_lost_its_driver() => TryEnd::DriverLost,
-        "FAILED" => match jobs.lost_a_node(job).await {
+        "FAILED" => TryEnd::Failed,
+        _ => return None,
+    })
+}
+
+async fn read_try(jobs: &Jobs, job: Job) -> Result<Try> {
+    let end = match plain_end(&job) {
+        Some(TryEnd::Failed) => Some(match jobs.lost_a_node(&job).await {
             Ok(true) => TryEnd::WorkerLost,
             Err(error) if error.is_retryable() => return Err(error),
             // A platform may keep its list of nodes from the user.
             Ok(false) | Err(_) => TryEnd::Failed,
-        },
-        _ => return Ok(None),
-    }))
+        }),
+        other => other,
+    };
+    Ok(as_try(job, end))
 }
 
-async fn read_try(jobs: &Jobs, job: Job) -> Result<Try> {
-    let end = end_of(jobs, &job).await?;
+pub(super) fn as_try(job: Job, end: Option<TryEnd>) -> Try {
     let has_code =
         job.status == "SUCCEEDED" || (job.status == "FAILED" && job.driver_exit_code.is_some());
     let seconds = |ms: Option<u64>| ms.map(|ms| ms / 1000).filter(|time| *time > 0);
-    Ok(Try {
+    Try {
         id: job.id.clone(),
         end,
         exit_code: has_code.then(|| job.exit_status()),
@@ -48,7 +56,7 @@ async fn read_try(jobs: &Jobs, job: Job) -> Result<Try> {
         started: seconds(job.start_time),
         ended: seconds(job.end_time),
         job: json!(job),
-    })
+    }
 }
 
 /// Brings `tries` up to date. Those that have ended are not read again.

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::launch::{LaunchFile, Launched, launch};
 use super::request::StoredRequest;
 use super::watcher::{Head, LOOK_EVERY, Look, World};
+use crate::backend::Backend;
 use crate::cluster::Cluster;
 use crate::machines::observe::{ObserveOptions, observe};
 use crate::machines::work::running_head;
@@ -321,6 +322,11 @@ impl World for RealWorld {
             self.current(record)?,
             read_outcome(&self.run.results(record.launch.number))?,
         );
+        if let (Backend::Managed(cluster), Head::Gone(_), None) =
+            (&current.cluster.backend, head, &stored)
+        {
+            return Box::pin(results::stored::read_stored(cluster, &current.assignment)).await;
+        }
         let Some(cluster) = current.cluster.machines().filter(|_| stored.is_none()) else {
             return self.adopt(record, stored);
         };

@@ -20,6 +20,11 @@ pub(super) struct StoredFile {
     given: BTreeMap<String, String>,
 }
 
+fn config_from(json: Value) -> Result<Config> {
+    Config::try_from(json)
+        .map_err(|problem| Error::new(ErrorKind::InvalidConfig, format!("{problem}")))
+}
+
 impl StoredFile {
     pub(super) fn new(spec: ClusterSpec, given: &InlineCredentials) -> Self {
         let exposed = |(name, value): (&String, &Secret)| (name.clone(), value.expose().to_owned());
@@ -27,6 +32,14 @@ impl StoredFile {
             spec,
             given: given.iter().map(exposed).collect(),
         }
+    }
+
+    /// Asks a managed platform to remove the cluster once it has had no work for this long.
+    pub(super) fn end_when_idle(&mut self, minutes: f64) -> Result<()> {
+        let mut json: Value = self.spec.config.json().clone();
+        json["raylift"]["for_run"] = json!({"idle_minutes": minutes});
+        self.spec.config = config_from(json)?;
+        Ok(())
     }
 
     pub(super) fn given(&self) -> InlineCredentials {
@@ -53,9 +66,8 @@ impl StoredFile {
             }
             json["raylift"]["autostop"]["max_cost"] = (limit - spent).into();
         }
-        let invalid = |problem| Error::new(ErrorKind::InvalidConfig, format!("{problem}"));
         Ok(ClusterSpec {
-            config: Config::try_from(json).map_err(invalid)?,
+            config: config_from(json)?,
             prepared: None,
             ..self.spec.clone()
         })

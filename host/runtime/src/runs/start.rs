@@ -19,6 +19,7 @@ use crate::backend::Backend;
 use crate::cluster::Opened;
 use crate::cluster::messages::not_for_run;
 use crate::confirm::{Confirm, ask};
+use crate::controller::RUN_IDLE_MINUTES;
 use crate::load::prepare::prepare;
 use crate::load::source::ClusterSource;
 use crate::load::{OpenOptions, Purpose};
@@ -126,7 +127,12 @@ impl Starter<'_> {
 
     async fn examine(&self, source: &ClusterSource, open: &OpenOptions) -> Result<Candidate> {
         let read = self.opener.read(source, open).await?;
-        let (file, name) = (StoredFile::new(read.spec, &read.given), read.name);
+        let (mut file, name) = (StoredFile::new(read.spec, &read.given), read.name);
+        if self.opener.connector.plugin(&file.spec)?.is_managed {
+            file.end_when_idle(
+                RUN_IDLE_MINUTES + f64::from(self.options.keep_on_failure_s) / 60.0,
+            )?;
+        }
         let mut place = Place {
             file: source.label(),
             has_own_name: name.is_none(),

@@ -43,18 +43,24 @@ fn on_head(cluster: &Cluster, options: &RunOptions) -> Result<Storage> {
     })
 }
 
+/// Whether a managed cluster stores its jobs and ends, once it is idle.
+fn ends_by_itself(backend: &Backend) -> bool {
+    matches!(backend, Backend::Managed(_)) && backend.spec().prepared_data("stores_jobs") == true
+}
+
 /// `results` is the place for them in the run's own directory. It fails for a run that this cluster cannot do.
 pub(super) fn choose(backend: &Backend, options: &RunOptions, results: PathBuf) -> Result<Storage> {
     let cluster = match backend {
         Backend::Machines(cluster) if cluster.autoscaler() != Autoscaler::Off => cluster,
         Backend::Managed(cluster) if !options.download.is_empty() => {
             let message = format!(
-                "`--download` needs access to the nodes, and `{}` gives none",
+                "`--download` does not work on `{}`, whose platform runs the nodes",
                 cluster.provider()
             );
             return Err(Error::new(ErrorKind::Usage, message)
                 .hint("have the job write its results to shared storage"));
         }
+        _ if ends_by_itself(backend) => return Ok(Storage::Cluster),
         _ if options.detach && !backend.is_hosted() => {
             return backend
                 .with_controller("`--detach`")
@@ -72,6 +78,7 @@ pub(super) fn choose(backend: &Backend, options: &RunOptions, results: PathBuf) 
 pub(super) fn describe(backend: &Backend, storage: &Storage) -> Option<String> {
     let then = match storage {
         _ if backend.is_hosted() || backend.is_local() => return None,
+        _ if ends_by_itself(backend) => "the cluster removes itself once it is idle, and leaves the job's outcome and the end of its log".into(),
         Storage::RunDirectory(_) | Storage::Cluster => "the cluster keeps running until this machine is back".into(),
         Storage::Bucket(url) => format!("its results are stored in `{url}`, and the cluster is removed"),
         Storage::HostDisk => "its results stay in the home directory there, and the cluster is removed".into(),

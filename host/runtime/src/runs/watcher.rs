@@ -475,10 +475,23 @@ impl<'a, W: World> Watcher<'a, W> {
             let Some(log) = outcome.logs.get(&one.id) else {
                 continue;
             };
-            let rest = log
-                .as_bytes()
-                .get(self.begin_log(index)?..)
-                .unwrap_or_default();
+            let (known, offset) = (
+                self.begin_log(index)?,
+                outcome
+                    .log_offsets
+                    .get(&one.id)
+                    .map_or(0, |at| *at as usize),
+            );
+            let Some(known) = known.checked_sub(offset) else {
+                let gap = format!(
+                    "\n[the cluster could not keep {} bytes of this log]\n",
+                    offset - known
+                );
+                self.world.append_log((gap + log).as_bytes(), true)?;
+                self.begin_log(index + 1)?;
+                continue;
+            };
+            let rest = log.as_bytes().get(known..).unwrap_or_default();
             if self.world.append_log(rest, true)? && one.end.is_some() {
                 self.change(|record, _| record.complete_log(index))?;
             }

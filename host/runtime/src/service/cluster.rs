@@ -31,10 +31,11 @@ use crate::machines::nodes::{Nodes, client_env};
 use crate::machines::refresh::{refresh_mounts, serving};
 use crate::machines::tunnel::{ClientTunnel, client_tunnel};
 use crate::machines::work::{request_resources, wait_until_ready};
-use crate::managed::ray::{managed_client_env, until_ready};
+use crate::managed::client::{managed_client_env, managed_client_tunnel};
+use crate::managed::ray::until_ready;
 use crate::managed::remove::managed_stop;
 use crate::managed::up::managed_start;
-use crate::managed::{locate, no_node_access, observe_managed};
+use crate::managed::{locate, observe_managed};
 use crate::open::Opener;
 use crate::reconcile::teardown;
 use crate::reconcile::up::as_launched;
@@ -63,10 +64,7 @@ impl LocalCluster {
     }
 
     pub fn node_access(&self) -> Result<NodeAccess> {
-        match &self.backend {
-            Backend::Machines(cluster) => Ok(NodeAccess(cluster.clone())),
-            Backend::Managed(cluster) => Err(no_node_access(cluster)),
-        }
+        NodeAccess::of(&self.backend)
     }
 
     pub fn require_controller(&self, what: &str) -> Result<()> {
@@ -103,7 +101,11 @@ impl LocalCluster {
 
     /// Keeps the cluster large enough for these bundles, each so many times, until the next request.
     pub async fn request_resources(&self, bundles: Vec<(Resources, u64)>) -> Result<()> {
-        request_resources(&self.node_access()?.0, bundles).await
+        request_resources(
+            self.node_access()?.machines("`request-resources`")?,
+            bundles,
+        )
+        .await
     }
 
     /// The variables with which a program on this machine connects to a local or a managed cluster.
@@ -117,9 +119,7 @@ impl LocalCluster {
     pub async fn client_tunnel(&self) -> Result<ClientTunnel> {
         match &self.backend {
             Backend::Machines(cluster) => client_tunnel(cluster).await,
-            Backend::Managed(cluster) => {
-                managed_client_env(cluster).await.map(ClientTunnel::direct)
-            }
+            Backend::Managed(cluster) => managed_client_tunnel(cluster).await,
         }
     }
 
@@ -345,11 +345,14 @@ impl ClusterService for LocalCluster {
     }
 
     async fn can_exec(&self) -> Result<bool> {
-        Ok(!self.is_managed())
+        match self.node_access() {
+            Ok(nodes) => Ok(nodes.exec_denied().await?.is_none()),
+            Err(_) => Ok(false),
+        }
     }
 
     async fn exec(&self, request: &ExecRequest) -> Result<Execution> {
-        exec::start(self.node_access()?.0, request).await
+        exec::start(self.node_access()?, request).await
     }
 
     async fn keep_in_use(&self) -> Infallible {

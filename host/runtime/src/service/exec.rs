@@ -11,11 +11,9 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, duplex};
 use tokio::sync::mpsc::{self, Sender};
 
-use super::Execution;
-use crate::cluster::Cluster;
-use crate::machines::controllers::while_in_use;
+use super::{Execution, NodeAccess};
 use crate::machines::node::{Exec, NodeHandle};
-use crate::machines::nodes::{Nodes, select_nodes};
+use crate::machines::nodes::Nodes;
 
 const NODES_AT_ONCE: usize = 32;
 
@@ -81,13 +79,13 @@ fn run(node: NodeHandle, exec: Exec, events: Sender<Value>) -> BoxFuture<'static
     .boxed()
 }
 
-pub(super) async fn start(cluster: Cluster, request: &ExecRequest) -> Result<Execution> {
+pub(super) async fn start(cluster: NodeAccess, request: &ExecRequest) -> Result<Execution> {
     let which = if request.all_nodes {
         Nodes::All
     } else {
         request.node.clone().map_or(Nodes::Head, Nodes::One)
     };
-    let nodes = select_nodes(&cluster, &which).await?;
+    let nodes = cluster.nodes(&which).await?;
     let names = nodes.iter().map(|node| node.name.clone()).collect();
     let exec = Exec {
         command: format!(":\n{}", request.command),
@@ -101,11 +99,9 @@ pub(super) async fn start(cluster: Cluster, request: &ExecRequest) -> Result<Exe
         .map(|node| run(node, exec.clone(), events.clone()))
         .collect();
     let work = async move {
-        while_in_use(
-            &cluster,
-            stream::iter(runs).buffer_unordered(NODES_AT_ONCE).count(),
-        )
-        .await;
+        cluster
+            .while_in_use(stream::iter(runs).buffer_unordered(NODES_AT_ONCE).count())
+            .await;
         let _ = events.send(json!({"event": "end"})).await;
         stream::empty()
     };

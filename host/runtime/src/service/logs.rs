@@ -16,6 +16,7 @@ use crate::backend::Backend;
 use crate::controller;
 use crate::machines::controllers::logs_on_head;
 use crate::machines::ray_logs::logs_through_ray;
+use crate::managed::nodes::ManagedNodes;
 use crate::service::ClusterService;
 use crate::spec::ClusterSpec;
 
@@ -70,7 +71,17 @@ impl LocalCluster {
                     )
                     .unwrap_or_default(),
             },
-            Backend::Managed(_) => BTreeMap::new(),
+            Backend::Managed(cluster) => match ManagedNodes::of(cluster) {
+                Some(nodes) => {
+                    return Ok(nodes
+                        .logs(node)
+                        .await?
+                        .into_iter()
+                        .map(|log| (log, None))
+                        .collect());
+                }
+                None => BTreeMap::new(),
+            },
         };
         if let (Backend::Machines(cluster), Some(node)) = (&self.backend, node)
             && cluster.location.manifest().reach_of(node == "head") == Reach::None

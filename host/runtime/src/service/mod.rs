@@ -152,7 +152,7 @@ pub trait ClusterService: Send + Sync {
     /// The end of such a job's log.
     async fn past_job_log(&self, id: &str) -> Result<String>;
 
-    /// Whether [`Self::exec`] works. It does not on a managed cluster.
+    /// Whether [`Self::exec`] works. On a managed cluster that depends on the provider, and on the user's permissions.
     async fn can_exec(&self) -> Result<bool>;
 
     /// Runs a command with no input and no terminal. Dropping the result ends it.
@@ -186,7 +186,7 @@ impl dyn ClusterService + '_ {
         }
     }
 
-    /// None for a managed cluster, and for one that a server looks after.
+    /// None where the provider gives none, and for a cluster that a server looks after.
     pub fn node_access(&self) -> Option<NodeAccess> {
         self.local()?.node_access().ok()
     }

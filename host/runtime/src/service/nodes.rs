@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use raylift_core::api::{DownRequest, ErrorKind, Result};
+use raylift_core::api::{DownRequest, Error, ErrorKind, Result};
 use raylift_ray::jobs::Job;
 use raylift_remote::node::transfer::Downloaded;
 use raylift_sys::PrivatePort;
@@ -11,61 +11,132 @@ use tokio::time::sleep;
 
 use crate::backend::Backend;
 use crate::cluster::Cluster;
-use crate::machines::controllers::while_in_use;
-use crate::machines::copy::{Uploaded, download_mounts, download_path, upload_mounts, upload_path};
+use crate::machines::controllers::{keep_in_use, while_in_use};
+use crate::machines::copy::{
+    Uploaded, download_mounts, download_path, record_before_download, upload_mounts, upload_path,
+};
 use crate::machines::deferred::{CHECK_EVERY, await_command, defer_removal, renew};
 use crate::machines::job_files::{JobDownload, JobDownloaded, download_job_files};
 use crate::machines::node::{Exec, NodeHandle};
-use crate::machines::nodes::{Nodes, select_node, select_nodes};
+use crate::machines::nodes::{Nodes, select_nodes};
 use crate::machines::refresh::watch_mounts;
 use crate::machines::tunnel::forward_port;
+use crate::managed::no_node_access;
+use crate::managed::nodes::ManagedNodes;
 use crate::reconcile::remove::kill;
 
+const DEFERRED: &str = "`--stop` with a multiplexer";
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 /// A cluster whose nodes this process can log in to.
 #[derive(Clone)]
-pub struct NodeAccess(pub(super) Cluster);
+pub struct NodeAccess(Way);
+
+#[derive(Clone)]
+enum Way {
+    Machines(Cluster),
+    Managed(ManagedNodes),
+}
 
 impl NodeAccess {
+    pub(super) fn of(backend: &Backend) -> Result<Self> {
+        Ok(Self(match backend {
+            Backend::Machines(cluster) => Way::Machines(cluster.clone()),
+            Backend::Managed(cluster) => {
+                Way::Managed(ManagedNodes::of(cluster).ok_or_else(|| no_node_access(cluster))?)
+            }
+        }))
+    }
+
+    /// `what` is the user's word for something that a managed cluster lacks.
+    pub(super) fn machines(&self, what: &str) -> Result<&Cluster> {
+        match &self.0 {
+            Way::Machines(cluster) => Ok(cluster),
+            Way::Managed(nodes) => Err(Error::new(
+                ErrorKind::Usage,
+                format!(
+                    "{what} does not work on `{}`, whose platform runs the nodes",
+                    nodes.cluster.provider()
+                ),
+            )),
+        }
+    }
+
+    /// Fails for a managed cluster.
+    pub fn require_machines(&self, what: &str) -> Result<()> {
+        self.machines(what).map(drop)
+    }
+
     pub fn name(&self) -> &str {
-        self.0.name().as_str()
+        match &self.0 {
+            Way::Machines(cluster) => cluster.name().as_str(),
+            Way::Managed(nodes) => nodes.cluster.name().as_str(),
+        }
     }
 
     /// Whether the head is on this machine.
     pub fn is_local(&self) -> bool {
-        self.0.is_local()
+        matches!(&self.0, Way::Machines(cluster) if cluster.is_local())
+    }
+
+    /// Why the platform lets the user run no command on the nodes.
+    pub async fn exec_denied(&self) -> Result<Option<Error>> {
+        match &self.0 {
+            Way::Machines(_) => Ok(None),
+            Way::Managed(nodes) => nodes.exec_denied().await,
+        }
     }
 
     pub async fn nodes(&self, which: &Nodes) -> Result<Vec<NodeHandle>> {
-        select_nodes(&self.0, which).await
+        match &self.0 {
+            Way::Machines(cluster) => select_nodes(cluster, which).await,
+            Way::Managed(nodes) => nodes.select(which).await,
+        }
     }
 
     pub async fn node(&self, which: &Nodes) -> Result<NodeHandle> {
-        select_node(&self.0, which).await
+        let none = || {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("cluster `{}` has no such node", self.name()),
+            )
+        };
+        self.nodes(which).await?.into_iter().next().ok_or_else(none)
     }
 
     /// Stops Ray on a worker, or with `hard` terminates its machine.
     pub async fn kill(&self, node: &NodeHandle, hard: bool, adopt: bool) -> Result<()> {
-        kill(&self.0, node, hard, adopt).await
+        kill(self.machines("`kill-random-node`")?, node, hard, adopt).await
     }
 
     pub async fn upload_path(&self, which: &Nodes, local: &str, remote: &str) -> Result<Uploaded> {
-        upload_path(&self.0, which, local, remote).await
+        let nodes = self.nodes(which).await?;
+        match &self.0 {
+            Way::Machines(cluster) => upload_path(cluster, &nodes, local, remote).await,
+            Way::Managed(managed) => upload_path(&managed.cluster, &nodes, local, remote).await,
+        }
     }
 
     pub async fn upload_mounts(&self, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
-        self.while_in_use(upload_mounts(&self.0, which, overwrite))
+        self.while_in_use(upload_mounts(self.with_mounts()?, which, overwrite))
             .await
     }
 
     pub fn has_mounts(&self) -> bool {
-        !self.0.config().file_mounts.is_empty()
+        matches!(&self.0, Way::Machines(cluster) if !cluster.config().file_mounts.is_empty())
+    }
+
+    fn with_mounts(&self) -> Result<&Cluster> {
+        self.machines("`file_mounts`")
+            .map_err(|error| error.hint("give `rsync-up` or `rsync-down` a source and a target"))
     }
 
     /// Copies the mounts now and whenever they change, and passes on each outcome.
     pub async fn watch_mounts(&self, report: impl FnMut(Result<Uploaded>)) -> Infallible {
-        watch_mounts(&self.0, report).await
+        match &self.0 {
+            Way::Machines(cluster) => watch_mounts(cluster, report).await,
+            Way::Managed(_) => std::future::pending().await,
+        }
     }
 
     pub async fn download_job_files(
@@ -73,8 +144,12 @@ impl NodeAccess {
         job: &Job,
         wanted: &JobDownload,
     ) -> Result<JobDownloaded> {
-        self.while_in_use(download_job_files(&self.0, job, wanted))
-            .await
+        self.while_in_use(download_job_files(
+            self.machines("downloading a job's files")?,
+            job,
+            wanted,
+        ))
+        .await
     }
 
     /// `paths` are the remote and the local one. With `gathers`, each node gets a local directory of its name.
@@ -85,33 +160,58 @@ impl NodeAccess {
         gathers: bool,
         overwrite: bool,
     ) -> Result<Downloaded> {
-        self.while_in_use(download_path(&self.0, nodes, paths, gathers, overwrite))
-            .await
+        match &self.0 {
+            Way::Machines(cluster) => {
+                let download = async {
+                    cluster
+                        .reporter
+                        .tolerate(record_before_download(cluster).await);
+                    download_path(cluster, nodes, paths, gathers, overwrite).await
+                };
+                while_in_use(cluster, download).await
+            }
+            Way::Managed(managed) => {
+                download_path(&managed.cluster, nodes, paths, gathers, overwrite).await
+            }
+        }
     }
 
     pub async fn download_mounts(&self, node: &NodeHandle, overwrite: bool) -> Result<Downloaded> {
-        self.while_in_use(download_mounts(&self.0, node, overwrite))
+        self.while_in_use(download_mounts(self.with_mounts()?, node, overwrite))
             .await
     }
 
     /// Forwards the connections to `listener` to a port of the head, until the listener fails.
     pub async fn forward(&self, listener: PrivatePort, port: u16) -> Result<Infallible> {
-        forward_port(&self.0, listener, port).await
+        match &self.0 {
+            Way::Machines(cluster) => forward_port(cluster, listener, port).await,
+            Way::Managed(nodes) => nodes.head_port(port).await?.serve(listener).await,
+        }
     }
 
     /// While `work` runs, autostop does not take the cluster for idle.
     pub async fn while_in_use<T>(&self, work: impl Future<Output = T>) -> T {
-        while_in_use(&self.0, work).await
+        let keep_in_use = async {
+            match &self.0 {
+                Way::Machines(cluster) => keep_in_use(cluster).await,
+                Way::Managed(_) => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            never = keep_in_use => match never {},
+        }
     }
 
     /// Records that the cluster is to be removed after a command. The caller then runs [`Self::remove_after`] in a
     /// process of its own.
     pub async fn defer_removal(&self, id: &str, command: &str) -> Result<()> {
-        defer_removal(&self.0, id, command).await
+        defer_removal(self.machines(DEFERRED)?, id, command).await
     }
 
     /// Waits for the command with this id, and then removes the cluster. It outlasts a lost connection.
     pub async fn remove_after(&self, id: &str, node: &Nodes, exec: &Exec) -> Result<()> {
+        self.require_machines(DEFERRED)?;
         let mut has_ended = false;
         loop {
             let attempt = async {
@@ -126,7 +226,7 @@ impl NodeAccess {
                         unless_busy: true,
                         ..DownRequest::default()
                     };
-                    return Backend::Machines(self.0.clone())
+                    return Backend::Machines(self.machines(DEFERRED)?.clone())
                         .down(&request, None)
                         .await
                         .map(drop);

@@ -214,14 +214,6 @@ impl Transport for FakeHost {
         })
     }
 
-    fn command(&self, _: &str, _: Terminal) -> Command {
-        unreachable!("the life cycle needs no terminal")
-    }
-
-    async fn copy(&self, _: &mut Command, _: CopyTarget<'_>) -> Result<OsString> {
-        unreachable!("the cluster file has no mounts")
-    }
-
     fn time_limit(&self) -> Duration {
         Duration::from_secs(10)
     }

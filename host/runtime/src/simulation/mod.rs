@@ -189,6 +189,7 @@ impl User {
             pinned: false,
             compiled: "".into(),
             is_managed: false,
+            has_node_access: false,
             can_suspend: true,
             has_infrastructure: false,
             has_prices: false,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use raylift_core::api::{Error, ErrorKind, Result, chain};
 use raylift_core::grants::Permitted;
@@ -90,7 +90,11 @@ impl Network {
             .transpose()?;
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let port = url.port_or_known_default().unwrap_or_default();
-        let stream = match (self.connect_by_proxy(url).await?, grant, self.env.tenant()) {
+        let stream = match (
+            self.connect_by_proxy(url, tls).await?,
+            grant,
+            self.env.tenant(),
+        ) {
             (Some(tunnel), ..) => tunnel,
             (None, Some(grant), _) => TcpStream::connect(&*resolve_granted(grant).await?).await?,
             (None, None, Some(tenant)) => {
@@ -115,7 +119,13 @@ impl Network {
     pub fn granted_client(&self, grant: &Permitted, tls: Option<&Tls>) -> Result<Client> {
         let mut builder = self.client_builder(grant.url())?;
         // A proxy resolves names itself, so only the name is checked there. A tenant's builder has a resolver already.
-        if self.proxy_for(grant.url()).is_none() && self.env.tenant().is_none() {
+        if let Some(proxy) = tls.and_then(|tls| tls.proxy.as_ref()) {
+            let unusable =
+                |_| Error::new(ErrorKind::InvalidConfig, "the login's proxy is not a URL");
+            builder = builder
+                .no_proxy()
+                .proxy(Proxy::all(proxy.expose()).map_err(unusable)?);
+        } else if self.proxy_for(grant.url()).is_none() && self.env.tenant().is_none() {
             builder = builder.dns_resolver(Arc::new(GrantResolver(grant.clone())));
         }
         if let Some(mut config) = tls
@@ -156,7 +166,7 @@ impl Network {
             .concat())
     }
 
-    /// That of the settings, which is only for https. No variable can put one in a plugin's way.
+    /// That of the settings, which is only for https.
     fn proxy_for(&self, url: &Url) -> Option<Proxy> {
         through(
             self.settings.proxy.as_ref()?.as_str(),
@@ -165,31 +175,56 @@ impl Network {
         )
     }
 
-    /// A tunnel to the host of `url`. None where the settings have no proxy for it.
-    async fn connect_by_proxy(&self, url: &Url) -> std::io::Result<Option<TcpStream>> {
-        let proxy = self.settings.proxy.as_ref();
-        let Some(proxy) = proxy
-            .and_then(|proxy| intercept(proxy.as_str(), &self.settings.no_proxy.join(","), url))
-        else {
+    /// That of the user's `HTTPS_PROXY`, unless the settings have one or `NO_PROXY` has this URL.
+    pub fn proxy_of_variables(&self, url: &Url) -> Option<String> {
+        let variable = |name: &str| {
+            self.env
+                .variable(name)
+                .or_else(|| self.env.variable(&name.to_uppercase()))
+        };
+        let proxy = variable("https_proxy").filter(|_| self.settings.proxy.is_none())?;
+        intercept(&proxy, &variable("no_proxy").unwrap_or_default(), url).map(|_| proxy)
+    }
+
+    /// A tunnel to the host of `url`. None where neither the login nor the settings have a proxy for it.
+    async fn connect_by_proxy(&self, url: &Url, tls: &Tls) -> Result<Option<TcpStream>, BoxError> {
+        let (host, port) = (
+            url.host_str().unwrap_or_default(),
+            url.port_or_known_default().unwrap_or_default(),
+        );
+        let target = format!("{}://{host}:{port}", url.scheme()).parse()?;
+        let proxy = match (&tls.proxy, &self.settings.proxy) {
+            (Some(own), _) => Matcher::builder()
+                .all(own.expose())
+                .build()
+                .intercept(&target),
+            (None, Some(proxy)) => {
+                intercept(proxy.as_str(), &self.settings.no_proxy.join(","), url)
+            }
+            (None, None) => None,
+        };
+        let Some(proxy) = proxy else {
             return Ok(None);
         };
+        if proxy
+            .uri()
+            .scheme_str()
+            .is_some_and(|scheme| scheme.starts_with("socks"))
+        {
+            let mut connector = HttpConnector::new();
+            connector.enforce_http(false);
+            let mut socks = SocksV5::new(proxy.uri().clone(), connector);
+            if let Some((user, password)) = proxy.raw_auth() {
+                socks = socks.with_auth(user.into(), password.into());
+            }
+            return Ok(Some(socks.call(target).await?.into_inner()));
+        }
         let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
         let mut tunnel = proxy
             .basic_auth()
             .into_iter()
             .fold(tunnel, |tunnel, login| tunnel.with_auth(login.clone()));
-        let target = url
-            .origin()
-            .ascii_serialization()
-            .parse()
-            .map_err(std::io::Error::other)?;
-        Ok(Some(
-            tunnel
-                .call(target)
-                .await
-                .map_err(std::io::Error::other)?
-                .into_inner(),
-        ))
+        Ok(Some(tunnel.call(target).await?.into_inner()))
     }
 
     /// For this URL's origin alone, so it follows no redirect.
@@ -226,14 +261,9 @@ impl Network {
 
     /// A download also takes the proxy of the user's variables.
     fn transfer_client(&self, url: &Url) -> Result<Client> {
-        let variable = |name: &str| {
-            self.env
-                .variable(name)
-                .or_else(|| self.env.variable(&name.to_uppercase()))
-        };
-        let ambient = variable("https_proxy").filter(|_| self.settings.proxy.is_none());
-        let ambient = ambient
-            .and_then(|proxy| through(&proxy, &variable("no_proxy").unwrap_or_default(), url));
+        let ambient = self
+            .proxy_of_variables(url)
+            .and_then(|proxy| Proxy::https(proxy).ok());
         let builder = ambient
             .into_iter()
             .fold(self.client_builder(url)?, ClientBuilder::proxy);

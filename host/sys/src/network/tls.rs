@@ -9,9 +9,10 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-/// All in PEM. The default trusts the system's CA certificates, and shows no certificate.
+/// The certificates and the key are in PEM. The default trusts the system's CA certificates, and shows no certificate.
 #[derive(Clone, Default, PartialEq)]
 pub struct Tls {
     pub authority: Option<String>,
@@ -20,6 +21,8 @@ pub struct Tls {
     /// What the server's certificate must name, in place of the URL's host.
     pub server_name: Option<String>,
     pub insecure: bool,
+    /// The login's own proxy, in place of the settings'. Its URL may have a password.
+    pub proxy: Option<Secret>,
 }
 
 fn unusable(what: &str, why: impl std::fmt::Display) -> Error {
@@ -105,8 +108,8 @@ impl Tls {
             name,
             provider: provider.clone(),
         };
-        let builder =
-            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder = ClientConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions();
         let builder = builder.map_err(|error| unusable("TLS", error))?;
         let builder = builder
             .dangerous()
@@ -118,9 +121,13 @@ impl Tls {
         let key = PrivateKeyDer::from_pem_slice(key.expose().as_bytes())
             .map_err(|_| unusable("client key", "it is not an unencrypted private key in PEM"))?;
         let chain = certificates("client certificate", certificate)?;
-        builder
-            .with_client_auth_cert(chain, key)
-            .map_err(|error| unusable("client certificate", error))
+        let key = provider
+            .key_provider
+            .load_private_key(key)
+            .map_err(|error| unusable("client key", error))?;
+        // rustls's own way would parse the certificate, and refuse the X.509 version 1 that MicroK8s issues.
+        let identity = SingleCertAndKey::from(CertifiedKey::new(chain, key));
+        Ok(builder.with_client_cert_resolver(Arc::new(identity)))
     }
 }
 

@@ -1,26 +1,36 @@
 //! What the API server has of one cluster.
 
+pub(crate) mod events;
+mod pod;
 pub(crate) mod status;
 
 use raylift_sdk::{Error, ErrorKind, Result, Tags, tag};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::api::{
-    Api, EVENT, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, Reply, SECRET, WORKLOAD, WRAPPER, items,
-    name, text,
+    Api, EVENT, INGRESS, Kind, POD, RAY_CLUSTER, ROUTE, Reply, SECRET, WORKLOAD, WRAPPER,
+    WRAPPER_V2, items, name, text,
 };
+use crate::config::WrapperVersion;
 use crate::expose::dashboard_behind;
 use crate::expose::{Exposure, OWNER, owner};
 use crate::manifest::QUEUE;
 use crate::refusals::{self, Refusal};
-use crate::secrets;
+use crate::{autostop, secrets, wrapper};
 
-/// raylift's own annotations. The first three are on the wrapper, where there is one.
+pub(crate) use self::pod::Pod;
+
+/// raylift's own annotations. The first four are on the wrapper, where there is one.
 pub(crate) const TAGS: &str = "raylift.dev/tags";
 pub(crate) const FIELDS: &str = "raylift.dev/fields";
 pub(crate) const EXPOSURE: &str = "raylift.dev/exposure";
+pub(crate) const AUTOSTOP: &str = "raylift.dev/autostop";
+/// Why the cluster has suspended itself.
+pub(crate) const AUTOSTOPPED: &str = "raylift.dev/autostopped";
+/// The Workloads from before an edit, which are deleted and not activated again.
+pub(crate) const OUTDATED: &str = "raylift.dev/outdated-workloads";
 /// On a pod template, and so on its pods. A pod with another value is from before the last restart.
 pub(crate) const RESTART: &str = "raylift.dev/restart";
 
@@ -29,8 +39,14 @@ pub(crate) const RESTART: &str = "raylift.dev/restart";
 pub struct Live {
     pub(crate) cluster: Value,
     pub(crate) wrapper: Value,
-    /// Kueue's record of it.
-    pub(crate) workload: Value,
+    /// Kueue's records of it, the newest last. An elastic cluster has a second while it waits to grow.
+    pub(crate) workloads: Vec<Value>,
+    /// The kind of `AppWrapper` that the API server has, where the user may see that.
+    #[serde(skip)]
+    pub(crate) wrapper_version: Option<WrapperVersion>,
+    /// From its Events: why KubeRay last could not make a pod.
+    #[serde(skip)]
+    last_failure: Option<String>,
     pub(crate) pods: Vec<Pod>,
     /// The `Ingress`es and `Route`s that belong to it.
     #[serde(skip)]
@@ -50,62 +66,9 @@ pub struct Live {
     pub(crate) priority: Option<i32>,
 }
 
-/// Without its `spec`, which is most of it.
-#[derive(Deserialize, Serialize)]
-pub(crate) struct Pod {
-    pub(crate) metadata: PodMetadata,
-    #[serde(default, skip_serializing)]
-    pub(crate) status: Value,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct PodMetadata {
-    pub(crate) name: String,
-    uid: String,
-    labels: Tags,
-    annotations: Tags,
-    deletion_timestamp: Option<String>,
-}
-
-impl Pod {
-    pub(crate) fn is_head(&self) -> bool {
-        self.metadata
-            .labels
-            .get("ray.io/node-type")
-            .is_some_and(|kind| kind == "head")
-    }
-
-    pub(crate) fn group(&self) -> &str {
-        self.metadata
-            .labels
-            .get("ray.io/group")
-            .map_or("", String::as_str)
-    }
-
-    pub(crate) fn is_leaving(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
-    }
-
-    /// Enough to delete it by.
-    pub(crate) fn reference(&self) -> Value {
-        json!({"kind": POD.name, "metadata": {"name": self.metadata.name, "uid": self.metadata.uid}})
-    }
-}
-
 /// One of raylift's annotations, which hold JSON.
 pub(crate) fn note<T: DeserializeOwned + Default>(object: &Value, key: &str) -> T {
     serde_json::from_str(text(&object["metadata"]["annotations"][key])).unwrap_or_default()
-}
-
-/// Where among a wrapper's items the `RayCluster` is. With no name, any will do.
-pub(crate) fn position_in(wrapper: &Value, cluster: Option<&str>) -> Option<usize> {
-    let is_it = |template: &Value| {
-        template["kind"] == RAY_CLUSTER.name && cluster.is_none_or(|own| name(template) == own)
-    };
-    items(&wrapper["spec"]["resources"]["GenericItems"])
-        .iter()
-        .position(|item| is_it(&item["generictemplate"]))
 }
 
 pub(crate) fn pod_selector(cluster: &str) -> String {
@@ -116,7 +79,7 @@ impl Live {
     /// With `is_wrapped`, not being allowed to see wrappers is an error.
     pub(crate) fn read(api: &Api, cluster: &str, is_wrapped: bool) -> Result<Self> {
         let (gets, lists) = (
-            [RAY_CLUSTER, WRAPPER],
+            [RAY_CLUSTER, WRAPPER, WRAPPER_V2],
             [
                 (POD, pod_selector(cluster)),
                 (INGRESS, String::new()),
@@ -143,7 +106,9 @@ impl Live {
                 .unwrap_or_default(),
             ..Self::default()
         };
-        let namesake = next().then(|found| found.json::<Value>())?;
+        let namesake;
+        (live.wrapper_version, namesake) = served_wrapper([next(), next()]);
+        let namesake = namesake.then(|found| found.json::<Value>())?;
         live.pods = next()
             .then(|first| api.pages(POD, &lists[0].1, first))?
             .known()?
@@ -167,18 +132,18 @@ impl Live {
                 .filter_map(dashboard_behind)
                 .any(|(_, has_oauth)| !has_oauth);
         let events = next().then(|found| found.json::<Value>())?.optional();
+        live.last_failure = events
+            .as_ref()
+            .and_then(|events| events::failure_to_create(events, &live.cluster));
+        events::explain(api, &mut live.pods)?;
         live.refusals = events.map(|events| refusals::among(&events, &live.cluster));
         if live.is_queued() {
             let selector = format!(
                 "kueue.x-k8s.io/job-uid={}",
-                text(&live.cluster["metadata"]["uid"])
+                text(&live.suspendable()["metadata"]["uid"])
             );
-            let mut workloads: Vec<Value> =
-                api.list(WORKLOAD, &selector)?.known()?.unwrap_or_default();
-            workloads.sort_by_key(|workload| {
-                text(&workload["metadata"]["creationTimestamp"]).to_owned()
-            });
-            live.workload = workloads.pop().unwrap_or_default();
+            live.workloads =
+                status::unfinished(api.list(WORKLOAD, &selector)?.known()?.unwrap_or_default());
         }
         Ok(live)
     }
@@ -191,7 +156,7 @@ impl Live {
         namesake: Reply<Value>,
         is_wrapped: bool,
     ) -> Result<()> {
-        let holds_it = |wrapper: &Value| position_in(wrapper, Some(cluster)).is_some();
+        let holds_it = |wrapper: &Value| wrapper::held(wrapper, Some(cluster)).is_some();
         match if is_wrapped {
             namesake.known()?
         } else {
@@ -200,11 +165,10 @@ impl Live {
             Some(wrapper) if holds_it(&wrapper) => self.wrapper = wrapper,
             other => self.extras.extend(other),
         }
-        let is_held = self
-            .owners()
-            .any(|one| one["kind"] == WRAPPER.name && one["apiVersion"] == WRAPPER.version);
+        let is_held = self.owners().any(wrapper::is_wrapper);
+        let kind = self.wrapper_version.map_or(WRAPPER, WrapperVersion::kind);
         if self.wrapper.is_null() && (is_held || (is_wrapped && self.cluster.is_null())) {
-            let Some(all) = api.list::<Value>(WRAPPER, "")?.optional() else {
+            let Some(all) = api.list::<Value>(kind, "")?.optional() else {
                 return Ok(());
             };
             self.wrapper = all.into_iter().find(holds_it).unwrap_or_default();
@@ -276,8 +240,11 @@ impl Live {
         wanted: &[Value],
         needs_wanted: bool,
     ) -> Result<()> {
-        let mut former = note::<Exposure>(self.top(), EXPOSURE)
-            .objects(&RAY_CLUSTER.object(cluster, None), &api.namespace);
+        let mut former =
+            note::<Exposure>(self.top(), EXPOSURE).objects(self.submitted(cluster), &api.namespace);
+        if autostop::is_in(self.submitted(cluster)) {
+            former.extend(autostop::names(cluster));
+        }
         let variables = secrets::secret_name(cluster);
         former.extend(
             self.top()
@@ -303,6 +270,7 @@ impl Live {
                 Ok(mut found) => {
                     found
                         .iter_mut()
+                        .filter(|found| Kind::of(found) == SECRET)
                         .for_each(|found| forget_data(found, wanted));
                     self.extras.extend(found);
                 }
@@ -315,9 +283,7 @@ impl Live {
 
     /// The `RayCluster` as it was submitted, which for an `AppWrapper` is the one inside it.
     pub(crate) fn submitted(&self, cluster: &str) -> &Value {
-        let inside =
-            |at: usize| &self.wrapper["spec"]["resources"]["GenericItems"][at]["generictemplate"];
-        position_in(&self.wrapper, Some(cluster)).map_or(&self.cluster, inside)
+        wrapper::held(&self.wrapper, Some(cluster)).unwrap_or(&self.cluster)
     }
 
     /// Why KubeRay refuses the spec as it is now.
@@ -341,8 +307,23 @@ impl Live {
         }
     }
 
+    /// The object whose `suspend` ends the pods, and which Kueue admits. MCAD's wrapper is neither.
+    pub(crate) fn suspendable(&self) -> &Value {
+        if wrapper::is_current(&self.wrapper) {
+            &self.wrapper
+        } else {
+            &self.cluster
+        }
+    }
+
+    /// Whether KubeRay runs a pod with the head's Secrets once the cluster is deleted.
+    pub(crate) fn cleans_redis(&self) -> bool {
+        items(&self.cluster["metadata"]["finalizers"])
+            .contains(&"ray.io/gcs-ft-redis-cleanup-finalizer".into())
+    }
+
     pub(crate) fn is_queued(&self) -> bool {
-        self.cluster["metadata"]["labels"][QUEUE].is_string()
+        self.suspendable()["metadata"]["labels"][QUEUE].is_string()
     }
 
     pub(crate) fn is_leaving(&self) -> bool {
@@ -369,6 +350,17 @@ impl Live {
             let mark = group["template"]["metadata"]["annotations"][RESTART].as_str();
             mark.is_some() && mark != pod.metadata.annotations.get(RESTART).map(String::as_str)
         })
+    }
+}
+
+/// From the replies for one name as MCAD's wrapper and as today's: the kind that is installed, and its reply.
+pub(crate) fn served_wrapper<T>(replies: [Reply<T>; 2]) -> (Option<WrapperVersion>, Reply<T>) {
+    match replies {
+        [_, current @ (Reply::Found(_) | Reply::Missing)] => {
+            (Some(WrapperVersion::V1beta2), current)
+        }
+        [mcad @ (Reply::Found(_) | Reply::Missing), _] => (Some(WrapperVersion::V1beta1), mcad),
+        [unknown, _] => (None, unknown),
     }
 }
 

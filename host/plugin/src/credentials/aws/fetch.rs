@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::context::Http;
 use super::source::{Role, Source};
 use super::{AwsLogin, Endpoint, Keys};
-use crate::credentials::output_of;
+use crate::credentials::program::output_of;
 
 const SESSION_NAME: &str = "raylift";
 
@@ -116,7 +116,7 @@ impl AwsLogin {
         command.args(["-c", script]);
         // Only the program is named, since its arguments may be secret.
         let program = script.split_whitespace().next().unwrap_or_default();
-        let output = output_of(program, command).await?;
+        let output = output_of(&self.sources.reporter, program, command).await?;
         let printed: Value = serde_json::from_str(&output).unwrap_or_default();
         let text = |key: &str| printed[key].as_str();
         let Some((id, secret)) = text("AccessKeyId").zip(text("SecretAccessKey")) else {

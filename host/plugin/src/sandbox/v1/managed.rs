@@ -14,7 +14,7 @@ use crate::bindings::exports::raylift::provider::{importing, managed as wit};
 use crate::bindings::raylift::provider::types;
 use crate::machine::CallProgress;
 use crate::managed::{
-    Change, Effect, Imported, ManagedNode, Observation, ObservePurpose, UrlRoute,
+    Change, DashboardRoute, Effect, Imported, ManagedNode, Observation, ObservePurpose, UrlRoute,
 };
 use crate::sandbox::call::PluginCall;
 
@@ -36,7 +36,7 @@ impl Guest {
     }
 
     /// With no permissions, as the interface promises for the calls that decide.
-    fn offline(&self) -> Self {
+    pub(super) fn offline(&self) -> Self {
         Self {
             capabilities: None,
             ..self.clone()
@@ -157,37 +157,46 @@ impl Guest {
 }
 
 impl Reader<'_> {
-    fn line(&self, text: &str) -> String {
+    pub(super) fn line(&self, text: &str) -> String {
         self.text(text).replace('\n', " ")
+    }
+
+    pub(super) fn url_route(&self, route: &types::UrlRoute) -> UrlRoute {
+        let header = |(name, value): &(String, String)| {
+            let value = Secret::new(value);
+            self.reporter.hide(&value);
+            (name.clone(), value)
+        };
+        UrlRoute {
+            url: route.url.clone(),
+            credential: route.credential.clone(),
+            headers: route.headers.iter().map(header).collect(),
+        }
     }
 
     fn observation(&self, raw: wit::Observation) -> Result<Observation> {
         let routes = |name: &'static str| {
-            raw.endpoints
+            let named = raw
+                .endpoints
                 .iter()
-                .filter(move |endpoint| endpoint.name == name)
-                .filter_map(|endpoint| {
-                    if let types::Route::Url(route) = &endpoint.route {
-                        Some(route)
-                    } else {
-                        None
-                    }
-                })
-        };
-        let secret =
-            |text: &String| Some(Secret::new(text)).inspect(|secret| self.reporter.hide(secret));
-        let route = |route: &types::UrlRoute| UrlRoute {
-            url: route.url.clone(),
-            credential: route.credential.clone(),
-            headers: route
-                .headers
-                .iter()
-                .filter_map(|(name, value)| Some((name.clone(), secret(value)?)))
-                .collect(),
+                .filter(move |endpoint| endpoint.name == name);
+            named.filter_map(|endpoint| match &endpoint.route {
+                types::Route::Url(route) => Some(DashboardRoute::Url(self.url_route(route))),
+                types::Route::Port(port) if self.plugin.has_node_access => {
+                    Some(DashboardRoute::Port(*port))
+                }
+                _ => None,
+            })
         };
         // First, so that their secrets are hidden in all the rest.
-        let dashboards = routes("dashboard").take(8).map(route).collect();
-        let client_route = routes("client").next().map(route);
+        let dashboards = routes("dashboard").take(8).collect();
+        let (mut client_route, mut client_port) = (None, None);
+        for route in routes("client").take(8) {
+            match route {
+                DashboardRoute::Url(route) => client_route = client_route.or(Some(route)),
+                DashboardRoute::Port(port) => client_port = client_port.or(Some(port)),
+            }
+        }
         let node = |node: &wit::Node| ManagedNode {
             id: self.line(&node.id),
             head: node.head,
@@ -202,8 +211,9 @@ impl Reader<'_> {
             tags: raw.tags.iter().map(detail).collect(),
             nodes: raw.nodes.iter().map(node).collect(),
             least_nodes: raw.least_nodes.max(1) as usize,
-            client: routes("client")
-                .next()
+            client_port,
+            client: client_route
+                .as_ref()
                 .map(|route| self.exact("address", route.url.clone()))
                 .transpose()?,
             client_tls: raw

@@ -149,6 +149,8 @@ impl NodeFiles<'_> {
     async fn list(&self, filtered: bool) -> Result<Vec<(PathBuf, bool)>> {
         if self.file_name.is_some() {
             return Ok(vec![(PathBuf::new(), false)]);
+        } else if self.transfer.shell.transport.is_streamed() {
+            return self.list_with_find().await;
         }
         let mut rsync = self.rsync(
             &["-r", "--dry-run", "--8-bit-output", "--out-format=>%n"],
@@ -218,15 +220,18 @@ impl NodeFiles<'_> {
     async fn fetch(&self, plan: &Download, local: &Path) -> Result<()> {
         match &self.file_name {
             _ if plan.fetch.is_empty() => return Ok(()),
+            _ if self.transfer.shell.transport.is_streamed() => {
+                self.fetch_archive(&plan.fetch, local).await?
+            }
             Some(name) => {
                 self.rsync(&["--ignore-times"], None)
                     .fetch(name, local.as_os_str())
-                    .await?
+                    .await?;
             }
             None => {
                 self.rsync(&["--ignore-times"], Some(&plan.fetch))
                     .fetch("", &contents_of(local))
-                    .await?
+                    .await?;
             }
         };
         Ok(plan

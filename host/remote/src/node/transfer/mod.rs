@@ -1,5 +1,6 @@
 //! Copying files to and from a node, without losing a version. `raylift_core::transfer` makes the decisions.
 
+mod archive;
 mod download;
 pub mod history;
 mod node_files;

@@ -89,6 +89,8 @@ impl<'a> Transfer<'a> {
             {
                 self.shell.env.dirs.state.display().to_string()
             }
+            // A container's user may have no home that it can write to.
+            _ if self.shell.transport.is_streamed() => "/tmp/raylift".into(),
             _ => String::new(),
         };
         let is_local = self.shell.transport.is_local();

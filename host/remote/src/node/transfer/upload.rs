@@ -280,6 +280,8 @@ impl<'a> Transfer<'a> {
         if self.shell.transport.is_local() {
             let (mount, root) = (mount.clone(), files.root());
             return Ok(files::in_background(move || mount.copy_to(&root, &paths)).await?);
+        } else if self.shell.transport.is_streamed() {
+            return files.send_archive(mount, paths).await;
         }
         // An editor's temporary file may be gone since the scan.
         let flags = ["--checksum", "--ignore-missing-args"]

@@ -1,0 +1,190 @@
+//! A WebSocket whose messages each start with the number of a channel.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{SinkExt, StreamExt};
+use raylift_core::api::{Error, ErrorKind, Result, chain};
+use raylift_core::text::shorten;
+use raylift_sys::network::Stream;
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
+use tokio_tungstenite::tungstenite::{self, Message};
+
+use super::Output;
+use crate::capabilities::endpoint::Endpoint;
+use crate::managed::{Channels, SocketRoute};
+use crate::sandbox::Guest;
+
+/// Load balancers close a connection that has been quiet for a minute.
+const PING_AFTER: Duration = Duration::from_secs(15);
+const CLOSES_WITHIN: Duration = Duration::from_secs(5);
+const MAX_MESSAGE_BYTES: usize = 4 << 20;
+const MAX_ENDING_BYTES: usize = 16 << 10;
+
+pub(super) fn message(channel: u8, data: &[u8]) -> Message {
+    Message::binary([&[channel], data].concat())
+}
+
+pub(super) struct Socket {
+    stream: WebSocketStream<Box<dyn Stream>>,
+    pub(super) channels: Channels,
+}
+
+#[derive(Default)]
+pub(super) struct Ended {
+    pub(super) ending: Vec<u8>,
+    pub(super) has_output: bool,
+}
+
+fn refusal(guest: &Guest, error: tungstenite::Error) -> Error {
+    let tungstenite::Error::Http(response) = error else {
+        return Error::new(
+            ErrorKind::Transient,
+            format!("cannot open a stream to the node: {}", chain(&error)),
+        );
+    };
+    let (status, body) = (response.status(), response.into_body().unwrap_or_default());
+    let (reply, text) = (
+        serde_json::from_slice::<Value>(&body).unwrap_or_default(),
+        String::from_utf8_lossy(&body),
+    );
+    let words = shorten(
+        &guest
+            .reporter
+            .clean(reply["message"].as_str().unwrap_or(&text).trim()),
+        600,
+    );
+    let kind = match status.as_u16() {
+        401 | 403 => ErrorKind::Denied,
+        404 => ErrorKind::NotFound,
+        429 | 500.. => ErrorKind::Transient,
+        _ => ErrorKind::NodeFailed,
+    };
+    Error::new(
+        kind,
+        format!("a stream to the node is refused ({status}): {words}"),
+    )
+}
+
+impl Socket {
+    async fn handshake(
+        Endpoint {
+            stream,
+            url,
+            headers,
+        }: Endpoint,
+        protocols: &[String],
+    ) -> tungstenite::Result<WebSocketStream<Box<dyn Stream>>> {
+        let mut request =
+            format!("ws://{}", &url[url::Position::BeforeHost..]).into_client_request()?;
+        request.headers_mut().extend(headers);
+        if !protocols.is_empty() {
+            request
+                .headers_mut()
+                .insert("sec-websocket-protocol", protocols.join(", ").parse()?);
+        }
+        // A server has one open for each of its runs.
+        let config = WebSocketConfig::default()
+            .read_buffer_size(32 << 10)
+            .max_frame_size(Some(MAX_MESSAGE_BYTES))
+            .max_message_size(Some(MAX_MESSAGE_BYTES));
+        Ok(
+            tokio_tungstenite::client_async_with_config(request, stream, Some(config))
+                .await?
+                .0,
+        )
+    }
+
+    pub(super) async fn open(
+        guest: &Guest,
+        described: SocketRoute,
+        time_limit: Duration,
+    ) -> Result<Self> {
+        let mut renews = false;
+        loop {
+            let endpoint = guest
+                .capabilities()?
+                .connect(&described.route, renews, time_limit)
+                .await?;
+            let late = |_| {
+                Error::new(
+                    ErrorKind::Transient,
+                    "a stream to the node did not open in time",
+                )
+            };
+            match timeout(time_limit, Self::handshake(endpoint, &described.protocols))
+                .await
+                .map_err(late)?
+            {
+                Ok(stream) => {
+                    return Ok(Self {
+                        stream,
+                        channels: described.channels,
+                    });
+                }
+                Err(tungstenite::Error::Http(response)) if response.status() == 401 && !renews => {
+                    renews = true
+                }
+                Err(error) => return Err(refusal(guest, error)),
+            }
+        }
+    }
+
+    /// Returns once the socket has closed. The end of `messages` closes it.
+    pub(super) async fn carry(
+        self,
+        mut messages: BoxStream<'static, Message>,
+        output: &Output,
+        errors: Option<&Output>,
+    ) -> Ended {
+        let ((mut sink, mut source), channels, mut ended) =
+            (self.stream.split(), self.channels, Ended::default());
+        let send = async {
+            loop {
+                let next = timeout(PING_AFTER, messages.next())
+                    .await
+                    .unwrap_or(Some(Message::Ping(Bytes::new())));
+                let Some(next) = next else { break };
+                if sink.send(next).await.is_err() {
+                    // What has arrived is still to be read.
+                    return std::future::pending().await;
+                }
+            }
+            let _ = sink.close().await;
+            sleep(CLOSES_WITHIN).await;
+        };
+        let receive = async {
+            let mut to_skip = [usize::from(channels.preamble); 256];
+            while let Some(Ok(received)) = source.next().await {
+                let Message::Binary(bytes) = received else {
+                    continue;
+                };
+                let Some(&channel) = bytes.first() else {
+                    continue;
+                };
+                let skipped = to_skip[usize::from(channel)].min(bytes.len() - 1);
+                to_skip[usize::from(channel)] -= skipped;
+                let data = bytes.slice(1 + skipped..);
+                // A reader that has gone wants no more.
+                if channel == channels.output && !data.is_empty() {
+                    ended.has_output = true;
+                    let _ = output.send(Ok(data)).await;
+                } else if let Some(errors) = errors.filter(|_| Some(channel) == channels.errors) {
+                    let _ = errors.send(Ok(data)).await;
+                } else if channel == channels.ending && ended.ending.len() < MAX_ENDING_BYTES {
+                    ended.ending.extend(data);
+                }
+            }
+        };
+        tokio::select! {
+            () = send => {}
+            () = receive => {}
+        }
+        ended
+    }
+}
