@@ -73,7 +73,7 @@ fn every_object_passes_strict_validation_on_both_versions_of_kuberay() {
                 );
             }
         }
-        assert_eq!(checked, 2 * (2 + 3 + 6 + 2));
+        assert_eq!(checked, 2 * 14);
         user.run("render c.yaml").ok();
         user.describe(&everything(providers[2].clone()));
         user.run("render c.yaml")

@@ -193,6 +193,7 @@ fn the_reference_of_the_interface_is_current() {
         "machines",
         "managed",
         "optional",
+        "node-access",
         "capabilities",
     ];
     assert_eq!(
