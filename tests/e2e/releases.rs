@@ -125,6 +125,7 @@ fn every_releases_plugins_lock_and_database_open_and_run() {
             .says("cluster_name: old")
             .says("all the rest");
         user.run("render managed.yaml").ok().says("size: 1");
+        user.run("plugin test managed.yaml -y").ok().says("passes");
         KINDS.iter().for_each(|kind| {
             drop(
                 user.run(&format!("down {kind} -y --adopt"))

@@ -124,8 +124,18 @@ class Watch:
     def __init__(self) -> None:
         self.started = self.last_work = time.monotonic()
         self.job_states: list[str] = []
+        self.has_started = False
 
-    def has_work(self, pause: float) -> bool:
+    def is_starting(self, settings: dict[str, Any]) -> bool:
+        """`up` and `run` wait this long for the workers, before there can be any job."""
+        if not self.has_started:
+            nodes = ask_ray("/api/v0/nodes?limit=10000")["data"]["result"]["result"]
+            alive = sum(node["state"] == "ALIVE" for node in nodes)
+            is_late = time.monotonic() - self.started > settings["boot_timeout_s"]
+            self.has_started = is_late or alive >= settings["least_nodes"]
+        return not self.has_started
+
+    def has_work(self, settings: dict[str, Any], pause: float) -> bool:
         """A job that came and went since the last check counts, and so does a silent Ray."""
         try:
             before, self.job_states = (
@@ -133,6 +143,7 @@ class Watch:
                 sorted(job["status"] for job in ask_ray("/api/jobs/")),
             )
             is_busy = bool({"PENDING", "RUNNING"} & set(self.job_states))
+            is_busy = self.is_starting(settings) or is_busy
             return is_busy or before != self.job_states or has_actors() or has_commands(pause + 10)
         except (OSError, ValueError, KeyError) as error:
             print(f"Ray does not answer, which counts as work: {error}")
@@ -143,7 +154,7 @@ class Watch:
         settings = json.loads(Path(__file__).with_name("settings").read_text())
         idle, age = settings["idle_minutes"], settings["max_age_minutes"]
         pause: float = min([15.0, *(max(limit * 15, 0.2) for limit in (idle, age) if limit)])
-        if idle is None or self.has_work(pause):
+        if idle is None or self.has_work(settings, pause):
             self.last_work = time.monotonic()
         if age is not None and time.monotonic() - self.started >= age * 60:
             end(settings, "it had reached its `max_age_minutes`", at_limit=True)

@@ -185,6 +185,8 @@ pub(crate) fn objects(cluster: &Cluster, namespace: &str) -> Vec<Value> {
     let settings = json!({
         "action": if stops { "stop" } else { "delete" },
         "idle_minutes": idle,
+        "least_nodes": 1 + cluster.node_types.values().map(|node_type| node_type.min_workers).sum::<u32>(),
+        "boot_timeout_s": cluster.config["raylift"]["boot_timeout_s"].as_f64().unwrap_or(900.0),
         "max_age_minutes": typed["max_age_minutes"],
         "cluster": format!("/apis/{}/namespaces/{namespace}/{}/{}", top.version, top.plural, cluster.name),
         "jobs": jobs.as_ref().map(|_| format!("/api/v1/namespaces/{namespace}/secrets/{jobs_name}")),

@@ -8,7 +8,7 @@ use crate::Cluster;
 use crate::api::{Api, EVENT, POD, items, text};
 use crate::live::{Pod, events, status};
 
-const MAX_LINES: u32 = 10_000;
+const MAX_LINES: usize = 10_000;
 const MAX_BYTES: u32 = 2 << 20;
 
 /// The logs that a container has, each with a heading and whether it is of the previous container.
@@ -71,13 +71,33 @@ pub(crate) fn read(cluster: &Cluster, pod: &str) -> Result<String> {
                 .credential(crate::api::CREDENTIAL)
                 .query("container", text(&container["name"]))
                 .query("previous", is_previous)
-                .query("tailLines", MAX_LINES)
                 .query("limitBytes", MAX_BYTES);
             headings.push(heading);
             requests.push(request);
         }
     }
-    for (heading, reply) in headings.iter().zip(api.send_all(&requests)) {
+    let last = |request: &Request, lines: usize| request.clone().query("tailLines", lines);
+    let replies = api.send_all(&Vec::from_iter(
+        requests.iter().map(|request| last(request, MAX_LINES)),
+    ));
+    for ((heading, request), mut reply) in headings.iter().zip(&requests).zip(replies) {
+        // The limit on bytes cuts off the end, where a crash is. So fewer lines are asked for.
+        let mut asked = MAX_LINES;
+        while let Some(cut) = reply
+            .as_ref()
+            .ok()
+            .filter(|reply| reply.body.len() >= MAX_BYTES as usize && asked > 1)
+        {
+            asked = (cut
+                .body
+                .iter()
+                .filter(|byte| **byte == b'\n')
+                .count()
+                .min(asked)
+                / 2)
+            .max(1);
+            reply = api.send_all(&[last(request, asked)]).remove(0);
+        }
         let body = match reply {
             Ok(reply) => String::from_utf8_lossy(&reply.body).into_owned(),
             Err(error) if error.kind == raylift_sdk::ErrorKind::Denied => return Err(error),

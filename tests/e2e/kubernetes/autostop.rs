@@ -123,3 +123,22 @@ fn a_killed_run_leaves_no_cluster_and_loses_no_outcome() {
             .says("fine");
     });
 }
+
+#[test]
+fn a_cluster_whose_workers_are_still_awaited_is_not_idle() {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
+        let mut file = with_autostop(json!({}), json!({"action": "delete", "idle_minutes": 0.02}));
+        file["raylift"]["boot_timeout_s"] = 20.into();
+        let worker = file["available_node_types"]
+            .as_object_mut()
+            .unwrap()
+            .values_mut()
+            .next_back()
+            .unwrap();
+        worker["resources"]["CPU"] = 200.into();
+        up(user, &file, "--no-wait").ok();
+        std::thread::sleep(Duration::from_secs(10));
+        assert_eq!(names(kube, "rayclusters"), "c");
+        until("it gives up", || names(kube, "rayclusters").is_empty());
+    });
+}

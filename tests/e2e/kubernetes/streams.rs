@@ -127,7 +127,11 @@ fn a_shell_files_ports_and_logs_work_with_the_role_of_the_docs_and_so_does_kubec
             .says("nothing listens on port 8000");
         comes_to_be(user, "ready", "");
 
-        kube.ask("crash", json!({"kind": "worker", "reason": "OOMKilled", "log": "last words\n", "stays_down": true}));
+        let log = format!("{}\n", "x".repeat(999)).repeat(3000) + "last words\n";
+        kube.ask(
+            "crash",
+            json!({"kind": "worker", "reason": "OOMKilled", "log": log, "stays_down": true}),
+        );
         comes_to_be(
             user,
             "degraded",
@@ -139,7 +143,12 @@ fn a_shell_files_ports_and_logs_work_with_the_role_of_the_docs_and_so_does_kubec
         user.run("logs c")
             .ok()
             .says("head | Ray has started in c-head")
-            .says(&format!("previous container `ray-worker`, which ran out of memory (OOMKilled)\n{worker} | last words"));
+            .says(&format!("{worker} | last words"));
+        user.run("logs c --lines 5000")
+            .says("previous container `ray-worker`, which ran out of memory (OOMKilled)");
+        user.run("tunnel c --client")
+            .exits(1)
+            .says("client server is not listening");
         kube.ask("crash", json!({"kind": "worker"}));
         // Ray is down, and its container still runs.
         kube.ask("stop_ray", json!({}));

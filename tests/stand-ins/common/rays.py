@@ -64,6 +64,7 @@ class FakeNode:
         self.ip, self.dashboard, self.head, self.jobs = ip, (ip, port), head, []
         self.token = dict(variables).get("RAY_AUTH_TOKEN")
         self.listed = {"node_id": uuid.uuid4().hex, "node_ip": ip, "is_head_node": not head}
+        self.listed["state"] = "ALIVE"
         self.nodes = head.nodes if head else []
         self.nodes.append(self.listed)
         if not head:

@@ -227,7 +227,8 @@ class Streams:
         if action == "containerLogs":
             log = pod.log(container[0], query.get("previous") == ["true"]) if pod else b""
             lines = log.splitlines(keepends=True)[-int(query.get("tailLines", [0])[0]) :]
-            return reply("200 OK", b"".join(lines), Connection="close")
+            limit = int(query.get("limitBytes", [len(log)])[0])
+            return reply("200 OK", b"".join(lines)[:limit], Connection="close")
         if not pod:
             return reply("404 Not Found", b"pod does not exist", Connection="close")
         if headers["upgrade"] == "websocket":

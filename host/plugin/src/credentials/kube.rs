@@ -1,6 +1,8 @@
 //! Logging in to Kubernetes: a kubeconfig's context, a server and a token, or a pod's own account.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use data_encoding::BASE64;
@@ -9,7 +11,7 @@ use raylift_core::hash::digest;
 use raylift_core::text::{Secret, neutralise, quoted};
 use raylift_core::yaml;
 use raylift_sys::network::Tls;
-use raylift_sys::{Environment, Scope, files, secrets};
+use raylift_sys::{Environment, Scope, files, lock, secrets};
 use serde_json::{Value, json};
 
 use super::program::{can_ask, output_of};
@@ -19,6 +21,24 @@ const POD_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// The kubelet replaces a pod's token well before it runs out.
 const REREAD_AFTER: Duration = Duration::from_secs(60);
 const MARGIN: Duration = Duration::from_secs(10);
+
+/// What each login program has printed in this process. A program may ask the user, who should answer only once.
+static ISSUED: Mutex<BTreeMap<String, Value>> = Mutex::new(BTreeMap::new());
+
+/// For a token that the server has refused.
+pub(super) fn forget_issued(token: &Secret) {
+    lock(&ISSUED)
+        .retain(|_, issued| text(&issued["token"]).unwrap_or_default().trim() != token.expose());
+}
+
+fn time_left(issued: &Value) -> Option<Duration> {
+    let expiry = humantime::parse_rfc3339_weak(text(&issued["expirationTimestamp"])?).ok()?;
+    Some(
+        expiry
+            .duration_since(SystemTime::now() + MARGIN)
+            .unwrap_or_default(),
+    )
+}
 
 /// A cluster or a user, in a kubeconfig's key names.
 #[derive(Default)]
@@ -369,7 +389,14 @@ impl KubeLogin {
             &self.user.keys,
             self.cluster.pem(env, "certificate-authority")?,
         );
-        let issued = self.execute(sources, authority.as_deref()).await?;
+        let earlier = (env.local().ok()).and_then(|_| lock(&ISSUED).get(&self.identity()).cloned());
+        let issued = match earlier.filter(|issued| time_left(issued) != Some(Duration::ZERO)) {
+            Some(issued) => issued,
+            None => self.execute(sources, authority.as_deref()).await?,
+        };
+        if !issued.is_null() {
+            lock(&ISSUED).insert(self.identity(), issued.clone());
+        }
         let from_file = self.user.file(env, "tokenFile")?;
         let token = (text(&issued["token"])
             .or(from_file.as_deref())
@@ -383,12 +410,7 @@ impl KubeLogin {
                     .pem(env, "client-certificate")?
                     .zip(self.user.pem(env, "client-key")?),
             };
-        let expiry = text(&issued["expirationTimestamp"])
-            .and_then(|time| humantime::parse_rfc3339_weak(time).ok());
-        let left = expiry.map(|time| {
-            time.duration_since(SystemTime::now() + MARGIN)
-                .unwrap_or_default()
-        });
+        let left = time_left(&issued);
         let groups = user["as-groups"]
             .as_array()
             .into_iter()

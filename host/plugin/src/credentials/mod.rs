@@ -339,6 +339,7 @@ impl Credentials {
 
     /// For a value that a server has refused. One that has been renewed since stays.
     pub(crate) async fn discard(&self, name: &str, refused: &Secret) {
+        kube::forget_issued(refused);
         self.found
             .lock()
             .await

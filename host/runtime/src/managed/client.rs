@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
+use std::time::Duration;
+
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_plugin::managed::{Observation, ObservePurpose};
 use raylift_sys::{PrivatePort, files};
+use tokio::io::AsyncReadExt;
 
 use super::nodes::HeadPort;
 use super::{locate, require_running};
@@ -80,6 +83,18 @@ pub(crate) async fn managed_client_env(cluster: &ManagedCluster) -> Result<Vec<(
     variables(&cluster, &seen, None).await
 }
 
+/// That nothing listens shows only at the first read. A gRPC server speaks first, unless it uses TLS.
+async fn probe(port: &HeadPort) -> Result<()> {
+    let mut stream = port.connect().await?;
+    match tokio::time::timeout(Duration::from_secs(1), stream.read_u8()).await {
+        Ok(Err(error)) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
+            let message = "Ray's client server is not listening on the head";
+            Err(Error::new(ErrorKind::NotFound, message).hint("it needs `ray[client]` there"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Through a stream where there is one, and otherwise to the platform's own address.
 pub(crate) async fn managed_client_tunnel(cluster: &ManagedCluster) -> Result<ClientTunnel> {
     let (cluster, seen) = observe_for_client(cluster).await?;
@@ -88,7 +103,7 @@ pub(crate) async fn managed_client_tunnel(cluster: &ManagedCluster) -> Result<Cl
         .zip(seen.client_port)
         .map(|(head, port)| HeadPort::new(&cluster, head, port));
     if let Some(wanted) = &port
-        && let Err(error) = wanted.connect().await
+        && let Err(error) = probe(wanted).await
     {
         if error.kind != ErrorKind::Denied {
             return Err(error);
