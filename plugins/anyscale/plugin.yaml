@@ -1,6 +1,6 @@
 name: anyscale
 version: 0.2.0
-description: Clusters on Anyscale
+description: Workspaces on Anyscale
 billed: true
 numbered_names: true
 requests:

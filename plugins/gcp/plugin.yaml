@@ -12,6 +12,10 @@ requests:
     - https://iam.googleapis.com
     - https://cloudresourcemanager.googleapis.com
     - https://cloudbilling.googleapis.com
+    - https://oslogin.googleapis.com
+    - https://tunnel.cloudproxy.app
+    - ${config:provider.endpoints.oslogin}
+    - ${config:provider.endpoints.iap_tunnel}
     - ${config:provider.endpoints.cloudbilling}
     - ${config:provider.endpoints.compute}
     - ${config:provider.endpoints.tpu}
@@ -20,7 +24,8 @@ requests:
   credentials:
     google: {kind: google, hosts: *google, prefix: "Bearer ", config: provider.gcp_credentials}
   env: [RAY_TRIM_AUTOSCALER_SSH_KEYS, GOOGLE_CLOUD_PROJECT]
-# Files written for Ray count on these limits, node types and ports.
+# Files written for Ray count on these limits, node types and ports. An edit here would replace live
+# machines, so `src/images.rs` exchanges the retired image when it creates one.
 defaults:
   max_workers: 2
   auth: {ssh_user: ubuntu}

@@ -48,6 +48,10 @@ pub mod tag {
     pub const SLOT: &str = "raylift-slot";
     /// On a worker that the host has stopped in place of terminating it. Clear it to use the machine again.
     pub const CACHED: &str = "raylift-cached";
+    /// Set by a managed provider on a cluster that raylift did not make. Changing it takes `--adopt`.
+    pub const FOREIGN: &str = "raylift-foreign";
+    /// Set by a managed provider on a cluster that stores people's files. `down` says that it deletes them.
+    pub const HOLDS_FILES: &str = "raylift-holds-files";
     /// Empty until Ray has been started.
     pub const START: &str = "raylift-start";
 }

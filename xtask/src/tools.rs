@@ -15,7 +15,7 @@ pub(crate) const MOTO: [&str; 2] = ["moto[server]==5.2.7", "boto3==1.45.9"];
 pub(crate) const GOOGLE_CLIENT: [&str; 2] =
     ["google-api-python-client==2.204.1", "google-auth==2.63.7"];
 /// The version that the reference implementation comes from, and the newest.
-const ANYSCALE: [(&str, &str); 2] = [("old", "anyscale==0.24.86"), ("new", "anyscale==0.26.112")];
+const ANYSCALE: &str = "anyscale==0.26.112";
 const KUBERNETES: [&str; 3] = [
     "kubernetes-server=1.34.3",
     "kubernetes-client=1.34.3",
@@ -271,28 +271,16 @@ pub(crate) fn kubernetes() -> Result<PathBuf> {
     cached(KUBERNETES[0], |prefix| conda(prefix, &KUBERNETES))
 }
 
-/// The source of both versions, by whose models the stand-in checks requests and replies.
+/// The source of Anyscale's client, by whose models the stand-in checks requests and replies.
 pub(crate) fn anyscale_packages() -> Result<PathBuf> {
-    cached(
-        &ANYSCALE.map(|(_, package)| package).join("-"),
-        |directory| {
-            ANYSCALE.iter().try_for_each(|(name, package)| {
-                run(pip_install_into(&directory.join(name))?.args([
-                    "--no-deps",
-                    "--no-compile",
-                    package,
-                ]))
-            })
-        },
-    )
+    cached(&format!("source-{ANYSCALE}"), |directory| {
+        run(pip_install_into(directory)?.args(["--no-deps", "--no-compile", ANYSCALE]))
+    })
 }
 
-/// Anyscale's own client, on the Python that its builds from source ask for.
+/// Anyscale's own client, with all that it needs to run.
 pub(crate) fn anyscale_client() -> Result<PathBuf> {
-    cached(&format!("python-3.8-{}", ANYSCALE[0].1), |prefix| {
-        conda(prefix, &["python=3.8", "pip"])?;
-        run(pip_install(prefix.join("bin/python")).arg(ANYSCALE[0].1))
-    })
+    python_path(&[ANYSCALE])
 }
 
 pub(crate) enum Profile {

@@ -40,6 +40,11 @@ pub const JOINED: &str = "raylift-joined";
 pub const GCS_PORT: &str = "raylift-gcs-port";
 pub const DASHBOARD_PORT: &str = "raylift-dashboard-port";
 
+/// From a managed provider: something other than raylift has made the cluster.
+pub const FOREIGN: &str = "raylift-foreign";
+/// From a managed provider: removing the cluster deletes the files that people have saved in it.
+pub const HOLDS_FILES: &str = "raylift-holds-files";
+
 // See `Stamps`. An empty value means that the step is not done.
 pub const LAUNCH: &str = "raylift-launch";
 pub const FILES: &str = "raylift-files";

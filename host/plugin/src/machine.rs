@@ -107,6 +107,7 @@ pub enum Access {
         client_env: Variables,
     },
     Carried(Carried),
+    Iap(crate::streams::iap::IapTarget),
     None,
 }
 

@@ -106,6 +106,10 @@ impl HostAccess for PluginAccess {
                 }))
             }
             Access::Carried(carried) => Some(self.capabilities.carried_connection(carried)),
+            Access::Iap(target) => Some(
+                self.capabilities
+                    .iap_connection(&machine.instance_id(index), target),
+            ),
             Access::None => None,
         }
     }
@@ -211,8 +215,12 @@ impl Connector {
             .ssh_proxy_command
             .as_ref()
             .filter(|_| spec.on_head.is_none());
+        // A platform that gives each account a user of its own does so for the key that its plugin has made.
+        let assigned_user = (spec.prepared_data("ssh_user").as_str()).filter(|user| {
+            auth.ssh_private_key.is_none() && raylift_remote::ssh::is_user_name(user)
+        });
         Ok(SshLogin {
-            user: auth.ssh_user.clone(),
+            user: assigned_user.map(str::to_owned).or(auth.ssh_user.clone()),
             port: auth.ssh_port,
             key,
             carried_key,

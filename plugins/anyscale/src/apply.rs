@@ -1,68 +1,46 @@
-//! The calls that change a cluster. Each may be repeated, and none waits.
+//! Creating a workspace, and bringing one in line with its file. Each call may be repeated, and none waits.
 
 use raylift_sdk::managed::{Effect, Order};
 use raylift_sdk::{Error, ErrorKind, Result, Step};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Api, Id, essence};
+use crate::api::{Api, Id};
 use crate::environment::{Build, Recipe, Wanted};
+use crate::image::Image;
 use crate::observe::Snapshot;
 use crate::place::Place;
+use crate::power::{self, Resume};
 use crate::session::{Phase, Session};
+use crate::workspace::{self, MARK, Target};
 use crate::{Cluster, compute, diff};
 
 const DEFAULT_AUTOSUSPEND_MINUTES: i64 = 120;
-const FIRST_WAIT_MS: u32 = 250;
-const LONGEST_WAIT_MS: u32 = 15_000;
 
-/// What an earlier call of the same change has left under way.
-#[derive(Default, Deserialize, Serialize)]
-struct Resume {
-    build_id: Option<String>,
-    start_id: Option<String>,
-    wait_ms: u32,
-}
-
-impl Resume {
-    fn of(cluster: &Cluster) -> Result<Self> {
-        Ok(cluster
-            .resume
-            .as_ref()
-            .map(Self::deserialize)
-            .transpose()?
-            .unwrap_or_default())
-    }
-
-    /// Each wait is twice the last. A build has Anyscale's own time limit, so it counts as `queued`.
-    fn pending(mut self, message: String) -> Step<()> {
-        self.wait_ms = (self.wait_ms * 2).clamp(FIRST_WAIT_MS, LONGEST_WAIT_MS);
-        Step::Pending {
-            message,
-            wait_ms: self.wait_ms,
-            queued: self.build_id.is_some(),
-            state: json!(self),
-        }
-    }
-}
-
-fn new_cluster(cluster: &Cluster) -> Value {
+fn new_workspace(cluster: &Cluster) -> Value {
     json!({
         "name": cluster.name,
         "idle_timeout_minutes": cluster.provider.autosuspend().unwrap_or(DEFAULT_AUTOSUSPEND_MINUTES),
-        "allow_public_internet_traffic": cluster.provider.allow_public_internet_traffic.unwrap_or(false),
+        "tags": {MARK.0: MARK.1},
+        "skip_start": true,
     })
 }
 
-/// The bodies of the requests that make a cluster, without the ids that only Anyscale knows.
+/// The bodies of the requests that make a workspace, without the ids that only Anyscale knows.
 pub(crate) fn render(cluster: &Cluster) -> Vec<Value> {
-    let environment = Recipe::of(&cluster.provider)
-        .map(|recipe| json!({"name": recipe.name, "config_json": recipe.contents}));
-    let compute = compute::described(cluster).map(|config| json!({"config": config}));
     let parts = [
-        ("environment", environment),
-        ("compute", compute),
-        ("cluster", Some(new_cluster(cluster))),
+        (
+            "environment",
+            Recipe::of(&cluster.provider).map(|recipe| recipe.body(json!({"name": recipe.name}))),
+        ),
+        (
+            "image",
+            Image::of(&cluster.provider).map(|image| json!(image)),
+        ),
+        (
+            "compute",
+            compute::described(cluster).map(|config| json!({"config": config})),
+        ),
+        ("workspace", Some(new_workspace(cluster))),
     ];
     parts
         .into_iter()
@@ -70,72 +48,176 @@ pub(crate) fn render(cluster: &Cluster) -> Vec<Value> {
         .collect()
 }
 
+/// The settings that Anyscale takes only while a workspace has no nodes, where they differ from its own.
+fn offline_changes(
+    cluster: &Cluster,
+    session: &Session,
+    (build_id, compute_id): &(String, Option<String>),
+) -> Vec<(&'static str, String)> {
+    let is_public = session.allow_public_internet_traffic.unwrap_or(false);
+    let settings = [
+        (
+            "build_id",
+            Some(build_id.clone()),
+            session.build.as_ref().map(|own| own.id.clone()),
+        ),
+        (
+            "compute_template_id",
+            compute_id.clone(),
+            session.compute_template_id.clone(),
+        ),
+        (
+            "allow_public_internet_traffic",
+            cluster
+                .provider
+                .allow_public_internet_traffic
+                .map(|wanted| wanted.to_string()),
+            Some(is_public.to_string()),
+        ),
+    ];
+    let changed = settings
+        .into_iter()
+        .filter(|(_, wanted, own)| wanted != own);
+    changed
+        .filter_map(|(key, wanted, _)| Some((key, wanted?)))
+        .collect()
+}
+
+/// Sets these, and the idle time where it differs.
+fn configure(
+    cluster: &Cluster,
+    api: &Api,
+    session: &Session,
+    mut settings: Vec<(&str, String)>,
+) -> Result<()> {
+    let idle = cluster
+        .provider
+        .autosuspend()
+        .filter(|_| diff::autosuspend(cluster, session).is_some());
+    settings.extend(idle.map(|minutes| ("idle_timeout", minutes.to_string())));
+    if settings.is_empty() {
+        return Ok(());
+    }
+    let request = api.request(
+        "PUT",
+        "/api/v2/sessions/{}/cluster_config_with_session_idle_timeout",
+        &[&session.id],
+    );
+    api.send(
+        settings
+            .iter()
+            .fold(request, |request, (key, value)| request.query(key, value)),
+    )
+    .map(drop)
+}
+
+fn create(
+    cluster: &Cluster,
+    api: &Api,
+    place: &Place,
+    order: &Order<Snapshot>,
+    ids: &(String, Option<String>),
+) -> Result<()> {
+    let mut body = new_workspace(cluster);
+    (body["project_id"], body["cloud_id"]) = (
+        place.project_id.as_str().into(),
+        cloud_id(place, &order.snapshot).into(),
+    );
+    (
+        body["cluster_environment_build_id"],
+        body["compute_config_id"],
+    ) = (json!(ids.0), json!(ids.1));
+    order
+        .tags
+        .iter()
+        .for_each(|(key, value)| body["tags"][key] = value.as_str().into());
+    api.one::<Id>(api.post(workspace::LIST, &[], &body))
+        .map(drop)
+}
+
+fn cloud_id<'a>(place: &'a Place, snapshot: &'a Snapshot) -> &'a str {
+    snapshot
+        .compute
+        .as_ref()
+        .map_or(&place.cloud_id, |compute| compute.cloud_id())
+}
+
 pub(crate) fn apply(cluster: &Cluster, order: &Order<Snapshot>) -> Result<Step<()>> {
-    let ((place, api), resume, snapshot) =
-        (Place::of(cluster)?, Resume::of(cluster)?, &order.snapshot);
-    if resume.start_id.is_some() {
-        return until_noticed(cluster, resume);
+    let mut resume = Resume::of(cluster)?;
+    match advance(cluster, order, &mut resume) {
+        // After an error the host plans again, and would take this restart's stop for someone else's.
+        Err(error)
+            if resume.wanted_ids.is_some()
+                && matches!(error.kind, ErrorKind::Transient | ErrorKind::Throttled) =>
+        {
+            Ok(resume.pending(format!("trying again: {}", error.message)))
+        }
+        outcome => outcome,
+    }
+}
+
+fn advance(cluster: &Cluster, order: &Order<Snapshot>, resume: &mut Resume) -> Result<Step<()>> {
+    let ((place, api), snapshot) = (Place::of(cluster)?, &order.snapshot);
+    if resume.started.is_some() {
+        return power::until_noticed(&api, resume.clone());
     }
     if ![Effect::Create, Effect::Start, Effect::Restart]
         .into_iter()
         .any(|effect| order.has(effect))
     {
-        return set_autosuspend(cluster, &api, snapshot).map(Step::Done);
+        let own = snapshot.live.as_ref().map(|live| &live.target.session);
+        return own
+            .map_or(Ok(()), |own| configure(cluster, &api, own, Vec::new()))
+            .map(Step::Done);
     }
 
-    let build = build(&api, &place, order, &resume)?;
-    if !build.has_succeeded(&api, &place)? {
-        let status = build.status.replace('_', " ");
-        let message = format!(
-            "the build of environment `{}` is {status}: {}",
-            build.label(),
-            build.link(&place)
-        );
-        return Ok(Resume {
-            build_id: Some(build.id),
-            ..resume
-        }
-        .pending(message));
-    }
-    let compute_id = compute_id(&api, &place, snapshot)?;
-    let mut options =
-        json!({"cluster_environment_build_id": build.id, "cluster_compute_id": compute_id});
-    check_unchanged(cluster, &api, &place, snapshot)?;
-    set_autosuspend(cluster, &api, snapshot)?;
-    let id = match &snapshot.live {
-        Some(live) => live.session.id.clone(),
+    let find = || Target::find(&api, &place.project_id, &cluster.name);
+    let (ids, target) = match resume.wanted_ids.clone() {
+        Some(ids) => (ids, find()?),
         None => {
-            let mut body = new_cluster(cluster);
-            body["project_id"] = place.project_id.into();
-            options
-                .as_object()
-                .into_iter()
-                .flatten()
-                .for_each(|(key, id)| body[key] = id.clone());
-            api.one::<Id>(api.post("/ext/v0/clusters/", &[], &body))?.id
+            let build = build(&api, &place, order, resume)?;
+            if !build.has_succeeded(&api, &place)? {
+                let status = build.status.replace('_', " ");
+                let message = format!(
+                    "the build of environment `{}` is {status}: {}",
+                    build.label(),
+                    build.link(&place)
+                );
+                resume.build_id = Some(build.id);
+                return Ok(resume.clone().pending(message));
+            }
+            let (ids, now) = ((build.id, compute_id(&api, &place, snapshot)?), find()?);
+            check_unchanged(now.as_ref(), snapshot)?;
+            if now.is_none() {
+                create(cluster, &api, &place, order, &ids)?;
+            }
+            // Looking again also shows whether someone has made one of this name at the same time.
+            (ids, now.map_or_else(find, |now| Ok(Some(now)))?)
         }
     };
-    options = essence(&options);
-    if let Some(is_public) = cluster.provider.allow_public_internet_traffic {
-        options["allow_public_internet_traffic"] = is_public.into();
-    }
-    start(&api, &id, &options)
-}
-
-fn set_autosuspend(cluster: &Cluster, api: &Api, snapshot: &Snapshot) -> Result<()> {
-    let Some(live) = snapshot
-        .live
-        .as_ref()
-        .filter(|live| diff::autosuspend(cluster, live).is_some())
-    else {
-        return Ok(());
+    let gone = || match resume.wanted_ids {
+        Some(_) => Error::new(
+            ErrorKind::Other,
+            "the workspace was deleted while it was being updated",
+        ),
+        None => Error::new(ErrorKind::Transient, "the new workspace is not listed yet"),
     };
-    let body = json!({"idle_timeout_minutes": cluster.provider.autosuspend()});
-    api.send(
-        api.request("PUT", "/ext/v0/clusters/{}", &[&live.session.id])
-            .json(&body),
-    )
-    .map(drop)
+    let session = target.ok_or_else(gone)?.session;
+    let changes = offline_changes(cluster, &session, &ids);
+    match (session.phase(), changes.is_empty()) {
+        (Phase::Starting | Phase::Running, true) => {
+            configure(cluster, &api, &session, changes).map(Step::Done)
+        }
+        (Phase::Stopped, _) | (Phase::Failed, true) => {
+            configure(cluster, &api, &session, changes)?;
+            power::start(&api, &session)
+        }
+        _ => {
+            let is_first = resume.wanted_ids.replace(ids).is_none();
+            resume.build_id = None;
+            power::go_on_stopping(&api, &session, is_first, resume.clone())
+        }
+    }
 }
 
 fn build(api: &Api, place: &Place, order: &Order<Snapshot>, resume: &Resume) -> Result<Build> {
@@ -143,7 +225,7 @@ fn build(api: &Api, place: &Place, order: &Order<Snapshot>, resume: &Resume) -> 
         .snapshot
         .live
         .as_ref()
-        .and_then(|live| live.session.build.as_ref());
+        .and_then(|live| live.target.session.build.as_ref());
     let keeps_own = !order
         .changes
         .iter()
@@ -153,6 +235,7 @@ fn build(api: &Api, place: &Place, order: &Order<Snapshot>, resume: &Resume) -> 
         (_, Some(own), _) if keeps_own => Build::get(api, &own.id),
         (.., Some(Wanted::Built(build))) => Ok(build.clone()),
         (.., Some(Wanted::ToBuild(recipe))) => recipe.clone().build(api, place, &order.key),
+        (.., Some(Wanted::Image(image))) => image.register(api, cloud_id(place, &order.snapshot)),
         (.., None) => Err(Error::new(
             ErrorKind::InvalidConfig,
             "the cluster has no environment, and the file gives none",
@@ -177,105 +260,13 @@ fn compute_id(api: &Api, place: &Place, snapshot: &Snapshot) -> Result<Option<St
 }
 
 /// Anyscale has neither versions nor idempotency keys, so the last thing before a change is another look.
-fn check_unchanged(cluster: &Cluster, api: &Api, place: &Place, snapshot: &Snapshot) -> Result<()> {
-    let standing = |session: &Session| {
-        (
-            session.id.clone(),
-            matches!(session.phase(), Phase::Starting | Phase::Running),
-        )
-    };
-    let now = Session::find(api, place, &cluster.name)?;
-    if now.as_ref().map(standing) != snapshot.live.as_ref().map(|live| standing(&live.session)) {
+fn check_unchanged(now: Option<&Target>, snapshot: &Snapshot) -> Result<()> {
+    let standing = |target: &Target| (target.session.id.clone(), target.session.is_up());
+    if now.map(standing) != snapshot.live.as_ref().map(|live| standing(&live.target)) {
         return Err(Error::new(
             ErrorKind::Transient,
             "the cluster has changed since the plan was made",
         ));
     }
     Ok(())
-}
-
-fn start(api: &Api, id: &str, options: &Value) -> Result<Step<()>> {
-    let operation: Id = api.one(api.post("/ext/v0/clusters/{}/start", &[id], options))?;
-    Ok(Resume {
-        start_id: Some(operation.id),
-        ..Resume::default()
-    }
-    .pending("asking Anyscale to start the cluster".into()))
-}
-
-/// For a while after a start, a cluster may still show its old state, which the host would believe.
-fn until_noticed(cluster: &Cluster, resume: Resume) -> Result<Step<()>> {
-    let (place, api) = Place::of(cluster)?;
-    if Session::find(&api, &place, &cluster.name)?
-        .is_none_or(|session| session.phase() == Phase::Starting)
-    {
-        return Ok(Step::Done(()));
-    }
-    let id = resume.start_id.as_deref().unwrap_or_default();
-    let operation: Value = api.one(api.get("/ext/v0/cluster_operations/{}", &[id]))?;
-    match operation["result"]["error"]["message"].as_str() {
-        Some(why) => Err(Error::new(
-            ErrorKind::Other,
-            format!("the cluster did not start: {why}"),
-        )),
-        None if operation["completed"] == true => Ok(Step::Done(())),
-        None => Ok(resume.pending("asking Anyscale to start the cluster".into())),
-    }
-}
-
-pub(crate) fn start_as_it_is(cluster: &Cluster) -> Result<Step<()>> {
-    let ((place, api), resume) = (Place::of(cluster)?, Resume::of(cluster)?);
-    if resume.start_id.is_some() {
-        return until_noticed(cluster, resume);
-    }
-    match Session::find(&api, &place, &cluster.name)? {
-        None => Err(Error::new(
-            ErrorKind::NotFound,
-            "the cluster no longer exists",
-        )),
-        Some(session) if matches!(session.phase(), Phase::Starting | Phase::Running) => {
-            Ok(Step::Done(()))
-        }
-        Some(session) => start(&api, &session.id, &json!({})),
-    }
-}
-
-/// Does `then` once the cluster has no nodes.
-fn once_stopped(cluster: &Cluster, then: impl Fn(&Api, &str) -> Result<()>) -> Result<Step<()>> {
-    let (place, api) = Place::of(cluster)?;
-    let Some(session) = Session::find(&api, &place, &cluster.name)? else {
-        return Ok(Step::Done(()));
-    };
-    let words = session.state().1.unwrap_or_default();
-    let terminate =
-        || api.send(api.post("/ext/v0/clusters/{}/terminate", &[&session.id], &json!({})));
-    match session.phase() {
-        Phase::Stopped if cluster.resume.is_some() => {
-            return then(&api, &session.id).map(Step::Done);
-        }
-        // It may have been told to start. If it has not, a refusal does no harm.
-        Phase::Stopped => drop(terminate()),
-        Phase::Failed if cluster.resume.is_some() && session.has_failed_to_stop() => {
-            return Err(Error::new(
-                ErrorKind::Other,
-                format!("the cluster did not stop: {words}"),
-            ));
-        }
-        _ if session.phase() == Phase::Stopping || cluster.resume.is_some() => {}
-        _ => drop(terminate()?),
-    }
-    Ok(Resume::of(cluster)?.pending("Anyscale is ending the cluster's nodes".into()))
-}
-
-pub(crate) fn stop(cluster: &Cluster) -> Result<Step<()>> {
-    once_stopped(cluster, |_, _| Ok(()))
-}
-
-/// Environments and compute configs stay, since other clusters may use them.
-pub(crate) fn delete(cluster: &Cluster) -> Result<Step<()>> {
-    once_stopped(cluster, |api, id| {
-        api.send(api.request("DELETE", "/ext/v0/clusters/{}", &[id]))
-            .map(drop)
-            .or_else(Error::allow_not_found)
-    })
 }

@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::Cluster;
 use crate::api::{Api, Id, essence, not_found};
 use crate::config::{NameOr, numbered};
+use crate::place::Place;
 
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Compute {
@@ -16,18 +17,41 @@ pub(crate) struct Compute {
     pub(crate) name: String,
     pub(crate) config: Value,
     archived_at: Option<String>,
+    version: Option<u32>,
+    /// It was made for one workspace's file, and is not listed by its name.
+    #[serde(default)]
+    pub(crate) anonymous: bool,
 }
 
-fn search(api: &Api, name: &str, version: Option<u32>) -> Result<Vec<Compute>> {
+pub(crate) const CROSS_ZONE: &str = "allow-cross-zone-autoscaling";
+/// What Anyscale's client repeats in `deployment_configs`.
+const OF_A_DEPLOYMENT: [&str; 6] = [
+    "head_node_type",
+    "worker_node_types",
+    "allowed_azs",
+    "auto_select_worker_config",
+    "flags",
+    "advanced_configurations_json",
+];
+
+/// The version -1 is the newest.
+fn search(
+    api: &Api,
+    name: &str,
+    version: Option<u32>,
+    cloud_id: Option<&str>,
+) -> Result<Vec<Compute>> {
+    let version = version.map_or(-1, i64::from);
     let query = json!({
         "orgwide": true, "name": {"equals": name}, "version": version, "include_anonymous": true, "archive_status": "ALL",
+        "cloud_id": cloud_id,
     });
     api.all(api.post("/api/v2/compute_templates/search", &[], &essence(&query)))
 }
 
-pub(crate) fn by_name(api: &Api, typed: &str) -> Result<Compute> {
+pub(crate) fn by_name(api: &Api, typed: &str, cloud_id: Option<&str>) -> Result<Compute> {
     let (name, version) = numbered(typed).unwrap_or((typed, None));
-    match search(api, name, version)?.into_iter().next() {
+    match search(api, name, version, cloud_id)?.into_iter().next() {
         None => Err(not_found(format!("there is no compute config `{typed}`"))
             .hint("`anyscale compute-config list` shows yours")),
         Some(Compute {
@@ -38,16 +62,18 @@ pub(crate) fn by_name(api: &Api, typed: &str) -> Result<Compute> {
     }
 }
 
+/// Where Anyscale keeps the amount of one of Ray's resources.
+pub(crate) fn slot_of<'a>(resources: &'a mut Value, resource: &str) -> &'a mut Value {
+    match resource {
+        "CPU" | "GPU" | "memory" | "object_store_memory" => &mut resources[resource.to_lowercase()],
+        _ => &mut resources["custom_resources"][resource],
+    }
+}
+
 fn node_type(cluster: &Cluster, name: &str) -> Value {
     let (of_type, mut resources) = (&cluster.node_types[name], json!({}));
     for (resource, amount) in &of_type.resources {
-        let slot = match resource.as_str() {
-            "CPU" | "GPU" | "memory" | "object_store_memory" => {
-                &mut resources[resource.to_lowercase()]
-            }
-            _ => &mut resources["custom_resources"][resource],
-        };
-        *slot = (*amount as u64).into();
+        *slot_of(&mut resources, resource) = (*amount as u64).into();
     }
     let mut node = json!(of_type.node_config);
     (node["name"], node["resources"]) = (name.into(), resources);
@@ -122,9 +148,19 @@ fn as_written(cluster: &Cluster) -> Option<Value> {
 }
 
 /// None where the file is silent. `cloud_id` is for one that names no cloud.
-pub(crate) fn wanted(cluster: &Cluster, api: &Api, cloud_id: &str) -> Result<Option<Compute>> {
+pub(crate) fn wanted(
+    cluster: &Cluster,
+    api: &Api,
+    place: &Place,
+    cloud_id: &str,
+) -> Result<Option<Compute>> {
     if let Some(NameOr::Name(typed)) = &cluster.provider.compute {
-        return by_name(api, typed).map(Some);
+        let named_cloud = cluster
+            .provider
+            .cloud
+            .as_ref()
+            .map(|_| place.cloud_id.as_str());
+        return by_name(api, typed, named_cloud).map(Some);
     }
     Ok(described(cluster).map(|config| Compute::new(config, cloud_id)))
 }
@@ -141,7 +177,25 @@ impl Compute {
             name: format!("raylift-{}", fingerprint(&config)),
             config,
             archived_at: None,
+            version: None,
+            anonymous: true,
         }
+    }
+
+    pub(crate) fn label(&self) -> String {
+        self.version.map_or(self.name.clone(), |version| {
+            format!("{}:{version}", self.name)
+        })
+    }
+
+    /// As a cluster file would have it.
+    pub(crate) fn as_inline(&self) -> Value {
+        let mut config = self.config.clone();
+        config["cloud"] = Value::Null;
+        if raylift_sdk::json::items(&config["deployment_configs"]).len() < 2 {
+            config["deployment_configs"] = Value::Null;
+        }
+        essence(&config)
     }
 
     pub(crate) fn get(api: &Api, id: &str) -> Result<Self> {
@@ -181,21 +235,24 @@ impl Compute {
         unlimited.is_some_and(|unlimited| self.beside(&unlimited) == unlimited.beside(&unlimited))
     }
 
-    /// Its config, without what Anyscale fills in where `wanted` leaves it out.
+    /// Its config, without what has no effect and what Anyscale fills in where `wanted` leaves it out.
     pub(crate) fn beside(&self, wanted: &Self) -> Value {
         let is_left_out = |key: &str| wanted.config[key].is_null() || wanted.config[key] == "";
         let is_filled_in = |key: &str, value: &Value| match key {
-            "cloud" => true,
+            "cloud" | "max_workers" => true,
             "region" | "idle_termination_minutes" | "deployment_configs" => is_left_out(key),
             "allowed_azs" => *value == json!(["any"]),
             _ => false,
         };
-        let entries = self
-            .config
-            .as_object()
-            .cloned()
-            .unwrap_or_default()
-            .into_iter();
+        let mut config = self.config.clone();
+        // Anyscale's client gives every head the same name, and spells this default out.
+        if let Some(name) = config.pointer_mut("/head_node_type/name") {
+            name.take();
+        }
+        if let Some(Value::Object(flags)) = config.get_mut("flags") {
+            flags.retain(|flag, value| flag != CROSS_ZONE || *value != false);
+        }
+        let entries = config.as_object().cloned().unwrap_or_default().into_iter();
         essence(
             &entries
                 .filter(|(key, value)| !is_filled_in(key, value))
@@ -209,14 +266,22 @@ impl Compute {
         if let Some(id) = &self.id {
             return Ok(id.clone());
         }
-        let earlier = search(api, &self.name, None)?;
+        let earlier = search(api, &self.name, None, None)?;
         let fits =
             |found: &&Self| found.archived_at.is_none() && found.beside(self) == self.beside(self);
         if let Some(id) = earlier.iter().find(fits).and_then(|found| found.id.clone()) {
             return Ok(id);
         }
+        let mut config = self.config.clone();
+        if config["deployment_configs"].is_null() {
+            let deployment: Map<_, _> = OF_A_DEPLOYMENT
+                .map(|key| (key.to_owned(), config[key].clone()))
+                .into_iter()
+                .collect();
+            config["deployment_configs"] = json!([essence(&deployment.into())]);
+        }
         let body = json!({
-            "name": self.name, "project_id": project_id, "config": self.config,
+            "name": self.name, "project_id": project_id, "config": config,
             "anonymous": true, "new_version": !earlier.is_empty(),
         });
         Ok(api

@@ -32,11 +32,17 @@ pub struct Config {
     cluster_domain: Option<String>,
     /// The cluster environment: `NAME`, `NAME:REVISION`, or its contents.
     pub(crate) environment: Option<NameOr<InlineEnvironment>>,
+    /// An image in a registry, or `anyscale/image/NAME:REVISION`.
+    pub(crate) image_uri: Option<String>,
+    /// The name of the cloud's secret with which Anyscale logs in to the registry of `image_uri`.
+    pub(crate) registry_login_secret: Option<String>,
+    /// The text of a Containerfile, which Anyscale builds.
+    pub(crate) containerfile: Option<String>,
     /// An environment that builds Ray from its source.
     pub(crate) ray_source: Option<RaySource>,
     /// With `ray_version`, chooses Anyscale's default environment. Write it in quotes: "3.10".
     pub(crate) python_version: Option<String>,
-    /// With `python_version`, chooses Anyscale's default environment.
+    /// The version of Ray in `image_uri` or `containerfile`. With `python_version`, it chooses Anyscale's default environment.
     pub(crate) ray_version: Option<String>,
     /// The compute config: `NAME`, `NAME:VERSION`, or its contents in Anyscale's keys.
     pub(crate) compute: Option<NameOr<Map<String, Value>>>,
@@ -112,6 +118,11 @@ pub struct NodeConfig {
 }
 
 impl Config {
+    /// Whether the file says what is in the image, or where it is from, in place of naming a build.
+    pub(crate) fn describes_image(&self) -> bool {
+        crate::environment::Recipe::of(self).is_some() || crate::image::Image::of(self).is_some()
+    }
+
     /// As Anyscale counts it. None where the file is silent, or wrong.
     pub(crate) fn autosuspend(&self) -> Option<i64> {
         match &self.autosuspend_minutes {
@@ -182,10 +193,48 @@ pub(crate) fn check(cluster: &Cluster) -> Normalized {
 }
 
 fn check_environment(config: &Config, found: &mut Normalized) {
+    let brings_image = config.image_uri.is_some() || config.containerfile.is_some();
+    let is_instruction = |line: &str| line.trim_start().to_uppercase().starts_with("FROM ");
+    if config
+        .containerfile
+        .as_ref()
+        .is_some_and(|text| !text.lines().any(is_instruction))
+    {
+        found.error(
+            "/provider/containerfile",
+            "this has no `FROM` line",
+            "write the Containerfile's text here, after a `|`, and not its path",
+        );
+    }
+    let is_of_uri = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
+    if config
+        .image_uri
+        .as_ref()
+        .is_some_and(|uri| uri.is_empty() || uri.contains("://") || !uri.chars().all(is_of_uri))
+    {
+        found.error(
+            "/provider/image_uri",
+            "this is not an image's name",
+            "write `[REGISTRY/]REPOSITORY[:TAG]`",
+        );
+    }
+    if config.registry_login_secret.is_some() && config.image_uri.is_none() {
+        found.error(
+            "/provider/registry_login_secret",
+            "`registry_login_secret` needs an `image_uri`",
+            "",
+        );
+    }
     let ways = [
+        ("image_uri", config.image_uri.is_some()),
+        ("containerfile", config.containerfile.is_some()),
         ("environment", config.environment.is_some()),
         ("ray_source", config.ray_source.is_some()),
-        ("ray_version", config.ray_version.is_some()),
+        ("ray_version", config.ray_version.is_some() && !brings_image),
+        (
+            "python_version",
+            config.python_version.is_some() && brings_image,
+        ),
     ];
     if let [(first, _), (second, _), ..] =
         ways.iter().filter(|(_, given)| *given).collect::<Vec<_>>()[..]
@@ -201,6 +250,7 @@ fn check_environment(config: &Config, found: &mut Normalized) {
         &config.ray_version,
         &config.ray_source,
     ) {
+        _ if brings_image => {}
         (None, Some(_), _) => found.error(
             "/provider/ray_version",
             "`ray_version` needs a `python_version`",

@@ -16,7 +16,8 @@ use crate::api::essence;
 use crate::environment::{Recipe, Wanted};
 use crate::observe::{Live, Snapshot, minutes};
 use crate::place::Place;
-use crate::session::Phase;
+use crate::session::{Phase, Session};
+use crate::workspace::Target;
 
 pub(crate) fn diff(cluster: &Cluster, snapshot: &Snapshot) -> Result<Vec<Change>> {
     if let Some(refusal) = other_cloud(cluster, snapshot)? {
@@ -32,15 +33,25 @@ pub(crate) fn diff(cluster: &Cluster, snapshot: &Snapshot) -> Result<Vec<Change>
             .compute
             .as_ref()
             .map_or("", |compute| &compute.name);
+        if !cluster
+            .name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        {
+            return Ok(vec![Change::whole(
+                Effect::Refused,
+                "a workspace's name may have only letters, digits, `.`, `_` and `-`",
+            )]);
+        }
         let reason =
             format!("it does not exist; environment {environment}, compute config {compute}");
         return Ok(vec![Change::whole(Effect::Create, reason)]);
     };
-    let (mut changes, effect) = match live.session.phase() {
+    let (mut changes, effect) = match live.target.session.phase() {
         Phase::Starting | Phase::Unknown => return Ok(Vec::new()),
         Phase::Running => (Vec::new(), Effect::Restart),
         Phase::Stopping | Phase::Stopped | Phase::Failed => {
-            let words = live.session.state().1.unwrap_or_default();
+            let words = live.target.session.state().1.unwrap_or_default();
             (
                 vec![Change::whole(
                     Effect::Start,
@@ -62,7 +73,11 @@ pub(crate) fn diff(cluster: &Cluster, snapshot: &Snapshot) -> Result<Vec<Change>
             ));
         }
     }
-    let is_public = live.session.allow_public_internet_traffic.unwrap_or(false);
+    let is_public = live
+        .target
+        .session
+        .allow_public_internet_traffic
+        .unwrap_or(false);
     if let Some(wanted) = cluster
         .provider
         .allow_public_internet_traffic
@@ -75,7 +90,7 @@ pub(crate) fn diff(cluster: &Cluster, snapshot: &Snapshot) -> Result<Vec<Change>
             wanted,
         ));
     }
-    changes.extend(autosuspend(cluster, live));
+    changes.extend(autosuspend(cluster, &live.target.session));
     Ok(changes)
 }
 
@@ -91,7 +106,10 @@ fn other_cloud(cluster: &Cluster, snapshot: &Snapshot) -> Result<Option<Change>>
         .as_ref()
         .map(|compute| (compute.cloud_id(), compute.cloud_id()));
     let (own, reason) = match &snapshot.live {
-        Some(Live { session, .. }) => (
+        Some(Live {
+            target: Target { session, .. },
+            ..
+        }) => (
             Some((&*session.cloud.id, &*session.cloud.name)),
             "a cluster stays in its cloud",
         ),
@@ -111,7 +129,7 @@ fn other_cloud(cluster: &Cluster, snapshot: &Snapshot) -> Result<Option<Change>>
 }
 
 fn environment(cluster: &Cluster, snapshot: &Snapshot, live: &Live, effect: Effect) -> Vec<Change> {
-    let (own, Some(wanted)) = (live.session.build.as_ref(), &snapshot.environment) else {
+    let (own, Some(wanted)) = (live.target.session.build.as_ref(), &snapshot.environment) else {
         return Vec::new();
     };
     if matches!(wanted, Wanted::Built(build) if own.is_some_and(|own| own.id == build.id)) {
@@ -125,7 +143,9 @@ fn environment(cluster: &Cluster, snapshot: &Snapshot, live: &Live, effect: Effe
     );
     match Recipe::of(&cluster.provider).zip(live.build.as_ref()) {
         Some((recipe, _)) if recipe.is_forced() => vec![whole.because("`force_rebuild` is set")],
-        Some((recipe, own)) if cluster.provider.environment.is_some() => {
+        Some((recipe, own))
+            if cluster.provider.environment.is_some() && !own.config_json.is_null() =>
+        {
             let fields = Change::between(
                 effect,
                 "environment",
@@ -147,9 +167,9 @@ fn environment(cluster: &Cluster, snapshot: &Snapshot, live: &Live, effect: Effe
     }
 }
 
-pub(crate) fn autosuspend(cluster: &Cluster, live: &Live) -> Option<Change> {
+pub(crate) fn autosuspend(cluster: &Cluster, session: &Session) -> Option<Change> {
     let (own, wanted) = (
-        minutes(live.session.idle_timeout),
+        minutes(session.idle_timeout),
         minutes(Some(cluster.provider.autosuspend()?)),
     );
     (own != wanted).then(|| Change::field(Effect::Update, "autosuspend_minutes", own, wanted))

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, Id, essence, not_found};
 use crate::config::{Config, NameOr, RaySource, numbered};
+use crate::image::{Image, OWN_PREFIX, owning_cloud};
 use crate::place::Place;
 use crate::session::Named;
 
@@ -22,13 +23,20 @@ pub(crate) struct Build {
     /// What is installed. An image that was brought from elsewhere has none.
     #[serde(default)]
     pub(crate) config_json: Value,
+    pub(crate) containerfile: Option<String>,
+    pub(crate) docker_image_name: Option<String>,
+    pub(crate) ray_version: Option<String>,
+    /// The name of a secret in the cloud's own store.
+    pub(crate) registry_login_secret: Option<String>,
 }
 
 /// An environment that the file describes, and which is built unless it has been.
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Recipe {
     pub(crate) name: String,
+    /// The lists of packages, or the text of a Containerfile.
     pub(crate) contents: Value,
+    ray_version: Option<String>,
     reuse: Reuse,
 }
 
@@ -45,6 +53,7 @@ enum Reuse {
 pub(crate) enum Wanted {
     Built(Build),
     ToBuild(Recipe),
+    Image(Image),
 }
 
 impl Build {
@@ -95,7 +104,10 @@ impl Build {
     }
 
     pub(crate) fn link(&self, place: &Place) -> String {
-        place.link("app-config-details", &self.id)
+        place.link(&format!(
+            "v2/container-images/{}/versions/{}",
+            self.application_template.id, self.id
+        ))
     }
 }
 
@@ -121,7 +133,7 @@ fn find(api: &Api, name: &str) -> Result<Option<(String, Vec<Build>)>> {
 
 fn by_name(api: &Api, typed: &str) -> Result<Build> {
     let (name, revision) = numbered(typed).unwrap_or((typed, None));
-    let hint = format!("see {}/configurations/?tab=cluster-env", api.base);
+    let hint = "`anyscale image list` shows yours";
     let (_, builds) = find(api, name)?
         .ok_or_else(|| not_found(format!("there is no environment `{name}`")).hint(hint))?;
     let newest = builds.first().map_or("it has none".into(), |build| {
@@ -154,6 +166,17 @@ fn default_for(api: &Api, python: &str, ray: &str) -> Result<Build> {
 
 impl Recipe {
     pub(crate) fn of(config: &Config) -> Option<Self> {
+        if let Some(text) = &config.containerfile {
+            return Some(Self {
+                name: format!(
+                    "raylift-{}",
+                    fingerprint(&json!([text, config.ray_version]))
+                ),
+                contents: text.as_str().into(),
+                ray_version: config.ray_version.clone(),
+                reuse: Reuse::Equal,
+            });
+        }
         let Some(NameOr::Inline(inline)) = &config.environment else {
             return Some(Self::from_source(
                 config.ray_source.as_ref()?,
@@ -170,6 +193,7 @@ impl Recipe {
         Some(Self {
             name,
             contents,
+            ray_version: None,
             reuse: Reuse::Equal,
         })
     }
@@ -212,6 +236,7 @@ impl Recipe {
         Self {
             name,
             contents,
+            ray_version: None,
             reuse: if source.force_rebuild {
                 Reuse::Never
             } else {
@@ -224,8 +249,25 @@ impl Recipe {
         self.reuse == Reuse::Never
     }
 
+    /// Adds what is to be built to a request for an environment or for a revision of one.
+    pub(crate) fn body(&self, mut body: Value) -> Value {
+        body[if self.contents.is_string() {
+            "containerfile"
+        } else {
+            "config_json"
+        }] = self.contents.clone();
+        body
+    }
+
+    fn has_containerfile_of(&self, build: &Build) -> bool {
+        let texts = self.contents.as_str().zip(build.containerfile.as_deref());
+        texts.is_some_and(|(wanted, own)| wanted.trim().lines().eq(own.trim().lines()))
+            && (self.ray_version.is_none() || self.ray_version == build.ray_version)
+    }
+
     fn pick(&self, builds: Vec<Build>) -> Option<Build> {
         let fits = |build: &Build| match self.reuse {
+            Reuse::Equal if self.contents.is_string() => self.has_containerfile_of(build),
             Reuse::Equal => essence(&build.config_json) == self.contents,
             reuse => reuse == Reuse::Any,
         };
@@ -241,8 +283,19 @@ impl Recipe {
             self.reuse = Reuse::Equal;
         }
         let Some((id, builds)) = find(api, &self.name)? else {
-            let body = json!({"name": self.name, "project_id": place.project_id, "config_json": self.contents});
+            let mut body = self.body(json!({"name": self.name, "project_id": place.project_id}));
+            if let Some(cloud_id) = owning_cloud(api, &place.cloud_id)? {
+                body["cloud_id"] = cloud_id.into();
+            }
+            // Only a request for a revision can name Ray's version, so the environment then starts with none.
+            if self.ray_version.is_some() {
+                body.as_object_mut()
+                    .map(|body| body.shift_remove("containerfile"));
+            }
             let Id { id } = api.one(api.post("/api/v2/application_templates/", &[], &body))?;
+            if self.ray_version.is_some() {
+                return self.add_revision(api, &id);
+            }
             let first = api
                 .all(
                     api.get("/api/v2/builds/", &[])
@@ -253,15 +306,38 @@ impl Recipe {
                 Error::new(ErrorKind::Transient, "the new environment has no build yet")
             });
         };
-        let body = json!({"application_template_id": id, "config_json": self.contents});
         self.pick(builds)
-            .map_or_else(|| api.one(api.post("/api/v2/builds/", &[], &body)), Ok)
+            .map_or_else(|| self.add_revision(api, &id), Ok)
+    }
+
+    fn add_revision(&self, api: &Api, environment_id: &str) -> Result<Build> {
+        let body = essence(
+            &json!({"application_template_id": environment_id, "ray_version": self.ray_version}),
+        );
+        api.one(api.post("/api/v2/builds/", &[], &self.body(body)))
     }
 }
 
-/// None where the file is silent.
-pub(crate) fn wanted(config: &Config, api: &Api) -> Result<Option<Wanted>> {
+/// None where the file is silent. `own` is the workspace's build, which may have been made under any name.
+pub(crate) fn wanted(config: &Config, api: &Api, own: Option<&Build>) -> Result<Option<Wanted>> {
+    if let Some(image) = Image::of(config) {
+        return Ok(Some(
+            own.filter(|own| image.is(own))
+                .cloned()
+                .map_or(Wanted::Image(image), Wanted::Built),
+        ));
+    }
+    if let Some(typed) = config
+        .image_uri
+        .as_ref()
+        .and_then(|uri| uri.strip_prefix(OWN_PREFIX))
+    {
+        return by_name(api, typed).map(Wanted::Built).map(Some);
+    }
     if let Some(recipe) = Recipe::of(config) {
+        if let Some(own) = own.filter(|own| recipe.has_containerfile_of(own)) {
+            return Ok(Some(Wanted::Built(own.clone())));
+        }
         let earlier = if recipe.is_forced() {
             None
         } else {
@@ -286,6 +362,7 @@ impl Wanted {
     pub(crate) fn label(&self) -> String {
         match self {
             Self::Built(build) => build.label(),
+            Self::Image(image) => image.image_uri.clone(),
             Self::ToBuild(recipe) => format!("a new build of {}", recipe.name),
         }
     }

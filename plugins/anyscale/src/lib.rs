@@ -1,4 +1,4 @@
-//! Ray clusters on Anyscale.
+//! Ray clusters on Anyscale, each of which is a workspace there.
 //!
 //! Each call of the interface has a module of its own. `environment` and `compute` are the two things
 //! that a cluster is made from: each finds what the file wants, compares it, and makes it if need be.
@@ -8,15 +8,22 @@ mod apply;
 mod compute;
 mod config;
 mod diff;
+mod discover;
 mod environment;
+mod image;
+mod import;
 mod observe;
 mod place;
+mod power;
 mod session;
 #[cfg(test)]
 mod tests;
+mod workspace;
 
 use raylift_sdk::managed::{Change, Managed, Observation, Order, Purpose};
-use raylift_sdk::{Discover, Found, Host, Normalized, Prepared, Provider, Result, Step, Suspend};
+use raylift_sdk::{
+    Discover, Found, Host, Import, Imported, Normalized, Prepared, Provider, Result, Step, Suspend,
+};
 use serde_json::Value;
 
 use crate::observe::Snapshot;
@@ -25,7 +32,7 @@ pub struct Anyscale;
 
 type Cluster<'a> = raylift_sdk::Cluster<'a, Anyscale>;
 
-raylift_sdk::export!(Anyscale: Managed, Suspend, Discover);
+raylift_sdk::export!(Anyscale: Managed, Suspend, Discover, Import);
 
 impl Provider for Anyscale {
     type Config = config::Config;
@@ -71,23 +78,33 @@ impl Managed for Anyscale {
     }
 
     fn delete(cluster: &Cluster) -> Result<Step<()>> {
-        apply::delete(cluster)
+        power::delete(cluster)
     }
 }
 
 /// Anyscale's word for stopping is to terminate. The cluster keeps its settings.
 impl Suspend for Anyscale {
     fn stop(cluster: &Cluster, _: &[String]) -> Result<Step<()>> {
-        apply::stop(cluster)
+        power::stop(cluster)
     }
 
     fn start(cluster: &Cluster, _: &[String]) -> Result<Step<()>> {
-        apply::start_as_it_is(cluster)
+        power::start_as_it_is(cluster)
     }
 }
 
 impl Discover for Anyscale {
     fn clusters(host: &dyn Host, provider: &Value) -> Result<Vec<Found>> {
-        observe::discover(host, provider)
+        discover::clusters(host, provider)
+    }
+}
+
+impl Import for Anyscale {
+    fn from_cluster(host: &dyn Host, name: &str, provider: &Value) -> Result<Imported> {
+        import::from_workspace(host, name, provider)
+    }
+
+    fn from_objects(objects: Vec<Value>) -> Result<Imported> {
+        import::from_file(objects)
     }
 }

@@ -1,17 +1,16 @@
-//! `observe` and `list`: what Anyscale has. Nothing here changes anything.
+//! `observe`: what Anyscale has. Nothing here changes anything.
 
 use raylift_sdk::managed::{Node, Observation, Purpose};
-use raylift_sdk::{Error, ErrorKind, Found, Host, MachineState, Result, Tags, UrlRoute, tag};
+use raylift_sdk::{Error, ErrorKind, MachineState, Result, UrlRoute};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::Cluster;
 use crate::api::Api;
 use crate::compute::{self, Compute};
-use crate::config::Config;
 use crate::environment::{self, Build, Wanted};
-use crate::place::{self, Place};
-use crate::session::{self, Phase, Session};
+use crate::place::Place;
+use crate::session::{Phase, Session};
+use crate::workspace::Target;
 
 /// All that `diff` and `apply` need to know.
 #[derive(Default, Deserialize, Serialize)]
@@ -24,7 +23,7 @@ pub struct Snapshot {
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Live {
-    pub(crate) session: Session,
+    pub(crate) target: Target,
     pub(crate) compute: Option<Compute>,
     /// Only where the file describes an environment, to compare it with.
     pub(crate) build: Option<Build>,
@@ -32,20 +31,26 @@ pub(crate) struct Live {
 
 pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation<Snapshot>> {
     let (place, api) = Place::of(cluster)?;
-    let session = Session::find(&api, &place, &cluster.name)?;
+    let target = Target::find(&api, &place.project_id, &cluster.name)?;
+    let session = target.as_ref().map(|target| &target.session);
+    let is_described = purpose == Purpose::Plan && cluster.provider.describes_image();
+    let own = session
+        .and_then(|session| session.build.as_ref())
+        .filter(|_| is_described);
+    let build = own.map(|own| Build::get(&api, &own.id)).transpose()?;
     let mut snapshot = if purpose == Purpose::Plan {
-        wanted(cluster, &api, &place, session.as_ref())?
+        wanted(cluster, &api, &place, session, build.as_ref())?
     } else {
         Snapshot::default()
     };
-    let Some(session) = session else {
+    let Some(target) = target else {
         return Ok(Observation {
             snapshot,
             ..Observation::absent()
         });
     };
 
-    // While the host waits for a start or a stop, each look is one request.
+    let session = &target.session;
     let is_moving =
         matches!(session.phase(), Phase::Starting | Phase::Stopping) && purpose != Purpose::Plan;
     let compute = match (&session.compute_template_id, &snapshot.compute) {
@@ -53,17 +58,9 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
         (Some(id), _) if !is_moving => Some(Compute::get(&api, id)?),
         _ => None,
     };
-    let is_described =
-        purpose == Purpose::Plan && environment::Recipe::of(&cluster.provider).is_some();
-    let build = session
-        .build
-        .as_ref()
-        .filter(|_| is_described)
-        .map(|own| Build::get(&api, &own.id))
-        .transpose()?;
-    let seen = describe(&api, &place, &session, compute.as_ref())?;
+    let seen = describe(&api, &place, &target, compute.as_ref())?;
     snapshot.live = Some(Live {
-        session,
+        target,
         compute,
         build,
     });
@@ -75,16 +72,17 @@ fn wanted(
     api: &Api,
     place: &Place,
     session: Option<&Session>,
+    own: Option<&Build>,
 ) -> Result<Snapshot> {
     let cloud_id = session.map_or(&place.cloud_id, |session| &session.cloud.id);
-    let environment = environment::wanted(&cluster.provider, api)?;
-    let mut compute = compute::wanted(cluster, api, cloud_id)?;
+    let environment = environment::wanted(&cluster.provider, api, own)?;
+    let mut compute = compute::wanted(cluster, api, place, cloud_id)?;
     if session.is_none() && environment.is_none() {
         return Err(Error::new(
             ErrorKind::InvalidConfig,
             "a new cluster needs an environment",
         )
-        .hint("in `provider`, give `environment`, or `python_version` and `ray_version`"));
+        .hint("in `provider`, give `image_uri`, `containerfile`, `environment`, or `python_version` and `ray_version`"));
     } else if session.is_none() && compute.is_none() {
         compute = Some(Compute::default_of(api, cloud_id)?);
     }
@@ -101,22 +99,22 @@ pub(crate) fn minutes(minutes: Option<i64>) -> String {
         .map_or("off".into(), |minutes| format!("{minutes} minutes"))
 }
 
-/// Anyscale keeps no tags, but it knows who made a cluster.
-fn tags(session: &Session) -> Tags {
-    [(tag::CREATOR.to_owned(), session.creator.email.clone())].into()
-}
-
 fn describe(
     api: &Api,
     place: &Place,
-    session: &Session,
+    target: &Target,
     compute: Option<&Compute>,
 ) -> Result<Observation<Snapshot>> {
+    let session = &target.session;
     let (state, reason) = session.state();
     let mut seen = Observation {
-        tags: tags(session),
+        tags: target.tags(api)?,
         ..Observation::new(state, reason)
     };
+    target
+        .workspace_id
+        .iter()
+        .for_each(|id| seen.detail("Workspace id", id));
     seen.detail("Cluster id", &session.id);
     session
         .build
@@ -143,7 +141,10 @@ fn describe(
             .try_into()
             .unwrap_or(u32::MAX);
     }
-    seen.detail("Console", place.link("clusters", &session.id));
+    target
+        .link(place)
+        .into_iter()
+        .for_each(|link| seen.detail("Console", link));
 
     // Anyscale tells only of the head. The host adds the workers that Ray lists.
     let head = match session.phase() {
@@ -168,72 +169,24 @@ fn describe(
             "Cookie",
             format!("anyscale-token={}", access_token(api, session)?),
         ));
-        seen.client(format!(
-            "anyscale://{}/{}",
-            place.project_name, session.name
-        ));
+        // Anyscale's client takes a project only together with a cloud or a compute config.
+        if let Some(compute) = compute {
+            seen.client(format!(
+                "anyscale://{}/{}?cluster_compute={}",
+                place.project_name,
+                session.name,
+                compute.label()
+            ));
+        }
     }
     Ok(seen)
 }
 
-/// The cluster's own token. Newer versions of the API give it only when they are asked.
+/// The token in a cluster's own record is deprecated, and may be stale.
 fn access_token(api: &Api, session: &Session) -> Result<String> {
-    let ask = || {
-        api.send(api.get(
-            "/api/v2/authentication/{}/cluster_access_token",
-            &[&session.id],
-        ))?
-        .json()
-    };
-    session
-        .access_token
-        .clone()
-        .filter(|token| !token.is_empty())
-        .map_or_else(ask, Ok)
-}
-
-/// In one project or cloud, or in all that the user can see.
-pub(crate) fn discover(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
-    let config: Config = raylift_sdk::provider_section(section)?;
-    let api = Api::new(host, config.host.as_deref())?;
-    let cloud_id = config
-        .cloud
-        .as_ref()
-        .map(|name| place::cloud_id(&api, name))
-        .transpose()?;
-    let mut request = api.get(session::LIST, &[]).query("archive_status", "ALL");
-    if let Some(name) = &config.project {
-        request = request.query(
-            "project_id",
-            place::project(&api, name, cloud_id.as_deref())?.id,
-        );
-    }
-    if let Some(id) = cloud_id {
-        request = request.query("cloud_id", id);
-    }
-    let found = |session: Session| {
-        let ((state, reason), project) = (
-            session.state(),
-            session.project.as_ref().map(|project| &project.name),
-        );
-        Found {
-            provider: crate::api::essence(
-                &json!({"project": project, "cloud": session.cloud.name, "host": config.host}),
-            ),
-            state,
-            tags: tags(&session),
-            machines: (session.phase() == Phase::Stopped).then_some(0),
-            name: session.name,
-            reason,
-        }
-    };
-    // An archived cluster that has been started again is billed like any other.
-    let counts =
-        |session: &Session| session.archived_at.is_none() || session.phase() != Phase::Stopped;
-    Ok(api
-        .all(request)?
-        .into_iter()
-        .filter(counts)
-        .map(found)
-        .collect())
+    api.send(api.get(
+        "/api/v2/authentication/{}/cluster_access_token",
+        &[&session.id],
+    ))?
+    .json()
 }

@@ -2,10 +2,10 @@
 
 use raylift_sdk::{Prepared, Result};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::api::{Api, Id, not_found};
-use crate::config::NameOr;
+use crate::config::{Config, NameOr};
 use crate::{Cluster, compute};
 
 #[derive(Deserialize, Serialize)]
@@ -20,8 +20,8 @@ pub(crate) struct Place {
 #[derive(Deserialize)]
 pub(crate) struct Project {
     pub(crate) id: String,
-    name: String,
-    parent_cloud_id: Option<String>,
+    pub(crate) name: String,
+    pub(crate) parent_cloud_id: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -37,9 +37,9 @@ impl Place {
         Ok((place, api))
     }
 
-    /// A page of the project in Anyscale's console.
-    pub(crate) fn link(&self, page: &str, id: &str) -> String {
-        format!("{}/projects/{}/{page}/{id}", self.host, self.project_id)
+    /// A page of Anyscale's console.
+    pub(crate) fn link(&self, path: &str) -> String {
+        format!("{}/{path}", self.host)
     }
 }
 
@@ -70,53 +70,64 @@ pub(crate) fn project(api: &Api, name: &str, cloud_id: Option<&str>) -> Result<P
 }
 
 /// For a file whose project or cloud does not say.
-fn implied_cloud_id(cluster: &Cluster, api: &Api) -> Result<String> {
-    let config = match &cluster.provider.compute {
-        Some(NameOr::Name(typed)) => compute::by_name(api, typed)?.config,
+fn implied_cloud_id(config: &Config, api: &Api) -> Result<String> {
+    let compute = match &config.compute {
+        Some(NameOr::Name(typed)) => compute::by_name(api, typed, None)?.config,
         Some(NameOr::Inline(inline)) if inline.contains_key("cloud_id") => inline.clone().into(),
-        _ => api.named::<Value>(
-            api.get("/ext/v0/cluster_computes/default", &[]),
-            "there is no default cloud".into(),
-        )?["config"]
-            .take(),
+        _ => {
+            let default = api.get("/ext/v0/clouds/default", &[]);
+            return Ok(api
+                .named::<Id>(default, "there is no default cloud".into())?
+                .id);
+        }
     };
-    Ok(String::deserialize(&config["cloud_id"])?)
+    Ok(String::deserialize(&compute["cloud_id"])?)
+}
+
+impl Place {
+    pub(crate) fn find(api: &Api, config: &Config) -> Result<Self> {
+        let cloud_id = config
+            .cloud
+            .as_ref()
+            .map(|name| cloud_id(api, name))
+            .transpose()?;
+        let project = config
+            .project
+            .as_ref()
+            .map(|name| project(api, name, cloud_id.as_deref()))
+            .transpose()?;
+        let cloud_id = cloud_id.or_else(|| project.as_ref()?.parent_cloud_id.clone());
+        let cloud_id = cloud_id.map_or_else(|| implied_cloud_id(config, api), Ok)?;
+        let default = || {
+            api.one(
+                api.get("/api/v2/projects/default_project", &[])
+                    .query("parent_cloud_id", &cloud_id),
+            )
+        };
+        let Project { id, name, .. } = project.map_or_else(default, Ok)?;
+        Ok(Self {
+            host: api.base.clone(),
+            project_id: id,
+            project_name: name,
+            cloud_id,
+        })
+    }
 }
 
 pub(crate) fn prepare(cluster: &Cluster) -> Result<Prepared> {
     let config = &cluster.provider;
     let api = Api::new(cluster.host, config.host.as_deref())?;
     let user: User = api.one(api.get("/api/v2/userinfo/", &[]))?;
-    let cloud_id = config
-        .cloud
-        .as_ref()
-        .map(|name| cloud_id(&api, name))
-        .transpose()?;
-    let project = config
-        .project
-        .as_ref()
-        .map(|name| project(&api, name, cloud_id.as_deref()))
-        .transpose()?;
-    let cloud_id = cloud_id.or_else(|| project.as_ref()?.parent_cloud_id.clone());
-    let cloud_id = cloud_id.map_or_else(|| implied_cloud_id(cluster, &api), Ok)?;
-    let default = || {
-        api.one(
-            api.get("/api/v2/projects/default_project", &[])
-                .query("parent_cloud_id", &cloud_id),
-        )
-    };
-    let Project { id, name, .. } = project.map_or_else(default, Ok)?;
+    let place = Place::find(&api, config)?;
     let has_types = config.compute.is_none() && compute::described(cluster).is_some();
     Ok(Prepared {
         sized_by: (!has_types).then(|| "a compute config".into()),
         account: Some(user.email),
-        location: Some(format!("project {name} ({id}) at {}", api.base)),
-        data: json!(Place {
-            host: api.base,
-            project_id: id,
-            project_name: name,
-            cloud_id
-        }),
+        location: Some(format!(
+            "project {} ({}) at {}",
+            place.project_name, place.project_id, place.host
+        )),
+        data: json!(place),
         ..Prepared::default()
     })
 }

@@ -1,4 +1,4 @@
-//! A cluster as Anyscale has it. Its API calls that a session.
+//! The cluster that a workspace runs on. Anyscale's API calls it a session.
 
 use raylift_sdk::Result;
 use raylift_sdk::managed::State;
@@ -6,15 +6,29 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::Api;
-use crate::place::Place;
 
 pub(crate) const LIST: &str = "/api/v2/decorated_sessions/";
+
+/// The states in which a cluster may have machines.
+pub(crate) const BILLED_STATES: [&str; 11] = [
+    "Running",
+    "StartingUp",
+    "AwaitingStartup",
+    "AwaitingFileMounts",
+    "Updating",
+    "Stopping",
+    "Terminating",
+    "StartupErrored",
+    "UpdatingErrored",
+    "StoppingErrored",
+    "TerminatingErrored",
+];
 
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Session {
     pub(crate) id: String,
     pub(crate) name: String,
-    state: String,
+    pub(crate) state: String,
     /// The state that it has been told to reach.
     pending_state: Option<String>,
     #[serde(default)]
@@ -28,10 +42,9 @@ pub(crate) struct Session {
     pub(crate) allow_public_internet_traffic: Option<bool>,
     pub(crate) host_name: Option<String>,
     pub(crate) head_node_ip: Option<String>,
-    pub(crate) archived_at: Option<String>,
-    /// For the dashboard. It is left out of the snapshot.
-    #[serde(skip_serializing)]
-    pub(crate) access_token: Option<String>,
+    latest_started_at: Option<String>,
+    ha_job_id: Option<String>,
+    is_system_cluster: Option<bool>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -68,31 +81,80 @@ pub(crate) enum Phase {
     Unknown,
 }
 
+impl Phase {
+    pub(crate) fn of(state: &str) -> Self {
+        match state {
+            "Running" => Self::Running,
+            "Terminating" | "Stopping" => Self::Stopping,
+            "Terminated" | "Stopped" => Self::Stopped,
+            errored if errored.ends_with("Errored") => Self::Failed,
+            "StartingUp" | "AwaitingStartup" | "AwaitingFileMounts" | "Updating" => Self::Starting,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+impl From<Phase> for State {
+    fn from(phase: Phase) -> Self {
+        match phase {
+            Phase::Running => Self::Ready,
+            Phase::Starting => Self::Starting,
+            Phase::Stopping | Phase::Stopped => Self::Stopped,
+            Phase::Failed => Self::Failed,
+            Phase::Unknown => Self::Unknown,
+        }
+    }
+}
+
 impl Session {
-    /// An archived cluster still holds its name, so it counts.
-    pub(crate) fn find(api: &Api, place: &Place, name: &str) -> Result<Option<Self>> {
+    /// None where it has just been deleted.
+    pub(crate) fn get(api: &Api, id: &str) -> Result<Option<Self>> {
+        let found = api.one(api.get("/api/v2/decorated_sessions/{}", &[id]));
+        found
+            .map(Some)
+            .or_else(|error| error.allow_not_found().map(|()| None))
+    }
+
+    /// Whether it is no job's, service's or workspace's, as the clusters of raylift 0.1 are.
+    pub(crate) fn is_bare(&self) -> bool {
+        self.ha_job_id.is_none()
+            && self.is_system_cluster != Some(true)
+            && !self.name.starts_with("workspace-cluster-")
+    }
+
+    pub(crate) fn find_bare(api: &Api, project_id: &str, name: &str) -> Result<Option<Self>> {
         let request = api
             .get(LIST, &[])
-            .query("project_id", &place.project_id)
+            .query("project_id", project_id)
             .query("name_match", name);
         let alike: Vec<Self> = api.all(request.query("archive_status", "ALL"))?;
-        Ok(alike.into_iter().find(|session| session.name == name))
+        Ok(alike
+            .into_iter()
+            .find(|session| session.name == name && session.is_bare()))
     }
 
     pub(crate) fn phase(&self) -> Phase {
-        match (self.pending_state.as_deref(), self.state.as_str()) {
-            (Some("Terminated" | "Terminating" | "Stopped" | "Stopping"), _) => Phase::Stopping,
+        match (
+            self.pending_state.as_deref().map(Phase::of),
+            Phase::of(&self.state),
+        ) {
+            (Some(Phase::Stopping | Phase::Stopped), _) => Phase::Stopping,
             (Some(_), _) => Phase::Starting,
-            (None, "Running") if self.host_name.is_some() => Phase::Running,
-            (None, "Terminating" | "Stopping") => Phase::Stopping,
-            (None, "Terminated" | "Stopped") => Phase::Stopped,
-            (None, errored) if errored.ends_with("Errored") => Phase::Failed,
-            (
-                None,
-                "Running" | "StartingUp" | "AwaitingStartup" | "AwaitingFileMounts" | "Updating",
-            ) => Phase::Starting,
-            (None, _) => Phase::Unknown,
+            (None, Phase::Running) if self.host_name.is_none() => Phase::Starting,
+            (None, phase) => phase,
         }
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        matches!(self.phase(), Phase::Starting | Phase::Running)
+    }
+
+    /// It changes once Anyscale has noticed a start.
+    pub(crate) fn sign_of_start(&self) -> String {
+        format!(
+            "{} {:?} {:?}",
+            self.state, self.pending_state, self.latest_started_at
+        )
     }
 
     pub(crate) fn has_failed_to_stop(&self) -> bool {
@@ -101,23 +163,17 @@ impl Session {
 
     /// The state that users see, and Anyscale's words for it.
     pub(crate) fn state(&self) -> (State, Option<String>) {
-        let (state, detail) = match self.phase() {
+        let detail = match self.phase() {
             Phase::Running => return (State::Ready, None),
-            Phase::Starting => (
-                State::Starting,
-                &self.state_data["startup"]["startup_progress"],
-            ),
-            Phase::Stopping => (
-                State::Stopped,
-                &self.state_data["stopping"]["stop_progress"],
-            ),
-            Phase::Stopped => (State::Stopped, &Value::Null),
+            Phase::Starting => &self.state_data["startup"]["startup_progress"],
+            Phase::Stopping => &self.state_data["stopping"]["stop_progress"],
             Phase::Failed if self.has_failed_to_stop() => {
-                (State::Failed, &self.state_data["stopping"]["stop_error"])
+                &self.state_data["stopping"]["stop_error"]
             }
-            Phase::Failed => (State::Failed, &self.state_data["startup"]["startup_error"]),
-            Phase::Unknown => (State::Unknown, &Value::Null),
+            Phase::Failed => &self.state_data["startup"]["startup_error"],
+            Phase::Stopped | Phase::Unknown => &Value::Null,
         };
+        let state = self.phase().into();
         let words = detail.as_str().filter(|words| !words.is_empty());
         (
             state,

@@ -97,20 +97,31 @@ fn the_files_max_workers_limits_all_types_together() {
 #[test]
 fn a_state_that_is_new_to_the_plugin_is_unknown_and_left_alone() {
     let host = FakeHost::default();
-    let session = |name| json!({"id": "s", "name": name, "state": "Hibernating", "creator": {"email": "a"}, "cloud": {"id": "c", "name": "c"}});
-    let list = "https://a.example/api/v2/decorated_sessions/?project_id=p&name_match=test&archive_status=ALL&count=50";
-    host.expect_http(
-        "GET",
-        list,
-        200,
-        json!({"results": [session("test-2")], "metadata": {"next_paging_token": "2"}}),
-    );
-    host.expect_http(
-        "GET",
-        &format!("{list}&paging_token=2"),
-        200,
-        json!({"results": [session("test")]}),
-    );
+    let workspace = |name| json!({"id": "w", "name": name, "project_id": "p", "creator_email": "a", "cluster_id": "s"});
+    let session = json!({"id": "s", "name": "s", "state": "Hibernating", "creator": {"email": "a"}, "cloud": {"id": "c", "name": "c"}});
+    let list = "experimental_workspaces/?name=test&project_id=p&count=50";
+    for (path, reply) in [
+        (
+            list,
+            json!({"results": [workspace("test-2")], "metadata": {"next_paging_token": "2"}}),
+        ),
+        (
+            &format!("{list}&paging_token=2"),
+            json!({"results": [workspace("test")]}),
+        ),
+        ("decorated_sessions/s", json!({"result": session})),
+        (
+            "tags/resource?resource_type=workspace&resource_id=w",
+            json!({"result": {"tags": []}}),
+        ),
+    ] {
+        host.expect_http(
+            "GET",
+            &format!("https://a.example/api/v2/{path}"),
+            200,
+            reply,
+        );
+    }
     let mut cluster = host.cluster::<Anyscale>(json!({}));
     cluster.data = json!({"host": "https://a.example", "project_id": "p", "project_name": "p", "cloud_id": "c"});
     let seen = Anyscale::observe(&cluster, Purpose::Plan).unwrap();

@@ -1,4 +1,4 @@
-//! Google's APIs: their addresses, pages, operations and errors.
+//! Google's APIs: their addresses, pages and operations.
 
 use raylift_sdk::http::{Request, Response, url};
 pub(crate) use raylift_sdk::json::{items, text};
@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 use crate::Gcp;
 use crate::config::Endpoints;
+use crate::failure::Cause;
+pub(crate) use crate::failure::Failure;
 
 pub(crate) struct Api<'a> {
     pub(crate) host: &'a dyn Host,
@@ -15,139 +17,18 @@ pub(crate) struct Api<'a> {
     pub(crate) endpoints: &'a Endpoints,
 }
 
-/// An error, with what Google says of its cause.
-#[derive(Debug, Clone)]
-pub(crate) struct Failure {
-    /// 0 where no reply came.
-    pub(crate) status: u16,
-    pub(crate) error: Error,
-}
-
 pub(crate) type Reply = Result<Value, Failure>;
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        failure.error
-    }
-}
-
-const TURN_ON: &str =
-    "turn the API on with `gcloud services enable`; a new project first needs a billing account";
-
-/// The HTTP status for each of gRPC's codes, which the TPU API's operations have.
-const STATUS_OF_CODE: [u16; 17] = [
-    200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401,
-];
-
-impl Failure {
-    /// `error` is the object of that name in a reply or an operation.
-    pub(crate) fn of(status: u16, error: &Value) -> Self {
-        let parts = ["errors", "details"]
-            .into_iter()
-            .filter_map(|key| error[key].as_array())
-            .flatten();
-        let reasons = parts
-            .flat_map(|part| [&part["reason"], &part["code"]])
-            .filter_map(Value::as_str);
-        let reasons = reasons
-            .collect::<Vec<_>>()
-            .join(" ")
-            .to_lowercase()
-            .replace('_', "");
-        let words = error["message"]
-            .as_str()
-            .or(error["errors"][0]["message"].as_str())
-            .or(error.as_str());
-        let words = words.unwrap_or("no reason is given").trim();
-        let says = |text: &str| words.to_lowercase().contains(text);
-        let (kind, hint) = match status {
-            _ if reasons.contains("ratelimitexceeded") || says("per minute") => {
-                (ErrorKind::Throttled, None)
-            }
-            _ if reasons.contains("resourcepoolexhausted")
-                || says("no more capacity")
-                || says("insufficient capacity") =>
-            {
-                (
-                    ErrorKind::NoCapacity,
-                    Some("try later, or list more zones in `provider.fallback_zones`"),
-                )
-            }
-            _ if reasons.contains("quotaexceeded") || (says("quota") && says("exceeded")) => (
-                ErrorKind::Quota,
-                Some(
-                    "ask for more at https://console.cloud.google.com/iam-admin/quotas, or lower the number of workers",
-                ),
-            ),
-            403 if reasons.contains("accessnotconfigured")
-                || reasons.contains("servicedisabled") =>
-            {
-                (ErrorKind::Denied, Some(TURN_ON))
-            }
-            403 => (
-                ErrorKind::Denied,
-                Some(
-                    "check `provider.project_id`, and ask the project's owner for a role with that permission",
-                ),
-            ),
-            401 => (
-                ErrorKind::Denied,
-                Some(
-                    "log in again with `gcloud auth application-default login`, or renew `gcp_credentials`",
-                ),
-            ),
-            400 => (ErrorKind::InvalidConfig, None),
-            404 => (ErrorKind::NotFound, None),
-            429 => (ErrorKind::Throttled, None),
-            408 | 409 | 412 | 500.. => (ErrorKind::Transient, None),
-            _ => (ErrorKind::Other, None),
-        };
-        let mut error = Error::new(
-            kind,
-            format!(
-                "{} (HTTP {status})",
-                words.chars().take(1000).collect::<String>()
-            ),
-        );
-        error.hint = hint.map(str::to_owned);
-        Self { status, error }
-    }
-
-    pub(crate) fn may_pass(&self) -> bool {
-        matches!(self.error.kind, ErrorKind::Transient | ErrorKind::Throttled)
-    }
-
-    /// The resource is in the middle of another change.
-    pub(crate) fn is_busy(&self) -> bool {
-        let says = |text: &str| self.error.message.contains(text);
-        self.status == 412
-            || says("unable to queue the operation")
-            || says("is not ready")
-            || says("is not supported when state is")
-    }
-
-    /// The project has this API turned off.
-    pub(crate) fn is_disabled(&self) -> bool {
-        self.error.hint.as_deref() == Some(TURN_ON)
-    }
-
-    /// This caller may not look, which says nothing of what is there.
-    pub(crate) fn is_forbidden(&self) -> bool {
-        self.status == 403 && self.error.kind == ErrorKind::Denied
-    }
-}
-
 fn read(response: Result<Response>) -> Reply {
-    let response = response.map_err(|error| Failure { status: 0, error })?;
+    let response = response.map_err(|error| Failure::unanswered(error))?;
     let body = response.json::<Value>();
     if (200..300).contains(&response.status) {
         // Something between here and Google has answered, so the outcome is unknown.
-        return body.map_err(|error| Failure {
-            status: 0,
-            error: Error {
+        return body.map_err(|error| {
+            Failure::unanswered(Error {
                 kind: ErrorKind::Transient,
                 ..error
-            },
+            })
         });
     }
     let said = body.map_or_else(
@@ -158,6 +39,11 @@ fn read(response: Result<Response>) -> Reply {
     failure.error.retry_after_ms = response.retry_after_ms();
     Err(failure)
 }
+
+/// The HTTP status for each of gRPC's codes, which the TPU API's operations have.
+const STATUS_OF_CODE: [u16; 17] = [
+    200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401,
+];
 
 /// The URL at which to ask about work that Google has accepted.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -200,6 +86,13 @@ pub(crate) fn pending<T>(message: String, round: u32, state: &impl Serialize) ->
 /// The last part of a resource's name or URL.
 pub(crate) fn last_part(value: &Value) -> &str {
     text(value).rsplit('/').next().unwrap_or_default()
+}
+
+/// The name that follows `collection` in a resource's URL, such as its project's.
+pub(crate) fn part_after<'a>(link: &'a str, collection: &str) -> Option<&'a str> {
+    link.split('/')
+        .skip_while(|part| *part != collection)
+        .nth(1)
 }
 
 impl<'a> Api<'a> {
@@ -285,12 +178,68 @@ impl<'a> Api<'a> {
         Operation(request.url)
     }
 
+    /// The same APIs, for the project that shares its network with this one, or that has an image.
+    pub(crate) fn in_project<'b>(&'b self, project: &'b str) -> Api<'b> {
+        Api {
+            host: self.host,
+            project,
+            endpoints: self.endpoints,
+        }
+    }
+
+    /// A request about the OS Login account of the user with this email address.
+    pub(crate) fn os_login(&self, method: &str, path: &[&str]) -> Request {
+        Self::request(
+            method,
+            &self.endpoints.oslogin,
+            "oslogin",
+            &[&["v1", "users"], path],
+        )
+        .query("projectId", self.project)
+    }
+
+    /// Adds what depends on the request and the time.
+    fn advise(&self, mut failure: Failure, request: &Request) -> Failure {
+        match failure.cause {
+            Cause::ApiIsOff => {
+                let has = |part: &str| request.url.contains(part);
+                let service = [
+                    ("/compute/v1/", "compute"),
+                    ("/v2alpha1/", "tpu"),
+                    ("/serviceAccounts", "iam"),
+                    ("/v1/users/", "oslogin"),
+                    ("/v1/services/", "cloudbilling"),
+                ];
+                let service = service.into_iter().find(|(part, _)| has(part));
+                failure.error.hint = Some(format!(
+                    "run `gcloud services enable {}.googleapis.com --project {}`; a new project first needs a billing account",
+                    service.map_or("cloudresourcemanager", |(_, name)| name),
+                    self.project
+                ));
+            }
+            // Such a quota is refilled at the next full minute.
+            Cause::QuotaPerMinute if failure.error.retry_after_ms.is_none() => {
+                failure.error.retry_after_ms = Some(61_000 - (self.host.now_ms() % 60_000) as u32);
+            }
+            _ => {}
+        }
+        failure
+    }
+
+    pub(crate) fn one(&self, request: Request) -> Reply {
+        self.all([request]).remove(0)
+    }
+
     pub(crate) fn all(&self, requests: impl IntoIterator<Item = Request>) -> Vec<Reply> {
         let requests: Vec<_> = requests.into_iter().collect();
         if requests.is_empty() {
             Vec::new()
         } else {
-            self.host.send(&requests).into_iter().map(read).collect()
+            let replies = self.host.send(&requests).into_iter().map(read);
+            let advise = |(reply, request): (Reply, &Request)| {
+                reply.map_err(|failure| self.advise(failure, request))
+            };
+            replies.zip(&requests).map(advise).collect()
         }
     }
 

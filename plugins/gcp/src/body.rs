@@ -1,16 +1,17 @@
 //! From a unit to the request that creates it.
 
 use raylift_sdk::http::Request;
-use raylift_sdk::{Cluster, Unit};
-use serde_json::{Value, json};
+use raylift_sdk::{Cluster, Unit, tag};
+use serde_json::{Map, Value, json};
 
 use crate::Gcp;
-use crate::api::{Api, items, text};
+use crate::api::{Api, items, last_part, text};
 use crate::config::{self, NodeConfig, ON_DEMAND, longest_run};
-use crate::disks;
 use crate::inventory::{MARK, name_for};
-use crate::prepare::keys;
+use crate::prepare::node_types::gpus;
+use crate::prepare::{iam, keys};
 use crate::private::ChosenSubnet;
+use crate::{disks, images};
 
 pub(crate) fn mark(unit: &Unit<NodeConfig>) -> String {
     unit.key
@@ -148,6 +149,21 @@ fn tpu(api: &Api, zone: &str, name: &str, mut body: Value, spot: bool, private: 
         .json(&queued)
 }
 
+fn make_on_demand(node: &NodeConfig, scheduling: &mut Map<String, Value>) {
+    let has_time_limit =
+        scheduling.contains_key("maxRunDuration") || scheduling.contains_key("terminationTime");
+    let is_e2 = node
+        .get("machineType")
+        .is_some_and(|typed| last_part(typed).starts_with("e2-"));
+    scheduling.retain(|key, _| match key.as_str() {
+        "preemptible" | "spot" | "provisioningModel" => false,
+        "instanceTerminationAction" => has_time_limit,
+        // An E2 machine can be told to terminate only while it is a spot one.
+        "onHostMaintenance" => !is_e2,
+        _ => true,
+    });
+}
+
 /// With `private`, the machine gets a public address only if the file itself asks for one.
 pub(crate) fn request(
     api: &Api,
@@ -159,15 +175,26 @@ pub(crate) fn request(
     let (is_tpu, mut body, mut scheduling) =
         (config::is_tpu(node), node.clone(), config::scheduling(node));
     if on_demand {
-        scheduling.retain(|key, _| {
-            ![
-                "preemptible",
-                "spot",
-                "provisioningModel",
-                "instanceTerminationAction",
-            ]
-            .contains(&key.as_str())
-        });
+        make_on_demand(node, &mut scheduling);
+    }
+    // The default is to migrate, which a GPU cannot. A template has a `scheduling` of its own.
+    if !is_tpu
+        && gpus(node) > 0
+        && !(scheduling.is_empty() && node.contains_key("sourceInstanceTemplate"))
+    {
+        scheduling
+            .entry("onHostMaintenance")
+            .or_insert("TERMINATE".into());
+    }
+    let is_worker = unit
+        .tags
+        .get(tag::KIND)
+        .is_some_and(|kind| kind == "worker");
+    if let Some(email) = cluster.data["worker_account"]
+        .as_str()
+        .filter(|_| is_worker && !config::has_account(node))
+    {
+        body.insert("serviceAccounts".into(), iam::attached(email));
     }
     let key = if is_tpu {
         "schedulingConfig"
@@ -206,6 +233,7 @@ pub(crate) fn request(
         {
             take(&mut body["networkInterfaces"][0], "accessConfigs");
         }
+        images::replace_retired(cluster, &mut body);
         disks::name_boot_disk(&mut body, &name, &mark(unit));
         instance(api, cluster, zone, &name, body)
     };

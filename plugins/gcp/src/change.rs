@@ -106,6 +106,7 @@ pub(crate) fn apply(cluster: &Cluster<Gcp>, ids: &[String], change: Change) -> R
     let judge = |failure: Failure| match failure.status {
         404 if removes => Stage::Done(String::new()),
         _ if failure.is_busy() => Stage::Look,
+        _ if failure.is_stale() && matches!(change, Change::Label(_)) => Stage::Look,
         _ => failure.error.into(),
     };
     progress.reopen();

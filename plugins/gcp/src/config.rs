@@ -31,6 +31,15 @@ pub struct Config {
     /// Give the machines no public address, and reach them at their internal ones.
     #[serde(default)]
     pub(crate) use_internal_ips: bool,
+    /// Give the machines no public address, and reach them through Identity-Aware Proxy.
+    #[serde(default)]
+    pub(crate) use_iap: bool,
+    /// The subnet for node types that name none: `NAME`, or for Shared VPC `projects/HOST/regions/REGION/subnetworks/NAME`.
+    pub(crate) subnetwork: Option<String>,
+    /// The service account of new workers whose type names none: its email address, or `true` for one with few permissions.
+    pub(crate) worker_service_account: Option<WorkerAccount>,
+    /// How long a queued TPU waits in one zone before the next of `fallback_zones` is tried. The default is 300.
+    pub(crate) queue_wait_s: Option<u32>,
     /// Stop instances in place of deleting them, and start them again when they are wanted.
     #[serde(default)]
     pub(crate) cache_stopped_nodes: bool,
@@ -47,6 +56,13 @@ pub struct Config {
     pub(crate) endpoints: Endpoints,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub(crate) enum WorkerAccount {
+    Made(bool),
+    Named(String),
+}
+
 /// In place of `https://SERVICE.googleapis.com`.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -59,11 +75,24 @@ pub(crate) struct Endpoints {
     pub(crate) iam: Option<String>,
     /// The Resource Manager API.
     pub(crate) cloudresourcemanager: Option<String>,
+    /// The OS Login API.
+    pub(crate) oslogin: Option<String>,
+    /// Identity-Aware Proxy's tunnels, in place of `https://tunnel.cloudproxy.app`.
+    pub(crate) iap_tunnel: Option<String>,
     /// The Cloud Billing API, for prices. With `compute` set and this not, no price is looked up.
     pub(crate) cloudbilling: Option<String>,
 }
 
 impl Config {
+    pub(crate) fn region(&self) -> &str {
+        region_of(&self.availability_zone)
+    }
+
+    /// Whether new machines are to get no public address.
+    pub(crate) fn is_private(&self) -> bool {
+        self.use_internal_ips || self.use_iap
+    }
+
     pub(crate) fn zones(&self) -> Vec<&str> {
         let mut zones = vec![self.availability_zone.as_str()];
         for zone in &self.fallback_zones {
@@ -82,6 +111,10 @@ pub(crate) fn region_of(zone: &str) -> &str {
 pub(crate) fn is_tpu(node: &NodeConfig) -> bool {
     !node.contains_key("machineType")
         && (node.contains_key("acceleratorType") || node.contains_key("acceleratorConfig"))
+}
+
+pub(crate) fn has_account(node: &NodeConfig) -> bool {
+    node.contains_key("serviceAccounts") || node.contains_key("serviceAccount")
 }
 
 pub(crate) fn has_tpus(cluster: &Cluster<Gcp>) -> bool {
@@ -309,8 +342,50 @@ fn check_autostop(cluster: &Cluster<Gcp>, node: &NodeConfig, path: &str, found: 
     }
 }
 
+fn check_access(cluster: &Cluster<Gcp>, found: &mut Normalized) {
+    let provider = &cluster.provider;
+    if provider.use_iap && has_tpus(cluster) {
+        let hint =
+            "use `use_internal_ips` from inside the network, or with an `auth.ssh_proxy_command`";
+        found.error(
+            "/provider/use_iap",
+            "raylift cannot reach a TPU through IAP",
+            hint,
+        );
+    }
+    if provider.use_iap && cluster.config["auth"]["ssh_proxy_command"].is_string() {
+        found.error(
+            "/provider/use_iap",
+            "`auth.ssh_proxy_command` says how to reach the machines already",
+            "keep one",
+        );
+    }
+    let region = provider.region();
+    if let Some(link) = provider.subnetwork.as_ref().filter(|link| {
+        link.is_empty()
+            || (link.contains('/') && crate::api::part_after(link, "regions") != Some(region))
+    }) {
+        let hint =
+            format!("write its name, or `projects/PROJECT/regions/{region}/subnetworks/NAME`");
+        found.error(
+            "/provider/subnetwork",
+            format!("`{link}` is not a subnet in `{region}`"),
+            &hint,
+        );
+    }
+    if matches!(&provider.worker_service_account, Some(WorkerAccount::Named(email)) if !email.contains('@'))
+    {
+        found.error(
+            "/provider/worker_service_account",
+            "this is neither an email address nor `true`",
+            "",
+        );
+    }
+}
+
 pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
     let mut found = Normalized::default();
+    check_access(cluster, &mut found);
     check_place(&cluster.provider, &mut found);
     if !is_label(&cluster.name) {
         found.error(

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::Gcp;
 use crate::api::{Api, Failure, items, last_part, text};
 use crate::config::{self, Config};
+use crate::failure::Cause;
 use crate::tpu::Slice;
 
 /// The start of the key with which it was created. Names come again, and ids must not.
@@ -221,7 +222,19 @@ impl Resource {
 
     pub(crate) fn machine(&self, cluster: &Cluster<Gcp>) -> Option<Machine> {
         let provider = &cluster.provider;
-        let hosts = self.hosts(provider).unwrap_or_default();
+        let mut hosts = self.hosts(provider).unwrap_or_default();
+        if let Some(host) = hosts
+            .first_mut()
+            .filter(|_| provider.use_iap && !cluster.on_head && !self.tpu)
+        {
+            let url = provider
+                .endpoints
+                .iap_tunnel
+                .as_deref()
+                .unwrap_or("https://tunnel.cloudproxy.app");
+            let target = json!({"url": url, "credential": "google", "project": provider.project_id, "zone": self.zone, "instance": self.name});
+            host.access = Access::Other(json!({"iap": target}).to_string());
+        }
         let (state, reason) = match self.state() {
             (state, _)
                 if !self.is_parked(provider)
@@ -358,10 +371,11 @@ pub(crate) fn list(cluster: &Cluster<Gcp>, head_only: bool) -> Result<Vec<Resour
             requests.extend(["nodes", "queuedResources"].map(|kind| api.tpu("GET", &[zone, kind])));
         }
     }
-    // With the TPU API turned off there are no TPUs, and the instances must still be found.
+    // There are no TPUs with their API turned off, or in a zone that has none, and the rest must still be found.
     let tpus = api.tpu("GET", &[]).url;
     let is_off = |request: &Request, failure: &Failure| {
-        failure.is_disabled() && request.url.starts_with(&tpus)
+        matches!(failure.cause, Cause::ApiIsOff | Cause::NotInZone)
+            && request.url.starts_with(&tpus)
     };
     let lists = requests
         .iter()

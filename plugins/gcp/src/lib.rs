@@ -7,6 +7,9 @@ mod config;
 mod create;
 mod discover;
 mod disks;
+mod doctor;
+mod failure;
+mod images;
 mod inventory;
 mod prepare;
 mod pricing;
@@ -17,8 +20,8 @@ mod tpu;
 mod track;
 
 use raylift_sdk::{
-    Cluster, Created, Discover, Found, Host, Machine, Machines, Normalized, Prepared, Price,
-    Pricing, Provider, Result, Step, Suspend, Tags, Unit,
+    Check, Cluster, Created, Discover, Doctor, Found, Host, Machine, Machines, Normalized,
+    Prepared, Price, Pricing, Provider, Result, Step, Suspend, Tags, Unit,
 };
 use serde_json::Value;
 
@@ -27,7 +30,7 @@ use crate::config::{Config, NodeConfig};
 
 pub struct Gcp;
 
-raylift_sdk::export!(Gcp: Machines, Suspend, Discover, Pricing);
+raylift_sdk::export!(Gcp: Machines, Suspend, Discover, Pricing, Doctor);
 
 impl Provider for Gcp {
     type Config = Config;
@@ -89,6 +92,12 @@ impl Suspend for Gcp {
 
     fn start(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
         change::apply(cluster, ids, Change::Start)
+    }
+}
+
+impl Doctor for Gcp {
+    fn checks(cluster: &Cluster<Self>) -> Result<Vec<Check>> {
+        doctor::checks(cluster)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `use_internal_ips`: machines without public addresses, and the Cloud NAT that they need.
+//! `use_internal_ips` and `use_iap`: machines without public addresses, and the Cloud NAT that they need.
 //!
 //! `prepare` adds a public address to a node type either way, because the node type decides whether a
 //! running machine is replaced. The address is left out when the machine is created.
@@ -7,9 +7,9 @@ use raylift_sdk::{Cluster, Error, ErrorKind, Level, Result, tag};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::{Api, items, last_part, text};
+use crate::Gcp;
+use crate::api::{Api, items, last_part, part_after, text};
 use crate::inventory::Resource;
-use crate::{Gcp, config};
 
 /// The subnet that `prepare` chose, and the node types that it chose it for.
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,6 +26,11 @@ impl ChosenSubnet {
 
     pub(crate) fn is_for(&self, node_type: &str) -> bool {
         self.node_types.iter().any(|name| name == node_type)
+    }
+
+    /// With Shared VPC, it is not the cluster's.
+    pub(crate) fn project<'a>(&'a self, api: &Api<'a>) -> &'a str {
+        part_after(&self.link, "projects").unwrap_or(api.project)
     }
 
     fn has_nat(&self, router: &Value) -> bool {
@@ -46,7 +51,7 @@ impl ChosenSubnet {
 
     /// Without NAT, setup commands download nothing and the autoscaler cannot reach Google's APIs.
     pub(crate) fn require_nat(&self, api: &Api, cluster: &Cluster<Gcp>) -> Result<()> {
-        let region = config::region_of(&cluster.provider.availability_zone);
+        let (api, region) = (api.in_project(self.project(api)), cluster.provider.region());
         let pages = match api
             .lists(&[api.compute("GET", &["regions", region, "routers"])])
             .remove(0)
@@ -75,7 +80,7 @@ impl ChosenSubnet {
             format!("--project {} --region {region}", api.project),
         );
         let message = format!(
-            "with `use_internal_ips` the machines get no public address, and the subnet `{name}` has no Cloud NAT, so they could download nothing"
+            "the machines get no public address, and the subnet `{name}` has no Cloud NAT, so they could download nothing"
         );
         Err(Error::new(ErrorKind::InvalidConfig, message).hint(format!(
             "run `gcloud compute routers create ray-nat {place} --network {network}` and `gcloud compute routers nats create ray-nat {place} --router ray-nat --auto-allocate-nat-external-ips --nat-all-subnet-ip-ranges`, or give each node type its own `networkInterfaces`"
@@ -106,5 +111,5 @@ pub(crate) fn is_private(
                 }
             }
     };
-    cluster.provider.use_internal_ips && !existing.iter().any(was_made_public)
+    cluster.provider.is_private() && !existing.iter().any(was_made_public)
 }

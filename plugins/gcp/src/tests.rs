@@ -41,7 +41,6 @@ fn each_generation_has_its_chips_and_hosts() {
         ("v5litepod-1", 1, 1),
         ("v5litepod-8", 1, 8),
         ("v6e-16", 4, 4),
-        ("tpu7x-16", 2, 4),
     ] {
         assert_eq!(
             shape(json!({"acceleratorType": name})),
@@ -176,10 +175,11 @@ fn gpus_are_counted_by_machine_type_too() {
         [
             "a2-highgpu-4g",
             "zones/z/machineTypes/g2-standard-24",
-            "n1-standard-8"
+            "n1-standard-8",
+            "g4-standard-192",
         ]
         .map(gpus),
-        [4, 2, 0]
+        [4, 2, 0, 4]
     );
 }
 
@@ -215,4 +215,119 @@ fn terminated_means_stopped_only_for_an_instance() {
         state(false, json!({"status": "NEW_WORD"}), ""),
         MachineState::Unknown
     );
+}
+
+#[test]
+fn a_v7x_is_refused_offline() {
+    for name in ["tpu7x-16", "v7x-8"] {
+        assert!(
+            Slice::of_type(name)
+                .unwrap_err()
+                .1
+                .contains("Compute Engine")
+        );
+    }
+}
+
+#[test]
+fn refusals_that_another_zone_may_not_share_count_as_no_capacity() {
+    for (status, error) in [
+        (
+            400,
+            json!({"code": 9, "message": "Insufficient reserved capacity."}),
+        ),
+        (
+            400,
+            json!({"code": 3, "message": "update is not supported while in state PREEMPTED"}),
+        ),
+        (
+            400,
+            json!({"errors": [{"code": "UNSUPPORTED_OPERATION", "message": "Instance failed to start due to preemption."}]}),
+        ),
+        (503, json!({"errors": [{"reason": "insufficientCapacity"}]})),
+        (
+            403,
+            json!({"errors": [{"code": "RESOURCE_OPERATION_RATE_EXCEEDED"}]}),
+        ),
+    ] {
+        assert_eq!(
+            Failure::of(status, &error).error.kind,
+            ErrorKind::NoCapacity,
+            "{error}"
+        );
+    }
+    let mistake = json!({"code": 3, "message": "A preemptible node cannot be reserved"});
+    assert_eq!(
+        Failure::of(400, &mistake).error.kind,
+        ErrorKind::InvalidConfig
+    );
+}
+
+#[test]
+fn a_quota_per_minute_is_retried_once_it_is_refilled() {
+    let host = raylift_sdk::testing::FakeHost::default();
+    let error = json!({"error": {"message": "Quota exceeded for limit 'Queries per minute'"}});
+    host.expect_http(
+        "GET",
+        "https://compute.googleapis.com/compute/v1/projects/p",
+        403,
+        error,
+    );
+    let api = crate::api::Api {
+        host: &host,
+        project: "p",
+        endpoints: &Default::default(),
+    };
+    let error = api.one(api.compute("GET", &[])).unwrap_err().error;
+    // The fake clock is 20 s past a full minute.
+    assert_eq!(
+        (error.kind, error.retry_after_ms),
+        (ErrorKind::Throttled, Some(41_000))
+    );
+}
+
+#[test]
+fn the_first_firewall_rule_that_applies_decides() {
+    use crate::doctor::firewall::{Source, Target};
+
+    let rule = |verb: &str, range: &str, more: Value| {
+        let mut rule = node(
+            json!({verb: [{"IPProtocol": "tcp", "ports": ["20-30"]}], "sourceRanges": [range]}),
+        );
+        rule.extend(node(more));
+        Value::from(rule)
+    };
+    let (target, nodes) = (Target(vec!["ray".into()]), Source::Nodes("10.1.0.0/20"));
+    let reaches =
+        |rules: Value, source| target.is_reached(&json!({"firewalls": rules}), source, 22);
+    let open = rule("allowed", "10.0.0.0/8", json!({}));
+    assert!(reaches(json!([open]), nodes));
+    assert!(!reaches(json!([open]), Source::User { is_inside: false }));
+    assert!(reaches(json!([open]), Source::User { is_inside: true }));
+    assert!(!reaches(
+        json!([open, rule("denied", "0.0.0.0/0", json!({}))]),
+        nodes
+    ));
+    assert!(reaches(
+        json!([rule("denied", "0.0.0.0/0", json!({"priority": 2000})), open]),
+        nodes
+    ));
+    for (range, more, expected) in [
+        ("10.1.0.0/24", json!({}), false),
+        ("10.0.0.0/8", json!({"disabled": true}), false),
+        ("10.0.0.0/8", json!({"targetTags": ["web"]}), false),
+        ("10.0.0.0/8", json!({"targetTags": ["web", "ray"]}), true),
+        ("192.0.2.0/24", json!({"sourceTags": ["ray"]}), true),
+    ] {
+        assert_eq!(
+            reaches(json!([rule("allowed", range, more)]), nodes),
+            expected
+        );
+    }
+    for (action, expected) in [("deny", false), ("goto_next", true)] {
+        let all = json!({"srcIpRanges": ["0.0.0.0/0"], "layer4Configs": [{"ipProtocol": "all"}]});
+        let policy = json!({"type": "HIERARCHY", "rules": [{"action": action, "match": all}]});
+        let effective = json!({"firewalls": [open], "firewallPolicys": [policy]});
+        assert_eq!(target.is_reached(&effective, nodes, 22), expected);
+    }
 }

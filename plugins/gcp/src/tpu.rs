@@ -3,14 +3,13 @@
 use serde_json::{Map, Value};
 
 /// Each with the cores of one chip, and the most chips that it has on a lone host.
-const GENERATIONS: [(&str, u32, u32); 7] = [
+const GENERATIONS: [(&str, u32, u32); 6] = [
     ("v2", 2, 4),
     ("v3", 2, 4),
     ("v4", 2, 4),
     ("v5p", 2, 4),
     ("v5litepod", 1, 8),
     ("v6e", 1, 8),
-    ("v7x", 2, 4),
 ];
 /// In a slice of several hosts.
 const CHIPS_PER_HOST: u32 = 4;
@@ -30,6 +29,13 @@ type Problem = (&'static str, String);
 
 fn generation(key: &'static str, typed: &str) -> Result<(u32, u32), Problem> {
     let name = typed.replacen("tpu", "v", 1);
+    if name == "v7x" {
+        return Err((
+            key,
+            "the TPU API has no v7x, which Google offers only through Compute Engine and GKE"
+                .into(),
+        ));
+    }
     let known = GENERATIONS
         .iter()
         .find(|(known, ..)| *known == name)

@@ -26,6 +26,8 @@ pub(crate) enum Stage {
     Look,
     /// With the result, where this is its last step.
     Wait(Operation, Option<String>),
+    /// It is being deleted, and then fails for lack of capacity.
+    Withdraw(Operation, String),
     Done(String),
     Failed {
         kind: usize,
@@ -39,6 +41,8 @@ pub(crate) enum Stage {
 pub(crate) enum Next {
     /// With the result, where this is its last step.
     Send(Request, Option<String>),
+    /// Deletes a request that has found no capacity, for this reason.
+    Withdraw(Request, String),
     /// Something else must end first.
     Later,
     Done(String),
@@ -66,7 +70,9 @@ impl From<Error> for Stage {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub(crate) round: u32,
-    stages: Vec<Stage>,
+    /// When each was first seen in a queue, in Unix milliseconds.
+    pub(crate) queued_since: Vec<Option<u64>>,
+    pub(crate) stages: Vec<Stage>,
 }
 
 impl Progress {
@@ -74,6 +80,7 @@ impl Progress {
         let Some(state) = state else {
             return Ok(Self {
                 round: 0,
+                queued_since: vec![None; count],
                 stages: vec![Stage::Look; count],
             });
         };
@@ -87,7 +94,7 @@ impl Progress {
     /// `on_failure` judges an operation that has ended badly.
     pub(crate) fn poll(&mut self, api: &Api, on_failure: impl Fn(Failure) -> Stage) -> Result<()> {
         let waiting = |stage: &Stage| {
-            if let Stage::Wait(operation, _) = stage {
+            if let Stage::Wait(operation, _) | Stage::Withdraw(operation, _) = stage {
                 Some(operation.poll())
             } else {
                 None
@@ -97,15 +104,20 @@ impl Progress {
         for (stage, reply) in self
             .stages
             .iter_mut()
-            .filter(|stage| matches!(stage, Stage::Wait(..)))
+            .filter(|stage| matches!(stage, Stage::Wait(..) | Stage::Withdraw(..)))
             .zip(replies)
         {
-            let Stage::Wait(_, result) = stage.clone() else {
-                continue;
+            let (next, has_fingerprint) = match stage.clone() {
+                Stage::Wait(_, Some(result)) => (Stage::Done(result), false),
+                Stage::Withdraw(_, why) => (Error::new(ErrorKind::NoCapacity, why).into(), false),
+                _ => (Stage::Look, true),
             };
             match reply.map(|operation| Operation::outcome(&operation)) {
                 Ok(None) => {}
-                Ok(Some(Ok(()))) => *stage = result.map_or(Stage::Look, Stage::Done),
+                Ok(Some(Ok(()))) => *stage = next,
+                Ok(Some(Err(failure))) if has_fingerprint && failure.is_stale() => {
+                    *stage = Stage::Look
+                }
                 Ok(Some(Err(failure))) => *stage = on_failure(failure),
                 Err(failure) if failure.may_pass() => {}
                 // The work may well go on, so this is no refusal of it.
@@ -149,7 +161,7 @@ impl Progress {
         on_failure: impl Fn(Failure) -> Stage,
     ) {
         let request = |(_, next): &(usize, Next)| {
-            if let Next::Send(request, _) = next {
+            if let Next::Send(request, _) | Next::Withdraw(request, _) = next {
                 Some(request.clone())
             } else {
                 None
@@ -163,8 +175,14 @@ impl Progress {
                 Next::Fail(error) => error.into(),
                 Next::Send(_, result) => match replies.next() {
                     Some(Ok(started)) => Stage::Wait(api.operation(&started), result),
+                    // Only a step before the last sets labels or metadata on the way.
+                    Some(Err(failure)) if result.is_none() && failure.is_stale() => Stage::Look,
                     Some(Err(failure)) => on_failure(failure),
                     None => Stage::Look,
+                },
+                Next::Withdraw(_, why) => match replies.next() {
+                    Some(Ok(started)) => Stage::Withdraw(api.operation(&started), why),
+                    _ => Stage::Look,
                 },
             };
         }
@@ -191,7 +209,7 @@ impl Progress {
                     retry_after_ms,
                 }))
             }
-            Stage::Look | Stage::Wait(..) => None,
+            Stage::Look | Stage::Wait(..) | Stage::Withdraw(..) => None,
         };
         let results: Vec<_> = self.stages.iter().filter_map(result).collect();
         if results.len() == self.stages.len() {

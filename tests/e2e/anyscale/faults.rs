@@ -112,8 +112,8 @@ fn lost_replies_and_failing_calls_make_no_second_anything() {
         let before = anyscale.state();
         for route in [
             "POST /api/v2/application_templates/",
-            "POST /ext/v0/clusters/",
-            "/terminate",
+            "POST /api/v2/experimental_workspaces/",
+            "/stop",
             "DELETE",
         ] {
             anyscale.fault(route, json!([503, "lose"]));
@@ -131,10 +131,13 @@ fn lost_replies_and_failing_calls_make_no_second_anything() {
         }
         anyscale.fault("/start", json!(["lose"]));
         up(&user, json!({"environment": "base"}), "--update").ok();
-        anyscale.fault("decorated_sessions", json!([503, 503, 503, 503, 503]));
+        anyscale.fault("experimental_workspaces", json!([503, 503, 503, 503, 503]));
         assert_eq!(user.status("c")["state"], "unknown");
         user.run("down c -y").ok();
-        assert_eq!(actions(&anyscale), "create start restart terminate delete");
+        assert_eq!(
+            actions(&anyscale),
+            "create start terminate start terminate delete"
+        );
     });
 }
 

@@ -23,12 +23,12 @@ fn a_cluster_is_made_left_alone_stopped_started_and_removed() {
             .says("launching the head")
             .never_says("attach");
         let facts = [
-            "Cluster id      ses_",
+            "Workspace id    expwrk_",
             "base:2",
             "small",
             "120 minutes",
             "600 minutes",
-            "/projects/prj_lab_main/clusters/ses_",
+            "/workspaces/expwrk_",
         ];
         facts.into_iter().fold(made, |made, fact| made.says(fact));
         assert_eq!(
@@ -52,7 +52,10 @@ fn a_cluster_is_made_left_alone_stopped_started_and_removed() {
         );
         assert_eq!(
             (&status["nodes"][0]["ray"], &status["address"]),
-            (&json!("alive"), &json!("anyscale://lab/c"))
+            (
+                &json!("alive"),
+                &json!("anyscale://lab/workspace-cluster-c?cluster_compute=small:2")
+            )
         );
 
         user.run("stop c -y")
@@ -136,7 +139,7 @@ fn a_running_cluster_is_restarted_only_with_leave() {
             .says("ready with 2 nodes");
         assert_eq!(
             (actions(&anyscale), user.up()),
-            ("restart".into(), String::new())
+            ("terminate start".into(), String::new())
         );
 
         // What the file leaves out stays as it is.
@@ -155,7 +158,7 @@ fn a_yes_at_the_terminal_restarts_it() {
             let (anyscale, user) = start();
             arrange(&anyscale, "Running");
             describe(&user, json!({"environment": "base"}));
-            for (answer, status, done) in [("n", 1, ""), ("y", 0, "restart")] {
+            for (answer, status, done) in [("n", 1, ""), ("y", 0, "terminate start")] {
                 user.sh(&format!(
                     "echo {answer} | script -qec 'raylift up c.yaml' /dev/null"
                 ))
@@ -210,12 +213,8 @@ fn a_cluster_stays_in_its_cloud_and_project_and_with_its_maker() {
 fn a_file_without_a_name_gets_the_first_free_one_and_keeps_it() {
     test(QUICK, || {
         let (anyscale, user) = start();
-        let taken = |name: String, archived| {
-            anyscale.ask(
-                "arrange",
-                json!({"name": name, "state": "Terminated", "archived": archived}),
-            )
-        };
+        let taken =
+            |name: String| anyscale.ask("arrange", json!({"name": name, "state": "Terminated"}));
         let file = "provider: {type: anyscale, project: lab, environment: base}";
         ["a.yaml", "b.yaml", "c.yaml"]
             .iter()
@@ -228,17 +227,14 @@ fn a_file_without_a_name_gets_the_first_free_one_and_keeps_it() {
         };
         [0, 1, 3]
             .iter()
-            .for_each(|number| drop(taken(format!("cluster-{number}"), false)));
+            .for_each(|number| drop(taken(format!("cluster-{number}"))));
         user.run("status a.yaml")
             .exits(2)
             .says("has launched no cluster");
 
         // The name is on record before the create, whose outcome this run never learns.
-        anyscale.fault("POST /ext/v0/clusters/", json!(["lose"]));
-        anyscale.fault(
-            "decorated_sessions",
-            json!(["none", "none", "none", "none", "none", 403]),
-        );
+        anyscale.fault("POST /api/v2/experimental_workspaces/", json!(["lose"]));
+        anyscale.fault("decorated_sessions/{", json!([403]));
         user.run("up a.yaml -y")
             .exits(1)
             .says("is named `cluster-2`");
@@ -247,10 +243,9 @@ fn a_file_without_a_name_gets_the_first_free_one_and_keeps_it() {
             ["cluster-2", "cluster-2", "create start"]
         );
 
-        taken("cluster-4".into(), true);
+        assert_eq!(name("b.yaml"), "cluster-4");
         let is_random = |name: String| name.len() == "cluster-".len() + 6;
-        assert!(is_random(name("b.yaml")));
-        (4..40).for_each(|number| drop(taken(format!("cluster-{number}"), false)));
+        (5..40).for_each(|number| drop(taken(format!("cluster-{number}"))));
         assert!(is_random(name("c.yaml")));
         user.run("down a.yaml -y")
             .ok()
@@ -267,7 +262,7 @@ fn keys_that_mean_nothing_there_are_refused() {
         .ok()
         .says("instance_type: m5.4xlarge")
         .says("idle_timeout_minutes: 30");
-    let more = "setup_commands: [x]\nfile_mounts: {}\nidle_timeout_minutes: 1\nraylift: {autostop: {action: stop}}\n";
+    let more = "setup_commands: [x]\nfile_mounts: {}\nidle_timeout_minutes: 1\nraylift: {autostop: {action: stop, idle_minutes: 1}}\n";
     user.write(
         "c.yaml",
         [crate::example("anyscale.yaml"), more.into()].concat(),
@@ -290,20 +285,17 @@ fn keys_that_mean_nothing_there_are_refused() {
 }
 
 #[test]
-fn it_passes_the_suite_on_both_versions_of_the_api() {
+fn it_passes_the_suite() {
     test(QUICK, || {
         let (anyscale, user) = start();
         describe(
             &user,
             json!({"environment": {"base_image": "anyscale/ray:2.40.0-py311"}}),
         );
-        for version in ["old", "new"] {
-            anyscale.set(json!({"version": version}));
-            user.run("plugin test c.yaml -y")
-                .ok()
-                .says("plugin `anyscale` passes 15 rules")
-                .never_says("skip");
-        }
+        user.run("plugin test c.yaml -y")
+            .ok()
+            .says("plugin `anyscale` passes")
+            .never_says("skip");
         assert_eq!(anyscale.state()["clusters"], json!([]));
     });
 }

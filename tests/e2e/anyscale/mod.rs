@@ -6,6 +6,7 @@ mod meanwhile;
 mod oracle;
 mod parts;
 mod ray;
+mod workspaces;
 
 use raylift_rig::{Anyscale, Need, Outcome, User};
 use serde_json::{Value, json};

@@ -32,7 +32,7 @@ fn an_inline_environment_is_built_once_and_its_secrets_stay_hidden() {
         up(&user, inline("torch"), "")
             .ok()
             .says("the build of environment `a-b:1` is")
-            .says("app-config-details");
+            .says("/v2/container-images/apt_");
         assert_eq!(
             (
                 user.up(),
@@ -100,7 +100,7 @@ fn a_build_that_fails_or_is_cancelled_gives_its_log_and_link() {
                 .exits(1)
                 .says(words)
                 .says("RUN make")
-                .says("/app-config-details/bld_");
+                .says("/versions/bld_");
             up(&user, json!({"environment": step}), "")
                 .exits(1)
                 .says(words);

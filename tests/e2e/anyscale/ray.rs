@@ -85,7 +85,7 @@ fn run_makes_a_cluster_for_one_job() {
         &[Need::Full, Need::Namespaces, Need::Ray, Anyscale::NEED],
         || {
             let (anyscale, user) = start();
-            anyscale.set(json!({"real_ray": true, "version": "new"}));
+            anyscale.set(json!({"real_ray": true}));
             user.run_args(&["run", "c.yaml", "-y", "--", "exit 3"])
                 .exits(3)
                 .says("is removed");

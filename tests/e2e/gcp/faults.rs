@@ -50,7 +50,7 @@ fn other_zones_are_tried_and_on_demand_only_on_request() {
         assert_eq!(user.up(), "create vm-1");
         assert_eq!(
             (made(&google), &machine(&google, "vm-1").1["scheduling"]),
-            (2, &json!({}))
+            (2, &json!({"onHostMaintenance": "TERMINATE"}))
         );
         down_leaves_nothing(&google, &user);
     });

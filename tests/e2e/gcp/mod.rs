@@ -1,9 +1,11 @@
 //! The `gcp` provider, against the stand-in for Google Cloud.
 
 mod billing;
+mod company;
 mod faults;
 mod logins;
 mod machines;
+mod offers;
 mod oracles;
 mod prepare;
 mod prices;

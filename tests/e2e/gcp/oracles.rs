@@ -80,6 +80,10 @@ fn creates(google: &Google) -> BTreeMap<String, Value> {
                     .collect(),
             );
         }
+        if let Some(Value::Object(scheduling)) = body.get_mut("scheduling") {
+            scheduling.retain(|key, value| key != "onHostMaintenance" || value != "TERMINATE");
+        }
+        body.retain(|key, value| key != "scheduling" || *value != json!({}));
         let node_type = body["labels"]["ray-user-node-type"]
             .as_str()
             .unwrap()

@@ -168,10 +168,6 @@ fn a_user_who_may_not_edit_iam_launches_with_an_account_that_exists() {
 fn a_step_is_skipped_where_the_file_has_its_result() {
     test(QUICK, || {
         let (google, user, mut cluster) = start(1, 0);
-        set_metadata(&google, "enable-oslogin", "TRUE");
-        prepare(&google, &user)
-            .says("uses OS Login")
-            .says("os-login ssh-keys add");
         google.ask(
             "edit_project",
             json!({"networks": [], "metadata": {"fingerprint": "e30="}}),

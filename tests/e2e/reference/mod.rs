@@ -290,7 +290,7 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
         assert!(!keys.is_empty(), "{page}");
         keys
     };
-    // Each of these is a key of `provider`.
+    // Each of these is `raylift`, or a key of `provider`.
     for page in ["anyscale", "kubernetes"] {
         for (key, value) in parts(page) {
             let mut cluster = parse(&source(&format!("examples/{page}.yaml")));
@@ -309,7 +309,10 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
                 .as_object_mut()
                 .unwrap()
                 .retain(|own, _| !takes_the_place_of(own));
-            cluster["provider"][&key] = value;
+            match key.as_str() {
+                "raylift" => cluster[&key] = value,
+                _ => cluster["provider"][&key] = value,
+            }
             validate(&user, &cluster.to_string());
         }
     }
@@ -318,6 +321,10 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
     for (page, base) in [("gcp", &*source("examples/gcp.yaml")), ("scaling", bare)] {
         let mut cluster = parse(base);
         for (key, value) in parts(page) {
+            // Its parts do not build on each other.
+            if page == "gcp" {
+                cluster = parse(base);
+            }
             match (cluster[&key].as_object_mut(), value) {
                 (Some(own), Value::Object(more)) => own.extend(more),
                 (_, value) => cluster[&key] = value,

@@ -20,7 +20,10 @@ fn gcp_takes_the_tenants_key_and_never_the_servers_login() {
             Google::url()
         ))
         .ok();
-        lab.describe(&Google::cluster("c", 0));
+        let mut cluster = Google::cluster("c", 0);
+        cluster["provider"]["use_iap"] = true.into();
+        google.set(json!({"nat_networks": ["default"]}));
+        lab.describe(&cluster);
         lab.run("up c.yaml -y")
             .says("GOOGLE_APPLICATION_CREDENTIALS");
         assert_eq!(google.take_log(), [Value::Null; 0]);
@@ -36,6 +39,7 @@ fn gcp_takes_the_tenants_key_and_never_the_servers_login() {
         lab.run_args(&["exec", "c", "cat ~/trace"])
             .ok()
             .says("setup");
+        assert_eq!(google.state()["tunnels"][0]["caller"], "first@example.com");
         server
             .operator
             .sh("grep -rlF 'BEGIN PRIVATE KEY' server/")

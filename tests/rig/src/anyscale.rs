@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::stand_in::tools;
-use crate::{Need, StandIn, User, checkout};
+use crate::{Need, StandIn, User};
 
 const PACKAGES: &str = "RAYLIFT_TEST_ANYSCALE";
 const CLIENT: &str = "RAYLIFT_TEST_ANYSCALE_CLIENT";
@@ -44,12 +44,13 @@ impl Anyscale {
             .push(("ANYSCALE_HOST".into(), Self::URL.into()));
     }
 
-    /// Anyscale's own `PrepareClusterBlock`.
-    pub fn client(user: &User) -> Command {
-        let mut command = user.program(tools(CLIENT).join("bin/python"));
+    /// `anyscale workspace_v2`, with these words.
+    pub fn client(user: &User, words: &str) -> Command {
+        let mut command = user.program(tools(CLIENT).join("bin/anyscale"));
         command
-            .arg("-B")
-            .arg(checkout().join("tests/oracles/anyscale_prepare.py"));
+            .env("PYTHONPATH", tools(CLIENT))
+            .env("ANYSCALE_TELEMETRY_SAMPLE_RATE", "0");
+        command.arg("workspace_v2").args(words.split(' '));
         command
     }
 

@@ -119,8 +119,15 @@ impl Google {
     }
 
     pub fn provider() -> Value {
-        let endpoints = ["compute", "tpu", "iam", "cloudresourcemanager"]
-            .map(|name| (name.to_owned(), format!("{}/{name}", Self::url()).into()));
+        let endpoints = [
+            "compute",
+            "tpu",
+            "iam",
+            "cloudresourcemanager",
+            "oslogin",
+            "iap_tunnel",
+        ]
+        .map(|name| (name.to_owned(), format!("{}/{name}", Self::url()).into()));
         json!({
             "type": "gcp", "project_id": Self::PROJECT, "region": "us-west1", "availability_zone": "us-west1-a",
             "endpoints": Value::Object(endpoints.into_iter().collect()),

@@ -1,8 +1,7 @@
 """A stand-in for Anyscale. Usage: anyscale PORT PACKAGES
 
-PACKAGES has the `anyscale` package twice, under `old` and `new`. Each request and reply must fit
-the generated models of the version in use. raylift's requests must fit the other's too, apart from
-the one that only the new version needs. A running cluster's dashboard is under /clusters/ID.
+PACKAGES has the `anyscale` package. Each request and reply must fit its generated models.
+A running cluster's dashboard is under /clusters/ID.
 """
 
 import json
@@ -11,12 +10,13 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import steering
+import workspaces
 from models import Version
 from routes import ROUTES
-from world import NOW, Refusal, Settings, World, person
+from world import Refusal, Settings, World, person
 
 TOKENS = {"cli_token=aph0_first": "first", "cli_token=aph0_second": "second"}
 
@@ -25,6 +25,8 @@ TOKENS = {"cli_token=aph0_first": "first", "cli_token=aph0_second": "second"}
 class Call:
     values: tuple
     query: dict
+    # Each parameter with all its values.
+    lists: dict
     body: dict | None
 
 
@@ -36,7 +38,7 @@ def essence(value):
 
 class Control(steering.Control):
     def __init__(self, port, packages):
-        self.versions = {name: Version(f"{packages}/{name}") for name in ("old", "new")}
+        self.models = Version(packages)
         super().__init__(Settings())
         self.url = f"http://127.0.0.1:{port}"
         self.world = World(self.url, self.settings)
@@ -46,13 +48,22 @@ class Control(steering.Control):
             self.world.enter(cluster, "Terminated")
         self.world = World(self.url, self.world.settings)
 
-    def arrange(self, name, state, user="first", archived=False):
-        """A cluster of `base:2` and `small:2`, which keeps a passing state for two looks."""
+    def arrange(self, name, state, user="first", kind="own"):
+        """It has `base:2` and `small:2`, and keeps a passing state for two looks. The kinds are
+        "own", "foreign" and "kuberay" for a workspace, and "bare" and "job" for a cluster."""
         world = self.world
         world.user, project = person(user), world.projects["prj_lab_main"]
-        build, compute = [*world.builds.values()][3], [*world.computes.values()][1]
-        cluster = world.add_cluster(name, project, build, compute, 45, False)
-        cluster.update(hold=2, archived_at=NOW if archived else None)
+        parts = project, [*world.builds.values()][3], [*world.computes.values()][1], 45
+        if kind in ("bare", "job"):
+            cluster = world.add_cluster(name, *parts)
+            cluster["ha_job_id"] = "job_1" if kind == "job" else None
+        else:
+            workspace = workspaces.add(
+                world, name, *parts, {"raylift": "true"} if kind == "own" else {}
+            )
+            workspace["kuberay_cr_id"] = "cr_1" if kind == "kuberay" else None
+            cluster = world.clusters[workspace["cluster_id"]]
+        cluster["hold"] = 2
         world.enter(cluster, state)
 
     def add_job(self, entrypoint):
@@ -71,7 +82,8 @@ class Control(steering.Control):
             environment.update(
                 revision=c["build"]["revision"], contents=essence(c["build"]["config_json"])
             )
-            kept = ("name", "state", "project_id", "idle_timeout", "allow_public_internet_traffic")
+            environment["name"] = c.get("workspace", c)["name"]
+            kept = ("state", "project_id", "idle_timeout", "allow_public_internet_traffic")
             compute = essence(c["compute_template"]["config"])
             return {**{key: c[key] for key in kept}, **environment, "compute": compute}
 
@@ -81,7 +93,8 @@ class Control(steering.Control):
         return {"clusters": [*map(cluster, world.clusters.values())], **counts, **rest}
 
     def find(self, verb, path):
-        for (method, route), function in ROUTES.items():
+        # A fixed name comes before an id in its place.
+        for (method, route), function in sorted(ROUTES.items(), key=lambda one: "{" in one[0][1]):
             found = re.fullmatch(re.sub(r"\{\w+\}", "([^/]+)", route), path)
             if found and method == verb:
                 return route, function, tuple(map(unquote, found.groups()))
@@ -89,23 +102,22 @@ class Control(steering.Control):
 
     def serve(self, verb, target, body, headers):
         """The status and the reply, or None where that is lost."""
-        url, is_raylift = urlsplit(target), "raylift" in headers["User-Agent"]
+        url = urlsplit(target)
         route, function, values = self.find(verb, url.path)
-        call, name = Call(values, dict(parse_qsl(url.query)), body), f"{verb} {route}"
+        lists, name = parse_qs(url.query), f"{verb} {route}"
+        call = Call(values, {key: every[0] for key, every in lists.items()}, lists, body)
         self.log.append(name)
-        own = self.versions[self.world.settings.version]
-        for version in self.versions.values() if is_raylift and "token" not in route else [own]:
-            operation = version.operation(verb, route)
-            problems = [*operation.problems(call.query, body)] if operation else ["no such call"]
-            if problems:
-                raise Refusal(422, f"{name}: {problems}")
+        operation = self.models.operation(verb, route)
+        problems = [*operation.problems(call.query, body)] if operation else ["no such call"]
+        if problems:
+            raise Refusal(422, f"{name}: {problems}")
         if headers["Cookie"] not in TOKENS:
             raise Refusal(401, "Invalid token.")
         self.world.user = person(TOKENS[headers["Cookie"]])
         fault = self.next_fault(name)
         if isinstance(fault, int):
             raise Refusal(fault, "The service is failing on purpose.")
-        reply, problems = own.operation(verb, route).answer(function(self.world, call))
+        reply, problems = operation.answer(function(self.world, call))
         self.misuses += [f"{name}: {problem}" for problem in problems]
         return None if fault == "lose" else (204 if reply is None else 200, reply)
 

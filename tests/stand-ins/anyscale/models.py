@@ -1,4 +1,4 @@
-"""Anyscale's API as one version of the `anyscale` package describes it, read from its source."""
+"""Anyscale's API as the `anyscale` package describes it, read from its source."""
 
 import functools
 import re
@@ -65,7 +65,7 @@ class Operation:
         self.client, self.reply = client, found[7]
         self.parameters = re.findall(r"'(\w+)'", found[3])
         body = re.search(r"body_params = local_var_params\['(\w+)'\]", found[4])
-        self.body = body and re.search(rf":param (\w+) {body[1]}:", found[0])[1]
+        self.body = body and re.search(rf":param (\S+) {body[1]}:", found[0])[1]
         most = re.search(r"local_var_params\['count'\] > (\d+)", found[4])
         self.most = int(most[1]) if most else 1000
 
@@ -73,8 +73,8 @@ class Operation:
         yield from (f"unknown parameter {key}" for key in query if key not in self.parameters)
         if int(query.get("count", 0)) > self.most:
             yield f"count is over {self.most}"
-        if self.body:
-            yield from self.client.problems(self.body, body or {}, "body")
+        if self.body and body is not None:
+            yield from self.client.problems(self.body, body, "body")
 
     def answer(self, value):
         """The reply in this version's shape, and what is wrong with it."""

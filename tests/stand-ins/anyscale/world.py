@@ -1,8 +1,9 @@
-"""An organisation: its clouds, projects, environments, compute configs and clusters."""
+"""An organisation: its clouds, projects, environments, compute configs, workspaces and clusters."""
 
 import itertools
 import time
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from rays import FakeNode, RealNode
 
@@ -14,8 +15,6 @@ PORTS = itertools.count(8700)
 
 @dataclass
 class Settings:
-    # Which version's replies to give. The new one has no token in a cluster's record.
-    version: str = "old"
     latency: float = 0
     page_size: int = 2
     build_time: float = 0.3
@@ -57,7 +56,7 @@ class World:
     def __init__(self, url, settings):
         self.url, self.settings, self.ids = url, settings, itertools.count(1)
         self.clouds, self.projects, self.environments, self.builds = {}, {}, {}, {}
-        self.computes, self.clusters, self.operations = {}, {}, {}
+        self.computes, self.clusters, self.workspaces = {}, {}, {}
         self.user, self.actions = person("first"), []
         for name in ("main", "other"):
             cloud = {"id": f"cld_{name}", "name": name, "provider": "AWS", "type": "PUBLIC"}
@@ -66,7 +65,7 @@ class World:
         for name, cloud in [("default", "main"), ("default", "other"), ("lab", "main")]:
             project = {"id": f"prj_{name}_{cloud}", "name": name, "parent_cloud_id": f"cld_{cloud}"}
             rest = dict(description="", is_owner=True, is_read_only=False, active_sessions=0)
-            rest.update(directory_name=name, is_default=name == "default")
+            rest.update(directory_name=name, is_default=name == "default", cluster_config="")
             self.add(self.projects, "", {**project, **rest})
         # The longer names come first, so the wanted one is on a later page.
         for name, revisions in [("base-a", 1), ("base-b", 1), ("base", 3), ("default-image", 1)]:
@@ -90,28 +89,30 @@ class World:
     def add_environment(self, name, project):
         return self.add(self.environments, "apt", {"name": name, "project_id": project})
 
-    def add_build(self, environment, contents):
+    def add_build(self, environment, contents, **more):
         earlier = [b for b in self.builds.values() if b["application_template"] is environment]
         names = {"application_template_name": environment["name"], "revision": len(earlier) + 1}
         names.update(application_template=environment, application_template_id=environment["id"])
+        names["cluster_environment_id"] = environment["id"]
         state = {"status": "pending", "since": time.time(), "is_byod": False}
-        return self.add(self.builds, "bld", {**names, **state, "config_json": contents})
+        return self.add(self.builds, "bld", {**names, **state, "config_json": contents, **more})
 
     def add_compute(self, name, config, anonymous=False):
         version = 1 + sum(known["name"] == name for known in self.computes.values())
         config = {**config, "cloud": self.clouds[config["cloud_id"]]}
-        config["region"] = config["region"] or "r1"
+        config["region"] = config.get("region") or "r1"
         config["allowed_azs"] = config.get("allowed_azs") or ["any"]
         config["idle_termination_minutes"] = config.get("idle_termination_minutes") or 120
         record = {"name": name, "config": config, "version": version, "anonymous": anonymous}
         return self.add(self.computes, "cpt", record)
 
-    def add_cluster(self, name, project, build, compute, idle, public):
+    def add_cluster(self, name, project, build, compute, idle):
         record = {"name": name, "project": project, "project_id": project["id"], "nodes": []}
-        record.update(idle_timeout=idle, allow_public_internet_traffic=public, state="Terminated")
+        record.update(idle_timeout=idle, allow_public_internet_traffic=False, state="Terminated")
         record.update(cluster_config="", cluster_config_last_modified_at=NOW, snapshots_history=[])
         record.update(ssh_authorized_keys=[], ssh_private_key="", tensorboard_available=False)
         record.update(services_urls={}, system_workload_names=[], looks=0, hold=0)
+        record["access_token"] = "stale"
         cluster = self.add(self.clusters, "ses", record)
         cluster["token"] = f"cluster-token-{cluster['id']}"
         self.configure(cluster, build, compute)
@@ -141,9 +142,6 @@ class World:
             cluster.update(
                 host_name=f"{self.url}/clusters/{cluster['id']}", head_node_ip="192.0.2.7"
             )
-        if state not in STARTING and (operation := cluster.pop("operation", None)):
-            error = data.get("startup", {}).get("startup_error")
-            operation.update(completed=True, result=error and {"error": {"message": error}})
 
     def tick(self):
         for build in self.builds.values():
@@ -153,7 +151,7 @@ class World:
             self.go_on(cluster)
 
     def go_on_building(self, build):
-        steps = build["config_json"].get("post_build_cmds") or []
+        steps = (build["config_json"] or {}).get("post_build_cmds") or []
         if time.time() < build["since"] + self.settings.build_time:
             build["status"] = "in_progress"
         elif "false" in steps:
@@ -166,8 +164,10 @@ class World:
         if "asked_at" in cluster:
             if time.time() > cluster["asked_at"] + settings.notice_time:
                 del cluster["asked_at"]
-                state = "Updating" if cluster["state"] == "Running" else "StartingUp"
-                self.enter(cluster, state, startup={"startup_progress": "launching the head"})
+                cluster["latest_started_at"] = datetime.now(UTC).isoformat()
+                self.enter(
+                    cluster, "StartingUp", startup={"startup_progress": "launching the head"}
+                )
         elif cluster["looks"] < cluster["hold"]:
             pass
         elif cluster["state"] in STARTING and age > settings.start_time:

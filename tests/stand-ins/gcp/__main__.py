@@ -12,7 +12,11 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
 
 import billing
+import catalog
 import compute
+import iap
+import networks
+import os_login
 import projects
 import steering
 import tpu
@@ -23,10 +27,16 @@ from logins import Logins
 from world import PROJECT, World, fingerprint, new_project
 
 METHODS = {**compute.METHODS, **tpu.METHODS, **projects.METHODS, **billing.METHODS}
+METHODS |= {**catalog.METHODS, **networks.METHODS, **os_login.METHODS}
 WITHOUT_PROJECT = (
     "cloudbilling.services.skus.list",
     "cloudresourcemanager.projects.create",
     "cloudresourcemanager.operations.get",
+    "cloudresourcemanager.projects.testIamPermissions",
+    "compute.images.get",
+    "compute.images.getFromFamily",
+    "compute.subnetworks.testIamPermissions",
+    *os_login.METHODS,
 )
 
 
@@ -46,7 +56,7 @@ class Control(steering.Control):
         self.objects = {}
         self.world = World(Pool(hosts), variables)
         super().__init__(self.world.settings)
-        self.logins = Logins(self.world)
+        self.logins = self.world.logins = Logins(self.world)
         self.services = {name: Service(name) for name in VERSIONS}
 
     def edit_project(self, **parts):
@@ -54,6 +64,20 @@ class Control(steering.Control):
 
     def login(self, email):
         return {"key": self.logins.new_key(email), **self.logins.issue(email)}
+
+    def share_network(self):
+        """The project has no network, and may use one of the project `hub`."""
+        self.world.projects["hub"] = {
+            **new_project("hub", "first@example.com"),
+            "networks": ["shared"],
+        }
+        self.world.projects[PROJECT].update(networks=[], host="hub")
+
+    def admit(self):
+        """Capacity arrives for the Flex Start instances that wait."""
+        for instance in self.world.instances.values():
+            if instance["status"] == "PENDING":
+                instance["status"] = "PROVISIONING"
 
     def preempt(self, name):
         if name in self.world.nodes:
@@ -71,6 +95,7 @@ class Control(steering.Control):
         world = self.world
         machines = {**world.instances, **world.nodes, **world.queued}
         rest = {**super().state(), "tokens": [*self.logins.tokens], "disks": world.disks}
+        rest.update(os_login=world.os_login, tunnels=world.tunnels)
         return {"machines": machines, "made": world.made, "projects": world.projects, **rest}
 
     def inject(self, method):
@@ -100,6 +125,9 @@ class Control(steering.Control):
         fault = self.inject(method["id"])
         call = Call(method["id"], values, query, body, self.logins.owner(bearer))
         entry["caller"] = call.caller
+        if call.method.startswith("tpu.") and values[1] in self.world.settings.zones_without_tpus:
+            message = f"Location {values[1]} is not found or access is unauthorized."
+            raise Refusal(403, message, "forbidden")
         if call.method not in WITHOUT_PROJECT:
             self.logins.authorise(call.caller, values[0], call.method)
         reply = METHODS[call.method](self.world, call)
@@ -151,6 +179,8 @@ class Handler(steering.Handler):
     def serve(self):
         if self.path.startswith("/storage/"):
             return self.store()
+        if self.path.startswith("/iap_tunnel/"):
+            return iap.serve(self, control)
         entry = {"start": time.time(), "method": self.path.partition("?")[0]}
         sent = self.body()
         time.sleep(control.world.settings.latency)

@@ -1,6 +1,6 @@
-"""The Cloud Billing Catalog's SKUs of Compute Engine, and the machine types that they price."""
+"""The Cloud Billing Catalog's SKUs of Compute Engine."""
 
-from errors import Refusal, require
+from errors import require
 
 # Dollars for an hour of a core, a GiB or a GPU. Other regions and commitments cost otherwise.
 RATES = [
@@ -30,15 +30,6 @@ def list_skus(world, call):
     return world.page(call, "skus", {f"{index:03}": one for index, one in enumerate(skus)})
 
 
-def get_machine_type(world, call):
-    name = call.values[-1]
-    if "-standard-" not in name:
-        raise Refusal(404, f"The machine type '{name}' was not found", "notFound")
-    cpus = int(name.rpartition("-")[2])
-    return {"name": name, "guestCpus": cpus, "memoryMb": 4096 * cpus}
-
-
 METHODS = {
     "cloudbilling.services.skus.list": list_skus,
-    "compute.machineTypes.get": get_machine_type,
 }

@@ -3,12 +3,13 @@
 import copy
 import json
 
+import catalog
+import networks
 from discovery import merged
-from errors import Refusal, find, require
+from errors import NotYet, Refusal, find, require
 from filters import matches
-from world import as_mapping, check_labels, fingerprint, under
+from world import ROOT, as_mapping, check_labels, fingerprint, under
 
-ROOT = "https://www.googleapis.com/compute/v1/"
 TEMPLATE = {"machineType": "n1-standard-1", "disks": [{"boot": True}], "networkInterfaces": [{}]}
 
 
@@ -40,7 +41,8 @@ def get_operation(world, call):
 
 def get_project(world, call):
     metadata = world.projects[call.values[0]]["metadata"]
-    return {"name": call.values[0], "commonInstanceMetadata": metadata}
+    quotas = catalog.quotas(world, catalog.GLOBAL_QUOTAS)
+    return {"name": call.values[0], "commonInstanceMetadata": metadata, "quotas": quotas}
 
 
 def set_metadata(world, call):
@@ -59,30 +61,6 @@ def set_metadata(world, call):
     if len(json.dumps(as_mapping(call.body))) > world.settings.metadata_limit:
         raise Refusal(413, "The metadata is too large.", "fieldSizeTooLarge")
     return operation(world, f"projects/{call.values[0]}/global", work)
-
-
-def list_subnets(world, call):
-    project, region = call.values
-    subnets = {
-        str(index): {
-            "name": network,
-            "network": f"{ROOT}projects/{project}/global/networks/{network}",
-            "selfLink": f"{ROOT}projects/{project}/regions/{region}/subnetworks/{network}",
-            "purpose": "REGIONAL_MANAGED_PROXY" if network == "proxies" else "PRIVATE",
-        }
-        for index, network in enumerate(world.projects[project]["networks"])
-    }
-    return world.page(call, "items", subnets)
-
-
-def list_routers(world, call):
-    nat = {"name": "nat", "sourceSubnetworkIpRangesToNat": "ALL_SUBNETWORKS_ALL_IP_RANGES"}
-    networks = f"{ROOT}projects/{call.values[0]}/global/networks/"
-    routers = {
-        name: {"name": name, "network": networks + name, "nats": [nat]}
-        for name in world.settings.nat_networks
-    }
-    return world.page(call, "items", routers)
 
 
 def attach_disks(world, name):
@@ -127,6 +105,7 @@ def boot(world, name):
     (host,) = world.hosts.taken.get(name) or world.hosts.take(name, 1, real)
     interface = instance["networkInterfaces"][0]
     keys = world.keys(project, as_mapping(instance.get("metadata", {})))
+    keys = keys if networks.allows_ssh(world) else []
     host.boot(keys, "accessConfigs" in interface, world.variables)
     instance["status"], interface["networkIP"] = "RUNNING", host.ip
     for access in interface.get("accessConfigs", []):
@@ -148,11 +127,18 @@ def insert(world, call):
     scheduling = instance["scheduling"] = merged(instance.get("scheduling", {}))
     ends = "maxRunDuration" in scheduling or scheduling.get("provisioningModel") == "SPOT"
     require(ends or "instanceTerminationAction" not in scheduling, "nothing terminates it")
+    catalog.check_instance(world, zone, instance)
+    networks.check_interface(world, call.caller, project, instance["networkInterfaces"][0])
+    is_flex = scheduling.get("provisioningModel") == "FLEX_START"
 
     def work():
+        if world.instances.get(name) is instance and instance["status"] == "PENDING":
+            raise NotYet
         if world.instances.get(name) is not instance or instance["status"] != "PROVISIONING":
             raise Refusal(400, "It was deleted meanwhile.", "OPERATION_CANCELED_BY_USER")
         try:
+            is_shielded = "shieldedInstanceConfig" in instance
+            world.enforce("compute.requireShieldedVm", not is_shielded)
             boot(world, name)
         except Refusal:
             del world.instances[name]
@@ -164,7 +150,8 @@ def insert(world, call):
         if name in world.instances:
             raise Refusal(409, f"The resource '{name}' already exists", "alreadyExists")
         world.check_quota()
-        instance.update(zone=f"{ROOT}projects/{project}/zones/{zone}", status="PROVISIONING")
+        status = "PENDING" if is_flex else "PROVISIONING"
+        instance.update(zone=f"{ROOT}projects/{project}/zones/{zone}", status=status)
         instance.setdefault("metadata", {})["fingerprint"] = fingerprint()
         instance["labelFingerprint"], world.instances[name] = fingerprint(), instance
         return zonal(world, name, work)
@@ -240,8 +227,6 @@ def delete(world, call):
 METHODS = {
     "compute.projects.get": get_project,
     "compute.projects.setCommonInstanceMetadata": set_metadata,
-    "compute.subnetworks.list": list_subnets,
-    "compute.routers.list": list_routers,
     "compute.zoneOperations.get": get_operation,
     "compute.globalOperations.get": get_operation,
     "compute.instances.list": list_instances,

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from errors import Misuse, require
 
 VERSIONS = {"compute": "v1", "tpu": "v2alpha1", "iam": "v1", "cloudresourcemanager": "v1"}
-VERSIONS["cloudbilling"] = "v1"
+VERSIONS.update(cloudbilling="v1", oslogin="v1")
 TYPES = {"object": dict, "array": list, "boolean": bool, "string": str, "any": object}
 
 

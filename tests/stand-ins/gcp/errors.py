@@ -22,6 +22,10 @@ class Refusal(Exception):
         return {"error": {**error, "status": STATUSES.get(self.status, "UNKNOWN")}}
 
 
+class NotYet(Exception):
+    """An operation's work cannot be done yet, so the operation stays open."""
+
+
 class Misuse(Refusal):
     """A request that no correct client sends. Tests fail on one, even if its sender recovers."""
 

@@ -12,6 +12,8 @@ from world import PROJECT
 AUDIENCE = "https://oauth2.googleapis.com/token"
 ROLES = {
     "compute.": {"roles/compute.admin"},
+    "iam.serviceAccounts.actAs": {"roles/iam.serviceAccountUser"},
+    "iap.": {"roles/iap.tunnelResourceAccessor"},
     "tpu.": {"roles/tpu.admin"},
     "iam.projects.serviceAccounts.get": {"roles/iam.serviceAccountUser"},
     "cloudresourcemanager.projects.get": {"roles/compute.admin"},
@@ -34,13 +36,21 @@ class Logins:
             raise Refusal(401, "Request had invalid authentication credentials.", "authError")
         return email
 
-    def authorise(self, email, project, method):
-        """A project that is missing looks like one that is someone else's."""
+    def roles(self, email, project):
+        is_new = time.time() < self.world.policy_changed_at + self.world.settings.role_delay
+        if is_new and email.endswith(".gserviceaccount.com"):
+            return set()
         bindings = self.world.projects.get(project, {}).get("policy", {}).get("bindings", [])
         members = {f"user:{email}", f"serviceAccount:{email}"}
-        held = {b["role"] for b in bindings if "condition" not in b and members & {*b["members"]}}
+        return {b["role"] for b in bindings if "condition" not in b and members & {*b["members"]}}
+
+    def may(self, email, project, method):
         enough = ROLES.get(method, ROLES.get(method.split(".")[0] + ".", set()))
-        if not held & {"roles/owner", *enough}:
+        return bool(self.roles(email, project) & {"roles/owner", *enough})
+
+    def authorise(self, email, project, method):
+        """A project that is missing looks like one that is someone else's."""
+        if not self.may(email, project, method):
             message = f"Required '{method}' permission for 'projects/{project}'"
             raise Refusal(403, message, "forbidden")
 

@@ -1,6 +1,7 @@
 """Resource Manager and IAM."""
 
 import copy
+import time
 
 from errors import Refusal, find, require
 from world import fingerprint, new_project
@@ -37,10 +38,18 @@ def set_policy(world, call):
         if kind == "serviceAccount" and email not in project["accounts"]:
             raise Refusal(400, f"Service account {email} does not exist.")
     project["policy"] = {**policy, "etag": fingerprint()}
+    world.policy_changed_at = time.time()
     return project["policy"]
 
 
+def held_permissions(world, call):
+    asked = call.body["permissions"]
+    held = [name for name in asked if world.logins.may(call.caller, call.values[0], name)]
+    return {"permissions": held} if held else {}
+
+
 def create_account(world, call):
+    world.enforce("iam.disableServiceAccountCreation", True)
     name = call.values[0]
     accounts = world.projects[name]["accounts"]
     email = f"{call.body['accountId']}@{name}.iam.gserviceaccount.com"
@@ -63,6 +72,7 @@ METHODS = {
     "cloudresourcemanager.projects.create": create,
     "cloudresourcemanager.projects.getIamPolicy": get_policy,
     "cloudresourcemanager.projects.setIamPolicy": set_policy,
+    "cloudresourcemanager.projects.testIamPermissions": held_permissions,
     "cloudresourcemanager.operations.get": get_operation,
     "iam.projects.serviceAccounts.get": get_account,
     "iam.projects.serviceAccounts.create": create_account,

@@ -140,7 +140,7 @@ def enqueue(world, call):
     def arrive():
         if queued["state"]["state"] != "WAITING_FOR_RESOURCES":
             return
-        if not world.settings.queue_is_open:
+        if not world.settings.queue_is_open or call.values[1] in world.settings.full_queues:
             return world.later(arrive)
         queued["state"] = {"state": "ACTIVE"}
         world.nodes[node_name(queued)] = {**node, "name": node_name(queued), "queuedResource": name}

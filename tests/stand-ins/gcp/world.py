@@ -7,9 +7,10 @@ import time
 import uuid
 from dataclasses import dataclass, field
 
-from errors import Refusal, require
+from errors import NotYet, Refusal, require
 
 PROJECT = "lab-project"
+ROOT = "https://www.googleapis.com/compute/v1/"
 
 
 def fingerprint():
@@ -32,6 +33,23 @@ class Settings:
     # The networks that have Cloud NAT, in every region.
     nat_networks: list = field(default_factory=list)
     queue_is_open: bool = True
+    zones_without_tpus: list = field(default_factory=list)
+    # The zones in which a queue stays closed.
+    full_queues: list = field(default_factory=list)
+    # "ZONE NAME" for each machine type or accelerator that a zone lacks.
+    not_offered: list = field(default_factory=list)
+    # The names of the images and families that are gone.
+    missing_images: list = field(default_factory=list)
+    # The constraints that the organisation enforces.
+    constraints: list = field(default_factory=list)
+    # The names of the rules in networks.py that every network has.
+    firewall: list = field(default_factory=lambda: ["ssh", "internal"])
+    # Limits in place of those in catalog.py.
+    quotas: dict = field(default_factory=dict)
+    # For this long after the policy has changed, service accounts may do nothing.
+    role_delay: float = 0
+    # Who may use a Shared VPC, besides its owners.
+    network_users: list = field(default_factory=list)
     # The APIs that the project has turned off.
     disabled: list = field(default_factory=list)
     # Without this, an instance that is a worker is only an address.
@@ -64,7 +82,9 @@ class World:
         self.projects = {PROJECT: new_project(PROJECT, "first@example.com")}
         # By resource name, such as projects/P/zones/Z/instances/N.
         self.instances, self.nodes, self.queued, self.operations = {}, {}, {}, {}
-        self.disks = {}
+        self.disks, self.policy_changed_at = {}, 0
+        # The keys of each account, and what each IAP tunnel has carried.
+        self.os_login, self.tunnels = {}, []
         self.request_ids, self.timers, self.numbers = {}, [], itertools.count(1)
         # The name of every machine that was ever made.
         self.made = []
@@ -97,6 +117,8 @@ class World:
             try:
                 work()
                 record.update(outcome(None))
+            except NotYet:
+                self.later(finish, 0.5)
             except Refusal as refusal:
                 record.update(outcome(refusal))
 
@@ -117,6 +139,11 @@ class World:
             message = f"Quota 'INSTANCES' exceeded. Limit: {self.settings.quota}.0 in the region."
             raise Refusal(403, message, "quotaExceeded")
 
+    def enforce(self, constraint, is_broken):
+        if is_broken and constraint in self.settings.constraints:
+            message = f"Constraint constraints/{constraint} violated for project {PROJECT}."
+            raise Refusal(412, message, "conditionNotMet")
+
     def is_full(self, zone, spot):
         exhausted = self.settings.exhausted
         return zone in exhausted or (spot and f"{zone} spot" in exhausted)
@@ -125,7 +152,7 @@ class World:
         """The lines of `ssh-keys` that a machine with this metadata accepts."""
         shared = as_mapping(self.projects[project]["metadata"])
         if own.get("enable-oslogin", shared.get("enable-oslogin", "")).lower() == "true":
-            return []
+            return [f"rig:{key}" for keys in self.os_login.values() for key in keys]
         if own.get("block-project-ssh-keys", "").lower() == "true":
             shared = {}
         return [*own.get("ssh-keys", "").splitlines(), *shared.get("ssh-keys", "").splitlines()]

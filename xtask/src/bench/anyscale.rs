@@ -1,4 +1,4 @@
-//! The `anyscale` provider beside Anyscale's own `PrepareClusterBlock`, on the same stand-in.
+//! The `anyscale` provider beside `anyscale workspace_v2`, on the same stand-in.
 
 use anyhow::Result;
 use raylift_rig::{Anyscale, User};
@@ -7,52 +7,73 @@ use serde_json::json;
 use super::{Table, Target, line, medians, seconds};
 
 const PEER: &str = "Anyscale's client";
+const CREATE: &str = "create -f workspace.yaml";
+const START: [&str; 2] = [
+    "start --name c --project lab",
+    "wait --name c --project lab",
+];
+/// It is all that the client has for seeing whether a workspace is as its file says.
+const GET: &str = "get --name c --project lab -v";
 
 pub(super) fn anyscale(mut user: User, table: &mut Table) -> Result<()> {
     let anyscale = Anyscale::start();
     anyscale.log_in(&mut user, "first");
     anyscale.set(json!({"latency": 0.05, "start_time": 10, "page_size": 50}));
     user.describe(&Anyscale::cluster(
-        json!({"environment": "base", "compute": "small"}),
+        json!({"image_uri": "registry.test/a:1", "compute": "small"}),
     ));
-    let request =
-        json!({"cluster_name": "c", "cluster_env_name": "base", "cluster_compute_name": "small"})
-            .to_string();
-    // The time of a whole command, and its calls of the API.
-    let measure = |command: &mut std::process::Command| -> Result<[f64; 2]> {
+    let file = json!({"name": "c", "project": "lab", "image_uri": "registry.test/a:1", "compute_config": "small"});
+    user.write("workspace.yaml", file.to_string());
+    // The time of whole commands, and their calls of the API.
+    let measure = |commands: Vec<std::process::Command>| -> Result<[f64; 2]> {
         anyscale.take_log();
-        Ok([seconds(command)?, anyscale.take_log().len() as f64])
+        let times = commands
+            .into_iter()
+            .map(|mut command| seconds(&mut command));
+        Ok([
+            times.sum::<Result<f64>>()?,
+            anyscale.take_log().len() as f64,
+        ])
     };
-    let theirs = || measure(Anyscale::client(&user).arg(&request));
+    let ours = |words: &str| measure(vec![line(&user, &format!("raylift {words} c.yaml -y"))]);
+    let theirs = |all: &[&str]| {
+        measure(
+            all.iter()
+                .map(|words| Anyscale::client(&user, words))
+                .collect(),
+        )
+    };
 
-    for (what, state) in [
-        ("calls: a new cluster", None),
-        ("calls: a stopped one", Some("Terminated")),
-    ] {
-        let arrange = || {
-            anyscale.ask("reset", json!({}));
-            state.map(|state| anyscale.ask("arrange", json!({"name": "c", "state": state})));
-        };
-        let [ours, peer] = medians(3, || {
-            arrange();
-            let [_, peer] = theirs()?;
-            arrange();
-            Ok([
-                measure(&mut line(&user, "raylift up c.yaml -y --no-config-cache"))?[1],
-                peer,
-            ])
-        })?;
-        table.row(what, "", ours, (PEER, peer), Target::Within(1.0));
-    }
+    let [our_new, their_new, our_stopped, their_stopped] = medians(1, || {
+        anyscale.ask("reset", json!({}));
+        let [_, their_new] = theirs(&[&[CREATE][..], &START].concat())?;
+        anyscale.ask("reset", json!({}));
+        let [_, our_new] = ours("up --no-config-cache")?;
+        ours("stop")?;
+        let [_, their_stopped] = theirs(&START)?;
+        ours("stop")?;
+        Ok([our_new, their_new, ours("up")?[1], their_stopped])
+    })?;
+    table.row(
+        "calls: a new workspace",
+        "",
+        our_new,
+        (PEER, their_new),
+        Target::Within(1.0),
+    );
+    table.row(
+        "calls: a stopped one",
+        "",
+        our_stopped,
+        (PEER, their_stopped),
+        Target::Within(1.0),
+    );
 
     anyscale.set(json!({"real_ray": true, "start_time": 0}));
     anyscale.ask("reset", json!({}));
-    measure(&mut line(&user, "raylift up c.yaml -y"))?;
-    let [our_time, our_calls, their_time, their_calls] = medians(9, || {
-        let ([our_time, our_calls], [their_time, their_calls]) = (
-            measure(&mut line(&user, "raylift up c.yaml -y"))?,
-            theirs()?,
-        );
+    ours("up")?;
+    let [our_time, our_calls, their_time, their_calls] = medians(7, || {
+        let ([our_time, our_calls], [their_time, their_calls]) = (ours("up")?, theirs(&[GET])?);
         Ok([our_time, our_calls, their_time, their_calls])
     })?;
     table.row(
@@ -63,7 +84,7 @@ pub(super) fn anyscale(mut user: User, table: &mut Table) -> Result<()> {
         Target::Within(1.0),
     );
     table.row(
-        "up on a running cluster",
+        "up on a running workspace",
         "s",
         our_time,
         (PEER, their_time),

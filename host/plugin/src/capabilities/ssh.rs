@@ -10,8 +10,26 @@ use raylift_sys::not_run;
 use super::{Capabilities, Fault};
 use crate::bindings::raylift::provider::ssh;
 use crate::machine::Carried;
+use crate::streams::iap::{Iap, IapTarget};
 
 impl Capabilities {
+    pub fn iap_connection(self: &Arc<Self>, id: &str, target: &IapTarget) -> Arc<Connection> {
+        let relay = Iap {
+            capabilities: self.clone(),
+            target: target.clone(),
+            port: self.login.port.unwrap_or(22),
+            time_limit: self.login.timeout,
+        };
+        let (pool, env) = (&self.host.ssh, &self.host.env);
+        pool.relayed(
+            env,
+            &self.login,
+            &self.plugin,
+            (id, &target.instance),
+            Arc::new(relay),
+        )
+    }
+
     pub fn carried_connection(&self, carried: &Carried) -> Arc<Connection> {
         let carrier = Carrier {
             gateway: (carried.gateway.as_ref()).map(|host| self.connection(host, host, None)),

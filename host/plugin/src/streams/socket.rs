@@ -1,5 +1,6 @@
 //! A WebSocket whose messages each start with the number of a channel.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,12 +17,17 @@ use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, Message};
 
 use super::Output;
+use crate::capabilities::Capabilities;
 use crate::capabilities::endpoint::Endpoint;
-use crate::managed::{Channels, SocketRoute};
+use crate::managed::{Channels, SocketRoute, UrlRoute};
 use crate::sandbox::Guest;
 
 /// Load balancers close a connection that has been quiet for a minute.
 const PING_AFTER: Duration = Duration::from_secs(15);
+/// Several pings have then had no answer.
+const LOST_AFTER: Duration = Duration::from_secs(60);
+/// Beyond this, input that the command has not read can hold up the pings behind it.
+const FITS_IN_A_PIPE: usize = 32 << 10;
 const CLOSES_WITHIN: Duration = Duration::from_secs(5);
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_ENDING_BYTES: usize = 16 << 10;
@@ -30,8 +36,10 @@ pub(super) fn message(channel: u8, data: &[u8]) -> Message {
     Message::binary([&[channel], data].concat())
 }
 
+type WebSocket = WebSocketStream<Box<dyn Stream>>;
+
 pub(super) struct Socket {
-    stream: WebSocketStream<Box<dyn Stream>>,
+    stream: WebSocket,
     pub(super) channels: Channels,
 }
 
@@ -71,68 +79,80 @@ fn refusal(guest: &Guest, error: tungstenite::Error) -> Error {
     )
 }
 
-impl Socket {
-    async fn handshake(
-        Endpoint {
-            stream,
-            url,
-            headers,
-        }: Endpoint,
-        protocols: &[String],
-    ) -> tungstenite::Result<WebSocketStream<Box<dyn Stream>>> {
-        let mut request =
-            format!("ws://{}", &url[url::Position::BeforeHost..]).into_client_request()?;
-        request.headers_mut().extend(headers);
-        if !protocols.is_empty() {
-            request
-                .headers_mut()
-                .insert("sec-websocket-protocol", protocols.join(", ").parse()?);
-        }
-        // A server has one open for each of its runs.
-        let config = WebSocketConfig::default()
-            .read_buffer_size(32 << 10)
-            .max_frame_size(Some(MAX_MESSAGE_BYTES))
-            .max_message_size(Some(MAX_MESSAGE_BYTES));
-        Ok(
-            tokio_tungstenite::client_async_with_config(request, stream, Some(config))
-                .await?
-                .0,
-        )
+async fn handshake(
+    Endpoint {
+        stream,
+        url,
+        headers,
+    }: Endpoint,
+    protocols: &[String],
+) -> tungstenite::Result<WebSocket> {
+    let mut request =
+        format!("ws://{}", &url[url::Position::BeforeHost..]).into_client_request()?;
+    request.headers_mut().extend(headers);
+    if !protocols.is_empty() {
+        request
+            .headers_mut()
+            .insert("sec-websocket-protocol", protocols.join(", ").parse()?);
     }
+    // A server has one open for each of its runs.
+    let config = WebSocketConfig::default()
+        .read_buffer_size(32 << 10)
+        .max_frame_size(Some(MAX_MESSAGE_BYTES))
+        .max_message_size(Some(MAX_MESSAGE_BYTES));
+    Ok(
+        tokio_tungstenite::client_async_with_config(request, stream, Some(config))
+            .await?
+            .0,
+    )
+}
 
+/// The inner error is the server's refusal. A credential that has expired is renewed once.
+pub(super) async fn open_websocket(
+    capabilities: &Capabilities,
+    route: &UrlRoute,
+    protocols: &[String],
+    time_limit: Duration,
+) -> Result<tungstenite::Result<WebSocket>> {
+    let late = |_| {
+        Error::new(
+            ErrorKind::Transient,
+            "a stream to the node did not open in time",
+        )
+    };
+    let mut renews = false;
+    loop {
+        let endpoint = capabilities.connect(route, renews, time_limit).await?;
+        match timeout(time_limit, handshake(endpoint, protocols))
+            .await
+            .map_err(late)?
+        {
+            Err(tungstenite::Error::Http(response)) if response.status() == 401 && !renews => {
+                renews = true
+            }
+            outcome => return Ok(outcome),
+        }
+    }
+}
+
+impl Socket {
     pub(super) async fn open(
         guest: &Guest,
         described: SocketRoute,
         time_limit: Duration,
     ) -> Result<Self> {
-        let mut renews = false;
-        loop {
-            let endpoint = guest
-                .capabilities()?
-                .connect(&described.route, renews, time_limit)
-                .await?;
-            let late = |_| {
-                Error::new(
-                    ErrorKind::Transient,
-                    "a stream to the node did not open in time",
-                )
-            };
-            match timeout(time_limit, Self::handshake(endpoint, &described.protocols))
-                .await
-                .map_err(late)?
-            {
-                Ok(stream) => {
-                    return Ok(Self {
-                        stream,
-                        channels: described.channels,
-                    });
-                }
-                Err(tungstenite::Error::Http(response)) if response.status() == 401 && !renews => {
-                    renews = true
-                }
-                Err(error) => return Err(refusal(guest, error)),
-            }
-        }
+        let capabilities = guest.capabilities()?;
+        let opened = open_websocket(
+            capabilities,
+            &described.route,
+            &described.protocols,
+            time_limit,
+        )
+        .await?;
+        Ok(Self {
+            stream: opened.map_err(|error| refusal(guest, error))?,
+            channels: described.channels,
+        })
     }
 
     /// Returns once the socket has closed. The end of `messages` closes it.
@@ -144,12 +164,14 @@ impl Socket {
     ) -> Ended {
         let ((mut sink, mut source), channels, mut ended) =
             (self.stream.split(), self.channels, Ended::default());
+        let sent = AtomicUsize::new(0);
         let send = async {
             loop {
                 let next = timeout(PING_AFTER, messages.next())
                     .await
                     .unwrap_or(Some(Message::Ping(Bytes::new())));
                 let Some(next) = next else { break };
+                sent.fetch_add(next.len(), Ordering::Relaxed);
                 if sink.send(next).await.is_err() {
                     // What has arrived is still to be read.
                     return std::future::pending().await;
@@ -160,9 +182,17 @@ impl Socket {
         };
         let receive = async {
             let mut to_skip = [usize::from(channels.preamble); 256];
-            while let Some(Ok(received)) = source.next().await {
-                let Message::Binary(bytes) = received else {
-                    continue;
+            let mut sent_before = 0;
+            loop {
+                let received = timeout(LOST_AFTER, source.next()).await;
+                let sent = sent.load(Ordering::Relaxed);
+                // Pings are sent only while there is no input to send.
+                let has_pinged = std::mem::replace(&mut sent_before, sent) == sent;
+                let bytes = match received {
+                    Ok(Some(Ok(Message::Binary(bytes)))) => bytes,
+                    Ok(Some(Ok(_))) => continue,
+                    Err(_) if !has_pinged || sent > FITS_IN_A_PIPE => continue,
+                    _ => break,
                 };
                 let Some(&channel) = bytes.first() else {
                     continue;

@@ -7,7 +7,7 @@ use raylift_core::shell::quote;
 use raylift_sys::Environment;
 use tokio::process::Command;
 
-use super::{Connection, Pool, SshLogin, for_any_shell};
+use super::{Connection, Pool, SshLogin, Via, for_any_shell};
 use crate::scripts::HANG_UP;
 
 /// In seconds. Each takes one of the ten sessions that a gateway's connection usually allows.
@@ -70,7 +70,14 @@ impl Pool {
         };
         let gateway = carrier.gateway.as_ref().map(|gateway| &gateway.address);
         let id = sha256_hex(format!("{gateway:?} {}", carrier.command));
-        self.connection_by(env, &login, plugin, &id[..32], (name, None), Some(carrier))
+        self.connection_by(
+            env,
+            &login,
+            plugin,
+            &id[..32],
+            (name, None),
+            Via::Carrier(carrier),
+        )
     }
 }
 

@@ -3,6 +3,7 @@
 mod carrier;
 mod failure;
 pub mod key_pair;
+mod relay;
 mod second_factor;
 pub mod tenant_keys;
 
@@ -27,6 +28,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
 pub use self::carrier::Carrier;
+pub use self::relay::Relay;
+use self::relay::RelayPort;
 
 /// How long an idle connection stays for the next command.
 const KEPT_FOR: &str = "180";
@@ -94,6 +97,19 @@ pub struct Pool {
     limits: Arc<SshLimits>,
 }
 
+/// Whether a plugin may choose this user. ssh may put it into a command of the user's own ssh config.
+pub fn is_user_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
+    !name.is_empty() && !name.starts_with('-') && name.chars().all(is_plain)
+}
+
+/// How ssh gets to the server.
+enum Via {
+    Network,
+    Carrier(Carrier),
+    Relay(RelayPort),
+}
+
 struct SshLimits {
     handshakes: Semaphore,
     sessions: Semaphore,
@@ -141,7 +157,7 @@ impl Pool {
         address: &str,
         port: Option<u16>,
     ) -> Arc<Connection> {
-        self.connection_by(env, login, plugin, id, (address, port), None)
+        self.connection_by(env, login, plugin, id, (address, port), Via::Network)
     }
 
     fn connection_by(
@@ -151,8 +167,18 @@ impl Pool {
         plugin: &str,
         id: &str,
         (address, port): (&str, Option<u16>),
-        carrier: Option<Carrier>,
+        via: Via,
     ) -> Arc<Connection> {
+        let (carrier, relay) = match via {
+            Via::Network => (None, None),
+            Via::Carrier(carrier) => (Some(carrier), None),
+            Via::Relay(relay) => (None, Some(relay)),
+        };
+        // A relayed connection ends with this process, so no other may share it.
+        let owner = relay
+            .as_ref()
+            .map(|_| format!(" {}", std::process::id()))
+            .unwrap_or_default();
         let is_named = id == address;
         let key = login
             .key
@@ -174,7 +200,7 @@ impl Pool {
             address
         };
         let socket = env
-            .runtime_path(&format!("{plugin} {id} {address} {login:?}"), 16)
+            .runtime_path(&format!("{plugin} {id} {address} {login:?}{owner}"), 16)
             .with_extension("ssh");
         let mut connections = lock(&self.connections);
         let connection = connections.entry(socket.clone()).or_insert_with(|| {
@@ -184,13 +210,16 @@ impl Pool {
                     slug(id, 80),
                     login.port.unwrap_or(22)
                 )),
+                // A relay's own address is checked as any other URL of the plugin's.
                 address_policy: env
                     .tenant()
+                    .filter(|_| relay.is_none())
                     .map(|tenancy| (tenancy.policy(), Mutex::default())),
                 env: env.clone(),
                 address: address.to_owned(),
                 host_name,
                 carrier,
+                relay,
                 is_named,
                 has_asked: AtomicBool::new(false),
                 limits: self.limits.clone(),
@@ -227,6 +256,7 @@ pub struct Connection {
     /// Where the address is an alias, what it stands for.
     host_name: Option<String>,
     carrier: Option<Carrier>,
+    relay: Option<RelayPort>,
     /// The cluster file names it, so it is no new machine that refuses logins while it boots.
     is_named: bool,
     has_asked: AtomicBool,
@@ -300,6 +330,7 @@ impl Connection {
             self.is_carried()
                 .then(|| ("SendEnv", "LC_RAYLIFT_TERMINAL".into())),
         );
+        settings.extend((self.relay.as_ref()).map(|relay| ("ProxyCommand", relay.proxy_command())));
         // Clouds reuse addresses, so the key is pinned to the machine's id, in a file of its own.
         settings.extend([
             ("HostKeyAlias", "raylift-node".into()),
@@ -328,9 +359,8 @@ impl Connection {
             ("ControlMaster", "no".into()),
             ("ControlPath", config_path(&self.socket)),
         ];
-        let options = self
-            .settings()
-            .into_iter()
+        let options = (self.relay.iter().flat_map(RelayPort::options))
+            .chain(self.settings())
             .chain(own)
             .map(|(name, value)| format!("-o{name}={value}"));
         options
@@ -349,6 +379,7 @@ impl Connection {
             Some((_, checked)) => {
                 lock(checked).map_or("unchecked.invalid".into(), |address| address.to_string())
             }
+            None if self.relay.is_some() => "127.0.0.1".into(),
             None => self.host_name.as_ref().unwrap_or(&self.address).clone(),
         }
     }
@@ -401,7 +432,8 @@ impl Connection {
 
     /// The error for what ssh printed, which is remembered.
     pub fn failed(&self, printed: &str) -> Error {
-        let error = failure::explain(self, printed);
+        let of_relay = self.relay.as_ref().and_then(RelayPort::take_failure);
+        let error = of_relay.unwrap_or_else(|| failure::explain(self, printed));
         *lock(&self.failure) = Some((Instant::now(), error.clone()));
         error
     }
@@ -419,6 +451,9 @@ impl Connection {
         let _one_at_a_time = self.opening.lock().await;
         self.tried.store(true, Ordering::Relaxed);
         self.env.check_runtime_dir()?;
+        if let Some(relay) = &self.relay {
+            relay.listen().await?;
+        }
         let is_open = UnixStream::connect(&self.socket).is_ok();
         if let Some((policy, checked)) = self
             .address_policy

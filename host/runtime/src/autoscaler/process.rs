@@ -5,6 +5,7 @@ use std::fs::File;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, try_join_all};
 use raylift_core::api::{Error, ErrorKind, Result};
@@ -12,6 +13,7 @@ use raylift_core::plan::{MachineState, Presence};
 use raylift_core::text::Secret;
 use raylift_plugin::machine::Verdict;
 use raylift_remote::ssh::Connection;
+use raylift_sys::backoff::Backoff;
 use raylift_sys::{Dirs, Environment, Reporter, Sink, files};
 
 use super::Controller;
@@ -20,7 +22,7 @@ use crate::controller::{CREDENTIALS, ControllerConfig, keys, read_json};
 use crate::event_log::event_log;
 use crate::hosting::Hosting;
 use crate::location::Connector;
-use crate::machines::observe::{ObserveOptions, observe};
+use crate::machines::observe::{ObserveOptions, View, observe};
 use crate::spec::{ClusterSpec, InlineCredentials, OnHead};
 
 /// The argument that makes raylift a controller.
@@ -121,18 +123,49 @@ fn open(
     ))
 }
 
+/// A role that `up` has just granted can take minutes to work.
+async fn observe_once_permitted(cluster: &Cluster) -> Result<View> {
+    let due = cluster
+        .location
+        .spec
+        .prepared_data("permissions_due_s")
+        .as_u64();
+    let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
+    loop {
+        match observe(cluster, &ObserveOptions::default()).await {
+            Err(error)
+                if error.kind == ErrorKind::Denied && due > Some(raylift_sys::unix_time()) =>
+            {
+                tokio::time::sleep(backoff.next_wait()).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Does from the head all that scaling will need: list, log in, and read Ray's demand.
 async fn verify(cluster: &Cluster, controller_config: &ControllerConfig) -> Result<()> {
-    let view = observe(cluster, &ObserveOptions::default()).await.map_err(|mut error| {
-        let hint = "the head has only its own identity, and the credentials that the cluster file gives";
-        error.hint = Some(error.hint.take().into_iter().chain([hint.into()]).collect::<Vec<_>>().join("; "));
+    let view = observe_once_permitted(cluster).await.map_err(|mut error| {
+        let hint =
+            "the head has only its own identity, and the credentials that the cluster file gives";
+        error.hint = Some(
+            error
+                .hint
+                .take()
+                .into_iter()
+                .chain([hint.into()])
+                .collect::<Vec<_>>()
+                .join("; "),
+        );
         error
     })?;
     let prepared = cluster.location.spec.prepared.as_ref();
     if prepared.is_some_and(|prepared| prepared.data["checks_on_head"] == true) {
         let checks = cluster.location.provider.checks().await?;
         if let Some(failed) = checks.into_iter().find(|it| it.verdict == Verdict::Error) {
-            return Err(Error::new(ErrorKind::Denied, failed.message));
+            let mut error = Error::new(ErrorKind::Denied, failed.message);
+            error.hint = failed.hint;
+            return Err(error);
         }
     }
     let named = controller_config

@@ -6,10 +6,15 @@ use raylift_core::plan::Restart;
 use raylift_core::text::{count, quoted, shorten};
 use raylift_sys::Reporter;
 
+const ADOPT: &str =
+    "allow it with `--adopt`; for a cluster of your own, choose another `--cluster-name`";
+
 pub(crate) fn made_by(name: &ClusterName, owner: &str) -> Error {
-    let hint =
-        "allow it with `--adopt`; for a cluster of your own, choose another `--cluster-name`";
-    Error::conflict(format!("cluster `{}` was made by `{owner}`", name), hint)
+    Error::conflict(format!("cluster `{name}` was made by `{owner}`"), ADOPT)
+}
+
+pub(crate) fn made_elsewhere(name: &ClusterName) -> Error {
+    Error::conflict(format!("cluster `{name}` was not made by raylift"), ADOPT)
 }
 
 pub(crate) fn too_new(name: &ClusterName) -> Error {

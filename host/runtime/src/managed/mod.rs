@@ -19,7 +19,7 @@ use raylift_plugin::managed::{Observation, ObservePurpose};
 use self::quota::account_managed;
 use self::ray::with_ray;
 use crate::cluster::ManagedCluster;
-use crate::cluster::messages::{made_by, not_adopted, not_for_run};
+use crate::cluster::messages::{made_by, made_elsewhere, not_adopted, not_for_run};
 
 pub(crate) async fn observe_managed(cluster: &ManagedCluster) -> Result<Observation> {
     cluster
@@ -130,7 +130,7 @@ fn check_is_of(
         // Where the platform keeps no tags, only the record tells.
         let is_own = match seen.tags.contains_key(tags::FORMAT) {
             true => seen.tags.get(tags::CREATOR) == Some(&cluster.creator()),
-            false => is_recorded(),
+            false => is_recorded() && !seen.tags.contains_key(tags::FOREIGN),
         };
         return if is_own || !seen.exists() {
             Ok(())
@@ -144,6 +144,9 @@ fn check_is_of(
         .filter(|creator| !creator.is_empty());
     match creator.filter(|creator| !adopt && slug(creator, 63) != user) {
         Some(owner) => Err(made_by(cluster.name(), owner)),
+        None if !adopt && seen.tags.contains_key(tags::FOREIGN) => {
+            Err(made_elsewhere(cluster.name()))
+        }
         None => Ok(()),
     }
 }
@@ -159,6 +162,7 @@ pub(crate) fn check_is_managed_for(
         .store
         .record(cluster.name().as_str())?
         .map(|record| record.applied_digest);
+    let recorded = recorded.filter(|_| !seen.tags.contains_key(tags::FOREIGN));
     let made_for = seen.tags.get(tags::RUN).or(recorded.as_ref());
     if seen.exists() && made_for.is_none_or(|run_id| run_id != wanted) {
         Err(not_for_run(cluster.name()))

@@ -4,6 +4,7 @@ use raylift_core::api::{
     DownRequest, Error, ErrorKind, Event, Question, QuestionKind, Removal, Result,
 };
 use raylift_core::plan::{ClusterState, Line, Verb};
+use raylift_core::tags;
 use raylift_plugin::managed::Observation;
 
 use super::client::forget_client;
@@ -54,9 +55,19 @@ async fn may_end(
     } else {
         "Remove"
     };
+    let deletes_files = kind == QuestionKind::Remove && seen.tags.contains_key(tags::HOLDS_FILES);
+    let files = if deletes_files {
+        " and delete its files"
+    } else {
+        ""
+    };
     ask(
         confirm,
-        Question::new(kind, format!("{verb} cluster `{}`?", cluster.name()), []),
+        Question::new(
+            kind,
+            format!("{verb} cluster `{}`{files}?", cluster.name()),
+            [],
+        ),
     )
     .await
     .map(|()| true)
@@ -122,11 +133,15 @@ async fn remove_whole(
 ) -> Result<Removal> {
     let _lock = lock_unless(cluster, options.dry_run).await?;
     let (cluster, seen) = locate(cluster).await?;
+    let files = match seen.tags.contains_key(tags::HOLDS_FILES) {
+        true => "; this deletes the files that are saved in it",
+        false => "",
+    };
     let plan = Vec::from_iter(seen.exists().then(|| {
         whole_cluster_line(
             &cluster,
             Verb::Terminate,
-            format!("in {}", cluster.location.spec.location),
+            format!("in {}{files}", cluster.location.spec.location),
         )
     }));
     let goes_on = if seen.exists() {

@@ -271,15 +271,20 @@ impl Up {
                     .head()
                     .is_some_and(|(_, head)| is_booting(head, &error)) =>
             {
-                if executor.waits.check(
+                let waited = executor.waits.check(
                     "lease",
                     Awaiting::Machine,
                     &error.message,
                     &cluster.config().raylift,
-                )? {
-                    cluster
-                        .reporter
-                        .progress("head", Phase::Connecting, &error.message);
+                );
+                match waited {
+                    Ok(true) => {
+                        cluster
+                            .reporter
+                            .progress("head", Phase::Connecting, &error.message)
+                    }
+                    Ok(false) => {}
+                    Err(late) => return Err(super::waits::with_likely_causes(cluster, late).await),
                 }
                 Ok(Round::AwaitsHead)
             }

@@ -25,6 +25,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Reconciliation;
 use super::progress::{PastSetup, SetupProgress};
+use super::waits::with_likely_causes;
 use crate::cluster::lock::ClusterLock;
 use crate::machines::head::wanted_ports;
 use crate::machines::mounts::{MountScan, keeps_pristine_copies};
@@ -94,6 +95,9 @@ impl Update {
                         &error.message,
                     );
                     sleep(backoff.next_wait()).await;
+                }
+                Err(error) if is_booting(&self.found, &error) => {
+                    return Err(with_likely_causes(&self.run.cluster, error).await);
                 }
                 outcome => return outcome,
             }

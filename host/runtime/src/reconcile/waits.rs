@@ -5,7 +5,10 @@ use std::collections::{HashMap, HashSet};
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Options;
 use raylift_core::plan::Awaiting;
+use raylift_plugin::machine::Verdict;
 use tokio::time::Instant;
+
+use crate::cluster::Cluster;
 
 #[derive(Default)]
 pub(crate) struct Waits(HashMap<String, (Awaiting, Instant, String)>);
@@ -49,5 +52,25 @@ impl Waits {
             .hint(hint)),
             None => Ok(std::mem::replace(&mut wait.2, reason.to_owned()) != reason),
         }
+    }
+}
+
+/// Adds what the provider's own checks find wrong, such as a firewall rule that is missing.
+pub(super) async fn with_likely_causes(cluster: &Cluster, error: Error) -> Error {
+    let checks = cluster.location.provider.checks().await;
+    let causes = (checks.into_iter().flatten())
+        .filter(|check| check.verdict == Verdict::Error)
+        .map(|check| {
+            let fix = check
+                .hint
+                .map(|hint| format!("; {hint}"))
+                .unwrap_or_default();
+            format!("a likely cause is that {}{fix}", check.message)
+        });
+    let hints: Vec<_> = causes.chain(error.hint.clone()).collect();
+    if hints.is_empty() {
+        error
+    } else {
+        error.hint(hints.join("\n"))
     }
 }

@@ -18,6 +18,8 @@ impl LocalService {
         ) {
             (Some(name), _) => Ok(name.to_owned()),
             (None, [only]) => Ok(only.clone()),
+            // Most of what people import are Kubernetes manifests.
+            (None, all) if all.iter().any(|name| name == "kubernetes") => Ok("kubernetes".into()),
             (None, all) => Err(Error::new(
                 ErrorKind::Usage,
                 "say which provider it is for, with `--provider`",

@@ -1,17 +1,24 @@
-//! The service account with which the head makes workers. It is the one that Ray's provider uses.
+//! The service accounts of the head, which makes workers with it, and of the workers.
 
 use raylift_sdk::http::Request;
 use raylift_sdk::{Cluster, Result};
 use serde_json::{Value, json};
 
 use super::{Wanted, What, Write, write};
+use crate::Gcp;
 use crate::api::{Api, Reply, items};
-use crate::{Gcp, config};
+use crate::config::{self, WorkerAccount};
 
-const ID: &str = "ray-autoscaler-sa-v1";
-pub(super) const USE_ANOTHER: &str =
-    "name an account that exists under `serviceAccounts` in the head's `node_config`";
-const ROLES: [&str; 4] = [
+/// Ray's provider uses the same one.
+const HEAD_ID: &str = "ray-autoscaler-sa-v1";
+const WORKER_ID: &str = "raylift-worker";
+const WORKER_ROLES: [&str; 3] = [
+    "roles/storage.objectUser",
+    "roles/logging.logWriter",
+    "roles/monitoring.metricWriter",
+];
+pub(crate) const USE_ANOTHER: &str = "name an account that exists under `serviceAccounts` in the head's `node_config`, and for workers in `provider.worker_service_account`";
+const HEAD_ROLES: [&str; 4] = [
     "roles/storage.objectAdmin",
     "roles/compute.admin",
     "roles/iam.serviceAccountUser",
@@ -21,7 +28,9 @@ const ROLES: [&str; 4] = [
 const POLICY_VERSION: u8 = 3;
 
 pub(crate) struct Account {
-    email: String,
+    id: &'static str,
+    purpose: &'static str,
+    pub(super) email: String,
     roles: Vec<&'static str>,
 }
 
@@ -66,16 +75,7 @@ pub(crate) fn add_member(
 }
 
 impl Account {
-    /// None where the file gives the head an account.
-    pub(super) fn wanted(cluster: &Cluster<Gcp>, api: &Api) -> Option<Self> {
-        let head = &cluster
-            .node_types
-            .get(config::head_type(cluster))?
-            .node_config;
-        let roles = ROLES
-            .into_iter()
-            .chain(config::has_tpus(cluster).then_some("roles/tpu.admin"))
-            .collect();
+    fn new(api: &Api, id: &'static str, purpose: &'static str, roles: Vec<&'static str>) -> Self {
         // An id with a domain, `example.com:lab`, is turned round in addresses.
         let domain = api
             .project
@@ -83,9 +83,42 @@ impl Account {
             .map_or(api.project.to_owned(), |(domain, name)| {
                 format!("{name}.{domain}")
             });
-        let email = format!("{ID}@{domain}.iam.gserviceaccount.com");
-        (!head.contains_key("serviceAccounts") && !head.contains_key("serviceAccount"))
-            .then_some(Self { email, roles })
+        Self {
+            id,
+            purpose,
+            email: format!("{id}@{domain}.iam.gserviceaccount.com"),
+            roles,
+        }
+    }
+
+    /// None where the file gives the head an account.
+    pub(super) fn of_head(cluster: &Cluster<Gcp>, api: &Api) -> Option<Self> {
+        let head = &cluster
+            .node_types
+            .get(config::head_type(cluster))?
+            .node_config;
+        let roles = HEAD_ROLES
+            .into_iter()
+            .chain(config::has_tpus(cluster).then_some("roles/tpu.admin"))
+            .collect();
+        (!config::has_account(head))
+            .then(|| Self::new(api, HEAD_ID, "The heads of Ray clusters", roles))
+    }
+
+    /// None unless the file asks raylift to make one.
+    pub(super) fn of_workers(cluster: &Cluster<Gcp>, api: &Api) -> Option<Self> {
+        matches!(
+            cluster.provider.worker_service_account,
+            Some(WorkerAccount::Made(true))
+        )
+        .then(|| {
+            Self::new(
+                api,
+                WORKER_ID,
+                "The workers of Ray clusters",
+                WORKER_ROLES.into(),
+            )
+        })
     }
 
     pub(super) fn get(&self, api: &Api) -> Request {
@@ -93,7 +126,7 @@ impl Account {
     }
 
     pub(super) fn create(&self, api: &Api) -> Wanted {
-        let body = json!({"accountId": ID, "serviceAccount": {"displayName": "The heads of Ray clusters"}});
+        let body = json!({"accountId": self.id, "serviceAccount": {"displayName": self.purpose}});
         write(
             What::Account,
             format!("create the service account `{}`", self.email),
@@ -116,7 +149,7 @@ impl Account {
             .json(&json!({"policy": policy}));
         write(
             What::Policy,
-            format!("give `{ID}` {}", added.join(", ")),
+            format!("give `{}` {}", self.id, added.join(", ")),
             request,
         )
         .filter(|_| !added.is_empty())
@@ -150,9 +183,9 @@ impl Account {
         };
         Ok(create.into_iter().chain(grant).collect())
     }
+}
 
-    /// The scope is wide, and the roles are what limit it.
-    pub(super) fn for_head(&self) -> Value {
-        json!({"serviceAccounts": [{"email": self.email, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}]})
-    }
+/// The `serviceAccounts` of a machine. The scope is wide, and the roles are what limit it.
+pub(crate) fn attached(email: &str) -> Value {
+    json!([{"email": email, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}])
 }

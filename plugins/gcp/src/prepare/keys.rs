@@ -4,14 +4,15 @@ use raylift_sdk::{Cluster, Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 use super::{Wanted, What, write};
+use crate::Gcp;
 use crate::api::{Api, items, text};
-use crate::{Gcp, config};
+use crate::config::{self, NodeConfig};
 
 pub(crate) struct Key {
     pub(super) name: String,
-    user: String,
+    pub(super) user: String,
     /// Its type and its material.
-    public: String,
+    pub(super) public: String,
 }
 
 /// An instance's metadata is a list of items, and a TPU's a mapping.
@@ -35,32 +36,29 @@ pub(super) fn may_trim(cluster: &Cluster<Gcp>) -> bool {
             .is_some_and(|value| value == "1")
 }
 
+fn own_metadata(node: &NodeConfig) -> &Value {
+    node.get("metadata").unwrap_or(&Value::Null)
+}
+
+/// `project` is the project's metadata, in which an organisation that requires OS Login turns it on.
+pub(super) fn uses_os_login(node: &NodeConfig, project: &Value) -> bool {
+    flag(own_metadata(node), "enable-oslogin").or(flag(project, "enable-oslogin")) == Some(true)
+}
+
 /// Fails where the machines would ignore the project's keys, and so never let anyone in.
 pub(super) fn check_logins(cluster: &Cluster<Gcp>, project: &Value) -> Result<()> {
-    for (name, node_type) in &cluster.node_types {
-        let own = node_type
-            .node_config
-            .get("metadata")
-            .unwrap_or(&Value::Null);
-        let (cause, hint) = if flag(own, "enable-oslogin").or(flag(project, "enable-oslogin"))
-            == Some(true)
-        {
-            let hint = "register a key with `gcloud compute os-login ssh-keys add`, and set `auth.ssh_private_key` to it and `auth.ssh_user` to the user name that the command prints; or, where that is allowed, set `enable-oslogin` to \"FALSE\" in each `node_config`'s `metadata`";
-            ("uses OS Login", hint)
-        } else if flag(own, "block-project-ssh-keys") == Some(true) {
-            (
-                "has `block-project-ssh-keys`",
-                "give `auth.ssh_private_key`, and its public half as `ssh-keys` in that `metadata`",
-            )
-        } else {
-            continue;
-        };
-        let message = format!(
-            "`{name}` {cause}, so its machines ignore the SSH keys in the project's metadata"
-        );
-        return Err(Error::new(ErrorKind::InvalidConfig, message).hint(hint));
+    let blocks = |node: &NodeConfig| {
+        flag(own_metadata(node), "block-project-ssh-keys") == Some(true)
+            && !uses_os_login(node, project)
+    };
+    match cluster.node_types.iter().find(|(_, node_type)| blocks(&node_type.node_config)) {
+        None => Ok(()),
+        Some((name, _)) => Err(Error::new(
+            ErrorKind::InvalidConfig,
+            format!("`{name}` has `block-project-ssh-keys`, so its machines ignore the SSH keys in the project's metadata"),
+        )
+        .hint("give `auth.ssh_private_key`, and its public half as `ssh-keys` in that `metadata`")),
     }
-    Ok(())
 }
 
 /// Whether a key in a machine's own metadata works for every node type. OS Login ignores it, and
@@ -71,9 +69,8 @@ pub(super) fn can_install_controller_key(cluster: &Cluster<Gcp>, project: &Value
         .values()
         .map(|node_type| &node_type.node_config)
         .all(|node| {
-            let own = node.get("metadata").unwrap_or(&Value::Null);
-            flag(own, "enable-oslogin").or(flag(project, "enable-oslogin")) != Some(true)
-                && (own.is_object() || !node.contains_key("sourceInstanceTemplate"))
+            !uses_os_login(node, project)
+                && (own_metadata(node).is_object() || !node.contains_key("sourceInstanceTemplate"))
         })
 }
 

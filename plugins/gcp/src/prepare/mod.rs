@@ -1,9 +1,11 @@
-//! The shared things that a cluster needs: the project, the head's service account, the SSH key and
+//! The shared things that a cluster needs: the project, the service accounts, the SSH key and
 //! the subnet. Each call reads them all at once, and then makes all that it can of what is missing.
 
 pub(crate) mod iam;
 pub(crate) mod keys;
 pub(crate) mod node_types;
+mod os_login;
+pub(crate) mod subnet;
 
 use raylift_sdk::http::Request;
 use raylift_sdk::{Cluster, Error, ErrorKind, Level, Prepared, Result, Step};
@@ -13,7 +15,12 @@ use serde_json::{Value, json};
 use self::iam::Account;
 use self::keys::Key;
 use crate::api::{Api, Failure, Operation, Reply, items, pending, text};
-use crate::{Gcp, config, inventory};
+use crate::config::WorkerAccount;
+use crate::failure::Cause;
+use crate::{Gcp, config, images, inventory};
+
+/// Google says that a new role mostly works within two minutes, and may take seven or more.
+const ROLE_WORKS_WITHIN_S: u64 = 8 * 60;
 
 /// What earlier calls have done.
 #[derive(Default, Serialize, Deserialize)]
@@ -26,6 +33,8 @@ struct State {
     must_trim: bool,
     /// The user may not edit the policy, so it stays as it is.
     policy_refused: bool,
+    /// When the roles that were just granted should all work, in Unix time.
+    permissions_due_s: Option<u64>,
 }
 
 /// A change that is to be made.
@@ -89,6 +98,9 @@ impl State {
         outcome: Result<(), Failure>,
     ) -> Result<()> {
         let Err(failure) = outcome else {
+            if write.what == What::Policy {
+                self.permissions_due_s = Some(cluster.host.now_ms() / 1000 + ROLE_WORKS_WITHIN_S);
+            }
             self.changes
                 .extend((!self.changes.contains(&write.words)).then_some(write.words));
             return Ok(());
@@ -109,6 +121,7 @@ impl State {
             })
         };
         match (write.what, failure.status) {
+            _ if failure.cause == Cause::OrganisationPolicy => cannot(""),
             (What::Project, 409) => {
                 cannot("the id is taken, by a project to which you have no access")
             }
@@ -174,6 +187,30 @@ fn warn_of_old_limits(cluster: &Cluster<Gcp>, page: &Value) {
     }
 }
 
+/// Registers the key with OS Login where a node type uses that. Returns the user that it assigns, and
+/// whether another type needs the key in the project's metadata.
+fn log_in(
+    api: &Api,
+    cluster: &Cluster<Gcp>,
+    key: &Key,
+    metadata: &Value,
+    read_only: bool,
+    changes: &mut Vec<String>,
+) -> Result<(Option<String>, bool)> {
+    keys::check_logins(cluster, metadata)?;
+    let uses: Vec<_> = cluster
+        .node_types
+        .values()
+        .map(|node_type| keys::uses_os_login(&node_type.node_config, metadata))
+        .collect();
+    if !uses.contains(&true) {
+        return Ok((None, true));
+    }
+    let login = os_login::register(api, &key.public, read_only)?;
+    changes.extend(login.change.filter(|change| !changes.contains(change)));
+    Ok((login.user, uses.contains(&false)))
+}
+
 pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Prepared>> {
     let api = Api::of(cluster)?;
     let mut state = cluster
@@ -182,19 +219,24 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
         .map(State::deserialize)
         .transpose()?
         .unwrap_or_default();
-    let (account, key, zone) = (
-        Account::wanted(cluster, &api),
+    let (head, workers) = (
+        Account::of_head(cluster, &api),
+        Account::of_workers(cluster, &api),
+    );
+    let (mut key, zone) = (
         Key::wanted(cluster, &api)?,
         &cluster.provider.availability_zone,
     );
-    let subnets = api.compute("GET", &["regions", config::region_of(zone), "subnetworks"]);
+    let subnets = subnet::first_request(&api, cluster);
     let [
         operation,
         record,
         compute,
-        existing,
+        of_head,
+        of_workers,
         policy,
         first_subnets,
+        retired_image,
         instances,
     ] = api.some([
         state
@@ -203,9 +245,13 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
             .map(|(operation, _)| operation.poll()),
         Some(api.manager("GET", &["projects", api.project])),
         Some(api.compute("GET", &[])),
-        account.as_ref().map(|account| account.get(&api)),
-        account.as_ref().map(|_| iam::get_policy(&api)),
-        node_types::needs_subnet(cluster).then(|| subnets.clone()),
+        head.as_ref().map(|account| account.get(&api)),
+        workers.as_ref().map(|account| account.get(&api)),
+        head.as_ref()
+            .or(workers.as_ref())
+            .map(|_| iam::get_policy(&api)),
+        subnets.clone(),
+        images::get_retired(&api, cluster),
         (!read_only && state.round == 0)
             .then(|| inventory::instance_list(&api, zone, &cluster.name, false)),
     ]);
@@ -232,12 +278,17 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
     let installs_controller_key = compute.as_ref().is_ok_and(|project| {
         keys::can_install_controller_key(cluster, &project["commonInstanceMetadata"])
     });
-    let mut writes = Vec::new();
+    let uses_os_login = compute.as_ref().is_ok_and(|project| {
+        let mut types = cluster.node_types.values();
+        types.any(|node_type| {
+            keys::uses_os_login(&node_type.node_config, &project["commonInstanceMetadata"])
+        })
+    });
+    let (mut writes, mut ssh_user) = (Vec::from_iter(new_project.clone()), None);
     if new_project.is_some() && read_only {
-        writes.extend(new_project.clone());
+        let accounts = head.iter().chain(&workers);
         writes.extend(
-            account
-                .iter()
+            accounts
                 .flat_map(|account| [account.create(&api), account.grant(&api, json!({}))])
                 .flatten(),
         );
@@ -245,26 +296,29 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
             key.as_ref()
                 .and_then(|key| key.add(&api, &Value::Null, false)),
         );
-    } else if new_project.is_some() {
-        writes.extend(new_project.clone());
-    } else {
-        if let (Some(account), Some(existing), Some(policy), false) =
-            (&account, existing, policy, state.policy_refused)
-        {
-            writes.extend(account.missing(&api, existing, policy, read_only)?);
+    } else if new_project.is_none() {
+        let accounts = [head.as_ref().zip(of_head), workers.as_ref().zip(of_workers)];
+        if let Some(policy) = policy.filter(|_| !state.policy_refused) {
+            // Of two changes to the policy one is refused, and made again in the next round.
+            for (account, existing) in accounts.into_iter().flatten() {
+                writes.extend(account.missing(&api, existing, policy.clone(), read_only)?);
+            }
         }
-        if let Some(key) = &key {
-            let metadata = &compute?["commonInstanceMetadata"];
-            keys::check_logins(cluster, metadata)?;
-            writes.extend(
-                key.add(&api, metadata, state.must_trim)
-                    .filter(|_| busy_with.is_none() && just_done.is_none()),
-            );
+        if let Some(key) = &mut key {
+            let (metadata, needs_metadata);
+            metadata = compute?["commonInstanceMetadata"].take();
+            (ssh_user, needs_metadata) =
+                log_in(&api, cluster, key, &metadata, read_only, &mut state.changes)?;
+            key.user = ssh_user.clone().unwrap_or(key.user.clone());
+            let is_due = needs_metadata && busy_with.is_none() && just_done.is_none();
+            writes.extend(key.add(&api, &metadata, state.must_trim).filter(|_| is_due));
         }
     }
 
     if read_only {
-        state.changes = writes.into_iter().map(|(write, _)| write.words).collect();
+        state
+            .changes
+            .extend(writes.into_iter().map(|(write, _)| write.words));
     } else {
         let (writes, requests): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
         let mut again = false;
@@ -286,10 +340,21 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
             );
         }
     }
-    let subnet = first_subnets
+    let subnet = (subnets.zip(first_subnets))
         .filter(|_| new_project.is_none())
-        .map(|first| node_types::subnet(&api, cluster, subnets, first?))
+        .map(|(request, reply)| subnet::choose(&api, cluster, request, reply?))
         .transpose()?;
+    let replaces_image = match retired_image {
+        Some(Err(failure)) if failure.may_pass() => return Err(failure.into()),
+        reply => reply.is_some_and(|reply| reply.is_err_and(|failure| failure.status == 404)),
+    };
+    if replaces_image {
+        images::warn_of_replacement(&api);
+    }
+    let worker_account = match &cluster.provider.worker_service_account {
+        Some(WorkerAccount::Named(email)) => Some(email.clone()),
+        _ => workers.map(|account| account.email),
+    };
     let fallbacks: Vec<_> = (cluster.node_types.iter())
         .filter(|(_, of_type)| crate::config::falls_back(cluster, &of_type.node_config))
         .map(|(name, _)| name)
@@ -300,13 +365,23 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
             subnet.as_ref().map(|subnet| subnet.link.as_str()),
         ),
         data: json!({
+            "checks_on_head": subnet.as_ref().is_some_and(|subnet| subnet.project(&api) != api.project),
             "subnet": subnet,
+            "ssh_user": ssh_user,
+            "uses_os_login": uses_os_login,
+            "replaces_image": replaces_image,
+            "needs_python": replaces_image,
+            "head_account": head.as_ref().map(|account| &account.email),
+            "worker_account": worker_account,
+            "permissions_due_s": state.permissions_due_s,
+            // An autoscaler that was set up while the image still existed could no longer create a worker.
+            "revision": replaces_image.then_some("without the retired image"),
             "installs_controller_key": installs_controller_key,
             "on_demand_fallbacks": fallbacks,
             "head_cannot_stop": crate::config::head_cannot_stop(cluster),
         }),
-        head_node_config: account
-            .map(|account| account.for_head())
+        head_node_config: head
+            .map(|account| json!({"serviceAccounts": iam::attached(&account.email)}))
             .unwrap_or_default(),
         account: cluster.host.credential("google")?.account,
         ssh_key: key.map(|key| key.name),

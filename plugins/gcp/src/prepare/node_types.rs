@@ -1,82 +1,13 @@
 //! What the plugin adds to each node type: its network, its zones and its accelerators.
 
-use raylift_sdk::http::Request;
-use raylift_sdk::{Cluster, Error, ErrorKind, Level, Result};
+use raylift_sdk::Cluster;
 use serde_json::{Value, json};
 
+use super::subnet::has_network;
 use crate::Gcp;
-use crate::api::{Api, items, last_part, text};
-use crate::config::ON_DEMAND;
-use crate::config::{self, NodeConfig};
-use crate::private::ChosenSubnet;
+use crate::api::{items, last_part, text};
+use crate::config::{self, NodeConfig, ON_DEMAND};
 use crate::tpu::Slice;
-
-/// A template has a network of its own.
-fn has_network(node: &NodeConfig) -> bool {
-    let keys: &[&str] = if config::is_tpu(node) {
-        &["networkConfig", "networkConfigs"]
-    } else {
-        &["networkInterfaces", "sourceInstanceTemplate"]
-    };
-    keys.iter().any(|key| node.contains_key(*key))
-}
-
-pub(super) fn needs_subnet(cluster: &Cluster<Gcp>) -> bool {
-    !cluster
-        .node_types
-        .values()
-        .all(|node_type| has_network(&node_type.node_config))
-}
-
-/// The default network's, or else the first that machines can use. `first` is the first page of `list`.
-pub(super) fn subnet(
-    api: &Api,
-    cluster: &Cluster<Gcp>,
-    list: Request,
-    first: Value,
-) -> Result<ChosenSubnet> {
-    let more = Some(text(&first["nextPageToken"])).filter(|token| !token.is_empty());
-    let mut pages = more.map_or(Ok(Vec::new()), |_| api.lists(&[list]).remove(0))?;
-    pages.push(first);
-    let usable = pages.iter().flat_map(|page| items(&page["items"]));
-    let usable: Vec<_> = usable
-        .filter(|subnet| {
-            matches!(
-                text(&subnet["purpose"]),
-                "" | "PRIVATE" | "PRIVATE_RFC_1918"
-            )
-        })
-        .collect();
-    let hint =
-        "give `networkInterfaces` for each instance type, and `networkConfig` for each TPU type";
-    let chosen = usable
-        .iter()
-        .find(|subnet| last_part(&subnet["network"]) == "default")
-        .or(usable.first());
-    let chosen = chosen.ok_or_else(|| {
-        Error::new(
-            ErrorKind::InvalidConfig,
-            "the project has no subnet in this region",
-        )
-        .hint(hint)
-    })?;
-    if last_part(&chosen["network"]) != "default" {
-        let name = text(&chosen["name"]);
-        api.host.log(
-            Level::Warning,
-            &format!("there is no default network here, so the subnet `{name}` is used; to choose, {hint}"),
-        );
-    }
-    let node_types = cluster
-        .node_types
-        .iter()
-        .filter(|(_, node_type)| !has_network(&node_type.node_config));
-    Ok(ChosenSubnet {
-        link: text(&chosen["selfLink"]).to_owned(),
-        network: last_part(&chosen["network"]).to_owned(),
-        node_types: node_types.map(|(name, _)| name.clone()).collect(),
-    })
-}
 
 /// Those that are attached, or that come with the machine type.
 pub(crate) fn gpus(node: &NodeConfig) -> u64 {
@@ -104,7 +35,10 @@ pub(crate) fn gpus(node: &NodeConfig) -> u64 {
         ["g2", _, "24"] => 2,
         ["g2", _, "48"] => 4,
         ["g2", _, "96"] => 8,
-        ["g2", ..] => 1,
+        ["g2", ..] | ["g4", _, "48"] => 1,
+        ["g4", _, "96"] => 2,
+        ["g4", _, "192"] => 4,
+        ["g4", _, "384"] => 8,
         _ => 0,
     };
     attached.max(built_in)

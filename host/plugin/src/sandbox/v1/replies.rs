@@ -371,13 +371,22 @@ impl Reader<'_> {
     fn check(&self, host: &Host) -> Result<()> {
         let (address, node_env): (_, Vec<_>) = match &host.access {
             Access::Ssh { address, .. } => (Some(address), Vec::new()),
-            Access::Carried(carried) if !is_user_name(&carried.user) => {
+            Access::Carried(carried) if !ssh::is_user_name(&carried.user) => {
                 return Err(self.invalid("user", &carried.user));
             }
             Access::Carried(carried) if carried.command.contains('\0') => {
                 return Err(self.invalid("command", &carried.command));
             }
             Access::Carried(carried) => (Some(&carried.name), Vec::new()),
+            Access::Iap(target) => {
+                // These go into a command in the output of `ssh-config`.
+                let is_plain = |c: char| c.is_ascii_alphanumeric() || "-.:".contains(c);
+                let names = [&target.project, &target.zone, &target.instance];
+                if let Some(name) = names.iter().find(|name| !name.chars().all(is_plain)) {
+                    return Err(self.invalid("name", name));
+                }
+                (Some(&target.instance), Vec::new())
+            }
             Access::Local { tree, .. } if !process::is_tree_name(tree) => {
                 return Err(self.invalid("tree", tree));
             }
@@ -439,6 +448,12 @@ impl Reader<'_> {
                 }
                 Access::Carried(carried)
             }
+            (machines::Access::Other(other), Reach::Ssh)
+                if let Ok(target) = serde_json::from_value(self.json(&other)?["iap"].take()) =>
+            {
+                grants.permit_ssh(None).map_err(denied)?;
+                Access::Iap(target)
+            }
             (machines::Access::None | machines::Access::Other(_), _) => Access::None,
             _ => {
                 return Err(fault(
@@ -458,10 +473,4 @@ impl Reader<'_> {
             access,
         })
     }
-}
-
-/// ssh may put it into a command of the user's own ssh config.
-fn is_user_name(name: &str) -> bool {
-    let is_plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
-    !name.is_empty() && !name.starts_with('-') && name.chars().all(is_plain)
 }
