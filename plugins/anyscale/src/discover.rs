@@ -9,7 +9,7 @@ use crate::api::{Api, essence};
 use crate::config::Config;
 use crate::place::{self, Project};
 use crate::session::{self, Named, Phase, Session};
-use crate::workspace::{self, MARK, Workspace};
+use crate::workspace::{self, Workspace};
 
 /// raylift's workspaces, in one project or cloud, or in all that the user can see.
 pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
@@ -43,9 +43,7 @@ pub(crate) fn clusters(host: &dyn Host, section: &Value) -> Result<Vec<Found>> {
     };
 
     let (mut all, mut places) = (Vec::new(), BTreeMap::new());
-    for workspace in api.all::<Workspace>(
-        within(workspace::LIST).query("tag_filter", format!("{}:{}", MARK.0, MARK.1)),
-    )? {
+    for workspace in api.all::<Workspace>(workspace::only_own(within(workspace::LIST)))? {
         if !places.contains_key(&workspace.project_id) {
             let project: Project =
                 api.one(api.get("/api/v2/projects/{}", &[&workspace.project_id]))?;

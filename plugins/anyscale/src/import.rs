@@ -189,6 +189,9 @@ pub(crate) fn from_file(objects: Vec<Value>) -> Result<Imported> {
             "containerfile: put the text of `{path}` in `provider.containerfile`"
         ));
     }
+    if typed["image_uri"].is_null() && typed["containerfile"].is_null() {
+        skipped.push("the default image: a new workspace needs `image_uri`, or `python_version` and `ray_version`".into());
+    }
     file.finish(&mut skipped);
     Ok(Imported {
         config: json!({"cluster_name": name, "provider": essence(&provider)}),

@@ -21,6 +21,8 @@ pub(crate) struct Resume {
     pub(crate) wanted_ids: Option<(String, Option<String>)>,
     /// The cluster that was told to start, and how it looked then.
     pub(crate) started: Option<(String, String)>,
+    /// The id of the cluster that was told to stop.
+    stopping: Option<String>,
     wait_ms: u32,
 }
 
@@ -118,16 +120,20 @@ pub(crate) fn go_on_stopping(
     Ok(resume.pending("Anyscale is ending the cluster's nodes".into()))
 }
 
-/// Does `then` once the cluster has no nodes.
+/// Does `then` once the cluster has no nodes. Another that takes its name meanwhile is left alone.
 fn once_stopped(cluster: &Cluster, then: impl Fn(&Api, &Target) -> Result<()>) -> Result<Step<()>> {
-    let ((api, target), is_first) = (find(cluster)?, cluster.resume.is_none());
-    match target {
-        None => Ok(Step::Done(())),
-        Some(target) if target.session.phase() == Phase::Stopped && !is_first => {
-            then(&api, &target).map(Step::Done)
-        }
-        Some(target) => go_on_stopping(&api, &target.session, is_first, Resume::of(cluster)?),
+    let ((api, target), mut resume) = (find(cluster)?, Resume::of(cluster)?);
+    let earlier = resume.stopping.take();
+    let Some(target) =
+        target.filter(|target| earlier.as_ref().is_none_or(|id| *id == target.session.id))
+    else {
+        return Ok(Step::Done(()));
+    };
+    if target.session.phase() == Phase::Stopped && earlier.is_some() {
+        return then(&api, &target).map(Step::Done);
     }
+    resume.stopping = Some(target.session.id.clone());
+    go_on_stopping(&api, &target.session, earlier.is_none(), resume)
 }
 
 pub(crate) fn stop(cluster: &Cluster) -> Result<Step<()>> {

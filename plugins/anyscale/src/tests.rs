@@ -99,7 +99,7 @@ fn a_state_that_is_new_to_the_plugin_is_unknown_and_left_alone() {
     let host = FakeHost::default();
     let workspace = |name| json!({"id": "w", "name": name, "project_id": "p", "creator_email": "a", "cluster_id": "s"});
     let session = json!({"id": "s", "name": "s", "state": "Hibernating", "creator": {"email": "a"}, "cloud": {"id": "c", "name": "c"}});
-    let list = "experimental_workspaces/?name=test&project_id=p&count=50";
+    let list = "experimental_workspaces/?name=test&project_id=p&tag_filter=raylift%3Atrue&count=50";
     for (path, reply) in [
         (
             list,

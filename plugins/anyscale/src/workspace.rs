@@ -1,5 +1,6 @@
 //! Finding a workspace by its name, with the cluster that it runs on.
 
+use raylift_sdk::http::Request;
 use raylift_sdk::{Error, ErrorKind, Result, Tags, tag};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -28,16 +29,13 @@ pub(crate) struct Workspace {
 pub(crate) struct Target {
     /// None for a cluster that raylift 0.1 made, which belongs to no workspace.
     pub(crate) workspace_id: Option<String>,
+    is_foreign: bool,
     pub(crate) session: Session,
 }
 
 impl Workspace {
-    fn find(api: &Api, project_id: &str, name: &str) -> Result<Option<Self>> {
-        let mut found: Vec<Self> = api.all(
-            api.get(LIST, &[])
-                .query("name", name)
-                .query("project_id", project_id),
-        )?;
+    fn find(api: &Api, list: Request, name: &str) -> Result<Option<Self>> {
+        let mut found: Vec<Self> = api.all(list)?;
         found.retain(|workspace| workspace.name == name);
         match &found[..] {
             [first, second, ..] => Err(Error::new(
@@ -65,18 +63,31 @@ impl Workspace {
 }
 
 impl Target {
+    /// What raylift has made comes before another's workspace of the same name.
     pub(crate) fn find(api: &Api, project_id: &str, name: &str) -> Result<Option<Self>> {
-        let (workspace_id, session) = match Workspace::find(api, project_id, name)? {
-            Some(workspace) => (
-                Some(workspace.id),
-                Session::get(api, &workspace.cluster_id)?,
-            ),
-            None => (None, Session::find_bare(api, project_id, name)?),
+        let named = api
+            .get(LIST, &[])
+            .query("name", name)
+            .query("project_id", project_id);
+        let of = |workspace: Workspace, is_foreign| {
+            let session = Session::get(api, &workspace.cluster_id)?;
+            Ok(session.map(|session| Self {
+                workspace_id: Some(workspace.id),
+                is_foreign,
+                session,
+            }))
         };
-        Ok(session.map(|session| Self {
-            workspace_id,
-            session,
-        }))
+        if let Some(own) = Workspace::find(api, only_own(named.clone()), name)? {
+            return of(own, false);
+        }
+        if let Some(session) = Session::find_bare(api, project_id, name)? {
+            return Ok(Some(Self {
+                workspace_id: None,
+                is_foreign: false,
+                session,
+            }));
+        }
+        Workspace::find(api, named, name)?.map_or(Ok(None), |foreign| of(foreign, true))
     }
 
     pub(crate) fn link(&self, place: &Place) -> Option<String> {
@@ -90,6 +101,11 @@ impl Target {
         let Some(id) = &self.workspace_id else {
             return Ok(tags);
         };
+        tags.insert(tag::HOLDS_FILES.into(), "true".into());
+        if self.is_foreign {
+            tags.insert(tag::FOREIGN.into(), "true".into());
+            return Ok(tags);
+        }
         let request = api
             .get("/api/v2/tags/resource", &[])
             .query("resource_type", "workspace");
@@ -102,25 +118,25 @@ impl Target {
                 ))
             })
             .collect();
-        if stored.contains_key(MARK.0) {
-            // The stored creator is a tenant of a server, or else this address in a label's letters.
-            let letters = |text: &str| {
-                text.to_lowercase()
-                    .replace(|c: char| !c.is_alphanumeric(), "")
-            };
-            let is_new = |(key, value): &(String, String)| {
-                key != tag::CREATOR || !letters(value).starts_with(&letters(email))
-            };
-            tags.extend(
-                stored
-                    .into_iter()
-                    .filter(|(key, _)| key.starts_with("raylift-"))
-                    .filter(is_new),
-            );
-        } else {
-            tags.insert(tag::FOREIGN.into(), "true".into());
-        }
-        tags.insert(tag::HOLDS_FILES.into(), "true".into());
+        // The stored creator is a tenant of a server, or else this address in a label's letters.
+        let letters = |text: &str| {
+            text.to_lowercase()
+                .replace(|c: char| !c.is_alphanumeric(), "")
+        };
+        let is_new = |(key, value): &(String, String)| {
+            key != tag::CREATOR || !letters(value).starts_with(&letters(email))
+        };
+        tags.extend(
+            stored
+                .into_iter()
+                .filter(|(key, _)| key.starts_with("raylift-"))
+                .filter(is_new),
+        );
         Ok(tags)
     }
+}
+
+/// Narrows a list of workspaces to those that raylift has made.
+pub(crate) fn only_own(list: Request) -> Request {
+    list.query("tag_filter", format!("{}:{}", MARK.0, MARK.1))
 }

@@ -41,7 +41,7 @@ fn a_workspace_that_raylift_did_not_make_is_changed_only_with_adopt() {
 
         arrange(&anyscale, "c", "kuberay");
         user.run("status c.yaml").says("runs on KubeRay");
-        arrange(&anyscale, "c", "own");
+        (0..2).for_each(|_| arrange(&anyscale, "c", "own"));
         user.run("down c.yaml -y --adopt")
             .exits(1)
             .says("has 2 workspaces `c`");
@@ -54,6 +54,7 @@ fn a_cluster_of_the_first_release_is_found_left_running_and_removed() {
     test(QUICK, || {
         let (anyscale, user) = start();
         for (name, kind) in [
+            ("c", "foreign"),
             ("c", "bare"),
             ("mine", "own"),
             ("theirs", "foreign"),
@@ -77,7 +78,7 @@ fn a_cluster_of_the_first_release_is_found_left_running_and_removed() {
         );
         user.run("down c -y").ok().never_says("files");
         assert_eq!(actions(&anyscale), "terminate delete");
-        assert_eq!(anyscale.state()["clusters"].as_array().unwrap().len(), 3);
+        assert_eq!(anyscale.state()["clusters"].as_array().unwrap().len(), 4);
     });
 }
 
@@ -110,4 +111,31 @@ fn an_image_or_a_containerfile_is_registered_once_and_not_by_a_plan() {
             .exits(2)
             .says("keep one");
     });
+}
+
+#[test]
+fn a_workspace_that_takes_the_name_while_down_asks_is_left_alone() {
+    test(
+        &[QUICK, &[raylift_rig::Need::Program("script")]].concat(),
+        || {
+            let (anyscale, user) = start();
+            arrange(&anyscale, "c", "own");
+            let answer = "until [ -e answer ]; do sleep 0.05; done; echo y";
+            std::thread::scope(|scope| {
+                let down = scope.spawn(|| {
+                    user.sh(&format!(
+                        "({answer}) | script -qefc 'raylift down c.yaml' screen"
+                    ))
+                });
+                raylift_rig::until("it asks", || {
+                    user.sh("grep -qs 'and delete its files' screen").status == Some(0)
+                });
+                anyscale.ask("reset", json!({}));
+                arrange(&anyscale, "c", "foreign");
+                user.write("answer", "");
+                down.join().unwrap().exits(1).says("has been replaced");
+            });
+            assert_eq!(actions(&anyscale), "");
+        },
+    );
 }

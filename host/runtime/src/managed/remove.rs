@@ -69,11 +69,34 @@ async fn may_end(
             [],
         ),
     )
-    .await
-    .map(|()| true)
+    .await?;
+    // While the question was open, another cluster may have taken the name.
+    if confirm.is_some() {
+        let now = cluster.location.provider.observe_again().await?;
+        if now.exists() && identity(&now) != identity(seen) {
+            let message = format!(
+                "cluster `{}` has been replaced since the plan was shown",
+                cluster.name()
+            );
+            return Err(Error::conflict(message, "run the command again"));
+        }
+    }
+    Ok(true)
+}
+
+fn identity(seen: &Observation) -> [Option<&String>; 2] {
+    [tags::CREATOR, tags::FOREIGN].map(|key| seen.tags.get(key))
 }
 
 pub(crate) async fn until_state(cluster: &ManagedCluster, wanted: ClusterState) -> Result<()> {
+    until_state_or(cluster, wanted, |_| false).await
+}
+
+async fn until_state_or(
+    cluster: &ManagedCluster,
+    wanted: ClusterState,
+    is_another: impl Fn(&Observation) -> bool,
+) -> Result<()> {
     let mut poller = Poller::new(
         &cluster.reporter,
         cluster.config(),
@@ -82,7 +105,7 @@ pub(crate) async fn until_state(cluster: &ManagedCluster, wanted: ClusterState) 
     loop {
         let seen = cluster.location.provider.observe_again().await?;
         // A stopped one may still have nodes on their way out.
-        if !seen.exists() || (seen.state == wanted && seen.nodes.is_empty()) {
+        if !seen.exists() || is_another(&seen) || (seen.state == wanted && seen.nodes.is_empty()) {
             return Ok(());
         }
         poller.rest(seen.state, seen.reason.as_deref()).await?;
@@ -160,7 +183,11 @@ async fn remove_whole(
     if goes_on {
         let gone = async {
             cluster.location.provider.delete().await?;
-            until_state(&cluster, ClusterState::Absent).await
+            let is_foreign = |seen: &Observation| seen.tags.contains_key(tags::FOREIGN);
+            until_state_or(&cluster, ClusterState::Absent, |now| {
+                is_foreign(now) && !is_foreign(&seen)
+            })
+            .await
         };
         gone.await.map_err(|error| error.may_be_running())?;
         // The record may be of another cluster of this name, which is still in its own place.

@@ -59,7 +59,7 @@ impl Waits {
 pub(super) async fn with_likely_causes(cluster: &Cluster, error: Error) -> Error {
     let checks = cluster.location.provider.checks().await;
     let causes = (checks.into_iter().flatten())
-        .filter(|check| check.verdict == Verdict::Error)
+        .filter(|check| check.verdict != Verdict::Ok && check.subject.contains("SSH"))
         .map(|check| {
             let fix = check
                 .hint

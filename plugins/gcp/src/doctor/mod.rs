@@ -6,11 +6,11 @@ mod quota;
 
 use std::collections::BTreeSet;
 
-use raylift_sdk::{Check, Cluster, Error, ErrorKind, Result};
+use raylift_sdk::{Check, Cluster, Error, ErrorKind, Result, tag};
 
 use crate::api::{Api, Failure, last_part, text};
 use crate::private::ChosenSubnet;
-use crate::{Gcp, config, images};
+use crate::{Gcp, config, images, inventory, private};
 
 fn problem(message: String, hint: String) -> Result<String> {
     Err(Error::new(ErrorKind::InvalidConfig, message).hint(hint))
@@ -110,8 +110,10 @@ pub(crate) fn checks(cluster: &Cluster<Gcp>) -> Result<Vec<Check>> {
     if cluster.on_head {
         return Ok(shared);
     }
+    let existing = inventory::list(cluster, false).unwrap_or_default();
+    let id = existing.iter().find_map(|one| one.label(tag::CLUSTER_ID));
     let nat = ChosenSubnet::of(cluster)
-        .filter(|_| cluster.provider.is_private())
+        .filter(|_| private::is_private(cluster, &existing, id.as_ref()))
         .map(|subnet| {
             let found = subnet.require_nat(&api, cluster);
             Check::new(
@@ -120,10 +122,10 @@ pub(crate) fn checks(cluster: &Cluster<Gcp>) -> Result<Vec<Check>> {
             )
         });
     Ok([
-        vec![permissions::in_project(&api, cluster)],
+        permissions::in_project(&api, cluster),
         shared,
         apis(&api, cluster),
-        quota::checks(&api, cluster),
+        quota::checks(&api, cluster, &existing),
         boot_images(&api, cluster),
         firewall::checks(&api, cluster, &subnets),
         Vec::from_iter(nat),

@@ -32,7 +32,7 @@ fn missing<'a>(api: &Api, test: Request, wanted: &[&'a str]) -> Result<Vec<&'a s
     Ok(wanted.iter().copied().filter(is_missing).collect())
 }
 
-pub(super) fn in_project(api: &Api, cluster: &Cluster<Gcp>) -> Check {
+pub(super) fn in_project(api: &Api, cluster: &Cluster<Gcp>) -> Vec<Check> {
     let mut wanted = vec![
         ("compute.instances.create", INSTANCE_ADMIN),
         ("compute.instances.delete", INSTANCE_ADMIN),
@@ -49,18 +49,35 @@ pub(super) fn in_project(api: &Api, cluster: &Cluster<Gcp>) -> Check {
         wanted
             .extend(["tpu.nodes.create", "tpu.nodes.delete"].map(|name| (name, "roles/tpu.admin")));
     }
-    if cluster.provider.use_iap {
-        wanted.push((
-            "iap.tunnelInstances.accessViaIAP",
-            "roles/iap.tunnelResourceAccessor",
-        ));
-    }
-    if cluster.data["uses_os_login"] == true {
-        wanted.push((
-            "compute.instances.osAdminLogin",
-            "roles/compute.osAdminLogin",
-        ));
-    }
+    let for_ssh = [
+        (
+            cluster.provider.use_iap,
+            (
+                "iap.tunnelInstances.accessViaIAP",
+                "roles/iap.tunnelResourceAccessor",
+            ),
+        ),
+        (
+            cluster.data["uses_os_login"] == true,
+            (
+                "compute.instances.osAdminLogin",
+                "roles/compute.osAdminLogin",
+            ),
+        ),
+    ];
+    let for_ssh = for_ssh
+        .into_iter()
+        .filter_map(|(is_needed, one)| is_needed.then_some(one))
+        .collect();
+    let groups = [("permissions", wanted), ("permissions for SSH", for_ssh)].into_iter();
+    groups
+        .filter(|(_, wanted)| !wanted.is_empty())
+        .map(|(subject, wanted)| check(api, subject, &wanted))
+        .collect()
+}
+
+/// Each of `wanted` is a permission and a role that has it.
+fn check(api: &Api, subject: &str, wanted: &[(&str, &str)]) -> Check {
     let (project, names) = (
         api.project,
         Vec::from_iter(wanted.iter().map(|(name, _)| *name)),
@@ -72,12 +89,12 @@ pub(super) fn in_project(api: &Api, cluster: &Cluster<Gcp>) -> Check {
     let missing = match missing(api, test, &names) {
         Ok(missing) if missing.is_empty() => {
             return Check::new(
-                "permissions",
+                subject,
                 Ok(format!("you have the {} that this file needs", names.len())),
             );
         }
         Ok(missing) => missing,
-        Err(failure) => return unchecked("permissions", failure),
+        Err(failure) => return unchecked(subject, failure),
     };
     let roles = wanted
         .iter()
@@ -92,7 +109,7 @@ pub(super) fn in_project(api: &Api, cluster: &Cluster<Gcp>) -> Check {
     let commands: Vec<_> = BTreeSet::from_iter(roles).into_iter().map(grant).collect();
     let message = format!("you lack {} in the project", missing.join(", "));
     let check = Check::new(
-        "permissions",
+        subject,
         problem(
             message,
             format!("ask an owner to run {}", commands.join(" and ")),

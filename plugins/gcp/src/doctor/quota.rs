@@ -6,10 +6,11 @@ use raylift_sdk::{Check, Cluster, MachineState, tag};
 use serde_json::Value;
 
 use super::{problem, unchecked};
+use crate::Gcp;
 use crate::api::{Api, items, last_part, text};
 use crate::config::{self, NodeConfig};
 use crate::failure::Cause;
-use crate::{Gcp, inventory};
+use crate::inventory::Resource;
 
 struct Quota {
     limit: f64,
@@ -120,7 +121,7 @@ fn shortage(
     })
 }
 
-pub(super) fn checks(api: &Api, cluster: &Cluster<Gcp>) -> Vec<Check> {
+pub(super) fn checks(api: &Api, cluster: &Cluster<Gcp>, running: &[Resource]) -> Vec<Check> {
     let (provider, region) = (&cluster.provider, cluster.provider.region());
     let owners = api.all([
         api.compute("GET", &[]),
@@ -145,7 +146,6 @@ pub(super) fn checks(api: &Api, cluster: &Cluster<Gcp>) -> Vec<Check> {
         }
     }
 
-    let running = inventory::list(cluster, false).unwrap_or_default();
     let (mut checks, mut needs) = (Vec::new(), BTreeMap::<String, [f64; 2]>::new());
     for (name, node_type) in &cluster.node_types {
         let Some(typed) = node_type.node_config.get("machineType").map(last_part) else {
