@@ -107,8 +107,19 @@ pub enum Access {
         client_env: Variables,
     },
     Carried(Carried),
-    Iap(crate::streams::iap::IapTarget),
+    Iap(IapTarget),
     None,
+}
+
+/// An instance that is reached through Google's Identity-Aware Proxy.
+#[derive(Debug, Clone, Deserialize)]
+pub struct IapTarget {
+    /// The service's address, without a path.
+    pub url: String,
+    pub credential: String,
+    pub project: String,
+    pub zone: String,
+    pub instance: String,
 }
 
 /// An SSH server that is reached through the input and output of a command.

@@ -232,6 +232,7 @@ fn build(api: &Api, place: &Place, order: &Order<Snapshot>, resume: &Resume) -> 
         .any(|change| change.path.starts_with("environment"));
     match (&resume.build_id, own, &order.snapshot.environment) {
         (Some(id), ..) => Build::get(api, id),
+        (_, Some(own), Some(Wanted::Built(build))) if build.id == own.id => Ok(build.clone()),
         (_, Some(own), _) if keeps_own => Build::get(api, &own.id),
         (.., Some(Wanted::Built(build))) => Ok(build.clone()),
         (.., Some(Wanted::ToBuild(recipe))) => recipe.clone().build(api, place, &order.key),

@@ -8,7 +8,6 @@ use serde_json::{Map, Value, json};
 use crate::Cluster;
 use crate::api::{Api, Id, essence, not_found};
 use crate::config::{NameOr, numbered};
-use crate::place::Place;
 
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Compute {
@@ -151,15 +150,10 @@ fn as_written(cluster: &Cluster) -> Option<Value> {
 pub(crate) fn wanted(
     cluster: &Cluster,
     api: &Api,
-    place: &Place,
+    named_cloud: Option<&str>,
     cloud_id: &str,
 ) -> Result<Option<Compute>> {
     if let Some(NameOr::Name(typed)) = &cluster.provider.compute {
-        let named_cloud = cluster
-            .provider
-            .cloud
-            .as_ref()
-            .map(|_| place.cloud_id.as_str());
         return by_name(api, typed, named_cloud).map(Some);
     }
     Ok(described(cluster).map(|config| Compute::new(config, cloud_id)))

@@ -118,11 +118,6 @@ pub struct NodeConfig {
 }
 
 impl Config {
-    /// Whether the file says what is in the image, or where it is from, in place of naming a build.
-    pub(crate) fn describes_image(&self) -> bool {
-        crate::environment::Recipe::of(self).is_some() || crate::image::Image::of(self).is_some()
-    }
-
     /// As Anyscale counts it. None where the file is silent, or wrong.
     pub(crate) fn autosuspend(&self) -> Option<i64> {
         match &self.autosuspend_minutes {

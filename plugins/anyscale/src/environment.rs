@@ -65,6 +65,13 @@ impl Build {
         format!("{}:{}", self.application_template.name, self.revision)
     }
 
+    fn is_of(&self, image: &Image) -> bool {
+        let agrees = |wanted: &Option<String>, own| wanted.is_none() || wanted == own;
+        self.docker_image_name.as_ref() == Some(&image.image_uri)
+            && agrees(&image.ray_version, &self.ray_version)
+            && agrees(&image.registry_login_secret, &self.registry_login_secret)
+    }
+
     fn is_lost(&self) -> bool {
         ["failed", "pending_cancellation", "canceled"].contains(&self.status.as_str())
     }
@@ -322,7 +329,7 @@ impl Recipe {
 pub(crate) fn wanted(config: &Config, api: &Api, own: Option<&Build>) -> Result<Option<Wanted>> {
     if let Some(image) = Image::of(config) {
         return Ok(Some(
-            own.filter(|own| image.is(own))
+            own.filter(|own| own.is_of(&image))
                 .cloned()
                 .map_or(Wanted::Image(image), Wanted::Built),
         ));

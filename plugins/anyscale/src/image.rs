@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, essence};
 use crate::config::Config;
-use crate::environment::Build;
 
 /// How Anyscale names one of its own environments as an image.
 pub(crate) const OWN_PREFIX: &str = "anyscale/image/";
@@ -14,8 +13,8 @@ pub(crate) const OWN_PREFIX: &str = "anyscale/image/";
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Image {
     pub(crate) image_uri: String,
-    ray_version: Option<String>,
-    registry_login_secret: Option<String>,
+    pub(crate) ray_version: Option<String>,
+    pub(crate) registry_login_secret: Option<String>,
 }
 
 /// Anyscale on Azure keeps images by cloud, and elsewhere takes no cloud for them.
@@ -36,15 +35,12 @@ impl Image {
         })
     }
 
-    pub(crate) fn is(&self, build: &Build) -> bool {
-        let agrees = |wanted: &Option<String>, own| wanted.is_none() || wanted == own;
-        build.docker_image_name.as_ref() == Some(&self.image_uri)
-            && agrees(&self.ray_version, &build.ray_version)
-            && agrees(&self.registry_login_secret, &build.registry_login_secret)
-    }
-
     /// A repeat gives the same build.
-    pub(crate) fn register(&self, api: &Api, cloud_id: &str) -> Result<Build> {
+    pub(crate) fn register<B: serde::de::DeserializeOwned>(
+        &self,
+        api: &Api,
+        cloud_id: &str,
+    ) -> Result<B> {
         let mut body = json!(self);
         body["cloud_id"] = owning_cloud(api, cloud_id)?.into();
         let request = api.post(

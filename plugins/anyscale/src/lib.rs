@@ -12,6 +12,7 @@ mod discover;
 mod environment;
 mod image;
 mod import;
+mod memory;
 mod observe;
 mod place;
 mod power;

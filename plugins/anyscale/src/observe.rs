@@ -8,6 +8,8 @@ use crate::Cluster;
 use crate::api::Api;
 use crate::compute::{self, Compute};
 use crate::environment::{self, Build, Wanted};
+use crate::image::Image;
+use crate::memory;
 use crate::place::Place;
 use crate::session::{Phase, Session};
 use crate::workspace::Target;
@@ -31,9 +33,11 @@ pub(crate) struct Live {
 
 pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation<Snapshot>> {
     let (place, api) = Place::of(cluster)?;
-    let target = Target::find(&api, &place.project_id, &cluster.name)?;
+    let (target, tags) = memory::look(cluster, &api, &place, purpose == Purpose::Plan)?.unzip();
     let session = target.as_ref().map(|target| &target.session);
-    let is_described = purpose == Purpose::Plan && cluster.provider.describes_image();
+    let is_described = purpose == Purpose::Plan
+        && (environment::Recipe::of(&cluster.provider).is_some()
+            || Image::of(&cluster.provider).is_some());
     let own = session
         .and_then(|session| session.build.as_ref())
         .filter(|_| is_described);
@@ -64,7 +68,11 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
         compute,
         build,
     });
-    Ok(Observation { snapshot, ..seen })
+    Ok(Observation {
+        snapshot,
+        tags: tags.unwrap_or_default(),
+        ..seen
+    })
 }
 
 fn wanted(
@@ -76,7 +84,12 @@ fn wanted(
 ) -> Result<Snapshot> {
     let cloud_id = session.map_or(&place.cloud_id, |session| &session.cloud.id);
     let environment = environment::wanted(&cluster.provider, api, own)?;
-    let mut compute = compute::wanted(cluster, api, place, cloud_id)?;
+    let named_cloud = cluster
+        .provider
+        .cloud
+        .as_ref()
+        .map(|_| place.cloud_id.as_str());
+    let mut compute = compute::wanted(cluster, api, named_cloud, cloud_id)?;
     if session.is_none() && environment.is_none() {
         return Err(Error::new(
             ErrorKind::InvalidConfig,
@@ -107,10 +120,7 @@ fn describe(
 ) -> Result<Observation<Snapshot>> {
     let session = &target.session;
     let (state, reason) = session.state();
-    let mut seen = Observation {
-        tags: target.tags(api)?,
-        ..Observation::new(state, reason)
-    };
+    let mut seen = Observation::new(state, reason);
     target
         .workspace_id
         .iter()

@@ -29,7 +29,7 @@ pub(crate) struct Workspace {
 pub(crate) struct Target {
     /// None for a cluster that raylift 0.1 made, which belongs to no workspace.
     pub(crate) workspace_id: Option<String>,
-    is_foreign: bool,
+    pub(crate) is_foreign: bool,
     pub(crate) session: Session,
 }
 

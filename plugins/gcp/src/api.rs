@@ -20,7 +20,7 @@ pub(crate) struct Api<'a> {
 pub(crate) type Reply = Result<Value, Failure>;
 
 fn read(response: Result<Response>) -> Reply {
-    let response = response.map_err(|error| Failure::unanswered(error))?;
+    let response = response.map_err(Failure::unanswered)?;
     let body = response.json::<Value>();
     if (200..300).contains(&response.status) {
         // Something between here and Google has answered, so the outcome is unknown.

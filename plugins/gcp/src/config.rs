@@ -363,7 +363,7 @@ fn check_access(cluster: &Cluster<Gcp>, found: &mut Normalized) {
     let region = provider.region();
     if let Some(link) = provider.subnetwork.as_ref().filter(|link| {
         link.is_empty()
-            || (link.contains('/') && crate::api::part_after(link, "regions") != Some(region))
+            || (link.contains('/') && !link.contains(&format!("regions/{region}/subnetworks/")))
     }) {
         let hint =
             format!("write its name, or `projects/PROJECT/regions/{region}/subnetworks/NAME`");

@@ -3,6 +3,8 @@
 use raylift_sdk::{Error, ErrorKind};
 use serde_json::Value;
 
+pub(crate) const USE_ANOTHER_ACCOUNT: &str = "name an account that exists under `serviceAccounts` in the head's `node_config`, and for workers in `provider.worker_service_account`";
+
 /// An error, with what Google says of its cause.
 #[derive(Debug, Clone)]
 pub(crate) struct Failure {
@@ -43,7 +45,7 @@ fn way_to_obey(constraint: &str) -> String {
         "compute.vmExternalIpAccess" => "set `provider.use_iap: true`, or `provider.use_internal_ips: true` if you can reach the network, so that the machines get no public address".into(),
         "compute.requireShieldedVm" => "add `shieldedInstanceConfig: {enableSecureBoot: true}` to each `node_config`".into(),
         "compute.requireOsLogin" => "remove `enable-oslogin` from each `node_config`'s `metadata`".into(),
-        "iam.disableServiceAccountCreation" => crate::prepare::iam::USE_ANOTHER.into(),
+        "iam.disableServiceAccountCreation" => USE_ANOTHER_ACCOUNT.into(),
         _ => format!("`gcloud org-policies describe {constraint} --effective --project PROJECT` shows what it allows"),
     }
 }

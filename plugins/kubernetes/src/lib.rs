@@ -25,6 +25,7 @@ mod plan;
 mod pods;
 mod power;
 mod refusals;
+mod render;
 mod scaling;
 mod secrets;
 mod settle;
@@ -86,7 +87,7 @@ impl Managed for Kubernetes {
     }
 
     fn render(cluster: &Cluster) -> Result<Vec<Value>> {
-        manifest::render(cluster)
+        render::render(cluster)
     }
 
     fn apply(cluster: &Cluster, order: &Order<Live>) -> Result<Step<()>> {

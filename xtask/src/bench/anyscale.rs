@@ -13,7 +13,7 @@ const START: [&str; 2] = [
     "wait --name c --project lab",
 ];
 /// It is all that the client has for seeing whether a workspace is as its file says.
-const GET: &str = "get --name c --project lab -v";
+const GET: &str = "get --name c --project lab -v -o json";
 
 pub(super) fn anyscale(mut user: User, table: &mut Table) -> Result<()> {
     let anyscale = Anyscale::start();

@@ -2,9 +2,11 @@
 
 pub mod endpoint;
 pub mod http;
+mod iap;
 mod service;
 mod ssh;
 pub mod storage;
+pub(crate) mod websocket;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};

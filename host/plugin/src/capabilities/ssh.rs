@@ -7,10 +7,10 @@ use raylift_remote::ssh::{Carrier, Connection, is_address};
 use raylift_remote::transport::{SSH_FAILED, Transport};
 use raylift_sys::not_run;
 
+use super::iap::Iap;
 use super::{Capabilities, Fault};
 use crate::bindings::raylift::provider::ssh;
-use crate::machine::Carried;
-use crate::streams::iap::{Iap, IapTarget};
+use crate::machine::{Carried, IapTarget};
 
 impl Capabilities {
     pub fn iap_connection(self: &Arc<Self>, id: &str, target: &IapTarget) -> Arc<Connection> {

@@ -1,6 +1,5 @@
 //! Commands and ports on a managed cluster's nodes. The plugin describes each stream, and the host runs it.
 
-pub mod iap;
 pub(crate) mod socket;
 
 use std::io;

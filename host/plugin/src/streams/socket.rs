@@ -8,18 +8,13 @@ use futures_util::stream::BoxStream;
 use futures_util::{SinkExt, StreamExt};
 use raylift_core::api::{Error, ErrorKind, Result, chain};
 use raylift_core::text::shorten;
-use raylift_sys::network::Stream;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
-use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, Message};
 
 use super::Output;
-use crate::capabilities::Capabilities;
-use crate::capabilities::endpoint::Endpoint;
-use crate::managed::{Channels, SocketRoute, UrlRoute};
+use crate::capabilities::websocket::{WebSocket, open_websocket};
+use crate::managed::{Channels, SocketRoute};
 use crate::sandbox::Guest;
 
 /// Load balancers close a connection that has been quiet for a minute.
@@ -29,14 +24,11 @@ const LOST_AFTER: Duration = Duration::from_secs(60);
 /// Beyond this, input that the command has not read can hold up the pings behind it.
 const FITS_IN_A_PIPE: usize = 32 << 10;
 const CLOSES_WITHIN: Duration = Duration::from_secs(5);
-const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_ENDING_BYTES: usize = 16 << 10;
 
 pub(super) fn message(channel: u8, data: &[u8]) -> Message {
     Message::binary([&[channel], data].concat())
 }
-
-type WebSocket = WebSocketStream<Box<dyn Stream>>;
 
 pub(super) struct Socket {
     stream: WebSocket,
@@ -77,62 +69,6 @@ fn refusal(guest: &Guest, error: tungstenite::Error) -> Error {
         kind,
         format!("a stream to the node is refused ({status}): {words}"),
     )
-}
-
-async fn handshake(
-    Endpoint {
-        stream,
-        url,
-        headers,
-    }: Endpoint,
-    protocols: &[String],
-) -> tungstenite::Result<WebSocket> {
-    let mut request =
-        format!("ws://{}", &url[url::Position::BeforeHost..]).into_client_request()?;
-    request.headers_mut().extend(headers);
-    if !protocols.is_empty() {
-        request
-            .headers_mut()
-            .insert("sec-websocket-protocol", protocols.join(", ").parse()?);
-    }
-    // A server has one open for each of its runs.
-    let config = WebSocketConfig::default()
-        .read_buffer_size(32 << 10)
-        .max_frame_size(Some(MAX_MESSAGE_BYTES))
-        .max_message_size(Some(MAX_MESSAGE_BYTES));
-    Ok(
-        tokio_tungstenite::client_async_with_config(request, stream, Some(config))
-            .await?
-            .0,
-    )
-}
-
-/// The inner error is the server's refusal. A credential that has expired is renewed once.
-pub(super) async fn open_websocket(
-    capabilities: &Capabilities,
-    route: &UrlRoute,
-    protocols: &[String],
-    time_limit: Duration,
-) -> Result<tungstenite::Result<WebSocket>> {
-    let late = |_| {
-        Error::new(
-            ErrorKind::Transient,
-            "a stream to the node did not open in time",
-        )
-    };
-    let mut renews = false;
-    loop {
-        let endpoint = capabilities.connect(route, renews, time_limit).await?;
-        match timeout(time_limit, handshake(endpoint, protocols))
-            .await
-            .map_err(late)?
-        {
-            Err(tungstenite::Error::Http(response)) if response.status() == 401 && !renews => {
-                renews = true
-            }
-            outcome => return Ok(outcome),
-        }
-    }
 }
 
 impl Socket {

@@ -130,6 +130,7 @@ impl SimCluster {
             .iter()
             .any(|(one, _)| one.end == Some(TryEnd::Stopped));
         Some(Outcome {
+            log_offsets: Default::default(),
             tries: self.tries(),
             interruption: interruption.filter(|_| was_stopped || !is_settled),
             logs: self

@@ -1,6 +1,5 @@
 //! A transport to a fake machine. It knows raylift's scripts by their text, and does what each would.
 
-use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,10 +10,9 @@ use raylift_core::text::Secret;
 use raylift_plugin::machine::Machine;
 use raylift_ray::gcs::Gcs;
 use raylift_remote::scripts;
-use raylift_remote::transport::{CopyTarget, Dialed, Process, SSH_FAILED, Terminal, Transport};
+use raylift_remote::transport::{Dialed, Process, SSH_FAILED, Terminal, Transport};
 use raylift_sys::network::Stream;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex};
-use tokio::process::Command;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 

@@ -17,7 +17,6 @@ const WORKER_ROLES: [&str; 3] = [
     "roles/logging.logWriter",
     "roles/monitoring.metricWriter",
 ];
-pub(crate) const USE_ANOTHER: &str = "name an account that exists under `serviceAccounts` in the head's `node_config`, and for workers in `provider.worker_service_account`";
 const HEAD_ROLES: [&str; 4] = [
     "roles/storage.objectAdmin",
     "roles/compute.admin",
@@ -176,7 +175,7 @@ impl Account {
                 .filter(|_| create.is_none() || read_only),
             Err(failure) if failure.is_forbidden() && !failure.is_disabled() => match create {
                 // It would be left with no roles.
-                Some(_) => return Err(failure.error.hint(USE_ANOTHER)),
+                Some(_) => return Err(failure.error.hint(crate::failure::USE_ANOTHER_ACCOUNT)),
                 None => None,
             },
             Err(failure) => return Err(failure.into()),

@@ -139,7 +139,9 @@ impl State {
                 self.policy_refused = true;
                 Ok(())
             }
-            (What::Account, 403) if failure.is_forbidden() => cannot(iam::USE_ANOTHER),
+            (What::Account, 403) if failure.is_forbidden() => {
+                cannot(crate::failure::USE_ANOTHER_ACCOUNT)
+            }
             (What::Key, 403) if failure.is_forbidden() => cannot(
                 "give `auth.ssh_private_key`, and its public half in each `node_config`'s `metadata`",
             ),

@@ -46,7 +46,7 @@ pub struct Live {
     pub(crate) wrapper_version: Option<WrapperVersion>,
     /// From its Events: why KubeRay last could not make a pod.
     #[serde(skip)]
-    last_failure: Option<String>,
+    pub(crate) last_failure: Option<String>,
     pub(crate) pods: Vec<Pod>,
     /// The `Ingress`es and `Route`s that belong to it.
     #[serde(skip)]

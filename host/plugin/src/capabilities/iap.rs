@@ -12,15 +12,15 @@ use raylift_core::api::{Error, ErrorKind, Result, chain};
 use raylift_core::shell::quote;
 use raylift_core::text::{Secret, neutralise};
 use raylift_remote::ssh::Relay;
-use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::{self, Message};
 
-use super::socket::open_websocket;
-use crate::capabilities::Capabilities;
+use super::Capabilities;
+use super::websocket::open_websocket;
+use crate::machine::IapTarget;
 use crate::managed::UrlRoute;
 
 const PROTOCOL: &str = "relay.tunnel.cloudproxy.app";
@@ -28,17 +28,6 @@ const DATA: [u8; 2] = [0, 4];
 const ACKNOWLEDGEMENT: [u8; 2] = [0, 7];
 const MAX_DATA_BYTES: usize = 16 << 10;
 const NOT_AUTHORIZED: u16 = 4033;
-
-/// An instance, as a plugin names it.
-#[derive(Debug, Clone, Deserialize)]
-pub struct IapTarget {
-    /// The service's address, without a path.
-    pub url: String,
-    pub credential: String,
-    pub project: String,
-    pub zone: String,
-    pub instance: String,
-}
 
 pub(crate) struct Iap {
     pub(crate) capabilities: Arc<Capabilities>,
