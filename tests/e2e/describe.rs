@@ -40,7 +40,7 @@ fn the_published_schema_knows_the_providers() {
     test(&[Need::Ray], || {
         let user = user();
         let mut files = valid_files(&user, "examples");
-        assert_eq!(files.len(), 8);
+        assert_eq!(files.len(), 9);
         for (name, text) in [
             (
                 "loose",

@@ -154,7 +154,8 @@ fn ports_are_forwarded_for_as_long_as_the_command_runs() {
                 .and_then(|mut stream| stream.read_to_string(&mut text))
                 .map_or(String::new(), |_| text)
         };
-        user.write("serve.py", "import socket\ns = socket.create_server(('127.0.0.1', 8265))\nfor _ in 1, 2:\n with s.accept()[0] as c: c.send(b'hello')");
+        // `dashboard` makes connections of its own, so their number is not known.
+        user.write("serve.py", "import os, select, socket\ns = socket.create_server(('127.0.0.1', 8265))\nwhile not os.path.exists(os.path.expanduser('~/done')):\n for _ in select.select([s], [], [], 0.1)[0]:\n  with s.accept()[0] as c: c.send(b'hello')");
         let (mut submit, mut dashboard) = (
             user.spawn("submit c serve.py -p 8265"),
             user.spawn("dashboard c --port 9000"),
@@ -165,6 +166,7 @@ fn ports_are_forwarded_for_as_long_as_the_command_runs() {
         user.run("dashboard c --port 9000")
             .exits(1)
             .says("cannot listen on port 9000");
+        user.run_args(&["exec", "c", "touch ~/done"]).ok();
         assert!(submit.wait().unwrap().success());
         dashboard.kill().and_then(|()| dashboard.wait()).unwrap();
         until("the tunnels are closed", || {

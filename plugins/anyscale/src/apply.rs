@@ -12,7 +12,7 @@ use crate::place::Place;
 use crate::power::{self, Resume};
 use crate::session::{Phase, Session};
 use crate::workspace::{self, MARK, Target};
-use crate::{Cluster, compute, diff};
+use crate::{Cluster, compute, diff, memory};
 
 const DEFAULT_AUTOSUSPEND_MINUTES: i64 = 120;
 
@@ -159,7 +159,7 @@ pub(crate) fn apply(cluster: &Cluster, order: &Order<Snapshot>) -> Result<Step<(
 fn advance(cluster: &Cluster, order: &Order<Snapshot>, resume: &mut Resume) -> Result<Step<()>> {
     let ((place, api), snapshot) = (Place::of(cluster)?, &order.snapshot);
     if resume.started.is_some() {
-        return power::until_noticed(&api, resume.clone());
+        return power::until_noticed(cluster, &api, resume.clone());
     }
     if ![Effect::Create, Effect::Start, Effect::Restart]
         .into_iter()
@@ -186,13 +186,17 @@ fn advance(cluster: &Cluster, order: &Order<Snapshot>, resume: &mut Resume) -> R
                 resume.build_id = Some(build.id);
                 return Ok(resume.clone().pending(message));
             }
-            let (ids, now) = ((build.id, compute_id(&api, &place, snapshot)?), find()?);
+            let ids = (build.id, compute_id(&api, &place, snapshot)?);
+            let may_exist = snapshot.live.is_some()
+                || workspace::is_taken(&api, &place.project_id, &cluster.name)?;
+            let mut now = if may_exist { find()? } else { None };
             check_unchanged(now.as_ref(), snapshot)?;
             if now.is_none() {
                 create(cluster, &api, &place, order, &ids)?;
+                // Looking again also shows whether another raylift has made one of this name at the same time.
+                now = memory::look(cluster, &api, &place, true)?.map(|(target, _)| target);
             }
-            // Looking again also shows whether someone has made one of this name at the same time.
-            (ids, now.map_or_else(find, |now| Ok(Some(now)))?)
+            (ids, now)
         }
     };
     let gone = || match resume.wanted_ids {

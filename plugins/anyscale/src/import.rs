@@ -11,14 +11,12 @@ use crate::environment::Build;
 use crate::place::Place;
 use crate::workspace::Target;
 
-fn autosuspend(minutes: Option<i64>) -> Value {
-    minutes.map_or(Value::Null, |minutes| {
-        if minutes > 0 {
-            minutes.into()
-        } else {
-            "off".into()
-        }
-    })
+/// What is no number stays as it was typed, for `validate` to report.
+fn autosuspend(minutes: Value) -> Value {
+    match minutes.as_i64() {
+        Some(..=0) => "off".into(),
+        _ => minutes,
+    }
 }
 
 pub(crate) fn from_workspace(host: &dyn Host, name: &str, section: &Value) -> Result<Imported> {
@@ -38,7 +36,7 @@ pub(crate) fn from_workspace(host: &dyn Host, name: &str, section: &Value) -> Re
         .session;
     let mut provider = json!({
         "type": "anyscale", "host": config.host, "project": place.project_name, "cloud": session.cloud.name,
-        "autosuspend_minutes": autosuspend(session.idle_timeout),
+        "autosuspend_minutes": autosuspend(session.idle_timeout.into()),
         "allow_public_internet_traffic": session.allow_public_internet_traffic,
     });
     if let Some(own) = &session.build {
@@ -108,8 +106,12 @@ fn compute(typed: &Value, skipped: &mut Vec<String>) -> Value {
             .filter(Value::is_string)
             .unwrap_or(typed["instance_type"].clone());
         let (mut node, market) = (node_type(&mut group, name), group.take("market_type"));
-        node["min_workers"] = group.take("min_nodes").as_u64().unwrap_or(0).into();
-        node["max_workers"] = group.take("max_nodes").as_u64().unwrap_or(10).into();
+        for (key, typed, default) in [
+            ("min_workers", "min_nodes", 0),
+            ("max_workers", "max_nodes", 10),
+        ] {
+            node[key] = group.1.shift_remove(typed).unwrap_or(default.into());
+        }
         node["use_spot"] = text(&market).ends_with("SPOT").into();
         node["fallback_to_ondemand"] = (market == "PREFER_SPOT").into();
         group.finish(skipped);
@@ -167,7 +169,7 @@ pub(crate) fn from_file(objects: Vec<Value>) -> Result<Imported> {
             "a workspace's file needs a `name`",
         ));
     }
-    let mut provider = json!({"type": "anyscale", "autosuspend_minutes": autosuspend(file.take("idle_termination_minutes").as_i64())});
+    let mut provider = json!({"type": "anyscale", "autosuspend_minutes": autosuspend(file.take("idle_termination_minutes"))});
     for key in [
         "project",
         "cloud",

@@ -26,6 +26,22 @@ fn is_moving(session: &Session) -> bool {
     matches!(session.phase(), Phase::Starting | Phase::Stopping)
 }
 
+fn stored(cluster: &Cluster) -> Option<Memory> {
+    serde_json::from_str(&cluster.host.state(KEY)?).ok()
+}
+
+/// For a look at the same cluster that was taken in another way.
+pub(crate) fn update(cluster: &Cluster, session: &Session) {
+    if let Some(mut memory) =
+        stored(cluster).filter(|memory| memory.target.session.id == session.id)
+    {
+        memory.target.session = session.clone();
+        let _ = cluster
+            .host
+            .set_state(KEY, serde_json::to_string(&memory).ok().as_deref());
+    }
+}
+
 /// With `afresh`, or where it was not starting or stopping, it is looked up by its name.
 pub(crate) fn look(
     cluster: &Cluster,
@@ -34,10 +50,7 @@ pub(crate) fn look(
     afresh: bool,
 ) -> Result<Option<(Target, Tags)>> {
     let (host, now) = (cluster.host, cluster.host.now_ms());
-    let stored = host
-        .state(KEY)
-        .and_then(|text| serde_json::from_str::<Memory>(&text).ok());
-    let earlier = stored.filter(|earlier| earlier.project_id == place.project_id);
+    let earlier = stored(cluster).filter(|earlier| earlier.project_id == place.project_id);
     let followed = earlier.as_ref().filter(|earlier| {
         !afresh && is_moving(&earlier.target.session) && now < earlier.found_at_ms + TRUSTED_FOR_MS
     });

@@ -61,10 +61,11 @@ pub(crate) fn start(api: &Api, session: &Session) -> Result<Step<()>> {
 }
 
 /// For a while after a start, a cluster may still show its old state, which the host would believe.
-pub(crate) fn until_noticed(api: &Api, resume: Resume) -> Result<Step<()>> {
+pub(crate) fn until_noticed(cluster: &Cluster, api: &Api, resume: Resume) -> Result<Step<()>> {
     let (id, before) = resume.started.clone().unwrap_or_default();
-    let looks_the_same =
-        Session::get(api, &id)?.is_some_and(|session| session.sign_of_start() == before);
+    let looks_the_same = Session::get(api, &id)?
+        .inspect(|session| crate::memory::update(cluster, session))
+        .is_some_and(|session| session.sign_of_start() == before);
     // A start that failed just as the last one did leaves no sign.
     Ok(if looks_the_same && resume.wait_ms < LONGEST_WAIT_MS {
         resume.pending(ASKING.into())
@@ -82,7 +83,7 @@ fn find<'a>(cluster: &Cluster<'a>) -> Result<(Api<'a>, Option<Target>)> {
 pub(crate) fn start_as_it_is(cluster: &Cluster) -> Result<Step<()>> {
     let resume = Resume::of(cluster)?;
     if resume.started.is_some() {
-        return until_noticed(&Place::of(cluster)?.1, resume);
+        return until_noticed(cluster, &Place::of(cluster)?.1, resume);
     }
     let (api, target) = find(cluster)?;
     let gone = || Error::new(ErrorKind::NotFound, "the cluster no longer exists");

@@ -136,6 +136,14 @@ impl Target {
     }
 }
 
+pub(crate) fn is_taken(api: &Api, project_id: &str, name: &str) -> Result<bool> {
+    let named = api
+        .get(LIST, &[])
+        .query("name", name)
+        .query("project_id", project_id);
+    Ok(Workspace::find(api, named, name)?.is_some())
+}
+
 /// Narrows a list of workspaces to those that raylift has made.
 pub(crate) fn only_own(list: Request) -> Request {
     list.query("tag_filter", format!("{}:{}", MARK.0, MARK.1))

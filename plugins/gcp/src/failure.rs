@@ -121,7 +121,9 @@ impl Failure {
             ),
             _ if has("quotaexceeded") || (says("quota") && says("exceeded")) => (
                 ErrorKind::Quota,
-                Some("`raylift doctor` shows which quota to raise; or lower the number of workers"),
+                Some(
+                    "ask for more at https://console.cloud.google.com/iam-admin/quotas, or lower the number of workers; `raylift doctor` shows how much is needed",
+                ),
             ),
             403 => (
                 ErrorKind::Denied,

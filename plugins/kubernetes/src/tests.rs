@@ -10,6 +10,9 @@ use crate::merge::{quantity, shape, three_way};
 fn errors(provider: Value, worker: Value) -> Vec<String> {
     let mut config = json!({"provider": {"image": "i"}, "head_node_type": "h", "available_node_types": {"h": {}, "w": worker}});
     merge::overlay(&mut config["provider"], &provider);
+    for name in ["h", "w"] {
+        config["available_node_types"][name]["resources"]["CPU"] = 1.into();
+    }
     let found = Kubernetes::normalize(&FakeHost::default().cluster(config));
     found
         .errors()

@@ -65,8 +65,7 @@ fn a_ray_cluster_counts_at_its_largest_and_is_never_adopted() {
             .ok();
         let mut file = Kubernetes::cluster(json!({}), 0);
         for (workers, hosts, most) in [(5, 1, 6), (2, 3, 7)] {
-            file["available_node_types"]["w"] =
-                json!({"max_workers": workers, "node_config": {"hosts": hosts}});
+            file["available_node_types"]["w"] = json!({"max_workers": workers, "resources": {"CPU": 1}, "node_config": {"hosts": hosts}});
             lab.describe(&file);
             lab.run("up c.yaml -y").exits(1).says(&format!(
                 "`nodes` is 5, with 0 in use, and this would make it {most}"
