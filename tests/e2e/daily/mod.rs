@@ -9,10 +9,10 @@ use std::net::TcpStream;
 
 use raylift_rig::{Need, User, checkout, until};
 
-const UV: Need = Need::Variable("RAYLIFT_TEST_UV");
+pub(crate) const UV: Need = Need::Variable("RAYLIFT_TEST_UV");
 
 /// Serves uv, and the wheels in the directories that these variables name, and has the user's uv look there.
-fn start_index(user: &mut User, variables: &[&str]) {
+pub(crate) fn start_index(user: &mut User, variables: &[&str]) {
     user.sh("touch made-up no-uv-for").ok();
     let directories = ["RAYLIFT_TEST_UV"]
         .iter()

@@ -139,3 +139,32 @@ fn the_gpu_example_makes_a_machine_that_google_accepts() {
         down_leaves_nothing(&google, &user);
     });
 }
+
+#[test]
+fn the_default_setup_gets_a_released_ray_on_the_image_that_has_none() {
+    use raylift_rig::{Hosts, Need};
+
+    test(
+        &[Need::Hosts, Need::Ray, Google::NEED, crate::daily::UV],
+        || {
+            let google = Google::with_hosts(Hosts::start_with(1, None, false));
+            google.set(json!({"missing_images": ["common-cpu"]}));
+            // The index's Ray only prints its version, so `up` waits for it in vain.
+            let options = json!({"autoscaler": "off", "join_timeout_s": 1});
+            let file = json!({"cluster_name": "c", "provider": Google::provider(), "auth": {"ssh_user": "rig"}, "raylift": options});
+            let mut user = super::person(&google, "first", &file);
+            crate::daily::start_index(&mut user, &[]);
+            let local = user.sh("ray --version").ok().stdout;
+            let version = local.split_whitespace().last().unwrap();
+            user.write("made-up", format!("pip 1\nray {version}\n"));
+            user.run("up c.yaml -y")
+                .says(&format!("and Ray {version}"))
+                .never_says("pip: command not found");
+            assert_eq!(
+                user.run("exec c ray").ok().stdout,
+                format!("ray {version}\n")
+            );
+            down_leaves_nothing(&google, &user);
+        },
+    );
+}

@@ -38,7 +38,10 @@ impl Google {
     }
 
     pub fn start(hosts: usize) -> Self {
-        let hosts = Hosts::start(hosts);
+        Self::with_hosts(Hosts::start(hosts))
+    }
+
+    pub fn with_hosts(hosts: Hosts) -> Self {
         let pool: Vec<_> = hosts
             .iter()
             .map(|host| json!([host.ip, host.home().parent()]))
