@@ -105,7 +105,8 @@ def create_surroundings(server, cluster, world):
         server.create(
             "services", namespace, {"metadata": owned(cluster, service_name(cluster)), "spec": spec}
         )
-    if "authOptions" in cluster["spec"] and not children(cluster, world["secrets"]):
+    owned_secrets = [secret["metadata"]["name"] for secret in children(cluster, world["secrets"])]
+    if "authOptions" in cluster["spec"] and name not in owned_secrets:
         data = {"auth_token": base64.b64encode(f"ray-token-{uuid.uuid4().hex}".encode()).decode()}
         server.create("secrets", namespace, {"metadata": owned(cluster, name), "data": data})
 
