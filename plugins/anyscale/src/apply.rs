@@ -173,7 +173,11 @@ fn advance(cluster: &Cluster, order: &Order<Snapshot>, resume: &mut Resume) -> R
 
     let find = || Target::find(&api, &place.project_id, &cluster.name);
     let (ids, target) = match resume.wanted_ids.clone() {
-        Some(ids) => (ids, find()?),
+        // If it has been deleted meanwhile, its name may now find someone else's workspace.
+        Some(ids) => (
+            ids,
+            find()?.filter(|target| resume.stopping.as_ref() == Some(&target.session.id)),
+        ),
         None => {
             let build = build(&api, &place, order, resume)?;
             if !build.has_succeeded(&api, &place)? {
@@ -218,7 +222,7 @@ fn advance(cluster: &Cluster, order: &Order<Snapshot>, resume: &mut Resume) -> R
         }
         _ => {
             let is_first = resume.wanted_ids.replace(ids).is_none();
-            resume.build_id = None;
+            (resume.build_id, resume.stopping) = (None, Some(session.id.clone()));
             power::go_on_stopping(&api, &session, is_first, resume.clone())
         }
     }

@@ -22,7 +22,7 @@ pub(crate) struct Resume {
     /// The cluster that was told to start, and how it looked then.
     pub(crate) started: Option<(String, String)>,
     /// The id of the cluster that was told to stop.
-    stopping: Option<String>,
+    pub(crate) stopping: Option<String>,
     wait_ms: u32,
 }
 
