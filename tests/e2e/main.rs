@@ -33,6 +33,7 @@ mod ssh_clouds;
 mod ssh_commands;
 mod ssh_logins;
 mod ssh_ray;
+mod transfers;
 
 use std::path::Path;
 use std::sync::OnceLock;

@@ -11,6 +11,7 @@ mod serve;
 mod slurm;
 mod spark;
 mod ssh;
+mod wan;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -21,13 +22,14 @@ use raylift_rig::{Need, User, isolate, missing};
 
 use crate::tools::{self, Profile};
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
     "validate",
     "plan",
     "plugin",
     "python",
     "up",
     "ssh",
+    "wan",
     "scale",
     "aws",
     "gcp",
@@ -55,6 +57,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
     for name in if names.is_empty() { &NAMES } else { names } {
         let lacking = match *name {
             "ssh" | "scale" | "aws" | "gcp" => missing(Need::Hosts),
+            "wan" => missing(Need::Hosts).or(missing(Need::Program("tc"))),
             "slurm" => missing(Need::Hosts).or(missing(raylift_rig::Slurm::NEED)),
             "spark" => missing(Need::Hosts).or(missing(Need::Program("java"))),
             "up" | "anyscale" | "runs" | "kubernetes" => missing(Need::Namespaces),
@@ -135,6 +138,7 @@ pub(crate) fn inside(name: &str, binary: &Path) -> Result<()> {
         "serve" => serve::serve(binary, &mut table),
         "runs" => runs::runs(binary, &mut table),
         "up" => local::up(&user, &mut table),
+        "wan" => wan::wan(&user, &mut table),
         _ => ssh::ssh(&user, &mut table),
     }?;
     if table.missed {

@@ -10,6 +10,7 @@ mod progress;
 mod render;
 mod spool;
 mod timings;
+mod transfers;
 mod usage;
 
 use std::process::ExitCode;

@@ -10,18 +10,20 @@ use std::time::{Duration, Instant};
 
 use console::{Style, style};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use raylift_core::api::{Event, Phase, Proposal};
+use raylift_core::api::{Event, Phase, Proposal, TransferProgress};
 use raylift_sys::lock;
 
 use crate::options::{Global, LogStyle};
 use crate::output::{err, out};
 use crate::render;
 use crate::timings::Timings;
+use crate::transfers::Transfers;
 
 pub(crate) struct Progress {
     events: Option<File>,
     live: Option<MultiProgress>,
     rows: Mutex<HashMap<String, Row>>,
+    transfers: Transfers,
     started: Instant,
     pub(crate) verbose: bool,
     pub(crate) shows_output: AtomicBool,
@@ -62,6 +64,7 @@ impl Progress {
             events,
             live: live.then(MultiProgress::new),
             rows: Mutex::default(),
+            transfers: Transfers::default(),
             started: Instant::now(),
             verbose: global.verbose > 0,
             shows_output,
@@ -141,10 +144,6 @@ impl Progress {
             Event::Plan(plan) if plan.only_copies_files() && !self.verbose => {
                 self.is_brief.store(true, Ordering::Relaxed)
             }
-            Event::Node { phase, .. }
-                if self.is_brief.load(Ordering::Relaxed)
-                    && self.live.is_none()
-                    && *phase != Phase::Failed => {}
             Event::Plan(plan) => self.show_plan(plan),
 
             Event::Trace { plugin, message } if self.verbose => {
@@ -169,8 +168,23 @@ impl Progress {
                     ));
                 }
             }
+            Event::Transfer(transfer) => self.show_transfer(transfer),
             _ => {}
         }
+    }
+
+    fn show_transfer(&self, transfer: &TransferProgress) {
+        if let Some(timings) = lock(&self.timings).as_mut().filter(|_| transfer.done) {
+            timings.add_transfer(transfer);
+        }
+        let subject = if transfer.node.is_empty() {
+            String::new()
+        } else {
+            format!("{}: ", transfer.node)
+        };
+        let line = format!("{subject}{transfer}");
+        self.transfers
+            .show(transfer, &line, self.live.as_ref(), self.started);
     }
 
     fn show_plan(&self, plan: &Proposal) {
@@ -201,6 +215,9 @@ impl Progress {
             );
         }
         let Some(live) = &self.live else {
+            if self.is_brief.load(Ordering::Relaxed) && node != GENERAL && phase != Phase::Failed {
+                return;
+            }
             let subject = if node == GENERAL {
                 String::new()
             } else {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use raylift_core::api::TransferProgress;
 use raylift_core::text::shorten;
 use serde::Serialize;
 
@@ -16,6 +17,9 @@ pub(crate) struct Span {
     /// Seconds since the command began.
     start: f64,
     seconds: f64,
+    /// Only for a transfer, which runs beside a node's steps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<u64>,
 }
 
 pub(crate) struct Timings {
@@ -32,6 +36,7 @@ impl Timings {
             step: "reading the file and preparing".into(),
             start: 0.0,
             seconds: 0.0,
+            bytes: None,
         };
         Self {
             started: Instant::now(),
@@ -73,12 +78,25 @@ impl Timings {
             step: step.to_owned(),
             start: now,
             seconds: 0.0,
+            bytes: None,
+        });
+    }
+
+    pub(crate) fn add_transfer(&mut self, ended: &TransferProgress) {
+        self.spans.push(Span {
+            node: Some(ended.node.clone()).filter(|node| !node.is_empty()),
+            step: format!("transfer of {ended}"),
+            start: ((self.now() - ended.seconds).max(0.0) * 1e3).round() / 1e3,
+            seconds: ended.seconds,
+            bytes: Some(ended.bytes),
         });
     }
 
     pub(crate) fn finish(mut self) -> Vec<Span> {
         let (now, open): (_, Vec<_>) = (self.now(), self.open.keys().cloned().collect());
         open.iter().for_each(|node| self.close(node, now));
+        self.spans
+            .sort_by(|one, other| one.start.total_cmp(&other.start));
         self.spans
     }
 }
@@ -106,7 +124,7 @@ pub(crate) fn table(spans: &[Span]) -> String {
             from,
             took,
             span.node.clone().unwrap_or_default(),
-            shorten(&span.step, 80),
+            shorten(&span.step, 100),
         ]
     };
     let heading = ["    FROM", "    TOOK", "NODE", "STEP"]

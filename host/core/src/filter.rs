@@ -6,6 +6,8 @@ use regex_lite::Regex;
 #[derive(Debug, Clone)]
 pub struct Exclude {
     regex: Regex,
+    /// The longest text that every match has, which is much quicker to look for.
+    literal: String,
     directories_only: bool,
     /// It takes back what an earlier line has left out.
     pub is_negated: bool,
@@ -25,6 +27,11 @@ impl Exclude {
             None => ("/", pattern),
         };
         let wild = rest.contains(['*', '?', '[']);
+        let outside_classes = rest.split(['[', '\\']).next().unwrap_or_default();
+        let literal = outside_classes
+            .split(['*', '?'])
+            .max_by_key(|text| text.len())?
+            .to_owned();
         let mut regex = format!("(?s){anchor}");
         while let Some(c) = rest.chars().next() {
             rest = &rest[c.len_utf8()..];
@@ -52,6 +59,7 @@ impl Exclude {
         }
         Some(Self {
             regex: Regex::new(&format!("{regex}$")).ok()?,
+            literal,
             directories_only,
             is_negated: false,
         })
@@ -74,6 +82,8 @@ impl Exclude {
 
     /// `path` starts with `/`, which stands for the directory that the pattern belongs to.
     pub fn matches(&self, path: &str, is_directory: bool) -> bool {
-        (is_directory || !self.directories_only) && self.regex.is_match(path)
+        (is_directory || !self.directories_only)
+            && path.contains(&self.literal)
+            && self.regex.is_match(path)
     }
 }

@@ -150,6 +150,16 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// "512 B", "3.4 kB", "20.0 MB".
+pub fn size(bytes: u64) -> String {
+    let unit = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
+        .into_iter()
+        .find(|(unit, _)| bytes as f64 >= *unit);
+    unit.map_or(format!("{bytes} B"), |(unit, name)| {
+        format!("{:.1} {name}", bytes as f64 / unit)
+    })
+}
+
 /// "45 s", "5 min", "2 h 30 min".
 pub fn span(duration: std::time::Duration) -> String {
     let seconds = duration.as_secs_f64().round() as u64;

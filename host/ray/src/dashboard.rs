@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Bytes;
 use hyper_util::rt::TokioIo;
 use raylift_core::api::{Error, ErrorKind, Result, chain};
 use raylift_core::text::{Secret, shorten};
-use raylift_sys::Environment;
 use raylift_sys::network::{Network, Stream, Tls};
+use raylift_sys::{Environment, MeteredBody};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio_tungstenite::WebSocketStream;
@@ -134,7 +134,23 @@ impl Dashboard {
         path: &str,
         body: Vec<u8>,
     ) -> Result<(StatusCode, Bytes)> {
-        let body = Bytes::from(body);
+        self.send_metered(
+            method,
+            path,
+            MeteredBody {
+                bytes: body.into(),
+                meter: None,
+            },
+        )
+        .await
+    }
+
+    pub(crate) async fn send_metered(
+        &self,
+        method: Method,
+        path: &str,
+        body: MeteredBody,
+    ) -> Result<(StatusCode, Bytes)> {
         match exchange(
             self.connect(false).await?,
             method.clone(),
@@ -206,15 +222,13 @@ async fn exchange(
     way: HttpConnection,
     method: Method,
     path: &str,
-    body: Bytes,
+    body: MeteredBody,
 ) -> Result<(StatusCode, Bytes)> {
-    let limit = TIMEOUT + Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_A_SECOND);
+    let limit = TIMEOUT + Duration::from_secs(body.bytes.len() as u64 / SLOWEST_BYTES_A_SECOND);
     let request = Request::builder()
         .method(method)
         .uri(format!("{}{path}", way.prefix));
-    let mut request = request
-        .body(Full::new(body))
-        .map_err(|error| silent(&error))?;
+    let mut request = request.body(body).map_err(|error| silent(&error))?;
     way.identify(request.headers_mut());
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(way.stream))
         .await

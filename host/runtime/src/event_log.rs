@@ -19,7 +19,9 @@ pub(crate) fn event_log(path: PathBuf) -> Sink {
     let log = Mutex::new(None);
     Box::new(move |event| {
         let mut line = match event {
-            Event::Output { .. } | Event::Trace { .. } | Event::Plan(_) => return,
+            Event::Output { .. } | Event::Trace { .. } | Event::Plan(_) | Event::Transfer(_) => {
+                return;
+            }
             other => json!(other),
         };
         let steps = line["plan"].as_array_mut().into_iter().flatten();

@@ -52,7 +52,10 @@ impl Reporter {
 
     pub fn emit(&self, event: Event) {
         (self.0.sink)(&event);
-        if !matches!(event, Event::Output { .. } | Event::Trace { .. }) {
+        if !matches!(
+            event,
+            Event::Output { .. } | Event::Trace { .. } | Event::Transfer(_)
+        ) {
             lock(&self.0.journal).push((SystemTime::now(), event));
         }
     }

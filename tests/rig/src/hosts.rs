@@ -251,6 +251,17 @@ impl Host {
         );
     }
 
+    /// Limits its link in both directions.
+    pub fn limit_rate(&self, megabits: Option<u32>) {
+        let (verb, limit) = megabits.map_or(("del", "root".into()), |rate| {
+            ("add", crate::link::rate_limit(rate))
+        });
+        let (number, pid) = (self.number, self.pid());
+        sh(&format!(
+            "tc qdisc {verb} dev host{number} {limit} && nsenter --net --target {pid} tc qdisc {verb} dev eth0 {limit}"
+        ));
+    }
+
     pub fn set_plugged_in(&self, plugged_in: bool) {
         sh(&format!(
             "ip link set host{} {}; ip neigh flush dev rig",

@@ -8,7 +8,15 @@ use serde_json::{Value, json};
 
 use super::{Table, Target, line, medians, megabytes, seconds};
 
-const NODES: u64 = 4;
+pub(super) const NODES: u64 = 4;
+
+pub(super) fn with_workers(hosts: &Hosts, mut cluster: Value, workers: usize) -> Value {
+    cluster["provider"]["worker_ips"] = hosts[1..=workers]
+        .iter()
+        .map(|host| host.ip.clone())
+        .collect();
+    cluster
+}
 
 /// The file's commands, each in Ray's login shell, with every host at once. As with raylift, there
 /// is no monitor, and a worker runs `ray stop` at once and `ray start` as soon as the GCS listens.
@@ -50,7 +58,7 @@ fn script(cluster: &Value, hosts: &Hosts) -> String {
 }
 
 /// Ends Ray and every SSH connection, so that each launch starts cold.
-fn reset(hosts: &Hosts) {
+pub(super) fn reset(hosts: &Hosts) {
     for host in hosts.iter().take(NODES as usize + 1) {
         host.root(
             "while pkill -KILL -u rig; do sleep 0.1; done; rm -rf /tmp/ray /home/rig/ray_bootstrap* /home/rig/.ray",
@@ -61,7 +69,7 @@ fn reset(hosts: &Hosts) {
 
 /// `ray up` returns before its workers start. Ray is asked for its nodes only once the raylets are
 /// there, so that asking takes nothing from the launch.
-fn ray_up(user: &User) -> Result<f64> {
+pub(super) fn ray_up(user: &User) -> Result<f64> {
     let start = Instant::now();
     seconds(&mut line(user, "ray up ray.yaml -y --disable-usage-stats"))?;
     let raylets = || {
@@ -84,15 +92,7 @@ fn ray_up(user: &User) -> Result<f64> {
 
 pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
     let hosts = Hosts::start(100);
-    let with_workers = |mut cluster: Value, workers: usize| {
-        cluster["provider"]["worker_ips"] = json!(
-            hosts[1..=workers]
-                .iter()
-                .map(|host| &host.ip)
-                .collect::<Vec<_>>()
-        );
-        cluster
-    };
+    let with_workers = |cluster, workers| with_workers(&hosts, cluster, workers);
     let cluster = with_workers(hosts.ray_cluster("c"), NODES as usize - 1);
     user.describe(&cluster);
     // Ray's launcher leaves one of the listed workers out.
@@ -128,14 +128,14 @@ pub(super) fn ssh(user: &User, table: &mut Table) -> Result<()> {
         "s",
         up,
         ("a parallel script", by_script),
-        Target::Within(1.1),
+        Target::Within(1.05),
     );
     table.row(
         "the same with no controller",
         "s",
         up_alone,
         ("a parallel script", by_script),
-        Target::Within(1.1),
+        Target::Within(1.05),
     );
 
     let round = || {

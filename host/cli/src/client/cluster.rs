@@ -21,7 +21,7 @@ use raylift_runtime::{
     ClusterService, ClusterSource, ClusterUpload, Confirm, Execution, LeftRunning, LocalCluster,
     OpenOptions, Purpose, read_for_server,
 };
-use raylift_sys::{files, lock};
+use raylift_sys::{Meter, MeteredBody, files, lock};
 use reqwest::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -56,13 +56,23 @@ impl Client {
         match self.get::<Named>(&path).await {
             Err(error) if error.kind == ErrorKind::NotFound => {
                 self.catalog.reporter.waiting(format!("uploading {what}"));
-                let stored = self
-                    .json::<Named>(self.request(Method::PUT, &path).await?.body(archive))
-                    .await;
-                stored.map_err(|error| error.context(format!("cannot upload {what}")))?
+                let meter =
+                    Meter::start(&self.catalog.reporter, "", what, Some(archive.len() as u64));
+                let body = MeteredBody {
+                    bytes: archive.into(),
+                    meter: Some(meter.into()),
+                };
+                let put = self.request(Method::PUT, &path).await?;
+                let request = || {
+                    put.try_clone()
+                        .expect("it has no body yet")
+                        .body(reqwest::Body::wrap(body.clone()))
+                };
+                let stored = self.send_each(request).await;
+                stored.map_err(|error| error.context(format!("cannot upload {what}")))?;
             }
-            found => found?,
-        };
+            found => drop(found?),
+        }
         Ok(digest)
     }
 }

@@ -260,14 +260,15 @@ impl Client {
 
     /// Any status but a success is the server's own error.
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        self.send_each(|| request.try_clone().expect("no body is a stream"))
+            .await
+    }
+
+    /// `request` makes the request for each try.
+    async fn send_each(&self, request: impl Fn() -> RequestBuilder) -> Result<Response> {
         let start = Instant::now();
         loop {
-            let response = request
-                .try_clone()
-                .expect("no body is a stream")
-                .send()
-                .await
-                .map_err(|error| self.silent(error))?;
+            let response = request().send().await.map_err(|error| self.silent(error))?;
             let status = response.status();
             if status.is_success() {
                 return Ok(response);

@@ -1,9 +1,12 @@
 //! What happens during a command. Every view of progress is made from this one stream.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::Line;
+use crate::text::{size, span};
 
 /// Text in an event has been cleared of secrets and control characters.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -48,6 +51,63 @@ pub enum Event {
         node: String,
         line: String,
     },
+    Transfer(TransferProgress),
+}
+
+/// How far a copy has got. One that takes more than a second is reported twice a second, and each at its end.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct TransferProgress {
+    /// The node that is copied to or from. It is empty for a server.
+    pub node: String,
+    pub what: String,
+    /// Of files that are compressed on their way, these are the bytes before that.
+    pub bytes: u64,
+    pub total: Option<u64>,
+    /// Since it began.
+    pub seconds: f64,
+    /// It has ended, well or badly.
+    pub done: bool,
+}
+
+impl std::fmt::Display for TransferProgress {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let rate = self.bytes as f64 / self.seconds.max(0.001);
+        write!(out, "{}: {}", self.what, size(self.bytes))?;
+        let total = self.total.filter(|total| *total > self.bytes);
+        if let Some(total) = total {
+            write!(out, " of {}", size(total))?;
+        }
+        write!(out, " at {}/s", size(rate as u64))?;
+        match total.and_then(|total| {
+            Duration::try_from_secs_f64(((total - self.bytes) as f64 / rate).ceil()).ok()
+        }) {
+            _ if self.done => write!(out, " in {:.1} s", self.seconds),
+            Some(left) => write!(out, ", {} left", span(left)),
+            None => Ok(()),
+        }
+    }
+}
+
+#[test]
+fn a_transfer_shows_its_bytes_rate_and_time_left() {
+    let mut progress = TransferProgress {
+        what: "`~/data`".into(),
+        bytes: 5_000_000,
+        total: Some(20_000_000),
+        seconds: 2.0,
+        ..TransferProgress::default()
+    };
+    assert_eq!(
+        progress.to_string(),
+        "`~/data`: 5.0 MB of 20.0 MB at 2.5 MB/s, 6 s left"
+    );
+    progress.bytes = 0;
+    assert_eq!(progress.to_string(), "`~/data`: 0 B of 20.0 MB at 0 B/s");
+    (progress.bytes, progress.done) = (20_000_000, true);
+    assert_eq!(
+        progress.to_string(),
+        "`~/data`: 20.0 MB at 10.0 MB/s in 2.0 s"
+    );
 }
 
 /// A plan, with what the user should know before agreeing to it.

@@ -12,7 +12,7 @@ pub mod server;
 mod status;
 
 pub use self::error::{Error, ErrorCode, ErrorKind, Result, chain};
-pub use self::event::{Estimate, Event, Phase, Proposal};
+pub use self::event::{Estimate, Event, Phase, Proposal, TransferProgress};
 pub use self::question::{Question, QuestionKind};
 pub use self::requests::{
     ClusterFile, DownRequest, ExecRequest, PowerRequest, RunEnv, UpRequest, WaitOptions,

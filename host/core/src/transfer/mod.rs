@@ -4,6 +4,7 @@
 //! Paths are relative to the directory that is copied. The empty path stands for a single file.
 
 mod download;
+mod patch;
 mod record;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::download::{Download, DownloadInput, SkipReason};
+pub use self::patch::{NodeChanges, Patch};
 pub use self::record::{Content, Entry, UploadRecord, is_inside};
 pub use self::upload::{Upload, UploadInput};
 

@@ -1,7 +1,8 @@
 //! The record of what raylift last uploaded to one path on a node.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -30,6 +31,8 @@ pub struct UploadRecord {
     /// The cluster that uploaded the files. Only that one may remove them.
     pub cluster: String,
     pub entries: BTreeMap<PathBuf, Vec<Entry>>,
+    /// Names the local files whose upload was the last to end well. It is stored last, so anything appended voids it.
+    pub version: String,
 }
 
 /// Whether a path that a node has named stays inside the directory that is copied.
@@ -49,7 +52,7 @@ impl Content {
         }
     }
 
-    fn to_text(&self) -> String {
+    pub fn to_text(&self) -> String {
         match self {
             Self::Directory => "d".to_owned(),
             Self::File(hash) => format!("f{hash}"),
@@ -59,34 +62,57 @@ impl Content {
     }
 }
 
+fn pairs(mut bytes: &[u8]) -> impl Iterator<Item = (Cow<'_, str>, &Path)> {
+    let mut field = move || {
+        let found = CStr::from_bytes_until_nul(bytes).ok()?.to_bytes();
+        bytes = &bytes[found.len() + 1..];
+        Some(found)
+    };
+    std::iter::from_fn(move || {
+        Some((
+            String::from_utf8_lossy(field()?),
+            Path::new(OsStr::from_bytes(field()?)),
+        ))
+    })
+}
+
+fn parse_entry(text: &str, path: &Path) -> Option<Entry> {
+    let (mode, content) = text.split_once(' ')?;
+    let mode = u32::from_str_radix(mode, 8)
+        .ok()
+        .filter(|_| is_inside(path))?;
+    Some(Entry {
+        content: Content::parse(content),
+        mode,
+    })
+}
+
+/// The entries of a stored record in their order, which for a large one is much quicker than parsing it.
+pub(super) fn stored_entries(bytes: &[u8]) -> impl Iterator<Item = (&Path, Entry)> {
+    pairs(bytes).filter_map(|(text, path)| Some((path, parse_entry(&text, path)?)))
+}
+
 impl UploadRecord {
     /// What cannot be read is left out, since a file with no entry is never lost.
     pub fn parse(bytes: &[u8]) -> Self {
         let mut record = Self::default();
-        let mut fields = bytes
-            .split_inclusive(|byte| *byte == 0)
-            .map_while(|field| field.strip_suffix(b"\0"));
-        while let Some((entry, path)) = fields.next().zip(fields.next()) {
-            let (entry, path) = (
-                String::from_utf8_lossy(entry),
-                Path::new(OsStr::from_bytes(path)),
-            );
-            let Some((mode, content)) = entry.split_once(' ') else {
-                continue;
-            };
-            match u32::from_str_radix(mode, 8) {
-                Ok(mode) if is_inside(path) => record.add(
-                    path,
-                    Entry {
-                        content: Content::parse(content),
-                        mode,
-                    },
-                ),
-                Err(_) if mode == "cluster" => record.cluster = content.to_owned(),
+        for (text, path) in pairs(bytes) {
+            record.version.clear();
+            match (parse_entry(&text, path), text.split_once(' ')) {
+                (Some(entry), _) => record.add(path, entry),
+                (_, Some(("cluster", name))) => record.cluster = name.to_owned(),
+                (_, Some(("version", version))) => record.version = version.to_owned(),
+                _ if text == "forget" => drop(record.entries.remove(path)),
                 _ => {}
             }
         }
         record
+    }
+
+    /// Appended to a stored record, this removes the entries of these paths.
+    pub(super) fn forgetting(paths: &[PathBuf]) -> Vec<u8> {
+        let pair = |path: &PathBuf| [b"forget\0", path.as_os_str().as_bytes(), b"\0"].concat();
+        paths.iter().flat_map(pair).collect()
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -100,6 +126,9 @@ impl UploadRecord {
                 bytes.extend(path.as_os_str().as_bytes());
                 bytes.push(0);
             }
+        }
+        if !self.version.is_empty() {
+            bytes.extend(format!("version {}\0\0", self.version).as_bytes());
         }
         bytes
     }
@@ -133,6 +162,7 @@ impl UploadRecord {
         Self {
             cluster: self.cluster.clone(),
             entries: below(&self.entries, root).filter_map(relative).collect(),
+            version: String::new(),
         }
     }
 

@@ -336,7 +336,7 @@ impl UploadInput<'_> {
 }
 
 impl Upload {
-    fn send(&mut self, path: &Path, entry: &Entry) {
+    pub(super) fn send(&mut self, path: &Path, entry: &Entry) {
         self.send.push(path.to_owned());
         self.record
             .entries

@@ -88,6 +88,13 @@ impl Plugins {
         Ok(self.all("")?.map(|found| Ok(found?.info())).collect())
     }
 
+    pub fn builtins_except(&self, name: &str) -> Vec<&'static [u8]> {
+        let is_other = |bytes: &&'static [u8]| {
+            Component::builtin(bytes).is_ok_and(|found| !found.answers_to(name))
+        };
+        self.builtins.iter().copied().filter(is_other).collect()
+    }
+
     pub fn component(&self, plugin: &PluginDetails) -> Result<Vec<u8>> {
         let found = self
             .versions(&plugin.manifest.name, Some(&plugin.digest))?

@@ -5,6 +5,7 @@ mod lost_nodes;
 mod relay;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
@@ -155,7 +156,20 @@ impl Jobs {
         path: &str,
         body: Vec<u8>,
     ) -> Result<Option<T>> {
-        let (status, reply) = self.dashboard.send(method, path, body).await?;
+        // Only a package is put.
+        let meter = (method == Method::PUT).then(|| {
+            Arc::new(raylift_sys::Meter::start(
+                &self.reporter,
+                "head",
+                "the job's files",
+                Some(body.len() as u64),
+            ))
+        });
+        let body = raylift_sys::MeteredBody {
+            bytes: body.into(),
+            meter,
+        };
+        let (status, reply) = self.dashboard.send_metered(method, path, body).await?;
         let kind = match status {
             StatusCode::NOT_FOUND => return Ok(None),
             _ if status.is_success() => {

@@ -6,11 +6,16 @@ use std::path::{Path, PathBuf};
 
 use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
 use raylift_core::shell::{Variables, quote};
-use tokio::io::AsyncWriteExt;
+use raylift_sys::{Meter, files};
+use tokio_util::io::InspectReader;
 
+use super::input::Input;
 use super::setup::{Guard, Setup};
 use super::shell::Shell;
+use super::spread::Spread;
+use crate::compress::gzip;
 use crate::scripts;
+use crate::transport::{Session, script_line};
 
 pub const UV_VERSION: &str = "0.14.0";
 /// The status of `environment.sh` on a node that has no uv.
@@ -86,8 +91,14 @@ impl Shell {
             scripts::NODE_DIR
         );
         let limit = 6 * self.transport.time_limit();
-        self.bulk_script(&script, &[&self.node], b"", RunEnv::Host, limit)
-            .await
+        self.bulk_script(
+            &script,
+            &[&self.node],
+            Input::Bytes(b""),
+            RunEnv::Host,
+            limit,
+        )
+        .await
     }
 
     /// Keeps uv's variables for the node's next installs, as `NAME=VALUE` with a NUL after each.
@@ -167,7 +178,7 @@ impl Shell {
     }
 
     /// Writes the script, and unpacks an archive as the node's `request` or `lock`.
-    async fn send_environment_files(&self, directory: &str, archive: &[u8]) -> Result<()> {
+    async fn send_environment_files(&self, directory: &str, archive: Input<'_>) -> Result<()> {
         let wheels =
             UV_WHEELS.map(|wheel| format!("{} {} {}", wheel.system, wheel.file, wheel.sha256));
         let installer = format!(
@@ -176,45 +187,126 @@ impl Shell {
             self.environment_root(),
             quote(&self.cluster_slug),
             quote(&wheels.join("\n")),
-            scripts::ENVIRONMENT
+            scripts::joined(&[scripts::ENVIRONMENT])
         );
         let script = r#"umask 077; rm -rf "${node:?}/$1"; mkdir -p "$node/$1" && printf %s "$2" >"$node/environment.sh" && tar -C "$node/$1" -xmf -"#;
+        let line = script_line(
+            &[scripts::NODE_DIR, script].concat(),
+            &[&self.node, directory, &installer],
+        );
+        let (line, input) = archive.feed(line);
         let output = self
-            .node_script(script, &[directory, &installer], archive, RunEnv::Host)
+            .transport
+            .capture(&line, input, 6 * self.transport.time_limit())
             .await?;
         output
             .or_fail("write the files of its Python environment")
             .map(drop)
     }
 
-    async fn send_uv(&self, binary: &Path) -> Result<()> {
+    /// Where uv is on a node with this processor, as a shell word.
+    fn uv_path(&self, processor: &str) -> String {
+        format!("{}/uv/uv-{UV_VERSION}-{processor}", self.environment_root())
+    }
+
+    /// Starts a script that installs uv from what `source` prints.
+    async fn receive_uv(&self, source: &str) -> Result<Session> {
         let script = format!(
-            r#"uv={}/uv/uv-{UV_VERSION}-$(uname -m); draft=$uv.$HOSTNAME.$$; trap 'rm -f "$draft"' EXIT
-            cat >"$draft" && [ "$(wc -c <"$draft")" -eq "$1" ] && chmod 755 "$draft" && "$draft" --version >/dev/null && mv -f "$draft" "$uv""#,
-            self.environment_root()
+            r#"set -o pipefail; uv={}; draft=$uv.$HOSTNAME.$$; trap 'rm -f "$draft"' EXIT
+            {source} | gzip -dc >"$draft" && chmod 755 "$draft" && "$draft" --version >/dev/null && mv -f "$draft" "$uv""#,
+            self.uv_path("$(uname -m)")
         );
-        let mut file = tokio::fs::File::from_std(fs_err::File::open(binary)?.into_parts().0);
-        let size = file.metadata().await?.len().to_string();
-        let mut session = self.transport.session(&script, &[&size]).await?;
-        let sent = tokio::io::copy(&mut file, &mut session.input)
-            .await
-            .and(session.input.flush().await);
-        drop(session.input);
-        match (sent, session.status.await?) {
-            (Ok(()), 0) => Ok(()),
-            _ => Err(Error::new(
-                ErrorKind::NodeFailed,
-                format!(
-                    "`{}` could not be copied to the node, or does not run there",
-                    binary.display()
-                ),
-            )
-            .hint("install uv on the node")),
-        }
+        self.transport.session(&script, &[]).await
     }
 }
 
 impl<G: Guard> Setup<'_, G> {
+    /// Returns the path of a compressed uv on this node. It is the head's, or else is uploaded to the head.
+    async fn fetch_uv(
+        &self,
+        spread: &Spread,
+        system: &str,
+        binary: &Path,
+    ) -> Result<Option<String>> {
+        let on_head = spread
+            .head
+            .uv_path(&quote(system.trim_start_matches("Linux-")));
+        let script = format!(r#"[ ! -x {on_head} ] || gzip -1 <{on_head} >"$parcel""#);
+        let parcel = match spread.make_on_head(&script, &[], b"").await? {
+            None => {
+                spread
+                    .upload(system.as_bytes(), "uv", || fs_err::File::open(binary))
+                    .await?
+            }
+            found => found,
+        };
+        match parcel {
+            Some(parcel) => spread
+                .deliver(&self.shell, &parcel, &self.log.node, "uv")
+                .await
+                .map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn send_uv(&self, system: &str, binary: PathBuf) -> Result<()> {
+        let spread = (self.spread)().filter(|spread| spread.suits(&self.shell, u64::MAX));
+        let delivered = match &spread {
+            Some(spread) => spread
+                .or_directly(
+                    &self.log.node,
+                    "uv",
+                    self.fetch_uv(spread, system, &binary).await,
+                )
+                .flatten(),
+            None => None,
+        };
+        let mut session = self
+            .shell
+            .receive_uv(&format!(
+                "cat {}",
+                delivered.as_deref().map(quote).unwrap_or_default()
+            ))
+            .await?;
+        if delivered.is_none() {
+            let file = fs_err::File::open(&binary)?;
+            let packed = files::in_background(move || gzip(file)).await?;
+            let meter = Meter::start(
+                &self.shell.reporter,
+                &self.log.node,
+                "uv",
+                Some(packed.len() as u64),
+            );
+            let mut packed = InspectReader::new(&packed[..], |bytes| meter.add(bytes.len() as u64));
+            // The status tells of a copy that was cut short.
+            let _ = tokio::io::copy(&mut packed, &mut session.input).await;
+        }
+        drop(session.input);
+        match session.status.await? {
+            0 => Ok(()),
+            _ => {
+                let message = format!(
+                    "`{}` could not be copied to the node, or does not run there",
+                    binary.display()
+                );
+                Err(Error::new(ErrorKind::NodeFailed, message).hint("install uv on the node"))
+            }
+        }
+    }
+
+    async fn send_environment_files(&self, directory: &str, archive: &[u8]) -> Result<()> {
+        let (spread, what) = ((self.spread)(), "the environment's versions");
+        let input = Input::cheapest(
+            &self.shell,
+            spread.as_deref(),
+            archive,
+            &self.log.node,
+            what,
+        )
+        .await?;
+        self.shell.send_environment_files(directory, input).await
+    }
+
     async fn environment_step(&self, step: &str, function: &str, uv: &impl UvSource) -> Result<()> {
         let command = format!(
             "bash {}/environment.sh {function}",
@@ -242,7 +334,7 @@ impl<G: Guard> Setup<'_, G> {
                 .reporter
                 .clean(system.or_fail("ask for its processor")?.trim());
             self.transfer("uv", async {
-                self.shell.send_uv(&uv.find(&system).await?).await
+                self.send_uv(&system, uv.find(&system).await?).await
             })
             .await?;
             status = run().await?;
@@ -256,9 +348,7 @@ impl<G: Guard> Setup<'_, G> {
 
     /// Gives the node a lock for this request, unless it has one.
     pub async fn resolve_environment(&self, request: &[u8], uv: &impl UvSource) -> Result<()> {
-        self.shell
-            .send_environment_files("request", request)
-            .await?;
+        self.send_environment_files("request", request).await?;
         self.environment_step("resolving the environment", "resolve", uv)
             .await
     }
@@ -266,7 +356,7 @@ impl<G: Guard> Setup<'_, G> {
     /// Installs this lock, or with none the node's own. Later commands run inside the environment.
     pub async fn install_environment(&self, lock: Option<&[u8]>, uv: &impl UvSource) -> Result<()> {
         if let Some(lock) = lock {
-            self.shell.send_environment_files("lock", lock).await?;
+            self.send_environment_files("lock", lock).await?;
         }
         self.environment_step("installing the environment", "install", uv)
             .await

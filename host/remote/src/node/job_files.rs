@@ -62,7 +62,7 @@ impl JobFiles<'_> {
             .bulk_script(
                 &script(),
                 &self.arguments(words),
-                input,
+                super::input::Input::Bytes(input),
                 RunEnv::Container,
                 limit,
             )

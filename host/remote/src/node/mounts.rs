@@ -1,15 +1,14 @@
 //! `file_mounts`: which files they hold, a digest of those, and copying them on this machine.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Config;
-use raylift_core::filter::Exclude;
 use raylift_core::hash::{digest, sha256_hex};
 use raylift_core::tenancy::MAX_UPLOAD_BYTES;
 use raylift_core::transfer::{Content, Contents, Entry, UploadRecord};
@@ -17,7 +16,8 @@ use raylift_sys::{Dirs, files};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::transfer::{history, join, plain, relative_to};
+use super::filters::{Filters, is_excluded};
+use super::transfer::{PackedPatch, history, join, plain, relative_to};
 
 #[derive(Clone)]
 pub struct Mount {
@@ -38,123 +38,9 @@ pub struct Mount {
     pub downloaded: Arc<Contents>,
     /// The paths below the target that other mounts provide.
     of_others: BTreeSet<PathBuf>,
-}
-
-/// `rsync_exclude` and `rsync_filter`, as they apply in one directory.
-#[derive(Clone)]
-struct Filters {
-    excludes: Vec<Exclude>,
-    /// Each comes with the length of the path of the directory that it belongs to. The last that matches decides.
-    from_files: Vec<(usize, Exclude)>,
-    file_names: Vec<String>,
-    /// The only patterns that apply inside a `.git` directory, which a pattern such as `build/` would break.
-    for_repositories: Vec<Exclude>,
-}
-
-pub(crate) fn is_for_repositories(pattern: &str) -> bool {
-    pattern.contains(".git")
-}
-
-fn slashed(path: &Path) -> String {
-    if path.as_os_str().is_empty() {
-        String::new()
-    } else {
-        format!("/{}", path.to_string_lossy())
-    }
-}
-
-impl Filters {
-    fn new(excludes: &[String], file_names: &[String]) -> Self {
-        let for_repositories = excludes
-            .iter()
-            .filter(|pattern| is_for_repositories(pattern));
-        let for_repositories = for_repositories
-            .filter_map(|pattern| Exclude::parse(pattern))
-            .collect();
-        let excludes = excludes
-            .iter()
-            .filter_map(|pattern| Exclude::parse(pattern));
-        Self {
-            from_files: Vec::new(),
-            excludes: excludes.collect(),
-            file_names: file_names.to_vec(),
-            for_repositories,
-        }
-    }
-
-    /// Adds the patterns of a directory's own filter files.
-    fn enter(mut self, root: &Path, directory: &Path) -> io::Result<Self> {
-        for name in &self.file_names {
-            let text =
-                files::optional(fs_err::read(root.join(directory).join(name)))?.unwrap_or_default();
-            let own = Exclude::parse_file(name, &String::from_utf8_lossy(&text));
-            self.from_files.extend(
-                own.into_iter()
-                    .map(|exclude| (slashed(directory).len(), exclude)),
-            );
-        }
-        Ok(self)
-    }
-
-    fn exclude(&self, path: &Path, is_directory: bool) -> bool {
-        let text = slashed(path);
-        if path
-            .ancestors()
-            .skip(1)
-            .any(|above| above.ends_with(".git"))
-        {
-            return self
-                .for_repositories
-                .iter()
-                .any(|exclude| exclude.matches(&text, is_directory));
-        }
-        self.excludes
-            .iter()
-            .any(|exclude| exclude.matches(&text, is_directory))
-            || self
-                .deciding_line(&text, is_directory)
-                .is_some_and(|line| !line.is_negated)
-    }
-
-    fn deciding_line(&self, path: &str, is_directory: bool) -> Option<&Exclude> {
-        let mut lines = self.from_files.iter().rev();
-        lines
-            .find(|(start, line)| line.matches(&path[*start..], is_directory))
-            .map(|(_, line)| line)
-    }
-
-    fn walk(
-        self,
-        root: &Path,
-        below: &Path,
-        found: &mut BTreeMap<PathBuf, std::fs::Metadata>,
-        taken_back: &mut Vec<PathBuf>,
-    ) -> io::Result<()> {
-        let filters = self.enter(root, below)?;
-        let negates = filters.from_files.iter().any(|(_, line)| line.is_negated);
-        for path in files::entries(&root.join(below))? {
-            let relative = below.join(path.file_name().unwrap_or_default());
-            let metadata = fs_err::symlink_metadata(&path)?;
-            let is_directory = metadata.is_dir();
-            if !(is_directory || metadata.is_file() || metadata.is_symlink())
-                || filters.exclude(&relative, is_directory)
-            {
-                continue;
-            }
-            found.insert(relative.clone(), metadata);
-            if negates
-                && filters
-                    .deciding_line(&slashed(&relative), is_directory)
-                    .is_some()
-            {
-                taken_back.push(relative.clone());
-            }
-            if is_directory {
-                filters.clone().walk(root, &relative, found, taken_back)?;
-            }
-        }
-        Ok(())
-    }
+    /// A digest of `files`. Unlike the one that colleagues compare, it covers directories and all of each mode.
+    pub(crate) version: String,
+    pub(crate) patch: Option<Arc<PackedPatch>>,
 }
 
 /// Lists the mounts. `resolve` turns a path as typed into one on this machine.
@@ -176,7 +62,7 @@ pub fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<
         path.canonicalize()?,
         Path::new(path.file_name().unwrap_or("files".as_ref())),
     );
-    let mut entries = BTreeMap::from([(PathBuf::new(), fs_err::metadata(&source)?)]);
+    let mut entries = vec![(PathBuf::new(), fs_err::metadata(&source)?)];
     if source.is_dir() {
         Filters::new(excludes, filters).walk(
             &source,
@@ -186,8 +72,8 @@ pub fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<
         )?;
     }
     if entries
-        .values()
-        .map(|found| found.len() + 1024)
+        .iter()
+        .map(|(_, found)| found.len() + 1024)
         .sum::<u64>()
         > MAX_UPLOAD_BYTES
     {
@@ -200,7 +86,7 @@ pub fn pack(path: &Path, excludes: &[String], filters: &[String]) -> io::Result<
     archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
     archive.sparse(false);
-    entries.keys().try_for_each(|below| {
+    entries.iter().try_for_each(|(below, _)| {
         archive.append_path_with_name(join(&source, below), join(name, below))
     })?;
     archive.into_inner()
@@ -235,6 +121,7 @@ pub fn read_all(mounts: &mut [Mount], dirs: &Dirs) -> Result<String> {
             }
         }
     }
+    mounts.iter_mut().for_each(Mount::set_version);
     Ok(digest(&json!(digests)))
 }
 
@@ -250,15 +137,19 @@ pub(super) fn content_of(path: &Path) -> io::Result<Content> {
 }
 
 /// It differs after any change of the file.
-fn fingerprint(found: &std::fs::Metadata) -> String {
-    format!(
-        "{} {} {} {}.{}",
+type Fingerprint = [u8; 40];
+const HASH_BYTES: usize = 64;
+
+fn fingerprint(found: &std::fs::Metadata) -> Fingerprint {
+    let parts = [
         found.dev(),
         found.ino(),
         found.len(),
-        found.ctime(),
-        found.ctime_nsec()
-    )
+        found.ctime() as u64,
+        found.ctime_nsec() as u64,
+    ];
+    let parts = parts.map(u64::to_le_bytes);
+    parts.as_flattened().try_into().expect("it has five parts")
 }
 
 impl Mount {
@@ -271,12 +162,12 @@ impl Mount {
         );
         let file_name = (!metadata.is_dir())
             .then(|| typed.file_name().unwrap_or_default().display().to_string());
-        let (mode, mut entries, mut taken_back) = (metadata.mode(), BTreeMap::new(), Vec::new());
+        let (mode, mut entries, mut taken_back) = (metadata.mode(), Vec::new(), Vec::new());
         match file_name {
             None => filters
                 .clone()
                 .walk(&source, Path::new(""), &mut entries, &mut taken_back)?,
-            Some(_) => drop(entries.insert(PathBuf::new(), metadata)),
+            Some(_) => entries.push((PathBuf::new(), metadata)),
         }
         let target = match file_name
             .as_ref()
@@ -292,11 +183,13 @@ impl Mount {
             file_name,
             mode,
             filters,
-            entries: Arc::new(entries),
+            entries: Arc::new(BTreeMap::from_iter(entries)),
             taken_back: Arc::new(taken_back),
             files,
             downloaded,
             of_others,
+            version: String::new(),
+            patch: None,
         })
     }
 
@@ -334,56 +227,122 @@ impl Mount {
     }
 
     fn read(&mut self, dirs: &Dirs) -> Result<String> {
-        // A file is read again only when the system says that it changed.
+        // A file is read again only when the system says that it changed. The cache has each fingerprint and its hash.
+        let name = sha256_hex(self.source.as_os_str().as_encoded_bytes());
         let cache = dirs
             .cache
             .join("mounts")
-            .join(sha256_hex(self.source.as_os_str().as_encoded_bytes()));
-        let known: BTreeMap<String, String> = std::fs::read(&cache)
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-            .unwrap_or_default();
-        let (mut settled, mut all, mut files) = (BTreeMap::new(), Sha256::new(), BTreeMap::new());
+            .join(name)
+            .with_extension("hashes");
+        let cached = std::fs::read(&cache).unwrap_or_default();
+        let known: HashMap<_, _> = cached
+            .chunks_exact(size_of::<Fingerprint>() + HASH_BYTES)
+            .map(|pair| pair.split_at(size_of::<Fingerprint>()))
+            .collect();
+        // A file that was just written could change again within the clock's resolution.
+        let settled_before = SystemTime::now() - Duration::from_secs(2);
+        let (mut settled, mut all, mut files) = (
+            Vec::with_capacity(cached.len()),
+            Sha256::new(),
+            Vec::with_capacity(self.entries.len()),
+        );
         for (relative, found) in self.entries.iter() {
             let version = fingerprint(found);
-            let content = match known.get(&version).filter(|_| found.is_file()) {
-                Some(hash) => Content::File(hash.clone()),
-                None => content_of(&join(&self.source, relative))?,
+            let content = match known.get(&version[..]).filter(|_| found.is_file()) {
+                Some(hash) => Content::File(String::from_utf8_lossy(hash).into_owned()),
+                None if found.is_dir() => Content::Directory,
+                None => match files::optional(content_of(&join(&self.source, relative)))? {
+                    Some(content) => content,
+                    None => continue,
+                },
             };
-            let executable = found.mode() & 0o100;
+            let executable = if found.mode() & 0o100 == 0 { "0" } else { "64" };
+            let mut add = |kind, text| {
+                [
+                    &relative.to_string_lossy(),
+                    "\0",
+                    executable,
+                    "\0",
+                    kind,
+                    text,
+                    "\0",
+                ]
+                .iter()
+                .for_each(|part| all.update(part));
+            };
             match &content {
-                Content::File(hash) => {
-                    all.update(format!("{}\0{executable}\0{hash}\0", relative.display()))
-                }
-                Content::Link(to) => {
-                    all.update(format!("{}\0{executable}\0link {to}\0", relative.display()))
-                }
+                Content::File(hash) => add("", hash),
+                Content::Link(to) => add("link ", to),
                 Content::Directory | Content::Unread => {}
             }
-            // A file that was just written could change again within the clock's resolution.
             if let Content::File(hash) = &content
-                && found
-                    .modified()
-                    .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(2)))
+                && found.modified().is_ok_and(|time| time < settled_before)
             {
-                settled.insert(version, hash.clone());
+                settled.extend(version);
+                settled.extend(hash.as_bytes());
             }
-            files.insert(
+            files.push((
                 relative.clone(),
                 Entry {
                     content,
                     mode: found.mode() & 0o7777,
                 },
-            );
+            ));
         }
-        if settled != known {
-            files::write_cache(&cache, json!(settled).to_string().as_bytes());
+        if settled != cached {
+            files::write_cache(&cache, &settled);
         }
-        (self.files, self.downloaded) = (
-            Arc::new(files),
-            Arc::new(history::downloaded(dirs, &self.source, None)?),
-        );
+        self.files = Arc::new(BTreeMap::from_iter(files));
+        self.downloaded = Arc::new(history::downloaded(dirs, &self.source, None)?);
         Ok(data_encoding::HEXLOWER.encode(&all.finalize()))
+    }
+
+    fn set_version(&mut self) {
+        let mut all = Sha256::new();
+        for (path, entry) in self.files.iter() {
+            let (kind, text) = match &entry.content {
+                Content::File(hash) => (b"\0f", hash.as_str()),
+                Content::Link(target) => (b"\0l", target.as_str()),
+                Content::Directory | Content::Unread => (b"\0d", ""),
+            };
+            let parts = [
+                path.as_os_str().as_encoded_bytes(),
+                kind,
+                text.as_bytes(),
+                b"\0",
+                &entry.mode.to_le_bytes(),
+            ];
+            parts.iter().for_each(|part| all.update(part));
+        }
+        self.version = data_encoding::HEXLOWER.encode(&all.finalize());
+    }
+
+    /// Works out what has changed since this machine last uploaded it to this cluster.
+    pub fn prepare_patch(&mut self, dirs: &Dirs, cluster: &str) {
+        self.patch = PackedPatch::of(self, dirs, cluster).map(Arc::new);
+    }
+
+    pub(crate) fn size_of(&self, path: &Path) -> u64 {
+        self.entries
+            .get(path)
+            .filter(|found| found.is_file())
+            .map_or(0, std::fs::Metadata::len)
+    }
+
+    pub(super) fn directories(&self) -> impl Iterator<Item = PathBuf> {
+        let directories = self.entries.iter().filter(|(_, found)| found.is_dir());
+        directories.map(|(path, _)| self.source.join(path))
+    }
+
+    /// Whether a new scan would find the same files.
+    pub(crate) fn is_unchanged(&self) -> bool {
+        let mut now = Vec::new();
+        let walked =
+            self.filters
+                .clone()
+                .walk(&self.source, Path::new(""), &mut now, &mut Vec::new());
+        let versions = now.iter().map(|(_, found)| fingerprint(found));
+        walked.is_ok() && versions.eq(self.entries.values().map(fingerprint))
     }
 
     /// These files as they are now, since a node may be ready only minutes after the scan.
@@ -429,26 +388,4 @@ impl Mount {
         }
         Ok(())
     }
-}
-
-fn is_excluded(filters: &Filters, root: &Path, path: &Path) -> bool {
-    let (mut filters, mut below) = (filters.clone(), PathBuf::new());
-    for part in path {
-        // With a filter file that cannot be read, nothing is certain.
-        let Ok(entered) = filters.enter(root, &below) else {
-            return true;
-        };
-        filters = entered;
-        below.push(part);
-        if filters.exclude(&below, true) || filters.exclude(&below, false) {
-            return true;
-        }
-    }
-    false
-}
-
-/// Returns whether `rsync_exclude` or `rsync_filter` leaves out a path below `root`.
-pub(crate) fn exclusions(config: &Config, root: &Path) -> impl Fn(&Path) -> bool {
-    let filters = Filters::new(&config.rsync_exclude, &config.rsync_filter);
-    move |path| is_excluded(&filters, root, path)
 }

@@ -1,16 +1,15 @@
 //! The steps that make one machine a Ray node.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
 use raylift_core::config::start::{for_ipv6, replace_ray_stop, without_monitor};
 use raylift_core::config::{Config, Recipe};
-use raylift_core::shell::{Variables, under_home};
+use raylift_core::shell::Variables;
 use raylift_core::text::{Secret, shorten};
-use raylift_core::transfer::TRASH_DAYS;
 use raylift_sys::os;
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use super::allocation;
@@ -19,6 +18,7 @@ use super::log::SetupLog;
 use super::mounts::Mount;
 use super::processes::{NODE_VARIABLE, RayIdentity, Stop};
 use super::shell::Shell;
+use super::spread::Spread;
 use super::transfer::{Transfer, UploadOptions};
 use crate::scripts;
 
@@ -34,6 +34,8 @@ pub struct Setup<'a, G> {
     pub recipe: &'a Recipe,
     pub guard: &'a G,
     pub ray: RayIdentity,
+    /// The transfer by which large data may come from the head.
+    pub spread: &'a (dyn Fn() -> Option<Arc<Spread>> + Sync),
 }
 
 /// A shell function that gives `ray stop` its meaning in the bash scripts that a start command runs.
@@ -199,123 +201,34 @@ impl<G: Guard> Setup<'_, G> {
         })?
     }
 
-    /// With `keeps_pristine_copy`, the node also gets the copy from which its autoscaler sets up workers.
+    /// `has_pristine_copy` is about the head, which gets that copy here if this node is the head.
     pub async fn mount(
         &self,
         mounts: &[Mount],
         options: UploadOptions,
-        keeps_pristine_copy: bool,
+        has_pristine_copy: bool,
         head: Option<&Shell>,
     ) -> Result<()> {
+        let spread = (self.spread)();
         let transfer = Transfer {
-            shell: &self.shell,
-            config: self.config,
+            node: &self.log.node,
+            spread: spread.as_deref(),
+            head_has_pristine_copy: has_pristine_copy,
+            ..Transfer::new(&self.shell, self.config)
         };
         // One after another, since a mount may lie inside an earlier one.
         for mount in mounts {
             let copy = async {
-                transfer
-                    .upload(&self.log.node, mount, options, head)
-                    .await?;
-                if keeps_pristine_copy {
+                if !transfer.patch(mount, options).await?.is_complete {
+                    transfer.upload(mount, options, head).await?;
+                }
+                if has_pristine_copy && self.ray.head {
                     transfer.update_pristine_copy(mount).await
                 } else {
                     Ok(())
                 }
             };
             self.transfer(&format!("`{}`", mount.target), copy).await?;
-        }
-        Ok(())
-    }
-
-    /// `cluster_synced_files` pass through this machine, so the head need not reach the workers.
-    /// As in Ray, a path that the head lacks is skipped.
-    pub async fn copy_from(&self, head: &Shell) -> Result<()> {
-        for path in &self.config.cluster_synced_files {
-            let (root, relative) =
-                under_home(path).map_or(("/", path.trim_start_matches('/')), |rest| ("", rest));
-            let relative = format!("./{}", relative.trim_end_matches('/'));
-            let anchored = |pattern: &str| {
-                if pattern.starts_with('/') {
-                    format!("{relative}{pattern}")
-                } else {
-                    pattern.to_owned()
-                }
-            };
-            let excludes =
-                self.config.rsync_exclude.iter().map(|pattern| {
-                    format!("--exclude={}", anchored(pattern).trim_end_matches('/'))
-                });
-            let filters: Vec<_> = excludes
-                .chain(
-                    self.config
-                        .rsync_filter
-                        .iter()
-                        .map(|file| format!("--exclude-ignore-recursive={file}")),
-                )
-                .collect();
-            let args: Vec<_> = [root, &relative]
-                .into_iter()
-                .chain(filters.iter().map(String::as_str))
-                .collect();
-            let pack = r#"cd "${1:-$HOME}" && [ -e "$2" ] || { echo absent; exit; }; echo present; tar -cf - "${@:3}" "$2""#;
-            let unpack = format!("{}{}", scripts::NODE_DIR, scripts::UNPACK_SYNCED);
-            let copy = async {
-                let mut from = head.session(pack, &args, RunEnv::Container).await?;
-                match from.line().await.as_deref() {
-                    Some("present") => {}
-                    Some("absent") => return Ok(()),
-                    _ => {
-                        return Err(head
-                            .transport
-                            .lost(&format!("it did not say whether it has `{path}`")));
-                    }
-                }
-                let mut to = self
-                    .shell
-                    .session(
-                        &unpack,
-                        &[&self.shell.node, root, &relative],
-                        RunEnv::Container,
-                    )
-                    .await?;
-                let sent = tokio::io::copy_buf(&mut from.output, &mut to.input)
-                    .await
-                    .and(to.input.flush().await);
-                drop(to.input);
-                let mut said = String::new();
-                tokio::io::AsyncReadExt::read_to_string(&mut to.output, &mut said).await?;
-                // tar's status 1 says only that a file changed as it was read.
-                match (sent, from.status.await?, to.status.await?) {
-                    (Ok(_), 0 | 1, 0) => {
-                        if let Some(trash) =
-                            said.lines().last().filter(|line| line.starts_with('/'))
-                        {
-                            let node = &self.log.node;
-                            let kept = format!(
-                                "are kept in `{}` for {TRASH_DAYS} days",
-                                shorten(trash, 300)
-                            );
-                            self.shell.reporter.warn(
-                                format!(
-                                    "node `{node}` had changed files in `{path}`, which {kept}"
-                                ),
-                                None,
-                            );
-                        }
-                        Ok(())
-                    }
-                    _ => Err(Error::new(
-                        ErrorKind::NodeFailed,
-                        format!(
-                            "cannot copy `{path}` from the head: {}",
-                            self.shell.reporter.clean(&shorten(&said, 1000))
-                        ),
-                    )),
-                }
-            };
-            self.transfer(&format!("`{path}` from the head"), copy)
-                .await?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use raylift_sys::{Environment, Reporter, Secrets, secrets};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::framing::Framing;
+use super::input::Input;
 use super::login::in_login_shell;
 use crate::process::TreeCommand;
 use crate::process::supervisor::{STATUS_MARK, SupervisorRequest};
@@ -159,7 +160,7 @@ impl Shell {
     }
 
     /// The host's own scripts need a login shell only to find the container engine.
-    fn helper_line(&self, script: &str, args: &[&str], place: RunEnv) -> String {
+    pub(super) fn helper_line(&self, script: &str, args: &[&str], place: RunEnv) -> String {
         let line = script_line(script, args);
         match (&self.container, place) {
             (None, _) => line,
@@ -222,7 +223,7 @@ impl Shell {
         &self,
         script: &str,
         args: &[&str],
-        input: &[u8],
+        input: Input<'_>,
         place: RunEnv,
         limit: Duration,
     ) -> Result<Vec<u8>> {
@@ -231,6 +232,7 @@ impl Shell {
         } else {
             self.helper_line(script, args, place)
         };
+        let (line, input) = input.feed(line);
         let max_bytes = if self.env.tenant().is_some() {
             MAX_BULK_BYTES / 16
         } else {

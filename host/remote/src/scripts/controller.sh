@@ -1,16 +1,5 @@
 # Functions on the controller whose files are in $dir. $program is raylift, and is empty on a head.
-# There $read_profile is the shell text that reads the user's startup files.
-
-is_running() { # PID_FILE
-  local pid word words=
-  read -r pid 2>/dev/null <"$dir/$1" || return
-  if [ -d /proc/self ]; then
-    while IFS= read -r -d '' word; do words+="$word "; done 2>/dev/null <"/proc/$pid/cmdline"
-  else
-    words="$(ps -ww -o args= -p "$pid") "
-  fi
-  [[ $words == *" __controller run $dir "* ]]
-}
+# There $read_profile is the shell text that reads the user's startup files. It needs show_controller.sh first.
 
 # Sets $raylift, and on a head $run, which is short enough for ssh's sockets.
 find_program() {
@@ -19,19 +8,6 @@ find_program() {
   run=${dir%/*/controller}/.run-$(printf %s "$dir" | cksum | cut -d ' ' -f 1)
   # The head's own profile may hold its credentials. A forwarded agent is not its own.
   raylift=(env -u SSH_AUTH_SOCK "RAYLIFT_RUNTIME_DIR=$run" bash --login --noprofile -c "$read_profile"'exec "$0" "$@"' "$dir/raylift")
-}
-
-show() {
-  echo "system $OSTYPE $HOSTTYPE"
-  [ -e "$dir.removing" ] && echo "has removing"
-  [ -d "$dir" ] || return 0
-  [ -s "$dir/key.pub" ] && echo "key $(<"$dir/key.pub")"
-  echo "now $(date +%s)"
-  is_running keeper && echo kept
-  if is_running pid; then echo runs; else echo "said $(tail -n 1 "$dir/log" 2>/dev/null)"; fi
-  for file in order.json proven pause no-boot secrets/key; do [ -e "$dir/$file" ] && echo "has $file"; done
-  for file in armed notes; do [ -s "$dir/$file.json" ] && printf '%s %s\n' "$file" "$(<"$dir/$file.json")"; done
-  return 0
 }
 
 # Every step may be repeated, so the controller has nothing to finish.
@@ -51,8 +27,8 @@ receive() { # BYTES [FILE]
   local file=${2-bundle.tar}
   umask 077
   # An upload that has stalled may still hold the old file, which could then not be run.
-  mkdir -p "$dir" && cd "$dir" && rm -f "$file" && cat >"$file" || return
-  [ "$(wc -c <"$file")" -eq "$1" ] || { echo "its files did not all arrive"; return 1; }
+  mkdir -p "$dir" && cd "$dir" && rm -f "$file" && cat >"$file" || { rm -f "$dir/$file"; return 1; }
+  [ "$(wc -c <"$file")" -eq "$1" ] || { rm -f "$file"; echo "its files did not all arrive"; return 1; }
 }
 
 add() { # BYTES
@@ -71,13 +47,14 @@ place_binary() { # RECEIVED_BINARY
   rm -rf raylift home/cache && ln -s "$elsewhere/raylift" raylift && ln -s "$elsewhere/cache" home/cache
 }
 
-install() { # BYTES (new | old) [RECEIVED_BINARY]
+install() { # BYTES (new | old) [RECEIVED_BINARY [PLUGIN_NAME]]
   local mask
   mask=$(umask)
   receive "$1" && halt || return
   rm -rf armed.json proven pause "$dir.removing" secrets home/config
   [ "$2" = old ] || rm -rf born one-job job job.json collected jobs restarting notes.json events.jsonl
   [ -z "${3-}" ] || place_binary "$3" || return
+  [ -z "${4-}" ] || { mkdir -p home/data/plugins && mv -f plugin.new "home/data/plugins/$4.wasm"; } || return
   tar -xf bundle.tar && rm bundle.tar || return
   [ -s born ] || date +%s >born
   if [ -z "$program" ] && [ ! -e secrets/key ]; then

@@ -6,6 +6,7 @@ show() { [ -e "$2" ] && echo "$1 ${2/#"$HOME"/\~}"; }
 find_session "$2"
 show logs "${session%/*}"
 show environments ~/.local/share/raylift
+show controller ~/.cache/raylift/controller
 show trash ~/.local/state/raylift/trash
 for mount in "${@:3}"; do
   [[ $mount == /* ]] && show mount "$mount" || show mount "$HOME/${mount#\~/}"

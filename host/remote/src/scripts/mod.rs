@@ -4,7 +4,24 @@
 pub const STATE_DIR: &str = include_str!("state_dir.sh");
 /// Sets `$node`, the directory for one node's token and other files. The others may need it first too.
 pub const NODE_DIR: &str = include_str!("node_dir.sh");
-pub(crate) const TRANSFER: &str = include_str!("transfer.sh");
+/// The others of its directory need it first, and some need each other.
+pub(crate) const TRANSFER: &str = include_str!("transfer/common.sh");
+pub(crate) const PATHS: &str = include_str!("transfer/paths.sh");
+pub(crate) const OPEN: &str = include_str!("transfer/open.sh");
+pub(crate) const INSPECT: &str = include_str!("transfer/inspect.sh");
+pub(crate) const MAKE_ROOM: &str = include_str!("transfer/make_room.sh");
+pub(crate) const PROBE: &str = include_str!("transfer/probe.sh");
+pub(crate) const COMMIT: &str = include_str!("transfer/commit.sh");
+pub(crate) const PLACE: &str = include_str!("transfer/place.sh");
+pub(crate) const PATCH: &str = include_str!("transfer/patch.sh");
+pub(crate) const PRISTINE: &str = include_str!("transfer/pristine.sh");
+pub(crate) const PACK: &str = include_str!("transfer/pack.sh");
+pub(crate) const SPREAD_JOIN: &str = include_str!("spread/join.sh");
+pub(crate) const SPREAD_SERVE: &str = include_str!("spread/serve.sh");
+pub(crate) const SPREAD_FETCH: &str = include_str!("spread/fetch.sh");
+pub const RECEIVE: &str = include_str!("receive.sh");
+/// It needs [`RECEIVE`] first.
+pub const UPLOAD: &str = include_str!("upload.sh");
 pub(crate) const UNPACK_SYNCED: &str = include_str!("unpack_synced.sh");
 pub const COMMANDS: &str = include_str!("commands.sh");
 pub const LEAVE: &str = include_str!("leave.sh");
@@ -13,7 +30,11 @@ pub const BEFORE_START: &str = include_str!("before_start.sh");
 pub(crate) const REMOVE_CONTAINER: &str = include_str!("remove_container.sh");
 pub const READ_HEAD: &str = include_str!("read_head.sh");
 pub const LEASE: &str = include_str!("lease.sh");
-pub const CONTROLLER: &str = include_str!("controller.sh");
+pub const SHOW_CONTROLLER: &str = include_str!("show_controller.sh");
+pub const CONTROLLER: &str = concat!(
+    include_str!("show_controller.sh"),
+    include_str!("controller.sh")
+);
 pub const AUTHORIZE: &str = include_str!("authorize.sh");
 pub(crate) const DIAL: &str = include_str!("dial.sh");
 pub const AWAIT_PORT: &str = include_str!("await_port.sh");
@@ -35,3 +56,10 @@ pub const LEAVE_ENVIRONMENT: &str = r#"rm -rf "$node"/{environment,lock}"#;
 /// pipe turns ready once sshd has closed the other.
 pub(crate) const HANG_UP: &str =
     "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
+
+/// These scripts as one, without the comments that have a line of their own. Each node is sent its own copy.
+pub(crate) fn joined(parts: &[&str]) -> String {
+    let lines = parts.iter().flat_map(|part| part.lines());
+    let code = lines.filter(|line| !line.is_empty() && !line.trim_start().starts_with("# "));
+    code.flat_map(|line| [line, "\n"]).collect()
+}

@@ -1,6 +1,7 @@
 //! How commands, ports and files reach one host.
 
 mod local;
+mod paced;
 pub mod route;
 mod script;
 mod ssh;
@@ -21,7 +22,7 @@ use tokio::sync::{SemaphorePermit, watch};
 
 pub use self::local::{Local, dial_this_host};
 pub use self::script::SSH_FAILED;
-pub(crate) use self::script::{MAX_BULK_BYTES, communicate, script_line};
+pub(crate) use self::script::{MAX_BULK_BYTES, communicate, read_bytes, script_line};
 pub use self::script::{Output, Session};
 use crate::process::supervisor::exit_code;
 use crate::ssh::Connection;

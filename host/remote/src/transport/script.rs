@@ -80,7 +80,7 @@ impl Session {
     }
 }
 
-async fn read_bytes(from: impl AsyncRead + Unpin, limit: u64) -> Vec<u8> {
+pub(crate) async fn read_bytes(from: impl AsyncRead + Unpin, limit: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
     // What was read before an error is all that there is.
     let _ = from.take(limit).read_to_end(&mut bytes).await;

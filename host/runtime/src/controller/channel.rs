@@ -10,8 +10,9 @@ use raylift_core::text::shorten;
 use raylift_remote::node::{READ_PROFILE, Shell};
 use raylift_remote::scripts;
 use raylift_remote::transport::{Process, Session};
-use raylift_sys::{Reporter, UserScope};
+use raylift_sys::{Meter, Reporter, UserScope};
 use tokio::io::{AsyncBufRead, AsyncReadExt, BufReader};
+use tokio_util::io::InspectReader;
 
 use super::{ControllerReport, InstalledVersions};
 use crate::hosting::Hosting;
@@ -68,7 +69,7 @@ pub(crate) struct ControllerProbe {
 
 /// For the end of a script that has `$state`, which saves a round trip.
 pub(crate) fn show_on_head() -> String {
-    format!("{ON_HEAD}{}show", scripts::CONTROLLER)
+    format!("{ON_HEAD}{}show", scripts::SHOW_CONTROLLER)
 }
 
 impl ControllerProbe {
@@ -111,7 +112,7 @@ impl ControllerProbe {
 }
 
 impl ControllerChannel {
-    fn reporter(&self) -> &Reporter {
+    pub(super) fn reporter(&self) -> &Reporter {
         match self {
             Self::Head(Shell { reporter, .. }) | Self::Local { reporter, .. } => reporter,
             Self::Task { connector, .. } => &connector.reporter,
@@ -120,10 +121,11 @@ impl ControllerChannel {
 
     /// Starts a function of `controller.sh`. The last line of its output has its status.
     pub(crate) async fn start(&self, function: &str, args: &[&str]) -> Result<Session> {
-        let call = format!(
-            "{}\n{function} \"$@\" 2>&1; printf '\\n%s\\n' $?",
-            scripts::CONTROLLER
-        );
+        let functions = match function {
+            "restore" | "upload" => [scripts::RECEIVE, scripts::UPLOAD].concat(),
+            _ => scripts::CONTROLLER.to_owned(),
+        };
+        let call = format!("{functions}\n{function} \"$@\" 2>&1; printf '\\n%s\\n' $?");
         match self {
             Self::Head(shell) => {
                 let args = [&[shell.cluster_slug.as_str()], args].concat();
@@ -207,18 +209,26 @@ impl ControllerChannel {
         }
     }
 
-    pub(crate) async fn send_file(
+    pub(super) async fn send_file(
         &self,
         file: fs_err::File,
         name: &str,
+        what: &str,
         limit: Duration,
     ) -> Result<()> {
-        let size = file.metadata()?.len().to_string();
-        let input =
-            BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file.into_parts().0));
-        self.stream("receive", &[&size, name], input, limit)
-            .await
-            .map(drop)
+        let size = file.metadata()?.len();
+        let meter = Meter::start(self.reporter(), "head", what, Some(size));
+        let file = InspectReader::new(tokio::fs::File::from_std(file.into_parts().0), |bytes| {
+            meter.add(bytes.len() as u64)
+        });
+        self.stream(
+            "receive",
+            &[&size.to_string(), name],
+            BufReader::with_capacity(1 << 20, file),
+            limit,
+        )
+        .await
+        .map(drop)
     }
 
     async fn stream(
@@ -242,24 +252,32 @@ impl ControllerChannel {
             tokio::join!(write, output.read_to_end(&mut bytes))
         })
         .await;
-        let text = String::from_utf8_lossy(&bytes);
+        let late = |_| {
+            Error::new(
+                ErrorKind::Timeout,
+                format!("no answer within {} s", limit.as_secs()),
+            )
+        };
+        drop(ended.map_err(late)?);
+        self.outcome(&bytes)
+    }
+
+    /// What a function has printed, by the status on the last line.
+    pub(super) fn outcome(&self, printed: &[u8]) -> Result<String> {
+        let text = String::from_utf8_lossy(printed);
         let (said, status) = text.trim_end().rsplit_once('\n').unwrap_or_default();
-        match (ended, status.parse::<u8>()) {
-            (Ok(_), Ok(0)) => Ok(said.to_owned()),
-            (Ok(_), Ok(_)) => {
+        match status.parse::<u8>() {
+            Ok(0) => Ok(said.to_owned()),
+            Ok(_) => {
                 let said = shorten(&self.reporter().clean(said.trim()), 2000);
                 Err(match said.rsplit_once(&format!("\n{HINT_FIELD}")) {
                     Some((message, hint)) => Error::new(ErrorKind::NodeFailed, message).hint(hint),
                     None => Error::new(ErrorKind::NodeFailed, said),
                 })
             }
-            (Ok(_), Err(_)) => Err(Error::new(
+            Err(_) => Err(Error::new(
                 ErrorKind::Transient,
                 "the connection was closed",
-            )),
-            (Err(_), _) => Err(Error::new(
-                ErrorKind::Timeout,
-                format!("no answer within {} s", limit.as_secs()),
             )),
         }
     }

@@ -4,6 +4,8 @@
 
 pub(crate) mod channel;
 pub(crate) mod keys;
+mod trim;
+pub(crate) mod upload;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

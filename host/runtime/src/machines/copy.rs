@@ -5,26 +5,22 @@ use std::path::Path;
 
 use futures_util::future::join_all;
 use raylift_core::api::{Error, ErrorKind, Result};
-use raylift_core::manifest::Reach;
-use raylift_core::plan::{MachineState, Presence};
 use raylift_core::transfer::FileChange;
 use raylift_remote::node::Shell;
 use raylift_remote::node::mounts::{self, Mount};
+use raylift_remote::node::spread::Spread;
 use raylift_remote::node::transfer::{Downloaded, Transfer, UploadOptions};
 use raylift_sys::files;
 use serde::Serialize;
+use tokio::sync::watch;
 
-use super::head::Synced;
 use super::mounts::{MountScan, find_mounts, keeps_pristine_copies, scan_mounts};
 use super::node::NodeHandle;
-use super::nodes::{Nodes, select_nodes};
-use super::observe::{ObserveOptions, View, observe};
-use super::uploads::{
-    check_files_are_current, has_files, may_lack_records, record_earlier_upload, remember_upload,
-};
-use super::work::running_head;
+use super::nodes::Nodes;
+use super::observe::{ObserveOptions, observe};
+use super::sync::LockedCluster;
+use super::uploads::{may_lack_records, record_earlier_upload};
 use crate::cluster::Cluster;
-use crate::cluster::lock::{lease, lock_locally};
 
 /// What an upload did.
 #[derive(Debug, Default, Serialize)]
@@ -47,56 +43,83 @@ fn all_or_first<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
     }
 }
 
-fn transfer_on<'a, P>(cluster: &'a Cluster<P>, shell: &'a Shell) -> Transfer<'a> {
+fn transfer_on<'a, P>(cluster: &'a Cluster<P>, node: &'a str, shell: &'a Shell) -> Transfer<'a> {
     Transfer {
-        shell,
-        config: cluster.config(),
+        node,
+        ..Transfer::new(shell, cluster.config())
     }
 }
 
-/// The first node goes alone, since the others may share its disk.
-async fn upload_to<P>(
+pub(super) struct Destination<'a> {
+    /// The others may get their files from the first, which is the head if that is among them.
+    pub(super) nodes: &'a [(String, Shell)],
+    /// The first also keeps an untouched copy of each mount.
+    pub(super) has_pristine_copies: bool,
+}
+
+pub(super) async fn upload_to<P>(
     cluster: &Cluster<P>,
-    nodes: &[(String, Shell)],
+    Destination {
+        nodes,
+        has_pristine_copies,
+    }: Destination<'_>,
     mounts: &[Mount],
     options: UploadOptions,
 ) -> Result<Uploaded> {
-    let upload = async |(name, shell): &(String, Shell)| {
-        let mut changes = Vec::new();
-        for mount in mounts {
-            let (transfer, on_node) = (transfer_on(cluster, shell), |error: Error| {
-                error.context(format!("node `{name}`"))
-            });
-            changes.extend(
-                transfer
-                    .upload(name, mount, options, None)
-                    .await
-                    .map_err(on_node)?,
-            );
-            if !options.removes {
-                transfer
-                    .record_in_enclosing_mount(mount)
-                    .await
-                    .map_err(on_node)?;
+    let limit = cluster.config().raylift.command_timeout();
+    let spread = nodes
+        .first()
+        .and_then(|(_, first)| Spread::new(first, nodes.len() - 1, limit));
+    let (first_is_done, mut uploads) = (watch::Sender::new(false), Vec::new());
+    for (index, (name, shell)) in nodes.iter().enumerate() {
+        let transfer = Transfer {
+            spread: spread.as_ref(),
+            head_has_pristine_copy: has_pristine_copies,
+            ..transfer_on(cluster, name, shell)
+        };
+        let first_is_done = &first_is_done;
+        let upload = async move {
+            let (mut changes, mut unfinished) = (Vec::new(), Vec::new());
+            for mount in mounts {
+                let patched = transfer.patch(mount, options).await?;
+                changes.extend(patched.changes);
+                unfinished.extend((!patched.is_complete).then_some(mount));
             }
-        }
-        Ok(changes)
-    };
-    let (first, others) = nodes.split_at(nodes.len().min(1));
-    let mut results = Vec::new();
-    for group in [first, others] {
-        let mut uploads = Vec::new();
-        uploads.extend(group.iter().map(&upload));
-        results.extend(join_all(uploads).await);
+            // The first node goes alone, since the others may share its disk or fetch from it.
+            if index > 0 && !unfinished.is_empty() {
+                drop(first_is_done.subscribe().wait_for(|is_done| *is_done).await);
+            }
+            for mount in unfinished {
+                changes.extend(transfer.upload(mount, options, None).await?);
+                if !options.removes {
+                    transfer.record_in_enclosing_mount(mount).await?;
+                }
+            }
+            if index == 0 && has_pristine_copies {
+                for mount in mounts {
+                    transfer.update_pristine_copy(mount).await?;
+                }
+            }
+            Result::<_>::Ok(changes)
+        };
+        uploads.push(async move {
+            let outcome = upload.await;
+            first_is_done
+                .send_if_modified(|is_done| index == 0 && !std::mem::replace(is_done, true));
+            outcome.map_err(|error| error.context(format!("node `{name}`")))
+        });
     }
-    let files = all_or_first(results)?.into_iter().flatten().collect();
+    let files = all_or_first(join_all(uploads).await)?
+        .into_iter()
+        .flatten()
+        .collect();
     Ok(Uploaded {
         nodes: nodes.iter().map(|(name, _)| name.clone()).collect(),
         files,
     })
 }
 
-fn shells_of(nodes: &[NodeHandle]) -> Result<Vec<(String, Shell)>> {
+pub(super) fn shells_of(nodes: &[NodeHandle]) -> Result<Vec<(String, Shell)>> {
     nodes
         .iter()
         .map(|node| Ok((node.name.clone(), node.shell()?.clone())))
@@ -131,7 +154,10 @@ pub(crate) async fn upload_path<P>(
     });
     upload_to(
         cluster,
-        &nodes,
+        Destination {
+            nodes: &nodes,
+            has_pristine_copies: false,
+        },
         &mounts.await?,
         UploadOptions {
             overwrites: true,
@@ -141,107 +167,14 @@ pub(crate) async fn upload_path<P>(
     .await
 }
 
-/// Every host that is set up. One that is off or on its way gets the files when it starts.
-fn running_shells(cluster: &Cluster, view: &View) -> Result<Vec<(String, Shell)>> {
-    let mut shells = Vec::new();
-    for (node, found) in view.observed.nodes.iter().zip(view.machines.values()) {
-        if node.state == MachineState::Running {
-            shells.extend(found.named_shells(&node.name));
-            continue;
-        }
-        let error = found
-            .machine
-            .unavailable(node.reason.as_deref().unwrap_or("it is not running"));
-        let error = error.context(format!("node `{}` does not get the files now", node.name));
-        if node.ray == Presence::Alive {
-            return Err(error);
-        }
-        cluster.reporter.warn(&error.message, error.hint.as_deref());
-    }
-    Ok(shells)
-}
-
 /// Copies every mount. With `overwrite` it also replaces the nodes' own edits and a colleague's upload.
 pub(crate) async fn upload_mounts(
     cluster: &Cluster,
     which: &Nodes,
     overwrite: bool,
 ) -> Result<Uploaded> {
-    let view = observe(cluster, &ObserveOptions::HEAD).await?;
-    sync_mounts(
-        cluster,
-        &view,
-        &scan_mounts(cluster).await?,
-        which,
-        overwrite,
-    )
-    .await
-}
-
-pub(crate) async fn sync_mounts(
-    cluster: &Cluster,
-    view: &View,
-    scan: &MountScan,
-    which: &Nodes,
-    overwrite: bool,
-) -> Result<Uploaded> {
-    let no_way = || {
-        Error::new(
-            ErrorKind::Usage,
-            format!("`{}` gives no way to copy files", cluster.provider()),
-        )
-    };
-    let head = running_head(cluster, view)?.shell(0).ok_or_else(no_way)?;
-    let leases = cluster.location.manifest().reach == Reach::Ssh;
-    let _lock = if leases {
-        lease(cluster, &head).await?
-    } else {
-        lock_locally(cluster).await?
-    };
-    let view = observe(cluster, &ObserveOptions::default()).await?;
-    if !overwrite {
-        check_files_are_current(cluster, &view, scan).await?;
-    }
-    let is_all = *which == Nodes::All;
-    let nodes = if is_all {
-        running_shells(cluster, &view)?
-    } else {
-        shells_of(&select_nodes(cluster, which).await?)?
-    };
-    // The nodes' tags tell of the last `up`, so the next one must know that they are outdated.
-    let record = async |digest: &str| match view
-        .head_files
-        .applied
-        .clone()
-        .filter(|_| !scan.mounts.is_empty())
-    {
-        Some(applied) => {
-            let synced = Some(Synced {
-                digest: digest.to_owned(),
-                by: cluster.client_id(),
-            });
-            applied.with_synced(synced).write(&head).await
-        }
-        None => Ok(()),
-    };
-    let is_news = !has_files(cluster, &view, &scan.digest);
-    if is_news {
-        record("").await?;
-    }
-    let options = UploadOptions {
-        removes: true,
-        overwrites: overwrite,
-        from_head: false,
-    };
-    let uploaded = upload_to(cluster, &nodes, &scan.mounts, options).await?;
-    if is_all {
-        update_pristine_copies(cluster, &head, scan).await?;
-    }
-    if is_all && is_news {
-        record(&scan.digest).await?;
-    }
-    remember_upload(cluster, scan);
-    Ok(uploaded)
+    let (locked, scan) = LockedCluster::take_during(cluster, scan_mounts(cluster)).await?;
+    locked.sync(cluster, &scan, which, overwrite).await
 }
 
 pub(crate) async fn update_pristine_copies(
@@ -254,7 +187,7 @@ pub(crate) async fn update_pristine_copies(
         .iter()
         .filter(|_| keeps_pristine_copies(cluster))
     {
-        transfer_on(cluster, head)
+        transfer_on(cluster, "head", head)
             .update_pristine_copy(mount)
             .await?;
     }
@@ -281,7 +214,7 @@ pub(crate) async fn download_mounts(
         .tolerate(record_before_download(cluster).await);
     let mut all = Downloaded::default();
     for mount in find_mounts(cluster)? {
-        let downloaded = transfer_on(cluster, node.shell()?)
+        let downloaded = transfer_on(cluster, &node.name, node.shell()?)
             .download_mount(&mount.target, &mount.source, overwrite)
             .await;
         all.extend(downloaded.map_err(|error| error.context(format!("node `{}`", node.name)))?);
@@ -303,7 +236,7 @@ pub(crate) async fn download_path<P>(
         } else {
             local.to_owned()
         };
-        let downloaded = transfer_on(cluster, node.shell()?)
+        let downloaded = transfer_on(cluster, &node.name, node.shell()?)
             .download_path(remote, &own, overwrite)
             .await;
         downloaded.map_err(|error| error.context(format!("node `{}`", node.name)))

@@ -132,7 +132,7 @@ async fn fetch(
         shell.env.local()?.resolve(&wanted.directory),
         format!("jobs of {}", shell.cluster_slug),
     );
-    let downloaded = Transfer { shell, config }
+    let downloaded = Transfer::new(shell, config)
         .download_contents(&staged, &local, &origin, wanted.overwrite)
         .await;
     shell

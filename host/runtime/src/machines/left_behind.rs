@@ -24,6 +24,7 @@ pub(crate) async fn left_behind(shell: &Shell, config: &Config) -> Result<Vec<St
         let what = match kind {
             "logs" => "Ray's logs, and what jobs wrote in their working directories",
             "environments" => "Python environments, which make the next launch quick",
+            "controller" => "the autoscaler's program, which the next launch need not upload",
             "trash" => "files that uploads have replaced",
             _ => "a mount",
         };

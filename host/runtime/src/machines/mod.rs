@@ -21,6 +21,7 @@ pub(crate) mod ray_logs;
 pub(crate) mod refresh;
 pub(crate) mod status;
 pub(crate) mod strays;
+mod sync;
 pub(crate) mod tunnel;
 pub(crate) mod uploads;
 pub(crate) mod usage;

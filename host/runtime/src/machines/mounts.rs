@@ -74,10 +74,11 @@ pub(crate) async fn scan_mounts(cluster: &Cluster) -> Result<MountScan> {
     let cluster = cluster.clone();
     files::in_background(move || {
         let mut mounts = find_mounts(&cluster)?;
-        Ok(MountScan {
-            digest: mounts::read_all(&mut mounts, &cluster.env.dirs)?,
-            mounts,
-        })
+        let digest = mounts::read_all(&mut mounts, &cluster.env.dirs)?;
+        for mount in mounts.iter_mut().filter(|_| !cluster.is_local()) {
+            mount.prepare_patch(&cluster.env.dirs, &cluster.slug());
+        }
+        Ok(MountScan { mounts, digest })
     })
     .await
 }

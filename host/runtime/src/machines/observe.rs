@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 use super::head::{HeadFiles, running_ports};
 use super::pending::PendingChanges;
-use super::presence::ask_ray;
+use super::presence::{RayLoad, ask_ray};
 use super::probe::{controller_probe, probe_local_controller};
 use crate::cluster::Cluster;
 use crate::controller::channel::ControllerProbe;
@@ -121,6 +121,8 @@ pub(crate) struct ObserveOptions<'a> {
     pub(crate) sweep: bool,
     /// The machines that `cache_stopped_nodes` keeps count as nodes.
     pub(crate) with_cached: bool,
+    /// Also ask Ray for what `status` shows, which then costs no round trip of its own.
+    pub(crate) with_load: bool,
 }
 
 impl ObserveOptions<'_> {
@@ -133,6 +135,7 @@ impl ObserveOptions<'_> {
         adopt: false,
         sweep: false,
         with_cached: false,
+        with_load: false,
     };
     /// Only lists the head.
     pub(crate) const HEAD: Self = Self {
@@ -154,6 +157,7 @@ pub(crate) struct View {
     /// The cluster's controller on this machine.
     pub(crate) local_controller: ControllerProbe,
     pub(crate) gcs: Option<Gcs>,
+    pub(crate) load: Option<RayLoad>,
     /// None where Ray could not be asked.
     pub(crate) alive_nodes: Option<usize>,
     /// Why hosts that the file no longer names could not be asked.
@@ -340,8 +344,10 @@ pub(crate) fn observe<'a>(
             observe_options,
         )?;
         if !observe_options.skip_ray {
-            let (asked, here) =
-                tokio::join!(ask_ray(cluster, &mut view), probe_local_controller(cluster));
+            let (asked, here) = tokio::join!(
+                ask_ray(cluster, &mut view, observe_options.with_load),
+                probe_local_controller(cluster)
+            );
             asked?;
             view.local_controller = here?;
             view.observed.controller_runs =
@@ -497,6 +503,7 @@ pub(crate) fn identify_nodes(
         head_files: HeadFiles::default(),
         local_controller: ControllerProbe::default(),
         gcs: None,
+        load: None,
         alive_nodes: Some(0),
         unreached,
         asked,

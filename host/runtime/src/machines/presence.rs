@@ -2,20 +2,39 @@
 
 use std::collections::HashMap;
 
+use futures_util::future::OptionFuture;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::Config;
 use raylift_core::digests::StepDigests;
 use raylift_core::plan::{MachineState, Presence};
 use raylift_core::tags;
 use raylift_plugin::machine::Host;
-use raylift_ray::gcs::AliveNode;
+use raylift_ray::gcs::autoscaler::ResourceState;
+use raylift_ray::gcs::{AliveNode, Gcs};
 use serde_json::Value;
 
 use super::head::connect_to_head;
 use super::observe::{LocatedMachine, View};
 use crate::cluster::Cluster;
 
-pub(crate) async fn ask_ray(cluster: &Cluster, view: &mut View) -> Result<()> {
+#[derive(Clone, Default)]
+pub(crate) struct RayLoad {
+    /// None where Ray does not say.
+    pub(crate) resources: Option<ResourceState>,
+    pub(crate) has_serve: bool,
+}
+
+impl RayLoad {
+    pub(crate) async fn ask(gcs: &Gcs) -> Self {
+        let (resources, has_serve) = tokio::join!(gcs.read(), gcs.has_serve());
+        Self {
+            resources: resources.ok(),
+            has_serve: has_serve.unwrap_or(false),
+        }
+    }
+}
+
+pub(crate) async fn ask_ray(cluster: &Cluster, view: &mut View, with_load: bool) -> Result<()> {
     let alive = match view.head() {
         Some((node, found)) if node.state == MachineState::Running => {
             let (files, gcs) = connect_to_head(
@@ -29,7 +48,10 @@ pub(crate) async fn ask_ray(cluster: &Cluster, view: &mut View) -> Result<()> {
             async {
                 view.gcs = gcs?;
                 if let Some(gcs) = &view.gcs {
-                    gcs.alive_nodes().await
+                    let load = OptionFuture::from(with_load.then(|| RayLoad::ask(gcs)));
+                    let (alive, load) = tokio::join!(gcs.alive_nodes(), load);
+                    view.load = load;
+                    alive
                 } else {
                     Ok(Vec::new())
                 }

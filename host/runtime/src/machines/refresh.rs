@@ -5,17 +5,20 @@ use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::plan::{MachineState, Presence};
-use tokio::time::{Instant, sleep};
+use raylift_remote::node::changes::Changes;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::controllers::while_in_use;
-use super::copy::{Uploaded, sync_mounts};
-use super::mounts::scan_mounts;
+use super::copy::Uploaded;
+use super::mounts::{MountScan, scan_mounts};
 use super::nodes::Nodes;
 use super::observe::{ObserveOptions, View, observe};
+use super::sync::LockedCluster;
 use super::uploads::has_files;
 use crate::cluster::Cluster;
 
 const LOOK_EVERY: Duration = Duration::from_millis(300);
+const SETTLES_AFTER: Duration = Duration::from_millis(10);
 const RETRY_AFTER: Duration = Duration::from_secs(3);
 
 /// The view of a cluster whose head can be given work. What cannot be found out is an error, and never a no.
@@ -62,42 +65,54 @@ pub(crate) async fn watch_mounts(
     cluster: &Cluster,
     mut report: impl FnMut(Result<Uploaded>),
 ) -> Infallible {
-    let mut synced = None;
+    let (mut synced, mut changes, mut has_heard) = (None, Changes::default(), false);
     loop {
         let started = Instant::now();
-        let scan = scan_mounts(cluster).await;
-        // Looking takes at most a fifth of the time.
-        let mut pause = (4 * started.elapsed()).max(LOOK_EVERY);
-        let outcome = match scan {
-            Ok(scan) if synced.as_ref() == Some(&scan.digest) => None,
-            Ok(scan) => {
-                let copy = async {
-                    sync_mounts(
-                        cluster,
-                        &observe(cluster, &ObserveOptions::HEAD).await?,
-                        &scan,
-                        &Nodes::All,
-                        false,
-                    )
-                    .await
-                };
-                let outcome = while_in_use(cluster, copy).await;
-                // A journal that nothing stores would grow for ever.
-                cluster.reporter.take_journal();
-                synced = outcome.is_ok().then(|| scan.digest.clone());
-                Some(outcome)
-            }
-            Err(error) => Some(Err(error)),
+        let (mut pause, mut is_watched) = (Duration::ZERO, false);
+        let scan = async {
+            let scan = scan_mounts(cluster).await?;
+            (pause, is_watched) = (started.elapsed(), changes.watch(&scan.mounts));
+            Ok(scan)
         };
-        if let Some(outcome) = outcome {
-            pause = if outcome.is_ok() {
-                pause
+        let copy = async {
+            let is_new = |scan: &MountScan| synced.as_ref() != Some(&scan.digest);
+            let (locked, scan) = if has_heard {
+                LockedCluster::take_during(cluster, scan).await?
             } else {
-                pause.max(RETRY_AFTER)
+                let Some(scan) = Some(scan.await?).filter(is_new) else {
+                    return Ok(None);
+                };
+                let view = observe(cluster, &ObserveOptions::HEAD).await?;
+                (LockedCluster::take(cluster, &view).await?, scan)
             };
-            report(outcome);
+            if !is_new(&scan) {
+                return Ok(None);
+            }
+            let uploaded =
+                while_in_use(cluster, locked.sync(cluster, &scan, &Nodes::All, false)).await?;
+            Ok(Some((uploaded, scan.digest)))
+        };
+        let outcome: Result<_> = copy.await;
+        // A journal that nothing stores would grow for ever.
+        cluster.reporter.take_journal();
+        match outcome {
+            Ok(None) => {}
+            Ok(Some((uploaded, digest))) => {
+                synced = Some(digest);
+                report(Ok(uploaded));
+            }
+            Err(error) => {
+                (synced, has_heard) = (None, false);
+                report(Err(error));
+                sleep(RETRY_AFTER).await;
+                continue;
+            }
         }
-        sleep(pause).await;
+        // Looking takes at most a fifth of the time, and much less where the system tells of changes.
+        let pause = (4 * pause).max(LOOK_EVERY) * if is_watched { 5 } else { 1 };
+        has_heard = timeout(pause, changes.next()).await.is_ok();
+        // An editor saves in several steps.
+        sleep(SETTLES_AFTER).await;
     }
 }
 
@@ -107,7 +122,9 @@ pub(crate) async fn refresh_mounts(cluster: &Cluster, view: &View) -> Result<()>
     if has_files(cluster, view, &scan.digest) {
         return Ok(());
     }
-    sync_mounts(cluster, view, &scan, &Nodes::All, false)
+    LockedCluster::take(cluster, view)
+        .await?
+        .sync(cluster, &scan, &Nodes::All, false)
         .await
         .map(drop)
         .map_err(|error| match error.kind {

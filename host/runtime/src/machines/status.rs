@@ -13,6 +13,7 @@ use raylift_plugin::machine::{Access, CallProgress, Machine, Route};
 use super::controllers::{controller_status, why_it_ended};
 use super::head::{dial_head, running_ports};
 use super::observe::{ObserveOptions, View, observe, recorded_locations};
+use super::presence::RayLoad;
 use super::probe::controller_probe;
 use super::usage::account;
 use super::work::dashboard_of;
@@ -21,7 +22,14 @@ use crate::controller::channel::ControllerProbe;
 use raylift_ray::jobs::Jobs;
 
 pub(crate) async fn machines_status(cluster: &Cluster) -> Result<Status> {
-    let mut view = observe(cluster, &ObserveOptions::default()).await;
+    let mut view = observe(
+        cluster,
+        &ObserveOptions {
+            with_load: true,
+            ..ObserveOptions::default()
+        },
+    )
+    .await;
     // The file may have been edited to point away from a cluster that is still running.
     if view.as_ref().is_ok_and(|view| view.head().is_none()) {
         let elsewhere = cluster
@@ -134,11 +142,15 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
                 .clone()
                 .or((node.origin == Origin::Foreign).then(|| "started by `ray up`".into())),
         });
-    let ((address, dashboard), ray, applications) = tokio::join!(
+    let load = match (&view.load, &view.gcs) {
+        (None, Some(gcs)) => RayLoad::ask(gcs).await,
+        (load, _) => load.clone().unwrap_or_default(),
+    };
+    let ((address, dashboard), applications) = tokio::join!(
         head_links(cluster, view),
-        ray_load(cluster, view),
-        applications(cluster, view)
+        applications(cluster, view, &load)
     );
+    let ray = ray_load(cluster, view, &load);
     let ray = RayStatus {
         alive_nodes: view.alive_nodes.filter(|_| asked),
         ..ray.unwrap_or_default()
@@ -170,13 +182,8 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
     }
 }
 
-async fn applications(cluster: &Cluster, view: &View) -> Option<Vec<Application>> {
-    view.gcs
-        .as_ref()?
-        .has_serve()
-        .await
-        .ok()
-        .filter(|has_serve| *has_serve)?;
+async fn applications(cluster: &Cluster, view: &View, load: &RayLoad) -> Option<Vec<Application>> {
+    load.has_serve.then_some(())?;
     let dashboard = dashboard_of(
         cluster,
         view.head()?.1.clone(),
@@ -198,8 +205,8 @@ async fn applications(cluster: &Cluster, view: &View) -> Option<Vec<Application>
         .tolerate(listed.map_err(|error| error.context("cannot list Serve's applications")))
 }
 
-async fn ray_load(cluster: &Cluster, view: &View) -> Option<RayStatus> {
-    let reading = view.gcs.as_ref()?.read().await.ok()?;
+fn ray_load(cluster: &Cluster, view: &View, load: &RayLoad) -> Option<RayStatus> {
+    let reading = load.resources.as_ref()?;
     let (demand, notes) = (
         reading.demand(),
         controller_probe(cluster, view)

@@ -95,10 +95,7 @@ pub(crate) async fn check_files_are_current(
         return Ok(());
     }
     let (transfer, by) = (
-        Transfer {
-            shell: &shell,
-            config: cluster.config(),
-        },
+        Transfer::new(&shell, cluster.config()),
         shorten(&cluster.reporter.clean(by), 100),
     );
     for mount in &scan.mounts {
@@ -149,12 +146,9 @@ pub(crate) async fn record_earlier_upload(
         let mut records = Vec::new();
         for shell in &shells {
             records.push(async move {
-                Transfer {
-                    shell,
-                    config: cluster.config(),
-                }
-                .record_as_uploaded(mount)
-                .await
+                Transfer::new(shell, cluster.config())
+                    .record_as_uploaded(mount)
+                    .await
             });
         }
         try_join_all(records).await?;
@@ -173,6 +167,6 @@ pub(crate) fn may_lack_records(cluster: &Cluster, mounts: &[Mount]) -> bool {
 
 pub(crate) fn remember_upload(cluster: &Cluster, scan: &MountScan) {
     for mount in scan.mounts.iter().filter(|_| !cluster.is_hosted()) {
-        history::set_uploaded(&cluster.env.dirs, &cluster.slug(), mount, &scan.digest);
+        history::set_uploaded(&cluster.env.dirs, &cluster.slug(), mount);
     }
 }

@@ -148,10 +148,7 @@ impl Reconciliation {
         let scan = &scan;
         let previews = shells.into_iter().map(|(node, shell)| async move {
             for mount in &scan.mounts {
-                let transfer = Transfer {
-                    shell: &shell,
-                    config: self.cluster.config(),
-                };
+                let transfer = Transfer::new(&shell, self.cluster.config());
                 let Ok(changes) = transfer.preview(mount, self.upload_options()).await else {
                     return;
                 };

@@ -1,7 +1,7 @@
 //! The files that a controller is given, and the digests by which `up` knows that it has them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Seek;
+use std::io::{Seek, Write};
 use std::path::PathBuf;
 
 use fs_err::File;
@@ -11,15 +11,17 @@ use raylift_core::hash::digest;
 use raylift_core::text::{Secret, is_newer};
 use raylift_plugin::credentials;
 use raylift_plugin::machine::Prepared;
+use raylift_remote::compress::Format;
 use raylift_remote::node::Shell;
 use raylift_remote::ssh::Route;
-use raylift_sys::{VERSION, files, secrets};
+use raylift_sys::{VERSION, secrets};
 use serde_json::{Value, json};
 
 use super::Reconciliation;
 use crate::archive::Archive;
 use crate::cluster::Cluster;
 use crate::controller::channel::ControllerProbe;
+use crate::controller::upload::LargeFile;
 use crate::controller::{CREDENTIALS, ControllerConfig, FORMAT, InstalledVersions};
 use crate::machines::mounts::keeps_pristine_copies;
 use crate::machines::observe::View;
@@ -142,6 +144,29 @@ fn controller_binary(cluster: &Cluster, system: &str) -> Result<PathBuf> {
     .hint("give a build for the head in `raylift.controller_binary`"))
 }
 
+fn open_binary(cluster: &Cluster, system: &str) -> Result<LargeFile> {
+    let binary = LargeFile::open("raylift", File::open(controller_binary(cluster, system)?)?)?;
+    Ok(binary.without(
+        cluster
+            .connector
+            .plugins
+            .builtins_except(cluster.provider()),
+    ))
+}
+
+/// Compresses the binary while the head boots and gets its files. Its upload tells of any failure.
+pub(super) fn compress_binary_ahead(cluster: &Cluster, seen: &ControllerProbe) {
+    if cluster.autoscaler() == Autoscaler::Head && !seen.installed {
+        let (cluster, system) = (cluster.clone(), seen.system.clone());
+        tokio::task::spawn_blocking(move || {
+            let mut binary = open_binary(&cluster, &system)
+                .ok()
+                .filter(|binary| !binary.is_debug_build())?;
+            binary.compressed(&cluster.env.dirs, Format::Xz).ok()
+        });
+    }
+}
+
 /// Fails before anything is changed, where no controller could be put on the head.
 pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
     if cluster.autoscaler() != Autoscaler::Head {
@@ -256,59 +281,65 @@ impl Reconciliation {
         &self,
         seen: &ControllerProbe,
         installed_versions: &mut InstalledVersions,
-    ) -> Result<Option<File>> {
+    ) -> Result<Option<LargeFile>> {
         let before = &seen.installed_versions;
         if is_newer(&before.version, VERSION) {
             (installed_versions.version, installed_versions.binary) =
                 (before.version.clone(), before.binary.clone());
             return Ok(None);
         }
-        let mut binary = File::open(controller_binary(&self.cluster, &seen.system)?)?;
-        installed_versions.binary = files::sha256_of(&mut binary)?;
-        binary.rewind()?;
+        let binary = open_binary(&self.cluster, &seen.system)?;
+        installed_versions.binary = binary.digest.clone();
         Ok((installed_versions.binary != before.binary).then_some(binary))
     }
 
-    /// A newer plugin that the head has already stays.
+    /// Returns the plugin, where it is to be sent. A newer one that the head has already stays.
     fn add_plugin(
         &self,
         bundle: &mut Archive,
         before: &InstalledVersions,
         installed_versions: &mut InstalledVersions,
-    ) -> Result<()> {
+        with_compiled: bool,
+    ) -> Result<Option<LargeFile>> {
         let cluster = &self.cluster;
         let plugin = &cluster.location.plugin;
         if is_newer(&before.plugin_version, &installed_versions.plugin_version) {
             (installed_versions.plugin_version, installed_versions.plugin) =
                 (before.plugin_version.clone(), before.plugin.clone());
         } else if before.plugin != installed_versions.plugin {
-            if !plugin.builtin {
-                let path = format!("home/data/plugins/{}.wasm", cluster.provider());
-                bundle.add(&path, &cluster.connector.plugins.component(plugin)?)?;
-            }
             let is_small = plugin
                 .compiled
                 .metadata()
                 .is_ok_and(|found| found.len() <= MAX_COMPILED_BYTES);
-            if let Some(name) = plugin.compiled.file_name().filter(|_| is_small) {
+            if let Some(name) = plugin
+                .compiled
+                .file_name()
+                .filter(|_| is_small && with_compiled)
+            {
                 bundle.add(
                     &format!("home/cache/compiled/{}", name.display()),
                     &fs_err::read(&plugin.compiled)?,
                 )?;
             }
+            if !plugin.builtin {
+                let mut file = File::from_parts(tempfile::tempfile()?, cluster.provider());
+                file.write_all(&cluster.connector.plugins.component(plugin)?)?;
+                file.rewind()?;
+                return LargeFile::open("plugin", file).map(Some);
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
-    /// The archive, and apart from it the binary, which is too large to hold. `hosts` are the named hosts that answer.
+    /// The archive, and apart from it the binary and the plugin. `hosts` are the named hosts that answer.
     pub(crate) fn bundle(
         &self,
         seen: &ControllerProbe,
         hosts: &[String],
         routes: BTreeMap<String, Route>,
         head: Option<&Shell>,
-    ) -> Result<(Vec<u8>, Option<File>)> {
-        let (cluster, mut bundle, mut binary) = (&self.cluster, Archive::new(), None);
+    ) -> Result<(Vec<u8>, [Option<LargeFile>; 2])> {
+        let (cluster, mut bundle, mut large) = (&self.cluster, Archive::new(), [None, None]);
         let plugin = &cluster.location.plugin;
         let mut installed_versions = InstalledVersions {
             config: self.controller_digest(),
@@ -335,12 +366,16 @@ impl Reconciliation {
         if cluster.autoscaler() != Autoscaler::Head {
             bundle.add("proven", b"")?;
         } else {
-            binary = self.binary_to_send(seen, &mut installed_versions)?;
-            self.add_plugin(
+            let binary = self.binary_to_send(seen, &mut installed_versions)?;
+            // Only a debug build takes longer to compile a plugin than a slow link to carry the result.
+            let with_compiled = binary.as_ref().is_some_and(LargeFile::is_debug_build);
+            let component = self.add_plugin(
                 &mut bundle,
                 &seen.installed_versions,
                 &mut installed_versions,
+                with_compiled,
             )?;
+            large = [binary, component];
             let plugins = json!({cluster.provider(): {"allow": cluster.connector.catalog().permissions().allowed(plugin)?}});
             let mut settings =
                 json!({"plugins": plugins, "limits": cluster.connector.settings.limits()});
@@ -363,6 +398,6 @@ impl Reconciliation {
             }
         }
         bundle.add_json("armed.json", json!(installed_versions))?;
-        Ok((bundle.finish()?, binary))
+        Ok((bundle.finish()?, large))
     }
 }

@@ -98,6 +98,7 @@ impl Foreground {
                 sweep: run.removes(),
                 with_cached: run.removes() && !run.desired.caches_machines,
                 head_only: false,
+                with_load: false,
             };
             let mut view = observe(&run.cluster, &options).await?;
             view.observed.controller_due = run.controller_due(&view);

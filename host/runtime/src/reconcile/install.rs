@@ -27,7 +27,6 @@ use crate::machines::probe::{
 };
 
 const ROUTES_AT_ONCE: usize = 32;
-const NEW_BINARY: &str = "raylift.new";
 const OR_ELSE: &str =
     "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
 
@@ -196,13 +195,21 @@ impl ControllerInstaller {
             );
         }
         let (run, sent, head) = (self.run.clone(), hosts.clone(), self.head.clone());
-        let (bundle, binary) =
+        let (bundle, [binary, plugin]) =
             files::in_background(move || run.bundle(&seen, &sent, routes, head.as_ref())).await?;
         let size = bundle.len().to_string();
-        let mut args = vec![size.as_str(), if self.is_new { "new" } else { "old" }];
-        if let Some(binary) = binary {
-            channel.send_file(binary, NEW_BINARY, limit).await?;
-            args.push(NEW_BINARY);
+        let args = [
+            size.as_str(),
+            if self.is_new { "new" } else { "old" },
+            if binary.is_some() { "raylift.new" } else { "" },
+            if plugin.is_some() {
+                cluster.provider()
+            } else {
+                ""
+            },
+        ];
+        for large in [binary, plugin].into_iter().flatten() {
+            channel.upload(large, &cluster.env.dirs, limit).await?;
         }
         let said = channel.send("install", &args, &bundle, limit).await?;
 

@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex};
 use raylift_core::api::UpRequest;
 use raylift_core::plan::{Desired, Goal, Line, Plan};
 use raylift_core::transfer::FileChange;
+use raylift_remote::node::spread::SharedSpread;
 use raylift_remote::node::transfer::UploadOptions;
 use raylift_sys::{files, lock};
 
@@ -63,6 +64,7 @@ pub(crate) struct Reconciliation {
     /// The public key of the controller on the head, once it has been seen.
     pub(crate) controller_key: Mutex<Option<String>>,
     environment: SharedEnvironment,
+    spread: SharedSpread,
     /// What stays on the hosts that this run has given back.
     pub(crate) left_behind: Mutex<BTreeSet<String>>,
 }
@@ -91,6 +93,7 @@ impl Reconciliation {
                 cluster.env.clone(),
                 cluster.connector.catalog().network,
             )),
+            spread: SharedSpread::default(),
             left_behind: Mutex::default(),
         })
     }

@@ -22,6 +22,8 @@ pub(crate) struct SetupProgress {
     pub(crate) head_ip: Option<String>,
     /// As soon as the head's machine runs.
     pub(crate) head_connection: Option<Shell>,
+    /// It has the mounts, so the workers can get them from there.
+    pub(crate) head_has_files: bool,
     /// The versions of its Python environment are final.
     pub(crate) head_has_resolved: bool,
     /// Once the head is set up, so that files can be copied from it.

@@ -1,15 +1,17 @@
 //! `up` and `start`: making the machines match the cluster file.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Phase, Result, Summary, UpRequest};
 use raylift_core::config::controller::Autoscaler;
-use raylift_core::plan::{Action, Awaiting, Desired, Goal, Origin, Plan, Step};
+use raylift_core::plan::{Action, Awaiting, Desired, Goal, Origin, Plan, Step, Work};
 use raylift_core::shell::quote;
 use raylift_core::text::count;
 use raylift_plugin::machine::Prepared;
 
 use super::Reconciliation;
+use super::bundle::compress_binary_ahead;
 use super::executor::key;
 use super::foreground::{Foreground, Outcome};
 use super::install::ControllerInstaller;
@@ -297,6 +299,9 @@ impl Up {
         let (run, held) = (&self.run, self.foreground.executor.lock.clone());
         let former = self.foreground.locations.former_locations();
         run.cluster.store.save(&run.spec(), &former)?;
+        if view.observed.controller_due.is_some() && !self.foreground.has_acted() {
+            compress_binary_ahead(&run.cluster, &view.head_files.controller);
+        }
         if !held.is_held() {
             return Ok(());
         }
@@ -314,7 +319,24 @@ impl Up {
                 ControllerInstaller::new(run, view, &held),
                 run.installing.clone().lock_owned().await,
             );
+            // With no autostop to hurry for, the mounts have the uplink first, since every node waits for them.
+            let options = &run.cluster.config().raylift;
+            let copies_to_head = |step: &&Step| {
+                step.head && matches!(step.action, Action::Update(Work { files: true, .. }))
+            };
+            let yields = options.autostop.is_none()
+                && !run.options.one_job
+                && changes.iter().any(copies_to_head);
+            let limit = if yields {
+                options.command_timeout()
+            } else {
+                Duration::ZERO
+            };
+            let mut progress = self.foreground.executor.progress.subscribe();
             self.foreground.executor.start_aside(async move {
+                let has_files =
+                    progress.wait_for(|progress| progress.head_has_files || progress.head_failed);
+                drop(tokio::time::timeout(limit, has_files).await);
                 *installed = installer
                     .install()
                     .await

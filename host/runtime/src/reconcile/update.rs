@@ -15,8 +15,9 @@ use raylift_core::tags::{self, Tags};
 
 use raylift_remote::node::Shell;
 use raylift_remote::node::log::SetupLog;
-
+use raylift_remote::node::mounts::Mount;
 use raylift_remote::node::setup::{Guard, Setup};
+use raylift_remote::node::spread::Spread;
 use raylift_remote::scripts;
 use raylift_sys::backoff::Backoff;
 use raylift_sys::lock;
@@ -163,6 +164,19 @@ impl Update {
         Ok(())
     }
 
+    fn spread(&self) -> Option<Arc<Spread>> {
+        let (head, config) = (
+            self.progress.borrow().head_connection.clone()?,
+            self.run.cluster.config(),
+        );
+        // The most that may ask, since the autoscaler does not know how many more are to come.
+        self.run.spread.get(
+            &head,
+            config.max_workers as usize,
+            config.raylift.command_timeout(),
+        )
+    }
+
     pub(super) fn used_before(&self) -> bool {
         !lock(&self.run.pending)
             .created
@@ -195,7 +209,17 @@ impl Update {
                 self.head_address_for(setup, address).await?,
             ));
         }
-        // Before a turn in a shared home is taken, since the head may need that turn first.
+        // These waits come before a turn in a shared home is taken, since the head may need that turn first.
+        let bytes = self.scan.mounts.iter().map(Mount::bytes).sum();
+        if !self.step.head
+            && work.files
+            && self
+                .spread()
+                .is_some_and(|spread| spread.suits(&setup.shell, bytes))
+        {
+            self.await_head(&setup.log, |progress| progress.head_has_files.then_some(()))
+                .await?;
+        }
         if !self.step.head
             && work.files
             && !self.run.cluster.config().cluster_synced_files.is_empty()
@@ -220,9 +244,8 @@ impl Update {
         let has_resolved = work.start && self.begin_environment(setup).await?;
         let (env, head) = self.await_turn(setup, work).await?;
         if work.files {
-            let pristine = setup.ray.head
-                && !self.run.is_autoscaling()
-                && keeps_pristine_copies(&self.run.cluster);
+            let pristine = keeps_pristine_copies(&self.run.cluster)
+                && !(setup.ray.head && self.run.is_autoscaling());
             let ready_head = self
                 .progress
                 .borrow()
@@ -237,17 +260,24 @@ impl Update {
                     ready_head.as_ref(),
                 )
                 .await?;
-            self.run
-                .has_pristine_copies
-                .fetch_or(pristine, std::sync::atomic::Ordering::Relaxed);
+            self.run.has_pristine_copies.fetch_or(
+                pristine && setup.ray.head,
+                std::sync::atomic::Ordering::Relaxed,
+            );
         }
+        if setup.ray.head {
+            self.progress
+                .send_modify(|progress| progress.head_has_files = true);
+        }
+        // A controller on the head has no uplink to spare, and may copy these every few seconds.
+        let spreads = self.run.cluster.location.spec.on_head.is_none();
         let (on_host, in_container) = if setup.recipe.container.is_some() {
             (None, head)
         } else {
             (head, None)
         };
         if let Some(head) = on_host {
-            setup.copy_from(&head).await?;
+            setup.copy_from(&head, spreads).await?;
         }
         if work.setup {
             setup.initialize(&env).await?;
@@ -258,7 +288,7 @@ impl Update {
                 .await?;
         }
         if let Some(head) = in_container {
-            setup.copy_from(&head).await?;
+            setup.copy_from(&head, spreads).await?;
         }
         if work.start {
             self.finish_environment(setup, has_resolved).await?;
@@ -403,6 +433,7 @@ impl Update {
                 .await;
         }
         let recipe = cluster.config().recipe(step.head, &step.node_type);
+        let spread = || self.spread();
         let setup = |index: usize| {
             let name = if index == 0 {
                 step.name.clone()
@@ -426,6 +457,7 @@ impl Update {
                 config: cluster.config(),
                 recipe: &recipe,
                 guard: &self.lock,
+                spread: &spread,
                 ray: self.found.ray_identity(index),
             })
         };

@@ -12,12 +12,14 @@ use flate2::write::GzEncoder;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::text::shorten;
 use raylift_core::transfer::is_inside;
-use raylift_sys::files;
+use raylift_sys::{Meter, files};
 use tar::EntryType;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio_util::io::{InspectReader, InspectWriter};
 
 use super::join;
 use super::node_files::NodeFiles;
+use crate::node::input::Input;
 use crate::node::mounts::Mount;
 use crate::transport::{Session, script_line};
 
@@ -127,7 +129,13 @@ impl NodeFiles<'_> {
         let printed = self
             .transfer
             .shell
-            .bulk_script(LIST, &[&self.directory], b"", self.place, limit)
+            .bulk_script(
+                LIST,
+                &[&self.directory],
+                Input::Bytes(b""),
+                self.place,
+                limit,
+            )
             .await?;
         let mut listed = std::collections::BTreeMap::new();
         for (kind, name) in printed
@@ -149,7 +157,12 @@ impl NodeFiles<'_> {
         Ok(listed.into_iter().collect())
     }
 
-    pub(super) async fn send_archive(&self, mount: &Mount, paths: Vec<PathBuf>) -> Result<()> {
+    pub(super) async fn send_archive(
+        &self,
+        mount: &Mount,
+        paths: Vec<PathBuf>,
+        meter: &Meter,
+    ) -> Result<()> {
         let (entries, mode) = match &self.file_name {
             Some(name) => (vec![(mount.source.clone(), PathBuf::from(name))], 0o755),
             None => {
@@ -163,16 +176,25 @@ impl NodeFiles<'_> {
             }
         };
         let archive = files::in_background(move || pack(&entries)).await?;
+        let size = archive.metadata()?.len();
+        meter.update(|progress| progress.total = Some(size));
         self.run_tar(
             UNPACK,
             &[&format!("{mode:o}")],
-            tokio::fs::File::from_std(archive),
+            InspectReader::new(tokio::fs::File::from_std(archive), |bytes| {
+                meter.add(bytes.len() as u64)
+            }),
             tokio::io::sink(),
         )
         .await
     }
 
-    pub(super) async fn fetch_archive(&self, paths: &[PathBuf], local: &Path) -> Result<()> {
+    pub(super) async fn fetch_archive(
+        &self,
+        paths: &[PathBuf],
+        local: &Path,
+        meter: &Meter,
+    ) -> Result<()> {
         let names: BTreeSet<PathBuf> = match &self.file_name {
             Some(name) => [name.into()].into(),
             None => paths
@@ -190,7 +212,9 @@ impl NodeFiles<'_> {
             PACK,
             &[],
             &list[..],
-            tokio::fs::File::from_std(archive.try_clone()?),
+            InspectWriter::new(tokio::fs::File::from_std(archive.try_clone()?), |bytes| {
+                meter.add(bytes.len() as u64)
+            }),
         )
         .await?;
         archive.rewind()?;

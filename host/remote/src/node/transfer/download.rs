@@ -142,6 +142,8 @@ impl NodeFiles<'_> {
             directory: &self.directory,
             flags,
             only,
+            meter: None,
+            partial: None,
         }
     }
 
@@ -218,18 +220,21 @@ impl NodeFiles<'_> {
     }
 
     async fn fetch(&self, plan: &Download, local: &Path) -> Result<()> {
+        let meter = self.meter(&format!("`{}`", self.root().display()), None);
+        let rsync = |only| Rsync {
+            meter: Some(&meter),
+            ..self.rsync(&["--ignore-times"], only)
+        };
         match &self.file_name {
             _ if plan.fetch.is_empty() => return Ok(()),
             _ if self.transfer.shell.transport.is_streamed() => {
-                self.fetch_archive(&plan.fetch, local).await?
+                self.fetch_archive(&plan.fetch, local, &meter).await?
             }
             Some(name) => {
-                self.rsync(&["--ignore-times"], None)
-                    .fetch(name, local.as_os_str())
-                    .await?;
+                rsync(None).fetch(name, local.as_os_str()).await?;
             }
             None => {
-                self.rsync(&["--ignore-times"], Some(&plan.fetch))
+                rsync(Some(&plan.fetch))
                     .fetch("", &contents_of(local))
                     .await?;
             }
@@ -402,7 +407,7 @@ impl Transfer<'_> {
             // What came from another node may be the only version that is left of it.
             let downloaded = history::downloaded(&dirs, &local_root, Some(&source))?;
             let local = &read_local(
-                crate::node::mounts::exclusions(&config, &local_root),
+                crate::node::filters::exclusions(&config, &local_root),
                 &local_root,
                 &node,
                 &history::downloaded(&dirs, &local_root, None)?,

@@ -84,21 +84,38 @@ pub fn uploaded(dirs: &Dirs, cluster: &str, mount: &Mount) -> Result<UploadRecor
     read(&upload_path(dirs, cluster, mount))
 }
 
-/// `digest` is that of the mounted files. It heads the record, so that one that is current is not written again.
-pub fn set_uploaded(dirs: &Dirs, cluster: &str, mount: &Mount, digest: &str) {
-    let (path, mut record) = (upload_path(dirs, cluster, mount), UploadRecord::default());
-    record.cluster = digest.to_owned();
-    let header = record.to_bytes();
-    let mut found = vec![0; header.len()];
-    if std::fs::File::open(&path)
-        .and_then(|mut file| file.read_exact(&mut found))
-        .is_err()
-        || found != header
-    {
-        mount
+/// The version of those files. It stands in the place of the cluster, at the start of the record.
+pub(super) fn uploaded_version(dirs: &Dirs, cluster: &str, mount: &Mount) -> Option<String> {
+    let (file, mut start) = (
+        std::fs::File::open(upload_path(dirs, cluster, mount)).ok()?,
+        Vec::new(),
+    );
+    file.take(100).read_to_end(&mut start).ok()?;
+    Some(UploadRecord::parse(&start).cluster).filter(|version| !version.is_empty())
+}
+
+/// The stored record, unless another command has just replaced it.
+pub(super) fn uploaded_bytes(
+    dirs: &Dirs,
+    cluster: &str,
+    mount: &Mount,
+    version: &str,
+) -> Option<Vec<u8>> {
+    let bytes = std::fs::read(upload_path(dirs, cluster, mount)).ok()?;
+    (UploadRecord::parse(&bytes[..bytes.len().min(100)]).cluster == version).then_some(bytes)
+}
+
+pub fn set_uploaded(dirs: &Dirs, cluster: &str, mount: &Mount) {
+    if uploaded_version(dirs, cluster, mount).as_ref() != Some(&mount.version) {
+        let entries = mount
             .files
             .iter()
-            .for_each(|(path, entry)| record.add(path, entry.clone()));
-        files::write_cache(&path, &record.to_bytes());
+            .map(|(path, entry)| (path.clone(), vec![entry.clone()]));
+        let record = UploadRecord {
+            cluster: mount.version.clone(),
+            entries: entries.collect(),
+            version: String::new(),
+        };
+        files::write_cache(&upload_path(dirs, cluster, mount), &record.to_bytes());
     }
 }

@@ -2,8 +2,11 @@
 
 mod archive;
 mod download;
+mod from_head;
 pub mod history;
 mod node_files;
+mod patch;
+mod pristine;
 mod rsync;
 mod unpacked;
 mod upload;
@@ -15,16 +18,37 @@ use raylift_core::config::Config;
 use raylift_core::shell::under_home;
 
 pub use self::download::{Downloaded, Skipped};
+pub(crate) use self::patch::PackedPatch;
+pub use self::patch::Patched;
+pub use self::pristine::pristine_directory;
 pub use self::unpacked::copy_unpacked;
-pub use self::upload::{UploadOptions, pristine_directory};
+pub use self::upload::UploadOptions;
 use super::docker;
 use super::shell::Shell;
+use super::spread::Spread;
 
 /// Copies between this machine and one node.
 #[derive(Clone, Copy)]
 pub struct Transfer<'a> {
     pub shell: &'a Shell,
     pub config: &'a Config,
+    /// Its name in messages.
+    pub node: &'a str,
+    /// Where the head has the files already, the way by which a worker may get them from there.
+    pub spread: Option<&'a Spread>,
+    pub head_has_pristine_copy: bool,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn new(shell: &'a Shell, config: &'a Config) -> Self {
+        Self {
+            shell,
+            config,
+            node: "",
+            spread: None,
+            head_has_pristine_copy: false,
+        }
+    }
 }
 
 /// Where the empty path stands for `root` itself.

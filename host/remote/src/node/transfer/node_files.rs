@@ -1,4 +1,4 @@
-//! Reading and moving files on a node, through `transfer.sh`.
+//! Reading and moving files on a node, through the scripts of `scripts/transfer`.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::transfer::{Content, Contents, TRASH_DAYS, Upload, UploadRecord, is_inside};
+use raylift_sys::Meter;
 
 use super::{Transfer, join};
+use crate::node::input::Input;
 use crate::scripts;
 use crate::transport::Local;
 
@@ -43,7 +45,7 @@ pub(super) struct NodeInspection {
 }
 
 /// Takes the next NUL-ended field off the front.
-fn field<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8]> {
+pub(super) fn field<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8]> {
     let cut_short = || {
         Error::new(
             ErrorKind::NodeFailed,
@@ -64,7 +66,7 @@ fn text_field(bytes: &mut &[u8]) -> Result<String> {
 }
 
 /// A name as `sha256sum` prints it.
-fn escaped(name: &[u8]) -> Vec<u8> {
+pub(super) fn escaped(name: &[u8]) -> Vec<u8> {
     let escape = |byte: &u8| match byte {
         b'\\' => b"\\\\".to_vec(),
         b'\n' => b"\\n".to_vec(),
@@ -74,11 +76,49 @@ fn escaped(name: &[u8]) -> Vec<u8> {
     name.iter().flat_map(escape).collect()
 }
 
+/// What `sha256sum` has printed, by the [`escaped`] names.
+pub(super) fn parse_hashes(printed: &[u8]) -> HashMap<&[u8], &[u8]> {
+    let lines = printed
+        .split(|byte| *byte == b'\n')
+        .map(|line| line.strip_prefix(b"\\").unwrap_or(line));
+    lines
+        .filter_map(|line| Some((line.get(66..)?, &line[..64])))
+        .collect()
+}
+
+fn push(input: &mut Vec<u8>, word: &str, path: &Path, file_name: Option<&str>) {
+    let name = file_name.map_or(path.as_os_str().as_bytes(), str::as_bytes);
+    input.extend([word.as_bytes(), b"\0./", name, b"\0"].concat());
+}
+
+/// The input of `make_room.sh`.
+pub(super) fn room_request(
+    upload: &Upload,
+    intended: &UploadRecord,
+    file_name: Option<&str>,
+) -> Vec<u8> {
+    let mut input = Vec::new();
+    for (action, paths) in [
+        ("save", &upload.save),
+        ("trash", &upload.trash),
+        ("rmdir", &upload.empty_directories),
+    ] {
+        paths
+            .iter()
+            .for_each(|path| push(&mut input, action, path, file_name));
+    }
+    input.push(0);
+    input.extend(intended.to_bytes());
+    input
+}
+
 impl<'a> Transfer<'a> {
-    async fn call(
+    /// Calls the function `args[0]`, which is in one of `parts`. A node is sent no others.
+    pub(super) async fn call(
         &self,
         place: RunEnv,
         path: &str,
+        parts: &[&str],
         args: &[&str],
         input: &[u8],
     ) -> Result<Vec<u8>> {
@@ -109,8 +149,22 @@ impl<'a> Transfer<'a> {
             [&[store.as_str(), &trash], args].concat(),
             self.config.raylift.command_timeout(),
         );
+        let script = scripts::joined(&[&[scripts::TRANSFER], parts, &["\"${@:3}\""]].concat());
+        let input = match place == RunEnv::Host || self.shell.container.is_none() {
+            true => {
+                Input::cheapest(
+                    self.shell,
+                    self.spread,
+                    input,
+                    self.node,
+                    "the list of files",
+                )
+                .await?
+            }
+            false => Input::Bytes(input),
+        };
         self.shell
-            .bulk_script(scripts::TRANSFER, &args, input, place, limit)
+            .bulk_script(&script, &args, input, place, limit)
             .await
     }
 
@@ -125,6 +179,7 @@ impl<'a> Transfer<'a> {
             .call(
                 place,
                 path,
+                &[scripts::PATHS, scripts::OPEN],
                 &["open_target", path, sender, file_name.unwrap_or_default()],
                 b"",
             )
@@ -159,7 +214,15 @@ impl<'a> Transfer<'a> {
         &self,
         (path, place): (&str, RunEnv),
     ) -> Result<Vec<(String, String)>> {
-        let output = self.call(place, path, &["find_sources", path], b"").await?;
+        let output = self
+            .call(
+                place,
+                path,
+                &[scripts::PATHS, scripts::OPEN],
+                &["find_sources", path],
+                b"",
+            )
+            .await?;
         let (mut rest, mut found) = (output.as_slice(), Vec::new());
         while !rest.is_empty() {
             found.push((text_field(&mut rest)?, text_field(&mut rest)?));
@@ -177,17 +240,33 @@ impl NodeFiles<'_> {
         )
     }
 
-    fn push(&self, input: &mut Vec<u8>, word: &str, path: &Path) {
-        let name = self
-            .file_name
-            .as_ref()
-            .map_or(path.as_os_str().as_bytes(), String::as_bytes);
-        input.extend([word.as_bytes(), b"\0./", name, b"\0"].concat());
+    /// Whether its scripts run on the host, where the files of a transfer between nodes are.
+    pub(super) fn is_on_host(&self) -> bool {
+        self.place == RunEnv::Host || self.transfer.shell.container.is_none()
     }
 
-    async fn call(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+    /// Where rsync keeps a file whose upload was interrupted, until an upload ends well.
+    pub(super) fn partial_directory(&self) -> String {
+        format!("{}.partial", self.record_path)
+    }
+
+    pub(super) fn meter(&self, what: &str, total: Option<u64>) -> Meter {
+        Meter::start(
+            &self.transfer.shell.reporter,
+            self.transfer.node,
+            what,
+            total,
+        )
+    }
+
+    pub(super) async fn call(
+        &self,
+        parts: &[&str],
+        args: &[&str],
+        input: &[u8],
+    ) -> Result<Vec<u8>> {
         self.transfer
-            .call(self.place, &self.directory, args, input)
+            .call(self.place, &self.directory, parts, args, input)
             .await
     }
 
@@ -203,22 +282,19 @@ impl NodeFiles<'_> {
                 InspectOptions::Tree => "tree".to_owned(),
                 InspectOptions::ReadUnless(size, time) => format!("{size} {time}"),
             };
-            self.push(&mut input, &word, path);
+            push(&mut input, &word, path, self.file_name.as_deref());
         }
         if !self.exists || input.is_empty() {
             return Ok(found);
         }
-        let output = self.call(&["inspect", &self.directory], &input).await?;
+        let output = self
+            .call(&[scripts::INSPECT], &["inspect", &self.directory], &input)
+            .await?;
         let (mut rest, mut listed) = (output.as_slice(), Vec::new());
         while let kind @ [_, ..] = field(&mut rest)? {
             listed.push((String::from_utf8_lossy(kind), field(&mut rest)?));
         }
-        let lines = rest
-            .split(|byte| *byte == b'\n')
-            .map(|line| line.strip_prefix(b"\\").unwrap_or(line));
-        let hashes: HashMap<_, _> = lines
-            .filter_map(|line| Some((line.get(66..)?, &line[..64])))
-            .collect();
+        let hashes = parse_hashes(rest);
         for (kind, name) in listed {
             let below = name
                 .strip_prefix(b"./")
@@ -246,20 +322,13 @@ impl NodeFiles<'_> {
         upload: &Upload,
         intended: &UploadRecord,
     ) -> Result<String> {
-        let mut input = Vec::new();
-        for (action, paths) in [
-            ("save", &upload.save),
-            ("trash", &upload.trash),
-            ("rmdir", &upload.empty_directories),
-        ] {
-            paths
-                .iter()
-                .for_each(|path| self.push(&mut input, action, path));
-        }
-        input.push(0);
-        input.extend(intended.to_bytes());
+        let input = room_request(upload, intended, self.file_name.as_deref());
         let trash = self
-            .call(&["make_room", &self.directory, &self.record_path], &input)
+            .call(
+                &[scripts::MAKE_ROOM],
+                &["make_room", &self.directory, &self.record_path],
+                &input,
+            )
             .await?;
         Ok(String::from_utf8_lossy(&trash).into_owned())
     }
@@ -271,11 +340,19 @@ impl NodeFiles<'_> {
             self.directory.clone() + &name,
             other.directory.clone() + &name,
         );
-        if !self.exists || self.call(&["put_probe", &own], b"").await.is_err() {
+        if !self.exists
+            || self
+                .call(&[scripts::PROBE], &["put_probe", &own], b"")
+                .await
+                .is_err()
+        {
             return Ok(false);
         }
-        let seen = other.call(&["has_probe", &theirs], b"").await;
-        self.call(&["remove_probe", &own], b"").await?;
+        let seen = other
+            .call(&[scripts::PROBE], &["has_probe", &theirs], b"")
+            .await;
+        self.call(&[scripts::PROBE], &["remove_probe", &own], b"")
+            .await?;
         Ok(!seen?.is_empty())
     }
 
@@ -287,6 +364,6 @@ impl NodeFiles<'_> {
             &bytes.len().to_string(),
             &TRASH_DAYS.to_string(),
         ];
-        self.call(&args, &bytes).await.map(drop)
+        self.call(&[scripts::COMMIT], &args, &bytes).await.map(drop)
     }
 }

@@ -8,12 +8,13 @@ use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::config::Config;
 use raylift_core::shell::{quote, quote_path};
 use raylift_core::text::shorten;
-use raylift_sys::Tool;
+use raylift_sys::{Meter, Tool};
 use tempfile::NamedTempFile;
+use tokio_util::io::InspectReader;
 
-use crate::node::mounts::is_for_repositories;
+use crate::node::filters::is_for_repositories;
 use crate::node::shell::Shell;
-use crate::transport::{CopyTarget, MAX_BULK_BYTES, Process, communicate};
+use crate::transport::{CopyTarget, MAX_BULK_BYTES, Process, communicate, read_bytes};
 
 /// One run of rsync.
 pub(super) struct Rsync<'a> {
@@ -24,6 +25,20 @@ pub(super) struct Rsync<'a> {
     pub(super) flags: Vec<String>,
     /// The paths to copy, where that is not everything.
     pub(super) only: Option<&'a [PathBuf]>,
+    pub(super) meter: Option<&'a Meter>,
+    /// Where the node keeps what has arrived of a file, so that the next upload goes on from there.
+    pub(super) partial: Option<String>,
+}
+
+/// The bytes and the percentage in the last whole line of `--info=progress2`.
+fn last_progress(printed: &[u8]) -> Option<(u64, u64)> {
+    String::from_utf8_lossy(printed)
+        .rsplit('\r')
+        .find_map(|line| {
+            let (bytes, percent) = line.split_once('%')?.0.rsplit_once(' ')?;
+            let digits: String = bytes.chars().filter(char::is_ascii_digit).collect();
+            digits.parse().ok().zip(percent.parse().ok())
+        })
 }
 
 pub(super) fn filter_flags(config: &Config) -> impl Iterator<Item = String> {
@@ -73,8 +88,13 @@ pub(super) fn contents_of(directory: &Path) -> OsString {
 impl Rsync<'_> {
     /// `name` is empty for the directory itself, which is made with `mode` if it is missing.
     pub(super) async fn send(self, local: &OsStr, name: &str, mode: u32) -> Result<()> {
+        let records = self.partial.as_ref().and_then(|path| path.rsplit_once('/'));
         let prepare = format!(
-            "mkdir -p -m {:o} {} && ",
+            "{}mkdir -p -m {:o} {} && ",
+            records.map_or(String::new(), |(records, _)| format!(
+                "(umask 077; mkdir -p {}); ",
+                quote(records)
+            )),
             mode & 0o777 | 0o700,
             quote_path(self.directory)
         );
@@ -106,9 +126,16 @@ impl Rsync<'_> {
         name: &str,
         ends: impl FnOnce(OsString) -> [OsString; 2],
     ) -> Result<Vec<u8>> {
+        let is_download = prepare.is_empty();
         let mut command = self.shell.env.tool(Tool::Rsync);
         // Owners and groups mean nothing on another machine.
         command.args(["-lptz", "--protect-args"]).args(&self.flags);
+        command.args(self.meter.map(|_| "--info=progress2"));
+        command.args(
+            self.partial
+                .iter()
+                .map(|path| format!("--partial-dir={path}")),
+        );
         command.args(
             self.only
                 .into_iter()
@@ -143,8 +170,21 @@ impl Rsync<'_> {
         command.arg("--").args(ends(remote));
         let _turn = self.shell.transport.turn().await;
         let input: Vec<_> = list.flatten().collect();
-        let (status, printed, said) =
-            communicate(Process::spawn(command)?, &input, MAX_BULK_BYTES).await?;
+        let mut process = Process::spawn(command)?;
+        let output = std::mem::replace(&mut process.output, Box::new(tokio::io::empty()));
+        let show = |printed: &[u8]| {
+            if let Some((meter, (bytes, percent))) = self.meter.zip(last_progress(printed)) {
+                let estimate = (bytes * 100).checked_div(percent).filter(|_| is_download);
+                meter.update(|progress| {
+                    (progress.bytes, progress.total) = (bytes, estimate.or(progress.total))
+                });
+            }
+        };
+        let (printed, ended) = tokio::join!(
+            read_bytes(InspectReader::new(output, show), MAX_BULK_BYTES),
+            communicate(process, &input, 0)
+        );
+        let (status, _, said) = ended?;
         if status == 0 {
             return Ok(printed);
         }
@@ -162,4 +202,11 @@ impl Rsync<'_> {
             error
         })
     }
+}
+
+#[test]
+fn progress_is_read_in_any_locale_and_from_a_line_that_is_cut_short() {
+    let printed = b"\r         32,768   0%    0.00kB/s    0:00:00  \r      1.234.567  12%    1,20MB/s    0:00:10  \r      2,4";
+    assert_eq!(last_progress(printed), Some((1_234_567, 12)));
+    assert_eq!(last_progress(b"\r  1"), None);
 }

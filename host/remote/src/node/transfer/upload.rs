@@ -4,21 +4,22 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
-use raylift_core::names::slug;
 use raylift_core::text::count;
 use raylift_core::transfer::{
     Content, Contents, FileAction, FileChange, TRASH_DAYS, Upload, UploadInput, UploadRecord,
 };
 use raylift_sys::files;
 
+use super::from_head::Outgoing;
 use super::node_files::{InspectOptions, NodeFiles};
-use super::rsync::{Rsync, contents_of, filter_flags, include_list};
+use super::patch::EDITS_FOUND_UP_TO_FILES;
+use super::rsync::{Rsync, contents_of};
 use super::{Transfer, join};
 use crate::node::mounts::Mount;
 use crate::node::shell::Shell;
 
 /// Up to this size all of a mount is read on the node, so that its own edits can be reported.
-const READ_ALL_UP_TO_BYTES: u64 = 256 << 20;
+pub(super) const READ_ALL_UP_TO_BYTES: u64 = 256 << 20;
 const FILES_NAMED: usize = 5;
 
 /// Local nodes may all have the same absolute path as a target.
@@ -35,7 +36,7 @@ pub struct UploadOptions {
     pub from_head: bool,
 }
 
-fn changes(mount: &Mount, upload: &Upload) -> Vec<FileChange> {
+pub(super) fn changes(mount: &Mount, upload: &Upload) -> Vec<FileChange> {
     let change = |(action, path): &(FileAction, PathBuf)| FileChange {
         action: *action,
         path: join(mount.target.as_ref(), path).display().to_string(),
@@ -44,7 +45,11 @@ fn changes(mount: &Mount, upload: &Upload) -> Vec<FileChange> {
 }
 
 impl<'a> Transfer<'a> {
-    async fn open_mount(&self, mount: &Mount, options: UploadOptions) -> Result<NodeFiles<'a>> {
+    pub(super) async fn open_mount(
+        &self,
+        mount: &Mount,
+        options: UploadOptions,
+    ) -> Result<NodeFiles<'a>> {
         let ((path, place), sender) = (
             self.locate(&mount.target),
             if options.from_head { "head" } else { "" },
@@ -120,6 +125,10 @@ impl<'a> Transfer<'a> {
 
     /// What an upload would save, move to the trash or keep.
     pub async fn preview(&self, mount: &Mount, options: UploadOptions) -> Result<Vec<FileChange>> {
+        let patched = self.try_patch(mount, options, false).await?;
+        if let Some(patched) = patched.filter(|patched| patched.is_complete) {
+            return Ok(patched.changes);
+        }
         let files = self.open_mount(mount, options).await?;
         Ok(changes(mount, &self.plan(mount, &files, options).await?.0))
     }
@@ -135,10 +144,9 @@ impl<'a> Transfer<'a> {
             .collect())
     }
 
-    /// `node` is the name for messages. A directory that it shares with `head`, which has its files already, is left alone.
+    /// Compares every file. A directory that it shares with `head`, which has its files already, is left alone.
     pub async fn upload(
         &self,
-        node: &str,
         mount: &Mount,
         options: UploadOptions,
         head: Option<&Shell>,
@@ -160,23 +168,40 @@ impl<'a> Transfer<'a> {
         let (source, sent) = (mount.clone(), upload.send.clone());
         let intended = files::in_background(move || source.reread(&sent)).await?;
         upload.record.entries.extend(intended.entries.clone());
+        let is_as_scanned = intended
+            .entries
+            .iter()
+            .all(|(path, entries)| entries.first() == mount.files.get(path));
+        // With no version the next upload compares every file again, and so reports the node's own edits again.
+        let reports_edits = mount.files.len() <= EDITS_FOUND_UP_TO_FILES
+            && upload
+                .changes
+                .iter()
+                .any(|(action, _)| *action == FileAction::Keep);
+        upload.record.version =
+            match options.removes && !options.from_head && is_as_scanned && !reports_edits {
+                true => self.version(&mount.version),
+                false => String::new(),
+            };
+        let outgoing = Outgoing {
+            mount,
+            below: Path::new(""),
+            intended: &intended,
+        };
         let is_idle = upload.send.is_empty()
             && upload.trash.is_empty()
             && upload.empty_directories.is_empty();
         if let Some(shell) = head.filter(|_| files.exists && !is_idle) {
-            let heads = Transfer {
-                shell,
-                config: self.config,
-            }
-            .open_mount(mount, options)
-            .await?;
+            let heads = Transfer::new(shell, self.config)
+                .open_mount(mount, options)
+                .await?;
             if heads.is_shared_with(&files).await? {
                 return files.commit(&heads.record).await.map(|()| Vec::new());
             }
         }
         if files.exists && !is_idle {
             let trash = files.make_room(&upload, &intended).await?;
-            self.tell_of_trash(node, &changes(mount, &upload), &trash);
+            self.tell_of_trash(&changes(mount, &upload), &trash);
         }
         // rsync does not write through a link on the node, so what is behind one is sent to its real path.
         let is_linked = |path: &&PathBuf| {
@@ -203,7 +228,15 @@ impl<'a> Transfer<'a> {
                         None,
                     )
                     .await?;
-                self.send(&mount.part(link), &real, paths).await?;
+                self.send(
+                    Outgoing {
+                        below: link,
+                        ..outgoing
+                    },
+                    &real,
+                    paths,
+                )
+                .await?;
             }
         }
         if !upload.send.is_empty() || !files.exists {
@@ -214,7 +247,7 @@ impl<'a> Transfer<'a> {
                 .chain(upload.send.iter().map(PathBuf::as_path))
                 .collect();
             self.send(
-                mount,
+                outgoing,
                 &files,
                 paths.into_iter().map(Path::to_owned).collect(),
             )
@@ -267,6 +300,7 @@ impl<'a> Transfer<'a> {
         {
             if record.entries.contains_key(&path) {
                 record.entries.insert(path, vec![entry.clone()]);
+                record.version.clear();
             }
         }
         if record == mount.record {
@@ -276,12 +310,28 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    async fn send(&self, mount: &Mount, files: &NodeFiles<'_>, paths: Vec<PathBuf>) -> Result<()> {
+    async fn send(
+        &self,
+        outgoing: Outgoing<'_>,
+        files: &NodeFiles<'_>,
+        paths: Vec<PathBuf>,
+    ) -> Result<()> {
+        let part = (outgoing.below != Path::new("")).then(|| outgoing.mount.part(outgoing.below));
+        let mount = part.as_ref().unwrap_or(outgoing.mount);
         if self.shell.transport.is_local() {
             let (mount, root) = (mount.clone(), files.root());
             return Ok(files::in_background(move || mount.copy_to(&root, &paths)).await?);
-        } else if self.shell.transport.is_streamed() {
-            return files.send_archive(mount, paths).await;
+        }
+        let (is_only_directory, paths) = (
+            paths.is_empty(),
+            files.fetch_from_head(outgoing, paths).await,
+        );
+        if paths.is_empty() && !is_only_directory {
+            return Ok(());
+        }
+        let meter = files.meter(&format!("`{}`", mount.target), Some(outgoing.bytes(&paths)));
+        if self.shell.transport.is_streamed() {
+            return files.send_archive(mount, paths, &meter).await;
         }
         // An editor's temporary file may be gone since the scan.
         let flags = ["--checksum", "--ignore-missing-args"]
@@ -293,13 +343,16 @@ impl<'a> Transfer<'a> {
             directory: &files.directory,
             flags,
             only: None,
+            meter: Some(&meter),
+            partial: Some(files.partial_directory()),
         };
         match &files.file_name {
             Some(name) => {
                 // A container holds a mounted file by its inode.
-                rsync
-                    .flags
-                    .extend((files.place == RunEnv::Host).then(|| "--inplace".to_owned()));
+                if files.place == RunEnv::Host {
+                    rsync.flags.push("--inplace".to_owned());
+                    rsync.partial = None;
+                }
                 rsync.send(mount.source.as_os_str(), name, 0o755).await
             }
             None => {
@@ -313,8 +366,8 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    fn tell_of_trash(&self, node: &str, changes: &[FileChange], trash: &str) {
-        let reporter = &self.shell.reporter;
+    pub(super) fn tell_of_trash(&self, changes: &[FileChange], trash: &str) {
+        let (reporter, node) = (&self.shell.reporter, self.node);
         let list = |action| {
             let paths: Vec<_> = changes
                 .iter()
@@ -343,56 +396,4 @@ impl<'a> Transfer<'a> {
             ));
         }
     }
-
-    /// Returns the head an untouched copy of a mount, from which the autoscaler sets up new workers.
-    /// What the head's working copy already has does not cross the network again.
-    pub async fn update_pristine_copy(&self, mount: &Mount) -> Result<()> {
-        let files = self.open_mount(mount, UploadOptions::default()).await?;
-        let directory = pristine_directory(&self.shell.node_directory(), &mount.target);
-        let mut flags = [
-            "-r",
-            "--delete",
-            "--delete-excluded",
-            "--ignore-missing-args",
-        ]
-        .map(str::to_owned)
-        .to_vec();
-        flags.extend((mount.bytes() <= READ_ALL_UP_TO_BYTES).then(|| "--checksum".to_owned()));
-        flags.extend(
-            files
-                .exists
-                .then(|| format!("--copy-dest={}", files.directory)),
-        );
-        let taken_back = include_list(&mount.taken_back)?;
-        flags.push(format!("--include-from={}", taken_back.path().display()));
-        flags.extend(filter_flags(self.config).filter(|_| files.file_name.is_none()));
-        let rsync = Rsync {
-            shell: self.shell,
-            place: RunEnv::Host,
-            directory: &directory,
-            flags,
-            only: None,
-        };
-        match &files.file_name {
-            Some(name) => {
-                let directory = format!("{directory}.file");
-                Rsync {
-                    directory: &directory,
-                    ..rsync
-                }
-                .send(mount.source.as_os_str(), name, 0o700)
-                .await
-            }
-            None => {
-                rsync
-                    .send(&contents_of(&mount.source), "", mount.mode)
-                    .await
-            }
-        }
-    }
-}
-
-/// A single file is alone in the directory of this name with `.file` added.
-pub fn pristine_directory(node_directory: &str, target: &str) -> String {
-    format!("{node_directory}/mounts/{}", slug(target, 60))
 }

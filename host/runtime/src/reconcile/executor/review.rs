@@ -112,6 +112,8 @@ impl Executor {
                         is_starting: false,
                     });
             progress.head_connection = view.head_shell().filter(|_| ip.is_some());
+            progress.head_has_files = head.is_some()
+                && (set_up || matches!(action, Some(Action::Update(work)) if !work.files));
             progress.head_has_resolved = false;
             progress.head_ip = ip;
         });
