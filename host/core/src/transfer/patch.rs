@@ -45,7 +45,7 @@ impl Patch {
                 news.next_if(|_| order.is_ge()),
             ) {
                 (Some((_, old)), Some((_, new))) if old == *new => {}
-                (Some((path, _)), None) if is_excluded(path) => {}
+                (Some((path, _)), None) if is_excluded(path) => return None,
                 (Some((path, old)), new) => {
                     patch.add(path, Some(old.content), new.map(|(_, new)| new))?
                 }
@@ -100,13 +100,13 @@ impl Patch {
         (self.expected.len() <= MAX_PATHS).then_some(())
     }
 
-    /// What is appended to the node's record once the patch is applied.
-    pub fn record_suffix(&self, version: &str) -> Vec<u8> {
-        let record = UploadRecord {
-            version: version.to_owned(),
-            ..self.upload.record.clone()
-        };
-        [UploadRecord::forgetting(&self.forgotten), record.to_bytes()].concat()
+    /// What is appended to the node's record once the patch is applied. The node adds the new version.
+    pub fn record_suffix(&self) -> Vec<u8> {
+        [
+            UploadRecord::forgetting(&self.forgotten),
+            self.upload.record.to_bytes(),
+        ]
+        .concat()
     }
 
     /// Whether the node has changed or removed an uploaded file that this patch is not about, so that the full comparison
@@ -187,13 +187,16 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(7);
         let is_excluded = |path: &Path| path.starts_with("out");
         for _ in 0..500 {
-            let (old, mut local) = (random_files(&mut random), random_files(&mut random));
+            let (mut old, mut local) = (random_files(&mut random), random_files(&mut random));
+            let keeps_excluded = random.u8(..10) == 0;
+            old.retain(|path, _| keeps_excluded || !is_excluded(path));
             local.retain(|path, _| !is_excluded(path));
             let record = record_of(&old);
             let Some(patch) = Patch::between(&record.to_bytes(), &local, is_excluded) else {
-                assert!(local.is_empty());
+                assert!(local.is_empty() || keeps_excluded);
                 continue;
             };
+            assert!(!old.keys().any(|path| is_excluded(path)));
             let node = old
                 .iter()
                 .map(|(path, entry)| (path.clone(), entry.content.clone()))
@@ -217,14 +220,9 @@ mod tests {
             let stored = [
                 record.to_bytes(),
                 patch.upload.record.to_bytes(),
-                patch.record_suffix("v"),
+                patch.record_suffix(),
             ];
             let record = UploadRecord::parse(&stored.concat());
-            assert_eq!(record.version, "v");
-            let record = UploadRecord {
-                version: String::new(),
-                ..record
-            };
             assert_eq!(
                 Upload {
                     record,

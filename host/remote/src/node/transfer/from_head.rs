@@ -65,7 +65,7 @@ fn split_by_listing(
         };
         let (kind, entry) = (kinds.get(&name[..])?, outgoing.entry(path)?);
         Some(match &entry.content {
-            Content::Directory => kind.starts_with('d'),
+            Content::Directory => *kind == format!("d {:o} ", entry.mode),
             Content::Link(target) => {
                 kind.starts_with('l') && kind.splitn(3, ' ').nth(2) == Some(target)
             }

@@ -62,7 +62,7 @@ fn pack(mount: &Mount, patch: &Patch) -> io::Result<Option<Vec<u8>>> {
             "room",
             room_request(&patch.upload, &patch.upload.record, None),
         ),
-        ("entries", patch.record_suffix(&mount.version)),
+        ("entries", patch.record_suffix()),
     ] {
         append(&mut archive, name.as_ref(), (0o600, 0), &bytes)?;
     }

@@ -178,8 +178,11 @@ impl<'a> Transfer<'a> {
                 .changes
                 .iter()
                 .any(|(action, _)| *action == FileAction::Keep);
+        // A patch knows only this machine's files, and would never remove any other that is on record.
+        let is_exact = is_as_scanned
+            && (upload.record.entries.keys()).all(|path| mount.files.contains_key(path));
         upload.record.version =
-            match options.removes && !options.from_head && is_as_scanned && !reports_edits {
+            match options.removes && !options.from_head && is_exact && !reports_edits {
                 true => self.version(&mount.version),
                 false => String::new(),
             };

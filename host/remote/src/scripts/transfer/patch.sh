@@ -23,8 +23,12 @@ has_expected() {
 # the files that have changed (c). The node's own directories may be of any size, and are not entered.
 list_changes() { # [with-files]
   among() { xargs -0 -r bash -c 'find -H "${@:$0+1}" "${@:1:$0}"' $# "$@" 2>/dev/null; }
-  { printf '.\0'; LC_ALL=C grep -az -A1 '^[0-7]* d$' "$record" | LC_ALL=C sed -zn '/^[0-7]* d$/{n;s|^|./|p}'; } >"$work/directories"
-  among -maxdepth 0 -cnewer "$work/since" -print0 <"$work/directories" >"$work/changed"
+  local -x LC_ALL=C
+  { printf '.\0'; grep -az -A1 --no-group-separator '^[0-7]* d$' "$record" | sed -zn 'x;/^[0-7]* d$/{g;s|^|./|p}'; } |
+    sort -zu >"$work/directories"
+  # A disk that is no longer mounted changes no time, and leaves directories missing or empty.
+  among -maxdepth 0 -type d ! -cnewer "$work/since" ! -empty -print0 <"$work/directories" |
+    sort -z - "$work/directories" | uniq -zu >"$work/changed"
   sed -z 's/^/d/' "$work/changed"
   among -mindepth 1 -maxdepth 1 -printf 'e%p\0' <"$work/changed" | head -c 4000000
   [ -z "${1-}" ] || among -mindepth 1 -maxdepth 1 ! -type d -cnewer "$work/since" -printf 'c%p\0' <"$work/directories"
@@ -44,7 +48,8 @@ patch() { # PATH OLD_VERSION NEW_VERSION (apply | check) DAYS [with-files]
   if [ "$version" != "version $3" ]; then
     [ "$version" = "version $2" ] && has_expected || return 0
     if [ "$4" = apply ]; then
-      trash=$(make_room "$path" "$record" <"$work/room") && place "$work/files" "$path" && cat "$work/entries" >>"$record" || exit
+      trash=$(make_room "$path" "$record" <"$work/room") && place "$work/files" "$path" || exit
+      { cat "$work/entries" && printf 'version %s\0\0' "$3"; } >>"$record" || exit
       empty_trash "$5"
     fi
   fi

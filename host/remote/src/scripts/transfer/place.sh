@@ -20,6 +20,8 @@ place_archive() { # ARCHIVE DIRECTORY MODE [FILE_NAME [RSYNC_FLAG]]
   elif [ -d "$2" ]; then
     unpack "$1.XXXXXX" <"$1" && place "$work" "$2"
   else
-    mkdir -p "${2%/*}/" && unpack "${2%/*}/.raylift-XXXXXX" <"$1" && chmod "$3" "$work" && mv -T "$work" "$2"
+    mkdir -p "${2%/*}/" && unpack "${2%/*}/.raylift-XXXXXX" <"$1" && chmod "$3" "$work" || return
+    # A node that shares this disk may have been quicker.
+    mv -T "$work" "$2" 2>/dev/null || place "$work" "$2"
   fi
 }
