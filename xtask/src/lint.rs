@@ -68,6 +68,7 @@ pub(crate) fn lint() -> Result<()> {
     } else {
         eprintln!("SKIPPED actionlint, cargo-deny and cargo-machete: they need `micromamba`");
     }
+    crate::web::lint()?;
     let python = tools::python_tools(&tools::LINTERS)?;
     let linter = |name: &str, args: &[&str]| {
         run(Command::new(python.join("bin").join(name))

@@ -10,6 +10,7 @@ mod fuzz;
 mod layers;
 mod lint;
 mod tools;
+mod web;
 
 use std::process::ExitCode;
 
@@ -24,13 +25,14 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test --unit [ARGS]    Run only the unit tests and the simulations, which need no root, Ray or network
   lint [--layers]       Check formatting, lints, types, licences and layers, or only the layers
   docs                  Write the schema, the chart and the pages of docs/reference
+  web                   Bundle the server's dashboard into host/server/web/dist
   crds                  Download the definitions of KubeRay's, Kueue's and other resources, which the Kubernetes tests need
   fixtures NAME         Keep this version's plugins and stored files in tests/fixtures/NAME, for all later ones to open
   fuzz [NAME]           Fuzz the parsers, for ten minutes each: yaml, cluster, plugin or words
   build                 Leave the optimised binary at target/release/raylift
   dist [BINARY...]      Leave a wheel, a source distribution and an archive in dist/, carrying these Linux builds
   dist --check          Install those and the last commit as users do, and run the main job from each
-  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, scale, plugin, aws, gcp, anyscale, kubernetes, slurm, spark, python, serve or runs";
+  bench [NAME]          Measure against peers and targets: up, validate, plan, ssh, wan, scale, plugin, aws, gcp, anyscale, kubernetes, slurm, spark, python, serve or runs";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -48,6 +50,7 @@ fn main() -> ExitCode {
         ["lint", "--layers"] => layers::check(),
         ["docs"] => only("_current", ("RAYLIFT_TEST_REWRITE", "1")),
         ["fixtures", name] => only("releases::every_", ("RAYLIFT_TEST_NEW_FIXTURE", name)),
+        ["web"] => web::build(),
         ["crds"] => crds::download().map(|directory| println!("{}", directory.display())),
         ["fuzz", names @ ..] => fuzz::fuzz(names),
         ["build"] => build(),
@@ -98,6 +101,7 @@ fn test(full: bool, harness_args: &[&str]) -> Result<()> {
         ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
         (raylift_rig::Kubernetes::CRDS, crds::directory()),
         ("RAYLIFT_TEST_JUPYTER", tools::jupyter()),
+        ("RAYLIFT_TEST_NODE", web::install()),
         ("RAYLIFT_TEST_UV", tools::uv_wheel()),
         (raylift_rig::Spark::VARIABLE, tools::pyspark()),
     ];

@@ -34,6 +34,8 @@ pub(crate) struct Context {
     pub(crate) quiet_failure: bool,
     /// Where the user is logged in, or why that cannot be read.
     server: Result<Option<Client>>,
+    /// As `--tenant` names it.
+    pub(crate) tenant: Option<String>,
 }
 
 impl Context {
@@ -73,6 +75,7 @@ impl Context {
             json: global.json,
             quiet_failure: global.quiet_failure,
             server,
+            tenant: global.tenant.clone(),
         })
     }
 

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod autostop;
+pub mod budget;
 pub mod config;
 pub mod cost;
 pub mod diagnostic;

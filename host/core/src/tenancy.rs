@@ -1,11 +1,13 @@
 //! What a server's operator allows a tenant, and how clusters count against that.
 
+use std::collections::BTreeMap;
 use std::ops::{Add, Mul};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::budget::Budget;
 use crate::config::Config;
 use crate::cost::Quotes;
 use crate::grants::Allowance;
@@ -22,6 +24,34 @@ pub struct Policy {
     pub limits: Limits,
     /// The first that fits a node type is its price.
     pub prices: Vec<Price>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub budget: Budget,
+    /// For each user and each service account.
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_user: UserLimits,
+    /// By name. Each key that is given replaces that of `per_user`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub users: BTreeMap<String, UserLimits>,
+    /// A member cannot change a colleague's cluster, even with `--adopt`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forbid_adopt: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// One that is null does not apply.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct UserLimits {
+    pub clusters: Option<u32>,
+    pub nodes: Option<u32>,
+    pub cpus: Option<u32>,
+    pub accelerators: Option<u32>,
+    pub hourly: Option<f64>,
+    /// The user's own budget.
+    pub monthly: Option<f64>,
 }
 
 /// Of the first five, one that is null does not apply.
@@ -188,33 +218,131 @@ impl Limits {
         [clusters, nodes, cpus, accelerators, self.hourly]
     }
 
-    /// The first limit that depends on how large a cluster is.
-    pub fn on_size(&self) -> Option<&'static str> {
-        Usage::NAMES
-            .into_iter()
-            .zip(self.amounts())
-            .skip(1)
-            .find_map(|(name, limit)| limit.map(|_| name))
-    }
-
     /// Whether a cluster that has `held` may have `wanted`. What does not grow is never refused.
     pub fn check(&self, others: Usage, held: Usage, wanted: Usage) -> Result<(), String> {
-        let (now, then) = ((others + held).amounts(), (others + wanted).amounts());
-        let passes = |at: &usize| {
-            then[*at] > now[*at] && self.amounts()[*at].is_some_and(|limit| then[*at] > limit)
-        };
-        let Some(at) = (0..now.len()).find(passes) else {
-            return Ok(());
-        };
-        let (name, limit) = (Usage::NAMES[at], self.amounts()[at].unwrap_or_default());
-        Err(format!(
-            "the tenant's limit on `{name}` is {limit}, with {} in use, and this would make it {}",
-            now[at], then[at]
-        ))
+        check_growth(
+            "the tenant's",
+            self.amounts(),
+            others + held,
+            others + wanted,
+        )
+    }
+}
+
+fn check_growth(
+    whose: &str,
+    limits: [Option<f64>; 5],
+    now: Usage,
+    then: Usage,
+) -> Result<(), String> {
+    let (now, then) = (now.amounts(), then.amounts());
+    let passes =
+        |at: &usize| then[*at] > now[*at] && limits[*at].is_some_and(|limit| then[*at] > limit);
+    let Some(at) = (0..now.len()).find(passes) else {
+        return Ok(());
+    };
+    let (name, limit) = (Usage::NAMES[at], limits[at].unwrap_or_default());
+    Err(format!(
+        "{whose} limit on `{name}` is {limit}, with {} in use, and this would make it {}",
+        now[at], then[at]
+    ))
+}
+
+impl UserLimits {
+    /// In the order of [`Usage::NAMES`].
+    pub fn amounts(&self) -> [Option<f64>; 5] {
+        let Self {
+            clusters,
+            nodes,
+            cpus,
+            accelerators,
+            hourly,
+            ..
+        } = *self;
+        Limits {
+            clusters,
+            nodes,
+            cpus,
+            accelerators,
+            hourly,
+            ..Limits::default()
+        }
+        .amounts()
+    }
+
+    /// As [`Limits::check`], for the clusters of one user.
+    pub fn check(
+        &self,
+        user: &str,
+        others: Usage,
+        held: Usage,
+        wanted: Usage,
+    ) -> Result<(), String> {
+        check_growth(
+            &format!("for `{user}` the"),
+            self.amounts(),
+            others + held,
+            others + wanted,
+        )
     }
 }
 
 impl Policy {
+    pub fn limits_of(&self, user: &str) -> UserLimits {
+        let in_any_case = || {
+            self.users
+                .iter()
+                .find(|(name, _)| name.to_lowercase() == user)
+                .map(|(_, limits)| limits)
+        };
+        let (own, all) = (
+            self.users
+                .get(user)
+                .or_else(in_any_case)
+                .copied()
+                .unwrap_or_default(),
+            self.per_user,
+        );
+        UserLimits {
+            clusters: own.clusters.or(all.clusters),
+            nodes: own.nodes.or(all.nodes),
+            cpus: own.cpus.or(all.cpus),
+            accelerators: own.accelerators.or(all.accelerators),
+            hourly: own.hourly.or(all.hourly),
+            monthly: own.monthly.or(all.monthly),
+        }
+    }
+
+    fn user_limits(&self) -> impl Iterator<Item = &UserLimits> {
+        self.users.values().chain([&self.per_user])
+    }
+
+    pub fn has_budget(&self) -> bool {
+        self.budget.monthly.is_some() || self.user_limits().any(|limits| limits.monthly.is_some())
+    }
+
+    /// Whether the tenant or any user is limited in one of [`Usage::NAMES`]. A budget needs prices, as `hourly` does.
+    pub fn has_limit_on(&self, name: &str) -> bool {
+        let mut all = self
+            .user_limits()
+            .map(UserLimits::amounts)
+            .chain([self.limits.amounts()]);
+        all.any(|amounts| {
+            Usage::NAMES
+                .iter()
+                .zip(amounts)
+                .any(|(known, limit)| *known == name && limit.is_some())
+        }) || (name == "hourly" && self.has_budget())
+    }
+
+    /// The first limit that depends on how large a cluster is.
+    pub fn limit_on_size(&self) -> Option<&'static str> {
+        Usage::NAMES
+            .into_iter()
+            .skip(1)
+            .find(|name| self.has_limit_on(name))
+    }
+
     pub fn check(&self) -> Result<(), String> {
         if self.limits.requests_per_second == 0 || self.limits.plugin_calls == 0 {
             return Err("`requests_per_second` and `plugin_calls` must be at least 1".into());
@@ -223,11 +351,20 @@ impl Policy {
             .prices
             .iter()
             .map(|price| price.hourly)
+            .chain(
+                self.user_limits()
+                    .flat_map(|limits| [limits.hourly, limits.monthly])
+                    .flatten(),
+            )
+            .chain(self.budget.monthly)
             .chain(self.limits.hourly);
+        if !(0.0..=1.0).contains(&self.budget.warn_at) {
+            return Err("`budget.warn_at` is a share from 0 to 1, such as 0.8".into());
+        }
         amounts
             .all(|amount| (0.0..=1e12).contains(&amount))
             .then_some(())
-            .ok_or("`hourly` must be from 0 to 1e12".into())
+            .ok_or("`hourly` and `monthly` must be from 0 to 1e12".into())
     }
 
     fn price(&self, provider: &Manifest, config: &Config, node_type: &str) -> Option<&Price> {
@@ -274,14 +411,11 @@ impl Policy {
             .chain(price.and_then(|price| price.cpus).map(f64::from))
             .reduce(f64::max);
         let by_table = [
-            ("hourly", self.limits.hourly.is_some() && hourly.is_none()),
-            (
-                "cpus",
-                self.limits.cpus.is_some() && !self.prices.is_empty(),
-            ),
+            ("hourly", self.has_limit_on("hourly") && hourly.is_none()),
+            ("cpus", self.has_limit_on("cpus") && !self.prices.is_empty()),
             (
                 "accelerators",
-                self.limits.accelerators.is_some() && !self.prices.is_empty(),
+                self.has_limit_on("accelerators") && !self.prices.is_empty(),
             ),
         ];
         if let Some((limit, _)) = by_table
@@ -291,7 +425,7 @@ impl Policy {
             return Err(format!(
                 "the tenant has a limit on `{limit}`, and the operator has no price for `{node_type}`"
             ));
-        } else if self.limits.cpus.is_some() && cpus.is_none() {
+        } else if self.has_limit_on("cpus") && cpus.is_none() {
             return Err(format!(
                 "the tenant has a limit on `cpus`, so `{node_type}` needs `resources.CPU`"
             ));
@@ -381,6 +515,22 @@ mod tests {
         let refusal =
             "the tenant's limit on `hourly` is 0.3, with 0.3 in use, and this would make it 0.6";
         assert_eq!(policy.limits.check(most, none, most).unwrap_err(), refusal);
+    }
+
+    #[test]
+    fn a_users_own_limits_replace_only_the_keys_that_they_give() {
+        let policy = "{per_user: {nodes: 2, clusters: 1}, users: {CI: {nodes: 8, monthly: 5}}}";
+        let policy: Policy = crate::yaml::from_bytes(policy.as_bytes()).unwrap();
+        let limits = |user| policy.limits_of(user).amounts()[..2].to_vec();
+        assert_eq!(
+            [limits("ci"), limits("other")],
+            [[Some(1.0), Some(8.0)], [Some(1.0), Some(2.0)]]
+        );
+        let unpriced = policy.size(&provider(), &config("{h: {}}"), None, "h");
+        assert!(
+            unpriced.unwrap_err().contains("no price for `h`"),
+            "it would spend no budget"
+        );
     }
 
     #[test]

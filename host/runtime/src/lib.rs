@@ -34,6 +34,8 @@ pub use self::autoscaler::process::{CONTROL, control};
 pub use self::confirm::Confirm;
 pub use self::controller::channel::HINT_FIELD;
 pub use self::hosting::AuditHook;
+pub use self::hosting::ledger::Month;
+pub use self::hosting::quota::Requester;
 pub use self::load::source::ClusterSource;
 pub use self::load::upload::{ClusterUpload, read_for_server};
 pub use self::load::{OpenOptions, Purpose, plugin_request};

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use raylift_core::api::people::{ClusterOverview, UsageReport};
 use raylift_core::api::{ErrorKind, Result};
+use raylift_core::budget::BudgetStatus;
 use raylift_core::names::slug;
 use raylift_core::tenancy::{Policy, Usage};
 use raylift_plugin::{Engine, PluginLimiter, Plugins};
@@ -20,7 +22,8 @@ use tokio::time::Instant;
 
 use crate::autoscaler::process::controller_task;
 use crate::controller::{self, ControllerConfig};
-use crate::hosting::quota::QuotaTracker;
+use crate::hosting::ledger::{Ledger, Month};
+use crate::hosting::quota::{QuotaTracker, Requester};
 use crate::hosting::tasks::ControllerTasks;
 use crate::hosting::{AuditHook, Hosting};
 use crate::location::Connector;
@@ -95,9 +98,14 @@ impl TenantFactory {
         tenant_keys::unlock(&env)?;
         let store = Store::open(&env.dirs, true);
         let hosting = Arc::new(Hosting {
-            quota: Arc::new(QuotaTracker::load(scope.clone(), store.clone())?),
-            controllers: ControllerTasks::new(self.controllers.clone()),
-            watchers: ControllerTasks::new(Arc::default()),
+            requester: None,
+            quota: Arc::new(QuotaTracker::load(
+                scope.clone(),
+                store.clone(),
+                Ledger::open(&env.dirs),
+            )?),
+            controllers: ControllerTasks::new(self.controllers.clone()).into(),
+            watchers: ControllerTasks::new(Arc::default()).into(),
             new_controller: controller_task,
             audit,
         });
@@ -155,6 +163,13 @@ impl TenantRuntime {
         }
     }
 
+    /// The clusters that it launches belong to the requester, and count against their limits.
+    pub fn service_for(&self, reporter: Reporter, requester: Option<Requester>) -> LocalService {
+        let mut service = self.service(reporter);
+        service.opener.hosting = Some(self.hosting.on_behalf_of(requester));
+        service
+    }
+
     /// For calls whose events nobody reads.
     pub fn runs(&self) -> LocalRuns {
         LocalRuns::of(&self.service(Reporter::silent()))
@@ -183,9 +198,64 @@ impl TenantRuntime {
         }
     }
 
-    /// By cluster.
-    pub fn usage(&self) -> Vec<(String, Usage)> {
-        self.hosting.quota.all()
+    /// Each cluster, with its owner.
+    pub fn usage(&self) -> Vec<(String, Option<String>, Usage)> {
+        let all = self.hosting.quota.all().into_iter();
+        all.map(|(name, holding)| (name, holding.owner, holding.usage))
+            .collect()
+    }
+
+    pub fn owner(&self, cluster: &str) -> Option<String> {
+        self.hosting.quota.owner(cluster)
+    }
+
+    pub fn budgets(&self) -> Result<Vec<BudgetStatus>> {
+        self.hosting.quota.budgets(None)
+    }
+
+    /// The tenant's budget, and that of this owner.
+    pub fn budgets_of(&self, owner: Option<&str>) -> Result<Vec<BudgetStatus>> {
+        self.hosting.quota.budgets_of(owner)
+    }
+
+    /// With no budgets.
+    pub fn usage_report(&self, month: &Month) -> Result<UsageReport> {
+        let ledger = &self.hosting.quota.ledger;
+        Ok(UsageReport {
+            month: month.name.clone(),
+            rows: ledger.rows(&self.scope.name, month)?,
+            days: ledger.daily_costs(month)?,
+            budgets: Vec::new(),
+        })
+    }
+
+    pub fn overview(&self) -> Result<Vec<ClusterOverview>> {
+        let (mut held, mut plugins) = (self.hosting.quota.all(), std::collections::HashMap::new());
+        let overview = |(name, provider): (String, String)| {
+            let plugin = plugins
+                .entry(provider.clone())
+                .or_insert_with(|| self.connector.plugins.load(&provider).ok().flatten());
+            let holding = held.remove(&name);
+            ClusterOverview {
+                created: holding.as_ref().map(|holding| holding.created),
+                usage: holding
+                    .as_ref()
+                    .map(|holding| holding.usage)
+                    .unwrap_or_default(),
+                owner: holding.and_then(|holding| holding.owner),
+                can_stop: plugin.as_ref().is_some_and(|plugin| plugin.can_suspend),
+                managed: plugin.as_ref().is_some_and(|plugin| plugin.is_managed),
+                name,
+                provider,
+            }
+        };
+        Ok(self
+            .connector
+            .store
+            .providers()?
+            .into_iter()
+            .map(overview)
+            .collect())
     }
 
     /// Lists the clusters that nothing has listed for this long, so that machines that are gone stop counting.
@@ -274,8 +344,8 @@ impl TenantRuntime {
 
     /// Makes its records outlast a loss of power.
     pub async fn sync(&self) -> Result<()> {
-        let store = self.connector.store.clone();
-        files::in_background(move || store.0.sync()).await
+        let (store, quota) = (self.connector.store.clone(), self.hosting.quota.clone());
+        files::in_background(move || store.0.sync().and(quota.ledger.sync())).await
     }
 
     /// Starts each controller and each run's watcher that should run and does not. `status` tells of one that cannot start.

@@ -3,13 +3,16 @@
 //! This crate knows who is asking, and stores what was asked for. A handler checks the caller, and calls the tenant's
 //! [`raylift_runtime::Service`].
 
+mod access;
 mod anonymous;
 mod api;
 mod backup;
+mod budgets;
 mod dashboards;
 mod database;
 mod listen;
 mod metrics;
+mod oidc;
 mod operations;
 mod options;
 mod pending;
@@ -17,6 +20,7 @@ mod state;
 mod tenants;
 mod time;
 mod tokens;
+mod users;
 
 use std::fs::File;
 use std::time::Duration;
@@ -26,6 +30,7 @@ use raylift_sys::{Environment, VERSION, files};
 
 pub use self::api::openapi;
 pub use self::backup::restore;
+pub use self::oidc::OidcConfig;
 pub use self::options::ServerOptions;
 use crate::state::Server;
 

@@ -23,6 +23,7 @@ pub struct ServerOptions {
     /// A certificate chain and its key, in PEM.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub new_operator_token: bool,
+    pub oidc: Option<crate::oidc::OidcConfig>,
 }
 
 impl ServerOptions {

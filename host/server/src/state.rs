@@ -1,7 +1,8 @@
 //! The parts of a running server.
 
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use raylift_core::api::Result;
 use raylift_runtime::TenantFactory;
@@ -11,10 +12,12 @@ use tokio::sync::watch;
 use crate::dashboards::Tickets;
 use crate::database::{self, Database};
 use crate::metrics::Metrics;
+use crate::oidc::Oidc;
 use crate::operations::Operations;
 use crate::options::{ServerOptions, key};
 use crate::tenants::{Bucket, Tenant, Tenants};
-use crate::tokens::Tokens;
+use crate::tokens::{Principal, Tokens};
+use crate::users::Users;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 
@@ -23,6 +26,11 @@ pub(crate) struct Server {
     pub(crate) database: Database,
     pub(crate) cipher: Cipher,
     pub(crate) tokens: Tokens,
+    pub(crate) users: Users,
+    pub(crate) oidc: Option<Oidc>,
+    pub(crate) sign_ins: Bucket,
+    /// By the code of a `raylift login`, who has approved it and when.
+    pub(crate) approvals: Mutex<HashMap<String, (Instant, Principal)>>,
     pub(crate) tenants: Tenants,
     pub(crate) operations: Arc<Operations>,
     pub(crate) tickets: Tickets,
@@ -34,7 +42,7 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) async fn open(
-        options: ServerOptions,
+        mut options: ServerOptions,
         mut env: Environment,
         builtins: &'static [&'static [u8]],
     ) -> Result<Arc<Self>> {
@@ -45,6 +53,11 @@ impl Server {
         let cipher = key(&options.key_path(), !path.exists())?;
         let database = Database::open(&path, &cipher).await?;
         env.dirs.cache = directory.join("cache");
+        let oidc = options
+            .oidc
+            .take()
+            .map(|config| Oidc::new(config, &env))
+            .transpose()?;
         let factory = TenantFactory::new(env, builtins, cipher.clone())?;
         let tokens = Tokens::load(&database).await?;
         tokens.ensure_operator(&options).await?;
@@ -56,6 +69,10 @@ impl Server {
         });
         operations.resume(&tenants).await?;
         let server = Self {
+            users: Users::load(&database).await?,
+            oidc,
+            sign_ins: Bucket::default(),
+            approvals: Mutex::default(),
             tickets: Tickets::default(),
             anonymous: Bucket::default(),
             metrics: Metrics::default(),
@@ -78,6 +95,10 @@ impl Server {
 
     pub(crate) fn keep_tidy(&self, tenant: &Arc<Tenant>) {
         tokio::spawn(sweep(self.operations.clone(), Arc::downgrade(tenant)));
+        tokio::spawn(crate::budgets::watch(
+            self.operations.clone(),
+            Arc::downgrade(tenant),
+        ));
     }
 
     pub(crate) async fn stopped(&self) {

@@ -19,6 +19,10 @@ const DAY_S: u32 = 24 * 3600;
 const LONGEST_S: u32 = 366 * DAY_S;
 /// Of one tenant, with those that have ended in the last 30 days.
 const MAX_TOKENS: usize = 10_000;
+/// So that no user can take all of those.
+const MAX_OF_A_USER: usize = 100;
+/// Beyond these, a new session ends its user's oldest.
+const MAX_SESSIONS: usize = 50;
 /// Of the token that the server writes to its directory.
 const OWN_NAME: &str = "operator";
 
@@ -31,9 +35,25 @@ pub(crate) struct Principal {
     pub(crate) tenant: Option<String>,
     /// As the audit log names them.
     pub(crate) user: String,
+    /// The user or service account that owns what they launch.
+    pub(crate) account: String,
     pub(crate) role: Role,
     /// Their streams and links end with it.
     pub(crate) token_id: String,
+}
+
+impl Principal {
+    /// For what only its owner or an admin may end or answer.
+    pub(crate) fn check_owns(&self, what: &str, owner: Option<&str>) -> Result<()> {
+        match owner.filter(|owner| *owner != self.account && self.role < Role::Admin) {
+            Some(owner) => Err(Error::new(
+                ErrorKind::Denied,
+                format!("the {what} belongs to `{owner}`"),
+            )
+            .hint("ask them, or an admin")),
+            None => Ok(()),
+        }
+    }
 }
 
 impl From<&Token> for Principal {
@@ -41,6 +61,7 @@ impl From<&Token> for Principal {
         Self {
             tenant: token.tenant.clone(),
             user: token.actor(),
+            account: token.account().to_owned(),
             role: token.role,
             token_id: token.id.clone(),
         }
@@ -83,38 +104,36 @@ impl Tokens {
                 revoked: Some(time),
                 ..
             }) => format!("the token was revoked at {time}"),
+            Some(token) if token.session => format!("the session expired at {}", token.expires),
             Some(token) => format!("the token expired at {}", token.expires),
             None => "the server knows no such token".into(),
         };
+        let hint = match &found {
+            Some(token) if token.session => "sign in again with `raylift login`",
+            _ => "ask an admin for a token, and run `raylift login`",
+        };
         Err((
-            Error::new(ErrorKind::Denied, why)
-                .hint("ask an admin for a token, and run `raylift login`"),
+            Error::new(ErrorKind::Denied, why).hint(hint),
             found.map(Box::new),
         ))
     }
 
-    pub(crate) fn is_live(&self, id: &str) -> bool {
+    pub(crate) fn live(&self, id: &str) -> Option<Token> {
         lock(&self.by_hash)
             .values()
-            .any(|token| token.id == id && is_live(token))
+            .find(|token| token.id == id && is_live(token))
+            .cloned()
     }
 
-    /// By id.
+    /// By id, and without sessions.
     pub(crate) fn of(&self, tenant: Option<&str>) -> Vec<Token> {
         let mut tokens: Vec<_> = lock(&self.by_hash)
             .values()
-            .filter(|token| token.tenant.as_deref() == tenant)
+            .filter(|token| token.tenant.as_deref() == tenant && !token.session)
             .cloned()
             .collect();
         tokens.sort_by(|one, other| one.id.cmp(&other.id));
         tokens
-    }
-
-    pub(crate) fn get(&self, id: &str) -> Option<Token> {
-        lock(&self.by_hash)
-            .values()
-            .find(|token| token.id == id)
-            .cloned()
     }
 
     pub(crate) fn forget(&self, tenant: &str) {
@@ -130,10 +149,65 @@ impl Tokens {
         Ok(())
     }
 
+    async fn issue(&self, token: Token) -> Result<NewToken> {
+        let secret = format!("rl_{}", random_hex::<32>());
+        self.store_token(sha256_hex(&secret), &token).await?;
+        Ok(NewToken { token, secret })
+    }
+
+    /// Its own role and tenant mean nothing, since each request takes its user's.
+    pub(crate) async fn make_session(&self, user: &str, expires: String) -> Result<NewToken> {
+        let mut own: Vec<_> = lock(&self.by_hash)
+            .iter()
+            .filter(|(_, token)| token.session && token.account() == user)
+            .map(|(hash, token)| (is_live(token), token.expires.clone(), hash.clone()))
+            .collect();
+        own.sort();
+        for (_, _, hash) in own.into_iter().rev().skip(MAX_SESSIONS - 1) {
+            lock(&self.by_hash).remove(&hash);
+            self.database
+                .run(|db| db.execute("DELETE FROM tokens WHERE hash = ?", [hash]))
+                .await?;
+        }
+        let token = Token {
+            id: random_hex::<6>(),
+            name: user.to_owned(),
+            user: Some(user.to_owned()),
+            made_by: None,
+            session: true,
+            roles: Default::default(),
+            tenant: None,
+            role: Role::Viewer,
+            expires,
+            revoked: None,
+        };
+        self.issue(token).await
+    }
+
+    pub(crate) async fn revoke_all(&self, is_chosen: impl Fn(&Token) -> bool) -> Result<()> {
+        let chosen: Vec<_> = lock(&self.by_hash)
+            .iter()
+            .filter(|(_, token)| is_live(token) && is_chosen(token))
+            .map(|(hash, token)| (hash.clone(), token.clone()))
+            .collect();
+        for (hash, token) in chosen {
+            self.store_token(
+                hash,
+                &Token {
+                    revoked: Some(now()),
+                    ..token
+                },
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn make_token(
         &self,
         tenant: Option<&str>,
         request: TokenRequest,
+        made_by: Option<&str>,
     ) -> Result<NewToken> {
         let (TokenRequest { name, role, .. }, lifetime) =
             (&request, request.lifetime_s.unwrap_or(90 * DAY_S));
@@ -150,24 +224,32 @@ impl Tokens {
             () if tenant.is_none() && *role != Role::Operator => {
                 "a token of that role is for one tenant, which `--tenant` names"
             }
+            () if request.user.is_some()
+                && self
+                    .of(tenant)
+                    .iter()
+                    .filter(|token| token.user == request.user)
+                    .count()
+                    >= MAX_OF_A_USER =>
+            {
+                "the user has too many tokens"
+            }
             () if self.of(tenant).len() >= MAX_TOKENS => "the tenant has too many tokens",
             () => {
-                let (secret, expires) = (
-                    format!("rl_{}", random_hex::<32>()),
-                    timestamp(SystemTime::now() + Duration::from_secs(lifetime.into())),
-                );
+                let expires = timestamp(SystemTime::now() + Duration::from_secs(lifetime.into()));
                 let token = Token {
                     id: random_hex::<6>(),
                     name: name.clone(),
+                    user: request.user.clone(),
+                    made_by: made_by.map(str::to_owned),
+                    session: false,
+                    roles: Default::default(),
                     tenant: tenant.map(str::to_owned),
                     role: *role,
                     expires,
                     revoked: None,
                 };
-                return self
-                    .store_token(sha256_hex(&secret), &token)
-                    .await
-                    .map(|()| NewToken { token, secret });
+                return self.issue(token).await;
             }
         };
         Err(Error::new(ErrorKind::Usage, problem))
@@ -189,7 +271,11 @@ impl Tokens {
     /// Whoever can read the server's directory is its operator.
     pub(crate) async fn ensure_operator(&self, options: &ServerOptions) -> Result<()> {
         let (path, tokens) = (options.directory.join(TOKEN_FILE), self.of(None));
-        if options.new_operator_token || !tokens.iter().any(is_live) {
+        if options.new_operator_token
+            || !tokens
+                .iter()
+                .any(|token| token.user.is_none() && is_live(token))
+        {
             let made = self
                 .make_token(
                     None,
@@ -197,7 +283,9 @@ impl Tokens {
                         name: OWN_NAME.into(),
                         role: Role::Operator,
                         lifetime_s: Some(LONGEST_S),
+                        user: None,
                     },
+                    None,
                 )
                 .await?;
             files::write_private(&path, format!("{}\n", made.secret).as_bytes())?;

@@ -56,6 +56,8 @@ impl Machine {
 pub(crate) struct World {
     pub(crate) machines: Vec<Machine>,
     pub(crate) ever_created: usize,
+    /// The ids of machines that run, and that no list shows.
+    pub(crate) unlisted: Vec<String>,
     /// Each request's method.
     pub(crate) calls: Vec<String>,
     /// It throttles nothing and loses no reply.
@@ -179,6 +181,7 @@ impl World {
                 let shown = self
                     .machines
                     .iter()
+                    .filter(|machine| !self.unlisted.contains(&machine.id))
                     .filter(|machine| here(machine) && machine.created.elapsed() > UNLISTED_FOR);
                 let describe = |machine: &Machine| json!({"id": machine.id, "state": machine.state(), "tags": machine.unit["tags"], "addresses": machine.addresses});
                 let mut listed: Vec<_> = shown.map(describe).collect();

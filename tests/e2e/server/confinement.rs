@@ -192,7 +192,9 @@ fn machines_that_the_server_did_not_make_are_left_alone() {
     lab.run("up c.yaml -y")
         .exits(1)
         .says("did not make for you");
-    lab.run("up c.yaml -y --adopt").says("server");
+    lab.run("up c.yaml -y --adopt")
+        .exits(1)
+        .says("did not make for you");
     lab.run("down default -y");
     lab.run("down default -y --forget")
         .says("the role `operator`");

@@ -21,6 +21,10 @@ fn body_for(id: &str, cloud: &Cloud) -> Value {
         "secret.set" => json!({"value": "overwritten"}),
         "token.create" => json!({"name": "intruder", "role": "admin"}),
         "operator.create" => json!({"name": "intruder", "role": "operator"}),
+        "my_token.create" => json!({"name": "intruder", "role": "viewer"}),
+        "user.set" => json!({"role": "admin"}),
+        "user.admit" => json!({"role": "operator"}),
+        "session.approve" => json!({"code": "0000"}),
         "operation.answer" => json!({"yes": true}),
         _ => json!({}),
     }
@@ -37,6 +41,7 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
     file["provider"]["zone"] = json!("blues-zone");
     blue.describe(&file);
     blue.up();
+    blue.run("user set colleague --role member").ok();
     let mut batch = cloud.cluster_for_jobs(0);
     batch["cluster_name"] = json!("batch");
     blue.write("batch.yaml", batch.to_string());
@@ -75,13 +80,32 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
         ("{token}", first_id("tokens")),
         ("{operation}", first_id("operations")),
         ("{run}", first_id("runs")),
+        ("{user}", "colleague".into()),
         ("{job}", "raysubmit_1".into()),
         ("{path}", "api/jobs/".into()),
     ];
+    // Each role is tried as a service account, and then as a user.
     let tokens = ["red", "blue"].map(|tenant| {
-        ROLES[..3]
-            .iter()
-            .map(|role| server.new_token(tenant, role))
+        let of_user = |role: &&str| {
+            let (name, flags) = (
+                format!("{role}@{tenant}.test"),
+                format!("--role {role} --tenant {tenant}"),
+            );
+            server
+                .operator
+                .run(&format!("user set {name} {flags}"))
+                .ok();
+            server
+                .operator
+                .run(&format!("token create own --user {name} {flags}"))
+                .ok()
+                .stdout
+                .trim()
+                .to_owned()
+        };
+        let of_services = ROLES[..3].iter().map(|role| server.new_token(tenant, role));
+        of_services
+            .chain(ROLES[..3].iter().map(of_user))
             .collect::<Vec<_>>()
     });
     let blues = || {
@@ -94,6 +118,7 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
                 "/tokens",
                 "/operations",
                 "/runs",
+                "/users",
             ]
             .map(|what| server.get(&format!("blue{what}"))),
             cloud.live(),
@@ -128,14 +153,15 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
             let send = |token: &str, tenant: &str| server.call(token, &line(tenant), &body);
             let Some(least) = ROLES.iter().position(|role| route["x-least-role"] == *role) else {
                 assert!(
-                    ["server.health", "server.metrics", "server.openapi"].contains(&id),
+                    ["server.health", "server.metrics", "server.openapi"].contains(&id)
+                        || id.starts_with("sign_in."),
                     "{id} needs no token"
                 );
                 assert!(!send("", "").1.to_string().contains("blue"), "{id}");
                 continue;
             };
             assert_eq!(send("raylift_guessed", "blue").0, 401, "{id}");
-            for (role, (reds, blues)) in tokens[0].iter().zip(&tokens[1]).enumerate() {
+            for (role, (reds, blues)) in (0..3).cycle().zip(tokens[0].iter().zip(&tokens[1])) {
                 if path.contains("{tenant}") {
                     assert_eq!(
                         send(reds, "blue").0,
@@ -166,7 +192,7 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
         }
     }
     server.ended("red");
-    assert!(tried > 120, "only {tried} pairs of a route and a role");
+    assert!(tried > 360, "only {tried} pairs of a route and a role");
     assert_eq!(blues(), before);
     assert!(
         !server

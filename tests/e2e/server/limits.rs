@@ -209,3 +209,48 @@ fn uploads_have_a_limit_and_an_empty_policy_lifts_none() {
         ""
     );
 }
+
+#[test]
+fn a_machine_that_a_tenants_plugin_hides_counts_until_it_is_deleted() {
+    let (server, cloud) = (start(), Cloud::start());
+    let (lab, mut file) = (
+        customer(&server, "lab", json!({"nodes": 4}), &cloud),
+        cloud.cluster(2),
+    );
+    file["raylift"] = json!({"autoscaler": "off"});
+    lab.describe(&file);
+    lab.up();
+    let hidden = cloud.live();
+    cloud.world().unlisted = hidden.clone();
+    until("it lists nothing", || {
+        lab.status("default")["state"] == "absent"
+    });
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    lab.status("default");
+    lab.run("up c.yaml -y -n more")
+        .exits(1)
+        .says("limit on `nodes` is 4, with 3 in use");
+
+    lab.up();
+    until("the hidden ones are gone", || {
+        cloud.live().iter().all(|id| !hidden.contains(id))
+    });
+    let live = cloud.live();
+    assert_eq!(live.len(), 3);
+    // One that is said to have stopped by itself counts until `stop` has asked for that.
+    cloud
+        .world()
+        .machines
+        .iter_mut()
+        .for_each(|machine| machine.state = Some("stopped"));
+    lab.run("stop default -y").ok();
+    until("they no longer count", || {
+        lab.status("default")["state"] == "stopped" && server.get("lab")["usage"]["nodes"] == 0
+    });
+    lab.run("start default -y").ok();
+    assert_eq!(cloud.live(), live);
+    cloud.world().unlisted = live;
+    lab.run("down default -y").ok();
+    until("all are gone", || cloud.live().is_empty());
+    assert_eq!(server.get("lab")["usage"]["nodes"], 0);
+}

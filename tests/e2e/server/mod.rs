@@ -5,6 +5,7 @@ mod confinement;
 mod isolation;
 mod limits;
 mod operate;
+mod people;
 mod platforms;
 mod ray;
 mod safety;

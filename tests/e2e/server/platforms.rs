@@ -49,20 +49,25 @@ fn gcp_takes_the_tenants_key_and_never_the_servers_login() {
     });
 }
 
+pub(super) fn give_kubeconfig(kube: &Kubernetes, tenant: &raylift_rig::User) {
+    let (mut login, authority) = (
+        Kubernetes::kubeconfig(json!({"token": "dev-token"})),
+        kube.admin("base64 -w0 ~/ca.crt"),
+    );
+    login["clusters"][0]["cluster"] =
+        json!({"server": Kubernetes::URL, "certificate-authority-data": authority});
+    tenant
+        .run_with_input(&["secret", "set", "KUBECONFIG"], &login.to_string())
+        .ok();
+}
+
 #[test]
 fn a_ray_cluster_counts_at_its_largest_and_is_never_adopted() {
     test(&Kubernetes::NEEDS, || {
         let (kube, server) = (Kubernetes::start(), Server::start(crate::user(), ""));
         kube.install(&["raycluster-kuberay-1.7"]);
         let lab = server.tenant("lab", &policy(json!({"nodes": 5})));
-        let (mut login, authority) = (
-            Kubernetes::kubeconfig(json!({"token": "dev-token"})),
-            kube.admin("base64 -w0 ~/ca.crt"),
-        );
-        login["clusters"][0]["cluster"] =
-            json!({"server": Kubernetes::URL, "certificate-authority-data": authority});
-        lab.run_with_input(&["secret", "set", "KUBECONFIG"], &login.to_string())
-            .ok();
+        give_kubeconfig(&kube, &lab);
         let mut file = Kubernetes::cluster(json!({}), 0);
         for (workers, hosts, most) in [(5, 1, 6), (2, 3, 7)] {
             file["available_node_types"]["w"] = json!({"max_workers": workers, "resources": {"CPU": 1}, "node_config": {"hosts": hosts}});

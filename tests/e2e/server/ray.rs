@@ -3,7 +3,7 @@
 use raylift_rig::{Host, Hosts, Need, User, test};
 use serde_json::{Value, json};
 
-use super::Server;
+use super::{Server, browser};
 use crate::fake::Cloud;
 
 /// Lets the server log in to a host for a tenant.
@@ -26,7 +26,13 @@ pub(super) fn trust(host: &Host, tenant: &User) {
 #[test]
 fn two_tenants_run_clusters_of_one_name_at_once_each_with_its_own_plugin() {
     crate::component("fake");
-    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+    let needs =
+        Vec::from_iter(
+            browser::NEEDS
+                .into_iter()
+                .chain([Need::Full, Need::Hosts, Need::Ray]),
+        );
+    test(&needs, || {
         let (hosts, cloud, server) = (
             Hosts::start(2),
             Cloud::start(),
@@ -122,6 +128,15 @@ fn two_tenants_run_clusters_of_one_name_at_once_each_with_its_own_plugin() {
         .ok()
         .says("content-security-policy: sandbox");
         open("http://127.0.0.1:8471/v1/me", &red.token).says("403");
+
+        let other = server
+            .call(
+                &blue.token,
+                "POST /v1/tenants/blue/clusters/same/dashboard",
+                &Value::Null,
+            )
+            .1;
+        browser::in_browser("ray", &server, red, json!({"links": [link, other["url"]]}));
 
         red.run("down same -y").ok();
         assert_eq!(

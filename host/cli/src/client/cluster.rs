@@ -129,13 +129,8 @@ impl Remote {
     }
 
     /// A request's `ask` and `verbose`.
-    fn options(&self, adopt: bool, confirm: Option<&Confirm>) -> Result<(bool, bool)> {
-        if adopt {
-            let message =
-                "a server adopts nothing, and all members may change the tenant's clusters";
-            return Err(Error::new(ErrorKind::Usage, message).hint("leave out `--adopt`"));
-        }
-        Ok((confirm.is_some(), self.client.verbose))
+    fn options(&self, confirm: Option<&Confirm>) -> (bool, bool) {
+        (confirm.is_some(), self.client.verbose)
     }
 
     async fn launch<T: DeserializeOwned>(
@@ -143,7 +138,7 @@ impl Remote {
         request: &UpRequest,
         confirm: Option<&Confirm>,
     ) -> Result<T> {
-        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        let (ask, verbose) = self.options(confirm);
         let request = UpRequest {
             file: if let Some(file) = &self.file {
                 Some(self.uploaded(file).await?)
@@ -286,7 +281,7 @@ impl ClusterService for Remote {
     }
 
     async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
-        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        let (ask, verbose) = self.options(confirm);
         self.removal(
             self.operate(
                 "down",
@@ -302,7 +297,7 @@ impl ClusterService for Remote {
     }
 
     async fn stop(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Removal> {
-        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        let (ask, verbose) = self.options(confirm);
         self.removal(
             self.operate(
                 "stop",
@@ -318,7 +313,7 @@ impl ClusterService for Remote {
     }
 
     async fn start(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Summary> {
-        let (ask, verbose) = self.options(request.adopt, confirm)?;
+        let (ask, verbose) = self.options(confirm);
         self.known(
             self.operate(
                 "start",

@@ -12,7 +12,7 @@ use std::time::Duration;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use raylift_core::api::server::{Failed, Page, Token};
 use raylift_core::api::{Error, ErrorKind, Result, chain};
-use raylift_core::text::{Secret, map_texts, neutralise};
+use raylift_core::text::{Secret, map_texts, neutralise, quoted};
 use raylift_plugin::catalog::Catalog;
 use raylift_sys::{Environment, files};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
@@ -187,10 +187,30 @@ impl Client {
             None => self
                 .json::<Token>(self.at(Method::GET, "/v1/me").await?)
                 .await
-                .map(|token| token.tenant),
+                .and_then(
+                    |token| match token.roles.len() > 1 && token.tenant.is_some() {
+                        true => Err(Error::new(
+                            ErrorKind::Usage,
+                            format!(
+                                "you have a role in the tenants {}",
+                                quoted(token.roles.keys())
+                            ),
+                        )
+                        .hint("choose one with `--tenant`, here or with `raylift login`")),
+                        false => Ok(token.tenant),
+                    },
+                ),
             named => Ok(named.clone()),
         };
         self.tenant.get_or_try_init(ask).await.cloned()
+    }
+
+    /// The path of the tenant's `things`, or for an operator who has named none, of the whole server's.
+    pub(crate) async fn scoped(&self, things: &str) -> Result<String> {
+        Ok(self
+            .tenant()
+            .await?
+            .map_or(format!("/v1/{things}"), |_| format!("~/{things}")))
     }
 
     /// `~` at the start of a path stands for the tenant.

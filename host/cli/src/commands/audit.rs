@@ -15,12 +15,9 @@ pub(crate) struct AuditArgs {
 
 pub(super) async fn run(context: &Context, args: AuditArgs) -> Result<u8> {
     let server = context.require_server()?;
-    let path = if server.tenant().await?.is_some() {
-        "~/audit"
-    } else {
-        "/v1/audit"
-    };
-    let mut records: Vec<AuditRecord> = server.all(path, args.lines).await?;
+    let mut records: Vec<AuditRecord> = server
+        .all(&server.scoped("audit").await?, args.lines)
+        .await?;
     records.reverse();
     let row = |record: &AuditRecord| {
         let words = [

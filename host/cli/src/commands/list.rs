@@ -44,7 +44,7 @@ pub(super) fn setting(text: &str) -> Result<Value, &'static str> {
         .fold(value, |inner: Value, key| json!({key: inner})))
 }
 
-fn row(cluster: &Listing) -> Vec<String> {
+fn row(cluster: &Listing, has_owners: bool) -> Vec<String> {
     let nodes = cluster.nodes.map_or("?".into(), |nodes| nodes.to_string());
     let mut row = vec![
         cluster.name.clone(),
@@ -52,6 +52,7 @@ fn row(cluster: &Listing) -> Vec<String> {
         render::state(cluster.state),
         nodes,
     ];
+    row.extend(has_owners.then(|| cluster.owner.clone().unwrap_or_default()));
     if let Some(location) = &cluster.location {
         row.extend([
             cluster.creator.clone().unwrap_or("(not raylift)".into()),
@@ -94,7 +95,10 @@ pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
             .note(args.provider.map_or(format!("{who} no {kind}"), none));
         return Ok(0);
     }
-    let found: &[&str] = if clusters.iter().any(|cluster| cluster.location.is_some()) {
+    let has_owners = clusters.iter().any(|cluster| cluster.owner.is_some());
+    let found: &[&str] = if has_owners {
+        &["OWNER"]
+    } else if clusters.iter().any(|cluster| cluster.location.is_some()) {
         &["CREATOR", "WHERE"]
     } else {
         &[]
@@ -102,7 +106,7 @@ pub(super) async fn run(context: &Context, args: ListArgs) -> Result<u8> {
     let heading = render::heading(&[&["NAME", "PROVIDER", "STATE", "NODES"], found].concat());
     let rows: Vec<_> = [heading]
         .into_iter()
-        .chain(clusters.iter().map(row))
+        .chain(clusters.iter().map(|cluster| row(cluster, has_owners)))
         .collect();
     Ok(context.result(&clusters, || render::table("", &rows)))
 }

@@ -43,6 +43,8 @@ mod terminal;
 mod token;
 mod tunnel;
 mod up;
+mod usage;
+mod user;
 mod validate;
 mod wait;
 
@@ -148,6 +150,9 @@ pub(crate) enum Command {
     Tenant(tenant::TenantCommand),
     #[command(subcommand)]
     Token(token::TokenCommand),
+    #[command(subcommand)]
+    User(user::UserCommand),
+    Usage(usage::UsageArgs),
     Audit(audit::AuditArgs),
     Backup(backup::BackupArgs),
     Serve(serve::ServeArgs),
@@ -206,10 +211,12 @@ impl Command {
             Self::Config(args) => describe::config(context, args).await,
             Self::Schema => describe::schema(context).await,
             Self::Login(args) => login::run(context, args).await,
-            Self::Logout => login::log_out(context),
+            Self::Logout => login::log_out(context).await,
             Self::Operation(command) => operation::run(context, command).await,
             Self::Tenant(command) => tenant::run(context, command).await,
             Self::Token(command) => token::run(context, command).await,
+            Self::User(command) => user::run(context, command).await,
+            Self::Usage(args) => usage::run(context, args).await,
             Self::Audit(args) => audit::run(context, args).await,
             Self::Backup(args) => backup::run(context, args).await,
             Self::Serve(args) => serve::run(context, args).await,

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use raylift_core::api::{Error, ErrorKind, Result};
-use raylift_server::ServerOptions;
+use raylift_server::{OidcConfig, ServerOptions};
 use raylift_sys::Environment;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -37,6 +37,9 @@ pub(crate) struct ServeArgs {
     /// Allow plain HTTP beyond loopback, for a proxy that adds TLS
     #[arg(long, conflicts_with = "tls_cert")]
     behind_proxy: bool,
+    /// A YAML file that names an OpenID Connect provider, with which users sign in
+    #[arg(long, value_name = "FILE")]
+    oidc: Option<PathBuf>,
     /// The key that encrypts tenants' credentials [default: `key` in the directory]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
@@ -84,7 +87,17 @@ pub(super) async fn run(context: &Context, args: ServeArgs) -> Result<u8> {
     } else {
         args.listen.port().wrapping_add(1)
     };
+    let read_oidc = |path: PathBuf| {
+        let config = OidcConfig::parse(&super::tenant::read_yaml(&path)?);
+        config.map_err(|problem| {
+            Error::new(
+                ErrorKind::InvalidConfig,
+                format!("in `{}`, {problem}", path.display()),
+            )
+        })
+    };
     let options = ServerOptions {
+        oidc: args.oidc.map(read_oidc).transpose()?,
         directory: args.directory.unwrap_or(env.dirs.state.join("server")),
         key_file: args.key_file,
         listen: args.listen,

@@ -27,7 +27,7 @@ pub(crate) enum TenantCommand {
     /// Make a tenant, or replace its policy
     Set {
         name: String,
-        /// A YAML file with `allow`, `limits` and `prices`
+        /// A YAML file with `allow`, `limits`, `prices`, `budget` and the limits of users
         #[arg(value_hint = clap::ValueHint::FilePath)]
         policy: PathBuf,
     },
@@ -48,6 +48,49 @@ fn used(tenant: &TenantInfo) -> impl Iterator<Item = String> {
         .into_iter()
         .zip(limits)
         .map(|(used, limit)| limit.map_or(used.to_string(), |limit| format!("{used} of {limit}")))
+}
+
+/// The rows for the budget and for users, where the policy has any.
+fn rules(policy: &Policy) -> Vec<Vec<String>> {
+    let budget = policy.has_budget().then(|| {
+        let monthly = policy
+            .budget
+            .monthly
+            .map_or("only for users".into(), |monthly| {
+                format!("{monthly} a month")
+            });
+        let (percent, action) = (
+            policy.budget.warn_at * 100.0,
+            render::word(policy.budget.when_spent),
+        );
+        vec![
+            "budget".into(),
+            format!(
+                "{monthly}, with a warning at {percent:.0}%; when spent, {action} running clusters"
+            ),
+        ]
+    });
+    let named = policy
+        .users
+        .keys()
+        .map(|name| (format!("user {name}"), policy.limits_of(name)));
+    let users = [("each user".to_owned(), policy.per_user)]
+        .into_iter()
+        .chain(named)
+        .filter_map(|(label, limits)| {
+            let amounts = Usage::NAMES
+                .into_iter()
+                .zip(limits.amounts())
+                .chain([("monthly", limits.monthly)]);
+            let given: Vec<_> = amounts
+                .filter_map(|(name, limit)| Some(format!("{name} {}", limit?)))
+                .collect();
+            (!given.is_empty()).then(|| vec![neutralise(&label), given.join(", ")])
+        });
+    let adopt = policy
+        .forbid_adopt
+        .then(|| vec!["--adopt".into(), "forbidden to members".into()]);
+    budget.into_iter().chain(users).chain(adopt).collect()
 }
 
 fn describe(tenant: &TenantInfo) -> String {
@@ -95,6 +138,7 @@ fn describe(tenant: &TenantInfo) -> String {
         .zip(used(tenant))
         .chain(facts)
         .map(|(label, fact)| vec![label.into(), fact])
+        .chain(rules(&tenant.policy))
         .collect();
     let price = |price: &Price| {
         let (provider, kind) = (
@@ -128,8 +172,8 @@ fn warn_of_slips(context: &Context, policy: &Policy) -> Result<()> {
             hint: None,
         })
     };
-    if policy.limits.hourly.is_some() && policy.prices.is_empty() {
-        warn("with a limit on `hourly` and no `prices`, a launch is refused unless a built-in plugin knows its prices".into());
+    if policy.has_limit_on("hourly") && policy.prices.is_empty() {
+        warn("with a budget or a limit on `hourly` and no `prices`, a launch is refused unless a built-in plugin knows its prices".into());
     }
     let built_in = context
         .local
@@ -156,7 +200,8 @@ fn warn_of_slips(context: &Context, policy: &Policy) -> Result<()> {
     Ok(())
 }
 
-fn read_policy(path: &PathBuf) -> Result<Policy> {
+/// No more of it than the parser needs to refuse a file that is too large.
+pub(super) fn read_yaml(path: &PathBuf) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| {
         file.take(yaml::MAX_BYTES as u64 + 1)
@@ -168,6 +213,11 @@ fn read_policy(path: &PathBuf) -> Result<Policy> {
             format!("cannot read `{}`: {error}", path.display()),
         )
     })?;
+    Ok(bytes)
+}
+
+fn read_policy(path: &PathBuf) -> Result<Policy> {
+    let bytes = read_yaml(path)?;
     // More likely a redirection that failed than a wish to lift every limit.
     if yaml::Document::parse(&bytes).is_ok_and(|document| document.to_value().is_null()) {
         let error = Error::new(

@@ -69,8 +69,8 @@ pub struct UpRequest {
     pub ask: bool,
     /// Also send `trace` events.
     pub verbose: bool,
-    /// Allows changing a cluster that another user created. A server never does.
-    #[serde(skip)]
+    /// Allows changing a cluster that another user created.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub adopt: bool,
     pub min_workers: Option<u32>,
     pub max_workers: Option<u32>,
@@ -101,8 +101,8 @@ pub struct DownRequest {
     pub ask: bool,
     /// Also send `trace` events.
     pub verbose: bool,
-    /// Allows changing a cluster that another user created. A server never does.
-    #[serde(skip)]
+    /// Allows changing a cluster that another user created.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub adopt: bool,
     pub workers_only: bool,
     pub keep_min_workers: bool,
@@ -130,8 +130,8 @@ pub struct PowerRequest {
     pub ask: bool,
     /// Also send `trace` events.
     pub verbose: bool,
-    /// Allows changing a cluster that another user created. A server never does.
-    #[serde(skip)]
+    /// Allows changing a cluster that another user created.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub adopt: bool,
 }
 

@@ -74,6 +74,9 @@ pub struct Listing {
     pub creator: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub location: Option<Value>,
+    /// On a server, the user or service account whose cluster it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
 }
 
 /// What `validate` found.

@@ -42,6 +42,9 @@ pub struct Run {
     pub exit_code: Option<u8>,
     pub command: String,
     pub submitted_by: String,
+    /// On a server, the user or service account whose run it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
     pub created: u64,
     /// When the job was last seen running.
     pub checked: Option<u64>,

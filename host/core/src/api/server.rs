@@ -1,5 +1,7 @@
 //! The documents of the HTTP API, beyond those that the command line prints too.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -54,8 +56,20 @@ impl std::fmt::Display for Role {
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Token {
     pub id: String,
-    /// Whose it is, or what it is for.
+    /// What it is for. With no `user`, this names its service account.
     pub name: String,
+    /// It acts as this user, and with no higher role than theirs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The user or service account that has made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<String>,
+    /// It comes from signing in, and holds in all of its user's tenants.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub session: bool,
+    /// For the caller's own session: the role in each tenant.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub roles: BTreeMap<String, Role>,
     /// Null for an operator's.
     pub tenant: Option<String>,
     pub role: Role,
@@ -72,6 +86,9 @@ pub struct TokenRequest {
     /// Up to 366 days. By default, 90.
     #[schemars(range(min = 1, max = 31_622_400))]
     pub lifetime_s: Option<u32>,
+    /// Null for a token of the service account that `name` names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -118,7 +135,7 @@ pub struct AuditRecord {
     pub id: i64,
     pub time: String,
     pub tenant: Option<String>,
-    /// A token's name and id, `controller`, or `unknown`.
+    /// A user or service account with the id of its token, or else `controller`, `budget` or `unknown`.
     pub actor: String,
     pub action: String,
     pub subject: String,
@@ -153,6 +170,9 @@ pub struct Operation {
     pub action: String,
     pub dry_run: bool,
     pub actor: String,
+    /// The user or service account that has asked for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
     pub state: OperationState,
     pub created: String,
     pub ended: Option<String>,
@@ -182,8 +202,13 @@ pub struct DashboardLink {
 }
 
 impl Token {
+    /// The user or service account that owns what is launched with it.
+    pub fn account(&self) -> &str {
+        self.user.as_ref().unwrap_or(&self.name)
+    }
+
     /// How the audit log names its holder.
     pub fn actor(&self) -> String {
-        format!("{} ({})", self.name, self.id)
+        format!("{} ({})", self.account(), self.id)
     }
 }

@@ -43,6 +43,7 @@ fn record(text: &str) -> UploadRecord {
         .map(|(path, entry)| (path, vec![entry]))
         .collect();
     UploadRecord {
+        version: String::new(),
         cluster: "c".into(),
         entries,
     }

@@ -1,6 +1,8 @@
 //! What a server keeps for each tenant: its quota, its controllers and its audit hook.
 
+pub(crate) mod ledger;
 pub(crate) mod quota;
+pub(crate) mod requested;
 pub(crate) mod tasks;
 
 use std::path::Path;
@@ -9,35 +11,41 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use raylift_core::api::{Error, Result};
 
-use self::quota::QuotaTracker;
+use self::quota::{QuotaTracker, Requester};
 use self::tasks::ControllerTasks;
 use crate::location::Connector;
 
 /// Is told what the controller of a cluster is about to do, or which limit holds it back.
-pub type AuditHook = Box<dyn Fn(&str, Result<String, &Error>) + Send + Sync>;
+pub type AuditHook = Arc<dyn Fn(&str, Result<String, &Error>) + Send + Sync>;
 
 /// Makes the controller whose files are in a directory.
 pub(crate) type ControllerFactory =
     fn(&Connector, &Arc<Hosting>, &Path) -> Result<BoxFuture<'static, ()>>;
 
+#[derive(Clone)]
 pub(crate) struct Hosting {
+    /// None where the server acts by itself.
+    pub(crate) requester: Option<Requester>,
     pub(crate) quota: Arc<QuotaTracker>,
-    pub(crate) controllers: ControllerTasks,
+    pub(crate) controllers: Arc<ControllerTasks>,
     /// Of its runs.
-    pub(crate) watchers: ControllerTasks,
+    pub(crate) watchers: Arc<ControllerTasks>,
     pub(crate) new_controller: ControllerFactory,
     pub(crate) audit: AuditHook,
 }
 
 impl Hosting {
-    pub(crate) fn start_controller(
-        self: &Arc<Self>,
-        connector: &Connector,
-        directory: &Path,
-    ) -> Result<()> {
+    pub(crate) fn on_behalf_of(&self, requester: Option<Requester>) -> Arc<Self> {
+        Arc::new(Self {
+            requester,
+            ..self.clone()
+        })
+    }
+
+    pub(crate) fn start_controller(&self, connector: &Connector, directory: &Path) -> Result<()> {
         self.controllers.spawn(
             directory,
-            (self.new_controller)(connector, self, directory)?,
+            (self.new_controller)(connector, &self.on_behalf_of(None), directory)?,
         );
         Ok(())
     }

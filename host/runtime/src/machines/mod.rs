@@ -19,6 +19,7 @@ pub(crate) mod presence;
 pub(crate) mod probe;
 pub(crate) mod ray_logs;
 pub(crate) mod refresh;
+pub(crate) mod requested;
 pub(crate) mod status;
 pub(crate) mod strays;
 mod sync;

@@ -6,6 +6,7 @@ use raylift_core::tags;
 use raylift_core::tenancy::Usage;
 
 use super::observe::{LocatedMachine, View};
+use super::requested::{Requests, slot_of};
 use crate::cluster::Cluster;
 use crate::cluster::messages::not_adopted;
 use crate::hosting::quota::Reservation;
@@ -41,7 +42,7 @@ pub(crate) fn check_is_own(cluster: &Cluster, view: &View) -> Result<()> {
     }
 }
 
-fn node_size(cluster: &Cluster, node_type: &str) -> Result<Usage> {
+pub(crate) fn node_size(cluster: &Cluster, node_type: &str) -> Result<Usage> {
     let quotes = cluster.location.spec.quotes.as_ref();
     cluster
         .env
@@ -95,23 +96,34 @@ pub(crate) fn reserve_quota<'a>(
     let Some(hosting) = &cluster.hosting else {
         return Ok(None);
     };
-    let (mut wanted, mut adds) = (usage_of(cluster, view).max(Usage::CLUSTER), false);
+    let (mut added, mut refilled) = (Usage::default(), Vec::new());
     for step in steps {
         if adds_a_machine(step) {
             let found = step.id.as_ref().and_then(|id| view.node(id));
             let was = found
                 .map(|(_, found)| tagged_size(found))
                 .unwrap_or_default();
-            (wanted, adds) = (wanted + node_size(cluster, &step.node_type)?.max(was), true);
+            added = added + node_size(cluster, &step.node_type)?.max(was);
+            refilled.push(slot_of(step));
         } else if step.action == Action::Replace && !cluster.opened.is_controller {
             // Before the old machine goes. It counts at the larger of the two sizes already.
             node_size(cluster, &step.node_type)?;
         }
     }
-    if adds || !cluster.opened.is_controller {
-        hosting
-            .quota
-            .reserve_quota(cluster.name().as_str(), wanted, dry)
+    if !refilled.is_empty() || !cluster.opened.is_controller {
+        let requested = Requests::of(cluster)
+            .map(|requests| requests.usage(&refilled))
+            .transpose()?;
+        let wanted = usage_of(cluster, view)
+            .max(requested.unwrap_or_default())
+            .max(Usage::CLUSTER)
+            + added;
+        hosting.quota.reserve_quota(
+            cluster.name().as_str(),
+            hosting.requester.as_ref(),
+            wanted,
+            dry,
+        )
     } else {
         Ok(None)
     }
@@ -130,7 +142,15 @@ pub(crate) fn account(cluster: &Cluster, view: &View) {
                     .unwrap_or(Usage::NODE)
                     .max(tagged_size(found))
         });
-        let seen = certain.max(hosting.quota.counted_part(name, possible));
+        let Ok(requested) = Requests::of(cluster)
+            .map(|requests| requests.usage(&[]))
+            .transpose()
+        else {
+            return;
+        };
+        let seen = certain
+            .max(hosting.quota.counted_part(name, possible))
+            .max(requested.unwrap_or_default());
         hosting
             .quota
             .account(name, seen, view.asked, cluster.list_lag());

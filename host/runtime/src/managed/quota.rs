@@ -9,7 +9,9 @@ use tokio::time::Instant;
 
 use crate::cluster::ManagedCluster;
 use crate::hosting::quota::Reservation;
+use crate::hosting::requested::RequestedMachine;
 use crate::location::Location;
+use crate::machines::requested::Requests;
 use crate::spec::ClusterSpec;
 
 /// At its largest, by its file or by one that the platform may still have.
@@ -51,7 +53,7 @@ pub(crate) fn reserve_largest(cluster: &ManagedCluster, dry: bool) -> Result<Opt
         .prepared
         .as_ref()
         .and_then(|prepared| prepared.sized_by.as_ref());
-    if let Some((what, limit)) = sized_by.zip(cluster.env.policy().limits.on_size()) {
+    if let Some((what, limit)) = sized_by.zip(cluster.env.policy().limit_on_size()) {
         let why = format!(
             "the tenant has a limit on `{limit}`, and this cluster's size is left to {what}"
         );
@@ -59,11 +61,31 @@ pub(crate) fn reserve_largest(cluster: &ManagedCluster, dry: bool) -> Result<Opt
             Error::new(ErrorKind::Quota, why).hint("describe it with `available_node_types`")
         );
     }
-    hosting.quota.reserve_quota(
+    let (name, usage) = (
         cluster.name().as_str(),
         largest(&cluster.env, &cluster.location)?,
-        dry,
-    )
+    );
+    hosting
+        .quota
+        .reserve_quota(name, hosting.requester.as_ref(), usage, dry)
+}
+
+/// With a tenant's own plugin, the cluster counts from the request to run it until the request to stop or delete it.
+pub(super) fn set_requested(cluster: &ManagedCluster, runs: bool) -> Result<()> {
+    match Requests::of(cluster) {
+        Some(requests) if runs => {
+            let size = Usage {
+                clusters: 0.0,
+                ..largest(&cluster.env, &cluster.location)?
+            };
+            requests.add(&[RequestedMachine {
+                size,
+                ..RequestedMachine::default()
+            }])
+        }
+        Some(requests) => requests.remove(|_| true),
+        None => Ok(()),
+    }
 }
 
 pub(crate) fn account_managed(cluster: &ManagedCluster, state: ClusterState, asked: Instant) {
@@ -75,7 +97,9 @@ pub(crate) fn account_managed(cluster: &ManagedCluster, state: ClusterState, ask
         ClusterState::Stopped => Ok(Usage::CLUSTER),
         _ => largest(&cluster.env, &cluster.location),
     };
-    if let Ok(usage) = usage {
+    let requested =
+        Requests::of(cluster).map_or(Ok(Usage::default()), |requests| requests.usage(&[]));
+    if let Ok(usage) = usage.and_then(|usage| Ok(usage.max(requested?))) {
         hosting
             .quota
             .account(cluster.name().as_str(), usage, asked, cluster.list_lag());

@@ -8,6 +8,7 @@ use raylift_core::tags;
 use raylift_plugin::managed::Observation;
 
 use super::client::forget_client;
+use super::quota::set_requested;
 use super::ray::running_jobs;
 use super::up::UNIT;
 use super::{check_present_owner, destructive_proposal, locate, whole_cluster_line};
@@ -15,6 +16,7 @@ use crate::cluster::ManagedCluster;
 use crate::cluster::lock::lock_unless;
 use crate::cluster::poller::Poller;
 use crate::confirm::{Confirm, ask};
+use crate::machines::requested::Requests;
 
 fn removal(cluster: &ManagedCluster, plan: Vec<Line>, changed: bool, complete: bool) -> Removal {
     Removal {
@@ -128,6 +130,15 @@ pub(crate) async fn managed_stop(
     if !seen.exists()
         || (seen.state == ClusterState::Stopped && seen.nodes.is_empty() && is_settled)
     {
+        // A tenant's own plugin is not believed, so the cluster counts until it has been asked.
+        let is_counted = Requests::of(&cluster)
+            .map(|requests| requests.usage(&[]))
+            .transpose()?
+            .is_some_and(|usage| usage.nodes > 0.0);
+        if is_counted && seen.exists() && !options.dry_run {
+            cluster.location.provider.power(false, &[]).await?;
+            set_requested(&cluster, false)?;
+        }
         return Ok(removal(&cluster, Vec::new(), false, true));
     }
     let plan = vec![whole_cluster_line(
@@ -138,6 +149,7 @@ pub(crate) async fn managed_stop(
     let goes_on = may_end(&cluster, &plan, &seen, options, confirm, QuestionKind::Stop).await?;
     if goes_on {
         cluster.location.provider.power(false, &[]).await?;
+        set_requested(&cluster, false)?;
         until_state(&cluster, ClusterState::Stopped).await?;
         cluster.reporter.tolerate(
             cluster

@@ -11,7 +11,7 @@ use raylift_plugin::managed::{Change, Effect, Observation, ObservePurpose};
 use raylift_sys::backoff::{MAX_RETRIES, Retries};
 use raylift_sys::random_uuid;
 
-use super::quota::{reserve_largest, unsettled_spec};
+use super::quota::{reserve_largest, set_requested, unsettled_spec};
 use super::ray::{managed_status_of, running_jobs, until_ready, with_ray};
 use super::{
     check_is_managed_for, check_owner, check_present_owner, destructive_proposal, locate,
@@ -197,7 +197,15 @@ pub(crate) async fn managed_start(
     )
     .await?;
     let _room = reserve_largest(&cluster, false)?;
-    cluster.location.provider.power(true, &[]).await?;
+    set_requested(&cluster, true)?;
+    let started = cluster.location.provider.power(true, &[]).await;
+    let is_refused = started
+        .as_ref()
+        .is_err_and(|error| !error.is_retryable() && error.kind != ErrorKind::Timeout);
+    if is_refused && seen.state == ClusterState::Stopped {
+        set_requested(&cluster, false)?;
+    }
+    started?;
     drop(lock);
     let status = ready(&cluster, None, options).await;
     cluster.keep_journal();
@@ -311,6 +319,7 @@ impl Attempt<'_> {
                 .ok_or_else(|| would_end(&jobs, options.restart))
         };
         let tags = managed_tags(&cluster, options.made_for.as_deref());
+        set_requested(&cluster, true)?;
         let applied = cluster
             .location
             .provider
@@ -321,6 +330,9 @@ impl Attempt<'_> {
             .is_err_and(|error| error.is_retryable() || error.kind == ErrorKind::Timeout)
         {
             store.settle(name, &[UNIT.into()])?;
+            if applied.is_err() && !seen.exists() {
+                set_requested(&cluster, false)?;
+            }
         }
         applied
             .and_then(|()| self.record_as_applied())

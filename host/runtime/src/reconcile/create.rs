@@ -12,6 +12,7 @@ use raylift_core::names::unit_name;
 use raylift_core::plan::{Action, NodeRole, Step, Touched};
 use raylift_core::shell::exports;
 use raylift_core::tags::{self, Tags};
+use raylift_core::tenancy::Usage;
 use raylift_plugin::machine::Unit;
 use raylift_sys::{lock, random_uuid, secrets};
 use serde_json::{Value, json};
@@ -19,7 +20,9 @@ use tokio::time::Instant;
 
 use super::Reconciliation;
 use super::progress::JoinInfo;
-use crate::machines::usage::size_tag;
+use crate::hosting::requested::RequestedMachine;
+use crate::machines::requested::{Requests, slot_of};
+use crate::machines::usage::{node_size, size_tag};
 
 /// For this long, a zone that had no capacity is the last choice.
 const ZONE_RESTS: Duration = Duration::from_secs(300);
@@ -188,7 +191,52 @@ impl Reconciliation {
             .cloned()
     }
 
-    async fn send(&self, units: &mut [Unit]) -> Result<Vec<Result<String>>> {
+    /// What a machine counts as while the plugin may hide it.
+    pub(super) fn requested(&self, step: &Step) -> RequestedMachine {
+        RequestedMachine {
+            location: self.cluster.location.spec.location.clone(),
+            slot: slot_of(step),
+            size: node_size(&self.cluster, &step.node_type).unwrap_or(Usage::NODE),
+            ..RequestedMachine::default()
+        }
+    }
+
+    /// A machine that the plugin no longer lists is deleted before another takes its slot.
+    async fn create_counted(&self, steps: &[&Step], units: &[Unit]) -> Result<Vec<Result<String>>> {
+        let location = &self.cluster.location;
+        let Some(requests) = Requests::of(&self.cluster) else {
+            return Ok(location.provider.create(units).await);
+        };
+        let describe = |(step, unit): (&&Step, &Unit)| RequestedMachine {
+            name: unit.name.clone(),
+            key: unit.key.clone(),
+            ..self.requested(step)
+        };
+        let mut machines: Vec<_> = steps.iter().zip(units).map(describe).collect();
+        requests
+            .delete_unlisted(location, |old| {
+                machines
+                    .iter()
+                    .any(|new| new.slot == old.slot && new.key != old.key)
+            })
+            .await?;
+        requests.add(&machines)?;
+        let (results, mut refused) = (location.provider.create(units).await, Vec::new());
+        for (machine, result) in machines.iter_mut().zip(&results) {
+            match result {
+                Ok(id) => machine.id = Some(id.clone()),
+                Err(error) if may_yet_arrive(error) => {}
+                Err(_) => refused.push(machine.key.clone()),
+            }
+        }
+        let recorded = requests
+            .add(&machines)
+            .and_then(|()| requests.remove(|machine| refused.contains(&machine.key)));
+        self.cluster.reporter.tolerate(recorded);
+        Ok(results)
+    }
+
+    async fn send(&self, steps: &[&Step], units: &mut [Unit]) -> Result<Vec<Result<String>>> {
         let (cluster, name) = (&self.cluster, self.cluster.name().as_str());
         // Record the keys first: after a crash, the next try must be known for the same request.
         let names: Vec<_> = units.iter().map(|unit| unit.name.clone()).collect();
@@ -198,7 +246,7 @@ impl Reconciliation {
         {
             unit.key = key;
         }
-        let results = cluster.location.provider.create(units).await;
+        let results = self.create_counted(steps, units).await?;
         let (mut pending, mut refused) = (lock(&self.pending), Vec::new());
         for (unit, result) in units.iter().zip(&results) {
             match result {
@@ -233,7 +281,7 @@ impl Reconciliation {
             })
         };
         let mut units = steps.iter().map(unit).collect::<Result<Vec<_>>>()?;
-        let mut results = self.send(&mut units).await?;
+        let mut results = self.send(&Vec::from_iter(steps), &mut units).await?;
         let mut tried = vec![Vec::new(); units.len()];
         loop {
             let (mut moved, mut notes) = (Vec::new(), BTreeSet::new());
@@ -264,9 +312,10 @@ impl Reconciliation {
                 .iter()
                 .for_each(|note| self.cluster.reporter.note(note));
             let (places, mut again): (Vec<_>, Vec<_>) = moved.into_iter().unzip();
+            let moved: Vec<_> = places.iter().map(|at: &usize| &steps[*at]).collect();
             places
                 .into_iter()
-                .zip(self.send(&mut again).await?)
+                .zip(self.send(&moved, &mut again).await?)
                 .for_each(|(at, result)| results[at] = result);
         }
     }

@@ -9,9 +9,18 @@ use raylift_core::tags;
 use raylift_sys::lock;
 
 use super::Reconciliation;
+use crate::hosting::requested::RequestedMachine;
 use crate::machines::observe::LocatedMachine;
+use crate::machines::requested::Requests;
 
 impl Reconciliation {
+    /// For machines that their plugin has agreed to delete or power off, or has refused to start.
+    pub(super) fn stop_counting(&self, machines: &[&LocatedMachine]) {
+        if let Some(requests) = Requests::of(&self.cluster) {
+            self.cluster.reporter.tolerate(requests.ended(machines));
+        }
+    }
+
     /// Stops workers that are no longer needed, and marks them for their provider to use again. One result for each.
     pub(super) async fn cache(&self, machines: Vec<&LocatedMachine>) -> Vec<Result<()>> {
         let mark = &tags::from([(tags::CACHED, "yes")]);
@@ -22,6 +31,9 @@ impl Reconciliation {
             let marked = join_all(ids.iter().map(|id| provider.set_tags(id, mark))).await;
             // A tag that fails must not keep a machine running.
             let stopped = provider.power(false, &ids).await;
+            if stopped.is_ok() {
+                self.stop_counting(batch);
+            }
             for (id, marked) in ids.iter().zip(marked) {
                 if stopped.is_ok() {
                     lock(&self.pending).switch(id, false);
@@ -77,11 +89,26 @@ impl Reconciliation {
         // A tag that fails must not keep a machine running.
         let mark = join_all(marked.map(|(_, found)| provider.set_tags(&found.machine.id, kept)));
         if on {
-            provider.power(true, &ids).await?;
+            if let Some(requests) = Requests::of(&self.cluster) {
+                let describe = |(step, found): &(Step, LocatedMachine)| RequestedMachine {
+                    id: Some(found.machine.id.clone()),
+                    ..self.requested(step)
+                };
+                requests.add(&Vec::from_iter(machines.iter().map(describe)))?;
+            }
+            let started = provider.power(true, &ids).await;
+            if started
+                .as_ref()
+                .is_err_and(|error| !super::create::may_yet_arrive(error))
+            {
+                self.stop_counting(&Vec::from_iter(machines.iter().map(|(_, found)| found)));
+            }
+            started?;
             mark.await;
         } else {
             mark.await;
             provider.power(false, &ids).await?;
+            self.stop_counting(&Vec::from_iter(machines.iter().map(|(_, found)| found)));
         }
         ids.iter().for_each(|id| lock(&self.pending).switch(id, on));
         Ok(())

@@ -184,6 +184,9 @@ impl Reconciliation {
                 .map(|at| machines[*at].machine.id.clone())
                 .collect();
             let outcome = location.provider.terminate(&ids).await;
+            if outcome.is_ok() {
+                self.stop_counting(&Vec::from_iter(batch.iter().map(|at| &machines[*at])));
+            }
             for at in batch {
                 let found = &machines[at];
                 if outcome.is_ok() {

@@ -20,6 +20,7 @@ use crate::machines::controllers::{
 };
 use crate::machines::mounts::MountScan;
 use crate::machines::observe::View;
+use crate::machines::requested::Requests;
 use crate::machines::strays::{Strays, find_strays};
 
 /// Removes the cluster from every location in which it has been. It needs no local write.
@@ -74,10 +75,13 @@ pub(crate) async fn down(
         return Err(error.clone());
     }
     let stopped = outcome.view.as_ref().map(stopped_ids).unwrap_or_default();
+    if let (Ok(view), false) = (&outcome.view, request.dry_run) {
+        stop_counting(cluster, view, goal).await;
+    }
     let mut billed = Vec::new();
     if goal == Goal::Down && !request.dry_run {
         if failure.is_none() {
-            billed = clean_up(cluster, &elsewhere).await;
+            billed = clean_up(cluster, &elsewhere, &stopped).await;
         }
         if stopped.is_empty() {
             reporter.tolerate(remove_local_controller(cluster).await);
@@ -134,10 +138,27 @@ fn warn_of_stopped(cluster: &Cluster, request: &DownRequest, stopped: usize) {
     );
 }
 
-/// Removes what the provider made for the cluster. Returns what remains and is billed.
-async fn clean_up(cluster: &Cluster, elsewhere: &[Arc<Location>]) -> Vec<String> {
+async fn stop_counting(cluster: &Cluster, view: &View, goal: Goal) {
+    if let Some(requests) = Requests::of(cluster) {
+        cluster
+            .reporter
+            .tolerate(requests.end_the_rest(&cluster.location, view, goal).await);
+    }
+}
+
+/// Removes what the provider made for the cluster, apart from the `kept` machines. Returns what remains and is billed.
+async fn clean_up(cluster: &Cluster, elsewhere: &[Arc<Location>], kept: &[String]) -> Vec<String> {
     let mut billed = Vec::new();
     for location in std::iter::once(&cluster.location).chain(elsewhere) {
+        if let Some(requests) = Requests::of(cluster) {
+            cluster.reporter.tolerate(
+                requests
+                    .delete_unlisted(location, |machine| {
+                        machine.id.iter().all(|id| !kept.contains(id))
+                    })
+                    .await,
+            );
+        }
         let outcome = location.provider.clean_up().await;
         let outcome = outcome.map_err(|error| error.context("cannot clean up after the cluster"));
         billed.extend(cluster.reporter.tolerate(outcome).unwrap_or_default());
@@ -154,8 +175,9 @@ pub(crate) async fn stop(
     let outcome = Teardown::new(cluster, Goal::Stop, request, confirm, ClusterLock::None)
         .finish()
         .await;
-    outcome.view.as_ref().map_err(Error::clone)?;
+    let view = outcome.view.as_ref().map_err(Error::clone)?;
     if !request.dry_run {
+        stop_counting(cluster, view, Goal::Stop).await;
         cluster
             .reporter
             .tolerate(stop_local_controller(cluster).await);
@@ -173,9 +195,10 @@ pub(crate) async fn end_under_lock(cluster: &Cluster, goal: Goal, held: ClusterL
         ..DownRequest::default()
     };
     let teardown = Teardown::new(cluster, goal, &request, None, held);
-    teardown.finish().await.view?;
+    let view = teardown.finish().await.view?;
+    stop_counting(cluster, &view, goal).await;
     if goal == Goal::Down {
-        for what in clean_up(cluster, &[]).await {
+        for what in clean_up(cluster, &[], &[]).await {
             cluster
                 .reporter
                 .warn(format!("this is still billed: {what}"), None);

@@ -21,6 +21,7 @@ use crate::backend::Backend;
 use crate::cluster::{Cluster, ManagedCluster, Opened};
 use crate::confirm::Confirm;
 use crate::controller::read_json;
+use crate::hosting::quota::Requester;
 use crate::load::prepare::{identity, prepare};
 use crate::load::{OpenOptions, Purpose};
 use crate::machines::observe::{ObserveOptions, observe};
@@ -99,6 +100,17 @@ pub(super) async fn launch(
     stored: &StoredFile,
 ) -> Result<()> {
     let (launch, connector) = (&record.launch, &opener.connector);
+    let owner = record.run.owner.clone().map(|name| Requester {
+        name,
+        adopts: false,
+    });
+    let opener = Opener {
+        hosting: opener
+            .hosting
+            .as_ref()
+            .map(|hosting| hosting.on_behalf_of(owner)),
+        connector: connector.clone(),
+    };
     let open = OpenOptions {
         purpose: Purpose::Launch,
         quiet: true,

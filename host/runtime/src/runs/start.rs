@@ -360,6 +360,10 @@ pub(super) async fn start(
         name: candidates[0].place.cluster.clone(),
         command: shorten(&reporter.clean(new.submission.entrypoint()), 4000),
         submitted_by: shorten(&reporter.clean(new.submission.submitter()), 100),
+        owner: opener
+            .hosting
+            .as_ref()
+            .and_then(|hosting| Some(hosting.requester.clone()?.name)),
         created: unix_time(),
         checkpoints: reporter.clean(&starter.checkpoints(&candidates)),
         download: Some(download).filter(|download| !download.paths.is_empty()),

@@ -27,6 +27,11 @@ impl LocalService {
                     Err(error) => (ClusterState::Unknown, None, Some(error.message.clone())),
                 };
             Listing {
+                owner: self
+                    .opener
+                    .hosting
+                    .as_ref()
+                    .and_then(|hosting| hosting.quota.owner(&name)),
                 name,
                 provider,
                 state,
@@ -177,6 +182,7 @@ impl LocalService {
             reason,
             creator,
             location: Some(provider),
+            owner: None,
         };
         Ok(found.into_iter().map(listing).collect())
     }

@@ -56,6 +56,17 @@ impl Store {
         })
     }
 
+    /// The names of those, each with its plugin.
+    pub(crate) fn providers(&self) -> Result<Vec<(String, String)>> {
+        self.0.read(|db| {
+            db.prepare(
+                "SELECT name, spec ->> 'plugin' FROM clusters WHERE NOT removed ORDER BY name",
+            )?
+            .query_map([], |row| row.try_into())?
+            .collect()
+        })
+    }
+
     pub(crate) fn reserved_usage(&self) -> Result<Vec<(String, Usage)>> {
         self.0.read(|db| {
             db.prepare("SELECT * FROM holdings")?

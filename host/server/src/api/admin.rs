@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use super::guard::Call;
 use super::io::{ApiResult, Json, Paging, Query, send_file};
+use crate::users::{SERVER, user_name};
 
 const MAX_SECRETS: usize = 1000;
 
@@ -41,13 +42,6 @@ pub(super) async fn metrics(call: Call, (): ()) -> ApiResult<Response> {
 pub(super) async fn openapi(_: Call, (): ()) -> ApiResult<Json<&'static Value>> {
     static DOCUMENT: LazyLock<Value> = LazyLock::new(super::openapi);
     Ok(Json(&DOCUMENT))
-}
-
-pub(super) async fn me(call: Call, (): ()) -> ApiResult<Json<Token>> {
-    let token = call.server.tokens.get(&call.principal().token_id);
-    Ok(Json(token.ok_or_else(|| {
-        Error::new(ErrorKind::Denied, "the server knows no such token")
-    })?))
 }
 
 pub(super) async fn backup(call: Call, (): ()) -> ApiResult<Response> {
@@ -93,12 +87,29 @@ pub(super) async fn tokens(
 
 pub(super) async fn make_token(
     call: Call,
-    Json(request): Json<TokenRequest>,
+    Json(mut request): Json<TokenRequest>,
 ) -> ApiResult<Json<NewToken>> {
+    if let Some(user) = &mut request.user {
+        *user = user_name(user)?;
+        let (roles, scope) = (
+            call.server.users.roles(user),
+            call.scope()?.unwrap_or(SERVER),
+        );
+        let is_own = *user == call.principal().account;
+        // Or an admin could act as an operator who is not a user of the tenant.
+        let role = roles.get(scope).or(roles.get(SERVER).filter(|_| is_own));
+        if role.is_none_or(|role| *role < request.role) {
+            let error = Error::new(
+                ErrorKind::Usage,
+                format!("`{user}` does not have the role `{}` here", request.role),
+            );
+            return Err(error.hint("`raylift user set` gives a role").into());
+        }
+    }
     let made = call
         .server
         .tokens
-        .make_token(call.scope()?, request)
+        .make_token(call.scope()?, request, Some(&call.principal().account))
         .await?;
     call.note(format!(
         "{} as {}, until {}",
@@ -163,7 +174,7 @@ pub(super) async fn remove_tenant(call: Call, (): ()) -> ApiResult<Json<Named>> 
     let tenant = call.tenant()?;
     call.server
         .tenants
-        .remove(&tenant, &call.server.tokens)
+        .remove(&tenant, &call.server.tokens, &call.server.users)
         .await?;
     Ok(Json(Named {
         name: tenant.name.clone(),

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use raylift_core::api::people::ClusterOverview;
 use raylift_core::api::server::{Match, Named, NodeLog, Page};
 use raylift_core::api::{ClusterFile, Error, ErrorKind, Listing, Status, Validation};
 use raylift_core::tenancy::MAX_UPLOAD_BYTES;
@@ -37,6 +38,13 @@ pub(super) async fn list(
         items: tenant.service().list_named(&items).await?,
         next,
     }))
+}
+
+pub(super) async fn overview(call: Call, (): ()) -> ApiResult<Json<Vec<ClusterOverview>>> {
+    let runtime = call.tenant()?.runtime.clone();
+    Ok(Json(
+        files::in_background(move || runtime.overview()).await?,
+    ))
 }
 
 pub(super) async fn status(call: Call, (): ()) -> ApiResult<Json<Status>> {

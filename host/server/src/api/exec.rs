@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use super::guard::Call;
 use super::io::{ApiError, ApiResult, Json, Lines};
 use super::operations::HEARTBEAT;
+use crate::access::access_ends;
 
 const MAX_COMMAND_BYTES: usize = 16 << 10;
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
@@ -37,9 +38,7 @@ pub(super) async fn exec(call: Call, Json(request): Json<ExecRequest>) -> ApiRes
     let (events, mut receiver) = mpsc::channel(16);
     tokio::spawn(async move {
         let beat = async {
-            while call.server.tokens.is_live(&call.principal().token_id)
-                && events.send(json!({"event": "alive"})).await.is_ok()
-            {
+            while events.send(json!({"event": "alive"})).await.is_ok() {
                 tokio::time::sleep(HEARTBEAT).await;
             }
         };
@@ -51,6 +50,7 @@ pub(super) async fn exec(call: Call, Json(request): Json<ExecRequest>) -> ApiRes
         tokio::select! {
             _ = tokio::time::timeout(LONGEST, all) => {}
             () = beat => {}
+            () = access_ends(&call.server, call.principal()) => {}
             () = events.closed() => {}
         }
         drop(place);

@@ -16,6 +16,7 @@ use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::io::{ApiError, ApiResult, Input, Responder};
+use crate::access::principal_of;
 use crate::anonymous::AnonymousConnection;
 use crate::database::audit;
 use crate::options::without_paths;
@@ -80,7 +81,7 @@ impl ApiRoute<()> {
         }
     }
 
-    /// For a POST that only reads.
+    /// For a POST that only reads, or that anyone can send.
     pub(super) fn unaudited(self) -> Self {
         Self {
             audited: false,
@@ -193,20 +194,29 @@ impl Call {
                 error,
             }
         })?;
-        self.principal = Some(Principal::from(&token));
+        let principal = principal_of(&self.server, &token, self.optional("tenant"));
+        let principal = principal.map_err(|error| ApiError {
+            status: StatusCode::UNAUTHORIZED,
+            error,
+        })?;
+        self.principal = Some(principal.clone());
         self.place = self
             .own_tenant()
             .map(|tenant| tenant.count_request())
             .transpose()?
             .map(Arc::new);
         let denied = |message: String| Err(Error::new(ErrorKind::Denied, message).into());
-        match (self.optional("tenant"), &token.tenant) {
+        match (self.optional("tenant"), &principal.tenant) {
+            (Some(asked), Some(own)) if asked != own && token.session => denied(format!(
+                "`{}` has no role in that tenant",
+                principal.account
+            )),
             (Some(asked), Some(own)) if asked != own => {
                 denied(format!("the token is only for tenant `{own}`"))
             }
-            _ if token.role < role => denied(format!(
+            _ if principal.role < role => denied(format!(
                 "this takes the role `{role}`, and the token has `{}`",
-                token.role
+                principal.role
             )),
             _ => Ok(()),
         }
@@ -219,6 +229,10 @@ impl Call {
             Ok(status) if route.audited && status != StatusCode::ACCEPTED => {
                 ("done", lock(&self.detail).clone())
             }
+            Err(ApiError {
+                status: StatusCode::TOO_MANY_REQUESTS,
+                ..
+            }) if self.principal.is_none() => return Ok(()),
             Err(ApiError {
                 status: StatusCode::UNAUTHORIZED,
                 ..

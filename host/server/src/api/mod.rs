@@ -6,11 +6,14 @@ mod document;
 mod exec;
 mod guard;
 mod io;
+mod isolation;
 mod operations;
 mod pages;
+mod people;
 mod plugins;
 mod ray;
 mod runs;
+mod sign_in;
 
 use std::sync::Arc;
 
@@ -36,7 +39,17 @@ fn routes() -> Vec<ApiRoute> {
         route("GET /healthz", Anyone, "server.health", "Whether the server can use its database").to(admin::health),
         route("GET /metrics", Anyone, "server.metrics", "Figures for Prometheus").to(admin::metrics),
         route("GET /v1/openapi.json", Anyone, "server.openapi", "This document").to(admin::openapi),
-        route("GET /v1/me", Token(Viewer), "token.show", "The caller's own token").to(admin::me),
+        route("GET /v1/me", Token(Viewer), "token.show", "The caller's own token").to(sign_in::me),
+        route("DELETE /v1/me", Token(Viewer), "session.end", "End the caller's own session").to(sign_in::sign_out),
+        route("GET /v1/sign-in", Anyone, "sign_in.methods", "Whether the server has single sign-on").to(sign_in::methods),
+        route("POST /v1/sign-in/start", Anyone, "sign_in.start", "Begin to sign in with the identity provider").unaudited().to(sign_in::start),
+        route("POST /v1/sign-in/finish", Anyone, "sign_in.finish", "Exchange the identity provider's answer for a session").unaudited().to(sign_in::finish),
+        route("POST /v1/sign-in/approve", Token(Viewer), "session.approve", "Let the `raylift login` that shows this code have a session").to(sign_in::approve),
+        route("POST /v1/sign-in/collect", Anyone, "sign_in.collect", "Collect the session for a code, which is 404 until it is approved").unaudited().to(sign_in::collect),
+        route("GET /v1/users", Token(Operator), "user.all", "All users, and whether each is an operator").to(people::users),
+        route("PUT /v1/users/{user}", Token(Operator), "user.admit", "Set whether a user is an operator, and undo their removal").to(people::set_user),
+        route("DELETE /v1/users/{user}", Token(Operator), "user.dismiss", "Remove a user from every tenant, with their sessions and tokens").to(people::remove_user),
+        route("GET /v1/usage", Token(Operator), "usage.all", "Cost and hours in a month, of all tenants").to(people::usage),
         route("GET /v1/backup", Token(Operator), "server.backup", "A backup, without the server's key").audited().to(admin::backup),
         route("GET /v1/audit", Token(Operator), "audit.all", "The whole audit log, the newest first").to(admin::audit),
         route("GET /v1/tokens", Token(Operator), "operator.list", "The operators' tokens").to(admin::tokens),
@@ -50,6 +63,14 @@ fn routes() -> Vec<ApiRoute> {
         route("GET ~/tokens", Token(Admin), "token.list", "The tenant's tokens").to(admin::tokens),
         route("POST ~/tokens", Token(Admin), "token.create", "Make a token").to(admin::make_token),
         route("DELETE ~/tokens/{token}", Token(Admin), "token.revoke", "Revoke a token").to(admin::revoke_token),
+        route("GET ~/my-tokens", Token(Viewer), "my_token.list", "The calling user's own tokens").to(people::my_tokens),
+        route("POST ~/my-tokens", Token(Viewer), "my_token.create", "With a session, make a token that acts as its user").to(people::make_my_token),
+        route("DELETE ~/my-tokens/{token}", Token(Viewer), "my_token.revoke", "Revoke one of the calling user's tokens").to(people::revoke_my_token),
+        route("GET ~/users", Token(Admin), "user.list", "The tenant's users").to(people::users),
+        route("PUT ~/users/{user}", Token(Admin), "user.set", "Give a user a role").to(people::set_user),
+        route("DELETE ~/users/{user}", Token(Admin), "user.remove", "Remove a user from the tenant, with their tokens and open streams").to(people::remove_user),
+        route("GET ~/usage", Token(Viewer), "usage.show", "Cost and hours in a month, and the budgets").to(people::usage),
+        route("GET ~/overview", Token(Viewer), "cluster.overview", "All clusters with their owners, from the server's own records").to(clusters::overview),
         route("GET ~/secrets", Token(Member), "secret.list", "The names of the secrets; no route gives a value").to(admin::secrets),
         route("PUT ~/secrets/{secret}", Token(Admin), "secret.set", "Store a secret").to(admin::set_secret),
         route("DELETE ~/secrets/{secret}", Token(Admin), "secret.remove", "Remove a secret").to(admin::remove_secret),

@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::guard::Call;
 use super::io::{Accepted, ApiError, ApiResult, Json, Lines, Paging, Query};
+use crate::access::{access_ends, has_access};
 use crate::operations::OperationRequest;
 
 /// So that a proxy keeps a quiet stream open, and a client notices one that is lost.
@@ -170,6 +171,7 @@ pub(super) async fn follow(
             let is_quiet = tokio::select! {
                 changed = tokio::time::timeout(HEARTBEAT, feed.changed()) => changed.is_err(),
                 () = call.server.stopped() => return None,
+                () = access_ends(&call.server, call.principal()) => return None,
             };
             let (batch, after, goes_on) = {
                 let feed = feed.borrow_and_update();
@@ -183,15 +185,12 @@ pub(super) async fn follow(
                 )
             };
             let alive = is_quiet.then(|| json!({"event": "alive"}).to_string());
-            call.server
-                .tokens
-                .is_live(&call.principal().token_id)
-                .then(|| {
-                    (
-                        batch.into_iter().chain(alive),
-                        goes_on.then_some((call, feed, after, place)),
-                    )
-                })
+            has_access(&call.server, call.principal()).then(|| {
+                (
+                    batch.into_iter().chain(alive),
+                    goes_on.then_some((call, feed, after, place)),
+                )
+            })
         },
     );
     Ok(Lines::of(batches.flat_map(stream::iter)))
@@ -206,6 +205,8 @@ pub(super) async fn answer(
         call.server.operations.get(&tenant, id).await?.0,
         tenant.operations.get(id),
     );
+    call.principal()
+        .check_owns("operation", operation.user.as_deref())?;
     let live = live
         .filter(|_| operation.question.is_some())
         .ok_or_else(|| Error::new(ErrorKind::Conflict, "the operation waits for no answer"))?;
@@ -227,6 +228,8 @@ pub(super) async fn answer(
 /// Answers once it has ended, as cancelled or otherwise.
 pub(super) async fn cancel(call: Call, (): ()) -> ApiResult<Json<Operation>> {
     if let Some(live) = call.tenant()?.operations.get(call.param("operation")) {
+        call.principal()
+            .check_owns("operation", live.operation().user.as_deref())?;
         live.cancel(format!("cancelled by {}", call.principal().user));
         live.ended().await;
     }

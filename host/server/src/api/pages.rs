@@ -7,27 +7,18 @@ use axum::routing::get;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-const FILES: [(&str, &str, &str); 6] = [
+/// `dist` is built from `src` by `cargo xtask web`, and committed, so that building raylift needs no Node.js.
+const FILES: [(&str, &str, &str); 4] = [
     ("/", "text/html", include_str!("../../web/index.html")),
     (
         "/style.css",
         "text/css",
-        include_str!("../../web/style.css"),
+        include_str!("../../web/dist/style.css"),
     ),
     (
         "/app.js",
         "text/javascript",
-        include_str!("../../web/app.js"),
-    ),
-    (
-        "/parts.js",
-        "text/javascript",
-        include_str!("../../web/parts.js"),
-    ),
-    (
-        "/views.js",
-        "text/javascript",
-        include_str!("../../web/views.js"),
+        include_str!("../../web/dist/app.js"),
     ),
     (
         "/icon.svg",

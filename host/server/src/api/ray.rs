@@ -10,9 +10,9 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::uri::Authority;
-use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use raylift_core::api::server::DashboardLink;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::tenancy::MAX_UPLOAD_BYTES;
@@ -21,6 +21,7 @@ use raylift_sys::{lock, random_hex};
 
 use super::guard::{Call, FLOOD_RECORDS};
 use super::io::{ApiError, ApiResult, Json, steady};
+use crate::access::{access_ends, has_access};
 use crate::anonymous::AnonymousConnection;
 use crate::dashboards::{DashboardHandle, Ticket};
 use crate::listen::TIMEOUT;
@@ -67,7 +68,7 @@ async fn pass_on(
     request: Request,
     skipped: usize,
 ) -> ApiResult<Response> {
-    // It would see the links of other tenants' dashboards, which share the origin.
+    // It would see the links of other tenants' dashboards, which share the address.
     if request.headers().contains_key("service-worker") {
         return Err(Error::new(
             ErrorKind::Denied,
@@ -99,12 +100,14 @@ async fn pass_on(
             steady(body, MAX_UPLOAD_BYTES, TIMEOUT).map_err(|failure| failure.error),
         ),
     });
-    let (server, id, kept) = (server.clone(), principal.token_id.clone(), place.clone());
+    let (server, principal, kept) = (server.clone(), principal.clone(), place.clone());
+    let ends = async move { access_ends(&server, &principal).await }
+        .boxed()
+        .shared();
+    let body_ends = ends.clone();
     let socket_ends = tokio::time::timeout(SOCKET_LASTS, async move {
         let _kept = kept;
-        while server.tokens.is_live(&id) {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+        ends.await;
     });
     let sent = tokio::time::timeout(
         REPLY_WITHIN,
@@ -130,7 +133,8 @@ async fn pass_on(
     }
     let (parts, body) = reply?.into_parts();
     let body = steady(Body::new(body), MAX_UPLOAD_BYTES, REPLY_WITHIN)
-        .map_err(move |failure| (&place, failure.error).1);
+        .map_err(move |failure| (&place, failure.error).1)
+        .take_until(body_ends);
     let mut response = (
         parts.status,
         if parts.status.is_informational() {
@@ -215,7 +219,7 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response
         .map(|(secret, _)| secret);
     let ticket = secret.and_then(|secret| lock(&server.tickets.0).get(secret).cloned());
     let ticket = ticket.filter(|ticket| {
-        ticket.made.elapsed() < TICKET_LASTS && server.tokens.is_live(&ticket.principal.token_id)
+        ticket.made.elapsed() < TICKET_LASTS && has_access(server, &ticket.principal)
     });
     let action = format!("ray.{}", request.method().as_str().to_lowercase());
     let Some(Ticket {
@@ -240,6 +244,9 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response
         .extensions()
         .get::<Arc<AnonymousConnection>>()
         .inspect(|connection| connection.trust());
+    if request.method() == Method::OPTIONS {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
     let (tenant, actor) = (server.tenants.get(&tenant)?, principal.user.clone());
     let record = |outcome, detail| {
         server.database.audit(
@@ -266,23 +273,13 @@ async fn by_ticket(server: &Arc<Server>, request: Request) -> ApiResult<Response
 pub(crate) fn router(server: &Arc<Server>) -> Router {
     let server = server.clone();
     Router::new().fallback(move |request: Request| async move {
-        let mut response = by_ticket(&server, request)
+        let response = by_ticket(&server, request)
             .await
             .map_err(|failure| ApiError {
                 error: without_paths(&server.options.directory, failure.error),
                 ..failure
             })
             .into_response();
-        // The link is a secret, and all dashboards share this origin.
-        for (name, value) in [
-            ("referrer-policy", "no-referrer"),
-            ("cross-origin-opener-policy", "same-origin"),
-            ("cache-control", "no-store"),
-        ] {
-            response
-                .headers_mut()
-                .insert(name, HeaderValue::from_static(value));
-        }
-        response
+        super::isolation::isolate(response)
     })
 }

@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex};
 use axum::response::Response;
 use raylift_core::api::server::{Named, Page};
 use raylift_core::api::{Event, Run, RunCursor, RunOutput, RunRequest, RunStarted};
-use raylift_runtime::{LocalRuns, NewRun, Runs};
+use raylift_runtime::{LocalRuns, NewRun, Requester, Runs};
 use raylift_sys::{Reporter, files, lock};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::guard::Call;
 use super::io::{ApiResult, Json, Paging, Query, send_file};
+use crate::operations::ownership::warn_of_budgets;
 
 pub(super) async fn start(
     call: Call,
@@ -22,9 +23,19 @@ pub(super) async fn start(
     let reporter = Reporter::new(Box::new(move |event| {
         lock(&sink).extend((!matches!(event, Event::Trace { .. })).then(|| event.clone()));
     }));
-    let (_turn, service) = (tenant.stream()?, tenant.runtime.service(reporter));
+    let name = &call.principal().account;
+    warn_of_budgets(&tenant, Some(name), &reporter)?;
+    let requester = Requester {
+        name: name.clone(),
+        adopts: false,
+    };
+    let (_turn, service) = (
+        tenant.stream()?,
+        tenant.runtime.service_for(reporter, Some(requester)),
+    );
     let env = service.env().clone();
-    let new = files::in_background(move || NewRun::received(&env, request)).await?;
+    let mut new = files::in_background(move || NewRun::received(&env, request)).await?;
+    new.submission = new.submission.by(name);
     let run = LocalRuns::of(&service).start_run(new, None).await?;
     call.note(run.as_ref().map_or("only a plan".into(), |run| {
         format!("run `{}` on `{}`", run.id, run.name)
@@ -60,13 +71,10 @@ pub(super) async fn output(
 }
 
 pub(super) async fn cancel(call: Call, (): ()) -> ApiResult<Json<Run>> {
-    Ok(Json(
-        call.tenant()?
-            .runtime
-            .runs()
-            .cancel_run(call.param("run"))
-            .await?,
-    ))
+    let (runs, id) = (call.tenant()?.runtime.runs(), call.param("run"));
+    call.principal()
+        .check_owns("run", runs.run(id).await?.owner.as_deref())?;
+    Ok(Json(runs.cancel_run(id).await?))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

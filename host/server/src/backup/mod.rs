@@ -56,16 +56,17 @@ pub(crate) fn make(directory: &Path, cipher: &Cipher) -> Result<File> {
                 .expect("it was found there")
                 .to_owned()
         };
-        let own = tenant.join("state/raylift.db");
-        if own.exists() {
-            add_database(&mut archive, directory, &name(&own))?;
+        let databases = ["state/raylift.db", "state/ledger.db"].map(|own| tenant.join(own));
+        for own in databases.iter().filter(|own| own.exists()) {
+            add_database(&mut archive, directory, &name(own))?;
         }
         let is_wanted = |path: &Path| {
-            path != tenant.join("cache")
-                && !path
-                    .as_os_str()
+            let is_part_of = |own: &std::path::PathBuf| {
+                path.as_os_str()
                     .as_encoded_bytes()
                     .starts_with(own.as_os_str().as_encoded_bytes())
+            };
+            path != tenant.join("cache") && !databases.iter().any(is_part_of)
         };
         for entry in walkdir::WalkDir::new(&tenant)
             .into_iter()

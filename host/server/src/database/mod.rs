@@ -11,7 +11,7 @@ use rusqlite::Connection;
 use tokio::sync::Mutex;
 
 pub(crate) const FILE: &str = "server.db";
-const MIGRATIONS: [&str; 1] = [include_str!("../1_initial.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("1_initial.sql"), include_str!("2_users.sql")];
 /// What has been acknowledged outlasts a loss of power.
 const PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
 

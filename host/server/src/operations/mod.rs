@@ -1,5 +1,6 @@
 //! Long operations. Each is stored before it is acknowledged, and runs until it has ended, in this server or the next.
 
+pub(crate) mod ownership;
 mod request;
 
 use std::panic::AssertUnwindSafe;
@@ -8,15 +9,16 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
-use raylift_core::api::server::{Operation, OperationState};
+use raylift_core::api::server::{Operation, OperationState, Role};
 use raylift_core::api::{Error, ErrorKind, Event, Question, Result};
 use raylift_core::hash::digest;
-use raylift_runtime::Confirm;
+use raylift_runtime::{Confirm, Requester};
 use raylift_sys::database::from_json;
 use raylift_sys::{Cipher, Reporter, lock, random_hex};
 use rusqlite::{OptionalExtension, params};
 use serde_json::{Value, json};
 
+use self::ownership::{check_owner, warn_of_budgets};
 pub(crate) use self::request::OperationRequest;
 use crate::database::{Database, audit};
 use crate::options::without_paths;
@@ -42,6 +44,9 @@ struct Stored {
     /// The questions that have had a yes, which a repeat after a restart does not ask again.
     #[serde(default)]
     agreed: Vec<Question>,
+    /// Who has asked, unless they may change every cluster.
+    #[serde(default)]
+    member: Option<String>,
 }
 
 fn confirm(tenant: &Arc<Tenant>, live: &Arc<Live>, agreed: Vec<Question>) -> Confirm {
@@ -72,7 +77,11 @@ async fn work(
     stored: Stored,
     earlier: Vec<Arc<Live>>,
 ) -> Result<Value> {
-    let Stored { order, agreed } = stored;
+    let Stored {
+        order,
+        agreed,
+        member,
+    } = stored;
     let (own, options, listener) = (live.operation(), order.common(), live.clone());
     let reporter = Reporter::new(Box::new(move |event| {
         if options.verbose || !matches!(event, Event::Trace { .. }) {
@@ -100,10 +109,25 @@ async fn work(
         other.ended().await;
     }
     live.enter(OperationState::Running, None);
+    // An earlier operation may have given the cluster an owner.
+    check_owner(tenant, &own.cluster, member.as_deref(), &order)?;
     tenant.runtime.forget_host_failures(&own.cluster);
+    let launches = matches!(order, OperationRequest::Up(_) | OperationRequest::Start(_));
+    if launches {
+        let owner = tenant
+            .runtime
+            .owner(&own.cluster)
+            .filter(|_| !options.adopt)
+            .or(own.user.clone());
+        warn_of_budgets(tenant, owner.as_deref(), &reporter)?;
+    }
+    let requester = own.user.clone().filter(|_| launches).map(|name| Requester {
+        name,
+        adopts: options.adopt,
+    });
     order
         .perform(
-            &tenant.runtime.service(reporter),
+            &tenant.runtime.service_for(reporter, requester),
             &own.cluster,
             options.ask.then(|| confirm(tenant, live, agreed)),
         )
@@ -193,8 +217,11 @@ impl Operations {
         order: OperationRequest,
         key: Option<String>,
     ) -> Result<Operation> {
+        let member = (principal.role < Role::Admin).then(|| principal.account.clone());
+        check_owner(tenant, cluster, member.as_deref(), &order)?;
         let operation = Operation {
             id: random_hex::<8>(),
+            user: Some(principal.account.clone()),
             cluster: cluster.to_owned(),
             action: order.action().into(),
             dry_run: order.common().dry_run,
@@ -211,11 +238,16 @@ impl Operations {
             tenant.operations.add(&live)?,
             digest(&json!([cluster, order])),
         );
+        let stored = Stored {
+            order,
+            agreed: Vec::new(),
+            member,
+        };
         let (name, new, digest, encrypted) = (
             tenant.name.clone(),
             operation.clone(),
             own.clone(),
-            self.cipher.close(&operation.id, &json!(order).to_string()),
+            self.cipher.close(&operation.id, &json!(stored).to_string()),
         );
         let first = self.database.run(move |db| {
             let insert = "INSERT INTO operations (id, tenant, cluster, idempotency_key, digest, request, operation) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
@@ -227,15 +259,7 @@ impl Operations {
             audit::append(db, Some(&name), [&new.actor, &action, &new.cluster, "accepted", &new.id]).map(|()| None)
         });
         let Some(first) = first.await.transpose() else {
-            tokio::spawn(self.clone().run(
-                tenant.clone(),
-                live,
-                Stored {
-                    order,
-                    agreed: Vec::new(),
-                },
-                earlier,
-            ));
+            tokio::spawn(self.clone().run(tenant.clone(), live, stored, earlier));
             return Ok(operation);
         };
         tenant.operations.remove(&live);

@@ -85,18 +85,16 @@ impl OperationRequest {
 
     /// The options that all of them have.
     pub(super) fn common(&self) -> PowerRequest {
-        let (dry_run, ask, verbose) = match self {
-            Self::Up(request) => (request.dry_run, request.ask, request.verbose),
-            Self::Down(request) => (request.dry_run, request.ask, request.verbose),
-            Self::Stop(request) | Self::Start(request) => {
-                (request.dry_run, request.ask, request.verbose)
-            }
+        let (dry_run, ask, verbose, adopt) = match self {
+            Self::Up(request) => (request.dry_run, request.ask, request.verbose, request.adopt),
+            Self::Down(request) => (request.dry_run, request.ask, request.verbose, request.adopt),
+            Self::Stop(request) | Self::Start(request) => return request.clone(),
         };
         PowerRequest {
             dry_run,
             ask,
             verbose,
-            adopt: false,
+            adopt,
         }
     }
 
@@ -113,11 +111,17 @@ impl OperationRequest {
 
     /// It may be repeated, as after a kill.
     pub(super) async fn perform(
-        self,
+        mut self,
         service: &LocalService,
         name: &str,
         confirm: Option<Confirm>,
     ) -> Result<Value> {
+        // On a server `adopt` is about a colleague's cluster. Machines that the server did not make are never adopted.
+        match &mut self {
+            Self::Up(request) => request.adopt = false,
+            Self::Down(request) => request.adopt = false,
+            Self::Stop(request) | Self::Start(request) => request.adopt = false,
+        }
         let (source, options) = (ClusterSource::Name(name.to_owned()), OpenOptions::default());
         let (cluster, removal) = match self {
             Self::Up(request) => return up(service, name, *request, confirm).await,

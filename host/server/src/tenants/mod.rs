@@ -22,6 +22,7 @@ use crate::dashboards::Dashboards;
 use crate::database::Database;
 use crate::pending::PendingOperations;
 use crate::tokens::Tokens;
+use crate::users::Users;
 
 /// Commands, event streams, uploads and connections to Ray.
 const MAX_STREAMS: usize = 256;
@@ -69,7 +70,7 @@ pub(crate) struct Tenants {
 impl Tenants {
     fn admit(&self, name: &str, policy: Policy) -> Result<Arc<Tenant>> {
         let (database, owner) = (self.database.clone(), name.to_owned());
-        let audit = Box::new(move |cluster: &str, outcome: Result<String, &Error>| {
+        let audit = Arc::new(move |cluster: &str, outcome: Result<String, &Error>| {
             let (database, owner, cluster) = (database.clone(), owner.clone(), cluster.to_owned());
             let (outcome, detail) = outcome.map_or_else(
                 |error| ("refused", error.message.clone()),
@@ -166,7 +167,12 @@ impl Tenants {
         Ok(tenant)
     }
 
-    pub(crate) async fn remove(&self, tenant: &Tenant, tokens: &Tokens) -> Result<()> {
+    pub(crate) async fn remove(
+        &self,
+        tenant: &Tenant,
+        tokens: &Tokens,
+        users: &Users,
+    ) -> Result<()> {
         let (_alone, name) = (self.changing.lock().await, tenant.name.clone());
         // Closed first, so that no launch can begin once it has been found empty.
         if !tenant.operations.close_if(|| {
@@ -186,6 +192,7 @@ impl Tenants {
             )
             .hint(format!("`raylift list --tenant {name}` shows them")));
         }
+        users.forget_tenant(&name).await?;
         let statements = [
             "DELETE FROM tenants WHERE name = ?",
             "DELETE FROM operations WHERE tenant = ?",
@@ -263,7 +270,7 @@ impl Tenant {
         self.runtime
             .usage()
             .into_iter()
-            .fold(Usage::default(), |total, (_, usage)| total + usage)
+            .fold(Usage::default(), |total, (_, _, usage)| total + usage)
     }
 
     pub(crate) async fn describe(&self) -> Result<TenantInfo> {

@@ -301,8 +301,8 @@ impl<'a> Transfer<'a> {
             .iter()
             .map(|(path, entry)| (join(&inside, path), entry))
         {
-            if record.entries.contains_key(&path) {
-                record.entries.insert(path, vec![entry.clone()]);
+            if let Some(entries) = record.entries.get_mut(&path) {
+                *entries = vec![entry.clone()];
                 record.version.clear();
             }
         }
