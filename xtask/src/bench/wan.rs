@@ -259,8 +259,9 @@ impl Wan<'_> {
         self.down()
     }
 
-    /// Each second that is added to a round trip adds as many seconds to a command as it has round trips in a row.
+    /// With round trips that take longer than all of a command's own work, its time gives their number.
     fn round_trips(&mut self, link: &mut SlowLink) -> Result<()> {
+        const LONG: Duration = Duration::from_secs(2);
         const COMMANDS: [(&str, f64); 3] = [
             ("up c.yaml -y", 8.0),
             ("status c.yaml", 6.0),
@@ -270,19 +271,14 @@ impl Wan<'_> {
             reset(&self.hosts);
             self.describe(cluster, hosts, None);
             self.time("raylift up c.yaml -y")?;
-            let mut times = |milliseconds| {
-                link.set_round_trip(Duration::from_millis(milliseconds));
-                let times = COMMANDS.map(|(words, _)| self.time(&format!("raylift {words}")));
-                times.into_iter().collect::<Result<Vec<_>>>()
-            };
-            let (short, long) = (times(1000)?, times(2000)?);
+            link.set_round_trip(LONG);
+            let times = COMMANDS.map(|(words, _)| self.time(&format!("raylift {words}")));
             link.set_round_trip(ROUND_TRIP);
             self.down()?;
-            Ok(long
-                .iter()
-                .zip(short)
-                .map(|(long, short)| (long - short).round())
-                .collect())
+            times
+                .into_iter()
+                .map(|time| Ok((time? / LONG.as_secs_f64()).floor()))
+                .collect()
         };
         let with_ray = count(self.hosts.ray_cluster("c"), NODES as usize)?;
         let few = count(self.hosts.traced_cluster("c"), NODES as usize)?;
