@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{source, user};
 
-const GROUPS: [&str; 7] = [
+const GROUPS: [&str; 8] = [
     "runs",
     "job",
     "plugin",
@@ -18,6 +18,7 @@ const GROUPS: [&str; 7] = [
     "operation",
     "tenant",
     "token",
+    "user",
 ];
 const MARK: &str = "<!-- Written by `cargo xtask docs`. -->";
 
