@@ -142,7 +142,13 @@ def _init(address: str, options: dict[str, Any], tries: int = 3) -> Any:
     try:
         return import_ray().init(address, **options)
     except ConnectionAbortedError as error:
-        signs = ("Starting Ray client server failed", "Proxy failed to Connect to backend")
+        # The message depends on when Ray notices that the process has died.
+        signs = (
+            "Starting Ray client server failed",
+            "Proxy failed to Connect to backend",
+            "psutil.ZombieProcess",
+            "psutil.NoSuchProcess",
+        )
         if tries == 1 or not any(sign in str(error) for sign in signs):
             raise
     _progress.view().last_words(
