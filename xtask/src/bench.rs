@@ -60,6 +60,7 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
             "wan" => missing(Need::Hosts).or(missing(Need::Program("tc"))),
             "slurm" => missing(Need::Hosts).or(missing(raylift_rig::Slurm::NEED)),
             "spark" => missing(Need::Hosts).or(missing(Need::Program("java"))),
+            "serve" => missing(Need::Program("chromium")).or(missing(Need::Program("npm"))),
             "up" | "anyscale" | "runs" | "kubernetes" => missing(Need::Namespaces),
             _ => None,
         };
@@ -74,6 +75,12 @@ pub(crate) fn bench(names: &[&str]) -> Result<()> {
                 "RAYLIFT_TEST_GOOGLE",
                 tools::python_tools(&tools::GOOGLE_CLIENT)?,
             );
+        }
+        if *name == "wan" {
+            inner.env("RAYLIFT_TEST_UV", tools::uv_wheel()?);
+        }
+        if *name == "serve" {
+            inner.env("RAYLIFT_TEST_NODE", crate::web::install()?);
         }
         if *name == "aws" {
             inner.env(

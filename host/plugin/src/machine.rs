@@ -182,7 +182,7 @@ impl Prepared {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Ok,
@@ -191,7 +191,7 @@ pub enum Verdict {
 }
 
 /// One line of `raylift doctor`.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Check {
     pub subject: String,
     pub verdict: Verdict,

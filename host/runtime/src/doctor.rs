@@ -15,11 +15,20 @@ use raylift_remote::node::mounts::Mount;
 use raylift_remote::scripts;
 use raylift_remote::ssh::{Connection, is_address};
 use raylift_sys::UserScope;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 
 use crate::cluster::{Cluster, ManagedCluster};
 use crate::machines::mounts::find_mounts;
 use crate::machines::observe::{ObserveOptions, observe};
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Diagnosis {
+    pub checks: Vec<Check>,
+    /// Of Ray and Python on the hosts. It is null for a managed cluster.
+    pub versions: Option<Vec<String>>,
+}
 
 fn or_failure(checks: Result<Vec<Check>>) -> Vec<Check> {
     checks.unwrap_or_else(|error| vec![Check::of("provider's checks", Err(error))])
@@ -65,11 +74,9 @@ impl Facts {
 }
 
 /// What a launch needs on this machine.
-async fn check_client<P>(
-    cluster: &Cluster<P>,
-    user: &UserScope,
-    mounts: Option<Result<Vec<Mount>>>,
-) -> Vec<Check> {
+async fn check_client<P>(cluster: &Cluster<P>, mounts: Option<Result<Vec<Mount>>>) -> Vec<Check> {
+    // A server's programs and keys are its operator's business.
+    let user = cluster.env.local().ok();
     let capabilities = &cluster.location.capabilities;
     let (over_ssh, has_mounts) = (
         cluster.location.manifest().reach == Reach::Ssh,
@@ -84,6 +91,7 @@ async fn check_client<P>(
     .into_iter()
     .filter(|(_, needed)| *needed)
     {
+        let Some(user) = user else { break };
         let missing = || {
             problem("it is not on PATH".into()).hint(format!("install `{tool}` on this machine"))
         };
@@ -94,7 +102,12 @@ async fn check_client<P>(
                 .ok_or_else(missing),
         ));
     }
-    if let Some(key) = capabilities.login.key.as_ref().filter(|_| over_ssh) {
+    if let Some(key) = capabilities
+        .login
+        .key
+        .as_ref()
+        .filter(|_| over_ssh && user.is_some())
+    {
         checks.push(Check::of(
             "SSH key",
             fs_err::File::open(key)
@@ -133,12 +146,12 @@ async fn check_client<P>(
 }
 
 /// Changes nothing, here or on any host.
-pub(crate) async fn check_machines(cluster: &Cluster, user: &UserScope) -> Vec<Check> {
+pub(crate) async fn check_machines(cluster: &Cluster) -> Diagnosis {
     let (capabilities, over_ssh) = (
         &cluster.location.capabilities,
         cluster.location.manifest().reach == Reach::Ssh,
     );
-    let mut checks = check_client(cluster, user, Some(find_mounts(cluster))).await;
+    let mut checks = check_client(cluster, Some(find_mounts(cluster))).await;
     let view = observe(cluster, &ObserveOptions::LIST).await;
     let listed = view.as_ref().map_err(Error::clone).and_then(|view| {
         let failures: Option<Vec<_>> = view
@@ -186,16 +199,16 @@ pub(crate) async fn check_machines(cluster: &Cluster, user: &UserScope) -> Vec<C
         capabilities.grants.ssh_hosts().is_empty()
             || shell.transport.as_ssh().is_none_or(Connection::was_tried)
     });
-    check_hosts(cluster, user, shells, &mut checks).await;
-    checks
+    let versions = Some(check_hosts(cluster, shells, &mut checks).await);
+    Diagnosis { checks, versions }
 }
 
+/// Returns the versions that the hosts have.
 async fn check_hosts(
     cluster: &Cluster,
-    user: &UserScope,
     shells: BTreeMap<String, Shell>,
     checks: &mut Vec<Check>,
-) {
+) -> Vec<String> {
     let config = cluster.config();
     let recipe = config.recipe(true, &config.head_node_type);
     let mut tools = vec!["flock", "pgrep"];
@@ -219,20 +232,7 @@ async fn check_hosts(
         .await;
         Ok(Facts(cluster.reporter.clean(&text)))
     };
-    let here = async {
-        let output = user
-            .command("bash")
-            .args(["-c", scripts::DOCTOR])
-            .output()
-            .await;
-        Facts(
-            output
-                .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
-                .unwrap_or_default(),
-        )
-    };
-    let (answers, here): (Vec<Result<Facts>>, _) =
-        tokio::join!(join_all(shells.values().cloned().map(ask)), here);
+    let answers: Vec<Result<Facts>> = join_all(shells.values().cloned().map(ask)).await;
 
     // Any command may be the one that installs or activates what is missing now.
     let may_change = !recipe.setup.is_empty()
@@ -295,31 +295,71 @@ async fn check_hosts(
             .mild(may_change),
         );
     }
-    match here.versions() {
-        Some(own) if !versions.is_empty() && !versions.contains_key(&own) => {
-            let differs = problem(format!("{own} differs from the hosts"))
-                .hint("that matters only to a driver that runs on this machine");
-            checks.push(Check::of("this machine", Err(differs)).mild(true));
+    versions.into_keys().collect()
+}
+
+/// The Ray and the Python of the user's own machine.
+pub struct OwnRay {
+    facts: Facts,
+    is_on_path: bool,
+}
+
+impl OwnRay {
+    pub async fn find(user: &UserScope) -> Self {
+        let output = user
+            .command("bash")
+            .args(["-c", scripts::DOCTOR])
+            .output()
+            .await;
+        let printed = output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
+        Self {
+            facts: Facts(printed.unwrap_or_default()),
+            is_on_path: user.which("ray").is_some(),
         }
-        Some(_) => {
-            checks.push(Check::of("this machine", here.check_ray()).mild(!cluster.is_local()))
-        }
-        None if cluster.is_local() && user.which("ray").is_none() => {
-            let python = here
-                .all("python")
-                .next()
-                .map(|version| format!("Python {version}; `up` installs Ray"));
-            checks.push(Check::of(
-                "this machine",
-                python.ok_or_else(|| problem("neither Ray nor Python is on PATH".into())),
-            ));
-        }
-        None => {}
+    }
+
+    /// All checks. `is_local` is whether the cluster runs on this machine.
+    pub fn compare(
+        &self,
+        Diagnosis {
+            mut checks,
+            versions,
+        }: Diagnosis,
+        is_local: bool,
+    ) -> Vec<Check> {
+        let Some(versions) = versions else {
+            return checks;
+        };
+        let check = |outcome| Check::of("this machine", outcome);
+        checks.extend(match self.facts.versions() {
+            Some(own) if !versions.is_empty() && !versions.contains(&own) => {
+                let differs = problem(format!("{own} differs from the hosts"));
+                Some(
+                    check(Err(differs.hint(
+                        "that matters only to a driver that runs on this machine",
+                    )))
+                    .mild(true),
+                )
+            }
+            Some(_) => Some(check(self.facts.check_ray()).mild(!is_local)),
+            None if is_local && !self.is_on_path => {
+                let python = self
+                    .facts
+                    .all("python")
+                    .next()
+                    .map(|version| format!("Python {version}; `up` installs Ray"));
+                Some(check(python.ok_or_else(|| {
+                    problem("neither Ray nor Python is on PATH".into())
+                })))
+            }
+            None => None,
+        });
+        checks
     }
 }
 
-pub(crate) async fn check_managed(cluster: &ManagedCluster, user: &UserScope) -> Vec<Check> {
-    let mut checks = check_client(cluster, user, None).await;
+pub(crate) async fn check_managed(cluster: &ManagedCluster) -> Diagnosis {
+    let mut checks = check_client(cluster, None).await;
     let found = cluster
         .location
         .provider
@@ -331,5 +371,8 @@ pub(crate) async fn check_managed(cluster: &ManagedCluster, user: &UserScope) ->
     );
     checks.push(Check::of("provider", found.map(|_| fits)));
     checks.extend(or_failure(cluster.location.provider.checks().await));
-    checks
+    Diagnosis {
+        checks,
+        versions: None,
+    }
 }

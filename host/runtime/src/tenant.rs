@@ -213,6 +213,26 @@ impl TenantRuntime {
         self.hosting.quota.budgets(None)
     }
 
+    /// The running clusters that this policy would stop or delete, since their budget is spent.
+    pub fn over_budget(&self, policy: &Policy) -> Result<Vec<String>> {
+        use raylift_core::budget::{BudgetState, WhenSpent};
+        if policy.budget.when_spent == WhenSpent::Keep {
+            return Ok(Vec::new());
+        }
+        let mut budgets = self.hosting.quota.budgets_under(policy, None)?;
+        budgets.retain(|budget| budget.state == BudgetState::Spent);
+        let is_spent = |owner: &Option<String>| {
+            budgets
+                .iter()
+                .any(|budget| budget.user.is_none() || budget.user == *owner)
+        };
+        let over = self
+            .usage()
+            .into_iter()
+            .filter(|(_, owner, usage)| usage.nodes > 0.0 && is_spent(owner));
+        Ok(over.map(|(cluster, ..)| cluster).collect())
+    }
+
     /// The tenant's budget, and that of this owner.
     pub fn budgets_of(&self, owner: Option<&str>) -> Result<Vec<BudgetStatus>> {
         self.hosting.quota.budgets_of(owner)

@@ -61,7 +61,8 @@ impl Watcher {
         budgets.retain(|budget| budget.state != BudgetState::Within);
         self.announce(tenant, &budgets).await?;
         budgets.retain(|budget| budget.state == BudgetState::Spent);
-        let request = match tenant.runtime.policy().budget.when_spent {
+        let (runtime, policy) = (tenant.runtime.clone(), tenant.runtime.policy());
+        let request = match policy.budget.when_spent {
             WhenSpent::Keep => return Ok(()),
             WhenSpent::Stop => OperationRequest::Stop(PowerRequest::default()),
             WhenSpent::Delete => OperationRequest::Down(DownRequest::default()),
@@ -73,13 +74,11 @@ impl Watcher {
             role: Role::Admin,
             token_id: String::new(),
         };
+        let over = files::in_background(move || runtime.over_budget(&policy)).await?;
         self.tried
             .retain(|_, tried| !budgets.is_empty() && tried.elapsed() < RETRY_AFTER);
-        for (cluster, owner, usage) in tenant.runtime.usage() {
-            let is_spent = budgets
-                .iter()
-                .any(|budget| budget.user.is_none() || budget.user == owner);
-            if is_spent && usage.nodes > 0.0 && !self.tried.contains_key(&cluster) {
+        for cluster in over {
+            if !self.tried.contains_key(&cluster) {
                 // A launch that is under way would hold the request up for as long as it likes.
                 for live in tenant.operations.all() {
                     let operation = live.operation();

@@ -16,6 +16,7 @@ mod oidc;
 mod operations;
 mod options;
 mod pending;
+mod recent;
 mod state;
 mod tenants;
 mod time;

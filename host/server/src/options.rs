@@ -64,7 +64,11 @@ pub(crate) fn key(path: &Path, is_new: bool) -> Result<Cipher> {
 
 /// An error as a tenant may see it.
 pub(crate) fn without_paths(directory: &Path, mut error: Error) -> Error {
-    let hide = |text: &str| text.replace(&*directory.to_string_lossy(), "(the server)");
+    let hide = |text: &str| hide_directory(directory, text);
     (error.message, error.hint) = (hide(&error.message), error.hint.as_deref().map(hide));
     error
+}
+
+pub(crate) fn hide_directory(directory: &Path, text: &str) -> String {
+    text.replace(&*directory.to_string_lossy(), "(the server)")
 }

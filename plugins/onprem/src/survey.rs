@@ -37,7 +37,7 @@ pub(crate) enum Use {
     Unknown(Error),
 }
 
-/// What `claim.sh` prints: lines of a keyword and a value.
+/// What the scripts print: lines of a keyword and a value.
 pub(crate) struct Report(String);
 
 impl Report {
@@ -80,6 +80,23 @@ impl Report {
     }
 }
 
+/// Only the code that the action needs, since every host is sent it many times.
+fn script(action: &str) -> String {
+    let own = if action == "survey" {
+        include_str!("survey.sh")
+    } else {
+        include_str!("change.sh")
+    };
+    let lines = include_str!("claim.sh")
+        .lines()
+        .chain(own.lines())
+        .map(str::trim_start);
+    let code: Vec<_> = lines
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .collect();
+    code.join("\n")
+}
+
 pub(crate) fn command(
     cluster: &Cluster<Onprem>,
     place: &Place,
@@ -93,7 +110,7 @@ pub(crate) fn command(
     ];
     Command {
         host: place.address.to_owned(),
-        script: include_str!("claim.sh").to_owned(),
+        script: script(action),
         args,
     }
 }

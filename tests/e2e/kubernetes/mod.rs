@@ -11,7 +11,7 @@ mod others;
 mod queues;
 mod ray;
 mod safety;
-mod streams;
+pub(crate) mod streams;
 
 use raylift_rig::{Kubernetes, Need, Outcome, User, until};
 use serde_json::{Value, json};

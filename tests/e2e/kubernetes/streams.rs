@@ -13,22 +13,24 @@ fn exec(user: &User, command: &str) -> Outcome {
 }
 
 /// A running `tunnel`, and what it has printed.
-fn tunnel(user: &User, flags: &str) -> (Child, Value) {
+pub(crate) fn tunnel(user: &User, flags: &str) -> (Child, Value) {
     let mut child = user.spawn(&format!("tunnel c --json {flags}"));
     let printed = BufReader::new(child.stdout.take().unwrap());
     let opened = serde_json::Deserializer::from_reader(printed)
         .into_iter()
         .next();
-    (child, opened.unwrap().unwrap())
+    let opened: Value = opened.unwrap().unwrap();
+    assert!(opened["error"].is_null(), "{opened}");
+    (child, opened)
 }
 
-fn get(user: &User, url: &str) -> Outcome {
+pub(crate) fn get(user: &User, url: &str) -> Outcome {
     user.sh(&format!(
         "python3 -c 'import urllib.request as r; print(r.urlopen(\"{url}\").read())'"
     ))
 }
 
-fn commands(user: &User) {
+pub(crate) fn commands(user: &User) {
     let both = exec(user, "echo $WORD; echo said >&2; exit 7").exits(7);
     assert_eq!((&*both.stdout, &*both.stderr), ("sesame\n", "said\n"));
     exec(user, "exit 255").exits(255).never_says("lost");

@@ -75,7 +75,7 @@ fn a_deferred_removal_shows_in_status_and_ends_with_its_launch() {
     test(&[Need::Hosts, Need::Program("tmux")], || {
         let (hosts, user, _) = traced(1);
         let waiters = || {
-            raylift_rig::sh("pgrep -fc '[d]own --no-server' || true")
+            raylift_rig::sh("pgrep -fc '[d]own --yes --after' || true")
                 .trim()
                 .to_owned()
         };

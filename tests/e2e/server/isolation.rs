@@ -14,6 +14,7 @@ fn body_for(id: &str, cloud: &Cloud) -> Value {
         "cluster.up" => json!({"file": {"text": cloud.cluster(5).to_string()}}),
         "cluster.validate" => json!({"text": cloud.cluster(1).to_string()}),
         "cluster.exec" => json!({"command": "true"}),
+        "cluster.request_resources" => json!({"bundles": [{"resources": {"CPU": 1}, "count": 1}]}),
         "run.start" => json!({
             "clusters": [{"name": "batch", "file": {"text": cloud.cluster(0).to_string()}}],
             "job": {"entrypoint": "true"},
@@ -81,6 +82,7 @@ fn no_route_lets_any_role_read_or_change_another_tenants_things() {
         ("{operation}", first_id("operations")),
         ("{run}", first_id("runs")),
         ("{user}", "colleague".into()),
+        ("{node}", "w-1".into()),
         ("{job}", "raysubmit_1".into()),
         ("{path}", "api/jobs/".into()),
     ];

@@ -4,6 +4,7 @@ mod browser;
 mod confinement;
 mod isolation;
 mod limits;
+mod nodes;
 mod operate;
 mod people;
 mod platforms;

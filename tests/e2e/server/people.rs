@@ -119,6 +119,16 @@ fn a_budget_warns_then_refuses_new_machines_and_can_stop_those_that_run() {
         .exits(1)
         .says("no machine is added");
     assert_eq!(cloud.world().ever_created, 5);
+    let mut rules = policy(json!({}));
+    rules["budget"] = json!({"monthly": 0.01, "when_spent": "delete"});
+    server.operator.write("lower.yaml", rules.to_string());
+    server
+        .operator
+        .run("tenant set lab lower.yaml")
+        .exits(2)
+        .says("would delete")
+        .says("`other`");
+    assert!(!server.get("lab").to_string().contains("delete"));
     set_budget(&server, json!({"when_spent": "stop"}), json!(0.01));
     until("the budget has stopped it", || {
         server.get("lab")["usage"]["nodes"] == 3

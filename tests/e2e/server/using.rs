@@ -44,7 +44,10 @@ fn the_commands_work_through_a_server_and_leave_a_record() {
         lab.run("tenant show --json").ok().json()["usage"]["nodes"],
         3
     );
-    lab.run("attach default").exits(2).says("--no-server");
+    lab.run("attach default")
+        .exits(2)
+        .says("no way to run commands");
+    lab.run("demo").exits(2).says("--no-server");
     lab.sh("RAYLIFT_SERVER=http://127.0.0.1:1 RAYLIFT_TOKEN=t raylift list")
         .exits(1)
         .says("pass `--no-server`");
@@ -214,7 +217,6 @@ fn slips_are_refused_or_named_and_a_files_plugin_is_the_uploaded_one() {
     cluster["raylift"] = json!({"plugin": {"source": "fake.wasm"}});
     lab.describe(&cluster);
     assert_eq!(lab.up(), "create head");
-    lab.run("cluster-dump c.yaml").exits(2).says("--no-server");
     lab.write("hosts.yaml", "provider: {type: local, head_ip: 127.0.0.1}");
     lab.run("up hosts.yaml -y -n hosts")
         .exits(1)

@@ -108,3 +108,30 @@ fn a_small_change_still_removes_old_files_and_fills_a_disk_that_has_gone() {
         hosts[1].root("grep -q first /var/tmp/data/f");
     });
 }
+
+#[test]
+fn a_large_edit_crosses_the_uplink_once() {
+    test(NEEDS, || {
+        let (hosts, user, mut cluster) = traced(4);
+        user.sh("mkdir proj; head -c 900000 /dev/urandom >proj/data")
+            .ok();
+        (cluster["file_mounts"], cluster["raylift"]["autoscaler"]) =
+            (json!({"~/proj": "proj"}), json!("head"));
+        user.describe(&cluster);
+        user.up();
+        for (command, most) in [
+            ("up c.yaml --dry-run", 0.2),
+            ("up c.yaml -y", 1.4),
+            ("sync c.yaml", 1.4),
+        ] {
+            user.sh("echo more >>proj/data").ok();
+            let sent = megabytes_sent(|| drop(user.run(command).ok()));
+            assert!(sent < most, "{sent} MB for `{command}`");
+        }
+        user.sh(&format!(
+            "cmp proj/data {}/proj/data",
+            hosts[3].home().display()
+        ))
+        .ok();
+    });
+}

@@ -216,3 +216,32 @@ fn an_upload_that_was_interrupted_goes_on_where_it_stopped() {
         );
     });
 }
+
+#[test]
+fn no_key_is_added_under_a_forced_command_and_down_removes_what_a_crash_has_left() {
+    test(NEEDS, || {
+        let (hosts, user, mut cluster) = traced(2);
+        user.sh("mkdir proj; head -c 2000000 /dev/urandom >proj/data")
+            .ok();
+        cluster["file_mounts"] = json!({"~/proj": "proj"});
+        user.describe(&cluster);
+        hosts[0].root(r#"echo 'ForceCommand eval "$SSH_ORIGINAL_COMMAND"' >>/etc/ssh/sshd_config; pkill -HUP -o sshd"#);
+        until("sshd has started again", || {
+            hosts[0].sshd_log().matches("listening on 0.0.0.0").count() == 4
+        });
+        user.run("up c.yaml -y").ok().says("has a `ForceCommand`");
+        user.sh(&format!(
+            "cmp proj/data {}/proj/data",
+            hosts[1].home().display()
+        ))
+        .ok();
+
+        hosts[1].root(
+            "mkdir -p /var/tmp/raylift-4343/c && chown rig: /var/tmp/raylift-4343 && cd /var/tmp/raylift-4343/c && mkdir transfer-1 && echo raylift-transfer-1-1 >transfer-1/mark && touch transfer-1/key &&
+            chown -R rig: . && echo 'restrict ssh-ed25519 AAAA raylift-transfer-1-1' >>/home/rig/.ssh/authorized_keys",
+        );
+        user.run("down c.yaml -y").ok();
+        assert!(!hosts[1].read(".ssh/authorized_keys").contains("transfer"));
+        assert_eq!(hosts[1].root("find /var/tmp -name 'transfer-*'"), "");
+    });
+}

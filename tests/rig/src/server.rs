@@ -105,7 +105,7 @@ impl Server {
     pub fn set_policy(&self, tenant: &str, policy: &Value) {
         self.operator.write("policy.yaml", policy.to_string());
         self.operator
-            .run(&format!("tenant set {tenant} policy.yaml"))
+            .run(&format!("tenant set {tenant} policy.yaml -y"))
             .ok();
     }
 

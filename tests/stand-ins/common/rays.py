@@ -92,6 +92,8 @@ class FakeDashboard(Handler):
             self.reply(200, {"data": {"result": {"result": node.nodes}}})
         elif self.path.startswith("/api/v0/actors?"):
             self.reply(200, {"data": {"result": {"result": []}}})
+        elif self.path == "/api/version":
+            self.reply(200, {"version": "4", "ray_version": "2.61.0", "ray_commit": "0"})
         elif self.path == "/api/jobs/":
             self.reply(200, node.jobs)
         else:

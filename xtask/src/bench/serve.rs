@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use raylift_rig::{Dialogue, Server, Tenant, User};
+use raylift_rig::{Dialogue, Outcome, Server, Tenant, User, checkout, which};
 use serde_json::{Value, json};
 
-use super::{Table, Target};
+use super::{Table, Target, median};
 
 pub(super) const SIMULATOR: &str = "examples/fake_clouds";
 /// A stand-in's own cost grows with its size.
@@ -23,6 +23,7 @@ struct Figures {
     megabytes: f64,
     status_ms: f64,
     troubled_status_ms: f64,
+    list_ms: f64,
 }
 
 pub(super) fn tenant(server: &Server, name: &str, binary: &Path) -> Tenant {
@@ -79,12 +80,23 @@ fn status_p99(server: &Server, clusters: usize) -> Result<f64> {
     Ok(times[READINGS * 99 / 100])
 }
 
+/// Until the dashboard's list can be searched, in Chromium.
+fn list_ms(server: &Server, tenant: &Tenant, clusters: usize) -> Result<f64> {
+    let given = json!({"url": server.url, "token": tenant.token, "chromium": which("chromium"), "last": format!("c{}", clusters - 1)});
+    let mut node = tenant.program(std::env::var("RAYLIFT_TEST_NODE")?);
+    node.arg(checkout().join("host/server/web/tests/list_speed.mjs"))
+        .arg(given.to_string());
+    Ok(median(serde_json::from_value(
+        Outcome::of(&mut node).ok().json(),
+    )?))
+}
+
 fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
     let clouds = Dialogue::start(&mut Command::new(binary.with_file_name(SIMULATOR)));
     let files = clouds.say(&json!({"clouds": clusters / CLUSTERS_OF_A_CLOUD, "workers": 9}));
     let server = &Server::start(User::new(binary), "--listen 127.0.0.1:0");
-    tenant(server, "fake", binary)
-        .run_with_input(&["secret", "set", "FAKE_TOKEN"], "token-of-ann")
+    let fake = tenant(server, "fake", binary);
+    fake.run_with_input(&["secret", "set", "FAKE_TOKEN"], "token-of-ann")
         .ok();
     tenant(server, "hostile", binary);
 
@@ -152,7 +164,16 @@ fn measure(binary: &Path, clusters: usize) -> Result<Figures> {
             .is_some_and(|all| all.len() >= 8 && all.iter().all(is_at_work)),
         "{troubles}"
     );
+    for trouble in troubles.as_array().into_iter().flatten() {
+        let cancel = format!(
+            "operation cancel {} --tenant hostile",
+            trouble["id"].as_str().unwrap_or_default()
+        );
+        server.operator.run(&cancel);
+    }
+    server.ended("hostile");
     Ok(Figures {
+        list_ms: list_ms(server, &fake, clusters)?,
         launch_ms,
         idle_ms,
         megabytes,
@@ -201,6 +222,13 @@ pub(super) fn serve(binary: &Path, table: &mut Table) -> Result<()> {
         all.troubled_status_ms,
         ("without it", all.status_ms),
         Target::Within(2.0),
+    );
+    table.row(
+        "the dashboard's list is usable",
+        "ms",
+        all.list_ms,
+        (peer, tenth.list_ms),
+        Target::Under(1000.0),
     );
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! A client behind a slow link, and real sshd hosts that share a fast network.
 
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use raylift_rig::{Hosts, SlowLink, User, bytes_sent, sh};
+use raylift_rig::{Hosts, SlowLink, User, bytes_sent, checkout, sh};
 use serde_json::{Value, json};
 
 use super::ssh::{NODES, ray_up, reset, with_workers};
@@ -117,6 +118,50 @@ impl Wan<'_> {
             "MB",
             later,
             ("the first", first),
+            Target::Under(1.0),
+        );
+        Ok(())
+    }
+
+    /// The nodes download uv and the packages from an index on their own network.
+    fn environment(&mut self) -> Result<()> {
+        let head = &self.hosts[0];
+        self.user
+            .write("made-up", "pip 1\nray 99.0.0\nalpha 1 beta\nbeta 1\n");
+        self.user.write("no-uv-for", "");
+        let mut index = self.user.program("nsenter");
+        index.args(["--net", "--target", &head.pid(), "python3"]);
+        index
+            .arg(checkout().join("tests/stand-ins/index.py"))
+            .arg(std::env::var("RAYLIFT_TEST_UV")?);
+        let mut index = index.stderr(Stdio::null()).spawn()?;
+        let launch = |environment: Value| {
+            let mut cluster = self.hosts.traced_cluster("c");
+            cluster["raylift"]["environment"] = environment;
+            self.describe(cluster, 8, None);
+            let words = format!(
+                "env UV_DEFAULT_INDEX=http://{}:8000/simple raylift up c.yaml -y",
+                head.ip
+            );
+            let [sent, _] = self.measure(&words)?;
+            let has_package = self.user.run("exec c.yaml --all-nodes alpha").status == Some(0);
+            self.down().map(|()| (sent, has_package))
+        };
+        self.user.write("requirements.txt", "alpha\n");
+        let wanted = json!({"ray": "99.0.0", "requirements": "requirements.txt"});
+        // The first leaves the connections open, and the autoscaler on the head.
+        let [_, (without, had), (with, has)] = [
+            launch(json!(false))?,
+            launch(json!(false))?,
+            launch(wanted)?,
+        ];
+        index.kill().and_then(|()| index.wait())?;
+        ensure!(has && !had, "the environment was not installed");
+        self.table.row(
+            "an environment for 8 hosts sends",
+            "MB",
+            with - without,
+            ("the launch without it", without),
             Target::Under(1.0),
         );
         Ok(())
@@ -332,6 +377,7 @@ pub(super) fn wan(user: &User, table: &mut Table) -> Result<()> {
     let mut link = SlowLink::start(MEGABITS, ROUND_TRIP);
     for (part, run) in [
         ("launches", Wan::launches as fn(&mut _) -> _),
+        ("environment", Wan::environment),
         ("mounts", Wan::mount_bytes),
         ("ray", Wan::beside_ray),
         ("edits", Wan::edits),

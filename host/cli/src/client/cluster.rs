@@ -2,24 +2,27 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use raylift_core::api::nodes::{Bundle, DoctorRequest, RayClient, ResourceRequest, Warning};
 use raylift_core::api::server::{Match, Named, NodeLog};
 use raylift_core::api::{
-    ClusterFile, DownRequest, Error, ErrorCode, ErrorKind, ExecRequest, NodeKind, PowerRequest,
-    Removal, Result, RunCluster, Status, Summary, UpRequest, WaitOptions,
+    ClusterFile, DownRequest, Error, ErrorCode, ErrorKind, NodeKind, PowerRequest, Removal, Result,
+    RunCluster, Status, Summary, UpRequest, WaitOptions,
 };
 use raylift_core::hash::sha256_hex;
 use raylift_core::plan::{ClusterState, MachineState};
+use raylift_core::shell::Variables;
 use raylift_core::text::span;
 use raylift_plugin::catalog::Catalog;
 use raylift_ray::dashboard::Dashboard;
 use raylift_ray::jobs::{Job, Jobs};
 use raylift_runtime::{
-    ClusterService, ClusterSource, ClusterUpload, Confirm, Execution, LeftRunning, LocalCluster,
-    OpenOptions, Purpose, read_for_server,
+    Check, ClientTunnel, ClusterService, ClusterSource, ClusterUpload, Confirm, LeftRunning,
+    LocalCluster, NodeAccess, OpenOptions, OwnRay, Purpose, client_variables, needs_tunnel,
+    read_for_server,
 };
 use raylift_sys::{Meter, MeteredBody, files, lock};
 use reqwest::Method;
@@ -36,16 +39,17 @@ const WAIT: Duration = Duration::from_secs(900);
 
 const UPLOADS_REMEMBERED: usize = 200;
 
+#[derive(Clone)]
 pub(crate) struct Remote {
-    client: Client,
+    pub(super) client: Client,
     name: String,
     /// None where it was named, and no file was given.
-    file: Option<ClusterUpload>,
+    pub(super) file: Option<ClusterUpload>,
     /// The server has no cluster of this name, or only one that another file describes.
     is_unknown: bool,
     open: OpenOptions,
     /// The operation that was last started.
-    operation: Mutex<Option<String>>,
+    operation: Arc<Mutex<Option<String>>>,
 }
 
 impl Client {
@@ -113,7 +117,7 @@ impl Remote {
             file,
             is_unknown,
             open,
-            operation: Mutex::default(),
+            operation: Arc::default(),
         })
     }
 
@@ -196,6 +200,38 @@ impl Remote {
 
     pub(crate) async fn get<T: DeserializeOwned>(&self, rest: &str) -> Result<T> {
         self.known(self.if_known(self.client.get(&self.path(rest))).await)
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        rest: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.known(
+            self.if_known(self.client.call(method, &self.path(rest), body))
+                .await,
+        )
+    }
+
+    pub(super) async fn post<T: DeserializeOwned>(
+        &self,
+        rest: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.call(Method::POST, rest, body).await
+    }
+
+    /// For the token and the TLS files that `env` names.
+    fn client_directory(&self) -> PathBuf {
+        let name = sha256_hex(format!("{}\n{}", self.client.url(), self.name));
+        self.client
+            .catalog
+            .env
+            .dirs
+            .state
+            .join("clients")
+            .join(name)
     }
 
     async fn uploaded(&self, file: &ClusterUpload) -> Result<ClusterFile> {
@@ -282,18 +318,16 @@ impl ClusterService for Remote {
 
     async fn down(&self, request: &DownRequest, confirm: Option<&Confirm>) -> Result<Removal> {
         let (ask, verbose) = self.options(confirm);
-        self.removal(
-            self.operate(
-                "down",
-                &DownRequest {
-                    ask,
-                    verbose,
-                    ..request.clone()
-                },
-                confirm,
-            )
-            .await,
-        )
+        let request = DownRequest {
+            ask,
+            verbose,
+            ..request.clone()
+        };
+        let removal = self.removal(self.operate("down", &request, confirm).await)?;
+        if !request.dry_run && !request.keeps_head() {
+            files::optional(fs_err::remove_dir_all(self.client_directory()))?;
+        }
+        Ok(removal)
     }
 
     async fn stop(&self, request: &PowerRequest, confirm: Option<&Confirm>) -> Result<Removal> {
@@ -482,23 +516,52 @@ impl ClusterService for Remote {
         self.get(&format!("/past-jobs/{}/log", escape(id))).await
     }
 
-    async fn can_exec(&self) -> Result<bool> {
-        Ok(self.status().await?.controller.is_some())
+    async fn node_access(&self) -> Result<NodeAccess> {
+        self.served_nodes().await.map(NodeAccess::from)
     }
 
-    async fn exec(&self, request: &ExecRequest) -> Result<Execution> {
-        let request = self
-            .client
-            .with_body(Method::POST, &self.path("/exec"), request)
+    async fn request_resources(&self, bundles: &[Bundle]) -> Result<()> {
+        let request = ResourceRequest {
+            bundles: bundles.to_vec(),
+        };
+        let warnings: Vec<Warning> = self
+            .call(Method::PUT, "/resource-request", &request)
             .await?;
-        let lines = self.known(self.if_known(self.client.lines(request)).await)?;
-        let events = futures_util::stream::unfold(lines, |mut lines| async {
-            Some((lines.next().await?, lines))
-        });
-        Ok(Execution {
-            nodes: Vec::new(),
-            events: Box::pin(events),
-        })
+        for Warning { message, hint } in warnings {
+            self.client.catalog.reporter.warn(message, hint.as_deref());
+        }
+        Ok(())
+    }
+
+    async fn client_env(&self) -> Result<Variables> {
+        let nodes = (self as &dyn ClusterService).optional_node_access().await?;
+        if nodes.is_some_and(|nodes| !nodes.is_managed()) {
+            return Err(needs_tunnel(&self.name));
+        }
+        let client: RayClient = self.post("/ray-client", &json!({})).await?;
+        let address = client
+            .address
+            .as_ref()
+            .ok_or_else(|| needs_tunnel(&self.name))?;
+        client_variables(&client, address, &self.client_directory())
+    }
+
+    async fn client_tunnel(&self) -> Result<ClientTunnel> {
+        let (client, cluster) = (self.post("/ray-client", &json!({})).await?, self.clone());
+        let forward = |listener, port| async move {
+            cluster.node_access().await?.forward(listener, port).await
+        };
+        ClientTunnel::open(&self.client.catalog.env, &client, forward).await
+    }
+
+    async fn doctor(&self) -> Result<Vec<Check>> {
+        let file = match &self.file {
+            Some(file) => Some(self.uploaded(file).await?),
+            None => None,
+        };
+        let (request, user) = (DoctorRequest { file }, self.client.catalog.env.local()?);
+        let (diagnosis, own) = tokio::join!(self.post("/doctor", &request), OwnRay::find(user));
+        Ok(own.compare(diagnosis?, false))
     }
 
     /// The server sees for itself that a cluster is in use.

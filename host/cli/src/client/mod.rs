@@ -1,6 +1,7 @@
 //! The connection to a server: the login, and requests with it.
 
 pub(crate) mod cluster;
+pub(crate) mod nodes;
 mod operation;
 mod runs;
 mod service;
@@ -245,8 +246,9 @@ impl Client {
             let builder = builder
                 .timeout(Duration::from_secs(7 * 24 * 3600))
                 .read_timeout(Duration::from_secs(900));
-            // The server closes a connection that has been idle for 10 s.
+            // The server closes a connection that has been idle for 10 s. A WebSocket needs HTTP/1.1.
             builder
+                .http1_only()
                 .pool_idle_timeout(Duration::from_secs(5))
                 .build()
                 .map_err(|error| Error::new(ErrorKind::Local, chain(&error)))
@@ -290,7 +292,7 @@ impl Client {
         loop {
             let response = request().send().await.map_err(|error| self.silent(error))?;
             let status = response.status();
-            if status.is_success() {
+            if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
                 return Ok(response);
             } else if status == StatusCode::TOO_MANY_REQUESTS && start.elapsed() < THROTTLED_FOR {
                 sleep(Duration::from_millis(fastrand::u64(500..1500))).await;

@@ -17,7 +17,7 @@ pub(super) async fn node_access(
     cluster: &dyn ClusterService,
     needs_nodes: bool,
 ) -> Result<Option<NodeAccess>> {
-    let Some(nodes) = cluster.node_access() else {
+    let Some(nodes) = cluster.optional_node_access().await? else {
         return Ok(None);
     };
     match nodes.exec_denied().await? {
@@ -33,27 +33,19 @@ pub(super) async fn node_access(
 }
 
 /// `flags` are those that need that access, each with whether it was given.
-pub(super) fn refuse(cluster: &dyn ClusterService, flags: &[(&str, bool)]) -> Result<()> {
-    let Some((flag, _)) = flags
-        .iter()
-        .find(|(_, given)| *given && cluster.node_access().is_none())
-    else {
+pub(super) async fn refuse(cluster: &dyn ClusterService, flags: &[(&str, bool)]) -> Result<()> {
+    let Some((flag, _)) = flags.iter().find(|(_, given)| *given) else {
         return Ok(());
     };
-    Err(match cluster.local() {
-        Some(cluster) => Error::new(
-            ErrorKind::Usage,
-            format!(
-                "`{flag}` needs access to the nodes, and `{}` has none",
-                cluster.provider()
-            ),
-        )
-        .hint("there, the command is a Ray job on the head"),
-        None => Error::new(
-            ErrorKind::Usage,
-            format!("`{flag}` does not work for this cluster through a server"),
-        ),
-    })
+    if cluster.optional_node_access().await?.is_some() {
+        return Ok(());
+    }
+    let provider = match cluster.local() {
+        Some(cluster) => cluster.provider().to_owned(),
+        None => cluster.status().await?.provider,
+    };
+    let message = format!("`{flag}` needs access to the nodes, and `{provider}` has none");
+    Err(Error::new(ErrorKind::Usage, message).hint("there, the command is a Ray job on the head"))
 }
 
 pub(super) async fn run(

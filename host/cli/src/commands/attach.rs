@@ -28,7 +28,6 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
     if context.json {
         return Err(Error::new(ErrorKind::Usage, "a shell has no JSON form").hint("use `exec`"));
     }
-    context.require_no_server("`attach`")?;
     let command = match (args.session.tmux, args.session.screen, args.new) {
         // By default tmux starts a login shell, which would reset `PATH` and so leave the Python environment.
         (true, _, true) => r#"tmux new ${VIRTUAL_ENV:+"${SHELL:-bash}"}"#,
@@ -40,7 +39,7 @@ pub(super) async fn run(context: &Context, args: AttachArgs) -> Result<u8> {
         _ => "\"${SHELL:-bash}\"",
     };
     let target = args.session.open(context, &args.cluster).await?;
-    let cluster = target.local().expect("there is no server").node_access()?;
+    let cluster = target.node_access().await?;
     let node = cluster
         .node(&args.node.map_or(Nodes::Head, Nodes::One))
         .await?;

@@ -39,7 +39,7 @@ async fn relay(
     cluster: &dyn ClusterService,
     args: &DashboardArgs,
 ) -> Result<u8> {
-    as_job::refuse(cluster, &[("--remote-port", args.remote_port.is_some())])?;
+    as_job::refuse(cluster, &[("--remote-port", args.remote_port.is_some())]).await?;
     let (jobs, listener) = (cluster.jobs().await?, listen(args.port).await?);
     let url = format!("http://{}", listener.address()?);
     context.result(&serde_json::json!({"dashboard": url}), || url.clone());
@@ -52,12 +52,10 @@ async fn relay(
 
 pub(super) async fn run(context: &Context, args: DashboardArgs) -> Result<u8> {
     let target = args.cluster.open(context).await?;
-    // The relay adds the user's login and Ray's token, which a managed cluster's user may not have at hand.
-    let is_managed = target.local().is_some_and(|cluster| cluster.is_managed());
-    let Some(cluster) = target
-        .node_access()
-        .filter(|_| !is_managed || args.remote_port.is_some())
-    else {
+    // The relay adds the user's login and Ray's token, which the user of a managed cluster or a server may not have at hand.
+    let is_relayed =
+        args.remote_port.is_none() && target.local().is_none_or(|cluster| cluster.is_managed());
+    let Some(cluster) = target.optional_node_access().await?.filter(|_| !is_relayed) else {
         return relay(context, &*target, &args).await;
     };
     let head = cluster.node(&Nodes::Head).await?;

@@ -9,8 +9,8 @@ use crate::context::Context;
 use crate::render;
 
 pub(super) async fn run(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let checks = cluster
-        .open_local(context, Purpose::DryRun)
+    let options = cluster.naming.open(context, Purpose::DryRun);
+    let checks = super::open(context, Some(&cluster.cluster), options)
         .await?
         .doctor()
         .await?;

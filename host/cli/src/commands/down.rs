@@ -58,14 +58,22 @@ pub(super) async fn run(context: &Context, args: DownArgs) -> Result<u8> {
         args.naming.open(context, Purpose::Use),
     )
     .await?;
-    if let Some((id, cluster)) = args.after.as_ref().zip(cluster.node_access()) {
+    if let Some(id) = &args.after {
         let exec = Exec {
             id: Some(id.clone()),
             marks_end: true,
             ..Exec::default()
         };
+        let remove = async |request| cluster.down(&request, None).await.map(drop);
         return cluster
-            .remove_after(id, &args.after_on.map_or(Nodes::Head, Nodes::One), &exec)
+            .node_access()
+            .await?
+            .remove_after(
+                id,
+                &args.after_on.map_or(Nodes::Head, Nodes::One),
+                &exec,
+                remove,
+            )
             .await
             .map(|()| 0);
     }

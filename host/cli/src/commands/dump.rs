@@ -4,7 +4,7 @@ use clap::Args;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use raylift_core::api::{Error, ErrorKind, Event, Result};
 use raylift_core::names::slug;
-use raylift_runtime::{ClusterService, DumpParts, Nodes, Purpose, dump_this_machine, write_dump};
+use raylift_runtime::{DumpParts, Nodes, Purpose, dump_this_machine, write_dump};
 use raylift_sys::unix_time;
 
 use super::Naming;
@@ -141,14 +141,13 @@ fn created(context: &Context, file: &fs_err::File) -> u8 {
 pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<u8> {
     let (mut name, mut nodes) = ("ray-dump".to_owned(), Vec::new());
     if let Some(typed) = &args.cluster {
-        context.require_no_server("`cluster-dump`")?;
-        let cluster = context
-            .local
-            .open_local(
-                &context.local.source(typed)?,
-                &args.naming.open(context, Purpose::Use),
-            )
-            .await?;
+        let cluster = super::open(
+            context,
+            Some(typed),
+            args.naming.open(context, Purpose::Use),
+        )
+        .await?;
+        let cluster = cluster.node_access().await?;
         name = cluster.name().to_string();
         for which in args
             .host
@@ -157,7 +156,7 @@ pub(super) async fn cluster(context: &Context, args: ClusterDumpArgs) -> Result<
             .map(Nodes::One)
             .chain(args.host.is_empty().then_some(Nodes::All))
         {
-            nodes.extend(cluster.node_access()?.nodes(&which).await?);
+            nodes.extend(cluster.nodes(&which).await?);
         }
     } else {
         for host in &args.host {

@@ -3,9 +3,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ExitStatus, Stdio};
 
 use clap::{Args, ValueEnum};
-use raylift_core::api::{
-    DownRequest, Error, ErrorKind, Event, ExecRequest, Result, RunEnv, UpRequest,
-};
+use raylift_core::api::{DownRequest, Error, ErrorKind, Event, Result, RunEnv, UpRequest};
 use raylift_core::shell::quote;
 use raylift_runtime::{ClusterService, Exec, Multiplexer, NodeAccess, NodeHandle, Nodes, Purpose};
 use raylift_sys::random_hex;
@@ -13,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::failures::while_watching;
 use super::ports::{port_pair, while_forwarding};
-use super::remote::{UNREACHABLE, attached, exit_code, on_each, through_server};
+use super::remote::{attached, exit_code, on_each};
 use super::{ClusterArg, as_job, interruptible, shell_command, sync, unless_interrupted};
 use crate::context::Context;
 use crate::output::{self, err};
@@ -141,7 +139,7 @@ impl SessionArgs {
         self.screen || self.tmux || !self.port_forward.is_empty()
     }
 
-    fn refuse_without_shell(&self, cluster: &dyn ClusterService) -> Result<()> {
+    async fn refuse_without_shell(&self, cluster: &dyn ClusterService) -> Result<()> {
         as_job::refuse(
             cluster,
             &[
@@ -150,6 +148,7 @@ impl SessionArgs {
                 ("--port-forward", !self.port_forward.is_empty()),
             ],
         )
+        .await
     }
 
     pub(super) fn multiplexer(&self, screen_args: Option<String>) -> Option<Multiplexer> {
@@ -175,20 +174,6 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
     };
     let session = &args.run.session;
     let target = session.open(context, &args.cluster).await?;
-    if target.node_access().is_none() && target.can_exec().await? {
-        session.refuse_without_shell(&*target)?;
-        let request = ExecRequest {
-            command,
-            node: args.node,
-            all_nodes: args.all_nodes,
-            run_env,
-        };
-        let status = through_server(context, &*target, &request).await?;
-        return Ok(args
-            .run
-            .end(context, &*target, status, status != UNREACHABLE)
-            .await);
-    }
     let needs_nodes = args.all_nodes || args.node.is_some() || session.needs_shell();
     let Some(cluster) = as_job::node_access(context, &*target, needs_nodes).await? else {
         let flags = [
@@ -196,7 +181,7 @@ pub(super) async fn run(context: &Context, args: ExecArgs) -> Result<u8> {
             ("--node", args.node.is_some()),
             ("--run-env", run_env != RunEnv::Auto),
         ];
-        as_job::refuse(&*target, &flags)?;
+        as_job::refuse(&*target, &flags).await?;
         return args
             .run
             .as_job(context, &*target, &command, Map::new())
@@ -247,6 +232,11 @@ impl CommandArgs {
         mut exec: Exec,
     ) -> Result<u8> {
         exec.marks_end = self.stop;
+        if self.stop {
+            cluster
+                .check_may_remove()
+                .map_err(|error| error.hint("leave out `--stop`"))?;
+        }
         if self.stop && exec.detach.is_some() {
             let refusal = cluster.require_machines("`--stop` with `--tmux` or `--screen`");
             refusal.map_err(|error| error.hint("use `raylift run`, or `raylift.autostop`"))?;
@@ -306,7 +296,7 @@ impl CommandArgs {
         command: &str,
         runtime_env: Map<String, Value>,
     ) -> Result<u8> {
-        self.session.refuse_without_shell(cluster)?;
+        self.session.refuse_without_shell(cluster).await?;
         let status = as_job::run(context, cluster, command, runtime_env).await?;
         Ok(self.end(context, cluster, status, true).await)
     }
@@ -356,7 +346,14 @@ fn stop_later(context: &Context, typed: &ClusterArg, id: &str, node: &NodeHandle
     let mut waiter = std::process::Command::new("nohup");
     waiter
         .arg(&context.local.env().program)
-        .args(["down", "--no-server", "--yes", "--after", id]);
+        .args(["down", "--yes", "--after", id]);
+    waiter.args(context.server()?.is_none().then_some("--no-server"));
+    waiter.args(
+        context
+            .tenant
+            .iter()
+            .map(|tenant| format!("--tenant={tenant}")),
+    );
     waiter.args((!node.head).then(|| format!("--after-on={}", node.name)));
     waiter
         .args(
@@ -367,7 +364,7 @@ fn stop_later(context: &Context, typed: &ClusterArg, id: &str, node: &NodeHandle
                 .map(|name| format!("--cluster-name={name}")),
         )
         .args(["--", &typed.cluster]);
-    let input = if context.local.source(&typed.cluster)?.is_input() {
+    let input = if super::source(context, &typed.cluster)?.is_input() {
         Stdio::inherit()
     } else {
         Stdio::null()

@@ -3,18 +3,14 @@
 use raylift_core::api::{Error, ErrorKind, NodeKind, Result};
 use raylift_core::names::slug;
 use raylift_core::shell::quote;
-use raylift_runtime::{Nodes, Purpose};
+use raylift_runtime::Nodes;
 use serde_json::{Map, Value, json};
 
 use super::ClusterArg;
 use crate::context::Context;
 
 pub(super) async fn env(context: &Context, cluster: ClusterArg) -> Result<u8> {
-    let variables = cluster
-        .open_local(context, Purpose::Use)
-        .await?
-        .client_env()
-        .await?;
+    let variables = cluster.open(context).await?.client_env().await?;
     let object: Map<_, _> = variables
         .iter()
         .map(|(name, value)| (name.clone(), Value::from(value.as_str())))
@@ -74,8 +70,14 @@ pub(super) async fn ssh_config(context: &Context, cluster: ClusterArg) -> Result
         .filter(|node| node.is_available())
     {
         text += &format!("Host {}-{}\n", plain(cluster.name()), plain(&node.name));
+        let settings = match node.user_on_server().await? {
+            Some(user) => {
+                super::proxy::ssh_settings(context, cluster.name(), &node.name, &user).await?
+            }
+            None => node.ssh_config()?,
+        };
         text.extend(
-            node.ssh_config()?
+            settings
                 .iter()
                 .map(|(name, value)| format!("  {name} {value}\n")),
         );

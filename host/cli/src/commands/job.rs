@@ -259,7 +259,7 @@ async fn submit(
         typed.open(context).await?
     };
     if download.is_some() {
-        job_files::node_access(&*cluster, "--download")?;
+        job_files::node_access(&*cluster, "--download").await?;
     }
     let jobs = cluster.jobs().await?;
     let job = cluster.while_in_use(jobs.submit(&submission)).await?;

@@ -28,12 +28,10 @@ pub(crate) struct DownloadArgs {
 }
 
 /// Fails for a cluster whose nodes cannot be reached from here.
-pub(super) fn node_access(cluster: &dyn ClusterService, what: &str) -> Result<NodeAccess> {
-    as_job::refuse(cluster, &[(what, true)])
-        .map_err(|error| error.hint("have the job write its results to shared storage"))?;
-    let nodes = cluster
-        .node_access()
-        .expect("a cluster without it is refused");
+pub(super) async fn node_access(cluster: &dyn ClusterService, what: &str) -> Result<NodeAccess> {
+    let refusal = as_job::refuse(cluster, &[(what, true)]).await;
+    refusal.map_err(|error| error.hint("have the job write its results to shared storage"))?;
+    let nodes = cluster.node_access().await?;
     let refusal = nodes.require_machines(&format!("`{what}`"));
     refusal.map_err(|error| error.hint("copy the files with `raylift rsync-down`"))?;
     Ok(nodes)
@@ -60,7 +58,8 @@ pub(super) async fn fetch(
     job: &Job,
     wanted: &JobDownload,
 ) -> Result<JobDownloaded> {
-    let downloaded = node_access(cluster, "--download")?
+    let downloaded = node_access(cluster, "--download")
+        .await?
         .download_job_files(job, wanted)
         .await
         .map_err(|error| {
@@ -85,7 +84,7 @@ pub(super) async fn run(context: &Context, args: DownloadArgs) -> Result<u8> {
     let wanted = JobDownload::new(&args.path, &args.to, args.overwrite)?;
     let cluster = args.cluster.open(context).await?;
     let (nodes, jobs) = (
-        node_access(&*cluster, "job download")?,
+        node_access(&*cluster, "job download").await?,
         cluster.jobs().await?,
     );
     let job = jobs

@@ -28,6 +28,7 @@ mod operation;
 mod plugin;
 mod ports;
 mod power;
+mod proxy;
 mod remote;
 mod request;
 mod rsync;
@@ -57,7 +58,7 @@ use raylift_core::config::Overrides;
 use raylift_core::shell::quote;
 use raylift_core::text::quoted;
 use raylift_runtime::{
-    ClusterService, ClusterSource, LeftRunning, LocalCluster, NodeAccess, OpenOptions, Purpose,
+    ClusterService, ClusterSource, LeftRunning, NodeAccess, OpenOptions, Purpose,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -158,6 +159,12 @@ pub(crate) enum Command {
     Serve(serve::ServeArgs),
     /// Bring up three nodes on this machine, run a job on them, and remove them
     Demo,
+    /// Carry an SSH connection to a node through a server, as the `ProxyCommand` of `ssh-config`
+    #[command(hide = true)]
+    SshProxy(proxy::ProxyArgs),
+    /// Be rsync's remote shell, for a node behind a server
+    #[command(hide = true)]
+    RsyncShell(proxy::ProxyArgs),
     /// Write the manual pages
     #[command(hide = true)]
     Man {
@@ -220,6 +227,8 @@ impl Command {
             Self::Audit(args) => audit::run(context, args).await,
             Self::Backup(args) => backup::run(context, args).await,
             Self::Serve(args) => serve::run(context, args).await,
+            Self::SshProxy(args) => proxy::ssh_proxy(context, args).await,
+            Self::RsyncShell(args) => proxy::rsync_shell(context, args).await,
             Self::Demo => demo::run(context).await,
             Self::Man { directory } => describe::man(context, &directory),
             Self::Completions { shell } => Ok(describe::completions(context, shell)),
@@ -268,20 +277,8 @@ impl Naming {
 }
 
 impl ClusterArg {
-    /// For a command that a server cannot run.
-    async fn open_local(&self, context: &Context, purpose: Purpose) -> Result<LocalCluster> {
-        context.require_no_server("this command")?;
-        context
-            .local
-            .open_local(
-                &context.local.source(&self.cluster)?,
-                &self.naming.open(context, purpose),
-            )
-            .await
-    }
-
     async fn node_access(&self, context: &Context) -> Result<NodeAccess> {
-        self.open_local(context, Purpose::Use).await?.node_access()
+        self.open(context).await?.node_access().await
     }
 
     async fn open_to_launch(

@@ -80,11 +80,12 @@ pub(super) async fn start(context: &Context, args: PowerArgs) -> Result<u8> {
         cluster.start(&options, confirm.as_ref()),
     )
     .await?;
+    let has_shell = !context.json && cluster.node_access().await.is_ok();
     Ok(context.result(&summary, || {
         if args.dry_run {
             String::new()
         } else {
-            up::closing(context, &*cluster, &summary)
+            up::closing(context, (&*cluster, has_shell), &summary)
         }
     }))
 }

@@ -1,15 +1,12 @@
 //! A user's command on nodes: with this process's terminal, or with its output gathered.
 
-use std::collections::BTreeMap;
 use std::io::{IsTerminal, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 
-use data_encoding::BASE64;
 use futures_util::StreamExt;
-use raylift_core::api::{Error, ErrorKind, ExecRequest, Result};
-use raylift_core::text::neutralise;
-use raylift_runtime::{ClusterService, Exec, NodeHandle};
+use raylift_core::api::Result;
+use raylift_runtime::{Exec, NodeHandle};
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt, duplex};
 use tokio::signal::unix::{SignalKind, signal};
@@ -220,69 +217,6 @@ pub(super) async fn on_each(context: &Context, nodes: &[NodeHandle], exec: &Exec
         .collect()
         .await;
     conclude(context, &results)
-}
-
-/// The same through a server. One node's output is passed on as it is.
-pub(super) async fn through_server(
-    context: &Context,
-    remote: &dyn ClusterService,
-    request: &ExecRequest,
-) -> Result<u8> {
-    let (mut events, mut results) = (remote.exec(request).await?.events, BTreeMap::new());
-    let is_plain = !request.all_nodes && !context.json;
-    while let Some(event) = events.next().await {
-        let (name, text) = (
-            neutralise(event["node"].as_str().unwrap_or_default()),
-            event["text"].as_str().unwrap_or_default(),
-        );
-        match event["event"].as_str() {
-            Some("text" | "exit") => {}
-            Some("end") => {
-                let results: Vec<Captured> = results.into_values().collect();
-                return match &results[..] {
-                    [only] if is_plain && only.error.is_none() => Ok(only.status),
-                    _ => conclude(context, &results),
-                };
-            }
-            _ => continue,
-        }
-        let result = results
-            .entry(name.clone())
-            .or_insert_with(|| Captured::new(context, &name));
-        if event["event"] == "exit" {
-            result.stdout.push(context, &name, "", true);
-            result.stderr.push(context, &name, "", true);
-            result.status = event["status"]
-                .as_u64()
-                .and_then(|status| status.try_into().ok())
-                .unwrap_or(UNREACHABLE);
-            event["error"]["message"]
-                .as_str()
-                .into_iter()
-                .for_each(|message| result.fail(neutralise(message)));
-            continue;
-        }
-        let stream = if event["stream"] == "stderr" {
-            &mut result.stderr
-        } else {
-            &mut result.stdout
-        };
-        let is_read = match event["base64"]
-            .as_str()
-            .and_then(|encoded| BASE64.decode(encoded.as_bytes()).ok())
-        {
-            Some(bytes) if is_plain && stream.name == "stdout" => output::write(bytes),
-            _ if is_plain => stream.print(text),
-            _ => stream.push(context, &name, text, false),
-        };
-        if !is_read {
-            return Ok(0);
-        }
-    }
-    Err(Error::new(
-        ErrorKind::Transient,
-        "the server's connection ended before the command did",
-    ))
 }
 
 /// With `--json`, writes the document. Returns the status of the first node on which the command failed.

@@ -1,7 +1,7 @@
 use clap::{ArgGroup, Args};
 use raylift_core::api::Result;
+use raylift_core::api::nodes::Bundle;
 use raylift_core::scale::{Request, Resources, describe};
-use raylift_runtime::{ClusterService, Purpose};
 use serde_json::json;
 
 use super::ClusterArg;
@@ -56,13 +56,11 @@ pub(super) async fn run(context: &Context, args: RequestArgs) -> Result<u8> {
         .chunk_by(|one, other| one == other)
         .map(|run| (run[0].clone(), run.len() as u64));
     let wanted: Vec<(Resources, u64)> = singles.chain(runs).collect();
-    let cluster = args.cluster.open_local(context, Purpose::Use).await?;
-    cluster.request_resources(wanted.clone()).await?;
+    let bundle = |(resources, count)| Bundle { resources, count };
+    let bundles: Vec<_> = wanted.iter().cloned().map(bundle).collect();
+    let cluster = args.cluster.open(context).await?;
+    cluster.request_resources(&bundles).await?;
 
-    let bundles: Vec<_> = wanted
-        .iter()
-        .map(|(resources, count)| json!({"resources": resources, "count": count}))
-        .collect();
     let requests: Vec<_> = wanted
         .into_iter()
         .map(|(resources, count)| {

@@ -121,9 +121,9 @@ pub(super) async fn run(context: &Context, args: SubmitArgs) -> Result<u8> {
         )
     };
     // A pod's home may be read-only, and a job needs no copy there.
-    let is_managed = target.local().is_some_and(|cluster| cluster.is_managed());
     let needs_shell = args.run.session.needs_shell();
-    let Some(cluster) = target.node_access().filter(|_| needs_shell || !is_managed) else {
+    let nodes = target.optional_node_access().await?;
+    let Some(cluster) = nodes.filter(|nodes| needs_shell || !nodes.is_managed()) else {
         let upload = tempfile::tempdir()?;
         fs_err::copy(script, upload.path().join(&*name))?;
         let runtime_env = [(

@@ -26,6 +26,7 @@ pub(super) async fn open_synced(
 ) -> Result<Box<dyn ClusterService>> {
     let request = UpRequest {
         for_command: true,
+        only_mounts: true,
         ..UpRequest::default()
     };
     let (source, options) = (
@@ -67,10 +68,6 @@ fn summary(uploaded: &Uploaded) -> String {
 }
 
 pub(super) async fn run(context: &Context, args: SyncArgs) -> Result<u8> {
-    if context.server()?.is_some() && !args.watch {
-        open_synced(context, &args.cluster).await?;
-        return Ok(context.result(&Uploaded::default(), || "the mounts are current".into()));
-    }
     let cluster = args.cluster.node_access(context).await?;
     cluster.require_machines("`sync`")?;
     if !cluster.has_mounts() {

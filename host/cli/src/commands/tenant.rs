@@ -30,6 +30,9 @@ pub(crate) enum TenantCommand {
         /// A YAML file with `allow`, `limits`, `prices`, `budget` and the limits of users
         #[arg(value_hint = clap::ValueHint::FilePath)]
         policy: PathBuf,
+        /// Do not ask before a spent budget stops or deletes running clusters
+        #[arg(short, long)]
+        yes: bool,
     },
     /// Remove a tenant that has no cluster, with its tokens, secrets and plugins
     Remove {
@@ -246,10 +249,22 @@ pub(super) async fn run(context: &Context, command: TenantCommand) -> Result<u8>
                 .get(&name.map_or("~".into(), |name| path(&name)))
                 .await?
         }
-        TenantCommand::Set { name, policy } => {
+        TenantCommand::Set { name, policy, yes } => {
             let policy = read_policy(&policy)?;
             warn_of_slips(context, &policy)?;
-            server.call(Method::PUT, &path(&name), &policy).await?
+            match server.call(Method::PUT, &path(&name), &policy).await {
+                Err(error) if error.kind == ErrorKind::Conflict => {
+                    context.require(
+                        yes,
+                        &format!("In tenant `{name}`, {}. Go on?", error.message),
+                        "-y",
+                    )?;
+                    server
+                        .call(Method::PUT, &(path(&name) + "?end_clusters=true"), &policy)
+                        .await?
+                }
+                outcome => outcome?,
+            }
         }
         TenantCommand::List => {
             let all: Vec<TenantInfo> = server.all("/v1/tenants", usize::MAX).await?;

@@ -30,14 +30,12 @@ pub(crate) struct TunnelArgs {
 
 pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
     let cluster = args.cluster.open(context).await?;
-    if args.client {
-        context.require_no_server("`--client`, and so `ray.init()`,")?;
-    }
     as_job::refuse(
         &*cluster,
         &[("--port-forward", !args.port_forward.is_empty())],
-    )?;
-    let nodes = cluster.node_access();
+    )
+    .await?;
+    let nodes = cluster.optional_node_access().await?;
     let listeners = listen(
         &args.port_forward,
         nodes.as_ref().is_some_and(NodeAccess::is_local),
@@ -63,9 +61,9 @@ pub(super) async fn run(context: &Context, args: TunnelArgs) -> Result<u8> {
         format!("/{}", random_hex::<16>())
     };
     let url = format!("http://{}{prefix}", listener.address()?);
-    let client = match cluster.local().filter(|_| args.client) {
-        Some(cluster) => Some(cluster.client_tunnel().await?),
-        None => None,
+    let client = match args.client {
+        true => Some(cluster.client_tunnel().await?),
+        false => None,
     };
     // A Ray with no dashboard still takes clients, and checks their versions itself.
     let versions = if args.client {

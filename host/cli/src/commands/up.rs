@@ -143,6 +143,7 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
     spans
         .into_iter()
         .for_each(|spans| document["timings"] = json!(spans));
+    let has_shell = !context.json && cluster.node_access().await.is_ok();
     Ok(context.result(&document, || {
         match (args.dry_run, summary.plan.is_empty()) {
             (true, true) => format!("cluster `{}` needs no change", summary.name),
@@ -160,14 +161,14 @@ pub(super) async fn run(context: &Context, args: UpArgs) -> Result<u8> {
                     render::state(summary.status.state)
                 )
             }
-            (false, _) => closing(context, &*cluster, &summary),
+            (false, _) => closing(context, (&*cluster, has_shell), &summary),
         }
     }))
 }
 
 pub(super) fn closing(
     context: &Context,
-    cluster: &dyn ClusterService,
+    (cluster, has_shell): (&dyn ClusterService, bool),
     summary: &Summary,
 ) -> String {
     let (program, name, status) = (context.program(), quote(&summary.name), &summary.status);
@@ -211,10 +212,7 @@ pub(super) fn closing(
             format!("job submit {name} --working-dir . -- python script.py"),
             "run a job",
         )),
-        cluster
-            .node_access()
-            .is_some()
-            .then(|| (format!("attach {name}"), "open a shell on the head")),
+        has_shell.then(|| (format!("attach {name}"), "open a shell on the head")),
         Some((format!("status {name}"), "see what is running")),
         Some((format!("down {name}"), "remove the cluster")),
     ];

@@ -49,6 +49,8 @@ pub enum ErrorCode {
     MayBeRunning,
     /// The head answers, and Ray is certainly not running on it.
     RayNotRunning,
+    /// The cluster's provider gives no way to reach its nodes.
+    NoNodeAccess,
     /// A code of a newer version.
     #[serde(other)]
     Other,
@@ -104,6 +106,14 @@ impl Error {
             format!("cluster `{name}` is not running"),
         )
         .hint("start it with `raylift up`, given the same file or name")
+    }
+
+    /// Whether a request that has failed like this may still take effect.
+    pub fn may_yet_arrive(&self) -> bool {
+        matches!(
+            self.kind,
+            ErrorKind::Transient | ErrorKind::Timeout | ErrorKind::Plugin
+        )
     }
 
     pub fn conflict(message: String, hint: &str) -> Self {

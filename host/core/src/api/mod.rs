@@ -4,6 +4,7 @@
 
 mod error;
 mod event;
+pub mod nodes;
 pub mod people;
 mod question;
 mod requests;

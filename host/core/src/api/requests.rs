@@ -90,6 +90,9 @@ pub struct UpRequest {
     /// As `exec --start`: a running cluster only gets its mounts, and `ask` is only for what is destructive or project-wide.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub for_command: bool,
+    /// With `for_command`: fail for a cluster that is not running, and do not start it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub only_mounts: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]

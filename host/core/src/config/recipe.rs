@@ -27,6 +27,21 @@ pub struct Container {
     pub detect_shm_size: bool,
 }
 
+impl Container {
+    /// One that is only entered, and never started.
+    pub fn running(engine: &'static str, name: String) -> Self {
+        Self {
+            engine,
+            name,
+            image: String::new(),
+            pull: false,
+            run_options: Vec::new(),
+            detect_runtime: false,
+            detect_shm_size: false,
+        }
+    }
+}
+
 impl Config {
     /// As in Ray, a type's own commands and Docker settings apply to its workers, not to the head.
     pub fn recipe(&self, head: bool, node_type: &str) -> Recipe {

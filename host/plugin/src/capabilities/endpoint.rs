@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use raylift_core::api::Result;
+use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::text::Secret;
 use raylift_sys::network::Stream;
 use tokio::time::timeout;
@@ -33,6 +33,13 @@ impl Capabilities {
             header.and_then(|(_, value)| value.expose().strip_prefix("Bearer ")),
             &route.credential,
         ) {
+            (Some(CREDENTIAL), Some(name)) if self.host.env.tenant().is_some() => {
+                let message = format!(
+                    "this cluster's Ray takes the tenant's credential `{name}` as its token, and a server gives no credential out"
+                );
+                Err(Error::new(ErrorKind::Denied, message)
+                    .hint("submit a job, or use `--no-server` with a login of your own"))
+            }
             (Some(CREDENTIAL), Some(name)) => {
                 let login = self
                     .credentials

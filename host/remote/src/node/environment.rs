@@ -182,11 +182,12 @@ impl Shell {
         let wheels =
             UV_WHEELS.map(|wheel| format!("{} {} {}", wheel.system, wheel.file, wheel.sha256));
         let installer = format!(
-            "node={} root={} cluster={} uv_version={UV_VERSION} uv_wheels={}\n{}",
+            "node={} root={} cluster={} uv_version={UV_VERSION} uv_wheels={} uv_downloader={}\n{}",
             self.node_directory(),
             self.environment_root(),
             quote(&self.cluster_slug),
             quote(&wheels.join("\n")),
+            quote(scripts::DOWNLOAD_UV),
             scripts::joined(&[scripts::ENVIRONMENT])
         );
         let script = r#"umask 077; rm -rf "${node:?}/$1"; mkdir -p "$node/$1" && printf %s "$2" >"$node/environment.sh" && tar -C "$node/$1" -xmf -"#;

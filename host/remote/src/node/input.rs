@@ -30,7 +30,8 @@ impl<'a> Input<'a> {
             return Ok(Self::Bytes(bytes));
         }
         // Lists and archives of text shrink to about a third.
-        if let Some(spread) = spread.filter(|spread| spread.suits(shell, bytes.len() as u64 / 3))
+        if let Some(spread) =
+            spread.filter(|spread| spread.suits_any_node(shell, bytes.len() as u64 / 3))
             && let Some(path) = spread.deliver_bytes(shell, bytes, node, what).await
         {
             return Ok(Self::Delivered(path));

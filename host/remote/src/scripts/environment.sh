@@ -1,5 +1,5 @@
 # Usage: (resolve | install)
-# Installs a node's Python environment with uv. $node, $root, $cluster, $uv_version and $uv_wheels are set before this.
+# Installs a node's Python environment with uv. $node, $root, $cluster, $uv_version, $uv_wheels and $uv_downloader are set before this.
 #
 # `resolve` turns the request in $node/request into exact versions in $node/lock. `install` builds what the lock says,
 # and writes its directory to $node/environment. Both exit with 97 where there is no uv and it cannot be downloaded.
@@ -21,28 +21,7 @@ download_uv() {
   local machine wheel hash
   case ${UV_OFFLINE-} in '' | 0 | false) ;; *) return 1 ;; esac
   read -r machine wheel hash < <(grep "^$(uname -s)-$(uname -m) " <<<"$uv_wheels") && command -v python3 >/dev/null || return
-  python3 - "$wheel" "$hash" "$uv" <<'PYTHON'
-import hashlib, html, io, os, re, sys, tempfile, zipfile
-from urllib.parse import urljoin
-from urllib.request import urlopen
-
-wheel, expected, path = sys.argv[1:]
-index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or "https://pypi.org/simple"
-try:
-    page = urlopen(index.rstrip("/") + "/uv/", timeout=15)
-    link = re.search('href="([^"]*%s)' % re.escape(wheel), page.read().decode())
-    data = urlopen(urljoin(page.geturl(), html.unescape(link.group(1))), timeout=60).read()
-except Exception as error:
-    # The text of the error could hold the index's password.
-    sys.exit("This node cannot download uv (%s)." % type(error).__name__)
-if hashlib.sha256(data).hexdigest() != expected:
-    sys.exit("The uv that the index gave is not the expected one.")
-archive = zipfile.ZipFile(io.BytesIO(data))
-with tempfile.NamedTemporaryFile(dir=os.path.dirname(path), delete=False) as file:
-    file.write(archive.read(next(name for name in archive.namelist() if name.endswith("/uv"))))
-os.chmod(file.name, 0o755)
-os.rename(file.name, path)
-PYTHON
+  python3 -c "$uv_downloader" "$wheel" "$hash" "$uv"
 }
 
 find_uv() {

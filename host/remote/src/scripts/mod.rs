@@ -17,6 +17,7 @@ pub(crate) const PATCH: &str = include_str!("transfer/patch.sh");
 pub(crate) const PRISTINE: &str = include_str!("transfer/pristine.sh");
 pub(crate) const PACK: &str = include_str!("transfer/pack.sh");
 pub(crate) const SPREAD_JOIN: &str = include_str!("spread/join.sh");
+pub const SPREAD_LEAVE: &str = include_str!("spread/leave.sh");
 pub(crate) const SPREAD_SERVE: &str = include_str!("spread/serve.sh");
 pub(crate) const SPREAD_FETCH: &str = include_str!("spread/fetch.sh");
 pub const RECEIVE: &str = include_str!("receive.sh");
@@ -49,7 +50,9 @@ pub const LEFT_BEHIND: &str = include_str!("left_behind.sh");
 pub const JOB_FILES: &str = include_str!("job_files.sh");
 pub(crate) const OWN_ADDRESS: &str = include_str!("own_address.sh");
 pub(crate) const ENVIRONMENT: &str = include_str!("environment.sh");
+pub(crate) const DOWNLOAD_UV: &str = include_str!("download_uv.py");
 pub(crate) const INSTALLED_RAY: &str = include_str!("installed_ray.sh");
+pub const SSHD_ONCE: &str = include_str!("sshd_once.sh");
 pub const STREAM: &str = include_str!("stream.sh");
 pub const LEAVE_ENVIRONMENT: &str = r#"rm -rf "$node"/{environment,lock}"#;
 /// With no terminal, nothing ends a command whose connection is gone. This does: the writing end of a
@@ -57,9 +60,13 @@ pub const LEAVE_ENVIRONMENT: &str = r#"rm -rf "$node"/{environment,lock}"#;
 pub(crate) const HANG_UP: &str =
     "{ while sleep 0.3 3>&-; do read -t 0 -u 3 && kill -HUP 0; done; } 3>&1 &>/dev/null </dev/null";
 
-/// These scripts as one, without the comments that have a line of their own. Each node is sent its own copy.
+/// These scripts as one, without indentation and the comments that have a line of their own. Each node is sent its own copy.
+/// So none of them may have text whose indentation matters.
 pub(crate) fn joined(parts: &[&str]) -> String {
-    let lines = parts.iter().flat_map(|part| part.lines());
-    let code = lines.filter(|line| !line.is_empty() && !line.trim_start().starts_with("# "));
+    let lines = parts
+        .iter()
+        .flat_map(|part| part.lines())
+        .map(str::trim_start);
+    let code = lines.filter(|line| !line.is_empty() && !line.starts_with("# "));
     code.flat_map(|line| [line, "\n"]).collect()
 }

@@ -288,7 +288,7 @@ fn for_any_shell(line: &str) -> String {
 }
 
 /// A path as a value in ssh's own syntax.
-fn config_path(path: &std::path::Path) -> String {
+pub fn config_path(path: &std::path::Path) -> String {
     format!(
         "\"{}\"",
         path.display()

@@ -2,9 +2,11 @@
 
 mod local;
 mod paced;
+mod pty;
 pub mod route;
 mod script;
 mod ssh;
+pub mod websocket;
 
 use std::ffi::OsString;
 use std::io;
@@ -16,14 +18,15 @@ use futures_util::future::BoxFuture;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_sys::network::Stream;
 use raylift_sys::not_run;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::Command;
 use tokio::sync::{SemaphorePermit, watch};
 
 pub use self::local::{Local, dial_this_host};
 pub use self::script::SSH_FAILED;
-pub(crate) use self::script::{MAX_BULK_BYTES, communicate, read_bytes, script_line};
-pub use self::script::{Output, Session};
+pub(crate) use self::script::{MAX_BULK_BYTES, communicate, read_bytes};
+pub use self::script::{Output, Session, script_line};
 use crate::process::supervisor::exit_code;
 use crate::ssh::Connection;
 
@@ -38,7 +41,7 @@ pub enum Terminal {
     No,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct TerminalSize {
     pub columns: u16,
     pub rows: u16,
@@ -77,6 +80,17 @@ pub enum Dialed {
     /// It is certain that nothing listens there.
     Refused,
     Failed(String),
+}
+
+impl Dialed {
+    /// None where nothing listens.
+    pub fn into_stream(self) -> Result<Option<Box<dyn Stream>>> {
+        match self {
+            Self::Open(stream) => Ok(Some(stream)),
+            Self::Refused => Ok(None),
+            Self::Failed(why) => Err(Error::new(ErrorKind::Transient, why)),
+        }
+    }
 }
 
 /// The host's end of a run of rsync.
@@ -126,7 +140,7 @@ pub trait Transport: Send + Sync {
         Err(no_program())
     }
 
-    /// Whether this process itself carries the streams, so that [`Self::command`] and [`Self::copy`] fail.
+    /// Whether the host is reached through its platform's API, which rsync cannot use. The transport itself then ends an abandoned command.
     fn is_streamed(&self) -> bool {
         false
     }

@@ -113,7 +113,7 @@ pub(crate) async fn communicate(
 }
 
 /// The shell line that runs a bash script with these arguments.
-pub(crate) fn script_line(script: &str, args: &[&str]) -> String {
+pub fn script_line(script: &str, args: &[&str]) -> String {
     let args: String = args.iter().map(|arg| format!(" {}", quote(arg))).collect();
     format!(
         "bash -c {} raylift{args}",
@@ -190,10 +190,7 @@ impl dyn Transport {
     }
 
     /// Also returns what it prints as errors, once it has ended.
-    pub(crate) async fn start_with_errors(
-        &self,
-        line: &str,
-    ) -> Result<(Session, JoinHandle<String>)> {
+    pub async fn start_with_errors(&self, line: &str) -> Result<(Session, JoinHandle<String>)> {
         self.open().await?;
         let Process {
             input,
@@ -214,7 +211,8 @@ impl dyn Transport {
                 }
             }
             let printed = stderr.await.unwrap_or_default();
-            if self.is_streamed() {
+            // Any transport but ssh says in the status why it could not start the line.
+            if self.as_ssh().is_none() {
                 (&mut session.status).await?;
             }
             Err(self.lost(&printed))

@@ -10,11 +10,11 @@ use async_trait::async_trait;
 use raylift_core::api::{Error, Result};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::process::Command;
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{SemaphorePermit, watch};
 use tokio::time::timeout;
 
 use super::script::{MARK, Session};
-use super::{CopyTarget, Dialed, Terminal, Transport};
+use super::{CopyTarget, Dialed, Process, Terminal, TerminalSize, Transport};
 use crate::scripts;
 use crate::ssh::Connection;
 
@@ -31,6 +31,12 @@ impl Transport for Connection {
                 .unwrap_or_else(|| self.ssh(&["-tt"], line)),
             Terminal::No => self.ssh(&["-T"], line),
         })
+    }
+
+    fn run_in_terminal(&self, line: &str, sizes: watch::Receiver<TerminalSize>) -> Result<Process> {
+        // The input is someone else's, who must not be able to give this ssh commands.
+        let ssh = self.ssh(&["-tt", "-oEscapeChar=none"], line);
+        Ok(super::pty::spawn(ssh, sizes)?)
     }
 
     async fn dial(&self, ip: Option<&str>, port: u16, _: Duration) -> Result<Dialed> {

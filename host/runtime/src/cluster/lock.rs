@@ -11,13 +11,14 @@ use raylift_remote::node::setup::Guard;
 use raylift_remote::scripts;
 use raylift_remote::transport::Session;
 use raylift_sys::backoff::Backoff;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Cluster;
 
 const LAPSES_AFTER: Duration = Duration::from_secs(30);
+const MAX_APPLIED_BYTES: u64 = 4 << 20;
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
@@ -56,10 +57,40 @@ impl Lease {
                 (*line, queued) = (Some((session, asked)), answer);
             }
         }
-        line.as_ref()
-            .map(|_| queued)
-            .ok_or_else(|| Error::new(ErrorKind::LockLost, "the cluster's lock was lost"))
+        line.as_ref().map(|_| queued).ok_or_else(lost)
     }
+
+    /// Replaces the head's `applied.json` with this line, which happens only while the lease is held.
+    pub(crate) async fn write_applied(&self, json: &str) -> Result<()> {
+        let mut line = self.line.lock().await;
+        let mut held = line.take().ok_or_else(lost)?;
+        let write = async {
+            held.0
+                .input
+                .write_all(format!("{json}\n").as_bytes())
+                .await
+                .ok()?;
+            held.0.line().await
+        };
+        let answer = timeout(LAPSES_AFTER, write)
+            .await
+            .ok()
+            .flatten()
+            .ok_or_else(lost)?;
+        *line = Some(held);
+        match &*answer {
+            "held" => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::NodeFailed,
+                "cannot record the config on the head",
+            )
+            .hint("its disk may be full")),
+        }
+    }
+}
+
+fn lost() -> Error {
+    Error::new(ErrorKind::LockLost, "the cluster's lock was lost")
 }
 
 /// None where the lock is no longer held.
@@ -190,6 +221,22 @@ pub(crate) async fn lock_unless<P>(cluster: &Cluster<P>, dry_run: bool) -> Resul
 }
 
 pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<ClusterLock> {
+    Ok(take_lease(cluster, head, false).await?.lock)
+}
+
+pub(crate) struct Leased {
+    pub(crate) lock: ClusterLock,
+    /// Someone else held it first, and may have changed the cluster.
+    pub(crate) has_waited: bool,
+    /// The head's `applied.json`, if that was asked for.
+    pub(crate) applied: Vec<u8>,
+}
+
+pub(crate) async fn take_lease<P>(
+    cluster: &Cluster<P>,
+    head: &Shell,
+    with_applied: bool,
+) -> Result<Leased> {
     let script = format!("{}{}", scripts::STATE_DIR, scripts::LEASE);
     let mut session = head
         .transport
@@ -199,9 +246,11 @@ pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<Clust
                 &head.cluster_slug,
                 &holder(cluster),
                 &LAPSES_AFTER.as_secs().to_string(),
+                if with_applied { "with-applied" } else { "" },
             ],
         )
         .await?;
+    let (mut has_waited, mut applied) = (false, Vec::new());
     loop {
         let line = session.line().await.ok_or_else(|| {
             Error::new(
@@ -211,7 +260,10 @@ pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<Clust
         })?;
         match line.split_once(' ').unwrap_or((&line, "")) {
             ("granted", _) => break,
-            ("held", holder) => announce_wait(cluster, holder),
+            ("held", holder) => {
+                has_waited = true;
+                announce_wait(cluster, holder);
+            }
             (_, why) => {
                 return Err(Error::new(
                     ErrorKind::NodeFailed,
@@ -220,9 +272,19 @@ pub(crate) async fn lease<P>(cluster: &Cluster<P>, head: &Shell) -> Result<Clust
             }
         }
     }
+    if with_applied {
+        (&mut session.output)
+            .take(MAX_APPLIED_BYTES)
+            .read_until(b'\n', &mut applied)
+            .await?;
+    }
     let lease = Arc::new(Lease {
         line: Mutex::new(Some((session, Instant::now()))),
     });
     tokio::spawn(beat(Arc::downgrade(&lease)));
-    Ok(ClusterLock::Lease(lease))
+    Ok(Leased {
+        lock: ClusterLock::Lease(lease),
+        has_waited,
+        applied,
+    })
 }

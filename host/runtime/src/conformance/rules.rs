@@ -12,7 +12,6 @@ use raylift_plugin::machine::{Access, CallProgress, Machine, Unit};
 use raylift_sys::{lock, random_uuid};
 
 use super::{FAULTS, RuleResult, Suite, TestCluster, broken, ids, kind};
-use crate::reconcile::create::may_yet_arrive;
 
 pub(crate) const RULES: [(&str, &str); 17] = [
     (
@@ -245,7 +244,7 @@ impl<'a> MachineRules<'a> {
             };
             if let Some(error) = errors
                 .iter()
-                .find(|error| !may_yet_arrive(error) || error.kind == ErrorKind::Plugin)
+                .find(|error| !error.may_yet_arrive() || error.kind == ErrorKind::Plugin)
             {
                 return if error.kind == ErrorKind::Denied {
                     Err(error.clone())

@@ -131,7 +131,14 @@ impl QuotaTracker {
 
     /// The tenant's budget, and that of each user who has spent something this month or is `also`.
     pub(crate) fn budgets(&self, also: Option<&str>) -> Result<Vec<BudgetStatus>> {
-        let policy = self.tenant.policy();
+        self.budgets_under(&self.tenant.policy(), also)
+    }
+
+    pub(crate) fn budgets_under(
+        &self,
+        policy: &raylift_core::tenancy::Policy,
+        also: Option<&str>,
+    ) -> Result<Vec<BudgetStatus>> {
         if !policy.has_budget() {
             return Ok(Vec::new());
         }

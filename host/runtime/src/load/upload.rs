@@ -20,6 +20,7 @@ use crate::python::RequirementFiles;
 use crate::spec::uploaded;
 
 /// All that a client knows of a file without its plugin.
+#[derive(Clone)]
 pub struct ClusterUpload {
     pub sent: ClusterFile,
     pub name: String,
@@ -115,7 +116,16 @@ pub async fn read_for_server(
 }
 
 impl ClusterUpload {
-    fn find(&self, env: &UserScope, typed: &str) -> PathBuf {
+    /// Puts this file's mounts and filters in place of those that a cluster was launched with.
+    pub fn replace_mounts(&self, config: &mut Value) {
+        for key in ["file_mounts", "rsync_exclude", "rsync_filter"] {
+            if let Some(value) = self.json.get(key).filter(|value| !value.is_null()) {
+                config[key] = value.clone();
+            }
+        }
+    }
+
+    pub fn find(&self, env: &UserScope, typed: &str) -> PathBuf {
         let (here, beside) = (
             env.resolve(typed),
             self.directory

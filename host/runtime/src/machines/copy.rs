@@ -2,15 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::config::Config;
 use raylift_core::transfer::FileChange;
 use raylift_remote::node::Shell;
 use raylift_remote::node::mounts::{self, Mount};
 use raylift_remote::node::spread::Spread;
 use raylift_remote::node::transfer::{Downloaded, Transfer, UploadOptions};
-use raylift_sys::files;
+use raylift_sys::{Environment, Reporter, files};
 use serde::Serialize;
 use tokio::sync::watch;
 
@@ -43,10 +45,28 @@ fn all_or_first<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
     }
 }
 
-fn transfer_on<'a, P>(cluster: &'a Cluster<P>, node: &'a str, shell: &'a Shell) -> Transfer<'a> {
-    Transfer {
-        node,
-        ..Transfer::new(shell, cluster.config())
+/// What a copy needs to know of its cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct Copier<'a> {
+    pub(crate) env: &'a Arc<Environment>,
+    pub(crate) reporter: &'a Reporter,
+    pub(crate) config: &'a Config,
+}
+
+impl<'a> Copier<'a> {
+    pub(crate) fn of<P>(cluster: &'a Cluster<P>) -> Self {
+        Self {
+            env: &cluster.env,
+            reporter: &cluster.reporter,
+            config: cluster.config(),
+        }
+    }
+
+    fn on(self, node: &'a str, shell: &'a Shell) -> Transfer<'a> {
+        Transfer {
+            node,
+            ..Transfer::new(shell, self.config)
+        }
     }
 }
 
@@ -57,8 +77,8 @@ pub(super) struct Destination<'a> {
     pub(super) has_pristine_copies: bool,
 }
 
-pub(super) async fn upload_to<P>(
-    cluster: &Cluster<P>,
+pub(super) async fn upload_to(
+    copier: Copier<'_>,
     Destination {
         nodes,
         has_pristine_copies,
@@ -66,7 +86,7 @@ pub(super) async fn upload_to<P>(
     mounts: &[Mount],
     options: UploadOptions,
 ) -> Result<Uploaded> {
-    let limit = cluster.config().raylift.command_timeout();
+    let limit = copier.config.raylift.command_timeout();
     let spread = nodes
         .first()
         .and_then(|(_, first)| Spread::new(first, nodes.len() - 1, limit));
@@ -75,7 +95,7 @@ pub(super) async fn upload_to<P>(
         let transfer = Transfer {
             spread: spread.as_ref(),
             head_has_pristine_copy: has_pristine_copies,
-            ..transfer_on(cluster, name, shell)
+            ..copier.on(name, shell)
         };
         let first_is_done = &first_is_done;
         let upload = async move {
@@ -128,14 +148,14 @@ pub(super) fn shells_of(nodes: &[NodeHandle]) -> Result<Vec<(String, Shell)>> {
 
 /// As for rsync, a directory goes into `remote`, and with a final slash only its contents do. What
 /// the node has changed is replaced, since the user has named it, and saved in the node's trash.
-pub(crate) async fn upload_path<P>(
-    cluster: &Cluster<P>,
+pub(crate) async fn upload_path(
+    copier: Copier<'_>,
     nodes: &[NodeHandle],
     local: &str,
     remote: &str,
 ) -> Result<Uploaded> {
     let nodes = shells_of(nodes)?;
-    let source = cluster.env.local()?.resolve(local).canonicalize();
+    let source = copier.env.local()?.resolve(local).canonicalize();
     let source = source
         .map_err(|error| Error::new(ErrorKind::Usage, format!("cannot read `{local}`: {error}")))?;
     let goes_inside = source.is_dir() && !local.ends_with('/') && !local.ends_with("/.");
@@ -143,17 +163,13 @@ pub(crate) async fn upload_path<P>(
         Some(name) => format!("{}/{}", remote.trim_end_matches('/'), name.display()),
         None => remote.to_owned(),
     };
-    let (config, env, local) = (
-        cluster.config().clone(),
-        cluster.env.clone(),
-        local.to_owned(),
-    );
+    let (config, env, local) = (copier.config.clone(), copier.env.clone(), local.to_owned());
     let mounts = files::in_background(move || {
         let mut mounts = [Mount::of(&config, &target, source, local.as_ref())?];
         mounts::read_all(&mut mounts, &env.dirs).map(|_| mounts)
     });
     upload_to(
-        cluster,
+        copier,
         Destination {
             nodes: &nodes,
             has_pristine_copies: false,
@@ -187,7 +203,8 @@ pub(crate) async fn update_pristine_copies(
         .iter()
         .filter(|_| keeps_pristine_copies(cluster))
     {
-        transfer_on(cluster, "head", head)
+        Copier::of(cluster)
+            .on("head", head)
             .update_pristine_copy(mount)
             .await?;
     }
@@ -205,16 +222,15 @@ pub(crate) async fn record_before_download(cluster: &Cluster) -> Result<()> {
 
 /// Copies every mount back to its source.
 pub(crate) async fn download_mounts(
-    cluster: &Cluster,
+    copier: Copier<'_>,
+    mounts: &[Mount],
     node: &NodeHandle,
     overwrite: bool,
 ) -> Result<Downloaded> {
-    cluster
-        .reporter
-        .tolerate(record_before_download(cluster).await);
     let mut all = Downloaded::default();
-    for mount in find_mounts(cluster)? {
-        let downloaded = transfer_on(cluster, &node.name, node.shell()?)
+    for mount in mounts {
+        let downloaded = copier
+            .on(&node.name, node.shell()?)
             .download_mount(&mount.target, &mount.source, overwrite)
             .await;
         all.extend(downloaded.map_err(|error| error.context(format!("node `{}`", node.name)))?);
@@ -223,8 +239,8 @@ pub(crate) async fn download_mounts(
 }
 
 /// With `gathers`, each node gets a directory of its name under `local`, and only one needs to have the path.
-pub(crate) async fn download_path<P>(
-    cluster: &Cluster<P>,
+pub(crate) async fn download_path(
+    copier: Copier<'_>,
     nodes: &[NodeHandle],
     (remote, local): (&str, &str),
     gathers: bool,
@@ -236,7 +252,8 @@ pub(crate) async fn download_path<P>(
         } else {
             local.to_owned()
         };
-        let downloaded = transfer_on(cluster, &node.name, node.shell()?)
+        let downloaded = copier
+            .on(&node.name, node.shell()?)
             .download_path(remote, &own, overwrite)
             .await;
         downloaded.map_err(|error| error.context(format!("node `{}`", node.name)))
@@ -250,7 +267,7 @@ pub(crate) async fn download_path<P>(
         };
         results
             .extract_if(.., lacks_it)
-            .for_each(|missing| drop(cluster.reporter.tolerate(missing)));
+            .for_each(|missing| drop(copier.reporter.tolerate(missing)));
     }
     let mut all = Downloaded::default();
     all_or_first(results)?

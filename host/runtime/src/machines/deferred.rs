@@ -11,8 +11,6 @@ use raylift_remote::node::Shell;
 use tokio::time::sleep;
 
 use super::node::{Exec, NodeHandle};
-use super::nodes::{Nodes, select_node};
-use crate::cluster::Cluster;
 
 pub(crate) const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// A command that is not seen this often in a row, and has left no status, was killed.
@@ -43,16 +41,14 @@ pub(crate) async fn renew(head: &Shell, id: &str) -> Result<bool> {
 }
 
 /// Records the request. The caller then starts a process for the waiting.
-pub(crate) async fn defer_removal(cluster: &Cluster, id: &str, command: &str) -> Result<()> {
+pub(crate) async fn defer_removal(head: &Shell, id: &str, command: &str) -> Result<()> {
     let command = shorten(&command.trim().replace('\n', " "), 100);
     let text = format!(
-        "{} removes the cluster once `{command}` and all other work have ended",
-        cluster.actor()
+        "{}@{} removes the cluster once `{command}` and all other work have ended",
+        head.env.user, head.env.hostname
     );
     let script = r#"mkdir -p "$deferred" && cat >"$deferred/$1""#;
-    let head = select_node(cluster, &Nodes::Head).await?;
-    head.shell()?
-        .state_script(script, &[id], text.as_bytes())
+    head.state_script(script, &[id], text.as_bytes())
         .await?
         .or_fail("record `--stop`")
         .map(drop)

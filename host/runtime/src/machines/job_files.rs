@@ -17,6 +17,7 @@ use serde::Serialize;
 
 use tokio::time::timeout;
 
+use super::copy::Copier;
 use super::node::NodeHandle;
 use super::nodes::{Nodes, select_nodes};
 use super::observe::LocatedMachine;
@@ -174,18 +175,23 @@ pub(crate) fn list_job_files<'a>(
     paths: &'a [String],
 ) -> BoxFuture<'a, Result<Listed>> {
     Box::pin(async move {
-        let (config, mut nodes) = (cluster.config(), select_nodes(cluster, &Nodes::All).await?);
-        nodes.retain(|node| {
-            node.head
-                || node
-                    .found
-                    .as_ref()
-                    .is_some_and(|(found, _)| found.has_run_ray())
-        });
-        let head = nodes
-            .iter()
-            .find(|node| node.head)
-            .ok_or_else(|| cluster.not_running())?;
+        let nodes = select_nodes(cluster, &Nodes::All).await?;
+        list_on(Copier::of(cluster), nodes, (package, since), paths).await
+    })
+}
+
+fn list_on<'a>(
+    Copier {
+        reporter, config, ..
+    }: Copier<'a>,
+    mut nodes: Vec<NodeHandle>,
+    (package, since): (&'a str, u64),
+    paths: &'a [String],
+) -> BoxFuture<'a, Result<Listed>> {
+    Box::pin(async move {
+        nodes.retain(|node| node.head || node.has_run_ray());
+        let head = nodes.iter().find(|node| node.head);
+        let head = head.ok_or_else(|| Error::not_running(config.cluster_name.as_str()))?;
         let mut lost = JobFiles {
             shell: head.shell()?,
             config,
@@ -234,24 +240,22 @@ pub(crate) fn list_job_files<'a>(
             .filter(|(file, name)| file.file_name() != name.file_name())
             .count();
         if renamed > 0 {
-            cluster.reporter.note(format!(
+            reporter.note(format!(
                 "several nodes have the same path, so {} end in a node's name",
                 count(renamed, "file name")
             ));
         }
         Ok(Listed {
             directories,
-            lost: lost
-                .iter()
-                .map(|loss| cluster.reporter.clean(loss))
-                .collect(),
+            lost: lost.iter().map(|loss| reporter.clean(loss)).collect(),
             error: first_error,
         })
     })
 }
 
 pub(crate) async fn download_job_files(
-    cluster: &Cluster,
+    copier: Copier<'_>,
+    nodes: Vec<NodeHandle>,
     job: &Job,
     wanted: &JobDownload,
 ) -> Result<JobDownloaded> {
@@ -270,8 +274,8 @@ pub(crate) async fn download_job_files(
         &wanted.paths
     };
     let since = job.start_time.unwrap_or_default() / 1000;
-    let mut listed = list_job_files(cluster, (&package, since), paths).await?;
-    fs_err::create_dir_all(cluster.env.local()?.resolve(&wanted.directory))?;
+    let mut listed = list_on(copier, nodes, (&package, since), paths).await?;
+    fs_err::create_dir_all(copier.env.local()?.resolve(&wanted.directory))?;
     let mut all = JobDownloaded {
         found: listed.names().count(),
         missing: listed.missing(&wanted.paths),
@@ -280,7 +284,7 @@ pub(crate) async fn download_job_files(
     };
     for (node, writer, files) in listed.directories {
         all.nodes.push(writer);
-        match fetch(node.shell()?, cluster.config(), &files, wanted).await {
+        match fetch(node.shell()?, copier.config, &files, wanted).await {
             Ok(downloaded) => all.files.extend(downloaded),
             Err(error) => drop(
                 listed
@@ -291,7 +295,7 @@ pub(crate) async fn download_job_files(
     }
     all.lost
         .iter()
-        .for_each(|loss| cluster.reporter.warn(loss, None));
+        .for_each(|loss| copier.reporter.warn(loss, None));
     match listed.error {
         Some(error) => Err(error),
         None if wanted.paths.is_empty() => Ok(all),

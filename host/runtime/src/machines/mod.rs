@@ -1,6 +1,7 @@
 //! Observing and using a cluster whose provider gives machines. What changes one is in `reconcile`.
 
 pub(crate) mod activity;
+pub(crate) mod client;
 pub(crate) mod controllers;
 pub(crate) mod copy;
 pub(crate) mod deferred;
@@ -20,9 +21,10 @@ pub(crate) mod probe;
 pub(crate) mod ray_logs;
 pub(crate) mod refresh;
 pub(crate) mod requested;
+pub(crate) mod served;
 pub(crate) mod status;
 pub(crate) mod strays;
-mod sync;
+pub(crate) mod sync;
 pub(crate) mod tunnel;
 pub(crate) mod uploads;
 pub(crate) mod usage;

@@ -1,5 +1,6 @@
 //! The files that a cluster mounts.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
@@ -32,7 +33,15 @@ pub(crate) fn keeps_pristine_copies(cluster: &Cluster) -> bool {
 pub(crate) fn find_mounts(cluster: &Cluster) -> Result<Vec<Mount>> {
     let (config, env) = (cluster.config(), &cluster.env);
     let Some(head) = &cluster.location.spec.on_head else {
-        let source = |typed: &String| Ok((typed.clone(), cluster.location.spec.path(env, typed)?));
+        // On a server, `sync` changes the uploads in the record while the controller runs.
+        let mut spec = Cow::Borrowed(&cluster.location.spec);
+        if let Some(recorded) = (cluster.opened.is_controller && cluster.is_hosted())
+            .then(|| cluster.recorded())
+            .flatten()
+        {
+            spec.to_mut().uploads.extend(recorded.uploads);
+        }
+        let source = |typed: &String| Ok((typed.clone(), spec.path(env, typed)?));
         let sources = config
             .file_mounts
             .values()

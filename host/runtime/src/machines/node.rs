@@ -1,6 +1,7 @@
 //! One machine of a running cluster, for the user's own commands.
 
 use std::process::Stdio;
+use std::sync::Arc;
 
 use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::config::{Config, Container};
@@ -46,6 +47,17 @@ impl Exec {
     }
 }
 
+/// What a server has said of a node, in place of what its provider would.
+#[derive(Clone)]
+pub(crate) struct Served {
+    /// Why a node that is running has no shell.
+    pub(crate) no_shell: Option<Error>,
+    pub(crate) config: Arc<Config>,
+    pub(crate) is_set_up: bool,
+    pub(crate) has_run_ray: bool,
+    pub(crate) user: Option<String>,
+}
+
 /// One machine of a running cluster.
 #[derive(Clone)]
 pub struct NodeHandle {
@@ -56,12 +68,20 @@ pub struct NodeHandle {
     pub dashboard_port: u16,
     pub(crate) shell: Option<Shell>,
     pub(crate) found: Option<(LocatedMachine, usize)>,
+    pub(crate) served: Option<Served>,
     /// What a driver on the node needs to find its Ray.
     pub(crate) env: Variables,
 }
 
 impl NodeHandle {
     pub(crate) fn unavailable(&self) -> Error {
+        if let Some(error) = self
+            .served
+            .as_ref()
+            .and_then(|served| served.no_shell.clone())
+        {
+            return error;
+        }
         match &self.found {
             Some((found, _)) => Error::new(
                 ErrorKind::Usage,
@@ -78,32 +98,75 @@ impl NodeHandle {
     }
 
     pub fn is_available(&self) -> bool {
-        self.found.is_some() || self.shell.is_some()
+        self.found.is_some()
+            || self.shell.is_some()
+            || self
+                .served
+                .as_ref()
+                .is_some_and(|served| served.no_shell.is_some())
     }
 
     /// Whether this process carries its commands' streams, so that [`Self::command`] fails.
     pub fn is_streamed(&self) -> bool {
-        self.shell
-            .as_ref()
-            .is_some_and(|shell| shell.transport.is_streamed())
+        self.served.is_some()
+            || self
+                .shell
+                .as_ref()
+                .is_some_and(|shell| shell.transport.is_streamed())
     }
 
-    pub(crate) fn shell(&self) -> Result<&Shell> {
+    pub fn shell(&self) -> Result<&Shell> {
         self.shell.as_ref().ok_or_else(|| self.unavailable())
     }
 
     pub(super) fn config(&self) -> Option<&Config> {
-        self.found.as_ref().map(|(found, _)| &found.location.config)
+        let served = self.served.as_ref().map(|served| &*served.config);
+        served.or(self.found.as_ref().map(|(found, _)| &found.location.config))
+    }
+
+    pub(super) fn is_set_up(&self) -> bool {
+        let status = self
+            .found
+            .as_ref()
+            .and_then(|(found, _)| found.machine.tag(tags::STATUS));
+        status.is_none_or(|status| status == tags::UP_TO_DATE)
+            && self.served.as_ref().is_none_or(|served| served.is_set_up)
+    }
+
+    pub(super) fn has_run_ray(&self) -> bool {
+        self.found
+            .as_ref()
+            .is_some_and(|(found, _)| found.has_run_ray())
+            || self
+                .served
+                .as_ref()
+                .is_some_and(|served| served.has_run_ray)
+    }
+
+    /// For a node that a server reaches over SSH: the user that it logs in as.
+    pub async fn user_on_server(&self) -> Result<Option<String>> {
+        let transport = &self.shell()?.transport;
+        match self
+            .served
+            .as_ref()
+            .filter(|_| !transport.is_streamed())
+            .map(|served| served.user.clone())
+        {
+            Some(None) => {
+                let user = transport
+                    .script("id -un", &[], b"")
+                    .await?
+                    .or_fail("ask for its user")?;
+                Ok(Some(user.trim().to_owned()))
+            }
+            known => Ok(known.flatten()),
+        }
     }
 
     /// A node whose set-up failed may have no container, and is most in need of a shell.
     async fn place(&self, wanted: RunEnv) -> Result<RunEnv> {
         let shell = self.shell()?;
-        let status = self
-            .found
-            .as_ref()
-            .and_then(|(found, _)| found.machine.tag(tags::STATUS));
-        if status.is_none_or(|status| status == tags::UP_TO_DATE) {
+        if self.is_set_up() {
             return Ok(wanted);
         }
         shell.reporter.warn(
@@ -297,15 +360,7 @@ pub(crate) fn bare_host(
         connector
             .ssh
             .connection(&connector.env, &login, provider, address, address, None);
-    let container = container.map(|name| Container {
-        engine: "docker",
-        name,
-        image: String::new(),
-        pull: false,
-        run_options: Vec::new(),
-        detect_runtime: false,
-        detect_shm_size: false,
-    });
+    let container = container.map(|name| Container::running("docker", name));
     let shell = Shell {
         container,
         ..Shell::new(&connector.env, &connector.reporter, transport)
@@ -317,6 +372,7 @@ pub(crate) fn bare_host(
         dashboard_port: 0,
         shell: Some(shell),
         found: None,
+        served: None,
         env: Vec::new(),
     })
 }

@@ -80,6 +80,7 @@ pub(crate) async fn select_nodes(cluster: &Cluster, which: &Nodes) -> Result<Vec
                     dashboard_port: ports.dashboard,
                     shell: None,
                     found: None,
+                    served: None,
                     env: Vec::new(),
                 });
                 continue;
@@ -106,6 +107,7 @@ pub(crate) async fn select_nodes(cluster: &Cluster, which: &Nodes) -> Result<Vec
                 dashboard_port: ports.dashboard,
                 shell: found.shell(index),
                 found: Some((found.clone(), index)),
+                served: None,
                 env,
             });
         }
@@ -147,14 +149,7 @@ pub(crate) async fn client_env(cluster: &Cluster) -> Result<Vec<(String, String)
     let (Some(Access::Local { client_env, .. }), Some(Local { tree, .. })) =
         (access, head.shell()?.transport.as_local())
     else {
-        let name = raylift_core::shell::quote(cluster.name().as_str());
-        let message = format!(
-            "cluster `{}` runs on other machines, and is reached through a tunnel",
-            cluster.name()
-        );
-        return Err(Error::new(ErrorKind::Usage, message).hint(format!(
-            "`raylift tunnel {name} --client` opens one, and prints its variables"
-        )));
+        return Err(needs_tunnel(cluster.name().as_str()));
     };
     let token = cluster.config().uses_token().then(|| {
         (
@@ -168,4 +163,13 @@ pub(crate) async fn client_env(cluster: &Cluster) -> Result<Vec<(String, String)
         .cloned()
         .chain(token)
         .collect())
+}
+
+pub fn needs_tunnel(cluster: &str) -> Error {
+    let message =
+        format!("cluster `{cluster}` runs on other machines, and is reached through a tunnel");
+    let name = raylift_core::shell::quote(cluster);
+    Error::new(ErrorKind::Usage, message).hint(format!(
+        "`raylift tunnel {name} --client` opens one, and prints its variables"
+    ))
 }

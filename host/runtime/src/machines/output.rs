@@ -87,7 +87,11 @@ impl NodeHandle {
         stdin: impl AsyncRead + Unpin,
         mut stdout: impl AsyncWrite + Unpin,
     ) -> Result<ExitStatus> {
-        let (line, _) = self.line(exec, None).await?;
+        let (mut line, _) = self.line(exec, None).await?;
+        // ssh would send the terminal's type itself.
+        if let Some(kind) = self.shell()?.env.variable("TERM") {
+            line = format!("export TERM={}; {line}", raylift_core::shell::quote(&kind));
+        }
         let Process {
             input,
             mut output,
@@ -149,7 +153,7 @@ impl NodeHandle {
         stderr: impl AsyncWrite + Unpin,
     ) -> Result<ExitStatus> {
         let shell = self.shell()?;
-        if shell.transport.is_streamed() {
+        if self.is_streamed() {
             return self
                 .run_with_input(exec, tokio::io::empty(), stdout, stderr)
                 .await;

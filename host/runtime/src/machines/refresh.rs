@@ -82,8 +82,7 @@ pub(crate) async fn watch_mounts(
                 let Some(scan) = Some(scan.await?).filter(is_new) else {
                     return Ok(None);
                 };
-                let view = observe(cluster, &ObserveOptions::HEAD).await?;
-                (LockedCluster::take(cluster, &view).await?, scan)
+                (LockedCluster::take(cluster).await?, scan)
             };
             if !is_new(&scan) {
                 return Ok(None);
@@ -122,7 +121,7 @@ pub(crate) async fn refresh_mounts(cluster: &Cluster, view: &View) -> Result<()>
     if has_files(cluster, view, &scan.digest) {
         return Ok(());
     }
-    LockedCluster::take(cluster, view)
+    LockedCluster::take(cluster)
         .await?
         .sync(cluster, &scan, &Nodes::All, false)
         .await

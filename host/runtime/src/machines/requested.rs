@@ -22,6 +22,20 @@ pub(crate) fn slot_of(step: &Step) -> String {
     )
 }
 
+/// What a cluster's requested machines count as, without those whose slots are about to get other machines.
+pub(crate) fn requested_usage<P>(cluster: &Cluster<P>, refilled: &[String]) -> Result<Usage> {
+    let Some(Requests { ledger, cluster }) = Requests::of(cluster) else {
+        return Ok(Usage::default());
+    };
+    let kept = ledger
+        .requested(cluster)?
+        .into_iter()
+        .filter(|machine| !refilled.contains(&machine.slot));
+    Ok(kept.fold(Usage::default(), |usage, machine| {
+        usage.max(Usage::CLUSTER) + machine.size
+    }))
+}
+
 pub(crate) struct Requests<'a> {
     ledger: &'a Ledger,
     cluster: &'a str,
@@ -38,15 +52,6 @@ impl<'a> Requests<'a> {
             ledger: &hosting.quota.ledger,
             cluster: cluster.name().as_str(),
         })
-    }
-
-    /// What they count as together, without those whose slots are about to get other machines.
-    pub(crate) fn usage(&self, refilled: &[String]) -> Result<Usage> {
-        let machines = self.ledger.requested(self.cluster)?.into_iter();
-        let kept = machines.filter(|machine| !refilled.contains(&machine.slot));
-        Ok(kept.fold(Usage::default(), |usage, machine| {
-            usage.max(Usage::CLUSTER) + machine.size
-        }))
     }
 
     pub(crate) fn add(&self, machines: &[RequestedMachine]) -> Result<()> {

@@ -10,7 +10,7 @@ use raylift_remote::node::Shell;
 use raylift_remote::node::transfer::UploadOptions;
 use tokio::time::sleep;
 
-use super::copy::{Destination, Uploaded, shells_of, upload_to};
+use super::copy::{Copier, Destination, Uploaded, shells_of, upload_to};
 use super::head::{Synced, read_head};
 use super::mounts::{MountScan, keeps_pristine_copies};
 use super::nodes::{Nodes, select_nodes};
@@ -18,14 +18,14 @@ use super::observe::{ObserveOptions, View, observe};
 use super::uploads::{check_files_are_current, has_files, remember_upload};
 use super::work::running_head;
 use crate::cluster::Cluster;
-use crate::cluster::lock::{ClusterLock, lease, lock_locally};
+use crate::cluster::lock::{ClusterLock, lock_locally, take_lease};
 
 /// How long the lock is held for a scan that has not ended.
 const SCAN_AWAITED_FOR: Duration = Duration::from_secs(2);
 
 /// A cluster that nobody else is changing, as it is now.
 pub(crate) struct LockedCluster {
-    _lock: ClusterLock,
+    lock: ClusterLock,
     head: Shell,
     view: View,
 }
@@ -51,27 +51,36 @@ fn running_shells(cluster: &Cluster, view: &View) -> Result<Vec<(String, Shell)>
 }
 
 impl LockedCluster {
-    /// `view` need only have the head.
-    pub(crate) async fn take(cluster: &Cluster, view: &View) -> Result<Self> {
+    pub(crate) async fn take(cluster: &Cluster) -> Result<Self> {
+        let mut view = observe(cluster, &ObserveOptions::LIST).await?;
         let no_way = || {
             Error::new(
                 ErrorKind::Usage,
                 format!("`{}` gives no way to copy files", cluster.provider()),
             )
         };
-        let head = running_head(cluster, view)?.shell(0).ok_or_else(no_way)?;
-        let _lock = match cluster.location.manifest().reach {
-            Reach::Ssh => lease(cluster, &head).await?,
-            _ => lock_locally(cluster).await?,
+        let head = running_head(cluster, &view)?.shell(0).ok_or_else(no_way)?;
+        let (lock, applied) = match cluster.location.manifest().reach {
+            Reach::Ssh => {
+                let leased = take_lease(cluster, &head, true).await?;
+                (leased.lock, (!leased.has_waited).then_some(leased.applied))
+            }
+            _ => (lock_locally(cluster).await?, None),
         };
-        let (listed, files) = tokio::join!(
-            observe(cluster, &ObserveOptions::LIST),
-            read_head(cluster, Some(&head), false)
-        );
-        let mut view = View {
-            head_files: files?,
-            ..listed?
-        };
+        // Nobody can set up a machine in the moment between the list and a lock that was free.
+        match applied {
+            Some(applied) => view.head_files.applied = serde_json::from_slice(&applied).ok(),
+            None => {
+                let (listed, files) = tokio::join!(
+                    observe(cluster, &ObserveOptions::LIST),
+                    read_head(cluster, Some(&head), false)
+                );
+                view = View {
+                    head_files: files?,
+                    ..listed?
+                };
+            }
+        }
         // Only Ray knows whether a node that cannot be reached is still at work.
         if view
             .observed
@@ -81,7 +90,7 @@ impl LockedCluster {
         {
             view = observe(cluster, &ObserveOptions::default()).await?;
         }
-        Ok(Self { _lock, head, view })
+        Ok(Self { lock, head, view })
     }
 
     /// Takes the lock while the mounts are scanned, since on a large mount and a long link both take about as long.
@@ -89,8 +98,7 @@ impl LockedCluster {
         cluster: &Cluster,
         scan: impl Future<Output = Result<MountScan>>,
     ) -> Result<(Self, MountScan)> {
-        let take =
-            async || Self::take(cluster, &observe(cluster, &ObserveOptions::HEAD).await?).await;
+        let take = || Self::take(cluster);
         let (scan, taking) = (std::pin::pin!(scan), std::pin::pin!(take()));
         let (locked, mut scan) = match select(scan, taking).await {
             Either::Left((scan, taking)) => {
@@ -136,7 +144,15 @@ impl LockedCluster {
                     digest: digest.to_owned(),
                     by: cluster.client_id(),
                 });
-                applied.with_synced(synced).write(&self.head).await
+                let applied = applied.with_synced(synced);
+                match &self.lock {
+                    ClusterLock::Lease(lease) => {
+                        lease
+                            .write_applied(&serde_json::json!(applied).to_string())
+                            .await
+                    }
+                    _ => applied.write(&self.head).await,
+                }
             }
             None => Ok(()),
         };
@@ -153,7 +169,7 @@ impl LockedCluster {
             nodes: &nodes,
             has_pristine_copies: is_all && keeps_pristine_copies(cluster),
         };
-        let uploaded = upload_to(cluster, destination, &scan.mounts, options).await?;
+        let uploaded = upload_to(Copier::of(cluster), destination, &scan.mounts, options).await?;
         if is_all && is_news {
             record(&scan.digest).await?;
         }

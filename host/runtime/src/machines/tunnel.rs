@@ -1,101 +1,25 @@
 //! Ports on this machine that lead to a node's, such as that of Ray's client server.
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::api::Result;
 use raylift_remote::transport::Dialed;
-use raylift_sys::network::{Stream, Tls};
-use raylift_sys::{PrivatePort, Reporter, files, lock};
-use tempfile::NamedTempFile;
+use raylift_sys::network::Stream;
+use raylift_sys::{PrivatePort, Reporter, lock};
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
-use super::head::{HeadFiles, dial_head, port_of, read_head};
+use super::head::dial_head;
 use super::node::NodeHandle;
-use super::nodes::client_env;
-use super::observe::{LocatedMachine, ObserveOptions, observe};
+use super::observe::{ObserveOptions, observe};
 use super::work::running_head;
 use crate::cluster::Cluster;
 
 const RECONNECTS_FOR: Duration = Duration::from_secs(60);
 const BUFFER_BYTES: usize = 128 << 10;
-const DEFAULT_CLIENT_PORT: u16 = 10001;
-
-/// Leads to the head's Ray Client server, where there is no other way to it.
-pub struct ClientTunnel {
-    /// What `ray.init()` needs in its environment, `RAY_ADDRESS` included.
-    pub variables: Vec<(String, String)>,
-    serving: BoxFuture<'static, Result<Infallible>>,
-}
-
-pub(crate) async fn client_tunnel(cluster: &Cluster) -> Result<ClientTunnel> {
-    if cluster.is_local() {
-        return Ok(ClientTunnel::direct(client_env(cluster).await?));
-    }
-    let view = observe(cluster, &ObserveOptions::HEAD).await?;
-    let head = running_head(cluster, &view)?.clone();
-    let typed = cluster
-        .config()
-        .head_start()
-        .and_then(|start| start.value("--ray-client-server-port")?.parse().ok());
-    let port = typed.or(port_of(head.machine.client.as_ref()));
-    let (port, shell) = (port.unwrap_or(DEFAULT_CLIENT_PORT), head.shell(0));
-    if dial_head(cluster, &head.machine, shell.as_ref(), port, None)
-        .await?
-        .is_none()
-    {
-        let message = format!("Ray's client server is not listening on port {port} of the head");
-        return Err(Error::new(ErrorKind::NotFound, message).hint("it needs `ray[client]` there"));
-    }
-    let HeadFiles { token, tls, .. } = read_head(cluster, shell.as_ref(), false).await?;
-    let token = token.filter(|_| cluster.config().uses_token());
-    let listener = PrivatePort::bind(0).await?;
-    let mut variables = vec![
-        (
-            "RAY_ADDRESS".to_owned(),
-            format!("ray://{}", listener.address()?),
-        ),
-        (
-            "RAY_AUTH_MODE".to_owned(),
-            if token.is_some() { "token" } else { "disabled" }.to_owned(),
-        ),
-    ];
-    let mut needed = Vec::from_iter(
-        token
-            .as_ref()
-            .map(|token| ("RAY_AUTH_TOKEN_PATH", token.expose())),
-    );
-    if let Some(Tls {
-        identity: Some((certificate, key)),
-        authority: Some(authority),
-        ..
-    }) = &tls
-    {
-        variables.push(("RAY_USE_TLS".to_owned(), "1".to_owned()));
-        needed.extend([
-            ("RAY_TLS_SERVER_CERT", certificate.as_str()),
-            ("RAY_TLS_SERVER_KEY", key.expose()),
-            ("RAY_TLS_CA_CERT", authority),
-        ]);
-    }
-    let mut lent = Vec::new();
-    for (name, contents) in needed {
-        let file = lend(cluster, contents)?;
-        variables.push((name.to_owned(), file.path().display().to_string()));
-        lent.push(file);
-    }
-    let cluster = cluster.clone();
-    Ok(ClientTunnel::served_by(variables, async move {
-        // The token and the TLS files are removed with the tunnel.
-        let _lent = lent;
-        forward_to(&cluster, &head, &listener, port).await
-    }))
-}
 
 /// Returns whether the node has refused the connection, which a stream may say only once it is read.
 async fn join_streams(mut near: TcpStream, far: Box<dyn Stream>) -> bool {
@@ -172,15 +96,7 @@ pub(crate) async fn forward_port(
     port: u16,
 ) -> Result<Infallible> {
     let view = observe(cluster, &ObserveOptions::HEAD).await?;
-    forward_to(cluster, running_head(cluster, &view)?, &listener, port).await
-}
-
-async fn forward_to(
-    cluster: &Cluster,
-    head: &LocatedMachine,
-    listener: &PrivatePort,
-    port: u16,
-) -> Result<Infallible> {
+    let head = running_head(cluster, &view)?;
     let shared = Arc::new((cluster.clone(), Mutex::new(head.clone())));
     let dial = move |is_retry: bool| {
         let shared = shared.clone();
@@ -197,62 +113,26 @@ async fn forward_to(
             dial_head(cluster, &head.machine, head.shell(0).as_ref(), port, None).await
         }
     };
-    forward(&cluster.reporter, listener, port, dial).await
+    forward(&cluster.reporter, &listener, port, dial).await
 }
 
 impl NodeHandle {
+    pub async fn dial(&self, port: u16) -> Result<Dialed> {
+        let ip = self
+            .found
+            .as_ref()
+            .and_then(|(found, host)| found.machine.hosts[*host].ip.as_deref());
+        let transport = &self.shell()?.transport;
+        transport.dial(ip, port, transport.time_limit()).await
+    }
+
     /// Leads the connections to `listener` to a port of this node, until the listener fails.
     pub async fn forward(&self, listener: PrivatePort, port: u16) -> Result<Infallible> {
-        let (shell, ip) = (
-            self.shell()?,
-            self.found
-                .as_ref()
-                .and_then(|(found, host)| found.machine.hosts[*host].ip.clone()),
-        );
-        let transport = shell.transport.clone();
+        let node = Arc::new(self.clone());
         let dial = move |_| {
-            let (transport, ip) = (transport.clone(), ip.clone());
-            async move {
-                match transport
-                    .dial(ip.as_deref(), port, transport.time_limit())
-                    .await?
-                {
-                    Dialed::Open(stream) => Ok(Some(stream)),
-                    Dialed::Refused => Ok(None),
-                    Dialed::Failed(why) => Err(Error::new(ErrorKind::Transient, why)),
-                }
-            }
+            let node = node.clone();
+            async move { node.dial(port).await?.into_stream() }
         };
-        forward(&shell.reporter, &listener, port, dial).await
-    }
-}
-
-fn lend(cluster: &Cluster, contents: &str) -> Result<NamedTempFile> {
-    let directory = cluster.env.dirs.state.join("clients");
-    files::private_dir(&directory)?;
-    let mut file = NamedTempFile::new_in(directory)?;
-    file.write_all(contents.as_bytes())?;
-    Ok(file)
-}
-
-impl ClientTunnel {
-    /// For a cluster that is reached without a tunnel.
-    pub(crate) fn direct(variables: Vec<(String, String)>) -> Self {
-        Self::served_by(variables, std::future::pending())
-    }
-
-    pub(crate) fn served_by(
-        variables: Vec<(String, String)>,
-        serving: impl Future<Output = Result<Infallible>> + Send + 'static,
-    ) -> Self {
-        Self {
-            variables,
-            serving: Box::pin(serving),
-        }
-    }
-
-    /// Ends only where the listener fails.
-    pub async fn serve(self) -> Result<Infallible> {
-        self.serving.await
+        forward(&self.shell()?.reporter, &listener, port, dial).await
     }
 }

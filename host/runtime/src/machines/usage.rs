@@ -6,7 +6,7 @@ use raylift_core::tags;
 use raylift_core::tenancy::Usage;
 
 use super::observe::{LocatedMachine, View};
-use super::requested::{Requests, slot_of};
+use super::requested::{requested_usage, slot_of};
 use crate::cluster::Cluster;
 use crate::cluster::messages::not_adopted;
 use crate::hosting::quota::Reservation;
@@ -111,13 +111,8 @@ pub(crate) fn reserve_quota<'a>(
         }
     }
     if !refilled.is_empty() || !cluster.opened.is_controller {
-        let requested = Requests::of(cluster)
-            .map(|requests| requests.usage(&refilled))
-            .transpose()?;
-        let wanted = usage_of(cluster, view)
-            .max(requested.unwrap_or_default())
-            .max(Usage::CLUSTER)
-            + added;
+        let requested = requested_usage(cluster, &refilled)?;
+        let wanted = usage_of(cluster, view).max(requested).max(Usage::CLUSTER) + added;
         hosting.quota.reserve_quota(
             cluster.name().as_str(),
             hosting.requester.as_ref(),
@@ -142,15 +137,12 @@ pub(crate) fn account(cluster: &Cluster, view: &View) {
                     .unwrap_or(Usage::NODE)
                     .max(tagged_size(found))
         });
-        let Ok(requested) = Requests::of(cluster)
-            .map(|requests| requests.usage(&[]))
-            .transpose()
-        else {
+        let Ok(requested) = requested_usage(cluster, &[]) else {
             return;
         };
         let seen = certain
             .max(hosting.quota.counted_part(name, possible))
-            .max(requested.unwrap_or_default());
+            .max(requested);
         hosting
             .quota
             .account(name, seen, view.asked, cluster.list_lag());

@@ -4,15 +4,17 @@ use std::path::PathBuf;
 
 use std::time::Duration;
 
+use raylift_core::api::nodes::RayClient;
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::shell::Variables;
 use raylift_plugin::managed::{Observation, ObservePurpose};
-use raylift_sys::{PrivatePort, files};
+use raylift_sys::files;
 use tokio::io::AsyncReadExt;
 
 use super::nodes::HeadPort;
 use super::{locate, require_running};
 use crate::cluster::ManagedCluster;
-use crate::machines::tunnel::ClientTunnel;
+use crate::machines::client::client_variables;
 
 fn client_directory(cluster: &ManagedCluster) -> PathBuf {
     cluster.env.dirs.state.join("clients").join(cluster.slug())
@@ -36,51 +38,40 @@ async fn observe_for_client(cluster: &ManagedCluster) -> Result<(ManagedCluster,
     Ok((cluster, seen))
 }
 
-async fn variables(
+/// `port` is that of a stream to the head, where one is to be used.
+async fn ray_client(
     cluster: &ManagedCluster,
     seen: &Observation,
-    address: Option<String>,
-) -> Result<Vec<(String, String)>> {
-    let missing = || {
-        Error::new(
-            ErrorKind::NotFound,
-            format!("`{}` gives no address for a Ray client", cluster.provider()),
-        )
+    port: Option<u16>,
+) -> Result<RayClient> {
+    if port.is_none() && seen.client.is_none() {
+        let message = format!("`{}` gives no address for a Ray client", cluster.provider());
+        return Err(Error::new(ErrorKind::NotFound, message));
+    }
+    let token = match &seen.client_route {
+        Some(route) => cluster.location.capabilities.ray_token(route).await?,
+        None => None,
     };
-    let mut variables = vec![
-        (
-            "RAY_ADDRESS".to_owned(),
-            address.or(seen.client.clone()).ok_or_else(missing)?,
-        ),
-        (
-            "RAY_USE_TLS".into(),
-            u8::from(seen.client_tls.is_some()).to_string(),
-        ),
-    ];
-    let places = [
-        ("RAY_TLS_CA_CERT", "ca.crt"),
-        ("RAY_TLS_SERVER_CERT", "tls.crt"),
-        ("RAY_TLS_SERVER_KEY", "tls.key"),
-    ];
-    for ((variable, name), pem) in places.into_iter().zip(seen.client_tls.iter().flatten()) {
-        let path = client_directory(cluster).join(name);
-        files::write_private(&path, pem.expose().as_bytes())?;
-        variables.push((variable.into(), path.display().to_string()));
-    }
-    if let Some(route) = &seen.client_route
-        && let Some(token) = cluster.location.capabilities.ray_token(route).await?
-    {
-        let path = client_directory(cluster).join("auth_token");
-        files::write_private(&path, token.expose().as_bytes())?;
-        variables.push(("RAY_AUTH_MODE".into(), "token".into()));
-        variables.push(("RAY_AUTH_TOKEN_PATH".into(), path.display().to_string()));
-    }
-    Ok(variables)
+    Ok(RayClient {
+        port,
+        address: seen.client.clone(),
+        managed: true,
+        token: token.map(|token| token.expose().to_owned()),
+        tls: seen
+            .client_tls
+            .as_ref()
+            .map(|files| files.each_ref().map(|pem| pem.expose().to_owned())),
+    })
 }
 
-pub(crate) async fn managed_client_env(cluster: &ManagedCluster) -> Result<Vec<(String, String)>> {
+pub(crate) async fn managed_client_env(cluster: &ManagedCluster) -> Result<Variables> {
     let (cluster, seen) = observe_for_client(cluster).await?;
-    variables(&cluster, &seen, None).await
+    let client = ray_client(&cluster, &seen, None).await?;
+    client_variables(
+        &client,
+        seen.client.as_deref().unwrap_or_default(),
+        &client_directory(&cluster),
+    )
 }
 
 /// That nothing listens shows only at the first read. A gRPC server speaks first, unless it uses TLS.
@@ -96,7 +87,7 @@ async fn probe(port: &HeadPort) -> Result<()> {
 }
 
 /// Through a stream where there is one, and otherwise to the platform's own address.
-pub(crate) async fn managed_client_tunnel(cluster: &ManagedCluster) -> Result<ClientTunnel> {
+pub(crate) async fn managed_ray_client(cluster: &ManagedCluster) -> Result<RayClient> {
     let (cluster, seen) = observe_for_client(cluster).await?;
     let mut port = seen
         .head_id()
@@ -114,17 +105,5 @@ pub(crate) async fn managed_client_tunnel(cluster: &ManagedCluster) -> Result<Cl
         );
         port = None;
     }
-    let Some(port) = port else {
-        return variables(&cluster, &seen, None)
-            .await
-            .map(ClientTunnel::direct);
-    };
-    let listener = PrivatePort::bind(0).await?;
-    let variables = variables(
-        &cluster,
-        &seen,
-        Some(format!("ray://{}", listener.address()?)),
-    )
-    .await?;
-    Ok(ClientTunnel::served_by(variables, port.serve(listener)))
+    ray_client(&cluster, &seen, port.and(seen.client_port)).await
 }

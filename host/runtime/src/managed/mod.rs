@@ -232,4 +232,5 @@ pub(crate) fn no_node_access(cluster: &ManagedCluster) -> Error {
     );
     Error::new(ErrorKind::Usage, message)
         .hint("`exec`, `submit`, `job`, `status` and `dashboard` work, through Ray's dashboard")
+        .with_code(raylift_core::api::ErrorCode::NoNodeAccess)
 }

@@ -101,6 +101,7 @@ fn handle(cluster: &ManagedCluster, node: &AccessNode) -> NodeHandle {
         dashboard_port: 0,
         shell: node.unavailable.is_none().then_some(shell),
         found: None,
+        served: None,
         env: Vec::new(),
     }
 }

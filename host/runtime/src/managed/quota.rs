@@ -11,7 +11,7 @@ use crate::cluster::ManagedCluster;
 use crate::hosting::quota::Reservation;
 use crate::hosting::requested::RequestedMachine;
 use crate::location::Location;
-use crate::machines::requested::Requests;
+use crate::machines::requested::{Requests, requested_usage};
 use crate::spec::ClusterSpec;
 
 /// At its largest, by its file or by one that the platform may still have.
@@ -97,8 +97,7 @@ pub(crate) fn account_managed(cluster: &ManagedCluster, state: ClusterState, ask
         ClusterState::Stopped => Ok(Usage::CLUSTER),
         _ => largest(&cluster.env, &cluster.location),
     };
-    let requested =
-        Requests::of(cluster).map_or(Ok(Usage::default()), |requests| requests.usage(&[]));
+    let requested = requested_usage(cluster, &[]);
     if let Ok(usage) = usage.and_then(|usage| Ok(usage.max(requested?))) {
         hosting
             .quota

@@ -16,7 +16,7 @@ use crate::cluster::ManagedCluster;
 use crate::cluster::lock::lock_unless;
 use crate::cluster::poller::Poller;
 use crate::confirm::{Confirm, ask};
-use crate::machines::requested::Requests;
+use crate::machines::requested::requested_usage;
 
 fn removal(cluster: &ManagedCluster, plan: Vec<Line>, changed: bool, complete: bool) -> Removal {
     Removal {
@@ -131,10 +131,7 @@ pub(crate) async fn managed_stop(
         || (seen.state == ClusterState::Stopped && seen.nodes.is_empty() && is_settled)
     {
         // A tenant's own plugin is not believed, so the cluster counts until it has been asked.
-        let is_counted = Requests::of(&cluster)
-            .map(|requests| requests.usage(&[]))
-            .transpose()?
-            .is_some_and(|usage| usage.nodes > 0.0);
+        let is_counted = requested_usage(&cluster, &[])?.nodes > 0.0;
         if is_counted && seen.exists() && !options.dry_run {
             cluster.location.provider.power(false, &[]).await?;
             set_requested(&cluster, false)?;

@@ -199,9 +199,7 @@ pub(crate) async fn managed_start(
     let _room = reserve_largest(&cluster, false)?;
     set_requested(&cluster, true)?;
     let started = cluster.location.provider.power(true, &[]).await;
-    let is_refused = started
-        .as_ref()
-        .is_err_and(|error| !error.is_retryable() && error.kind != ErrorKind::Timeout);
+    let is_refused = started.as_ref().is_err_and(|error| !error.may_yet_arrive());
     if is_refused && seen.state == ClusterState::Stopped {
         set_requested(&cluster, false)?;
     }
@@ -325,10 +323,7 @@ impl Attempt<'_> {
             .provider
             .apply_while(&seen, &changes, &tags, &key, spares_jobs)
             .await;
-        if !applied
-            .as_ref()
-            .is_err_and(|error| error.is_retryable() || error.kind == ErrorKind::Timeout)
-        {
+        if !applied.as_ref().is_err_and(Error::may_yet_arrive) {
             store.settle(name, &[UNIT.into()])?;
             if applied.is_err() && !seen.exists() {
                 set_requested(&cluster, false)?;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::api::{ErrorKind, Result};
 use raylift_core::config::fill_in;
 use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
 use raylift_core::hash::ray_launch_hash;
@@ -225,7 +225,7 @@ impl Reconciliation {
         for (machine, result) in machines.iter_mut().zip(&results) {
             match result {
                 Ok(id) => machine.id = Some(id.clone()),
-                Err(error) if may_yet_arrive(error) => {}
+                Err(error) if error.may_yet_arrive() => {}
                 Err(_) => refused.push(machine.key.clone()),
             }
         }
@@ -256,7 +256,7 @@ impl Reconciliation {
                         .touched
                         .extend(unit.boot.is_some().then(|| (id.clone(), Touched::Started)));
                 }
-                Err(error) if may_yet_arrive(error) => {}
+                Err(error) if error.may_yet_arrive() => {}
                 Err(_) => refused.push(unit.name.clone()),
             }
         }
@@ -319,11 +319,4 @@ impl Reconciliation {
                 .for_each(|(at, result)| results[at] = result);
         }
     }
-}
-
-pub(crate) fn may_yet_arrive(error: &Error) -> bool {
-    matches!(
-        error.kind,
-        ErrorKind::Transient | ErrorKind::Timeout | ErrorKind::Plugin
-    )
 }

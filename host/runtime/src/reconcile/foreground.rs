@@ -25,6 +25,8 @@ use crate::machines::work::check_is_for;
 
 /// While nodes are being set up, how often the provider is asked whether they still exist.
 const CHECK_EVERY: Duration = Duration::from_secs(15);
+/// Hosts that outlive their cluster are asked one by one, which costs the uplink a few kilobytes for each.
+const CHECK_EACH_HOST_EVERY: Duration = Duration::from_millis(500);
 /// How often one step is tried on one node before it counts as going round in circles.
 const MAX_TRIES: u32 = 4;
 
@@ -48,6 +50,7 @@ pub(super) struct Foreground {
     /// By node name and verb.
     tries: HashMap<(String, Verb), u32>,
     backoff: Backoff,
+    check_every: Duration,
     last_change: Instant,
     first_plan: Option<Vec<Line>>,
     contradicted: bool,
@@ -76,6 +79,7 @@ impl Foreground {
             approval: Approval::default(),
             tries: HashMap::new(),
             backoff: polling(&run.cluster),
+            check_every: CHECK_EVERY,
             last_change: Instant::now(),
             first_plan: None,
             contradicted: false,
@@ -126,6 +130,12 @@ impl Foreground {
         let (view, run) = (self.observe_everywhere().await?, self.run.clone());
         check_is_for(&run.cluster, run.options.made_for.as_deref(), &view)?;
         check_is_own(&run.cluster, &view)?;
+        let hosts = view
+            .machines
+            .values()
+            .filter(|found| found.machine.outlives)
+            .count();
+        self.check_every = CHECK_EVERY.max(CHECK_EACH_HOST_EVERY * hosts.min(120) as u32);
         let plan = raylift_core::plan::plan(&run.desired, &view.observed, None);
         run.settle_intents(&view, !self.has_acted() && !run.options.dry_run);
 
@@ -271,7 +281,7 @@ impl Foreground {
         let wait = if awaited {
             self.backoff.next_wait()
         } else {
-            CHECK_EVERY
+            self.check_every
         };
         let until = Instant::now()
             + self

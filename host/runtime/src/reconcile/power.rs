@@ -97,10 +97,7 @@ impl Reconciliation {
                 requests.add(&Vec::from_iter(machines.iter().map(describe)))?;
             }
             let started = provider.power(true, &ids).await;
-            if started
-                .as_ref()
-                .is_err_and(|error| !super::create::may_yet_arrive(error))
-            {
+            if started.as_ref().is_err_and(|error| !error.may_yet_arrive()) {
                 self.stop_counting(&Vec::from_iter(machines.iter().map(|(_, found)| found)));
             }
             started?;

@@ -50,7 +50,9 @@ impl Reconciliation {
             let left = left_behind(&shell, &found.location.config).await?;
             lock(&self.left_behind).extend(left);
         }
-        let mut script = String::new();
+        let mut script = scripts::SPREAD_LEAVE.to_owned()
+            + r#"for old in "$state"/transfer-*; do leave_transfer "$old"; done
+            "#;
         if found.machine.is_head() {
             // Only now, so that its autostop still covers a `down` that is killed while Ray runs.
             if self.desired.goal == Goal::Down && !self.cluster.opened.is_controller {

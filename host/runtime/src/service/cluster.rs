@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use raylift_core::api::nodes::{Bundle, RayClient};
 use raylift_core::api::server::NodeLog;
 use raylift_core::api::{
     DownRequest, ExecRequest, NodeKind, PowerRequest, RecentFailure, Removal, Result, Status,
     Summary, UpRequest, WaitOptions,
 };
-use raylift_core::plan::Restart;
-use raylift_core::scale::Resources;
+use raylift_core::shell::Variables;
 use raylift_plugin::machine::Check;
 use raylift_ray::jobs::{Job, Jobs};
 use raylift_sys::files;
@@ -22,16 +22,19 @@ use tokio::time::timeout;
 use super::nodes::NodeAccess;
 use super::{ClusterService, Execution, LeftRunning, exec};
 use crate::backend::Backend;
+use crate::cluster::Cluster;
 use crate::confirm::Confirm;
-use crate::doctor::{check_machines, check_managed};
+use crate::doctor::{Diagnosis, OwnRay, check_machines, check_managed};
+use crate::machines::client::{ClientTunnel, machines_ray_client};
 use crate::machines::controllers::{controller_failures, keep_in_use, monitor};
 use crate::machines::job_history::{past_job_log, past_jobs};
+use crate::machines::mounts::scan_mounts;
 use crate::machines::node::NodeHandle;
 use crate::machines::nodes::{Nodes, client_env};
 use crate::machines::refresh::{refresh_mounts, serving};
-use crate::machines::tunnel::{ClientTunnel, client_tunnel};
+use crate::machines::sync::LockedCluster;
 use crate::machines::work::{request_resources, wait_until_ready};
-use crate::managed::client::{managed_client_env, managed_client_tunnel};
+use crate::managed::client::{managed_client_env, managed_ray_client};
 use crate::managed::ray::until_ready;
 use crate::managed::remove::managed_stop;
 use crate::managed::up::managed_start;
@@ -61,10 +64,6 @@ impl LocalCluster {
     /// Whether its platform starts and scales Ray itself.
     pub fn is_managed(&self) -> bool {
         matches!(self.backend, Backend::Managed(_))
-    }
-
-    pub fn node_access(&self) -> Result<NodeAccess> {
-        NodeAccess::of(&self.backend)
     }
 
     pub fn require_controller(&self, what: &str) -> Result<()> {
@@ -99,37 +98,25 @@ impl LocalCluster {
         }))
     }
 
-    /// Keeps the cluster large enough for these bundles, each so many times, until the next request.
-    pub async fn request_resources(&self, bundles: Vec<(Resources, u64)>) -> Result<()> {
-        request_resources(
-            self.node_access()?.machines("`request-resources`")?,
-            bundles,
-        )
-        .await
-    }
-
-    /// The variables with which a program on this machine connects to a local or a managed cluster.
-    pub async fn client_env(&self) -> Result<Vec<(String, String)>> {
+    /// What `ray.init()` needs, for a cluster that is not on this machine.
+    pub async fn ray_client(&self) -> Result<RayClient> {
         match &self.backend {
-            Backend::Machines(cluster) => client_env(cluster).await,
-            Backend::Managed(cluster) => managed_client_env(cluster).await,
+            Backend::Machines(cluster) => machines_ray_client(cluster).await,
+            Backend::Managed(cluster) => managed_ray_client(cluster).await,
         }
     }
 
-    pub async fn client_tunnel(&self) -> Result<ClientTunnel> {
+    /// The checks of `doctor` that do not depend on the Ray of the user's machine.
+    pub async fn diagnose(&self) -> Diagnosis {
         match &self.backend {
-            Backend::Machines(cluster) => client_tunnel(cluster).await,
-            Backend::Managed(cluster) => managed_client_tunnel(cluster).await,
+            Backend::Machines(cluster) => check_machines(cluster).await,
+            Backend::Managed(cluster) => check_managed(cluster).await,
         }
     }
 
-    /// Checks tools, credentials and hosts, and changes nothing.
-    pub async fn doctor(&self) -> Result<Vec<Check>> {
-        let user = self.opener.connector.env.local()?;
-        Ok(match &self.backend {
-            Backend::Machines(cluster) => check_machines(cluster, user).await,
-            Backend::Managed(cluster) => check_managed(cluster, user).await,
-        })
+    /// Runs a command with no input and no terminal. Dropping the result ends it.
+    pub async fn exec(&self, request: &ExecRequest) -> Result<Execution> {
+        exec::start(NodeAccess::of(&self.backend)?, request).await
     }
 
     async fn launch(
@@ -146,11 +133,7 @@ impl LocalCluster {
     }
 
     /// Brings a running cluster's mounts up to date, and applies no other edit. Returns false if it is not running.
-    pub(super) async fn refresh_if_running(
-        &self,
-        request: &UpRequest,
-        confirm: Option<&Confirm>,
-    ) -> Result<bool> {
+    pub(super) async fn refresh_if_running(&self, request: &UpRequest) -> Result<bool> {
         let cluster = match &self.backend {
             Backend::Machines(cluster) => cluster,
             Backend::Managed(cluster) => return Ok(observe_managed(cluster).await?.is_running()),
@@ -175,25 +158,21 @@ impl LocalCluster {
                 .into_iter()
                 .filter(|(typed, _)| recorded.uploads.contains_key(typed)),
         );
-        if uploads != recorded.uploads {
-            let request = UpRequest {
-                restart: Restart::Never,
-                ..recorded.flags.apply_to(request.clone())
-            };
-            let location = cluster.location_at(
-                ClusterSpec {
-                    uploads,
-                    ..recorded
-                },
-                false,
-            )?;
-            self.launch(
-                Backend::Machines(cluster.at(location.convert())),
-                &request,
-                confirm,
-            )
-            .await?;
+        let has_changed = uploads != recorded.uploads;
+        let spec = ClusterSpec {
+            uploads,
+            ..recorded
+        };
+        let cluster: Cluster = cluster.at(cluster.location_at(spec, false)?.convert());
+        if !has_changed {
+            return refresh_mounts(&cluster, &view).await.map(|()| true);
         }
+        let (locked, scan) = LockedCluster::take_during(&cluster, scan_mounts(&cluster)).await?;
+        // Under the lock, so that no worker is set up from the old files afterwards.
+        cluster.store.save(&cluster.location.spec, &[])?;
+        locked
+            .sync(&cluster, &scan, &Nodes::All, request.overwrite)
+            .await?;
         Ok(true)
     }
 }
@@ -217,7 +196,7 @@ impl ClusterService for LocalCluster {
         request: &UpRequest,
         confirm: Option<&Confirm>,
     ) -> Result<()> {
-        if self.refresh_if_running(request, confirm).await? {
+        if self.refresh_if_running(request).await? {
             Ok(())
         } else {
             self.up(request, confirm).await.map(drop)
@@ -287,7 +266,8 @@ impl ClusterService for LocalCluster {
 
     async fn addresses(&self, kind: NodeKind) -> Result<Vec<String>> {
         let nodes = self
-            .node_access()?
+            .node_access()
+            .await?
             .nodes(if kind == NodeKind::Head {
                 &Nodes::Head
             } else {
@@ -344,15 +324,46 @@ impl ClusterService for LocalCluster {
         .await
     }
 
-    async fn can_exec(&self) -> Result<bool> {
-        match self.node_access() {
-            Ok(nodes) => Ok(nodes.exec_denied().await?.is_none()),
-            Err(_) => Ok(false),
+    async fn node_access(&self) -> Result<NodeAccess> {
+        NodeAccess::of(&self.backend)
+    }
+
+    async fn request_resources(&self, bundles: &[Bundle]) -> Result<()> {
+        let Backend::Machines(cluster) = &self.backend else {
+            return Err(self
+                .node_access()
+                .await?
+                .only_for_machines("`request-resources`"));
+        };
+        let bundles = bundles
+            .iter()
+            .map(|bundle| (bundle.resources.clone(), bundle.count));
+        let bundles = bundles.collect();
+        request_resources(cluster, bundles).await
+    }
+
+    async fn client_env(&self) -> Result<Variables> {
+        match &self.backend {
+            Backend::Machines(cluster) => client_env(cluster).await,
+            Backend::Managed(cluster) => managed_client_env(cluster).await,
         }
     }
 
-    async fn exec(&self, request: &ExecRequest) -> Result<Execution> {
-        exec::start(self.node_access()?, request).await
+    async fn client_tunnel(&self) -> Result<ClientTunnel> {
+        if self.is_local() {
+            return self.client_env().await.map(ClientTunnel::direct);
+        }
+        let (client, cluster) = (self.ray_client().await?, self.clone());
+        let forward = |listener, port| async move {
+            cluster.node_access().await?.forward(listener, port).await
+        };
+        ClientTunnel::open(&self.opener.connector.env, &client, forward).await
+    }
+
+    async fn doctor(&self) -> Result<Vec<Check>> {
+        let user = self.opener.connector.env.local()?;
+        let (diagnosis, own) = tokio::join!(self.diagnose(), OwnRay::find(user));
+        Ok(own.compare(diagnosis, self.is_local()))
     }
 
     async fn keep_in_use(&self) -> Infallible {

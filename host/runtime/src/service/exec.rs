@@ -4,6 +4,7 @@ use std::process::Stdio;
 
 use data_encoding::BASE64;
 use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt, stream};
 use raylift_core::api::{Error, ErrorKind, ExecRequest, Result};
 use raylift_sys::random_hex;
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, duplex};
 use tokio::sync::mpsc::{self, Sender};
 
-use super::{Execution, NodeAccess};
+use super::NodeAccess;
 use crate::machines::node::{Exec, NodeHandle};
 use crate::machines::nodes::Nodes;
 
@@ -22,6 +23,13 @@ const MAX_OUTPUT_BYTES: u64 = 256 << 20;
 
 /// As for ssh, where the command's own status is not known.
 const UNREACHABLE: i32 = 255;
+
+/// A command that is running on some nodes.
+pub struct Execution {
+    pub nodes: Vec<String>,
+    /// `text` events, an `exit` for each node, and then `end`.
+    pub events: BoxStream<'static, Value>,
+}
 
 /// Returns whether it has stopped at the limit.
 async fn pass_on(

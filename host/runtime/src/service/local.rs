@@ -124,7 +124,7 @@ impl Service for LocalService {
             return Ok(None);
         };
         Ok(cluster
-            .refresh_if_running(request, options.confirm.as_ref())
+            .refresh_if_running(request)
             .await?
             .then(|| Box::new(cluster) as _))
     }

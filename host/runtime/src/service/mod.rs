@@ -1,7 +1,7 @@
 //! What every command does, behind two traits.
 //!
 //! [`LocalService`] does it from this process, for a user or for a server's tenant. The command line has a second
-//! implementation, which asks a server. What needs a direct connection to the nodes is in [`NodeAccess`].
+//! implementation, which asks a server. Commands, files and ports on the nodes are in [`NodeAccess`].
 
 mod cluster;
 mod describe;
@@ -17,25 +17,29 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 
 use async_trait::async_trait;
-use futures_util::stream::BoxStream;
+use raylift_core::api::nodes::Bundle;
 use raylift_core::api::server::NodeLog;
 use raylift_core::api::{
-    DownRequest, ExecRequest, Listing, NodeKind, PowerRequest, RecentFailure, Removal, Result,
+    DownRequest, ErrorCode, Listing, NodeKind, PowerRequest, RecentFailure, Removal, Result,
     Status, Summary, UpRequest, Validation, WaitOptions,
 };
 use raylift_core::manifest::Permission;
+use raylift_core::shell::Variables;
 use raylift_core::text::Secret;
 use raylift_plugin::PluginInfo;
 use raylift_plugin::catalog::{Candidate, Inspection, InstallPlan};
+use raylift_plugin::machine::Check;
 use raylift_ray::jobs::{Job, Jobs};
 use serde_json::Value;
 
 pub use self::cluster::LocalCluster;
+pub use self::exec::Execution;
 pub use self::local::LocalService;
 pub use self::nodes::NodeAccess;
 use crate::confirm::Confirm;
 use crate::load::OpenOptions;
 use crate::load::source::ClusterSource;
+use crate::machines::client::ClientTunnel;
 
 #[async_trait]
 pub trait Service: Send + Sync {
@@ -152,11 +156,19 @@ pub trait ClusterService: Send + Sync {
     /// The end of such a job's log.
     async fn past_job_log(&self, id: &str) -> Result<String>;
 
-    /// Whether [`Self::exec`] works. On a managed cluster that depends on the provider, and on the user's permissions.
-    async fn can_exec(&self) -> Result<bool>;
+    /// Fails with [`ErrorCode::NoNodeAccess`] where the provider gives none.
+    async fn node_access(&self) -> Result<NodeAccess>;
 
-    /// Runs a command with no input and no terminal. Dropping the result ends it.
-    async fn exec(&self, request: &ExecRequest) -> Result<Execution>;
+    /// Keeps the cluster large enough for these bundles, until the next request.
+    async fn request_resources(&self, bundles: &[Bundle]) -> Result<()>;
+
+    /// The variables with which a program on this machine connects to a local or a managed cluster.
+    async fn client_env(&self) -> Result<Variables>;
+
+    async fn client_tunnel(&self) -> Result<ClientTunnel>;
+
+    /// Checks tools, credentials and hosts, and changes nothing.
+    async fn doctor(&self) -> Result<Vec<Check>>;
 
     /// While this runs, autostop does not take the cluster for idle.
     async fn keep_in_use(&self) -> Infallible;
@@ -169,14 +181,6 @@ pub enum LeftRunning {
     Operation(Option<String>),
 }
 
-/// A command that is running on some nodes.
-pub struct Execution {
-    /// Their names, where those are known beforehand.
-    pub nodes: Vec<String>,
-    /// `text` events, an `exit` for each node, and then `end`.
-    pub events: BoxStream<'static, Value>,
-}
-
 impl dyn ClusterService + '_ {
     /// While `work` runs, autostop does not take the cluster for idle.
     pub async fn while_in_use<T>(&self, work: impl Future<Output = T>) -> T {
@@ -186,8 +190,11 @@ impl dyn ClusterService + '_ {
         }
     }
 
-    /// None where the provider gives none, and for a cluster that a server looks after.
-    pub fn node_access(&self) -> Option<NodeAccess> {
-        self.local()?.node_access().ok()
+    /// None where the provider gives none.
+    pub async fn optional_node_access(&self) -> Result<Option<NodeAccess>> {
+        match self.node_access().await {
+            Err(error) if error.code == Some(ErrorCode::NoNodeAccess) => Ok(None),
+            found => found.map(Some),
+        }
     }
 }

@@ -1,9 +1,11 @@
-//! Commands, files and ports on a cluster's nodes, over a direct connection.
+//! Commands, files and ports on a cluster's nodes, over a direct connection or through a server.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
+use raylift_core::api::nodes::KillRequest;
 use raylift_core::api::{DownRequest, Error, ErrorKind, Result};
+use raylift_core::config::Config;
 use raylift_ray::jobs::Job;
 use raylift_remote::node::transfer::Downloaded;
 use raylift_sys::PrivatePort;
@@ -11,15 +13,18 @@ use tokio::time::sleep;
 
 use crate::backend::Backend;
 use crate::cluster::Cluster;
-use crate::machines::controllers::{keep_in_use, while_in_use};
+use crate::machines::controllers::keep_in_use;
 use crate::machines::copy::{
-    Uploaded, download_mounts, download_path, record_before_download, upload_mounts, upload_path,
+    Copier, Uploaded, download_mounts, download_path, record_before_download, upload_mounts,
+    upload_path,
 };
 use crate::machines::deferred::{CHECK_EVERY, await_command, defer_removal, renew};
 use crate::machines::job_files::{JobDownload, JobDownloaded, download_job_files};
+use crate::machines::mounts::find_mounts;
 use crate::machines::node::{Exec, NodeHandle};
 use crate::machines::nodes::{Nodes, select_nodes};
 use crate::machines::refresh::watch_mounts;
+use crate::machines::served::ServedNodes;
 use crate::machines::tunnel::forward_port;
 use crate::managed::no_node_access;
 use crate::managed::nodes::ManagedNodes;
@@ -28,7 +33,7 @@ use crate::reconcile::remove::kill;
 const DEFERRED: &str = "`--stop` with a multiplexer";
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
-/// A cluster whose nodes this process can log in to.
+/// A cluster whose nodes this process can reach.
 #[derive(Clone)]
 pub struct NodeAccess(Way);
 
@@ -36,6 +41,13 @@ pub struct NodeAccess(Way);
 enum Way {
     Machines(Cluster),
     Managed(ManagedNodes),
+    Served(ServedNodes),
+}
+
+impl From<ServedNodes> for NodeAccess {
+    fn from(nodes: ServedNodes) -> Self {
+        Self(Way::Served(nodes))
+    }
 }
 
 impl NodeAccess {
@@ -48,30 +60,57 @@ impl NodeAccess {
         }))
     }
 
-    /// `what` is the user's word for something that a managed cluster lacks.
-    pub(super) fn machines(&self, what: &str) -> Result<&Cluster> {
+    /// Whether its platform runs the nodes.
+    pub fn is_managed(&self) -> bool {
         match &self.0 {
-            Way::Machines(cluster) => Ok(cluster),
-            Way::Managed(nodes) => Err(Error::new(
-                ErrorKind::Usage,
-                format!(
-                    "{what} does not work on `{}`, whose platform runs the nodes",
-                    nodes.cluster.provider()
-                ),
-            )),
+            Way::Machines(_) => false,
+            Way::Managed(_) => true,
+            Way::Served(nodes) => nodes.is_managed,
         }
     }
 
-    /// Fails for a managed cluster.
+    pub fn provider(&self) -> &str {
+        match &self.0 {
+            Way::Machines(cluster) => cluster.provider(),
+            Way::Managed(nodes) => nodes.cluster.provider(),
+            Way::Served(nodes) => &nodes.provider,
+        }
+    }
+
+    pub(super) fn only_for_machines(&self, what: &str) -> Error {
+        let message = format!(
+            "{what} does not work on `{}`, whose platform runs the nodes",
+            self.provider()
+        );
+        Error::new(ErrorKind::Usage, message)
+    }
+
+    /// Fails for a managed cluster. `what` is the user's word for what that lacks.
     pub fn require_machines(&self, what: &str) -> Result<()> {
-        self.machines(what).map(drop)
+        match self.is_managed() {
+            true => Err(self.only_for_machines(what)),
+            false => Ok(()),
+        }
     }
 
     pub fn name(&self) -> &str {
         match &self.0 {
             Way::Machines(cluster) => cluster.name().as_str(),
             Way::Managed(nodes) => nodes.cluster.name().as_str(),
+            Way::Served(nodes) => &nodes.name,
         }
+    }
+
+    fn copier(&self) -> Copier<'_> {
+        match &self.0 {
+            Way::Machines(cluster) => Copier::of(cluster),
+            Way::Managed(nodes) => Copier::of(&nodes.cluster),
+            Way::Served(nodes) => nodes.copier(),
+        }
+    }
+
+    pub fn config(&self) -> &Config {
+        self.copier().config
     }
 
     /// Whether the head is on this machine.
@@ -84,6 +123,7 @@ impl NodeAccess {
         match &self.0 {
             Way::Machines(_) => Ok(None),
             Way::Managed(nodes) => nodes.exec_denied().await,
+            Way::Served(nodes) => nodes.exec_denied().await,
         }
     }
 
@@ -91,6 +131,7 @@ impl NodeAccess {
         match &self.0 {
             Way::Machines(cluster) => select_nodes(cluster, which).await,
             Way::Managed(nodes) => nodes.select(which).await,
+            Way::Served(nodes) => nodes.select(which).await,
         }
     }
 
@@ -106,29 +147,48 @@ impl NodeAccess {
 
     /// Stops Ray on a worker, or with `hard` terminates its machine.
     pub async fn kill(&self, node: &NodeHandle, hard: bool, adopt: bool) -> Result<()> {
-        kill(self.machines("`kill-random-node`")?, node, hard, adopt).await
-    }
-
-    pub async fn upload_path(&self, which: &Nodes, local: &str, remote: &str) -> Result<Uploaded> {
-        let nodes = self.nodes(which).await?;
         match &self.0 {
-            Way::Machines(cluster) => upload_path(cluster, &nodes, local, remote).await,
-            Way::Managed(managed) => upload_path(&managed.cluster, &nodes, local, remote).await,
+            Way::Machines(cluster) => kill(cluster, node, hard, adopt).await,
+            Way::Managed(_) => Err(self.only_for_machines("`kill-random-node`")),
+            Way::Served(nodes) => {
+                nodes
+                    .server
+                    .kill(&node.name, KillRequest { hard, adopt })
+                    .await
+            }
         }
     }
 
+    pub async fn upload_path(&self, which: &Nodes, local: &str, remote: &str) -> Result<Uploaded> {
+        upload_path(self.copier(), &self.nodes(which).await?, local, remote).await
+    }
+
     pub async fn upload_mounts(&self, which: &Nodes, overwrite: bool) -> Result<Uploaded> {
-        self.while_in_use(upload_mounts(self.with_mounts()?, which, overwrite))
-            .await
+        match &self.0 {
+            Way::Machines(cluster) => {
+                self.while_in_use(upload_mounts(cluster, which, overwrite))
+                    .await
+            }
+            Way::Served(nodes) if !nodes.is_managed => nodes.upload_mounts(which, overwrite).await,
+            _ => Err(self.no_mounts()),
+        }
+    }
+
+    /// Fails for a colleague's cluster on a server.
+    pub fn check_may_remove(&self) -> Result<()> {
+        match &self.0 {
+            Way::Served(nodes) => nodes.not_owner.clone().map_or(Ok(()), Err),
+            _ => Ok(()),
+        }
     }
 
     pub fn has_mounts(&self) -> bool {
-        matches!(&self.0, Way::Machines(cluster) if !cluster.config().file_mounts.is_empty())
+        !self.is_managed() && !self.config().file_mounts.is_empty()
     }
 
-    fn with_mounts(&self) -> Result<&Cluster> {
-        self.machines("`file_mounts`")
-            .map_err(|error| error.hint("give `rsync-up` or `rsync-down` a source and a target"))
+    fn no_mounts(&self) -> Error {
+        self.only_for_machines("`file_mounts`")
+            .hint("give `rsync-up` or `rsync-down` a source and a target")
     }
 
     /// Copies the mounts now and whenever they change, and passes on each outcome.
@@ -136,6 +196,7 @@ impl NodeAccess {
         match &self.0 {
             Way::Machines(cluster) => watch_mounts(cluster, report).await,
             Way::Managed(_) => std::future::pending().await,
+            Way::Served(nodes) => nodes.watch_mounts(report).await,
         }
     }
 
@@ -144,11 +205,24 @@ impl NodeAccess {
         job: &Job,
         wanted: &JobDownload,
     ) -> Result<JobDownloaded> {
-        self.while_in_use(download_job_files(
-            self.machines("downloading a job's files")?,
-            job,
-            wanted,
-        ))
+        self.require_machines("downloading a job's files")?;
+        let nodes = self.nodes(&Nodes::All).await?;
+        self.while_in_use(download_job_files(self.copier(), nodes, job, wanted))
+            .await
+    }
+
+    async fn while_downloading(
+        &self,
+        download: impl Future<Output = Result<Downloaded>>,
+    ) -> Result<Downloaded> {
+        self.while_in_use(async {
+            if let Way::Machines(cluster) = &self.0 {
+                cluster
+                    .reporter
+                    .tolerate(record_before_download(cluster).await);
+            }
+            download.await
+        })
         .await
     }
 
@@ -160,24 +234,23 @@ impl NodeAccess {
         gathers: bool,
         overwrite: bool,
     ) -> Result<Downloaded> {
-        match &self.0 {
-            Way::Machines(cluster) => {
-                let download = async {
-                    cluster
-                        .reporter
-                        .tolerate(record_before_download(cluster).await);
-                    download_path(cluster, nodes, paths, gathers, overwrite).await
-                };
-                while_in_use(cluster, download).await
-            }
-            Way::Managed(managed) => {
-                download_path(&managed.cluster, nodes, paths, gathers, overwrite).await
-            }
-        }
+        self.while_downloading(download_path(
+            self.copier(),
+            nodes,
+            paths,
+            gathers,
+            overwrite,
+        ))
+        .await
     }
 
     pub async fn download_mounts(&self, node: &NodeHandle, overwrite: bool) -> Result<Downloaded> {
-        self.while_in_use(download_mounts(self.with_mounts()?, node, overwrite))
+        let mounts = match &self.0 {
+            Way::Machines(cluster) => find_mounts(cluster)?,
+            Way::Served(nodes) if !nodes.is_managed => nodes.find_mounts()?,
+            _ => return Err(self.no_mounts()),
+        };
+        self.while_downloading(download_mounts(self.copier(), &mounts, node, overwrite))
             .await
     }
 
@@ -186,6 +259,7 @@ impl NodeAccess {
         match &self.0 {
             Way::Machines(cluster) => forward_port(cluster, listener, port).await,
             Way::Managed(nodes) => nodes.head_port(port).await?.serve(listener).await,
+            Way::Served(nodes) => nodes.forward(listener, port).await,
         }
     }
 
@@ -194,7 +268,8 @@ impl NodeAccess {
         let keep_in_use = async {
             match &self.0 {
                 Way::Machines(cluster) => keep_in_use(cluster).await,
-                Way::Managed(_) => std::future::pending().await,
+                // A server sees for itself that a cluster is in use.
+                Way::Managed(_) | Way::Served(_) => std::future::pending().await,
             }
         };
         tokio::select! {
@@ -206,11 +281,18 @@ impl NodeAccess {
     /// Records that the cluster is to be removed after a command. The caller then runs [`Self::remove_after`] in a
     /// process of its own.
     pub async fn defer_removal(&self, id: &str, command: &str) -> Result<()> {
-        defer_removal(self.machines(DEFERRED)?, id, command).await
+        self.require_machines(DEFERRED)?;
+        defer_removal(self.node(&Nodes::Head).await?.shell()?, id, command).await
     }
 
-    /// Waits for the command with this id, and then removes the cluster. It outlasts a lost connection.
-    pub async fn remove_after(&self, id: &str, node: &Nodes, exec: &Exec) -> Result<()> {
+    /// Waits for the command with this id, and then calls `remove`. It outlasts a lost connection.
+    pub async fn remove_after(
+        &self,
+        id: &str,
+        node: &Nodes,
+        exec: &Exec,
+        remove: impl AsyncFn(DownRequest) -> Result<()>,
+    ) -> Result<()> {
         self.require_machines(DEFERRED)?;
         let mut has_ended = false;
         loop {
@@ -226,10 +308,7 @@ impl NodeAccess {
                         unless_busy: true,
                         ..DownRequest::default()
                     };
-                    return Backend::Machines(self.machines(DEFERRED)?.clone())
-                        .down(&request, None)
-                        .await
-                        .map(drop);
+                    return remove(request).await;
                 }
                 head.state_script(r#"rm -f "$deferred/$1""#, &[id], b"")
                     .await
@@ -237,6 +316,15 @@ impl NodeAccess {
             };
             match attempt.await {
                 Err(error) if error.kind == ErrorKind::Conflict => sleep(CHECK_EVERY).await,
+                // A server's refusal is final, where a provider's login may be renewed.
+                Err(error)
+                    if matches!(
+                        (&self.0, error.kind),
+                        (Way::Served(_), ErrorKind::Denied | ErrorKind::Usage)
+                    ) =>
+                {
+                    return Err(error);
+                }
                 // A head that is gone, stopped or failed has ended the command with it.
                 Err(error)
                     if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::NodeFailed) =>

@@ -118,18 +118,31 @@ impl FakeHost {
     }
 
     /// As `lease.sh`.
-    async fn hold_lease(&self, input: DuplexStream, output: &mut DuplexStream) -> Option<()> {
+    async fn hold_lease(
+        &self,
+        with_applied: bool,
+        input: DuplexStream,
+        output: &mut DuplexStream,
+    ) -> Option<()> {
         let lease = self.world.lock().machine(&self.id)?.lease.clone();
+        let mut reply = String::new();
+        if lease.try_lock().is_err() {
+            reply += "held another\n";
+        }
         let _held = lease.lock().await;
-        let (mut lines, mut reply) = (BufReader::new(input).lines(), "granted\n");
+        reply += "granted\n";
+        if with_applied {
+            reply += &format!("{}\n", self.world.lock().machine(&self.id)?.applied);
+        }
+        let mut lines = BufReader::new(input).lines();
         while !self.loses_connection() {
             output.write_all(reply.as_bytes()).await.ok()?;
-            let asks_about_queue = lines.next_line().await.ok()?? == "?";
-            reply = if asks_about_queue && Arc::strong_count(&lease) > 2 {
-                "wanted\n"
-            } else {
-                "held\n"
-            };
+            let line = lines.next_line().await.ok()??;
+            let is_wanted = line == "?" && Arc::strong_count(&lease) > 2;
+            reply = if is_wanted { "wanted\n" } else { "held\n" }.into();
+            if line.starts_with('{') {
+                self.world.lock().machine(&self.id)?.applied = line;
+            }
         }
         None
     }
@@ -149,7 +162,10 @@ impl FakeHost {
             output.write_all(b"\nraylift-output\n").await.ok()?;
         }
         let printed = if runs(&line, scripts::LEASE) {
-            return self.hold_lease(input, &mut output).await.map(|()| 0);
+            return self
+                .hold_lease(line.ends_with("with-applied"), input, &mut output)
+                .await
+                .map(|()| 0);
         } else if runs(&line, scripts::READ_HEAD) {
             Some(format!(
                 "the-token\n{}\n\n",

@@ -9,8 +9,8 @@ use raylift_core::api::server::{
 };
 use raylift_core::api::{Error, ErrorKind};
 use raylift_core::tenancy::Policy;
-use raylift_core::text::Secret;
-use raylift_runtime::Service;
+use raylift_core::text::{Secret, quoted};
+use raylift_runtime::{Service, TenantRuntime};
 use raylift_sys::{VERSION, files};
 use serde_json::{Value, json};
 
@@ -153,10 +153,40 @@ pub(super) async fn tenant(call: Call, (): ()) -> ApiResult<Json<TenantInfo>> {
     Ok(Json(call.tenant()?.describe().await?))
 }
 
+#[derive(Default, serde::Deserialize, schemars::JsonSchema)]
+#[serde(default)]
+pub(super) struct SetOptions {
+    /// Allow a policy whose budget is spent already, so that it stops or deletes running clusters.
+    end_clusters: bool,
+}
+
+fn check_ends_nothing(runtime: &TenantRuntime, policy: &Policy) -> Result<(), Error> {
+    let (ended, verb) = (
+        runtime.over_budget(policy)?,
+        json!(policy.budget.when_spent),
+    );
+    if ended.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "the budget of this policy is spent, so it would {} {} now",
+        verb.as_str().unwrap_or_default(),
+        quoted(ended)
+    );
+    Err(Error::conflict(
+        message,
+        "to allow that, add `?end_clusters=true`",
+    ))
+}
+
 pub(super) async fn set_tenant(
     call: Call,
-    Json(policy): Json<Policy>,
+    (Query(options), Json(policy)): (Query<SetOptions>, Json<Policy>),
 ) -> ApiResult<Json<TenantInfo>> {
+    if let (Ok(tenant), false) = (call.tenant(), options.end_clusters) {
+        let (runtime, policy) = (tenant.runtime.clone(), policy.clone());
+        files::in_background(move || check_ends_nothing(&runtime, &policy)).await?;
+    }
     call.note(json!(policy).to_string());
     Ok(Json(
         call.server
@@ -218,6 +248,7 @@ pub(super) async fn set_secret(
         .set_secret(&name, &Secret::new(value))
         .await?;
     tenant.dashboards.clear();
+    tenant.nodes.clear();
     Ok(Json(Named { name }))
 }
 

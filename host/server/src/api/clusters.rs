@@ -5,11 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use raylift_core::api::nodes::DoctorRequest;
 use raylift_core::api::people::ClusterOverview;
 use raylift_core::api::server::{Match, Named, NodeLog, Page};
 use raylift_core::api::{ClusterFile, Error, ErrorKind, Listing, Status, Validation};
+use raylift_core::config::Overrides;
 use raylift_core::tenancy::MAX_UPLOAD_BYTES;
-use raylift_runtime::{ClusterService, ClusterSource, Service};
+use raylift_runtime::{ClusterService, ClusterSource, Diagnosis, OpenOptions, Purpose, Service};
 use raylift_sys::files;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -20,6 +22,7 @@ use tokio::io::AsyncWriteExt;
 use super::guard::Call;
 use super::io::{ApiError, ApiResult, Json, Paging, Query, UploadBody, steady};
 use crate::listen::TIMEOUT;
+use crate::options::hide_directory;
 
 /// For all the logs of one reply.
 const MAX_LOG_BYTES: u64 = 16 << 20;
@@ -91,6 +94,36 @@ pub(super) async fn validate(
             .validate(&ClusterSource::Uploaded(Arc::new(file)))
             .await?,
     ))
+}
+
+pub(super) async fn doctor(
+    call: Call,
+    Json(request): Json<DoctorRequest>,
+) -> ApiResult<Json<Diagnosis>> {
+    let name = call.param("cluster").to_owned();
+    let options = OpenOptions {
+        purpose: Purpose::DryRun,
+        overrides: Overrides {
+            cluster_name: Some(name.clone()),
+            ..Overrides::default()
+        },
+        ..OpenOptions::default()
+    };
+    let source = request.file.map_or(ClusterSource::Name(name), |file| {
+        ClusterSource::Uploaded(Arc::new(file))
+    });
+    let cluster = call
+        .tenant()?
+        .service()
+        .open_local(&source, &options)
+        .await?;
+    let (mut diagnosis, directory) = (cluster.diagnose().await, &call.server.options.directory);
+    for check in &mut diagnosis.checks {
+        for text in check.hint.iter_mut().chain([&mut check.message]) {
+            *text = hide_directory(directory, text);
+        }
+    }
+    Ok(Json(diagnosis))
 }
 
 #[derive(Deserialize, JsonSchema)]

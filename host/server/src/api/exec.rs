@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use raylift_core::api::ExecRequest;
 use raylift_core::text::quoted;
-use raylift_runtime::{ClusterService, Execution};
+use raylift_runtime::Execution;
 use serde_json::json;
 use tokio::sync::mpsc;
 

@@ -161,6 +161,14 @@ impl Call {
             .transpose()
     }
 
+    /// For what outlasts its reply, and so is no longer a request that is under way.
+    pub(super) fn detached(&self) -> Self {
+        Self {
+            place: None,
+            ..self.clone()
+        }
+    }
+
     pub(super) fn note(&self, detail: String) {
         *lock(&self.detail) = detail;
     }

@@ -237,6 +237,23 @@ impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Json<T> {
     }
 }
 
+impl<Q, T> Input for (Query<Q>, Json<T>)
+where
+    Q: DeserializeOwned + JsonSchema + Send + 'static,
+    T: DeserializeOwned + JsonSchema + Send + 'static,
+{
+    async fn read(request: Request) -> ApiResult<Self> {
+        let query = Query::of(&request)?;
+        Ok((query, Json::read(request).await?))
+    }
+
+    fn describe(schemas: &mut SchemaGenerator) -> Value {
+        let mut keys = <Query<Q> as Input>::describe(schemas);
+        keys["requestBody"] = <Json<T> as Input>::describe(schemas)["requestBody"].take();
+        keys
+    }
+}
+
 impl<T: Serialize + JsonSchema> Responder for Json<T> {
     fn respond(self) -> Response {
         (

@@ -7,6 +7,8 @@ mod exec;
 mod guard;
 mod io;
 mod isolation;
+mod node_streams;
+mod nodes;
 mod operations;
 mod pages;
 mod people;
@@ -94,6 +96,13 @@ fn routes() -> Vec<ApiRoute> {
         route("POST ~/clusters/{cluster}/stop", Token(Member), "cluster.stop", "Power it off").to(operations::stop),
         route("POST ~/clusters/{cluster}/start", Token(Member), "cluster.start", "Power it on").to(operations::start),
         route("POST ~/clusters/{cluster}/exec", Token(Member), "cluster.exec", "Run a command. The lines are `text` events, with `base64` too where the bytes are not UTF-8, and an `exit` for each node").to(exec::exec),
+        route("POST ~/clusters/{cluster}/doctor", Token(Member), "cluster.doctor", "Check credentials and hosts, and create nothing").unaudited().to(clusters::doctor),
+        route("PUT ~/clusters/{cluster}/resource-request", Token(Member), "cluster.request_resources", "Keep it large enough for these bundles").to(nodes::request_resources),
+        route("POST ~/clusters/{cluster}/ray-client", Token(Member), "cluster.ray_client", "The port, token and certificates for `ray.init()`").to(nodes::ray_client),
+        route("GET ~/clusters/{cluster}/access", Token(Member), "cluster.access", "What a client needs to copy files. It fails where the provider gives no access to the nodes").to(nodes::access),
+        route("GET ~/clusters/{cluster}/nodes", Token(Member), "node.list", "Its nodes, and how commands run on each").to(nodes::list),
+        route("GET ~/clusters/{cluster}/nodes/{node}/connect", Token(Member), "node.connect", "A WebSocket to a command or a port of the node, for raylift's own client").audited().to(node_streams::connect),
+        route("POST ~/clusters/{cluster}/nodes/{node}/kill", Token(Member), "node.kill", "Stop Ray on a worker, or terminate its machine").to(nodes::kill),
         route("POST ~/clusters/{cluster}/dashboard", Token(Member), "cluster.dashboard", "A link to Ray's dashboard, for a browser").to(ray::link),
         route("GET ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.get", "Ray's own API, such as `api/jobs/`").to(ray::relay),
         route("POST ~/clusters/{cluster}/ray/{*path}", Token(Member), "ray.post", "Ray's own API").to(ray::relay),

@@ -51,12 +51,7 @@ pub(super) async fn remove_user(call: Call, (): ()) -> ApiResult<Json<User>> {
 }
 
 fn own_name(call: &Call) -> ApiResult<String> {
-    let user = call
-        .server
-        .tokens
-        .live(&call.principal().token_id)
-        .and_then(|token| token.user);
-    user.ok_or_else(|| {
+    super::sign_in::own_token(call)?.user.ok_or_else(|| {
         ApiError::usage("a service account has no tokens of its own, and an admin makes them")
     })
 }

@@ -48,16 +48,14 @@ const PASSED_BACK: [&str; 8] = [
 ];
 
 async fn dashboard_of(tenant: &Tenant, name: &str) -> Result<Arc<DashboardHandle>> {
-    if let Some(handle) = tenant.dashboards.get(name) {
+    if let Some(handle) = tenant.dashboards.get(name, "head") {
         return Ok(handle);
     }
     let cluster = tenant.cluster(name).await?;
-    let handle = Arc::new(DashboardHandle {
-        jobs: cluster.jobs().await?,
-        cluster,
-    });
-    tenant.dashboards.insert(name, handle.clone());
-    Ok(handle)
+    let jobs = cluster.jobs().await?;
+    Ok(tenant
+        .dashboards
+        .insert(name, "head", DashboardHandle { cluster, jobs }))
 }
 
 /// `skipped` is the number of the path's segments that lead to the dashboard's root.

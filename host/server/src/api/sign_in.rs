@@ -72,7 +72,7 @@ async fn new_session(
     Ok(Json(made))
 }
 
-fn own_token(call: &Call) -> Result<Token> {
+pub(super) fn own_token(call: &Call) -> Result<Token> {
     let token = call.server.tokens.live(&call.principal().token_id);
     token.ok_or_else(|| Error::new(ErrorKind::Denied, "the token has ended"))
 }

@@ -18,6 +18,7 @@ use raylift_sys::{Cipher, Reporter, lock, random_hex};
 use rusqlite::{OptionalExtension, params};
 use serde_json::{Value, json};
 
+pub(crate) use self::ownership::check_may_change;
 use self::ownership::{check_owner, warn_of_budgets};
 pub(crate) use self::request::OperationRequest;
 use crate::database::{Database, audit};
@@ -204,6 +205,7 @@ impl Operations {
         }
         tracing::info!(tenant = tenant.name, operation = operation.id, action = operation.action, state = ?operation.state, "ended");
         tenant.dashboards.forget(&operation.cluster);
+        tenant.nodes.forget(&operation.cluster);
         tenant.operations.remove(&live);
         live.feed.send_modify(|feed| feed.operation = operation);
     }

@@ -14,13 +14,34 @@ pub(super) fn check_owner(
     member: Option<&str>,
     request: &OperationRequest,
 ) -> Result<()> {
-    let (options, may_adopt) = (request.common(), !tenant.runtime.policy().forbid_adopt);
+    let options = request.common();
+    check_may_change(
+        tenant,
+        cluster,
+        member.filter(|_| !options.dry_run),
+        options.adopt,
+    )
+    .map_err(|error| match request {
+        OperationRequest::Up(request) if request.for_command => {
+            error.hint("only its owner or an admin can start it or update its mounts; `rsync-up` with two paths copies other files")
+        }
+        _ => error,
+    })
+}
+
+pub(crate) fn check_may_change(
+    tenant: &Tenant,
+    cluster: &str,
+    member: Option<&str>,
+    adopt: bool,
+) -> Result<()> {
+    let may_adopt = !tenant.runtime.policy().forbid_adopt;
     let owner = tenant
         .runtime
         .owner(cluster)
         .filter(|owner| member.is_some_and(|member| member != owner));
     match owner {
-        Some(owner) if !(options.dry_run || options.adopt && may_adopt) => {
+        Some(owner) if !(adopt && may_adopt) => {
             let hint = match may_adopt {
                 true => {
                     "allow it with `--adopt`; for a cluster of your own, choose another `--cluster-name`"

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use raylift_core::api::{DownRequest, PowerRequest, Result, UpRequest};
+use raylift_core::api::{DownRequest, Error, PowerRequest, Result, UpRequest};
 use raylift_core::config::Overrides;
 use raylift_runtime::{ClusterSource, Confirm, LocalService, OpenOptions, Purpose, Service};
 use serde::{Deserialize, Serialize};
@@ -63,6 +63,8 @@ async fn up(
             .is_some()
     {
         return Ok(json!({"name": name}));
+    } else if request.only_mounts {
+        return Err(Error::not_running(name));
     }
     Ok(json!(
         service

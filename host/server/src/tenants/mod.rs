@@ -11,16 +11,18 @@ use raylift_core::api::server::TenantInfo;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::tenancy::{Policy, Usage};
 use raylift_runtime::{
-    ClusterSource, LocalCluster, LocalService, OpenOptions, TenantFactory, TenantRuntime,
+    ClusterSource, LocalCluster, LocalService, NodeAccess, NodeHandle, OpenOptions, TenantFactory,
+    TenantRuntime,
 };
 use raylift_sys::database::from_json;
 use raylift_sys::{Reporter, files, lock};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::dashboards::Dashboards;
+use crate::dashboards::DashboardHandle;
 use crate::database::Database;
 use crate::pending::PendingOperations;
+use crate::recent::Recent;
 use crate::tokens::Tokens;
 use crate::users::Users;
 
@@ -52,7 +54,8 @@ pub(crate) struct Tenant {
     /// Bounds what a flood of requests writes to the audit log.
     pub(crate) floods: Bucket,
     pub(crate) operations: PendingOperations,
-    pub(crate) dashboards: Dashboards,
+    pub(crate) dashboards: Recent<DashboardHandle>,
+    pub(crate) nodes: Recent<(NodeAccess, NodeHandle)>,
     /// Held while its plugins or its uploads change.
     pub(crate) plugins: tokio::sync::Mutex<()>,
     pub(crate) uploads: tokio::sync::Mutex<()>,
@@ -99,6 +102,7 @@ impl Tenants {
             floods: Bucket::default(),
             operations: Default::default(),
             dashboards: Default::default(),
+            nodes: Default::default(),
             plugins: Default::default(),
             uploads: Default::default(),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
@@ -164,6 +168,7 @@ impl Tenants {
         };
         tenant.runtime.set_policy(policy).await;
         tenant.dashboards.clear();
+        tenant.nodes.clear();
         Ok(tenant)
     }
 

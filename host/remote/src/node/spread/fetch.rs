@@ -160,8 +160,10 @@ async fn direct(
                             said.first().unwrap_or(&"the connection was closed").trim(),
                             300,
                         );
-                        return Err(failed(format!("it cannot fetch from the head ({said})"))
-                            .hint("the nodes need to reach each other's SSH port, and sshd to read `~/.ssh/authorized_keys`"));
+                        let error = failed(format!("it cannot fetch from the head ({said})"))
+                            .hint("the nodes need to reach each other's SSH port, and sshd to read `~/.ssh/authorized_keys`");
+                        let member = place.chain.borrow().0[place.own].member.clone();
+                        return Err(member.cut_off.get_or_init(|| error).clone());
                     }
                     // One that has got nothing so far may reach nobody, and must not keep others waiting.
                     place.change(|link| link.serves &= bytes > 0);

@@ -1,10 +1,10 @@
 //! A node's part in one transfer: its directory, and the line in its `authorized_keys`.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use data_encoding::BASE64;
-use raylift_core::api::Result;
+use raylift_core::api::{Error, Result};
 use raylift_sys::files;
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
@@ -48,6 +48,8 @@ pub(super) struct Member {
     pub(super) directory: String,
     /// How another node logs in to it, as `fetch.sh` takes that.
     pub(super) login: String,
+    /// Why it cannot fetch from the head. Finding that out again for each file would take seconds.
+    pub(super) cut_off: OnceLock<Error>,
     _heartbeat: JoinSet<()>,
 }
 
@@ -58,7 +60,12 @@ impl Member {
         key: &TransferKey,
     ) -> Result<Arc<Self>> {
         let own_address = format!("own_address() {{\n{}}}\n", scripts::OWN_ADDRESS);
-        let script = scripts::joined(&[scripts::STATE_DIR, &own_address, scripts::SPREAD_JOIN]);
+        let script = scripts::joined(&[
+            scripts::STATE_DIR,
+            &own_address,
+            scripts::SPREAD_LEAVE,
+            scripts::SPREAD_JOIN,
+        ]);
         let (number, serve) = (
             files::random_hex::<4>(),
             scripts::joined(&[scripts::SPREAD_SERVE]),
@@ -83,6 +90,12 @@ impl Member {
         let (directory, route) =
             answer.ok_or_else(|| failed("a node cannot write to `/var/tmp`"))?;
 
+        if directory == "forced" {
+            return Err(failed(
+                "a node's sshd has a `ForceCommand`, with which a transfer's key could run any command",
+            ));
+        }
+
         // The other nodes trust the host key that this machine has pinned, and no other.
         let pin = shell.transport.as_ssh().map(|connection| &connection.pin);
         let host_keys = pin.and_then(|pin| fs_err::read(pin).ok());
@@ -106,6 +119,7 @@ impl Member {
         Ok(Arc::new(Self {
             directory,
             login,
+            cut_off: OnceLock::new(),
             _heartbeat: heartbeat,
         }))
     }

@@ -127,8 +127,12 @@ impl Spread {
 
     /// Whether this worker should fetch so many bytes from the others.
     pub fn suits(&self, shell: &Shell, bytes: u64) -> bool {
+        !self.is_head(shell) && self.suits_any_node(shell, bytes)
+    }
+
+    /// The same for what the head needs too. It then reads the copy that it keeps for the workers.
+    pub(crate) fn suits_any_node(&self, shell: &Shell, bytes: u64) -> bool {
         can_take_part(shell)
-            && !self.is_head(shell)
             && bytes >= MIN_BYTES
             && bytes.saturating_mul(self.workers as u64) >= MIN_BYTES_IN_ALL
     }
@@ -238,7 +242,9 @@ let line = decompressing("", &script_line(&script, args));
         what: &str,
     ) -> Result<String> {
         let member = self.member(shell).await?;
-        if !self.is_head(shell) {
+        if let Some(error) = member.cut_off.get() {
+            return Err(error.clone());
+        } else if !self.is_head(shell) {
             let meter = Meter::start(
                 &shell.reporter,
                 node,

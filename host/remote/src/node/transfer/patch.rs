@@ -27,6 +27,8 @@ pub(crate) struct PackedPatch {
     patch: Patch,
     pub(super) old_version: String,
     pub(super) archive: Vec<u8>,
+    /// Without the files, for only asking whether the patch applies.
+    question: Vec<u8>,
 }
 
 pub struct Patched {
@@ -48,8 +50,7 @@ fn append(
     archive.append_data(&mut header, path, bytes)
 }
 
-/// None where a file is no longer the one that was scanned.
-fn pack(mount: &Mount, patch: &Patch) -> io::Result<Option<Vec<u8>>> {
+fn start_archive(patch: &Patch) -> io::Result<tar::Builder<Vec<u8>>> {
     let mut archive = tar::Builder::new(Vec::new());
     archive.follow_symlinks(false);
     let pair = |(path, content): (&PathBuf, &Option<Content>)| {
@@ -66,6 +67,12 @@ fn pack(mount: &Mount, patch: &Patch) -> io::Result<Option<Vec<u8>>> {
     ] {
         append(&mut archive, name.as_ref(), (0o600, 0), &bytes)?;
     }
+    Ok(archive)
+}
+
+/// None where a file is no longer the one that was scanned.
+fn pack(mount: &Mount, patch: &Patch) -> io::Result<Option<Vec<u8>>> {
+    let mut archive = start_archive(patch)?;
     archive.append_dir("files", &mount.source)?;
     for (path, entry) in patch
         .expected
@@ -113,6 +120,9 @@ impl PackedPatch {
             .sum();
         let archive = (bytes <= MAX_BYTES).then(|| pack(mount, &patch))?.ok()??;
         Some(Self {
+            question: start_archive(&patch)
+                .and_then(tar::Builder::into_inner)
+                .ok()?,
             patch,
             old_version,
             archive,
@@ -181,7 +191,17 @@ impl Transfer<'_> {
             RunEnv::Host
         };
         let output = self
-            .call(place, &path, &parts, &args, &packed.archive)
+            .call(
+                place,
+                &path,
+                &parts,
+                &args,
+                if applies {
+                    &packed.archive
+                } else {
+                    &packed.question
+                },
+            )
             .await?;
         let mut rest = output.as_slice();
         let (Ok(b"applies"), Ok(trash)) = (field(&mut rest), field(&mut rest)) else {

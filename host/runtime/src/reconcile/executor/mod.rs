@@ -20,7 +20,6 @@ use super::waits::Waits;
 use crate::cluster::lock::{ClusterLock, lease, lock_locally};
 use crate::machines::observe::View;
 use crate::machines::pending::{PendingChanges, is_only_asked_for};
-use crate::reconcile::create::may_yet_arrive;
 
 /// Names a step's node: by its machine, or by its name while it has none.
 pub(crate) fn key(step: &Step) -> String {
@@ -197,8 +196,10 @@ impl Executor {
             .iter()
             .filter(|(step, _)| step.action == Action::Create)
         {
-            lock(&self.run.pending)
-                .answered(&step.name, result.as_ref().is_err_and(may_yet_arrive));
+            lock(&self.run.pending).answered(
+                &step.name,
+                result.as_ref().is_err_and(Error::may_yet_arrive),
+            );
         }
         let mut ended = Ended::default();
         for (step, result) in results {
