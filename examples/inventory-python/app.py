@@ -18,7 +18,8 @@ STATES = {"ready": "RUNNING", "preparing": "PENDING", "broken": "FAILED"}
 PROVIDER_SCHEMA = {
     "type": "object",
     "required": ["url"],
-    "properties": {"url": {"type": "string", "pattern": "^https?://"}},
+    "additionalProperties": False,
+    "properties": {"url": {"type": "string", "pattern": "^https?://"}, "token": {"type": "string"}},
 }
 NODE_CONFIG_SCHEMA = {
     "type": "object",

@@ -61,7 +61,11 @@ fn embed() -> Result<(), Box<dyn Error>> {
         "(\"LICENSE\", {:?}),",
         fs::read_to_string(workspace.join("LICENSE"))?
     );
-    for directory in ["wit", "sdk/src"] {
+    kit += &format!(
+        "(\"sdk/print/Cargo.toml\", {:?}),",
+        fs::read_to_string(workspace.join("sdk/print/Cargo.toml"))?
+    );
+    for directory in ["wit", "sdk/src", "sdk/print/src"] {
         let mut paths = fs::read_dir(workspace.join(directory))?
             .map(|entry| Ok(entry?.path()))
             .collect::<io::Result<Vec<_>>>()?;

@@ -16,13 +16,14 @@ use crate::wit_importing::exports::raylift::provider::importing;
 use crate::wit_infrastructure::exports::raylift::provider::infrastructure;
 use crate::wit_machines::exports::raylift::provider::machines;
 use crate::wit_managed::exports::raylift::provider::managed;
+use crate::wit_migration::exports::raylift::provider::migration;
 use crate::wit_node_access::exports::raylift::provider::node_access;
 use crate::wit_pricing::exports::raylift::provider::pricing;
 use crate::wit_stored_jobs::exports::raylift::provider::stored_jobs;
 use crate::wit_suspend::exports::raylift::provider::suspend;
 use crate::{
-    Check, Cluster, Discover, Doctor, Found, Import, Infrastructure, Machine, Machines, Pricing,
-    Provider, Result, Step, StoredJobs, Suspend, Unit,
+    Check, Cluster, Discover, Doctor, Found, Import, Infrastructure, Machine, Machines, Migrate,
+    Pricing, Provider, Result, Step, StoredJobs, Suspend, Unit,
 };
 
 pub struct Exported<P>(PhantomData<P>);
@@ -375,6 +376,31 @@ impl<P: NodeAccess> node_access::Guest for Exported<P> {
 
     fn read_log(cluster: types::Cluster, node: node_access::Node) -> Result<String> {
         P::read_log(&enter(cluster, None)?, &node)
+    }
+}
+
+impl<P: Migrate> migration::Guest for Exported<P> {
+    fn migrate_config(
+        from_version: String,
+        stored: migration::StoredConfig,
+    ) -> Result<migration::StoredConfig> {
+        report_panics();
+        let (mut config, mut data) = (parse(&stored.config)?, parse(&stored.data)?);
+        P::config(&from_version, &mut config, &mut data)?;
+        Ok(migration::StoredConfig {
+            config: config.to_string(),
+            data: data.to_string(),
+        })
+    }
+
+    fn migrate_state(
+        from_version: String,
+        notes: Vec<(String, String)>,
+    ) -> Result<Vec<(String, String)>> {
+        report_panics();
+        let mut notes = notes.into_iter().collect();
+        P::state(&from_version, &mut notes)?;
+        Ok(notes.into_iter().collect())
     }
 }
 

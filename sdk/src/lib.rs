@@ -234,11 +234,26 @@ pub mod wit_stored_jobs {
     });
 }
 
+#[doc(hidden)]
+#[allow(unsafe_code, unreachable_pub, clippy::all)]
+pub mod wit_migration {
+    wit_bindgen::generate!({
+        path: "../wit",
+        inline: "package raylift:sdk-migration; world only-migration { export raylift:provider/migration@1.1.0; }",
+        with: { "raylift:provider/types@1.1.0": crate::wit::raylift::provider::types },
+        generate_all,
+        pub_export_macro: true,
+        export_macro_name: "export_migration_bindings",
+        default_bindings_module: "raylift_sdk::wit_migration",
+    });
+}
+
 pub use error::Result;
 pub use host::Host;
 pub use machine::{Carried, Created, Machines, Tags, Unit, tag};
 pub use optional::{
-    Discover, Doctor, Found, Import, Imported, Infrastructure, Pricing, StoredJobs, Suspend,
+    Discover, Doctor, Found, Import, Imported, Infrastructure, Migrate, Pricing, StoredJobs,
+    Suspend,
 };
 pub use provider::{
     Cluster, NoConfig, NodeType, Normalized, Prepared, Provider, Step, provider_section,
@@ -291,6 +306,9 @@ macro_rules! export {
     };
     (@NodeAccess) => {
         $crate::wit_node_access::export_node_access_bindings!(RayliftPlugin);
+    };
+    (@Migrate) => {
+        $crate::wit_migration::export_migration_bindings!(RayliftPlugin);
     };
     (@StoredJobs) => {
         $crate::wit_stored_jobs::export_stored_jobs_bindings!(RayliftPlugin);

@@ -1,5 +1,7 @@
 //! What a provider of either kind may add.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use crate::managed::State;
@@ -12,6 +14,18 @@ pub trait Infrastructure: Provider {
 
     /// Removes those things, unless a machine still uses them. Describes what remains and is billed.
     fn clean_up(cluster: &Cluster<Self>) -> Result<Step<Vec<String>>>;
+}
+
+/// For a version that cannot read all that its earlier versions stored. `from_version` is empty
+/// where raylift does not know it, so go by what is there.
+pub trait Migrate: Provider {
+    /// Rewrites `provider` and the `node_config`s in a running cluster's config, and its [`Cluster::data`].
+    fn config(from_version: &str, config: &mut Value, data: &mut Value) -> Result<()>;
+
+    /// Rewrites the notes of [`Host::set_state`].
+    fn state(_from_version: &str, _notes: &mut BTreeMap<String, String>) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// For a provider that adds its own checks to `raylift doctor`.

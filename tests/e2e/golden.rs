@@ -129,7 +129,7 @@ fn a_controllers_files_and_the_tags_of_machines_keep_their_form() {
     };
     assert_golden(
         "tags.json",
-        &serde_json::from_str(&text("SELECT value FROM plugin_state")).unwrap(),
+        &serde_json::from_str(&text("SELECT value FROM plugin_state WHERE key = 'world'")).unwrap(),
     );
     user.run("down c.yaml -y").ok();
 }

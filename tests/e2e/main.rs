@@ -16,6 +16,7 @@ mod lifecycle;
 mod localhost;
 mod oracles;
 mod plugins;
+mod private;
 mod providers;
 mod python;
 mod reference;

@@ -27,6 +27,7 @@ pub(crate) fn lint() -> Result<()> {
     ]))?;
     // They are outside the workspace, as an organisation's own plugin is.
     for example in [
+        "examples/cloud/Cargo.toml",
         "examples/inventory/Cargo.toml",
         "examples/platform/Cargo.toml",
     ] {
@@ -79,5 +80,6 @@ pub(crate) fn lint() -> Result<()> {
     linter("ruff", &["format", "--check"])?;
     // Each example has a `service.py` of its own.
     linter("mypy", &[])?;
+    linter("mypy", &["examples/cloud/service.py"])?;
     linter("mypy", &["examples/platform/service.py"])
 }

@@ -1,5 +1,10 @@
 //! A raylift provider for a service that lends SSH hosts. `service.py` describes its API.
 
+// With this, `raylift -v` shows what `println!` and `dbg!` print.
+#[allow(unused_imports)]
+#[macro_use]
+extern crate raylift_print;
+
 #[cfg(test)]
 mod tests;
 
@@ -15,9 +20,13 @@ use serde_json::json;
 
 /// The `provider` section. raylift checks users' files against these types.
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Config {
     /// Where the service is.
     url: String,
+    /// The service's token, usually as `${secret:NAME}`.
+    #[allow(dead_code, reason = "raylift attaches it, and leaves only a placeholder here")]
+    token: Option<String>,
 }
 
 /// The `node_config` of a node type.

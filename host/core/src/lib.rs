@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod autostop;
+pub mod body;
 pub mod budget;
 pub mod config;
 pub mod cost;

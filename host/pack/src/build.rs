@@ -91,9 +91,20 @@ pub fn build_project(directory: &Path) -> Result<Vec<u8>> {
             .filter(|path| path.ends_with(".wasm"))
             .map(str::to_owned)
     });
-    component(
-        module.context("cargo made no module: `Cargo.toml` needs `crate-type = [\"cdylib\"]` under `[lib]`")?.as_ref(),
-    )
+    let module = module.context(
+        "cargo made no module: `Cargo.toml` needs `crate-type = [\"cdylib\"]` under `[lib]`",
+    )?;
+    let component = component(module.as_ref())?;
+    // The standard library panics with this text, and the linker keeps it only where it can be reached.
+    let no_clock = b"time not implemented on this platform";
+    ensure!(
+        !component
+            .windows(no_clock.len())
+            .any(|bytes| bytes == no_clock),
+        "the plugin or one of its dependencies calls `SystemTime::now()` or `Instant::now()`, which panic on {TARGET}; \
+         use `cluster.host.now_ms()` instead"
+    );
+    Ok(component)
 }
 
 pub fn add_section(component: &mut Vec<u8>, name: &str, data: &[u8]) {

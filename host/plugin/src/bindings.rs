@@ -14,6 +14,7 @@ wasmtime::component::bindgen!({
         export raylift:provider/pricing@1.1.0;
         export raylift:provider/node-access@1.1.0;
         export raylift:provider/stored-jobs@1.1.0;
+        export raylift:provider/migration@1.1.0;
     }",
     imports: { default: async | trappable },
     exports: { default: async },

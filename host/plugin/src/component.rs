@@ -19,6 +19,7 @@ const INTERFACE: &str = "1.1.0";
 /// Compiling is not sandboxed, so its input is bounded. A Python plugin takes about 20 MiB.
 pub(crate) const MAX_BYTES: usize = 128 << 20;
 
+#[derive(Clone)]
 pub struct Component {
     pub manifest: Manifest,
     pub bytes: Cow<'static, [u8]>,

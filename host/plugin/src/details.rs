@@ -22,6 +22,8 @@ pub struct PluginDetails {
     /// Its `prepare` makes things for one cluster, which it can check and remove.
     pub has_infrastructure: bool,
     pub has_prices: bool,
+    /// It can rewrite what its other versions have stored.
+    pub can_migrate: bool,
     /// It is managed, and describes streams to its nodes.
     pub has_node_access: bool,
 }

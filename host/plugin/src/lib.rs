@@ -26,3 +26,4 @@ pub use self::installed::Plugins;
 pub use self::limiter::PluginLimiter;
 pub use self::permissions::Permissions;
 pub use self::sandbox::{Guest, Plugin};
+pub use self::state::state_scopes;

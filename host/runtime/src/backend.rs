@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use raylift_core::api::{
     DownRequest, Error, ErrorKind, Removal, Result, Status, Summary, UpRequest,
 };
+use raylift_core::plan::ClusterState;
 use raylift_core::shell::quote;
 use raylift_core::text::{count, quoted};
 use raylift_plugin::provider::PluginProvider;
@@ -166,10 +167,16 @@ impl Backend {
     }
 
     pub(crate) async fn status(&self) -> Result<Status> {
-        match self {
+        let status = match self {
             Self::Machines(cluster) => or_unknown(cluster, machines_status(cluster).await),
             Self::Managed(cluster) => or_unknown(cluster, managed_status(cluster).await),
+        }?;
+        if status.state == ClusterState::Absent
+            && either!(self, cluster => cluster.recorded()).is_none()
+        {
+            let _ = either!(self, cluster => cluster.store.erase_plugin_state(self.spec()));
         }
+        Ok(status)
     }
 
     /// A second cluster of this name would leave the first running with no record. Between two locations that both

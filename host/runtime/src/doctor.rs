@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 
 use crate::cluster::{Cluster, ManagedCluster};
+use crate::machines::controllers::{logins_missing_on_head, plugin_versions};
 use crate::machines::mounts::find_mounts;
 use crate::machines::observe::{ObserveOptions, observe};
 
@@ -145,6 +146,31 @@ async fn check_client<P>(cluster: &Cluster<P>, mounts: Option<Result<Vec<Mount>>
     checks
 }
 
+/// What a plugin that is not built in needs of the autoscaler.
+async fn check_controller(cluster: &Cluster, has_head: bool) -> Vec<Check> {
+    let view = match has_head && !cluster.location.plugin.builtin {
+        true => observe(cluster, &ObserveOptions::default()).await.ok(),
+        false => None,
+    };
+    let works = view
+        .as_ref()
+        .is_some_and(|view| view.head_files.controller.verified);
+    let logins = logins_missing_on_head(cluster)
+        .into_iter()
+        .filter(|_| !works);
+    let logins = logins
+        .map(|(error, is_certain)| Check::of("login on the head", Err(error)).mild(!is_certain));
+    let versions = view.and_then(|view| plugin_versions(cluster, &view));
+    let versions = versions.map(|versions| {
+        Check::of(
+            "plugin version",
+            Err(problem(versions.describe()).hint(versions.hint())),
+        )
+        .mild(true)
+    });
+    logins.chain(versions).collect()
+}
+
 /// Changes nothing, here or on any host.
 pub(crate) async fn check_machines(cluster: &Cluster) -> Diagnosis {
     let (capabilities, over_ssh) = (
@@ -172,6 +198,13 @@ pub(crate) async fn check_machines(cluster: &Cluster) -> Diagnosis {
         }
     });
     checks.push(Check::of("provider", listed));
+    checks.extend(
+        check_controller(
+            cluster,
+            view.as_ref().is_ok_and(|view| view.head().is_some()),
+        )
+        .await,
+    );
     let prepared = cluster.location.spec.prepared.as_ref();
     if let Some(error) = prepared.and_then(Prepared::launch_error) {
         checks.push(Check::of("cluster file", Err(error)));

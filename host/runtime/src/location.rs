@@ -10,6 +10,7 @@ use raylift_core::cost::{Price, Prices};
 use raylift_core::hash::sha256_hex;
 use raylift_core::manifest::Manifest;
 use raylift_core::names::slug;
+use raylift_core::shell::quote;
 use raylift_core::text::Secret;
 use raylift_plugin::capabilities::http::Clients;
 use raylift_plugin::capabilities::{Capabilities, PluginHost};
@@ -26,7 +27,7 @@ use raylift_sys::settings::Settings;
 use raylift_sys::{Environment, Reporter, Secrets, secrets};
 use serde_json::Value;
 
-use crate::spec::{ClusterSpec, InlineCredentials};
+use crate::spec::{ClusterSpec, InlineCredentials, PluginVersion};
 use crate::store::Store;
 
 /// Turns a cluster's spec into a [`Location`].
@@ -180,18 +181,53 @@ impl Connector {
         }
     }
 
+    /// The version that the file asks for, or else the one that has read the config.
     pub(crate) fn plugin(&self, spec: &ClusterSpec) -> Result<Arc<Plugin>> {
-        self.plugins
-            .load_version(&spec.plugin, spec.digest.as_deref())?
-            .ok_or_else(|| {
-                let (cluster, plugin) = (&spec.config.cluster_name, &spec.plugin);
-                Error::new(
-                    ErrorKind::Plugin,
-                    format!(
-                        "cluster `{cluster}` needs the plugin `{plugin}`, which is not installed"
-                    ),
-                )
-            })
+        let found = match (&spec.digest, &spec.read_by) {
+            (None, Some(read_by)) => match self.plugins.load(&spec.plugin)? {
+                Some(installed) if installed.digest == read_by.digest => Some(installed),
+                _ => self
+                    .plugins
+                    .load_version(&spec.plugin, Some(&read_by.digest))?,
+            },
+            (digest, _) => self.plugins.load_version(&spec.plugin, digest.as_deref())?,
+        };
+        found.ok_or_else(|| {
+            let (cluster, plugin) = (&spec.config.cluster_name, &spec.plugin);
+            let version = spec
+                .read_by
+                .as_ref()
+                .map(|read_by| format!(" {}", read_by.version))
+                .unwrap_or_default();
+            let message = format!(
+                "cluster `{cluster}` needs the plugin `{plugin}`{version}, which is not installed"
+            );
+            Error::new(ErrorKind::Plugin, message).hint(self.how_to_get_plugin(spec))
+        })
+    }
+
+    pub(crate) fn how_to_get_plugin(&self, spec: &ClusterSpec) -> String {
+        let install = |read_by: &PluginVersion| {
+            let kept = self.plugins.removed_path(&read_by.digest);
+            let source = kept
+                .exists()
+                .then(|| kept.display().to_string())
+                .or(read_by.source.clone())?;
+            Some(format!(
+                "get it back with `raylift plugin install {} --digest {} --replace`",
+                quote(&source),
+                read_by.digest
+            ))
+        };
+        match &spec.test {
+            Some(test) => format!(
+                "`plugin test` has made it, and this removes it: {}",
+                test.remedy
+            ),
+            None => (spec.read_by.as_ref().and_then(install)).unwrap_or(
+                "get it back with `raylift plugin install`, given its file or its address".into(),
+            ),
+        }
     }
 
     fn ssh_login(&self, spec: &ClusterSpec, manifest: &Manifest) -> Result<SshLogin> {
@@ -251,10 +287,12 @@ impl Connector {
             &spec.config.cluster_name,
             self.ssh_login(spec, &plugin.manifest)?,
         );
+        // The notes are a cache, and a database that is damaged must not stop a `down`.
+        let _ = self.store.migrate_plugin_state(name.as_str());
         Capabilities::new(
             self.plugin_host(),
             plugin,
-            name,
+            (name, &spec.location),
             spec.config.json(),
             login,
             given.clone(),

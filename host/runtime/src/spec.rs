@@ -1,6 +1,6 @@
 //! What the database and a controller's config hold of a cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -28,6 +28,15 @@ pub(crate) struct ClusterSpec {
     pub(crate) plugin: String,
     /// Of the plugin, where the file has asked for a version.
     pub(crate) digest: Option<String>,
+    /// The version of an installed plugin that has read this config. A record of 0.1 has none until that plugin is replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) read_by: Option<PluginVersion>,
+    /// The newer version that this user has gone back from, until an `up` has ended well.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) rolled_back_from: Option<String>,
+    /// For a cluster that `plugin test` has made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) test: Option<TestRecord>,
     pub(crate) location: String,
     pub(crate) file: Option<PathBuf>,
     #[serde(default)]
@@ -56,6 +65,25 @@ pub(crate) struct ClusterSpec {
     pub(crate) quotes: Option<Quotes>,
     #[serde(skip)]
     pub(crate) on_head: Option<OnHead>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct PluginVersion {
+    pub(crate) version: String,
+    pub(crate) digest: String,
+    /// Where it was installed from.
+    pub(crate) source: Option<String>,
+}
+
+/// What `plugin test` needs to remove its machines without listing them.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct TestRecord {
+    /// The command that does so.
+    pub(crate) remedy: String,
+    /// The ids that `create` gave, until each is seen to be gone. It may then become someone else's.
+    pub(crate) ids: BTreeSet<String>,
+    /// By name, the units whose `create` has had no certain answer: a worker's node type, and the idempotency key.
+    pub(crate) unanswered: BTreeMap<String, (Option<String>, String)>,
 }
 
 /// What tells an edit of the cluster's file from another file.

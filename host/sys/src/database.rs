@@ -121,6 +121,8 @@ pub fn open(path: &Path, migrations: &[&str], pragmas: &str) -> Result<Connectio
     let migrate = || {
         let mut connection = Connection::open(path)?;
         connection.busy_timeout(Duration::from_secs(30))?;
+        // What is deleted must not stay in the file's free pages.
+        connection.pragma_update(None, "secure_delete", true)?;
         connection.execute_batch(pragmas)?;
         if version(&connection)? < migrations.len() {
             let transaction =

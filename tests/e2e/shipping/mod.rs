@@ -204,6 +204,16 @@ fn a_colleague_installs_by_name_with_no_question_and_updates() {
             .says("no version that fits `3`")
             .says("`1.1.0`");
         assert_eq!(installed(&user), "1.1.0");
+        assert_eq!(
+            user.run("plugin versions fake").ok().stdout,
+            "2.0.0-rc.1\n1.1.0\n1.0.0\n"
+        );
+        let inspected = user
+            .run("plugin inspect oci://127.0.0.1:5000/tools/fake:1.0.0")
+            .ok();
+        inspected
+            .says("`fake` 1.0.0")
+            .says("provider.zone (string, required)");
 
         // The same layout as other tools for Wasm read.
         let link = "registry/docker/registry/v2/repositories/tools/fake/_manifests/tags/1.0.0/current/link";

@@ -150,6 +150,13 @@ pub(crate) fn status(status: &Status) -> String {
             .flat_map(|reason| reason.lines())
             .map(|line| format!("  {line}\n")),
     );
+    text.extend(
+        status
+            .hint
+            .iter()
+            .flat_map(|hint| hint.lines())
+            .map(|line| format!("  hint: {line}\n")),
+    );
     match (status.nodes.is_empty(), status.details.is_empty()) {
         (true, true) => return text,
         (true, false) => return format!("{text}\n{}", table("  ", &links(status))),
@@ -209,6 +216,14 @@ pub(crate) fn status(status: &Status) -> String {
     add("Keeping capacity for", pending(true));
     if status.state != ClusterState::Stopped {
         add("Controller", own.into_iter().map(controller).collect());
+        let versions = own.and_then(|own| own.plugin_versions.as_ref());
+        add(
+            "Plugin",
+            versions
+                .iter()
+                .flat_map(|versions| [versions.describe(), versions.hint().into()])
+                .collect(),
+        );
     }
     let spent = |spent: Option<f64>| {
         spent

@@ -51,6 +51,8 @@ pub enum ErrorCode {
     RayNotRunning,
     /// The cluster's provider gives no way to reach its nodes.
     NoNodeAccess,
+    /// raylift itself has kept a plugin from doing something. Its platform was not asked.
+    NotPermitted,
     /// A code of a newer version.
     #[serde(other)]
     Other,
@@ -196,6 +198,7 @@ impl From<Refusal> for Error {
             .hint
             .into_iter()
             .fold(Self::new(ErrorKind::Denied, refusal.message), Self::hint)
+            .with_code(ErrorCode::NotPermitted)
     }
 }
 

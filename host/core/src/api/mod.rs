@@ -26,5 +26,5 @@ pub use self::runs::{
 };
 pub use self::status::{
     Application, ControllerStatus, Cost, Countdown, DemandKind, NodeKind, NodeStatus, Pending,
-    RayState, RayStatus, RecentFailure, ResourceUsage, Status,
+    PluginVersions, RayState, RayStatus, RecentFailure, ResourceUsage, Status,
 };

@@ -16,6 +16,9 @@ pub struct Status {
     pub provider: String,
     pub state: ClusterState,
     pub reason: Option<String>,
+    /// What the provider says that the user can do about a failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
     pub nodes: Vec<NodeStatus>,
     pub ray: RayStatus,
     /// None where the platform scales the cluster itself.
@@ -112,6 +115,7 @@ impl Status {
             cost,
             address,
             dashboard,
+            hint: None,
             unpriced: Vec::new(),
             deferred: Vec::new(),
             applications: Vec::new(),
@@ -157,6 +161,38 @@ pub struct ControllerStatus {
     pub autostop: Option<Countdown>,
     /// The latest last.
     pub failures: Vec<RecentFailure>,
+    /// Only where the two differ.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin_versions: Option<PluginVersions>,
+}
+
+/// The versions of a cluster's plugin.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PluginVersions {
+    /// The one that its controller runs.
+    pub controller: String,
+    /// The one that `up` would use.
+    pub installed: String,
+    /// A colleague has updated the controller, and `up` leaves it so.
+    pub behind: bool,
+}
+
+impl PluginVersions {
+    pub fn describe(&self) -> String {
+        format!(
+            "the autoscaler runs version {} of the plugin, and you have {}",
+            self.controller, self.installed
+        )
+    }
+
+    pub fn hint(&self) -> &'static str {
+        match self.behind {
+            true => {
+                "get that version with `raylift plugin update`, or put yours in its place with `raylift up --overwrite`"
+            }
+            false => "`raylift up` gives the autoscaler your version",
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -181,6 +217,7 @@ impl ControllerStatus {
             ends_at_reboot: false,
             autostop: None,
             failures: Vec::new(),
+            plugin_versions: None,
         }
     }
 }

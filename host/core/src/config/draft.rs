@@ -9,7 +9,7 @@ use super::references::Expansion;
 use super::schema::{CLUSTER, Schema};
 use super::{Config, checks, hosted, legacy, managed, merge, patch};
 use crate::diagnostic::{Diagnostic, child};
-use crate::manifest::Manifest;
+use crate::manifest::{CredentialKind, Manifest, OAUTH2_FORMS, oauth2_client};
 use crate::ship::{PluginSource, Requirement, Wanted};
 use crate::text::{Secret, quoted};
 use crate::yaml::Document;
@@ -224,6 +224,11 @@ impl Draft {
                     self.report
                         .diagnostics
                         .push(error.hint("put the credential back, or use `${secret:NAME}`"));
+                }
+                if let (CredentialKind::Oauth2, Err(why)) = (request.kind, oauth2_client(&given)) {
+                    let error =
+                        Diagnostic::error(&pointer, format!("cannot use this OAuth2 login: {why}"));
+                    self.report.diagnostics.push(error.hint(OAUTH2_FORMS));
                 }
                 self.report.credentials.insert(
                     name.clone(),

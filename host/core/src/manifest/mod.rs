@@ -1,9 +1,11 @@
 //! What a plugin says about itself, in the `raylift:manifest` section of its component.
 
+mod oauth2;
 pub(crate) mod origin;
 mod permission;
 mod service;
 
+pub use self::oauth2::{OAUTH2_FORMS, oauth2_client};
 pub use self::origin::Servers;
 pub use self::origin::tree_of;
 pub use self::permission::{Permission, defaults};
@@ -110,11 +112,12 @@ pub struct Requests {
 
 impl Requests {
     /// The config paths at which a cluster file chooses an origin, a login or a file.
-    fn choosing_paths(&self) -> impl Iterator<Item = &str> {
-        let origins = self
-            .http
-            .iter()
-            .chain(self.credentials.values().flat_map(|request| &request.hosts));
+    pub(crate) fn choosing_paths(&self) -> impl Iterator<Item = &str> {
+        let origins = self.http.iter().chain(
+            self.credentials
+                .values()
+                .flat_map(|request| request.hosts.iter().chain(&request.token_url)),
+        );
         let logins = self
             .credentials
             .values()
@@ -149,6 +152,30 @@ pub struct CredentialRequest {
     pub server: Option<CredentialServer>,
     /// For a kubeconfig: the config path of the section with `context`, `server` and the like.
     pub section: Option<String>,
+    /// For OAuth2: where the host gets a token. It may hold `${config:PATH}`, and must be at one of `hosts`.
+    pub token_url: Option<String>,
+    #[serde(default)]
+    pub scopes: Vec<String>,
+    pub audience: Option<String>,
+}
+
+impl CredentialRequest {
+    /// None where the cluster file lacks a part of it.
+    pub fn token_url_in(&self, config: &Value) -> Option<String> {
+        let mut parts = self.token_url.as_ref()?.split("${config:");
+        let start = parts.next()?.to_owned();
+        parts.try_fold(start, |url, part| {
+            let (path, rest) = part.split_once('}')?;
+            let value = select(config, path).pop()?.as_str()?;
+            Some(
+                url + if rest.starts_with('/') {
+                    value.trim_end_matches('/')
+                } else {
+                    value
+                } + rest,
+            )
+        })
+    }
 }
 
 /// A JSON file, and the key in it that holds a token.
@@ -179,6 +206,10 @@ pub enum CredentialKind {
     Kubeconfig,
     /// The user's AWS login, with which the host signs each request.
     Aws,
+    /// A client's id and secret, for which the host gets and renews an access token.
+    Oauth2,
+    /// A certificate and its key, which the host shows in the TLS handshake.
+    Certificate,
 }
 
 fn authorization() -> String {
@@ -212,7 +243,18 @@ pub fn is_name(text: &str) -> bool {
 
 impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let manifest: Self = yaml::from_bytes(bytes)?;
+        let mut manifest: Self = yaml::from_bytes(bytes)?;
+        for (name, request) in &mut manifest.requests.credentials {
+            let is_oauth2 = request.kind == CredentialKind::Oauth2;
+            if is_oauth2 != request.token_url.is_some() {
+                let name = shorten(&name.escape_debug().to_string(), 60);
+                return Err(format!(
+                    "in the credential `{name}`, the kind `oauth2` and `token_url` go only with each other"
+                ));
+            } else if is_oauth2 && request.prefix.is_empty() {
+                request.prefix = "Bearer ".into();
+            }
+        }
         let names = manifest
             .names()
             .chain(manifest.requests.credentials.keys().map(String::as_str));

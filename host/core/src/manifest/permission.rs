@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use super::origin::{OriginPattern, server_of, tree_of};
-use super::{CredentialKind, CredentialServer, Directory, Manifest, Reach, service_of};
+use super::{
+    CredentialKind, CredentialRequest, CredentialServer, Directory, Manifest, Reach, service_of,
+};
 use crate::text::{neutralise, quoted};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -177,7 +179,9 @@ impl Permission {
                     .and_then(|request| request.file.as_ref())
                     .map(|file| format!("`{}` in your file `{}`", file.key, file.path));
                 let login = request.and_then(|request| match request.kind {
-                    CredentialKind::Token => None,
+                    CredentialKind::Token
+                    | CredentialKind::Oauth2
+                    | CredentialKind::Certificate => None,
                     CredentialKind::Google => Some("your Google login".to_owned()),
                     CredentialKind::Kubeconfig => Some("your Kubernetes login".to_owned()),
                     CredentialKind::Aws => Some("your AWS login".to_owned()),
@@ -187,9 +191,23 @@ impl Permission {
                         .into_iter()
                         .flatten()
                         .collect();
-                let header = request.map_or("", |request| &request.header);
+                let sent = match request {
+                    Some(CredentialRequest {
+                        token_url: Some(url),
+                        ..
+                    }) => {
+                        format!("exchanged at `{url}` for a token, and that sent")
+                    }
+                    Some(request) if request.kind == CredentialKind::Certificate => {
+                        "shown as a client certificate".into()
+                    }
+                    _ => format!(
+                        "sent as `{}`",
+                        request.map_or("", |request| &request.header)
+                    ),
+                };
                 format!(
-                    "have the credential `{name}` (from {}) sent as `{header}` to {}",
+                    "have the credential `{name}` (from {}) {sent} to {}",
                     sources.join(", or "),
                     place(origin, manifest)
                 )

@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use percent_encoding::percent_decode_str;
-use raylift_core::api::{Error, ErrorKind, Result, chain};
+use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::body;
 use raylift_core::grants::Permitted;
 use raylift_core::manifest::{service_of, tree_of};
 use raylift_core::text::{MASK, Secret, shorten};
 use raylift_remote::process::api::Api;
 use raylift_sys::lock;
-use raylift_sys::network::{MAX_REDIRECTS, Network, Tls, UngrantedAddress};
+use raylift_sys::network::{MAX_REDIRECTS, Network, Tls, UngrantedAddress, send_failure};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Client, Method, StatusCode};
 
@@ -99,7 +100,7 @@ impl Capabilities {
         let wanted = self.grants.credential(name)?;
         self.grants
             .bind(name, permitted, self.credentials.is_given(name))?;
-        let credential = self.credentials.get(name, wanted).await?;
+        let credential = self.credentials.for_request(name, wanted).await?;
         credential.authorize(wanted, &mut request)?;
         Ok((request, Some(credential)))
     }
@@ -109,7 +110,6 @@ impl Capabilities {
         permitted: &Permitted,
         error: &(dyn std::error::Error + 'static),
     ) -> Error {
-        let (origin, words) = (permitted.url().origin().ascii_serialization(), chain(error));
         let mut sources = std::iter::successors(Some(error), |error| error.source());
         if let Some(refusal) = sources
             .clone()
@@ -121,16 +121,7 @@ impl Capabilities {
             Some(UngrantedAddress(address)) => {
                 self.grants.refuse_address(permitted, *address).into()
             }
-            // `io::Error` hides rustls's type from `source`. Trying again would change nothing.
-            None if words.contains("invalid peer certificate") => Error::new(
-                ErrorKind::Denied,
-                format!("cannot trust `{origin}`: {words}"),
-            )
-            .hint("check the address, and the certificate authority of your login"),
-            None => Error::new(
-                ErrorKind::Transient,
-                format!("no reply from `{origin}`: {words}"),
-            ),
+            None => send_failure(permitted.url(), error),
         }
     }
 
@@ -166,7 +157,38 @@ impl Capabilities {
         );
     }
 
-    pub(crate) async fn fetch_or_fault(
+    fn trace_body(&self, what: &str, headers: &[(String, String)], body: &[u8]) {
+        let kind = headers
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case("content-type"));
+        if !body.is_empty() {
+            let reporter = &self.host.reporter;
+            let shown = body::describe(kind.map_or("", |(_, kind)| kind), body, |text| {
+                reporter.clean(text)
+            });
+            reporter.trace(&self.plugin, format!("  {what} {shown}"));
+        }
+    }
+
+    /// With `-vv`, it shows the two bodies.
+    pub(crate) async fn send(
+        &self,
+        request: http::Request,
+        received: &AtomicUsize,
+    ) -> Result<http::Response> {
+        let sent = tracing::enabled!(tracing::Level::DEBUG)
+            .then(|| (request.headers.clone(), request.body.clone()));
+        let response = self.fetch_or_fault(request, received).await;
+        if let Some((headers, body)) = sent {
+            self.trace_body("sent", &headers, &body);
+            response
+                .iter()
+                .for_each(|reply| self.trace_body("received", &reply.headers, &reply.body));
+        }
+        response
+    }
+
+    async fn fetch_or_fault(
         &self,
         request: http::Request,
         received: &AtomicUsize,

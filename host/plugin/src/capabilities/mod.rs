@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::references::{Syntax, expand_secrets, secrets_in};
 use raylift_core::grants::{Grants, Permitted};
+use raylift_core::manifest::CredentialKind;
 use raylift_core::names::ClusterName;
 use raylift_core::text::Secret;
 use raylift_remote::process::{ProcessTrees, TreeCommand};
@@ -27,6 +28,7 @@ use crate::bindings::raylift::provider::process;
 use crate::credentials::{Credentials, LoginSources, Pins};
 use crate::details::PluginDetails;
 use crate::permissions::Permissions;
+use crate::state::Notes;
 
 /// What the host acts with on a plugin's behalf.
 pub struct PluginHost {
@@ -75,6 +77,9 @@ pub struct Capabilities {
     trees: Option<ProcessTrees>,
     provider_secrets: BTreeSet<String>,
     pub fault: Mutex<Option<InjectedFault>>,
+    pub(crate) notes: Notes,
+    /// The last request that the sandbox denied. A plugin passes such an error on as its own.
+    pub(crate) last_refusal: Mutex<Option<String>>,
 }
 
 /// What the conformance suite makes a plugin's requests and commands meet with.
@@ -95,12 +100,30 @@ pub struct InjectedFault {
     pub struck: bool,
 }
 
+/// A client's secret goes only where its token may.
+fn token_endpoint(
+    grants: &Grants,
+    name: &str,
+    url: Option<String>,
+    is_given: bool,
+) -> Result<Permitted> {
+    let incomplete = || {
+        let message = format!(
+            "the cluster file lacks a key that the `token_url` of the credential `{name}` needs"
+        );
+        Error::new(ErrorKind::InvalidConfig, message)
+    };
+    let permitted = grants.permit(&url.ok_or_else(incomplete)?)?;
+    grants.bind(name, &permitted, is_given)?;
+    Ok(permitted)
+}
+
 impl Capabilities {
     /// `given` are the credentials that the cluster file gave.
     pub fn new(
         host: PluginHost,
         plugin: &PluginDetails,
-        cluster: &ClusterName,
+        (cluster, location): (&ClusterName, &str),
         config: &serde_json::Value,
         login: SshLogin,
         given: BTreeMap<String, Secret>,
@@ -112,13 +135,26 @@ impl Capabilities {
             settings: &host.settings,
         }
         .allowed(plugin)?;
-        let credentials = Credentials::new(host.login_sources(), manifest, config, given, pins);
+        let mut credentials = Credentials::new(host.login_sources(), manifest, config, given, pins);
         let mut grants = Grants::resolve(manifest, &allow, config, &credentials.servers);
         grants.address_policy = host
             .env
             .tenant()
             .map(|tenant| tenant.policy().allow.clone());
+        for (name, request) in &manifest.requests.credentials {
+            if request.kind == CredentialKind::Oauth2 {
+                let endpoint = token_endpoint(
+                    &grants,
+                    name,
+                    request.token_url_in(config),
+                    credentials.is_given(name),
+                );
+                credentials.token_endpoints.insert(name.clone(), endpoint);
+            }
+        }
         Ok(Arc::new(Self {
+            notes: Notes::new(&host.database, plugin, cluster.as_str(), location),
+            last_refusal: Mutex::default(),
             plugin: manifest.name.clone(),
             cluster: cluster.clone(),
             grants,

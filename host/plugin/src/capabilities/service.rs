@@ -21,7 +21,7 @@ impl Capabilities {
         let name = request.credential.as_deref().unwrap_or_default();
         self.grants.permit_service(service, name)?;
         let wanted = self.grants.credential(name)?;
-        let signer = self.credentials.get(name, wanted).await?.aws;
+        let signer = self.credentials.for_request(name, wanted).await?.aws;
         let signer = signer.ok_or_else(|| {
             Error::new(ErrorKind::Denied, format!("`{name}` is not an AWS login"))
         })?;

@@ -128,13 +128,41 @@ impl Catalog {
         Ok((bytes, promised))
     }
 
-    /// Gets and checks it, and changes nothing. With `digest`, no other bytes will do.
-    pub async fn fetch_plugin(
+    /// The versions that a registry has of `NAME` or `oci://HOST/PATH`, the newest first.
+    pub async fn published_versions(&self, typed: &str) -> Result<Vec<String>> {
+        let installed = self
+            .plugins
+            .find(typed)
+            .ok()
+            .flatten()
+            .and_then(|found| self.plugins.source_of(&found));
+        let installed = installed.filter(|source| source.starts_with("oci://"));
+        let (user, wanted) = (
+            self.env.local()?,
+            self.wanted_plugin(installed.as_deref().unwrap_or(typed))?,
+        );
+        let PluginSource::Oci(repository, _) = self.source_of(&wanted, &user.working_dir)? else {
+            return Err(Error::new(ErrorKind::Usage, "only a registry has versions")
+                .hint("give a plugin's name, or `oci://HOST/PATH`"));
+        };
+        let tags = Registry::new(user, &self.network, &self.reporter, &repository)
+            .await
+            .tags()
+            .await?;
+        let versions = tags
+            .iter()
+            .filter_map(|tag| semver::Version::parse(&tag.replace('_', "+")).ok());
+        let sorted: std::collections::BTreeSet<_> = versions.collect();
+        Ok(sorted.iter().rev().map(ToString::to_string).collect())
+    }
+
+    /// With `digest`, no other bytes will do.
+    pub(super) async fn download(
         &self,
         wanted: &Wanted,
         directory: &Path,
         digest: Option<&str>,
-    ) -> Result<Candidate> {
+    ) -> Result<(PluginSource, Component)> {
         let source = self.source_of(wanted, directory)?;
         let (bytes, promised) = match &source {
             PluginSource::File(path) => (
@@ -186,11 +214,22 @@ impl Catalog {
                 &format!("its version is {version}, and not `{asked}`"),
             ));
         }
+        Ok((source, component))
+    }
+
+    /// Gets and checks it, and changes nothing.
+    pub async fn fetch_plugin(
+        &self,
+        wanted: &Wanted,
+        directory: &Path,
+        digest: Option<&str>,
+    ) -> Result<Candidate> {
+        let (source, component) = self.download(wanted, directory, digest).await?;
         self.plugins.check_signature(&component)?;
-        let approved = self
-            .settings
-            .approval
-            .covers(name, &source, &component.signers);
+        let approved =
+            self.settings
+                .approval
+                .covers(&component.manifest.name, &source, &component.signers);
         let mut candidate = self.candidate_of(component)?;
         (candidate.offer.approved, candidate.offer.inspection.source) =
             (approved, Some(source.to_string()));

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::config::keys::{ConfigKey, config_keys};
 use raylift_core::manifest::{Permission, defaults, is_name};
 use raylift_core::ship::signature::Key;
 use raylift_core::text::{closest, is_newer, neutralise, quoted};
@@ -25,7 +26,7 @@ use serde_json::Value;
 use crate::component::{Component, PluginInfo};
 use crate::installed::Plugins;
 use crate::permissions::Permissions;
-use crate::sandbox::Guest;
+use crate::sandbox::{Guest, Plugin};
 
 /// All that there is to know of a plugin before it is trusted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -45,6 +46,9 @@ pub struct Inspection {
     #[serde(rename = "powers")]
     pub permissions: Vec<PermissionInfo>,
     pub defaults: Vec<String>,
+    /// The keys of its `provider` and `node_config`. Only `plugin inspect` asks for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub config_keys: Vec<ConfigKey>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -88,7 +92,7 @@ pub struct InstallPlan {
     #[serde(rename = "new_powers")]
     pub new_permissions: Vec<Permission>,
     pub new_defaults: Vec<String>,
-    /// What the user has taken from the installed one, which stays taken.
+    /// What the installed one requests and has not been granted, which this one does not get either.
     pub revoked: Vec<Permission>,
     /// Why the file that has its name cannot be read, where there is one.
     pub unreadable: Option<String>,
@@ -98,6 +102,16 @@ pub struct InstallPlan {
     pub beside: bool,
     /// It is the installed one, with other signatures.
     pub(crate) signed_anew: bool,
+    /// The clusters on record that use the installed one.
+    #[serde(default)]
+    pub clusters: Vec<AffectedCluster>,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct AffectedCluster {
+    pub name: String,
+    /// Why the new version cannot read its config. It then stays with the version that it has.
+    pub problem: Option<String>,
 }
 
 impl InstallPlan {
@@ -186,6 +200,7 @@ impl Catalog {
             exports: found.exports.clone(),
             permissions: permissions.into_iter().map(info).collect(),
             defaults: defaults(&found.manifest),
+            config_keys: Vec::new(),
         }
     }
 
@@ -211,6 +226,93 @@ impl Catalog {
             return Ok(self.inspection(&Component::read(&self.env.local()?.resolve(typed))?, &[]));
         }
         self.inspect_component(&self.named_plugin(typed)?)
+    }
+
+    /// [`inspect_plugin`](Self::inspect_plugin) with its config keys. It also takes what `plugin install` would download.
+    pub async fn describe_plugin(&self, typed: &str) -> Result<Inspection> {
+        let (catalog, name) = (self.clone(), typed.to_owned());
+        let (inspection, found) = match self.env.local() {
+            Ok(user)
+                if !is_name(typed)
+                    && !user.resolve(typed).exists()
+                    && (typed.contains("://") || typed.contains('@')) =>
+            {
+                let (source, found) = self
+                    .download(&self.wanted_plugin(typed)?, &user.working_dir, None)
+                    .await?;
+                (
+                    Inspection {
+                        source: Some(source.to_string()),
+                        ..self.inspection(&found, &[])
+                    },
+                    found,
+                )
+            }
+            _ => {
+                files::in_background(move || {
+                    Ok::<_, Error>((catalog.inspect_plugin(&name)?, catalog.component_of(&name)?))
+                })
+                .await?
+            }
+        };
+        let logins: Vec<_> = found
+            .manifest
+            .requests
+            .credentials
+            .values()
+            .filter_map(|request| request.config.clone())
+            .collect();
+        // Where the settings require a signature, nothing runs without one.
+        let schemas = async {
+            let plugin = self.runnable(found).await?;
+            Guest::new(
+                &self.env,
+                &self.reporter,
+                &plugin,
+                None,
+                &Value::Null,
+                &Value::Null,
+            )
+            .schemas()
+            .await
+        };
+        let schemas = schemas
+            .await
+            .map_err(|error| error.context("its config keys are not known"));
+        let keys = self
+            .reporter
+            .tolerate(schemas)
+            .map(|(provider, node_config)| config_keys(&provider, &node_config));
+        let mut config_keys = keys.unwrap_or_default();
+        // The plugin's schema describes the placeholder that it gets there.
+        for key in config_keys
+            .iter_mut()
+            .filter(|key| logins.contains(&key.path))
+        {
+            key.takes = "login".into();
+        }
+        Ok(Inspection {
+            config_keys,
+            ..inspection
+        })
+    }
+
+    fn component_of(&self, typed: &str) -> Result<Component> {
+        match self.env.local() {
+            Ok(user) if !is_name(typed) => Component::read(&user.resolve(typed)),
+            _ => self.named_plugin(typed),
+        }
+    }
+
+    async fn runnable(&self, found: Component) -> Result<Arc<Plugin>> {
+        self.plugins.check_signature(&found)?;
+        let plugins = self.plugins.clone();
+        files::in_background(move || plugins.compile(&found).map(Arc::new)).await
+    }
+
+    /// For calls that have no capabilities, before it is installed.
+    pub async fn compile_candidate(&self, candidate: &Candidate) -> Result<Arc<Plugin>> {
+        self.runnable(candidate.component.clone()).await
     }
 
     pub(super) fn inspect_component(&self, found: &Component) -> Result<Inspection> {
@@ -318,6 +420,7 @@ impl Catalog {
             replaces: old.as_ref().map(Component::info),
             approved: false,
             beside: false,
+            clusters: Vec::new(),
             signed_anew: old.as_ref().is_some_and(|old| {
                 old.signers != component.signers
                     && !component.signers.is_empty()
@@ -416,7 +519,10 @@ impl Catalog {
     }
 
     /// Takes what [`Self::removable`] has returned.
-    pub fn remove_plugin(&self, name: &str, path: &Path) -> Result<()> {
+    pub fn remove_plugin(&self, name: &str, path: &Path, in_use: &[String]) -> Result<()> {
+        if self.env.tenant().is_none() {
+            self.plugins.set_aside(name, in_use)?;
+        }
         fs_err::remove_file(path)?;
         self.plugins
             .loaded()
@@ -523,11 +629,7 @@ impl Catalog {
     /// Nothing of a plugin may have been loaded before.
     pub async fn time_plugin(&self, typed: &str) -> Result<PluginTimings> {
         let start = Instant::now();
-        let found = if is_name(typed) {
-            self.named_plugin(typed)?
-        } else {
-            Component::read(&self.env.local()?.resolve(typed))?
-        };
+        let found = self.component_of(typed)?;
         self.plugins.check_signature(&found)?;
         let plugin = Arc::new(self.plugins.compile(&found)?);
         let load_ms = start.elapsed().as_secs_f64() * 1e3;

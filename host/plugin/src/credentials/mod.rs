@@ -2,17 +2,21 @@
 //! and only how to log in to it.
 
 mod aws;
+mod certificate;
 pub mod docker;
 pub(crate) mod google;
 mod kube;
+mod oauth2;
+mod on_head;
 mod program;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::config::references::{Syntax, expand_secrets, expand_secrets_in};
+use raylift_core::grants::Permitted;
 use raylift_core::hash::sha256_hex;
 use raylift_core::manifest::{
     CredentialKind, CredentialRequest, Manifest, Servers, TokenFile, select,
@@ -45,7 +49,7 @@ pub struct Credential {
     pub(crate) renewable: bool,
     /// What goes with it in each request.
     pub headers: Vec<(&'static str, String)>,
-    /// Its own server, and how to connect to that.
+    /// Its own server, and how to connect to that. With an empty one it is for all the credential's hosts.
     tls: Option<(String, Tls)>,
     /// An AWS login has no value to attach. It signs.
     pub(crate) aws: Option<aws::Signer>,
@@ -75,6 +79,13 @@ impl Credential {
         wanted: &CredentialRequest,
         request: &mut reqwest::Request,
     ) -> Result<()> {
+        if wanted.kind == CredentialKind::Certificate && request.url().scheme() != "https" {
+            let message = format!(
+                "a client certificate needs https, and cannot be shown to `{}`",
+                request.url().origin().ascii_serialization()
+            );
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
         if !self.value.expose().is_empty() {
             let (name, mut value) = header(
                 &wanted.header,
@@ -94,8 +105,9 @@ impl Credential {
 
     pub(crate) fn tls_for(&self, url: &url::Url) -> Option<&Tls> {
         let (server, tls) = self.tls.as_ref()?;
-        (url.scheme() == "https" && url::Url::parse(server).ok()?.origin() == url.origin())
-            .then_some(tls)
+        let is_its_own =
+            server.is_empty() || url::Url::parse(server).ok()?.origin() == url.origin();
+        (url.scheme() == "https" && is_its_own).then_some(tls)
     }
 }
 
@@ -132,7 +144,7 @@ fn address(typed: &str) -> Option<String> {
 }
 
 enum Login {
-    /// A plain one, which the settings may also give for Google.
+    /// One that is given as text, which the settings may also do for Google.
     Token,
     Google(google::GoogleLogin),
     Kube(kube::KubeLogin),
@@ -150,7 +162,11 @@ pub struct Credentials {
     pub servers: Servers,
     found: Mutex<BTreeMap<String, (Instant, Credential)>>,
     /// The values in `found`, which can be read while a login is under way.
-    known: std::sync::Mutex<BTreeMap<String, Secret>>,
+    known: std::sync::Mutex<BTreeMap<String, Vec<Secret>>>,
+    /// For each OAuth2 client: where its secret may be sent, or why it may not.
+    pub(crate) token_endpoints: BTreeMap<String, Result<Permitted>>,
+    /// Those that the plugin has used to list machines, and so needs on a head too.
+    pub(crate) used_to_list: std::sync::Mutex<BTreeSet<String>>,
 }
 
 impl Credentials {
@@ -169,6 +185,8 @@ impl Credentials {
             servers: Servers::new(),
             found: Mutex::default(),
             known: Default::default(),
+            token_endpoints: BTreeMap::new(),
+            used_to_list: Default::default(),
             given,
             pins,
         };
@@ -192,7 +210,7 @@ impl Credentials {
     }
 
     pub fn known(&self) -> Vec<Secret> {
-        lock(&self.known).values().cloned().collect()
+        lock(&self.known).values().flatten().cloned().collect()
     }
 
     pub(crate) fn is_given(&self, name: &str) -> bool {
@@ -273,7 +291,10 @@ impl Credentials {
                 let login = aws::AwsLogin::find(&self.sources, given.as_deref(), region)?;
                 Login::Aws(Box::new(login))
             }
-            CredentialKind::Token | CredentialKind::Google => Login::Token,
+            CredentialKind::Token
+            | CredentialKind::Google
+            | CredentialKind::Oauth2
+            | CredentialKind::Certificate => Login::Token,
         })
     }
 
@@ -292,10 +313,13 @@ impl Credentials {
             Login::Aws(login) => login.identity(),
             Login::Token => {
                 let server = self.servers.get(name).map_or("", String::as_str);
-                sha256_hex(format!(
-                    "{server}{}",
-                    self.get(name, request).await?.value.expose()
-                ))
+                let given = match request.kind {
+                    CredentialKind::Oauth2 | CredentialKind::Certificate => {
+                        self.token(name, request).await?
+                    }
+                    _ => self.get(name, request).await?,
+                };
+                sha256_hex(format!("{server}{}", given.value.expose()))
             }
         })
     }
@@ -340,10 +364,25 @@ impl Credentials {
     /// For a value that a server has refused. One that has been renewed since stays.
     pub(crate) async fn discard(&self, name: &str, refused: &Secret) {
         kube::forget_issued(refused);
+        oauth2::forget_issued(refused);
         self.found
             .lock()
             .await
             .retain(|known, (_, credential)| known != name || credential.value != *refused);
+    }
+
+    /// To a plugin, `not-found` from a request means that a machine is gone. A login that is missing must not read so.
+    pub(crate) async fn for_request(
+        &self,
+        name: &str,
+        request: &CredentialRequest,
+    ) -> Result<Credential> {
+        self.get(name, request).await.map_err(|mut error| {
+            if error.kind == ErrorKind::NotFound {
+                error.kind = ErrorKind::Denied;
+            }
+            error
+        })
     }
 
     pub async fn get(&self, name: &str, request: &CredentialRequest) -> Result<Credential> {
@@ -360,21 +399,63 @@ impl Credentials {
         {
             return Ok(credential.clone());
         }
+        let mut sent = Vec::new();
         let credential = match self.login(name, request)? {
             Login::Google(login) => login.token().await?,
             Login::Kube(login) => login.credential(&self.sources).await?,
             Login::Aws(login) => Box::pin(login.credential()).await?,
-            Login::Token => self.token(name, request).await?,
+            Login::Token => {
+                let given = self.token(name, request).await?;
+                self.sources.reporter.hide(&given.value);
+                Box::pin(self.log_in(name, request, given, &mut sent)).await?
+            }
         };
         self.sources.reporter.hide(&credential.value);
         let session_token = credential
             .aws
             .as_ref()
             .and_then(|aws| aws.keys.session_token.as_ref());
-        let sent = session_token.unwrap_or(&credential.value);
-        lock(&self.known).insert(name.to_owned(), sent.clone());
+        sent.push(session_token.unwrap_or(&credential.value).clone());
+        lock(&self.known).insert(name.to_owned(), sent);
         found.insert(name.to_owned(), (Instant::now(), credential.clone()));
         Ok(credential)
+    }
+
+    /// Turns the text that the user has given into what requests carry. `sent` gets the secrets that a server has seen.
+    async fn log_in(
+        &self,
+        name: &str,
+        request: &CredentialRequest,
+        given: Credential,
+        sent: &mut Vec<Secret>,
+    ) -> Result<Credential> {
+        if let Some(endpoint) = self.token_endpoints.get(name) {
+            let client = oauth2::Client::read(&given)?;
+            sent.extend(client.secrets());
+            sent.iter()
+                .for_each(|secret| self.sources.reporter.hide(secret));
+            let (value, lasts) = client
+                .token(&self.sources, request, &endpoint.clone()?)
+                .await?;
+            return Ok(Credential {
+                value,
+                lasts,
+                renewable: true,
+                ..given
+            });
+        } else if request.kind != CredentialKind::Certificate {
+            return Ok(given);
+        }
+        let tls = certificate::read(&given)?;
+        tls.identity
+            .iter()
+            .for_each(|(_, key)| self.sources.reporter.hide(key));
+        Ok(Credential {
+            value: Secret::new(""),
+            tls: Some((String::new(), tls)),
+            renewable: false,
+            ..given
+        })
     }
 
     async fn token(&self, name: &str, request: &CredentialRequest) -> Result<Credential> {

@@ -35,7 +35,42 @@ impl Plugins {
     }
 
     pub(crate) fn source_of(&self, found: &Component) -> Option<String> {
-        std::fs::read_to_string(self.version_path(found).with_extension("source")).ok()
+        self.source_of_version(&found.manifest.name, &found.digest())
+    }
+
+    /// Where a removed version is kept while a cluster on record needs it. Nothing is loaded from there.
+    pub fn removed_path(&self, digest: &str) -> PathBuf {
+        let name = format!("{}.wasm", digest.trim_start_matches("sha256:"));
+        self.directory.join(".removed").join(name)
+    }
+
+    /// Keeps the versions of this plugin that are `in_use`, and drops all that no longer are.
+    pub(crate) fn set_aside(&self, name: &str, in_use: &[String]) -> Result<()> {
+        let wanted: Vec<_> = in_use
+            .iter()
+            .map(|digest| self.removed_path(digest))
+            .collect();
+        for found in self
+            .versions(name, None)?
+            .iter()
+            .filter(|found| in_use.contains(&found.digest()))
+        {
+            files::write_private(&self.removed_path(&found.digest()), &found.bytes)?;
+        }
+        let kept = files::entries(&self.directory.join(".removed"))?;
+        Ok(kept
+            .iter()
+            .filter(|path| !wanted.contains(path))
+            .try_for_each(fs_err::remove_file)?)
+    }
+
+    /// Where it was installed from.
+    pub fn source_of_version(&self, name: &str, digest: &str) -> Option<String> {
+        let path = self
+            .directory
+            .join(name)
+            .join(digest.trim_start_matches("sha256:"));
+        std::fs::read_to_string(path.with_extension("source")).ok()
     }
 
     /// Those of a name or an alias, with only this digest where one is given. One that has changed is left out.

@@ -28,6 +28,8 @@ pub(crate) struct Sandbox {
     pub plugin: Arc<Plugin>,
     /// None for the calls that have no capabilities.
     capabilities: Option<Arc<Capabilities>>,
+    /// The name of the function that is being called.
+    pub call: &'static str,
     pub panic: Option<String>,
     /// Those of this call, so that each is shown once.
     pub warnings: std::collections::HashSet<String>,
@@ -186,7 +188,6 @@ fn wasi(capabilities: Option<&Capabilities>, output: &MemoryOutputPipe) -> Resul
 /// One call of a plugin.
 pub(crate) struct PluginCall {
     pub(super) store: Store<Sandbox>,
-    name: &'static str,
 }
 
 impl PluginCall {
@@ -207,6 +208,7 @@ impl PluginCall {
             reporter,
             plugin: plugin.clone(),
             capabilities,
+            call: name,
             panic: None,
             warnings: Default::default(),
             limits,
@@ -232,7 +234,7 @@ impl PluginCall {
             }
             Ok(UpdateDeadline::Yield(1))
         });
-        Ok(Self { store, name })
+        Ok(Self { store })
     }
 
     pub(super) fn time_limit(&self) -> Duration {
@@ -247,7 +249,7 @@ impl PluginCall {
             .clean(&String::from_utf8_lossy(&sandbox.output.contents()));
         printed
             .lines()
-            .for_each(|line| tracing::debug!(plugin = sandbox.plugin.manifest.name, "{line}"));
+            .for_each(|line| sandbox.reporter.trace(&sandbox.plugin.manifest.name, line));
         let problem = match outcome {
             Some(Ok(value)) => return Ok(value),
             Some(Err(error)) if error.is::<Error>() => {
@@ -285,7 +287,7 @@ impl PluginCall {
             &sandbox.plugin.manifest,
             &format!(
                 "`{}` failed: {}",
-                self.name,
+                sandbox.call,
                 sandbox.reporter.clean(problem.trim_end())
             ),
         ))

@@ -62,6 +62,7 @@ impl Plugin {
             can_suspend: exports.can_suspend(),
             has_infrastructure: exports.has_infrastructure(),
             has_prices: exports.has_prices(),
+            can_migrate: exports.can_migrate(),
             has_node_access: exports.has_node_access(),
         };
         Ok(Self {

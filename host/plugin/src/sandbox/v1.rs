@@ -36,6 +36,7 @@ pub(super) struct Exports {
     pricing: Option<pricing::GuestIndices>,
     node_access: Option<exports::node_access::GuestIndices>,
     stored_jobs: Option<exports::stored_jobs::GuestIndices>,
+    migration: Option<exports::migration::GuestIndices>,
 }
 
 impl Exports {
@@ -87,6 +88,9 @@ impl Exports {
             stored_jobs: exports("stored-jobs")
                 .then(|| exports::stored_jobs::GuestIndices::new(&instance))
                 .transpose()?,
+            migration: exports("migration")
+                .then(|| exports::migration::GuestIndices::new(&instance))
+                .transpose()?,
             doctor: exports("doctor")
                 .then(|| doctor::GuestIndices::new(&instance))
                 .transpose()?,
@@ -106,6 +110,10 @@ impl Exports {
         self.infrastructure.is_some()
     }
 
+    pub(super) fn can_migrate(&self) -> bool {
+        self.migration.is_some()
+    }
+
     pub(super) fn has_prices(&self) -> bool {
         self.pricing.is_some() && !self.is_managed()
     }
@@ -120,7 +128,7 @@ impl Exports {
 }
 
 /// Makes a fresh instance, and calls one function of one of its interfaces.
-macro_rules! call {
+macro_rules! call_now {
     ($guest:ident, $name:literal, $interface:expr, $function:ident($($argument:expr),*)) => {{
         let _ticking = $guest.plugin.runner.engine.ticking();
         let mut call = PluginCall::new(&$guest.reporter, &$guest.plugin, $guest.capabilities.as_ref(), $name)?;
@@ -138,7 +146,16 @@ macro_rules! call {
     }};
 }
 
+/// The same, once the plugin has migrated the notes of its other versions.
+macro_rules! call {
+    ($guest:ident, $($rest:tt)*) => {{
+        $guest.migrate_notes().await;
+        call_now!($guest, $($rest)*)
+    }};
+}
+
 mod managed;
+mod migration;
 mod nodes;
 mod replies;
 

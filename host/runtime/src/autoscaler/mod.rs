@@ -201,6 +201,7 @@ impl Controller {
                 }
                 Err(error) => {
                     self.set_trouble(Some(Trouble::Other(error.message.clone())));
+                    self.report.hint = error.hint.clone();
                     self.poll_within(RETRY_EVERY);
                     self.release_when_settled();
                     RETRY_EVERY / 2
@@ -284,7 +285,7 @@ impl Controller {
             Some(why) => reporter.waiting(format!("the controller is held back: {why}")),
             None => reporter.note("the controller is running"),
         }
-        self.report.trouble = trouble;
+        (self.report.trouble, self.report.hint) = (trouble, None);
     }
 
     fn write_report(&mut self) {

@@ -69,7 +69,7 @@ pub(crate) fn controller_task(
     ))
 }
 
-fn open(
+async fn open(
     mut env: Environment,
     builtins: &'static [&'static [u8]],
     directory: &Path,
@@ -112,6 +112,10 @@ fn open(
     });
 
     let connector = Connector::for_user(env, builtins, Reporter::new(sink))?;
+    // A head keeps a newer plugin than that of a colleague who is behind.
+    if spec.on_head.is_some() {
+        spec = connector.for_installed_plugin(spec).await;
+    }
     let given: BTreeMap<String, String> = read_json(&directory.join(CREDENTIALS))?;
     let given = given
         .into_iter()
@@ -214,7 +218,7 @@ pub async fn control(
     directory: &Path,
 ) -> Result<()> {
     if action != "run" {
-        let (cluster, controller_config) = open(env, builtins, directory, Box::new(|_| {}))?;
+        let (cluster, controller_config) = open(env, builtins, directory, Box::new(|_| {})).await?;
         return match action {
             "prove" => verify(&cluster, &controller_config).await,
             "accept" => super::job::accept(&cluster, directory).await,
@@ -235,7 +239,8 @@ pub async fn control(
         builtins,
         directory,
         event_log(directory.join("events.jsonl")),
-    )?;
+    )
+    .await?;
     let controller = Controller::new(&cluster, controller_config, directory);
     files::write_private(
         &directory.join("pid"),

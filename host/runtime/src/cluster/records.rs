@@ -64,6 +64,8 @@ impl<P> Cluster<P> {
     /// Drops the record, once the cluster is gone.
     pub(crate) fn forget(&self) -> Result<()> {
         if self.recorded().is_none() {
+            // A colleague's `down` must work on a full disk too.
+            let _ = self.store.erase_plugin_state(&self.location.spec);
             return Ok(());
         }
         self.store.forget(self.name().as_str())?;

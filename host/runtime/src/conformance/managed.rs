@@ -95,6 +95,7 @@ impl ManagedTestCluster {
             managed_tags(self.cluster(), None),
             key.to_owned(),
         );
+        self.made.change(|_| {})?;
         self.to_its_end(async move { provider.apply(&seen, &changes, &tags, &key).await })
             .await
     }
@@ -116,7 +117,11 @@ impl ManagedTestCluster {
         let name = self.cluster.name();
         let deleted = async {
             self.provider().delete().await?;
-            until_state(self.cluster(), ClusterState::Absent).await
+            match until_state(self.cluster(), ClusterState::Absent).await {
+                // Where `observe` crashes, the word of `delete` has to do.
+                Err(error) if error.kind == ErrorKind::Plugin => Ok(()),
+                gone => gone.map(drop),
+            }
         };
         deleted
             .await

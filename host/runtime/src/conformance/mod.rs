@@ -3,6 +3,7 @@
 //! It works on clusters with names of its own, runs nothing on their machines, and removes only
 //! machines that it made or that carry those names.
 
+mod clean_up;
 mod managed;
 mod rules;
 
@@ -10,7 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use raylift_core::api::{Error, ErrorKind, Result, UpRequest};
+use raylift_core::api::{Error, ErrorCode, ErrorKind, Result, UpRequest};
 use raylift_core::plan::{Goal, MachineState, Step};
 use raylift_core::tags;
 use raylift_core::text::quoted;
@@ -23,6 +24,8 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
+use self::clean_up::Made;
+pub use self::clean_up::{leftovers, remove_leftovers};
 use crate::backend::Backend;
 use crate::cluster::{Cluster, ManagedCluster};
 use crate::load::source::ClusterSource;
@@ -58,8 +61,7 @@ pub struct Finding {
 /// One of the suite's clusters.
 struct TestCluster<P = MachineProvider> {
     cluster: Cluster<P>,
-    /// The ids that `create` gave, until each is seen to be gone. It may then become someone else's.
-    made: Arc<Mutex<BTreeSet<String>>>,
+    made: Arc<Made>,
     /// Held while a create is on its way, and true once there has been one.
     creating: Arc<tokio::sync::Mutex<bool>>,
 }
@@ -73,6 +75,8 @@ pub struct Suite {
     pub location: String,
     /// It makes one whole cluster, in place of machines.
     pub is_managed: bool,
+    /// The command that removes what it leaves.
+    remedy: String,
     subjects: Mutex<Vec<Arc<TestCluster>>>,
     managed_subject: Mutex<Option<Arc<ManagedTestCluster>>>,
 }
@@ -106,11 +110,11 @@ fn ids(machines: &[Machine]) -> BTreeSet<&str> {
 type ManagedTestCluster = TestCluster<PluginProvider>;
 
 impl<C: std::ops::Deref<Target: Machines>> TestCluster<Provider<C>> {
-    fn new(cluster: Cluster<Provider<C>>) -> Arc<Self> {
+    fn new(cluster: Cluster<Provider<C>>, remedy: &str) -> Arc<Self> {
         Arc::new(Self {
+            made: Made::new(&cluster, remedy),
+            creating: Arc::new(cluster.location.spec.test.is_some().into()),
             cluster,
-            made: Arc::default(),
-            creating: Arc::default(),
         })
     }
 
@@ -203,10 +207,11 @@ impl TestCluster {
     }
 
     async fn create(&self, units: &[Unit]) -> Result<Vec<String>> {
+        self.made.note_sending(units)?;
         let (provider, units, made) = (self.provider().clone(), units.to_vec(), self.made.clone());
         self.to_its_end(async move {
             let results = provider.create(&units).await;
-            lock(&made).extend(results.iter().flatten().cloned());
+            made.note_answers(&units, &results)?;
             results.into_iter().collect()
         })
         .await
@@ -260,64 +265,15 @@ impl TestCluster {
             sleep(backoff.next_wait()).await;
         }
     }
-
-    fn is_own(&self, machine: &Machine) -> bool {
-        let by_name = |name| name == self.cluster().name().as_str();
-        machine
-            .tag(tags::CLUSTER)
-            .map_or_else(|| lock(&self.made).contains(&machine.id), by_name)
-    }
-
-    async fn clean_up(&self) -> Result<()> {
-        if self.begin_clean_up().await? {
-            self.terminate_all().await?;
-        }
-        self.provider().clean_up().await.map(drop)
-    }
-
-    async fn terminate_all(&self) -> Result<()> {
-        let listed = self.settled().await;
-        let mut all = lock(&self.made).clone();
-        for machine in listed.iter().flatten() {
-            if self.is_own(machine) {
-                all.insert(machine.id.clone())
-            } else {
-                all.remove(&machine.id)
-            };
-        }
-        // One by one, since a provider may give up at the first that is gone.
-        let mut refusal = None;
-        for id in &all {
-            let result = self.provider().terminate(std::slice::from_ref(id)).await;
-            refusal = result
-                .err()
-                .filter(|error| error.kind != ErrorKind::NotFound)
-                .or(refusal);
-        }
-        let is_empty = |machines: &[Machine]| match (
-            machines.iter().any(|machine| self.is_own(machine)),
-            &refusal,
-        ) {
-            (true, Some(error)) => Err(error.clone()),
-            (remains, _) => Ok(!remains),
-        };
-        let gone = self.until("not all are gone", is_empty).await;
-        gone.map_err(|error| {
-            error.context(format!(
-                "cluster `{}` may still have {}",
-                self.cluster().name(),
-                quoted(&all)
-            ))
-        })?;
-        self.cluster.location.capabilities.clear_trees().await?;
-        self.cluster().forget_local_token()?;
-        self.cluster().store.forget(self.cluster().name().as_str())
-    }
 }
 
 impl Suite {
     /// Makes and changes nothing.
-    pub async fn new(service: &LocalService, source: ClusterSource) -> Result<Self> {
+    pub async fn new(
+        service: &LocalService,
+        source: ClusterSource,
+        remedy: String,
+    ) -> Result<Self> {
         let name = format!("test-{}", files::random_hex::<4>());
         let mut suite = Self {
             opener: service.opener.clone(),
@@ -326,6 +282,7 @@ impl Suite {
             provider: String::new(),
             location: String::new(),
             is_managed: false,
+            remedy,
             subjects: Mutex::default(),
             managed_subject: Mutex::default(),
         };
@@ -355,7 +312,7 @@ impl Suite {
         else {
             return broken("the plugin has changed during the test");
         };
-        let subject = TestCluster::new(cluster);
+        let subject = TestCluster::new(cluster, &self.remedy);
         lock(&self.subjects).push(subject.clone());
         Ok(subject)
     }
@@ -368,7 +325,10 @@ impl Suite {
     }
 
     async fn managed_subject(&self) -> Result<Arc<ManagedTestCluster>> {
-        let subject = TestCluster::new(self.open_managed(&self.names[0], Purpose::Launch).await?);
+        let subject = TestCluster::new(
+            self.open_managed(&self.names[0], Purpose::Launch).await?,
+            &self.remedy,
+        );
         Ok(lock(&self.managed_subject).insert(subject).clone())
     }
 
@@ -395,17 +355,24 @@ impl Suite {
                 Ok(Some(why)) => (RuleVerdict::Skipped, Some(why.to_owned())),
                 Err(error) => (
                     match error.kind {
+                        _ if error.code == Some(ErrorCode::NotPermitted) => RuleVerdict::Failed,
                         ErrorKind::NoCapacity | ErrorKind::Quota | ErrorKind::Denied => {
                             RuleVerdict::Blocked
                         }
                         _ => RuleVerdict::Failed,
                     },
                     Some(
-                        [Some(error.message.clone()), error.hint.clone()]
-                            .into_iter()
-                            .flatten()
-                            .collect::<Vec<_>>()
-                            .join("\n"),
+                        [
+                            Some(error.message.clone()),
+                            (error.code == Some(ErrorCode::NotPermitted)).then(|| {
+                                "raylift has denied this, and the platform was not asked".into()
+                            }),
+                            error.hint.clone(),
+                        ]
+                        .into_iter()
+                        .flatten()
+                        .collect::<Vec<_>>()
+                        .join("\n"),
                     ),
                 ),
             };
@@ -420,35 +387,14 @@ impl Suite {
     }
 
     pub async fn clean_up(&self) -> Finding {
-        let (subjects, mut problems) = (lock(&self.subjects).clone(), Vec::new());
+        let (subjects, mut outcomes) = (lock(&self.subjects).clone(), Vec::new());
         for subject in subjects {
-            problems.extend(
-                subject
-                    .clean_up()
-                    .await
-                    .err()
-                    .map(|error| error.message.clone()),
-            );
+            outcomes.push(subject.clean_up().await);
         }
         let managed = lock(&self.managed_subject).clone();
         if let Some(subject) = managed {
-            problems.extend(
-                subject
-                    .clean_up_managed()
-                    .await
-                    .err()
-                    .map(|error| error.message.clone()),
-            );
+            outcomes.push(subject.clean_up_managed().await);
         }
-        Finding {
-            rule: "clean-up",
-            requirement: "Nothing that the suite made is left",
-            verdict: if problems.is_empty() {
-                RuleVerdict::Passed
-            } else {
-                RuleVerdict::Failed
-            },
-            message: Some(problems.join("\n")).filter(|message| !message.is_empty()),
-        }
+        clean_up::finding(outcomes, &self.remedy)
     }
 }

@@ -9,7 +9,7 @@ use raylift_core::tags::{self, Tags};
 use raylift_core::text::quoted;
 use raylift_plugin::capabilities::Fault;
 use raylift_plugin::machine::{Access, CallProgress, Machine, Unit};
-use raylift_sys::{lock, random_uuid};
+use raylift_sys::random_uuid;
 
 use super::{FAULTS, RuleResult, Suite, TestCluster, broken, ids, kind};
 
@@ -161,7 +161,8 @@ impl TestCluster {
                 Ok(!machines.iter().any(|machine| gone.contains(&machine.id)))
             })
             .await?;
-        lock(&self.made).retain(|id| !gone.contains(id));
+        self.made
+            .change(|record| record.ids.retain(|id| !gone.contains(id)))?;
         Ok(left)
     }
 }
@@ -232,6 +233,7 @@ impl<'a> MachineRules<'a> {
             return Ok(Some("it uses no HTTP"));
         }
         // A request that only reads may come first, so later ones are struck until one has made a machine.
+        main.made.note_sending(&self.units)?;
         for spares in 0..4 {
             let (guest, units) = (main.provider().guest.clone(), self.units.clone());
             let create = main.to_its_end(async move { guest.create(&units, None).await });

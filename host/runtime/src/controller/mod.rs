@@ -86,6 +86,9 @@ pub(crate) struct InstalledVersions {
 pub(crate) struct ControllerReport {
     /// Why it changes nothing just now.
     pub(crate) trouble: Option<String>,
+    /// What the user can do about that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) hint: Option<String>,
     /// That reason is only that the head is not ready, which it goes on saying for some seconds too long.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) awaits_head: bool,

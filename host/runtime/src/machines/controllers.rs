@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use raylift_core::api::{ControllerStatus, Countdown, Error, ErrorKind, RecentFailure, Result};
+use raylift_core::api::{
+    ControllerStatus, Countdown, Error, ErrorKind, PluginVersions, RecentFailure, Result,
+};
 use raylift_core::autostop::explain_tag;
 use raylift_core::config::controller::Autoscaler;
 use raylift_core::health::MAX_MESSAGE_CHARS;
 use raylift_core::plan::{Goal, MachineState};
 use raylift_core::tags;
-use raylift_core::text::shorten;
+use raylift_core::text::{is_newer, shorten};
 use raylift_remote::node::{Shell, log};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
@@ -40,6 +42,53 @@ pub(crate) fn require_controller(cluster: &Cluster, what: &str) -> Result<()> {
         .hint("set `raylift.autoscaler` to `head` or `here`")),
         _ => Ok(()),
     }
+}
+
+/// The logins that a controller on the head would lack, each with whether that is certain. The provider must have listed its machines.
+pub(crate) fn logins_missing_on_head(cluster: &Cluster) -> Vec<(Error, bool)> {
+    let (location, file) = (&cluster.location, cluster.config().json().to_string());
+    match cluster.autoscaler() {
+        Autoscaler::Head => location
+            .capabilities
+            .credentials
+            .missing_on_head(location.manifest(), &file),
+        _ => Vec::new(),
+    }
+}
+
+/// None where the controller has the plugin's version that `up` would use. A built-in's follows raylift's own.
+pub(crate) fn plugin_versions(cluster: &Cluster, view: &View) -> Option<PluginVersions> {
+    let (spec, own) = (&cluster.location.spec, &cluster.location.plugin);
+    let (.., seen) = installed_controllers(cluster, view)
+        .into_iter()
+        .next()
+        .filter(|_| !own.builtin)?;
+    let installed = spec
+        .digest
+        .is_none()
+        .then(|| cluster.connector.plugins.load(&spec.plugin).ok()?)
+        .flatten();
+    let installed = installed.as_ref().map_or(own, |installed| installed);
+    let (controller, version) = (
+        &seen.installed_versions.plugin_version,
+        &installed.manifest.version,
+    );
+    (controller != version && !controller.is_empty()).then(|| {
+        let had = cluster
+            .connector
+            .rolled_back_from(cluster.name().as_str(), installed);
+        let has_gone_back = had.is_some_and(|had| !is_newer(controller, &had));
+        PluginVersions {
+            behind: is_newer(controller, version) && is_shared(cluster) && !has_gone_back,
+            controller: shorten(&cluster.reporter.clean(controller), 40),
+            installed: version.clone(),
+        }
+    })
+}
+
+/// Whether colleagues update the same controller.
+pub(crate) fn is_shared(cluster: &Cluster) -> bool {
+    cluster.autoscaler() == Autoscaler::Head
 }
 
 pub(crate) fn controller_status(
@@ -102,6 +151,7 @@ pub(crate) fn controller_status(
         autostop,
         failures: recent_failures(cluster, seen),
         ends_at_reboot: seen.ends_at_reboot,
+        plugin_versions: plugin_versions(cluster, view),
     }
 }
 

@@ -239,10 +239,15 @@ pub(crate) async fn list_machines(
     let locations: Vec<_> = std::iter::once(&cluster.location)
         .chain(observe_options.elsewhere)
         .collect();
-    let lists = try_join_all(locations.iter().map(|location| {
-        location
-            .provider
-            .list(observe_options.head_only, observe_options.pending.is_some())
+    let lists = try_join_all(locations.iter().map(|location| async {
+        let (head_only, persist) = (observe_options.head_only, observe_options.pending.is_some());
+        match location.provider.list(head_only, persist).await {
+            // It was seen empty, and the version of the plugin that could read its config may be gone.
+            Err(error) if location.vacated && error.kind == ErrorKind::InvalidConfig => {
+                Ok(Vec::new())
+            }
+            listed => listed,
+        }
     }))
     .await?;
     let (mut machines, own) = (IndexMap::new(), cluster.platform_name());

@@ -8,6 +8,7 @@ use raylift_core::api::{
 use raylift_core::cost;
 use raylift_core::plan::{ClusterState, Goal, MachineState, Node, Origin, Presence, health};
 use raylift_core::scale::Need;
+use raylift_core::text::shorten;
 use raylift_plugin::machine::{Access, CallProgress, Machine, Route};
 
 use super::controllers::{controller_status, why_it_ended};
@@ -161,6 +162,7 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         provider: cluster.provider().to_owned(),
         state,
         reason,
+        hint: hint(cluster, view),
         nodes: nodes.chain(view.cached.iter().map(cached_status)).collect(),
         ray,
         controller: Some(controller_status(
@@ -180,6 +182,20 @@ pub(crate) async fn status_of(cluster: &Cluster, view: &View) -> Status {
         applications: applications.unwrap_or_default(),
         details: IndexMap::new(),
     }
+}
+
+/// That of the first machine that has failed, or else of what holds the controller back.
+fn hint(cluster: &Cluster, view: &View) -> Option<String> {
+    let of_machine = view
+        .machines
+        .values()
+        .find_map(|found| found.machine.failure.as_ref()?.hint.as_ref());
+    let of_controller = controller_probe(cluster, view)
+        .filter(|seen| seen.runs)
+        .and_then(|seen| seen.notes.hint.as_ref());
+    of_machine
+        .or(of_controller)
+        .map(|hint| shorten(&cluster.reporter.clean(hint), 2000))
 }
 
 async fn applications(cluster: &Cluster, view: &View, load: &RayLoad) -> Option<Vec<Application>> {
@@ -285,9 +301,10 @@ async fn head_links(cluster: &Cluster, view: &View) -> (Option<String>, Option<S
 /// A provider that cannot be asked makes the state `unknown`, and is no error.
 pub(crate) fn or_unknown<P>(cluster: &Cluster<P>, status: Result<Status>) -> Result<Status> {
     match status {
-        Err(error) if error.is_retryable() || error.kind == ErrorKind::Timeout => {
-            Ok(cluster.bare_status(ClusterState::Unknown, Some(error.message.clone())))
-        }
+        Err(error) if error.is_retryable() || error.kind == ErrorKind::Timeout => Ok(Status {
+            hint: error.hint.clone(),
+            ..cluster.bare_status(ClusterState::Unknown, Some(error.message.clone()))
+        }),
         status => status,
     }
 }

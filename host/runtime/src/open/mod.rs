@@ -7,7 +7,7 @@ mod same_name;
 use std::path::Path;
 use std::sync::Arc;
 
-use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::api::{Error, ErrorKind, Result, Validation};
 use raylift_core::config::Overrides;
 use raylift_core::text::quoted;
 use raylift_plugin::provider::PluginProvider;
@@ -94,9 +94,14 @@ impl Opener {
                     .hint("set `raylift.plugin.version` in its file"))
             }
             _ if open.purpose != Purpose::Use && spec.is_volatile() => Ok(self.backend(
-                prepare(&self.connector, spec, InlineCredentials::new(), open)
-                    .await?
-                    .0,
+                prepare(
+                    &self.connector,
+                    self.connector.for_installed_plugin(spec).await,
+                    InlineCredentials::new(),
+                    open,
+                )
+                .await?
+                .0,
                 Opened::default(),
             )),
             _ => self.open_recorded(spec).await,
@@ -104,20 +109,43 @@ impl Opener {
     }
 
     pub(crate) async fn open_recorded(&self, spec: ClusterSpec) -> Result<Backend> {
+        let spec = self.connector.for_installed_plugin(spec).await;
         // A credential that the file gave is in no record.
         let mut given = spec.decrypt_credentials(&self.connector.env)?;
         if let Some(file) = spec.file.clone().filter(|file| {
             file.is_file() && spec.config.json().to_string().contains("${credential:")
         }) {
-            given = load_with(
-                &self.connector.catalog(),
-                &ClusterSource::File(file),
+            let (plugin, source) = (self.connector.plugin(&spec)?, ClusterSource::File(file));
+            let catalog = self.connector.catalog();
+            let report = load_with(
+                &catalog,
+                &source,
                 &OpenOptions::default(),
-                Some(self.connector.plugin(&spec)?),
+                Some(plugin.clone()),
             )
             .await?
-            .report
-            .credentials;
+            .report;
+            // Any other error of the file is no obstacle, but a login with a variable that is not set would be sent as it stands.
+            let logins: Vec<_> = plugin
+                .manifest
+                .requests
+                .credentials
+                .values()
+                .filter_map(|request| request.config.as_ref())
+                .collect();
+            let mut diagnostics = report.diagnostics;
+            diagnostics.retain(|found| {
+                logins
+                    .iter()
+                    .any(|path| found.path == **path || found.path.starts_with(&format!("{path}.")))
+            });
+            let validation = Validation {
+                file: source.label(),
+                config: None,
+                diagnostics,
+            };
+            validation.error().map_or(Ok(()), Err)?;
+            given = report.credentials;
         }
         Ok(self.backend(
             self.connector.connect(spec, given, true)?,
@@ -157,6 +185,10 @@ impl Opener {
                 );
             }
         }
+        let read_by = self.connector.version_of(plugin);
+        let rolled_back_from = self
+            .connector
+            .rolled_back_from(config.cluster_name.as_str(), plugin);
         let (plugin, digest) = (
             plugin.manifest.name.clone(),
             plugin.pinned.then(|| plugin.digest.clone()),
@@ -172,6 +204,9 @@ impl Opener {
             config: config.clone(),
             plugin,
             digest,
+            read_by,
+            rolled_back_from,
+            test: None,
             location: location.clone(),
             file: source.file(&self.connector.env),
             working_dir,

@@ -35,7 +35,7 @@ impl Opener {
             let Some(file) = spec.file.clone().filter(|file| file.is_file()) else {
                 let given = spec.decrypt_credentials(env)?;
                 return Ok(ReadCluster {
-                    spec,
+                    spec: self.connector.for_installed_plugin(spec).await,
                     given,
                     name: Some(name),
                     variables: Vec::new(),

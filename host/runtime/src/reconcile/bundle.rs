@@ -23,6 +23,7 @@ use crate::cluster::Cluster;
 use crate::controller::channel::ControllerProbe;
 use crate::controller::upload::LargeFile;
 use crate::controller::{CREDENTIALS, ControllerConfig, FORMAT, InstalledVersions};
+use crate::machines::controllers::{is_shared, logins_missing_on_head};
 use crate::machines::mounts::keeps_pristine_copies;
 use crate::machines::observe::View;
 
@@ -172,6 +173,17 @@ pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
     if cluster.autoscaler() != Autoscaler::Head {
         return Ok(());
     }
+    for (error, is_certain) in logins_missing_on_head(cluster) {
+        match is_certain {
+            // One that works has found a login on the head.
+            _ if view.head_files.controller.verified => {}
+            true => return Err(error),
+            false if view.head().is_none() => {
+                cluster.reporter.warn(&error.message, error.hint.as_deref())
+            }
+            false => {}
+        }
+    }
     let without = "or set `raylift.autoscaler` to `here` or `off`";
     let key = key_to_send(cluster, &view.head_files.controller);
     if key.is_none()
@@ -223,6 +235,16 @@ pub(crate) fn sent_to_controller(cluster: &Cluster, seen: &ControllerProbe) -> V
 }
 
 impl Reconciliation {
+    /// Whether the controller's newer plugin is to be replaced.
+    pub(super) fn rolls_back(&self, installed: &InstalledVersions) -> bool {
+        let (location, newer) = (&self.cluster.location, &installed.plugin_version);
+        !location.plugin.builtin
+            && is_newer(newer, &location.plugin.manifest.version)
+            && (self.options.overwrite
+                || !is_shared(&self.cluster)
+                || location.spec.rolls_back(newer))
+    }
+
     /// The same for every user of one file.
     pub(crate) fn controller_digest(&self) -> String {
         let mut config = self.cluster.location.spec.config.json().clone();
@@ -254,7 +276,11 @@ impl Reconciliation {
             account: Some(cluster.creator()),
             ..spec.prepared.unwrap_or_default()
         });
+        spec.rolled_back_from = None;
         if on_head {
+            spec.read_by
+                .iter_mut()
+                .for_each(|read_by| read_by.source = None);
             (spec.file, spec.working_dir, spec.origin) = (None, "/".into(), Default::default());
         }
         ControllerConfig {
@@ -293,7 +319,7 @@ impl Reconciliation {
         Ok((installed_versions.binary != before.binary).then_some(binary))
     }
 
-    /// Returns the plugin, where it is to be sent. A newer one that the head has already stays.
+    /// Returns the plugin, where it is to be sent. A newer one that the head has stays, except in a rollback.
     fn add_plugin(
         &self,
         bundle: &mut Archive,
@@ -303,7 +329,9 @@ impl Reconciliation {
     ) -> Result<Option<LargeFile>> {
         let cluster = &self.cluster;
         let plugin = &cluster.location.plugin;
-        if is_newer(&before.plugin_version, &installed_versions.plugin_version) {
+        if is_newer(&before.plugin_version, &installed_versions.plugin_version)
+            && !self.rolls_back(before)
+        {
             (installed_versions.plugin_version, installed_versions.plugin) =
                 (before.plugin_version.clone(), before.plugin.clone());
         } else if before.plugin != installed_versions.plugin {

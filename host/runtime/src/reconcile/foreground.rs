@@ -120,7 +120,7 @@ impl Foreground {
                     .iter_mut()
                     .for_each(|node| node.behind = true);
             }
-            if !self.locations.learn_locations(&run.cluster, &view) {
+            if !self.locations.learn_locations(&run.cluster, &view).await {
                 return Ok(view);
             }
         }

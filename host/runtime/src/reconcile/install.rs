@@ -60,6 +60,9 @@ impl Reconciliation {
         match () {
             () if !seen.runs || !seen.kept => Some("none is running"),
             () if seen.paused => Some("it is paused"),
+            () if self.rolls_back(installed_versions) => {
+                Some("its plugin is rolled back to an older version")
+            }
             () if installed_versions.config != self.controller_digest() => {
                 Some("its config changed")
             }

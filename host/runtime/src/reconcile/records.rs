@@ -16,6 +16,7 @@ use super::Reconciliation;
 use crate::cluster::Cluster;
 use crate::cluster::lock::ClusterLock;
 use crate::location::Location;
+use crate::machines::controllers::plugin_versions;
 use crate::machines::head::AppliedLocation;
 use crate::machines::observe::View;
 use crate::machines::probe::controlling_machine;
@@ -27,12 +28,12 @@ use crate::spec::ClusterSpec;
 #[derive(Default)]
 pub(crate) struct OtherLocations {
     pub(crate) elsewhere: Vec<Arc<Location>>,
-    /// Those that the head lists, and that cannot be searched from here.
-    out_of_reach: HashSet<String>,
+    /// Those that the head lists, and that cannot be searched from here or are another version's words for this one.
+    ignored: HashSet<String>,
 }
 
 /// A head may say where to look, but never how to log in.
-fn location_of(cluster: &Cluster, place: &AppliedLocation) -> Option<Location> {
+async fn location_of(cluster: &Cluster, place: &AppliedLocation) -> Option<Location> {
     let mut json = cluster.location.spec.config.json().clone();
     for key in ["provider", "available_node_types", "head_node_type"] {
         json[key] = place.config[key].clone();
@@ -48,12 +49,22 @@ fn location_of(cluster: &Cluster, place: &AppliedLocation) -> Option<Location> {
             node_types: Value::Null,
             ..prepared
         });
-    let spec = ClusterSpec {
+    let mut spec = ClusterSpec {
         config,
         location: place.location.clone(),
         prepared,
         ..cluster.location.spec.clone()
     };
+    // Another version of the plugin may have written it.
+    if !cluster.location.plugin.builtin {
+        let plugin = cluster.connector.plugin(&spec).ok()?;
+        spec.read_by = None;
+        let (migrated, location) = cluster.connector.migrate(&spec, &plugin).await.ok()?;
+        spec = migrated;
+        if location == cluster.location.spec.location {
+            spec.location = location;
+        }
+    }
     cluster
         .connector
         .connect(spec, Default::default(), false)
@@ -65,30 +76,32 @@ impl OtherLocations {
     pub(crate) fn new(elsewhere: Vec<Arc<Location>>) -> Self {
         Self {
             elsewhere,
-            out_of_reach: HashSet::new(),
+            ignored: HashSet::new(),
         }
     }
 
     /// Takes in the locations that the head knows and this machine does not. Returns whether there were any.
-    pub(crate) fn learn_locations(&mut self, cluster: &Cluster, view: &View) -> bool {
+    pub(crate) async fn learn_locations(&mut self, cluster: &Cluster, view: &View) -> bool {
         let before = self.elsewhere.len();
-        for place in view
+        let places = view
             .head_files
             .applied
-            .iter()
-            .flat_map(|applied| &applied.places)
-            .take(16)
-        {
-            let mut known = std::iter::once(&cluster.location).chain(&self.elsewhere);
-            if known.any(|location| location.spec.location == place.location)
-                || self.out_of_reach.contains(&place.location)
-            {
+            .as_ref()
+            .map_or(&[][..], |applied| &applied.places);
+        for place in &places[..places.len().min(16)] {
+            let is_known = std::iter::once(&cluster.location)
+                .chain(&self.elsewhere)
+                .any(|location| location.spec.location == place.location);
+            if is_known || self.ignored.contains(&place.location) {
                 continue;
-            } else if let Some(location) = location_of(cluster, place) {
-                self.elsewhere.push(Arc::new(location));
+            } else if let Some(location) = Box::pin(location_of(cluster, place)).await {
+                match location.spec.location == cluster.location.spec.location {
+                    true => drop(self.ignored.insert(place.location.clone())),
+                    false => self.elsewhere.push(Arc::new(location)),
+                }
                 continue;
             }
-            self.out_of_reach.insert(place.location.clone());
+            self.ignored.insert(place.location.clone());
             let location = shorten(&place.location, 200);
             let message = format!(
                 "the head says that the cluster has also been in {location}, which cannot be searched from here"
@@ -165,7 +178,19 @@ impl Reconciliation {
         let (cluster, store) = (&self.cluster, &self.cluster.store);
         // An edit that has changed no machine may still change what each counts as.
         reserve_quota(cluster, view, [], false)?;
-        store.save(&self.spec(), &[])?;
+        store.save(
+            &ClusterSpec {
+                rolled_back_from: None,
+                ..self.spec()
+            },
+            &[],
+        )?;
+        let versions = plugin_versions(cluster, view);
+        if let Some(versions) = versions.filter(|versions| versions.behind) {
+            cluster
+                .reporter
+                .warn(versions.describe(), Some(versions.hint()));
+        }
         let scan = self.scan();
         // The nodes that this run has created have their records.
         if lock(&self.pending).created.is_empty() && may_lack_records(cluster, &scan.mounts) {

@@ -21,11 +21,24 @@ impl LocalService {
     async fn listings(&self, specs: Vec<ClusterSpec>) -> Vec<Listing> {
         let listing = |spec: ClusterSpec| async move {
             let (name, provider) = (spec.config.cluster_name.to_string(), spec.plugin.clone());
-            let (state, nodes, reason) =
-                match async { self.opener.open_recorded(spec).await?.status().await }.await {
+            let (state, nodes, reason) = match &spec.test {
+                Some(test) => {
+                    let reason = format!(
+                        "`plugin test` has made it, and this removes it: {}",
+                        test.remedy
+                    );
+                    (
+                        ClusterState::Unknown,
+                        Some(test.ids.len() + test.unanswered.len()),
+                        Some(reason),
+                    )
+                }
+                None => match async { self.opener.open_recorded(spec).await?.status().await }.await
+                {
                     Ok(status) => (status.state, Some(status.nodes.len()), status.reason),
                     Err(error) => (ClusterState::Unknown, None, Some(error.message.clone())),
-                };
+                },
+            };
             Listing {
                 owner: self
                     .opener
@@ -121,7 +134,7 @@ impl LocalService {
         let capabilities = Capabilities::new(
             self.opener.connector.plugin_host(),
             &plugin,
-            &nameless,
+            (&nameless, ""),
             &config,
             login,
             given,

@@ -166,12 +166,11 @@ impl Service for LocalService {
     }
 
     async fn inspect_plugin(&self, name: &str) -> Result<Inspection> {
-        let (catalog, name) = (self.catalog(), name.to_owned());
-        files::in_background(move || catalog.inspect_plugin(&name)).await
+        self.catalog().describe_plugin(name).await
     }
 
     async fn plan_install(&self, candidate: &Candidate) -> Result<InstallPlan> {
-        Ok(candidate.offer.clone())
+        self.check_against_clusters(candidate).await
     }
 
     async fn install_plugin(&self, candidate: &Candidate, grant: bool) -> Result<Inspection> {
@@ -183,7 +182,15 @@ impl Service for LocalService {
         if !force {
             self.require_unused(&name).await?;
         }
-        self.catalog().remove_plugin(&name, &path).map(|()| name)
+        let in_use = self
+            .opener
+            .connector
+            .store
+            .plugins_in_use()
+            .unwrap_or_default();
+        self.catalog()
+            .remove_plugin(&name, &path, &in_use)
+            .map(|()| name)
     }
 
     async fn grant(&self, plugin: &str, permissions: &[Permission]) -> Result<Inspection> {

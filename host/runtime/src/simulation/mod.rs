@@ -193,6 +193,7 @@ impl User {
             can_suspend: true,
             has_infrastructure: false,
             has_prices: false,
+            can_migrate: false,
         };
         let (reporter, time_limit) = (
             self.connector.reporter.clone(),

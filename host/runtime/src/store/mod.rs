@@ -5,12 +5,13 @@ use std::time::SystemTime;
 
 use raylift_core::api::{Event, Result};
 use raylift_core::tenancy::Usage;
+use raylift_plugin::state_scopes;
 use raylift_sys::Dirs;
 use raylift_sys::database::{Database, from_json};
 use rusqlite::{OptionalExtension, Row, params};
 use serde_json::{Value, json};
 
-use crate::spec::ClusterSpec;
+use crate::spec::{ClusterSpec, PluginVersion};
 
 pub(crate) const MIGRATIONS: [&str; 1] = [include_str!("1_initial.sql")];
 const EVENTS_KEPT: u32 = 2000;
@@ -126,6 +127,71 @@ impl Store {
             }
             Ok(())
         })
+    }
+
+    /// Before the installed version of a plugin is replaced. A record that does not say which version has read it gets the `old` one.
+    pub(crate) fn note_replacement(&self, plugin: &str, old: &PluginVersion) -> Result<()> {
+        let uses_it = "spec ->> 'plugin' = ?1 AND spec ->> 'digest' IS NULL";
+        self.0.write(|db| {
+            for table in ["clusters", "locations"] {
+                let update = format!("UPDATE {table} SET spec = json_insert(spec, '$.read_by', json(?2)) WHERE {uses_it}");
+                db.execute(&update, [plugin, &json!(old).to_string()])?;
+            }
+            Ok(())
+        })
+    }
+
+    /// The digests of the versions of plugins that clusters may need.
+    pub(crate) fn plugins_in_use(&self) -> Result<Vec<String>> {
+        let query = "SELECT DISTINCT coalesce(spec ->> 'digest', spec ->> '$.read_by.digest', '')
+            FROM (SELECT spec FROM clusters WHERE NOT removed UNION SELECT spec FROM locations)";
+        self.0.read(|db| {
+            db.prepare(query)?
+                .query_map([], |row| row.get(0))?
+                .collect()
+        })
+    }
+
+    /// 0.1 kept a plugin's notes by the cluster's name alone. They belong to the location on record, if there is one.
+    pub(crate) fn migrate_plugin_state(&self, name: &str) -> Result<()> {
+        let old = "FROM plugin_state WHERE cluster = ? AND NOT instr(plugin, ' ')";
+        let query = format!("SELECT EXISTS (SELECT 1 {old})");
+        if !self.0.read(|db| {
+            db.prepare(&query)?
+                .query_row([name], |row| row.get::<_, bool>(0))
+        })? {
+            return Ok(());
+        }
+        let record = self.record(name)?.filter(|record| !record.removed);
+        self.0.write(|db| {
+            if let Some(ClusterRecord { spec, .. }) = &record {
+                let [scope, _] = state_scopes(&spec.plugin, &spec.location);
+                db.execute(
+                    "UPDATE OR IGNORE plugin_state SET plugin = ? WHERE cluster = ? AND plugin = ?",
+                    [&scope, name, &spec.plugin],
+                )?;
+            }
+            db.execute(&format!("DELETE {old}"), [name]).map(drop)
+        })
+    }
+
+    /// For a cluster that does not exist, and has no record to forget.
+    pub(crate) fn erase_plugin_state(&self, spec: &ClusterSpec) -> Result<()> {
+        let [notes, version] = state_scopes(&spec.plugin, &spec.location);
+        let (rows, place) = (
+            "FROM plugin_state WHERE cluster = ? AND plugin IN (?, ?)",
+            [spec.config.cluster_name.as_str(), &notes, &version],
+        );
+        match self.0.read(|db| {
+            db.query_row(&format!("SELECT EXISTS (SELECT 1 {rows})"), place, |row| {
+                row.get(0)
+            })
+        })? {
+            true => self
+                .0
+                .write(|db| db.execute(&format!("DELETE {rows}"), place).map(drop)),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn set_generation(&self, name: &str, generation: u32, digest: &str) -> Result<()> {

@@ -66,12 +66,10 @@ pub(super) async fn list(
 }
 
 pub(super) async fn inspect(call: Call, (): ()) -> ApiResult<Json<Inspection>> {
-    let name = call.param("plugin").to_owned();
-    aside(&call, move |service| {
-        service.catalog().inspect_plugin(&name).map(shown)
-    })
-    .await
-    .map(Json)
+    let service = call.tenant()?.service();
+    Ok(Json(shown(
+        service.inspect_plugin(call.param("plugin")).await?,
+    )))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -91,8 +89,12 @@ pub(super) async fn install(
     let _turn = (tenant.stream()?, tenant.plugins.lock().await);
     let bytes = whole(body, MAX_BYTES).await?;
     let dry_run = asked.dry_run;
+    let mut candidate = aside(&call, move |service| {
+        service.catalog().uploaded_candidate(bytes)
+    })
+    .await?;
+    candidate.offer = tenant.service().plan_install(&candidate).await?;
     let offer = aside(&call, move |service| {
-        let mut candidate = service.catalog().uploaded_candidate(bytes)?;
         let installed = service
             .catalog()
             .plugins

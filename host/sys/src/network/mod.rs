@@ -12,7 +12,7 @@ use std::time::Duration;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
-use raylift_core::api::{Error, ErrorKind, Result, chain};
+use raylift_core::api::{Error, ErrorCode, ErrorKind, Result, chain};
 use raylift_core::grants::Permitted;
 use raylift_core::text::decode_text;
 use reqwest::header::{HeaderMap, LOCATION};
@@ -40,6 +40,43 @@ const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
 /// Without its user and its query, which may hold a secret.
 pub fn label(url: &Url) -> String {
     format!("{}{}", url.origin().ascii_serialization(), url.path())
+}
+
+/// Why a request has had no reply. Trying again would change nothing about a certificate.
+pub fn send_failure(url: &Url, error: &(dyn std::error::Error + 'static)) -> Error {
+    let (origin, words) = (url.origin().ascii_serialization(), chain(error));
+    // `io::Error` hides rustls's type from `source`.
+    if words.contains("invalid peer certificate") {
+        let hint = match words.contains("UnknownIssuer") {
+            true => {
+                "name the certificate of its authority in your login, or in `ca_bundle` in settings.yaml"
+            }
+            false => "check the address, and the server's certificate",
+        };
+        let error = Error::new(
+            ErrorKind::Denied,
+            format!("cannot trust `{origin}`: {words}"),
+        );
+        error.hint(hint).with_code(ErrorCode::NotPermitted)
+    } else if [
+        "CertificateRequired",
+        "UnknownCA",
+        "BadCertificate",
+        "CertificateExpired",
+    ]
+    .iter()
+    .any(|alert| words.contains(&format!("alert: {alert}")))
+    {
+        Error::new(
+            ErrorKind::Denied,
+            format!("`{origin}` needs a client certificate that it trusts: {words}"),
+        )
+    } else {
+        Error::new(
+            ErrorKind::Transient,
+            format!("no reply from `{origin}`: {words}"),
+        )
+    }
 }
 
 pub struct Reply {

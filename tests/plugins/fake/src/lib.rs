@@ -15,6 +15,7 @@ pub struct Config {
     gcs: Option<String>,
     dashboard: Option<String>,
     zone: String,
+    rack: Option<String>,
     /// Have the host make an SSH key.
     #[serde(default)]
     make_key: bool,
@@ -36,7 +37,15 @@ pub struct Fake;
 
 raylift_sdk::export!(Fake: Machines, Suspend);
 
+/// A test makes a version with a required key by writing `needs-a-rack` over this text.
+fn lacks_rack(cluster: &Cluster<Fake>) -> bool {
+    !std::hint::black_box("needs-nothing").contains("no") && cluster.provider.rack.is_none()
+}
+
 fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Value) -> Result<T> {
+    if lacks_rack(cluster) {
+        return Err(Error::new(ErrorKind::InvalidConfig, "missing field `rack`"));
+    }
     let bug = cluster.provider.bug.as_str();
     let name = if bug == "lists by prefix" && method == "list" {
         cluster.name.trim_end_matches("-b")
@@ -44,7 +53,11 @@ fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Va
         &cluster.name
     };
     (body["cluster"], body["zone"]) = (json!(name), json!(cluster.provider.zone));
-    let request = Request::post(format!("{}/{method}", cluster.provider.url))
+    let url = match (bug, method) {
+        ("lists elsewhere", "list") => "http://127.0.0.1:1",
+        _ => &cluster.provider.url,
+    };
+    let request = Request::post(format!("{url}/{method}"))
         .credential("api")
         .json(&body);
     cluster
@@ -57,6 +70,9 @@ fn call<T: DeserializeOwned>(cluster: &Cluster<Fake>, method: &str, mut body: Va
             }
             ("gives up on silence", "create", ErrorKind::Transient) => {
                 Err(Error::new(ErrorKind::NoCapacity, error.message))
+            }
+            ("gives hints", "list", ErrorKind::Denied) => {
+                Err(Error::new(ErrorKind::Transient, error.message).hint("ask the operator"))
             }
             ("tags the dead", "tag", ErrorKind::NotFound) => Ok(serde_json::from_str("null")?),
             _ => Err(error),
@@ -104,7 +120,20 @@ impl Provider for Fake {
     type NodeConfig = Map<String, Value>;
 
     fn location(cluster: &Cluster<Self>) -> String {
-        format!("zone {}", cluster.provider.zone)
+        let rack = cluster
+            .provider
+            .rack
+            .as_ref()
+            .map(|rack| format!(", rack {rack}"));
+        format!("zone {}{}", cluster.provider.zone, rack.unwrap_or_default())
+    }
+
+    fn normalize(cluster: &Cluster<Self>) -> raylift_sdk::Normalized {
+        let mut found = raylift_sdk::Normalized::default();
+        if lacks_rack(cluster) {
+            found.error("/provider", "missing field `rack`", "add it");
+        }
+        found
     }
 
     fn prepare(cluster: &Cluster<Self>, read_only: bool) -> Result<Step<Prepared>> {
@@ -124,7 +153,12 @@ impl Provider for Fake {
 
 impl Machines for Fake {
     fn list(cluster: &Cluster<Self>, _: bool) -> Result<Vec<Machine>> {
-        Ok(call::<Vec<Listed>>(cluster, "list", json!({}))?
+        let listed = call::<Vec<Listed>>(cluster, "list", json!({}))?;
+        assert!(
+            cluster.provider.bug != "list panics" || listed.is_empty(),
+            "too many to count"
+        );
+        Ok(listed
             .into_iter()
             .map(|listed| listed.machine(cluster))
             .collect())

@@ -6,7 +6,7 @@ use clap::Args;
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::ship::is_digest;
 use raylift_plugin::catalog::{Consent, Inspection, InstallPlan};
-use raylift_runtime::plugin_request;
+use raylift_runtime::{Service, plugin_request};
 
 use super::show;
 use crate::context::Context;
@@ -230,9 +230,10 @@ async fn update_one(
     let had = format!("plugin `{}` {}", before.info.name, before.info.version);
     Ok(match catalog.fetch_update(name).await? {
         Some(candidate) if candidate.is_upgrade() => {
+            let plan = context.local.plan_install(&candidate).await?;
             let after = context
                 .local
-                .install_now(&candidate, ask(context, &candidate, consent, false)?)?;
+                .install_now(&candidate, ask(context, &plan, consent, false)?)?;
             let said = format!(
                 "{had} is updated to {}{}",
                 if after.info.version == before.info.version {

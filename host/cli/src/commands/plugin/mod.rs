@@ -2,6 +2,7 @@
 
 mod build;
 mod install;
+mod markdown;
 mod new;
 mod show;
 mod test;
@@ -42,10 +43,18 @@ pub(crate) enum PluginCommand {
         #[arg(long)]
         replace: bool,
     },
-    /// Show what a plugin is, what it may do, and which commands it would run on nodes
-    Inspect {
-        /// A plugin's name, or the path of its file
+    /// List the versions of a plugin in a registry, the newest first
+    Versions {
+        /// A plugin's name, or oci://HOST/PATH
         plugin: String,
+    },
+    /// Show what a plugin is, its config keys, what it may do, and which commands it would run on nodes
+    Inspect {
+        /// An installed plugin's name, a file, NAME@VERSION in your registry, oci://HOST/PATH[:TAG] or an https URL
+        plugin: String,
+        /// Print a reference page for its users, in Markdown
+        #[arg(long, conflicts_with = "timings")]
+        markdown: bool,
         /// Also measure how long it takes to load and to call
         #[arg(long)]
         timings: bool,
@@ -114,8 +123,13 @@ pub(super) async fn run(context: &Context, command: PluginCommand) -> Result<u8>
             );
             return Ok(context.result(&pushed, || text));
         }
-        PluginCommand::Inspect { plugin, timings } => {
-            return show::inspect(context, &plugin, timings).await;
+        PluginCommand::Versions { plugin } => return show::versions(context, &plugin).await,
+        PluginCommand::Inspect {
+            plugin,
+            markdown,
+            timings,
+        } => {
+            return show::inspect(context, &plugin, markdown, timings).await;
         }
         PluginCommand::Remove { name, force } => {
             let name = context.service()?.remove_plugin(&name, force).await?;

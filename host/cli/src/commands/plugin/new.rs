@@ -20,6 +20,7 @@ macro_rules! example {
 const SHARED: &[(&str, &str)] = example!("inventory": "plugin.yaml", "cluster.yaml", "service.py");
 const RUST: &[(&str, &str)] = example!("inventory": "Cargo.toml", "src/lib.rs", "src/tests.rs");
 const MANAGED: &[(&str, &str)] = example!("platform": "plugin.yaml", "cluster.yaml", "service.py", "Cargo.toml", "src/lib.rs", "src/tests.rs");
+const CLOUD: &[(&str, &str)] = example!("cloud": "plugin.yaml", "cluster.yaml", "service.py", "Cargo.toml", "src/lib.rs", "src/tests.rs");
 const PYTHON: &[(&str, &str)] = example!("inventory-python": "app.py", "api.py", "test_api.py");
 
 /// Start a provider in a new directory: a working one, with tests, the SDK and a service to try it on
@@ -37,6 +38,8 @@ pub(crate) struct NewArgs {
 enum ProviderKind {
     /// The platform gives machines, and raylift starts Ray on them
     Machines,
+    /// The same, for an API with OAuth2, pages, and operations to poll
+    Cloud,
     /// The platform starts and scales Ray itself
     Managed,
 }
@@ -65,6 +68,13 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
     let (example, files) = match (args.kind, args.language) {
         (ProviderKind::Machines, Language::Rust) => ("inventory", [SHARED, RUST].concat()),
         (ProviderKind::Machines, Language::Python) => ("inventory", [SHARED, PYTHON].concat()),
+        (ProviderKind::Cloud, Language::Rust) => ("cloud", CLOUD.to_vec()),
+        (ProviderKind::Cloud, Language::Python) => {
+            return Err(
+                Error::new(ErrorKind::Usage, "there is such a project only for Rust")
+                    .hint("leave out `--kind`"),
+            );
+        }
         (ProviderKind::Managed, Language::Rust) => ("platform", MANAGED.to_vec()),
         (ProviderKind::Managed, Language::Python) => {
             return Err(Error::new(ErrorKind::Usage, "there is a managed project only for Rust")
@@ -100,7 +110,7 @@ pub(super) fn run(context: &Context, args: &NewArgs) -> Result<u8> {
     }
     for (path, text) in files {
         // In quotes, since YAML would read a name such as `no` as something else.
-        let text = text.replace(&format!("-{example}"), &format!("-{name}"));
+        let text = text.replace(&format!("plugin-{example}"), &format!("plugin-{name}"));
         let text = text.replace(&format!(": {example}\n"), &format!(": \"{name}\"\n"));
         write(&directory, path, &text.replace("../../sdk", "raylift/sdk"))?;
     }

@@ -2,6 +2,7 @@
 
 use console::style;
 use raylift_core::api::Result;
+use raylift_core::config::keys::ConfigKey;
 use raylift_core::text::neutralise;
 use raylift_plugin::PluginInfo;
 use raylift_plugin::catalog::{Inspection, InstallPlan};
@@ -71,7 +72,7 @@ pub(super) fn request(candidate: &InstallPlan) -> String {
             candidate.new_permissions.contains(&info.permission),
             candidate.revoked.contains(&info.permission),
         ) {
-            (false, true) => format!("(stays revoked) {}", info.description),
+            (false, true) => format!("(stays without permission) {}", info.description),
             (is_new, _) => mark(is_new, &info.description),
         }
     });
@@ -106,14 +107,52 @@ pub(super) fn request(candidate: &InstallPlan) -> String {
         .chain(unsigned)
         .chain(approved)
         .collect();
+    let clusters = candidate.clusters.iter().map(|cluster| match &cluster.problem {
+        None => format!("`{}`: it can read the stored config, and `up` updates the autoscaler", cluster.name),
+        Some(problem) => format!(
+            "`{}` stays with its version until `up` has an edited file, since this one cannot read the stored config: {problem}",
+            cluster.name
+        ),
+    });
     format!(
-        "{title}\n  {digest}\n{facts}{aliases}{}{}",
+        "{title}\n  {digest}\n{facts}{aliases}{}{}{}",
         section("It asks to:", permissions),
-        section(DEFAULTS, commands)
+        section(DEFAULTS, commands),
+        section("The clusters that use it:", clusters)
     )
 }
 
-pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Result<u8> {
+fn key_line(key: &ConfigKey) -> String {
+    let default = key
+        .default
+        .as_ref()
+        .map(|value| format!(", by default {value}"));
+    let need = if key.required {
+        ", required".into()
+    } else {
+        default.unwrap_or_default()
+    };
+    format!(
+        "{} ({}{need})\n      {}",
+        key.path,
+        key.takes,
+        style(&key.description).dim()
+    )
+    .trim_end()
+    .to_owned()
+}
+
+pub(super) async fn versions(context: &Context, typed: &str) -> Result<u8> {
+    let versions = context.local.catalog().published_versions(typed).await?;
+    Ok(context.result(&versions, || versions.join("\n")))
+}
+
+pub(super) async fn inspect(
+    context: &Context,
+    typed: &str,
+    as_markdown: bool,
+    time: bool,
+) -> Result<u8> {
     let timings = if time {
         Some(context.local.catalog().time_plugin(typed).await?)
     } else {
@@ -126,6 +165,10 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
         &context.local
     };
     let inspection = service.inspect_plugin(typed).await?;
+    if as_markdown {
+        let page = super::markdown::page(&inspection);
+        return Ok(context.result(&json!({"markdown": page}), || page.clone()));
+    }
     let mut value = json!(inspection);
     value["timings"] = json!(timings);
     let info = &inspection.info;
@@ -178,9 +221,10 @@ pub(super) async fn inspect(context: &Context, typed: &str, time: bool) -> Resul
     );
     Ok(context.result(&value, || {
         format!(
-            "{}\n{}{permissions}{}",
+            "{}\n{}{}{permissions}{}",
             title(info),
             render::table("  ", &facts),
+            section("Its keys:", inspection.config_keys.iter().map(key_line)),
             section(DEFAULTS, commands)
         )
     }))

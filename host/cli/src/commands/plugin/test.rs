@@ -1,11 +1,16 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Args;
 use console::style;
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::shell::quote;
 use raylift_core::text::{count, quoted};
-use raylift_runtime::conformance::{Finding, MACHINES, RuleVerdict, Suite};
+use raylift_runtime::conformance::{
+    Finding, MACHINES, RuleVerdict, Suite, leftovers, remove_leftovers,
+};
 use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::build::Project;
 use super::show;
@@ -30,6 +35,47 @@ pub(crate) struct TestArgs {
     /// Do not ask before creating machines
     #[arg(short, long)]
     yes: bool,
+    /// Test nothing, and remove what earlier tests of this plugin have left
+    #[arg(long)]
+    clean_up: bool,
+}
+
+/// Only a Ctrl-C that comes later ends it, since `timeout` and some shells send their signal twice.
+async fn unless_interrupted_again<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
+    let _ignored = signal(SignalKind::terminate())?;
+    let again = async {
+        let mut first = signal(SignalKind::interrupt())?;
+        let _ = tokio::time::timeout(Duration::from_secs(1), async {
+            while first.recv().await.is_some() {}
+        })
+        .await;
+        first.recv().await;
+        Ok(None)
+    };
+    tokio::select! {
+        outcome = work => Ok(Some(outcome)),
+        interrupted = again => interrupted,
+    }
+}
+
+async fn clean_up(
+    context: &Context,
+    file: Option<&Path>,
+    plugin: Option<&str>,
+    remedy: &str,
+) -> Result<u8> {
+    let names = leftovers(&context.local, plugin)?;
+    let finding = remove_leftovers(&context.local, file, plugin, remedy).await?;
+    let is_clean = finding.verdict == RuleVerdict::Passed;
+    context.result(
+        &json!({"clusters": names, "passed": is_clean, "rules": [finding]}),
+        || match &names[..] {
+            [] => "no test has left anything".into(),
+            _ if is_clean => format!("removed {}", quoted(&names)),
+            _ => line(&finding),
+        },
+    );
+    Ok((!is_clean).into())
 }
 
 fn line(finding: &Finding) -> String {
@@ -59,11 +105,15 @@ fn line(finding: &Finding) -> String {
 
 pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
     let catalog = &context.local.catalog();
-    let project = if args.file.is_some() && args.plugin.is_some() {
+    let project = if (args.file.is_some() || args.clean_up) && args.plugin.is_some() {
         None
     } else {
         Project::find(context)?
     };
+    let typed_file = args
+        .file
+        .as_ref()
+        .map(|file| context.user.working_dir.join(file));
     let file = args.file.or_else(|| {
         Some(
             project
@@ -80,18 +130,43 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
             "give a cluster file, which says where to make the machines",
         )
     };
-    let source = context.local.source(&file.ok_or_else(missing)?)?;
+    let source = (!args.clean_up)
+        .then(|| context.local.source(&file.ok_or_else(missing)?))
+        .transpose()?;
     let component = match (args.plugin, &project) {
         (None, Some(project)) => Some(project.build(context, None)?),
         (given, _) => given,
     };
+    let of_component = component.as_ref().map(|path| {
+        format!(
+            " --plugin {} --grant",
+            quote(&context.user.working_dir.join(path).to_string_lossy())
+        )
+    });
+    let remedy = format!(
+        "{} plugin test --clean-up{}",
+        context.program(),
+        of_component.unwrap_or_default()
+    );
     let candidate = component.map(|path| catalog.candidate(&path)).transpose()?;
     if let Some(candidate) = &candidate {
         context.progress.note(show::request(candidate));
         context.require(args.grant, "Grant this for the test?", "--grant")?;
         catalog.try_plugin(candidate)?;
     }
-    let suite = Suite::new(&context.local, source).await?;
+    let Some(source) = source else {
+        let name = candidate
+            .as_ref()
+            .map(|candidate| &*candidate.inspection.info.name);
+        return clean_up(context, typed_file.as_deref(), name, &remedy).await;
+    };
+    let suite = Suite::new(&context.local, source, remedy.clone()).await?;
+    if let names @ [_, ..] = &leftovers(&context.local, Some(&suite.provider))?[..] {
+        let message = format!("an earlier test has not removed {}", quoted(names));
+        context
+            .reporter
+            .warn(message, Some(&format!("run: {remedy}")));
+    }
     if let Some(name) = candidate
         .map(|candidate| candidate.offer.inspection.info.name)
         .filter(|name| *name != suite.provider)
@@ -116,7 +191,7 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
         ),
     };
     context.progress.note(format!(
-        "This creates {what}, which may be billed, and then removes what it made.\n  where: {}\n  named: {names}; if this is killed, run `down FILE -n NAME`\n",
+        "This creates {what}, which may be billed, and then removes what it made.\n  where: {}\n  named: {names}; if this is killed, run: {remedy}\n",
         suite.location
     ));
     context.require(args.yes, "Go on?", "-y")?;
@@ -137,9 +212,10 @@ pub(super) async fn run(context: &Context, args: TestArgs) -> Result<u8> {
             ErrorKind::Interrupted,
             format!("interrupted; the clusters `{first}` and `{second}` may still have machines"),
         )
+        .hint(format!("run: {remedy}"))
     };
     note(
-        unless_interrupted(suite.clean_up())
+        unless_interrupted_again(suite.clean_up())
             .await?
             .ok_or_else(left)?,
     );

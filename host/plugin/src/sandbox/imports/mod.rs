@@ -7,8 +7,9 @@ use std::sync::atomic::AtomicUsize;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::api::{Error, ErrorCode, ErrorKind, Result};
 use raylift_remote::ssh::key_pair;
+use raylift_sys::lock;
 
 use super::call::Sandbox;
 use crate::bindings::raylift::provider::{http, ssh, types};
@@ -32,17 +33,26 @@ impl http::Host for Sandbox {
         requests: Vec<http::Request>,
     ) -> wasmtime::Result<Vec<Result<http::Response, types::Error>>> {
         let (capabilities, received) = (&self.capabilities(), &AtomicUsize::new(0));
-        let fetch = |request| async move {
-            answer(
-                async {
-                    capabilities
-                        .clone()?
-                        .fetch_or_fault(request, received)
-                        .await
-                }
-                .await,
-            )
+        let is_listing = self.call == "list";
+        let send = move |request: http::Request| async move {
+            let capabilities = capabilities.clone()?;
+            if let Some(name) = request
+                .credential
+                .as_ref()
+                .filter(|name| is_listing && capabilities.grants.credential(name).is_ok())
+            {
+                lock(&capabilities.credentials.used_to_list).insert(name.clone());
+            }
+            capabilities
+                .send(request, received)
+                .await
+                .inspect_err(|error| {
+                    if error.code == Some(ErrorCode::NotPermitted) {
+                        *lock(&capabilities.last_refusal) = Some(error.message.clone());
+                    }
+                })
         };
+        let fetch = |request| async move { answer(send(request).await) };
         stream::iter(requests)
             .map(fetch)
             .buffered(AT_ONCE)

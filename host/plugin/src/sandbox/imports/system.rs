@@ -2,7 +2,6 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use raylift_core::api::{Error, ErrorKind};
 use raylift_core::text::shorten;
 
 use super::{ImportResult, answer};
@@ -10,9 +9,6 @@ use crate::bindings::raylift::provider::{credentials, system};
 use crate::component::label;
 use crate::credentials::Description;
 use crate::sandbox::call::{MAX_RANDOM_BYTES, Sandbox};
-use crate::state;
-
-const MAX_STATE_BYTES: usize = 64 << 10;
 
 impl system::Host for Sandbox {
     async fn log(&mut self, level: system::Level, message: String) -> wasmtime::Result<()> {
@@ -65,35 +61,14 @@ impl system::Host for Sandbox {
         let Ok(capabilities) = self.capabilities() else {
             return Ok(None);
         };
-        Ok(state::plugin_state(
-            &capabilities.host.database,
-            capabilities.cluster.as_str(),
-            &capabilities.plugin,
-            &key,
-        )
-        .unwrap_or_default())
+        Ok(capabilities.notes.get(&key).unwrap_or_default())
     }
 
     async fn set_state(&mut self, key: String, value: Option<String>) -> ImportResult<()> {
-        answer(self.capabilities().and_then(|capabilities| {
-            let fitted = state::set_plugin_state(
-                &capabilities.host.database,
-                capabilities.cluster.as_str(),
-                &capabilities.plugin,
-                &key,
-                value.as_deref(),
-                MAX_STATE_BYTES,
-            )?;
-            fitted.then_some(()).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Denied,
-                    format!(
-                        "may not keep more than {} KiB of state",
-                        MAX_STATE_BYTES >> 10
-                    ),
-                )
-            })
-        }))
+        answer(
+            self.capabilities()
+                .and_then(|capabilities| capabilities.notes.set(&key, value.as_deref())),
+        )
     }
 }
 

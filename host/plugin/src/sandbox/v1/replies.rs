@@ -115,7 +115,15 @@ impl Reader<'_> {
             error.hint.map(|hint| self.text(&hint)),
             error.retry_after_ms,
         );
-        read
+        let refusal = self
+            .capabilities
+            .and_then(|capabilities| raylift_sys::lock(&capabilities.last_refusal).clone());
+        match refusal {
+            Some(refusal) if error.message.contains(&refusal) => {
+                read.with_code(raylift_core::api::ErrorCode::NotPermitted)
+            }
+            _ => read,
+        }
     }
 
     pub(super) fn ok<T>(&self, reply: PluginReply<T>) -> Result<T> {
