@@ -66,6 +66,10 @@ fn the_main_job_runs_on_real_ray() {
             .says("token")
             .says("HTTP Error 401");
 
+        // systemd-tmpfiles leaves alone a directory that it cannot lock.
+        let runtime = std::fs::File::open(user.runtime_dir()).unwrap();
+        assert!(runtime.try_lock().is_err());
+
         let before = user.status("demo");
         assert_eq!(user.run("up --json").ok().json()["changed"], false);
         assert_eq!(

@@ -35,6 +35,8 @@ pub struct Machine {
     pub cached: bool,
     /// It is of a spot type, but was created on demand.
     pub on_demand: bool,
+    /// Why the config cannot be applied while this machine exists.
+    pub launch_error: Option<Error>,
 }
 
 /// For a machine that the platform will end.
@@ -174,12 +176,17 @@ pub struct Prepared {
 impl Prepared {
     /// Why no machine can be created with this result. The cluster can still be used and removed.
     pub fn launch_error(&self) -> Option<Error> {
-        let problem = &self.data["cannot_launch"];
-        let text = |key: &str| Some(shorten(&neutralise(problem[key].as_str()?), 4000));
-        let mut error = Error::new(ErrorKind::InvalidConfig, text("message")?);
-        error.hint = text("hint");
-        Some(error)
+        launch_error(&self.data)
     }
+}
+
+/// The error that a plugin describes under `cannot_launch`.
+pub(crate) fn launch_error(data: &Value) -> Option<Error> {
+    let problem = &data["cannot_launch"];
+    let text = |key: &str| Some(shorten(&neutralise(problem[key].as_str()?), 4000));
+    let mut error = Error::new(ErrorKind::InvalidConfig, text("message")?);
+    error.hint = text("hint");
+    Some(error)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]

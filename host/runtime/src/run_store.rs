@@ -98,7 +98,7 @@ impl RunStore {
             .collect()
     }
 
-    /// Results that have not reached the user are the only copy, so only their age counts.
+    /// Results that have not reached the user are the only copy, so they do not expire.
     pub(crate) fn expire(&self, now: u64) -> Result<()> {
         let dated = |run: RunDirectory| {
             let written = run
@@ -118,13 +118,23 @@ impl RunStore {
         let mut over: Vec<_> = over.filter_map(dated).collect();
         over.sort_by_key(|(written, _)| std::cmp::Reverse(*written));
         for (rank, (written, run)) in over.into_iter().enumerate() {
-            let has_only_copy = || run.files().exists() && !run.has("delivered");
-            if written.as_secs() + KEPT_FOR_S < now || (rank >= MOST_KEPT && !has_only_copy()) {
+            let has_only_copy =
+                || run.files().exists() && !run.has("delivered") && !run.has("served");
+            if (written.as_secs() + KEPT_FOR_S < now || rank >= MOST_KEPT) && !has_only_copy() {
                 run.remove()?;
             }
         }
         Ok(())
     }
+}
+
+/// Notes in the active runs of a restored state directory that their records may be out of date.
+pub fn mark_runs_as_restored(state: &Path) -> Result<()> {
+    for (run, mut record) in RunStore(state.join("runs")).active_records()? {
+        record.is_from_backup = true;
+        run.write(&record)?;
+    }
+    Ok(())
 }
 
 /// With these, a server that has many runs need not read every record to find one by its cluster.
@@ -281,7 +291,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn old_records_expire_but_no_active_one_and_no_recent_only_copy() {
+    fn old_records_expire_but_no_active_one_and_no_only_copy() {
         let root = tempfile::tempdir().unwrap();
         let (store, now) = (RunStore(root.path().into()), 2 * KEPT_FOR_S);
         let make = |number: u64, age: u64| {
@@ -295,13 +305,16 @@ mod tests {
         let recent: Vec<_> = (0..1002).map(|number| make(number, number)).collect();
         let (old, active) = (make(2000, KEPT_FOR_S + 1), make(2001, KEPT_FOR_S + 1));
         drop(active.try_lock().unwrap());
-        for run in [&recent[1001], &old] {
+        let undelivered = make(2002, KEPT_FOR_S + 1);
+        for run in [&recent[1001], &old, &undelivered] {
             std::fs::write(run.files(), "").unwrap();
         }
+        old.mark("delivered").unwrap();
         store.expire(now).unwrap();
         let stays = [&recent[999], &recent[1000], &recent[1001], &old, &active]
             .map(|run| run.path.exists());
         assert_eq!(stays, [true, false, true, false, true]);
+        assert!(undelivered.path.exists());
     }
 
     #[test]

@@ -428,7 +428,7 @@ pub(crate) fn normalize(cluster: &Cluster<Gcp>) -> Normalized {
 pub(crate) const ON_DEMAND: &str = " on demand";
 
 /// The controller ends the cluster first, and the platform only what that has missed.
-const GRACE_S: u64 = 15 * 60;
+pub(crate) const GRACE_S: u64 = 15 * 60;
 
 const LONGEST_RUN_S: u64 = 120 * 24 * 3600;
 

@@ -220,6 +220,24 @@ impl Resource {
                 .is_some_and(|body| !config::is_spot(body))
     }
 
+    /// Google's limit is set when an instance is created, so a later `max_age_minutes` cannot be a longer one.
+    fn age_conflict(&self, cluster: &Cluster<Gcp>) -> Option<Value> {
+        let node_type = cluster.node_types.get(&self.label(tag::NODE_TYPE)?)?;
+        let has_own_limit = config::scheduling(&node_type.node_config)
+            .contains_key("maxRunDuration")
+            || node_type.node_config.contains_key("sourceInstanceTemplate");
+        let limit = &self.body["scheduling"]["maxRunDuration"]["seconds"];
+        let seconds: u64 = limit.as_str()?.parse().ok()?;
+        if has_own_limit || seconds >= config::longest_run(cluster).unwrap_or(u64::MAX) {
+            return None;
+        }
+        let minutes = seconds.saturating_sub(config::GRACE_S) / 60;
+        Some(json!({
+            "message": format!("it was created with `max_age_minutes: {minutes}`, and Google cannot extend that limit"),
+            "hint": format!("set it to at most {minutes}, or remove the cluster first with `raylift down`"),
+        }))
+    }
+
     pub(crate) fn machine(&self, cluster: &Cluster<Gcp>) -> Option<Machine> {
         let provider = &cluster.provider;
         let mut hosts = self.hosts(provider).unwrap_or_default();
@@ -255,8 +273,12 @@ impl Resource {
         };
         Some(Machine {
             // Google stops only a TPU that is a single host.
-            extra: json!({"cannot_stop": hosts.len() > 1, "on_demand": self.fell_back(cluster)})
-                .to_string(),
+            extra: json!({
+                "cannot_stop": hosts.len() > 1,
+                "on_demand": self.fell_back(cluster),
+                "cannot_launch": self.age_conflict(cluster),
+            })
+            .to_string(),
             hosts,
             ..Machine::new(&self.id(), None, Access::None)
                 .with_tags(self.labels())
@@ -344,7 +366,7 @@ pub(crate) fn add_tpus(all: &mut Vec<Resource>, pages: &[Value]) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn instance_list(api: &Api, zone: &str, cluster: &str, head_only: bool) -> Request {
+fn instance_list(api: &Api, zone: &str, cluster: &str, head_only: bool) -> Request {
     let head = if head_only {
         format!(" AND (labels.{} = \"head\")", tag::KIND)
     } else {

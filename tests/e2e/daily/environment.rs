@@ -111,6 +111,31 @@ fn versions_are_resolved_once_and_a_change_shows_in_the_plan() {
 }
 
 #[test]
+fn a_package_that_does_not_match_its_hash_is_refused() {
+    test(&[Need::Hosts, UV], || {
+        let (hosts, mut user) = (Hosts::start_with(2, None, false), user());
+        start_index(&mut user, &[]);
+        user.write("made-up", "pip 1\nray 99.0.0\nalpha 1\n");
+        let mut cluster = hosts.traced_cluster("c");
+        cluster["raylift"]["environment"] = json!({"requirements": "requirements.txt"});
+        user.describe(&cluster);
+        let launch_with = |hash: &str| {
+            let line = format!("alpha[default]==1 \\\n    --hash=sha256:{hash}\n");
+            user.write("requirements.txt", line);
+            user.run("up c.yaml -y")
+        };
+        let url = "http://10.88.0.1:8000/files/alpha-1-py3-none-any.whl";
+        let fetch = format!("import urllib.request as r; r.urlretrieve('{url}', 'wheel')");
+        let sum = user.sh(&format!("python3 -c \"{fetch}\" && sha256sum wheel"));
+        launch_with(&sum.ok().stdout[..64]).ok();
+        assert_eq!(on_all(&user, "alpha"), ["alpha 1"; 2]);
+        launch_with(&"0".repeat(64))
+            .exits(1)
+            .says("Hash mismatch for `alpha");
+    });
+}
+
+#[test]
 fn slips_are_named_before_anything_is_made() {
     let user = user();
     let provider = "provider: {type: onprem, head_ip: 127.0.0.1}";

@@ -124,6 +124,36 @@ fn a_jobs_files_are_fetched_also_from_a_worker_that_has_left() {
 }
 
 #[test]
+fn an_idle_worker_stays_until_the_head_has_room_for_what_a_job_wrote_there() {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+        let (hosts, user) = (Hosts::start(2), user());
+        user.describe(&scaling(&hosts, 0));
+        user.up();
+        let kept = "$(echo /home/rig/.local/state/raylift/nodes/*)/job-files";
+        hosts[0].root(&format!(
+            "mkdir -p {kept} && mount -t tmpfs -o size=1m tmpfs {kept}"
+        ));
+        let write = "head -c 2M /dev/urandom >model";
+        let job = format!(
+            "import os, ray; ray.get(ray.remote(num_cpus=1)(lambda: os.system('{write}')).remote())"
+        );
+        user.write("app/job.py", job);
+        user.run("job submit c --working-dir app -- python job.py")
+            .ok();
+        until("the autoscaler says why the worker stays", || {
+            let events = user.run("monitor c --no-follow").stdout;
+            events.contains("has no room for the 3 MiB")
+        });
+        assert_eq!(user.status("c")["ray"]["alive_nodes"], 2);
+
+        hosts[0].root(&format!("mount -o remount,size=16m {kept}"));
+        until("the worker has left", || workers(&user) == 0);
+        user.run("job download c --to later").ok();
+        assert_eq!(user.path("later/model").metadata().unwrap().len(), 2 << 20);
+    });
+}
+
+#[test]
 fn a_dead_worker_is_not_kept_in_place_of_a_healthy_one() {
     test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(3), user());

@@ -203,6 +203,14 @@ fn costs_are_shown_and_the_head_ends_the_cluster_at_its_limit() {
             .says("3600.00 an hour, ")
             .says("at a cost of 1000000.00");
 
+        let mut longer = cluster.clone();
+        longer["raylift"]["autostop"]["max_age_minutes"] = json!(600);
+        user.describe(&longer);
+        assert_eq!(user.status("c.yaml")["state"], "ready");
+        user.run("up c.yaml -y")
+            .exits(2)
+            .says("created with `max_age_minutes: 45`");
+
         cluster["raylift"]["autostop"]["max_cost"] =
             json!(user.status("c")["cost"]["spent"].as_f64().unwrap() + 20.0);
         user.describe(&cluster);

@@ -135,6 +135,40 @@ fn a_server_goes_on_with_its_runs_after_a_kill_and_keeps_them_from_other_tenants
 }
 
 #[test]
+fn a_restored_server_does_not_repeat_a_run_that_has_ended_since_the_backup() {
+    test(&[], || {
+        let cloud = Cloud::start();
+        let mut server = Server::start(crate::user(), "--listen 127.0.0.1:0");
+        cloud.world().is_kind = true;
+        let policy = json!({"allow": {"networks": ["127.0.0.1/32"], "plugins": true}});
+        let ann = server.tenant("ann", &policy);
+        ann.write("fake.wasm", crate::component("fake"));
+        ann.run("plugin install --grant fake.wasm").ok();
+        describe(&cloud, &ann, Some("token-of-ann"));
+        let id = detach(&ann, "--submission-id j", "train");
+        until_logged(&ann, &id, "j begins");
+        server.operator.run("backup saved").ok();
+        let mut restore = || {
+            server.end("KILL");
+            let empty = "find server -mindepth 1 ! -path server/key -delete";
+            server.operator.sh(empty).ok();
+            server.start_again("--restore saved");
+        };
+
+        // A run whose cluster is still there goes on.
+        restore();
+        cloud.end_jobs(0);
+        ann.run(&format!("runs wait {id}")).ok();
+
+        restore();
+        let waited = ann.run(&format!("runs wait {id} --json")).exits(1);
+        let run = waited.says("restored from a backup").json();
+        assert_eq!(outcomes(&run), ["unknown"]);
+        assert_eq!(cloud.world().ever_created, 2);
+    });
+}
+
+#[test]
 fn another_account_does_not_take_the_cluster_for_lost() {
     test(&[], || {
         let (cloud, user) = start();

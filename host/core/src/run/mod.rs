@@ -114,6 +114,9 @@ pub struct Record {
     unmetered: f64,
     /// The job has not been seen since a time in which nobody watched.
     pub was_unwatched: bool,
+    /// The record is from a server's backup, so the run may have gone on, or ended, since it was written.
+    #[serde(default)]
+    pub is_from_backup: bool,
     /// The try whose log is being written, and where in the file it starts.
     pub log_position: Option<(u32, u64)>,
     /// A tenant's uploads that later launches need.
@@ -138,6 +141,7 @@ impl Record {
             listed: None,
             unmetered: 0.0,
             was_unwatched: false,
+            is_from_backup: false,
             log_position: None,
             uploads: Vec::new(),
         }

@@ -238,6 +238,32 @@ impl Record {
         }
     }
 
+    /// A run from a backup goes on only if its head is still there. Otherwise its job may have run already.
+    /// `has_head` is `None` where the backup knows of no cluster to look for.
+    pub fn resume_from_backup(&mut self, has_head: Option<bool>, now: u64) {
+        self.is_from_backup = false;
+        if has_head == Some(true) || self.is_decided() {
+            return;
+        }
+        let unknown = |what: &str| {
+            Interruption::Unknown(format!("the server was restored from a backup, {what}"))
+        };
+        let gone = unknown("and the run's cluster was gone by then");
+        match (&self.stage, has_head) {
+            (_, None) => {
+                let why = "which knows of no cluster of this run; one that was launched since may still be running";
+                self.apply(&unknown(why), now);
+                self.leave_cluster(false, now);
+            }
+            (Stage::Collecting(Some(_)), _) => {}
+            // The backup may have the outcome.
+            (Stage::Submitting | Stage::Running | Stage::Collecting(None), _) => {
+                self.begin_collecting(Some(gone))
+            }
+            _ => self.interrupt(&gone, now),
+        }
+    }
+
     /// `metered` is the autoscaler's count for the present cluster.
     fn settle_cost(&mut self, metered: Option<f64>) {
         let counted: f64 = self.attempts_here().iter().filter_map(|it| it.cost).sum();

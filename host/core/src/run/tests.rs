@@ -206,3 +206,23 @@ fn an_earlier_attempts_files_are_not_taken_for_the_results() {
     assert_eq!(end(&mut record, lost()), RunState::Succeeded);
     assert!(!record.run.download.unwrap().stored);
 }
+
+#[test]
+fn a_run_from_a_backup_launches_nothing_more_unless_its_head_is_there() {
+    let options = RunOptions {
+        max_recoveries: 5,
+        ..RunOptions::default()
+    };
+    let mut waiting = record(1, options.clone());
+    waiting.resume_from_backup(None, 100);
+    assert_eq!((waiting.stage, waiting.run.removed), (Stage::Done, false));
+
+    let mut launching = record(1, options.clone());
+    launching.begin_launch(0);
+    launching.resume_from_backup(Some(false), 100);
+    assert!(launching.is_decided() && launching.stage == Stage::Removing);
+
+    let mut alive = running(options);
+    alive.resume_from_backup(Some(true), 100);
+    assert_eq!(end(&mut alive, lost()), RunState::Recovering);
+}

@@ -12,9 +12,6 @@ use super::shell::Shell;
 use crate::scripts;
 use crate::transport::Session;
 
-/// The most that is kept of one worker's files when it is removed.
-const MAX_KEPT_KIB: u64 = 1 << 20;
-
 /// In place of a package, for a job that has no working directory.
 pub const HOME: &str = "~";
 
@@ -152,6 +149,20 @@ impl JobFiles<'_> {
         .map(drop)
     }
 
+    /// The size of this worker's files in KiB.
+    pub async fn size(&self) -> Result<u64> {
+        let summary = self.call(&["pack"], b"").await?;
+        let summary = String::from_utf8_lossy(&summary);
+        let size = summary.split_whitespace().next();
+        Ok(size.and_then(|size| size.parse().ok()).unwrap_or(0))
+    }
+
+    /// On the head: whether its disk can keep this many KiB more.
+    pub async fn has_room(&self, size: u64) -> Result<bool> {
+        let answer = self.call(&["has_room", &size.to_string()], b"").await?;
+        Ok(!answer.starts_with(b"no"))
+    }
+
     /// Copies this worker's files to the head.
     pub async fn keep_on(&self, head: &JobFiles<'_>, worker: &str) -> Result<Option<Loss>> {
         let mut from = self
@@ -176,12 +187,6 @@ impl JobFiles<'_> {
         };
         if size == 0 {
             return Ok(None);
-        } else if size > MAX_KEPT_KIB {
-            return loss(format!(
-                "they took {} MiB, and at most {} MiB are kept",
-                size >> 10,
-                MAX_KEPT_KIB >> 10
-            ));
         }
         let (name, size) = (worker.replace('/', "_"), size.to_string());
         let mut to = head

@@ -97,6 +97,13 @@ fn relay(mut from: impl Read, mut to: impl Write) {
     }
 }
 
+/// systemd-tmpfiles deletes old files in `/tmp`, but skips a directory on which a process holds a lock.
+fn protect_from_cleanup() -> Option<std::fs::File> {
+    // The working directory is RUNTIME/CLUSTER/nodes/NODE/home.
+    let runtime = std::fs::File::open("../../../..").ok()?;
+    runtime.lock_shared().ok().map(|()| runtime)
+}
+
 /// Runs the job that standard input describes. The working directory is the tree's home.
 pub fn supervise() -> io::Result<()> {
     let mut line = String::new();
@@ -106,6 +113,7 @@ pub fn supervise() -> io::Result<()> {
     close_inherited_descriptors()?;
     os::adopt_orphans()?;
     end_on_sigterm()?;
+    let _protected = protect_from_cleanup();
 
     let (reader, mut writer) = io::pipe()?;
     let to: Box<dyn Write + Send> = if detached {

@@ -68,11 +68,15 @@ resolve() {
   "$uv" pip compile --quiet --no-header --no-annotate --python venv \
     --constraint constraints.txt --output-file resolved.txt requirements.in || exit
   { grep -E '^(-[if]|--(index-url|extra-index-url|find-links|no-index|no-binary|only-binary))' requirements.in; cat resolved.txt; } >pins.txt
+  # Resolving drops hashes, and uv checks those of a constraint when it installs.
+  awk 1 requirements.in constraints.txt | sed -e :more -e '/\\$/N; s/\\\n/ /; tmore' | grep -e '^[^-].*--hash' >hashes.txt
   echo "Resolved Python $(<python) and $(grep -c ^[^-] pins.txt) packages, with $(grep -m 1 ^ray== pins.txt)."
   rm -rf venv resolved.txt constraints.txt requirements.in preferred* "$lock" && cd && mv "$request" "$lock"
 }
 
 build() { # DIRECTORY
+  local hashes=()
+  [ ! -s hashes.txt ] || hashes=(--constraint hashes.txt)
   find_uv
   rm -rf "$1"
   "$uv" venv --quiet --no-project --python "$(<python)" "$1" || {
@@ -83,7 +87,7 @@ build() { # DIRECTORY
   if [ -d project ]; then
     (cd project && UV_PROJECT_ENVIRONMENT=$1 "$uv" sync --frozen --no-install-workspace --python "$1") || exit
   fi
-  "$uv" pip install --python "$1" --requirement pins.txt || exit
+  "$uv" pip install --python "$1" --requirement pins.txt "${hashes[@]}" || exit
   [ -e "$1/bin/uv" ] || ln -s "$uv" "$1/bin/uv"
   : >"$1/complete"
 }
@@ -91,7 +95,7 @@ build() { # DIRECTORY
 install() {
   local key directory old
   cd "$lock" || exit
-  key=$({ cat python pins.txt project/uv.lock; uname -sm; cat /etc/os-release; } 2>/dev/null | cksum)
+  key=$({ cat python pins.txt hashes.txt project/uv.lock; uname -sm; cat /etc/os-release; } 2>/dev/null | cksum)
   directory=$root/environments/$cluster-${key// /-}
   # Hosts may share the directory.
   exec 9>>"$root/environments/.$cluster.lock" && flock 9 2>/dev/null

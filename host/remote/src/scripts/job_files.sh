@@ -84,12 +84,20 @@ mark_kept() { # PACKAGE...
   for package; do mkdir -p "$packages/$package/.raylift" && touch "$packages/$package/.raylift"; done
 }
 
-# Prints `yes` and unpacks the input, if the disk has twice as much room as that needs.
+# Prints `yes` if the files would leave as much room as they take, or 10 GiB, and otherwise `no`.
+has_room() { # KIB
+  local spare=$(($1 < 10 << 20 ? $1 : 10 << 20))
+  (umask 077 && mkdir -p "$kept") && [ "$(df -Pk "$kept" | awk 'NR == 2 {print $4}')" -gt $(($1 + spare)) ] && echo yes || echo no
+}
+
+# Prints `yes` and unpacks the input, if the disk has room.
 unpack() { # WORKER KIB
   local directory=$kept/$(date +%s)-$$@$1
-  (umask 077 && mkdir -p "$kept") && [ "$(df -Pk "$kept" | awk 'NR == 2 {print $4}')" -gt $((2 * $2)) ] || { echo no; exit; }
+  [ "$(has_room "$2")" = yes ] || { echo no; exit; }
   echo yes
-  mkdir "$directory" && tar -C "$directory" -xf -
+  # `list` does not see a hidden directory, so a copy that breaks off is never taken for the files.
+  local draft=$kept/.$$
+  mkdir "$draft" && tar -C "$draft" -xf - && mv "$draft" "$directory" || { rm -rf "$draft"; exit 1; }
 }
 
 old_log() { # JOB BYTES

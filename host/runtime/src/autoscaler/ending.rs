@@ -22,9 +22,6 @@ use crate::controller::keys;
 use crate::machines::observe::View;
 use crate::machines::status::has_machines;
 
-/// How long a head that cannot be stopped keeps running with a run's results.
-const HOLDS_RESULTS_FOR_S: u64 = 24 * 3600;
-
 /// What the controller does to end its cluster.
 pub(super) enum End {
     Whole(Cause),
@@ -49,16 +46,14 @@ impl Controller {
     }
 
     fn after_job(&self, view: &View, ended: &Ended, mut cause: Cause) -> Option<End> {
-        let Some(since) = ended.on_head_since else {
+        if !ended.is_on_head {
             return Some(End::Whole(cause));
-        };
+        }
         let can_stop =
             self.run.desired.can_suspend && view.head().is_some_and(|(head, _)| !head.cannot_stop);
         if ended.may_stop_head && can_stop {
             cause.action = Ending::Stop;
             Some(End::StopHead(cause))
-        } else if !ended.awaits_upload && self.now().unix >= since + HOLDS_RESULTS_FOR_S {
-            Some(End::Whole(cause))
         } else {
             (!self.directory.join("pause").exists()).then_some(End::Workers)
         }

@@ -34,8 +34,8 @@ pub(super) struct Ended {
     pub(super) how: String,
     /// Until then the cluster stays as it is.
     pub(super) keep_until: u64,
-    /// When the results were stored, where only the head's disk has them.
-    pub(super) on_head_since: Option<u64>,
+    /// Only the head's disk has the results.
+    pub(super) is_on_head: bool,
     pub(super) may_stop_head: bool,
     /// They belong in a bucket, and the upload is tried again from time to time.
     pub(super) awaits_upload: bool,
@@ -75,7 +75,7 @@ fn ended(how: String) -> Ended {
     Ended {
         how,
         keep_until: 0,
-        on_head_since: None,
+        is_on_head: false,
         may_stop_head: false,
         awaits_upload: false,
     }
@@ -161,7 +161,7 @@ impl Step {
             } else {
                 0
             },
-            on_head_since: is_on_head.then_some(outcome.time),
+            is_on_head,
             may_stop_head: run.storage != Storage::RunningHead,
             awaits_upload: is_on_head && matches!(run.storage, Storage::Bucket(_)),
         }))
@@ -272,7 +272,7 @@ impl JobKeeper {
         let when = match (&self.ended, self.assignment.as_ref()?.run.as_ref()) {
             (
                 Some(Ended {
-                    on_head_since: Some(_),
+                    is_on_head: true,
                     how,
                     ..
                 }),
@@ -384,11 +384,7 @@ impl JobKeeper {
         match &self.ended {
             // It may be copying the results.
             _ if is_watched
-                && (ending.is_none()
-                    || self
-                        .ended
-                        .as_ref()
-                        .is_some_and(|it| it.on_head_since.is_some())) =>
+                && (ending.is_none() || self.ended.as_ref().is_some_and(|it| it.is_on_head)) =>
             {
                 return JobState::Busy;
             }

@@ -49,6 +49,8 @@ const TICK: Duration = Duration::from_millis(250);
 const LIST_EVERY: Duration = Duration::from_secs(30);
 /// While the head is not ready or something has failed, and between looks at synced files.
 const RETRY_EVERY: Duration = Duration::from_secs(5);
+/// How often the head's disk is checked again for a worker whose job files did not fit.
+const CHECK_ROOM_EVERY: Duration = Duration::from_secs(60);
 const MAX_AVOIDED: usize = 100;
 
 pub(crate) struct Controller {
@@ -302,24 +304,27 @@ impl Controller {
         }
     }
 
-    /// Keeps the workers that are running a command from counting as idle.
+    /// Keeps the workers that run a command, or hold the only copy of a job's files, from counting as idle.
     async fn keep_busy_workers(&mut self, view: &View, demand: &mut Demand) {
-        let busy: Vec<_> = lock(&self.run.pending)
-            .running_commands
-            .iter()
-            .cloned()
-            .collect();
+        let (busy, holding): (Vec<_>, Vec<_>) = {
+            let pending = &mut lock(&self.run.pending);
+            pending
+                .holding_files
+                .retain(|_, checked| checked.elapsed() < CHECK_ROOM_EVERY);
+            (
+                pending.running_commands.iter().cloned().collect(),
+                pending.holding_files.keys().cloned().collect(),
+            )
+        };
+        for id in busy.iter().chain(&holding) {
+            let hosts = demand.hosts.get_mut(id).into_iter().flatten();
+            hosts.for_each(|host_resources| host_resources.idle = None);
+        }
         let is_due = self.last_command_check.elapsed() >= RETRY_EVERY;
         for id in busy {
             if is_due && !commands_on(view.machines.get(&id)).await.may_be_running() {
                 lock(&self.run.pending).running_commands.remove(&id);
             }
-            demand
-                .hosts
-                .get_mut(&id)
-                .into_iter()
-                .flatten()
-                .for_each(|host_resources| host_resources.idle = None);
         }
         if is_due {
             self.last_command_check = Instant::now();

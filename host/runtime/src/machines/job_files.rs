@@ -303,6 +303,17 @@ pub(crate) async fn download_job_files(
     }
 }
 
+/// The size in KiB of what jobs have written on a worker. A host that does not answer has nothing to give.
+pub(crate) async fn job_files_size(cluster: &Cluster, name: &str, worker: &LocatedMachine) -> u64 {
+    let (config, mut size) = (cluster.config(), 0);
+    for (_, shell) in &worker.named_shells(name) {
+        if shell.transport.recall_failure().is_ok() {
+            size += JobFiles { shell, config }.size().await.unwrap_or(0);
+        }
+    }
+    size
+}
+
 /// Before a worker is removed, copies what jobs have written there to the head, or else notes the loss there.
 pub(crate) async fn keep_job_files(
     cluster: &Cluster,

@@ -27,6 +27,8 @@ pub(crate) struct PendingChanges {
     pub(crate) resumed: HashSet<String>,
     /// Ray calls them idle, but a command that raylift started is running there.
     pub(crate) running_commands: HashSet<String>,
+    /// Idle workers with files of jobs, and when the head was last found to have no room for those.
+    pub(crate) holding_files: HashMap<String, Instant>,
     /// The version of the mounted files that it last got.
     pub(crate) files: HashMap<String, String>,
     tags: HashMap<String, Tags>,
@@ -119,6 +121,7 @@ impl PendingChanges {
         self.created.retain(|id| exists(id));
         self.resumed.retain(|id| exists(id));
         self.running_commands.retain(|id| exists(id));
+        self.holding_files.retain(|id, _| exists(id));
         self.files.retain(|id, _| exists(id));
         self.tags.retain(|id, _| exists(id));
     }

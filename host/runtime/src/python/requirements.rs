@@ -99,7 +99,28 @@ impl RequirementFiles {
                 path => files.add_file(&path, user, false, &mut 0)?,
             },
         }
-        Ok(files)
+        files.check_hashes().map(|()| files)
+    }
+
+    /// uv would ignore the hash of a requirement that does not name one release.
+    fn check_hashes(&self) -> Result<()> {
+        let text = [&*self.requirements, &self.constraints]
+            .concat()
+            .replace("\\\n", " ");
+        let hashed = text.lines().filter_map(|line| line.split_once("--hash"));
+        for (requirement, _) in hashed {
+            let named = requirement.split(';').next().unwrap_or_default().trim();
+            let (name, rest) =
+                named.split_at(named.find(['=', '<', '>', '!', '~', '@', ':']).unwrap_or(0));
+            let is_exact = rest.starts_with("==") && !rest.contains(['*', ',']);
+            if name.is_empty() || !(is_exact || rest.starts_with('@')) {
+                return Err(wrong(format!(
+                    "the hash of the requirement `{named}` cannot be checked"
+                ))
+                .hint("write it as `NAME==VERSION` or `NAME @ URL`"));
+            }
+        }
+        Ok(())
     }
 
     /// Writes them into an empty directory, and returns the path from which they read back as they are.
@@ -244,6 +265,35 @@ mod tests {
         let utf16: Vec<_> = untidy.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [untidy.as_bytes(), &utf16] {
             assert_eq!(read(&[("r.txt", bytes)], "r.txt").unwrap(), clean);
+        }
+    }
+
+    #[test]
+    fn a_hash_needs_one_named_release() {
+        let with_hash = |requirement: &str| {
+            let text = format!("{requirement} \\\n  --hash=sha256:00");
+            read(&[("r.txt", text.as_bytes())], "r.txt")
+        };
+        for exact in [
+            "a[b]==1",
+            "a == 1 ; python_version >= '3'",
+            "a @ https://h/a.whl",
+        ] {
+            assert!(with_hash(exact).is_ok(), "{exact}");
+        }
+        for loose in [
+            "a",
+            "a>=1",
+            "a==1.*",
+            "a; os_name == 'posix'",
+            "https://h/a.whl",
+        ] {
+            assert!(
+                with_hash(loose)
+                    .unwrap_err()
+                    .message
+                    .contains("cannot be checked")
+            );
         }
     }
 

@@ -55,6 +55,14 @@ fn ends_commands(step: &Step) -> bool {
     )
 }
 
+fn check_machines_accept_config(view: &View) -> Result<()> {
+    let conflict = view.observed.nodes.iter().find_map(|node| {
+        let error = view.machines.get(&node.id)?.machine.launch_error.clone()?;
+        Some(error.context(format!("node `{}`", node.name)))
+    });
+    conflict.map_or(Ok(()), Err)
+}
+
 impl Reconciliation {
     /// The same for every user of one file.
     pub(crate) fn digest(&self) -> String {
@@ -384,6 +392,7 @@ impl Approval {
             checked = checked
                 .and_then(|()| cluster.check_secrets())
                 .and_then(|()| cluster.check_max_cost())
+                .and_then(|()| check_machines_accept_config(view))
                 .and_then(|()| check_controller(cluster, view));
             checked =
                 checked.and_then(|()| reserve_quota(cluster, view, &plan.steps, true).map(drop));

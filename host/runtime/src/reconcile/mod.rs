@@ -67,6 +67,8 @@ pub(crate) struct Reconciliation {
     spread: SharedSpread,
     /// What stays on the hosts that this run has given back.
     pub(crate) left_behind: Mutex<BTreeSet<String>>,
+    /// Held while a worker's job files are copied to the head.
+    saving_job_files: tokio::sync::Mutex<()>,
 }
 
 impl Reconciliation {
@@ -95,6 +97,7 @@ impl Reconciliation {
             )),
             spread: SharedSpread::default(),
             left_behind: Mutex::default(),
+            saving_job_files: tokio::sync::Mutex::default(),
         })
     }
 

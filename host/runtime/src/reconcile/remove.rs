@@ -7,16 +7,18 @@ use raylift_core::api::{Error, ErrorKind, Result, RunEnv, UpRequest};
 use raylift_core::plan::{Action, Goal, MachineState, Step};
 use raylift_core::tags;
 use raylift_ray::gcs::Gcs;
+use raylift_remote::node::job_files::JobFiles;
 use raylift_remote::node::processes::Stop;
 use raylift_remote::node::{Shell, docker};
 use raylift_remote::scripts;
 use raylift_sys::{files, lock};
+use tokio::time::Instant;
 
 use super::Reconciliation;
 use crate::cluster::Cluster;
 use crate::machines::activity::commands_on;
 use crate::machines::controllers::remove_controller_from;
-use crate::machines::job_files::keep_job_files;
+use crate::machines::job_files::{job_files_size, keep_job_files};
 use crate::machines::left_behind::left_behind;
 use crate::machines::node::NodeHandle;
 use crate::machines::observe::LocatedMachine;
@@ -108,11 +110,41 @@ impl Reconciliation {
         step: &Step,
         found: &LocatedMachine,
     ) -> Result<()> {
+        let Some(head) = head.filter(|_| found.has_run_ray()) else {
+            return self.drain(gcs, step, found).await;
+        };
+        // This comes first, since a drained worker cannot stay.
+        let _turn = match step.action {
+            Action::Retire => self.wait_for_room(head, step, found).await?,
+            _ => None,
+        };
         self.drain(gcs, step, found).await?;
-        if let Some(head) = head.filter(|_| found.has_run_ray()) {
-            keep_job_files(&self.cluster, head, &step.name, found).await;
-        }
+        keep_job_files(&self.cluster, head, &step.name, found).await;
         Ok(())
+    }
+
+    /// Workers with job files take turns, so that they do not all count on the same free space on the head.
+    async fn wait_for_room(
+        &self,
+        shell: &Shell,
+        step: &Step,
+        found: &LocatedMachine,
+    ) -> Result<Option<tokio::sync::MutexGuard<'_, ()>>> {
+        let size @ 1.. = job_files_size(&self.cluster, &step.name, found).await else {
+            return Ok(None);
+        };
+        let (turn, config) = (self.saving_job_files.lock().await, self.cluster.config());
+        if (JobFiles { shell, config }).has_room(size).await? {
+            return Ok(Some(turn));
+        }
+        lock(&self.pending)
+            .holding_files
+            .insert(found.machine.id.clone(), Instant::now());
+        let message = format!(
+            "the head's disk has no room for the {} MiB that jobs wrote there, so it stays",
+            size.div_ceil(1024)
+        );
+        Err(Error::new(ErrorKind::Cancelled, message))
     }
 
     /// Drains, and then terminates or stops. `head` is there if it stays, and keeps what jobs have written. One result for each machine.

@@ -117,7 +117,8 @@ impl LocalRuns {
                 format!("run `{id}` has no files, since {why}"),
             )
         };
-        files::optional(File::open(directory.files()))?.ok_or_else(none)
+        let file = files::optional(File::open(directory.files()))?.ok_or_else(none)?;
+        directory.mark("served").map(|()| file)
     }
 
     /// The uploads that a tenant's runs may yet launch with.

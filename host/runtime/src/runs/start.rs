@@ -182,11 +182,7 @@ impl Starter<'_> {
             provider: backend.spec().plugin.clone(),
             location: backend.spec().location.clone(),
             is_priced: hourly.is_some(),
-            // A running head gives its results up after a day.
-            keeps_outcome: !matches!(
-                storage,
-                Storage::Nowhere | Storage::Cluster | Storage::RunningHead
-            ),
+            keeps_outcome: !matches!(storage, Storage::Nowhere | Storage::Cluster),
             ..place
         };
         Ok(Candidate {

@@ -83,7 +83,7 @@ pub(super) fn describe(backend: &Backend, storage: &Storage) -> Option<String> {
         Storage::Bucket(url) => format!("its results are stored in `{url}`, and the cluster is removed"),
         Storage::HostDisk => "its results stay in the home directory there, and the cluster is removed".into(),
         Storage::StoppedHead => "the workers are removed, and the head is stopped with the results on its disk; the next raylift command collects them and deletes the head".into(),
-        Storage::RunningHead => "the workers are removed, and the head keeps the results for 24 hours".into(),
+        Storage::RunningHead => "the workers are removed, and the head keeps the results until they are collected".into(),
         Storage::Nowhere => "the cluster is removed with its results".to_owned(),
     };
     Some(format!("if this machine is away when the job ends, {then}"))

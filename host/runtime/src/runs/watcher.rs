@@ -105,9 +105,10 @@ fn patience_s(record: &Record, asked: &Option<Interruption>, head: &Head) -> u64
         || (*head != Head::Running && record.places[record.launch.place].keeps_outcome);
     match asked {
         Some(Interruption::Released) => 0,
-        _ if may_hold_results => 7 * DAY_S,
+        _ if may_hold_results => u64::MAX,
         Some(Interruption::Cancelled) => 120,
         Some(Interruption::TimedOut) => 2 * SETTLE_AFTER_S,
+        _ if record.places[record.launch.place].keeps_outcome => u64::MAX,
         _ => DAY_S,
     }
 }
@@ -130,6 +131,7 @@ fn essence(record: &Record, started: u64) -> impl PartialEq + use<> {
         record.log_position,
         record.failing_for_s,
         (record.was_unwatched, record.launch.was_parked),
+        record.is_from_backup,
         record.run.checked > Some(started),
     )
 }
@@ -218,6 +220,20 @@ impl<'a, W: World> Watcher<'a, W> {
             outcome = Box::pin(work) => outcome,
             never = self.world.keep_watch(&record) => match never {},
         }
+    }
+
+    async fn resume_from_backup(&self) -> Result<()> {
+        let record = self.record();
+        let has_head = match record.stage {
+            Stage::Waiting => None,
+            _ if !self.world.may_have_created(&record) => None,
+            Stage::Removing => Some(false),
+            _ => match self.confirmed_head().await? {
+                Head::Unsettled(why) => return Err(Error::new(ErrorKind::Transient, why)),
+                head => Some(!matches!(head, Head::Gone(_))),
+            },
+        };
+        self.change(|record, now| record.resume_from_backup(has_head, now))
     }
 
     async fn wait_for_launch(&self) -> Result<()> {
@@ -613,8 +629,17 @@ impl<'a, W: World> Watcher<'a, W> {
         }
         // A head that has been started for its results stops again after two minutes.
         .clamp(1, if record.launch.was_parked { 45 } else { 300 });
+        // Each try keeps a stopped head running and billed, so after a day they come in short bursts.
+        let is_resting =
+            record.launch.was_parked && record.failing_for_s > DAY_S && failures.is_multiple_of(20);
+        let pause = if is_resting { DAY_S / 4 } else { pause };
         self.change(|record, _| record.failing_for_s += if counts { pause } else { 0 })?;
         self.explain(Some(error.message.clone()))?;
+        let until = Instant::now() + Duration::from_secs(pause);
+        let is_cancelled = || self.world.request() == Some(Interruption::Cancelled);
+        while is_resting && is_cancelled() && Instant::now() < until {
+            sleep(LOOK_EVERY).await;
+        }
         match self.world.request() {
             Some(_) => sleep(Duration::from_secs(pause.min(30))).await,
             None => self.world.wait(Duration::from_secs(pause)).await,
@@ -627,14 +652,17 @@ impl<'a, W: World> Watcher<'a, W> {
     pub(super) async fn watch(&self, is_enough: impl Fn(&Record, u64) -> bool) -> Result<Record> {
         let mut failures = 0;
         loop {
-            let stage = {
+            let (stage, is_from_backup) = {
                 let record = &lock(&self.record).0;
                 if record.stage == Stage::Done || is_enough(record, self.world.now()) {
                     return Ok(record.clone());
                 }
-                record.stage.clone()
+                (record.stage.clone(), record.is_from_backup)
             };
             let step = match stage {
+                _ if is_from_backup && self.world.request().is_none() => {
+                    Box::pin(self.resume_from_backup()).await
+                }
                 Stage::Waiting => Box::pin(self.wait_for_launch()).await,
                 Stage::Launching => Box::pin(self.launch()).await,
                 Stage::Submitting => Box::pin(self.submit()).await,
@@ -657,7 +685,7 @@ impl<'a, W: World> Watcher<'a, W> {
 }
 
 #[test]
-fn neither_a_cancel_nor_the_timeout_gives_up_soon_on_a_head_that_may_hold_results() {
+fn neither_a_cancel_nor_the_timeout_gives_up_on_a_head_that_may_hold_results() {
     let place = raylift_core::run::Place {
         keeps_outcome: true,
         ..Default::default()
@@ -670,8 +698,8 @@ fn neither_a_cancel_nor_the_timeout_gives_up_soon_on_a_head_that_may_hold_result
     assert_eq!(each(&record, Head::Running), [120, 1200]);
     assert_eq!(
         each(&record, Head::Unsettled("no route".into())),
-        [7 * DAY_S; 2]
+        [u64::MAX; 2]
     );
     record.launch.was_parked = true;
-    assert_eq!(each(&record, Head::Running), [7 * DAY_S; 2]);
+    assert_eq!(each(&record, Head::Running), [u64::MAX; 2]);
 }

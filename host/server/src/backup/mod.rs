@@ -139,6 +139,9 @@ pub async fn restore(backup: &Path, options: &ServerOptions) -> Result<()> {
         )
     })?;
     Database::open(&draft.path().join(database::FILE), &cipher).await?;
+    for tenant in files::entries(&draft.path().join("tenants"))? {
+        raylift_runtime::mark_runs_as_restored(&tenant.join("state"))?;
+    }
     Ok(["tenants", database::FILE].iter().try_for_each(|name| {
         files::optional(fs_err::rename(
             draft.path().join(name),

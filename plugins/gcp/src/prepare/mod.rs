@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 
 use self::iam::Account;
 use self::keys::Key;
-use crate::api::{Api, Failure, Operation, Reply, items, pending, text};
+use crate::api::{Api, Failure, Operation, Reply, pending, text};
 use crate::config::WorkerAccount;
 use crate::failure::Cause;
-use crate::{Gcp, config, images, inventory};
+use crate::{Gcp, images};
 
 /// Google says that a new role mostly works within two minutes, and may take seven or more.
 const ROLE_WORKS_WITHIN_S: u64 = 8 * 60;
@@ -158,37 +158,6 @@ impl State {
     }
 }
 
-/// Google's limit is set when an instance is made, and an edit of the file does not move it.
-fn warn_of_old_limits(cluster: &Cluster<Gcp>, page: &Value) {
-    let wanted = config::longest_run(cluster).unwrap_or(u64::MAX);
-    let is_own = |instance: &Value| {
-        let node_type = cluster
-            .node_types
-            .get(text(&instance["labels"][raylift_sdk::tag::NODE_TYPE]));
-        node_type.is_some_and(|node_type| {
-            !config::scheduling(&node_type.node_config).contains_key("maxRunDuration")
-        })
-    };
-    let limit = |instance: &Value| {
-        text(&instance["scheduling"]["maxRunDuration"]["seconds"])
-            .parse::<u64>()
-            .ok()
-    };
-    if let Some(seconds) = items(&page["items"])
-        .iter()
-        .filter(|one| is_own(one))
-        .filter_map(limit)
-        .min()
-        .filter(|limit| *limit < wanted)
-    {
-        let message = format!(
-            "Google still ends this cluster's present instances {} minutes after their start, by an earlier `max_age_minutes`",
-            seconds / 60
-        );
-        cluster.host.log(Level::Warning, &message);
-    }
-}
-
 /// Registers the key with OS Login where a node type uses that. Returns the user that it assigns, and
 /// whether another type needs the key in the project's metadata.
 fn log_in(
@@ -225,10 +194,7 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
         Account::of_head(cluster, &api),
         Account::of_workers(cluster, &api),
     );
-    let (mut key, zone) = (
-        Key::wanted(cluster, &api)?,
-        &cluster.provider.availability_zone,
-    );
+    let mut key = Key::wanted(cluster, &api)?;
     let subnets = subnet::first_request(&api, cluster);
     let [
         operation,
@@ -239,7 +205,6 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
         policy,
         first_subnets,
         retired_image,
-        instances,
     ] = api.some([
         state
             .operation
@@ -254,13 +219,7 @@ pub(crate) fn prepare(cluster: &Cluster<Gcp>, read_only: bool) -> Result<Step<Pr
             .map(|_| iam::get_policy(&api)),
         subnets.clone(),
         images::get_retired(&api, cluster),
-        (!read_only && state.round == 0)
-            .then(|| inventory::instance_list(&api, zone, &cluster.name, false)),
     ]);
-    instances
-        .into_iter()
-        .flatten()
-        .for_each(|page| warn_of_old_limits(cluster, &page));
     state.round += 1;
     let mut just_done = None;
     if let Some(outcome) = operation.transpose()?.as_ref().and_then(Operation::outcome)

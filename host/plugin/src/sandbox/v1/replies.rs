@@ -361,6 +361,7 @@ impl Reader<'_> {
             cacheable: self.plugin.can_suspend && extra["cacheable"] == true,
             cached: extra["cached"] == true,
             on_demand: extra["on_demand"] == true,
+            launch_error: crate::machine::launch_error(&extra),
             gcs: route("gcs"),
             dashboard: route("dashboard"),
             client: route("client"),
