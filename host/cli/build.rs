@@ -43,6 +43,12 @@ fn embed() -> Result<(), Box<dyn Error>> {
         .take(6)
         .find(|directory| directory.join("CACHEDIR.TAG").exists())
         .unwrap_or(&out);
+    // So do the builds for other platforms, which have a directory of their own inside that.
+    let platform = env::var("TARGET")?;
+    let target = target
+        .parent()
+        .filter(|_| target.ends_with(&platform))
+        .unwrap_or(target);
     let components = raylift_pack::build(&workspace, &PLUGINS, &target.join("plugins"))
         .map_err(|error| format!("{error:#}"))?;
 

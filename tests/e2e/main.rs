@@ -10,6 +10,7 @@ mod docker;
 mod fake;
 mod gcp;
 mod golden;
+mod guides;
 mod jobs;
 mod kubernetes;
 mod lifecycle;

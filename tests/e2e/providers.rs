@@ -68,7 +68,7 @@ fn the_tutorial_works_word_for_word() {
                 .join(" "),
             "http://10.88.0.1:8700",
         );
-        let page = crate::source("docs/write-a-provider.md");
+        let page = crate::source("docs/guides/write-a-provider.md");
         let script: String = page
             .split("```sh\n")
             .skip(1)

@@ -296,6 +296,49 @@ fn a_cluster_of_the_last_release_is_taken_over_with_its_job_and_removed() {
 }
 
 #[test]
+fn the_last_releases_home_and_server_directory_are_used_where_they_are() {
+    test(
+        &[Need::Full, Need::Namespaces, Need::Variable(RELEASED)],
+        || {
+            let (user, released) = (user(), std::env::var(RELEASED).unwrap());
+            let fixture = checkout().join("tests/fixtures/0.1.0");
+            let options = json!({"wait_for_ray": false});
+            let setup = ["echo ${secret:WORD}"];
+            user.describe(&json!({"provider": {"type": "kept-machines"}, "min_workers": 1, "setup_commands": setup, "raylift": options}));
+            user.write("policy.yaml", "allow: {plugins: true}\nlimits: {nodes: 3}");
+            let serve = "raylift serve --directory server 2>log & until grep -qs listening log; do kill -0 %1; sleep 0.1; done";
+            let script = |binary: &str, steps: &str| {
+                let start = "set -e; trap 'kill $(jobs -p); wait' EXIT; rm -f log; mkdir -p bin";
+                user.sh(&format!(
+                    "{start}; ln -sf '{binary}' bin/raylift; PATH=~/bin:$PATH; {serve}\n{steps}"
+                ))
+                .ok()
+            };
+            let launch = format!(
+                "raylift plugin install --grant '{}/machines.wasm'; echo sesame | raylift secret set WORD; raylift up c.yaml -y",
+                fixture.display()
+            );
+            let log_in = "raylift login http://127.0.0.1:8470 <server/operator-token
+            raylift tenant set lab policy.yaml; raylift token create ann --role admin --tenant lab >token
+            raylift login http://127.0.0.1:8470 <token";
+            script(&released, &format!("{launch}\n{log_in}\n{launch}"));
+
+            // The stored login leads to the server. A new worker needs the plugin, its grants and the secret.
+            for flag in ["", "--no-server"] {
+                let steps = format!(
+                "raylift up default --json {flag} >unchanged; raylift down default -y --workers-only {flag}
+                raylift up default -y --json {flag} >regrown; raylift down default -y {flag}"
+            );
+                script(env!("CARGO_BIN_EXE_raylift"), &steps).says("is removed");
+                let plans =
+                    ["unchanged", "regrown"].map(|file| user.sh(&format!("cat {file}")).plan());
+                assert_eq!(plans, ["", "create worker-1"], "{flag}");
+            }
+        },
+    );
+}
+
+#[test]
 fn every_releases_server_is_restored_with_its_tenant() {
     for fixture in fixtures() {
         let (operator, place) = (user(), fixture.display());

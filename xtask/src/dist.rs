@@ -14,8 +14,7 @@ const ACTIONLINT: &str = "actionlint=1.7.12";
 
 /// Lints the release workflow.
 pub(crate) fn lint_workflow() -> Result<()> {
-    let actionlint = tools::conda_package(ACTIONLINT)?.join("bin/actionlint");
-    run(Command::new(actionlint).arg(checkout().join(".github/workflows/release.yml")))
+    run(tools::conda_program(ACTIONLINT)?.arg(".github/workflows/release.yml"))
 }
 
 fn the_one(directory: &Path, suffix: &str) -> Result<PathBuf> {

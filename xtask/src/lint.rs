@@ -44,30 +44,17 @@ pub(crate) fn lint() -> Result<()> {
     }
     if tools::in_ci() || raylift_rig::which("micromamba").is_some() {
         dist::lint_workflow()?;
-        let program = |package: &str| {
-            anyhow::Ok(
-                tools::conda_package(package)?
-                    .join("bin")
-                    .join(package.split('=').next().unwrap_or_default()),
-            )
-        };
-        run(tools::outside_cargo(program(DENY)?)
-            .args([
-                "--log-level",
-                "error",
-                "check",
-                "--hide-inclusion-graph",
-                "licenses",
-                "bans",
-                "sources",
-            ])
-            .current_dir(checkout()))?;
+        run(tools::conda_program(DENY)?
+            .args(["--log-level", "error", "check", "--hide-inclusion-graph"])
+            .args(["licenses", "bans", "sources"]))?;
         // Under cargo, it takes its first argument for its own name.
-        run(tools::outside_cargo(program(MACHETE)?)
-            .arg("machete")
-            .current_dir(checkout()))?;
+        run(tools::conda_program(MACHETE)?.arg("machete"))?;
+        crate::site::build()?;
+        crate::cross::check()?;
     } else {
-        eprintln!("SKIPPED actionlint, cargo-deny and cargo-machete: they need `micromamba`");
+        eprintln!(
+            "SKIPPED actionlint, cargo-deny, cargo-machete, the site and the check for macOS and Arm: they need `micromamba`"
+        );
     }
     crate::web::lint()?;
     let python = tools::python_tools(&tools::LINTERS)?;

@@ -4,11 +4,14 @@
 
 mod bench;
 mod crds;
+mod cross;
 mod demo;
 mod dist;
 mod fuzz;
 mod layers;
 mod lint;
+mod site;
+mod test;
 mod tools;
 mod web;
 
@@ -21,10 +24,14 @@ use crate::tools::{Profile, cargo, run};
 const USAGE: &str = "usage: cargo xtask COMMAND
 
   demo                  Bring up a Ray cluster on this computer, run a job on it and remove it
-  test [--full] [ARGS]  Run the tests; --full adds the slow ones, and ARGS go to the test harness
+  test [ARGS]           Run the tests, without the slow ones; ARGS go to the test harness
   test --unit [ARGS]    Run only the unit tests and the simulations, which need no root, Ray or network
-  lint [--layers]       Check formatting, lints, types, licences and layers, or only the layers
-  docs                  Write the schema, the chart and the pages of docs/reference
+  test --full [NAME]    Run all tests, or those with NAME in their names, one part after the other
+  test --part NAME...   Run all tests of these parts, or with no name list the parts
+  lint [--layers]       Check formatting, lints, types, licences, layers, other platforms and the site, or only the layers
+  lint --cross          Only check that the code compiles for macOS and for Arm Linux
+  docs                  Write the schema, the chart and the generated pages of docs/reference
+  site                  Build the manual as a searchable site in target/site, and check its links
   web                   Bundle the server's dashboard into host/server/web/dist
   crds                  Download the definitions of KubeRay's, Kueue's and other resources, which the Kubernetes tests need
   fixtures NAME         Keep this version's plugins and stored files in tests/fixtures/NAME, for all later ones to open
@@ -43,11 +50,14 @@ fn main() -> ExitCode {
         .as_slice()
     {
         ["demo"] => demo::demo(),
-        ["test", "--unit", rest @ ..] => unit_tests(rest),
-        ["test", "--full", rest @ ..] => test(true, rest),
-        ["test", rest @ ..] => test(false, rest),
+        ["test", "--unit", rest @ ..] => test::unit(rest),
+        ["test", "--full", rest @ ..] => test::full(rest),
+        ["test", "--part", names @ ..] => test::parts(names),
+        ["test", rest @ ..] => test::quick(rest),
         ["lint"] => lint::lint(),
         ["lint", "--layers"] => layers::check(),
+        ["lint", "--cross"] => cross::check(),
+        ["site"] => site::build(),
         ["docs"] => only("_current", ("RAYLIFT_TEST_REWRITE", "1")),
         ["fixtures", name] => only("releases::every_", ("RAYLIFT_TEST_NEW_FIXTURE", name)),
         ["web"] => web::build(),
@@ -68,76 +78,6 @@ fn main() -> ExitCode {
     outcome
         .inspect_err(|error| eprintln!("error: {error:#}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
-}
-
-fn unit_tests(harness_args: &[&str]) -> Result<()> {
-    run(cargo()
-        .args(["test", "--workspace", "--lib", "--no-fail-fast", "--"])
-        .args(harness_args))
-}
-
-fn test(full: bool, harness_args: &[&str]) -> Result<()> {
-    tools::wasm_compiler()?;
-    let mut command = cargo();
-    command
-        .args(["test", "--workspace", "--no-fail-fast", "--"])
-        .args(harness_args);
-    // Most end-to-end tests spend much of their time waiting.
-    if std::env::var_os("RUST_TEST_THREADS").is_none() {
-        let threads = 2 * std::thread::available_parallelism()?.get();
-        command.env("RUST_TEST_THREADS", threads.to_string());
-    }
-    let venvs = [
-        ("RAYLIFT_TEST_RAY", tools::ray(tools::pinned_ray())),
-        (
-            "RAYLIFT_TEST_GOOGLE",
-            tools::python_tools(&tools::GOOGLE_CLIENT),
-        ),
-        (
-            raylift_rig::Aws::VARIABLE,
-            tools::python_tools(&tools::MOTO),
-        ),
-        ("RAYLIFT_TEST_ANYSCALE", tools::anyscale_packages()),
-        ("RAYLIFT_TEST_KUBERNETES", tools::kubernetes()),
-        (raylift_rig::Kubernetes::CRDS, crds::directory()),
-        ("RAYLIFT_TEST_JUPYTER", tools::jupyter()),
-        ("RAYLIFT_TEST_NODE", web::install()),
-        ("RAYLIFT_TEST_UV", tools::uv_wheel()),
-        (raylift_rig::Spark::VARIABLE, tools::pyspark()),
-    ];
-    for (variable, venv) in venvs {
-        match venv {
-            Ok(venv) => drop(command.env(variable, venv)),
-            Err(error) if tools::in_ci() => return Err(error),
-            Err(error) => {
-                eprintln!("warning: the tests that need {variable} will be skipped: {error:#}")
-            }
-        }
-    }
-    if full {
-        command
-            .env("RAYLIFT_TEST_FULL", "1")
-            .env("RAYLIFT_TEST_OLD_RAY", tools::oldest_ray()?)
-            .env("RAYLIFT_TEST_TOO_OLD_RAY", tools::ray(tools::TOO_OLD_RAY)?)
-            .env(
-                "RAYLIFT_TEST_COMPONENTIZE",
-                tools::python_tools(&[tools::COMPONENTIZE_PY])?,
-            )
-            .env(
-                "RAYLIFT_TEST_SCHEMATHESIS",
-                tools::python_tools(&[tools::SCHEMATHESIS])?,
-            )
-            .env("RAYLIFT_TEST_ANYSCALE_CLIENT", tools::anyscale_client()?)
-            .env(raylift_rig::Slurm::NEWER, tools::newer_slurm()?)
-            .env("RAYLIFT_TEST_NEWER", tools::newer_build()?)
-            .env("RAYLIFT_TEST_RELEASED", tools::released_build()?)
-            .env("RAYLIFT_TEST_LIBRARY_WHEELS", tools::library_wheels()?)
-            .env("RAYLIFT_TEST_WHEELS", tools::ray_wheels()?);
-        for (variable, package) in tools::CODEFLARE {
-            command.env(variable, tools::python_tools(&[package])?);
-        }
-    }
-    run(&mut command)
 }
 
 /// Runs some end-to-end tests with a variable that makes them write what they would check.

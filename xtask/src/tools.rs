@@ -68,35 +68,21 @@ pub(crate) fn outside_cargo(program: impl AsRef<std::ffi::OsStr>) -> Command {
     command
 }
 
+/// Installs a Rust compiler for this machine from conda-forge, with one more of its components.
+pub(crate) fn conda_rust(prefix: &Path, component: &str) -> Result<()> {
+    let host = Command::new("rustc")
+        .args(["--print", "host-tuple"])
+        .output()?;
+    let library = format!("rust-std-{}", String::from_utf8(host.stdout)?.trim());
+    let [rust, library, component] =
+        ["rust", &library, component].map(|name| format!("{name}={FALLBACK_VERSION}"));
+    conda(prefix, &["--no-deps", &rust, &library, &component])
+}
+
 /// Makes sure that the build will find a compiler with the wasm target.
 pub(crate) fn wasm_compiler() -> Result<()> {
     let rustup = || run(Command::new("rustup").args(["target", "add", TARGET]));
-    let conda = || {
-        let rustc = String::from_utf8(
-            Command::new("rustc")
-                .args(["--print", "host-tuple"])
-                .output()?
-                .stdout,
-        )?;
-        let packages = [
-            "rust".into(),
-            format!("rust-std-{}", rustc.trim()),
-            format!("rust-std-{TARGET}"),
-        ]
-        .map(|name| format!("{name}={FALLBACK_VERSION}"));
-        run(Command::new("micromamba")
-            .args([
-                "create",
-                "--yes",
-                "--quiet",
-                "--no-deps",
-                "--channel",
-                "conda-forge",
-                "--prefix",
-            ])
-            .arg(toolchain::fallback_dir())
-            .args(packages))
-    };
+    let conda = || conda_rust(&toolchain::fallback_dir(), &format!("rust-std-{TARGET}"));
     let mut ways: [(&str, &dyn Fn() -> Result<()>); 2] =
         [("rustup", &rustup), ("micromamba", &conda)];
     if in_ci() {
@@ -231,6 +217,14 @@ fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
 /// A directory of packages from conda-forge.
 pub(crate) fn conda_package(package: &str) -> Result<PathBuf> {
     cached(package, |prefix| conda(prefix, &[package]))
+}
+
+/// The program of a conda-forge package that has the same name.
+pub(crate) fn conda_program(package: &str) -> Result<Command> {
+    let name = package.split('=').next().unwrap_or_default();
+    let mut command = outside_cargo(conda_package(package)?.join("bin").join(name));
+    command.current_dir(checkout());
+    Ok(command)
 }
 
 /// With the pip beside Ray, since a system's own Python may have none.

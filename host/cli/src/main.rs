@@ -4,6 +4,7 @@ mod client;
 mod commands;
 mod context;
 mod environment;
+mod help;
 mod options;
 mod output;
 mod progress;
@@ -101,11 +102,11 @@ fn main() -> ExitCode {
             report_panic(panic);
         }
     }));
-    let Cli { command, global } =
-        match Cli::try_parse_from(commands::sort_words(std::env::args_os().collect())) {
-            Ok(cli) => cli,
-            Err(mistake) => return usage::report(&mistake).into(),
-        };
+    let words = commands::sort_words(std::env::args_os().collect());
+    let Cli { command, global } = match Cli::try_parse_from(&words) {
+        Ok(cli) => cli,
+        Err(mistake) => return usage::report(mistake, &words).into(),
+    };
     let run = || {
         let events = Context::events(&global)?;
         global.while_fd.map_or(Ok(()), environment::end_with)?;

@@ -17,7 +17,7 @@ pub(crate) struct Global {
     /// Write live events to this descriptor, as JSON lines
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     pub(crate) events_fd: Option<i32>,
-    /// Show the output of commands on the nodes, and plugins' requests; twice, also retries
+    /// Show the output of commands on the nodes, and plugins' requests; -vv adds retries and the requests' bodies
     #[arg(short, long, global = true, action = ArgAction::Count)]
     pub(crate) verbose: u8,
     /// Live progress (pretty) or plain lines (record)
@@ -41,7 +41,7 @@ pub(crate) struct Global {
     /// Work from this machine, also while you are logged in to a server
     #[arg(long, global = true, help_heading = "Server options")]
     pub(crate) no_server: bool,
-    /// For an operator: the tenant to act for
+    /// The tenant to act in, for an operator or a member of several
     #[arg(
         long,
         global = true,

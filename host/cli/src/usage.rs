@@ -6,13 +6,13 @@ use raylift_core::api::{Error, ErrorKind};
 use crate::output;
 
 /// Returns the exit status. `--help` and `--version` come here too.
-pub(crate) fn report(mistake: &clap::Error) -> u8 {
+pub(crate) fn report(mistake: clap::Error, words: &[std::ffi::OsString]) -> u8 {
     let given = |flag| {
         std::env::args_os()
             .take_while(|word| word != "--")
             .any(|word| word == flag)
     };
-    let mut error = reworded(mistake);
+    let mut error = reworded(&mistake);
     match mistake.kind() {
         Mistake::DisplayHelpOnMissingArgumentOrSubcommand if given("--json") => {
             error.message = "a command is missing".into();
@@ -20,6 +20,9 @@ pub(crate) fn report(mistake: &clap::Error) -> u8 {
         Mistake::DisplayHelpOnMissingArgumentOrSubcommand
         | Mistake::DisplayHelp
         | Mistake::DisplayVersion => {
+            // Only now is the full help worth the time that it takes to build.
+            let full = crate::help::grouped().try_get_matches_from(words).err();
+            let mistake = full.unwrap_or(mistake);
             let _ = mistake.print();
             return if mistake.use_stderr() { 2 } else { 0 };
         }

@@ -113,8 +113,9 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
     let has = |effect| plan.changes.iter().any(|change| change.effect == effect);
     if has(Effect::Restart) && !plan.requeues && live.refusals.is_none() {
         let message = "before it restarts pods, raylift must see whether KubeRay refuses the change, and you may not list the Events that would tell";
-        return Err(Error::new(ErrorKind::Denied, message)
-            .hint("add `list` on `events` to your Role, as in docs/kubernetes.md"));
+        return Err(Error::new(ErrorKind::Denied, message).hint(
+            "add `list` on `events` to your Role, as in docs/reference/providers/kubernetes.md",
+        ));
     }
     if !has(Effect::Refused) {
         warn_of_what_is_kept(cluster, &plan.merged);
@@ -134,7 +135,7 @@ fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
     let warn = |message| cluster.host.log(Level::Warning, message);
     if autostop::is_for_run(cluster) && !autostop::is_in(planned) {
         warn(
-            "this cluster cannot remove itself while this machine is away; docs/kubernetes.md lists the permissions for autostop",
+            "this cluster cannot remove itself while this machine is away; docs/reference/providers/kubernetes.md lists the permissions for autostop",
         );
     }
     if auth::needs_default(cluster, planned) {

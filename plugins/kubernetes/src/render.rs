@@ -40,7 +40,7 @@ pub(crate) fn render(cluster: &Cluster) -> Result<Vec<Value>> {
         let name = crate::api::name(&secret);
         cluster.host.log(
             Level::Warning,
-            &format!("the Secret `{name}` is left out; docs/kubernetes.md says how to make it"),
+            &format!("the Secret `{name}` is left out; docs/reference/providers/kubernetes.md says how to make it"),
         );
     }
     if let Some(empty) = wrapper::empty(cluster, &main, priority) {

@@ -9,7 +9,7 @@ mod oracles;
 mod permissions;
 mod prices;
 mod ray;
-mod runs;
+pub(crate) mod runs;
 
 use raylift_rig::{Aws, Need, User};
 use serde_json::{Value, json};
@@ -87,7 +87,7 @@ fn add_subnet(aws: &Aws, zone: &str, number: usize) -> String {
 }
 
 /// Gives the default VPC the internet gateway that it has on AWS.
-fn add_internet_gateway(aws: &Aws) {
+pub(crate) fn add_internet_gateway(aws: &Aws) {
     let gateway = aws.call("ec2", "CreateInternetGateway", json!({}));
     let (gateway, vpc) = (
         &gateway["InternetGateway"]["InternetGatewayId"],
@@ -124,7 +124,7 @@ fn add_nat(aws: &Aws, subnet: &str) {
 
 /// The first block of the manual's page on AWS that has this language and this text.
 fn from_manual(language: &str, containing: &str) -> String {
-    let page = crate::source("docs/aws.md");
+    let page = crate::source("docs/reference/providers/aws.md");
     let mut blocks = page
         .split("```")
         .filter_map(|block| block.strip_prefix(language));

@@ -131,7 +131,7 @@ fn furnish(aws: &Aws, cluster: &Value, made: &mut BTreeSet<String>) {
     }
 }
 
-/// Takes out of a request what `docs/aws.md` lists as different. `node` is the file's `node_config`.
+/// Takes out of a request what `docs/reference/providers/aws.md` lists as different. `node` is the file's `node_config`.
 fn without_differences(mut input: Value, node: &Value, has_own_key: bool) -> Value {
     let mut remove = |key: &str| {
         input

@@ -10,7 +10,7 @@ use crate::runs::{detach, kill_watcher, outcomes, until_logged};
 
 const WHEELS: &str = "RAYLIFT_TEST_LIBRARY_WHEELS";
 
-fn add_bucket(aws: &Aws, user: &mut User) {
+pub(crate) fn add_bucket(aws: &Aws, user: &mut User) {
     let place = json!({"LocationConstraint": "us-west-2"});
     aws.call(
         "s3",

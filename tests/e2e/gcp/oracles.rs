@@ -40,7 +40,7 @@ fn the_corpus_files_merge_and_hash_as_in_ray() {
     }
 }
 
-/// By node type, without the differences that `docs/gcp.md` lists.
+/// By node type, without the differences that `docs/reference/providers/gcp.md` lists.
 fn creates(google: &Google) -> BTreeMap<String, Value> {
     let is_create = |call: &Value| {
         call["method"] == "compute.instances.insert"

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::manifests::essence;
 use super::{KUBERAY, add_queue, test};
 
-/// A part of the path of a field that may differ, and words of that difference in docs/from-codeflare.md.
+/// A part of the path of a field that may differ, and words of that difference in docs/reference/from-codeflare.md.
 const LISTED: &[(&str, &str)] = &[
     ("/ports/", "`ports`"),
     ("/serviceType", "`serviceType`"),
@@ -202,7 +202,7 @@ fn the_objects_agree_with_codeflare_s_apart_from_what_the_docs_list() {
                 json!({"queue": {"name": "team", "priority_class": "urgent"}, "labels": {"a": "b"}}),
             ),
         ];
-        let page = crate::source("docs/from-codeflare.md").replace("\n  ", " ");
+        let page = crate::source("docs/reference/from-codeflare.md").replace("\n  ", " ");
         let (mut unlisted, mut unused, mut agreed) = (Vec::new(), LISTED.to_vec(), 0);
         for (version, mut request, provider) in cases {
             [&common, if version == "mcad" { &mcad } else { &kueue }]

@@ -38,10 +38,11 @@ fn is_current(path: &str, wanted: &str) {
 fn command(user: &User, words: &[&str], page: &mut String) {
     let help = user.run_args(&[words, &["--help"]].concat()).ok().stdout;
     // Every command has these, so only the first shows them.
-    let own = if words.is_empty() {
-        &help
-    } else {
-        help.split("\nOutput options:").next().unwrap()
+    let own = match help.split_once("\nOutput options:") {
+        Some((own, rest)) if !words.is_empty() => {
+            own.to_owned() + rest.find("\nExamples:").map_or("", |at| &rest[at..])
+        }
+        _ => help,
     };
     let lines: Vec<_> = own.trim_end().lines().map(str::trim_end).collect();
     writeln!(
@@ -51,11 +52,11 @@ fn command(user: &User, words: &[&str], page: &mut String) {
         lines.join("\n")
     )
     .unwrap();
-    let listed = own
-        .lines()
-        .skip_while(|line| *line != "Commands:")
-        .skip(1)
-        .take_while(|line| !line.is_empty());
+    let is_list = |section: &&str| match words {
+        [] => section.lines().count() > 1 && !section.contains("  -") && !section.contains("  #"),
+        _ => section.starts_with("Commands:"),
+    };
+    let listed = own.split("\n\n").filter(is_list).flat_map(str::lines);
     let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     for name in names.filter(|name| !["", "help"].contains(name)) {
         command(user, &[words, &[name]].concat(), page);
@@ -232,17 +233,26 @@ fn the_reference_of_the_interface_is_current() {
 }
 
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
-    let docs = std::fs::read_dir(checkout().join("docs"))
-        .unwrap()
+    let folders = ["", "guides", "concepts", "reference", "reference/providers"];
+    let docs = folders
+        .into_iter()
+        .flat_map(|folder| std::fs::read_dir(checkout().join("docs").join(folder)).unwrap())
         .map(|entry| entry.unwrap().path());
     let all = docs.chain(
-        ["README.md", "ARCHITECTURE.md", "CONTRIBUTING.md"].map(|name| checkout().join(name)),
+        [
+            "README.md",
+            "ARCHITECTURE.md",
+            "CONTRIBUTING.md",
+            "CHANGELOG.md",
+        ]
+        .map(|name| checkout().join(name)),
     );
     all.filter(|path| path.extension().is_some_and(|ending| ending == "md"))
         .map(|path| {
             let text = std::fs::read_to_string(&path).unwrap();
             (path, text)
         })
+        .filter(|(_, text)| !text.starts_with(MARK))
 }
 
 pub(crate) fn blocks<'a>(text: &'a str, language: &str) -> Vec<&'a str> {
@@ -278,7 +288,11 @@ fn every_part_of_a_cluster_file_in_the_docs_is_valid_within_an_example() {
     let user = user();
     let parse = |text: &str| raylift_core::yaml::from_bytes::<Value>(text.as_bytes()).unwrap();
     let parts = |page: &str| {
-        let parts: Vec<_> = blocks(&source(&format!("docs/{page}.md")), "yaml")
+        let path = match page {
+            "scaling" => "concepts/autoscaling".to_owned(),
+            provider => format!("reference/providers/{provider}"),
+        };
+        let parts: Vec<_> = blocks(&source(&format!("docs/{path}.md")), "yaml")
             .into_iter()
             .map(parse)
             .collect();
@@ -343,7 +357,7 @@ fn every_command_in_the_docs_has_only_flags_that_exist() {
         .lines()
         .filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let commands: Vec<_> = listed
-        .filter(|word| word.starts_with(|c: char| c.is_ascii_lowercase()))
+        .filter(|word| word.starts_with(|c: char| c.is_ascii_lowercase()) && *word != "raylift")
         .collect();
     assert!(commands.contains(&"up"), "{overview}");
     for (_, text) in pages() {
@@ -413,7 +427,7 @@ fn every_command_line_in_the_docs_is_taken_as_it_stands() {
                 .lines()
                 .filter_map(|line| line.strip_prefix("raylift "))
             {
-                let own = [" <", " >", " |", " &"]
+                let own = [" <", " >", " 2>", " |", " &"]
                     .iter()
                     .fold(line, |line, mark| line.split(mark).next().unwrap());
                 // A job's own command may go on for lines.
@@ -438,9 +452,10 @@ fn every_command_line_in_the_docs_is_taken_as_it_stands() {
 fn the_policy_in_the_docs_is_valid() {
     test(&[Need::Program("ssh-keygen")], || {
         let server = Server::start(user(), "--listen 127.0.0.1:0");
-        server
-            .operator
-            .write("policy.yaml", blocks(&source("docs/server.md"), "yaml")[0]);
+        server.operator.write(
+            "policy.yaml",
+            blocks(&source("docs/concepts/server.md"), "yaml")[0],
+        );
         server
             .operator
             .run("tenant set research policy.yaml")
@@ -451,7 +466,7 @@ fn the_policy_in_the_docs_is_valid() {
 
 #[test]
 fn the_settings_in_the_docs_are_valid() {
-    let (user, page) = (user(), source("docs/plugins.md"));
+    let (user, page) = (user(), source("docs/concepts/plugins.md"));
     let settings = blocks(&page, "yaml")
         .into_iter()
         .find(|block| block.starts_with("plugins:"));
@@ -463,7 +478,7 @@ fn the_settings_in_the_docs_are_valid() {
 fn every_kind_of_error_is_in_the_docs() {
     let (source, page) = (
         source("host/core/src/api/error.rs"),
-        source("docs/commands.md").replace('_', ""),
+        source("docs/reference/output.md").replace('_', ""),
     );
     let body = source
         .split("enum ErrorKind {")
@@ -504,7 +519,7 @@ fn every_link_in_the_docs_leads_somewhere() {
                     .trim_start_matches(['#', ' '])
                     .to_lowercase()
                     .replace(' ', "-")
-                    .replace(['`', ',', '.', ':'], "")
+                    .replace(['`', ',', '.', ':', '\''], "")
             };
             let has_anchor = || {
                 std::fs::read_to_string(&file)
@@ -517,6 +532,17 @@ fn every_link_in_the_docs_leads_somewhere() {
                 "`{target}` in {}",
                 page.display()
             );
+        }
+    }
+}
+
+#[test]
+fn every_page_is_in_the_contents_of_the_site() {
+    let (contents, docs) = (source("docs/SUMMARY.md"), checkout().join("docs"));
+    for (page, _) in pages().filter(|(page, _)| !page.ends_with("SUMMARY.md")) {
+        if let Ok(path) = page.strip_prefix(&docs) {
+            let link = format!("]({})", path.display());
+            assert!(contents.contains(&link), "{link}");
         }
     }
 }

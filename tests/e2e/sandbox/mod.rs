@@ -1,4 +1,4 @@
-//! Each claim of `docs/security.md`, against a plugin that tries. It gets an error that names it, and the host goes on.
+//! Each claim of `docs/concepts/security.md`, against a plugin that tries. It gets an error that names it, and the host goes on.
 
 mod files;
 mod limits;

@@ -105,7 +105,7 @@ fn the_page_works_word_for_word() {
             publisher
                 .variables
                 .push(("REGISTRY".into(), registry.host.clone()));
-            let page = crate::source("docs/shipping.md");
+            let page = crate::source("docs/guides/ship-a-provider.md");
             let follow = |user: &User, title: &str| {
                 let section = page
                     .split("\n## ")

@@ -33,7 +33,7 @@ impl Kubernetes {
     /// It has `ca.crt`, and `dev.crt` and `dev.key` for the user `dev`.
     pub const DIRECTORY: &str = "/tmp/kubernetes";
 
-    /// With the namespaces `lab` and `other`, and no CRD. In `lab`, `dev` has the Role of docs/kubernetes.md.
+    /// With the namespaces `lab` and `other`, and no CRD. In `lab`, `dev` has the Role of docs/reference/providers/kubernetes.md.
     pub fn start() -> Self {
         std::fs::create_dir_all(Self::DIRECTORY).unwrap();
         let this = Self(StandIn::start(
@@ -54,9 +54,11 @@ impl Kubernetes {
         this
     }
 
-    /// The block of docs/kubernetes.md that has this text.
+    /// The block of docs/reference/providers/kubernetes.md that has this text.
     pub fn from_docs(text: &str) -> String {
-        let page = std::fs::read_to_string(checkout().join("docs/kubernetes.md")).unwrap();
+        let page =
+            std::fs::read_to_string(checkout().join("docs/reference/providers/kubernetes.md"))
+                .unwrap();
         let mut blocks = page
             .split("```")
             .skip(1)

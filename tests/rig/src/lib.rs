@@ -39,6 +39,8 @@ pub use stand_in::{Dialogue, StandIn};
 pub use user::{Outcome, User};
 
 const INSIDE: &str = "RAYLIFT_RIG_INSIDE";
+/// Names a file to which each skipped test adds a line with what it needs.
+pub const SKIPPED_FILE: &str = "RAYLIFT_TEST_SKIPPED";
 
 /// What a test needs beyond the binary.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -178,7 +180,7 @@ pub fn missing(need: Need) -> Option<String> {
         }
         Need::Variable(name) => std::env::var_os(name)
             .is_none()
-            .then(|| format!("the variable {name}")),
+            .then(|| format!("the tool that `cargo xtask test` installs for {name}")),
     }
 }
 
@@ -192,6 +194,10 @@ fn test_name() -> String {
 /// Written past the test harness, which hides the output of a test that passes.
 pub fn skip(why: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: it needs {why}", test_name());
+    let append = |path| std::fs::File::options().append(true).open(path).ok();
+    if let Some(mut file) = std::env::var_os(SKIPPED_FILE).and_then(append) {
+        file.write_all(format!("{why}\n").as_bytes()).unwrap();
+    }
 }
 
 pub fn is_skipped_as_slow(needs: &[Need]) -> bool {

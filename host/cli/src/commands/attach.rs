@@ -8,7 +8,7 @@ use super::ports::while_forwarding;
 use super::remote::{attached, exit_code};
 use crate::context::Context;
 
-/// Open a shell on the head, even one whose set-up failed
+/// Open a shell on the head, even if its setup failed
 #[derive(Args)]
 #[command(group(ArgGroup::new("multiplexer").args(["screen", "tmux"])))]
 pub(crate) struct AttachArgs {

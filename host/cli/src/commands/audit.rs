@@ -5,7 +5,9 @@ use raylift_core::api::server::AuditRecord;
 use crate::context::Context;
 use crate::render;
 
-/// Show who did what on a server, refusals included; for an operator with no --tenant, in all tenants
+/// Show the audit log, with refused requests too
+///
+/// An operator who gives no --tenant sees all tenants.
 #[derive(Args)]
 pub(crate) struct AuditArgs {
     /// The last so many records

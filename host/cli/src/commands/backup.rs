@@ -8,7 +8,9 @@ use serde_json::json;
 
 use crate::context::Context;
 
-/// Save a backup of a running server, which `serve --restore` takes; keep the server's key apart from it
+/// Save a backup of a running server
+///
+/// `serve --restore` reads it. It needs the server's key, so keep a copy of that in another place.
 #[derive(Args)]
 pub(crate) struct BackupArgs {
     #[arg(value_hint = clap::ValueHint::FilePath)]

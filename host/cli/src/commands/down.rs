@@ -7,7 +7,7 @@ use raylift_runtime::{Exec, Nodes, Purpose};
 use super::{Naming, interruptible};
 use crate::context::Context;
 
-/// Remove a cluster, from every location in which it has been
+/// Remove a cluster
 #[derive(Args)]
 pub(crate) struct DownArgs {
     /// A cluster file, or the name of a known cluster [default: the one that a bare `up` makes]

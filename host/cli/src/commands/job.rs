@@ -87,7 +87,7 @@ pub(crate) struct JobArgs {
     /// The job's id [default: a new one]
     #[arg(long, value_name = "ID", alias = "job-id")]
     submission_id: Option<String>,
-    /// A JSON object of texts, to keep with the job
+    /// A JSON object with string values, to store with the job
     #[arg(long, value_name = "JSON")]
     metadata_json: Option<String>,
     /// CPUs to reserve for the command itself

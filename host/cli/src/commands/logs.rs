@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::ClusterArg;
 use crate::context::Context;
 
-/// Show the output of each node's set-up, also after the node is gone; on Kubernetes, each pod's log
+/// Show the output of each node's setup, or on Kubernetes each pod's log
 #[derive(Args)]
 pub(crate) struct LogsArgs {
     #[command(flatten)]

@@ -68,11 +68,7 @@ use crate::options::Global;
 
 /// Launch and run Ray clusters, from the files that you have for `ray up`.
 #[derive(Parser)]
-#[command(
-    name = "raylift",
-    version,
-    after_help = "To try it, run `raylift up`: it starts a small cluster on this machine."
-)]
+#[command(name = "raylift", version)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -130,7 +126,7 @@ pub(crate) enum Command {
     Schema,
     Render(manifests::RenderArgs),
     Import(manifests::ImportArgs),
-    /// Check tools, credentials, reach and versions, and create nothing
+    /// Check tools, credentials, connections and versions, without creating anything
     Doctor(ClusterArg),
     #[command(alias = "kill_random_node")]
     KillRandomNode(kill::KillArgs),

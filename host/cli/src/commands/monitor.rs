@@ -8,7 +8,7 @@ use super::{ClusterArg, unless_interrupted};
 use crate::context::Context;
 use crate::{output, render};
 
-/// Follow what the cluster's controller does, with the reason for each decision
+/// Follow what the autoscaler does, with the reason for each decision
 ///
 /// With --json it prints the last events as one list, and ends.
 #[derive(Args)]

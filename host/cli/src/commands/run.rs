@@ -41,7 +41,7 @@ pub(crate) struct RunArgs {
     /// Try the files in the order of their hourly prices
     #[arg(long, requires = "fallback")]
     cheapest: bool,
-    /// Run a program that fails again, up to this many times
+    /// Retry a failing program up to this many times
     #[arg(long, value_name = "N", default_value_t = 0)]
     max_retries: u32,
     /// Run the job again after machines are lost, up to this many times
@@ -59,13 +59,13 @@ pub(crate) struct RunArgs {
     /// Leave the cluster of a failed run up for this long
     #[arg(long, value_name = "TIME", value_parser = duration)]
     keep_on_failure: Option<Duration>,
-    /// Keep checkpoints in this s3:// or gs:// bucket, and also the results while this machine is away
+    /// Keep checkpoints in this s3:// or gs:// bucket, and also the results while this machine is off
     #[arg(long, value_name = "URL")]
     bucket: Option<String>,
     /// The directory on the nodes, or the URL, under which the run gets its RAYLIFT_CHECKPOINT_DIR
     #[arg(long, value_name = "PLACE")]
     checkpoints: Option<String>,
-    /// Let a cloud cluster remove itself with its results if the job ends while this machine is away
+    /// Let a cloud cluster remove itself with its results if the job ends while this machine is off
     #[arg(long, conflicts_with = "bucket")]
     discard_results: bool,
     /// Keep Ray from reporting usage statistics

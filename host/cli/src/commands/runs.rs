@@ -19,7 +19,7 @@ use crate::{output, render};
 
 const CATCHES_UP_WITHIN: Duration = Duration::from_secs(15);
 
-/// Look at runs, also after their clusters are gone
+/// List, follow and cancel runs, and fetch their results
 #[derive(Subcommand)]
 pub(crate) enum RunsCommand {
     /// List the runs, the oldest first

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::context::Context;
 
-/// Keep the values behind `${secret:NAME}`
+/// Store secrets, which cluster files use as `${secret:NAME}`
 #[derive(Subcommand)]
 pub(crate) enum SecretCommand {
     /// Store a secret, from standard input or a hidden prompt

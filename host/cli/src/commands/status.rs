@@ -10,7 +10,7 @@ use super::{ClusterArg, unless_interrupted};
 use crate::context::Context;
 use crate::{output, render};
 
-/// Show what is running and what waits, as the provider and Ray say it
+/// Show a cluster's nodes, resource usage and pending work
 #[derive(Args)]
 pub(crate) struct StatusArgs {
     #[command(flatten)]

@@ -17,7 +17,7 @@ use crate::render;
 /// See a tenant's limits and usage, or as an operator manage a server's tenants
 #[derive(Subcommand)]
 pub(crate) enum TenantCommand {
-    /// Show its usage against its limits, what it may reach, and its SSH key
+    /// Show the tenant's usage and limits, the networks that it may use, and its SSH key
     Show {
         /// [default: your own]
         name: Option<String>,

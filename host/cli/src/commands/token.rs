@@ -10,7 +10,9 @@ use crate::client::escape;
 use crate::context::Context;
 use crate::render;
 
-/// Make and revoke a server's tokens; with no tenant, those of its operators
+/// Create and revoke tokens
+///
+/// For an operator who gives no --tenant, these are the operators' tokens.
 #[derive(Subcommand)]
 pub(crate) enum TokenCommand {
     /// Make a token, and print it this once

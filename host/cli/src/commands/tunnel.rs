@@ -20,7 +20,7 @@ pub(crate) struct TunnelArgs {
     /// Also forward this port from this machine to the head, or LOCAL:REMOTE, where 0 picks a free one; may be repeated
     #[arg(short, long, value_name = "PORT", value_parser = port_pair)]
     port_forward: Vec<(u16, u16)>,
-    /// Also open a way for `ray.init()`, and ask for the cluster's versions
+    /// Also forward the Ray Client port for `ray.init()`, and print the cluster's Ray and Python versions
     #[arg(long)]
     client: bool,
     /// Put no secret in the dashboard's URL, for a client that takes only a host and a port; only your own processes can then connect

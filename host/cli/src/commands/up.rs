@@ -37,7 +37,7 @@ pub(crate) struct UpArgs {
     /// Use this maximum of workers in place of the file's
     #[arg(long, value_name = "N")]
     max_workers: Option<u32>,
-    /// Return once the head and its controller run, or once a managed platform has the request
+    /// Return once the head and its autoscaler run, or once a managed platform has the request
     #[arg(long)]
     no_wait: bool,
     /// Leave a running Ray alone, and apply only what needs no restart

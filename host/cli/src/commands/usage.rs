@@ -20,7 +20,9 @@ const HEADINGS: [&str; 8] = [
     "cost",
 ];
 
-/// Show a month's cost and hours on a server; for an operator with no --tenant, of all tenants
+/// Show a month's cost and machine hours
+///
+/// An operator who gives no --tenant sees all tenants.
 #[derive(Args)]
 pub(crate) struct UsageArgs {
     /// Such as 2027-01 [default: the current month of UTC]

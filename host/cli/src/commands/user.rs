@@ -8,7 +8,9 @@ use crate::client::escape;
 use crate::context::Context;
 use crate::render;
 
-/// Manage the users of a server's tenant; with no tenant, those of the whole server
+/// Manage a tenant's users
+///
+/// For an operator who gives no --tenant, these are the users of the whole server.
 #[derive(Subcommand)]
 pub(crate) enum UserCommand {
     /// List the users, with their roles
