@@ -27,7 +27,10 @@ pub struct Config {
     /// Where the API is.
     url: String,
     /// The OAuth2 client, as `{client_id: ID, client_secret: SECRET}`.
-    #[allow(dead_code, reason = "raylift logs in with it, and leaves only a placeholder here")]
+    #[allow(
+        dead_code,
+        reason = "raylift logs in with it, and leaves only a placeholder here"
+    )]
     login: Option<String>,
 }
 
@@ -77,9 +80,15 @@ impl Vm {
 
 impl Operation {
     fn outcome(self) -> Result<String> {
-        let why = self.error.unwrap_or("the operation has made no machine".into());
+        let why = self
+            .error
+            .unwrap_or("the operation has made no machine".into());
         // A definite refusal lets the controller try another node type.
-        let kind = if why == "no capacity" { ErrorKind::NoCapacity } else { ErrorKind::Other };
+        let kind = if why == "no capacity" {
+            ErrorKind::NoCapacity
+        } else {
+            ErrorKind::Other
+        };
         self.vm.ok_or_else(|| Error::new(kind, why))
     }
 }
@@ -105,7 +114,9 @@ impl Provider for Cloud {
 impl Machines for Cloud {
     fn list(cluster: &Cluster<Self>, _head_only: bool) -> Result<Vec<Machine>> {
         let first = request(cluster, "GET", &["vms"]).query("cluster", &cluster.name);
-        let vms = cluster.host.pages(first, |page: Page| (page.vms, Next::query("after", page.next)))?;
+        let vms = cluster.host.pages(first, |page: Page| {
+            (page.vms, Next::query("after", page.next))
+        })?;
         Ok(vms.into_iter().map(Vm::machine).collect())
     }
 
@@ -124,10 +135,16 @@ impl Machines for Cloud {
         let operations = cluster.host.call_all::<Operation>(requests);
         let operations = operations.into_iter().collect::<Result<Vec<_>>>()?;
         if operations.iter().all(|operation| operation.done) {
-            return Ok(Step::Done(operations.into_iter().map(Operation::outcome).collect()));
+            return Ok(Step::Done(
+                operations.into_iter().map(Operation::outcome).collect(),
+            ));
         }
         let ids: Vec<_> = operations.iter().map(|operation| &operation.id).collect();
-        Ok(Step::pending("the API is creating the machines", POLL_MS, json!(ids)))
+        Ok(Step::pending(
+            "the API is creating the machines",
+            POLL_MS,
+            json!(ids),
+        ))
     }
 
     fn set_tags(cluster: &Cluster<Self>, id: &str, tags: &Tags) -> Result<Step<()>> {
@@ -137,7 +154,9 @@ impl Machines for Cloud {
 
     /// It need not wait, since raylift lists until they are gone.
     fn terminate(cluster: &Cluster<Self>, ids: &[String]) -> Result<Step<()>> {
-        let requests = ids.iter().map(|id| request(cluster, "DELETE", &["vms", id]));
+        let requests = ids
+            .iter()
+            .map(|id| request(cluster, "DELETE", &["vms", id]));
         for result in cluster.host.call_all::<IgnoredAny>(requests) {
             result.map(drop).or_else(Error::allow_not_found)?;
         }

@@ -25,7 +25,10 @@ pub struct Config {
     /// Where the service is.
     url: String,
     /// The service's token, usually as `${secret:NAME}`.
-    #[allow(dead_code, reason = "raylift attaches it, and leaves only a placeholder here")]
+    #[allow(
+        dead_code,
+        reason = "raylift attaches it, and leaves only a placeholder here"
+    )]
     token: Option<String>,
 }
 

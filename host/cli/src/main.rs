@@ -4,7 +4,6 @@ mod client;
 mod commands;
 mod context;
 mod environment;
-mod help;
 mod options;
 mod output;
 mod progress;

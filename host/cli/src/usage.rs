@@ -21,7 +21,9 @@ pub(crate) fn report(mistake: clap::Error, words: &[std::ffi::OsString]) -> u8 {
         | Mistake::DisplayHelp
         | Mistake::DisplayVersion => {
             // Only now is the full help worth the time that it takes to build.
-            let full = crate::help::grouped().try_get_matches_from(words).err();
+            let full = crate::commands::help::grouped()
+                .try_get_matches_from(words)
+                .err();
             let mistake = full.unwrap_or(mistake);
             let _ = mistake.print();
             return if mistake.use_stderr() { 2 } else { 0 };

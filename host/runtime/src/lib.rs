@@ -28,7 +28,6 @@ mod simulation;
 mod spec;
 mod store;
 mod tenant;
-mod versions;
 pub mod workflows;
 
 pub use self::autoscaler::process::{CONTROL, control};

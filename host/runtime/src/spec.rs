@@ -11,6 +11,7 @@ use raylift_core::config::environment::EnvironmentUse;
 use raylift_core::cost::Quotes;
 use raylift_core::ship::is_digest;
 use raylift_core::text::Secret;
+use raylift_core::text::is_newer;
 use raylift_plugin::credentials::Pins;
 use raylift_plugin::machine::Prepared;
 use raylift_remote::ssh::Route;
@@ -132,6 +133,13 @@ impl SavedFlags {
 }
 
 impl ClusterSpec {
+    /// Whether this user has gone back from a controller's newer plugin, and is not merely behind a colleague.
+    pub(crate) fn rolls_back(&self, newer: &str) -> bool {
+        self.rolled_back_from
+            .as_ref()
+            .is_some_and(|had| !is_newer(newer, had))
+    }
+
     /// Whether it came from the same file, with the same values for its variables.
     pub(crate) fn is_from(&self, origin: &FileOrigin) -> bool {
         let path = self

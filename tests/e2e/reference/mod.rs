@@ -427,9 +427,11 @@ fn every_command_line_in_the_docs_is_taken_as_it_stands() {
                 .lines()
                 .filter_map(|line| line.strip_prefix("raylift "))
             {
-                let own = [" <", " >", " 2>", " |", " &"]
+                let own = [" <", " >", " 2>", " |"]
                     .iter()
-                    .fold(line, |line, mark| line.split(mark).next().unwrap());
+                    .fold(line.trim_end_matches(" &"), |line, mark| {
+                        line.split(mark).next().unwrap()
+                    });
                 // A job's own command may go on for lines.
                 let own = own
                     .split_once(" -- ")

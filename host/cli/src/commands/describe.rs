@@ -52,6 +52,6 @@ pub(super) fn completions(context: &Context, shell: clap_complete::Shell) -> u8 
 
 pub(super) fn man(context: &Context, directory: &Path) -> Result<u8> {
     fs_err::create_dir_all(directory)?;
-    clap_mangen::generate_to(crate::help::documented(), directory)?;
+    clap_mangen::generate_to(super::help::documented(), directory)?;
     Ok(context.result(&json!({"path": directory}), String::new))
 }

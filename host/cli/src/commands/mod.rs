@@ -13,6 +13,7 @@ mod dump;
 mod exec;
 mod failures;
 mod follow_run;
+pub(crate) mod help;
 mod init;
 mod inspect;
 mod job;

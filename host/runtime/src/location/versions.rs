@@ -12,17 +12,8 @@ use raylift_plugin::machine::Prepared;
 use raylift_plugin::{Guest, Plugin, PluginDetails};
 use serde_json::Value;
 
-use crate::location::Connector;
+use super::Connector;
 use crate::spec::{ClusterSpec, PluginVersion};
-
-impl ClusterSpec {
-    /// Whether this user has gone back from a controller's newer plugin, and is not merely behind a colleague.
-    pub(crate) fn rolls_back(&self, newer: &str) -> bool {
-        self.rolled_back_from
-            .as_ref()
-            .is_some_and(|had| !is_newer(newer, had))
-    }
-}
 
 fn unreadable(problem: String) -> Error {
     Error::new(ErrorKind::InvalidConfig, problem)

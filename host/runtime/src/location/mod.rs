@@ -1,5 +1,7 @@
 //! One location in which a cluster may have machines, and the provider that looks there.
 
+mod versions;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
