@@ -34,6 +34,7 @@ fn stored(user: &User, path: &str) -> Value {
     let text = user.sh(&format!("cat {path}")).ok().stdout;
     let text = text
         .replace(root.to_str().unwrap(), "/ROOT/")
+        .replace(checkout().to_str().unwrap(), "/CHECKOUT")
         .replace(env!("CARGO_PKG_VERSION"), "VERSION");
     serde_json::from_str(&text).unwrap()
 }
