@@ -19,6 +19,17 @@ CODES = {"pending": 0, "running": 16, "shutting-down": 32, "terminated": 48, "st
 CODES["stopped"] = 80
 
 
+def page_token(backend, given):
+    """moto's token is a page's last reservation, and it fails once the filters drop that one."""
+    if "NextToken" not in given:
+        return None
+    filters = {one["Name"]: one["Values"] for one in given.get("Filters", [])}
+    listed = {one.id for one in backend.describe_instances(filters=filters)}
+    order = list(backend.reservations)
+    earlier = [one for one in order[: order.index(given["NextToken"]) + 1] if one in listed]
+    return earlier[-1] if earlier else None
+
+
 def tags_of(instance):
     return {tag["key"]: tag["value"] for tag in instance.get_tags()}
 
@@ -40,9 +51,8 @@ class Instances:
             raise Refusal(400, "FilterLimitExceeded", words)
         if call.action == "DescribeInstances":
             with self.lagging(backend):
-                return forward(
-                    MaxResults=min(given.get("MaxResults", 1000), self.settings.page_size)
-                )
+                size = min(given.get("MaxResults", 1000), self.settings.page_size)
+                return forward(MaxResults=size, NextToken=page_token(backend, given))
         if call.action in ["StartInstances", "StopInstances", "TerminateInstances"]:
             return self.switch(call, forward)
         if call.action == "DeleteSecurityGroup":
