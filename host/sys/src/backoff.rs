@@ -12,6 +12,11 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
 const DOUBTS: u32 = 4;
 const BETWEEN_DOUBTS: Duration = Duration::from_secs(1);
 
+/// Up to a quarter more or less, so that loops which start together do not stay in step.
+pub fn jittered(wait: Duration) -> Duration {
+    wait.mul_f64(0.75 + fastrand::f64() / 2.0)
+}
+
 /// Waits that double up to a ceiling, with jitter so that many callers spread out.
 pub struct Backoff {
     next: Duration,
@@ -27,7 +32,7 @@ impl Backoff {
     }
 
     pub fn next_wait(&mut self) -> Duration {
-        let wait = self.next.mul_f64(0.75 + fastrand::f64() / 2.0);
+        let wait = jittered(self.next);
         self.next = (self.next * 2).min(self.ceiling);
         wait
     }
@@ -97,6 +102,22 @@ mod tests {
         let mut error = Error::new(ErrorKind::Throttled, "slow down");
         error.retry_after_ms = retry_after_ms;
         error
+    }
+
+    #[test]
+    fn jitter_spreads_waits_evenly_around_their_length() {
+        fastrand::seed(1);
+        let mut each_second = [0; 40];
+        for _ in 0..1000 {
+            each_second[jittered(Duration::from_secs(32)).as_secs() as usize] += 1;
+        }
+        assert_eq!(each_second[..24], [0; 24]);
+        assert!(
+            each_second[24..]
+                .iter()
+                .all(|count| (40..90).contains(count)),
+            "{each_second:?}"
+        );
     }
 
     #[test]

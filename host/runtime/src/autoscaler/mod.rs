@@ -26,7 +26,7 @@ use raylift_core::time::Now;
 use raylift_ray::gcs::Gcs;
 use raylift_ray::gcs::autoscaler::{ResourceState, host_resources};
 use raylift_ray::proto;
-use raylift_sys::backoff::Backoff;
+use raylift_sys::backoff::{Backoff, jittered};
 use raylift_sys::{VERSION, files, lock, unix_time};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -218,7 +218,7 @@ impl Controller {
                 .hosting
                 .as_ref()
                 .filter(|_| pause >= TICK)
-                .map(|hosting| hosting.controllers.shortest_pause());
+                .map(|hosting| jittered(hosting.controllers.shortest_pause()));
             match self
                 .autoscale
                 .pause(Instant::now() + pause.max(shortest.unwrap_or_default()))

@@ -6,6 +6,7 @@ use raylift_core::api::{Error, ErrorKind, Result, RunEnv};
 use raylift_core::plan::{MachineState, Node};
 use raylift_ray::gcs::autoscaler::ResourceState;
 use raylift_ray::gcs::{AliveNode, Gcs};
+use raylift_sys::backoff::jittered;
 use raylift_sys::lock;
 use tokio::time::Instant;
 
@@ -34,7 +35,8 @@ impl Controller {
                 .await
                 .map(|listed| self.listed = Some(listed))
                 .err();
-            self.next_list = Instant::now() + LIST_EVERY;
+            let wait = cluster.polite_wait(jittered(LIST_EVERY), self.last_change.elapsed());
+            self.next_list = Instant::now() + wait;
         }
         let never = || {
             self.list_error

@@ -9,6 +9,7 @@ use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::run::{Interruption, Outcome, Record, Try, TryEnd};
 use raylift_ray::jobs::Jobs;
 use raylift_ray::submission::Submission;
+use raylift_sys::backoff::jittered;
 use raylift_sys::{files, lock, unix_time};
 use tokio::time::{Instant, sleep};
 
@@ -255,7 +256,7 @@ impl World for RealWorld {
         let current = lock(&self.current).clone();
         let cluster = current.as_ref().and_then(|it| it.cluster.machines());
         cluster.map_or(LOOK_EVERY, |cluster| {
-            cluster.polite_wait(LOOK_EVERY, quiet_for)
+            cluster.polite_wait(jittered(LOOK_EVERY), quiet_for)
         })
     }
 
