@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufRead, IsTerminal, Write};
 use std::sync::Arc;
 
-use raylift_core::api::{Error, ErrorKind, Question, QuestionKind, Result};
+use raylift_core::api::{Error, ErrorKind, Question, QuestionKind, Result, Run};
 use raylift_core::shell::quote;
 use raylift_runtime::{Confirm, LocalRuns, LocalService, Runs, Service};
 use raylift_sys::{Reporter, UserScope};
@@ -28,7 +28,7 @@ pub(crate) struct Context {
     pub(crate) local: LocalService,
     pub(crate) local_runs: LocalRuns,
     /// The runs that had no watcher until this command began.
-    pub(crate) resumed_runs: Vec<String>,
+    pub(crate) resumed_runs: Vec<Run>,
     pub(crate) progress: Arc<Progress>,
     pub(crate) json: bool,
     pub(crate) quiet_failure: bool,

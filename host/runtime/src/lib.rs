@@ -49,7 +49,9 @@ pub use self::machines::nodes::{Nodes, needs_tunnel};
 pub use self::machines::served::{NodeServer, ServedNodes, describe_node};
 pub use self::results::is_ray_gone;
 pub use self::run_store::mark_runs_as_restored;
-pub use self::runs::{LocalRuns, NewRun, Runs, WATCH, WatchUntil, package_upload, unpack_files};
+pub use self::runs::{
+    LocalRuns, NewRun, Runs, WATCH, WatchUntil, is_whole_download, package_upload, unpack_files,
+};
 pub use self::service::{
     ClusterService, Execution, LeftRunning, LocalCluster, LocalService, NodeAccess, Service,
 };

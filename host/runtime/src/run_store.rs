@@ -118,8 +118,7 @@ impl RunStore {
         let mut over: Vec<_> = over.filter_map(dated).collect();
         over.sort_by_key(|(written, _)| std::cmp::Reverse(*written));
         for (rank, (written, run)) in over.into_iter().enumerate() {
-            let has_only_copy =
-                || run.files().exists() && !run.has("delivered") && !run.has("served");
+            let has_only_copy = || run.files().exists() && !run.has("delivered");
             if (written.as_secs() + KEPT_FOR_S < now || rank >= MOST_KEPT) && !has_only_copy() {
                 run.remove()?;
             }

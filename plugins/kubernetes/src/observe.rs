@@ -135,7 +135,7 @@ fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
     let warn = |message| cluster.host.log(Level::Warning, message);
     if autostop::is_for_run(cluster) && !autostop::is_in(planned) {
         warn(
-            "this cluster cannot remove itself while this machine is away; docs/reference/providers/kubernetes.md lists the permissions for autostop",
+            "this cluster cannot remove itself while this machine is off; docs/reference/providers/kubernetes.md lists the permissions for autostop",
         );
     }
     if auth::needs_default(cluster, planned) {

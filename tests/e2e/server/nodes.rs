@@ -353,3 +353,46 @@ fn pods_are_reached_through_a_server() {
         child.kill().and_then(|()| child.wait()).unwrap();
     });
 }
+
+#[test]
+fn a_runs_results_outlast_a_small_quota_and_an_unfinished_download() {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+        let (hosts, server) = (Hosts::start(1), Server::start(crate::user(), ""));
+        let lab = tenant_of(&server, &hosts);
+        let set_limit = |mib: u32| {
+            let allow = json!({"ssh": true, "networks": ["10.88.0.0/24"]});
+            server.set_policy(
+                "lab",
+                &json!({"allow": allow, "limits": {"upload_mib": mib}}),
+            );
+        };
+        set_limit(1);
+        lab.describe(&without_key(hosts.ray_cluster("c")));
+        lab.write("app/job.sh", "head -c 2000000 /dev/zero >out");
+        let id = crate::runs::detach(&lab, "--working-dir app --download out", "bash job.sh");
+        until("it waits for a higher limit", || {
+            let status = lab.run(&format!("runs status {id}"));
+            status
+                .stdout
+                .contains("`upload_mib` of 1, so its cluster is kept")
+        });
+        assert!(hosts[0].is_claimed());
+        set_limit(3);
+        lab.run(&format!("runs wait {id}")).ok();
+        assert!(!hosts[0].is_claimed());
+
+        let is_delivered = || server.get(&format!("lab/runs/{id}"))["download"]["delivered"].take();
+        let route = format!("/v1/tenants/lab/runs/{id}/files");
+        let call = |token: &str, line: String| server.call(token, &line, &Value::Null).0;
+        assert_eq!(call(&lab.token, format!("GET {route}")), 200);
+        let colleague = server.new_token("lab", "member");
+        assert_eq!(call(&colleague, format!("POST {route}/confirm")), 200);
+        lab.write("copy/out", "mine");
+        lab.run(&format!("runs download {id} --to copy")).exits(1);
+        assert_eq!(is_delivered(), false);
+        lab.run(&format!("runs download {id} --to copy --overwrite"))
+            .ok();
+        assert_eq!(lab.sh("wc -c <copy/out").ok().stdout.trim(), "2000000");
+        assert_eq!(is_delivered(), true);
+    });
+}

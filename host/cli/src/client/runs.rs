@@ -9,7 +9,9 @@ use raylift_core::api::{
     RunRequest, RunStarted,
 };
 use raylift_remote::node::transfer::Downloaded;
-use raylift_runtime::{Confirm, JobDownload, NewRun, Runs, package_upload, unpack_files};
+use raylift_runtime::{
+    Confirm, JobDownload, NewRun, Runs, is_whole_download, package_upload, unpack_files,
+};
 use raylift_sys::{files, random_hex};
 use reqwest::Method;
 use serde_json::Value;
@@ -155,6 +157,20 @@ impl Runs for Client {
             archive.write_all(&chunk)?;
         }
         archive.rewind()?;
-        files::in_background(move || unpack_files(&env, &archive, &run, &wanted)).await
+        let (downloaded, is_whole) = files::in_background(move || {
+            let downloaded = unpack_files(&env, &archive, &run, &wanted)?;
+            let is_whole = is_whole_download(&run, &wanted, &downloaded);
+            Result::<_>::Ok((downloaded, is_whole))
+        })
+        .await?;
+        if is_whole {
+            let confirm = self
+                .request(Method::POST, &path(id, "/files/confirm"))
+                .await?;
+            self.catalog
+                .reporter
+                .tolerate(self.json::<Run>(confirm).await);
+        }
+        Ok(downloaded)
     }
 }

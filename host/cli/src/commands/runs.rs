@@ -6,9 +6,7 @@ use std::time::Duration;
 use clap::Subcommand;
 use raylift_core::api::{Error, ErrorKind, Result, Run, RunCursor, RunState};
 use raylift_core::text::span;
-use raylift_runtime::JobDownload;
-use raylift_runtime::Runs;
-use raylift_sys::unix_time;
+use raylift_runtime::{JobDownload, Runs};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -18,6 +16,8 @@ use crate::context::Context;
 use crate::{output, render};
 
 const CATCHES_UP_WITHIN: Duration = Duration::from_secs(15);
+/// A watcher asks for the log only after it has seen the job.
+const LOG_ARRIVES_WITHIN: Duration = Duration::from_secs(1);
 
 /// List, follow and cancel runs, and fetch their results
 #[derive(Subcommand)]
@@ -113,19 +113,17 @@ async fn until(context: &Context, id: &str, is_done: impl Fn(&Run) -> bool) -> R
 }
 
 /// A run that had no watcher may have ended long ago, so its new one gets a moment to find out.
-async fn catch_up(context: &Context, only: Option<&String>) -> Result<()> {
-    let (since, deadline) = (
-        unix_time().saturating_sub(1),
+/// Returns whether there was such a run.
+async fn catch_up(context: &Context, only: Option<&String>) -> Result<bool> {
+    let (deadline, is_local) = (
         Instant::now() + CATCHES_UP_WITHIN,
+        context.server()?.is_none(),
     );
-    let is_local = context.server()?.is_none();
-    for id in context
-        .resumed_runs
-        .iter()
-        .filter(|id| is_local && only.is_none_or(|only| only == *id))
-    {
+    let is_asked_for = |run: &&Run| is_local && only.is_none_or(|only| *only == run.id);
+    let resumed: Vec<_> = context.resumed_runs.iter().filter(is_asked_for).collect();
+    for Run { id, checked, .. } in &resumed {
         let is_stale = |run: Run| {
-            run.state == RunState::Running && run.checked < Some(since) && run.reason.is_none()
+            run.state == RunState::Running && run.checked == *checked && run.reason.is_none()
         };
         while context.local_runs.run(id).await.is_ok_and(is_stale) {
             if Instant::now() >= deadline {
@@ -144,7 +142,7 @@ async fn catch_up(context: &Context, only: Option<&String>) -> Result<()> {
             sleep(Duration::from_millis(100)).await;
         }
     }
-    Ok(())
+    Ok(!resumed.is_empty())
 }
 
 async fn wait(context: &Context, id: &str, limit: Option<Duration>) -> Result<u8> {
@@ -198,11 +196,12 @@ async fn logs(context: &Context, id: &str, follows: bool) -> Result<u8> {
 pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
     let runs = context.runs()?;
     match &command {
-        RunsCommand::List => catch_up(context, None).await?,
-        RunsCommand::Status { id }
-        | RunsCommand::Logs { id, follow: false }
-        | RunsCommand::Download { id, .. } => {
+        RunsCommand::List => drop(catch_up(context, None).await?),
+        RunsCommand::Status { id } | RunsCommand::Download { id, .. } => {
             catch_up(context, Some(id)).await?;
+        }
+        RunsCommand::Logs { id, follow: false } if catch_up(context, Some(id)).await? => {
+            sleep(LOG_ARRIVES_WITHIN).await;
         }
         _ => {}
     }

@@ -126,7 +126,7 @@ pub struct RunDownload {
     pub to: String,
     /// They are kept with the run's record.
     pub stored: bool,
-    /// They have been copied into `to`. A server does not know this.
+    /// The user has downloaded all of them. Until then, the record does not expire.
     pub delivered: bool,
     /// The paths at which the job wrote nothing. After a success, all that it did write is stored instead.
     pub missing: Vec<String>,

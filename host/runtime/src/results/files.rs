@@ -9,9 +9,11 @@ use raylift_ray::jobs::log_as_text;
 use raylift_remote::node::job_files::{HOME, JobFiles};
 use raylift_remote::transport::Session;
 use raylift_sys::files::private_dir;
+use raylift_sys::unix_time;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
+use super::quota::QuotaWait;
 use super::{Collector, FILES};
 use crate::cluster::Cluster;
 use crate::machines::job_files::list_job_files;
@@ -98,7 +100,14 @@ impl Collector<'_> {
         cluster: &Cluster,
         paths: &[String],
         outcome: &Outcome,
+        may_wait: bool,
     ) -> Result<StoredFiles> {
+        let tenant = cluster.env.tenant();
+        let limit = tenant.map(|tenant| tenant.policy().limits.upload_mib);
+        let mut wait = limit
+            .filter(|_| may_wait)
+            .and_then(|limit| QuotaWait::read(self.directory, limit, unix_time()));
+        wait.as_ref().map_or(Ok(()), QuotaWait::check)?;
         let package = self
             .assignment
             .submission
@@ -131,10 +140,6 @@ impl Collector<'_> {
         let draft = tempfile::NamedTempFile::new_in(self.directory)?;
         let file = fs_err::OpenOptions::new().append(true).open(draft.path())?;
         let mut file = tokio::fs::File::from_std(file.into());
-        let limit = cluster
-            .env
-            .tenant()
-            .map(|tenant| tenant.policy().limits.upload_mib);
         let mut room = limit.map_or(u64::MAX, |mib| u64::from(mib) << 20);
         for (node, _, files) in &listed.directories {
             let (before, config) = (file.metadata().await?.len(), cluster.config());
@@ -149,6 +154,9 @@ impl Collector<'_> {
             )
             .await
             {
+                if let Some(wait) = wait.as_mut().filter(|_| error.kind == ErrorKind::Quota) {
+                    wait.begin()?;
+                }
                 give_up(error.context(format!("node `{}`", node.name)))?;
                 file.set_len(before).await?;
             }

@@ -5,6 +5,7 @@ pub(crate) mod bucket;
 pub(crate) mod fetch;
 mod files;
 pub(crate) mod handover;
+mod quota;
 pub(crate) mod stored;
 mod tries;
 
@@ -166,6 +167,7 @@ impl Collector<'_> {
         known: Vec<Try>,
         interruption: Option<Interruption>,
     ) -> Result<Option<Outcome>> {
+        let may_wait = interruption.is_none();
         let mut outcome = Outcome {
             tries: known,
             interruption,
@@ -200,7 +202,7 @@ impl Collector<'_> {
             .nodes
             .filter(|_| !paths.is_empty() && !outcome.tries.is_empty())
         {
-            outcome.files = Some(self.store_files(cluster, paths, &outcome).await?);
+            outcome.files = Some(self.store_files(cluster, paths, &outcome, may_wait).await?);
         }
         outcome.time = unix_time();
         // It comes last, so it shows that all else is stored.

@@ -24,7 +24,7 @@ use raylift_ray::submission::Submission;
 use raylift_remote::node::transfer::Downloaded;
 use raylift_sys::{Environment, files, unix_time};
 
-pub use self::deliver::unpack_files;
+pub use self::deliver::{is_whole_download, unpack_files};
 pub use self::process::{WATCH, WatchUntil};
 pub use self::received::package_upload;
 use crate::confirm::Confirm;
@@ -117,8 +117,13 @@ impl LocalRuns {
                 format!("run `{id}` has no files, since {why}"),
             )
         };
-        let file = files::optional(File::open(directory.files()))?.ok_or_else(none)?;
-        directory.mark("served").map(|()| file)
+        files::optional(File::open(directory.files()))?.ok_or_else(none)
+    }
+
+    /// Notes that the user has a copy of the run's files, so that its record may expire.
+    pub fn confirm_download(&self, id: &str) -> Result<()> {
+        self.run_files(id)?;
+        self.run_store().directory(id)?.mark("delivered")
     }
 
     /// The uploads that a tenant's runs may yet launch with.
@@ -236,10 +241,7 @@ impl Runs for LocalRuns {
             archive.lock()?;
             let run = directory.read()?.run;
             let downloaded = unpack_files(&env, &archive, &run, &wanted)?;
-            let has_more = run
-                .download
-                .is_some_and(|it| !it.missing.is_empty() || it.paths != wanted.paths);
-            if downloaded.skipped.is_empty() && (wanted.paths.is_empty() || !has_more) {
+            if is_whole_download(&run, &wanted, &downloaded) {
                 directory.mark("delivered")?;
             }
             Ok(downloaded)

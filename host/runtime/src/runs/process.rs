@@ -3,9 +3,9 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use raylift_core::api::{ErrorKind, Result};
+use raylift_core::api::{ErrorKind, Result, Run};
 use raylift_core::run::{Record, Stage};
-use raylift_sys::Reporter;
+use raylift_sys::{Reporter, unix_time};
 use tokio::time::sleep;
 
 use super::real::RealWorld;
@@ -67,6 +67,10 @@ impl LocalRuns {
             Err(error) if error.kind == ErrorKind::NotFound => return run.remove().and(Err(error)),
             record => record?,
         };
+        // Commands tell this watcher's first sight of the job from the last watcher's by its time, in whole seconds.
+        if record.stage == Stage::Running && record.run.checked == Some(unix_time()) {
+            sleep(Duration::from_secs(1)).await;
+        }
         if record.stage != Stage::Done {
             let mut opener = self.opener.clone();
             opener.connector.reporter = reporter;
@@ -138,13 +142,15 @@ impl LocalRuns {
         Ok(())
     }
 
-    /// Picks up every run whose watcher has gone, and returns their ids.
-    pub async fn resume_runs(&self) -> Result<Vec<String>> {
-        let mut runs = self.run_store().active()?;
-        runs.retain(RunDirectory::needs_watcher);
-        for run in &runs {
-            self.start_watcher(&run.id).await?;
+    /// Picks up every run whose watcher has gone, and returns them as that watcher left them.
+    pub async fn resume_runs(&self) -> Result<Vec<Run>> {
+        let mut resumed = Vec::new();
+        for directory in self.run_store().active()? {
+            if directory.needs_watcher() {
+                resumed.extend(directory.read().ok().map(|record| record.run));
+                self.start_watcher(&directory.id).await?;
+            }
         }
-        Ok(runs.into_iter().map(|run| run.id).collect())
+        Ok(resumed)
     }
 }

@@ -34,7 +34,7 @@ fn on_head(cluster: &Cluster, options: &RunOptions) -> Result<Storage> {
         (None, Some(_)) if !cluster.is_billed() => Storage::RunningHead,
         (None, Some(why)) => {
             let message = format!(
-                "nothing would keep the results if the job ended while this machine is away, since the head of `{}` cannot be stopped with its disk: {why}",
+                "nothing would keep the results if the job ended while this machine is off, since the head of `{}` cannot be stopped with its disk: {why}",
                 cluster.name()
             );
             let hint = "name a bucket with `--bucket`, use a head that can be stopped, run it through a server, or accept the loss with `--discard-results`";
@@ -86,5 +86,5 @@ pub(super) fn describe(backend: &Backend, storage: &Storage) -> Option<String> {
         Storage::RunningHead => "the workers are removed, and the head keeps the results until they are collected".into(),
         Storage::Nowhere => "the cluster is removed with its results".to_owned(),
     };
-    Some(format!("if this machine is away when the job ends, {then}"))
+    Some(format!("if this machine is off when the job ends, {then}"))
 }

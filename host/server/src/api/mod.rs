@@ -116,6 +116,7 @@ fn routes() -> Vec<ApiRoute> {
         route("DELETE ~/runs/{run}", Token(Admin), "run.remove", "Delete its record, its log and its files").to(runs::remove),
         route("GET ~/runs/{run}/output", Token(Member), "run.output", "The next part of its log and its events").to(runs::output),
         route("GET ~/runs/{run}/files", Token(Member), "run.files", "Its stored files, as tar archives one after the other").to(runs::files),
+        route("POST ~/runs/{run}/files/confirm", Token(Member), "run.confirm_download", "Confirm that its files are downloaded, so that its record may expire").to(runs::confirm_download),
         route("POST ~/runs/{run}/cancel", Token(Member), "run.cancel", "Stop its job, store its results and remove its cluster").to(runs::cancel),
         route("GET ~/operations", Token(Viewer), "operation.list", "The operations, the newest first").to(operations::list),
         route("GET ~/operations/{operation}", Token(Viewer), "operation.show", "One operation").to(operations::show),

@@ -106,3 +106,13 @@ pub(super) async fn files(call: Call, (): ()) -> ApiResult<Response> {
     );
     send_file(file, turn)
 }
+
+/// A colleague's copy does not count, since the owner may still have none.
+pub(super) async fn confirm_download(call: Call, (): ()) -> ApiResult<Json<Run>> {
+    let (runs, id) = (call.tenant()?.runtime.runs(), call.param("run"));
+    let owner = runs.run(id).await?.owner;
+    if owner.is_none_or(|owner| owner == call.principal().account) {
+        runs.confirm_download(id)?;
+    }
+    Ok(Json(runs.run(id).await?))
+}

@@ -49,8 +49,10 @@ impl Guest {
                     ..self.clone()
                 };
                 if let Err(error) = alone.rewrite_notes(exports, notes).await {
-                    self.reporter
-                        .warn(format!("{}; its notes are removed", error.message), None);
+                    self.reporter.warn(
+                        format!("{}; its stored state is removed", error.message),
+                        None,
+                    );
                     self.reporter.tolerate(notes.replace_all(&[]));
                 }
             })
