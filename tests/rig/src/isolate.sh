@@ -2,7 +2,9 @@
 # The first process of new namespaces. When it ends, the kernel ends all the others.
 set -e
 export PATH=$PATH:/usr/sbin:/sbin
-ip link set lo up
+# A minimal system has no `ip`. 0x8914 is SIOCSIFFLAGS, and 1 is IFF_UP.
+ip link set lo up 2>/dev/null ||
+  python3 -c 'import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sh22x", b"lo", 1))'
 mount -t tmpfs -o mode=755 tmpfs /run
 
 IFS=: read -ra kept <<<"$RAYLIFT_RIG_KEEP"
