@@ -16,8 +16,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sha2::{Digest, Sha256};
 use wasmtime::component::Component;
 
-/// How often running wasm is interrupted, to count its time and let other calls run.
-pub(crate) const TICK: Duration = Duration::from_millis(5);
+/// How often running wasm is interrupted, to count its time and let other calls run. On a server, another tenant's
+/// request may have to wait this long for a processor.
+pub(crate) const TICK: Duration = Duration::from_millis(1);
 
 /// The argument that makes raylift compile its input.
 pub const COMPILE: &str = "__compile";

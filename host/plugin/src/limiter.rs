@@ -15,10 +15,12 @@ use tokio::time::{Instant, sleep_until};
 
 /// A call that mostly waits for its platform never computes for this long in a short while.
 const LONG: Duration = Duration::from_millis(4);
+/// Once a call has computed for long, it rests after each stretch of this length, so that they do not run together.
+const SHORT: Duration = Duration::from_micros(400);
 /// A call may compute for one part in so many of its time, and nothing adds up.
 const FREE_PART: u32 = 64;
-/// A tenant's long stretches together get a quarter of one processor.
-const SLOWDOWN: u32 = 4;
+/// A tenant's long stretches together get an eighth of one processor.
+const SLOWDOWN: u32 = 8;
 /// While the system frees an instance's memory, no other instance can be made. That takes about 70 µs for each MiB.
 const LARGE_MIB: usize = 64;
 /// So a tenant's large instances hold up the others for under one part in 200 of the time.
@@ -100,7 +102,10 @@ impl PluginLimiter {
             // One long stretch foretells another, for which the tasks of this thread should not wait.
             let polled = if was_long { aside(poll) } else { poll() };
             let passed = std::mem::replace(&mut last, Instant::now()).elapsed();
-            let long = meter.add(thread_time().saturating_sub(start), passed);
+            let long = match thread_time().saturating_sub(start) {
+                stretch if was_long && stretch > SHORT => Some(stretch),
+                stretch => meter.add(stretch, passed),
+            };
             rest = long.map(|long| Box::pin(sleep_until(self.book(long * SLOWDOWN))));
             was_long |= long.is_some();
             polled
