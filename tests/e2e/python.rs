@@ -70,7 +70,7 @@ fn the_readme_s_block_runs() {
         let readme = crate::source("README.md");
         user.write("block.py", crate::reference::blocks(&readme, "python")[0]);
         user.write("rack.yaml", hosts.ray_cluster("rack").to_string());
-        user.write("examples/where.py", example("where.py"));
+        user.write("train.py", example("where.py"));
         Outcome::of(&mut script(&user, user.path("block.py").to_str().unwrap()))
             .ok()
             .says("tasks reported from 1");

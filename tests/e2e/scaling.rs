@@ -383,8 +383,11 @@ fn the_head_must_prove_its_reach_and_then_keeps_files_in_sync() {
                 .processes()
                 .concat()
                 .contains("raylift/c/controller")
-                && !hosts[1].read(".ssh/authorized_keys").contains("raylift")
         );
+        // The new autoscaler may be copying files, with a key for that transfer.
+        until("no key of raylift's is left", || {
+            !hosts[1].read(".ssh/authorized_keys").contains("raylift")
+        });
         colleague.write("data/a", "four");
         until("the colleague's mount follows", || {
             hosts.iter().all(|host| host.read("data/a") == "four")

@@ -113,12 +113,26 @@ fn exec_keeps_its_memory_small() {
     test(&[Need::Full, Need::Hosts], || {
         let (_hosts, user, _) = traced(1);
         user.up();
-        // Its own data would not fit into this limit if it kept the output in memory.
+        user.write(
+            "peak.py",
+            "import resource, subprocess, sys\n\
+             subprocess.run(sys.argv[1:], check=True)\n\
+             print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=open('peak', 'w'))",
+        );
         for flag in ["--json", "-A"] {
-            let flood = format!(
-                "set -o pipefail; ulimit -d 60000; raylift exec c {flag} 'head -c 70000000 /dev/zero | tr \\\\0 x' | tr -cd x | wc -c"
+            let [small, large] = [1000, 70_000_000].map(|bytes| {
+                let exec =
+                    format!("raylift exec c {flag} 'head -c {bytes} /dev/zero | tr \\\\0 Z'");
+                let counted = user.sh(&format!(
+                    "set -o pipefail; python3 peak.py {exec} | tr -cd Z | wc -c"
+                ));
+                assert_eq!(counted.ok().stdout.trim(), bytes.to_string());
+                user.sh("cat peak").stdout.trim().parse::<u64>().unwrap()
+            });
+            assert!(
+                large < small + 20_000,
+                "{flag}: {large} KiB, and {small} KiB with little output"
             );
-            user.sh(&flood).ok().says("70000000");
         }
     });
 }

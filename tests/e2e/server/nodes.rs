@@ -369,14 +369,28 @@ fn a_runs_results_outlast_a_small_quota_and_an_unfinished_download() {
         set_limit(1);
         lab.describe(&without_key(hosts.ray_cluster("c")));
         lab.write("app/job.sh", "head -c 2000000 /dev/zero >out");
-        let id = crate::runs::detach(&lab, "--working-dir app --download out", "bash job.sh");
-        until("it waits for a higher limit", || {
-            let status = lab.run(&format!("runs status {id}"));
-            status
-                .stdout
-                .contains("`upload_mib` of 1, so its cluster is kept")
-        });
-        assert!(hosts[0].is_claimed());
+        let start = || crate::runs::detach(&lab, "--working-dir app --download out", "bash job.sh");
+        let id = start();
+        let waits = |id: &str| {
+            until("it waits for a higher limit", || {
+                let status = lab.run(&format!("runs status {id}"));
+                status
+                    .stdout
+                    .contains("`upload_mib` of 1, so its cluster is kept")
+            });
+        };
+        waits(&id);
+        let advice = lab.run("runs list").ok().stderr;
+        let command = advice.split('`').find(|part| part.starts_with("raylift "));
+        lab.sh(&format!("{} --to saved", command.unwrap())).ok();
+        assert_eq!(lab.sh("wc -c <saved/out").ok().stdout.trim(), "2000000");
+        lab.run(&format!("runs cancel {id}")).ok();
+        lab.run(&format!("runs download {id} --to copy"))
+            .exits(1)
+            .says("not all of the job's files");
+
+        let id = start();
+        waits(&id);
         set_limit(3);
         lab.run(&format!("runs wait {id}")).ok();
         assert!(!hosts[0].is_claimed());

@@ -220,7 +220,7 @@ fn removing_a_user_ends_their_tokens_and_streams_and_a_new_tenant_has_no_users()
     lab.run("user set first --role viewer").ok();
     user.run("up c.yaml -y")
         .exits(1)
-        .says("takes the role `member`");
+        .says("needs the role `member`");
     lab.run("token create high --user first")
         .exits(2)
         .says("does not have the role `member`");

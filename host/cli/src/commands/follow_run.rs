@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use raylift_core::api::{
-    AttemptOutcome, Error, ErrorKind, Result, Run, RunCursor, RunOutput, RunState,
+    AttemptOutcome, Error, ErrorKind, Result, Run, RunCursor, RunDownload, RunOutput, RunState,
 };
 use raylift_core::text::quoted;
 use raylift_remote::node::transfer::Downloaded;
@@ -160,26 +160,16 @@ pub(super) async fn deliver(
     else {
         return Ok(());
     };
-    download
-        .lost
-        .iter()
-        .for_each(|loss| context.reporter.warn(loss, None));
     if let Some(wanted) = wanted.filter(|_| download.stored) {
         copy(context, run, wanted).await?;
     }
-    let lacks = |message: String| Error::new(ErrorKind::NotFound, message);
-    if !download.stored || download.incomplete {
-        return Err(lacks(format!(
-            "not all of the job's files at {} could be stored",
-            quoted(&download.paths)
-        )));
-    } else if download.missing.is_empty() {
+    require_stored(context, download)?;
+    if download.missing.is_empty() {
         return Ok(());
     }
-    let error = lacks(format!(
-        "the job wrote nothing at {} on any node",
-        quoted(&download.missing)
-    ));
+    let missing = quoted(&download.missing);
+    let message = format!("the job wrote nothing at {missing} on any node");
+    let error = Error::new(ErrorKind::NotFound, message);
     let all = format!("{} runs download {}", context.program(), run.id);
     Err(match has_succeeded {
         true => error.hint(format!(
@@ -187,4 +177,17 @@ pub(super) async fn deliver(
         )),
         false => error,
     })
+}
+
+/// Warns of what may be lost, and fails where some of the job's files are known not to be stored.
+pub(super) fn require_stored(context: &Context, download: &RunDownload) -> Result<()> {
+    for loss in &download.lost {
+        context.reporter.warn(loss, None);
+    }
+    if download.stored && !download.incomplete {
+        return Ok(());
+    }
+    let paths = quoted(&download.paths);
+    let message = format!("not all of the job's files at {paths} could be stored");
+    Err(Error::new(ErrorKind::NotFound, message))
 }

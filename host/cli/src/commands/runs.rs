@@ -10,7 +10,7 @@ use raylift_runtime::{JobDownload, Runs};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::follow_run::{Follower, deliver, report};
+use super::follow_run::{Follower, deliver, report, require_stored};
 use super::{duration, unless_interrupted};
 use crate::context::Context;
 use crate::{output, render};
@@ -208,6 +208,13 @@ pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
     match command {
         RunsCommand::List => {
             let all = runs.list_runs().await?;
+            for run in all.iter().filter(|run| run.state == RunState::Running) {
+                if let Some(reason) = run.reason.as_ref().filter(|_| !context.json) {
+                    context
+                        .reporter
+                        .warn(format!("run `{}`: {reason}", run.id), None);
+                }
+            }
             Ok(context.result(&all, || {
                 if all.is_empty() {
                     "there is no run".into()
@@ -244,6 +251,9 @@ pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
                 .download_run(&id, &JobDownload::new(&path, &to, overwrite)?)
                 .await?;
             downloaded.require_all()?;
+            if let Some(download) = runs.run(&id).await?.download {
+                require_stored(context, &download)?;
+            }
             Ok(context.result(&downloaded, || report(&downloaded)))
         }
         RunsCommand::Remove { id, forget, yes } => {

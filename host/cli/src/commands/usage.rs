@@ -9,7 +9,7 @@ use crate::client::escape;
 use crate::context::Context;
 use crate::{output, render};
 
-const HEADINGS: [&str; 8] = [
+const HEADINGS: [&str; 9] = [
     "tenant",
     "user",
     "cluster",
@@ -18,6 +18,7 @@ const HEADINGS: [&str; 8] = [
     "cpu_hours",
     "accelerator_hours",
     "cost",
+    "unpriced_hours",
 ];
 
 /// Show a month's cost and machine hours
@@ -66,6 +67,7 @@ fn grouped(rows: Vec<UsageRow>, by: Grouping) -> Vec<UsageRow> {
         sum.cpu_hours += row.cpu_hours;
         sum.accelerator_hours += row.accelerator_hours;
         sum.cost += row.cost;
+        sum.unpriced_hours += row.unpriced_hours;
     }
     sums.into_values().collect()
 }
@@ -82,6 +84,7 @@ fn cells(row: &UsageRow, decimals: usize) -> Vec<String> {
         row.cpu_hours,
         row.accelerator_hours,
         row.cost,
+        row.unpriced_hours,
     ];
     names
         .into_iter()
@@ -140,11 +143,12 @@ pub(super) async fn run(context: &Context, args: UsageArgs) -> Result<u8> {
             report.rows.iter().map(|row| cells(row, 2)),
         );
         let total = report.rows.iter().fold(0.0, |sum, row| sum + row.cost);
-        format!(
-            "{table}\nthe cost in {} is {}",
-            report.month,
-            render::money(total)
-        )
+        let rest = match report.rows.iter().any(|row| row.unpriced_hours > 0.0) {
+            true => ", without the clusters that have no price",
+            false => "",
+        };
+        let (month, total) = (&report.month, render::money(total));
+        format!("{table}\nthe cost in {month} is {total}{rest}")
     }))
 }
 
@@ -163,7 +167,7 @@ fn no_name_becomes_a_formula_or_another_cell() {
     );
     let text = String::from_utf8(to_csv(&rows).unwrap())
         .unwrap()
-        .replace("0.0000,", "");
+        .replace(",0.0000", "");
     assert_eq!(
         Vec::from_iter(text.lines().skip(1)),
         [

@@ -145,6 +145,7 @@ impl Ledger {
             "usage ->> 'cpus'",
             "usage ->> 'accelerators'",
             "usage ->> 'hourly'",
+            "usage ->> 'nodes' > 0 AND usage ->> 'hourly' = 0",
         ]
         .map(|amount| format!("total((last - first) * ({amount})) / 3600"))
         .join(", ");
@@ -152,8 +153,16 @@ impl Ledger {
             "SELECT owner, cluster, {sums} FROM {WITHIN} WHERE last > first GROUP BY 1, 2 ORDER BY 1, 2"
         );
         let row = |row: &rusqlite::Row<'_>| {
-            let (user, cluster, hours, node_hours, cpu_hours, accelerator_hours, cost) =
-                row.try_into()?;
+            let (
+                user,
+                cluster,
+                hours,
+                node_hours,
+                cpu_hours,
+                accelerator_hours,
+                cost,
+                unpriced_hours,
+            ) = row.try_into()?;
             Ok(UsageRow {
                 tenant: tenant.to_owned(),
                 user,
@@ -163,6 +172,7 @@ impl Ledger {
                 cpu_hours,
                 accelerator_hours,
                 cost,
+                unpriced_hours,
             })
         };
         self.0.read(|db| {
@@ -250,6 +260,16 @@ fn time_is_divided_between_owners_days_and_months() {
             .unwrap()
             .len(),
         29
+    );
+    let free = Holding {
+        usage: Usage::CLUSTER + Usage::NODE,
+        ..Holding::default()
+    };
+    ledger.record("d", &free, january.start - 7200.0).unwrap();
+    let unpriced = ledger.rows("lab", &december).unwrap().into_iter();
+    assert_eq!(
+        Vec::from_iter(unpriced.map(|row| row.unpriced_hours)),
+        [2.0, 0.0]
     );
     assert!(rows(&Month::named("9000-01").unwrap()).is_empty());
     assert!(

@@ -31,9 +31,8 @@ impl Source {
             },
             Self::Host(shell) => {
                 let script = r#"[ -e "$HOME/$1" ] || exit 3; cat "$HOME/$1""#;
-                let (session, mut room) =
-                    (shell.transport.session(script, &[&path]).await?, u64::MAX);
-                match receive(session, to, &mut room).await? {
+                let session = shell.transport.session(script, &[&path]).await?;
+                match receive(session, to, u64::MAX).await? {
                     0 => Ok(true),
                     3 => Ok(false),
                     _ => Err(Error::new(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::run::{Outcome, StoredFiles, Try, TryEnd};
+use raylift_core::shell::quote;
 use raylift_ray::jobs::log_as_text;
 use raylift_remote::node::job_files::{HOME, JobFiles};
 use raylift_remote::transport::Session;
@@ -22,11 +23,11 @@ use crate::machines::observe::{ObserveOptions, observe};
 const MAX_SALVAGED_BYTES: usize = 8 << 20;
 const STALLED_AFTER: Duration = Duration::from_secs(120);
 
-/// Copies a script's output, and takes its size from `room`. Returns the script's status.
+/// Copies a script's output, up to `room` bytes. Returns the script's status.
 pub(super) async fn receive(
     mut from: Session,
     to: &mut tokio::fs::File,
-    room: &mut u64,
+    mut room: u64,
 ) -> Result<i32> {
     loop {
         let stalled = |_| Error::new(ErrorKind::Transient, "the copy has stalled");
@@ -40,7 +41,7 @@ pub(super) async fn receive(
                 "they are larger than the tenant's `upload_mib`",
             )
         };
-        *room = room.checked_sub(chunk.len() as u64).ok_or_else(too_large)?;
+        room = room.checked_sub(chunk.len() as u64).ok_or_else(too_large)?;
         if chunk.is_empty() {
             to.flush().await?;
             return Ok(from.status.await?);
@@ -55,7 +56,7 @@ async fn append(
     node: JobFiles<'_>,
     files: &[(PathBuf, PathBuf)],
     to: &mut tokio::fs::File,
-    room: &mut u64,
+    room: u64,
 ) -> Result<()> {
     let session = node.archive(&node.stage(files).await?).await?;
     // tar's status 1 says only that a file changed as it was read.
@@ -104,9 +105,15 @@ impl Collector<'_> {
     ) -> Result<StoredFiles> {
         let tenant = cluster.env.tenant();
         let limit = tenant.map(|tenant| tenant.policy().limits.upload_mib);
+        let mut arguments = format!(
+            "{} {}",
+            quote(cluster.name().as_str()),
+            quote(&outcome.tries[0].id)
+        );
+        arguments.extend(paths.iter().map(|path| format!(" --path {}", quote(path))));
         let mut wait = limit
             .filter(|_| may_wait)
-            .and_then(|limit| QuotaWait::read(self.directory, limit, unix_time()));
+            .and_then(|limit| QuotaWait::read(self.directory, limit, unix_time(), arguments));
         wait.as_ref().map_or(Ok(()), QuotaWait::check)?;
         let package = self
             .assignment
@@ -140,7 +147,7 @@ impl Collector<'_> {
         let draft = tempfile::NamedTempFile::new_in(self.directory)?;
         let file = fs_err::OpenOptions::new().append(true).open(draft.path())?;
         let mut file = tokio::fs::File::from_std(file.into());
-        let mut room = limit.map_or(u64::MAX, |mib| u64::from(mib) << 20);
+        let limit = limit.map_or(u64::MAX, |mib| u64::from(mib) << 20);
         for (node, _, files) in &listed.directories {
             let (before, config) = (file.metadata().await?.len(), cluster.config());
             if let Err(error) = append(
@@ -150,7 +157,7 @@ impl Collector<'_> {
                 },
                 files,
                 &mut file,
-                &mut room,
+                limit.saturating_sub(before),
             )
             .await
             {

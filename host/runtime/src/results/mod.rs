@@ -167,7 +167,7 @@ impl Collector<'_> {
         known: Vec<Try>,
         interruption: Option<Interruption>,
     ) -> Result<Option<Outcome>> {
-        let may_wait = interruption.is_none();
+        let is_interrupted = interruption.is_some();
         let mut outcome = Outcome {
             tries: known,
             interruption,
@@ -202,6 +202,9 @@ impl Collector<'_> {
             .nodes
             .filter(|_| !paths.is_empty() && !outcome.tries.is_empty())
         {
+            // An attempt that is lost gives way to the next at once.
+            let end = outcome.tries.last().and_then(|last| last.end);
+            let may_wait = !is_interrupted && end.is_some_and(|end| end != TryEnd::DriverLost);
             outcome.files = Some(self.store_files(cluster, paths, &outcome, may_wait).await?);
         }
         outcome.time = unix_time();

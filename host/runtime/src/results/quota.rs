@@ -17,11 +17,17 @@ pub(super) struct QuotaWait {
     limit_mib: u32,
     refused_mib: Option<u32>,
     since: u64,
+    download_arguments: String,
 }
 
 impl QuotaWait {
-    /// None once the wait is over.
-    pub(super) fn read(directory: &Path, limit_mib: u32, now: u64) -> Option<Self> {
+    /// None once the wait is over. The error tells the user to give `job download` these arguments.
+    pub(super) fn read(
+        directory: &Path,
+        limit_mib: u32,
+        now: u64,
+        download_arguments: String,
+    ) -> Option<Self> {
         let path = directory.join("over-quota.json");
         let (refused_mib, since) = read_json(&path).unwrap_or((None, now));
         (now < since + KEPT_HOURS * 3600).then_some(Self {
@@ -29,6 +35,7 @@ impl QuotaWait {
             limit_mib,
             refused_mib,
             since,
+            download_arguments,
         })
     }
 
@@ -40,7 +47,8 @@ impl QuotaWait {
         }
         let message = format!(
             "they are larger than the tenant's `upload_mib` of {limit}, so its cluster is kept for up to {KEPT_HOURS} hours; \
-             ask the operator to raise that limit, or copy them with `raylift rsync-down` and then cancel the run"
+             ask the operator to raise that limit, or copy them with `raylift job download {}` and then cancel the run",
+            self.download_arguments
         );
         Err(Error::new(ErrorKind::Quota, message))
     }
@@ -59,7 +67,8 @@ impl QuotaWait {
 #[test]
 fn a_higher_limit_gets_another_try_and_does_not_prolong_the_wait() {
     let directory = tempfile::tempdir().unwrap();
-    let at = |limit, hours: u64| QuotaWait::read(directory.path(), limit, hours * 3600);
+    let at =
+        |limit, hours: u64| QuotaWait::read(directory.path(), limit, hours * 3600, String::new());
     let fits = |limit, hours| at(limit, hours).map(|wait| wait.check().is_ok());
     assert_eq!(fits(10, 1), Some(true));
     assert_eq!(

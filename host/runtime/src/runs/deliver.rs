@@ -50,9 +50,9 @@ pub fn unpack_files(
     )
 }
 
-/// Whether the user now has a copy of every file that is stored with the run.
+/// Whether the user now has a copy of every file of the run. Until it has ended, another attempt may replace them.
 pub fn is_whole_download(run: &Run, wanted: &JobDownload, downloaded: &Downloaded) -> bool {
     let stored = run.download.as_ref();
     let has_more = stored.is_some_and(|it| !it.missing.is_empty() || it.paths != wanted.paths);
-    downloaded.skipped.is_empty() && (wanted.paths.is_empty() || !has_more)
+    run.state.is_final() && downloaded.skipped.is_empty() && (wanted.paths.is_empty() || !has_more)
 }

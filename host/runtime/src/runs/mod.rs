@@ -122,8 +122,11 @@ impl LocalRuns {
 
     /// Notes that the user has a copy of the run's files, so that its record may expire.
     pub fn confirm_download(&self, id: &str) -> Result<()> {
-        self.run_files(id)?;
-        self.run_store().directory(id)?.mark("delivered")
+        let directory = self.run_store().directory(id)?;
+        match directory.read()?.run.state.is_final() && directory.files().exists() {
+            true => directory.mark("delivered"),
+            false => Ok(()),
+        }
     }
 
     /// The uploads that a tenant's runs may yet launch with.
@@ -234,12 +237,13 @@ impl Runs for LocalRuns {
     }
 
     async fn download_run(&self, id: &str, wanted: &JobDownload) -> Result<Downloaded> {
-        let (archive, directory) = (self.run_files(id)?, self.run_store().directory(id)?);
+        // The record first, so that an earlier attempt's files are never taken for those of an ended run.
+        let directory = self.run_store().directory(id)?;
+        let (run, archive) = (directory.read()?.run, self.run_files(id)?);
         let (env, wanted) = (self.env().clone(), wanted.clone());
         files::in_background(move || {
             // A watcher and `runs wait` may both be at it.
             archive.lock()?;
-            let run = directory.read()?.run;
             let downloaded = unpack_files(&env, &archive, &run, &wanted)?;
             if is_whole_download(&run, &wanted, &downloaded) {
                 directory.mark("delivered")?;

@@ -223,7 +223,7 @@ impl Call {
                 denied(format!("the token is only for tenant `{own}`"))
             }
             _ if principal.role < role => denied(format!(
-                "this takes the role `{role}`, and the token has `{}`",
+                "this needs the role `{role}`, and the token has `{}`",
                 principal.role
             )),
             _ => Ok(()),

@@ -61,7 +61,7 @@ pub(super) async fn down(call: Call, Json(request): Json<DownRequest>) -> ApiRes
     if request.forget && call.principal().role < Role::Operator {
         return Err(Error::new(
             ErrorKind::Denied,
-            "`--forget` takes the role `operator`, since what is left would count against no limit",
+            "`--forget` needs the role `operator`, since what is left would count against no limit",
         )
         .into());
     }

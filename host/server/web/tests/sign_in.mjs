@@ -63,7 +63,7 @@ process.env.RAYLIFT_TENANT = "research";
 assert.match(raylift("token create reading --tenant sales"), /as viewer/);
 assert.match(raylift("up c.yaml -y"), /ready/);
 assert.match(raylift("list"), /default .* member@lab.test/);
-assert.match(raylift("up c.yaml -y --tenant sales"), /takes the role `member`/);
+assert.match(raylift("up c.yaml -y --tenant sales"), /needs the role `member`/);
 assert.match(raylift("list --tenant secret"), /has no role in that tenant/);
 assert.match(raylift("token create high --role admin"), /with a role up to `member`/);
 const [own] = raylift("token create script").match(/rl_\w+/);

@@ -19,6 +19,7 @@ pub(super) const LOOK_EVERY: Duration = Duration::from_secs(5);
 const CONFIRM_AFTER: Duration = Duration::from_secs(2);
 /// For what only refreshes the record, such as its cost.
 const STORE_EVERY: Duration = Duration::from_secs(30);
+const CHECK_QUOTA_EVERY: Duration = Duration::from_secs(15);
 const DAY_S: u64 = 24 * 3600;
 /// After this much failure, what can be had of the results is stored.
 const SETTLE_AFTER_S: u64 = 600;
@@ -501,6 +502,14 @@ impl<'a, W: World> Watcher<'a, W> {
         Ok(())
     }
 
+    /// This is no failure, so it does not count toward giving up on the results.
+    async fn wait_for_quota(&self, error: &Error) -> Result<()> {
+        self.explain(Some(error.message.clone()))?;
+        // Otherwise the autoscaler would take the cluster for idle, and remove it with the results.
+        self.watching(self.world.wait(CHECK_QUOTA_EVERY)).await;
+        Ok(())
+    }
+
     /// Returns once the run is over, or `is_enough` says so. After an error, another watcher may do better: it may
     /// have a login that this one lacks.
     pub(super) async fn watch(&self, is_enough: impl Fn(&Record, u64) -> bool) -> Result<Record> {
@@ -531,11 +540,11 @@ impl<'a, W: World> Watcher<'a, W> {
                 continue;
             };
             failures += 1;
-            let pause = Box::pin(self.pause_after(&error, failures));
             match error.kind {
-                // The autoscaler would take the cluster for idle, and remove it with the results.
-                ErrorKind::Quota if is_collecting => self.watching(pause).await?,
-                _ => pause.await?,
+                ErrorKind::Quota if is_collecting && !self.record().launch.was_parked => {
+                    self.wait_for_quota(&error).await?
+                }
+                _ => Box::pin(self.pause_after(&error, failures)).await?,
             }
             if error.kind == ErrorKind::Denied && self.world.request().is_none() {
                 return Err(error);

@@ -38,6 +38,7 @@ function Report({ month, rows, days, budgets }: Schemas["UsageReport"]) {
       {budgetOf(null)?.state === "spent" && (
         <div class="banner">The budget is spent, so no machine is added this month.</div>
       )}
+      {rows.some((row) => row.unpriced_hours > 0) && <p>The cost leaves out the clusters that have no price.</p>}
       <Card title="Cost on each day, in UTC">
         <DailyCosts month={month} costs={days} />
       </Card>
@@ -64,7 +65,7 @@ function Report({ month, rows, days, budgets }: Schemas["UsageReport"]) {
             User: (row) => row.user ?? NO_OWNER,
             Hours: (row) => amount(row.hours),
             "Node hours": (row) => amount(row.node_hours),
-            Cost: (row) => money(row.cost),
+            Cost: (row) => (row.unpriced_hours && !row.cost ? "no price" : money(row.cost)),
           }}
         />
       </Card>
