@@ -89,8 +89,10 @@ impl PluginLimiter {
     pub async fn run<T>(&self, call: impl Future<Output = T>) -> T {
         let calls = lock(&self.calls).clone();
         let _turn = calls.acquire().await;
-        if *lock(&self.booked) > Instant::now() {
-            sleep_until(self.book(LONG)).await;
+        // It books nothing yet, or a steady flow of short calls would keep the queue from ever emptying.
+        let booked = *lock(&self.booked);
+        if booked > Instant::now() {
+            sleep_until(booked).await;
         }
         let (mut call, mut rest, mut was_long) = (pin!(call), None, false);
         let (mut meter, mut last) = (ComputeMeter::default(), Instant::now());
@@ -131,6 +133,14 @@ mod tests {
             [long_in_all(5, 5), long_in_all(3, 64), long_in_all(1, 64)],
             [500, 250, 0]
         );
+    }
+
+    #[tokio::test]
+    async fn a_short_call_waits_for_its_tenants_rest_and_does_not_prolong_it() {
+        let limiter = PluginLimiter::new(1);
+        let rested = limiter.book(Duration::from_millis(50));
+        assert!(limiter.run(async { Instant::now() }).await >= rested);
+        assert_eq!(*lock(&limiter.booked), rested);
     }
 
     #[test]
