@@ -41,7 +41,7 @@ fn errors_blocks_commands_interrupts_and_ray_s_signatures() {
 
 #[test]
 fn jobs_and_clients_work_on_the_calling_interpreter() {
-    test(&[Need::Ray], || {
+    test(&[Need::Ray, Need::Program("rsync")], || {
         let types = json!({"head": {"resources": {"CPU": 1}}});
         let cluster = json!({"cluster_name": "c", "provider": {"type": "localhost"}, "available_node_types": types, "head_node_type": "head"});
         // The `ray` on PATH does nothing.

@@ -138,51 +138,53 @@ fn every_releases_plugins_lock_and_database_open_and_run() {
 
 #[test]
 fn every_releases_plugin_can_call_every_import() {
-    let url = serve(|request| reply("200 OK", request.headers.contains("the-api-token")));
-    for fixture in fixtures() {
-        let mut user = user();
-        user.variables.extend([
-            ("GREETING".into(), "hello".into()),
-            ("API_TOKEN".into(), "the-api-token".into()),
-        ]);
-        user.run_args(&[
-            "plugin",
-            "install",
-            "--grant",
-            &fixture.join("imports.wasm").to_string_lossy(),
-        ])
-        .ok();
-        user.run(&format!("plugin grant kept-imports credential:api={url}"))
+    test(&[Need::Program("ssh-keygen")], || {
+        let url = serve(|request| reply("200 OK", request.headers.contains("the-api-token")));
+        for fixture in fixtures() {
+            let mut user = user();
+            user.variables.extend([
+                ("GREETING".into(), "hello".into()),
+                ("API_TOKEN".into(), "the-api-token".into()),
+            ]);
+            user.run_args(&[
+                "plugin",
+                "install",
+                "--grant",
+                &fixture.join("imports.wasm").to_string_lossy(),
+            ])
             .ok();
-        let mut cluster =
-            json!({"provider": {"type": "kept-imports", "url": url, "host": "granted"}});
-        user.describe(&cluster);
-        let results = [
-            "now-ms: true",
-            "random: 7",
-            r#"variable: Some("hello")"#,
-            r#"get-state: Some("value")"#,
-            r#"send: (200, "true")"#,
-            "describe: None",
-            "run: Err(ErrorKind::Denied)",
-            r#"key-pair: Some("ssh-ed25519")"#,
-            "paths: true",
-            "which: true",
-            "free-ports: 2",
-            "is-port-free: true",
-            r#"trees: [("tree", "2")]"#,
-            "kill: 0",
-        ];
-        results
-            .into_iter()
-            .fold(user.run("up c.yaml --dry-run").ok(), Outcome::says);
-        cluster["provider"]["panic"] = json!("on purpose");
-        user.describe(&cluster);
-        user.run("up c.yaml --dry-run")
-            .exits(1)
-            .says("panicked")
-            .says("on purpose");
-    }
+            user.run(&format!("plugin grant kept-imports credential:api={url}"))
+                .ok();
+            let mut cluster =
+                json!({"provider": {"type": "kept-imports", "url": url, "host": "granted"}});
+            user.describe(&cluster);
+            let results = [
+                "now-ms: true",
+                "random: 7",
+                r#"variable: Some("hello")"#,
+                r#"get-state: Some("value")"#,
+                r#"send: (200, "true")"#,
+                "describe: None",
+                "run: Err(ErrorKind::Denied)",
+                r#"key-pair: Some("ssh-ed25519")"#,
+                "paths: true",
+                "which: true",
+                "free-ports: 2",
+                "is-port-free: true",
+                r#"trees: [("tree", "2")]"#,
+                "kill: 0",
+            ];
+            results
+                .into_iter()
+                .fold(user.run("up c.yaml --dry-run").ok(), Outcome::says);
+            cluster["provider"]["panic"] = json!("on purpose");
+            user.describe(&cluster);
+            user.run("up c.yaml --dry-run")
+                .exits(1)
+                .says("panicked")
+                .says("on purpose");
+        }
+    });
 }
 
 #[test]

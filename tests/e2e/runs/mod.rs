@@ -50,7 +50,11 @@ pub(crate) fn until_logged(user: &User, id: &str, text: &str) {
 }
 
 fn watchers(user: &User, id: &str) -> Vec<u32> {
-    let found = user.sh(&format!("pgrep -f '__watc[h] {id}$'")).stdout;
+    // A minimal system has no `pgrep`.
+    let search = format!(
+        "cd /proc; grep -lsz '^__watch$' [0-9]*/cmdline | xargs -r grep -lsz '^{id}$' | cut -d/ -f1"
+    );
+    let found = user.sh(&search).stdout;
     found.lines().map(|pid| pid.parse().unwrap()).collect()
 }
 

@@ -74,7 +74,7 @@ fn no_spelling_of_an_address_reaches_another_host() {
 #[test]
 fn a_granted_name_that_turns_inward_is_not_followed() {
     crate::component("hostile");
-    test(&[Need::Namespaces], || {
+    test(&[Need::Namespaces, Need::Program("ip")], || {
         let trial = Trial::new();
         let hosts = trial.user.path("hosts");
         let point = move |addresses: &[&str]| {

@@ -11,61 +11,63 @@ use crate::fake::Cloud;
 
 #[test]
 fn private_keys_and_backups_are_encrypted_and_old_keys_are_migrated() {
-    let mut server = start();
-    server.tenant("lab", &json!({"allow": {"ssh": true}}));
-    let public = server.get("lab")["ssh_key"].take();
-    let sh = |server: &Server, script: &str| server.operator.sh(script).ok().stdout;
-    let plain = |server: &Server| sh(server, "grep -rl 'PRIVATE KEY' server || true");
-    assert!(public.as_str().unwrap().starts_with("ssh-ed25519 ") && plain(&server).is_empty());
+    test(&[Need::Program("ssh-keygen")], || {
+        let mut server = start();
+        server.tenant("lab", &json!({"allow": {"ssh": true}}));
+        let public = server.get("lab")["ssh_key"].take();
+        let sh = |server: &Server, script: &str| server.operator.sh(script).ok().stdout;
+        let plain = |server: &Server| sh(server, "grep -rl 'PRIVATE KEY' server || true");
+        assert!(public.as_str().unwrap().starts_with("ssh-ed25519 ") && plain(&server).is_empty());
 
-    // This is how version 0.1 left a tenant's key.
-    sh(&server, "cp $RAYLIFT_RUNTIME_DIR/*.keys/* old-key");
-    server.end("TERM");
-    assert_eq!(
+        // This is how version 0.1 left a tenant's key.
+        sh(&server, "cp $RAYLIFT_RUNTIME_DIR/*.keys/* old-key");
+        server.end("TERM");
+        assert_eq!(
+            sh(
+                &server,
+                "grep -rl 'PRIVATE KEY' $RAYLIFT_RUNTIME_DIR || true"
+            ),
+            ""
+        );
         sh(
             &server,
-            "grep -rl 'PRIVATE KEY' $RAYLIFT_RUNTIME_DIR || true"
-        ),
-        ""
-    );
-    sh(
-        &server,
-        "cd server/tenants/lab/data/keys/_tenant/*; rm key.encrypted; cp ~/old-key key",
-    );
-    server.start_again("");
-    assert_eq!(
-        (plain(&server), server.get("lab")["ssh_key"].take()),
-        (String::new(), public.clone())
-    );
-    sh(&server, "cmp old-key $RAYLIFT_RUNTIME_DIR/*.keys/*");
+            "cd server/tenants/lab/data/keys/_tenant/*; rm key.encrypted; cp ~/old-key key",
+        );
+        server.start_again("");
+        assert_eq!(
+            (plain(&server), server.get("lab")["ssh_key"].take()),
+            (String::new(), public.clone())
+        );
+        sh(&server, "cmp old-key $RAYLIFT_RUNTIME_DIR/*.keys/*");
 
-    sh(
-        &server,
-        "raylift backup saved && ! gzip -t saved && ! grep -q tenants saved",
-    );
-    let (other, saved) = (crate::user(), server.operator.path("saved"));
-    other
+        sh(
+            &server,
+            "raylift backup saved && ! gzip -t saved && ! grep -q tenants saved",
+        );
+        let (other, saved) = (crate::user(), server.operator.path("saved"));
+        other
         .sh(&format!(
             "mkdir -m 700 server; cp '{}' .; cp '{}/tests/fixtures/0.1.0/server.key' server/key",
             saved.display(),
             checkout().display()
         ))
         .ok();
-    other
-        .run("serve --directory server --restore saved")
-        .exits(2)
-        .says("key does not open it");
-    other
-        .sh(&format!(
-            "cp '{}' server/key",
-            server.operator.path("server/key").display()
-        ))
-        .ok();
-    let restored = Server::start(
-        other,
-        "--listen 127.0.0.1:0 --restore saved --new-operator-token",
-    );
-    assert_eq!(restored.get("lab")["ssh_key"], public);
+        other
+            .run("serve --directory server --restore saved")
+            .exits(2)
+            .says("key does not open it");
+        other
+            .sh(&format!(
+                "cp '{}' server/key",
+                server.operator.path("server/key").display()
+            ))
+            .ok();
+        let restored = Server::start(
+            other,
+            "--listen 127.0.0.1:0 --restore saved --new-operator-token",
+        );
+        assert_eq!(restored.get("lab")["ssh_key"], public);
+    });
 }
 
 #[test]

@@ -233,8 +233,9 @@ impl<'a> MachineRules<'a> {
             return Ok(Some("it uses no HTTP"));
         }
         // A request that only reads may come first, so later ones are struck until one has made a machine.
+        // Each is tried twice, since the platform may have throttled it.
         main.made.note_sending(&self.units)?;
-        for spares in 0..4 {
+        for spares in (0..4).flat_map(|spares| [spares; 2]) {
             let (guest, units) = (main.provider().guest.clone(), self.units.clone());
             let create = main.to_its_end(async move { guest.create(&units, None).await });
             let errors = match main.under(Fault::LostReply, spares, create).await {
