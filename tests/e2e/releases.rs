@@ -69,7 +69,9 @@ fn fixtures() -> Vec<PathBuf> {
     static MADE: std::sync::Once = std::sync::Once::new();
     let all = checkout().join("tests/fixtures");
     MADE.call_once(|| {
+        // A test that runs again in its namespaces finds it made.
         std::env::var_os("RAYLIFT_TEST_NEW_FIXTURE")
+            .filter(|_| !raylift_rig::is_isolated())
             .into_iter()
             .for_each(|name| make(&all.join(name)))
     });
@@ -138,9 +140,10 @@ fn every_releases_plugins_lock_and_database_open_and_run() {
 
 #[test]
 fn every_releases_plugin_can_call_every_import() {
+    let fixtures = fixtures();
     test(&[Need::Program("ssh-keygen")], || {
         let url = serve(|request| reply("200 OK", request.headers.contains("the-api-token")));
-        for fixture in fixtures() {
+        for fixture in fixtures {
             let mut user = user();
             user.variables.extend([
                 ("GREETING".into(), "hello".into()),
