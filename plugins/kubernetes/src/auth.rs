@@ -9,6 +9,9 @@ use crate::{Cluster, pods, tls};
 
 /// The first version of Ray that takes a token.
 pub(crate) const FIRST_VERSION: [u32; 2] = [2, 52];
+/// From this version on, Ray does not start without a token unless it is told to.
+const ON_BY_DEFAULT: [u32; 2] = [2, 61];
+const MODE: &str = "RAY_AUTH_MODE";
 pub(crate) const NEEDS_PROTECTION: &str = "anyone who reaches an exposed dashboard could run code, and a token needs Ray 2.52 and KubeRay 1.5.1 or newer; set `provider.ray_version`, use `route: {oauth: true}`, or accept that with `auth_mode: disabled`";
 
 pub(crate) enum Token {
@@ -38,7 +41,7 @@ fn variable<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
 
 pub(crate) fn has_token(object: &Value) -> bool {
     object["spec"]["authOptions"]["mode"] == "token"
-        || variable(object, "RAY_AUTH_MODE").is_some_and(|mode| mode["value"] == "token")
+        || variable(object, MODE).is_some_and(|mode| mode["value"] == "token")
 }
 
 /// Whether the file exposes the dashboard, and says nothing of what protects it.
@@ -49,22 +52,68 @@ pub(crate) fn needs_default(cluster: &Cluster, object: &Value) -> bool {
         && !has_token(object)
 }
 
-/// Gives a `RayCluster` a token, if its Ray is known to take one. Ray's own images have the version as their tag.
-pub(crate) fn add_default(object: &mut Value) -> bool {
+/// Ray's own images have the version as their tag.
+fn ray_version(object: &Value) -> Option<&str> {
     let tag = text(&head_container(object)["image"]).rsplit_once(':');
     let tag = tag
         .filter(|(image, _)| image.contains("rayproject/"))
         .and_then(|(_, tag)| tag.split('-').next());
-    let known = object["spec"]["rayVersion"]
-        .as_str()
-        .or(tag)
-        .map(str::to_owned);
+    object["spec"]["rayVersion"].as_str().or(tag)
+}
+
+/// Gives a `RayCluster` a token, if its Ray is known to take one.
+pub(crate) fn add_default(object: &mut Value) -> bool {
+    let known = ray_version(object).map(str::to_owned);
     let Some(known) = known.filter(|known| version(known) >= Some(FIRST_VERSION)) else {
         return false;
     };
     object["spec"]["rayVersion"] = known.into();
     object["spec"]["authOptions"] = json!({"mode": "token"});
     true
+}
+
+/// Whether its pods are told to use a token or to do without.
+pub(crate) fn has_mode(object: &Value) -> bool {
+    has_token(object) || variable(object, MODE).is_some()
+}
+
+fn turn_off(container: &mut Value) {
+    let mut variables = items(&container["env"]).to_vec();
+    if variables.iter().all(|variable| variable["name"] != MODE) {
+        variables.extend(pods::variables([(MODE, "disabled")]));
+        container["env"] = variables.into();
+    }
+}
+
+/// KubeRay passes on only `token`, so with any other `authOptions` a Ray that wants one by default would not start.
+pub(crate) fn choose_mode(cluster: &Cluster, object: &mut Value) {
+    let is_disabled = cluster.config["auth_mode"] == "disabled"
+        || object["spec"]["authOptions"]["mode"] == "disabled";
+    let is_on_by_default = ray_version(object)
+        .and_then(version)
+        .map(|known| known >= ON_BY_DEFAULT);
+    if has_mode(object) || is_on_by_default == Some(false) {
+        return;
+    } else if !is_disabled {
+        if is_on_by_default.is_some() && object["spec"]["authOptions"].is_null() {
+            add_default(object);
+        }
+        return;
+    }
+    let spec = &mut object["spec"];
+    let workers =
+        (0..items(&spec["workerGroupSpecs"]).len()).map(|at| format!("/workerGroupSpecs/{at}"));
+    for group in workers.chain(["/headGroupSpec".to_owned()]) {
+        let container = spec.pointer_mut(&format!("{group}/template/spec/containers/0"));
+        container
+            .filter(|it| it.is_object())
+            .into_iter()
+            .for_each(turn_off);
+    }
+    let options = &spec["autoscalerOptions"];
+    if spec["enableInTreeAutoscaling"] == true && (options.is_null() || options.is_object()) {
+        turn_off(&mut spec["autoscalerOptions"]);
+    }
 }
 
 /// The variable that gives another container of the head Ray's token.

@@ -7,8 +7,10 @@ It needs only Python 3.9.
 from __future__ import annotations
 
 import base64
+import io
 import json
 import os
+import re
 import signal
 import ssl
 import sys
@@ -16,7 +18,7 @@ import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 SHELLS = {"bash", "sh", "dash", "zsh", "fish", "tmux: client", "screen"}
 JOB_KEYS = "submission_id job_id status error_type driver_exit_code start_time end_time".split()
@@ -24,14 +26,41 @@ MAX_JOBS = 100
 MAX_REPLY_BYTES = 24 << 20
 # A Secret holds 1 MiB.
 MAX_STORED_BYTES = 1_000_000
+# Of a JSON string. The two escapes of a surrogate pair stay together.
+WHOLE_CHARACTERS = re.compile(r'^(?:[^"\\]+|\\[^u]|\\ud[89ab]..\\u....|\\u(?!d[89ab])....)*')
 
 
-def ask_ray(path: str) -> Any:
+def open_ray(path: str) -> Any:
     token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     request = urllib.request.Request(os.environ["RAYLIFT_DASHBOARD"] + path, headers=headers)
-    with urllib.request.urlopen(request, timeout=30) as reply:
+    return urllib.request.urlopen(request, timeout=30)
+
+
+def ask_ray(path: str) -> Any:
+    with open_ray(path) as reply:
         return json.loads(reply.read(MAX_REPLY_BYTES))
+
+
+def end_of_log(reply: IO[bytes], room: int) -> tuple[bytes, int]:
+    """The end of the text in `{"logs": "..."}`, and its offset. The whole may not fit in memory."""
+    text = io.TextIOWrapper(reply, encoding="utf-8")
+    start = re.fullmatch(r'\s*{\s*"logs"\s*:\s*"(.*)', text.read(64), re.DOTALL)
+    if not start:
+        raise ValueError("the reply has no log")
+    rest, end, size = start[1], b"", 0
+    while True:
+        more = text.read(1 << 16)
+        whole = WHOLE_CHARACTERS.findall(rest + more)[0]
+        rest = (rest + more)[len(whole) :]
+        part = json.loads(f'"{whole}"').encode(errors="replace")
+        size, end = size + len(part), end + part
+        end = end[max(len(end) - room, 0) :]
+        if rest.startswith('"'):
+            end = end.decode(errors="ignore").encode()
+            return end, size - len(end)
+        if not more:
+            raise ValueError("the log is cut off")
 
 
 def ask_kubernetes(method: str, path: str, body: dict[str, Any]) -> None:
@@ -92,13 +121,13 @@ def store_jobs(path: str, reason: str, at_limit: bool) -> None:
     for number, job in enumerate(jobs):
         try:
             name = urllib.parse.quote(job["submission_id"], safe="")
-            log = ask_ray(f"/api/jobs/{name}/logs")["logs"].encode(errors="replace")
+            with open_ray(f"/api/jobs/{name}/logs") as reply:
+                end, job["log_offset"] = end_of_log(reply, room)
         except (OSError, ValueError):
-            # Its log has gone with its node, or is too long to read.
+            # Its log has gone with its node.
             job["log_offset"] = MAX_REPLY_BYTES
             continue
-        end = log[max(len(log) - room, 0) :].decode(errors="ignore").encode()
-        data[f"log-{number}"], job["log_offset"] = end, len(log) - len(end)
+        data[f"log-{number}"] = end
         room = max(room - len(end), 0)
     data["index"] = json.dumps({"reason": reason, "at_limit": at_limit, "jobs": jobs}).encode()
     encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}

@@ -27,6 +27,8 @@ pub(crate) struct Wanted {
 #[derive(Default)]
 pub(crate) struct Kept {
     pub(crate) no_token: bool,
+    /// Its pods have no `RAY_AUTH_MODE`.
+    pub(crate) no_auth_mode: bool,
     pub(crate) plain_secrets: secrets::Values,
 }
 
@@ -189,6 +191,9 @@ pub(crate) fn wanted_keeping(cluster: &Cluster, kept: &Kept) -> Result<Wanted> {
     );
     let is_unprotected =
         auth::needs_default(cluster, &object) && !kept.no_token && !auth::add_default(&mut object);
+    if !kept.no_auth_mode {
+        auth::choose_mode(cluster, &mut object);
+    }
     let variables = secrets::extract(cluster, &mut object, &kept.plain_secrets);
     if exposure.is_none() && variables.is_empty() && !autostop::is_wanted(cluster) {
         return Ok(Wanted {

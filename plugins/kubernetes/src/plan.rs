@@ -259,11 +259,12 @@ impl Plan {
     }
 }
 
-/// A cluster keeps an open dashboard that it has already, and its secrets as plain text until all its pods restart.
+/// A cluster keeps an open dashboard that it has already, and until all its pods restart also its secrets as plain
+/// text and the lack of an authentication mode.
 pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
     let own = live.submitted(&cluster.name);
     let no_token = live.is_open && !auth::has_token(own);
-    let keeping = |plain_secrets| {
+    let keeping = |no_auth_mode, plain_secrets| {
         compare(
             cluster,
             live,
@@ -271,15 +272,19 @@ pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
                 cluster,
                 &Kept {
                     no_token,
+                    no_auth_mode,
                     plain_secrets,
                 },
             )?,
         )
     };
-    let gentle = keeping(secrets::plain_values(own))?;
+    let gentle = keeping(
+        !own.is_null() && !auth::has_mode(own),
+        secrets::plain_values(own),
+    )?;
     let has_no_pods = live.pods.is_empty() && live.verdict().0 == State::Stopped;
     if has_no_pods || gentle.requeues || gentle.restarts.contains(&Scope::AllPods) {
-        keeping(Default::default())
+        keeping(false, Default::default())
     } else {
         Ok(gentle)
     }

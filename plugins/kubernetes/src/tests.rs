@@ -133,3 +133,35 @@ fn a_long_clusters_service_is_named_as_kuberay_names_it() {
     );
     assert_eq!(service(Value::Null), format!("{name}-head-svc"));
 }
+
+#[test]
+fn a_ray_that_wants_a_token_gets_one_or_is_told_to_do_without() {
+    let modes = |provider: Value, auth_mode: Option<&str>| {
+        let types = json!({"h": {}, "w": {"max_workers": 2}});
+        let config = json!({"provider": provider, "auth_mode": auth_mode, "head_node_type": "h", "available_node_types": types});
+        let object = manifest::wanted(&FakeHost::default().cluster(config))
+            .unwrap()
+            .cluster;
+        let disabled = json!({"name": "RAY_AUTH_MODE", "value": "disabled"}).to_string();
+        (
+            auth::has_token(&object),
+            object.to_string().matches(&disabled).count(),
+        )
+    };
+    let image = |name: &str| json!({"image": name});
+    assert_eq!(modes(image("rayproject/ray:2.61.0-gpu"), None), (true, 0));
+    assert_eq!(
+        modes(json!({"image": "own", "ray_version": "3.0.0"}), None),
+        (true, 0)
+    );
+    assert_eq!(modes(image("own"), None), (false, 0));
+    // The head, the workers and the autoscaler.
+    for name in ["rayproject/ray:2.61.0", "own"] {
+        assert_eq!(modes(image(name), Some("disabled")), (false, 3));
+    }
+    for auth_mode in [None, Some("disabled")] {
+        assert_eq!(modes(image("rayproject/ray:2.60.0"), auth_mode), (false, 0));
+    }
+    let by_hand = json!({"image": "rayproject/ray:2.61.0", "env": {"RAY_AUTH_MODE": "disabled"}});
+    assert_eq!(modes(by_hand, None), (false, 2));
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use raylift_rig::{Kubernetes, Need, signal, until};
+use raylift_rig::{Kubernetes, Need, checkout, signal, until};
 use serde_json::{Value, json};
 
 use super::{KUBERAY, comes_to_be, names, pods, test, up, withdraw};
@@ -85,7 +85,7 @@ fn a_killed_run_leaves_no_cluster_and_loses_no_outcome() {
         user.describe(&file);
         let go = user.path("go").display().to_string();
         let job = format!(
-            "echo begun; until [ -e {go} ]; do sleep 0.1; done; seq 300000; echo ended; exit 3"
+            "echo begun; until [ -e {go} ]; do sleep 0.1; done; seq 4000000; echo ended; exit 3"
         );
         let mut client = user
             .command(&["run", "c.yaml", "-y", "--", "sh", "-c", &job])
@@ -109,7 +109,7 @@ fn a_killed_run_leaves_no_cluster_and_loses_no_outcome() {
         user.run(&format!("runs logs {}", run()["id"].as_str().unwrap()))
             .says("begun\n")
             .says("could not keep")
-            .says("300000\nended");
+            .says("4000000\nended");
 
         // A file with no autostop gets one for the run, where the user may make its Role.
         user.describe(&Kubernetes::cluster(json!({}), 0));
@@ -141,4 +141,14 @@ fn a_cluster_whose_workers_are_still_awaited_is_not_idle() {
         assert_eq!(names(kube, "rayclusters"), "c");
         until("it gives up", || names(kube, "rayclusters").is_empty());
     });
+}
+
+#[test]
+fn the_end_of_a_long_log_is_read_in_parts() {
+    let status = std::process::Command::new("python3")
+        .arg("-B")
+        .arg(checkout().join("tests/python/end_of_log.py"))
+        .env("PYTHONPATH", checkout().join("plugins/kubernetes/src"))
+        .status();
+    assert!(status.unwrap().success());
 }

@@ -69,6 +69,14 @@ const LISTED: &[(&str, &str)] = &[
     ),
     ("/spec/serviceAccount", "`serviceAccountName`"),
     ("Service/spec/selector/", "fewer labels"),
+    ("/RAY_AUTH_MODE/", "`RAY_AUTH_MODE`"),
+    ("/proxy-body-size", "uploads of 100 MB"),
+    ("\"c-raylift\"", "the Service `NAME-raylift`"),
+    ("Service/apiVersion: None", "the Service `NAME-raylift`"),
+    (
+        "Service/metadata/namespace: None",
+        "the Service `NAME-raylift`",
+    ),
 ];
 
 type Fields = BTreeMap<String, String>;

@@ -73,7 +73,7 @@ fn an_exposed_dashboard_gets_a_token_that_clients_are_given() {
         .says("Ray 2.52");
 
         // One that is open already stays as it is.
-        let mut open = file(json!({"ingress": ingress, "image": "rayproject/ray:2.61.0-py312"}));
+        let mut open = file(json!({"ingress": ingress, "image": "rayproject/ray:2.60.0-py312"}));
         open["auth_mode"] = json!("disabled");
         up(user, &open, "").ok().never_says("whoever reaches");
         open.as_object_mut().unwrap().remove("auth_mode");
@@ -83,7 +83,7 @@ fn an_exposed_dashboard_gets_a_token_that_clients_are_given() {
             .says("whoever reaches the dashboard");
         up(
             user,
-            &file(json!({"image": "rayproject/ray:2.61.0-py312"})),
+            &file(json!({"image": "rayproject/ray:2.60.0-py312"})),
             "",
         )
         .ok();
@@ -254,5 +254,29 @@ fn redis_s_password_stays_secret_and_lasts_until_kuberay_has_cleaned_up() {
         raylift_rig::until("the Secret has followed", || {
             names(kube, "secrets").is_empty()
         });
+    });
+}
+
+#[test]
+fn a_ray_that_needs_a_token_gets_one_when_its_pods_start() {
+    test(&[Need::Full], &[KUBERAY], |kube, user| {
+        let mode = || kube.get("raycluster c")["spec"]["authOptions"]["mode"].take();
+        let with_ray = |version: &str| file(json!({"image": format!("rayproject/ray:{version}")}));
+        up(user, &with_ray("2.60.0"), "").ok();
+        assert_eq!(mode(), Value::Null);
+        up(user, &with_ray("2.61.0"), "--update").ok();
+        assert_eq!((mode(), user.up()), (json!("token"), String::new()));
+
+        // As version 0.1 made it.
+        let removal = json!([{"op": "remove", "path": "/spec/authOptions"}, {"op": "remove", "path": "/spec/rayVersion"}]);
+        kube.admin(&format!(
+            "kubectl patch raycluster c --type json -p '{removal}'"
+        ));
+        kube.admin("kubectl delete pods --all");
+        user.run("wait c").ok();
+        assert_eq!((user.up(), mode()), (String::new(), Value::Null));
+        user.run("stop c -y").ok();
+        user.up();
+        assert_eq!(mode(), "token");
     });
 }

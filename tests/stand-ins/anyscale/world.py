@@ -11,6 +11,8 @@ NOW = "2024-01-01T00:00:00+00:00"
 TIMES = {"created_at": NOW, "last_modified_at": NOW, "last_activity_at": NOW}
 STARTING = ("StartingUp", "AwaitingStartup", "Updating")
 PORTS = itertools.count(8700)
+# The platform's proxy checks who is calling.
+NO_TOKEN = {"RAY_AUTH_MODE": "disabled"}
 
 
 @dataclass
@@ -132,13 +134,15 @@ class World:
                 cluster["nodes"].pop().end()
         if state in (*STARTING, "Running") and not cluster["nodes"]:
             kind = RealNode if self.settings.real_ray else FakeNode
-            cluster["nodes"].append(kind(None, "127.0.0.1", next(PORTS)))
+            cluster["nodes"].append(kind(None, "127.0.0.1", next(PORTS), (), NO_TOKEN))
         if state == "Running":
             head, config = cluster["nodes"][0], cluster["compute_template"]["config"]
             workers = sum(
                 kind.get("min_workers") or 0 for kind in config.get("worker_node_types") or []
             )
-            cluster["nodes"] += [type(head)(head, "127.0.0.1", 0) for _ in range(workers)]
+            cluster["nodes"] += [
+                type(head)(head, "127.0.0.1", 0, (), NO_TOKEN) for _ in range(workers)
+            ]
             cluster.update(
                 host_name=f"{self.url}/clusters/{cluster['id']}", head_node_ip="192.0.2.7"
             )

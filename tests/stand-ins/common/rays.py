@@ -38,7 +38,7 @@ class RealNode:
             self.gcs = next(GCS_PORTS)
             words += ["--head", f"--port={self.gcs}", "--temp-dir", tempfile.mkdtemp(prefix="r")]
             words += [f"--dashboard-host={ip}", f"--dashboard-port={port}"]
-        variables = {**os.environ, "RAY_AUTH_MODE": "disabled", **dict(variables)}
+        variables = {**os.environ, **dict(variables)}
         log = open(f"/tmp/node-{first}.log", "w")
         self.process = subprocess.Popen(
             [*words, *flags],

@@ -87,11 +87,14 @@ class Pod:
         ray, *sidecars = self.spec["containers"]
         (self.root / f"{ray['name']}.log").write_text(f"Ray has started in {self.meta['name']}\n")
         own = {one["name"]: self.variables[one["name"]] for one in ray.get("env", [])}
+        # Ray's own images leave the mode to Ray, and the tests' other images turn the token off.
+        if not ray["image"].startswith("rayproject/"):
+            own.setdefault("RAY_AUTH_MODE", "disabled")
+            self.variables.setdefault("RAY_AUTH_MODE", "disabled")
         flags = shlex.split(ray["args"][0])
         self.node = (RealNode if real else FakeNode)(head and head.node, self.ip, 8265, flags, own)
         if real:
             self.variables["RAY_ADDRESS"] = f"{(head or self).ip}:{(head or self).node.gcs}"
-            self.variables.setdefault("RAY_AUTH_MODE", "disabled")
         if self.spec.get("shareProcessNamespace"):
             self.share_processes()
         for sidecar in (one for one in sidecars if one["name"] == "raylift-autostop"):
