@@ -45,6 +45,7 @@ class Jobs:
         label_selector: Mapping[str, str] | None = None,
         sync: bool = False,
         download: Sequence[str] | str = (),
+        share_directory: bool = False,
         wait: bool = True,
         check: bool = True,
         timeout: float | None = None,
@@ -58,7 +59,7 @@ class Jobs:
             raise UsageError("`download` needs `wait`", "call `jobs.download()` later")
         options = flags(
             sync=sync,
-            own_directory=bool(paths),
+            share_directory=share_directory and not paths,
             no_wait=True,
             working_dir=working_dir,
             submission_id=submission_id,

@@ -169,8 +169,10 @@ class Runs:
             raise TimedOutError(f"run `{_id(run)}` has not ended after {timeout} s") from None
         return _checked(Run.from_json(document), check)
 
-    def cancel(self, run: Run | str, *, wait: bool = True) -> Run:
-        return Run.from_json(call("runs cancel", None, *flags(no_wait=not wait), "--", _id(run)))
+    def cancel(self, run: Run | str, *, wait: bool = True, discard_results: bool = False) -> Run:
+        """A run whose results are too large for its server needs `discard_results`."""
+        options = flags(no_wait=not wait, discard_results=discard_results)
+        return Run.from_json(call("runs cancel", None, *options, "--", _id(run)))
 
     def download(
         self,

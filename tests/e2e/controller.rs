@@ -36,7 +36,7 @@ fn told(user: &User) -> String {
 /// Waits until the controller has read Ray, or tried to, several times more.
 fn some_rounds(cloud: &Cloud) {
     let before = cloud.world().ray.readings;
-    until("the controller has gone round", || {
+    until("the autoscaler has gone round", || {
         cloud.world().ray.readings > before + 6
     });
 }
@@ -70,7 +70,7 @@ fn demand_adds_workers_up_to_the_maximum_and_idle_ones_are_drained_first() {
             .is_empty(),
         "Ray would fail that work"
     );
-    assert_eq!(user.up(), "", "`up` keeps what the controller added");
+    assert_eq!(user.up(), "", "`up` keeps what the autoscaler added");
 
     cloud.world().ray.set_tasks(0);
     until("the minimum is left", || workers(&cloud) == 1);
@@ -146,7 +146,7 @@ fn status_tells_why_the_controller_waits_and_why_it_has_removed_the_cluster() {
     user.run("status c.yaml")
         .ok()
         .says("is absent")
-        .says("its controller removed it at 20")
+        .says("its autoscaler removed it at 20")
         .says("Z, since it has had no work for 3 s");
     assert_eq!(user.run("list --json").json(), json!([]));
 }
@@ -198,7 +198,7 @@ fn a_killed_controller_is_restarted_and_status_says_when_there_is_none() {
         "monitor c",
         "run c.yaml -n d --detach -- true",
     ] {
-        user.run(args).exits(2).says("needs a controller");
+        user.run(args).exits(2).says("needs an autoscaler");
     }
 }
 
@@ -240,7 +240,7 @@ fn stop_keeps_the_machines_and_start_brings_them_back() {
     user.up();
     until("it has stopped itself", || {
         let reason = user.status("c")["reason"].to_string();
-        reason.contains("its controller stopped it at 20")
+        reason.contains("its autoscaler stopped it at 20")
             && reason.contains("it has reached its maximum age of 6 s")
     });
     assert_eq!(

@@ -106,7 +106,7 @@ fn a_controllers_files_and_the_tags_of_machines_keep_their_form() {
     user.up();
     let directory = "raylift/state/controllers/kept-machines/golden";
     let notes = format!("{directory}/notes.json");
-    until("the controller is running", || {
+    until("the autoscaler is running", || {
         user.path(&notes).exists() && stored(&user, &notes)["trouble"].is_null()
     });
 

@@ -91,7 +91,7 @@ fn the_main_job_runs_on_real_ray() {
                 .stdout
                 .contains("replace worker-")
         });
-        until("the controller has made it good", || {
+        until("the autoscaler has made it good", || {
             user.status("demo")["state"] == "ready"
         });
         assert_eq!(user.run("up -y --json --min-workers 3").ok().plan(), "");

@@ -274,7 +274,7 @@ fn autostop(mut rig: Rig) {
     rig.cluster["head_setup_commands"] = json!(["sleep 600"]);
     user.describe(&rig.cluster);
     let mut up = user.spawn("up c.yaml -y");
-    until("the controller is armed", || {
+    until("the autoscaler is armed", || {
         user.status("c.yaml")["controller"]["running"] == true
     });
     signal(up.id(), "KILL");

@@ -215,7 +215,9 @@ fn the_oldest_supported_ray_runs_in_containers() {
             cluster["docker"] = json!({"container_name": "box", "image": "ray:1"});
             user.write("where.py", example("where.py"));
             user.describe(&cluster);
-            user.up();
+            user.run("up c.yaml -y")
+                .ok()
+                .says("Ray 2.40.0 has no authentication");
             assert_eq!(monitors(&hosts), 0);
             cluster["docker"]["image"] = json!("ray:2");
             user.describe(&cluster);

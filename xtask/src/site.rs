@@ -8,7 +8,7 @@ use crate::tools::{conda_program, run};
 const MDBOOK: &str = "mdbook=0.5.2";
 const LYCHEE: &str = "lychee=0.23.0";
 
-/// Builds it, and checks each link within it, down to the heading. Links to other sites are not followed.
+/// Builds it, and checks each link within it and the top-level pages, down to the heading. Links to other sites are not followed.
 pub(crate) fn build() -> Result<()> {
     let site = checkout().join("target/site");
     run(conda_program(MDBOOK)?
@@ -22,7 +22,8 @@ pub(crate) fn build() -> Result<()> {
             "--root-dir",
         ])
         .arg(&site)
-        .arg(site.join("**/*.html")))?;
+        .arg(site.join("**/*.html"))
+        .arg(checkout().join("*.md")))?;
     println!("{}", site.join("index.html").display());
     Ok(())
 }

@@ -26,7 +26,7 @@ fn record(action: Ending, time: u64, reason: &str) -> String {
     } else {
         "removed"
     };
-    format!("its controller {done} it at {time}, since {reason}")
+    format!("its autoscaler {done} it at {time}, since {reason}")
 }
 
 /// Reads [`Cause::tag`].
@@ -212,7 +212,7 @@ mod tests {
         let explained = explain_tag(&cause.tag(Now::at(90))).unwrap();
         assert_eq!(
             explained,
-            "its controller stopped it at 1970-01-01T00:01:30Z, since it had no work for `idle_minutes`"
+            "its autoscaler stopped it at 1970-01-01T00:01:30Z, since it had no work for `idle_minutes`"
         );
     }
 

@@ -112,9 +112,13 @@ pub struct Usage {
     pub cpus: f64,
     pub accelerators: f64,
     pub hourly: f64,
+    /// The nodes that `hourly` leaves out, since they have no price.
+    #[serde(default, serialize_with = "whole")]
+    #[schemars(with = "u64")]
+    pub unpriced_nodes: f64,
 }
 
-/// The five amounts are added up alike, but two of them are counts.
+/// The amounts are added up alike, but some of them are counts.
 fn whole<S: serde::Serializer>(count: &f64, to: S) -> Result<S::Ok, S::Error> {
     to.serialize_u64(*count as u64)
 }
@@ -126,14 +130,18 @@ impl Usage {
         cpus: 0.0,
         accelerators: 0.0,
         hourly: 0.0,
+        unpriced_nodes: 0.0,
     };
+    /// One of which nothing more is known.
     pub const NODE: Self = Self {
         clusters: 0.0,
         nodes: 1.0,
+        unpriced_nodes: 1.0,
         ..Self::CLUSTER
     };
     pub const NAMES: [&str; 5] = ["clusters", "nodes", "cpus", "accelerators", "hourly"];
 
+    /// Those that can have a limit.
     pub fn amounts(self) -> [f64; 5] {
         [
             self.clusters,
@@ -144,16 +152,16 @@ impl Usage {
         ]
     }
 
-    fn from_fn(amount: impl Fn(usize) -> f64) -> Self {
+    fn combine(self, other: Self, operation: impl Fn(f64, f64) -> f64) -> Self {
         // Rounded, so that three machines at 0.1 fit a limit of 0.3.
-        let [clusters, nodes, cpus, accelerators, hourly] =
-            std::array::from_fn(|at| (amount(at).min(1e15) * 1e6).round() / 1e6);
+        let both = |one, other| (operation(one, other).min(1e15) * 1e6).round() / 1e6;
         Self {
-            clusters,
-            nodes,
-            cpus,
-            accelerators,
-            hourly,
+            clusters: both(self.clusters, other.clusters),
+            nodes: both(self.nodes, other.nodes),
+            cpus: both(self.cpus, other.cpus),
+            accelerators: both(self.accelerators, other.accelerators),
+            hourly: both(self.hourly, other.hourly),
+            unpriced_nodes: both(self.unpriced_nodes, other.unpriced_nodes),
         }
     }
 
@@ -171,25 +179,26 @@ impl Usage {
             .split('-')
             .map(|part| part.parse().ok())
             .collect::<Option<_>>()?;
-        (parts.len() == 4).then(|| {
-            Self::from_fn(|at| {
-                if at == 0 {
-                    0.0
-                } else {
-                    parts[at - 1] as f64 / 1e6
-                }
-            })
+        let [nodes, cpus, accelerators, hourly] = <[u64; 4]>::try_from(parts)
+            .ok()?
+            .map(|part| part as f64 / 1e6);
+        Some(Self {
+            nodes,
+            cpus,
+            accelerators,
+            hourly,
+            ..Self::default()
         })
     }
 
     #[must_use]
     pub fn max(self, other: Self) -> Self {
-        Self::from_fn(|at| self.amounts()[at].max(other.amounts()[at]))
+        self.combine(other, f64::max)
     }
 
     #[must_use]
     pub fn min(self, other: Self) -> Self {
-        Self::from_fn(|at| self.amounts()[at].min(other.amounts()[at]))
+        self.combine(other, f64::min)
     }
 }
 
@@ -197,7 +206,7 @@ impl Add for Usage {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self::from_fn(|at| self.amounts()[at] + other.amounts()[at])
+        self.combine(other, f64::add)
     }
 }
 
@@ -205,7 +214,7 @@ impl Mul<u32> for Usage {
     type Output = Self;
 
     fn mul(self, count: u32) -> Self {
-        Self::from_fn(|at| self.amounts()[at] * f64::from(count))
+        self.combine(self, |amount, _| amount * f64::from(count))
     }
 }
 
@@ -438,6 +447,11 @@ impl Policy {
                 .unwrap_or(0.0)
                 .max(price.map_or(0.0, |price| price.accelerators.into())),
             hourly: hourly.unwrap_or_default(),
+            unpriced_nodes: if hourly.is_none() {
+                hosts.len() as f64
+            } else {
+                0.0
+            },
         })
     }
 

@@ -111,7 +111,7 @@ impl Backend {
             Self::Machines(cluster) => require_controller(cluster, what).map(|()| cluster),
             Self::Managed(cluster) => {
                 let message = format!(
-                    "{what} needs a controller, and `{}` scales its clusters itself",
+                    "{what} needs raylift's autoscaler, and `{}` scales its clusters itself",
                     cluster.provider()
                 );
                 Err(Error::new(ErrorKind::Usage, message))

@@ -18,6 +18,7 @@ use raylift_remote::node::log;
 use raylift_remote::ssh::{key_pair, tenant_keys};
 use raylift_sys::settings::Settings;
 use raylift_sys::{Cipher, Dirs, Environment, Reporter, Scope, TenantScope, files};
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::autoscaler::process::controller_task;
@@ -25,7 +26,7 @@ use crate::controller::{self, ControllerConfig};
 use crate::hosting::ledger::{Ledger, Month};
 use crate::hosting::quota::{QuotaTracker, Requester};
 use crate::hosting::tasks::ControllerTasks;
-use crate::hosting::{AuditHook, Hosting};
+use crate::hosting::{AuditHook, Hosting, RUNS_ENDING_AT_ONCE};
 use crate::location::Connector;
 use crate::open::Opener;
 use crate::runs::LocalRuns;
@@ -106,6 +107,7 @@ impl TenantFactory {
             )?),
             controllers: ControllerTasks::new(self.controllers.clone()).into(),
             watchers: ControllerTasks::new(Arc::default()).into(),
+            ending_runs: Semaphore::new(RUNS_ENDING_AT_ONCE).into(),
             new_controller: controller_task,
             audit,
         });

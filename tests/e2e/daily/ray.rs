@@ -124,6 +124,45 @@ fn a_jobs_files_are_fetched_also_from_a_worker_that_has_left() {
 }
 
 #[test]
+fn each_job_has_its_own_files_also_after_ray_restarts() {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
+        let (hosts, user) = (Hosts::start(1), user());
+        user.describe(&hosts.ray_cluster("c"));
+        user.run("up c.yaml -y")
+            .ok()
+            .never_says("no authentication");
+        user.write("app/job.sh", "echo $1 >>out");
+        for (id, flags) in [
+            ("a", ""),
+            ("b", ""),
+            ("c", " --share-directory"),
+            ("d", " --share-directory"),
+        ] {
+            user.run(&format!(
+                "job submit c --working-dir app --submission-id {id}{flags} -- bash job.sh {id}"
+            ))
+            .ok();
+        }
+        let wrote = |id: &str, to: &str| {
+            user.run(&format!("job download c {id} --to {to}")).ok();
+            read(&user, &format!("{to}/out"))
+        };
+        assert_eq!([wrote("a", "1"), wrote("d", "2")], ["a\n", "c\nd\n"]);
+
+        let history = "cat /var/tmp/raylift*/*/controller/jobs/all.json || true";
+        until("the autoscaler has noted the jobs", || {
+            hosts[0].root(history).matches("SUCCEEDED").count() == 4
+        });
+        user.run("up c.yaml -y --restart-only").ok();
+        assert_eq!([wrote("a", "3"), wrote("b", "4")], ["a\n", "b\n"]);
+        hosts[0].root("rm -r /tmp/ray/session_latest/runtime_resources/working_dir_files");
+        user.run("job download c a")
+            .exits(1)
+            .says("ran before Ray restarted");
+    });
+}
+
+#[test]
 fn an_idle_worker_stays_until_the_head_has_room_for_what_a_job_wrote_there() {
     test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(2), user());

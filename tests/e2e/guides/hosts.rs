@@ -38,6 +38,22 @@ fn own_hosts() {
 }
 
 #[test]
+fn from_ray_up() {
+    test(WITH_RAY, || {
+        let (hosts, user) = (Hosts::start(2), with_ssh_login());
+        let mut file = hosts.ray_cluster("c");
+        file["provider"]["type"] = "local".into();
+        user.write("ray.yaml", file.to_string());
+        let replacements = [
+            ("cluster.yaml\n", "../ray.yaml --yes\n"),
+            ("cluster.yaml", "../ray.yaml"),
+        ];
+        follow(&user, "from-ray-up", &replacements).says("Node status");
+        assert!(!hosts.iter().any(|host| host.is_claimed()));
+    });
+}
+
+#[test]
 fn daily_loop() {
     test(WITH_RAY, || {
         let (_hosts, user) = (Hosts::start(2), with_ssh_login());

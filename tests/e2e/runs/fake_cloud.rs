@@ -304,6 +304,9 @@ fn only_ctrl_c_cancel_down_or_the_timeout_ends_a_healthy_job() {
         );
 
         let id = detach(&user, "", "train");
+        user.sh("RAYLIFT_HOME=$PWD/elsewhere; cp -r raylift $RAYLIFT_HOME; rm -r $RAYLIFT_HOME/state; raylift down c.yaml -y")
+            .exits(1)
+            .says(&format!("belongs to run `{id}` of another machine"));
         user.run("down c -y")
             .ok()
             .says(&format!("this ends run `{id}`"));

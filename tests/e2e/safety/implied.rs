@@ -67,7 +67,7 @@ fn start_brings_ray_back_after_a_reboot_and_autostop_waits_for_a_command() {
                     .contains("since it has had no work for")
             });
             user.run("status c.yaml")
-                .says("its controller removed it at 20");
+                .says("its autoscaler removed it at 20");
         },
     );
 }

@@ -384,10 +384,16 @@ fn a_runs_results_outlast_a_small_quota_and_an_unfinished_download() {
         let command = advice.split('`').find(|part| part.starts_with("raylift "));
         lab.sh(&format!("{} --to saved", command.unwrap())).ok();
         assert_eq!(lab.sh("wc -c <saved/out").ok().stdout.trim(), "2000000");
-        lab.run(&format!("runs cancel {id}")).ok();
+        lab.run(&format!("runs cancel {id}"))
+            .exits(2)
+            .says("only on its cluster");
+        let cancel = format!("POST /v1/tenants/lab/runs/{id}/cancel");
+        assert_eq!(server.call(&lab.token, &cancel, &Value::Null).0, 409);
+        lab.run(&format!("runs cancel {id} --discard-results")).ok();
         lab.run(&format!("runs download {id} --to copy"))
             .exits(1)
-            .says("not all of the job's files");
+            .says("not all of the job's files")
+            .says("some files were not stored");
 
         let id = start();
         waits(&id);

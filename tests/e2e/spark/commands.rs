@@ -289,7 +289,7 @@ fn ray_ends_with_its_driver_and_up_brings_both_back() {
                 sh(&format!("pgrep -f '{pattern}'")).trim().parse().unwrap(),
                 with,
             );
-            until("only the controller is left", || {
+            until("only the autoscaler is left", || {
                 spark
                     .leftovers()
                     .iter()

@@ -131,9 +131,9 @@ impl Runs for Client {
         })
     }
 
-    async fn cancel_run(&self, id: &str) -> Result<Run> {
-        self.json(self.request(Method::POST, &path(id, "/cancel")).await?)
-            .await
+    async fn cancel_run(&self, id: &str, discard_results: bool) -> Result<Run> {
+        let path = path(id, &format!("/cancel?discard_results={discard_results}"));
+        self.json(self.request(Method::POST, &path).await?).await
     }
 
     async fn remove_run(&self, id: &str, forget: bool) -> Result<()> {

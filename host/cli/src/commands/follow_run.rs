@@ -160,10 +160,11 @@ pub(super) async fn deliver(
     else {
         return Ok(());
     };
+    warn_of_losses(context, download);
     if let Some(wanted) = wanted.filter(|_| download.stored) {
         copy(context, run, wanted).await?;
     }
-    require_stored(context, download)?;
+    require_stored(download)?;
     if download.missing.is_empty() {
         return Ok(());
     }
@@ -179,11 +180,14 @@ pub(super) async fn deliver(
     })
 }
 
-/// Warns of what may be lost, and fails where some of the job's files are known not to be stored.
-pub(super) fn require_stored(context: &Context, download: &RunDownload) -> Result<()> {
+pub(super) fn warn_of_losses(context: &Context, download: &RunDownload) {
     for loss in &download.lost {
         context.reporter.warn(loss, None);
     }
+}
+
+/// Fails where some of the job's files are known not to be stored.
+pub(super) fn require_stored(download: &RunDownload) -> Result<()> {
     if download.stored && !download.incomplete {
         return Ok(());
     }

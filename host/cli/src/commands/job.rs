@@ -74,9 +74,9 @@ pub(crate) struct JobArgs {
     /// When the job has ended, fetch what it wrote at this path of its working directory; may be repeated
     #[arg(long, value_name = "PATH")]
     download: Vec<String>,
-    /// Give the job a working directory that no other job shares, as `--download` does
-    #[arg(long, hide = true)]
-    own_directory: bool,
+    /// Share one working directory, and one upload, with other such jobs that have identical files
+    #[arg(long, conflicts_with = "download")]
+    share_directory: bool,
     /// A YAML file with the job's runtime environment
     #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
     runtime_env: Option<String>,
@@ -184,7 +184,7 @@ impl JobArgs {
                 id,
                 runtime_env,
                 fields: fields.collect(),
-                has_own_directory: self.own_directory || !self.download.is_empty(),
+                has_own_directory: !self.share_directory,
             },
         )
         .await

@@ -7,6 +7,7 @@ use raylift_core::text::{count, quoted};
 use raylift_ray::jobs::Job;
 use raylift_runtime::{ClusterService, JobDownload, JobDownloaded, NodeAccess};
 
+use super::job_history::{all_jobs, find_job};
 use super::{ClusterArg, as_job, rsync};
 use crate::context::Context;
 
@@ -83,12 +84,8 @@ pub(super) async fn fetch(
 pub(super) async fn run(context: &Context, args: DownloadArgs) -> Result<u8> {
     let wanted = JobDownload::new(&args.path, &args.to, args.overwrite)?;
     let cluster = args.cluster.open(context).await?;
-    let (nodes, jobs) = (
-        node_access(&*cluster, "job download").await?,
-        cluster.jobs().await?,
-    );
-    let job = jobs
-        .get_or_latest(args.id.as_deref())
+    let nodes = node_access(&*cluster, "job download").await?;
+    let (job, ray) = find_job(&*cluster, args.id.as_deref())
         .await
         .map_err(|error: Error| match error.kind {
             ErrorKind::NotFound if args.id.is_some() => {
@@ -96,7 +93,7 @@ pub(super) async fn run(context: &Context, args: DownloadArgs) -> Result<u8> {
             }
             _ => error,
         })?;
-    let mut others = jobs.list().await?;
+    let mut others = all_jobs(context, &*cluster).await?;
     others.retain(|other| {
         other.submission_id.is_some()
             && other.id != job.id
@@ -114,6 +111,14 @@ pub(super) async fn run(context: &Context, args: DownloadArgs) -> Result<u8> {
         ));
     }
     let downloaded = nodes.download_job_files(&job, &wanted).await?;
+    if ray.is_none() && downloaded.found == 0 {
+        let message = format!(
+            "job `{}` ran before Ray restarted, and no node has a file of it",
+            job.id
+        );
+        return Err(Error::new(ErrorKind::NotFound, message)
+            .hint("a reboot or a new container removes the files in Ray's directory"));
+    }
     downloaded.require_found(&job)?;
     Ok(context.result(&downloaded, || report(&downloaded)))
 }

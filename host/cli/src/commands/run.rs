@@ -231,7 +231,7 @@ async fn until_left(context: &Context, id: &str, is_cancelled: &AtomicBool) -> R
     let mut interrupts = signal(SignalKind::interrupt())?;
     let cancel = async {
         interrupts.recv().await;
-        context.runs()?.cancel_run(id).await?;
+        context.runs()?.cancel_run(id, false).await?;
         is_cancelled.store(true, Ordering::Relaxed);
         context
             .progress

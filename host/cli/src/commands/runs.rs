@@ -10,7 +10,7 @@ use raylift_runtime::{JobDownload, Runs};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::follow_run::{Follower, deliver, report, require_stored};
+use super::follow_run::{Follower, deliver, report, require_stored, warn_of_losses};
 use super::{duration, unless_interrupted};
 use crate::context::Context;
 use crate::{output, render};
@@ -52,6 +52,9 @@ pub(crate) enum RunsCommand {
         /// Do not wait for that
         #[arg(long)]
         no_wait: bool,
+        /// Do not ask if its results are too large for the server, and so are lost with the cluster
+        #[arg(long)]
+        discard_results: bool,
     },
     /// Copy the files that `run --download` has stored
     Download {
@@ -229,8 +232,19 @@ pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
         }
         RunsCommand::Logs { id, follow } => logs(context, &id, follow).await,
         RunsCommand::Wait { id, timeout } => wait(context, &id, timeout).await,
-        RunsCommand::Cancel { id, no_wait } => {
-            let mut run = runs.cancel_run(&id).await?;
+        RunsCommand::Cancel {
+            id,
+            no_wait,
+            mut discard_results,
+        } => {
+            if runs.run(&id).await?.is_over_quota() {
+                let question = format!(
+                    "The results of run `{id}` are only on its cluster. Remove it with any that you have not copied?"
+                );
+                context.require(discard_results, &question, "--discard-results")?;
+                discard_results = true;
+            }
+            let mut run = runs.cancel_run(&id, discard_results).await?;
             if no_wait && run.active {
                 return Ok(context.result(&run, || format!("run `{id}` is told to end")));
             }
@@ -247,12 +261,14 @@ pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
             to,
             overwrite,
         } => {
+            let download = runs.run(&id).await?.download;
+            download.iter().for_each(|it| warn_of_losses(context, it));
             let downloaded = runs
                 .download_run(&id, &JobDownload::new(&path, &to, overwrite)?)
                 .await?;
             downloaded.require_all()?;
             if let Some(download) = runs.run(&id).await?.download {
-                require_stored(context, &download)?;
+                require_stored(&download)?;
             }
             Ok(context.result(&downloaded, || report(&downloaded)))
         }

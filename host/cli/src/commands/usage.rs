@@ -144,7 +144,7 @@ pub(super) async fn run(context: &Context, args: UsageArgs) -> Result<u8> {
         );
         let total = report.rows.iter().fold(0.0, |sum, row| sum + row.cost);
         let rest = match report.rows.iter().any(|row| row.unpriced_hours > 0.0) {
-            true => ", without the clusters that have no price",
+            true => ", without the nodes that have no price",
             false => "",
         };
         let (month, total) = (&report.month, render::money(total));

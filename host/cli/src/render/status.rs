@@ -215,7 +215,7 @@ pub(crate) fn status(status: &Status) -> String {
     add("Waiting", pending(false));
     add("Keeping capacity for", pending(true));
     if status.state != ClusterState::Stopped {
-        add("Controller", own.into_iter().map(controller).collect());
+        add("Autoscaler", own.into_iter().map(controller).collect());
         let versions = own.and_then(|own| own.plugin_versions.as_ref());
         add(
             "Plugin",

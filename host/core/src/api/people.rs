@@ -108,6 +108,6 @@ pub struct UsageRow {
     pub cpu_hours: f64,
     pub accelerator_hours: f64,
     pub cost: f64,
-    /// The hours in which none of its nodes had a price, and which `cost` therefore leaves out.
+    /// The hours in which it had a node with no price, which `cost` leaves out.
     pub unpriced_hours: f64,
 }

@@ -68,6 +68,10 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn is_over_quota(&self) -> bool {
+        self.download.as_ref().is_some_and(|it| it.over_quota)
+    }
+
     /// As a shell would report it. A run that did not succeed never gives 0.
     pub fn exit_status(&self) -> u8 {
         match self.state {
@@ -128,6 +132,8 @@ pub struct RunDownload {
     pub stored: bool,
     /// The user has downloaded all of them. Until then, the record does not expire.
     pub delivered: bool,
+    /// They exceed the tenant's `upload_mib`, and the cluster is kept for them. Cancelling the run would discard them.
+    pub over_quota: bool,
     /// The paths at which the job wrote nothing. After a success, all that it did write is stored instead.
     pub missing: Vec<String>,
     /// Some of what the job wrote at the paths could not be stored.

@@ -139,11 +139,11 @@ pub fn check(
     );
     if place == Autoscaler::Head && manifest.reach == Reach::None {
         let message =
-            format!("`{provider}` gives no access to the head, so no controller can run there");
+            format!("`{provider}` gives no access to the head, so no autoscaler can run there");
         found.push(Diagnostic::error("/raylift/autoscaler", message).hint("use `here` or `off`"));
     }
     if place == Autoscaler::Off && config["file_mounts_sync_continuously"] == true {
-        let message = "nothing keeps the files in sync, since the cluster has no controller";
+        let message = "nothing keeps the files in sync, since the cluster has no autoscaler";
         found.push(Diagnostic::warning("/file_mounts_sync_continuously", message).hint(&turn_on));
     }
 
@@ -153,7 +153,7 @@ pub fn check(
     }
     found.extend(check_limits(config));
     if place == Autoscaler::Off {
-        let message = "nothing would enforce `autostop`, since the cluster has no controller";
+        let message = "nothing would enforce `autostop`, since the cluster has no autoscaler";
         found.push(Diagnostic::error(at, message).hint(turn_on));
     } else if place == Autoscaler::Here && manifest.reach != Reach::Local {
         found.push(Diagnostic::warning(

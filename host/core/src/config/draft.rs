@@ -197,11 +197,31 @@ impl Draft {
         self.report.diagnostics.extend(problems);
     }
 
+    fn warn_of_default_total(&mut self, manifest: &Manifest) {
+        let default = manifest.defaults.get("max_workers").and_then(merge::whole);
+        let Some(total) = default.filter(|_| self.json["max_workers"].is_null()) else {
+            return;
+        };
+        let types = self.json["available_node_types"].as_object();
+        for (name, node_type) in types.into_iter().flatten() {
+            if merge::whole(&node_type["max_workers"]).is_some_and(|most| most > total) {
+                let pointer = child(&child("/available_node_types", name), "max_workers");
+                let message = format!(
+                    "the cluster can have only {total} workers in all, which is the provider's default"
+                );
+                let warning = Diagnostic::warning(&pointer, message)
+                    .hint("set `max_workers` at the top of the file too");
+                self.report.diagnostics.push(warning);
+            }
+        }
+    }
+
     /// Adds the plugin's defaults, swaps credentials for handles and checks the common keys.
     pub fn merge(&mut self, manifest: &Manifest) {
         if let (Some(key), Some(config)) = (&manifest.fill_key, self.json.as_object_mut()) {
             merge::mark_filling(config, key);
         }
+        self.warn_of_default_total(manifest);
         self.merge_defaults(&manifest.defaults);
         for (name, request) in &manifest.requests.credentials {
             let Some(pointer) = request.config.as_ref().map(|path| {

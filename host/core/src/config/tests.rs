@@ -309,3 +309,20 @@ fn references_cannot_make_a_small_file_huge() {
     assert!(errors("${secret:X}", 1001).contains("more than 1000 times"));
     assert!(!(errors("${env:X}", 2) + &errors("${secret:X}", 1000)).contains("more than"));
 }
+
+#[test]
+fn a_providers_default_total_that_limits_a_type_gets_a_warning() {
+    let warnings = |total: &str| {
+        let yaml = format!("provider: {{type: acme}}\n{total}{TYPES}");
+        let mut manifest = Manifest::parse(MANIFEST.as_bytes()).unwrap();
+        manifest.defaults.insert("max_workers".into(), 2.into());
+        let mut draft = Draft::parse(yaml.as_bytes(), &Overrides::default(), &|_| None).unwrap();
+        draft.merge(&manifest);
+        let found = draft.finish().diagnostics;
+        found
+            .iter()
+            .filter(|it| it.message.contains("only 2 workers in all"))
+            .count()
+    };
+    assert_eq!(["", "max_workers: 2\n"].map(warnings), [1, 0]);
+}

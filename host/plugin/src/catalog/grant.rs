@@ -75,7 +75,7 @@ impl Catalog {
         if !clusters.is_empty() {
             self.reporter.warn(
                 format!(
-                    "a controller of {} keeps its permissions until the next `up`",
+                    "an autoscaler of {} keeps its permissions until the next `up`",
                     quoted(clusters)
                 ),
                 None,

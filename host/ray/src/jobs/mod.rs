@@ -53,6 +53,9 @@ pub struct Job {
     pub metadata: Option<BTreeMap<String, String>>,
     /// `user@host`, for a job that raylift has submitted.
     pub submitted_by: Option<String>,
+    /// In the history of jobs, which does not keep a runtime environment, the name of its uploaded working directory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    package: Option<String>,
     #[serde(skip_serializing)]
     runtime_env: Option<RuntimeEnv>,
     #[serde(skip_serializing)]
@@ -69,7 +72,13 @@ struct RuntimeEnv {
 impl Job {
     /// The name that Ray gives to the job's working directory on each node, if it has one.
     pub fn package(&self) -> Option<String> {
-        package_name(self.runtime_env.as_ref()?.working_dir.as_deref()?)
+        let of_ray = || package_name(self.runtime_env.as_ref()?.working_dir.as_deref()?);
+        self.package.clone().or_else(of_ray)
+    }
+
+    /// Keeps that name when the job is serialised, unless it comes from a URL, which may hold a secret.
+    pub fn keep_package(&mut self) {
+        self.package = self.package().filter(|name| name.starts_with("_ray_pkg_"));
     }
 
     /// For a job that Ray no longer knows.

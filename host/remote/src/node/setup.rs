@@ -382,6 +382,18 @@ impl<G: Guard> Setup<'_, G> {
         Ok(token)
     }
 
+    /// The version of the Ray that is running, if its installation shows that.
+    pub async fn ray_version(&self) -> Option<String> {
+        let script = r#"find_raylet && program=$(readlink "$raylet/exe") && sed -n 's/^version = "\(.*\)"/\1/p' "${program%/core/src/*}/_version.py""#;
+        let script = [scripts::FIND_RAY, script].concat();
+        let ran = self
+            .shell
+            .node_script(&script, &[], b"", RunEnv::Container)
+            .await;
+        let printed = ran.and_then(|ran| ran.or_fail("read Ray's version")).ok()?;
+        printed.lines().next().map(str::to_owned)
+    }
+
     /// `own_ip` is the node's address, as the provider gives it.
     pub async fn start(&self, mut env: Variables, own_ip: Option<&str>) -> Result<()> {
         let head_ip = env

@@ -4,7 +4,8 @@
 umask 077
 IFS= read -r earlier && IFS= read -r token && IFS= read -r config && mkdir -p "$node" || exit
 cat >"$node/stop-ray" || exit
-rm -f "$node"/{ray-variables,own_token,tls,session}
+[ ! -e "$node/session" ] || mv "$node"/{session,earlier-session}
+rm -f "$node"/{ray-variables,own_token,tls}
 adopted=
 [ -e "$node/gcs" ] && adopted=yes && rm "$node/gcs"
 

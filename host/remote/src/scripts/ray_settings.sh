@@ -9,6 +9,13 @@ cd "$raylet/cwd" 2>/dev/null
 umask 077
 mkdir -p "$node" && exec 3>"$node/ray-variables" || exit
 find_session
+# What jobs wrote before a restart moves to the new session, where downloads look for it. `.raylift` marks a whole package.
+packages=runtime_resources/working_dir_files
+if read -r before 2>/dev/null <"$node/earlier-session" && [ "$before" != "$session" ]; then
+  for mark in "$before/$packages"/*/.raylift; do
+    [ -O "$mark" ] && mkdir -p "$session/$packages" && mv -n "${mark%/*}" "$session/$packages/"
+  done 2>/dev/null
+fi
 echo "$session" >"$node/session"
 # `ray.init()` looks for a running cluster only in the default directory, and would start one of its own.
 if [ "${session%/*}" != /tmp/ray ] && address=$(tr '\0' '\n' <"$raylet/cmdline" | grep -m 1 ^--gcs-address=); then

@@ -229,7 +229,7 @@ impl Controller {
             }
             return;
         }
-        cluster.reporter.note("the controller has ended");
+        cluster.reporter.note("the autoscaler has ended");
         self.write_report();
         let kept = |path: &PathBuf| path.ends_with("events.jsonl") || path.ends_with("notes.json");
         for path in files::entries(&self.directory)

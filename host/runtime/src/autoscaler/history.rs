@@ -92,6 +92,7 @@ async fn note(
             shorten(&job.entrypoint, 4000),
             job.message.as_deref().map(|it| shorten(it, 4000)),
         );
+        job.keep_package();
         job.metadata
             .take_if(|metadata| json!(metadata).to_string().len() > 4000);
     }

@@ -284,7 +284,7 @@ impl JobKeeper {
             }
             (None, None) => "the job of `run --detach` and all other work have ended".to_owned(),
         };
-        Some(format!("its controller removes the cluster once {when}"))
+        Some(format!("its autoscaler removes the cluster once {when}"))
     }
 
     fn load(&mut self, cluster: &Cluster) -> Option<Arc<Assignment>> {

@@ -188,7 +188,7 @@ impl Controller {
     pub(crate) async fn run(mut self) {
         let reporter = self.run.cluster.reporter.clone();
         reporter.note(format!(
-            "the controller has started (raylift {}, process {})",
+            "the autoscaler has started (raylift {}, process {})",
             VERSION,
             std::process::id()
         ));
@@ -284,8 +284,8 @@ impl Controller {
         let reporter = &self.run.cluster.reporter;
         match &trouble {
             _ if trouble == self.report.trouble => {}
-            Some(why) => reporter.waiting(format!("the controller is held back: {why}")),
-            None => reporter.note("the controller is running"),
+            Some(why) => reporter.waiting(format!("the autoscaler is held back: {why}")),
+            None => reporter.note("the autoscaler is running"),
         }
         (self.report.trouble, self.report.hint) = (trouble, None);
     }

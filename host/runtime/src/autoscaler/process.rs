@@ -230,7 +230,7 @@ pub async fn control(
     if matches!(own.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
         return Err(Error::new(
             ErrorKind::Conflict,
-            "another controller is running",
+            "another autoscaler is running",
         ));
     }
     let _ = parent.try_lock_shared();

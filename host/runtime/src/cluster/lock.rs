@@ -147,7 +147,7 @@ impl ClusterLock {
 
 fn holder<P>(cluster: &Cluster<P>) -> String {
     let who = if cluster.opened.is_controller {
-        "the controller".to_owned()
+        "the autoscaler".to_owned()
     } else {
         cluster.actor()
     };

@@ -177,7 +177,7 @@ impl ControllerChannel {
             }
             Self::Task { .. } => Err(Error::new(
                 ErrorKind::Usage,
-                "a server's controller does not do that",
+                "a server's autoscaler does not do that",
             )),
         }
     }

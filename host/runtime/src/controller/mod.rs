@@ -57,7 +57,7 @@ impl ControllerConfig {
             .as_u64()
             .is_some_and(|format| format > FORMAT.into())
         {
-            let message = "the controller is older than the raylift that configured it";
+            let message = "the autoscaler is older than the raylift that configured it";
             let hint = "upgrade the server, or on a head `raylift.controller_binary`";
             return Err(Error::new(ErrorKind::Conflict, message).hint(hint));
         }

@@ -145,7 +145,7 @@ impl Ledger {
             "usage ->> 'cpus'",
             "usage ->> 'accelerators'",
             "usage ->> 'hourly'",
-            "usage ->> 'nodes' > 0 AND usage ->> 'hourly' = 0",
+            "usage ->> 'unpriced_nodes' > 0",
         ]
         .map(|amount| format!("total((last - first) * ({amount})) / 3600"))
         .join(", ");
@@ -221,6 +221,7 @@ fn time_is_divided_between_owners_days_and_months() {
         let node = Usage {
             cpus: 4.0,
             hourly: 0.5,
+            unpriced_nodes: 0.0,
             ..Usage::NODE
         };
         let holding = Holding {
@@ -261,11 +262,17 @@ fn time_is_divided_between_owners_days_and_months() {
             .len(),
         29
     );
-    let free = Holding {
-        usage: Usage::CLUSTER + Usage::NODE,
+    let partly_priced = Holding {
+        usage: Usage {
+            hourly: 0.5,
+            nodes: 1.0,
+            ..Usage::CLUSTER
+        } + Usage::NODE,
         ..Holding::default()
     };
-    ledger.record("d", &free, january.start - 7200.0).unwrap();
+    ledger
+        .record("d", &partly_priced, january.start - 7200.0)
+        .unwrap();
     let unpriced = ledger.rows("lab", &december).unwrap().into_iter();
     assert_eq!(
         Vec::from_iter(unpriced.map(|row| row.unpriced_hours)),

@@ -10,10 +10,13 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use raylift_core::api::{Error, Result};
+use tokio::sync::Semaphore;
 
 use self::quota::{QuotaTracker, Requester};
 use self::tasks::ControllerTasks;
 use crate::location::Connector;
+
+pub(crate) const RUNS_ENDING_AT_ONCE: usize = 200;
 
 /// Is told what the controller of a cluster is about to do, or which limit holds it back.
 pub type AuditHook = Arc<dyn Fn(&str, Result<String, &Error>) + Send + Sync>;
@@ -30,6 +33,8 @@ pub(crate) struct Hosting {
     pub(crate) controllers: Arc<ControllerTasks>,
     /// Of its runs.
     pub(crate) watchers: Arc<ControllerTasks>,
+    /// A run holds a permit while it collects its results or removes its cluster, which take the most memory.
+    pub(crate) ending_runs: Arc<Semaphore>,
     pub(crate) new_controller: ControllerFactory,
     pub(crate) audit: AuditHook,
 }

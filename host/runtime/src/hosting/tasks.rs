@@ -168,7 +168,7 @@ impl ControllerTasks {
             _ => {
                 return Err(Error::new(
                     ErrorKind::Usage,
-                    "a server's controller does not do that",
+                    "a server's autoscaler does not do that",
                 ));
             }
         }

@@ -37,7 +37,7 @@ pub(crate) fn require_controller(cluster: &Cluster, what: &str) -> Result<()> {
     match cluster.autoscaler() {
         Autoscaler::Off => Err(Error::new(
             ErrorKind::Usage,
-            format!("{what} needs a controller, and the cluster has none"),
+            format!("{what} needs an autoscaler, and the cluster has none"),
         )
         .hint("set `raylift.autoscaler` to `head` or `here`")),
         _ => Ok(()),
@@ -231,7 +231,7 @@ pub(crate) async fn remove_controller_from(cluster: &Cluster, head: &Shell) -> R
     }
     removed
         .map(drop)
-        .map_err(|error| error.context("cannot end the controller"))
+        .map_err(|error| error.context("cannot end the autoscaler"))
 }
 
 /// For a cluster that has been stopped. One on the head has ended with that.
@@ -267,7 +267,7 @@ pub(crate) async fn pause_controller(cluster: &Cluster, view: &View, goal: Goal)
             .await;
         cluster
             .reporter
-            .tolerate(paused.map_err(|error| error.context("cannot pause the controller")));
+            .tolerate(paused.map_err(|error| error.context("cannot pause the autoscaler")));
     }
     !channels.is_empty()
 }
@@ -355,13 +355,13 @@ pub(crate) async fn monitor(
     let seen = ControllerProbe::parse(channel.call("show").await?.lines());
     if !seen.installed && seen.notes.ended.is_none() {
         let message = format!(
-            "cluster `{}` has no controller that can be seen from here",
+            "cluster `{}` has no autoscaler that can be seen from here",
             cluster.name()
         );
         return Err(Error::new(ErrorKind::NotFound, message).hint("`raylift up` starts one"));
     } else if seen.installed && !seen.runs {
         cluster.reporter.warn(
-            "the controller is not running",
+            "the autoscaler is not running",
             Some("`raylift up` starts it"),
         );
     }
@@ -389,7 +389,7 @@ pub(crate) async fn monitor(
     }
     Err(Error::new(
         ErrorKind::Transient,
-        "the connection to the controller was closed",
+        "the connection to the autoscaler was closed",
     ))
 }
 

@@ -140,7 +140,7 @@ pub(crate) async fn request_resources(
         .await?;
     if !view.observed.controller_runs {
         cluster.reporter.warn(
-            "no controller is running, so nothing acts on the request",
+            "no autoscaler is running, so nothing acts on the request",
             Some("see `raylift status`"),
         );
     }

@@ -14,6 +14,7 @@ use super::up::UNIT;
 use super::{check_present_owner, destructive_proposal, locate, whole_cluster_line};
 use crate::cluster::ManagedCluster;
 use crate::cluster::lock::lock_unless;
+use crate::cluster::messages::of_a_run_elsewhere;
 use crate::cluster::poller::Poller;
 use crate::confirm::{Confirm, ask};
 use crate::machines::requested::requested_usage;
@@ -52,6 +53,11 @@ async fn may_end(
         return Ok(false);
     }
     check_present_owner(cluster, seen, options.adopt).await?;
+    if let Some(run) = seen.tags.get(tags::RUN).filter(|_| !options.adopt)
+        && cluster.store.record(cluster.name().as_str())?.is_none()
+    {
+        return Err(of_a_run_elsewhere(cluster.name(), run));
+    }
     let verb = if kind == QuestionKind::Stop {
         "Stop"
     } else {

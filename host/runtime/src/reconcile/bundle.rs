@@ -192,7 +192,7 @@ pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
     {
         return Err(Error::new(
             ErrorKind::InvalidConfig,
-            "the controller on the head needs a key for the workers",
+            "the autoscaler on the head needs a key for the workers",
         )
         .hint(format!("name one in `raylift.controller_key`, {without}")));
     }
@@ -215,7 +215,7 @@ pub(crate) fn check_controller(cluster: &Cluster, view: &View) -> Result<()> {
         let unreadable = |error| {
             Error::new(
                 ErrorKind::InvalidConfig,
-                format!("the controller needs `{}`: {error}", path.display()),
+                format!("the autoscaler needs `{}`: {error}", path.display()),
             )
         };
         std::fs::File::open(path).map_err(unreadable)?;

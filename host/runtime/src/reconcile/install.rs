@@ -28,7 +28,7 @@ use crate::machines::probe::{
 
 const ROUTES_AT_ONCE: usize = 32;
 const OR_ELSE: &str =
-    "to do without a controller on the head, set `raylift.autoscaler` to `here` or `off`";
+    "to do without an autoscaler on the head, set `raylift.autoscaler` to `here` or `off`";
 
 impl Reconciliation {
     /// Why `up` must start, update or remove a controller.
@@ -262,7 +262,7 @@ impl ControllerInstaller {
             error.hint = Some(hints.join("\n")).filter(|hint| !hint.is_empty());
             error.context(doing)
         };
-        reporter.progress("head", Phase::SettingUp, "installing the controller");
+        reporter.progress("head", Phase::SettingUp, "installing the autoscaler");
         if let Some(head) = self
             .head
             .as_ref()
@@ -273,7 +273,7 @@ impl ControllerInstaller {
         if !std::mem::take(&mut *self.run.installing.lock().await) {
             self.install()
                 .await
-                .map_err(|error| failed("cannot start the controller", error))?;
+                .map_err(|error| failed("cannot start the autoscaler", error))?;
         }
         try_join_all(
             self.workers
@@ -285,7 +285,7 @@ impl ControllerInstaller {
             let proof = channel
                 .send("prove", &[], b"", cluster.config().raylift.boot_timeout())
                 .await;
-            proof.map_err(|error| failed("the controller cannot work from the head", error))?;
+            proof.map_err(|error| failed("the autoscaler cannot work from the head", error))?;
         }
         Ok(())
     }

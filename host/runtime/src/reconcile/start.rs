@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use raylift_core::api::{Error, ErrorKind, Phase, Result, RunEnv};
-use raylift_core::text::Secret;
+use raylift_core::text::{Secret, shorten, version_numbers};
 use raylift_plugin::machine::Host;
 use raylift_remote::node::processes::{RayIdentity, Stop};
 use raylift_remote::node::setup::Setup;
@@ -12,6 +12,7 @@ use raylift_sys::files;
 
 use super::progress::JoinInfo;
 use super::update::Update;
+use crate::cluster::Cluster;
 use crate::cluster::lock::ClusterLock;
 use crate::machines::head::{await_port, wanted_ports};
 
@@ -154,11 +155,31 @@ impl Update {
                 .await
                 .map(|own| open(own.or(token), false))
         };
+        let check_tokens = async {
+            if config.uses_token()
+                && let Some(version) = setup.ray_version().await
+            {
+                warn_without_tokens(&self.run.cluster, &version);
+            }
+            Ok(())
+        };
         // A script may start Ray where `--no-monitor` could not be added.
         tokio::try_join!(
             announce,
+            check_tokens,
             setup.shell.stop(Stop::Monitor, &ray, RunEnv::Container)
         )
         .map(drop)
+    }
+}
+
+/// An older Ray ignores the token that it is given.
+fn warn_without_tokens(cluster: &Cluster, version: &str) {
+    if version_numbers(version)[..] < [2, 52][..] {
+        let version = shorten(&cluster.reporter.clean(version), 40);
+        cluster.reporter.warn(
+            format!("Ray {version} has no authentication, so anyone who can reach its ports can run code on the cluster"),
+            Some("use Ray 2.52 or newer, or accept that with `auth_mode: disabled`"),
+        );
     }
 }

@@ -99,7 +99,7 @@ pub(crate) async fn down(
         (&outcome.view, goal, request.dry_run)
         && pause_controller(cluster, view, goal).await
     {
-        reporter.note("the controller adds no worker until the next `up`");
+        reporter.note("the autoscaler adds no worker until the next `up`");
     }
     if let Some(error) = failure {
         cluster.give_up_record(error);

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::run::{Outcome, StoredFiles, Try, TryEnd};
-use raylift_core::shell::quote;
 use raylift_ray::jobs::log_as_text;
 use raylift_remote::node::job_files::{HOME, JobFiles};
 use raylift_remote::transport::Session;
@@ -38,7 +37,7 @@ pub(super) async fn receive(
         let too_large = || {
             Error::new(
                 ErrorKind::Quota,
-                "they are larger than the tenant's `upload_mib`",
+                "the files are larger than the tenant's `upload_mib`",
             )
         };
         room = room.checked_sub(chunk.len() as u64).ok_or_else(too_large)?;
@@ -105,16 +104,14 @@ impl Collector<'_> {
     ) -> Result<StoredFiles> {
         let tenant = cluster.env.tenant();
         let limit = tenant.map(|tenant| tenant.policy().limits.upload_mib);
-        let mut arguments = format!(
-            "{} {}",
-            quote(cluster.name().as_str()),
-            quote(&outcome.tries[0].id)
-        );
-        arguments.extend(paths.iter().map(|path| format!(" --path {}", quote(path))));
-        let mut wait = limit
+        let wait = limit
             .filter(|_| may_wait)
-            .and_then(|limit| QuotaWait::read(self.directory, limit, unix_time(), arguments));
-        wait.as_ref().map_or(Ok(()), QuotaWait::check)?;
+            .and_then(|limit| QuotaWait::read(self.directory, limit, unix_time()));
+        let too_large =
+            |wait: &QuotaWait| wait.error(cluster.name().as_str(), &outcome.tries[0].id, paths);
+        if let Some(wait) = wait.as_ref().filter(|wait| !wait.may_fit()) {
+            return Err(too_large(wait));
+        }
         let package = self
             .assignment
             .submission
@@ -161,8 +158,9 @@ impl Collector<'_> {
             )
             .await
             {
-                if let Some(wait) = wait.as_mut().filter(|_| error.kind == ErrorKind::Quota) {
+                if let Some(wait) = wait.as_ref().filter(|_| error.kind == ErrorKind::Quota) {
                     wait.begin()?;
+                    return Err(too_large(wait));
                 }
                 give_up(error.context(format!("node `{}`", node.name)))?;
                 file.set_len(before).await?;

@@ -38,7 +38,7 @@ pub(crate) async fn hand_over(
         }
     };
     sent.await
-        .map_err(|error| error.context("cannot hand the job to the controller"))
+        .map_err(|error| error.context("cannot hand the job to the autoscaler"))
 }
 
 /// For a cluster that stays for its other work. With `removes`, the controller removes it as soon as that has ended.
@@ -64,7 +64,7 @@ pub(crate) async fn reached_limit(cluster: &Cluster) -> Result<Option<String>> {
 pub(crate) async fn keep_watch(cluster: &Cluster) -> Infallible {
     loop {
         let Err(error) = Box::pin(beat(cluster, "watched", BEAT)).await;
-        tracing::debug!("cannot reach the controller: {error}");
+        tracing::debug!("cannot reach the autoscaler: {error}");
         sleep(BEAT).await;
     }
 }

@@ -5,7 +5,7 @@ pub(crate) mod bucket;
 pub(crate) mod fetch;
 mod files;
 pub(crate) mod handover;
-mod quota;
+pub(crate) mod quota;
 pub(crate) mod stored;
 mod tries;
 
@@ -113,6 +113,12 @@ pub(crate) fn read_outcome(directory: &Path) -> Result<Option<Outcome>> {
     bytes.as_deref().map(parse_outcome).transpose()
 }
 
+/// Only then is its cluster kept for results that exceed a quota. An attempt that is lost gives way to the next at once.
+fn has_ended_by_itself(tries: &[Try]) -> bool {
+    let end = tries.last().and_then(|last| last.end);
+    end.is_some_and(|end| end != TryEnd::DriverLost)
+}
+
 /// Ends a job on a cluster whose head is running, and stores what it has left.
 pub(crate) struct Collector<'a> {
     pub(crate) assignment: &'a Assignment,
@@ -202,9 +208,7 @@ impl Collector<'_> {
             .nodes
             .filter(|_| !paths.is_empty() && !outcome.tries.is_empty())
         {
-            // An attempt that is lost gives way to the next at once.
-            let end = outcome.tries.last().and_then(|last| last.end);
-            let may_wait = !is_interrupted && end.is_some_and(|end| end != TryEnd::DriverLost);
+            let may_wait = !is_interrupted && has_ended_by_itself(&outcome.tries);
             outcome.files = Some(self.store_files(cluster, paths, &outcome, may_wait).await?);
         }
         outcome.time = unix_time();
@@ -215,4 +219,21 @@ impl Collector<'_> {
         )?;
         Ok(Some(outcome))
     }
+}
+
+#[test]
+fn a_lost_attempt_does_not_wait_for_quota() {
+    let ends = [
+        Some(TryEnd::Succeeded),
+        Some(TryEnd::Failed),
+        Some(TryEnd::DriverLost),
+        None,
+    ];
+    let waits = |end| {
+        has_ended_by_itself(&[Try {
+            end,
+            ..Try::default()
+        }])
+    };
+    assert_eq!(ends.map(waits), [true, true, false, false]);
 }

@@ -56,3 +56,32 @@ pub fn is_whole_download(run: &Run, wanted: &JobDownload, downloaded: &Downloade
     let has_more = stored.is_some_and(|it| !it.missing.is_empty() || it.paths != wanted.paths);
     run.state.is_final() && downloaded.skipped.is_empty() && (wanted.paths.is_empty() || !has_more)
 }
+
+#[test]
+fn only_a_download_of_all_the_last_attempts_files_counts() {
+    use raylift_core::api::{RunDownload, RunState};
+    let counts = |state, paths: &[&str]| {
+        let download = Some(RunDownload {
+            paths: vec!["a".into(), "b".into()],
+            ..RunDownload::default()
+        });
+        let wanted = JobDownload::new(
+            &Vec::from_iter(paths.iter().map(ToString::to_string)),
+            ".",
+            false,
+        );
+
+        is_whole_download(
+            &Run {
+                state,
+                download,
+                ..Run::default()
+            },
+            &wanted.unwrap(),
+            &Downloaded::default(),
+        )
+    };
+    assert!(counts(RunState::Failed, &[]) && counts(RunState::Succeeded, &["a", "b"]));
+    assert!(!counts(RunState::Recovering, &[]));
+    assert!(!counts(RunState::Succeeded, &["a"]));
+}

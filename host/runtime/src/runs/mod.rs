@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use raylift_core::api::{Error, ErrorKind, Result, Run, RunCursor, RunOptions, RunOutput};
+use raylift_core::run::Record;
 use raylift_ray::submission::Submission;
 use raylift_remote::node::transfer::Downloaded;
 use raylift_sys::{Environment, files, unix_time};
@@ -32,6 +33,7 @@ use crate::load::OpenOptions;
 use crate::load::source::ClusterSource;
 use crate::machines::job_files::JobDownload;
 use crate::open::Opener;
+use crate::results::quota;
 use crate::run_store::{RunDirectory, RunStore};
 use crate::service::LocalService;
 
@@ -57,8 +59,9 @@ pub trait Runs: Send + Sync {
     async fn list_runs(&self) -> Result<Vec<Run>>;
     async fn run(&self, id: &str) -> Result<Run>;
     async fn run_output(&self, id: &str, from: RunCursor) -> Result<RunOutput>;
-    /// Returns at once. For a run that keeps its failed cluster, it ends that.
-    async fn cancel_run(&self, id: &str) -> Result<Run>;
+    /// Returns at once. For a run that keeps its failed cluster, it ends that. A run whose results exceed a quota
+    /// needs `discard_results`.
+    async fn cancel_run(&self, id: &str, discard_results: bool) -> Result<Run>;
     /// Deletes the record. With `forget`, also that of a run that may still have machines.
     async fn remove_run(&self, id: &str, forget: bool) -> Result<()>;
     /// Copies the files that are stored with a run.
@@ -66,8 +69,12 @@ pub trait Runs: Send + Sync {
 }
 
 fn public(directory: &RunDirectory) -> Result<Run> {
-    let mut run = directory.read()?.run;
+    let Record {
+        mut run, launch, ..
+    } = directory.read()?;
     if let Some(download) = &mut run.download {
+        download.over_quota =
+            !run.state.is_final() && quota::is_waiting(&directory.results(launch.number));
         download.delivered = directory.has("delivered");
     }
     Ok(run)
@@ -213,9 +220,19 @@ impl Runs for LocalRuns {
         })
     }
 
-    async fn cancel_run(&self, id: &str) -> Result<Run> {
+    async fn cancel_run(&self, id: &str, discard_results: bool) -> Result<Run> {
         let directory = self.run_store().directory(id)?;
         let run = public(&directory)?;
+        if run.is_over_quota() && !discard_results {
+            return Err(Error::conflict(
+                format!(
+                    "run `{id}` is not cancelled, since the only copy of its results is on its cluster"
+                ),
+                &format!(
+                    "`raylift runs status {id}` shows how to copy them, and `raylift runs cancel {id} --discard-results` then ends it"
+                ),
+            ));
+        }
         if run.active {
             directory.ask_to_cancel()?;
         }

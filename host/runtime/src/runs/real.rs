@@ -92,6 +92,15 @@ impl RealWorld {
         self.opener.hosting.is_some()
     }
 
+    /// The work is made only then, so that a run which waits holds little memory.
+    async fn in_turn<F: Future>(&self, work: impl FnOnce() -> F) -> F::Output {
+        let _permit = match &self.opener.hosting {
+            Some(hosting) => hosting.ending_runs.acquire().await.ok(),
+            None => None,
+        };
+        Box::pin(work()).await
+    }
+
     fn current(&self, record: &Record) -> Result<Arc<Current>> {
         let (launch, options) = (&record.launch, &record.options);
         if let Some(current) = lock(&self.current)
@@ -385,10 +394,13 @@ impl World for RealWorld {
             is_last_try,
             is_for_tenant: self.is_for_tenant(),
         };
-        let jobs = current.jobs().await;
-        let collected = collector
-            .collect(jobs.as_deref().map_err(Error::clone), known, interruption)
-            .await;
+        let collect = || async {
+            let jobs = current.jobs().await;
+            collector
+                .collect(jobs.as_deref().map_err(Error::clone), known, interruption)
+                .await
+        };
+        let collected = self.in_turn(collect).await;
         self.adopt(record, current.checked(collected)?)
     }
 
@@ -397,9 +409,9 @@ impl World for RealWorld {
         if record.failing_for_s == 0 {
             self.audit(record, "removes its cluster");
         }
-        let removed = current
-            .cluster
-            .remove(&self.opener, self.request.submission.entrypoint())
+        let command = self.request.submission.entrypoint();
+        let removed = self
+            .in_turn(|| current.cluster.remove(&self.opener, command))
             .await;
         self.keep_journal(record);
         let is_gone = removed?;

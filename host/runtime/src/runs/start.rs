@@ -246,6 +246,7 @@ impl Starter<'_> {
             planned => drop(planned?),
         }
         storage::describe(backend, &candidate.storage).inspect(|text| reporter.note(text));
+        storage::unkept(backend, self.options).inspect(|text| reporter.note(text));
         Ok(())
     }
 

@@ -88,3 +88,26 @@ pub(super) fn describe(backend: &Backend, storage: &Storage) -> Option<String> {
     };
     Some(format!("if this machine is off when the job ends, {then}"))
 }
+
+/// For the plan: what the job may write that goes with its machines.
+pub(super) fn unkept(backend: &Backend, options: &RunOptions) -> Option<String> {
+    let Backend::Machines(cluster) = backend else {
+        return None;
+    };
+    let has_storage = options.bucket.is_some() || options.checkpoints.is_some();
+    let losses = [
+        (
+            options.download.is_empty(),
+            "no file of the job's is kept, unless you name it with `--download`",
+        ),
+        (
+            cluster.is_billed() && !has_storage && options.max_recoveries > 0,
+            "checkpoints are lost with the head, unless you pass `--bucket` or `--checkpoints`",
+        ),
+    ];
+    let losses: Vec<_> = losses
+        .into_iter()
+        .filter_map(|(is_so, text)| is_so.then_some(text))
+        .collect();
+    (!losses.is_empty()).then(|| losses.join("; "))
+}

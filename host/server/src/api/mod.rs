@@ -90,7 +90,7 @@ fn routes() -> Vec<ApiRoute> {
         route("POST ~/clusters/{cluster}/match", Token(Viewer), "cluster.match", "Whether it is the cluster that this file describes").unaudited().to(clusters::matches),
         route("GET ~/clusters/{cluster}/config", Token(Member), "cluster.config", "Its cluster file as it was last applied, with every default").to(clusters::config),
         route("GET ~/clusters/{cluster}/logs", Token(Viewer), "cluster.logs", "The output of each node's set-up").to(clusters::logs),
-        route("GET ~/clusters/{cluster}/events", Token(Viewer), "cluster.events", "What its operations did, or its controller").to(clusters::events),
+        route("GET ~/clusters/{cluster}/events", Token(Viewer), "cluster.events", "What its operations did, or its autoscaler").to(clusters::events),
         route("POST ~/clusters/{cluster}/up", Token(Member), "cluster.up", "Create or update it, or plan that").to(operations::up),
         route("POST ~/clusters/{cluster}/down", Token(Member), "cluster.down", "Remove it").to(operations::down),
         route("POST ~/clusters/{cluster}/stop", Token(Member), "cluster.stop", "Power it off").to(operations::stop),

@@ -70,11 +70,21 @@ pub(super) async fn output(
     ))
 }
 
-pub(super) async fn cancel(call: Call, (): ()) -> ApiResult<Json<Run>> {
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(super) struct Cancelling {
+    /// Also for a run whose results exceed `upload_mib`, and so are lost with its cluster.
+    discard_results: bool,
+}
+
+pub(super) async fn cancel(
+    call: Call,
+    Query(Cancelling { discard_results }): Query<Cancelling>,
+) -> ApiResult<Json<Run>> {
     let (runs, id) = (call.tenant()?.runtime.runs(), call.param("run"));
     call.principal()
         .check_owns("run", runs.run(id).await?.owner.as_deref())?;
-    Ok(Json(runs.cancel_run(id).await?))
+    Ok(Json(runs.cancel_run(id, discard_results).await?))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -51,7 +51,7 @@ impl Executor {
                     reporter.progress(&name, Phase::Stopped, "stopped")
                 }
                 Some((node, _)) if !node.serves(&self.run.desired) && self.run.is_up() => {
-                    reporter.progress(&name, Phase::Ready, "left to the controller")
+                    reporter.progress(&name, Phase::Ready, "left to the autoscaler")
                 }
                 Some(_) => reporter.progress(&name, Phase::Ready, "ready"),
                 None if view

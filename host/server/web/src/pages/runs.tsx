@@ -54,7 +54,8 @@ export function OneRun(place: Place) {
       if (part.text.length < 100_000) return { run: part.run, text };
     }
   });
-  const cancel = () => api.POST("/v1/tenants/{tenant}/runs/{run}/cancel", { params: { path } });
+  const cancel = (discard_results = false) =>
+    api.POST("/v1/tenants/{tenant}/runs/{run}/cancel", { params: { path, query: { discard_results } } });
   return (
     <Loaded from={output}>
       {({ run, text }) => (
@@ -67,10 +68,12 @@ export function OneRun(place: Place) {
                 <Action
                   label="Cancel the run"
                   kind="danger"
-                  work={cancel}
+                  work={() => cancel(run.download?.over_quota)}
                   question={`Cancel run ${run.id} in ${place.tenant}?`}
                 >
-                  Its job is stopped, its results so far are stored, and its cluster {run.name} is removed.
+                  {run.download?.over_quota
+                    ? `Its results are too large to store. Any that you have not copied are lost with its cluster ${run.name}.`
+                    : `Its job is stopped, its results so far are stored, and its cluster ${run.name} is removed.`}
                 </Action>
               </div>
             )}

@@ -38,7 +38,7 @@ function Report({ month, rows, days, budgets }: Schemas["UsageReport"]) {
       {budgetOf(null)?.state === "spent" && (
         <div class="banner">The budget is spent, so no machine is added this month.</div>
       )}
-      {rows.some((row) => row.unpriced_hours > 0) && <p>The cost leaves out the clusters that have no price.</p>}
+      {rows.some((row) => row.unpriced_hours > 0) && <p>The cost leaves out the nodes that have no price.</p>}
       <Card title="Cost on each day, in UTC">
         <DailyCosts month={month} costs={days} />
       </Card>
