@@ -17,7 +17,8 @@ if sys.argv[1] == "queued":
 else:
     check.assertTrue(cluster.wait_ready().ready)
     check.assertEqual(raylift.list_clusters("kubernetes", queued=True), [])
-    check.assertRegex(cluster.client_address(), r"^ray://127.0.0.1:\d+$")
+    # These pods run no Ray.
+    check.assertRaisesRegex(raylift.NotFoundError, "is not listening", cluster.client_address)
     with raylift.Cluster.find("c", "kubernetes", namespace="lab") as found:
         check.assertIn("TorchX", str(found.details()))
     moved = json.loads(sys.argv[2])

@@ -72,6 +72,11 @@ pub(crate) fn add_default(object: &mut Value) -> bool {
     true
 }
 
+/// Whether someone else has set the mode. `own_fields` are those that raylift has set.
+pub(crate) fn has_foreign_mode(object: &Value, own_fields: &Value) -> bool {
+    variable(object, MODE).is_some() && !own_fields.to_string().contains(MODE)
+}
+
 /// Whether its pods are told to use a token or to do without.
 pub(crate) fn has_mode(object: &Value) -> bool {
     has_token(object) || variable(object, MODE).is_some()

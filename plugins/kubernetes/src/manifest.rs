@@ -27,7 +27,7 @@ pub(crate) struct Wanted {
 #[derive(Default)]
 pub(crate) struct Kept {
     pub(crate) no_token: bool,
-    /// Its pods have no `RAY_AUTH_MODE`.
+    /// raylift has not chosen its pods' `RAY_AUTH_MODE`.
     pub(crate) no_auth_mode: bool,
     pub(crate) plain_secrets: secrets::Values,
 }

@@ -278,13 +278,13 @@ pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
             )?,
         )
     };
-    let gentle = keeping(
-        !own.is_null() && !auth::has_mode(own),
-        secrets::plain_values(own),
-    )?;
+    let is_foreign = auth::has_foreign_mode(own, &note(live.top(), FIELDS));
+    // The lack of a token may be why it crashes.
+    let works_without = !own.is_null() && !auth::has_mode(own) && !live.head_crashes;
+    let gentle = keeping(is_foreign || works_without, secrets::plain_values(own))?;
     let has_no_pods = live.pods.is_empty() && live.verdict().0 == State::Stopped;
     if has_no_pods || gentle.requeues || gentle.restarts.contains(&Scope::AllPods) {
-        keeping(false, Default::default())
+        keeping(is_foreign, Default::default())
     } else {
         Ok(gentle)
     }

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::{Api, name, text};
-use crate::auth;
 use crate::live::{Live, Pod, status};
 
 /// How often to look for a refusal. KubeRay reports an accepted spec only if the status also changes.
@@ -106,7 +105,7 @@ pub(crate) fn explain(object: &Value, error: Error) -> Error {
             ErrorKind::InvalidConfig,
             "this version of KubeRay cannot give Ray a token",
         );
-        return error.hint(auth::NEEDS_PROTECTION);
+        return error.hint("upgrade KubeRay to 1.5.1 or newer, or set `auth_mode: disabled`, which lets anyone who reaches Ray run code");
     }
     let kind = if error.kind == ErrorKind::NotFound {
         ErrorKind::InvalidConfig

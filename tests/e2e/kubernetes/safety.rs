@@ -267,16 +267,31 @@ fn a_ray_that_needs_a_token_gets_one_when_its_pods_start() {
         up(user, &with_ray("2.61.0"), "--update").ok();
         assert_eq!((mode(), user.up()), (json!("token"), String::new()));
 
-        // As version 0.1 made it.
-        let removal = json!([{"op": "remove", "path": "/spec/authOptions"}, {"op": "remove", "path": "/spec/rayVersion"}]);
-        kube.admin(&format!(
-            "kubectl patch raycluster c --type json -p '{removal}'"
-        ));
-        kube.admin("kubectl delete pods --all");
-        user.run("wait c").ok();
-        assert_eq!((user.up(), mode()), (String::new(), Value::Null));
-        user.run("stop c -y").ok();
-        user.up();
+        // As version 0.1 made it, or with the variable that someone has added since.
+        let without_token = |more: &[Value]| {
+            let removals = ["authOptions", "rayVersion"]
+                .map(|key| json!({"op": "remove", "path": format!("/spec/{key}")}));
+            let patch = json!([&removals, more].concat());
+            kube.admin(&format!(
+                "kubectl patch raycluster c --type json -p '{patch}' && kubectl delete pods --all"
+            ));
+            user.run("wait c").ok();
+            assert_eq!((user.up(), mode()), (String::new(), Value::Null));
+        };
+        without_token(&[]);
+        kube.ask(
+            "crash",
+            json!({"kind": "head", "reason": "Error", "log": "", "stays_down": true}),
+        );
+        raylift_rig::until("it crashes", || {
+            user.run("status c").stdout.contains("CrashLoopBackOff")
+        });
+        up(user, &with_ray("2.61.0"), "--update --interrupt-jobs").ok();
         assert_eq!(mode(), "token");
+
+        let path = "/spec/headGroupSpec/template/spec/containers/0/env";
+        without_token(&[
+            json!({"op": "add", "path": path, "value": [{"name": "RAY_AUTH_MODE", "value": "disabled"}]}),
+        ]);
     });
 }

@@ -371,9 +371,11 @@ impl Attempt<'_> {
         let refused = changes
             .iter()
             .find(|change| change.effect == Effect::Refused);
-        let launches = changes
-            .iter()
-            .any(|change| matches!(change.effect, Effect::Create | Effect::Start));
+        // A plugin may stop a cluster in order to restart it, and a retry then finds it stopped.
+        let is_restarting = self.changed && self.agreed == Some(true);
+        let launches = changes.iter().any(|change| {
+            change.effect == Effect::Create || (change.effect == Effect::Start && !is_restarting)
+        });
         if launches
             && self.agreed.is_some()
             && self

@@ -48,6 +48,8 @@ pub struct Live {
     #[serde(skip)]
     pub(crate) last_failure: Option<String>,
     pub(crate) pods: Vec<Pod>,
+    /// A snapshot does not keep the status of pods.
+    pub(crate) head_crashes: bool,
     /// The `Ingress`es and `Route`s that belong to it.
     #[serde(skip)]
     pub(crate) doors: Vec<Value>,
@@ -125,6 +127,10 @@ impl Live {
             live.doors.extend(own);
             live.other_doors.extend(others);
         }
+        live.head_crashes = live
+            .pods
+            .iter()
+            .any(|pod| pod.is_head() && pod.is_crashing());
         live.is_open = note::<Exposure>(live.top(), EXPOSURE).is_open()
             || live
                 .doors

@@ -116,6 +116,10 @@ impl Pod {
         })
     }
 
+    pub(super) fn is_crashing(&self) -> bool {
+        self.last_crash().is_some() && !self.is_ready()
+    }
+
     pub(super) fn is_ready(&self) -> bool {
         condition(&self.status, "Ready", true).is_some() && !self.is_leaving()
     }
