@@ -158,7 +158,7 @@ fn each_job_has_its_own_files_also_after_ray_restarts() {
         hosts[0].root("rm -r /tmp/ray/session_latest/runtime_resources/working_dir_files");
         user.run("job download c a")
             .exits(1)
-            .says("ran before Ray restarted");
+            .says("no node has the working directory of job `a`");
     });
 }
 

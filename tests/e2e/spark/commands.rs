@@ -203,12 +203,16 @@ fn two_clusters_share_the_spark_cluster_and_one_takes_every_slot() {
             let mut file = cluster(name, worker);
             file["provider"]["conf"]["spark.cores.max"] = json!(4);
             user.describe(&file);
-            user.run("up c.yaml -y").ok().says("is ready with 3 nodes");
+            let launched = user.run("up c.yaml -y").ok().says("is ready with 3 nodes");
+            // Only `b` leaves its size to raylift.
+            assert_eq!(
+                launched.stderr.contains("a worker gets 2 of the 4 CPUs"),
+                name == "b",
+                "{}",
+                launched.stderr
+            );
         }
-        user.run("up c.yaml -y")
-            .ok()
-            .says("needed no change")
-            .says("a worker gets 2 of the 4 CPUs");
+        user.run("up c.yaml -y").ok().says("needed no change");
         assert_eq!([survey(user, "a").len(), survey(user, "b").len()], [2, 2]);
         user.run("down a -y").ok();
         assert_eq!(survey(user, "b").len(), 2);

@@ -85,14 +85,15 @@ pub(super) async fn run(context: &Context, args: DownloadArgs) -> Result<u8> {
     let wanted = JobDownload::new(&args.path, &args.to, args.overwrite)?;
     let cluster = args.cluster.open(context).await?;
     let nodes = node_access(&*cluster, "job download").await?;
-    let (job, ray) = find_job(&*cluster, args.id.as_deref())
-        .await
-        .map_err(|error: Error| match error.kind {
-            ErrorKind::NotFound if args.id.is_some() => {
-                error.also_hint("a path to download goes after `--path`")
-            }
-            _ => error,
-        })?;
+    let (job, _) =
+        find_job(&*cluster, args.id.as_deref())
+            .await
+            .map_err(|error: Error| match error.kind {
+                ErrorKind::NotFound if args.id.is_some() => {
+                    error.also_hint("a path to download goes after `--path`")
+                }
+                _ => error,
+            })?;
     let mut others = all_jobs(context, &*cluster).await?;
     others.retain(|other| {
         other.submission_id.is_some()
@@ -111,13 +112,14 @@ pub(super) async fn run(context: &Context, args: DownloadArgs) -> Result<u8> {
         ));
     }
     let downloaded = nodes.download_job_files(&job, &wanted).await?;
-    if ray.is_none() && downloaded.found == 0 {
+    if job.has_ended() && !downloaded.has_directory {
         let message = format!(
-            "job `{}` ran before Ray restarted, and no node has a file of it",
+            "no node has the working directory of job `{}` any more",
             job.id
         );
-        return Err(Error::new(ErrorKind::NotFound, message)
-            .hint("a reboot or a new container removes the files in Ray's directory"));
+        return Err(Error::new(ErrorKind::NotFound, message).hint(
+            "a reboot or a new container removes it, and so does Ray once it has 10 GB of them",
+        ));
     }
     downloaded.require_found(&job)?;
     Ok(context.result(&downloaded, || report(&downloaded)))

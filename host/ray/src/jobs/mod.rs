@@ -76,9 +76,14 @@ impl Job {
         self.package.clone().or_else(of_ray)
     }
 
-    /// Keeps that name when the job is serialised, unless it comes from a URL, which may hold a secret.
+    /// Keeps that name when the job is serialised, or a placeholder if it comes from a URL, which may hold a secret.
     pub fn keep_package(&mut self) {
-        self.package = self.package().filter(|name| name.starts_with("_ray_pkg_"));
+        self.package = self
+            .package()
+            .map(|name| match name.starts_with("_ray_pkg_") {
+                true => name,
+                false => "from-a-url".to_owned(),
+            });
     }
 
     /// For a job that Ray no longer knows.

@@ -3,7 +3,7 @@
 use raylift_core::api::{Error, ErrorKind, Result};
 use raylift_core::names::ClusterName;
 use raylift_core::plan::Restart;
-use raylift_core::text::{count, neutralise, quoted, shorten};
+use raylift_core::text::{count, quoted, shorten};
 use raylift_sys::Reporter;
 
 const ADOPT: &str =
@@ -15,18 +15,6 @@ pub(crate) fn made_by(name: &ClusterName, owner: &str) -> Error {
 
 pub(crate) fn made_elsewhere(name: &ClusterName) -> Error {
     Error::conflict(format!("cluster `{name}` was not made by raylift"), ADOPT)
-}
-
-pub(crate) fn of_a_run_elsewhere(name: &ClusterName, run: &str) -> Error {
-    let run = shorten(&neutralise(run), 64);
-    Error::conflict(
-        format!(
-            "cluster `{name}` belongs to run `{run}` of another machine, which would launch it again"
-        ),
-        &format!(
-            "end it there with `raylift runs cancel {run}`; if that machine is gone, allow this with `--adopt`"
-        ),
-    )
 }
 
 pub(crate) fn too_new(name: &ClusterName) -> Error {

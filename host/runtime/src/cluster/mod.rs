@@ -1,5 +1,6 @@
 //! A cluster as a file or a record describes it, with what both life cycles need of it.
 
+mod foreign_run;
 pub(crate) mod lock;
 pub(crate) mod messages;
 pub(crate) mod poller;

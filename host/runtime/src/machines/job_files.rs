@@ -42,6 +42,9 @@ pub struct JobDownloaded {
     /// How many files the nodes have, including those that are already here.
     #[serde(skip)]
     pub found: usize,
+    /// Whether any node still has the job's working directory.
+    #[serde(skip)]
+    pub has_directory: bool,
     /// The named paths at which no node has anything.
     #[serde(skip)]
     missing: Vec<String>,
@@ -151,6 +154,7 @@ pub(crate) struct Listed {
     pub(crate) directories: Vec<(NodeHandle, String, NamedFiles)>,
     /// What may be missing, in words.
     pub(crate) lost: Vec<String>,
+    has_directory: bool,
     /// Of a node that may answer the next time, so that its files must not be given up.
     pub(crate) error: Option<Error>,
 }
@@ -222,6 +226,7 @@ fn list_on<'a>(
                 )),
             }
         }
+        let has_directory = !directories.is_empty();
         directories.retain(|(_, directory)| !directory.files.is_empty());
         // The version on a running node gets the plain name, or else that of the worker that left last.
         directories.sort_by_key(|(_, directory)| directory.kept_from.is_some());
@@ -248,6 +253,7 @@ fn list_on<'a>(
         Ok(Listed {
             directories,
             lost: lost.iter().map(|loss| reporter.clean(loss)).collect(),
+            has_directory,
             error: first_error,
         })
     })
@@ -279,6 +285,7 @@ pub(crate) async fn download_job_files(
     let mut all = JobDownloaded {
         found: listed.names().count(),
         missing: listed.missing(&wanted.paths),
+        has_directory: listed.has_directory,
         lost: listed.lost,
         ..JobDownloaded::default()
     };

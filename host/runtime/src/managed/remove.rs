@@ -14,7 +14,6 @@ use super::up::UNIT;
 use super::{check_present_owner, destructive_proposal, locate, whole_cluster_line};
 use crate::cluster::ManagedCluster;
 use crate::cluster::lock::lock_unless;
-use crate::cluster::messages::of_a_run_elsewhere;
 use crate::cluster::poller::Poller;
 use crate::confirm::{Confirm, ask};
 use crate::machines::requested::requested_usage;
@@ -53,10 +52,8 @@ async fn may_end(
         return Ok(false);
     }
     check_present_owner(cluster, seen, options.adopt).await?;
-    if let Some(run) = seen.tags.get(tags::RUN).filter(|_| !options.adopt)
-        && cluster.store.record(cluster.name().as_str())?.is_none()
-    {
-        return Err(of_a_run_elsewhere(cluster.name(), run));
+    if !options.adopt {
+        cluster.check_is_of_no_foreign_run(seen.tags.get(tags::RUN).map(String::as_str))?;
     }
     let verb = if kind == QuestionKind::Stop {
         "Stop"

@@ -19,7 +19,7 @@ use serde_json::json;
 
 use super::Reconciliation;
 use super::bundle::{check_controller, sent_to_controller};
-use crate::cluster::messages::{made_by, of_a_run_elsewhere, too_new, work_lines, would_end};
+use crate::cluster::messages::{made_by, too_new, work_lines, would_end};
 use crate::confirm::ask;
 use crate::machines::activity::commands_on;
 use crate::machines::observe::{LocatedMachine, View};
@@ -114,15 +114,11 @@ impl Reconciliation {
             return Err(made_by(self.cluster.name(), owner));
         }
         let ends_head = matches!(self.desired.goal, Goal::Down | Goal::Stop);
-        if let Some(run) = view
-            .head()
-            .and_then(|(_, head)| head.machine.tag(tags::RUN))
-            && ends_head
-            && !options.adopt
-            && !self.cluster.opened.is_controller
-            && self.cluster.store.record(name.as_str())?.is_none()
-        {
-            return Err(of_a_run_elsewhere(name, run));
+        if ends_head && !options.adopt && !self.cluster.opened.is_controller {
+            let made_for = view
+                .head()
+                .and_then(|(_, head)| head.machine.tag(tags::RUN));
+            self.cluster.check_is_of_no_foreign_run(made_for)?;
         }
         Ok(())
     }

@@ -42,6 +42,7 @@ use crate::managed::{locate, observe_managed};
 use crate::open::Opener;
 use crate::reconcile::teardown;
 use crate::reconcile::up::as_launched;
+use crate::results::quota;
 use crate::run_store::RunStore;
 use crate::spec::ClusterSpec;
 
@@ -81,13 +82,15 @@ impl LocalCluster {
         let reporter = self.opener.connector.reporter.clone();
         Some(Arc::new(move |question| {
             for run in &runs {
-                reporter.warn(
-                    format!("this ends run `{}`", run.id),
-                    Some(&format!(
-                        "`raylift runs cancel {}` would first store its results",
-                        run.id
-                    )),
-                );
+                let (id, launch) = (&run.id, run.read().map(|record| record.launch.number));
+                let hint = match launch.is_ok_and(|launch| quota::is_waiting(&run.results(launch)))
+                {
+                    true => format!(
+                        "the cluster has the only copy of its results, and `raylift runs status {id}` shows how to get them"
+                    ),
+                    false => format!("`raylift runs cancel {id}` would first store its results"),
+                };
+                reporter.warn(format!("this ends run `{id}`"), Some(&hint));
             }
             let agrees = confirm.as_ref().map_or(Ok(true), |ask| ask(question))?;
             // A full disk must not keep anyone from removing a cluster.
