@@ -71,6 +71,8 @@ fn the_readme_s_block_runs() {
         user.write("block.py", crate::reference::blocks(&readme, "python")[0]);
         user.write("rack.yaml", hosts.ray_cluster("rack").to_string());
         user.write("train.py", example("where.py"));
+        // The test's home has raylift's cache, which is too large to upload.
+        user.write(".rayignore", "/raylift\n");
         Outcome::of(&mut script(&user, user.path("block.py").to_str().unwrap()))
             .ok()
             .says("tasks reported from 1");

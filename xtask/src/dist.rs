@@ -234,9 +234,13 @@ pub(crate) fn check() -> Result<()> {
         .join(format!("raylift-{VERSION}.tar.gz"))
         .display()
         .to_string();
+    // An archive's files have an old date, so cargo would take any earlier build for current.
+    let target = fresh(place.join("target"))?;
     for source in [sdist, format!("git+{url}")] {
         new_environment()?;
-        run(pip().args(["--no-cache-dir", &source]))?;
+        run(pip()
+            .args(["--no-cache-dir", &source])
+            .env("CARGO_TARGET_DIR", &target))?;
         main_job(
             &format!("pip install {source}"),
             as_user(&venv, "python", &["-c", &from_python]),
@@ -247,7 +251,8 @@ pub(crate) fn check() -> Result<()> {
         .args([
             "install", "--quiet", "--locked", "--git", &url, "raylift", "--root",
         ])
-        .arg(&venv))?;
+        .arg(&venv)
+        .env("CARGO_TARGET_DIR", &target))?;
     main_job("cargo install --git", as_user(&venv, "raylift", &["demo"]))?;
     Ok(fs_err::remove_dir_all(place)?)
 }
