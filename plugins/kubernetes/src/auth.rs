@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::api::{self, Api, items, name, text};
 use crate::expose::Exposure;
+use crate::merge::overlay;
 use crate::{Cluster, pods, tls};
 
 /// The first version of Ray that takes a token.
@@ -12,7 +13,7 @@ pub(crate) const FIRST_VERSION: [u32; 2] = [2, 52];
 /// From this version on, Ray does not start without a token unless it is told to.
 const ON_BY_DEFAULT: [u32; 2] = [2, 61];
 const MODE: &str = "RAY_AUTH_MODE";
-pub(crate) const NEEDS_PROTECTION: &str = "anyone who reaches an exposed dashboard could run code, and a token needs Ray 2.52 and KubeRay 1.5.1 or newer; set `provider.ray_version`, use `route: {oauth: true}`, or accept that with `auth_mode: disabled`";
+pub(crate) const NEEDS_PROTECTION: &str = "anyone who reaches an exposed dashboard could run code, and a token needs Ray 2.52, KubeRay 1.5.1 or newer, and no other value in the head's `RAY_AUTH_MODE`; set `provider.ray_version`, use `route: {oauth: true}`, or accept that with `auth_mode: disabled`";
 
 pub(crate) enum Token {
     Value(String),
@@ -39,17 +40,28 @@ fn variable<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
         .find(|variable| variable["name"] == name)
 }
 
-pub(crate) fn has_token(object: &Value) -> bool {
-    object["spec"]["authOptions"]["mode"] == "token"
-        || variable(object, MODE).is_some_and(|mode| mode["value"] == "token")
+/// Whether KubeRay or the head's own variable asks for a token.
+pub(crate) fn asks_for_token(object: &Value) -> bool {
+    object["spec"]["authOptions"]["mode"] == "token" || has_token(object)
 }
 
-/// Whether the file exposes the dashboard, and says nothing of what protects it.
+/// Whether Ray is sure to demand a token. The head's own variable wins over `authOptions`.
+pub(crate) fn has_token(object: &Value) -> bool {
+    let of_kuberay = &object["spec"]["authOptions"]["mode"];
+    *variable(object, MODE).map_or(of_kuberay, |mode| &mode["value"]) == "token"
+}
+
+pub(crate) fn has_mode_variable(object: &Value) -> bool {
+    variable(object, MODE).is_some()
+}
+
+fn is_disabled(cluster: &Cluster, object: &Value) -> bool {
+    cluster.config["auth_mode"] == "disabled" || object["spec"]["authOptions"]["mode"] == "disabled"
+}
+
+/// Whether the file exposes the dashboard with no token, and has not accepted that.
 pub(crate) fn needs_default(cluster: &Cluster, object: &Value) -> bool {
-    Exposure::of(&cluster.provider).is_open()
-        && cluster.config["auth_mode"] != "disabled"
-        && object["spec"]["authOptions"].is_null()
-        && !has_token(object)
+    Exposure::of(&cluster.provider).is_open() && !is_disabled(cluster, object) && !has_token(object)
 }
 
 /// Ray's own images have the version as their tag.
@@ -61,25 +73,25 @@ fn ray_version(object: &Value) -> Option<&str> {
     object["spec"]["rayVersion"].as_str().or(tag)
 }
 
-/// Gives a `RayCluster` a token, if its Ray is known to take one.
+/// Gives a `RayCluster` a token, if its Ray is known to take one and no variable would turn that off.
 pub(crate) fn add_default(object: &mut Value) -> bool {
-    let known = ray_version(object).map(str::to_owned);
-    let Some(known) = known.filter(|known| version(known) >= Some(FIRST_VERSION)) else {
+    let known = ray_version(object).filter(|known| version(known) >= Some(FIRST_VERSION));
+    let Some(known) = known.filter(|_| !has_mode_variable(object)) else {
         return false;
     };
-    object["spec"]["rayVersion"] = known.into();
-    object["spec"]["authOptions"] = json!({"mode": "token"});
+    let fields = json!({"rayVersion": known, "authOptions": {"mode": "token"}});
+    overlay(&mut object["spec"], &fields);
     true
 }
 
 /// Whether someone else has set the mode. `own_fields` are those that raylift has set.
 pub(crate) fn has_foreign_mode(object: &Value, own_fields: &Value) -> bool {
-    variable(object, MODE).is_some() && !own_fields.to_string().contains(MODE)
+    has_mode_variable(object) && !own_fields.to_string().contains(MODE)
 }
 
 /// Whether its pods are told to use a token or to do without.
 pub(crate) fn has_mode(object: &Value) -> bool {
-    has_token(object) || variable(object, MODE).is_some()
+    has_token(object) || has_mode_variable(object)
 }
 
 fn turn_off(container: &mut Value) {
@@ -92,20 +104,20 @@ fn turn_off(container: &mut Value) {
 
 /// KubeRay passes on only `token`, so with any other `authOptions` a Ray that wants one by default would not start.
 pub(crate) fn choose_mode(cluster: &Cluster, object: &mut Value) {
-    let is_disabled = cluster.config["auth_mode"] == "disabled"
-        || object["spec"]["authOptions"]["mode"] == "disabled";
     let is_on_by_default = ray_version(object)
         .and_then(version)
         .map(|known| known >= ON_BY_DEFAULT);
     if has_mode(object) || is_on_by_default == Some(false) {
         return;
-    } else if !is_disabled {
-        if is_on_by_default.is_some() && object["spec"]["authOptions"].is_null() {
-            add_default(object);
-        }
-        return;
     }
-    let spec = &mut object["spec"];
+    if is_disabled(cluster, object) {
+        turn_off_everywhere(&mut object["spec"]);
+    } else if is_on_by_default.is_some() {
+        add_default(object);
+    }
+}
+
+fn turn_off_everywhere(spec: &mut Value) {
     let workers =
         (0..items(&spec["workerGroupSpecs"]).len()).map(|at| format!("/workerGroupSpecs/{at}"));
     for group in workers.chain(["/headGroupSpec".to_owned()]) {
@@ -127,7 +139,7 @@ pub(crate) fn token_variable(object: &Value) -> Option<Value> {
         .as_str()
         .map_or(pods::short(name(object)), str::to_owned);
     let of_kuberay = json!({"name": "RAY_AUTH_TOKEN", "valueFrom": {"secretKeyRef": {"name": secret, "key": "auth_token"}}});
-    has_token(object).then(|| {
+    asks_for_token(object).then(|| {
         variable(object, "RAY_AUTH_TOKEN")
             .cloned()
             .unwrap_or(of_kuberay)

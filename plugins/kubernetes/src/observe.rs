@@ -139,9 +139,14 @@ fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
         );
     }
     if auth::needs_default(cluster, planned) {
-        warn(
-            "whoever reaches the dashboard can run code on the cluster; `auth_mode: token` restarts it with a token",
-        );
+        warn(match auth::has_mode_variable(planned) {
+            true => {
+                "whoever reaches the dashboard can run code on the cluster, since the head's `RAY_AUTH_MODE` turns the token off"
+            }
+            false => {
+                "whoever reaches the dashboard can run code on the cluster; `auth_mode: token` restarts it with a token"
+            }
+        });
     }
     if !secrets::extract(cluster, &mut planned.clone(), &Default::default()).is_empty() {
         warn(

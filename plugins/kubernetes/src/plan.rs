@@ -62,9 +62,6 @@ fn refusal(live: &Live, wanted: &Wanted, is_wrapped: bool, label: &str) -> Optio
             "one of this name exists, and holds something else",
         );
     }
-    if wanted.is_unprotected {
-        return refuse("auth_mode", auth::NEEDS_PROTECTION);
-    }
     let mut foreign = live
         .extras
         .iter()
@@ -259,26 +256,35 @@ impl Plan {
     }
 }
 
+fn only(refused: Change) -> Plan {
+    Plan {
+        changes: vec![refused],
+        ..Plan::default()
+    }
+}
+
 /// A cluster keeps an open dashboard that it has already, and until all its pods restart also its secrets as plain
 /// text and the lack of an authentication mode.
 pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
     let own = live.submitted(&cluster.name);
-    let no_token = live.is_open && !auth::has_token(own);
-    let keeping = |no_auth_mode, plain_secrets| {
-        compare(
-            cluster,
-            live,
-            manifest::wanted_keeping(
-                cluster,
-                &Kept {
-                    no_token,
-                    no_auth_mode,
-                    plain_secrets,
-                },
-            )?,
-        )
-    };
+    let is_unprotected = live.is_open && !auth::has_token(own);
+    let no_token = is_unprotected && !auth::asks_for_token(own);
     let is_foreign = auth::has_foreign_mode(own, &note(live.top(), FIELDS));
+    let keeping = |no_auth_mode, plain_secrets| {
+        let kept = Kept {
+            no_token,
+            no_auth_mode,
+            plain_secrets,
+        };
+        let plan = compare(cluster, live, manifest::wanted_keeping(cluster, &kept)?)?;
+        // It is judged after the merge, since a variable that someone else has set stays.
+        let opens = !plan.merged.is_null() && auth::needs_default(cluster, &plan.merged);
+        let refused = Change::field(Effect::Refused, "auth_mode", (), ());
+        Result::Ok(match opens && !is_unprotected {
+            true => only(refused.because(auth::NEEDS_PROTECTION)),
+            false => plan,
+        })
+    };
     // The lack of a token may be why it crashes.
     let works_without = !own.is_null() && !auth::has_mode(own) && !live.head_crashes;
     let gentle = keeping(is_foreign || works_without, secrets::plain_values(own))?;
@@ -297,10 +303,7 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
         wrapper::empty(cluster, &wanted.cluster, live.priority),
     );
     if let Some(refused) = refusal(live, &wanted, wrapper.is_some(), &label) {
-        return Ok(Plan {
-            changes: vec![refused],
-            ..Plan::default()
-        });
+        return Ok(only(refused));
     }
     let Wanted {
         cluster: mut wanted,

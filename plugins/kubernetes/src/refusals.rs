@@ -83,6 +83,12 @@ pub(crate) fn of_spec(spec: &Value) -> Option<&'static str> {
     let has_redis_options = spec["gcsFaultToleranceOptions"].is_object();
     if has_token && version < Some(auth::FIRST_VERSION) {
         Some("KubeRay gives a token only to a cluster whose `ray_version` is 2.52.0 or newer")
+    } else if has_token
+        && variables
+            .iter()
+            .any(|it| it["name"] == "RAY_AUTH_MODE" && it["value"] == "disabled")
+    {
+        Some("the head's variable `RAY_AUTH_MODE` would turn off the token that the file asks for")
     } else if by_login
         && (!has_token || version < Some([2, 55]) || options["secretName"].is_string())
     {

@@ -165,3 +165,24 @@ fn a_ray_that_wants_a_token_gets_one_or_is_told_to_do_without() {
     let by_hand = json!({"image": "rayproject/ray:2.61.0", "env": {"RAY_AUTH_MODE": "disabled"}});
     assert_eq!(modes(by_hand, None), (false, 2));
 }
+
+#[test]
+fn a_dashboard_is_not_exposed_with_a_token_that_is_turned_off() {
+    let is_refused = |more: Value, auth_mode: Option<&str>| {
+        let mut provider = json!({"image": "rayproject/ray:2.61.0", "namespace": "lab", "ingress": {"domain": "apps.test"}});
+        merge::overlay(&mut provider, &more);
+        let config = json!({"provider": provider, "auth_mode": auth_mode, "head_node_type": "h", "available_node_types": {"h": {}}});
+        let wanted = manifest::wanted(&FakeHost::default().cluster(config)).unwrap();
+        (wanted.is_unprotected, auth::has_token(&wanted.cluster))
+    };
+    let mode = |mode: &str| json!({"env": {"RAY_AUTH_MODE": mode}});
+    assert_eq!(is_refused(mode("disabled"), None), (true, false));
+    assert_eq!(is_refused(mode("disabled"), Some("token")), (true, false));
+    assert_eq!(
+        is_refused(mode("disabled"), Some("disabled")),
+        (false, false)
+    );
+    assert_eq!(is_refused(mode("token"), None), (false, true));
+    let only_a_secret = json!({"spec": {"authOptions": {"secretName": "own"}}});
+    assert_eq!(is_refused(only_a_secret, None), (false, true));
+}

@@ -293,5 +293,11 @@ fn a_ray_that_needs_a_token_gets_one_when_its_pods_start() {
         without_token(&[
             json!({"op": "add", "path": path, "value": [{"name": "RAY_AUTH_MODE", "value": "disabled"}]}),
         ]);
+        let mut exposed = with_ray("2.61.0");
+        exposed["provider"]["ingress"] = json!({"domain": "apps.test"});
+        up(user, &exposed, "--update --interrupt-jobs")
+            .exits(1)
+            .says("`RAY_AUTH_MODE`");
+        assert_eq!(names(kube, "ingresses"), "");
     });
 }

@@ -83,7 +83,8 @@ def create_pod(server, cluster, group):
         source = {"valueFrom": {"secretKeyRef": {"name": name, "key": "auth_token"}}}
         # Ray would ask the API server about each token, and accept that of the user `dev`.
         source = {"value": "dev-token"} if auth.get("enableK8sTokenAuth") else source
-        ray["env"] = [*ray.get("env", []), {"name": "RAY_AUTH_MODE", "value": "token"}]
+        if all(one["name"] != "RAY_AUTH_MODE" for one in ray.setdefault("env", [])):
+            ray["env"].append({"name": "RAY_AUTH_MODE", "value": "token"})
         if all(one["name"] != "RAY_AUTH_TOKEN" for one in ray["env"]):
             ray["env"].append({"name": "RAY_AUTH_TOKEN", **source})
     # Strict, so that a template that the CRD takes must also make a sound pod.
