@@ -57,9 +57,14 @@ class Jobs:
         paths = [download] if isinstance(download, str) else list(download)
         if paths and not wait:
             raise UsageError("`download` needs `wait`", "call `jobs.download()` later")
+        if paths and share_directory:
+            raise UsageError(
+                "`download` cannot be used with `share_directory`",
+                "a shared directory also holds the files of other jobs",
+            )
         options = flags(
             sync=sync,
-            share_directory=share_directory and not paths,
+            share_directory=share_directory,
             no_wait=True,
             working_dir=working_dir,
             submission_id=submission_id,

@@ -6,7 +6,9 @@ import ray
 
 import raylift
 
-with raylift.Cluster("c.yaml").connect():
+cluster = raylift.Cluster("c.yaml")
+with cluster.connect():
+    assert cluster.client_address().startswith("ray://127.0.0.1:")
 
     @ray.remote
     class Echo:

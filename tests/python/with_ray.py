@@ -46,6 +46,8 @@ def jobs():
     with check.assertRaises(raylift.JobError) as caught:
         cluster.jobs.submit("exit 3")
     check.assertEqual(caught.exception.job.driver_exit_code, 3)
+    with check.assertRaisesRegex(raylift.UsageError, "share_directory"):
+        cluster.jobs.submit("true", download="out", share_directory=True)
     cluster.jobs.submit("sleep 600", submission_id="long", wait=False)
     for handler in [signal.SIG_IGN, signal.default_int_handler]:
         signal.signal(signal.SIGINT, handler)

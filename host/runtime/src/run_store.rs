@@ -213,8 +213,16 @@ impl RunDirectory {
         })?)
     }
 
-    pub(crate) fn ask_to_cancel(&self) -> Result<()> {
+    pub(crate) fn ask_to_cancel(&self, discards_results: bool) -> Result<()> {
+        if discards_results {
+            self.mark("discard")?;
+        }
         self.mark("cancel")
+    }
+
+    /// Whether the user has given up the results that exceed a quota.
+    pub(crate) fn discards_results(&self) -> bool {
+        self.has("discard")
     }
 
     /// The user removes or stops its cluster, which is then not to be replaced.

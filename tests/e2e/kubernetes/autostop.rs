@@ -94,6 +94,10 @@ fn a_killed_run_leaves_no_cluster_and_loses_no_outcome() {
         until("the job runs", || {
             user.sh("grep -rqx begun raylift/state/runs").status == Some(0)
         });
+        user.sh("RAYLIFT_HOME=$PWD/elsewhere; cp -r raylift $RAYLIFT_HOME; rm -r $RAYLIFT_HOME/state; raylift down c.yaml --dry-run && raylift down c.yaml -y")
+            .exits(1)
+            .says("warning: cluster `c` belongs to run")
+            .says("error: cluster `c` belongs to run");
         client.kill().and_then(|()| client.wait()).unwrap();
         user.write("go", "");
         until("the cluster is gone", || {

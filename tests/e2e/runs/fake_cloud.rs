@@ -276,6 +276,8 @@ fn a_file_that_cannot_be_reached_is_passed_over_and_one_that_queues_is_given_up(
 fn only_ctrl_c_cancel_down_or_the_timeout_ends_a_healthy_job() {
     test(&[], || {
         let (cloud, user) = start();
+        let unkept = "no file of the job's is kept";
+        user.run("run c.yaml --dry-run -- train").ok().says(unkept);
         let attached = user.spawn("run c.yaml -y -- train");
         until("it is submitted", || !cloud.world().submitted.is_empty());
         signal(attached.id(), "TERM");

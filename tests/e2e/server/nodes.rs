@@ -395,6 +395,38 @@ fn a_runs_results_outlast_a_small_quota_and_an_unfinished_download() {
             .says("not all of the job's files")
             .says("some files were not stored");
 
+        lab.write("app/endless.sh", "bash job.sh; echo written; sleep 600");
+        let attached =
+            lab.spawn("run c.yaml -y --working-dir app --download out -- bash endless.sh");
+        let latest = || lab.run("runs list --json").json()[1]["id"].clone();
+        until("it has begun", || latest().is_string());
+        let id = latest().as_str().unwrap().to_owned();
+        until("it has written its file", || {
+            lab.run(&format!("runs logs {id}"))
+                .stdout
+                .contains("written")
+        });
+        raylift_rig::signal(attached.id(), "INT");
+        raylift_rig::Outcome::from(attached.wait_with_output().unwrap())
+            .exits(1)
+            .says("--discard-results");
+        waits(&id);
+        assert!(hosts[0].is_claimed());
+        lab.run(&format!("runs cancel {id} --discard-results")).ok();
+        until("its cluster is removed", || !hosts[0].is_claimed());
+
+        let id = crate::runs::detach(&lab, "--working-dir app --download out", "bash endless.sh");
+        until("it has written its file", || {
+            lab.run(&format!("runs logs {id}"))
+                .stdout
+                .contains("written")
+        });
+        lab.run(&format!("runs cancel {id}"))
+            .exits(2)
+            .says("only on its cluster");
+        lab.run(&format!("runs cancel {id} --discard-results")).ok();
+        until("its cluster is removed", || !hosts[0].is_claimed());
+
         let id = start();
         waits(&id);
         set_limit(3);

@@ -30,7 +30,7 @@ pub(crate) struct DownArgs {
     /// Also delete the machines that `cache_stopped_nodes` would keep, with their disks
     #[arg(long)]
     delete: bool,
-    /// Allow removing a cluster that another user made
+    /// Allow removing a cluster that another user made, or that belongs to a run of another machine
     #[arg(long)]
     adopt: bool,
     /// Drop the local record even if some nodes could not be removed

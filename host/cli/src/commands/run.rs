@@ -236,7 +236,17 @@ async fn until_left(context: &Context, id: &str, is_cancelled: &AtomicBool) -> R
         context
             .progress
             .note("cancelling the run; with another Ctrl-C, that goes on in the background");
-        interrupts.recv().await;
+        let every = Duration::from_secs(1);
+        while tokio::time::timeout(every, interrupts.recv())
+            .await
+            .is_err()
+        {
+            let runs = context.runs()?;
+            if runs.run(id).await.is_ok_and(|run| run.is_over_quota()) {
+                // The refusal says how to save the results.
+                runs.cancel_run(id, false).await?;
+            }
+        }
         Ok(())
     };
     unless_ended(cancel).await?.unwrap_or(Ok(()))

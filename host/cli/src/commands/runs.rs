@@ -83,6 +83,34 @@ pub(crate) enum RunsCommand {
     },
 }
 
+async fn cancel(context: &Context, id: &str, no_wait: bool, mut discards: bool) -> Result<u8> {
+    let runs = context.runs()?;
+    let mut run = runs.run(id).await?;
+    // The size of a running job's files is known only once it has been stopped.
+    loop {
+        if run.is_over_quota() {
+            let question = format!(
+                "The results of run `{id}` are only on its cluster. Remove it with any that you have not copied?"
+            );
+            context.require(discards, &question, "--discard-results")?;
+            discards = true;
+        }
+        run = runs.cancel_run(id, discards).await?;
+        if no_wait && run.active {
+            return Ok(context.result(&run, || format!("run `{id}` is told to end")));
+        }
+        let was_kept = run.kept_until.is_some();
+        let must_ask = |run: &Run| run.is_over_quota() && !discards;
+        run = until(context, id, |run| {
+            !run.active || (run.state.is_final() && !was_kept) || must_ask(run)
+        })
+        .await?;
+        if !must_ask(&run) {
+            return Ok(context.result(&run, || render::run(&run)));
+        }
+    }
+}
+
 /// It reads no log, and tells of what the run waits for.
 async fn until(context: &Context, id: &str, is_done: impl Fn(&Run) -> bool) -> Result<Run> {
     let (mut follower, mut told) = (Follower::new(context, id), String::new());
@@ -235,26 +263,8 @@ pub(super) async fn run(context: &Context, command: RunsCommand) -> Result<u8> {
         RunsCommand::Cancel {
             id,
             no_wait,
-            mut discard_results,
-        } => {
-            if runs.run(&id).await?.is_over_quota() {
-                let question = format!(
-                    "The results of run `{id}` are only on its cluster. Remove it with any that you have not copied?"
-                );
-                context.require(discard_results, &question, "--discard-results")?;
-                discard_results = true;
-            }
-            let mut run = runs.cancel_run(&id, discard_results).await?;
-            if no_wait && run.active {
-                return Ok(context.result(&run, || format!("run `{id}` is told to end")));
-            }
-            let was_kept = run.kept_until.is_some();
-            run = until(context, &id, |run| {
-                !run.active || (run.state.is_final() && !was_kept)
-            })
-            .await?;
-            Ok(context.result(&run, || render::run(&run)))
-        }
+            discard_results,
+        } => cancel(context, &id, no_wait, discard_results).await,
         RunsCommand::Download {
             id,
             path,

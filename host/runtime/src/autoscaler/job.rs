@@ -221,6 +221,7 @@ impl Step {
             cost: self.cost,
             is_last_try: self.is_last_try,
             is_for_tenant: self.cluster.is_hosted(),
+            keeps_cancelled: false,
         };
         match collector
             .collect(

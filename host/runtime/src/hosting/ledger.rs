@@ -273,10 +273,17 @@ fn time_is_divided_between_owners_days_and_months() {
     ledger
         .record("d", &partly_priced, january.start - 7200.0)
         .unwrap();
+    let unpriced = Holding {
+        usage: Usage::CLUSTER + Usage::NODE * 2,
+        ..Holding::default()
+    };
+    ledger
+        .record("e", &unpriced, january.start - 3.0 * 3600.0)
+        .unwrap();
     let unpriced = ledger.rows("lab", &december).unwrap().into_iter();
     assert_eq!(
         Vec::from_iter(unpriced.map(|row| row.unpriced_hours)),
-        [2.0, 0.0]
+        [2.0, 3.0, 0.0]
     );
     assert!(rows(&Month::named("9000-01").unwrap()).is_empty());
     assert!(

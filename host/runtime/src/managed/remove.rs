@@ -29,6 +29,12 @@ fn removal(cluster: &ManagedCluster, plan: Vec<Line>, changed: bool, complete: b
     }
 }
 
+async fn check_may_end(cluster: &ManagedCluster, seen: &Observation, adopt: bool) -> Result<()> {
+    check_present_owner(cluster, seen, adopt).await?;
+    let made_for = seen.tags.get(tags::RUN).filter(|_| !adopt);
+    cluster.check_is_of_no_foreign_run(made_for.map(String::as_str))
+}
+
 /// Shows the plan, and fails without permission. Returns whether to go on.
 async fn may_end(
     cluster: &ManagedCluster,
@@ -45,16 +51,12 @@ async fn may_end(
         seen,
         interrupted_jobs,
     )));
+    let is_allowed = check_may_end(cluster, seen, options.adopt).await;
     if options.dry_run {
-        cluster
-            .reporter
-            .tolerate(check_present_owner(cluster, seen, options.adopt).await);
+        cluster.reporter.tolerate(is_allowed);
         return Ok(false);
     }
-    check_present_owner(cluster, seen, options.adopt).await?;
-    if !options.adopt {
-        cluster.check_is_of_no_foreign_run(seen.tags.get(tags::RUN).map(String::as_str))?;
-    }
+    is_allowed?;
     let verb = if kind == QuestionKind::Stop {
         "Stop"
     } else {

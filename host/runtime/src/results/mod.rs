@@ -113,7 +113,7 @@ pub(crate) fn read_outcome(directory: &Path) -> Result<Option<Outcome>> {
     bytes.as_deref().map(parse_outcome).transpose()
 }
 
-/// Only then is its cluster kept for results that exceed a quota. An attempt that is lost gives way to the next at once.
+/// An attempt that is lost gives way to the next at once, so its cluster is not kept for results that exceed a quota.
 fn has_ended_by_itself(tries: &[Try]) -> bool {
     let end = tries.last().and_then(|last| last.end);
     end.is_some_and(|end| end != TryEnd::DriverLost)
@@ -129,6 +129,8 @@ pub(crate) struct Collector<'a> {
     /// Earlier tries have failed for long, so what cannot be had is given up.
     pub(crate) is_last_try: bool,
     pub(crate) is_for_tenant: bool,
+    /// A cancelled job's cluster stays if its results exceed a quota.
+    pub(crate) keeps_cancelled: bool,
 }
 
 impl Collector<'_> {
@@ -174,6 +176,7 @@ impl Collector<'_> {
         interruption: Option<Interruption>,
     ) -> Result<Option<Outcome>> {
         let is_interrupted = interruption.is_some();
+        let is_kept = self.keeps_cancelled && interruption == Some(Interruption::Cancelled);
         let mut outcome = Outcome {
             tries: known,
             interruption,
@@ -208,7 +211,7 @@ impl Collector<'_> {
             .nodes
             .filter(|_| !paths.is_empty() && !outcome.tries.is_empty())
         {
-            let may_wait = !is_interrupted && has_ended_by_itself(&outcome.tries);
+            let may_wait = is_kept || (!is_interrupted && has_ended_by_itself(&outcome.tries));
             outcome.files = Some(self.store_files(cluster, paths, &outcome, may_wait).await?);
         }
         outcome.time = unix_time();

@@ -3,20 +3,26 @@
 use std::path::{Path, PathBuf};
 
 use raylift_core::api::{Error, ErrorKind, Result};
+use raylift_core::run::Record;
 use raylift_core::shell::quote;
 use raylift_sys::files::write_durable;
 use serde_json::json;
 
 use super::OUTCOME;
 use crate::controller::read_json;
+use crate::run_store::RunDirectory;
 
 /// Long enough for a night. The machines are billed meanwhile.
 const KEPT_HOURS: u64 = 12;
 /// It holds the limit that was too small, so that the files are not copied again until that changes.
 const REFUSAL: &str = "over-quota.json";
 
-/// Whether the only copy of the results that belong in this directory is on a cluster that is kept for them.
-pub(crate) fn is_waiting(directory: &Path) -> bool {
+/// Whether the only copy of the latest launch's results is on a cluster that is kept for them.
+pub(crate) fn waits_for_quota(run: &RunDirectory, record: &Record) -> bool {
+    !record.run.state.is_final() && is_waiting(&run.results(record.launch.number))
+}
+
+fn is_waiting(directory: &Path) -> bool {
     directory.join(REFUSAL).exists() && !directory.join(OUTCOME).exists()
 }
 

@@ -20,7 +20,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use raylift_core::api::{Error, ErrorKind, Result, Run, RunCursor, RunOptions, RunOutput};
-use raylift_core::run::Record;
 use raylift_ray::submission::Submission;
 use raylift_remote::node::transfer::Downloaded;
 use raylift_sys::{Environment, files, unix_time};
@@ -33,7 +32,7 @@ use crate::load::OpenOptions;
 use crate::load::source::ClusterSource;
 use crate::machines::job_files::JobDownload;
 use crate::open::Opener;
-use crate::results::quota;
+use crate::results::quota::waits_for_quota;
 use crate::run_store::{RunDirectory, RunStore};
 use crate::service::LocalService;
 
@@ -59,8 +58,8 @@ pub trait Runs: Send + Sync {
     async fn list_runs(&self) -> Result<Vec<Run>>;
     async fn run(&self, id: &str) -> Result<Run>;
     async fn run_output(&self, id: &str, from: RunCursor) -> Result<RunOutput>;
-    /// Returns at once. For a run that keeps its failed cluster, it ends that. A run whose results exceed a quota
-    /// needs `discard_results`.
+    /// Returns at once. For a run that keeps its failed cluster, it ends that. Without `discard_results`, a cluster
+    /// stays for results that exceed a quota, and a run that is known to have such results is refused.
     async fn cancel_run(&self, id: &str, discard_results: bool) -> Result<Run>;
     /// Deletes the record. With `forget`, also that of a run that may still have machines.
     async fn remove_run(&self, id: &str, forget: bool) -> Result<()>;
@@ -69,12 +68,10 @@ pub trait Runs: Send + Sync {
 }
 
 fn public(directory: &RunDirectory) -> Result<Run> {
-    let Record {
-        mut run, launch, ..
-    } = directory.read()?;
+    let record = directory.read()?;
+    let (over_quota, mut run) = (waits_for_quota(directory, &record), record.run);
     if let Some(download) = &mut run.download {
-        download.over_quota =
-            !run.state.is_final() && quota::is_waiting(&directory.results(launch.number));
+        download.over_quota = over_quota;
         download.delivered = directory.has("delivered");
     }
     Ok(run)
@@ -226,7 +223,7 @@ impl Runs for LocalRuns {
         if run.is_over_quota() && !discard_results {
             return Err(Error::conflict(
                 format!(
-                    "run `{id}` is not cancelled, since the only copy of its results is on its cluster"
+                    "run `{id}` keeps its cluster, since the only copy of its results is there"
                 ),
                 &format!(
                     "`raylift runs status {id}` shows how to copy them, and `raylift runs cancel {id} --discard-results` then ends it"
@@ -234,7 +231,7 @@ impl Runs for LocalRuns {
             ));
         }
         if run.active {
-            directory.ask_to_cancel()?;
+            directory.ask_to_cancel(discard_results)?;
         }
         Ok(run)
     }

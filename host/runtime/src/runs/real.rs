@@ -24,6 +24,7 @@ use crate::open::Opener;
 use crate::results::bucket::Bucket;
 use crate::results::fetch::Source;
 use crate::results::handover::{hand_over, keep_watch, reached_limit, take_back};
+use crate::results::quota::waits_for_quota;
 use crate::results::{
     self, Assignment, Collector, FILES, MAX_TENANT_LOG_BYTES, OUTCOME, RunTerms, Storage,
     read_outcome,
@@ -252,6 +253,10 @@ impl World for RealWorld {
         launched
     }
 
+    fn keeps_results(&self, record: &Record) -> bool {
+        waits_for_quota(&self.run, record) && !self.run.discards_results()
+    }
+
     fn may_have_created(&self, record: &Record) -> bool {
         record.launch.was_ready
             || !matches!(LaunchFile::read(&self.run, record.launch.number), Ok(None))
@@ -393,6 +398,10 @@ impl World for RealWorld {
             cost: None,
             is_last_try,
             is_for_tenant: self.is_for_tenant(),
+            keeps_cancelled: !self.run.discards_results()
+                && record
+                    .deadline()
+                    .is_none_or(|deadline| self.now() < deadline),
         };
         let collect = || async {
             let jobs = current.jobs().await;

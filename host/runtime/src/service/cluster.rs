@@ -42,7 +42,7 @@ use crate::managed::{locate, observe_managed};
 use crate::open::Opener;
 use crate::reconcile::teardown;
 use crate::reconcile::up::as_launched;
-use crate::results::quota;
+use crate::results::quota::waits_for_quota;
 use crate::run_store::RunStore;
 use crate::spec::ClusterSpec;
 
@@ -82,9 +82,8 @@ impl LocalCluster {
         let reporter = self.opener.connector.reporter.clone();
         Some(Arc::new(move |question| {
             for run in &runs {
-                let (id, launch) = (&run.id, run.read().map(|record| record.launch.number));
-                let hint = match launch.is_ok_and(|launch| quota::is_waiting(&run.results(launch)))
-                {
+                let id = &run.id;
+                let hint = match run.read().is_ok_and(|record| waits_for_quota(run, &record)) {
                     true => format!(
                         "the cluster has the only copy of its results, and `raylift runs status {id}` shows how to get them"
                     ),

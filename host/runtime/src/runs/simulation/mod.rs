@@ -368,6 +368,10 @@ impl World for Sim {
         .await
     }
 
+    fn keeps_results(&self, _: &Record) -> bool {
+        false
+    }
+
     fn may_have_created(&self, record: &Record) -> bool {
         lock(&self.state)
             .clusters

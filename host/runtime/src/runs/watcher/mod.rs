@@ -59,6 +59,8 @@ pub(super) trait World: Send + Sync {
     async fn launch(&self, record: &Record) -> Result<()>;
     /// False where the launch has certainly created nothing.
     fn may_have_created(&self, record: &Record) -> bool;
+    /// Whether the cluster is kept for results that exceed a quota, and the user has not given those up.
+    fn keeps_results(&self, record: &Record) -> bool;
     async fn look(&self, record: &Record) -> Result<Look>;
     fn look_interval(&self, quiet_for: Duration) -> Duration;
     /// Tells the autoscaler of the job, and submits its first try.
@@ -410,11 +412,23 @@ impl<'a, W: World> Watcher<'a, W> {
             head => head?,
         };
         self.change(|record, _| record.launch.was_parked |= head == Head::Parked)?;
-        let give_up_after = patience_s(&self.record(), &asked, &head);
+        let record = self.record();
+        // A cancel alone does not give up on results that are known to be there.
+        let is_held = asked == Some(Interruption::Cancelled) && self.world.keeps_results(&record);
+        let give_up_after = match is_held {
+            true => patience_s(&record, &None, &head),
+            false => patience_s(&record, &asked, &head),
+        };
+        let may_retry = |error: &Error| {
+            self.record().failing_for_s < give_up_after
+                || (error.kind == ErrorKind::Quota
+                    && !is_released
+                    && self.world.keeps_results(&record))
+        };
         let outcome = match self.watching(self.find_outcome(&head, &asked)).await {
             Ok(Some(outcome)) => outcome,
             Ok(None) => return self.change(|record, _| record.resume_running()),
-            Err(error) if self.record().failing_for_s < give_up_after => {
+            Err(error) if may_retry(&error) => {
                 return Err(error.context(match asked {
                     Some(Interruption::TimedOut) => {
                         "its timeout has passed, but its outcome cannot be collected yet"
@@ -506,7 +520,11 @@ impl<'a, W: World> Watcher<'a, W> {
     async fn wait_for_quota(&self, error: &Error) -> Result<()> {
         self.explain(Some(error.message.clone()))?;
         // Otherwise the autoscaler would take the cluster for idle, and remove it with the results.
-        self.watching(self.world.wait(CHECK_QUOTA_EVERY)).await;
+        match self.world.request() {
+            // `wait` would return at once.
+            Some(_) => self.watching(sleep(CHECK_QUOTA_EVERY)).await,
+            None => self.watching(self.world.wait(CHECK_QUOTA_EVERY)).await,
+        }
         Ok(())
     }
 
