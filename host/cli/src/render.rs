@@ -10,7 +10,7 @@ use raylift_core::plan::{ClusterState, Line, Verb};
 use raylift_core::text::{count, neutralise};
 use serde::Serialize;
 
-pub(crate) use self::runs::{incomplete_logs, run, runs};
+pub(crate) use self::runs::{has_failed_to_launch, incomplete_logs, run, runs};
 pub(crate) use self::status::status;
 
 /// Of one kind in a plan. Beyond these, only `--json` names each file.

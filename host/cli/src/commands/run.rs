@@ -260,6 +260,9 @@ fn tell_of_cluster(context: &Context, run: &Run) -> Result<()> {
             run.name,
             render::timestamp(until)
         )),
+        None if run.removed && render::has_failed_to_launch(run) => {
+            context.progress.note("the run has left no machines")
+        }
         None if run.removed => context
             .progress
             .note(format!("cluster `{}` is removed", run.name)),

@@ -101,6 +101,11 @@ fn files(run: &Run) -> Option<String> {
     })
 }
 
+/// It may then have had no cluster, and the one of that name may be someone else's.
+pub(crate) fn has_failed_to_launch(run: &Run) -> bool {
+    run.state == RunState::Failed && run.job.is_none()
+}
+
 fn cluster(run: &Run) -> String {
     match (
         run.kept_until,
@@ -110,6 +115,7 @@ fn cluster(run: &Run) -> String {
     ) {
         (Some(until), ..) => format!("`{}` is kept until {}", run.name, timestamp(until)),
         (_, false, ..) => format!("`{}`", run.name),
+        (_, _, true, _) if has_failed_to_launch(run) => "the run has left no machines".into(),
         (_, _, true, _) => format!("`{}` is removed", run.name),
         (.., true) => format!(
             "`{}` is not removed yet, and raylift keeps trying",
