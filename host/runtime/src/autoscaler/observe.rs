@@ -35,7 +35,11 @@ impl Controller {
                 .await
                 .map(|listed| self.listed = Some(listed))
                 .err();
-            let wait = cluster.polite_wait(jittered(LIST_EVERY), self.last_change.elapsed());
+            // Jitter would ask a shared platform more often than its provider allows.
+            let wait = match cluster.location.manifest().quiet_list_interval_s {
+                0 => jittered(LIST_EVERY),
+                _ => cluster.polite_wait(LIST_EVERY, self.last_change.elapsed()),
+            };
             self.next_list = Instant::now() + wait;
         }
         let never = || {
