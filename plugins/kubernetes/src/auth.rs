@@ -59,9 +59,10 @@ fn is_disabled(cluster: &Cluster, object: &Value) -> bool {
     cluster.config["auth_mode"] == "disabled" || object["spec"]["authOptions"]["mode"] == "disabled"
 }
 
-/// Whether the file exposes the dashboard with no token, and has not accepted that.
-pub(crate) fn needs_default(cluster: &Cluster, object: &Value) -> bool {
-    Exposure::of(&cluster.provider).is_open() && !is_disabled(cluster, object) && !has_token(object)
+/// Whether the file exposes the dashboard, and has not accepted that it has no token. `object` must be made from
+/// the file alone, since what someone else has set on a cluster is not the user's consent.
+pub(crate) fn must_have_token(cluster: &Cluster, object: &Value) -> bool {
+    Exposure::of(&cluster.provider).is_open() && !is_disabled(cluster, object)
 }
 
 /// Ray's own images have the version as their tag.
@@ -102,19 +103,31 @@ fn turn_off(container: &mut Value) {
     }
 }
 
-/// KubeRay passes on only `token`, so with any other `authOptions` a Ray that wants one by default would not start.
+/// A Ray that takes a token gets one. Behind OAuth, it gets one only if it would not start without.
 pub(crate) fn choose_mode(cluster: &Cluster, object: &mut Value) {
-    let is_on_by_default = ray_version(object)
-        .and_then(version)
-        .map(|known| known >= ON_BY_DEFAULT);
-    if has_mode(object) || is_on_by_default == Some(false) {
+    if has_mode(object) {
         return;
     }
+    let may_demand_one = ray_version(object)
+        .and_then(version)
+        .is_none_or(|known| known >= ON_BY_DEFAULT);
     if is_disabled(cluster, object) {
-        turn_off_everywhere(&mut object["spec"]);
-    } else if is_on_by_default.is_some() {
+        // KubeRay passes on only the mode `token`.
+        if may_demand_one {
+            turn_off_everywhere(&mut object["spec"]);
+        }
+    } else if may_demand_one || !has_oauth(cluster) {
         add_default(object);
     }
+}
+
+fn has_oauth(cluster: &Cluster) -> bool {
+    cluster.provider.route.as_ref().is_some_and(|it| it.oauth)
+}
+
+/// Whether a new cluster gets no token although the file has not chosen that, as its Ray is old or unknown.
+pub(crate) fn misses_default(cluster: &Cluster, object: &Value) -> bool {
+    !has_mode(object) && !is_disabled(cluster, object) && !has_oauth(cluster)
 }
 
 fn turn_off_everywhere(spec: &mut Value) {

@@ -189,8 +189,10 @@ pub(crate) fn wanted_keeping(cluster: &Cluster, kept: &Kept) -> Result<Wanted> {
         ray_cluster(cluster, namespace),
         Exposure::of(&cluster.provider),
     );
-    let is_unprotected =
-        auth::needs_default(cluster, &object) && !kept.no_token && !auth::add_default(&mut object);
+    let is_unprotected = auth::must_have_token(cluster, &object)
+        && !auth::has_token(&object)
+        && !kept.no_token
+        && !auth::add_default(&mut object);
     if !kept.no_auth_mode {
         auth::choose_mode(cluster, &mut object);
     }

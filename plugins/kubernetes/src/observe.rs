@@ -118,7 +118,8 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
         ));
     }
     if !has(Effect::Refused) {
-        warn_of_what_is_kept(cluster, &plan.merged);
+        warn_of_what_is_kept(cluster, &plan);
+        warn_of_what_is_new(cluster, &live, &plan);
     }
     if plan.writes && !has(Effect::Refused) {
         live.require_free()?;
@@ -131,14 +132,15 @@ pub(crate) fn observe(cluster: &Cluster, purpose: Purpose) -> Result<Observation
     })
 }
 
-fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
+fn warn_of_what_is_kept(cluster: &Cluster, plan: &plan::Plan) {
+    let planned = &plan.merged;
     let warn = |message| cluster.host.log(Level::Warning, message);
     if autostop::is_for_run(cluster) && !autostop::is_in(planned) {
         warn(
             "this cluster cannot remove itself while this machine is off; docs/reference/providers/kubernetes.md lists the permissions for autostop",
         );
     }
-    if auth::needs_default(cluster, planned) {
+    if plan.is_unprotected {
         warn(match auth::has_mode_variable(planned) {
             true => {
                 "whoever reaches the dashboard can run code on the cluster, since the head's `RAY_AUTH_MODE` turns the token off"
@@ -151,6 +153,27 @@ fn warn_of_what_is_kept(cluster: &Cluster, planned: &Value) {
     if !secrets::extract(cluster, &mut planned.clone(), &Default::default()).is_empty() {
         warn(
             "the `RayCluster` has a secret as plain text; `stop` and then `up` moves it into a Secret",
+        );
+    }
+}
+
+fn warn_of_what_is_new(cluster: &Cluster, live: &Live, plan: &plan::Plan) {
+    let warn = |message| cluster.host.log(Level::Warning, message);
+    if live.submitted(&cluster.name).is_null() && auth::misses_default(cluster, &plan.merged) {
+        warn(
+            "the cluster gets no token, so any pod that reaches it can run code on it; use Ray 2.52 or newer and set `provider.ray_version`, or accept that with `auth_mode: disabled`",
+        );
+    }
+    let is_plain = |(url, _): (String, bool)| url.starts_with("http:");
+    if auth::has_token(&plan.merged)
+        && plan
+            .extras
+            .iter()
+            .filter_map(dashboard_behind)
+            .any(is_plain)
+    {
+        warn(
+            "the Ingress has no `tls_secret`, so a token that you enter in a browser travels unencrypted",
         );
     }
 }

@@ -21,6 +21,8 @@ pub(crate) struct Plan {
     pub(crate) top: Value,
     /// The `RayCluster` with what others have added to it.
     pub(crate) merged: Value,
+    /// It would expose the dashboard with no token, which the file has not accepted.
+    pub(crate) is_unprotected: bool,
     /// The pods that must be new.
     pub(crate) restarts: Vec<Scope>,
     /// MCAD applies an edit only when it dispatches, and today's wrapper takes none, so the wrapper is made anew.
@@ -267,8 +269,8 @@ fn only(refused: Change) -> Plan {
 /// text and the lack of an authentication mode.
 pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
     let own = live.submitted(&cluster.name);
-    let is_unprotected = live.is_open && !auth::has_token(own);
-    let no_token = is_unprotected && !auth::asks_for_token(own);
+    let was_unprotected = live.is_open && !auth::has_token(own);
+    let no_token = was_unprotected && !auth::asks_for_token(own);
     let is_foreign = auth::has_foreign_mode(own, &note(live.top(), FIELDS));
     let keeping = |no_auth_mode, plain_secrets| {
         let kept = Kept {
@@ -277,10 +279,8 @@ pub(crate) fn plan(cluster: &Cluster, live: &Live) -> Result<Plan> {
             plain_secrets,
         };
         let plan = compare(cluster, live, manifest::wanted_keeping(cluster, &kept)?)?;
-        // It is judged after the merge, since a variable that someone else has set stays.
-        let opens = !plan.merged.is_null() && auth::needs_default(cluster, &plan.merged);
         let refused = Change::field(Effect::Refused, "auth_mode", (), ());
-        Result::Ok(match opens && !is_unprotected {
+        Result::Ok(match plan.is_unprotected && !was_unprotected {
             true => only(refused.because(auth::NEEDS_PROTECTION)),
             false => plan,
         })
@@ -371,6 +371,8 @@ fn compare(cluster: &Cluster, live: &Live, wanted: Wanted) -> Result<Plan> {
         }
         plan.changes = plan.weigh(live, edits, extras);
     }
+    // The token is looked for after the merge, since a variable that someone else has set stays.
+    plan.is_unprotected = auth::must_have_token(cluster, &wanted) && !auth::has_token(&plan.merged);
     plan.writes = !plan.changes.is_empty();
     plan.add_leftovers(live);
 

@@ -159,8 +159,15 @@ fn a_ray_that_wants_a_token_gets_one_or_is_told_to_do_without() {
     for name in ["rayproject/ray:2.61.0", "own"] {
         assert_eq!(modes(image(name), Some("disabled")), (false, 3));
     }
-    for auth_mode in [None, Some("disabled")] {
-        assert_eq!(modes(image("rayproject/ray:2.60.0"), auth_mode), (false, 0));
+    assert_eq!(modes(image("rayproject/ray:2.51.0"), None), (false, 0));
+    assert_eq!(modes(image("rayproject/ray:2.52.0"), None), (true, 0));
+    assert_eq!(
+        modes(image("rayproject/ray:2.60.0"), Some("disabled")),
+        (false, 0)
+    );
+    for (version, has_token) in [("2.60.0", false), ("2.61.0", true)] {
+        let behind_oauth = json!({"image": "own", "ray_version": version, "namespace": "lab", "route": {"oauth": true}});
+        assert_eq!(modes(behind_oauth, None), (has_token, 0));
     }
     let by_hand = json!({"image": "rayproject/ray:2.61.0", "env": {"RAY_AUTH_MODE": "disabled"}});
     assert_eq!(modes(by_hand, None), (false, 2));

@@ -181,9 +181,15 @@ fn kuberay_s_samples_come_back_whole_and_are_left_alone() {
                     imported.stderr
                 );
                 user.write("c.yaml", &imported.stdout);
+                // Every sample that names its Ray has one that takes a token.
+                let mut expected = json!(own);
+                let spec = &mut expected[0]["spec"];
+                if spec["rayVersion"].is_string() {
+                    spec["authOptions"]["mode"] = "token".into();
+                }
                 assert_eq!(
                     essence(&user.run("render c.yaml --json").ok().json()),
-                    essence(&json!(own)),
+                    essence(&expected),
                     "{path:?}"
                 );
 

@@ -90,7 +90,7 @@ fn an_exposed_dashboard_gets_a_token_that_clients_are_given() {
         assert_eq!(mode(), Value::Null);
 
         up(user, &open, "").exits(1).says("all pods restart");
-        up(user, &open, "--update").ok();
+        up(user, &open, "--update").ok().says("has no `tls_secret`");
         assert_eq!(
             (mode(), names(kube, "ingresses"), user.up()),
             (json!("token"), "ray-dashboard-c".into(), String::new())
@@ -262,8 +262,14 @@ fn a_ray_that_needs_a_token_gets_one_when_its_pods_start() {
     test(&[Need::Full], &[KUBERAY], |kube, user| {
         let mode = || kube.get("raycluster c")["spec"]["authOptions"]["mode"].take();
         let with_ray = |version: &str| file(json!({"image": format!("rayproject/ray:{version}")}));
-        up(user, &with_ray("2.60.0"), "").ok();
+        up(user, &with_ray("2.51.0"), "")
+            .ok()
+            .says("the cluster gets no token");
         assert_eq!(mode(), Value::Null);
+        up(user, &with_ray("2.52.0"), "--update")
+            .ok()
+            .never_says("gets no token");
+        assert_eq!(mode(), "token");
         up(user, &with_ray("2.61.0"), "--update").ok();
         assert_eq!((mode(), user.up()), (json!("token"), String::new()));
 
@@ -299,5 +305,26 @@ fn a_ray_that_needs_a_token_gets_one_when_its_pods_start() {
             .exits(1)
             .says("`RAY_AUTH_MODE`");
         assert_eq!(names(kube, "ingresses"), "");
+    });
+}
+
+#[test]
+fn only_the_file_can_accept_a_dashboard_with_no_token() {
+    test(&[], &[KUBERAY], |kube, user| {
+        let mut file = Kubernetes::cluster(json!({}), 0);
+        up(user, &file, "").ok();
+        let patch = json!({"spec": {"authOptions": {"mode": "disabled"}}});
+        kube.admin(&format!(
+            "kubectl patch raycluster c --type merge -p '{patch}'"
+        ));
+        file["provider"]["ingress"] = json!({"domain": "apps.test"});
+        up(user, &file, "--update --interrupt-jobs")
+            .exits(1)
+            .says("accept that with `auth_mode: disabled`");
+        assert_eq!(names(kube, "ingresses"), "");
+
+        file["auth_mode"] = "disabled".into();
+        up(user, &file, "--update --interrupt-jobs").ok();
+        assert_ne!(names(kube, "ingresses"), "");
     });
 }
