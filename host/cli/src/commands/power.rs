@@ -20,7 +20,7 @@ pub(crate) struct PowerArgs {
     /// Show the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Allow it on a cluster that another user made, or that belongs to a run of another machine
+    /// Allow it on a cluster that another user made; `stop` also needs this for a run of another machine
     #[arg(long)]
     adopt: bool,
 }

@@ -97,6 +97,12 @@ async fn cancel(context: &Context, id: &str, no_wait: bool, mut discards: bool) 
         }
         run = runs.cancel_run(id, discards).await?;
         if no_wait && run.active {
+            if run.download.is_some() && !discards && context.server()?.is_some() {
+                context.progress.note(format!(
+                    "if its results are too large for the server, its cluster is kept for up to 12 hours; `{} runs cancel {id}` waits for the outcome",
+                    context.program()
+                ));
+            }
             return Ok(context.result(&run, || format!("run `{id}` is told to end")));
         }
         let was_kept = run.kept_until.is_some();

@@ -31,7 +31,7 @@ pub enum SkipReason {
 impl SkipReason {
     pub fn explain(self) -> &'static str {
         match self {
-            Self::ChangedLocally => "it has changed here",
+            Self::ChangedLocally => "it has changed here, or came from somewhere else",
             Self::DeletedLocally => "it was deleted here",
             Self::DifferentKind => "it is a directory on only one side",
         }

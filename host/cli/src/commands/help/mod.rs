@@ -96,6 +96,9 @@ mod tests {
     #[test]
     fn every_example_is_a_valid_use_of_its_command() {
         for (owner, text) in examples() {
+            // A longer line would be wrapped on a terminal, and could then not be pasted.
+            assert!(text.lines().all(|line| line.len() <= 80), "{owner}");
+            let text = text.replace("\\\n    ", "");
             let lines = text.lines().map(str::trim);
             let lines: Vec<_> = lines.filter(|line| !line.starts_with('#')).collect();
             assert!(lines.iter().any(|line| line.starts_with(owner)), "{owner}");

@@ -73,7 +73,7 @@ export function OneRun(place: Place) {
                 >
                   {run.download?.over_quota
                     ? `Its results are too large to store. Any that you have not copied are lost with its cluster ${run.name}.`
-                    : `Its job is stopped, its results so far are stored, and its cluster ${run.name} is removed.`}
+                    : `Its job is stopped, its results so far are stored, and its cluster ${run.name} is removed. If the results are too large to store, the cluster is kept for up to 12 hours, and this page says so.`}
                 </Action>
               </div>
             )}
