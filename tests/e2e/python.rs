@@ -70,13 +70,17 @@ fn the_readme_s_block_runs() {
         let readme = crate::source("README.md");
         user.write("block.py", crate::reference::blocks(&readme, "python")[0]);
         user.write("rack.yaml", hosts.ray_cluster("rack").to_string());
-        user.write("train.py", example("where.py"));
+        let saves = "os.mkdir('results'); open('results/score', 'w').close()";
+        user.write(
+            "train.py",
+            format!("{}{saves}", crate::source("examples/where.py")),
+        );
         // The test's home has raylift's cache, which is too large to upload.
         user.write(".rayignore", "/raylift\n");
         Outcome::of(&mut script(&user, user.path("block.py").to_str().unwrap()))
             .ok()
             .says("tasks reported from 1");
-        assert!(!hosts[0].is_claimed());
+        assert!(user.path("results/score").exists() && !hosts[0].is_claimed());
     });
 }
 
