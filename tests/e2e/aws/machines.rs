@@ -10,7 +10,7 @@ use super::{
 
 #[test]
 fn the_plugin_passes_its_conformance_suite() {
-    test(QUICK, || {
+    test(&[QUICK, &[raylift_rig::Need::Full]].concat(), || {
         let (aws, user, _) = start(0, 1);
         user.run("plugin test c.yaml -y").ok().never_says("skipped");
         assert_eq!((aws.instances(), groups(&aws)), (vec![], vec![]));

@@ -22,7 +22,7 @@ fn on_all(user: &User, command: &str) -> Vec<String> {
 
 #[test]
 fn versions_are_resolved_once_and_a_change_shows_in_the_plan() {
-    test(&[Need::Hosts, Need::Ray, UV], || {
+    test(&[Need::Full, Need::Hosts, Need::Ray, UV], || {
         let (hosts, mut user) = (Hosts::start_with(3, None, false), user());
         start_index(&mut user, &[]);
         let local = user

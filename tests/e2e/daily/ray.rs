@@ -33,7 +33,7 @@ fn workers(user: &User) -> usize {
 
 #[test]
 fn a_jobs_files_are_fetched_also_from_a_worker_that_has_left() {
-    test(&[Need::Hosts, Need::Ray], || {
+    test(&[Need::Full, Need::Hosts, Need::Ray], || {
         let (hosts, user) = (Hosts::start(2), user());
         let mut cluster = scaling(&hosts, 0);
         cluster["worker_setup_commands"] = json!(["cat ~/mended"]);

@@ -117,7 +117,7 @@ fn edits(kube: &Kubernetes, user: &mut User) {
 
 #[test]
 fn each_edit_takes_the_least_step_and_keeps_what_others_own() {
-    test(&[], &[KUBERAY], edits);
+    test(&[Need::Full], &[KUBERAY], edits);
 }
 
 #[test]
@@ -218,25 +218,29 @@ fn what_is_missing_is_named_first_and_what_is_wrong_is_the_reason() {
 
 #[test]
 fn it_passes_the_suite_bare_queued_and_wrapped() {
-    test(&[], &[KUBERAY, "kueue", "appwrapper"], |kube, user| {
-        super::add_queue(kube);
-        let exposed = json!({"ingress": {"domain": "apps.test"}, "expose_client": true, "ray_version": "2.61.0"});
-        for provider in [
-            exposed,
-            json!({"queue": {"name": "team"}}),
-            json!({"appwrapper": {}}),
-        ] {
-            user.describe(&Kubernetes::cluster(provider, 1));
-            user.run("plugin test c.yaml -y")
-                .ok()
-                .says("passes 15 rules")
-                .never_says("skip");
-        }
-        assert_eq!(
-            names(kube, "rayclusters,appwrappers,ingresses,secrets,pods"),
-            ""
-        );
-    });
+    test(
+        &[Need::Full],
+        &[KUBERAY, "kueue", "appwrapper"],
+        |kube, user| {
+            super::add_queue(kube);
+            let exposed = json!({"ingress": {"domain": "apps.test"}, "expose_client": true, "ray_version": "2.61.0"});
+            for provider in [
+                exposed,
+                json!({"queue": {"name": "team"}}),
+                json!({"appwrapper": {}}),
+            ] {
+                user.describe(&Kubernetes::cluster(provider, 1));
+                user.run("plugin test c.yaml -y")
+                    .ok()
+                    .says("passes 15 rules")
+                    .never_says("skip");
+            }
+            assert_eq!(
+                names(kube, "rayclusters,appwrappers,ingresses,secrets,pods"),
+                ""
+            );
+        },
+    );
 }
 
 #[test]

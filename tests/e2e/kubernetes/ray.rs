@@ -132,10 +132,9 @@ fn a_client_connects_over_tls_and_jobs_go_through_the_ingress() {
             head.as_str().unwrap()
         ));
         user.write("count.py", COUNT);
-        // Ray's server for a client now and then dies as it is forked.
         user.sh(
             r#"eval "$(raylift env c)"; export RAY_ADDRESS=${RAY_ADDRESS%443}10001
-            python count.py || python count.py || python count.py"#,
+            python count.py"#,
         )
         .ok()
         .says("2 nodes, 1.0");

@@ -61,9 +61,10 @@ fn a_test_cleans_up_after_a_double_signal_and_what_a_kill_leaves_has_a_remedy() 
     user.run(&format!("down {} -y", listed[0]["name"].as_str().unwrap()))
         .exits(1)
         .says(remedy);
+    // It lists ids, or names if the kill came before the cloud's reply was recorded.
     user.sh(&format!("mv c.yaml moved.yaml; {remedy}"))
         .exits(1)
-        .says("may still have `i-");
+        .says("may still have `");
     user.sh(&format!("mv moved.yaml c.yaml; cd /; {remedy}"))
         .ok()
         .says("removed `test-");

@@ -10,7 +10,7 @@ on_both_versions!(
     QUICK commands_run_inside_the_jobs_and_the_home_is_set_up_once,
     QUICK a_waiting_job_is_explained_and_an_impossible_one_is_refused,
     QUICK a_frozen_slurmctld_doubles_and_loses_no_node,
-    QUICK the_head_heals_its_workers_and_they_end_with_it,
+    SLOW_WITHOUT_RAY the_head_heals_its_workers_and_they_end_with_it,
     QUICK a_head_that_may_not_submit_says_so,
 );
 

@@ -10,6 +10,7 @@ use raylift_rig::{Need, Slurm, User};
 use serde_json::{Value, json};
 
 const QUICK: &[Need] = &[Need::Hosts, Slurm::NEED];
+const SLOW_WITHOUT_RAY: &[Need] = &[Need::Full, Need::Hosts, Slurm::NEED];
 const SLOW: &[Need] = &[Need::Full, Need::Hosts, Need::Ray, Slurm::NEED];
 
 /// Runs each of these functions on the installed Slurm, and under `--full` on Slurm 24.11 too.

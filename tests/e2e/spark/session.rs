@@ -27,7 +27,7 @@ fn run(user: &User, part: &str) -> Outcome {
 
 #[test]
 fn a_cluster_scales_and_goes_and_the_session_is_still_of_use() {
-    on_spark(&[], |_, user| {
+    on_spark(&[Need::Full], |_, user| {
         let life = run(user, "life")
             .says("2 to 6 of the session's 8 cores for Ray's workers")
             .says("with RAY_AUTH_TOKEN set to the text of")

@@ -8,7 +8,7 @@ use crate::ssh::traced;
 
 #[test]
 fn the_binary_is_compressed_resumed_checked_and_kept_for_the_next_launch() {
-    test(NEEDS, || {
+    test(&[NEEDS, &[raylift_rig::Need::Full]].concat(), || {
         let (hosts, user, mut cluster) = traced(2);
         // A debug build is too large to be compressed. This stands in for a release: 14 MB that shrink to 4.
         user.sh(&format!(

@@ -38,7 +38,8 @@ class RealNode:
             self.gcs = next(GCS_PORTS)
             words += ["--head", f"--port={self.gcs}", "--temp-dir", tempfile.mkdtemp(prefix="r")]
             words += [f"--dashboard-host={ip}", f"--dashboard-port={port}"]
-        variables = {**os.environ, **dict(variables)}
+        # With gRPC's fork handlers, Ray's server for a client now and then dies as it is forked.
+        variables = {**os.environ, "GRPC_ENABLE_FORK_SUPPORT": "0", **dict(variables)}
         log = open(f"/tmp/node-{first}.log", "w")
         self.process = subprocess.Popen(
             [*words, *flags],
