@@ -221,7 +221,7 @@ fn doctor_prints_the_role_that_is_missing() {
     test(&[Need::Full], &[KUBERAY, "kueue"], |kube, user| {
         super::add_queue(kube);
         let mut file = Kubernetes::cluster(
-            json!({"queue": {"name": "team"}, "ingress": {"domain": "apps.test"}, "ray_version": "2.61.0"}),
+            json!({"queue": {"name": "team"}, "ingress": {"domain": "apps.test", "tls_secret": "tls"}, "ray_version": "2.61.0"}),
             1,
         );
         file["raylift"] = json!({"autostop": {"action": "delete", "idle_minutes": 30}});
