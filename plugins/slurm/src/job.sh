@@ -73,7 +73,8 @@ own_processes() {
 
 clean_up() {
   local try pids others
-  trap '' TERM
+  trap '' TERM HUP INT
+  trap - EXIT
   unset RAYLIFT_SCRATCH
   for ((try = 0; try < 20; try++)); do
     pids=$(own_processes)
@@ -113,7 +114,8 @@ run_node() { # (head | worker)
   done
   [ -n "${scratch-}" ] || fail "cannot make a directory in /tmp on $SLURMD_NODENAME"
   trap clean_up EXIT
-  trap 'exit 143' TERM HUP INT
+  # Slurm signals sshd too, so a signal can come just as the EXIT trap begins. A bare `exit` would then cut that short.
+  trap 'clean_up; exit 143' TERM HUP INT
   mkdir -p "$SLURM_JOB_ID" "$scratch/tmp" && cd "$scratch" || exit
   # raylift may not have learned the id from sbatch.
   [ "$kind" != head ] || echo "$SLURM_JOB_ID" >"$shared/head"

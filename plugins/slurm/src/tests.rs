@@ -156,3 +156,20 @@ fn only_a_definite_refusal_is_not_retried() {
 fn no_name_leaves_its_directory_or_its_field() {
     assert_eq!(as_word("../a b|c:%é"), "+2e+2e+2fa+20b+7cc+3a+25+c3+a9");
 }
+
+#[test]
+fn a_job_cleans_up_when_a_signal_comes_just_as_it_exits() {
+    // The job fails to start its sshd, and is signalled before the first command of its clean-up.
+    let harness = r#"shared=$(mktemp -d) && cd "$shared" || exit
+        bash -c '
+          sshd() { :; }; ssh-keygen() { false; }
+          set -T; trap "[[ \$FUNCNAME != clean_up || \$sent ]] || { sent=1; kill -TERM \$\$; }" DEBUG
+          eval "$0"' "$0" worker
+        echo $? 7/*; rm -r "$shared""#;
+    let output = std::process::Command::new("bash")
+        .args(["-c", harness, include_str!("job.sh")])
+        .envs([("SLURM_JOB_ID", "7"), ("SLURM_JOB_NUM_NODES", "1")])
+        .output()
+        .unwrap();
+    assert_eq!(output.stdout, b"143 7/ended\n", "{output:?}");
+}

@@ -191,7 +191,7 @@ fn the_head_heals_its_workers_and_they_end_with_it(slurm: &Slurm) {
         slurm.login_node().read("trace") == "start\nstart\n"
     });
     sh(&format!("scancel {}", before[0]));
-    until("nothing is left", || slurm.leftovers().is_empty());
+    super::until_nothing_is_left(slurm);
     user.run("status c").says("it was cancelled");
     user.up();
     down_leaves_nothing(slurm, &user);

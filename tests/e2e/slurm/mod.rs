@@ -59,6 +59,21 @@ fn options<'a>(cluster: &'a mut Value, node_type: &str) -> &'a mut Value {
     &mut cluster["available_node_types"][node_type]["node_config"]
 }
 
+/// Prints each change, so that a failure shows what was left.
+#[allow(clippy::print_stderr)]
+#[track_caller]
+fn until_nothing_is_left(slurm: &Slurm) {
+    let mut shown = Vec::new();
+    raylift_rig::until("nothing is left", || {
+        let left = slurm.leftovers();
+        if left != shown {
+            eprintln!("left: {left:#?}");
+            shown = left;
+        }
+        shown.is_empty()
+    });
+}
+
 #[track_caller]
 fn down_leaves_nothing(slurm: &Slurm, user: &User) {
     user.run("down c.yaml -y").ok().never_says("warning");

@@ -148,7 +148,7 @@ fn a_worker_is_replaced_before_its_time_limit_and_the_queue_is_left_in_peace(slu
 
     let head = &slurm.queue("%i")[0];
     sh(&format!("scontrol update job={head} timelimit=1"));
-    until("nothing is left", || slurm.leftovers().is_empty());
+    super::until_nothing_is_left(slurm);
     user.run("status c").says("it has reached its time limit");
     down_leaves_nothing(slurm, &user);
 }
