@@ -81,6 +81,8 @@ clean_up() {
     [ -n "$pids" ] || break
     kill -KILL $pids
   done 2>/dev/null
+  # The main loop may have started a `sleep` after Slurm listed the processes to signal.
+  kill -KILL $(jobs -p) 2>/dev/null
   [ ! -s "$scratch/leave" ] || bash "$scratch/leave"
   cd "$shared" 2>/dev/null
   rm -rf "$scratch"

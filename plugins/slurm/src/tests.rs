@@ -159,10 +159,10 @@ fn no_name_leaves_its_directory_or_its_field() {
 
 #[test]
 fn a_job_cleans_up_when_a_signal_comes_just_as_it_exits() {
-    // The job fails to start its sshd, and is signalled before the first command of its clean-up.
+    // The job starts a child, fails to start its sshd, and is signalled as its clean-up begins.
     let harness = r#"shared=$(mktemp -d) && cd "$shared" || exit
         bash -c '
-          sshd() { :; }; ssh-keygen() { false; }
+          sshd() { :; }; ssh-keygen() { { sleep 5 &>/dev/null; echo outlived; } & false; }
           set -T; trap "[[ \$FUNCNAME != clean_up || \$sent ]] || { sent=1; kill -TERM \$\$; }" DEBUG
           eval "$0"' "$0" worker
         echo $? 7/*; rm -r "$shared""#;
