@@ -31,16 +31,22 @@ await page.getByRole("link", { name: "train" }).waitFor({ state: "detached" });
 await page.getByLabel("State").selectOption("stopped");
 await sees(page, "No cluster matches");
 
-await choose(page, "Users");
+/** Waits for the new page, because the old one may have a field of the same name. */
+async function open(name) {
+  await choose(page, name);
+  await page.getByRole("heading", { name, level: 1 }).waitFor();
+}
+
+await open("Users");
 await page.getByLabel("Name").fill("New@lab.test");
 await page.keyboard.press("Enter");
 await sees(page, "new@lab.test");
-await choose(page, "Tokens");
+await open("Tokens");
 await page.getByLabel("Name").fill("nightly");
 await page.getByLabel("User").fill("new@lab.test");
 await page.keyboard.press("Enter");
 await sees(page, "It is not shown again", "rl_");
-await choose(page, "Secrets");
+await open("Secrets");
 await page.getByLabel("Name").fill("FROM_PAGE");
 await page.getByLabel("Value").fill("a value");
 await button(page, "Store").click();
