@@ -167,9 +167,7 @@ fn a_frozen_slurmctld_doubles_and_loses_no_node(slurm: &Slurm) {
         "RUNNING\nRUNNING\n"
     );
     sh(&format!("scancel {}", slurm.queue("%i")[0]));
-    until("the worker has ended with its head", || {
-        slurm.leftovers().is_empty()
-    });
+    super::until_nothing_is_left(slurm);
     down_leaves_nothing(slurm, &user);
 }
 
